@@ -1,0 +1,32 @@
+"""The home page: open something, and read its verdict."""
+
+import streamlit as st
+
+from numstab_core.charts.heatmap import overview
+from numstab_core.results.measures import MEASURES
+from numstab_core.results.summaries import headline
+from numstab_core.ui import opening, shell, verdicts, widgets
+from numstab_core.ui.text import code, plain
+
+opened = shell.begin("Home")
+if opened is None:
+    st.header("Does your model survive fp16, bf16 or fp8?")
+    st.write("Open a checkpoint or a tensor dump to see where it breaks, and why. Nothing in the file is run.")
+    opening.open_form()
+    st.stop()
+
+run = opened.run
+with st.expander("Open another", icon=":material/folder_open:"):
+    opening.open_form()
+st.header(plain(headline(run)), anchor=False)
+st.markdown(f"{code(run.source)} · {plain(run.evidence)}")
+verdicts.cards(run)
+
+st.subheader("Layer by format", anchor=False)
+st.caption(f"The worst tensor of each layer. {MEASURES['excess_bits'].explanation}")
+widgets.chart(overview(run.table, MEASURES["excess_bits"], run.thresholds), "Excess loss for each layer and format")
+
+st.subheader("Findings", anchor=False)
+verdicts.findings(run)
+verdicts.skipped(run)
+widgets.run_downloads(run)

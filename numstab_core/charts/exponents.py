@@ -1,0 +1,65 @@
+"""A tensor's magnitudes over the ranges in which each format flushes, is subnormal, is normal and overflows."""
+
+import math
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from numstab_core.charts.style import MARKS, NEUTRAL, VERDICT_COLOURS, finish
+from numstab_core.numerics.formats import FORMATS, Format
+
+_RANGE_COLOURS = {
+    "becomes zero": MARKS["underflow"].colour,
+    "subnormal": VERDICT_COLOURS["risky"],
+    "normal": VERDICT_COLOURS["safe"],
+    "overflows": VERDICT_COLOURS["unsafe"],
+}
+
+
+def format_ranges(format: Format, low: float, high: float) -> dict[str, tuple[float, float]]:
+    """Each range of the format, in log2 of the magnitude, as far as it lies between `low` and `high`."""
+    edges = np.clip(
+        [low, math.log2(format.smallest) - 1, format.min_exponent, math.log2(format.largest), high], low, high
+    )
+    return {name: (float(a), float(b)) for name, a, b in zip(_RANGE_COLOURS, edges, edges[1:], strict=False) if b > a}
+
+
+def exponent_histogram(first_exponent: int, counts: Any, formats: list[str]) -> go.Figure:
+    exponents = first_exponent + np.arange(len(counts))
+    low, high = min(first_exponent - 2, -27), max(first_exponent + len(counts) + 2, 18)  # all of fp16 is in view
+    figure = make_subplots(2, 1, shared_xaxes=True, row_heights=[150, 22 * len(formats)], vertical_spacing=0.04)
+    hover = [
+        f"{count:,} from 2<sup>{e}</sup> up to 2<sup>{e + 1}</sup>" for e, count in zip(exponents, counts, strict=True)
+    ]
+    figure.add_bar(
+        x=exponents + 0.5,
+        y=counts,
+        width=0.9,
+        marker_color=NEUTRAL,
+        hovertext=hover,
+        hoverinfo="text",
+        showlegend=False,
+    )
+    ranges = {name: format_ranges(FORMATS[name], low, high) for name in formats}
+    for kind, colour in _RANGE_COLOURS.items():
+        spans = {name: found[kind] for name, found in ranges.items() if kind in found}
+        figure.add_bar(
+            y=list(spans),
+            base=[a for a, _ in spans.values()],
+            x=[b - a for a, b in spans.values()],
+            orientation="h",
+            name=kind,
+            marker_color=colour,
+            opacity=0.8,
+            hoverinfo="y+name",
+            row=2,
+            col=1,
+        )
+    # Logarithmic, and from below 1, so that a single stray value shows.
+    top = math.log10(max(counts, default=1)) + 0.3
+    figure.update_yaxes(title="Values", type="log", range=[-0.4, top], dtick=max(round(top / 4), 1), row=1, col=1)
+    figure.update_yaxes(categoryorder="array", categoryarray=formats[::-1], dtick=1, row=2, col=1)
+    figure.update_xaxes(range=[low, high], zeroline=False).update_xaxes(title="log₂ of the magnitude", row=2, col=1)
+    return finish(figure.update_layout(barmode="overlay"), 260 + 22 * len(formats)).update_layout(margin={"t": 30})

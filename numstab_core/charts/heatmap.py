@@ -1,0 +1,85 @@
+"""Layer by component for each format, side by side on one scale; and layer by format, as an overview."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from numstab_core.charts.cells import as_grid, cell_traces, colour_axis
+from numstab_core.charts.layers import layers_and_components, pooled_axis
+from numstab_core.charts.rows import worst_points
+from numstab_core.charts.style import finish, plain
+from numstab_core.results.measures import Measure
+from numstab_core.results.verdicts import Thresholds
+
+MOST_LAYERS, MOST_COMPONENTS = 48, 28
+
+
+@dataclass(frozen=True)
+class Grid:
+    cells: pd.DataFrame  # see `worst_points`; also x and y
+    x_labels: list[str]
+    y_labels: list[str]
+
+
+def heatmap_grid(table: pd.DataFrame, measure: Measure) -> Grid:
+    layers, components = layers_and_components(table, MOST_COMPONENTS)
+    (x, x_labels), (y, y_labels) = pooled_axis(components, MOST_COMPONENTS), pooled_axis(layers, MOST_LAYERS)
+    return Grid(worst_points(table.assign(x=x, y=y), measure, ["format", "x", "y"]), x_labels, y_labels)
+
+
+def overview_grid(table: pd.DataFrame, measure: Measure) -> Grid:
+    layers, _ = layers_and_components(table, MOST_COMPONENTS)
+    (x, x_labels), (y, y_labels) = pooled_axis(layers, MOST_LAYERS), pooled_axis(table["format"], MOST_LAYERS)
+    return Grid(worst_points(table.assign(x=x, y=y), measure, ["x", "y"]), x_labels, y_labels)
+
+
+def _shaded(grid: Grid, measure: Measure, thresholds: Thresholds) -> tuple[pd.DataFrame, dict[str, Any]]:
+    # Anchoring the scale keeps a healthy model from being painted in alarming colours.
+    anchors = {
+        "excess_bits": (0, 2 * thresholds.max_excess_bits),
+        "headroom_bits": (0, 8),
+        "underflow_percent": (0, 10),
+        "overflow": (0, 1),
+        "share": (0,),
+    }
+    values = grid.cells["value"]
+    if measure.key == "headroom_bits":
+        values = values.clip(upper=16)  # else bf16's 120 bits would flatten every other format
+    shades, axis = colour_axis(
+        values,
+        measure.title + (", 16 or more alike" if measure.key == "headroom_bits" else ""),
+        logarithmic=measure.logarithmic,
+        reverse=not measure.higher_is_worse,
+        include=anchors.get(measure.key, ()),
+    )
+    return grid.cells.assign(shade=shades), axis
+
+
+def _ticks(labels: list[str], reverse: bool = False) -> dict[str, Any]:
+    ends = [-0.5, len(labels) - 0.5]
+    texts = [plain(label, 34) for label in labels]
+    return {"tickvals": list(range(len(labels))), "ticktext": texts, "range": ends[::-1] if reverse else ends}
+
+
+def heatmap(table: pd.DataFrame, formats: list[str], measure: Measure, thresholds: Thresholds) -> go.Figure:
+    grid = heatmap_grid(table[table["format"].isin(formats)], measure)
+    cells, axis = _shaded(grid, measure, thresholds)
+    figure = make_subplots(1, len(formats), shared_yaxes=True, subplot_titles=formats, horizontal_spacing=0.02)
+    shown: set[str] = set()
+    for column, format in enumerate(formats, 1):
+        figure.add_traces(cell_traces(cells[cells["format"] == format], shown), rows=1, cols=column)
+    figure.update_xaxes(**_ticks(grid.x_labels), tickangle=-50, tickfont={"size": 11})
+    figure.update_yaxes(**_ticks(grid.y_labels, reverse=True), tickfont={"size": 11})
+    return finish(as_grid(figure, axis), 220 + min(32 * len(grid.y_labels), max(420, 15 * len(grid.y_labels))))
+
+
+def overview(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> go.Figure:
+    grid = overview_grid(table, measure)
+    cells, axis = _shaded(grid, measure, thresholds)
+    figure = go.Figure(cell_traces(cells, set()))
+    figure.update_xaxes(**_ticks(grid.x_labels), tickangle=-40, tickfont={"size": 11})
+    figure.update_yaxes(**_ticks(grid.y_labels, reverse=True))
+    return finish(as_grid(figure, axis), 170 + 34 * len(grid.y_labels)).update_layout(margin={"t": 32})

@@ -1,0 +1,34 @@
+"""Splits names into a layer and a component, and pools them until they fit on an axis."""
+
+import re
+
+import pandas as pd
+
+# Up to the first number, and on through a nested one as in "stages.2.layers.5".
+_NUMBERED = re.compile(r"(.*?\d+(?:\.(?:layers|blocks)\.\d+)?)[./](.+)", re.DOTALL)
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """`model.layers.3.mlp.up.weight` is the component `mlp.up.weight` of the layer `model.layers.3`."""
+    if numbered := _NUMBERED.fullmatch(name):
+        return numbered[1], numbered[2]
+    layer, _, component = name.rpartition(".")
+    return (layer, component) if layer else (name, "values")
+
+
+def layers_and_components(table: pd.DataFrame, most_components: int) -> tuple["pd.Series[str]", "pd.Series[str]"]:
+    parts = {name: split_name(name) for name in table["name"].unique()}
+    layers = table["name"].map({name: layer for name, (layer, _) in parts.items()})
+    components = table["name"].map({name: component for name, (_, component) in parts.items()})
+    if components.nunique() > most_components:  # experts.0.w1, experts.1.w1, ...
+        components = components.str.replace(r"\.\d+(?=\.|$)", ".*", regex=True)
+    return layers, components
+
+
+def pooled_axis(labels: "pd.Series[str]", most: int) -> tuple["pd.Series[int]", list[str]]:
+    """Each label's place on an axis of at most `most` places, in order of appearance, and the places' names."""
+    codes, distinct = pd.factorize(labels)
+    size = max(-(-len(distinct) // most), 1)
+    groups = [distinct[start : start + size] for start in range(0, len(distinct), size)]
+    names = [group[0] if len(group) == 1 else f"{group[0]} +{len(group) - 1}" for group in groups]
+    return pd.Series(codes // size, labels.index), names

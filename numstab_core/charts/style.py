@@ -1,0 +1,99 @@
+"""One look for every chart. Colours are from the Okabe-Ito and Tol sets, and read on light and dark."""
+
+import html
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from numstab_core.numerics.formats import FORMATS
+from numstab_core.results.table import OP_TYPES, ROLES
+
+NEUTRAL = "#8A8F98"
+_SERIES = ("#3D8FD1", "#E69F00", "#009E73", "#CC79A7", "#8E6BD8", "#56C4E9", "#999933", "#AA4499", "#CC6677", NEUTRAL)
+FORMAT_COLOURS = dict(
+    zip(FORMATS, cycle((NEUTRAL, "#999933", "#3D8FD1", "#8E6BD8", "#CC79A7", "#44AA99", "#AA4499", "#56C4E9")))
+)
+GROUP_COLOURS = dict(zip(OP_TYPES, _SERIES, strict=True)) | dict(zip(ROLES, _SERIES, strict=False))
+VERDICT_COLOURS = {"safe": "#009E73", "risky": "#E69F00", "unsafe": "#D5431B"}
+# From harmless to bad. The low end is translucent, so that it recedes on any background.
+SCALE = [[0, "rgba(110,150,190,0.20)"], [0.35, "rgba(240,200,80,0.85)"], [0.7, "#E67E22"], [1, "#A11D4B"]]
+
+
+@dataclass(frozen=True)
+class Mark:
+    label: str
+    symbol: str
+    colour: str
+
+
+# From least to most severe. Each has its own shape, so none depends on colour.
+MARKS = {
+    "risky": Mark("risky", "diamond", VERDICT_COLOURS["risky"]),
+    "underflow": Mark("underflow", "triangle-down", "#56C4E9"),
+    "unsafe": Mark("unsafe", "square", VERDICT_COLOURS["unsafe"]),
+    "overflow": Mark("overflow", "triangle-up", VERDICT_COLOURS["unsafe"]),
+    "inf": Mark("infinity", "star", VERDICT_COLOURS["unsafe"]),
+    "nan": Mark("NaN", "x", "#111111"),
+}
+
+
+def marks_of(table: pd.DataFrame) -> "pd.Series[str]":
+    """The most severe mark of each row that is not safe, else an empty string."""
+    verdict = table["verdict"]
+    rules = {
+        "": verdict == "safe",
+        "nan": table["nan"] > 0,
+        "inf": (table["inf"] > 0) & ~table["is_mask"] & (table["overflow"] == 0),
+        "overflow": table["overflow"] > 0,
+        "unsafe": verdict == "unsafe",
+        "underflow": (table["underflow"] > 0) & (table["excess_bits"] > 0.5),
+    }
+    return pd.Series(np.select(list(rules.values()), list(rules), "risky"), table.index)
+
+
+def severity_of(marks: "pd.Series[str]") -> "pd.Series[int]":
+    return marks.map({"": -1} | {mark: rank for rank, mark in enumerate(MARKS)})
+
+
+def mark_traces(points: pd.DataFrame, shown: set[str], size: float = 11) -> list[go.Scatter]:
+    """Markers for the rows of `points` (x, y, mark, hover). `shown` collects those already in the legend."""
+    traces = []
+    for key, mark in MARKS.items():
+        if len(rows := points[points["mark"] == key]):
+            style = {"symbol": mark.symbol, "color": mark.colour, "size": size, "line": {"color": "white", "width": 1}}
+            traces.append(
+                go.Scatter(
+                    x=rows["x"].to_numpy(),
+                    y=rows["y"].to_numpy(),
+                    hovertext=rows["hover"].to_numpy(),
+                    hoverinfo="text",
+                    customdata=rows["id"].tolist() if "id" in rows else None,
+                    mode="markers",
+                    marker=style,
+                    name=mark.label,
+                    legendgroup=key,
+                    showlegend=key not in shown,
+                    unselected={"marker": {"opacity": 1}},
+                )
+            )
+            shown.add(key)
+    return traces
+
+
+def plain(text: object, longest: int = 120) -> str:
+    """Text from a file as Plotly must be given it, since it reads tags. Long text keeps its end."""
+    text = str(text)
+    return html.escape(text if len(text) <= longest else f"…{text[1 - longest :]}", quote=False)
+
+
+def finish(figure: go.Figure, height: int) -> go.Figure:
+    return figure.update_layout(
+        height=height,
+        margin={"l": 8, "r": 8, "t": 56, "b": 8},
+        legend={"orientation": "h", "yref": "container", "y": 1, "yanchor": "top", "x": 0, "title": None},
+        hoverlabel={"align": "left"},
+        hovermode="closest",
+    )

@@ -1,0 +1,71 @@
+"""What all commands share: options, progress, errors and the exit status."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as ProgressBar
+from rich.table import Column
+
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.export import to_json
+from numstab_core.results.progress import Progress
+from numstab_core.results.run import Run
+from numstab_core.results.verdicts import VERDICTS
+
+
+class FailOn(StrEnum):
+    UNSAFE = "unsafe"
+    RISKY = "risky"
+    NEVER = "never"
+
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for programs.")]
+OutputOption = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="FILE.numstab", help="Save the results for the dashboard.")
+]
+FailOnOption = Annotated[FailOn, typer.Option(case_sensitive=False, help="The mildest verdict that exits with 1.")]
+
+
+def printable(text: object) -> str:
+    """Text with its control characters spelled out, so that a name from a file cannot steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+@contextmanager
+def working() -> Iterator[Progress]:
+    """Shows progress on standard error if that is a terminal, and turns bad input into one line and status 2."""
+    console = Console(stderr=True)
+    activity = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+    columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), activity
+    try:
+        with ProgressBar(
+            *columns, console=console, transient=True, expand=True, disable=not console.is_terminal
+        ) as bar:
+            task = bar.add_task("", total=1)
+            yield lambda share, text: bar.update(task, completed=share, description=printable(text))
+    except NumstabError as error:
+        typer.echo(f"numstab: {printable(error)}", err=True)
+        raise typer.Exit(2) from None
+
+
+def exit_for(verdict: str, fail_on: FailOn) -> None:
+    if fail_on is not FailOn.NEVER and VERDICTS.index(verdict) >= VERDICTS.index(fail_on.value):
+        raise typer.Exit(1)
+
+
+def report(run: Run, as_json: bool, output: Path | None, fail_on: FailOn, for_people: Callable[[Run], None]) -> None:
+    """Print first, so that results are not lost to a file that cannot be written."""
+    if as_json:
+        typer.echo(to_json(run))
+    else:
+        for_people(run)
+    if output:
+        with working():
+            run.save(output)
+    exit_for(run.verdict, fail_on)

@@ -1,0 +1,39 @@
+"""`numstab dashboard`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numstab_core.cli.console import working
+from numstab_core.files import hub
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.serving import ROOT_VARIABLE, SOURCE_VARIABLE, app_script, is_loopback
+
+
+def dashboard(
+    source: Annotated[
+        str | None, typer.Argument(help="A path, folder, Hugging Face id or .numstab file to open.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="By default 8501, or the next that is free.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on. Any other turns local paths off.")] = "127.0.0.1",
+    root: Annotated[Path | None, typer.Option(help="Allow local paths inside this folder, and no others.")] = None,
+) -> None:
+    """Start the dashboard."""
+    with working():
+        if root and not root.is_dir():
+            raise NumstabError(f"--root must be a folder, and {root} is not one.")
+        if source and not os.path.exists(os.path.expanduser(source)) and not hub.looks_like_id(source):
+            raise NumstabError(f"{source} does not exist.")
+    command = [sys.executable, "-m", "streamlit", "run", str(app_script()), f"--server.address={host}"]
+    if port:
+        command.append(f"--server.port={port}")
+    if host not in ("127.0.0.1", "localhost"):
+        # Other machines may know this one by any name.
+        command.append(f"--server.allowedHosts={f'[{host}]' if host == '::1' else host if is_loopback(host) else '*'}")
+    settings = {ROOT_VARIABLE: str(root.resolve()) if root else "", SOURCE_VARIABLE: source or ""}
+    os.execve(sys.executable, command, os.environ | settings)

@@ -1,0 +1,92 @@
+"""Results as short tables for people."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from numstab_core.cli.console import printable
+from numstab_core.results.measures import MEASURES
+from numstab_core.results.phrases import size_text
+from numstab_core.results.run import Run
+from numstab_core.results.summaries import format_summaries, group_findings, headline, loss_statistics
+from numstab_core.results.table import at_step
+from numstab_core.results.verdicts import Finding
+
+_STYLES = {"safe": "green", "risky": "yellow", "unsafe": "bold red", "info": "dim"}
+_SHOWN_OF_EACH_KIND = 3
+_SKIPPED_SHOWN = 3
+
+
+def say(text: str = "", style: str = "") -> None:
+    Console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell), _STYLES.get(str(cell), "")) for cell in row))
+    Console().print(table)
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    console = Console()
+    for group in group_findings(findings):
+        worst = group[0]
+        shown = group[: 1 if worst.severity == "info" else _SHOWN_OF_EACH_KIND]
+        where = f" in {worst.format}" if worst.format else ""
+        console.print(
+            Text.assemble((worst.severity, _STYLES[worst.severity]), f": {worst.kind.replace('_', ' ')}{where}")
+        )
+        for finding in shown:
+            say(f"  {finding.message}")
+        if len(group) > len(shown):
+            say(f"  And {len(group) - len(shown):,} more like it; --json lists them all.")
+        say(f"  {worst.advice}", "italic")
+        say()
+
+
+def print_scan(run: Run) -> None:
+    say(f"{run.source}: {headline(run)}", "bold")
+    print_table(
+        ("format", "verdict", "unsafe", "risky", "lowest SQNR", "before", "after"),
+        (
+            (
+                s.format,
+                s.verdict,
+                s.unsafe,
+                s.risky,
+                f"{s.min_sqnr_db:.1f} dB",
+                *map(size_text, (s.bytes_before, s.bytes_after)),
+            )
+            for s in format_summaries(run)
+        ),
+        text_columns=2,
+    )
+    last = at_step(run.table)
+    by_format = [
+        loss_statistics(last[last["format"] == format], MEASURES["bits_lost"], "op_type", run.thresholds)
+        for format in run.verdicts
+    ]
+    say("Bits lost, mean / worst:")
+    print_table(
+        ("op type", "tensors", *run.verdicts),
+        (
+            (row["op_type"], row["count"], *(f"{frame['mean'][i]:.1f} / {frame['max'][i]:.1f}" for frame in by_format))
+            for i, row in enumerate(by_format[0].to_dict("records"))
+        ),
+    )
+    print_findings(run.findings)
+    print_evidence(run)
+
+
+def print_evidence(run: Run) -> None:
+    for skipped in run.skipped[:_SKIPPED_SHOWN]:
+        say(f"Skipped {skipped.name}: {skipped.reason}.", "dim")
+    if len(run.skipped) > _SKIPPED_SHOWN:
+        say(f"Skipped {len(run.skipped) - _SKIPPED_SHOWN:,} more; --json lists them all.", "dim")
+    say(run.evidence)

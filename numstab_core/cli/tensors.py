@@ -1,0 +1,45 @@
+"""The commands for stored tensors."""
+
+from typing import Annotated
+
+import typer
+
+from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
+from numstab_core.cli.printing import print_scan
+from numstab_core.results.verdicts import Thresholds
+from numstab_core.tensors import scan as scanning
+
+WorkersOption = Annotated[int | None, typer.Option(help="Threads to use. By default one for each core, up to 16.")]
+UntypedOption = Annotated[
+    str | None,
+    typer.Option(metavar="FORMAT", help="What NumPy files hold that do not record it. By default bf16 or fp8_e4m3."),
+]
+
+
+def scan(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders or Hugging Face ids.")],
+    formats: Annotated[str, typer.Option(help="Formats to try, with commas between them.")] = "fp16,bf16",
+    max_excess_bits: Annotated[
+        float, typer.Option(help="More excess loss than this is risky.")
+    ] = Thresholds.max_excess_bits,
+    min_headroom_bits: Annotated[
+        float, typer.Option(help="This much headroom, or less, is risky.")
+    ] = Thresholds.min_headroom_bits,
+    untyped: UntypedOption = None,
+    workers: WorkersOption = None,
+    as_json: JsonOption = False,
+    output: OutputOption = None,
+    fail_on: FailOnOption = FailOn.UNSAFE,
+) -> None:
+    """See what each format would do to a checkpoint, or to the checkpoints of one run."""
+    with working() as progress:
+        run = scanning.scan(
+            sources,
+            formats,
+            max_excess_bits=max_excess_bits,
+            min_headroom_bits=min_headroom_bits,
+            untyped=untyped,
+            workers=workers,
+            progress=progress,
+        )
+    report(run, as_json, output, fail_on, print_scan)

@@ -1,0 +1,125 @@
+"""Opens any source as checkpoints of uniquely named tensors, with each tied tensor counted once."""
+
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from numstab_core.files import hub, in_memory, layout, limits
+from numstab_core.files.layout import Layout, Part
+from numstab_core.files.reader import read_file
+from numstab_core.files.tensor import Entry, ReadOptions, Tensor
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.phrases import counted
+from numstab_core.results.progress import Progress
+from numstab_core.results.run import Skipped
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tensors: dict[str, Tensor]
+    ties: dict[str, str]  # further names of tensors, each with the name that is in `tensors`
+    skipped: tuple[Skipped, ...]
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    checkpoints: tuple[Checkpoint, ...]  # one, or the steps of a run in order
+    notes: tuple[str, ...] = ()  # what was assumed or left out, for the evidence
+    left_out: tuple[Skipped, ...] = ()
+
+    def tensor(self, name: str, step: int | None) -> Tensor | None:
+        return next((c.tensors.get(name) for c in self.checkpoints if c.step == step), None)
+
+
+def open_source(source: Any, options: ReadOptions) -> Source:
+    """A path, folder or hub id, a list of those, or arrays and tensors in memory."""
+    places = [source] if isinstance(source, str | os.PathLike) else source
+    if isinstance(places, list | tuple) and places and all(isinstance(place, str | os.PathLike) for place in places):
+        paths = [locate(place, options.progress) for place in places]
+        labels = [place_label(place, path) for place, path in zip(places, paths, strict=True)]
+        return open_layout(label_for(labels), layout.find(paths), options)
+    entries = (replace(entry, name=entry.name or "tensor") for entry in in_memory.read(source))
+    return _checked(Source("tensors in memory", (_checkpoint(entries),)))
+
+
+def locate(place: str | os.PathLike[str], progress: Progress) -> Path:
+    """Where a path or hub id is on disk. What exists here wins over a model of the same name."""
+    if not str(place).strip():
+        raise NumstabError("No source was given. Name a file, a folder or a Hugging Face model id.")
+    path = Path(os.path.expanduser(place))
+    if isinstance(place, str) and hub.looks_like_id(place) and not os.path.exists(path):
+        return hub.download(place, progress)
+    return path
+
+
+def place_label(place: str | os.PathLike[str], path: Path) -> str:
+    """What to call a place that `locate` found at `path`: its hub id, or the last part of its path."""
+    return Path(os.path.abspath(path)).name if path == Path(os.path.expanduser(place)) else str(place)
+
+
+def label_for(names: Sequence[str]) -> str:
+    return _printable(names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more")
+
+
+def open_layout(label: str, found: Layout, options: ReadOptions) -> Source:
+    checkpoints = tuple(
+        _checkpoint(_joined(list(parts), options), step) for step, parts in groupby(found.parts, lambda part: part.step)
+    )
+    assumptions = (tensor.assumption for checkpoint in checkpoints for tensor in checkpoint.tensors.values())
+    notes = dict.fromkeys((*(part.note for part in found.parts), *assumptions))
+    return _checked(Source(label, checkpoints, tuple(filter(None, notes)), found.left_out))
+
+
+def _joined(parts: list[Part], options: ReadOptions) -> Iterable[Entry]:
+    """The entries of several parts. If any names clash, each name gets its part's label in front."""
+    contents = [[entry for path in part.files for entry in read_file(path, options)] for part in parts]
+    owners = Counter(name for entries in contents for name in {entry.name for entry in entries} if name)
+    clash = any(count > 1 for count in owners.values())
+    for part, entries in zip(parts, contents, strict=True):
+        label = layout.stem(part.label) or "tensor"
+        if not entries:
+            yield Skipped(part.label, "this file holds no tensors")
+        for entry in entries:
+            yield replace(entry, name=label if not entry.name else f"{label}/{entry.name}" if clash else entry.name)
+
+
+def _printable(name: str) -> str:
+    return name.encode("utf-8", "backslashreplace").decode()  # a lone surrogate cannot be stored or shown
+
+
+def _checkpoint(entries: Iterable[Entry], step: int | None = None) -> Checkpoint:
+    tensors: dict[str, Tensor] = {}
+    first_names: dict[Hashable, str] = {}
+    ties, skipped, uses = {}, [], Counter[str]()
+    for entry in entries:
+        name = _printable(entry.name)
+        while name in uses:
+            uses[name] += 1
+            name = f"{name} ({uses[name]})"
+        uses[name] = 1
+        if isinstance(entry, Skipped):
+            skipped.append(replace(entry, name=name))
+        elif (first := first_names.setdefault(entry.identity, name)) != name:
+            ties[name] = first
+            skipped.append(Skipped(name, f"tied to {first}: the same memory, counted once"))
+        else:
+            tensors[name] = entry if name == entry.name else replace(entry, name=name)
+    return Checkpoint(tensors, ties, tuple(skipped), step)
+
+
+def _checked(source: Source) -> Source:
+    for checkpoint in source.checkpoints:
+        if len(checkpoint.tensors) > limits.TENSORS:
+            raise NumstabError(f"{source.label} holds more tensors than the limit of {limits.TENSORS:,}.")
+        if not checkpoint.tensors:
+            where = source.label + ("" if checkpoint.step is None else f", step {checkpoint.step}")
+            first = next((f" {entry.name}: {entry.reason}." for entry in checkpoint.skipped), "")
+            skipped = f" It has {counted(len(checkpoint.skipped), 'other item')}.{first}" if first else ""
+            raise NumstabError(f"There is no floating-point tensor to measure in {where}.{skipped}")
+    return source

@@ -1,0 +1,59 @@
+"""Reads arrays and torch tensors that the caller already holds, alone or nested in mappings and lists."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from numstab_core.files.nesting import Children, leaves
+from numstab_core.files.tensor import (
+    Entry,
+    Tensor,
+    flat_range,
+    layout_identity,
+    skipped_empty,
+    skipped_meta,
+    skipped_type,
+)
+from numstab_core.numerics.arrays import DTYPES, as_array, is_torch_tensor, torch_type_name
+from numstab_core.numerics.formats import format_of
+from numstab_core.results.run import Skipped
+
+
+def read(source: Any) -> Iterator[Entry]:
+    if hasattr(source, "state_dict"):
+        source = source.state_dict()
+    for keys, value in leaves(source, _children, "The source"):
+        yield entry_for(".".join(keys), value)
+
+
+def _children(value: Any) -> Children | None:
+    if hasattr(value, "__array__"):
+        return None
+    if isinstance(value, Mapping):
+        return [(str(key), item) for key, item in value.items()]
+    return [(str(index), item) for index, item in enumerate(value)] if isinstance(value, list | tuple) else ()
+
+
+def entry_for(name: str, value: Any) -> Entry:
+    """One array or tensor. One on an accelerator stays there, and is copied a chunk at a time."""
+    if is_torch_tensor(value):
+        if value.is_meta:
+            return skipped_meta(name)
+        if value.is_nested or str(value.layout) != "torch.strided":
+            return Skipped(name, "a sparse or nested tensor; pass a dense one to scan it")
+        type_name = torch_type_name(value)
+        format = format_of(DTYPES[type_name]) if type_name in DTYPES else None
+        place, strides = (str(value.device), value.data_ptr()), [step * value.element_size() for step in value.stride()]
+    else:
+        value = as_array(value)
+        type_name, format = value.dtype.name, format_of(value.dtype)
+        place, strides = ("cpu", value.ctypes.data), value.strides
+    shape = tuple(value.shape)
+    if format is None:
+        return skipped_type(name, type_name)
+    if not np.all(shape):
+        return skipped_empty(name, shape)
+    identity = (place, format.name, layout_identity(shape, strides))
+    return Tensor(name, shape, format, partial(flat_range, value, convert=as_array), identity)

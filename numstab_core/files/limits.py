@@ -1,0 +1,11 @@
+"""What a source may ask of the machine. Each limit lies well above real checkpoints; see docs/files.md."""
+
+HEADER_BYTES = 100_000_000  # of a safetensors header (its own limit), a shard index or a checkpoint's pickle
+TENSORS = 1_000_000
+NESTING = 100
+RANK = 64  # NumPy's own limit
+UNPACKED_BYTES = 64 * 2**30
+
+# Views can claim more than is stored: `expand` makes 10**12 elements out of one.
+CLAIMED_PER_STORED_BYTE = 16
+CLAIMED_ALLOWANCE = 4 * 2**30

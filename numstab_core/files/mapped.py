@@ -1,0 +1,106 @@
+"""Tensors that lie in a file. It is mapped for one read at a time, so none holds memory or a descriptor."""
+
+import math
+import mmap
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.files import limits
+from numstab_core.files.tensor import Entry, Tensor, flat_range, layout_identity, skipped_empty
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.numerics.formats import Format
+
+
+class DamagedError(Exception):
+    """A file contradicts its own format. The caller adds the file's name."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """A run of bytes in a file."""
+
+    path: Path
+    offset: int
+    size: int
+    version: tuple[int, int] | None  # the file's size and time when opened; None for a scratch file of our own
+    owner: object = field(default=None, compare=False)  # keeps a scratch file alive
+
+    @classmethod
+    def whole(cls, path: Path) -> "Region":
+        status = path.stat()
+        return cls(path.absolute(), 0, status.st_size, (status.st_size, status.st_mtime_ns))
+
+    def part(self, offset: int, size: int) -> "Region":
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise DamagedError(f"data should reach byte {offset + size:,} of {self.size:,}")
+        return Region(self.path, self.offset + offset, size, self.version, self.owner)
+
+    def map(self) -> memoryview:
+        try:
+            with self.path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if self.version not in (None, (status.st_size, status.st_mtime_ns)):
+                    raise NumstabError(f"{self.path.name} has changed since it was opened. Open it again.")
+                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b""
+        except OSError as error:
+            raise NumstabError(f"{self.path.name} can no longer be read: {error.strerror}.") from error
+        return memoryview(content)[self.offset : self.offset + self.size]
+
+
+def whole_numbers(values: Any, what: str) -> tuple[int, ...]:
+    """A shape, strides or offsets as a file gave them, checked."""
+    if not isinstance(values, list | tuple) or not all(type(n) is int and 0 <= n < 2**63 for n in values):
+        raise DamagedError(f"{what} is not a list of whole numbers")
+    if len(values) > limits.RANK:
+        raise DamagedError(f"{what} has {len(values):,} axes, and the limit is {limits.RANK}")
+    return tuple(values)
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def stored_tensor(
+    name: str,
+    data: Region | bytes,
+    format: Format,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None = None,
+    offset: int = 0,
+    big_endian: bool = False,
+) -> Entry:
+    """A tensor over raw bytes. `strides` and `offset` count elements."""
+    if 0 in shape:
+        return skipped_empty(name, shape)
+    strides = row_major(shape) if strides is None else strides
+    width = format.bits // 8
+    needed = width * (offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
+    stored = data.size if isinstance(data, Region) else len(data)
+    if needed > stored:
+        raise DamagedError(f"{name or 'its tensor'} needs {needed:,} bytes, but {stored:,} are stored")
+    byte_strides = tuple(stride * width if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+    read = partial(_read, data, format, shape, byte_strides, offset * width, big_endian)
+    place = data if isinstance(data, Region) else id(data)
+    return Tensor(name, shape, format, read, (place, offset, format.name, layout_identity(shape, strides)))
+
+
+def _read(
+    data: Region | bytes,
+    format: Format,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    offset: int,
+    big_endian: bool,
+    start: int,
+    stop: int,
+) -> NDArray[Any]:
+    # As integers, since bf16 has no big-endian type.
+    unsigned = f"{'>' if big_endian else '<'}u{format.bits // 8}"
+    array: NDArray[Any] = np.ndarray(shape, unsigned, data.map() if isinstance(data, Region) else data, offset, strides)
+    return flat_range(array, start, stop).view(format.dtype)

@@ -1,0 +1,1 @@
+"""Formats as data, rounding, the compiled kernels and the error measures."""

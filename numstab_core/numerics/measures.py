@@ -1,0 +1,59 @@
+"""From sums to the figures people read: SQNR, correct bits, excess bits and headroom."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.summary import LOWEST_EXPONENT, Damage, Squares, Values
+
+DB_PER_BIT = 6.02
+# Rounding log-uniform values to p bits gives 7.44 + 6.02 p dB (Widrow and Kollár, Quantization Noise).
+_PLAIN_ROUNDING_DB = 7.44
+
+
+def plain_rounding_db(format: Format) -> float:
+    return _PLAIN_ROUNDING_DB + DB_PER_BIT * format.precision
+
+
+def sqnr_db(signal: Squares, noise: Squares) -> float:
+    return signal.decibels - noise.decibels if noise else math.inf
+
+
+def headroom_bits(peak: float, format: Format) -> float:
+    """How many times the peak can double before it passes the format's largest value."""
+    return math.inf if peak == 0 else math.log2(format.largest) - math.log2(peak)
+
+
+def bit_measures(sqnr: float, reference: Format, format: Format) -> dict[str, float]:
+    if math.isnan(sqnr):
+        return dict.fromkeys(("sqnr_db", "bits", "bits_lost", "excess_bits"), math.nan)
+    bits = min(max(sqnr / DB_PER_BIT, 0.0), reference.precision)
+    excess = max((plain_rounding_db(format) - sqnr) / DB_PER_BIT, 0.0)
+    return {"sqnr_db": sqnr, "bits": bits, "bits_lost": reference.precision - bits, "excess_bits": excess}
+
+
+def value_measures(values: Values) -> dict[str, Any]:
+    """The table's value columns. Without a finite value, the range and the moments are NaN."""
+    inf = values.positive_inf + values.negative_inf
+    used = np.flatnonzero(values.exponents != 0)
+    first, last = (int(used[0]), int(used[-1])) if used.size else (-LOWEST_EXPONENT, -1)
+    counts = {"count": values.finite + values.nan + inf, "nan": values.nan, "inf": inf, "zeros": values.zeros}
+    histogram = {"first_exponent": first + LOWEST_EXPONENT, "exponents": values.exponents[first : last + 1].copy()}
+    if not values.finite:
+        return counts | histogram | dict.fromkeys(("min", "max", "mean", "std"), math.nan)
+    spread = values.deviation.root_mean(values.finite)
+    return counts | histogram | {"min": values.min, "max": values.max, "mean": values.mean, "std": spread}
+
+
+def cast_measures(values: Values, damage: Damage, source: Format, format: Format) -> dict[str, Any]:
+    """The table's error columns for a cast. Without a finite value there is no error to state, so it is NaN."""
+    measured = values.finite > 0
+    return bit_measures(sqnr_db(values.energy, damage.noise) if measured else math.nan, source, format) | {
+        "overflow": damage.overflow,
+        "underflow": damage.underflow,
+        "max_abs_error": damage.max_abs_error if measured else math.nan,
+        "max_rel_error": damage.max_rel_error if measured else math.nan,
+        "headroom_bits": headroom_bits(values.peak, format),
+    }

@@ -1,0 +1,104 @@
+"""What one pass learns about some values. Summaries of a tensor's parts merge into that of the whole."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+# The exponent histogram has one bin for each floor(log2 |x|) that float64 can hold.
+LOWEST_EXPONENT = -1074
+EXPONENT_BINS = 1024 - LOWEST_EXPONENT
+
+
+@dataclass(frozen=True)
+class Squares:
+    """A sum of squares, held as `total * unit**2` so that it can neither overflow nor vanish."""
+
+    total: float = 0.0
+    unit: float = 1.0
+
+    def __add__(self, other: "Squares") -> "Squares":
+        if not self or not other:
+            return self or other
+        unit = max(self.unit, other.unit)
+        return Squares(self.total * (self.unit / unit) ** 2 + other.total * (other.unit / unit) ** 2, unit)
+
+    def __bool__(self) -> bool:
+        return self.total != 0 and self.unit != 0
+
+    @property
+    def decibels(self) -> float:
+        return 10 * math.log10(self.total) + 20 * math.log10(self.unit) if self else -math.inf
+
+    def root_mean(self, count: int) -> float:
+        return math.sqrt(self.total / count) * self.unit
+
+
+@dataclass(frozen=True)
+class Values:
+    """Statistics of the values themselves. The range and the moments cover the finite ones."""
+
+    finite: int
+    nan: int
+    positive_inf: int
+    negative_inf: int
+    zeros: int
+    min: float
+    max: float
+    mean: float
+    deviation: Squares  # about the mean
+    energy: Squares  # about zero
+    exponents: NDArray[np.int64]  # finite nonzero values per bin
+
+    def __add__(self, other: "Values") -> "Values":
+        finite = self.finite + other.finite
+        weight = other.finite / max(finite, 1)
+        half_gap = other.mean / 2 - self.mean / 2  # the whole gap could overflow
+        return Values(
+            finite,
+            self.nan + other.nan,
+            self.positive_inf + other.positive_inf,
+            self.negative_inf + other.negative_inf,
+            self.zeros + other.zeros,
+            min(self.min, other.min),
+            max(self.max, other.max),
+            self.mean + half_gap * weight + half_gap * weight,
+            # Chan, Golub and LeVeque's pairwise update.
+            self.deviation + other.deviation + Squares(4 * self.finite * weight, abs(half_gap)),
+            self.energy + other.energy,
+            self.exponents + other.exponents,
+        )
+
+    @property
+    def peak(self) -> float:
+        return max(-self.min, self.max) if self.finite else math.nan
+
+
+@dataclass(frozen=True)
+class Damage:
+    """What one format does to the finite values."""
+
+    overflow: int = 0
+    underflow: int = 0
+    max_abs_error: float = 0.0
+    max_rel_error: float = 0.0
+    noise: Squares = Squares()
+
+    def __add__(self, other: "Damage") -> "Damage":
+        return Damage(
+            self.overflow + other.overflow,
+            self.underflow + other.underflow,
+            max(self.max_abs_error, other.max_abs_error),
+            max(self.max_rel_error, other.max_rel_error),
+            self.noise + other.noise,
+        )
+
+
+@dataclass(frozen=True)
+class Summary:
+    values: Values
+    damage: tuple[Damage, ...]  # one for each format asked for, in order
+
+    def __add__(self, other: "Summary") -> "Summary":
+        return Summary(self.values + other.values, tuple(a + b for a, b in zip(self.damage, other.damage, strict=True)))

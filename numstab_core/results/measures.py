@@ -1,0 +1,77 @@
+"""The measures a user can choose to view: what each is called, means, and which way is bad."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from numstab_core.numerics.formats import FORMATS, stored_format
+from numstab_core.numerics.measures import DB_PER_BIT, plain_rounding_db
+from numstab_core.results.verdicts import Thresholds
+
+
+@dataclass(frozen=True)
+class Measure:
+    key: str
+    label: str
+    unit: str
+    explanation: str
+    higher_is_worse: bool = True
+    logarithmic: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.label} ({self.unit})" if self.unit else self.label
+
+    def of(self, table: pd.DataFrame) -> "pd.Series[float]":
+        if self.key == "underflow_percent":
+            return 100 * table["underflow"] / (table["count"] - table["zeros"]).clip(lower=1)
+        if self.key == "peak":
+            return table[["min", "max"]].abs().max(axis=1, skipna=False)
+        return table[self.key].astype(float)
+
+    def badness(self, table: pd.DataFrame) -> "pd.Series[float]":
+        """Larger is worse, and NaN is worst of all, so that no sort or maximum drops it."""
+        return (self.of(table) * (1 if self.higher_is_worse else -1)).fillna(float("inf"))
+
+    def limit(self, table: pd.DataFrame, thresholds: Thresholds) -> "pd.Series[float] | None":
+        """Where each row's threshold lies in this measure, if it has one."""
+        if self.key == "headroom_bits":
+            return pd.Series(thresholds.min_headroom_bits, table.index)
+        if self.key == "excess_bits":
+            return pd.Series(thresholds.max_excess_bits, table.index)
+        if self.key not in ("sqnr_db", "bits_lost"):
+            return None
+        plain = table["format"].map({name: plain_rounding_db(format) for name, format in FORMATS.items()})
+        decibels = plain - DB_PER_BIT * thresholds.max_excess_bits
+        if self.key == "sqnr_db":
+            return decibels
+        precision = table["dtype"].map({name: stored_format(name).precision for name in table["dtype"].unique()})
+        return (precision - decibels / DB_PER_BIT).clip(lower=0)
+
+
+MEASURES = {
+    measure.key: measure
+    for measure in (
+        Measure("excess_bits", "Excess loss", "bits", "Bits lost beyond what plain rounding costs any healthy tensor."),
+        Measure("bits_lost", "Bits lost", "bits", "The source's significand bits, less those that are still correct."),
+        Measure("sqnr_db", "SQNR", "dB", "Signal power over error power. 6 dB is one bit.", higher_is_worse=False),
+        Measure(
+            "headroom_bits",
+            "Headroom",
+            "bits",
+            "How many times the largest magnitude can double before it overflows.",
+            higher_is_worse=False,
+        ),
+        Measure("underflow_percent", "Underflow", "%", "The share of nonzero values that become zero."),
+        Measure("overflow", "Overflow", "values", "Finite values that round to beyond the format's largest value."),
+        Measure("max_abs_error", "Largest error", "", "The largest change to any one value.", logarithmic=True),
+        Measure(
+            "max_rel_error",
+            "Largest relative error",
+            "",
+            "The largest change to a value over its size; 1 if any value becomes zero.",
+            logarithmic=True,
+        ),
+        Measure("peak", "Peak magnitude", "", "The largest finite magnitude.", logarithmic=True),
+    )
+}

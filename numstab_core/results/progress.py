@@ -1,0 +1,10 @@
+"""How long work reports back."""
+
+from collections.abc import Callable
+
+# Called with the share done, 0 to 1, and what is going on. To cancel the work, raise from it.
+Progress = Callable[[float, str], None]
+
+
+def silent(share: float, activity: str) -> None:
+    """The default: report nothing."""

@@ -1,0 +1,90 @@
+"""Aggregates of a Run that the pages and the command both show."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from numstab_core.results.measures import Measure
+from numstab_core.results.phrases import listed
+from numstab_core.results.run import Run
+from numstab_core.results.table import at_step
+from numstab_core.results.verdicts import VERDICTS, Finding, Thresholds
+
+
+@dataclass(frozen=True)
+class FormatSummary:
+    format: str
+    verdict: str
+    tensors: int  # distinct names; the next two count a tensor once, at its worst step
+    unsafe: int
+    risky: int
+    min_sqnr_db: float
+    bytes_before: int  # of the measured tensors, at the last step
+    bytes_after: int
+
+
+def format_summaries(run: Run) -> list[FormatSummary]:
+    summaries = []
+    for format, verdict in run.verdicts.items():
+        rows = run.table[run.table["format"] == format]
+        unsafe, risky = (set(rows["name"][rows["verdict"] == level]) for level in ("unsafe", "risky"))
+        before, after = (int(at_step(rows)[column].sum()) for column in ("bytes_before", "bytes_after"))
+        lowest = float(rows["sqnr_db"].min(skipna=False))
+        summaries.append(
+            FormatSummary(
+                format, verdict, rows["name"].nunique(), len(unsafe), len(risky - unsafe), lowest, before, after
+            )
+        )
+    return summaries
+
+
+def headline(run: Run) -> str:
+    """The verdicts as one sentence: "Safe in fp16 and bf16; unsafe in fp8_e4m3."."""
+    groups = ([format for format, found in run.verdicts.items() if found == verdict] for verdict in VERDICTS)
+    text = "; ".join(
+        f"{verdict} in {listed(formats)}" for verdict, formats in zip(VERDICTS, groups, strict=True) if formats
+    )
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Findings of one kind, severity and format together, keeping the worst first."""
+    groups: dict[tuple[str, str, str | None], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.kind, finding.severity, finding.format), []).append(finding)
+    return list(groups.values())
+
+
+def worst_rows(table: pd.DataFrame, measure: Measure) -> pd.DataFrame:
+    """The rows from worst to best: by verdict, then by the measure, then by SQNR."""
+    keys = pd.DataFrame(
+        {
+            "verdict": table["verdict"].map(VERDICTS.index),
+            "measure": measure.badness(table),
+            "noise": -table["sqnr_db"],
+        }
+    )
+    return table.loc[keys.sort_values(list(keys.columns), ascending=False, na_position="first").index]
+
+
+def above_threshold(table: pd.DataFrame, thresholds: Thresholds) -> "pd.Series[bool]":
+    return ~(table["excess_bits"] <= thresholds.max_excess_bits)  # NaN never passes
+
+
+def loss_statistics(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> pd.DataFrame:
+    """One row for all tensors, then one for each value of the column `by`. A NaN spreads to its group's figures."""
+    frame = pd.DataFrame({by: table[by], "value": measure.of(table), "above": above_threshold(table, thresholds)})
+    return pd.DataFrame(
+        {
+            by: label,
+            "count": len(group),
+            "mean": group["value"].mean(skipna=False),
+            "max": group["value"].max(skipna=False),
+            "min": group["value"].min(skipna=False),
+            "std": group["value"].std(ddof=0, skipna=False),
+            "above_threshold": int(group["above"].sum()),
+            "share_above": group["above"].mean(),
+        }
+        for label, group in [("all", frame), *frame.groupby(by)]
+    )

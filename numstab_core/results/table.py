@@ -1,0 +1,67 @@
+"""The columns of a Run's table, which are the same whatever analysis filled it. See docs/measures.md."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+OP_TYPES = (
+    "matmul", "attention", "norm", "activation", "embedding", "conv", "elementwise", "reduction", "loss", "other",
+)  # fmt: skip
+ROLES = ("weight", "buffer", "activation", "gradient", "optimizer")
+
+_TEXT, _INTEGER, _REAL = pa.string(), pa.int64(), pa.float64()
+SCHEMA = pa.schema(
+    {
+        "step": _INTEGER,
+        "position": _INTEGER,
+        **dict.fromkeys(("name", "module", "op", "op_type", "role", "format", "verdict", "dtype"), _TEXT),
+        "shape": pa.list_(_INTEGER),
+        **dict.fromkeys(("count", "nan", "inf", "zeros"), _INTEGER),
+        **dict.fromkeys(("min", "max", "mean", "std"), _REAL),
+        **dict.fromkeys(("overflow", "underflow"), _INTEGER),
+        **dict.fromkeys(("sqnr_db", "max_abs_error", "max_rel_error"), _REAL),
+        **dict.fromkeys(("bits", "bits_lost", "excess_bits", "headroom_bits"), _REAL),
+        **dict.fromkeys(("bytes_before", "bytes_after"), _INTEGER),
+        "is_mask": pa.bool_(),
+        "outlier_ratio": _REAL,
+        "outlier_channel": _TEXT,
+        "first_exponent": _INTEGER,
+        "exponents": pa.list_(_INTEGER),
+    }
+)
+# What a column holds where an analysis has nothing to put in it. Reals hold NaN, and `step` is missing.
+_BLANKS = {_TEXT: "", _INTEGER: 0, pa.bool_(): False, pa.list_(_INTEGER): []}
+
+
+def from_arrow(table: pa.Table) -> pd.DataFrame:
+    """A frame with exactly today's columns, from a table that may lack some."""
+    columns = {}
+    for field in SCHEMA:
+        present = field.name in table.column_names
+        column = table[field.name].cast(field.type) if present else pa.nulls(len(table), field.type)
+        if field.name != "step" and field.type in _BLANKS:
+            column = column.fill_null(pa.scalar(_BLANKS[field.type], field.type))
+        columns[field.name] = column
+    frame: pd.DataFrame = pa.table(columns).to_pandas()
+    return frame.astype({"step": "Int64"})
+
+
+def from_rows(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    return from_arrow(pa.Table.from_pylist(list(rows), SCHEMA))
+
+
+def to_arrow(table: pd.DataFrame) -> pa.Table:
+    return pa.Table.from_pandas(table, SCHEMA, preserve_index=False).replace_schema_metadata()
+
+
+def has_steps(table: pd.DataFrame) -> bool:
+    return table["step"].nunique() > 1
+
+
+def at_step(table: pd.DataFrame, step: int | None = None) -> pd.DataFrame:
+    """The rows of one step, by default the last; all rows if the table has no steps."""
+    if not has_steps(table):
+        return table
+    return table[table["step"] == (table["step"].max() if step is None else step)]

@@ -1,0 +1,175 @@
+"""Verdicts and findings for stored tensors, from their table alone."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.measures import plain_rounding_db
+from numstab_core.results.measures import MEASURES
+from numstab_core.results.phrases import counted
+from numstab_core.results.run import Run
+from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
+
+_NOTABLE_UNDERFLOW_PERCENT = 1.0
+_OUTLIER_RATIO = 20.0  # the size of the outlier features in LLM.int8() (Dettmers et al., 2022)
+
+Row = Any  # one row of the table, as a named tuple
+Words = tuple[str, str]  # a message and its advice
+
+
+def judge(run: Run, thresholds: Thresholds) -> Run:
+    """The run with each row's verdict, each format's verdict and the findings for these thresholds."""
+    table = run.table.assign(peak=MEASURES["peak"].of(run.table), flushed=MEASURES["underflow_percent"].of(run.table))
+    formats = [FORMATS[name] for name in table["format"].unique()]
+    half_step = table["format"].map({format.name: 2.0**-format.precision for format in formats})
+    has_infinity = table["format"].isin([format.name for format in formats if format.has_infinity])
+
+    invalid = (table["nan"] > 0) | ((table["inf"] > 0) & ~table["is_mask"])
+    overflow = table["overflow"] > 0
+    # A scalar that rounds as well as the format allows can still fall 1.24 bits short of the average.
+    lossy = (table["excess_bits"] > thresholds.max_excess_bits) & (table["max_rel_error"] > half_step) & ~overflow
+    tight = (table["headroom_bits"] <= thresholds.min_headroom_bits) & ~overflow
+    lost_mask = table["is_mask"] & ~has_infinity
+    flushing = (table["flushed"] >= _NOTABLE_UNDERFLOW_PERCENT) & ~lossy
+    once = ~table.duplicated(["step", "name"])  # what holds in every format is said once
+
+    rules: list[tuple[str, str, pd.Series[bool], pd.Series[Any], Callable[[Row], Words], bool]] = [
+        ("nan", "unsafe", once & (table["nan"] > 0), table["nan"], _nan, False),
+        ("inf", "unsafe", once & (table["inf"] > 0) & ~table["is_mask"], table["inf"], _inf, False),
+        ("overflow", "unsafe", overflow, -table["headroom_bits"], _overflow, True),
+        ("underflow", "risky", lossy, table["excess_bits"], _underflow, True),
+        ("headroom", "risky", tight, -table["headroom_bits"], _headroom, True),
+        ("mask", "risky", lost_mask, table["inf"], _lost_mask, True),
+        ("underflow", "info", flushing, table["flushed"], _flushing, True),
+        (
+            "outlier_channel",
+            "info",
+            once & (table["outlier_ratio"] >= _OUTLIER_RATIO),
+            table["outlier_ratio"],
+            _outlier,
+            False,
+        ),
+        ("all_zero", "info", once & (table["zeros"] == table["count"]), table["count"], _all_zero, False),
+    ]
+    findings = worst_first(finding for rule in rules for finding in _findings(table, *rule))
+    judged = run.table.assign(
+        verdict=np.select([invalid | overflow, lossy | tight | lost_mask], ["unsafe", "risky"], "safe")
+    )
+    verdicts = {f.name: worst_verdict(judged["verdict"][judged["format"] == f.name].unique()) for f in formats}
+    return replace(run, table=judged, verdicts=verdicts, findings=findings, thresholds=thresholds)
+
+
+def _findings(
+    table: pd.DataFrame,
+    kind: str,
+    severity: str,
+    applies: "pd.Series[bool]",
+    badness: "pd.Series[Any]",
+    describe: Callable[[Row], Words],
+    per_format: bool,
+) -> Iterator[Finding]:
+    """Worst first. Along steps, a tensor is reported at the first step at which the rule applies."""
+    rows = table[applies].drop_duplicates(["name", "format"])
+    row: Row
+    for row in rows.loc[badness[rows.index].sort_values(ascending=False, kind="stable").index].itertuples():
+        message, advice = describe(row)
+        step = None if pd.isna(row.step) else int(row.step)
+        message = message if step is None else f"First at step {step:,}: {message}"
+        yield Finding(
+            kind, severity, message, advice, row.name, row.module, row.op, row.format if per_format else None, step
+        )
+
+
+def _nan(row: Row) -> Words:
+    return (
+        f"{row.name} holds {row.nan:,} NaN among {counted(row.count, 'value')}.",
+        "No format can repair this. Go back to a checkpoint from before the NaN appeared.",
+    )
+
+
+def _inf(row: Row) -> Words:
+    return (
+        f"{row.name} holds {counted(row.inf, 'infinite value')} among {row.count:,}, and is not a mask.",
+        "It overflowed before it was saved. Go back to an earlier checkpoint, or to the copy it was cast from.",
+    )
+
+
+def _wider(row: Row) -> str:
+    """The cheapest format in which the row's range is comfortable."""
+    if FORMATS[row.format].bits == 8 and 2**-8 < row.peak < FORMATS["fp16"].largest / 2:
+        return "fp16 or bf16"
+    return "bf16" if row.format != "bf16" and 2**-120 < row.peak < FORMATS["bf16"].largest / 2 else row.dtype
+
+
+def _overflow(row: Row) -> Words:
+    format = FORMATS[row.format]
+    message = (
+        f"{row.name} has {counted(row.overflow, 'value')} beyond {format.name}'s largest, {format.largest:.6g}: "
+        f"it reaches {row.peak:.6g}."
+    )
+    if row.max <= 0 and (row.role == "buffer" or row.zeros):
+        return message, "This looks like a mask's fill value. Build it from torch.finfo(dtype).min of the dtype in use."
+    if row.role == "optimizer":
+        return message, "Leave optimizer state out of the cast, and keep it in fp32."
+    if format.bits == 8:
+        return message, f"Scale this tensor into range before the cast, or keep it in {_wider(row)}."
+    return message, f"Keep this tensor in {_wider(row)}, or scale it down and fold the factor into the next op."
+
+
+def _underflow(row: Row) -> Words:
+    format = FORMATS[row.format]
+    flushed = f", and {row.flushed:.3g}% of them become zero" if row.underflow else ""
+    message = (
+        f"{row.name} loses {row.excess_bits:.1f} bits more than plain rounding in {format.name} ({row.sqnr_db:.1f} dB, "
+        f"not {plain_rounding_db(format):.1f}): its values sink below the smallest normal, "
+        f"{format.smallest_normal:.3g}{flushed}."
+    )
+    if row.role == "optimizer":
+        return message, "Keep optimizer state in fp32: a second moment that becomes zero makes the update explode."
+    if row.role == "gradient" and format.name == "fp16":
+        return message, "Scale the loss up before the backward pass, or train in bf16."
+    if format.bits == 8:
+        room = int(row.headroom_bits)
+        return message, f"Cast with a scale: it has room to grow by 2^{room}. Or keep it in {_wider(row)}."
+    return message, f"Keep this tensor in {_wider(row)}, or scale it up and fold the factor into the next op."
+
+
+def _flushing(row: Row) -> Words:
+    return (
+        f"{row.flushed:.3g}% of the nonzero values of {row.name} become zero in {row.format}, "
+        f"though they carry little of its energy ({row.sqnr_db:.1f} dB).",
+        "Usually harmless in a matmul. It matters if these values are divided by, or if their logarithm is taken.",
+    )
+
+
+def _headroom(row: Row) -> Words:
+    largest = FORMATS[row.format].largest
+    return (
+        f"{row.name} reaches {row.peak:.6g}, or {row.peak / largest:.0%} of {row.format}'s largest, {largest:.6g}.",
+        f"It fits, but one sum or some more training may not. Keep it in {_wider(row)}, or scale it down.",
+    )
+
+
+def _lost_mask(row: Row) -> Words:
+    return (
+        f"{row.name} is a mask with {counted(row.inf, 'infinite value')}, and {row.format} has no infinity.",
+        "A cast gives NaN or a finite fill. Keep the mask in a wider format, or store it as booleans.",
+    )
+
+
+def _outlier(row: Row) -> Words:
+    return (
+        f"In {row.name}, {row.outlier_channel} peaks at {row.outlier_ratio:.3g} times the typical one.",
+        "A plain cast is not affected. One scale for the whole tensor would be, so scale it per channel or block.",
+    )
+
+
+def _all_zero(row: Row) -> Words:
+    return (
+        f"{row.name} is all zeros ({counted(row.count, 'value')}).",
+        "Expected of a fresh bias or adapter. Otherwise it never trained, or was flushed by an earlier cast.",
+    )

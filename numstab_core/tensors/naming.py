@@ -1,0 +1,125 @@
+"""What a tensor's name and shape say about it: its module, op type, role and place in the model.
+
+Covers the conventions of Hugging Face, timm, Megatron and plain torch.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from numstab_core.files.tensor import Tensor
+from numstab_core.results.table import ROLES
+
+
+def _words(*patterns: str) -> re.Pattern[str]:
+    """Matches any of the patterns as a whole word, between dots, underscores, digits or the ends."""
+    return re.compile(rf"(?<![a-z])(?:{'|'.join(patterns)})(?![a-z])")
+
+
+_MOMENTS = r"(?:max_)?exp_avg(?:_sq)?(?:_row|_col)?|momentum_buffer|square_avg|exp_inf|acc_delta|grad_avg|fp32_param"
+_OPTIMIZER = re.compile(rf"(?:^|[./])(?:optim(?:izer)?s?(?:_\w+)?|opt(?:_state)?|state\.\d+|{_MOMENTS})(?:[./]|$)")
+_GRADIENT = _words("grads?", "gradients?")
+_BUFFER = _words(
+    "running_(?:mean|var)", "moving_(?:mean|variance)", "inv_freq", "freqs(?:_cis)?", "(?:cos|sin)_cached",
+    "mask(?!_token|_emb|_head|_decoder|_pred)", "masked_bias", "alibi",
+)  # fmt: skip
+_ACTIVATION_ROLE = _words("activations?", "acts", "hidden(?:_states?)?", "logits", "scores", "outputs?$", "inputs?$")
+_PARAMETER = re.compile(r"(?:weight|bias|kernel|gamma|beta|scale|running_mean|running_var)(?:_\w+)?")
+_STATE_SUFFIX = re.compile(rf"[._](?:{_MOMENTS}|(?:main_)?grad|step)$")
+
+_NORM = re.compile(r"norm(?!al)|normalization|(?<![a-z])(?:ln|bn|gn|lnf)(?![a-z])")
+_EMBEDDING = re.compile(r"embed(?!_out)|(?<![a-z])(?:emb|wte|wpe|shared$|(?:cls|mask|reg|dist)_token)(?![a-z])")
+_ATTENTION = re.compile(r"attn|attention|(?<![a-z])(?:mha|qkv|[qkvo]_proj|in_proj_(?:weight|bias))(?![a-z])")
+_LINEAR = _words("mlp", "ffn", "fc", "dense", "linear", "proj", "experts", "head", "classifier", "logits")
+_BY_LAST_WORD = {
+    "activation": _words("act", "activation", "p?relu", "gelu", "silu", "swish", "tanh", "sigmoid", "softmax"),
+    "loss": _words("loss", "criterion"),
+    "reduction": _words("(?:avg|max)?pool(?:ing)?"),
+    "elementwise": _words("layer_?scale", "ls", "lambda", "gamma", "logit_scale"),
+}
+
+# Where a part of a name comes among its siblings. Files list tensors alphabetically, which hides the order.
+_STAGES = (
+    (-3, re.compile(r"(?!embed_out).*emb.*|wte|wpe|shared|stem|conv_in|(?:cls|mask)_token")),
+    (-2, re.compile(r"conv\d?|encoder|down_blocks")),
+    (-1, re.compile(r"bn\d?|mid_block")),
+    (1, re.compile(r"decoder|up_blocks")),
+    (2, re.compile(r"ln_f|norm_f|norm|layer_?norm|final_\w*norm|pooler")),
+    (3, re.compile(r"\w*head|classifier|fc|cls|score|output(?:_layer)?|embed_out|conv_out|vocab_\w+")),
+)
+
+
+@dataclass(frozen=True)
+class Label:
+    module: str
+    op_type: str
+    role: str
+
+
+def label_all(tensors: Collection[Tensor]) -> dict[str, Label]:
+    """Each tensor's label, in layer order. A bias takes its op type from the weight beside it."""
+    modules = {tensor.name: _module(tensor.name) for tensor in tensors}
+    ranks: dict[str, int] = {}
+    for tensor in tensors:
+        ranks[modules[tensor.name]] = max(ranks.get(modules[tensor.name], 0), len(tensor.shape))
+    labels = {}
+    for tensor in tensors:
+        module, role = modules[tensor.name], _role(tensor)
+        labels[tensor.name] = Label(module, _op_type(tensor, module, ranks[module], role), role)
+    # Weights and buffers belong to one model; gradients and optimizer state follow it.
+    order = sorted(labels, key=lambda name: (max(ROLES.index(labels[name].role), 1), layer_order(name)))
+    return {name: labels[name] for name in order}
+
+
+def layer_order(name: str) -> list[tuple[int, list[str | int]]]:
+    """A sort key that puts embeddings first, heads last, and layer 2 before layer 10."""
+    return [
+        (
+            next((stage for stage, pattern in _STAGES if pattern.fullmatch(segment)), 0),
+            [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d{1,18})", segment))],
+        )
+        for segment in re.split(r"[./]", name.lower())
+    ]
+
+
+def _module(name: str) -> str:
+    """The name without its last part, if that only says which of a module's tensors this is."""
+    name = _STATE_SUFFIX.sub("", name)
+    module, _, leaf = name.rpartition(".")
+    return module if _PARAMETER.fullmatch(leaf.lower()) or leaf.startswith("in_proj_") else name
+
+
+def _role(tensor: Tensor) -> str:
+    name = tensor.name.lower()
+    is_parameter = _PARAMETER.fullmatch(name.rpartition(".")[2]) is not None
+    if _OPTIMIZER.search(name):
+        return "optimizer"
+    if _GRADIENT.search(name):
+        return "gradient"
+    is_causal_mask = name.endswith("bias") and len(tensor.shape) == 4 and _ATTENTION.search(name)  # as in GPT-2
+    if tensor.is_buffer or is_causal_mask or (_BUFFER.search(name) and not name.endswith((".weight", ".bias"))):
+        return "buffer"
+    return "activation" if not is_parameter and _ACTIVATION_ROLE.search(name) else "weight"
+
+
+def _op_type(tensor: Tensor, module: str, rank: int, role: str) -> str:
+    """`rank` is the highest among the module's tensors."""
+    name = tensor.name.lower()
+    # The module's own name decides before its parents' do: attention.output.LayerNorm is a norm.
+    own = next((part for part in reversed(re.split(r"[./]", module.lower())) if not part.isdigit()), "")
+    shape_tells = role != "activation"  # an activation's rank says nothing of the op that made it
+    if (_NORM.search(own) and (rank <= 1 or not shape_tells)) or "running_" in name:
+        return "norm"
+    if _EMBEDDING.search(own) and not (rank > 3 and shape_tells):
+        return "embedding"
+    if _ATTENTION.search(name):
+        return "attention"
+    if "conv" in own or (shape_tells and rank >= 3 and role != "buffer" and "expert" not in name):
+        return "conv"
+    if rank <= 1 or not shape_tells:
+        if found := next((op_type for op_type, pattern in _BY_LAST_WORD.items() if pattern.search(own)), None):
+            return found
+        if _LINEAR.search(own) or (not shape_tells and _LINEAR.search(name)):
+            return "matmul"
+        return "norm" if shape_tells and re.search(r"\d\.(weight|bias)$", name) and tensor.size > 1 else "other"
+    return "other" if role == "buffer" else "matmul"

@@ -1,0 +1,133 @@
+"""The scan: what each format would do to every tensor of a checkpoint."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from numstab_core.files.checkpoint import Source, open_source
+from numstab_core.files.tensor import ReadOptions, Tensor
+from numstab_core.numerics.channels import ChannelPeaks, channel_peaks
+from numstab_core.numerics.formats import Format, parse_formats
+from numstab_core.numerics.measures import cast_measures, value_measures
+from numstab_core.numerics.summarise import summarise
+from numstab_core.numerics.summary import Summary, Values
+from numstab_core.results.phrases import counted
+from numstab_core.results.progress import Progress, silent
+from numstab_core.results.run import Run
+from numstab_core.results.table import from_rows
+from numstab_core.results.verdicts import Thresholds
+from numstab_core.tensors.chunks import reduce_chunks
+from numstab_core.tensors.judge import judge
+from numstab_core.tensors.naming import Label, label_all
+
+
+def scan(
+    source: Any,
+    formats: str | Iterable[str] = ("fp16", "bf16"),
+    *,
+    max_excess_bits: float = Thresholds.max_excess_bits,
+    min_headroom_bits: float = Thresholds.min_headroom_bits,
+    untyped: str | None = None,
+    workers: int | None = None,
+    progress: Progress = silent,
+) -> Run:
+    """Measure what casting to each format would do to every floating-point tensor in `source`.
+
+    `source` is a path, a folder or a Hugging Face id; a list of those, such as the checkpoints of one
+    run; or a module, or arrays and tensors in a mapping. `untyped` names the format of NumPy files that
+    do not record theirs. Raises NumstabError if the source cannot be read.
+    """
+    targets, thresholds = parse_formats(formats), Thresholds(max_excess_bits, min_headroom_bits)
+    opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
+    return scan_source(opened, targets, thresholds, workers, progress)
+
+
+def scan_source(
+    source: Source,
+    formats: tuple[Format, ...],
+    thresholds: Thresholds,
+    workers: int | None = None,
+    progress: Progress = silent,
+) -> Run:
+    # Over all steps, so that a tensor keeps its position when others come and go.
+    labels = label_all(
+        {name: t for checkpoint in source.checkpoints for name, t in checkpoint.tensors.items()}.values()
+    )
+    work = [
+        (checkpoint.step, position, checkpoint.tensors[name])
+        for checkpoint in source.checkpoints
+        for position, name in enumerate(labels)
+        if name in checkpoint.tensors
+    ]
+    results = reduce_chunks([tensor for *_, tensor in work], partial(measure_chunk, formats), workers, progress)
+    table = from_rows(
+        {"step": step, "position": position} | row
+        for (step, position, tensor), measured in zip(work, results, strict=True)
+        for row in tensor_rows(tensor, labels[tensor.name], measured, formats)
+    )
+    skipped = dict.fromkeys((*source.left_out, *(entry for c in source.checkpoints for entry in c.skipped)))
+    evidence = _evidence(source, {label.role for label in labels.values()})
+    return judge(Run("scan", source.label, table, {}, (), evidence, tuple(skipped)), thresholds)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """All that the scan keeps of a chunk. It is small, merges with `+`, and can be sent between machines."""
+
+    summary: Summary
+    peaks: ChannelPeaks
+
+    def __add__(self, other: "Measured") -> "Measured":
+        return Measured(self.summary + other.summary, self.peaks + other.peaks)
+
+
+def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Rows and columns to view a tensor by. A convolution's small kernel axes join its columns."""
+    if len(shape) < 2:
+        return 1, math.prod(shape)
+    split = 1 if len(shape) > 2 and shape[-1] <= 16 and shape[0] > 1 else len(shape) - 1
+    return math.prod(shape[:split]), math.prod(shape[split:])
+
+
+def measure_chunk(formats: tuple[Format, ...], tensor: Tensor, start: int, stop: int) -> Measured:
+    values = tensor.read(start, stop)
+    return Measured(summarise(values, formats), channel_peaks(values, tensor.format, start, as_matrix(tensor.shape)))
+
+
+def tensor_rows(
+    tensor: Tensor, label: Label, measured: Measured, formats: tuple[Format, ...]
+) -> Iterator[dict[str, Any]]:
+    values, outlier = measured.summary.values, measured.peaks.outlier(tensor.format)
+    shared = vars(label) | value_measures(values)
+    shared |= {"name": tensor.name, "op": "cast", "dtype": tensor.format.name, "shape": tensor.shape}
+    shared |= {"bytes_before": tensor.nbytes, "is_mask": _is_mask(tensor.name, label, values)}
+    if outlier:
+        shared |= {"outlier_ratio": outlier.ratio, "outlier_channel": f"{outlier.axis} {outlier.index}"}
+    for format, damage in zip(formats, measured.summary.damage, strict=True):
+        cast = {"format": format.name, "bytes_after": tensor.size * format.bits // 8}
+        yield shared | cast | cast_measures(values, damage, tensor.format, format)
+
+
+def _is_mask(name: str, label: Label, values: Values) -> bool:
+    """Whether its infinities are there on purpose: all negative, in an additive mask or in masked scores."""
+    if values.positive_inf or not values.negative_inf:
+        return False
+    only_zeros_besides = 0 < values.zeros == values.finite and label.role not in ("gradient", "optimizer")
+    named = label.role in ("buffer", "activation") and ("mask" in name.lower() or label.op_type == "attention")
+    return only_zeros_besides or named
+
+
+def _evidence(source: Source, roles: set[str]) -> str:
+    tensors = source.checkpoints[-1].tensors.values()
+    steps = f" at each of {len(source.checkpoints)} steps" if len(source.checkpoints) > 1 else ""
+    read = f"Read all {counted(sum(t.size for t in tensors), 'value')} of {counted(len(tensors), 'tensor')}{steps}."
+    if "activation" in roles:
+        scope = "Stored tensors only: no model was run, so other activations were not checked."
+    else:
+        what = "Weights" if roles <= {"weight", "buffer"} else "Stored tensors"
+        scope = (
+            f"{what} only: activations were not checked, and a model whose weights fit can still overflow as it runs."
+        )
+    return " ".join((read, scope, *source.notes))

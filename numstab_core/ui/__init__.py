@@ -1,0 +1,1 @@
+"""What the pages share: the shell, session state, background jobs and forms."""

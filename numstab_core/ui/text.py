@@ -1,0 +1,20 @@
+"""Text from files and forms, made safe for the many Streamlit elements that read Markdown."""
+
+import re
+
+# A word that Markdown leaves alone: letters and digits, joined by single marks, and no address.
+_HARMLESS = re.compile(r"(?!.*www\.)[(']?[-+]?[^\W_]+(?:[._,/'^+-]-?[^\W_]+)*[)'.,;:%?]*", re.IGNORECASE)
+_WORDS = re.compile(r"(?<!\S)`[\w .-]+`[.,]?(?!\S)|\S+")
+
+
+def code(text: object) -> str:
+    """A code span, inside which nothing is interpreted."""
+    flat = " ".join(str(text).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", flat)), default=0))
+    return f"{fence} {flat} {fence}" if "`" in flat else f"`{flat}`"
+
+
+def plain(text: object) -> str:
+    """A sentence that shows as typed: each word that Markdown might act on becomes a code span."""
+    words = _WORDS.findall(str(text))
+    return " ".join(w if _HARMLESS.fullmatch(w) or re.fullmatch(r"`[\w .-]+`[.,]?", w) else code(w) for w in words)

@@ -1,0 +1,89 @@
+"""Choices, charts and tables as every page shows them. Each choice lives in the address."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+import streamlit as st
+
+from numstab_core.results.export import as_text_cells, defuse, to_csv, to_json
+from numstab_core.results.measures import MEASURES, Measure
+from numstab_core.results.run import Run, to_bytes
+from numstab_core.results.table import at_step, has_steps
+
+_ROW_COLUMNS = [
+    "step", "name", "format", "verdict", "op_type", "role", "excess_bits", "bits_lost", "sqnr_db", "headroom_bits",
+    "overflow", "underflow", "nan", "inf", "max_abs_error", "max_rel_error", "min", "max", "mean", "std",
+    "dtype", "shape", "bytes_before", "bytes_after",
+]  # fmt: skip
+_TWO_DECIMALS = ("excess_bits", "bits_lost", "sqnr_db", "headroom_bits", "bits")
+
+
+def choose_measure(key: str, choices: Sequence[str]) -> Measure:
+    label = {name: MEASURES[name].label for name in choices}
+    return MEASURES[
+        st.selectbox("Measure", choices, format_func=label.__getitem__, key=key, bind="query-params", width=220)
+    ]
+
+
+def choose_one(label: str, key: str, choices: Sequence[str]) -> str:
+    """A row of buttons with the first chosen."""
+    if len(choices) == 1:
+        return choices[0]
+    return st.segmented_control(label, choices, default=choices[0], required=True, key=key, bind="query-params")
+
+
+def choose_step(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of one step, by default the last."""
+    if not has_steps(table):
+        return table
+    steps = sorted(map(int, table["step"].dropna().unique()), reverse=True)
+    return at_step(table, st.selectbox("Step", steps, key="step", bind="query-params", width=160))
+
+
+def chart(figure: go.Figure, description: str) -> None:
+    st.plotly_chart(figure, config={"displaylogo": False}, alt=description)
+
+
+def clickable_chart(figure: go.Figure, description: str, name: str, on_click: Callable[[int], None]) -> None:
+    """A chart whose points carry an id. It starts afresh after each click, so the same point can be clicked again."""
+    key = f"{name}_{st.session_state.get(f'{name}_clicks', 0)}"
+
+    def clicked() -> None:
+        st.session_state[f"{name}_clicks"] = st.session_state.get(f"{name}_clicks", 0) + 1
+        for point in st.session_state[key]["selection"]["points"][:1]:
+            on_click(int(point["customdata"]))
+
+    config = {"displayModeBar": False}
+    st.plotly_chart(figure, key=key, on_select=clicked, selection_mode="points", config=config, alt=description)
+
+
+def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g", **columns: Any) -> None:
+    """A table, and a button that downloads it at full precision."""
+    formats = {
+        str(column): st.column_config.NumberColumn(
+            format="%.2f" if column in _TWO_DECIMALS else number_format,
+            help=MEASURES[column].explanation if column in MEASURES else None,
+        )
+        for column in frame.select_dtypes("float")
+    }
+    # Defused here too, since the table's own toolbar can copy and export it.
+    st.dataframe(defuse(as_text_cells(frame)), hide_index=True, placeholder="NaN", column_config=formats | columns)
+    _download("CSV", lambda: to_csv(frame), f"{name}.csv", "text/csv", key=f"download_{name}")
+
+
+def rows_table(rows: pd.DataFrame, name: str) -> None:
+    """Rows of a Run's table, with the columns that people look at first."""
+    table(rows[[column for column in _ROW_COLUMNS if column != "step" or rows["step"].notna().any()]], name)
+
+
+def run_downloads(run: Run) -> None:
+    with st.container(horizontal=True):
+        _download("All rows as CSV", lambda: to_csv(run.table), "numstab.csv", "text/csv")
+        _download("JSON", lambda: to_json(run), "numstab.json", "application/json")
+        _download("Save as .numstab", lambda: to_bytes(run), "results.numstab", "application/octet-stream")
+
+
+def _download(label: str, make: Callable[[], str | bytes], file_name: str, mime: str, key: str | None = None) -> None:
+    st.download_button(label, make, file_name, mime, key=key, on_click="ignore", icon=":material/download:")

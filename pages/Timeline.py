@@ -1,0 +1,27 @@
+"""Where along the model, or along training, is precision lost?"""
+
+import streamlit as st
+
+from numstab_core.charts.timeline import timeline
+from numstab_core.results.measures import MEASURES
+from numstab_core.results.summaries import worst_rows
+from numstab_core.results.table import has_steps
+from numstab_core.ui import answers, shell, widgets
+
+run = shell.require("Timeline").run
+answer = st.container()
+
+with st.container(horizontal=True):
+    measure = widgets.choose_measure(
+        "timeline_measure", ["bits_lost", *(key for key in MEASURES if key != "bits_lost")]
+    )
+    along = widgets.choose_one("Along", "along", ["steps", "layers"] if has_steps(run.table) else ["layers"])
+    table = run.table if along == "steps" else widgets.choose_step(run.table)
+
+answer.markdown(answers.first_problem(table))
+widgets.chart(
+    timeline(table, measure, run.thresholds, "step" if along == "steps" else "position"),
+    f"{measure.title} along {along}, for each format",
+)
+st.caption(f"{measure.explanation} Where several share a place on the axis, the worst of each op type is drawn.")
+widgets.rows_table(worst_rows(table, measure), "timeline")
