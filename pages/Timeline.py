@@ -23,5 +23,5 @@ widgets.chart(
     timeline(table, measure, run.thresholds, "step" if along == "steps" else "position"),
     f"{measure.title} along {along}, for each format",
 )
-st.caption(f"{measure.explanation} Where several share a place on the axis, the worst of each op type is drawn.")
+st.caption(f"{measure.explanation} Of several in one place the worst is drawn; exact ones may be left out.")
 widgets.rows_table(worst_rows(table, measure), "timeline")

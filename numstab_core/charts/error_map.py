@@ -44,4 +44,4 @@ def error_map_chart(found: ErrorMap, title: str) -> go.Figure:
         figure.update_yaxes(dtick=1)
     if window.right - window.left < 8:
         figure.update_xaxes(dtick=1)
-    return finish(as_grid(figure, axis), 170 + 8 * found.error.shape[0]).update_layout(margin={"t": 30})
+    return finish(as_grid(figure, axis), max(170 + 8 * found.error.shape[0], 230)).update_layout(margin={"t": 30})

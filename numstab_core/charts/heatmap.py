@@ -14,7 +14,7 @@ from numstab_core.charts.style import finish, plain
 from numstab_core.results.measures import Measure
 from numstab_core.results.verdicts import Thresholds
 
-MOST_LAYERS, MOST_COMPONENTS = 48, 28
+MOST_LAYERS, MOST_COMPONENTS = 40, 24
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numstab_core.charts.style import FORMAT_COLOURS, GROUP_COLOURS, NEUTRAL, fi
 from numstab_core.results.measures import Measure
 from numstab_core.results.verdicts import Thresholds
 
-MOST_PLACES = 300  # along the axis; beyond that, neighbours of one op type are pooled
+MOST_PLACES = 150  # along the axis; beyond that, neighbours of one op type are pooled
 
 
 def timeline_points(
@@ -26,11 +26,16 @@ def timeline_points(
 
 
 def _drawable(points: pd.DataFrame, measure: Measure) -> pd.DataFrame:
-    """Marked points that have no place on the axis go to its bad end; harmless ones (exact, or zero) are left out."""
-    placed = np.isfinite(points["y"]) & ((points["y"] > 0) | (not measure.logarithmic))
+    """Marked points that have no place on the axis go to its bad end, and harmless ones are left out.
+
+    So are exact tensors, such as masks, which would squeeze all the others' bits lost into one line.
+    """
+    placed = (points["y"].abs() < np.inf) & ((points["y"] > 0) | (not measure.logarithmic))
+    if measure.key == "bits_lost" and points["y"].median() > 0:
+        placed &= points["sqnr_db"] < np.inf
     known = pd.concat([points["y"][placed], points["limit"].dropna()])
     end = 1.0 if known.empty else known.max() if measure.higher_is_worse else known.min()
-    return points.assign(y=points["y"].where(placed, end)).loc[placed | points["mark"].ne("")]
+    return points.assign(y=points["y"].where(placed, end))[placed | (points["mark"] != "")]
 
 
 def timeline(table: pd.DataFrame, measure: Measure, thresholds: Thresholds, along: str = "position") -> go.Figure:

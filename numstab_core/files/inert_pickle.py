@@ -96,7 +96,8 @@ class _Machine:
                 return tuple(self.take(int(code[-1])))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 callee, args, *_ = self.take(3 if code == "NEWOBJ_EX" else 2)
-                return Node(callee.name, args)
+                # Legacy files refer to a module's class by a persistent id.
+                return Node("object" if callee.name == PERSISTENT else callee.name, args)
             case "GLOBAL":
                 return Node(argument.replace(" ", "."))
             case "STACK_GLOBAL":

@@ -1,7 +1,7 @@
 """The largest finite magnitude in each row and column of a matrix, and the channel that stands out most."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,45 +9,35 @@ from numpy.typing import NDArray
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.machine import kernel
 
-FEWEST_CHANNELS = 16  # fewer have no typical size to stand out from
-MOST_CHANNELS = 1 << 20  # bounds the memory; the largest vocabularies have a quarter of this
+_FEWEST_CHANNELS = 16  # fewer have no typical size to stand out from
+_MOST_CHANNELS = 1 << 20  # bounds the memory; the largest vocabularies have a quarter of this
 
 
-@dataclass(frozen=True)
-class Outlier:
-    ratio: float  # its peak over the median peak of the nonzero channels
-    axis: str  # "row" or "column"
-    index: int
-
-
-@dataclass(frozen=True)
-class ChannelPeaks:
-    """Peaks are kept as bit patterns, which order like the magnitudes they stand for."""
+class Channels(NamedTuple):
+    """Peaks being gathered, as bit patterns, which order like the magnitudes they stand for."""
 
     rows: NDArray[Any]
     columns: NDArray[Any]
+    start: int  # where in the matrix the values begin
+    masks: NDArray[Any]  # all bits but the sign, and the bits of the largest finite value
 
-    def __add__(self, other: "ChannelPeaks") -> "ChannelPeaks":
-        return ChannelPeaks(np.maximum(self.rows, other.rows), np.maximum(self.columns, other.columns))
 
-    def outlier(self, format: Format) -> Outlier | None:
-        found = []
-        for axis, bits in (("row", self.rows), ("column", self.columns)):
-            peaks = bits.view(format.dtype).astype(np.float64)
-            if np.count_nonzero(peaks) >= FEWEST_CHANNELS:
-                found.append(
-                    Outlier(float(peaks.max()) / float(np.median(peaks[peaks > 0])), axis, int(peaks.argmax()))
-                )
-        return max(found, key=lambda outlier: outlier.ratio, default=None)
+def channels_for(format: Format, matrix: tuple[int, int], start: int) -> Channels:
+    """Zeroed peaks; none at all for a matrix whose shape is out of range."""
+    unsigned = f"u{format.bits // 8}"
+    rows, columns = matrix if min(matrix) >= _FEWEST_CHANNELS and max(matrix) <= _MOST_CHANNELS else (0, 0)
+    masks = np.array([(1 << format.bits - 1) - 1, np.array(format.largest, format.dtype).view(unsigned)], unsigned)
+    return Channels(np.zeros(rows, unsigned), np.zeros(columns, unsigned), start, masks)
 
 
 @kernel
-def _raise_peaks(
-    bits: NDArray[Any], start: int, masks: NDArray[Any], rows: NDArray[Any], columns: NDArray[Any]
-) -> None:
-    narrow = bits.dtype.type
-    without_sign, largest = masks[0], masks[1]
-    row, column = divmod(start, columns.size)
+def raise_peaks(bits: NDArray[Any], offset: int, channels: Channels) -> None:
+    """Take in the values that lie `offset` elements after the start."""
+    rows, columns, narrow = channels.rows, channels.columns, bits.dtype.type
+    if not columns.size:
+        return
+    without_sign, largest = channels.masks[0], channels.masks[1]
+    row, column = divmod(channels.start + offset, columns.size)
     done = 0
     while done < bits.size:
         piece = bits[done : done + columns.size - column]
@@ -61,13 +51,16 @@ def _raise_peaks(
         row, column, done = row + 1, 0, done + piece.size
 
 
-def channel_peaks(values: NDArray[Any], format: Format, start: int, matrix: tuple[int, int]) -> ChannelPeaks:
-    """Peaks of the flat `values` that begin at element `start` of the matrix. Empty if its shape is out of range."""
-    unsigned = f"u{values.itemsize}"
-    if min(matrix) < FEWEST_CHANNELS or max(matrix) > MOST_CHANNELS:
-        return ChannelPeaks(np.zeros(0, unsigned), np.zeros(0, unsigned))
-    largest = np.array(format.largest, values.dtype).view(unsigned)
-    masks = np.array([(1 << format.bits - 1) - 1, largest], unsigned)
-    peaks = ChannelPeaks(np.zeros(matrix[0], unsigned), np.zeros(matrix[1], unsigned))
-    _raise_peaks(values.view(unsigned), start, masks, peaks.rows, peaks.columns)
-    return peaks
+@dataclass(frozen=True)
+class Outlier:
+    ratio: float  # its peak over the median peak of the nonzero channels
+    channel: str  # such as "row 12"
+
+
+def find_outlier(rows: NDArray[Any], columns: NDArray[Any]) -> Outlier | None:
+    found = []
+    for axis, peaks in (("row", rows), ("column", columns)):
+        if len(live := np.sort(peaks[peaks > 0])) >= _FEWEST_CHANNELS:
+            median = float(live[len(live) // 2]) / 2 + float(live[(len(live) - 1) // 2]) / 2
+            found.append(Outlier(float(live[-1]) / (median or float(live[0])), f"{axis} {peaks.argmax()}"))
+    return max(found, key=lambda outlier: outlier.ratio, default=None)

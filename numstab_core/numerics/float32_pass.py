@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numstab_core.numerics.channels import Channels, raise_peaks
 from numstab_core.numerics.formats import FP32, Format
-from numstab_core.numerics.machine import add, add_square, bits_of, float_of, kernel
+from numstab_core.numerics.machine import LINE, add, add_square, bits_of, count_in_line, float_of, kernel, prefetch
 from numstab_core.numerics.rounding import round_to
 from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage, Squares, Summary, Values
 
@@ -33,14 +34,14 @@ _LEVELS_WORTH_COUNTING = 48  # with more distinct exponents than this, one scala
 @kernel
 def _scratch(dtype: type[Any]) -> NDArray[Any]:
     """A block's worth of memory that starts on a cache line, so that no vector load straddles two."""
-    memory = np.empty(_BLOCK + 64, dtype)
-    skip = -np.int64(memory.ctypes.data) % 64 // memory.itemsize
+    memory = np.empty(_BLOCK + LINE, dtype)
+    skip = -np.int64(memory.ctypes.data) % LINE // memory.itemsize
     return memory[skip : skip + _BLOCK]
 
 
 @kernel
 def _survey(
-    block: Floats, magnitudes: Integers, levels: NDArray[np.int16]
+    block: Floats, magnitudes: Integers, levels: NDArray[np.uint8]
 ) -> tuple[np.int32, np.int32, np.int32, float, float]:
     """Fill `magnitudes` and their exponent fields, `levels`. `least` is one below the least nonzero magnitude."""
     zeros = np.int32(0)
@@ -77,23 +78,19 @@ def _unorder(ordered: np.int32) -> float:
 
 @kernel
 def _count_exponents(
-    magnitudes: Integers, levels: NDArray[np.int16], lowest: int, highest: int, histogram: NDArray[np.int64]
+    magnitudes: Integers, levels: NDArray[np.uint8], lowest: int, highest: int, histogram: NDArray[np.int64]
 ) -> None:
     if lowest == 0 or highest - lowest > _LEVELS_WORTH_COUNTING:
         for magnitude in magnitudes:
             if magnitude:  # widening makes subnormals normal
                 histogram[(bits_of(np.float64(float_of(magnitude))) >> 52) - 1023 - LOWEST_EXPONENT] += 1
         return
-    # Four exponents a pass, from the top. Nearly all values lie within a few exponents of the peak.
-    for top in range(highest, lowest - 1, -4):
-        first = second = third = fourth = np.int16(0)
-        for i in range(levels.size):
-            below = np.int16(top - levels[i])
-            first, second = np.int16(first + (below == 0)), np.int16(second + (below == 1))
-            third, fourth = np.int16(third + (below == 2)), np.int16(fourth + (below == 3))
-        for depth, count in enumerate((first, second, third, fourth)):
-            if top - depth >= lowest:
-                histogram[top - depth - 127 - LOWEST_EXPONENT] += count
+    levels[magnitudes.size :] = 0  # a short block's padding is at no level that is counted
+    for level in range(lowest, highest + 1):
+        count = 0
+        for start in range(0, _BLOCK, LINE):
+            count += count_in_line(levels, start, np.uint8(level))
+        histogram[level - 127 - LOWEST_EXPONENT] += count
 
 
 @kernel
@@ -140,18 +137,20 @@ def _keep_finite(block: Floats, kept: Floats, special: NDArray[np.int64]) -> Flo
 @kernel
 def _scan(
     values: Floats,
+    channels: Channels,
     limits: Integers,
     histogram: NDArray[np.int64],
     special: NDArray[np.int64],
     damage: NDArray[np.float64],
 ) -> tuple[int, int, float, float, float, float]:
-    all_magnitudes, all_levels = _scratch(np.int32), _scratch(np.int16)
+    all_magnitudes, all_levels = _scratch(np.int32), _scratch(np.uint8)
     floats = _scratch(np.float32)
     finite = all_zeros = 0
     minimum, maximum, mean, deviation = np.inf, -np.inf, 0.0, 0.0
     for start in range(0, values.size, _BLOCK):
         block = values[start : start + _BLOCK]
         size = block.size
+        raise_peaks(block.view(np.uint32), start, channels)
         peak, least, zeros, low, high = _survey(block, all_magnitudes, all_levels)
         if peak >= _EXPONENT_FIELD:
             rest = _keep_finite(block, floats, special)
@@ -173,8 +172,11 @@ def _scan(
             continue
 
         magnitudes = all_magnitudes[:size]
-        _count_exponents(magnitudes, all_levels[:size], int(least + 1) >> 23, int(peak) >> 23, histogram)
+        _count_exponents(magnitudes, all_levels, int(least + 1) >> 23, int(peak) >> 23, histogram)
         for f in range(len(limits)):
+            # The next block arrives while this one is worked on, a part of it during each format.
+            for ahead in range(_BLOCK * f // len(limits), _BLOCK * (f + 1) // len(limits), LINE // 4):
+                prefetch(values, start + _BLOCK + ahead)
             last_flushed, last_fitting, row = limits[f, 3], limits[f, 4], damage[f]
             if peak > last_fitting:
                 row[0] += _count_above(magnitudes, last_fitting)
@@ -200,11 +202,11 @@ def _limits(formats: tuple[Format, ...]) -> Integers:
     return np.array(rows, np.int32).reshape(-1, 5)
 
 
-def summarise_float32(values: Floats, formats: tuple[Format, ...]) -> Summary:
+def summarise_float32(values: Floats, formats: tuple[Format, ...], channels: Channels) -> Summary:
     """Summarise contiguous values for formats narrower than fp32. The damage holds below `PEAK_LIMIT`."""
     histogram, special = np.zeros(EXPONENT_BINS, np.int64), np.zeros(3, np.int64)
     damage = np.zeros((len(formats), 5))
-    finite, zeros, low, high, mean, deviation = _scan(values, _limits(formats), histogram, special, damage)
+    finite, zeros, low, high, mean, deviation = _scan(values, channels, _limits(formats), histogram, special, damage)
     nan, positive_inf, negative_inf = special.tolist()
     spread, energy = Squares(deviation), Squares(deviation + finite * mean**2)
     return Summary(

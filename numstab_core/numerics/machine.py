@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,3 +51,40 @@ def _reinterpret(casts: dict[Any, Any]) -> Any:
 
 bits_of = _reinterpret({types.float32: types.int32, types.float64: types.int64})
 float_of = _reinterpret({types.int32: types.float32, types.int64: types.float64})
+
+
+LINE = 64  # bytes in a cache line, and in the widest vector
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]])
+
+
+def _count_in_line(_context: Any, array: Any, _start: Any, _wanted: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(8), LINE)
+        line = builder.load(
+            builder.bitcast(_address(context, builder, signature, arguments), vector.as_pointer()), align=1
+        )
+        first = builder.insert_element(vector(ir.Undefined), arguments[2], ir.IntType(32)(0))
+        wanted = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LINE)([0] * LINE))
+        return builder.ctpop(builder.bitcast(builder.icmp_unsigned("==", line, wanted), ir.IntType(LINE)))
+
+    return types.int64(array, types.intp, types.uint8), generate
+
+
+def _prefetch(_context: Any, array: Any, _index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word, address = ir.IntType(32), _address(context, builder, signature, arguments)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), word(0), word(2), word(1)])
+
+    return types.void(array, types.intp), generate
+
+
+# count_in_line(bytes, start, wanted): how many of the LINE bytes from `start` equal `wanted`. A loop would
+# vectorise too, but into counters a quarter as dense.
+count_in_line = intrinsic(_count_in_line)
+# prefetch(array, index): start to load that element's line. An index past the end is harmless.
+prefetch = intrinsic(_prefetch)

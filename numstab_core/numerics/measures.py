@@ -50,7 +50,9 @@ def value_measures(values: Values) -> dict[str, Any]:
 def cast_measures(values: Values, damage: Damage, source: Format, format: Format) -> dict[str, Any]:
     """The table's error columns for a cast. Without a finite value there is no error to state, so it is NaN."""
     measured = values.finite > 0
-    return bit_measures(sqnr_db(values.energy, damage.noise) if measured else math.nan, source, format) | {
+    # No error exceeds its value, so a figure below 0 dB could only be the sums' own rounding.
+    sqnr = max(0.0, sqnr_db(values.energy, damage.noise)) if measured else math.nan
+    return bit_measures(sqnr, source, format) | {
         "overflow": damage.overflow,
         "underflow": damage.underflow,
         "max_abs_error": damage.max_abs_error if measured else math.nan,

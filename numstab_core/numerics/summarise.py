@@ -7,55 +7,66 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numstab_core.numerics.channels import Channels, channels_for, raise_peaks
 from numstab_core.numerics.float32_pass import PEAK_LIMIT, summarise_float32
 from numstab_core.numerics.float64_pass import summarise_float64
-from numstab_core.numerics.formats import FP32, Format
+from numstab_core.numerics.formats import FP32, FP64, Format, format_of
 from numstab_core.numerics.machine import kernel
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.summary import Damage, Summary
 
 _FLOAT64_BLOCK = 1 << 15  # small enough for the pass's copies to stay in the second-level cache
+_COUNTING_BLOCK = 1 << 13
 _WORTH_COUNTING = 1 << 17  # below this, clearing and reading 65,536 counters costs more than it saves
 
 
 @kernel
-def _count_patterns(bits: NDArray[Any], counts: NDArray[np.uint32]) -> None:
-    for pattern in bits:
-        counts[pattern] += 1
+def _count_patterns(bits: NDArray[Any], counts: NDArray[np.uint32], channels: Channels) -> None:
+    for start in range(0, bits.size, _COUNTING_BLOCK):
+        block = bits[start : start + _COUNTING_BLOCK]
+        for pattern in block:
+            counts[pattern] += 1
+        raise_peaks(block, start, channels)
 
 
-def _by_counting(values: NDArray[Any], formats: tuple[Format, ...]) -> Summary:
+def _by_counting(values: NDArray[Any], formats: tuple[Format, ...], channels: Channels) -> Summary:
     """A narrow type has few bit patterns, and every measure follows exactly from how often each occurs."""
-    unsigned = f"u{values.itemsize}"
     counts = np.zeros(256**values.itemsize, np.uint32)
-    _count_patterns(values.view(unsigned), counts)
+    _count_patterns(values.view(channels.masks.dtype), counts, channels)
     seen = np.flatnonzero(counts != 0)
-    distinct = seen.astype(unsigned).view(values.dtype).astype(np.float64)
+    distinct = seen.astype(channels.masks.dtype).view(values.dtype).astype(np.float64)
     return summarise_float64(distinct, counts[seen].astype(np.float64), formats)
 
 
-def _in_float64(values: NDArray[Any], formats: tuple[Format, ...]) -> Summary:
+def _in_float64(values: NDArray[Any], formats: tuple[Format, ...], channels: Channels) -> Summary:
+    raise_peaks(values.view(channels.masks.dtype), 0, channels)
     blocks = (values[start : start + _FLOAT64_BLOCK] for start in range(0, values.size, _FLOAT64_BLOCK))
     parts = (summarise_float64(block.astype(np.float64), np.ones(block.size), formats) for block in blocks)
     return reduce(operator.add, parts)
 
 
-def _in_float32(values: NDArray[Any], formats: tuple[Format, ...]) -> Summary:
+def _in_float32(values: NDArray[Any], formats: tuple[Format, ...], channels: Channels) -> Summary:
     lossy = tuple(format for format in formats if not format.holds(FP32))
-    summary = summarise_float32(values, lossy)
+    summary = summarise_float32(values, lossy, channels)
     if lossy and summary.values.peak >= PEAK_LIMIT:
-        return _in_float64(values, formats)
+        return _in_float64(values, formats, channels)
     damage = iter(summary.damage)
     return Summary(summary.values, tuple(Damage() if format.holds(FP32) else next(damage) for format in formats))
 
 
-def summarise(values: NDArray[Any], formats: tuple[Format, ...] = ()) -> Summary:
-    """Statistics of 1 to 2**32 - 1 values in native byte order, and what each format would do to them."""
-    values = values.ravel().view()
-    values.flags.writeable = False  # Numba would compile each kernel again for writeable arrays
+def summarise(
+    values: NDArray[Any], formats: tuple[Format, ...] = (), matrix: tuple[int, int] = (0, 0), start: int = 0
+) -> Summary:
+    """Statistics of 1 to 2**32 - 1 values in native byte order, and what each format would do to them.
+
+    If they are the elements of a `matrix` from `start` on, the peaks of its rows and columns come too.
+    """
     with np.errstate(invalid="ignore"):  # signalling NaNs
-        if values.itemsize == 8:
-            return _in_float64(values, formats)
-        if values.itemsize <= 2 and values.size >= _WORTH_COUNTING:
-            return _by_counting(values, formats)
-        return _in_float32(widen(values), formats)
+        counted = values.itemsize <= 2 and values.size >= _WORTH_COUNTING
+        values = (values if counted else widen(values)).ravel().view()
+        values.flags.writeable = False  # Numba would compile each kernel again for writeable arrays
+        channels = channels_for(format_of(values.dtype) or FP64, matrix, start)
+        method = _by_counting if counted else _in_float32 if values.itemsize == 4 else _in_float64
+        summary = method(values, formats, channels)
+    rows, columns = (widen(peaks.view(values.dtype)) for peaks in (channels.rows, channels.columns))
+    return Summary(summary.values, summary.damage, rows, columns)

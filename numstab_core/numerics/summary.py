@@ -1,7 +1,8 @@
 """What one pass learns about some values. Summaries of a tensor's parts merge into that of the whole."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,8 +98,17 @@ class Damage:
 
 @dataclass(frozen=True)
 class Summary:
+    """It is small, merges with `+` in any order, and can be sent between machines."""
+
     values: Values
     damage: tuple[Damage, ...]  # one for each format asked for, in order
+    row_peaks: NDArray[Any] = field(default_factory=lambda: np.zeros(0))  # the largest finite magnitudes
+    column_peaks: NDArray[Any] = field(default_factory=lambda: np.zeros(0))
 
     def __add__(self, other: "Summary") -> "Summary":
-        return Summary(self.values + other.values, tuple(a + b for a, b in zip(self.damage, other.damage, strict=True)))
+        return Summary(
+            self.values + other.values,
+            tuple(a + b for a, b in zip(self.damage, other.damage, strict=True)),
+            np.maximum(self.row_peaks, other.row_peaks),
+            np.maximum(self.column_peaks, other.column_peaks),
+        )

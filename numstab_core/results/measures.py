@@ -20,7 +20,7 @@ class Measure:
 
     @property
     def title(self) -> str:
-        return f"{self.label} ({self.unit})" if self.unit else self.label
+        return f"{self.label} ({self.unit})" if self.unit not in self.label.lower() else self.label
 
     def of(self, table: pd.DataFrame) -> "pd.Series[float]":
         if self.key == "underflow_percent":

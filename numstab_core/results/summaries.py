@@ -40,12 +40,11 @@ def format_summaries(run: Run) -> list[FormatSummary]:
 
 
 def headline(run: Run) -> str:
-    """The verdicts as one sentence: "Safe in fp16 and bf16; unsafe in fp8_e4m3."."""
-    groups = ([format for format, found in run.verdicts.items() if found == verdict] for verdict in VERDICTS)
-    text = "; ".join(
-        f"{verdict} in {listed(formats)}" for verdict, formats in zip(VERDICTS, groups, strict=True) if formats
-    )
-    return f"{text[:1].upper()}{text[1:]}."
+    """The verdicts as one sentence, such as "The weights are safe in fp16 and bf16; unsafe in fp8_e4m3"."""
+    groups = {verdict: [format for format, found in run.verdicts.items() if found == verdict] for verdict in VERDICTS}
+    text = "; ".join(f"{verdict} in {listed(formats)}" for verdict, formats in groups.items() if formats)
+    weights_only = run.table["role"].isin(["weight", "buffer"]).all()
+    return f"The {'weights' if weights_only else 'tensors'} are {text}."
 
 
 def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:

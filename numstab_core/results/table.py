@@ -41,11 +41,12 @@ def from_arrow(table: pa.Table) -> pd.DataFrame:
     for field in SCHEMA:
         present = field.name in table.column_names
         column = table[field.name].cast(field.type) if present else pa.nulls(len(table), field.type)
-        if field.name != "step" and field.type in _BLANKS:
+        if column.null_count and field.name != "step" and field.type in _BLANKS:
             column = column.fill_null(pa.scalar(_BLANKS[field.type], field.type))
         columns[field.name] = column
     frame: pd.DataFrame = pa.table(columns).to_pandas()
-    return frame.astype({"step": "Int64"})
+    frame["step"] = frame["step"].astype("Int64")
+    return frame
 
 
 def from_rows(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:

@@ -1,18 +1,19 @@
 """Verdicts and findings for stored tensors, from their table alone."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.measures import plain_rounding_db
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.phrases import counted
 from numstab_core.results.run import Run
-from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
+from numstab_core.results.verdicts import SEVERITIES, VERDICTS, Finding, Thresholds
 
 _NOTABLE_UNDERFLOW_PERCENT = 1.0
 _OUTLIER_RATIO = 20.0  # the size of the outlier features in LLM.int8() (Dettmers et al., 2022)
@@ -21,67 +22,65 @@ Row = Any  # one row of the table, as a named tuple
 Words = tuple[str, str]  # a message and its advice
 
 
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    severity: str
+    applies: NDArray[np.bool_]  # to each row
+    badness: NDArray[Any]
+    describe: Callable[[Row], Words]
+    per_format: bool = True
+
+
 def judge(run: Run, thresholds: Thresholds) -> Run:
     """The run with each row's verdict, each format's verdict and the findings for these thresholds."""
-    table = run.table.assign(peak=MEASURES["peak"].of(run.table), flushed=MEASURES["underflow_percent"].of(run.table))
-    formats = [FORMATS[name] for name in table["format"].unique()]
-    half_step = table["format"].map({format.name: 2.0**-format.precision for format in formats})
-    has_infinity = table["format"].isin([format.name for format in formats if format.has_infinity])
-
-    invalid = (table["nan"] > 0) | ((table["inf"] > 0) & ~table["is_mask"])
-    overflow = table["overflow"] > 0
-    # A scalar that rounds as well as the format allows can still fall 1.24 bits short of the average.
-    lossy = (table["excess_bits"] > thresholds.max_excess_bits) & (table["max_rel_error"] > half_step) & ~overflow
-    tight = (table["headroom_bits"] <= thresholds.min_headroom_bits) & ~overflow
-    lost_mask = table["is_mask"] & ~has_infinity
-    flushing = (table["flushed"] >= _NOTABLE_UNDERFLOW_PERCENT) & ~lossy
-    once = ~table.duplicated(["step", "name"])  # what holds in every format is said once
-
-    rules: list[tuple[str, str, pd.Series[bool], pd.Series[Any], Callable[[Row], Words], bool]] = [
-        ("nan", "unsafe", once & (table["nan"] > 0), table["nan"], _nan, False),
-        ("inf", "unsafe", once & (table["inf"] > 0) & ~table["is_mask"], table["inf"], _inf, False),
-        ("overflow", "unsafe", overflow, -table["headroom_bits"], _overflow, True),
-        ("underflow", "risky", lossy, table["excess_bits"], _underflow, True),
-        ("headroom", "risky", tight, -table["headroom_bits"], _headroom, True),
-        ("mask", "risky", lost_mask, table["inf"], _lost_mask, True),
-        ("underflow", "info", flushing, table["flushed"], _flushing, True),
-        (
-            "outlier_channel",
-            "info",
-            once & (table["outlier_ratio"] >= _OUTLIER_RATIO),
-            table["outlier_ratio"],
-            _outlier,
-            False,
-        ),
-        ("all_zero", "info", once & (table["zeros"] == table["count"]), table["count"], _all_zero, False),
-    ]
-    findings = worst_first(finding for rule in rules for finding in _findings(table, *rule))
-    judged = run.table.assign(
-        verdict=np.select([invalid | overflow, lossy | tight | lost_mask], ["unsafe", "risky"], "safe")
+    table = run.table
+    nan, inf, zeros, count, is_mask, excess, headroom, ratio = (
+        table[column].to_numpy()
+        for column in ("nan", "inf", "zeros", "count", "is_mask", "excess_bits", "headroom_bits", "outlier_ratio")
     )
-    verdicts = {f.name: worst_verdict(judged["verdict"][judged["format"] == f.name].unique()) for f in formats}
-    return replace(run, table=judged, verdicts=verdicts, findings=findings, thresholds=thresholds)
+    format_index, names = pd.factorize(table["format"])
+    half_step = np.array([2.0 ** -FORMATS[name].precision for name in names])[format_index]
+    has_infinity = np.array([FORMATS[name].has_infinity for name in names], bool)[format_index]
+    flushed = MEASURES["underflow_percent"].of(table).to_numpy()
+
+    stray_inf, overflow = (inf > 0) & ~is_mask, table["overflow"].to_numpy() > 0
+    # A scalar that rounds as well as the format allows can still fall 1.24 bits short of the average.
+    lossy = (excess > thresholds.max_excess_bits) & (table["max_rel_error"].to_numpy() > half_step) & ~overflow
+    rules = (
+        Rule("nan", "unsafe", nan > 0, nan, _nan, per_format=False),
+        Rule("inf", "unsafe", stray_inf, inf, _inf, per_format=False),
+        Rule("overflow", "unsafe", overflow, -headroom, _overflow),
+        Rule("underflow", "risky", lossy, excess, _underflow),
+        Rule("headroom", "risky", (headroom <= thresholds.min_headroom_bits) & ~overflow, -headroom, _headroom),
+        Rule("mask", "risky", is_mask & ~has_infinity, inf, _lost_mask),
+        Rule("underflow", "info", (flushed >= _NOTABLE_UNDERFLOW_PERCENT) & ~lossy, flushed, _flushing),
+        Rule("outlier_channel", "info", ratio >= _OUTLIER_RATIO, ratio, _outlier, per_format=False),
+        Rule("all_zero", "info", zeros == count, count, _all_zero, per_format=False),
+    )
+    levels = np.max([rule.applies * SEVERITIES.index(rule.severity) for rule in rules], axis=0)
+    return replace(
+        run,
+        table=table.assign(verdict=np.take(VERDICTS, levels)),
+        verdicts={name: VERDICTS[levels[format_index == index].max()] for index, name in enumerate(names)},
+        findings=tuple(finding for rule in rules if rule.applies.any() for finding in _findings(table, rule)),
+        thresholds=thresholds,
+    )
 
 
-def _findings(
-    table: pd.DataFrame,
-    kind: str,
-    severity: str,
-    applies: "pd.Series[bool]",
-    badness: "pd.Series[Any]",
-    describe: Callable[[Row], Words],
-    per_format: bool,
-) -> Iterator[Finding]:
+def _findings(table: pd.DataFrame, rule: Rule) -> Iterator[Finding]:
     """Worst first. Along steps, a tensor is reported at the first step at which the rule applies."""
-    rows = table[applies].drop_duplicates(["name", "format"])
+    rows = table[rule.applies].assign(
+        badness=rule.badness[rule.applies], peak=MEASURES["peak"].of, flushed=MEASURES["underflow_percent"].of
+    )
+    rows = rows.drop_duplicates(["name", "format"] if rule.per_format else "name")
     row: Row
-    for row in rows.loc[badness[rows.index].sort_values(ascending=False, kind="stable").index].itertuples():
-        message, advice = describe(row)
+    for row in rows.sort_values("badness", ascending=False, kind="stable").itertuples():
+        message, advice = rule.describe(row)
         step = None if pd.isna(row.step) else int(row.step)
         message = message if step is None else f"First at step {step:,}: {message}"
-        yield Finding(
-            kind, severity, message, advice, row.name, row.module, row.op, row.format if per_format else None, step
-        )
+        format = row.format if rule.per_format else None
+        yield Finding(rule.kind, rule.severity, message, advice, row.name, row.module, row.op, format, step)
 
 
 def _nan(row: Row) -> Words:

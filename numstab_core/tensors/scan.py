@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from numstab_core.files.checkpoint import Source, open_source
 from numstab_core.files.tensor import ReadOptions, Tensor
-from numstab_core.numerics.channels import ChannelPeaks, channel_peaks
+from numstab_core.numerics.channels import find_outlier
 from numstab_core.numerics.formats import Format, parse_formats
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.numerics.summarise import summarise
@@ -61,26 +60,15 @@ def scan_source(
         for position, name in enumerate(labels)
         if name in checkpoint.tensors
     ]
-    results = reduce_chunks([tensor for *_, tensor in work], partial(measure_chunk, formats), workers, progress)
+    results = reduce_chunks([tensor for *_, tensor in work], partial(summarise_chunk, formats), workers, progress)
     table = from_rows(
         {"step": step, "position": position} | row
-        for (step, position, tensor), measured in zip(work, results, strict=True)
-        for row in tensor_rows(tensor, labels[tensor.name], measured, formats)
+        for (step, position, tensor), summary in zip(work, results, strict=True)
+        for row in tensor_rows(tensor, labels[tensor.name], summary, formats)
     )
     skipped = dict.fromkeys((*source.left_out, *(entry for c in source.checkpoints for entry in c.skipped)))
     evidence = _evidence(source, {label.role for label in labels.values()})
     return judge(Run("scan", source.label, table, {}, (), evidence, tuple(skipped)), thresholds)
-
-
-@dataclass(frozen=True)
-class Measured:
-    """All that the scan keeps of a chunk. It is small, merges with `+`, and can be sent between machines."""
-
-    summary: Summary
-    peaks: ChannelPeaks
-
-    def __add__(self, other: "Measured") -> "Measured":
-        return Measured(self.summary + other.summary, self.peaks + other.peaks)
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -91,21 +79,20 @@ def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape[:split]), math.prod(shape[split:])
 
 
-def measure_chunk(formats: tuple[Format, ...], tensor: Tensor, start: int, stop: int) -> Measured:
-    values = tensor.read(start, stop)
-    return Measured(summarise(values, formats), channel_peaks(values, tensor.format, start, as_matrix(tensor.shape)))
+def summarise_chunk(formats: tuple[Format, ...], tensor: Tensor, start: int, stop: int) -> Summary:
+    return summarise(tensor.read(start, stop), formats, as_matrix(tensor.shape), start)
 
 
 def tensor_rows(
-    tensor: Tensor, label: Label, measured: Measured, formats: tuple[Format, ...]
+    tensor: Tensor, label: Label, summary: Summary, formats: tuple[Format, ...]
 ) -> Iterator[dict[str, Any]]:
-    values, outlier = measured.summary.values, measured.peaks.outlier(tensor.format)
+    values, outlier = summary.values, find_outlier(summary.row_peaks, summary.column_peaks)
     shared = vars(label) | value_measures(values)
     shared |= {"name": tensor.name, "op": "cast", "dtype": tensor.format.name, "shape": tensor.shape}
     shared |= {"bytes_before": tensor.nbytes, "is_mask": _is_mask(tensor.name, label, values)}
     if outlier:
-        shared |= {"outlier_ratio": outlier.ratio, "outlier_channel": f"{outlier.axis} {outlier.index}"}
-    for format, damage in zip(formats, measured.summary.damage, strict=True):
+        shared |= {"outlier_ratio": outlier.ratio, "outlier_channel": outlier.channel}
+    for format, damage in zip(formats, summary.damage, strict=True):
         cast = {"format": format.name, "bytes_after": tensor.size * format.bits // 8}
         yield shared | cast | cast_measures(values, damage, tensor.format, format)
 

@@ -25,7 +25,7 @@ _USUAL_FORMATS = ("fp16", "bf16", "fp8_e4m3", "fp8_e5m2")
 
 def begin(title: str) -> Opened | None:
     """The first call of every page. Returns what is open, under the sidebar's formats and thresholds."""
-    st.set_page_config(page_title=f"{title} · numstab", page_icon=":material/straighten:", layout="wide")
+    st.set_page_config(page_title=f"{title} · numstab", page_icon="📏", layout="wide")
     _follow_address()
     jobs.collect()
     opened = session.current()
@@ -39,7 +39,7 @@ def begin(title: str) -> Opened | None:
         st.markdown("## numstab")
         for question, pages in PAGES.items():
             st.caption(question)
-            with st.container(gap=None):
+            with st.container(gap="xsmall"):
                 for script, label, icon in pages:
                     st.page_link(script, label=label, icon=f":material/{icon}:", query_params=link_to(opened))
         if opened:

@@ -1,5 +1,6 @@
 """A Run's verdict cards and findings."""
 
+import math
 from typing import Literal
 
 import pandas as pd
@@ -43,7 +44,9 @@ def cards(run: Run) -> None:
                     st.metric(label, size_text(summary.bytes_after))
                 trouble = [f"{n:,} {level}" for n, level in ((summary.unsafe, "unsafe"), (summary.risky, "risky")) if n]
                 of_all = counted(summary.tensors, "tensor")
-                st.caption(f"{', '.join(trouble)} of {of_all}" if trouble else f"No problem in {of_all}")
+                state = f"{', '.join(trouble)} of {of_all}" if trouble else f"No problem in {of_all}"
+                lowest = "All exact" if summary.min_sqnr_db == math.inf else f"Lowest SQNR {summary.min_sqnr_db:.1f} dB"
+                st.caption(f"{state}  \n{lowest}")
 
 
 def findings(run: Run) -> None:

@@ -1,0 +1,27 @@
+import pytest
+
+from tests.browser.driving import CHROMIUM, chromium, serving
+
+
+@pytest.fixture(scope="package")
+def browser():
+    if CHROMIUM is None:
+        pytest.skip("Chromium is not on the PATH")
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def address(browser):
+    with serving() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    """A fresh tab, which must ask nothing of any other host."""
+    context, requested = browser.new_context(viewport={"width": 1280, "height": 1000}), []
+    context.on("request", lambda request: requested.append(request.url))
+    yield context.new_page()
+    context.close()
+    assert [url for url in requested if not url.startswith(("http://127.0.0.1", "blob:", "data:"))] == []

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+import numstab_core as ns
+from numstab_core.charts import distributions, heatmap, timeline
+from numstab_core.charts.exponents import exponent_histogram, format_ranges
+from numstab_core.charts.layers import split_name
+from numstab_core.numerics.formats import FORMATS
+from numstab_core.results.measures import MEASURES
+
+
+@pytest.fixture(scope="module")
+def run():
+    random = np.random.default_rng(0)
+    source = {f"h.{i}.experts.{j}.w": random.normal(size=64).astype("f4") for i in range(60) for j in range(30)}
+    source["h.41.experts.7.w"][3] = np.nan
+    source["h.9.experts.2.w"][3] = 1e6
+    source["h.20.experts.0.w"] *= 1e-8
+    return ns.scan(source)
+
+
+def marked(points):
+    return {(row.name, row.mark) for row in points[points["format"] == "fp16"].itertuples() if row.mark}
+
+
+@pytest.mark.parametrize("measure", MEASURES.values(), ids=MEASURES)
+def test_pooling_keeps_every_problem_in_view(run, measure):
+    expected = {("h.41.experts.7.w", "nan"), ("h.9.experts.2.w", "overflow"), ("h.20.experts.0.w", "underflow")}
+    cells, points = (
+        heatmap.heatmap_grid(run.table, measure).cells,
+        timeline.timeline_points(run.table, measure, run.thresholds),
+    )
+    assert len(cells) == 2 * 30
+    assert len(points) == 2 * timeline.MOST_PLACES
+    assert marked(cells) == marked(points) == marked(heatmap.overview_grid(run.table, measure).cells) == expected
+    worst = "max" if measure.higher_is_worse else "min"
+    assert cells["value"].agg(worst) == points["y"].agg(worst) == measure.of(run.table).agg(worst)
+
+
+def test_the_threshold_lies_one_bit_past_plain_rounding(run):
+    points = timeline.timeline_points(run.table, MEASURES["bits_lost"], run.thresholds)
+    assert points.groupby("format")["limit"].max().to_dict() == pytest.approx(
+        {"fp16": 24 - 73.66 / 6.02 + 1, "bf16": 24 - 55.6 / 6.02 + 1}
+    )
+
+
+def test_formats_side_by_side_share_one_scale(run):
+    figure = heatmap.heatmap(run.table, ["fp16", "bf16"], MEASURES["excess_bits"], run.thresholds)
+    assert [trace.marker.coloraxis for trace in figure.data if trace.type == "bar"] == ["coloraxis"] * 2
+    assert figure.layout.coloraxis.cmax == run.table["excess_bits"].max()
+
+
+@pytest.mark.parametrize("values", [np.zeros(3), np.full(3, np.nan), np.ones(3)])
+@pytest.mark.parametrize("measure", MEASURES.values(), ids=MEASURES)
+def test_tensors_with_nothing_to_measure_draw_and_their_names_stay_text(values, measure):
+    run = ns.scan({"<b>x</b><a href='y'>": values}, "fp16")
+    row, arguments = run.table.iloc[0], (measure, run.thresholds)
+    for figure in (
+        heatmap.heatmap(run.table, ["fp16"], *arguments),
+        heatmap.overview(run.table, *arguments),
+        timeline.timeline(run.table, *arguments),
+        distributions.boxes(run.table, measure, "role", run.thresholds),
+        distributions.histogram(run.table, measure, "role", run.thresholds),
+        exponent_histogram(row["first_exponent"], row["exponents"], ["fp16"]),
+    ):
+        assert "<a href" not in str(figure.to_dict())
+
+
+def test_the_ranges_of_fp16():
+    assert format_ranges(FORMATS["fp16"], -30, 20) == {
+        "becomes zero": (-30, -25),
+        "subnormal": (-25, -14),
+        "normal": (-14, np.log2(65504)),
+        "overflows": (np.log2(65504), 20),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("model.layers.12.mlp.fc1.weight", ("model.layers.12", "mlp.fc1.weight")),
+        ("encoder.stages.2.layers.5.layer.0.weight", ("encoder.stages.2.layers.5", "layer.0.weight")),
+        ("lm_head.weight", ("lm_head", "weight")),
+        ("logits", ("logits", "values")),
+    ],
+)
+def test_names_split_into_layer_and_component(name, parts):
+    assert split_name(name) == parts

@@ -1,0 +1,62 @@
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import numstab_core as ns
+from numstab_core.cli.main import app
+
+
+def numstab(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+@pytest.fixture
+def dump(tmp_path):
+    np.savez(tmp_path / "dump.npz", **{"[red]fc\x1b[2J.weight": np.float32([[4e4, 1]]), "ids": np.arange(2)})
+    return tmp_path / "dump.npz"
+
+
+def test_people_get_the_verdict_the_findings_and_the_evidence(dump):
+    result = numstab("scan", dump)
+    assert result.exit_code == 0
+    assert result.stdout.startswith("dump.npz: The weights are safe in bf16; risky in fp16.")
+    assert "[red]fc\\x1b[2J.weight reaches 40000" in result.stdout
+    assert "activations were not checked" in result.stdout
+
+
+def test_programs_get_json_and_the_dashboard_a_file(dump, tmp_path):
+    result = numstab("scan", dump, "--formats", "half, E4M3", "--workers", 1, "--json", "-o", tmp_path / "r.numstab")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["verdict"], report["skipped"][0]["name"]) == (1, "unsafe", "ids")
+    assert report["tensors"][0]["formats"]["fp8_e4m3"]["overflow"] == 1
+    assert report["formats"]["fp16"]["bytes_after"] == 4
+    assert ns.load(tmp_path / "r.numstab").verdicts == {"fp16": "risky", "fp8_e4m3": "unsafe"}
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        (["--fail-on", "risky"], 1),
+        (["--fail-on", "risky", "--min-headroom-bits", "0.5"], 0),
+        (["--formats", "e4m3", "--fail-on", "never"], 0),
+    ],
+)
+def test_fail_on_moves_the_line(dump, options, status):
+    assert numstab("scan", dump, *options).exit_code == status
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["scan", "gone.pt"], "gone.pt does not exist"),
+        (["scan", "gone.pt", "--formats", "fp9"], "'fp9' is not a known format"),
+        (["dashboard", "gone.pt"], "gone.pt does not exist"),
+        (["dashboard", "--root", "gone"], "--root must be a folder"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(arguments, cause):
+    result = numstab(*arguments)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert cause in result.stderr

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """CI has a browser and the Hub, so a skip there means that something went untested."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Gives the folder of a model from the Hugging Face Hub, or skips."""
+    from huggingface_hub import snapshot_download
+
+    def fetch(model_id):
+        try:
+            return snapshot_download(model_id, allow_patterns=["model.safetensors", "*.json", "*.txt", "*.model"])
+        except Exception as error:
+            pytest.skip(f"{model_id} cannot be fetched from the Hugging Face Hub: {error}")
+
+    return fetch

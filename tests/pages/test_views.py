@@ -1,0 +1,71 @@
+import json
+
+import numpy as np
+import pytest
+
+import numstab_core as ns
+from numstab_core.results.measures import MEASURES
+from numstab_core.tensors.example import example_weights
+from numstab_core.ui.opening import EXAMPLE
+from tests.pages.driving import press, settled, text_of, visit
+
+
+def figure(app, index=0):
+    return json.loads(app.get("plotly_chart")[index].proto.spec)
+
+
+@pytest.mark.parametrize("page", ["Timeline", "Op_types", "Heatmaps"])
+def test_with_nothing_open_a_page_offers_the_example(page):
+    app = press(visit(page), "Open the example")
+    assert figure(app)["data"]
+    assert len(app.dataframe[0].value) > 3
+
+
+def test_the_timeline_names_the_first_problem_and_marks_it():
+    app = visit("Timeline", source=EXAMPLE, formats="fp16")
+    assert "The first is `layers.1.attn.out.weight`, which is risky in fp16" in text_of(app)
+    assert {"threshold", "attention", "norm", "underflow"} <= {trace["name"] for trace in figure(app)["data"]}
+    for measure in MEASURES:
+        settled(app.selectbox(key="timeline_measure").set_value(measure) and app)
+        assert MEASURES[measure].title in figure(app)["layout"]["yaxis"]["title"]["text"]
+
+
+def test_checkpoints_of_one_run_are_drawn_along_steps(tmp_path):
+    for step in (1000, 2000):
+        np.savez(tmp_path / f"step-{step}.npz", w=np.float32([step * 33.0]) * (step / 2000))
+    app = visit("Timeline", source=tmp_path, formats="fp16")
+    assert figure(app)["layout"]["xaxis"]["title"]["text"] == "Training step"
+    assert "`w` at step 2,000, which is unsafe" in text_of(app)
+    assert "Nothing is risky" in text_of(visit("Timeline", source=tmp_path, formats="fp16", along="layers", step=1000))
+
+
+def test_op_types_show_the_statistics_of_the_chosen_format():
+    statistics = visit("Op_types", source=EXAMPLE, format="bf16").dataframe[0].value.set_index("op_type")
+    losses = []
+    for name, x in example_weights().items():
+        if "norm" in name:
+            x = x.astype(float)
+            losses.append(
+                24 - 10 * np.log10(np.sum(x**2) / np.sum((x - x.astype("bfloat16").astype(float)) ** 2)) / 6.02
+            )
+    assert statistics.loc["norm", ["count", "mean", "max", "std"]].tolist() == pytest.approx(
+        [13, np.mean(losses), max(losses), np.std(losses)]
+    )
+
+
+def test_a_link_opens_a_tensor_zoomed_to_its_elements():
+    name = "layers.4.mlp.down.weight"
+    app = visit("Heatmaps", source=EXAMPLE, tensor=name, tensor_format="bf16", rows="7", columns="3:4")
+    value = example_weights()[name][7, 3]
+    (elements,) = (frame.value for frame in app.dataframe if "before" in frame.value)
+    assert elements[["index", "before", "after"]].to_numpy().tolist() == [
+        ["[7, 3]", value, float(value.astype("bfloat16"))]
+    ]
+    assert "is not a range" in visit("Heatmaps", source=EXAMPLE, tensor=name, rows="a-b").error[0].value
+
+
+def test_saved_results_show_the_histogram_and_say_why_there_is_no_map(tmp_path):
+    ns.scan({"w": np.float32([1, 3])}).save(tmp_path / "r.numstab")
+    app = visit("Heatmaps", source=tmp_path / "r.numstab", tensor="w")
+    assert "needs the values themselves" in text_of(app)
+    assert len(app.get("plotly_chart")) == 2
