@@ -32,15 +32,19 @@ def measure(tensor: torch.Tensor, target: int) -> list[str]:
     ours, theirs = ns.scan({"w": array}, list(FORMATS)).table, with_torch(tensor, CHUNKS[0])
     np.testing.assert_allclose(ours["sqnr_db"], list(theirs.values()), atol=0.01)
     times = best_of(
-        3,
+        5,
         torch=partial(with_torch, tensor, fastest_chunk(with_torch, tensor)),
-        numpy=partial(with_numpy, array, fastest_chunk(with_numpy, array)),
         scan=lambda: ns.scan({"w": array}, list(FORMATS)),
         read=lambda: plain_read(array),
     )
+    times |= best_of(1, numpy=partial(with_numpy, array, fastest_chunk(with_numpy, array)))
     speedup = min(times["torch"], times["numpy"]) / times["scan"]
     ratios = f"{speedup:.0f}x (target {target}x)", f"{times['scan'] / times['read']:.1f}x"
-    return [ours["dtype"][0], *(f"{seconds * 1000:,.0f} ms" for seconds in times.values()), *ratios]
+    return [
+        ours["dtype"][0],
+        *(f"{seconds * 1000:,.0f} ms" for seconds in map(times.get, ("torch", "numpy", "scan", "read"))),
+        *ratios,
+    ]
 
 
 if __name__ == "__main__":

@@ -60,8 +60,13 @@ def _shaded(grid: Grid, measure: Measure, thresholds: Thresholds) -> tuple[pd.Da
 
 def _ticks(labels: list[str], reverse: bool = False) -> dict[str, Any]:
     ends = [-0.5, len(labels) - 0.5]
-    texts = [plain(label, 34) for label in labels]
-    return {"tickvals": list(range(len(labels))), "ticktext": texts, "range": ends[::-1] if reverse else ends}
+    texts = [plain(label, 26) for label in labels]
+    return {
+        "tickvals": list(range(len(labels))),
+        "ticktext": texts,
+        "ticklabeloverflow": "allow",
+        "range": ends[::-1] if reverse else ends,
+    }
 
 
 def heatmap(table: pd.DataFrame, formats: list[str], measure: Measure, thresholds: Thresholds) -> go.Figure:
@@ -80,6 +85,6 @@ def overview(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> g
     grid = overview_grid(table, measure)
     cells, axis = _shaded(grid, measure, thresholds)
     figure = go.Figure(cell_traces(cells, set()))
-    figure.update_xaxes(**_ticks(grid.x_labels), tickangle=-40, tickfont={"size": 11})
+    figure.update_xaxes(**_ticks(grid.x_labels), tickangle=-55, tickfont={"size": 11})
     figure.update_yaxes(**_ticks(grid.y_labels, reverse=True))
-    return finish(as_grid(figure, axis), 170 + 34 * len(grid.y_labels)).update_layout(margin={"t": 32})
+    return finish(as_grid(figure, axis), 190 + 34 * len(grid.y_labels)).update_layout(margin={"t": 32})

@@ -2,8 +2,8 @@
 
 Memory is read once, a block at a time. While a block sits in the first-level cache, several short
 loops run over it, each free of branches so that it vectorises. Magnitudes are compared as integers,
-which orders them like floats, and every sum is a float64 sum. One 64-bit value in a loop halves its
-lanes: hence the sums have loops of their own, and casts keep Numba from widening the integers.
+which orders them like floats. One 64-bit value in a loop halves its lanes: hence the float64 sums
+have a loop of their own, and casts keep Numba from widening the integers.
 """
 
 import math
@@ -15,7 +15,16 @@ from numpy.typing import NDArray
 
 from numstab_core.numerics.channels import Channels, raise_peaks
 from numstab_core.numerics.formats import FP32, Format
-from numstab_core.numerics.machine import LINE, add, add_square, bits_of, count_in_line, float_of, kernel, prefetch
+from numstab_core.numerics.machine import (
+    LINE,
+    add,
+    add_square,
+    bits_of,
+    count_below_in_line,
+    float_of,
+    kernel,
+    prefetch,
+)
 from numstab_core.numerics.rounding import round_to
 from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage, Squares, Summary, Values
 
@@ -25,8 +34,9 @@ Integers = NDArray[np.int32]
 # Above this the rounding constant itself would overflow float32.
 PEAK_LIMIT = 2.0**100
 
-_BLOCK = 2048
+_BLOCK = 4096
 _MAGNITUDE = 0x7FFFFFFF
+_FRACTION = 0x007FFFFF
 _EXPONENT_FIELD = 0x7F800000  # also the bits of infinity
 _LEVELS_WORTH_COUNTING = 48  # with more distinct exponents than this, one scalar loop is faster
 
@@ -42,9 +52,13 @@ def _scratch(dtype: type[Any]) -> NDArray[Any]:
 @kernel
 def _survey(
     block: Floats, magnitudes: Integers, levels: NDArray[np.uint8]
-) -> tuple[np.int32, np.int32, np.int32, float, float]:
-    """Fill `magnitudes` and their exponent fields, `levels`. `least` is one below the least nonzero magnitude."""
-    zeros = np.int32(0)
+) -> tuple[np.int32, np.int32, bool, float, float]:
+    """Fill `magnitudes` and their exponent fields, `levels`.
+
+    Returns the peak, one less than the least nonzero magnitude, whether no value is zero or a power of two,
+    the minimum and the maximum.
+    """
+    least_fraction = np.int32(1)
     least = np.uint32(_MAGNITUDE)
     low, high = np.int32(_MAGNITUDE), np.int32(-_MAGNITUDE)
     for i in range(block.size):
@@ -53,11 +67,11 @@ def _survey(
         magnitudes[i] = magnitude
         levels[i] = magnitude >> 23
         least = min(least, np.uint32(magnitude - 1))  # zero wraps round, out of the way
-        zeros = np.int32(zeros + (magnitude == 0))
+        least_fraction = min(least_fraction, np.int32(bits & _FRACTION))
         ordered = np.int32(-magnitude) if bits < 0 else magnitude
         low, high = min(low, ordered), max(high, ordered)
     peak = max(np.int32(-low), high)
-    return peak, np.int32(least), zeros, _unorder(low), _unorder(high)
+    return peak, np.int32(least), bool(least_fraction), _unorder(low), _unorder(high)
 
 
 @kernel
@@ -77,6 +91,14 @@ def _unorder(ordered: np.int32) -> float:
 
 
 @kernel
+def _count_below(levels: NDArray[np.uint8], level: int) -> int:
+    count = 0
+    for start in range(0, _BLOCK, LINE):
+        count += count_below_in_line(levels, start, np.uint8(level))
+    return count
+
+
+@kernel
 def _count_exponents(
     magnitudes: Integers, levels: NDArray[np.uint8], lowest: int, highest: int, histogram: NDArray[np.int64]
 ) -> None:
@@ -85,12 +107,11 @@ def _count_exponents(
             if magnitude:  # widening makes subnormals normal
                 histogram[(bits_of(np.float64(float_of(magnitude))) >> 52) - 1023 - LOWEST_EXPONENT] += 1
         return
-    levels[magnitudes.size :] = 0  # a short block's padding is at no level that is counted
-    for level in range(lowest, highest + 1):
-        count = 0
-        for start in range(0, _BLOCK, LINE):
-            count += count_in_line(levels, start, np.uint8(level))
-        histogram[level - 127 - LOWEST_EXPONENT] += count
+    above = magnitudes.size
+    for level in range(highest, lowest - 1, -1):
+        below = _count_below(levels, level)
+        histogram[level - 127 - LOWEST_EXPONENT] += above - below
+        above = below
 
 
 @kernel
@@ -102,9 +123,12 @@ def _count_above(magnitudes: Integers, limit: np.int32) -> np.int32:
 
 
 @kernel
-def _round_block(magnitudes: Integers, limits: Integers, relative: bool, errors: Floats) -> tuple[float, float, float]:
-    """The sum of squared errors, the largest error and, if asked, the largest relative error."""
+def _round_block(
+    magnitudes: Integers, limits: Integers, relative: bool, scale: np.float32
+) -> tuple[float, float, float]:
+    """The sum of (error * scale)**2, the largest error and, if asked, the largest relative error."""
     shift, smallest_normal, largest = limits[0], limits[1], limits[2]
+    noise: Any = np.float32(0)
     worst = worst_ratio = np.int32(0)
     for i in range(magnitudes.size):
         value = float_of(magnitudes[i])
@@ -112,14 +136,21 @@ def _round_block(magnitudes: Integers, limits: Integers, relative: bool, errors:
         # As in rounding.round_magnitude, but in float32, for twice the lanes.
         shifter = float_of(np.int32(max(np.int32(clipped & _EXPONENT_FIELD), smallest_normal) + shift))
         error = abs(value - ((float_of(clipped) + shifter) - shifter))
-        errors[i] = error
+        noise = add_square(noise, error if scale == 1 else error * scale)
         worst = max(worst, bits_of(error))
         if relative:
             worst_ratio = max(worst_ratio, bits_of(error / float_of(max(magnitudes[i], np.int32(1)))))
-    noise = 0.0
-    for i in range(magnitudes.size):
-        noise = add_square(noise, np.float64(errors[i]))
     return noise, float_of(worst), float_of(worst_ratio)
+
+
+@kernel
+def _block_errors(magnitudes: Integers, limits: Integers, relative: bool) -> tuple[float, float, float]:
+    """Squares cannot cancel, so one block's float32 sum is good to 1e-5 dB, once scaled to stay in range."""
+    noise, worst, worst_ratio = _round_block(magnitudes, limits, relative, np.float32(1))
+    if worst == 0 or 2.0**-45 < worst < 2.0**45:
+        return np.float64(noise), worst, worst_ratio
+    scale = 2.0**110 if worst < 2.0**-100 else 2.0**65 if worst < 1 else 2.0**-70
+    return _round_block(magnitudes, limits, False, np.float32(scale))[0] / scale**2, worst, worst_ratio
 
 
 @kernel
@@ -150,14 +181,14 @@ def _scan(
     for start in range(0, values.size, _BLOCK):
         block = values[start : start + _BLOCK]
         size = block.size
-        raise_peaks(block.view(np.uint32), start, channels)
-        peak, least, zeros, low, high = _survey(block, all_magnitudes, all_levels)
+        peak, least, between_powers, low, high = _survey(block, all_magnitudes, all_levels)
+        raise_peaks(all_magnitudes[:size].view(np.uint32), start, channels)
         if peak >= _EXPONENT_FIELD:
             rest = _keep_finite(block, floats, special)
             size = rest.size
             if size == 0:
                 continue
-            peak, least, zeros, low, high = _survey(rest, all_magnitudes, all_levels)
+            peak, least, between_powers, low, high = _survey(rest, all_magnitudes, all_levels)
             block_mean, block_deviation = _moments(rest)
         else:
             block_mean, block_deviation = _moments(block)
@@ -166,12 +197,14 @@ def _scan(
         deviation += block_deviation + gap * gap * finite * weight
         mean += gap * weight
         finite += size
+        magnitudes = all_magnitudes[:size]
+        all_levels[size:] = 255  # a short block's padding is below no level
+        zeros = 0 if between_powers else size - _count_above(magnitudes, np.int32(0))
         all_zeros += int(zeros)
         minimum, maximum = min(minimum, low), max(maximum, high)
         if peak == 0:
             continue
 
-        magnitudes = all_magnitudes[:size]
         _count_exponents(magnitudes, all_levels, int(least + 1) >> 23, int(peak) >> 23, histogram)
         for f in range(len(limits)):
             # The next block arrives while this one is worked on, a part of it during each format.
@@ -181,9 +214,12 @@ def _scan(
             if peak > last_fitting:
                 row[0] += _count_above(magnitudes, last_fitting)
             if least < last_flushed:
-                row[1] += size - zeros - _count_above(magnitudes, last_flushed)
+                if between_powers and last_flushed > _FRACTION:  # then the exponents alone decide
+                    row[1] += _count_below(all_levels, int(last_flushed) >> 23)
+                else:
+                    row[1] += size - zeros - _count_above(magnitudes, last_flushed)
                 row[3] = 1.0  # no relative error is larger, so the divisions can stop
-            noise, worst, worst_ratio = _round_block(magnitudes, limits[f], row[3] < 1, floats)
+            noise, worst, worst_ratio = _block_errors(magnitudes, limits[f], row[3] < 1)
             row[2], row[3] = max(row[2], worst), max(row[3], worst_ratio)
             row[4] += noise
     return finite, all_zeros, minimum, maximum, mean, deviation

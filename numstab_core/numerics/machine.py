@@ -60,15 +60,15 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]])
 
 
-def _count_in_line(_context: Any, array: Any, _start: Any, _wanted: Any) -> Any:
+def _count_below_in_line(_context: Any, array: Any, _start: Any, _limit: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), LINE)
         line = builder.load(
             builder.bitcast(_address(context, builder, signature, arguments), vector.as_pointer()), align=1
         )
         first = builder.insert_element(vector(ir.Undefined), arguments[2], ir.IntType(32)(0))
-        wanted = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LINE)([0] * LINE))
-        return builder.ctpop(builder.bitcast(builder.icmp_unsigned("==", line, wanted), ir.IntType(LINE)))
+        limit = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LINE)([0] * LINE))
+        return builder.ctpop(builder.bitcast(builder.icmp_unsigned("<", line, limit), ir.IntType(LINE)))
 
     return types.int64(array, types.intp, types.uint8), generate
 
@@ -83,8 +83,8 @@ def _prefetch(_context: Any, array: Any, _index: Any) -> Any:
     return types.void(array, types.intp), generate
 
 
-# count_in_line(bytes, start, wanted): how many of the LINE bytes from `start` equal `wanted`. A loop would
-# vectorise too, but into counters a quarter as dense.
-count_in_line = intrinsic(_count_in_line)
+# count_below_in_line(bytes, start, limit): how many of the LINE bytes from `start` are below `limit`.
+# A loop would vectorise too, but into counters a quarter as dense.
+count_below_in_line = intrinsic(_count_below_in_line)
 # prefetch(array, index): start to load that element's line. An index past the end is harmless.
 prefetch = intrinsic(_prefetch)

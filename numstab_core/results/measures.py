@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from numstab_core.numerics.formats import FORMATS, stored_format
@@ -26,7 +27,7 @@ class Measure:
         if self.key == "underflow_percent":
             return 100 * table["underflow"] / (table["count"] - table["zeros"]).clip(lower=1)
         if self.key == "peak":
-            return table[["min", "max"]].abs().max(axis=1, skipna=False)
+            return pd.Series(np.maximum(-table["min"].to_numpy(), table["max"].to_numpy()), table.index)
         return table[self.key].astype(float)
 
     def badness(self, table: pd.DataFrame) -> "pd.Series[float]":

@@ -37,14 +37,13 @@ _BLANKS = {_TEXT: "", _INTEGER: 0, pa.bool_(): False, pa.list_(_INTEGER): []}
 
 def from_arrow(table: pa.Table) -> pd.DataFrame:
     """A frame with exactly today's columns, from a table that may lack some."""
-    columns = {}
+    columns, names = {}, set(table.column_names)
     for field in SCHEMA:
-        present = field.name in table.column_names
-        column = table[field.name].cast(field.type) if present else pa.nulls(len(table), field.type)
+        column = table[field.name].cast(field.type) if field.name in names else pa.nulls(len(table), field.type)
         if column.null_count and field.name != "step" and field.type in _BLANKS:
             column = column.fill_null(pa.scalar(_BLANKS[field.type], field.type))
         columns[field.name] = column
-    frame: pd.DataFrame = pa.table(columns).to_pandas()
+    frame: pd.DataFrame = pa.table(columns).to_pandas(use_threads=False)
     frame["step"] = frame["step"].astype("Int64")
     return frame
 

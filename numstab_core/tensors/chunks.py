@@ -10,7 +10,7 @@ from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.results.progress import Progress
 
-CHUNK_BYTES = 1 << 23
+CHUNK_BYTES = 1 << 24
 _MOST_WORKERS = 16  # by default; more only wait for memory, and each may hold a few chunks
 
 

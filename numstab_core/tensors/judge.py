@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,12 @@ from numstab_core.results.verdicts import SEVERITIES, VERDICTS, Finding, Thresho
 _NOTABLE_UNDERFLOW_PERCENT = 1.0
 _OUTLIER_RATIO = 20.0  # the size of the outlier features in LLM.int8() (Dettmers et al., 2022)
 
-Row = Any  # one row of the table, as a named tuple
+_COLUMNS = (
+    "name", "module", "op", "role", "format", "dtype", "count", "nan", "inf", "zeros", "max", "is_mask", "overflow",
+    "underflow", "sqnr_db", "max_rel_error", "excess_bits", "headroom_bits", "outlier_ratio", "outlier_channel",
+)  # fmt: skip
+
+Row = SimpleNamespace  # those columns of one row, with its step, peak and percentage flushed
 Words = tuple[str, str]  # a message and its advice
 
 
@@ -35,18 +41,19 @@ class Rule:
 def judge(run: Run, thresholds: Thresholds) -> Run:
     """The run with each row's verdict, each format's verdict and the findings for these thresholds."""
     table = run.table
-    nan, inf, zeros, count, is_mask, excess, headroom, ratio = (
-        table[column].to_numpy()
-        for column in ("nan", "inf", "zeros", "count", "is_mask", "excess_bits", "headroom_bits", "outlier_ratio")
-    )
+    # NumPy arrays, since each pandas operation has a fixed cost that adds up to more than a small scan's.
+    columns = {name: table[name].to_numpy() for name in _COLUMNS} | {"step": table["step"].fillna(-1).to_numpy("int64")}
+    nan, inf, zeros, count, is_mask = (columns[name] for name in ("nan", "inf", "zeros", "count", "is_mask"))
+    excess, headroom, ratio = (columns[name] for name in ("excess_bits", "headroom_bits", "outlier_ratio"))
+    flushed = columns["flushed"] = MEASURES["underflow_percent"].of(table).to_numpy()
+    columns["peak"] = MEASURES["peak"].of(table).to_numpy()
     format_index, names = pd.factorize(table["format"])
     half_step = np.array([2.0 ** -FORMATS[name].precision for name in names])[format_index]
     has_infinity = np.array([FORMATS[name].has_infinity for name in names], bool)[format_index]
-    flushed = MEASURES["underflow_percent"].of(table).to_numpy()
 
-    stray_inf, overflow = (inf > 0) & ~is_mask, table["overflow"].to_numpy() > 0
+    stray_inf, overflow = (inf > 0) & ~is_mask, columns["overflow"] > 0
     # A scalar that rounds as well as the format allows can still fall 1.24 bits short of the average.
-    lossy = (excess > thresholds.max_excess_bits) & (table["max_rel_error"].to_numpy() > half_step) & ~overflow
+    lossy = (excess > thresholds.max_excess_bits) & (columns["max_rel_error"] > half_step) & ~overflow
     rules = (
         Rule("nan", "unsafe", nan > 0, nan, _nan, per_format=False),
         Rule("inf", "unsafe", stray_inf, inf, _inf, per_format=False),
@@ -63,24 +70,22 @@ def judge(run: Run, thresholds: Thresholds) -> Run:
         run,
         table=table.assign(verdict=np.take(VERDICTS, levels)),
         verdicts={name: VERDICTS[levels[format_index == index].max()] for index, name in enumerate(names)},
-        findings=tuple(finding for rule in rules if rule.applies.any() for finding in _findings(table, rule)),
+        findings=tuple(finding for rule in rules for finding in _findings(columns, rule)),
         thresholds=thresholds,
     )
 
 
-def _findings(table: pd.DataFrame, rule: Rule) -> Iterator[Finding]:
+def _findings(columns: dict[str, NDArray[Any]], rule: Rule) -> Iterator[Finding]:
     """Worst first. Along steps, a tensor is reported at the first step at which the rule applies."""
-    rows = table[rule.applies].assign(
-        badness=rule.badness[rule.applies], peak=MEASURES["peak"].of, flushed=MEASURES["underflow_percent"].of
-    )
-    rows = rows.drop_duplicates(["name", "format"] if rule.per_format else "name")
-    row: Row
-    for row in rows.sort_values("badness", ascending=False, kind="stable").itertuples():
+    first: dict[tuple[str, str | None], int] = {}
+    for index in np.flatnonzero(rule.applies).tolist():
+        first.setdefault((columns["name"][index], columns["format"][index] if rule.per_format else None), index)
+    for (name, format), index in sorted(first.items(), key=lambda item: -rule.badness[item[1]]):
+        row = SimpleNamespace(**{key: values.item(index) for key, values in columns.items()})
         message, advice = rule.describe(row)
-        step = None if pd.isna(row.step) else int(row.step)
+        step = None if row.step < 0 else row.step
         message = message if step is None else f"First at step {step:,}: {message}"
-        format = row.format if rule.per_format else None
-        yield Finding(rule.kind, rule.severity, message, advice, row.name, row.module, row.op, format, step)
+        yield Finding(rule.kind, rule.severity, message, advice, name, row.module, row.op, format, step)
 
 
 def _nan(row: Row) -> Words:
@@ -101,7 +106,7 @@ def _wider(row: Row) -> str:
     """The cheapest format in which the row's range is comfortable."""
     if FORMATS[row.format].bits == 8 and 2**-8 < row.peak < FORMATS["fp16"].largest / 2:
         return "fp16 or bf16"
-    return "bf16" if row.format != "bf16" and 2**-120 < row.peak < FORMATS["bf16"].largest / 2 else row.dtype
+    return "bf16" if row.format != "bf16" and 2**-120 < row.peak < FORMATS["bf16"].largest / 2 else str(row.dtype)
 
 
 def _overflow(row: Row) -> Words:

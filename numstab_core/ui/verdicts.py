@@ -35,7 +35,7 @@ def _memory(summary: FormatSummary) -> str:
 def cards(run: Run) -> None:
     with st.grid(4, min_column_width=180):
         for summary in format_summaries(run):
-            with st.container(border=True, gap="xsmall"):
+            with st.container(border=True, gap="xsmall", height="stretch"):
                 with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
                     st.markdown(f"**{plain(summary.format)}**", width="content")
                     badge(summary.verdict)

@@ -1,0 +1,26 @@
+"""Makes the pictures in docs/. Run it with `make screenshots`."""
+
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+from tests.browser.driving import chromium, serving, settle
+
+IMAGES = Path(__file__).parents[2] / "docs" / "images"
+SHOTS = {
+    "home": ("/?source=microsoft/resnet-50", "Layer by format"),
+    "tensor": (
+        "/Heatmaps?source=distilbert/distilgpt2&tensor=transformer.h.0.mlp.c_proj.weight&tensor_format=fp8_e5m2",
+        "Each cell shows",
+    ),
+}
+
+if __name__ == "__main__":
+    with serving() as address, chromium() as browser:
+        for name, (path, awaited) in SHOTS.items():
+            page = browser.new_page(viewport={"width": 1280, "height": 1040})
+            page.goto(address + path)
+            expect(page.get_by_text(awaited).first).to_be_visible(timeout=300_000)
+            settle(page)
+            page.wait_for_timeout(1000)
+            page.screenshot(path=IMAGES / f"{name}.png")
