@@ -5,7 +5,7 @@ import streamlit as st
 from numstab_core.charts.heatmap import overview
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import headline
-from numstab_core.ui import opening, shell, verdicts, widgets
+from numstab_core.ui import opening, running, shell, verdicts, widgets
 from numstab_core.ui.text import code, plain
 
 opened = shell.begin("Home")
@@ -21,10 +21,14 @@ with st.expander("Open another", icon=":material/folder_open:"):
 st.header(plain(headline(run)), anchor=False)
 st.markdown(f"{code(run.source)} · {plain(run.evidence)}")
 verdicts.cards(run)
+if opened.model and st.button("Run it, to check its activations too", icon=":material/play_circle:", type="primary"):
+    running.run_opened(opened)
+    st.switch_page("pages/Model_run.py")
 
 st.subheader("Layer by format", anchor=False)
-st.caption(f"The worst tensor of each layer. {MEASURES['excess_bits'].explanation}")
-widgets.chart(overview(run.table, MEASURES["excess_bits"], run.thresholds), "Excess loss for each layer and format")
+measure = MEASURES["share" if run.kind == "trace" else "excess_bits"]
+st.caption(f"The worst of each layer. {measure.explanation}")
+widgets.chart(overview(run.table, measure, run.thresholds), f"{measure.label} for each layer and format")
 
 st.subheader("Findings", anchor=False)
 verdicts.findings(run)

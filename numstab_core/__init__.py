@@ -3,9 +3,26 @@
 The names in `__all__` are the public API. Everything else may change.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.rounding import cast
 from numstab_core.results.run import Run, load
+from numstab_core.tensors.compare import compare
+from numstab_core.tensors.precision_tracker import PrecisionTracker
 from numstab_core.tensors.scan import scan
 
-__all__ = ["NumstabError", "Run", "cast", "load", "scan"]
+if TYPE_CHECKING:
+    from numstab_core.models.trace import trace
+
+__all__ = ["NumstabError", "PrecisionTracker", "Run", "cast", "compare", "load", "scan", "trace"]
+
+_NEED_TORCH = {"trace": "models.trace"}
+
+
+def __getattr__(name: str) -> Any:
+    """What needs torch is imported on first use."""
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_NEED_TORCH[name]}"), name)

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from numstab_core.charts.heatmap import heatmap
-from numstab_core.results.measures import MEASURES
+from numstab_core.results.measures import measures_of
 from numstab_core.results.summaries import worst_rows
 from numstab_core.ui import answers, inspector, shell, widgets
 
@@ -12,7 +12,9 @@ run = opened.run
 answer = st.container()
 
 with st.container(horizontal=True):
-    measure = widgets.choose_measure("heatmap_measure", list(MEASURES))
+    measure = widgets.choose_measure(
+        "heatmap_measure", measures_of(run.table, "share" if run.kind == "trace" else "excess_bits")
+    )
     available = list(run.verdicts)
     formats = st.segmented_control(
         "Side by side", available, selection_mode="multi", default=available[:2], key="shown", bind="query-params"

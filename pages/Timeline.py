@@ -3,7 +3,7 @@
 import streamlit as st
 
 from numstab_core.charts.timeline import timeline
-from numstab_core.results.measures import MEASURES
+from numstab_core.results.measures import measures_of
 from numstab_core.results.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.ui import answers, shell, widgets
@@ -12,9 +12,7 @@ run = shell.require("Timeline").run
 answer = st.container()
 
 with st.container(horizontal=True):
-    measure = widgets.choose_measure(
-        "timeline_measure", ["bits_lost", *(key for key in MEASURES if key != "bits_lost")]
-    )
+    measure = widgets.choose_measure("timeline_measure", measures_of(run.table, "bits_lost"))
     along = widgets.choose_one("Along", "along", ["steps", "layers"] if has_steps(run.table) else ["layers"])
     table = run.table if along == "steps" else widgets.choose_step(run.table)
 

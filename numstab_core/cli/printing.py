@@ -11,13 +11,22 @@ from numstab_core.cli.console import printable
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.phrases import size_text
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import format_summaries, group_findings, headline, loss_statistics
+from numstab_core.results.summaries import (
+    format_summaries,
+    group_findings,
+    headline,
+    loss_statistics,
+    output_text,
+    ranked_ops,
+    worst_rows,
+)
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding
 
 _STYLES = {"safe": "green", "risky": "yellow", "unsafe": "bold red", "info": "dim"}
 _SHOWN_OF_EACH_KIND = 3
 _SKIPPED_SHOWN = 3
+_ROWS_SHOWN = 6
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -78,6 +87,50 @@ def print_scan(run: Run) -> None:
         (
             (row["op_type"], row["count"], *(f"{frame['mean'][i]:.1f} / {frame['max'][i]:.1f}" for frame in by_format))
             for i, row in enumerate(by_format[0].to_dict("records"))
+        ),
+    )
+    print_findings(run.findings)
+    print_evidence(run)
+
+
+def print_compare(run: Run) -> None:
+    say(f"{run.source}: {run.verdict}. {headline(run)}", "bold")
+    worst = worst_rows(run.table, MEASURES["sqnr_db"]).head(_ROWS_SHOWN)
+    print_table(
+        ("worst tensors", "verdict", "SQNR dB", "cosine", "abs error", "ULP"),
+        (
+            (
+                row["name"],
+                row["verdict"],
+                f"{row['sqnr_db']:.1f}",
+                f"{row['cosine']:.6f}",
+                f"{row['max_abs_error']:.3g}",
+                f"{row['max_ulp_error']:.3g}",
+            )
+            for row in worst.to_dict("records")
+        ),
+        text_columns=2,
+    )
+    print_findings(run.findings)
+    print_evidence(run)
+
+
+def print_trace(run: Run) -> None:
+    say(f"{run.source}: {headline(run)}", "bold")
+    say(f"Output: {output_text(run)}.")
+    ranked = ranked_ops(run.table).query("share > 0").head(_ROWS_SHOWN)
+    print_table(
+        ("op", "share", "", "peak", "bits in", "out"),
+        (
+            (
+                row["name"],
+                f"{row['share']:.1%}",
+                row["share_basis"],
+                f"{row['peak']:.5g}",
+                f"{row['bits_in']:.1f}",
+                f"{row['bits']:.1f}",
+            )
+            for row in ranked.to_dict("records")
         ),
     )
     print_findings(run.findings)

@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
-from numstab_core.cli.printing import print_scan
+from numstab_core.cli.printing import print_compare, print_scan
 from numstab_core.results.verdicts import Thresholds
+from numstab_core.tensors import compare as comparing
 from numstab_core.tensors import scan as scanning
 
+ExcessOption = Annotated[float, typer.Option(help="More excess loss than this is risky.")]
 WorkersOption = Annotated[int | None, typer.Option(help="Threads to use. By default one for each core, up to 16.")]
 UntypedOption = Annotated[
     str | None,
@@ -19,9 +21,7 @@ UntypedOption = Annotated[
 def scan(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders or Hugging Face ids.")],
     formats: Annotated[str, typer.Option(help="Formats to try, with commas between them.")] = "fp16,bf16",
-    max_excess_bits: Annotated[
-        float, typer.Option(help="More excess loss than this is risky.")
-    ] = Thresholds.max_excess_bits,
+    max_excess_bits: ExcessOption = Thresholds.max_excess_bits,
     min_headroom_bits: Annotated[
         float, typer.Option(help="This much headroom, or less, is risky.")
     ] = Thresholds.min_headroom_bits,
@@ -43,3 +43,30 @@ def scan(
             progress=progress,
         )
     report(run, as_json, output, fail_on, print_scan)
+
+
+def compare(
+    reference: Annotated[str, typer.Argument(help="The checkpoint or dump that is taken to be right.")],
+    candidate: Annotated[str, typer.Argument(help="The one to check.")],
+    format: Annotated[
+        str | None, typer.Option(help="What the candidate was computed in, if it is stored wider.")
+    ] = None,
+    max_excess_bits: ExcessOption = Thresholds.max_excess_bits,
+    untyped: UntypedOption = None,
+    workers: WorkersOption = None,
+    as_json: JsonOption = False,
+    output: OutputOption = None,
+    fail_on: FailOnOption = FailOn.UNSAFE,
+) -> None:
+    """Find where two checkpoints or dumps differ by more than rounding."""
+    with working() as progress:
+        run = comparing.compare(
+            reference,
+            candidate,
+            format=format,
+            max_excess_bits=max_excess_bits,
+            untyped=untyped,
+            workers=workers,
+            progress=progress,
+        )
+    report(run, as_json, output, fail_on, print_compare)

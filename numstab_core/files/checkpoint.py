@@ -14,7 +14,6 @@ from numstab_core.files.reader import read_file
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.results.phrases import counted
-from numstab_core.results.progress import Progress
 from numstab_core.results.run import Skipped
 
 
@@ -41,26 +40,23 @@ def open_source(source: Any, options: ReadOptions) -> Source:
     """A path, folder or hub id, a list of those, or arrays and tensors in memory."""
     places = [source] if isinstance(source, str | os.PathLike) else source
     if isinstance(places, list | tuple) and places and all(isinstance(place, str | os.PathLike) for place in places):
-        paths = [locate(place, options.progress) for place in places]
-        labels = [place_label(place, path) for place, path in zip(places, paths, strict=True)]
-        return open_layout(label_for(labels), layout.find(paths), options)
+        found = [as_place(place) for place in places]
+        paths = [place if isinstance(place, Path) else hub.download(place, options.progress) for place in found]
+        return open_layout(label_for([place_label(place) for place in found]), layout.find(paths), options)
     entries = (replace(entry, name=entry.name or "tensor") for entry in in_memory.read(source))
     return _checked(Source("tensors in memory", (_checkpoint(entries),)))
 
 
-def locate(place: str | os.PathLike[str], progress: Progress) -> Path:
-    """Where a path or hub id is on disk. What exists here wins over a model of the same name."""
+def as_place(place: str | os.PathLike[str]) -> Path | str:
+    """A path, or a hub id as a string. What exists here wins over a model of the same name."""
     if not str(place).strip():
         raise NumstabError("No source was given. Name a file, a folder or a Hugging Face model id.")
     path = Path(os.path.expanduser(place))
-    if isinstance(place, str) and hub.looks_like_id(place) and not os.path.exists(path):
-        return hub.download(place, progress)
-    return path
+    return place if isinstance(place, str) and hub.looks_like_id(place) and not os.path.exists(path) else path
 
 
-def place_label(place: str | os.PathLike[str], path: Path) -> str:
-    """What to call a place that `locate` found at `path`: its hub id, or the last part of its path."""
-    return Path(os.path.abspath(path)).name if path == Path(os.path.expanduser(place)) else str(place)
+def place_label(place: Path | str) -> str:
+    return Path(os.path.abspath(place)).name if isinstance(place, Path) else place
 
 
 def label_for(names: Sequence[str]) -> str:

@@ -19,8 +19,8 @@ def looks_like_id(text: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII) is not None and not is_file_name
 
 
-def download(model_id: str, progress: Progress) -> Path:
-    """The folder that holds the model. Without a network, a copy in the cache will do."""
+def download(model_id: str, progress: Progress, weights: bool = True) -> Path:
+    """The folder with the model, or only its config and tokenizer. Without a network, a cached copy will do."""
     # Imported here, as it takes longer than most scans.
     from httpx2 import HTTPError
     from huggingface_hub import errors, snapshot_download
@@ -38,6 +38,10 @@ def download(model_id: str, progress: Progress) -> Path:
 
     progress(0, f"Looking up {model_id}")
     try:
+        if not weights:
+            return Path(
+                snapshot_download(model_id, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", tqdm_class=Relay)
+            )
         for depth, ignored in (("", ["*/*"]), ("*/", [])):
             for pattern in _WEIGHTS:
                 allowed = [depth + pattern, *_SMALL_FILES]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.summary import LOWEST_EXPONENT, Damage, Squares, Values
 
@@ -42,9 +43,10 @@ def value_measures(values: Values) -> dict[str, Any]:
     counts = {"count": values.finite + values.nan + inf, "nan": values.nan, "inf": inf, "zeros": values.zeros}
     histogram = {"first_exponent": first + LOWEST_EXPONENT, "exponents": values.exponents[first : last + 1].copy()}
     if not values.finite:
-        return counts | histogram | dict.fromkeys(("min", "max", "mean", "std"), math.nan)
+        return counts | histogram | dict.fromkeys(("min", "max", "mean", "std", "peak"), math.nan)
     spread = values.deviation.root_mean(values.finite)
-    return counts | histogram | {"min": values.min, "max": values.max, "mean": values.mean, "std": spread}
+    moments = {"mean": values.mean, "std": spread, "peak": values.peak}
+    return counts | histogram | moments | {"min": values.min, "max": values.max}
 
 
 def cast_measures(values: Values, damage: Damage, source: Format, format: Format) -> dict[str, Any]:
@@ -59,3 +61,13 @@ def cast_measures(values: Values, damage: Damage, source: Format, format: Format
         "max_rel_error": damage.max_rel_error if measured else math.nan,
         "headroom_bits": headroom_bits(values.peak, format),
     }
+
+
+def difference_measures(found: Difference, reference: Format, format: Format) -> dict[str, Any]:
+    """The table's error columns for two arrays. If they disagree on a NaN or an infinity, the errors are NaN."""
+    errors = {key: getattr(found, key) for key in ("max_abs_error", "max_rel_error", "max_ulp_error", "cosine")}
+    return (
+        bit_measures(math.nan if found.mismatched else sqnr_db(found.signal, found.noise), reference, format)
+        | (dict.fromkeys(errors, math.nan) if found.mismatched else errors)
+        | {"overflow": found.overflow, "underflow": found.underflow, "mismatched": found.mismatched}
+    )

@@ -10,7 +10,7 @@ from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FP64, Format, format_of, parse_format
 from numstab_core.numerics.machine import bits_of, float_of, kernel
 
-_EXPONENT_FIELD = 0x7FF << 52
+EXPONENT_FIELD = 0x7FF << 52
 _BEYOND_EVERY_FORMAT = 2.0**200
 
 
@@ -21,7 +21,7 @@ def round_magnitude(magnitude: float, precision: int, smallest_normal: float) ->
     Adding a power of two whose last place is the format's step makes the processor do the rounding.
     """
     magnitude = min(magnitude, _BEYOND_EVERY_FORMAT)
-    binade = max(bits_of(magnitude) & _EXPONENT_FIELD, bits_of(smallest_normal))
+    binade = max(bits_of(magnitude) & EXPONENT_FIELD, bits_of(smallest_normal))
     shifter: float = float_of(binade + ((53 - precision) << 52))
     return (magnitude + shifter) - shifter
 

@@ -36,6 +36,9 @@ class Squares:
         return math.sqrt(self.total / count) * self.unit
 
 
+NOTHING = Squares()
+
+
 @dataclass(frozen=True)
 class Values:
     """Statistics of the values themselves. The range and the moments cover the finite ones."""
@@ -84,7 +87,7 @@ class Damage:
     underflow: int = 0
     max_abs_error: float = 0.0
     max_rel_error: float = 0.0
-    noise: Squares = Squares()
+    noise: Squares = NOTHING
 
     def __add__(self, other: "Damage") -> "Damage":
         return Damage(

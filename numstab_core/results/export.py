@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,11 +48,27 @@ def _scan_body(run: Run) -> dict[str, Any]:
     return {"formats": formats, "tensors": list(tensors.values())}
 
 
-_BODIES: dict[str, Callable[[Run], dict[str, Any]]] = {"scan": _scan_body}
+def _records(table: pd.DataFrame, columns: str) -> list[dict[Any, Any]]:
+    return table[columns.split()].to_dict("records")
+
+
+def _body(run: Run) -> dict[str, Any]:
+    if run.kind == "scan":
+        return _scan_body(run)
+    shared = (
+        "name op_type role shape dtype verdict nan inf overflow underflow mismatched sqnr_db bits bits_lost excess_bits"
+    )
+    if run.kind == "trace":
+        own = "module op line peak headroom_bits bits_in bits_dropped share share_basis"
+        return {"ops": _records(run.table, f"{shared} {own}")}
+    own = "format reference max_abs_error max_rel_error max_ulp_error cosine"
+    return {
+        "tensors": _records(run.table, f"{shared} {own}" + (" step seconds metadata" if run.kind == "tracker" else ""))
+    }
 
 
 def to_json(run: Run) -> str:
-    return strict_json({"verdict": run.verdict} | conclusions(run) | run.details | _BODIES[run.kind](run))
+    return strict_json({"verdict": run.verdict} | conclusions(run) | run.details | _body(run))
 
 
 def as_text_cells(table: pd.DataFrame) -> pd.DataFrame:

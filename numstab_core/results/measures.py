@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
 
-from numstab_core.numerics.formats import FORMATS, stored_format
+from numstab_core.numerics.formats import stored_format
 from numstab_core.numerics.measures import DB_PER_BIT, plain_rounding_db
 from numstab_core.results.verdicts import Thresholds
 
@@ -26,8 +25,6 @@ class Measure:
     def of(self, table: pd.DataFrame) -> "pd.Series[float]":
         if self.key == "underflow_percent":
             return 100 * table["underflow"] / (table["count"] - table["zeros"]).clip(lower=1)
-        if self.key == "peak":
-            return pd.Series(np.maximum(-table["min"].to_numpy(), table["max"].to_numpy()), table.index)
         return table[self.key].astype(float)
 
     def badness(self, table: pd.DataFrame) -> "pd.Series[float]":
@@ -38,15 +35,21 @@ class Measure:
         """Where each row's threshold lies in this measure, if it has one."""
         if self.key == "headroom_bits":
             return pd.Series(thresholds.min_headroom_bits, table.index)
+        if self.key == "peak":  # a limit near 1e38 would flatten the chart, and is no news
+            largest = table["format"].map({name: stored_format(name).largest for name in table["format"].unique()})
+            return largest.where(largest < 1e6 * max(table["peak"].max(), 1))
         if self.key == "excess_bits":
             return pd.Series(thresholds.max_excess_bits, table.index)
-        if self.key not in ("sqnr_db", "bits_lost"):
+        # In a model run these two accumulate from op to op, so plain rounding is no yardstick for them.
+        if self.key not in ("sqnr_db", "bits_lost") or (table["recipe"] != "").any():
             return None
-        plain = table["format"].map({name: plain_rounding_db(format) for name, format in FORMATS.items()})
+        plain = table["format"].map({name: plain_rounding_db(stored_format(name)) for name in table["format"].unique()})
         decibels = plain - DB_PER_BIT * thresholds.max_excess_bits
         if self.key == "sqnr_db":
             return decibels
-        precision = table["dtype"].map({name: stored_format(name).precision for name in table["dtype"].unique()})
+        precision = table["reference"].map(
+            {name: stored_format(name).precision for name in table["reference"].unique()}
+        )
         return (precision - decibels / DB_PER_BIT).clip(lower=0)
 
 
@@ -73,6 +76,20 @@ MEASURES = {
             "The largest change to a value over its size; 1 if any value becomes zero.",
             logarithmic=True,
         ),
+        Measure("share", "Share of the error", "", "The part of the output's error that this op's rounding makes."),
+        Measure(
+            "bits_dropped", "Bits dropped", "bits", "Correct bits in the op's worst input, less those in its result."
+        ),
+        Measure(
+            "max_ulp_error", "Largest ULP error", "", "The largest error, in steps of the format.", logarithmic=True
+        ),
         Measure("peak", "Peak magnitude", "", "The largest finite magnitude.", logarithmic=True),
     )
 }
+
+
+def measures_of(table: pd.DataFrame, first: str) -> list[str]:
+    """The measures that this table has values for, `first` first."""
+    optional = ("share", "bits_dropped", "max_ulp_error")
+    keys = [key for key in MEASURES if key not in optional or table[key].notna().any()]
+    return sorted(keys, key=lambda key: key != first)

@@ -8,3 +8,8 @@ Progress = Callable[[float, str], None]
 
 def silent(share: float, activity: str) -> None:
     """The default: report nothing."""
+
+
+def part_of(progress: Progress, start: float, stop: float, prefix: str = "") -> Progress:
+    """Reports a stage that takes the whole from `start` to `stop`."""
+    return lambda share, activity: progress(start + share * (stop - start), ": ".join(filter(None, (prefix, activity))))

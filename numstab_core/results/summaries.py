@@ -1,5 +1,6 @@
 """Aggregates of a Run that the pages and the command both show."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -41,6 +42,11 @@ def format_summaries(run: Run) -> list[FormatSummary]:
 
 def headline(run: Run) -> str:
     """The verdicts as one sentence, such as "The weights are safe in fp16 and bf16; unsafe in fp8_e4m3"."""
+    if run.kind == "trace":
+        return f"The model is {run.verdict} in {listed(run.verdicts)} under {run.details['recipe']}."
+    if run.kind == "compare":
+        first = run.details["first_divergence"]
+        return f"They first part at {first}." if first else "All that was compared agrees to within rounding."
     groups = {verdict: [format for format, found in run.verdicts.items() if found == verdict] for verdict in VERDICTS}
     text = "; ".join(f"{verdict} in {listed(formats)}" for verdict, formats in groups.items() if formats)
     weights_only = run.table["role"].isin(["weight", "buffer"]).all()
@@ -87,3 +93,26 @@ def loss_statistics(table: pd.DataFrame, measure: Measure, by: str, thresholds: 
         }
         for label, group in [("all", frame), *frame.groupby(by)]
     )
+
+
+def output_text(run: Run) -> str:
+    """How a trace's output compares with the reference's."""
+    output = run.details["output"]
+    if math.isnan(output["sqnr_db"]):
+        return "no finite output"
+    if output["kl"] is None:
+        return f"SQNR {output['sqnr_db']:.1f} dB"
+    return f"KL {output['kl']:.2g}, top-1 {output['top1']:.0%} of {output['tokens']:,}, SQNR {output['sqnr_db']:.1f} dB"
+
+
+def ranked_ops(table: pd.DataFrame) -> pd.DataFrame:
+    """A trace's ops by their share of the error. One that runs many times is one row, with its worst figures."""
+    ops = table[table["role"] == "activation"].groupby(["module", "op", "line"], sort=False)
+    ranked = ops.agg(
+        name=("name", "first"), op_type=("op_type", "first"), share=("share", "sum"), share_basis=("share_basis", "max")
+    )
+    ranked = ranked.assign(executions=ops.size(), peak=ops["peak"].max())
+    for column in ("headroom_bits", "bits_in", "bits"):
+        ranked[column] = ops[column].min(skipna=False)
+    ranked = ranked.reset_index().sort_values("share", ascending=False, kind="stable")
+    return ranked[["name", "share", "share_basis", *ranked.columns.drop(["name", "share", "share_basis"])]]

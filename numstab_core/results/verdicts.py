@@ -14,12 +14,32 @@ SEVERITIES = ("info", "risky", "unsafe")  # `info` leaves the verdict alone
 class Thresholds:
     max_excess_bits: float = 1.0
     min_headroom_bits: float = 1.0
+    # For a model's output: KL if it is logits, else SQNR.
+    risky_kl: float = 5e-3
+    unsafe_kl: float = 0.1
+    risky_sqnr_db: float = 25.0
+    unsafe_sqnr_db: float = 10.0
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
             if not isinstance(value, int | float) or not 0 <= value < math.inf:
                 raise NumstabError(f"{field.name} must be a finite number, 0 or more, not {value!r}.")
+
+    @classmethod
+    def named(cls, settings: dict[str, float]) -> "Thresholds":
+        known = [field.name for field in fields(cls)]
+        if unknown := [name for name in settings if name not in known]:
+            raise NumstabError(f"{unknown[0]!r} is not an option. The thresholds are {', '.join(known)}.")
+        return cls(**settings)
+
+    def output_verdict(self, sqnr_db: float, kl: float | None) -> str:
+        """NaN passes no comparison, and so is unsafe."""
+        if kl is None:
+            return (
+                "unsafe" if not sqnr_db >= self.unsafe_sqnr_db else "risky" if sqnr_db < self.risky_sqnr_db else "safe"
+            )
+        return "unsafe" if not kl <= self.unsafe_kl else "risky" if kl > self.risky_kl else "safe"
 
 
 @dataclass(frozen=True)

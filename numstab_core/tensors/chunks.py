@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, Self, TypeVar
 
-from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.results.progress import Progress
 
@@ -18,6 +17,18 @@ class Mergeable(Protocol):
     def __add__(self, other: Self, /) -> Self: ...
 
 
+class Chunked(Protocol):
+    """A tensor, or anything that is read like one."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+
+
+Item = TypeVar("Item", bound=Chunked)
 Partial = TypeVar("Partial", bound=Mergeable)
 
 
@@ -31,7 +42,7 @@ def worker_count(workers: int | None) -> int:
 
 
 def reduce_chunks(
-    tensors: Sequence[Tensor], task: Callable[[Tensor, int, int], Partial], workers: int | None, progress: Progress
+    tensors: Sequence[Item], task: Callable[[Item, int, int], Partial], workers: int | None, progress: Progress
 ) -> Iterator[Partial]:
     """For each tensor, the sum of `task(tensor, start, stop)` over its chunks.
 
@@ -39,10 +50,10 @@ def reduce_chunks(
     """
     count, total = worker_count(workers), sum(tensor.size for tensor in tensors)
 
-    def results(pool: ThreadPoolExecutor) -> Iterator[tuple[Tensor, int, Future[Partial]]]:
-        running: deque[tuple[Tensor, int, Future[Partial]]] = deque()
+    def results(pool: ThreadPoolExecutor) -> Iterator[tuple[Item, int, Future[Partial]]]:
+        running: deque[tuple[Item, int, Future[Partial]]] = deque()
         for tensor in tensors:
-            length = CHUNK_BYTES * 8 // tensor.format.bits
+            length = CHUNK_BYTES * tensor.size // tensor.nbytes
             for start in range(0, tensor.size, length):
                 stop = min(start + length, tensor.size)
                 running.append((tensor, stop, pool.submit(task, tensor, start, stop)))

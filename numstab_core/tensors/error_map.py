@@ -99,7 +99,7 @@ def _pool(
                 x, y = np.float64(before[base + column]), np.float64(after[base + column])
                 error = 0.0 if x == y else abs(x - y) / (abs(x) if relative else 1.0)
                 if not np.isfinite(y) or not np.isfinite(x):
-                    kind = 4 if np.isnan(x) else 3 if np.isinf(x) else 2
+                    kind = 4 if np.isnan(x) or np.isnan(y) else 3 if np.isinf(x) else 2
                     error = 0.0 if x == y else np.inf
                     if kind > mark:  # of several kinds in a cell, show the most severe
                         largest, mark = (-1.0 if error >= largest else largest), kind

@@ -3,8 +3,12 @@
 The weights are random, and made with NumPy alone, so that opening the example does not load torch.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
+
+from numstab_core.numerics.formats import FORMATS
 
 LABEL = "Example transformer"
 VOCABULARY, WIDTH, HIDDEN, LAYERS, HEADS, CONTEXT = 256, 64, 192, 6, 4, 128
@@ -45,3 +49,10 @@ def example_weights() -> dict[str, NDArray[np.float32]]:
     weights["layers.4.mlp_norm.weight"] *= 400
     weights["layers.4.mlp.down.weight"][7] *= 150
     return weights
+
+
+def faulty_export() -> dict[str, NDArray[Any]]:
+    """The example in bf16, as saved from a wrapped model by an exporter that transposes one square matrix."""
+    weights = example_weights()
+    weights["layers.3.attn.out.weight"] = weights["layers.3.attn.out.weight"].T
+    return {f"module.{name}": values.astype(FORMATS["bf16"].dtype) for name, values in weights.items()}

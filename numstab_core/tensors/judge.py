@@ -20,11 +20,12 @@ _NOTABLE_UNDERFLOW_PERCENT = 1.0
 _OUTLIER_RATIO = 20.0  # the size of the outlier features in LLM.int8() (Dettmers et al., 2022)
 
 _COLUMNS = (
-    "name", "module", "op", "role", "format", "dtype", "count", "nan", "inf", "zeros", "max", "is_mask", "overflow",
-    "underflow", "sqnr_db", "max_rel_error", "excess_bits", "headroom_bits", "outlier_ratio", "outlier_channel",
+    "name", "module", "op", "role", "format", "dtype", "count", "nan", "inf", "zeros", "max", "peak", "is_mask",
+    "overflow", "underflow", "sqnr_db", "max_rel_error", "excess_bits", "headroom_bits", "outlier_ratio",
+    "outlier_channel",
 )  # fmt: skip
 
-Row = SimpleNamespace  # those columns of one row, with its step, peak and percentage flushed
+Row = SimpleNamespace  # those columns of one row, with its step and percentage flushed
 Words = tuple[str, str]  # a message and its advice
 
 
@@ -46,7 +47,6 @@ def judge(run: Run, thresholds: Thresholds) -> Run:
     nan, inf, zeros, count, is_mask = (columns[name] for name in ("nan", "inf", "zeros", "count", "is_mask"))
     excess, headroom, ratio = (columns[name] for name in ("excess_bits", "headroom_bits", "outlier_ratio"))
     flushed = columns["flushed"] = MEASURES["underflow_percent"].of(table).to_numpy()
-    columns["peak"] = MEASURES["peak"].of(table).to_numpy()
     format_index, names = pd.factorize(table["format"])
     half_step = np.array([2.0 ** -FORMATS[name].precision for name in names])[format_index]
     has_infinity = np.array([FORMATS[name].has_infinity for name in names], bool)[format_index]

@@ -89,7 +89,11 @@ def tensor_rows(
     values, outlier = summary.values, find_outlier(summary.row_peaks, summary.column_peaks)
     shared = vars(label) | value_measures(values)
     shared |= {"name": tensor.name, "op": "cast", "dtype": tensor.format.name, "shape": tensor.shape}
-    shared |= {"bytes_before": tensor.nbytes, "is_mask": _is_mask(tensor.name, label, values)}
+    shared |= {
+        "reference": tensor.format.name,
+        "bytes_before": tensor.nbytes,
+        "is_mask": _is_mask(tensor.name, label, values),
+    }
     if outlier:
         shared |= {"outlier_ratio": outlier.ratio, "outlier_channel": outlier.channel}
     for format, damage in zip(formats, summary.damage, strict=True):

@@ -1,14 +1,13 @@
 """Which of the server's files a browser may open."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import streamlit as st
 
 from numstab_core.files import hub
-from numstab_core.files.checkpoint import locate
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.results.progress import Progress
 from numstab_core.serving import ROOT_VARIABLE, is_loopback
 
 
@@ -19,17 +18,20 @@ class Access:
         self.root = Path(root).resolve() if (root := os.environ.get(ROOT_VARIABLE)) else None
         self.local_paths = self.root is not None or is_loopback(st.get_option("server.address"))
 
-    def locate(self, text: str, progress: Progress) -> tuple[Path, bool]:
-        """Where a typed path or hub id is, and whether the files found there must still be `check`ed."""
-        if self.local_paths and self.root is None:
-            return locate(text, progress), False
-        if self.root is not None:
-            self.check(path := self.root / text)
-            if os.path.exists(path) or not hub.looks_like_id(text):
-                return path, True
-        if not hub.looks_like_id(text):
+    def resolve(self, text: str) -> Path | str:
+        """A typed place as a path that may be opened, or as a hub id."""
+        is_id = hub.looks_like_id(text)
+        if self.local_paths:
+            self.check(path := self.root / text if self.root else Path(os.path.expanduser(text)))
+            if os.path.exists(path) or not is_id:
+                return path
+        if not is_id:
             raise NumstabError("Local paths are off, as other machines can reach this server. Start it with --root.")
-        return hub.download(text, progress), False
+        return text
+
+    def check_all(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            self.check(path)
 
     def check(self, path: Path) -> None:
         """Links are followed first, so that none leads out of the root."""

@@ -88,11 +88,15 @@ def _zoom(window: Window) -> None:
 
 def _error_map(opened: Opened, row: "pd.Series[Any]") -> None:
     step = None if pd.isna(row["step"]) else int(row["step"])
-    tensor = opened.source.tensor(row["name"], step) if opened.source else None
-    if tensor is None:
+    pairs: Pairs
+    if pair := opened.pairs.get(row["name"]):
+        shape, pairs = pair.reference.shape, pair.read
+    elif tensor := opened.source and opened.source.tensor(row["name"], step):
+        shape, pairs = tensor.shape, cast_pairs(tensor, FORMATS[row["format"]])
+    else:
         st.caption("The error map needs the values themselves, which these results do not hold.")
         return
-    matrix, pairs = as_matrix(tensor.shape), cast_pairs(tensor, FORMATS[row["format"]])
+    matrix = as_matrix(shape)
     controls = st.container(horizontal=True, vertical_alignment="bottom")
     with controls:
         kind = widgets.choose_one("Error", "error", ["absolute", "relative"])
@@ -104,9 +108,7 @@ def _error_map(opened: Opened, row: "pd.Series[Any]") -> None:
             "Whole tensor", icon=":material/zoom_out:", on_click=choose, args=(row["name"],), disabled=not any(spans)
         )
     window = Window(*_span(spans[0], matrix[0]), *_span(spans[1], matrix[1]))
-    found = _pooled(
-        (opened.identity, row["name"], step, row["format"]), pairs, tensor.shape, window, kind == "relative"
-    )
+    found = _pooled((opened.identity, row["name"], step, row["format"]), pairs, shape, window, kind == "relative")
 
     worst_row, worst_column = divmod(int(found.element.flat[found.error.argmax()]), matrix[1])
     around_worst = Window(worst_row, worst_row + 1, worst_column, worst_column + 1).grown_to(GRID, matrix)

@@ -1,18 +1,15 @@
 """Opens an upload, a path, a hub id or the example, as a background job."""
 
 import os
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import streamlit as st
-from streamlit.runtime.memory_uploaded_file_manager import MemoryUploadedFileManager
-from streamlit.runtime.scriptrunner import get_script_run_ctx
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
-from numstab_core.files import layout
-from numstab_core.files.checkpoint import Source, label_for, locate, open_layout, open_source, place_label
+from numstab_core.files import hub, layout
+from numstab_core.files.checkpoint import Source, as_place, label_for, open_layout, open_source, place_label
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, parse_formats
@@ -26,8 +23,9 @@ from numstab_core.tensors.scan import scan_source
 from numstab_core.ui import jobs, session
 from numstab_core.ui.access import Access
 from numstab_core.ui.session import Opened
+from numstab_core.ui.uploads import scratch_folder, store_uploads, taking, uploader_key
 
-EXAMPLE, COMMAND_LINE = "example:transformer", "command-line:"
+EXAMPLE, COMMAND_LINE, UPLOADED = "example:transformer", "command-line:", "uploaded:"
 
 
 def _scanned(source: Source, progress: Progress) -> Opened:
@@ -35,24 +33,32 @@ def _scanned(source: Source, progress: Progress) -> Opened:
     return Opened(scan_source(source, tuple(FORMATS.values()), Thresholds(), progress=progress), source)
 
 
-def _untyped() -> ReadOptions:
+def untyped_choice() -> ReadOptions:
     chosen = st.session_state.get("untyped")
     return ReadOptions(parse_formats(chosen) if chosen else ())
 
 
-def _open_path(path: Path, label: str, options: ReadOptions, check: Callable[[Path], None] | None) -> Opened:
-    if path.name.lower().endswith(container.SUFFIX):
-        return Opened(load(path))
+def read_place(place: Path | str, options: ReadOptions, access: Access | None) -> tuple[Source, Path]:
+    """What is at a path or a hub id, and where that is on disk."""
+    path = place if isinstance(place, Path) else hub.download(place, options.progress)
     found = layout.find([path])
-    for file in (file for part in found.parts for file in part.files):
-        if check:
-            check(file)
-    return _scanned(open_layout(label, found, options), options.progress)
+    if access and path is place:
+        access.check_all(file for part in found.parts for file in part.files)
+    return open_layout(place_label(place), found, options), path
+
+
+def _open_place(place: Path | str, options: ReadOptions, access: Access | None) -> Opened:
+    if str(place).lower().endswith(container.SUFFIX):
+        return Opened(load(place))
+    source, path = read_place(place, options, access)
+    beside = path.name.startswith(("model.", "pytorch_model.")) and path.with_name("config.json").is_file()
+    model = str(place) if (path / "config.json").is_file() else str(path.parent) if beside else None
+    return replace(_scanned(source, options.progress), model=model)
 
 
 def open_address(address: str) -> None:
     """Open what was typed, or what `?source=` says."""
-    access, untyped = Access(), _untyped()
+    access, untyped = Access(), untyped_choice()
 
     def work(progress: Progress) -> list[Opened]:
         options = replace(untyped, progress=progress)
@@ -61,35 +67,21 @@ def open_address(address: str) -> None:
         if address == EXAMPLE:
             opened = _scanned(replace(open_source(example.example_weights(), options), label=example.LABEL), progress)
         elif address == COMMAND_LINE:  # named by whoever started the server, so it needs no permission
-            path = locate(text := os.environ.get(SOURCE_VARIABLE, ""), progress)
-            opened = _open_path(path, place_label(text, path), options, None)
+            opened = _open_place(as_place(os.environ.get(SOURCE_VARIABLE, "")), options, None)
         else:
-            path, confined = access.locate(address, progress)
-            label = path.name if confined else place_label(address, path)
-            opened = _open_path(path, label, options, access.check if confined else None)
-        return [replace(opened, address=address)]
+            opened = _open_place(access.resolve(address), options, access)
+        return [replace(opened, address=address, model=EXAMPLE if address == EXAMPLE else opened.model)]
 
     jobs.start("Opening", work, session.add)
 
 
+def typed_place(text: str) -> str:
+    return text.strip().strip("\"'")  # "Copy as path" adds quotes
+
+
 def open_typed(text: str) -> None:
-    if address := text.strip().strip("\"'"):  # "Copy as path" adds quotes
+    if address := typed_place(text):
         open_address(address)
-
-
-def store_uploads(uploads: Sequence[UploadedFile], folder: Path, progress: Progress) -> list[Path]:
-    """Write uploads under their own names, and files of the same name into numbered folders."""
-    names = [PureWindowsPath(upload.name.replace("\0", "")).name.strip(". ") or "upload" for upload in uploads]
-    paths = []
-    for index, (name, upload) in enumerate(zip(names, uploads, strict=True)):
-        progress(index / len(uploads), f"Storing {name}")
-        paths.append(path := folder / (str(index + 1) if names.count(name) > 1 else "") / name)
-        try:
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(upload.getvalue())
-        except OSError as error:
-            raise NumstabError(f"{name} could not be stored in the temporary folder: {error.strerror}.") from error
-    return paths
 
 
 def _open_files(paths: list[Path], options: ReadOptions) -> list[Opened]:
@@ -109,30 +101,17 @@ def _open_files(paths: list[Path], options: ReadOptions) -> list[Opened]:
 
 
 def open_uploads(uploads: Sequence[UploadedFile]) -> None:
-    untyped = _untyped()
+    untyped = untyped_choice()
 
     def work(progress: Progress) -> list[Opened]:
-        scratch = tempfile.TemporaryDirectory(prefix="numstab-")
-        try:
-            opened = _open_files(
-                store_uploads(uploads, Path(scratch.name), progress), replace(untyped, progress=progress)
-            )
-        except BaseException:
-            scratch.cleanup()
-            raise
-        return [replace(item, scratch=scratch) for item in opened]
-
-    def done(opened: list[Opened]) -> None:
-        """Only now is the uploader emptied: after an error, its files wait for the missing one."""
-        session.add(opened)
-        st.session_state["uploads_taken"] = st.session_state.get("uploads_taken", 0) + 1
-        # Streamlit would keep the bytes in memory until the session ends.
-        if (context := get_script_run_ctx()) and isinstance(context.uploaded_file_mgr, MemoryUploadedFileManager):
-            for upload in uploads:
-                context.uploaded_file_mgr.remove_file(context.session_id, upload.file_id)
+        with scratch_folder() as scratch:
+            paths = store_uploads(uploads, Path(scratch.name), progress)
+            opened = _open_files(paths, replace(untyped, progress=progress))
+        runnable = len(opened) == 1 and Path(scratch.name, "config.json") in paths
+        return [replace(item, scratch=scratch, model=UPLOADED if runnable else None) for item in opened]
 
     if uploads:
-        jobs.start("Storing the upload", work, done)
+        jobs.start("Storing the upload", work, taking(uploads, session.add))
 
 
 def example_button() -> None:
@@ -140,7 +119,7 @@ def example_button() -> None:
 
 
 def open_form() -> None:
-    key, local = f"uploads_{st.session_state.get('uploads_taken', 0)}", Access().local_paths
+    key, local = uploader_key("uploads"), Access().local_paths
     upload, typed = st.columns(2, gap="large")
     upload.file_uploader(
         "Upload checkpoints",
@@ -148,7 +127,7 @@ def open_form() -> None:
         key=key,
         on_change=lambda: open_uploads(st.session_state[key]),
         help="safetensors, torch (.pt, .pth, .bin, .ckpt), .npy, .npz, or saved .numstab results. "
-        "Choose a checkpoint's shards, or the checkpoints of one run, together.",
+        "Choose together a checkpoint's shards, the checkpoints of one run, or a model's config, tokenizer and weights.",
     )
     with typed.form("open", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
         label = "Or a path, a folder or a Hugging Face id" if local else "Or a Hugging Face id"

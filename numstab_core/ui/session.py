@@ -3,11 +3,13 @@
 import secrets
 import weakref
 from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
 
 import streamlit as st
 
 from numstab_core.files.checkpoint import Source
 from numstab_core.results.run import Run
+from numstab_core.tensors.matching import Pair
 
 TOKEN_PREFIX = "open:"
 
@@ -20,8 +22,11 @@ def new_token() -> str:
 class Opened:
     run: Run
     source: Source | None = None  # the tensors themselves, which saved results do not have
+    pairs: dict[str, Pair] = field(default_factory=dict)  # the same, for a comparison
+    variants: dict[str, Run] = field(default_factory=dict)  # a model's run under each recipe and format
+    model: str | None = None  # the hub id or folder, if what was scanned can also be run
     address: str = field(default_factory=new_token)  # what `?source=` says to open it again
-    scratch: object = None  # an upload's temporary folder, which goes when nothing refers to it
+    scratch: TemporaryDirectory[str] | None = None  # an upload's temporary folder, which goes when nothing refers to it
     identity: str = field(default_factory=new_token)  # differs when the same address is opened again
 
 

@@ -9,15 +9,16 @@ from numstab_core.results.run import Run, only_formats
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.serving import SOURCE_VARIABLE
 from numstab_core.tensors.judge import judge
-from numstab_core.ui import jobs, opening, session
+from numstab_core.ui import jobs, opening, running, session
 from numstab_core.ui.session import Opened
 
 PAGES = {
-    "Does it survive?": [("app.py", "Home", "home")],
+    "Does it survive?": [("app.py", "Home", "home"), ("pages/Model_run.py", "Model run", "play_circle")],
     "Where does it break?": [
         ("pages/Timeline.py", "Timeline", "timeline"),
         ("pages/Op_types.py", "Op types", "category"),
         ("pages/Heatmaps.py", "Heatmaps", "grid_on"),
+        ("pages/Compare.py", "Compare", "difference"),
     ],
 }
 _USUAL_FORMATS = ("fp16", "bf16", "fp8_e4m3", "fp8_e5m2")
@@ -73,6 +74,8 @@ def _follow_address() -> None:
         st.session_state["address"] = address
         if found := session.find(address):
             session.add([found])
+        elif address.startswith(running.PREFIXES):
+            running.open_address(address)
         else:
             opening.open_address(address)
 
@@ -97,6 +100,10 @@ def _switch(opened: Opened) -> None:
 
 def _settings(opened: Opened) -> Run:
     run = opened.run
+    if opened.variants:
+        return opened.variants[
+            st.selectbox("Recipe and format", list(opened.variants), key="variant", bind="query-params")
+        ]
     if run.kind != "scan":
         return run
     usual = [name for name in _USUAL_FORMATS if name in run.verdicts] if opened.source else list(run.verdicts)

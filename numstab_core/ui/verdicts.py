@@ -7,8 +7,9 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.results.phrases import counted, size_text
+from numstab_core.results.recipes import MODEL_FORMATS, RECIPES
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import FormatSummary, format_summaries, group_findings
+from numstab_core.results.summaries import FormatSummary, format_summaries, group_findings, output_text
 from numstab_core.results.verdicts import Finding
 from numstab_core.ui import widgets
 from numstab_core.ui.text import plain
@@ -39,6 +40,9 @@ def cards(run: Run) -> None:
                 with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
                     st.markdown(f"**{plain(summary.format)}**", width="content")
                     badge(summary.verdict)
+                if run.kind == "trace":
+                    st.caption(output_text(run))
+                    continue
                 if summary.bytes_before:
                     label = f"From {size_text(summary.bytes_before)}, {_memory(summary)}"
                     st.metric(label, size_text(summary.bytes_after))
@@ -76,6 +80,29 @@ def _finding(group: list[Finding]) -> None:
             with st.expander(f"{len(group) - 1:,} more like it", type="compact"):
                 rest = pd.DataFrame({"finding": finding.message, "advice": finding.advice} for finding in group[1:])
                 widgets.table(rest, f"{worst.severity}_{worst.kind}_{worst.format or 'all'}")
+
+
+def grid(variants: dict[str, Run], chosen: Run) -> None:
+    """A model's verdict under each recipe and format. A button on each makes it the one that the pages show."""
+    keys = [key for format in MODEL_FORMATS for recipe in RECIPES if (key := f"{recipe} {format}") in variants]
+    with st.grid(len(keys) // len(MODEL_FORMATS), min_column_width=180):
+        for key in keys:
+            run = variants[key]
+            with st.container(border=True, gap="xsmall", height="stretch"):
+                with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+                    st.button(
+                        key,
+                        type="primary" if run is chosen else "secondary",
+                        help=RECIPES[run.details["recipe"]],
+                        on_click=st.session_state.update,
+                        args=({"variant": key},),
+                        size="small",
+                    )
+                    badge(run.verdict)
+                st.caption(output_text(run))
+                if generated := run.details.get("generated"):
+                    same = generated["candidate"] == generated["reference"]
+                    st.text("Writes the same text." if same else f"Writes: {generated['candidate']!r}")
 
 
 def skipped(run: Run) -> None:

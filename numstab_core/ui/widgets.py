@@ -13,11 +13,12 @@ from numstab_core.results.run import Run, to_bytes
 from numstab_core.results.table import at_step, has_steps
 
 _ROW_COLUMNS = [
-    "step", "name", "format", "verdict", "op_type", "role", "excess_bits", "bits_lost", "sqnr_db", "headroom_bits",
-    "overflow", "underflow", "nan", "inf", "max_abs_error", "max_rel_error", "min", "max", "mean", "std",
-    "dtype", "shape", "bytes_before", "bytes_after",
+    "step", "name", "format", "verdict", "op_type", "role", "share", "excess_bits", "bits_lost", "bits_dropped",
+    "sqnr_db", "cosine", "headroom_bits", "overflow", "underflow", "nan", "inf", "max_abs_error", "max_rel_error",
+    "max_ulp_error", "min", "max", "mean", "std", "dtype", "shape", "bytes_before", "bytes_after",
 ]  # fmt: skip
-_TWO_DECIMALS = ("excess_bits", "bits_lost", "sqnr_db", "headroom_bits", "bits")
+_OPTIONAL_COLUMNS = ("step", "share", "bits_dropped", "cosine", "max_ulp_error")
+_TWO_DECIMALS = ("excess_bits", "bits_lost", "sqnr_db", "headroom_bits", "bits", "bits_in", "bits_dropped")
 
 
 def choose_measure(key: str, choices: Sequence[str]) -> Measure:
@@ -75,7 +76,10 @@ def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g", **columns
 
 def rows_table(rows: pd.DataFrame, name: str) -> None:
     """Rows of a Run's table, with the columns that people look at first."""
-    table(rows[[column for column in _ROW_COLUMNS if column != "step" or rows["step"].notna().any()]], name)
+    unused = {column for column in _OPTIONAL_COLUMNS if rows[column].isna().all()}
+    if not rows["bytes_before"].any():
+        unused |= {"bytes_before", "bytes_after"}
+    table(rows[[column for column in _ROW_COLUMNS if column not in unused]], name)
 
 
 def run_downloads(run: Run) -> None:

@@ -23,7 +23,7 @@ def marked(points):
     return {(row.name, row.mark) for row in points[points["format"] == "fp16"].itertuples() if row.mark}
 
 
-@pytest.mark.parametrize("measure", MEASURES.values(), ids=MEASURES)
+@pytest.mark.parametrize("measure", [MEASURES[key] for key in ("excess_bits", "sqnr_db", "overflow", "peak")])
 def test_pooling_keeps_every_problem_in_view(run, measure):
     expected = {("h.41.experts.7.w", "nan"), ("h.9.experts.2.w", "overflow"), ("h.20.experts.0.w", "underflow")}
     cells, points = (

@@ -2,14 +2,9 @@ import json
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import numstab_core as ns
-from numstab_core.cli.main import app
-
-
-def numstab(*arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+from tests.cli.driving import numstab
 
 
 @pytest.fixture

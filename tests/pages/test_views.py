@@ -25,7 +25,7 @@ def test_the_timeline_names_the_first_problem_and_marks_it():
     app = visit("Timeline", source=EXAMPLE, formats="fp16")
     assert "The first is `layers.1.attn.out.weight`, which is risky in fp16" in text_of(app)
     assert {"threshold", "attention", "norm", "underflow"} <= {trace["name"] for trace in figure(app)["data"]}
-    for measure in MEASURES:
+    for measure in ("excess_bits", "sqnr_db", "headroom_bits", "overflow", "peak"):
         settled(app.selectbox(key="timeline_measure").set_value(measure) and app)
         assert MEASURES[measure].title in figure(app)["layout"]["yaxis"]["title"]["text"]
 

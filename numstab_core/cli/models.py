@@ -1,0 +1,60 @@
+"""The commands that run a model. Each imports torch only once it is called."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
+from numstab_core.cli.printing import print_trace
+from numstab_core.results.verdicts import Thresholds
+
+ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, or file.py:function.")]
+TextOption = Annotated[list[str] | None, typer.Option(help="The input. Give it again for a padded batch.")]
+TargetOption = Annotated[str | None, typer.Option(help="A seq2seq model's expected output. By default its own.")]
+ImageOption = Annotated[Path | None, typer.Option(help="A vision model's input: an image or a tensor file.")]
+
+
+def trace(
+    model: ModelArgument,
+    format: Annotated[str, typer.Option(help="fp16 or bf16.")] = "fp16",
+    recipe: Annotated[str, typer.Option(help="cast, autocast or load.")] = "cast",
+    text: TextOption = None,
+    target: TargetOption = None,
+    image: ImageOption = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Trace the gradients too.")] = False,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    reference: Annotated[str, typer.Option(help="fp32 or fp64.")] = "fp32",
+    risky_kl: float = Thresholds.risky_kl,
+    unsafe_kl: float = Thresholds.unsafe_kl,
+    risky_sqnr_db: float = Thresholds.risky_sqnr_db,
+    unsafe_sqnr_db: float = Thresholds.unsafe_sqnr_db,
+    min_headroom_bits: float = Thresholds.min_headroom_bits,
+    as_json: JsonOption = False,
+    output: OutputOption = None,
+    fail_on: FailOnOption = FailOn.UNSAFE,
+) -> None:
+    """Run a model in low precision, and name the op to blame."""
+    with working() as progress, redirect_stdout(sys.stderr):  # a model's own prints must not spoil the JSON
+        from numstab_core.models import trace as tracing
+
+        run = tracing.trace(
+            model,
+            text or None,
+            format,
+            recipe,
+            backward,
+            target=target,
+            image=image,
+            device=device,
+            reference=reference,
+            progress=progress,
+            risky_kl=risky_kl,
+            unsafe_kl=unsafe_kl,
+            risky_sqnr_db=risky_sqnr_db,
+            unsafe_sqnr_db=unsafe_sqnr_db,
+            min_headroom_bits=min_headroom_bits,
+        )
+    report(run, as_json, output, fail_on, print_trace)

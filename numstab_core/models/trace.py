@@ -1,0 +1,296 @@
+"""The trace: run a model in low precision, measure every op, and name the one to blame."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from numstab_core.files.checkpoint import as_place
+from numstab_core.models import backward as backward_pass
+from numstab_core.models.blame import Blame, assign_blame
+from numstab_core.models.candidate import Step, Tracer
+from numstab_core.models.experiments import Rounding, tipping_step
+from numstab_core.models.explain import Explainer, where
+from numstab_core.models.gradient_blame import gradient_findings, overall, site_of
+from numstab_core.models.intercept import Interceptor
+from numstab_core.models.memory import check_fits
+from numstab_core.models.outputs import Outcome
+from numstab_core.models.recipes import LowPrecision, Recipe, lowered, parse_recipe
+from numstab_core.models.reference import Reference, record_reference
+from numstab_core.models.rows import gradient_row, step_row, unique_names
+from numstab_core.models.subject import (
+    ONE_AT_A_TIME,
+    Subject,
+    converter,
+    copied,
+    forward,
+    fresh,
+    from_script,
+    one_line,
+    seeded,
+    subject_of,
+)
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.numerics.formats import FP32, FP64, Format
+from numstab_core.numerics.measures import difference_measures
+from numstab_core.results.phrases import counted
+from numstab_core.results.progress import Progress, part_of, silent
+from numstab_core.results.run import Run
+from numstab_core.results.table import from_rows
+from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
+
+
+def trace(
+    model: Any,
+    inputs: Any = None,
+    format: str = "fp16",
+    recipe: str = "cast",
+    backward: bool = False,
+    *,
+    target: str | None = None,
+    image: str | os.PathLike[str] | None = None,
+    device: str = "cpu",
+    reference: str = "fp32",
+    progress: Progress = silent,
+    **thresholds: float,
+) -> Run:
+    """Run `model` in `format` and at full precision, and say where and why the two part.
+
+    `model` is a module, with `inputs` a tensor, a tuple of arguments, a dict of keyword arguments or a list
+    of such batches. Or it is "file.py:function", or a Hugging Face id or folder, for which `inputs` and
+    `target` are text and `image` a file. The model, its gradients and torch's random state are left alone.
+    """
+    how, limits = parse_recipe(recipe, format, device), Thresholds.named(thresholds)
+    precision = {"fp32": FP32, "float32": FP32, "fp64": FP64, "float64": FP64}.get(reference.lower())
+    if precision is None:
+        raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
+    with isolated(how.device):
+        if not isinstance(model, str | os.PathLike):
+            subject = subject_of(model, inputs)
+        elif str(model).rpartition(":")[0].lower().endswith(".py"):
+            if inputs or target or image:
+                raise NumstabError(f"{model} brings its own inputs. Text and images are for Hugging Face models.")
+            subject = from_script(str(model))
+        elif str(model).lower().endswith(".py"):
+            raise NumstabError(f"Name the function that returns (module, inputs): {model}:function")
+        else:
+            from numstab_core.models import pretrained  # transformers is slow to import
+
+            subject = pretrained.load(as_place(model), pretrained.Prompt(inputs, target, image, backward), progress)
+        return trace_recipe(prepare(subject, how.device, precision, progress), how, limits, backward, progress)
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Apart from other threads, and from the caller's random state, autocast, grad mode and TF32 settings."""
+    cudnn: Any = torch.backends.cudnn
+    backends: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn] if device.type == "cuda" else []
+    with (
+        ONE_AT_A_TIME,
+        seeded(device),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        settings = [backend.fp32_precision for backend in backends]
+        try:
+            for backend in backends:
+                backend.fp32_precision = "ieee"
+            yield
+        finally:
+            for backend, setting in zip(backends, settings, strict=True):
+                backend.fp32_precision = setting
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A full-precision copy of a model and its recorded run, which any number of recipes can share."""
+
+    subject: Subject
+    precision: Format
+    reference: Reference
+
+
+def prepare(subject: Subject, device: torch.device, precision: Format = FP32, progress: Progress = silent) -> Prepared:
+    progress(0, f"Running {subject.label} in {precision.name}")
+    check_fits(subject.label, sum(parameter.numel() for parameter in subject.model.parameters()), precision, device)
+    convert = converter(getattr(torch, precision.dtype.name), device)
+    wide = replace(
+        subject, model=copied(subject.model, convert), batches=tuple(b.mapped(convert) for b in subject.batches)
+    )
+    return Prepared(wide, precision, record_reference(wide, device))
+
+
+def trace_recipe(
+    prepared: Prepared, recipe: Recipe, thresholds: Thresholds, backward: bool = False, progress: Progress = silent
+) -> Run:
+    wide, reference, judge = prepared.subject, prepared.reference, prepared.reference.judge
+    activity = f"Running {recipe.name} in {recipe.format.name}"
+    low = lowered(wide, recipe)
+    running, dtype = fresh(low), getattr(torch, prepared.precision.dtype.name)
+    tracer = Tracer(recipe, running, fresh(wide), reference, dtype, part_of(progress, 0.1, 0.8, activity))
+    error = None
+    try:
+        outcome = judge.outcome(forward(running, recipe.device, tracer))
+    except NumstabError:
+        raise
+    except Exception as raised:
+        error, outcome = raised, judge.outcome([None] * len(wide.batches))
+    steps = tracer.steps
+    names = dict(zip(steps, unique_names(step.key.site for step in steps), strict=True))
+    explainer = Explainer(recipe, steps, names)
+
+    def experiment(chosen: Sequence[Step]) -> Outcome:
+        progress(0.85, f"{activity}: confirming suspects")
+        try:
+            return judge.outcome(forward(fresh(wide), recipe.device, Rounding(recipe, chosen)))
+        except Exception:  # as when a NaN becomes an index
+            return Outcome(False, math.nan)
+
+    verdict = thresholds.output_verdict(outcome.sqnr_db, outcome.kl)
+    blame = assign_blame(steps, outcome, verdict == "safe", experiment) if judge.finite else Blame([], None, {}, set())
+    findings = list(_forward_findings(explainer, reference, blame, outcome, verdict, thresholds, error is not None))
+    if error:
+        findings.append(explainer.exception(error, tracer))
+    rows = [step_row(step, blame, prepared.precision) | {"name": names[step]} for step in steps]
+    output = {"sqnr_db": outcome.sqnr_db, "kl": outcome.kl, "top1": outcome.top1, "tokens": judge.tokens}
+    details = {"recipe": recipe.name, "device": str(recipe.device), "output": output}
+    if backward and not error:
+        progress(0.9, f"{activity}: the backward pass")
+        gradient_rows, found, details["gradients"] = _backward(prepared, low, explainer, outcome.finite)
+        rows, findings = rows + gradient_rows, findings + found
+
+    serious = [finding for finding in findings if finding.severity != "info"]
+    flagged = {finding.name: finding.severity for finding in reversed(worst_first(serious))}
+    shared = {"format": recipe.format.name, "recipe": recipe.name, "reference": prepared.precision.name}
+    table = from_rows(
+        row
+        | shared
+        | {
+            "position": position,
+            "verdict": flagged.get(row["name"], "unsafe" if row["mismatched"] and serious else "safe"),
+        }
+        for position, row in enumerate(rows)
+    )
+    verdicts = {recipe.format.name: worst_verdict([verdict, *(finding.severity for finding in serious)])}
+    evidence = _evidence(prepared, recipe, len(steps), backward and not error)
+    return Run("trace", wide.label, table, verdicts, worst_first(findings), evidence, (), thresholds, details)
+
+
+def _forward_findings(
+    explainer: Explainer,
+    reference: Reference,
+    blame: Blame,
+    outcome: Outcome,
+    verdict: str,
+    thresholds: Thresholds,
+    raised: bool,
+) -> Iterator[Finding]:
+    format = explainer.format.name
+    if not reference.judge.finite:
+        suspects = [key for key, held in reference.ops.items() if not float(held.value.max()) < math.inf]
+        message = "The output is not finite at full precision either"
+        site = suspects[0].site if suspects else None
+        message += f": it starts at {where(site)}." if site else "."
+        yield Finding(
+            "nan",
+            "unsafe",
+            message,
+            "No format can help. Check the weights and the inputs.",
+            "",
+            *(site or ("", ""))[:2],
+            format,
+        )
+        return
+    if not outcome.finite and blame.trigger:
+        yield explainer.cause(blame.trigger, "unsafe", "That is enough to make the output NaN or infinite.")
+    yield from explainer.overflows(blame.overflows)
+    if blame.overflows or raised:
+        return
+    if outcome.finite:
+        yield from explainer.culprits(blame, "info" if verdict == "safe" else verdict)
+        yield from explainer.headroom(thresholds.min_headroom_bits)
+    if verdict != "safe" and not blame.shares:
+        # Rounding ops one by one did not bring it back, so the cause lies in a branch on the dtype or inside a kernel.
+        astray = (step for step in explainer.steps if not step.sqnr_db >= thresholds.risky_sqnr_db)
+        advice = "Look here for code that branches on the dtype, or for work done outside torch."
+        if step := next(astray, None):
+            yield explainer.finding(step, "divergence", verdict, "is the first op to part from the reference.", advice)
+        else:
+            yield Finding(
+                "divergence", verdict, "The output parts from the reference, though no op does.", advice, format=format
+            )
+
+
+def _backward(
+    prepared: Prepared, low: Subject, explainer: Explainer, forward_finite: bool
+) -> tuple[list[dict[str, Any]], list[Finding], dict[str, float]]:
+    recipe, wide = explainer.recipe, prepared.subject
+    try:
+        expected = backward_pass.gradients_of(wide, recipe, Interceptor())
+    except Exception as error:
+        raise NumstabError(f"The backward pass fails at full precision: {one_line(error)}") from error
+    try:
+        gradients = list(
+            backward_pass.compare_gradients(expected, backward_pass.gradients_of(low, recipe, LowPrecision(recipe)))
+        )
+    except Exception as error:
+        return [], [explainer.exception(error, Interceptor())], {"sqnr_db": math.nan}
+
+    def find_trigger(target: backward_pass.Target) -> Step | None:
+        def fails(chosen: Sequence[Step]) -> bool:
+            gradient = backward_pass.gradients_of(wide, recipe, Rounding(recipe, chosen)).get(target)
+            return gradient is not None and not bool(gradient.isfinite().all())
+
+        return tipping_step([step for step in explainer.steps if step.inexact], fails)
+
+    step_names = {step.key: name for step, name in explainer.names.items()}
+    names = [
+        f"{g.target if isinstance(g.target, str) else step_names.get(g.target, g.target.site.op)}.grad"
+        for g in gradients
+    ]
+    types: dict[Any, str] = {step.key.site.module: step.op_type for step in explainer.steps}
+    types |= {step.key: step.op_type for step in explainer.steps}
+    rows = [
+        gradient_row(
+            gradient, types.get(gradient.target) or types.get(site_of(gradient).module, "other"), prepared.precision
+        )
+        | {"name": name}
+        for gradient, name in zip(gradients, names, strict=True)
+    ]
+    findings = list(gradient_findings(gradients, names, explainer, find_trigger)) if forward_finite else []
+    return (
+        rows,
+        findings,
+        {"sqnr_db": difference_measures(overall(gradients), prepared.precision, recipe.format)["sqnr_db"]},
+    )
+
+
+def _evidence(prepared: Prepared, recipe: Recipe, op_count: int, backward: bool) -> str:
+    judge, subject = prepared.reference.judge, prepared.subject
+    size = (
+        counted(judge.tokens, "token" if judge.values[0].dim() > 2 or subject.tokenizer else "prediction")
+        if judge.tokens
+        else counted(sum(map(torch.numel, judge.values)), "output value")
+    )
+    if recipe.device.type == "cuda":
+        place = f"on {torch.cuda.get_device_name(recipe.device)}"
+    else:
+        rules = " and CUDA's autocast rules" if recipe.name == "autocast" else ""
+        place = f"on CPU, with matmuls accumulated in fp32 as on a GPU{rules}"
+    return " ".join(
+        (
+            f"{size}, {counted(op_count, 'op')}, against {prepared.precision.name}, {place}.",
+            *subject.notes,
+            *(
+                []
+                if prepared.reference.differentiable
+                else ["The model cannot be differentiated, so shares are not estimated."]
+            ),
+            "Other inputs were not checked." if backward else "Gradients and other inputs were not checked.",
+        )
+    )

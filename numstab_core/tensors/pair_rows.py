@@ -1,0 +1,47 @@
+"""Measures a candidate tensor against its reference, as a row of a Run's table."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numstab_core.numerics.difference import Difference, difference
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.measures import difference_measures, headroom_bits, value_measures
+from numstab_core.numerics.summarise import summarise
+from numstab_core.numerics.summary import Values
+from numstab_core.tensors.matching import Pair
+
+
+@dataclass(frozen=True)
+class Compared:
+    values: Values  # of the candidate
+    difference: Difference
+
+    def __add__(self, other: "Compared") -> "Compared":
+        return Compared(self.values + other.values, self.difference + other.difference)
+
+
+def yardstick(pair: Pair, computed_in: Format | None) -> Format:
+    """The rounding to expect between the two: the coarsest of their precisions, and the narrowest of their ranges."""
+    formats = [pair.candidate.format, pair.reference.format, *filter(None, [computed_in])]
+    coarsest = min(formats, key=lambda format: format.precision)
+    return replace(coarsest, min_exponent=max(format.min_exponent for format in formats))
+
+
+def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int) -> Compared:
+    reference, candidate = pair.read(start, stop)
+    return Compared(summarise(candidate).values, difference(reference, candidate, yardstick(pair, computed_in)))
+
+
+def pair_row(pair: Pair, found: Compared, computed_in: Format | None) -> dict[str, Any]:
+    format, reference = yardstick(pair, computed_in), pair.reference.format
+    row = value_measures(found.values) | difference_measures(found.difference, reference, format)
+    return row | {
+        "name": pair.name,
+        "op": "compare",
+        "format": format.name,
+        "dtype": pair.candidate.format.name,
+        "reference": reference.name,
+        "shape": pair.reference.shape,
+        "headroom_bits": headroom_bits(found.values.peak, format),
+        "is_mask": bool(row["inf"]) and not row["mismatched"],
+    }

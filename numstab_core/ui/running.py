@@ -1,0 +1,159 @@
+"""Runs a model as a background job. torch is loaded by the first such job, not by the app."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import streamlit as st
+from streamlit.runtime.uploaded_file_manager import UploadedFile
+
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.progress import Progress
+from numstab_core.ui import jobs, opening, session
+from numstab_core.ui.access import Access
+from numstab_core.ui.session import Opened
+from numstab_core.ui.uploads import store_uploads, taking, uploader_key
+
+if TYPE_CHECKING:
+    from numstab_core.models.subject import Subject
+
+RUN, GALLERY = "run:", "gallery:"
+PREFIXES = (RUN, GALLERY)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A model and its inputs, as a form or an address gave them."""
+
+    place: str = ""  # a hub id, a folder, the example or an exhibit; unused if there are files
+    files: Sequence[UploadedFile] = ()
+    text: str = ""
+    target: str = ""
+    image: UploadedFile | None = None
+    backward: bool = False
+    device: str = "cpu"
+    stored: Opened | None = None  # an earlier upload that holds the model
+
+    @property
+    def uploads(self) -> list[UploadedFile]:
+        return [*self.files, *filter(None, [self.image])]
+
+
+def build(request: Request, access: Access, progress: Progress) -> "Subject":
+    progress(0, "Loading torch")
+    from numstab_core.models import example, gallery, pretrained
+    from numstab_core.models.subject import ONE_AT_A_TIME
+
+    place, label = request.place, None
+    folder: Path | str
+    with TemporaryDirectory(prefix="numstab-") as scratch, ONE_AT_A_TIME:
+        if request.files:
+            store_uploads(request.files, folder := Path(scratch, "model"), progress)
+            label = "uploaded model"
+        elif request.stored and request.stored.scratch:
+            folder, label = Path(request.stored.scratch.name), request.stored.run.source
+        elif place == opening.EXAMPLE:
+            return example.example_subject()
+        elif place.removeprefix(GALLERY) in gallery.GALLERY and place.startswith(GALLERY):
+            return gallery.GALLERY[place.removeprefix(GALLERY)].subject()
+        elif not place:
+            raise NumstabError("Give a Hugging Face id or a folder, or upload a model's config and weights.")
+        elif ".py:" in place or place.endswith(".py"):
+            raise NumstabError(
+                "The dashboard runs no code of yours. Use `numstab trace` for that, and open its results."
+            )
+        else:
+            folder = access.resolve(place)
+            if isinstance(folder, Path) and access.root:
+                access.check_all(folder.rglob("*"))
+        image = store_uploads([request.image], Path(scratch), progress)[0] if request.image else None
+        prompt = pretrained.Prompt(
+            request.text.strip() or None, request.target.strip() or None, image, request.backward
+        )
+        return pretrained.load(folder, prompt, progress, label)
+
+
+def start(request: Request, from_address: bool = False) -> None:
+    access = Access()
+
+    def work(progress: Progress) -> list[Opened]:
+        subject = build(request, access, progress)
+        from numstab_core.models.survey import survey
+
+        variants = survey(subject, request.device, request.backward, progress)
+        opened = Opened(next(iter(variants.values())), variants=variants)
+        if request != Request(request.place):  # an address cannot repeat it
+            return [opened]
+        return [replace(opened, address=request.place if request.place.startswith(GALLERY) else RUN + request.place)]
+
+    def done(opened: list[Opened]) -> None:
+        session.add(opened)
+        if not from_address:  # show the worst, not the cell chosen for another model
+            st.session_state["variant"] = next(iter(opened[0].variants))
+
+    jobs.start("Starting", work, taking(request.uploads, done))
+
+
+def open_address(address: str) -> None:
+    start(Request(address.removeprefix(RUN)), from_address=True)
+
+
+def run_opened(opened: Opened) -> None:
+    start(Request(stored=opened) if opened.model == opening.UPLOADED else Request(opened.model or ""))
+
+
+def request_form(key: str, action: str) -> Request | None:
+    """The form for a Hugging Face model and its inputs. Returns them when it is sent."""
+    with st.form(key, border=False):
+        model, inputs = st.columns(2, gap="large")
+        label = "Hugging Face id or folder" if Access().local_paths else "Hugging Face id"
+        place = model.text_input(label, placeholder="google/flan-t5-small", key=f"{key}_place")
+        files = model.file_uploader(
+            "Or its config, tokenizer and weights", accept_multiple_files=True, key=uploader_key(f"{key}_files")
+        )
+        text = inputs.text_area("Text", placeholder="A built-in sentence", height=68, key=f"{key}_text")
+        target = inputs.text_input(
+            "Target, for a seq2seq model", placeholder="The model's own answer", key=f"{key}_target"
+        )
+        image = inputs.file_uploader("Image or tensor, for a vision model", key=uploader_key(f"{key}_image"))
+        with model.container(horizontal=True, vertical_alignment="center"):
+            sent = st.form_submit_button(action, type="primary")
+            backward = st.checkbox("Gradients too", key=f"{key}_backward")
+            device = "cuda" if st.checkbox("On the GPU", key=f"{key}_cuda") else "cpu"
+    return Request(opening.typed_place(place), files or (), text, target, image, backward, device) if sent else None
+
+
+def choose_model() -> None:
+    """Every way to get a model run, a tab each."""
+    from_hub, examples, own = st.tabs(
+        ["Hugging Face model", "Examples", "Your own module"], key="model_tab", on_change="rerun"
+    )
+    with from_hub:
+        if request := request_form("model", "Run"):
+            start(request)
+            st.rerun()
+        st.button("Run the example", icon=":material/science:", on_click=start, args=(Request(opening.EXAMPLE),))
+    if examples.open:
+        from numstab_core.models.gallery import GALLERY as EXHIBITS
+
+        with examples, st.grid(3, min_column_width=240):
+            for name, exhibit in EXHIBITS.items():
+                with st.container(border=True, gap="xsmall", height="stretch"):
+                    st.button(
+                        exhibit.title,
+                        icon=":material/play_arrow:",
+                        type="tertiary",
+                        on_click=start,
+                        args=(Request(GALLERY + name),),
+                    )
+                    st.caption(exhibit.story)
+    with own:
+        st.write(
+            "The dashboard runs no code of yours. Run this where the model lives, and upload the file on the home page."
+        )
+        st.code(
+            'import numstab_core as ns\nrun = ns.trace(model, inputs, format="fp16", '
+            'recipe="cast")\nrun.save("model.numstab")'
+        )

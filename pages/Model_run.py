@@ -1,0 +1,52 @@
+"""Does the model survive being run in fp16 or bf16, and which op is to blame?"""
+
+import streamlit as st
+
+from numstab_core.charts.shares import share_chart
+from numstab_core.charts.timeline import timeline
+from numstab_core.results.measures import MEASURES
+from numstab_core.results.summaries import headline, ranked_ops
+from numstab_core.ui import running, shell, verdicts, widgets
+from numstab_core.ui.text import code, plain
+
+opened = shell.begin("Model run")
+if opened is None or opened.run.kind != "trace":
+    st.header("Model run")
+    st.write(
+        "Weights that fit can still overflow when they run. Run a model to see each recipe's verdict, and the cause."
+    )
+    running.choose_model()
+    st.stop()
+
+run = opened.run
+with st.expander("Run another", icon=":material/play_circle:"):
+    running.choose_model()
+st.header(plain(headline(run)), anchor=False)
+st.markdown(f"{code(run.source)} · {plain(run.evidence)}")
+if opened.variants:
+    verdicts.grid(opened.variants, run)
+else:
+    verdicts.cards(run)
+if generated := run.details.get("generated"):
+    st.text(f"At full precision it writes: {generated['reference']!r}")
+st.caption(
+    "KL is how far the predicted distribution moves, in nats. Top-1 is the share of tokens with the same first choice."
+)
+
+st.subheader("Findings", anchor=False)
+verdicts.findings(run)
+
+st.subheader("Peak along execution", anchor=False)
+st.caption(
+    "Each op's largest value that reaches the output. The dashed line is the format's limit, if that is anywhere near."
+)
+widgets.chart(
+    timeline(run.table[run.table["role"] == "activation"], MEASURES["peak"], run.thresholds), "Peak activations"
+)
+
+st.subheader("Ops by their share of the error", anchor=False)
+st.caption("Estimated shares come from gradients. Measured ones come from a run in which only that op is rounded.")
+ranked = ranked_ops(run.table)
+widgets.chart(share_chart(ranked), "The ops with the largest shares of the output's error")
+widgets.table(ranked, "ops")
+widgets.run_downloads(run)
