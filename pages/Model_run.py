@@ -35,14 +35,17 @@ st.caption(
 
 st.subheader("Findings", anchor=False)
 verdicts.findings(run)
+if run.table.empty:  # it raised in its first op
+    st.stop()
 
-st.subheader("Peak along execution", anchor=False)
-st.caption(
-    "Each op's largest value that reaches the output. The dashed line is the format's limit, if that is anywhere near."
-)
-widgets.chart(
-    timeline(run.table[run.table["role"] == "activation"], MEASURES["peak"], run.thresholds), "Peak activations"
-)
+narrow = run.table.query("role == 'activation' and dtype == format")
+if len(narrow):
+    st.subheader("Peak along execution", anchor=False)
+    st.caption(
+        "The largest value that reaches the output, for each op that runs in this format. "
+        "The dashed line is the format's limit, if that is anywhere near."
+    )
+    widgets.chart(timeline(narrow, MEASURES["peak"], run.thresholds), "Peak activations")
 
 st.subheader("Ops by their share of the error", anchor=False)
 st.caption("Estimated shares come from gradients. Measured ones come from a run in which only that op is rounded.")

@@ -16,7 +16,9 @@ _SERIES = ("#3D8FD1", "#E69F00", "#009E73", "#CC79A7", "#8E6BD8", "#56C4E9", "#9
 FORMAT_COLOURS = dict(
     zip(FORMATS, cycle((NEUTRAL, "#999933", "#3D8FD1", "#8E6BD8", "#CC79A7", "#44AA99", "#AA4499", "#56C4E9")))
 )
-GROUP_COLOURS = dict(zip(OP_TYPES, _SERIES, strict=True)) | dict(zip(ROLES, _SERIES, strict=False))
+GROUP_COLOURS = dict(zip(ROLES, (_SERIES[0], _SERIES[2], _SERIES[3], _SERIES[1], _SERIES[4]), strict=True)) | dict(
+    zip(OP_TYPES, _SERIES, strict=True)
+)
 VERDICT_COLOURS = {"safe": "#009E73", "risky": "#E69F00", "unsafe": "#D5431B"}
 # From harmless to bad. The low end is translucent, so that it recedes on any background.
 SCALE = [[0, "rgba(110,150,190,0.20)"], [0.35, "rgba(240,200,80,0.85)"], [0.7, "#E67E22"], [1, "#A11D4B"]]
@@ -34,8 +36,8 @@ MARKS = {
     "risky": Mark("risky", "diamond", VERDICT_COLOURS["risky"]),
     "underflow": Mark("underflow", "triangle-down", "#56C4E9"),
     "unsafe": Mark("unsafe", "square", VERDICT_COLOURS["unsafe"]),
-    "overflow": Mark("overflow", "triangle-up", VERDICT_COLOURS["unsafe"]),
     "inf": Mark("infinity", "star", VERDICT_COLOURS["unsafe"]),
+    "overflow": Mark("overflow", "triangle-up", VERDICT_COLOURS["unsafe"]),
     "nan": Mark("NaN", "x", "#111111"),
 }
 

@@ -1,8 +1,9 @@
 """Decides which ops caused the output's error, and how much of it each did. See docs/models.md."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from numstab_core.models.candidate import Step
 from numstab_core.models.experiments import failing_alone, tipping_step
@@ -13,7 +14,10 @@ _NEGLIGIBLE_HARM = 1e-8  # 80 dB: below what rounding the output to fp16 costs
 _MOST_SUSPECTS, _SUSPECT_SHARE = 3, 0.1
 _EXPLAINED = 0.1  # if the shares add up to less of the real harm than this, gradients have missed its cause
 
-Experiment = Callable[[Sequence[Step]], Outcome]
+
+class Experiment(Protocol):
+    def __call__(self, chosen: Sequence[Step], clip: bool = False) -> Outcome:
+        """The outcome with only these steps rounded; with `clip`, their overflows are clipped."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,9 @@ def assign_blame(steps: list[Step], outcome: Outcome, acceptable: bool, experime
     measured: set[Step] = set()
     for site in suspects:
         estimate = sum(harms[step] for step in site)
-        if 0 < (harm := experiment(site).harm) < math.inf:
+        if (harm := experiment(site).harm) == math.inf:  # the real run is finite, so there the model clips it
+            harm = experiment(site, clip=True).harm
+        if 0 < harm < math.inf:
             harms |= {step: harms[step] / estimate * harm for step in site}
             measured.update(site)
 

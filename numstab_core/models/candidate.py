@@ -13,7 +13,7 @@ from numstab_core.models import autocast, ops
 from numstab_core.models.intercept import HALVES, Call, Key, is_real, tensors_in
 from numstab_core.models.recipes import LowPrecision, Recipe, format_of_dtype
 from numstab_core.models.reference import Held, Reference
-from numstab_core.models.subject import Subject
+from numstab_core.models.subject import Subject, generator_of
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
@@ -83,6 +83,7 @@ class Tracer(LowPrecision):
         super().__init__(recipe)
         self.steps: list[Step] = []
         self._reference, self._wide, self._progress = reference, wide, progress
+        self._generator = generator_of(recipe.device)
         self._makers = WeakIdKeyDictionary()  # the step that made each tensor
         self._originals = WeakIdKeyDictionary()  # what each weight or input was before the cast, and its version
         originals = dict(_tensors(unrounded))
@@ -109,6 +110,7 @@ class Tracer(LowPrecision):
             rounded = tuple(operand.dtype not in HALVES for operand in call.operands)
         shadow = self._exactly(call) if call.in_place else None  # before its operand is overwritten
         before = None if shadow is None or shadow.target is None or call.op not in ops.SUMS else shadow.target.clone()
+        random_state = self._generator.get_state()
         result = super().handle(call)
         if (value := call.value(result)) is None:
             return result
@@ -119,6 +121,7 @@ class Tracer(LowPrecision):
             exact = None
             if (value.dtype in HALVES or any(rounded)) and call.op not in ops.RANDOM:
                 shadow = shadow or self._exactly(call)
+                self._generator.set_state(random_state)  # attention and RNNs have dropout inside
                 exact = shadow.args[0] if call.op in ("half", "bfloat16") else shadow.value(shadow.run())
             step = self._measure(call, value, exact, rounded, [before] if before is not None else call.operands)
         self.steps.append(step)

@@ -14,18 +14,23 @@ Fails = Callable[[Sequence[Step]], bool]  # whether rounding just these steps br
 
 
 class Rounding(Interceptor):
-    def __init__(self, recipe: Recipe, steps: Iterable[Step]) -> None:
+    def __init__(self, recipe: Recipe, steps: Iterable[Step], clip: bool = False) -> None:
         super().__init__()
-        self._recipe = recipe
+        self._recipe, self._clip = recipe, clip
         self._steps = {step.counterpart: step for step in steps if step.counterpart}
 
     def _round(self, tensor: Tensor, may_overflow: bool = True) -> Tensor:
         """With the gradient of the identity."""
         exact = tensor.detach()
         rounded = exact.to(self._recipe.dtype).to(tensor.dtype)
-        if not may_overflow:  # the reference's masks hold its own finfo.min, which the real run never saw
+        if may_overflow and self._clip:
+            rounded = rounded.clamp(-self._recipe.format.largest, self._recipe.format.largest)
+        elif not may_overflow and rounded.min() == -torch.inf:
+            # The reference's masks hold its own finfo.min, which the real run never saw.
             rounded = torch.where(rounded.isinf(), exact, rounded)
-        return tensor + (rounded - exact).nan_to_num(0, torch.inf, -torch.inf) if tensor.requires_grad else rounded
+        if torch.is_grad_enabled() and tensor.requires_grad:
+            return tensor + (rounded - exact).nan_to_num(0, torch.inf, -torch.inf)
+        return rounded
 
     def handle(self, call: Call) -> Any:
         if (step := self._steps.get(call.key)) is None:

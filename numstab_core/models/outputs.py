@@ -77,6 +77,7 @@ class Judge:
             raise NumstabError("The model returns no floating-point tensor, so there is nothing to compare.")
         self.logits = all(map(_has_logits, outputs))
         self.tokens = sum(value.numel() // value.shape[-1] for value in self.values) if self.logits else None
+        self.unit = "token" if self.logits and getattr(field(outputs[0], "logits"), "ndim", 0) > 2 else "prediction"
         # An infinite logit that is negative masks a choice; any other value that is not finite is a fault.
         self.finite = all(float(value.max()) < math.inf for value in self.values)
 

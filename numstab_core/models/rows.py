@@ -26,11 +26,12 @@ def unique_names(sites: Iterable[Site], suffix: str = "") -> list[str]:
     return names
 
 
-def step_row(step: Step, blame: Blame, reference: Format) -> dict[str, Any]:
+def step_row(step: Step, blame: Blame, reference: Format, differentiable: bool) -> dict[str, Any]:
     own, site = step.own, step.key.site
     row = value_measures(step.values) | difference_measures(step.accumulated, reference, step.format)
     row |= bit_measures(step.sqnr_db, reference, step.format)
     bits_in = bit_measures(step.sqnr_in_db, reference, step.format)["bits"]
+    peak = own.peak if step.sensitive or not differentiable else 0.0  # nothing of it reaches the output
     own_sqnr = sqnr_db(Squares(own.signal), Squares(own.noise))
     return row | {
         **site._asdict(),
@@ -41,8 +42,8 @@ def step_row(step: Step, blame: Blame, reference: Format) -> dict[str, Any]:
         "overflow": own.overflow + own.hidden_overflow if step in blame.overflows else 0,
         "underflow": own.underflow,
         "is_mask": bool(row["inf"]) and not step.accumulated.mismatched and step not in blame.overflows,
-        "peak": own.peak,
-        "headroom_bits": headroom_bits(own.peak, step.format),
+        "peak": peak,
+        "headroom_bits": headroom_bits(peak, step.format),
         "bits_in": bits_in,
         "bits_dropped": math.nan if math.isnan(row["bits"] + bits_in) else max(bits_in - row["bits"], 0.0),
         "excess_bits": bit_measures(own_sqnr, reference, step.format)["excess_bits"],

@@ -112,13 +112,16 @@ def fresh(subject: Subject) -> Subject:
     return Subject(model, tuple(batch.mapped(torch.clone) for batch in subject.batches), subject.label)
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 @contextmanager
 def seeded(device: torch.device) -> Iterator[None]:
     """The same random numbers for every run, and the caller's own back afterwards."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(0)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(0)
+        generator_of(device).manual_seed(0)
         yield
 
 

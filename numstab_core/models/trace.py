@@ -144,10 +144,10 @@ def trace_recipe(
     names = dict(zip(steps, unique_names(step.key.site for step in steps), strict=True))
     explainer = Explainer(recipe, steps, names)
 
-    def experiment(chosen: Sequence[Step]) -> Outcome:
+    def experiment(chosen: Sequence[Step], clip: bool = False) -> Outcome:
         progress(0.85, f"{activity}: confirming suspects")
         try:
-            return judge.outcome(forward(fresh(wide), recipe.device, Rounding(recipe, chosen)))
+            return judge.outcome(forward(fresh(wide), recipe.device, Rounding(recipe, chosen, clip)))
         except Exception:  # as when a NaN becomes an index
             return Outcome(False, math.nan)
 
@@ -156,7 +156,9 @@ def trace_recipe(
     findings = list(_forward_findings(explainer, reference, blame, outcome, verdict, thresholds, error is not None))
     if error:
         findings.append(explainer.exception(error, tracer))
-    rows = [step_row(step, blame, prepared.precision) | {"name": names[step]} for step in steps]
+    rows = [
+        step_row(step, blame, prepared.precision, reference.differentiable) | {"name": names[step]} for step in steps
+    ]
     output = {"sqnr_db": outcome.sqnr_db, "kl": outcome.kl, "top1": outcome.top1, "tokens": judge.tokens}
     details = {"recipe": recipe.name, "device": str(recipe.device), "output": output}
     if backward and not error:
@@ -273,7 +275,7 @@ def _backward(
 def _evidence(prepared: Prepared, recipe: Recipe, op_count: int, backward: bool) -> str:
     judge, subject = prepared.reference.judge, prepared.subject
     size = (
-        counted(judge.tokens, "token" if judge.values[0].dim() > 2 or subject.tokenizer else "prediction")
+        counted(judge.tokens, judge.unit)
         if judge.tokens
         else counted(sum(map(torch.numel, judge.values)), "output value")
     )

@@ -8,15 +8,13 @@ from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.ui.text import code, plain
 
-NO_ROWS = "These results hold no rows to show."
-
 
 def first_problem(table: pd.DataFrame) -> str:
     problems = table[table["verdict"] != "safe"].sort_values(["step", "position"], kind="stable")
     if problems.empty:
         means = table.groupby("format", sort=False)["bits_lost"].mean()
-        losses = listed(f"{bits:.1f} in {plain(format)}" for format, bits in means.items()) if len(means) else ""
-        return f"**Nothing is risky or unsafe.** The mean loss, in bits, is {losses}." if losses else NO_ROWS
+        losses = listed(f"{bits:.1f} in {plain(format)}" for format, bits in means.items())
+        return f"**Nothing is risky or unsafe.** The mean loss, in bits, is {losses}."
     first = problems.iloc[0]
     when = f" at step {first['step']:,}" if has_steps(table) else ""
     return (
@@ -27,8 +25,6 @@ def first_problem(table: pd.DataFrame) -> str:
 
 def worst_group(statistics: pd.DataFrame, measure: Measure, format: str, thresholds: Thresholds) -> str:
     overall, groups = statistics.iloc[0], statistics.iloc[1:]
-    if groups.empty:
-        return NO_ROWS
     worst = groups.sort_values("mean", ascending=False, na_position="first").iloc[0]
     lead = (
         f"**In {plain(format)}, {plain(worst.iloc[0])} fares worst:** {worst['mean']:.2f} {measure.unit} on average, "
@@ -43,8 +39,6 @@ def worst_group(statistics: pd.DataFrame, measure: Measure, format: str, thresho
 
 
 def worst_row(worst_first: pd.DataFrame, measure: Measure) -> str:
-    if worst_first.empty:
-        return NO_ROWS
     row, value = worst_first.iloc[0], measure.of(worst_first).iloc[0]
     lead = "**Every cell is safe.** The worst is" if row["verdict"] == "safe" else f"**The worst is {row['verdict']}:**"
     return (

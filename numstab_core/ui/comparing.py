@@ -56,7 +56,10 @@ def _start_example() -> None:
     def work(progress: Progress) -> list[Opened]:
         reference, candidate = (
             replace(open_source(weights, ReadOptions()), label=label)
-            for label, weights in ((example.LABEL, example.example_weights()), ("its export", example.faulty_export()))
+            for label, weights in (
+                (example.LABEL, example.example_weights()),
+                ("Faulty export", example.faulty_export()),
+            )
         )
         return [_compared(reference, candidate, None, progress)]
 

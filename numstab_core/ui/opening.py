@@ -127,7 +127,7 @@ def open_form() -> None:
         key=key,
         on_change=lambda: open_uploads(st.session_state[key]),
         help="safetensors, torch (.pt, .pth, .bin, .ckpt), .npy, .npz, or saved .numstab results. "
-        "Choose together a checkpoint's shards, the checkpoints of one run, or a model's config, tokenizer and weights.",
+        "Choose together a checkpoint's shards, a run's checkpoints, or a model's config, tokenizer and weights.",
     )
     with typed.form("open", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
         label = "Or a path, a folder or a Hugging Face id" if local else "Or a Hugging Face id"

@@ -59,6 +59,9 @@ def require(title: str) -> Opened:
             st.write("Nothing is open yet. Open a checkpoint on the home page, or look at the example.")
             opening.example_button()
         st.stop()
+    if opened.run.table.empty:
+        st.write("These results hold no rows to draw. Their findings are on the home page.")
+        st.stop()
     return opened
 
 

@@ -9,6 +9,7 @@ from tests.browser.driving import chromium, serving, settle
 IMAGES = Path(__file__).parents[2] / "docs" / "images"
 SHOTS = {
     "home": ("/?source=microsoft/resnet-50", "Layer by format"),
+    "model_run": ("/Model_run?source=run:google/flan-t5-small", "Peak along execution"),
     "tensor": (
         "/Heatmaps?source=distilbert/distilgpt2&tensor=transformer.h.0.mlp.c_proj.weight&tensor_format=fp8_e5m2",
         "Each cell shows",
@@ -18,7 +19,7 @@ SHOTS = {
 if __name__ == "__main__":
     with serving() as address, chromium() as browser:
         for name, (path, awaited) in SHOTS.items():
-            page = browser.new_page(viewport={"width": 1280, "height": 1040})
+            page = browser.new_page(viewport={"width": 1280, "height": 1400 if name == "model_run" else 1040})
             page.goto(address + path)
             expect(page.get_by_text(awaited).first).to_be_visible(timeout=300_000)
             settle(page)

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 
 import numstab_core as ns
 from tests.cli.driving import numstab
@@ -34,6 +35,6 @@ def test_compare_names_the_first_divergence(tmp_path):
     np.savez(tmp_path / "b.npz", x=np.ones(3), y=-np.ones(3))
     report = json.loads(numstab("compare", tmp_path / "a.npz", tmp_path / "b.npz", "--json").stdout)
     assert (report["first_divergence"], report["unmatched"][0]["name"]) == ("y", "z")
-    assert [(t["sqnr_db"], t["cosine"]) for t in report["tensors"]][0] == ("Infinity", 1)
+    assert [t["cosine"] for t in report["tensors"]] == pytest.approx([1, -1])
     result = numstab("compare", tmp_path / "a.npz", tmp_path / "b.npz")
     assert (result.exit_code, "They first part at y." in result.stdout) == (1, True)

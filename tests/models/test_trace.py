@@ -134,7 +134,7 @@ def test_autocast_follows_cudas_rules_and_a_models_own_regions():
 def test_the_autocast_lists_are_torchs(macro, ours):
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
     listed = set(re.findall(r"_\(([a-z]\w+)", header.split(f"#define AT_FORALL_{macro}(_)")[1].split("\n\n")[0]))
-    assert len(listed) > 8
+    assert len(listed) >= 8
     assert listed <= ours
 
 

@@ -50,7 +50,10 @@ def test_the_first_divergence_follows_a_dumps_own_order_or_else_the_layers(tmp_p
     save_file(reference, tmp_path / "sorted.safetensors")
     run = ns.compare(tmp_path / "sorted.safetensors", candidate)
     assert (run.verdict, run.details["first_divergence"], run.findings[0].name) == ("risky", "layer.2", "layer.2")
-    assert ns.compare(dict(reversed(reference.items())), candidate).details["first_divergence"] == "a_head"
+    assert (
+        ns.compare({name: normal(0) for name in ("stem", "a_head", "layer.2")}, candidate).details["first_divergence"]
+        == "a_head"
+    )
 
 
 def test_one_wrong_element_in_a_million_is_found():
