@@ -22,7 +22,7 @@ st.header(plain(headline(run)), anchor=False)
 st.markdown(f"{code(run.source)} · {plain(run.evidence)}")
 verdicts.cards(run)
 if opened.model and st.button("Run it, to check its activations too", icon=":material/play_circle:", type="primary"):
-    running.run_opened(opened)
+    running.start(running.request_for(opened))
     st.switch_page("pages/Model_run.py")
 
 st.subheader("Layer by format", anchor=False)

@@ -14,11 +14,24 @@ from numstab_core.tensors.precision_tracker import PrecisionTracker
 from numstab_core.tensors.scan import scan
 
 if TYPE_CHECKING:
+    from numstab_core.gradients.check import check_gradients
+    from numstab_core.models.stability import check_stability
     from numstab_core.models.trace import trace
 
-__all__ = ["NumstabError", "PrecisionTracker", "Run", "cast", "compare", "load", "scan", "trace"]
+__all__ = [
+    "NumstabError",
+    "PrecisionTracker",
+    "Run",
+    "cast",
+    "check_gradients",
+    "check_stability",
+    "compare",
+    "load",
+    "scan",
+    "trace",
+]
 
-_NEED_TORCH = {"trace": "models.trace"}
+_NEED_TORCH = {"check_gradients": "gradients.check", "check_stability": "models.stability", "trace": "models.trace"}
 
 
 def __getattr__(name: str) -> Any:

@@ -89,7 +89,7 @@ def _x_axis(table: pd.DataFrame, along: str) -> dict[str, object]:
     # The first layer to start in each stretch of the axis, so that labels never overlap.
     starts = starts[~((starts - rows["position"].min()) // max(len(rows) / 14, 1)).duplicated()]
     return {
-        "title": "Layer order",
+        "title": "Execution order" if (table["recipe"] != "").any() else "Layer order",
         "tickvals": starts.tolist(),
         "ticktext": [plain(layers[i], 22) for i in starts.index],
     }

@@ -25,6 +25,12 @@ class FailOn(StrEnum):
     NEVER = "never"
 
 
+class FailOnCheck(StrEnum):
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+    NEVER = "never"
+
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for programs.")]
 OutputOption = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="FILE.numstab", help="Save the results for the dashboard.")
@@ -51,6 +57,8 @@ def working() -> Iterator[Progress]:
             yield lambda share, text: bar.update(task, completed=share, description=printable(text))
     except NumstabError as error:
         typer.echo(f"numstab: {printable(error)}", err=True)
+        for line in getattr(error, "pointer", "").splitlines():
+            typer.echo(f"  {printable(line)}", err=True)
         raise typer.Exit(2) from None
 
 

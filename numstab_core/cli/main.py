@@ -2,10 +2,10 @@
 
 import typer
 
-from numstab_core.cli import dashboard, models, tensors
+from numstab_core.cli import dashboard, gradients, models, tensors
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (dashboard.dashboard, tensors.scan, tensors.compare, models.trace):
+for command in (dashboard.dashboard, tensors.scan, tensors.compare, models.trace, models.check, gradients.gradcheck):
     app.command()(command)
 
 

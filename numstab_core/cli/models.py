@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
-from numstab_core.cli.printing import print_trace
+from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, exit_for, report, working
+from numstab_core.cli.printing import print_stability, print_trace
+from numstab_core.models.stability_report import Settings
 from numstab_core.results.verdicts import Thresholds
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, or file.py:function.")]
@@ -58,3 +59,47 @@ def trace(
             min_headroom_bits=min_headroom_bits,
         )
     report(run, as_json, output, fail_on, print_trace)
+
+
+def check(
+    model: ModelArgument,
+    mode: Annotated[str, typer.Option(help="given; or quick or comprehensive, which add made inputs.")] = "given",
+    text: TextOption = None,
+    target: TargetOption = None,
+    image: ImageOption = None,
+    precision_tolerance: float = Settings.precision_tolerance,
+    overflow_threshold: float = Settings.overflow_threshold,
+    underflow_threshold: float = Settings.underflow_threshold,
+    min_gradient_norm: float = Settings.min_gradient_norm,
+    max_gradient_norm: float = Settings.max_gradient_norm,
+    max_loss_variation: float = Settings.max_loss_variation,
+    iterations: int = Settings.iterations,
+    seed: int = Settings.seed,
+    as_json: JsonOption = False,
+    fail_on: FailOnOption = FailOn.UNSAFE,
+) -> None:
+    """Test a model's numerical stability in fp32."""
+    with working() as progress, redirect_stdout(sys.stderr):
+        from numstab_core.models.stability import check_stability
+
+        found = check_stability(
+            model,
+            text or None,
+            mode=mode,
+            target=target,
+            image=image,
+            progress=progress,
+            precision_tolerance=precision_tolerance,
+            overflow_threshold=overflow_threshold,
+            underflow_threshold=underflow_threshold,
+            min_gradient_norm=min_gradient_norm,
+            max_gradient_norm=max_gradient_norm,
+            max_loss_variation=max_loss_variation,
+            iterations=iterations,
+            seed=seed,
+        )
+    if as_json:
+        typer.echo(found.to_json())
+    else:
+        print_stability(found)
+    exit_for("safe" if found.passed else "unsafe", fail_on)

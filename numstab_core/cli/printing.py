@@ -1,6 +1,7 @@
 """Results as short tables for people."""
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -23,7 +24,10 @@ from numstab_core.results.summaries import (
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding
 
-_STYLES = {"safe": "green", "risky": "yellow", "unsafe": "bold red", "info": "dim"}
+if TYPE_CHECKING:
+    from numstab_core.models.stability_report import StabilityReport
+
+_STYLES = {"safe": "green", "risky": "yellow", "unsafe": "bold red", "info": "dim", "pass": "green", "fail": "bold red"}
 _SHOWN_OF_EACH_KIND = 3
 _SKIPPED_SHOWN = 3
 _ROWS_SHOWN = 6
@@ -135,6 +139,13 @@ def print_trace(run: Run) -> None:
     )
     print_findings(run.findings)
     print_evidence(run)
+
+
+def print_stability(report: "StabilityReport") -> None:
+    say(f"{report.source}: {report.headline}", "bold")
+    rows = ((name, "pass" if t.passed else "fail", f"{t.score:.2f}", t.message) for name, t in report.tests.items())
+    print_table(("test", "", "score", ""), rows, text_columns=4)
+    print_findings(report.findings)
 
 
 def print_evidence(run: Run) -> None:

@@ -39,7 +39,7 @@ def _children(value: Any) -> Children | None:
 def entry_for(name: str, value: Any) -> Entry:
     """One array or tensor. One on an accelerator stays there, and is copied a chunk at a time."""
     if is_torch_tensor(value):
-        if value.is_meta:
+        if value.is_meta or "Uninitialized" in type(value).__name__:
             return skipped_meta(name)
         if value.is_nested or str(value.layout) != "torch.strided":
             return Skipped(name, "a sparse or nested tensor; pass a dense one to scan it")

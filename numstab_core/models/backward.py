@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import saved_tensors_hooks
 
 from numstab_core.models.intercept import Call, Interceptor, Key, is_real, tensors_in
 from numstab_core.models.outputs import field, picked
@@ -32,23 +33,36 @@ class Gradient:
     accumulated: Difference
 
 
-class _Edges(Interceptor):
-    """Notes where each op's result joins the autograd graph, and lets `inner` run the ops."""
+def _keep(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _fetch(kept: tuple[Tensor, int]) -> Tensor:
+    if kept[0]._version != kept[1]:  # torch leaves this check to whoever sets hooks
+        raise RuntimeError("a tensor that the backward pass needs has been modified in place")
+    return kept[0]
+
+
+class _Collector(Interceptor):
+    """Lets `inner` run the ops, and collects the gradient of each result."""
 
     def __init__(self, inner: Interceptor) -> None:
         super().__init__()
-        self.edges: dict[Target, Any] = {}
+        self.gradients: dict[Target, Tensor | None] = {}
         self._inner = inner
 
     def handle(self, call: Call) -> Any:
-        result = self._inner.handle(call)
+        # Saving tensors here overrides activation checkpointing, which would run the op again without `inner`.
+        with saved_tensors_hooks(_keep, _fetch):
+            result = self._inner.handle(call)
         value = call.value(result)
-        if value is not None and value.requires_grad and value.grad_fn and not call.is_view(value):
-            self.edges[call.key] = get_gradient_edge(value)
+        if value is not None and value.grad_fn and not call.is_view(value):
+            self.gradients[call.key] = None
+            value.register_hook(partial(self.gradients.__setitem__, call.key))
         return result
 
 
-def _objective(outputs: list[Any], subject: Subject) -> Tensor:
+def objective(outputs: list[Any], subject: Subject) -> Tensor:
     """The model's own loss, or else the output's product with a fixed random direction of unit length."""
     losses = [field(output, "loss") for output in outputs]
     if all(loss is not None for loss in losses):
@@ -63,20 +77,27 @@ def _objective(outputs: list[Any], subject: Subject) -> Tensor:
 
 def gradients_of(subject: Subject, recipe: Recipe, inner: Interceptor) -> dict[Target, Tensor]:
     """In the order of the backward pass: the ops from last to first, then the parameters and inputs."""
-    copy, edges = fresh(subject), _Edges(inner)
-    leaves: dict[Target, Any] = {name: p for name, p in copy.model.named_parameters() if p.requires_grad}
+    copy, collector = fresh(subject), _Collector(inner)
+    if not any(parameter.requires_grad for parameter in copy.model.parameters()):
+        copy.model.requires_grad_()
+    leaves: dict[str, Tensor] = dict(copy.model.named_parameters())
     autocast = isinstance(inner, LowPrecision) and recipe.name == "autocast"
     with torch.enable_grad():
         for index, tensor in enumerate(filter(is_real, tensors_in(copy.batches))):
-            # Joined to the graph in place, since a leaf may not be modified by the model.
-            tensor.add_(torch.zeros((), requires_grad=True))
-            leaves[f"input {index}"] = get_gradient_edge(tensor)
+            leaves[f"input {index}"] = joined(tensor)
         with torch.autocast(recipe.device.type, recipe.dtype, autocast):
-            outputs = forward(copy, recipe.device, edges)
-        objective = _objective(outputs, subject)
-    targets = dict(reversed(edges.edges.items())) | leaves
-    found = torch.autograd.grad(objective, list(targets.values()), allow_unused=True)
-    return {target: gradient for target, gradient in zip(targets, found, strict=True) if gradient is not None}
+            outputs = forward(copy, recipe.device, collector)
+        total = objective(outputs, subject)
+    total.backward()
+    found = dict(reversed(collector.gradients.items())) | {name: leaf.grad for name, leaf in leaves.items()}
+    return {target: gradient for target, gradient in found.items() if gradient is not None}
+
+
+def joined(tensor: Tensor) -> Tensor:
+    """Puts an input into the autograd graph behind a leaf, since the model may not modify a leaf itself."""
+    leaf = tensor.detach().clone().requires_grad_()
+    tensor.copy_(leaf)
+    return leaf
 
 
 def compare_gradients(reference: dict[Target, Tensor], low: dict[Target, Tensor]) -> Iterator[Gradient]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from numstab_core.gradients.isolation import generator_of
 from numstab_core.models import autocast, ops
 from numstab_core.models.intercept import HALVES, Call, Key, is_real, tensors_in
 from numstab_core.models.recipes import LowPrecision, Recipe, format_of_dtype
 from numstab_core.models.reference import Held, Reference
-from numstab_core.models.subject import Subject, generator_of
+from numstab_core.models.subject import Subject
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
@@ -114,7 +116,7 @@ class Tracer(LowPrecision):
         result = super().handle(call)
         if (value := call.value(result)) is None:
             return result
-        with self.without_autocast():
+        with self.without_autocast(), torch.no_grad():
             if call.is_view(value) or (call.op in ops.CASTS and any(rounded[:1])):
                 self._pass_on(call, result, any(rounded[:1]))
                 return result
@@ -122,7 +124,8 @@ class Tracer(LowPrecision):
             if (value.dtype in HALVES or any(rounded)) and call.op not in ops.RANDOM:
                 shadow = shadow or self._exactly(call)
                 self._generator.set_state(random_state)  # attention and RNNs have dropout inside
-                exact = shadow.args[0] if call.op in ("half", "bfloat16") else shadow.value(shadow.run())
+                with suppress(RuntimeError):  # an op that takes only the low-precision type has no error to find
+                    exact = shadow.args[0] if call.op in ("half", "bfloat16") else shadow.value(shadow.run())
             step = self._measure(call, value, exact, rounded, [before] if before is not None else call.operands)
         self.steps.append(step)
         self._makers[value] = step

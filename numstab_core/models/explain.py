@@ -4,12 +4,15 @@ import math
 import re
 from collections.abc import Iterator
 
+from torch import nn
+
+from numstab_core.gradients.isolation import one_line
 from numstab_core.models import ops
 from numstab_core.models.blame import Blame, by_site
 from numstab_core.models.candidate import Step
-from numstab_core.models.intercept import Interceptor, Site
+from numstab_core.models.intercept import HALVES, Interceptor, Site, is_real
 from numstab_core.models.recipes import Recipe
-from numstab_core.models.subject import one_line
+from numstab_core.models.subject import Subject
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import DB_PER_BIT, headroom_bits
 from numstab_core.numerics.rounding import cast
@@ -87,7 +90,8 @@ class Explainer:
             for step in self.steps
             if step.format == self.format
             and (step.sensitive or not weighed)
-            and step.own.peak <= self.format.largest  # beyond it, the overflow was found harmless
+            and not step.own.overflow  # which was found harmless
+            and step.own.peak <= self.format.largest
             and headroom_bits(step.own.peak, self.format) <= min_bits
         ]
         for site, steps in by_site(near).items():
@@ -181,6 +185,29 @@ class Explainer:
             ):
                 return later
         return None
+
+    def backward_exception(self, error: Exception) -> Finding:
+        message = f"The backward pass raises {one_line(error).rstrip('.')}."
+        advice = "Look for a hand-written backward that assumes fp32."
+        return Finding("exception", "unsafe", message, advice, format=self.format.name)
+
+    def stored_overflows(self, before: Subject, after: Subject) -> Iterator[Finding]:
+        """Weights that the cast, or buffers that the run, left infinite. These inputs need not have exposed them."""
+        originals = dict(before.model.named_parameters()) | dict(before.model.named_buffers())
+        for name, tensor in (*after.model.named_parameters(), *after.model.named_buffers()):
+            if not is_real(tensor) or not tensor.numel() or tensor.dtype not in HALVES or name not in originals:
+                continue
+            low, high = tensor.detach().aminmax()
+            # A buffer that overflows downwards is a mask.
+            if (high.isinf() or (low.isinf() and isinstance(tensor, nn.Parameter))) and originals[
+                name
+            ].isfinite().all():
+                module, _, leaf = name.rpartition(".")
+                message = (
+                    f"{name} goes past {self.format.name}'s largest value, {self.format.largest:.6g}, and is infinite."
+                )
+                advice = f"Keep {module or 'it'} in fp32, or scale it down."
+                yield Finding("overflow", "unsafe", message, advice, name, module, leaf, self.format.name)
 
     def exception(self, error: Exception, interceptor: Interceptor) -> Finding:
         call = interceptor.failed[0] if interceptor.failed and interceptor.failed[1] is error else None

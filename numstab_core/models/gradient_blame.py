@@ -26,6 +26,10 @@ def overall(gradients: list[Gradient]) -> Difference:
     return sum((gradient.accumulated for gradient in gradients if isinstance(gradient.target, str)), Difference())
 
 
+def _sqnr_db(found: Difference) -> float:
+    return sqnr_db(found.signal, found.noise)
+
+
 def _is_finite(gradient: Gradient, of_reference: bool = False) -> bool:
     values = gradient.reference if of_reference else gradient.values
     return not (values.nan or values.positive_inf or values.negative_inf)
@@ -47,6 +51,8 @@ def gradient_findings(
         return index, users[-1].key.site if users else site_of((ops or gradients)[-1 if ops else index])
 
     leaves = [gradient for gradient in gradients if isinstance(gradient.target, str)]
+    # One matrix can lose its gradient while the others hide it. A bias's may rightly be rounding noise.
+    starved = [g.accumulated for g in leaves if len(g.shape) > 1 and g.reference.peak < format.smallest_normal]
     if not all(_is_finite(gradient, of_reference=True) for gradient in leaves):
         index, site = first_bad(of_reference=True)
         message = f"The backward step of {where(site)} gives a gradient that is not finite, at full precision too."
@@ -75,14 +81,12 @@ def gradient_findings(
         else:
             message = f"The backward step of {where(site)} gives a gradient that is not finite."
             yield finding(index, site, "nan", "unsafe", message, f"Keep {site.module or 'this op'} in fp32.")
-    elif (found := sqnr_db((total := overall(gradients)).signal, total.noise)) < _RISKY_SQNR_DB:
-        noisy = (
-            i for i, g in enumerate(gradients) if sqnr_db(g.accumulated.signal, g.accumulated.noise) < _RISKY_SQNR_DB
-        )
+    elif (found := min(map(_sqnr_db, (overall(gradients), *starved)))) < _RISKY_SQNR_DB:
+        noisy = (i for i, g in enumerate(gradients) if _sqnr_db(g.accumulated) < _RISKY_SQNR_DB)
         gradient = gradients[index := next(noisy)]
         small = gradient.reference.peak < 16 * format.smallest_normal
         message = (
-            f"The gradients have an SQNR of {found:.1f} dB. It is first that low at {where(site_of(gradient))}, "
+            f"Gradients have an SQNR as low as {found:.1f} dB. It is first that low at {where(site_of(gradient))}, "
             f"where they peak at {gradient.reference.peak:.3g}."
         )
         advice = "Scale the loss up, or use bf16." if small else "Keep the ops that follow it in fp32."

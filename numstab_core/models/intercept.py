@@ -163,7 +163,7 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
         op, in_place = ops.describe(func)
-        if op in ops.PASSIVE:
+        if op in ops.PASSIVE or torch._C._functorch.maybe_current_level() is not None:  # vmap hides its values
             return func(*args, **kwargs)
         if inspect.isfunction(func) and func.__module__ in _COMPOSITE_MODULES and "pool" not in op:
             with self:

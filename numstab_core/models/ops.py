@@ -21,7 +21,9 @@ CASTS = _names("to type type_as float double half bfloat16")
 CLAMPS = _names("clamp clamp_min clamp_max clip nan_to_num")
 SUMS = _names("add sub rsub addcmul addcdiv lerp")
 # These compute nothing, or give memory that holds no values yet.
-PASSIVE = _names("get set size dim numel stride len item tolist is_floating_point empty empty_like new_empty backward")
+PASSIVE = _names(
+    "get set size dim numel stride len item tolist is_floating_point empty empty_like new_empty backward grad"
+)
 
 _TYPES = {
     "matmul": MATMULS,

@@ -44,6 +44,10 @@ def _has_logits(output: Any) -> bool:
     return logits is not None and logits.dim() > 0 and logits.shape[-1] > 1
 
 
+def _losses_are_finite(outputs: list[Any]) -> bool:
+    return all(bool(loss.isfinite().all()) for output in outputs if (loss := field(output, "loss")) is not None)
+
+
 def _unpadded(value: Tensor, batch: Batch) -> Tensor:
     inputs = batch.kwargs
     if "decoder_input_ids" in inputs or "decoder_attention_mask" in inputs:
@@ -75,6 +79,7 @@ class Judge:
         self.values = [value.detach() for value in picked(outputs, batches)]
         if not self.values:
             raise NumstabError("The model returns no floating-point tensor, so there is nothing to compare.")
+        self._loss_is_finite = _losses_are_finite(outputs)
         self.logits = all(map(_has_logits, outputs))
         self.tokens = sum(value.numel() // value.shape[-1] for value in self.values) if self.logits else None
         self.unit = "token" if self.logits and getattr(field(outputs[0], "logits"), "ndim", 0) > 2 else "prediction"
@@ -100,6 +105,8 @@ class Judge:
         values = [value.detach() for value in picked(outputs, self._batches)]
         failed = Outcome(False, math.nan, *([math.nan] * 2 if self.logits else []))
         if [value.shape for value in values] != [value.shape for value in self.values]:
+            return failed
+        if self._loss_is_finite and not _losses_are_finite(outputs):
             return failed
         pairs = list(zip(self.values, values, strict=True))
         found = sum(

@@ -19,8 +19,9 @@ from numstab_core.files import hub
 from numstab_core.files.checkpoint import open_source, place_label
 from numstab_core.files.reader import SUFFIXES
 from numstab_core.files.tensor import ReadOptions
+from numstab_core.gradients.isolation import one_line
 from numstab_core.models.memory import check_fits
-from numstab_core.models.subject import Subject, one_line, subject_of
+from numstab_core.models.subject import Subject, subject_of
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.progress import Progress

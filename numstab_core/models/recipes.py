@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from numstab_core.models import ops
 from numstab_core.models.autocast import autocast
-from numstab_core.models.intercept import HALVES, Call, Interceptor
+from numstab_core.models.intercept import HALVES, Call, Interceptor, tensors_in
 from numstab_core.models.subject import Subject, converter, copied, fresh
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, Format, parse_format
@@ -129,7 +129,7 @@ class LowPrecision(Interceptor):
         with self.without_autocast() as was_on:
             if was_on:
                 call = autocast(call, torch.get_autocast_dtype(self.recipe.device.type))
-            if call.op not in self._widened:
+            if call.op not in self._widened or any(t.layout != torch.strided for t in tensors_in(call.args)):
                 return call.run()
             # With mixed types the op runs as it is, and raises as it would for the user.
             named = call.kwargs.get("dtype")

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
+from numstab_core.gradients.isolation import one_line
 from numstab_core.models import ops
 from numstab_core.models.intercept import Call, Interceptor, Key, is_real, storage_of
 from numstab_core.models.outputs import Judge, picked
-from numstab_core.models.subject import Subject, forward, fresh, one_line
+from numstab_core.models.subject import Subject, forward, fresh
 from numstab_core.numerics.errors import NumstabError
 
 

@@ -1,23 +1,18 @@
 """A model with its inputs, and private copies of both, so that the caller's are never touched."""
 
 import copy
-import importlib.util
-import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from numstab_core.models.intercept import Interceptor, map_values
+from numstab_core.gradients.isolation import one_line, seeded
+from numstab_core.models.intercept import Interceptor
 from numstab_core.numerics.errors import NumstabError
-
-# torch's random state and default dtype belong to the process, so models run one at a time.
-ONE_AT_A_TIME = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -26,7 +21,23 @@ class Batch:
     kwargs: dict[str, Any]
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(*map_values((self.args, self.kwargs), lambda v: change(v) if isinstance(v, Tensor) else v))
+        """A deep copy in which each tensor, inside whatever object, has gone through `change`."""
+        try:
+            with _Copying(change):
+                return copy.deepcopy(self)
+        except Exception as error:
+            raise NumstabError(
+                f"The inputs cannot be copied, and numstab only works on copies: {one_line(error)}"
+            ) from error
+
+
+class _Copying(TorchFunctionMode):
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        return self._change(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,8 @@ def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
         raise NumstabError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise NumstabError("TorchScript hides its ops. Pass the module as it was before scripting.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise NumstabError("The model has lazy parameters. Run it once first, to give them their shapes.")
     if any(tensor.is_meta for tensor in model.parameters()):
         raise NumstabError("The model has parameters on the meta device. Load its weights first.")
     if inputs is None or (isinstance(inputs, list) and not inputs):
@@ -54,32 +67,6 @@ def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
     )
     model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
     return Subject(model, batches, label or type(model).__name__)
-
-
-def from_script(reference: str) -> Subject:
-    """Run `file.py:function`, which returns `(module, inputs)`. The dashboard never calls this."""
-    file, _, name = reference.rpartition(":")
-    path = Path(file).expanduser()
-    specification = importlib.util.spec_from_file_location(f"numstab_model_{path.stem}", path)
-    if not path.is_file() or specification is None or specification.loader is None:
-        raise NumstabError(f"{file} does not exist.")
-    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
-    sys.path.insert(0, str(path.parent.resolve()))  # for the modules beside it, as when it is run
-    try:
-        with seeded(torch.device("cpu")):
-            specification.loader.exec_module(module)
-            built = getattr(module, name)()
-    except Exception as error:
-        raise NumstabError(f"{reference} could not build the model: {one_line(error)}") from error
-    finally:
-        sys.path.remove(str(path.parent.resolve()))
-    if not isinstance(built, tuple) or len(built) != 2:
-        raise NumstabError(f"{reference} must return (module, inputs), not {type(built).__name__}.")
-    return subject_of(built[0], built[1], f"{path.name}:{name}")
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
 
 
 def copied(
@@ -112,17 +99,11 @@ def fresh(subject: Subject) -> Subject:
     return Subject(model, tuple(batch.mapped(torch.clone) for batch in subject.batches), subject.label)
 
 
-def generator_of(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
-@contextmanager
-def seeded(device: torch.device) -> Iterator[None]:
-    """The same random numbers for every run, and the caller's own back afterwards."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(0)
-        generator_of(device).manual_seed(0)
-        yield
+def infer(subject: Subject, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
+    """`forward` with no graph, unless the model asks for one to differentiate inside its own forward pass."""
+    subject.model.requires_grad_(False)
+    with torch.enable_grad():
+        return forward(subject, device, interceptor)
 
 
 def forward(subject: Subject, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from numstab_core.gradients.isolation import isolated, one_line
 from numstab_core.models.intercept import Interceptor
 from numstab_core.models.pretrained import quietly
 from numstab_core.models.recipes import LowPrecision, Recipe, is_pretrained, lowered, parse_device, parse_recipe
-from numstab_core.models.subject import Subject, one_line
-from numstab_core.models.trace import isolated, prepare, trace_recipe
+from numstab_core.models.subject import Subject
+from numstab_core.models.trace import prepare, trace_recipe
 from numstab_core.results.progress import Progress, part_of
 from numstab_core.results.recipes import MODEL_FORMATS, RECIPES
 from numstab_core.results.run import Run

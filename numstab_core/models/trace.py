@@ -3,13 +3,12 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from numstab_core.files.checkpoint import as_place
+from numstab_core.gradients.isolation import isolated, one_line
 from numstab_core.models import backward as backward_pass
 from numstab_core.models.blame import Blame, assign_blame
 from numstab_core.models.candidate import Step, Tracer
@@ -21,25 +20,16 @@ from numstab_core.models.memory import check_fits
 from numstab_core.models.outputs import Outcome
 from numstab_core.models.recipes import LowPrecision, Recipe, lowered, parse_recipe
 from numstab_core.models.reference import Reference, record_reference
+from numstab_core.models.resolve import resolve
 from numstab_core.models.rows import gradient_row, step_row, unique_names
-from numstab_core.models.subject import (
-    ONE_AT_A_TIME,
-    Subject,
-    converter,
-    copied,
-    forward,
-    fresh,
-    from_script,
-    one_line,
-    seeded,
-    subject_of,
-)
+from numstab_core.models.subject import Subject, converter, copied, fresh
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FP32, FP64, Format
 from numstab_core.numerics.measures import difference_measures
 from numstab_core.results.phrases import counted
 from numstab_core.results.progress import Progress, part_of, silent
 from numstab_core.results.run import Run
+from numstab_core.results.settings import changed
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
 
@@ -64,46 +54,15 @@ def trace(
     of such batches. Or it is "file.py:function", or a Hugging Face id or folder, for which `inputs` and
     `target` are text and `image` a file. The model, its gradients and torch's random state are left alone.
     """
-    how, limits = parse_recipe(recipe, format, device), Thresholds.named(thresholds)
-    precision = {"fp32": FP32, "float32": FP32, "fp64": FP64, "float64": FP64}.get(reference.lower())
+    how, limits = parse_recipe(recipe, format, device), changed(Thresholds(), thresholds)
+    precision = {"fp32": FP32, "float32": FP32, "fp64": FP64, "float64": FP64}.get(
+        str(reference).lower().removeprefix("torch.")
+    )
     if precision is None:
         raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
     with isolated(how.device):
-        if not isinstance(model, str | os.PathLike):
-            subject = subject_of(model, inputs)
-        elif str(model).rpartition(":")[0].lower().endswith(".py"):
-            if inputs or target or image:
-                raise NumstabError(f"{model} brings its own inputs. Text and images are for Hugging Face models.")
-            subject = from_script(str(model))
-        elif str(model).lower().endswith(".py"):
-            raise NumstabError(f"Name the function that returns (module, inputs): {model}:function")
-        else:
-            from numstab_core.models import pretrained  # transformers is slow to import
-
-            subject = pretrained.load(as_place(model), pretrained.Prompt(inputs, target, image, backward), progress)
+        subject = resolve(model, inputs, target, image, backward, progress)
         return trace_recipe(prepare(subject, how.device, precision, progress), how, limits, backward, progress)
-
-
-@contextmanager
-def isolated(device: torch.device) -> Iterator[None]:
-    """Apart from other threads, and from the caller's random state, autocast, grad mode and TF32 settings."""
-    cudnn: Any = torch.backends.cudnn
-    backends: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn] if device.type == "cuda" else []
-    with (
-        ONE_AT_A_TIME,
-        seeded(device),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-    ):
-        settings = [backend.fp32_precision for backend in backends]
-        try:
-            for backend in backends:
-                backend.fp32_precision = "ieee"
-            yield
-        finally:
-            for backend, setting in zip(backends, settings, strict=True):
-                backend.fp32_precision = setting
 
 
 @dataclass(frozen=True)
@@ -135,7 +94,7 @@ def trace_recipe(
     tracer = Tracer(recipe, running, fresh(wide), reference, dtype, part_of(progress, 0.1, 0.8, activity))
     error = None
     try:
-        outcome = judge.outcome(forward(running, recipe.device, tracer))
+        outcome = judge.outcome(infer(running, recipe.device, tracer))
     except NumstabError:
         raise
     except Exception as raised:
@@ -147,13 +106,16 @@ def trace_recipe(
     def experiment(chosen: Sequence[Step], clip: bool = False) -> Outcome:
         progress(0.85, f"{activity}: confirming suspects")
         try:
-            return judge.outcome(forward(fresh(wide), recipe.device, Rounding(recipe, chosen, clip)))
+            return judge.outcome(infer(fresh(wide), recipe.device, Rounding(recipe, chosen, clip)))
         except Exception:  # as when a NaN becomes an index
             return Outcome(False, math.nan)
 
+    # An exception has an earlier cause only if something had gone wrong before it.
+    explicable = judge.finite and (not error or any(step.accumulated.mismatched for step in steps))
     verdict = thresholds.output_verdict(outcome.sqnr_db, outcome.kl)
-    blame = assign_blame(steps, outcome, verdict == "safe", experiment) if judge.finite else Blame([], None, {}, set())
+    blame = assign_blame(steps, outcome, verdict == "safe", experiment) if explicable else Blame([], None, {}, set())
     findings = list(_forward_findings(explainer, reference, blame, outcome, verdict, thresholds, error is not None))
+    findings[:0] = explainer.stored_overflows(wide, running)
     if error:
         findings.append(explainer.exception(error, tracer))
     rows = [
@@ -241,7 +203,7 @@ def _backward(
             backward_pass.compare_gradients(expected, backward_pass.gradients_of(low, recipe, LowPrecision(recipe)))
         )
     except Exception as error:
-        return [], [explainer.exception(error, Interceptor())], {"sqnr_db": math.nan}
+        return [], [explainer.backward_exception(error)], {"sqnr_db": math.nan}
 
     def find_trigger(target: backward_pass.Target) -> Step | None:
         def fails(chosen: Sequence[Step]) -> bool:

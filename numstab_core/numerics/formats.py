@@ -76,7 +76,7 @@ def parse_format(name: str) -> Format:
 
 def parse_formats(names: str | Iterable[str]) -> tuple[Format, ...]:
     """The distinct formats in a list, or in a string with commas or spaces between them."""
-    words = names.replace(",", " ").split() if isinstance(names, str) else names
+    words = names.replace(",", " ").split() if isinstance(names, str) else names or ()
     formats = tuple(dict.fromkeys(parse_format(word) for word in words))
     if not formats:
         raise NumstabError(f"No format was chosen. Choose from {', '.join(FORMATS)}.")

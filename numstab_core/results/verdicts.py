@@ -1,10 +1,9 @@
 """Verdicts, findings and the thresholds between them."""
 
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
-from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.settings import check_types
 
 VERDICTS = ("safe", "risky", "unsafe")
 SEVERITIES = ("info", "risky", "unsafe")  # `info` leaves the verdict alone
@@ -21,17 +20,7 @@ class Thresholds:
     unsafe_sqnr_db: float = 10.0
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if not isinstance(value, int | float) or not 0 <= value < math.inf:
-                raise NumstabError(f"{field.name} must be a finite number, 0 or more, not {value!r}.")
-
-    @classmethod
-    def named(cls, settings: dict[str, float]) -> "Thresholds":
-        known = [field.name for field in fields(cls)]
-        if unknown := [name for name in settings if name not in known]:
-            raise NumstabError(f"{unknown[0]!r} is not an option. The thresholds are {', '.join(known)}.")
-        return cls(**settings)
+        check_types(self)
 
     def output_verdict(self, sqnr_db: float, kl: float | None) -> str:
         """NaN passes no comparison, and so is unsafe."""

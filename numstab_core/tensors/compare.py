@@ -95,7 +95,7 @@ def compare_sources(
     evidence = " ".join(
         dict.fromkeys((f"Compared all {size}. Integer tensors were not compared.", *reference.notes, *candidate.notes))
     )
-    skipped = tuple(dict.fromkeys(s for side in (left, right) for s in side.skipped if s.name not in side.ties))
+    skipped = tuple({s.name: s for side in (right, left) for s in side.skipped if s.name not in side.ties}.values())
     details = {"first_divergence": first, "unmatched": [vars(entry) for entry in unmatched]}
     label = f"{candidate.label} against {reference.label}"
     return Run(
@@ -128,6 +128,13 @@ def _finding(row: dict[str, Any], thresholds: Thresholds) -> Finding | None:
         return finding("divergence", "unsafe" if unsafe else "risky", message, advice)
     if row["nan"]:
         return finding("nan", "unsafe", f"holds {row['nan']:,} NaN on both sides.", "The reference is broken too.")
+    if row["inf"] and not row["is_mask"]:
+        return finding(
+            "inf",
+            "unsafe",
+            f"is infinite on both sides, in {counted(row['inf'], 'value')}.",
+            "The reference is broken too.",
+        )
     if lossy and row["max_rel_error"] > 2.0 ** (1 - format.precision):
         message = f"is rounded correctly, but sinks into subnormals, and loses {row['excess_bits']:.1f} bits in excess."
         return finding("underflow", "risky", message, "Keep it in a format with more range, or scale it up.")

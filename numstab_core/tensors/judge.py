@@ -98,7 +98,7 @@ def _nan(row: Row) -> Words:
 def _inf(row: Row) -> Words:
     return (
         f"{row.name} holds {counted(row.inf, 'infinite value')} among {row.count:,}, and is not a mask.",
-        "It overflowed before it was saved. Go back to an earlier checkpoint, or to the copy it was cast from.",
+        "Unless it is a placeholder, it overflowed before it was saved: go back to an earlier or a wider copy.",
     )
 
 

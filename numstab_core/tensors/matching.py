@@ -70,11 +70,14 @@ def match(reference: Checkpoint, candidate: Checkpoint) -> tuple[list[Pair], lis
         else:
             shapes = f"{list(pair.reference.shape)} in the reference, {list(pair.candidate.shape)} in the candidate"
             unmatched.append(Unmatched(name, f"its shape is {shapes}"))
-    for side, tensors, matched in (("reference", left, partners), ("candidate", right, partners.values())):
+    for side, tensors, matched, other in (
+        ("reference", left, partners, candidate),
+        ("candidate", right, partners.values(), reference),
+    ):
         covered = {tensors[name].identity for name in matched}
-        unmatched += [
-            Unmatched(name, f"only in the {side}") for name, t in tensors.items() if t.identity not in covered
-        ]
+        unread = {entry.name: f"on the other side it is skipped: {entry.reason}" for entry in other.skipped}
+        missing = (name for name, tensor in tensors.items() if tensor.identity not in covered)
+        unmatched += [Unmatched(name, unread.get(name, f"only in the {side}")) for name in missing]
     return list(pairs.values()), unmatched
 
 

@@ -29,7 +29,11 @@ def yardstick(pair: Pair, computed_in: Format | None) -> Format:
 
 def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int) -> Compared:
     reference, candidate = pair.read(start, stop)
-    return Compared(summarise(candidate).values, difference(reference, candidate, yardstick(pair, computed_in)))
+    values, format = summarise(candidate).values, yardstick(pair, computed_in)
+    counts = None
+    if values.min <= -min(format.largest, pair.candidate.format.largest) / 2:  # each side may mask by its own finfo.min
+        counts = ~((reference <= -pair.reference.format.largest) & (candidate <= -format.largest))
+    return Compared(values, difference(reference, candidate, format, counts))
 
 
 def pair_row(pair: Pair, found: Compared, computed_in: Format | None) -> dict[str, Any]:
@@ -43,5 +47,5 @@ def pair_row(pair: Pair, found: Compared, computed_in: Format | None) -> dict[st
         "reference": reference.name,
         "shape": pair.reference.shape,
         "headroom_bits": headroom_bits(found.values.peak, format),
-        "is_mask": bool(row["inf"]) and not row["mismatched"],
+        "is_mask": bool(row["inf"]) and not row["mismatched"] and not found.values.positive_inf,
     }

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import partial, reduce
 from typing import Any
 
@@ -24,6 +24,7 @@ from numstab_core.results.export import strict_json
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.phrases import counted
 from numstab_core.results.run import Run
+from numstab_core.results.settings import changed, check_types
 from numstab_core.results.summaries import loss_statistics
 from numstab_core.results.table import OP_TYPES, ROLES, from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
@@ -46,13 +47,10 @@ class Settings:
     alerts: bool = True  # a warning on the "numstab" logger for each problem
 
     def __post_init__(self) -> None:
-        Thresholds(self.max_excess_bits)
-        for setting in fields(self):
-            if setting.type in (bool, int) and type(getattr(self, setting.name)) is not setting.type:
-                raise NumstabError(f"{setting.name} must be of type {setting.type.__name__}.")
+        check_types(self)
         if self.max_records < 1:
             raise NumstabError(f"max_records must be 1 or more, not {self.max_records}.")
-        if not isinstance(self.sample_rate, int | float) or not 0 <= self.sample_rate <= 1:
+        if self.sample_rate > 1:
             raise NumstabError(f"sample_rate must be from 0 to 1, not {self.sample_rate!r}.")
 
 
@@ -91,11 +89,8 @@ class PrecisionTracker:
 
     def configure(self, **changes: Any) -> None:
         """Change some settings. If one is invalid, none is changed."""
-        known = [setting.name for setting in fields(Settings)]
-        if unknown := [name for name in changes if name not in known]:
-            raise NumstabError(f"{unknown[0]!r} is not a setting. Choose from {', '.join(known)}.")
         with self._lock:
-            self._settings = replace(self._settings, **changes)
+            self._settings = changed(self._settings, changes)
             self._records: deque[Record] = deque(self._records, self._settings.max_records)
             if "seed" in changes:
                 self._random.seed(self._settings.seed)

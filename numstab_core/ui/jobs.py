@@ -26,6 +26,7 @@ class Job:
         self.cancelled = False
         self.result: Any = None
         self.error: str | None = None  # the message alone: an exception would keep the work's memory alive
+        self.pointer = ""  # the place of a mistake in an expression
         self.thread = threading.Thread(target=self._run, args=(work,), name="numstab-job", daemon=True)
 
     def _report(self, share: float, activity: str) -> None:
@@ -39,7 +40,7 @@ class Job:
         except CancelledError:
             pass
         except NumstabError as error:
-            self.error = str(error)
+            self.error, self.pointer = str(error), getattr(error, "pointer", "")
         except Exception as error:
             logging.getLogger("numstab").exception("A job failed")
             self.error = f"numstab failed unexpectedly ({type(error).__name__}: {error}). The server's log has more."
@@ -52,6 +53,11 @@ def start(activity: str, work: Callable[[Progress], Result], done: Callable[[Res
     job = st.session_state["job"] = Job(activity, work, done)
     job.thread.start()
     job.thread.join(_QUICK_SECONDS)
+
+
+def fail(error: NumstabError) -> None:
+    """Show an error where those of jobs are shown."""
+    st.session_state["job_error"] = str(error), ""
 
 
 def cancel() -> None:
@@ -71,7 +77,7 @@ def collect() -> None:
         if job.error is None:
             job.done(job.result)
         else:
-            st.session_state["job_error"] = job.error
+            st.session_state["job_error"] = job.error, job.pointer
 
 
 def show() -> None:
@@ -80,7 +86,9 @@ def show() -> None:
         if running():
             _progress()
         elif error := st.session_state.pop("job_error", None):
-            st.error(plain(error), icon=":material/error:")
+            st.error(plain(error[0]), icon=":material/error:")
+            if error[1]:
+                st.code(error[1], language=None)
 
 
 @st.fragment(run_every=0.4)

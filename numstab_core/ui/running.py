@@ -1,6 +1,6 @@
 """Runs a model as a background job. torch is loaded by the first such job, not by the app."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -43,8 +43,8 @@ class Request:
 
 def build(request: Request, access: Access, progress: Progress) -> "Subject":
     progress(0, "Loading torch")
+    from numstab_core.gradients.isolation import ONE_AT_A_TIME
     from numstab_core.models import example, gallery, pretrained
-    from numstab_core.models.subject import ONE_AT_A_TIME
 
     place, label = request.place, None
     folder: Path | str
@@ -100,12 +100,16 @@ def open_address(address: str) -> None:
     start(Request(address.removeprefix(RUN)), from_address=True)
 
 
-def run_opened(opened: Opened) -> None:
-    start(Request(stored=opened) if opened.model == opening.UPLOADED else Request(opened.model or ""))
+def request_for(opened: Opened) -> Request:
+    """The model behind a scan."""
+    return Request(stored=opened) if opened.model == opening.UPLOADED else Request(opened.model or "")
 
 
-def request_form(key: str, action: str) -> Request | None:
-    """The form for a Hugging Face model and its inputs. Returns them when it is sent."""
+def request_form(key: str, action: str, more: Callable[[], None] | None = None) -> Request | None:
+    """The form for a Hugging Face model and its inputs. Returns them when it is sent.
+
+    `more` draws further choices in place of those for a trace.
+    """
     with st.form(key, border=False):
         model, inputs = st.columns(2, gap="large")
         label = "Hugging Face id or folder" if Access().local_paths else "Hugging Face id"
@@ -118,10 +122,12 @@ def request_form(key: str, action: str) -> Request | None:
             "Target, for a seq2seq model", placeholder="The model's own answer", key=f"{key}_target"
         )
         image = inputs.file_uploader("Image or tensor, for a vision model", key=uploader_key(f"{key}_image"))
-        with model.container(horizontal=True, vertical_alignment="center"):
+        if more:
+            more()
+        with (st if more else model).container(horizontal=True, vertical_alignment="center"):
             sent = st.form_submit_button(action, type="primary")
-            backward = st.checkbox("Gradients too", key=f"{key}_backward")
-            device = "cuda" if st.checkbox("On the GPU", key=f"{key}_cuda") else "cpu"
+            backward = bool(more) or st.checkbox("Gradients too", key=f"{key}_backward")
+            device = "cuda" if not more and st.checkbox("On the GPU", key=f"{key}_cuda") else "cpu"
     return Request(opening.typed_place(place), files or (), text, target, image, backward, device) if sent else None
 
 

@@ -20,6 +20,10 @@ PAGES = {
         ("pages/Heatmaps.py", "Heatmaps", "grid_on"),
         ("pages/Compare.py", "Compare", "difference"),
     ],
+    "Is it sound in fp32?": [
+        ("pages/Gradient_check.py", "Gradient check", "function"),
+        ("pages/Stability.py", "Stability", "health_and_safety"),
+    ],
 }
 _USUAL_FORMATS = ("fp16", "bf16", "fp8_e4m3", "fp8_e5m2")
 

@@ -19,6 +19,9 @@ _BADGES: dict[str, tuple[Literal["green", "orange", "red", "gray"], str]] = {
     "safe": ("green", ":material/check_circle:"),
     "risky": ("orange", ":material/warning:"),
     "unsafe": ("red", ":material/dangerous:"),
+    "pass": ("green", ":material/check_circle:"),
+    "inconclusive": ("orange", ":material/help:"),
+    "fail": ("red", ":material/dangerous:"),
     "info": ("gray", ":material/info:"),
 }
 

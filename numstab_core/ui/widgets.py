@@ -71,7 +71,7 @@ def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g", **columns
     }
     # Defused here too, since the table's own toolbar can copy and export it.
     st.dataframe(defuse(as_text_cells(frame)), hide_index=True, placeholder="NaN", column_config=formats | columns)
-    _download("CSV", lambda: to_csv(frame), f"{name}.csv", "text/csv", key=f"download_{name}")
+    download("CSV", lambda: to_csv(frame), f"{name}.csv", "text/csv", key=f"download_{name}")
 
 
 def rows_table(rows: pd.DataFrame, name: str) -> None:
@@ -84,10 +84,10 @@ def rows_table(rows: pd.DataFrame, name: str) -> None:
 
 def run_downloads(run: Run) -> None:
     with st.container(horizontal=True):
-        _download("All rows as CSV", lambda: to_csv(run.table), "numstab.csv", "text/csv")
-        _download("JSON", lambda: to_json(run), "numstab.json", "application/json")
-        _download("Save as .numstab", lambda: to_bytes(run), "results.numstab", "application/octet-stream")
+        download("All rows as CSV", lambda: to_csv(run.table), "numstab.csv", "text/csv")
+        download("JSON", lambda: to_json(run), "numstab.json", "application/json")
+        download("Save as .numstab", lambda: to_bytes(run), "results.numstab", "application/octet-stream")
 
 
-def _download(label: str, make: Callable[[], str | bytes], file_name: str, mime: str, key: str | None = None) -> None:
+def download(label: str, make: Callable[[], str | bytes], file_name: str, mime: str, key: str | None = None) -> None:
     st.download_button(label, make, file_name, mime, key=key, on_click="ignore", icon=":material/download:")

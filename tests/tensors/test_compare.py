@@ -74,6 +74,12 @@ def test_nan_disagreements_are_counted_and_masks_agree():
     assert ns.compare({"w": x}, {"w": x}).verdict == "unsafe"
 
 
+def test_each_sides_own_mask_fill_agrees_and_a_shared_infinity_does_not_pass():
+    masks = [{"m": np.array([0, np.finfo(dtype).min], dtype)} for dtype in (np.float32, np.float16)]
+    assert ns.compare(*masks).verdict == "safe"
+    assert ns.compare({"w": np.float32([1, np.inf])}, {"w": np.float16([1, np.inf])}).findings[0].kind == "inf"
+
+
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.module.", "state_dict.model."])
 def test_wrappers_are_ignored_and_the_rest_is_listed(prefix):
     reference = {"a.weight": normal(0), "b.weight": normal(1), "gone.weight": normal(2), "c.weight": normal(3, 5)}

@@ -1,0 +1,101 @@
+"""`numstab gradcheck`."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from numstab_core.cli.console import FailOnCheck, JsonOption, working
+from numstab_core.cli.printing import say
+from numstab_core.gradients.report import VERDICTS, GradientReport
+from numstab_core.gradients.settings import Settings, from_json
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.progress import Progress
+
+_VALUES = "Numbers, normal(4,8,scale=1,seed=0), uniform(...), positive(...), integers(...), or FILE[:TENSOR]."
+
+
+def gradcheck(
+    subject: Annotated[str, typer.Argument(metavar="EXPRESSION|MODEL", help="Without --input, it is a model.")],
+    inputs: Annotated[list[str] | None, typer.Option("--input", metavar="NAME=VALUES", help=_VALUES)] = None,
+    gradients: Annotated[
+        list[str] | None, typer.Option("--gradient", metavar="NAME=EXPRESSION|FILE", help="Your own gradient.")
+    ] = None,
+    upstream: Annotated[
+        str | None, typer.Option(metavar="VALUES", help="The output's gradient. By default random.")
+    ] = None,
+    settings: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="JSON, which the options override.")
+    ] = None,
+    step: Annotated[float | None, typer.Option(help=f"By default {Settings.step}.")] = None,
+    rtol: Annotated[float | None, typer.Option(help=f"By default {Settings.rtol}.")] = None,
+    atol: Annotated[float | None, typer.Option(help=f"By default {Settings.atol}.")] = None,
+    method: Annotated[str | None, typer.Option(help="central or forward.")] = None,
+    elements: Annotated[
+        str | None, typer.Option(help=f"How many to check one by one, or all. By default {Settings.elements}.")
+    ] = None,
+    comparison: Annotated[str | None, typer.Option(help="elementwise or norm.")] = None,
+    seed: int | None = None,
+    as_json: JsonOption = False,
+    fail_on: Annotated[FailOnCheck, typer.Option(help="The mildest verdict that exits with 1.")] = FailOnCheck.FAIL,
+) -> None:
+    """Check a gradient against finite differences."""
+    with working() as progress, redirect_stdout(sys.stderr):
+        count = int(elements) if elements and elements.isdecimal() else elements
+        given = {
+            "step": step,
+            "rtol": rtol,
+            "atol": atol,
+            "method": method,
+            "elements": count,
+            "comparison": comparison,
+            "seed": seed,
+        }
+        chosen = vars(from_json(settings.read_bytes(), settings.name)) if settings else {}
+        chosen = chosen | {name: value for name, value in given.items() if value is not None}
+        report = _check(subject, _by_name(inputs), _by_name(gradients), upstream, chosen, progress)
+    if as_json:
+        typer.echo(report.to_json())
+    else:
+        for number, line in enumerate(str(report).splitlines()):
+            say(line, "" if number else "bold")
+    if fail_on is not FailOnCheck.NEVER and VERDICTS.index(report.verdict) >= VERDICTS.index(fail_on.value):
+        raise typer.Exit(1)
+
+
+def _by_name(options: list[str] | None) -> dict[str, str]:
+    found = {}
+    for option in options or ():
+        name, equals, text = (part.strip() for part in option.partition("="))
+        if not equals or not name or name in found:
+            raise NumstabError(f"{option!r} should be NAME=VALUES, with each name given once.")
+        found[name] = text
+    return found
+
+
+def _check(
+    subject: str,
+    inputs: dict[str, str],
+    gradients: dict[str, str],
+    upstream: str | None,
+    settings: dict[str, Any],
+    progress: Progress,
+) -> GradientReport:
+    from numstab_core.gradients.check import check_gradients
+    from numstab_core.gradients.inputs import named_file, parse_input
+
+    function: Any = subject
+    tensors: dict[str, Any] = {name: parse_input(text, seed) for seed, (name, text) in enumerate(inputs.items())}
+    if not inputs:
+        if ".py:" not in subject and any(sign in subject for sign in "(*+@"):
+            raise NumstabError("An expression needs its inputs, such as --input 'x=normal(4,8)'.")
+        from numstab_core.models.resolve import resolve
+
+        model = resolve(subject, None, None, None, False, progress)
+        function, batch = model.model, model.batches[0]
+        tensors = batch.kwargs or {str(index): value for index, value in enumerate(batch.args)}
+    supplied = {name: text if (found := named_file(text)) is None else found for name, text in gradients.items()}
+    given = None if upstream is None else parse_input(upstream, len(inputs))
+    return check_gradients(function, tensors, supplied, upstream=given, progress=progress, **settings)

@@ -1,0 +1,1 @@
+"""The gradient check and its expression language."""

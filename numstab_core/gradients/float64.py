@@ -1,0 +1,39 @@
+"""Keeps a computation in float64, even where its code asks for less or holds narrower constants."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class InFloat64(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.was_needed = False
+
+    def _widen(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._widen, value))
+        if isinstance(value, torch.dtype) and value in _NARROW:
+            self.was_needed = True
+            return torch.float64
+        if isinstance(value, Tensor) and value.dtype in _NARROW:
+            self.was_needed = True
+            return value.double()
+        return value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("float", "half", "bfloat16"):
+            self.was_needed = True
+            return args[0].double()
+        if name in ("__get__", "__set__", "view"):
+            return func(*args, **(kwargs or {}))
+        # What an op writes to must stay the same tensor.
+        written = args[:1] if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) else ()
+        options = {key: self._widen(value) for key, value in (kwargs or {}).items()}
+        result = func(*written, *self._widen(tuple(args[len(written) :])), **options)
+        return result if written else self._widen(result)

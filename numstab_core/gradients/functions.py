@@ -1,0 +1,61 @@
+"""The functions that an expression may call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool = False) -> Tensor:
+    scores = query @ key.mT / query.shape[-1] ** 0.5
+    if is_causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    result: Tensor = scores.softmax(-1) @ value
+    return result
+
+
+def _cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """Typed class numbers arrive as floats."""
+    return F.cross_entropy(logits, target if target.shape == logits.shape else target.round().long(), **options)
+
+
+def _extreme(whole: Callable[..., Tensor], pairwise: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`max` and `min` give values alone, never indices."""
+    return lambda x, *rest, **options: (
+        pairwise(x, *rest) if rest and torch.is_tensor(rest[0]) else whole(x, *rest, **options)
+    )
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(torch, name)
+        for name in """abs sign floor ceil round sqrt rsqrt square reciprocal pow exp exp2 expm1 log log2 log10 log1p
+        sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma sigmoid logit hypot
+        logaddexp maximum minimum clamp where masked_fill sum mean var std prod amax amin logsumexp cumsum cumprod
+        matmul dot outer trace diagonal triu tril transpose flatten squeeze unsqueeze flip roll cat stack
+        ones_like zeros_like detach""".split()
+    },
+    **{
+        name: getattr(F, name)
+        for name in """relu leaky_relu elu gelu silu mish softplus logsigmoid hardtanh glu normalize cosine_similarity
+        linear conv1d conv2d avg_pool2d max_pool2d mse_loss l1_loss smooth_l1_loss
+        binary_cross_entropy_with_logits""".split()
+    },
+    "reshape": Tensor.reshape,
+    "permute": Tensor.permute,
+    "max": _extreme(torch.amax, torch.maximum),
+    "min": _extreme(torch.amin, torch.minimum),
+    "norm": torch.linalg.vector_norm,
+    "softmax": lambda x, dim=-1: x.softmax(dim),
+    "log_softmax": lambda x, dim=-1: x.log_softmax(dim),
+    "layer_norm": lambda x, weight=None, bias=None, eps=1e-5: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
+    "rms_norm": lambda x, weight=None, eps=1e-6: F.rms_norm(x, x.shape[-1:], weight, eps),
+    "attention": _attention,
+    "cross_entropy": _cross_entropy,
+}
+KEYWORDS = frozenset(
+    """dim keepdim eps min max p ord weight bias stride padding dilation groups kernel_size is_causal approximate
+    reduction label_smoothing correction diagonal negative_slope beta alpha""".split()
+)

@@ -1,0 +1,50 @@
+"""Keeps work with torch apart from the caller's state and from other threads."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+# torch's random state and default dtype belong to the process, so models run one at a time.
+ONE_AT_A_TIME = threading.RLock()
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextmanager
+def seeded(device: torch.device) -> Iterator[None]:
+    """The same random numbers for every run, and the caller's own back afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(0)
+        generator_of(device).manual_seed(0)
+        yield
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Apart from other threads, and from the caller's random state, autocast, grad mode and TF32 settings."""
+    cudnn: Any = torch.backends.cudnn
+    backends: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn] if device.type == "cuda" else []
+    with (
+        ONE_AT_A_TIME,
+        seeded(device),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        settings = [backend.fp32_precision for backend in backends]
+        try:
+            for backend in backends:
+                backend.fp32_precision = "ieee"
+            yield
+        finally:
+            for backend, setting in zip(backends, settings, strict=True):
+                backend.fp32_precision = setting
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"

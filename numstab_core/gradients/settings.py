@@ -1,0 +1,47 @@
+"""The gradient check's settings, and their JSON file."""
+
+import json
+from dataclasses import dataclass
+
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.settings import changed, check_types
+
+VERSION = 1
+METHODS, COMPARISONS = ("central", "forward"), ("elementwise", "norm")
+
+
+@dataclass(frozen=True)
+class Settings:
+    step: float = 1e-5  # times |x|, where that is above 1
+    rtol: float = 1e-3
+    atol: float = 1e-5
+    method: str = "central"
+    elements: int | str = 1000  # checked one by one in each input, or "all"
+    comparison: str = "elementwise"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        if not 1e-12 <= self.step <= 1:
+            raise NumstabError(f"step must be from 1e-12 to 1, not {self.step!r}.")
+        if self.seed >= 2**63:
+            raise NumstabError("seed must be below 2**63.")
+        if self.elements != "all" and (type(self.elements) is not int or self.elements < 1):
+            raise NumstabError(f"elements must be a whole number, 1 or more, or 'all', not {self.elements!r}.")
+        for name, choices in (("method", METHODS), ("comparison", COMPARISONS)):
+            if getattr(self, name) not in choices:
+                raise NumstabError(f"{name} must be {' or '.join(choices)}, not {getattr(self, name)!r}.")
+
+
+def to_json(settings: Settings) -> str:
+    return json.dumps({"version": VERSION} | vars(settings), indent=1)
+
+
+def from_json(content: bytes, name: str) -> Settings:
+    try:
+        stored = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise NumstabError(f"{name} is not JSON: {error}.") from error
+    if not isinstance(stored, dict) or stored.pop("version", VERSION) != VERSION:
+        raise NumstabError(f"{name} does not hold gradient check settings of version {VERSION}.")
+    return changed(Settings(), stored)

@@ -1,0 +1,49 @@
+"""Is this gradient right, and if not, how is it wrong?"""
+
+import pandas as pd
+import streamlit as st
+
+from numstab_core.charts import gradients as charts
+from numstab_core.gradients.report import GradientReport
+from numstab_core.ui import shell, verdicts, widgets
+from numstab_core.ui.gradient_form import gradient_form
+from numstab_core.ui.text import code, plain
+
+opened = shell.begin("Gradient check")
+st.header("Gradient check")
+st.write("Check autograd, a hand-written backward or a kernel's dump against finite differences in float64.")
+gradient_form(opened)
+if "gradient_report" not in st.session_state:
+    st.stop()
+
+report: GradientReport
+expression, report = st.session_state["gradient_report"]
+st.header(plain(report.headline), anchor=False)
+st.markdown(" · ".join([code(expression), *map(plain, report.notes)]))
+
+names = sorted(report.inputs, key=lambda name: report.inputs[name].verdict != report.verdict)
+with st.container(horizontal=True, vertical_alignment="bottom"):
+    found = report.inputs[st.selectbox("Input", names, width=170) if len(names) > 1 else names[0]]
+    verdicts.badge(found.verdict)
+for note in found.notes:
+    st.text(note)
+
+with st.grid(2, min_column_width=380):
+    for figure, caption in (
+        (charts.agreement(found), "A right gradient lies on the diagonal."),
+        (charts.error_heatmap(found), "Where the checked elements are, and the worst error in each cell."),
+        (charts.step_sweep(found, report.settings.step), "A right gradient makes a V. A wrong one has a floor."),
+        (charts.bits_by_format(found), "What the gradient keeps when it is computed in each format."),
+    ):
+        with st.container():
+            st.caption(caption)
+            widgets.chart(figure, caption)
+
+widgets.table(report.summary(), "gradient_check", "%.3g")
+if found.failures:
+    st.subheader("Failures, worst first", anchor=False)
+    failures = pd.DataFrame(vars(failure) | {"index": str(list(failure.index))} for failure in found.failures)
+    widgets.table(failures, "failures", "%.9g")
+with st.container(horizontal=True):
+    widgets.download("Text report", lambda: str(report), "gradcheck.txt", "text/plain")
+    widgets.download("JSON", report.to_json, "gradcheck.json", "application/json")

@@ -1,0 +1,45 @@
+"""Is the model numerically sound even in fp32?"""
+
+import pandas as pd
+import streamlit as st
+
+from numstab_core.charts.stability import layer_chart, outcome_grid
+from numstab_core.models.stability_report import StabilityReport
+from numstab_core.ui import shell, verdicts, widgets
+from numstab_core.ui.stability_form import stability_form
+from numstab_core.ui.text import code, plain
+
+opened = shell.begin("Stability")
+report: StabilityReport | None = st.session_state.get("stability_report")
+if report is None:
+    st.header("Stability")
+    st.write("Six tests of a model in fp32: its parameters, outputs, activations, precision, loss and gradients.")
+    stability_form(opened)
+    st.stop()
+
+with st.expander("Test another", icon=":material/health_and_safety:"):
+    stability_form(opened)
+st.header(plain(report.headline), anchor=False)
+st.markdown(f"{code(report.source)} · In eval mode, on CPU. The score is the mean of the six tests' scores.")
+with st.grid(3, min_column_width=220):
+    for name, test in report.tests.items():
+        with st.container(border=True, gap="xsmall", height="stretch"):
+            with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+                st.markdown(f"**{name.capitalize()}** {test.score:.2f}", width="content")
+                verdicts.badge("pass" if test.passed else "fail")
+            st.caption(plain(test.message))
+
+widgets.chart(outcome_grid(report.grid), "Each test on each input")
+if len(report.layers):
+    left, right = st.columns(2)
+    with left:
+        widgets.chart(layer_chart(report.layers, "activation", "Peak activation"), "Peak activation of each layer")
+    with right:
+        widgets.chart(layer_chart(report.layers, "gradient", "Gradient norm"), "Gradient norm of each layer")
+
+if report.findings:
+    st.subheader("What to do", anchor=False)
+    st.markdown("\n".join(f"- {plain(advice)}" for advice in report.advice))
+    columns = ["severity", "kind", "module", "value", "message"]
+    widgets.table(pd.DataFrame(map(vars, report.findings))[columns], "stability_findings")
+widgets.download("JSON", report.to_json, "stability.json", "application/json")
