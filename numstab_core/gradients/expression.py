@@ -114,8 +114,7 @@ class Expression:
             case ast.Call(ast.Attribute(owner, name) as callee, args, keywords):
                 library = isinstance(owner, ast.Name) and owner.id in _LIBRARIES and owner.id not in self._names
                 return self._call(callee, name, args if library else [owner, *args], keywords)
-            case _:
-                self._refuse(node, "This is not allowed in an expression.")
+        return self._refuse(node, "This is not allowed in an expression.")
 
     def _call(
         self, callee: ast.expr, name: str, args: list[ast.expr], keywords: list[ast.keyword]

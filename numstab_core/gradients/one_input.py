@@ -122,7 +122,7 @@ def check_input(
 
 
 def step_errors(differ: Differ, name: str, elements: pd.DataFrame) -> dict[float, float]:
-    """The median relative error of a few elements at each step size. A right gradient gives a V, a wrong one a floor."""
+    """The median relative error of a few elements at each step. A right gradient gives a V, a wrong one a floor."""
     chosen = (
         elements.query("status == 'fail'")
         if (elements["status"] == "fail").any()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from numstab_core.gradients.isolation import generator_of
+from numstab_core.gradients.isolation import generator_of, one_line
 from numstab_core.models import autocast, ops
 from numstab_core.models.intercept import HALVES, Call, Key, is_real, tensors_in
 from numstab_core.models.recipes import LowPrecision, Recipe, format_of_dtype
@@ -18,6 +18,7 @@ from numstab_core.models.reference import Held, Reference
 from numstab_core.models.subject import Subject
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
+from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.sensitivity import OwnError, own_error
@@ -116,7 +117,7 @@ class Tracer(LowPrecision):
         result = super().handle(call)
         if (value := call.value(result)) is None:
             return result
-        with self.without_autocast(), torch.no_grad():
+        with self.without_autocast(), torch.no_grad(), _measuring(call):
             if call.is_view(value) or (call.op in ops.CASTS and any(rounded[:1])):
                 self._pass_on(call, result, any(rounded[:1]))
                 return result
@@ -187,6 +188,18 @@ class Tracer(LowPrecision):
             or any(torch.numel(tensor) > 1 for tensor in whole if call.op in _ARITHMETIC),
             absorbed=absorbed,
         )
+
+
+@contextmanager
+def _measuring(call: Call) -> Iterator[None]:
+    """A failure to measure an op is ours, and must not pass for the model's."""
+    try:
+        yield
+    except Exception as error:
+        site = call.key.site
+        raise NumstabError(
+            f"numstab cannot measure {site.op} in {site.module or 'the model'}: {one_line(error)}"
+        ) from error
 
 
 def _absorbed_share(value: Tensor, exact: Tensor, terms: list[Tensor]) -> float:

@@ -22,7 +22,7 @@ from numstab_core.models.recipes import LowPrecision, Recipe, lowered, parse_rec
 from numstab_core.models.reference import Reference, record_reference
 from numstab_core.models.resolve import resolve
 from numstab_core.models.rows import gradient_row, step_row, unique_names
-from numstab_core.models.subject import Subject, converter, copied, fresh
+from numstab_core.models.subject import Subject, converter, copied, fresh, infer
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FP32, FP64, Format
 from numstab_core.numerics.measures import difference_measures
@@ -94,11 +94,12 @@ def trace_recipe(
     tracer = Tracer(recipe, running, fresh(wide), reference, dtype, part_of(progress, 0.1, 0.8, activity))
     error = None
     try:
-        outcome = judge.outcome(infer(running, recipe.device, tracer))
+        outputs = infer(running, recipe.device, tracer)
     except NumstabError:
         raise
     except Exception as raised:
-        error, outcome = raised, judge.outcome([None] * len(wide.batches))
+        error, outputs = raised, [None] * len(wide.batches)
+    outcome = judge.outcome(outputs)
     steps = tracer.steps
     names = dict(zip(steps, unique_names(step.key.site for step in steps), strict=True))
     explainer = Explainer(recipe, steps, names)

@@ -114,7 +114,7 @@ def _own_gradients(names: list[str]) -> tuple[dict[str, Maker], Maker | None]:
         if upload := right.file_uploader("Or a dump of it", key=f"{name}:dump"):
             makers[name] = _from_upload(upload, str(index))
         elif text.strip():
-            makers[name] = lambda *_, given=text: given  # type: ignore[misc]
+            makers[name] = lambda *_, given=text: given
     upstream = st.file_uploader("The upstream gradient that a dump was made with, if not all ones", key="upstream")
     return makers, _from_upload(upstream, "upstream") if upstream else None
 
