@@ -30,6 +30,8 @@ with st.grid(3, min_column_width=220):
             st.caption(plain(test.message))
 
 widgets.chart(outcome_grid(report.grid), "Each test on each input")
+if report.settings.pathological:
+    st.caption("On the inputs that are all one value, the bounds on size scale with that value.")
 if len(report.layers):
     left, right = st.columns(2)
     with left:

@@ -9,7 +9,6 @@ import plotly.graph_objects as go
 from numstab_core.charts.cells import as_grid, cell_traces, colour_axis
 from numstab_core.charts.style import FORMAT_COLOURS, NEUTRAL, VERDICT_COLOURS, finish
 from numstab_core.gradients.report import InputReport
-from numstab_core.numerics.formats import FORMATS
 from numstab_core.tensors.error_map import GRID
 from numstab_core.tensors.scan import as_matrix
 
@@ -84,15 +83,14 @@ def step_sweep(report: InputReport, step: float) -> go.Figure:
     figure.update_xaxes(title="Step size", type="log", exponentformat="power")
     known = [error for error in errors if math.isfinite(error)] or [1.0]
     limits = [min(math.log10(min(known)), -3) - 0.5, 0.5]
-    return _finished(figure.update_yaxes(title="Relative error", type="log", exponentformat="power", range=limits))
+    return _finished(
+        figure.update_yaxes(title="Relative error", type="log", exponentformat="power", range=limits, dtick=2)
+    )
 
 
 def bits_by_format(report: InputReport) -> go.Figure:
     formats, bits = list(report.correct_bits), list(report.correct_bits.values())
-    text = [
-        f"{b:.1f} of {FORMATS[name].precision}" if math.isfinite(b) else "not finite"
-        for name, b in report.correct_bits.items()
-    ]
+    text = [f"{b:.1f}" if math.isfinite(b) else "not finite" for name, b in report.correct_bits.items()]
     bars = go.Bar(
         x=formats,
         y=np.nan_to_num(bits),
