@@ -4,9 +4,7 @@ import streamlit as st
 
 from numstab_core.charts.heatmap import overview
 from numstab_core.results.measures import MEASURES
-from numstab_core.results.summaries import headline
 from numstab_core.ui import opening, running, shell, verdicts, widgets
-from numstab_core.ui.text import code, plain
 
 opened = shell.begin("Home")
 if opened is None:
@@ -18,8 +16,7 @@ if opened is None:
 run = opened.run
 with st.expander("Open another", icon=":material/folder_open:"):
     opening.open_form()
-st.header(plain(headline(run)), anchor=False)
-st.markdown(f"{code(run.source)} · {plain(run.evidence)}")
+verdicts.heading(run)
 verdicts.cards(run)
 if opened.model and st.button("Run it, to check its activations too", icon=":material/play_circle:", type="primary"):
     running.start(running.request_for(opened))

@@ -5,9 +5,7 @@ import streamlit as st
 
 from numstab_core.charts.timeline import timeline
 from numstab_core.results.measures import measures_of
-from numstab_core.results.summaries import headline
 from numstab_core.ui import comparing, shell, verdicts, widgets
-from numstab_core.ui.text import code, plain
 
 opened = shell.begin("Compare")
 if opened is None or opened.run.kind != "compare":
@@ -19,8 +17,7 @@ if opened is None or opened.run.kind != "compare":
 run = opened.run
 with st.expander("Compare others", icon=":material/difference:"):
     comparing.compare_form()
-st.header(plain(headline(run)), anchor=False)
-st.markdown(f"{code(run.source)} · {plain(run.evidence)}")
+verdicts.heading(run)
 
 with st.container(horizontal=True, vertical_alignment="bottom"):
     measure = widgets.choose_measure("compare_measure", measures_of(run.table, "sqnr_db"))

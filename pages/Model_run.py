@@ -5,9 +5,8 @@ import streamlit as st
 from numstab_core.charts.shares import share_chart
 from numstab_core.charts.timeline import timeline
 from numstab_core.results.measures import MEASURES
-from numstab_core.results.summaries import headline, ranked_ops
+from numstab_core.results.summaries import ranked_ops
 from numstab_core.ui import running, shell, verdicts, widgets
-from numstab_core.ui.text import code, plain
 
 opened = shell.begin("Model run")
 if opened is None or opened.run.kind != "trace":
@@ -21,8 +20,7 @@ if opened is None or opened.run.kind != "trace":
 run = opened.run
 with st.expander("Run another", icon=":material/play_circle:"):
     running.choose_model()
-st.header(plain(headline(run)), anchor=False)
-st.markdown(f"{code(run.source)} · {plain(run.evidence)}")
+verdicts.heading(run)
 if opened.variants:
     verdicts.grid(opened.variants, run)
 else:

@@ -28,7 +28,6 @@ from numstab_core.results.settings import changed
 EXPRESSION_SECONDS = 300
 _UPSTREAM, _OUTPUT = "upstream", "out"  # what a gradient's expression may use besides the inputs
 _FEWEST_ELEMENTS = 2  # of each parameter, when many share the sample
-_MOST_SWEEPS = 16
 
 
 def check_gradients(
@@ -176,7 +175,11 @@ class _Check:
             checked = check_input(differ, name, gradient.reshape(-1), count, self._tolerance(name), largest)
             bug = self._bug(name, gradient, checked.elements) if checked.verdict == "fail" else None
             verdict = "inconclusive" if undefined and checked.verdict == "pass" else checked.verdict
-            sweep = step_errors(differ, name, checked.elements) if len(reports) < _MOST_SWEEPS else {}
+            sweep = (
+                step_errors(differ, name, checked.elements)
+                if name not in problem.parameters or verdict != "pass"
+                else {}
+            )
             notes = (*(bug[1:] if bug else ()), *checked.notes)
             reports[name] = InputReport(
                 verdict, gradient.shape, checked.elements, notes, bug[0] if bug else None, sweep, bits[name]

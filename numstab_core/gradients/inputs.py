@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,8 @@ def random_tensor(shape_text: str, distribution: str, scale: float, seed: int) -
 
 def typed_tensor(text: str) -> Tensor:
     """Numbers in nested brackets, as Python, NumPy and torch print them; or plain, with a line for each row."""
-    text = text.replace("\N{MINUS SIGN}", "-").strip("\ufeff \t\r\n")
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r'"([^",]*)"', r"\1", text).strip("\ufeff \r\n")  # a spreadsheet may quote each cell
     if printed := re.fullmatch(r"(?:\w+\.)?(?:tensor|array)\((\[.*\])[^\[\]]*\)", text, re.DOTALL):
         text = printed[1]
     # With other separators at work, a comma between two digits may be a decimal comma or a thousands mark.
@@ -63,6 +65,8 @@ def typed_tensor(text: str) -> Tensor:
         if word := next((w for w in re.split(r"[\s,;\[\]]+", line) if w and not _NUMBER.fullmatch(w)), None):
             raise NumstabError(f"{word[:40]!r} on line {line_number} is not a number.")
     numbers = [float(number) for number in _NUMBER.findall(text)]
+    if not numbers:
+        raise NumstabError("No numbers were given.")
     _check_size((len(numbers),))
     if "[" not in text:
         rows = [f"[{line}]" for line in text.splitlines() if _NUMBER.search(line)]

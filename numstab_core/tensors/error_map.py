@@ -86,6 +86,7 @@ def _pool(
     start: int,
     geometry: tuple[int, int, int, int, int, int],
     relative: bool,
+    largest_value: float,
     worst: NDArray[np.float64],
     places: NDArray[np.int64],
 ) -> None:
@@ -99,7 +100,8 @@ def _pool(
                 x, y = np.float64(before[base + column]), np.float64(after[base + column])
                 error = 0.0 if x == y else abs(x - y) / (abs(x) if relative else 1.0)
                 if not np.isfinite(y) or not np.isfinite(x):
-                    kind = 4 if np.isnan(x) or np.isnan(y) else 3 if np.isinf(x) else 2
+                    # A format without infinities overflows to NaN.
+                    kind = 3 if np.isinf(x) else 2 if np.isinf(y) or abs(x) > largest_value else 4
                     error = 0.0 if x == y else np.inf
                     if kind > mark:  # of several kinds in a cell, show the most severe
                         largest, mark = (-1.0 if error >= largest else largest), kind
@@ -123,7 +125,9 @@ def _ranges(window: Window, width: int) -> Iterator[tuple[int, int]]:
             yield row * width + column, row * width + min(column + _READ_ELEMENTS, window.right)
 
 
-def error_map(pairs: Pairs, shape: tuple[int, ...], window: Window | None = None, relative: bool = False) -> ErrorMap:
+def error_map(
+    pairs: Pairs, shape: tuple[int, ...], format: Format, window: Window | None = None, relative: bool = False
+) -> ErrorMap:
     """Pool a window, by default the whole tensor. An element that ends up NaN or newly infinite has infinite error."""
     matrix = as_matrix(shape)
     window = (window or Window(0, matrix[0], 0, matrix[1])).within(matrix)
@@ -137,6 +141,7 @@ def error_map(pairs: Pairs, shape: tuple[int, ...], window: Window | None = None
             start,
             (matrix[1], window.top, window.left, window.right, *cell),
             relative,
+            format.largest,
             worst,
             places,
         )

@@ -9,7 +9,7 @@ import streamlit as st
 from numstab_core.charts.error_map import error_cells, error_map_chart
 from numstab_core.charts.exponents import exponent_histogram
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.formats import FORMATS, stored_format
 from numstab_core.results.measures import MEASURES
 from numstab_core.tensors.error_map import GRID, ErrorMap, Pairs, Window, cast_pairs, error_map
 from numstab_core.tensors.scan import as_matrix
@@ -66,8 +66,10 @@ def _inspect(opened: Opened, rows: pd.DataFrame) -> None:
 
 
 @st.cache_data(max_entries=32, show_spinner="Reading the tensor")
-def _pooled(key: tuple[Any, ...], _pairs: Pairs, shape: tuple[int, ...], window: Window, relative: bool) -> ErrorMap:
-    return error_map(_pairs, shape, window, relative)
+def _pooled(
+    key: tuple[Any, ...], _pairs: Pairs, shape: tuple[int, ...], format: str, window: Window, relative: bool
+) -> ErrorMap:
+    return error_map(_pairs, shape, stored_format(format), window, relative)
 
 
 def _span(text: str, size: int) -> tuple[int, int]:
@@ -108,7 +110,7 @@ def _error_map(opened: Opened, row: "pd.Series[Any]") -> None:
             "Whole tensor", icon=":material/zoom_out:", on_click=choose, args=(row["name"],), disabled=not any(spans)
         )
     window = Window(*_span(spans[0], matrix[0]), *_span(spans[1], matrix[1]))
-    found = _pooled((opened.identity, row["name"], step, row["format"]), pairs, shape, window, kind == "relative")
+    found = _pooled((opened.identity, row["name"], step), pairs, shape, row["format"], window, kind == "relative")
 
     worst_row, worst_column = divmod(int(found.element.flat[found.error.argmax()]), matrix[1])
     around_worst = Window(worst_row, worst_row + 1, worst_column, worst_column + 1).grown_to(GRID, matrix)

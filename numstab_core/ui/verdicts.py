@@ -9,10 +9,10 @@ import streamlit as st
 from numstab_core.results.phrases import counted, size_text
 from numstab_core.results.recipes import MODEL_FORMATS, RECIPES
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import FormatSummary, format_summaries, group_findings, output_text
+from numstab_core.results.summaries import FormatSummary, format_summaries, group_findings, headline, output_text
 from numstab_core.results.verdicts import Finding
 from numstab_core.ui import widgets
-from numstab_core.ui.text import plain
+from numstab_core.ui.text import code, plain
 
 # The theme gives these names the charts' verdict colours.
 _BADGES: dict[str, tuple[Literal["green", "orange", "red", "gray"], str]] = {
@@ -29,6 +29,12 @@ _BADGES: dict[str, tuple[Literal["green", "orange", "red", "gray"], str]] = {
 def badge(level: str) -> None:
     colour, icon = _BADGES[level]
     st.badge(level, icon=icon, color=colour)
+
+
+def heading(run: Run) -> None:
+    """The verdict in a sentence, and what it rests on."""
+    st.header(plain(headline(run)), anchor=False)
+    st.markdown(f"{code(run.source)} · {plain(run.evidence)}")
 
 
 def _memory(summary: FormatSummary) -> str:

@@ -80,6 +80,7 @@ def test_any_text_gives_a_report_or_a_clear_error(text):
         "tensor([[ 1.0000, -2.5000],\n        [ 3.0000,  4.0000]], dtype=torch.float64)",
         "\ufeff1\t\N{MINUS SIGN}2.5\r\n\r\n3\t4\r\n",
         "1,-2.5,\n3,+4,",
+        '"1","-2.5"\n"3","4"',
         "1; -2.5\n3; 4",
     ],
 )
@@ -96,7 +97,8 @@ def test_numbers_are_read_as_people_paste_them(text):
         ("1,,2", "empty cell"),
         ("1 2\nx 3", "'x' on line 2"),
         ("[1, 2, ..., 9]", "not a number"),
-        ("", "1 to"),
+        ("", "No numbers"),
+        ("\t1\n2\t3", "empty cell"),
         ("normal(99999,99999)", "1 to 4,194,304"),
     ],
 )

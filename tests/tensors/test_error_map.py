@@ -7,8 +7,8 @@ from numstab_core.tensors import error_map as module
 from numstab_core.tensors.error_map import GRID, MARKS, Window, cast_pairs, error_map
 
 
-def pooled(values, window=None, relative=False):
-    return error_map(cast_pairs(entry_for("x", values), FORMATS["fp16"]), values.shape, window, relative)
+def pooled(values, window=None, relative=False, format=FORMATS["fp16"]):
+    return error_map(cast_pairs(entry_for("x", values), format), values.shape, format, window, relative)
 
 
 @pytest.mark.parametrize("read_elements", [100, 1000, 1 << 20])
@@ -38,6 +38,11 @@ def test_one_bad_element_among_millions_stays_visible_and_zooming_finds_it(value
             break
         found = pooled(values, found.cell_window(*cell).grown_to(GRID, (3000, 2000)))
     assert found.index_text(found.element[*cell]) == "[2, 345, 1789]"
+
+
+def test_an_overflow_that_becomes_nan_is_marked_as_an_overflow():
+    found = pooled(np.array([500, np.nan]), format=FORMATS["fp8_e4m3"])
+    assert ([MARKS[mark] for mark in found.mark.flat], np.isnan(found.after).all()) == (["overflow", "nan"], True)
 
 
 def test_a_scalar_and_a_window_past_the_edge_work():
