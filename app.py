@@ -22,10 +22,14 @@ if opened.model and st.button("Run it, to check its activations too", icon=":mat
     running.start(running.request_for(opened))
     st.switch_page("pages/Model_run.py")
 
-st.subheader("Layer by format", anchor=False)
-measure = MEASURES["share" if run.kind == "trace" else "excess_bits"]
-st.caption(f"The worst of each layer. {measure.explanation}")
-widgets.chart(overview(run.table, measure, run.thresholds), f"{measure.label} for each layer and format")
+if own_page := shell.OWN_PAGES.get(run.kind):
+    st.page_link(own_page, label="See it in full", icon=":material/arrow_forward:", query_params=shell.link_to(opened))
+
+if len(run.table):
+    st.subheader("Layer by format", anchor=False)
+    measure = MEASURES["share" if run.kind == "trace" else "excess_bits"]
+    st.caption(f"The worst of each layer. {measure.explanation}")
+    widgets.chart(overview(run.table, measure, run.thresholds), f"{measure.label} for each layer and format")
 
 st.subheader("Findings", anchor=False)
 verdicts.findings(run)

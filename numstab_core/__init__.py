@@ -8,30 +8,42 @@ from typing import TYPE_CHECKING, Any
 
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.rounding import cast
-from numstab_core.results.run import Run, load
+from numstab_core.results.run import Run
 from numstab_core.tensors.compare import compare
 from numstab_core.tensors.precision_tracker import PrecisionTracker
 from numstab_core.tensors.scan import scan
+from numstab_core.tensors.tensor_tracker import TensorTracker
+from numstab_core.training.loading import load
+from numstab_core.training.loss_scaler import LossScaler
 
 if TYPE_CHECKING:
     from numstab_core.gradients.check import check_gradients
     from numstab_core.models.stability import check_stability
     from numstab_core.models.trace import trace
+    from numstab_core.training.recorder import record
 
 __all__ = [
+    "LossScaler",
     "NumstabError",
     "PrecisionTracker",
     "Run",
+    "TensorTracker",
     "cast",
     "check_gradients",
     "check_stability",
     "compare",
     "load",
+    "record",
     "scan",
     "trace",
 ]
 
-_NEED_TORCH = {"check_gradients": "gradients.check", "check_stability": "models.stability", "trace": "models.trace"}
+_NEED_TORCH = {
+    "check_gradients": "gradients.check",
+    "check_stability": "models.stability",
+    "record": "training.recorder",
+    "trace": "models.trace",
+}
 
 
 def __getattr__(name: str) -> Any:

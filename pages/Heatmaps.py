@@ -20,7 +20,7 @@ with st.container(horizontal=True):
         "Side by side", available, selection_mode="multi", default=available[:2], key="shown", bind="query-params"
     )
     formats = [format for format in available if format in formats] or available[:2]
-    table = widgets.choose_step(run.table)
+    table = widgets.choose_role(widgets.choose_step(run.table))
     inspector.tensor_picker(opened, table)
 
 worst = worst_rows(table[table["format"].isin(formats)], measure)

@@ -14,7 +14,7 @@ answer = st.container()
 with st.container(horizontal=True):
     measure = widgets.choose_measure("timeline_measure", measures_of(run.table, "bits_lost"))
     along = widgets.choose_one("Along", "along", ["steps", "layers"] if has_steps(run.table) else ["layers"])
-    table = run.table if along == "steps" else widgets.choose_step(run.table)
+    table = widgets.choose_role(run.table if along == "steps" else widgets.choose_step(run.table))
 
 answer.markdown(answers.first_problem(table))
 widgets.chart(

@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from numstab_core.charts.style import MARKS, NEUTRAL, VERDICT_COLOURS, finish
 from numstab_core.numerics.formats import FORMATS, Format
 
+_MOST_STEPS = 200
 _RANGE_COLOURS = {
     "becomes zero": MARKS["underflow"].colour,
     "subnormal": VERDICT_COLOURS["risky"],
@@ -63,3 +65,45 @@ def exponent_histogram(first_exponent: int, counts: Any, formats: list[str]) -> 
     figure.update_yaxes(categoryorder="array", categoryarray=formats[::-1], dtick=1, row=2, col=1)
     figure.update_xaxes(range=[low, high], zeroline=False).update_xaxes(title="log₂ of the magnitude", row=2, col=1)
     return finish(figure.update_layout(barmode="overlay"), 260 + 22 * len(formats)).update_layout(margin={"t": 30})
+
+
+def exponents_by_step(rows: pd.DataFrame) -> pd.DataFrame:
+    """One tensor's counts, with a row for each exponent. Neighbouring steps, and ranks, are added up."""
+    steps, codes = np.unique(rows["step"].to_numpy("int64"), return_inverse=True)
+    size = -(-len(steps) // _MOST_STEPS)
+    live = [
+        (code // size, first, counts)
+        for code, first, counts in zip(codes, rows["first_exponent"], rows["exponents"], strict=True)
+        if counts
+    ]
+    low = min((first for _, first, _ in live), default=0)
+    high = max((first + len(counts) for _, first, counts in live), default=1)
+    grid = np.zeros((high - low, len(steps[::size])), np.int64)
+    for column, first, counts in live:
+        grid[first - low : first - low + len(counts), column] += counts
+    return pd.DataFrame(grid, range(low, high), steps[::size])
+
+
+def exponents_over_time(rows: pd.DataFrame, format: Format) -> go.Figure:
+    counts = exponents_by_step(rows)
+    shares = (counts / counts.sum()).where(counts > 0)
+    cells = go.Heatmap(
+        x=counts.columns,
+        y=counts.index + 0.5,
+        z=np.log10(shares),
+        customdata=counts,
+        colorscale=[[0, "rgba(61,143,209,0.25)"], [1, "#2B7BBA"]],
+        colorbar={"title": {"text": "log₁₀ of the share", "side": "right"}, "thickness": 12, "outlinewidth": 0},
+        hovertemplate="step %{x}: %{customdata:,} values<extra></extra>",
+        hoverongaps=False,
+    )
+    low, high = min(counts.index[0] - 2, -27), max(counts.index[-1] + 3, 18)
+    figure = go.Figure(cells)
+    for kind, (bottom, top) in format_ranges(format, low, high).items():
+        if kind != "normal":
+            label = {"annotation_text": f"{format.name}: {kind}", "annotation_position": "top left"}
+            figure.add_hrect(bottom, top, fillcolor=_RANGE_COLOURS[kind], opacity=0.18, line_width=0, **label)
+    figure.update_xaxes(title="Training step").update_yaxes(
+        title="log₂ of the magnitude", range=[low, high], zeroline=False
+    )
+    return finish(figure, 380).update_layout(margin={"t": 8})

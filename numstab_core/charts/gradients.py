@@ -7,7 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from numstab_core.charts.cells import as_grid, cell_traces, colour_axis
-from numstab_core.charts.style import FORMAT_COLOURS, NEUTRAL, VERDICT_COLOURS, finish
+from numstab_core.charts.style import ACCENT, FORMAT_COLOURS, NEUTRAL, VERDICT_COLOURS, finish
 from numstab_core.gradients.report import InputReport
 from numstab_core.tensors.error_map import GRID
 from numstab_core.tensors.scan import as_matrix
@@ -78,7 +78,7 @@ def error_heatmap(report: InputReport) -> go.Figure:
 
 def step_sweep(report: InputReport, step: float) -> go.Figure:
     errors = [max(error, 1e-17) for error in report.step_errors.values()]  # an exact result has no logarithm
-    figure = go.Figure(go.Scatter(x=list(report.step_errors), y=errors, mode="lines+markers", marker_color="#3D8FD1"))
+    figure = go.Figure(go.Scatter(x=list(report.step_errors), y=errors, mode="lines+markers", marker_color=ACCENT))
     figure.add_vline(step, line=_DASHED)
     figure.update_xaxes(title="Step size", type="log", exponentformat="power")
     known = [error for error in errors if math.isfinite(error)] or [1.0]

@@ -1,8 +1,9 @@
-"""Layer by component for each format, side by side on one scale; and layer by format, as an overview."""
+"""Layer by component for each format, side by side on one scale; layer by format; and layer by step."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -14,7 +15,7 @@ from numstab_core.charts.style import finish, plain
 from numstab_core.results.measures import Measure
 from numstab_core.results.verdicts import Thresholds
 
-MOST_LAYERS, MOST_COMPONENTS = 40, 24
+MOST_LAYERS, MOST_COMPONENTS, MOST_STEPS = 40, 24, 60
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,16 @@ def overview_grid(table: pd.DataFrame, measure: Measure) -> Grid:
     layers, _ = layers_and_components(table, MOST_COMPONENTS)
     (x, x_labels), (y, y_labels) = pooled_axis(layers, MOST_LAYERS), pooled_axis(table["format"], MOST_LAYERS)
     return Grid(worst_points(table.assign(x=x, y=y), measure, ["x", "y"]), x_labels, y_labels)
+
+
+def step_grid(table: pd.DataFrame, measure: Measure) -> Grid:
+    steps = table["step"].to_numpy("int64")
+    distinct, codes = np.unique(steps, return_inverse=True)
+    size = max(-(-len(distinct) // MOST_STEPS), 1)
+    y, y_labels = pooled_axis(table["name"].iloc[table["position"].to_numpy().argsort(kind="stable")], MOST_LAYERS)
+    cells = worst_points(table.assign(x=codes // size, y=y), measure, ["x", "y"])
+    hover = cells["hover"] + [f"<br>step {step:,}" for step in cells["step"]]
+    return Grid(cells.assign(hover=hover), [f"{step:,}" for step in distinct[::size]], y_labels)
 
 
 def _shaded(grid: Grid, measure: Measure, thresholds: Thresholds) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -88,3 +99,13 @@ def overview(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> g
     figure.update_xaxes(**_ticks(grid.x_labels), tickangle=-55, tickfont={"size": 11})
     figure.update_yaxes(**_ticks(grid.y_labels, reverse=True))
     return finish(as_grid(figure, axis), 190 + 34 * len(grid.y_labels)).update_layout(margin={"t": 32})
+
+
+def step_heatmap(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> go.Figure:
+    grid = step_grid(table, measure)
+    cells, axis = _shaded(grid, measure, thresholds)
+    figure, every = go.Figure(cell_traces(cells, set(), mark_size=8)), -(-len(grid.x_labels) // 12)
+    ticks = _ticks(grid.x_labels)
+    figure.update_xaxes(**ticks | {key: ticks[key][::every] for key in ("tickvals", "ticktext")}, title="Training step")
+    figure.update_yaxes(**_ticks(grid.y_labels, reverse=True), tickfont={"size": 11})
+    return finish(as_grid(figure, axis), 160 + 15 * max(len(grid.y_labels), 8)).update_layout(margin={"t": 32})

@@ -17,12 +17,11 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 def layers_and_components(table: pd.DataFrame, most_components: int) -> tuple["pd.Series[str]", "pd.Series[str]"]:
-    parts = {name: split_name(name) for name in table["name"].unique()}
-    layers = table["name"].map({name: layer for name, (layer, _) in parts.items()})
-    components = table["name"].map({name: component for name, (_, component) in parts.items()})
+    codes, names = pd.factorize(table["name"])
+    layers, components = (pd.Series([parts[i] for parts in map(split_name, names)], dtype="str") for i in (0, 1))
     if components.nunique() > most_components:  # experts.0.w1, experts.1.w1, ...
         components = components.str.replace(r"\.\d+(?=\.|$)", ".*", regex=True)
-    return layers, components
+    return layers.take(codes).set_axis(table.index), components.take(codes).set_axis(table.index)
 
 
 def pooled_axis(labels: "pd.Series[str]", most: int) -> tuple["pd.Series[int]", list[str]]:

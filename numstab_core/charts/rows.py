@@ -1,8 +1,9 @@
 """A table's rows as points to draw: the worst of each group, with its mark and hover text."""
 
+import numpy as np
 import pandas as pd
 
-from numstab_core.charts.style import marks_of, plain, severity_of
+from numstab_core.charts.style import MARKS, mark_ranks, plain
 from numstab_core.results.measures import Measure
 
 
@@ -11,13 +12,25 @@ def worst_points(table: pd.DataFrame, measure: Measure, groups: list[str]) -> pd
 
     Adds `value`, the group's worst, `mark`, `hover`, and `id`, the row's label in `table`.
     """
-    rows = table.assign(id=table.index, mark=marks_of(table), badness=measure.badness(table), value=measure.of(table))
-    grouped = rows.groupby(groups, dropna=False)
-    worst = grouped["value"].transform("max" if measure.higher_is_worse else "min", skipna=False)
-    rows = rows.assign(
-        own=rows["value"], value=worst, pooled=grouped["id"].transform("size"), rank=severity_of(rows["mark"])
+    group = table.groupby(groups, dropna=False, sort=False).ngroup().to_numpy()
+    ranks, badness = mark_ranks(table), measure.badness(table).to_numpy()
+    rows = np.arange(len(table))
+    for key in (ranks, badness, -rows):  # no sort, since there can be millions
+        top = np.full(len(table), -np.inf)
+        np.maximum.at(top, group[rows], key[rows].astype(float))
+        rows = rows[key[rows] == top[group[rows]]]
+    values = measure.of(table).to_numpy()
+    worst = np.zeros(len(rows))
+    worst[group[rows]] = values[rows]
+    with np.errstate(invalid="ignore"):
+        (np.maximum if measure.higher_is_worse else np.minimum).at(worst, group, values)
+    points = table.iloc[rows].assign(
+        id=table.index[rows],
+        mark=np.array([*MARKS, ""])[ranks[rows]],
+        own=values[rows],
+        value=worst[group[rows]],
+        pooled=np.bincount(group)[group[rows]],
     )
-    points = rows.sort_values(["rank", "badness"], ascending=False, kind="stable").drop_duplicates(groups).sort_index()
     columns = (points[key] for key in ("name", "format", "verdict", "own", "value", "pooled"))
     hover = [
         f"<b>{plain(name)}</b><br>{format}: {verdict}<br>{measure.title}: {own:.4g}"

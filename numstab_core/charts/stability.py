@@ -5,7 +5,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from numstab_core.charts.layers import pooled_axis
-from numstab_core.charts.style import MARKS, NEUTRAL, VERDICT_COLOURS, finish, plain
+from numstab_core.charts.style import ACCENT, MARKS, NEUTRAL, VERDICT_COLOURS, finish, plain
 
 _MOST_LAYERS = 200
 
@@ -50,7 +50,7 @@ def layer_ranges(layers: pd.DataFrame, measure: str) -> pd.DataFrame:
 def layer_chart(layers: pd.DataFrame, measure: str, title: str) -> go.Figure:
     ranges, figure = layer_ranges(layers, measure), go.Figure()
     hover = [plain(name) for name in ranges["layer"]]
-    for column, name, colour in (("low", "lowest over the inputs", NEUTRAL), ("high", "highest", "#3D8FD1")):
+    for column, name, colour in (("low", "lowest over the inputs", NEUTRAL), ("high", "highest", ACCENT)):
         figure.add_scatter(
             y=ranges[column], name=name, mode="lines+markers", marker={"color": colour, "size": 5}, hovertext=hover
         )

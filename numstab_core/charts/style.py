@@ -7,11 +7,12 @@ from itertools import cycle
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.results.table import OP_TYPES, ROLES
 
-NEUTRAL = "#8A8F98"
+NEUTRAL, ACCENT = "#8A8F98", "#3D8FD1"
 _SERIES = ("#3D8FD1", "#E69F00", "#009E73", "#CC79A7", "#8E6BD8", "#56C4E9", "#999933", "#AA4499", "#CC6677", NEUTRAL)
 FORMAT_COLOURS = dict(
     zip(FORMATS, cycle((NEUTRAL, "#999933", "#3D8FD1", "#8E6BD8", "#CC79A7", "#44AA99", "#AA4499", "#56C4E9")))
@@ -42,9 +43,9 @@ MARKS = {
 }
 
 
-def marks_of(table: pd.DataFrame) -> "pd.Series[str]":
-    """The most severe mark of each row that is not safe, else an empty string."""
-    verdict = table["verdict"]
+def mark_ranks(table: pd.DataFrame) -> NDArray[np.int64]:
+    """The place in MARKS of each row's most severe mark, or -1 if the row is safe."""
+    verdict, ranks = table["verdict"], {mark: rank for rank, mark in enumerate(MARKS)} | {"": -1}
     rules = {
         "": verdict == "safe",
         "nan": table["nan"] > 0,
@@ -53,11 +54,7 @@ def marks_of(table: pd.DataFrame) -> "pd.Series[str]":
         "unsafe": verdict == "unsafe",
         "underflow": (table["underflow"] > 0) & (table["excess_bits"] > 0.5),
     }
-    return pd.Series(np.select(list(rules.values()), list(rules), "risky"), table.index)
-
-
-def severity_of(marks: "pd.Series[str]") -> "pd.Series[int]":
-    return marks.map({"": -1} | {mark: rank for rank, mark in enumerate(MARKS)})
+    return np.select(list(rules.values()), [ranks[mark] for mark in rules], ranks["risky"])
 
 
 def mark_traces(points: pd.DataFrame, shown: set[str], size: float = 11) -> list[go.Scatter]:

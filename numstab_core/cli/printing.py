@@ -122,6 +122,8 @@ def print_compare(run: Run) -> None:
 def print_trace(run: Run) -> None:
     say(f"{run.source}: {headline(run)}", "bold")
     say(f"Output: {output_text(run)}.")
+    if "loss_scale" in run.details:
+        say(run.details["loss_scale"]["advice"])
     ranked = ranked_ops(run.table).query("share > 0").head(_ROWS_SHOWN)
     print_table(
         ("op", "share", "", "peak", "bits in", "out"),

@@ -10,6 +10,7 @@ from typing import Any
 
 from numstab_core.files import hub, in_memory, layout, limits
 from numstab_core.files.layout import Layout, Part
+from numstab_core.files.param_groups import ParamGroup
 from numstab_core.files.reader import read_file
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor
 from numstab_core.numerics.errors import NumstabError
@@ -23,6 +24,7 @@ class Checkpoint:
     ties: dict[str, str]  # further names of tensors, each with the name that is in `tensors`
     skipped: tuple[Skipped, ...]
     step: int | None = None
+    groups: tuple[ParamGroup, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,11 @@ def _printable(name: str) -> str:
 def _checkpoint(entries: Iterable[Entry], step: int | None = None) -> Checkpoint:
     tensors: dict[str, Tensor] = {}
     first_names: dict[Hashable, str] = {}
-    ties, skipped, uses = {}, [], Counter[str]()
+    ties, skipped, groups, uses = {}, [], [], Counter[str]()
     for entry in entries:
+        if isinstance(entry, ParamGroup):
+            groups.append(entry)
+            continue
         name = _printable(entry.name)
         while name in uses:
             uses[name] += 1
@@ -106,7 +111,7 @@ def _checkpoint(entries: Iterable[Entry], step: int | None = None) -> Checkpoint
             skipped.append(Skipped(name, f"tied to {first}: the same memory, counted once"))
         else:
             tensors[name] = entry if name == entry.name else replace(entry, name=name)
-    return Checkpoint(tensors, ties, tuple(skipped), step)
+    return Checkpoint(tensors, ties, tuple(skipped), step, tuple(groups))
 
 
 def _checked(source: Source) -> Source:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from numstab_core.files.nesting import Children, leaves
+from numstab_core.files.param_groups import ParamGroup, adam_group
 from numstab_core.files.tensor import (
     Entry,
     Tensor,
@@ -25,18 +26,22 @@ def read(source: Any) -> Iterator[Entry]:
     if hasattr(source, "state_dict"):
         source = source.state_dict()
     for keys, value in leaves(source, _children, "The source"):
-        yield entry_for(".".join(keys), value)
+        yield (_group(value, ".".join(keys)) or entry_for(".".join(keys), value))
+
+
+def _group(value: Any, name: str = "") -> ParamGroup | None:
+    return adam_group(name, value) if isinstance(value, Mapping) and "params" in value else None
 
 
 def _children(value: Any) -> Children | None:
-    if hasattr(value, "__array__"):
+    if hasattr(value, "__array__") or _group(value):
         return None
     if isinstance(value, Mapping):
         return [(str(key), item) for key, item in value.items()]
     return [(str(index), item) for index, item in enumerate(value)] if isinstance(value, list | tuple) else ()
 
 
-def entry_for(name: str, value: Any) -> Entry:
+def entry_for(name: str, value: Any) -> Tensor | Skipped:
     """One array or tensor. One on an accelerator stays there, and is copied a chunk at a time."""
     if is_torch_tensor(value):
         if value.is_meta or "Uninitialized" in type(value).__name__:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numstab_core.files.param_groups import ParamGroup
 from numstab_core.numerics.formats import Format
 from numstab_core.results.progress import Progress, silent
 from numstab_core.results.run import Skipped
@@ -34,7 +35,7 @@ class Tensor:
         return self.size * self.format.bits // 8
 
 
-Entry = Tensor | Skipped
+Entry = Tensor | Skipped | ParamGroup
 
 
 @dataclass(frozen=True)

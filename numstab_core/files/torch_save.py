@@ -11,6 +11,7 @@ from numstab_core.files.inert_pickle import PERSISTENT, Node
 from numstab_core.files.mapped import DamagedError, Region, stored_tensor, whole_numbers
 from numstab_core.files.nesting import Children, leaves
 from numstab_core.files.npy import array_entry
+from numstab_core.files.param_groups import ParamGroup, adam_group
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, skipped_meta, skipped_type
 from numstab_core.numerics.arrays import DTYPES
 from numstab_core.numerics.errors import NumstabError
@@ -95,6 +96,14 @@ def _key_text(key: Any, index: int) -> str:
     return str(key if isinstance(key, str | int | float) else index)
 
 
+def _group(node: Node, name: str = "") -> ParamGroup | None:
+    if node.name != "dict" or "betas" not in node.pairs[:64:2]:
+        return None
+    pairs = zip(node.pairs[::2], node.pairs[1::2], strict=False)
+    settings = {key: item.items if _short_name(item) == "list" else item for key, item in pairs if isinstance(key, str)}
+    return adam_group(name, settings) if "params" in settings else None
+
+
 def _children(value: Any) -> Children | None:
     if isinstance(value, tuple):
         return [(str(index), item) for index, item in enumerate(value)]
@@ -104,6 +113,8 @@ def _children(value: Any) -> Children | None:
     if args and (
         kind in _DENSE or kind in _NOT_SCANNED or kind == _META or (kind in _ARRAYS and "numpy" in value.name)
     ):
+        return None
+    if _group(value):
         return None
     if args and kind in _WRAPPERS:
         return [(None, args[0])]
@@ -127,7 +138,10 @@ def _entries(
     claimed: dict[object, Tensor] = {}
     for keys, node in leaves(root, _children, source):
         name, kind = ".".join(key for key in keys if key not in _MODULE_PARTS), _short_name(node)
-        if kind in _DENSE:
+        entry: Entry
+        if group := _group(node, name):
+            entry = group
+        elif kind in _DENSE:
             entry = _dense_tensor(name, node.args, storages.get, big_endian)
         elif kind in _ARRAYS:
             entry = _numpy_array(name, node, options)

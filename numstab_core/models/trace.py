@@ -8,24 +8,21 @@ from typing import Any
 
 import torch
 
-from numstab_core.gradients.isolation import isolated, one_line
-from numstab_core.models import backward as backward_pass
+from numstab_core.gradients.isolation import isolated
 from numstab_core.models.blame import Blame, assign_blame
 from numstab_core.models.candidate import Step, Tracer
-from numstab_core.models.experiments import Rounding, tipping_step
+from numstab_core.models.experiments import Rounding
 from numstab_core.models.explain import Explainer, where
-from numstab_core.models.gradient_blame import gradient_findings, overall, site_of
-from numstab_core.models.intercept import Interceptor
 from numstab_core.models.memory import check_fits
 from numstab_core.models.outputs import Outcome
-from numstab_core.models.recipes import LowPrecision, Recipe, lowered, parse_recipe
+from numstab_core.models.recipes import Recipe, lowered, parse_recipe
 from numstab_core.models.reference import Reference, record_reference
 from numstab_core.models.resolve import resolve
-from numstab_core.models.rows import gradient_row, step_row, unique_names
+from numstab_core.models.rows import step_row, unique_names
 from numstab_core.models.subject import Subject, converter, copied, fresh, infer
+from numstab_core.models.trace_gradients import trace_gradients
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FP32, FP64, Format
-from numstab_core.numerics.measures import difference_measures
 from numstab_core.results.phrases import counted
 from numstab_core.results.progress import Progress, part_of, silent
 from numstab_core.results.run import Run
@@ -126,8 +123,9 @@ def trace_recipe(
     details = {"recipe": recipe.name, "device": str(recipe.device), "output": output}
     if backward and not error:
         progress(0.9, f"{activity}: the backward pass")
-        gradient_rows, found, details["gradients"] = _backward(prepared, low, explainer, outcome.finite)
-        rows, findings = rows + gradient_rows, findings + found
+        overflow = next((f.module for f in findings if f.kind == "overflow" and f.severity == "unsafe"), None)
+        gradient_rows, found, more = trace_gradients(wide, low, explainer, prepared.precision, outcome.finite, overflow)
+        rows, findings, details = rows + gradient_rows, findings + found, details | more
 
     serious = [finding for finding in findings if finding.severity != "info"]
     flagged = {finding.name: finding.severity for finding in reversed(worst_first(serious))}
@@ -189,50 +187,6 @@ def _forward_findings(
             yield Finding(
                 "divergence", verdict, "The output parts from the reference, though no op does.", advice, format=format
             )
-
-
-def _backward(
-    prepared: Prepared, low: Subject, explainer: Explainer, forward_finite: bool
-) -> tuple[list[dict[str, Any]], list[Finding], dict[str, float]]:
-    recipe, wide = explainer.recipe, prepared.subject
-    try:
-        expected = backward_pass.gradients_of(wide, recipe, Interceptor())
-    except Exception as error:
-        raise NumstabError(f"The backward pass fails at full precision: {one_line(error)}") from error
-    try:
-        gradients = list(
-            backward_pass.compare_gradients(expected, backward_pass.gradients_of(low, recipe, LowPrecision(recipe)))
-        )
-    except Exception as error:
-        return [], [explainer.backward_exception(error)], {"sqnr_db": math.nan}
-
-    def find_trigger(target: backward_pass.Target) -> Step | None:
-        def fails(chosen: Sequence[Step]) -> bool:
-            gradient = backward_pass.gradients_of(wide, recipe, Rounding(recipe, chosen)).get(target)
-            return gradient is not None and not bool(gradient.isfinite().all())
-
-        return tipping_step([step for step in explainer.steps if step.inexact], fails)
-
-    step_names = {step.key: name for step, name in explainer.names.items()}
-    names = [
-        f"{g.target if isinstance(g.target, str) else step_names.get(g.target, g.target.site.op)}.grad"
-        for g in gradients
-    ]
-    types: dict[Any, str] = {step.key.site.module: step.op_type for step in explainer.steps}
-    types |= {step.key: step.op_type for step in explainer.steps}
-    rows = [
-        gradient_row(
-            gradient, types.get(gradient.target) or types.get(site_of(gradient).module, "other"), prepared.precision
-        )
-        | {"name": name}
-        for gradient, name in zip(gradients, names, strict=True)
-    ]
-    findings = list(gradient_findings(gradients, names, explainer, find_trigger)) if forward_finite else []
-    return (
-        rows,
-        findings,
-        {"sqnr_db": difference_measures(overall(gradients), prepared.precision, recipe.format)["sqnr_db"]},
-    )
 
 
 def _evidence(prepared: Prepared, recipe: Recipe, op_count: int, backward: bool) -> str:

@@ -1,11 +1,14 @@
 """The bytes of a .numstab file: an Arrow IPC stream. See docs/files.md.
 
-The schema's metadata holds the format version. A batch's own metadata may hold a JSON object, and later
-keys replace earlier ones, so a writer can append rows and revise its conclusions without seeking.
+The schema's metadata holds the format version, and the first batch's a JSON header. In a recording, each
+later batch is one training step: its rows, if any, and a JSON note with its loss and the like.
 """
 
 import json
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +16,34 @@ import pandas as pd
 import pyarrow as pa
 
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.results.table import SCHEMA, from_arrow, to_arrow
+from numstab_core.results.table import SCHEMA, to_arrow
 
 VERSION = 1
 SUFFIX = ".numstab"
+RECORDING = "recording"  # the kind in the header of a file that the recorder writes
 MAGIC = b"\xff\xff\xff\xff"  # Arrow's continuation marker
-
-_VERSION_KEY, _HEADER_KEY = b"numstab.version", b"numstab.run"
+HEADER_KEY, STEP_KEY = b"numstab.run", b"numstab.step"
+_VERSION_KEY = b"numstab.version"
 _BATCH_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: pa.RecordBatch
+    header: dict[str, Any]  # empty in all but the first
+    note: dict[str, Any] | None  # of a recording's step
+    end: int  # the byte after it
+
+
+def versioned(schema: pa.Schema) -> pa.Schema:
+    return schema.with_metadata({_VERSION_KEY: str(VERSION)})
 
 
 def encode(table: pd.DataFrame, header: dict[str, Any]) -> bytes:
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, SCHEMA.with_metadata({_VERSION_KEY: str(VERSION)})) as writer:
+    with pa.ipc.new_stream(sink, versioned(SCHEMA)) as writer:
         # The verdict goes first, so that a cut-off file can never look healthier than the whole.
-        writer.write_batch(pa.RecordBatch.from_pylist([], SCHEMA), custom_metadata={_HEADER_KEY: json.dumps(header)})
+        writer.write_batch(pa.RecordBatch.from_pylist([], SCHEMA), custom_metadata={HEADER_KEY: json.dumps(header)})
         writer.write_table(to_arrow(table), max_chunksize=_BATCH_ROWS)
     return bytes(sink.getvalue())
 
@@ -38,12 +54,21 @@ def write_file(path: Path, content: bytes) -> None:
     try:
         if path.exists() and path.stat().st_size and not is_numstab_file(path):
             raise NumstabError(f"{path} exists and is not a {SUFFIX} file, so it was left alone. Choose another name.")
+        if path.is_file() and _is_recording(path):
+            raise NumstabError(f"{path} is the recording of a training run, so it was left alone. Choose another name.")
         draft.write_bytes(content)
         draft.replace(path)
     except OSError as error:
         if draft.exists():
             draft.unlink()
         raise NumstabError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def _is_recording(path: Path) -> bool:
+    try:
+        return next(batches(path)).header.get("kind") == RECORDING
+    except NumstabError:
+        return False
 
 
 def is_numstab_file(path: Path) -> bool:
@@ -54,37 +79,57 @@ def is_numstab_file(path: Path) -> bool:
     return head.startswith(MAGIC) and _VERSION_KEY in head
 
 
-def read_file(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Whatever goes wrong with what a file supplied is the file's fault."""
     try:
-        if path.exists() and not is_numstab_file(path):
-            raise NumstabError(f"{path.name} is not a {SUFFIX} file. To analyse a checkpoint, scan it.")
-        content = path.read_bytes()
-    except OSError as error:
-        raise NumstabError(f"{path} cannot be read: {error.strerror}.") from error
-    try:
-        return _decode(content, path.name)
+        yield
     except NumstabError:
         raise
-    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+    except (
+        pa.ArrowException,
+        OSError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         raise NumstabError(f"{path.name} is cut off or damaged: {error}") from error
 
 
-def _decode(content: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
-    reader = pa.ipc.open_stream(content)
-    version = int(reader.schema.metadata[_VERSION_KEY])
-    if version > VERSION:
-        raise NumstabError(f"{name} has format version {version}; this numstab reads up to {VERSION}. Upgrade numstab.")
-    batches: list[pa.RecordBatch] = []
-    header: dict[str, Any] = {}
-    while True:
-        try:
-            batch, metadata = reader.read_next_batch_with_custom_metadata()
-        except (StopIteration, pa.ArrowInvalid, OSError):  # the end, or a tail that is cut off or still being written
-            break
-        batch.validate(full=True)
-        batches.append(batch)
-        if metadata and _HEADER_KEY in metadata:
-            header |= json.loads(metadata[_HEADER_KEY])
-    if not header:
-        raise ValueError("it ends before its summary does")
-    return from_arrow(pa.Table.from_batches(batches, reader.schema)), header
+def batches(path: Path) -> Iterator[Batch]:
+    """Each complete batch, of which the first has the header. A tail that is cut off or being written is left."""
+    try:
+        if path.exists() and not is_numstab_file(path):
+            raise NumstabError(f"{path.name} is not a {SUFFIX} file. To analyse a checkpoint, scan it.")
+        path.open("rb").close()
+    except OSError as error:
+        raise NumstabError(f"{path} cannot be read: {error.strerror}.") from error
+    with blaming(path), pa.OSFile(str(path)) as file:
+        reader = pa.ipc.open_stream(file)
+        if (version := int(reader.schema.metadata[_VERSION_KEY])) > VERSION:
+            raise NumstabError(
+                f"{path.name} has format version {version}; this numstab reads up to {VERSION}. Upgrade numstab."
+            )
+        started = False
+        while True:
+            try:
+                rows, metadata = reader.read_next_batch_with_custom_metadata()
+            except (StopIteration, pa.ArrowInvalid, OSError):
+                break
+            notes = metadata.to_dict() if metadata else {}
+            header = dict(json.loads(notes.get(HEADER_KEY, "{}")))
+            if not (started := started or bool(header)):
+                break
+            yield Batch(rows, header, dict(json.loads(notes[STEP_KEY])) if STEP_KEY in notes else None, file.tell())
+        if not started:
+            raise ValueError("it ends before its summary does")
+
+
+def joined(found: list[Batch], schema: pa.Schema) -> pa.Table:
+    """Their rows in one piece, checked, since Arrow trusts a file's offsets."""
+    table = pa.Table.from_batches([batch.rows for batch in found if batch.rows.num_rows], schema)
+    table.validate(full=True)
+    return table.combine_chunks()

@@ -12,7 +12,7 @@ from numstab_core.results.summaries import format_summaries
 
 _PER_FORMAT = (
     "verdict", "sqnr_db", "max_abs_error", "max_rel_error", "overflow", "underflow",
-    "bits", "bits_lost", "excess_bits", "headroom_bits", "bytes_after",
+    "bits", "bits_lost", "excess_bits", "headroom_bits", "bytes_after", "lost_updates", "lost_moments",
 )  # fmt: skip
 _PER_TENSOR = (
     "name", "step", "shape", "dtype", "op_type", "role", "count", "nan", "inf", "zeros", "min", "max", "mean", "std",
@@ -55,6 +55,10 @@ def _records(table: pd.DataFrame, columns: str) -> list[dict[Any, Any]]:
 def _body(run: Run) -> dict[str, Any]:
     if run.kind == "scan":
         return _scan_body(run)
+    if run.kind in ("training", "history"):
+        own = "rank lost_updates lost_moments" if run.kind == "training" else "op seconds"
+        values = "count nan inf zeros min max mean std overflow underflow sqnr_db excess_bits headroom_bits"
+        return {"tensors": _records(run.table, f"step name op_type role format verdict {values} {own}")}
     shared = (
         "name op_type role shape dtype verdict nan inf overflow underflow mismatched sqnr_db bits bits_lost excess_bits"
     )
@@ -74,7 +78,7 @@ def to_json(run: Run) -> str:
 def as_text_cells(table: pd.DataFrame) -> pd.DataFrame:
     """The table with its lists, such as shapes, written out."""
     lists = [column for column in ("shape", "exponents") if column in table]
-    return table.assign(**{column: [str(value.tolist()) for value in table[column]] for column in lists})
+    return table.assign(**{column: [str(value) for value in table[column].tolist()] for column in lists})
 
 
 def defuse(table: pd.DataFrame) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from numstab_core.numerics.formats import stored_format
@@ -25,6 +26,8 @@ class Measure:
     def of(self, table: pd.DataFrame) -> "pd.Series[float]":
         if self.key == "underflow_percent":
             return 100 * table["underflow"] / (table["count"] - table["zeros"]).clip(lower=1)
+        if self.key == "rms":
+            return pd.Series(np.hypot(table["mean"], table["std"]), table.index)
         return table[self.key].astype(float)
 
     def badness(self, table: pd.DataFrame) -> "pd.Series[float]":
@@ -84,6 +87,7 @@ MEASURES = {
             "max_ulp_error", "Largest ULP error", "", "The largest error, in steps of the format.", logarithmic=True
         ),
         Measure("peak", "Peak magnitude", "", "The largest finite magnitude.", logarithmic=True),
+        Measure("rms", "Root mean square", "", "The typical magnitude.", logarithmic=True),
     )
 }
 

@@ -1,5 +1,6 @@
 """Numbers and lists as they read in a sentence."""
 
+import math
 from collections.abc import Iterable
 
 
@@ -18,3 +19,9 @@ def size_text(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.2f} TB"
+
+
+def power_text(scale: float) -> str:
+    """2^13 for a power of two, which loss scales nearly always are."""
+    fraction, exponent = math.frexp(scale)
+    return f"2^{exponent - 1}" if fraction == 0.5 and scale != 1 else f"{scale:g}"

@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from numstab_core.numerics.errors import NumstabError
 from numstab_core.results import container
+from numstab_core.results.table import from_arrow
 from numstab_core.results.verdicts import SEVERITIES, VERDICTS, Finding, Thresholds, worst_verdict
 
 
@@ -77,28 +77,23 @@ def to_bytes(run: Run) -> bytes:
     return container.encode(run.table, conclusions(run) | {"details": run.details, "rows": len(run.table)})
 
 
-def load(path: str | os.PathLike[str]) -> Run:
-    """Open a .numstab file. If its end is cut off, the complete batches open, and `evidence` says so."""
-    table, header = container.read_file(Path(path))
-    try:
-        run = Run(
-            kind=str(header["kind"]),
-            source=str(header["source"]),
-            table=table,
-            verdicts=dict(header["verdicts"]),
-            findings=tuple(Finding(**finding) for finding in header["findings"]),
-            evidence=str(header["evidence"]),
-            skipped=tuple(Skipped(**skipped) for skipped in header["skipped"]),
-            thresholds=Thresholds(**header["thresholds"]),
-            details=dict(header["details"]),
-        )
-        missing = header["rows"] - len(table)
-        if {*run.verdicts.values(), *table["verdict"]} - {*VERDICTS} or {f.severity for f in run.findings} - {
-            *SEVERITIES
-        }:
-            raise ValueError("an unknown verdict")
-    except (KeyError, TypeError, ValueError) as error:
-        raise NumstabError(f"{Path(path).name} is damaged: its summary cannot be read ({error}).") from error
-    if missing > 0:
+def from_batches(batches: list[container.Batch]) -> Run:
+    """What `to_bytes` wrote. If its end is cut off, the complete batches open, and `evidence` says so."""
+    header, table = batches[0].header, from_arrow(container.joined(batches, batches[0].rows.schema))
+    run = Run(
+        kind=str(header["kind"]),
+        source=str(header["source"]),
+        table=table,
+        verdicts=dict(header["verdicts"]),
+        findings=tuple(Finding(**finding) for finding in header["findings"]),
+        evidence=str(header["evidence"]),
+        skipped=tuple(Skipped(**skipped) for skipped in header["skipped"]),
+        thresholds=Thresholds(**header["thresholds"]),
+        details=dict(header["details"]),
+    )
+    severities = {finding.severity for finding in run.findings}
+    if {*run.verdicts.values(), *table["verdict"].unique()} - {*VERDICTS} or severities - {*SEVERITIES}:
+        raise ValueError("it holds an unknown verdict")
+    if (missing := header["rows"] - len(table)) > 0:
         return replace(run, evidence=f"{run.evidence} The file is cut off: the last {missing:,} rows are missing.")
     return run

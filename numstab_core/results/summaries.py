@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from numstab_core.results.measures import Measure
@@ -28,8 +29,10 @@ class FormatSummary:
 def format_summaries(run: Run) -> list[FormatSummary]:
     summaries = []
     for format, verdict in run.verdicts.items():
-        rows = run.table[run.table["format"] == format]
-        unsafe, risky = (set(rows["name"][rows["verdict"] == level]) for level in ("unsafe", "risky"))
+        rows = run.table.loc[
+            run.table["format"] == format, ["step", "name", "verdict", "sqnr_db", "bytes_before", "bytes_after"]
+        ]
+        unsafe, risky = (set(rows["name"][rows["verdict"] == level].unique()) for level in ("unsafe", "risky"))
         before, after = (int(at_step(rows)[column].sum()) for column in ("bytes_before", "bytes_after"))
         lowest = float(rows["sqnr_db"].min(skipna=False))
         summaries.append(
@@ -47,10 +50,25 @@ def headline(run: Run) -> str:
     if run.kind == "compare":
         first = run.details["first_divergence"]
         return f"They first part at {first}." if first else "All that was compared agrees to within rounding."
+    if run.kind == "training":
+        return _training_headline(run)
     groups = {verdict: [format for format, found in run.verdicts.items() if found == verdict] for verdict in VERDICTS}
     text = "; ".join(f"{verdict} in {listed(formats)}" for verdict, formats in groups.items() if formats)
     weights_only = run.table["role"].isin(["weight", "buffer"]).all()
     return f"The {'weights' if weights_only else 'tensors'} are {text}."
+
+
+def _training_headline(run: Run) -> str:
+    if failure := next((finding for finding in run.findings if finding.kind == "non_finite"), None):
+        return f"The run breaks at step {failure.step:,}" + (f", in {failure.module}." if failure.module else ".")
+    if not (steps := run.details["curves"]["step"]):
+        return "The run has not finished a step yet."
+    worst = next((finding for finding in run.findings if finding.severity != "info"), None)
+    if worst is None:
+        return f"Nothing goes wrong up to step {steps[-1]:,}."
+    return (
+        f"The run is {worst.severity}{f' in {worst.format}' if worst.format else ''}: {worst.kind.replace('_', ' ')}."
+    )
 
 
 def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:
@@ -63,14 +81,8 @@ def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:
 
 def worst_rows(table: pd.DataFrame, measure: Measure) -> pd.DataFrame:
     """The rows from worst to best: by verdict, then by the measure, then by SQNR."""
-    keys = pd.DataFrame(
-        {
-            "verdict": table["verdict"].map(VERDICTS.index),
-            "measure": measure.badness(table),
-            "noise": -table["sqnr_db"],
-        }
-    )
-    return table.loc[keys.sort_values(list(keys.columns), ascending=False, na_position="first").index]
+    level = pd.Index(VERDICTS).get_indexer(pd.Index(table["verdict"]))
+    return table.iloc[np.lexsort((table["sqnr_db"].fillna(-np.inf), -measure.badness(table), -level))]
 
 
 def above_threshold(table: pd.DataFrame, thresholds: Thresholds) -> "pd.Series[bool]":

@@ -15,7 +15,7 @@ _TEXT, _INTEGER, _REAL = pa.string(), pa.int64(), pa.float64()
 SCHEMA = pa.schema(
     {
         "step": _INTEGER,
-        "position": _INTEGER,
+        **dict.fromkeys(("position", "rank"), _INTEGER),
         **dict.fromkeys(("name", "module", "op", "op_type", "role", "format", "verdict"), _TEXT),
         **dict.fromkeys(("dtype", "reference", "recipe", "line"), _TEXT),
         "shape": pa.list_(_INTEGER),
@@ -26,6 +26,7 @@ SCHEMA = pa.schema(
         **dict.fromkeys(("bits", "bits_lost", "excess_bits", "headroom_bits"), _REAL),
         **dict.fromkeys(("bits_in", "bits_dropped", "share"), _REAL),
         "share_basis": _TEXT,
+        **dict.fromkeys(("lost_updates", "lost_moments"), _REAL),
         "seconds": _REAL,
         "metadata": _TEXT,
         **dict.fromkeys(("bytes_before", "bytes_after"), _INTEGER),
@@ -38,6 +39,8 @@ SCHEMA = pa.schema(
 )
 # What a column holds where an analysis has nothing to put in it. Reals hold NaN, and `step` is missing.
 _BLANKS = {_TEXT: "", _INTEGER: 0, pa.bool_(): False, pa.list_(_INTEGER): []}
+# Lists stay in Arrow's memory: an object for each would take longer than all the rest of a large file.
+_PANDAS_TYPES = {pa.list_(_INTEGER): pd.ArrowDtype(pa.list_(_INTEGER))}
 
 
 def from_arrow(table: pa.Table) -> pd.DataFrame:
@@ -48,7 +51,9 @@ def from_arrow(table: pa.Table) -> pd.DataFrame:
         if column.null_count and field.name != "step" and field.type in _BLANKS:
             column = column.fill_null(pa.scalar(_BLANKS[field.type], field.type))
         columns[field.name] = column
-    frame: pd.DataFrame = pa.table(columns).to_pandas(use_threads=False)
+    frame: pd.DataFrame = pa.table(columns).to_pandas(
+        use_threads=False, split_blocks=True, types_mapper=_PANDAS_TYPES.get
+    )
     frame["step"] = frame["step"].astype("Int64")
     return frame
 

@@ -3,12 +3,15 @@
 The weights are random, and made with NumPy alone, so that opening the example does not load torch.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS
+from numstab_core.results.run import Run
+from numstab_core.tensors.tensor_tracker import TensorTracker
 
 LABEL = "Example transformer"
 VOCABULARY, WIDTH, HIDDEN, LAYERS, HEADS, CONTEXT = 256, 64, 192, 6, 4, 128
@@ -56,3 +59,17 @@ def faulty_export() -> dict[str, NDArray[Any]]:
     weights = example_weights()
     weights["layers.3.attn.out.weight"] = weights["layers.3.attn.out.weight"].T
     return {f"module.{name}": values.astype(FORMATS["bf16"].dtype) for name, values in weights.items()}
+
+
+def example_history() -> Run:
+    """A softmax that is computed in fp16 without first subtracting the maximum."""
+    weights, tracker = example_weights(), TensorTracker.preset("comprehensive")
+    hidden = tracker.track(weights["embed_tokens.weight"][:CONTEXT], "hidden")
+    tracker.snapshot(hidden, "embedded")
+    tracker.apply(hidden, np.matmul, weights["layers.0.attn.out.weight"])
+    tracker.apply(hidden, np.multiply, 3)
+    tracker.apply(hidden, np.astype, np.float16)
+    with np.errstate(all="ignore"):
+        powers = tracker.apply(hidden, np.exp)
+        tracker.apply(hidden, np.divide, powers.sum(-1, keepdims=True))
+    return replace(tracker.to_run(), source="Example history")

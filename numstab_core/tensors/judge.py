@@ -14,15 +14,17 @@ from numstab_core.numerics.measures import plain_rounding_db
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.phrases import counted
 from numstab_core.results.run import Run
+from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import SEVERITIES, VERDICTS, Finding, Thresholds
+from numstab_core.tensors.lost_updates import update_findings
 
 _NOTABLE_UNDERFLOW_PERCENT = 1.0
 _OUTLIER_RATIO = 20.0  # the size of the outlier features in LLM.int8() (Dettmers et al., 2022)
 
-_COLUMNS = (
-    "name", "module", "op", "role", "format", "dtype", "count", "nan", "inf", "zeros", "max", "peak", "is_mask",
-    "overflow", "underflow", "sqnr_db", "max_rel_error", "excess_bits", "headroom_bits", "outlier_ratio",
-    "outlier_channel",
+_TEXTS = ("name", "module", "op", "role", "format", "dtype", "outlier_channel")
+_NUMBERS = (
+    "count", "nan", "inf", "zeros", "max", "peak", "is_mask", "overflow", "underflow", "sqnr_db", "max_rel_error",
+    "excess_bits", "headroom_bits", "outlier_ratio",
 )  # fmt: skip
 
 Row = SimpleNamespace  # those columns of one row, with its step and percentage flushed
@@ -39,11 +41,14 @@ class Rule:
     per_format: bool = True
 
 
-def judge(run: Run, thresholds: Thresholds) -> Run:
-    """The run with each row's verdict, each format's verdict and the findings for these thresholds."""
+def judge(run: Run, thresholds: Thresholds, scaled_gradients: bool = False) -> Run:
+    """The run with each row's verdict, each format's verdict and the findings for these thresholds.
+
+    With `scaled_gradients`, a loss scale lifts the gradients, and it is no fault that they would underflow without.
+    """
     table = run.table
     # NumPy arrays, since each pandas operation has a fixed cost that adds up to more than a small scan's.
-    columns = {name: table[name].to_numpy() for name in _COLUMNS} | {"step": table["step"].fillna(-1).to_numpy("int64")}
+    columns = {name: table[name].to_numpy() for name in _NUMBERS} | {"step": table["step"].fillna(-1).to_numpy("int64")}
     nan, inf, zeros, count, is_mask = (columns[name] for name in ("nan", "inf", "zeros", "count", "is_mask"))
     excess, headroom, ratio = (columns[name] for name in ("excess_bits", "headroom_bits", "outlier_ratio"))
     flushed = columns["flushed"] = MEASURES["underflow_percent"].of(table).to_numpy()
@@ -54,6 +59,9 @@ def judge(run: Run, thresholds: Thresholds) -> Run:
     stray_inf, overflow = (inf > 0) & ~is_mask, columns["overflow"] > 0
     # A scalar that rounds as well as the format allows can still fall 1.24 bits short of the average.
     lossy = (excess > thresholds.max_excess_bits) & (columns["max_rel_error"] > half_step) & ~overflow
+    sinks = ~(table["role"] == "gradient").to_numpy() if scaled_gradients else np.True_
+    lossy &= sinks
+    tensors = pd.factorize(table["name"])[0]
     rules = (
         Rule("nan", "unsafe", nan > 0, nan, _nan, per_format=False),
         Rule("inf", "unsafe", stray_inf, inf, _inf, per_format=False),
@@ -61,31 +69,43 @@ def judge(run: Run, thresholds: Thresholds) -> Run:
         Rule("underflow", "risky", lossy, excess, _underflow),
         Rule("headroom", "risky", (headroom <= thresholds.min_headroom_bits) & ~overflow, -headroom, _headroom),
         Rule("mask", "risky", is_mask & ~has_infinity, inf, _lost_mask),
-        Rule("underflow", "info", (flushed >= _NOTABLE_UNDERFLOW_PERCENT) & ~lossy, flushed, _flushing),
+        Rule("underflow", "info", (flushed >= _NOTABLE_UNDERFLOW_PERCENT) & ~lossy & sinks, flushed, _flushing),
         Rule("outlier_channel", "info", ratio >= _OUTLIER_RATIO, ratio, _outlier, per_format=False),
         Rule("all_zero", "info", zeros == count, count, _all_zero, per_format=False),
     )
     levels = np.max([rule.applies * SEVERITIES.index(rule.severity) for rule in rules], axis=0)
+    findings = [
+        finding
+        for rule in rules
+        for finding in _findings(table, columns, rule, tensors * len(names) + format_index * rule.per_format)
+    ]
+    if run.kind == "scan" and "eps" in run.details:
+        findings += update_findings(at_step(table), run.details["eps"], training=False)
     return replace(
         run,
-        table=table.assign(verdict=np.take(VERDICTS, levels)),
+        table=table.assign(verdict=pd.array(VERDICTS, "str").take(levels)),
         verdicts={name: VERDICTS[levels[format_index == index].max()] for index, name in enumerate(names)},
-        findings=tuple(finding for rule in rules for finding in _findings(columns, rule)),
+        findings=tuple(findings),
         thresholds=thresholds,
     )
 
 
-def _findings(columns: dict[str, NDArray[Any]], rule: Rule) -> Iterator[Finding]:
-    """Worst first. Along steps, a tensor is reported at the first step at which the rule applies."""
-    first: dict[tuple[str, str | None], int] = {}
-    for index in np.flatnonzero(rule.applies).tolist():
-        first.setdefault((columns["name"][index], columns["format"][index] if rule.per_format else None), index)
-    for (name, format), index in sorted(first.items(), key=lambda item: -rule.badness[item[1]]):
-        row = SimpleNamespace(**{key: values.item(index) for key, values in columns.items()})
+def _findings(
+    table: pd.DataFrame, columns: dict[str, NDArray[Any]], rule: Rule, subjects: NDArray[Any]
+) -> Iterator[Finding]:
+    """One for each subject, worst first. Along steps, it is that of the first step at which the rule applies."""
+    if not (rows := np.flatnonzero(rule.applies)).size:
+        return
+    rows = np.sort(rows[np.unique(subjects[rows], return_index=True)[1]])
+    rows = rows[np.argsort(-rule.badness[rows], kind="stable")]
+    cells = {key: values[rows].tolist() for key, values in columns.items()}
+    cells |= {key: table[key].array.take(rows).to_numpy().tolist() for key in _TEXTS}
+    for values in zip(*cells.values(), strict=True):
+        row = SimpleNamespace(**dict(zip(cells, values, strict=True)))
         message, advice = rule.describe(row)
-        step = None if row.step < 0 else row.step
+        step, format = None if row.step < 0 else row.step, row.format if rule.per_format else None
         message = message if step is None else f"First at step {step:,}: {message}"
-        yield Finding(rule.kind, rule.severity, message, advice, name, row.module, row.op, format, step)
+        yield Finding(rule.kind, rule.severity, message, advice, row.name, row.module, row.op, format, step)
 
 
 def _nan(row: Row) -> Words:

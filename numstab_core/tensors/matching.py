@@ -81,9 +81,13 @@ def match(reference: Checkpoint, candidate: Checkpoint) -> tuple[list[Pair], lis
     return list(pairs.values()), unmatched
 
 
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
 def _unwrapped(names: Iterable[str]) -> dict[str, str]:
     """Each name by its plain form, unless two share one."""
-    plain = {name: _WRAPPERS.sub("", name) for name in names}
+    plain = {name: without_wrappers(name) for name in names}
     uses = Counter(plain.values())
     return {short: name for name, short in plain.items() if uses[short] == 1}
 

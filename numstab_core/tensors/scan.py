@@ -17,6 +17,7 @@ from numstab_core.results.progress import Progress, silent
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds
+from numstab_core.tensors import lost_updates
 from numstab_core.tensors.chunks import reduce_chunks
 from numstab_core.tensors.judge import judge
 from numstab_core.tensors.naming import Label, label_all
@@ -61,14 +62,19 @@ def scan_source(
         if name in checkpoint.tensors
     ]
     results = reduce_chunks([tensor for *_, tensor in work], partial(summarise_chunk, formats), workers, progress)
+    lost = {checkpoint.step: lost_updates.estimate(checkpoint, labels) for checkpoint in source.checkpoints}
     table = from_rows(
-        {"step": step, "position": position} | row
+        {"step": step, "position": position} | row | lost[step][0].get((tensor.name, row["format"]), {})
         for (step, position, tensor), summary in zip(work, results, strict=True)
         for row in tensor_rows(tensor, labels[tensor.name], summary, formats)
     )
     skipped = dict.fromkeys((*source.left_out, *(entry for c in source.checkpoints for entry in c.skipped)))
     evidence = _evidence(source, {label.role for label in labels.values()})
-    return judge(Run("scan", source.label, table, {}, (), evidence, tuple(skipped)), thresholds)
+    last = source.checkpoints[-1]
+    shares, note = lost[last.step]
+    details = {"eps": min(group.eps for group in last.groups)} if shares else {}
+    run = Run("scan", source.label, table, {}, (), f"{evidence} {note}".strip(), tuple(skipped), details=details)
+    return judge(run, thresholds)
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -10,7 +10,9 @@ from numstab_core.ui.text import code, plain
 
 
 def first_problem(table: pd.DataFrame) -> str:
-    problems = table[table["verdict"] != "safe"].sort_values(["step", "position"], kind="stable")
+    problems = table.loc[table["verdict"] != "safe", ["step", "position", "name", "format", "verdict"]].sort_values(
+        ["step", "position"], kind="stable"
+    )
     if problems.empty:
         means = table.groupby("format", sort=False)["bits_lost"].mean()
         losses = listed(f"{bits:.1f} in {plain(format)}" for format, bits in means.items())

@@ -11,6 +11,7 @@ from numstab_core.charts.exponents import exponent_histogram
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, stored_format
 from numstab_core.results.measures import MEASURES
+from numstab_core.results.summaries import worst_rows
 from numstab_core.tensors.error_map import GRID, ErrorMap, Pairs, Window, cast_pairs, error_map
 from numstab_core.tensors.scan import as_matrix
 from numstab_core.ui import verdicts, widgets
@@ -42,13 +43,13 @@ def tensor_picker(opened: Opened, table: pd.DataFrame) -> None:
 
 @st.dialog("Tensor", width="large", on_dismiss=lambda: choose(None))
 def _inspect(opened: Opened, rows: pd.DataFrame) -> None:
-    formats = rows["format"].tolist()
+    formats = rows["format"].unique().tolist()
     with st.container(horizontal=True, vertical_alignment="center"):
         first = rows.iloc[0]
-        st.markdown(f"{code(first['name'])} · {plain(first['dtype'])} {code(first['shape'].tolist())}", width="stretch")
+        st.markdown(f"{code(first['name'])} · {plain(first['dtype'])} {code(first['shape'])}", width="stretch")
         verdict_slot = st.container(width="content")
     format = widgets.choose_one("Format", "tensor_format", formats)
-    row = rows[rows["format"] == format].iloc[0]
+    row = worst_rows(rows[rows["format"] == format], MEASURES["excess_bits"]).iloc[0]  # of several ranks
     with verdict_slot:
         verdicts.badge(row["verdict"])
     with st.container(horizontal=True):

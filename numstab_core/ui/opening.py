@@ -13,19 +13,20 @@ from numstab_core.files.checkpoint import Source, as_place, label_for, open_layo
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, parse_formats
-from numstab_core.results import container
 from numstab_core.results.progress import Progress
-from numstab_core.results.run import load
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.serving import SOURCE_VARIABLE
 from numstab_core.tensors import example
 from numstab_core.tensors.scan import scan_source
+from numstab_core.training.loading import files_of, is_loadable, load
 from numstab_core.ui import jobs, session
 from numstab_core.ui.access import Access
+from numstab_core.ui.following import Follower
 from numstab_core.ui.session import Opened
 from numstab_core.ui.uploads import scratch_folder, store_uploads, taking, uploader_key
 
 EXAMPLE, COMMAND_LINE, UPLOADED = "example:transformer", "command-line:", "uploaded:"
+TRAINING_EXAMPLE, HISTORY_EXAMPLE = "example:training", "example:history"
 
 
 def _scanned(source: Source, progress: Progress) -> Opened:
@@ -48,8 +49,9 @@ def read_place(place: Path | str, options: ReadOptions, access: Access | None) -
 
 
 def _open_place(place: Path | str, options: ReadOptions, access: Access | None) -> Opened:
-    if str(place).lower().endswith(container.SUFFIX):
-        return Opened(load(place))
+    if isinstance(place, Path) and is_loadable(place):
+        run = (follower := Follower(place, access)).read()
+        return Opened(run, follows=follower.grown if run.kind == "training" else None)
     source, path = read_place(place, options, access)
     beside = path.name.startswith(("model.", "pytorch_model.")) and path.with_name("config.json").is_file()
     model = str(place) if (path / "config.json").is_file() else str(path.parent) if beside else None
@@ -66,6 +68,12 @@ def open_address(address: str) -> None:
             raise NumstabError("This link is to an upload or a result that has since been closed. Open it again.")
         if address == EXAMPLE:
             opened = _scanned(replace(open_source(example.example_weights(), options), label=example.LABEL), progress)
+        elif address == TRAINING_EXAMPLE:
+            from numstab_core.training.example import example_run  # it loads torch
+
+            opened = Opened(example_run(progress))
+        elif address == HISTORY_EXAMPLE:
+            opened = Opened(example.example_history())
         elif address == COMMAND_LINE:  # named by whoever started the server, so it needs no permission
             opened = _open_place(as_place(os.environ.get(SOURCE_VARIABLE, "")), options, None)
         else:
@@ -85,15 +93,16 @@ def open_typed(text: str) -> None:
 
 
 def _open_files(paths: list[Path], options: ReadOptions) -> list[Opened]:
-    """Shards, the steps of a run and loose arrays each open as one source; other files each as their own."""
-    saved = [path for path in paths if path.name.lower().endswith(container.SUFFIX)]
+    """Shards, ranks, the steps of a run and loose arrays each open as one source; other files each as their own."""
+    saved = [path for path in paths if is_loadable(path)]
     # A model folder's config and tokenizer often come along with its weights.
     rest = [path for path in paths if path not in saved and not layout.is_companion(path)]
-    opened = [Opened(load(path)) for path in saved]
+    opened = [Opened(load(path)) for path in {frozenset(files_of(path)): path for path in saved}.values()]
     if saved and not rest:
         return opened
     found = layout.find(rest or paths)
     together = found.parts[0].step is not None or all(part.label.lower().endswith(".npy") for part in found.parts)
+    together |= any(part.label.lower().startswith("optim") for part in found.parts)  # a model and its optimizer
     for parts in [found.parts] if together else [(part,) for part in found.parts]:
         label = label_for([part.files[0].name if together and len(parts) > 1 else part.label for part in parts])
         opened.append(_scanned(open_layout(label, replace(found, parts=parts), options), options.progress))
@@ -114,19 +123,20 @@ def open_uploads(uploads: Sequence[UploadedFile]) -> None:
         jobs.start("Storing the upload", work, taking(uploads, session.add))
 
 
-def example_button() -> None:
-    st.button("Open the example", icon=":material/science:", on_click=open_address, args=(EXAMPLE,), key="example")
+def example_button(address: str = EXAMPLE) -> None:
+    st.button("Open the example", icon=":material/science:", on_click=open_address, args=(address,), key="example")
 
 
-def open_form() -> None:
+def open_form(example_address: str = EXAMPLE) -> None:
     key, local = uploader_key("uploads"), Access().local_paths
     upload, typed = st.columns(2, gap="large")
     upload.file_uploader(
-        "Upload checkpoints",
+        "Upload files",
         accept_multiple_files=True,
         key=key,
         on_change=lambda: open_uploads(st.session_state[key]),
-        help="safetensors, torch (.pt, .pth, .bin, .ckpt), .npy, .npz, or saved .numstab results. "
+        help="safetensors, torch (.pt, .pth, .bin, .ckpt), .npy, .npz, .numstab results or recordings, or "
+        "trainer_state.json. "
         "Choose together a checkpoint's shards, a run's checkpoints, or a model's config, tokenizer and weights.",
     )
     with typed.form("open", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
@@ -134,7 +144,7 @@ def open_form() -> None:
         st.text_input(label, placeholder="distilbert/distilgpt2", key="typed")
         st.form_submit_button("Open", type="primary", on_click=lambda: open_typed(st.session_state["typed"]))
     with typed.container(horizontal=True):
-        example_button()
+        example_button(example_address)
         with st.popover("NumPy types", type="tertiary"):
             st.selectbox(
                 "`np.save` does not record bf16 or fp8. Read such files as",

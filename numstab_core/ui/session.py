@@ -2,6 +2,7 @@
 
 import secrets
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory
 
@@ -25,6 +26,7 @@ class Opened:
     pairs: dict[str, Pair] = field(default_factory=dict)  # the same, for a comparison
     variants: dict[str, Run] = field(default_factory=dict)  # a model's run under each recipe and format
     model: str | None = None  # the hub id or folder, if what was scanned can also be run
+    follows: Callable[[], Run | None] | None = None  # gives a recording anew, if its file has grown
     address: str = field(default_factory=new_token)  # what `?source=` says to open it again
     scratch: TemporaryDirectory[str] | None = None  # an upload's temporary folder, which goes when nothing refers to it
     identity: str = field(default_factory=new_token)  # differs when the same address is opened again

@@ -20,10 +20,20 @@ PAGES = {
         ("pages/Heatmaps.py", "Heatmaps", "grid_on"),
         ("pages/Compare.py", "Compare", "difference"),
     ],
+    "Why did training go wrong?": [
+        ("pages/Training.py", "Training", "monitoring"),
+        ("pages/Tensor_history.py", "Tensor history", "history"),
+    ],
     "Is it sound in fp32?": [
         ("pages/Gradient_check.py", "Gradient check", "function"),
         ("pages/Stability.py", "Stability", "health_and_safety"),
     ],
+}
+OWN_PAGES = {
+    "trace": "pages/Model_run.py",
+    "compare": "pages/Compare.py",
+    "training": "pages/Training.py",
+    "history": "pages/Tensor_history.py",
 }
 _USUAL_FORMATS = ("fp16", "bf16", "fp8_e4m3", "fp8_e5m2")
 

@@ -52,6 +52,10 @@ def cards(run: Run) -> None:
                 if run.kind == "trace":
                     st.caption(output_text(run))
                     continue
+                if run.kind == "training":
+                    serious = [f for f in run.findings if f.severity != "info" and f.format in (None, summary.format)]
+                    st.caption(counted(len(serious), "finding"))
+                    continue
                 if summary.bytes_before:
                     label = f"From {size_text(summary.bytes_before)}, {_memory(summary)}"
                     st.metric(label, size_text(summary.bytes_after))
@@ -81,7 +85,9 @@ def _finding(group: list[Finding]) -> None:
     with st.container(border=True, gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):
             badge(worst.severity)
-            kind = {"nan": "NaN", "inf": "Infinity"}.get(worst.kind, worst.kind.replace("_", " ").capitalize())
+            kind = {"nan": "NaN", "inf": "Infinity", "non_finite": "First NaN or infinity"}.get(
+                worst.kind, worst.kind.replace("_", " ").capitalize()
+            )
             st.markdown(f"**{plain(kind + (f' in {worst.format}' if worst.format else ''))}**", width="content")
         st.text(worst.message)
         st.caption(plain(worst.advice))

@@ -10,13 +10,14 @@ import streamlit as st
 from numstab_core.results.export import as_text_cells, defuse, to_csv, to_json
 from numstab_core.results.measures import MEASURES, Measure
 from numstab_core.results.run import Run, to_bytes
-from numstab_core.results.table import at_step, has_steps
+from numstab_core.results.table import ROLES, at_step, has_steps
 
 _ROW_COLUMNS = [
     "step", "name", "format", "verdict", "op_type", "role", "share", "excess_bits", "bits_lost", "bits_dropped",
     "sqnr_db", "cosine", "headroom_bits", "overflow", "underflow", "nan", "inf", "max_abs_error", "max_rel_error",
     "max_ulp_error", "min", "max", "mean", "std", "dtype", "shape", "bytes_before", "bytes_after",
 ]  # fmt: skip
+_MOST_ROWS = 5000
 _OPTIONAL_COLUMNS = ("step", "share", "bits_dropped", "cosine", "max_ulp_error")
 _TWO_DECIMALS = ("excess_bits", "bits_lost", "sqnr_db", "headroom_bits", "bits", "bits_in", "bits_dropped")
 
@@ -41,6 +42,13 @@ def choose_step(table: pd.DataFrame) -> pd.DataFrame:
         return table
     steps = sorted(map(int, table["step"].dropna().unique()), reverse=True)
     return at_step(table, st.selectbox("Step", steps, key="step", bind="query-params", width=160))
+
+
+def choose_role(table: pd.DataFrame, with_all: bool = True) -> pd.DataFrame:
+    present = set(table["role"].unique())
+    roles = [role for role in ROLES if role in present]
+    role = choose_one("Role", "role", ["all", *roles] if with_all and len(roles) > 1 else roles)
+    return table if role == "all" else table[table["role"] == role]
 
 
 def chart(figure: go.Figure, description: str) -> None:
@@ -70,7 +78,10 @@ def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g", **columns
         for column in frame.select_dtypes("float")
     }
     # Defused here too, since the table's own toolbar can copy and export it.
-    st.dataframe(defuse(as_text_cells(frame)), hide_index=True, placeholder="NaN", column_config=formats | columns)
+    shown = defuse(as_text_cells(frame.head(_MOST_ROWS)))
+    st.dataframe(shown, hide_index=True, placeholder="NaN", column_config=formats | columns)
+    if len(frame) > _MOST_ROWS:
+        st.caption(f"The first {_MOST_ROWS:,} of {len(frame):,} rows. The download has them all.")
     download("CSV", lambda: to_csv(frame), f"{name}.csv", "text/csv", key=f"download_{name}")
 
 

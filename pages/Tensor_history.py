@@ -1,0 +1,37 @@
+"""What happened to one tensor, operation by operation?"""
+
+import pandas as pd
+import streamlit as st
+
+from numstab_core.charts.history import range_chart
+from numstab_core.ui import opening, shell, verdicts, widgets
+
+opened = shell.begin("Tensor history")
+if opened is None or opened.run.kind != "history":
+    st.header("Tensor history")
+    st.write("Follow one tensor through your own NumPy or torch code, then open what was saved.")
+    opening.open_form(opening.HISTORY_EXAMPLE)
+    st.code(
+        """tracker = ns.TensorTracker()
+hidden = tracker.track(x, "hidden")
+y = tracker.apply(hidden, torch.matmul, w)
+tracker.snapshot(hidden, "projected")
+tracker.to_run().save("history.numstab")"""
+    )
+    st.stop()
+
+run = opened.run
+verdicts.heading(run)
+histories = {history["name"]: history for history in run.details["histories"]}
+history = histories[st.selectbox("Tensor", list(histories), key="tracked", bind="query-params", width=320)]
+operations = pd.DataFrame(history["operations"])
+widgets.chart(range_chart(operations), "The tensor's range after each operation")
+st.caption("The range and the mean of the finite values, after each operation.")
+verdicts.findings(run)
+st.subheader("Operations", anchor=False)
+widgets.table(operations, "operations", duration=st.column_config.NumberColumn("seconds", format="%.2g"))
+for key, title in (("snapshots", "Snapshots"), ("differences", "Differences between snapshots")):
+    if history[key]:
+        st.subheader(title, anchor=False)
+        widgets.table(pd.DataFrame(history[key]), key)
+widgets.run_downloads(run)
