@@ -59,10 +59,13 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "train.numstab")
-        run = partial(train, gpt(256, 4), (8, 128), 10, path)
-        times = best_of(5, **{"plain": partial(run, None), "every=10": partial(run, 10), "every=1": partial(run, 1)})
-        rows = [(name, f"{100 * t:.0f} ms", f"{t / times['plain'] - 1:+.1%}") for name, t in times.items()]
-        print_table("Recording (targets: +10% and +50%)", ("run", "a step", "cost"), rows)
+        rows = []
+        for width in (256, 512):
+            run = partial(train, gpt(width, 3), (4, 256), 10, path)
+            times = best_of(4, plain=partial(run, None), tenth=partial(run, 10), each=partial(run, 1))
+            costs = (f"{times[key] / times['plain'] - 1:+.0%}" for key in ("tenth", "each"))
+            rows.append((width, f"{100 * times['plain']:.0f} ms", *costs))
+        print_table("Recording (targets: +10% and +50%)", ("width", "plain step", "every=10", "every=1"), rows)
 
         memory = train(gpt(16, 4), (2, 16), 2600, path, 1)
         print(f"\nMemory after 260 and 2,600 recorded steps: {memory[259] / 1e6:.0f} MB, {memory[-1] / 1e6:.0f} MB")

@@ -10,9 +10,9 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_the_manuals_snippets_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for page in ("interface", "files", "comparing", "gradients"):  # the second reads what the first saves
-        (snippet,) = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
-        exec(snippet, {})  # noqa: S102
+    for page in ("interface", "files", "comparing", "gradients", "training"):  # the second reads what the first saves
+        for snippet in re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL):
+            exec(snippet, {})  # noqa: S102
     assert ns.load("tracked.numstab").verdict == "risky"
 
 

@@ -1,6 +1,7 @@
 """The largest finite magnitude in each row and column of a matrix, and the channel that stands out most."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,12 +23,17 @@ class Channels(NamedTuple):
     masks: NDArray[Any]  # all bits but the sign, and the bits of the largest finite value
 
 
+@cache
+def _masks(format: Format) -> NDArray[Any]:
+    unsigned = f"u{format.bits // 8}"
+    return np.array([(1 << format.bits - 1) - 1, np.array(format.largest, format.dtype).view(unsigned)], unsigned)
+
+
 def channels_for(format: Format, matrix: tuple[int, int], start: int) -> Channels:
     """Zeroed peaks; none at all for a matrix whose shape is out of range."""
-    unsigned = f"u{format.bits // 8}"
     rows, columns = matrix if min(matrix) >= _FEWEST_CHANNELS and max(matrix) <= _MOST_CHANNELS else (0, 0)
-    masks = np.array([(1 << format.bits - 1) - 1, np.array(format.largest, format.dtype).view(unsigned)], unsigned)
-    return Channels(np.zeros(rows, unsigned), np.zeros(columns, unsigned), start, masks)
+    masks = _masks(format)
+    return Channels(np.zeros(rows, masks.dtype), np.zeros(columns, masks.dtype), start, masks)
 
 
 @kernel

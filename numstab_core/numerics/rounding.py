@@ -48,6 +48,8 @@ def round_to(values: NDArray[Any], format: Format, *, saturate: bool = False) ->
 
 def widen(values: NDArray[Any]) -> NDArray[Any]:
     """The same numbers as float32 where that holds them all, else as float64."""
+    if values.dtype == np.float32:
+        return values
     with np.errstate(invalid="ignore"):  # signalling NaNs
         return values.astype(np.float64 if format_of(values.dtype) in (FP64, None) else np.float32, copy=False)
 

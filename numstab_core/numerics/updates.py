@@ -5,7 +5,7 @@ from typing import Any
 
 from numstab_core.numerics.formats import Format
 
-SAMPLE = 8192  # elements of each tensor, which puts a share within about a percentage point
+SAMPLE = 4096  # elements of each tensor, which puts a share within about a percentage point
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 

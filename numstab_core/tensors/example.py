@@ -67,7 +67,7 @@ def example_history() -> Run:
     hidden = tracker.track(weights["embed_tokens.weight"][:CONTEXT], "hidden")
     tracker.snapshot(hidden, "embedded")
     tracker.apply(hidden, np.matmul, weights["layers.0.attn.out.weight"])
-    tracker.apply(hidden, np.multiply, 3)
+    tracker.apply(hidden, np.multiply, 3.5)
     tracker.apply(hidden, np.astype, np.float16)
     with np.errstate(all="ignore"):
         powers = tracker.apply(hidden, np.exp)

@@ -14,7 +14,7 @@ _FEWEST_POINTS, _MOST_POINTS = 5, 200
 _HORIZON = 4.0  # times the length of the run so far
 _NEAR_BITS = 10.0
 _LEAST_GROWTH, _LEAST_FIT = 1.25, 0.9
-_LAST_STEPS = 3
+LAST_STEPS = 3  # of those recorded, which stand for the run as it is now
 _VANISHED_NORM, _VANISHED_SHARE = 1e-8, 1e-6
 
 
@@ -28,7 +28,7 @@ def layer_findings(table: pd.DataFrame, failure: int | None, eps: float | None) 
     rows = table.loc[chosen, ["step", "name", "module", "role", "format", "peak"]]
     for format in rows["format"].unique():
         yield from _headroom(rows[(rows["format"] == format) & (rows["role"] != "gradient")], format, int(steps[0]))
-    last = table[table["step"].isin(steps[-_LAST_STEPS:])]
+    last = table[table["step"].isin(steps[-LAST_STEPS:])]
     yield from _vanishing(last)
     yield from update_findings(last, eps)
 

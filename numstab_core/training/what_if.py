@@ -15,11 +15,11 @@ from numstab_core.results.run import Run
 from numstab_core.results.verdicts import worst_verdict
 from numstab_core.tensors import loss_scale
 from numstab_core.tensors.lost_updates import NOTABLE_UPDATES, lost_by_layer, overall
+from numstab_core.training.layer_findings import LAST_STEPS
 from numstab_core.training.loss_scaler import LossScaler
 
 # The format of the passes, and that of the weights which the optimizer updates.
 MODES = {"mixed": ("fp16", "fp32"), "fp16": ("fp16", "fp16"), "bf16": ("bf16", "bf16"), "fp32": ("fp32", "fp32")}
-_RECENT_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def recent_rows(run: Run) -> pd.DataFrame:
     steps = np.unique(table["step"].dropna().to_numpy("int64"))
     failure = next((f.step for f in run.findings if f.kind == "non_finite"), None)
     sound = steps if failure is None else steps[steps < failure]
-    return table[table["step"].isin(sound[-_RECENT_STEPS:])] if steps.size else table
+    return table[table["step"].isin(sound[-LAST_STEPS:])] if steps.size else table
 
 
 def modes_for(run: Run) -> list[str]:

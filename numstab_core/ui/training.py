@@ -97,7 +97,7 @@ def _loss_scale(run: Run) -> None:
     answer.markdown(f"**{plain(found.window['advice'])}**")
     with st.container(horizontal=True, vertical_alignment="center"):
         verdicts.badge(found.verdict)
-        st.text(found.message)
+        st.text("At any scale." if found.message == found.window["advice"] else found.message)
     if found.swept.empty:
         return
     widgets.chart(

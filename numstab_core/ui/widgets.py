@@ -47,6 +47,7 @@ def choose_step(table: pd.DataFrame) -> pd.DataFrame:
 def choose_role(table: pd.DataFrame, with_all: bool = True) -> pd.DataFrame:
     present = set(table["role"].unique())
     roles = [role for role in ROLES if role in present]
+    roles.sort(key=lambda role: role != "activation")
     role = choose_one("Role", "role", ["all", *roles] if with_all and len(roles) > 1 else roles)
     return table if role == "all" else table[table["role"] == role]
 

@@ -10,6 +10,7 @@ IMAGES = Path(__file__).parents[2] / "docs" / "images"
 SHOTS = {
     "home": ("/?source=microsoft/resnet-50", "Layer by format"),
     "model_run": ("/Model_run?source=run:google/flan-t5-small", "Peak along execution"),
+    "training": ("/Training?source=example:training", "First NaN"),
     "tensor": (
         "/Heatmaps?source=distilbert/distilgpt2&tensor=transformer.h.0.mlp.c_proj.weight&tensor_format=fp8_e5m2",
         "Each cell shows",

@@ -24,7 +24,7 @@ def test_the_example_really_goes_wrong_and_is_warned_of_first(example):
     failure, curves = kinds(run)["non_finite"], run.details["curves"]
     assert np.isfinite(curves["loss"][: failure.step]).all()
     assert min(curves["loss"]) < curves["loss"][0] / 4
-    assert "exploding_gradient" in kinds(run) or "loss_spike" in kinds(run)
+    assert kinds(run)["headroom_running_out"].step < 1.5 * failure.step
     assert json.loads(to_json(run))["curves"]["loss"][failure.step] == "NaN"
 
 
