@@ -6,8 +6,8 @@ The names in `__all__` are the public API. Everything else may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from numstab_core.numerics.casting import cast
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.rounding import cast
 from numstab_core.results.run import Run
 from numstab_core.tensors.compare import compare
 from numstab_core.tensors.precision_tracker import PrecisionTracker

@@ -9,8 +9,8 @@ import plotly.graph_objects as go
 from numstab_core.charts.cells import as_grid, cell_traces, colour_axis
 from numstab_core.charts.style import ACCENT, FORMAT_COLOURS, NEUTRAL, VERDICT_COLOURS, finish
 from numstab_core.gradients.report import InputReport
+from numstab_core.numerics.arrays import as_matrix
 from numstab_core.tensors.error_map import GRID
-from numstab_core.tensors.scan import as_matrix
 
 _HEIGHT, _MOST_POINTS = 320, 2000
 _STATUSES = {

@@ -25,6 +25,7 @@ class Tensor:
     identity: Hashable  # equal for tensors that are the same memory
     is_buffer: bool = False
     assumption: str = ""  # what had to be assumed to read it
+    peak: float | None = None  # its largest finite magnitude, once that is known
 
     @property
     def size(self) -> int:

@@ -13,9 +13,9 @@ from numstab_core.models.candidate import Step
 from numstab_core.models.intercept import HALVES, Interceptor, Site, is_real
 from numstab_core.models.recipes import Recipe
 from numstab_core.models.subject import Subject
+from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import DB_PER_BIT, headroom_bits
-from numstab_core.numerics.rounding import cast
 from numstab_core.results.phrases import counted
 from numstab_core.results.verdicts import Finding
 

@@ -11,7 +11,14 @@ from numstab_core.models.candidate import Step
 from numstab_core.models.gradient_blame import site_of
 from numstab_core.models.intercept import Site
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.measures import bit_measures, difference_measures, headroom_bits, sqnr_db, value_measures
+from numstab_core.numerics.measures import (
+    bit_measures,
+    difference_measures,
+    headroom_bits,
+    plain_rounding_db,
+    sqnr_db,
+    value_measures,
+)
 from numstab_core.numerics.summary import Squares
 
 
@@ -29,8 +36,8 @@ def unique_names(sites: Iterable[Site], suffix: str = "") -> list[str]:
 def step_row(step: Step, blame: Blame, reference: Format, differentiable: bool) -> dict[str, Any]:
     own, site = step.own, step.key.site
     row = value_measures(step.values) | difference_measures(step.accumulated, reference, step.format)
-    row |= bit_measures(step.sqnr_db, reference, step.format)
-    bits_in = bit_measures(step.sqnr_in_db, reference, step.format)["bits"]
+    row |= bit_measures(step.sqnr_db, reference, plain_rounding_db(step.format))
+    bits_in = bit_measures(step.sqnr_in_db, reference, plain_rounding_db(step.format))["bits"]
     peak = own.peak if step.sensitive or not differentiable else 0.0  # nothing of it reaches the output
     own_sqnr = sqnr_db(Squares(own.signal), Squares(own.noise))
     return row | {
@@ -46,7 +53,7 @@ def step_row(step: Step, blame: Blame, reference: Format, differentiable: bool) 
         "headroom_bits": headroom_bits(peak, step.format),
         "bits_in": bits_in,
         "bits_dropped": math.nan if math.isnan(row["bits"] + bits_in) else max(bits_in - row["bits"], 0.0),
-        "excess_bits": bit_measures(own_sqnr, reference, step.format)["excess_bits"],
+        "excess_bits": bit_measures(own_sqnr, reference, plain_rounding_db(step.format))["excess_bits"],
         "share": blame.shares.get(step, 0.0),
         "share_basis": "measured" if step in blame.measured else "estimated",
     }

@@ -1,5 +1,6 @@
 """Turns what callers pass, NumPy or torch, into NumPy arrays. It never imports torch."""
 
+import math
 import sys
 from typing import Any
 
@@ -36,3 +37,11 @@ def as_array(value: Any) -> NDArray[Any]:
         return np.asarray(tensor.view(integers).numpy()).view(dtype)
     except (TypeError, ValueError, RuntimeError) as error:
         raise NumstabError(f"This {type(value).__name__} cannot be read as an array: {error}") from error
+
+
+def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Rows and columns to view a tensor by. A convolution's small kernel axes join its columns."""
+    if len(shape) < 2:
+        return 1, math.prod(shape)
+    split = 1 if len(shape) > 2 and shape[-1] <= 16 and shape[0] > 1 else len(shape) - 1
+    return math.prod(shape[:split]), math.prod(shape[split:])

@@ -20,7 +20,7 @@ from numstab_core.numerics.machine import (
     add,
     add_square,
     bits_of,
-    count_below_in_line,
+    count_below,
     float_of,
     kernel,
     prefetch,
@@ -51,9 +51,9 @@ def _scratch(dtype: type[Any]) -> NDArray[Any]:
 
 @kernel
 def _survey(
-    block: Floats, magnitudes: Integers, levels: NDArray[np.uint8]
+    block: Floats, magnitudes: Integers, levels: NDArray[np.int8]
 ) -> tuple[np.int32, np.int32, bool, float, float]:
-    """Fill `magnitudes` and their exponent fields, `levels`.
+    """Fill `magnitudes` and `levels`, their exponent fields less 128.
 
     Returns the peak, one less than the least nonzero magnitude, whether no value is zero or a power of two,
     the minimum and the maximum.
@@ -65,7 +65,7 @@ def _survey(
         bits = bits_of(block[i])
         magnitude = np.int32(bits & _MAGNITUDE)
         magnitudes[i] = magnitude
-        levels[i] = magnitude >> 23
+        levels[i] = (magnitude >> 23) - 128
         least = min(least, np.uint32(magnitude - 1))  # zero wraps round, out of the way
         least_fraction = min(least_fraction, np.int32(bits & _FRACTION))
         ordered = np.int32(-magnitude) if bits < 0 else magnitude
@@ -91,16 +91,13 @@ def _unorder(ordered: np.int32) -> float:
 
 
 @kernel
-def _count_below(levels: NDArray[np.uint8], level: int) -> int:
-    count = 0
-    for start in range(0, _BLOCK, LINE):
-        count += count_below_in_line(levels, start, np.uint8(level))
-    return count
+def _count_below(levels: NDArray[np.int8], level: int) -> int:
+    return int(count_below(levels, np.int8(level - 128)))
 
 
 @kernel
 def _count_exponents(
-    magnitudes: Integers, levels: NDArray[np.uint8], lowest: int, highest: int, histogram: NDArray[np.int64]
+    magnitudes: Integers, levels: NDArray[np.int8], lowest: int, highest: int, histogram: NDArray[np.int64]
 ) -> None:
     if lowest == 0 or highest - lowest > _LEVELS_WORTH_COUNTING:
         for magnitude in magnitudes:
@@ -166,6 +163,13 @@ def _keep_finite(block: Floats, kept: Floats, special: NDArray[np.int64]) -> Flo
 
 
 @kernel
+def _fetch_part(values: Floats, start: int, part: int, parts: int) -> None:
+    """The next block arrives while this one is worked on, a part of it during each stage."""
+    for ahead in range(_BLOCK * part // parts, _BLOCK * (part + 1) // parts, LINE // 4):
+        prefetch(values, start + ahead)
+
+
+@kernel
 def _scan(
     values: Floats,
     channels: Channels,
@@ -174,7 +178,7 @@ def _scan(
     special: NDArray[np.int64],
     damage: NDArray[np.float64],
 ) -> tuple[int, int, float, float, float, float]:
-    all_magnitudes, all_levels = _scratch(np.int32), _scratch(np.uint8)
+    all_magnitudes, all_levels = _scratch(np.int32), _scratch(np.int8)
     floats = _scratch(np.float32)
     finite = all_zeros = 0
     minimum, maximum, mean, deviation = np.inf, -np.inf, 0.0, 0.0
@@ -198,18 +202,17 @@ def _scan(
         mean += gap * weight
         finite += size
         magnitudes = all_magnitudes[:size]
-        all_levels[size:] = 255  # a short block's padding is below no level
+        all_levels[size:] = 127  # a short block's padding is below no level
         zeros = 0 if between_powers else size - _count_above(magnitudes, np.int32(0))
         all_zeros += int(zeros)
         minimum, maximum = min(minimum, low), max(maximum, high)
         if peak == 0:
             continue
 
+        _fetch_part(values, start + _BLOCK, 0, len(limits) + 1)
         _count_exponents(magnitudes, all_levels, int(least + 1) >> 23, int(peak) >> 23, histogram)
         for f in range(len(limits)):
-            # The next block arrives while this one is worked on, a part of it during each format.
-            for ahead in range(_BLOCK * f // len(limits), _BLOCK * (f + 1) // len(limits), LINE // 4):
-                prefetch(values, start + _BLOCK + ahead)
+            _fetch_part(values, start + _BLOCK, f + 1, len(limits) + 1)
             last_flushed, last_fitting, row = limits[f, 3], limits[f, 4], damage[f]
             if peak > last_fitting:
                 row[0] += _count_above(magnitudes, last_fitting)

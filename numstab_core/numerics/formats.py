@@ -1,7 +1,6 @@
 """Floating-point formats, as data."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,17 +69,8 @@ def parse_format(name: str) -> Format:
     for prefix in ("float8_", "fp8_", "f8_"):
         word = word.removeprefix(prefix)
     if word not in _BY_SPELLING:
-        raise NumstabError(f"{name!r} is not a known format. Choose from {', '.join(FORMATS)}.")
+        raise NumstabError(f"{name!r} is not a known format without a scale. Choose from {', '.join(FORMATS)}.")
     return _BY_SPELLING[word]
-
-
-def parse_formats(names: str | Iterable[str]) -> tuple[Format, ...]:
-    """The distinct formats in a list, or in a string with commas or spaces between them."""
-    words = names.replace(",", " ").split() if isinstance(names, str) else names or ()
-    formats = tuple(dict.fromkeys(parse_format(word) for word in words))
-    if not formats:
-        raise NumstabError(f"No format was chosen. Choose from {', '.join(FORMATS)}.")
-    return formats
 
 
 def format_of(dtype: np.dtype[Any]) -> Format | None:

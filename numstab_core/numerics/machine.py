@@ -53,6 +53,7 @@ bits_of = _reinterpret({types.float32: types.int32, types.float64: types.int64})
 float_of = _reinterpret({types.int32: types.float32, types.int64: types.float64})
 
 
+RUN = 16  # elements: the shortest block that is common
 LINE = 64  # bytes in a cache line, and in the widest vector
 
 
@@ -60,17 +61,36 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]])
 
 
-def _count_below_in_line(_context: Any, array: Any, _start: Any, _limit: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.IntType(8), LINE)
-        line = builder.load(
-            builder.bitcast(_address(context, builder, signature, arguments), vector.as_pointer()), align=1
-        )
-        first = builder.insert_element(vector(ir.Undefined), arguments[2], ir.IntType(32)(0))
-        limit = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LINE)([0] * LINE))
-        return builder.ctpop(builder.bitcast(builder.icmp_unsigned("<", line, limit), ir.IntType(LINE)))
+def _repeated(builder: Any, value: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)([0] * lanes))
 
-    return types.int64(array, types.intp, types.uint8), generate
+
+def _count_below(_context: Any, array: Any, _limit: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector, data = ir.VectorType(ir.IntType(8), LINE), context.make_array(array)(context, builder, arguments[0])
+        limit = _repeated(builder, arguments[1], LINE)
+        lines, counts = (
+            builder.bitcast(data.data, vector.as_pointer()),
+            cgutils.alloca_once_value(builder, vector(None)),
+        )
+        with cgutils.for_range(builder, builder.udiv(data.nitems, data.nitems.type(LINE))) as loop:
+            below = builder.icmp_signed("<", builder.load(builder.gep(lines, [loop.index]), align=1), limit)
+            builder.store(builder.add(builder.load(counts), builder.zext(below, vector)), counts)
+        wide = ir.VectorType(ir.IntType(32), LINE)
+        kind = ir.FunctionType(ir.IntType(32), [wide])
+        total = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.add.v{LINE}i32")
+        return builder.call(total, [builder.zext(builder.load(counts), wide)])
+
+    return types.int32(array, types.int8), generate
+
+
+def _fill_run(_context: Any, array: Any, _start: Any, _value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        run, address = _repeated(builder, arguments[2], RUN), _address(context, builder, signature, arguments)
+        builder.store(run, builder.bitcast(address, run.type.as_pointer()), align=1)
+
+    return types.void(array, types.intp, array.dtype), generate
 
 
 def _prefetch(_context: Any, array: Any, _index: Any) -> Any:
@@ -83,8 +103,10 @@ def _prefetch(_context: Any, array: Any, _index: Any) -> Any:
     return types.void(array, types.intp), generate
 
 
-# count_below_in_line(bytes, start, limit): how many of the LINE bytes from `start` are below `limit`.
+# count_below(bytes, limit): how many signed bytes are below `limit`, in up to 255 whole lines.
 # A loop would vectorise too, but into counters a quarter as dense.
-count_below_in_line = intrinsic(_count_below_in_line)
+count_below = intrinsic(_count_below)
+# fill_run(array, start, value): write RUN copies. A loop this short would spend longer on its own set-up.
+fill_run = intrinsic(_fill_run)
 # prefetch(array, index): start to load that element's line. An index past the end is harmless.
 prefetch = intrinsic(_prefetch)

@@ -7,6 +7,8 @@ import numpy as np
 
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.formats import Format
+from numstab_core.numerics.scaled_formats import Scaled, Target
+from numstab_core.numerics.scaling import expected_db
 from numstab_core.numerics.summary import LOWEST_EXPONENT, Damage, Squares, Values
 
 DB_PER_BIT = 6.02
@@ -22,17 +24,23 @@ def sqnr_db(signal: Squares, noise: Squares) -> float:
     return signal.decibels - noise.decibels if noise else math.inf
 
 
-def headroom_bits(peak: float, format: Format) -> float:
+def headroom_bits(peak: float, format: Target) -> float:
     """How many times the peak can double before it passes the format's largest value."""
     return math.inf if peak == 0 else math.log2(format.largest) - math.log2(peak)
 
 
-def bit_measures(sqnr: float, reference: Format, format: Format) -> dict[str, float]:
+def bit_measures(sqnr: float, reference: Format, expected_db: float) -> dict[str, float]:
+    """`expected_db` is what a well-behaved tensor gets."""
     if math.isnan(sqnr):
-        return dict.fromkeys(("sqnr_db", "bits", "bits_lost", "excess_bits"), math.nan)
-    bits = min(max(sqnr / DB_PER_BIT, 0.0), reference.precision)
-    excess = max((plain_rounding_db(format) - sqnr) / DB_PER_BIT, 0.0)
-    return {"sqnr_db": sqnr, "bits": bits, "bits_lost": reference.precision - bits, "excess_bits": excess}
+        return dict.fromkeys(("sqnr_db", "bits", "bits_lost", "excess_bits"), math.nan) | {"expected_db": expected_db}
+    bits, excess = min(max(sqnr / DB_PER_BIT, 0.0), reference.precision), max((expected_db - sqnr) / DB_PER_BIT, 0.0)
+    return {
+        "sqnr_db": sqnr,
+        "expected_db": expected_db,
+        "bits": bits,
+        "bits_lost": reference.precision - bits,
+        "excess_bits": excess,
+    }
 
 
 def value_measures(values: Values) -> dict[str, Any]:
@@ -49,12 +57,15 @@ def value_measures(values: Values) -> dict[str, Any]:
     return counts | histogram | moments | {"min": values.min, "max": values.max}
 
 
-def cast_measures(values: Values, damage: Damage, source: Format, format: Format) -> dict[str, Any]:
+def cast_measures(
+    values: Values, damage: Damage, source: Format, format: Target, shape: tuple[int, ...] = ()
+) -> dict[str, Any]:
     """The table's error columns for a cast. Without a finite value there is no error to state, so it is NaN."""
     measured = values.finite > 0
     # No error exceeds its value, so a figure below 0 dB could only be the sums' own rounding.
     sqnr = max(0.0, sqnr_db(values.energy, damage.noise)) if measured else math.nan
-    return bit_measures(sqnr, source, format) | {
+    expected = expected_db(format, shape) if isinstance(format, Scaled) else plain_rounding_db(format)
+    return bit_measures(sqnr, source, expected) | {
         "overflow": damage.overflow,
         "underflow": damage.underflow,
         "max_abs_error": damage.max_abs_error if measured else math.nan,
@@ -67,7 +78,9 @@ def difference_measures(found: Difference, reference: Format, format: Format) ->
     """The table's error columns for two arrays. If they disagree on a NaN or an infinity, the errors are NaN."""
     errors = {key: getattr(found, key) for key in ("max_abs_error", "max_rel_error", "max_ulp_error", "cosine")}
     return (
-        bit_measures(math.nan if found.mismatched else sqnr_db(found.signal, found.noise), reference, format)
+        bit_measures(
+            math.nan if found.mismatched else sqnr_db(found.signal, found.noise), reference, plain_rounding_db(format)
+        )
         | (dict.fromkeys(errors, math.nan) if found.mismatched else errors)
         | {"overflow": found.overflow, "underflow": found.underflow, "mismatched": found.mismatched}
     )

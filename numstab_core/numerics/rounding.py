@@ -1,13 +1,11 @@
 """Rounding to a format: to nearest, ties to even, in one step from any source."""
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import FP64, Format, format_of, parse_format
+from numstab_core.numerics.formats import FP64, Format, format_of
 from numstab_core.numerics.machine import bits_of, float_of, kernel
 
 EXPONENT_FIELD = 0x7FF << 52
@@ -52,20 +50,3 @@ def widen(values: NDArray[Any]) -> NDArray[Any]:
         return values
     with np.errstate(invalid="ignore"):  # signalling NaNs
         return values.astype(np.float64 if format_of(values.dtype) in (FP64, None) else np.float32, copy=False)
-
-
-def cast(values: Any, format: str, overflow: Literal["ieee", "saturate"] = "ieee") -> NDArray[Any]:
-    """Round an array, tensor or number to `format` and back, keeping its shape.
-
-    The result is a NumPy array: float32 if the input is float32 or narrower, else float64.
-
-    With `overflow="ieee"`, what rounds beyond the largest value becomes infinite, or NaN in a format
-    that has no infinity. With `"saturate"` it becomes the largest value, and so do infinities.
-    NaN stays NaN. Zero keeps its sign, except in the `fnuz` formats, which have only +0.
-    """
-    if overflow not in ("ieee", "saturate"):
-        raise NumstabError(f"overflow must be 'ieee' or 'saturate', not {overflow!r}.")
-    array = as_array(values)
-    if format_of(array.dtype) is None and array.dtype.kind not in "biu":
-        raise NumstabError(f"Only real numbers of up to 64 bits can be cast, not {array.dtype}.")
-    return round_to(widen(array), parse_format(format), saturate=overflow == "saturate")

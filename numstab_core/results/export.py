@@ -11,7 +11,7 @@ from numstab_core.results.run import Run, conclusions
 from numstab_core.results.summaries import format_summaries
 
 _PER_FORMAT = (
-    "verdict", "sqnr_db", "max_abs_error", "max_rel_error", "overflow", "underflow",
+    "verdict", "sqnr_db", "expected_db", "max_abs_error", "max_rel_error", "overflow", "underflow",
     "bits", "bits_lost", "excess_bits", "headroom_bits", "bytes_after", "lost_updates", "lost_moments",
 )  # fmt: skip
 _PER_TENSOR = (

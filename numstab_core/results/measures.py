@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from numstab_core.numerics.formats import stored_format
-from numstab_core.numerics.measures import DB_PER_BIT, plain_rounding_db
+from numstab_core.numerics.formats import FP64, stored_format
+from numstab_core.numerics.measures import DB_PER_BIT
+from numstab_core.numerics.scaled_formats import parse_target
 from numstab_core.results.verdicts import Thresholds
 
 
@@ -39,15 +40,19 @@ class Measure:
         if self.key == "headroom_bits":
             return pd.Series(thresholds.min_headroom_bits, table.index)
         if self.key == "peak":  # a limit near 1e38 would flatten the chart, and is no news
-            largest = table["format"].map({name: stored_format(name).largest for name in table["format"].unique()})
+            largest = table["format"].map(
+                {
+                    name: parse_target(name).largest if name != FP64.name else FP64.largest
+                    for name in table["format"].unique()
+                }
+            )
             return largest.where(largest < 1e6 * max(table["peak"].max(), 1))
         if self.key == "excess_bits":
             return pd.Series(thresholds.max_excess_bits, table.index)
         # In a model run these two accumulate from op to op, so plain rounding is no yardstick for them.
         if self.key not in ("sqnr_db", "bits_lost") or (table["recipe"] != "").any():
             return None
-        plain = table["format"].map({name: plain_rounding_db(stored_format(name)) for name in table["format"].unique()})
-        decibels = plain - DB_PER_BIT * thresholds.max_excess_bits
+        decibels = table["expected_db"] - DB_PER_BIT * thresholds.max_excess_bits
         if self.key == "sqnr_db":
             return decibels
         precision = table["reference"].map(
@@ -59,7 +64,7 @@ class Measure:
 MEASURES = {
     measure.key: measure
     for measure in (
-        Measure("excess_bits", "Excess loss", "bits", "Bits lost beyond what plain rounding costs any healthy tensor."),
+        Measure("excess_bits", "Excess loss", "bits", "Bits lost beyond what the format costs a well-behaved tensor."),
         Measure("bits_lost", "Bits lost", "bits", "The source's significand bits, less those that are still correct."),
         Measure("sqnr_db", "SQNR", "dB", "Signal power over error power. 6 dB is one bit.", higher_is_worse=False),
         Measure(

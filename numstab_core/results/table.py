@@ -22,7 +22,7 @@ SCHEMA = pa.schema(
         **dict.fromkeys(("count", "nan", "inf", "zeros"), _INTEGER),
         **dict.fromkeys(("min", "max", "mean", "std", "peak"), _REAL),
         **dict.fromkeys(("overflow", "underflow", "mismatched"), _INTEGER),
-        **dict.fromkeys(("sqnr_db", "max_abs_error", "max_rel_error", "max_ulp_error", "cosine"), _REAL),
+        **dict.fromkeys(("sqnr_db", "expected_db", "max_abs_error", "max_rel_error", "max_ulp_error", "cosine"), _REAL),
         **dict.fromkeys(("bits", "bits_lost", "excess_bits", "headroom_bits"), _REAL),
         **dict.fromkeys(("bits_in", "bits_dropped", "share"), _REAL),
         "share_basis": _TEXT,

@@ -6,7 +6,8 @@ from typing import Any
 from numstab_core.files.checkpoint import Source, open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import Format, parse_format, parse_formats, stored_format
+from numstab_core.numerics.formats import Format, parse_format, stored_format
+from numstab_core.numerics.scaled_formats import parse_formats
 from numstab_core.results.phrases import counted
 from numstab_core.results.progress import Progress, silent
 from numstab_core.results.run import Run

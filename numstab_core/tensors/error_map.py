@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.files.tensor import Tensor
+from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.machine import kernel
 from numstab_core.numerics.rounding import round_to, widen
-from numstab_core.tensors.scan import as_matrix
+from numstab_core.numerics.scaled_formats import Target
+from numstab_core.numerics.scaling import peak_of, rounded_range
 
 GRID = (32, 48)
 MARKS = ("", "underflow", "overflow", "inf", "nan")  # from least to most severe
@@ -71,10 +74,15 @@ class ErrorMap:
         return str([int(axis) for axis in np.unravel_index(element, self.shape)])
 
 
-def cast_pairs(tensor: Tensor, format: Format) -> Pairs:
+def cast_pairs(tensor: Tensor, format: Target) -> Pairs:
+    peak = cache(lambda: tensor.peak or peak_of(tensor.read, 0, tensor.size))
+
     def read(start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any]]:
         before = widen(tensor.read(start, stop))
-        return before, round_to(before, format)
+        if isinstance(format, Format):
+            return before, round_to(before, format)
+        top = peak() if format.needs_peak(tensor.shape) else 0.0
+        return before, rounded_range(tensor.read, tensor.shape, format, top, start, stop)
 
     return read
 
@@ -126,7 +134,7 @@ def _ranges(window: Window, width: int) -> Iterator[tuple[int, int]]:
 
 
 def error_map(
-    pairs: Pairs, shape: tuple[int, ...], format: Format, window: Window | None = None, relative: bool = False
+    pairs: Pairs, shape: tuple[int, ...], format: Target, window: Window | None = None, relative: bool = False
 ) -> ErrorMap:
     """Pool a window, by default the whole tensor. An element that ends up NaN or newly infinite has infinite error."""
     matrix = as_matrix(shape)

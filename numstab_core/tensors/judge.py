@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.measures import plain_rounding_db
+from numstab_core.numerics.scaled_formats import Scaled, parse_target
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.phrases import counted
 from numstab_core.results.run import Run
@@ -24,7 +24,7 @@ _OUTLIER_RATIO = 20.0  # the size of the outlier features in LLM.int8() (Dettmer
 _TEXTS = ("name", "module", "op", "role", "format", "dtype", "outlier_channel")
 _NUMBERS = (
     "count", "nan", "inf", "zeros", "max", "peak", "is_mask", "overflow", "underflow", "sqnr_db", "max_rel_error",
-    "excess_bits", "headroom_bits", "outlier_ratio",
+    "excess_bits", "headroom_bits", "outlier_ratio", "expected_db",
 )  # fmt: skip
 
 Row = SimpleNamespace  # those columns of one row, with its step and percentage flushed
@@ -53,8 +53,10 @@ def judge(run: Run, thresholds: Thresholds, scaled_gradients: bool = False) -> R
     excess, headroom, ratio = (columns[name] for name in ("excess_bits", "headroom_bits", "outlier_ratio"))
     flushed = columns["flushed"] = MEASURES["underflow_percent"].of(table).to_numpy()
     format_index, names = pd.factorize(table["format"])
-    half_step = np.array([2.0 ** -FORMATS[name].precision for name in names])[format_index]
-    has_infinity = np.array([FORMATS[name].has_infinity for name in names], bool)[format_index]
+    formats = [parse_target(name) for name in names]
+    half_step = np.array([2.0**-format.precision for format in formats])[format_index]
+    has_infinity = np.array([format.has_infinity for format in formats], bool)[format_index]
+    scaled = np.array([isinstance(format, Scaled) for format in formats], bool)[format_index]
 
     stray_inf, overflow = (inf > 0) & ~is_mask, columns["overflow"] > 0
     # A scalar that rounds as well as the format allows can still fall 1.24 bits short of the average.
@@ -66,10 +68,13 @@ def judge(run: Run, thresholds: Thresholds, scaled_gradients: bool = False) -> R
         Rule("nan", "unsafe", nan > 0, nan, _nan, per_format=False),
         Rule("inf", "unsafe", stray_inf, inf, _inf, per_format=False),
         Rule("overflow", "unsafe", overflow, -headroom, _overflow),
-        Rule("underflow", "risky", lossy, excess, _underflow),
+        Rule("underflow", "risky", lossy & ~scaled, excess, _underflow),
+        Rule("outliers", "risky", lossy & scaled, excess, _crowded_out),
         Rule("headroom", "risky", (headroom <= thresholds.min_headroom_bits) & ~overflow, -headroom, _headroom),
         Rule("mask", "risky", is_mask & ~has_infinity, inf, _lost_mask),
-        Rule("underflow", "info", (flushed >= _NOTABLE_UNDERFLOW_PERCENT) & ~lossy & sinks, flushed, _flushing),
+        Rule(
+            "underflow", "info", (flushed >= _NOTABLE_UNDERFLOW_PERCENT) & ~lossy & ~scaled & sinks, flushed, _flushing
+        ),
         Rule("outlier_channel", "info", ratio >= _OUTLIER_RATIO, ratio, _outlier, per_format=False),
         Rule("all_zero", "info", zeros == count, count, _all_zero, per_format=False),
     )
@@ -124,13 +129,13 @@ def _inf(row: Row) -> Words:
 
 def _wider(row: Row) -> str:
     """The cheapest format in which the row's range is comfortable."""
-    if FORMATS[row.format].bits == 8 and 2**-8 < row.peak < FORMATS["fp16"].largest / 2:
+    if parse_target(row.format).bits <= 8 and 2**-8 < row.peak < FORMATS["fp16"].largest / 2:
         return "fp16 or bf16"
     return "bf16" if row.format != "bf16" and 2**-120 < row.peak < FORMATS["bf16"].largest / 2 else str(row.dtype)
 
 
 def _overflow(row: Row) -> Words:
-    format = FORMATS[row.format]
+    format = parse_target(row.format)
     message = (
         f"{row.name} has {counted(row.overflow, 'value')} beyond {format.name}'s largest, {format.largest:.6g}: "
         f"it reaches {row.peak:.6g}."
@@ -149,7 +154,7 @@ def _underflow(row: Row) -> Words:
     flushed = f", and {row.flushed:.3g}% of them become zero" if row.underflow else ""
     message = (
         f"{row.name} loses {row.excess_bits:.1f} bits more than plain rounding in {format.name} ({row.sqnr_db:.1f} dB, "
-        f"not {plain_rounding_db(format):.1f}): its values sink below the smallest normal, "
+        f"not {row.expected_db:.1f}): its values sink below the smallest normal, "
         f"{format.smallest_normal:.3g}{flushed}."
     )
     if row.role == "optimizer":
@@ -162,6 +167,15 @@ def _underflow(row: Row) -> Words:
     return message, f"Keep this tensor in {_wider(row)}, or scale it up and fold the factor into the next op."
 
 
+def _crowded_out(row: Row) -> Words:
+    return (
+        f"{row.name} loses {row.excess_bits:.1f} bits more than a well-behaved tensor in {row.format} "
+        f"({row.sqnr_db:.1f} dB, not {row.expected_db:.1f}): its largest values set a scale that is "
+        "coarse for the rest.",
+        "Use smaller blocks, or keep this tensor in a wider format.",
+    )
+
+
 def _flushing(row: Row) -> Words:
     return (
         f"{row.flushed:.3g}% of the nonzero values of {row.name} become zero in {row.format}, "
@@ -171,7 +185,7 @@ def _flushing(row: Row) -> Words:
 
 
 def _headroom(row: Row) -> Words:
-    largest = FORMATS[row.format].largest
+    largest = parse_target(row.format).largest
     return (
         f"{row.name} reaches {row.peak:.6g}, or {row.peak / largest:.0%} of {row.format}'s largest, {largest:.6g}.",
         f"It fits, but one sum or some more training may not. Keep it in {_wider(row)}, or scale it down.",

@@ -1,16 +1,17 @@
 """The scan: what each format would do to every tensor of a checkpoint."""
 
-import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import pandas as pd
 
 from numstab_core.files.checkpoint import Source, open_source
 from numstab_core.files.tensor import ReadOptions, Tensor
 from numstab_core.numerics.channels import find_outlier
-from numstab_core.numerics.formats import Format, parse_formats
 from numstab_core.numerics.measures import cast_measures, value_measures
-from numstab_core.numerics.summarise import summarise
+from numstab_core.numerics.scaled_formats import Target, bytes_in, parse_formats, parse_targets
 from numstab_core.numerics.summary import Summary, Values
 from numstab_core.results.phrases import counted
 from numstab_core.results.progress import Progress, silent
@@ -18,9 +19,10 @@ from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.tensors import lost_updates
-from numstab_core.tensors.chunks import reduce_chunks
+from numstab_core.tensors.chunks import CHUNK_BYTES, reduce_chunks
 from numstab_core.tensors.judge import judge
 from numstab_core.tensors.naming import Label, label_all
+from numstab_core.tensors.scan_task import needs_peak, peak_chunk, summarise_chunk
 
 
 def scan(
@@ -39,14 +41,14 @@ def scan(
     run; or a module, or arrays and tensors in a mapping. `untyped` names the format of NumPy files that
     do not record theirs. Raises NumstabError if the source cannot be read.
     """
-    targets, thresholds = parse_formats(formats), Thresholds(max_excess_bits, min_headroom_bits)
+    targets, thresholds = parse_targets(formats), Thresholds(max_excess_bits, min_headroom_bits)
     opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
     return scan_source(opened, targets, thresholds, workers, progress)
 
 
 def scan_source(
     source: Source,
-    formats: tuple[Format, ...],
+    formats: tuple[Target, ...],
     thresholds: Thresholds,
     workers: int | None = None,
     progress: Progress = silent,
@@ -61,7 +63,8 @@ def scan_source(
         for position, name in enumerate(labels)
         if name in checkpoint.tensors
     ]
-    results = reduce_chunks([tensor for *_, tensor in work], partial(summarise_chunk, formats), workers, progress)
+    tensors = _with_peaks([tensor for *_, tensor in work], formats, workers, progress)
+    results = reduce_chunks(tensors, partial(summarise_chunk, formats), workers, progress)
     lost = {checkpoint.step: lost_updates.estimate(checkpoint, labels) for checkpoint in source.checkpoints}
     table = from_rows(
         {"step": step, "position": position} | row | lost[step][0].get((tensor.name, row["format"]), {})
@@ -77,20 +80,27 @@ def scan_source(
     return judge(run, thresholds)
 
 
-def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
-    """Rows and columns to view a tensor by. A convolution's small kernel axes join its columns."""
-    if len(shape) < 2:
-        return 1, math.prod(shape)
-    split = 1 if len(shape) > 2 and shape[-1] <= 16 and shape[0] > 1 else len(shape) - 1
-    return math.prod(shape[:split]), math.prod(shape[split:])
+def _with_peaks(
+    tensors: list[Tensor], formats: tuple[Target, ...], workers: int | None, progress: Progress
+) -> list[Tensor]:
+    """A first pass, over the tensors that need it."""
+    chosen = [index for index, t in enumerate(tensors) if t.nbytes > CHUNK_BYTES and needs_peak(t, formats)]
+    peaks = dict(zip(chosen, reduce_chunks([tensors[i] for i in chosen], peak_chunk, workers, progress), strict=True))
+    return [
+        replace(tensor, peak=peaks[index].value) if index in peaks else tensor for index, tensor in enumerate(tensors)
+    ]
 
 
-def summarise_chunk(formats: tuple[Format, ...], tensor: Tensor, start: int, stop: int) -> Summary:
-    return summarise(tensor.read(start, stop), formats, as_matrix(tensor.shape), start)
+def with_formats(run: Run, source: Source, formats: tuple[Target, ...], progress: Progress) -> Run:
+    """A scan of `source`, with further formats."""
+    table = pd.concat([run.table, scan_source(source, formats, run.thresholds, progress=progress).table])
+    return judge(
+        replace(run, table=table.sort_values(["step", "position"], kind="stable", ignore_index=True)), run.thresholds
+    )
 
 
 def tensor_rows(
-    tensor: Tensor, label: Label, summary: Summary, formats: tuple[Format, ...]
+    tensor: Tensor, label: Label, summary: Summary, formats: tuple[Target, ...]
 ) -> Iterator[dict[str, Any]]:
     values, outlier = summary.values, find_outlier(summary.row_peaks, summary.column_peaks)
     shared = vars(label) | value_measures(values)
@@ -103,8 +113,8 @@ def tensor_rows(
     if outlier:
         shared |= {"outlier_ratio": outlier.ratio, "outlier_channel": outlier.channel}
     for format, damage in zip(formats, summary.damage, strict=True):
-        cast = {"format": format.name, "bytes_after": tensor.size * format.bits // 8}
-        yield shared | cast | cast_measures(values, damage, tensor.format, format)
+        cast = {"format": format.name, "bytes_after": bytes_in(format, tensor.shape)}
+        yield shared | cast | cast_measures(values, damage, tensor.format, format, tensor.shape)
 
 
 def _is_mask(name: str, label: Label, values: Values) -> bool:

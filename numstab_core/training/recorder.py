@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import parse_formats
+from numstab_core.numerics.scaled_formats import parse_formats
 from numstab_core.training.curve_findings import fault_text
 from numstab_core.training.hooks import Hooks
 from numstab_core.training.journal import Journal, rank_path

@@ -1,6 +1,7 @@
 """One tensor up close: its figures, its error map with zoom, and its exponent histogram."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -8,12 +9,13 @@ import streamlit as st
 
 from numstab_core.charts.error_map import error_cells, error_map_chart
 from numstab_core.charts.exponents import exponent_histogram
+from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import FORMATS, stored_format
+from numstab_core.numerics.formats import FORMATS, FP64
+from numstab_core.numerics.scaled_formats import parse_target
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import worst_rows
 from numstab_core.tensors.error_map import GRID, ErrorMap, Pairs, Window, cast_pairs, error_map
-from numstab_core.tensors.scan import as_matrix
 from numstab_core.ui import verdicts, widgets
 from numstab_core.ui.session import Opened
 from numstab_core.ui.text import code, plain
@@ -70,7 +72,7 @@ def _inspect(opened: Opened, rows: pd.DataFrame) -> None:
 def _pooled(
     key: tuple[Any, ...], _pairs: Pairs, shape: tuple[int, ...], format: str, window: Window, relative: bool
 ) -> ErrorMap:
-    return error_map(_pairs, shape, stored_format(format), window, relative)
+    return error_map(_pairs, shape, FP64 if format == FP64.name else parse_target(format), window, relative)
 
 
 def _span(text: str, size: int) -> tuple[int, int]:
@@ -95,7 +97,10 @@ def _error_map(opened: Opened, row: "pd.Series[Any]") -> None:
     if pair := opened.pairs.get(row["name"]):
         shape, pairs = pair.reference.shape, pair.read
     elif tensor := opened.source and opened.source.tensor(row["name"], step):
-        shape, pairs = tensor.shape, cast_pairs(tensor, FORMATS[row["format"]])
+        shape, pairs = (
+            tensor.shape,
+            cast_pairs(replace(tensor, peak=row["peak"] if row["peak"] > 0 else None), parse_target(row["format"])),
+        )
     else:
         st.caption("The error map needs the values themselves, which these results do not hold.")
         return

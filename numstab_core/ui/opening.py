@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import streamlit as st
@@ -12,12 +13,13 @@ from numstab_core.files import hub, layout
 from numstab_core.files.checkpoint import Source, as_place, label_for, open_layout, open_source, place_label
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import FORMATS, parse_formats
+from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.scaled_formats import parse_formats, parse_targets
 from numstab_core.results.progress import Progress
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.serving import SOURCE_VARIABLE
 from numstab_core.tensors import example
-from numstab_core.tensors.scan import scan_source
+from numstab_core.tensors.scan import scan_source, with_formats
 from numstab_core.training.loading import files_of, is_loadable, load
 from numstab_core.ui import jobs, session
 from numstab_core.ui.access import Access
@@ -30,8 +32,19 @@ TRAINING_EXAMPLE, HISTORY_EXAMPLE = "example:training", "example:history"
 
 
 def _scanned(source: Source, progress: Progress) -> Opened:
-    """Every format is scanned at once, so that choosing among them later needs no second read."""
+    """Every plain format is scanned at once, so that choosing among them later needs no second read."""
     return Opened(scan_source(source, tuple(FORMATS.values()), Thresholds(), progress=progress), source)
+
+
+def scan_more(opened: Opened, formats: list[str]) -> None:
+    """Scaled formats take longer, and are scanned when they are first chosen. A scan that was cancelled stays so."""
+    missing, source, run = [name for name in formats if name not in opened.run.verdicts], opened.source, opened.run
+    if source and missing and not jobs.running() and st.session_state.get("scanning") != (opened.identity, missing):
+        st.session_state["scanning"] = opened.identity, missing
+        jobs.start(
+            "Scanning", partial(with_formats, run, source, parse_targets(missing)), partial(setattr, opened, "run")
+        )
+        jobs.collect()
 
 
 def untyped_choice() -> ReadOptions:

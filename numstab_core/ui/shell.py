@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import streamlit as st
 
+from numstab_core.numerics.scaled_formats import OFFERED
 from numstab_core.results.run import Run, only_formats
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.serving import SOURCE_VARIABLE
@@ -124,9 +125,11 @@ def _settings(opened: Opened) -> Run:
     if run.kind != "scan":
         return run
     usual = [name for name in _USUAL_FORMATS if name in run.verdicts] if opened.source else list(run.verdicts)
-    formats = (
-        st.multiselect("Formats", list(run.verdicts), usual, key="formats", bind="query-params", wrap=True) or usual
-    )
+    offered = OFFERED if opened.source else list(run.verdicts)
+    formats = st.multiselect("Formats", offered, usual, key="formats", bind="query-params", wrap=True)
+    opening.scan_more(opened, formats)
+    run = opened.run
+    formats = [name for name in formats if name in run.verdicts] or usual
     with st.expander("Thresholds"):
         thresholds = Thresholds(
             *(

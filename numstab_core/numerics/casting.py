@@ -1,0 +1,40 @@
+"""The round trip to any format, plain or scaled."""
+
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+from numstab_core.numerics.arrays import as_array
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.numerics.formats import format_of
+from numstab_core.numerics.rounding import round_to, widen
+from numstab_core.numerics.scaled_formats import Scaled, parse_target
+from numstab_core.numerics.scaling import peak_of, rounded_range
+
+
+def cast(values: Any, format: str, overflow: Literal["ieee", "saturate"] = "ieee") -> NDArray[Any]:
+    """Round an array, tensor or number to `format` and back, keeping its shape.
+
+    The result is a NumPy array: float32 if the input is float32 or narrower, else float64.
+
+    With `overflow="ieee"`, what rounds beyond the largest value becomes infinite, or NaN in a format
+    that has no infinity. With `"saturate"` it becomes the largest value, and so do infinities.
+    NaN stays NaN. Zero keeps its sign, except in the `fnuz` formats, which have only +0.
+    A scaled format always saturates, and leaves NaN and infinities as they are.
+    """
+    if overflow not in ("ieee", "saturate"):
+        raise NumstabError(f"overflow must be 'ieee' or 'saturate', not {overflow!r}.")
+    array = as_array(values)
+    if format_of(array.dtype) is None and array.dtype.kind not in "biu":
+        raise NumstabError(f"Only real numbers of up to 64 bits can be cast, not {array.dtype}.")
+    target, wide = parse_target(format), widen(array)
+    if not isinstance(target, Scaled):
+        return round_to(wide, target, saturate=overflow == "saturate")
+    flat = wide.ravel()
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        return flat[start:stop]
+
+    if not flat.size:
+        return wide.copy()
+    return rounded_range(read, wide.shape, target, peak_of(read, 0, flat.size), 0, flat.size).reshape(wide.shape)

@@ -1,0 +1,249 @@
+"""Rounds a tensor to a scaled format, a piece at a time. NaN and infinities take no part in a scale."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.numerics.difference import frozen
+from numstab_core.numerics.float64_pass import unit_for
+from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, format_of
+from numstab_core.numerics.machine import RUN, add_square, bits_of, fill_run, float_of, kernel
+from numstab_core.numerics.rounding import round_to, widen
+from numstab_core.numerics.scaled_formats import Scaled
+from numstab_core.numerics.summary import Damage, Squares
+
+Read = Callable[[int, int], NDArray[Any]]
+
+Geometry = tuple[int, int, int]  # the first value's column, and the lengths of a row and of a block
+
+_PIECE = 1 << 18
+_TILE = 2048  # its scales and values stay in the first-level cache
+_E4M3 = FORMATS["fp8_e4m3"]
+
+
+@cache
+def _constants(element: Format, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """As integers of the values' width, since one wider number in a loop would halve its lanes."""
+    source = format_of(dtype) or FP64
+    bits = np.array([source.largest, np.inf, element.smallest_normal, element.largest], dtype).view(
+        f"i{dtype.itemsize}"
+    )
+    shift = (source.precision - element.precision) << (source.precision - 1)
+    return np.array([*bits, shift, (1 << source.bits - 1) - 1], bits.dtype)
+
+
+@kernel
+def _block_peaks(values: NDArray[Any], column: int, width: int, block: int, constants: NDArray[Any]) -> NDArray[Any]:
+    narrow, finite, without_sign = constants.dtype.type, constants[0], constants[5]
+    bits = values.view(constants.dtype)
+    peaks = np.empty(values.size // block + values.size // width + 2, constants.dtype)
+    at = count = 0
+    while at < values.size:
+        size = min(block, width - column, values.size - at)
+        peak = narrow(0)
+        for i in range(np.uint64(at), np.uint64(at + size)):  # unsigned, so that nothing checks for a negative index
+            magnitude = narrow(bits[i] & without_sign)
+            peak = max(peak, magnitude if magnitude <= finite else narrow(0))
+        peaks[count] = peak
+        at, count, column = at + size, count + 1, 0 if column + size == width else column + size
+    result: NDArray[Any] = peaks[:count].view(values.dtype)
+    return result
+
+
+@kernel
+def _spread(scales: NDArray[Any], start: int, size: int, geometry: Geometry, out: NDArray[Any]) -> None:
+    """Write the scale of each of `size` elements from `start`. `out` needs room for RUN more."""
+    first_column, width, block = geometry
+    row, column = divmod(first_column + start, width)
+    index, at = row * -(-width // block) + column // block - first_column // block, 0
+    length = min(block - column % block, width - column)
+    while at < size:
+        for run in range(at, min(at + length, size), RUN):
+            fill_run(out, run, scales[np.uint64(index)])
+        at, index, column = at + length, index + 1, 0 if column + length == width else column + length
+        length = min(block, width - column)
+
+
+@kernel
+def _element(ratio: Any, exponent_field: Any, smallest_normal: Any, largest: Any, shift: Any) -> Any:
+    """A magnitude over its scale, clipped and rounded as in rounding.round_magnitude. 0 / 0 may give anything."""
+    narrow = type(shift)
+    clipped = min(bits_of(abs(ratio)), largest)
+    shifter = float_of(narrow(max(narrow(clipped & exponent_field), smallest_normal) + shift))
+    return (float_of(clipped) + shifter) - shifter
+
+
+@kernel
+def _elements(values: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any]) -> NDArray[Any]:
+    out, field, normal, largest, shift = np.empty_like(scales), constants[1], constants[2], constants[3], constants[4]
+    for i in range(values.size):
+        rounded = np.copysign(_element(values[i] / scales[i], field, normal, largest, shift), values[i])
+        out[i] = rounded if np.isfinite(values[i]) else values[i]
+    return out
+
+
+@kernel
+def _tile_errors(
+    tile: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any], factor: Any, relative: bool
+) -> tuple[Any, Any, Any, Any]:
+    """How many become zero, the largest error, if asked the largest relative error, and the sum of (error * factor)**2."""
+    narrow, real = constants.dtype.type, tile.dtype.type
+    finite, field, normal, largest, shift = constants[0], constants[1], constants[2], constants[3], constants[4]
+    noise, flushed, worst, worst_ratio = real(0), narrow(0), narrow(0), narrow(0)
+    for i in range(tile.size):
+        size = abs(tile[i]) if bits_of(abs(tile[i])) <= finite else real(0)
+        after = min(bits_of(_element(size / scales[i], field, normal, largest, shift) * scales[i]), finite)
+        error = abs(size - float_of(after))
+        flushed = narrow(flushed + ((after == 0) & (size != 0)))
+        noise, worst = add_square(noise, error * factor), max(worst, bits_of(error))
+        if relative:
+            worst_ratio = max(worst_ratio, bits_of(error / float_of(max(bits_of(size), narrow(1)))))
+    return flushed, float_of(worst), float_of(worst_ratio), noise
+
+
+@kernel
+def _errors(
+    values: NDArray[Any], scales: NDArray[Any], geometry: Geometry, constants: NDArray[Any]
+) -> tuple[int, float, float, float, float]:
+    """The same over all tiles, and the unit of the squares."""
+    spread, real = np.empty(_TILE + RUN, values.dtype), values.dtype.type
+    underflow, worst, worst_ratio, noise, unit = 0, 0.0, 0.0, 0.0, 1.0
+    for start in range(0, values.size, _TILE):
+        tile = values[start : start + _TILE]
+        _spread(scales, start, tile.size, geometry, spread)
+        flushed, error, ratio, squares = _tile_errors(tile, spread, constants, real(1 / unit), worst_ratio < 1)
+        # The unit follows the largest error, so that no square that matters overflows or vanishes.
+        if error > worst and not 2.0**-30 < error / unit < 2.0**30:
+            old, unit = unit, max(unit_for(np.float64(error)), 2.0**-120 if values.itemsize == 4 else 0.0)
+            noise = noise * (old / unit) ** 2 if noise else 0.0
+            squares = _tile_errors(tile, spread, constants, real(1 / unit), False)[3]
+        underflow, noise = underflow + int(flushed), noise + np.float64(squares)
+        worst, worst_ratio = max(worst, np.float64(error)), max(worst_ratio, np.float64(ratio))
+    return underflow, worst, worst_ratio, noise, unit
+
+
+def _scales(peaks: NDArray[Any], format: Scaled, tensor_peak: float) -> NDArray[Any]:
+    element = format.element
+    if format.rule == "peak":
+        return np.asarray((peaks / element.largest).clip(FP32.smallest_normal, FP32.largest), np.float32)
+    if format.rule == "nv":
+        outer = np.float32(
+            min(max(tensor_peak / (element.largest * _E4M3.largest), FP32.smallest_normal), FP32.largest / 512)
+        )
+        scales: NDArray[Any] = round_to(peaks / element.largest / outer, _E4M3, saturate=True) * outer
+        return scales
+    fractions, exponents = np.frexp(peaks)
+    top_fraction, top_exponent = math.frexp(element.largest)
+    powers = exponents - top_exponent + ((fractions > top_fraction) if format.rule == "mx_up" else 0)
+    return np.asarray(np.ldexp(np.float32(1), powers.clip(-127, 127)))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive values: whole blocks, or a part of one that is too long for a piece."""
+
+    start: int
+    values: NDArray[Any]
+    scales: NDArray[Any]  # of its blocks
+    geometry: Geometry
+    format: Scaled
+
+    @cached_property
+    def _each_scale(self) -> NDArray[Any]:
+        spread = np.empty(self.values.size + RUN, self.values.dtype)
+        _spread(self.scales, 0, self.values.size, self.geometry, spread)
+        return spread[: self.values.size]
+
+    def elements(self) -> NDArray[Any]:
+        """What would be stored, as floats."""
+        return _elements(self.values, self._each_scale, _constants(self.format.element, self.values.dtype))
+
+    def rounded(self) -> NDArray[Any]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            largest = np.finfo(self.values.dtype).max
+            return np.where(
+                np.isfinite(self.values), (self.elements() * self._each_scale).clip(-largest, largest), self.values
+            )
+
+    def damage(self) -> Damage:
+        """Clipping is part of a scale rule. Only what no scale can reach counts as overflow."""
+        underflow, worst, ratio, noise, unit = _errors(
+            self.values, self.scales, self.geometry, _constants(self.format.element, self.values.dtype)
+        )
+        beyond = (
+            abs(self.values[np.isfinite(self.values)]) > self.format.largest if self.values.itemsize == 8 else False
+        )
+        return Damage(int(np.sum(beyond)), underflow, worst, ratio, Squares(noise, unit))
+
+
+def _wide(read: Read, start: int, stop: int) -> NDArray[Any]:
+    values = widen(read(start, stop))
+    return frozen(values, values.dtype)
+
+
+def peak_of(read: Read, start: int, stop: int) -> float:
+    """The largest finite magnitude, or 0."""
+    parts = (_wide(read, at, min(at + _PIECE, stop)) for at in range(start, stop, _PIECE))
+    return max(float(_block_peaks(part, 0, part.size, part.size, _constants(_E4M3, part.dtype))[0]) for part in parts)
+
+
+def pieces(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int) -> Iterator[Piece]:
+    """The values from `start` to `stop` with their scales. `peak` is the whole tensor's, if the format needs it.
+
+    Unless one scale serves the whole tensor, each end moves up to the start of a block, so that ranges still tile.
+    """
+    (width, block), whole = format.blocks(shape), format.scale_count(shape) == 1
+
+    def edge(index: int) -> int:
+        row, column = divmod(index, width)
+        return index if whole else row * width + min(-(-column // block) * block, width)
+
+    at, stop = edge(start), edge(stop)
+    while at < stop:
+        end = stop if whole else min(edge(at + (1 if block > _PIECE else _PIECE)), stop)
+        if whole or block > _PIECE:
+            top = peak if whole else peak_of(read, at, end)
+            for first in range(at, end, _PIECE):
+                values = _wide(read, first, min(first + _PIECE, end))
+                scale = _scales(np.array([top], values.dtype), format, peak).astype(values.dtype)
+                yield Piece(first, values, scale, (0, values.size, values.size), format)
+        else:
+            values, geometry = _wide(read, at, end), (at % width, width, block)
+            peaks = _block_peaks(values, *geometry, _constants(format.element, values.dtype))
+            scales = _scales(peaks, format, peak).astype(values.dtype, copy=False)
+            yield Piece(at, values, scales, geometry, format)
+        at = end
+
+
+def rounded_range(
+    read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int
+) -> NDArray[Any]:
+    """Exactly these elements, after the round trip."""
+    width, block = format.blocks(shape)
+    first = start if format.scale_count(shape) == 1 else start - start % width % block
+    parts = [
+        piece.rounded()[max(start - piece.start, 0) : stop - piece.start]
+        for piece in pieces(read, shape, format, peak, first, stop)
+        if piece.start < stop and piece.start + piece.values.size > start
+    ]
+    return np.concatenate(parts)
+
+
+def expected_db(format: Scaled, shape: tuple[int, ...]) -> float:
+    """The SQNR of normally distributed values in blocks of this tensor's length."""
+    return _simulated_db(format, min(max(round(math.log2(format.blocks(shape)[1])), 3), 18))
+
+
+@cache
+def _simulated_db(format: Scaled, log_length: int) -> float:
+    random, shape = np.random.default_rng(0), (max(_PIECE >> log_length + 2, 1), 1 << log_length)
+    # Sizes all over an octave, since a power-of-two scale suits some better than others.
+    values = (random.normal(size=shape) * 2 ** random.uniform(size=(shape[0], 1))).astype(np.float32).ravel()
+    blocked = Scaled(format.name, format.element, shape[1], format.rule)
+    found = pieces(lambda a, b: values[a:b], shape, blocked, float(abs(values).max()), 0, values.size)
+    return 10 * math.log10(values @ values) - sum((piece.damage() for piece in found), Damage()).noise.decibels

@@ -1,0 +1,45 @@
+"""The scan's work on one chunk of one tensor."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from numstab_core.files.tensor import Tensor
+from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.scaled_formats import Scaled, Target
+from numstab_core.numerics.scaling import peak_of, pieces
+from numstab_core.numerics.summarise import summarise
+from numstab_core.numerics.summary import Damage, Summary
+
+
+@dataclass(frozen=True)
+class Peak:
+    value: float
+
+    def __add__(self, other: "Peak") -> "Peak":
+        return Peak(max(self.value, other.value))
+
+
+def peak_chunk(tensor: Tensor, start: int, stop: int) -> Peak:
+    return Peak(peak_of(tensor.read, start, stop))
+
+
+def needs_peak(tensor: Tensor, formats: tuple[Target, ...]) -> bool:
+    return any(isinstance(format, Scaled) and format.needs_peak(tensor.shape) for format in formats)
+
+
+def summarise_chunk(formats: tuple[Target, ...], tensor: Tensor, start: int, stop: int) -> Summary:
+    """A tensor of several chunks must know its peak, if a format needs it."""
+    values = tensor.read(start, stop)
+    summary = summarise(values, tuple(f for f in formats if isinstance(f, Format)), as_matrix(tensor.shape), start)
+    plain, peak = iter(summary.damage), tensor.peak or (summary.values.peak if summary.values.finite else 0.0)
+
+    def read(first: int, last: int) -> NDArray[Any]:  # the last block may reach into the next chunk
+        return values[first - start : last - start] if last <= stop else tensor.read(first, last)
+
+    def scaled(format: Scaled) -> Damage:
+        return sum((piece.damage() for piece in pieces(read, tensor.shape, format, peak, start, stop)), Damage())
+
+    return replace(summary, damage=tuple(scaled(f) if isinstance(f, Scaled) else next(plain) for f in formats))
