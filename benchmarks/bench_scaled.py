@@ -34,8 +34,8 @@ FORMATS = {
 }
 
 
-def with_torch(tensor: torch.Tensor, format: str, chunk: int) -> float:
-    """The SQNR, along with the scan's other figures but for its histogram and channel peaks."""
+def with_torch(tensor: torch.Tensor, format: str, chunk: int, everything: bool) -> float:
+    """The SQNR, along with the scan's other figures: all of them, or all but the histogram and channel peaks."""
     block, scale_of, rounded = FORMATS[format]
     top, energy, noise, parts = max(map(abs, torch.aminmax(tensor))) if format == "nvfp4" else None, 0.0, 0.0, []
     for x in tensor.reshape(-1, block).split(chunk // block):
@@ -46,15 +46,25 @@ def with_torch(tensor: torch.Tensor, format: str, chunk: int) -> float:
         parts.append((*torch.aminmax(x), x.sum(), x.isnan().sum(), x.isinf().sum(), error.max(), (error / size).max()))
         parts.append(nonzero - torch.count_nonzero(y))
         energy, noise = energy + float(x.ravel() @ x.ravel()), noise + float(error.ravel() @ error.ravel())
+        if everything:
+            matrix = size.reshape(-1, tensor.shape[1])
+            parts.append((torch.bincount(size.view(torch.int32).ravel() >> 23), matrix.amax(0), matrix.amax(1)))
     return 10 * math.log10(energy / noise)
 
 
 if __name__ == "__main__":
     tensor, rows = torch.randn(24576, 4096) * 0.02, []
     for format in FORMATS:
-        scan = partial(ns.scan, {"w": tensor}, [format])
-        assert abs(scan().table["sqnr_db"].item() - with_torch(tensor, format, 1 << 18)) < 0.01
-        times = best_of(3, **{str(n): partial(with_torch, tensor, format, 1 << n) for n in (17, 18, 20)})
-        ours, theirs = best_of(7, scan=scan)["scan"], min(times.values())
-        rows.append((format, f"{theirs * 1e3:.0f} ms", f"{ours * 1e3:.0f} ms", f"{theirs / ours:.1f}x"))
-    print_table("Scaled formats (target: 8x)", ("format", "torch", "scan", "ratio"), rows)
+        scan, baseline = partial(ns.scan, {"w": tensor}, [format]), partial(with_torch, tensor, format)
+        assert abs(scan().table["sqnr_db"].item() - baseline(1 << 18, False)) < 0.01
+        chunk = min((17, 18, 20), key=lambda n: best_of(1, time=partial(baseline, 1 << n, True))["time"])
+        full, lean = (partial(baseline, 1 << chunk, everything) for everything in (True, False))
+        times = best_of(
+            4, full=full, lean=lean, first=scan, second=scan
+        )  # the first shares the cores with torch's pool
+        ours = min(times["first"], times["second"])
+        cells = [(f"{times[kind] * 1e3:.0f} ms", f"{times[kind] / ours:.1f}x") for kind in ("full", "lean")]
+        rows.append((format, f"{ours * 1e3:.0f} ms", *cells[0], *cells[1]))
+    print_table(
+        "Scaled formats (target: 8x)", ("format", "scan", "torch", "ratio", "torch, errors only", "ratio"), rows
+    )

@@ -21,7 +21,8 @@ Read = Callable[[int, int], NDArray[Any]]
 
 Geometry = tuple[int, int, int]  # the first value's column, and the lengths of a row and of a block
 
-_PIECE = 1 << 18
+_PIECE = 1 << 20
+_SIMULATED = 1 << 16
 _TILE = 2048  # its scales and values stay in the first-level cache
 _E4M3 = FORMATS["fp8_e4m3"]
 
@@ -91,7 +92,7 @@ def _elements(values: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any
 def _tile_errors(
     tile: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any], factor: Any, relative: bool
 ) -> tuple[Any, Any, Any, Any]:
-    """How many become zero, the largest error, if asked the largest relative error, and the sum of (error * factor)**2."""
+    """How many become zero, the largest error and, if asked, relative error, and the sum of (error * factor)**2."""
     narrow, real = constants.dtype.type, tile.dtype.type
     finite, field, normal, largest, shift = constants[0], constants[1], constants[2], constants[3], constants[4]
     noise, flushed, worst, worst_ratio = real(0), narrow(0), narrow(0), narrow(0)
@@ -241,7 +242,7 @@ def expected_db(format: Scaled, shape: tuple[int, ...]) -> float:
 
 @cache
 def _simulated_db(format: Scaled, log_length: int) -> float:
-    random, shape = np.random.default_rng(0), (max(_PIECE >> log_length + 2, 1), 1 << log_length)
+    random, shape = np.random.default_rng(0), (max(_SIMULATED >> log_length, 1), 1 << log_length)
     # Sizes all over an octave, since a power-of-two scale suits some better than others.
     values = (random.normal(size=shape) * 2 ** random.uniform(size=(shape[0], 1))).astype(np.float32).ravel()
     blocked = Scaled(format.name, format.element, shape[1], format.rule)
