@@ -18,7 +18,11 @@ with st.expander("Open another", icon=":material/folder_open:"):
     opening.open_form()
 verdicts.heading(run)
 verdicts.cards(run)
-if opened.model and st.button("Run it, to check its activations too", icon=":material/play_circle:", type="primary"):
+if (
+    opened.model
+    and opened.source
+    and st.button("Run it, to check its activations too", icon=":material/play_circle:", type="primary")
+):
     running.start(running.request_for(opened))
     st.switch_page("pages/Model_run.py")
 

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.plan import Plan
 from numstab_core.results.run import Run
 from numstab_core.tensors.compare import compare
+from numstab_core.tensors.convert import convert
 from numstab_core.tensors.precision_tracker import PrecisionTracker
 from numstab_core.tensors.scan import scan
 from numstab_core.tensors.tensor_tracker import TensorTracker
@@ -18,6 +20,7 @@ from numstab_core.training.loss_scaler import LossScaler
 
 if TYPE_CHECKING:
     from numstab_core.gradients.check import check_gradients
+    from numstab_core.models.planning import plan
     from numstab_core.models.stability import check_stability
     from numstab_core.models.trace import trace
     from numstab_core.training.recorder import record
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LossScaler",
     "NumstabError",
+    "Plan",
     "PrecisionTracker",
     "Run",
     "TensorTracker",
@@ -32,7 +36,9 @@ __all__ = [
     "check_gradients",
     "check_stability",
     "compare",
+    "convert",
     "load",
+    "plan",
     "record",
     "scan",
     "trace",
@@ -41,6 +47,7 @@ __all__ = [
 _NEED_TORCH = {
     "check_gradients": "gradients.check",
     "check_stability": "models.stability",
+    "plan": "models.planning",
     "record": "training.recorder",
     "trace": "models.trace",
 }

@@ -6,7 +6,7 @@ from numstab_core.charts.shares import share_chart
 from numstab_core.charts.timeline import timeline
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import ranked_ops
-from numstab_core.ui import running, shell, verdicts, widgets
+from numstab_core.ui import planning, running, shell, verdicts, widgets
 
 opened = shell.begin("Model run")
 if opened is None or opened.run.kind != "trace":
@@ -33,6 +33,9 @@ st.caption(
 
 st.subheader("Findings", anchor=False)
 verdicts.findings(run)
+if opened.model and run.verdict != "safe" and st.button("Find a fix", icon=":material/build:", type="primary"):
+    planning.start(running.request_for(opened), next(iter(run.verdicts)))
+    st.switch_page("pages/Fix.py")
 if run.table.empty:  # it raised in its first op
     st.stop()
 

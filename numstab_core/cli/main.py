@@ -2,10 +2,19 @@
 
 import typer
 
-from numstab_core.cli import dashboard, gradients, models, tensors
+from numstab_core.cli import converting, dashboard, gradients, models, tensors
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (dashboard.dashboard, tensors.scan, tensors.compare, models.trace, models.check, gradients.gradcheck):
+for command in (
+    dashboard.dashboard,
+    tensors.scan,
+    tensors.compare,
+    models.trace,
+    models.check,
+    gradients.gradcheck,
+    models.plan,
+    converting.convert,
+):
     app.command()(command)
 
 

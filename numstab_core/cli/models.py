@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, exit_for, report, working
-from numstab_core.cli.printing import print_stability, print_trace
+from numstab_core.cli.printing import print_plan, print_stability, print_trace
 from numstab_core.models.stability_report import Settings
+from numstab_core.results.plan import MAX_KL, MIN_SQNR_DB
+from numstab_core.results.saving import write_text
 from numstab_core.results.verdicts import Thresholds
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, or file.py:function.")]
@@ -103,3 +105,48 @@ def check(
     else:
         print_stability(found)
     exit_for("safe" if found.passed else "unsafe", fail_on)
+
+
+def plan(
+    model: ModelArgument,
+    format: Annotated[str, typer.Option(help="fp16 or bf16.")] = "fp16",
+    max_kl: Annotated[float, typer.Option(help="The budget for logits, in nats.")] = MAX_KL,
+    min_sqnr_db: Annotated[
+        float | None, typer.Option(help=f"The budget for other outputs. By default {MIN_SQNR_DB:g}.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="One batch. Give several, so that half can be held out.")
+    ] = None,
+    target: TargetOption = None,
+    image: ImageOption = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    code: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Write the fix's code.")] = None,
+    as_json: JsonOption = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.json", help="Save the plan.")] = None,
+    fail_on: FailOnOption = FailOn.UNSAFE,
+) -> None:
+    """Find and verify the cheapest fix that lets a model run in fp16 or bf16."""
+    with working() as progress, redirect_stdout(sys.stderr):
+        from numstab_core.models import fix_code, planning
+
+        found = planning.plan(
+            model,
+            text or None,
+            format,
+            max_kl,
+            min_sqnr_db=min_sqnr_db,
+            target=target,
+            image=image,
+            device=device,
+            progress=progress,
+        )
+    if as_json:
+        typer.echo(found.to_json())
+    else:
+        print_plan(found, code)
+    with working():
+        if output:
+            found.save(output)
+        if code:
+            write_text(code, found.code, fix_code.OPENING, "a fix")
+    exit_for("safe" if found.met else "unsafe", fail_on)

@@ -1,6 +1,7 @@
 """Results as short tables for people."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -9,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from numstab_core.cli.console import printable
+from numstab_core.results import plan as plans
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.phrases import size_text
 from numstab_core.results.run import Run
@@ -148,6 +150,31 @@ def print_stability(report: "StabilityReport") -> None:
     rows = ((name, "pass" if t.passed else "fail", f"{t.score:.2f}", t.message) for name, t in report.tests.items())
     print_table(("test", "", "score", ""), rows, text_columns=4)
     print_findings(report.findings)
+
+
+def print_plan(plan: plans.Plan, code: Path | None) -> None:
+    say(f"{plan.source}: {plans.headline(plan)}", "bold")
+    say(plans.budget_text(plan))
+    runs = [fix.held_out or fix.searched for fix in plan.fixes]
+    print_table(
+        ("fix", "", "KL", "SQNR dB", "size", "fp32 matmuls", "headroom"),
+        (
+            (
+                f"{fix.kind} {fix.format}",
+                "pass" if fix.met else "fail",
+                "" if run.kl is None else f"{run.kl:.2g}",
+                f"{run.sqnr_db:.1f}",
+                f"{fix.bytes / max(plan.fp32_bytes, 1):.1%}",
+                f"{fix.fp32_matmul_share:.1%}",
+                f"{fix.headroom_bits:.1f} bits",
+            )
+            for fix, run in zip(plan.fixes, runs, strict=True)
+        ),
+        text_columns=2,
+    )
+    say(f"Sizes are of the {size_text(plan.fp32_bytes)} in fp32. {plan.evidence}")
+    if not code:
+        say("--code fix.py writes the first as a function, apply(model).", "dim")
 
 
 def print_evidence(run: Run) -> None:

@@ -12,6 +12,9 @@ from numstab_core.tensors import scan as scanning
 
 ExcessOption = Annotated[float, typer.Option(help="More excess loss than this is risky.")]
 WorkersOption = Annotated[int | None, typer.Option(help="Threads to use. By default one for each core, up to 16.")]
+SchedulerOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers can see the same files.")
+]
 UntypedOption = Annotated[
     str | None,
     typer.Option(metavar="FORMAT", help="What NumPy files hold that do not record it. By default bf16 or fp8_e4m3."),
@@ -27,6 +30,7 @@ def scan(
     ] = Thresholds.min_headroom_bits,
     untyped: UntypedOption = None,
     workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
     as_json: JsonOption = False,
     output: OutputOption = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
@@ -40,6 +44,7 @@ def scan(
             min_headroom_bits=min_headroom_bits,
             untyped=untyped,
             workers=workers,
+            scheduler=scheduler,
             progress=progress,
         )
     report(run, as_json, output, fail_on, print_scan)
@@ -54,6 +59,7 @@ def compare(
     max_excess_bits: ExcessOption = Thresholds.max_excess_bits,
     untyped: UntypedOption = None,
     workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
     as_json: JsonOption = False,
     output: OutputOption = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
@@ -67,6 +73,7 @@ def compare(
             max_excess_bits=max_excess_bits,
             untyped=untyped,
             workers=workers,
+            scheduler=scheduler,
             progress=progress,
         )
     report(run, as_json, output, fail_on, print_compare)

@@ -3,28 +3,41 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from numstab_core.files import hub, in_memory, layout, limits
+from numstab_core.files.dequantise import dequantised
 from numstab_core.files.layout import Layout, Part
 from numstab_core.files.param_groups import ParamGroup
 from numstab_core.files.reader import read_file
-from numstab_core.files.tensor import Entry, ReadOptions, Tensor
+from numstab_core.files.tensor import Entry, Metadata, ReadOptions, Tensor, Verbatim
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.results.phrases import counted
 from numstab_core.results.run import Skipped
 
 
 @dataclass(frozen=True)
+class Shard:
+    """One of a checkpoint's files."""
+
+    part: Part
+    path: Path
+    metadata: dict[str, str] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)  # in the checkpoint, each with the name that it has here
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     tensors: dict[str, Tensor]
-    ties: dict[str, str]  # further names of tensors, each with the name that is in `tensors`
+    ties: dict[str, Tensor]  # further names of the same memory, which may view it in another shape
     skipped: tuple[Skipped, ...]
     step: int | None = None
     groups: tuple[ParamGroup, ...] = ()
+    verbatim: dict[str, Verbatim] = field(default_factory=dict)
+    shards: tuple[Shard, ...] = ()  # none for tensors in memory
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,7 @@ def open_source(source: Any, options: ReadOptions) -> Source:
         found = [as_place(place) for place in places]
         paths = [place if isinstance(place, Path) else hub.download(place, options.progress) for place in found]
         return open_layout(label_for([place_label(place) for place in found]), layout.find(paths), options)
-    entries = (replace(entry, name=entry.name or "tensor") for entry in in_memory.read(source))
+    entries = ((entry.name or "tensor", entry, None) for entry in in_memory.read(source))
     return _checked(Source("tensors in memory", (_checkpoint(entries),)))
 
 
@@ -69,49 +82,62 @@ def open_layout(label: str, found: Layout, options: ReadOptions) -> Source:
     checkpoints = tuple(
         _checkpoint(_joined(list(parts), options), step) for step, parts in groupby(found.parts, lambda part: part.step)
     )
-    assumptions = (tensor.assumption for checkpoint in checkpoints for tensor in checkpoint.tensors.values())
-    notes = dict.fromkeys((*(part.note for part in found.parts), *assumptions))
-    return _checked(Source(label, checkpoints, tuple(filter(None, notes)), found.left_out))
+    return _checked(Source(label, checkpoints, tuple(part.note for part in found.parts), found.left_out))
 
 
-def _joined(parts: list[Part], options: ReadOptions) -> Iterable[Entry]:
+Named = tuple[str, Entry, Shard | None]  # an entry with its name in the checkpoint, and its file
+
+
+def _joined(parts: list[Part], options: ReadOptions) -> Iterable[Named]:
     """The entries of several parts. If any names clash, each name gets its part's label in front."""
-    contents = [[entry for path in part.files for entry in read_file(path, options)] for part in parts]
-    owners = Counter(name for entries in contents for name in {entry.name for entry in entries} if name)
+    contents = [[(Shard(part, path), read_file(path, options)) for path in part.files] for part in parts]
+    owners = Counter(name for files in contents for name in {e.name for _, entries in files for e in entries} if name)
     clash = any(count > 1 for count in owners.values())
-    for part, entries in zip(parts, contents, strict=True):
+    for part, files in zip(parts, contents, strict=True):
         label = layout.stem(part.label) or "tensor"
-        if not entries:
-            yield Skipped(part.label, "this file holds no tensors")
-        for entry in entries:
-            yield replace(entry, name=label if not entry.name else f"{label}/{entry.name}" if clash else entry.name)
+        if not any(entries for _, entries in files):
+            yield part.label, Skipped("", "this file holds no tensors"), None
+        for shard, entries in files:
+            for entry in entries:
+                yield label if not entry.name else f"{label}/{entry.name}" if clash else entry.name, entry, shard
 
 
 def _printable(name: str) -> str:
     return name.encode("utf-8", "backslashreplace").decode()  # a lone surrogate cannot be stored or shown
 
 
-def _checkpoint(entries: Iterable[Entry], step: int | None = None) -> Checkpoint:
-    tensors: dict[str, Tensor] = {}
-    first_names: dict[Hashable, str] = {}
-    ties, skipped, groups, uses = {}, [], [], Counter[str]()
-    for entry in entries:
+def _checkpoint(entries: Iterable[Named], step: int | None = None) -> Checkpoint:
+    named: dict[str, Tensor | Skipped] = {}
+    shards: dict[Path, Shard] = {}
+    groups, uses = [], Counter[str]()
+    for name, entry, shard in entries:
         if isinstance(entry, ParamGroup):
-            groups.append(entry)
-            continue
-        name = _printable(entry.name)
-        while name in uses:
-            uses[name] += 1
-            name = f"{name} ({uses[name]})"
-        uses[name] = 1
+            groups.append(replace(entry, name=name))
+        elif isinstance(entry, Metadata):
+            assert shard
+            shard.metadata.update(entry.values)
+        else:
+            name = _printable(name)
+            while name in named:
+                uses[name] += 1
+                name = f"{name} ({uses[name] + 1})"
+            named[name] = entry if name == entry.name else replace(entry, name=name)
+            if shard:
+                shards.setdefault(shard.path, shard).names[name] = _printable(entry.name) or name
+
+    first_names: dict[Hashable, str] = {}
+    tensors, ties, skipped = {}, {}, []
+    named = dequantised(named)
+    verbatim = {name: entry for name, entry in named.items() if isinstance(entry, Verbatim)}
+    for name, entry in named.items():
         if isinstance(entry, Skipped):
-            skipped.append(replace(entry, name=name))
+            skipped.append(Skipped(name, entry.reason))
         elif (first := first_names.setdefault(entry.identity, name)) != name:
-            ties[name] = first
+            ties[name] = entry
             skipped.append(Skipped(name, f"tied to {first}: the same memory, counted once"))
         else:
-            tensors[name] = entry if name == entry.name else replace(entry, name=name)
-    return Checkpoint(tensors, ties, tuple(skipped), step, tuple(groups))
+            tensors[name] = entry
+    return Checkpoint(tensors, ties, tuple(skipped), step, tuple(groups), verbatim, tuple(shards.values()))
 
 
 def _checked(source: Source) -> Source:
@@ -123,4 +149,5 @@ def _checked(source: Source) -> Source:
             first = next((f" {entry.name}: {entry.reason}." for entry in checkpoint.skipped), "")
             skipped = f" It has {counted(len(checkpoint.skipped), 'other item')}.{first}" if first else ""
             raise NumstabError(f"There is no floating-point tensor to measure in {where}.{skipped}")
-    return source
+    assumptions = (tensor.assumption for checkpoint in source.checkpoints for tensor in checkpoint.tensors.values())
+    return replace(source, notes=tuple(filter(None, dict.fromkeys((*source.notes, *assumptions)))))

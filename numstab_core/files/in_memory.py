@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from numstab_core.files.nesting import Children, leaves
 from numstab_core.files.param_groups import ParamGroup, adam_group
 from numstab_core.files.tensor import (
@@ -13,12 +11,11 @@ from numstab_core.files.tensor import (
     Tensor,
     flat_range,
     layout_identity,
-    skipped_empty,
+    lazy_entry,
     skipped_meta,
     skipped_type,
 )
-from numstab_core.numerics.arrays import DTYPES, as_array, is_torch_tensor, torch_type_name
-from numstab_core.numerics.formats import format_of
+from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES, as_array, is_torch_tensor, torch_type_name
 from numstab_core.results.run import Skipped
 
 
@@ -49,16 +46,12 @@ def entry_for(name: str, value: Any) -> Tensor | Skipped:
         if value.is_nested or str(value.layout) != "torch.strided":
             return Skipped(name, "a sparse or nested tensor; pass a dense one to scan it")
         type_name = torch_type_name(value)
-        format = format_of(DTYPES[type_name]) if type_name in DTYPES else None
+        if (dtype := (DTYPES | WHOLE_DTYPES).get(type_name)) is None:
+            return skipped_type(name, type_name)
         place, strides = (str(value.device), value.data_ptr()), [step * value.element_size() for step in value.stride()]
     else:
         value = as_array(value)
-        type_name, format = value.dtype.name, format_of(value.dtype)
-        place, strides = ("cpu", value.ctypes.data), value.strides
+        dtype, place, strides = value.dtype, ("cpu", value.ctypes.data), value.strides
     shape = tuple(value.shape)
-    if format is None:
-        return skipped_type(name, type_name)
-    if not np.all(shape):
-        return skipped_empty(name, shape)
-    identity = (place, format.name, layout_identity(shape, strides))
-    return Tensor(name, shape, format, partial(flat_range, value, convert=as_array), identity)
+    identity = (place, dtype.name, layout_identity(shape, strides))
+    return lazy_entry(name, shape, dtype, partial(flat_range, value, convert=as_array), identity)

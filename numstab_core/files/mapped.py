@@ -12,13 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.files import limits
-from numstab_core.files.tensor import Entry, Tensor, flat_range, layout_identity, skipped_empty
+from numstab_core.files.tensor import Tensor, flat_range, layout_identity, lazy_entry
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import Format
+from numstab_core.results.run import Skipped
 
 
 class DamagedError(Exception):
     """A file contradicts its own format. The caller adds the file's name."""
+
+
+class UnreadableError(NumstabError):
+    """A file is no longer, or not here, what it was when it was opened."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Region:
         status = path.stat()
         return cls(path.absolute(), 0, status.st_size, (status.st_size, status.st_mtime_ns))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that goes to a worker does not own the scratch file."""
+        return vars(self) | {"owner": None}
+
     def part(self, offset: int, size: int) -> "Region":
         if offset < 0 or size < 0 or offset + size > self.size:
             raise DamagedError(f"data should reach byte {offset + size:,} of {self.size:,}")
@@ -46,10 +54,10 @@ class Region:
             with self.path.open("rb") as file:
                 status = os.fstat(file.fileno())
                 if self.version not in (None, (status.st_size, status.st_mtime_ns)):
-                    raise NumstabError(f"{self.path.name} has changed since it was opened. Open it again.")
+                    raise UnreadableError(f"{self.path.name} has changed since it was opened. Open it again.")
                 content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b""
         except OSError as error:
-            raise NumstabError(f"{self.path.name} can no longer be read: {error.strerror}.") from error
+            raise UnreadableError(f"{self.path.name} cannot be read: {error.strerror}.") from error
         return memoryview(content)[self.offset : self.offset + self.size]
 
 
@@ -69,30 +77,28 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 def stored_tensor(
     name: str,
     data: Region | bytes,
-    format: Format,
+    dtype: np.dtype[Any],
     shape: tuple[int, ...],
     strides: tuple[int, ...] | None = None,
     offset: int = 0,
     big_endian: bool = False,
-) -> Entry:
+) -> Tensor | Skipped:
     """A tensor over raw bytes. `strides` and `offset` count elements."""
-    if 0 in shape:
-        return skipped_empty(name, shape)
     strides = row_major(shape) if strides is None else strides
-    width = format.bits // 8
+    width = dtype.itemsize
     needed = width * (offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
     stored = data.size if isinstance(data, Region) else len(data)
-    if needed > stored:
+    if needed > stored and 0 not in shape:
         raise DamagedError(f"{name or 'its tensor'} needs {needed:,} bytes, but {stored:,} are stored")
     byte_strides = tuple(stride * width if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
-    read = partial(_read, data, format, shape, byte_strides, offset * width, big_endian)
+    read = partial(_read, data, dtype, shape, byte_strides, offset * width, big_endian)
     place = data if isinstance(data, Region) else id(data)
-    return Tensor(name, shape, format, read, (place, offset, format.name, layout_identity(shape, strides)))
+    return lazy_entry(name, shape, dtype, read, (place, offset, dtype.name, layout_identity(shape, strides)))
 
 
 def _read(
     data: Region | bytes,
-    format: Format,
+    dtype: np.dtype[Any],
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     offset: int,
@@ -101,6 +107,6 @@ def _read(
     stop: int,
 ) -> NDArray[Any]:
     # As integers, since bf16 has no big-endian type.
-    unsigned = f"{'>' if big_endian else '<'}u{format.bits // 8}"
+    unsigned = f"{'>' if big_endian else '<'}u{dtype.itemsize}"
     array: NDArray[Any] = np.ndarray(shape, unsigned, data.map() if isinstance(data, Region) else data, offset, strides)
-    return flat_range(array, start, stop).view(format.dtype)
+    return flat_range(array, start, stop).view(dtype)

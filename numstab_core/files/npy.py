@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from numstab_core.files.mapped import DamagedError, Region, row_major, stored_tensor, whole_numbers
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, skipped_type
 from numstab_core.numerics.formats import FORMATS, stored_format
@@ -19,7 +21,6 @@ _HEADER_BYTES = 10_000  # NumPy's own limit
 _FORMAT_NAMES = {"f8": "fp64", "f4": "fp32", "f2": "fp16", "f1": "fp8_e5m2"}
 # np.save keeps only the width of these ml_dtypes types.
 _LIKELIEST = {"V2": FORMATS["bf16"], "V1": FORMATS["fp8_e4m3"]}
-_KINDS = {"i": "int", "u": "uint", "c": "complex", "f": "float"}
 
 
 def read_array(file: Region, options: ReadOptions, name: str = "") -> Entry:
@@ -55,18 +56,19 @@ def array_entry(
         return skipped_type(name, "structured")
     code, assumption = descriptor.lstrip("<>|="), ""
     if code in _FORMAT_NAMES:
-        format = stored_format(_FORMAT_NAMES[code])
+        dtype = stored_format(_FORMAT_NAMES[code]).dtype
     elif code in _LIKELIEST:
         format = next((f for f in options.untyped if f.bits == _LIKELIEST[code].bits), _LIKELIEST[code])
+        dtype = format.dtype
         assumption = f"NumPy arrays of type {code} do not record their format, and were read as {format.name}."
         if format not in options.untyped:
             assumption += " If that is assumed wrongly, name the format with the `untyped` option."
     elif code.startswith("O"):
         return Skipped(name, "an array of pickled Python objects, which is never loaded")
-    elif sized := re.fullmatch(r"([iucf])(\d\d?)", code):
-        return skipped_type(name, f"{_KINDS[sized[1]]}{8 * int(sized[2])}")
+    elif re.fullmatch(r"[iu][1248]|b1", code):
+        dtype = np.dtype(code)
     else:
-        return skipped_type(name, "bool" if code == "b1" else descriptor)
+        return skipped_type(name, f"complex{8 * int(code[1:])}" if code in ("c8", "c16") else descriptor)
     strides = row_major(shape[::-1])[::-1] if fortran else None
-    entry = stored_tensor(name, data, format, shape, strides, big_endian=descriptor.startswith(">"))
+    entry = stored_tensor(name, data, dtype, shape, strides, big_endian=descriptor.startswith(">"))
     return replace(entry, assumption=assumption) if isinstance(entry, Tensor) else entry

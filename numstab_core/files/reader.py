@@ -25,7 +25,7 @@ _IMPOSTORS = {
 
 def read_file(path: Path, options: ReadOptions) -> list[Entry]:
     try:
-        entries = list(islice(_entries(Region.whole(path), options), limits.TENSORS + 1))
+        entries = list(islice(_entries(Region.whole(path), options), limits.TENSORS + 2))
     except NumstabError:
         raise
     except OSError as error:
@@ -34,7 +34,7 @@ def read_file(path: Path, options: ReadOptions) -> list[Entry]:
     except (DamagedError, ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         cause = error if isinstance(error, DamagedError) else "its structure is not what its format prescribes"
         raise NumstabError(f"{path.name} is cut off or damaged: {cause}. Copy or download it again.") from error
-    if len(entries) > limits.TENSORS:
+    if len(entries) > limits.TENSORS + 1:  # one may be its metadata
         raise NumstabError(f"{path.name} holds more tensors than the limit of {limits.TENSORS:,}.")
     return entries
 

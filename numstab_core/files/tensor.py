@@ -9,9 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.files.param_groups import ParamGroup
-from numstab_core.numerics.formats import Format
+from numstab_core.numerics.arrays import WHOLE_DTYPES
+from numstab_core.numerics.formats import Format, format_of
+from numstab_core.numerics.scaled_formats import Scaled
 from numstab_core.results.progress import Progress, silent
 from numstab_core.results.run import Skipped
+
+Read = Callable[[int, int], NDArray[Any]]  # elements start to stop in row-major order, flat and native
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """How a tensor that is read as fp32 is really stored."""
+
+    name: str  # in its file's own terms, such as Q4_K
+    like: Scaled  # the nearest format that numstab knows, which says how much error to expect
+    nbytes: int  # with its scales
 
 
 @dataclass(frozen=True)
@@ -21,11 +34,12 @@ class Tensor:
     name: str  # empty for a file that is one bare tensor
     shape: tuple[int, ...]
     format: Format
-    read: Callable[[int, int], NDArray[Any]]  # elements start to stop in row-major order, flat and native
+    read: Read
     identity: Hashable  # equal for tensors that are the same memory
-    is_buffer: bool = False
+    role: str = ""  # if the file says so; else the name decides
     assumption: str = ""  # what had to be assumed to read it
     peak: float | None = None  # its largest finite magnitude, once that is known
+    quantised: Quantised | None = None
 
     @property
     def size(self) -> int:
@@ -35,8 +49,33 @@ class Tensor:
     def nbytes(self) -> int:
         return self.size * self.format.bits // 8
 
+    @property
+    def stored_as(self) -> str:
+        return (self.quantised or self.format).name
 
-Entry = Tensor | Skipped | ParamGroup
+    @property
+    def stored_bytes(self) -> int:
+        return (self.quantised or self).nbytes
+
+
+@dataclass(frozen=True)
+class Verbatim(Skipped):
+    """An integer or empty tensor. It is not measured, but it can be copied."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Read
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """The text in a safetensors header."""
+
+    values: dict[str, str]
+    name: str = ""
+
+
+Entry = Tensor | Skipped | ParamGroup | Metadata
 
 
 @dataclass(frozen=True)
@@ -53,8 +92,16 @@ def skipped_type(name: str, type_name: str) -> Skipped:
     return Skipped(name, f"its type ({type_name}) is not a real floating-point type that numstab reads")
 
 
-def skipped_empty(name: str, shape: Sequence[int]) -> Skipped:
-    return Skipped(name, f"empty: its shape is {list(shape)}")
+def lazy_entry(
+    name: str, shape: tuple[int, ...], dtype: np.dtype[Any], read: Read, identity: Hashable
+) -> Tensor | Skipped:
+    """The entry for values of any type."""
+    if 0 in shape:
+        return Verbatim(name, f"empty: its shape is {list(shape)}", shape, dtype, read)
+    if format := format_of(dtype):
+        return Tensor(name, shape, format, read, identity)
+    skipped = skipped_type(name, dtype.name)
+    return Verbatim(name, skipped.reason, shape, dtype, read) if dtype.name in WHOLE_DTYPES else skipped
 
 
 def skipped_meta(name: str) -> Skipped:

@@ -13,9 +13,8 @@ from numstab_core.files.nesting import Children, leaves
 from numstab_core.files.npy import array_entry
 from numstab_core.files.param_groups import ParamGroup, adam_group
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, skipped_meta, skipped_type
-from numstab_core.numerics.arrays import DTYPES
+from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import format_of
 from numstab_core.results.phrases import size_text
 from numstab_core.results.run import Skipped
 
@@ -148,7 +147,7 @@ def _entries(
         else:
             entry = skipped_meta(name) if kind == _META else Skipped(name, _NOT_SCANNED[kind])
         if isinstance(entry, Tensor):
-            claimed[entry.identity] = entry = replace(entry, is_buffer=keys[-2:-1] == ["_buffers"])
+            claimed[entry.identity] = entry = replace(entry, role="buffer" if keys[-2:-1] == ["_buffers"] else "")
         yield entry
     total, stored = sum(tensor.nbytes for tensor in claimed.values()), sum(region.size for region in storages.values())
     if total > limits.CLAIMED_PER_STORED_BYTE * stored + limits.CLAIMED_ALLOWANCE:
@@ -166,14 +165,13 @@ def _dense_tensor(name: str, args: Any, find: Callable[[str], Region | None], bi
         if "neg" in rest[2].pairs:
             return Skipped(name, "a lazily negated view; save it with .resolve_neg() to scan it")
         type_name = _short_name(rest[2]) if rest[2].name.startswith("torch.") else type_name
-    format = format_of(DTYPES[type_name]) if type_name in DTYPES else None
-    if format is None:
+    if (dtype := (DTYPES | WHOLE_DTYPES).get(type_name)) is None:
         return skipped_type(name, type_name)
     if (data := find(key)) is None:
         raise DamagedError(f"the data of {name or 'its tensor'} is missing")
     (offset,) = whole_numbers([offset], f"the offset of {name}")
     shape, strides = whole_numbers(shape, f"the shape of {name}"), whole_numbers(strides, f"the strides of {name}")
-    return stored_tensor(name, data, format, shape, strides, offset, big_endian)
+    return stored_tensor(name, data, dtype, shape, strides, offset, big_endian)
 
 
 def _numpy_array(name: str, node: Node, options: ReadOptions) -> Entry:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from numstab_core.models.sentences import TEXTS
 from numstab_core.models.subject import Subject, subject_of
 from numstab_core.tensors.example import CONTEXT, HEADS, HIDDEN, LABEL, LAYERS, VOCABULARY, WIDTH, example_weights
 
@@ -51,9 +52,8 @@ class Transformer(nn.Module):
         return {"logits": self.lm_head(self.norm(self.layers(hidden)))}
 
 
-def example_subject() -> Subject:
+def example_subject(several_batches: bool = False) -> Subject:
     model = Transformer().eval()
     model.load_state_dict({name: torch.from_numpy(values) for name, values in example_weights().items()})
-    return subject_of(
-        model, torch.tensor([list(b"Weights that fit a format can still overflow it when they run.")]), LABEL
-    )
+    texts = TEXTS if several_batches else ["Weights that fit a format can still overflow it when they run."]
+    return subject_of(model, [torch.tensor([list(text.encode()[:CONTEXT])]) for text in texts], LABEL)

@@ -15,6 +15,7 @@ from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.measures import sqnr_db
+from numstab_core.results.phrases import counted
 
 _BLOCK_ELEMENTS = 1 << 18  # float64 copies of this many logits stay in the cache
 
@@ -86,9 +87,15 @@ class Judge:
         # An infinite logit that is negative masks a choice; any other value that is not finite is a fault.
         self.finite = all(float(value.max()) < math.inf for value in self.values)
 
-    def probe(self) -> list[Tensor]:
+    @property
+    def extent(self) -> str:
+        if self.tokens:
+            return counted(self.tokens, self.unit)
+        return counted(sum(map(torch.numel, self.values)), "output value")
+
+    def probe(self, seed: int = 0) -> list[Tensor]:
         """Random gradients for the output, scaled so that the mean of (gradient . error)**2 is the error's harm."""
-        generator, probes = torch.Generator().manual_seed(0), []
+        generator, probes = torch.Generator().manual_seed(seed), []
         norm = math.hypot(
             *(float(value.nan_to_num(0, 0, 0).double().norm()) for value in self.values if not self.logits)
         )

@@ -21,6 +21,7 @@ from numstab_core.files.reader import SUFFIXES
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.gradients.isolation import one_line
 from numstab_core.models.memory import check_fits
+from numstab_core.models.sentences import PAIRS, TEXTS
 from numstab_core.models.subject import Subject, subject_of
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FP32
@@ -28,12 +29,6 @@ from numstab_core.results.progress import Progress
 
 MOST_TOKENS = 2048
 _MOST_LAYERS = 10_000
-_TEXT = (
-    "The quick brown fox jumps over the lazy dog. Floating point numbers have limited precision, "
-    "so small rounding errors can accumulate in deep neural networks."
-)
-_SOURCE_TEXT = "translate English to German: The house is wonderful and the weather is nice today."
-_TARGET_TEXT = "Das Haus ist wunderbar und das Wetter ist heute schön."
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 
 
@@ -43,6 +38,7 @@ class Prompt:
     target: str | None = None
     image: str | os.PathLike[str] | None = None
     with_loss: bool = False
+    apart: bool = False  # each text is a batch of its own, and there are several built-in ones
 
 
 @contextmanager
@@ -145,6 +141,8 @@ def _with_inputs(model: Any, folder: Path, label: str, prompt: Prompt) -> Subjec
         raise NumstabError(f"{label} takes no {'image' if prompt.image else 'target'}, only text.")
     elif any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=model.config, trust_remote_code=False)
+        if prompt.apart:
+            return _apart(model, tokenizer, label, texts, prompt.target)
         inputs, note = _text_inputs(model, tokenizer, texts, prompt.target)
     elif texts or prompt.target:
         raise NumstabError(f"{label} has no tokenizer files, so it cannot take text. Add tokenizer.json.")
@@ -157,6 +155,15 @@ def _with_inputs(model: Any, folder: Path, label: str, prompt: Prompt) -> Subjec
             "labels", inputs["input_ids"].masked_fill(inputs.get("attention_mask", torch.ones(1)) == 0, -100)
         )
     return replace(subject_of(model, inputs, label), notes=(note,) if note else (), tokenizer=tokenizer)
+
+
+def _apart(model: Any, tokenizer: Any, label: str, texts: list[str] | None, target: str | None) -> Subject:
+    seq2seq = model.config.is_encoder_decoder and model.can_generate()
+    built_in = [(source, target or answer) for source, answer in PAIRS] if seq2seq else [(text, None) for text in TEXTS]
+    pairs = built_in if texts is None else [(text, target) for text in texts or [""]]
+    batches, notes = zip(*(_text_inputs(model, tokenizer, [text], answer) for text, answer in pairs), strict=True)
+    note = "The inputs are built-in sentences; your own would say more." if texts is None else notes[0]
+    return replace(subject_of(model, list(batches), label), notes=(note,) if note else (), tokenizer=tokenizer)
 
 
 def _text_inputs(model: Any, tokenizer: Any, texts: list[str] | None, target: str | None) -> tuple[dict[str, Any], str]:
@@ -172,7 +179,7 @@ def _text_inputs(model: Any, tokenizer: Any, texts: list[str] | None, target: st
             raise NumstabError(f"The {what} has {length:,} tokens, and the limit for this model is {limit:,}.")
         return found
 
-    inputs = dict(encoded("text", text=texts or [_SOURCE_TEXT if seq2seq else _TEXT]))
+    inputs = dict(encoded("text", text=texts or [PAIRS[0][0] if seq2seq else TEXTS[0]]))
     note = "" if texts else "The input is a built-in sentence."
     if seq2seq:
         if texts and not target:
@@ -180,7 +187,7 @@ def _text_inputs(model: Any, tokenizer: Any, texts: list[str] | None, target: st
             inputs["labels"] = labels.masked_fill(labels == tokenizer.pad_token_id, -100)
             note = "The target is the model's own greedy answer."
         else:
-            inputs["labels"] = encoded("target", text_target=[target or _TARGET_TEXT] * len(texts or "x"))["input_ids"]
+            inputs["labels"] = encoded("target", text_target=[target or PAIRS[0][1]] * len(texts or "x"))["input_ids"]
     return inputs, note
 
 

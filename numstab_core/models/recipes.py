@@ -32,6 +32,13 @@ class Recipe:
         dtype: torch.dtype = getattr(torch, self.format.dtype.name)
         return dtype
 
+    @property
+    def place(self) -> str:
+        if self.device.type == "cuda":
+            return f"on {torch.cuda.get_device_name(self.device)}"
+        rules = " and CUDA's autocast rules" if self.name == "autocast" else ""
+        return f"on CPU, with matmuls accumulated in fp32 as on a GPU{rules}"
+
 
 def parse_recipe(name: str, format: str, device: str) -> Recipe:
     if name not in RECIPES:

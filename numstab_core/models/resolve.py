@@ -22,6 +22,7 @@ def resolve(
     image: str | os.PathLike[str] | None,
     with_loss: bool,
     progress: Progress,
+    apart: bool = False,
 ) -> Subject:
     if not isinstance(model, str | os.PathLike):
         return subject_of(model, inputs)
@@ -33,7 +34,7 @@ def resolve(
         return _from_script(str(model))
     from numstab_core.models import pretrained  # transformers is slow to import
 
-    return pretrained.load(as_place(model), pretrained.Prompt(inputs, target, image, with_loss), progress)
+    return pretrained.load(as_place(model), pretrained.Prompt(inputs, target, image, with_loss, apart), progress)
 
 
 def _from_script(reference: str) -> Subject:

@@ -70,6 +70,11 @@ class Prepared:
     precision: Format
     reference: Reference
 
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.precision.dtype.name)
+        return dtype
+
 
 def prepare(subject: Subject, device: torch.device, precision: Format = FP32, progress: Progress = silent) -> Prepared:
     progress(0, f"Running {subject.label} in {precision.name}")
@@ -87,8 +92,8 @@ def trace_recipe(
     wide, reference, judge = prepared.subject, prepared.reference, prepared.reference.judge
     activity = f"Running {recipe.name} in {recipe.format.name}"
     low = lowered(wide, recipe)
-    running, dtype = fresh(low), getattr(torch, prepared.precision.dtype.name)
-    tracer = Tracer(recipe, running, fresh(wide), reference, dtype, part_of(progress, 0.1, 0.8, activity))
+    running = fresh(low)
+    tracer = Tracer(recipe, running, fresh(wide), reference, prepared.dtype, part_of(progress, 0.1, 0.8, activity))
     error = None
     try:
         outputs = infer(running, recipe.device, tracer)
@@ -190,21 +195,11 @@ def _forward_findings(
 
 
 def _evidence(prepared: Prepared, recipe: Recipe, op_count: int, backward: bool) -> str:
-    judge, subject = prepared.reference.judge, prepared.subject
-    size = (
-        counted(judge.tokens, judge.unit)
-        if judge.tokens
-        else counted(sum(map(torch.numel, judge.values)), "output value")
-    )
-    if recipe.device.type == "cuda":
-        place = f"on {torch.cuda.get_device_name(recipe.device)}"
-    else:
-        rules = " and CUDA's autocast rules" if recipe.name == "autocast" else ""
-        place = f"on CPU, with matmuls accumulated in fp32 as on a GPU{rules}"
     return " ".join(
         (
-            f"{size}, {counted(op_count, 'op')}, against {prepared.precision.name}, {place}.",
-            *subject.notes,
+            f"{prepared.reference.judge.extent}, {counted(op_count, 'op')}, against {prepared.precision.name}, "
+            f"{recipe.place}.",
+            *prepared.subject.notes,
             *(
                 []
                 if prepared.reference.differentiable

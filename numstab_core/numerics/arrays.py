@@ -12,6 +12,11 @@ from numstab_core.numerics.formats import FORMATS, FP64
 
 # NumPy and torch spell these types alike.
 DTYPES = {format.dtype.name: format.dtype for format in (*FORMATS.values(), FP64)}
+# Those that are never measured, but that a conversion carries over.
+WHOLE_DTYPES = {
+    name: np.dtype(name)
+    for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 complex64 float8_e8m0fnu".split()
+}
 
 
 def is_torch_tensor(value: object) -> bool:
@@ -29,8 +34,8 @@ def as_array(value: Any) -> NDArray[Any]:
         if not is_torch_tensor(value):
             return np.asarray(value)
         tensor = value.detach().resolve_neg().cpu()
-        dtype = DTYPES.get(torch_type_name(tensor))
-        if dtype is None:
+        dtype = (DTYPES | WHOLE_DTYPES).get(torch_type_name(tensor))
+        if dtype is None or dtype.kind == "c":
             return np.asarray(tensor.numpy())
         # torch cannot export bf16 or fp8, but it can export their bits.
         integers = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")

@@ -12,7 +12,7 @@ from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, FP32, Format, parse_format
 
 # A symmetric integer is a float whose values are all subnormal, or in its lowest binade.
-_INTEGERS = {"int8": Format("int8", 8, 7, 6, 127.0, None), "int4": Format("int4", 4, 3, 2, 7.0, None)}
+_INTEGERS = {f"int{n}": Format(f"int{n}", n, n - 1, n - 2, 2.0 ** (n - 1) - 1, None) for n in range(2, 9)}
 E2M1 = Format("e2m1", 4, 2, 0, 6.0, None)
 _BLOCK_SIZES = [2**power for power in range(3, 13)]
 _SCALE_BYTES = {"peak": 4, "mx": 1, "mx_up": 1, "nv": 1}
@@ -99,7 +99,7 @@ def parse_target(name: str) -> Target:
                 f"{element.name}:{'group' if base in _INTEGERS else 'block'}{int(sized[1])}", element, int(sized[1])
             )
     raise NumstabError(
-        f"{name!r} is not a known format. Choose from {', '.join([*FORMATS, *_NAMED])}; or fp8, int8 or int4 with "
+        f"{name!r} is not a known format. Choose from {', '.join([*FORMATS, *_NAMED])}; or fp8 or int2 to int8 with "
         ":tensor, :channel or :blockN, where N is a power of two from 8 to 4096; or an MX format with :up."
     )
 

@@ -5,9 +5,8 @@ later batch is one training step: its rows, if any, and a JSON note with its los
 """
 
 import json
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,27 +47,13 @@ def encode(table: pd.DataFrame, header: dict[str, Any]) -> bytes:
     return bytes(sink.getvalue())
 
 
-def write_file(path: Path, content: bytes) -> None:
-    """Write all or nothing, and replace only another .numstab file: a slip must not cost a checkpoint."""
-    draft = path.parent / f".{path.name}.{uuid.uuid4().hex}"
-    try:
-        if path.exists() and path.stat().st_size and not is_numstab_file(path):
-            raise NumstabError(f"{path} exists and is not a {SUFFIX} file, so it was left alone. Choose another name.")
-        if path.is_file() and _is_recording(path):
-            raise NumstabError(f"{path} is the recording of a training run, so it was left alone. Choose another name.")
-        draft.write_bytes(content)
-        draft.replace(path)
-    except OSError as error:
-        if draft.exists():
-            draft.unlink()
-        raise NumstabError(f"{path} cannot be written: {error.strerror}.") from error
-
-
-def _is_recording(path: Path) -> bool:
-    try:
-        return next(batches(path)).header.get("kind") == RECORDING
-    except NumstabError:
-        return False
+def objection_to_replacing(path: Path) -> str | None:
+    if not is_numstab_file(path):
+        return f"exists and is not a {SUFFIX} file"
+    with suppress(NumstabError):
+        if next(batches(path)).header.get("kind") == RECORDING:
+            return "is the recording of a training run"
+    return None
 
 
 def is_numstab_file(path: Path) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from numstab_core.results import container
+from numstab_core.results.saving import write_file
 from numstab_core.results.table import from_arrow
 from numstab_core.results.verdicts import SEVERITIES, VERDICTS, Finding, Thresholds, worst_verdict
 
@@ -44,7 +45,7 @@ class Run:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .numstab file, which `load` and the dashboard open."""
-        container.write_file(Path(path), to_bytes(self))
+        write_file(Path(path), to_bytes(self), container.objection_to_replacing)
 
     def __repr__(self) -> str:
         verdicts = ", ".join(f"{format} {verdict}" for format, verdict in self.verdicts.items())

@@ -13,7 +13,7 @@ from numstab_core.results.progress import Progress, silent
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
-from numstab_core.tensors.chunks import reduce_chunks
+from numstab_core.tensors.chunks import HERE, Compute, reduce_chunks
 from numstab_core.tensors.matching import Pair, match
 from numstab_core.tensors.naming import label_all
 from numstab_core.tensors.pair_rows import compare_chunk, pair_row
@@ -31,6 +31,7 @@ def compare(
     max_excess_bits: float = Thresholds.max_excess_bits,
     untyped: str | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
     progress: Progress = silent,
 ) -> Run:
     """Match the tensors of two sources by name, and measure the candidate's against the reference's.
@@ -38,9 +39,9 @@ def compare(
     Each is anything that `scan` takes. `format` is what the candidate was computed in, if it is stored wider.
     """
     computed_in, thresholds = parse_format(format) if format else None, Thresholds(max_excess_bits)
-    options = ReadOptions(parse_formats(untyped) if untyped else (), progress)
+    compute, options = Compute(workers, scheduler), ReadOptions(parse_formats(untyped) if untyped else (), progress)
     sources = open_source(reference, options), open_source(candidate, options)
-    return compare_sources(*sources, computed_in, thresholds, workers, progress)[0]
+    return compare_sources(*sources, computed_in, thresholds, compute, progress)[0]
 
 
 def compare_sources(
@@ -48,10 +49,11 @@ def compare_sources(
     candidate: Source,
     computed_in: Format | None,
     thresholds: Thresholds,
-    workers: int | None = None,
+    compute: Compute = HERE,
     progress: Progress = silent,
 ) -> tuple[Run, list[Pair]]:
     for source in (reference, candidate):
+        compute.check(source)
         if len(source.checkpoints) > 1:
             raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Choose one to compare.")
     left, right = reference.checkpoints[0], candidate.checkpoints[0]
@@ -72,7 +74,7 @@ def compare_sources(
     findings: list[Finding] = []
     first = None
     for pair, found in zip(
-        pairs, reduce_chunks(pairs, partial(compare_chunk, computed_in), workers, progress), strict=True
+        pairs, reduce_chunks(pairs, partial(compare_chunk, computed_in), progress, compute), strict=True
     ):
         row = pair_row(pair, found, computed_in) | vars(labels[pair.name])
         finding = _finding(row, thresholds)

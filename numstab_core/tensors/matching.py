@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -47,10 +47,7 @@ class Unmatched:
 
 def match(reference: Checkpoint, candidate: Checkpoint) -> tuple[list[Pair], list[Unmatched]]:
     """By the same name; then without wrappers; then without the leading parts that pair up most of the rest."""
-    left, right = (
-        side.tensors | {alias: replace(side.tensors[name], name=alias) for alias, name in side.ties.items()}
-        for side in (reference, candidate)
-    )
+    left, right = reference.tensors | reference.ties, candidate.tensors | candidate.ties
     partners = {name: name for name in left if name in right}
     for prefixes in (False, True):
         taken = set(partners.values())

@@ -92,12 +92,14 @@ def _module(name: str) -> str:
 def _role(tensor: Tensor) -> str:
     name = tensor.name.lower()
     is_parameter = _PARAMETER.fullmatch(name.rpartition(".")[2]) is not None
+    if tensor.role:
+        return tensor.role
     if _OPTIMIZER.search(name):
         return "optimizer"
     if _GRADIENT.search(name):
         return "gradient"
     is_causal_mask = name.endswith("bias") and len(tensor.shape) == 4 and _ATTENTION.search(name)  # as in GPT-2
-    if tensor.is_buffer or is_causal_mask or (_BUFFER.search(name) and not name.endswith((".weight", ".bias"))):
+    if is_causal_mask or (_BUFFER.search(name) and not name.endswith((".weight", ".bias"))):
         return "buffer"
     return "activation" if not is_parameter and _ACTIVATION_ROLE.search(name) else "weight"
 

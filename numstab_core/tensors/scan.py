@@ -19,7 +19,7 @@ from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.tensors import lost_updates
-from numstab_core.tensors.chunks import CHUNK_BYTES, reduce_chunks
+from numstab_core.tensors.chunks import CHUNK_BYTES, HERE, Compute, reduce_chunks
 from numstab_core.tensors.judge import judge
 from numstab_core.tensors.naming import Label, label_all
 from numstab_core.tensors.scan_task import needs_peak, peak_chunk, summarise_chunk
@@ -33,6 +33,7 @@ def scan(
     min_headroom_bits: float = Thresholds.min_headroom_bits,
     untyped: str | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
     progress: Progress = silent,
 ) -> Run:
     """Measure what casting to each format would do to every floating-point tensor in `source`.
@@ -42,17 +43,19 @@ def scan(
     do not record theirs. Raises NumstabError if the source cannot be read.
     """
     targets, thresholds = parse_targets(formats), Thresholds(max_excess_bits, min_headroom_bits)
+    compute = Compute(workers, scheduler)
     opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
-    return scan_source(opened, targets, thresholds, workers, progress)
+    return scan_source(opened, targets, thresholds, compute, progress)
 
 
 def scan_source(
     source: Source,
     formats: tuple[Target, ...],
     thresholds: Thresholds,
-    workers: int | None = None,
+    compute: Compute = HERE,
     progress: Progress = silent,
 ) -> Run:
+    compute.check(source)
     # Over all steps, so that a tensor keeps its position when others come and go.
     labels = label_all(
         {name: t for checkpoint in source.checkpoints for name, t in checkpoint.tensors.items()}.values()
@@ -63,8 +66,8 @@ def scan_source(
         for position, name in enumerate(labels)
         if name in checkpoint.tensors
     ]
-    tensors = _with_peaks([tensor for *_, tensor in work], formats, workers, progress)
-    results = reduce_chunks(tensors, partial(summarise_chunk, formats), workers, progress)
+    tensors = _with_peaks([tensor for *_, tensor in work], formats, compute, progress)
+    results = reduce_chunks(tensors, partial(summarise_chunk, formats), progress, compute)
     lost = {checkpoint.step: lost_updates.estimate(checkpoint, labels) for checkpoint in source.checkpoints}
     table = from_rows(
         {"step": step, "position": position} | row | lost[step][0].get((tensor.name, row["format"]), {})
@@ -81,11 +84,11 @@ def scan_source(
 
 
 def _with_peaks(
-    tensors: list[Tensor], formats: tuple[Target, ...], workers: int | None, progress: Progress
+    tensors: list[Tensor], formats: tuple[Target, ...], compute: Compute, progress: Progress
 ) -> list[Tensor]:
     """A first pass, over the tensors that need it."""
     chosen = [index for index, t in enumerate(tensors) if t.nbytes > CHUNK_BYTES and needs_peak(t, formats)]
-    peaks = dict(zip(chosen, reduce_chunks([tensors[i] for i in chosen], peak_chunk, workers, progress), strict=True))
+    peaks = dict(zip(chosen, reduce_chunks([tensors[i] for i in chosen], peak_chunk, progress, compute), strict=True))
     return [
         replace(tensor, peak=peaks[index].value) if index in peaks else tensor for index, tensor in enumerate(tensors)
     ]
@@ -104,10 +107,10 @@ def tensor_rows(
 ) -> Iterator[dict[str, Any]]:
     values, outlier = summary.values, find_outlier(summary.row_peaks, summary.column_peaks)
     shared = vars(label) | value_measures(values)
-    shared |= {"name": tensor.name, "op": "cast", "dtype": tensor.format.name, "shape": tensor.shape}
+    shared |= {"name": tensor.name, "op": "cast", "dtype": tensor.stored_as, "shape": tensor.shape}
     shared |= {
         "reference": tensor.format.name,
-        "bytes_before": tensor.nbytes,
+        "bytes_before": tensor.stored_bytes,
         "is_mask": _is_mask(tensor.name, label, values),
     }
     if outlier:

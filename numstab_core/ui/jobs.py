@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import streamlit as st
@@ -53,6 +53,17 @@ def start(activity: str, work: Callable[[Progress], Result], done: Callable[[Res
     job = st.session_state["job"] = Job(activity, work, done)
     job.thread.start()
     job.thread.join(_QUICK_SECONDS)
+
+
+def start_once(
+    key: Hashable, activity: str, work: Callable[[Progress], Result], done: Callable[[Result], None]
+) -> bool:
+    """For work that a page asks for by itself. If it fails or is cancelled, it stays so until `key` changes."""
+    if running() or st.session_state.get(f"once:{activity}") == key:
+        return False
+    st.session_state[f"once:{activity}"] = key
+    start(activity, work, done)
+    return True
 
 
 def fail(error: NumstabError) -> None:

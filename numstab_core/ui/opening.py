@@ -1,7 +1,7 @@
 """Opens an upload, a path, a hub id or the example, as a background job."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -36,15 +36,13 @@ def _scanned(source: Source, progress: Progress) -> Opened:
     return Opened(scan_source(source, tuple(FORMATS.values()), Thresholds(), progress=progress), source)
 
 
-def scan_more(opened: Opened, formats: list[str]) -> None:
-    """Scaled formats take longer, and are scanned when they are first chosen. A scan that was cancelled stays so."""
-    missing, source, run = [name for name in formats if name not in opened.run.verdicts], opened.source, opened.run
-    if source and missing and not jobs.running() and st.session_state.get("scanning") != (opened.identity, missing):
-        st.session_state["scanning"] = opened.identity, missing
-        jobs.start(
-            "Scanning", partial(with_formats, run, source, parse_targets(missing)), partial(setattr, opened, "run")
-        )
-        jobs.collect()
+def scan_more(opened: Opened, formats: Iterable[str], activity: str = "Scanning") -> bool:
+    """Scaled formats take longer, and are scanned when they are first chosen. Returns whether that has begun."""
+    missing = tuple(name for name in formats if name not in opened.run.verdicts)
+    if not opened.source or not missing:
+        return False
+    work = partial(with_formats, opened.run, opened.source, parse_targets(missing))
+    return jobs.start_once((opened.identity, missing), activity, work, partial(setattr, opened, "run"))
 
 
 def untyped_choice() -> ReadOptions:
@@ -57,7 +55,9 @@ def read_place(place: Path | str, options: ReadOptions, access: Access | None) -
     path = place if isinstance(place, Path) else hub.download(place, options.progress)
     found = layout.find([path])
     if access and path is place:
-        access.check_all(file for part in found.parts for file in part.files)
+        access.check_all(files := [file for part in found.parts for file in part.files])
+        beside = (entry for folder in {file.parent for file in files} for entry in folder.iterdir())
+        access.check_all(filter(layout.is_companion, beside))  # a conversion copies these
     return open_layout(place_label(place), found, options), path
 
 

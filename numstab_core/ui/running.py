@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 RUN, GALLERY = "run:", "gallery:"
 PREFIXES = (RUN, GALLERY)
+PROMPTS = "Prompts, one on each line"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Request:
     image: UploadedFile | None = None
     backward: bool = False
     device: str = "cpu"
+    apart: bool = False  # each line of the text is a batch of its own
     stored: Opened | None = None  # an earlier upload that holds the model
 
     @property
@@ -55,7 +57,7 @@ def build(request: Request, access: Access, progress: Progress) -> "Subject":
         elif request.stored and request.stored.scratch:
             folder, label = Path(request.stored.scratch.name), request.stored.run.source
         elif place == opening.EXAMPLE:
-            return example.example_subject()
+            return example.example_subject(request.apart)
         elif place.removeprefix(GALLERY) in gallery.GALLERY and place.startswith(GALLERY):
             return gallery.GALLERY[place.removeprefix(GALLERY)].subject()
         elif not place:
@@ -69,9 +71,8 @@ def build(request: Request, access: Access, progress: Progress) -> "Subject":
             if isinstance(folder, Path) and access.root:
                 access.check_all(folder.rglob("*"))
         image = store_uploads([request.image], Path(scratch), progress)[0] if request.image else None
-        prompt = pretrained.Prompt(
-            request.text.strip() or None, request.target.strip() or None, image, request.backward
-        )
+        text = list(filter(str.strip, request.text.splitlines())) if request.apart else request.text.strip()
+        prompt = pretrained.Prompt(text or None, request.target.strip() or None, image, request.backward, request.apart)
         return pretrained.load(folder, prompt, progress, label)
 
 
@@ -84,6 +85,10 @@ def start(request: Request, from_address: bool = False) -> None:
 
         variants = survey(subject, request.device, request.backward, progress)
         opened = Opened(next(iter(variants.values())), variants=variants)
+        if request.stored:
+            opened = replace(opened, model=opening.UPLOADED, scratch=request.stored.scratch)
+        elif not request.files:
+            opened = replace(opened, model=request.place)
         if request != Request(request.place):  # an address cannot repeat it
             return [opened]
         return [replace(opened, address=request.place if request.place.startswith(GALLERY) else RUN + request.place)]
@@ -101,11 +106,11 @@ def open_address(address: str) -> None:
 
 
 def request_for(opened: Opened) -> Request:
-    """The model behind a scan."""
+    """The model behind a scan or a run."""
     return Request(stored=opened) if opened.model == opening.UPLOADED else Request(opened.model or "")
 
 
-def request_form(key: str, action: str, more: Callable[[], None] | None = None) -> Request | None:
+def request_form(key: str, action: str, more: Callable[[], None] | None = None, apart: bool = False) -> Request | None:
     """The form for a Hugging Face model and its inputs. Returns them when it is sent.
 
     `more` draws further choices in place of those for a trace.
@@ -117,7 +122,8 @@ def request_form(key: str, action: str, more: Callable[[], None] | None = None) 
         files = model.file_uploader(
             "Or its config, tokenizer and weights", accept_multiple_files=True, key=uploader_key(f"{key}_files")
         )
-        text = inputs.text_area("Text", placeholder="A built-in sentence", height=68, key=f"{key}_text")
+        label, hint = (PROMPTS, "Six built-in sentences") if apart else ("Text", "A built-in sentence")
+        text = inputs.text_area(label, placeholder=hint, height=68, key=f"{key}_text")
         target = inputs.text_input(
             "Target, for a seq2seq model", placeholder="The model's own answer", key=f"{key}_target"
         )
@@ -126,9 +132,11 @@ def request_form(key: str, action: str, more: Callable[[], None] | None = None) 
             more()
         with (st if more else model).container(horizontal=True, vertical_alignment="center"):
             sent = st.form_submit_button(action, type="primary")
-            backward = bool(more) or st.checkbox("Gradients too", key=f"{key}_backward")
+            backward = not more and st.checkbox("Gradients too", key=f"{key}_backward")
             device = "cuda" if not more and st.checkbox("On the GPU", key=f"{key}_cuda") else "cpu"
-    return Request(opening.typed_place(place), files or (), text, target, image, backward, device) if sent else None
+    return (
+        Request(opening.typed_place(place), files or (), text, target, image, backward, device, apart) if sent else None
+    )
 
 
 def choose_model() -> None:

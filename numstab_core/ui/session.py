@@ -11,6 +11,7 @@ import streamlit as st
 from numstab_core.files.checkpoint import Source
 from numstab_core.results.run import Run
 from numstab_core.tensors.matching import Pair
+from numstab_core.tensors.tradeoffs import Sensitivity
 
 TOKEN_PREFIX = "open:"
 
@@ -25,7 +26,8 @@ class Opened:
     source: Source | None = None  # the tensors themselves, which saved results do not have
     pairs: dict[str, Pair] = field(default_factory=dict)  # the same, for a comparison
     variants: dict[str, Run] = field(default_factory=dict)  # a model's run under each recipe and format
-    model: str | None = None  # the hub id or folder, if what was scanned can also be run
+    model: str | None = None  # the hub id or folder, if there is a model that can be run
+    sensitivities: dict[str, Sensitivity] = field(default_factory=dict)  # of that model, by the text it was given
     follows: Callable[[], Run | None] | None = None  # gives a recording anew, if its file has grown
     address: str = field(default_factory=new_token)  # what `?source=` says to open it again
     scratch: TemporaryDirectory[str] | None = None  # an upload's temporary folder, which goes when nothing refers to it

@@ -21,6 +21,7 @@ PAGES = {
         ("pages/Heatmaps.py", "Heatmaps", "grid_on"),
         ("pages/Compare.py", "Compare", "difference"),
     ],
+    "What is the cheapest fix?": [("pages/Fix.py", "Fix", "build"), ("pages/Trade_offs.py", "Trade-offs", "balance")],
     "Why did training go wrong?": [
         ("pages/Training.py", "Training", "monitoring"),
         ("pages/Tensor_history.py", "Tensor history", "history"),
@@ -127,7 +128,8 @@ def _settings(opened: Opened) -> Run:
     usual = [name for name in _USUAL_FORMATS if name in run.verdicts] if opened.source else list(run.verdicts)
     offered = OFFERED if opened.source else list(run.verdicts)
     formats = st.multiselect("Formats", offered, usual, key="formats", bind="query-params", wrap=True)
-    opening.scan_more(opened, formats)
+    if opening.scan_more(opened, formats):
+        jobs.collect()
     run = opened.run
     formats = [name for name in formats if name in run.verdicts] or usual
     with st.expander("Thresholds"):

@@ -17,7 +17,7 @@ _ROW_COLUMNS = [
     "sqnr_db", "cosine", "headroom_bits", "overflow", "underflow", "nan", "inf", "max_abs_error", "max_rel_error",
     "max_ulp_error", "min", "max", "mean", "std", "dtype", "shape", "bytes_before", "bytes_after",
 ]  # fmt: skip
-_MOST_ROWS = 5000
+MOST_ROWS = 5000
 _OPTIONAL_COLUMNS = ("step", "share", "bits_dropped", "cosine", "max_ulp_error")
 _TWO_DECIMALS = ("excess_bits", "bits_lost", "sqnr_db", "headroom_bits", "bits", "bits_in", "bits_dropped")
 
@@ -79,10 +79,14 @@ def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g", **columns
         for column in frame.select_dtypes("float")
     }
     # Defused here too, since the table's own toolbar can copy and export it.
-    shown = defuse(as_text_cells(frame.head(_MOST_ROWS)))
+    shown = defuse(as_text_cells(frame.head(MOST_ROWS)))
     st.dataframe(shown, hide_index=True, placeholder="NaN", column_config=formats | columns)
-    if len(frame) > _MOST_ROWS:
-        st.caption(f"The first {_MOST_ROWS:,} of {len(frame):,} rows. The download has them all.")
+    table_download(frame, name)
+
+
+def table_download(frame: pd.DataFrame, name: str) -> None:
+    if len(frame) > MOST_ROWS:
+        st.caption(f"The first {MOST_ROWS:,} of {len(frame):,} rows. The download has them all.")
     download("CSV", lambda: to_csv(frame), f"{name}.csv", "text/csv", key=f"download_{name}")
 
 

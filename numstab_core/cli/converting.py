@@ -1,0 +1,62 @@
+"""`numstab convert`."""
+
+import json
+from collections import Counter
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numstab_core.cli.console import JsonOption, working
+from numstab_core.cli.printing import print_table, say
+from numstab_core.cli.tensors import UntypedOption
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.export import strict_json
+from numstab_core.results.phrases import size_text
+from numstab_core.tensors import convert as converting
+from numstab_core.tensors.choosing import parse_rules
+
+
+class Overflow(StrEnum):
+    REFUSE = "refuse"
+    KEEP = "keep"
+    SATURATE = "saturate"
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="A file, folder or Hugging Face id.")],
+    destination: Annotated[Path, typer.Argument(help="A new folder, or one new .safetensors file.")],
+    format: Annotated[str, typer.Option(help="For every tensor that --set and --mix leave out.")] = "bf16",
+    rules: Annotated[
+        list[str] | None, typer.Option("--set", metavar="PATTERN=FORMAT", help="Such as 'lm_head.*=keep'.")
+    ] = None,
+    mix: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="JSON that maps names or patterns to formats.")
+    ] = None,
+    overflow: Annotated[Overflow, typer.Option(help="What to do with a tensor that overflows.")] = Overflow.REFUSE,
+    untyped: UntypedOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a checkpoint again as safetensors, in another format or a mix."""
+    with working() as progress:
+        formats = parse_rules(rules or ())
+        for pattern, name in (*_read_mix(mix).items(), ("*", format)):
+            formats.setdefault(pattern, name)
+        done = converting.convert(
+            source, destination, formats, overflow=overflow.value, untyped=untyped, progress=progress
+        )
+    if as_json:
+        typer.echo(strict_json(vars(done)))
+        return
+    say(f"Wrote {destination}: {size_text(done.bytes_after)}, from {size_text(done.bytes_before)}.", "bold")
+    print_table(("format", "tensors"), Counter(done.formats.values()).most_common())
+    for note in done.notes:
+        say(note)
+
+
+def _read_mix(path: Path | None) -> dict[str, str]:
+    try:
+        return dict(json.loads(path.read_bytes()).items()) if path else {}
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise NumstabError(f'{path} should be JSON such as {{"lm_head.weight": "fp32"}}.') from error

@@ -1,0 +1,53 @@
+"""A model's tree of modules, by name."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from torch import Tensor, nn
+
+
+def inside(name: str, outer: str) -> bool:
+    return not outer or name == outer or name.startswith(f"{outer}.")
+
+
+def lineage(name: str) -> Iterator[str]:
+    """The module, then each that holds it, up to the model itself."""
+    yield name
+    while name:
+        yield (name := name.rpartition(".")[0])
+
+
+def outermost(name: str, among: Collection[str]) -> str | None:
+    return next((outer for outer in reversed(list(lineage(name))) if outer in among), None)
+
+
+def stored_bytes(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+class Structure:
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = dict(model.named_modules())
+        self.owners = {name for name, module in self.modules.items() if list(module.parameters(recurse=False))}
+        self._holders: defaultdict[Tensor, set[str]] = defaultdict(set)
+        for name, module in self.modules.items():
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                self._holders[tensor].add(name)
+
+    def is_leaf(self, name: str) -> bool:
+        return not list(self.modules[name].children())
+
+    def tensors(self, name: str) -> set[Tensor]:
+        module = self.modules[name]
+        return {tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()}
+
+    def tied_to(self, name: str) -> set[str]:
+        """The modules outside this one that share a tensor with it."""
+        return {other for tensor in self.tensors(name) for other in self._holders[tensor] if not inside(other, name)}
+
+    def caller(self, name: str) -> str:
+        """The nearest module round it that can be called, which a list of modules cannot."""
+        holders = list(lineage(name))[1:]
+        return next(
+            (outer for outer in holders if not isinstance(self.modules[outer], nn.ModuleList | nn.ModuleDict)), ""
+        )

@@ -1,0 +1,156 @@
+"""Writes a checkpoint again in other formats, as safetensors. See docs/converting.md."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from numstab_core.files import destination as output
+from numstab_core.files.checkpoint import Checkpoint, Source, open_source
+from numstab_core.files.safetensors_writer import reserve
+from numstab_core.files.tensor import ReadOptions
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.numerics.scaled_formats import Scaled, Target, parse_formats
+from numstab_core.numerics.summary import Summary
+from numstab_core.results.phrases import counted
+from numstab_core.results.progress import Progress, part_of, silent
+from numstab_core.tensors.choosing import matching_rules, takes_narrow, writable_rules
+from numstab_core.tensors.chunks import reduce_chunks
+from numstab_core.tensors.convert_task import Cast, survey_chunk, write_chunk
+from numstab_core.tensors.naming import label_all
+
+OVERFLOW_CHOICES = ("refuse", "keep", "saturate")
+_NAMES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` wrote."""
+
+    destination: str
+    bytes_before: int  # of the floating-point tensors and their scales, as a scan counts them
+    bytes_after: int
+    formats: dict[str, str]  # of each of those
+    overflowed: tuple[str, ...]  # the tensors that were kept wide or saturated
+    notes: tuple[str, ...]
+
+
+def convert(
+    source: Any,
+    destination: str | os.PathLike[str],
+    format: str | Mapping[str, str] = "bf16",
+    *,
+    overflow: Literal["refuse", "keep", "saturate"] = "refuse",
+    untyped: str | None = None,
+    progress: Progress = silent,
+) -> Conversion:
+    """Write `source`, which is anything that `scan` takes, to a new folder or one .safetensors file.
+
+    `format` may map tensors' names, or patterns with `*`, to formats; what it leaves out stays as it is.
+    A tensor that would overflow is refused, kept as it is, or saturated. On any error nothing is written.
+    """
+    if overflow not in OVERFLOW_CHOICES:
+        raise NumstabError(f"overflow must be {', '.join(OVERFLOW_CHOICES)}, not {overflow!r}.")
+    rules, path = writable_rules(format), Path(os.path.abspath(os.path.expanduser(destination)))
+    output.check_free(path)
+    opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
+    return _convert(opened, path, rules, overflow, progress)
+
+
+def convert_source(source: Source, destination: Path, formats: Mapping[str, str], progress: Progress) -> Conversion:
+    return _convert(source, destination, writable_rules(formats), "refuse", progress)
+
+
+def _convert(
+    source: Source, destination: Path, rules: dict[str, Target | None], overflow: str, progress: Progress
+) -> Conversion:
+    if len(source.checkpoints) > 1:
+        raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Choose one to convert.")
+    (checkpoint,) = source.checkpoints
+    files = output.output_files(checkpoint, destination)
+    wanted = {name for file in files for name in file.names}
+    chosen = [cast for cast in _chosen(checkpoint, rules) if cast.name in wanted]
+    summaries = reduce_chunks(chosen, survey_chunk, part_of(progress, 0, 0.25))
+    casts, overflowed, broken = {}, [], []
+    for cast, summary in zip(chosen, summaries, strict=True):
+        if _overflows(cast.format, summary):
+            overflowed.append(cast.name)
+            cast = Cast(cast.tensor, None) if overflow == "keep" else cast
+        broken += [cast.name] * bool(summary.values.nan)
+        casts[cast.name] = replace(cast, peak=summary.values.peak if summary.values.finite else 0.0)
+    if overflowed and overflow == "refuse":
+        raise NumstabError(
+            f"Nothing was written, since {counted(len(overflowed), 'tensor')} would overflow: {_listed(overflowed)}. "
+            "Set overflow to keep, which leaves those as they are, or to saturate."
+        )
+
+    everything = casts | {name: Cast(entry, None) for name, entry in checkpoint.verbatim.items()}
+    with output.drafting(destination) as draft:
+        _write(draft, files, everything, part_of(progress, 0.25, 1))
+        used = {cast.dtype for cast in casts.values()}
+        dtype = next((found.name for found in used if len(used) == 1 and found.itemsize > 1), None)
+        output.copy_companions(draft, files, dtype, any(tensor.quantised for tensor in checkpoint.tensors.values()))
+
+    measured = {name: cast for name, cast in casts.items() if name in checkpoint.tensors}
+    left_out = [name for name in (*checkpoint.tensors, *(s.name for s in checkpoint.skipped)) if name not in wanted]
+    notes = {
+        f"{'Kept as they were' if overflow == 'keep' else 'Saturated'}, as they overflow": overflowed,
+        "These hold NaN, which stays NaN": broken,
+        "These are tied to other tensors, and were written as copies, which the size leaves out": sorted(
+            wanted & checkpoint.ties.keys()
+        ),
+        "Left out, as no part of the model or as something that safetensors cannot hold": left_out,
+    }
+    scaled = any(isinstance(cast.format, Scaled) for cast in casts.values())
+    return Conversion(
+        str(destination),
+        sum(checkpoint.tensors[name].stored_bytes for name in measured),
+        sum(cast.bytes_after for cast in measured.values()),
+        {name: (cast.format or checkpoint.tensors[name].format).name for name, cast in measured.items()},
+        tuple(overflowed),
+        (
+            *(f"{note}: {_listed(names)}." for note, names in notes.items() if names),
+            *["Each scaled tensor must be multiplied by its NAME_scale, which from_pretrained does not do."] * scaled,
+        ),
+    )
+
+
+def _chosen(checkpoint: Checkpoint, rules: dict[str, Target | None]) -> list[Cast]:
+    """A tied tensor gets one format under all its names: that of the first rule to cover any of them."""
+    tensors = checkpoint.tensors | checkpoint.ties
+    labels, patterns = label_all(tensors.values()), matching_rules(tensors, rules)
+    order = {pattern: (pattern not in tensors, index) for index, pattern in enumerate(rules)}
+    formats: dict[object, Target | None] = {}
+    for name in sorted(patterns, key=lambda name: order[patterns[name]]):
+        tensor, format = tensors[name], rules[patterns[name]]
+        allowed = not format or format.bits >= 16 or name in rules or takes_narrow(len(tensor.shape), labels[name].role)
+        formats.setdefault(tensor.identity, format if allowed else None)
+    return [Cast(tensor, formats.get(tensor.identity)) for tensor in tensors.values()]
+
+
+def _overflows(format: Target | None, summary: Summary) -> bool:
+    """An infinity counts too, if the format has none."""
+    infinite = summary.values.positive_inf + summary.values.negative_inf
+    if isinstance(format, Scaled):
+        return bool(infinite) or summary.values.peak > format.largest
+    return format is not None and bool(summary.damage[0].overflow or (infinite and not format.has_infinity))
+
+
+def _write(folder: Path, files: list[output.OutputFile], casts: dict[str, Cast], progress: Progress) -> None:
+    written, work = [], []
+    for file in files:
+        specs = {own: casts[name].specs(own) for name, own in file.names.items()}
+        flat = {name: spec for own in specs.values() for name, spec in own.items()}
+        if len(flat) < sum(map(len, specs.values())) or len(specs) < len(file.names) or "__metadata__" in flat:
+            raise NumstabError(f"In {file.path}, two tensors, or a tensor and a scale, would have the same name.")
+        slots = reserve(folder / file.path, flat, {"format": "pt"} | file.metadata)
+        work += [replace(casts[name], slots=tuple(slots[n] for n in specs[own])) for name, own in file.names.items()]
+        written.append((file, slots))
+    for _ in reduce_chunks([cast for cast in work if cast.size], write_chunk, progress):
+        pass
+    output.write_indexes(folder, written)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)

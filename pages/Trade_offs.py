@@ -1,0 +1,80 @@
+"""How small can the checkpoint get, and at what error?"""
+
+import streamlit as st
+
+from numstab_core.charts.tradeoffs import tradeoff_chart
+from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.phrases import listed, size_text
+from numstab_core.tensors import tradeoffs
+from numstab_core.tensors.choosing import KEEP, parse_rules
+from numstab_core.ui import converting, jobs, mixing, opening, running, session, shell, widgets
+from numstab_core.ui.text import plain
+
+view, opened = shell.require("Trade-offs").run, session.current()
+if opened is None or view.kind != "scan":
+    st.write("Trade-offs are between the formats of stored tensors, so they need a checkpoint.")
+    if opened and opened.model and not opened.model.startswith((running.GALLERY, opening.UPLOADED)):
+        st.button("Open this model's checkpoint", type="primary", on_click=opening.open_address, args=(opened.model,))
+    opening.open_form()
+    st.stop()
+
+answer, budget_row = st.container(), st.container(horizontal=True, vertical_alignment="bottom")
+picture = st.container()
+st.subheader("Which tensor gets which format", anchor=False)
+left, right = st.columns(2, gap="large")
+with left:
+    mix_from = mixing.choose_formats(opened)
+    runnable = opened.source and opened.model
+    by_output = runnable and widgets.choose_one("Weigh the error at the", "basis", ["output", "weights"]) == "output"
+    if by_output:
+        with st.popover("Inputs", type="tertiary"):
+            st.text_area(running.PROMPTS, placeholder="Six built-in sentences", key="prompts", persist_state="session")
+pins = right.text_area(
+    "Pins: a name or a pattern, and its format",
+    placeholder="lm_head.weight = keep\n*.mlp.* = fp8_e4m3:channel",
+    key="pins",
+    bind="query-params",
+    height=140,
+)
+
+try:
+    rules = parse_rules(pins.splitlines())
+    wanted = list(dict.fromkeys([*view.verdicts, *mixing.ALWAYS_DRAWN, *mix_from, *rules.values(), KEEP]))
+    wanted.remove(KEEP)
+    if opening.scan_more(opened, wanted, "Trying scaled formats"):
+        st.rerun()
+    formats = [name for name in wanted if name in opened.run.verdicts]
+    mix_from = [name for name in mix_from if name in formats]
+    sensitivity = mixing.sensitivity_of(opened, formats) if by_output else None
+    menu = tradeoffs.pinned(tradeoffs.menu_of(opened.run.table, formats, sensitivity), rules)
+except NumstabError as error:
+    if not jobs.running():
+        st.error(plain(error))
+    st.stop()
+
+frontier = tradeoffs.frontier_of(menu, mix_from)
+with budget_row:
+    choice, shortfall = mixing.choose_point(menu, frontier, mix_from)
+(size, harm), table = menu.of(choice), tradeoffs.choice_table(menu, choice)
+mix = dict(zip(menu.names, table["format"].tolist(), strict=True))
+used = table["format"].value_counts()
+counts = listed(f"{n:,} {'as they are' if name == KEEP else f'in {name}'}" for name, n in used.items())
+taken = f"{size_text(size)}, {size / menu.stored_bytes:.1%} of today's size, with {mixing.error_text(menu, harm)}"
+answer.markdown(f"**{shortfall or 'This mix'} takes {taken}.** Of the tensors, it has {plain(counts)}.")
+with budget_row:
+    found = mixing.measured(opened, mix) if runnable else None
+if found:
+    top1 = "" if found.top1 is None else f", top-1 {found.top1:.1%}"
+    answer.markdown(f"**Measured by running the model: {found}{top1}.**")
+with picture:
+    point = {"kl": found.kl, "output": found.sqnr_db, "weights": None}[menu.basis] if found else None
+    widgets.chart(tradeoff_chart(menu, frontier, choice, point), "Size against error")
+    st.caption(
+        plain(sensitivity.evidence)
+        if sensitivity
+        else "This is the error of the weights, which predicts harm to the output poorly: layers with the same weight error "
+        "can differ tenfold or more in harm. Open a model that can be run, and its output is used instead."
+    )
+mixing.editable_table(table.sort_values("share", ascending=False, kind="stable"), menu.formats)
+st.subheader("Take it away", anchor=False)
+converting.take_away(opened, mix, size)
