@@ -59,7 +59,8 @@ with budget_row:
 mix = dict(zip(menu.names, table["format"].tolist(), strict=True))
 used = table["format"].value_counts()
 counts = listed(f"{n:,} {'as they are' if name == KEEP else f'in {name}'}" for name, n in used.items())
-taken = f"{size_text(size)}, {size / menu.stored_bytes:.1%} of today's size, with {mixing.error_text(menu, harm)}"
+percent = size / menu.stored_bytes
+taken = f"{size_text(size)}, {percent:.1%} of today's size, with {mixing.error_text(menu, harm)}"
 answer.markdown(f"**{shortfall or 'This mix'} takes {taken}.** Of the tensors, it has {plain(counts)}.")
 with budget_row:
     found = mixing.measured(opened, mix) if runnable else None
@@ -69,12 +70,7 @@ if found:
 with picture:
     point = {"kl": found.kl, "output": found.sqnr_db, "weights": None}[menu.basis] if found else None
     widgets.chart(tradeoff_chart(menu, frontier, choice, point), "Size against error")
-    st.caption(
-        plain(sensitivity.evidence)
-        if sensitivity
-        else "This is the error of the weights, which predicts harm to the output poorly: layers with the same weight error "
-        "can differ tenfold or more in harm. Open a model that can be run, and its output is used instead."
-    )
+    st.caption(plain(sensitivity.evidence) if sensitivity else mixing.WEIGHTS_ONLY)
 mixing.editable_table(table.sort_values("share", ascending=False, kind="stable"), menu.formats)
 st.subheader("Take it away", anchor=False)
 converting.take_away(opened, mix, size)

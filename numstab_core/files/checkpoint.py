@@ -18,6 +18,8 @@ from numstab_core.numerics.errors import NumstabError
 from numstab_core.results.phrases import counted
 from numstab_core.results.run import Skipped
 
+_MOST_NOTES = 6  # a folder of text dumps can have one for each
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -57,7 +59,9 @@ def open_source(source: Any, options: ReadOptions) -> Source:
     if isinstance(places, list | tuple) and places and all(isinstance(place, str | os.PathLike) for place in places):
         found = [as_place(place) for place in places]
         paths = [place if isinstance(place, Path) else hub.download(place, options.progress) for place in found]
-        return open_layout(label_for([place_label(place) for place in found]), layout.find(paths), options)
+        return open_layout(
+            label_for([place_label(place) for place in found]), layout.find(paths, options.progress), options
+        )
     entries = ((entry.name or "tensor", entry, None) for entry in in_memory.read(source))
     return _checked(Source("tensors in memory", (_checkpoint(entries),)))
 
@@ -90,7 +94,7 @@ Named = tuple[str, Entry, Shard | None]  # an entry with its name in the checkpo
 
 def _joined(parts: list[Part], options: ReadOptions) -> Iterable[Named]:
     """The entries of several parts. If any names clash, each name gets its part's label in front."""
-    contents = [[(Shard(part, path), read_file(path, options)) for path in part.files] for part in parts]
+    contents = [[(Shard(part, path), read_file(path, options, part.owner)) for path in part.files] for part in parts]
     owners = Counter(name for files in contents for name in {e.name for _, entries in files for e in entries} if name)
     clash = any(count > 1 for count in owners.values())
     for part, files in zip(parts, contents, strict=True):
@@ -149,5 +153,8 @@ def _checked(source: Source) -> Source:
             first = next((f" {entry.name}: {entry.reason}." for entry in checkpoint.skipped), "")
             skipped = f" It has {counted(len(checkpoint.skipped), 'other item')}.{first}" if first else ""
             raise NumstabError(f"There is no floating-point tensor to measure in {where}.{skipped}")
-    assumptions = (tensor.assumption for checkpoint in source.checkpoints for tensor in checkpoint.tensors.values())
+    tensors = [tensor for checkpoint in source.checkpoints for tensor in checkpoint.tensors.values()]
+    assumptions = list(dict.fromkeys(tensor.assumption for tensor in tensors))[:_MOST_NOTES]
+    if any(tensor.quantised for tensor in tensors):
+        assumptions.append("Quantised tensors were read as the values they stand for.")
     return replace(source, notes=tuple(filter(None, dict.fromkeys((*source.notes, *assumptions)))))

@@ -12,7 +12,7 @@ from numstab_core.files.boxes import Box, read_boxes
 from numstab_core.files.tensor import Quantised, Read, Tensor, Verbatim
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FP32
-from numstab_core.numerics.scaled_formats import Scaled, parse_target
+from numstab_core.numerics.scaled_formats import parse_scaled
 from numstab_core.results.run import Skipped
 
 SCALE_SUFFIX = "_scale"
@@ -22,7 +22,6 @@ _FP4_PAIRS = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], axis=1)  # of ea
 _MX_BLOCK = 32
 # transformers packs each expert's matrix as the transpose of the one that its other checkpoints hold.
 _PACKED_TRANSPOSED = ("experts.gate_up_proj_blocks", "experts.down_proj_blocks")
-_NOTE = "Quantised tensors were read as the values they stand for."
 
 
 def dequantised(entries: dict[str, Tensor | Skipped]) -> dict[str, Tensor | Skipped]:
@@ -63,15 +62,14 @@ def _scaled_fp8(weight: Tensor, scale: Tensor | Verbatim) -> Tensor:
         )
     span = "tensor" if count == 1 else "channel" if grid[-1] == 1 else f"block{lengths[-1]}"
     try:
-        like = parse_target(f"{weight.format.name}:{span}")
+        like = parse_scaled(f"{weight.format.name}:{span}")
     except NumstabError:  # a block of an unusual length
-        like = parse_target(f"{weight.format.name}:channel")
-    assert isinstance(like, Scaled)
+        like = parse_scaled(f"{weight.format.name}:channel")
     nbytes = weight.nbytes + (scale.nbytes if isinstance(scale, Tensor) else count)
     read = partial(read_boxes, weight.shape, partial(_read_fp8, weight, scale, grid, lengths))
     identity = weight.identity, getattr(scale, "identity", scale.name)
     quantised = Quantised(f"{weight.format.name}:{span}", like, nbytes)
-    return Tensor(weight.name, weight.shape, FP32, read, identity, weight.role, _NOTE, quantised=quantised)
+    return Tensor(weight.name, weight.shape, FP32, read, identity, weight.role, quantised=quantised)
 
 
 def _read_fp8(
@@ -97,14 +95,13 @@ def _is_mxfp4(blocks: Verbatim, scales: Verbatim) -> bool:
 
 def _packed_mxfp4(blocks: Verbatim, scales: Verbatim) -> Tensor:
     name, shape = blocks.name[: -len(".blocks")], (*scales.shape[:-1], scales.shape[-1] * _MX_BLOCK)
-    like = parse_target("mxfp4")
-    assert isinstance(like, Scaled)
+    like = parse_scaled("mxfp4")
     quantised = Quantised(like.name, like, math.prod(blocks.shape) + math.prod(scales.shape))
     read = partial(_read_mxfp4, blocks, scales)
     if len(shape) == 3 and blocks.name.endswith(_PACKED_TRANSPOSED):
         shape = shape[0], shape[2], shape[1]
         read = partial(read_boxes, shape, partial(_read_transposed, read, shape))
-    return Tensor(name, shape, FP32, read, name, "", _NOTE, quantised=quantised)
+    return Tensor(name, shape, FP32, read, name, quantised=quantised)
 
 
 def _read_transposed(read: Read, shape: tuple[int, ...], box: Box) -> NDArray[Any]:

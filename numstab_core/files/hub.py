@@ -10,12 +10,24 @@ from numstab_core.numerics.errors import NumstabError
 from numstab_core.results.progress import Progress
 
 # Repositories often hold the same weights several times over. The first pattern that matches is taken.
-_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.bin", "*.pt", "*.pth", "*.ckpt")
+_WEIGHTS = (
+    "model*.safetensors",
+    "*.safetensors",
+    "pytorch_model*.bin",
+    "*.bin",
+    "*.pt",
+    "*.pth",
+    "*.ckpt",
+    "flax_model*.msgpack",
+    "tf_model*.h5",
+    "*.keras",
+    "model.onnx*",
+)
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]  # shard indexes, the config and the tokenizer
 
 
 def looks_like_id(text: str) -> bool:
-    is_file_name = text.lower().endswith((*SUFFIXES, ".json", ".numstab"))
+    is_file_name = text.lower().endswith((*SUFFIXES, ".json", ".numstab", ".zip"))
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII) is not None and not is_file_name
 
 
@@ -62,4 +74,6 @@ def download(model_id: str, progress: Progress, weights: bool = True) -> Path:
             f"{model_id} is not a file or folder here, and it could not be fetched from the Hugging Face Hub: "
             f"{str(error).strip().splitlines()[0]}"
         ) from error
-    raise NumstabError(f"{model_id} has no safetensors or torch weights on the Hugging Face Hub.")
+    raise NumstabError(
+        f"{model_id} has no weights under the usual names. Download the file that you mean, and open that."
+    )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any, cast
 
 from numstab_core.files import limits
-from numstab_core.files.mapped import DamagedError
+from numstab_core.results.damaged import DamagedError
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -4,12 +4,17 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from numstab_core.files import limits
-from numstab_core.files.reader import SUFFIXES
+from numstab_core.files import archive, limits, onnx_model, polygraphy_outputs, text_table, torch_save
+from numstab_core.files.mapped import Region
+from numstab_core.files.reader import NUMPY_SUFFIXES, SUFFIXES
+from numstab_core.files.torch_distributed import DATA_SUFFIX, METADATA
 from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.damaged import blaming
+from numstab_core.results.progress import Progress, silent
 from numstab_core.results.run import Skipped
 
 _SHARD = re.compile(r"(.*?)[-_](\d+)-of-(\d{1,6})(\.\w+)", re.IGNORECASE)
@@ -19,6 +24,10 @@ _STEPS = [
     for words in ("global_?step|steps?|iter|iteration", "checkpoint|ckpt", "epoch|model")
 ]
 _FOLDER_DEPTH = 3
+# The Hub's names for one model in several frameworks, in order of preference.
+_TWINS = [
+    re.compile(start) for start in (r"model.*\.safetensors", "pytorch_model", "consolidated", "flax_model", "tf_model")
+]
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class Part:
     files: tuple[Path, ...]
     step: int | None = None
     note: str = ""
+    owner: object = field(default=None, compare=False)  # the temporary folder that a zip was unpacked into
 
 
 @dataclass(frozen=True)
@@ -37,24 +47,42 @@ class Layout:
     left_out: tuple[Skipped, ...]
 
 
-def find(paths: Sequence[Path]) -> Layout:
+def find(paths: Sequence[Path], progress: Progress = silent) -> Layout:
     """The parts behind these files and folders, labelled by what tells them apart."""
     left_out: list[Skipped] = []
+    scratch = None
     try:
         for path in paths:
             if not path.exists():
                 raise NumstabError(f"{path} does not exist.")
             if not path.is_dir() and not path.is_file():
                 raise NumstabError(f"{path} is not a regular file.")
-        files = [path for path in dict.fromkeys(paths) if path.is_file()]
+        folders = [path for path in dict.fromkeys(paths) if path.is_dir() or _is_zipped_folder(path)]
+        files = [path for path in dict.fromkeys(paths) if path not in folders]
         parts = _group(files, whole=len(files) > 1)
-        for folder in filter(Path.is_dir, dict.fromkeys(paths)):
+        for given in folders:
+            folder = given
+            if not given.is_dir():
+                scratch = scratch or TemporaryDirectory(prefix="numstab-")
+                folder = Path(scratch.name, given.stem)
+                folder = folder.with_name(f"{given.stem} ({folders.index(given) + 1})") if folder.exists() else folder
+                folder.mkdir()
+                with blaming(given.name):
+                    archive.extract(Region.whole(given), folder, progress)
             if not (found := _in_folder(folder, left_out, _FOLDER_DEPTH)):
-                raise NumstabError(f"{folder} holds no checkpoint. Expected files ending in {', '.join(SUFFIXES)}.")
-            parts += found
+                raise NumstabError(f"{given} holds no checkpoint. Expected files ending in {', '.join(SUFFIXES)}.")
+            parts += found if folder is given else [replace(part, owner=scratch) for part in found]
     except OSError as error:
         raise NumstabError(f"{error.filename} cannot be read: {error.strerror}.") from error
     return Layout(_with_steps(_labelled(parts)), tuple(left_out))
+
+
+def _is_zipped_folder(path: Path) -> bool:
+    if path.suffix.lower() != ".zip":
+        return False
+    with blaming(path.name):
+        file = Region.whole(path)
+        return bytes(file.map()[:4]) in archive.MAGIC and not torch_save.pickle_member(archive.member_names(file))
 
 
 def is_index(path: Path) -> bool:
@@ -63,8 +91,18 @@ def is_index(path: Path) -> bool:
 
 def is_companion(path: Path) -> bool:
     """Whether a file is one of those that lie beside a model's weights: its config, tokenizer or notes."""
+    endings = ".json", ".txt", ".model", ".md", ".jinja", "training_args.bin"
+    return path.name.lower().endswith(endings) and not is_index(path) and not is_loose_dump(path)
+
+
+def is_loose_dump(path: Path) -> bool:
+    """Whether it is NumPy arrays, numbers as text or Polygraphy's outputs."""
     name = path.name.lower()
-    return name.endswith((".json", ".txt", ".model", ".md", ".jinja", "training_args.bin")) and not is_index(path)
+    if name.endswith(".json") and path.is_file():
+        return polygraphy_outputs.START.match(Region.whole(path).map()[:64]) is not None
+    if name.endswith((".txt", ".dat")) and path.is_file():
+        return text_table.looks_numeric(path)
+    return name.endswith((*NUMPY_SUFFIXES, ".csv", ".tsv"))
 
 
 def stem(name: str) -> str:
@@ -76,34 +114,55 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def _is_model_file(path: Path) -> bool:
+    name = path.name.lower()
+    return is_index(path) or (name.endswith(SUFFIXES) and not name.endswith((*NUMPY_SUFFIXES, *text_table.SUFFIXES)))
+
+
 def _in_folder(folder: Path, left_out: list[Skipped], depth: int) -> list[Part]:
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    files = [path for path in entries if not path.is_dir() and (is_index(path) or path.name.lower().endswith(SUFFIXES))]
-    subfolders = [path for path in entries if path.is_dir()]
+    subfolders, plain = [path for path in entries if path.is_dir()], [path for path in entries if not path.is_dir()]
+    models, dumps = list(filter(_is_model_file, plain)), list(filter(is_loose_dump, plain))
+    arrays = [path for path in dumps if path.name.lower().endswith(NUMPY_SUFFIXES)]
+    # Beside checkpoints, or above them, text is a log.
+    below = [path for path in subfolders if any(map(_is_model_file, path.iterdir()))]
+    files = sorted(models + (arrays if models or below else dumps))
+    left_out += [
+        Skipped(path.name, "left out: text beside a model; open it by itself")
+        for path in dumps
+        if (models or below) and path not in arrays
+    ]
     if not files:
         return [part for path in subfolders if depth for part in _in_folder(path, left_out, depth - 1)]
-    names = {_folded(path.name) for path in files}
-    twins = [path for path in files if _is_twin(_folded(path.name), names)]
+    names = {_folded(path.name) for path in models}
+    twins = [path for path in models if _is_twin(_folded(path.name), names)]
     left_out += [Skipped(path.name, "left out: the folder has the same model in another file") for path in twins]
     left_out += [
         Skipped(f"{path.name}/", "left out: a subfolder; open it by itself")
         for path in subfolders
-        if any(inner.name.lower().endswith(SUFFIXES) for inner in path.iterdir())
+        if path in below or any(map(is_loose_dump, path.iterdir()))
     ]
     return _group([path for path in files if path not in twins], whole=True)
 
 
 def _is_twin(name: str, names: set[str]) -> bool:
-    """Whether a file repeats, by the Hub's conventions, weights that the folder also has as safetensors."""
-    if name.startswith(("pytorch_model", "consolidated")):
-        return any(other.startswith("model") and ".safetensors" in other for other in names)
-    return f"{stem(name).removesuffix('.fp16')}.safetensors" in names - {name} and not name.endswith((".npy", ".npz"))
+    """Whether a file repeats, by the Hub's conventions, weights that the folder has in a better form."""
+    if rank := next((rank for rank, pattern in enumerate(_TWINS) if pattern.match(name)), 0):
+        return any(pattern.match(other) for pattern in _TWINS[:rank] for other in names)
+    return f"{stem(name).removesuffix('.fp16')}.safetensors" in names - {name}
 
 
 def _group(files: list[Path], whole: bool) -> list[Part]:
     """Join shards, by their index or else by their names. With `whole`, a missing shard is an error."""
     parts = [Part(path.name[: -len(".index.json")], _indexed_shards(path)) for path in files if is_index(path)]
     taken = {path for part in parts for path in part.files}
+    ranks = [path for path in files if path.name.lower().endswith((DATA_SUFFIX, METADATA))]
+    for folder in dict.fromkeys(path.parent for path in ranks):
+        if not (folder / METADATA).is_file():
+            raise NumstabError(f"The hidden file {METADATA} is missing. The {DATA_SUFFIX} files need it beside them.")
+        parts.append(Part(f"model{DATA_SUFFIX}", (folder / METADATA,)))
+    graphs = [path for path in files if path.name.lower().endswith(onnx_model.SUFFIX)]
+    taken = taken.union(ranks, *(map(onnx_model.data_files, graphs) if len(graphs) < len(files) else ()))
     sets: dict[tuple[Path, str, int], dict[int, Path]] = {}
     for path in files:
         if path in taken or is_index(path):

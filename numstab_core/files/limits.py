@@ -1,6 +1,9 @@
 """What a source may ask of the machine. Each limit lies well above real checkpoints; see docs/files.md."""
 
 HEADER_BYTES = 100_000_000  # of a safetensors header (its own limit), a shard index or a checkpoint's pickle
+WHOLE_FILE_BYTES = 2**31  # of ONNX (its own limit) and Polygraphy files, which are parsed in memory
+TEXT_BYTES = 128_000_000
+TEXT_CELLS = 5_000_000
 TENSORS = 1_000_000
 NESTING = 100
 RANK = 64  # NumPy's own limit

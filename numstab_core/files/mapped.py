@@ -3,22 +3,22 @@
 import math
 import mmap
 import os
+import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from numstab_core.files import limits
 from numstab_core.files.tensor import Tensor, flat_range, layout_identity, lazy_entry
 from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.damaged import DamagedError
 from numstab_core.results.run import Skipped
-
-
-class DamagedError(Exception):
-    """A file contradicts its own format. The caller adds the file's name."""
 
 
 class UnreadableError(NumstabError):
@@ -36,9 +36,9 @@ class Region:
     owner: object = field(default=None, compare=False)  # keeps a scratch file alive
 
     @classmethod
-    def whole(cls, path: Path) -> "Region":
+    def whole(cls, path: Path, owner: object = None) -> "Region":
         status = path.stat()
-        return cls(path.absolute(), 0, status.st_size, (status.st_size, status.st_mtime_ns))
+        return cls(path.absolute(), 0, status.st_size, (status.st_size, status.st_mtime_ns), owner)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that goes to a worker does not own the scratch file."""
@@ -59,6 +59,36 @@ class Region:
         except OSError as error:
             raise UnreadableError(f"{self.path.name} cannot be read: {error.strerror}.") from error
         return memoryview(content)[self.offset : self.offset + self.size]
+
+    def stream(self) -> IO[bytes]:
+        """For libraries that want a file."""
+        return cast(IO[bytes], pa.BufferReader(self.map()))
+
+    def whole_content(self, limit: int) -> bytes:
+        if self.size > limit:
+            raise NumstabError(f"{self.path.name} has {self.size:,} bytes, and the limit for its kind is {limit:,}.")
+        return bytes(self.map())
+
+    def neighbour(self, name: str) -> "Region":
+        """A file that this one names. The Hub's cache links both into another folder, which counts as their own."""
+        path, folders = self.path.parent / name, (self.path.parent.resolve(), self.path.resolve().parent)
+        if os.path.isabs(name) or ".." in Path(name).parts or not any(map(path.resolve().is_relative_to, folders)):
+            raise NumstabError(f"{self.path.name} names {name}, which is outside its folder and so is not read.")
+        if not path.is_file():
+            raise NumstabError(f"{name} is missing. {self.path.name} needs it beside it.")
+        return Region.whole(path, self.owner)
+
+
+def scratch_regions(name: str, contents: Iterable[Iterable[bytes]]) -> list[Region]:
+    """Each content, given in pieces, in a scratch file that goes when the regions do."""
+    folder = tempfile.TemporaryDirectory(prefix="numstab-")
+    path, regions = Path(folder.name, name), []
+    with path.open("wb") as scratch:
+        for pieces in contents:
+            start = scratch.tell()
+            scratch.writelines(pieces)
+            regions.append(Region(path, start, scratch.tell() - start, None, folder))
+    return regions
 
 
 def whole_numbers(values: Any, what: str) -> tuple[int, ...]:

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from numstab_core.files.mapped import DamagedError, Region, row_major, stored_tensor, whole_numbers
+from numstab_core.files.mapped import Region, row_major, stored_tensor, whole_numbers
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, skipped_type
 from numstab_core.numerics.formats import FORMATS, stored_format
+from numstab_core.results.damaged import DamagedError
 from numstab_core.results.run import Skipped
 
 MAGIC = b"\x93NUMPY"

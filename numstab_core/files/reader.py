@@ -1,18 +1,39 @@
-"""Tells a file's format from its first bytes, whatever it is called, and reads it or says why not."""
+"""Tells a file's format from its first bytes, or else from its name, and reads it or says why not."""
 
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from numstab_core.files import archive, limits, npy, safetensors, torch_save
-from numstab_core.files.mapped import DamagedError, Region
+from numstab_core.files import (
+    archive,
+    flax_msgpack,
+    gguf_model,
+    hdf5,
+    limits,
+    npy,
+    onnx_model,
+    polygraphy_outputs,
+    safetensors,
+    text_table,
+    torch_distributed,
+    torch_export,
+    torch_save,
+)
+from numstab_core.files.mapped import Region
 from numstab_core.files.tensor import Entry, ReadOptions
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.results import container
+from numstab_core.results.damaged import DamagedError, blaming
 
-SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".npy", ".npz")
+NUMPY_SUFFIXES = (".npy", ".npz")
+SUFFIXES = (
+    ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt2", ".torchscript", torch_distributed.DATA_SUFFIX,
+    ".gguf", onnx_model.SUFFIX, ".h5", ".hdf5", ".keras", ".msgpack", *NUMPY_SUFFIXES, *text_table.SUFFIXES,
+)  # fmt: skip
+_READABLE = (
+    "numstab reads safetensors, torch, GGUF, ONNX, HDF5, Flax, Polygraphy and NumPy files, and text in .csv or .txt"
+)
 
-_READABLE = "numstab reads safetensors, torch.save files, .npy and .npz"
 # What is often found in a checkpoint's place, by how it starts.
 _IMPOSTORS = {
     (b"version https://git-lfs",): "is a Git LFS pointer, not the weights. Run `git lfs pull`",
@@ -23,17 +44,10 @@ _IMPOSTORS = {
 }
 
 
-def read_file(path: Path, options: ReadOptions) -> list[Entry]:
-    try:
-        entries = list(islice(_entries(Region.whole(path), options), limits.TENSORS + 2))
-    except NumstabError:
-        raise
-    except OSError as error:
-        raise NumstabError(f"{path.name} cannot be read: {error.strerror or error}.") from error
-    # Readers unpack structures that the file supplies, and one of the wrong form raises one of the others.
-    except (DamagedError, ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-        cause = error if isinstance(error, DamagedError) else "its structure is not what its format prescribes"
-        raise NumstabError(f"{path.name} is cut off or damaged: {cause}. Copy or download it again.") from error
+def read_file(path: Path, options: ReadOptions, owner: object = None) -> list[Entry]:
+    """`owner` keeps the file from being deleted, if it is a temporary one."""
+    with blaming(path.name):
+        entries = list(islice(_entries(Region.whole(path, owner), options), limits.TENSORS + 2))
     if len(entries) > limits.TENSORS + 1:  # one may be its metadata
         raise NumstabError(f"{path.name} holds more tensors than the limit of {limits.TENSORS:,}.")
     return entries
@@ -45,21 +59,47 @@ def _entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
         raise NumstabError(f"{name} is empty (0 bytes). Copy or download it again.")
     if head.startswith(npy.MAGIC):
         return iter([npy.read_array(file, options)])
+    if head.startswith(gguf_model.MAGIC):
+        return gguf_model.read(file)
     if head[8:9] == b"{" and head[7] == 0:
         return safetensors.read(file)
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        members = archive.members(file, options.progress)
-        if pickle_name := torch_save.pickle_member(members):
-            return torch_save.read_archive(members, pickle_name, options)
-        if members and not any(member.lower().endswith(".npy") for member in members):
-            raise NumstabError(f"{name} is a zip archive, but neither a torch checkpoint nor an .npz. Unpack it first.")
-        return npy.read_archive(members, options)
+    if head.startswith(archive.MAGIC):
+        return _archive_entries(file, options)
+    if head.startswith(hdf5.MAGIC):
+        return hdf5.read(file)
     if torch_save.LEGACY_MARK in head:
         return torch_save.read_legacy(file, options)
+    if torch_distributed.MARK in head:
+        return torch_distributed.read(file)
+    if polygraphy_outputs.START.match(head):
+        return polygraphy_outputs.read(file, options)
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for starts, cause in _IMPOSTORS.items():
         if text.startswith(starts):
             raise NumstabError(f"{name} {cause}.")
+    if name.lower().endswith(onnx_model.SUFFIX):
+        return onnx_model.read(file)
+    if name.lower().endswith(text_table.SUFFIXES):
+        return text_table.read(file)
+    if flax_msgpack.START.match(head) or name.lower().endswith(".msgpack"):
+        return flax_msgpack.read(file)
     if len(head) < 16:
         raise DamagedError(f"it has only {len(head)} bytes")
     raise NumstabError(f"{name} is in an unknown format. {_READABLE}.")
+
+
+def _archive_entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
+    members = archive.members(file, options.progress)
+    if torch_export.holds_program(members):
+        return torch_export.read(file, members, options)
+    if torch_save.pickle_member(members):
+        return torch_save.read_archive(members, options)
+    if hdf5.KERAS_MEMBER in members:
+        return hdf5.read(members[hdf5.KERAS_MEMBER])
+    if "xl/workbook.xml" in members:
+        raise NumstabError(f"{file.path.name} is a workbook. Save its sheet as CSV.")
+    if members and not any(member.lower().endswith(".npy") for member in members):
+        raise NumstabError(
+            f"{file.path.name} is a zip archive of no known kind. If it holds dumps, end its name in .zip."
+        )
+    return npy.read_archive(members, options)

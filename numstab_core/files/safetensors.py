@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator
 
 from numstab_core.files import limits
-from numstab_core.files.mapped import DamagedError, Region, stored_tensor, whole_numbers
+from numstab_core.files.mapped import Region, stored_tensor, whole_numbers
 from numstab_core.files.tensor import Entry, Metadata, skipped_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.damaged import DamagedError
 
 DTYPE_OF = {
     code: (DTYPES | WHOLE_DTYPES)[name]

@@ -2,20 +2,21 @@
 
 import io
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
-from numstab_core.files import inert_pickle, limits
+from numstab_core.files import archive, inert_pickle, limits
+from numstab_core.files.claims import within_claim
 from numstab_core.files.inert_pickle import PERSISTENT, Node
-from numstab_core.files.mapped import DamagedError, Region, stored_tensor, whole_numbers
+from numstab_core.files.mapped import Region, stored_tensor, whole_numbers
 from numstab_core.files.nesting import Children, leaves
 from numstab_core.files.npy import array_entry
 from numstab_core.files.param_groups import ParamGroup, adam_group
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, skipped_meta, skipped_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
-from numstab_core.numerics.errors import NumstabError
-from numstab_core.results.phrases import size_text
+from numstab_core.results.damaged import DamagedError
 from numstab_core.results.run import Skipped
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -38,21 +39,30 @@ _META, _ARRAYS = "_rebuild_meta_tensor_no_storage", {"_reconstruct", "_frombuffe
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")  # left out of names, as `state_dict` does
 
 
-def pickle_member(members: dict[str, Region]) -> str | None:
+def pickle_member(names: Iterable[str]) -> str | None:
     """The member that makes a zip archive a torch checkpoint."""
-    return min((name for name in members if name.rpartition("/")[2] == "data.pkl"), key=len, default=None)
+    return min((name for name in names if name.rpartition("/")[2] == "data.pkl"), key=len, default=None)
 
 
-def read_archive(members: dict[str, Region], pickle_name: str, options: ReadOptions) -> Iterator[Entry]:
-    folder, pickled = pickle_name.removesuffix("data.pkl"), members[pickle_name]
-    if pickled.size > limits.HEADER_BYTES:
-        raise NumstabError(
-            f"{pickled.path.name} has a pickle of {pickled.size:,} bytes; the limit is {limits.HEADER_BYTES:,}."
-        )
-    storages = {name.removeprefix(f"{folder}data/"): region for name, region in members.items()}
+def read_archive(members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:
+    """TorchScript archives are the same, with a second pickle for constants, which is all a frozen one has."""
+    if (pickle_name := pickle_member(members)) is None:
+        raise DamagedError("it has no data.pkl")
+    folder = pickle_name.removesuffix("data.pkl")
     order = members.get(f"{folder}byteorder")
-    root = inert_pickle.load(io.BytesIO(pickled.map()))
-    return _entries(root, storages, order is not None and bytes(order.map()) == b"big", pickled.path.name, options)
+    for part in ("data", "constants"):
+        if pickled := members.get(f"{folder}{part}.pkl"):
+            storages = {name.removeprefix(f"{folder}{part}/"): region for name, region in members.items()}
+            root = inert_pickle.load(io.BytesIO(pickled.whole_content(limits.HEADER_BYTES)))
+            root = root if part == "data" else Node("dict", pairs=[part, root])
+            yield from _entries(
+                root, storages, order is not None and bytes(order.map()) == b"big", pickled.path.name, options
+            )
+
+
+def read_nested(file: Region, options: ReadOptions) -> Iterator[Entry]:
+    """What `torch.save` wrote into a part of another file."""
+    return read_archive(archive.members(file, options.progress), options)
 
 
 def read_legacy(file: Region, options: ReadOptions) -> Iterator[Entry]:
@@ -134,28 +144,19 @@ def _children(value: Any) -> Children | None:
 def _entries(
     root: Any, storages: dict[str, Region], big_endian: bool, source: str, options: ReadOptions
 ) -> Iterator[Entry]:
-    claimed: dict[object, Tensor] = {}
-    for keys, node in leaves(root, _children, source):
+    def entry_at(keys: list[str], node: Node) -> Entry:
         name, kind = ".".join(key for key in keys if key not in _MODULE_PARTS), _short_name(node)
-        entry: Entry
         if group := _group(node, name):
-            entry = group
-        elif kind in _DENSE:
+            return group
+        if kind in _DENSE:
             entry = _dense_tensor(name, node.args, storages.get, big_endian)
-        elif kind in _ARRAYS:
-            entry = _numpy_array(name, node, options)
-        else:
-            entry = skipped_meta(name) if kind == _META else Skipped(name, _NOT_SCANNED[kind])
-        if isinstance(entry, Tensor):
-            claimed[entry.identity] = entry = replace(entry, role="buffer" if keys[-2:-1] == ["_buffers"] else "")
-        yield entry
-    total, stored = sum(tensor.nbytes for tensor in claimed.values()), sum(region.size for region in storages.values())
-    if total > limits.CLAIMED_PER_STORED_BYTE * stored + limits.CLAIMED_ALLOWANCE:
-        largest = max(claimed.values(), key=lambda tensor: tensor.size)
-        raise NumstabError(
-            f"{source} stores {size_text(stored)}, but its views claim {size_text(total)}, which is past the limit. "
-            f"The largest is {largest.name or 'its tensor'}, of shape {list(largest.shape)}. Save it without `expand`."
-        )
+            return replace(entry, role="buffer") if isinstance(entry, Tensor) and keys[-2:-1] == ["_buffers"] else entry
+        if kind in _ARRAYS:
+            return _numpy_array(name, node, options)
+        return skipped_meta(name) if kind == _META else Skipped(name, _NOT_SCANNED[kind])
+
+    entries = starmap(entry_at, leaves(root, _children, source))
+    return within_claim(entries, sum(region.size for region in storages.values()), source)
 
 
 def _dense_tensor(name: str, args: Any, find: Callable[[str], Region | None], big_endian: bool) -> Entry:

@@ -3,23 +3,24 @@
 import json
 import math
 import re
-import unicodedata
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.files.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.files.tensor import Tensor as Stored
+from numstab_core.files.text_cells import NUMBER, ambiguous_comma, normalised
+from numstab_core.files.text_table import parse_table
 from numstab_core.gradients.presets import DISTRIBUTIONS
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.errors import NumstabError
 
 MOST_ELEMENTS = 1 << 22
 
-_NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)", re.IGNORECASE)
 _RANDOM = re.compile(rf"({'|'.join(DISTRIBUTIONS)}|randn)\(([^=]*?)((?:,\s*(?:scale|seed)\s*=[^,]+)*)\)")
 
 
@@ -45,39 +46,29 @@ def random_tensor(shape_text: str, distribution: str, scale: float, seed: int) -
 
 
 def typed_tensor(text: str) -> Tensor:
-    """Numbers in nested brackets, as Python, NumPy and torch print them; or plain, with a line for each row."""
-    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
-    text = re.sub(r'"([^",]*)"', r"\1", text).strip("\ufeff \r\n")  # a spreadsheet may quote each cell
+    """Numbers in nested brackets, as Python, NumPy and torch print them; or a table, with a line for each row."""
+    text = normalised(text).strip(" \r\n")
     if printed := re.fullmatch(r"(?:\w+\.)?(?:tensor|array)\((\[.*\])[^\[\]]*\)", text, re.DOTALL):
         text = printed[1]
-    # With other separators at work, a comma between two digits may be a decimal comma or a thousands mark.
-    if (
-        (comma := re.search(r"[-+\d.]*\d,\d+", text))
-        and re.search(r"[;\t]|\d[^\S\r\n]+[-+\d]|\d, ", text)
-        and "[" not in text
-    ):
-        raise NumstabError(
-            f"The comma in {comma[0]} could be part of the number. Use a point, and one kind of separator."
-        )
+    # On one line, 1,2;3,4 is as likely a matrix as two decimals.
+    if (comma := re.search(r"[-+\d.]{0,20}\d,\d+", text)) and ";" in text and ("\n" not in text or text[0] == "["):
+        raise ambiguous_comma(comma[0])
+    values = _bracketed(text) if text.startswith("[") else parse_table(text)[0]
+    _check_size(values.shape)
+    return torch.from_numpy(values)
+
+
+def _bracketed(text: str) -> NDArray[np.float64]:
     for line_number, line in enumerate(text.splitlines(), 1):
-        if re.search(r"(?:^|[,;\t]) *[,;\t] *[-+\w.]", line) and "[" not in text:
-            raise NumstabError(f"Line {line_number} has an empty cell.")
-        if word := next((w for w in re.split(r"[\s,;\[\]]+", line) if w and not _NUMBER.fullmatch(w)), None):
+        if word := next((w for w in re.split(r"[\s,\[\]]+", line) if w and not NUMBER.fullmatch(w)), None):
             raise NumstabError(f"{word[:40]!r} on line {line_number} is not a number.")
-    numbers = [float(number) for number in _NUMBER.findall(text)]
-    if not numbers:
-        raise NumstabError("No numbers were given.")
-    _check_size((len(numbers),))
-    if "[" not in text:
-        rows = [f"[{line}]" for line in text.splitlines() if _NUMBER.search(line)]
-        text = rows[0] if len(rows) == 1 else f"[{' '.join(rows)}]"
     # The brackets alone give the shape.
-    outline = re.sub(r"(?<=[0\]])(?=[0\[])", ",", re.sub(r"[\s,;]", "", _NUMBER.sub("0", text)))
+    outline = re.sub(r"(?<=[0\]])(?=[0\[])", ",", re.sub(r"[\s,]", "", NUMBER.sub("0", text)))
     try:
         shape = np.array(json.loads(outline)).shape
     except (ValueError, RecursionError):
         raise NumstabError("The rows are not all of one length, or a bracket is not closed.") from None
-    return torch.tensor(numbers, dtype=torch.float64).reshape(shape)
+    return np.array([float(number) for number in NUMBER.findall(text)]).reshape(shape)
 
 
 def loaded_tensor(stored: Stored) -> Tensor:

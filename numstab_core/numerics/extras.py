@@ -11,6 +11,6 @@ def extra_library(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise NumstabError(
-            f"{purpose} needs {module}, which is not installed. Run `pip install {module}`, or install "
-            f"numstab[{extra}]."
+            f"{purpose} needs {module}, which is not installed. Run `pip install {module}`, or in numstab's "
+            f"folder `pip install '.[{extra}]'`."
         ) from error

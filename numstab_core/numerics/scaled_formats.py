@@ -9,7 +9,7 @@ from typing import Literal
 
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import FORMATS, FP32, Format, parse_format
+from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, parse_format
 
 # A symmetric integer is a float whose values are all subnormal, or in its lowest binade.
 _INTEGERS = {f"int{n}": Format(f"int{n}", n, n - 1, n - 2, 2.0 ** (n - 1) - 1, None) for n in range(2, 9)}
@@ -102,6 +102,17 @@ def parse_target(name: str) -> Target:
         f"{name!r} is not a known format. Choose from {', '.join([*FORMATS, *_NAMED])}; or fp8 or int2 to int8 with "
         ":tensor, :channel or :blockN, where N is a power of two from 8 to 4096; or an MX format with :up."
     )
+
+
+def table_format(name: str) -> Target:
+    """The format behind a name in a table's `format` column, which after a comparison may be fp64."""
+    return FP64 if name == FP64.name else parse_target(name)
+
+
+def parse_scaled(name: str) -> Scaled:
+    found = parse_target(name)
+    assert isinstance(found, Scaled)
+    return found
 
 
 def parse_targets(names: str | Iterable[str]) -> tuple[Target, ...]:

@@ -6,7 +6,7 @@ later batch is one training step: its rows, if any, and a JSON note with its los
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from numstab_core.numerics.errors import NumstabError
+from numstab_core.results.damaged import DamagedError, blaming
 from numstab_core.results.table import SCHEMA, to_arrow
 
 VERSION = 1
@@ -64,26 +65,6 @@ def is_numstab_file(path: Path) -> bool:
     return head.startswith(MAGIC) and _VERSION_KEY in head
 
 
-@contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Whatever goes wrong with what a file supplied is the file's fault."""
-    try:
-        yield
-    except NumstabError:
-        raise
-    except (
-        pa.ArrowException,
-        OSError,
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-    ) as error:
-        raise NumstabError(f"{path.name} is cut off or damaged: {error}") from error
-
-
 def batches(path: Path) -> Iterator[Batch]:
     """Each complete batch, of which the first has the header. A tail that is cut off or being written is left."""
     try:
@@ -92,7 +73,7 @@ def batches(path: Path) -> Iterator[Batch]:
         path.open("rb").close()
     except OSError as error:
         raise NumstabError(f"{path} cannot be read: {error.strerror}.") from error
-    with blaming(path), pa.OSFile(str(path)) as file:
+    with blaming(path.name), pa.OSFile(str(path)) as file:
         reader = pa.ipc.open_stream(file)
         if (version := int(reader.schema.metadata[_VERSION_KEY])) > VERSION:
             raise NumstabError(
@@ -110,7 +91,7 @@ def batches(path: Path) -> Iterator[Batch]:
                 break
             yield Batch(rows, header, dict(json.loads(notes[STEP_KEY])) if STEP_KEY in notes else None, file.tell())
         if not started:
-            raise ValueError("it ends before its summary does")
+            raise DamagedError("it ends before its summary does")
 
 
 def joined(found: list[Batch], schema: pa.Schema) -> pa.Table:

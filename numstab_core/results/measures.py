@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from numstab_core.numerics.formats import FP64, stored_format
+from numstab_core.numerics.formats import stored_format
 from numstab_core.numerics.measures import DB_PER_BIT
-from numstab_core.numerics.scaled_formats import parse_target
+from numstab_core.numerics.scaled_formats import table_format
 from numstab_core.results.verdicts import Thresholds
 
 
@@ -40,12 +40,7 @@ class Measure:
         if self.key == "headroom_bits":
             return pd.Series(thresholds.min_headroom_bits, table.index)
         if self.key == "peak":  # a limit near 1e38 would flatten the chart, and is no news
-            largest = table["format"].map(
-                {
-                    name: parse_target(name).largest if name != FP64.name else FP64.largest
-                    for name in table["format"].unique()
-                }
-            )
+            largest = table["format"].map({name: table_format(name).largest for name in table["format"].unique()})
             return largest.where(largest < 1e6 * max(table["peak"].max(), 1))
         if self.key == "excess_bits":
             return pd.Series(thresholds.max_excess_bits, table.index)

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from numstab_core.results import container
+from numstab_core.results.damaged import DamagedError
 from numstab_core.results.saving import write_file
 from numstab_core.results.table import from_arrow
 from numstab_core.results.verdicts import SEVERITIES, VERDICTS, Finding, Thresholds, worst_verdict
@@ -94,7 +95,7 @@ def from_batches(batches: list[container.Batch]) -> Run:
     )
     severities = {finding.severity for finding in run.findings}
     if {*run.verdicts.values(), *table["verdict"].unique()} - {*VERDICTS} or severities - {*SEVERITIES}:
-        raise ValueError("it holds an unknown verdict")
+        raise DamagedError("it holds an unknown verdict")
     if (missing := header["rows"] - len(table)) > 0:
         return replace(run, evidence=f"{run.evidence} The file is cut off: the last {missing:,} rows are missing.")
     return run

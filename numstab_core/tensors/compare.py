@@ -6,8 +6,8 @@ from typing import Any
 from numstab_core.files.checkpoint import Source, open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import Format, parse_format, stored_format
-from numstab_core.numerics.scaled_formats import parse_formats
+from numstab_core.numerics.formats import Format, parse_format
+from numstab_core.numerics.scaled_formats import parse_formats, table_format
 from numstab_core.results.phrases import counted
 from numstab_core.results.progress import Progress, silent
 from numstab_core.results.run import Run
@@ -107,7 +107,7 @@ def compare_sources(
 
 
 def _finding(row: dict[str, Any], thresholds: Thresholds) -> Finding | None:
-    name, format = row["name"], stored_format(row["format"])
+    name, format = row["name"], table_format(row["format"])
 
     def finding(kind: str, severity: str, message: str, advice: str) -> Finding:
         return Finding(kind, severity, f"{name} {message}", advice, name, row["module"], row["op"], format.name)
@@ -118,7 +118,7 @@ def _finding(row: dict[str, Any], thresholds: Thresholds) -> Finding | None:
         return finding("mismatch", "unsafe", message, "Look at the op that made it, or at the range of the cast.")
     lossy = row["excess_bits"] > thresholds.max_excess_bits
     stands_out = row["max_abs_error"] > _STEPS_AT_PEAK * row["peak"] * 2.0 ** (1 - format.precision)
-    if row["max_ulp_error"] > _ROUNDING_STEPS and (lossy or stands_out):
+    if not row["max_ulp_error"] <= _ROUNDING_STEPS and (lossy or stands_out):
         message = (
             f"differs by more than rounding to {format.name} explains: {row['sqnr_db']:.1f} dB, which is "
             f"{row['excess_bits']:.1f} bits in excess, and errors of up to {row['max_abs_error']:.3g}."

@@ -1,11 +1,14 @@
 """Measures a candidate tensor against its reference, as a row of a Run's table."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.measures import difference_measures, headroom_bits, value_measures
+from numstab_core.numerics.measures import bit_measures, difference_measures, headroom_bits, value_measures
+from numstab_core.numerics.scaled_formats import Target
+from numstab_core.numerics.scaling import expected_db
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Values
 from numstab_core.tensors.matching import Pair
@@ -37,15 +40,23 @@ def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int)
 
 
 def pair_row(pair: Pair, found: Compared, computed_in: Format | None) -> dict[str, Any]:
-    format, reference = yardstick(pair, computed_in), pair.reference.format
-    row = value_measures(found.values) | difference_measures(found.difference, reference, format)
+    """If a side is quantised, that sets how much error to expect, and steps of the format mean nothing."""
+    format: Target = yardstick(pair, computed_in)
+    reference, shape = pair.reference.format, pair.reference.shape
+    row = value_measures(found.values) | difference_measures(found.difference, reference, yardstick(pair, computed_in))
+    likes = [side.quantised.like for side in (pair.candidate, pair.reference) if side.quantised]
+    if (like := min(likes, key=lambda like: expected_db(like, shape), default=None)) and expected_db(like, shape) < row[
+        "expected_db"
+    ]:
+        format = like
+        row |= bit_measures(row["sqnr_db"], reference, expected_db(like, shape)) | {"max_ulp_error": math.nan}
     return row | {
         "name": pair.name,
         "op": "compare",
         "format": format.name,
-        "dtype": pair.candidate.format.name,
+        "dtype": pair.candidate.stored_as,
         "reference": reference.name,
-        "shape": pair.reference.shape,
+        "shape": shape,
         "headroom_bits": headroom_bits(found.values.peak, format),
         "is_mask": bool(row["inf"]) and not row["mismatched"] and not found.values.positive_inf,
     }

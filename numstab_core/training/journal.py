@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.results import container
+from numstab_core.results.damaged import blaming
 from numstab_core.results.table import SCHEMA
 
 _COLUMNS = """step position rank name module op op_type role format dtype reference shape count nan inf zeros min max
@@ -48,7 +49,7 @@ class Journal:
         self._write(b"")
 
     def _find_end(self, header: dict[str, Any]) -> None:
-        with container.blaming(self.path):
+        with blaming(self.path.name):
             found = container.batches(self.path) if container.is_numstab_file(self.path) else iter(())
             first = next(found, None)
             if first is None or first.header["kind"] != container.RECORDING:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.results import container
+from numstab_core.results.damaged import blaming
 from numstab_core.results.phrases import counted, listed
 from numstab_core.results.run import Run, from_batches
 from numstab_core.results.table import from_arrow
@@ -33,7 +34,7 @@ def load(path: str | os.PathLike[str]) -> Run:
     path = Path(path).expanduser()
     if is_trainer_state(path):
         return read_trainer_state(path)
-    with container.blaming(path):
+    with blaming(path.name):
         batches = list(container.batches(path))
         header = batches[0].header
         if header["kind"] != container.RECORDING:
@@ -55,7 +56,7 @@ def files_of(path: Path) -> list[Path]:
     """The file, then those of its other ranks that lie beside it."""
     if is_trainer_state(path):
         return [path]
-    with container.blaming(path):
+    with blaming(path.name):
         header = next(container.batches(path)).header
         count = min(header["ranks"], _MOST_RANKS) if header["kind"] == container.RECORDING else 0
         others = (rank_path(first_rank_path(path), rank) for rank in range(count) if rank != header["rank"])

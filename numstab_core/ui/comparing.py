@@ -39,7 +39,7 @@ def _start() -> None:
         if uploads:
             paths = [path for path in store_uploads(uploads, folder / side, progress) if not layout.is_companion(path)]
             if paths:
-                return open_layout(label_for([path.name for path in paths]), layout.find(paths), options)
+                return open_layout(label_for([path.name for path in paths]), layout.find(paths, progress), options)
         if not text:
             raise NumstabError(f"The {side} is missing. Upload it, or give its path or Hugging Face id.")
         return opening.read_place(access.resolve(text), options, access)[0]

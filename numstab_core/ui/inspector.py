@@ -11,8 +11,8 @@ from numstab_core.charts.error_map import error_cells, error_map_chart
 from numstab_core.charts.exponents import exponent_histogram
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.errors import NumstabError
-from numstab_core.numerics.formats import FORMATS, FP64
-from numstab_core.numerics.scaled_formats import parse_target
+from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.scaled_formats import parse_target, table_format
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import worst_rows
 from numstab_core.tensors.error_map import GRID, ErrorMap, Pairs, Window, cast_pairs, error_map
@@ -72,7 +72,7 @@ def _inspect(opened: Opened, rows: pd.DataFrame) -> None:
 def _pooled(
     key: tuple[Any, ...], _pairs: Pairs, shape: tuple[int, ...], format: str, window: Window, relative: bool
 ) -> ErrorMap:
-    return error_map(_pairs, shape, FP64 if format == FP64.name else parse_target(format), window, relative)
+    return error_map(_pairs, shape, table_format(format), window, relative)
 
 
 def _span(text: str, size: int) -> tuple[int, int]:

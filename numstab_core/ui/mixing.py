@@ -20,6 +20,10 @@ from numstab_core.ui.access import Access
 from numstab_core.ui.session import Opened
 
 ALWAYS_DRAWN = ("fp8_e4m3:channel", "int8:channel", "int4:group64", "mxfp4", "nvfp4")
+WEIGHTS_ONLY = (
+    "This is the error of the weights, which predicts harm to the output poorly: layers with the same weight error "
+    "can differ tenfold or more in harm. For a model that can be run, the error can be weighed at its output."
+)
 _USUAL_MIX = ("fp16", "bf16", "fp8_e4m3:channel")
 _LINKED: dict[str, Any] = {"bind": "query-params"}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import streamlit as st
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
-from numstab_core.files import hub, layout
+from numstab_core.files import hub, layout, text_table
 from numstab_core.files.checkpoint import Source, as_place, label_for, open_layout, open_source, place_label
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.errors import NumstabError
@@ -28,6 +28,7 @@ from numstab_core.ui.session import Opened
 from numstab_core.ui.uploads import scratch_folder, store_uploads, taking, uploader_key
 
 EXAMPLE, COMMAND_LINE, UPLOADED = "example:transformer", "command-line:", "uploaded:"
+_ONE_ARRAY = (".npy", *text_table.SUFFIXES)
 TRAINING_EXAMPLE, HISTORY_EXAMPLE = "example:training", "example:history"
 
 
@@ -53,9 +54,9 @@ def untyped_choice() -> ReadOptions:
 def read_place(place: Path | str, options: ReadOptions, access: Access | None) -> tuple[Source, Path]:
     """What is at a path or a hub id, and where that is on disk."""
     path = place if isinstance(place, Path) else hub.download(place, options.progress)
-    found = layout.find([path])
+    found = layout.find([path], options.progress)
     if access and path is place:
-        access.check_all(files := [file for part in found.parts for file in part.files])
+        access.check_all(files := [file for part in found.parts if not part.owner for file in part.files])
         beside = (entry for folder in {file.parent for file in files} for entry in folder.iterdir())
         access.check_all(filter(layout.is_companion, beside))  # a conversion copies these
     return open_layout(place_label(place), found, options), path
@@ -113,11 +114,14 @@ def _open_files(paths: list[Path], options: ReadOptions) -> list[Opened]:
     opened = [Opened(load(path)) for path in {frozenset(files_of(path)): path for path in saved}.values()]
     if saved and not rest:
         return opened
-    found = layout.find(rest or paths)
-    together = found.parts[0].step is not None or all(part.label.lower().endswith(".npy") for part in found.parts)
+    found = layout.find(rest or paths, options.progress)
+    together = found.parts[0].step is not None or all(
+        part.owner or part.label.lower().endswith(_ONE_ARRAY) for part in found.parts
+    )
     together |= any(part.label.lower().startswith("optim") for part in found.parts)  # a model and its optimizer
     for parts in [found.parts] if together else [(part,) for part in found.parts]:
-        label = label_for([part.files[0].name if together and len(parts) > 1 else part.label for part in parts])
+        names = [part.files[0].name if together and len(parts) > 1 else part.label for part in parts]
+        label = label_for([path.name for path in rest] if parts[0].owner else names)
         opened.append(_scanned(open_layout(label, replace(found, parts=parts), options), options.progress))
     return opened
 
@@ -148,8 +152,8 @@ def open_form(example_address: str = EXAMPLE) -> None:
         accept_multiple_files=True,
         key=key,
         on_change=lambda: open_uploads(st.session_state[key]),
-        help="safetensors, torch (.pt, .pth, .bin, .ckpt), .npy, .npz, .numstab results or recordings, or "
-        "trainer_state.json. "
+        help="safetensors, torch, GGUF, ONNX, HDF5, Keras, Flax, NumPy, CSV, Polygraphy outputs, a zip of dumps, "
+        ".numstab files or trainer_state.json. "
         "Choose together a checkpoint's shards, a run's checkpoints, or a model's config, tokenizer and weights.",
     )
     with typed.form("open", border=False), st.container(horizontal=True, vertical_alignment="bottom"):

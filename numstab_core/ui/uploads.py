@@ -30,7 +30,7 @@ def scratch_folder() -> Iterator[TemporaryDirectory[str]]:
 
 def store_uploads(uploads: Sequence[UploadedFile], folder: Path, progress: Progress) -> list[Path]:
     """Write uploads under their own names, and files of the same name into numbered folders."""
-    names = [PureWindowsPath(upload.name.replace("\0", "")).name.strip(". ") or "upload" for upload in uploads]
+    names = [PureWindowsPath(upload.name.replace("\0", "")).name.strip().rstrip(". ") or "upload" for upload in uploads]
     paths = []
     for index, (name, upload) in enumerate(zip(names, uploads, strict=True)):
         progress(index / len(uploads), f"Storing {name}")

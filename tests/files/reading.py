@@ -20,6 +20,12 @@ def assert_holds(source, expected):
         np.testing.assert_array_equal(tensors[name], wanted, strict=True)
 
 
+def assert_any_range_reads(source, name, expected):
+    tensor = open_source(source, ReadOptions()).tensor(name, None)
+    for start, stop in np.sort(np.random.default_rng(0).choice(expected.size + 1, (20, 2), replace=False)).tolist():
+        np.testing.assert_array_equal(tensor.read(start, stop), expected.ravel()[start:stop], strict=True)
+
+
 def sample(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 

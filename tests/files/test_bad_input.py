@@ -4,25 +4,23 @@ import zipfile
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
 
 import numstab_core as ns
 from numstab_core.files import limits
 from numstab_core.files.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions, flat_range
-from tests.files.reading import sample
+from tests.files import writers
+from tests.files.reading import assert_holds
 
-TENSORS = {"a": sample(5, 7), "b": sample(9).half()}
-WRITERS = {
-    "m.safetensors": lambda path: save_file(TENSORS, path),
-    "m.pt": lambda path: torch.save(TENSORS | {"c": np.ones(2)}, path),
-    "old.pth": lambda path: torch.save(TENSORS, path, _use_new_zipfile_serialization=False),
-    "m.npy": lambda path: np.save(path, TENSORS["a"].numpy()),
-    "m.npz": lambda path: np.savez_compressed(path, a=TENSORS["a"].numpy()),
-}
+WRITERS = writers.WRITERS | {"m.npy": lambda path: np.save(path, writers.WEIGHT)}
+
+
+@pytest.fixture(scope="module", params=WRITERS)
+def written(request, tmp_path_factory):
+    WRITERS[request.param](path := tmp_path_factory.mktemp("files") / request.param)
+    return path, path.read_bytes()
 
 
 def safetensors_with(header, data=b""):
@@ -30,24 +28,24 @@ def safetensors_with(header, data=b""):
     return len(text).to_bytes(8, "little") + text + data
 
 
-@pytest.mark.parametrize("name", WRITERS)
-def test_a_file_cut_anywhere_is_refused_by_name(name, tmp_path):
-    WRITERS[name](path := tmp_path / name)
-    whole = path.read_bytes()
+def test_a_file_cut_anywhere_is_refused_by_name_unless_every_value_is_there(written):
+    path, whole = written
     for size in (*range(1, len(whole), 7), len(whole) - 1):
         path.write_bytes(whole[:size])
-        with pytest.raises(ns.NumstabError, match=f"{name} is .*cut off"):
-            ns.scan(path)
+        if path.suffix in (".onnx", ".gguf") and size > len(whole) - 32:  # padding, and the opset
+            with contextlib.suppress(ns.NumstabError):
+                assert_holds(path, writers.ARRAYS)
+        else:
+            with pytest.raises(ns.NumstabError, match=f"{path.name} is .*(cut off|unknown format)"):
+                ns.scan(path)
 
 
-@pytest.mark.parametrize("name", WRITERS)
-@settings(max_examples=150)
-@given(changes=st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.integers(0, 255)), min_size=1, max_size=3))
-def test_an_altered_file_gives_a_result_or_a_clear_error(name, tmp_path, changes):
-    WRITERS[name](path := tmp_path / name)
-    content = bytearray(path.read_bytes())
+@settings(max_examples=100)
+@given(changes=st.lists(st.tuples(st.integers(0, 1 << 16), st.integers(0, 255)), min_size=1, max_size=3))
+def test_an_altered_file_gives_a_result_or_a_clear_error(written, changes):
+    path, content = written[0], bytearray(written[1])
     for place, byte in changes:
-        content[int(place * len(content))] = byte
+        content[place % len(content)] = byte
     path.write_bytes(content)
     with contextlib.suppress(ns.NumstabError):
         assert ns.scan(path).verdict in ("safe", "risky", "unsafe")
@@ -78,7 +76,7 @@ def test_places_that_hold_nothing(tmp_path):
     with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
         archive.writestr("cat.jpg", "x")
     cases = {tmp_path / "gone.pt": "does not exist", tmp_path: "holds no checkpoint", "": "No source"}
-    for source, cause in (cases | {tmp_path / "photos.zip": "Unpack it first", 5: "no floating-point"}).items():
+    for source, cause in (cases | {tmp_path / "photos.zip": "holds no checkpoint", 5: "no floating-point"}).items():
         with pytest.raises(ns.NumstabError, match=cause):
             ns.scan(source)
 

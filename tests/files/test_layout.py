@@ -1,5 +1,6 @@
 import json
 import unicodedata
+import zipfile
 
 import numpy as np
 import pytest
@@ -89,3 +90,12 @@ def test_unrelated_files_keep_apart_and_loose_arrays_are_named_by_file(tmp_path)
     for layer in (1, 2):
         np.save(tmp_path / f"layer_{layer}.npy", np.ones(2))
     assert set(read(tmp_path)[0]) == {"student/w", "teacher/w", "layer_1", "layer_2"}
+
+
+def test_two_zips_of_the_same_name_open_together(tmp_path):
+    for folder in ("a", "b"):
+        (tmp_path / folder).mkdir()
+        with zipfile.ZipFile(tmp_path / folder / "dumps.zip", "w") as archive:
+            archive.writestr("x.csv", f"{ord(folder)}.5")
+    run = ns.scan([tmp_path / "a/dumps.zip", tmp_path / "b/dumps.zip"], ["fp16"])
+    assert sorted(run.table["max"]) == [97.5, 98.5]
