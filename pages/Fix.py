@@ -29,7 +29,7 @@ st.caption(
     "double before it overflows."
 )
 
-fix = plan.fixes[st.session_state["fix"]]
+fix = plan.fixes[st.session_state["chosen_fix"]]
 st.subheader("The code", anchor=False)
 if st.session_state["plan_was_uploaded"]:
     st.warning("This code comes from the uploaded file, and was not verified here. Read it before you run it.")

@@ -1,5 +1,7 @@
 """Size against error: each format alone, the frontier of mixes, and the chosen point."""
 
+from itertools import cycle
+
 import numpy as np
 import plotly.graph_objects as go
 
@@ -9,6 +11,7 @@ from numstab_core.tensors.tradeoffs import Choice, Frontier, Menu, uniform_table
 
 ERROR_TITLES = {"weights": "Weight SQNR (dB)", "output": "Output SQNR, estimated (dB)", "kl": "KL, estimated (nats)"}
 _MOST_POINTS = 500
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "star")
 
 
 def tradeoff_chart(menu: Menu, frontier: Frontier, choice: Choice, measured: float | None = None) -> go.Figure:
@@ -21,19 +24,17 @@ def tradeoff_chart(menu: Menu, frontier: Frontier, choice: Choice, measured: flo
         y=menu.shown(frontier.errors[drawn]),
         name="best mixes",
         mode="lines",
-        line={"color": NEUTRAL, "width": 2},
+        line={"color": NEUTRAL, "width": 2, "shape": "hv"},  # nothing is known to lie between two mixes
         hovertemplate="%{x:.1f}%, %{y:.3g}",
     )
-    for row in uniform_table(menu).query("error > 0").to_dict("records"):
-        wide = f"<br>{counted(row['left_wide'], 'tensor')} cannot take it, and stay as they are" * bool(
-            row["left_wide"]
-        )
+    for row, symbol in zip(uniform_table(menu).query("error > 0").to_dict("records"), cycle(_SYMBOLS)):
+        wide = f"<br>{counted(row['left_wide'], 'tensor')} cannot take it" if row["left_wide"] else ""
         figure.add_scatter(
             x=[row["bytes"] * percent],
             y=[menu.shown(row["error"])],
             name=plain(row["format"]),
             mode="markers",
-            marker={"color": FORMAT_COLOURS.get(row["format"], NEUTRAL), "size": 11},
+            marker={"color": FORMAT_COLOURS.get(row["format"], NEUTRAL), "size": 11, "symbol": symbol},
             hovertemplate=f"{size_text(row['bytes'])}, %{{y:.3g}}{wide}",
         )
     size, error = menu.of(choice)

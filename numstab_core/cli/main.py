@@ -2,7 +2,7 @@
 
 import typer
 
-from numstab_core.cli import converting, dashboard, gradients, models, tensors
+from numstab_core.cli import converting, dashboard, gradients, models, reporting, tensors
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -14,6 +14,7 @@ for command in (
     gradients.gradcheck,
     models.plan,
     converting.convert,
+    reporting.report,
 ):
     app.command()(command)
 

@@ -12,7 +12,7 @@ from numstab_core.numerics.errors import NumstabError
 NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)", re.IGNORECASE | re.ASCII)
 _WITH_COMMA = re.compile(r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|[,;\t])")  # but no spreadsheet error, and no column called #
+_COMMENT = re.compile(r"\s*```|\s*#(?!N/A|[A-Z/0]+[!?]|[,;\t])")  # but no spreadsheet error, and no column called #
 _SAMPLE_LINES = 50
 
 

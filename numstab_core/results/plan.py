@@ -118,7 +118,10 @@ def headline(plan: Plan) -> str:
     fix = plan.fixes[0]
     if not fix.met:
         return f"No fix meets the budget. The nearest: {fix.summary}"
-    return fix.summary if fix.format == plan.format else f"No fix in {plan.format} is worth its cost. {fix.summary}"
+    if fix.format == plan.format:
+        return fix.summary
+    costly = any(other.met and other.format == plan.format for other in plan.fixes)
+    return f"No fix in {plan.format} {'is worth its cost' if costly else 'meets the budget'}. {fix.summary}"
 
 
 def _number(value: Any) -> float | None:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from numstab_core.results.measures import Measure
-from numstab_core.results.phrases import listed
+from numstab_core.results.phrases import counted, listed
 from numstab_core.results.run import Run
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import VERDICTS, Finding, Thresholds
@@ -41,6 +41,21 @@ def format_summaries(run: Run) -> list[FormatSummary]:
             )
         )
     return summaries
+
+
+def format_notes(run: Run, summary: FormatSummary) -> list[str]:
+    """The figures behind one format's verdict, a line each."""
+    if run.kind == "trace":
+        return [output_text(run)]
+    if run.kind == "training":
+        serious = [f for f in run.findings if f.severity != "info" and f.format in (None, summary.format)]
+        return [counted(len(serious), "finding")]
+    trouble = [f"{n:,} {level}" for n, level in ((summary.unsafe, "unsafe"), (summary.risky, "risky")) if n]
+    of_all = counted(summary.tensors, "tensor")
+    return [
+        f"{', '.join(trouble)} of {of_all}" if trouble else f"No problem in {of_all}",
+        "All exact" if summary.min_sqnr_db == math.inf else f"Lowest SQNR {summary.min_sqnr_db:.1f} dB",
+    ]
 
 
 def headline(run: Run) -> str:
@@ -77,6 +92,12 @@ def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:
     for finding in findings:
         groups.setdefault((finding.kind, finding.severity, finding.format), []).append(finding)
     return list(groups.values())
+
+
+def finding_title(finding: Finding) -> str:
+    titles = {"nan": "NaN", "inf": "Infinity", "non_finite": "First NaN or infinity"}
+    title = titles.get(finding.kind, finding.kind.replace("_", " ").capitalize())
+    return f"{title} in {finding.format}" if finding.format else title
 
 
 def worst_rows(table: pd.DataFrame, measure: Measure) -> pd.DataFrame:

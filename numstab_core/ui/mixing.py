@@ -69,7 +69,7 @@ def error_text(menu: Menu, error: float) -> str:
 
 def choose_point(menu: Menu, frontier: Frontier, formats: list[str]) -> tuple[Choice, str]:
     """The budget's widgets. Gives the best mix within it, and if there is none, how to begin saying so."""
-    budget = widgets.choose_one("Choose by", "budget", ["size", "error", "one format"])
+    budget = widgets.choose_one("Choose by", "budget", ["error", "size", "one format"])
     if budget == "one format":
         return tradeoffs.uniform(menu, st.selectbox("Format", menu.formats[1:], key="only", width=200, **_LINKED)), ""
     if budget == "size":

@@ -16,7 +16,7 @@ from numstab_core.ui.uploads import taking
 
 
 def _show(plan: plans.Plan, uploaded: bool = False) -> None:
-    st.session_state.update(plan=plan, plan_was_uploaded=uploaded, fix=0)
+    st.session_state.update(plan=plan, plan_was_uploaded=uploaded, chosen_fix=0)
 
 
 def start(request: running.Request, format: str | None = None) -> None:
@@ -85,9 +85,9 @@ def card(plan: plans.Plan, index: int) -> None:
             st.button(
                 plain(f"{fix.kind} {fix.format}"),
                 key=f"fix_{index}",
-                type="primary" if index == st.session_state["fix"] else "secondary",
+                type="primary" if index == st.session_state["chosen_fix"] else "secondary",
                 on_click=st.session_state.update,
-                args=({"fix": index},),
+                args=({"chosen_fix": index},),
                 size="small",
             )
             verdicts.badge("pass" if fix.met else "fail")

@@ -1,6 +1,5 @@
 """A Run's verdict cards and findings."""
 
-import math
 from typing import Literal
 
 import pandas as pd
@@ -9,7 +8,15 @@ import streamlit as st
 from numstab_core.results.phrases import counted, size_text
 from numstab_core.results.recipes import MODEL_FORMATS, RECIPES
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import FormatSummary, format_summaries, group_findings, headline, output_text
+from numstab_core.results.summaries import (
+    FormatSummary,
+    finding_title,
+    format_notes,
+    format_summaries,
+    group_findings,
+    headline,
+    output_text,
+)
 from numstab_core.results.verdicts import Finding
 from numstab_core.ui import widgets
 from numstab_core.ui.text import code, plain
@@ -49,21 +56,10 @@ def cards(run: Run) -> None:
                 with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
                     st.markdown(f"**{plain(summary.format)}**", width="content")
                     badge(summary.verdict)
-                if run.kind == "trace":
-                    st.caption(output_text(run))
-                    continue
-                if run.kind == "training":
-                    serious = [f for f in run.findings if f.severity != "info" and f.format in (None, summary.format)]
-                    st.caption(counted(len(serious), "finding"))
-                    continue
-                if summary.bytes_before:
+                if run.kind != "training" and summary.bytes_before:
                     label = f"From {size_text(summary.bytes_before)}, {_memory(summary)}"
                     st.metric(label, size_text(summary.bytes_after))
-                trouble = [f"{n:,} {level}" for n, level in ((summary.unsafe, "unsafe"), (summary.risky, "risky")) if n]
-                of_all = counted(summary.tensors, "tensor")
-                state = f"{', '.join(trouble)} of {of_all}" if trouble else f"No problem in {of_all}"
-                lowest = "All exact" if summary.min_sqnr_db == math.inf else f"Lowest SQNR {summary.min_sqnr_db:.1f} dB"
-                st.caption(f"{state}  \n{lowest}")
+                st.caption("  \n".join(format_notes(run, summary)))
 
 
 def findings(run: Run) -> None:
@@ -85,10 +81,7 @@ def _finding(group: list[Finding]) -> None:
     with st.container(border=True, gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):
             badge(worst.severity)
-            kind = {"nan": "NaN", "inf": "Infinity", "non_finite": "First NaN or infinity"}.get(
-                worst.kind, worst.kind.replace("_", " ").capitalize()
-            )
-            st.markdown(f"**{plain(kind + (f' in {worst.format}' if worst.format else ''))}**", width="content")
+            st.markdown(f"**{plain(finding_title(worst))}**", width="content")
         st.text(worst.message)
         st.caption(plain(worst.advice))
         if len(group) > 1:

@@ -7,6 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
+from numstab_core.charts.report import report_html
 from numstab_core.results.export import as_text_cells, defuse, to_csv, to_json
 from numstab_core.results.measures import MEASURES, Measure
 from numstab_core.results.run import Run, to_bytes
@@ -100,6 +101,7 @@ def rows_table(rows: pd.DataFrame, name: str) -> None:
 
 def run_downloads(run: Run) -> None:
     with st.container(horizontal=True):
+        download("Report", lambda: report_html(run), "numstab.html", "text/html")
         download("All rows as CSV", lambda: to_csv(run.table), "numstab.csv", "text/csv")
         download("JSON", lambda: to_json(run), "numstab.json", "application/json")
         download("Save as .numstab", lambda: to_bytes(run), "results.numstab", "application/octet-stream")

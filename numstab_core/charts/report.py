@@ -1,0 +1,141 @@
+"""Any Run as one HTML file that needs no network. All text goes through `escape`."""
+
+from collections.abc import Iterator
+from html import escape
+from importlib.resources import files
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from numstab_core.charts.curves import curves_chart
+from numstab_core.charts.distributions import boxes
+from numstab_core.charts.heatmap import heatmap, overview, step_heatmap
+from numstab_core.charts.history import range_chart
+from numstab_core.charts.shares import share_chart
+from numstab_core.charts.style import NEUTRAL, VERDICT_COLOURS
+from numstab_core.charts.timeline import timeline
+from numstab_core.results.measures import MEASURES
+from numstab_core.results.phrases import size_text
+from numstab_core.results.run import Run
+from numstab_core.results.summaries import (
+    finding_title,
+    format_notes,
+    format_summaries,
+    group_findings,
+    headline,
+    ranked_ops,
+    worst_rows,
+)
+from numstab_core.results.table import at_step, has_steps
+
+OPENING = "<!doctype html>\n<!-- Written by numstab. -->"
+_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+_MOST_LISTED, _MOST_ROWS, _MOST_CHARTS = 200, 25, 8
+_ROW_COLUMNS = ["name", "format", "verdict", "sqnr_db", "excess_bits", "headroom_bits", "overflow", "underflow", "nan"]
+_AXIS = {"gridcolor": "rgba(128,128,128,0.2)", "zerolinecolor": "rgba(128,128,128,0.4)", "automargin": True}
+_CLEAR = "rgba(0,0,0,0)"
+_LOOK = {"font_color": "#7A7F89", "paper_bgcolor": _CLEAR, "plot_bgcolor": _CLEAR, "xaxis": _AXIS, "yaxis": _AXIS}
+
+Chart = tuple[str, str, go.Figure]  # with its title and caption
+
+
+def report_html(run: Run) -> str:
+    style = files(__package__).joinpath("report.css").read_text("utf-8")
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"{_text('title', f'{run.source} · numstab')}<style>{style}</style><script>{get_plotlyjs()}</script>"
+    )
+    body = (
+        _text("h1", headline(run)),
+        f"<p>{_text('code', run.source)} · {escape(run.evidence)}</p>",
+        f"<div class='cards'>{''.join(_cards(run))}</div>",
+        *_findings(run),
+        *(_chart(index, *chart) for index, chart in enumerate(_charts(run))),
+        *_tables(run),
+    )
+    return "\n".join((OPENING, f'<html lang="en"><head>{head}</head><body>', *body, "</body></html>\n"))
+
+
+def _text(tag: str, text: object) -> str:
+    return f"<{tag}>{escape(str(text))}</{tag}>"
+
+
+def _card(title: str, level: str, content: str) -> str:
+    badge = f"<span class='badge' style='--colour: {VERDICT_COLOURS.get(level, NEUTRAL)}'>{escape(level)}</span>"
+    return f"<section><header>{_text('b', title)}{badge}</header>{content}</section>"
+
+
+def _folded(summary: str, lines: list[str]) -> str:
+    rest = [f"And {len(lines) - _MOST_LISTED:,} more."] * (len(lines) > _MOST_LISTED)
+    items = "".join(_text("li", line) for line in (*lines[:_MOST_LISTED], *rest))
+    return f"<details>{_text('summary', f'{len(lines):,} {summary}')}<ul>{items}</ul></details>" if lines else ""
+
+
+def _cards(run: Run) -> Iterator[str]:
+    for found in format_summaries(run):
+        lines = format_notes(run, found)
+        if run.kind != "training" and found.bytes_before:
+            lines.append(f"{size_text(found.bytes_after)}, from {size_text(found.bytes_before)}")
+        yield _card(found.format, found.verdict, "".join(_text("small", line) for line in lines))
+
+
+def _findings(run: Run) -> Iterator[str]:
+    yield _text("h2", "Findings")
+    if all(finding.severity == "info" for finding in run.findings):
+        yield _text("p", "Nothing unsafe or risky was found.")
+    for worst, *others in group_findings(run.findings):
+        more = _folded("more like it", [finding.message for finding in others])
+        yield _card(
+            finding_title(worst), worst.severity, _text("p", worst.message) + _text("small", worst.advice) + more
+        )
+    if window := run.details.get("loss_scale"):
+        yield _text("p", window["advice"])
+
+
+def _charts(run: Run) -> Iterator[Chart]:
+    table, limits = run.table, run.thresholds
+    if run.kind == "training" and len(curves := pd.DataFrame(run.details["curves"])):
+        yield "Curves", "Dotted lines mark the findings.", curves_chart(curves, run.findings)
+    for history in run.details.get("histories", ())[:_MOST_CHARTS]:
+        chart = range_chart(pd.DataFrame(history["operations"]))
+        yield history["name"], "The range and the mean of the finite values, after each operation.", chart
+    if table.empty:
+        return
+    if run.kind == "trace":
+        if len(narrow := table.query("role == 'activation' and dtype == format")):
+            caption = "The largest value that reaches the output, for each op that runs in this format."
+            yield "Peak along execution", caption, timeline(narrow, MEASURES["peak"], limits)
+        yield "Ops by their share of the error", MEASURES["share"].explanation, share_chart(ranked_ops(table))
+    measure = MEASURES[{"trace": "share", "training": "headroom_bits"}.get(run.kind, "excess_bits")]
+    caption = f"{measure.explanation} A cell that holds several shows the worst."
+    if has_steps(table):
+        yield "Layer by step", caption, step_heatmap(table, measure, limits)
+    elif len(run.verdicts) > 1:
+        yield "Layer by format", caption, overview(table, measure, limits)
+    last, lost = at_step(table), MEASURES["bits_lost"]
+    worst = worst_rows(last, measure)["format"].iloc[0]
+    when = f", at step {last['step'].iloc[0]:,}" if has_steps(table) else ""
+    yield f"Layer by component{when}", caption, heatmap(last, [worst], measure, limits)
+    yield f"Timeline{when}", lost.explanation, timeline(last, lost, limits)
+    caption = f"{lost.explanation} Boxes span the quartiles, and whiskers the extremes."
+    yield f"Op types in {worst}{when}", caption, boxes(last[last["format"] == worst], lost, "op_type", limits)
+
+
+def _chart(index: int, title: str, caption: str, figure: go.Figure) -> str:
+    figure.layout.template = go.layout.Template(layout=_LOOK)
+    drawn = figure.to_html({"displaylogo": False}, include_plotlyjs=False, full_html=False, div_id=f"chart{index}")
+    return f"{_text('h2', title)}{_text('small', caption)}{drawn}"
+
+
+def _tables(run: Run) -> Iterator[str]:
+    if len(run.table):
+        columns = ["step"] * has_steps(run.table) + _ROW_COLUMNS
+        rows = worst_rows(run.table, MEASURES["excess_bits"]).head(_MOST_ROWS)[columns]
+        rows = ranked_ops(run.table).head(_MOST_ROWS).drop(columns=["module", "op"]) if run.kind == "trace" else rows
+        yield _text("h2", "The worst rows")
+        yield _text("small", " ".join(f"{key}: {MEASURES[key].explanation}" for key in rows if key in MEASURES))
+        yield f"<div class='wide'>{rows.to_html(index=False, border=0, float_format='{:.4g}'.format)}</div>"
+    yield _folded("unmatched", [f"{entry['name']}: {entry['reason']}" for entry in run.details.get("unmatched", ())])
+    yield _folded("not measured", [f"{entry.name}: {entry.reason}" for entry in run.skipped])
