@@ -30,3 +30,10 @@ def hub_model():
             pytest.skip(f"{model_id} cannot be fetched from the Hugging Face Hub: {error}")
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def saved_runs(tmp_path_factory):
+    from tests.runs import one_of_each
+
+    return one_of_each(tmp_path_factory.mktemp("runs"))

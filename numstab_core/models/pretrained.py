@@ -39,6 +39,7 @@ class Prompt:
     image: str | os.PathLike[str] | None = None
     with_loss: bool = False
     apart: bool = False  # each text is a batch of its own, and there are several built-in ones
+    with_built_in: bool = False  # those follow the texts
 
 
 @contextmanager
@@ -142,7 +143,7 @@ def _with_inputs(model: Any, folder: Path, label: str, prompt: Prompt) -> Subjec
     elif any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=model.config, trust_remote_code=False)
         if prompt.apart:
-            return _apart(model, tokenizer, label, texts, prompt.target)
+            return _apart(model, tokenizer, label, texts, prompt)
         inputs, note = _text_inputs(model, tokenizer, texts, prompt.target)
     elif texts or prompt.target:
         raise NumstabError(f"{label} has no tokenizer files, so it cannot take text. Add tokenizer.json.")
@@ -157,12 +158,14 @@ def _with_inputs(model: Any, folder: Path, label: str, prompt: Prompt) -> Subjec
     return replace(subject_of(model, inputs, label), notes=(note,) if note else (), tokenizer=tokenizer)
 
 
-def _apart(model: Any, tokenizer: Any, label: str, texts: list[str] | None, target: str | None) -> Subject:
-    seq2seq = model.config.is_encoder_decoder and model.can_generate()
-    built_in = [(source, target or answer) for source, answer in PAIRS] if seq2seq else [(text, None) for text in TEXTS]
-    pairs = built_in if texts is None else [(text, target) for text in texts or [""]]
+def _apart(model: Any, tokenizer: Any, label: str, texts: list[str] | None, prompt: Prompt) -> Subject:
+    pairs = [] if texts is None else [(text, prompt.target) for text in texts or [""]]
+    if texts is None or prompt.with_built_in:
+        seq2seq, target = model.config.is_encoder_decoder and model.can_generate(), None if texts else prompt.target
+        pairs += [(text, target or answer) for text, answer in PAIRS] if seq2seq else [(text, None) for text in TEXTS]
     batches, notes = zip(*(_text_inputs(model, tokenizer, [text], answer) for text, answer in pairs), strict=True)
-    note = "The inputs are built-in sentences; your own would say more." if texts is None else notes[0]
+    note = "The inputs are your text, then built-in sentences." if prompt.with_built_in else notes[0]
+    note = note if texts else "The inputs are built-in sentences; your own would say more."
     return replace(subject_of(model, list(batches), label), notes=(note,) if note else (), tokenizer=tokenizer)
 
 

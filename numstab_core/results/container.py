@@ -5,6 +5,7 @@ later batch is one training step: its rows, if any, and a JSON note with its los
 """
 
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ SUFFIX = ".numstab"
 RECORDING = "recording"  # the kind in the header of a file that the recorder writes
 MAGIC = b"\xff\xff\xff\xff"  # Arrow's continuation marker
 HEADER_KEY, STEP_KEY = b"numstab.run", b"numstab.step"
-_VERSION_KEY = b"numstab.version"
+_VERSION_KEY, _CHECKSUM_KEY = b"numstab.version", b"numstab.crc32"
 _BATCH_ROWS = 4096
 
 
@@ -40,10 +41,11 @@ def versioned(schema: pa.Schema) -> pa.Schema:
 
 
 def encode(table: pd.DataFrame, header: dict[str, Any]) -> bytes:
-    sink = pa.BufferOutputStream()
+    sink, text = pa.BufferOutputStream(), json.dumps(header).encode()
+    notes = {HEADER_KEY: text, _CHECKSUM_KEY: b"%d" % zlib.crc32(text)}
     with pa.ipc.new_stream(sink, versioned(SCHEMA)) as writer:
         # The verdict goes first, so that a cut-off file can never look healthier than the whole.
-        writer.write_batch(pa.RecordBatch.from_pylist([], SCHEMA), custom_metadata={HEADER_KEY: json.dumps(header)})
+        writer.write_batch(pa.RecordBatch.from_pylist([], SCHEMA), custom_metadata=notes)
         writer.write_table(to_arrow(table), max_chunksize=_BATCH_ROWS)
     return bytes(sink.getvalue())
 
@@ -86,6 +88,8 @@ def batches(path: Path) -> Iterator[Batch]:
             except (StopIteration, pa.ArrowInvalid, OSError):
                 break
             notes = metadata.to_dict() if metadata else {}
+            if _CHECKSUM_KEY in notes and int(notes[_CHECKSUM_KEY]) != zlib.crc32(notes[HEADER_KEY]):
+                raise DamagedError("its summary does not match its checksum")
             header = dict(json.loads(notes.get(HEADER_KEY, "{}")))
             if not (started := started or bool(header)):
                 break

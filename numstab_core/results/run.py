@@ -96,6 +96,8 @@ def from_batches(batches: list[container.Batch]) -> Run:
     severities = {finding.severity for finding in run.findings}
     if {*run.verdicts.values(), *table["verdict"].unique()} - {*VERDICTS} or severities - {*SEVERITIES}:
         raise DamagedError("it holds an unknown verdict")
+    if {*table["format"].unique()} - {*run.verdicts}:
+        raise DamagedError("it has rows in a format that has no verdict")
     if (missing := header["rows"] - len(table)) > 0:
         return replace(run, evidence=f"{run.evidence} The file is cut off: the last {missing:,} rows are missing.")
     return run

@@ -1,7 +1,9 @@
 """Long work, run in the background with progress and Cancel. It survives clicks and page switches."""
 
+import gc
 import logging
 import threading
+import traceback
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -42,8 +44,11 @@ class Job:
         except NumstabError as error:
             self.error, self.pointer = str(error), getattr(error, "pointer", "")
         except Exception as error:
-            logging.getLogger("numstab").exception("A job failed")
+            logging.getLogger("numstab").error(
+                "A job failed:\n%s", traceback.format_exc()
+            )  # a handler may keep its record
             self.error = f"numstab failed unexpectedly ({type(error).__name__}: {error}). The server's log has more."
+        gc.collect()  # a model with its hooks is a cycle, and can be gigabytes
 
 
 def start(activity: str, work: Callable[[Progress], Result], done: Callable[[Result], None]) -> None:

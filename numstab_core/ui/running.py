@@ -14,7 +14,7 @@ from numstab_core.results.progress import Progress
 from numstab_core.ui import jobs, opening, session
 from numstab_core.ui.access import Access
 from numstab_core.ui.session import Opened
-from numstab_core.ui.uploads import store_uploads, taking, uploader_key
+from numstab_core.ui.uploads import scratch_folder, store_uploads, taking, uploader_key
 
 if TYPE_CHECKING:
     from numstab_core.models.subject import Subject
@@ -36,7 +36,8 @@ class Request:
     backward: bool = False
     device: str = "cpu"
     apart: bool = False  # each line of the text is a batch of its own
-    stored: Opened | None = None  # an earlier upload that holds the model
+    with_built_in: bool = False  # or else the text is one batch, and the built-in ones follow
+    stored: TemporaryDirectory[str] | None = None  # an earlier upload that holds the model, which `place` then names
 
     @property
     def uploads(self) -> list[UploadedFile]:
@@ -48,14 +49,12 @@ def build(request: Request, access: Access, progress: Progress) -> "Subject":
     from numstab_core.gradients.isolation import ONE_AT_A_TIME
     from numstab_core.models import example, gallery, pretrained
 
+    request = _with_files_stored(request, progress)
     place, label = request.place, None
     folder: Path | str
     with TemporaryDirectory(prefix="numstab-") as scratch, ONE_AT_A_TIME:
-        if request.files:
-            store_uploads(request.files, folder := Path(scratch, "model"), progress)
-            label = "uploaded model"
-        elif request.stored and request.stored.scratch:
-            folder, label = Path(request.stored.scratch.name), request.stored.run.source
+        if request.stored:
+            folder, label = Path(request.stored.name), place
         elif place == opening.EXAMPLE:
             return example.example_subject(request.apart)
         elif place.removeprefix(GALLERY) in gallery.GALLERY and place.startswith(GALLERY):
@@ -71,24 +70,38 @@ def build(request: Request, access: Access, progress: Progress) -> "Subject":
             if isinstance(folder, Path) and access.root:
                 access.check_all(folder.rglob("*"))
         image = store_uploads([request.image], Path(scratch), progress)[0] if request.image else None
-        text = list(filter(str.strip, request.text.splitlines())) if request.apart else request.text.strip()
-        prompt = pretrained.Prompt(text or None, request.target.strip() or None, image, request.backward, request.apart)
+        by_line = request.apart and not request.with_built_in
+        text = list(filter(str.strip, request.text.splitlines())) if by_line else request.text.strip()
+        choices = request.backward, request.apart, request.with_built_in
+        prompt = pretrained.Prompt(text or None, request.target.strip() or None, image, *choices)
         return pretrained.load(folder, prompt, progress, label)
+
+
+def _with_files_stored(request: Request, progress: Progress) -> Request:
+    """So that an uploaded model can be fixed or tested after its run."""
+    if not request.files:
+        return request
+    with scratch_folder() as scratch:
+        store_uploads(request.files, Path(scratch.name), progress)
+    return replace(request, place="uploaded model", files=(), stored=scratch)
 
 
 def start(request: Request, from_address: bool = False) -> None:
     access = Access()
 
     def work(progress: Progress) -> list[Opened]:
-        subject = build(request, access, progress)
+        kept = _with_files_stored(request, progress)
+        subject = build(kept, access, progress)
         from numstab_core.models.survey import survey
 
         variants = survey(subject, request.device, request.backward, progress)
-        opened = Opened(next(iter(variants.values())), variants=variants)
-        if request.stored:
-            opened = replace(opened, model=opening.UPLOADED, scratch=request.stored.scratch)
-        elif not request.files:
-            opened = replace(opened, model=request.place)
+        opened = Opened(
+            next(iter(variants.values())),
+            variants=variants,
+            model=opening.UPLOADED if kept.stored else request.place,
+            inputs={"text": request.text, "target": request.target, "image": request.image},
+            scratch=kept.stored,
+        )
         if request != Request(request.place):  # an address cannot repeat it
             return [opened]
         return [replace(opened, address=request.place if request.place.startswith(GALLERY) else RUN + request.place)]
@@ -106,8 +119,13 @@ def open_address(address: str) -> None:
 
 
 def request_for(opened: Opened) -> Request:
-    """The model behind a scan or a run."""
-    return Request(stored=opened) if opened.model == opening.UPLOADED else Request(opened.model or "")
+    """The model behind a scan or a run, with the inputs of that run."""
+    request = Request(opened.model or "", with_built_in=bool(opened.inputs.get("text")), **opened.inputs)
+    return (
+        replace(request, place=opened.run.source, stored=opened.scratch)
+        if opened.model == opening.UPLOADED
+        else request
+    )
 
 
 def request_form(key: str, action: str, more: Callable[[], None] | None = None, apart: bool = False) -> Request | None:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import streamlit as st
 
@@ -27,6 +28,7 @@ class Opened:
     pairs: dict[str, Pair] = field(default_factory=dict)  # the same, for a comparison
     variants: dict[str, Run] = field(default_factory=dict)  # a model's run under each recipe and format
     model: str | None = None  # the hub id or folder, if there is a model that can be run
+    inputs: dict[str, Any] = field(default_factory=dict)  # the text, target and image that it was run on
     sensitivities: dict[str, Sensitivity] = field(default_factory=dict)  # of that model, by the text it was given
     follows: Callable[[], Run | None] | None = None  # gives a recording anew, if its file has grown
     address: str = field(default_factory=new_token)  # what `?source=` says to open it again

@@ -1,4 +1,8 @@
+from pathlib import Path
+
+import torch
 from playwright.sync_api import expect
+from safetensors.torch import load_file
 
 from tests.browser.driving import click_cell, go_to, settle
 
@@ -16,6 +20,25 @@ def test_from_safe_weights_to_the_op_that_overflows(page, address):
     expect(page.get_by_role("dialog")).to_contain_text("embed_tokens.embedding")
     page.reload()
     expect(page.get_by_role("dialog")).to_contain_text("bf16")
+
+
+def test_from_a_verdict_to_a_fix_and_to_a_converted_checkpoint(page, address):
+    page.goto(f"{address}/Model_run?source=run:example:transformer")
+    page.get_by_role("button", name="Find a fix").click(timeout=60_000)
+    with page.expect_download(timeout=60_000) as download:
+        page.get_by_role("button", name="fix.py").click(timeout=60_000)
+    assert "def apply(model):" in Path(download.value.path()).read_text()
+
+    go_to(page, "Trade-offs")
+    page.get_by_role("button", name="Open this model's checkpoint").click()
+    expect(page.get_by_text("an estimated KL")).to_be_visible()
+    page.get_by_label("Pins:").fill("lm_head.weight = fp8_e5m2")
+    page.keyboard.press("Control+Enter")
+    expect(page.get_by_text("1 in fp8_e5m2")).to_be_visible()
+    page.get_by_role("button", name="Convert to safetensors").click()
+    with page.expect_download(timeout=60_000) as download:
+        page.get_by_role("button", name="Download model.safetensors").click()
+    assert load_file(download.value.path())["lm_head.weight"].dtype == torch.float8_e5m2
 
 
 def test_from_a_comparison_to_the_error_map_of_the_difference(page, address):
