@@ -21,7 +21,7 @@ def redraw_times(path: Path) -> dict[str, float]:
     app.query_params["source"] = str(path)
     times = best_of(1, opening=lambda: settle(app))
     for name, script in PAGES.items():
-        times |= best_of(1, **{f"{name}, first": lambda script=script: settle(app.switch_page(script))})
+        settle(app.switch_page(script))
         times |= best_of(2, **{name: app.run})
         assert app.get("plotly_chart")
     return times

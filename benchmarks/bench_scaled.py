@@ -1,4 +1,4 @@
-"""A scan in one scaled format, against the same measures in torch, on 100M values."""
+"""A scan in scaled formats, against the same measures in torch, on 100M values."""
 
 import math
 from functools import partial
@@ -34,37 +34,40 @@ FORMATS = {
 }
 
 
-def with_torch(tensor: torch.Tensor, format: str, chunk: int, everything: bool) -> float:
-    """The SQNR, along with the scan's other figures: all of them, or all but the histogram and channel peaks."""
-    block, scale_of, rounded = FORMATS[format]
-    top, energy, noise, parts = max(map(abs, torch.aminmax(tensor))) if format == "nvfp4" else None, 0.0, 0.0, []
-    for x in tensor.reshape(-1, block).split(chunk // block):
-        size, nonzero = x.abs(), torch.count_nonzero(x)
-        scale = scale_of(size.amax(1, keepdim=True), top)
-        y = rounded(x / scale).mul_(scale)
-        error = (x - y).abs_()
-        parts.append((*torch.aminmax(x), x.sum(), x.isnan().sum(), x.isinf().sum(), error.max(), (error / size).max()))
-        parts.append(nonzero - torch.count_nonzero(y))
-        energy, noise = energy + float(x.ravel() @ x.ravel()), noise + float(error.ravel() @ error.ravel())
+def with_torch(tensor: torch.Tensor, formats: list[str], chunk: int, everything: bool) -> list[float]:
+    """Each SQNR, along with the scan's other figures: all of them, or all but the histogram and channel peaks."""
+    top = max(map(abs, torch.aminmax(tensor))) if "nvfp4" in formats else None
+    energy, noise, parts = 0.0, dict.fromkeys(formats, 0.0), []
+    for x in tensor.split(chunk // tensor.shape[1]):
+        size, nonzero, energy = x.abs(), torch.count_nonzero(x), energy + float(x.ravel() @ x.ravel())
+        parts.append((*torch.aminmax(x), x.sum(), x.isnan().sum(), x.isinf().sum()))
         if everything:
-            matrix = size.reshape(-1, tensor.shape[1])
-            parts.append((torch.bincount(size.view(torch.int32).ravel() >> 23), matrix.amax(0), matrix.amax(1)))
-    return 10 * math.log10(energy / noise)
+            parts.append((torch.bincount(size.view(torch.int32).ravel() >> 23), size.amax(0), size.amax(1)))
+        for format in formats:
+            block, scale_of, rounded = FORMATS[format]
+            scale = scale_of(size.view(-1, block).amax(1, keepdim=True), top)
+            y = rounded(x.view(-1, block) / scale).mul_(scale).view_as(x)
+            error = (x - y).abs_()
+            parts.append((error.max(), (error / size).max(), nonzero - torch.count_nonzero(y)))
+            noise[format] += float(error.ravel() @ error.ravel())
+    return [10 * math.log10(energy / total) for total in noise.values()]
+
+
+def measure(tensor: torch.Tensor, formats: list[str]) -> tuple[str, ...]:
+    scan, baseline = partial(ns.scan, {"w": tensor}, formats), partial(with_torch, tensor, formats)
+    assert max(abs(scan().table["sqnr_db"] - baseline(1 << 18, False))) < 0.01
+    chunk = min((17, 18, 20), key=lambda n: best_of(1, time=partial(baseline, 1 << n, True))["time"])
+    full, lean = (partial(baseline, 1 << chunk, everything) for everything in (True, False))
+    # Twice, since the first scan shares the cores with torch's pool, which is still spinning.
+    times = best_of(4, full=full, lean=lean, first=scan, second=scan)
+    ours = min(times["first"], times["second"])
+    cells = [(f"{times[kind] * 1e3:,.0f} ms", f"{times[kind] / ours:.1f}x") for kind in ("full", "lean")]
+    return f"{ours * 1e3:.0f} ms", *cells[0], *cells[1]
 
 
 if __name__ == "__main__":
-    tensor, rows = torch.randn(24576, 4096) * 0.02, []
-    for format in FORMATS:
-        scan, baseline = partial(ns.scan, {"w": tensor}, [format]), partial(with_torch, tensor, format)
-        assert abs(scan().table["sqnr_db"].item() - baseline(1 << 18, False)) < 0.01
-        chunk = min((17, 18, 20), key=lambda n: best_of(1, time=partial(baseline, 1 << n, True))["time"])
-        full, lean = (partial(baseline, 1 << chunk, everything) for everything in (True, False))
-        times = best_of(
-            4, full=full, lean=lean, first=scan, second=scan
-        )  # the first shares the cores with torch's pool
-        ours = min(times["first"], times["second"])
-        cells = [(f"{times[kind] * 1e3:.0f} ms", f"{times[kind] / ours:.1f}x") for kind in ("full", "lean")]
-        rows.append((format, f"{ours * 1e3:.0f} ms", *cells[0], *cells[1]))
+    weights, cases = torch.randn(24576, 4096) * 0.02, {"all six": list(FORMATS)} | {name: [name] for name in FORMATS}
+    rows = [(name, *measure(weights, formats)) for name, formats in cases.items()]
     print_table(
         "Scaled formats (target: 8x)", ("format", "scan", "torch", "ratio", "torch, errors only", "ratio"), rows
     )

@@ -1,6 +1,7 @@
 """The columns of a Run's table, which are the same whatever analysis filled it. See docs/measures.md."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import pandas as pd
@@ -37,6 +38,7 @@ SCHEMA = pa.schema(
         "exponents": pa.list_(_INTEGER),
     }
 )
+_ROWS_AT_ONCE = 4096
 # What a column holds where an analysis has nothing to put in it. Reals hold NaN, and `step` is missing.
 _BLANKS = {_TEXT: "", _INTEGER: 0, pa.bool_(): False, pa.list_(_INTEGER): []}
 # Lists stay in Arrow's memory: an object for each would take longer than all the rest of a large file.
@@ -58,8 +60,12 @@ def from_arrow(table: pa.Table) -> pd.DataFrame:
     return frame
 
 
-def from_rows(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
-    return from_arrow(pa.Table.from_pylist(list(rows), SCHEMA))
+def from_rows(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
+    """Packed as they come, since a row takes ten times the memory as a dict."""
+    remaining, batches = iter(rows), []
+    while some := list(islice(remaining, _ROWS_AT_ONCE)):
+        batches.append(pa.RecordBatch.from_struct_array(pa.array(some, pa.struct(SCHEMA))))
+    return from_arrow(pa.Table.from_batches(batches, SCHEMA).combine_chunks())
 
 
 def to_arrow(table: pd.DataFrame) -> pa.Table:

@@ -17,6 +17,7 @@ from numstab_core.tensors.cluster import Cluster
 
 CHUNK_BYTES = 1 << 24
 _MOST_PER_CHUNK = 32  # small tensors that together count as one
+_WORTH_A_THREAD = 1 << 19  # values; with fewer, the work is mostly Python's, and threads only get in each other's way
 _MOST_WORKERS = 16  # by default; more only wait for memory, and each may hold a few chunks
 
 
@@ -72,9 +73,9 @@ class _Threads:
         self.threads = count or min(cores, _MOST_WORKERS)
         self._pool = ThreadPoolExecutor(self.threads, "numstab-scan")
 
-    def start(self, work: Callable[[], Any]) -> Callable[[], Any]:
+    def start(self, work: Callable[[], Any], values: int) -> Callable[[], Any]:
         """Gives a function that waits for the result."""
-        return self._pool.submit(work).result
+        return self._pool.submit(work).result if values >= _WORTH_A_THREAD else work
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -111,7 +112,10 @@ def reduce_chunks(
         return
     total, finished, merged = sum(tensor.size for tensor in tensors), 0, None
     with closing(Cluster(compute.scheduler) if compute.scheduler else _Threads(compute.workers)) as pool:
-        started = ((b, pool.start(partial(_run_batch, task, b))) for b in _batches(tensors, pool.chunks_per_batch))
+        started = (
+            (batch, pool.start(partial(_run_batch, task, batch), sum(stop - start for _, start, stop in batch)))
+            for batch in _batches(tensors, pool.chunks_per_batch)
+        )
         running = deque(islice(started, 4 * pool.threads))
         while running:
             running.extend(islice(started, 1))

@@ -45,7 +45,7 @@ class Cluster:
             self.close()
             raise NumstabError(f"numstab is not installed on the worker at {lacking[0]}. Install it on every worker.")
 
-    def start(self, work: Callable[[], Any]) -> Callable[[], Any]:
+    def start(self, work: Callable[[], Any], values: int) -> Callable[[], Any]:
         return partial(self._result, self._client.submit(work, pure=False))
 
     def _result(self, future: Any) -> Any:

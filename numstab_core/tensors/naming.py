@@ -6,6 +6,7 @@ Covers the conventions of Hugging Face, timm, Megatron and plain torch.
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 
 from numstab_core.files.tensor import Tensor
 from numstab_core.results.table import ROLES
@@ -73,13 +74,13 @@ def label_all(tensors: Collection[Tensor]) -> dict[str, Label]:
 
 def layer_order(name: str) -> list[tuple[int, list[str | int]]]:
     """A sort key that puts embeddings first, heads last, and layer 2 before layer 10."""
-    return [
-        (
-            next((stage for stage, pattern in _STAGES if pattern.fullmatch(segment)), 0),
-            [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d{1,18})", segment))],
-        )
-        for segment in re.split(r"[./]", name.lower())
-    ]
+    return [_segment_order(segment) for segment in re.split(r"[./]", name.lower())]
+
+
+@lru_cache(maxsize=4096)
+def _segment_order(segment: str) -> tuple[int, list[str | int]]:
+    stage = next((stage for stage, pattern in _STAGES if pattern.fullmatch(segment)), 0)
+    return stage, [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d{1,18})", segment))]
 
 
 def _module(name: str) -> str:

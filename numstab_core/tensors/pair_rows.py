@@ -44,12 +44,10 @@ def pair_row(pair: Pair, found: Compared, computed_in: Format | None) -> dict[st
     format: Target = yardstick(pair, computed_in)
     reference, shape = pair.reference.format, pair.reference.shape
     row = value_measures(found.values) | difference_measures(found.difference, reference, yardstick(pair, computed_in))
-    likes = [side.quantised.like for side in (pair.candidate, pair.reference) if side.quantised]
-    if (like := min(likes, key=lambda like: expected_db(like, shape), default=None)) and expected_db(like, shape) < row[
-        "expected_db"
-    ]:
-        format = like
-        row |= bit_measures(row["sqnr_db"], reference, expected_db(like, shape)) | {"max_ulp_error": math.nan}
+    for like in (side.quantised.like for side in (pair.candidate, pair.reference) if side.quantised):
+        if (expected := expected_db(like, shape)) < row["expected_db"]:
+            format = like
+            row |= bit_measures(row["sqnr_db"], reference, expected) | {"max_ulp_error": math.nan}
     return row | {
         "name": pair.name,
         "op": "compare",

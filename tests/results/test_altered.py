@@ -32,7 +32,7 @@ def test_cut_or_altered_results(kind, saved_runs, tmp_path, data):
     assert_refused_or_usable(tmp_path / "r.numstab", content[: data.draw(st.none() | places)])
 
 
-@pytest.mark.parametrize(("old", "new"), [(b'"unsafe"', b'"safe"  '), (b'"recipe"', b'"recipx"')])
+@pytest.mark.parametrize(("old", "new"), [(b'"risky"', b'"safe" '), (b'"recipe"', b'"recipx"')])
 def test_an_altered_summary_is_never_believed(old, new, saved_runs, tmp_path):
     (tmp_path / "r.numstab").write_bytes(saved_runs["trace"].read_bytes().replace(old, new))
     with pytest.raises(ns.NumstabError, match="does not match its checksum"):
