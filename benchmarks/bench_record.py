@@ -2,10 +2,12 @@
 
 import tempfile
 import time
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 import transformers
@@ -22,19 +24,25 @@ def gpt(width: int, layers: int) -> torch.nn.Module:
     return transformers.GPT2LMHeadModel(config)
 
 
-def train(model: torch.nn.Module, shape: tuple[int, int], steps: int, path: Path, every: int | None) -> list[int]:
-    """Returns the resident memory after each step."""
-    optimizer, tokens, memory = torch.optim.AdamW(model.parameters(), 1e-4), torch.randint(2048, shape), []
-    path.unlink(missing_ok=True)
+def steps(model: torch.nn.Module, shape: tuple[int, int], path: Path, every: int | None) -> Iterator[float]:
+    """Trains for ever, and gives the seconds that each step took."""
+    optimizer, tokens = torch.optim.AdamW(model.parameters(), 1e-4), torch.randint(2048, shape)
     with ns.record(model, path, optimizer, every) if every else nullcontext() as recorder:
-        for _ in range(steps):
+        while True:
+            started = time.perf_counter()
             (loss := model(tokens, labels=tokens).loss).backward()
             optimizer.step()
             if recorder:
                 recorder.step(loss)
             optimizer.zero_grad()
-            memory.append(psutil.Process().memory_info().rss)
-    return memory
+            yield time.perf_counter() - started
+
+
+def cost(width: int, folder: Path) -> tuple[object, ...]:
+    """Three copies take one step each in turn, so that a busy moment hits all alike."""
+    runs = [steps(gpt(width, 3), (4, 256), folder / f"{width}-{every}.numstab", every) for every in (None, 10, 1)]
+    plain, tenth, each = np.array(list(islice(zip(*runs, strict=True), 10, 90))).T.reshape(3, -1, 10).sum(2)
+    return width, f"{100 * np.median(plain):.0f} ms", *(f"{np.median(t / plain) - 1:+.0%}" for t in (tenth, each))
 
 
 def draw(path: Path) -> list[tuple[str, str]]:
@@ -58,15 +66,10 @@ def draw(path: Path) -> list[tuple[str, str]]:
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "train.numstab")
-        rows = []
-        for width in (256, 512):
-            run = partial(train, gpt(width, 3), (4, 256), 10, path)
-            times = best_of(4, plain=partial(run, None), tenth=partial(run, 10), each=partial(run, 1))
-            costs = (f"{times[key] / times['plain'] - 1:+.0%}" for key in ("tenth", "each"))
-            rows.append((width, f"{100 * times['plain']:.0f} ms", *costs))
+        rows = [cost(width, Path(folder)) for width in (256, 512)]
         print_table("Recording (targets: +10% and +50%)", ("width", "plain step", "every=10", "every=1"), rows)
 
-        memory = train(gpt(16, 4), (2, 16), 2600, path, 1)
+        with closing(steps(gpt(16, 4), (2, 16), path := Path(folder, "train.numstab"), 1)) as long:
+            memory = [psutil.Process().memory_info().rss for _ in islice(long, 2600)]
         print(f"\nMemory after 260 and 2,600 recorded steps: {memory[259] / 1e6:.0f} MB, {memory[-1] / 1e6:.0f} MB")
         print_table(f"A recording of {path.stat().st_size / 1e6:.0f} MB", ("", "time"), draw(path))

@@ -1,22 +1,51 @@
+"""The README and the manual are run, and their links followed."""
+
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import numstab_core as ns
+from tests.cli.driving import numstab
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_manuals_snippets_run(tmp_path, monkeypatch):
+def test_the_commands_and_snippets_run(tmp_path, monkeypatch, hub_model):
+    for model in ("distilbert/distilgpt2", "google/flan-t5-small"):
+        hub_model(model)
     monkeypatch.chdir(tmp_path)
-    for page in ("interface", "files", "comparing", "gradients", "training"):  # the second reads what the first saves
-        for snippet in re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL):
-            exec(snippet, {})  # noqa: S102
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("os.execve", lambda *_: None)  # the browser tests start the dashboard
+    blocks = [found for page in PAGES for found in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.DOTALL)]
+    commands = dict.fromkeys(line for kind, text in blocks if kind == "sh" for line in text.splitlines())
+    for line in commands:
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "make":
+            subprocess.run([program, "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True)
+        else:
+            result = numstab(*arguments)
+            assert (program, result.exit_code) == ("numstab", int("exits with 1" in line)), result.output
+    for kind, text in blocks:
+        if kind == "python":
+            exec(text, {})  # noqa: S102
     assert ns.load("tracked.numstab").verdict == "risky"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_each_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.is_file()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("name", ns.__all__)
 def test_each_public_name_exists_and_is_documented(name):
     assert getattr(ns, name).__doc__
-    assert f"`{name}" in (DOCS / "interface.md").read_text()
+    assert f"`{name}" in (ROOT / "docs/interface.md").read_text()

@@ -30,6 +30,7 @@ def _opened(file: Region) -> Iterator[tuple[zipfile.ZipFile, list[zipfile.ZipInf
             raise DamagedError("the zip directory at its end is missing")
         with zipfile.ZipFile(file.stream()) as archive:
             infos = [info for info in archive.infolist() if not info.is_dir() and not _is_clutter(info.filename)]
+            limits.check_count(len(infos), file.path.name)
             if any(info.flag_bits & 1 for info in infos):
                 raise NumstabError(f"{file.path.name} is encrypted. Unpack it first.")
             if min((info.header_offset for info in archive.infolist()), default=0):  # that of a zip inside it
@@ -60,8 +61,6 @@ def members(file: Region, progress: Progress) -> dict[str, Region]:
 
 def extract(file: Region, folder: Path, progress: Progress) -> None:
     with _opened(file) as (archive, infos):
-        if len(infos) > limits.TENSORS:
-            raise NumstabError(f"{file.path.name} holds more files than the limit of {limits.TENSORS:,}.")
         for info, pieces in zip(infos, _contents(archive, infos, file.path.name, progress), strict=True):
             parts = PureWindowsPath(info.filename)  # which splits at either slash
             if parts.anchor or ".." in parts.parts:

@@ -146,8 +146,7 @@ def _checkpoint(entries: Iterable[Named], step: int | None = None) -> Checkpoint
 
 def _checked(source: Source) -> Source:
     for checkpoint in source.checkpoints:
-        if len(checkpoint.tensors) > limits.TENSORS:
-            raise NumstabError(f"{source.label} holds more tensors than the limit of {limits.TENSORS:,}.")
+        limits.check_count(len(checkpoint.tensors), source.label)
         if not checkpoint.tensors:
             where = source.label + ("" if checkpoint.step is None else f", step {checkpoint.step}")
             first = next((f" {entry.name}: {entry.reason}." for entry in checkpoint.skipped), "")

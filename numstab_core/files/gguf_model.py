@@ -55,8 +55,7 @@ def _header(file: Region) -> Any:
 
     if bytes(content[4:6]) == b"\0\0":
         raise NumstabError(f"{file.path.name} is big-endian. Run gguf-convert-endian on it first.")
-    if max(np.frombuffer(file.part(8, 16).map(), "<u8")) > limits.TENSORS:
-        raise NumstabError(f"{file.path.name} claims more entries than the limit of {limits.TENSORS:,}.")
+    limits.check_count(max(np.frombuffer(file.part(8, 16).map(), "<u8")), file.path.name)
     with np.errstate(over="raise"):
         return Reader(file.path)
 

@@ -1,5 +1,7 @@
 """What a source may ask of the machine. Each limit lies well above real checkpoints; see docs/files.md."""
 
+from numstab_core.numerics.errors import NumstabError
+
 HEADER_BYTES = 100_000_000  # of a safetensors header (its own limit), a shard index or a checkpoint's pickle
 WHOLE_FILE_BYTES = 2**31  # of ONNX (its own limit) and Polygraphy files, which are parsed in memory
 TEXT_BYTES = 128_000_000
@@ -12,3 +14,8 @@ UNPACKED_BYTES = 64 * 2**30
 # Views can claim more than is stored: `expand` makes 10**12 elements out of one.
 CLAIMED_PER_STORED_BYTE = 16
 CLAIMED_ALLOWANCE = 4 * 2**30
+
+
+def check_count(entries: int, source: str) -> None:
+    if entries > TENSORS:
+        raise NumstabError(f"{source} has more tensors or files than the limit of {TENSORS:,}.")

@@ -48,8 +48,7 @@ def read_file(path: Path, options: ReadOptions, owner: object = None) -> list[En
     """`owner` keeps the file from being deleted, if it is a temporary one."""
     with blaming(path.name):
         entries = list(islice(_entries(Region.whole(path, owner), options), limits.TENSORS + 2))
-    if len(entries) > limits.TENSORS + 1:  # one may be its metadata
-        raise NumstabError(f"{path.name} holds more tensors than the limit of {limits.TENSORS:,}.")
+    limits.check_count(len(entries) - 1, path.name)  # one may be its metadata
     return entries
 
 

@@ -42,6 +42,7 @@ def read(file: Region) -> Iterator[Entry]:
         claimed = sum(end - begin for *_, (begin, end) in described)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise DamagedError("its header is not the JSON that safetensors writes") from error
+    limits.check_count(len(described), file.path.name)
     data = file.part(8 + length, file.size - 8 - length)
     if claimed > data.size:
         raise DamagedError(f"its header lists {claimed:,} bytes of tensors, but {data.size:,} are there")

@@ -4,8 +4,6 @@ from typing import Any
 
 import pandas as pd
 
-from numstab_core.results.run import Run
-
 MEASURED = ("loss", "grad_norm", "learning_rate", "loss_scale")  # NaN where unknown, too
 _PHASES = ("forward", "loss", "backward", "unknown")
 
@@ -31,10 +29,6 @@ def as_lists(curves: pd.DataFrame) -> dict[str, list[Any]]:
     known = [key for key in MEASURED if curves[key].notna().any() or (key == "loss" and curves["fault"].any())]
     phases = [fault["phase"] if fault else "" for fault in curves["fault"]]
     return {key: curves[key].tolist() for key in ("step", *known, "skipped")} | {"fault": phases}
-
-
-def of_run(run: Run) -> pd.DataFrame:
-    return pd.DataFrame(run.details["curves"])
 
 
 def failures(curves: pd.DataFrame) -> pd.DataFrame:

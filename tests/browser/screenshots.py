@@ -10,6 +10,8 @@ IMAGES = Path(__file__).parents[2] / "docs" / "images"
 SHOTS = {
     "home": ("/?source=microsoft/resnet-50", "Layer by format"),
     "model_run": ("/Model_run?source=run:google/flan-t5-small", "Peak along execution"),
+    "fix": ("/Fix?source=run:google/flan-t5-small", "This very file"),
+    "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&max_kl=0.005", "an estimated KL"),
     "training": ("/Training?source=example:training", "First NaN"),
     "tensor": (
         "/Heatmaps?source=distilbert/distilgpt2&tensor=transformer.h.0.mlp.c_proj.weight&tensor_format=fp8_e5m2",
@@ -22,6 +24,8 @@ if __name__ == "__main__":
         for name, (path, awaited) in SHOTS.items():
             page = browser.new_page(viewport={"width": 1280, "height": 1400 if name == "model_run" else 1040})
             page.goto(address + path)
+            if name == "fix":
+                page.get_by_role("button", name="Fix what is open").click(timeout=300_000)
             expect(page.get_by_text(awaited).first).to_be_visible(timeout=300_000)
             settle(page)
             page.wait_for_timeout(1000)

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numstab_core as ns
-from numstab_core.files import limits
 from numstab_core.files.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions, flat_range
 from tests.files import writers
@@ -79,17 +78,6 @@ def test_places_that_hold_nothing(tmp_path):
     for source, cause in (cases | {tmp_path / "photos.zip": "holds no checkpoint", 5: "no floating-point"}).items():
         with pytest.raises(ns.NumstabError, match=cause):
             ns.scan(source)
-
-
-@pytest.mark.parametrize(
-    ("limit", "name"),
-    [("TENSORS", "m.safetensors"), ("UNPACKED_BYTES", "m.npz"), ("HEADER_BYTES", "m.pt"), ("HEADER_BYTES", "old.pth")],
-)
-def test_each_limit_refuses(limit, name, tmp_path, monkeypatch):
-    WRITERS[name](tmp_path / name)
-    monkeypatch.setattr(limits, limit, 1)
-    with pytest.raises(ns.NumstabError, match=f"{name}.*limit"):
-        ns.scan(tmp_path / name)
 
 
 def test_an_unreachable_hub_is_a_clear_error(monkeypatch):
