@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """The imported frameworks are millions of objects, which each collection would visit."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

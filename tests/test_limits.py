@@ -63,7 +63,7 @@ FILES = {
     "many.gguf": (holding(lambda: b"GGUF" + struct.pack("<IQQ", 3, 1_000_001, 0)), "1,000,000"),
     "axes.safetensors": (safetensors_of(1, [0] * 65), "64"),
     "deep.pt": (lambda path: torch.save(reduce(lambda inner, _: [inner], range(101), torch.ones(1)), path), "100"),
-    "views.pt": (lambda path: torch.save(torch.ones(1).expand(2**30 + 17), path), "past the limit"),
+    "views.pt": (lambda path: torch.save(torch.ones(1).expand(2**30 + 2**20), path), "past the limit"),
     "bomb.npz": (zipped("x.npy", 100, claimed=64 * 2**30 + 1), "would unpack"),
 }
 EXPRESSIONS = {

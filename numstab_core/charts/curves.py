@@ -22,12 +22,14 @@ def extremes(steps: "pd.Series[int]", values: "pd.Series[float]") -> pd.DataFram
     return points.loc[np.union1d(stretches.idxmin(), stretches.idxmax())]
 
 
-def _marks(steps: "pd.Series[int]", heights: pd.DataFrame, name: str, symbol: str, colour: str) -> go.Scatter:
+def _marks(steps: "pd.Series[int]", heights: pd.DataFrame, name: str, symbol: str, verdict: str) -> list[go.Scatter]:
     """At the top of a panel."""
+    if steps.empty:
+        return []
     steps = steps[~(steps // max((steps.max() - steps.min()) // _MOST_PLACES, 1)).duplicated()]
-    marker = {"symbol": symbol, "color": colour, "size": 8}
+    marker = {"symbol": symbol, "color": VERDICT_COLOURS[verdict], "size": 8}
     top = heights["value"].max() if len(heights) else 1.0
-    return go.Scatter(x=steps, y=[top] * len(steps), mode="markers", marker=marker, name=name, hoverinfo="x+name")
+    return [go.Scatter(x=steps, y=[top] * len(steps), mode="markers", marker=marker, name=name, hoverinfo="x+name")]
 
 
 def curves_chart(curves: pd.DataFrame, findings: Iterable[Finding] = ()) -> go.Figure:
@@ -48,28 +50,16 @@ def curves_chart(curves: pd.DataFrame, findings: Iterable[Finding] = ()) -> go.F
             row=row,
             col=1,
         )
-        if (
-            row == 1
-            and "fault" in curves
-            and (
-                broken := (curves["fault"] != "") & (~curves["skipped"] | curves["fault"].isin(["forward", "loss"]))
-            ).any()
-        ):
-            figure.add_trace(
-                _marks(curves["step"][broken], points, "not finite", MARKS["nan"].symbol, VERDICT_COLOURS["unsafe"]),
-                row,
-                1,
-            )
-        if key == ("loss_scale" if "loss_scale" in keys else keys[0]) and curves["skipped"].any():
-            figure.add_trace(
-                _marks(curves["step"][curves["skipped"]], points, "skipped", "triangle-down", VERDICT_COLOURS["risky"]),
-                row,
-                1,
-            )
+        if row == 1 and "fault" in curves:
+            broken = (curves["fault"] != "") & (~curves["skipped"] | curves["fault"].isin(["forward", "loss"]))
+            marks = _marks(curves["step"][broken], points, "not finite", MARKS["nan"].symbol, "unsafe")
+            figure.add_traces(marks, row, 1)
+        if key == ("loss_scale" if "loss_scale" in keys else keys[0]):
+            marks = _marks(curves["step"][curves["skipped"]], points, "skipped", "triangle-down", "risky")
+            figure.add_traces(marks, row, 1)
         wide = len(points) and points["value"].min() > 0 and points["value"].max() > 30 * points["value"].min()
-        figure.update_yaxes(
-            title=_TITLES[key], type="log" if wide else "linear", exponentformat="power", row=row, col=1
-        )
+        scale = {"type": "log", "minorloglabels": "none"} if wide else {}
+        figure.update_yaxes(title=_TITLES[key], exponentformat="power", row=row, col=1, **scale)
     steps = (f.step for f in findings if f.severity != "info" and f.step is not None and f.step <= curves["step"].max())
     for step in list(dict.fromkeys(steps))[:_MOST_LINES]:
         figure.add_vline(step, line={"color": NEUTRAL, "dash": "dot", "width": 1})

@@ -16,23 +16,9 @@ from numstab_core.results.table import OP_TYPES, ROLES
 NEUTRAL, ACCENT = "#8A8F98", "#3D8FD1"
 _SERIES = ("#3D8FD1", "#E69F00", "#009E73", "#CC79A7", "#8E6BD8", "#56C4E9", "#999933", "#AA4499", "#CC6677", NEUTRAL)
 _SCALED_SERIES = (
-    "#EE99AA",
-    "#CC6677",
-    "#B0487A",
-    "#77AADD",
-    "#009E73",
-    "#66BB44",
-    "#DDAA33",
-    "#E67E22",
-    "#BB5500",
-    "#AA77EE",
-    "#6699CC",
-    "#33BBEE",
-    "#0099AA",
-    "#A08050",
-    "#BBBB44",
-    "#EE3377",
-)
+    "#EE99AA", "#CC6677", "#B0487A", "#77AADD", "#009E73", "#66BB44", "#DDAA33", "#E67E22",
+    "#BB5500", "#AA77EE", "#6699CC", "#33BBEE", "#0099AA", "#A08050", "#BBBB44", "#EE3377",
+)  # fmt: skip
 FORMAT_COLOURS = dict(
     zip(FORMATS, cycle((NEUTRAL, "#999933", "#3D8FD1", "#8E6BD8", "#CC79A7", "#44AA99", "#AA4499", "#56C4E9")))
 ) | dict(zip(OFFERED[len(FORMATS) :], cycle(_SCALED_SERIES)))

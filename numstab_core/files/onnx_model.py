@@ -63,10 +63,8 @@ def read(file: Region) -> Iterator[Entry]:
             entries.append(skipped_type(str(name), dtype.name))
             continue
         if external := _external(tensor):
-            whole, offset = (
-                files.setdefault(external["location"], file.neighbour(external["location"])),
-                int(external.get("offset", 0)),
-            )
+            whole = files.setdefault(external["location"], file.neighbour(external["location"]))
+            offset = int(external.get("offset", 0))
             with blaming(whole.path.name):
                 data = whole.part(offset, int(external.get("length", whole.size - offset)))
         elif (raw := tensor.raw_data) and (found := content.find(raw, position)) >= 0:

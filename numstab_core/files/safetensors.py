@@ -33,8 +33,10 @@ def read(file: Region) -> Iterator[Entry]:
         raise NumstabError(
             f"{file.path.name} claims a header of {length:,} bytes; the limit is {limits.HEADER_BYTES:,}."
         )
+    text = bytes(file.part(8, length).map())
+    limits.check_count(text.count(b'"data_offsets"'), file.path.name)
     try:
-        header = json.loads(bytes(file.part(8, length).map()))
+        header = json.loads(text)
         metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
         described = [
             (name, str(about["dtype"]), about["shape"], about["data_offsets"]) for name, about in header.items()
@@ -42,7 +44,6 @@ def read(file: Region) -> Iterator[Entry]:
         claimed = sum(end - begin for *_, (begin, end) in described)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise DamagedError("its header is not the JSON that safetensors writes") from error
-    limits.check_count(len(described), file.path.name)
     data = file.part(8 + length, file.size - 8 - length)
     if claimed > data.size:
         raise DamagedError(f"its header lists {claimed:,} bytes of tensors, but {data.size:,} are there")

@@ -51,11 +51,8 @@ def _size(node: Node) -> tuple[int, ...]:
 
 
 def read(file: Region) -> Iterator[Entry]:
-    metadata, neighbour = (
-        _fields(inert_pickle.load(io.BytesIO(file.whole_content(limits.HEADER_BYTES)))),
-        cache(file.neighbour),
-    )
-    stored = {}
+    metadata = _fields(inert_pickle.load(io.BytesIO(file.whole_content(limits.HEADER_BYTES))))
+    neighbour, stored = cache(file.neighbour), {}
     for index, place in (map(_fields, pair) for pair in _pairs(metadata["storage_data"])):
         if index.get("offset") is not None:
             data = neighbour(str(place["relative_path"]))
@@ -68,10 +65,8 @@ def read(file: Region) -> Iterator[Entry]:
 
 
 def _tensor(name: str, about: dict[str, Any], stored: dict[tuple[str, tuple[int, ...]], Region]) -> Entry:
-    shape, spans = (
-        _size(about["size"]),
-        [(_size(c["offsets"]), _size(c["sizes"])) for c in map(_fields, about["chunks"].items)],
-    )
+    shape = _size(about["size"])
+    spans = [(_size(chunk["offsets"]), _size(chunk["sizes"])) for chunk in map(_fields, about["chunks"].items)]
     if 0 in shape:
         return Skipped(name, f"empty: its shape is {list(shape)}")
     pieces = tuple(
@@ -92,10 +87,8 @@ def _read(pieces: tuple[_Piece, ...], dtype: np.dtype[Any], box: Box) -> NDArray
     low, high = (np.array([getattr(axis, end) for axis in box], np.int64) for end in ("start", "stop"))
     values = np.zeros(high - low, dtype)
     for piece in pieces:
-        start, stop = (
-            np.maximum(low, piece.corner).astype(int),
-            np.minimum(high, np.add(piece.corner, piece.shape)).astype(int),
-        )
+        start = np.maximum(low, piece.corner).astype(int)
+        stop = np.minimum(high, np.add(piece.corner, piece.shape)).astype(int)
         if (start < stop).all():
             entry: Any = piece.opened()
             first = int(np.ravel_multi_index(tuple(start - piece.corner), piece.shape)) if box else 0

@@ -178,11 +178,8 @@ class Explainer:
                     continue
                 distance[later] = int(nearest) + 1
             sums = later.key.site.op in ops.SUMS or later.op_type in ("norm", "reduction")
-            if (
-                sums
-                and min(later.sqnr_in_db / DB_PER_BIT, self.format.precision + 1) - later.sqnr_db / DB_PER_BIT
-                > _CANCELLED_BITS
-            ):
+            bits_in = min(later.sqnr_in_db / DB_PER_BIT, self.format.precision + 1)
+            if sums and bits_in - later.sqnr_db / DB_PER_BIT > _CANCELLED_BITS:
                 return later
         return None
 
@@ -199,9 +196,8 @@ class Explainer:
                 continue
             low, high = tensor.detach().aminmax()
             # A buffer that overflows downwards is a mask.
-            if (high.isinf() or (low.isinf() and isinstance(tensor, nn.Parameter))) and originals[
-                name
-            ].isfinite().all():
+            infinite = high.isinf() or (low.isinf() and isinstance(tensor, nn.Parameter))
+            if infinite and originals[name].isfinite().all():
                 module, _, leaf = name.rpartition(".")
                 message = (
                     f"{name} goes past {self.format.name}'s largest value, {self.format.largest:.6g}, and is infinite."
@@ -214,10 +210,8 @@ class Explainer:
         site = call.key.site if call else Site(interceptor.failed_module or "", "forward", "")
         kind, advice = "exception", f"{self._keep_wide(site)}, or cast its operands to one dtype."
         if re.search("converted to type .* without overflow", str(error)):
-            kind, advice = (
-                "constant",
-                "Take the constant from torch.finfo of the dtype in use, such as finfo(x.dtype).min.",
-            )
+            kind = "constant"
+            advice = "Take the constant from torch.finfo of the dtype in use, such as finfo(x.dtype).min."
         elif "not implemented for" in str(error):
             advice = f"torch has no such kernel on this device; another may have one. {self._keep_wide(site)}."
         numbers = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, float)] if call else []

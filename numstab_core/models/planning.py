@@ -95,13 +95,8 @@ def plan_for(subject: Subject, recipe: Recipe, max_kl: float, min_sqnr_db: float
     def cost(fix: Fix) -> tuple[Any, ...]:
         if not fix.met:
             return True, _used(fix, budget), fix.format != recipe.format.name
-        return (
-            False,
-            fix.fp32_matmul_share > _MOSTLY_FP32,
-            fix.format != recipe.format.name,
-            fix.bytes,
-            len(fix.modules),
-        )
+        mostly_fp32 = fix.fp32_matmul_share > _MOSTLY_FP32
+        return False, mostly_fp32, fix.format != recipe.format.name, fix.bytes, len(fix.modules)
 
     ranked = tuple(sorted(fixes, key=cost))
     size, evidence = stored_bytes(prepared.subject.model), _evidence(subject, judges, recipe)

@@ -164,15 +164,9 @@ def _forward_findings(
         message = "The output is not finite at full precision either"
         site = suspects[0].site if suspects else None
         message += f": it starts at {where(site)}." if site else "."
-        yield Finding(
-            "nan",
-            "unsafe",
-            message,
-            "No format can help. Check the weights and the inputs.",
-            "",
-            *(site or ("", ""))[:2],
-            format,
-        )
+        module, op = (site.module, site.op) if site else ("", "")
+        advice = "No format can help. Check the weights and the inputs."
+        yield Finding("nan", "unsafe", message, advice, "", module, op, format)
         return
     if not outcome.finite and blame.trigger:
         yield explainer.cause(blame.trigger, "unsafe", "That is enough to make the output NaN or infinite.")
@@ -195,16 +189,9 @@ def _forward_findings(
 
 
 def _evidence(prepared: Prepared, recipe: Recipe, op_count: int, backward: bool) -> str:
-    return " ".join(
-        (
-            f"{prepared.reference.judge.extent}, {counted(op_count, 'op')}, against {prepared.precision.name}, "
-            f"{recipe.place}.",
-            *prepared.subject.notes,
-            *(
-                []
-                if prepared.reference.differentiable
-                else ["The model cannot be differentiated, so shares are not estimated."]
-            ),
-            "Other inputs were not checked." if backward else "Gradients and other inputs were not checked.",
-        )
-    )
+    extent = f"{prepared.reference.judge.extent}, {counted(op_count, 'op')}"
+    parts = [f"{extent}, against {prepared.precision.name}, {recipe.place}.", *prepared.subject.notes]
+    if not prepared.reference.differentiable:
+        parts.append("The model cannot be differentiated, so shares are not estimated.")
+    parts.append("Other inputs were not checked." if backward else "Gradients and other inputs were not checked.")
+    return " ".join(parts)

@@ -39,9 +39,8 @@ class Cluster:
                 "tcp://host:8786."
             ) from error
         self.threads = max(sum(self._client.nthreads().values()), 1)
-        if lacking := [
-            worker for worker, found in self._client.run(_has_numstab(), on_error="ignore").items() if not found
-        ]:
+        answers = self._client.run(_has_numstab(), on_error="ignore")
+        if lacking := [worker for worker, found in answers.items() if not found]:
             self.close()
             raise NumstabError(f"numstab is not installed on the worker at {lacking[0]}. Install it on every worker.")
 

@@ -79,10 +79,8 @@ def menu_of(table: pd.DataFrame, formats: Collection[str], sensitivity: Sensitiv
     sizes, errors = [count * first["reference"].map(widths).to_numpy()], [np.zeros(len(names))]
     offered = [np.ones(len(names), bool)]
     for name in formats:
-        rows, format = (
-            table.loc[table["format"] == name, ["sqnr_db", "overflow", "inf", "bytes_after"]],
-            parse_target(name),
-        )
+        format = parse_target(name)
+        rows = table.loc[table["format"] == name, ["sqnr_db", "overflow", "inf", "bytes_after"]]
         error = 10 ** (-rows["sqnr_db"].to_numpy() / 10) * count / count.sum()
         if sensitivity:  # a tensor that was not weighed can only be cast where that is exact
             harms = np.array([sensitivity.harms.get(tensor, {}).get(name, math.inf) for tensor in names])

@@ -34,9 +34,7 @@ def as_lists(curves: pd.DataFrame) -> dict[str, list[Any]]:
 def failures(curves: pd.DataFrame) -> pd.DataFrame:
     """The steps that were not finite, less those where only a scaler's gradients overflowed, as they are meant to."""
     faulty = curves[curves["fault"].notna()]
-    by_design = faulty["skipped"] & faulty["fault"].map(lambda fault: fault["phase"] in ("backward", "unknown")).astype(
-        bool
-    )
+    by_design = faulty["skipped"] & faulty["fault"].map(lambda fault: fault["phase"]).isin(("backward", "unknown"))
     return faulty[~by_design]
 
 

@@ -97,10 +97,8 @@ def _error_map(opened: Opened, row: "pd.Series[Any]") -> None:
     if pair := opened.pairs.get(row["name"]):
         shape, pairs = pair.reference.shape, pair.read
     elif tensor := opened.source and opened.source.tensor(row["name"], step):
-        shape, pairs = (
-            tensor.shape,
-            cast_pairs(replace(tensor, peak=row["peak"] if row["peak"] > 0 else None), parse_target(row["format"])),
-        )
+        known = replace(tensor, peak=row["peak"] if row["peak"] > 0 else None)
+        shape, pairs = tensor.shape, cast_pairs(known, parse_target(row["format"]))
     else:
         st.caption("The error map needs the values themselves, which these results do not hold.")
         return

@@ -3,6 +3,7 @@
 import gc
 import logging
 import threading
+import time
 import traceback
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from numstab_core.ui.text import plain
 Result = TypeVar("Result")
 
 _QUICK_SECONDS = 0.7  # work that ends this soon never shows a progress bar
+_LONG_SECONDS = 5
 
 
 class CancelledError(BaseException):
@@ -37,6 +39,7 @@ class Job:
         self.share, self.activity = share, activity
 
     def _run(self, work: Callable[[Progress], Any]) -> None:
+        started = time.monotonic()
         try:
             self.result = work(self._report)
         except CancelledError:
@@ -48,7 +51,9 @@ class Job:
                 "A job failed:\n%s", traceback.format_exc()
             )  # a handler may keep its record
             self.error = f"numstab failed unexpectedly ({type(error).__name__}: {error}). The server's log has more."
-        gc.collect()  # a model with its hooks is a cycle, and can be gigabytes
+        # A model with its hooks is a cycle, and can be gigabytes. Collecting holds up every session for a moment.
+        if self.result is None or time.monotonic() - started > _LONG_SECONDS:
+            gc.collect()
 
 
 def start(activity: str, work: Callable[[Progress], Result], done: Callable[[Result], None]) -> None:

@@ -76,7 +76,7 @@ def choose_point(menu: Menu, frontier: Frontier, formats: list[str]) -> tuple[Ch
         usual = min(round(150 * menu.values / menu.stored_bytes, 1), 100.0)  # 12 bits a value
         limit = st.number_input("At most (% of today)", 0.0, None, usual, 1.0, "%g", key="size", width=200, **_LINKED)
         choice = tradeoffs.within_size(menu, frontier, formats, size := limit * menu.stored_bytes / 100)
-        return choice, f"No mix fits {size_text(size)}. The smallest" * (menu.of(choice)[0] > size)
+        return choice, f"No mix fits {size_text(size)}. The smallest" if menu.of(choice)[0] > size else ""
     if menu.basis == "kl":
         limit = st.number_input("KL at most", 0.0, None, 1e-3, 1e-4, "%g", key="max_kl", width=200, **_LINKED)
     else:
@@ -84,9 +84,8 @@ def choose_point(menu: Menu, frontier: Frontier, formats: list[str]) -> tuple[Ch
             "SQNR at least (dB)", 0.0, 400.0, 40.0, 1.0, "%g", key="min_sqnr_db", width=200, **_LINKED
         )
     choice = tradeoffs.within_error(menu, frontier, formats, menu.error_at(limit))
-    return choice, "With these pins, no mix is that exact. The best" * (
-        menu.of(choice)[1] > menu.error_at(limit) * (1 + 1e-9)
-    )
+    short = menu.of(choice)[1] > menu.error_at(limit) * (1 + 1e-9)
+    return choice, "With these pins, no mix is that exact. The best" if short else ""
 
 
 def measured(opened: Opened, mix: dict[str, str]) -> Measured | None:
