@@ -155,20 +155,26 @@ def print_stability(report: "StabilityReport") -> None:
 def print_plan(plan: plans.Plan, code: Path | None) -> None:
     say(f"{plan.source}: {plans.headline(plan)}", "bold")
     say(plans.budget_text(plan))
-    runs = [fix.held_out or fix.searched for fix in plan.fixes]
+
+    def figures(run: plans.Measured | None) -> str:
+        """Those that the budget is in."""
+        if run is None:
+            return ""
+        kl = [f"KL {run.kl:.2g}"] if run.kl is not None else []
+        return "\n".join(kl if kl and plan.min_sqnr_db is None else [*kl, f"{run.sqnr_db:.1f} dB"])
+
     print_table(
-        ("fix", "", "KL", "SQNR dB", "size", "fp32 matmuls", "headroom"),
+        ("fix", "", "searched", "held out", "size", "fp32 matmuls", "headroom"),
         (
             (
                 f"{fix.kind} {fix.format}",
                 "pass" if fix.met else "fail",
-                "" if run.kl is None else f"{run.kl:.2g}",
-                f"{run.sqnr_db:.1f}",
+                *(figures(run) for run in (fix.searched, fix.held_out)),
                 f"{fix.bytes / max(plan.fp32_bytes, 1):.1%}",
                 f"{fix.fp32_matmul_share:.1%}",
                 f"{fix.headroom_bits:.1f} bits",
             )
-            for fix, run in zip(plan.fixes, runs, strict=True)
+            for fix in plan.fixes
         ),
         text_columns=2,
     )

@@ -93,7 +93,8 @@ def card(plan: plans.Plan, index: int) -> None:
             verdicts.badge("pass" if fix.met else "fail")
         st.text(fix.summary)
         lines = (
-            f"{'Held out' if fix.held_out else 'Searched'}: {fix.held_out or fix.searched}",
+            f"Searched: {fix.searched}",
+            f"Held out: {fix.held_out or 'nothing'}",
             plans.size_share(plan, fix),
             f"{fix.fp32_matmul_share:.1%} of matmul work in fp32",
             plans.headroom_text(fix),
