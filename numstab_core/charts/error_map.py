@@ -35,9 +35,9 @@ def error_map_chart(found: ErrorMap, title: str) -> go.Figure:
         f"<b>{lead} {index}</b><br>before: {before:.9g}<br>after: {after:.9g}<br>error: {error:.3g}"
         for index, before, after, error in cells[["index", "before", "after", "error"]].itertuples(index=False)
     ]
-    shades, axis = colour_axis(cells["error"], title, include=(0,))
+    colours, axis = colour_axis(cells["error"], title, include=(0,))
     axis["colorbar"]["exponentformat"] = "e"
-    figure = go.Figure(cell_traces(cells.assign(shade=shades, hover=hover), set(), mark_size=7, gap=0.04))
+    figure = go.Figure(cell_traces(cells.assign(colour=colours, hover=hover), set(), mark_size=7, gap=0.04))
     figure.update_xaxes(title="Column", range=[window.left - 0.5, window.right - 0.5], tickformat="d")
     figure.update_yaxes(title="Row", range=[window.bottom - 0.5, window.top - 0.5], tickformat="d")
     if window.bottom - window.top < 8:

@@ -70,8 +70,10 @@ def error_cells(report: InputReport) -> pd.DataFrame:
 
 def error_heatmap(report: InputReport) -> go.Figure:
     cells = error_cells(report)
-    shades, axis = colour_axis(cells["rel_error"].clip(lower=1e-8), "Relative error", logarithmic=True, include=(-8, 0))
-    figure = go.Figure(cell_traces(cells.assign(shade=shades), set(), mark_size=8))
+    colours, axis = colour_axis(
+        cells["rel_error"].clip(lower=1e-8), "Relative error", logarithmic=True, include=(-8, 0)
+    )
+    figure = go.Figure(cell_traces(cells.assign(colour=colours), set(), mark_size=8))
     figure.update_xaxes(title="Column", tickformat="d").update_yaxes(title="Row", autorange="reversed", tickformat="d")
     return _finished(as_grid(figure, axis))
 

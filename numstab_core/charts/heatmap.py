@@ -47,7 +47,7 @@ def step_grid(table: pd.DataFrame, measure: Measure) -> Grid:
     return Grid(cells.assign(hover=hover), [f"{step:,}" for step in distinct[::size]], y_labels)
 
 
-def _shaded(grid: Grid, measure: Measure, thresholds: Thresholds) -> tuple[pd.DataFrame, dict[str, Any]]:
+def _coloured(grid: Grid, measure: Measure, thresholds: Thresholds) -> tuple[pd.DataFrame, dict[str, Any]]:
     # Anchoring the scale keeps a healthy model from being painted in alarming colours.
     anchors = {
         "excess_bits": (0, 2 * thresholds.max_excess_bits),
@@ -59,14 +59,14 @@ def _shaded(grid: Grid, measure: Measure, thresholds: Thresholds) -> tuple[pd.Da
     values = grid.cells["value"]
     if measure.key == "headroom_bits":
         values = values.clip(upper=16)  # else bf16's 120 bits would flatten every other format
-    shades, axis = colour_axis(
+    colours, axis = colour_axis(
         values,
         measure.title + (", 16 or more alike" if measure.key == "headroom_bits" else ""),
         logarithmic=measure.logarithmic,
         reverse=not measure.higher_is_worse,
         include=anchors.get(measure.key, ()),
     )
-    return grid.cells.assign(shade=shades), axis
+    return grid.cells.assign(colour=colours), axis
 
 
 def _ticks(labels: list[str], reverse: bool = False) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _ticks(labels: list[str], reverse: bool = False) -> dict[str, Any]:
 
 def heatmap(table: pd.DataFrame, formats: list[str], measure: Measure, thresholds: Thresholds) -> go.Figure:
     grid = heatmap_grid(table[table["format"].isin(formats)], measure)
-    cells, axis = _shaded(grid, measure, thresholds)
+    cells, axis = _coloured(grid, measure, thresholds)
     figure = make_subplots(1, len(formats), shared_yaxes=True, subplot_titles=formats, horizontal_spacing=0.02)
     shown: set[str] = set()
     for column, format in enumerate(formats, 1):
@@ -94,7 +94,7 @@ def heatmap(table: pd.DataFrame, formats: list[str], measure: Measure, threshold
 
 def overview(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> go.Figure:
     grid = overview_grid(table, measure)
-    cells, axis = _shaded(grid, measure, thresholds)
+    cells, axis = _coloured(grid, measure, thresholds)
     figure = go.Figure(cell_traces(cells, set()))
     figure.update_xaxes(**_ticks(grid.x_labels), tickangle=-55, tickfont={"size": 11})
     figure.update_yaxes(**_ticks(grid.y_labels, reverse=True))
@@ -103,7 +103,7 @@ def overview(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> g
 
 def step_heatmap(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> go.Figure:
     grid = step_grid(table, measure)
-    cells, axis = _shaded(grid, measure, thresholds)
+    cells, axis = _coloured(grid, measure, thresholds)
     figure, every = go.Figure(cell_traces(cells, set(), mark_size=8)), -(-len(grid.x_labels) // 12)
     ticks = _ticks(grid.x_labels)
     figure.update_xaxes(**ticks | {key: ticks[key][::every] for key in ("tickvals", "ticktext")}, title="Training step")

@@ -26,8 +26,8 @@ GROUP_COLOURS = dict(zip(ROLES, (_SERIES[0], _SERIES[2], _SERIES[3], _SERIES[1],
     zip(OP_TYPES, _SERIES, strict=True)
 )
 VERDICT_COLOURS = {"safe": "#009E73", "risky": "#E69F00", "unsafe": "#D5431B"}
-# From harmless to bad. The low end is translucent, so that it recedes on any background.
-SCALE = [[0, "rgba(110,150,190,0.20)"], [0.35, "rgba(240,200,80,0.85)"], [0.7, "#E67E22"], [1, "#A11D4B"]]
+# Red, green, blue and opacity, from harmless to bad. The low end is translucent, so that it recedes on any background.
+SCALE = {0.0: (110, 150, 190, 0.2), 0.35: (240, 200, 80, 0.85), 0.7: (230, 126, 34, 1.0), 1.0: (161, 29, 75, 1.0)}
 
 
 @dataclass(frozen=True)

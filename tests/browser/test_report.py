@@ -12,7 +12,7 @@ def assert_draws_offline(browser, path):
     page = context.new_page()
     page.on("request", lambda request: troubles.append(request.url))
     page.on("pageerror", lambda error: troubles.append(error))
-    page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
+    page.on("console", lambda message: troubles.append(message.text))
     page.goto(path.as_uri())
     charts = page.locator(".plotly-graph-div")
     assert charts.count() >= 3

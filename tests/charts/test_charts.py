@@ -1,8 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
+from plotly.colors import sample_colorscale, unlabel_rgb
 
 import numstab_core as ns
 from numstab_core.charts import distributions, heatmap, timeline
+from numstab_core.charts.cells import colour_axis
 from numstab_core.charts.exponents import exponent_histogram, format_ranges
 from numstab_core.charts.layers import split_name
 from numstab_core.numerics.formats import FORMATS
@@ -46,8 +49,20 @@ def test_the_threshold_lies_one_bit_past_plain_rounding(run):
 
 def test_formats_side_by_side_share_one_scale(run):
     figure = heatmap.heatmap(run.table, ["fp16", "bf16"], MEASURES["excess_bits"], run.thresholds)
-    assert [trace.marker.coloraxis for trace in figure.data if trace.type == "bar"] == ["coloraxis"] * 2
-    assert figure.layout.coloraxis.cmax == run.table["excess_bits"].max()
+    bar, (fp16, bf16) = figure.layout.coloraxis, (trace.marker.color for trace in figure.data if trace.type == "bar")
+    assert bar.cmax == run.table["excess_bits"].max()
+    assert bar.colorscale[-1][1] in fp16
+    assert bar.colorscale[-1][1] not in bf16
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_cell_has_the_colour_that_the_bar_shows_for_its_value(reverse):
+    colours, axis = colour_axis(pd.Series([2, 3, 7, 12, -np.inf, np.inf, np.nan]), "", reverse=reverse)
+    places = np.array([0, 0.1, 0.5, 1, 0, 1, not reverse])
+    scale = [[place, "rgb({},{},{})".format(*unlabel_rgb(colour))] for place, colour in axis["colorscale"]]
+    expected = sample_colorscale(scale, list(1 - places if reverse else places))
+    assert (axis["cmin"], axis["cmax"], axis["reversescale"]) == (2, 12, reverse)
+    np.testing.assert_allclose(list(map(unlabel_rgb, colours)), list(map(unlabel_rgb, expected)), atol=1)
 
 
 @pytest.mark.parametrize("values", [np.zeros(3), np.full(3, np.nan), np.ones(3)])
