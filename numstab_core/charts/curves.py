@@ -1,6 +1,7 @@
 """Loss, gradient norm, loss scale and learning rate over the steps of a run."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,6 +33,13 @@ def _marks(steps: "pd.Series[int]", heights: pd.DataFrame, name: str, symbol: st
     return [go.Scatter(x=steps, y=[top] * len(steps), mode="markers", marker=marker, name=name, hoverinfo="x+name")]
 
 
+def _axis(values: "pd.Series[float]") -> dict[str, Any]:
+    low, high = values.min(), values.max()
+    if 0 < low == high:  # Plotly would span 1 either way, and a learning rate would look like zero
+        return {"range": [0, 2 * high]}
+    return {"type": "log", "minorloglabels": "none"} if 0 < 30 * low < high else {}
+
+
 def curves_chart(curves: pd.DataFrame, findings: Iterable[Finding] = ()) -> go.Figure:
     """A panel for each curve that the frame has, and a line at the step of each serious finding."""
     keys = [key for key in _TITLES if key in curves]
@@ -57,9 +65,7 @@ def curves_chart(curves: pd.DataFrame, findings: Iterable[Finding] = ()) -> go.F
         if key == ("loss_scale" if "loss_scale" in keys else keys[0]):
             marks = _marks(curves["step"][curves["skipped"]], points, "skipped", "triangle-down", "risky")
             figure.add_traces(marks, row, 1)
-        wide = len(points) and points["value"].min() > 0 and points["value"].max() > 30 * points["value"].min()
-        scale = {"type": "log", "minorloglabels": "none"} if wide else {}
-        figure.update_yaxes(title=_TITLES[key], exponentformat="power", row=row, col=1, **scale)
+        figure.update_yaxes(title=_TITLES[key], exponentformat="power", row=row, col=1, **_axis(points["value"]))
     steps = (f.step for f in findings if f.severity != "info" and f.step is not None and f.step <= curves["step"].max())
     for step in list(dict.fromkeys(steps))[:_MOST_LINES]:
         figure.add_vline(step, line={"color": NEUTRAL, "dash": "dot", "width": 1})

@@ -6,12 +6,14 @@ import pandas as pd
 
 # Up to the first number, and on through a nested one as in "stages.2.layers.5".
 _NUMBERED = re.compile(r"(.*?\d+(?:\.(?:layers|blocks)\.\d+)?)[./](.+)", re.DOTALL)
+# What belongs to a tensor stays in its layer, as in "lm_head.weight.grad".
+_DERIVED = re.compile(r"(.+)\.((?:weight|bias|output)\.\w+)", re.DOTALL)
 
 
 def split_name(name: str) -> tuple[str, str]:
     """`model.layers.3.mlp.up.weight` is the component `mlp.up.weight` of the layer `model.layers.3`."""
-    if numbered := _NUMBERED.fullmatch(name):
-        return numbered[1], numbered[2]
+    if found := _NUMBERED.fullmatch(name) or _DERIVED.fullmatch(name):
+        return found[1], found[2]
     layer, _, component = name.rpartition(".")
     return (layer, component) if layer else (name, "values")
 

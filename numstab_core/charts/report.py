@@ -32,7 +32,8 @@ from numstab_core.results.table import at_step, has_steps
 OPENING = "<!doctype html>\n<!-- Written by numstab. -->"
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 _MOST_LISTED, _MOST_ROWS, _MOST_CHARTS = 200, 25, 8
-_ROW_COLUMNS = ["name", "format", "verdict", "sqnr_db", "excess_bits", "headroom_bits", "overflow", "underflow", "nan"]
+_ROW_COLUMNS = ["format", "verdict", "sqnr_db", "excess_bits", "headroom_bits", "overflow", "underflow", "nan"]
+_OP_COLUMNS = ["name", "share", "share_basis", "line", "peak", "bits_in", "bits"]
 _AXIS = {"gridcolor": "rgba(128,128,128,0.2)", "zerolinecolor": "rgba(128,128,128,0.4)", "automargin": True}
 _CLEAR = "rgba(0,0,0,0)"
 _LOOK = {"font_color": "#7A7F89", "paper_bgcolor": _CLEAR, "plot_bgcolor": _CLEAR, "xaxis": _AXIS, "yaxis": _AXIS}
@@ -131,9 +132,9 @@ def _chart(index: int, title: str, caption: str, figure: go.Figure) -> str:
 
 def _tables(run: Run) -> Iterator[str]:
     if len(run.table):
-        columns = ["step"] * has_steps(run.table) + _ROW_COLUMNS
+        columns = ["name"] + ["step"] * has_steps(run.table) + _ROW_COLUMNS
         rows = worst_rows(run.table, MEASURES["excess_bits"]).head(_MOST_ROWS)[columns]
-        rows = ranked_ops(run.table).head(_MOST_ROWS).drop(columns=["module", "op"]) if run.kind == "trace" else rows
+        rows = ranked_ops(run.table).head(_MOST_ROWS)[_OP_COLUMNS] if run.kind == "trace" else rows
         yield _text("h2", "The worst rows")
         yield _text("small", " ".join(f"{key}: {MEASURES[key].explanation}" for key in rows if key in MEASURES))
         yield f"<div class='wide'>{rows.to_html(index=False, border=0, float_format='{:.4g}'.format)}</div>"

@@ -1,5 +1,6 @@
 """Verdicts and findings for stored tensors, from their table alone."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -24,7 +25,7 @@ _OUTLIER_RATIO = 20.0  # the size of the outlier features in LLM.int8() (Dettmer
 _TEXTS = ("name", "module", "op", "role", "format", "dtype", "outlier_channel")
 _NUMBERS = (
     "count", "nan", "inf", "zeros", "max", "peak", "is_mask", "overflow", "underflow", "sqnr_db", "max_rel_error",
-    "excess_bits", "headroom_bits", "outlier_ratio", "expected_db",
+    "excess_bits", "headroom_bits", "outlier_ratio", "expected_db", "mean", "std",
 )  # fmt: skip
 
 Row = SimpleNamespace  # those columns of one row, with its step and percentage flushed
@@ -59,8 +60,12 @@ def judge(run: Run, thresholds: Thresholds, scaled_gradients: bool = False) -> R
     scaled = np.array([isinstance(format, Scaled) for format in formats], bool)[format_index]
 
     stray_inf, overflow = (inf > 0) & ~is_mask, columns["overflow"] > 0
-    # A scalar that rounds as well as the format allows can still fall 1.24 bits short of the average.
-    lossy = (excess > thresholds.max_excess_bits) & (columns["max_rel_error"] > half_step) & ~overflow
+    # A scalar, or one massive value among many, can round as well as the format allows, and still fall 1.24 bits
+    # short of the average. That is no underflow: below the normal range, no error exceeds half the smallest value.
+    smallest = np.array([math.inf if isinstance(format, Scaled) else format.smallest for format in formats])
+    rms_error = np.hypot(columns["mean"], columns["std"]) * 10 ** (-columns["sqnr_db"] / 20)
+    by_chance = (columns["max_rel_error"] <= half_step) | (rms_error > 2 * smallest[format_index])
+    lossy = (excess > thresholds.max_excess_bits) & ~by_chance & ~overflow
     sinks = ~(table["role"] == "gradient").to_numpy() if scaled_gradients else np.True_
     lossy &= sinks
     tensors = pd.factorize(table["name"])[0]

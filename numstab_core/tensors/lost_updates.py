@@ -128,16 +128,18 @@ def update_findings(table: pd.DataFrame, eps: float | None, training: bool = Tru
     for name, layers in lost_by_layer(table).groupby("format", sort=False):
         format = FORMATS[str(name)]
         real = training and bool((layers["dtype"] == name).any())
-        for column, notable, what, advice in (
+        for column, notable, where, what, advice in (
             (
                 "lost_updates",
                 NOTABLE_UPDATES,
+                f"In the {name} weights" if real else f"If training kept no fp32 copy of {name} weights",
                 "updates are rounded away",
                 "Keep fp32 master weights, or use stochastic rounding or Kahan summation.",
             ),
             (
                 "lost_moments",
                 _NOTABLE_MOMENTS,
+                f"With {name} state" if real else f"If the optimizer's state were in {name}",
                 "Adam's moments become zero",
                 "Keep the optimizer's state in fp32 or bf16.",
             ),
@@ -145,7 +147,6 @@ def update_findings(table: pd.DataFrame, eps: float | None, training: bool = Tru
             if not (layers[column] >= notable).any():
                 continue
             worst, share = layers.iloc[layers[column].argmax()], overall(layers, column)
-            where = f"In the {name} weights" if real else f"If training kept no fp32 copy of {name} weights"
             message = (
                 f"{where}, {share:.1%} of {what}. {(layers[column] >= notable).sum():,} of {len(layers):,} tensors "
                 f"lose {notable:.0%} or more, and {worst['name']} loses {worst[column]:.1%}."

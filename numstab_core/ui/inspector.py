@@ -38,6 +38,7 @@ def tensor_picker(opened: Opened, table: pd.DataFrame) -> None:
         key="tensor",
         bind="query-params",
         on_change=lambda: choose(st.session_state["tensor"]),
+        width=320,
     )
     if name is not None:
         _inspect(opened, table[table["name"] == name])

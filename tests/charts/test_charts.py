@@ -6,6 +6,7 @@ from plotly.colors import sample_colorscale, unlabel_rgb
 import numstab_core as ns
 from numstab_core.charts import distributions, heatmap, timeline
 from numstab_core.charts.cells import colour_axis
+from numstab_core.charts.curves import curves_chart
 from numstab_core.charts.exponents import exponent_histogram, format_ranges
 from numstab_core.charts.layers import split_name
 from numstab_core.numerics.formats import FORMATS
@@ -96,8 +97,14 @@ def test_the_ranges_of_fp16():
         ("model.layers.12.mlp.fc1.weight", ("model.layers.12", "mlp.fc1.weight")),
         ("encoder.stages.2.layers.5.layer.0.weight", ("encoder.stages.2.layers.5", "layer.0.weight")),
         ("lm_head.weight", ("lm_head", "weight")),
+        ("lm_head.weight.grad", ("lm_head", "weight.grad")),
         ("logits", ("logits", "values")),
     ],
 )
 def test_names_split_into_layer_and_component(name, parts):
     assert split_name(name) == parts
+
+
+def test_a_constant_learning_rate_is_not_drawn_as_zero():
+    figure = curves_chart(pd.DataFrame({"step": [0, 1], "learning_rate": 2e-5, "skipped": False}))
+    assert figure.layout.yaxis.range == (0, 4e-5)

@@ -97,6 +97,15 @@ def test_a_mask_filled_with_the_float32_minimum_overflows_even_bf16():
     assert "finfo" in run.findings[0].advice
 
 
+def test_one_massive_value_that_rounds_badly_is_not_called_an_underflow():
+    values = np.random.default_rng(0).normal(size=1000).astype("f4")
+    values[:2] = 4096 + 1.99, 1e-9  # just short of a tie, and one that does become zero
+    run = ns.scan({"activation": values}, ["fp16"])
+    assert run.table["excess_bits"][0] == pytest.approx(7.44 / 6.02, abs=0.02)
+    assert (run.table["underflow"][0], run.verdict) == (1, "safe")
+    assert ns.scan({"activation": values * 2.0**-27}, ["fp16"]).verdict == "risky"
+
+
 def test_a_scalar_that_rounds_correctly_is_not_called_risky():
     run = ns.scan({"logit_scale": np.float32(257)}, "bf16")
     assert run.table["excess_bits"][0] > 1
