@@ -56,4 +56,4 @@ def _with_threshold(figure: go.Figure, table: pd.DataFrame, measure: Measure, th
     if limit is not None and limit.nunique() == 1:
         line = {"color": NEUTRAL, "dash": "dash", "width": 1.5}
         figure.add_vline(limit.iloc[0], line=line, annotation_text="threshold", annotation_position="top")
-    return finish(figure.update_xaxes(title=measure.title, zeroline=False), 330).update_layout(margin={"t": 36})
+    return finish(figure.update_xaxes(title=measure.title, zeroline=False), 330)

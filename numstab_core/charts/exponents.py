@@ -31,7 +31,7 @@ def format_ranges(format: Format, low: float, high: float) -> dict[str, tuple[fl
 def exponent_histogram(first_exponent: int, counts: Any, formats: list[str]) -> go.Figure:
     exponents = first_exponent + np.arange(len(counts))
     low, high = min(first_exponent - 2, -27), max(first_exponent + len(counts) + 2, 18)  # all of fp16 is in view
-    figure = make_subplots(2, 1, shared_xaxes=True, row_heights=[150, 22 * max(len(formats), 1)], vertical_spacing=0.04)
+    figure = make_subplots(2, 1, shared_xaxes=True, row_heights=[150, 22 * len(formats)], vertical_spacing=0.04)
     hover = [
         f"{count:,} from 2<sup>{e}</sup> up to 2<sup>{e + 1}</sup>" for e, count in zip(exponents, counts, strict=True)
     ]

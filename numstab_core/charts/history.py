@@ -33,6 +33,8 @@ def range_chart(operations: pd.DataFrame) -> go.Figure:
                 hovertext=hover[rows],
             )
     if len(x) <= 30:
-        figure.update_xaxes(tickvals=x, ticktext=[plain(name, 18) for name in operations["operation"]])
-    figure.update_xaxes(title="Operation").update_yaxes(title="Value", exponentformat="power")
+        figure.update_xaxes(
+            tickvals=x, ticktext=[f"{n} {plain(name, 18)}" for n, name in zip(x, operations["operation"], strict=True)]
+        )
+    figure.update_xaxes(title="Step and operation").update_yaxes(title="Value", exponentformat="power")
     return finish(figure, 360).update_layout(margin={"t": 30})

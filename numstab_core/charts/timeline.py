@@ -66,6 +66,11 @@ def timeline(table: pd.DataFrame, measure: Measure, thresholds: Thresholds, alon
                 )
             )
         figure.add_traces([*traces, *mark_traces(drawn, shown, 12)], rows=row, cols=1)
+        if drawn.empty and (panel["sqnr_db"] == np.inf).all():
+            middle = {"xref": "x domain", "yref": "y domain", "x": 0.5, "y": 0.75}
+            figure.add_annotation(
+                text="All exact", showarrow=False, row=row, col=1, exclude_empty_subplots=False, **middle
+            )
         colour = FORMAT_COLOURS.get(format, NEUTRAL)
         title = f"<span style='color:{colour}'><b>{plain(format)}</b></span><br>{measure.title}"
         figure.update_yaxes(title=title, type="log" if measure.logarithmic else "linear", row=row, col=1)
@@ -82,7 +87,7 @@ def _series(name: str, shown: set[str], **style: object) -> go.Scatter:
 
 def _x_axis(table: pd.DataFrame, along: str) -> dict[str, object]:
     if along == "step":
-        return {"title": "Training step"}
+        return {"title": "Step"}
     rows = table.drop_duplicates("position").sort_values("position")
     layers = rows["name"].map(lambda name: split_name(name)[0])
     starts = rows["position"][layers != layers.shift()]

@@ -11,7 +11,7 @@ from numstab_core.results.measures import Measure
 from numstab_core.results.phrases import counted, listed
 from numstab_core.results.run import Run
 from numstab_core.results.table import at_step
-from numstab_core.results.verdicts import VERDICTS, Finding, Thresholds
+from numstab_core.results.verdicts import VERDICTS, Finding, Thresholds, worst_verdict
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def format_notes(run: Run, summary: FormatSummary) -> list[str]:
     trouble = [f"{n:,} {level}" for n, level in ((summary.unsafe, "unsafe"), (summary.risky, "risky")) if n]
     of_all = counted(summary.tensors, "tensor")
     return [
-        f"{', '.join(trouble)} of {of_all}" if trouble else f"No problem in {of_all}",
+        f"{', '.join(trouble)} of {of_all}" if trouble else f"No unusual loss in {of_all}",
         "All exact" if summary.min_sqnr_db == math.inf else f"Lowest SQNR {summary.min_sqnr_db:.1f} dB",
     ]
 
@@ -67,10 +67,24 @@ def headline(run: Run) -> str:
         return f"They first part at {first}." if first else "All that was compared agrees to within rounding."
     if run.kind == "training":
         return _training_headline(run)
-    groups = {verdict: [format for format, found in run.verdicts.items() if found == verdict] for verdict in VERDICTS}
-    text = "; ".join(f"{verdict} in {listed(formats)}" for verdict, formats in groups.items() if formats)
-    weights_only = run.table["role"].isin(["weight", "buffer"]).all()
-    return f"The {'weights' if weights_only else 'tensors'} are {text}."
+    if run.kind == "history" and (failures := [f for f in run.findings if f.kind in ("nan", "inf")]):
+        failure = min(failures, key=lambda finding: finding.step or 0)
+        return f"{failure.name} stops being finite at step {failure.step:,}, {failure.op}."
+    is_weight = run.table["role"].isin(["weight", "buffer"])
+    text = f"The {'weights' if is_weight.all() else 'tensors'} are {_verdicts_text(run.verdicts)}."
+    if is_weight.all() or not is_weight.any():
+        return text
+    # In a training checkpoint it is mostly the optimizer's state that does not fit.
+    weights = run.table.loc[is_weight, ["format", "verdict"]].drop_duplicates().groupby("format", sort=False)
+    own = {str(format): worst_verdict(rows["verdict"]) for format, rows in weights}
+    if own == run.verdicts:
+        return text
+    return f"{text} The weights alone are {'safe in all' if set(own.values()) == {'safe'} else _verdicts_text(own)}."
+
+
+def _verdicts_text(verdicts: dict[str, str]) -> str:
+    groups = {verdict: [format for format, found in verdicts.items() if found == verdict] for verdict in VERDICTS}
+    return "; ".join(f"{verdict} in {listed(formats)}" for verdict, formats in groups.items() if formats)
 
 
 def _training_headline(run: Run) -> str:

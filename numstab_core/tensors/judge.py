@@ -21,6 +21,7 @@ from numstab_core.tensors.lost_updates import update_findings
 
 _NOTABLE_UNDERFLOW_PERCENT = 1.0
 _OUTLIER_RATIO = 20.0  # the size of the outlier features in LLM.int8() (Dettmers et al., 2022)
+_COMPUTED = ("activation", "gradient")
 
 _TEXTS = ("name", "module", "op", "role", "format", "dtype", "outlier_channel")
 _NUMBERS = (
@@ -121,14 +122,21 @@ def _findings(
 def _nan(row: Row) -> Words:
     return (
         f"{row.name} holds {row.nan:,} NaN among {counted(row.count, 'value')}.",
-        "No format can repair this. Go back to a checkpoint from before the NaN appeared.",
+        "No format can repair this. "
+        + (
+            "Look at the op that made it, and at any infinity before that."
+            if row.role in _COMPUTED
+            else "Go back to a checkpoint from before the NaN appeared."
+        ),
     )
 
 
 def _inf(row: Row) -> Words:
     return (
         f"{row.name} holds {counted(row.inf, 'infinite value')} among {row.count:,}, and is not a mask.",
-        "Unless it is a placeholder, it overflowed before it was saved: go back to an earlier or a wider copy.",
+        "If the op that made it overflowed, run that in a wider format, or scale its input down."
+        if row.role in _COMPUTED
+        else "Unless it is a placeholder, it overflowed before it was saved: go back to an earlier or a wider copy.",
     )
 
 

@@ -27,17 +27,16 @@ def first_problem(table: pd.DataFrame) -> str:
 
 def worst_group(statistics: pd.DataFrame, measure: Measure, format: str, thresholds: Thresholds) -> str:
     overall, groups = statistics.iloc[0], statistics.iloc[1:]
-    worst = groups.sort_values("mean", ascending=False, na_position="first").iloc[0]
-    lead = (
-        f"**In {plain(format)}, {plain(worst.iloc[0])} fares worst:** {worst['mean']:.2f} {measure.unit} on average, "
-        f"against {overall['mean']:.2f} overall."
-        if overall["max"] != 0
-        else f"**In {plain(format)}, this measure is zero throughout.**"
-    )
-    return (
-        f"{lead} {overall['above_threshold']:,} of {overall['count']:,} are above the threshold, "
-        f"an excess loss of {thresholds.max_excess_bits:g} bit."
-    )
+    worst = groups.sort_values(["share_above", "mean"], ascending=False, na_position="first").iloc[0]
+    lead = f"**In {plain(format)}, {plain(worst.iloc[0])} fares worst:**"
+    above = f"above the threshold, an excess loss of {thresholds.max_excess_bits:g} bit"
+    if overall["above_threshold"]:
+        own, everywhere = (f"{row['above_threshold']:,} of {row['count']:,}" for row in (worst, overall))
+        return f"{lead} {own} are {above}. Overall, {everywhere} are."
+    if overall["max"] == 0:
+        return f"**In {plain(format)}, this measure is zero throughout.** Nothing is {above}."
+    means = f"{worst['mean']:.2f} {measure.unit} on average, against {overall['mean']:.2f} overall"
+    return f"{lead} {means}. Nothing is {above}."
 
 
 def worst_row(worst_first: pd.DataFrame, measure: Measure) -> str:

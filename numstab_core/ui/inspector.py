@@ -14,6 +14,7 @@ from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled_formats import parse_target, table_format
 from numstab_core.results.measures import MEASURES
+from numstab_core.results.recipes import MODEL_FORMATS
 from numstab_core.results.summaries import worst_rows
 from numstab_core.tensors.error_map import GRID, ErrorMap, Pairs, Window, cast_pairs, error_map
 from numstab_core.ui import verdicts, widgets
@@ -65,7 +66,8 @@ def _inspect(opened: Opened, rows: pd.DataFrame) -> None:
     except NumstabError as error:
         st.error(plain(error))
     st.markdown("**Magnitudes against each format's range**")
-    histogram = exponent_histogram(row["first_exponent"], row["exponents"], [f for f in formats if f in FORMATS])
+    unscaled = [name for name in formats if name in FORMATS] or list(MODEL_FORMATS)  # a scale moves a format's range
+    histogram = exponent_histogram(row["first_exponent"], row["exponents"], unscaled)
     widgets.chart(histogram, "The tensor's exponent histogram")
 
 

@@ -34,7 +34,7 @@ def test_checkpoints_of_one_run_are_drawn_along_steps(tmp_path):
     for step in (1000, 2000):
         np.savez(tmp_path / f"step-{step}.npz", w=np.float32([step * 33.0]) * (step / 2000))
     app = visit("Timeline", source=tmp_path, formats="fp16")
-    assert figure(app)["layout"]["xaxis"]["title"]["text"] == "Training step"
+    assert figure(app)["layout"]["xaxis"]["title"]["text"] == "Step"
     assert "`w` at step 2,000, which is unsafe" in text_of(app)
     assert "Nothing is risky" in text_of(visit("Timeline", source=tmp_path, formats="fp16", along="layers", step=1000))
 
@@ -69,3 +69,17 @@ def test_saved_results_show_the_histogram_and_say_why_there_is_no_map(tmp_path):
     app = visit("Heatmaps", source=tmp_path / "r.numstab", tensor="w")
     assert "needs the values themselves" in text_of(app)
     assert len(app.get("plotly_chart")) == 2
+
+
+def test_a_training_checkpoint_says_that_only_its_optimizer_does_not_fit(tmp_path):
+    values = np.random.default_rng(0).normal(size=4096).astype("f4")
+    state = {"optimizer.state.0.exp_avg_sq": values**2 * 1e-8, "optimizer.state.0.step": np.float32(1)}
+    state |= {f"optimizer.state.{n}.step": np.float32(1) for n in (1, 2)}  # exact, which lowers the group's mean
+    np.savez(path := tmp_path / "x.npz", **state, **{"model.attn.q.weight": values})
+    headline = "The tensors are risky in fp16. The weights alone are safe in all."
+    assert headline in text_of(visit(source=path, formats="fp16"))
+    assert "optimizer fares worst:** 1 of 4 are above" in text_of(visit("Op_types", source=path, by="role"))
+
+
+def test_a_history_opens_with_the_operation_that_broke_it():
+    assert "hidden stops being finite at step 4, exp." in text_of(visit("Tensor_history", source="example:history"))
