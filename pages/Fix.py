@@ -21,7 +21,7 @@ with st.expander("Fix another", icon=":material/build:"):
     planning.plan_form(opened)
 st.header(plain(headline(plan)), anchor=False)
 st.markdown(f"{code(plan.source)} · {plain(budget_text(plan))} {plain(plan.evidence)}")
-with st.grid(3, min_column_width=240):
+with st.grid(4 if len(plan.fixes) == 4 else 3, min_column_width=200):
     for index in range(len(plan.fixes)):
         planning.card(plan, index)
 st.caption(

@@ -29,7 +29,8 @@ with st.grid(3, min_column_width=220):
                 verdicts.badge("pass" if test.passed else "fail")
             st.caption(plain(test.message))
 
-widgets.chart(outcome_grid(report.grid), "Each test on each input")
+if report.grid["input"].nunique() > 1:  # else the cards have said it all
+    widgets.chart(outcome_grid(report.grid), "Each test on each input")
 if report.settings.pathological:
     st.caption("On the inputs that are all one value, the bounds on size scale with that value.")
 if len(report.layers):

@@ -74,7 +74,7 @@ def timeline(table: pd.DataFrame, measure: Measure, thresholds: Thresholds, alon
         colour = FORMAT_COLOURS.get(format, NEUTRAL)
         title = f"<span style='color:{colour}'><b>{plain(format)}</b></span><br>{measure.title}"
         figure.update_yaxes(title=title, type="log" if measure.logarithmic else "linear", row=row, col=1)
-    figure.update_yaxes(exponentformat="power", zeroline=False, title_font={"size": 12})
+    figure.update_yaxes(exponentformat="power", minorloglabels="none", zeroline=False, title_font={"size": 12})
     figure.update_xaxes(row=len(formats), col=1, **_x_axis(table, along))
     return finish(figure, 170 + max(140 * len(formats), 320)).update_layout(margin={"t": 40})
 

@@ -76,7 +76,8 @@ def weigh(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], prog
             errors = (torch.from_numpy(cast(weight, format, "saturate")).sub_(weight) for format in formats)
             sums = (float(error.square_().mul_(squares[own]).sum()) for error in errors)
             harms[name] = dict(zip(formats, sums, strict=True))
-    evidence = [f"Estimated from the gradients of {judge.extent}, with only the weights rounded.", *subject.notes]
+    scope = "Only the weights are rounded: a trace says whether the activations fit a half format too."
+    evidence = [f"Estimated from the gradients of {judge.extent}.", scope, *subject.notes]
     if unknown := len(checkpoint.tensors) - len(harms):
         evidence.append(f"{unknown:,} of the tensors do not reach the output, and are cast only where that is exact.")
     return Sensitivity(harms, judge.logits, " ".join(evidence))

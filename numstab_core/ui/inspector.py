@@ -21,6 +21,8 @@ from numstab_core.ui import verdicts, widgets
 from numstab_core.ui.session import Opened
 from numstab_core.ui.text import code, plain
 
+_MOST_LISTED = 2000  # the browser searches a list at each keystroke
+
 
 def choose(name: str | None, format: str | None = None) -> None:
     """Open this tensor in the inspector, zoomed out; or with None, close it."""
@@ -31,16 +33,15 @@ def choose(name: str | None, format: str | None = None) -> None:
 
 def tensor_picker(opened: Opened, table: pd.DataFrame) -> None:
     """A search box for the table's tensors, and the inspector if one is chosen there or by a click."""
-    name = st.selectbox(
-        "Open a tensor",
-        table["name"].unique().tolist(),
-        index=None,
-        placeholder="Click a cell, or search by name",
-        key="tensor",
-        bind="query-params",
-        on_change=lambda: choose(st.session_state["tensor"]),
-        width=320,
-    )
+    names = table["name"].drop_duplicates()
+    box: dict[str, Any] = {"key": "tensor", "bind": "query-params", "width": 320}
+    box |= {"placeholder": "Click a cell, or search by name", "on_change": lambda: choose(st.session_state["tensor"])}
+    if len(names) <= _MOST_LISTED:
+        name = st.selectbox("Open a tensor", names.tolist(), index=None, **box)
+    elif (name := st.text_input("Open a tensor", None, **box) or None) and not (names == name).any():
+        name = next(iter(names[names.str.contains(name.strip(), case=False, regex=False)]), None)
+        if name is None:
+            st.caption("No tensor has that in its name.")
     if name is not None:
         _inspect(opened, table[table["name"] == name])
 

@@ -102,7 +102,7 @@ def _follow_address() -> None:
 def _switch(opened: Opened) -> None:
     labels: dict[str, str] = {}
     for address, item in session.everything().items():  # a select box tells its options apart by their labels
-        name = item.run.source
+        name = f"Run of {item.run.source}" if item.run.kind == "trace" else item.run.source
         labels[address] = f"{name} ({len(labels) + 1})" if name in labels.values() else name
     st.session_state["switch"] = opened.address
     st.space("small")

@@ -83,3 +83,11 @@ def test_a_training_checkpoint_says_that_only_its_optimizer_does_not_fit(tmp_pat
 
 def test_a_history_opens_with_the_operation_that_broke_it():
     assert "hidden stops being finite at step 4, exp." in text_of(visit("Tensor_history", source="example:history"))
+
+
+def test_among_very_many_tensors_one_is_found_by_a_part_of_its_name(tmp_path):
+    np.savez(path := tmp_path / "x.npz", **{f"experts.{n}.w": np.float32([n]) for n in range(2001)})
+    app = visit("Heatmaps", source=path, tensor="experts.2000.w")
+    assert "`experts.2000.w` · fp32" in text_of(app)
+    assert "`experts.77.w` · fp32" in text_of(settled(app.text_input(key="tensor").set_value("S.77.") and app))
+    assert "No tensor has that" in text_of(settled(app.text_input(key="tensor").set_value("router") and app))
