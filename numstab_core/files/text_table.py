@@ -125,6 +125,8 @@ def _is_flawed_data(row: Row, cells: list[str], width: int) -> bool:
 def _numbers_the_columns(row: Row, below: list[Row]) -> bool:
     """pandas heads the columns of an array with 0, 1, 2 and so on."""
     cells, corner = row.cells, not NUMBER.fullmatch(row.cells[0])
+    if not cells[0] and all(cells[1:]) and len(below) > 1 and _counts_from(0, [other.cells[0] for other in below]):
+        return True  # whatever they are called, above its index
     if corner and _counts_from(0, cells[1:]):
         return not cells[0] or not _is_word(below[0].cells[0]) or len(cells) > 3
     if not _counts_from(0, cells) or len(cells) != len(below[0].cells) or not _has_fractions(below):

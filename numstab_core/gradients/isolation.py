@@ -37,11 +37,15 @@ def isolated(device: torch.device) -> Iterator[None]:
         torch.autocast(device.type, enabled=False),
     ):
         settings = [backend.fp32_precision for backend in backends]
+        fast_path = torch.backends.mha.get_fastpath_enabled()
         try:
+            # It zeroes padded positions, but only in runs that nothing watches or differentiates.
+            torch.backends.mha.set_fastpath_enabled(False)
             for backend in backends:
                 backend.fp32_precision = "ieee"
             yield
         finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)
             for backend, setting in zip(backends, settings, strict=True):
                 backend.fp32_precision = setting
 

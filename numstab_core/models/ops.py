@@ -8,9 +8,8 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-MATMULS = _names(
-    "linear bilinear matmul mm bmm mv dot addmm addmv addbmm baddbmm einsum tensordot lstm gru rnn_tanh rnn_relu"
-)
+RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
+MATMULS = RECURRENT | _names("linear bilinear matmul mm bmm mv dot addmm addmv addbmm baddbmm einsum tensordot")
 ATTENTION = _names("scaled_dot_product_attention")
 CONVOLUTIONS = _names("convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 RANDOM = _names(

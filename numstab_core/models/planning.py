@@ -79,8 +79,8 @@ def plan_for(subject: Subject, recipe: Recipe, max_kl: float, min_sqnr_db: float
             raise NumstabError(
                 "The output is not finite in fp32 either, so no fix can help. A trace says where it starts."
             )
-        logits = judges[0].logits
-        budget = Budget(max_kl if logits else None, min_sqnr_db or (None if logits else MIN_SQNR_DB))
+        logits, others = judges[0].logits, judges[0].others
+        budget = Budget(max_kl if logits else None, min_sqnr_db or (MIN_SQNR_DB if others else None))
 
         fixes = []
         other = parse_recipe("cast", next(f for f in MODEL_FORMATS if f != recipe.format.name), str(recipe.device))
@@ -195,4 +195,4 @@ def _evidence(subject: Subject, judges: list[Judge], recipe: Recipe) -> str:
         if len(sizes) > 1
         else f"With just {sizes[0]}, nothing was held out, so the fix may fail on other inputs. Give several."
     )
-    return " ".join((checked, f"Run {recipe.place}.", *subject.notes))
+    return " ".join((checked, f"Run {recipe.place}.", *subject.notes, *judges[0].notes))

@@ -18,7 +18,8 @@ from numstab_core.numerics.formats import FORMATS, Format, parse_format
 from numstab_core.results.recipes import MODEL_FORMATS, RECIPES
 
 # Half-precision kernels for these are slow on a CPU. GPUs accumulate them in fp32 and round once.
-_ACCUMULATED_IN_FP32 = ops.MATMULS | ops.ATTENTION | ops.CONVOLUTIONS
+# A recurrence is left as it is, since its state is rounded at every step.
+_ACCUMULATED_IN_FP32 = (ops.MATMULS | ops.ATTENTION | ops.CONVOLUTIONS) - ops.RECURRENT
 
 
 @dataclass(frozen=True)

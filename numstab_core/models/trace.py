@@ -115,10 +115,12 @@ def trace_recipe(
 
     # An exception has an earlier cause only if something had gone wrong before it.
     explicable = judge.finite and (not error or any(step.accumulated.mismatched for step in steps))
-    verdict = thresholds.output_verdict(outcome.sqnr_db, outcome.kl)
+    verdict = judge.verdict(outcome, thresholds)
     blame = assign_blame(steps, outcome, verdict == "safe", experiment) if explicable else Blame([], None, {}, set())
     findings = list(_forward_findings(explainer, reference, blame, outcome, verdict, thresholds, error is not None))
-    findings[:0] = explainer.stored_overflows(wide, running)
+    stored = list(explainer.stored_overflows(wide, running))
+    broken = {finding.module for finding in stored}  # where an infinite weight or buffer is cause enough
+    findings = stored + [f for f in findings if f.module not in broken or f.kind in ("overflow", "nan")]
     if error:
         findings.append(explainer.exception(error, tracer))
     rows = [
@@ -191,6 +193,7 @@ def _forward_findings(
 def _evidence(prepared: Prepared, recipe: Recipe, op_count: int, backward: bool) -> str:
     extent = f"{prepared.reference.judge.extent}, {counted(op_count, 'op')}"
     parts = [f"{extent}, against {prepared.precision.name}, {recipe.place}.", *prepared.subject.notes]
+    parts += prepared.reference.judge.notes
     if not prepared.reference.differentiable:
         parts.append("The model cannot be differentiated, so shares are not estimated.")
     parts.append("Other inputs were not checked." if backward else "Gradients and other inputs were not checked.")

@@ -62,7 +62,9 @@ def weigh(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], prog
         judge = _judge(outputs, subject)
         for seed in range(_PROBES):
             progress(seed / _PROBES / 2, "Finding what each weight means to the output")
-            gradients = torch.autograd.grad(values, parameters, judge.probe(seed), retain_graph=True, allow_unused=True)
+            gradients = torch.autograd.grad(
+                values, parameters, judge.probe(seed, kl_alone=judge.logits), retain_graph=True, allow_unused=True
+            )
             for name, gradient in gradients.items():
                 if gradient is not None:
                     squares.setdefault(name, torch.zeros_like(gradient)).addcmul_(gradient, gradient, value=1 / _PROBES)

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.scaled_formats import Scaled, parse_target
+from numstab_core.numerics.scaled_formats import Scaled, Target, parse_target
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.phrases import counted
 from numstab_core.results.run import Run
@@ -21,6 +21,7 @@ from numstab_core.tensors.lost_updates import update_findings
 
 _NOTABLE_UNDERFLOW_PERCENT = 1.0
 _OUTLIER_RATIO = 20.0  # the size of the outlier features in LLM.int8() (Dettmers et al., 2022)
+_NOISE = 2.0**-14  # of the largest gradient in the same module
 _COMPUTED = ("activation", "gradient")
 
 _TEXTS = ("name", "module", "op", "role", "format", "dtype", "outlier_channel")
@@ -68,6 +69,7 @@ def judge(run: Run, thresholds: Thresholds, scaled_gradients: bool = False) -> R
     by_chance = (columns["max_rel_error"] <= half_step) | (rms_error > 2 * smallest[format_index])
     lossy = (excess > thresholds.max_excess_bits) & ~by_chance & ~overflow
     sinks = ~(table["role"] == "gradient").to_numpy() if scaled_gradients else np.True_
+    sinks = sinks & ~_cancelled_biases(table)
     lossy &= sinks
     tensors = pd.factorize(table["name"])[0]
     rules = (
@@ -81,6 +83,7 @@ def judge(run: Run, thresholds: Thresholds, scaled_gradients: bool = False) -> R
         Rule(
             "underflow", "info", (flushed >= _NOTABLE_UNDERFLOW_PERCENT) & ~lossy & ~scaled & sinks, flushed, _flushing
         ),
+        Rule("short_blocks", "info", _in_short_blocks(table, formats, format_index), count, _short_blocks),
         Rule("outlier_channel", "info", ratio >= _OUTLIER_RATIO, ratio, _outlier, per_format=False),
         Rule("all_zero", "info", zeros == count, count, _all_zero, per_format=False),
     )
@@ -99,6 +102,26 @@ def judge(run: Run, thresholds: Thresholds, scaled_gradients: bool = False) -> R
         findings=tuple(findings),
         thresholds=thresholds,
     )
+
+
+def _cancelled_biases(table: pd.DataFrame) -> NDArray[np.bool_]:
+    """Before a batch norm, or of attention's keys, a bias has no gradient. What is computed for it is only noise."""
+    found = np.zeros(len(table), bool)
+    if (rows := np.flatnonzero(table["role"] == "gradient")).size:
+        own = table[["name", "module", "step", "peak"]].iloc[rows]
+        largest = own.groupby(["module", "step"], dropna=False)["peak"].transform("max")
+        found[rows] = own["name"].str.contains("bias") & (own["peak"] < _NOISE * largest)
+    return found
+
+
+def _in_short_blocks(table: pd.DataFrame, formats: list[Target], format_index: NDArray[Any]) -> NDArray[np.bool_]:
+    """As with a convolution, whose last axis is its kernel's."""
+    spans = np.array([f.span if isinstance(f, Scaled) and isinstance(f.span, int) else 0 for f in formats])
+    found = np.zeros(len(table), bool)
+    if (rows := np.flatnonzero(spans[format_index])).size:
+        widths = [shape[-1] if len(shape) > 1 else math.inf for shape in table["shape"].iloc[rows]]
+        found[rows] = np.array(widths) <= spans[format_index[rows]] / 2
+    return found
 
 
 def _findings(
@@ -186,6 +209,14 @@ def _crowded_out(row: Row) -> Words:
         f"({row.sqnr_db:.1f} dB, not {row.expected_db:.1f}): its largest values set a scale that is "
         "coarse for the rest.",
         "Use smaller blocks, or keep this tensor in a wider format.",
+    )
+
+
+def _short_blocks(row: Row) -> Words:
+    return (
+        f"The last axis of {row.name} is too short for the blocks of {row.format}, so it gets many more scales than "
+        "usual: its error is smaller, and its size larger.",
+        "Use a scale for each channel, or store it with a long axis last.",
     )
 
 

@@ -15,6 +15,7 @@ _WINDOW, _SHORTEST_WINDOW = 50, 8  # steps that say what is usual
 _EXPLOSION = 100.0
 _VANISHED = 1e-6
 _SPIKE_DEVIATIONS = 10.0
+_CLIMB = 3.0
 _COLLAPSE = 2.0**6
 _MOST_SPIKES = 20
 _ADVICE = {
@@ -35,6 +36,7 @@ def curve_findings(curves: pd.DataFrame) -> Iterator[Finding]:
         curves = curves[curves["step"] < failure]
     yield from _norms(curves[np.isfinite(curves["grad_norm"])])
     yield from _spikes(curves[np.isfinite(curves["loss"])])
+    yield from _divergence(curves[np.isfinite(curves["loss"])])
 
 
 def fault_text(step: int, fault: dict[str, Any]) -> str:
@@ -136,3 +138,21 @@ def _spikes(curves: pd.DataFrame) -> Iterator[Finding]:
             "clip the gradients."
         )
         yield Finding("loss_spike", "risky", message, advice, step=step)
+
+
+def _divergence(curves: pd.DataFrame) -> Iterator[Finding]:
+    """What is no spike: a blow-up before any loss has become usual, or a slow climb."""
+    if len(curves) < 2:
+        return
+    loss = curves["loss"]
+    first, early, late = loss.iloc[0], loss.iloc[:_SHORTEST_WINDOW], loss.iloc[-_SHORTEST_WINDOW:]
+    if first > 0 and early.max() > _EXPLOSION * first and early.median() > _CLIMB * first:
+        limit = _EXPLOSION * first
+    elif not late.min() > (limit := early.max() + (_CLIMB - 1) * early.abs().max()):
+        return
+    step = int(curves["step"][loss > limit].iloc[0])
+    message = (
+        f"The loss diverges: from {first:.4g} at first, it passes {limit:.4g} at step {step:,}, reaches "
+        f"{loss.max():.4g} and ends at {loss.iloc[-1]:.4g}."
+    )
+    yield Finding("diverging_loss", "risky", message, "Lower the learning rate, or warm it up.", step=step)

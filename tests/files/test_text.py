@@ -133,3 +133,8 @@ def test_whatever_pandas_writes_with_its_index_reads_back_or_is_refused(rows, ma
 def test_any_text_gives_numbers_or_a_clear_error(text):
     with contextlib.suppress(ns.NumstabError):
         assert typed_tensor(text).numel()
+
+
+def test_columns_that_pandas_names_by_numbers_are_a_header():
+    frame = pd.DataFrame([[0.5, 1.5], [2.5, 3.5]], columns=[1000, 10000])
+    np.testing.assert_array_equal(parse_table(frame.to_csv())[0], frame)

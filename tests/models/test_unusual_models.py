@@ -66,3 +66,47 @@ def test_a_running_variance_that_overflows_in_the_cast_or_the_run(training):
     norm = nn.BatchNorm1d(16).train(training)
     norm.running_var.fill_(1 if training else 1e5)
     assert first(ns.trace(Chain(norm=norm), 3000 * normal(8, 16))) == ("norm", "overflow")
+
+
+def decibels(reference, candidate):
+    return float(10 * (reference.double().square().sum() / (reference - candidate).double().square().sum()).log10())
+
+
+def test_an_output_beside_the_logits_cannot_overflow_unseen():
+    model = With(lambda net, x: {"logits": net(x), "boxes": (net(x) + 12).exp()})
+    assert ns.trace(model, normal(8, 16)).findings[0].op == "exp"
+    assert not {(fix.kind, fix.format): fix.met for fix in ns.plan(model, normal(8, 16)).fixes}["cast", "fp16"]
+
+
+@pytest.mark.parametrize("pack", [lambda *both: both, lambda large, small: {"logits": large / 300, "boxes": small}])
+def test_a_small_output_cannot_be_lost_behind_a_large_one(pack):
+    run = ns.trace(With(lambda net, x: pack(300 * net(x), (net(x) + 3e4) - 3e4)), normal(8, 16))
+    assert (run.verdict, run.findings[0].op, run.details["output"]["sqnr_db"]) == ("unsafe", "add", 0)
+
+
+@pytest.mark.parametrize("format", ["fp16", "bf16"])
+@torch.no_grad()
+def test_a_recurrence_is_rounded_at_every_step(format):
+    torch.manual_seed(0)
+    model, x = Chain(rnn=nn.GRU(8, 32), states=lambda both: both[0], head=nn.Linear(32, 8)), normal(1000, 2, 8) + 1
+    model.rnn.bias_ih_l0[32:64] = 6  # a long memory
+    run, dtype = ns.trace(model, x, format), {"fp16": torch.float16, "bf16": torch.bfloat16}[format]
+    plain = decibels(model(x), model.to(dtype)(x.to(dtype)))
+    assert run.details["output"]["sqnr_db"] == pytest.approx(plain, abs=2)
+    assert run.table.set_index("op")["share"]["gru"] > 0.9
+
+
+def test_padding_that_torchs_fast_path_would_zero_is_no_error():
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    padding = torch.arange(4) >= torch.tensor([[4], [2]])
+    batches = [{"src": x, "src_key_padding_mask": padding} for x in normal(2, 2, 4, 8)]
+    assert ns.plan(model, batches).held_out.sqnr_db > 60
+    assert ns.check_gradients(model, batches[0], elements=20).verdict == "pass"
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_running_variance_that_overflows_is_the_one_cause():
+    model = Chain(norm=nn.BatchNorm1d(16)).eval()
+    model.norm.running_var.fill_(3e5)
+    assert [(f.kind, f.op) for f in ns.trace(model, 550 * normal(64, 16)).findings] == [("overflow", "running_var")]

@@ -179,3 +179,10 @@ def test_distilgpt2_from_its_hub_id(hub_model):
     assert run.verdict == "safe"
     for name in ("transformer.wpe.weight", "transformer.h.5.mlp.c_proj.weight", "transformer.ln_f.bias"):
         oracle.check_rows(run.table[run.table["name"] == name], weights[name])
+
+
+def test_a_convolution_is_told_that_its_blocks_are_short():
+    run = ns.scan(
+        {"conv.weight": healthy(64, 64, 3, 3), "fc.weight": healthy(64, 64)}, ["int4:group64", "int4:channel"]
+    )
+    assert [(f.name, f.format) for f in run.findings if f.kind == "short_blocks"] == [("conv.weight", "int4:group64")]

@@ -179,3 +179,14 @@ def test_bad_options_are_refused_before_a_file_is_made(path, options, message):
     with pytest.raises(ns.NumstabError, match=message):
         ns.record(Net(), path, **options)
     assert not path.exists()
+
+
+def test_the_noise_in_a_bias_before_a_batch_norm_is_no_underflow(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 2))
+    with ns.record(model, tmp_path / "x.numstab", every=1) as recorder:
+        (loss := model(torch.randn(16, 8)).square().mean()).backward()
+        recorder.step(loss)
+    run = ns.load(tmp_path / "x.numstab")
+    assert run.table.set_index(["name", "format"])["underflow"]["0.bias.grad", "fp16"] > 0
+    assert run.verdict == "safe"

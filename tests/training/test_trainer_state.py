@@ -36,6 +36,8 @@ def test_a_healthy_run_has_no_finding(opened):
     ("change", "kind", "step"),
     [
         ({"loss": (250, 6.0)}, "loss_spike", 250),
+        ({"loss": (slice(1, 400), 9e6)}, "diverging_loss", 1),
+        ({"loss": (slice(0, 400), 1 + np.arange(400) / 64)}, "diverging_loss", 150),  # past 3 * (1 + 7 / 64)
         ({"grad_norm": (120, 900.0)}, "exploding_gradient", 120),
         ({"grad_norm": (slice(300, None), 1e-9)}, "vanishing_gradient", 300),
         ({"grad_norm": (slice(310, None), math.nan)}, "non_finite", 310),  # behind a loss that still looks fine
