@@ -94,6 +94,14 @@ def picked(outputs: list[Any], batches: tuple[Batch, ...]) -> list[Tensor]:
     return [value for _, value in _labelled(outputs, batches)]
 
 
+def flattened(outputs: list[Any], batches: tuple[Batch, ...]) -> list[Tensor]:
+    """The same values in float64, as one vector for each separate output."""
+    parts: dict[Any, list[Tensor]] = {}
+    for name, value in _labelled(outputs, batches):
+        parts.setdefault(name, []).append(value.detach().reshape(-1).double())
+    return [torch.cat(values) for values in parts.values()]
+
+
 class Judge:
     """Holds the reference's output. Logits are judged by KL, and each other output by its own SQNR."""
 

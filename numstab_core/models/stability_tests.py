@@ -13,7 +13,7 @@ from numstab_core.gradients.float64 import InFloat64
 from numstab_core.models.activations import Activation
 from numstab_core.models.explain import where
 from numstab_core.models.intercept import Call, Interceptor, Site, is_real, tensors_in
-from numstab_core.models.outputs import field, picked
+from numstab_core.models.outputs import field, flattened
 from numstab_core.models.stability_report import LayerFinding, Outcome, Settings
 from numstab_core.models.subject import Subject, forward, fresh
 
@@ -57,7 +57,7 @@ class Trial:
     magnitude: float = 1.0  # of a pathological input; bounds move with it
 
     def values(self, outputs: list[Any]) -> Tensor:
-        return torch.cat([value.detach().reshape(-1).double() for value in picked(outputs, self.subject.batches)])
+        return torch.cat(flattened(outputs, self.subject.batches))
 
 
 def _is_invalid(values: Tensor) -> Tensor:
@@ -153,12 +153,15 @@ def precision(trial: Trial, outputs: list[Any], wide: Subject) -> Outcome:
         with InFloat64():
             return forward(fresh(wide), CPU, interceptor)
 
-    values, tolerance = trial.values(outputs), trial.settings.precision_tolerance
-    error = _relative_error(values, trial.values(in_float64()))
+    def worst_error(found: list[Any], reference: list[Any]) -> float:
+        pairs = zip(*(flattened(each, trial.subject.batches) for each in (found, reference)), strict=True)
+        return float(np.max([_relative_error(*pair) for pair in pairs]))
+
+    error, tolerance = worst_error(outputs, in_float64()), trial.settings.precision_tolerance
     # With the random state moved on, unlike every other run.
     again, batch = fresh(trial.subject), trial.subject.batches[0].mapped(torch.clone)
     torch.rand(1)
-    drift = _relative_error(trial.values([again.model(*batch.args, **batch.kwargs)]), values)
+    drift = worst_error([again.model(*batch.args, **batch.kwargs)], outputs)
     metrics = {"mean_relative_error": error, "max_relative_error": error, "repeat_error": drift}
     if error <= tolerance:
         return Outcome(1.0, metrics)

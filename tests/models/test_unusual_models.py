@@ -110,3 +110,8 @@ def test_a_running_variance_that_overflows_is_the_one_cause():
     model = Chain(norm=nn.BatchNorm1d(16)).eval()
     model.norm.running_var.fill_(3e5)
     assert [(f.kind, f.op) for f in ns.trace(model, 550 * normal(64, 16)).findings] == [("overflow", "running_var")]
+
+
+def test_the_stability_suite_measures_each_output_by_its_own_norm():
+    report = ns.check_stability(With(lambda net, x: (1e5 * net(x), (net(x) + 1e8) - 1e8)), normal(8, 16))
+    assert report.tests["precision"].metrics["max_relative_error"] == pytest.approx(1)
