@@ -20,6 +20,7 @@ _SCALE_SUFFIXES = ("_scale_inv", SCALE_SUFFIX)  # both multiply, whatever the fi
 _FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _FP4_PAIRS = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], axis=1)  # of each byte, low nibble first
 _MX_BLOCK = 32
+_POWERS_OF_TWO = ("float8_e8m0fnu", "uint8")  # the types in which MX scales are stored
 # transformers packs each expert's matrix as the transpose of the one that its other checkpoints hold.
 _PACKED_TRANSPOSED = ("experts.gate_up_proj_blocks", "experts.down_proj_blocks")
 
@@ -31,7 +32,7 @@ def dequantised(entries: dict[str, Tensor | Skipped]) -> dict[str, Tensor | Skip
     for name, entry in entries.items():
         if isinstance(entry, Tensor) and entry.format.bits == 8:
             scale = next((entries[name + end] for end in _SCALE_SUFFIXES if name + end in entries), None)
-            if isinstance(scale, Tensor) or (isinstance(scale, Verbatim) and "e8m0" in scale.dtype.name):
+            if isinstance(scale, Tensor) or (isinstance(scale, Verbatim) and scale.dtype.name in _POWERS_OF_TWO):
                 joined[name] = _scaled_fp8(entry, scale)
                 scales.add(scale.name)
         elif isinstance(entry, Verbatim) and name.endswith((".blocks", "_blocks")) and entry.dtype == np.uint8:
@@ -82,6 +83,7 @@ def _read_fp8(
     blocks = [np.arange(axis.start, axis.stop) // length for axis, length in zip(box, lengths, strict=True)]
     blocks = [index[:1] if index[0] == index[-1] else index for index in blocks]  # these broadcast
     factors = scale.read(0, math.prod(grid)).reshape(grid)
+    factors = factors.view(ml_dtypes.float8_e8m0fnu) if isinstance(scale, Verbatim) else factors
     for axis, index in enumerate(blocks):
         factors = factors.take(index, axis)
     with np.errstate(all="ignore"):
@@ -90,7 +92,7 @@ def _read_fp8(
 
 def _is_mxfp4(blocks: Verbatim, scales: Verbatim) -> bool:
     fits = blocks.shape == (*scales.shape, _MX_BLOCK // 2) and len(scales.shape) > 0 and 0 not in scales.shape
-    return fits and scales.dtype.name in ("uint8", "float8_e8m0fnu")
+    return fits and scales.dtype.name in _POWERS_OF_TWO
 
 
 def _packed_mxfp4(blocks: Verbatim, scales: Verbatim) -> Tensor:

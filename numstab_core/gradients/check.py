@@ -78,7 +78,8 @@ class _Check:
         self.outputs = _attempt("The function fails on these inputs", self.problem.call)
         if not sum(output.numel() for output in self.outputs):
             raise NumstabError("The function gives no floating-point tensor, so it has no gradient.")
-        self.upstream = self._choose_upstream(upstream)
+        masked = torch.cat([output.reshape(-1).isneginf() for output in self.outputs])  # differences leave these out
+        self.upstream = self._choose_upstream(upstream).masked_fill(masked & ~masked.all(), 0)
         # A scalar's upstream gradient is random too, but its figures are shown for an upstream of 1.
         self.shown_per = float(self.upstream) if self.upstream.numel() == 1 and upstream is None else 1.0
         self.done, self.activity = 0.0, ""

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "exponential")
 
 
 class InFloat64(TorchFunctionMode):
@@ -37,3 +38,22 @@ class InFloat64(TorchFunctionMode):
         options = {key: self._widen(value) for key, value in (kwargs or {}).items()}
         result = func(*written, *self._widen(tuple(args[len(written) :])), **options)
         return result if written else self._widen(result)
+
+
+class DrawsInFloat32(TorchFunctionMode):
+    """From one seed, torch draws other numbers in float64 than in float32. This gives a float64 run the latter."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name.rstrip("_") not in _DRAWS or "out" in kwargs or not any(map(_is_float64, (*args, *kwargs.values()))):
+            return func(*args, **kwargs)
+        drawn = func(*map(_narrowed, args), **{key: _narrowed(value) for key, value in kwargs.items()})
+        return args[0].copy_(drawn) if name.endswith("_") else drawn.double()
+
+
+def _is_float64(value: Any) -> bool:
+    return getattr(value, "dtype", value) is torch.float64
+
+
+def _narrowed(value: Any) -> Any:
+    return value if not _is_float64(value) else value.float() if isinstance(value, Tensor) else torch.float32

@@ -1,11 +1,15 @@
 """Keeps work with torch apart from the caller's state and from other threads."""
 
+import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
+from numstab_core.numerics.errors import NumstabError
 
 # torch's random state and default dtype belong to the process, so models run one at a time.
 ONE_AT_A_TIME = threading.RLock()
@@ -48,6 +52,21 @@ def isolated(device: torch.device) -> Iterator[None]:
             torch.backends.mha.set_fastpath_enabled(fast_path)
             for backend, setting in zip(backends, settings, strict=True):
                 backend.fp32_precision = setting
+
+
+def copy_of(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy. `replacements` stand in for the objects with those ids."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:  # as weight_norm leaves behind; deepcopy refuses them
+                memo[id(value)] = value.detach().clone()
+    try:
+        return copy.deepcopy(model, memo | (replacements or {}))
+    except Exception as error:
+        raise NumstabError(
+            f"The model cannot be copied, and numstab only works on copies: {one_line(error)}"
+        ) from error
 
 
 def one_line(error: BaseException) -> str:

@@ -1,6 +1,5 @@
 """Any function, autograd.Function or module as one flat float64 function of its inputs and parameters."""
 
-import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.gradients.float64 import InFloat64
+from numstab_core.gradients.isolation import copy_of
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.errors import NumstabError
 
@@ -55,9 +55,15 @@ class Problem:
         self.variables = {
             n: v for n, v in self.inputs.items() if isinstance(v, Tensor) and v.is_floating_point() and v.numel()
         }
+        # The function gets its inputs with their axes laid out as they came, since a backward may ignore strides.
+        self._strides = {
+            name: torch.empty_like(value, device="meta").stride()
+            for name, value in inputs.items()
+            if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_contiguous()
+        }
         self.parameters: list[str] = []
         if isinstance(function, nn.Module):
-            function = copy.deepcopy(function).to("cpu", dtype)
+            function = copy_of(function).to("cpu", dtype)
             for name, parameter in function.named_parameters():
                 parameter.data = parameter.data.contiguous()
                 if parameter.requires_grad and parameter.numel():
@@ -81,6 +87,7 @@ class Problem:
         """Dropout gets the same mask each time."""
         torch.set_rng_state(self._random_state)
         given = {n: v.clone() if self._copy_inputs and isinstance(v, Tensor) else v for n, v in self.inputs.items()}
+        given |= {n: given[n].new_empty_strided(given[n].shape, s).copy_(given[n]) for n, s in self._strides.items()}
         with self.widening or nullcontext():
             output = self._function(**given) if self._by_name else self._function(*given.values())
         # Two costly precautions are dropped once a call has shown that they are not needed.

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numstab_core.models import ops
 from numstab_core.models.candidate import Step
 from numstab_core.models.intercept import Call, Interceptor
 from numstab_core.models.recipes import Recipe
@@ -36,7 +35,7 @@ class Rounding(Interceptor):
     def handle(self, call: Call) -> Any:
         if (step := self._steps.get(call.key)) is None:
             return call.run()
-        if call.op in ops.RECURRENT and step.format == self._recipe.format:  # it rounds inside, at every step
+        if call.rounds_inside and step.format == self._recipe.format:
             low, wide = call.mapped(lambda t: t.to(self._recipe.dtype)), call.operands[0].dtype
             return low.with_value(low.run(), lambda value: value.to(wide))
         if step.key == call.key and any(step.rounded_operands):

@@ -93,6 +93,11 @@ class Call:
         written = self.kwargs.get("out", self.args[0] if self.args else None) if self.in_place else None
         return written if is_real(written) else None
 
+    @property
+    def rounds_inside(self) -> bool:
+        """Whether it is a chain of kernels, each of which rounds what it hands to the next."""
+        return self.op in ops.RECURRENT or self.op == "bilinear" or (self.op == "einsum" and len(self.operands) > 2)
+
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 

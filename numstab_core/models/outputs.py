@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.models.intercept import is_real, tensors_in
@@ -15,6 +17,7 @@ from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FP32
+from numstab_core.numerics.masks import MILDEST_FILL, shared_fill
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.results.phrases import counted
 from numstab_core.results.verdicts import Thresholds, worst_verdict
@@ -158,7 +161,7 @@ class Judge:
         if self._loss_is_finite and not _losses_are_finite(outputs):
             return failed
         pairs = list(zip(self.values, values, strict=True))
-        found = [difference(as_array(x), as_array(y.to(x.dtype)), FP32, _not_fill(x)) for x, y in pairs]
+        found = [difference(as_array(x), as_array(y.to(x.dtype)), FP32, _not_fill(x, y)) for x, y in pairs]
         if any(f.mismatched for f in found) or not self.finite or not all(float(y.max()) < math.inf for y in values):
             return failed
         totals = (sum(self._of(name, found), Difference()) for name in self.others or ["logits"])
@@ -179,9 +182,11 @@ def _norm(value: Tensor) -> float:
     return float(value.nan_to_num(0, 0, 0).double().norm())
 
 
-def _not_fill(reference: Tensor) -> Any:
-    """Leaves out values set to finfo.min, which is another number in each dtype."""
-    return as_array(reference > -1e30) if float(reference.min()) <= -1e30 else None
+def _not_fill(reference: Tensor, candidate: Tensor) -> NDArray[np.bool_] | None:
+    """Leaves out a mask's fill, and values set to finfo.min, which is another number in each dtype."""
+    if not float(reference.min()) <= MILDEST_FILL:
+        return None
+    return np.asarray(as_array(reference > -1e30) & ~shared_fill(as_array(reference), as_array(candidate)))
 
 
 def _divergence(reference: Tensor, candidate: Tensor) -> tuple[float, int]:

@@ -18,8 +18,7 @@ from numstab_core.numerics.formats import FORMATS, Format, parse_format
 from numstab_core.results.recipes import MODEL_FORMATS, RECIPES
 
 # Half-precision kernels for these are slow on a CPU. GPUs accumulate them in fp32 and round once.
-# A recurrence is left as it is, since its state is rounded at every step.
-_ACCUMULATED_IN_FP32 = (ops.MATMULS | ops.ATTENTION | ops.CONVOLUTIONS) - ops.RECURRENT
+_ACCUMULATED_IN_FP32 = ops.MATMULS | ops.ATTENTION | ops.CONVOLUTIONS
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,8 @@ class LowPrecision(Interceptor):
         with self.without_autocast() as was_on:
             if was_on:
                 call = autocast(call, torch.get_autocast_dtype(self.recipe.device.type))
-            if call.op not in self._widened or any(t.layout != torch.strided for t in tensors_in(call.args)):
+            sparse = any(tensor.layout != torch.strided for tensor in tensors_in(call.args))
+            if call.op not in self._widened or call.rounds_inside or sparse:
                 return call.run()
             # With mixed types the op runs as it is, and raises as it would for the user.
             named = call.kwargs.get("dtype")

@@ -142,8 +142,11 @@ def _run_tests(trial: Trial, wide: Subject) -> tuple[dict[str, Outcome], list[tu
         for (layer, leaf), gradient in zip(leaves, found, strict=True):
             if gradient is not None:
                 norm, size = norms.get(layer, (0.0, 0))
-                norms[layer] = math.hypot(norm, float(gradient.norm(dtype=torch.float64))), size + max(leaf.numel(), 1)
-        return tests.gradients(trial, norms)
+                norms[layer] = (
+                    math.hypot(norm, float(gradient.to_dense().norm(dtype=torch.float64))),
+                    size + max(leaf.numel(), 1),
+                )
+        return tests.gradients(trial, norms, len({layer for layer, _ in leaves} - norms.keys()))
 
     work: dict[str, Callable[[], Outcome]] = {
         "forward": lambda: tests.forward_pass(trial, outputs),
@@ -170,6 +173,8 @@ def _combined(name: str, outcomes: list[Outcome]) -> TestResult:
         }
     failed = [outcome for outcome in outcomes if not outcome.passed]
     sentences = [_SUMMARIES[name].format(**metrics)] if metrics else []
+    if unreached := int(metrics.get("unreached", 0)):
+        sentences.append(f"No gradient at all reaches {counted(unreached, 'layer')}: unused, or behind a detach.")
     if failed:
         cause = failed[0].findings[0].message if failed[0].findings else "It could not run, as the forward pass raised."
         sentences.append(

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from numstab_core.gradients.float64 import InFloat64
+from numstab_core.gradients.float64 import DrawsInFloat32, InFloat64
 from numstab_core.models.activations import Activation
 from numstab_core.models.explain import where
 from numstab_core.models.intercept import Call, Interceptor, Site, is_real, tensors_in
 from numstab_core.models.outputs import field, flattened
 from numstab_core.models.stability_report import LayerFinding, Outcome, Settings
 from numstab_core.models.subject import Subject, forward, fresh
+from numstab_core.numerics.arrays import as_array
+from numstab_core.numerics.masks import shared_fill
 
 CPU = torch.device("cpu")
 _PERTURBATION = 1e-4  # relative
@@ -37,7 +39,8 @@ _KINDS = {
     "gradient_overflow": ("unsafe", "Clip the gradients, lower the initial scale, or add normalisation."),
     "gradient_underflow": (
         "risky",
-        "Add residual connections or normalisation, or use activations that do not saturate.",
+        "Add residual connections or normalisation, or use activations that do not saturate. "
+        "A norm of 0 before a zero-initialised layer, as in a fresh adapter, is harmless.",
     ),
 }
 
@@ -105,8 +108,9 @@ def forward_pass(trial: Trial, outputs: list[Any]) -> Outcome:
 
 
 def activations(trial: Trial, layers: list[Activation]) -> Outcome:
-    high = trial.settings.overflow_threshold * max(trial.magnitude, 1)
-    low = trial.settings.underflow_threshold * min(trial.magnitude, 1)
+    # Squared, since gates and attention multiply two functions of the input.
+    high = trial.settings.overflow_threshold * max(trial.magnitude, 1) ** 2
+    low = trial.settings.underflow_threshold * min(trial.magnitude, 1) ** 2
     faults: dict[str, list[tuple[Activation, float, str]]] = {
         "invalid_values": [(a, a.invalid, f"gives {a.invalid:,} NaN or infinite values") for a in layers if a.invalid],
         "activation_overflow": [(a, a.peak, f"reaches {a.peak:.3g}, above {high:g}") for a in layers if a.peak > high],
@@ -131,6 +135,8 @@ def activations(trial: Trial, layers: list[Activation]) -> Outcome:
 
 
 def _relative_error(value: Tensor, reference: Tensor) -> float:
+    kept = torch.from_numpy(~shared_fill(as_array(reference).ravel(), as_array(value).ravel()))
+    value, reference = value.reshape(-1)[kept], reference.reshape(-1)[kept]
     differ = (value != reference) & ((value > -1e30) | (reference > -1e30) | value.isnan())  # masks agree
     error = float((value.double() - reference)[differ].norm())
     return error / (float(reference[reference > -1e30].norm()) or math.ulp(0)) if error else 0.0
@@ -150,7 +156,7 @@ class _Keeper(Interceptor):
 
 def precision(trial: Trial, outputs: list[Any], wide: Subject) -> Outcome:
     def in_float64(interceptor: Interceptor | None = None) -> list[Any]:
-        with InFloat64():
+        with DrawsInFloat32(), InFloat64():
             return forward(fresh(wide), CPU, interceptor)
 
     def worst_error(found: list[Any], reference: list[Any]) -> float:
@@ -218,11 +224,11 @@ def loss(trial: Trial) -> Outcome:
     return Outcome(limit / variation, metrics, [finding("loss_instability", "", variation, message)])
 
 
-def gradients(trial: Trial, norms: dict[str, tuple[float, int]]) -> Outcome:
-    """`norms` holds each layer's gradient norm and its number of elements."""
-    high = trial.settings.max_gradient_norm * max(trial.magnitude, 1)
-    # On a pathological input, saturation and zeros are right, and a small gradient says nothing.
-    low = trial.settings.min_gradient_norm if trial.magnitude == 1 else 0
+def gradients(trial: Trial, norms: dict[str, tuple[float, int]], unreached: int) -> Outcome:
+    """`norms` holds each layer's gradient norm and its number of elements. `unreached` layers get no gradient."""
+    # On a pathological input, size says nothing: saturation is right, and each norm of a constant gains 1 / sqrt(eps).
+    settings = trial.settings
+    low, high = (settings.min_gradient_norm, settings.max_gradient_norm) if trial.magnitude == 1 else (0, math.inf)
     findings = []
     for layer, (norm, size) in norms.items():
         name, typical = f"The gradient of {layer or 'the model itself'}", norm / math.sqrt(size)
@@ -238,6 +244,7 @@ def gradients(trial: Trial, norms: dict[str, tuple[float, int]]) -> Outcome:
             )
     kinds, values = [found.kind for found in findings], [norm for norm, _ in norms.values()] or [0.0]
     metrics = {"layers": float(len(norms)), "min_norm": float(np.min(values)), "max_norm": float(np.max(values))}
+    metrics["unreached"] = unreached
     for key, kind in (
         ("exploding", "gradient_overflow"),
         ("vanishing", "gradient_underflow"),

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from numstab_core.gradients.isolation import one_line, seeded
-from numstab_core.models.intercept import Interceptor
+from numstab_core.gradients.float64 import DrawsInFloat32
+from numstab_core.gradients.isolation import copy_of, one_line, seeded
+from numstab_core.models.intercept import Interceptor, tensors_in
 from numstab_core.numerics.errors import NumstabError
 
 
@@ -73,19 +74,9 @@ def copied(
     model: nn.Module, change: Callable[[Tensor], Tensor], parameters: Callable[[Tensor], Tensor] | None = None
 ) -> nn.Module:
     """A deep copy whose parameters and buffers go through `change`, or the former through `parameters`. Ties hold."""
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        for value in vars(module).values():
-            if isinstance(value, Tensor) and not value.is_leaf:  # as weight_norm leaves behind; deepcopy refuses them
-                memo[id(value)] = value.detach().clone()
-    memo |= {id(buffer): change(buffer.detach()) for buffer in model.buffers()}
-    memo |= {id(p): nn.Parameter((parameters or change)(p.detach()), p.requires_grad) for p in model.parameters()}
-    try:
-        return copy.deepcopy(model, memo)
-    except Exception as error:
-        raise NumstabError(
-            f"The model cannot be copied, and numstab only works on copies: {one_line(error)}"
-        ) from error
+    changed = {id(buffer): change(buffer.detach()) for buffer in model.buffers()}
+    changed |= {id(p): nn.Parameter((parameters or change)(p.detach()), p.requires_grad) for p in model.parameters()}
+    return copy_of(model, changed)
 
 
 def converter(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor], Tensor]:
@@ -108,5 +99,7 @@ def infer(subject: Subject, device: torch.device, interceptor: Interceptor | Non
 
 def forward(subject: Subject, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
     """Each batch's output."""
-    with seeded(device), interceptor.watching(subject.model) if interceptor else nullcontext():
+    wide = any(tensor.dtype == torch.float64 for tensor in (*subject.model.parameters(), *tensors_in(subject.batches)))
+    draws = DrawsInFloat32() if wide else nullcontext()
+    with seeded(device), draws, interceptor.watching(subject.model) if interceptor else nullcontext():
         return [subject.model(*batch.args, **batch.kwargs) for batch in subject.batches]

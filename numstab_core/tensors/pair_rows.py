@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
+from numstab_core.numerics.masks import MILDEST_FILL, shared_fill
 from numstab_core.numerics.measures import bit_measures, difference_measures, headroom_bits, value_measures
 from numstab_core.numerics.scaled_formats import Target
 from numstab_core.numerics.scaling import expected_db
@@ -18,9 +21,10 @@ from numstab_core.tensors.matching import Pair
 class Compared:
     values: Values  # of the candidate
     difference: Difference
+    peak: float  # without a mask's fill
 
     def __add__(self, other: "Compared") -> "Compared":
-        return Compared(self.values + other.values, self.difference + other.difference)
+        return Compared(self.values + other.values, self.difference + other.difference, max(self.peak, other.peak))
 
 
 def yardstick(pair: Pair, computed_in: Format | None) -> Format:
@@ -33,10 +37,13 @@ def yardstick(pair: Pair, computed_in: Format | None) -> Format:
 def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int) -> Compared:
     reference, candidate = pair.read(start, stop)
     values, format = summarise(candidate).values, yardstick(pair, computed_in)
-    counts = None
-    if values.min <= -min(format.largest, pair.candidate.format.largest) / 2:  # each side may mask by its own finfo.min
-        counts = ~((reference <= -pair.reference.format.largest) & (candidate <= -format.largest))
-    return Compared(values, difference(reference, candidate, format, counts))
+    # Each side may mask by its own finfo.min, with a score added to it.
+    lowest, counts, peak = -min(format.largest, pair.candidate.format.largest) / 2, None, values.peak
+    if values.min <= max(lowest, MILDEST_FILL):
+        own_minimum = (reference <= -pair.reference.format.largest) & (candidate <= lowest)
+        counts = ~(own_minimum | shared_fill(reference, candidate))
+        peak = float(abs(candidate[counts & np.isfinite(candidate)]).max(initial=0))
+    return Compared(values, difference(reference, candidate, format, counts), peak if values.finite else 0.0)
 
 
 def pair_row(pair: Pair, found: Compared, computed_in: Format | None) -> dict[str, Any]:
@@ -48,6 +55,7 @@ def pair_row(pair: Pair, found: Compared, computed_in: Format | None) -> dict[st
         if (expected := expected_db(like, shape)) < row["expected_db"]:
             format = like
             row |= bit_measures(row["sqnr_db"], reference, expected) | {"max_ulp_error": math.nan}
+    peak = found.peak if found.values.finite else math.nan
     return row | {
         "name": pair.name,
         "op": "compare",
@@ -55,6 +63,7 @@ def pair_row(pair: Pair, found: Compared, computed_in: Format | None) -> dict[st
         "dtype": pair.candidate.stored_as,
         "reference": reference.name,
         "shape": shape,
-        "headroom_bits": headroom_bits(found.values.peak, format),
+        "headroom_bits": headroom_bits(peak, format),
+        "peak": peak,
         "is_mask": bool(row["inf"]) and not row["mismatched"] and not found.values.positive_inf,
     }

@@ -74,3 +74,9 @@ def test_gguf_is_dequantised_and_its_shape_is_not_reversed(tmp_path, kind):
     assert_any_range_reads(path, "w", expected.astype(ml_dtypes.bfloat16 if kind == "BF16" else "f4"))
     assert ns.scan(path).table["bytes_before"][0] == packed.nbytes
     assert_only_a_fault_diverges({"w": WEIGHT}, path)
+
+
+def test_an_mx_scale_stored_as_uint8_is_a_power_of_two(tmp_path):
+    narrow, scales = (WEIGHT * 1000).to(torch.float8_e4m3fn), torch.full((200, 9), 127 - 12, dtype=torch.uint8)
+    save_file({"fc.weight": narrow, "fc.weight_scale": scales}, path := tmp_path / "m.safetensors")
+    assert_holds(path, {"fc.weight": narrow.float() / 2**12})

@@ -170,3 +170,28 @@ def test_the_step_sweep_and_the_bits_in_each_format():
     assert report.step_errors[1e-2] == pytest.approx(report.step_errors[1e-3] * 100, rel=0.01)
     assert report.step_errors[1e-12] > report.step_errors[1e-5] < report.step_errors[1e-2]
     assert report.correct_bits == pytest.approx({"fp32": 24, "bf16": 8, "fp16": 11}, abs=1.5)
+
+
+def test_a_backward_that_ignores_strides_fails_on_a_transposed_input():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(context, upstream):
+            return 2 * upstream * context.saved_tensors[0].as_strided((6, 8), (8, 1))
+
+    x = torch.linspace(1, 2, 48).reshape(8, 6).T
+    assert [ns.check_gradients(Square, {"x": each}).verdict for each in (x, x.contiguous())] == ["fail", "pass"]
+
+
+def test_a_masked_log_softmax_passes():
+    mask, x = torch.eye(6, 8).bool(), torch.linspace(-2, 2, 48).reshape(6, 8)
+    assert ns.check_gradients(lambda x: x.masked_fill(mask, -torch.inf).log_softmax(-1), {"x": x}).verdict == "pass"
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_module_under_weight_norm_can_be_checked():
+    assert ns.check_gradients(torch.nn.utils.weight_norm(torch.nn.Linear(3, 3)), torch.eye(3)).verdict == "pass"

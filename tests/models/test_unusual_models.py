@@ -115,3 +115,37 @@ def test_a_running_variance_that_overflows_is_the_one_cause():
 def test_the_stability_suite_measures_each_output_by_its_own_norm():
     report = ns.check_stability(With(lambda net, x: (1e5 * net(x), (net(x) + 1e8) - 1e8)), normal(8, 16))
     assert report.tests["precision"].metrics["max_relative_error"] == pytest.approx(1)
+
+
+def test_an_overflow_between_the_products_of_one_einsum_is_seen():
+    model, x = Chain(chain=lambda h: torch.einsum("ij,kj,kl->il", h * 300, h * 300, h / 1000)), 0.6 * normal(4, 16)
+    assert not model(x.half()).isfinite().all()
+    assert ns.trace(model, x).findings[0].op == "einsum"
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_masked_output_does_not_hide_the_error_of_the_rest(fill):
+    model = With(lambda net, x: ((net(x) + 1e8) - 1e8 + 1e-3 * net(x)).masked_fill(torch.arange(4) == 3, fill))
+    assert ns.trace(model, normal(8, 16), "bf16", reference="fp64").details["output"]["sqnr_db"] < 1
+    assert ns.check_stability(model, normal(8, 16)).tests["precision"].metrics["max_relative_error"] > 0.99
+
+
+@pytest.mark.parametrize("draw", [torch.randn_like, lambda h: torch.distributions.Normal(h, 1.0).rsample()])
+def test_a_float64_reference_draws_the_same_noise(draw):
+    model = With(lambda net, x: net(x + draw(x)))
+    assert ns.trace(model, normal(8, 16), backward=True, reference="fp64").details["output"]["sqnr_db"] > 50
+    assert ns.check_stability(model, normal(8, 16)).passed
+
+
+def test_sound_layers_pass_the_stability_suite():
+    torch.manual_seed(0)
+    assert ns.check_stability(nn.Embedding(9, 4, sparse=True), torch.arange(9)).passed
+    gated = With(lambda net, x: net(x) * net(x))
+    for model in (gated, nn.Sequential(nn.Linear(16, 16, bias=False), nn.LayerNorm(16))):
+        tests = ns.check_stability(model, normal(8, 16), mode="comprehensive").tests
+        assert (tests["activations"].passed, tests["gradients"].passed) == (True, True)
+
+
+def test_layers_that_no_gradient_reaches_are_counted():
+    report = ns.check_stability(With(lambda net, x: net[2](net[0](x).detach())), normal(8, 16))
+    assert report.tests["gradients"].metrics["unreached"] == 2  # the input and the first layer

@@ -107,3 +107,17 @@ def test_values_stored_wider_than_they_were_computed():
 def test_nothing_in_common_is_an_error():
     with pytest.raises(ns.NumstabError, match="no tensor of the same name and shape"):
         ns.compare({"a": normal(0), "b": normal(0)}, {"c": normal(0), "d": normal(0)})
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, None])
+def test_a_mask_neither_hides_a_difference_nor_makes_one(fill):
+    scores, others = np.random.default_rng(0).normal(0, 10, (2, 64, 64)).astype("f4")
+    hidden, dtype = np.triu(np.ones((64, 64), bool), 1), np.float32 if fill == -1e9 else np.float16
+
+    def masked(values):
+        return {"s": values + hidden * values.dtype.type(fill or np.finfo(values.dtype).min)}
+
+    others[hidden] = scores[hidden] = abs(scores[hidden])
+    assert ns.compare(masked(scores), masked(scores.astype(dtype))).verdict == "safe"
+    expected = 10 * np.log10(np.sum(scores[~hidden] ** 2) / np.sum((scores - others)[~hidden] ** 2))
+    assert ns.compare(masked(scores), masked(others.astype(dtype))).table["sqnr_db"][0] == pytest.approx(expected, 0.01)
