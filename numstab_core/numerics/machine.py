@@ -103,6 +103,15 @@ def _prefetch(_context: Any, array: Any, _index: Any) -> Any:
     return types.void(array, types.intp), generate
 
 
+def _widest_vectors(_context: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own add knows only flags
+
+    return types.void(), generate
+
+
+# widest_vectors(): let the calling kernel's loops use all of AVX-512. On Intel, LLVM would stop at half.
+widest_vectors = intrinsic(_widest_vectors)
 # count_below(bytes, limit): how many signed bytes are below `limit`, in up to 255 whole lines.
 # A loop would vectorise too, but into counters a quarter as dense.
 count_below = intrinsic(_count_below)

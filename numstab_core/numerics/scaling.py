@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from numstab_core.numerics.difference import frozen
 from numstab_core.numerics.float64_pass import unit_for
 from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, format_of
-from numstab_core.numerics.machine import RUN, add_square, bits_of, fill_run, float_of, kernel
+from numstab_core.numerics.machine import RUN, add_square, bits_of, fill_run, float_of, kernel, widest_vectors
 from numstab_core.numerics.rounding import round_to, widen
 from numstab_core.numerics.scaled_formats import Scaled
 from numstab_core.numerics.summary import Damage, Squares
@@ -93,6 +93,7 @@ def _tile_errors(
     tile: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any], factor: Any, relative: bool
 ) -> tuple[Any, Any, Any, Any]:
     """How many become zero, the largest error and, if asked, relative error, and the sum of (error * factor)**2."""
+    widest_vectors()
     narrow, real = constants.dtype.type, tile.dtype.type
     finite, field, normal, largest, shift = constants[0], constants[1], constants[2], constants[3], constants[4]
     noise, flushed, worst, worst_ratio = real(0), narrow(0), narrow(0), narrow(0)

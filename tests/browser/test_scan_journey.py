@@ -63,6 +63,7 @@ def test_the_wheel_works_outside_the_checkout(page, tmp_path):
     run("hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=Path(__file__).parents[2])
     run("pip", "install", "--no-deps", "--no-index", "--target", site := tmp_path / "site", *tmp_path.glob("*.whl"))
     assert {path.name for path in site.iterdir() if "-" not in path.name} == {"bin", "numstab_core"}
+    assert (site / "numstab_core/charts/report.css").is_file()
     np.save(tmp_path / "x.npy", np.ones(3))
     command = site / "bin/numstab"
     printed = subprocess.check_output(
