@@ -48,7 +48,7 @@ def test_saved_traces_and_trackers_open_on_every_page(page, tmp_path):
     for run in (*runs, tracker.to_run()):
         run.save(tmp_path / "r.numstab")
         app = visit(page, source=tmp_path / "r.numstab")
-        assert app.selectbox(key="switch").options == [run.source]
+        assert app.selectbox(key="switch").options == ["Run of Chain" if run.kind == "trace" else run.source]
 
 
 def test_a_comparison_names_the_first_divergence_and_opens_its_error_map():
