@@ -1,6 +1,6 @@
 import pytest
 
-from tests.browser.driving import CHROMIUM, chromium, serving
+from tests.browser.driving import CHROMIUM, PATIENCE_MS, chromium, serving
 
 
 @pytest.fixture(scope="package")
@@ -21,6 +21,7 @@ def address(browser):
 def page(browser):
     """A fresh tab, which must ask nothing of any other host."""
     context, requested = browser.new_context(viewport={"width": 1280, "height": 1000}), []
+    context.set_default_timeout(PATIENCE_MS)
     context.on("request", lambda request: requested.append(request.url))
     yield context.new_page()
     context.close()

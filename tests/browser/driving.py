@@ -16,7 +16,8 @@ CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", 
 NUMSTAB = str(Path(sys.executable).with_name("numstab"))
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
-expect.set_options(timeout=60_000)
+PATIENCE_MS = 240_000  # on a fresh clone, the first scan waits for Numba to compile its kernels
+expect.set_options(timeout=PATIENCE_MS)
 
 
 def free_port():

@@ -24,9 +24,9 @@ def test_from_safe_weights_to_the_op_that_overflows(page, address):
 
 def test_from_a_verdict_to_a_fix_and_to_a_converted_checkpoint(page, address):
     page.goto(f"{address}/Model_run?source=run:example:transformer")
-    page.get_by_role("button", name="Find a fix").click(timeout=60_000)
-    with page.expect_download(timeout=60_000) as download:
-        page.get_by_role("button", name="fix.py").click(timeout=60_000)
+    page.get_by_role("button", name="Find a fix").click()
+    with page.expect_download() as download:
+        page.get_by_role("button", name="fix.py").click()
     assert "def apply(model):" in Path(download.value.path()).read_text()
 
     go_to(page, "Trade-offs")
@@ -36,7 +36,7 @@ def test_from_a_verdict_to_a_fix_and_to_a_converted_checkpoint(page, address):
     page.keyboard.press("Control+Enter")
     expect(page.get_by_text("1 in fp8_e5m2")).to_be_visible()
     page.get_by_role("button", name="Convert to safetensors").click()
-    with page.expect_download(timeout=60_000) as download:
+    with page.expect_download() as download:
         page.get_by_role("button", name="Download model.safetensors").click()
     assert load_file(download.value.path())["lm_head.weight"].dtype == torch.float8_e5m2
 

@@ -33,7 +33,7 @@ def test_any_run_becomes_one_file_in_which_names_stay_text(kind, saved_runs, bro
 
 def test_the_button_gives_it_too_and_only_a_report_is_written_over(page, address, browser, saved_runs, tmp_path):
     page.goto(f"{address}/?source=example:transformer")
-    with page.expect_download(timeout=60_000) as download:
+    with page.expect_download() as download:
         page.get_by_role("button", name="Report").click()
     download.value.save_as(path := tmp_path / "report.html")
     assert "Example transformer" in assert_draws_offline(browser, path)

@@ -5,18 +5,21 @@ from pathlib import Path
 import numpy as np
 from playwright.sync_api import expect
 
+from tests.browser.driving import PATIENCE_MS
+
 
 def test_five_sessions_at_once_keep_their_files_and_results_apart(browser, address):
     pages = [browser.new_context().new_page() for _ in range(5)]
     for page in pages:
+        page.set_default_timeout(PATIENCE_MS)
         page.goto(address)
     for number, page in enumerate(pages):  # all under one name
         np.savez(content := io.BytesIO(), **{f"tensor{number}": np.full((500, 500), 1e5 * (number + 1))})
         upload = {"name": "model.npz", "mimeType": "", "buffer": content.getvalue()}
         page.locator("input[type=file]").set_input_files(upload)
     for number, page in enumerate(pages):
-        with page.expect_download(timeout=60_000) as download:
-            page.get_by_role("button", name="JSON").click(timeout=60_000)
+        with page.expect_download() as download:
+            page.get_by_role("button", name="JSON").click()
         (tensor,) = json.loads(Path(download.value.path()).read_text())["tensors"]
         assert (tensor["name"], tensor["max"]) == (f"tensor{number}", 1e5 * (number + 1))
     pages[0].get_by_test_id("stSidebar").get_by_role("button", name="close").first.click()
