@@ -136,8 +136,9 @@ class LowPrecision(Interceptor):
         with self.without_autocast() as was_on:
             if was_on:
                 call = autocast(call, torch.get_autocast_dtype(self.recipe.device.type))
-            sparse = any(tensor.layout != torch.strided for tensor in tensors_in(call.args))
-            if call.op not in self._widened or call.rounds_inside or sparse:
+            if call.op not in self._widened or call.rounds_inside:
+                return call.run()
+            if any(tensor.layout != torch.strided for tensor in tensors_in(call.args)):
                 return call.run()
             # With mixed types the op runs as it is, and raises as it would for the user.
             named = call.kwargs.get("dtype")

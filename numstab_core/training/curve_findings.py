@@ -35,8 +35,9 @@ def curve_findings(curves: pd.DataFrame) -> Iterator[Finding]:
     if (failure := first_failure(curves)) is not None and not np.isfinite(curves["loss"].iloc[-1]):
         curves = curves[curves["step"] < failure]
     yield from _norms(curves[np.isfinite(curves["grad_norm"])])
-    yield from _spikes(curves[np.isfinite(curves["loss"])])
-    yield from _divergence(curves[np.isfinite(curves["loss"])])
+    with_loss = curves[np.isfinite(curves["loss"])]
+    yield from _spikes(with_loss)
+    yield from _divergence(with_loss)
 
 
 def fault_text(step: int, fault: dict[str, Any]) -> str:
