@@ -2,9 +2,11 @@
 
 import streamlit as st
 
-from numstab_core.charts.heatmap import overview
+from numstab_core.charts.tensors.heatmap import overview
 from numstab_core.results.measures import MEASURES
-from numstab_core.ui import opening, running, shell, verdicts, widgets
+from numstab_core.ui import shell
+from numstab_core.ui.forms import opening, running
+from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Home")
 if opened is None:

@@ -6,24 +6,24 @@ The names in `__all__` are the public API. Everything else may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from numstab_core.base.errors import NumstabError
+from numstab_core.loading import load
+from numstab_core.models.fixing.plan import Plan
 from numstab_core.numerics.casting import cast
-from numstab_core.numerics.errors import NumstabError
-from numstab_core.results.plan import Plan
 from numstab_core.results.run import Run
 from numstab_core.tensors.compare import compare
 from numstab_core.tensors.convert import convert
-from numstab_core.tensors.precision_tracker import PrecisionTracker
 from numstab_core.tensors.scan import scan
-from numstab_core.tensors.tensor_tracker import TensorTracker
-from numstab_core.training.loading import load
+from numstab_core.tensors.tracking.precision_tracker import PrecisionTracker
+from numstab_core.tensors.tracking.tensor_tracker import TensorTracker
 from numstab_core.training.loss_scaler import LossScaler
 
 if TYPE_CHECKING:
     from numstab_core.gradients.check import check_gradients
-    from numstab_core.models.planning import plan
-    from numstab_core.models.stability import check_stability
-    from numstab_core.models.trace import trace
-    from numstab_core.training.recorder import record
+    from numstab_core.models.fixing.planning import plan
+    from numstab_core.models.stability.suite import check_stability
+    from numstab_core.models.tracing.trace import trace
+    from numstab_core.training.recording.recorder import record
 
 __all__ = [
     "LossScaler",
@@ -46,10 +46,10 @@ __all__ = [
 
 _NEED_TORCH = {
     "check_gradients": "gradients.check",
-    "check_stability": "models.stability",
-    "plan": "models.planning",
-    "record": "training.recorder",
-    "trace": "models.trace",
+    "check_stability": "models.stability.suite",
+    "plan": "models.fixing.planning",
+    "record": "training.recording.recorder",
+    "trace": "models.tracing.trace",
 }
 
 

@@ -3,9 +3,11 @@
 import pandas as pd
 import streamlit as st
 
-from numstab_core.charts.timeline import timeline
+from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.results.measures import measures_of
-from numstab_core.ui import comparing, shell, verdicts, widgets
+from numstab_core.ui import shell
+from numstab_core.ui.forms import comparing
+from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Compare")
 if opened is None or opened.run.kind != "compare":

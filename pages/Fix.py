@@ -2,9 +2,11 @@
 
 import streamlit as st
 
-from numstab_core.results.plan import Plan, budget_text, headline
-from numstab_core.ui import planning, shell, widgets
+from numstab_core.models.fixing.plan import Plan, budget_text, headline
+from numstab_core.ui import shell
+from numstab_core.ui.forms import planning
 from numstab_core.ui.text import code, plain
+from numstab_core.ui.views import widgets
 
 opened = shell.begin("Fix")
 plan: Plan | None = st.session_state.get("plan")

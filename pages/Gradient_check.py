@@ -5,9 +5,10 @@ import streamlit as st
 
 from numstab_core.charts import gradients as charts
 from numstab_core.gradients.report import GradientReport
-from numstab_core.ui import shell, verdicts, widgets
-from numstab_core.ui.gradient_form import gradient_form
+from numstab_core.ui import shell
+from numstab_core.ui.forms.gradient_form import gradient_form
 from numstab_core.ui.text import code, plain
+from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Gradient check")
 st.header("Gradient check")

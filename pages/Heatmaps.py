@@ -2,10 +2,11 @@
 
 import streamlit as st
 
-from numstab_core.charts.heatmap import heatmap
+from numstab_core.charts.tensors.heatmap import heatmap
 from numstab_core.results.measures import measures_of
 from numstab_core.results.summaries import worst_rows
-from numstab_core.ui import answers, inspector, shell, widgets
+from numstab_core.ui import shell
+from numstab_core.ui.views import answers, inspector, widgets
 
 opened = shell.require("Heatmaps")
 run = opened.run

@@ -2,11 +2,13 @@
 
 import streamlit as st
 
-from numstab_core.charts.shares import share_chart
-from numstab_core.charts.timeline import timeline
+from numstab_core.charts.tensors.shares import share_chart
+from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import ranked_ops
-from numstab_core.ui import planning, running, shell, verdicts, widgets
+from numstab_core.ui import shell
+from numstab_core.ui.forms import planning, running
+from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Model run")
 if opened is None or opened.run.kind != "trace":

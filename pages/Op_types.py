@@ -2,9 +2,10 @@
 
 import streamlit as st
 
-from numstab_core.charts.distributions import boxes, histogram
+from numstab_core.charts.tensors.distributions import boxes, histogram
 from numstab_core.results.summaries import loss_statistics, worst_rows
-from numstab_core.ui import answers, shell, widgets
+from numstab_core.ui import shell
+from numstab_core.ui.views import answers, widgets
 
 run = shell.require("Op types").run
 answer = st.container()

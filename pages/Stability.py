@@ -4,10 +4,11 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.charts.stability import layer_chart, outcome_grid
-from numstab_core.models.stability_report import StabilityReport
-from numstab_core.ui import shell, verdicts, widgets
-from numstab_core.ui.stability_form import stability_form
+from numstab_core.models.stability.report import StabilityReport
+from numstab_core.ui import shell
+from numstab_core.ui.forms.stability_form import stability_form
 from numstab_core.ui.text import code, plain
+from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Stability")
 report: StabilityReport | None = st.session_state.get("stability_report")

@@ -3,8 +3,10 @@
 import pandas as pd
 import streamlit as st
 
-from numstab_core.charts.history import range_chart
-from numstab_core.ui import opening, shell, verdicts, widgets
+from numstab_core.charts.training.history import range_chart
+from numstab_core.ui import shell
+from numstab_core.ui.forms import opening
+from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Tensor history")
 if opened is None or opened.run.kind != "history":

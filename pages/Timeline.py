@@ -2,11 +2,12 @@
 
 import streamlit as st
 
-from numstab_core.charts.timeline import timeline
+from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.results.measures import measures_of
 from numstab_core.results.summaries import worst_rows
 from numstab_core.results.table import has_steps
-from numstab_core.ui import answers, shell, widgets
+from numstab_core.ui import shell
+from numstab_core.ui.views import answers, widgets
 
 run = shell.require("Timeline").run
 answer = st.container()

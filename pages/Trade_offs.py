@@ -2,13 +2,16 @@
 
 import streamlit as st
 
-from numstab_core.charts.tradeoffs import tradeoff_chart
-from numstab_core.numerics.errors import NumstabError
-from numstab_core.results.phrases import listed, size_text
-from numstab_core.tensors import tradeoffs
-from numstab_core.tensors.choosing import KEEP, parse_rules
-from numstab_core.ui import converting, jobs, mixing, opening, running, session, shell, widgets
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import listed, size_text
+from numstab_core.charts.tensors.tradeoffs import tradeoff_chart
+from numstab_core.tensors.converting import tradeoffs
+from numstab_core.tensors.converting.format_patterns import KEEP, parse_rules
+from numstab_core.ui import shell
+from numstab_core.ui.forms import converting, mixing, opening, running
+from numstab_core.ui.state import jobs, session
 from numstab_core.ui.text import plain
+from numstab_core.ui.views import widgets
 
 view, opened = shell.require("Trade-offs").run, session.current()
 if opened is None or view.kind != "scan":

@@ -2,7 +2,10 @@
 
 import streamlit as st
 
-from numstab_core.ui import following, opening, shell, training, verdicts, widgets
+from numstab_core.ui import shell
+from numstab_core.ui.forms import opening
+from numstab_core.ui.state import following
+from numstab_core.ui.views import training, verdicts, widgets
 
 opened = shell.begin("Training")
 if opened is None or not (views := training.views_of(opened.run)):

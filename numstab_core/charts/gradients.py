@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from numstab_core.charts.cells import as_grid, cell_traces, colour_axis
-from numstab_core.charts.style import ACCENT, FORMAT_COLOURS, NEUTRAL, VERDICT_COLOURS, finish
+from numstab_core.charts.parts.cells import as_grid, cell_traces, colour_axis
+from numstab_core.charts.parts.style import ACCENT, FORMAT_COLOURS, NEUTRAL, VERDICT_COLOURS, finish
 from numstab_core.gradients.report import InputReport
 from numstab_core.numerics.arrays import as_matrix
-from numstab_core.tensors.error_map import GRID
+from numstab_core.tensors.scanning.error_map import GRID
 
 _HEIGHT, _MOST_POINTS = 320, 2000
 _STATUSES = {

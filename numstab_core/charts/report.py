@@ -8,15 +8,15 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from numstab_core.charts.curves import curves_chart
-from numstab_core.charts.distributions import boxes
-from numstab_core.charts.heatmap import heatmap, overview, step_heatmap
-from numstab_core.charts.history import range_chart
-from numstab_core.charts.shares import share_chart
-from numstab_core.charts.style import NEUTRAL, VERDICT_COLOURS
-from numstab_core.charts.timeline import timeline
+from numstab_core.base.phrases import size_text
+from numstab_core.charts.parts.style import NEUTRAL, VERDICT_COLOURS
+from numstab_core.charts.tensors.distributions import boxes
+from numstab_core.charts.tensors.heatmap import heatmap, overview, step_heatmap
+from numstab_core.charts.tensors.shares import share_chart
+from numstab_core.charts.tensors.timeline import timeline
+from numstab_core.charts.training.curves import curves_chart
+from numstab_core.charts.training.history import range_chart
 from numstab_core.results.measures import MEASURES
-from numstab_core.results.phrases import size_text
 from numstab_core.results.run import Run
 from numstab_core.results.summaries import (
     finding_title,

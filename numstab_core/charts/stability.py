@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from numstab_core.charts.layers import pooled_axis
-from numstab_core.charts.style import ACCENT, MARKS, NEUTRAL, VERDICT_COLOURS, finish, plain
+from numstab_core.charts.parts.layers import pooled_axis
+from numstab_core.charts.parts.style import ACCENT, MARKS, NEUTRAL, VERDICT_COLOURS, finish, plain
 
 _MOST_LAYERS = 200
 

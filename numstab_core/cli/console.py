@@ -12,9 +12,9 @@ from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeRemaini
 from rich.progress import Progress as ProgressBar
 from rich.table import Column
 
-from numstab_core.numerics.errors import NumstabError
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
 from numstab_core.results.export import to_json
-from numstab_core.results.progress import Progress
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import VERDICTS
 

@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import size_text
 from numstab_core.cli.console import JsonOption, working
 from numstab_core.cli.printing import print_table, say
 from numstab_core.cli.tensors import UntypedOption
-from numstab_core.numerics.errors import NumstabError
 from numstab_core.results.export import strict_json
-from numstab_core.results.phrases import size_text
 from numstab_core.tensors import convert as converting
-from numstab_core.tensors.choosing import parse_rules
+from numstab_core.tensors.converting.format_patterns import parse_rules
 
 
 class Overflow(StrEnum):

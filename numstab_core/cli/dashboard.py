@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.serving import ROOT_VARIABLE, SOURCE_VARIABLE, app_script, is_loopback
 from numstab_core.cli.console import working
-from numstab_core.files import hub
-from numstab_core.numerics.errors import NumstabError
-from numstab_core.serving import ROOT_VARIABLE, SOURCE_VARIABLE, app_script, is_loopback
+from numstab_core.files.sources import hub
 
 
 def dashboard(

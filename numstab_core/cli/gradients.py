@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
 from numstab_core.cli.console import FailOnCheck, JsonOption, working
 from numstab_core.cli.printing import say
 from numstab_core.gradients.report import VERDICTS, GradientReport
 from numstab_core.gradients.settings import Settings, from_json
-from numstab_core.numerics.errors import NumstabError
-from numstab_core.results.progress import Progress
 
 _VALUES = "Numbers, normal(4,8,scale=1,seed=0), uniform(...), positive(...), integers(...), or FILE[:TENSOR]."
 
@@ -91,7 +91,7 @@ def _check(
     if not inputs:
         if ".py:" not in subject and any(sign in subject for sign in "(*+@"):
             raise NumstabError("An expression needs its inputs, such as --input 'x=normal(4,8)'.")
-        from numstab_core.models.resolve import resolve
+        from numstab_core.models.loading.resolve import resolve
 
         model = resolve(subject, None, None, None, False, progress)
         function, batch = model.model, model.batches[0]

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from numstab_core.base.saving import write_text
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, exit_for, report, working
 from numstab_core.cli.printing import print_plan, print_stability, print_trace
-from numstab_core.models.stability_report import Settings
-from numstab_core.results.plan import MAX_KL, MIN_SQNR_DB
-from numstab_core.results.saving import write_text
+from numstab_core.models.fixing.plan import MAX_KL, MIN_SQNR_DB
+from numstab_core.models.stability.report import Settings
 from numstab_core.results.verdicts import Thresholds
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, or file.py:function.")]
@@ -41,7 +41,7 @@ def trace(
 ) -> None:
     """Run a model in low precision, and name the op to blame."""
     with working() as progress, redirect_stdout(sys.stderr):  # a model's own prints must not spoil the JSON
-        from numstab_core.models import trace as tracing
+        from numstab_core.models.tracing import trace as tracing
 
         run = tracing.trace(
             model,
@@ -82,7 +82,7 @@ def check(
 ) -> None:
     """Test a model's numerical stability in fp32."""
     with working() as progress, redirect_stdout(sys.stderr):
-        from numstab_core.models.stability import check_stability
+        from numstab_core.models.stability.suite import check_stability
 
         found = check_stability(
             model,
@@ -127,7 +127,7 @@ def plan(
 ) -> None:
     """Find and verify the cheapest fix that lets a model run in fp16 or bf16."""
     with working() as progress, redirect_stdout(sys.stderr):
-        from numstab_core.models import fix_code, planning
+        from numstab_core.models.fixing import fix_code, planning
 
         found = planning.plan(
             model,

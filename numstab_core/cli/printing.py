@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from numstab_core.base.phrases import size_text
 from numstab_core.cli.console import printable
-from numstab_core.results import plan as plans
+from numstab_core.models.fixing import plan as plans
 from numstab_core.results.measures import MEASURES
-from numstab_core.results.phrases import size_text
 from numstab_core.results.run import Run
 from numstab_core.results.summaries import (
     format_summaries,
@@ -27,7 +27,7 @@ from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding
 
 if TYPE_CHECKING:
-    from numstab_core.models.stability_report import StabilityReport
+    from numstab_core.models.stability.report import StabilityReport
 
 _STYLES = {"safe": "green", "risky": "yellow", "unsafe": "bold red", "info": "dim", "pass": "green", "fail": "bold red"}
 _SHOWN_OF_EACH_KIND = 3

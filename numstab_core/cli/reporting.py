@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from numstab_core.base.saving import write_text
 from numstab_core.cli.console import working
 from numstab_core.cli.printing import say
-from numstab_core.results.saving import write_text
-from numstab_core.training.loading import load
+from numstab_core.loading import load
 
 
 def report(

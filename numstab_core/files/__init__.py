@@ -1,1 +1,1 @@
-"""One reader for each file format, all yielding the same lazy tensor."""
+"""Files in and out. Every reader yields the same lazy tensor."""

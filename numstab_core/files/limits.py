@@ -1,6 +1,6 @@
 """What a source may ask of the machine. Each limit lies well above real checkpoints; see docs/files.md."""
 
-from numstab_core.numerics.errors import NumstabError
+from numstab_core.base.errors import NumstabError
 
 HEADER_BYTES = 100_000_000  # of a safetensors header (its own limit), a shard index or a checkpoint's pickle
 WHOLE_FILE_BYTES = 2**31  # of ONNX (its own limit) and Polygraphy files, which are parsed in memory

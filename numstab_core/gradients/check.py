@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from numstab_core.backends.torch.isolation import isolated
+from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.base.progress import Progress, silent
+from numstab_core.base.settings import changed
 from numstab_core.gradients.bugs import recognise
 from numstab_core.gradients.differences import Differ
 from numstab_core.gradients.expression import Expression
-from numstab_core.gradients.isolation import isolated, one_line
 from numstab_core.gradients.one_input import check_input, step_errors
 from numstab_core.gradients.problem import Problem, as_tensor
 from numstab_core.gradients.report import GradientReport, InputReport
 from numstab_core.gradients.settings import Settings
 from numstab_core.numerics.difference import difference
-from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, FP64
 from numstab_core.numerics.measures import difference_measures
-from numstab_core.results.progress import Progress, silent
-from numstab_core.results.settings import changed
 
 EXPRESSION_SECONDS = 300
 _UPSTREAM, _OUTPUT = "upstream", "out"  # what a gradient's expression may use besides the inputs

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from numstab_core.base.errors import NumstabError
 from numstab_core.gradients.functions import FUNCTIONS, KEYWORDS
-from numstab_core.numerics.errors import NumstabError
 
 MOST_CHARACTERS, MOST_DEPTH = 1000, 40
 MOST_ELEMENTS, MOST_MULTIPLICATIONS = 1 << 24, 1 << 32  # in any one op

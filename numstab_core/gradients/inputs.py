@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from numstab_core.files.checkpoint import open_source
+from numstab_core.base.errors import NumstabError
+from numstab_core.files.readers.text.text_cells import NUMBER, ambiguous_comma, normalised
+from numstab_core.files.readers.text.text_table import parse_table
+from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.files.tensor import Tensor as Stored
-from numstab_core.files.text_cells import NUMBER, ambiguous_comma, normalised
-from numstab_core.files.text_table import parse_table
-from numstab_core.gradients.presets import DISTRIBUTIONS
+from numstab_core.gradients.settings import DISTRIBUTIONS
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.errors import NumstabError
 
 MOST_ELEMENTS = 1 << 22
 

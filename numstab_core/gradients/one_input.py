@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from numstab_core.base.phrases import counted
 from numstab_core.gradients.differences import Differ, Slopes, Tolerance, examine
 from numstab_core.gradients.directions import search
-from numstab_core.results.phrases import counted
 
 _ENOUGH_FAILURES = 10  # with these, there is no need to look beyond the sample
 _MOST_LISTED = 1000  # of the elements that are not finite

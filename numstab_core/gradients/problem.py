@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numstab_core.gradients.float64 import InFloat64
-from numstab_core.gradients.isolation import copy_of
+from numstab_core.backends.torch.float64 import InFloat64
+from numstab_core.backends.torch.isolation import copy_of
+from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.errors import NumstabError
 
 
 def real_outputs(output: Any) -> Iterator[Tensor]:

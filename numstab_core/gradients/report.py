@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from numstab_core.base.phrases import counted
 from numstab_core.gradients.settings import Settings
 from numstab_core.results.export import strict_json
-from numstab_core.results.phrases import counted
 
 VERDICTS = ("pass", "inconclusive", "fail")
 _FAILURES_IN_TEXT = 5

@@ -3,8 +3,8 @@
 import json
 from dataclasses import dataclass
 
-from numstab_core.numerics.errors import NumstabError
-from numstab_core.results.settings import changed, check_types
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.settings import changed, check_types
 
 VERSION = 1
 METHODS, COMPARISONS = ("central", "forward"), ("elementwise", "norm")
@@ -45,3 +45,6 @@ def from_json(content: bytes, name: str) -> Settings:
     if not isinstance(stored, dict) or stored.pop("version", VERSION) != VERSION:
         raise NumstabError(f"{name} does not hold gradient check settings of version {VERSION}.")
     return changed(Settings(), stored)
+
+
+DISTRIBUTIONS = ("normal", "uniform", "positive", "integers")

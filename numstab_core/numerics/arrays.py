@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.errors import NumstabError
+from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, FP64
 
 # NumPy and torch spell these types alike.

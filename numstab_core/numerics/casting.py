@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import format_of
 from numstab_core.numerics.rounding import round_to, widen
 from numstab_core.numerics.scaled_formats import Scaled, parse_target

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.float64_pass import unit_for
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.machine import add, add_square, bits_of, float_of, kernel
+from numstab_core.numerics.kernels.float64_pass import unit_for
+from numstab_core.numerics.kernels.machine import add, add_square, bits_of, float_of, kernel
 from numstab_core.numerics.rounding import EXPONENT_FIELD, widen
 from numstab_core.numerics.summary import NOTHING, Squares
 

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from numstab_core.numerics.errors import NumstabError
+from numstab_core.base.errors import NumstabError
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FP64, Format, format_of
-from numstab_core.numerics.machine import bits_of, float_of, kernel
+from numstab_core.numerics.kernels.machine import bits_of, float_of, kernel
 
 EXPONENT_FIELD = 0x7FF << 52
 _BEYOND_EVERY_FORMAT = 2.0**200

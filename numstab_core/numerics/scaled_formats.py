@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import as_matrix
-from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, parse_format
 
 # A symmetric integer is a float whose values are all subnormal, or in its lowest binade.

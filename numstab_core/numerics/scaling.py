@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.difference import frozen
-from numstab_core.numerics.float64_pass import unit_for
 from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, format_of
-from numstab_core.numerics.machine import RUN, add_square, bits_of, fill_run, float_of, kernel, widest_vectors
+from numstab_core.numerics.kernels.float64_pass import unit_for
+from numstab_core.numerics.kernels.machine import RUN, add_square, bits_of, fill_run, float_of, kernel, widest_vectors
 from numstab_core.numerics.rounding import round_to, widen
 from numstab_core.numerics.scaled_formats import Scaled
 from numstab_core.numerics.summary import Damage, Squares

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.channels import Channels, channels_for, raise_peaks
-from numstab_core.numerics.float32_pass import PEAK_LIMIT, summarise_float32
-from numstab_core.numerics.float64_pass import summarise_float64
 from numstab_core.numerics.formats import FP32, FP64, Format, format_of
-from numstab_core.numerics.machine import kernel
+from numstab_core.numerics.kernels.channels import Channels, channels_for, raise_peaks
+from numstab_core.numerics.kernels.float32_pass import PEAK_LIMIT, summarise_float32
+from numstab_core.numerics.kernels.float64_pass import summarise_float64
+from numstab_core.numerics.kernels.machine import kernel
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.summary import Damage, Summary
 

@@ -15,8 +15,8 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from numstab_core.numerics.errors import NumstabError
-from numstab_core.results.damaged import DamagedError, blaming
+from numstab_core.base.damaged import DamagedError, blaming
+from numstab_core.base.errors import NumstabError
 from numstab_core.results.table import SCHEMA, to_arrow
 
 VERSION = 1

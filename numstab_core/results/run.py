@@ -10,9 +10,9 @@ from typing import Any
 
 import pandas as pd
 
+from numstab_core.base.damaged import DamagedError
+from numstab_core.base.saving import write_file
 from numstab_core.results import container
-from numstab_core.results.damaged import DamagedError
-from numstab_core.results.saving import write_file
 from numstab_core.results.table import from_arrow
 from numstab_core.results.verdicts import SEVERITIES, VERDICTS, Finding, Thresholds, worst_verdict
 

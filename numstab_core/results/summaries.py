@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from numstab_core.base.phrases import counted, listed
 from numstab_core.results.measures import Measure
-from numstab_core.results.phrases import counted, listed
 from numstab_core.results.run import Run
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import VERDICTS, Finding, Thresholds, worst_verdict

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from numstab_core.results.settings import check_types
+from numstab_core.base.settings import check_types
 
 VERDICTS = ("safe", "risky", "unsafe")
 SEVERITIES = ("info", "risky", "unsafe")  # `info` leaves the verdict alone

@@ -3,20 +3,20 @@
 from functools import partial
 from typing import Any
 
-from numstab_core.files.checkpoint import Source, open_source
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import counted
+from numstab_core.base.progress import Progress, silent
+from numstab_core.files.sources.checkpoint import Source, open_source
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import Format, parse_format
 from numstab_core.numerics.scaled_formats import parse_formats, table_format
-from numstab_core.results.phrases import counted
-from numstab_core.results.progress import Progress, silent
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
-from numstab_core.tensors.chunks import HERE, Compute, reduce_chunks
-from numstab_core.tensors.matching import Pair, match
+from numstab_core.tensors.comparing.matching import Pair, match
+from numstab_core.tensors.comparing.pair_rows import compare_chunk, pair_row
 from numstab_core.tensors.naming import label_all
-from numstab_core.tensors.pair_rows import compare_chunk, pair_row
+from numstab_core.tensors.parallel.chunks import HERE, Compute, reduce_chunks
 
 # Rounding once moves a value by half a step at most, and twice by one.
 _ROUNDING_STEPS = 1.0

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from numstab_core.files import destination as output
-from numstab_core.files.checkpoint import Checkpoint, Source, open_source
-from numstab_core.files.safetensors_writer import reserve
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import counted
+from numstab_core.base.progress import Progress, part_of, silent
+from numstab_core.files.sources.checkpoint import Checkpoint, Source, open_source
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.numerics.errors import NumstabError
+from numstab_core.files.writers import destination as output
+from numstab_core.files.writers.safetensors_writer import reserve
 from numstab_core.numerics.scaled_formats import Scaled, Target, parse_formats
 from numstab_core.numerics.summary import Summary
-from numstab_core.results.phrases import counted
-from numstab_core.results.progress import Progress, part_of, silent
-from numstab_core.tensors.choosing import matching_rules, takes_narrow, writable_rules
-from numstab_core.tensors.chunks import reduce_chunks
-from numstab_core.tensors.convert_task import Cast, survey_chunk, write_chunk
+from numstab_core.tensors.converting.chunk_cast import Cast, survey_chunk, write_chunk
+from numstab_core.tensors.converting.format_patterns import matching_rules, takes_narrow, writable_rules
 from numstab_core.tensors.naming import label_all
+from numstab_core.tensors.parallel.chunks import reduce_chunks
 
 OVERFLOW_CHOICES = ("refuse", "keep", "saturate")
 _NAMES_SHOWN = 10

@@ -7,22 +7,22 @@ from typing import Any
 
 import pandas as pd
 
-from numstab_core.files.checkpoint import Source, open_source
+from numstab_core.base.phrases import counted
+from numstab_core.base.progress import Progress, silent
+from numstab_core.files.sources.checkpoint import Source, open_source
 from numstab_core.files.tensor import ReadOptions, Tensor
-from numstab_core.numerics.channels import find_outlier
+from numstab_core.numerics.kernels.channels import find_outlier
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.numerics.scaled_formats import Target, bytes_in, parse_formats, parse_targets
 from numstab_core.numerics.summary import Summary, Values
-from numstab_core.results.phrases import counted
-from numstab_core.results.progress import Progress, silent
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.tensors import lost_updates
-from numstab_core.tensors.chunks import CHUNK_BYTES, HERE, Compute, reduce_chunks
-from numstab_core.tensors.judge import judge
+from numstab_core.rules.stored_tensors import judge
 from numstab_core.tensors.naming import Label, label_all
-from numstab_core.tensors.scan_task import needs_peak, peak_chunk, summarise_chunk
+from numstab_core.tensors.parallel.chunks import CHUNK_BYTES, HERE, Compute, reduce_chunks
+from numstab_core.tensors.scanning import lost_updates
+from numstab_core.tensors.scanning.chunk_summary import needs_peak, peak_chunk, summarise_chunk
 
 
 def scan(

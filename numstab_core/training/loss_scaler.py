@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.settings import check_types
 from numstab_core.numerics.arrays import as_array, is_torch_tensor
-from numstab_core.numerics.errors import NumstabError
 from numstab_core.numerics.formats import parse_format
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Summary
-from numstab_core.results.settings import check_types
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import streamlit as st
 
+from numstab_core.base.serving import SOURCE_VARIABLE
 from numstab_core.numerics.scaled_formats import OFFERED
 from numstab_core.results.run import Run, only_formats
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.serving import SOURCE_VARIABLE
-from numstab_core.tensors.judge import judge
-from numstab_core.ui import jobs, opening, running, session
-from numstab_core.ui.session import Opened
+from numstab_core.rules.stored_tensors import judge
+from numstab_core.ui.forms import opening, running
+from numstab_core.ui.state import jobs, session
+from numstab_core.ui.state.session import Opened
 
 PAGES = {
     "Does it survive?": [("app.py", "Home", "home"), ("pages/Model_run.py", "Model run", "play_circle")],

@@ -4,11 +4,11 @@ import pytest
 from plotly.colors import sample_colorscale, unlabel_rgb
 
 import numstab_core as ns
-from numstab_core.charts import distributions, heatmap, timeline
-from numstab_core.charts.cells import colour_axis
-from numstab_core.charts.curves import curves_chart
-from numstab_core.charts.exponents import exponent_histogram, format_ranges
-from numstab_core.charts.layers import split_name
+from numstab_core.charts.parts.cells import colour_axis
+from numstab_core.charts.parts.layers import split_name
+from numstab_core.charts.tensors import distributions, heatmap, timeline
+from numstab_core.charts.tensors.exponents import exponent_histogram, format_ranges
+from numstab_core.charts.training.curves import curves_chart
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.results.measures import MEASURES
 

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from numstab_core.files.checkpoint import open_source
+from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
 
 

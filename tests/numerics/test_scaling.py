@@ -5,7 +5,8 @@ import pytest
 import numstab_core as ns
 from numstab_core.numerics import scaling
 from numstab_core.numerics.scaled_formats import OFFERED, parse_target
-from numstab_core.tensors import chunks, scan
+from numstab_core.tensors import scan
+from numstab_core.tensors.parallel import chunks
 from tests.scaled_oracle import quantised
 
 SCALED = [*OFFERED[8:], "mxfp8_e5m2"]

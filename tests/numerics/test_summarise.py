@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import numstab_core as ns
 from numstab_core.numerics.scaled_formats import parse_formats
 from numstab_core.numerics.summarise import summarise
-from numstab_core.tensors import chunks
+from numstab_core.tensors.parallel import chunks
 from tests import oracle
 
 NARROW = [dtype for name, dtype in oracle.DTYPES.items() if name != "fp32"]

@@ -4,8 +4,8 @@ import json
 import numpy as np
 import pytest
 
-from numstab_core.gradients.presets import PRESETS
-from numstab_core.ui.opening import EXAMPLE
+from numstab_core.examples.gradient_presets import PRESETS
+from numstab_core.ui.forms.opening import EXAMPLE
 from tests.pages.driving import press, settled, text_of, visit
 
 

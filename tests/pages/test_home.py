@@ -9,7 +9,7 @@ from safetensors.numpy import save
 from streamlit import config
 
 import numstab_core as ns
-from numstab_core.ui import opening
+from numstab_core.ui.forms import opening
 from tests.pages.driving import press, settled, text_of, visit
 
 BIG = save({"fc.weight": np.full((500, 500), 7e4, np.float32)})

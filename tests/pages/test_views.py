@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import numstab_core as ns
+from numstab_core.examples.weights import example_weights
 from numstab_core.results.measures import MEASURES
-from numstab_core.tensors.example import example_weights
-from numstab_core.ui.opening import EXAMPLE
+from numstab_core.ui.forms.opening import EXAMPLE
 from tests.pages.driving import press, settled, text_of, visit
 
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.numpy import save_file
 
 import numstab_core as ns
-from numstab_core.tensors import chunks
+from numstab_core.tensors.parallel import chunks
 
 BF16 = ml_dtypes.bfloat16
 

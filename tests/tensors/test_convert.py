@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import numstab_core as ns
-from numstab_core.tensors import chunks
+from numstab_core.tensors.parallel import chunks
 from tests.files.reading import assert_holds, sample
 from tests.scaled_oracle import quantised
 

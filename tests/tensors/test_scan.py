@@ -9,7 +9,7 @@ import torch
 from safetensors.numpy import load_file
 
 import numstab_core as ns
-from numstab_core.tensors import chunks
+from numstab_core.tensors.parallel import chunks
 from tests import oracle
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numstab_core as ns
-from numstab_core.ui.jobs import Job
+from numstab_core.ui.state.jobs import Job
 
 
 @pytest.mark.parametrize("ending", ["cancelled", ns.NumstabError, MemoryError])

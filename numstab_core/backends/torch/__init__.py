@@ -1,0 +1,1 @@
+"""Runs torch modules op by op, as a GPU would."""

@@ -1,0 +1,194 @@
+"""Sees every torch function that a model calls, inside modules or between them, and says where it was called."""
+
+import inspect
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from types import FrameType
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from numstab_core.execution import ops
+
+HALVES = (torch.float16, torch.bfloat16)
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+# Functions written in Python out of other ops, such as F.normalize, are looked into.
+_COMPOSITE_MODULES = ("torch.nn.functional", "torch.functional")
+
+
+class Site(NamedTuple):
+    """An op in the model's code. One in a loop runs many times."""
+
+    module: str
+    op: str
+    line: str  # "file.py:12"; empty inside torch's own modules
+
+
+class Key(NamedTuple):
+    """One execution of an op. It is the same in two runs even if other ops come and go with the dtype."""
+
+    site: Site
+    call: int  # of its module
+    occurrence: int  # within that call
+
+
+def is_real(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
+
+
+def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same nest of tuples, lists and mappings, with `change` applied to everything else."""
+    if isinstance(value, Mapping):
+        return {key: map_values(item, change) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map_values(item, change) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map_values(item, change) for item in value)
+    return change(value)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif hasattr(value, "__dataclass_fields__"):
+        yield from tensors_in(vars(value))
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    key: Key
+    module_class: str
+    in_place: bool
+
+    @property
+    def op(self) -> str:
+        return self.key.site.op
+
+    @cached_property
+    def operands(self) -> list[Tensor]:
+        """The floating-point tensors among the arguments, in the order in which `mapped` visits them."""
+        return [tensor for tensor in tensors_in((self.args, self.kwargs)) if is_real(tensor)]
+
+    @property
+    def target(self) -> Tensor | None:
+        """The tensor that is written to, if the op works in place."""
+        written = self.kwargs.get("out", self.args[0] if self.args else None) if self.in_place else None
+        return written if is_real(written) else None
+
+    @property
+    def rounds_inside(self) -> bool:
+        """Whether it is a chain of kernels, each of which rounds what it hands to the next."""
+        return self.op in ops.RECURRENT or self.op == "bilinear" or (self.op == "einsum" and len(self.operands) > 2)
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def mapped(self, change: Callable[[Tensor], Tensor], halves: torch.dtype | None = None) -> "Call":
+        """The call with each operand changed, and with `halves` for any half-precision dtype it names."""
+
+        def one(value: Any) -> Any:
+            if isinstance(value, torch.dtype) and halves and value in HALVES:
+                return halves
+            return change(value) if is_real(value) else value
+
+        args, kwargs = map_values((self.args, self.kwargs), one)
+        return replace(self, args=args, kwargs=kwargs)
+
+    def value(self, result: Any) -> Tensor | None:
+        """The floating-point values that the op gave, if any."""
+        found = self.target if self.in_place else next(filter(is_real, tensors_in(result)), None)
+        return found if found is not None and found.numel() and not found.is_meta else None
+
+    def is_view(self, value: Tensor) -> bool:
+        return not self.in_place and any(storage_of(value) == storage_of(operand) for operand in self.operands)
+
+    def with_value(self, result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+        """The result with its values changed."""
+        if (target := self.target) is not None:
+            target.copy_(change(target))
+            return result
+        if isinstance(result, tuple) and type(result).__module__ == "torch.return_types":
+            return type(result)([change(item) if is_real(item) else item for item in result])
+        return map_values(result, lambda item: change(item) if is_real(item) else item)
+
+
+class Interceptor(TorchFunctionMode):
+    """Subclasses decide in `handle` how each op is run. Torch functions called from there are not intercepted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._modules = [("", "", 0)]
+        self._calls: Counter[str] = Counter()
+        self._occurrences: Counter[tuple[Site, int]] = Counter()
+        self.failed: tuple[Call, Exception] | None = None
+        self.failed_module: str | None = None
+
+    def handle(self, call: Call) -> Any:
+        return call.run()
+
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in model.named_modules():
+                stack.enter_context(module.register_forward_pre_hook(self._entering(name), prepend=True))
+                stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            with self:
+                yield
+
+    def _entering(self, name: str) -> Callable[[nn.Module, Any], None]:
+        def enter(module: nn.Module, _inputs: Any) -> None:
+            self._calls[name] += 1
+            self._modules.append((name, type(module).__name__, self._calls[name]))
+
+        return enter
+
+    def _leave(self, _module: nn.Module, _inputs: Any, _output: Any) -> None:
+        name, _, _ = self._modules.pop()
+        if self.failed_module is None and sys.exception() is not None:
+            self.failed_module = name
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        op, in_place = ops.describe(func)
+        if op in ops.PASSIVE or torch._C._functorch.maybe_current_level() is not None:  # vmap hides its values
+            return func(*args, **kwargs)
+        if inspect.isfunction(func) and func.__module__ in _COMPOSITE_MODULES and "pool" not in op:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        module, module_class, number = self._modules[-1]
+        site = Site(module, op, _calling_line(sys._getframe(1)))
+        self._occurrences[site, number] += 1
+        key = Key(site, number, self._occurrences[site, number])
+        call = Call(func, args, kwargs, key, module_class, in_place or kwargs.get("out") is not None)
+        try:
+            return self.handle(call)
+        except Exception as error:
+            self.failed = call, error
+            raise
+
+
+def _calling_line(frame: FrameType | None) -> str:
+    """The nearest line outside torch, looking no further than the current module's `forward`."""
+    while frame and (frame.f_code.co_filename.startswith(_TORCH_FOLDER) or frame.f_code.co_filename == __file__):
+        if frame.f_code.co_name == "forward":
+            return ""
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

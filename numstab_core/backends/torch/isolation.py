@@ -1,0 +1,69 @@
+"""Keeps work with torch apart from the caller's state and from other threads."""
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from numstab_core.base.errors import NumstabError, one_line
+
+# torch's random state and default dtype belong to the process, so models run one at a time.
+ONE_AT_A_TIME = threading.RLock()
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextmanager
+def seeded(device: torch.device) -> Iterator[None]:
+    """The same random numbers for every run, and the caller's own back afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(0)
+        generator_of(device).manual_seed(0)
+        yield
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Apart from other threads, and from the caller's random state, autocast, grad mode and TF32 settings."""
+    cudnn: Any = torch.backends.cudnn
+    backends: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn] if device.type == "cuda" else []
+    with (
+        ONE_AT_A_TIME,
+        seeded(device),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        settings = [backend.fp32_precision for backend in backends]
+        fast_path = torch.backends.mha.get_fastpath_enabled()
+        try:
+            # It zeroes padded positions, but only in runs that nothing watches or differentiates.
+            torch.backends.mha.set_fastpath_enabled(False)
+            for backend in backends:
+                backend.fp32_precision = "ieee"
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)
+            for backend, setting in zip(backends, settings, strict=True):
+                backend.fp32_precision = setting
+
+
+def copy_of(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy. `replacements` stand in for the objects with those ids."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:  # as weight_norm leaves behind; deepcopy refuses them
+                memo[id(value)] = value.detach().clone()
+    try:
+        return copy.deepcopy(model, memo | (replacements or {}))
+    except Exception as error:
+        raise NumstabError(
+            f"The model cannot be copied, and numstab only works on copies: {one_line(error)}"
+        ) from error

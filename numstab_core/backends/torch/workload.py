@@ -1,0 +1,105 @@
+"""A model with its inputs, and private copies of both, so that the caller's are never touched."""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from numstab_core.backends.torch.float64 import DrawsInFloat32
+from numstab_core.backends.torch.intercept import Interceptor, tensors_in
+from numstab_core.backends.torch.isolation import copy_of, seeded
+from numstab_core.base.errors import NumstabError, one_line
+
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """A deep copy in which each tensor, inside whatever object, has gone through `change`."""
+        try:
+            with _Copying(change):
+                return copy.deepcopy(self)
+        except Exception as error:
+            raise NumstabError(
+                f"The inputs cannot be copied, and numstab only works on copies: {one_line(error)}"
+            ) from error
+
+
+class _Copying(TorchFunctionMode):
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        return self._change(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: nn.Module
+    batches: tuple[Batch, ...]
+    label: str
+    notes: tuple[str, ...] = ()  # about the inputs, for the evidence
+    tokenizer: Any = None
+
+
+def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
+    """`inputs` is a tensor, a tuple of arguments or a dict of keyword arguments; a list holds several of those."""
+    if not isinstance(model, nn.Module):
+        raise NumstabError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise NumstabError("TorchScript hides its ops. Pass the module as it was before scripting.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise NumstabError("The model has lazy parameters. Run it once first, to give them their shapes.")
+    if any(tensor.is_meta for tensor in model.parameters()):
+        raise NumstabError("The model has parameters on the meta device. Load its weights first.")
+    if inputs is None or (isinstance(inputs, list) and not inputs):
+        raise NumstabError("The model needs inputs: a tensor, a tuple of arguments or a dict of keyword arguments.")
+    batches = tuple(
+        Batch((), dict(batch)) if isinstance(batch, Mapping) else Batch(batch if type(batch) is tuple else (batch,), {})
+        for batch in (inputs if isinstance(inputs, list) else [inputs])
+    )
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+    return Subject(model, batches, label or type(model).__name__)
+
+
+def copied(
+    model: nn.Module, change: Callable[[Tensor], Tensor], parameters: Callable[[Tensor], Tensor] | None = None
+) -> nn.Module:
+    """A deep copy whose parameters and buffers go through `change`, or the former through `parameters`. Ties hold."""
+    changed = {id(buffer): change(buffer.detach()) for buffer in model.buffers()}
+    changed |= {id(p): nn.Parameter((parameters or change)(p.detach()), p.requires_grad) for p in model.parameters()}
+    return copy_of(model, changed)
+
+
+def converter(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Copies a tensor to the device; a floating-point one also to the dtype."""
+    return lambda tensor: tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+def fresh(subject: Subject) -> Subject:
+    """A copy for one run. Its buffers and inputs are its own; parameters are shared with `subject`, itself a copy."""
+    model = copied(subject.model, torch.clone, lambda parameter: parameter)
+    return Subject(model, tuple(batch.mapped(torch.clone) for batch in subject.batches), subject.label)
+
+
+def infer(subject: Subject, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
+    """`forward` with no graph, unless the model asks for one to differentiate inside its own forward pass."""
+    subject.model.requires_grad_(False)
+    with torch.enable_grad():
+        return forward(subject, device, interceptor)
+
+
+def forward(subject: Subject, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
+    """Each batch's output."""
+    wide = any(tensor.dtype == torch.float64 for tensor in (*subject.model.parameters(), *tensors_in(subject.batches)))
+    draws = DrawsInFloat32() if wide else nullcontext()
+    with seeded(device), draws, interceptor.watching(subject.model) if interceptor else nullcontext():
+        return [subject.model(*batch.args, **batch.kwargs) for batch in subject.batches]

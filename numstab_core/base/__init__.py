@@ -1,0 +1,1 @@
+"""What every layer uses: errors, progress, phrases, settings, saving and optional libraries."""

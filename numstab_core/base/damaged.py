@@ -1,0 +1,28 @@
+"""Turns whatever goes wrong with a file's content into one message that names the file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from numstab_core.base.errors import NumstabError
+
+# Readers unpack structures that the file supplies, so one of the wrong form raises any of these.
+_WRONG_FORM = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, pa.ArrowException
+
+
+class DamagedError(Exception):
+    """A file contradicts its own format. `blaming` adds the file's name."""
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except NumstabError:
+        raise
+    except (DamagedError, OSError, *_WRONG_FORM) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise NumstabError(f"{name} cannot be read: {error.strerror}.") from error
+        cause = error if isinstance(error, DamagedError) else "its structure is not what its format prescribes"
+        raise NumstabError(f"{name} is cut off or damaged: {cause}. Copy or download it again.") from error

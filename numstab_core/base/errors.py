@@ -1,0 +1,9 @@
+"""The one exception that numstab raises on purpose."""
+
+
+class NumstabError(ValueError):
+    """Bad input. The message names the cause and is fit to show to a user as it is."""
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"

@@ -1,0 +1,20 @@
+"""What the command that starts the dashboard and the dashboard itself agree on."""
+
+import ipaddress
+from pathlib import Path
+
+ROOT_VARIABLE = "NUMSTAB_ROOT"
+SOURCE_VARIABLE = "NUMSTAB_SOURCE"
+
+
+def app_script() -> Path:
+    """A wheel carries the pages inside the package; a checkout has them beside it."""
+    package = Path(__file__).parents[1]
+    return next(path for path in (package / "_app" / "app.py", package.parent / "app.py") if path.exists())
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,32 @@
+"""Checks for settings that are frozen dataclasses."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+from numstab_core.base.errors import NumstabError
+
+Settings = TypeVar("Settings")
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    anything: Any = settings
+    known = [field.name for field in fields(anything)]
+    if unknown := [name for name in changes if name not in known]:
+        raise NumstabError(f"{unknown[0]!r} is not an option. The settings are {', '.join(known)}.")
+    result: Settings = replace(anything, **changes)
+    return result
+
+
+def check_types(settings: Any) -> None:
+    """Each flag must be a bool, each count a whole number, and each number finite and not negative."""
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if field.type is bool and not isinstance(value, bool):
+            raise NumstabError(f"{field.name} must be true or false, not {value!r}.")
+        if field.type in (int, float):
+            number = isinstance(value, int if field.type is int else int | float) and not isinstance(value, bool)
+            if not number or not 0 <= value < math.inf:
+                kind = "whole" if field.type is int else "finite"
+                raise NumstabError(f"{field.name} must be a {kind} number, 0 or more, not {value!r}.")

@@ -1,0 +1,69 @@
+"""A grid of coloured cells that can be clicked. It is drawn with bars, since Plotly's heatmaps send no clicks."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from numpy.typing import ArrayLike
+
+from numstab_core.charts.parts.style import SCALE, mark_traces
+
+
+def _colours(places: ArrayLike) -> list[str]:
+    """The colours at these places, 0 to 1, of the scale. Given numbers, Plotly logs a slow warning for each bar."""
+    channels = (np.interp(np.asarray(places), list(SCALE), channel) for channel in zip(*SCALE.values(), strict=True))
+    return [f"rgba({r:.0f},{g:.0f},{b:.0f},{a:.2f})" for r, g, b, a in zip(*channels, strict=True)]
+
+
+def colour_axis(
+    values: "pd.Series[float]",
+    title: str,
+    *,
+    logarithmic: bool = False,
+    reverse: bool = False,
+    include: tuple[float, ...] = (),
+) -> tuple[list[str], dict[str, Any]]:
+    """Each value's colour on one scale, and the scale. Infinities sit at its ends, NaN at the bad one."""
+    with np.errstate(divide="ignore"):
+        shades = pd.Series(np.log10(values), values.index) if logarithmic else values
+    ends = [*shades[np.isfinite(shades)], *include] or [0.0]
+    low, high = min(ends), max(ends)
+    if low == high:
+        low, high = (low - 1, high) if reverse else (low, high + 1)
+    bar: dict[str, Any] = {"title": {"text": title, "side": "right"}, "thickness": 12, "outlinewidth": 0}
+    if logarithmic:
+        ticks = np.linspace(low, high, 5)
+        bar |= {"tickvals": ticks, "ticktext": [f"{10**tick:.2g}" for tick in ticks]}
+    stops = list(zip(SCALE, _colours(list(SCALE)), strict=True))
+    axis = {"colorscale": stops, "reversescale": reverse, "cmin": low, "cmax": high, "colorbar": bar}
+    places = ((high - shades if reverse else shades - low) / (high - low)).fillna(1)
+    return _colours(places), axis
+
+
+def cell_traces(cells: pd.DataFrame, shown: set[str], mark_size: float = 11, gap: float = 0.06) -> list[Any]:
+    """Traces for cells (x, y, colour, mark, hover, id). A click on a cell or its mark sends its id."""
+    width, height = cells.get("width", 1.0), cells.get("height", 1.0)
+    ones = np.ones(len(cells))
+    bars = go.Bar(
+        orientation="h",
+        y=cells["y"].to_numpy(),
+        base=(cells["x"] - width * (1 - gap) / 2).to_numpy(),
+        x=ones * np.asarray(width) * (1 - gap),
+        width=ones * np.asarray(height) * (1 - gap),
+        marker={"color": cells["colour"].tolist(), "line": {"width": 0}},
+        customdata=cells["id"].tolist(),
+        hovertext=cells["hover"].to_numpy(),
+        hoverinfo="text",
+        showlegend=False,
+        unselected={"marker": {"opacity": 1}},
+    )
+    return [bars, *mark_traces(cells, shown, mark_size)]
+
+
+def as_grid(figure: go.Figure, axis: dict[str, Any]) -> go.Figure:
+    figure.update_xaxes(showgrid=False, zeroline=False, fixedrange=True, automargin=True)
+    figure.update_yaxes(showgrid=False, zeroline=False, fixedrange=True, automargin=True)
+    # An empty trace carries the colour bar.
+    figure.add_scatter(x=[None], y=[None], marker={"color": [axis["cmin"]], "coloraxis": "coloraxis"}, showlegend=False)
+    return figure.update_layout(barmode="overlay", coloraxis=axis)

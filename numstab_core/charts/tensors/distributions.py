@@ -1,0 +1,59 @@
+"""How a measure is distributed within each op type or role."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from numstab_core.charts.parts.style import GROUP_COLOURS, NEUTRAL, finish, plain
+from numstab_core.results.measures import Measure
+from numstab_core.results.verdicts import Thresholds
+
+_BINS = 40
+
+
+def finite_values(table: pd.DataFrame, measure: Measure, by: str) -> dict[str, np.ndarray]:
+    values = measure.of(table)
+    finite = np.isfinite(values)
+    return {str(group): rows.to_numpy() for group, rows in values[finite].groupby(table[by][finite])}
+
+
+def boxes(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> go.Figure:
+    """Quartiles, with whiskers out to the extremes, so that the worst tensor is always in view."""
+    figure = go.Figure()
+    for group, values in finite_values(table, measure, by).items():
+        low, q1, median, q3, high = ([value] for value in np.quantile(values, [0, 0.25, 0.5, 0.75, 1]))
+        figure.add_box(
+            y=[plain(group)],
+            lowerfence=low,
+            q1=q1,
+            median=median,
+            q3=q3,
+            upperfence=high,
+            mean=[values.mean()],
+            orientation="h",
+            name=plain(group),
+            marker_color=GROUP_COLOURS.get(group, NEUTRAL),
+            showlegend=False,
+        )
+    figure.update_yaxes(autorange="reversed", type="category")
+    return _with_threshold(figure, table, measure, thresholds)
+
+
+def histogram(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> go.Figure:
+    groups, figure = finite_values(table, measure, by), go.Figure()
+    everything = np.concatenate([*groups.values(), []])
+    low, high = (everything.min(), everything.max()) if groups else (0.0, 1.0)
+    edges = np.linspace(low, max(high, low + 1e-6 * max(abs(low), 1)), _BINS + 1)
+    for group, values in groups.items():
+        counts, colour = np.histogram(values, edges)[0], GROUP_COLOURS.get(group, NEUTRAL)
+        figure.add_bar(x=(edges[:-1] + edges[1:]) / 2, y=counts, name=plain(group), marker_color=colour)
+    figure.update_layout(barmode="stack", bargap=0.05, showlegend=True, yaxis_title="Count")
+    return _with_threshold(figure, table, measure, thresholds)
+
+
+def _with_threshold(figure: go.Figure, table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> go.Figure:
+    limit = measure.limit(table, thresholds)
+    if limit is not None and limit.nunique() == 1:
+        line = {"color": NEUTRAL, "dash": "dash", "width": 1.5}
+        figure.add_vline(limit.iloc[0], line=line, annotation_text="threshold", annotation_position="top")
+    return finish(figure.update_xaxes(title=measure.title, zeroline=False), 330)

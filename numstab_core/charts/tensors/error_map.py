@@ -1,0 +1,47 @@
+"""One tensor's error map."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from numstab_core.charts.parts.cells import as_grid, cell_traces, colour_axis
+from numstab_core.charts.parts.style import finish
+from numstab_core.tensors.scanning.error_map import MARKS, ErrorMap
+
+
+def error_cells(found: ErrorMap) -> pd.DataFrame:
+    """A row for each cell, in row-major order, placed in the tensor's own row and column numbers."""
+    windows = [found.cell_window(row, column) for row, column in np.ndindex(*found.error.shape)]
+    return pd.DataFrame(
+        {
+            "id": range(len(windows)),
+            "index": [found.index_text(element) for element in found.element.ravel().tolist()],
+            "before": found.before.ravel(),
+            "after": found.after.ravel(),
+            "error": found.error.ravel(),
+            "mark": [MARKS[mark] for mark in found.mark.flat],
+            "x": [(window.left + window.right - 1) / 2 for window in windows],
+            "y": [(window.top + window.bottom - 1) / 2 for window in windows],
+            "width": [window.right - window.left for window in windows],
+            "height": [window.bottom - window.top for window in windows],
+        }
+    )
+
+
+def error_map_chart(found: ErrorMap, title: str) -> go.Figure:
+    cells, window = error_cells(found), found.window
+    lead = "Element" if found.cell == (1, 1) else "Worst element"
+    hover = [
+        f"<b>{lead} {index}</b><br>before: {before:.9g}<br>after: {after:.9g}<br>error: {error:.3g}"
+        for index, before, after, error in cells[["index", "before", "after", "error"]].itertuples(index=False)
+    ]
+    colours, axis = colour_axis(cells["error"], title, include=(0,))
+    axis["colorbar"]["exponentformat"] = "e"
+    figure = go.Figure(cell_traces(cells.assign(colour=colours, hover=hover), set(), mark_size=7, gap=0.04))
+    figure.update_xaxes(title="Column", range=[window.left - 0.5, window.right - 0.5], tickformat="d")
+    figure.update_yaxes(title="Row", range=[window.bottom - 0.5, window.top - 0.5], tickformat="d")
+    if window.bottom - window.top < 8:
+        figure.update_yaxes(dtick=1)
+    if window.right - window.left < 8:
+        figure.update_xaxes(dtick=1)
+    return finish(as_grid(figure, axis), max(170 + 8 * found.error.shape[0], 230)).update_layout(margin={"t": 30})

@@ -1,0 +1,100 @@
+"""A measure along the layers of a model, or along the steps of a run, with a panel for each format."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from numstab_core.charts.parts.layers import split_name
+from numstab_core.charts.parts.rows import worst_points
+from numstab_core.charts.parts.style import FORMAT_COLOURS, GROUP_COLOURS, NEUTRAL, finish, mark_traces, plain
+from numstab_core.results.measures import Measure
+from numstab_core.results.verdicts import Thresholds
+
+MOST_PLACES = 150  # along the axis; beyond that, neighbours of one op type are pooled
+
+
+def timeline_points(
+    table: pd.DataFrame, measure: Measure, thresholds: Thresholds, along: str = "position"
+) -> pd.DataFrame:
+    """The worst row of each format and op type at each place along `position` or `step`, with x, y and limit."""
+    x = table[along].astype("int64")
+    place = pd.Series(pd.factorize(x, sort=True)[0], table.index) // max(-(-x.nunique() // MOST_PLACES), 1)
+    points = worst_points(table.assign(x=x, place=place), measure, ["format", "op_type", "place"])
+    limit = measure.limit(points, thresholds)
+    return points.assign(y=points["value"], limit=np.nan if limit is None else limit).sort_values("x", kind="stable")
+
+
+def _drawable(points: pd.DataFrame, measure: Measure) -> pd.DataFrame:
+    """Marked points that have no place on the axis go to its bad end, and harmless ones are left out.
+
+    So are exact tensors, such as masks, which would squeeze all the others' bits lost into one line.
+    """
+    placed = (points["y"].abs() < np.inf) & ((points["y"] > 0) | (not measure.logarithmic))
+    if measure.key == "bits_lost" and points["y"].median() > 0:
+        placed &= points["sqnr_db"] < np.inf
+    known = pd.concat([points["y"][placed], points["limit"].dropna()])
+    end = 1.0 if known.empty else known.max() if measure.higher_is_worse else known.min()
+    return points.assign(y=points["y"].where(placed, end))[placed | (points["mark"] != "")]
+
+
+def timeline(table: pd.DataFrame, measure: Measure, thresholds: Thresholds, along: str = "position") -> go.Figure:
+    points = timeline_points(table, measure, thresholds, along)
+    formats = list(table["format"].unique())
+    figure = make_subplots(len(formats), 1, shared_xaxes=True, vertical_spacing=0.18 / len(formats))
+    shown: set[str] = set()
+    for row, format in enumerate(formats, 1):
+        panel = points[points["format"] == format]
+        drawn, traces = _drawable(panel, measure), []
+        if panel["limit"].notna().any():
+            limits = panel.groupby("x")["limit"].max()
+            line = {"color": NEUTRAL, "dash": "dash", "width": 1.5, "shape": "hvh"}
+            traces.append(
+                _series("threshold", shown, x=limits.index, y=limits, mode="lines", line=line, hoverinfo="y+name")
+            )
+        for op_type, rows in drawn.groupby("op_type"):
+            traces.append(
+                _series(
+                    str(op_type),
+                    shown,
+                    x=rows["x"],
+                    y=rows["y"],
+                    hovertext=rows["hover"].to_numpy(),
+                    hoverinfo="text",
+                    mode="lines+markers" if along == "step" else "markers",
+                    marker={"color": GROUP_COLOURS.get(str(op_type), NEUTRAL), "size": 7 if len(drawn) < 250 else 5},
+                )
+            )
+        figure.add_traces([*traces, *mark_traces(drawn, shown, 12)], rows=row, cols=1)
+        if drawn.empty and (panel["sqnr_db"] == np.inf).all():
+            middle = {"xref": "x domain", "yref": "y domain", "x": 0.5, "y": 0.75}
+            figure.add_annotation(
+                text="All exact", showarrow=False, row=row, col=1, exclude_empty_subplots=False, **middle
+            )
+        colour = FORMAT_COLOURS.get(format, NEUTRAL)
+        title = f"<span style='color:{colour}'><b>{plain(format)}</b></span><br>{measure.title}"
+        figure.update_yaxes(title=title, type="log" if measure.logarithmic else "linear", row=row, col=1)
+    figure.update_yaxes(exponentformat="power", minorloglabels="none", zeroline=False, title_font={"size": 12})
+    figure.update_xaxes(row=len(formats), col=1, **_x_axis(table, along))
+    return finish(figure, 170 + max(140 * len(formats), 320)).update_layout(margin={"t": 40})
+
+
+def _series(name: str, shown: set[str], **style: object) -> go.Scatter:
+    trace = go.Scatter(name=plain(name), legendgroup=name, showlegend=name not in shown, **style)
+    shown.add(name)
+    return trace
+
+
+def _x_axis(table: pd.DataFrame, along: str) -> dict[str, object]:
+    if along == "step":
+        return {"title": "Step"}
+    rows = table.drop_duplicates("position").sort_values("position")
+    layers = rows["name"].map(lambda name: split_name(name)[0])
+    starts = rows["position"][layers != layers.shift()]
+    # The first layer to start in each stretch of the axis, so that labels never overlap.
+    starts = starts[~((starts - rows["position"].min()) // max(len(rows) / 14, 1)).duplicated()]
+    return {
+        "title": "Execution order" if (table["recipe"] != "").any() else "Layer order",
+        "tickvals": starts.tolist(),
+        "ticktext": [plain(layers[i], 22) for i in starts.index],
+    }

@@ -1,0 +1,40 @@
+"""Gradient SQNR, underflow and overflow against the loss scale."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from numstab_core.charts.parts.style import ACCENT, MARKS, NEUTRAL, VERDICT_COLOURS, finish
+
+
+def scale_chart(swept: pd.DataFrame, window: dict[str, Any], chosen: float | None = None) -> go.Figure:
+    powers, figure = (
+        np.log2(swept["scale"].astype(float)),
+        make_subplots(2, 1, shared_xaxes=True, vertical_spacing=0.06),
+    )
+    figure.add_scatter(
+        x=powers, y=swept["sqnr_db"], name="worst gradient", mode="lines+markers", marker_color=ACCENT, row=1, col=1
+    )
+    for key in ("underflow", "overflow"):
+        marker, seen = {"symbol": MARKS[key].symbol, "color": MARKS[key].colour, "size": 7}, swept[key] > 0
+        figure.add_scatter(
+            x=powers[seen], y=100 * swept[key][seen], name=key, mode="lines+markers", marker=marker, row=2, col=1
+        )
+    if window["min"]:
+        edges = np.log2(window["min"]) - 0.4, np.log2(window["max"]) + 0.4
+        figure.add_vrect(
+            *edges,
+            fillcolor=VERDICT_COLOURS["safe"],
+            opacity=0.15,
+            line_width=0,
+            annotation_text="safe",
+            annotation_position="bottom left",
+        )
+    if chosen:
+        figure.add_vline(np.log2(chosen), line={"color": NEUTRAL, "dash": "dash", "width": 1.5})
+    figure.update_yaxes(title="SQNR (dB)", row=1, col=1).update_yaxes(title="Values (%)", row=2, col=1)
+    figure.update_xaxes(zeroline=False, dtick=4).update_xaxes(title="log₂ of the loss scale", row=2, col=1)
+    return finish(figure, 400).update_layout(margin={"t": 30})

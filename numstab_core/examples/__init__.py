@@ -1,0 +1,1 @@
+"""Everything behind an "example" button. Each is computed by the real code, and works offline."""

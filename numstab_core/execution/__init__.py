@@ -1,0 +1,1 @@
+"""The engine's own terms, which every back end and analysis shares. Nothing here imports torch."""

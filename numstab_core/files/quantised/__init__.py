@@ -1,0 +1,1 @@
+"""Quantised weights, read as the values that they stand for."""

@@ -1,0 +1,122 @@
+"""Reads what `flax.serialization` writes: nested msgpack maps, with each array as an extension.
+
+Unpacking it whole would copy every array, so the library reads all else, and arrays are stepped over.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.base.damaged import DamagedError
+from numstab_core.base.extras import extra_library
+from numstab_core.files import limits
+from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
+from numstab_core.files.storage.nesting import Children, leaves
+from numstab_core.files.tensor import Entry, Tensor, Verbatim, lazy_entry, skipped_type
+from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
+
+START = re.compile(rb"(?:[\x81-\x8f]|\xde..)[\xa1-\xbf\xd9][ -~]", re.DOTALL)  # a map whose first key is text
+_MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
+_LENGTH_BYTES = {0xC7: 1, 0xC8: 2, 0xC9: 4}  # of the extensions whose length follows
+_FIXED_LENGTHS = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
+_BINARY_LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4}
+_ARRAY_EXTENSIONS = (1, 3)  # an array, and a NumPy scalar
+_CHUNKED = "__msgpack_chunked_array__"  # marks an array of over 1 GiB, stored flat and in parts
+
+
+@dataclass(frozen=True)
+class _Array:
+    shape: Any
+    type_name: Any
+    data: Region
+
+
+class _Cursor:
+    def __init__(self, file: Region) -> None:
+        self._msgpack = extra_library("msgpack", "flax", "Reading Flax msgpack")
+        self._file, self._stream, self._items = file, file.stream(), 0
+        self.at = 0
+
+    def _unpacked(self, method: str = "unpack") -> Any:
+        self._stream.seek(self.at)
+        unpacker = self._msgpack.Unpacker(self._stream, read_size=128, max_buffer_size=limits.HEADER_BYTES)
+        try:
+            found = getattr(unpacker, method)()
+        except self._msgpack.UnpackException as error:
+            raise DamagedError(f"its msgpack breaks off after byte {self.at:,}") from error
+        self.at += unpacker.tell()
+        return found
+
+    def _number(self, width: int) -> int:
+        self._stream.seek(self._file.part(self.at, width).offset - self._file.offset)
+        self.at += width
+        return int.from_bytes(self._stream.read(width))
+
+    def value(self, depth: int = 0) -> Any:
+        self._items += 1
+        if depth > limits.NESTING or self._items > 8 * limits.TENSORS:
+            raise DamagedError("it has more entries, or nests them deeper, than the limit")
+        if (kind := self._number(1)) in _LENGTH_BYTES | _FIXED_LENGTHS:
+            return self._extension(_FIXED_LENGTHS.get(kind) or self._number(_LENGTH_BYTES[kind]))
+        self.at -= 1
+        if kind in _MAPS:
+            return {str(self._unpacked()): self.value(depth + 1) for _ in range(self._unpacked("read_map_header"))}
+        if kind in _LISTS:
+            return {str(index): self.value(depth + 1) for index in range(self._unpacked("read_array_header"))}
+        return self._unpacked()
+
+    def _extension(self, length: int) -> _Array | None:
+        code, end, found = self._number(1), self.at + length, None
+        if code in _ARRAY_EXTENSIONS:
+            self._unpacked("read_array_header")
+            shape, type_name = self._unpacked(), self._unpacked()
+            size = self._number(_BINARY_LENGTH_BYTES[self._number(1)])
+            found = _Array(shape, type_name, self._file.part(self.at, size))
+        self.at = end
+        return found
+
+
+def _children(value: Any) -> Children | None:
+    if isinstance(value, dict):
+        return None if _CHUNKED in value else list(value.items())
+    return None if isinstance(value, _Array) else ()
+
+
+def read(file: Region) -> Iterator[Entry]:
+    for keys, found in leaves(_Cursor(file).value(), _children, file.path.name):
+        name = ".".join(keys)
+        if isinstance(found, _Array):
+            yield _entry(name, found)
+            continue
+        parts: list[Any] = [_entry(name, part) for part in found["chunks"].values()]
+        shape = whole_numbers(list(found["shape"].values()), f"the shape of {name}")
+        if not isinstance(parts[0], Tensor | Verbatim):
+            yield parts[0]
+        elif sum(part.shape[0] for part in parts) != math.prod(shape):
+            raise DamagedError(f"the parts of {name} do not make up its shape")
+        else:
+            yield lazy_entry(name, shape, parts[0].read(0, 1).dtype, partial(_read_parts, parts), (file, name))
+
+
+def _entry(name: str, array: _Array) -> Entry:
+    if (dtype := (DTYPES | WHOLE_DTYPES).get(array.type_name)) is None:
+        return skipped_type(name, str(array.type_name))
+    shape = whole_numbers(array.shape, f"the shape of {name}")
+    if math.prod(shape) * dtype.itemsize != array.data.size:
+        raise DamagedError(f"{name} has {array.data.size:,} bytes, which does not fit its shape")
+    return stored_tensor(name, array.data, dtype, shape)
+
+
+def _read_parts(parts: list[Tensor], start: int, stop: int) -> NDArray[Any]:
+    found = []
+    for part in parts:
+        if start < part.shape[0] and stop > 0:
+            found.append(part.read(max(start, 0), min(stop, part.shape[0])))
+        start, stop = start - part.shape[0], stop - part.shape[0]
+    return found[0] if len(found) == 1 else np.concatenate(found)

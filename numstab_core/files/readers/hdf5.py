@@ -1,0 +1,63 @@
+"""Reads the datasets of an HDF5 file, such as Keras weights, through h5py. No link to another file is followed."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.base.damaged import DamagedError, blaming
+from numstab_core.base.extras import extra_library
+from numstab_core.files.storage.mapped import Region, stored_tensor
+from numstab_core.files.storage.slices import Box, read_boxes
+from numstab_core.files.storage.view_limit import within_claim
+from numstab_core.files.tensor import Entry, lazy_entry, skipped_type
+from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
+from numstab_core.results.run import Skipped
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+KERAS_MEMBER = "model.weights.h5"  # of a .keras archive
+_ELSEWHERE = "its values lie in another file, which is never followed"
+
+
+def _library() -> Any:
+    return extra_library("h5py", "hdf5", "Reading HDF5")
+
+
+def read(file: Region) -> Iterator[Entry]:
+    h5py, links = _library(), list[tuple[str, Any]]()
+    entries: list[Entry] = []
+    try:
+        with h5py.File(file.stream()) as root:
+            root.visititems_links(lambda path, link: links.append((path, link)))
+            for path, link in links:
+                if isinstance(link, h5py.ExternalLink):
+                    entries.append(Skipped(path.replace("/", "."), _ELSEWHERE))
+                elif isinstance(link, h5py.HardLink) and isinstance(dataset := root[path], h5py.Dataset):
+                    entries.append(_entry(file, path, dataset))
+    except (OSError, SystemError) as error:
+        raise DamagedError(str(error)) from error
+    return within_claim(entries, file.size, file.path.name)
+
+
+def _entry(file: Region, path: str, dataset: Any) -> Entry:
+    name, shape = path.replace("/", "."), dataset.shape
+    if dataset.is_virtual or dataset.external:
+        return Skipped(name, _ELSEWHERE)
+    is_bf16 = dataset.dtype.itemsize == 2 and str(dataset.attrs.get("dtype")) == "bfloat16"  # as Keras marks it
+    if (dtype := (DTYPES | WHOLE_DTYPES).get("bfloat16" if is_bf16 else dataset.dtype.name)) is None or shape is None:
+        return skipped_type(name, dataset.dtype.name)
+    offset = dataset.id.get_offset()
+    if offset is not None and dataset.id.get_storage_size() == dataset.nbytes:
+        return stored_tensor(
+            name, file.part(offset, dataset.nbytes), dtype, shape, big_endian=not dataset.dtype.isnative
+        )
+    return lazy_entry(name, shape, dtype, partial(read_boxes, shape, partial(_read, file, path, dtype)), (file, path))
+
+
+def _read(file: Region, path: str, dtype: np.dtype[Any], box: Box) -> NDArray[Any]:
+    """Of a dataset that is stored in chunks, which may be compressed."""
+    with blaming(file.path.name), _library().File(file.stream()) as root:
+        values = np.asarray(root[path][box])
+    return values.astype(values.dtype.newbyteorder("="), copy=False).view(dtype)

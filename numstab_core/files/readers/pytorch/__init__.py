@@ -1,0 +1,1 @@
+"""The files that torch writes, read without torch."""

@@ -1,0 +1,100 @@
+"""Reads a torch.distributed.checkpoint folder: a pickled `.metadata`, and each rank's pieces as torch.save files."""
+
+import io
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.base.damaged import DamagedError, blaming
+from numstab_core.files import limits
+from numstab_core.files.readers import inert_pickle
+from numstab_core.files.readers.inert_pickle import Node
+from numstab_core.files.readers.pytorch import torch_save
+from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.slices import Box, read_boxes
+from numstab_core.files.storage.view_limit import within_claim
+from numstab_core.files.tensor import Entry, ReadOptions, Tensor, Verbatim, lazy_entry
+from numstab_core.results.run import Skipped
+
+METADATA, DATA_SUFFIX = ".metadata", ".distcp"
+MARK = b"torch.distributed.checkpoint"
+
+
+@dataclass(frozen=True)
+class _Piece:
+    corner: tuple[int, ...]
+    shape: tuple[int, ...]
+    data: Region
+
+    def opened(self) -> Entry:
+        """Only when it is needed: a thousand ranks make a million pieces."""
+        with blaming(self.data.path.name):
+            (entry,) = torch_save.read_nested(self.data, ReadOptions())
+            if getattr(entry, "shape", self.shape) != self.shape:
+                raise DamagedError(f"a piece does not have the shape that {METADATA} gives it")
+            return entry
+
+
+def _pairs(node: Node) -> Iterator[tuple[Any, Any]]:
+    return zip(node.pairs[::2], node.pairs[1::2], strict=True)
+
+
+def _fields(node: Node) -> dict[str, Any]:
+    return {key: value for key, value in _pairs(node.state) if isinstance(key, str)}
+
+
+def _size(node: Node) -> tuple[int, ...]:
+    return whole_numbers(node.args[0], "a shape")
+
+
+def read(file: Region) -> Iterator[Entry]:
+    metadata = _fields(inert_pickle.load(io.BytesIO(file.whole_content(limits.HEADER_BYTES))))
+    neighbour, stored = cache(file.neighbour), {}
+    for index, place in (map(_fields, pair) for pair in _pairs(metadata["storage_data"])):
+        if index.get("offset") is not None:
+            data = neighbour(str(place["relative_path"]))
+            with blaming(data.path.name):
+                span = whole_numbers([place["offset"], place["length"]], "a piece's position")
+                stored[str(index["fqn"]), _size(index["offset"])] = data.part(*span)
+    described = ((name, about) for name, about in _pairs(metadata["state_dict_metadata"]) if "Tensor" in about.name)
+    entries = (_tensor(str(name), _fields(about), stored) for name, about in described)
+    return within_claim(entries, sum(region.size for region in stored.values()), file.path.name)
+
+
+def _tensor(name: str, about: dict[str, Any], stored: dict[tuple[str, tuple[int, ...]], Region]) -> Entry:
+    shape = _size(about["size"])
+    spans = [(_size(chunk["offsets"]), _size(chunk["sizes"])) for chunk in map(_fields, about["chunks"].items)]
+    if 0 in shape:
+        return Skipped(name, f"empty: its shape is {list(shape)}")
+    pieces = tuple(
+        _Piece(corner, size, stored[name, corner]) for corner, size in dict(s for s in spans if 0 not in s[1]).items()
+    )
+    inside = all(a + n <= end for piece in pieces for a, n, end in zip(piece.corner, piece.shape, shape, strict=True))
+    if not inside or sum(math.prod(piece.shape) for piece in pieces) != math.prod(shape):
+        raise DamagedError(f"the pieces of {name} do not make up its shape, {list(shape)}")
+    first = pieces[0].opened()
+    if not isinstance(first, Tensor | Verbatim):
+        return Skipped(name, getattr(first, "reason", "not a tensor"))
+    dtype = first.format.dtype if isinstance(first, Tensor) else first.dtype
+    return lazy_entry(name, shape, dtype, partial(read_boxes, shape, partial(_read, pieces, dtype)), pieces)
+
+
+def _read(pieces: tuple[_Piece, ...], dtype: np.dtype[Any], box: Box) -> NDArray[Any]:
+    """The box is one run of the tensor's elements, so what a piece has of it is one run of the piece's."""
+    low, high = (np.array([getattr(axis, end) for axis in box], np.int64) for end in ("start", "stop"))
+    values = np.zeros(high - low, dtype)
+    for piece in pieces:
+        start = np.maximum(low, piece.corner).astype(int)
+        stop = np.minimum(high, np.add(piece.corner, piece.shape)).astype(int)
+        if (start < stop).all():
+            entry: Any = piece.opened()
+            first = int(np.ravel_multi_index(tuple(start - piece.corner), piece.shape)) if box else 0
+            with blaming(piece.data.path.name):
+                found = entry.read(first, first + int(np.prod(stop - start)))
+                values[tuple(map(slice, start - low, stop - low))] = found.reshape(stop - start)
+    return values

@@ -1,0 +1,66 @@
+"""Reads the weights and constants of a .pt2 archive. `torch.export.load` can run code."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from numstab_core.files import limits
+from numstab_core.files.readers.pytorch import torch_save
+from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
+from numstab_core.files.storage.view_limit import within_claim
+from numstab_core.files.tensor import Entry, ReadOptions, Tensor, skipped_meta, skipped_type
+from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
+from numstab_core.results.run import Skipped
+
+# torch._export.serde.schema.ScalarType
+_TYPE_NAMES = {
+    1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32", 8: "float64",
+    10: "complex64", 12: "bool", 13: "bfloat16", 28: "uint16", 29: "float8_e4m3fn", 30: "float8_e5m2",
+    31: "float8_e4m3fnuz", 32: "float8_e5m2fnuz", 33: "float8_e8m0fnu", 34: "uint32", 35: "uint64",
+}  # fmt: skip
+_CONFIGS = ("_weights_config.json", "_constants_config.json")
+# Before torch 2.9, the weights were one torch.save file.
+_SAVED_WHOLE = ("serialized_state_dict.pt", "serialized_constants.pt", "weights/model.pt", "constants/model.pt")
+
+
+def holds_program(names: Iterable[str]) -> bool:
+    return any(name.endswith((*_CONFIGS, *_SAVED_WHOLE)) for name in names)
+
+
+def read(file: Region, members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:
+    return within_claim(_entries(members, options), sum(member.size for member in members.values()), file.path.name)
+
+
+def _entries(members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:
+    big_endian = any(name.endswith("/byteorder") and bytes(region.map()) == b"big" for name, region in members.items())
+    for path, member in members.items():
+        if path.endswith(_SAVED_WHOLE) and member.size:
+            yield from torch_save.read_nested(member, options)
+        elif path.endswith(_CONFIGS):
+            for name, about in json.loads(member.whole_content(limits.HEADER_BYTES))["config"].items():
+                if about["tensor_meta"] is None:
+                    yield Skipped(name, "a pickled object, which is never loaded")
+                    continue
+                data = members[f"{path.rpartition('/')[0]}/{about['path_name']}"]
+                if not about["use_pickle"]:
+                    entry = _tensor(name, data, about["tensor_meta"], big_endian)
+                    yield (
+                        replace(entry, role="buffer") if isinstance(entry, Tensor) and not about["is_param"] else entry
+                    )
+                else:  # a subclass, which may wrap several tensors
+                    for inner in torch_save.read_nested(data, options):
+                        yield replace(inner, name=".".join(filter(None, (name, inner.name))))
+
+
+def _tensor(name: str, data: Region, about: dict[str, Any], big_endian: bool) -> Entry:
+    if about["device"]["type"] == "meta":
+        return skipped_meta(name)
+    if about["dtype"] not in _TYPE_NAMES:
+        return skipped_type(name, f"number {about['dtype']}")
+    shape, strides, (offset,) = (
+        whole_numbers([number["as_int"] for number in numbers], f"the layout of {name}")
+        for numbers in (about["sizes"], about["strides"], [about["storage_offset"]])
+    )
+    dtype = (DTYPES | WHOLE_DTYPES)[_TYPE_NAMES[about["dtype"]]]
+    return stored_tensor(name, data, dtype, shape, strides, offset, big_endian)

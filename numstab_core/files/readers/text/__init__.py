@@ -1,0 +1,1 @@
+"""Numbers as text, from a spreadsheet, pandas or `np.savetxt`."""

@@ -1,0 +1,104 @@
+"""Cuts text from a spreadsheet, pandas or `np.savetxt` into cells, and settles what its commas mean."""
+
+import csv
+import re
+import unicodedata
+from dataclasses import dataclass
+from itertools import islice
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.files import limits
+
+NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)", re.IGNORECASE | re.ASCII)
+_WITH_COMMA = re.compile(r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_COMMENT = re.compile(r"\s*```|\s*#(?!N/A|[A-Z/0]+[!?]|[,;\t])")  # but no spreadsheet error, and no column called #
+_SAMPLE_LINES = 50
+
+
+@dataclass(slots=True)
+class Row:
+    line: int
+    cells: list[str]
+
+
+def normalised(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\ufeff", "")
+
+
+def ambiguous_comma(cell: str) -> NumstabError:
+    return NumstabError(
+        f"The comma in {cell[:40]} could be a separator, a decimal comma or a thousands mark. Write numbers with a "
+        "point, and put a space after a comma that separates them."
+    )
+
+
+def rows_of(text: str) -> list[Row]:
+    """Without blank lines and comments, and with decimal points."""
+    if next(islice(re.finditer(r"[,;\t\n]|(?<![,;\s]) |\r(?!\n)", text), limits.TEXT_CELLS, None), None):
+        raise NumstabError(f"There are more cells than the limit of {limits.TEXT_CELLS:,}. Save them as .npy.")
+    numbered = enumerate(re.split(r"\r\n?|\n", normalised(text)), 1)
+    lines = {number: line for number, line in numbered if line.strip(" \x1a") and not _COMMENT.match(line)}
+    sample = _telling_line(list(lines.values()))
+    separator = next((mark for mark in ("\t", ";", ",") if mark in sample), " " if " " in sample.strip() else ",")
+    if separator == "," and _is_one_column(list(lines.values())):
+        separator = ";"
+    elif separator == "," and (found := re.search(r"[-+\d.]*\d,\d+(?= +[-+\d])", sample)):
+        raise ambiguous_comma(found[0])
+    rows = [Row(number, _cells(number, line, separator)) for number, line in lines.items()]
+    _use_points(rows, separator)
+    return rows
+
+
+def _telling_line(lines: list[str]) -> str:
+    """The line that shows the separator: the last, since titles come first, unless that is a lone number."""
+    lines = [re.sub(r'"[^"]*"', '""', line) for line in lines[-_SAMPLE_LINES:]]
+    *earlier, last = [line for line in lines if re.search(r'\d|"|nan|inf', line, re.IGNORECASE)] or [""]
+    if not NUMBER.fullmatch(last.strip()):
+        return last
+    several = (
+        line
+        for line in earlier
+        if len(cells := re.split(r"[\t;, ]+", line.strip())) > 1 and all(map(NUMBER.fullmatch, cells))
+    )
+    return next(several, last)
+
+
+def _cells(number: int, line: str, separator: str) -> list[str]:
+    try:
+        cells = next(
+            csv.reader([line.strip() if separator == " " else line], delimiter=separator, skipinitialspace=True)
+        )
+    except csv.Error as error:
+        raise NumstabError(f"Line {number:,} is not a row of a table: {error}.") from error
+    return [cell.strip() for cell in cells]
+
+
+def _is_one_column(lines: list[str]) -> bool:
+    """Lines such as 1,5 are two whole numbers or one decimal. A header, or a line without a comma, tells which."""
+    lines = [line.strip() for line in lines]
+    start = next(
+        (i for i, line in enumerate(lines) if _WITH_COMMA.fullmatch(line) or NUMBER.fullmatch(line)), len(lines)
+    )
+    body = lines[start:]
+    commas = [line for line in body if "," in line]
+    if len(lines) < 2 or not commas or not all(_WITH_COMMA.fullmatch(line) or NUMBER.fullmatch(line) for line in body):
+        return False
+    if start and "," in lines[start - 1]:
+        return False
+    if len(commas) < len(body) or any(re.search(r",0\d|-0,", line) for line in commas):
+        if all(map(_MAYBE_THOUSANDS.fullmatch, commas)):
+            raise ambiguous_comma(commas[0])
+        return True
+    raise ambiguous_comma(commas[0])
+
+
+def _use_points(rows: list[Row], separator: str) -> None:
+    commas = [cell for row in rows for cell in row.cells if "," in cell and _WITH_COMMA.fullmatch(cell)]
+    if not commas:
+        return
+    points = any("." in cell and NUMBER.fullmatch(cell) for row in rows for cell in row.cells)
+    if points or (separator != ";" and all(map(_MAYBE_THOUSANDS.fullmatch, commas))):
+        raise ambiguous_comma(commas[0])
+    for row in rows:
+        row.cells = [cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) else cell for cell in row.cells]

@@ -1,0 +1,1 @@
+"""Writes converted checkpoints."""

@@ -1,0 +1,158 @@
+"""A plan: the fixes that were tried for a model, each with its code and what it was measured to do."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import size_text
+from numstab_core.base.saving import write_text
+from numstab_core.results.export import strict_json
+
+VERSION = 1
+MAX_KL = 1e-3
+HEADROOM_BITS = 2.0  # a module that comes nearer than this on one prompt overflows on another
+MIN_SQNR_DB = 30.0  # for an output that is not logits
+_VERSION_KEY = "numstab_plan"
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A run's output against that of fp32. NaN if it was not finite; `kl` and `top1` are None without logits."""
+
+    sqnr_db: float
+    kl: float | None
+    top1: float | None
+
+    def __str__(self) -> str:
+        if self.sqnr_db != self.sqnr_db:
+            return "no finite output"
+        return f"SQNR {self.sqnr_db:.1f} dB" if self.kl is None else f"KL {self.kl:.2g}, SQNR {self.sqnr_db:.1f} dB"
+
+
+@dataclass(frozen=True)
+class Fix:
+    kind: str  # cast, keep or rescale
+    format: str
+    summary: str
+    met: bool  # the budget, on all batches, and with headroom
+    bytes: int  # of parameters and buffers
+    fp32_matmul_share: float
+    headroom_bits: float  # of the activations that stay in the format, on the batches searched
+    searched: Measured
+    held_out: Measured | None
+    modules: tuple[str, ...]  # those that it changes
+    code: str
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The first of `fixes` is the one to use: the cheapest that meets the budget, or else the nearest."""
+
+    source: str
+    format: str
+    max_kl: float | None
+    min_sqnr_db: float | None
+    fp32_bytes: int
+    fixes: tuple[Fix, ...]
+    evidence: str
+
+    @property
+    def met(self) -> bool:
+        return self.fixes[0].met
+
+    @property
+    def bytes(self) -> int:
+        return self.fixes[0].bytes
+
+    @property
+    def held_out(self) -> Measured | None:
+        """None if there was only one batch."""
+        return self.fixes[0].held_out
+
+    @property
+    def code(self) -> str:
+        """A Python file with `apply(model) -> model`, which takes the fp32 model."""
+        return self.fixes[0].code
+
+    def to_json(self) -> str:
+        whole = asdict(self)
+        chosen = {key: whole["fixes"][0][key] for key in ("met", "bytes", "held_out")}
+        return strict_json({_VERSION_KEY: VERSION} | chosen | whole)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON, replacing only another plan."""
+        write_text(Path(path), self.to_json(), f'{{\n "{_VERSION_KEY}"', "a plan")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Plan:
+        """Read what `save` wrote. Its code stays text."""
+        try:
+            return from_json(Path(path).read_bytes(), Path(path).name)
+        except OSError as error:
+            raise NumstabError(f"{path} cannot be read: {error.strerror}.") from error
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.source}: {headline(self)}>"
+
+
+def budget_text(plan: Plan) -> str:
+    kl = "" if plan.max_kl is None else f"KL at most {plan.max_kl:g}"
+    sqnr = "" if plan.min_sqnr_db is None else f"SQNR at least {plan.min_sqnr_db:g} dB"
+    return f"The budget is {' and '.join(filter(None, (kl, sqnr)))}, with {HEADROOM_BITS:g} bits of headroom."
+
+
+def size_share(plan: Plan, fix: Fix) -> str:
+    return size_text(fix.bytes) + (f", {fix.bytes / plan.fp32_bytes:.1%} of fp32" if plan.fp32_bytes else "")
+
+
+def headroom_text(fix: Fix) -> str:
+    return "overflows" if fix.headroom_bits < 0 else f"{fix.headroom_bits:.1f} bits of headroom"
+
+
+def headline(plan: Plan) -> str:
+    fix = plan.fixes[0]
+    if not fix.met:
+        return f"No fix meets the budget. The nearest: {fix.summary}"
+    if fix.format == plan.format:
+        return fix.summary
+    costly = any(other.met and other.format == plan.format for other in plan.fixes)
+    return f"No fix in {plan.format} {'is worth its cost' if costly else 'meets the budget'}. {fix.summary}"
+
+
+def _number(value: Any) -> float | None:
+    return None if value is None else float(value)
+
+
+def _measured(values: dict[str, Any]) -> Measured:
+    return Measured(float(values["sqnr_db"]), _number(values["kl"]), _number(values["top1"]))
+
+
+def _fix(values: dict[str, Any]) -> Fix:
+    return Fix(
+        **{key: str(values[key]) for key in ("kind", "format", "summary", "code")},
+        met=values["met"] is True,
+        bytes=int(values["bytes"]),
+        fp32_matmul_share=float(values["fp32_matmul_share"]),
+        headroom_bits=float(values["headroom_bits"]),
+        searched=_measured(values["searched"]),
+        held_out=_measured(values["held_out"]) if values["held_out"] else None,
+        modules=tuple(map(str, values["modules"])),
+    )
+
+
+def from_json(content: bytes, name: str) -> Plan:
+    try:
+        values = json.loads(content)
+        if (version := values[_VERSION_KEY]) <= VERSION:
+            first, *others = map(_fix, values["fixes"])
+            budget = _number(values["max_kl"]), _number(values["min_sqnr_db"])
+            source, format, evidence = (str(values[key]) for key in ("source", "format", "evidence"))
+            return Plan(source, format, *budget, int(values["fp32_bytes"]), (first, *others), evidence)
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise NumstabError(f"{name} is not a plan that numstab saved, or it is damaged.") from error
+    raise NumstabError(f"{name} has format version {version}; this numstab reads up to {VERSION}. Upgrade numstab.")

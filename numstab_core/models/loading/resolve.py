@@ -1,0 +1,59 @@
+"""Finds the model that a caller means: a module, `file.py:function`, or a Hugging Face id or folder."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from numstab_core.backends.torch.isolation import seeded
+from numstab_core.backends.torch.workload import Subject, subject_of
+from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.base.progress import Progress
+from numstab_core.files.sources.checkpoint import as_place
+
+
+def resolve(
+    model: Any,
+    inputs: Any,
+    target: str | None,
+    image: str | os.PathLike[str] | None,
+    with_loss: bool,
+    progress: Progress,
+    apart: bool = False,
+) -> Subject:
+    if not isinstance(model, str | os.PathLike):
+        return subject_of(model, inputs)
+    if str(model).lower().endswith(".py"):
+        raise NumstabError(f"Name the function that returns (module, inputs): {model}:function")
+    if str(model).rpartition(":")[0].lower().endswith(".py"):
+        if inputs is not None or target or image:
+            raise NumstabError(f"{model} brings its own inputs. Text and images are for Hugging Face models.")
+        return _from_script(str(model))
+    from numstab_core.models.loading import pretrained  # transformers is slow to import
+
+    return pretrained.load(as_place(model), pretrained.Prompt(inputs, target, image, with_loss, apart), progress)
+
+
+def _from_script(reference: str) -> Subject:
+    """Run `file.py:function`, which returns `(module, inputs)`. The dashboard never calls this."""
+    file, _, name = reference.rpartition(":")
+    path = Path(file).expanduser()
+    specification = importlib.util.spec_from_file_location(f"numstab_model_{path.stem}", path)
+    if not path.is_file() or specification is None or specification.loader is None:
+        raise NumstabError(f"{file} does not exist.")
+    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
+    sys.path.insert(0, str(path.parent.resolve()))  # for the modules beside it, as when it is run
+    try:
+        with seeded(torch.device("cpu")):
+            specification.loader.exec_module(module)
+            built = getattr(module, name)()
+    except Exception as error:
+        raise NumstabError(f"{reference} could not build the model: {one_line(error)}") from error
+    finally:
+        sys.path.remove(str(path.parent.resolve()))
+    if not isinstance(built, tuple) or len(built) != 2:
+        raise NumstabError(f"{reference} must return (module, inputs), not {type(built).__name__}.")
+    return subject_of(built[0], built[1], f"{path.name}:{name}")

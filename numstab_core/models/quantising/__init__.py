@@ -1,0 +1,1 @@
+"""What rounding a model's weights does to its output."""

@@ -1,0 +1,100 @@
+"""What rounding a checkpoint's tensors does to its model's output: estimated for each, and measured for a mix."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.workload import Subject, copied, forward, fresh, infer
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
+from numstab_core.files.sources.checkpoint import Checkpoint
+from numstab_core.models.fixing.plan import Measured
+from numstab_core.models.tasks.scoring import Judge, picked
+from numstab_core.numerics.arrays import as_array
+from numstab_core.numerics.casting import cast
+from numstab_core.tensors.converting.format_patterns import KEEP
+from numstab_core.tensors.converting.tradeoffs import Sensitivity
+
+_PROBES = 8
+_CPU = torch.device("cpu")
+
+
+def _fingerprint(shape: Sequence[int], values: NDArray[Any]) -> tuple[tuple[int, ...], bytes]:
+    return tuple(shape), hashlib.sha256(np.ascontiguousarray(values, np.float32).data).digest()
+
+
+def _parameter_names(subject: Subject, checkpoint: Checkpoint) -> dict[str, str]:
+    """The parameter that each tensor was loaded into. Loaders rename, so they are matched by their values."""
+    alike = defaultdict(list)
+    for name, parameter in subject.model.named_parameters():
+        alike[_fingerprint(parameter.shape, as_array(parameter))].append(name)
+    found = {}
+    for name, tensor in checkpoint.tensors.items():
+        if free := alike[_fingerprint(tensor.shape, tensor.read(0, tensor.size))]:
+            found[name] = next((own for own in free if own.endswith(name) or name.endswith(own)), free[0])
+            free.remove(found[name])
+    return found
+
+
+def _judge(outputs: list[Any], subject: Subject) -> Judge:
+    judge = Judge(outputs, subject.batches)
+    if not judge.finite:
+        raise NumstabError(f"The output of {subject.label} is not finite in fp32, so no tensor can be weighed by it.")
+    return judge
+
+
+def weigh(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], progress: Progress) -> Sensitivity:
+    """The harm of an error e is the sum of (g e)**2, with g the gradient of a random probe of the output."""
+    with isolated(_CPU):
+        names, running = _parameter_names(subject, checkpoint), fresh(subject)
+        parameters: dict[str, torch.Tensor] = dict(running.model.requires_grad_(True).named_parameters())
+        squares: dict[str, torch.Tensor] = {}
+        with torch.enable_grad():
+            outputs = forward(running, _CPU)
+            values = picked(outputs, subject.batches)
+        judge = _judge(outputs, subject)
+        for seed in range(_PROBES):
+            progress(seed / _PROBES / 2, "Finding what each weight means to the output")
+            gradients = torch.autograd.grad(
+                values, parameters, judge.probe(seed, kl_alone=judge.logits), retain_graph=True, allow_unused=True
+            )
+            for name, gradient in gradients.items():
+                if gradient is not None:
+                    squares.setdefault(name, torch.zeros_like(gradient)).addcmul_(gradient, gradient, value=1 / _PROBES)
+        del outputs, values, gradients
+        # A tensor that these inputs never reach, such as an idle expert, is not harmless but unknown.
+        reached = {name: own for name, own in names.items() if own in squares and squares[own].any()}
+        harms = {}
+        for index, (name, own) in enumerate(reached.items()):
+            progress(0.5 + index / len(reached) / 2, f"Weighing {name}")
+            weight = parameters[own].detach()
+            errors = (torch.from_numpy(cast(weight, format, "saturate")).sub_(weight) for format in formats)
+            sums = (float(error.square_().mul_(squares[own]).sum()) for error in errors)
+            harms[name] = dict(zip(formats, sums, strict=True))
+    scope = "Only the weights are rounded: a trace says whether the activations fit a half format too."
+    evidence = [f"Estimated from the gradients of {judge.extent}.", scope, *subject.notes]
+    if unknown := len(checkpoint.tensors) - len(harms):
+        evidence.append(f"{unknown:,} of the tensors do not reach the output, and are cast only where that is exact.")
+    return Sensitivity(harms, judge.logits, " ".join(evidence))
+
+
+def measure(subject: Subject, checkpoint: Checkpoint, formats: Mapping[str, str], progress: Progress) -> Measured:
+    """The model in fp32, with each tensor rounded to its format, against the model as it is."""
+    with isolated(_CPU):
+        progress(0, f"Running {subject.label}")
+        judge, model = _judge(infer(fresh(subject), _CPU), subject), copied(subject.model, torch.clone, lambda p: p)
+        names = _parameter_names(subject, checkpoint)
+        for index, (name, own) in enumerate(names.items()):
+            progress(index / len(names), f"Rounding {name}")
+            if formats[name] != KEEP:
+                parameter = model.get_parameter(own)
+                parameter.data = torch.from_numpy(cast(parameter, formats[name]))
+        outcome = judge.outcome(infer(replace(fresh(subject), model=model), _CPU))
+    return Measured(outcome.sqnr_db, outcome.kl, outcome.top1)

@@ -1,0 +1,1 @@
+"""The stability suite: is a model sound even in fp32?"""

@@ -1,0 +1,111 @@
+"""The stability suite's settings and results."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.settings import check_types
+from numstab_core.results.export import strict_json
+from numstab_core.results.verdicts import Finding
+
+TESTS = ("parameters", "forward", "activations", "precision", "loss", "gradients")
+PASSING_SCORE = 0.8
+MODES: dict[str, dict[str, Any]] = {
+    "given": {},
+    "quick": {"random_inputs": 5, "input_range": 1.0},
+    "comprehensive": {"random_inputs": 10, "input_range": 5.0, "pathological": True},
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    precision_tolerance: float = 1e-4
+    overflow_threshold: float = 1e6
+    underflow_threshold: float = 1e-10
+    min_gradient_norm: float = 1e-8
+    max_gradient_norm: float = 100.0
+    max_loss_variation: float = 0.01
+    iterations: int = 5  # perturbed passes for the loss, on each input
+    verbose: bool = False  # each result on the "numstab" logger, at level INFO
+    random_inputs: int = 0
+    input_range: float = 1.0
+    pathological: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        if not 2 <= self.iterations <= 1000 or self.random_inputs > 1000:
+            raise NumstabError("iterations must be from 2 to 1,000, and random_inputs at most 1,000.")
+        if self.min_gradient_norm > self.max_gradient_norm or self.underflow_threshold > self.overflow_threshold:
+            raise NumstabError("min_gradient_norm and underflow_threshold must not be above their upper bounds.")
+
+
+@dataclass(frozen=True)
+class LayerFinding(Finding):
+    value: float = float("nan")  # the figure that is out of bounds
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One test on one input."""
+
+    score: float
+    metrics: dict[str, float]
+    findings: list[LayerFinding] = field(default_factory=list)
+    ran: bool = True
+
+    @property
+    def passed(self) -> bool:
+        return self.ran and not self.findings
+
+
+@dataclass(frozen=True)
+class TestResult:
+    passed: bool
+    score: float
+    message: str
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True, eq=False)
+class StabilityReport:
+    source: str
+    tests: dict[str, TestResult]
+    findings: tuple[LayerFinding, ...]  # worst first
+    grid: pd.DataFrame = field(repr=False)  # test, input, passed, score
+    layers: pd.DataFrame = field(repr=False)  # input, layer, measure, value
+    settings: Settings = field(repr=False)
+
+    @property
+    def score(self) -> float:
+        return sum(test.score for test in self.tests.values()) / len(self.tests)
+
+    @property
+    def passed(self) -> bool:
+        unsafe = any(finding.severity == "unsafe" for finding in self.findings)
+        return self.score >= PASSING_SCORE and all(test.passed for test in self.tests.values()) and not unsafe
+
+    @property
+    def advice(self) -> list[str]:
+        return list(dict.fromkeys(finding.advice for finding in self.findings))
+
+    @property
+    def headline(self) -> str:
+        failed = [name for name, test in self.tests.items() if not test.passed]
+        return (
+            f"The model {'passes' if self.passed else 'fails ' + ', '.join(failed)}, with a score of {self.score:.2f}."
+        )
+
+    def to_json(self) -> str:
+        return strict_json(
+            {
+                "source": self.source,
+                "passed": self.passed,
+                "score": self.score,
+                "findings": [vars(finding) for finding in self.findings],
+                "tests": {name: vars(test) for name, test in self.tests.items()},
+                "settings": vars(self.settings),
+            }
+        )

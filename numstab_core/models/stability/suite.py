@@ -1,0 +1,184 @@
+"""The stability suite: six tests of a model in fp32, on its own inputs or on made ones."""
+
+import logging
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from numstab_core.backends.torch.backward import joined, objective
+from numstab_core.backends.torch.intercept import is_real, tensors_in
+from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.memory import check_fits
+from numstab_core.backends.torch.workload import Subject, converter, copied, forward, fresh
+from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.base.phrases import counted
+from numstab_core.base.progress import Progress, silent
+from numstab_core.base.settings import changed
+from numstab_core.models.loading.resolve import resolve
+from numstab_core.models.stability import checks as tests
+from numstab_core.models.stability.activations import Activations, holds_mask
+from numstab_core.models.stability.checks import CPU, Trial
+from numstab_core.models.stability.made_inputs import PATHOLOGICAL, made_inputs
+from numstab_core.models.stability.report import MODES, TESTS, Outcome, Settings, StabilityReport, TestResult
+from numstab_core.models.tasks.scoring import Judge
+from numstab_core.numerics.formats import FP64
+from numstab_core.results.verdicts import SEVERITIES
+
+# How a metric is combined over the inputs. Any other is the maximum.
+_COMBINED: dict[str, Callable[[Any], Any]] = {
+    "successful_passes": np.sum,
+    **dict.fromkeys(("min_norm", "finite"), np.min),
+    **dict.fromkeys(("output_variance", "mean_variance", "mean_relative_error", "mean"), np.mean),
+}
+_SUMMARIES = {
+    "parameters": "{total:,.0f} parameters: {nan:,.0f} NaN, {inf:,.0f} infinite, {extreme:,.0f} extreme.",
+    "forward": "Passes with a finite output: {successful_passes:.0f}. Its variance is {output_variance:.3g}.",
+    "activations": "{layers:,.0f} ops peak at {peak:.3g}; {overflow:.0f} overflow and {underflow:.0f} underflow.",
+    "precision": "fp32 is within {max_relative_error:.2g} of float64, and repeats to within {repeat_error:.2g}.",
+    "loss": "Under small perturbations the loss varies by {coefficient_of_variation:.2g} of itself.",
+    "gradients": "Norms run from {min_norm:.3g} to {max_norm:.3g} over {layers:,.0f} layers.",
+}
+
+
+def check_stability(
+    model: Any,
+    inputs: Any = None,
+    *,
+    mode: str = "given",
+    loss: Callable[[Any], Tensor] | None = None,
+    target: str | None = None,
+    image: str | os.PathLike[str] | None = None,
+    progress: Progress = silent,
+    **settings: Any,
+) -> StabilityReport:
+    """Test a model's parameters, outputs, activations, precision, loss and gradients, on a copy in eval mode.
+
+    `model` and `inputs` are as for `trace`. `mode` "quick" or "comprehensive" adds made inputs of the same shape.
+    `loss` takes the model's output. See docs/stability.md for the settings.
+    """
+    if mode not in MODES:
+        raise NumstabError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
+    chosen = changed(Settings(), MODES[mode] | settings)
+    with isolated(CPU):
+        subject = resolve(model, inputs, target, image, True, progress)
+    return run_suite(subject, chosen, loss, progress)
+
+
+@isolated(CPU)
+def run_suite(
+    subject: Subject, settings: Settings, loss: Callable[[Any], Tensor] | None, progress: Progress
+) -> StabilityReport:
+    check_fits(subject.label, 2 * sum(parameter.numel() for parameter in subject.model.parameters()), FP64, CPU)
+    narrow, wide = converter(torch.float32, CPU), converter(torch.float64, CPU)
+    model, model64 = (copied(subject.model, convert).eval() for convert in (narrow, wide))
+    batches = {f"given {number}": batch.mapped(narrow) for number, batch in enumerate(subject.batches, 1)}
+    batches |= made_inputs(batches["given 1"], settings)
+
+    of_parameters = tests.parameters(model, settings)
+    outcomes: dict[str, dict[str, Outcome]] = {}
+    layers: list[tuple[str, str, str, float]] = []
+    for label, batch in batches.items():
+        progress(len(outcomes) / len(batches), f"Testing on input {label}")
+        trial = Trial(Subject(model, (batch,), subject.label), settings, loss, abs(PATHOLOGICAL.get(label, 1.0)))
+        outcomes[label], sizes = _run_tests(trial, Subject(model64, (batch.mapped(wide),), subject.label))
+        outcomes[label]["parameters"] = of_parameters
+        layers += [(label, *size) for size in sizes]
+
+    results = {name: _combined(name, [by_test[name] for by_test in outcomes.values()]) for name in TESTS}
+    if settings.verbose:
+        for name, result in results.items():
+            logging.getLogger("numstab").info(
+                "%s: %s. %s", name, "passed" if result.passed else "failed", result.message
+            )
+    found = [*of_parameters.findings]
+    found += [
+        f for name in TESTS[1:] for label, by_test in outcomes.items() for f in tests.on_input(by_test[name], label)
+    ]
+    firsts = {(f.kind, f.module, f.message.split()[0]): f for f in reversed(found)}.values()
+    findings = sorted(
+        firsts, key=lambda f: (-SEVERITIES.index(f.severity), next(i for i, g in enumerate(found) if g is f))
+    )
+    grid = pd.DataFrame(
+        {"test": name, "input": label, "passed": by_test[name].passed, "score": by_test[name].score}
+        for name in TESTS
+        for label, by_test in outcomes.items()
+    )
+    table = pd.DataFrame(layers, columns=["input", "layer", "measure", "value"])
+    return StabilityReport(subject.label, results, tuple(findings), grid, table, settings)
+
+
+def _raised(what: str, error: Exception, module: str | None = None) -> Outcome:
+    return Outcome(
+        0.0, {}, [tests.finding("exception", module or "", math.nan, f"{what} raised {one_line(error).rstrip('.')}.")]
+    )
+
+
+def _run_tests(trial: Trial, wide: Subject) -> tuple[dict[str, Outcome], list[tuple[str, str, float]]]:
+    """The five tests that need an input; and each layer's peak activation and gradient norm."""
+    copy, watcher = fresh(trial.subject), Activations()
+    leaves = [(name.rpartition(".")[0], p.requires_grad_()) for name, p in copy.model.named_parameters() if is_real(p)]
+    masks = {id(value) for name, value in copy.batches[0].kwargs.items() if "mask" in name}
+    inputs = [t for t in tensors_in(copy.batches) if is_real(t) and id(t) not in masks and not holds_mask(t)]
+    try:
+        with torch.enable_grad():
+            leaves += [("input", joined(tensor)) for tensor in inputs]
+            outputs = forward(copy, CPU, watcher)
+    except Exception as error:
+        failed = _raised("The forward pass", error, watcher.failed_module)
+        return dict.fromkeys(TESTS, Outcome(0.0, {}, ran=False)) | {"forward": failed}, []
+    Judge(outputs, copy.batches)  # refuses a model with no floating-point output
+    norms: dict[str, tuple[float, int]] = {}
+
+    def backward() -> Outcome:
+        with torch.enable_grad():
+            total = trial.loss(outputs[0]).mean() if trial.loss else objective(outputs, copy)
+        found = torch.autograd.grad(total, [leaf for _, leaf in leaves], allow_unused=True)
+        for (layer, leaf), gradient in zip(leaves, found, strict=True):
+            if gradient is not None:
+                norm, size = norms.get(layer, (0.0, 0))
+                norms[layer] = (
+                    math.hypot(norm, float(gradient.to_dense().norm(dtype=torch.float64))),
+                    size + max(leaf.numel(), 1),
+                )
+        return tests.gradients(trial, norms, len({layer for layer, _ in leaves} - norms.keys()))
+
+    work: dict[str, Callable[[], Outcome]] = {
+        "forward": lambda: tests.forward_pass(trial, outputs),
+        "activations": lambda: tests.activations(trial, list(watcher.found.values())),
+        "precision": lambda: tests.precision(trial, outputs, wide),
+        "loss": lambda: tests.loss(trial),
+        "gradients": backward,
+    }
+    outcomes = {}
+    for name, test in work.items():
+        try:
+            outcomes[name] = test()
+        except Exception as error:
+            outcomes[name] = _raised(f"The {name} test", error)
+    sizes = [(layer.site.module, "activation", layer.peak) for layer in watcher.found.values()]
+    return outcomes, sizes + [(layer, "gradient", norm) for layer, (norm, _) in norms.items()]
+
+
+def _combined(name: str, outcomes: list[Outcome]) -> TestResult:
+    measured = [outcome.metrics for outcome in outcomes if outcome.metrics]
+    with np.errstate(all="ignore"):
+        metrics = {
+            key: float(_COMBINED.get(key, np.max)([each[key] for each in measured])) for key in next(iter(measured), {})
+        }
+    failed = [outcome for outcome in outcomes if not outcome.passed]
+    sentences = [_SUMMARIES[name].format(**metrics)] if metrics else []
+    if unreached := int(metrics.get("unreached", 0)):
+        sentences.append(f"No gradient at all reaches {counted(unreached, 'layer')}: unused, or behind a detach.")
+    if failed:
+        cause = failed[0].findings[0].message if failed[0].findings else "It could not run, as the forward pass raised."
+        sentences.append(
+            cause if name == "parameters" else f"Fails on {len(failed)} of {counted(len(outcomes), 'input')}: {cause}"
+        )
+    score = float(np.mean([outcome.score for outcome in outcomes]))
+    return TestResult(not failed, score, " ".join(sentences), metrics)

@@ -1,0 +1,1 @@
+"""For each kind of model: its inputs, the outputs that matter, and their score."""

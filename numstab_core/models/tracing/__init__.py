@@ -1,0 +1,1 @@
+"""The trace: where a model's run in low precision breaks, and why."""

@@ -1,0 +1,262 @@
+"""The fast pass over float32 values: statistics, histogram and every format's error in one read.
+
+Memory is read once, a block at a time. While a block sits in the first-level cache, several short
+loops run over it, each free of branches so that it vectorises. Magnitudes are compared as integers,
+which orders them like floats. One 64-bit value in a loop halves its lanes: hence the float64 sums
+have a loop of their own, and casts keep Numba from widening the integers.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.numerics.formats import FP32, Format
+from numstab_core.numerics.kernels.channels import Channels, raise_peaks
+from numstab_core.numerics.kernels.machine import (
+    LINE,
+    add,
+    add_square,
+    bits_of,
+    count_below,
+    float_of,
+    kernel,
+    prefetch,
+    widest_vectors,
+)
+from numstab_core.numerics.rounding import round_to
+from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage, Squares, Summary, Values
+
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int32]
+
+# Above this the rounding constant itself would overflow float32.
+PEAK_LIMIT = 2.0**100
+
+_BLOCK = 4096
+_MAGNITUDE = 0x7FFFFFFF
+_FRACTION = 0x007FFFFF
+_EXPONENT_FIELD = 0x7F800000  # also the bits of infinity
+_LEVELS_WORTH_COUNTING = 48  # with more distinct exponents than this, one scalar loop is faster
+
+
+@kernel
+def _scratch(dtype: type[Any]) -> NDArray[Any]:
+    """A block's worth of memory that starts on a cache line, so that no vector load straddles two."""
+    memory = np.empty(_BLOCK + LINE, dtype)
+    skip = -np.int64(memory.ctypes.data) % LINE // memory.itemsize
+    return memory[skip : skip + _BLOCK]
+
+
+@kernel
+def _survey(
+    block: Floats, magnitudes: Integers, levels: NDArray[np.int8]
+) -> tuple[np.int32, np.int32, bool, float, float]:
+    """Fill `magnitudes` and `levels`, their exponent fields less 128.
+
+    Returns the peak, one less than the least nonzero magnitude, whether no value is zero or a power of two,
+    the minimum and the maximum.
+    """
+    widest_vectors()
+    least_fraction = np.int32(1)
+    least = np.uint32(_MAGNITUDE)
+    low, high = np.int32(_MAGNITUDE), np.int32(-_MAGNITUDE)
+    for i in range(block.size):
+        bits = bits_of(block[i])
+        magnitude = np.int32(bits & _MAGNITUDE)
+        magnitudes[i] = magnitude
+        levels[i] = (magnitude >> 23) - 128
+        least = min(least, np.uint32(magnitude - 1))  # zero wraps round, out of the way
+        least_fraction = min(least_fraction, np.int32(bits & _FRACTION))
+        ordered = np.int32(-magnitude) if bits < 0 else magnitude
+        low, high = min(low, ordered), max(high, ordered)
+    peak = max(np.int32(-low), high)
+    return peak, np.int32(least), bool(least_fraction), _unorder(low), _unorder(high)
+
+
+@kernel
+def _moments(block: Floats) -> tuple[float, float]:
+    """The mean and the squared deviations from it. Sums are about the first value, so a large mean costs nothing."""
+    widest_vectors()
+    pivot = np.float64(block[0])
+    total = squares = 0.0
+    for i in range(block.size):
+        offset = np.float64(block[i]) - pivot
+        total, squares = add(total, offset), add_square(squares, offset)
+    return pivot + total / block.size, max(squares - total * total / block.size, 0.0)
+
+
+@kernel
+def _unorder(ordered: np.int32) -> float:
+    return math.copysign(float_of(np.int32(abs(ordered))), ordered)
+
+
+@kernel
+def _count_below(levels: NDArray[np.int8], level: int) -> int:
+    return int(count_below(levels, np.int8(level - 128)))
+
+
+@kernel
+def _count_exponents(
+    magnitudes: Integers, levels: NDArray[np.int8], lowest: int, highest: int, histogram: NDArray[np.int64]
+) -> None:
+    if lowest == 0 or highest - lowest > _LEVELS_WORTH_COUNTING:
+        for magnitude in magnitudes:
+            if magnitude:  # widening makes subnormals normal
+                histogram[(bits_of(np.float64(float_of(magnitude))) >> 52) - 1023 - LOWEST_EXPONENT] += 1
+        return
+    above = magnitudes.size
+    for level in range(highest, lowest - 1, -1):
+        below = _count_below(levels, level)
+        histogram[level - 127 - LOWEST_EXPONENT] += above - below
+        above = below
+
+
+@kernel
+def _count_above(magnitudes: Integers, limit: np.int32) -> np.int32:
+    widest_vectors()
+    count = np.int32(0)
+    for i in range(magnitudes.size):
+        count = np.int32(count + (magnitudes[i] > limit))
+    return count
+
+
+@kernel
+def _round_block(
+    magnitudes: Integers, limits: Integers, relative: bool, scale: np.float32
+) -> tuple[float, float, float]:
+    """The sum of (error * scale)**2, the largest error and, if asked, the largest relative error."""
+    widest_vectors()
+    shift, smallest_normal, largest = limits[0], limits[1], limits[2]
+    noise: Any = np.float32(0)
+    worst = worst_ratio = np.int32(0)
+    for i in range(magnitudes.size):
+        value = float_of(magnitudes[i])
+        clipped = min(magnitudes[i], largest)
+        # As in rounding.round_magnitude, but in float32, for twice the lanes.
+        shifter = float_of(np.int32(max(np.int32(clipped & _EXPONENT_FIELD), smallest_normal) + shift))
+        error = abs(value - ((float_of(clipped) + shifter) - shifter))
+        noise = add_square(noise, error if scale == 1 else error * scale)
+        worst = max(worst, bits_of(error))
+        if relative:
+            worst_ratio = max(worst_ratio, bits_of(error / float_of(max(magnitudes[i], np.int32(1)))))
+    return noise, float_of(worst), float_of(worst_ratio)
+
+
+@kernel
+def _block_errors(magnitudes: Integers, limits: Integers, relative: bool) -> tuple[float, float, float]:
+    """Squares cannot cancel, so one block's float32 sum is good to 1e-5 dB, once scaled to stay in range."""
+    noise, worst, worst_ratio = _round_block(magnitudes, limits, relative, np.float32(1))
+    if worst == 0 or 2.0**-45 < worst < 2.0**45:
+        return np.float64(noise), worst, worst_ratio
+    scale = 2.0**110 if worst < 2.0**-100 else 2.0**65 if worst < 1 else 2.0**-70
+    return _round_block(magnitudes, limits, False, np.float32(scale))[0] / scale**2, worst, worst_ratio
+
+
+@kernel
+def _keep_finite(block: Floats, kept: Floats, special: NDArray[np.int64]) -> Floats:
+    size = 0
+    for value in block:
+        if np.isfinite(value):
+            kept[size] = value
+            size += 1
+        else:
+            special[0 if np.isnan(value) else 1 if value > 0 else 2] += 1
+    return kept[:size]
+
+
+@kernel
+def _fetch_part(values: Floats, start: int, part: int, parts: int) -> None:
+    """The next block arrives while this one is worked on, a part of it during each stage."""
+    for ahead in range(_BLOCK * part // parts, _BLOCK * (part + 1) // parts, LINE // 4):
+        prefetch(values, start + ahead)
+
+
+@kernel
+def _scan(
+    values: Floats,
+    channels: Channels,
+    limits: Integers,
+    histogram: NDArray[np.int64],
+    special: NDArray[np.int64],
+    damage: NDArray[np.float64],
+) -> tuple[int, int, float, float, float, float]:
+    all_magnitudes, all_levels = _scratch(np.int32), _scratch(np.int8)
+    floats = _scratch(np.float32)
+    finite = all_zeros = 0
+    minimum, maximum, mean, deviation = np.inf, -np.inf, 0.0, 0.0
+    for start in range(0, values.size, _BLOCK):
+        block = values[start : start + _BLOCK]
+        size = block.size
+        peak, least, between_powers, low, high = _survey(block, all_magnitudes, all_levels)
+        raise_peaks(all_magnitudes[:size].view(np.uint32), start, channels)
+        if peak >= _EXPONENT_FIELD:
+            rest = _keep_finite(block, floats, special)
+            size = rest.size
+            if size == 0:
+                continue
+            peak, least, between_powers, low, high = _survey(rest, all_magnitudes, all_levels)
+            block_mean, block_deviation = _moments(rest)
+        else:
+            block_mean, block_deviation = _moments(block)
+
+        gap, weight = block_mean - mean, size / (finite + size)
+        deviation += block_deviation + gap * gap * finite * weight
+        mean += gap * weight
+        finite += size
+        magnitudes = all_magnitudes[:size]
+        all_levels[size:] = 127  # a short block's padding is below no level
+        zeros = 0 if between_powers else size - _count_above(magnitudes, np.int32(0))
+        all_zeros += int(zeros)
+        minimum, maximum = min(minimum, low), max(maximum, high)
+        if peak == 0:
+            continue
+
+        _fetch_part(values, start + _BLOCK, 0, len(limits) + 1)
+        _count_exponents(magnitudes, all_levels, int(least + 1) >> 23, int(peak) >> 23, histogram)
+        for f in range(len(limits)):
+            _fetch_part(values, start + _BLOCK, f + 1, len(limits) + 1)
+            last_flushed, last_fitting, row = limits[f, 3], limits[f, 4], damage[f]
+            if peak > last_fitting:
+                row[0] += _count_above(magnitudes, last_fitting)
+            if least < last_flushed:
+                if between_powers and last_flushed > _FRACTION:  # then the exponents alone decide
+                    row[1] += _count_below(all_levels, int(last_flushed) >> 23)
+                else:
+                    row[1] += size - zeros - _count_above(magnitudes, last_flushed)
+                row[3] = 1.0  # no relative error is larger, so the divisions can stop
+            noise, worst, worst_ratio = _block_errors(magnitudes, limits[f], row[3] < 1)
+            row[2], row[3] = max(row[2], worst), max(row[3], worst_ratio)
+            row[4] += noise
+    return finite, all_zeros, minimum, maximum, mean, deviation
+
+
+@cache
+def _limits(formats: tuple[Format, ...]) -> Integers:
+    """A row for each format: its rounding shift, then four float32 magnitudes as bits."""
+    rows = []
+    for format in formats:
+        step = math.ldexp(1, math.frexp(format.largest)[1] - format.precision)
+        tie = np.array([format.largest + step / 2], np.float32)
+        last_fitting = tie[0] if np.isfinite(round_to(tie, format)[0]) else np.nextafter(tie[0], np.float32(0))
+        edges = np.array([format.smallest_normal, format.largest, format.smallest / 2, last_fitting], np.float32)
+        rows.append([(FP32.precision - format.precision) << 23, *edges.view(np.int32)])
+    return np.array(rows, np.int32).reshape(-1, 5)
+
+
+def summarise_float32(values: Floats, formats: tuple[Format, ...], channels: Channels) -> Summary:
+    """Summarise contiguous values for formats narrower than fp32. The damage holds below `PEAK_LIMIT`."""
+    histogram, special = np.zeros(EXPONENT_BINS, np.int64), np.zeros(3, np.int64)
+    damage = np.zeros((len(formats), 5))
+    finite, zeros, low, high, mean, deviation = _scan(values, channels, _limits(formats), histogram, special, damage)
+    nan, positive_inf, negative_inf = special.tolist()
+    spread, energy = Squares(deviation), Squares(deviation + finite * mean**2)
+    return Summary(
+        Values(finite, nan, positive_inf, negative_inf, zeros, low, high, mean, spread, energy, histogram),
+        tuple(
+            Damage(int(overflow), int(underflow), worst, worst_ratio, Squares(noise))
+            for overflow, underflow, worst, worst_ratio, noise in damage.tolist()
+        ),
+    )

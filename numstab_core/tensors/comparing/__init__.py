@@ -1,0 +1,1 @@
+"""Lines up two sets of tensors, and measures each pair."""

@@ -1,0 +1,104 @@
+"""Pairs up the tensors of two checkpoints by name, looking past the wrappers that training code adds."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from numpy.typing import NDArray
+
+from numstab_core.files.sources.checkpoint import Checkpoint
+from numstab_core.files.tensor import Tensor
+from numstab_core.numerics.rounding import widen
+
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_PREFIXES_TRIED = 8
+
+
+@dataclass(frozen=True)
+class Pair:
+    reference: Tensor
+    candidate: Tensor
+
+    @property
+    def name(self) -> str:
+        return self.reference.name
+
+    @property
+    def size(self) -> int:
+        return self.reference.size
+
+    @property
+    def nbytes(self) -> int:
+        """Of both sides once widened, and of the comparison's working copy."""
+        return self.size * 3 * max(self.reference.format.bits, self.candidate.format.bits, 32) // 8
+
+    def read(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        return widen(self.reference.read(start, stop)), widen(self.candidate.read(start, stop))
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    name: str
+    reason: str
+
+
+def match(reference: Checkpoint, candidate: Checkpoint) -> tuple[list[Pair], list[Unmatched]]:
+    """By the same name; then without wrappers; then without the leading parts that pair up most of the rest."""
+    left, right = reference.tensors | reference.ties, candidate.tensors | candidate.ties
+    partners = {name: name for name in left if name in right}
+    for prefixes in (False, True):
+        taken = set(partners.values())
+        ours, theirs = _unwrapped(n for n in left if n not in partners), _unwrapped(n for n in right if n not in taken)
+        choices = product(_prefixes(ours), _prefixes(theirs)) if prefixes and not partners else [("", "")]
+        best = max([_partners(ours, theirs, *choice) for choice in choices], key=len)
+        partners |= best
+    if len(left) == len(right) == 1:
+        partners = dict(zip(left, right, strict=True))
+
+    pairs: dict[object, Pair] = {}
+    unmatched = []
+    for name in filter(partners.__contains__, left):
+        pair = Pair(left[name], right[partners[name]])
+        if pair.reference.shape == pair.candidate.shape:
+            pairs.setdefault((pair.reference.identity, pair.candidate.identity), pair)  # tied on both sides: once
+        else:
+            shapes = f"{list(pair.reference.shape)} in the reference, {list(pair.candidate.shape)} in the candidate"
+            unmatched.append(Unmatched(name, f"its shape is {shapes}"))
+    for side, tensors, matched, other in (
+        ("reference", left, partners, candidate),
+        ("candidate", right, partners.values(), reference),
+    ):
+        covered = {tensors[name].identity for name in matched}
+        unread = {entry.name: f"on the other side it is skipped: {entry.reason}" for entry in other.skipped}
+        missing = (name for name, tensor in tensors.items() if tensor.identity not in covered)
+        unmatched += [Unmatched(name, unread.get(name, f"only in the {side}")) for name in missing]
+    return list(pairs.values()), unmatched
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def _unwrapped(names: Iterable[str]) -> dict[str, str]:
+    """Each name by its plain form, unless two share one."""
+    plain = {name: without_wrappers(name) for name in names}
+    uses = Counter(plain.values())
+    return {short: name for name, short in plain.items() if uses[short] == 1}
+
+
+def _prefixes(names: dict[str, str]) -> list[str]:
+    """The commonest leading parts, such as `state_dict.model.`. A number ends them: layer 0 is not layer 1."""
+    found = (re.match(rf"(?:(?!\d+\.)[^.]+\.){{{depth}}}(?=[^.]+\.)", name) for name in names for depth in (1, 2, 3))
+    return ["", *(prefix for prefix, _ in Counter(start[0] for start in found if start).most_common(_PREFIXES_TRIED))]
+
+
+def _partners(ours: dict[str, str], theirs: dict[str, str], our_prefix: str, their_prefix: str) -> dict[str, str]:
+    renamed = {
+        their_prefix + short.removeprefix(our_prefix): name
+        for short, name in ours.items()
+        if short.startswith(our_prefix)
+    }
+    return {name: theirs[short] for short, name in renamed.items() if short in theirs}

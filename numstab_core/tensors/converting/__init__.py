@@ -1,0 +1,1 @@
+"""Which format each tensor gets, and casting it."""

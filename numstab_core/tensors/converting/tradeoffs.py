@@ -1,0 +1,185 @@
+"""Size against error, for each format alone and for the best mixes of them. See docs/converting.md."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.numerics.formats import stored_format
+from numstab_core.numerics.scaled_formats import parse_target
+from numstab_core.results.table import at_step
+from numstab_core.tensors.converting.format_patterns import KEEP, matching_rules, takes_narrow
+
+Choice = NDArray[np.int64]  # for each tensor, the index of its format
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """What rounding each tensor alone does to a model's output."""
+
+    harms: dict[str, dict[str, float]]  # by tensor and format: KL, or the error's energy over the output's
+    logits: bool
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Menu:
+    """Each tensor's size and error in each format. Errors add up. The first format leaves the tensor as it is."""
+
+    names: list[str]
+    formats: list[str]
+    sizes: NDArray[np.int64]
+    errors: NDArray[np.float64]  # infinite where the format is out of the question
+    offered: NDArray[np.bool_]  # what may be chosen unasked
+    pins: Choice  # -1 where there is none
+    stored_bytes: int
+    values: int
+    basis: Literal["weights", "output", "kl"] = "weights"
+
+    def of(self, choice: Choice) -> tuple[int, float]:
+        rows = np.arange(len(choice))
+        return int(self.sizes[rows, choice].sum()), float(self.errors[rows, choice].sum())
+
+    def shown(self, error: Any) -> Any:
+        """An error as people read it: KL as it is, and otherwise as SQNR in dB."""
+        with np.errstate(divide="ignore"):
+            return error if self.basis == "kl" else -10 * np.log10(error)
+
+    def error_at(self, shown: float) -> float:
+        return shown if self.basis == "kl" else 10 ** (-shown / 10)
+
+
+@dataclass(frozen=True)
+class Frontier:
+    """From the smallest mix to the most exact. Each step moves one tensor to a larger format, the best buy first."""
+
+    start: Choice
+    steps: pd.DataFrame  # tensor, before, after, bytes, gain
+    sizes: NDArray[np.int64]  # before the first step, and after each
+    errors: NDArray[np.float64]
+
+    def after(self, count: int) -> Choice:
+        choice, taken = self.start.copy(), self.steps[:count].drop_duplicates("tensor", keep="last")
+        choice[taken["tensor"]] = taken["after"]
+        return choice
+
+
+def menu_of(table: pd.DataFrame, formats: Collection[str], sensitivity: Sensitivity | None = None) -> Menu:
+    """From a scan's table. Without a sensitivity, a tensor's error is its relative error times its share of values."""
+    table, formats = at_step(table), list(formats)
+    first = table[table["format"] == formats[0]]
+    names, count = first["name"].tolist(), first["count"].to_numpy()
+    widths = {name: stored_format(name).bits // 8 for name in first["reference"].unique()}
+    narrow = takes_narrow(first["shape"].list.len().to_numpy(), first["role"])
+    sizes, errors = [count * first["reference"].map(widths).to_numpy()], [np.zeros(len(names))]
+    offered = [np.ones(len(names), bool)]
+    for name in formats:
+        format = parse_target(name)
+        rows = table.loc[table["format"] == name, ["sqnr_db", "overflow", "inf", "bytes_after"]]
+        error = 10 ** (-rows["sqnr_db"].to_numpy() / 10) * count / count.sum()
+        if sensitivity:  # a tensor that was not weighed can only be cast where that is exact
+            harms = np.array([sensitivity.harms.get(tensor, {}).get(name, math.inf) for tensor in names])
+            error = np.where(error == 0, 0.0, harms)
+        lost = (rows["overflow"] > 0) | ((rows["inf"] > 0) & (not format.has_infinity)) | rows["sqnr_db"].isna()
+        sizes.append(rows["bytes_after"].to_numpy())
+        errors.append(np.where(lost | np.isnan(error), math.inf, error))
+        offered.append(np.isfinite(errors[-1]) & (narrow | (format.bits >= 16)))
+    matrices: list[Any] = [np.column_stack(columns) for columns in (sizes, errors, offered)]
+    totals = int(first["bytes_before"].sum()), int(count.sum())
+    menu = Menu(names, [KEEP, *formats], matrices[0], matrices[1], matrices[2], np.full(len(names), -1), *totals)
+    return replace(menu, basis="kl" if sensitivity.logits else "output") if sensitivity else menu
+
+
+def pinned(menu: Menu, rules: Mapping[str, str]) -> Menu:
+    """A pattern leaves alone the tensors that its format is not offered for. A full name overrides that."""
+    if unknown := set(rules.values()) - set(menu.formats):
+        raise NumstabError(f"These results do not cover {min(unknown)}. Choose from {', '.join(menu.formats)}.")
+    pins, patterns = menu.pins.copy(), matching_rules(menu.names, rules)
+    for row, name in enumerate(menu.names):
+        if name in patterns:
+            column = menu.formats.index(rules[patterns[name]])
+            if name in rules and menu.errors[row, column] == math.inf:
+                raise NumstabError(
+                    f"{name} cannot be pinned to {menu.formats[column]}: it overflows, or its error is not known. "
+                    f"Pin it to {KEEP} or to a wider format."
+                )
+            pins[row] = column if name in rules or menu.offered[row, column] else 0
+    return replace(menu, pins=pins)
+
+
+def uniform(menu: Menu, format: str) -> Choice:
+    """That format wherever it is offered and nothing is pinned."""
+    column = menu.formats.index(format)
+    return np.where(menu.pins >= 0, menu.pins, column * menu.offered[:, column])
+
+
+def uniform_table(menu: Menu) -> pd.DataFrame:
+    points = [menu.of(uniform(menu, format)) for format in menu.formats[1:]]
+    frame = pd.DataFrame(points, columns=["bytes", "error"]).assign(format=menu.formats[1:])
+    return frame.assign(left_wide=np.isinf(menu.errors[:, 1:]).sum(0))
+
+
+def frontier_of(menu: Menu, formats: Collection[str]) -> Frontier:
+    """Walks the lower convex hull of each tensor's choices, so that no mix beats any point that it passes."""
+    rows, columns = np.arange(len(menu.names)), np.arange(len(menu.formats))
+    free = menu.offered & np.isin(menu.formats, [KEEP, *formats])
+    allowed = np.where(menu.pins[:, None] >= 0, columns == menu.pins[:, None], free)
+    sizes, errors = np.where(allowed, menu.sizes, math.inf), np.where(allowed, menu.errors, math.inf)
+    now = start = np.where(sizes == sizes.min(1, keepdims=True), errors, math.inf).argmin(1)
+    rounds, ceiling = [], np.full(len(rows), math.inf)
+    for _ in range(len(formats) + 1):
+        extra, gain = menu.sizes - menu.sizes[rows, now, None], errors[rows, now, None] - errors
+        worth = np.where((extra > 0) & (gain > 0), gain / extra.clip(1), 0)
+        best = worth.argmax(1)
+        ceiling = np.minimum(ceiling, worth[rows, best])  # so that rounding cannot reorder one tensor's steps
+        step = {"tensor": rows, "before": now, "after": best, "bytes": extra[rows, best], "gain": gain[rows, best]}
+        rounds.append(pd.DataFrame(step | {"worth": ceiling})[ceiling > 0])
+        now = np.where(ceiling > 0, best, now)
+    steps = pd.concat(rounds).sort_values("worth", ascending=False, kind="stable").drop(columns="worth")
+    # Summed from the exact end, where subtracting from the total would cancel.
+    left = np.append(steps["gain"].to_numpy()[::-1].cumsum()[::-1], 0) + menu.of(now)[1]
+    return Frontier(start, steps, menu.of(start)[0] + np.append(0, steps["bytes"].cumsum()), left)
+
+
+def _with_uniform(menu: Menu, formats: Collection[str], choice: Choice) -> list[tuple[int, float, Choice]]:
+    """Between two points of the frontier, one format can beat the mix."""
+    return [(*menu.of(found), found) for found in (choice, *(uniform(menu, format) for format in formats))]
+
+
+def within_size(menu: Menu, frontier: Frontier, formats: Collection[str], size: float) -> Choice:
+    """The least error that fits, or the smallest mix if none does."""
+    count = max(int(np.searchsorted(frontier.sizes, size, "right")) - 1, 0)
+    choice, spare = frontier.after(count), size - frontier.sizes[count]
+    for tensor, before, after, extra, _ in frontier.steps[count:].query("bytes <= @spare").itertuples(False):
+        if extra <= spare and choice[tensor] == before:
+            choice[tensor], spare = after, spare - extra
+    return min(_with_uniform(menu, formats, choice), key=lambda found: (max(found[0], size), found[1], found[0]))[2]
+
+
+def within_error(menu: Menu, frontier: Frontier, formats: Collection[str], error: float) -> Choice:
+    """The least size that is exact enough, or the most exact mix if none is."""
+    count = min(int(np.count_nonzero(frontier.errors > error)), len(frontier.steps))
+    choice, spare = frontier.after(count), error - frontier.errors[count]
+    for tensor, before, after, _, gain in frontier.steps[:count][::-1].query("gain <= @spare").itertuples(False):
+        if gain <= spare and choice[tensor] == after:
+            choice[tensor], spare = before, spare - gain
+    return min(_with_uniform(menu, formats, choice), key=lambda found: (max(found[1], error), found[0], found[1]))[2]
+
+
+def choice_table(menu: Menu, choice: Choice) -> pd.DataFrame:
+    rows = np.arange(len(choice))
+    errors = menu.errors[rows, choice]
+    return pd.DataFrame(
+        {
+            "name": menu.names,
+            "format": np.array(menu.formats, object)[choice],
+            "pinned": menu.pins >= 0,
+            "bytes": menu.sizes[rows, choice],
+            "share": errors / (errors.sum() or 1),
+        }
+    )

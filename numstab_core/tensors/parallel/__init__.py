@@ -1,0 +1,1 @@
+"""Spreads work on chunks over threads or a cluster."""

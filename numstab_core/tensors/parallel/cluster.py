@@ -1,0 +1,71 @@
+"""Runs tasks on an existing Dask cluster, whose workers read the files themselves."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import Any
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.extras import extra_library
+from numstab_core.files.storage.mapped import UnreadableError
+
+CONNECT_SECONDS = 10
+WORKERLESS_SECONDS = 60  # long enough for a worker to be restarted
+_POLL_SECONDS = 1
+
+
+def _has_numstab() -> Callable[[], bool]:
+    """A local function travels as its code, so a worker without numstab can run it."""
+
+    def check() -> bool:
+        from importlib.util import find_spec
+
+        return find_spec("numstab_core") is not None
+
+    return check
+
+
+class Cluster:
+    chunks_per_batch = 16  # a task costs the scheduler about as much as one chunk costs a worker
+
+    def __init__(self, address: str) -> None:
+        self._dask, self._address = extra_library("distributed", "dask", "A scheduler"), address
+        try:
+            self._client = self._dask.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise NumstabError(
+                f"No Dask scheduler answers at {address}. Check that it runs, and that the address is like "
+                "tcp://host:8786."
+            ) from error
+        self.threads = max(sum(self._client.nthreads().values()), 1)
+        answers = self._client.run(_has_numstab(), on_error="ignore")
+        if lacking := [worker for worker, found in answers.items() if not found]:
+            self.close()
+            raise NumstabError(f"numstab is not installed on the worker at {lacking[0]}. Install it on every worker.")
+
+    def start(self, work: Callable[[], Any], values: int) -> Callable[[], Any]:
+        return partial(self._result, self._client.submit(work, pure=False))
+
+    def _result(self, future: Any) -> Any:
+        """Dask runs a task again if its worker dies, but would wait for ever if none is left."""
+        seen = time.monotonic()
+        try:
+            while time.monotonic() - seen < WORKERLESS_SECONDS:
+                try:
+                    return future.result(_POLL_SECONDS)
+                except TimeoutError:
+                    seen = time.monotonic() if self._client.nthreads() else seen
+        except UnreadableError as error:
+            raise NumstabError(
+                f"A worker cannot see the same file as this machine does. {error} Every worker needs it at the same "
+                "path, as on a shared file system. A compressed archive must be unpacked there first."
+            ) from error
+        except self._dask.KilledWorker as error:
+            raise NumstabError("Several workers died on the same task. Give each thread 500 MB or more.") from error
+        except (OSError, CancelledError) as error:
+            raise NumstabError(f"The connection to the scheduler at {self._address} was lost.") from error
+        raise NumstabError(f"The scheduler at {self._address} has had no workers for {WORKERLESS_SECONDS} seconds.")
+
+    def close(self) -> None:
+        self._client.close()

@@ -1,0 +1,156 @@
+"""Where in a tensor the error lies: a window of it, pooled into a grid that keeps each cell's worst element."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.files.tensor import Tensor
+from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.kernels.machine import kernel
+from numstab_core.numerics.rounding import round_to, widen
+from numstab_core.numerics.scaled_formats import Target
+from numstab_core.numerics.scaling import peak_of, rounded_range
+
+GRID = (32, 48)
+MARKS = ("", "underflow", "overflow", "inf", "nan")  # from least to most severe
+
+_READ_ELEMENTS = 1 << 20
+
+# The values before and after, for a range of elements.
+Pairs = Callable[[int, int], tuple[NDArray[Any], NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class Window:
+    """Rows `top` up to `bottom` and columns `left` up to `right` of a tensor viewed as a matrix."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+    def within(self, matrix: tuple[int, int]) -> "Window":
+        """The nearest window that is inside the matrix and not empty."""
+        top, left = min(max(self.top, 0), matrix[0] - 1), min(max(self.left, 0), matrix[1] - 1)
+        return Window(top, min(max(self.bottom, top + 1), matrix[0]), left, min(max(self.right, left + 1), matrix[1]))
+
+    def grown_to(self, size: tuple[int, int], matrix: tuple[int, int]) -> "Window":
+        """At least `size`, about the same centre, as far as the matrix allows."""
+        edges = []
+        for low, high, wanted, limit in zip(
+            (self.top, self.left), (self.bottom, self.right), size, matrix, strict=True
+        ):
+            length = min(max(high - low, wanted), limit)
+            start = min(max((low + high - length) // 2, 0), limit - length)
+            edges += [start, start + length]
+        return Window(*edges)
+
+
+@dataclass(frozen=True)
+class ErrorMap:
+    """Each array has one entry for each cell, which describes the cell's worst element."""
+
+    shape: tuple[int, ...]
+    window: Window
+    cell: tuple[int, int]  # rows and columns of elements in a cell
+    error: NDArray[np.float64]
+    element: NDArray[np.int64]  # its flat index in the tensor
+    before: NDArray[np.float64]
+    after: NDArray[np.float64]
+    mark: NDArray[np.int64]  # into MARKS: the most severe in the cell
+
+    def cell_window(self, row: int, column: int) -> Window:
+        top, left = self.window.top + row * self.cell[0], self.window.left + column * self.cell[1]
+        return Window(
+            top, min(top + self.cell[0], self.window.bottom), left, min(left + self.cell[1], self.window.right)
+        )
+
+    def index_text(self, element: int) -> str:
+        return str([int(axis) for axis in np.unravel_index(element, self.shape)])
+
+
+def cast_pairs(tensor: Tensor, format: Target) -> Pairs:
+    peak = cache(lambda: tensor.peak or peak_of(tensor.read, 0, tensor.size))
+
+    def read(start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        before = widen(tensor.read(start, stop))
+        if isinstance(format, Format):
+            return before, round_to(before, format)
+        top = peak() if format.needs_peak(tensor.shape) else 0.0
+        return before, rounded_range(tensor.read, tensor.shape, format, top, start, stop)
+
+    return read
+
+
+@kernel
+def _pool(
+    before: NDArray[Any],
+    after: NDArray[Any],
+    start: int,
+    geometry: tuple[int, int, int, int, int, int],
+    relative: bool,
+    largest_value: float,
+    worst: NDArray[np.float64],
+    places: NDArray[np.int64],
+) -> None:
+    width, top, left, right, cell_rows, cell_columns = geometry
+    for row in range(start // width, (start + before.size - 1) // width + 1):
+        i, base = (row - top) // cell_rows, row * width - start
+        first, last = max(left, -base), min(right, before.size - base)
+        for j in range((first - left) // cell_columns, (last - 1 - left) // cell_columns + 1):
+            largest, mark = worst[0, i, j], places[1, i, j]
+            for column in range(max(first, left + j * cell_columns), min(last, left + (j + 1) * cell_columns)):
+                x, y = np.float64(before[base + column]), np.float64(after[base + column])
+                error = 0.0 if x == y else abs(x - y) / (abs(x) if relative else 1.0)
+                if not np.isfinite(y) or not np.isfinite(x):
+                    # A format without infinities overflows to NaN.
+                    kind = 3 if np.isinf(x) else 2 if np.isinf(y) or abs(x) > largest_value else 4
+                    error = 0.0 if x == y else np.inf
+                    if kind > mark:  # of several kinds in a cell, show the most severe
+                        largest, mark = (-1.0 if error >= largest else largest), kind
+                elif y == 0 and x != 0:
+                    mark = max(mark, 1)
+                if error > largest:
+                    largest, worst[1, i, j], worst[2, i, j], places[0, i, j] = error, x, y, row * width + column
+            worst[0, i, j], places[1, i, j] = largest, mark
+
+
+def _ranges(window: Window, width: int) -> Iterator[tuple[int, int]]:
+    """Flat ranges that cover the window: bands of whole rows, or pieces of rows that are too long for that."""
+    if width <= _READ_ELEMENTS:
+        band = _READ_ELEMENTS // width
+        yield from (
+            (row * width, min(row + band, window.bottom) * width) for row in range(window.top, window.bottom, band)
+        )
+        return
+    for row in range(window.top, window.bottom):
+        for column in range(window.left, window.right, _READ_ELEMENTS):
+            yield row * width + column, row * width + min(column + _READ_ELEMENTS, window.right)
+
+
+def error_map(
+    pairs: Pairs, shape: tuple[int, ...], format: Target, window: Window | None = None, relative: bool = False
+) -> ErrorMap:
+    """Pool a window, by default the whole tensor. An element that ends up NaN or newly infinite has infinite error."""
+    matrix = as_matrix(shape)
+    window = (window or Window(0, matrix[0], 0, matrix[1])).within(matrix)
+    height, width = window.bottom - window.top, window.right - window.left
+    cell = -(-height // GRID[0]), -(-width // GRID[1])
+    grid = -(-height // cell[0]), -(-width // cell[1])
+    worst, places = np.full((3, *grid), -1.0), np.zeros((2, *grid), np.int64)
+    for start, stop in _ranges(window, matrix[1]):
+        _pool(
+            *pairs(start, stop),
+            start,
+            (matrix[1], window.top, window.left, window.right, *cell),
+            relative,
+            format.largest,
+            worst,
+            places,
+        )
+    return ErrorMap(shape, window, cell, worst[0], places[0], worst[1], worst[2], places[1])

@@ -1,0 +1,90 @@
+"""What a loss scale does to gradients, from their exponent histograms. The method is in docs/training.md."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from numstab_core.base.phrases import power_text
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.measures import plain_rounding_db
+
+POWERS = np.arange(-24, 41)  # of two: the scales that are tried
+COLUMNS = ["first_exponent", "exponents", "count", "mean", "std", "peak", "shape"]
+_MEAN_SQUARE = 3 / math.log(4)  # of values that are log-uniform from 1 to 2
+_AS_GOOD_DB = 0.5
+_HEALTHY_DB = 6.0  # below what plain rounding gives, a gradient counts as damaged
+
+
+def sweep(gradients: Iterable[Mapping[Any, Any]], format: Format) -> pd.DataFrame:
+    """For each scale: the worst tensor's SQNR, and the shares of all values that become zero or overflow.
+
+    Each gradient has the COLUMNS of a table. Empty if all are zero.
+    """
+    live = [gradient for gradient in gradients if gradient["peak"] > 0]
+    if not live:
+        return pd.DataFrame(columns=["scale", "sqnr_db", "underflow", "overflow"])
+    first = min(gradient["first_exponent"] for gradient in live)
+    exponents = np.arange(first, max(g["first_exponent"] + len(g["exponents"]) for g in live))
+    counts = np.zeros((len(live), len(exponents)))
+    for row, gradient in zip(counts, live, strict=True):
+        row[gradient["first_exponent"] - first :][: len(gradient["exponents"])] = gradient["exponents"]
+
+    scaled = exponents[:, None] + POWERS
+    flushed = scaled < format.min_exponent - format.precision
+    log_step = (format.min_exponent - scaled).clip(0, 64) - format.precision + 1  # over the bin's lower edge
+    noise = np.where(flushed, _MEAN_SQUARE, 4.0**log_step / 12)  # of a value, over the square of that edge
+    typical = np.array([math.hypot(gradient["mean"], gradient["std"]) for gradient in live])
+    weights = (
+        counts * 4.0 ** (exponents - np.log2(typical)[:, None]).clip(max=64) / np.array([[g["count"]] for g in live])
+    )
+    # A bias before a norm or a softmax has only rounding noise for a gradient, and losing that costs nothing.
+    matrices = np.array([len(gradient["shape"]) > 1 for gradient in live])
+    worst = ((weights[matrices] if matrices.any() else weights) @ noise).max(0).clip(max=1)
+
+    top = math.frexp(format.largest)[1]
+    overflows = np.log2([[g["peak"]] for g in live]) + POWERS >= math.log2((format.largest + 2.0**top) / 2)
+    beyond = np.maximum(counts @ (scaled >= top), overflows).sum(0)
+    return pd.DataFrame(
+        {
+            "scale": 2.0**POWERS,
+            "sqnr_db": np.where(beyond > 0, np.nan, -10 * np.log10(worst)),
+            "underflow": counts.sum(0) @ flushed / counts.sum(),
+            "overflow": beyond / counts.sum(),
+        }
+    )
+
+
+def window(swept: pd.DataFrame, format: Format, forward_overflow: str | None = None) -> dict[str, Any]:
+    """The safe scales and the one in their middle, or None for each, with the advice in words.
+
+    `forward_overflow` names where the forward pass overflows, if it does.
+    """
+    fitting = swept[swept["overflow"] == 0]
+    if forward_overflow is not None:
+        advice = (
+            f"No loss scale can help: the forward pass overflows {format.name}, in {forward_overflow or 'the model'}."
+        )
+    elif fitting.empty:
+        advice = "No loss scale can help: the gradients " + (
+            "overflow at every one." if len(swept) else "are zero or not finite."
+        )
+    else:
+        best = fitting["sqnr_db"].max()
+        low, high = fitting["scale"][fitting["sqnr_db"] >= best - _AS_GOOD_DB].min(), fitting["scale"].max()
+        if low <= 1 and high == swept["scale"].max():
+            return {"min": low, "max": high, "recommended": 1.0, "advice": f"No loss scale is needed in {format.name}."}
+        middle = 2.0 ** (math.log2(low * high) // 2)
+        advice = (
+            f"Use a loss scale of {power_text(middle)}. In {format.name}, {power_text(low)} to "
+            f"{power_text(high)} are safe."
+        )
+        if best < plain_rounding_db(format) - _HEALTHY_DB:
+            advice = (
+                f"A loss scale of {power_text(middle)} is the best there is, yet the smallest gradients keep only "
+                f"{best:.0f} dB: they span more than {format.name} does."
+            )
+        return {"min": low, "max": high, "recommended": middle, "advice": advice}
+    return {"min": None, "max": None, "recommended": None, "advice": advice}

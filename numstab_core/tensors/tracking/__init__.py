@@ -1,0 +1,1 @@
+"""The trackers that people call from their own code."""

@@ -1,0 +1,242 @@
+"""Measures precision loss inside people's own NumPy or torch code."""
+
+import json
+import logging
+import math
+import operator
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial, reduce
+from typing import Any
+
+import pandas as pd
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import counted
+from numstab_core.base.settings import changed, check_types
+from numstab_core.files.readers.in_memory import entry_for
+from numstab_core.files.tensor import Tensor
+from numstab_core.numerics.arrays import as_array, is_torch_tensor
+from numstab_core.numerics.formats import parse_format
+from numstab_core.results.export import strict_json
+from numstab_core.results.measures import MEASURES
+from numstab_core.results.run import Run
+from numstab_core.results.summaries import loss_statistics
+from numstab_core.results.table import OP_TYPES, ROLES, from_rows
+from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
+from numstab_core.tensors.comparing.matching import Pair
+from numstab_core.tensors.comparing.pair_rows import compare_chunk, pair_row
+
+_LOG = logging.getLogger("numstab")
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    track_gradients: bool = True
+    track_activations: bool = True
+    track_weights: bool = True
+    max_excess_bits: float = Thresholds.max_excess_bits
+    max_records: int = 10_000  # the oldest are dropped
+    sample_rate: float = 1.0
+    seed: int = 0
+    alerts: bool = True  # a warning on the "numstab" logger for each problem
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        if self.max_records < 1:
+            raise NumstabError(f"max_records must be 1 or more, not {self.max_records}.")
+        if self.sample_rate > 1:
+            raise NumstabError(f"sample_rate must be from 0 to 1, not {self.sample_rate!r}.")
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    op_type: str
+    role: str
+    step: int
+    time: float  # seconds since the epoch
+    input_bits: float  # the reference's precision
+    output_bits: float  # correct bits in the value
+    bits_lost: float
+    relative_loss: float  # bits_lost / input_bits
+    excess_bits: float
+    sqnr_db: float
+    metadata: dict[str, Any]
+    _row: dict[str, Any] = field(repr=False, compare=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_row"}
+
+
+class PrecisionTracker:
+    """Records how far values are from their references. It keeps figures, never the values."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._lock = threading.Lock()
+        self._settings = Settings()
+        self.reset()
+        self.configure(**settings)
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    def configure(self, **changes: Any) -> None:
+        """Change some settings. If one is invalid, none is changed."""
+        with self._lock:
+            self._settings = changed(self._settings, changes)
+            self._records: deque[Record] = deque(self._records, self._settings.max_records)
+            if "seed" in changes:
+                self._random.seed(self._settings.seed)
+
+    def reset(self) -> None:
+        """Forget the records, and start the steps and the sampling again."""
+        with self._lock:
+            self._records = deque(maxlen=self._settings.max_records)
+            self._random = random.Random(self._settings.seed)
+            self._next_steps: dict[str, int] = {}
+
+    def track(
+        self,
+        name: str,
+        reference: Any,
+        value: Any,
+        op_type: str = "other",
+        role: str = "activation",
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        step: int | None = None,
+        format: str | None = None,
+    ) -> Record | None:
+        """Measure `value` against `reference`. Returns None if the role is off or the call is not sampled.
+
+        `step` defaults to the name's last step plus one. `format` is what the value was computed in, if it
+        is stored wider.
+        """
+        for what, given, choices in (("op_type", op_type, OP_TYPES), ("role", role, ROLES)):
+            if given not in choices:
+                raise NumstabError(f"{what} must be one of {', '.join(choices)}, not {given!r}.")
+        pair, computed_in = _pair(str(name), reference, value), parse_format(format) if format else None
+        with self._lock:
+            step = self._next_steps.get(pair.name, 0) if step is None else operator.index(step)
+            self._next_steps[pair.name] = step + 1
+            if (
+                not getattr(self._settings, f"track_{role}s", True)
+                or self._random.random() >= self._settings.sample_rate
+            ):
+                return None
+        chunk = partial(compare_chunk, computed_in, pair)
+        found = reduce(operator.add, (chunk(at, min(at + _CHUNK, pair.size)) for at in range(0, pair.size, _CHUNK)))
+        row, precision = pair_row(pair, found, computed_in), pair.reference.format.precision
+        figures = row["bits"], row["bits_lost"], row["bits_lost"] / precision, row["excess_bits"], row["sqnr_db"]
+        plain = json.loads(json.dumps({str(key): item for key, item in (metadata or {}).items()}, default=str))
+        record = Record(pair.name, op_type, role, step, time.time(), precision, *figures, plain, row)
+        with self._lock:
+            self._records.append(record)
+        if self._settings.alerts and (finding := self._finding(record)):
+            _LOG.warning("%s", finding.message)
+        return record
+
+    def try_track(self, name: str, *args: Any, **kwargs: Any) -> Record | None:
+        """`track` for a training loop: whatever goes wrong is logged, not raised."""
+        try:
+            return self.track(name, *args, **kwargs)
+        except Exception as error:
+            _LOG.error("%s was not tracked: %s", name, error)
+            return None
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def records(self, name: str | None = None) -> list[Record]:
+        with self._lock:
+            return [record for record in self._records if name in (None, record.name)]
+
+    def problems(self) -> list[Record]:
+        """Records above the threshold as it is now, or with a NaN or a new infinity."""
+        return [record for record in self.records() if self._finding(record)]
+
+    def has_problems(self) -> bool:
+        return any(map(self._finding, self.records()))
+
+    def timeline(self) -> pd.DataFrame:
+        """One row for each record, oldest first."""
+        columns = [each.name for each in fields(Record) if each.name != "_row"]
+        return pd.DataFrame([record.as_dict() for record in self.records()], columns=columns)
+
+    def statistics(self, by: str = "op_type") -> pd.DataFrame:
+        """Bits lost over all records, then for each `op_type`, `role` or `name`."""
+        if by not in ("op_type", "role", "name"):
+            raise NumstabError(f"by must be op_type, role or name, not {by!r}.")
+        thresholds = Thresholds(self._settings.max_excess_bits)
+        return loss_statistics(self.timeline(), MEASURES["bits_lost"], by, thresholds).set_index(by)
+
+    def to_json(self) -> str:
+        records = [record.as_dict() for record in self.records()]
+        statistics = self.statistics().to_dict("index")
+        return strict_json({"settings": vars(self._settings), "statistics": statistics, "records": records})
+
+    def to_run(self) -> Run:
+        """The records as a Run, to save and open in the dashboard."""
+        if not (records := self.records()):
+            raise NumstabError("Nothing has been tracked yet.")
+        positions = {name: position for position, name in enumerate(dict.fromkeys(record.name for record in records))}
+        found = [self._finding(record) for record in records]
+        table = from_rows(
+            record._row
+            | {
+                "step": record.step,
+                "position": positions[record.name],
+                "module": record.name,
+                "op_type": record.op_type,
+            }
+            | {"role": record.role, "seconds": record.time - records[0].time, "metadata": json.dumps(record.metadata)}
+            | {"verdict": finding.severity if finding else "safe"}
+            for record, finding in zip(records, found, strict=True)
+        )
+        verdicts = {str(name): worst_verdict(rows) for name, rows in table.groupby("format", sort=False)["verdict"]}
+        firsts = {(finding.name, finding.kind): finding for finding in reversed(found) if finding}
+        evidence = f"{counted(len(records), 'record')} from a PrecisionTracker. What was not tracked was not checked."
+        findings = worst_first(sorted(firsts.values(), key=lambda finding: (finding.step, positions[finding.name])))
+        return Run(
+            "tracker",
+            "PrecisionTracker",
+            table,
+            verdicts,
+            findings,
+            evidence,
+            (),
+            Thresholds(self._settings.max_excess_bits),
+        )
+
+    def _finding(self, record: Record) -> Finding | None:
+        row, at = record._row, f"{record.name}, at step {record.step:,},"
+        if math.isnan(record.excess_bits) or row["nan"]:
+            kind, severity, message = "nan", "unsafe", f"{at} is NaN, or infinite on one side only."
+        elif record.excess_bits > self._settings.max_excess_bits:
+            kind, severity = "precision_loss", "risky"
+            message = f"{at} loses {record.excess_bits:.1f} bits more than plain rounding to {row['format']}."
+        else:
+            return None
+        advice = "Compute this step in a wider format, or rescale it."
+        return Finding(kind, severity, message, advice, record.name, record.name, row["op"], row["format"], record.step)
+
+
+def _pair(name: str, reference: Any, value: Any) -> Pair:
+    tensors = []
+    for side, given in (("reference", reference), ("value", value)):
+        entry = entry_for(name, given if is_torch_tensor(given) else as_array(given))
+        if not isinstance(entry, Tensor):
+            raise NumstabError(f"The {side} of {name} cannot be measured: {entry.reason}.")
+        tensors.append(entry)
+    if tensors[0].shape != tensors[1].shape:
+        raise NumstabError(
+            f"{name} has shape {list(tensors[1].shape)}, but its reference has {list(tensors[0].shape)}."
+        )
+    return Pair(*tensors)

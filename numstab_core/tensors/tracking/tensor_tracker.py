@@ -1,0 +1,177 @@
+"""Follows single tensors through people's own NumPy or torch code."""
+
+import itertools
+import math
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.settings import changed, check_types
+from numstab_core.numerics.arrays import is_torch_tensor
+from numstab_core.results.run import Run
+from numstab_core.tensors.tracking import history as histories
+from numstab_core.tensors.tracking.history import History, Operation, Snapshot
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "minimal": {"max_operations": 100, "max_snapshots": 10},
+    "comprehensive": {"max_operations": 10_000, "max_snapshots": 1000, "auto_snapshots": True},
+    "filtered": {},
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    enabled: bool = True
+    max_operations: int = 1000  # of each tensor; the oldest are dropped
+    max_snapshots: int = 100  # likewise, but automatic ones go before labelled ones
+    auto_snapshots: bool = False
+    operations: Iterable[str] | None = None  # the names to record; None for all
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        if self.operations is not None:
+            names = [self.operations] if isinstance(self.operations, str) else self.operations
+            names = list(names) if isinstance(names, Iterable) else [names]
+            if not all(isinstance(name, str) for name in names):
+                raise NumstabError(f"operations must be names, or None for all, not {self.operations!r}.")
+            object.__setattr__(self, "operations", frozenset(names))
+
+
+@dataclass
+class _Tracked:
+    label: str
+    value: Any
+    start: Operation | None
+    operations: deque[Operation] = field(default_factory=deque)
+    snapshots: list[Snapshot] = field(default_factory=list)
+    recorded: int = 0
+
+
+class TensorTracker:
+    """Records what is done to tensors, and keeps copies of them on request."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._lock = threading.RLock()
+        self._settings = changed(Settings(), settings)
+        self._tracked: dict[int, _Tracked] = {}
+        self._ids = itertools.count()
+
+    @classmethod
+    def preset(cls, name: str, **settings: Any) -> Self:
+        """`minimal`, `comprehensive`, or `filtered`, which needs `operations`."""
+        if name not in _PRESETS:
+            raise NumstabError(f"{name!r} is not a preset. Choose from {', '.join(_PRESETS)}.")
+        if name == "filtered" and settings.get("operations") is None:
+            raise NumstabError("The filtered preset needs the names to record, as in operations=['matmul'].")
+        return cls(**_PRESETS[name] | settings)
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    def configure(self, **changes: Any) -> None:
+        """Change some settings. If one is invalid, none is changed."""
+        with self._lock:
+            self._settings = changed(self._settings, changes)
+            for tracked in self._tracked.values():
+                self._trim(tracked)
+
+    def track(self, tensor: Any, label: str) -> int:
+        """Start to follow a tensor. Returns its id, which is never used again."""
+        start = histories.operation(0, "track", {}, math.nan, (), tensor) if self._settings.enabled else None
+        with self._lock:
+            self._tracked[id := next(self._ids)] = _Tracked(str(label), tensor, start)
+        return id
+
+    def untrack(self, id: int) -> None:
+        with self._lock:
+            self._find(id)
+            del self._tracked[id]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._tracked.clear()
+
+    def tracked(self) -> dict[int, str]:
+        """Each id's label."""
+        with self._lock:
+            return {id: tracked.label for id, tracked in self._tracked.items()}
+
+    def get(self, id: int) -> History:
+        """What is known of a tensor now. It prints as a report."""
+        with self._lock:
+            t = self._find(id)
+            return History(id, t.label, t.value, t.start, tuple(t.operations), tuple(t.snapshots), t.recorded)
+
+    def apply(self, id: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Time `function(value, *args, **kwargs)`, make its result the current value, and return it."""
+        before, name = self._find(id).value, getattr(function, "__name__", type(function).__name__)
+        if not self._wants(name):
+            return self.record(id, name, function(before, *args, **kwargs))
+        shape, started = histories.shape_of(before), _clock(before)
+        result = function(before, *args, **kwargs)
+        return self._add(id, name, result, dict(enumerate(args)) | kwargs, _clock(result) - started, shape)
+
+    def record(self, id: int, name: str, result: Any, /, **parameters: Any) -> Any:
+        """Note an operation that has been done already, and so is not timed. Returns `result`."""
+        tracked = self._find(id)
+        if not self._wants(name):
+            tracked.value = result
+            return result
+        return self._add(id, str(name), result, parameters, math.nan, histories.shape_of(tracked.value))
+
+    def snapshot(self, id: int, label: str) -> Snapshot | None:
+        """Keep a copy of the current value. Returns None if the tracker is off."""
+        with self._lock:
+            return self._keep(self._find(id), str(label), automatic=False) if self._settings.enabled else None
+
+    def to_run(self) -> Run:
+        """The histories as a Run, to save and open in the dashboard."""
+        with self._lock:
+            found = [self.get(id) for id in self._tracked]
+        return histories.to_run(found)
+
+    def _find(self, id: int) -> _Tracked:
+        if not isinstance(id, int) or (tracked := self._tracked.get(id)) is None:
+            raise NumstabError(f"No tensor is tracked under the id {id!r:.60}. Use the id that `track` returned.")
+        return tracked
+
+    def _wants(self, name: str) -> bool:
+        return self._settings.enabled and (self._settings.operations is None or name in self._settings.operations)
+
+    def _add(
+        self, id: int, name: str, result: Any, parameters: dict[Any, Any], seconds: float, before: tuple[int, ...]
+    ) -> Any:
+        with self._lock:
+            tracked = self._find(id)
+            tracked.operations.append(
+                histories.operation(tracked.recorded + 1, name, parameters, seconds, before, result)
+            )
+            tracked.value, tracked.recorded = result, tracked.recorded + 1
+            if self._settings.auto_snapshots:
+                self._keep(tracked, f"after {name} ({tracked.recorded})", automatic=True)
+            self._trim(tracked)
+        return result
+
+    def _keep(self, tracked: _Tracked, label: str, automatic: bool) -> Snapshot:
+        tracked.snapshots.append(snapshot := histories.snapshot(label, tracked.recorded, automatic, tracked.value))
+        self._trim(tracked)
+        return snapshot
+
+    def _trim(self, tracked: _Tracked) -> None:
+        while len(tracked.operations) > self._settings.max_operations:
+            tracked.operations.popleft()
+        while len(tracked.snapshots) > self._settings.max_snapshots:
+            del tracked.snapshots[next((i for i, snapshot in enumerate(tracked.snapshots) if snapshot.automatic), 0)]
+
+
+def _clock(value: Any) -> float:
+    """The time once the value is ready: an accelerator returns before it has computed."""
+    if is_torch_tensor(value) and not value.is_cpu:
+        sys.modules["torch"].accelerator.synchronize(value.device)
+    return time.perf_counter()

@@ -1,0 +1,61 @@
+"""Reads the curves in the trainer_state.json of a Hugging Face Trainer."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.files import limits
+from numstab_core.results import curves as curve
+from numstab_core.results.run import Run
+from numstab_core.results.table import from_rows
+from numstab_core.results.verdicts import worst_first, worst_verdict
+from numstab_core.rules.training.curves import curve_findings
+
+
+def is_trainer_state(path: Path) -> bool:
+    return "trainer_state" in path.name.lower() and path.suffix.lower() == ".json"
+
+
+def read_trainer_state(path: Path) -> Run:
+    try:
+        if path.stat().st_size > limits.HEADER_BYTES:
+            raise NumstabError(f"{path.name} is larger than the limit of {limits.HEADER_BYTES:,} bytes.")
+        notes = _notes(json.loads(path.read_bytes())["log_history"])
+        curves = curve.from_notes(notes)
+    except OSError as error:
+        raise NumstabError(f"{path.name} cannot be read: {error.strerror}.") from error
+    except NumstabError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        raise NumstabError(
+            f"{path.name} is not a Trainer's state: JSON with a `log_history` of steps ({error})."
+        ) from error
+    if curves.empty:
+        raise NumstabError(f"{path.name} has logged no training loss yet. Lower the Trainer's logging_steps.")
+    findings = worst_first(curve_findings(curves))
+    verdict = worst_verdict(finding.severity for finding in findings if finding.severity != "info")
+    evidence = (
+        f"The Trainer's log at {len(curves):,} steps; no layer was checked. It averages the loss between them, "
+        "and by default leaves NaN out of that average."
+    )
+    details = {"curves": curve.as_lists(curves), "eps": None}
+    return Run("training", path.name, from_rows([]), {"training": verdict}, findings, evidence, details=details)
+
+
+def _notes(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    notes: list[dict[str, Any]] = [
+        {"step": int(entry["step"])} | {key: float(entry[key]) for key in curve.MEASURED if entry.get(key) is not None}
+        for entry in history
+        if "loss" in entry
+    ]
+    recovers = False
+    for note in reversed(notes):
+        if name := next((key for key in ("loss", "grad_norm") if not math.isfinite(note.get(key, 0))), None):
+            # A NaN update would be for good, so a finite norm after it shows that a scaler skipped the step.
+            note["skipped"] = name == "grad_norm" and recovers
+            note["fault"] = {"phase": "unknown", "name": name, "module": "", "value": note[name]}
+        else:
+            recovers = True
+    return notes

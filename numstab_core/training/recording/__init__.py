@@ -1,0 +1,1 @@
+"""Records a training run as it goes."""

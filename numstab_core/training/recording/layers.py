@@ -1,0 +1,81 @@
+"""The layers and parameters of a model that is being recorded: their names, labels and order."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+
+from torch import nn
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.execution import ops
+from numstab_core.files.tensor import Tensor as Stored
+from numstab_core.files.tensor import flat_range
+from numstab_core.numerics.formats import FP32
+from numstab_core.tensors.comparing.matching import without_wrappers
+from numstab_core.tensors.naming import label_all
+
+Patterns = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class Place:
+    """A parameter, or a module's output."""
+
+    name: str
+    module: str
+    op_type: str
+    position: int
+    wanted: bool  # by the filters. What they leave out is still watched for NaN.
+
+
+class Layers:
+    def __init__(self, model: nn.Module, include: Patterns, exclude: Patterns) -> None:
+        if not isinstance(model, nn.Module):
+            raise NumstabError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise NumstabError("The model has lazy parameters. Run it once first, to give them their shapes.")
+        while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or hasattr(model, "_orig_mod"):
+            model = getattr(model, "_orig_mod", None) or model.module  # type: ignore[assignment]
+        self.label = type(model).__name__
+        included, excluded = ([p] if isinstance(p, str) else list(p or ()) for p in (include, exclude))
+
+        def place(name: str, module: str, op_type: str, position: int) -> Place:
+            wanted = (not included or _matches(name, included)) and not _matches(name, excluded)
+            return Place(name, module, op_type, position, wanted)
+
+        named = {without_wrappers(name): p for name, p in model.named_parameters() if p.is_floating_point()}
+        labels = label_all(
+            [Stored(name, tuple(p.shape), FP32, partial(flat_range, p), name) for name, p in named.items()]
+        )
+        self.parameters = [
+            (place(name, name.rpartition(".")[0], labels[name].op_type, position), parameter)
+            for position, (name, parameter) in enumerate(named.items())
+        ]
+        types = {found.module: found.op_type for found, _ in reversed(self.parameters)}
+        self.outputs: dict[int, Place] = {}  # by the module's id
+        for name, module in _inside_out(model, ""):
+            if id(module) not in self.outputs and not isinstance(module, nn.Identity | nn.modules.dropout._DropoutNd):
+                kind, position = type(module).__name__, len(named) + len(self.outputs)
+                by_class = ops.op_type(kind.lower(), kind).replace("elementwise", "other")
+                self.outputs[id(module)] = place(
+                    f"{name}.output".lstrip("."), name, types.get(name, by_class), position
+                )
+        self.count = len(named) + len(self.outputs)
+        self.fingerprint = hashlib.sha256(repr([(n, tuple(p.shape)) for n, p in named.items()]).encode()).hexdigest()
+        places = [*(found for found, _ in self.parameters), *self.outputs.values()]
+        if not any(found.wanted for found in places):
+            raise NumstabError(f"The filters leave nothing to record. Names look like {places[0].name}.")
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    """A pattern is any part of a name, with * and ? as wildcards."""
+    return any(fnmatchcase(name, f"*{pattern}*") for pattern in patterns)
+
+
+def _inside_out(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    """Each module after its children, which is the order in which their outputs are ready."""
+    for key, child in module.named_children():
+        yield from _inside_out(child, f"{name}{key}.")
+    yield without_wrappers(name).rstrip("."), module

@@ -1,0 +1,1 @@
+"""The forms, each with the job that it starts."""

@@ -1,0 +1,1 @@
+"""What a browser session holds, and what it may open."""

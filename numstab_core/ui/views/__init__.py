@@ -1,0 +1,1 @@
+"""Results as the pages show them."""

@@ -1,0 +1,142 @@
+"""One tensor up close: its figures, its error map with zoom, and its exponent histogram."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.charts.tensors.error_map import error_cells, error_map_chart
+from numstab_core.charts.tensors.exponents import exponent_histogram
+from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.scaled_formats import parse_target, table_format
+from numstab_core.results.measures import MEASURES
+from numstab_core.results.recipes import MODEL_FORMATS
+from numstab_core.results.summaries import worst_rows
+from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Pairs, Window, cast_pairs, error_map
+from numstab_core.ui.state.session import Opened
+from numstab_core.ui.text import code, plain
+from numstab_core.ui.views import verdicts, widgets
+
+_MOST_LISTED = 2000  # the browser searches a list at each keystroke
+
+
+def choose(name: str | None, format: str | None = None) -> None:
+    """Open this tensor in the inspector, zoomed out; or with None, close it."""
+    st.session_state.update(tensor=name, rows="", columns="")
+    if format:
+        st.session_state["tensor_format"] = format
+
+
+def tensor_picker(opened: Opened, table: pd.DataFrame) -> None:
+    """A search box for the table's tensors, and the inspector if one is chosen there or by a click."""
+    names = table["name"].drop_duplicates()
+    box: dict[str, Any] = {"key": "tensor", "bind": "query-params", "width": 320}
+    box |= {"placeholder": "Click a cell, or search by name", "on_change": lambda: choose(st.session_state["tensor"])}
+    if len(names) <= _MOST_LISTED:
+        name = st.selectbox("Open a tensor", names.tolist(), index=None, **box)
+    elif (name := st.text_input("Open a tensor", None, **box) or None) and not (names == name).any():
+        name = next(iter(names[names.str.contains(name.strip(), case=False, regex=False)]), None)
+        if name is None:
+            st.caption("No tensor has that in its name.")
+    if name is not None:
+        _inspect(opened, table[table["name"] == name])
+
+
+@st.dialog("Tensor", width="large", on_dismiss=lambda: choose(None))
+def _inspect(opened: Opened, rows: pd.DataFrame) -> None:
+    formats = rows["format"].unique().tolist()
+    with st.container(horizontal=True, vertical_alignment="center"):
+        first = rows.iloc[0]
+        st.markdown(f"{code(first['name'])} · {plain(first['dtype'])} {code(first['shape'])}", width="stretch")
+        verdict_slot = st.container(width="content")
+    format = widgets.choose_one("Format", "tensor_format", formats)
+    row = worst_rows(rows[rows["format"] == format], MEASURES["excess_bits"]).iloc[0]  # of several ranks
+    with verdict_slot:
+        verdicts.badge(row["verdict"])
+    with st.container(horizontal=True):
+        for key in ("sqnr_db", "excess_bits", "headroom_bits"):
+            st.metric(MEASURES[key].title, f"{row[key]:.2f}", help=MEASURES[key].explanation)
+        for label, key in (("Overflow", "overflow"), ("Underflow", "underflow"), ("NaN", "nan")):
+            st.metric(label, f"{row[key]:,}")
+    try:
+        _error_map(opened, row)
+    except NumstabError as error:
+        st.error(plain(error))
+    st.markdown("**Magnitudes against each format's range**")
+    unscaled = [name for name in formats if name in FORMATS] or list(MODEL_FORMATS)  # a scale moves a format's range
+    histogram = exponent_histogram(row["first_exponent"], row["exponents"], unscaled)
+    widgets.chart(histogram, "The tensor's exponent histogram")
+
+
+@st.cache_data(max_entries=32, show_spinner="Reading the tensor")
+def _pooled(
+    key: tuple[Any, ...], _pairs: Pairs, shape: tuple[int, ...], format: str, window: Window, relative: bool
+) -> ErrorMap:
+    return error_map(_pairs, shape, table_format(format), window, relative)
+
+
+def _span(text: str, size: int) -> tuple[int, int]:
+    """A typed range: `12`, `0:64`, `100:` or nothing."""
+    match = re.fullmatch(r"\s*(\d{0,18})\s*(:?)\s*(\d{0,18})\s*", text)
+    if not match or (match[3] and not match[2]):
+        raise NumstabError(f"{text!r} is not a range. Type one as in Python, such as 0:64, or a single number.")
+    start = int(match[1] or 0)
+    stop = int(match[3] or size) if match[2] or not match[1] else start + 1
+    if start >= min(stop, size):
+        raise NumstabError(f"The range {text} is empty: this axis runs from 0 to {size - 1}.")
+    return start, stop
+
+
+def _zoom(window: Window) -> None:
+    st.session_state.update(rows=f"{window.top}:{window.bottom}", columns=f"{window.left}:{window.right}")
+
+
+def _error_map(opened: Opened, row: "pd.Series[Any]") -> None:
+    step = None if pd.isna(row["step"]) else int(row["step"])
+    pairs: Pairs
+    if pair := opened.pairs.get(row["name"]):
+        shape, pairs = pair.reference.shape, pair.read
+    elif tensor := opened.source and opened.source.tensor(row["name"], step):
+        known = replace(tensor, peak=row["peak"] if row["peak"] > 0 else None)
+        shape, pairs = tensor.shape, cast_pairs(known, parse_target(row["format"]))
+    else:
+        st.caption("The error map needs the values themselves, which these results do not hold.")
+        return
+    matrix = as_matrix(shape)
+    controls = st.container(horizontal=True, vertical_alignment="bottom")
+    with controls:
+        kind = widgets.choose_one("Error", "error", ["absolute", "relative"])
+        spans = [
+            st.text_input(key.capitalize(), placeholder=f"0:{size}", key=key, bind="query-params", width=150)
+            for key, size in zip(("rows", "columns"), matrix, strict=True)
+        ]
+        st.button(
+            "Whole tensor", icon=":material/zoom_out:", on_click=choose, args=(row["name"],), disabled=not any(spans)
+        )
+    window = Window(*_span(spans[0], matrix[0]), *_span(spans[1], matrix[1]))
+    found = _pooled((opened.identity, row["name"], step), pairs, shape, row["format"], window, kind == "relative")
+
+    worst_row, worst_column = divmod(int(found.element.flat[found.error.argmax()]), matrix[1])
+    around_worst = Window(worst_row, worst_row + 1, worst_column, worst_column + 1).grown_to(GRID, matrix)
+    single = found.cell == (1, 1)
+    controls.button(
+        "Go to the worst", icon=":material/my_location:", on_click=_zoom, args=(around_worst,), disabled=single
+    )
+    widgets.clickable_chart(
+        error_map_chart(found, f"{kind.capitalize()} error"),
+        "The tensor's error map",
+        "error_map",
+        lambda cell: _zoom(found.cell_window(*divmod(cell, found.error.shape[1])).grown_to(GRID, matrix)),
+    )
+    st.caption(
+        "Each cell is one element."
+        if single
+        else f"Each cell shows the worst of {found.cell[0]:,} by {found.cell[1]:,} elements. Click one to zoom in."
+    )
+    with st.expander("Values before and after, worst first", expanded=single):
+        values = error_cells(found).sort_values("error", ascending=False)[["index", "before", "after", "error"]]
+        widgets.table(values, "elements", "%.9g")

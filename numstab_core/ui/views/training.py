@@ -1,0 +1,125 @@
+"""The views of the Training page. Each draws whatever Run has what it needs."""
+
+import math
+from collections.abc import Callable
+
+import pandas as pd
+import streamlit as st
+
+from numstab_core.base.phrases import listed, power_text
+from numstab_core.charts.tensors.exponents import exponents_over_time
+from numstab_core.charts.tensors.heatmap import step_heatmap
+from numstab_core.charts.training.curves import curves_chart
+from numstab_core.charts.training.loss_scale import scale_chart
+from numstab_core.charts.training.lost_updates import lost_chart
+from numstab_core.numerics.formats import FORMATS
+from numstab_core.results.measures import measures_of
+from numstab_core.results.run import Run
+from numstab_core.rules.training.updates import lost_by_layer, overall
+from numstab_core.tensors.scanning.loss_scale import POWERS
+from numstab_core.training.analysis import what_if
+from numstab_core.training.loss_scaler import LossScaler
+from numstab_core.ui.text import plain
+from numstab_core.ui.views import verdicts, widgets
+
+SNIPPET = """with ns.record(model, "train.numstab", optimizer=optimizer, every=10) as recorder:
+    for batch in loader:
+        ...
+        optimizer.step()
+        recorder.step(loss)
+        optimizer.zero_grad()"""
+
+
+def views_of(run: Run) -> dict[str, Callable[[Run], None]]:
+    recording = run.kind == "training"
+    offered = (
+        ("Curves", _curves, recording),
+        ("Layers", _layers, recording and len(run.table) > 0),
+        ("Lost updates", _lost_updates, what_if.recent_rows(run)["lost_updates"].notna().any()),
+        ("Loss scale", _loss_scale, what_if.modes_for(run)),
+    )
+    return {name: view for name, view, possible in offered if possible}
+
+
+def _curves(run: Run) -> None:
+    curves = pd.DataFrame(run.details["curves"])
+    if len(curves):
+        widgets.chart(curves_chart(curves, run.findings), "Loss, gradient norm, loss scale and learning rate by step")
+        st.caption("The gradient norm is unscaled, and taken before clipping. Dotted lines mark the findings.")
+    verdicts.findings(run)
+    with st.expander("Each step"):
+        widgets.table(curves, "curves")
+
+
+def _layers(run: Run) -> None:
+    with st.container(horizontal=True):
+        measure = widgets.choose_measure("step_measure", measures_of(run.table, "headroom_bits"))
+        format = widgets.choose_one("Format", "format", list(run.verdicts))
+        rows = widgets.choose_role(run.table[run.table["format"] == format], with_all=False)
+    widgets.clickable_chart(
+        step_heatmap(rows, measure, run.thresholds),
+        f"{measure.title} by layer and step",
+        "steps",
+        lambda row: st.session_state.update(followed=rows["name"][row]),
+    )
+    st.caption(f"{measure.explanation} A cell that holds several shows the worst. Click one to follow its tensor.")
+    names = rows["name"].unique().tolist()
+    worst = names.index(rows["name"].iloc[measure.badness(rows).argmax()])
+    own = rows[rows["name"] == st.selectbox("Magnitudes over time", names, worst, key="followed", bind="query-params")]
+    widgets.chart(exponents_over_time(own, FORMATS[format]), "The tensor's exponent histogram at each step")
+    widgets.rows_table(own, "tensor_steps")
+
+
+def _lost_updates(run: Run) -> None:
+    layers = lost_by_layer(what_if.recent_rows(run))
+    shares = {format: overall(rows, "lost_updates") for format, rows in layers.groupby("format", sort=False)}
+    lost = listed(f"{share:.1%} in {plain(format)}" for format, share in shares.items() if not math.isnan(share))
+    st.markdown(f"**Without an fp32 copy of the weights, the share of updates that is rounded away is {lost}.**")
+    widgets.chart(lost_chart(layers, "lost_updates", "Updates rounded away"), "Lost updates by layer")
+    st.caption("An update is lost if the weight, kept in the format, is the same after it. From the latest steps.")
+    if (layers["lost_moments"] > 0).any():
+        widgets.chart(lost_chart(layers, "lost_moments", "Adam moments that become zero"), "Lost moments by layer")
+    for finding in run.findings:
+        if finding.kind == "eps_underflow":
+            st.text(f"{finding.message} {finding.advice}")
+    widgets.table(layers.drop(columns="module").astype({"count": "int64"}), "lost_updates")
+
+
+def _loss_scale(run: Run) -> None:
+    answer = st.container()
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        mode = widgets.choose_one("What if it trained in", "mode", what_if.modes_for(run))
+        power = st.number_input(
+            "Scale, as a power of 2", int(POWERS[0]), int(POWERS[-1]), 16, key="power", bind="query-params", width=170
+        )
+        scaling = st.toggle("Loss scaling", True, key="scaling", bind="query-params")
+    found = what_if.forecast(run, what_if.MixedPrecision(mode, scaling, 2.0**power))
+    answer.markdown(f"**{plain(found.window['advice'])}**")
+    with st.container(horizontal=True, vertical_alignment="center"):
+        verdicts.badge(found.verdict)
+        st.text("At any scale." if found.message == found.window["advice"] else found.message)
+    if found.swept.empty:
+        return
+    widgets.chart(
+        scale_chart(found.swept, found.window, 2.0**power if scaling else 1.0), "Gradients against the loss scale"
+    )
+    st.caption(
+        "Mixed is fp16 compute with fp32 master weights and gradients. The figures are estimated from exponent "
+        "histograms, which cannot hold what a run had already flushed to zero."
+    )
+    if run.kind == "training" and scaling:
+        st.subheader("A dynamic scaler, replayed", anchor=False)
+        interval = st.number_input(
+            "Steps between doublings", 1, value=2000, key="interval", bind="query-params", width=200
+        )
+        scaler = LossScaler(
+            2.0**power, growth_interval=interval, min_scale=min(2.0**power, 1), max_scale=max(2.0**power, 2.0**32)
+        )
+        replayed = what_if.replay(run, scaler, what_if.MODES[mode][0])
+        st.write(
+            f"It would skip {replayed['skipped'].sum():,} of {len(replayed):,} steps, and end at "
+            f"{power_text(scaler.get_scale())}."
+        )
+        widgets.chart(curves_chart(replayed), "The replayed scale, and the steps that it skips")
+    with st.expander("Each scale"):
+        widgets.table(found.swept, "loss_scales")

@@ -1,0 +1,119 @@
+"""A Run's verdict cards and findings."""
+
+from typing import Literal
+
+import pandas as pd
+import streamlit as st
+
+from numstab_core.base.phrases import counted, size_text
+from numstab_core.results.recipes import MODEL_FORMATS, RECIPES
+from numstab_core.results.run import Run
+from numstab_core.results.summaries import (
+    FormatSummary,
+    finding_title,
+    format_notes,
+    format_summaries,
+    group_findings,
+    headline,
+    output_text,
+)
+from numstab_core.results.verdicts import Finding
+from numstab_core.ui.text import code, plain
+from numstab_core.ui.views import widgets
+
+# The theme gives these names the charts' verdict colours.
+_BADGES: dict[str, tuple[Literal["green", "orange", "red", "gray"], str]] = {
+    "safe": ("green", ":material/check_circle:"),
+    "risky": ("orange", ":material/warning:"),
+    "unsafe": ("red", ":material/dangerous:"),
+    "pass": ("green", ":material/check_circle:"),
+    "inconclusive": ("orange", ":material/help:"),
+    "fail": ("red", ":material/dangerous:"),
+    "info": ("gray", ":material/info:"),
+}
+
+
+def badge(level: str) -> None:
+    colour, icon = _BADGES[level]
+    st.badge(level, icon=icon, color=colour)
+
+
+def heading(run: Run) -> None:
+    """The verdict in a sentence, and what it rests on."""
+    st.header(plain(headline(run)), anchor=False)
+    st.markdown(f"{code(run.source)} · {plain(run.evidence)}")
+
+
+def _memory(summary: FormatSummary) -> str:
+    saved = summary.bytes_before - summary.bytes_after
+    return f"saves {size_text(saved)}" if saved > 0 else f"adds {size_text(-saved)}" if saved else "same size"
+
+
+def cards(run: Run) -> None:
+    with st.grid(4, min_column_width=180):
+        for summary in format_summaries(run):
+            with st.container(border=True, gap="xsmall", height="stretch"):
+                with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+                    st.markdown(f"**{plain(summary.format)}**", width="content")
+                    badge(summary.verdict)
+                if run.kind != "training" and summary.bytes_before:
+                    label = f"From {size_text(summary.bytes_before)}, {_memory(summary)}"
+                    st.metric(label, size_text(summary.bytes_after))
+                st.caption("  \n".join(format_notes(run, summary)))
+
+
+def findings(run: Run) -> None:
+    groups = group_findings(run.findings)
+    serious, notes = ([group for group in groups if (group[0].severity == "info") == info] for info in (False, True))
+    if not serious:
+        st.write("Nothing unsafe or risky was found.")
+    for group in serious:
+        _finding(group)
+    if notes:
+        with st.expander(f"{counted(sum(map(len, notes)), 'note')} that leave the verdict as it is"):
+            for group in notes:
+                _finding(group)
+
+
+def _finding(group: list[Finding]) -> None:
+    """The worst of a group in full, and the rest in a table."""
+    worst = group[0]
+    with st.container(border=True, gap="xsmall"):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            badge(worst.severity)
+            st.markdown(f"**{plain(finding_title(worst))}**", width="content")
+        st.text(worst.message)
+        st.caption(plain(worst.advice))
+        if len(group) > 1:
+            with st.expander(f"{len(group) - 1:,} more like it", type="compact"):
+                rest = pd.DataFrame({"finding": finding.message, "advice": finding.advice} for finding in group[1:])
+                widgets.table(rest, f"{worst.severity}_{worst.kind}_{worst.format or 'all'}")
+
+
+def grid(variants: dict[str, Run], chosen: Run) -> None:
+    """A model's verdict under each recipe and format. A button on each makes it the one that the pages show."""
+    keys = [key for format in MODEL_FORMATS for recipe in RECIPES if (key := f"{recipe} {format}") in variants]
+    with st.grid(len(keys) // len(MODEL_FORMATS), min_column_width=180):
+        for key in keys:
+            run = variants[key]
+            with st.container(border=True, gap="xsmall", height="stretch"):
+                with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+                    st.button(
+                        key,
+                        type="primary" if run is chosen else "secondary",
+                        help=RECIPES[run.details["recipe"]],
+                        on_click=st.session_state.update,
+                        args=({"variant": key},),
+                        size="small",
+                    )
+                    badge(run.verdict)
+                st.caption(output_text(run))
+                if generated := run.details.get("generated"):
+                    same = generated["candidate"] == generated["reference"]
+                    st.text("Writes the same text." if same else f"Writes: {generated['candidate']!r}")
+
+
+def skipped(run: Run) -> None:
+    if run.skipped:
+        with st.expander(f"{len(run.skipped):,} not measured"):
+            widgets.table(pd.DataFrame(map(vars, run.skipped)), "skipped")
