@@ -7,7 +7,7 @@ from numstab_core.base.damaged import blaming
 from numstab_core.base.errors import NumstabError
 from numstab_core.results import container
 from numstab_core.results.run import Run, from_batches
-from numstab_core.training.analysis.recordings import _judged, files_of
+from numstab_core.training.analysis.recordings import files_of, recording_run
 from numstab_core.training.analysis.trainer_state import is_trainer_state, read_trainer_state
 
 
@@ -30,7 +30,7 @@ def load(path: str | os.PathLike[str]) -> Run:
             if found[0].header.get("model") != header["model"]:
                 raise NumstabError(f"{file.name} and {path.name} are not recordings of the same model.")
             ranks[found[0].header["rank"]] = found
-        return _judged(header, dict(sorted(ranks.items())))
+        return recording_run(header, dict(sorted(ranks.items())))
 
 
 def is_loadable(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from numstab_core.charts.tensors.distributions import boxes, histogram
+from numstab_core.charts.tensors.distributions import box_plot, histogram
 from numstab_core.results.summaries import loss_statistics, worst_rows
 from numstab_core.ui import shell
 from numstab_core.ui.views import answers, widgets
@@ -21,7 +21,7 @@ answer.markdown(answers.worst_group(statistics, measure, format, run.thresholds)
 
 left, right = st.columns(2)
 with left:
-    widgets.chart(boxes(table, measure, by, run.thresholds), f"Quartiles and extremes of {measure.title} by {by}")
+    widgets.chart(box_plot(table, measure, by, run.thresholds), f"Quartiles and extremes of {measure.title} by {by}")
 with right:
     widgets.chart(histogram(table, measure, by, run.thresholds), f"Histogram of {measure.title} by {by}")
 st.caption(f"{measure.explanation} Boxes span the quartiles, and whiskers the extremes.")

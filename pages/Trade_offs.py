@@ -6,7 +6,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed, size_text
 from numstab_core.charts.tensors.tradeoffs import tradeoff_chart
 from numstab_core.tensors.converting import tradeoffs
-from numstab_core.tensors.converting.format_patterns import KEEP, parse_rules
+from numstab_core.tensors.converting.format_patterns import KEEP, parse_patterns
 from numstab_core.ui import shell
 from numstab_core.ui.forms import converting, mixing, opening, running
 from numstab_core.ui.state import jobs, session
@@ -41,29 +41,29 @@ pins = right.text_area(
 )
 
 try:
-    rules = parse_rules(pins.splitlines())
-    wanted = list(dict.fromkeys([*view.verdicts, *mixing.ALWAYS_DRAWN, *mix_from, *rules.values(), KEEP]))
+    by_pattern = parse_patterns(pins.splitlines())
+    wanted = list(dict.fromkeys([*view.verdicts, *mixing.ALWAYS_DRAWN, *mix_from, *by_pattern.values(), KEEP]))
     wanted.remove(KEEP)
     if opening.scan_more(opened, wanted, "Trying scaled formats"):
         st.rerun()
     formats = [name for name in wanted if name in opened.run.verdicts]
     mix_from = [name for name in mix_from if name in formats]
     sensitivity = mixing.sensitivity_of(opened, formats) if by_output else None
-    menu = tradeoffs.pinned(tradeoffs.menu_of(opened.run.table, formats, sensitivity), rules)
+    costs = tradeoffs.pinned(tradeoffs.format_costs(opened.run.table, formats, sensitivity), by_pattern)
 except NumstabError as error:
     if not jobs.running():
         st.error(plain(error))
     st.stop()
 
-frontier = tradeoffs.frontier_of(menu, mix_from)
+frontier = tradeoffs.frontier_of(costs, mix_from)
 with budget_row:
-    choice, shortfall = mixing.choose_point(menu, frontier, mix_from)
-(size, harm), table = menu.of(choice), tradeoffs.choice_table(menu, choice)
-mix = dict(zip(menu.names, table["format"].tolist(), strict=True))
+    choice, shortfall = mixing.choose_point(costs, frontier, mix_from)
+(size, harm), table = costs.of(choice), tradeoffs.choice_table(costs, choice)
+mix = dict(zip(costs.names, table["format"].tolist(), strict=True))
 used = table["format"].value_counts()
 counts = listed(f"{n:,} {'as they are' if name == KEEP else f'in {name}'}" for name, n in used.items())
-percent = size / menu.stored_bytes
-taken = f"{size_text(size)}, {percent:.1%} of today's size, with {mixing.error_text(menu, harm)}"
+percent = size / costs.stored_bytes
+taken = f"{size_text(size)}, {percent:.1%} of today's size, with {mixing.error_text(costs, harm)}"
 answer.markdown(f"**{shortfall or 'This mix'} takes {taken}.** Of the tensors, it has {plain(counts)}.")
 with budget_row:
     found = mixing.measured(opened, mix) if runnable else None
@@ -71,9 +71,9 @@ if found:
     top1 = "" if found.top1 is None else f", top-1 {found.top1:.1%}"
     answer.markdown(f"**Measured by running the model: {found}{top1}.**")
 with picture:
-    point = {"kl": found.kl, "output": found.sqnr_db, "weights": None}[menu.basis] if found else None
-    widgets.chart(tradeoff_chart(menu, frontier, choice, point), "Size against error")
+    point = {"kl": found.kl, "output": found.sqnr_db, "weights": None}[costs.basis] if found else None
+    widgets.chart(tradeoff_chart(costs, frontier, choice, point), "Size against error")
     st.caption(plain(sensitivity.evidence) if sensitivity else mixing.WEIGHTS_ONLY)
-mixing.editable_table(table.sort_values("share", ascending=False, kind="stable"), menu.formats)
+mixing.editable_table(table.sort_values("share", ascending=False, kind="stable"), costs.formats)
 st.subheader("Take it away", anchor=False)
 converting.take_away(opened, mix, size)

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 from numstab_core.base.errors import NumstabError
 
-Settings = TypeVar("Settings")
+AnySettings = TypeVar("AnySettings")
 
 
-def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+def changed(settings: AnySettings, changes: Mapping[str, Any]) -> AnySettings:
     anything: Any = settings
     known = [field.name for field in fields(anything)]
     if unknown := [name for name in changes if name not in known]:
         raise NumstabError(f"{unknown[0]!r} is not an option. The settings are {', '.join(known)}.")
-    result: Settings = replace(anything, **changes)
+    result: AnySettings = replace(anything, **changes)
     return result
 
 

@@ -10,7 +10,7 @@ from plotly.offline import get_plotlyjs
 
 from numstab_core.base.phrases import size_text
 from numstab_core.charts.parts.style import NEUTRAL, VERDICT_COLOURS
-from numstab_core.charts.tensors.distributions import boxes
+from numstab_core.charts.tensors.distributions import box_plot
 from numstab_core.charts.tensors.heatmap import heatmap, overview, step_heatmap
 from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
@@ -121,7 +121,7 @@ def _charts(run: Run) -> Iterator[Chart]:
     yield f"Layer by component{when}", caption, heatmap(last, [worst], measure, limits)
     yield f"Timeline{when}", lost.explanation, timeline(last, lost, limits)
     caption = f"{lost.explanation} Boxes span the quartiles, and whiskers the extremes."
-    yield f"Op types in {worst}{when}", caption, boxes(last[last["format"] == worst], lost, "op_type", limits)
+    yield f"Op types in {worst}{when}", caption, box_plot(last[last["format"] == worst], lost, "op_type", limits)
 
 
 def _chart(index: int, title: str, caption: str, figure: go.Figure) -> str:

@@ -15,7 +15,7 @@ from numstab_core.cli.printing import print_table, say
 from numstab_core.cli.tensors import UntypedOption
 from numstab_core.results.export import strict_json
 from numstab_core.tensors import convert as converting
-from numstab_core.tensors.converting.format_patterns import parse_rules
+from numstab_core.tensors.converting.format_patterns import parse_patterns
 
 
 class Overflow(StrEnum):
@@ -28,7 +28,7 @@ def convert(
     source: Annotated[str, typer.Argument(help="A file, folder or Hugging Face id.")],
     destination: Annotated[Path, typer.Argument(help="A new folder, or one new .safetensors file.")],
     format: Annotated[str, typer.Option(help="For every tensor that --set and --mix leave out.")] = "bf16",
-    rules: Annotated[
+    assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="PATTERN=FORMAT", help="Such as 'lm_head.*=keep'.")
     ] = None,
     mix: Annotated[
@@ -40,7 +40,7 @@ def convert(
 ) -> None:
     """Write a checkpoint again as safetensors, in another format or a mix."""
     with working() as progress:
-        formats = parse_rules(rules or ())
+        formats = parse_patterns(assignments or ())
         for pattern, name in (*_read_mix(mix).items(), ("*", format)):
             formats.setdefault(pattern, name)
         done = converting.convert(

@@ -12,7 +12,7 @@ from numstab_core.base.progress import Progress
 from numstab_core.cli.console import FailOnCheck, JsonOption, working
 from numstab_core.cli.printing import say
 from numstab_core.gradients.report import VERDICTS, GradientReport
-from numstab_core.gradients.settings import Settings, from_json
+from numstab_core.gradients.settings import GradientSettings, from_json
 
 _VALUES = "Numbers, normal(4,8,scale=1,seed=0), uniform(...), positive(...), integers(...), or FILE[:TENSOR]."
 
@@ -29,12 +29,12 @@ def gradcheck(
     settings: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="JSON, which the options override.")
     ] = None,
-    step: Annotated[float | None, typer.Option(help=f"By default {Settings.step}.")] = None,
-    rtol: Annotated[float | None, typer.Option(help=f"By default {Settings.rtol}.")] = None,
-    atol: Annotated[float | None, typer.Option(help=f"By default {Settings.atol}.")] = None,
+    step: Annotated[float | None, typer.Option(help=f"By default {GradientSettings.step}.")] = None,
+    rtol: Annotated[float | None, typer.Option(help=f"By default {GradientSettings.rtol}.")] = None,
+    atol: Annotated[float | None, typer.Option(help=f"By default {GradientSettings.atol}.")] = None,
     method: Annotated[str | None, typer.Option(help="central or forward.")] = None,
     elements: Annotated[
-        str | None, typer.Option(help=f"How many to check one by one, or all. By default {Settings.elements}.")
+        str | None, typer.Option(help=f"How many to check one by one, or all. By default {GradientSettings.elements}.")
     ] = None,
     comparison: Annotated[str | None, typer.Option(help="elementwise or norm.")] = None,
     seed: int | None = None,

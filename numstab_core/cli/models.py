@@ -11,7 +11,7 @@ from numstab_core.base.saving import write_text
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, exit_for, report, working
 from numstab_core.cli.printing import print_plan, print_stability, print_trace
 from numstab_core.models.fixing.plan import MAX_KL, MIN_SQNR_DB
-from numstab_core.models.stability.report import Settings
+from numstab_core.models.stability.report import StabilitySettings
 from numstab_core.results.verdicts import Thresholds
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, or file.py:function.")]
@@ -69,14 +69,14 @@ def check(
     text: TextOption = None,
     target: TargetOption = None,
     image: ImageOption = None,
-    precision_tolerance: float = Settings.precision_tolerance,
-    overflow_threshold: float = Settings.overflow_threshold,
-    underflow_threshold: float = Settings.underflow_threshold,
-    min_gradient_norm: float = Settings.min_gradient_norm,
-    max_gradient_norm: float = Settings.max_gradient_norm,
-    max_loss_variation: float = Settings.max_loss_variation,
-    iterations: int = Settings.iterations,
-    seed: int = Settings.seed,
+    precision_tolerance: float = StabilitySettings.precision_tolerance,
+    overflow_threshold: float = StabilitySettings.overflow_threshold,
+    underflow_threshold: float = StabilitySettings.underflow_threshold,
+    min_gradient_norm: float = StabilitySettings.min_gradient_norm,
+    max_gradient_norm: float = StabilitySettings.max_gradient_norm,
+    max_loss_variation: float = StabilitySettings.max_loss_variation,
+    iterations: int = StabilitySettings.iterations,
+    seed: int = StabilitySettings.seed,
     as_json: JsonOption = False,
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:

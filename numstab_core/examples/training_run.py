@@ -23,7 +23,7 @@ _WIDTH, _CONTEXT, _BATCH, _STEPS = 32, 16, 8, 400
 _STEPS_AFTER_FAILURE = 8
 
 
-class Block(nn.Module):
+class TrainedBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.attn_norm, self.attn = nn.LayerNorm(_WIDTH), nn.MultiheadAttention(_WIDTH, 2, batch_first=True)
@@ -42,7 +42,7 @@ def example_run(progress: Progress) -> Run:
         model = nn.Sequential()
         layers = (
             nn.Embedding(128, _WIDTH),
-            nn.Sequential(Block(), Block()),
+            nn.Sequential(TrainedBlock(), TrainedBlock()),
             nn.LayerNorm(_WIDTH),
             nn.Linear(_WIDTH, 128),
         )

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from numstab_core.backends.torch.experiments import failing_alone, tipping_step
 from numstab_core.backends.torch.intercept import Site
-from numstab_core.backends.torch.tracer import Step
+from numstab_core.backends.torch.tracer import OpRecord
 from numstab_core.models.tasks.scoring import Outcome
 
 _NEGLIGIBLE_HARM = 1e-8  # 80 dB: below what rounding the output to fp16 costs
@@ -16,26 +16,26 @@ _EXPLAINED = 0.1  # if the shares add up to less of the real harm than this, gra
 
 
 class Experiment(Protocol):
-    def __call__(self, chosen: Sequence[Step], clip: bool = False) -> Outcome:
+    def __call__(self, chosen: Sequence[OpRecord], clip: bool = False) -> Outcome:
         """The outcome with only these steps rounded; with `clip`, their overflows are clipped."""
 
 
 @dataclass(frozen=True)
 class Blame:
-    overflows: list[Step]  # those that change the output, in order
-    trigger: Step | None  # a rounding that is no overflow, and yet breaks the run
-    shares: dict[Step, float]
-    measured: set[Step]
+    overflows: list[OpRecord]  # those that change the output, in order
+    trigger: OpRecord | None  # a rounding that is no overflow, and yet breaks the run
+    shares: dict[OpRecord, float]
+    measured: set[OpRecord]
 
 
-def by_site(steps: Sequence[Step]) -> dict[Site, list[Step]]:
-    sites: dict[Site, list[Step]] = {}
+def by_site(steps: Sequence[OpRecord]) -> dict[Site, list[OpRecord]]:
+    sites: dict[Site, list[OpRecord]] = {}
     for step in steps:
         sites.setdefault(step.key.site, []).append(step)
     return sites
 
 
-def assign_blame(steps: list[Step], outcome: Outcome, acceptable: bool, experiment: Experiment) -> Blame:
+def assign_blame(steps: list[OpRecord], outcome: Outcome, acceptable: bool, experiment: Experiment) -> Blame:
     overflows = _harmful_overflows(steps, outcome, experiment)
     inexact = [step for step in steps if step.inexact and step.counterpart]
     if not outcome.finite:
@@ -54,7 +54,7 @@ def assign_blame(steps: list[Step], outcome: Outcome, acceptable: bool, experime
     ]
     # An overflow's estimate takes it to be clipped. Unless the model does clip it, the real harm is far greater.
     suspects += [site for site in sites if site not in suspects and set(site) & set(overflows[:_MOST_SUSPECTS])]
-    measured: set[Step] = set()
+    measured: set[OpRecord] = set()
     for site in suspects:
         estimate = sum(harms[step] for step in site)
         if (harm := experiment(site).harm) == math.inf:  # the real run is finite, so there the model clips it
@@ -73,11 +73,11 @@ def assign_blame(steps: list[Step], outcome: Outcome, acceptable: bool, experime
     return Blame(overflows, trigger, {step: harm / total for step, harm in harms.items() if total}, measured)
 
 
-def _overflowed(step: Step) -> bool:
+def _overflowed(step: OpRecord) -> bool:
     return bool(step.own.overflow or step.own.hidden_overflow)
 
 
-def _harmful_overflows(steps: list[Step], outcome: Outcome, experiment: Experiment) -> list[Step]:
+def _harmful_overflows(steps: list[OpRecord], outcome: Outcome, experiment: Experiment) -> list[OpRecord]:
     """Gradients decide most. Where they are zero or missing, an infinity can still do harm, so it is tried."""
     harmful, doubtful = set(), []
     for step in steps:

@@ -20,7 +20,7 @@ from numstab_core.gradients.expression import Expression
 from numstab_core.gradients.one_input import check_input, step_errors
 from numstab_core.gradients.problem import Problem, as_tensor
 from numstab_core.gradients.report import GradientReport, InputReport
-from numstab_core.gradients.settings import Settings
+from numstab_core.gradients.settings import GradientSettings
 from numstab_core.numerics.difference import difference
 from numstab_core.numerics.formats import FORMATS, FP64
 from numstab_core.numerics.measures import difference_measures
@@ -43,10 +43,10 @@ def check_gradients(
 
     `fn` is a function, an autograd.Function, a module or an expression. `gradients` replaces autograd's for some
     inputs, each by a tensor or an expression. `upstream` is the gradient of the output: by default random, or
-    all ones if a supplied gradient cannot take it into account. Settings: step, rtol, atol, method, elements,
+    all ones if a supplied gradient cannot take it into account. GradientSettings: step, rtol, atol, method, elements,
     comparison, seed. `fn` and the inputs are left as they were.
     """
-    chosen = changed(Settings(), settings)
+    chosen = changed(GradientSettings(), settings)
     if not isinstance(inputs, Mapping):
         inputs = (
             {str(index): value for index, value in enumerate(inputs)} if isinstance(inputs, tuple) else {"x": inputs}
@@ -62,7 +62,7 @@ class _Check:
         inputs: Mapping[str, Any],
         supplied: Mapping[str, Any],
         upstream: Any,
-        settings: Settings,
+        settings: GradientSettings,
         progress: Progress,
     ) -> None:
         self.settings, self.progress, self.notes = settings, progress, list[str]()

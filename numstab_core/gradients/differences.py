@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.gradients.problem import Problem
-from numstab_core.gradients.settings import Settings
+from numstab_core.gradients.settings import GradientSettings
 
 _ROUNDING = 4 * 2.0**-53  # what a few float64 ops leave in a result
 # Powers of this scale the step. It is no round number, so that two steps never round alike.
@@ -38,7 +38,9 @@ class Slopes:
 class Differ:
     """Changes of the objective, which is the outputs' product with the upstream gradient."""
 
-    def __init__(self, problem: Problem, upstream: NDArray[Any], settings: Settings, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, problem: Problem, upstream: NDArray[Any], settings: GradientSettings, tick: Callable[[], None]
+    ) -> None:
         self.problem, self.settings, self._tick = problem, settings, tick
         base = problem.values().double().numpy()
         # Outputs that are infinite to begin with, such as masked scores, take no part.

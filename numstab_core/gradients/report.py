@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from numstab_core.base.phrases import counted
-from numstab_core.gradients.settings import Settings
+from numstab_core.gradients.settings import GradientSettings
 from numstab_core.results.export import strict_json
 
 VERDICTS = ("pass", "inconclusive", "fail")
@@ -79,7 +79,7 @@ class InputReport:
 class GradientReport:
     inputs: dict[str, InputReport]
     notes: tuple[str, ...]
-    settings: Settings
+    settings: GradientSettings
 
     @property
     def verdict(self) -> str:

@@ -11,7 +11,7 @@ METHODS, COMPARISONS = ("central", "forward"), ("elementwise", "norm")
 
 
 @dataclass(frozen=True)
-class Settings:
+class GradientSettings:
     step: float = 1e-5  # times |x|, where that is above 1
     rtol: float = 1e-3
     atol: float = 1e-5
@@ -33,18 +33,18 @@ class Settings:
                 raise NumstabError(f"{name} must be {' or '.join(choices)}, not {getattr(self, name)!r}.")
 
 
-def to_json(settings: Settings) -> str:
+def to_json(settings: GradientSettings) -> str:
     return json.dumps({"version": VERSION} | vars(settings), indent=1)
 
 
-def from_json(content: bytes, name: str) -> Settings:
+def from_json(content: bytes, name: str) -> GradientSettings:
     try:
         stored = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise NumstabError(f"{name} is not JSON: {error}.") from error
     if not isinstance(stored, dict) or stored.pop("version", VERSION) != VERSION:
         raise NumstabError(f"{name} does not hold gradient check settings of version {VERSION}.")
-    return changed(Settings(), stored)
+    return changed(GradientSettings(), stored)
 
 
 DISTRIBUTIONS = ("normal", "uniform", "positive", "integers")

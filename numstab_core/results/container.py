@@ -29,7 +29,7 @@ _BATCH_ROWS = 4096
 
 
 @dataclass(frozen=True)
-class Batch:
+class StoredBatch:
     rows: pa.RecordBatch
     header: dict[str, Any]  # empty in all but the first
     note: dict[str, Any] | None  # of a recording's step
@@ -67,7 +67,7 @@ def is_numstab_file(path: Path) -> bool:
     return head.startswith(MAGIC) and _VERSION_KEY in head
 
 
-def batches(path: Path) -> Iterator[Batch]:
+def batches(path: Path) -> Iterator[StoredBatch]:
     """Each complete batch, of which the first has the header. A tail that is cut off or being written is left."""
     try:
         if path.exists() and not is_numstab_file(path):
@@ -93,12 +93,14 @@ def batches(path: Path) -> Iterator[Batch]:
             header = dict(json.loads(notes.get(HEADER_KEY, "{}")))
             if not (started := started or bool(header)):
                 break
-            yield Batch(rows, header, dict(json.loads(notes[STEP_KEY])) if STEP_KEY in notes else None, file.tell())
+            yield StoredBatch(
+                rows, header, dict(json.loads(notes[STEP_KEY])) if STEP_KEY in notes else None, file.tell()
+            )
         if not started:
             raise DamagedError("it ends before its summary does")
 
 
-def joined(found: list[Batch], schema: pa.Schema) -> pa.Table:
+def joined(found: list[StoredBatch], schema: pa.Schema) -> pa.Table:
     """Their rows in one piece, checked, since Arrow trusts a file's offsets."""
     table = pa.Table.from_batches([batch.rows for batch in found if batch.rows.num_rows], schema)
     table.validate(full=True)

@@ -79,7 +79,7 @@ def to_bytes(run: Run) -> bytes:
     return container.encode(run.table, conclusions(run) | {"details": run.details, "rows": len(run.table)})
 
 
-def from_batches(batches: list[container.Batch]) -> Run:
+def from_batches(batches: list[container.StoredBatch]) -> Run:
     """What `to_bytes` wrote. If its end is cut off, the complete batches open, and `evidence` says so."""
     header, table = batches[0].header, from_arrow(container.joined(batches, batches[0].rows.schema))
     run = Run(

@@ -44,7 +44,7 @@ class Rule:
     per_format: bool = True
 
 
-def judge(run: Run, thresholds: Thresholds, scaled_gradients: bool = False) -> Run:
+def judge_tensors(run: Run, thresholds: Thresholds, scaled_gradients: bool = False) -> Run:
     """The run with each row's verdict, each format's verdict and the findings for these thresholds.
 
     With `scaled_gradients`, a loss scale lifts the gradients, and it is no fault that they would underflow without.

@@ -16,7 +16,7 @@ from numstab_core.files.writers.safetensors_writer import reserve
 from numstab_core.numerics.scaled_formats import Scaled, Target, parse_formats
 from numstab_core.numerics.summary import Summary
 from numstab_core.tensors.converting.chunk_cast import Cast, survey_chunk, write_chunk
-from numstab_core.tensors.converting.format_patterns import matching_rules, takes_narrow, writable_rules
+from numstab_core.tensors.converting.format_patterns import matching_patterns, takes_narrow, writable_patterns
 from numstab_core.tensors.naming import label_all
 from numstab_core.tensors.parallel.chunks import reduce_chunks
 
@@ -52,25 +52,25 @@ def convert(
     """
     if overflow not in OVERFLOW_CHOICES:
         raise NumstabError(f"overflow must be {', '.join(OVERFLOW_CHOICES)}, not {overflow!r}.")
-    rules, path = writable_rules(format), Path(os.path.abspath(os.path.expanduser(destination)))
+    by_pattern, path = writable_patterns(format), Path(os.path.abspath(os.path.expanduser(destination)))
     output.check_free(path)
     opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
-    return _convert(opened, path, rules, overflow, progress)
+    return _convert(opened, path, by_pattern, overflow, progress)
 
 
 def convert_source(source: Source, destination: Path, formats: Mapping[str, str], progress: Progress) -> Conversion:
-    return _convert(source, destination, writable_rules(formats), "refuse", progress)
+    return _convert(source, destination, writable_patterns(formats), "refuse", progress)
 
 
 def _convert(
-    source: Source, destination: Path, rules: dict[str, Target | None], overflow: str, progress: Progress
+    source: Source, destination: Path, by_pattern: dict[str, Target | None], overflow: str, progress: Progress
 ) -> Conversion:
     if len(source.checkpoints) > 1:
         raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Choose one to convert.")
     (checkpoint,) = source.checkpoints
     files = output.output_files(checkpoint, destination)
     wanted = {name for file in files for name in file.names}
-    chosen = [cast for cast in _chosen(checkpoint, rules) if cast.name in wanted]
+    chosen = [cast for cast in _chosen(checkpoint, by_pattern) if cast.name in wanted]
     summaries = reduce_chunks(chosen, survey_chunk, part_of(progress, 0, 0.25))
     casts, overflowed, broken = {}, [], []
     for cast, summary in zip(chosen, summaries, strict=True):
@@ -116,15 +116,17 @@ def _convert(
     )
 
 
-def _chosen(checkpoint: Checkpoint, rules: dict[str, Target | None]) -> list[Cast]:
-    """A tied tensor gets one format under all its names: that of the first rule to cover any of them."""
+def _chosen(checkpoint: Checkpoint, by_pattern: dict[str, Target | None]) -> list[Cast]:
+    """A tied tensor gets one format under all its names: that of the first pattern to cover any of them."""
     tensors = checkpoint.tensors | checkpoint.ties
-    labels, patterns = label_all(tensors.values()), matching_rules(tensors, rules)
-    order = {pattern: (pattern not in tensors, index) for index, pattern in enumerate(rules)}
+    labels, patterns = label_all(tensors.values()), matching_patterns(tensors, by_pattern)
+    order = {pattern: (pattern not in tensors, index) for index, pattern in enumerate(by_pattern)}
     formats: dict[object, Target | None] = {}
     for name in sorted(patterns, key=lambda name: order[patterns[name]]):
-        tensor, format = tensors[name], rules[patterns[name]]
-        allowed = not format or format.bits >= 16 or name in rules or takes_narrow(len(tensor.shape), labels[name].role)
+        tensor, format = tensors[name], by_pattern[patterns[name]]
+        allowed = (
+            not format or format.bits >= 16 or name in by_pattern or takes_narrow(len(tensor.shape), labels[name].role)
+        )
         formats.setdefault(tensor.identity, format if allowed else None)
     return [Cast(tensor, formats.get(tensor.identity)) for tensor in tensors.values()]
 

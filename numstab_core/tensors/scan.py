@@ -18,7 +18,7 @@ from numstab_core.numerics.summary import Summary, Values
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.stored_tensors import judge
+from numstab_core.rules.stored_tensors import judge_tensors
 from numstab_core.tensors.naming import Label, label_all
 from numstab_core.tensors.parallel.chunks import CHUNK_BYTES, HERE, Compute, reduce_chunks
 from numstab_core.tensors.scanning import lost_updates
@@ -80,7 +80,7 @@ def scan_source(
     shares, note = lost[last.step]
     details = {"eps": min(group.eps for group in last.groups)} if shares else {}
     run = Run("scan", source.label, table, {}, (), f"{evidence} {note}".strip(), tuple(skipped), details=details)
-    return judge(run, thresholds)
+    return judge_tensors(run, thresholds)
 
 
 def _with_peaks(
@@ -97,7 +97,7 @@ def _with_peaks(
 def with_formats(run: Run, source: Source, formats: tuple[Target, ...], progress: Progress) -> Run:
     """A scan of `source`, with further formats."""
     table = pd.concat([run.table, scan_source(source, formats, run.thresholds, progress=progress).table])
-    return judge(
+    return judge_tensors(
         replace(run, table=table.sort_values(["step", "position"], kind="stable", ignore_index=True)), run.thresholds
     )
 

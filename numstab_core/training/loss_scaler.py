@@ -17,7 +17,7 @@ from numstab_core.numerics.summary import Summary
 
 
 @dataclass(frozen=True)
-class Settings:
+class LossScalerSettings:
     init_scale: float
     growth_factor: float
     backoff_factor: float
@@ -52,7 +52,9 @@ class LossScaler:
         max_scale: float = 2.0**32,
         format: str = "fp16",
     ) -> None:
-        self.settings = Settings(init_scale, growth_factor, backoff_factor, growth_interval, min_scale, max_scale)
+        self.settings = LossScalerSettings(
+            init_scale, growth_factor, backoff_factor, growth_interval, min_scale, max_scale
+        )
         self._format = parse_format(format)
         self._scale, self._clean_steps = float(np.float32(init_scale)), 0
 

@@ -9,7 +9,7 @@ from numstab_core.base.serving import SOURCE_VARIABLE
 from numstab_core.numerics.scaled_formats import OFFERED
 from numstab_core.results.run import Run, only_formats
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.stored_tensors import judge
+from numstab_core.rules.stored_tensors import judge_tensors
 from numstab_core.ui.forms import opening, running
 from numstab_core.ui.state import jobs, session
 from numstab_core.ui.state.session import Opened
@@ -146,6 +146,6 @@ def _settings(opened: Opened) -> Run:
     key = (opened.identity, formats, thresholds)
     if st.session_state.get("view", (None,))[0] != key:
         chosen = only_formats(run, formats)
-        st.session_state["view"] = key, chosen if thresholds == run.thresholds else judge(chosen, thresholds)
+        st.session_state["view"] = key, chosen if thresholds == run.thresholds else judge_tensors(chosen, thresholds)
     view: Run = st.session_state["view"][1]
     return view

@@ -75,7 +75,7 @@ def test_tensors_with_nothing_to_measure_draw_and_their_names_stay_text(values, 
         heatmap.heatmap(run.table, ["fp16"], *arguments),
         heatmap.overview(run.table, *arguments),
         timeline.timeline(run.table, *arguments),
-        distributions.boxes(run.table, measure, "role", run.thresholds),
+        distributions.box_plot(run.table, measure, "role", run.thresholds),
         distributions.histogram(run.table, measure, "role", run.thresholds),
         exponent_histogram(row["first_exponent"], row["exponents"], ["fp16"]),
     ):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from numstab_core.backends.torch.emulation import LowPrecision, Recipe, format_of_dtype
-from numstab_core.backends.torch.intercept import Call, Interceptor, Key, is_real, tensors_in
+from numstab_core.backends.torch.intercept import Call, Interceptor, OpKey, is_real, tensors_in
 from numstab_core.backends.torch.workload import Subject, forward, fresh
 from numstab_core.models.tasks.scoring import field, picked
 from numstab_core.numerics.arrays import as_array
@@ -20,7 +20,7 @@ from numstab_core.numerics.formats import Format
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Values
 
-Target = Key | str  # an op's result, or a parameter or input by name
+Target = OpKey | str  # an op's result, or a parameter or input by name
 
 
 @dataclass(frozen=True)

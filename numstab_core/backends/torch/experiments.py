@@ -8,13 +8,13 @@ from torch import Tensor
 
 from numstab_core.backends.torch.emulation import Recipe
 from numstab_core.backends.torch.intercept import Call, Interceptor
-from numstab_core.backends.torch.tracer import Step
+from numstab_core.backends.torch.tracer import OpRecord
 
-Fails = Callable[[Sequence[Step]], bool]  # whether rounding just these steps brings a failure back
+Fails = Callable[[Sequence[OpRecord]], bool]  # whether rounding just these steps brings a failure back
 
 
 class Rounding(Interceptor):
-    def __init__(self, recipe: Recipe, steps: Iterable[Step], clip: bool = False) -> None:
+    def __init__(self, recipe: Recipe, steps: Iterable[OpRecord], clip: bool = False) -> None:
         super().__init__()
         self._recipe, self._clip = recipe, clip
         self._steps = {step.counterpart: step for step in steps if step.counterpart}
@@ -48,7 +48,7 @@ class Rounding(Interceptor):
         return call.with_value(result, lambda value: self._round(value, overflows))
 
 
-def tipping_step(steps: Sequence[Step], fails: Fails) -> Step | None:
+def tipping_step(steps: Sequence[OpRecord], fails: Fails) -> OpRecord | None:
     """The step that brings the failure back, when added to all before it. Found by bisection."""
     if not steps or not fails(steps):
         return None
@@ -59,7 +59,7 @@ def tipping_step(steps: Sequence[Step], fails: Fails) -> Step | None:
     return steps[failing - 1]
 
 
-def failing_alone(steps: Sequence[Step], fails: Fails) -> list[Step]:
+def failing_alone(steps: Sequence[OpRecord], fails: Fails) -> list[OpRecord]:
     """Each step that brings the failure back by itself. If none does, that takes one run."""
     if not steps or not fails(steps):
         return []

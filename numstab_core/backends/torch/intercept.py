@@ -32,7 +32,7 @@ class Site(NamedTuple):
     line: str  # "file.py:12"; empty inside torch's own modules
 
 
-class Key(NamedTuple):
+class OpKey(NamedTuple):
     """One execution of an op. It is the same in two runs even if other ops come and go with the dtype."""
 
     site: Site
@@ -74,7 +74,7 @@ class Call:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    key: Key
+    key: OpKey
     module_class: str
     in_place: bool
 
@@ -176,7 +176,7 @@ class Interceptor(TorchFunctionMode):
         module, module_class, number = self._modules[-1]
         site = Site(module, op, _calling_line(sys._getframe(1)))
         self._occurrences[site, number] += 1
-        key = Key(site, number, self._occurrences[site, number])
+        key = OpKey(site, number, self._occurrences[site, number])
         call = Call(func, args, kwargs, key, module_class, in_place or kwargs.get("out") is not None)
         try:
             return self.handle(call)

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
-from numstab_core.backends.torch.intercept import Call, Interceptor, Key, is_real, storage_of
+from numstab_core.backends.torch.intercept import Call, Interceptor, OpKey, is_real, storage_of
 from numstab_core.backends.torch.workload import Subject, forward, fresh
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.execution import ops
-from numstab_core.models.tasks.scoring import Judge, picked
+from numstab_core.models.tasks.scoring import Scorer, picked
 
 
 @dataclass(eq=False)
-class Held:
+class ReferenceValue:
     value: Tensor
     edge: GradientEdge | None = None
     gradient: Tensor | None = None  # None if no differentiable path leads to the output
@@ -24,8 +24,8 @@ class Held:
 
 @dataclass(frozen=True)
 class Reference:
-    ops: dict[Key, Held]
-    judge: Judge
+    ops: dict[OpKey, ReferenceValue]
+    judge: Scorer
     differentiable: bool
 
 
@@ -34,13 +34,13 @@ class _Recorder(Interceptor):
 
     def __init__(self, differentiate: bool) -> None:
         super().__init__()
-        self.ops: dict[Key, Held] = {}
+        self.ops: dict[OpKey, ReferenceValue] = {}
         self._differentiate = differentiate
-        self._by_storage: defaultdict[int, list[Held]] = defaultdict(list)
+        self._by_storage: defaultdict[int, list[ReferenceValue]] = defaultdict(list)
         self._zero = torch.zeros((), requires_grad=True)
 
-    def hold(self, tensor: Tensor) -> Held:
-        held = Held(tensor.detach())
+    def hold(self, tensor: Tensor) -> ReferenceValue:
+        held = ReferenceValue(tensor.detach())
         if is_real(tensor):
             self._by_storage[storage_of(tensor)].append(held)
         return held
@@ -71,7 +71,7 @@ def _record(subject: Subject, device: torch.device, differentiate: bool) -> Refe
     with torch.set_grad_enabled(differentiate), saved_tensors_hooks(recorder.hold, lambda held: held.value):
         outputs = forward(copy, device, recorder)
         values = picked(outputs, subject.batches)
-    judge = Judge(outputs, subject.batches)
+    judge = Scorer(outputs, subject.batches)
     connected = [held for held in recorder.ops.values() if held.edge]
     ends = [(value, probe) for value, probe in zip(values, judge.probe(), strict=True) if value.requires_grad]
     if ends and connected:

@@ -12,9 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from numstab_core.backends.torch import autocast
 from numstab_core.backends.torch.emulation import LowPrecision, Recipe, format_of_dtype
-from numstab_core.backends.torch.intercept import HALVES, Call, Key, is_real, tensors_in
+from numstab_core.backends.torch.intercept import HALVES, Call, OpKey, is_real, tensors_in
 from numstab_core.backends.torch.isolation import generator_of
-from numstab_core.backends.torch.reference import Held, Reference
+from numstab_core.backends.torch.reference import Reference, ReferenceValue
 from numstab_core.backends.torch.workload import Subject
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
@@ -32,10 +32,10 @@ _MASK_LIKE = -3e4  # where gradients cannot tell, values below this are taken fo
 
 
 @dataclass(eq=False)
-class Step:
+class OpRecord:
     """One execution of an op in the low-precision run."""
 
-    key: Key
+    key: OpKey
     op_type: str
     shape: tuple[int, ...]
     format: Format  # of its result, which is fp32 where the model or the recipe keeps it so
@@ -43,9 +43,9 @@ class Step:
     accumulated: Difference  # from the reference
     own: OwnError
     sensitive: bool  # whether `own` was weighed by real gradients
-    counterpart: Key | None  # in the reference
+    counterpart: OpKey | None  # in the reference
     rounded_operands: tuple[bool, ...]  # weights and inputs that were rounded on their way in
-    inputs: list["Step"] = field(repr=False)
+    inputs: list["OpRecord"] = field(repr=False)
     constants: tuple[float, ...]  # Python numbers among its arguments
     from_integers: bool
     absorbed: float  # the share of a sum's results that equal an operand, though the true sum does not
@@ -85,7 +85,7 @@ class Tracer(LowPrecision):
         progress: Progress,
     ) -> None:
         super().__init__(recipe)
-        self.steps: list[Step] = []
+        self.steps: list[OpRecord] = []
         self._reference, self._wide, self._progress = reference, wide, progress
         self._generator = generator_of(recipe.device)
         self._makers = WeakIdKeyDictionary()  # the step that made each tensor
@@ -147,8 +147,8 @@ class Tracer(LowPrecision):
                 if view.shape == original.shape:
                     self._originals[view] = original, view._version
 
-    def _counterpart(self, call: Call, value: Tensor) -> tuple[Key | None, Held | None]:
-        key: Key | None = call.key
+    def _counterpart(self, call: Call, value: Tensor) -> tuple[OpKey | None, ReferenceValue | None]:
+        key: OpKey | None = call.key
         # A cast or a clamp that only the low-precision run has stands for the value that went into it.
         if key not in self._reference.ops and call.op in ops.CASTS | ops.CLAMPS and call.operands:
             maker = self._makers.get(call.operands[0])
@@ -158,7 +158,7 @@ class Tracer(LowPrecision):
 
     def _measure(
         self, call: Call, value: Tensor, exact: Tensor | None, rounded: tuple[bool, ...], terms: list[Tensor]
-    ) -> Step:
+    ) -> OpRecord:
         low, format = value.to(self._wide), format_of_dtype(value.dtype)
         exact = low if exact is None or exact.shape != value.shape else exact
         counterpart, held = self._counterpart(call, value)
@@ -172,7 +172,7 @@ class Tracer(LowPrecision):
         if call.op in ops.SUMS and exact is not low:
             absorbed = _absorbed_share(value, exact, terms)
         whole = (t for t in tensors_in(call.args) if not t.is_floating_point() and t.dtype != torch.bool)
-        return Step(
+        return OpRecord(
             key=call.key,
             op_type=ops.op_type(call.op, call.module_class),
             shape=tuple(value.shape),

@@ -17,7 +17,7 @@ def finite_values(table: pd.DataFrame, measure: Measure, by: str) -> dict[str, n
     return {str(group): rows.to_numpy() for group, rows in values[finite].groupby(table[by][finite])}
 
 
-def boxes(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> go.Figure:
+def box_plot(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> go.Figure:
     """Quartiles, with whiskers out to the extremes, so that the worst tensor is always in view."""
     figure = go.Figure()
     for group, values in finite_values(table, measure, by).items():

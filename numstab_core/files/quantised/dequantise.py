@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.files.storage.slices import Box, read_boxes
+from numstab_core.files.storage.slices import Slices, read_in_slices
 from numstab_core.files.tensor import Quantised, Read, Tensor, Verbatim
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.scaled_formats import parse_scaled
@@ -67,20 +67,20 @@ def _scaled_fp8(weight: Tensor, scale: Tensor | Verbatim) -> Tensor:
     except NumstabError:  # a block of an unusual length
         like = parse_scaled(f"{weight.format.name}:channel")
     nbytes = weight.nbytes + (scale.nbytes if isinstance(scale, Tensor) else count)
-    read = partial(read_boxes, weight.shape, partial(_read_fp8, weight, scale, grid, lengths))
+    read = partial(read_in_slices, weight.shape, partial(_read_fp8, weight, scale, grid, lengths))
     identity = weight.identity, getattr(scale, "identity", scale.name)
     quantised = Quantised(f"{weight.format.name}:{span}", like, nbytes)
     return Tensor(weight.name, weight.shape, FP32, read, identity, weight.role, quantised=quantised)
 
 
 def _read_fp8(
-    weight: Tensor, scale: Tensor | Verbatim, grid: tuple[int, ...], lengths: tuple[int, ...], box: Box
+    weight: Tensor, scale: Tensor | Verbatim, grid: tuple[int, ...], lengths: tuple[int, ...], slices: Slices
 ) -> NDArray[Any]:
-    sizes = [axis.stop - axis.start for axis in box]
-    first = int(np.ravel_multi_index([axis.start for axis in box], weight.shape)) if box else 0
+    sizes = [axis.stop - axis.start for axis in slices]
+    first = int(np.ravel_multi_index([axis.start for axis in slices], weight.shape)) if slices else 0
     table = np.arange(256, dtype=np.uint8).view(weight.format.dtype).astype(np.float32)
     values = table[weight.read(first, first + math.prod(sizes)).view(np.uint8)].reshape(sizes)
-    blocks = [np.arange(axis.start, axis.stop) // length for axis, length in zip(box, lengths, strict=True)]
+    blocks = [np.arange(axis.start, axis.stop) // length for axis, length in zip(slices, lengths, strict=True)]
     blocks = [index[:1] if index[0] == index[-1] else index for index in blocks]  # these broadcast
     factors = scale.read(0, math.prod(grid)).reshape(grid)
     factors = factors.view(ml_dtypes.float8_e8m0fnu) if isinstance(scale, Verbatim) else factors
@@ -102,13 +102,15 @@ def _packed_mxfp4(blocks: Verbatim, scales: Verbatim) -> Tensor:
     read = partial(_read_mxfp4, blocks, scales)
     if len(shape) == 3 and blocks.name.endswith(_PACKED_TRANSPOSED):
         shape = shape[0], shape[2], shape[1]
-        read = partial(read_boxes, shape, partial(_read_transposed, read, shape))
+        read = partial(read_in_slices, shape, partial(_read_transposed, read, shape))
     return Tensor(name, shape, FP32, read, name, quantised=quantised)
 
 
-def _read_transposed(read: Read, shape: tuple[int, ...], box: Box) -> NDArray[Any]:
+def _read_transposed(read: Read, shape: tuple[int, ...], slices: Slices) -> NDArray[Any]:
     size = shape[1] * shape[2]
-    return read(box[0].start * size, box[0].stop * size).reshape(-1, shape[2], shape[1]).mT[:, box[1], box[2]]
+    return (
+        read(slices[0].start * size, slices[0].stop * size).reshape(-1, shape[2], shape[1]).mT[:, slices[1], slices[2]]
+    )
 
 
 def _read_mxfp4(blocks: Verbatim, scales: Verbatim, start: int, stop: int) -> NDArray[Any]:

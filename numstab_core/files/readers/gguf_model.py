@@ -14,7 +14,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import extra_library
 from numstab_core.files import limits
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
-from numstab_core.files.storage.view_limit import within_claim
+from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, Quantised, Tensor, skipped_type
 from numstab_core.numerics.formats import FORMATS, FP32
 from numstab_core.numerics.scaled_formats import parse_scaled
@@ -61,7 +61,7 @@ def _header(file: Region) -> Any:
 
 
 def read(file: Region) -> Iterator[Entry]:
-    return within_claim((_entry(file, found) for found in _header(file).tensors), file.size, file.path.name)
+    return within_view_limit((_entry(file, found) for found in _header(file).tensors), file.size, file.path.name)
 
 
 def _entry(file: Region, found: Any) -> Entry:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.base.extras import extra_library
 from numstab_core.files.storage.mapped import Region, stored_tensor
-from numstab_core.files.storage.slices import Box, read_boxes
-from numstab_core.files.storage.view_limit import within_claim
+from numstab_core.files.storage.slices import Slices, read_in_slices
+from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, lazy_entry, skipped_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.results.run import Skipped
@@ -38,7 +38,7 @@ def read(file: Region) -> Iterator[Entry]:
                     entries.append(_entry(file, path, dataset))
     except (OSError, SystemError) as error:
         raise DamagedError(str(error)) from error
-    return within_claim(entries, file.size, file.path.name)
+    return within_view_limit(entries, file.size, file.path.name)
 
 
 def _entry(file: Region, path: str, dataset: Any) -> Entry:
@@ -53,11 +53,13 @@ def _entry(file: Region, path: str, dataset: Any) -> Entry:
         return stored_tensor(
             name, file.part(offset, dataset.nbytes), dtype, shape, big_endian=not dataset.dtype.isnative
         )
-    return lazy_entry(name, shape, dtype, partial(read_boxes, shape, partial(_read, file, path, dtype)), (file, path))
+    return lazy_entry(
+        name, shape, dtype, partial(read_in_slices, shape, partial(_read, file, path, dtype)), (file, path)
+    )
 
 
-def _read(file: Region, path: str, dtype: np.dtype[Any], box: Box) -> NDArray[Any]:
+def _read(file: Region, path: str, dtype: np.dtype[Any], slices: Slices) -> NDArray[Any]:
     """Of a dataset that is stored in chunks, which may be compressed."""
     with blaming(file.path.name), _library().File(file.stream()) as root:
-        values = np.asarray(root[path][box])
+        values = np.asarray(root[path][slices])
     return values.astype(values.dtype.newbyteorder("="), copy=False).view(dtype)

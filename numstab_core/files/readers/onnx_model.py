@@ -8,7 +8,7 @@ from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.base.extras import extra_library
 from numstab_core.files import limits
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
-from numstab_core.files.storage.view_limit import within_claim
+from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, skipped_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.results.run import Skipped
@@ -73,4 +73,4 @@ def read(file: Region) -> Iterator[Entry]:
         else:
             data = onnx.numpy_helper.to_array(tensor).tobytes()
         entries.append(stored_tensor(str(name), data, dtype, shape))
-    return within_claim(entries, sum(region.size for region in files.values()), file.path.name)
+    return within_view_limit(entries, sum(region.size for region in files.values()), file.path.name)

@@ -8,7 +8,7 @@ from numstab_core.files import limits
 from numstab_core.files.tensor import Entry, Tensor
 
 
-def within_claim(entries: Iterable[Entry], stored: int, source: str) -> Iterator[Entry]:
+def within_view_limit(entries: Iterable[Entry], stored: int, source: str) -> Iterator[Entry]:
     claimed: dict[object, Tensor] = {}
     for entry in entries:
         if isinstance(entry, Tensor):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from numstab_core.backends.torch.tracer import Step
+from numstab_core.backends.torch.tracer import OpRecord
 from numstab_core.execution import ops
 from numstab_core.models.fixing.fix_code import Keep
 from numstab_core.models.fixing.plan import HEADROOM_BITS
@@ -51,18 +51,18 @@ class _Search:
         self.large: set[str] = set()  # modules that give values near the limit
         self.graph = plain.steps
 
-    def is_low(self, step: Step) -> bool:
+    def is_low(self, step: OpRecord) -> bool:
         return step.format == self.format
 
     def _narrows(self, name: str) -> bool:
         """Whether it casts its inputs to the format."""
         return name in self.structure.owners and name not in self.widened and outermost(name, self.kept) is None
 
-    def _crosses_a_cast(self, source: Step, step: Step) -> bool:
+    def _crosses_a_cast(self, source: OpRecord, step: OpRecord) -> bool:
         entered = (name for name in lineage(step.key.site.module) if not inside(source.key.site.module, name))
         return any(map(self._narrows, entered))
 
-    def _move_for(self, step: Step) -> Move:
+    def _move_for(self, step: OpRecord) -> Move:
         """The least that takes this step into fp32."""
         name = step.key.site.module
         if (root := outermost(name, self.kept)) is not None:  # then this is the cast of its result
@@ -113,7 +113,7 @@ class _Search:
         if (used := budget.used(traced.outcome)) <= AIM or used == math.inf:
             return []
         harms = {step: harm for step in traced.steps if (harm := _harm(step, traced.differentiable))}
-        by_move: defaultdict[Move, set[Step]] = defaultdict(set)
+        by_move: defaultdict[Move, set[OpRecord]] = defaultdict(set)
         for step in harms:
             by_move[self._move_for(step)].add(step)
         for move, steps in by_move.items():
@@ -126,7 +126,7 @@ class _Search:
         gains = {move: sum(map(harms.__getitem__, steps)) for move, steps in by_move.items()}
 
         spare = sum(harms.values()) * (_AIM_OF_A_ROUND / used - 1)  # the harm that is allowed, less what is left
-        chosen, covered = [], Counter[Step]()
+        chosen, covered = [], Counter[OpRecord]()
         for move in sorted(by_move, key=lambda move: -gains[move] / costs[move]):
             if spare < 0:
                 spare += sum(harms[step] for step in by_move[move] if not covered[step])
@@ -159,7 +159,7 @@ class _Search:
 
     def _meeting_narrow_operands(self, kept: set[str]) -> set[str]:
         """The kept modules whose result would reach an op that refuses mixed types."""
-        origins: dict[Step, set[str]] = {}
+        origins: dict[OpRecord, set[str]] = {}
         found = set()
         for step in self.graph:
             if (root := outermost(step.key.site.module, kept)) is not None:
@@ -173,7 +173,7 @@ class _Search:
         return found
 
 
-def _harm(step: Step, differentiable: bool) -> float:
+def _harm(step: OpRecord, differentiable: bool) -> float:
     """Without gradients, as for the model's inputs, a step's own relative error stands in."""
     if step.sensitive or (differentiable and (step.counterpart or step.inputs)):
         return step.own.harm if step.sensitive else 0.0

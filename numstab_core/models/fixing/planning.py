@@ -20,7 +20,7 @@ from numstab_core.models.fixing.rescaling import find_rescale
 from numstab_core.models.fixing.structure import Structure, stored_bytes
 from numstab_core.models.fixing.trial import Budget, Traced, trace_code, verify_code
 from numstab_core.models.loading.resolve import resolve
-from numstab_core.models.tasks.scoring import Judge, Outcome
+from numstab_core.models.tasks.scoring import Outcome, Scorer
 from numstab_core.models.tracing.trace import Prepared, prepare
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.recipes import MODEL_FORMATS
@@ -103,12 +103,12 @@ def plan_for(subject: Subject, recipe: Recipe, max_kl: float, min_sqnr_db: float
     return Plan(subject.label, recipe.format.name, budget.max_kl, budget.min_sqnr_db, size, ranked, evidence)
 
 
-def _judge_of(subject: Subject, recipe: Recipe) -> Judge:
+def _judge_of(subject: Subject, recipe: Recipe) -> Scorer:
     try:
         outputs = infer(fresh(subject), recipe.device)
     except Exception as error:
         raise NumstabError(f"The model fails on these inputs at full precision: {one_line(error)}") from error
-    return Judge(outputs, subject.batches)
+    return Scorer(outputs, subject.batches)
 
 
 def _proposals(
@@ -144,7 +144,7 @@ def _proposals(
         yield min(finite, key=shortfall)
 
 
-def _verified(proposal: _Proposal, recipe: Recipe, budget: Budget, subject: Subject, judges: list[Judge]) -> Fix:
+def _verified(proposal: _Proposal, recipe: Recipe, budget: Budget, subject: Subject, judges: list[Scorer]) -> Fix:
     run, change, name = verify_code(subject, judges[-1], recipe, proposal.code), proposal.change, recipe.format.name
     if isinstance(change, Rescale):
         kind, modules = "rescale", change.writers | change.tied_writers | change.readers
@@ -184,7 +184,7 @@ def _used(fix: Fix, budget: Budget) -> float:
     return max(budget.used(Outcome(not math.isnan(run.sqnr_db), run.sqnr_db, run.kl)) for run in runs)
 
 
-def _evidence(subject: Subject, judges: list[Judge], recipe: Recipe) -> str:
+def _evidence(subject: Subject, judges: list[Scorer], recipe: Recipe) -> str:
     half = (len(subject.batches) + 1) // 2
     sizes = [
         f"{batches} batch{'es' * (batches > 1)} ({judge.extent})"

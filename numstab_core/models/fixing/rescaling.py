@@ -7,7 +7,7 @@ through those that read them, or through a norm.
 import math
 from collections import defaultdict
 
-from numstab_core.backends.torch.tracer import Step
+from numstab_core.backends.torch.tracer import OpRecord
 from numstab_core.execution import ops
 from numstab_core.models.fixing.fix_code import Rescale
 from numstab_core.models.fixing.plan import HEADROOM_BITS
@@ -29,19 +29,19 @@ _MOST_POWER = 24
 def find_rescale(structure: Structure, format: Format, plain: Traced) -> tuple[Rescale, float] | None:
     """With the headroom that it leaves. It is only a proposal: a constant term would spoil it, so it must be run."""
     steps, limit = plain.steps, format.largest / 2**HEADROOM_BITS
-    readers_of: defaultdict[Step, list[Step]] = defaultdict(list)
-    in_module: defaultdict[str, list[Step]] = defaultdict(list)
+    readers_of: defaultdict[OpRecord, list[OpRecord]] = defaultdict(list)
+    in_module: defaultdict[str, list[OpRecord]] = defaultdict(list)
     for step in steps:
         in_module[step.key.site.module].append(step)
         for source in step.inputs:
             readers_of[source].append(step)
 
-    def epsilon(step: Step) -> str | None:
+    def epsilon(step: OpRecord) -> str | None:
         name = step.key.site.module
         found = (a for a in _EPSILON_NAMES if isinstance(getattr(structure.modules[name], a, None), float))
         return next((f"{name}.{attribute}" for attribute in found), None) if name and structure.is_leaf(name) else None
 
-    def is_layer(step: Step, kinds: frozenset[str]) -> bool:
+    def is_layer(step: OpRecord, kinds: frozenset[str]) -> bool:
         name = step.key.site.module
         return step.key.site.op in kinds and structure.is_leaf(name) and hasattr(structure.modules[name], "weight")
 
@@ -52,7 +52,7 @@ def find_rescale(structure: Structure, format: Format, plain: Traced) -> tuple[R
     pending = [step for step, degree in degrees.items() if degree == 1]
     pending += [s for step in degrees if epsilon(step) for s in in_module[step.key.site.module][0].inputs]
 
-    scaled: set[Step] = set()
+    scaled: set[OpRecord] = set()
     writers, readers, epsilons = set(), set(), set()
     while pending:
         if (step := pending.pop()) in scaled:

@@ -10,14 +10,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from numstab_core.backends.torch.emulation import LowPrecision, Recipe
 from numstab_core.backends.torch.intercept import HALVES, Call
-from numstab_core.backends.torch.tracer import Step, Tracer
+from numstab_core.backends.torch.tracer import OpRecord, Tracer
 from numstab_core.backends.torch.workload import Subject, fresh, infer
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.execution import ops
 from numstab_core.models.fixing.fix_code import compiled
 from numstab_core.models.fixing.structure import stored_bytes
-from numstab_core.models.tasks.scoring import Judge, Outcome
+from numstab_core.models.tasks.scoring import Outcome, Scorer
 from numstab_core.models.tracing.trace import Prepared
 
 MATMUL_LIKE = ops.MATMULS | ops.ATTENTION | ops.CONVOLUTIONS
@@ -40,12 +40,12 @@ class Budget:
 
 @dataclass(frozen=True)
 class Traced:
-    steps: list[Step]
+    steps: list[OpRecord]
     outcome: Outcome
     failed_module: str | None  # if it raised
     differentiable: bool
 
-    def peak(self, step: Step) -> float:
+    def peak(self, step: OpRecord) -> float:
         """Of the values that reach the output."""
         if self.differentiable and not step.sensitive and (step.counterpart or step.inputs):
             return 0.0
@@ -97,7 +97,7 @@ class _Counting(LowPrecision):
         return result
 
 
-def verify_code(subject: Subject, judge: Judge, recipe: Recipe, code: str) -> Verified:
+def verify_code(subject: Subject, judge: Scorer, recipe: Recipe, code: str) -> Verified:
     low, counting = fixed(subject, code), _Counting(recipe)
     try:
         outputs = infer(low, recipe.device, counting)

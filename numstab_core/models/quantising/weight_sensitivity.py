@@ -16,7 +16,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.fixing.plan import Measured
-from numstab_core.models.tasks.scoring import Judge, picked
+from numstab_core.models.tasks.scoring import Scorer, picked
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.casting import cast
 from numstab_core.tensors.converting.format_patterns import KEEP
@@ -43,8 +43,8 @@ def _parameter_names(subject: Subject, checkpoint: Checkpoint) -> dict[str, str]
     return found
 
 
-def _judge(outputs: list[Any], subject: Subject) -> Judge:
-    judge = Judge(outputs, subject.batches)
+def _judge(outputs: list[Any], subject: Subject) -> Scorer:
+    judge = Scorer(outputs, subject.batches)
     if not judge.finite:
         raise NumstabError(f"The output of {subject.label} is not finite in fp32, so no tensor can be weighed by it.")
     return judge

@@ -13,7 +13,7 @@ from numstab_core.backends.torch.float64 import DrawsInFloat32, InFloat64
 from numstab_core.backends.torch.intercept import Call, Interceptor, Site, is_real, tensors_in
 from numstab_core.backends.torch.workload import Subject, forward, fresh
 from numstab_core.models.stability.activations import Activation
-from numstab_core.models.stability.report import LayerFinding, Outcome, Settings
+from numstab_core.models.stability.report import CheckResult, LayerFinding, StabilitySettings
 from numstab_core.models.tasks.scoring import field, flattened
 from numstab_core.models.tracing.explain import where
 from numstab_core.numerics.arrays import as_array
@@ -51,11 +51,11 @@ def finding(kind: str, layer: str, value: float, message: str, op: str = "") -> 
 
 
 @dataclass(frozen=True)
-class Trial:
+class StabilityCase:
     """A private fp32 copy of the model in eval mode, with one batch."""
 
     subject: Subject
-    settings: Settings
+    settings: StabilitySettings
     loss: Callable[[Any], Tensor] | None
     magnitude: float = 1.0  # of a pathological input; bounds move with it
 
@@ -68,7 +68,7 @@ def _is_invalid(values: Tensor) -> Tensor:
     return values.isnan() | values.isposinf() | (values.isneginf() & ~values.isfinite().any())
 
 
-def parameters(model: nn.Module, settings: Settings) -> Outcome:
+def parameters(model: nn.Module, settings: StabilitySettings) -> CheckResult:
     totals, findings, sound = dict.fromkeys(("total", "nan", "inf", "extreme"), 0.0), [], []
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if not is_real(tensor):
@@ -88,11 +88,11 @@ def parameters(model: nn.Module, settings: Settings) -> Outcome:
             peak = float(values.abs().max())
             findings.append(finding("extreme_parameters", layer, peak, f"{name} reaches {peak:.3g}."))
         sound.append(not (nan or inf or extreme))
-    return Outcome(float(np.mean(sound or [True])), totals, findings)
+    return CheckResult(float(np.mean(sound or [True])), totals, findings)
 
 
-def forward_pass(trial: Trial, outputs: list[Any]) -> Outcome:
-    values = trial.values(outputs)
+def forward_pass(case: StabilityCase, outputs: list[Any]) -> CheckResult:
+    values = case.values(outputs)
     invalid = int(_is_invalid(values).sum())
     finite = values[values.isfinite()]
     metrics = {
@@ -104,13 +104,13 @@ def forward_pass(trial: Trial, outputs: list[Any]) -> Outcome:
         if invalid
         else []
     )
-    return Outcome(float(not invalid), metrics, found)
+    return CheckResult(float(not invalid), metrics, found)
 
 
-def activations(trial: Trial, layers: list[Activation]) -> Outcome:
+def activations(case: StabilityCase, layers: list[Activation]) -> CheckResult:
     # Squared, since gates and attention multiply two functions of the input.
-    high = trial.settings.overflow_threshold * max(trial.magnitude, 1) ** 2
-    low = trial.settings.underflow_threshold * min(trial.magnitude, 1) ** 2
+    high = case.settings.overflow_threshold * max(case.magnitude, 1) ** 2
+    low = case.settings.underflow_threshold * min(case.magnitude, 1) ** 2
     faults: dict[str, list[tuple[Activation, float, str]]] = {
         "invalid_values": [(a, a.invalid, f"gives {a.invalid:,} NaN or infinite values") for a in layers if a.invalid],
         "activation_overflow": [(a, a.peak, f"reaches {a.peak:.3g}, above {high:g}") for a in layers if a.peak > high],
@@ -131,7 +131,7 @@ def activations(trial: Trial, layers: list[Activation]) -> Outcome:
         "peak": float(np.max([layer.peak for layer in layers] or [0])),
     }
     faulty = {id(layer) for found in faults.values() for layer, _, _ in found}
-    return Outcome(1 - len(faulty) / max(len(layers), 1), metrics, findings)
+    return CheckResult(1 - len(faulty) / max(len(layers), 1), metrics, findings)
 
 
 def _relative_error(value: Tensor, reference: Tensor) -> float:
@@ -154,25 +154,25 @@ class _Keeper(Interceptor):
         return result
 
 
-def precision(trial: Trial, outputs: list[Any], wide: Subject) -> Outcome:
+def precision(case: StabilityCase, outputs: list[Any], wide: Subject) -> CheckResult:
     def in_float64(interceptor: Interceptor | None = None) -> list[Any]:
         with DrawsInFloat32(), InFloat64():
             return forward(fresh(wide), CPU, interceptor)
 
     def worst_error(found: list[Any], reference: list[Any]) -> float:
-        pairs = zip(*(flattened(each, trial.subject.batches) for each in (found, reference)), strict=True)
+        pairs = zip(*(flattened(each, case.subject.batches) for each in (found, reference)), strict=True)
         return float(np.max([_relative_error(*pair) for pair in pairs]))
 
-    error, tolerance = worst_error(outputs, in_float64()), trial.settings.precision_tolerance
+    error, tolerance = worst_error(outputs, in_float64()), case.settings.precision_tolerance
     # With the random state moved on, unlike every other run.
-    again, batch = fresh(trial.subject), trial.subject.batches[0].mapped(torch.clone)
+    again, batch = fresh(case.subject), case.subject.batches[0].mapped(torch.clone)
     torch.rand(1)
     drift = worst_error([again.model(*batch.args, **batch.kwargs)], outputs)
     metrics = {"mean_relative_error": error, "max_relative_error": error, "repeat_error": drift}
     if error <= tolerance:
-        return Outcome(1.0, metrics)
+        return CheckResult(1.0, metrics)
     narrow, exact, site = _Keeper(), _Keeper(), Site("", "forward", "")
-    forward(fresh(trial.subject), CPU, narrow)
+    forward(fresh(case.subject), CPU, narrow)
     in_float64(exact)
     for key, value in narrow.values.items():
         reference = exact.values.get(key, value)
@@ -180,21 +180,21 @@ def precision(trial: Trial, outputs: list[Any], wide: Subject) -> Outcome:
             site = key.site
             break
     message = f"The fp32 output differs from float64 by {error:.3g} of its norm, from {where(site)} on."
-    return Outcome(
+    return CheckResult(
         tolerance / error if error > 0 else 0.0,
         metrics,
         [finding("precision_loss", site.module, error, message, site.op)],
     )
 
 
-def loss(trial: Trial) -> Outcome:
-    generator, losses = torch.Generator().manual_seed(trial.settings.seed), []
+def loss(case: StabilityCase) -> CheckResult:
+    generator, losses = torch.Generator().manual_seed(case.settings.seed), []
 
     def perturbed(tensor: Tensor) -> Tensor:
         return tensor * (1 + _PERTURBATION * torch.randn(tensor.shape, generator=generator))
 
-    for _ in range(trial.settings.iterations):
-        copy = fresh(trial.subject)
+    for _ in range(case.settings.iterations):
+        copy = fresh(case.subject)
         if (first := next(filter(is_real, tensors_in(copy.batches)), None)) is not None:
             first.copy_(perturbed(first))
         elif embedding := next((m for m in copy.model.modules() if isinstance(m, nn.Embedding)), None):
@@ -202,9 +202,9 @@ def loss(trial: Trial) -> Outcome:
                 lambda _module, _inputs, output: perturbed(output)
             )  # tokens cannot be nudged
         (output,) = forward(copy, CPU)
-        own = trial.loss(output) if trial.loss else field(output, "loss")
+        own = case.loss(output) if case.loss else field(output, "loss")
         if own is None:
-            values = trial.values([output])
+            values = case.values([output])
             own = values[~(values <= -1e30)].square()
         losses.append(float(torch.as_tensor(own).double().mean()))
     with np.errstate(all="ignore"):
@@ -217,18 +217,18 @@ def loss(trial: Trial) -> Outcome:
         "coefficient_of_variation": variation,
     }
     if not math.isfinite(mean):
-        return Outcome(0.0, metrics, [finding("invalid_values", "", mean, "The loss is not finite.")])
-    if variation <= (limit := trial.settings.max_loss_variation):
-        return Outcome(1.0, metrics)
+        return CheckResult(0.0, metrics, [finding("invalid_values", "", mean, "The loss is not finite.")])
+    if variation <= (limit := case.settings.max_loss_variation):
+        return CheckResult(1.0, metrics)
     message = f"Moving the input by {_PERTURBATION:.2%} moves the loss by {variation:.1%}."
-    return Outcome(limit / variation, metrics, [finding("loss_instability", "", variation, message)])
+    return CheckResult(limit / variation, metrics, [finding("loss_instability", "", variation, message)])
 
 
-def gradients(trial: Trial, norms: dict[str, tuple[float, int]], unreached: int) -> Outcome:
+def gradients(case: StabilityCase, norms: dict[str, tuple[float, int]], unreached: int) -> CheckResult:
     """`norms` holds each layer's gradient norm and its number of elements. `unreached` layers get no gradient."""
     # On a pathological input, size says nothing: saturation is right, and each norm of a constant gains 1 / sqrt(eps).
-    settings = trial.settings
-    low, high = (settings.min_gradient_norm, settings.max_gradient_norm) if trial.magnitude == 1 else (0, math.inf)
+    settings = case.settings
+    low, high = (settings.min_gradient_norm, settings.max_gradient_norm) if case.magnitude == 1 else (0, math.inf)
     findings = []
     for layer, (norm, size) in norms.items():
         name, typical = f"The gradient of {layer or 'the model itself'}", norm / math.sqrt(size)
@@ -251,8 +251,8 @@ def gradients(trial: Trial, norms: dict[str, tuple[float, int]], unreached: int)
         ("non_finite", "invalid_values"),
     ):
         metrics[key] = kinds.count(kind)
-    return Outcome(1 - len(findings) / max(len(norms), 1), metrics, findings)
+    return CheckResult(1 - len(findings) / max(len(norms), 1), metrics, findings)
 
 
-def on_input(outcome: Outcome, label: str) -> list[LayerFinding]:
+def on_input(outcome: CheckResult, label: str) -> list[LayerFinding]:
     return [replace(found, message=f"{found.message} Input: {label}.") for found in outcome.findings]

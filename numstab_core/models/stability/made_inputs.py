@@ -7,12 +7,12 @@ from torch import Tensor
 
 from numstab_core.backends.torch.intercept import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.models.stability.report import Settings
+from numstab_core.models.stability.report import StabilitySettings
 
 PATHOLOGICAL = {f"all {value:g}": value for value in (0.0, 1e6, -1e6, 1e-6, -1e-6)}
 
 
-def made_inputs(like: Batch, settings: Settings) -> dict[str, Batch]:
+def made_inputs(like: Batch, settings: StabilitySettings) -> dict[str, Batch]:
     """Floating-point tensors are replaced, and `input_ids` drawn again. Masks and other whole numbers stay."""
     generator = torch.Generator().manual_seed(settings.seed)
     kept = {id(value) for name, value in like.kwargs.items() if "mask" in name}

@@ -20,7 +20,7 @@ MODES: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class StabilitySettings:
     precision_tolerance: float = 1e-4
     overflow_threshold: float = 1e6
     underflow_threshold: float = 1e-10
@@ -48,7 +48,7 @@ class LayerFinding(Finding):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     """One test on one input."""
 
     score: float
@@ -76,7 +76,7 @@ class StabilityReport:
     findings: tuple[LayerFinding, ...]  # worst first
     grid: pd.DataFrame = field(repr=False)  # test, input, passed, score
     layers: pd.DataFrame = field(repr=False)  # input, layer, measure, value
-    settings: Settings = field(repr=False)
+    settings: StabilitySettings = field(repr=False)
 
     @property
     def score(self) -> float:

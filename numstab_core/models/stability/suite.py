@@ -23,10 +23,17 @@ from numstab_core.base.settings import changed
 from numstab_core.models.loading.resolve import resolve
 from numstab_core.models.stability import checks as tests
 from numstab_core.models.stability.activations import Activations, holds_mask
-from numstab_core.models.stability.checks import CPU, Trial
+from numstab_core.models.stability.checks import CPU, StabilityCase
 from numstab_core.models.stability.made_inputs import PATHOLOGICAL, made_inputs
-from numstab_core.models.stability.report import MODES, TESTS, Outcome, Settings, StabilityReport, TestResult
-from numstab_core.models.tasks.scoring import Judge
+from numstab_core.models.stability.report import (
+    MODES,
+    TESTS,
+    CheckResult,
+    StabilityReport,
+    StabilitySettings,
+    TestResult,
+)
+from numstab_core.models.tasks.scoring import Scorer
 from numstab_core.numerics.formats import FP64
 from numstab_core.results.verdicts import SEVERITIES
 
@@ -64,7 +71,7 @@ def check_stability(
     """
     if mode not in MODES:
         raise NumstabError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
-    chosen = changed(Settings(), MODES[mode] | settings)
+    chosen = changed(StabilitySettings(), MODES[mode] | settings)
     with isolated(CPU):
         subject = resolve(model, inputs, target, image, True, progress)
     return run_suite(subject, chosen, loss, progress)
@@ -72,7 +79,7 @@ def check_stability(
 
 @isolated(CPU)
 def run_suite(
-    subject: Subject, settings: Settings, loss: Callable[[Any], Tensor] | None, progress: Progress
+    subject: Subject, settings: StabilitySettings, loss: Callable[[Any], Tensor] | None, progress: Progress
 ) -> StabilityReport:
     check_fits(subject.label, 2 * sum(parameter.numel() for parameter in subject.model.parameters()), FP64, CPU)
     narrow, wide = converter(torch.float32, CPU), converter(torch.float64, CPU)
@@ -81,12 +88,12 @@ def run_suite(
     batches |= made_inputs(batches["given 1"], settings)
 
     of_parameters = tests.parameters(model, settings)
-    outcomes: dict[str, dict[str, Outcome]] = {}
+    outcomes: dict[str, dict[str, CheckResult]] = {}
     layers: list[tuple[str, str, str, float]] = []
     for label, batch in batches.items():
         progress(len(outcomes) / len(batches), f"Testing on input {label}")
-        trial = Trial(Subject(model, (batch,), subject.label), settings, loss, abs(PATHOLOGICAL.get(label, 1.0)))
-        outcomes[label], sizes = _run_tests(trial, Subject(model64, (batch.mapped(wide),), subject.label))
+        case = StabilityCase(Subject(model, (batch,), subject.label), settings, loss, abs(PATHOLOGICAL.get(label, 1.0)))
+        outcomes[label], sizes = _run_tests(case, Subject(model64, (batch.mapped(wide),), subject.label))
         outcomes[label]["parameters"] = of_parameters
         layers += [(label, *size) for size in sizes]
 
@@ -113,15 +120,15 @@ def run_suite(
     return StabilityReport(subject.label, results, tuple(findings), grid, table, settings)
 
 
-def _raised(what: str, error: Exception, module: str | None = None) -> Outcome:
-    return Outcome(
+def _raised(what: str, error: Exception, module: str | None = None) -> CheckResult:
+    return CheckResult(
         0.0, {}, [tests.finding("exception", module or "", math.nan, f"{what} raised {one_line(error).rstrip('.')}.")]
     )
 
 
-def _run_tests(trial: Trial, wide: Subject) -> tuple[dict[str, Outcome], list[tuple[str, str, float]]]:
+def _run_tests(case: StabilityCase, wide: Subject) -> tuple[dict[str, CheckResult], list[tuple[str, str, float]]]:
     """The five tests that need an input; and each layer's peak activation and gradient norm."""
-    copy, watcher = fresh(trial.subject), Activations()
+    copy, watcher = fresh(case.subject), Activations()
     leaves = [(name.rpartition(".")[0], p.requires_grad_()) for name, p in copy.model.named_parameters() if is_real(p)]
     masks = {id(value) for name, value in copy.batches[0].kwargs.items() if "mask" in name}
     inputs = [t for t in tensors_in(copy.batches) if is_real(t) and id(t) not in masks and not holds_mask(t)]
@@ -131,13 +138,13 @@ def _run_tests(trial: Trial, wide: Subject) -> tuple[dict[str, Outcome], list[tu
             outputs = forward(copy, CPU, watcher)
     except Exception as error:
         failed = _raised("The forward pass", error, watcher.failed_module)
-        return dict.fromkeys(TESTS, Outcome(0.0, {}, ran=False)) | {"forward": failed}, []
-    Judge(outputs, copy.batches)  # refuses a model with no floating-point output
+        return dict.fromkeys(TESTS, CheckResult(0.0, {}, ran=False)) | {"forward": failed}, []
+    Scorer(outputs, copy.batches)  # refuses a model with no floating-point output
     norms: dict[str, tuple[float, int]] = {}
 
-    def backward() -> Outcome:
+    def backward() -> CheckResult:
         with torch.enable_grad():
-            total = trial.loss(outputs[0]).mean() if trial.loss else objective(outputs, copy)
+            total = case.loss(outputs[0]).mean() if case.loss else objective(outputs, copy)
         found = torch.autograd.grad(total, [leaf for _, leaf in leaves], allow_unused=True)
         for (layer, leaf), gradient in zip(leaves, found, strict=True):
             if gradient is not None:
@@ -146,13 +153,13 @@ def _run_tests(trial: Trial, wide: Subject) -> tuple[dict[str, Outcome], list[tu
                     math.hypot(norm, float(gradient.to_dense().norm(dtype=torch.float64))),
                     size + max(leaf.numel(), 1),
                 )
-        return tests.gradients(trial, norms, len({layer for layer, _ in leaves} - norms.keys()))
+        return tests.gradients(case, norms, len({layer for layer, _ in leaves} - norms.keys()))
 
-    work: dict[str, Callable[[], Outcome]] = {
-        "forward": lambda: tests.forward_pass(trial, outputs),
-        "activations": lambda: tests.activations(trial, list(watcher.found.values())),
-        "precision": lambda: tests.precision(trial, outputs, wide),
-        "loss": lambda: tests.loss(trial),
+    work: dict[str, Callable[[], CheckResult]] = {
+        "forward": lambda: tests.forward_pass(case, outputs),
+        "activations": lambda: tests.activations(case, list(watcher.found.values())),
+        "precision": lambda: tests.precision(case, outputs, wide),
+        "loss": lambda: tests.loss(case),
         "gradients": backward,
     }
     outcomes = {}
@@ -165,7 +172,7 @@ def _run_tests(trial: Trial, wide: Subject) -> tuple[dict[str, Outcome], list[tu
     return outcomes, sizes + [(layer, "gradient", norm) for layer, (norm, _) in norms.items()]
 
 
-def _combined(name: str, outcomes: list[Outcome]) -> TestResult:
+def _combined(name: str, outcomes: list[CheckResult]) -> TestResult:
     measured = [outcome.metrics for outcome in outcomes if outcome.metrics]
     with np.errstate(all="ignore"):
         metrics = {

@@ -105,7 +105,7 @@ def flattened(outputs: list[Any], batches: tuple[Batch, ...]) -> list[Tensor]:
     return [torch.cat(values) for values in parts.values()]
 
 
-class Judge:
+class Scorer:
     """Holds the reference's output. Logits are judged by KL, and each other output by its own SQNR."""
 
     def __init__(self, outputs: list[Any], batches: tuple[Batch, ...]) -> None:

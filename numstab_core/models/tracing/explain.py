@@ -8,7 +8,7 @@ from torch import nn
 
 from numstab_core.backends.torch.emulation import Recipe
 from numstab_core.backends.torch.intercept import HALVES, Interceptor, Site, is_real
-from numstab_core.backends.torch.tracer import Step
+from numstab_core.backends.torch.tracer import OpRecord
 from numstab_core.backends.torch.workload import Subject
 from numstab_core.base.errors import one_line
 from numstab_core.base.phrases import counted
@@ -33,10 +33,10 @@ def _large(value: float) -> str:
 
 
 class Explainer:
-    def __init__(self, recipe: Recipe, steps: list[Step], names: dict[Step, str]) -> None:
+    def __init__(self, recipe: Recipe, steps: list[OpRecord], names: dict[OpRecord, str]) -> None:
         self.recipe, self.format, self.steps, self.names = recipe, recipe.format, steps, names
 
-    def finding(self, step: Step, kind: str, severity: str, message: str, advice: str) -> Finding:
+    def finding(self, step: OpRecord, kind: str, severity: str, message: str, advice: str) -> Finding:
         site = step.key.site
         return Finding(
             kind, severity, f"{where(site)} {message}", advice, self.names[step], site.module, site.op, self.format.name
@@ -48,7 +48,7 @@ class Explainer:
             return f"Run {subject} under torch.autocast(enabled=False), on fp32 inputs"
         return f"Keep {subject} in fp32"
 
-    def overflows(self, harmful: list[Step]) -> Iterator[Finding]:
+    def overflows(self, harmful: list[OpRecord]) -> Iterator[Finding]:
         limit = f"{self.format.name}'s largest value, {self.format.largest:.6g}"
         other = ", or use bf16" if self.format.name == "fp16" else ""
         for site, steps in by_site(harmful).items():
@@ -80,7 +80,7 @@ class Explainer:
                 )
             yield self.finding(step, "overflow", "unsafe", message, advice)
 
-    def _adds_mask(self, step: Step) -> bool:
+    def _adds_mask(self, step: OpRecord) -> bool:
         return any(each.values.max <= 0 and each.values.min < -self.format.largest / 2 for each in step.inputs)
 
     def headroom(self, min_bits: float) -> Iterator[Finding]:
@@ -118,11 +118,11 @@ class Explainer:
                 step, severity, f"It makes {shares[site]:.0%} of the output's error ({basis}{times}).{spread}"
             )
 
-    def cause(self, step: Step, severity: str, effect: str) -> Finding:
+    def cause(self, step: OpRecord, severity: str, effect: str) -> Finding:
         kind, message, advice = self._diagnose(step)
         return self.finding(step, kind, severity, f"{message} {effect}", advice)
 
-    def _diagnose(self, step: Step) -> tuple[str, str, str]:
+    def _diagnose(self, step: OpRecord) -> tuple[str, str, str]:
         format, own, values, keep = self.format, step.own, step.values, self._keep_wide(step.key.site)
         peak = own.peak or values.peak
         spacing = math.ldexp(1, math.frexp(peak)[1] - format.precision) if peak > 0 else format.smallest
@@ -168,7 +168,7 @@ class Explainer:
             f"{keep}" + (", or use fp16, which has three more bits." if format.name == "bf16" else "."),
         )
 
-    def _cancelling(self, step: Step) -> Step | None:
+    def _cancelling(self, step: OpRecord) -> OpRecord | None:
         """The sum or norm, this step or one soon after it, in which many correct bits vanish."""
         distance = {step: 0}
         for later in self.steps[self.steps.index(step) :]:
@@ -222,7 +222,7 @@ class Explainer:
         return Finding(kind, "unsafe", message, advice, "", site.module, site.op, self.format.name)
 
 
-def _lost_constant(step: Step, format: Format) -> tuple[float, float] | None:
+def _lost_constant(step: OpRecord, format: Format) -> tuple[float, float] | None:
     """A guard such as 1e-12 or 1 - 1e-6 that the format turns into the very value it should keep away."""
     if step.key.site.op not in ops.CLAMPS | ops.SUMS | {"where", "masked_fill", "full", "full_like", "tensor"}:
         return None

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from numstab_core.backends.torch.backward import Gradient, Target
-from numstab_core.backends.torch.intercept import Key, Site
-from numstab_core.backends.torch.tracer import Step
+from numstab_core.backends.torch.intercept import OpKey, Site
+from numstab_core.backends.torch.tracer import OpRecord
 from numstab_core.models.tracing.explain import Explainer, where
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
@@ -15,7 +15,7 @@ _RISKY_SQNR_DB = 10.0
 
 
 def site_of(gradient: Gradient) -> Site:
-    if isinstance(gradient.target, Key):
+    if isinstance(gradient.target, OpKey):
         return gradient.target.site
     module, _, name = gradient.target.rpartition(".")
     return Site(module, name, "")
@@ -36,7 +36,7 @@ def _is_finite(gradient: Gradient, of_reference: bool = False) -> bool:
 
 
 def gradient_findings(
-    gradients: list[Gradient], names: list[str], explainer: Explainer, find_trigger: Callable[[Target], Step | None]
+    gradients: list[Gradient], names: list[str], explainer: Explainer, find_trigger: Callable[[Target], OpRecord | None]
 ) -> Iterator[Finding]:
     format = explainer.format
 
@@ -47,7 +47,7 @@ def gradient_findings(
         """The first gradient that is not finite, and the op whose backward step made it."""
         index = next(i for i, gradient in enumerate(gradients) if not _is_finite(gradient, of_reference))
         users = [step for step in explainer.steps if any(each.key == gradients[index].target for each in step.inputs)]
-        ops = [gradient for gradient in gradients[:index] if isinstance(gradient.target, Key)]
+        ops = [gradient for gradient in gradients[:index] if isinstance(gradient.target, OpKey)]
         return index, users[-1].key.site if users else site_of((ops or gradients)[-1 if ops else index])
 
     leaves = [gradient for gradient in gradients if isinstance(gradient.target, str)]

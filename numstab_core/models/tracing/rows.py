@@ -7,7 +7,7 @@ from typing import Any
 
 from numstab_core.backends.torch.backward import Gradient
 from numstab_core.backends.torch.intercept import Site
-from numstab_core.backends.torch.tracer import Step
+from numstab_core.backends.torch.tracer import OpRecord
 from numstab_core.execution.blame import Blame
 from numstab_core.models.tracing.gradient_blame import site_of
 from numstab_core.numerics.formats import Format
@@ -33,7 +33,7 @@ def unique_names(sites: Iterable[Site], suffix: str = "") -> list[str]:
     return names
 
 
-def step_row(step: Step, blame: Blame, reference: Format, differentiable: bool) -> dict[str, Any]:
+def step_row(step: OpRecord, blame: Blame, reference: Format, differentiable: bool) -> dict[str, Any]:
     own, site = step.own, step.key.site
     row = value_measures(step.values) | difference_measures(step.accumulated, reference, step.format)
     row |= bit_measures(step.sqnr_db, reference, plain_rounding_db(step.format))

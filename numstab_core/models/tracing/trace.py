@@ -13,7 +13,7 @@ from numstab_core.backends.torch.experiments import Rounding
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import check_fits
 from numstab_core.backends.torch.reference import Reference, record_reference
-from numstab_core.backends.torch.tracer import Step, Tracer
+from numstab_core.backends.torch.tracer import OpRecord, Tracer
 from numstab_core.backends.torch.workload import Subject, converter, copied, fresh, infer
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
@@ -106,7 +106,7 @@ def trace_recipe(
     names = dict(zip(steps, unique_names(step.key.site for step in steps), strict=True))
     explainer = Explainer(recipe, steps, names)
 
-    def experiment(chosen: Sequence[Step], clip: bool = False) -> Outcome:
+    def experiment(chosen: Sequence[OpRecord], clip: bool = False) -> Outcome:
         progress(0.85, f"{activity}: confirming suspects")
         try:
             return judge.outcome(infer(fresh(wide), recipe.device, Rounding(recipe, chosen, clip)))

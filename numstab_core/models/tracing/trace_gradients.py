@@ -8,7 +8,7 @@ from numstab_core.backends.torch import backward as backward_pass
 from numstab_core.backends.torch.emulation import LowPrecision
 from numstab_core.backends.torch.experiments import Rounding, tipping_step
 from numstab_core.backends.torch.intercept import Interceptor
-from numstab_core.backends.torch.tracer import Step
+from numstab_core.backends.torch.tracer import OpRecord
 from numstab_core.backends.torch.workload import Subject
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.models.tracing.explain import Explainer
@@ -36,8 +36,8 @@ def trace_gradients(
     except Exception as error:
         return [], [explainer.backward_exception(error)], {"gradients": {"sqnr_db": math.nan}}
 
-    def find_trigger(target: backward_pass.Target) -> Step | None:
-        def fails(chosen: Sequence[Step]) -> bool:
+    def find_trigger(target: backward_pass.Target) -> OpRecord | None:
+        def fails(chosen: Sequence[OpRecord]) -> bool:
             gradient = backward_pass.gradients_of(wide, recipe, Rounding(recipe, chosen)).get(target)
             return gradient is not None and not bool(gradient.isfinite().all())
 

@@ -27,19 +27,19 @@ def parse_choice(name: str) -> Target | None:
     return None if str(name).strip().lower() == KEEP else parse_target(name)
 
 
-def parse_rules(lines: Iterable[str]) -> dict[str, str]:
+def parse_patterns(lines: Iterable[str]) -> dict[str, str]:
     """From lines such as `*.lm_head.* = fp32`."""
-    rules: dict[str, str] = {}
+    by_pattern: dict[str, str] = {}
     for line in filter(None, map(str.strip, lines)):
-        if not (rule := re.fullmatch(r"(.*\S)\s*=\s*(\S+)", line)):
+        if not (parts := re.fullmatch(r"(.*\S)\s*=\s*(\S+)", line)):
             raise NumstabError(f"{line!r} should be a tensor's name or a pattern, then = and a format.")
-        format = parse_choice(rule[2])
-        rules.setdefault(rule[1], format.name if format else KEEP)
-    return rules
+        format = parse_choice(parts[2])
+        by_pattern.setdefault(parts[1], format.name if format else KEEP)
+    return by_pattern
 
 
-def matching_rules(names: Iterable[str], patterns: Iterable[str]) -> dict[str, str]:
-    """Each name that a rule covers, with that rule's pattern: its own name, or else the first that matches."""
+def matching_patterns(names: Iterable[str], patterns: Iterable[str]) -> dict[str, str]:
+    """Each name that a pattern covers, with that pattern: its own name, or else the first that matches."""
     names, patterns = dict.fromkeys(names), list(patterns)
     found = {pattern: pattern for pattern in patterns if pattern in names}
     for pattern in (pattern for pattern in patterns if pattern not in names):
@@ -49,15 +49,15 @@ def matching_rules(names: Iterable[str], patterns: Iterable[str]) -> dict[str, s
     return found
 
 
-def writable_rules(format: str | Mapping[str, str]) -> dict[str, Target | None]:
+def writable_patterns(format: str | Mapping[str, str]) -> dict[str, Target | None]:
     if not isinstance(format, str | Mapping) or not format:
         raise NumstabError("format must be a format's name, or a mapping from tensors' names or patterns to those.")
     given = {"*": format} if isinstance(format, str) else format
     parsed = {name: parse_choice(name) for name in map(str, given.values())}
-    rules = {str(pattern): parsed[str(name)] for pattern, name in given.items()}
+    by_pattern = {str(pattern): parsed[str(name)] for pattern, name in given.items()}
     if unwritable := next((found for found in parsed.values() if found and not _is_writable(found)), None):
         raise NumstabError(
             f"numstab can analyse {unwritable.name}, but not write it: safetensors has no agreed layout for it. "
             "It writes fp32, fp16, bf16 and fp8, which may be scaled as in fp8_e4m3:channel."
         )
-    return rules
+    return by_pattern

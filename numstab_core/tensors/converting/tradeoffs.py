@@ -13,7 +13,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import stored_format
 from numstab_core.numerics.scaled_formats import parse_target
 from numstab_core.results.table import at_step
-from numstab_core.tensors.converting.format_patterns import KEEP, matching_rules, takes_narrow
+from numstab_core.tensors.converting.format_patterns import KEEP, matching_patterns, takes_narrow
 
 Choice = NDArray[np.int64]  # for each tensor, the index of its format
 
@@ -28,7 +28,7 @@ class Sensitivity:
 
 
 @dataclass(frozen=True)
-class Menu:
+class FormatCosts:
     """Each tensor's size and error in each format. Errors add up. The first format leaves the tensor as it is."""
 
     names: list[str]
@@ -69,7 +69,7 @@ class Frontier:
         return choice
 
 
-def menu_of(table: pd.DataFrame, formats: Collection[str], sensitivity: Sensitivity | None = None) -> Menu:
+def format_costs(table: pd.DataFrame, formats: Collection[str], sensitivity: Sensitivity | None = None) -> FormatCosts:
     """From a scan's table. Without a sensitivity, a tensor's error is its relative error times its share of values."""
     table, formats = at_step(table), list(formats)
     first = table[table["format"] == formats[0]]
@@ -91,49 +91,51 @@ def menu_of(table: pd.DataFrame, formats: Collection[str], sensitivity: Sensitiv
         offered.append(np.isfinite(errors[-1]) & (narrow | (format.bits >= 16)))
     matrices: list[Any] = [np.column_stack(columns) for columns in (sizes, errors, offered)]
     totals = int(first["bytes_before"].sum()), int(count.sum())
-    menu = Menu(names, [KEEP, *formats], matrices[0], matrices[1], matrices[2], np.full(len(names), -1), *totals)
-    return replace(menu, basis="kl" if sensitivity.logits else "output") if sensitivity else menu
+    costs = FormatCosts(
+        names, [KEEP, *formats], matrices[0], matrices[1], matrices[2], np.full(len(names), -1), *totals
+    )
+    return replace(costs, basis="kl" if sensitivity.logits else "output") if sensitivity else costs
 
 
-def pinned(menu: Menu, rules: Mapping[str, str]) -> Menu:
+def pinned(costs: FormatCosts, by_pattern: Mapping[str, str]) -> FormatCosts:
     """A pattern leaves alone the tensors that its format is not offered for. A full name overrides that."""
-    if unknown := set(rules.values()) - set(menu.formats):
-        raise NumstabError(f"These results do not cover {min(unknown)}. Choose from {', '.join(menu.formats)}.")
-    pins, patterns = menu.pins.copy(), matching_rules(menu.names, rules)
-    for row, name in enumerate(menu.names):
+    if unknown := set(by_pattern.values()) - set(costs.formats):
+        raise NumstabError(f"These results do not cover {min(unknown)}. Choose from {', '.join(costs.formats)}.")
+    pins, patterns = costs.pins.copy(), matching_patterns(costs.names, by_pattern)
+    for row, name in enumerate(costs.names):
         if name in patterns:
-            column = menu.formats.index(rules[patterns[name]])
-            if name in rules and menu.errors[row, column] == math.inf:
+            column = costs.formats.index(by_pattern[patterns[name]])
+            if name in by_pattern and costs.errors[row, column] == math.inf:
                 raise NumstabError(
-                    f"{name} cannot be pinned to {menu.formats[column]}: it overflows, or its error is not known. "
+                    f"{name} cannot be pinned to {costs.formats[column]}: it overflows, or its error is not known. "
                     f"Pin it to {KEEP} or to a wider format."
                 )
-            pins[row] = column if name in rules or menu.offered[row, column] else 0
-    return replace(menu, pins=pins)
+            pins[row] = column if name in by_pattern or costs.offered[row, column] else 0
+    return replace(costs, pins=pins)
 
 
-def uniform(menu: Menu, format: str) -> Choice:
+def uniform(costs: FormatCosts, format: str) -> Choice:
     """That format wherever it is offered and nothing is pinned."""
-    column = menu.formats.index(format)
-    return np.where(menu.pins >= 0, menu.pins, column * menu.offered[:, column])
+    column = costs.formats.index(format)
+    return np.where(costs.pins >= 0, costs.pins, column * costs.offered[:, column])
 
 
-def uniform_table(menu: Menu) -> pd.DataFrame:
-    points = [menu.of(uniform(menu, format)) for format in menu.formats[1:]]
-    frame = pd.DataFrame(points, columns=["bytes", "error"]).assign(format=menu.formats[1:])
-    return frame.assign(left_wide=np.isinf(menu.errors[:, 1:]).sum(0))
+def uniform_table(costs: FormatCosts) -> pd.DataFrame:
+    points = [costs.of(uniform(costs, format)) for format in costs.formats[1:]]
+    frame = pd.DataFrame(points, columns=["bytes", "error"]).assign(format=costs.formats[1:])
+    return frame.assign(left_wide=np.isinf(costs.errors[:, 1:]).sum(0))
 
 
-def frontier_of(menu: Menu, formats: Collection[str]) -> Frontier:
+def frontier_of(costs: FormatCosts, formats: Collection[str]) -> Frontier:
     """Walks the lower convex hull of each tensor's choices, so that no mix beats any point that it passes."""
-    rows, columns = np.arange(len(menu.names)), np.arange(len(menu.formats))
-    free = menu.offered & np.isin(menu.formats, [KEEP, *formats])
-    allowed = np.where(menu.pins[:, None] >= 0, columns == menu.pins[:, None], free)
-    sizes, errors = np.where(allowed, menu.sizes, math.inf), np.where(allowed, menu.errors, math.inf)
+    rows, columns = np.arange(len(costs.names)), np.arange(len(costs.formats))
+    free = costs.offered & np.isin(costs.formats, [KEEP, *formats])
+    allowed = np.where(costs.pins[:, None] >= 0, columns == costs.pins[:, None], free)
+    sizes, errors = np.where(allowed, costs.sizes, math.inf), np.where(allowed, costs.errors, math.inf)
     now = start = np.where(sizes == sizes.min(1, keepdims=True), errors, math.inf).argmin(1)
     rounds, ceiling = [], np.full(len(rows), math.inf)
     for _ in range(len(formats) + 1):
-        extra, gain = menu.sizes - menu.sizes[rows, now, None], errors[rows, now, None] - errors
+        extra, gain = costs.sizes - costs.sizes[rows, now, None], errors[rows, now, None] - errors
         worth = np.where((extra > 0) & (gain > 0), gain / extra.clip(1), 0)
         best = worth.argmax(1)
         ceiling = np.minimum(ceiling, worth[rows, best])  # so that rounding cannot reorder one tensor's steps
@@ -142,44 +144,44 @@ def frontier_of(menu: Menu, formats: Collection[str]) -> Frontier:
         now = np.where(ceiling > 0, best, now)
     steps = pd.concat(rounds).sort_values("worth", ascending=False, kind="stable").drop(columns="worth")
     # Summed from the exact end, where subtracting from the total would cancel.
-    left = np.append(steps["gain"].to_numpy()[::-1].cumsum()[::-1], 0) + menu.of(now)[1]
-    return Frontier(start, steps, menu.of(start)[0] + np.append(0, steps["bytes"].cumsum()), left)
+    left = np.append(steps["gain"].to_numpy()[::-1].cumsum()[::-1], 0) + costs.of(now)[1]
+    return Frontier(start, steps, costs.of(start)[0] + np.append(0, steps["bytes"].cumsum()), left)
 
 
-def _with_uniform(menu: Menu, formats: Collection[str], choice: Choice) -> list[tuple[int, float, Choice]]:
+def _with_uniform(costs: FormatCosts, formats: Collection[str], choice: Choice) -> list[tuple[int, float, Choice]]:
     """Between two points of the frontier, one format can beat the mix."""
-    return [(*menu.of(found), found) for found in (choice, *(uniform(menu, format) for format in formats))]
+    return [(*costs.of(found), found) for found in (choice, *(uniform(costs, format) for format in formats))]
 
 
-def within_size(menu: Menu, frontier: Frontier, formats: Collection[str], size: float) -> Choice:
+def within_size(costs: FormatCosts, frontier: Frontier, formats: Collection[str], size: float) -> Choice:
     """The least error that fits, or the smallest mix if none does."""
     count = max(int(np.searchsorted(frontier.sizes, size, "right")) - 1, 0)
     choice, spare = frontier.after(count), size - frontier.sizes[count]
     for tensor, before, after, extra, _ in frontier.steps[count:].query("bytes <= @spare").itertuples(False):
         if extra <= spare and choice[tensor] == before:
             choice[tensor], spare = after, spare - extra
-    return min(_with_uniform(menu, formats, choice), key=lambda found: (max(found[0], size), found[1], found[0]))[2]
+    return min(_with_uniform(costs, formats, choice), key=lambda found: (max(found[0], size), found[1], found[0]))[2]
 
 
-def within_error(menu: Menu, frontier: Frontier, formats: Collection[str], error: float) -> Choice:
+def within_error(costs: FormatCosts, frontier: Frontier, formats: Collection[str], error: float) -> Choice:
     """The least size that is exact enough, or the most exact mix if none is."""
     count = min(int(np.count_nonzero(frontier.errors > error)), len(frontier.steps))
     choice, spare = frontier.after(count), error - frontier.errors[count]
     for tensor, before, after, _, gain in frontier.steps[:count][::-1].query("gain <= @spare").itertuples(False):
         if gain <= spare and choice[tensor] == after:
             choice[tensor], spare = before, spare - gain
-    return min(_with_uniform(menu, formats, choice), key=lambda found: (max(found[1], error), found[0], found[1]))[2]
+    return min(_with_uniform(costs, formats, choice), key=lambda found: (max(found[1], error), found[0], found[1]))[2]
 
 
-def choice_table(menu: Menu, choice: Choice) -> pd.DataFrame:
+def choice_table(costs: FormatCosts, choice: Choice) -> pd.DataFrame:
     rows = np.arange(len(choice))
-    errors = menu.errors[rows, choice]
+    errors = costs.errors[rows, choice]
     return pd.DataFrame(
         {
-            "name": menu.names,
-            "format": np.array(menu.formats, object)[choice],
-            "pinned": menu.pins >= 0,
-            "bytes": menu.sizes[rows, choice],
+            "name": costs.names,
+            "format": np.array(costs.formats, object)[choice],
+            "pinned": costs.pins >= 0,
+            "bytes": costs.sizes[rows, choice],
             "share": errors / (errors.sum() or 1),
         }
     )

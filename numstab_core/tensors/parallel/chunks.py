@@ -41,7 +41,7 @@ Partial = TypeVar("Partial", bound=Mergeable)
 
 
 Span = tuple[Item, int, int]
-Task = Callable[[Item, int, int], Partial]
+ChunkWork = Callable[[Item, int, int], Partial]
 
 
 @dataclass(frozen=True)
@@ -97,14 +97,14 @@ def _batches(tensors: Sequence[Item], chunks: int) -> Iterator[list[Span[Item]]]
         yield batch
 
 
-def _run_batch(task: Task[Item, Partial], batch: list[Span[Item]]) -> list[Partial]:
-    return [task(*span) for span in batch]
+def _run_batch(chunk_work: ChunkWork[Item, Partial], batch: list[Span[Item]]) -> list[Partial]:
+    return [chunk_work(*span) for span in batch]
 
 
 def reduce_chunks(
-    tensors: Sequence[Item], task: Task[Item, Partial], progress: Progress, compute: Compute = HERE
+    tensors: Sequence[Item], chunk_work: ChunkWork[Item, Partial], progress: Progress, compute: Compute = HERE
 ) -> Iterator[Partial]:
-    """For each tensor, the sum of `task(tensor, start, stop)` over its chunks.
+    """For each tensor, the sum of `chunk_work(tensor, start, stop)` over its chunks.
 
     Chunks are added in order, so the result is the same to the last bit wherever they were worked on.
     """
@@ -113,7 +113,7 @@ def reduce_chunks(
     total, finished, merged = sum(tensor.size for tensor in tensors), 0, None
     with closing(Cluster(compute.scheduler) if compute.scheduler else _Threads(compute.workers)) as pool:
         started = (
-            (batch, pool.start(partial(_run_batch, task, batch), sum(stop - start for _, start, stop in batch)))
+            (batch, pool.start(partial(_run_batch, chunk_work, batch), sum(stop - start for _, start, stop in batch)))
             for batch in _batches(tensors, pool.chunks_per_batch)
         )
         running = deque(islice(started, 4 * pool.threads))

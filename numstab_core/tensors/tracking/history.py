@@ -21,7 +21,7 @@ from numstab_core.numerics.summarise import summarise
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.stored_tensors import judge
+from numstab_core.rules.stored_tensors import judge_tensors
 
 _FORMATS = parse_formats("fp16 bf16")
 _STATISTICS = ("count", "nan", "inf", "zeros", "min", "max", "mean", "std")
@@ -204,4 +204,4 @@ def to_run(histories: Sequence[History]) -> Run:
     count = counted(sum(len(history.operations) for history in histories), "operation")
     evidence = f"{count} on {counted(len(described), 'tensor')}, from a TensorTracker. A step is an operation's number."
     run = Run("history", "TensorTracker", from_rows(rows), {}, (), evidence)
-    return replace(judge(run, Thresholds()), details={"histories": described})
+    return replace(judge_tensors(run, Thresholds()), details={"histories": described})

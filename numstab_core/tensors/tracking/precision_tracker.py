@@ -36,7 +36,7 @@ _CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
-class Settings:
+class PrecisionTrackerSettings:
     track_gradients: bool = True
     track_activations: bool = True
     track_weights: bool = True
@@ -79,12 +79,12 @@ class PrecisionTracker:
 
     def __init__(self, **settings: Any) -> None:
         self._lock = threading.Lock()
-        self._settings = Settings()
+        self._settings = PrecisionTrackerSettings()
         self.reset()
         self.configure(**settings)
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> PrecisionTrackerSettings:
         return self._settings
 
     def configure(self, **changes: Any) -> None:

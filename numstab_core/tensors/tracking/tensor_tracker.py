@@ -25,7 +25,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class TensorTrackerSettings:
     enabled: bool = True
     max_operations: int = 1000  # of each tensor; the oldest are dropped
     max_snapshots: int = 100  # likewise, but automatic ones go before labelled ones
@@ -57,7 +57,7 @@ class TensorTracker:
 
     def __init__(self, **settings: Any) -> None:
         self._lock = threading.RLock()
-        self._settings = changed(Settings(), settings)
+        self._settings = changed(TensorTrackerSettings(), settings)
         self._tracked: dict[int, _Tracked] = {}
         self._ids = itertools.count()
 
@@ -71,7 +71,7 @@ class TensorTracker:
         return cls(**_PRESETS[name] | settings)
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> TensorTrackerSettings:
         return self._settings
 
     def configure(self, **changes: Any) -> None:

@@ -15,7 +15,7 @@ from numstab_core.results import curves as curve
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_arrow
 from numstab_core.results.verdicts import Thresholds, worst_first, worst_verdict
-from numstab_core.rules.stored_tensors import judge
+from numstab_core.rules.stored_tensors import judge_tensors
 from numstab_core.rules.training.curves import curve_findings
 from numstab_core.rules.training.layers import layer_findings
 from numstab_core.training.analysis.trainer_state import is_trainer_state
@@ -35,9 +35,9 @@ def files_of(path: Path) -> list[Path]:
         return [path, *(other for other in others if other != path and other.is_file() and other.stat().st_size)]
 
 
-def _standing(batches: list[container.Batch]) -> list[container.Batch]:
+def _standing(batches: list[container.StoredBatch]) -> list[container.StoredBatch]:
     """A run that was resumed from an earlier step overrules what came after that step."""
-    kept: list[container.Batch] = []
+    kept: list[container.StoredBatch] = []
     earliest = np.inf
     for batch in reversed(batches):
         if batch.note and batch.note["step"] < earliest:
@@ -46,7 +46,7 @@ def _standing(batches: list[container.Batch]) -> list[container.Batch]:
     return kept[::-1]
 
 
-def _judged(header: dict[str, Any], ranks: dict[int, list[container.Batch]]) -> Run:
+def recording_run(header: dict[str, Any], ranks: dict[int, list[container.StoredBatch]]) -> Run:
     standing = {rank: _standing(batches) for rank, batches in ranks.items()}
     tables = [container.joined(standing[rank], batches[0].rows.schema) for rank, batches in ranks.items()]
     rows = pa.concat_tables(tables, promote_options="default")
@@ -62,7 +62,7 @@ def _judged(header: dict[str, Any], ranks: dict[int, list[container.Batch]]) -> 
 
     failure = curve.first_failure(curves)
     if len(table):
-        run = judge(run, Thresholds(), scaled_gradients=bool((curves["loss_scale"] > 1).any()))
+        run = judge_tensors(run, Thresholds(), scaled_gradients=bool((curves["loss_scale"] > 1).any()))
     # From the first NaN on, every other NaN is its consequence.
     stored = [f for f in run.findings if failure is None or f.step is None or f.step < failure or f.kind == "overflow"]
     stored = [finding for finding in stored if finding.kind != "all_zero"]  # as any fresh bias is

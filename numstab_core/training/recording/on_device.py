@@ -42,7 +42,7 @@ class Queued:
         )
 
 
-Part = Summary | Queued
+PartialSummary = Summary | Queued
 
 
 def _binade(magnitude: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_dense() if tensor.is_sparse else tensor
 
 
-def measure(tensor: Tensor, formats: tuple[Format, ...], scale: float = 1.0) -> list[Part]:
+def measure(tensor: Tensor, formats: tuple[Format, ...], scale: float = 1.0) -> list[PartialSummary]:
     """Summaries of the parts of `tensor / scale`."""
     flat, parts = local(tensor).reshape(-1), []
     length = _HOST_CHUNK if flat.is_cpu else _CHUNK
@@ -91,5 +91,5 @@ def measure(tensor: Tensor, formats: tuple[Format, ...], scale: float = 1.0) -> 
     return parts
 
 
-def collect(parts: list[Part]) -> Summary:
+def collect(parts: list[PartialSummary]) -> Summary:
     return reduce(operator.add, (part.summary() if isinstance(part, Queued) else part for part in parts))

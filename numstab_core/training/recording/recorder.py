@@ -16,7 +16,7 @@ from numstab_core.rules.training.curves import fault_text
 from numstab_core.training.recording.hooks import Hooks
 from numstab_core.training.recording.journal import Journal, rank_path
 from numstab_core.training.recording.layers import Layers, Patterns
-from numstab_core.training.recording.watch import Step, Watch
+from numstab_core.training.recording.watch import StepObservations, Watch
 
 _LOG = logging.getLogger("numstab")
 
@@ -65,7 +65,7 @@ class Recorder:
         self._hooks = Hooks(watch.layers, watch)
 
     def _begin(self, step: int) -> None:
-        self._step, self._watch.now = step, Step(step % self._every == 0)
+        self._step, self._watch.now = step, StepObservations(step % self._every == 0)
 
     def step(self, loss: Any) -> None:
         """End a step: after `optimizer.step()`, with the loss as it was before any scaling."""

@@ -15,23 +15,23 @@ from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.results.table import ROLES
 from numstab_core.training.recording import faults
 from numstab_core.training.recording.layers import Layers, Place
-from numstab_core.training.recording.on_device import Part, collect, measure
+from numstab_core.training.recording.on_device import PartialSummary, collect, measure
 from numstab_core.training.recording.updates import Updates
 
 
 @dataclass
-class _Measured:
+class _Summarised:
     """One tensor of a step. An output has parts from each time that its module ran."""
 
     place: Place
     role: str
     shape: tuple[int, ...]
     format: Format
-    parts: list[Part]
+    parts: list[PartialSummary]
 
 
 @dataclass
-class Step:
+class StepObservations:
     """What has been seen since the last call of `step`."""
 
     recorded: bool
@@ -39,7 +39,7 @@ class Step:
     learning_rate: float | None = None
     norms: faults.Norms | None = None  # at the end of the last backward pass: still scaled, and not yet clipped
     sentinel: faults.Sentinel = field(default_factory=faults.Sentinel)
-    measured: dict[str, _Measured] = field(default_factory=dict)
+    measured: dict[str, _Summarised] = field(default_factory=dict)
     updates: list[Updates] = field(default_factory=list)
 
 
@@ -53,7 +53,7 @@ class Watch:
         self._optimizers = [optimizer] if optimizer else []
         self._ids = {id(parameter) for _, parameter in layers.parameters}
         self._wanted = {id(parameter): place.name for place, parameter in layers.parameters if place.wanted}
-        self.now = Step(False)
+        self.now = StepObservations(False)
 
     def _scale(self) -> float:
         if self.now.scale is None and self._scaler is not None and getattr(self._scaler, "_enabled", True):
@@ -63,7 +63,7 @@ class Watch:
     def _add(self, place: Place, suffix: str, role: str, tensor: Tensor, scale: float = 1.0) -> None:
         format = format_of(DTYPES[name]) if (name := torch_type_name(tensor)) in DTYPES else None
         if format and (parts := measure(tensor, self._formats, scale)):
-            found = _Measured(place, role, tuple(tensor.shape), format, [])
+            found = _Summarised(place, role, tuple(tensor.shape), format, [])
             self.now.measured.setdefault(place.name + suffix, found).parts.extend(parts)
 
     def _add_gradients(self, scale: float) -> None:

@@ -15,7 +15,7 @@ from numstab_core.base.phrases import size_text
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.checkpoint import Source
 from numstab_core.tensors.convert import convert_source
-from numstab_core.tensors.converting.format_patterns import writable_rules
+from numstab_core.tensors.converting.format_patterns import writable_patterns
 from numstab_core.ui.state import jobs
 from numstab_core.ui.state.session import Opened
 from numstab_core.ui.state.uploads import scratch_folder
@@ -50,7 +50,7 @@ def _converted(source: Source, mix: dict[str, str], progress: Progress) -> _Conv
 def take_away(opened: Opened, mix: dict[str, str], size: int) -> None:
     state, key, source = st.session_state, (opened.identity, mix), opened.source
     try:
-        writable_rules({name: name for name in mix.values()})
+        writable_patterns({name: name for name in mix.values()})
     except NumstabError as error:
         st.info(plain(error))
         return

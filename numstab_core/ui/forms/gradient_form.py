@@ -41,7 +41,7 @@ def _use_preset() -> None:
         state.update({f"{name}:{field}": value for field, value in fields.items()})
 
 
-def _use_settings(settings: stored.Settings) -> None:
+def _use_settings(settings: stored.GradientSettings) -> None:
     st.session_state.update({f"setting:{name}": value for name, value in vars(settings).items()})
     st.session_state["setting:elements"] = str(settings.elements)
 
@@ -54,9 +54,9 @@ def _load_settings() -> None:
             jobs.fail(error)
 
 
-def _settings() -> stored.Settings | None:
+def _settings() -> stored.GradientSettings | None:
     if "setting:step" not in st.session_state:
-        _use_settings(stored.Settings())
+        _use_settings(stored.GradientSettings())
     with st.container(horizontal=True):
         numbers = {
             name: st.number_input(label, 0.0, 1.0, step=1e-6, format="%g", key=f"setting:{name}", **_KEPT)
@@ -69,7 +69,9 @@ def _settings() -> stored.Settings | None:
     st.file_uploader("Load settings", key="settings_file", on_change=_load_settings)
     try:
         count = int(elements) if elements.isdecimal() and len(elements) < 18 else elements
-        chosen = stored.Settings(numbers["step"], numbers["rtol"], numbers["atol"], method, count, comparison, seed)
+        chosen = stored.GradientSettings(
+            numbers["step"], numbers["rtol"], numbers["atol"], method, count, comparison, seed
+        )
     except NumstabError as error:
         st.error(plain(error))
         return None

@@ -14,7 +14,7 @@ from numstab_core.models.fixing.plan import Measured
 from numstab_core.numerics.scaled_formats import OFFERED
 from numstab_core.results.export import defuse
 from numstab_core.tensors.converting import tradeoffs
-from numstab_core.tensors.converting.tradeoffs import Choice, Frontier, Menu, Sensitivity
+from numstab_core.tensors.converting.tradeoffs import Choice, FormatCosts, Frontier, Sensitivity
 from numstab_core.ui.forms import running
 from numstab_core.ui.state import jobs
 from numstab_core.ui.state.access import Access
@@ -61,32 +61,32 @@ def sensitivity_of(opened: Opened, formats: Sequence[str]) -> Sensitivity | None
     return None
 
 
-def error_text(menu: Menu, error: float) -> str:
+def error_text(costs: FormatCosts, error: float) -> str:
     if not error:
         return "no error"
-    if menu.basis == "kl":
+    if costs.basis == "kl":
         return f"an estimated KL of {error:.2g}"
-    return f"{'a weight' if menu.basis == 'weights' else 'an estimated output'} SQNR of {menu.shown(error):.1f} dB"
+    return f"{'a weight' if costs.basis == 'weights' else 'an estimated output'} SQNR of {costs.shown(error):.1f} dB"
 
 
-def choose_point(menu: Menu, frontier: Frontier, formats: list[str]) -> tuple[Choice, str]:
+def choose_point(costs: FormatCosts, frontier: Frontier, formats: list[str]) -> tuple[Choice, str]:
     """The budget's widgets. Gives the best mix within it, and if there is none, how to begin saying so."""
     budget = widgets.choose_one("Choose by", "budget", ["error", "size", "one format"])
     if budget == "one format":
-        return tradeoffs.uniform(menu, st.selectbox("Format", menu.formats[1:], key="only", width=200, **_LINKED)), ""
+        return tradeoffs.uniform(costs, st.selectbox("Format", costs.formats[1:], key="only", width=200, **_LINKED)), ""
     if budget == "size":
-        usual = min(round(150 * menu.values / menu.stored_bytes, 1), 100.0)  # 12 bits a value
+        usual = min(round(150 * costs.values / costs.stored_bytes, 1), 100.0)  # 12 bits a value
         limit = st.number_input("At most (% of today)", 0.0, None, usual, 1.0, "%g", key="size", width=200, **_LINKED)
-        choice = tradeoffs.within_size(menu, frontier, formats, size := limit * menu.stored_bytes / 100)
-        return choice, f"No mix fits {size_text(size)}. The smallest" if menu.of(choice)[0] > size else ""
-    if menu.basis == "kl":
+        choice = tradeoffs.within_size(costs, frontier, formats, size := limit * costs.stored_bytes / 100)
+        return choice, f"No mix fits {size_text(size)}. The smallest" if costs.of(choice)[0] > size else ""
+    if costs.basis == "kl":
         limit = st.number_input("KL at most", 0.0, None, 1e-3, 1e-4, "%g", key="max_kl", width=200, **_LINKED)
     else:
         limit = st.number_input(
             "SQNR at least (dB)", 0.0, 400.0, 40.0, 1.0, "%g", key="min_sqnr_db", width=200, **_LINKED
         )
-    choice = tradeoffs.within_error(menu, frontier, formats, menu.error_at(limit))
-    short = menu.of(choice)[1] > menu.error_at(limit) * (1 + 1e-9)
+    choice = tradeoffs.within_error(costs, frontier, formats, costs.error_at(limit))
+    short = costs.of(choice)[1] > costs.error_at(limit) * (1 + 1e-9)
     return choice, "With these pins, no mix is that exact. The best" if short else ""
 
 

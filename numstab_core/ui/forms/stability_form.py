@@ -7,7 +7,7 @@ import streamlit as st
 
 from numstab_core.base.progress import Progress
 from numstab_core.base.settings import changed
-from numstab_core.models.stability.report import MODES, Settings, StabilityReport
+from numstab_core.models.stability.report import MODES, StabilityReport, StabilitySettings
 from numstab_core.ui.forms import opening, running
 from numstab_core.ui.state import jobs
 from numstab_core.ui.state.access import Access
@@ -31,8 +31,8 @@ def _choices() -> None:
     with st.expander("Settings"), st.grid(4):
         for name in _BOUNDS:
             label = name.replace("_", " ").capitalize()
-            st.number_input(label, 0.0, value=getattr(Settings, name), format="%g", key=f"stability:{name}")
-        st.number_input("Iterations", 2, 1000, Settings.iterations, key="stability:iterations")
+            st.number_input(label, 0.0, value=getattr(StabilitySettings, name), format="%g", key=f"stability:{name}")
+        st.number_input("Iterations", 2, 1000, StabilitySettings.iterations, key="stability:iterations")
 
 
 def _start(request: running.Request) -> None:
@@ -42,7 +42,10 @@ def _start(request: running.Request) -> None:
     }
 
     def work(progress: Progress) -> StabilityReport:
-        settings, subject = changed(Settings(), given), running.build(replace(request, backward=True), access, progress)
+        settings, subject = (
+            changed(StabilitySettings(), given),
+            running.build(replace(request, backward=True), access, progress),
+        )
         from numstab_core.models.stability.suite import run_suite
 
         return run_suite(subject, settings, None, progress)

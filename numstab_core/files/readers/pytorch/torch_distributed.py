@@ -16,8 +16,8 @@ from numstab_core.files.readers import inert_pickle
 from numstab_core.files.readers.inert_pickle import Node
 from numstab_core.files.readers.pytorch import torch_save
 from numstab_core.files.storage.mapped import Region, whole_numbers
-from numstab_core.files.storage.slices import Box, read_boxes
-from numstab_core.files.storage.view_limit import within_claim
+from numstab_core.files.storage.slices import Slices, read_in_slices
+from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, Verbatim, lazy_entry
 from numstab_core.results.run import Skipped
 
@@ -63,7 +63,7 @@ def read(file: Region) -> Iterator[Entry]:
                 stored[str(index["fqn"]), _size(index["offset"])] = data.part(*span)
     described = ((name, about) for name, about in _pairs(metadata["state_dict_metadata"]) if "Tensor" in about.name)
     entries = (_tensor(str(name), _fields(about), stored) for name, about in described)
-    return within_claim(entries, sum(region.size for region in stored.values()), file.path.name)
+    return within_view_limit(entries, sum(region.size for region in stored.values()), file.path.name)
 
 
 def _tensor(name: str, about: dict[str, Any], stored: dict[tuple[str, tuple[int, ...]], Region]) -> Entry:
@@ -81,19 +81,19 @@ def _tensor(name: str, about: dict[str, Any], stored: dict[tuple[str, tuple[int,
     if not isinstance(first, Tensor | Verbatim):
         return Skipped(name, getattr(first, "reason", "not a tensor"))
     dtype = first.format.dtype if isinstance(first, Tensor) else first.dtype
-    return lazy_entry(name, shape, dtype, partial(read_boxes, shape, partial(_read, pieces, dtype)), pieces)
+    return lazy_entry(name, shape, dtype, partial(read_in_slices, shape, partial(_read, pieces, dtype)), pieces)
 
 
-def _read(pieces: tuple[_Piece, ...], dtype: np.dtype[Any], box: Box) -> NDArray[Any]:
-    """The box is one run of the tensor's elements, so what a piece has of it is one run of the piece's."""
-    low, high = (np.array([getattr(axis, end) for axis in box], np.int64) for end in ("start", "stop"))
+def _read(pieces: tuple[_Piece, ...], dtype: np.dtype[Any], slices: Slices) -> NDArray[Any]:
+    """The block is one run of the tensor's elements, so what a piece has of it is one run of the piece's."""
+    low, high = (np.array([getattr(axis, end) for axis in slices], np.int64) for end in ("start", "stop"))
     values = np.zeros(high - low, dtype)
     for piece in pieces:
         start = np.maximum(low, piece.corner).astype(int)
         stop = np.minimum(high, np.add(piece.corner, piece.shape)).astype(int)
         if (start < stop).all():
             entry: Any = piece.opened()
-            first = int(np.ravel_multi_index(tuple(start - piece.corner), piece.shape)) if box else 0
+            first = int(np.ravel_multi_index(tuple(start - piece.corner), piece.shape)) if slices else 0
             with blaming(piece.data.path.name):
                 found = entry.read(first, first + int(np.prod(stop - start)))
                 values[tuple(map(slice, start - low, stop - low))] = found.reshape(stop - start)

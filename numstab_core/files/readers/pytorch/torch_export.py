@@ -8,7 +8,7 @@ from typing import Any
 from numstab_core.files import limits
 from numstab_core.files.readers.pytorch import torch_save
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
-from numstab_core.files.storage.view_limit import within_claim
+from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, skipped_meta, skipped_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.results.run import Skipped
@@ -29,7 +29,9 @@ def holds_program(names: Iterable[str]) -> bool:
 
 
 def read(file: Region, members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:
-    return within_claim(_entries(members, options), sum(member.size for member in members.values()), file.path.name)
+    return within_view_limit(
+        _entries(members, options), sum(member.size for member in members.values()), file.path.name
+    )
 
 
 def _entries(members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:

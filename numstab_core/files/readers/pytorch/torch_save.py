@@ -16,7 +16,7 @@ from numstab_core.files.readers.npy import array_entry
 from numstab_core.files.storage import archive
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
 from numstab_core.files.storage.nesting import Children, leaves
-from numstab_core.files.storage.view_limit import within_claim
+from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, skipped_meta, skipped_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.results.run import Skipped
@@ -158,7 +158,7 @@ def _entries(
         return skipped_meta(name) if kind == _META else Skipped(name, _NOT_SCANNED[kind])
 
     entries = starmap(entry_at, leaves(root, _children, source))
-    return within_claim(entries, sum(region.size for region in storages.values()), source)
+    return within_view_limit(entries, sum(region.size for region in storages.values()), source)
 
 
 def _dense_tensor(name: str, args: Any, find: Callable[[str], Region | None], big_endian: bool) -> Entry:
