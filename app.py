@@ -3,7 +3,7 @@
 import streamlit as st
 
 from numstab_core.charts.tensors.heatmap import overview
-from numstab_core.results.measures import MEASURES
+from numstab_core.results.kinds import presentation
 from numstab_core.ui import shell
 from numstab_core.ui.forms import opening, running
 from numstab_core.ui.views import verdicts, widgets
@@ -28,12 +28,17 @@ if (
     running.start(running.request_for(opened))
     st.switch_page("pages/Model_run.py")
 
-if own_page := shell.OWN_PAGES.get(run.kind):
-    st.page_link(own_page, label="See it in full", icon=":material/arrow_forward:", query_params=shell.link_to(opened))
+if own_page := presentation(run).page:
+    st.page_link(
+        f"pages/{own_page}.py",
+        label="See it in full",
+        icon=":material/arrow_forward:",
+        query_params=shell.link_to(opened),
+    )
 
 if len(run.table):
     st.subheader("Layer by format", anchor=False)
-    measure = MEASURES["share" if run.kind == "trace" else "excess_bits"]
+    measure = presentation(run).measure
     st.caption(f"The worst of each layer. {measure.explanation}")
     widgets.chart(overview(run.table, measure, run.thresholds), f"{measure.label} for each layer and format")
 

@@ -3,6 +3,7 @@
 import streamlit as st
 
 from numstab_core.charts.tensors.heatmap import heatmap
+from numstab_core.results.kinds import presentation
 from numstab_core.results.measures import measures_of
 from numstab_core.results.summaries import worst_rows
 from numstab_core.ui import shell
@@ -13,9 +14,7 @@ run = opened.run
 answer = st.container()
 
 with st.container(horizontal=True):
-    measure = widgets.choose_measure(
-        "heatmap_measure", measures_of(run.table, "share" if run.kind == "trace" else "excess_bits")
-    )
+    measure = widgets.choose_measure("heatmap_measure", measures_of(run.table, presentation(run).measure.key))
     available = list(run.verdicts)
     formats = st.segmented_control(
         "Side by side", available, selection_mode="multi", default=available[:2], key="shown", bind="query-params"

@@ -4,14 +4,18 @@ import streamlit as st
 
 from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
+from numstab_core.results.details import (
+    TraceDetails,
+)
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import ranked_ops
+from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.ui import shell
 from numstab_core.ui.forms import planning, running
 from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Model run")
-if opened is None or opened.run.kind != "trace":
+if opened is None or opened.run.kind is not RunKind.TRACE:
     st.header("Model run")
     st.write(
         "Weights that fit can still overflow when they run. Run a model to see each recipe's verdict, and the cause."
@@ -27,15 +31,19 @@ if opened.variants:
     verdicts.grid(opened.variants, run)
 else:
     verdicts.cards(run)
-if generated := run.details.get("generated"):
-    st.text(f"At full precision it writes: {generated['reference']!r}")
+if generated := TraceDetails.of(run).generated:
+    st.text(f"At full precision it writes: {generated.reference!r}")
 st.caption(
     "KL is how far the predicted distribution moves, in nats. Top-1 is the share of tokens with the same first choice."
 )
 
 st.subheader("Findings", anchor=False)
 verdicts.findings(run)
-if opened.model and run.verdict != "safe" and st.button("Find a fix", icon=":material/build:", type="primary"):
+if (
+    opened.model
+    and run.verdict is not Verdict.SAFE
+    and st.button("Find a fix", icon=":material/build:", type="primary")
+):
     planning.start(running.request_for(opened), next(iter(run.verdicts)))
     st.switch_page("pages/Fix.py")
 if run.table.empty:  # it raised in its first op

@@ -4,12 +4,16 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.charts.training.history import range_chart
+from numstab_core.results.details import (
+    HistoryDetails,
+)
+from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell
 from numstab_core.ui.forms import opening
 from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Tensor history")
-if opened is None or opened.run.kind != "history":
+if opened is None or opened.run.kind is not RunKind.HISTORY:
     st.header("Tensor history")
     st.write("Follow one tensor through your own NumPy or torch code, then open what was saved.")
     opening.open_form(opening.HISTORY_EXAMPLE)
@@ -24,16 +28,19 @@ tracker.to_run().save("history.numstab")"""
 
 run = opened.run
 verdicts.heading(run)
-histories = {history["name"]: history for history in run.details["histories"]}
+histories = {history.name: history for history in HistoryDetails.of(run).histories}
 history = histories[st.selectbox("Tensor", list(histories), key="tracked", bind="query-params", width=320)]
-operations = pd.DataFrame(history["operations"])
+operations = pd.DataFrame(history.operations)
 widgets.chart(range_chart(operations), "The tensor's range after each operation")
 st.caption("The range and the mean of the finite values, after each operation.")
 verdicts.findings(run)
 st.subheader("Operations", anchor=False)
 widgets.table(operations, "operations", duration=st.column_config.NumberColumn("seconds", format="%.2g"))
-for key, title in (("snapshots", "Snapshots"), ("differences", "Differences between snapshots")):
-    if history[key]:
+for key, title, rows in (
+    ("snapshots", "Snapshots", history.snapshots),
+    ("differences", "Differences between snapshots", history.differences),
+):
+    if rows:
         st.subheader(title, anchor=False)
-        widgets.table(pd.DataFrame(history[key]), key)
+        widgets.table(pd.DataFrame(rows), key)
 widgets.run_downloads(run)

@@ -5,6 +5,7 @@ import streamlit as st
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed, size_text
 from numstab_core.charts.tensors.tradeoffs import tradeoff_chart
+from numstab_core.results.vocabulary import RunKind
 from numstab_core.tensors.converting import tradeoffs
 from numstab_core.tensors.converting.format_patterns import KEEP, parse_patterns
 from numstab_core.ui import shell
@@ -14,7 +15,7 @@ from numstab_core.ui.text import plain
 from numstab_core.ui.views import widgets
 
 view, opened = shell.require("Trade-offs").run, session.current()
-if opened is None or view.kind != "scan":
+if opened is None or view.kind is not RunKind.SCAN:
     st.write("Trade-offs are between the formats of stored tensors, so they need a checkpoint.")
     if opened and opened.model and not opened.model.startswith((running.GALLERY, opening.UPLOADED)):
         st.button("Open this model's checkpoint", type="primary", on_click=opening.open_address, args=(opened.model,))

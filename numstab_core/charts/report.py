@@ -16,14 +16,17 @@ from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.charts.training.curves import curves_chart
 from numstab_core.charts.training.history import range_chart
+from numstab_core.results.details import (
+    HistoryDetails,
+    TrainingDetails,
+)
+from numstab_core.results.kinds import OwnChart, headline, presentation
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.run import Run
 from numstab_core.results.summaries import (
     finding_title,
-    format_notes,
     format_summaries,
     group_findings,
-    headline,
     ranked_ops,
     worst_rows,
 )
@@ -32,8 +35,6 @@ from numstab_core.results.table import at_step, has_steps
 OPENING = "<!doctype html>\n<!-- Written by numstab. -->"
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 _MOST_LISTED, _MOST_ROWS, _MOST_CHARTS = 200, 25, 8
-_ROW_COLUMNS = ["format", "verdict", "sqnr_db", "excess_bits", "headroom_bits", "overflow", "underflow", "nan"]
-_OP_COLUMNS = ["name", "share", "share_basis", "line", "peak", "bits_in", "bits"]
 _AXIS = {"gridcolor": "rgba(128,128,128,0.2)", "zerolinecolor": "rgba(128,128,128,0.4)", "automargin": True}
 _CLEAR = "rgba(0,0,0,0)"
 _LOOK = {"font_color": "#7A7F89", "paper_bgcolor": _CLEAR, "plot_bgcolor": _CLEAR, "xaxis": _AXIS, "yaxis": _AXIS}
@@ -76,40 +77,56 @@ def _folded(summary: str, lines: list[str]) -> str:
 
 def _cards(run: Run) -> Iterator[str]:
     for found in format_summaries(run):
-        lines = format_notes(run, found)
-        if run.kind != "training" and found.bytes_before:
+        lines = presentation(run).card_notes(run, found)
+        if found.bytes_before:
             lines.append(f"{size_text(found.bytes_after)}, from {size_text(found.bytes_before)}")
-        yield _card(found.format, found.verdict, "".join(_text("small", line) for line in lines))
+        yield _card(found.title, found.verdict, "".join(_text("small", line) for line in lines))
 
 
 def _findings(run: Run) -> Iterator[str]:
     yield _text("h2", "Findings")
-    if all(finding.severity == "info" for finding in run.findings):
+    if not any(finding.is_serious for finding in run.findings):
         yield _text("p", "Nothing unsafe or risky was found.")
     for worst, *others in group_findings(run.findings):
         more = _folded("more like it", [finding.message for finding in others])
         yield _card(
             finding_title(worst), worst.severity, _text("p", worst.message) + _text("small", worst.advice) + more
         )
-    if window := run.details.get("loss_scale"):
-        yield _text("p", window["advice"])
+    for remark in presentation(run).remarks(run):
+        yield _text("p", remark)
+
+
+def _curves(run: Run) -> Iterator[Chart]:
+    if len(curves := TrainingDetails.of(run).curves.frame()):
+        yield "Curves", "Dotted lines mark the findings.", curves_chart(curves, run.findings)
+
+
+def _ranges(run: Run) -> Iterator[Chart]:
+    for history in HistoryDetails.of(run).histories[:_MOST_CHARTS]:
+        chart = range_chart(pd.DataFrame(history.operations))
+        yield history.name, "The range and the mean of the finite values, after each operation.", chart
+
+
+def _peaks(run: Run) -> Iterator[Chart]:
+    if len(narrow := run.table.query("role == 'activation' and dtype == format")):
+        caption = "The largest value that reaches the output, for each op that runs in this format."
+        yield "Peak along execution", caption, timeline(narrow, MEASURES["peak"], run.thresholds)
+
+
+def _shares(run: Run) -> Iterator[Chart]:
+    if len(run.table):
+        yield "Ops by their share of the error", MEASURES["share"].explanation, share_chart(ranked_ops(run.table))
+
+
+_OWN_CHARTS = {OwnChart.CURVES: _curves, OwnChart.RANGES: _ranges, OwnChart.PEAKS: _peaks, OwnChart.SHARES: _shares}
 
 
 def _charts(run: Run) -> Iterator[Chart]:
-    table, limits = run.table, run.thresholds
-    if run.kind == "training" and len(curves := pd.DataFrame(run.details["curves"])):
-        yield "Curves", "Dotted lines mark the findings.", curves_chart(curves, run.findings)
-    for history in run.details.get("histories", ())[:_MOST_CHARTS]:
-        chart = range_chart(pd.DataFrame(history["operations"]))
-        yield history["name"], "The range and the mean of the finite values, after each operation.", chart
+    table, limits, measure = run.table, run.thresholds, presentation(run).measure
+    for chart in presentation(run).charts:
+        yield from _OWN_CHARTS[chart](run)
     if table.empty:
         return
-    if run.kind == "trace":
-        if len(narrow := table.query("role == 'activation' and dtype == format")):
-            caption = "The largest value that reaches the output, for each op that runs in this format."
-            yield "Peak along execution", caption, timeline(narrow, MEASURES["peak"], limits)
-        yield "Ops by their share of the error", MEASURES["share"].explanation, share_chart(ranked_ops(table))
-    measure = MEASURES[{"trace": "share", "training": "headroom_bits"}.get(run.kind, "excess_bits")]
     caption = f"{measure.explanation} A cell that holds several shows the worst."
     if has_steps(table):
         yield "Layer by step", caption, step_heatmap(table, measure, limits)
@@ -132,11 +149,9 @@ def _chart(index: int, title: str, caption: str, figure: go.Figure) -> str:
 
 def _tables(run: Run) -> Iterator[str]:
     if len(run.table):
-        columns = ["name"] + ["step"] * has_steps(run.table) + _ROW_COLUMNS
-        rows = worst_rows(run.table, MEASURES["excess_bits"]).head(_MOST_ROWS)[columns]
-        rows = ranked_ops(run.table).head(_MOST_ROWS)[_OP_COLUMNS] if run.kind == "trace" else rows
+        rows = presentation(run).worst(run.table).head(_MOST_ROWS)
         yield _text("h2", "The worst rows")
         yield _text("small", " ".join(f"{key}: {MEASURES[key].explanation}" for key in rows if key in MEASURES))
         yield f"<div class='wide'>{rows.to_html(index=False, border=0, float_format='{:.4g}'.format)}</div>"
-    yield _folded("unmatched", [f"{entry['name']}: {entry['reason']}" for entry in run.details.get("unmatched", ())])
+    yield _folded("unmatched", presentation(run).unmatched(run))
     yield _folded("not measured", [f"{entry.name}: {entry.reason}" for entry in run.skipped])

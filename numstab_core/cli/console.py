@@ -16,7 +16,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.results.export import to_json
 from numstab_core.results.run import Run
-from numstab_core.results.verdicts import VERDICTS
+from numstab_core.results.vocabulary import Verdict
 
 
 class FailOn(StrEnum):
@@ -62,8 +62,8 @@ def working() -> Iterator[Progress]:
         raise typer.Exit(2) from None
 
 
-def exit_for(verdict: str, fail_on: FailOn) -> None:
-    if fail_on is not FailOn.NEVER and VERDICTS.index(verdict) >= VERDICTS.index(fail_on.value):
+def exit_for(verdict: Verdict, fail_on: FailOn) -> None:
+    if fail_on is not FailOn.NEVER and verdict.rank >= Verdict(fail_on).rank:
         raise typer.Exit(1)
 
 

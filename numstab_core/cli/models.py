@@ -13,6 +13,7 @@ from numstab_core.cli.printing import print_plan, print_stability, print_trace
 from numstab_core.models.fixing.plan import MAX_KL, MIN_SQNR_DB
 from numstab_core.models.stability.report import StabilitySettings
 from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Verdict
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, or file.py:function.")]
 TextOption = Annotated[list[str] | None, typer.Option(help="The input. Give it again for a padded batch.")]
@@ -104,7 +105,7 @@ def check(
         typer.echo(found.to_json())
     else:
         print_stability(found)
-    exit_for("safe" if found.passed else "unsafe", fail_on)
+    exit_for(Verdict.SAFE if found.passed else Verdict.UNSAFE, fail_on)
 
 
 def plan(
@@ -149,4 +150,4 @@ def plan(
             found.save(output)
         if code:
             write_text(code, found.code, fix_code.OPENING, "a fix")
-    exit_for("safe" if found.met else "unsafe", fail_on)
+    exit_for(Verdict.SAFE if found.met else Verdict.UNSAFE, fail_on)

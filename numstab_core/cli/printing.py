@@ -12,17 +12,10 @@ from rich.text import Text
 from numstab_core.base.phrases import size_text
 from numstab_core.cli.console import printable
 from numstab_core.models.fixing import plan as plans
+from numstab_core.results.kinds import headline, output_text, presentation
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import (
-    format_summaries,
-    group_findings,
-    headline,
-    loss_statistics,
-    output_text,
-    ranked_ops,
-    worst_rows,
-)
+from numstab_core.results.summaries import format_summaries, group_findings, loss_statistics, ranked_ops, worst_rows
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding
 
@@ -124,8 +117,8 @@ def print_compare(run: Run) -> None:
 def print_trace(run: Run) -> None:
     say(f"{run.source}: {headline(run)}", "bold")
     say(f"Output: {output_text(run)}.")
-    if "loss_scale" in run.details:
-        say(run.details["loss_scale"]["advice"])
+    for remark in presentation(run).remarks(run):
+        say(remark)
     ranked = ranked_ops(run.table).query("share > 0").head(_ROWS_SHOWN)
     print_table(
         ("op", "share", "", "peak", "bits in", "out"),

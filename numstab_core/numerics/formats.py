@@ -56,6 +56,7 @@ FORMATS = {
     )
 }
 FP32 = FORMATS["fp32"]
+MODEL_FORMATS = ("fp16", "bf16")  # those that a model can be run or trained in
 # A source and a reference, but never a target: nothing is lost on the way to it.
 FP64 = Format("fp64", 64, 53, -1022, float(np.finfo(np.float64).max), np.float64)
 

@@ -4,6 +4,10 @@ from typing import Any
 
 import pandas as pd
 
+from numstab_core.results.details import (
+    Curves,
+)
+
 MEASURED = ("loss", "grad_norm", "learning_rate", "loss_scale")  # NaN where unknown, too
 _PHASES = ("forward", "loss", "backward", "unknown")
 
@@ -24,11 +28,11 @@ def from_notes(notes: list[dict[str, Any]]) -> pd.DataFrame:
     ).reset_index()
 
 
-def as_lists(curves: pd.DataFrame) -> dict[str, list[Any]]:
+def as_details(curves: pd.DataFrame) -> Curves:
     """For a Run's details, without the curves that were never measured."""
     known = [key for key in MEASURED if curves[key].notna().any() or (key == "loss" and curves["fault"].any())]
     phases = [fault["phase"] if fault else "" for fault in curves["fault"]]
-    return {key: curves[key].tolist() for key in ("step", *known, "skipped")} | {"fault": phases}
+    return Curves(**{key: curves[key].tolist() for key in ("step", *known, "skipped")}, fault=phases)
 
 
 def failures(curves: pd.DataFrame) -> pd.DataFrame:

@@ -7,17 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from numstab_core.results.kinds import presentation
 from numstab_core.results.run import Run, conclusions
-from numstab_core.results.summaries import format_summaries
-
-_PER_FORMAT = (
-    "verdict", "sqnr_db", "expected_db", "max_abs_error", "max_rel_error", "overflow", "underflow",
-    "bits", "bits_lost", "excess_bits", "headroom_bits", "bytes_after", "lost_updates", "lost_moments",
-)  # fmt: skip
-_PER_TENSOR = (
-    "name", "step", "shape", "dtype", "op_type", "role", "count", "nan", "inf", "zeros", "min", "max", "mean", "std",
-    "bytes_before", "first_exponent", "exponents",
-)  # fmt: skip
 
 
 def _strict(value: Any) -> Any:
@@ -37,42 +28,8 @@ def strict_json(value: Any) -> str:
     return json.dumps(_strict(value), allow_nan=False, indent=1)
 
 
-def _scan_body(run: Run) -> dict[str, Any]:
-    tensors: dict[Any, dict[str, Any]] = {}
-    for row in run.table.to_dict("records"):
-        tensor = tensors.setdefault(
-            (row["step"], row["name"]), {key: row[key] for key in _PER_TENSOR} | {"formats": {}}
-        )
-        tensor["formats"][row["format"]] = {key: row[key] for key in _PER_FORMAT}
-    formats = {summary.format: vars(summary) for summary in format_summaries(run)}
-    return {"formats": formats, "tensors": list(tensors.values())}
-
-
-def _records(table: pd.DataFrame, columns: str) -> list[dict[Any, Any]]:
-    return table[columns.split()].to_dict("records")
-
-
-def _body(run: Run) -> dict[str, Any]:
-    if run.kind == "scan":
-        return _scan_body(run)
-    if run.kind in ("training", "history"):
-        own = "rank lost_updates lost_moments" if run.kind == "training" else "op seconds"
-        values = "count nan inf zeros min max mean std overflow underflow sqnr_db excess_bits headroom_bits"
-        return {"tensors": _records(run.table, f"step name op_type role format verdict {values} {own}")}
-    shared = (
-        "name op_type role shape dtype verdict nan inf overflow underflow mismatched sqnr_db bits bits_lost excess_bits"
-    )
-    if run.kind == "trace":
-        own = "module op line peak headroom_bits bits_in bits_dropped share share_basis"
-        return {"ops": _records(run.table, f"{shared} {own}")}
-    own = "format reference max_abs_error max_rel_error max_ulp_error cosine"
-    return {
-        "tensors": _records(run.table, f"{shared} {own}" + (" step seconds metadata" if run.kind == "tracker" else ""))
-    }
-
-
 def to_json(run: Run) -> str:
-    return strict_json({"verdict": run.verdict} | conclusions(run) | run.details | _body(run))
+    return strict_json({"verdict": run.verdict} | conclusions(run) | run.details | presentation(run).json_rows(run))
 
 
 def as_text_cells(table: pd.DataFrame) -> pd.DataFrame:

@@ -13,8 +13,13 @@ import pandas as pd
 from numstab_core.base.damaged import DamagedError
 from numstab_core.base.saving import write_file
 from numstab_core.results import container
+from numstab_core.results.details import DETAILS
 from numstab_core.results.table import from_arrow
-from numstab_core.results.verdicts import SEVERITIES, VERDICTS, Finding, Thresholds, worst_verdict
+from numstab_core.results.verdicts import Finding, Thresholds, worst_verdict
+from numstab_core.results.vocabulary import RunKind, Verdict
+
+# The key of the one verdict of a Run that measured no format, such as a trainer's log. Programs rely on it.
+ANY_FORMAT = "training"
 
 
 @dataclass(frozen=True)
@@ -27,20 +32,24 @@ class Skipped:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """What an analysis measured and what it concludes."""
+    """What an analysis measured and what it concludes.
 
-    kind: str  # the analysis that made it
+    `scan`, `compare`, `trace`, `load` and the trackers return one, and every page, report and export is written
+    against it. Its `table` has the same columns whatever made it.
+    """
+
+    kind: RunKind
     source: str
     table: pd.DataFrame  # one row for each tensor, format and step
-    verdicts: dict[str, str]  # by format
+    verdicts: dict[str, Verdict]  # by format, or under ANY_FORMAT
     findings: tuple[Finding, ...]  # worst first
     evidence: str  # what was and was not looked at
     skipped: tuple[Skipped, ...] = ()
     thresholds: Thresholds = field(default_factory=Thresholds)
-    details: dict[str, Any] = field(default_factory=dict)  # particular to `kind`, as plain JSON values
+    details: dict[str, Any] = field(default_factory=dict)  # particular to `kind`; results/details.py has the types
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Verdict:
         """The worst of the formats' verdicts."""
         return worst_verdict(self.verdicts.values())
 
@@ -51,6 +60,10 @@ class Run:
     def __repr__(self) -> str:
         verdicts = ", ".join(f"{format} {verdict}" for format, verdict in self.verdicts.items())
         return f"<Run: {self.kind} of {self.source}: {verdicts}; {len(self.findings)} findings>"
+
+
+def formats_of(run: Run) -> list[str]:
+    return [format for format in run.verdicts if format != ANY_FORMAT]
 
 
 def only_formats(run: Run, formats: Collection[str]) -> Run:
@@ -83,18 +96,18 @@ def from_batches(batches: list[container.StoredBatch]) -> Run:
     """What `to_bytes` wrote. If its end is cut off, the complete batches open, and `evidence` says so."""
     header, table = batches[0].header, from_arrow(container.joined(batches, batches[0].rows.schema))
     run = Run(
-        kind=str(header["kind"]),
+        kind=RunKind(header["kind"]),
         source=str(header["source"]),
         table=table,
-        verdicts=dict(header["verdicts"]),
+        verdicts={format: Verdict(verdict) for format, verdict in header["verdicts"].items()},
         findings=tuple(Finding(**finding) for finding in header["findings"]),
         evidence=str(header["evidence"]),
         skipped=tuple(Skipped(**skipped) for skipped in header["skipped"]),
         thresholds=Thresholds(**header["thresholds"]),
         details=dict(header["details"]),
     )
-    severities = {finding.severity for finding in run.findings}
-    if {*run.verdicts.values(), *table["verdict"].unique()} - {*VERDICTS} or severities - {*SEVERITIES}:
+    DETAILS[run.kind].of(run)  # raises if they are not of their types
+    if {*table["verdict"].unique()} - {*Verdict}:
         raise DamagedError("it holds an unknown verdict")
     if {*table["format"].unique()} - {*run.verdicts}:
         raise DamagedError("it has rows in a format that has no verdict")

@@ -7,42 +7,42 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-OP_TYPES = (
-    "matmul", "attention", "norm", "activation", "embedding", "conv", "elementwise", "reduction", "loss", "other",
-)  # fmt: skip
-ROLES = ("weight", "buffer", "activation", "gradient", "optimizer")
-
-_TEXT, _INTEGER, _REAL = pa.string(), pa.int64(), pa.float64()
-SCHEMA = pa.schema(
-    {
-        "step": _INTEGER,
-        **dict.fromkeys(("position", "rank"), _INTEGER),
-        **dict.fromkeys(("name", "module", "op", "op_type", "role", "format", "verdict"), _TEXT),
-        **dict.fromkeys(("dtype", "reference", "recipe", "line"), _TEXT),
-        "shape": pa.list_(_INTEGER),
-        **dict.fromkeys(("count", "nan", "inf", "zeros"), _INTEGER),
-        **dict.fromkeys(("min", "max", "mean", "std", "peak"), _REAL),
-        **dict.fromkeys(("overflow", "underflow", "mismatched"), _INTEGER),
-        **dict.fromkeys(("sqnr_db", "expected_db", "max_abs_error", "max_rel_error", "max_ulp_error", "cosine"), _REAL),
-        **dict.fromkeys(("bits", "bits_lost", "excess_bits", "headroom_bits"), _REAL),
-        **dict.fromkeys(("bits_in", "bits_dropped", "share"), _REAL),
-        "share_basis": _TEXT,
-        **dict.fromkeys(("lost_updates", "lost_moments"), _REAL),
-        "seconds": _REAL,
-        "metadata": _TEXT,
-        **dict.fromkeys(("bytes_before", "bytes_after"), _INTEGER),
-        "is_mask": pa.bool_(),
-        "outlier_ratio": _REAL,
-        "outlier_channel": _TEXT,
-        "first_exponent": _INTEGER,
-        "exponents": pa.list_(_INTEGER),
-    }
-)
+TEXT, INTEGER, REAL, INTEGERS = pa.string(), pa.int64(), pa.float64(), pa.list_(pa.int64())
+COLUMNS = {
+    # Which tensor or op a row is about.
+    **dict.fromkeys(("step", "position", "rank"), INTEGER),
+    **dict.fromkeys(("name", "module", "op", "op_type", "role", "format", "verdict"), TEXT),
+    **dict.fromkeys(("dtype", "reference", "recipe", "line"), TEXT),
+    "shape": INTEGERS,
+    # Its values.
+    **dict.fromkeys(("count", "nan", "inf", "zeros"), INTEGER),
+    **dict.fromkeys(("min", "max", "mean", "std", "peak"), REAL),
+    # Its error.
+    **dict.fromkeys(("overflow", "underflow", "mismatched"), INTEGER),
+    **dict.fromkeys(("sqnr_db", "expected_db", "max_abs_error", "max_rel_error", "max_ulp_error", "cosine"), REAL),
+    **dict.fromkeys(("bits", "bits_lost", "excess_bits", "headroom_bits"), REAL),
+    # Of a trace.
+    **dict.fromkeys(("bits_in", "bits_dropped", "share"), REAL),
+    "share_basis": TEXT,
+    # Of training.
+    **dict.fromkeys(("lost_updates", "lost_moments"), REAL),
+    # Of the trackers.
+    "seconds": REAL,
+    "metadata": TEXT,
+    # Of a stored tensor.
+    **dict.fromkeys(("bytes_before", "bytes_after"), INTEGER),
+    "is_mask": pa.bool_(),
+    "outlier_ratio": REAL,
+    "outlier_channel": TEXT,
+    "first_exponent": INTEGER,
+    "exponents": INTEGERS,
+}
+SCHEMA = pa.schema(COLUMNS)
 _ROWS_AT_ONCE = 4096
 # What a column holds where an analysis has nothing to put in it. Reals hold NaN, and `step` is missing.
-_BLANKS = {_TEXT: "", _INTEGER: 0, pa.bool_(): False, pa.list_(_INTEGER): []}
+_BLANKS = {TEXT: "", INTEGER: 0, pa.bool_(): False, INTEGERS: []}
 # Lists stay in Arrow's memory: an object for each would take longer than all the rest of a large file.
-_PANDAS_TYPES = {pa.list_(_INTEGER): pd.ArrowDtype(pa.list_(_INTEGER))}
+_PANDAS_TYPES = {INTEGERS: pd.ArrowDtype(INTEGERS)}
 
 
 def from_arrow(table: pa.Table) -> pd.DataFrame:
@@ -60,11 +60,18 @@ def from_arrow(table: pa.Table) -> pd.DataFrame:
     return frame
 
 
+def pack(rows: list[dict[str, Any]], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
+    """The rows, with the columns that `schema` has. Arrow would drop a misspelt key, and its column would read as 0."""
+    if unknown := set().union(*rows) - COLUMNS.keys():
+        raise KeyError(f"{min(unknown)!r} is not a column of a Run's table")
+    return pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(schema)))
+
+
 def from_rows(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
     """Packed as they come, since a row takes ten times the memory as a dict."""
     remaining, batches = iter(rows), []
     while some := list(islice(remaining, _ROWS_AT_ONCE)):
-        batches.append(pa.RecordBatch.from_struct_array(pa.array(some, pa.struct(SCHEMA))))
+        batches.append(pack(some))
     return from_arrow(pa.Table.from_batches(batches, SCHEMA).combine_chunks())
 
 

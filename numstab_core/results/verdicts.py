@@ -1,16 +1,16 @@
-"""Verdicts, findings and the thresholds between them."""
+"""Findings, the verdict that they add up to, and the thresholds that a user can set."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from numstab_core.base.settings import check_types
-
-VERDICTS = ("safe", "risky", "unsafe")
-SEVERITIES = ("info", "risky", "unsafe")  # `info` leaves the verdict alone
+from numstab_core.results.vocabulary import Severity, Verdict
 
 
 @dataclass(frozen=True)
 class Thresholds:
+    """The rules that use each of these, in `rules/`, give the reason for its default."""
+
     max_excess_bits: float = 1.0
     min_headroom_bits: float = 1.0
     # For a model's output: KL if it is logits, else SQNR.
@@ -36,7 +36,7 @@ class Finding:
     """One problem, with its numbers and what to do about it."""
 
     kind: str
-    severity: str
+    severity: Severity
     message: str
     advice: str
     name: str = ""  # of the table row it is about
@@ -45,11 +45,23 @@ class Finding:
     format: str | None = None  # None where it holds in every format
     step: int | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "severity", Severity(self.severity))
 
-def worst_verdict(verdicts: Iterable[str]) -> str:
-    return max(verdicts, key=VERDICTS.index, default="safe")
+    @property
+    def is_serious(self) -> bool:
+        return self.severity is not Severity.INFO
+
+
+def worst_verdict(verdicts: Iterable[str]) -> Verdict:
+    return max(map(Verdict, verdicts), key=lambda verdict: verdict.rank, default=Verdict.SAFE)
+
+
+def verdict_of(findings: Iterable[Finding], format: str | None = None) -> Verdict:
+    """What these findings add up to: all of them, or those that hold in one format."""
+    return worst_verdict(f.severity.verdict for f in findings if format is None or f.format in (None, format))
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Sorted by severity, and otherwise left in order."""
-    return tuple(sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)))
+    return tuple(sorted(findings, key=lambda finding: -finding.severity.rank))

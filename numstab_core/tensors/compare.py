@@ -10,9 +10,13 @@ from numstab_core.files.sources.checkpoint import Source, open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.formats import Format, parse_format
 from numstab_core.numerics.scaled_formats import parse_formats, table_format
+from numstab_core.results.details import (
+    CompareDetails,
+)
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
+from numstab_core.results.vocabulary import RunKind
 from numstab_core.tensors.comparing.matching import Pair, match
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, pair_row
 from numstab_core.tensors.naming import label_all
@@ -99,10 +103,10 @@ def compare_sources(
         dict.fromkeys((f"Compared all {size}. Integer tensors were not compared.", *reference.notes, *candidate.notes))
     )
     skipped = tuple({s.name: s for side in (right, left) for s in side.skipped if s.name not in side.ties}.values())
-    details = {"first_divergence": first, "unmatched": [vars(entry) for entry in unmatched]}
+    details = CompareDetails(first, unmatched).as_dict()
     label = f"{candidate.label} against {reference.label}"
     return Run(
-        "compare", label, from_rows(rows), verdicts, worst_first(findings), evidence, skipped, thresholds, details
+        RunKind.COMPARE, label, from_rows(rows), verdicts, worst_first(findings), evidence, skipped, thresholds, details
     ), pairs
 
 

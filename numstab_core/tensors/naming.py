@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from numstab_core.files.tensor import Tensor
-from numstab_core.results.table import ROLES
+from numstab_core.results.vocabulary import OpType, Role
 
 
 def _words(*patterns: str) -> re.Pattern[str]:
@@ -33,10 +33,10 @@ _EMBEDDING = re.compile(r"embed(?!_out)|(?<![a-z])(?:emb|wte|wpe|shared$|(?:cls|
 _ATTENTION = re.compile(r"attn|attention|(?<![a-z])(?:mha|qkv|[qkvo]_proj|in_proj_(?:weight|bias))(?![a-z])")
 _LINEAR = _words("mlp", "ffn", "fc", "dense", "linear", "proj", "experts", "head", "classifier", "logits")
 _BY_LAST_WORD = {
-    "activation": _words("act", "activation", "p?relu", "gelu", "silu", "swish", "tanh", "sigmoid", "softmax"),
-    "loss": _words("loss", "criterion"),
-    "reduction": _words("(?:avg|max)?pool(?:ing)?"),
-    "elementwise": _words("layer_?scale", "ls", "lambda", "gamma", "logit_scale"),
+    OpType.ACTIVATION: _words("act", "activation", "p?relu", "gelu", "silu", "swish", "tanh", "sigmoid", "softmax"),
+    OpType.LOSS: _words("loss", "criterion"),
+    OpType.REDUCTION: _words("(?:avg|max)?pool(?:ing)?"),
+    OpType.ELEMENTWISE: _words("layer_?scale", "ls", "lambda", "gamma", "logit_scale"),
 }
 
 # Where a part of a name comes among its siblings. Files list tensors alphabetically, which hides the order.
@@ -53,8 +53,8 @@ _STAGES = (
 @dataclass(frozen=True)
 class Label:
     module: str
-    op_type: str
-    role: str
+    op_type: OpType
+    role: Role
 
 
 def label_all(tensors: Collection[Tensor]) -> dict[str, Label]:
@@ -68,7 +68,7 @@ def label_all(tensors: Collection[Tensor]) -> dict[str, Label]:
         module, role = modules[tensor.name], _role(tensor)
         labels[tensor.name] = Label(module, _op_type(tensor, module, ranks[module], role), role)
     # Weights and buffers belong to one model; gradients and optimizer state follow it.
-    order = sorted(labels, key=lambda name: (max(ROLES.index(labels[name].role), 1), layer_order(name)))
+    order = sorted(labels, key=lambda name: (max(labels[name].role.rank, 1), layer_order(name)))
     return {name: labels[name] for name in order}
 
 
@@ -90,39 +90,41 @@ def _module(name: str) -> str:
     return module if _PARAMETER.fullmatch(leaf.lower()) or leaf.startswith("in_proj_") else name
 
 
-def _role(tensor: Tensor) -> str:
+def _role(tensor: Tensor) -> Role:
     name = tensor.name.lower()
     is_parameter = _PARAMETER.fullmatch(name.rpartition(".")[2]) is not None
     if tensor.role:
-        return tensor.role
+        return Role(tensor.role)
     if _OPTIMIZER.search(name):
-        return "optimizer"
+        return Role.OPTIMIZER
     if _GRADIENT.search(name):
-        return "gradient"
+        return Role.GRADIENT
     is_causal_mask = name.endswith("bias") and len(tensor.shape) == 4 and _ATTENTION.search(name)  # as in GPT-2
     if is_causal_mask or (_BUFFER.search(name) and not name.endswith((".weight", ".bias"))):
-        return "buffer"
-    return "activation" if not is_parameter and _ACTIVATION_ROLE.search(name) else "weight"
+        return Role.BUFFER
+    return Role.ACTIVATION if not is_parameter and _ACTIVATION_ROLE.search(name) else Role.WEIGHT
 
 
-def _op_type(tensor: Tensor, module: str, rank: int, role: str) -> str:
+def _op_type(tensor: Tensor, module: str, rank: int, role: Role) -> OpType:
     """`rank` is the highest among the module's tensors."""
     name = tensor.name.lower()
     # The module's own name decides before its parents' do: attention.output.LayerNorm is a norm.
     own = next((part for part in reversed(re.split(r"[./]", module.lower())) if not part.isdigit()), "")
-    shape_tells = role != "activation"  # an activation's rank says nothing of the op that made it
+    shape_tells = role is not Role.ACTIVATION  # an activation's rank says nothing of the op that made it
     if (_NORM.search(own) and (rank <= 1 or not shape_tells)) or "running_" in name:
-        return "norm"
+        return OpType.NORM
     if _EMBEDDING.search(own) and not (rank > 3 and shape_tells):
-        return "embedding"
+        return OpType.EMBEDDING
     if _ATTENTION.search(name):
-        return "attention"
-    if "conv" in own or (shape_tells and rank >= 3 and role != "buffer" and "expert" not in name):
-        return "conv"
+        return OpType.ATTENTION
+    if "conv" in own or (shape_tells and rank >= 3 and role is not Role.BUFFER and "expert" not in name):
+        return OpType.CONV
     if rank <= 1 or not shape_tells:
         if found := next((op_type for op_type, pattern in _BY_LAST_WORD.items() if pattern.search(own)), None):
             return found
         if _LINEAR.search(own) or (not shape_tells and _LINEAR.search(name)):
-            return "matmul"
-        return "norm" if shape_tells and re.search(r"\d\.(weight|bias)$", name) and tensor.size > 1 else "other"
-    return "other" if role == "buffer" else "matmul"
+            return OpType.MATMUL
+        return (
+            OpType.NORM if shape_tells and re.search(r"\d\.(weight|bias)$", name) and tensor.size > 1 else OpType.OTHER
+        )
+    return OpType.OTHER if role is Role.BUFFER else OpType.MATMUL

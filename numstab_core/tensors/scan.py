@@ -15,10 +15,14 @@ from numstab_core.numerics.kernels.channels import find_outlier
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.numerics.scaled_formats import Target, bytes_in, parse_formats, parse_targets
 from numstab_core.numerics.summary import Summary, Values
+from numstab_core.results.details import (
+    ScanDetails,
+)
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.stored_tensors import judge_tensors
+from numstab_core.results.vocabulary import RunKind
+from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.tensors.naming import Label, label_all
 from numstab_core.tensors.parallel.chunks import CHUNK_BYTES, HERE, Compute, reduce_chunks
 from numstab_core.tensors.scanning import lost_updates
@@ -78,8 +82,8 @@ def scan_source(
     evidence = _evidence(source, {label.role for label in labels.values()})
     last = source.checkpoints[-1]
     shares, note = lost[last.step]
-    details = {"eps": min(group.eps for group in last.groups)} if shares else {}
-    run = Run("scan", source.label, table, {}, (), f"{evidence} {note}".strip(), tuple(skipped), details=details)
+    details = ScanDetails(min(group.eps for group in last.groups) if shares else None).as_dict()
+    run = Run(RunKind.SCAN, source.label, table, {}, (), f"{evidence} {note}".strip(), tuple(skipped), details=details)
     return judge_tensors(run, thresholds)
 
 

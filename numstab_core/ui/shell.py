@@ -7,9 +7,10 @@ import streamlit as st
 
 from numstab_core.base.serving import SOURCE_VARIABLE
 from numstab_core.numerics.scaled_formats import OFFERED
+from numstab_core.results.kinds import presentation
 from numstab_core.results.run import Run, only_formats
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.stored_tensors import judge_tensors
+from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.ui.forms import opening, running
 from numstab_core.ui.state import jobs, session
 from numstab_core.ui.state.session import Opened
@@ -31,12 +32,6 @@ PAGES = {
         ("pages/Gradient_check.py", "Gradient check", "function"),
         ("pages/Stability.py", "Stability", "health_and_safety"),
     ],
-}
-OWN_PAGES = {
-    "trace": "pages/Model_run.py",
-    "compare": "pages/Compare.py",
-    "training": "pages/Training.py",
-    "history": "pages/Tensor_history.py",
 }
 _USUAL_FORMATS = ("fp16", "bf16", "fp8_e4m3", "fp8_e5m2")
 
@@ -103,7 +98,7 @@ def _follow_address() -> None:
 def _switch(opened: Opened) -> None:
     labels: dict[str, str] = {}
     for address, item in session.everything().items():  # a select box tells its options apart by their labels
-        name = f"Run of {item.run.source}" if item.run.kind == "trace" else item.run.source
+        name = presentation(item.run).title.format(source=item.run.source)
         labels[address] = f"{name} ({len(labels) + 1})" if name in labels.values() else name
     st.session_state["switch"] = opened.address
     st.space("small")
@@ -124,7 +119,7 @@ def _settings(opened: Opened) -> Run:
         return opened.variants[
             st.selectbox("Recipe and format", list(opened.variants), key="variant", bind="query-params")
         ]
-    if run.kind != "scan":
+    if not presentation(run).rejudged:
         return run
     usual = [name for name in _USUAL_FORMATS if name in run.verdicts] if opened.source else list(run.verdicts)
     offered = OFFERED if opened.source else list(run.verdicts)

@@ -158,7 +158,7 @@ def test_each_setting_is_honoured():
 
 
 def test_settings_survive_json_and_are_checked():
-    chosen = settings.Settings(step=1e-6, elements="all", method="forward")
+    chosen = settings.GradientSettings(step=1e-6, elements="all", method="forward")
     assert settings.from_json(settings.to_json(chosen).encode("utf-8-sig"), "s.json") == chosen
     for bad in ({"step": 0}, {"rtol": "1"}, {"elements": 0}, {"method": "up"}, {"colour": 1}, {"version": 2}, []):
         with pytest.raises(ns.NumstabError):

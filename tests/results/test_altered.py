@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import numstab_core as ns
 from numstab_core.results.export import to_csv, to_json
-from numstab_core.results.summaries import headline
+from numstab_core.results.kinds import headline
 from tests.runs import KINDS
 
 

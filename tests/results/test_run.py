@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import io
 import json
 
@@ -9,9 +10,13 @@ import pytest
 
 import numstab_core as ns
 from numstab_core.results import container
+from numstab_core.results.details import DETAILS
 from numstab_core.results.export import to_csv, to_json
+from numstab_core.results.kinds import headline
 from numstab_core.results.measures import MEASURES
-from numstab_core.results.summaries import format_summaries, headline, loss_statistics, worst_rows
+from numstab_core.results.summaries import format_summaries, loss_statistics, worst_rows
+from numstab_core.results.table import from_rows
+from tests.runs import KINDS
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +37,30 @@ def test_a_saved_run_opens_whole(run, tmp_path):
     pd.testing.assert_frame_equal(loaded.table, run.table)
     assert to_json(loaded) == to_json(run)
     assert (loaded.findings, loaded.skipped) == (run.findings, run.skipped)
+
+
+def test_a_misspelt_column_is_refused_rather_than_read_as_zero():
+    assert from_rows([{"overflow": 5}])["overflow"].tolist() == [5]
+    with pytest.raises(KeyError, match="overflwo"):
+        from_rows([{"overflow": 5}, {"overflwo": 5}])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_details_are_a_plain_dict_that_holds_just_what_its_type_declares(kind, saved_runs):
+    run = ns.load(saved_runs[kind])
+    assert type(run.details) is dict
+    assert json.dumps(DETAILS[run.kind].of(run).as_dict()) == json.dumps(run.details)
+
+
+def test_details_of_other_types_are_damage(saved_runs, tmp_path):
+    run = ns.load(saved_runs["trace"])
+    dataclasses.replace(run, details=run.details | {"output": "fine"}).save(tmp_path / "r.numstab")
+    with pytest.raises(ns.NumstabError, match="damaged"):
+        ns.load(tmp_path / "r.numstab")
+
+
+def test_a_runs_words_print_as_the_strings_that_they_are(run):
+    assert repr((run.kind, run.verdicts)) == "('scan', {'fp16': 'unsafe', 'bf16': 'unsafe'})"
 
 
 def test_pyarrow_alone_reads_the_file(run, tmp_path):

@@ -14,8 +14,8 @@ from numstab_core.backends.torch.intercept import HALVES, Call, Interceptor, ten
 from numstab_core.backends.torch.workload import Subject, converter, copied, fresh
 from numstab_core.base.errors import NumstabError
 from numstab_core.execution import ops
-from numstab_core.numerics.formats import FORMATS, Format, parse_format
-from numstab_core.results.recipes import MODEL_FORMATS, RECIPES
+from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS, Format, parse_format
+from numstab_core.results import vocabulary
 
 # Half-precision kernels for these are slow on a CPU. GPUs accumulate them in fp32 and round once.
 _ACCUMULATED_IN_FP32 = ops.MATMULS | ops.ATTENTION | ops.CONVOLUTIONS
@@ -41,8 +41,8 @@ class Recipe:
 
 
 def parse_recipe(name: str, format: str, device: str) -> Recipe:
-    if name not in RECIPES:
-        raise NumstabError(f"{name!r} is not a recipe. Choose from {', '.join(RECIPES)}.")
+    if name not in list(vocabulary.Recipe):
+        raise NumstabError(f"{name!r} is not a recipe. Choose from {', '.join(vocabulary.Recipe)}.")
     if (parsed := parse_format(format)).name not in MODEL_FORMATS:
         raise NumstabError(
             f"A model can be run in {' or '.join(MODEL_FORMATS)}, not {parsed.name}. A scan covers the rest."

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled_formats import OFFERED
-from numstab_core.results.table import OP_TYPES, ROLES
+from numstab_core.results.vocabulary import OpType, Role
 
 NEUTRAL, ACCENT = "#8A8F98", "#3D8FD1"
 _SERIES = ("#3D8FD1", "#E69F00", "#009E73", "#CC79A7", "#8E6BD8", "#56C4E9", "#999933", "#AA4499", "#CC6677", NEUTRAL)
@@ -22,9 +22,9 @@ _SCALED_SERIES = (
 FORMAT_COLOURS = dict(
     zip(FORMATS, cycle((NEUTRAL, "#999933", "#3D8FD1", "#8E6BD8", "#CC79A7", "#44AA99", "#AA4499", "#56C4E9")))
 ) | dict(zip(OFFERED[len(FORMATS) :], cycle(_SCALED_SERIES)))
-GROUP_COLOURS = dict(zip(ROLES, (_SERIES[0], _SERIES[2], _SERIES[3], _SERIES[1], _SERIES[4]), strict=True)) | dict(
-    zip(OP_TYPES, _SERIES, strict=True)
-)
+GROUP_COLOURS: dict[str, str] = dict(
+    zip(Role, (_SERIES[0], _SERIES[2], _SERIES[3], _SERIES[1], _SERIES[4]), strict=True)
+) | dict(zip(OpType, _SERIES, strict=True))
 VERDICT_COLOURS = {"safe": "#009E73", "risky": "#E69F00", "unsafe": "#D5431B"}
 # Red, green, blue and opacity, from harmless to bad. The low end is translucent, so that it recedes on any background.
 SCALE = {0.0: (110, 150, 190, 0.2), 0.35: (240, 200, 80, 0.85), 0.7: (230, 126, 34, 1.0), 1.0: (161, 29, 75, 1.0)}

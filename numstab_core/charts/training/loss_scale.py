@@ -1,16 +1,15 @@
 """Gradient SQNR, underflow and overflow against the loss scale."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from numstab_core.charts.parts.style import ACCENT, MARKS, NEUTRAL, VERDICT_COLOURS, finish
+from numstab_core.results.details import ScaleWindow
 
 
-def scale_chart(swept: pd.DataFrame, window: dict[str, Any], chosen: float | None = None) -> go.Figure:
+def scale_chart(swept: pd.DataFrame, window: ScaleWindow, chosen: float | None = None) -> go.Figure:
     powers, figure = (
         np.log2(swept["scale"].astype(float)),
         make_subplots(2, 1, shared_xaxes=True, vertical_spacing=0.06),
@@ -23,8 +22,8 @@ def scale_chart(swept: pd.DataFrame, window: dict[str, Any], chosen: float | Non
         figure.add_scatter(
             x=powers[seen], y=100 * swept[key][seen], name=key, mode="lines+markers", marker=marker, row=2, col=1
         )
-    if window["min"]:
-        edges = np.log2(window["min"]) - 0.4, np.log2(window["max"]) + 0.4
+    if window.min and window.max:
+        edges = np.log2(window.min) - 0.4, np.log2(window.max) + 0.4
         figure.add_vrect(
             *edges,
             fillcolor=VERDICT_COLOURS["safe"],

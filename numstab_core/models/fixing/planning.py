@@ -22,8 +22,8 @@ from numstab_core.models.fixing.trial import Budget, Traced, trace_code, verify_
 from numstab_core.models.loading.resolve import resolve
 from numstab_core.models.tasks.scoring import Outcome, Scorer
 from numstab_core.models.tracing.trace import Prepared, prepare
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.measures import headroom_bits
-from numstab_core.results.recipes import MODEL_FORMATS
 
 # A traced run counts as two. With the reference's two passes, and one for each rescaling, a batch has 30 at most.
 _ROUNDS_IN_ASKED_FORMAT, _ROUNDS_IN_OTHER = 7, 3

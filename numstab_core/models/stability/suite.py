@@ -35,7 +35,6 @@ from numstab_core.models.stability.report import (
 )
 from numstab_core.models.tasks.scoring import Scorer
 from numstab_core.numerics.formats import FP64
-from numstab_core.results.verdicts import SEVERITIES
 
 # How a metric is combined over the inputs. Any other is the maximum.
 _COMBINED: dict[str, Callable[[Any], Any]] = {
@@ -108,9 +107,7 @@ def run_suite(
         f for name in TESTS[1:] for label, by_test in outcomes.items() for f in tests.on_input(by_test[name], label)
     ]
     firsts = {(f.kind, f.module, f.message.split()[0]): f for f in reversed(found)}.values()
-    findings = sorted(
-        firsts, key=lambda f: (-SEVERITIES.index(f.severity), next(i for i, g in enumerate(found) if g is f))
-    )
+    findings = sorted(firsts, key=lambda f: (-f.severity.rank, next(i for i, g in enumerate(found) if g is f)))
     grid = pd.DataFrame(
         {"test": name, "input": label, "passed": by_test[name].passed, "score": by_test[name].score}
         for name in TESTS

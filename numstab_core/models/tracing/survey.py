@@ -21,16 +21,17 @@ from numstab_core.base.errors import one_line
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.models.loading.pretrained import quietly
 from numstab_core.models.tracing.trace import prepare, trace_recipe
-from numstab_core.results.recipes import MODEL_FORMATS, RECIPES
+from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.results import vocabulary
 from numstab_core.results.run import Run
-from numstab_core.results.verdicts import VERDICTS, Thresholds
+from numstab_core.results.verdicts import Thresholds
 
 _NEW_TOKENS = 16
 
 
 def survey(subject: Subject, device: str, backward: bool, progress: Progress) -> dict[str, Run]:
     """Runs by names such as "cast fp16", the worst first. They share one reference run."""
-    names = [name for name in RECIPES if name != "load" or is_pretrained(subject.model)]
+    names = [name for name in vocabulary.Recipe if name != "load" or is_pretrained(subject.model)]
     recipes = [parse_recipe(name, format, device) for format, name in product(MODEL_FORMATS, names)]
     runs = {}
     with isolated(parse_device(device)):
@@ -43,7 +44,7 @@ def survey(subject: Subject, device: str, backward: bool, progress: Progress) ->
                 generated = {"reference": expected, "candidate": _written(prepared.subject, recipe)}
                 run = replace(run, details=run.details | {"generated": generated})
             runs[f"{recipe.name} {recipe.format.name}"] = run
-    return dict(sorted(runs.items(), key=lambda item: -VERDICTS.index(item[1].verdict)))
+    return dict(sorted(runs.items(), key=lambda item: -item[1].verdict.rank))
 
 
 def _written(subject: Subject, recipe: Recipe | None) -> str | None:

@@ -29,6 +29,7 @@ from numstab_core.numerics.formats import FP32, FP64, Format
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
+from numstab_core.results.vocabulary import RunKind
 
 
 def trace(
@@ -148,7 +149,7 @@ def trace_recipe(
     )
     verdicts = {recipe.format.name: worst_verdict([verdict, *(finding.severity for finding in serious)])}
     evidence = _evidence(prepared, recipe, len(steps), backward and not error)
-    return Run("trace", wide.label, table, verdicts, worst_first(findings), evidence, (), thresholds, details)
+    return Run(RunKind.TRACE, wide.label, table, verdicts, worst_first(findings), evidence, (), thresholds, details)
 
 
 def _forward_findings(

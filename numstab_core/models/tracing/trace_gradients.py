@@ -17,6 +17,7 @@ from numstab_core.models.tracing.rows import gradient_row
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import difference_measures, value_measures
 from numstab_core.results.verdicts import Finding
+from numstab_core.rules.training.loss_scale import scale_window
 from numstab_core.tensors.scanning import loss_scale
 
 
@@ -64,7 +65,7 @@ def trace_gradients(
         or (isinstance(g.target, str) and types.get(site_of(g).module) in ("matmul", "conv"))
     )
     swept = loss_scale.sweep(narrow, recipe.format)
-    scales = loss_scale.window(swept, recipe.format, overflow) | {
+    scales = scale_window(swept, recipe.format, overflow).as_dict() | {
         "forward_overflow": overflow,
         "sweep": swept.to_dict("list"),
     }

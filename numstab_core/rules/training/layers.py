@@ -1,21 +1,20 @@
-"""What a run's layers show over time: headroom that runs out, gradients that vanish, updates that are lost."""
+"""The rules for what a run's layers show over time: headroom that runs out, and gradients that vanish."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.formats import FORMATS, Format
 from numstab_core.results.verdicts import Finding
+from numstab_core.results.vocabulary import Role, Severity
+from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.training.updates import update_findings
 
-_FEWEST_POINTS, _MOST_POINTS = 5, 200
-_HORIZON = 4.0  # times the length of the run so far
-_NEAR_BITS = 10.0
-_LEAST_GROWTH, _LEAST_FIT = 1.25, 0.9
 LAST_STEPS = 3  # of those recorded, which stand for the run as it is now
-_VANISHED_NORM, _VANISHED_SHARE = 1e-8, 1e-6
+_FEWEST_POINTS, _MOST_POINTS = 5, 200  # to fit a trend to: fewer fit any line, and more only take longer
 
 
 def layer_findings(table: pd.DataFrame, failure: int | None, eps: float | None) -> Iterator[Finding]:
@@ -27,10 +26,56 @@ def layer_findings(table: pd.DataFrame, failure: int | None, eps: float | None) 
     chosen = table["step"].isin(recent[::-1][:: -(-len(recent) // _MOST_POINTS)])
     rows = table.loc[chosen, ["step", "name", "module", "role", "format", "peak"]]
     for format in rows["format"].unique():
-        yield from _headroom(rows[(rows["format"] == format) & (rows["role"] != "gradient")], format, int(steps[0]))
+        own = rows[(rows["format"] == format) & (rows["role"] != Role.GRADIENT)]
+        yield from PEAK_TREND.findings(*_trends(own, FORMATS[format], int(steps[0])))
     last = table[table["step"].isin(steps[-LAST_STEPS:])]
-    yield from _vanishing(last)
+    yield from LAYER_GRADIENT.findings(*_gradients(last))
     yield from update_findings(last, eps)
+
+
+@dataclass(frozen=True)
+class PeakTrend:
+    """A tensor's rising peak, extended along a line or an exponential, whichever it has followed more closely."""
+
+    name: str
+    module: str
+    format: Format
+    first_peak: float
+    peak: float
+    step: float  # of `peak`
+    run_length: float
+    exponential: bool
+    pace: float  # doublings a step if it is exponential, and otherwise its rise in a step
+    unexplained: float  # the share of the variance that the trend leaves
+    steps_left: float
+
+    @property
+    def location(self) -> Location:
+        return Location(self.name, self.module, "", self.format.name, round(self.step + self.steps_left))
+
+
+PEAK_TREND: RuleTable[PeakTrend] = RuleTable()
+
+
+@PEAK_TREND.rule(
+    "headroom_running_out",
+    Severity.RISKY,
+    when=lambda trend: (
+        trend.peak > trend.format.largest * 2**-10
+        and trend.peak > 1.25 * trend.first_peak
+        and trend.unexplained < 0.1
+        and trend.steps_left <= 4 * trend.run_length
+    ),
+    basis="Peaks grow early in any run and then settle. So the peak must be within 10 bits of the limit and have grown "
+    "by a quarter, the trend must explain nine tenths of that, and it is not followed beyond 4 times the run so far.",
+)
+def headroom_running_out(trend: PeakTrend) -> Words:
+    pace = f"doubles every {1 / trend.pace:,.0f} steps" if trend.exponential else f"grows by {trend.pace:.3g} a step"
+    return Words(
+        f"{trend.name} is running out of headroom in {trend.format.name}. Its peak is {trend.peak:.4g} at step "
+        f"{trend.step:,.0f} and {pace}: at that pace it overflows near step {trend.location.step:,}.",
+        "Slow its growth with weight decay or a norm, or keep this layer in a format with more range.",
+    )
 
 
 def _fit(steps: NDArray[np.float64], values: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -40,51 +85,71 @@ def _fit(steps: NDArray[np.float64], values: NDArray[np.float64]) -> tuple[NDArr
     return slope, values.mean(1, keepdims=True) + slope[:, None] * centred
 
 
-def _headroom(rows: pd.DataFrame, format: str, first_step: int) -> Iterator[Finding]:
-    """Each peak is extended along a straight line or an exponential, whichever it has followed more closely."""
-    peaks = rows.groupby(["name", "module", "step"])["peak"].max().unstack()
-    largest = FORMATS[format].largest
+def _trends(rows: pd.DataFrame, format: Format, first_step: int) -> Iterator[PeakTrend]:
+    """Of the peaks that rise and still fit, the soonest to overflow first."""
+    peaks, largest = rows.groupby(["name", "module", "step"])["peak"].max().unstack(), format.largest
     if peaks.shape[1] < _FEWEST_POINTS:
         return
-    peaks = peaks[((peaks > 0) & (peaks <= largest)).all(axis=1) & (peaks.iloc[:, -1] > largest * 2**-_NEAR_BITS)]
+    peaks = peaks[((peaks > 0) & (peaks <= largest)).all(axis=1)]
     steps, values = peaks.columns.to_numpy(float), peaks.to_numpy()
     logs = np.log2(values)
     (rate, curve), (slope, line) = _fit(steps, logs), _fit(steps, values)
     with np.errstate(all="ignore"):
         misfits = [((logs - fit) ** 2).mean(1) for fit in (curve, np.log2(line.clip(1e-300)))]
-        exponential = misfits[0] < misfits[1]
+        exponential, unexplained = misfits[0] < misfits[1], np.minimum(*misfits) / logs.var(1)
         left = np.where(exponential, (np.log2(largest) - curve[:, -1]) / rate, (largest - line[:, -1]) / slope).clip(1)
-        steady = (np.minimum(*misfits) < (1 - _LEAST_FIT) * logs.var(1)) & (
-            values[:, -1] > _LEAST_GROWTH * values[:, 0]
+    rising = np.flatnonzero((rate > 0) & (slope > 0))
+    for index in rising[np.argsort(left[rising])]:
+        name, module = peaks.index[index]
+        yield PeakTrend(
+            name=name,
+            module=module,
+            format=format,
+            first_peak=values[index, 0],
+            peak=values[index, -1],
+            step=steps[-1],
+            run_length=steps[-1] - first_step,
+            exponential=exponential[index],
+            pace=(rate if exponential[index] else slope)[index],
+            unexplained=unexplained[index],
+            steps_left=left[index],
         )
-    due = np.flatnonzero(steady & (rate > 0) & (slope > 0) & (left <= _HORIZON * (steps[-1] - first_step)))
-    for index in due[np.argsort(left[due])]:
-        (name, module), step = peaks.index[index], round(steps[-1] + left[index])
-        pace = (
-            f"doubles every {1 / rate[index]:,.0f} steps"
-            if exponential[index]
-            else f"grows by {slope[index]:.3g} a step"
-        )
-        message = (
-            f"{name} is running out of headroom in {format}. Its peak is {values[index, -1]:.4g} at step "
-            f"{steps[-1]:,.0f} and {pace}: at that pace it overflows near step {step:,}."
-        )
-        advice = "Slow its growth with weight decay or a norm, or keep this layer in a format with more range."
-        yield Finding("headroom_running_out", "risky", message, advice, name, module, "", format, step)
 
 
-def _vanishing(last: pd.DataFrame) -> Iterator[Finding]:
-    """Of matrices only: a bias before a norm or a softmax rightly has no gradient."""
-    matrices = last["name"][(last["role"] == "weight") & (last["shape"].list.len() > 1)].unique()
+@dataclass(frozen=True)
+class LayerGradient:
+    location: Location
+    norm: float  # its highest over the last steps
+    largest_norm: float  # of any layer
+
+
+LAYER_GRADIENT: RuleTable[LayerGradient] = RuleTable()
+
+
+@LAYER_GRADIENT.rule(
+    "vanishing_gradient",
+    Severity.RISKY,
+    when=lambda layer: layer.norm < 1e-8 and layer.norm < 1e-6 * layer.largest_norm,
+    basis="Below Adam's usual eps of 1e-8, updates shrink with the gradient. A millionth of the largest layer's tells "
+    "that from a run that has converged.",
+)
+def vanishing_gradient(layer: LayerGradient) -> Words:
+    return Words(
+        f"{layer.location.name} has vanished: its norm stays under {layer.norm:.3g}, while the largest layer's is "
+        f"{layer.largest_norm:.3g}.",
+        "This layer is not learning. Look for saturated or dead activations after it, or add a residual path.",
+    )
+
+
+def _gradients(last: pd.DataFrame) -> list[LayerGradient]:
+    """Of matrices only, since a bias before a norm or a softmax rightly has no gradient. The smallest come first."""
+    matrices = last["name"][(last["role"] == Role.WEIGHT) & (last["shape"].list.len() > 1)].unique()
     rows = last[last["name"].isin([f"{name}.grad" for name in matrices])]
     if rows["step"].nunique() < 2:  # behind a zero-initialised layer, the first step has no gradient
-        return
+        return []
     norms = (np.hypot(rows["mean"], rows["std"]) * np.sqrt(rows["count"])).groupby([rows["name"], rows["module"]]).max()
-    for (name, module), norm in (
-        norms[(norms < _VANISHED_NORM) & (norms < _VANISHED_SHARE * norms.max())].sort_values().items()
-    ):
-        message = (
-            f"{name} has vanished: its norm stays under {norm:.3g}, while the largest layer's is {norms.max():.3g}."
-        )
-        advice = "This layer is not learning. Look for saturated or dead activations after it, or add a residual path."
-        yield Finding("vanishing_gradient", "risky", message, advice, name, module, step=int(rows["step"].max()))
+    step, largest = int(rows["step"].max()), norms.max()
+    return [
+        LayerGradient(Location(name, module, step=step), norm, largest)
+        for (name, module), norm in norms.sort_values().items()
+    ]

@@ -1,14 +1,15 @@
 """The rules for updates and Adam moments that a narrow format loses."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.formats import FORMATS, Format
 from numstab_core.results.verdicts import Finding
-
-NOTABLE_UPDATES, _NOTABLE_MOMENTS = 0.5, 0.01
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules.rule import Location, RuleTable, Words
 
 
 def lost_by_layer(table: pd.DataFrame) -> pd.DataFrame:
@@ -24,39 +25,81 @@ def overall(layers: pd.DataFrame, column: str) -> float:
     return float((layers[column] * counts).sum() / counts.sum()) if len(counts) else np.nan
 
 
+@dataclass(frozen=True)
+class Updates:
+    """What one format does to an optimizer's work."""
+
+    format: Format
+    layers: pd.DataFrame  # from `lost_by_layer`
+    eps: float | None
+    real: bool  # whether a run keeps its weights in the format. If not, the rules only say what would happen.
+
+    @property
+    def location(self) -> Location:
+        return Location(format=self.format.name)
+
+    @property
+    def severity(self) -> Severity:
+        return Severity.RISKY if self.real else Severity.INFO
+
+    def words(self, column: str, notable: float, where: str, what: str, advice: str) -> Words:
+        layers, worst = self.layers, self.layers.iloc[self.layers[column].argmax()]
+        return Words(
+            f"{where}, {overall(layers, column):.1%} of {what}. {(layers[column] >= notable).sum():,} of "
+            f"{len(layers):,} tensors lose {notable:.0%} or more, and {worst['name']} loses {worst[column]:.1%}.",
+            advice,
+            Location(str(worst["name"]), str(worst["module"]), format=self.format.name),
+        )
+
+
+UPDATES: RuleTable[Updates] = RuleTable()
+
+NOTABLE_UPDATES = 0.5
+
+
+@UPDATES.rule(
+    "lost_updates",
+    lambda case: Severity.UNSAFE if case.real and overall(case.layers, "lost_updates") >= 0.9 else case.severity,
+    when=lambda case: (case.layers["lost_updates"] >= NOTABLE_UPDATES).any(),
+    basis="At a half, a layer loses more updates than it keeps. At nine tenths overall, the model has all but stopped.",
+)
+def lost_updates(case: Updates) -> Words:
+    name = case.format.name
+    where = f"In the {name} weights" if case.real else f"If training kept no fp32 copy of {name} weights"
+    advice = "Keep fp32 master weights, or use stochastic rounding or Kahan summation."
+    return case.words("lost_updates", NOTABLE_UPDATES, where, "updates are rounded away", advice)
+
+
+_NOTABLE_MOMENTS = 0.01
+
+
+@UPDATES.rule(
+    "lost_moments",
+    lambda case: case.severity,
+    when=lambda case: (case.layers["lost_moments"] >= _NOTABLE_MOMENTS).any(),
+    basis="A second moment of zero makes its update explode, so the bar is the least that the sample can tell: 1%.",
+)
+def lost_moments(case: Updates) -> Words:
+    where = f"With {case.format.name} state" if case.real else f"If the optimizer's state were in {case.format.name}"
+    advice = "Keep the optimizer's state in fp32 or bf16."
+    return case.words("lost_moments", _NOTABLE_MOMENTS, where, "Adam's moments become zero", advice)
+
+
+@UPDATES.rule(
+    "eps_underflow",
+    lambda case: case.severity,
+    when=lambda case: case.eps is not None and 0 < case.eps <= case.format.smallest / 2,
+    basis="Half the format's smallest value, or less, rounds to zero.",
+)
+def eps_underflow(case: Updates) -> Words:
+    name = case.format.name
+    return Words(
+        f"Adam's eps, {case.eps:g}, is zero in {name}, so with {name} state a zero moment gives a division by zero.",
+        f"Keep the optimizer's state in fp32, or raise eps to {case.format.smallest_normal:.0e}.",
+    )
+
+
 def update_findings(table: pd.DataFrame, eps: float | None, training: bool = True) -> Iterator[Finding]:
-    """They count against a run whose weights are stored in the format. For any other they say what would happen."""
     for name, layers in lost_by_layer(table).groupby("format", sort=False):
-        format = FORMATS[str(name)]
         real = training and bool((layers["dtype"] == name).any())
-        for column, notable, where, what, advice in (
-            (
-                "lost_updates",
-                NOTABLE_UPDATES,
-                f"In the {name} weights" if real else f"If training kept no fp32 copy of {name} weights",
-                "updates are rounded away",
-                "Keep fp32 master weights, or use stochastic rounding or Kahan summation.",
-            ),
-            (
-                "lost_moments",
-                _NOTABLE_MOMENTS,
-                f"With {name} state" if real else f"If the optimizer's state were in {name}",
-                "Adam's moments become zero",
-                "Keep the optimizer's state in fp32 or bf16.",
-            ),
-        ):
-            if not (layers[column] >= notable).any():
-                continue
-            worst, share = layers.iloc[layers[column].argmax()], overall(layers, column)
-            message = (
-                f"{where}, {share:.1%} of {what}. {(layers[column] >= notable).sum():,} of {len(layers):,} tensors "
-                f"lose {notable:.0%} or more, and {worst['name']} loses {worst[column]:.1%}."
-            )
-            severity = "info" if not real else "unsafe" if column == "lost_updates" and share >= 0.9 else "risky"
-            yield Finding(column, severity, message, advice, str(worst["name"]), str(worst["module"]), "", format.name)
-        if eps is not None and 0 < eps <= format.smallest / 2:
-            message = (
-                f"Adam's eps, {eps:g}, is zero in {name}, so with {name} state a zero moment gives a division by zero."
-            )
-            advice = f"Keep the optimizer's state in fp32, or raise eps to {format.smallest_normal:.0e}."
-            yield Finding("eps_underflow", "risky" if real else "info", message, advice, format=format.name)
+        yield from UPDATES.findings(Updates(FORMATS[str(name)], layers, eps, real))

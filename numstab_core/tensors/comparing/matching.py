@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.rounding import widen
+from numstab_core.results.details import (
+    Unmatched,
+)
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES_TRIED = 8
@@ -37,12 +40,6 @@ class Pair:
 
     def read(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any]]:
         return widen(self.reference.read(start, stop)), widen(self.candidate.read(start, stop))
-
-
-@dataclass(frozen=True)
-class Unmatched:
-    name: str
-    reason: str
 
 
 def match(reference: Checkpoint, candidate: Checkpoint) -> tuple[list[Pair], list[Unmatched]]:

@@ -7,15 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from numstab_core.base.phrases import power_text
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.measures import plain_rounding_db
 
 POWERS = np.arange(-24, 41)  # of two: the scales that are tried
 COLUMNS = ["first_exponent", "exponents", "count", "mean", "std", "peak", "shape"]
 _MEAN_SQUARE = 3 / math.log(4)  # of values that are log-uniform from 1 to 2
-_AS_GOOD_DB = 0.5
-_HEALTHY_DB = 6.0  # below what plain rounding gives, a gradient counts as damaged
 
 
 def sweep(gradients: Iterable[Mapping[Any, Any]], format: Format) -> pd.DataFrame:
@@ -55,36 +51,3 @@ def sweep(gradients: Iterable[Mapping[Any, Any]], format: Format) -> pd.DataFram
             "overflow": beyond / counts.sum(),
         }
     )
-
-
-def window(swept: pd.DataFrame, format: Format, forward_overflow: str | None = None) -> dict[str, Any]:
-    """The safe scales and the one in their middle, or None for each, with the advice in words.
-
-    `forward_overflow` names where the forward pass overflows, if it does.
-    """
-    fitting = swept[swept["overflow"] == 0]
-    if forward_overflow is not None:
-        advice = (
-            f"No loss scale can help: the forward pass overflows {format.name}, in {forward_overflow or 'the model'}."
-        )
-    elif fitting.empty:
-        advice = "No loss scale can help: the gradients " + (
-            "overflow at every one." if len(swept) else "are zero or not finite."
-        )
-    else:
-        best = fitting["sqnr_db"].max()
-        low, high = fitting["scale"][fitting["sqnr_db"] >= best - _AS_GOOD_DB].min(), fitting["scale"].max()
-        if low <= 1 and high == swept["scale"].max():
-            return {"min": low, "max": high, "recommended": 1.0, "advice": f"No loss scale is needed in {format.name}."}
-        middle = 2.0 ** (math.log2(low * high) // 2)
-        advice = (
-            f"Use a loss scale of {power_text(middle)}. In {format.name}, {power_text(low)} to "
-            f"{power_text(high)} are safe."
-        )
-        if best < plain_rounding_db(format) - _HEALTHY_DB:
-            advice = (
-                f"A loss scale of {power_text(middle)} is the best there is, yet the smallest gradients keep only "
-                f"{best:.0f} dB: they span more than {format.name} does."
-            )
-        return {"min": low, "max": high, "recommended": middle, "advice": advice}
-    return {"min": None, "max": None, "recommended": None, "advice": advice}

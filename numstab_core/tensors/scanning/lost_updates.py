@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from numstab_core.files.param_groups import ParamGroup
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import Tensor
-from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.rounding import round_to
 from numstab_core.numerics.updates import MOMENTS, SAMPLE, flushed_moments, rounded_away
-from numstab_core.results.recipes import MODEL_FORMATS
 from numstab_core.tensors.naming import Label
 
 _PIECES = 16

@@ -18,10 +18,15 @@ from numstab_core.numerics.formats import FP64, Format, format_of
 from numstab_core.numerics.measures import cast_measures, difference_measures, value_measures
 from numstab_core.numerics.scaled_formats import parse_formats
 from numstab_core.numerics.summarise import summarise
+from numstab_core.results.details import (
+    HistoryDetails,
+    TensorHistory,
+)
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.stored_tensors import judge_tensors
+from numstab_core.results.vocabulary import RunKind
+from numstab_core.rules.stored_table import judge_tensors
 
 _FORMATS = parse_formats("fp16 bf16")
 _STATISTICS = ("count", "nan", "inf", "zeros", "min", "max", "mean", "std")
@@ -191,17 +196,10 @@ def to_run(histories: Sequence[History]) -> Run:
         ]
         snapshots = [{"label": each.label, "after": each.after} | each.statistics for each in history.snapshots]
         if operations:
-            described.append(
-                {
-                    "name": name,
-                    "operations": listed,
-                    "snapshots": snapshots,
-                    "differences": list(history._differences()),
-                }
-            )
+            described.append(TensorHistory(name, listed, snapshots, list(history._differences())))
     if not rows:
         raise NumstabError("Nothing has been tracked yet.")
     count = counted(sum(len(history.operations) for history in histories), "operation")
     evidence = f"{count} on {counted(len(described), 'tensor')}, from a TensorTracker. A step is an operation's number."
-    run = Run("history", "TensorTracker", from_rows(rows), {}, (), evidence)
-    return replace(judge_tensors(run, Thresholds()), details={"histories": described})
+    run = Run(RunKind.HISTORY, "TensorTracker", from_rows(rows), {}, (), evidence)
+    return replace(judge_tensors(run, Thresholds()), details=HistoryDetails(described).as_dict())

@@ -26,8 +26,9 @@ from numstab_core.results.export import strict_json
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.run import Run
 from numstab_core.results.summaries import loss_statistics
-from numstab_core.results.table import OP_TYPES, ROLES, from_rows
+from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
+from numstab_core.results.vocabulary import OpType, Role, RunKind
 from numstab_core.tensors.comparing.matching import Pair
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, pair_row
 
@@ -119,7 +120,7 @@ class PrecisionTracker:
         `step` defaults to the name's last step plus one. `format` is what the value was computed in, if it
         is stored wider.
         """
-        for what, given, choices in (("op_type", op_type, OP_TYPES), ("role", role, ROLES)):
+        for what, given, choices in (("op_type", op_type, list(OpType)), ("role", role, list(Role))):
             if given not in choices:
                 raise NumstabError(f"{what} must be one of {', '.join(choices)}, not {given!r}.")
         pair, computed_in = _pair(str(name), reference, value), parse_format(format) if format else None
@@ -205,7 +206,7 @@ class PrecisionTracker:
         evidence = f"{counted(len(records), 'record')} from a PrecisionTracker. What was not tracked was not checked."
         findings = worst_first(sorted(firsts.values(), key=lambda finding: (finding.step, positions[finding.name])))
         return Run(
-            "tracker",
+            RunKind.TRACKER,
             "PrecisionTracker",
             table,
             verdicts,

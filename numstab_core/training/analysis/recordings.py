@@ -12,10 +12,14 @@ from numstab_core.base.damaged import blaming
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results import container
 from numstab_core.results import curves as curve
+from numstab_core.results.details import (
+    TrainingDetails,
+)
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_arrow
-from numstab_core.results.verdicts import Thresholds, worst_first, worst_verdict
-from numstab_core.rules.stored_tensors import judge_tensors
+from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first
+from numstab_core.results.vocabulary import RunKind, Verdict
+from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.rules.training.curves import curve_findings
 from numstab_core.rules.training.layers import layer_findings
 from numstab_core.training.analysis.trainer_state import is_trainer_state
@@ -54,11 +58,11 @@ def recording_run(header: dict[str, Any], ranks: dict[int, list[container.Stored
     notes = [batch.note for batches in standing.values() for batch in batches if batch.note]
     curves = curve.from_notes(notes)
     eps = next((float(note["eps"]) for note in reversed(notes) if note.get("eps") is not None), None)
-    details = {"curves": curve.as_lists(curves), "eps": eps}
+    details = TrainingDetails(curve.as_details(curves), eps).as_dict()
     overruled = max(len(ranks[rank]) - 1 - len(kept) for rank, kept in standing.items())
     evidence = _evidence(table, curves, int(header["ranks"]), list(ranks), overruled, notes)
-    verdicts = dict.fromkeys(map(str, header["formats"]), "safe")
-    run = Run("training", str(header["source"]), table, verdicts, (), evidence, details=details)
+    verdicts = dict.fromkeys(map(str, header["formats"]), Verdict.SAFE)
+    run = Run(RunKind.TRAINING, str(header["source"]), table, verdicts, (), evidence, details=details)
 
     failure = curve.first_failure(curves)
     if len(table):
@@ -67,10 +71,7 @@ def recording_run(header: dict[str, Any], ranks: dict[int, list[container.Stored
     stored = [f for f in run.findings if failure is None or f.step is None or f.step < failure or f.kind == "overflow"]
     stored = [finding for finding in stored if finding.kind != "all_zero"]  # as any fresh bias is
     findings = worst_first([*curve_findings(curves), *layer_findings(run.table, failure, eps), *stored])
-    verdicts = {
-        format: worst_verdict(f.severity for f in findings if f.severity != "info" and f.format in (None, format))
-        for format in verdicts | run.verdicts
-    }
+    verdicts = {format: verdict_of(findings, format) for format in verdicts | run.verdicts}
     return replace(run, findings=findings, verdicts=verdicts)
 
 

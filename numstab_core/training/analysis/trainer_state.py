@@ -8,9 +8,13 @@ from typing import Any
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
 from numstab_core.results import curves as curve
-from numstab_core.results.run import Run
+from numstab_core.results.details import (
+    TrainingDetails,
+)
+from numstab_core.results.run import ANY_FORMAT, Run
 from numstab_core.results.table import from_rows
-from numstab_core.results.verdicts import worst_first, worst_verdict
+from numstab_core.results.verdicts import verdict_of, worst_first
+from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.training.curves import curve_findings
 
 
@@ -35,13 +39,13 @@ def read_trainer_state(path: Path) -> Run:
     if curves.empty:
         raise NumstabError(f"{path.name} has logged no training loss yet. Lower the Trainer's logging_steps.")
     findings = worst_first(curve_findings(curves))
-    verdict = worst_verdict(finding.severity for finding in findings if finding.severity != "info")
+    verdicts = {ANY_FORMAT: verdict_of(findings)}
     evidence = (
         f"The Trainer's log at {len(curves):,} steps; no layer was checked. It averages the loss between them, "
         "and by default leaves NaN out of that average."
     )
-    details = {"curves": curve.as_lists(curves), "eps": None}
-    return Run("training", path.name, from_rows([]), {"training": verdict}, findings, evidence, details=details)
+    details = TrainingDetails(curve.as_details(curves), None).as_dict()
+    return Run(RunKind.TRAINING, path.name, from_rows([]), verdicts, findings, evidence, details=details)
 
 
 def _notes(history: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,20 +1,24 @@
 """What a mixed-precision setting or a loss scaler would do to the gradients that a Run holds."""
 
-import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import power_text
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.measures import DB_PER_BIT, plain_rounding_db
+from numstab_core.results.details import (
+    LossScales,
+    ScaleWindow,
+    TraceDetails,
+    TrainingDetails,
+)
 from numstab_core.results.run import Run
-from numstab_core.results.verdicts import worst_verdict
+from numstab_core.results.verdicts import verdict_of
+from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.training.layers import LAST_STEPS
-from numstab_core.rules.training.updates import NOTABLE_UPDATES, lost_by_layer, overall
+from numstab_core.rules.training.loss_scale import SCALED_STEP, ScaledStep, scale_window
+from numstab_core.rules.training.updates import lost_by_layer, overall
 from numstab_core.tensors.scanning import loss_scale
 from numstab_core.training.loss_scaler import LossScaler
 
@@ -37,10 +41,10 @@ class MixedPrecision:
 
 @dataclass(frozen=True)
 class Forecast:
-    verdict: str
+    verdict: Verdict
     message: str
     swept: pd.DataFrame
-    window: dict[str, Any]
+    window: ScaleWindow
 
 
 def recent_rows(run: Run) -> pd.DataFrame:
@@ -52,10 +56,14 @@ def recent_rows(run: Run) -> pd.DataFrame:
     return table[table["step"].isin(sound[-LAST_STEPS:])] if steps.size else table
 
 
+def _traced_scales(run: Run) -> LossScales | None:
+    return TraceDetails.of(run).loss_scale if run.kind is RunKind.TRACE else None
+
+
 def modes_for(run: Run) -> list[str]:
     """Those that the Run can answer for. A trace keeps its gradients' figures for its own format alone."""
-    if run.kind == "trace":
-        return [mode for mode, (passes, _) in MODES.items() if passes in run.verdicts and "loss_scale" in run.details]
+    if _traced_scales(run):
+        return [mode for mode, (passes, _) in MODES.items() if passes in run.verdicts]
     return list(MODES) if (recent_rows(run)["role"] == "gradient").any() else []
 
 
@@ -70,36 +78,23 @@ def _forward_overflow(run: Run, format: str) -> str | None:
 def forecast(run: Run, setting: MixedPrecision) -> Forecast:
     passes, weights = MODES[setting.mode]
     format, rows, scale = FORMATS[passes], recent_rows(run), setting.scale if setting.scaling else 1.0
-    if run.kind == "trace":
-        window = run.details["loss_scale"]
-        swept, broken = pd.DataFrame(window["sweep"]), window["forward_overflow"]
+    window: ScaleWindow
+    if traced := _traced_scales(run):
+        window, swept, broken = traced, pd.DataFrame(traced.sweep), traced.forward_overflow
     else:
         gradients = rows[(rows["role"] == "gradient") & (rows["format"] == rows["format"].iloc[0])]
         swept = loss_scale.sweep(gradients[loss_scale.COLUMNS].to_dict("records"), format)
-        window = loss_scale.window(swept, format, broken := _forward_overflow(run, passes))
+        window = scale_window(swept, format, broken := _forward_overflow(run, passes))
     if broken is not None or swept.empty:
-        return Forecast("unsafe", window["advice"], swept, window)
+        return Forecast(Verdict.UNSAFE, window.advice, swept, window)
 
     at = swept[swept["scale"] == scale].iloc[0]
-    how = f"at a scale of {power_text(scale)}" if setting.scaling else "with no scaling"
-    if at["overflow"]:
-        verdict, message = "unsafe", f"In {passes} {how}, the gradients overflow, and the step is lost."
-    else:
-        excess = max((plain_rounding_db(format) - at["sqnr_db"]) / DB_PER_BIT, 0.0)
-        verdict = "risky" if excess > run.thresholds.max_excess_bits else "safe"
-        message = (
-            f"In {passes} {how}, the worst gradient keeps {at['sqnr_db']:.1f} dB, which is {excess:.1f} bits short of "
-            f"plain rounding, and {at['underflow']:.1%} of all values become zero."
-        )
-    layers = lost_by_layer(rows[rows["format"] == weights])
-    if weights == "fp32":
-        message += " The fp32 weights keep their updates."
-    elif math.isnan(lost := overall(layers, "lost_updates")):
-        message += f" What {weights} weights do to the updates was not measured."
-    else:
-        message += f" {weights} weights round away {lost:.1%} of the updates."
-        verdict = worst_verdict([verdict, "risky" if lost >= NOTABLE_UPDATES else "safe"])
-    return Forecast(verdict, message, swept, window)
+    lost = overall(lost_by_layer(rows[rows["format"] == weights]), "lost_updates")
+    figures = at["sqnr_db"], at["underflow"], at["overflow"], weights, lost
+    findings = list(
+        SCALED_STEP.findings(ScaledStep(format, scale if setting.scaling else None, run.thresholds, *figures))
+    )
+    return Forecast(verdict_of(findings), " ".join(finding.message for finding in findings), swept, window)
 
 
 def replay(run: Run, scaler: LossScaler, format: str = "fp16") -> pd.DataFrame:
@@ -107,8 +102,8 @@ def replay(run: Run, scaler: LossScaler, format: str = "fp16") -> pd.DataFrame:
 
     Between recorded steps, the largest gradient is taken to keep its last ratio to the gradient norm.
     """
-    curves = pd.DataFrame(run.details["curves"]).reindex(
-        columns=["step", "grad_norm", "loss_scale", "skipped", "fault"]
+    curves = (
+        TrainingDetails.of(run).curves.frame().reindex(columns=["step", "grad_norm", "loss_scale", "skipped", "fault"])
     )
     gradients = run.table.loc[run.table["role"] == "gradient", ["step", "peak"]]
     measured = curves["step"].map(gradients.groupby("step")["peak"].max()).astype(float)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from numstab_core.base.damaged import blaming
 from numstab_core.base.errors import NumstabError
 from numstab_core.results import container
-from numstab_core.results.table import SCHEMA
+from numstab_core.results.table import SCHEMA, pack
 
 _COLUMNS = """step position rank name module op op_type role format dtype reference shape count nan inf zeros min max
 mean std peak overflow underflow sqnr_db max_abs_error max_rel_error bits bits_lost excess_bits headroom_bits
@@ -69,7 +69,7 @@ class Journal:
         return self._sink.getvalue()
 
     def append(self, rows: list[dict[str, Any]], note: dict[str, Any]) -> None:
-        batch = pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(self._schema))) if rows else self._no_rows
+        batch = pack(rows, self._schema) if rows else self._no_rows
         gap = {"unwritten": self._unwritten} if self._unwritten else {}
         self._unwritten = 0 if self._write(self._encode(batch, container.STEP_KEY, note | gap)) else self._unwritten + 1
 

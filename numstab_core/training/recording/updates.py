@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.updates import MOMENTS, SAMPLE, flushed_moments, rounded_away
-from numstab_core.results.recipes import MODEL_FORMATS
 from numstab_core.training.recording.on_device import local
 
 

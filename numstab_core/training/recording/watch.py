@@ -12,7 +12,7 @@ from numstab_core.backends.torch.intercept import is_real
 from numstab_core.numerics.arrays import DTYPES, torch_type_name
 from numstab_core.numerics.formats import Format, format_of
 from numstab_core.numerics.measures import cast_measures, value_measures
-from numstab_core.results.table import ROLES
+from numstab_core.results.vocabulary import Role
 from numstab_core.training.recording import faults
 from numstab_core.training.recording.layers import Layers, Place
 from numstab_core.training.recording.on_device import PartialSummary, collect, measure
@@ -24,7 +24,7 @@ class _Summarised:
     """One tensor of a step. An output has parts from each time that its module ran."""
 
     place: Place
-    role: str
+    role: Role
     shape: tuple[int, ...]
     format: Format
     parts: list[PartialSummary]
@@ -60,7 +60,7 @@ class Watch:
             self.on_scaler(self._scaler)
         return 1.0 if self.now.scale is None else self.now.scale
 
-    def _add(self, place: Place, suffix: str, role: str, tensor: Tensor, scale: float = 1.0) -> None:
+    def _add(self, place: Place, suffix: str, role: Role, tensor: Tensor, scale: float = 1.0) -> None:
         format = format_of(DTYPES[name]) if (name := torch_type_name(tensor)) in DTYPES else None
         if format and (parts := measure(tensor, self._formats, scale)):
             found = _Summarised(place, role, tuple(tensor.shape), format, [])
@@ -70,7 +70,7 @@ class Watch:
         for place, parameter in self.layers.parameters:
             if place.wanted and parameter.grad is not None:
                 self.now.measured.pop(f"{place.name}.grad", None)  # it has accumulated since
-                self._add(place, ".grad", "gradient", parameter.grad, scale)
+                self._add(place, ".grad", Role.GRADIENT, parameter.grad, scale)
 
     def wants_gradient(self, place: Place) -> bool:
         return self.now.recorded and place.wanted
@@ -78,11 +78,11 @@ class Watch:
     def on_output(self, place: Place, value: Tensor) -> None:
         self.now.sentinel.note(place, value)
         if self.now.recorded and place.wanted:
-            self._add(place, "", "activation", value)
+            self._add(place, "", Role.ACTIVATION, value)
 
     def on_output_gradient(self, place: Place, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self._add(place, ".grad", "gradient", gradient, self._scale())
+            self._add(place, ".grad", Role.GRADIENT, gradient, self._scale())
 
     def on_scaler(self, scaler: Any) -> None:
         if self.now.scale is None:
@@ -133,19 +133,19 @@ class Watch:
             self._add_gradients(1.0)
         for place, parameter in self.layers.parameters:
             if place.wanted:
-                self._add(place, "", "weight", parameter)
+                self._add(place, "", Role.WEIGHT, parameter)
                 for optimizer in self._optimizers if self._with_state else ():
                     for key, state in optimizer.state.get(parameter, {}).items():
                         if is_real(state) and key != "step":
-                            self._add(place, f".{key}", "optimizer", state)
+                            self._add(place, f".{key}", Role.OPTIMIZER, state)
         shares = {} if skipped else dict(item for updates in self.now.updates for item in updates.shares())
         for name, found in self.now.measured.items():
-            if skipped and found.role == "gradient":
+            if skipped and found.role is Role.GRADIENT:
                 continue
             summary, place = collect(found.parts), found.place
             values, stored = summary.values, found.format.name
             shared = value_measures(values) | {
-                "position": max(ROLES.index(found.role) - 2, 0) * self.layers.count + place.position,
+                "position": max(found.role.rank - 2, 0) * self.layers.count + place.position,
                 "name": name,
                 "module": place.module,
                 "op": "cast",
@@ -154,7 +154,8 @@ class Watch:
                 "shape": found.shape,
                 "dtype": stored,
                 "reference": stored,
-                "is_mask": found.role == "activation" and values.negative_inf > 0 == values.positive_inf + values.nan,
+                "is_mask": found.role is Role.ACTIVATION
+                and values.negative_inf > 0 == values.positive_inf + values.nan,
             }
             for format, damage in zip(self._formats, summary.damage, strict=True):
                 own = cast_measures(values, damage, found.format, format) | shares.get((name, format.name), {})

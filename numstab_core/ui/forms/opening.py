@@ -22,6 +22,7 @@ from numstab_core.loading import is_loadable, load
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled_formats import parse_formats, parse_targets
 from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import RunKind
 from numstab_core.tensors.scan import scan_source, with_formats
 from numstab_core.training.analysis.recordings import files_of
 from numstab_core.ui.state import jobs, session
@@ -68,7 +69,7 @@ def read_place(place: Path | str, options: ReadOptions, access: Access | None) -
 def _open_place(place: Path | str, options: ReadOptions, access: Access | None) -> Opened:
     if isinstance(place, Path) and is_loadable(place):
         run = (follower := Follower(place, access)).read()
-        return Opened(run, follows=follower.grown if run.kind == "training" else None)
+        return Opened(run, follows=follower.grown if run.kind is RunKind.TRAINING else None)
     source, path = read_place(place, options, access)
     beside = path.name.startswith(("model.", "pytorch_model.")) and path.with_name("config.json").is_file()
     model = str(place) if (path / "config.json").is_file() else str(path.parent) if beside else None

@@ -7,7 +7,7 @@ import streamlit as st
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.models.fixing import plan as plans
-from numstab_core.results.recipes import MODEL_FORMATS
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.ui.forms import opening, running
 from numstab_core.ui.state import jobs
 from numstab_core.ui.state.access import Access

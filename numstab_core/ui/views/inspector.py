@@ -11,10 +11,9 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.charts.tensors.error_map import error_cells, error_map_chart
 from numstab_core.charts.tensors.exponents import exponent_histogram
 from numstab_core.numerics.arrays import as_matrix
-from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.scaled_formats import parse_target, table_format
 from numstab_core.results.measures import MEASURES
-from numstab_core.results.recipes import MODEL_FORMATS
 from numstab_core.results.summaries import worst_rows
 from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Pairs, Window, cast_pairs, error_map
 from numstab_core.ui.state.session import Opened

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-import pandas as pd
 import streamlit as st
 
 from numstab_core.base.phrases import listed, power_text
@@ -13,8 +12,12 @@ from numstab_core.charts.training.curves import curves_chart
 from numstab_core.charts.training.loss_scale import scale_chart
 from numstab_core.charts.training.lost_updates import lost_chart
 from numstab_core.numerics.formats import FORMATS
+from numstab_core.results.details import (
+    TrainingDetails,
+)
 from numstab_core.results.measures import measures_of
-from numstab_core.results.run import Run
+from numstab_core.results.run import Run, formats_of
+from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.training.updates import lost_by_layer, overall
 from numstab_core.tensors.scanning.loss_scale import POWERS
 from numstab_core.training.analysis import what_if
@@ -31,7 +34,7 @@ SNIPPET = """with ns.record(model, "train.numstab", optimizer=optimizer, every=1
 
 
 def views_of(run: Run) -> dict[str, Callable[[Run], None]]:
-    recording = run.kind == "training"
+    recording = run.kind is RunKind.TRAINING
     offered = (
         ("Curves", _curves, recording),
         ("Layers", _layers, recording and len(run.table) > 0),
@@ -42,7 +45,7 @@ def views_of(run: Run) -> dict[str, Callable[[Run], None]]:
 
 
 def _curves(run: Run) -> None:
-    curves = pd.DataFrame(run.details["curves"])
+    curves = TrainingDetails.of(run).curves.frame()
     if len(curves):
         widgets.chart(curves_chart(curves, run.findings), "Loss, gradient norm, loss scale and learning rate by step")
         st.caption("The gradient norm is unscaled, and taken before clipping. Dotted lines mark the findings.")
@@ -54,7 +57,7 @@ def _curves(run: Run) -> None:
 def _layers(run: Run) -> None:
     with st.container(horizontal=True):
         measure = widgets.choose_measure("step_measure", measures_of(run.table, "headroom_bits"))
-        format = widgets.choose_one("Format", "format", list(run.verdicts))
+        format = widgets.choose_one("Format", "format", formats_of(run))
         rows = widgets.choose_role(run.table[run.table["format"] == format], with_all=False)
     widgets.clickable_chart(
         step_heatmap(rows, measure, run.thresholds),
@@ -94,10 +97,10 @@ def _loss_scale(run: Run) -> None:
         )
         scaling = st.toggle("Loss scaling", True, key="scaling", bind="query-params")
     found = what_if.forecast(run, what_if.MixedPrecision(mode, scaling, 2.0**power))
-    answer.markdown(f"**{plain(found.window['advice'])}**")
+    answer.markdown(f"**{plain(found.window.advice)}**")
     with st.container(horizontal=True, vertical_alignment="center"):
         verdicts.badge(found.verdict)
-        st.text("At any scale." if found.message == found.window["advice"] else found.message)
+        st.text("At any scale." if found.message == found.window.advice else found.message)
     if found.swept.empty:
         return
     widgets.chart(
@@ -107,7 +110,7 @@ def _loss_scale(run: Run) -> None:
         "Mixed is fp16 compute with fp32 master weights and gradients. The figures are estimated from exponent "
         "histograms, which cannot hold what a run had already flushed to zero."
     )
-    if run.kind == "training" and scaling:
+    if run.kind is RunKind.TRAINING and scaling:
         st.subheader("A dynamic scaler, replayed", anchor=False)
         interval = st.number_input(
             "Steps between doublings", 1, value=2000, key="interval", bind="query-params", width=200

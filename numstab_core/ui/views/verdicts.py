@@ -6,18 +6,15 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.base.phrases import counted, size_text
-from numstab_core.results.recipes import MODEL_FORMATS, RECIPES
-from numstab_core.results.run import Run
-from numstab_core.results.summaries import (
-    FormatSummary,
-    finding_title,
-    format_notes,
-    format_summaries,
-    group_findings,
-    headline,
-    output_text,
+from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.results.details import (
+    TraceDetails,
 )
+from numstab_core.results.kinds import headline, output_text, presentation
+from numstab_core.results.run import Run
+from numstab_core.results.summaries import FormatSummary, finding_title, format_summaries, group_findings
 from numstab_core.results.verdicts import Finding
+from numstab_core.results.vocabulary import Recipe
 from numstab_core.ui.text import code, plain
 from numstab_core.ui.views import widgets
 
@@ -54,17 +51,17 @@ def cards(run: Run) -> None:
         for summary in format_summaries(run):
             with st.container(border=True, gap="xsmall", height="stretch"):
                 with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
-                    st.markdown(f"**{plain(summary.format)}**", width="content")
+                    st.markdown(f"**{plain(summary.title)}**", width="content")
                     badge(summary.verdict)
-                if run.kind != "training" and summary.bytes_before:
+                if summary.bytes_before:
                     label = f"From {size_text(summary.bytes_before)}, {_memory(summary)}"
                     st.metric(label, size_text(summary.bytes_after))
-                st.caption("  \n".join(format_notes(run, summary)))
+                st.caption("  \n".join(presentation(run).card_notes(run, summary)))
 
 
 def findings(run: Run) -> None:
     groups = group_findings(run.findings)
-    serious, notes = ([group for group in groups if (group[0].severity == "info") == info] for info in (False, True))
+    serious, notes = ([group for group in groups if group[0].is_serious == wanted] for wanted in (True, False))
     if not serious:
         st.write("Nothing unsafe or risky was found.")
     for group in serious:
@@ -92,25 +89,25 @@ def _finding(group: list[Finding]) -> None:
 
 def grid(variants: dict[str, Run], chosen: Run) -> None:
     """A model's verdict under each recipe and format. A button on each makes it the one that the pages show."""
-    keys = [key for format in MODEL_FORMATS for recipe in RECIPES if (key := f"{recipe} {format}") in variants]
+    keys = [key for format in MODEL_FORMATS for recipe in Recipe if (key := f"{recipe} {format}") in variants]
     with st.grid(len(keys) // len(MODEL_FORMATS), min_column_width=180):
         for key in keys:
-            run = variants[key]
+            run, details = variants[key], TraceDetails.of(variants[key])
             with st.container(border=True, gap="xsmall", height="stretch"):
                 with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
                     st.button(
                         key,
                         type="primary" if run is chosen else "secondary",
-                        help=RECIPES[run.details["recipe"]],
+                        help=details.recipe.meaning,
                         on_click=st.session_state.update,
                         args=({"variant": key},),
                         size="small",
                     )
                     badge(run.verdict)
                 st.caption(output_text(run))
-                if generated := run.details.get("generated"):
-                    same = generated["candidate"] == generated["reference"]
-                    st.text("Writes the same text." if same else f"Writes: {generated['candidate']!r}")
+                if generated := details.generated:
+                    same = generated.candidate == generated.reference
+                    st.text("Writes the same text." if same else f"Writes: {generated.candidate!r}")
 
 
 def skipped(run: Run) -> None:

@@ -11,7 +11,8 @@ from numstab_core.charts.report import report_html
 from numstab_core.results.export import as_text_cells, defuse, to_csv, to_json
 from numstab_core.results.measures import MEASURES, Measure
 from numstab_core.results.run import Run, to_bytes
-from numstab_core.results.table import ROLES, at_step, has_steps
+from numstab_core.results.table import at_step, has_steps
+from numstab_core.results.vocabulary import Role
 
 _ROW_COLUMNS = [
     "step", "name", "format", "verdict", "op_type", "role", "share", "excess_bits", "bits_lost", "bits_dropped",
@@ -47,7 +48,7 @@ def choose_step(table: pd.DataFrame) -> pd.DataFrame:
 
 def choose_role(table: pd.DataFrame, with_all: bool = True) -> pd.DataFrame:
     present = set(table["role"].unique())
-    roles = [role for role in ROLES if role in present]
+    roles = [role for role in map(str, Role) if role in present]
     roles.sort(key=lambda role: role != "activation")
     role = choose_one("Role", "role", ["all", *roles] if with_all and len(roles) > 1 else roles)
     return table if role == "all" else table[table["role"] == role]

@@ -69,7 +69,7 @@ def test_the_sweep_of_uploaded_gradients_agrees_with_real_casts():
             assert row.sqnr_db == pytest.approx(10 * np.log10(np.sum(x**2) / np.sum((x - y) ** 2)), abs=0.6)
             assert row.underflow == pytest.approx(np.mean(y == 0), abs=1e-4)
     assert found.verdict == "risky"
-    assert found.window["max"] == 2.0 ** math.floor(math.log2(65520 / np.abs(x).max()))
+    assert found.window.max == 2.0 ** math.floor(math.log2(65520 / np.abs(x).max()))
 
 
 def test_each_mode_gives_its_own_forecast(tmp_path):

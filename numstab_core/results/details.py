@@ -1,0 +1,139 @@
+"""What each kind of Run holds beside its table, with types.
+
+`Run.details` is the same as a plain dict, which is what programs, files and JSON see. An analysis fills it with
+`as_dict`, and numstab's own code reads it with `of`. A field that is at its default is left out of the dict.
+"""
+
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import msgspec
+import pandas as pd
+
+from numstab_core.results.vocabulary import Recipe, RunKind
+
+if TYPE_CHECKING:
+    from numstab_core.results.run import Run
+
+Rows = list[dict[str, Any]]  # a small table that is only ever shown whole
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    def as_dict(self) -> dict[str, Any]:
+        plain: dict[str, Any] = msgspec.to_builtins(self, enc_hook=lambda number: number.item())  # NumPy's scalars
+        return plain
+
+
+class Details(Record, frozen=True):
+    kind: ClassVar[RunKind]
+
+    @classmethod
+    def of(cls, run: "Run") -> Self:
+        """The details of a Run of this kind. Raises ValueError for another kind, or for values of other types."""
+        if run.kind != cls.kind:
+            raise ValueError(f"a Run of kind {run.kind} has no {cls.__name__}")
+        return msgspec.convert(run.details, cls)
+
+
+class ScanDetails(Details, frozen=True):
+    kind = RunKind.SCAN
+
+    eps: float | None = None  # Adam's, if lost updates were estimated from the checkpoint's optimizer state
+
+
+class Unmatched(Record, frozen=True):
+    name: str
+    reason: str
+
+
+class CompareDetails(Details, frozen=True):
+    kind = RunKind.COMPARE
+
+    first_divergence: str | None
+    unmatched: list[Unmatched]
+
+
+class OutputScore(Record, frozen=True):
+    """The last three are None unless the output is logits."""
+
+    sqnr_db: float
+    kl: float | None
+    top1: float | None
+    tokens: int | None
+
+
+class GradientScore(Record, frozen=True):
+    sqnr_db: float  # over all parameters and inputs
+
+
+class ScaleWindow(Record, frozen=True):
+    """The safe loss scales and the one in their middle, or None for each if there is none."""
+
+    min: float | None
+    max: float | None
+    recommended: float | None
+    advice: str
+
+
+class LossScales(ScaleWindow, frozen=True):
+    forward_overflow: str | None  # the module in which the forward pass overflows, which no scale can mend
+    sweep: dict[str, list[float]]  # the columns of `loss_scale.sweep`
+
+
+class Generated(Record, frozen=True):
+    """The text that a model writes on each side."""
+
+    reference: str
+    candidate: str
+
+
+class TraceDetails(Details, frozen=True):
+    kind = RunKind.TRACE
+
+    recipe: Recipe
+    device: str
+    output: OutputScore
+    gradients: GradientScore | None = None
+    loss_scale: LossScales | None = None
+    generated: Generated | None = None
+
+
+class TrackerDetails(Details, frozen=True):
+    kind = RunKind.TRACKER
+
+
+class TensorHistory(Record, frozen=True):
+    name: str
+    operations: Rows
+    snapshots: Rows
+    differences: Rows
+
+
+class HistoryDetails(Details, frozen=True):
+    kind = RunKind.HISTORY
+
+    histories: list[TensorHistory]
+
+
+class Curves(Record, frozen=True, kw_only=True):
+    """A value for each step. A curve that was never measured is None."""
+
+    step: list[int]
+    loss: list[float] | None = None
+    grad_norm: list[float] | None = None
+    learning_rate: list[float] | None = None
+    loss_scale: list[float] | None = None
+    skipped: list[bool]
+    fault: list[str]  # the phase in which the step stopped being finite, or empty
+
+    def frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.as_dict())
+
+
+class TrainingDetails(Details, frozen=True):
+    kind = RunKind.TRAINING
+
+    curves: Curves
+    eps: float | None  # the optimizer's
+
+
+DETAILS: dict[RunKind, type[Details]] = {details.kind: details for details in Details.__subclasses__()}

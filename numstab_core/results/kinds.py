@@ -1,0 +1,188 @@
+"""What each kind of Run shows, declared once for the pages, the report, the command and JSON."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import pandas as pd
+
+from numstab_core.base.phrases import counted, listed
+from numstab_core.results.details import CompareDetails, TraceDetails, TrainingDetails
+from numstab_core.results.measures import MEASURES, Measure
+from numstab_core.results.run import Run
+from numstab_core.results.summaries import FormatSummary, format_summaries, ranked_ops, worst_rows
+from numstab_core.results.table import has_steps
+from numstab_core.results.verdicts import worst_verdict
+from numstab_core.results.vocabulary import Role, RunKind, Verdict
+
+
+class OwnChart(Enum):
+    """A chart that only some kinds have. charts/report.py draws them."""
+
+    CURVES = auto()
+    RANGES = auto()
+    PEAKS = auto()
+    SHARES = auto()
+
+
+def _tensor_notes(run: Run, summary: FormatSummary) -> list[str]:
+    trouble = [f"{n:,} {level}" for n, level in ((summary.unsafe, "unsafe"), (summary.risky, "risky")) if n]
+    of_all = counted(summary.tensors, "tensor")
+    return [
+        f"{', '.join(trouble)} of {of_all}" if trouble else f"No unusual loss in {of_all}",
+        "All exact" if summary.min_sqnr_db == math.inf else f"Lowest SQNR {summary.min_sqnr_db:.1f} dB",
+    ]
+
+
+def _worst_tensors(table: pd.DataFrame) -> pd.DataFrame:
+    figures = ["format", "verdict", "sqnr_db", "excess_bits", "headroom_bits", "overflow", "underflow", "nan"]
+    return worst_rows(table, MEASURES["excess_bits"])[["name", *["step"] * has_steps(table), *figures]]
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """How one kind of Run is put before people and programs. Views ask `presentation(run)`, never `run.kind`."""
+
+    headline: Callable[[Run], str]  # the verdicts as one sentence
+    json_rows: Callable[[Run], dict[str, Any]]  # the table, as its JSON has it
+    card_notes: Callable[[Run, FormatSummary], list[str]] = _tensor_notes  # the figures behind one verdict
+    worst: Callable[[pd.DataFrame], pd.DataFrame] = _worst_tensors  # the table in brief, worst first
+    measure: Measure = MEASURES["excess_bits"]  # that heatmaps open on
+    charts: tuple[OwnChart, ...] = ()
+    remarks: Callable[[Run], list[str]] = lambda run: []  # advice that is no finding
+    unmatched: Callable[[Run], list[str]] = lambda run: []
+    page: str | None = None  # that shows it in full, if the home page does not
+    title: str = "{source}"  # in a list of what is open
+    rejudged: bool = False  # whether other formats and thresholds can be chosen afterwards
+
+
+def _records(key: str, columns: str) -> Callable[[Run], dict[str, Any]]:
+    return lambda run: {key: run.table[columns.split()].to_dict("records")}
+
+
+def _scan_json(run: Run) -> dict[str, Any]:
+    per_tensor = """name step shape dtype op_type role count nan inf zeros min max mean std bytes_before first_exponent
+        exponents""".split()
+    per_format = """verdict sqnr_db expected_db max_abs_error max_rel_error overflow underflow bits bits_lost
+        excess_bits headroom_bits bytes_after lost_updates lost_moments""".split()
+    tensors: dict[Any, dict[str, Any]] = {}
+    for row in run.table.to_dict("records"):
+        tensor = tensors.setdefault((row["step"], row["name"]), {key: row[key] for key in per_tensor} | {"formats": {}})
+        tensor["formats"][row["format"]] = {key: row[key] for key in per_format}
+    formats = {summary.format: vars(summary) for summary in format_summaries(run)}
+    return {"formats": formats, "tensors": list(tensors.values())}
+
+
+def _verdicts_text(verdicts: dict[str, Verdict]) -> str:
+    groups = {verdict: [format for format, found in verdicts.items() if found == verdict] for verdict in Verdict}
+    return "; ".join(f"{verdict} in {listed(formats)}" for verdict, formats in groups.items() if formats)
+
+
+def _tensors_headline(run: Run) -> str:
+    is_weight = run.table["role"].isin([Role.WEIGHT, Role.BUFFER])
+    text = f"The {'weights' if is_weight.all() else 'tensors'} are {_verdicts_text(run.verdicts)}."
+    if is_weight.all() or not is_weight.any():
+        return text
+    # In a training checkpoint it is mostly the optimizer's state that does not fit.
+    weights = run.table.loc[is_weight, ["format", "verdict"]].drop_duplicates().groupby("format", sort=False)
+    own = {str(format): worst_verdict(rows["verdict"]) for format, rows in weights}
+    if own == run.verdicts:
+        return text
+    all_safe = worst_verdict(own.values()) is Verdict.SAFE
+    return f"{text} The weights alone are {'safe in all' if all_safe else _verdicts_text(own)}."
+
+
+def _compare_headline(run: Run) -> str:
+    first = CompareDetails.of(run).first_divergence
+    return f"They first part at {first}." if first else "All that was compared agrees to within rounding."
+
+
+def _trace_headline(run: Run) -> str:
+    return f"The model is {run.verdict} in {listed(run.verdicts)} under {TraceDetails.of(run).recipe}."
+
+
+def output_text(run: Run) -> str:
+    """How a trace's output compares with the reference's."""
+    output = TraceDetails.of(run).output
+    if math.isnan(output.sqnr_db):
+        return "no finite output"
+    if output.kl is None:
+        return f"SQNR {output.sqnr_db:.1f} dB"
+    return f"KL {output.kl:.2g}, top-1 {output.top1:.0%} of {output.tokens:,}, SQNR {output.sqnr_db:.1f} dB"
+
+
+def _history_headline(run: Run) -> str:
+    if failures := [finding for finding in run.findings if finding.kind in ("nan", "inf")]:
+        failure = min(failures, key=lambda finding: finding.step or 0)
+        return f"{failure.name} stops being finite at step {failure.step:,}, {failure.op}."
+    return _tensors_headline(run)
+
+
+def _training_headline(run: Run) -> str:
+    if failure := next((finding for finding in run.findings if finding.kind == "non_finite"), None):
+        return f"The run breaks at step {failure.step:,}" + (f", in {failure.module}." if failure.module else ".")
+    if not (steps := TrainingDetails.of(run).curves.step):
+        return "The run has not finished a step yet."
+    if (worst := next((finding for finding in run.findings if finding.is_serious), None)) is None:
+        return f"Nothing goes wrong up to step {steps[-1]:,}."
+    where = f" in {worst.format}" if worst.format else ""
+    return f"The run is {worst.severity}{where}: {worst.kind.replace('_', ' ')}."
+
+
+def _training_notes(run: Run, summary: FormatSummary) -> list[str]:
+    return [counted(sum(f.is_serious and f.format in (None, summary.format) for f in run.findings), "finding")]
+
+
+_ALONG_STEPS = """step name op_type role format verdict count nan inf zeros min max mean std overflow underflow sqnr_db
+    excess_bits headroom_bits"""
+_AGAINST_REFERENCE = """name op_type role shape dtype verdict nan inf overflow underflow mismatched sqnr_db bits
+    bits_lost excess_bits"""
+_PAIR = f"{_AGAINST_REFERENCE} format reference max_abs_error max_rel_error max_ulp_error cosine"
+_OP = f"{_AGAINST_REFERENCE} module op line peak headroom_bits bits_in bits_dropped share share_basis"
+
+_PRESENTATIONS = {
+    RunKind.SCAN: Presentation(_tensors_headline, _scan_json, rejudged=True),
+    RunKind.COMPARE: Presentation(
+        _compare_headline,
+        _records("tensors", _PAIR),
+        unmatched=lambda run: [f"{entry.name}: {entry.reason}" for entry in CompareDetails.of(run).unmatched],
+        page="Compare",
+    ),
+    RunKind.TRACE: Presentation(
+        _trace_headline,
+        _records("ops", _OP),
+        card_notes=lambda run, _: [output_text(run)],
+        worst=lambda table: ranked_ops(table)[["name", "share", "share_basis", "line", "peak", "bits_in", "bits"]],
+        measure=MEASURES["share"],
+        charts=(OwnChart.PEAKS, OwnChart.SHARES),
+        remarks=lambda run: [scales.advice] if (scales := TraceDetails.of(run).loss_scale) else [],
+        page="Model_run",
+        title="Run of {source}",
+    ),
+    RunKind.TRACKER: Presentation(_tensors_headline, _records("tensors", f"{_PAIR} step seconds metadata")),
+    RunKind.HISTORY: Presentation(
+        _history_headline,
+        _records("tensors", f"{_ALONG_STEPS} op seconds"),
+        charts=(OwnChart.RANGES,),
+        page="Tensor_history",
+    ),
+    RunKind.TRAINING: Presentation(
+        _training_headline,
+        _records("tensors", f"{_ALONG_STEPS} rank lost_updates lost_moments"),
+        card_notes=_training_notes,
+        measure=MEASURES["headroom_bits"],
+        charts=(OwnChart.CURVES,),
+        page="Training",
+    ),
+}
+
+
+def presentation(run: Run) -> Presentation:
+    return _PRESENTATIONS[run.kind]
+
+
+def headline(run: Run) -> str:
+    """The verdicts as one sentence, such as "The weights are safe in fp16 and bf16; unsafe in fp8_e4m3"."""
+    return presentation(run).headline(run)

@@ -1,0 +1,82 @@
+"""The fixed words of a result. Each is also the plain string that tables, files and JSON hold."""
+
+from enum import StrEnum
+
+
+class Word(StrEnum):
+    def __repr__(self) -> str:
+        """As a string's, so that `print(run.verdicts)` reads like the JSON."""
+        return repr(self.value)
+
+    @property
+    def rank(self) -> int:
+        """Its place among its kind. Verdicts and severities go from best to worst."""
+        return list(type(self)).index(self)
+
+
+class Verdict(Word):
+    SAFE = "safe"
+    RISKY = "risky"
+    UNSAFE = "unsafe"
+
+
+class Severity(Word):
+    INFO = "info"  # leaves the verdict alone
+    RISKY = "risky"
+    UNSAFE = "unsafe"
+
+    @property
+    def verdict(self) -> Verdict:
+        return list(Verdict)[self.rank]
+
+    @staticmethod
+    def of(verdict: Verdict) -> "Severity":
+        return list(Severity)[verdict.rank]
+
+
+class RunKind(Word):
+    """The analysis that made a Run. results/kinds.py says what each shows."""
+
+    SCAN = "scan"
+    COMPARE = "compare"
+    TRACE = "trace"
+    TRACKER = "tracker"  # from a PrecisionTracker
+    HISTORY = "history"  # from a TensorTracker
+    TRAINING = "training"
+
+
+class Role(Word):
+    WEIGHT = "weight"
+    BUFFER = "buffer"
+    ACTIVATION = "activation"
+    GRADIENT = "gradient"
+    OPTIMIZER = "optimizer"
+
+
+class OpType(Word):
+    MATMUL = "matmul"
+    ATTENTION = "attention"
+    NORM = "norm"
+    ACTIVATION = "activation"
+    EMBEDDING = "embedding"
+    CONV = "conv"
+    ELEMENTWISE = "elementwise"
+    REDUCTION = "reduction"
+    LOSS = "loss"
+    OTHER = "other"
+
+
+class Recipe(Word):
+    """The three things that people mean by "run it in fp16". Each expands to a Precision."""
+
+    CAST = "cast"
+    AUTOCAST = "autocast"
+    LOAD = "load"
+
+    @property
+    def meaning(self) -> str:
+        return {
+            Recipe.CAST: "model.to(dtype): every weight, buffer and input is cast",
+            Recipe.AUTOCAST: "torch.autocast: weights stay in fp32, and CUDA's rules pick each op's type",
+            Recipe.LOAD: "from_pretrained(dtype=...): a cast, except for what the model's class keeps in fp32",
+        }[self]
