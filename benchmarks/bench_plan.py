@@ -9,7 +9,7 @@ import transformers
 from timing import print_table
 
 import numstab_core as ns
-from numstab_core.models.fixing.fix_code import Keep, compiled, keep_code
+from numstab_core.backends.torch.precision.python_code import Keep, compiled, keep_code
 from numstab_core.models.tasks.sentences import PAIRS, TEXTS
 from numstab_core.numerics.formats import FORMATS
 

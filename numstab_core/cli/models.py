@@ -128,7 +128,8 @@ def plan(
 ) -> None:
     """Find and verify the cheapest fix that lets a model run in fp16 or bf16."""
     with working() as progress, redirect_stdout(sys.stderr):
-        from numstab_core.models.fixing import fix_code, planning
+        from numstab_core.backends.torch.precision import python_code
+        from numstab_core.models.fixing import planning
 
         found = planning.plan(
             model,
@@ -149,5 +150,5 @@ def plan(
         if output:
             found.save(output)
         if code:
-            write_text(code, found.code, fix_code.OPENING, "a fix")
+            write_text(code, found.code, python_code.OPENING, "a fix")
     exit_for(Verdict.SAFE if found.met else Verdict.UNSAFE, fail_on)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from numstab_core.backends.torch.experiments import failing_alone, tipping_step
-from numstab_core.backends.torch.intercept import Site
-from numstab_core.backends.torch.tracer import OpRecord
+from numstab_core.execution.bisection import failing_alone, tipping_step
+from numstab_core.execution.records import OpRecord
 from numstab_core.models.tasks.scoring import Outcome
+from numstab_core.results.sites import Site
 
 _NEGLIGIBLE_HARM = 1e-8  # 80 dB: below what rounding the output to fp16 costs
 _MOST_SUSPECTS, _SUSPECT_SHARE = 3, 0.1

@@ -1,7 +1,7 @@
 """A model with its inputs, and private copies of both, so that the caller's are never touched."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from numstab_core.backends.torch.float64 import DrawsInFloat32
-from numstab_core.backends.torch.intercept import Interceptor, tensors_in
+from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import copy_of, seeded
+from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError, one_line
 
 
@@ -48,26 +49,6 @@ class Subject:
     label: str
     notes: tuple[str, ...] = ()  # about the inputs, for the evidence
     tokenizer: Any = None
-
-
-def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
-    """`inputs` is a tensor, a tuple of arguments or a dict of keyword arguments; a list holds several of those."""
-    if not isinstance(model, nn.Module):
-        raise NumstabError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise NumstabError("TorchScript hides its ops. Pass the module as it was before scripting.")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise NumstabError("The model has lazy parameters. Run it once first, to give them their shapes.")
-    if any(tensor.is_meta for tensor in model.parameters()):
-        raise NumstabError("The model has parameters on the meta device. Load its weights first.")
-    if inputs is None or (isinstance(inputs, list) and not inputs):
-        raise NumstabError("The model needs inputs: a tensor, a tuple of arguments or a dict of keyword arguments.")
-    batches = tuple(
-        Batch((), dict(batch)) if isinstance(batch, Mapping) else Batch(batch if type(batch) is tuple else (batch,), {})
-        for batch in (inputs if isinstance(inputs, list) else [inputs])
-    )
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
-    return Subject(model, batches, label or type(model).__name__)
 
 
 def copied(

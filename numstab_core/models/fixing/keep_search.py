@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from numstab_core.backends.torch.tracer import OpRecord
-from numstab_core.execution import ops
-from numstab_core.models.fixing.fix_code import Keep
+from numstab_core.backends.torch.precision.python_code import Keep
+from numstab_core.backends.torch.structure import Structure
+from numstab_core.execution import op_names
+from numstab_core.execution.module_names import inside, lineage, outermost
+from numstab_core.execution.records import OpRecord
+from numstab_core.models.fixing.budget import MATMUL_LIKE, Budget, Traced
 from numstab_core.models.fixing.plan import HEADROOM_BITS
-from numstab_core.models.fixing.structure import Structure, inside, lineage, outermost
-from numstab_core.models.fixing.trial import MATMUL_LIKE, Budget, Traced
 from numstab_core.numerics.formats import Format
 
 AIM = 0.4  # of the budget, since other batches will differ
@@ -38,7 +39,9 @@ def rounds(
             return
         keep = search.fix()
         traced = trace(keep)
-        if traced.outcome.finite and not any(search.is_low(s) and s.key.site.op not in ops.CASTS for s in traced.steps):
+        if traced.outcome.finite and not any(
+            search.is_low(s) and s.key.site.op not in op_names.CASTS for s in traced.steps
+        ):
             return
         yield keep, traced
 
@@ -70,7 +73,7 @@ class _Search:
         if name and self.structure.is_leaf(name):
             return Move(name, True)
         from_outside = not step.inputs or any(not inside(s.key.site.module, name) for s in step.inputs)
-        from_outside |= step.key.site.op in ops.SUMS | ops.CASTS
+        from_outside |= step.key.site.op in op_names.SUMS | op_names.CASTS
         return Move(name, name in self.widened or step.key.site.op in _ONE_TYPE_OPS or not from_outside)
 
     def for_range(self, traced: Traced) -> list[Move]:

@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any
 
-from numstab_core.backends.torch.emulation import Recipe, parse_recipe
 from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.precision.emulation import Recipe, parse_recipe
+from numstab_core.backends.torch.precision.python_code import Keep, Rescale, keep_code, rescale_code
+from numstab_core.backends.torch.structure import Structure, stored_bytes
 from numstab_core.backends.torch.workload import Subject, converter, fresh, infer
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.models.fixing import keep_search
-from numstab_core.models.fixing.fix_code import Keep, Rescale, keep_code, rescale_code
+from numstab_core.models.fixing.budget import Budget, Traced, trace_code, verify_code
 from numstab_core.models.fixing.plan import HEADROOM_BITS, MAX_KL, MIN_SQNR_DB, Fix, Measured, Plan
 from numstab_core.models.fixing.rescaling import find_rescale
-from numstab_core.models.fixing.structure import Structure, stored_bytes
-from numstab_core.models.fixing.trial import Budget, Traced, trace_code, verify_code
 from numstab_core.models.loading.resolve import resolve
 from numstab_core.models.tasks.scoring import Outcome, Scorer
 from numstab_core.models.tracing.trace import Prepared, prepare

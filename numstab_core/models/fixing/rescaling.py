@@ -7,18 +7,18 @@ through those that read them, or through a norm.
 import math
 from collections import defaultdict
 
-from numstab_core.backends.torch.tracer import OpRecord
-from numstab_core.execution import ops
-from numstab_core.models.fixing.fix_code import Rescale
+from numstab_core.backends.torch.precision.python_code import Rescale
+from numstab_core.backends.torch.structure import Structure
+from numstab_core.execution import op_names
+from numstab_core.execution.records import OpRecord
+from numstab_core.models.fixing.budget import Traced
 from numstab_core.models.fixing.plan import HEADROOM_BITS
-from numstab_core.models.fixing.structure import Structure
-from numstab_core.models.fixing.trial import Traced
 from numstab_core.numerics.formats import Format
 
-_LINEAR = ops.CONVOLUTIONS | {"linear", "addmm"}
+_LINEAR = op_names.CONVOLUTIONS | {"linear", "addmm"}
 _OF_FIRST_INPUT = (
-    ops.CASTS
-    | ops.CLAMPS
+    op_names.CASTS
+    | op_names.CLAMPS
     | frozenset("dropout relu leaky_relu neg mean sum clone contiguous reshape flatten getitem div".split())
 )
 _OF_ALL_INPUTS = frozenset("add sub cat stack".split())

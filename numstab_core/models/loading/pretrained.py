@@ -15,14 +15,15 @@ import transformers
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from numstab_core.backends.torch.memory import check_fits
-from numstab_core.backends.torch.workload import Subject, subject_of
+from numstab_core.backends.torch.devices import check_fits
+from numstab_core.backends.torch.workload import Subject
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.files.readers.dispatch import SUFFIXES
 from numstab_core.files.sources import hub
 from numstab_core.files.sources.checkpoint import open_source, place_label
 from numstab_core.files.tensor import ReadOptions
+from numstab_core.models.loading.subject import subject_of
 from numstab_core.models.tasks.sentences import PAIRS, TEXTS
 from numstab_core.numerics.formats import FP32
 

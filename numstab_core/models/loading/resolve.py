@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from numstab_core.backends.torch.isolation import seeded
-from numstab_core.backends.torch.workload import Subject, subject_of
+from numstab_core.backends.torch.workload import Subject
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.checkpoint import as_place
+from numstab_core.models.loading.subject import subject_of
 
 
 def resolve(

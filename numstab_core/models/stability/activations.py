@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from numstab_core.backends.torch.intercept import Call, Interceptor, Site
+from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.summarise import summarise
+from numstab_core.results.sites import Site
 
 _FILL = -1e4  # the mildest value that masks are filled with
 _MASKING = ("masked_fill", "where")

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.float64 import DrawsInFloat32, InFloat64
-from numstab_core.backends.torch.intercept import Call, Interceptor, Site, is_real, tensors_in
+from numstab_core.backends.torch.interception.intercept import Call, Interceptor
+from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Subject, forward, fresh
 from numstab_core.models.stability.activations import Activation
 from numstab_core.models.stability.report import CheckResult, LayerFinding, StabilitySettings
 from numstab_core.models.tasks.scoring import field, flattened
-from numstab_core.models.tracing.explain import where
+from numstab_core.models.tracing.findings import where
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.masks import shared_fill
+from numstab_core.results.sites import Site
 
 CPU = torch.device("cpu")
 _PERTURBATION = 1e-4  # relative

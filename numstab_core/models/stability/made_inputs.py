@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.intercept import is_real, tensors_in
+from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.models.stability.report import StabilitySettings
 

@@ -11,10 +11,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.backward import joined, objective
-from numstab_core.backends.torch.intercept import is_real, tensors_in
+from numstab_core.backends.torch.devices import check_fits
+from numstab_core.backends.torch.interception.backward import joined, objective
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import check_fits
+from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Subject, converter, copied, forward, fresh
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import counted

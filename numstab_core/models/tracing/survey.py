@@ -6,16 +6,10 @@ from typing import Any
 
 import torch
 
-from numstab_core.backends.torch.emulation import (
-    LowPrecision,
-    Recipe,
-    is_pretrained,
-    lowered,
-    parse_device,
-    parse_recipe,
-)
-from numstab_core.backends.torch.intercept import Interceptor
+from numstab_core.backends.torch.devices import parse_device
+from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.precision.emulation import LowPrecision, Recipe, is_pretrained, lowered, parse_recipe
 from numstab_core.backends.torch.workload import Subject
 from numstab_core.base.errors import one_line
 from numstab_core.base.progress import Progress, part_of

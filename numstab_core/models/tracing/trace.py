@@ -8,22 +8,23 @@ from typing import Any
 
 import torch
 
-from numstab_core.backends.torch.emulation import Recipe, lowered, parse_recipe
-from numstab_core.backends.torch.experiments import Rounding
+from numstab_core.backends.torch.devices import check_fits
+from numstab_core.backends.torch.interception.experiments import Rounding
+from numstab_core.backends.torch.interception.reference import Reference, record_reference
+from numstab_core.backends.torch.interception.tracer import Tracer
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import check_fits
-from numstab_core.backends.torch.reference import Reference, record_reference
-from numstab_core.backends.torch.tracer import OpRecord, Tracer
+from numstab_core.backends.torch.precision.emulation import Recipe, lowered, parse_recipe
 from numstab_core.backends.torch.workload import Subject, converter, copied, fresh, infer
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.base.settings import changed
 from numstab_core.execution.blame import Blame, assign_blame
+from numstab_core.execution.records import OpRecord
 from numstab_core.models.loading.resolve import resolve
 from numstab_core.models.tasks.scoring import Outcome
-from numstab_core.models.tracing.explain import Explainer, where
-from numstab_core.models.tracing.rows import step_row, unique_names
+from numstab_core.models.tracing.findings import Explainer, where
+from numstab_core.models.tracing.table import step_row, unique_names
 from numstab_core.models.tracing.trace_gradients import trace_gradients
 from numstab_core.numerics.formats import FP32, FP64, Format
 from numstab_core.results.run import Run

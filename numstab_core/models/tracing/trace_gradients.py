@@ -4,16 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from numstab_core.backends.torch import backward as backward_pass
-from numstab_core.backends.torch.emulation import LowPrecision
-from numstab_core.backends.torch.experiments import Rounding, tipping_step
-from numstab_core.backends.torch.intercept import Interceptor
-from numstab_core.backends.torch.tracer import OpRecord
+from numstab_core.backends.torch.interception import backward as backward_pass
+from numstab_core.backends.torch.interception.experiments import Rounding
+from numstab_core.backends.torch.interception.intercept import Interceptor
+from numstab_core.backends.torch.precision.emulation import LowPrecision
 from numstab_core.backends.torch.workload import Subject
 from numstab_core.base.errors import NumstabError, one_line
-from numstab_core.models.tracing.explain import Explainer
-from numstab_core.models.tracing.gradient_blame import gradient_findings, overall, site_of
-from numstab_core.models.tracing.rows import gradient_row
+from numstab_core.execution.bisection import tipping_step
+from numstab_core.execution.records import OpRecord
+from numstab_core.models.tracing.findings import Explainer
+from numstab_core.models.tracing.gradient_findings import gradient_findings, overall, site_of
+from numstab_core.models.tracing.table import gradient_row
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import difference_measures, value_measures
 from numstab_core.results.verdicts import Finding

@@ -158,7 +158,8 @@ def exploding_gradient(run: Training) -> Words:
 
 
 def _vanished(run: Training) -> "pd.Series[bool]":
-    return run.with_norm["grad_norm"].lt(1e-6 * run.early_norm)
+    norm: pd.Series[float] = run.with_norm["grad_norm"]
+    return norm < 1e-6 * run.early_norm
 
 
 def _has_converged(run: Training) -> bool:

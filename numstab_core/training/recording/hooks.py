@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from numstab_core.backends.torch.intercept import is_real, tensors_in
+from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.training.loss_scaler import LossScaler
 from numstab_core.training.recording.layers import Layers, Place
 

@@ -9,7 +9,7 @@ from functools import partial
 from torch import nn
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.execution import ops
+from numstab_core.execution import op_names
 from numstab_core.files.tensor import Tensor as Stored
 from numstab_core.files.tensor import flat_range
 from numstab_core.numerics.formats import FP32
@@ -58,7 +58,7 @@ class Layers:
         for name, module in _inside_out(model, ""):
             if id(module) not in self.outputs and not isinstance(module, nn.Identity | nn.modules.dropout._DropoutNd):
                 kind, position = type(module).__name__, len(named) + len(self.outputs)
-                by_class = ops.op_type(kind.lower(), kind).replace("elementwise", "other")
+                by_class = op_names.op_type(kind.lower(), kind).replace("elementwise", "other")
                 self.outputs[id(module)] = place(
                     f"{name}.output".lstrip("."), name, types.get(name, by_class), position
                 )

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from numstab_core.backends.torch.intercept import is_real
+from numstab_core.backends.torch.tree import is_real
 from numstab_core.numerics.arrays import DTYPES, torch_type_name
 from numstab_core.numerics.formats import Format, format_of
 from numstab_core.numerics.measures import cast_measures, value_measures

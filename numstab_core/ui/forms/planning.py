@@ -28,7 +28,7 @@ def start(request: running.Request, format: str | None = None) -> None:
 
     def work(progress: Progress) -> plans.Plan:
         progress(0, "Loading torch")
-        from numstab_core.backends.torch.emulation import parse_recipe
+        from numstab_core.backends.torch.precision.emulation import parse_recipe
         from numstab_core.models.fixing.planning import check_budget, plan_for
 
         check_budget(max_kl, min_sqnr_db)

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from numstab_core.backends.torch.workload import subject_of
 from numstab_core.base.progress import silent
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
+from numstab_core.models.loading.subject import subject_of
 from numstab_core.models.quantising import weight_sensitivity
 
 

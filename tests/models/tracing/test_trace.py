@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.backends.torch import autocast, memory
+from numstab_core.backends.torch import devices
+from numstab_core.backends.torch.precision import autocast
 from tests.models.failures import Chain
 
 
@@ -160,6 +161,6 @@ def test_bad_input_gets_a_clear_message(arguments, options, cause):
 
 
 def test_a_model_too_large_is_refused_with_the_sizes(monkeypatch):
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 5000}))
+    monkeypatch.setattr(devices.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 5000}))
     with pytest.raises(ns.NumstabError, match=r"1,000 parameters.*7 kB.*5 kB is free"):
         ns.trace(nn.Linear(100, 10, bias=False), torch.ones(100))

@@ -1,16 +1,14 @@
 """Tests a suspicion by running the reference again, with only the chosen ops rounded."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.emulation import Recipe
-from numstab_core.backends.torch.intercept import Call, Interceptor
-from numstab_core.backends.torch.tracer import OpRecord
-
-Fails = Callable[[Sequence[OpRecord]], bool]  # whether rounding just these steps brings a failure back
+from numstab_core.backends.torch.interception.intercept import Call, Interceptor
+from numstab_core.backends.torch.precision.emulation import Recipe
+from numstab_core.execution.records import OpRecord
 
 
 class Rounding(Interceptor):
@@ -46,23 +44,3 @@ class Rounding(Interceptor):
             return result
         overflows = bool(step.own.overflow or step.own.hidden_overflow)
         return call.with_value(result, lambda value: self._round(value, overflows))
-
-
-def tipping_step(steps: Sequence[OpRecord], fails: Fails) -> OpRecord | None:
-    """The step that brings the failure back, when added to all before it. Found by bisection."""
-    if not steps or not fails(steps):
-        return None
-    clean, failing = 0, len(steps)
-    while failing - clean > 1:
-        middle = (clean + failing) // 2
-        clean, failing = (clean, middle) if fails(steps[:middle]) else (middle, failing)
-    return steps[failing - 1]
-
-
-def failing_alone(steps: Sequence[OpRecord], fails: Fails) -> list[OpRecord]:
-    """Each step that brings the failure back by itself. If none does, that takes one run."""
-    if not steps or not fails(steps):
-        return []
-    if len(steps) == 1:
-        return list(steps)
-    return failing_alone(steps[: len(steps) // 2], fails) + failing_alone(steps[len(steps) // 2 :], fails)

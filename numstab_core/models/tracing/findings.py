@@ -6,17 +6,19 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from numstab_core.backends.torch.emulation import Recipe
-from numstab_core.backends.torch.intercept import HALVES, Interceptor, Site, is_real
-from numstab_core.backends.torch.tracer import OpRecord
+from numstab_core.backends.torch.interception.intercept import HALVES, Interceptor
+from numstab_core.backends.torch.precision.emulation import Recipe
+from numstab_core.backends.torch.tree import is_real
 from numstab_core.backends.torch.workload import Subject
 from numstab_core.base.errors import one_line
 from numstab_core.base.phrases import counted
-from numstab_core.execution import ops
+from numstab_core.execution import op_names
 from numstab_core.execution.blame import Blame, by_site
+from numstab_core.execution.records import OpRecord
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import DB_PER_BIT, headroom_bits
+from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Finding
 
 _NOTABLE_SHARE, _DOMINANT_SHARE = 0.2, 0.5
@@ -71,7 +73,7 @@ class Explainer:
             if (
                 step.values.negative_inf
                 and not step.values.positive_inf
-                and site.op in ops.SUMS
+                and site.op in op_names.SUMS
                 and self._adds_mask(step)
             ):
                 advice = (
@@ -177,7 +179,7 @@ class Explainer:
                 if nearest >= _CANCELLATION_REACH:
                     continue
                 distance[later] = int(nearest) + 1
-            sums = later.key.site.op in ops.SUMS or later.op_type in ("norm", "reduction")
+            sums = later.key.site.op in op_names.SUMS or later.op_type in ("norm", "reduction")
             bits_in = min(later.sqnr_in_db / DB_PER_BIT, self.format.precision + 1)
             if sums and bits_in - later.sqnr_db / DB_PER_BIT > _CANCELLED_BITS:
                 return later
@@ -224,7 +226,13 @@ class Explainer:
 
 def _lost_constant(step: OpRecord, format: Format) -> tuple[float, float] | None:
     """A guard such as 1e-12 or 1 - 1e-6 that the format turns into the very value it should keep away."""
-    if step.key.site.op not in ops.CLAMPS | ops.SUMS | {"where", "masked_fill", "full", "full_like", "tensor"}:
+    if step.key.site.op not in op_names.CLAMPS | op_names.SUMS | {
+        "where",
+        "masked_fill",
+        "full",
+        "full_like",
+        "tensor",
+    }:
         return None
     for constant in step.constants:
         if (rounded := float(cast(constant, format.name))) != constant and abs(rounded) in (0, 1):

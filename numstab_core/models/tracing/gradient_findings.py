@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
-from numstab_core.backends.torch.backward import Gradient, Target
-from numstab_core.backends.torch.intercept import OpKey, Site
-from numstab_core.backends.torch.tracer import OpRecord
-from numstab_core.models.tracing.explain import Explainer, where
+from numstab_core.backends.torch.interception.backward import Gradient, Target
+from numstab_core.execution.records import OpKey, OpRecord
+from numstab_core.models.tracing.findings import Explainer, where
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
+from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Finding
 
 # ReLU's kinks alone hold a healthy bf16 gradient near 25 dB, so the bar is lower than the output's.

@@ -5,7 +5,7 @@ The lists follow ATen/autocast_mode.h, and a test holds them to it.
 
 import torch
 
-from numstab_core.backends.torch.intercept import Call
+from numstab_core.backends.torch.interception.intercept import Call
 
 LOWER = frozenset(
     """convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d prelu addmm addmv

@@ -9,39 +9,22 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import FrameType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from numstab_core.execution import ops
+from numstab_core.backends.torch.tree import is_real, tensors_in
+from numstab_core.execution import op_names
+from numstab_core.execution.records import OpKey
+from numstab_core.results.sites import Site
 
 HALVES = (torch.float16, torch.bfloat16)
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # Functions written in Python out of other ops, such as F.normalize, are looked into.
 _COMPOSITE_MODULES = ("torch.nn.functional", "torch.functional")
-
-
-class Site(NamedTuple):
-    """An op in the model's code. One in a loop runs many times."""
-
-    module: str
-    op: str
-    line: str  # "file.py:12"; empty inside torch's own modules
-
-
-class OpKey(NamedTuple):
-    """One execution of an op. It is the same in two runs even if other ops come and go with the dtype."""
-
-    site: Site
-    call: int  # of its module
-    occurrence: int  # within that call
-
-
-def is_real(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
 
 
 def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -53,16 +36,6 @@ def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(map_values(item, change) for item in value)
     return change(value)
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
-    elif hasattr(value, "__dataclass_fields__"):
-        yield from tensors_in(vars(value))
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -96,7 +69,9 @@ class Call:
     @property
     def rounds_inside(self) -> bool:
         """Whether it is a chain of kernels, each of which rounds what it hands to the next."""
-        return self.op in ops.RECURRENT or self.op == "bilinear" or (self.op == "einsum" and len(self.operands) > 2)
+        return (
+            self.op in op_names.RECURRENT or self.op == "bilinear" or (self.op == "einsum" and len(self.operands) > 2)
+        )
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -167,8 +142,8 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        op, in_place = ops.describe(func)
-        if op in ops.PASSIVE or torch._C._functorch.maybe_current_level() is not None:  # vmap hides its values
+        op, in_place = op_names.describe(func)
+        if op in op_names.PASSIVE or torch._C._functorch.maybe_current_level() is not None:  # vmap hides its values
             return func(*args, **kwargs)
         if inspect.isfunction(func) and func.__module__ in _COMPOSITE_MODULES and "pool" not in op:
             with self:

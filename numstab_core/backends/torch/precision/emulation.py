@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.autocast import autocast
-from numstab_core.backends.torch.intercept import HALVES, Call, Interceptor, tensors_in
+from numstab_core.backends.torch.devices import parse_device
+from numstab_core.backends.torch.interception.intercept import HALVES, Call, Interceptor
+from numstab_core.backends.torch.precision.autocast import autocast
+from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Subject, converter, copied, fresh
 from numstab_core.base.errors import NumstabError
-from numstab_core.execution import ops
-from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS, Format, parse_format
+from numstab_core.execution import op_names
+from numstab_core.numerics.formats import MODEL_FORMATS, Format, parse_format
 from numstab_core.results import vocabulary
 
 # Half-precision kernels for these are slow on a CPU. GPUs accumulate them in fp32 and round once.
-_ACCUMULATED_IN_FP32 = ops.MATMULS | ops.ATTENTION | ops.CONVOLUTIONS
+_ACCUMULATED_IN_FP32 = op_names.MATMULS | op_names.ATTENTION | op_names.CONVOLUTIONS
 
 
 @dataclass(frozen=True)
@@ -48,21 +50,6 @@ def parse_recipe(name: str, format: str, device: str) -> Recipe:
             f"A model can be run in {' or '.join(MODEL_FORMATS)}, not {parsed.name}. A scan covers the rest."
         )
     return Recipe(name, parsed, parse_device(device))
-
-
-def parse_device(name: str) -> torch.device:
-    kind, _, index = str(name).lower().partition(":")
-    if kind == "cpu":
-        return torch.device("cpu")
-    if kind != "cuda" or not (index or "0").isdecimal():
-        raise NumstabError(f"{name!r} is not a device. Choose cpu, cuda or cuda:N.")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise NumstabError(f"There is no device {name}: torch sees {torch.cuda.device_count()} CUDA devices.")
-    return torch.device("cuda", int(index or 0))
-
-
-def format_of_dtype(dtype: torch.dtype) -> Format:
-    return FORMATS["fp32"] if dtype not in HALVES else parse_format(str(dtype))
 
 
 def is_pretrained(model: nn.Module) -> bool:
@@ -110,7 +97,7 @@ class LowPrecision(Interceptor):
         self.recipe = recipe
         on_cpu = recipe.device.type == "cpu"
         # Random numbers are drawn in fp32 everywhere, so that they are the reference's.
-        self._widened = ops.RANDOM | (_ACCUMULATED_IN_FP32 if on_cpu and emulate_matmuls else frozenset())
+        self._widened = op_names.RANDOM | (_ACCUMULATED_IN_FP32 if on_cpu and emulate_matmuls else frozenset())
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
@@ -149,6 +136,6 @@ class LowPrecision(Interceptor):
             result = wide.run()
             if call.target is not None and wide.target is not None:
                 return call.target.copy_(wide.target)
-            if call.op in ops.RANDOM and wide.operands and result is wide.operands[0]:  # dropout that is off
+            if call.op in op_names.RANDOM and wide.operands and result is wide.operands[0]:  # dropout that is off
                 return call.operands[0]
             return wide.with_value(result, lambda value: value.to(dtype))

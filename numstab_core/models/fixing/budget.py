@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from numstab_core.backends.torch.emulation import LowPrecision, Recipe
-from numstab_core.backends.torch.intercept import HALVES, Call
-from numstab_core.backends.torch.tracer import OpRecord, Tracer
+from numstab_core.backends.torch.interception.intercept import HALVES, Call
+from numstab_core.backends.torch.interception.tracer import Tracer
+from numstab_core.backends.torch.precision.emulation import LowPrecision, Recipe
+from numstab_core.backends.torch.precision.python_code import compiled
+from numstab_core.backends.torch.structure import stored_bytes
 from numstab_core.backends.torch.workload import Subject, fresh, infer
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
-from numstab_core.execution import ops
-from numstab_core.models.fixing.fix_code import compiled
-from numstab_core.models.fixing.structure import stored_bytes
+from numstab_core.execution import op_names
+from numstab_core.execution.records import OpRecord
 from numstab_core.models.tasks.scoring import Outcome, Scorer
 from numstab_core.models.tracing.trace import Prepared
 
-MATMUL_LIKE = ops.MATMULS | ops.ATTENTION | ops.CONVOLUTIONS
+MATMUL_LIKE = op_names.MATMULS | op_names.ATTENTION | op_names.CONVOLUTIONS
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class _Counting(LowPrecision):
         first, *others = call.operands
         each = (
             2 * others[0].shape[-2]
-            if call.op in ops.ATTENTION
+            if call.op in op_names.ATTENTION
             else sum(t.numel() for t in others if t.dim() == 2) / first.shape[-1]
         )
         self.work[first.dtype not in HALVES] += counter.get_total_flops() or int(2 * first.numel() * each)

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
-from numstab_core.backends.torch.intercept import Call, Interceptor, OpKey, is_real, storage_of
+from numstab_core.backends.torch.interception.intercept import Call, Interceptor, storage_of
+from numstab_core.backends.torch.tree import is_real
 from numstab_core.backends.torch.workload import Subject, forward, fresh
 from numstab_core.base.errors import NumstabError, one_line
-from numstab_core.execution import ops
+from numstab_core.execution import op_names
+from numstab_core.execution.records import OpKey
 from numstab_core.models.tasks.scoring import Scorer, picked
 
 
@@ -53,7 +55,7 @@ class _Recorder(Interceptor):
         with torch.set_grad_enabled(self._differentiate):
             result = call.args[0].view_as(call.args[0]) if call.op in ("detach", "data") else call.run()
             value = call.value(result)
-            if value is None or (call.is_view(value) and call.op not in ops.CASTS):
+            if value is None or (call.is_view(value) and call.op not in op_names.CASTS):
                 return result
             if self._differentiate and not value.requires_grad and not call.is_view(value):
                 result = call.with_value(result, lambda tensor: tensor + self._zero)

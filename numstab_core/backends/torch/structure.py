@@ -1,24 +1,10 @@
 """A model's tree of modules, by name."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
 
-
-def inside(name: str, outer: str) -> bool:
-    return not outer or name == outer or name.startswith(f"{outer}.")
-
-
-def lineage(name: str) -> Iterator[str]:
-    """The module, then each that holds it, up to the model itself."""
-    yield name
-    while name:
-        yield (name := name.rpartition(".")[0])
-
-
-def outermost(name: str, among: Collection[str]) -> str | None:
-    return next((outer for outer in reversed(list(lineage(name))) if outer in among), None)
+from numstab_core.execution.module_names import inside, lineage
 
 
 def stored_bytes(model: nn.Module) -> int:

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from numstab_core.backends.torch.backward import Gradient
-from numstab_core.backends.torch.intercept import Site
-from numstab_core.backends.torch.tracer import OpRecord
+from numstab_core.backends.torch.interception.backward import Gradient
 from numstab_core.execution.blame import Blame
-from numstab_core.models.tracing.gradient_blame import site_of
+from numstab_core.execution.records import OpRecord
+from numstab_core.models.tracing.gradient_findings import site_of
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import (
     bit_measures,
@@ -20,6 +19,7 @@ from numstab_core.numerics.measures import (
     value_measures,
 )
 from numstab_core.numerics.summary import Squares
+from numstab_core.results.sites import Site
 
 
 def unique_names(sites: Iterable[Site], suffix: str = "") -> list[str]:

@@ -1,71 +1,32 @@
 """The low-precision run, with each op measured against the reference and against itself at full precision."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from numstab_core.backends.torch import autocast
-from numstab_core.backends.torch.emulation import LowPrecision, Recipe, format_of_dtype
-from numstab_core.backends.torch.intercept import HALVES, Call, OpKey, is_real, tensors_in
+from numstab_core.backends.torch.devices import format_of_dtype
+from numstab_core.backends.torch.interception.intercept import HALVES, Call
+from numstab_core.backends.torch.interception.reference import Reference, ReferenceValue
 from numstab_core.backends.torch.isolation import generator_of
-from numstab_core.backends.torch.reference import Reference, ReferenceValue
+from numstab_core.backends.torch.precision import autocast
+from numstab_core.backends.torch.precision.emulation import LowPrecision, Recipe
+from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Subject
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
-from numstab_core.execution import ops
+from numstab_core.execution import op_names
+from numstab_core.execution.records import OpKey, OpRecord
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.difference import Difference, difference
-from numstab_core.numerics.formats import Format
-from numstab_core.numerics.kernels.own_error import OwnError, own_error
-from numstab_core.numerics.measures import sqnr_db
+from numstab_core.numerics.difference import difference
+from numstab_core.numerics.kernels.own_error import own_error
 from numstab_core.numerics.summarise import summarise
-from numstab_core.numerics.summary import Values
 
-_ARITHMETIC = ops.CASTS | ops.SUMS | {"mul", "div", "outer"}
+_ARITHMETIC = op_names.CASTS | op_names.SUMS | {"mul", "div", "outer"}
 _MASK_LIKE = -3e4  # where gradients cannot tell, values below this are taken for a mask's fill
-
-
-@dataclass(eq=False)
-class OpRecord:
-    """One execution of an op in the low-precision run."""
-
-    key: OpKey
-    op_type: str
-    shape: tuple[int, ...]
-    format: Format  # of its result, which is fp32 where the model or the recipe keeps it so
-    values: Values
-    accumulated: Difference  # from the reference
-    own: OwnError
-    sensitive: bool  # whether `own` was weighed by real gradients
-    counterpart: OpKey | None  # in the reference
-    rounded_operands: tuple[bool, ...]  # weights and inputs that were rounded on their way in
-    inputs: list["OpRecord"] = field(repr=False)
-    constants: tuple[float, ...]  # Python numbers among its arguments
-    from_integers: bool
-    absorbed: float  # the share of a sum's results that equal an operand, though the true sum does not
-
-    @property
-    def sqnr_db(self) -> float:
-        if self.accumulated.mismatched:
-            return math.nan
-        found = sqnr_db(self.accumulated.signal, self.accumulated.noise)
-        return found if self.counterpart else min(found, self.sqnr_in_db)
-
-    @property
-    def sqnr_in_db(self) -> float:
-        """That of its worst input."""
-        known = [sqnr_db(step.accumulated.signal, step.accumulated.noise) for step in self.inputs if step.counterpart]
-        return math.nan if any(step.accumulated.mismatched for step in self.inputs) else min(known, default=math.inf)
-
-    @property
-    def inexact(self) -> bool:
-        return bool(self.own.changed or any(self.rounded_operands))
 
 
 def _tensors(subject: Subject) -> Iterator[tuple[Any, Tensor]]:
@@ -113,17 +74,19 @@ class Tracer(LowPrecision):
         if torch.is_autocast_enabled(self.recipe.device.type) and call.op in autocast.LOWER:
             rounded = tuple(operand.dtype not in HALVES for operand in call.operands)
         shadow = self._exactly(call) if call.in_place else None  # before its operand is overwritten
-        before = None if shadow is None or shadow.target is None or call.op not in ops.SUMS else shadow.target.clone()
+        before = (
+            None if shadow is None or shadow.target is None or call.op not in op_names.SUMS else shadow.target.clone()
+        )
         random_state = self._generator.get_state()
         result = super().handle(call)
         if (value := call.value(result)) is None:
             return result
         with self.without_autocast(), torch.no_grad(), _measuring(call):
-            if call.is_view(value) or (call.op in ops.CASTS and any(rounded[:1])):
+            if call.is_view(value) or (call.op in op_names.CASTS and any(rounded[:1])):
                 self._pass_on(call, result, any(rounded[:1]))
                 return result
             exact = None
-            if (value.dtype in HALVES or any(rounded)) and call.op not in ops.RANDOM:
+            if (value.dtype in HALVES or any(rounded)) and call.op not in op_names.RANDOM:
                 shadow = shadow or self._exactly(call)
                 self._generator.set_state(random_state)  # attention and RNNs have dropout inside
                 with suppress(RuntimeError):  # an op that takes only the low-precision type has no error to find
@@ -142,7 +105,7 @@ class Tracer(LowPrecision):
                 self._makers[view] = maker
         if of_weight:
             shadow = self._exactly(call)
-            originals = shadow.operands[:1] if call.op in ops.CASTS else filter(is_real, tensors_in(shadow.run()))
+            originals = shadow.operands[:1] if call.op in op_names.CASTS else filter(is_real, tensors_in(shadow.run()))
             for view, original in zip(views, originals, strict=False):
                 if view.shape == original.shape:
                     self._originals[view] = original, view._version
@@ -150,7 +113,7 @@ class Tracer(LowPrecision):
     def _counterpart(self, call: Call, value: Tensor) -> tuple[OpKey | None, ReferenceValue | None]:
         key: OpKey | None = call.key
         # A cast or a clamp that only the low-precision run has stands for the value that went into it.
-        if key not in self._reference.ops and call.op in ops.CASTS | ops.CLAMPS and call.operands:
+        if key not in self._reference.ops and call.op in op_names.CASTS | op_names.CLAMPS and call.operands:
             maker = self._makers.get(call.operands[0])
             key = maker.counterpart if maker else None
         held = self._reference.ops.get(key) if key else None
@@ -169,12 +132,12 @@ class Tracer(LowPrecision):
         reaches = gradient is not None and bool(gradient[:64].any() or gradient.any())
         weights = gradient if gradient is not None and reaches else (reference > _MASK_LIKE).astype(y.dtype)
         absorbed = 0.0
-        if call.op in ops.SUMS and exact is not low:
+        if call.op in op_names.SUMS and exact is not low:
             absorbed = _absorbed_share(value, exact, terms)
         whole = (t for t in tensors_in(call.args) if not t.is_floating_point() and t.dtype != torch.bool)
         return OpRecord(
             key=call.key,
-            op_type=ops.op_type(call.op, call.module_class),
+            op_type=op_names.op_type(call.op, call.module_class),
             shape=tuple(value.shape),
             format=format,
             values=summarise(y).values,

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from numstab_core.backends.torch.emulation import LowPrecision, Recipe, format_of_dtype
-from numstab_core.backends.torch.intercept import Call, Interceptor, OpKey, is_real, tensors_in
+from numstab_core.backends.torch.devices import format_of_dtype
+from numstab_core.backends.torch.interception.intercept import Call, Interceptor
+from numstab_core.backends.torch.precision.emulation import LowPrecision, Recipe
+from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Subject, forward, fresh
+from numstab_core.execution.records import OpKey
 from numstab_core.models.tasks.scoring import field, picked
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference

@@ -1,0 +1,1 @@
+"""Puts a torch model under a Precision."""
