@@ -9,7 +9,8 @@ import transformers
 from timing import print_table
 
 import numstab_core as ns
-from numstab_core.backends.torch.precision.python_code import Keep, compiled, keep_code
+from numstab_core.backends.torch.precision.python_code import compiled, python_code
+from numstab_core.models.fixing.precisions import keeping_wide
 from numstab_core.models.tasks.sentences import PAIRS, TEXTS
 from numstab_core.numerics.formats import FORMATS
 
@@ -26,7 +27,7 @@ UNSEEN = (
 
 def keeping(model, format, names):
     """These modules in fp32, with their results cast back, as people do by hand."""
-    code = keep_code(Keep(frozenset(names), frozenset(names)), FORMATS[format], model)
+    code = python_code(keeping_wide(format, dict(model.named_modules()), names, names, ()))
     return compiled(code)(copy.deepcopy(model))
 
 

@@ -92,8 +92,9 @@ def _check(
         if ".py:" not in subject and any(sign in subject for sign in "(*+@"):
             raise NumstabError("An expression needs its inputs, such as --input 'x=normal(4,8)'.")
         from numstab_core.models.loading.resolve import resolve
+        from numstab_core.models.tasks.task import Prompt
 
-        model = resolve(subject, None, None, None, False, progress)
+        model = resolve(subject, Prompt(), progress)
         function, batch = model.model, model.batches[0]
         tensors = batch.kwargs or {str(index): value for index, value in enumerate(batch.args)}
     supplied = {name: text if (found := named_file(text)) is None else found for name, text in gradients.items()}

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.workload import Subject
 from numstab_core.examples.weights import CONTEXT, HEADS, HIDDEN, LABEL, LAYERS, VOCABULARY, WIDTH, example_weights
-from numstab_core.models.loading.subject import subject_of
+from numstab_core.models.loading.subject import Subject, subject_of
 from numstab_core.models.tasks.sentences import TEXTS
 
 

@@ -4,24 +4,24 @@ from collections.abc import Callable, Sequence
 
 from numstab_core.execution.records import OpRecord
 
-Fails = Callable[[Sequence[OpRecord]], bool]  # whether rounding just these steps brings a failure back
+Fails = Callable[[Sequence[OpRecord]], bool]  # whether rounding just these ops brings a failure back
 
 
-def tipping_step(steps: Sequence[OpRecord], fails: Fails) -> OpRecord | None:
-    """The step that brings the failure back, when added to all before it. Found by bisection."""
-    if not steps or not fails(steps):
+def tipping_op(ops: Sequence[OpRecord], fails: Fails) -> OpRecord | None:
+    """The op that brings the failure back, when added to all before it."""
+    if not ops or not fails(ops):
         return None
-    clean, failing = 0, len(steps)
+    clean, failing = 0, len(ops)
     while failing - clean > 1:
         middle = (clean + failing) // 2
-        clean, failing = (clean, middle) if fails(steps[:middle]) else (middle, failing)
-    return steps[failing - 1]
+        clean, failing = (clean, middle) if fails(ops[:middle]) else (middle, failing)
+    return ops[failing - 1]
 
 
-def failing_alone(steps: Sequence[OpRecord], fails: Fails) -> list[OpRecord]:
-    """Each step that brings the failure back by itself. If none does, that takes one run."""
-    if not steps or not fails(steps):
+def failing_alone(ops: Sequence[OpRecord], fails: Fails) -> list[OpRecord]:
+    """Each op that brings the failure back by itself. If none does, that takes one run."""
+    if not ops or not fails(ops):
         return []
-    if len(steps) == 1:
-        return list(steps)
-    return failing_alone(steps[: len(steps) // 2], fails) + failing_alone(steps[len(steps) // 2 :], fails)
+    if len(ops) == 1:
+        return list(ops)
+    return failing_alone(ops[: len(ops) // 2], fails) + failing_alone(ops[len(ops) // 2 :], fails)

@@ -2,92 +2,95 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from numstab_core.execution.bisection import failing_alone, tipping_step
-from numstab_core.execution.records import OpRecord
-from numstab_core.models.tasks.scoring import Outcome
-from numstab_core.results.sites import Site
+from numstab_core.execution.baseline import Trial
+from numstab_core.execution.bisection import failing_alone, tipping_op
+from numstab_core.execution.records import OpRecord, by_site
+from numstab_core.results.outcome import Outcome
+from numstab_core.results.vocabulary import Status
 
 _NEGLIGIBLE_HARM = 1e-8  # 80 dB: below what rounding the output to fp16 costs
-_MOST_SUSPECTS, _SUSPECT_SHARE = 3, 0.1
+_MOST_SUSPECTS, _SUSPECT_SHARE = 3, 0.1  # each suspect costs a run, which a smaller share is not worth
 _EXPLAINED = 0.1  # if the shares add up to less of the real harm than this, gradients have missed its cause
+_REPRODUCED = 0.25  # of the real harm: an experiment within a bit of the real error has brought the failure back
 
 
 class Experiment(Protocol):
-    def __call__(self, chosen: Sequence[OpRecord], clip: bool = False) -> Outcome:
-        """The outcome with only these steps rounded; with `clip`, their overflows are clipped."""
+    def __call__(self, ops: Sequence[OpRecord], clip: bool = False) -> Outcome:
+        """The outcome with only these ops rounded; with `clip`, their overflows are clipped."""
 
 
 @dataclass(frozen=True)
 class Blame:
-    overflows: list[OpRecord]  # those that change the output, in order
-    trigger: OpRecord | None  # a rounding that is no overflow, and yet breaks the run
-    shares: dict[OpRecord, float]
-    measured: set[OpRecord]
+    overflows: list[OpRecord] = field(default_factory=list)  # those that change the output, in order
+    trigger: OpRecord | None = None  # a rounding that is no overflow, and yet breaks the run
+    shares: dict[OpRecord, float] = field(default_factory=dict)
+    measured: set[OpRecord] = field(default_factory=set)  # whose shares come from an experiment, not an estimate
 
 
-def by_site(steps: Sequence[OpRecord]) -> dict[Site, list[OpRecord]]:
-    sites: dict[Site, list[OpRecord]] = {}
-    for step in steps:
-        sites.setdefault(step.key.site, []).append(step)
-    return sites
-
-
-def assign_blame(steps: list[OpRecord], outcome: Outcome, acceptable: bool, experiment: Experiment) -> Blame:
-    overflows = _harmful_overflows(steps, outcome, experiment)
-    inexact = [step for step in steps if step.inexact and step.counterpart]
-    if not outcome.finite:
-        earlier = [step for step in inexact if not overflows or steps.index(step) < steps.index(overflows[0])]
-        trigger = tipping_step(earlier, lambda chosen: not experiment(chosen).finite)
-        # Nothing after the first NaN can be weighed, so its cause takes all.
+def assign_blame(trial: Trial, acceptable: bool, experiment: Experiment) -> Blame:
+    """`acceptable` says that the error is small enough to leave unexplained, which saves a bisection."""
+    ops, outcome = trial.ops, trial.outcome
+    # An exception has an earlier cause only if something had gone wrong before it.
+    sudden = outcome.status is Status.RAISED and not any(op.accumulated.mismatched for op in ops)
+    if sudden or outcome.status is Status.REFERENCE_NOT_FINITE:
+        return Blame()
+    overflows = _harmful_overflows(ops, outcome, experiment)
+    inexact = [op for op in ops if op.inexact and op.counterpart]
+    if not outcome.scored:
+        before = set(ops[: ops.index(overflows[0])] if overflows else ops)
+        trigger = tipping_op([op for op in inexact if op in before], lambda chosen: not experiment(chosen).scored)
+        # Without a score no error can be weighed, so the cause takes all.
         first = [trigger] if trigger else overflows[:1]
         return Blame(overflows, trigger, dict.fromkeys(first, 1.0), set(filter(None, [trigger])))
 
-    harms = {step: step.own.harm for step in steps if step.sensitive and step.own.harm}
-    harms |= {step: _NEGLIGIBLE_HARM for step in overflows if step not in harms}
-    sites = sorted(by_site(list(harms)).values(), key=lambda site: -sum(harms[step] for step in site))
+    harms = {op: op.own.harm for op in ops if op.sensitive and op.own.harm}
+    harms |= {op: _NEGLIGIBLE_HARM for op in overflows if op not in harms}
+    measured = _measured_harms(harms, overflows, experiment)
+    trigger = None
+    if not acceptable and not overflows and sum((harms | measured).values()) < _EXPLAINED * outcome.harm:
+        trigger = tipping_op(inexact, lambda chosen: experiment(chosen).harm > _REPRODUCED * outcome.harm)
+        measured |= {trigger: outcome.harm} if trigger else {}
+    harms |= measured
     total = sum(harms.values())
-    suspects = sites[:1] + [
-        site for site in sites[1:_MOST_SUSPECTS] if sum(map(harms.__getitem__, site)) > _SUSPECT_SHARE * total
-    ]
+    return Blame(overflows, trigger, {op: harm / total for op, harm in harms.items() if total}, set(measured))
+
+
+def _measured_harms(
+    estimates: dict[OpRecord, float], overflows: list[OpRecord], experiment: Experiment
+) -> dict[OpRecord, float]:
+    """Of the sites with the highest estimates, each rounded alone."""
+
+    def estimate(site: list[OpRecord]) -> float:
+        return sum(estimates[op] for op in site)
+
+    sites, total = sorted(by_site(estimates).values(), key=lambda site: -estimate(site)), sum(estimates.values())
+    suspects = sites[:1] + [site for site in sites[1:_MOST_SUSPECTS] if estimate(site) > _SUSPECT_SHARE * total]
     # An overflow's estimate takes it to be clipped. Unless the model does clip it, the real harm is far greater.
     suspects += [site for site in sites if site not in suspects and set(site) & set(overflows[:_MOST_SUSPECTS])]
-    measured: set[OpRecord] = set()
+    measured: dict[OpRecord, float] = {}
     for site in suspects:
-        estimate = sum(harms[step] for step in site)
         if (harm := experiment(site).harm) == math.inf:  # the real run is finite, so there the model clips it
             harm = experiment(site, clip=True).harm
         if 0 < harm < math.inf:
-            harms |= {step: harms[step] / estimate * harm for step in site}
-            measured.update(site)
-
-    trigger = None
-    if not acceptable and not overflows and sum(harms.values()) < _EXPLAINED * outcome.harm:
-        trigger = tipping_step(inexact, lambda chosen: experiment(chosen).harm > outcome.harm / 4)
-        if trigger:
-            harms[trigger] = outcome.harm
-            measured.add(trigger)
-    total = sum(harms.values())
-    return Blame(overflows, trigger, {step: harm / total for step, harm in harms.items() if total}, measured)
+            whole = estimate(site)
+            measured |= {op: estimates[op] / whole * harm for op in site}
+    return measured
 
 
-def _overflowed(step: OpRecord) -> bool:
-    return bool(step.own.overflow or step.own.hidden_overflow)
-
-
-def _harmful_overflows(steps: list[OpRecord], outcome: Outcome, experiment: Experiment) -> list[OpRecord]:
+def _harmful_overflows(ops: list[OpRecord], outcome: Outcome, experiment: Experiment) -> list[OpRecord]:
     """Gradients decide most. Where they are zero or missing, an infinity can still do harm, so it is tried."""
     harmful, doubtful = set(), []
-    for step in steps:
-        own = step.own
-        if not (own.overflow or own.broken or (own.hidden_overflow and not any(map(_overflowed, step.inputs)))):
+    for op in ops:
+        own = op.own
+        if not (own.overflow or own.broken or (own.hidden_overflow and not any(each.overflowed for each in op.inputs))):
             continue
-        if step.sensitive and (own.broken or own.overflow_stake > _NEGLIGIBLE_HARM):
-            harmful.add(step)
-        elif not outcome.finite or not step.sensitive:
-            doubtful.append(step)
-    limit = max(outcome.harm / 4, _NEGLIGIBLE_HARM)
+        if op.sensitive and (own.broken or own.overflow_stake > _NEGLIGIBLE_HARM):
+            harmful.add(op)
+        elif not outcome.scored or not op.sensitive:
+            doubtful.append(op)
+    limit = max(_REPRODUCED * outcome.harm, _NEGLIGIBLE_HARM)
     harmful.update(failing_alone(doubtful, lambda chosen: experiment(chosen).harm >= limit))
-    return [step for step in steps if step in harmful]
+    return [op for op in ops if op in harmful]

@@ -11,17 +11,18 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.float64 import InFloat64
 from numstab_core.backends.torch.isolation import copy_of
+from numstab_core.backends.torch.private import (
+    version_of,
+)
+from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import as_array
 
 
 def real_outputs(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        if output.is_complex() or output.is_floating_point():
-            yield torch.view_as_real(output) if output.is_complex() else output
-    elif isinstance(output, Mapping | tuple | list):
-        for item in output.values() if isinstance(output, Mapping) else output:
-            yield from real_outputs(item)
+    for tensor in tensors_in(output):
+        if tensor.is_complex() or tensor.is_floating_point():
+            yield torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def as_tensor(value: Any, dtype: torch.dtype) -> Any:
@@ -92,7 +93,7 @@ class Problem:
             output = self._function(**given) if self._by_name else self._function(*given.values())
         # Two costly precautions are dropped once a call has shown that they are not needed.
         if self._copy_inputs:
-            self._copy_inputs = any(value._version for value in given.values() if isinstance(value, Tensor))
+            self._copy_inputs = any(version_of(value) for value in given.values() if isinstance(value, Tensor))
         if self.widening and not self.widening.was_needed:
             self.widening = None
         return list(real_outputs(output))

@@ -4,8 +4,11 @@ from typing import NamedTuple
 
 
 class Site(NamedTuple):
-    """An op in the model's code. One in a loop runs many times."""
+    """An op in the model's code, as the table's columns of these names hold it. One in a loop runs many times."""
 
-    module: str
+    module: str  # empty for the model itself
     op: str
-    line: str  # "file.py:12"; empty inside torch's own modules
+    line: str = ""  # "file.py:12"; empty inside the framework's own modules
+
+    def __str__(self) -> str:
+        return f"{self.op} in {self.module or 'the model itself'}" + (f" ({self.line})" if self.line else "")

@@ -22,14 +22,6 @@ class Thresholds:
     def __post_init__(self) -> None:
         check_types(self)
 
-    def output_verdict(self, sqnr_db: float, kl: float | None) -> str:
-        """NaN passes no comparison, and so is unsafe."""
-        if kl is None:
-            return (
-                "unsafe" if not sqnr_db >= self.unsafe_sqnr_db else "risky" if sqnr_db < self.risky_sqnr_db else "safe"
-            )
-        return "unsafe" if not kl <= self.unsafe_kl else "risky" if kl > self.risky_kl else "safe"
-
 
 @dataclass(frozen=True)
 class Finding:

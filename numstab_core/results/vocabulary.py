@@ -80,3 +80,13 @@ class Recipe(Word):
             Recipe.AUTOCAST: "torch.autocast: weights stay in fp32, and CUDA's rules pick each op's type",
             Recipe.LOAD: "from_pretrained(dtype=...): a cast, except for what the model's class keeps in fp32",
         }[self]
+
+
+class Status(Word):
+    """Whether a candidate's output could be scored against the reference's, and if not, why."""
+
+    SCORED = "scored"
+    NOT_FINITE = "not_finite"  # the output or the model's own loss holds a NaN or an infinity
+    OTHER_SHAPE = "other_shape"  # as when a score filter lets other rows through
+    RAISED = "raised"
+    REFERENCE_NOT_FINITE = "reference_not_finite"

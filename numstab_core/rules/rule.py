@@ -75,5 +75,9 @@ class RuleTable(Generic[Case]):
         """From the first rule that fires, for a table in which each row rules out those below it."""
         return next(self.findings(case), None)
 
+    def choose(self, case: Case) -> Finding:
+        """The same, where one always fires."""
+        return next(self.findings(case))
+
     def verdict(self, case: Case) -> Verdict:
         return worst_verdict(rule.severity_for(case).verdict for rule in self.rules if rule.when(case))

@@ -16,7 +16,7 @@ from numstab_core.results.details import (
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
-from numstab_core.results.vocabulary import RunKind
+from numstab_core.results.vocabulary import RunKind, Severity
 from numstab_core.tensors.comparing.matching import Pair, match
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, pair_row
 from numstab_core.tensors.naming import label_all
@@ -92,7 +92,7 @@ def compare_sources(
             f"{unmatched[0].reason}."
         )
         findings.append(
-            Finding("unmatched", "risky", message, "Check that both hold the same model, under the same names.")
+            Finding("unmatched", Severity.RISKY, message, "Check that both hold the same model, under the same names.")
         )
 
     floor = ["risky"] if unmatched else []
@@ -113,7 +113,7 @@ def compare_sources(
 def _finding(row: dict[str, Any], thresholds: Thresholds) -> Finding | None:
     name, format = row["name"], table_format(row["format"])
 
-    def finding(kind: str, severity: str, message: str, advice: str) -> Finding:
+    def finding(kind: str, severity: Any, message: str, advice: str) -> Finding:
         return Finding(kind, severity, f"{name} {message}", advice, name, row["module"], row["op"], format.name)
 
     if row["mismatched"]:

@@ -1,17 +1,21 @@
-"""Refuses a model that cannot fit, before any of it is loaded or copied."""
+"""torch's devices and types, and whether a model fits in memory."""
 
 import psutil
 import torch
 
-from numstab_core.backends.torch.interception.intercept import HALVES
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
-from numstab_core.numerics.formats import FORMATS, Format, parse_format
+from numstab_core.numerics.formats import FORMATS, FP32, Format
+
+_FORMAT_OF = {getattr(torch, format.dtype.name): format for format in FORMATS.values()}
 
 
-def check_fits(label: str, parameters: int, precision: Format, device: torch.device, loaded: bool = True) -> None:
-    """A trace holds the reference's weights, a half-precision copy and working space. Activations come on top."""
-    needed = parameters * (precision.bits // 8 + 2 + 1 + (0 if loaded else 4))
+def check_fits(label: str, parameters: int, reference: Format, device: torch.device, loaded: bool = True) -> None:
+    """Refuses a model before it is loaded or copied.
+
+    A trace holds the reference's weights, a half-precision copy and working space. Activations come on top.
+    """
+    needed = parameters * (reference.bits // 8 + 2 + 1 + (0 if loaded else 4))
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     if needed > free:
         raise NumstabError(
@@ -31,5 +35,11 @@ def parse_device(name: str) -> torch.device:
     return torch.device("cuda", int(index or 0))
 
 
+def dtype_of(format: Format) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, format.dtype.name)
+    return dtype
+
+
 def format_of_dtype(dtype: torch.dtype) -> Format:
-    return FORMATS["fp32"] if dtype not in HALVES else parse_format(str(dtype))
+    """Anything wider than fp32 counts as fp32, since a reference may be no wider."""
+    return FP32 if dtype.itemsize >= 4 else _FORMAT_OF.get(dtype, FP32)

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from numstab_core.backends.torch.private import (
+    tree_map,
+)
+
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "exponential")
 
@@ -16,8 +20,6 @@ class InFloat64(TorchFunctionMode):
         self.was_needed = False
 
     def _widen(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._widen, value))
         if isinstance(value, torch.dtype) and value in _NARROW:
             self.was_needed = True
             return torch.float64
@@ -35,9 +37,9 @@ class InFloat64(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         # What an op writes to must stay the same tensor.
         written = args[:1] if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) else ()
-        options = {key: self._widen(value) for key, value in (kwargs or {}).items()}
-        result = func(*written, *self._widen(tuple(args[len(written) :])), **options)
-        return result if written else self._widen(result)
+        operands, options = tree_map(self._widen, (tuple(args[len(written) :]), kwargs or {}))
+        result = func(*written, *operands, **options)
+        return result if written else tree_map(self._widen, result)
 
 
 class DrawsInFloat32(TorchFunctionMode):

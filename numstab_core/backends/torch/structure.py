@@ -1,6 +1,7 @@
 """A model's tree of modules, by name."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from torch import Tensor, nn
 
@@ -19,6 +20,9 @@ class Structure:
         for name, module in self.modules.items():
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 self._holders[tensor].add(name)
+
+    def in_order(self, names: Collection[str]) -> tuple[str, ...]:
+        return tuple(name for name in self.modules if name in names)
 
     def is_leaf(self, name: str) -> bool:
         return not list(self.modules[name].children())

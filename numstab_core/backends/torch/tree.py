@@ -1,21 +1,25 @@
 """Finds the tensors in nested arguments and outputs."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+
+from numstab_core.backends.torch.private import tree_leaves
 
 
 def is_real(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
-    elif hasattr(value, "__dataclass_fields__"):
-        yield from tensors_in(vars(value))
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    """In pytree's order. It takes a class that nobody registered for a leaf, and models do return those."""
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif isinstance(leaf, Mapping | tuple | list):
+            yield from tensors_in(dict(leaf) if isinstance(leaf, Mapping) else list(leaf))
+        elif is_dataclass(leaf) and not isinstance(leaf, type):
+            yield from tensors_in(vars(leaf))

@@ -43,12 +43,9 @@ class _Copying(TorchFunctionMode):
 
 
 @dataclass(frozen=True)
-class Subject:
+class Workload:
     model: nn.Module
     batches: tuple[Batch, ...]
-    label: str
-    notes: tuple[str, ...] = ()  # about the inputs, for the evidence
-    tokenizer: Any = None
 
 
 def copied(
@@ -65,22 +62,24 @@ def converter(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor], Te
     return lambda tensor: tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
 
 
-def fresh(subject: Subject) -> Subject:
-    """A copy for one run. Its buffers and inputs are its own; parameters are shared with `subject`, itself a copy."""
-    model = copied(subject.model, torch.clone, lambda parameter: parameter)
-    return Subject(model, tuple(batch.mapped(torch.clone) for batch in subject.batches), subject.label)
+def fresh(workload: Workload) -> Workload:
+    """A copy for one run. Its buffers and inputs are its own; parameters are shared with `workload`, itself a copy."""
+    model = copied(workload.model, torch.clone, lambda parameter: parameter)
+    return Workload(model, tuple(batch.mapped(torch.clone) for batch in workload.batches))
 
 
-def infer(subject: Subject, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
+def infer(workload: Workload, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
     """`forward` with no graph, unless the model asks for one to differentiate inside its own forward pass."""
-    subject.model.requires_grad_(False)
+    workload.model.requires_grad_(False)
     with torch.enable_grad():
-        return forward(subject, device, interceptor)
+        return forward(workload, device, interceptor)
 
 
-def forward(subject: Subject, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
+def forward(workload: Workload, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
     """Each batch's output."""
-    wide = any(tensor.dtype == torch.float64 for tensor in (*subject.model.parameters(), *tensors_in(subject.batches)))
+    wide = any(
+        tensor.dtype == torch.float64 for tensor in (*workload.model.parameters(), *tensors_in(workload.batches))
+    )
     draws = DrawsInFloat32() if wide else nullcontext()
-    with seeded(device), draws, interceptor.watching(subject.model) if interceptor else nullcontext():
-        return [subject.model(*batch.args, **batch.kwargs) for batch in subject.batches]
+    with seeded(device), draws, interceptor.watching(workload.model) if interceptor else nullcontext():
+        return [workload.model(*batch.args, **batch.kwargs) for batch in workload.batches]

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.base.saving import write_text
+from numstab_core.execution.precision import Precision
 from numstab_core.results.export import strict_json
+from numstab_core.results.outcome import Outcome
+from numstab_core.results.vocabulary import Word
 
 VERSION = 1
 MAX_KL = 1e-3
@@ -28,15 +33,27 @@ class Measured:
     kl: float | None
     top1: float | None
 
+    @staticmethod
+    def of(outcome: Outcome) -> Measured:
+        return Measured(outcome.sqnr_db, outcome.kl, outcome.top1)
+
     def __str__(self) -> str:
         if self.sqnr_db != self.sqnr_db:
             return "no finite output"
         return f"SQNR {self.sqnr_db:.1f} dB" if self.kl is None else f"KL {self.kl:.2g}, SQNR {self.sqnr_db:.1f} dB"
 
 
+class FixKind(Word):
+    CAST = "cast"  # the whole model, as it is
+    KEEP = "keep"  # some modules, or their inputs, in fp32
+    RESCALE = "rescale"  # large activations, by a power of two
+
+
 @dataclass(frozen=True)
 class Fix:
-    kind: str  # cast, keep or rescale
+    """One way to run the model, with what it was measured to do."""
+
+    kind: FixKind
     format: str
     summary: str
     met: bool  # the budget, on all batches, and with headroom
@@ -46,7 +63,8 @@ class Fix:
     searched: Measured
     held_out: Measured | None
     modules: tuple[str, ...]  # those that it changes
-    code: str
+    code: str  # written from `precision`
+    precision: Precision | None = field(hash=False)  # None in a plan from a numstab that did not store it
 
 
 @dataclass(frozen=True, repr=False)
@@ -134,7 +152,9 @@ def _measured(values: dict[str, Any]) -> Measured:
 
 def _fix(values: dict[str, Any]) -> Fix:
     return Fix(
-        **{key: str(values[key]) for key in ("kind", "format", "summary", "code")},
+        **{key: str(values[key]) for key in ("format", "summary", "code")},
+        kind=FixKind(values["kind"]),
+        precision=msgspec.convert(values.get("precision"), Precision | None),
         met=values["met"] is True,
         bytes=int(values["bytes"]),
         fp32_matmul_share=float(values["fp32_matmul_share"]),

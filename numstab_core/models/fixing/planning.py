@@ -1,29 +1,31 @@
 """The plan: the cheapest fix that lets a model run in fp16 or bf16, verified by running its code. See docs/fixes.md."""
 
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any
 
+from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.precision.emulation import Recipe, parse_recipe
-from numstab_core.backends.torch.precision.python_code import Keep, Rescale, keep_code, rescale_code
+from numstab_core.backends.torch.precision.python_code import python_code
 from numstab_core.backends.torch.structure import Structure, stored_bytes
-from numstab_core.backends.torch.workload import Subject, converter, fresh, infer
-from numstab_core.base.errors import NumstabError, one_line
-from numstab_core.base.phrases import counted
+from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of, silent
-from numstab_core.models.fixing import keep_search
-from numstab_core.models.fixing.budget import Budget, Traced, trace_code, verify_code
+from numstab_core.execution.baseline import Baseline, Trial, plain_baseline
+from numstab_core.execution.precision import Precision, expand_recipe
+from numstab_core.execution.runner import Runner
+from numstab_core.models.fixing import keep_search, precisions
+from numstab_core.models.fixing.budget import Budget, check_budget
 from numstab_core.models.fixing.plan import HEADROOM_BITS, MAX_KL, MIN_SQNR_DB, Fix, Measured, Plan
 from numstab_core.models.fixing.rescaling import find_rescale
 from numstab_core.models.loading.resolve import resolve
-from numstab_core.models.tasks.scoring import Outcome, Scorer
-from numstab_core.models.tracing.trace import Prepared, prepare
-from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.models.loading.subject import Subject, baseline_of
+from numstab_core.models.tasks.task import Prompt
+from numstab_core.numerics.formats import FP32, MODEL_FORMATS
 from numstab_core.numerics.measures import headroom_bits
+from numstab_core.results.outcome import Outcome
+from numstab_core.results.vocabulary import Recipe
 
 # A traced run counts as two. With the reference's two passes, and one for each rescaling, a batch has 30 at most.
 _ROUNDS_IN_ASKED_FORMAT, _ROUNDS_IN_OTHER = 7, 3
@@ -46,153 +48,121 @@ def plan(
 
     `model` and `inputs` are as for `trace`, except that each text is a batch of its own. The first half of the
     batches is searched. `max_kl` applies to logits; any other output must reach `min_sqnr_db`, by default 30.
+
+        found = plan(model, [batch_1, batch_2], "fp16")
+        print(found.met, found.code)
+
+    Raises NumstabError as `trace` does, and if the output is not finite in fp32 either.
     """
-    recipe = parse_recipe("cast", format, device)
+    format = expand_recipe(Recipe.CAST, format).format
     check_budget(max_kl, min_sqnr_db)
-    with isolated(recipe.device):
-        subject = resolve(model, inputs, target, image, False, progress, apart=True)
-    return plan_for(subject, recipe, max_kl, min_sqnr_db, progress)
-
-
-def check_budget(max_kl: float, min_sqnr_db: float | None) -> None:
-    for name, value in (("max_kl", max_kl), ("min_sqnr_db", 1 if min_sqnr_db is None else min_sqnr_db)):
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise NumstabError(f"{name} must be a number above 0, not {value!r}.")
+    with isolated(parse_device(device)):
+        subject = resolve(model, Prompt(inputs, target, image, apart=True), progress)
+    return plan_for(subject, format, device, max_kl, min_sqnr_db, progress)
 
 
 @dataclass(frozen=True)
 class _Proposal:
-    change: Keep | Rescale
-    code: str
+    precision: Precision
     outcome: Outcome  # on the batches searched
     headroom_bits: float
 
 
-def plan_for(subject: Subject, recipe: Recipe, max_kl: float, min_sqnr_db: float | None, progress: Progress) -> Plan:
-    with isolated(recipe.device):
-        half = (len(subject.batches) + 1) // 2
-        prepared = prepare(replace(subject, batches=subject.batches[:half]), recipe.device, progress=progress)
-        convert = converter(prepared.dtype, recipe.device)
-        unseen = replace(prepared.subject, batches=tuple(batch.mapped(convert) for batch in subject.batches[half:]))
-        judges = [prepared.reference.judge, *([_judge_of(unseen, recipe)] if unseen.batches else [])]
-        if not all(judge.finite for judge in judges):
+def plan_for(
+    subject: Subject, format: str, device: str, max_kl: float, min_sqnr_db: float | None, progress: Progress
+) -> Plan:
+    half = (len(subject.batches) + 1) // 2
+    with isolated(place := parse_device(device)):
+        searched = baseline_of(replace(subject, batches=subject.batches[:half]), place, FP32, progress)
+        unseen = subject.batches[half:]
+        held_out = plain_baseline(searched.runner.with_batches(unseen), subject.task) if unseen else None
+        if not all(baseline.scorer.finite for baseline in filter(None, (searched, held_out))):
             raise NumstabError(
                 "The output is not finite in fp32 either, so no fix can help. A trace says where it starts."
             )
-        logits, others = judges[0].logits, judges[0].others
-        budget = Budget(max_kl if logits else None, min_sqnr_db or (MIN_SQNR_DB if others else None))
-
-        fixes = []
-        other = parse_recipe("cast", next(f for f in MODEL_FORMATS if f != recipe.format.name), str(recipe.device))
-        for how, rounds, stage in (
-            (recipe, _ROUNDS_IN_ASKED_FORMAT, part_of(progress, 0.05, 0.7)),
+        scorer, model = searched.scorer, searched.runner.workload.model
+        budget = Budget(
+            max_kl if scorer.tokens else None, min_sqnr_db or (MIN_SQNR_DB if scorer.scores_by_sqnr else None)
+        )
+        structure, fixes = Structure(model), []
+        other = next(name for name in MODEL_FORMATS if name != format)
+        for name, rounds, stage in (
+            (format, _ROUNDS_IN_ASKED_FORMAT, part_of(progress, 0.05, 0.7)),
             (other, _ROUNDS_IN_OTHER, part_of(progress, 0.7, 1)),
         ):
-            for proposal in _proposals(prepared, how, budget, rounds, stage):
-                stage(1, f"Verifying a fix in {how.format.name}")
-                fixes.append(_verified(proposal, how, budget, unseen if unseen.batches else prepared.subject, judges))
+            for proposal in _proposals(searched, structure, name, budget, rounds, stage):
+                stage(1, f"Verifying a fix in {name}")
+                verified = (held_out or searched).run(proposal.precision)
+                fixes.append(_fix(proposal, verified, held_out is not None, budget, structure))
 
     def cost(fix: Fix) -> tuple[Any, ...]:
         if not fix.met:
-            return True, _used(fix, budget), fix.format != recipe.format.name
-        mostly_fp32 = fix.fp32_matmul_share > _MOSTLY_FP32
-        return False, mostly_fp32, fix.format != recipe.format.name, fix.bytes, len(fix.modules)
+            return True, max(map(budget.used, filter(None, (fix.searched, fix.held_out)))), fix.format != format
+        return False, fix.fp32_matmul_share > _MOSTLY_FP32, fix.format != format, fix.bytes, len(fix.modules)
 
-    ranked = tuple(sorted(fixes, key=cost))
-    size, evidence = stored_bytes(prepared.subject.model), _evidence(subject, judges, recipe)
-    return Plan(subject.label, recipe.format.name, budget.max_kl, budget.min_sqnr_db, size, ranked, evidence)
-
-
-def _judge_of(subject: Subject, recipe: Recipe) -> Scorer:
-    try:
-        outputs = infer(fresh(subject), recipe.device)
-    except Exception as error:
-        raise NumstabError(f"The model fails on these inputs at full precision: {one_line(error)}") from error
-    return Scorer(outputs, subject.batches)
+    ranked, evidence = tuple(sorted(fixes, key=cost)), _evidence(subject, searched, held_out, format)
+    return Plan(subject.label, format, budget.max_kl, budget.min_sqnr_db, stored_bytes(model), ranked, evidence)
 
 
 def _proposals(
-    prepared: Prepared, recipe: Recipe, budget: Budget, rounds: int, progress: Progress
+    baseline: Baseline[Runner], structure: Structure, format: str, budget: Budget, rounds: int, progress: Progress
 ) -> Iterator[_Proposal]:
     """The plain cast; and unless that will do, a rescaling and the best of what keeps modules in fp32."""
-    model, format, numbers = prepared.subject.model, recipe.format, count()
+    numbers = count()
 
-    def trace(keep: Keep) -> Traced:
+    def trace(precision: Precision) -> Trial:
         number = next(numbers)
-        stage = part_of(
-            progress, number / (rounds + 1), (number + 1) / (rounds + 1), f"{format.name}, run {number + 1}"
-        )
-        return trace_code(prepared, recipe, keep_code(keep, format, model), stage)
+        stage = part_of(progress, number / (rounds + 1), (number + 1) / (rounds + 1), f"{format}, run {number + 1}")
+        return baseline.trace(precision, stage)
 
-    def proposal(keep: Keep, traced: Traced) -> _Proposal:
-        peak = max((traced.peak(step) for step in traced.steps if step.format == format), default=0.0)
-        return _Proposal(keep, keep_code(keep, format, model), traced.outcome, headroom_bits(peak, format))
+    def proposal(trial: Trial) -> _Proposal:
+        narrow = trial.precision.narrow
+        peak = max((trial.peak(op) for op in trial.ops if op.format == narrow), default=0.0)
+        return _Proposal(trial.precision, trial.outcome, headroom_bits(peak, narrow))
 
     def shortfall(found: _Proposal) -> tuple[bool, float]:
         used = budget.used(found.outcome)
         return used > 1 or found.headroom_bits < HEADROOM_BITS, used
 
-    structure, plain = Structure(model), trace(Keep())
-    yield proposal(Keep(), plain)
-    if found := find_rescale(structure, format, plain):
-        code = rescale_code(found[0], format, model)
-        outcome = verify_code(prepared.subject, prepared.reference.judge, recipe, code).outcome
-        if outcome.harm < plain.outcome.harm or budget.used(outcome) <= 1:
-            yield _Proposal(found[0], code, outcome, found[1])
-    tried = [proposal(*found) for found in islice(keep_search.rounds(structure, format, budget, plain, trace), rounds)]
-    if finite := [found for found in tried if found.outcome.finite]:
-        yield min(finite, key=shortfall)
+    yield proposal(plain := trace(precisions.casting(format)))
+    if found := find_rescale(structure, plain):
+        rescaled = baseline.run(precisions.rescaling(format, found[0]))
+        if rescaled.outcome.harm < plain.outcome.harm or budget.used(rescaled.outcome) <= 1:
+            yield _Proposal(rescaled.precision, rescaled.outcome, found[1])
+    tried = map(proposal, islice(keep_search.rounds(structure, budget, plain, trace), rounds))
+    if scored := [found for found in tried if found.outcome.scored]:
+        yield min(scored, key=shortfall)
 
 
-def _verified(proposal: _Proposal, recipe: Recipe, budget: Budget, subject: Subject, judges: list[Scorer]) -> Fix:
-    run, change, name = verify_code(subject, judges[-1], recipe, proposal.code), proposal.change, recipe.format.name
-    if isinstance(change, Rescale):
-        kind, modules = "rescale", change.writers | change.tied_writers | change.readers
-        layers = counted(len(change.writers | change.tied_writers), "layer")
-        summary = f"Divide the results of {layers} by {2**change.power}, and run it all in {name}."
-    elif modules := change.kept | change.widened:
-        kind, summary = "keep", f"Run it in {name}, with {_kept_text(change)} in fp32."
-    else:
-        kind, summary = "cast", f"Cast it to {name} as it is."
-    searched, unseen = (Measured(o.sqnr_db, o.kl, o.top1) for o in (proposal.outcome, run.outcome))
-    within = max(budget.used(proposal.outcome), budget.used(run.outcome)) <= 1
+def _fix(proposal: _Proposal, verified: Trial, is_held_out: bool, budget: Budget, structure: Structure) -> Fix:
+    assert verified.cost
+    kind, summary, modules = precisions.describe(proposal.precision)
+    within = max(budget.used(proposal.outcome), budget.used(verified.outcome)) <= 1
     return Fix(
         kind=kind,
-        format=name,
+        format=proposal.precision.format,
         summary=summary,
         met=within and proposal.headroom_bits >= HEADROOM_BITS,
-        bytes=run.bytes,
-        fp32_matmul_share=run.fp32_matmul_share,
+        bytes=verified.cost.bytes,
+        fp32_matmul_share=verified.cost.wide_matmul_share,
         headroom_bits=proposal.headroom_bits,
-        searched=searched,
-        held_out=unseen if len(judges) > 1 else None,
-        modules=tuple(module for module, _ in subject.model.named_modules() if module in modules),
-        code=proposal.code,
+        searched=Measured.of(proposal.outcome),
+        held_out=Measured.of(verified.outcome) if is_held_out else None,
+        modules=structure.in_order(modules),
+        code=python_code(proposal.precision),
+        precision=proposal.precision,
     )
 
 
-def _kept_text(keep: Keep) -> str:
-    kept = " and ".join(sorted(keep.kept)) if len(keep.kept) <= 2 else counted(len(keep.kept), "module")
-    inputs = (
-        f"the input{'s' * (len(keep.widened) > 1)} of {counted(len(keep.widened), 'block')}" if keep.widened else ""
-    )
-    return " and ".join(filter(None, (kept, inputs)))
+def _evidence(subject: Subject, searched: Baseline[Runner], held_out: Baseline[Runner] | None, format: str) -> str:
+    def size(baseline: Baseline[Runner]) -> str:
+        batches = len(baseline.runner.batches)
+        return f"{batches} batch{'es' * (batches > 1)} ({baseline.scorer.extent})"
 
-
-def _used(fix: Fix, budget: Budget) -> float:
-    runs = filter(None, (fix.searched, fix.held_out))
-    return max(budget.used(Outcome(not math.isnan(run.sqnr_db), run.sqnr_db, run.kl)) for run in runs)
-
-
-def _evidence(subject: Subject, judges: list[Scorer], recipe: Recipe) -> str:
-    half = (len(subject.batches) + 1) // 2
-    sizes = [
-        f"{batches} batch{'es' * (batches > 1)} ({judge.extent})"
-        for batches, judge in zip((half, len(subject.batches) - half), judges, strict=False)
-    ]
     checked = (
-        f"Searched on {sizes[0]}, and verified on another {sizes[1]} by running the code itself."
-        if len(sizes) > 1
-        else f"With just {sizes[0]}, nothing was held out, so the fix may fail on other inputs. Give several."
+        f"Searched on {size(searched)}, and verified on another {size(held_out)} by running the code itself."
+        if held_out
+        else f"With just {size(searched)}, nothing was held out, so the fix may fail on other inputs. Give several."
     )
-    return " ".join((checked, f"Run {recipe.place}.", *subject.notes, *judges[0].notes))
+    place = searched.runner.place(precisions.casting(format))
+    return " ".join((checked, f"Run {place}.", *subject.notes, *searched.scorer.notes))

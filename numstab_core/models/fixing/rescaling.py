@@ -7,13 +7,12 @@ through those that read them, or through a norm.
 import math
 from collections import defaultdict
 
-from numstab_core.backends.torch.precision.python_code import Rescale
 from numstab_core.backends.torch.structure import Structure
 from numstab_core.execution import op_names
+from numstab_core.execution.baseline import Trial
+from numstab_core.execution.precision import Rescale
 from numstab_core.execution.records import OpRecord
-from numstab_core.models.fixing.budget import Traced
 from numstab_core.models.fixing.plan import HEADROOM_BITS
-from numstab_core.numerics.formats import Format
 
 _LINEAR = op_names.CONVOLUTIONS | {"linear", "addmm"}
 _OF_FIRST_INPUT = (
@@ -26,61 +25,65 @@ _EPSILON_NAMES = ("eps", "variance_epsilon", "epsilon")
 _MOST_POWER = 24
 
 
-def find_rescale(structure: Structure, format: Format, plain: Traced) -> tuple[Rescale, float] | None:
+def find_rescale(structure: Structure, plain: Trial) -> tuple[Rescale, float] | None:
     """With the headroom that it leaves. It is only a proposal: a constant term would spoil it, so it must be run."""
-    steps, limit = plain.steps, format.largest / 2**HEADROOM_BITS
+    ops, format = plain.ops, plain.precision.narrow
+    limit = format.largest / 2**HEADROOM_BITS
     readers_of: defaultdict[OpRecord, list[OpRecord]] = defaultdict(list)
     in_module: defaultdict[str, list[OpRecord]] = defaultdict(list)
-    for step in steps:
-        in_module[step.key.site.module].append(step)
-        for source in step.inputs:
-            readers_of[source].append(step)
+    for op in ops:
+        in_module[op.site.module].append(op)
+        for source in op.inputs:
+            readers_of[source].append(op)
 
-    def epsilon(step: OpRecord) -> str | None:
-        name = step.key.site.module
+    def epsilon(op: OpRecord) -> str | None:
+        name = op.site.module
         found = (a for a in _EPSILON_NAMES if isinstance(getattr(structure.modules[name], a, None), float))
         return next((f"{name}.{attribute}" for attribute in found), None) if name and structure.is_leaf(name) else None
 
-    def is_layer(step: OpRecord, kinds: frozenset[str]) -> bool:
-        name = step.key.site.module
-        return step.key.site.op in kinds and structure.is_leaf(name) and hasattr(structure.modules[name], "weight")
+    def is_layer(op: OpRecord, kinds: frozenset[str]) -> bool:
+        name = op.site.module
+        return op.site.op in kinds and structure.is_leaf(name) and hasattr(structure.modules[name], "weight")
 
     # Inside a norm, it is the square that overflows.
-    peaks = {step: plain.peak(step) for step in steps if step.format == format}
-    degrees = {step: 2 if epsilon(step) else 1 for step, peak in peaks.items() if limit < peak < math.inf}
-    power = max((math.ceil(math.log2(peaks[step] / limit) / degree) for step, degree in degrees.items()), default=0)
-    pending = [step for step, degree in degrees.items() if degree == 1]
-    pending += [s for step in degrees if epsilon(step) for s in in_module[step.key.site.module][0].inputs]
+    peaks = {op: plain.peak(op) for op in ops if op.format == format}
+    degrees = {op: 2 if epsilon(op) else 1 for op, peak in peaks.items() if limit < peak < math.inf}
+    power = max((math.ceil(math.log2(peaks[op] / limit) / degree) for op, degree in degrees.items()), default=0)
+    pending = [op for op, degree in degrees.items() if degree == 1]
+    pending += [s for op in degrees if epsilon(op) for s in in_module[op.site.module][0].inputs]
 
     scaled: set[OpRecord] = set()
-    writers, readers, epsilons = set(), set(), set()
+    writers, readers, epsilons = set(), set(), {}
     while pending:
-        if (step := pending.pop()) in scaled:
+        if (op := pending.pop()) in scaled:
             continue
-        scaled.add(step)
-        op, name = step.key.site.op, step.key.site.module
-        if is_layer(step, _LINEAR | {"embedding", "layer_norm", "rms_norm"}):
+        scaled.add(op)
+        op_name, name = op.site.op, op.site.module
+        if is_layer(op, _LINEAR | {"embedding", "layer_norm", "rms_norm"}):
             writers.add(name)
-            pending += [other for other in in_module[name] if other.key.site == step.key.site]
-        elif op in _OF_ALL_INPUTS:
-            pending += step.inputs
-        elif op in _OF_FIRST_INPUT | {"mul"} and step.inputs:
-            factors = step.inputs if op == "mul" else step.inputs[:1]
+            pending += [other for other in in_module[name] if other.site == op.site]
+        elif op_name in _OF_ALL_INPUTS:
+            pending += op.inputs
+        elif op_name in _OF_FIRST_INPUT | {"mul"} and op.inputs:
+            factors = op.inputs if op_name == "mul" else op.inputs[:1]
             pending.append(max(factors, key=lambda factor: (factor in scaled, is_layer(factor, _LINEAR))))
         else:
             return None
-        for reader in readers_of[step]:
-            if (found := epsilon(reader)) and reader.key.site.module != name:
-                epsilons.add(found)
+        for reader in readers_of[op]:
+            if (found := epsilon(reader)) and reader.site.module != name:
+                epsilons[reader.site.module] = found
             elif is_layer(reader, _LINEAR):
-                readers.add(reader.key.site.module)
+                readers.add(reader.site.module)
             else:
                 pending.append(reader)
 
     tied = {name for name in writers if structure.tied_to(name)}
     if not writers or not 0 < power <= _MOST_POWER or any(map(structure.tied_to, readers)):
         return None
-    degrees |= {step: int(step.key.site.module not in tied) for step in scaled}
-    peak = max(peak / 2 ** (power * degrees.get(step, 0)) for step, peak in peaks.items() if peak < math.inf)
-    rescale = Rescale(power, *map(frozenset, (writers - tied, tied, readers, epsilons)))
+    degrees |= {op: int(op.site.module not in tied) for op in scaled}
+    peak = max(peak / 2 ** (power * degrees.get(op, 0)) for op, peak in peaks.items() if peak < math.inf)
+    attributes = tuple(epsilons[norm] for norm in structure.in_order(epsilons))
+    rescale = Rescale(
+        power, structure.in_order(writers - tied), structure.in_order(tied), structure.in_order(readers), attributes
+    )
     return rescale, math.log2(format.largest / peak)

@@ -9,33 +9,25 @@ from typing import Any
 import torch
 
 from numstab_core.backends.torch.isolation import seeded
-from numstab_core.backends.torch.workload import Subject
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.checkpoint import as_place
-from numstab_core.models.loading.subject import subject_of
+from numstab_core.models.loading.subject import Subject, subject_of
+from numstab_core.models.tasks.task import Prompt
 
 
-def resolve(
-    model: Any,
-    inputs: Any,
-    target: str | None,
-    image: str | os.PathLike[str] | None,
-    with_loss: bool,
-    progress: Progress,
-    apart: bool = False,
-) -> Subject:
+def resolve(model: Any, prompt: Prompt, progress: Progress) -> Subject:
     if not isinstance(model, str | os.PathLike):
-        return subject_of(model, inputs)
+        return subject_of(model, prompt.text)
     if str(model).lower().endswith(".py"):
         raise NumstabError(f"Name the function that returns (module, inputs): {model}:function")
     if str(model).rpartition(":")[0].lower().endswith(".py"):
-        if inputs is not None or target or image:
+        if prompt.text is not None or prompt.target or prompt.image:
             raise NumstabError(f"{model} brings its own inputs. Text and images are for Hugging Face models.")
         return _from_script(str(model))
     from numstab_core.models.loading import pretrained  # transformers is slow to import
 
-    return pretrained.load(as_place(model), pretrained.Prompt(inputs, target, image, with_loss, apart), progress)
+    return pretrained.load(as_place(model), prompt, progress)
 
 
 def _from_script(reference: str) -> Subject:

@@ -1,13 +1,29 @@
-"""A model with its inputs, as an analysis gets it."""
+"""A model with its inputs and its task, as an analysis gets it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from numstab_core.backends.torch.workload import Batch, Subject
+from numstab_core.backends.torch.private import uncompiled
+from numstab_core.backends.torch.runner import TorchRunner
+from numstab_core.backends.torch.workload import Batch, Workload
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
+from numstab_core.execution.baseline import Baseline, recorded_baseline
+from numstab_core.models.tasks.task import Task
+from numstab_core.numerics.formats import Format
+
+
+@dataclass(frozen=True)
+class Subject(Workload):
+    """What a trace, a plan, a mix or the stability suite is asked about. Its model may still be the caller's own."""
+
+    label: str
+    task: Task = field(default_factory=Task)
+    notes: tuple[str, ...] = ()  # about the inputs, for the evidence
 
 
 def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
@@ -26,5 +42,11 @@ def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
         Batch((), dict(batch)) if isinstance(batch, Mapping) else Batch(batch if type(batch) is tuple else (batch,), {})
         for batch in (inputs if isinstance(inputs, list) else [inputs])
     )
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+    model = uncompiled(model)
     return Subject(model, batches, label or type(model).__name__)
+
+
+def baseline_of(subject: Subject, device: torch.device, format: Format, progress: Progress) -> Baseline[TorchRunner]:
+    """Gives the subject to its back end, and records the reference in `format`."""
+    progress(0, f"Running {subject.label} in {format.name}")
+    return recorded_baseline(TorchRunner.on_copy(subject, subject.label, device, format), subject.task)

@@ -3,7 +3,6 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,15 @@ import torch
 from numpy.typing import NDArray
 
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.workload import Subject, copied, forward, fresh, infer
+from numstab_core.backends.torch.runner import TorchRunner
+from numstab_core.backends.torch.workload import forward, fresh
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
+from numstab_core.execution.baseline import Scorer, plain_baseline
+from numstab_core.execution.precision import rounding_weights
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.fixing.plan import Measured
-from numstab_core.models.tasks.scoring import Scorer, picked
+from numstab_core.models.loading.subject import Subject
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.casting import cast
 from numstab_core.tensors.converting.format_patterns import KEEP
@@ -43,14 +45,12 @@ def _parameter_names(subject: Subject, checkpoint: Checkpoint) -> dict[str, str]
     return found
 
 
-def _judge(outputs: list[Any], subject: Subject) -> Scorer:
-    judge = Scorer(outputs, subject.batches)
-    if not judge.finite:
+def _check_finite(scorer: Scorer, subject: Subject) -> None:
+    if not scorer.finite:
         raise NumstabError(f"The output of {subject.label} is not finite in fp32, so no tensor can be weighed by it.")
-    return judge
 
 
-def weigh(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], progress: Progress) -> Sensitivity:
+def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], progress: Progress) -> Sensitivity:
     """The harm of an error e is the sum of (g e)**2, with g the gradient of a random probe of the output."""
     with isolated(_CPU):
         names, running = _parameter_names(subject, checkpoint), fresh(subject)
@@ -58,13 +58,12 @@ def weigh(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], prog
         squares: dict[str, torch.Tensor] = {}
         with torch.enable_grad():
             outputs = forward(running, _CPU)
-            values = picked(outputs, subject.batches)
-        judge = _judge(outputs, subject)
+        _check_finite(scorer := subject.task.scorer(outputs, subject.batches), subject)
         for seed in range(_PROBES):
             progress(seed / _PROBES / 2, "Finding what each weight means to the output")
-            gradients = torch.autograd.grad(
-                values, parameters, judge.probe(seed, kl_alone=judge.logits), retain_graph=True, allow_unused=True
-            )
+            with torch.enable_grad():
+                values, probes = zip(*scorer.probe(outputs, seed, kl_alone=bool(scorer.tokens)), strict=True)
+            gradients = torch.autograd.grad(values, parameters, probes, retain_graph=True, allow_unused=True)
             for name, gradient in gradients.items():
                 if gradient is not None:
                     squares.setdefault(name, torch.zeros_like(gradient)).addcmul_(gradient, gradient, value=1 / _PROBES)
@@ -79,22 +78,19 @@ def weigh(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], prog
             sums = (float(error.square_().mul_(squares[own]).sum()) for error in errors)
             harms[name] = dict(zip(formats, sums, strict=True))
     scope = "Only the weights are rounded: a trace says whether the activations fit a half format too."
-    evidence = [f"Estimated from the gradients of {judge.extent}.", scope, *subject.notes]
+    evidence = [f"Estimated from the gradients of {scorer.extent}.", scope, *subject.notes]
     if unknown := len(checkpoint.tensors) - len(harms):
         evidence.append(f"{unknown:,} of the tensors do not reach the output, and are cast only where that is exact.")
-    return Sensitivity(harms, judge.logits, " ".join(evidence))
+    return Sensitivity(harms, bool(scorer.tokens), " ".join(evidence))
 
 
-def measure(subject: Subject, checkpoint: Checkpoint, formats: Mapping[str, str], progress: Progress) -> Measured:
+def measure_mix(subject: Subject, checkpoint: Checkpoint, formats: Mapping[str, str], progress: Progress) -> Measured:
     """The model in fp32, with each tensor rounded to its format, against the model as it is."""
     with isolated(_CPU):
         progress(0, f"Running {subject.label}")
-        judge, model = _judge(infer(fresh(subject), _CPU), subject), copied(subject.model, torch.clone, lambda p: p)
-        names = _parameter_names(subject, checkpoint)
-        for index, (name, own) in enumerate(names.items()):
-            progress(index / len(names), f"Rounding {name}")
-            if formats[name] != KEEP:
-                parameter = model.get_parameter(own)
-                parameter.data = torch.from_numpy(cast(parameter, formats[name]))
-        outcome = judge.outcome(infer(replace(fresh(subject), model=model), _CPU))
-    return Measured(outcome.sqnr_db, outcome.kl, outcome.top1)
+        baseline = plain_baseline(TorchRunner(subject, _CPU), subject.task)
+        _check_finite(baseline.scorer, subject)
+        rounded = {own: formats[name] for name, own in _parameter_names(subject, checkpoint).items()}
+        progress(0.5, f"Running {subject.label} with its weights rounded")
+        precision = rounding_weights({own: format for own, format in rounded.items() if format != KEEP})
+        return Measured.of(baseline.run(precision).outcome)

@@ -12,44 +12,19 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.float64 import DrawsInFloat32, InFloat64
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.tree import is_real, tensors_in
-from numstab_core.backends.torch.workload import Subject, forward, fresh
+from numstab_core.backends.torch.workload import Workload, forward, fresh
+from numstab_core.models.loading.subject import Subject
 from numstab_core.models.stability.activations import Activation
 from numstab_core.models.stability.report import CheckResult, LayerFinding, StabilitySettings
-from numstab_core.models.tasks.scoring import field, flattened
-from numstab_core.models.tracing.findings import where
+from numstab_core.models.tasks.picking import field
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.masks import shared_fill
 from numstab_core.results.sites import Site
+from numstab_core.rules import stability as rules
+from numstab_core.rules.rule import RuleTable
+from numstab_core.rules.stability import Reading
 
 CPU = torch.device("cpu")
-_PERTURBATION = 1e-4  # relative
-
-_KINDS = {
-    "invalid_values": (
-        "unsafe",
-        "Find where the NaN or infinity first arises, and guard that op's domain or reload the weights.",
-    ),
-    "extreme_parameters": ("risky", "Check the initialisation and the learning rate, or add weight decay."),
-    "exception": ("unsafe", "Check the inputs' shapes and types against what the model takes."),
-    "activation_overflow": ("unsafe", "Normalise before this layer, or scale its weights down."),
-    "activation_underflow": ("risky", "Scale this layer's weights up, or work with logarithms."),
-    "precision_loss": (
-        "unsafe",
-        "Avoid adding and subtracting values of very different sizes, or compute this step in float64.",
-    ),
-    "loss_instability": ("risky", "Look for steep or discontinuous steps, such as a division by a small number."),
-    "gradient_overflow": ("unsafe", "Clip the gradients, lower the initial scale, or add normalisation."),
-    "gradient_underflow": (
-        "risky",
-        "Add residual connections or normalisation, or use activations that do not saturate. "
-        "A norm of 0 before a zero-initialised layer, as in a fresh adapter, is harmless.",
-    ),
-}
-
-
-def finding(kind: str, layer: str, value: float, message: str, op: str = "") -> LayerFinding:
-    severity, advice = _KINDS[kind]
-    return LayerFinding(kind, severity, message, advice, layer, layer, op, value=value)
 
 
 @dataclass(frozen=True)
@@ -61,8 +36,19 @@ class StabilityCase:
     loss: Callable[[Any], Tensor] | None
     magnitude: float = 1.0  # of a pathological input; bounds move with it
 
+    def vectors(self, outputs: list[Any]) -> list[Tensor]:
+        """The values that count as output, in float64, as one vector for each separate output."""
+        parts: dict[Any, list[Tensor]] = {}
+        for name, value in self.subject.task.pick(outputs, self.subject.batches):
+            parts.setdefault(name, []).append(value.detach().reshape(-1).double())
+        return [torch.cat(values) for values in parts.values()]
+
     def values(self, outputs: list[Any]) -> Tensor:
-        return torch.cat(flattened(outputs, self.subject.batches))
+        return torch.cat(self.vectors(outputs))
+
+
+def judged(table: RuleTable[Reading], reading: Reading) -> list[LayerFinding]:
+    return [LayerFinding(**vars(found), value=reading.figure(found.kind)) for found in table.findings(reading)]
 
 
 def _is_invalid(values: Tensor) -> Tensor:
@@ -71,7 +57,7 @@ def _is_invalid(values: Tensor) -> Tensor:
 
 
 def parameters(model: nn.Module, settings: StabilitySettings) -> CheckResult:
-    totals, findings, sound = dict.fromkeys(("total", "nan", "inf", "extreme"), 0.0), [], []
+    totals, findings, sound = dict.fromkeys(("total", "nan", "inf", "extreme"), 0.0), list[LayerFinding](), []
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if not is_real(tensor):
             continue
@@ -81,15 +67,10 @@ def parameters(model: nn.Module, settings: StabilitySettings) -> CheckResult:
         extreme = int((values.abs() > settings.overflow_threshold).sum()) - inf
         for key, count in (("total", tensor.numel() * is_parameter), ("nan", nan), ("inf", inf), ("extreme", extreme)):
             totals[key] += count
-        layer = name.rpartition(".")[0]
-        if nan or inf:
-            findings.append(
-                finding("invalid_values", layer, nan + inf, f"{name} holds {nan:,} NaN and {inf:,} infinite values.")
-            )
-        elif extreme:
-            peak = float(values.abs().max())
-            findings.append(finding("extreme_parameters", layer, peak, f"{name} reaches {peak:.3g}."))
-        sound.append(not (nan or inf or extreme))
+        peak, layer = float(values.abs().max()) if values.numel() else 0.0, name.rpartition(".")[0]
+        found = judged(rules.PARAMETER, Reading(name, peak, 0, settings.overflow_threshold, layer, nan=nan, inf=inf))
+        findings += found[:1]
+        sound.append(not found)
     return CheckResult(float(np.mean(sound or [True])), totals, findings)
 
 
@@ -101,39 +82,27 @@ def forward_pass(case: StabilityCase, outputs: list[Any]) -> CheckResult:
         "successful_passes": float(not invalid),
         "output_variance": float(finite.var(correction=0)) if len(finite) else math.nan,
     }
-    found = (
-        [finding("invalid_values", "", invalid, f"The output holds {invalid:,} NaN or infinite values.")]
-        if invalid
-        else []
-    )
-    return CheckResult(float(not invalid), metrics, found)
+    return CheckResult(float(not invalid), metrics, judged(rules.FORWARD, Reading("The output", 0, nan=invalid)))
 
 
 def activations(case: StabilityCase, layers: list[Activation]) -> CheckResult:
     # Squared, since gates and attention multiply two functions of the input.
     high = case.settings.overflow_threshold * max(case.magnitude, 1) ** 2
     low = case.settings.underflow_threshold * min(case.magnitude, 1) ** 2
-    faults: dict[str, list[tuple[Activation, float, str]]] = {
-        "invalid_values": [(a, a.invalid, f"gives {a.invalid:,} NaN or infinite values") for a in layers if a.invalid],
-        "activation_overflow": [(a, a.peak, f"reaches {a.peak:.3g}, above {high:g}") for a in layers if a.peak > high],
-        "activation_underflow": [
-            (a, a.peak, f"peaks at {a.peak:.3g}, below {low:g}") for a in layers if 0 < a.peak < low
-        ],
-    }
+    readings = (Reading(str(a.site), a.peak, low, high, a.site.module, a.site.op, nan=a.invalid) for a in layers)
+    by_layer = [judged(rules.ACTIVATION, reading) for reading in readings]
     findings = [
-        finding(kind, layer.site.module, value, f"{where(layer.site)} {text}.", layer.site.op)
-        for kind, found in faults.items()
-        for layer, value, text in found
+        found for rule in rules.ACTIVATION.rules for own in by_layer for found in own if found.kind == rule.kind
     ]
+    kinds = [found.kind for found in findings]
     metrics = {
         "layers": float(len(layers)),
-        "overflow": float(len(faults["activation_overflow"])),
-        "underflow": float(len(faults["activation_underflow"])),
+        "overflow": float(kinds.count(rules.activation_overflow.kind)),
+        "underflow": float(kinds.count(rules.activation_underflow.kind)),
         "mean_variance": float(np.mean([layer.variance for layer in layers] or [0])),
         "peak": float(np.max([layer.peak for layer in layers] or [0])),
     }
-    faulty = {id(layer) for found in faults.values() for layer, _, _ in found}
-    return CheckResult(1 - len(faulty) / max(len(layers), 1), metrics, findings)
+    return CheckResult(1 - sum(map(bool, by_layer)) / max(len(layers), 1), metrics, findings)
 
 
 def _relative_error(value: Tensor, reference: Tensor) -> float:
@@ -156,13 +125,13 @@ class _Keeper(Interceptor):
         return result
 
 
-def precision(case: StabilityCase, outputs: list[Any], wide: Subject) -> CheckResult:
+def precision(case: StabilityCase, outputs: list[Any], wide: Workload) -> CheckResult:
     def in_float64(interceptor: Interceptor | None = None) -> list[Any]:
         with DrawsInFloat32(), InFloat64():
             return forward(fresh(wide), CPU, interceptor)
 
     def worst_error(found: list[Any], reference: list[Any]) -> float:
-        pairs = zip(*(flattened(each, case.subject.batches) for each in (found, reference)), strict=True)
+        pairs = zip(case.vectors(found), case.vectors(reference), strict=True)
         return float(np.max([_relative_error(*pair) for pair in pairs]))
 
     error, tolerance = worst_error(outputs, in_float64()), case.settings.precision_tolerance
@@ -171,7 +140,7 @@ def precision(case: StabilityCase, outputs: list[Any], wide: Subject) -> CheckRe
     torch.rand(1)
     drift = worst_error([again.model(*batch.args, **batch.kwargs)], outputs)
     metrics = {"mean_relative_error": error, "max_relative_error": error, "repeat_error": drift}
-    if error <= tolerance:
+    if not rules.precision_loss.when(Reading("", error, high=tolerance)):
         return CheckResult(1.0, metrics)
     narrow, exact, site = _Keeper(), _Keeper(), Site("", "forward", "")
     forward(fresh(case.subject), CPU, narrow)
@@ -181,19 +150,15 @@ def precision(case: StabilityCase, outputs: list[Any], wide: Subject) -> CheckRe
         if reference.shape == value.shape and not _relative_error(value, reference) <= tolerance:
             site = key.site
             break
-    message = f"The fp32 output differs from float64 by {error:.3g} of its norm, from {where(site)} on."
-    return CheckResult(
-        tolerance / error if error > 0 else 0.0,
-        metrics,
-        [finding("precision_loss", site.module, error, message, site.op)],
-    )
+    found = judged(rules.PRECISION, Reading(str(site), error, high=tolerance, layer=site.module, op=site.op))
+    return CheckResult(tolerance / error if error > 0 else 0.0, metrics, found)
 
 
 def loss(case: StabilityCase) -> CheckResult:
     generator, losses = torch.Generator().manual_seed(case.settings.seed), []
 
     def perturbed(tensor: Tensor) -> Tensor:
-        return tensor * (1 + _PERTURBATION * torch.randn(tensor.shape, generator=generator))
+        return tensor * (1 + rules.PERTURBATION * torch.randn(tensor.shape, generator=generator))
 
     for _ in range(case.settings.iterations):
         copy = fresh(case.subject)
@@ -218,12 +183,9 @@ def loss(case: StabilityCase) -> CheckResult:
         "variance": spread * spread,
         "coefficient_of_variation": variation,
     }
-    if not math.isfinite(mean):
-        return CheckResult(0.0, metrics, [finding("invalid_values", "", mean, "The loss is not finite.")])
-    if variation <= (limit := case.settings.max_loss_variation):
-        return CheckResult(1.0, metrics)
-    message = f"Moving the input by {_PERTURBATION:.2%} moves the loss by {variation:.1%}."
-    return CheckResult(limit / variation, metrics, [finding("loss_instability", "", variation, message)])
+    limit, finite = case.settings.max_loss_variation, math.isfinite(mean)
+    found = judged(rules.LOSS, Reading("The loss", variation if finite else mean, high=limit))
+    return CheckResult(0.0 if not finite else limit / variation if found else 1.0, metrics, found)
 
 
 def gradients(case: StabilityCase, norms: dict[str, tuple[float, int]], unreached: int) -> CheckResult:
@@ -231,19 +193,10 @@ def gradients(case: StabilityCase, norms: dict[str, tuple[float, int]], unreache
     # On a pathological input, size says nothing: saturation is right, and each norm of a constant gains 1 / sqrt(eps).
     settings = case.settings
     low, high = (settings.min_gradient_norm, settings.max_gradient_norm) if case.magnitude == 1 else (0, math.inf)
-    findings = []
+    findings: list[LayerFinding] = []
     for layer, (norm, size) in norms.items():
-        name, typical = f"The gradient of {layer or 'the model itself'}", norm / math.sqrt(size)
-        if not math.isfinite(norm):
-            findings.append(finding("invalid_values", layer, norm, f"{name} is not finite."))
-        elif typical > high:
-            findings.append(
-                finding("gradient_overflow", layer, typical, f"{name} is {typical:.3g} per element, above {high:g}.")
-            )
-        elif norm < low:
-            findings.append(
-                finding("gradient_underflow", layer, norm, f"{name} has a norm of {norm:.3g}, below {low:g}.")
-            )
+        reading = Reading(f"The gradient of {layer or 'the model itself'}", norm, low, high, layer, size=size)
+        findings += judged(rules.GRADIENT, reading)[:1]
     kinds, values = [found.kind for found in findings], [norm for norm, _ in norms.values()] or [0.0]
     metrics = {"layers": float(len(norms)), "min_norm": float(np.min(values)), "max_norm": float(np.max(values))}
     metrics["unreached"] = unreached

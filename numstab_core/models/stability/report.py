@@ -9,9 +9,10 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.settings import check_types
 from numstab_core.results.export import strict_json
 from numstab_core.results.verdicts import Finding
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules.stability import PASSING_SCORE
 
 TESTS = ("parameters", "forward", "activations", "precision", "loss", "gradients")
-PASSING_SCORE = 0.8
 MODES: dict[str, dict[str, Any]] = {
     "given": {},
     "quick": {"random_inputs": 5, "input_range": 1.0},
@@ -84,7 +85,7 @@ class StabilityReport:
 
     @property
     def passed(self) -> bool:
-        unsafe = any(finding.severity == "unsafe" for finding in self.findings)
+        unsafe = any(finding.severity is Severity.UNSAFE for finding in self.findings)
         return self.score >= PASSING_SCORE and all(test.passed for test in self.tests.values()) and not unsafe
 
     @property

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,16 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.devices import check_fits
-from numstab_core.backends.torch.interception.backward import joined, objective
+from numstab_core.backends.torch.interception.backward import joined
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.tree import is_real, tensors_in
-from numstab_core.backends.torch.workload import Subject, converter, copied, forward, fresh
+from numstab_core.backends.torch.workload import Workload, converter, copied, forward, fresh
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
 from numstab_core.models.loading.resolve import resolve
+from numstab_core.models.loading.subject import Subject
 from numstab_core.models.stability import checks as tests
 from numstab_core.models.stability.activations import Activations, holds_mask
 from numstab_core.models.stability.checks import CPU, StabilityCase
@@ -33,8 +35,9 @@ from numstab_core.models.stability.report import (
     StabilitySettings,
     TestResult,
 )
-from numstab_core.models.tasks.scoring import Scorer
+from numstab_core.models.tasks.task import Prompt
 from numstab_core.numerics.formats import FP64
+from numstab_core.rules.stability import RAISED, Reading
 
 # How a metric is combined over the inputs. Any other is the maximum.
 _COMBINED: dict[str, Callable[[Any], Any]] = {
@@ -72,7 +75,7 @@ def check_stability(
         raise NumstabError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
     chosen = changed(StabilitySettings(), MODES[mode] | settings)
     with isolated(CPU):
-        subject = resolve(model, inputs, target, image, True, progress)
+        subject = resolve(model, Prompt(inputs, target, image, with_loss=True), progress)
     return run_suite(subject, chosen, loss, progress)
 
 
@@ -91,8 +94,10 @@ def run_suite(
     layers: list[tuple[str, str, str, float]] = []
     for label, batch in batches.items():
         progress(len(outcomes) / len(batches), f"Testing on input {label}")
-        case = StabilityCase(Subject(model, (batch,), subject.label), settings, loss, abs(PATHOLOGICAL.get(label, 1.0)))
-        outcomes[label], sizes = _run_tests(case, Subject(model64, (batch.mapped(wide),), subject.label))
+        case = StabilityCase(
+            replace(subject, model=model, batches=(batch,)), settings, loss, abs(PATHOLOGICAL.get(label, 1.0))
+        )
+        outcomes[label], sizes = _run_tests(case, Workload(model64, (batch.mapped(wide),)))
         outcomes[label]["parameters"] = of_parameters
         layers += [(label, *size) for size in sizes]
 
@@ -118,12 +123,11 @@ def run_suite(
 
 
 def _raised(what: str, error: Exception, module: str | None = None) -> CheckResult:
-    return CheckResult(
-        0.0, {}, [tests.finding("exception", module or "", math.nan, f"{what} raised {one_line(error).rstrip('.')}.")]
-    )
+    reading = Reading(f"{what} raised {one_line(error).rstrip('.')}", math.nan, layer=module or "")
+    return CheckResult(0.0, {}, tests.judged(RAISED, reading))
 
 
-def _run_tests(case: StabilityCase, wide: Subject) -> tuple[dict[str, CheckResult], list[tuple[str, str, float]]]:
+def _run_tests(case: StabilityCase, wide: Workload) -> tuple[dict[str, CheckResult], list[tuple[str, str, float]]]:
     """The five tests that need an input; and each layer's peak activation and gradient norm."""
     copy, watcher = fresh(case.subject), Activations()
     leaves = [(name.rpartition(".")[0], p.requires_grad_()) for name, p in copy.model.named_parameters() if is_real(p)]
@@ -136,12 +140,12 @@ def _run_tests(case: StabilityCase, wide: Subject) -> tuple[dict[str, CheckResul
     except Exception as error:
         failed = _raised("The forward pass", error, watcher.failed_module)
         return dict.fromkeys(TESTS, CheckResult(0.0, {}, ran=False)) | {"forward": failed}, []
-    Scorer(outputs, copy.batches)  # refuses a model with no floating-point output
+    case.subject.task.scorer(outputs, copy.batches)  # refuses a model with no floating-point output
     norms: dict[str, tuple[float, int]] = {}
 
     def backward() -> CheckResult:
         with torch.enable_grad():
-            total = case.loss(outputs[0]).mean() if case.loss else objective(outputs, copy)
+            total = case.loss(outputs[0]).mean() if case.loss else case.subject.task.objective(outputs, copy.batches)
         found = torch.autograd.grad(total, [leaf for _, leaf in leaves], allow_unused=True)
         for (layer, leaf), gradient in zip(leaves, found, strict=True):
             if gradient is not None:

@@ -1,93 +1,64 @@
-"""Findings for a trace's backward pass."""
+"""Puts the gradients of a backward pass before the rules."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from numstab_core.backends.torch.interception.backward import Gradient, Target
-from numstab_core.execution.records import OpKey, OpRecord
-from numstab_core.models.tracing.findings import Explainer, where
+from numstab_core.execution.records import GradientKey, GradientRecord, OpRecord, gradient_name, leaf_difference
+from numstab_core.models.tracing.findings import Explainer
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
-from numstab_core.results.sites import Site
+from numstab_core.numerics.summary import Values
 from numstab_core.results.verdicts import Finding
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules import gradients as rules
 
-# ReLU's kinks alone hold a healthy bf16 gradient near 25 dB, so the bar is lower than the output's.
-_RISKY_SQNR_DB = 10.0
-
-
-def site_of(gradient: Gradient) -> Site:
-    if isinstance(gradient.target, OpKey):
-        return gradient.target.site
-    module, _, name = gradient.target.rpartition(".")
-    return Site(module, name, "")
+FindTrigger = Callable[[GradientKey], OpRecord | None]  # the op whose rounding makes a gradient NaN or infinite
 
 
-def overall(gradients: list[Gradient]) -> Difference:
-    """Over the parameters and inputs."""
-    return sum((gradient.accumulated for gradient in gradients if isinstance(gradient.target, str)), Difference())
+def gradient_finding(
+    gradients: list[GradientRecord], explainer: Explainer, find_trigger: FindTrigger
+) -> Finding | None:
+    """The first thing that goes wrong on the way back, if it reaches a parameter or an input."""
+    leaves = [gradient for gradient in gradients if gradient.is_leaf]
+    in_reference = not all(_is_finite(leaf.reference) for leaf in leaves)
+    if in_reference or not all(_is_finite(leaf.values) for leaf in leaves):
+        return _broken(gradients, in_reference, explainer, find_trigger)
+    return _noisy(gradients, explainer)
 
 
-def _sqnr_db(found: Difference) -> float:
-    return sqnr_db(found.signal, found.noise)
-
-
-def _is_finite(gradient: Gradient, of_reference: bool = False) -> bool:
-    values = gradient.reference if of_reference else gradient.values
+def _is_finite(values: Values) -> bool:
     return not (values.nan or values.positive_inf or values.negative_inf)
 
 
-def gradient_findings(
-    gradients: list[Gradient], names: list[str], explainer: Explainer, find_trigger: Callable[[Target], OpRecord | None]
-) -> Iterator[Finding]:
-    format = explainer.format
+def _broken(
+    gradients: list[GradientRecord], in_reference: bool, explainer: Explainer, find_trigger: FindTrigger
+) -> Finding:
+    index = next(
+        i for i, each in enumerate(gradients) if not _is_finite(each.reference if in_reference else each.values)
+    )
+    first = gradients[index]
+    # The backward step that made it is that of the last op to use the value, or else of the one just before.
+    users = [op.site for op in explainer.trial.ops if any(each.key == first.key for each in op.inputs)]
+    made_by = (users or [each.site for each in gradients[:index] if not each.is_leaf] or [first.site])[-1]
+    about = explainer.about(gradient_name(first, explainer.names), first.site)
+    case = rules.BrokenGradient(*about, made_by, in_reference, first.reference.peak)
+    if not in_reference and not rules.gradient_overflow.when(case) and (trigger := find_trigger(first.key)):
+        effect = f"That alone makes the gradient NaN or infinite, in {made_by}."
+        return explainer.cause(trigger, Severity.UNSAFE, effect)
+    return rules.BROKEN_GRADIENT.choose(case)
 
-    def finding(index: int, site: Site, kind: str, severity: str, message: str, advice: str) -> Finding:
-        return Finding(kind, severity, message, advice, names[index], site.module, site.op, format.name)
 
-    def first_bad(of_reference: bool) -> tuple[int, Site]:
-        """The first gradient that is not finite, and the op whose backward step made it."""
-        index = next(i for i, gradient in enumerate(gradients) if not _is_finite(gradient, of_reference))
-        users = [step for step in explainer.steps if any(each.key == gradients[index].target for each in step.inputs)]
-        ops = [gradient for gradient in gradients[:index] if isinstance(gradient.target, OpKey)]
-        return index, users[-1].key.site if users else site_of((ops or gradients)[-1 if ops else index])
+def _noisy(gradients: list[GradientRecord], explainer: Explainer) -> Finding | None:
+    def decibels(found: Difference) -> float:
+        return sqnr_db(found.signal, found.noise)
 
-    leaves = [gradient for gradient in gradients if isinstance(gradient.target, str)]
+    def counts(decibels: float) -> bool:
+        return rules.gradient_severity(decibels) is not Severity.INFO
+
     # One matrix can lose its gradient while the others hide it. A bias's may rightly be rounding noise.
-    starved = [g.accumulated for g in leaves if len(g.shape) > 1 and g.reference.peak < format.smallest_normal]
-    if not all(_is_finite(gradient, of_reference=True) for gradient in leaves):
-        index, site = first_bad(of_reference=True)
-        message = f"The backward step of {where(site)} gives a gradient that is not finite, at full precision too."
-        yield finding(
-            index,
-            site,
-            "nan",
-            "unsafe",
-            message,
-            "No format can help. Keep the op's input inside its domain, also in a branch that is not taken.",
-        )
-    elif not all(map(_is_finite, leaves)):
-        index, site = first_bad(of_reference=False)
-        if (peak := gradients[index].reference.peak) > format.largest:
-            message = (
-                f"The gradient of {where(site_of(gradients[index]))} reaches {peak:,.6g}, past {format.name}'s "
-                "largest value."
-            )
-            yield finding(
-                index, site_of(gradients[index]), "overflow", "unsafe", message, "Scale the loss down, or use bf16."
-            )
-        elif trigger := find_trigger(gradients[index].target):
-            yield explainer.cause(
-                trigger, "unsafe", f"That alone makes the gradient NaN or infinite, in {where(site)}."
-            )
-        else:
-            message = f"The backward step of {where(site)} gives a gradient that is not finite."
-            yield finding(index, site, "nan", "unsafe", message, f"Keep {site.module or 'this op'} in fp32.")
-    elif (found := min(map(_sqnr_db, (overall(gradients), *starved)))) < _RISKY_SQNR_DB:
-        noisy = (i for i, g in enumerate(gradients) if _sqnr_db(g.accumulated) < _RISKY_SQNR_DB)
-        gradient = gradients[index := next(noisy)]
-        small = gradient.reference.peak < 16 * format.smallest_normal
-        message = (
-            f"Gradients have an SQNR as low as {found:.1f} dB. It is first that low at {where(site_of(gradient))}, "
-            f"where they peak at {gradient.reference.peak:.3g}."
-        )
-        advice = "Scale the loss up, or use bf16." if small else "Keep the ops that follow it in fp32."
-        yield finding(index, site_of(gradient), "underflow" if small else "rounding", "risky", message, advice)
+    matrices = (gradient for gradient in gradients if gradient.is_leaf and len(gradient.shape) > 1)
+    starved = [each.accumulated for each in matrices if each.reference.peak < explainer.format.smallest_normal]
+    if not counts(lowest := min(map(decibels, (leaf_difference(gradients), *starved)))):
+        return None
+    first = next(gradient for gradient in gradients if counts(decibels(gradient.accumulated)))
+    about = explainer.about(gradient_name(first, explainer.names), first.site)
+    return rules.NOISY_GRADIENT.choose(rules.NoisyGradient(*about, lowest, first.reference.peak))

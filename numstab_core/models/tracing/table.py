@@ -1,14 +1,13 @@
-"""A trace's steps and gradients as rows of a Run's table."""
+"""A trace's ops and gradients as a Run's table."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
-from numstab_core.backends.torch.interception.backward import Gradient
+import pandas as pd
+
+from numstab_core.execution.baseline import Trial
 from numstab_core.execution.blame import Blame
-from numstab_core.execution.records import OpRecord
-from numstab_core.models.tracing.gradient_findings import site_of
+from numstab_core.execution.records import GradientRecord, OpRecord, gradient_name, row_names
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import (
     bit_measures,
@@ -19,52 +18,67 @@ from numstab_core.numerics.measures import (
     value_measures,
 )
 from numstab_core.numerics.summary import Squares
-from numstab_core.results.sites import Site
+from numstab_core.results.table import from_rows
+from numstab_core.results.verdicts import Finding, worst_first
+from numstab_core.results.vocabulary import OpType, Role, Verdict
 
 
-def unique_names(sites: Iterable[Site], suffix: str = "") -> list[str]:
-    """`module.op`, then `module.op#2` and so on."""
-    seen: Counter[str] = Counter()
-    names = []
-    for site in sites:
-        name = f"{site.module}.{site.op}" if site.module else site.op
-        seen[name] += 1
-        names.append(name + (f"#{seen[name]}" if seen[name] > 1 else "") + suffix)
-    return names
+def tabulate(
+    trial: Trial,
+    blame: Blame,
+    gradients: list[tuple[GradientRecord, OpType]],
+    findings: list[Finding],
+    reference: Format,
+) -> pd.DataFrame:
+    """A row has the verdict of its worst finding. In a run that has any, so has what a NaN has reached."""
+    names = row_names(trial.ops)
+    rows = [_op_row(op, blame, reference, trial.differentiable) | {"name": names[op.key]} for op in trial.ops]
+    rows += [
+        _gradient_row(each, op_type, reference) | {"name": gradient_name(each, names)} for each, op_type in gradients
+    ]
+    flagged = {
+        finding.name: finding.severity.verdict for finding in reversed(worst_first(findings)) if finding.is_serious
+    }
+    shared = {"format": trial.precision.format, "recipe": trial.precision.recipe, "reference": reference.name}
+
+    def verdict(row: dict[str, Any]) -> Verdict:
+        return flagged.get(row["name"], Verdict.UNSAFE if row["mismatched"] and flagged else Verdict.SAFE)
+
+    return from_rows(row | shared | {"position": place, "verdict": verdict(row)} for place, row in enumerate(rows))
 
 
-def step_row(step: OpRecord, blame: Blame, reference: Format, differentiable: bool) -> dict[str, Any]:
-    own, site = step.own, step.key.site
-    row = value_measures(step.values) | difference_measures(step.accumulated, reference, step.format)
-    row |= bit_measures(step.sqnr_db, reference, plain_rounding_db(step.format))
-    bits_in = bit_measures(step.sqnr_in_db, reference, plain_rounding_db(step.format))["bits"]
-    peak = own.peak if step.sensitive or not differentiable else 0.0  # nothing of it reaches the output
+def _op_row(op: OpRecord, blame: Blame, reference: Format, differentiable: bool) -> dict[str, Any]:
+    own, expected_db, harmful = op.own, plain_rounding_db(op.format), op in blame.overflows
+    row = value_measures(op.values) | difference_measures(op.accumulated, reference, op.format)
+    row |= bit_measures(op.sqnr_db, reference, expected_db)
+    bits_in = bit_measures(op.sqnr_in_db, reference, expected_db)["bits"]
+    peak = own.peak if op.sensitive or not differentiable else 0.0  # nothing of it reaches the output
     own_sqnr = sqnr_db(Squares(own.signal), Squares(own.noise))
     return row | {
-        **site._asdict(),
-        "op_type": step.op_type,
-        "role": "activation",
-        "dtype": step.format.name,
-        "shape": step.shape,
-        "overflow": own.overflow + own.hidden_overflow if step in blame.overflows else 0,
+        **op.site._asdict(),
+        "op_type": op.op_type,
+        "role": Role.ACTIVATION,
+        "dtype": op.format.name,
+        "shape": op.shape,
+        "overflow": own.overflow + own.hidden_overflow if harmful else 0,
         "underflow": own.underflow,
-        "is_mask": bool(row["inf"]) and not step.accumulated.mismatched and step not in blame.overflows,
+        "is_mask": bool(row["inf"]) and not op.accumulated.mismatched and not harmful,
         "peak": peak,
-        "headroom_bits": headroom_bits(peak, step.format),
+        "headroom_bits": headroom_bits(peak, op.format),
         "bits_in": bits_in,
         "bits_dropped": math.nan if math.isnan(row["bits"] + bits_in) else max(bits_in - row["bits"], 0.0),
-        "excess_bits": bit_measures(own_sqnr, reference, plain_rounding_db(step.format))["excess_bits"],
-        "share": blame.shares.get(step, 0.0),
-        "share_basis": "measured" if step in blame.measured else "estimated",
+        "excess_bits": bit_measures(own_sqnr, reference, expected_db)["excess_bits"],
+        "share": blame.shares.get(op, 0.0),
+        "share_basis": "measured" if op in blame.measured else "estimated",
     }
 
 
-def gradient_row(gradient: Gradient, op_type: str, reference: Format) -> dict[str, Any]:
+def _gradient_row(gradient: GradientRecord, op_type: OpType, reference: Format) -> dict[str, Any]:
     peak = gradient.reference.peak
     return (
         value_measures(gradient.values)
         | difference_measures(gradient.accumulated, reference, gradient.format)
-        | site_of(gradient)._asdict()
-        | {"op_type": op_type, "role": "gradient", "dtype": gradient.format.name, "shape": gradient.shape}
+        | gradient.site._asdict()
+        | {"op_type": op_type, "role": Role.GRADIENT, "dtype": gradient.format.name, "shape": gradient.shape}
         | {"peak": peak, "headroom_bits": headroom_bits(peak, gradient.format), "share": 0.0}
     )

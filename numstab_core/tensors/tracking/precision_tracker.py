@@ -28,7 +28,7 @@ from numstab_core.results.run import Run
 from numstab_core.results.summaries import loss_statistics
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
-from numstab_core.results.vocabulary import OpType, Role, RunKind
+from numstab_core.results.vocabulary import OpType, Role, RunKind, Severity
 from numstab_core.tensors.comparing.matching import Pair
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, pair_row
 
@@ -226,7 +226,9 @@ class PrecisionTracker:
         else:
             return None
         advice = "Compute this step in a wider format, or rescale it."
-        return Finding(kind, severity, message, advice, record.name, record.name, row["op"], row["format"], record.step)
+        return Finding(
+            kind, Severity(severity), message, advice, record.name, record.name, row["op"], row["format"], record.step
+        )
 
 
 def _pair(name: str, reference: Any, value: Any) -> Pair:

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numstab_core.backends.torch.private import (
+    norms_of,
+)
 from numstab_core.training.recording.layers import Layers, Place
 from numstab_core.training.recording.on_device import local
 
@@ -19,7 +22,7 @@ def gradient_norms(layers: Layers) -> Norms:
     if not found:
         return []
     dtype = torch.float64 if any(gradient.dtype == torch.float64 for _, gradient in found) else torch.float32
-    norms = torch._foreach_norm([gradient for _, gradient in found], 2, dtype=dtype)
+    norms = norms_of([gradient for _, gradient in found], dtype)
     return [(place, norm) for (place, _), norm in zip(found, norms, strict=True)]
 
 

@@ -15,6 +15,13 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from numstab_core.backends.torch.private import (
+    after_backward_pass,
+    backward_pass_id,
+    is_inside_vmap,
+    scaler_is_on,
+    version_of,
+)
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.training.loss_scaler import LossScaler
 from numstab_core.training.recording.layers import Layers, Place
@@ -35,7 +42,7 @@ class Hooks:
         self._depth = 0
         self._training = False  # whether the outermost call builds a graph. Validation does not.
         self._last: tuple[Callable[[], Tensor | None], int] = (lambda: None, 0)
-        self._ending = -1  # the backward pass whose end is awaited
+        self._ending: int | None = None  # the backward pass whose end is awaited
         self._stack = ExitStack()
         self._stack.enter_context(register_module_forward_pre_hook(self._enter))
         self._stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
@@ -54,7 +61,7 @@ class Hooks:
 
         @wraps(original)
         def scale(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            if getattr(scaler, "_enabled", True):
+            if scaler_is_on(scaler):
                 self._listener.on_scaler(scaler)
             return original(scaler, *args, **kwargs)
 
@@ -70,26 +77,26 @@ class Hooks:
         if torch.compiler.is_compiling() or (place := self._outputs.get(id(module))) is None:
             return
         self._depth = max(self._depth - 1, 0)
-        if not self._training or torch._C._functorch.maybe_current_level() is not None:
+        if not self._training or is_inside_vmap():
             return
         values = [tensor for tensor in tensors_in(output) if is_real(tensor) and not tensor.is_nested]
-        again = torch._C._current_graph_task_id() != -1  # activation checkpointing, inside the backward pass
+        again = backward_pass_id() is not None  # activation checkpointing, inside the backward pass
         if not self._depth and not again:
             for value in values:
                 if value.grad_fn is not None:
                     value.register_hook(self._backward_began)
         # The first that is more than a loss. A container often passes on just what its last child gave.
         main = next((value for value in values if value.dim()), values[0] if values else None)
-        if main is None or not main.numel() or (self._last[0]() is main and self._last[1] == main._version):
+        if main is None or not main.numel() or (self._last[0]() is main and self._last[1] == version_of(main)):
             return
-        self._last = weakref.ref(main), main._version
+        self._last = weakref.ref(main), version_of(main)
         if not again:
             self._listener.on_output(place, main)
         if main.grad_fn is not None and self._listener.wants_gradient(place):
             main.register_hook(partial(self._listener.on_output_gradient, place))
 
     def _backward_began(self, _gradient: Tensor) -> None:
-        if (task := torch._C._current_graph_task_id()) != self._ending:
-            self._ending, queue = task, torch.autograd.Variable._execution_engine.queue_callback
+        if (running := backward_pass_id()) != self._ending:
+            self._ending = running
             # Queued twice over, so that it comes after the callback in which DDP averages the gradients.
-            queue(lambda: queue(self._listener.after_backward))
+            after_backward_pass(lambda: after_backward_pass(self._listener.after_backward))

@@ -8,6 +8,10 @@ from functools import partial
 
 from torch import nn
 
+from numstab_core.backends.torch.private import (
+    is_dropout,
+    uncompiled,
+)
 from numstab_core.base.errors import NumstabError
 from numstab_core.execution import op_names
 from numstab_core.files.tensor import Tensor as Stored
@@ -36,8 +40,8 @@ class Layers:
             raise NumstabError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise NumstabError("The model has lazy parameters. Run it once first, to give them their shapes.")
-        while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or hasattr(model, "_orig_mod"):
-            model = getattr(model, "_orig_mod", None) or model.module  # type: ignore[assignment]
+        while isinstance(model := uncompiled(model), nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
         self.label = type(model).__name__
         included, excluded = ([p] if isinstance(p, str) else list(p or ()) for p in (include, exclude))
 
@@ -56,7 +60,7 @@ class Layers:
         types = {found.module: found.op_type for found, _ in reversed(self.parameters)}
         self.outputs: dict[int, Place] = {}  # by the module's id
         for name, module in _inside_out(model, ""):
-            if id(module) not in self.outputs and not isinstance(module, nn.Identity | nn.modules.dropout._DropoutNd):
+            if id(module) not in self.outputs and not isinstance(module, nn.Identity) and not is_dropout(module):
                 kind, position = type(module).__name__, len(named) + len(self.outputs)
                 by_class = op_names.op_type(kind.lower(), kind).replace("elementwise", "other")
                 self.outputs[id(module)] = place(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.updates import MOMENTS, SAMPLE, flushed_moments, rounded_away
 from numstab_core.training.recording.on_device import local
@@ -64,7 +65,7 @@ class Updates:
         )
         masks = [meant, second != 0]
         for name in MODEL_FORMATS:
-            dtype = getattr(torch, FORMATS[name].dtype.name)
+            dtype = dtype_of(FORMATS[name])
             masks.append(meant & rounded_away(before, update, lambda values, dtype=dtype: values.to(dtype).float()))  # type: ignore[misc]
             masks.append(flushed_moments(first, second, FORMATS[name]))
         parts = torch.stack(masks).split([len(sample) for sample in samples], dim=1)
@@ -72,7 +73,7 @@ class Updates:
         for name, parameter, (updates, moments, *lost) in zip(names, parameters, counts, strict=True):
             for format, updates_lost, moments_lost in zip(MODEL_FORMATS, lost[::2], lost[1::2], strict=True):
                 # Weights that are stored narrow have rounded the update already, and cannot tell of another format.
-                known = parameter.element_size() >= 4 or parameter.dtype == getattr(torch, FORMATS[format].dtype.name)
+                known = parameter.element_size() >= 4 or parameter.dtype == dtype_of(FORMATS[format])
                 yield (
                     (name, format),
                     {

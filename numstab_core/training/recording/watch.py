@@ -8,6 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from numstab_core.backends.torch.private import (
+    scaler_is_on,
+)
 from numstab_core.backends.torch.tree import is_real
 from numstab_core.numerics.arrays import DTYPES, torch_type_name
 from numstab_core.numerics.formats import Format, format_of
@@ -56,7 +59,7 @@ class Watch:
         self.now = StepObservations(False)
 
     def _scale(self) -> float:
-        if self.now.scale is None and self._scaler is not None and getattr(self._scaler, "_enabled", True):
+        if self.now.scale is None and self._scaler is not None and scaler_is_on(self._scaler):
             self.on_scaler(self._scaler)
         return 1.0 if self.now.scale is None else self.now.scale
 

@@ -7,6 +7,7 @@ import streamlit as st
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.models.fixing import plan as plans
+from numstab_core.models.fixing.budget import check_budget
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.ui.forms import opening, running
 from numstab_core.ui.state import jobs
@@ -28,12 +29,11 @@ def start(request: running.Request, format: str | None = None) -> None:
 
     def work(progress: Progress) -> plans.Plan:
         progress(0, "Loading torch")
-        from numstab_core.backends.torch.precision.emulation import parse_recipe
-        from numstab_core.models.fixing.planning import check_budget, plan_for
+        from numstab_core.models.fixing.planning import plan_for
 
         check_budget(max_kl, min_sqnr_db)
         subject = running.build(replace(request, apart=True), access, progress)
-        return plan_for(subject, parse_recipe("cast", format, request.device), max_kl, min_sqnr_db, progress)
+        return plan_for(subject, format, request.device, max_kl, min_sqnr_db, progress)
 
     state.pop("plan", None)
     jobs.start("Starting", work, taking(request.uploads, _show))

@@ -18,7 +18,7 @@ from numstab_core.ui.state.session import Opened
 from numstab_core.ui.state.uploads import scratch_folder, store_uploads, taking, uploader_key
 
 if TYPE_CHECKING:
-    from numstab_core.backends.torch.workload import Subject
+    from numstab_core.models.loading.subject import Subject
 
 RUN, GALLERY = "run:", "gallery:"
 PREFIXES = (RUN, GALLERY)
@@ -50,6 +50,7 @@ def build(request: Request, access: Access, progress: Progress) -> "Subject":
     from numstab_core.backends.torch.isolation import ONE_AT_A_TIME
     from numstab_core.examples import gallery, transformer
     from numstab_core.models.loading import pretrained
+    from numstab_core.models.tasks.task import Prompt
 
     request = _with_files_stored(request, progress)
     place, label = request.place, None
@@ -75,7 +76,7 @@ def build(request: Request, access: Access, progress: Progress) -> "Subject":
         by_line = request.apart and not request.with_built_in
         text = list(filter(str.strip, request.text.splitlines())) if by_line else request.text.strip()
         choices = request.backward, request.apart, request.with_built_in
-        prompt = pretrained.Prompt(text or None, request.target.strip() or None, image, *choices)
+        prompt = Prompt(text or None, request.target.strip() or None, image, *choices)
         return pretrained.load(folder, prompt, progress, label)
 
 

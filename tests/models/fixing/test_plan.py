@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 import numstab_core as ns
+from numstab_core.backends.torch.precision.python_code import python_code
 from numstab_core.examples.transformer import example_subject
 
 
@@ -99,6 +100,23 @@ def test_a_plan_saves_and_loads_and_replaces_only_a_plan(example, tmp_path):
     for act, cause in ((plan.save, "left alone"), (ns.Plan.load, "not a plan")):
         with pytest.raises(ns.NumstabError, match=cause):
             act(path)
+
+
+def test_a_fix_is_saved_as_the_precision_that_its_code_is_written_from(example, tmp_path):
+    example[1].save(tmp_path / "plan.json")
+    fixes = ns.Plan.load(tmp_path / "plan.json").fixes
+    assert {fix.kind for fix in fixes} >= {"cast", "keep"}
+    assert [fix.precision for fix in fixes] == [fix.precision for fix in example[1].fixes]
+    assert [python_code(fix.precision) for fix in fixes] == [fix.code for fix in fixes]
+
+
+def test_a_fixed_model_holds_each_weight_in_the_format_that_its_precision_names(example):
+    model, plan, _ = example
+    for fix in plan.fixes:
+        wide = tuple(f"{name}." for name, formats in fix.precision.modules.items() if formats.weights == "fp32")
+        narrow = {"fp16": torch.float16, "bf16": torch.bfloat16}[fix.precision.model.weights]
+        for name, parameter in applied(fix.code, model).named_parameters():
+            assert parameter.dtype == (torch.float32 if name.startswith(wide) else narrow)
 
 
 def healthy():

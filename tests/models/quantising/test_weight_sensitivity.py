@@ -25,10 +25,10 @@ def test_estimates_and_measurements_agree_with_rounding_a_layer_by_hand():
     model, x = Classifier(), torch.randn(200, 64)
     renamed = {f"old.{name[0]}": tensor.clone() for name, tensor in model.state_dict().items()}
     subject, (checkpoint,) = subject_of(model, x), open_source(renamed, ReadOptions()).checkpoints
-    found = weight_sensitivity.weigh(subject, checkpoint, ["bf16"], silent)
+    found = weight_sensitivity.estimate_harms(subject, checkpoint, ["bf16"], silent)
     assert set(found.harms) == {"old.l", "old.q"}
     for name, layer in (("old.l", model.loud), ("old.q", model.quiet)):
-        measured = weight_sensitivity.measure(
+        measured = weight_sensitivity.measure_mix(
             subject, checkpoint, dict.fromkeys(renamed, "keep") | {name: "bf16"}, silent
         )
         with torch.no_grad():

@@ -1,8 +1,7 @@
-"""The backward pass of a trace: each op's and each parameter's gradient, against the reference's."""
+"""A backward pass that keeps each op's and each parameter's gradient."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,36 +11,25 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
-from numstab_core.backends.torch.precision.emulation import LowPrecision, Recipe
+from numstab_core.backends.torch.precision.emulation import UnderPrecision, autocast_for
+from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
-from numstab_core.backends.torch.workload import Subject, forward, fresh
-from numstab_core.execution.records import OpKey
-from numstab_core.models.tasks.scoring import field, picked
+from numstab_core.backends.torch.workload import Workload, forward, fresh
+from numstab_core.execution.records import GradientKey, GradientRecord
+from numstab_core.execution.runner import Objective
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.difference import Difference, difference
-from numstab_core.numerics.formats import Format
+from numstab_core.numerics.difference import difference
 from numstab_core.numerics.summarise import summarise
-from numstab_core.numerics.summary import Values
 
-Target = OpKey | str  # an op's result, or a parameter or input by name
-
-
-@dataclass(frozen=True)
-class Gradient:
-    target: Target
-    shape: tuple[int, ...]
-    format: Format
-    values: Values
-    reference: Values
-    accumulated: Difference
+Gradients = dict[GradientKey, Tensor]
 
 
 def _keep(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), tensor._version
+    return tensor.detach(), version_of(tensor)
 
 
 def _fetch(kept: tuple[Tensor, int]) -> Tensor:
-    if kept[0]._version != kept[1]:  # torch leaves this check to whoever sets hooks
+    if version_of(kept[0]) != kept[1]:  # torch leaves this check to whoever sets hooks
         raise RuntimeError("a tensor that the backward pass needs has been modified in place")
     return kept[0]
 
@@ -51,7 +39,7 @@ class _Collector(Interceptor):
 
     def __init__(self, inner: Interceptor) -> None:
         super().__init__()
-        self.gradients: dict[Target, Tensor | None] = {}
+        self.gradients: dict[GradientKey, Tensor | None] = {}
         self._inner = inner
 
     def handle(self, call: Call) -> Any:
@@ -65,35 +53,21 @@ class _Collector(Interceptor):
         return result
 
 
-def objective(outputs: list[Any], subject: Subject) -> Tensor:
-    """The model's own loss, or else the output's product with a fixed random direction of unit length."""
-    losses = [field(output, "loss") for output in outputs]
-    if all(loss is not None for loss in losses):
-        return torch.stack([loss.float().mean() for loss in losses if loss is not None]).mean()
-    values, generator = picked(outputs, subject.batches), torch.Generator().manual_seed(0)
-    size = sum(value.numel() for value in values)
-    if size == 1:
-        return values[0].sum()
-    directions = (torch.randn(value.shape, generator=generator).to(value.device) / math.sqrt(size) for value in values)
-    return torch.stack([(value * direction).sum() for value, direction in zip(values, directions, strict=True)]).sum()
-
-
-def gradients_of(subject: Subject, recipe: Recipe, inner: Interceptor) -> dict[Target, Tensor]:
+def gradients_of(workload: Workload, device: torch.device, objective: Objective, inner: Interceptor) -> Gradients:
     """In the order of the backward pass: the ops from last to first, then the parameters and inputs."""
-    copy, collector = fresh(subject), _Collector(inner)
+    copy, collector = fresh(workload), _Collector(inner)
     if not any(parameter.requires_grad for parameter in copy.model.parameters()):
         copy.model.requires_grad_()
     leaves: dict[str, Tensor] = dict(copy.model.named_parameters())
-    autocast = isinstance(inner, LowPrecision) and recipe.name == "autocast"
     with torch.enable_grad():
         for index, tensor in enumerate(filter(is_real, tensors_in(copy.batches))):
             leaves[f"input {index}"] = joined(tensor)
-        with torch.autocast(recipe.device.type, recipe.dtype, autocast):
-            outputs = forward(copy, recipe.device, collector)
-        total = objective(outputs, subject)
+        with autocast_for(inner.precision, device) if isinstance(inner, UnderPrecision) else nullcontext():
+            outputs = forward(copy, device, collector)
+        total = objective(outputs)
     total.backward()
     found = dict(reversed(collector.gradients.items())) | {name: leaf.grad for name, leaf in leaves.items()}
-    return {target: gradient for target, gradient in found.items() if gradient is not None}
+    return {key: gradient for key, gradient in found.items() if gradient is not None}
 
 
 def joined(tensor: Tensor) -> Tensor:
@@ -103,16 +77,9 @@ def joined(tensor: Tensor) -> Tensor:
     return leaf
 
 
-def compare_gradients(reference: dict[Target, Tensor], low: dict[Target, Tensor]) -> Iterator[Gradient]:
-    for target, gradient in low.items():
-        if target in reference and reference[target].shape == gradient.shape and gradient.numel():
-            x, y = (as_array(g.to_dense()).ravel() for g in (reference[target], gradient))
-            format = format_of_dtype(gradient.dtype)
-            yield Gradient(
-                target,
-                tuple(gradient.shape),
-                format,
-                summarise(y).values,
-                summarise(x).values,
-                difference(x, y, format),
-            )
+def gradient_records(reference: Gradients, candidate: Gradients) -> Iterator[GradientRecord]:
+    for key, gradient in candidate.items():
+        if key in reference and reference[key].shape == gradient.shape and gradient.numel():
+            x, y = (as_array(each.to_dense()).ravel() for each in (reference[key], gradient))
+            shape, format = tuple(gradient.shape), format_of_dtype(gradient.dtype)
+            yield GradientRecord(key, shape, format, summarise(y).values, summarise(x).values, difference(x, y, format))

@@ -15,27 +15,19 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from numstab_core.backends.torch.interception.function_names import PASSIVE, describe
+from numstab_core.backends.torch.private import (
+    is_inside_vmap,
+    tree_map,
+)
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.execution import op_names
 from numstab_core.execution.records import OpKey
 from numstab_core.results.sites import Site
 
-HALVES = (torch.float16, torch.bfloat16)
-
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # Functions written in Python out of other ops, such as F.normalize, are looked into.
 _COMPOSITE_MODULES = ("torch.nn.functional", "torch.functional")
-
-
-def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The same nest of tuples, lists and mappings, with `change` applied to everything else."""
-    if isinstance(value, Mapping):
-        return {key: map_values(item, change) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(map_values(item, change) for item in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map_values(item, change) for item in value)
-    return change(value)
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -44,6 +36,8 @@ def storage_of(tensor: Tensor) -> int:
 
 @dataclass(frozen=True)
 class Call:
+    """One call of a torch function, which an interceptor may run as it is or changed."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -61,6 +55,10 @@ class Call:
         return [tensor for tensor in tensors_in((self.args, self.kwargs)) if is_real(tensor)]
 
     @property
+    def constants(self) -> tuple[float, ...]:
+        return tuple(value for value in (*self.args, *self.kwargs.values()) if isinstance(value, float))
+
+    @property
     def target(self) -> Tensor | None:
         """The tensor that is written to, if the op works in place."""
         written = self.kwargs.get("out", self.args[0] if self.args else None) if self.in_place else None
@@ -76,15 +74,17 @@ class Call:
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
-    def mapped(self, change: Callable[[Tensor], Tensor], halves: torch.dtype | None = None) -> "Call":
-        """The call with each operand changed, and with `halves` for any half-precision dtype it names."""
+    def mapped(
+        self, change: Callable[[Tensor], Tensor], dtypes: Mapping[torch.dtype, torch.dtype] | None = None
+    ) -> "Call":
+        """The call with each operand changed, and each of these dtypes, where it names them, replaced."""
 
         def one(value: Any) -> Any:
-            if isinstance(value, torch.dtype) and halves and value in HALVES:
-                return halves
+            if isinstance(value, torch.dtype) and dtypes:
+                return dtypes.get(value, value)
             return change(value) if is_real(value) else value
 
-        args, kwargs = map_values((self.args, self.kwargs), one)
+        args, kwargs = tree_map(one, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def value(self, result: Any) -> Tensor | None:
@@ -100,9 +100,7 @@ class Call:
         if (target := self.target) is not None:
             target.copy_(change(target))
             return result
-        if isinstance(result, tuple) and type(result).__module__ == "torch.return_types":
-            return type(result)([change(item) if is_real(item) else item for item in result])
-        return map_values(result, lambda item: change(item) if is_real(item) else item)
+        return tree_map(lambda item: change(item) if is_real(item) else item, result)
 
 
 class Interceptor(TorchFunctionMode):
@@ -142,8 +140,8 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        op, in_place = op_names.describe(func)
-        if op in op_names.PASSIVE or torch._C._functorch.maybe_current_level() is not None:  # vmap hides its values
+        op, in_place = describe(func)
+        if op in PASSIVE or is_inside_vmap():
             return func(*args, **kwargs)
         if inspect.isfunction(func) and func.__module__ in _COMPOSITE_MODULES and "pool" not in op:
             with self:

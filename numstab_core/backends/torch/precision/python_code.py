@@ -1,33 +1,14 @@
-"""The Python file that a fix is handed over as. Names go into it only as string literals."""
+"""Writes a Precision as the Python file that a fix is handed over as. Names go into it only as string literals."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 
-from numstab_core.numerics.formats import Format
+from numstab_core.execution.precision import Precision, Rescale
+from numstab_core.numerics.formats import FP32
 
 OPENING = '"""Written by numstab.'
-
-
-@dataclass(frozen=True)
-class Keep:
-    """What stays in fp32. With nothing, it is a plain cast."""
-
-    kept: frozenset[str] = frozenset()  # with all inside them
-    narrowed: frozenset[str] = frozenset()  # those of them whose result is cast back
-    widened: frozenset[str] = frozenset()  # their main input alone; for the model itself, all its inputs
-
-
-@dataclass(frozen=True)
-class Rescale:
-    power: int  # activations are divided by 2**power
-    writers: frozenset[str]  # their weights and biases are divided
-    tied_writers: frozenset[str]  # their results are
-    readers: frozenset[str]  # their weights are multiplied
-    epsilons: frozenset[str]  # norms' attributes, as module.name
-
 
 _HEAD = """\
 {opening} apply(model) takes the fp32 model, changes it to run in {name}, and returns it.\"\"\"
@@ -100,57 +81,60 @@ _RESCALE = {
 }
 
 
-def _names(comment: str, constant: str, names: Collection[str], order: list[str]) -> str:
-    listed = "".join(f"    {name!a},\n" for name in order if name in names)
+def python_code(precision: Precision) -> str:
+    """A file with `apply(model) -> model`, which takes the fp32 model. Each module may be in fp32 or in the format."""
+    if precision.rescale:
+        constants, body = _rescaling(precision.rescale)
+    elif precision.modules.keys() - {""} or precision.modules[""].inputs != precision.format:
+        constants, body = _keeping(precision)
+    else:
+        constants, body = "", _casting()
+    format = precision.narrow
+    return _HEAD.format(opening=OPENING, name=format.name, dtype=format.dtype.name, constants=constants) + body
+
+
+def _names(comment: str, constant: str, names: Sequence[str]) -> str:
+    listed = "".join(f"    {name!a},\n" for name in names)
     return f"\n# {comment}\n{constant} = [\n{listed}]\n" if names else ""
 
 
-def _head(format: Format, constants: str) -> str:
-    return _HEAD.format(opening=OPENING, name=format.name, dtype=format.dtype.name, constants=constants)
-
-
-def _ending(steps: str = "") -> str:
+def _casting(steps: str = "") -> str:
     return f"\n\ndef apply(model):\n{steps}    cast_inputs(model, DTYPE)\n    return model.to(DTYPE)\n"
 
 
-def keep_code(keep: Keep, format: Format, model: nn.Module) -> str:
-    if keep == Keep():
-        return _head(format, "") + _ending()
-    order, widened = [name for name, _ in model.named_modules()], keep.widened - {""}
+def _keeping(precision: Precision) -> tuple[str, str]:
+    modules = precision.modules.items()
+    kept = [name for name, formats in modules if formats.weights == FP32.name]
+    narrowed = [name for name, formats in modules if formats.result == precision.format]
+    widened = [name for name, formats in modules if formats.main_input == FP32.name]
     constants = (
-        (
-            _names("These keep their weights, and do their arithmetic, in fp32.", "IN_FP32", keep.kept, order)
-            or "IN_FP32 = []\n"
-        )
-        + _names("Of those, these hand on their result in DTYPE.", "CAST_BACK", keep.narrowed, order)
-        + _names("These get their main input, such as the residual stream, in fp32.", "FP32_INPUT", widened, order)
+        (_names("These keep their weights, and do their arithmetic, in fp32.", "IN_FP32", kept) or "IN_FP32 = []\n")
+        + _names("Of those, these hand on their result in DTYPE.", "CAST_BACK", narrowed)
+        + _names("These get their main input, such as the residual stream, in fp32.", "FP32_INPUT", widened)
     )
     body = _KEEP.format(
-        input_dtype="torch.float32" if "" in keep.widened else "DTYPE",
+        input_dtype="torch.float32" if precision.modules[""].inputs == FP32.name else "DTYPE",
         widen=_KEEP_WIDEN * bool(widened),
-        narrow=_KEEP_NARROW * bool(keep.narrowed),
+        narrow=_KEEP_NARROW * bool(narrowed),
     )
-    return _head(format, constants) + _WIDEN * bool(widened) + body
+    return constants, _WIDEN * bool(widened) + body
 
 
-def rescale_code(rescale: Rescale, format: Format, model: nn.Module) -> str:
-    modules = [name for name, _ in model.named_modules()]
-    places = {name: place for place, name in enumerate(modules)}
-    epsilons = sorted(rescale.epsilons, key=lambda name: places[name.rpartition(".")[0]])
+def _rescaling(rescale: Rescale) -> tuple[str, str]:
     groups = {
-        "WRITERS": ("These write the activations that are too large.", rescale.writers, modules),
-        "TIED_WRITERS": ("So do these, but their weights are shared.", rescale.tied_writers, modules),
-        "READERS": ("These read them, and undo the scale.", rescale.readers, modules),
-        "EPSILONS": ("A norm undoes it by itself, if its epsilon is scaled too.", rescale.epsilons, epsilons),
+        "WRITERS": ("These write the activations that are too large.", rescale.writers),
+        "TIED_WRITERS": ("So do these, but their weights are shared.", rescale.tied_writers),
+        "READERS": ("These read them, and undo the scale.", rescale.readers),
+        "EPSILONS": ("A norm undoes it by itself, if its epsilon is scaled too.", rescale.epsilons),
     }
     constants = f"SCALE = {2**rescale.power}  # a power of two, so that dividing by it is exact\n"
-    constants += "".join(_names(comment, key, names, order) for key, (comment, names, order) in groups.items())
-    steps = "".join(f"    for name in {key}:\n{_RESCALE[key]}" for key, (_, names, _) in groups.items() if names)
-    return _head(format, constants) + _ending(steps)
+    constants += "".join(_names(comment, key, names) for key, (comment, names) in groups.items())
+    steps = "".join(f"    for name in {key}:\n{_RESCALE[key]}" for key, (_, names) in groups.items() if names)
+    return constants, _casting(steps)
 
 
 def compiled(code: str) -> Callable[[nn.Module], nn.Module]:
-    """The `apply` of code from this module, so that what is verified is what is handed over."""
+    """The `apply` of code from `python_code`, and never of any other."""
     namespace: dict[str, Any] = {}
     exec(compile(code, "fix.py", "exec"), namespace)  # noqa: S102
     apply: Callable[[nn.Module], nn.Module] = namespace["apply"]

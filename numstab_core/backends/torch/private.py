@@ -1,0 +1,56 @@
+"""All that numstab uses of torch's private API. Any release may change these, so each has a canary test."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return _pytree.tree_leaves(tree)
+
+
+def tree_map(change: Callable[[Any], Any], tree: Any) -> Any:
+    """The same nest of tuples, lists, dicts and torch's own result types, with `change` applied to all else."""
+    return _pytree.tree_map(change, tree)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises whenever the tensor, or a view of it, is written to."""
+    return tensor._version
+
+
+def is_inside_vmap() -> bool:
+    """Or another of torch.func's transforms, which hide their tensors' values."""
+    return torch._C._functorch.maybe_current_level() is not None
+
+
+def backward_pass_id() -> int | None:
+    """Of the backward pass that is running, if one is."""
+    return None if (found := torch._C._current_graph_task_id()) == -1 else found
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass ends, after those that were queued before it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def norms_of(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """In one kernel launch for each device."""
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """What torch.compile wraps, or the model itself."""
+    return getattr(model, "_orig_mod", model)
+
+
+def is_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.dropout._DropoutNd)
+
+
+def scaler_is_on(scaler: Any) -> bool:
+    """A scaler that is not torch's has no switch."""
+    return bool(getattr(scaler, "_enabled", True))

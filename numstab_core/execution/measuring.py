@@ -1,0 +1,56 @@
+"""Measures one op from plain arrays, so that its figures mean the same for every back end."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from numstab_core.numerics.difference import Difference, difference
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.kernels.own_error import OwnError, own_error
+from numstab_core.numerics.summarise import summarise
+from numstab_core.numerics.summary import Values
+
+ABSORPTION_SAMPLE = 4096  # elements, which is enough as it only chooses the words of a finding
+_MASK_LIKE = -3e4  # where gradients cannot tell, values below this are taken for a mask's fill
+
+
+class OpMeasures(NamedTuple):
+    """The fields of these names in an `OpRecord`."""
+
+    values: Values
+    accumulated: Difference
+    own: OwnError
+    sensitive: bool
+
+
+def measure_op(
+    format: Format,
+    result: NDArray[Any],
+    exact: NDArray[Any],
+    reference: NDArray[Any] | None,
+    gradient: NDArray[Any] | None,
+) -> OpMeasures:
+    """All are flat, and in the reference's type.
+
+    `exact` is the op on the candidate's inputs at full precision. `reference` is its counterpart's result, and
+    `gradient` what each element of that means to the output, where the back end can tell.
+    """
+    reference = exact.astype(result.dtype, copy=False) if reference is None else reference
+    # Masked and padded elements have no gradient, and would swamp every figure.
+    if gradient is not None and (gradient[:64].any() or gradient.any()):
+        counted = gradient
+    else:
+        counted = (reference > _MASK_LIKE).astype(result.dtype)
+    return OpMeasures(
+        summarise(result).values,
+        difference(reference, result, format, counted),
+        own_error(result, exact, reference, counted if gradient is None else gradient, format),
+        gradient is not None,
+    )
+
+
+def absorbed_share(result: NDArray[Any], exact: NDArray[Any], terms: Iterable[NDArray[Any]]) -> float:
+    """Of a sum's rounded results, the share that equal one of its terms."""
+    inexact = result != exact
+    return max((int(((term == result) & inexact).sum()) for term in terms), default=0) / max(int(inexact.sum()), 1)

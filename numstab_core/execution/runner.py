@@ -1,0 +1,97 @@
+"""What the engine asks of a back end. A runner only runs: it neither scores nor judges."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from numstab_core.base.progress import Progress
+from numstab_core.execution.precision import Precision
+from numstab_core.execution.records import GradientKey, GradientRecord, OpRecord
+from numstab_core.numerics.formats import Format
+from numstab_core.results.sites import Site
+
+Outputs = list[Any]  # what the model returned for each batch, in its back end's own types
+Probe = Callable[[Outputs], list[tuple[Any, Any]]]  # gives parts of the outputs, each with a gradient to send back
+Objective = Callable[[Outputs], Any]  # gives the scalar that a backward pass starts from
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception of the model's own."""
+
+    site: Site
+    text: str
+    constants: tuple[float, ...] = ()  # plain numbers among the op's arguments
+    constant_overflows: bool = False  # the back end says that one of them does not fit
+    no_kernel: bool = False  # or that it has no such op in this format
+
+
+@dataclass(frozen=True)
+class Cost:
+    bytes: int  # of parameters and buffers
+    wide_matmul_share: float  # of the work in matmuls, attention and convolutions
+
+
+@dataclass(frozen=True)
+class Execution:
+    """One run of all batches. What it holds beside the outputs depends on the method that made it."""
+
+    outputs: Outputs  # empty if the model raised
+    raised: Raised | None = None
+    ops: list[OpRecord] = field(default_factory=list)
+    infinite_tensors: tuple[str, ...] = ()  # weights and buffers that were finite in the reference
+    cost: Cost | None = None
+
+
+@dataclass(frozen=True)
+class Reference:
+    outputs: Outputs
+    differentiable: bool = False  # whether ops' errors will be weighed by gradients
+    first_non_finite: Callable[[], Site | None] = lambda: None
+
+
+class Runner(Protocol):
+    """Runs one model on its batches: as it is for the reference, and under a `Precision` for a candidate.
+
+    Only a reference that fails raises, with a NumstabError. A candidate that fails is an `Execution` that says how.
+    """
+
+    @property
+    def batches(self) -> Sequence[Any]: ...
+
+    @property
+    def reference_format(self) -> Format: ...
+
+    @property
+    def device_name(self) -> str: ...
+
+    def place(self, precision: Precision) -> str:
+        """Where and how it runs, for the evidence: "on CPU, with ..."."""
+
+    def run_reference(self) -> Reference:
+        """Plainly, which is all that `run` needs."""
+
+    def record_reference(self, probe: Probe) -> Reference:
+        """Keeps what `trace` measures ops against. A back end without gradients ignores the probe."""
+
+    def run(self, precision: Precision) -> Execution:
+        """With its cost."""
+
+    def trace(self, precision: Precision, progress: Progress) -> Execution:
+        """With its ops and infinite tensors."""
+
+    def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
+        """The reference again, with just these ops rounded. With `clip`, their overflows are clipped."""
+
+
+@runtime_checkable
+class BackwardRunner(Runner, Protocol):
+    """A runner that can trace the backward pass too."""
+
+    def trace_backward(self, precision: Precision, objective: Objective) -> list[GradientRecord] | Raised:
+        """In the order of the backward pass: the ops from last to first, then the parameters and inputs."""
+
+    def breaks_gradient(
+        self, precision: Precision, objective: Objective, key: GradientKey, ops: Sequence[OpRecord]
+    ) -> bool:
+        """Whether rounding just these ops makes that gradient NaN or infinite."""

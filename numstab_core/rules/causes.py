@@ -1,0 +1,166 @@
+"""Why does an op's rounding do harm? Blame picks the op, and the first of these rules that fires names the cause."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from numstab_core.base.phrases import counted
+from numstab_core.numerics.casting import cast
+from numstab_core.numerics.kernels.own_error import OwnError
+from numstab_core.numerics.summary import Values
+from numstab_core.results.sites import Site
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules.ops import TracedOp
+from numstab_core.rules.rule import RuleTable, Words
+
+NOTABLE_SHARE = 0.2  # of the error: at most five ops can have as much, so each is worth naming
+DOMINANT_SHARE = 0.5  # in a safe run, an op is named only if it does more harm than all the others
+CANCELLATION_REACH = 3  # ops from a rounding to the subtraction that exposes it, as in mean(x * x) - mean(x)**2
+
+
+class LaterSum(NamedTuple):
+    """A sum, a norm or a reduction that is the culprit itself, or within its reach."""
+
+    site: Site | None  # None for the culprit itself
+    bits_in: float  # correct ones, in its worst input
+    bits_out: float
+
+
+@dataclass(frozen=True)
+class Culprit(TracedOp):
+    severity: Severity  # the output's
+    effect: str  # a sentence on what it does to the output
+    values: Values
+    own: OwnError
+    guards: tuple[float, ...]  # the constants that it adds, fills in or clamps to
+    from_integers: bool
+    absorbed: float
+    rounds_operands: bool
+    later_sums: list[LaterSum]
+
+    @property
+    def peak(self) -> float:
+        return self.own.peak or self.values.peak
+
+    @property
+    def spacing(self) -> float:
+        """Between the format's values at the peak."""
+        return (
+            math.ldexp(1, math.frexp(self.peak)[1] - self.format.precision) if self.peak > 0 else self.format.smallest
+        )
+
+    @cached_property
+    def lost_guards(self) -> list[tuple[float, float]]:
+        rounded = ((guard, float(cast(guard, self.format.name))) for guard in self.guards)
+        return [(guard, value) for guard, value in rounded if value != guard and abs(value) in (0, 1)]
+
+    def words(self, what: str, advice: str) -> Words:
+        return Words(f"{self.site} {what} {self.effect}", advice)
+
+
+CAUSES: RuleTable[Culprit] = RuleTable()
+
+
+def _as_the_output(op: Culprit) -> Severity:
+    return op.severity
+
+
+@CAUSES.rule(
+    "constant",
+    _as_the_output,
+    when=lambda op: op.lost_guards,
+    basis="A guard such as 1e-12 or 1 - 1e-6 that rounds to exactly 0 or 1 is the very value that it should keep away.",
+)
+def lost_constant(op: Culprit) -> Words:
+    guard, rounded = op.lost_guards[0]
+    return op.words(
+        f"uses the constant {guard:.9g}, which {op.format.name} turns into {rounded:g}.",
+        f"Take the constant from torch.finfo of the dtype in use. {op.keep_wide} otherwise.",
+    )
+
+
+@CAUSES.rule(
+    "collision",
+    _as_the_output,
+    when=lambda op: op.from_integers and op.peak > 2**op.format.precision,
+    basis="A format of p significand bits holds every whole number up to 2^p, and no further.",
+)
+def collision(op: Culprit) -> Words:
+    return op.words(
+        f"turns whole numbers up to {op.peak:,.0f} into {op.format.name}, where they lie {op.spacing:g} apart, so "
+        "neighbours collide.",
+        "Keep positions and what is computed from them in fp32, and cast the result.",
+    )
+
+
+@CAUSES.rule(
+    "underflow",
+    _as_the_output,
+    when=lambda op: op.own.underflow_harm > op.own.harm / 2 or (op.own.underflow and not op.own.harm),
+    basis="Most of its harm comes from below the normal range, or gradients see no harm and yet values became zero.",
+)
+def underflow(op: Culprit) -> Words:
+    return op.words(
+        f"gives values below {op.format.name}'s smallest normal, {op.format.smallest_normal:.3g}, and loses "
+        f"{counted(op.own.underflow, 'value')} to zero.",
+        f"If a logarithm follows, use log_softmax. {op.keep_wide} otherwise."
+        if op.site.op == "softmax"
+        else f"{op.keep_wide}, with the ops that use its result. Or scale it up by a power of two.",
+    )
+
+
+@CAUSES.rule(
+    "absorption",
+    _as_the_output,
+    when=lambda op: op.absorbed > 0.4,
+    basis="Terms of like size almost never leave a sum unchanged. The bar is under a half, so that a sum of which one "
+    "half stalls is caught.",
+)
+def absorption(op: Culprit) -> Words:
+    return op.words(
+        f"adds terms too small to change values near {op.peak:.4g}, which lie {op.spacing:.3g} apart in "
+        f"{op.format.name}: {op.absorbed:.0%} of the rounded sums stall.",
+        "Keep the running total in fp32, or use a compensated (Kahan) sum.",
+    )
+
+
+def _cancelling(op: Culprit) -> list[LaterSum]:
+    return [later for later in op.later_sums if min(later.bits_in, op.format.precision + 1) - later.bits_out > 3]
+
+
+@CAUSES.rule(
+    "cancellation",
+    _as_the_output,
+    when=_cancelling,
+    basis="A sum of unrelated terms costs a bit or less. To lose 3, its result must be an eighth of its terms.",
+)
+def cancellation(op: Culprit) -> Words:
+    site, _, bits = _cancelling(op)[0]
+    return op.words(
+        f"works on rounded values that nearly cancel {f'in {site}' if site else 'here'}, which leaves "
+        f"{max(bits, 0):.1f} correct bits.",
+        f"{op.keep_wide}, up to the subtraction. Or subtract first, as in (x - mean)**2.",
+    )
+
+
+def _rounds(op: Culprit) -> str:
+    what = "its weights or inputs, and results" if op.rounds_operands else "results"
+    return f"rounds {what} as large as {op.peak:.4g}, which lie {op.spacing:.3g} apart in {op.format.name}."
+
+
+@CAUSES.rule(
+    "rounding",
+    _as_the_output,
+    when=lambda op: abs(op.values.mean) > 2 * op.values.deviation.root_mean(max(op.values.finite, 1)) > 0,
+    basis="An offset of twice the values' spread takes a whole bit from them.",
+)
+def offset(op: Culprit) -> Words:
+    advice = f"{op.keep_wide}. Its values sit near {op.values.mean:.3g}, so removing that offset would help too."
+    return op.words(_rounds(op), advice)
+
+
+@CAUSES.rule("rounding", _as_the_output, when=lambda op: True, basis="It is what is left when no other cause fits.")
+def rounding(op: Culprit) -> Words:
+    other = ", or use fp16, which has three more bits" if op.format.name == "bf16" else ""
+    return op.words(_rounds(op), f"{op.keep_wide}{other}.")

@@ -1,0 +1,115 @@
+"""The rules for the backward pass of a trace."""
+
+from dataclasses import dataclass
+
+from numstab_core.results.sites import Site
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules.ops import TracedOp
+from numstab_core.rules.rule import Location, RuleTable, Words
+
+
+@dataclass(frozen=True)
+class FailedBackward:
+    text: str
+    location: Location
+
+
+FAILED_BACKWARD: RuleTable[FailedBackward] = RuleTable()
+
+
+@FAILED_BACKWARD.rule("exception", Severity.UNSAFE, when=lambda _: True, basis="It leaves no gradient to train with.")
+def exception(backward: FailedBackward) -> Words:
+    message = f"The backward pass raises {backward.text.rstrip('.')}."
+    return Words(message, "Look for a hand-written backward that assumes fp32.")
+
+
+@dataclass(frozen=True)
+class BrokenGradient(TracedOp):
+    """The first gradient that is not finite, in a pass where that reaches a parameter or an input."""
+
+    made_by: Site  # the op whose backward step gave it
+    in_reference: bool
+    reference_peak: float
+
+    @property
+    def at_maker(self) -> Location:
+        return self.location._replace(module=self.made_by.module, op=self.made_by.op)
+
+
+BROKEN_GRADIENT: RuleTable[BrokenGradient] = RuleTable()  # the first that fires
+
+_SPOILS = "One update that is not finite spoils the weights for good."
+
+
+@BROKEN_GRADIENT.rule("nan", Severity.UNSAFE, when=lambda gradient: gradient.in_reference, basis=_SPOILS)
+def broken_in_reference(gradient: BrokenGradient) -> Words:
+    return Words(
+        f"The backward step of {gradient.made_by} gives a gradient that is not finite, at full precision too.",
+        "No format can help. Keep the op's input inside its domain, also in a branch that is not taken.",
+        gradient.at_maker,
+    )
+
+
+@BROKEN_GRADIENT.rule(
+    "overflow",
+    Severity.UNSAFE,
+    when=lambda gradient: gradient.reference_peak > gradient.format.largest,
+    basis="The format's largest value.",
+)
+def gradient_overflow(gradient: BrokenGradient) -> Words:
+    return Words(
+        f"The gradient of {gradient.site} reaches {gradient.reference_peak:,.6g}, past {gradient.format.name}'s "
+        "largest value.",
+        "Scale the loss down, or use bf16.",
+    )
+
+
+@BROKEN_GRADIENT.rule("nan", Severity.UNSAFE, when=lambda gradient: True, basis=_SPOILS)
+def broken_in_backward(gradient: BrokenGradient) -> Words:
+    return Words(
+        f"The backward step of {gradient.made_by} gives a gradient that is not finite.",
+        f"Keep {gradient.made_by.module or 'this op'} in fp32.",
+        gradient.at_maker,
+    )
+
+
+def gradient_severity(sqnr_db: float) -> Severity:
+    return Severity.RISKY if sqnr_db < 10.0 else Severity.INFO
+
+
+@dataclass(frozen=True)
+class NoisyGradient(TracedOp):
+    """The first gradient whose SQNR counts against the pass."""
+
+    lowest_sqnr_db: float  # over all parameters and inputs, or of a matrix whose gradient underflows
+    reference_peak: float
+
+    def words(self, advice: str) -> Words:
+        return Words(
+            f"Gradients have an SQNR as low as {self.lowest_sqnr_db:.1f} dB. It is first that low at {self.site}, "
+            f"where they peak at {self.reference_peak:.3g}.",
+            advice,
+        )
+
+
+NOISY_GRADIENT: RuleTable[NoisyGradient] = RuleTable()  # the first that fires
+
+
+@NOISY_GRADIENT.rule(
+    "underflow",
+    lambda gradient: gradient_severity(gradient.lowest_sqnr_db),
+    when=lambda gradient: gradient.reference_peak < 16 * gradient.format.smallest_normal,
+    basis="Most values lie a few bits under the peak, so a peak 4 bits into the normal range leaves them below it.",
+)
+def gradient_underflow(gradient: NoisyGradient) -> Words:
+    return gradient.words("Scale the loss up, or use bf16.")
+
+
+@NOISY_GRADIENT.rule(
+    "rounding",
+    lambda gradient: gradient_severity(gradient.lowest_sqnr_db),
+    when=lambda gradient: True,
+    basis="ReLU's kinks alone hold a healthy bf16 gradient near 25 dB, so the bar is lower than the output's.",
+)
+def gradient_rounding(gradient: NoisyGradient) -> Words:
+    return gradient.words("Keep the ops that follow it in fp32.")

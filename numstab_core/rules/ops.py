@@ -1,0 +1,183 @@
+"""The rules for single ops of a trace: those that overflow, come close to it, raise or go astray."""
+
+from dataclasses import dataclass
+
+from numstab_core.base.phrases import counted
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.kernels.own_error import OwnError
+from numstab_core.numerics.measures import headroom_bits
+from numstab_core.results.sites import Site
+from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Recipe, Severity
+from numstab_core.rules.outputs import LOOK_OUTSIDE, SQNR_BASIS
+from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.stored_tensors import HEADROOM_BASIS
+
+
+@dataclass(frozen=True)
+class TracedOp:
+    """What every rule about a trace knows. Each table's case adds its own figures."""
+
+    name: str  # of its row
+    site: Site
+    format: Format  # that is on trial
+    recipe: Recipe
+
+    @property
+    def location(self) -> Location:
+        return Location(self.name, self.site.module, self.site.op, self.format.name)
+
+    @property
+    def keep_wide(self) -> str:
+        """How to take it out of the format, under this recipe."""
+        subject = self.site.module or "this op"
+        if self.recipe is Recipe.AUTOCAST:
+            return f"Run {subject} under torch.autocast(enabled=False), on fp32 inputs"
+        return f"Keep {subject} in fp32"
+
+    @property
+    def limit(self) -> str:
+        return f"{self.format.name}'s largest value, {self.format.largest:.6g}"
+
+
+def _large(value: float) -> str:
+    return f"{value:,.0f}" if value < 1e9 else f"{value:.4g}"
+
+
+@dataclass(frozen=True)
+class Overflow(TracedOp):
+    """An op that blame has found to change the output by overflowing."""
+
+    own: OwnError
+    size: int
+    peak: float  # over all its executions
+    adds_mask: bool  # it is a sum with a mask's fill, and overflows downwards alone
+
+    @property
+    def reach(self) -> str:
+        return (
+            f"reaches {_large(self.peak)}, past" if self.peak > self.format.largest else "goes past"
+        ) + f" {self.limit}"
+
+    @property
+    def advice(self) -> str:
+        if self.adds_mask:
+            return "A row that is masked throughout becomes all -inf. Mask with masked_fill, or with half of finfo.min."
+        other = ", or use bf16" if self.format.name == "fp16" else ""
+        return f"{self.keep_wide}, and whatever its result is added to. Or scale it down by a power of two{other}."
+
+
+OVERFLOW: RuleTable[Overflow] = RuleTable()  # the first that fires
+
+_LARGEST = "The format's largest value."
+
+
+@OVERFLOW.rule("overflow", Severity.UNSAFE, when=lambda op: op.own.overflow, basis=_LARGEST)
+def overflow(op: Overflow) -> Words:
+    return Words(f"{op.site} {op.reach}. Overflowing values: {op.own.overflow:,} of {op.size:,}.", op.advice)
+
+
+@OVERFLOW.rule("overflow", Severity.UNSAFE, when=lambda op: op.own.hidden_overflow, basis=_LARGEST)
+def hidden_overflow(op: Overflow) -> Words:
+    later = "It will overflow once the failure before it is fixed."
+    return Words(f"{op.site} {op.reach}, in the reference. {later}", op.advice)
+
+
+@OVERFLOW.rule("overflow", Severity.UNSAFE, when=lambda op: op.own.broken, basis=_LARGEST)
+def inner_overflow(op: Overflow) -> Words:
+    return Words(
+        f"{op.site} gives {counted(op.own.broken, 'value')} that should fit, but a weight, an input or a step inside "
+        f"it is past {op.limit}.",
+        op.advice,
+    )
+
+
+INFINITE_TENSOR: RuleTable[TracedOp] = RuleTable()  # its site is a weight or a buffer that the run left infinite
+
+
+@INFINITE_TENSOR.rule(
+    "overflow", Severity.UNSAFE, when=lambda tensor: True, basis="Other inputs may use it, though these did not."
+)
+def infinite_tensor(tensor: TracedOp) -> Words:
+    advice = f"Keep {tensor.site.module or 'it'} in fp32, or scale it down."
+    return Words(f"{tensor.name} goes past {tensor.limit}, and is infinite.", advice)
+
+
+@dataclass(frozen=True)
+class Peak(TracedOp):
+    peak: float  # of its values that reach the output
+    thresholds: Thresholds
+
+
+PEAK: RuleTable[Peak] = RuleTable()
+
+
+@PEAK.rule(
+    "headroom",
+    Severity.RISKY,
+    when=lambda op: headroom_bits(op.peak, op.format) <= op.thresholds.min_headroom_bits,
+    basis=HEADROOM_BASIS,
+)
+def headroom(op: Peak) -> Words:
+    return Words(
+        f"{op.site} reaches {_large(op.peak)}, or {op.peak / op.format.largest:.0%} of {op.format.name}'s "
+        "largest value.",
+        f"Other inputs may overflow here. {op.keep_wide}, or scale it down by a power of two.",
+    )
+
+
+@dataclass(frozen=True)
+class RaisingOp(TracedOp):
+    text: str
+    constants: tuple[float, ...]
+    constant_overflows: bool
+    no_kernel: bool
+
+    @property
+    def raises(self) -> str:
+        return f"{self.site} raises {self.text.rstrip('.')}."
+
+
+RAISING: RuleTable[RaisingOp] = RuleTable()  # the first that fires
+
+_NO_OUTPUT = "A model that raises has no output."
+
+
+@RAISING.rule("constant", Severity.UNSAFE, when=lambda op: op.constant_overflows, basis=_NO_OUTPUT)
+def constant_too_large(op: RaisingOp) -> Words:
+    which = f" The constant {op.constants[0]:g} does not fit {op.format.name}." if op.constants else ""
+    return Words(
+        op.raises + which, "Take the constant from torch.finfo of the dtype in use, such as finfo(x.dtype).min."
+    )
+
+
+@RAISING.rule("exception", Severity.UNSAFE, when=lambda op: op.no_kernel, basis=_NO_OUTPUT)
+def no_kernel(op: RaisingOp) -> Words:
+    return Words(op.raises, f"torch has no such kernel on this device; another may have one. {op.keep_wide}.")
+
+
+@RAISING.rule("exception", Severity.UNSAFE, when=lambda op: True, basis=_NO_OUTPUT)
+def exception(op: RaisingOp) -> Words:
+    return Words(op.raises, f"{op.keep_wide}, or cast its operands to one dtype.")
+
+
+@dataclass(frozen=True)
+class Drift(TracedOp):
+    """An op of a failure that no rounding brings back, whose cause is a branch on the dtype or inside a kernel."""
+
+    sqnr_db: float
+    thresholds: Thresholds
+    severity: Severity  # the output's
+
+
+DRIFT: RuleTable[Drift] = RuleTable()
+
+
+@DRIFT.rule(
+    "divergence",
+    lambda op: op.severity,
+    when=lambda op: not op.sqnr_db >= op.thresholds.risky_sqnr_db,
+    basis=SQNR_BASIS,
+)
+def astray(op: Drift) -> Words:
+    return Words(f"{op.site} is the first op to part from the reference.", LOOK_OUTSIDE)

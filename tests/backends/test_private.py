@@ -1,0 +1,109 @@
+"""A canary for each private API of torch that numstab uses. If one fails after an upgrade, mend private.py."""
+
+import ast
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import numstab_core
+from numstab_core.backends.torch import private
+from numstab_core.backends.torch.tree import tensors_in
+
+
+def test_tree_leaves():
+    assert private.tree_leaves(({"b": 1, "a": [2, (3,)]}, 4)) == [1, 2, 3, 4]
+
+
+def test_tree_map():
+    pair = namedtuple("Pair", "left right")
+    found = private.tree_map(lambda x: x * 2, [pair(1, {"a": 2}), torch.tensor([1.0, 3.0]).max(0)])
+    assert (found[0].right, found[1].values.item(), found[1].indices.item()) == ({"a": 4}, 6, 2)
+
+
+def test_version_of():
+    tensor = torch.zeros(4)
+    before = private.version_of(tensor)
+    tensor.add(1)
+    assert private.version_of(tensor) == before
+    tensor[:2].add_(1)
+    assert private.version_of(tensor) > before
+
+
+def test_is_inside_vmap():
+    seen = []
+    torch.vmap(lambda x: (seen.append(private.is_inside_vmap()), x)[1])(torch.ones(2))
+    assert (seen, private.is_inside_vmap()) == ([True], False)
+
+
+def test_backward_pass_id():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(private.backward_pass_id()))
+    for _ in range(2):
+        (2 * x).backward()
+    assert private.backward_pass_id() is None
+    assert len(set(seen) - {None}) == 2
+
+
+def test_after_backward_pass():
+    x, seen = torch.ones((), requires_grad=True), []
+    (y := 3 * x).register_hook(lambda _: private.after_backward_pass(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [3]
+
+
+def test_norms_of():
+    norms = private.norms_of([torch.tensor([3.0, 4.0]), torch.full((4,), 6e4, dtype=torch.float16)], torch.float32)
+    assert [norm.item() for norm in norms] == [5, 12e4]
+
+
+def test_uncompiled():
+    model = nn.Linear(2, 2)
+    assert private.uncompiled(torch.compile(model, backend="eager")) is private.uncompiled(model) is model
+
+
+def test_is_dropout():
+    kinds = (nn.Dropout, nn.Dropout2d, nn.AlphaDropout, nn.ReLU)
+    assert [private.is_dropout(kind()) for kind in kinds] == [True, True, True, False]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_scaler_is_on(enabled):
+    assert private.scaler_is_on(torch.amp.GradScaler("cpu", enabled=enabled)) is enabled
+
+
+def test_each_has_a_canary():
+    functions = [node.name for node in ast.parse(Path(private.__file__).read_text()).body if hasattr(node, "name")]
+    assert [name for name in functions if f"test_{name}" not in globals()] == []
+
+
+def private_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
+            yield from (*node.module.split("."), *(alias.name for alias in node.names))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            yield str(getattr(node.args[1], "value", ""))
+
+
+def test_no_other_file_that_imports_torch_uses_a_private_name():
+    not_torchs = {"_fields", "_getframe", "_attn_implementation"}
+    files = (path for path in Path(numstab_core.__file__).parent.rglob("*.py") if path != Path(private.__file__))
+    used = {name for path in files if "import torch" in path.read_text() for name in private_names(path)}
+    assert {name for name in used if name.startswith("_") and not name.startswith("__")} <= not_torchs
+
+
+def test_tensors_are_found_in_containers_that_pytree_does_not_know():
+    @dataclass
+    class Output:
+        scores: object
+
+    class Row(list):
+        pass
+
+    tree = {"a": Output(UserDict(b=torch.tensor(1))), "c": Row([torch.tensor(2), "text", Output]), "d": torch.tensor(3)}
+    assert [tensor.item() for tensor in tensors_in(tree)] == [1, 2, 3]
