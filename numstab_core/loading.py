@@ -1,13 +1,16 @@
-"""Opens saved results of any kind."""
+"""Opens what a user brings: saved results of any kind, alone or among checkpoints."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from numstab_core.base.damaged import blaming
-from numstab_core.base.errors import NumstabError
+from numstab_core.files.sources.checkpoint import Source
+from numstab_core.files.sources.grouping import open_in_groups, without_companions
+from numstab_core.files.tensor import ReadOptions
 from numstab_core.results import container
 from numstab_core.results.run import Run, from_batches
-from numstab_core.training.analysis.recordings import files_of, recording_run
+from numstab_core.training.analysis.recordings import files_of, read_recording
 from numstab_core.training.analysis.trainer_state import is_trainer_state, read_trainer_state
 
 
@@ -21,17 +24,18 @@ def load(path: str | os.PathLike[str]) -> Run:
         return read_trainer_state(path)
     with blaming(path.name):
         batches = list(container.batches(path))
-        header = batches[0].header
-        if header["kind"] != container.RECORDING:
-            return from_batches(batches)
-        ranks = {header["rank"]: batches}
-        for file in files_of(path)[1:]:
-            found = list(container.batches(file))
-            if found[0].header.get("model") != header["model"]:
-                raise NumstabError(f"{file.name} and {path.name} are not recordings of the same model.")
-            ranks[found[0].header["rank"]] = found
-        return recording_run(header, dict(sorted(ranks.items())))
+        return (
+            read_recording(path, batches) if batches[0].header["kind"] == container.RECORDING else from_batches(batches)
+        )
 
 
 def is_loadable(path: Path) -> bool:
     return path.name.lower().endswith(container.SUFFIX) or is_trainer_state(path)
+
+
+def open_files(paths: Sequence[Path], options: ReadOptions) -> tuple[list[Run], list[Source]]:
+    """Files that were given at once: the saved results among them, and the sources that the rest make up."""
+    saved = [path for path in paths if is_loadable(path)]
+    runs = [load(path) for path in {frozenset(files_of(path)): path for path in saved}.values()]  # all ranks are one
+    rest = without_companions([path for path in paths if path not in saved])
+    return runs, list(open_in_groups(rest or paths, options)) if rest or not saved else []

@@ -3,11 +3,11 @@
 import streamlit as st
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import listed, size_text
 from numstab_core.charts.tensors.tradeoffs import tradeoff_chart
 from numstab_core.results.vocabulary import RunKind
-from numstab_core.tensors.converting import tradeoffs
-from numstab_core.tensors.converting.format_patterns import KEEP, parse_patterns
+from numstab_core.tensors.converting.format_patterns import parse_patterns
+from numstab_core.tensors.converting.mix_search import formats_needed, search_mixes
+from numstab_core.tensors.converting.tradeoffs import choice_table
 from numstab_core.ui import shell
 from numstab_core.ui.forms import converting, mixing, opening, running
 from numstab_core.ui.state import jobs, session
@@ -33,7 +33,7 @@ with left:
     if by_output:
         with st.popover("Inputs", type="tertiary"):
             st.text_area(running.PROMPTS, placeholder="Six built-in sentences", key="prompts", persist_state="session")
-pins = right.text_area(
+pin_lines = right.text_area(
     "Pins: a name or a pattern, and its format",
     placeholder="lm_head.weight = keep\n*.mlp.* = fp8_e4m3:channel",
     key="pins",
@@ -42,39 +42,30 @@ pins = right.text_area(
 )
 
 try:
-    by_pattern = parse_patterns(pins.splitlines())
-    wanted = list(dict.fromkeys([*view.verdicts, *mixing.ALWAYS_DRAWN, *mix_from, *by_pattern.values(), KEEP]))
-    wanted.remove(KEEP)
+    pins = parse_patterns(pin_lines.splitlines())
+    wanted = formats_needed([*view.verdicts, *mix_from], pins)
     if opening.scan_more(opened, wanted, "Trying scaled formats"):
         st.rerun()
     formats = [name for name in wanted if name in opened.run.verdicts]
-    mix_from = [name for name in mix_from if name in formats]
     sensitivity = mixing.sensitivity_of(opened, formats) if by_output else None
-    costs = tradeoffs.pinned(tradeoffs.format_costs(opened.run.table, formats, sensitivity), by_pattern)
+    search = search_mixes(opened.run.table, formats, mix_from, pins, sensitivity)
 except NumstabError as error:
     if not jobs.running():
         st.error(plain(error))
     st.stop()
 
-frontier = tradeoffs.frontier_of(costs, mix_from)
 with budget_row:
-    choice, shortfall = mixing.choose_point(costs, frontier, mix_from)
-(size, harm), table = costs.of(choice), tradeoffs.choice_table(costs, choice)
-mix = dict(zip(costs.names, table["format"].tolist(), strict=True))
-used = table["format"].value_counts()
-counts = listed(f"{n:,} {'as they are' if name == KEEP else f'in {name}'}" for name, n in used.items())
-percent = size / costs.stored_bytes
-taken = f"{size_text(size)}, {percent:.1%} of today's size, with {mixing.error_text(costs, harm)}"
-answer.markdown(f"**{shortfall or 'This mix'} takes {taken}.** Of the tensors, it has {plain(counts)}.")
-with budget_row:
-    found = mixing.measured(opened, mix) if runnable else None
+    mix, subject = mixing.choose_mix(search)
+    found = mixing.measured(opened, mix.formats) if runnable else None
+answer.markdown(mixing.mix_sentence(search.costs, mix, subject))
 if found:
     top1 = "" if found.top1 is None else f", top-1 {found.top1:.1%}"
     answer.markdown(f"**Measured by running the model: {found}{top1}.**")
 with picture:
-    point = {"kl": found.kl, "output": found.sqnr_db, "weights": None}[costs.basis] if found else None
-    widgets.chart(tradeoff_chart(costs, frontier, choice, point), "Size against error")
+    point = {"kl": found.kl, "output": found.sqnr_db, "weights": None}[search.costs.basis] if found else None
+    widgets.chart(tradeoff_chart(search.costs, search.frontier, mix.choice, point), "Size against error")
     st.caption(plain(sensitivity.evidence) if sensitivity else mixing.WEIGHTS_ONLY)
-mixing.editable_table(table.sort_values("share", ascending=False, kind="stable"), costs.formats)
+table = choice_table(search.costs, mix.choice)
+mixing.editable_table(table.sort_values("share", ascending=False, kind="stable"), search.costs.formats)
 st.subheader("Take it away", anchor=False)
-converting.take_away(opened, mix, size)
+converting.take_away(opened, mix.formats, mix.bytes)

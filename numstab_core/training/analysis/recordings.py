@@ -1,4 +1,4 @@
-"""Opens a .numstab file. A recording holds only measurements, so it is judged as it is opened."""
+"""Reads a recording, with all its ranks. It holds only measurements, so it is judged as it is opened."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from numstab_core.base.damaged import blaming
+from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results import container
 from numstab_core.results import curves as curve
@@ -26,6 +27,18 @@ from numstab_core.training.analysis.trainer_state import is_trainer_state
 from numstab_core.training.recording.journal import first_rank_path, rank_path
 
 _MOST_RANKS = 100_000
+
+
+def read_recording(path: Path, batches: list[container.StoredBatch]) -> Run:
+    """From the batches of the file at `path`, and those of its other ranks."""
+    header = batches[0].header
+    ranks = {header["rank"]: batches}
+    for file in files_of(path)[1:]:
+        found = list(container.batches(file))
+        if found[0].header.get("model") != header["model"]:
+            raise NumstabError(f"{file.name} and {path.name} are not recordings of the same model.")
+        ranks[found[0].header["rank"]] = found
+    return _judged(header, dict(sorted(ranks.items())))
 
 
 def files_of(path: Path) -> list[Path]:
@@ -50,7 +63,7 @@ def _standing(batches: list[container.StoredBatch]) -> list[container.StoredBatc
     return kept[::-1]
 
 
-def recording_run(header: dict[str, Any], ranks: dict[int, list[container.StoredBatch]]) -> Run:
+def _judged(header: dict[str, Any], ranks: dict[int, list[container.StoredBatch]]) -> Run:
     standing = {rank: _standing(batches) for rank, batches in ranks.items()}
     tables = [container.joined(standing[rank], batches[0].rows.schema) for rank, batches in ranks.items()]
     rows = pa.concat_tables(tables, promote_options="default")

@@ -10,8 +10,8 @@ from streamlit.runtime.uploaded_file_manager import UploadedFile
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.examples import weights
-from numstab_core.files.sources import layout
-from numstab_core.files.sources.checkpoint import Source, label_for, open_layout, open_source
+from numstab_core.files.sources.checkpoint import Source, open_source
+from numstab_core.files.sources.grouping import open_as_one, without_companions
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.formats import FORMATS, Format
 from numstab_core.results.verdicts import Thresholds
@@ -37,10 +37,8 @@ def _start() -> None:
 
     def read(side: str, text: str, uploads: Sequence[UploadedFile], folder: Path, progress: Progress) -> Source:
         options = replace(untyped, progress=progress)
-        if uploads:
-            paths = [path for path in store_uploads(uploads, folder / side, progress) if not layout.is_companion(path)]
-            if paths:
-                return open_layout(label_for([path.name for path in paths]), layout.find(paths, progress), options)
+        if paths := without_companions(store_uploads(uploads, folder / side, progress)):
+            return open_as_one(paths, options)
         if not text:
             raise NumstabError(f"The {side} is missing. Upload it, or give its path or Hugging Face id.")
         return opening.read_place(access.resolve(text), options, access)[0]

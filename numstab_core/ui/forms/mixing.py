@@ -1,27 +1,34 @@
 """The Trade-offs page's choices, and the jobs that weigh and measure a mix with the model."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 import streamlit as st
 
-from numstab_core.base.phrases import size_text
+from numstab_core.base.phrases import listed, size_text
 from numstab_core.base.progress import Progress
+from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.fixing.plan import Measured
 from numstab_core.numerics.scaled_formats import OFFERED
 from numstab_core.results.export import defuse
-from numstab_core.tensors.converting import tradeoffs
-from numstab_core.tensors.converting.tradeoffs import Choice, FormatCosts, Frontier, Sensitivity
+from numstab_core.tensors.converting.format_patterns import KEEP
+from numstab_core.tensors.converting.mix_search import Mix, MixSearch
+from numstab_core.tensors.converting.tradeoffs import FormatCosts, Sensitivity
 from numstab_core.ui.forms import running
 from numstab_core.ui.state import jobs
 from numstab_core.ui.state.access import Access
 from numstab_core.ui.state.session import Opened
+from numstab_core.ui.text import plain
 from numstab_core.ui.views import widgets
 
-ALWAYS_DRAWN = ("fp8_e4m3:channel", "int8:channel", "int4:group64", "mxfp4", "nvfp4")
+if TYPE_CHECKING:
+    from numstab_core.models.loading.subject import Subject
+
+Result = TypeVar("Result")
 WEIGHTS_ONLY = (
     "This is the error of the weights, which predicts harm to the output poorly: layers with the same weight error "
     "can differ tenfold or more in harm. For a model that can be run, the error can be weighed at its output."
@@ -35,19 +42,14 @@ def choose_formats(opened: Opened) -> list[str]:
     return st.multiselect("Mix from", offered, [name for name in _USUAL_MIX if name in offered], key="mix", **_LINKED)
 
 
-def _with_model(opened: Opened, name: str, *arguments: Any) -> Callable[[Progress], Any]:
-    """Work that calls a function of models.weighing. The model is loaded for it, and then let go."""
+def _with_model(
+    opened: Opened, work: Callable[["Subject", Checkpoint, Progress], Result]
+) -> Callable[[Progress], Result]:
+    """A job's work, for which the model is loaded, and then let go."""
     request = replace(running.request_for(opened), text=st.session_state.get("prompts", ""), apart=True)
     access, source = Access(), opened.source
     assert source
-
-    def work(progress: Progress) -> Any:
-        subject = running.build(request, access, progress)
-        from numstab_core.models.quantising import weight_sensitivity
-
-        return getattr(weight_sensitivity, name)(subject, source.checkpoints[-1], *arguments, progress)
-
-    return work
+    return lambda progress: work(running.build(request, access, progress), source.checkpoints[-1], progress)
 
 
 def sensitivity_of(opened: Opened, formats: Sequence[str]) -> Sensitivity | None:
@@ -55,13 +57,19 @@ def sensitivity_of(opened: Opened, formats: Sequence[str]) -> Sensitivity | None
     text = st.session_state.get("prompts", "")
     if (found := opened.sensitivities.get(text)) and all(set(formats) <= h.keys() for h in found.harms.values()):
         return found
-    work, done = _with_model(opened, "weigh", formats), partial(opened.sensitivities.__setitem__, text)
+
+    def estimate(subject: "Subject", checkpoint: Checkpoint, progress: Progress) -> Sensitivity:
+        from numstab_core.models.quantising.weight_sensitivity import estimate_harms  # it loads torch
+
+        return estimate_harms(subject, checkpoint, formats, progress)
+
+    work, done = _with_model(opened, estimate), partial(opened.sensitivities.__setitem__, text)
     if jobs.start_once((opened.identity, text, *formats), "Weighing", work, done):
         st.rerun()
     return None
 
 
-def error_text(costs: FormatCosts, error: float) -> str:
+def _error_text(costs: FormatCosts, error: float) -> str:
     if not error:
         return "no error"
     if costs.basis == "kl":
@@ -69,25 +77,34 @@ def error_text(costs: FormatCosts, error: float) -> str:
     return f"{'a weight' if costs.basis == 'weights' else 'an estimated output'} SQNR of {costs.shown(error):.1f} dB"
 
 
-def choose_point(costs: FormatCosts, frontier: Frontier, formats: list[str]) -> tuple[Choice, str]:
-    """The budget's widgets. Gives the best mix within it, and if there is none, how to begin saying so."""
-    budget = widgets.choose_one("Choose by", "budget", ["error", "size", "one format"])
+def choose_mix(search: MixSearch) -> tuple[Mix, str]:
+    """The budget's widgets. Gives the best mix within it, and how to begin a sentence about that mix."""
+    costs, budget = search.costs, widgets.choose_one("Choose by", "budget", ["error", "size", "one format"])
     if budget == "one format":
-        return tradeoffs.uniform(costs, st.selectbox("Format", costs.formats[1:], key="only", width=200, **_LINKED)), ""
+        return search.in_one_format(
+            st.selectbox("Format", costs.formats[1:], key="only", width=200, **_LINKED)
+        ), "This mix"
     if budget == "size":
         usual = min(round(150 * costs.values / costs.stored_bytes, 1), 100.0)  # 12 bits a value
         limit = st.number_input("At most (% of today)", 0.0, None, usual, 1.0, "%g", key="size", width=200, **_LINKED)
-        choice = tradeoffs.within_size(costs, frontier, formats, size := limit * costs.stored_bytes / 100)
-        return choice, f"No mix fits {size_text(size)}. The smallest" if costs.of(choice)[0] > size else ""
+        mix = search.within_size(size := limit * costs.stored_bytes / 100)
+        return mix, "This mix" if mix.met else f"No mix fits {size_text(size)}. The smallest"
     if costs.basis == "kl":
         limit = st.number_input("KL at most", 0.0, None, 1e-3, 1e-4, "%g", key="max_kl", width=200, **_LINKED)
     else:
         limit = st.number_input(
             "SQNR at least (dB)", 0.0, 400.0, 40.0, 1.0, "%g", key="min_sqnr_db", width=200, **_LINKED
         )
-    choice = tradeoffs.within_error(costs, frontier, formats, costs.error_at(limit))
-    short = costs.of(choice)[1] > costs.error_at(limit) * (1 + 1e-9)
-    return choice, "With these pins, no mix is that exact. The best" if short else ""
+    mix = search.within_error(limit)
+    return mix, "This mix" if mix.met else "With these pins, no mix is that exact. The best"
+
+
+def mix_sentence(costs: FormatCosts, mix: Mix, subject: str) -> str:
+    """In Markdown."""
+    used = Counter(mix.formats.values()).most_common()
+    counts = listed(f"{count:,} {'as they are' if name == KEEP else f'in {name}'}" for name, count in used)
+    size = f"{size_text(mix.bytes)}, {mix.bytes / costs.stored_bytes:.1%} of today's size"
+    return f"**{subject} takes {size}, with {_error_text(costs, mix.error)}.** Of the tensors, it has {plain(counts)}."
 
 
 def measured(opened: Opened, mix: dict[str, str]) -> Measured | None:
@@ -97,7 +114,13 @@ def measured(opened: Opened, mix: dict[str, str]) -> Measured | None:
     if state.get("measured", (None,))[0] == key:
         found: Measured = state["measured"][1]
         return found
-    work, done = _with_model(opened, "measure", mix), lambda found: state.update(measured=(key, found))
+
+    def measure(subject: "Subject", checkpoint: Checkpoint, progress: Progress) -> Measured:
+        from numstab_core.models.quantising.weight_sensitivity import measure_mix  # it loads torch
+
+        return measure_mix(subject, checkpoint, mix, progress)
+
+    work, done = _with_model(opened, measure), lambda found: state.update(measured=(key, found))
     st.button("Measure this mix", icon=":material/speed:", on_click=jobs.start, args=("Measuring", work, done))
     return None
 

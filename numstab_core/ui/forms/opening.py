@@ -14,17 +14,16 @@ from numstab_core.base.progress import Progress
 from numstab_core.base.serving import SOURCE_VARIABLE
 from numstab_core.examples import weights
 from numstab_core.examples.history import example_history
-from numstab_core.files.readers.text import text_table
 from numstab_core.files.sources import hub, layout
-from numstab_core.files.sources.checkpoint import Source, as_place, label_for, open_layout, open_source, place_label
+from numstab_core.files.sources.checkpoint import Source, as_place, open_layout, open_source, place_label
+from numstab_core.files.sources.grouping import model_folder
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.loading import is_loadable, load
+from numstab_core.loading import is_loadable, open_files
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled_formats import parse_formats, parse_targets
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.tensors.scan import scan_source, with_formats
-from numstab_core.training.analysis.recordings import files_of
 from numstab_core.ui.state import jobs, session
 from numstab_core.ui.state.access import Access
 from numstab_core.ui.state.following import Follower
@@ -32,7 +31,6 @@ from numstab_core.ui.state.session import Opened
 from numstab_core.ui.state.uploads import scratch_folder, store_uploads, taking, uploader_key
 
 EXAMPLE, COMMAND_LINE, UPLOADED = "example:transformer", "command-line:", "uploaded:"
-_ONE_ARRAY = (".npy", *text_table.SUFFIXES)
 TRAINING_EXAMPLE, HISTORY_EXAMPLE = "example:training", "example:history"
 
 
@@ -71,8 +69,8 @@ def _open_place(place: Path | str, options: ReadOptions, access: Access | None) 
         run = (follower := Follower(place, access)).read()
         return Opened(run, follows=follower.grown if run.kind is RunKind.TRAINING else None)
     source, path = read_place(place, options, access)
-    beside = path.name.startswith(("model.", "pytorch_model.")) and path.with_name("config.json").is_file()
-    model = str(place) if (path / "config.json").is_file() else str(path.parent) if beside else None
+    folder = model_folder(path)
+    model = None if folder is None else str(place if folder == path else folder)
     return replace(_scanned(source, options.progress), model=model)
 
 
@@ -110,33 +108,14 @@ def open_typed(text: str) -> None:
         open_address(address)
 
 
-def _open_files(paths: list[Path], options: ReadOptions) -> list[Opened]:
-    """Shards, ranks, the steps of a run and loose arrays each open as one source; other files each as their own."""
-    saved = [path for path in paths if is_loadable(path)]
-    # A model folder's config and tokenizer often come along with its weights.
-    rest = [path for path in paths if path not in saved and not layout.is_companion(path)]
-    opened = [Opened(load(path)) for path in {frozenset(files_of(path)): path for path in saved}.values()]
-    if saved and not rest:
-        return opened
-    found = layout.find(rest or paths, options.progress)
-    together = found.parts[0].step is not None or all(
-        part.owner or part.label.lower().endswith(_ONE_ARRAY) for part in found.parts
-    )
-    together |= any(part.label.lower().startswith("optim") for part in found.parts)  # a model and its optimizer
-    for parts in [found.parts] if together else [(part,) for part in found.parts]:
-        names = [part.files[0].name if together and len(parts) > 1 else part.label for part in parts]
-        label = label_for([path.name for path in rest] if parts[0].owner else names)
-        opened.append(_scanned(open_layout(label, replace(found, parts=parts), options), options.progress))
-    return opened
-
-
 def open_uploads(uploads: Sequence[UploadedFile]) -> None:
     untyped = untyped_choice()
 
     def work(progress: Progress) -> list[Opened]:
         with scratch_folder() as scratch:
             paths = store_uploads(uploads, Path(scratch.name), progress)
-            opened = _open_files(paths, replace(untyped, progress=progress))
+            runs, sources = open_files(paths, replace(untyped, progress=progress))
+            opened = [*map(Opened, runs), *(_scanned(source, progress) for source in sources)]
         runnable = len(opened) == 1 and Path(scratch.name, "config.json") in paths
         return [replace(item, scratch=scratch, model=UPLOADED if runnable else None) for item in opened]
 

@@ -7,6 +7,7 @@ import pytest
 
 import numstab_core as ns
 from numstab_core.tensors.converting import tradeoffs
+from numstab_core.tensors.converting.mix_search import formats_needed, search_mixes
 
 FORMATS = ["fp16", "bf16", "fp8_e4m3:channel", "int4:group64"]
 
@@ -68,3 +69,15 @@ def test_pins_hold_under_any_budget_and_a_pattern_spares_what_cannot_take_it(cos
     }  # fmt: skip
     with pytest.raises(ns.NumstabError, match=r"big\.weight cannot be pinned to fp16"):
         tradeoffs.pinned(costs, {"big.weight": "fp16"})
+
+
+def test_a_search_says_whether_it_met_its_budget_and_gives_a_mix_that_convert_takes(weights, tmp_path):
+    pins = {"l1.weight": "bf16"}
+    formats = formats_needed(["fp16"], pins)
+    search = search_mixes(ns.scan(weights, formats).table, formats, ["fp16", "fp8_e4m3:channel"], pins)
+    stored = sum(x.nbytes for x in weights.values())
+    assert [search.within_size(share * stored).met for share in (0.1, 0.4)] == [False, True]
+    assert [search.within_error(decibels).met for decibels in (40, 80)] == [True, False]  # bf16 has about 55
+    mix = search.within_size(0.4 * stored)
+    assert mix.formats["l1.weight"] == "bf16"
+    assert ns.convert(weights, tmp_path / "out", mix.formats).bytes_after == mix.bytes

@@ -1,0 +1,44 @@
+"""Decides which of the files that were given at once belong together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from numstab_core.files.readers.text import text_table
+from numstab_core.files.sources import layout
+from numstab_core.files.sources.checkpoint import Source, label_for, open_layout
+from numstab_core.files.sources.layout import Part
+from numstab_core.files.tensor import ReadOptions
+
+_ONE_ARRAY = (".npy", *text_table.SUFFIXES)
+
+
+def without_companions(paths: Sequence[Path]) -> list[Path]:
+    """A model's config and tokenizer often come along with its weights."""
+    return [path for path in paths if not layout.is_companion(path)]
+
+
+def open_as_one(paths: Sequence[Path], options: ReadOptions) -> Source:
+    return open_layout(label_for([path.name for path in paths]), layout.find(paths, options.progress), options)
+
+
+def open_in_groups(paths: Sequence[Path], options: ReadOptions) -> Iterator[Source]:
+    """Shards, ranks, the steps of a run and loose arrays each open as one source; other files each as their own."""
+    found = layout.find(paths, options.progress)
+    together = _belong_together(found.parts)
+    for parts in [found.parts] if together else [(part,) for part in found.parts]:
+        names = [part.files[0].name if len(parts) > 1 else part.label for part in parts]
+        label = label_for([path.name for path in paths] if parts[0].owner else names)
+        yield open_layout(label, replace(found, parts=parts), options)
+
+
+def _belong_together(parts: Sequence[Part]) -> bool:
+    are_steps = parts[0].step is not None
+    are_dumps = all(part.owner or part.label.lower().endswith(_ONE_ARRAY) for part in parts)
+    return are_steps or are_dumps or any(part.label.lower().startswith("optim") for part in parts)
+
+
+def model_folder(path: Path) -> Path | None:
+    """The folder of the Hugging Face model that this folder or file of weights is."""
+    folder = path.parent if path.name.startswith(("model.", "pytorch_model.")) and path.is_file() else path
+    return folder if (folder / "config.json").is_file() else None

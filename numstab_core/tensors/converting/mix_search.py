@@ -1,0 +1,69 @@
+"""The search for a mix of formats within a budget, from a scan's table to the format of each tensor."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from numstab_core.tensors.converting import tradeoffs
+from numstab_core.tensors.converting.format_patterns import KEEP
+from numstab_core.tensors.converting.tradeoffs import Choice, FormatCosts, Frontier, Sensitivity
+
+_YARDSTICKS = ("fp8_e4m3:channel", "int8:channel", "int4:group64", "mxfp4", "nvfp4")  # to see any mix against
+_ROUNDING = 1e-9  # of a sum of errors
+
+
+@dataclass(frozen=True)
+class Mix:
+    choice: Choice
+    formats: dict[str, str]  # by tensor, as `convert` takes them
+    bytes: int
+    error: float
+    met: bool  # the budget. If not, this is the mix that comes nearest.
+
+
+@dataclass(frozen=True)
+class MixSearch:
+    """Holds the frontier of best mixes, so that any number of budgets cost next to nothing."""
+
+    costs: FormatCosts
+    frontier: Frontier
+    mix_from: list[str]
+
+    def within_size(self, size: float) -> Mix:
+        choice = tradeoffs.within_size(self.costs, self.frontier, self.mix_from, size)
+        return self._mix(choice, self.costs.of(choice)[0] <= size)
+
+    def within_error(self, limit: float) -> Mix:
+        """`limit` is a KL or an SQNR in dB, as `costs.basis` says."""
+        error = self.costs.error_at(limit)
+        choice = tradeoffs.within_error(self.costs, self.frontier, self.mix_from, error)
+        return self._mix(choice, self.costs.of(choice)[1] <= error * (1 + _ROUNDING))
+
+    def in_one_format(self, format: str) -> Mix:
+        return self._mix(tradeoffs.uniform(self.costs, format), True)
+
+    def _mix(self, choice: Choice, met: bool) -> Mix:
+        formats = {name: self.costs.formats[index] for name, index in zip(self.costs.names, choice, strict=True)}
+        return Mix(choice, formats, *self.costs.of(choice), met)
+
+
+def formats_needed(chosen: Iterable[str], pins: Mapping[str, str]) -> list[str]:
+    """What a scan must cover for a search among these formats, with these pins."""
+    return [name for name in dict.fromkeys([*chosen, *_YARDSTICKS, *pins.values()]) if name != KEEP]
+
+
+def search_mixes(
+    table: pd.DataFrame,
+    formats: Sequence[str],
+    mix_from: Iterable[str],
+    pins: Mapping[str, str],
+    sensitivity: Sensitivity | None = None,
+) -> MixSearch:
+    """`formats` are those of the table to cost, and `pins` maps names or patterns to formats.
+
+    With a sensitivity, error is weighed at the model's output. Raises NumstabError for a pin that cannot hold.
+    """
+    costs = tradeoffs.pinned(tradeoffs.format_costs(table, formats, sensitivity), pins)
+    known = [name for name in mix_from if name in formats]
+    return MixSearch(costs, tradeoffs.frontier_of(costs, known), known)
