@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.own_error import OwnError, own_error
+from numstab_core.numerics.masks import (
+    could_be_fill,
+    fill_of,
+)
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Values
 
 ABSORPTION_SAMPLE = 4096  # elements, which is enough as it only chooses the words of a finding
-_MASK_LIKE = -3e4  # where gradients cannot tell, values below this are taken for a mask's fill
 
 
 class OpMeasures(NamedTuple):
@@ -38,10 +41,12 @@ def measure_op(
     """
     reference = exact.astype(result.dtype, copy=False) if reference is None else reference
     # Masked and padded elements have no gradient, and would swamp every figure.
-    if gradient is not None and (gradient[:64].any() or gradient.any()):
+    if gradient is None:
+        counted = (~fill_of(reference)).astype(result.dtype)
+    elif gradient[:64].any() or gradient.any():
         counted = gradient
-    else:
-        counted = (reference > _MASK_LIKE).astype(result.dtype)
+    else:  # nothing of it reaches the output, as with a mask while it is built
+        counted = (~could_be_fill(reference)).astype(result.dtype)
     return OpMeasures(
         summarise(result).values,
         difference(reference, result, format, counted),

@@ -80,7 +80,7 @@ def compare_sources(
     for pair, found in zip(
         pairs, reduce_chunks(pairs, partial(compare_chunk, computed_in), progress, compute), strict=True
     ):
-        row = pair_row(pair, found, computed_in) | vars(labels[pair.name])
+        row = pair_row(pair, found, computed_in, labels[pair.name])
         finding = _finding(row, thresholds)
         if finding and finding.kind in ("mismatch", "divergence"):
             first = first or pair.name

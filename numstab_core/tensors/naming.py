@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from numstab_core.files.tensor import Tensor
+from numstab_core.numerics.masks import (
+    MASK_WORD,
+)
 from numstab_core.results.vocabulary import OpType, Role
 
 
@@ -22,7 +25,7 @@ _OPTIMIZER = re.compile(rf"(?:^|[./])(?:optim(?:izer)?s?(?:_\w+)?|opt(?:_state)?
 _GRADIENT = _words("grads?", "gradients?")
 _BUFFER = _words(
     "running_(?:mean|var)", "moving_(?:mean|variance)", "inv_freq", "freqs(?:_cis)?", "(?:cos|sin)_cached",
-    "mask(?!_token|_emb|_head|_decoder|_pred)", "masked_bias", "alibi",
+    MASK_WORD, "masked_bias", "alibi",
 )  # fmt: skip
 _ACTIVATION_ROLE = _words("activations?", "acts", "hidden(?:_states?)?", "logits", "scores", "outputs?$", "inputs?$")
 _PARAMETER = re.compile(r"(?:weight|bias|kernel|gamma|beta|scale|running_mean|running_var)(?:_\w+)?")

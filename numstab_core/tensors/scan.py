@@ -12,9 +12,12 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.files.sources.checkpoint import Source, open_source
 from numstab_core.files.tensor import ReadOptions, Tensor
 from numstab_core.numerics.kernels.channels import find_outlier
+from numstab_core.numerics.masks import (
+    infinities_are_mask,
+)
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.numerics.scaled_formats import Target, bytes_in, parse_formats, parse_targets
-from numstab_core.numerics.summary import Summary, Values
+from numstab_core.numerics.summary import Summary
 from numstab_core.results.details import (
     ScanDetails,
 )
@@ -115,22 +118,13 @@ def tensor_rows(
     shared |= {
         "reference": tensor.format.name,
         "bytes_before": tensor.stored_bytes,
-        "is_mask": _is_mask(tensor.name, label, values),
+        "is_mask": infinities_are_mask(values, tensor.name, label.role, label.op_type),
     }
     if outlier:
         shared |= {"outlier_ratio": outlier.ratio, "outlier_channel": outlier.channel}
     for format, damage in zip(formats, summary.damage, strict=True):
         cast = {"format": format.name, "bytes_after": bytes_in(format, tensor.shape)}
         yield shared | cast | cast_measures(values, damage, tensor.format, format, tensor.shape)
-
-
-def _is_mask(name: str, label: Label, values: Values) -> bool:
-    """Whether its infinities are there on purpose: all negative, in an additive mask or in masked scores."""
-    if values.positive_inf or not values.negative_inf:
-        return False
-    only_zeros_besides = 0 < values.zeros == values.finite and label.role not in ("gradient", "optimizer")
-    named = label.role in ("buffer", "activation") and ("mask" in name.lower() or label.op_type == "attention")
-    return only_zeros_besides or named
 
 
 def _evidence(source: Source, roles: set[str]) -> str:

@@ -26,9 +26,15 @@ from numstab_core.base.progress import Progress
 from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import GradientKey, GradientRecord, OpKey, OpRecord
 from numstab_core.execution.runner import Cost, Execution, Objective, Probe, Raised, Reference
+from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32, Format
+from numstab_core.numerics.masks import (
+    infinities_are_mask,
+    is_finite_or_masked,
+)
+from numstab_core.numerics.summarise import summarise
 from numstab_core.results.sites import Site
-from numstab_core.results.vocabulary import Recipe
+from numstab_core.results.vocabulary import Recipe, Role
 
 
 class TorchRunner:
@@ -71,7 +77,10 @@ class TorchRunner:
         return Reference(outputs, differentiable, self._first_non_finite)
 
     def _first_non_finite(self) -> Site | None:
-        return next((key.site for key, kept in self._reference.items() if not float(kept.value.max()) < math.inf), None)
+        highest = {key: float(kept.value.max()) for key, kept in self._reference.items()}
+        spoilt = [key.site for key, value in highest.items() if not is_finite_or_masked(value)]
+        # A tensor of nothing but -inf may be a mask in the making, so a NaN or a +inf goes first.
+        return next((key.site for key, value in highest.items() if not value < math.inf), next(iter(spoilt), None))
 
     def run(self, precision: Precision) -> Execution:
         candidate, counter = applied(self.workload, precision, self.device), WorkCounter(precision, self.device)
@@ -144,9 +153,9 @@ def _infinite_tensors(reference: nn.Module, candidate: nn.Module, narrow: torch.
     """Weights that the cast, or buffers that the run, left infinite."""
     originals = dict(reference.named_parameters()) | dict(reference.named_buffers())
     for name, tensor in (*candidate.named_parameters(), *candidate.named_buffers()):
-        if is_real(tensor) and tensor.numel() and tensor.dtype == narrow and name in originals:
-            low, high = tensor.detach().aminmax()
-            # A buffer that overflows downwards is a mask.
-            infinite = high.isinf() or (low.isinf() and isinstance(tensor, nn.Parameter))
-            if infinite and originals[name].isfinite().all():
+        if not (is_real(tensor) and tensor.numel() and tensor.dtype == narrow and name in originals):
+            continue
+        if any(end.isinf() for end in tensor.detach().aminmax()) and originals[name].isfinite().all():
+            role = Role.WEIGHT if isinstance(tensor, nn.Parameter) else Role.BUFFER
+            if not infinities_are_mask(summarise(as_array(tensor)).values, name, role, running=True):
                 yield name

@@ -9,10 +9,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.numerics.arrays import as_array
+from numstab_core.numerics.masks import (
+    could_be_fill,
+    is_additive_mask,
+)
 from numstab_core.numerics.summarise import summarise
 from numstab_core.results.sites import Site
 
-_FILL = -1e4  # the mildest value that masks are filled with
 _MASKING = ("masked_fill", "where")
 
 
@@ -22,11 +25,6 @@ class Activation:
     peak: float
     variance: float
     invalid: int
-
-
-def holds_mask(tensor: Tensor) -> bool:
-    """An additive mask leaves something unmasked; a tensor that is all fill is just large."""
-    return bool((tensor <= _FILL).any() and (tensor == 0).any())
 
 
 class Activations(Interceptor):
@@ -39,15 +37,15 @@ class Activations(Interceptor):
 
     def _brings_mask(self, operand: Tensor) -> bool:
         constant = not operand.requires_grad or operand.is_leaf
-        return operand in self._masked or (constant and holds_mask(operand))
+        return operand in self._masked or (constant and is_additive_mask(operand))
 
     def handle(self, call: Call) -> Any:
         result = call.run()
         if (value := call.value(result)) is None or not value.requires_grad:
             return result
         data = value.detach()
-        if float(data.min()) <= _FILL and (call.op in _MASKING or any(map(self._brings_mask, call.operands))):
-            kept = data[~(data <= _FILL)]
+        if could_be_fill(float(data.min())) and (call.op in _MASKING or any(map(self._brings_mask, call.operands))):
+            kept = data[~could_be_fill(data)]
             if kept.numel():
                 self._masked[value], data = True, kept
         if not call.is_view(value):

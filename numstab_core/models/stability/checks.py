@@ -18,7 +18,12 @@ from numstab_core.models.stability.activations import Activation
 from numstab_core.models.stability.report import CheckResult, LayerFinding, StabilitySettings
 from numstab_core.models.tasks.picking import field
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.masks import shared_fill
+from numstab_core.numerics.masks import (
+    could_be_fill,
+    fill_of,
+    is_finite_or_masked,
+    shared_fill,
+)
 from numstab_core.results.sites import Site
 from numstab_core.rules import stability as rules
 from numstab_core.rules.rule import RuleTable
@@ -51,18 +56,13 @@ def judged(table: RuleTable[Reading], reading: Reading) -> list[LayerFinding]:
     return [LayerFinding(**vars(found), value=reading.figure(found.kind)) for found in table.findings(reading)]
 
 
-def _is_invalid(values: Tensor) -> Tensor:
-    """A negative infinity among finite values masks a choice."""
-    return values.isnan() | values.isposinf() | (values.isneginf() & ~values.isfinite().any())
-
-
 def parameters(model: nn.Module, settings: StabilitySettings) -> CheckResult:
     totals, findings, sound = dict.fromkeys(("total", "nan", "inf", "extreme"), 0.0), list[LayerFinding](), []
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if not is_real(tensor):
             continue
         is_parameter = isinstance(tensor, nn.Parameter)
-        values = tensor if is_parameter else tensor.clamp(min=0)  # a buffer's large negative values are a mask
+        values = tensor if is_parameter else tensor[~could_be_fill(tensor)]
         nan, inf = int(values.isnan().sum()), int(values.isinf().sum())
         extreme = int((values.abs() > settings.overflow_threshold).sum()) - inf
         for key, count in (("total", tensor.numel() * is_parameter), ("nan", nan), ("inf", inf), ("extreme", extreme)):
@@ -76,7 +76,7 @@ def parameters(model: nn.Module, settings: StabilitySettings) -> CheckResult:
 
 def forward_pass(case: StabilityCase, outputs: list[Any]) -> CheckResult:
     values = case.values(outputs)
-    invalid = int(_is_invalid(values).sum())
+    invalid = sum(int((~v.isfinite()).sum()) for v in case.vectors(outputs) if not is_finite_or_masked(float(v.max())))
     finite = values[values.isfinite()]
     metrics = {
         "successful_passes": float(not invalid),
@@ -106,11 +106,11 @@ def activations(case: StabilityCase, layers: list[Activation]) -> CheckResult:
 
 
 def _relative_error(value: Tensor, reference: Tensor) -> float:
-    kept = torch.from_numpy(~shared_fill(as_array(reference).ravel(), as_array(value).ravel()))
-    value, reference = value.reshape(-1)[kept], reference.reshape(-1)[kept]
-    differ = (value != reference) & ((value > -1e30) | (reference > -1e30) | value.isnan())  # masks agree
-    error = float((value.double() - reference)[differ].norm())
-    return error / (float(reference[reference > -1e30].norm()) or math.ulp(0)) if error else 0.0
+    value, reference = value.reshape(-1).double(), reference.reshape(-1).double()
+    if (fill := shared_fill(as_array(reference), as_array(value))) is not None:
+        value, reference = (each[torch.from_numpy(~fill)] for each in (value, reference))
+    error = float((value - reference)[value != reference].norm())
+    return error / (float(reference[reference.isfinite()].norm()) or math.ulp(0)) if error else 0.0
 
 
 class _Keeper(Interceptor):
@@ -171,8 +171,7 @@ def loss(case: StabilityCase) -> CheckResult:
         (output,) = forward(copy, CPU)
         own = case.loss(output) if case.loss else field(output, "loss")
         if own is None:
-            values = case.values([output])
-            own = values[~(values <= -1e30)].square()
+            own = torch.cat([v[torch.from_numpy(~fill_of(as_array(v)))] for v in case.vectors([output])]).square()
         losses.append(float(torch.as_tensor(own).double().mean()))
     with np.errstate(all="ignore"):
         mean, spread = float(np.mean(losses)), float(np.std(losses))

@@ -8,6 +8,9 @@ from torch import Tensor
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.models.stability.report import StabilitySettings
+from numstab_core.numerics.masks import (
+    names_a_mask,
+)
 
 PATHOLOGICAL = {f"all {value:g}": value for value in (0.0, 1e6, -1e6, 1e-6, -1e-6)}
 
@@ -15,7 +18,7 @@ PATHOLOGICAL = {f"all {value:g}": value for value in (0.0, 1e6, -1e6, 1e-6, -1e-
 def made_inputs(like: Batch, settings: StabilitySettings) -> dict[str, Batch]:
     """Floating-point tensors are replaced, and `input_ids` drawn again. Masks and other whole numbers stay."""
     generator = torch.Generator().manual_seed(settings.seed)
-    kept = {id(value) for name, value in like.kwargs.items() if "mask" in name}
+    kept = {id(value) for name, value in like.kwargs.items() if names_a_mask(name)}
 
     def is_data(tensor: Tensor) -> bool:
         return is_real(tensor) and id(tensor) not in kept

@@ -24,7 +24,7 @@ from numstab_core.base.settings import changed
 from numstab_core.models.loading.resolve import resolve
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.stability import checks as tests
-from numstab_core.models.stability.activations import Activations, holds_mask
+from numstab_core.models.stability.activations import Activations
 from numstab_core.models.stability.checks import CPU, StabilityCase
 from numstab_core.models.stability.made_inputs import PATHOLOGICAL, made_inputs
 from numstab_core.models.stability.report import (
@@ -37,6 +37,10 @@ from numstab_core.models.stability.report import (
 )
 from numstab_core.models.tasks.task import Prompt
 from numstab_core.numerics.formats import FP64
+from numstab_core.numerics.masks import (
+    is_additive_mask,
+    names_a_mask,
+)
 from numstab_core.rules.stability import RAISED, Reading
 
 # How a metric is combined over the inputs. Any other is the maximum.
@@ -131,8 +135,8 @@ def _run_tests(case: StabilityCase, wide: Workload) -> tuple[dict[str, CheckResu
     """The five tests that need an input; and each layer's peak activation and gradient norm."""
     copy, watcher = fresh(case.subject), Activations()
     leaves = [(name.rpartition(".")[0], p.requires_grad_()) for name, p in copy.model.named_parameters() if is_real(p)]
-    masks = {id(value) for name, value in copy.batches[0].kwargs.items() if "mask" in name}
-    inputs = [t for t in tensors_in(copy.batches) if is_real(t) and id(t) not in masks and not holds_mask(t)]
+    masks = {id(value) for name, value in copy.batches[0].kwargs.items() if names_a_mask(name)}
+    inputs = [t for t in tensors_in(copy.batches) if is_real(t) and id(t) not in masks and not is_additive_mask(t)]
     try:
         with torch.enable_grad():
             leaves += [("input", joined(tensor)) for tensor in inputs]

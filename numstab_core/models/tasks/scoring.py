@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.base.errors import NumstabError
@@ -16,8 +14,12 @@ from numstab_core.models.tasks.picking import Picked, field
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
-from numstab_core.numerics.masks import MILDEST_FILL, shared_fill
+from numstab_core.numerics.masks import (
+    is_finite_or_masked,
+    shared_fill,
+)
 from numstab_core.numerics.measures import sqnr_db
+from numstab_core.numerics.rounding import widen
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status
 
@@ -86,7 +88,7 @@ class OutputScorer:
         if [value.shape for value in values] != [value.shape for value in self._values]:
             return self.unscored(Status.OTHER_SHAPE)
         pairs = list(zip(self._values, values, strict=True))
-        found = [difference(as_array(x), as_array(y.to(x.dtype)), FP32, _not_fill(x, y)) for x, y in pairs]
+        found = [_difference(x, y) for x, y in pairs]
         if any(each.mismatched for each in found):
             return self.unscored(Status.NOT_FINITE)
         totals = (sum(self._of(name, found), Difference()) for name in self._others or ["logits"])
@@ -100,8 +102,13 @@ class OutputScorer:
 
 
 def _is_finite(value: Tensor) -> bool:
-    """An infinite logit that is negative masks a choice; any other value that is not finite is a fault."""
-    return float(value.max()) < math.inf
+    return is_finite_or_masked(float(value.max()))
+
+
+def _difference(reference: Tensor, candidate: Tensor) -> Difference:
+    x, y = widen(as_array(reference)), as_array(candidate.to(reference.dtype))
+    fill = shared_fill(x, y)
+    return difference(x, y, FP32, None if fill is None else ~fill)
 
 
 def _has_logits(output: Any) -> bool:
@@ -115,13 +122,6 @@ def _losses_are_finite(outputs: list[Any]) -> bool:
 
 def _norm(value: Tensor) -> float:
     return float(value.nan_to_num(0, 0, 0).double().norm())
-
-
-def _not_fill(reference: Tensor, candidate: Tensor) -> NDArray[np.bool_] | None:
-    """Leaves out a mask's fill, and values set to finfo.min, which is another number in each dtype."""
-    if not float(reference.min()) <= MILDEST_FILL:
-        return None
-    return np.asarray(as_array(reference > -1e30) & ~shared_fill(as_array(reference), as_array(candidate)))
 
 
 def _divergence(reference: Tensor, candidate: Tensor) -> tuple[float, int]:

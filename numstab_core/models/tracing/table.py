@@ -9,6 +9,9 @@ from numstab_core.execution.baseline import Trial
 from numstab_core.execution.blame import Blame
 from numstab_core.execution.records import GradientRecord, OpRecord, gradient_name, row_names
 from numstab_core.numerics.formats import Format
+from numstab_core.numerics.masks import (
+    infinities_are_mask,
+)
 from numstab_core.numerics.measures import (
     bit_measures,
     difference_measures,
@@ -54,6 +57,7 @@ def _op_row(op: OpRecord, blame: Blame, reference: Format, differentiable: bool)
     bits_in = bit_measures(op.sqnr_in_db, reference, expected_db)["bits"]
     peak = own.peak if op.sensitive or not differentiable else 0.0  # nothing of it reaches the output
     own_sqnr = sqnr_db(Squares(own.signal), Squares(own.noise))
+    is_mask = infinities_are_mask(op.values, op.site.module, Role.ACTIVATION, running=True)
     return row | {
         **op.site._asdict(),
         "op_type": op.op_type,
@@ -62,7 +66,7 @@ def _op_row(op: OpRecord, blame: Blame, reference: Format, differentiable: bool)
         "shape": op.shape,
         "overflow": own.overflow + own.hidden_overflow if harmful else 0,
         "underflow": own.underflow,
-        "is_mask": bool(row["inf"]) and not op.accumulated.mismatched and not harmful,
+        "is_mask": is_mask and not op.accumulated.mismatched and not harmful,
         "peak": peak,
         "headroom_bits": headroom_bits(peak, op.format),
         "bits_in": bits_in,

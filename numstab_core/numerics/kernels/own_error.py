@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from numstab_core.numerics.difference import frozen
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.machine import add, add_square, bits_of, float_of, kernel
-
-_MASK_FILL = -1e30  # a reference below this is finfo.min, which the low-precision run replaces with its own
+from numstab_core.numerics.masks import (
+    CERTAIN_FILL,
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ def _weigh(
         y, x, g = np.float64(low[i]), np.float64(exact[i]), np.float64(gradient[i])
         lost, known, matters = ~(abs(y) < np.inf), abs(x) < np.inf, g != 0
         true = x if known else np.float64(reference[i])
-        size = abs(true) if (abs(true) < np.inf) & (known | (true > _MASK_FILL)) else 0.0
+        # The reference's finfo.min is no overflow, since the candidate puts its own in that place.
+        size = abs(true) if (abs(true) < np.inf) & (known | (true > CERTAIN_FILL)) else 0.0
         beyond = lost & (size > largest)
         error = (size - largest if beyond else size if lost else y - x) if known & matters else 0.0
         g = g if abs(g) < np.inf else np.float64(0)

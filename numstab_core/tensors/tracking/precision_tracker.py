@@ -31,6 +31,7 @@ from numstab_core.results.verdicts import Finding, Thresholds, worst_first, wors
 from numstab_core.results.vocabulary import OpType, Role, RunKind, Severity
 from numstab_core.tensors.comparing.matching import Pair
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, pair_row
+from numstab_core.tensors.naming import Label
 
 _LOG = logging.getLogger("numstab")
 _CHUNK = 1 << 20
@@ -134,7 +135,8 @@ class PrecisionTracker:
                 return None
         chunk = partial(compare_chunk, computed_in, pair)
         found = reduce(operator.add, (chunk(at, min(at + _CHUNK, pair.size)) for at in range(0, pair.size, _CHUNK)))
-        row, precision = pair_row(pair, found, computed_in), pair.reference.format.precision
+        row = pair_row(pair, found, computed_in, Label(pair.name, OpType(op_type), Role(role)))
+        precision = pair.reference.format.precision
         figures = row["bits"], row["bits_lost"], row["bits_lost"] / precision, row["excess_bits"], row["sqnr_db"]
         plain = json.loads(json.dumps({str(key): item for key, item in (metadata or {}).items()}, default=str))
         record = Record(pair.name, op_type, role, step, time.time(), precision, *figures, plain, row)
@@ -191,13 +193,8 @@ class PrecisionTracker:
         found = [self._finding(record) for record in records]
         table = from_rows(
             record._row
-            | {
-                "step": record.step,
-                "position": positions[record.name],
-                "module": record.name,
-                "op_type": record.op_type,
-            }
-            | {"role": record.role, "seconds": record.time - records[0].time, "metadata": json.dumps(record.metadata)}
+            | {"step": record.step, "position": positions[record.name], "seconds": record.time - records[0].time}
+            | {"metadata": json.dumps(record.metadata)}
             | {"verdict": finding.severity if finding else "safe"}
             for record, finding in zip(records, found, strict=True)
         )

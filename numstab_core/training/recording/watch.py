@@ -14,6 +14,7 @@ from numstab_core.backends.torch.private import (
 from numstab_core.backends.torch.tree import is_real
 from numstab_core.numerics.arrays import DTYPES, torch_type_name
 from numstab_core.numerics.formats import Format, format_of
+from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.results.vocabulary import Role
 from numstab_core.training.recording import faults
@@ -157,8 +158,7 @@ class Watch:
                 "shape": found.shape,
                 "dtype": stored,
                 "reference": stored,
-                "is_mask": found.role is Role.ACTIVATION
-                and values.negative_inf > 0 == values.positive_inf + values.nan,
+                "is_mask": infinities_are_mask(values, name, found.role, running=True),
             }
             for format, damage in zip(self._formats, summary.damage, strict=True):
                 own = cast_measures(values, damage, found.format, format) | shares.get((name, format.name), {})
