@@ -71,12 +71,8 @@ class RuleTable(Generic[Case]):
         """From every rule that fires."""
         return (rule.finding(case) for case in cases for rule in self.rules if rule.when(case))
 
-    def first(self, case: Case) -> Finding | None:
-        """From the first rule that fires, for a table in which each row rules out those below it."""
-        return next(self.findings(case), None)
-
     def choose(self, case: Case) -> Finding:
-        """The same, where one always fires."""
+        """From the first rule that fires, for a table in which one always does, and rules out those below it."""
         return next(self.findings(case))
 
     def verdict(self, case: Case) -> Verdict:

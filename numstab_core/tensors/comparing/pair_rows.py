@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from numstab_core.numerics.scaling import expected_db
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Values
 from numstab_core.results.vocabulary import Role
+from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.comparing.matching import Pair
 from numstab_core.tensors.naming import Label
 
@@ -52,7 +52,7 @@ def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int)
     return Compared(values, difference(reference, candidate, format, ~fill), peak, infinite_fill)
 
 
-def pair_row(pair: Pair, found: Compared, computed_in: Format | None, label: Label) -> dict[str, Any]:
+def measured_pair(pair: Pair, found: Compared, computed_in: Format | None, label: Label) -> MeasuredPair:
     """If a side is quantised, that sets how much error to expect, and steps of the format mean nothing."""
     format: Target = yardstick(pair, computed_in)
     reference, shape = pair.reference.format, pair.reference.shape
@@ -67,7 +67,7 @@ def pair_row(pair: Pair, found: Compared, computed_in: Format | None, label: Lab
             format = like
             row |= bit_measures(row["sqnr_db"], reference, expected) | {"max_ulp_error": math.nan}
     peak = found.peak if found.values.finite else math.nan
-    return row | {
+    row |= {
         **vars(label),
         "name": pair.name,
         "op": "compare",
@@ -79,3 +79,4 @@ def pair_row(pair: Pair, found: Compared, computed_in: Format | None, label: Lab
         "peak": peak,
         "is_mask": is_mask and not row["mismatched"],
     }
+    return MeasuredPair(row, format, found.difference.noise.root_mean(max(found.values.finite, 1)))

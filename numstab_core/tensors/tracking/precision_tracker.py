@@ -2,14 +2,13 @@
 
 import json
 import logging
-import math
 import operator
 import random
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -28,13 +27,16 @@ from numstab_core.results.run import Run
 from numstab_core.results.summaries import loss_statistics
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
-from numstab_core.results.vocabulary import OpType, Role, RunKind, Severity
+from numstab_core.results.vocabulary import OpType, Role, RunKind, Verdict
+from numstab_core.rules.pairs import PAIR, MeasuredPair, PairCase
 from numstab_core.tensors.comparing.matching import Pair
-from numstab_core.tensors.comparing.pair_rows import compare_chunk, pair_row
+from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
 from numstab_core.tensors.naming import Label
 
 _LOG = logging.getLogger("numstab")
 _CHUNK = 1 << 20
+# The rules for pairs, under the names that a tracker's findings have, and that programs rely on.
+_KINDS = {"mismatch": "nan", "divergence": "precision_loss", "underflow": "precision_loss"}
 
 
 @dataclass(frozen=True)
@@ -70,10 +72,10 @@ class Record:
     excess_bits: float
     sqnr_db: float
     metadata: dict[str, Any]
-    _row: dict[str, Any] = field(repr=False, compare=False)
+    _measured: MeasuredPair = field(repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_row"}
+        return {key: value for key, value in vars(self).items() if key != "_measured"}
 
 
 class PrecisionTracker:
@@ -135,11 +137,11 @@ class PrecisionTracker:
                 return None
         chunk = partial(compare_chunk, computed_in, pair)
         found = reduce(operator.add, (chunk(at, min(at + _CHUNK, pair.size)) for at in range(0, pair.size, _CHUNK)))
-        row = pair_row(pair, found, computed_in, Label(pair.name, OpType(op_type), Role(role)))
-        precision = pair.reference.format.precision
+        measured = measured_pair(pair, found, computed_in, Label(pair.name, OpType(op_type), Role(role)))
+        row, precision = measured.row, pair.reference.format.precision
         figures = row["bits"], row["bits_lost"], row["bits_lost"] / precision, row["excess_bits"], row["sqnr_db"]
         plain = json.loads(json.dumps({str(key): item for key, item in (metadata or {}).items()}, default=str))
-        record = Record(pair.name, op_type, role, step, time.time(), precision, *figures, plain, row)
+        record = Record(pair.name, op_type, role, step, time.time(), precision, *figures, plain, measured)
         with self._lock:
             self._records.append(record)
         if self._settings.alerts and (finding := self._finding(record)):
@@ -162,7 +164,7 @@ class PrecisionTracker:
             return [record for record in self._records if name in (None, record.name)]
 
     def problems(self) -> list[Record]:
-        """Records above the threshold as it is now, or with a NaN or a new infinity."""
+        """Records that `compare` would not call safe, under the threshold as it is now."""
         return [record for record in self.records() if self._finding(record)]
 
     def has_problems(self) -> bool:
@@ -170,7 +172,7 @@ class PrecisionTracker:
 
     def timeline(self) -> pd.DataFrame:
         """One row for each record, oldest first."""
-        columns = [each.name for each in fields(Record) if each.name != "_row"]
+        columns = [each.name for each in fields(Record) if each.name != "_measured"]
         return pd.DataFrame([record.as_dict() for record in self.records()], columns=columns)
 
     def statistics(self, by: str = "op_type") -> pd.DataFrame:
@@ -192,10 +194,10 @@ class PrecisionTracker:
         positions = {name: position for position, name in enumerate(dict.fromkeys(record.name for record in records))}
         found = [self._finding(record) for record in records]
         table = from_rows(
-            record._row
+            record._measured.row
             | {"step": record.step, "position": positions[record.name], "seconds": record.time - records[0].time}
             | {"metadata": json.dumps(record.metadata)}
-            | {"verdict": finding.severity if finding else "safe"}
+            | {"verdict": finding.severity.verdict if finding else Verdict.SAFE}
             for record, finding in zip(records, found, strict=True)
         )
         verdicts = {str(name): worst_verdict(rows) for name, rows in table.groupby("format", sort=False)["verdict"]}
@@ -214,18 +216,12 @@ class PrecisionTracker:
         )
 
     def _finding(self, record: Record) -> Finding | None:
-        row, at = record._row, f"{record.name}, at step {record.step:,},"
-        if math.isnan(record.excess_bits) or row["nan"]:
-            kind, severity, message = "nan", "unsafe", f"{at} is NaN, or infinite on one side only."
-        elif record.excess_bits > self._settings.max_excess_bits:
-            kind, severity = "precision_loss", "risky"
-            message = f"{at} loses {record.excess_bits:.1f} bits more than plain rounding to {row['format']}."
-        else:
-            return None
-        advice = "Compute this step in a wider format, or rescale it."
-        return Finding(
-            kind, Severity(severity), message, advice, record.name, record.name, row["op"], row["format"], record.step
+        """The worst of its findings."""
+        case = PairCase(
+            **vars(record._measured), thresholds=Thresholds(self._settings.max_excess_bits), step=record.step
         )
+        worst = next(iter(worst_first(PAIR.findings(case))), None)
+        return worst and replace(worst, kind=_KINDS.get(worst.kind, worst.kind))
 
 
 def _pair(name: str, reference: Any, value: Any) -> Pair:

@@ -1,0 +1,137 @@
+"""Does a tensor agree with its reference? The rules for `compare` and for `PrecisionTracker`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numstab_core.base.phrases import counted
+from numstab_core.numerics.scaled_formats import Scaled, Target
+from numstab_core.results.details import Unmatched
+from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules import stored_tensors
+from numstab_core.rules.outputs import sqnr_severity
+from numstab_core.rules.rule import Location, RuleTable, Words
+
+
+@dataclass(frozen=True)
+class MeasuredPair:
+    """A candidate tensor against its reference."""
+
+    row: dict[str, Any]  # of a Run's table
+    format: Target  # whose rounding is to be expected between the two
+    rms_error: float
+
+
+@dataclass(frozen=True)
+class PairCase(MeasuredPair):
+    thresholds: Thresholds
+    step: int | None = None
+
+    @property
+    def location(self) -> Location:
+        return Location(self.row["name"], self.row["module"], self.row["op"], self.format.name, self.step)
+
+    def words(self, what: str, advice: str) -> Words:
+        when = "" if self.step is None else f", at step {self.step:,},"
+        return Words(f"{self.row['name']}{when} {what}", advice)
+
+
+PAIR: RuleTable[PairCase] = RuleTable()
+
+
+@PAIR.rule(
+    "mismatch",
+    Severity.UNSAFE,
+    when=lambda pair: pair.row["mismatched"],
+    basis="No rounding makes a NaN or an infinity, or takes one away.",
+)
+def mismatch(pair: PairCase) -> Words:
+    overflow = f" ({pair.row['overflow']:,} overflowed)" if pair.row["overflow"] else ""
+    return pair.words(
+        f"has {counted(pair.row['mismatched'], 'value')} that only one side holds as NaN or infinite{overflow}.",
+        "Look at the op that made it, or at the range of the cast.",
+    )
+
+
+def _diverges(pair: PairCase) -> bool:
+    row, step_at_peak = pair.row, pair.row["peak"] * 2.0 ** (1 - pair.format.precision)
+    stands_out = row["excess_bits"] > pair.thresholds.max_excess_bits or row["max_abs_error"] > 4 * step_at_peak
+    return stands_out and not row["max_ulp_error"] <= 1
+
+
+@PAIR.rule(
+    "divergence",
+    lambda pair: max(sqnr_severity(pair.row["sqnr_db"], pair.thresholds), Severity.RISKY, key=lambda s: s.rank),
+    when=_diverges,
+    basis="Rounding once moves a value by half a step at most, and twice by one. Beyond that, the error must show: in "
+    "the sums, by max_excess_bits, or in one element, by four steps at the peak. It is unsafe below unsafe_sqnr_db, "
+    "as a model's output is.",
+)
+def divergence(pair: PairCase) -> Words:
+    row = pair.row
+    return pair.words(
+        f"differs by more than rounding to {pair.format.name} explains: {row['sqnr_db']:.1f} dB, which is "
+        f"{row['excess_bits']:.1f} bits in excess, and errors of up to {row['max_abs_error']:.3g}.",
+        "The first such tensor is nearest to the cause. If the candidate was computed in a narrower format than it is "
+        "stored in, say which.",
+    )
+
+
+_BOTH_BROKEN = "The reference is broken too."
+
+
+@PAIR.rule(
+    "nan",
+    Severity.UNSAFE,
+    when=lambda pair: pair.row["nan"] and not mismatch.when(pair),
+    basis=stored_tensors.nan.basis,
+)
+def shared_nan(pair: PairCase) -> Words:
+    return pair.words(f"holds {pair.row['nan']:,} NaN on both sides.", _BOTH_BROKEN)
+
+
+@PAIR.rule(
+    "inf",
+    Severity.UNSAFE,
+    when=lambda pair: pair.row["inf"] and not pair.row["is_mask"] and not mismatch.when(pair),
+    basis=stored_tensors.inf.basis,
+)
+def shared_infinity(pair: PairCase) -> Words:
+    return pair.words(
+        f"is infinite on both sides, in {counted(pair.row['inf'], 'value')}.",
+        f"{_BOTH_BROKEN} If it is -inf that masks, put mask, scores or logits in the tensor's name.",
+    )
+
+
+def _underflows(pair: PairCase) -> bool:
+    if isinstance(pair.format, Scaled) or _diverges(pair):
+        return False
+    figures = pair.row["excess_bits"], pair.row["max_rel_error"], pair.rms_error
+    limits = pair.format.precision, pair.format.smallest, pair.thresholds.max_excess_bits
+    return bool(stored_tensors.loses_range(*figures, *limits))
+
+
+@PAIR.rule("underflow", Severity.RISKY, when=_underflows, basis=stored_tensors.underflow.basis)
+def underflow(pair: PairCase) -> Words:
+    return pair.words(
+        f"is rounded correctly, but sinks into subnormals, and loses {pair.row['excess_bits']:.1f} bits in excess.",
+        "Keep it in a format with more range, or scale it up.",
+    )
+
+
+@dataclass(frozen=True)
+class Matching:
+    unmatched: list[Unmatched]
+    location = Location()
+
+
+MATCHING: RuleTable[Matching] = RuleTable()
+
+
+@MATCHING.rule("unmatched", Severity.RISKY, when=lambda found: found.unmatched, basis="Unknown is never fine.")
+def unmatched(found: Matching) -> Words:
+    first = found.unmatched[0]
+    return Words(
+        f"{counted(len(found.unmatched), 'tensor')} could not be compared, such as {first.name}: {first.reason}.",
+        "Check that both hold the same model, under the same names.",
+    )
