@@ -18,6 +18,7 @@ from numstab_core.results.run import Run
 from numstab_core.results.summaries import format_summaries, group_findings, loss_statistics, ranked_ops, worst_rows
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding
+from numstab_core.results.vocabulary import Status
 
 if TYPE_CHECKING:
     from numstab_core.models.stability.report import StabilityReport
@@ -153,6 +154,8 @@ def print_plan(plan: plans.Plan, code: Path | None) -> None:
         """Those that the budget is in."""
         if run is None:
             return ""
+        if run.status is not Status.SCORED:
+            return run.status.replace("_", " ")
         kl = [f"KL {run.kl:.2g}"] if run.kl is not None else []
         return "\n".join(kl if kl and plan.min_sqnr_db is None else [*kl, f"{run.sqnr_db:.1f} dB"])
 

@@ -41,7 +41,9 @@ def assign_blame(trial: Trial, acceptable: bool, experiment: Experiment) -> Blam
     inexact = [op for op in ops if op.inexact and op.counterpart]
     if not outcome.scored:
         before = set(ops[: ops.index(overflows[0])] if overflows else ops)
-        trigger = tipping_op([op for op in inexact if op in before], lambda chosen: not experiment(chosen).scored)
+        trigger = tipping_op(
+            [op for op in inexact if op in before], lambda chosen: _fails_alike(experiment(chosen), outcome)
+        )
         # Without a score no error can be weighed, so the cause takes all.
         first = [trigger] if trigger else overflows[:1]
         return Blame(overflows, trigger, dict.fromkeys(first, 1.0), set(filter(None, [trigger])))
@@ -56,6 +58,14 @@ def assign_blame(trial: Trial, acceptable: bool, experiment: Experiment) -> Blam
     harms |= measured
     total = sum(harms.values())
     return Blame(overflows, trigger, {op: harm / total for op, harm in harms.items() if total}, set(measured))
+
+
+def _fails_alike(experiment: Outcome, outcome: Outcome) -> bool:
+    """A NaN and an exception are one kind of failure, since a NaN that becomes an index raises."""
+    return experiment.status is outcome.status or {experiment.status, outcome.status} == {
+        Status.NOT_FINITE,
+        Status.RAISED,
+    }
 
 
 def _measured_harms(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import msgspec
 import pandas as pd
 
-from numstab_core.results.vocabulary import Recipe, RunKind
+from numstab_core.results.vocabulary import Recipe, RunKind, Status
 
 if TYPE_CHECKING:
     from numstab_core.results.run import Run
@@ -53,12 +53,13 @@ class CompareDetails(Details, frozen=True):
 
 
 class OutputScore(Record, frozen=True):
-    """The last three are None unless the output is logits."""
+    """`kl`, `top1` and `tokens` are None unless the output is logits."""
 
     sqnr_db: float
     kl: float | None
     top1: float | None
     tokens: int | None
+    status: Status = Status.SCORED  # older files lack it, and there a NaN means that the output was not finite
 
 
 class GradientScore(Record, frozen=True):

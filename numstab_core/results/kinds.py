@@ -107,7 +107,7 @@ def output_text(run: Run) -> str:
     """How a trace's output compares with the reference's."""
     output = TraceDetails.of(run).output
     if math.isnan(output.sqnr_db):
-        return "no finite output"
+        return output.status.summary
     if output.kl is None:
         return f"SQNR {output.sqnr_db:.1f} dB"
     return f"KL {output.kl:.2g}, top-1 {output.top1:.0%} of {output.tokens:,}, SQNR {output.sqnr_db:.1f} dB"

@@ -15,6 +15,7 @@ class Outcome:
     kl: float | None = None  # None without logits, as is `top1`
     top1: float | None = None
     noise: float | None = None  # the error's energy over the signal's, summed over the outputs that are not logits
+    shapes: tuple[str, str] | None = None  # the candidate's and the reference's, where they differ
 
     @property
     def scored(self) -> bool:

@@ -88,5 +88,16 @@ class Status(Word):
     SCORED = "scored"
     NOT_FINITE = "not_finite"  # the output or the model's own loss holds a NaN or an infinity
     OTHER_SHAPE = "other_shape"  # as when a score filter lets other rows through
+    OTHER_MASK = "other_mask"  # it leaves open a choice that the reference masks with -inf, as when a top-k changes
     RAISED = "raised"
     REFERENCE_NOT_FINITE = "reference_not_finite"
+
+    @property
+    def summary(self) -> str:
+        """What stands in place of an output's figures."""
+        return {
+            Status.OTHER_SHAPE: "an output of another shape",
+            Status.OTHER_MASK: "an output that masks other choices",
+            Status.RAISED: "no output, as the model raises",
+            Status.REFERENCE_NOT_FINITE: "no finite output, even at full precision",
+        }.get(self, "no finite output")

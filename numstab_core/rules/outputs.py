@@ -24,7 +24,7 @@ class Output:
 # Their words are for a failure that no op can be blamed for.
 OUTPUT: RuleTable[Output] = RuleTable()
 
-LOOK_OUTSIDE = "Look here for code that branches on the dtype, or for work done outside torch."
+LOOK_OUTSIDE = "Look for code that branches on the dtype, or for work done outside torch."
 
 
 @OUTPUT.rule(
@@ -42,6 +42,17 @@ def broken_reference(output: Output) -> Words:
     )
 
 
+def failure_text(outcome: Outcome) -> str:
+    """What a cause does to an output that could not be scored, as in "That is enough to ..."."""
+    if outcome.shapes:
+        return "change the output's shape: it is {}, where the reference's is {}".format(*outcome.shapes)
+    return {
+        Status.NOT_FINITE: "make the output NaN or infinite",
+        Status.OTHER_MASK: "change which of the output's choices are masked",
+        Status.RAISED: "make the model raise",
+    }[outcome.status]
+
+
 @OUTPUT.rule(
     "divergence",
     Severity.UNSAFE,
@@ -49,7 +60,9 @@ def broken_reference(output: Output) -> Words:
     basis="An output that cannot be scored cannot stand in for the reference's.",
 )
 def unscored(output: Output) -> Words:
-    return Words("The output parts from the reference, though no op does.", LOOK_OUTSIDE)
+    return Words(
+        f"No op parts from the reference, yet something is enough to {failure_text(output.outcome)}.", LOOK_OUTSIDE
+    )
 
 
 @OUTPUT.rule(
@@ -64,7 +77,9 @@ def unscored(output: Output) -> Words:
     "so the defaults are half a percent and a tenth.",
 )
 def far_logits(output: Output) -> Words:
-    return Words("The output parts from the reference, though no op does.", LOOK_OUTSIDE)
+    return Words(
+        f"No op parts from the reference, yet the logits do, by a KL of {output.outcome.kl:.2g}.", LOOK_OUTSIDE
+    )
 
 
 SQNR_BASIS = "risky_sqnr_db and unsafe_sqnr_db. At the defaults, the error is 6% and a third of the signal."
@@ -88,4 +103,6 @@ def sqnr_severity(sqnr_db: float, thresholds: Thresholds) -> Severity:
     basis=SQNR_BASIS,
 )
 def noisy_output(output: Output) -> Words:
-    return Words("The output parts from the reference, though no op does.", LOOK_OUTSIDE)
+    return Words(
+        f"No op parts from the reference, yet the output does, at {output.outcome.sqnr_db:.1f} dB.", LOOK_OUTSIDE
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from numstab_core.base.saving import write_text
 from numstab_core.execution.precision import Precision
 from numstab_core.results.export import strict_json
 from numstab_core.results.outcome import Outcome
-from numstab_core.results.vocabulary import Word
+from numstab_core.results.vocabulary import Status, Word
 
 VERSION = 1
 MAX_KL = 1e-3
@@ -27,19 +28,20 @@ _VERSION_KEY = "numstab_plan"
 
 @dataclass(frozen=True)
 class Measured:
-    """A run's output against that of fp32. NaN if it was not finite; `kl` and `top1` are None without logits."""
+    """A run's output against that of fp32. NaN unless it was scored; `kl` and `top1` are None without logits."""
 
     sqnr_db: float
     kl: float | None
     top1: float | None
+    status: Status
 
     @staticmethod
     def of(outcome: Outcome) -> Measured:
-        return Measured(outcome.sqnr_db, outcome.kl, outcome.top1)
+        return Measured(outcome.sqnr_db, outcome.kl, outcome.top1, outcome.status)
 
     def __str__(self) -> str:
-        if self.sqnr_db != self.sqnr_db:
-            return "no finite output"
+        if self.status is not Status.SCORED:
+            return self.status.summary
         return f"SQNR {self.sqnr_db:.1f} dB" if self.kl is None else f"KL {self.kl:.2g}, SQNR {self.sqnr_db:.1f} dB"
 
 
@@ -147,7 +149,9 @@ def _number(value: Any) -> float | None:
 
 
 def _measured(values: dict[str, Any]) -> Measured:
-    return Measured(float(values["sqnr_db"]), _number(values["kl"]), _number(values["top1"]))
+    sqnr_db = float(values["sqnr_db"])
+    status = Status(values.get("status", Status.NOT_FINITE if math.isnan(sqnr_db) else Status.SCORED))
+    return Measured(sqnr_db, _number(values["kl"]), _number(values["top1"]), status)
 
 
 def _fix(values: dict[str, Any]) -> Fix:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -85,12 +87,15 @@ class OutputScorer:
         values = [value.detach() for _, value in self._pick(outputs)]
         if not all(map(_is_finite, values)) or (self._loss_is_finite and not _losses_are_finite(outputs)):
             return self.unscored(Status.NOT_FINITE)
-        if [value.shape for value in values] != [value.shape for value in self._values]:
-            return self.unscored(Status.OTHER_SHAPE)
+        for shapes in zip_longest(*((str(list(v.shape)) for v in side) for side in (values, self._values))):
+            if shapes[0] != shapes[1]:
+                return replace(self.unscored(Status.OTHER_SHAPE), shapes=(shapes[0] or "empty", shapes[1] or "empty"))
         pairs = list(zip(self._values, values, strict=True))
         found = [_difference(x, y) for x, y in pairs]
-        if any(each.mismatched for each in found):
-            return self.unscored(Status.NOT_FINITE)
+        if any(each.mismatched for each in found):  # by now, only through a -inf on one side
+            return self.unscored(
+                Status.OTHER_MASK if any(f.mismatched > f.overflow for f in found) else Status.NOT_FINITE
+            )
         totals = (sum(self._of(name, found), Difference()) for name in self._others or ["logits"])
         sqnrs = [sqnr_db(total.signal, total.noise) for total in totals]
         noise = sum(10 ** min(-sqnr / 10, 300) for sqnr in sqnrs) if self._others else None

@@ -25,7 +25,7 @@ from numstab_core.rules.ops import (
     RaisingOp,
     TracedOp,
 )
-from numstab_core.rules.outputs import OUTPUT, Output
+from numstab_core.rules.outputs import OUTPUT, Output, failure_text
 
 
 class Explainer:
@@ -63,7 +63,7 @@ class Explainer:
             yield OUTPUT.choose(output)
             return
         if not outcome.scored and blame.trigger:
-            yield self.cause(blame.trigger, severity, "That is enough to make the output NaN or infinite.")
+            yield self.cause(blame.trigger, severity, f"That is enough to {failure_text(outcome)}.")
         yield from map(self._overflow, by_site(blame.overflows).values())
         if blame.overflows or self.trial.raised:
             return

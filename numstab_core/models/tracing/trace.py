@@ -94,7 +94,8 @@ def trace_precision(
         back = trace_backward(runner, subject.task, explainer, findings)
         findings += filter(None, [back.finding])
 
-    score = OutputScore(trial.outcome.sqnr_db, trial.outcome.kl, trial.outcome.top1, baseline.scorer.tokens)
+    outcome = trial.outcome
+    score = OutputScore(outcome.sqnr_db, outcome.kl, outcome.top1, baseline.scorer.tokens, outcome.status)
     return Run(
         RunKind.TRACE,
         subject.label,
