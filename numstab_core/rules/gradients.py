@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from numstab_core.results.sites import Site
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.ops import TracedOp
+from numstab_core.rules.outputs import sqnr_severity
 from numstab_core.rules.rule import Location, RuleTable, Words
 
 
@@ -73,8 +75,15 @@ def broken_in_backward(gradient: BrokenGradient) -> Words:
     )
 
 
-def gradient_severity(sqnr_db: float) -> Severity:
-    return Severity.RISKY if sqnr_db < 10.0 else Severity.INFO
+_ALLOWANCE_DB = 15.0
+_NOISE_BASIS = (
+    "risky_sqnr_db and unsafe_sqnr_db, each less 15 dB. ReLU's kinks alone hold a healthy bf16 gradient near 25 dB, "
+    "far below the output that it comes from."
+)
+
+
+def gradient_severity(sqnr_db: float, thresholds: Thresholds) -> Severity:
+    return sqnr_severity(sqnr_db + _ALLOWANCE_DB, thresholds)
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,7 @@ class NoisyGradient(TracedOp):
 
     lowest_sqnr_db: float  # over all parameters and inputs, or of a matrix whose gradient underflows
     reference_peak: float
+    thresholds: Thresholds
 
     def words(self, advice: str) -> Words:
         return Words(
@@ -97,7 +107,7 @@ NOISY_GRADIENT: RuleTable[NoisyGradient] = RuleTable()  # the first that fires
 
 @NOISY_GRADIENT.rule(
     "underflow",
-    lambda gradient: gradient_severity(gradient.lowest_sqnr_db),
+    lambda gradient: gradient_severity(gradient.lowest_sqnr_db, gradient.thresholds),
     when=lambda gradient: gradient.reference_peak < 16 * gradient.format.smallest_normal,
     basis="Most values lie a few bits under the peak, so a peak 4 bits into the normal range leaves them below it.",
 )
@@ -107,9 +117,9 @@ def gradient_underflow(gradient: NoisyGradient) -> Words:
 
 @NOISY_GRADIENT.rule(
     "rounding",
-    lambda gradient: gradient_severity(gradient.lowest_sqnr_db),
+    lambda gradient: gradient_severity(gradient.lowest_sqnr_db, gradient.thresholds),
     when=lambda gradient: True,
-    basis="ReLU's kinks alone hold a healthy bf16 gradient near 25 dB, so the bar is lower than the output's.",
+    basis=_NOISE_BASIS,
 )
 def gradient_rounding(gradient: NoisyGradient) -> Words:
     return gradient.words("Keep the ops that follow it in fp32.")

@@ -14,7 +14,7 @@ from numstab_core.models.tracing.gradient_findings import gradient_finding
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import difference_measures, value_measures
 from numstab_core.results.details import GradientScore, LossScales
-from numstab_core.results.verdicts import Finding
+from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import OpType
 from numstab_core.rules.gradients import FAILED_BACKWARD, FailedBackward
 from numstab_core.rules.rule import Location
@@ -32,7 +32,9 @@ class BackwardPass:
     scales: LossScales | None = None
 
 
-def trace_backward(runner: Runner, task: Task, explainer: Explainer, forward_findings: list[Finding]) -> BackwardPass:
+def trace_backward(
+    runner: Runner, task: Task, explainer: Explainer, thresholds: Thresholds, forward_findings: list[Finding]
+) -> BackwardPass:
     if not isinstance(runner, BackwardRunner):
         raise NumstabError("This kind of model has no backward pass to trace.")
     trial, format, objective = explainer.trial, explainer.format, partial(task.objective, batches=runner.batches)
@@ -50,7 +52,7 @@ def trace_backward(runner: Runner, task: Task, explainer: Explainer, forward_fin
     overflow = next((finding.module for finding in forward_findings if finding.kind == "overflow"), None)
     return BackwardPass(
         typed,
-        gradient_finding(gradients, explainer, find_trigger) if trial.outcome.scored else None,
+        gradient_finding(gradients, explainer, thresholds, find_trigger) if trial.outcome.scored else None,
         GradientScore(difference_measures(leaf_difference(gradients), runner.reference_format, format)["sqnr_db"]),
         _loss_scales(typed, format, overflow),
     )

@@ -7,7 +7,7 @@ from numstab_core.models.tracing.findings import Explainer
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.summary import Values
-from numstab_core.results.verdicts import Finding
+from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules import gradients as rules
 
@@ -15,14 +15,14 @@ FindTrigger = Callable[[GradientKey], OpRecord | None]  # the op whose rounding 
 
 
 def gradient_finding(
-    gradients: list[GradientRecord], explainer: Explainer, find_trigger: FindTrigger
+    gradients: list[GradientRecord], explainer: Explainer, thresholds: Thresholds, find_trigger: FindTrigger
 ) -> Finding | None:
     """The first thing that goes wrong on the way back, if it reaches a parameter or an input."""
     leaves = [gradient for gradient in gradients if gradient.is_leaf]
     in_reference = not all(_is_finite(leaf.reference) for leaf in leaves)
     if in_reference or not all(_is_finite(leaf.values) for leaf in leaves):
         return _broken(gradients, in_reference, explainer, find_trigger)
-    return _noisy(gradients, explainer)
+    return _noisy(gradients, explainer, thresholds)
 
 
 def _is_finite(values: Values) -> bool:
@@ -47,12 +47,12 @@ def _broken(
     return rules.BROKEN_GRADIENT.choose(case)
 
 
-def _noisy(gradients: list[GradientRecord], explainer: Explainer) -> Finding | None:
+def _noisy(gradients: list[GradientRecord], explainer: Explainer, thresholds: Thresholds) -> Finding | None:
     def decibels(found: Difference) -> float:
         return sqnr_db(found.signal, found.noise)
 
     def counts(decibels: float) -> bool:
-        return rules.gradient_severity(decibels) is not Severity.INFO
+        return rules.gradient_severity(decibels, thresholds) is not Severity.INFO
 
     # One matrix can lose its gradient while the others hide it. A bias's may rightly be rounding noise.
     matrices = (gradient for gradient in gradients if gradient.is_leaf and len(gradient.shape) > 1)
@@ -61,4 +61,4 @@ def _noisy(gradients: list[GradientRecord], explainer: Explainer) -> Finding | N
         return None
     first = next(gradient for gradient in gradients if counts(decibels(gradient.accumulated)))
     about = explainer.about(gradient_name(first, explainer.names), first.site)
-    return rules.NOISY_GRADIENT.choose(rules.NoisyGradient(*about, lowest, first.reference.peak))
+    return rules.NOISY_GRADIENT.choose(rules.NoisyGradient(*about, lowest, first.reference.peak, thresholds))

@@ -91,7 +91,7 @@ def trace_precision(
     findings = explainer.forward_findings(blame, output)
     if backward := backward and not trial.raised:
         progress(0.9, f"{activity}: the backward pass")
-        back = trace_backward(runner, subject.task, explainer, findings)
+        back = trace_backward(runner, subject.task, explainer, thresholds, findings)
         findings += filter(None, [back.finding])
 
     outcome = trial.outcome

@@ -100,6 +100,22 @@ def test_gradient_rows_are_those_of_a_plain_backward_pass():
     assert rows["sqnr_db"]["fc.weight.grad"] == pytest.approx(sqnr(model.fc.weight.grad, half.fc.weight.grad), abs=0.3)
 
 
+def test_gradients_are_held_to_the_outputs_thresholds_less_15_db():
+    torch.manual_seed(0)
+    model, x = Chain(fc=nn.Linear(8, 8), loss=lambda y: (y.float() * 1e-6).sum()), torch.randn(16, 8)
+    half, leaves = copy.deepcopy(model).half(), [x.clone().requires_grad_(), x.half().requires_grad_()]
+    for each, leaf in zip((model, half), leaves, strict=True):
+        each(leaf).backward()
+    bar = 15 + sqnr(*(leaf.grad for leaf in leaves))  # the input's gradient is the one that underflows most
+
+    def verdicts(**thresholds):
+        return [ns.trace(model, x, backward=backward, **thresholds).verdict for backward in (False, True)]
+
+    assert verdicts(risky_sqnr_db=bar - 2) == ["safe", "safe"]
+    assert verdicts(risky_sqnr_db=bar + 2) == ["safe", "risky"]
+    assert verdicts(risky_sqnr_db=bar + 2, unsafe_sqnr_db=bar + 2) == ["safe", "unsafe"]
+
+
 @pytest.mark.parametrize("recipe", ["cast", "autocast"])
 def test_the_callers_model_inputs_gradients_and_random_state_are_left_alone(recipe):
     model = nn.Sequential(nn.ReLU(True), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
