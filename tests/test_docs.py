@@ -49,3 +49,10 @@ def test_each_link_leads_somewhere(page):
 def test_each_public_name_exists_and_is_documented(name):
     assert getattr(ns, name).__doc__
     assert f"`{name}" in (ROOT / "docs/interface.md").read_text()
+
+
+def test_each_path_in_the_architecture_exists():
+    text = (ROOT / "docs/architecture.md").read_text().split("## Checks")[0]
+    paths = re.findall(r"`(\w+(?:/\w+)+(?:\.py)?)`", text)
+    assert len(paths) > 30
+    assert [path for path in paths if not (ROOT / "numstab_core" / path).exists()] == []
