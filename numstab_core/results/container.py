@@ -1,4 +1,4 @@
-"""The bytes of a .numstab file: an Arrow IPC stream. See docs/files.md.
+"""The bytes of a .numstab file: an Arrow IPC stream. See docs/results.md.
 
 The schema's metadata holds the format version, and the first batch's a JSON header. In a recording, each
 later batch is one training step: its rows, if any, and a JSON note with its loss and the like.

@@ -28,6 +28,9 @@ class Skipped:
 
     name: str
     reason: str
+    # How many values that leaves unknown, or its bytes where they cannot be counted. It is 0 for what no format would
+    # change, such as an index or a second copy, and any other number holds the verdict at risky.
+    unread: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

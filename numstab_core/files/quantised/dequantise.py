@@ -1,4 +1,4 @@
-"""Joins quantised weights with their scales, so that they read as the values they stand for. See docs/files.md."""
+"""Joins quantised weights with their scales, so that they read as the values they stand for. See docs/quantised.md."""
 
 import math
 from functools import partial

@@ -137,7 +137,7 @@ def _checkpoint(entries: Iterable[Named], step: int | None = None) -> Checkpoint
     verbatim = {name: entry for name, entry in named.items() if isinstance(entry, Verbatim)}
     for name, entry in named.items():
         if isinstance(entry, Skipped):
-            skipped.append(Skipped(name, entry.reason))
+            skipped.append(Skipped(name, entry.reason, unread=entry.unread))
         elif (first := first_names.setdefault(entry.identity, name)) != name:
             ties[name] = entry
             skipped.append(Skipped(name, f"tied to {first}: the same memory, counted once"))
