@@ -16,10 +16,11 @@ from numstab_core.files.tensor import Entry, ReadOptions
 from numstab_core.results import container
 
 NUMPY_SUFFIXES = (".npy", ".npz")
-SUFFIXES = (
+MODEL_SUFFIXES = (
     ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt2", ".torchscript", torch_distributed.DATA_SUFFIX,
-    ".gguf", onnx_model.SUFFIX, ".h5", ".hdf5", ".keras", ".msgpack", *NUMPY_SUFFIXES, *text_table.SUFFIXES,
+    ".gguf", onnx_model.SUFFIX, ".h5", ".hdf5", ".keras", ".msgpack",
 )  # fmt: skip
+SUFFIXES = (*MODEL_SUFFIXES, *NUMPY_SUFFIXES, *text_table.SUFFIXES)
 _READABLE = (
     "numstab reads safetensors, torch, GGUF, ONNX, HDF5, Flax, Polygraphy and NumPy files, and text in .csv or .txt"
 )

@@ -1,0 +1,154 @@
+"""Chooses, by names alone, which files of a folder or a Hub repository hold its weights.
+
+Repositories often hold one model several times over: for several frameworks, in several precisions, and as exports.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from numstab_core.files.readers import onnx_model
+from numstab_core.files.readers.dispatch import MODEL_SUFFIXES, NUMPY_SUFFIXES
+from numstab_core.files.readers.pytorch.torch_distributed import DATA_SUFFIX, METADATA
+
+TRAINER_SETTINGS = "training_args.bin"
+
+# The Hub's names for a folder's one model, in order of preference.
+_HUB_NAMES = (
+    "pytorch_model", "diffusion_pytorch_model", "consolidated", "flax_model", "diffusion_flax_model", "tf_model",
+    "rust_model", "openvino_model",
+)  # fmt: skip
+_EXPORT_SUFFIXES = (".ot", ".tflite", ".mlmodel")  # never read, but known for copies when they lie beside their model
+_EXPORT_FOLDERS = {"onnx", "openvino", "coreml", "tflite", "original", "metal"}
+_STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_?)?step|iter|epoch)[-_=]?\d+|last-checkpoint")
+_INDEX = re.compile(r"(.*)\.index(\.\w+)?\.json|(.*\.weights)\.json")
+_SHARD_NUMBER = re.compile(r"[-_]\d+-of-\d+|_\d{5}(?=\.weights\.h5)|(?<=^consolidated)\.\d\d")
+_VARIANT = re.compile(r"\.(fp32|bf16|fp16|non_ema|ema)(?=\.|$)")
+# Only in these formats does such an ending mark a copy. out_fp16.pt beside out.pt is as likely another run's output.
+_QUANTISED_VARIANT = {
+    ".onnx": re.compile(r"_(fp16|quantized|q?u?int[48]\w*|q[248](?:f16)?|bnb4|o[1-4])$"),
+    ".gguf": re.compile(r"[-_.](?:ud-)?(fp?32|bf16|fp?16|[it]?q\d\w*)$"),
+}
+_WIDEST_FIRST = ("", "fp32", "f32", "ema", "bf16", "fp16", "f16", "q8_0")
+_ONNX_DATA = re.compile(r"weights\.pb|onnx__\w+|.*(\.weight|\.bias|_attr__value)")  # as torch's exporter names it
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A listing, sorted out. What is in none of the three is not known by its name to hold weights."""
+
+    chosen: list[str]
+    copies: list[str]  # the same model again, with everything in a folder of exports
+    earlier: list[str]  # everything in the folders of training checkpoints that lie beside a final model
+
+
+@dataclass(frozen=True)
+class _Form:
+    """One way in which a model is stored. Its shards and their index share it."""
+
+    stem: str
+    variant: str
+    suffix: str
+
+    @property
+    def model(self) -> str:
+        return "model" if self.stem in _HUB_NAMES else self.stem
+
+    @property
+    def is_export(self) -> bool:
+        return self.suffix in (*_EXPORT_SUFFIXES, *_QUANTISED_VARIANT) or self.stem == "openvino_model"
+
+    @property
+    def rank(self) -> tuple[bool, int, bool, int, str]:
+        """The lowest is preferred: the widest values first, since a narrower copy has already lost what we measure."""
+        width = _WIDEST_FIRST.index(self.variant) if self.variant in _WIDEST_FIRST else len(_WIDEST_FIRST)
+        name = _HUB_NAMES.index(self.stem) if self.stem in _HUB_NAMES else -1
+        return self.is_export, width, self.suffix != ".safetensors", name, self.variant
+
+    def repeats(self, other: "_Form") -> bool:
+        """Only by a convention: model.pt and model.h5 may well be two models."""
+        is_conventional = other.stem in _HUB_NAMES and (self.stem in _HUB_NAMES or self.is_export or self.variant != "")
+        return other.rank < self.rank and (is_conventional or other.suffix in (".safetensors", self.suffix))
+
+
+def chosen_weights(names: Iterable[str]) -> list[str]:
+    """Of these relative POSIX paths, those to read: one variant of each model, folder by folder.
+
+    Shards come with their index, and an ONNX graph with its external data. Configs and tokenizers are not included.
+    """
+    return choose(names).chosen
+
+
+def choose(names: Iterable[str]) -> Choice:
+    paths = {name: PurePosixPath(folded(name)) for name in sorted(names)}
+    visible = {name: path for name, path in paths.items() if not any(part.startswith(".") for part in path.parts)}
+    forms = {name: form for name, path in visible.items() if (form := _form(path.name))}
+    homes = {paths[name].parent for name, form in forms.items() if form.suffix in MODEL_SUFFIXES}
+    homes |= {path.parent for path in visible.values() if path.name == "model_index.json"}  # of a diffusers pipeline
+
+    def beside_a_model(path: PurePosixPath) -> list[str]:
+        return [folder.name for folder in path.parents[:-1] if folder.parent in homes]
+
+    earlier = {name for name, path in visible.items() if any(map(_STEP_FOLDER.fullmatch, beside_a_model(path)))}
+    copies = {name for name, path in visible.items() if _EXPORT_FOLDERS.intersection(beside_a_model(path))} - earlier
+    rivals: dict[tuple[PurePosixPath, str], set[_Form]] = {}
+    for name, form in forms.items():
+        rivals.setdefault((paths[name].parent, form.model), set()).add(form)
+    copies |= {
+        name
+        for name, form in forms.items()
+        if name not in earlier and any(map(form.repeats, rivals[paths[name].parent, form.model]))
+    }
+    chosen = {name for name, form in forms.items() if form.suffix in MODEL_SUFFIXES}
+    chosen |= {name for name, path in visible.items() if path.name.endswith(NUMPY_SUFFIXES)}
+    chosen -= copies | earlier
+    chosen |= _needed_by({paths[name] for name in chosen}, paths)
+    copies |= _needed_by({paths[name] for name in copies}, paths) - chosen
+    return Choice(sorted(chosen), sorted(copies), sorted(earlier))
+
+
+def folded(name: str) -> str:
+    """A name without the differences that file systems ignore."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def is_index(name: str) -> bool:
+    """Whether a file's name is that of a list of shards, in the Hub's style or in Keras's."""
+    return _INDEX.fullmatch(name.lower()) is not None
+
+
+def indexed_name(index: str) -> str:
+    """What the shards of this index would be called as one file."""
+    name = re.sub(r"\.index(\.\w+)?\.json$", "", index, flags=re.IGNORECASE)
+    return name if name != index else f"{index[: -len('.json')]}.h5"
+
+
+def _form(name: str) -> _Form | None:
+    variant = found[1] if (found := _VARIANT.search(name)) else ""
+    whole = _VARIANT.sub("", _SHARD_NUMBER.sub("", indexed_name(name) if is_index(name) else name))
+    suffix = max(filter(whole.endswith, (*MODEL_SUFFIXES, *_EXPORT_SUFFIXES)), key=len, default="")
+    if name == TRAINER_SETTINGS or not (suffix or is_index(name)):
+        return None
+    stem = whole.removesuffix(suffix).removesuffix(suffix)  # some shards are named model.safetensors-1-of-2.safetensors
+    if suffix in _QUANTISED_VARIANT and (found := _QUANTISED_VARIANT[suffix].search(stem)):
+        stem, variant = stem[: found.start()], found[1]
+    return _Form(stem, variant, suffix or ".safetensors")
+
+
+def _needed_by(files: set[PurePosixPath], paths: dict[str, PurePosixPath]) -> set[str]:
+    """The external data of the ONNX graphs among these files, and the metadata of distributed checkpoints."""
+    graphs = {file for file in files if file.suffix == onnx_model.SUFFIX}
+    with_graph = {graph.parent for graph in graphs}
+    with_ranks = {file.parent for file in files if file.suffix == DATA_SUFFIX}
+
+    def is_needed(path: PurePosixPath) -> bool:
+        data = re.fullmatch(r"(.+?)(?:\.onnx)?[._]data(?:_\d+)?", path.name)
+        return bool(
+            (data and path.with_name(data[1] + onnx_model.SUFFIX) in graphs)
+            or (path.parent in with_graph and _ONNX_DATA.fullmatch(path.name))
+            or (path.parent in with_ranks and path.name == METADATA)
+        )
+
+    return {name for name, path in paths.items() if is_needed(path)}
