@@ -25,7 +25,7 @@ _EXPORT_FOLDERS = {"onnx", "openvino", "coreml", "tflite", "original", "metal"}
 _STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_?)?step|iter|epoch)[-_=]?\d+|last-checkpoint")
 _INDEX = re.compile(r"(.*)\.index(\.\w+)?\.json|(.*\.weights)\.json")
 _SHARD_NUMBER = re.compile(r"[-_]\d+-of-\d+|_\d{5}(?=\.weights\.h5)|(?<=^consolidated)\.\d\d")
-_VARIANT = re.compile(r"\.(fp32|bf16|fp16|non_ema|ema)(?=\.|$)")
+_VARIANT = re.compile(r"\.(fp32|bf16|fp16|non_ema|ema)(?=\.|-\d+-of-|$)")
 # Only in these formats does such an ending mark a copy. out_fp16.pt beside out.pt is as likely another run's output.
 _QUANTISED_VARIANT = {
     ".onnx": re.compile(r"_(fp16|quantized|q?u?int[48]\w*|q[248](?:f16)?|bnb4|o[1-4])$"),
