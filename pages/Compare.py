@@ -14,7 +14,7 @@ from numstab_core.ui.forms import comparing
 from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Compare")
-if opened is None or opened.run.kind is not RunKind.COMPARE:
+if opened is None or opened.run.kind != RunKind.COMPARE:
     st.header("Compare")
     st.write("Find the first tensor at which two checkpoints or dumps differ by more than rounding explains.")
     comparing.compare_form()

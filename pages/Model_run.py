@@ -15,7 +15,7 @@ from numstab_core.ui.forms import planning, running
 from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Model run")
-if opened is None or opened.run.kind is not RunKind.TRACE:
+if opened is None or opened.run.kind != RunKind.TRACE:
     st.header("Model run")
     st.write(
         "Weights that fit can still overflow when they run. Run a model to see each recipe's verdict, and the cause."
@@ -39,11 +39,7 @@ st.caption(
 
 st.subheader("Findings", anchor=False)
 verdicts.findings(run)
-if (
-    opened.model
-    and run.verdict is not Verdict.SAFE
-    and st.button("Find a fix", icon=":material/build:", type="primary")
-):
+if opened.model and run.verdict != Verdict.SAFE and st.button("Find a fix", icon=":material/build:", type="primary"):
     planning.start(running.request_for(opened), next(iter(run.verdicts)))
     st.switch_page("pages/Fix.py")
 if run.table.empty:  # it raised in its first op

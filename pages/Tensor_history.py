@@ -13,7 +13,7 @@ from numstab_core.ui.forms import opening
 from numstab_core.ui.views import verdicts, widgets
 
 opened = shell.begin("Tensor history")
-if opened is None or opened.run.kind is not RunKind.HISTORY:
+if opened is None or opened.run.kind != RunKind.HISTORY:
     st.header("Tensor history")
     st.write("Follow one tensor through your own NumPy or torch code, then open what was saved.")
     opening.open_form(opening.HISTORY_EXAMPLE)

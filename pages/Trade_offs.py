@@ -15,7 +15,7 @@ from numstab_core.ui.text import plain
 from numstab_core.ui.views import widgets
 
 view, opened = shell.require("Trade-offs").run, session.current()
-if opened is None or view.kind is not RunKind.SCAN:
+if opened is None or view.kind != RunKind.SCAN:
     st.write("Trade-offs are between the formats of stored tensors, so they need a checkpoint.")
     if opened and opened.model and not opened.model.startswith((running.GALLERY, opening.UPLOADED)):
         st.button("Open this model's checkpoint", type="primary", on_click=opening.open_address, args=(opened.model,))

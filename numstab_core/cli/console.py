@@ -62,8 +62,8 @@ def working() -> Iterator[Progress]:
         raise typer.Exit(2) from None
 
 
-def exit_for(verdict: Verdict, fail_on: FailOn) -> None:
-    if fail_on is not FailOn.NEVER and verdict.rank >= Verdict(fail_on).rank:
+def exit_for(verdict: str, fail_on: FailOn) -> None:
+    if fail_on is not FailOn.NEVER and Verdict(verdict).rank >= Verdict(fail_on).rank:
         raise typer.Exit(1)
 
 

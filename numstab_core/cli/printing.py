@@ -154,7 +154,7 @@ def print_plan(plan: plans.Plan, code: Path | None) -> None:
         """Those that the budget is in."""
         if run is None:
             return ""
-        if run.status is not Status.SCORED:
+        if run.status != Status.SCORED:
             return run.status.replace("_", " ")
         kl = [f"KL {run.kl:.2g}"] if run.kl is not None else []
         return "\n".join(kl if kl and plan.min_sqnr_db is None else [*kl, f"{run.sqnr_db:.1f} dB"])

@@ -14,7 +14,7 @@ class SiteFormats:
     weights: str | None = None  # its parameters and buffers, with those of all modules inside it
     inputs: str | None = None
     main_input: str | None = None  # its first input alone, such as the residual stream
-    sums: str | None = None  # inside matmuls, attention and convolutions; None leaves it to the device's kernels
+    sums: str | None = None  # of a whole model's matmuls, attention and convolutions; None leaves it to the kernels
     result: str | None = None
 
 
@@ -44,10 +44,13 @@ class Precision:
     modules: dict[str, SiteFormats] = field(default_factory=dict)
     # Under autocast, the back end's rules pick the inputs of each op. Under load, the model's class may keep some
     # weights wide.
-    recipe: Recipe = Recipe.CAST
+    recipe: str = Recipe.CAST
     rescale: Rescale | None = None
     # Parameters that are rounded to another format, plain or scaled, before they are held as `weights` says.
     rounded_weights: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        Recipe.store(self, "recipe")
 
     @property
     def narrow(self) -> Format:
@@ -61,7 +64,7 @@ def expand_recipe(recipe: str, format: str) -> Precision:
     if (name := parse_format(format).name) not in MODEL_FORMATS:
         raise NumstabError(f"A model can be run in {' or '.join(MODEL_FORMATS)}, not {name}. A scan covers the rest.")
     held_in = FP32.name if recipe == Recipe.AUTOCAST else name
-    return Precision(name, SiteFormats(held_in, held_in, sums=FP32.name), recipe=Recipe(recipe))
+    return Precision(name, SiteFormats(held_in, held_in, sums=FP32.name), recipe=recipe)
 
 
 def rounding_weights(formats: dict[str, str]) -> Precision:

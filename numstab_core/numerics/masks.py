@@ -59,7 +59,7 @@ def fill_of(values: NDArray[Any]) -> NDArray[np.bool_]:
 def shared_fill(
     reference: NDArray[Any], candidate: NDArray[Any], formats: tuple[Format, Format] = (FP32, FP32)
 ) -> NDArray[np.bool_] | None:
-    """Where both are masked: by the same fill, or each by its own format's lowest value. None if the first has none."""
+    """Where both are masked: by one fill, or the first by its lowest value and the second by any. None if nowhere."""
     if not np.fmin.reduce(reference, None) <= max(MILDEST_FILL, -formats[0].largest):
         return None
     x, y = reference.astype(np.float64), candidate.astype(np.float64)
@@ -67,12 +67,16 @@ def shared_fill(
     at_lowest = (fill & (x <= CERTAIN_FILL)) | (x == -formats[0].largest)
     with np.errstate(invalid="ignore", over="ignore"):
         same = fill & np.isfinite(x) & (abs(x - y) <= -_AGREEMENT * x)
-    return np.asarray(same | (at_lowest & (y <= max(MILDEST_FILL, -formats[1].largest / 2))))
+    return np.asarray(same | (at_lowest & (fill_of(y) | (y <= (_SPREAD - 1) * formats[1].largest))))
 
 
 def is_finite_or_masked(highest: float) -> bool:
-    """Of a running model's output, from its highest value: -inf among finite values masks a choice."""
+    """Of a running model's outputs, from their highest value: -inf among finite values masks a choice."""
     return math.isfinite(highest)
+
+
+def may_hold_mask(name: str, role: str) -> bool:
+    return role not in ("gradient", "optimizer") and not name.endswith(".weight")
 
 
 def infinities_are_mask(values: Values, name: str, role: str, op_type: str = "", running: bool = False) -> bool:
@@ -81,11 +85,9 @@ def infinities_are_mask(values: Values, name: str, role: str, op_type: str = "",
     In a model that is `running`, any harm that they do shows in what follows them. Of a stored tensor, only its other
     values and its name can tell.
     """
-    if values.positive_inf or not values.negative_inf or role in ("gradient", "optimizer"):
+    if values.positive_inf or not values.negative_inf or not may_hold_mask(name, role):
         return False
     if running and role != "weight":
         return role == "buffer" or values.finite > 0
-    if name.endswith(".weight"):
-        return False
     named = names_a_mask(name) or _MASKED_NAME.search(name.lower()) is not None or op_type == "attention"
     return 0 < values.zeros == values.finite or (named and role != "weight")

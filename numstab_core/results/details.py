@@ -137,4 +137,4 @@ class TrainingDetails(Details, frozen=True):
     eps: float | None  # the optimizer's
 
 
-DETAILS: dict[RunKind, type[Details]] = {details.kind: details for details in Details.__subclasses__()}
+DETAILS: dict[str, type[Details]] = {details.kind: details for details in Details.__subclasses__()}

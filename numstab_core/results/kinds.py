@@ -1,7 +1,7 @@
 """What each kind of Run shows, declared once for the pages, the report, the command and JSON."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -75,7 +75,7 @@ def _scan_json(run: Run) -> dict[str, Any]:
     return {"formats": formats, "tensors": list(tensors.values())}
 
 
-def _verdicts_text(verdicts: dict[str, Verdict]) -> str:
+def _verdicts_text(verdicts: Mapping[str, str]) -> str:
     groups = {verdict: [format for format, found in verdicts.items() if found == verdict] for verdict in Verdict}
     return "; ".join(f"{verdict} in {listed(formats)}" for verdict, formats in groups.items() if formats)
 
@@ -142,7 +142,7 @@ _AGAINST_REFERENCE = """name op_type role shape dtype verdict nan inf overflow u
 _PAIR = f"{_AGAINST_REFERENCE} format reference max_abs_error max_rel_error max_ulp_error cosine"
 _OP = f"{_AGAINST_REFERENCE} module op line peak headroom_bits bits_in bits_dropped share share_basis"
 
-_PRESENTATIONS = {
+_PRESENTATIONS: dict[str, Presentation] = {
     RunKind.SCAN: Presentation(_tensors_headline, _scan_json, rejudged=True),
     RunKind.COMPARE: Presentation(
         _compare_headline,

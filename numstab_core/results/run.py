@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -41,20 +41,24 @@ class Run:
     against it. Its `table` has the same columns whatever made it.
     """
 
-    kind: RunKind
+    kind: str  # a RunKind
     source: str
     table: pd.DataFrame  # one row for each tensor, format and step
-    verdicts: dict[str, Verdict]  # by format, or under ANY_FORMAT
+    verdicts: Mapping[str, str]  # a dict of Verdicts by format, or under ANY_FORMAT
     findings: tuple[Finding, ...]  # worst first
     evidence: str  # what was and was not looked at
     skipped: tuple[Skipped, ...] = ()
     thresholds: Thresholds = field(default_factory=Thresholds)
     details: dict[str, Any] = field(default_factory=dict)  # particular to `kind`; results/details.py has the types
 
+    def __post_init__(self) -> None:
+        RunKind.store(self, "kind")
+        object.__setattr__(self, "verdicts", {format: Verdict(found).value for format, found in self.verdicts.items()})
+
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> str:
         """The worst of the formats' verdicts."""
-        return worst_verdict(self.verdicts.values())
+        return worst_verdict(self.verdicts.values()).value
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .numstab file, which `load` and the dashboard open."""
@@ -99,10 +103,10 @@ def from_batches(batches: list[container.StoredBatch]) -> Run:
     """What `to_bytes` wrote. If its end is cut off, the complete batches open, and `evidence` says so."""
     header, table = batches[0].header, from_arrow(container.joined(batches, batches[0].rows.schema))
     run = Run(
-        kind=RunKind(header["kind"]),
+        kind=header["kind"],
         source=str(header["source"]),
         table=table,
-        verdicts={format: Verdict(verdict) for format, verdict in header["verdicts"].items()},
+        verdicts=dict(header["verdicts"]),
         findings=tuple(Finding(**finding) for finding in header["findings"]),
         evidence=str(header["evidence"]),
         skipped=tuple(Skipped(**skipped) for skipped in header["skipped"]),

@@ -16,7 +16,7 @@ from numstab_core.results.vocabulary import Verdict
 @dataclass(frozen=True)
 class FormatSummary:
     format: str
-    verdict: Verdict
+    verdict: str
     tensors: int  # distinct names; the next two count a tensor once, at its worst step
     unsafe: int
     risky: int

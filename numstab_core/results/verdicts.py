@@ -28,7 +28,7 @@ class Finding:
     """One problem, with its numbers and what to do about it."""
 
     kind: str
-    severity: Severity
+    severity: str  # a Severity
     message: str
     advice: str
     name: str = ""  # of the table row it is about
@@ -38,11 +38,11 @@ class Finding:
     step: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "severity", Severity(self.severity))
+        Severity.store(self, "severity")
 
     @property
     def is_serious(self) -> bool:
-        return self.severity is not Severity.INFO
+        return self.severity != Severity.INFO
 
 
 def worst_verdict(verdicts: Iterable[str]) -> Verdict:
@@ -51,9 +51,9 @@ def worst_verdict(verdicts: Iterable[str]) -> Verdict:
 
 def verdict_of(findings: Iterable[Finding], format: str | None = None) -> Verdict:
     """What these findings add up to: all of them, or those that hold in one format."""
-    return worst_verdict(f.severity.verdict for f in findings if format is None or f.format in (None, format))
+    return worst_verdict(Severity(f.severity).verdict for f in findings if format is None or f.format in (None, format))
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Sorted by severity, and otherwise left in order."""
-    return tuple(sorted(findings, key=lambda finding: -finding.severity.rank))
+    return tuple(sorted(findings, key=lambda finding: -Severity(finding.severity).rank))

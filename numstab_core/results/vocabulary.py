@@ -4,14 +4,17 @@ from enum import StrEnum
 
 
 class Word(StrEnum):
-    def __repr__(self) -> str:
-        """As a string's, so that `print(run.verdicts)` reads like the JSON."""
-        return repr(self.value)
+    """A result that users get holds its `value`, since YAML and `torch.load` refuse an enum."""
 
     @property
     def rank(self) -> int:
         """Its place among its kind. Verdicts and severities go from best to worst."""
         return list(type(self)).index(self)
+
+    @classmethod
+    def store(cls, result: object, field: str) -> None:
+        """Checks that a frozen dataclass's field holds one of these words, and leaves the plain string there."""
+        object.__setattr__(result, field, cls(getattr(result, field)).value)
 
 
 class Verdict(Word):

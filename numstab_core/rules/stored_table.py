@@ -49,7 +49,7 @@ def judge_tensors(run: Run, thresholds: Thresholds, scaled_gradients: bool = Fal
                 badness = BADNESS[rule](everything) if rule in BADNESS else everything.count
                 rows = rows[np.argsort(-badness[rows], kind="stable")]
                 findings += _findings(rule, table, arrays, rows, thresholds, per_format=rules is CAST)
-    if run.kind is RunKind.SCAN and (eps := ScanDetails.of(run).eps) is not None:
+    if run.kind == RunKind.SCAN and (eps := ScanDetails.of(run).eps) is not None:
         findings += update_findings(at_step(table), eps, training=False)
     verdicts = list(Verdict)
     return replace(

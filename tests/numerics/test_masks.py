@@ -68,11 +68,40 @@ def test_large_negative_values_are_no_fill_where_gradients_cannot_tell(scores):
     assert (run.findings[0].kind, run.findings[0].module) == ("overflow", "sink")
 
 
-def test_a_fill_that_overflows_masks_in_a_run_but_is_an_overflow_in_a_cast():
-    reference, candidate = np.float32([0, np.finfo("f4").min]), np.float16([0, -np.inf])
-    assert ns.compare({"hidden_states": reference}, {"hidden_states": candidate}).verdict == "safe"
-    assert (
-        ns.compare({"mask": reference}, {"mask": candidate}).verdict
-        == ns.scan({"mask": reference}, "fp16").verdict
-        == "unsafe"
-    )
+@pytest.mark.parametrize("name", ["scores", "attn_mask", "h"])
+def test_a_fill_that_partly_overflows_still_masks_but_a_cast_that_overflows_does_not(name):
+    def verdicts(candidate):
+        (tracker := ns.PrecisionTracker(alerts=False)).track(name, reference, candidate)
+        return {ns.compare({name: reference}, {name: candidate}).verdict, tracker.to_run().verdict}
+
+    reference = np.float32([0, 1, *[np.finfo("f4").min] * 2])
+    assert verdicts(np.float16([0, 1, -65504, -np.inf])) == {"safe"}
+    assert verdicts(np.float16([0, 1, -np.inf, -np.inf])) == {ns.scan({name: reference}, "fp16").verdict} == {"unsafe"}
+
+
+@pytest.mark.parametrize(
+    ("name", "reference", "candidate"),
+    [
+        ("scores", np.where(np.arange(64) < 32, -np.inf, np.linspace(-1e4, -2e4, 64)), np.linspace(-1e4, -2e4, 64)),
+        ("fc.weight.grad", [1, 2, -np.inf], [1, 2, -9500]),
+        ("fc.weight.grad", [1, 2, -np.inf], [1, 2, np.finfo("f4").min]),
+        ("fc.weight", [1, 2, -1e35], [1, 2, -9500]),
+    ],
+)
+def test_a_large_negative_value_does_not_pass_for_the_references_mask(name, reference, candidate):
+    assert ns.compare({name: np.float32(reference)}, {name: np.float32(candidate)}).verdict == "unsafe"
+
+
+def test_an_output_may_be_masked_throughout_beside_others(scores):
+    assert ns.trace(Chain(both=lambda x: (x, x.masked_fill(x < 100, -np.inf))), scores).verdict == "safe"
+
+
+def test_kl_judges_a_logit_that_only_the_reference_masks(scores):
+    def run(open_at):
+        def logits(x):
+            x = torch.cat([x[:, :5], torch.full_like(x[:, 5:], open_at)], 1)
+            return {"logits": masked(x, -np.inf) if x.dtype == torch.float32 else x}
+
+        return ns.trace(Chain(head=logits), scores)
+
+    assert [run(-20).verdict, run(2).verdict] == ["safe", "unsafe"]

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 
 import numstab_core as ns
 from numstab_core.results import container
@@ -59,8 +60,11 @@ def test_details_of_other_types_are_damage(saved_runs, tmp_path):
         ns.load(tmp_path / "r.numstab")
 
 
-def test_a_runs_words_print_as_the_strings_that_they_are(run):
-    assert repr((run.kind, run.verdicts)) == "('scan', {'fp16': 'unsafe', 'bf16': 'unsafe'})"
+def test_what_users_get_holds_plain_strings_which_a_checkpoint_can_store(run, tmp_path):
+    plan = ns.plan(torch.nn.Tanh(), torch.ones(2))
+    stored = [run.kind, run.verdict, run.verdicts, run.details, *map(dataclasses.asdict, (*run.findings, plan))]
+    torch.save(stored, tmp_path / "notes.pt")
+    assert torch.load(tmp_path / "notes.pt", weights_only=True)[:2] == ["scan", "unsafe"]
 
 
 def test_pyarrow_alone_reads_the_file(run, tmp_path):

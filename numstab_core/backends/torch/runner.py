@@ -61,7 +61,7 @@ class TorchRunner:
     def place(self, precision: Precision) -> str:
         if self.device.type == "cuda":
             return f"on {torch.cuda.get_device_name(self.device)}"
-        rules = " and CUDA's autocast rules" if precision.recipe is Recipe.AUTOCAST else ""
+        rules = " and CUDA's autocast rules" if precision.recipe == Recipe.AUTOCAST else ""
         return f"on CPU, with matmuls accumulated in fp32 as on a GPU{rules}"
 
     def run_reference(self) -> Reference:

@@ -14,6 +14,11 @@ def is_real(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
 
 
+def attributes_of(value: object) -> dict[str, Any]:
+    slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()) if name[:2] != "__")
+    return {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
+
+
 def tensors_in(tree: Any) -> Iterator[Tensor]:
     """In pytree's order. It takes a class that nobody registered for a leaf, and models do return those."""
     for leaf in tree_leaves(tree):
@@ -22,4 +27,4 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
         elif isinstance(leaf, Mapping | tuple | list):
             yield from tensors_in(dict(leaf) if isinstance(leaf, Mapping) else list(leaf))
         elif is_dataclass(leaf) and not isinstance(leaf, type):
-            yield from tensors_in(vars(leaf))
+            yield from tensors_in(attributes_of(leaf))

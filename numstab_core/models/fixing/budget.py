@@ -16,7 +16,7 @@ class Budget:
 
     def used(self, run: Outcome | Measured) -> float:
         """The share of it that this run's error takes."""
-        if run.status is not Status.SCORED:
+        if run.status != Status.SCORED:
             return math.inf
         by_kl = 0.0 if self.max_kl is None else (run.kl or 0.0) / self.max_kl
         return max(by_kl, 0.0 if self.min_sqnr_db is None else 10 ** min((self.min_sqnr_db - run.sqnr_db) / 10, 300))

@@ -33,15 +33,18 @@ class Measured:
     sqnr_db: float
     kl: float | None
     top1: float | None
-    status: Status
+    status: str  # a Status
+
+    def __post_init__(self) -> None:
+        Status.store(self, "status")
 
     @staticmethod
     def of(outcome: Outcome) -> Measured:
         return Measured(outcome.sqnr_db, outcome.kl, outcome.top1, outcome.status)
 
     def __str__(self) -> str:
-        if self.status is not Status.SCORED:
-            return self.status.summary
+        if self.status != Status.SCORED:
+            return Status(self.status).summary
         return f"SQNR {self.sqnr_db:.1f} dB" if self.kl is None else f"KL {self.kl:.2g}, SQNR {self.sqnr_db:.1f} dB"
 
 
@@ -55,7 +58,7 @@ class FixKind(Word):
 class Fix:
     """One way to run the model, with what it was measured to do."""
 
-    kind: FixKind
+    kind: str  # a FixKind
     format: str
     summary: str
     met: bool  # the budget, on all batches, and with headroom
@@ -67,6 +70,9 @@ class Fix:
     modules: tuple[str, ...]  # those that it changes
     code: str  # written from `precision`
     precision: Precision | None = field(hash=False)  # None in a plan from a numstab that did not store it
+
+    def __post_init__(self) -> None:
+        FixKind.store(self, "kind")
 
 
 @dataclass(frozen=True, repr=False)

@@ -62,7 +62,8 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
         for seed in range(_PROBES):
             progress(seed / _PROBES / 2, "Finding what each weight means to the output")
             with torch.enable_grad():
-                values, probes = zip(*scorer.probe(outputs, seed, kl_alone=bool(scorer.tokens)), strict=True)
+                ends = scorer.probe(outputs, seed, kl_alone=bool(scorer.tokens))
+            values, probes = zip(*(end for end in ends if end[0].requires_grad), strict=True)
             gradients = torch.autograd.grad(values, parameters, probes, retain_graph=True, allow_unused=True)
             for name, gradient in gradients.items():
                 if gradient is not None:

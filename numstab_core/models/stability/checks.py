@@ -76,7 +76,7 @@ def parameters(model: nn.Module, settings: StabilitySettings) -> CheckResult:
 
 def forward_pass(case: StabilityCase, outputs: list[Any]) -> CheckResult:
     values = case.values(outputs)
-    invalid = sum(int((~v.isfinite()).sum()) for v in case.vectors(outputs) if not is_finite_or_masked(float(v.max())))
+    invalid = 0 if is_finite_or_masked(float(values.max())) else int((~values.isfinite()).sum())
     finite = values[values.isfinite()]
     metrics = {
         "successful_passes": float(not invalid),

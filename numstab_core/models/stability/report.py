@@ -85,7 +85,7 @@ class StabilityReport:
 
     @property
     def passed(self) -> bool:
-        unsafe = any(finding.severity is Severity.UNSAFE for finding in self.findings)
+        unsafe = any(finding.severity == Severity.UNSAFE for finding in self.findings)
         return self.score >= PASSING_SCORE and all(test.passed for test in self.tests.values()) and not unsafe
 
     @property

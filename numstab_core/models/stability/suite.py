@@ -41,6 +41,7 @@ from numstab_core.numerics.masks import (
     is_additive_mask,
     names_a_mask,
 )
+from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.stability import RAISED, Reading
 
 # How a metric is combined over the inputs. Any other is the maximum.
@@ -116,7 +117,9 @@ def run_suite(
         f for name in TESTS[1:] for label, by_test in outcomes.items() for f in tests.on_input(by_test[name], label)
     ]
     firsts = {(f.kind, f.module, f.message.split()[0]): f for f in reversed(found)}.values()
-    findings = sorted(firsts, key=lambda f: (-f.severity.rank, next(i for i, g in enumerate(found) if g is f)))
+    findings = sorted(
+        firsts, key=lambda f: (-Severity(f.severity).rank, next(i for i, g in enumerate(found) if g is f))
+    )
     grid = pd.DataFrame(
         {"test": name, "input": label, "passed": by_test[name].passed, "score": by_test[name].score}
         for name in TESTS

@@ -1,30 +1,70 @@
 """Picks what counts of whatever a model returns."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import is_dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.tree import is_real, tensors_in
+from numstab_core.backends.torch.tree import attributes_of, is_real
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.execution.runner import Outputs
 
-Picked = list[tuple[Any, Tensor]]  # each tensor with the name of the output that it is part of
+Picked = list[tuple[str, Tensor]]  # each tensor with the name of the output that it is part of
 
-_BY_PRODUCT = re.compile("hidden_state|attentions|past_key_values|router_logits|loss")  # as transformers names them
+# As transformers names them.
+_LOSS = re.compile(r"(?<![a-z])loss(?:es)?(?![a-z])")
+_BY_PRODUCT = re.compile(f"hidden_state|attentions|past_key_values|router_logits|{_LOSS.pattern}")
 
 
 def pick(outputs: Outputs, batches: Sequence[Batch]) -> Picked:
-    """The floating-point tensors of each batch's output, without padded tokens."""
+    """All real numbers in each batch's output, without padded tokens and what comes beside the main output."""
     return [
         (name, _unpadded(value, batch))
         for output, batch in zip(outputs, batches, strict=True)
-        for name, item in _named(output).items()
-        for value in tensors_in(item)
-        if is_real(value) and value.numel()
+        for name, value in _numbers(_without_by_products(output), "", frozenset())
     ]
+
+
+def losses_in(outputs: Outputs) -> list[Tensor]:
+    named = (item for output in outputs for item in _parts(output).items())
+    return [value for name, value in named if _LOSS.search(str(name)) and is_real(value)]
+
+
+def _without_by_products(output: Any) -> Any:
+    for main in ("logits", "last_hidden_state"):
+        if (value := field(output, main)) is not None:
+            others = {name: item for name, item in _parts(output).items() if not _BY_PRODUCT.search(str(name))}
+            return {main: value} | others
+    return output
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | list):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if isinstance(value, Tensor | ModuleType) or callable(value):
+        return {}
+    # An object's plain numbers are its settings.
+    return {name: item for name, item in attributes_of(value).items() if not isinstance(item, float)}
+
+
+def _numbers(value: Any, name: str, outer: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
+    """Each part is an output of its own, however deep it lies, except that the items of a list count as one."""
+    if isinstance(value, float) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc"):
+        value = torch.tensor(np.array(value))
+    if isinstance(value, Tensor):
+        dense = value.to_dense() if value.is_sparse else value
+        if is_real(real := torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense) and real.numel():
+            yield name, real
+    elif id(value) not in outer:
+        for key, item in _parts(value).items():
+            inner = name if isinstance(value, list) else f"{name}.{key}".removeprefix(".")
+            yield from _numbers(item, inner, outer | {id(value)})
 
 
 def field(output: Any, name: str) -> Tensor | None:
@@ -42,17 +82,3 @@ def _unpadded(value: Tensor, batch: Batch) -> Tensor:
         mask = labels != -100
     fits = isinstance(mask, Tensor) and mask.dim() == 2 and value.dim() == 3 and value.shape[:2] == mask.shape
     return value[mask.bool()] if isinstance(mask, Tensor) and fits and mask.any() and not mask.all() else value
-
-
-def _named(output: Any) -> dict[Any, Any]:
-    """The separate outputs in what a model returns. The items of a list count as one."""
-    if isinstance(output, Mapping):
-        named = dict(output)
-    elif isinstance(output, tuple):
-        named = dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
-    else:
-        named = vars(output) if is_dataclass(output) else {0: output}
-    for main in ("logits", "last_hidden_state"):
-        if (value := field(output, main)) is not None:
-            return {main: value} | {name: item for name, item in named.items() if not _BY_PRODUCT.search(str(name))}
-    return named

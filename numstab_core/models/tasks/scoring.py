@@ -6,17 +6,20 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.execution.runner import Outputs
-from numstab_core.models.tasks.picking import Picked, field
+from numstab_core.models.tasks.picking import Picked, field, losses_in
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import (
+    fill_of,
     is_finite_or_masked,
     shared_fill,
 )
@@ -42,7 +45,7 @@ class OutputScorer:
         logits = self._of("logits", self._values)
         self.tokens = sum(value.numel() // value.shape[-1] for value in logits) if has_logits else None
         self._unit = "token" if getattr(field(outputs[0], "logits"), "ndim", 0) > 2 else "prediction"
-        self.finite = all(map(_is_finite, self._values))
+        self.finite = _are_finite(self._values)
 
     def _of(self, name: Any, items: list[Item]) -> list[Item]:
         return [item for own, item in zip(self._names, items, strict=True) if own == name]
@@ -83,19 +86,32 @@ class OutputScorer:
         of_logits = math.nan if self.tokens else None
         return Outcome(status, math.nan, of_logits, of_logits)
 
+    def _other_shapes(self, picked: Picked) -> tuple[str, str] | None:
+        """The candidate's and the reference's, for the first output in which they differ."""
+        for name in dict.fromkeys([*self._names, *(name for name, _ in picked)]):
+            sides = [value for own, value in picked if own == name], self._of(name, self._values)
+            for found, expected in zip_longest(
+                *([str(list(v.shape)) for v in side] for side in sides), fillvalue="empty"
+            ):
+                if found != expected:
+                    return found, expected
+        return None
+
     def score(self, outputs: Outputs) -> Outcome:
-        values = [value.detach() for _, value in self._pick(outputs)]
-        if not all(map(_is_finite, values)) or (self._loss_is_finite and not _losses_are_finite(outputs)):
+        picked = self._pick(outputs)
+        if not _are_finite([value.detach() for _, value in picked]) or (
+            self._loss_is_finite and not _losses_are_finite(outputs)
+        ):
             return self.unscored(Status.NOT_FINITE)
-        for shapes in zip_longest(*((str(list(v.shape)) for v in side) for side in (values, self._values))):
-            if shapes[0] != shapes[1]:
-                return replace(self.unscored(Status.OTHER_SHAPE), shapes=(shapes[0] or "empty", shapes[1] or "empty"))
-        pairs = list(zip(self._values, values, strict=True))
-        found = [_difference(x, y) for x, y in pairs]
-        if any(each.mismatched for each in found):  # by now, only through a -inf on one side
-            return self.unscored(
-                Status.OTHER_MASK if any(f.mismatched > f.overflow for f in found) else Status.NOT_FINITE
-            )
+        if shapes := self._other_shapes(picked):
+            return replace(self.unscored(Status.OTHER_SHAPE), shapes=shapes)
+        by_name = {name: iter([value.detach() for own, value in picked if own == name]) for name in set(self._names)}
+        pairs = [(x, next(by_name[name])) for name, x in zip(self._names, self._values, strict=True)]
+        found = [_difference(*pair, name not in self._others) for name, pair in zip(self._names, pairs, strict=True)]
+        # By now, only a -inf on one side can be a mismatch.
+        if mismatched := [x for (x, _), each in zip(pairs, found, strict=True) if each.mismatched]:
+            masks = any(x.isneginf().any() for x in mismatched)
+            return self.unscored(Status.OTHER_MASK if masks else Status.NOT_FINITE)
         totals = (sum(self._of(name, found), Difference()) for name in self._others or ["logits"])
         sqnrs = [sqnr_db(total.signal, total.noise) for total in totals]
         noise = sum(10 ** min(-sqnr / 10, 300) for sqnr in sqnrs) if self._others else None
@@ -106,23 +122,25 @@ class OutputScorer:
         return Outcome(Status.SCORED, min(sqnrs), max(kl / self.tokens, 0.0), agreed / self.tokens, noise)
 
 
-def _is_finite(value: Tensor) -> bool:
-    return is_finite_or_masked(float(value.max()))
+def _are_finite(values: list[Tensor]) -> bool:
+    return not values or is_finite_or_masked(float(np.max([float(value.max()) for value in values])))
 
 
-def _difference(reference: Tensor, candidate: Tensor) -> Difference:
+def _losses_are_finite(outputs: Outputs) -> bool:
+    return all(bool(loss.isfinite().all()) for loss in losses_in(outputs))
+
+
+def _difference(reference: Tensor, candidate: Tensor, are_logits: bool) -> Difference:
     x, y = widen(as_array(reference)), as_array(candidate.to(reference.dtype))
-    fill = shared_fill(x, y)
-    return difference(x, y, FP32, None if fill is None else ~fill)
+    if (fill := shared_fill(x, y, (FP32, format_of_dtype(candidate.dtype)))) is None:
+        return difference(x, y, FP32)
+    # KL says how much a choice matters that only the reference masks.
+    return difference(x, y, FP32, ~(fill | fill_of(x) if are_logits else fill))
 
 
 def _has_logits(output: Any) -> bool:
     logits = field(output, "logits")
     return logits is not None and logits.dim() > 0 and logits.shape[-1] > 1
-
-
-def _losses_are_finite(outputs: list[Any]) -> bool:
-    return all(bool(loss.isfinite().all()) for output in outputs if (loss := field(output, "loss")) is not None)
 
 
 def _norm(value: Tensor) -> float:

@@ -36,7 +36,7 @@ class Explainer:
 
     def about(self, name: str, site: Site) -> tuple[str, Site, Format, Recipe]:
         """The fields of a `TracedOp`."""
-        return name, site, self.format, self.trial.precision.recipe
+        return name, site, self.format, Recipe(self.trial.precision.recipe)
 
     def _about_op(self, op: OpRecord) -> tuple[str, Site, Format, Recipe]:
         return self.about(self.names[op.key], op.site)

@@ -19,7 +19,7 @@ from numstab_core.numerics.formats import FP32, MODEL_FORMATS
 from numstab_core.results.details import Generated, TraceDetails
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.results.vocabulary import Recipe
+from numstab_core.results.vocabulary import Recipe, Verdict
 
 
 def survey(subject: Subject, device: str, backward: bool, progress: Progress) -> dict[str, Run]:
@@ -39,7 +39,7 @@ def survey(subject: Subject, device: str, backward: bool, progress: Progress) ->
                 generated = Generated(expected, _written(baseline.runner, subject.task, native))
                 run = replace(run, details=with_fields(TraceDetails.of(run), generated=generated).as_dict())
             runs[f"{precision.recipe} {precision.format}"] = run
-    return dict(sorted(runs.items(), key=lambda item: -item[1].verdict.rank))
+    return dict(sorted(runs.items(), key=lambda item: -Verdict(item[1].verdict).rank))
 
 
 def _written(runner: TorchRunner, task: Task, precision: Precision | None) -> str:

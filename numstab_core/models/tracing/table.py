@@ -23,7 +23,7 @@ from numstab_core.numerics.measures import (
 from numstab_core.numerics.summary import Squares
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, worst_first
-from numstab_core.results.vocabulary import OpType, Role, Verdict
+from numstab_core.results.vocabulary import OpType, Role, Severity, Verdict
 
 
 def tabulate(
@@ -40,7 +40,9 @@ def tabulate(
         _gradient_row(each, op_type, reference) | {"name": gradient_name(each, names)} for each, op_type in gradients
     ]
     flagged = {
-        finding.name: finding.severity.verdict for finding in reversed(worst_first(findings)) if finding.is_serious
+        finding.name: Severity(finding.severity).verdict
+        for finding in reversed(worst_first(findings))
+        if finding.is_serious
     }
     shared = {"format": trial.precision.format, "recipe": trial.precision.recipe, "reference": reference.name}
 

@@ -26,7 +26,7 @@ from numstab_core.results.details import OutputScore, TraceDetails
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first, worst_verdict
-from numstab_core.results.vocabulary import RunKind, Verdict
+from numstab_core.results.vocabulary import Recipe, RunKind, Verdict
 from numstab_core.rules.outputs import OUTPUT, Output
 
 _REFERENCES = {"fp32": FP32, "float32": FP32, "fp64": FP64, "float64": FP64}
@@ -104,7 +104,7 @@ def trace_precision(
         worst_first(findings),
         _evidence(subject, baseline, trial, backward),
         thresholds=thresholds,
-        details=TraceDetails(precision.recipe, runner.device_name, score, back.score, back.scales).as_dict(),
+        details=TraceDetails(Recipe(precision.recipe), runner.device_name, score, back.score, back.scales).as_dict(),
     )
 
 

@@ -1,6 +1,7 @@
 """Measures a candidate tensor against its reference, as a row of a Run's table."""
 
 import math
+import operator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.masks import (
     infinities_are_mask,
+    may_hold_mask,
     shared_fill,
 )
 from numstab_core.numerics.measures import bit_measures, difference_measures, headroom_bits, value_measures
@@ -16,7 +18,6 @@ from numstab_core.numerics.scaled_formats import Target
 from numstab_core.numerics.scaling import expected_db
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Values
-from numstab_core.results.vocabulary import Role
 from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.comparing.matching import Pair
 from numstab_core.tensors.naming import Label
@@ -27,11 +28,14 @@ class Compared:
     values: Values  # of the candidate
     difference: Difference
     peak: float  # without a mask's fill
-    infinite_fill: int  # where the reference's finite fill is -inf in the candidate
+    # Of the fill, what is -inf on one side only: in the candidate, in the reference; and what is finite on both.
+    fill_counts: tuple[int, ...] = (0, 0, 0)
 
     def __add__(self, other: "Compared") -> "Compared":
-        peak, infinite_fill = max(self.peak, other.peak), self.infinite_fill + other.infinite_fill
-        return Compared(self.values + other.values, self.difference + other.difference, peak, infinite_fill)
+        counts = tuple(map(operator.add, self.fill_counts, other.fill_counts))
+        return Compared(
+            self.values + other.values, self.difference + other.difference, max(self.peak, other.peak), counts
+        )
 
 
 def yardstick(pair: Pair, computed_in: Format | None) -> Format:
@@ -46,22 +50,27 @@ def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int)
     values, format = summarise(candidate).values, yardstick(pair, computed_in)
     narrowest = min(format, pair.candidate.format, key=lambda each: each.largest)
     if (fill := shared_fill(reference, candidate, (pair.reference.format, narrowest))) is None:
-        return Compared(values, difference(reference, candidate, format), values.peak if values.finite else 0.0, 0)
+        return Compared(values, difference(reference, candidate, format), values.peak if values.finite else 0.0)
     peak = float(abs(candidate[~fill & np.isfinite(candidate)]).max(initial=0))
-    infinite_fill = int((fill & np.isinf(candidate) & np.isfinite(reference)).sum())
-    return Compared(values, difference(reference, candidate, format, ~fill), peak, infinite_fill)
+    x, y = np.isfinite(reference[fill]), np.isfinite(candidate[fill])
+    counts = tuple(int(where.sum()) for where in (x & ~y, y & ~x, x & y))
+    return Compared(values, difference(reference, candidate, format, ~fill), peak, counts)
 
 
 def measured_pair(pair: Pair, found: Compared, computed_in: Format | None, label: Label) -> MeasuredPair:
     """If a side is quantised, that sets how much error to expect, and steps of the format mean nothing."""
     format: Target = yardstick(pair, computed_in)
     reference, shape = pair.reference.format, pair.reference.shape
-    # A run that adds scores to its own finfo.min reaches -inf, and that still masks. In a cast it is an overflow.
-    excused = found.infinite_fill if label.role is Role.ACTIVATION else 0
-    overflow = Difference(overflow=found.infinite_fill - excused, mismatched=found.infinite_fill - excused)
+    overflowed, clamped, finite = found.fill_counts
+    if may_hold_mask(pair.name, label.role):
+        # A run that adds scores to its own finfo.min takes some to -inf, and they still mask. A cast takes them all.
+        overflowed, clamped = overflowed * (not finite), 0
+    overflow = Difference(overflow=overflowed, mismatched=overflowed + clamped)
     row = value_measures(found.values)
     row |= difference_measures(found.difference + overflow, reference, yardstick(pair, computed_in))
-    is_mask = 0 < excused == row["inf"] or infinities_are_mask(found.values, pair.name, label.role, label.op_type)
+    is_mask = 0 < found.fill_counts[0] == row["inf"] or infinities_are_mask(
+        found.values, pair.name, label.role, label.op_type
+    )
     for like in (side.quantised.like for side in (pair.candidate, pair.reference) if side.quantised):
         if (expected := expected_db(like, shape)) < row["expected_db"]:
             format = like

@@ -27,7 +27,7 @@ from numstab_core.results.run import Run
 from numstab_core.results.summaries import loss_statistics
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
-from numstab_core.results.vocabulary import OpType, Role, RunKind, Verdict
+from numstab_core.results.vocabulary import OpType, Role, RunKind, Severity, Verdict
 from numstab_core.rules.pairs import PAIR, MeasuredPair, PairCase
 from numstab_core.tensors.comparing.matching import Pair
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
@@ -197,7 +197,7 @@ class PrecisionTracker:
             record._measured.row
             | {"step": record.step, "position": positions[record.name], "seconds": record.time - records[0].time}
             | {"metadata": json.dumps(record.metadata)}
-            | {"verdict": finding.severity.verdict if finding else Verdict.SAFE}
+            | {"verdict": Severity(finding.severity).verdict if finding else Verdict.SAFE}
             for record, finding in zip(records, found, strict=True)
         )
         verdicts = {str(name): worst_verdict(rows) for name, rows in table.groupby("format", sort=False)["verdict"]}

@@ -84,7 +84,7 @@ def _judged(header: dict[str, Any], ranks: dict[int, list[container.StoredBatch]
     stored = [f for f in run.findings if failure is None or f.step is None or f.step < failure or f.kind == "overflow"]
     stored = [finding for finding in stored if finding.kind != "all_zero"]  # as any fresh bias is
     findings = worst_first([*curve_findings(curves), *layer_findings(run.table, failure, eps), *stored])
-    verdicts = {format: verdict_of(findings, format) for format in verdicts | run.verdicts}
+    verdicts = {format: verdict_of(findings, format) for format in (*verdicts, *run.verdicts)}
     return replace(run, findings=findings, verdicts=verdicts)
 
 

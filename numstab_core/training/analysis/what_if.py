@@ -57,7 +57,7 @@ def recent_rows(run: Run) -> pd.DataFrame:
 
 
 def _traced_scales(run: Run) -> LossScales | None:
-    return TraceDetails.of(run).loss_scale if run.kind is RunKind.TRACE else None
+    return TraceDetails.of(run).loss_scale if run.kind == RunKind.TRACE else None
 
 
 def modes_for(run: Run) -> list[str]:

@@ -67,7 +67,7 @@ def read_place(place: Path | str, options: ReadOptions, access: Access | None) -
 def _open_place(place: Path | str, options: ReadOptions, access: Access | None) -> Opened:
     if isinstance(place, Path) and is_loadable(place):
         run = (follower := Follower(place, access)).read()
-        return Opened(run, follows=follower.grown if run.kind is RunKind.TRAINING else None)
+        return Opened(run, follows=follower.grown if run.kind == RunKind.TRAINING else None)
     source, path = read_place(place, options, access)
     folder = model_folder(path)
     model = None if folder is None else str(place if folder == path else folder)

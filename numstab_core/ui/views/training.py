@@ -34,7 +34,7 @@ SNIPPET = """with ns.record(model, "train.numstab", optimizer=optimizer, every=1
 
 
 def views_of(run: Run) -> dict[str, Callable[[Run], None]]:
-    recording = run.kind is RunKind.TRAINING
+    recording = run.kind == RunKind.TRAINING
     offered = (
         ("Curves", _curves, recording),
         ("Layers", _layers, recording and len(run.table) > 0),
@@ -110,7 +110,7 @@ def _loss_scale(run: Run) -> None:
         "Mixed is fp16 compute with fp32 master weights and gradients. The figures are estimated from exponent "
         "histograms, which cannot hold what a run had already flushed to zero."
     )
-    if run.kind is RunKind.TRAINING and scaling:
+    if run.kind == RunKind.TRAINING and scaling:
         st.subheader("A dynamic scaler, replayed", anchor=False)
         interval = st.number_input(
             "Steps between doublings", 1, value=2000, key="interval", bind="query-params", width=200

@@ -1,6 +1,7 @@
 """Ways of writing a model that must neither hide a failure nor look like one."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -149,3 +150,45 @@ def test_sound_layers_pass_the_stability_suite():
 def test_layers_that_no_gradient_reaches_are_counted():
     report = ns.check_stability(With(lambda net, x: net[2](net[0](x).detach())), normal(8, 16))
     assert report.tests["gradients"].metrics["unreached"] == 2  # the input and the first layer
+
+
+@dataclass(slots=True)
+class Slotted:
+    y: object
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda y: SimpleNamespace(y=y, limit=float("inf")),
+        Slotted,
+        lambda y: torch.distributions.Normal(y, 1.0, validate_args=False),
+        lambda y: y.detach().numpy(),
+        lambda y: torch.complex(y.float(), y.float()),
+        lambda y: float(y.detach().abs().max()),
+        lambda y: {"logits": y / y, "gloss": y},
+    ],
+)
+def test_an_overflow_is_seen_whatever_holds_it(wrap):
+    def verdict(gain):
+        return ns.trace(With(lambda net, x: (net(x), wrap(net(x) * gain))), normal(8, 16)).verdict
+
+    assert (verdict(2), verdict(1e6)) == ("safe", "unsafe")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda net, x: {"logits": net(x), "gloss": net(x) * 1e6},
+        lambda net, x: {"logits": net(x), "aux_loss": net(x).abs().sum() * 1e6},
+        lambda net, x: {"both": {"large": net(x) * 1000, "small": (net(x) + 3000) - 3000}},
+        lambda net, x: {"kept": x[kept := x[:, 0] * 0 + 0.9999 < 1], "dropped": x[~kept]},
+    ],
+)
+def test_no_output_hides_behind_another(function):
+    assert ns.trace(With(function), normal(8, 16)).verdict == "unsafe"
+
+
+def test_a_models_own_rounding_is_in_the_reference_too_and_gets_no_blame():
+    model = Chain(first=nn.Linear(16, 16), own=lambda x: x.bfloat16().tanh().float())
+    assert set(ns.trace(model, normal(8, 16)).table.query("share > 0")["module"]) == {"first"}

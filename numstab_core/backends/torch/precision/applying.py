@@ -33,7 +33,7 @@ def _held(model: nn.Module, precision: Precision, device: torch.device) -> nn.Mo
     if precision.model.weights is None:
         return model
     dtype = dtype_of(FORMATS[precision.model.weights])
-    if precision.recipe is Recipe.LOAD:
+    if precision.recipe == Recipe.LOAD:
         return reloaded(model, dtype, device)
 
     def convert(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from numstab_core.results.vocabulary import Recipe
 
 def autocast_for(precision: Precision, device: torch.device) -> torch.autocast:
     """Real autocast is on even on a CPU, so that a model can see it, and turn it off for a region."""
-    enabled = precision.recipe is Recipe.AUTOCAST
+    enabled = precision.recipe == Recipe.AUTOCAST
     return torch.autocast(device.type, dtype_of(precision.narrow) if enabled else None, enabled)
 
 
