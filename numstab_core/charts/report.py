@@ -28,6 +28,7 @@ from numstab_core.results.summaries import (
     format_summaries,
     group_findings,
     ranked_ops,
+    unread_first,
     worst_rows,
 )
 from numstab_core.results.table import at_step, has_steps
@@ -154,4 +155,4 @@ def _tables(run: Run) -> Iterator[str]:
         yield _text("small", " ".join(f"{key}: {MEASURES[key].explanation}" for key in rows if key in MEASURES))
         yield f"<div class='wide'>{rows.to_html(index=False, border=0, float_format='{:.4g}'.format)}</div>"
     yield _folded("unmatched", presentation(run).unmatched(run))
-    yield _folded("not measured", [f"{entry.name}: {entry.reason}" for entry in run.skipped])
+    yield _folded("not measured", [f"{entry.name}: {entry.reason}" for entry in unread_first(run)])

@@ -17,6 +17,7 @@ from numstab_core.base.progress import Progress
 from numstab_core.results.export import to_json
 from numstab_core.results.run import Run
 from numstab_core.results.vocabulary import Verdict
+from numstab_core.rules.coverage import is_mostly_unknown
 
 
 class FailOn(StrEnum):
@@ -76,4 +77,4 @@ def report(run: Run, as_json: bool, output: Path | None, fail_on: FailOn, for_pe
     if output:
         with working():
             run.save(output)
-    exit_for(run.verdict, fail_on)
+    exit_for(Verdict.UNSAFE if is_mostly_unknown(run.coverage) else run.verdict, fail_on)

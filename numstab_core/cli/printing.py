@@ -15,7 +15,14 @@ from numstab_core.models.fixing import plan as plans
 from numstab_core.results.kinds import headline, output_text, presentation
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import format_summaries, group_findings, loss_statistics, ranked_ops, worst_rows
+from numstab_core.results.summaries import (
+    format_summaries,
+    group_findings,
+    loss_statistics,
+    ranked_ops,
+    unread_first,
+    worst_rows,
+)
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Status
@@ -180,7 +187,7 @@ def print_plan(plan: plans.Plan, code: Path | None) -> None:
 
 
 def print_evidence(run: Run) -> None:
-    for skipped in run.skipped[:_SKIPPED_SHOWN]:
+    for skipped in unread_first(run)[:_SKIPPED_SHOWN]:
         say(f"Skipped {skipped.name}: {skipped.reason}.", "dim")
     if len(run.skipped) > _SKIPPED_SHOWN:
         say(f"Skipped {len(run.skipped) - _SKIPPED_SHOWN:,} more; --json lists them all.", "dim")

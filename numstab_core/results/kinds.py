@@ -11,7 +11,7 @@ import pandas as pd
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results.details import CompareDetails, TraceDetails, TrainingDetails
 from numstab_core.results.measures import MEASURES, Measure
-from numstab_core.results.run import Run
+from numstab_core.results.run import Coverage, Run
 from numstab_core.results.summaries import FormatSummary, format_summaries, ranked_ops, worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import worst_verdict
@@ -66,7 +66,7 @@ def _scan_json(run: Run) -> dict[str, Any]:
     per_tensor = """name step shape dtype op_type role count nan inf zeros min max mean std bytes_before first_exponent
         exponents""".split()
     per_format = """verdict sqnr_db expected_db max_abs_error max_rel_error overflow underflow bits bits_lost
-        excess_bits headroom_bits bytes_after lost_updates lost_moments""".split()
+        excess_bits headroom_bits exempt bytes_after lost_updates lost_moments""".split()
     tensors: dict[Any, dict[str, Any]] = {}
     for row in run.table.to_dict("records"):
         tensor = tensors.setdefault((row["step"], row["name"]), {key: row[key] for key in per_tensor} | {"formats": {}})
@@ -183,6 +183,15 @@ def presentation(run: Run) -> Presentation:
     return _PRESENTATIONS[run.kind]
 
 
+def coverage_text(coverage: Coverage) -> str:
+    if coverage.complete:
+        return ""
+    share = coverage.measured / coverage.values
+    if share > 0.99:
+        return f"{counted(coverage.values - coverage.measured, 'value')} could not be measured."
+    return f"{'Under 1%' if share < 0.01 else f'Only {share:.0%}'} of the values could be measured."
+
+
 def headline(run: Run) -> str:
     """The verdicts as one sentence, such as "The weights are safe in fp16 and bf16; unsafe in fp8_e4m3"."""
-    return presentation(run).headline(run)
+    return f"{presentation(run).headline(run)} {coverage_text(run.coverage)}".strip()

@@ -14,7 +14,7 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.base.saving import write_file
 from numstab_core.results import container
 from numstab_core.results.details import DETAILS
-from numstab_core.results.table import from_arrow
+from numstab_core.results.table import from_arrow, values_in
 from numstab_core.results.verdicts import Finding, Thresholds, worst_verdict
 from numstab_core.results.vocabulary import RunKind, Verdict
 
@@ -31,6 +31,16 @@ class Skipped:
     # How many values that leaves unknown, or its bytes where they cannot be counted. It is 0 for what no format would
     # change, such as an index or a second copy, and any other number holds the verdict at risky.
     unread: int = field(default=0, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    values: int = 0  # that a format could change, in all that the user gave
+    measured: int = 0
+
+    @property
+    def complete(self) -> bool:
+        return self.measured == self.values
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,6 +60,7 @@ class Run:
     skipped: tuple[Skipped, ...] = ()
     thresholds: Thresholds = field(default_factory=Thresholds)
     details: dict[str, Any] = field(default_factory=dict)  # particular to `kind`; results/details.py has the types
+    coverage: Coverage = field(default_factory=Coverage)
 
     def __post_init__(self) -> None:
         RunKind.store(self, "kind")
@@ -89,6 +100,7 @@ def conclusions(run: Run) -> dict[str, Any]:
         "source": run.source,
         "verdicts": run.verdicts,
         "evidence": run.evidence,
+        "coverage": vars(run.coverage),
         "thresholds": vars(run.thresholds),
         "findings": [vars(finding) for finding in run.findings],
         "skipped": [vars(skipped) for skipped in run.skipped],
@@ -112,6 +124,7 @@ def from_batches(batches: list[container.StoredBatch]) -> Run:
         skipped=tuple(Skipped(**skipped) for skipped in header["skipped"]),
         thresholds=Thresholds(**header["thresholds"]),
         details=dict(header["details"]),
+        coverage=Coverage(**header["coverage"]) if "coverage" in header else Coverage(*[values_in(table)] * 2),
     )
     DETAILS[run.kind].of(run)  # raises if they are not of their types
     if {*table["verdict"].unique()} - {*Verdict}:

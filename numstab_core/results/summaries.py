@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from numstab_core.results.measures import Measure
-from numstab_core.results.run import ANY_FORMAT, Run
+from numstab_core.results.run import ANY_FORMAT, Run, Skipped
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Verdict
@@ -20,7 +20,7 @@ class FormatSummary:
     tensors: int  # distinct names; the next two count a tensor once, at its worst step
     unsafe: int
     risky: int
-    min_sqnr_db: float
+    min_sqnr_db: float  # of those that the format would be applied to
     bytes_before: int  # of the measured tensors, at the last step
     bytes_after: int
 
@@ -33,19 +33,25 @@ def format_summaries(run: Run) -> list[FormatSummary]:
     summaries = []
     for format, verdict in run.verdicts.items():
         rows = run.table.loc[
-            run.table["format"] == format, ["step", "name", "verdict", "sqnr_db", "bytes_before", "bytes_after"]
+            run.table["format"] == format,
+            ["step", "name", "verdict", "sqnr_db", "exempt", "bytes_before", "bytes_after"],
         ]
         unsafe, risky = (
             set(rows["name"][rows["verdict"] == level].unique()) for level in (Verdict.UNSAFE, Verdict.RISKY)
         )
         before, after = (int(at_step(rows)[column].sum()) for column in ("bytes_before", "bytes_after"))
-        lowest = float(rows["sqnr_db"].min(skipna=False))
+        lowest = float(rows["sqnr_db"][~rows["exempt"]].min(skipna=False))
         summaries.append(
             FormatSummary(
                 format, verdict, rows["name"].nunique(), len(unsafe), len(risky - unsafe), lowest, before, after
             )
         )
     return summaries
+
+
+def unread_first(run: Run) -> list[Skipped]:
+    """What was skipped, with what leaves most unknown first."""
+    return sorted(run.skipped, key=lambda entry: -entry.unread)
 
 
 def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:

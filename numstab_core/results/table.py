@@ -31,7 +31,7 @@ COLUMNS = {
     "metadata": TEXT,
     # Of a stored tensor.
     **dict.fromkeys(("bytes_before", "bytes_after"), INTEGER),
-    "is_mask": pa.bool_(),
+    **dict.fromkeys(("is_mask", "exempt"), pa.bool_()),
     "outlier_ratio": REAL,
     "outlier_channel": TEXT,
     "first_exponent": INTEGER,
@@ -77,6 +77,11 @@ def from_rows(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
 
 def to_arrow(table: pd.DataFrame) -> pa.Table:
     return pa.Table.from_pandas(table, SCHEMA, preserve_index=False).replace_schema_metadata()
+
+
+def values_in(table: pd.DataFrame) -> int:
+    """How many values its rows are about. A tensor has a row in each format, and counts once."""
+    return int(table.drop_duplicates(["step", "rank", "position", "name", "seconds"])["count"].sum())
 
 
 def has_steps(table: pd.DataFrame) -> bool:

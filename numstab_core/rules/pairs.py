@@ -53,6 +53,10 @@ def mismatch(pair: PairCase) -> Words:
     )
 
 
+def _risky_or_worse(pair: PairCase) -> Severity:
+    return max(sqnr_severity(pair.row["sqnr_db"], pair.thresholds), Severity.RISKY, key=lambda found: found.rank)
+
+
 def _diverges(pair: PairCase) -> bool:
     row, step_at_peak = pair.row, pair.row["peak"] * 2.0 ** (1 - pair.format.precision)
     stands_out = row["excess_bits"] > pair.thresholds.max_excess_bits or row["max_abs_error"] > 4 * step_at_peak
@@ -61,7 +65,7 @@ def _diverges(pair: PairCase) -> bool:
 
 @PAIR.rule(
     "divergence",
-    lambda pair: max(sqnr_severity(pair.row["sqnr_db"], pair.thresholds), Severity.RISKY, key=lambda s: s.rank),
+    _risky_or_worse,
     when=_diverges,
     basis="Rounding once moves a value by half a step at most, and twice by one. Beyond that, the error must show: in "
     "the sums, by max_excess_bits, or in one element, by four steps at the peak. It is unsafe below unsafe_sqnr_db, "
@@ -111,11 +115,24 @@ def _underflows(pair: PairCase) -> bool:
     return bool(stored_tensors.loses_range(*figures, *limits))
 
 
-@PAIR.rule("underflow", Severity.RISKY, when=_underflows, basis=stored_tensors.underflow.basis)
+@PAIR.rule("underflow", _risky_or_worse, when=_underflows, basis=stored_tensors.underflow.basis)
 def underflow(pair: PairCase) -> Words:
     return pair.words(
         f"is rounded correctly, but sinks into subnormals, and loses {pair.row['excess_bits']:.1f} bits in excess.",
         "Keep it in a format with more range, or scale it up.",
+    )
+
+
+@PAIR.rule(
+    "coarse",
+    _risky_or_worse,
+    when=lambda pair: pair.row["sqnr_db"] < stored_tensors.CLEARED_DB and not _diverges(pair) and not _underflows(pair),
+    basis=stored_tensors.CLEARED_BASIS,
+)
+def coarse(pair: PairCase) -> Words:
+    return pair.words(
+        f"is as near as rounding to {pair.format.name} allows, but that is only {pair.row['sqnr_db']:.1f} dB.",
+        stored_tensors.ONLY_A_RUN if _risky_or_worse(pair) is Severity.RISKY else "Use a format with more bits.",
     )
 
 

@@ -16,8 +16,9 @@ from numstab_core.results.run import Run
 from numstab_core.results.table import COLUMNS, TEXT, at_step
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Role, RunKind, Verdict
+from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.rule import Location, Rule
-from numstab_core.rules.stored_tensors import BADNESS, CAST, REMARKS, VALUES, StoredTensor
+from numstab_core.rules.stored_tensors import BADNESS, CAST, REMARKS, VALUES, StoredTensor, takes_narrow
 from numstab_core.rules.training.updates import update_findings
 
 _SHARED = [field.name for field in fields(StoredTensor) if field.name in COLUMNS]
@@ -36,12 +37,14 @@ def judge_tensors(run: Run, thresholds: Thresholds, scaled_gradients: bool = Fal
     format_index, names = pd.factorize(table["format"])
     # NumPy arrays, since each pandas operation has a fixed cost that adds up to more than a small scan's.
     arrays = _figures(table, scaled_gradients) | _of_formats(table, list(map(parse_target, names)), format_index)
+    arrays["exempt"] = _exempt(table, arrays["format_bits"])
+    arrays["can_condemn"] = np.full(len(table), run.kind != RunKind.TRAINING)
     everything = StoredTensor(thresholds, Location(), **arrays, **{name: table[name] for name in _TEXTS})
     tensors, levels = pd.factorize(table["name"])[0] * len(names), np.zeros(len(table), int)
     findings: list[Finding] = []
     for rules in (VALUES, CAST, REMARKS):
         for rule in rules.rules:
-            if (rows := np.flatnonzero(rule.when(everything))).size:
+            if (rows := np.flatnonzero(rule.when(everything) & ~(arrays["exempt"] & (rules is CAST)))).size:
                 levels[rows] = np.maximum(levels[rows], rule.severity_for(everything).rank)
                 # Along steps, a tensor's finding is that of the first step at which the rule fires.
                 subjects = (tensors + format_index * (rules is CAST))[rows]
@@ -52,13 +55,14 @@ def judge_tensors(run: Run, thresholds: Thresholds, scaled_gradients: bool = Fal
     if run.kind == RunKind.SCAN and (eps := ScanDetails.of(run).eps) is not None:
         findings += update_findings(at_step(table), eps, training=False)
     verdicts = list(Verdict)
-    return replace(
+    judged = replace(
         run,
-        table=table.assign(verdict=pd.array(verdicts, "str").take(levels)),
+        table=table.assign(exempt=arrays["exempt"], verdict=pd.array(verdicts, "str").take(levels)),
         verdicts={name: verdicts[levels[format_index == index].max()] for index, name in enumerate(names)},
         findings=tuple(findings),
         thresholds=thresholds,
     )
+    return with_coverage(judged)
 
 
 def _figures(table: pd.DataFrame, scaled_gradients: bool) -> Arrays:
@@ -67,6 +71,15 @@ def _figures(table: pd.DataFrame, scaled_gradients: bool) -> Arrays:
         "flushed": MEASURES["underflow_percent"].of(table).to_numpy(),
         "small_values_matter": ~(is_gradient if scaled_gradients else _cancelled_biases(table, is_gradient)),
     }
+
+
+def _exempt(table: pd.DataFrame, bits: NDArray[Any]) -> NDArray[np.bool_]:
+    """The rows of tensors that no tool would put in that format. If there are no others, they are the question."""
+    if not (narrow := bits < 16).any():
+        return narrow
+    computed = table["role"].isin([Role.ACTIVATION, Role.GRADIENT])
+    taken = (takes_narrow(table["shape"].list.len(), table["role"]) | computed).to_numpy(bool)
+    return np.asarray(narrow & ~taken & taken.any())
 
 
 def _cancelled_biases(table: pd.DataFrame, is_gradient: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -83,6 +96,7 @@ def _of_formats(table: pd.DataFrame, formats: list[Target], format_index: NDArra
     each = {
         "scaled": np.array([isinstance(f, Scaled) for f in formats], bool),
         "block": np.array([f.span if isinstance(f, Scaled) and isinstance(f.span, int) else 0 for f in formats]),
+        "format_bits": np.array([f.bits for f in formats]),
         "precision": np.array([f.precision for f in formats]),
         "smallest": np.array([math.inf if isinstance(f, Scaled) else f.smallest for f in formats]),
         "has_infinity": np.array([f.has_infinity for f in formats], bool),

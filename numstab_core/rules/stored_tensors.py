@@ -14,6 +14,11 @@ from numstab_core.results.vocabulary import Role, Severity
 from numstab_core.rules.rule import Location, Rule, RuleTable, Words
 
 
+def takes_narrow(axes: Any, role: Any) -> Any:
+    """Whether a tensor, or each of many, goes below 16 bits unasked. No kernel takes biases, norms or buffers so."""
+    return (axes > 1) & (role != Role.BUFFER) & (role != Role.OPTIMIZER)
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """A tensor in a format, under the names of the table's columns.
@@ -44,11 +49,14 @@ class StoredTensor:
     headroom_bits: Any
     outlier_ratio: Any
     outlier_channel: Any
+    exempt: Any  # no tool would put it in this format, so what the format does to it is not judged
+    can_condemn: Any  # not in a recording, whose run has a loss to go by
     flushed: Any  # percent of the nonzero values
     small_values_matter: Any  # not where they are noise, or gradients that a loss scale lifts
     width: Any  # of its last axis; infinite for a vector, and unless its format has blocks
     # Of its format.
     scaled: Any
+    format_bits: Any
     block: Any  # 0 if it has none
     precision: Any
     smallest: Any  # infinite if it is scaled
@@ -143,9 +151,32 @@ def _is_lossy(t: StoredTensor) -> Any:
 
 
 EXCESS_BASIS = "max_excess_bits. Its default of 1 is twice the error that the format makes on a well-behaved tensor."
+CLEARED_DB = 35.0
+CLEARED_BASIS = (
+    "Stored values can clear only a format that keeps them nearly exact. 35 dB parts int8 from fp8, in which "
+    "every layer scores 31.5 dB, while the harm that they do to a model's output varies 18-fold."
+)
+DESTROYED_BASIS = "unsafe_sqnr_db. At its default, the error is a third of the values themselves."
+ONLY_A_RUN = "Only a run of the model can clear it, since one SQNR can mean very different harm to the output."
 
 
-@CAST.rule("underflow", Severity.RISKY, when=lambda t: _is_lossy(t) & ~t.scaled, basis=EXCESS_BASIS)
+def _is_coarse(t: StoredTensor) -> Any:
+    return (t.sqnr_db < CLEARED_DB) & (t.overflow == 0) & (t.small_values_matter | (t.format_bits < 16))
+
+
+def _is_destroyed(t: StoredTensor) -> Any:
+    return _is_coarse(t) & (t.sqnr_db < t.thresholds.unsafe_sqnr_db) & t.can_condemn
+
+
+def _sinks(t: StoredTensor) -> Any:
+    return _is_lossy(t) & ~t.scaled
+
+
+def _if_uncleared(tensor: StoredTensor) -> str:
+    return f" {ONLY_A_RUN}" if _is_coarse(tensor) and not _is_destroyed(tensor) else ""
+
+
+@CAST.rule("underflow", Severity.RISKY, when=lambda t: _sinks(t) & ~_is_destroyed(t), basis=EXCESS_BASIS)
 def underflow(tensor: StoredTensor) -> Words:
     format = FORMATS[tensor.format]
     if tensor.role == Role.OPTIMIZER:
@@ -162,18 +193,55 @@ def underflow(tensor: StoredTensor) -> Words:
         f"{tensor.name} loses {tensor.excess_bits:.1f} bits more than plain rounding in {format.name} "
         f"({tensor.sqnr_db:.1f} dB, not {tensor.expected_db:.1f}): its values sink below the smallest normal, "
         f"{format.smallest_normal:.3g}{flushed}.",
-        advice,
+        advice + _if_uncleared(tensor),
     )
 
 
-@CAST.rule("outliers", Severity.RISKY, when=lambda t: _is_lossy(t) & t.scaled, basis=EXCESS_BASIS)
+total_underflow = CAST.rule(
+    "underflow", Severity.UNSAFE, when=lambda t: _sinks(t) & _is_destroyed(t), basis=DESTROYED_BASIS
+)(underflow.words)
+
+
+@CAST.rule("coarse", Severity.UNSAFE, when=lambda t: _is_destroyed(t) & ~_sinks(t), basis=DESTROYED_BASIS)
+def destroyed(tensor: StoredTensor) -> Words:
+    return Words(
+        f"{tensor.name} keeps only {tensor.sqnr_db:.1f} dB in {tensor.format}: its error is "
+        f"{10 ** (-tensor.sqnr_db / 20):.0%} of its own size.",
+        "Use a format with more bits.",
+    )
+
+
+@CAST.rule(
+    "coarse", Severity.RISKY, when=lambda t: _is_coarse(t) & ~_is_destroyed(t) & ~_is_lossy(t), basis=CLEARED_BASIS
+)
+def coarse(tensor: StoredTensor) -> Words:
+    return Words(
+        f"{tensor.name} keeps {tensor.sqnr_db:.1f} dB in {tensor.format}. Stored values alone clear a format only from "
+        f"{CLEARED_DB:g} dB up.",
+        ONLY_A_RUN,
+    )
+
+
+def _is_crowded_out(t: StoredTensor) -> Any:
+    return _is_lossy(t) & t.scaled & ~_is_destroyed(t)
+
+
+@CAST.rule("outliers", Severity.RISKY, when=lambda t: _is_crowded_out(t) & _is_coarse(t), basis=EXCESS_BASIS)
 def outliers(tensor: StoredTensor) -> Words:
     return Words(
         f"{tensor.name} loses {tensor.excess_bits:.1f} bits more than a well-behaved tensor in {tensor.format} "
         f"({tensor.sqnr_db:.1f} dB, not {tensor.expected_db:.1f}): its largest values set a scale that is "
         "coarse for the rest.",
-        "Use smaller blocks, or keep this tensor in a wider format.",
+        "Use smaller blocks, or keep this tensor in a wider format." + _if_uncleared(tensor),
     )
+
+
+mild_outliers = CAST.rule(
+    "outliers",
+    Severity.INFO,
+    when=lambda t: _is_crowded_out(t) & ~_is_coarse(t),
+    basis="More error never gets a better verdict, so a tensor that is nearly exact is safe however it got there.",
+)(outliers.words)
 
 
 HEADROOM_BASIS = "min_headroom_bits. At its default of 1, the sum of two such values overflows."
@@ -256,7 +324,8 @@ BADNESS: dict[Rule[StoredTensor], Callable[[StoredTensor], Any]] = {
     nan: lambda t: t.nan,
     **dict.fromkeys((inf, lost_mask), lambda t: t.inf),
     **dict.fromkeys((overflow, headroom), lambda t: -t.headroom_bits),
-    **dict.fromkeys((underflow, outliers), lambda t: t.excess_bits),
+    **dict.fromkeys((underflow, total_underflow, outliers, mild_outliers), lambda t: t.excess_bits),
+    **dict.fromkeys((destroyed, coarse), lambda t: -t.sqnr_db),
     flushing: lambda t: t.flushed,
     outlier_channel: lambda t: t.outlier_ratio,
 }

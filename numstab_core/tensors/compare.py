@@ -1,23 +1,26 @@
 """Compares two checkpoints or dumps, and names the first tensor that differs by more than rounding."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, silent
-from numstab_core.files.sources.checkpoint import Source, open_source
+from numstab_core.files.sources.checkpoint import Checkpoint, Source, open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.formats import Format, parse_format
 from numstab_core.numerics.scaled_formats import parse_formats
 from numstab_core.results.details import (
     CompareDetails,
 )
-from numstab_core.results.run import Run
+from numstab_core.results.run import Run, Skipped
 from numstab_core.results.table import from_rows
-from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_first
+from numstab_core.results.verdicts import Finding, Thresholds, verdict_of
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules import pairs as rules
+from numstab_core.rules.coverage import with_coverage
+from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.comparing.matching import Pair, match
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
 from numstab_core.tensors.naming import label_all
@@ -57,7 +60,7 @@ def compare_sources(
         compute.check(source)
         if len(source.checkpoints) > 1:
             raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Choose one to compare.")
-    left, right = reference.checkpoints[0], candidate.checkpoints[0]
+    left, right = (without_bookkeeping(source).checkpoints[0] for source in (reference, candidate))
     pairs, unmatched = match(left, right)
     if not pairs:
         raise NumstabError(
@@ -82,12 +85,25 @@ def compare_sources(
     findings += rules.MATCHING.findings(rules.Matching(unmatched))
     verdicts = {name: verdict_of(findings, name) for name in dict.fromkeys(row["format"] for row in rows)}
     size = f"{counted(sum(pair.size for pair in pairs), 'value')} of {counted(len(pairs), 'tensor')}"
-    evidence = " ".join(
-        dict.fromkeys((f"Compared all {size}. Integer tensors were not compared.", *reference.notes, *candidate.notes))
+    skipped = _skipped((reference, left), (candidate, right), {entry.name for entry in unmatched})
+    read = f"Compared {'' if unmatched or any(entry.unread for entry in skipped) else 'all '}{size}."
+    scope = "Stored values only: no model was run, and integer tensors were not compared."
+    evidence = " ".join(dict.fromkeys((read, scope, *reference.notes, *candidate.notes)))
+    label, details = f"{candidate.label} against {reference.label}", CompareDetails(first, unmatched).as_dict()
+    run = Run(
+        RunKind.COMPARE, label, from_rows(rows), verdicts, tuple(findings), evidence, skipped, thresholds, details
     )
-    skipped = tuple({s.name: s for side in (right, left) for s in side.skipped if s.name not in side.ties}.values())
-    details = CompareDetails(first, unmatched).as_dict()
-    label = f"{candidate.label} against {reference.label}"
-    return Run(
-        RunKind.COMPARE, label, from_rows(rows), verdicts, worst_first(findings), evidence, skipped, thresholds, details
-    ), pairs
+    tensors = right.tensors | right.ties | left.tensors | left.ties
+    return with_coverage(run, sum(tensors[entry.name].size for entry in unmatched)), pairs
+
+
+def _skipped(
+    reference: tuple[Source, Checkpoint], candidate: tuple[Source, Checkpoint], unmatched: set[str]
+) -> tuple[Skipped, ...]:
+    """Each name once. What one side could not read is already counted, if the other side has it as unmatched."""
+    found: dict[str, Skipped] = {}
+    for source, checkpoint in (reference, candidate):
+        for entry in (*source.left_out, *checkpoint.skipped):
+            if entry.name not in checkpoint.ties and entry.unread >= found.setdefault(entry.name, entry).unread:
+                found[entry.name] = entry
+    return tuple(replace(entry, unread=0) if entry.name in unmatched else entry for entry in found.values())

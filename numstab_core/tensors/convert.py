@@ -15,8 +15,10 @@ from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.safetensors_writer import reserve
 from numstab_core.numerics.scaled_formats import Scaled, Target, parse_formats
 from numstab_core.numerics.summary import Summary
+from numstab_core.rules.stored_tensors import takes_narrow
+from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.converting.chunk_cast import Cast, survey_chunk, write_chunk
-from numstab_core.tensors.converting.format_patterns import matching_patterns, takes_narrow, writable_patterns
+from numstab_core.tensors.converting.format_patterns import matching_patterns, writable_patterns
 from numstab_core.tensors.naming import label_all
 from numstab_core.tensors.parallel.chunks import reduce_chunks
 
@@ -67,7 +69,7 @@ def _convert(
 ) -> Conversion:
     if len(source.checkpoints) > 1:
         raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Choose one to convert.")
-    (checkpoint,) = source.checkpoints
+    (checkpoint,) = without_bookkeeping(source).checkpoints
     files = output.output_files(checkpoint, destination)
     wanted = {name for file in files for name in file.names}
     chosen = [cast for cast in _chosen(checkpoint, by_pattern) if cast.name in wanted]

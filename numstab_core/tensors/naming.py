@@ -68,7 +68,7 @@ def label_all(tensors: Collection[Tensor]) -> dict[str, Label]:
         ranks[modules[tensor.name]] = max(ranks.get(modules[tensor.name], 0), len(tensor.shape))
     labels = {}
     for tensor in tensors:
-        module, role = modules[tensor.name], _role(tensor)
+        module, role = modules[tensor.name], role_of(tensor)
         labels[tensor.name] = Label(module, _op_type(tensor, module, ranks[module], role), role)
     # Weights and buffers belong to one model; gradients and optimizer state follow it.
     order = sorted(labels, key=lambda name: (max(labels[name].role.rank, 1), layer_order(name)))
@@ -93,7 +93,12 @@ def _module(name: str) -> str:
     return module if _PARAMETER.fullmatch(leaf.lower()) or leaf.startswith("in_proj_") else name
 
 
-def _role(tensor: Tensor) -> Role:
+def is_moment(name: str) -> bool:
+    """Whether it is state that an optimizer keeps for each element of a parameter."""
+    return re.search(rf"(?:^|[./])(?:{_MOMENTS})(?:[./]|$)", name.lower()) is not None
+
+
+def role_of(tensor: Tensor) -> Role:
     name = tensor.name.lower()
     is_parameter = _PARAMETER.fullmatch(name.rpartition(".")[2]) is not None
     if tensor.role:

@@ -26,10 +26,13 @@ from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.stored_table import judge_tensors
+from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.naming import Label, label_all
 from numstab_core.tensors.parallel.chunks import CHUNK_BYTES, HERE, Compute, reduce_chunks
 from numstab_core.tensors.scanning import lost_updates
 from numstab_core.tensors.scanning.chunk_summary import needs_peak, peak_chunk, summarise_chunk
+
+_EXEMPT = "Below 16 bits, vectors, buffers and optimizer state are not judged, since no tool converts them."
 
 
 def scan(
@@ -62,7 +65,7 @@ def scan_source(
     compute: Compute = HERE,
     progress: Progress = silent,
 ) -> Run:
-    compute.check(source)
+    compute.check(source := without_bookkeeping(source))
     # Over all steps, so that a tensor keeps its position when others come and go.
     labels = label_all(
         {name: t for checkpoint in source.checkpoints for name, t in checkpoint.tensors.items()}.values()
@@ -82,12 +85,13 @@ def scan_source(
         for row in tensor_rows(tensor, labels[tensor.name], summary, formats)
     )
     skipped = dict.fromkeys((*source.left_out, *(entry for c in source.checkpoints for entry in c.skipped)))
-    evidence = _evidence(source, {label.role for label in labels.values()})
+    evidence = _evidence(source, {label.role for label in labels.values()}, any(entry.unread for entry in skipped))
     last = source.checkpoints[-1]
     shares, note = lost[last.step]
     details = ScanDetails(min(group.eps for group in last.groups) if shares else None).as_dict()
     run = Run(RunKind.SCAN, source.label, table, {}, (), f"{evidence} {note}".strip(), tuple(skipped), details=details)
-    return judge_tensors(run, thresholds)
+    run = judge_tensors(run, thresholds)
+    return replace(run, evidence=f"{run.evidence} {_EXEMPT}") if run.table["exempt"].any() else run
 
 
 def _with_peaks(
@@ -127,10 +131,11 @@ def tensor_rows(
         yield shared | cast | cast_measures(values, damage, tensor.format, format, tensor.shape)
 
 
-def _evidence(source: Source, roles: set[str]) -> str:
+def _evidence(source: Source, roles: set[str], incomplete: bool) -> str:
     tensors = source.checkpoints[-1].tensors.values()
     steps = f" at each of {len(source.checkpoints)} steps" if len(source.checkpoints) > 1 else ""
-    read = f"Read all {counted(sum(t.size for t in tensors), 'value')} of {counted(len(tensors), 'tensor')}{steps}."
+    values = counted(sum(tensor.size for tensor in tensors), "value")
+    read = f"Read {'' if incomplete else 'all '}{values} of {counted(len(tensors), 'tensor')}{steps}."
     if "activation" in roles:
         scope = "Stored tensors only: no model was run, so other activations were not checked."
     else:

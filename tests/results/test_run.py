@@ -124,7 +124,7 @@ def test_csv_keeps_formulas_as_text_and_numbers_as_numbers(run):
 
 def test_memory_is_totalled_for_each_format(run):
     fp16 = format_summaries(run)[0]
-    assert (fp16.bytes_before, fp16.bytes_after, fp16.unsafe, fp16.risky) == (8 + 8 + 24, 14, 2, 1)
+    assert (fp16.bytes_before, fp16.bytes_after, fp16.unsafe, fp16.risky) == (8 + 8 + 24, 14, 3, 0)
     assert headline(run) == "The weights are unsafe in fp16 and bf16."
 
 

@@ -39,8 +39,9 @@ def test_a_plain_cast_is_explained_by_rounding_whichever_side_it_is_on(dtype):
         {"w": normal(0), "s": np.float32(257)},
         {"w": normal(0).astype(dtype), "s": np.float32(257).astype(dtype)},
     )
+    verdict = "safe" if np.dtype(dtype).itemsize > 1 else "risky"  # which stored values alone cannot clear
     for run in (ns.compare(wide, narrow), ns.compare(narrow, wide)):
-        assert (run.verdict, run.details["first_divergence"]) == ("safe", None)
+        assert (run.verdict, run.details["first_divergence"]) == (verdict, None)
         assert run.table["max_ulp_error"].max() <= 0.5
 
 

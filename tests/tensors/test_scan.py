@@ -113,7 +113,7 @@ def test_a_scalar_that_rounds_correctly_is_not_called_risky():
 
 
 def test_thresholds_can_be_set_and_are_checked():
-    source = {"small": healthy(999, scale=1e-6), "large": np.float32([1e4])}
+    source = {"small": healthy(999, scale=4e-6), "large": np.float32([1e4])}
     assert ns.scan(source, "fp16").table["verdict"].tolist() == ["safe", "risky"]
     changed = ns.scan(source, "fp16", max_excess_bits=12, min_headroom_bits=3)
     assert changed.table["verdict"].tolist() == ["risky", "safe"]
@@ -176,7 +176,7 @@ def test_distilgpt2_from_its_hub_id(hub_model):
     weights = load_file(f"{hub_model('distilbert/distilgpt2')}/model.safetensors")
     run = ns.scan("distilbert/distilgpt2", "fp16,bf16,e4m3")
     assert set(run.table["name"]) == set(weights)
-    assert run.verdict == "safe"
+    assert run.verdicts == {"fp16": "safe", "bf16": "safe", "fp8_e4m3": "risky"}
     for name in ("transformer.wpe.weight", "transformer.h.5.mlp.c_proj.weight", "transformer.ln_f.bias"):
         oracle.check_rows(run.table[run.table["name"] == name], weights[name])
 

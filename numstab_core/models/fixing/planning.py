@@ -71,6 +71,7 @@ class _Proposal:
 def plan_for(
     subject: Subject, format: str, device: str, max_kl: float, min_sqnr_db: float | None, progress: Progress
 ) -> Plan:
+    subject.check_whole()
     half = (len(subject.batches) + 1) // 2
     with isolated(place := parse_device(device)):
         searched = baseline_of(replace(subject, batches=subject.batches[:half]), place, FP32, progress)

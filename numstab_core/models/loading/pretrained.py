@@ -1,7 +1,7 @@
 """Builds a Hugging Face model with its task and inputs, from transformers' own classes. No code from a model is run."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +15,13 @@ from numstab_core.backends.torch.precision.hugging_face import quietly
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources import hub
-from numstab_core.files.sources.checkpoint import open_source, place_label
+from numstab_core.files.sources.checkpoint import Source, open_source, place_label
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.loading.subject import Subject, subject_of
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Prompt
 from numstab_core.numerics.formats import FP32
+from numstab_core.results.run import Skipped
 
 _MOST_LAYERS = 10_000
 
@@ -50,7 +51,7 @@ def load(place: Path | str, prompt: Prompt, progress: Progress, label: str | Non
         check_fits(label, empty.num_parameters(), FP32, torch.device("cpu"), loaded=False)
         if isinstance(place, str):
             hub.download(place, progress)
-        open_source(folder, ReadOptions())  # for its messages about damaged files
+        source = open_source(folder, ReadOptions())  # first, for its messages about damaged files
         progress(0, f"Loading {label}")
         model, report = type(empty).from_pretrained(
             folder,
@@ -65,12 +66,31 @@ def load(place: Path | str, prompt: Prompt, progress: Progress, label: str | Non
             f"{label}'s weights do not fit its config: {len(missing):,} are missing, such as {missing[0]}."
         )
     model.eval()
+    unread = () if kind else _lost_head(config, source, report["unexpected_keys"])
     with _explaining(f"The inputs for {label} cannot be made"):
         if prompt.is_ready_made:
-            return subject_of(model, prompt.text, label)
+            return replace(subject_of(model, prompt.text, label), unread=unread)
         task = task_for(model, folder, label)
         inputs = task.inputs(model, prompt)
-        return replace(subject_of(model, inputs.batches, label), task=task, notes=(inputs.note,) if inputs.note else ())
+        return replace(
+            subject_of(model, inputs.batches, label),
+            task=task,
+            unread=unread,
+            notes=(inputs.note,) if inputs.note else (),
+        )
+
+
+def _lost_head(config: Any, source: Source, unused: Collection[str]) -> tuple[Skipped, ...]:
+    """Without a class that transformers knows, only the base model is built. A tied head leaves no weight unused."""
+    if not config.architectures and not unused:
+        return ()
+    tensors = source.checkpoints[-1].tensors
+    size = sum(tensors[name].size for name in unused if name in tensors)
+    named = (
+        f"transformers has no class {config.architectures[0]}" if config.architectures else "its config names no class"
+    )
+    reason = f"{named}, so only the base model was built. Set `architectures` in config.json to one that it has"
+    return (Skipped("The model's head", reason, unread=max(size, 1)),)
 
 
 def _config(folder: Path, label: str) -> Any:

@@ -15,6 +15,7 @@ from numstab_core.base.progress import Progress
 from numstab_core.execution.baseline import Baseline, recorded_baseline
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.formats import Format
+from numstab_core.results.run import Skipped
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class Subject(Workload):
     label: str
     task: Task = field(default_factory=Task)
     notes: tuple[str, ...] = ()  # about the inputs, for the evidence
+    unread: tuple[Skipped, ...] = ()  # the parts of the user's model that this one lacks
+
+    def check_whole(self) -> None:
+        """For an analysis that has no way to say that its answer covers only a part."""
+        if self.unread:
+            raise NumstabError(f"{self.unread[0].name} cannot be run: {self.unread[0].reason}.")
 
 
 def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:

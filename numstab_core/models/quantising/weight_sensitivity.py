@@ -45,7 +45,8 @@ def _parameter_names(subject: Subject, checkpoint: Checkpoint) -> dict[str, str]
     return found
 
 
-def _check_finite(scorer: Scorer, subject: Subject) -> None:
+def _check_usable(scorer: Scorer, subject: Subject) -> None:
+    subject.check_whole()
     if not scorer.finite:
         raise NumstabError(f"The output of {subject.label} is not finite in fp32, so no tensor can be weighed by it.")
 
@@ -58,7 +59,7 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
         squares: dict[str, torch.Tensor] = {}
         with torch.enable_grad():
             outputs = forward(running, _CPU)
-        _check_finite(scorer := subject.task.scorer(outputs, subject.batches), subject)
+        _check_usable(scorer := subject.task.scorer(outputs, subject.batches), subject)
         for seed in range(_PROBES):
             progress(seed / _PROBES / 2, "Finding what each weight means to the output")
             with torch.enable_grad():
@@ -90,8 +91,8 @@ def measure_mix(subject: Subject, checkpoint: Checkpoint, formats: Mapping[str, 
     with isolated(_CPU):
         progress(0, f"Running {subject.label}")
         baseline = plain_baseline(TorchRunner(subject, _CPU), subject.task)
-        _check_finite(baseline.scorer, subject)
-        rounded = {own: formats[name] for name, own in _parameter_names(subject, checkpoint).items()}
+        _check_usable(baseline.scorer, subject)
+        rounded = {own: formats.get(name, KEEP) for name, own in _parameter_names(subject, checkpoint).items()}
         progress(0.5, f"Running {subject.label} with its weights rounded")
         precision = rounding_weights({own: format for own, format in rounded.items() if format != KEEP})
         return Measured.of(baseline.run(precision).outcome)

@@ -88,6 +88,7 @@ def check_stability(
 def run_suite(
     subject: Subject, settings: StabilitySettings, loss: Callable[[Any], Tensor] | None, progress: Progress
 ) -> StabilityReport:
+    subject.check_whole()
     check_fits(subject.label, 2 * sum(parameter.numel() for parameter in subject.model.parameters()), FP64, CPU)
     narrow, wide = converter(torch.float32, CPU), converter(torch.float64, CPU)
     model, model64 = (copied(subject.model, convert).eval() for convert in (narrow, wide))

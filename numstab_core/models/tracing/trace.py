@@ -27,6 +27,7 @@ from numstab_core.results.outcome import Outcome
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first, worst_verdict
 from numstab_core.results.vocabulary import Recipe, RunKind, Verdict
+from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.outputs import OUTPUT, Output
 
 _REFERENCES = {"fp32": FP32, "float32": FP32, "fp64": FP64, "float64": FP64}
@@ -96,16 +97,18 @@ def trace_precision(
 
     outcome = trial.outcome
     score = OutputScore(outcome.sqnr_db, outcome.kl, outcome.top1, baseline.scorer.tokens, outcome.status)
-    return Run(
+    run = Run(
         RunKind.TRACE,
         subject.label,
         tabulate(trial, blame, back.gradients, findings, runner.reference_format),
         {precision.format: worst_verdict([OUTPUT.verdict(output), verdict_of(findings)])},
         worst_first(findings),
         _evidence(subject, baseline, trial, backward),
+        subject.unread,
         thresholds=thresholds,
         details=TraceDetails(Recipe(precision.recipe), runner.device_name, score, back.score, back.scales).as_dict(),
     )
+    return with_coverage(run)
 
 
 def _evidence(subject: Subject, baseline: Baseline[Runner], trial: Trial, backward: bool) -> str:

@@ -3,18 +3,12 @@
 import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled_formats import Target, parse_target
 
 KEEP = "keep"  # in place of a format: leave the tensor as it is
-
-
-def takes_narrow(axes: Any, role: Any) -> Any:
-    """Whether a tensor, or each of many, goes below 16 bits unasked. No kernel takes biases, norms or buffers so."""
-    return (axes > 1) & (role != "buffer") & (role != "optimizer")
 
 
 def _is_writable(format: Target) -> bool:

@@ -13,7 +13,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import stored_format
 from numstab_core.numerics.scaled_formats import parse_target
 from numstab_core.results.table import at_step
-from numstab_core.tensors.converting.format_patterns import KEEP, matching_patterns, takes_narrow
+from numstab_core.rules.stored_tensors import takes_narrow
+from numstab_core.tensors.converting.format_patterns import KEEP, matching_patterns
 
 Choice = NDArray[np.int64]  # for each tensor, the index of its format
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from numstab_core.files.param_groups import ParamGroup
 from numstab_core.files.sources.checkpoint import Checkpoint
-from numstab_core.files.tensor import Tensor
+from numstab_core.files.tensor import Tensor, Verbatim
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.rounding import round_to
 from numstab_core.numerics.updates import MOMENTS, SAMPLE, flushed_moments, rounded_away
@@ -27,7 +27,7 @@ Shares = dict[tuple[str, str], dict[str, float]]  # the table's two columns, by 
 class _State:
     group: ParamGroup
     moments: tuple[Tensor, Tensor]
-    step: Tensor | None
+    step: Verbatim | None
     owner: str  # the parameter's name, if the optimizer knew it
 
     def next_update(self) -> list[NDArray[Any]]:
@@ -53,7 +53,8 @@ def _states(checkpoint: Checkpoint) -> Iterator[_State]:
     for group in checkpoint.groups:
         prefix = group.name.rpartition("param_groups")[0]
         for index, key in enumerate(group.members):
-            first, second, step = (checkpoint.tensors.get(f"{prefix}state.{key}.{part}") for part in (*MOMENTS, "step"))
+            first, second = (checkpoint.tensors.get(f"{prefix}state.{key}.{part}") for part in MOMENTS)
+            step = checkpoint.verbatim.get(f"{prefix}state.{key}.step")
             if first and second and first.shape == second.shape and group.lr > 0:
                 yield _State(group, (first, second), step, "".join(group.member_names[index : index + 1]))
 

@@ -28,6 +28,7 @@ from numstab_core.results.summaries import loss_statistics
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
 from numstab_core.results.vocabulary import OpType, Role, RunKind, Severity, Verdict
+from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.pairs import PAIR, MeasuredPair, PairCase
 from numstab_core.tensors.comparing.matching import Pair
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
@@ -36,7 +37,7 @@ from numstab_core.tensors.naming import Label
 _LOG = logging.getLogger("numstab")
 _CHUNK = 1 << 20
 # The rules for pairs, under the names that a tracker's findings have, and that programs rely on.
-_KINDS = {"mismatch": "nan", "divergence": "precision_loss", "underflow": "precision_loss"}
+_KINDS = {"mismatch": "nan"} | dict.fromkeys(("divergence", "underflow", "coarse"), "precision_loss")
 
 
 @dataclass(frozen=True)
@@ -204,7 +205,7 @@ class PrecisionTracker:
         firsts = {(finding.name, finding.kind): finding for finding in reversed(found) if finding}
         evidence = f"{counted(len(records), 'record')} from a PrecisionTracker. What was not tracked was not checked."
         findings = worst_first(sorted(firsts.values(), key=lambda finding: (finding.step, positions[finding.name])))
-        return Run(
+        run = Run(
             RunKind.TRACKER,
             "PrecisionTracker",
             table,
@@ -214,6 +215,7 @@ class PrecisionTracker:
             (),
             Thresholds(self._settings.max_excess_bits),
         )
+        return with_coverage(run)
 
     def _finding(self, record: Record) -> Finding | None:
         """The worst of its findings."""

@@ -20,6 +20,7 @@ from numstab_core.results.run import Run
 from numstab_core.results.table import from_arrow
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first
 from numstab_core.results.vocabulary import RunKind, Verdict
+from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.rules.training.curves import curve_findings
 from numstab_core.rules.training.layers import layer_findings
@@ -85,7 +86,7 @@ def _judged(header: dict[str, Any], ranks: dict[int, list[container.StoredBatch]
     stored = [finding for finding in stored if finding.kind != "all_zero"]  # as any fresh bias is
     findings = worst_first([*curve_findings(curves), *layer_findings(run.table, failure, eps), *stored])
     verdicts = {format: verdict_of(findings, format) for format in (*verdicts, *run.verdicts)}
-    return replace(run, findings=findings, verdicts=verdicts)
+    return with_coverage(replace(run, findings=findings, verdicts=verdicts))
 
 
 def _evidence(

@@ -12,7 +12,7 @@ from numstab_core.results.details import (
 )
 from numstab_core.results.kinds import headline, output_text, presentation
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import FormatSummary, finding_title, format_summaries, group_findings
+from numstab_core.results.summaries import FormatSummary, finding_title, format_summaries, group_findings, unread_first
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.ui.text import code, plain
@@ -112,5 +112,5 @@ def grid(variants: dict[str, Run], chosen: Run) -> None:
 
 def skipped(run: Run) -> None:
     if run.skipped:
-        with st.expander(f"{len(run.skipped):,} not measured"):
-            widgets.table(pd.DataFrame(map(vars, run.skipped)), "skipped")
+        with st.expander(f"{len(run.skipped):,} not measured", expanded=any(entry.unread for entry in run.skipped)):
+            widgets.table(pd.DataFrame(map(vars, unread_first(run))), "skipped")

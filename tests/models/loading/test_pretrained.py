@@ -109,6 +109,17 @@ def test_a_model_that_cannot_be_built_says_why_and_runs_no_code(tiny, changes, c
     assert not (folder / "sprung").exists()
 
 
+def test_a_model_whose_head_cannot_be_built_is_never_safe(tiny):
+    folder = tiny(transformers.BertForSequenceClassification, transformers.BertConfig(vocab_size=50, **SMALL))
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("BertForSequenceClassification", "BertForMyTask"))
+    run = ns.trace(folder)
+    assert (run.verdict, run.coverage.values - run.coverage.measured) == ("risky", 16 * 2 + 2)
+    assert "no class BertForMyTask" in run.findings[0].message
+    with pytest.raises(ns.NumstabError, match="no class BertForMyTask"):
+        ns.plan(folder)
+
+
 def test_text_that_does_not_fit_and_an_unreachable_hub(tiny, hub_model, monkeypatch):
     folder = tiny(transformers.GPT2LMHeadModel, transformers.GPT2Config(n_positions=8, n_embd=8, n_layer=1, n_head=1))
     shutil.copy(f"{hub_model('distilbert/distilgpt2')}/tokenizer.json", folder)

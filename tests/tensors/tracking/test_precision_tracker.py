@@ -46,7 +46,7 @@ def test_each_role_can_be_turned_off(role):
 def test_the_limit_threshold_and_alerts_can_be_changed(caplog):
     tracker = ns.PrecisionTracker(max_records=3, alerts=False)
     for _ in range(5):
-        tracker.track("x", TINY, TINY.astype("f2"))
+        tracker.track("x", 40 * TINY, (40 * TINY).astype("f2"))
     assert ([record.step for record in tracker.records()], tracker.has_problems()) == ([2, 3, 4], True)
     tracker.configure(max_records=1, max_excess_bits=12)
     assert ([record.step for record in tracker.records()], tracker.has_problems()) == ([4], False)
