@@ -9,7 +9,7 @@ from numstab_core.files.sources.checkpoint import Source
 from numstab_core.files.sources.grouping import open_in_groups, without_companions
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.results import container
-from numstab_core.results.run import Run, from_batches
+from numstab_core.results.run import Run, from_content
 from numstab_core.training.analysis.recordings import files_of, read_recording
 from numstab_core.training.analysis.trainer_state import is_trainer_state, read_trainer_state
 
@@ -23,10 +23,8 @@ def load(path: str | os.PathLike[str]) -> Run:
     if is_trainer_state(path):
         return read_trainer_state(path)
     with blaming(path.name):
-        batches = list(container.batches(path))
-        return (
-            read_recording(path, batches) if batches[0].header["kind"] == container.RECORDING else from_batches(batches)
-        )
+        content = container.read(path)
+        return read_recording(path, content) if content.header["kind"] == container.RECORDING else from_content(content)
 
 
 def is_loadable(path: Path) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from numstab_core.base.damaged import DamagedError
+from numstab_core.base.phrases import counted
 from numstab_core.base.saving import write_file
 from numstab_core.results import container
 from numstab_core.results.details import DETAILS
@@ -111,9 +112,9 @@ def to_bytes(run: Run) -> bytes:
     return container.encode(run.table, conclusions(run) | {"details": run.details, "rows": len(run.table)})
 
 
-def from_batches(batches: list[container.StoredBatch]) -> Run:
-    """What `to_bytes` wrote. If its end is cut off, the complete batches open, and `evidence` says so."""
-    header, table = batches[0].header, from_arrow(container.joined(batches, batches[0].rows.schema))
+def from_content(content: container.Content) -> Run:
+    """What `to_bytes` wrote. Of a file that is cut off or damaged, the verdict and the sound batches open."""
+    header, table = content.header, from_arrow(container.joined(content.batches, content.schema))
     run = Run(
         kind=header["kind"],
         source=str(header["source"]),
@@ -131,6 +132,15 @@ def from_batches(batches: list[container.StoredBatch]) -> Run:
         raise DamagedError("it holds an unknown verdict")
     if {*table["format"].unique()} - {*run.verdicts}:
         raise DamagedError("it has rows in a format that has no verdict")
-    if (missing := header["rows"] - len(table)) > 0:
-        return replace(run, evidence=f"{run.evidence} The file is cut off: the last {missing:,} rows are missing.")
-    return run
+    return _lacking(run, missing) if (missing := header["rows"] - len(table)) > 0 else run
+
+
+def _lacking(run: Run, rows: int) -> Run:
+    """Its verdict was reached on all the rows, and stands. Any new verdict on the rest must know what is missing."""
+    lost = max(run.coverage.measured - values_in(run.table), 1)
+    return replace(
+        run,
+        evidence=f"{run.evidence} The file is cut off or damaged, and lacks {counted(rows, 'row')}.",
+        skipped=(*run.skipped, Skipped(counted(rows, "row"), "the file is cut off or damaged", unread=lost)),
+        coverage=replace(run.coverage, measured=max(run.coverage.measured - lost, 0)),
+    )

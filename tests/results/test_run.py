@@ -70,7 +70,7 @@ def test_what_users_get_holds_plain_strings_which_a_checkpoint_can_store(run, tm
 def test_pyarrow_alone_reads_the_file(run, tmp_path):
     run.save(tmp_path / "r.numstab")
     table = pa.ipc.open_stream(tmp_path / "r.numstab").read_all()
-    assert table.schema.metadata[b"numstab.version"] == b"1"
+    assert table.schema.metadata[b"numstab.version"] == b"2"
     assert table["name"].to_pylist() == run.table["name"].tolist()
 
 
@@ -80,7 +80,7 @@ def test_a_cut_off_file_loses_only_its_last_batch_and_keeps_its_verdict(run, tmp
     path.write_bytes(path.read_bytes()[:-40])
     loaded = ns.load(path)
     assert (len(loaded.table), loaded.verdict) == (4, "unsafe")
-    assert "last 2 rows are missing" in loaded.evidence
+    assert "lacks 2 rows" in loaded.evidence
 
 
 def test_files_that_cannot_be_opened_say_why(run, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Reads a recording, with all its ranks. It holds only measurements, so it is judged as it is opened."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,9 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results import container
 from numstab_core.results import curves as curve
-from numstab_core.results.details import (
-    TrainingDetails,
-)
-from numstab_core.results.run import Run
-from numstab_core.results.table import from_arrow
+from numstab_core.results.details import TrainingDetails
+from numstab_core.results.run import Run, Skipped
+from numstab_core.results.table import from_arrow, values_in
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.coverage import with_coverage
@@ -30,15 +29,15 @@ from numstab_core.training.recording.journal import first_rank_path, rank_path
 _MOST_RANKS = 100_000
 
 
-def read_recording(path: Path, batches: list[container.StoredBatch]) -> Run:
-    """From the batches of the file at `path`, and those of its other ranks."""
-    header = batches[0].header
-    ranks = {header["rank"]: batches}
+def read_recording(path: Path, content: container.Content) -> Run:
+    """From the content of the file at `path`, and that of its other ranks."""
+    header = content.header
+    ranks = {header["rank"]: content}
     for file in files_of(path)[1:]:
-        found = list(container.batches(file))
-        if found[0].header.get("model") != header["model"]:
+        found = container.read(file)
+        if found.header.get("model") != header["model"]:
             raise NumstabError(f"{file.name} and {path.name} are not recordings of the same model.")
-        ranks[found[0].header["rank"]] = found
+        ranks[found.header["rank"]] = found
     return _judged(header, dict(sorted(ranks.items())))
 
 
@@ -47,7 +46,7 @@ def files_of(path: Path) -> list[Path]:
     if is_trainer_state(path):
         return [path]
     with blaming(path.name):
-        header = next(container.batches(path)).header
+        header = container.header_of(path)
         count = min(header["ranks"], _MOST_RANKS) if header["kind"] == container.RECORDING else 0
         others = (rank_path(first_rank_path(path), rank) for rank in range(count) if rank != header["rank"])
         return [path, *(other for other in others if other != path and other.is_file() and other.stat().st_size)]
@@ -64,19 +63,26 @@ def _standing(batches: list[container.StoredBatch]) -> list[container.StoredBatc
     return kept[::-1]
 
 
-def _judged(header: dict[str, Any], ranks: dict[int, list[container.StoredBatch]]) -> Run:
-    standing = {rank: _standing(batches) for rank, batches in ranks.items()}
-    tables = [container.joined(standing[rank], batches[0].rows.schema) for rank, batches in ranks.items()]
+def _judged(header: dict[str, Any], ranks: dict[int, container.Content]) -> Run:
+    standing = {rank: _standing(content.batches) for rank, content in ranks.items()}
+    tables = [container.joined(standing[rank], content.schema) for rank, content in ranks.items()]
     rows = pa.concat_tables(tables, promote_options="default")
     table = from_arrow(rows.sort_by("step") if len(tables) > 1 else rows)
     notes = [batch.note for batches in standing.values() for batch in batches if batch.note]
     curves = curve.from_notes(notes)
     eps = next((float(note["eps"]) for note in reversed(notes) if note.get("eps") is not None), None)
     details = TrainingDetails(curve.as_details(curves), eps).as_dict()
-    overruled = max(len(ranks[rank]) - 1 - len(kept) for rank, kept in standing.items())
-    evidence = _evidence(table, curves, int(header["ranks"]), list(ranks), overruled, notes)
+    overruled = max(len(ranks[rank].batches) - len(kept) for rank, kept in standing.items())
+    size = min(int(header["ranks"]), _MOST_RANKS)
+    lost = _lost(ranks, size, notes, values_in(table))
+    evidence = " ".join(
+        (
+            _evidence(table, curves, size, len(ranks), overruled),
+            *(f"{e.name} was not checked: {e.reason}." for e in lost),
+        )
+    )
     verdicts = dict.fromkeys(map(str, header["formats"]), Verdict.SAFE)
-    run = Run(RunKind.TRAINING, str(header["source"]), table, verdicts, (), evidence, details=details)
+    run = Run(RunKind.TRAINING, str(header["source"]), table, verdicts, (), evidence, lost, details=details)
 
     failure = curve.first_failure(curves)
     if len(table):
@@ -89,24 +95,49 @@ def _judged(header: dict[str, Any], ranks: dict[int, list[container.StoredBatch]
     return with_coverage(replace(run, findings=findings, verdicts=verdicts))
 
 
-def _evidence(
-    table: pd.DataFrame, curves: pd.DataFrame, size: int, ranks: list[int], overruled: int, notes: list[dict[str, Any]]
-) -> str:
+def _lost(
+    ranks: dict[int, container.Content], size: int, notes: list[dict[str, Any]], values: int
+) -> tuple[Skipped, ...]:
+    """The steps that are not in the files. Each is taken to have had as many values as those that are."""
+    found = [entry for rank, content in ranks.items() for entry in _gaps(content, f" of rank {rank}" * (size > 1))]
+    if unwritten := sum(int(note.get("unwritten", 0)) for note in notes):
+        found.append(("Part of the run", f"{counted(unwritten, 'step')} could not be written", unwritten))
+    if missing := [str(rank) for rank in range(size) if rank not in ranks]:
+        which = f"{listed(missing[:8])}{' and more' * (len(missing) > 8)}"
+        found.append(
+            ("Part of the run", f"no file was found for rank {which}", len(missing) * len(notes) // len(ranks))
+        )
+    if not notes:
+        found.append(("The run", "no step has finished yet", 1))
+    each = values / max(len(notes), 1)
+    return tuple(Skipped(name, reason, unread=max(round(steps * each), 1)) for name, reason, steps in found)
+
+
+def _gaps(content: container.Content, of_rank: str) -> Iterator[tuple[str, str, int]]:
+    def following(count: int) -> str:
+        note = content.batches[count - 1].note if count else None
+        return f"What follows step {note['step']:,}{of_rank}" if note else f"The start{of_rank}"
+
+    for gap in content.gaps:
+        yield (
+            following(gap.after),
+            f"the file is damaged there, which costs {counted(gap.batches, 'step')}",
+            gap.batches,
+        )
+    if content.torn:
+        yield following(len(content.batches)), "the file is cut off there, or is still being written", 1
+
+
+def _evidence(table: pd.DataFrame, curves: pd.DataFrame, size: int, ranks: int, overruled: int) -> str:
     if curves.empty:
-        return "No step has finished yet, so nothing was checked."
+        return "The recording holds no step."
     span = f"{counted(len(curves), 'step')}, {curves['step'].iloc[0]:,} to {curves['step'].iloc[-1]:,}"
     tensors = f"{counted(table['name'].nunique(), 'tensor')} at {table['step'].nunique():,} of them"
     parts = [f"Loss and gradient norm at {span}; {tensors}."]
     if size > 1:
-        missing = [str(rank) for rank in range(min(size, _MOST_RANKS)) if rank not in ranks]
-        lacking = (
-            f" No file was found for rank {listed(missing[:8])}{' and more' * (len(missing) > 8)}." if missing else ""
-        )
-        parts.append(f"{len(ranks):,} of {size:,} ranks: the loss is their mean, and the norm their largest.{lacking}")
+        parts.append(f"{ranks:,} of {size:,} ranks: the loss is their mean, and the norm their largest.")
     if len(table) and not (table["role"] == "activation").any():
         parts.append("Activations were not recorded.")
     if overruled:
         parts.append(f"The run was resumed from an earlier step, which hides {counted(overruled, 'step')}.")
-    if unwritten := sum(int(note.get("unwritten", 0)) for note in notes):
-        parts.append(f"{counted(unwritten, 'step')} could not be written, and were not checked.")
     return " ".join(parts)

@@ -1,10 +1,8 @@
 """A recording's file as it is written: a batch for each step, appended whole or not at all."""
 
-import io
-import json
+import os
 import re
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,9 @@ import pyarrow as pa
 
 from numstab_core.base.damaged import blaming
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.locking import claim, release
+from numstab_core.base.phrases import counted
+from numstab_core.base.saving import check_regular, writing
 from numstab_core.results import container
 from numstab_core.results.table import SCHEMA, pack
 
@@ -30,53 +31,55 @@ def first_rank_path(path: Path) -> Path:
 
 
 class Journal:
-    """Continues the recording at `path`, if there is one of the same model. It replaces nothing."""
+    """Continues the recording at `path`, if there is one of the same model. It cuts nothing but a torn last batch."""
 
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
-        self.path, self.next_step, self._end, self._unwritten = path, 0, 0, 0
-        self._schema = container.versioned(pa.schema([SCHEMA.field(name) for name in _COLUMNS.split()]))
-        try:
-            if path.is_file() and path.stat().st_size:
-                self._find_end(header)
+        self.path, self.next_step = path, 0
+        self._end, self._next_number, self._unwritten = 0, 1, 0
+        self._torn = self._is_gone = False
+        self._encoder = container.Encoder(pa.schema([SCHEMA.field(name) for name in _COLUMNS.split()]))
+        first = self._encoder.batch(0, None, {container.HEADER_KEY: header | {"kind": container.RECORDING}})
+        self._opening = self._encoder.opening + first
+        with writing(path):
+            check_regular(path)
             self._file = path.open("ab", buffering=0)
-        except OSError as error:
-            raise NumstabError(f"{path} cannot be written: {error.strerror}.") from error
-        self._sink = io.BytesIO()
-        self._writer = pa.ipc.new_stream(self._sink, self._schema)
-        self._no_rows = pa.RecordBatch.from_pylist([], self._schema)
-        self._opening = self._encode(self._no_rows, container.HEADER_KEY, header | {"kind": container.RECORDING})
-        self._torn = self._end > 0  # a kill may have left half a batch
+        try:
+            if not claim(self._file):
+                raise NumstabError(f"Another recorder is writing {path}. Close that one first, or choose another name.")
+            if os.fstat(self._file.fileno()).st_size:
+                self._resume(header)
+        except BaseException:
+            self._file.close()
+            raise
         self._write(b"")
 
-    def _find_end(self, header: dict[str, Any]) -> None:
+    def _resume(self, header: dict[str, Any]) -> None:
+        found = container.read(self.path) if container.is_numstab_file(self.path) else None
+        if found is None or found.header["kind"] != container.RECORDING:
+            raise NumstabError(f"{self.path} exists and is not a recording, so it was left alone. Choose another name.")
+        if found.header["model"] != header["model"]:
+            raise NumstabError(f"{self.path} is the recording of another model. Choose another name.")
+        if found.gaps:
+            lost = counted(sum(gap.batches for gap in found.gaps), "step")
+            warnings.warn(f"{self.path} is damaged, which costs {lost}. The rest is kept, and continued.", stacklevel=4)
+        self._encoder = container.Encoder(found.schema, found.seed)
+        self._end, self._next_number, self._torn = found.end, found.next_number, found.torn
         with blaming(self.path.name):
-            found = container.batches(self.path) if container.is_numstab_file(self.path) else iter(())
-            first = next(found, None)
-            if first is None or first.header["kind"] != container.RECORDING:
-                raise NumstabError(
-                    f"{self.path} exists and is not a recording, so it was left alone. Choose another name."
-                )
-            if first.header["model"] != header["model"]:
-                raise NumstabError(f"{self.path} is the recording of another model. Choose another name.")
-            self._schema, self._end = first.rows.schema, first.end
-            for batch in found:
-                self._end, self.next_step = batch.end, int(batch.note["step"]) + 1 if batch.note else self.next_step
-
-    def _encode(self, rows: pa.RecordBatch, key: bytes, note: dict[str, Any]) -> bytes:
-        self._sink.seek(0)
-        self._sink.truncate()
-        self._writer.write_batch(rows, custom_metadata={key: json.dumps(note)})
-        return self._sink.getvalue()
+            self.next_step = next((int(batch.note["step"]) + 1 for batch in reversed(found.batches) if batch.note), 0)
 
     def append(self, rows: list[dict[str, Any]], note: dict[str, Any]) -> None:
-        batch = pack(rows, self._schema) if rows else self._no_rows
+        batch = pack(rows, self._encoder.schema) if rows else None
         gap = {"unwritten": self._unwritten} if self._unwritten else {}
-        self._unwritten = 0 if self._write(self._encode(batch, container.STEP_KEY, note | gap)) else self._unwritten + 1
+        if self._write(self._encoder.batch(self._next_number, batch, {container.STEP_KEY: note | gap})):
+            self._next_number, self._unwritten = self._next_number + 1, 0
+        else:
+            self._unwritten += 1
 
     def _write(self, content: bytes) -> bool:
         """Once this returns, the bytes are with the operating system, and outlive the process."""
         rest = memoryview(content := content if self._end else self._opening + content)
         try:
+            self._warn_if_gone()
             if self._torn:
                 self._file.truncate(self._end)
             while rest:
@@ -90,6 +93,12 @@ class Journal:
         self._end, self._torn = self._end + len(content), False
         return True
 
+    def _warn_if_gone(self) -> None:
+        status = os.fstat(self._file.fileno())
+        if not self._is_gone and (status.st_nlink == 0 or status.st_size < self._end):
+            self._is_gone = True
+            problem = f"{self.path} was deleted, replaced or cut while numstab was recording to it."
+            warnings.warn(f"{problem} Training goes on, but its later steps cannot be opened.", stacklevel=5)
+
     def close(self) -> None:
-        with suppress(OSError):
-            self._file.close()
+        release(self._file)

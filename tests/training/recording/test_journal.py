@@ -1,4 +1,5 @@
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from torch import nn
 
 import numstab_core as ns
+from tests import runs
 from tests.browser.driving import free_port
 from tests.training.loops import rows_of, train
 
@@ -44,6 +46,79 @@ def test_after_a_kill_every_finished_step_opens_and_the_run_resumes(path):
     train(path, 3, every=2)
     assert steps_of(path) == list(range(7))
     assert set(pa.ipc.open_stream(path).read_all()["step"].to_pylist()) == {0, 2, 4, 6}
+
+
+def poison(at):
+    def before(step, model):
+        if step == at:
+            next(model.parameters()).data.fill_(float("nan"))
+
+    return before
+
+
+def starts_of_steps(content):
+    return [content.rindex(b"\xff\xff\xff\xff", 0, found.start()) for found in re.finditer(b"numstab.step", content)]
+
+
+@pytest.mark.parametrize("offset", [0, 5, 6, 40, 300, -9])
+def test_one_flipped_bit_costs_one_step_and_resuming_cuts_nothing(path, offset):
+    train(path, 30, before=poison(25))
+    content = bytearray(path.read_bytes())
+    content[starts_of_steps(content)[20 + (offset < 0)] + offset] ^= 16
+    path.write_bytes(content)
+    run = ns.load(path)
+    assert (run.verdict, run.details["curves"]["step"]) == ("unsafe", [*range(20), *range(21, 30)])
+    assert "What follows step 19 was not checked: the file is damaged there, which costs 1 step" in run.evidence
+    with pytest.warns(UserWarning, match="is damaged"):
+        train(path, 2)
+    assert path.read_bytes().startswith(content)
+    assert steps_of(path)[-3:] == [29, 30, 31]
+
+
+@pytest.mark.parametrize("damage", ["zeroed end", "last bit", "removed step", "doubled step"])
+def test_a_healthy_run_with_steps_missing_is_not_safe_and_is_not_cut(path, damage):
+    train(path, 6)
+    assert ns.load(path).verdict == "safe"
+    whole = path.read_bytes()
+    starts = starts_of_steps(whole)
+    content = {
+        "zeroed end": whole[: starts[3] + 20].ljust(len(whole), b"\0"),
+        "last bit": whole[:-1] + bytes([whole[-1] ^ 1]),
+        "removed step": whole[: starts[2]] + whole[starts[3] :],
+        "doubled step": whole[: starts[3]] + whole[starts[2] :],
+    }[damage]
+    path.write_bytes(content)
+    with pytest.warns(UserWarning, match="is damaged"):
+        train(path, 1)
+    assert (ns.load(path).verdict, path.read_bytes().startswith(content)) == ("risky", True)
+
+
+def test_a_recording_of_format_1_is_read_past_damage_and_continued(path):
+    content = bytearray((Path(__file__).parents[2] / "released/format1/training.numstab").read_bytes())
+    content[starts_of_steps(content)[1] + 6] ^= 16
+    path.write_bytes(content)
+    assert (steps_of(path), ns.load(path).verdict) == ([0, 2], "unsafe")
+    with pytest.warns(UserWarning, match="is damaged"):
+        runs.record(path)
+    assert (steps_of(path), path.read_bytes().startswith(content)) == ([0, 2, 3, 4, 5], True)
+
+
+def test_a_second_writer_is_refused_until_the_first_has_closed(path):
+    model = nn.Linear(2, 2)
+    with ns.record(model, path) as first:
+        with pytest.raises(ns.NumstabError, match="Another recorder is writing"):
+            ns.record(model, path)
+        first.step(1.0)
+    first.close()
+    with ns.record(model, path) as second:
+        second.step(1.0)
+    assert steps_of(path) == [0, 1]
+
+
+def test_deleting_the_file_during_a_run_warns_once(path):
+    with pytest.warns(UserWarning, match="was deleted") as warned:
+        train(path, 5, before=lambda step, _: step == 2 and path.unlink())
+    assert len(warned) == 1
 
 
 def test_resuming_from_an_earlier_step_overrules_the_later_ones(path):
@@ -90,7 +165,7 @@ def test_a_full_disk_warns_and_the_recording_goes_on_once_there_is_room(path):
 
 def test_a_recording_opens_before_its_first_step_and_can_be_saved_as_results(path, tmp_path):
     with ns.record(nn.Linear(2, 2), tmp_path / "empty.numstab"):
-        assert "No step has finished" in ns.load(tmp_path / "empty.numstab").evidence
+        assert "no step has finished" in ns.load(tmp_path / "empty.numstab").evidence
     train(path, 3)
     (run := ns.load(path)).save(tmp_path / "copy.numstab")
     assert ns.load(tmp_path / "copy.numstab").table.equals(run.table)
@@ -120,4 +195,4 @@ def test_two_ranks_write_a_file_each_and_open_as_one_run(path):
         assert rows_of(run, "first.weight.grad", 0)["max"].nunique() == 1  # after they were averaged
         assert (run.findings[0].step, run.findings[0].module) == (2, "first")
     other.unlink()
-    assert "No file was found for rank 1" in ns.load(path).evidence
+    assert "no file was found for rank 1" in ns.load(path).evidence
