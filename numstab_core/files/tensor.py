@@ -1,6 +1,7 @@
 """The lazy tensor that every reader yields."""
 
 import math
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,9 @@ from numstab_core.numerics.scaled_formats import Scaled
 from numstab_core.results.run import Skipped
 
 Read = Callable[[int, int], NDArray[Any]]  # elements start to stop in row-major order, flat and native
+
+# As NumPy, torch and safetensors spell them. torch's qint8 and the like stand for real numbers, and do not match.
+_WHOLE = re.compile(r"u?int\d+|bool|[<>|=]?[iu]\d+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Verbatim(Skipped):
-    """An integer or empty tensor. It is not measured, but it can be copied."""
+    """A tensor that is not measured but can be copied: integers, an empty one, or part of an unknown layout."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -84,12 +88,11 @@ class ReadOptions:
     progress: Progress = silent
 
 
-def skipped_type(name: str, type_name: str) -> Skipped:
-    """The entry for a tensor whose element type is not scanned."""
-    word = type_name.lower()
-    if "int" in word or "bool" in word or word.rstrip("0123456789") in ("i", "u"):
+def skipped_type(name: str, type_name: str, size: int = 1) -> Skipped:
+    """The entry for `size` values of a type that is not scanned. Unless they are whole numbers, they are unknown."""
+    if _WHOLE.fullmatch(type_name):
         return Skipped(name, f"integer or boolean values ({type_name}), which a cast leaves alone")
-    return Skipped(name, f"its type ({type_name}) is not a real floating-point type that numstab reads")
+    return Skipped(name, f"its type ({type_name}) is not a real floating-point type that numstab reads", unread=size)
 
 
 def lazy_entry(
@@ -100,12 +103,14 @@ def lazy_entry(
         return Verbatim(name, f"empty: its shape is {list(shape)}", shape, dtype, read)
     if format := format_of(dtype):
         return Tensor(name, shape, format, read, identity)
-    skipped = skipped_type(name, dtype.name)
-    return Verbatim(name, skipped.reason, shape, dtype, read) if dtype.name in WHOLE_DTYPES else skipped
+    skipped = skipped_type(name, dtype.name, math.prod(shape))
+    if dtype.name not in WHOLE_DTYPES:
+        return skipped
+    return Verbatim(name, skipped.reason, shape, dtype, read, unread=skipped.unread)
 
 
-def skipped_meta(name: str) -> Skipped:
-    return Skipped(name, "no data: it is a meta tensor")
+def skipped_meta(name: str, size: int = 1) -> Skipped:
+    return Skipped(name, "no data: it is a meta tensor", unread=size)
 
 
 def layout_identity(shape: Sequence[int], strides: Sequence[int]) -> Hashable:
