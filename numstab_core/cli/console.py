@@ -45,22 +45,26 @@ def printable(text: object) -> str:
 
 
 @contextmanager
-def working() -> Iterator[Progress]:
-    """Shows progress on standard error if that is a terminal, and turns bad input into one line and status 2."""
-    console = Console(stderr=True)
-    activity = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-    columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), activity
+def reporting_errors() -> Iterator[None]:
+    """Turns bad input into one line and status 2."""
     try:
-        with ProgressBar(
-            *columns, console=console, transient=True, expand=True, disable=not console.is_terminal
-        ) as bar:
-            task = bar.add_task("", total=1)
-            yield lambda share, text: bar.update(task, completed=share, description=printable(text))
+        yield
     except NumstabError as error:
         typer.echo(f"numstab: {printable(error)}", err=True)
         for line in getattr(error, "pointer", "").splitlines():
             typer.echo(f"  {printable(line)}", err=True)
         raise typer.Exit(2) from None
+
+
+@contextmanager
+def working() -> Iterator[Progress]:
+    """Shows progress on standard error if that is a terminal."""
+    console = Console(stderr=True)
+    activity = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+    columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), activity
+    with ProgressBar(*columns, console=console, transient=True, expand=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda share, text: bar.update(task, completed=share, description=printable(text))
 
 
 def exit_for(verdict: str, fail_on: FailOn) -> None:
@@ -75,6 +79,5 @@ def report(run: Run, as_json: bool, output: Path | None, fail_on: FailOn, for_pe
     else:
         for_people(run)
     if output:
-        with working():
-            run.save(output)
+        run.save(output)
     exit_for(Verdict.UNSAFE if is_mostly_unknown(run.coverage) else run.verdict, fail_on)

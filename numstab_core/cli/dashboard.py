@@ -24,11 +24,10 @@ def dashboard(
     root: Annotated[Path | None, typer.Option(help="Allow local paths inside this folder, and no others.")] = None,
 ) -> None:
     """Start the dashboard."""
-    with working():
-        if root and not root.is_dir():
-            raise NumstabError(f"--root must be a folder, and {root} is not one.")
-        if source and not os.path.exists(os.path.expanduser(source)) and not hub.looks_like_id(source):
-            raise NumstabError(f"{source} does not exist.")
+    if root and not root.is_dir():
+        raise NumstabError(f"--root must be a folder, and {root} is not one.")
+    if source and not os.path.exists(os.path.expanduser(source)) and not hub.looks_like_id(source):
+        raise NumstabError(f"{source} does not exist.")
     command = [sys.executable, "-m", "streamlit", "run", str(app_script()), f"--server.address={host}"]
     if port:
         command.append(f"--server.port={port}")

@@ -146,9 +146,8 @@ def plan(
         typer.echo(found.to_json())
     else:
         print_plan(found, code)
-    with working():
-        if output:
-            found.save(output)
-        if code:
-            write_text(code, found.code, python_code.OPENING, "a fix")
+    if output:
+        found.save(output)
+    if code:
+        write_text(code, found.code, python_code.OPENING, "a fix")
     exit_for(Verdict.SAFE if found.met else Verdict.UNSAFE, fail_on)

@@ -1,5 +1,7 @@
 """Results as short tables for people."""
 
+import errno
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,8 +38,15 @@ _SKIPPED_SHOWN = 3
 _ROWS_SHOWN = 6
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with 1, which means unsafe."""
+        self.quiet = True
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
+
 def say(text: str = "", style: str = "") -> None:
-    Console().print(Text(printable(text), style), soft_wrap=True)
+    _Console().print(Text(printable(text), style), soft_wrap=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
@@ -46,11 +55,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_c
         table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell), _STYLES.get(str(cell), "")) for cell in row))
-    Console().print(table)
+    _Console().print(table)
 
 
 def print_findings(findings: Iterable[Finding]) -> None:
-    console = Console()
+    console = _Console()
     for group in group_findings(findings):
         worst = group[0]
         shown = group[: 1 if worst.severity == "info" else _SHOWN_OF_EACH_KIND]

@@ -18,6 +18,5 @@ def report(
     """Write saved results as one HTML file that needs no network."""
     from numstab_core.charts.report import OPENING, report_html  # no other command needs Plotly
 
-    with working():
-        write_text(destination, report_html(load(run)), OPENING, "a report")
+    write_text(destination, report_html(load(run)), OPENING, "a report")
     say(f"Wrote {destination}.")
