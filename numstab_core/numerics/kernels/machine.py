@@ -5,6 +5,7 @@ call, delete `__pycache__` here.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -21,7 +22,10 @@ def kernel(function: Function) -> Function:
 
     Numba's own `parallel=True` can abort the process when several threads call it.
     """
-    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy", fastmath=False)(function))
+    compiled = numba.njit(nogil=True, error_model="numpy", fastmath=False)(function)
+    with suppress(RuntimeError):  # no folder can be written to, as in a container: then each process compiles it anew
+        compiled.enable_caching()
+    return cast(Function, compiled)
 
 
 def _reorderable(function: Function) -> Function:
