@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ import pandas as pd
 
 from numstab_core.results.kinds import presentation
 from numstab_core.results.run import Run, conclusions
+
+# Wherever a cell can start: a spreadsheet that splits at semicolons or tabs takes no notice of our quotes.
+_FORMULA = re.compile(r"""(?:^|(?<=[\r\n\t;]))(?=[ "]*[=+\-@])|^(?=\s+[=+\-@]|[\t\r])""")
 
 
 def _strict(value: Any) -> Any:
@@ -40,12 +44,17 @@ def as_text_cells(table: pd.DataFrame) -> pd.DataFrame:
 
 def defuse(table: pd.DataFrame) -> pd.DataFrame:
     """Put an apostrophe before any text that a spreadsheet would run as a formula."""
-    text = [column for column in table if pd.api.types.infer_dtype(table[column]) == "string"]
-    return table.assign(**{str(c): table[c].str.replace(r"^(\s*[=+\-@]|[\t\r])", r"'\1", regex=True) for c in text})
+    text = [column for column in table if table[column].dtype.kind == "O"]
+    return table.assign(**{str(column): table[column].map(_defused) for column in text})
+
+
+def _defused(cell: Any) -> Any:
+    return _FORMULA.sub("'", cell) if isinstance(cell, str) else cell
 
 
 def to_csv(table: pd.DataFrame) -> str:
     cells = defuse(as_text_cells(table))
     reals = cells.select_dtypes("float").columns
     # A NaN is a result and is spelled out; a missing step or label is left blank.
-    return cells.assign(**{column: cells[column].astype(object).fillna("NaN") for column in reals}).to_csv(index=False)
+    cells = cells.assign(**{column: cells[column].astype(object).fillna("NaN") for column in reals})
+    return cells.to_csv(index=False, lineterminator="\r\n")  # only the characters that end a line get a cell quoted
