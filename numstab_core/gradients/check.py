@@ -17,6 +17,7 @@ from numstab_core.base.settings import changed
 from numstab_core.gradients.bugs import recognise
 from numstab_core.gradients.differences import Differ
 from numstab_core.gradients.expression import Expression
+from numstab_core.gradients.inputs import check_size
 from numstab_core.gradients.one_input import check_input, step_errors
 from numstab_core.gradients.problem import Problem, as_tensor
 from numstab_core.gradients.report import GradientReport, InputReport
@@ -68,6 +69,9 @@ class _Check:
         self.settings, self.progress, self.notes = settings, progress, list[str]()
         self.deadline = time.monotonic() + EXPRESSION_SECONDS if isinstance(fn, str) else math.inf
         self.fn, self.inputs = Expression(fn, list(inputs)) if isinstance(fn, str) else fn, inputs
+        if isinstance(fn, str):
+            for value in inputs.values():
+                check_size(tuple(np.shape(value)))
         self.problem = Problem(self.fn, inputs)
         if unknown := [name for name in supplied if name not in self.problem.variables]:
             raise NumstabError(f"A gradient is given for {unknown[0]}, which is not a floating-point input.")

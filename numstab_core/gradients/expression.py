@@ -16,6 +16,7 @@ from numstab_core.gradients.functions import FUNCTIONS, KEYWORDS
 
 MOST_CHARACTERS, MOST_DEPTH = 1000, 40
 MOST_ELEMENTS, MOST_MULTIPLICATIONS = 1 << 24, 1 << 32  # in any one op
+MOST_ELEMENTS_IN_ALL = 1 << 26  # autograd keeps every op's result, in float64: 512 MiB
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
@@ -59,8 +60,9 @@ class Expression:
 
     def check_sizes(self, scope: Scope) -> None:
         """Run it on shapes alone, so that an op too large is refused before it takes memory or time."""
+        shapes = {name: tensor.detach().to("meta") for name, tensor in scope.items()}
         with _SizeGuard():
-            self._evaluate({name: tensor.detach().to("meta") for name, tensor in scope.items()})
+            self._evaluate(shapes)
 
     def _refuse(self, node: ast.expr, problem: str) -> NoReturn:
         start, stop = (len(self.text.encode()[:at].decode()) for at in (node.col_offset, node.end_col_offset))
@@ -148,6 +150,8 @@ def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _SizeGuard(TorchFunctionMode):
+    elements = 0
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor):
@@ -162,4 +166,7 @@ class _SizeGuard(TorchFunctionMode):
                 raise ValueError(f"This would have {result.numel():,} elements, and the limit is {MOST_ELEMENTS:,}")
             if result.numel() * terms > MOST_MULTIPLICATIONS:
                 raise ValueError(f"This would take more than the limit of {MOST_MULTIPLICATIONS:,} multiplications")
+            self.elements += result.numel()
+            if self.elements > MOST_ELEMENTS_IN_ALL:
+                raise ValueError(f"The ops up to here have more elements than the limit of {MOST_ELEMENTS_IN_ALL:,}")
         return result

@@ -1,17 +1,16 @@
 """The tensors that a form or the command line can name: random, typed, or from a file."""
 
-import json
 import math
 import re
 from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.files.readers.text.text_cells import NUMBER, ambiguous_comma, normalised
+from numstab_core.files.readers.text.spellings import normalised
+from numstab_core.files.readers.text.text_cells import ambiguous_comma
 from numstab_core.files.readers.text.text_table import parse_table
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
@@ -24,7 +23,7 @@ MOST_ELEMENTS = 1 << 22
 _RANDOM = re.compile(rf"({'|'.join(DISTRIBUTIONS)}|randn)\(([^=]*?)((?:,\s*(?:scale|seed)\s*=[^,]+)*)\)")
 
 
-def _check_size(shape: tuple[int, ...]) -> None:
+def check_size(shape: tuple[int, ...]) -> None:
     if not 0 < math.prod(shape) <= MOST_ELEMENTS or len(shape) > 8:
         raise NumstabError(f"An input has 1 to {MOST_ELEMENTS:,} elements on up to 8 axes, and {list(shape)} does not.")
 
@@ -34,7 +33,7 @@ def random_tensor(shape_text: str, distribution: str, scale: float, seed: int) -
     sizes = re.split(r"[\s,x*\N{MULTIPLICATION SIGN}]+", shape_text.strip("()[], "))
     if not all(size.isdecimal() and len(size) < 12 for size in filter(None, sizes)):
         raise NumstabError(f"{shape_text!r} is not a shape. Type one such as 4, 8.")
-    _check_size(shape := tuple(int(size) for size in sizes if size))
+    check_size(shape := tuple(int(size) for size in sizes if size))
     if not 0 <= scale < (2**31 if distribution == "integers" else 1e300) or seed < 0:
         raise NumstabError(f"A scale of {scale:g} with a seed of {seed} is out of range.")
     random = np.random.default_rng(seed)
@@ -48,32 +47,17 @@ def random_tensor(shape_text: str, distribution: str, scale: float, seed: int) -
 def typed_tensor(text: str) -> Tensor:
     """Numbers in nested brackets, as Python, NumPy and torch print them; or a table, with a line for each row."""
     text = normalised(text).strip(" \r\n")
-    if printed := re.fullmatch(r"(?:\w+\.)?(?:tensor|array)\((\[.*\])[^\[\]]*\)", text, re.DOTALL):
-        text = printed[1]
     # On one line, 1,2;3,4 is as likely a matrix as two decimals.
     if (comma := re.search(r"[-+\d.]{0,20}\d,\d+", text)) and ";" in text and ("\n" not in text or text[0] == "["):
         raise ambiguous_comma(comma[0])
-    values = _bracketed(text) if text.startswith("[") else parse_table(text)[0]
-    _check_size(values.shape)
+    values = parse_table(text).values
+    check_size(values.shape)
     return torch.from_numpy(values)
-
-
-def _bracketed(text: str) -> NDArray[np.float64]:
-    for line_number, line in enumerate(text.splitlines(), 1):
-        if word := next((w for w in re.split(r"[\s,\[\]]+", line) if w and not NUMBER.fullmatch(w)), None):
-            raise NumstabError(f"{word[:40]!r} on line {line_number} is not a number.")
-    # The brackets alone give the shape.
-    outline = re.sub(r"(?<=[0\]])(?=[0\[])", ",", re.sub(r"[\s,]", "", NUMBER.sub("0", text)))
-    try:
-        shape = np.array(json.loads(outline)).shape
-    except (ValueError, RecursionError):
-        raise NumstabError("The rows are not all of one length, or a bracket is not closed.") from None
-    return np.array([float(number) for number in NUMBER.findall(text)]).reshape(shape)
 
 
 def loaded_tensor(stored: Stored) -> Tensor:
     """In its own dtype, so that a kernel's dump is judged by the precision it has."""
-    _check_size(stored.shape)
+    check_size(stored.shape)
     bits = as_array(stored.read(0, stored.size)).view(f"i{stored.format.bits // 8}")
     return torch.tensor(bits).view(getattr(torch, stored.format.dtype.name)).reshape(stored.shape)
 

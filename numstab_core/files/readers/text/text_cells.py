@@ -2,16 +2,20 @@
 
 import csv
 import re
-import unicodedata
 from dataclasses import dataclass
 from itertools import islice
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
+from numstab_core.files.readers.text.spellings import NUMBER
 
-NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)", re.IGNORECASE | re.ASCII)
-_WITH_COMMA = re.compile(r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?")
+_WITH_COMMA = re.compile(r"[-+]?(?:\d*|[1-9]\d{0,2}(?:[. ]\d{3})+),\d+(?:[eE][-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+# Digits in groups, by the decimal mark that goes with them.
+_GROUPED = {
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}(?:[. ]\d{3})+(,\d+)?"),
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}(?:[,' ]\d{3})+(\.\d+)?"),
+}
 _COMMENT = re.compile(r"\s*```|\s*#(?!N/A|[A-Z/0]+[!?]|[,;\t])")  # but no spreadsheet error, and no column called #
 _SAMPLE_LINES = 50
 
@@ -22,10 +26,6 @@ class Row:
     cells: list[str]
 
 
-def normalised(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\ufeff", "")
-
-
 def ambiguous_comma(cell: str) -> NumstabError:
     return NumstabError(
         f"The comma in {cell[:40]} could be a separator, a decimal comma or a thousands mark. Write numbers with a "
@@ -33,11 +33,14 @@ def ambiguous_comma(cell: str) -> NumstabError:
     )
 
 
-def rows_of(text: str) -> list[Row]:
-    """Without blank lines and comments, and with decimal points."""
+def check_cell_count(text: str) -> None:
     if next(islice(re.finditer(r"[,;\t\n]|(?<![,;\s]) |\r(?!\n)", text), limits.TEXT_CELLS, None), None):
         raise NumstabError(f"There are more cells than the limit of {limits.TEXT_CELLS:,}. Save them as .npy.")
-    numbered = enumerate(re.split(r"\r\n?|\n", normalised(text)), 1)
+
+
+def rows_of(text: str) -> list[Row]:
+    """Of normalised text: without blank lines and comments, and with decimal points."""
+    numbered = enumerate(re.split(r"\r\n?|\n", text), 1)
     lines = {number: line for number, line in numbered if line.strip(" \x1a") and not _COMMENT.match(line)}
     sample = _telling_line(list(lines.values()))
     separator = next((mark for mark in ("\t", ";", ",") if mark in sample), " " if " " in sample.strip() else ",")
@@ -46,6 +49,7 @@ def rows_of(text: str) -> list[Row]:
     elif separator == "," and (found := re.search(r"[-+\d.]*\d,\d+(?= +[-+\d])", sample)):
         raise ambiguous_comma(found[0])
     rows = [Row(number, _cells(number, line, separator)) for number, line in lines.items()]
+    _ungroup(rows)
     _use_points(rows, separator)
     return rows
 
@@ -84,13 +88,25 @@ def _is_one_column(lines: list[str]) -> bool:
     commas = [line for line in body if "," in line]
     if len(lines) < 2 or not commas or not all(_WITH_COMMA.fullmatch(line) or NUMBER.fullmatch(line) for line in body):
         return False
-    if start and "," in lines[start - 1]:
+    if start and "," in re.sub(r'"[^"]*"', "", lines[start - 1]) and len(commas) == len(body):
         return False
-    if len(commas) < len(body) or any(re.search(r",0\d|-0,", line) for line in commas):
+    if not start and len(commas) == len(body) and all(re.search("[. ]", line) for line in commas):
+        return False  # such as 1.234,5: a fraction and a whole number
+    if start or len(commas) < len(body) or any(re.search(r",0\d|-0,", line) for line in commas):
         if all(map(_MAYBE_THOUSANDS.fullmatch, commas)):
             raise ambiguous_comma(commas[0])
         return True
     raise ambiguous_comma(commas[0])
+
+
+def _ungroup(rows: list[Row]) -> None:
+    """One cell such as 1.234,5 shows which mark is which. Without it, 1.234 is a fraction."""
+    cells = [cell for row in rows for cell in row.cells if not NUMBER.fullmatch(cell)]
+    for decimal, grouped in _GROUPED.items():
+        if any((found := grouped.fullmatch(cell)) and found[1] for cell in cells):
+            for row in rows:
+                row.cells = [re.sub(rf"[^-+\d{decimal}]", "", c) if grouped.fullmatch(c) else c for c in row.cells]
+            return
 
 
 def _use_points(rows: list[Row], separator: str) -> None:

@@ -1,11 +1,11 @@
-"""Reads a table of numbers from text, without its titles, header and index. The rules are in docs/files.md."""
+"""Reads numbers from text, without their titles, header and index. The rules are in docs/files.md."""
 
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
-from pathlib import Path
+from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,39 +13,45 @@ from numpy.typing import NDArray
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
 from numstab_core.files import limits
-from numstab_core.files.readers.text.text_cells import NUMBER, Row, rows_of
+from numstab_core.files.readers.text.printed_array import brackets_in, parse_brackets
+from numstab_core.files.readers.text.spellings import NUMBER, is_slip, normalised
+from numstab_core.files.readers.text.text_cells import Row, check_cell_count, rows_of
 from numstab_core.files.storage.mapped import Region, stored_tensor
 from numstab_core.files.tensor import Entry, Tensor
+from numstab_core.results.run import Skipped
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 _WHOLE = re.compile(r"\d{1,18}")
-# A number with a stray character or with digits in groups, or a mark for a missing one: never a heading or a label.
-_SLIP = re.compile(r"[-+]?[.,]?\d[\d.,' ]*+\D?[\d.,]*|#[A-Z/0]+[!?]?|N/?A|null|none", re.IGNORECASE)
 _INDEX_NAME = re.compile(r"|unnamed: \d+|level_\d|index|idx|id|row|step|epoch|#|n[or]\.?", re.IGNORECASE)
 
 
-def looks_numeric(path: Path) -> bool:
-    """Tells a dump from the notes and vocabularies that also end in .txt."""
-    with path.open("rb") as file:
-        head = file.read(1 << 14).replace(b"\0", b"")
-    body = re.sub(rb"(?im)^#.*|nan|inf|\s", b"", head)
-    return 0 < len(body) < 2 * len(re.findall(rb"[-+\d.,;]", body))
+class Numbers(NamedTuple):
+    values: NDArray[np.float64]
+    left_out: list[str]  # what was not read as data, in words
+    blanks: int = 0  # empty cells around the table, which may stand for NaN
 
 
 def read(file: Region) -> Iterator[Entry]:
     content = file.whole_content(limits.TEXT_BYTES)
     try:
-        values, left_out = parse_table(content.decode(json.detect_encoding(content), "replace"))
+        values, left_out, blanks = parse_table(content.decode(json.detect_encoding(content), "replace"))
     except NumstabError as error:
         raise NumstabError(f"{file.path.name}: {error}") from error
     entry = stored_tensor("", values.astype("<f8").tobytes(), values.dtype, values.shape)
-    assert isinstance(entry, Tensor)
-    yield replace(entry, assumption=f"In {file.path.name}, not read as data: {listed(left_out)}." if left_out else "")
+    note = f"In {file.path.name}, not read as data: {listed(left_out)}." if left_out else ""
+    yield replace(entry, assumption=note) if isinstance(entry, Tensor) else entry
+    if blanks:
+        reason = "its cells are empty, which is how pandas writes NaN. Write nan if that is meant, or else delete them"
+        yield Skipped(f"the edge of {file.path.name}", reason, unread=blanks)
 
 
-def parse_table(text: str) -> tuple[NDArray[np.float64], list[str]]:
-    """The numbers, as a vector if they are one row or column, and what was left out."""
+def parse_table(text: str) -> Numbers:
+    """A printed array keeps its shape. A table of one row or column is a vector."""
+    check_cell_count(text)
+    if printed := brackets_in(text := normalised(text)):
+        return Numbers(parse_brackets(printed[1]), ["the title"] if printed[0] else [])
     rows, left_out = rows_of(text), []
+    blanks = _blanks_around(rows)
     while rows and len(rows[-1].cells) > 1 and not any(rows[-1].cells):
         left_out = [f"the empty cells from line {rows.pop().line:,} on"]
     if not any(NUMBER.fullmatch(cell) for row in rows for cell in row.cells):
@@ -54,6 +60,7 @@ def parse_table(text: str) -> tuple[NDArray[np.float64], list[str]]:
         raise NumstabError("No numbers were given.")
     _drop_margins(rows)
     header, body = _split(rows)
+    titles = [row for row in rows[: len(rows) - len(body)] if row is not header and any(row.cells)]
     if len(body) < len(rows):
         left_out.append(f"what comes before line {body[0].line:,}")
     if odd := next((row for row in body if len(row.cells) != len(body[0].cells)), None):
@@ -64,7 +71,22 @@ def parse_table(text: str) -> tuple[NDArray[np.float64], list[str]]:
     if first := _index_columns(header, body):
         left_out.append("the index column" + "s" * (first > 1))
     values = np.array([_numbers(row, first, header is not None) for row in body])
-    return values.ravel() if 1 in values.shape else values, left_out
+    # pandas writes no titles, and under a header it would have named a column of NaN.
+    doubtful = 0 if titles else blanks.in_rows + (0 if header else blanks.in_columns)
+    return Numbers(values.ravel() if 1 in values.shape else values, left_out, doubtful)
+
+
+class _Blanks(NamedTuple):
+    in_rows: int
+    in_columns: int
+
+
+def _blanks_around(rows: list[Row]) -> _Blanks:
+    """Empty cells in the rows above and below the table, and in the others."""
+    above = len(list(takewhile(lambda row: not any(row.cells), rows)))
+    below = len(list(takewhile(lambda row: len(row.cells) > 1 and not any(row.cells), reversed(rows[above:]))))
+    in_rows = sum(len(row.cells) for row in rows[:above] + rows[len(rows) - below :])
+    return _Blanks(in_rows, sum(row.cells.count("") for row in rows) - in_rows)
 
 
 def _not_a_number(row: Row, cell: str) -> NumstabError:
@@ -116,7 +138,7 @@ def _split(rows: list[Row]) -> tuple[Row | None, list[Row]]:
 
 def _is_flawed_data(row: Row, cells: list[str], width: int) -> bool:
     """Whether a row with words among its `cells` was meant as numbers, and so must not pass for a title."""
-    if all(_SLIP.fullmatch(cell) for cell in cells if _is_word(cell)):
+    if all(is_slip(cell) for cell in cells if _is_word(cell)):
         return any(map(_is_word, cells))
     full = len(row.cells) == width and all(row.cells) and any(map(NUMBER.fullmatch, cells))
     return full and (_has_fractions([row]) or not _is_word(row.cells[0]))
@@ -147,12 +169,14 @@ def _index_columns(header: Row | None, body: list[Row]) -> int:
     for first in range(width - 1):
         cells = [row.cells[first] for row in body]
         whole = all(map(_WHOLE.fullmatch, cells))
-        named = names is not None and _INDEX_NAME.fullmatch(names[first]) and (whole or not names[first])
-        if named or all(_is_word(cell) and not _SLIP.fullmatch(cell) for cell in cells):
+        # A heading that is left out, and not blank, may as well be a title's: then only counting shows an index.
+        headed = header is not None and first >= width - len(header.cells)
+        named = headed and names and _INDEX_NAME.fullmatch(names[first]) and (whole or not names[first])
+        counting = _counts_from(0, cells) or _counts_from(1, cells)
+        if named or (header and not headed and counting) or all(_is_word(c) and not is_slip(c) for c in cells):
             continue
         if not whole or not _has_fractions(body, first + 1):
             return first
-        counting = _counts_from(0, cells) or _counts_from(1, cells)
         if names and counting and len(cells) > 1:
             continue
         rising = len(cells) > 2 and all(int(a) < int(b) for a, b in pairwise(cells))
