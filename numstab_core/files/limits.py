@@ -8,8 +8,14 @@ TEXT_BYTES = 128_000_000
 TEXT_CELLS = 5_000_000
 TENSORS = 1_000_000
 NESTING = 100
+FOLDER_DEPTH = 8
 RANK = 64  # NumPy's own limit
 UNPACKED_BYTES = 64 * 2**30
+SAME_NAMES = 100  # members of an archive under one name
+
+# Containers can be referred to more often than there are tensors: sixty pairs of pairs make 2**60 names.
+NAMES_PER_TENSOR = 8
+NAMES_ALLOWANCE = 20_000
 
 # Views can claim more than is stored: `expand` makes 10**12 elements out of one.
 CLAIMED_PER_STORED_BYTE = 16

@@ -20,6 +20,7 @@ Read = Callable[[int, int], NDArray[Any]]  # elements start to stop in row-major
 
 # As NumPy, torch and safetensors spell them. torch's qint8 and the like stand for real numbers, and do not match.
 _WHOLE = re.compile(r"u?int\d+|bool|[<>|=]?[iu]\d+", re.IGNORECASE)
+_TEXT_OR_TIME = re.compile(r"(str|bytes)\d*|(large_)?string.*|(date|time|duration).*|null|[<>|=]?[SUMm]\d+(\[\w+\])?")
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,28 @@ class ReadOptions:
     progress: Progress = silent
 
 
-def skipped_type(name: str, type_name: str, size: int = 1) -> Skipped:
-    """The entry for `size` values of a type that is not scanned. Unless they are whole numbers, they are unknown."""
+def holds_floats(type_name: str) -> bool:
+    """Whether values of a type may be or stand for floating-point numbers. An unknown type may."""
+    return not _WHOLE.fullmatch(type_name) and not _TEXT_OR_TIME.fullmatch(type_name)
+
+
+def unread_tensor(name: str, reason: str, type_name: str, count: int) -> Skipped:
+    return Skipped(name, reason, unread=count if holds_floats(type_name) else 0)
+
+
+def unread_type(name: str, type_name: str, count: int) -> Skipped:
+    """For `count` values of a type that is not scanned."""
     if _WHOLE.fullmatch(type_name):
-        return Skipped(name, f"integer or boolean values ({type_name}), which a cast leaves alone")
-    return Skipped(name, f"its type ({type_name}) is not a real floating-point type that numstab reads", unread=size)
+        reason = f"integer or boolean values ({type_name}), which a cast leaves alone"
+    elif type_name.startswith(("qint", "quint")):
+        reason = f"quantised by torch ({type_name}); save it with .dequantize() to scan it"
+    else:
+        reason = f"its type ({type_name}) is not a real floating-point type that numstab reads"
+    return unread_tensor(name, reason, type_name, count)
+
+
+def unread_meta(name: str, type_name: str, count: int) -> Skipped:
+    return unread_tensor(name, "no data: it is a meta tensor", type_name, count)
 
 
 def lazy_entry(
@@ -103,14 +121,10 @@ def lazy_entry(
         return Verbatim(name, f"empty: its shape is {list(shape)}", shape, dtype, read)
     if format := format_of(dtype):
         return Tensor(name, shape, format, read, identity)
-    skipped = skipped_type(name, dtype.name, math.prod(shape))
+    skipped = unread_type(name, dtype.name, math.prod(shape))
     if dtype.name not in WHOLE_DTYPES:
         return skipped
     return Verbatim(name, skipped.reason, shape, dtype, read, unread=skipped.unread)
-
-
-def skipped_meta(name: str, size: int = 1) -> Skipped:
-    return Skipped(name, "no data: it is a meta tensor", unread=size)
 
 
 def layout_identity(shape: Sequence[int], strides: Sequence[int]) -> Hashable:

@@ -28,12 +28,42 @@ def torch_type_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def is_wrapper(tensor: Any) -> bool:
+    """Whether a tensor's class answers torch's ops itself, as quantised, masked and distributed tensors do."""
+    plain = sys.modules["torch"].Tensor
+    return type(tensor) is not plain and type(tensor).__torch_dispatch__ is not plain.__torch_dispatch__
+
+
+def unwrapped(tensor: Any) -> Any:
+    """A plain tensor of the values that a wrapper stands for, found by asking it to compute them."""
+    torch, kind = sys.modules["torch"], type(tensor)
+    if hasattr(kind, "placements"):  # gathering a DTensor would hang unless every rank asked at once
+        values = tensor.to_local().detach()
+        if values.shape != tensor.shape or any(placement.is_partial() for placement in tensor.placements):
+            raise NumstabError("This DTensor is split over ranks. Call .full_tensor() on every rank, and pass that.")
+        return values
+    try:
+        with torch.no_grad():
+            if kind.dequantize is not torch.Tensor.dequantize:
+                values = tensor.dequantize().to(tensor.dtype)
+            else:
+                values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+                if values.is_floating_point():
+                    values.fill_(math.nan)  # so that a class that ignores the copy cannot pass for healthy
+                values.copy_(tensor)
+    except (TypeError, ValueError, RuntimeError, AssertionError, AttributeError) as error:
+        raise NumstabError(f"This {kind.__name__} does not give up its values. Pass a plain tensor.") from error
+    if is_wrapper(values) or values.shape != tensor.shape:
+        raise NumstabError(f"This {kind.__name__} does not give up its values. Pass a plain tensor.")
+    return values
+
+
 def as_array(value: Any) -> NDArray[Any]:
     """The value as a NumPy array of the same type, sharing its memory where it can."""
     try:
         if not is_torch_tensor(value):
             return np.asarray(value)
-        tensor = value.detach().resolve_neg().cpu()
+        tensor = (unwrapped(value) if is_wrapper(value) else value).detach().resolve_neg().cpu()
         dtype = (DTYPES | WHOLE_DTYPES).get(torch_type_name(tensor))
         if dtype is None or dtype.kind == "c":
             return np.asarray(tensor.numpy())

@@ -1,81 +1,160 @@
 """Tells a file's format from its first bytes, or else from its name, and reads it or says why not."""
 
-from collections.abc import Iterator
-from itertools import islice
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
-from numstab_core.files.readers import flax_msgpack, gguf_model, hdf5, npy, onnx_model, polygraphy_outputs, safetensors
+from numstab_core.files.readers import (
+    flax_msgpack,
+    gguf_model,
+    hdf5,
+    leftovers,
+    onnx_model,
+    polygraphy_outputs,
+    safetensors,
+)
+from numstab_core.files.readers.arrays import arrow_table, npy
+from numstab_core.files.readers.pickled import plain_pickle
 from numstab_core.files.readers.pytorch import torch_distributed, torch_export, torch_save
 from numstab_core.files.readers.text import text_table
-from numstab_core.files.storage import archive
+from numstab_core.files.storage import archive, unpacking
 from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.tensor import Entry, ReadOptions
 from numstab_core.results import container
 
-NUMPY_SUFFIXES = (".npy", ".npz")
 MODEL_SUFFIXES = (
-    ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt2", ".torchscript", torch_distributed.DATA_SUFFIX,
-    ".gguf", onnx_model.SUFFIX, ".h5", ".hdf5", ".keras", ".msgpack",
+    ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar", ".tar", ".pt2", ".torchscript", ".gguf",
+    torch_distributed.DATA_SUFFIX, onnx_model.SUFFIX, ".h5", ".hdf5", ".keras", ".msgpack", ".nemo", ".tgz",
 )  # fmt: skip
-SUFFIXES = (*MODEL_SUFFIXES, *NUMPY_SUFFIXES, *text_table.SUFFIXES)
+ARRAY_SUFFIXES = (".npy", ".npz", *plain_pickle.SUFFIXES)
+TABLE_SUFFIXES = (*text_table.SUFFIXES, *arrow_table.SUFFIXES)
+PLAIN_SUFFIXES = (*MODEL_SUFFIXES, *ARRAY_SUFFIXES, *TABLE_SUFFIXES)
+SUFFIXES = (*PLAIN_SUFFIXES, *(suffix + packed for suffix in PLAIN_SUFFIXES for packed in unpacking.SUFFIXES))
 _READABLE = (
-    "numstab reads safetensors, torch, GGUF, ONNX, HDF5, Flax, Polygraphy and NumPy files, and text in .csv or .txt"
+    "numstab reads safetensors, torch, GGUF, ONNX, HDF5, Flax, Polygraphy, NumPy, pickle, Parquet and Feather files, "
+    "and text in .csv or .txt"
 )
+_RAW_SUFFIXES = (".bin", ".raw", ".dat")
+_HEAD_BYTES = 64
 
 # What is often found in a checkpoint's place, by how it starts.
 _IMPOSTORS = {
     (b"version https://git-lfs",): "is a Git LFS pointer, not the weights. Run `git lfs pull`",
     (b"<!doctype", b"<html", b"<?xml"): "is a web page, not the weights. Download the file itself, not its page",
     (container.MAGIC,): "holds saved results, not tensors. Open it alone in the dashboard, or with `load`",
-    (b"\x1f\x8b",): "is compressed with gzip. Unpack it first",
-    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): f"is a plain pickle, or is cut off. {_READABLE}",
 }
+
+# Reads what one call of a library's `save` wrote, and gives the rest of the file too.
+ReadFirst = Callable[[Region, ReadOptions], tuple[list[Entry], Region]]
 
 
 def read_file(path: Path, options: ReadOptions, owner: object = None) -> list[Entry]:
     """`owner` keeps the file from being deleted, if it is a temporary one."""
     with blaming(path.name):
-        entries = list(islice(_entries(Region.whole(path, owner), options), limits.TENSORS + 2))
+        file = Region.whole(path, owner)
+        try:
+            entries = list(islice(_entries(_plain(file, options), options), limits.TENSORS + 2))
+        finally:
+            file.check_unchanged()  # which is the true cause, if the file seemed damaged
     limits.check_count(len(entries) - 1, path.name)  # one may be its metadata
     return entries
 
 
+def is_raw(path: Path) -> bool:
+    """Whether a file is named as raw values are, and is in no format that says more."""
+    if not path.name.lower().endswith(_RAW_SUFFIXES) or not path.is_file():
+        return False
+    with blaming(path.name):
+        file = Region.whole(path)
+        return not unpacking.is_compressed(file) and _reader(file, ReadOptions()) is None
+
+
+def _plain(file: Region, options: ReadOptions) -> Region:
+    if not unpacking.is_compressed(file):
+        return file
+    is_text = unpacking.plain_name(file.path.name).lower().endswith(text_table.SUFFIXES)
+    return unpacking.decompressed(file, options.progress, limits.TEXT_BYTES if is_text else None)
+
+
 def _entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
-    name, head = file.path.name, bytes(file.map()[:64])
+    name = file.path.name
+    if read := _reader(file, options):
+        return read(file)
+    if unpacking.plain_name(name).lower().endswith(_RAW_SUFFIXES):
+        raise NumstabError(
+            f"{name} is in no format that numstab knows. If it is raw values, it lacks their type and shape. Add them: "
+            f'np.save("x.npy", np.fromfile("{name}", dtype).reshape(shape)).'
+        )
+    if file.size < 16:
+        raise DamagedError(f"it has only {file.size} bytes")
+    raise NumstabError(f"{name} is in an unknown format. {_READABLE}.")
+
+
+def _reader(file: Region, options: ReadOptions) -> Callable[[Region], Iterator[Entry]] | None:
+    name, head = file.path.name, file.read(0, _HEAD_BYTES)
+    ending = unpacking.plain_name(name).lower()
     if not head:
         raise NumstabError(f"{name} is empty (0 bytes). Copy or download it again.")
-    if head.startswith(npy.MAGIC):
-        return iter([npy.read_array(file, options)])
     if head.startswith(gguf_model.MAGIC):
-        return gguf_model.read(file)
-    if head[8:9] == b"{" and head[7] == 0:
-        return safetensors.read(file)
-    if head.startswith(archive.MAGIC):
-        return _archive_entries(file, options)
-    if head.startswith(hdf5.MAGIC):
-        return hdf5.read(file)
-    if torch_save.LEGACY_MARK in head:
-        return torch_save.read_legacy(file, options)
+        return gguf_model.read
+    if safetensors.START.match(head):
+        return safetensors.read
     if torch_distributed.MARK in head:
-        return torch_distributed.read(file)
+        return torch_distributed.read
+    if head.startswith(archive.MAGIC) or _reader_of_first(file):
+        return partial(_every_save, options=options)
+    if hdf5.is_hdf5(file):
+        return hdf5.read
+    if head.startswith((arrow_table.PARQUET_MAGIC, arrow_table.FEATHER_MAGIC)):
+        return partial(arrow_table.read, options=options)
     if polygraphy_outputs.START.match(head):
-        return polygraphy_outputs.read(file, options)
+        return partial(polygraphy_outputs.read, options=options)
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for starts, cause in _IMPOSTORS.items():
         if text.startswith(starts):
             raise NumstabError(f"{name} {cause}.")
-    if name.lower().endswith(onnx_model.SUFFIX):
-        return onnx_model.read(file)
-    if name.lower().endswith(text_table.SUFFIXES):
-        return text_table.read(file)
-    if flax_msgpack.START.match(head) or name.lower().endswith(".msgpack"):
-        return flax_msgpack.read(file)
-    if len(head) < 16:
-        raise DamagedError(f"it has only {len(head)} bytes")
-    raise NumstabError(f"{name} is in an unknown format. {_READABLE}.")
+    if ending.endswith(onnx_model.SUFFIX):
+        return onnx_model.read
+    if ending.endswith(_RAW_SUFFIXES) and leftovers.is_binary(file):
+        return None
+    if ending.endswith(text_table.SUFFIXES):
+        return text_table.read
+    return flax_msgpack.read if ending.endswith(".msgpack") or flax_msgpack.START.match(head) else None
+
+
+def _reader_of_first(file: Region) -> ReadFirst | None:
+    head = file.read(0, _HEAD_BYTES)
+    if head.startswith(npy.MAGIC):
+        return npy.read_first
+    if plain_pickle.START.match(head) and torch_save.LEGACY_MARK in head[:24]:
+        return torch_save.read_legacy
+    is_named_pickle = unpacking.plain_name(file.path.name).lower().endswith(plain_pickle.SUFFIXES)
+    if plain_pickle.START.match(head) or (is_named_pickle and re.match(rb"[(c}\]]", head)):
+        return plain_pickle.read_first
+    return None
+
+
+def _every_save(file: Region, options: ReadOptions) -> Iterator[Entry]:
+    """`np.save`, `pickle.dump` and `torch.save` can be called several times on one open file."""
+    saves: list[list[Entry]] = []
+    rest = file
+    while read_first := _reader_of_first(rest):
+        entries, rest = read_first(rest, options)
+        saves.append(entries)
+        limits.check_count(len(saves), file.path.name)
+    if rest.read(0, _HEAD_BYTES).startswith(archive.MAGIC):
+        archives, rest = archive.split(rest)
+        saves += [list(_archive_entries(zipped, options)) for zipped in archives]
+    if len(saves) > 1:
+        stem = Path(unpacking.plain_name(file.path.name)).stem
+        saves = [prefixed(f"{stem}.{index}", entries) for index, entries in enumerate(saves)]
+    return chain(*saves, leftovers.trailing(rest))
 
 
 def _archive_entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
@@ -84,8 +163,9 @@ def _archive_entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
         return torch_export.read(file, members, options)
     if torch_save.pickle_member(members):
         return torch_save.read_archive(members, options)
-    if hdf5.KERAS_MEMBER in members:
-        return hdf5.read(members[hdf5.KERAS_MEMBER])
+    if weights := members.pop(hdf5.KERAS_MEMBER, None):
+        others = (leftovers.other_member(name, member) for name, member in members.items())
+        return chain(hdf5.read(weights), (other for other in others if other.unread))
     if "xl/workbook.xml" in members:
         raise NumstabError(f"{file.path.name} is a workbook. Save its sheet as CSV.")
     if members and not any(member.lower().endswith(".npy") for member in members):

@@ -6,20 +6,21 @@ Unpacking it whole would copy every array, so the library reads all else, and ar
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.base.extras import extra_library
 from numstab_core.files import limits
+from numstab_core.files.readers.leftovers import FEWEST_BYTES, trailing, unread_bytes
+from numstab_core.files.tensor import unread_type
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
 from numstab_core.files.storage.nesting import Children, leaves
-from numstab_core.files.tensor import Entry, Tensor, Verbatim, lazy_entry, skipped_type
+from numstab_core.files.storage.slices import read_in_parts
+from numstab_core.files.tensor import Entry, Tensor, Verbatim, lazy_entry
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
+from numstab_core.results.run import Skipped
 
 START = re.compile(rb"(?:[\x81-\x8f]|\xde..)[\xa1-\xbf\xd9][ -~]", re.DOTALL)  # a map whose first key is text
 _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
@@ -64,6 +65,8 @@ class _Cursor:
             raise DamagedError("it has more entries, or nests them deeper, than the limit")
         if (kind := self._number(1)) in _LENGTH_BYTES | _FIXED_LENGTHS:
             return self._extension(_FIXED_LENGTHS.get(kind) or self._number(_LENGTH_BYTES[kind]))
+        if kind in _BINARY_LENGTH_BYTES:
+            return self._raw(self._number(_BINARY_LENGTH_BYTES[kind]))
         self.at -= 1
         if kind in _MAPS:
             return {str(self._unpacked()): self.value(depth + 1) for _ in range(self._unpacked("read_map_header"))}
@@ -71,52 +74,52 @@ class _Cursor:
             return {str(index): self.value(depth + 1) for index in range(self._unpacked("read_array_header"))}
         return self._unpacked()
 
-    def _extension(self, length: int) -> _Array | None:
-        code, end, found = self._number(1), self.at + length, None
-        if code in _ARRAY_EXTENSIONS:
-            self._unpacked("read_array_header")
-            shape, type_name = self._unpacked(), self._unpacked()
-            size = self._number(_BINARY_LENGTH_BYTES[self._number(1)])
-            found = _Array(shape, type_name, self._file.part(self.at, size))
-        self.at = end
+    def _raw(self, length: int) -> Skipped | None:
+        self.at += self._file.part(self.at, length).size
+        return unread_bytes("", length) if length >= FEWEST_BYTES else None
+
+    def _extension(self, length: int) -> _Array | Skipped | None:
+        if self._number(1) not in _ARRAY_EXTENSIONS:
+            return self._raw(length)
+        end = self.at + length
+        self._unpacked("read_array_header")
+        shape, type_name = self._unpacked(), self._unpacked()
+        size = self._number(_BINARY_LENGTH_BYTES[self._number(1)])
+        found, self.at = _Array(shape, type_name, self._file.part(self.at, size)), end
         return found
 
 
 def _children(value: Any) -> Children | None:
     if isinstance(value, dict):
         return None if _CHUNKED in value else list(value.items())
-    return None if isinstance(value, _Array) else ()
+    return None if isinstance(value, _Array | Skipped) else ()
 
 
 def read(file: Region) -> Iterator[Entry]:
-    for keys, found in leaves(_Cursor(file).value(), _children, file.path.name):
+    cursor = _Cursor(file)
+    for keys, found in leaves(cursor.value(), _children, file.path.name):
         name = ".".join(keys)
+        if isinstance(found, Skipped):
+            yield replace(found, name=name)
+            continue
         if isinstance(found, _Array):
             yield _entry(name, found)
             continue
         parts: list[Any] = [_entry(name, part) for part in found["chunks"].values()]
         shape = whole_numbers(list(found["shape"].values()), f"the shape of {name}")
         if not isinstance(parts[0], Tensor | Verbatim):
-            yield parts[0]
+            yield replace(parts[0], unread=sum(part.unread for part in parts))
         elif sum(part.shape[0] for part in parts) != math.prod(shape):
             raise DamagedError(f"the parts of {name} do not make up its shape")
         else:
-            yield lazy_entry(name, shape, parts[0].read(0, 1).dtype, partial(_read_parts, parts), (file, name))
+            yield lazy_entry(name, shape, parts[0].read(0, 1).dtype, partial(read_in_parts, parts), (file, name))
+    yield from trailing(file.after(cursor.at))
 
 
 def _entry(name: str, array: _Array) -> Entry:
-    if (dtype := (DTYPES | WHOLE_DTYPES).get(array.type_name)) is None:
-        return skipped_type(name, str(array.type_name))
     shape = whole_numbers(array.shape, f"the shape of {name}")
+    if (dtype := (DTYPES | WHOLE_DTYPES).get(array.type_name)) is None:
+        return unread_type(name, str(array.type_name), math.prod(shape))
     if math.prod(shape) * dtype.itemsize != array.data.size:
         raise DamagedError(f"{name} has {array.data.size:,} bytes, which does not fit its shape")
     return stored_tensor(name, array.data, dtype, shape)
-
-
-def _read_parts(parts: list[Tensor], start: int, stop: int) -> NDArray[Any]:
-    found = []
-    for part in parts:
-        if start < part.shape[0] and stop > 0:
-            found.append(part.read(max(start, 0), min(stop, part.shape[0])))
-        start, stop = start - part.shape[0], stop - part.shape[0]
-    return found[0] if len(found) == 1 else np.concatenate(found)

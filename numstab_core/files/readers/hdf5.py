@@ -1,5 +1,6 @@
 """Reads the datasets of an HDF5 file, such as Keras weights, through h5py. No link to another file is followed."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -9,10 +10,12 @@ from numpy.typing import NDArray
 
 from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.base.extras import extra_library
+from numstab_core.files.readers.leftovers import FEWEST_NUMBERS
+from numstab_core.files.tensor import unread_tensor, unread_type
 from numstab_core.files.storage.mapped import Region, stored_tensor
 from numstab_core.files.storage.slices import Slices, read_in_slices
 from numstab_core.files.storage.view_limit import within_view_limit
-from numstab_core.files.tensor import Entry, lazy_entry, skipped_type
+from numstab_core.files.tensor import Entry, lazy_entry
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.results.run import Skipped
 
@@ -25,29 +28,49 @@ def _library() -> Any:
     return extra_library("h5py", "hdf5", "Reading HDF5")
 
 
+def is_hdf5(file: Region) -> bool:
+    """A user block may come first, of 512 bytes or a higher power of two."""
+    starts = (0, *(2**power for power in range(9, file.size.bit_length())))
+    return any(file.read(start, start + len(MAGIC)) == MAGIC for start in starts)
+
+
 def read(file: Region) -> Iterator[Entry]:
     h5py, links = _library(), list[tuple[str, Any]]()
     entries: list[Entry] = []
     try:
         with h5py.File(file.stream()) as root:
             root.visititems_links(lambda path, link: links.append((path, link)))
+            entries += _attributes("", root)
             for path, link in links:
+                name = path.replace("/", ".")
                 if isinstance(link, h5py.ExternalLink):
-                    entries.append(Skipped(path.replace("/", "."), _ELSEWHERE))
-                elif isinstance(link, h5py.HardLink) and isinstance(dataset := root[path], h5py.Dataset):
-                    entries.append(_entry(file, path, dataset))
+                    entries.append(Skipped(name, _ELSEWHERE, unread=1))  # how many it has is not known here
+                elif isinstance(link, h5py.SoftLink):
+                    entries.append(Skipped(name, f"a link to {link.path}, which is counted there"))
+                else:
+                    if isinstance(found := root[path], h5py.Dataset):
+                        entries.append(_entry(file, path, found))
+                    entries += _attributes(f"{name}.", found)
     except (OSError, SystemError) as error:
         raise DamagedError(str(error)) from error
     return within_view_limit(entries, file.size, file.path.name)
 
 
+def _attributes(prefix: str, owner: Any) -> Iterator[Skipped]:
+    for key in owner.attrs:
+        about = owner.attrs.get_id(key)
+        if about.dtype.kind in "fc" and (count := math.prod(about.shape or ())) >= FEWEST_NUMBERS:
+            yield Skipped(f"{prefix}{key}", "an attribute; save it as a dataset to scan it", unread=count)
+
+
 def _entry(file: Region, path: str, dataset: Any) -> Entry:
     name, shape = path.replace("/", "."), dataset.shape
+    type_name = "str" if _library().check_string_dtype(dataset.dtype) else dataset.dtype.name
     if dataset.is_virtual or dataset.external:
-        return Skipped(name, _ELSEWHERE)
+        return unread_tensor(name, _ELSEWHERE, type_name, dataset.size)
     is_bf16 = dataset.dtype.itemsize == 2 and str(dataset.attrs.get("dtype")) == "bfloat16"  # as Keras marks it
-    if (dtype := (DTYPES | WHOLE_DTYPES).get("bfloat16" if is_bf16 else dataset.dtype.name)) is None or shape is None:
-        return skipped_type(name, dataset.dtype.name)
+    if (dtype := (DTYPES | WHOLE_DTYPES).get("bfloat16" if is_bf16 else type_name)) is None or shape is None:
+        return unread_type(name, type_name, dataset.size or 0)
     offset = dataset.id.get_offset()
     if offset is not None and dataset.id.get_storage_size() == dataset.nbytes:
         return stored_tensor(

@@ -9,7 +9,7 @@ from numstab_core.base.extras import extra_library
 from numstab_core.files import limits
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
 from numstab_core.files.storage.view_limit import within_view_limit
-from numstab_core.files.tensor import Entry, skipped_type
+from numstab_core.files.tensor import Entry, unread_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.results.run import Skipped
 
@@ -60,7 +60,7 @@ def read(file: Region) -> Iterator[Entry]:
         dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), whole_numbers(list(tensor.dims), name)
         data: Region | bytes
         if dtype.name not in DTYPES | WHOLE_DTYPES:
-            entries.append(skipped_type(str(name), dtype.name))
+            entries.append(unread_type(str(name), dtype.name, 1))
             continue
         if external := _external(tensor):
             whole = files.setdefault(external["location"], file.neighbour(external["location"]))

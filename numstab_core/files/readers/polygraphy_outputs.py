@@ -11,9 +11,10 @@ from dataclasses import replace
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.files import limits
-from numstab_core.files.readers import npy
+from numstab_core.files.readers.arrays import npy
 from numstab_core.files.readers.pytorch import torch_save
 from numstab_core.files.storage.mapped import Region, scratch_regions
+from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor
 
 START = re.compile(rb'\W*\{\s*"(?:lst"|polygraphy_class":\s*"RunResults)')
@@ -33,5 +34,6 @@ def read(file: Region, options: ReadOptions) -> Iterator[Entry]:
     ]
     contents = ([base64.b64decode(values.get("array") or values["tensor"], validate=True)] for _, values in outputs)
     for (name, values), data in zip(outputs, scratch_regions(file.path.name, contents), strict=True):
-        (entry,) = [npy.read_array(data, options, name)] if "array" in values else torch_save.read_nested(data, options)
-        yield replace(entry, name=name, role="activation") if isinstance(entry, Tensor) else replace(entry, name=name)
+        entries = npy.read_named(data, options, "") if "array" in values else torch_save.read_nested(data, options)
+        for entry in prefixed(name, entries):
+            yield replace(entry, role="activation") if isinstance(entry, Tensor) else entry

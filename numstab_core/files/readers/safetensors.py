@@ -5,15 +5,19 @@ The library's own NumPy reader copies every tensor and has no fp8.
 
 import json
 import math
+import re
 from collections.abc import Iterator
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
+from numstab_core.files.readers.leftovers import trailing
+from numstab_core.files.tensor import unread_type
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
-from numstab_core.files.tensor import Entry, Metadata, skipped_type
+from numstab_core.files.tensor import Entry, Metadata
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 
+START = re.compile(rb".{7}\0\{", re.DOTALL)
 DTYPE_OF = {
     code: (DTYPES | WHOLE_DTYPES)[name]
     for code, name in {
@@ -28,12 +32,12 @@ DTYPE_OF = {
 
 
 def read(file: Region) -> Iterator[Entry]:
-    length = int.from_bytes(file.map()[:8], "little")
+    length = int.from_bytes(file.read(0, 8), "little")
     if length > limits.HEADER_BYTES:
         raise NumstabError(
             f"{file.path.name} claims a header of {length:,} bytes; the limit is {limits.HEADER_BYTES:,}."
         )
-    text = bytes(file.part(8, length).map())
+    text = file.part(8, length).read()
     limits.check_count(text.count(b'"data_offsets"'), file.path.name)
     try:
         header = json.loads(text)
@@ -44,19 +48,20 @@ def read(file: Region) -> Iterator[Entry]:
         claimed = sum(end - begin for *_, (begin, end) in described)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise DamagedError("its header is not the JSON that safetensors writes") from error
-    data = file.part(8 + length, file.size - 8 - length)
+    data = file.after(8 + length)
     if claimed > data.size:
         raise DamagedError(f"its header lists {claimed:,} bytes of tensors, but {data.size:,} are there")
     if metadata:
         yield Metadata(metadata)
     for name, type_name, sizes, offsets in described:
-        if type_name not in DTYPE_OF:
-            yield skipped_type(name, type_name)
+        shape = whole_numbers(sizes, f"the shape of {name}")
+        if (dtype := DTYPE_OF.get(type_name)) is None:
+            yield unread_type(name, type_name, math.prod(shape))
             continue
-        dtype, shape = DTYPE_OF[type_name], whole_numbers(sizes, f"the shape of {name}")
         begin, end = whole_numbers(offsets, f"the position of {name}")
         if end - begin != math.prod(shape) * dtype.itemsize:
             raise DamagedError(
                 f"{name} has {end - begin:,} bytes, which does not fit {type_name} of shape {list(shape)}"
             )
         yield stored_tensor(name, data.part(begin, end - begin), dtype, shape)
+    yield from trailing(data.after(max((end for *_, (_, end) in described), default=0)))

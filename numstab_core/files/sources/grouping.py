@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from numstab_core.files.readers.text import text_table
-from numstab_core.files.sources import layout
+from numstab_core.files.sources import folders, layout, variants
 from numstab_core.files.sources.checkpoint import Source, label_for, open_layout
-from numstab_core.files.sources.layout import Part
+from numstab_core.files.sources.shards import Part
+from numstab_core.files.storage.unpacking import plain_name
 from numstab_core.files.tensor import ReadOptions
 
 _ONE_ARRAY = (".npy", *text_table.SUFFIXES)
@@ -15,7 +16,13 @@ _ONE_ARRAY = (".npy", *text_table.SUFFIXES)
 
 def without_companions(paths: Sequence[Path]) -> list[Path]:
     """A model's config and tokenizer often come along with its weights."""
-    return [path for path in paths if not layout.is_companion(path)]
+    return [path for path in paths if not _holds_no_values(path)]
+
+
+def _holds_no_values(path: Path) -> bool:
+    if path.name.lower() == variants.TRAINER_SETTINGS:
+        return True
+    return layout.is_companion(path) and not folders.could_hold_values(path)
 
 
 def open_as_one(paths: Sequence[Path], options: ReadOptions) -> Source:
@@ -34,7 +41,7 @@ def open_in_groups(paths: Sequence[Path], options: ReadOptions) -> Iterator[Sour
 
 def _belong_together(parts: Sequence[Part]) -> bool:
     are_steps = parts[0].step is not None
-    are_dumps = all(part.owner or part.label.lower().endswith(_ONE_ARRAY) for part in parts)
+    are_dumps = all(part.owner or plain_name(part.label).lower().endswith(_ONE_ARRAY) for part in parts)
     return are_steps or are_dumps or any(part.label.lower().startswith("optim") for part in parts)
 
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from numstab_core.files.readers import onnx_model
-from numstab_core.files.readers.dispatch import MODEL_SUFFIXES, NUMPY_SUFFIXES
+from numstab_core.files.readers.dispatch import ARRAY_SUFFIXES, MODEL_SUFFIXES
 from numstab_core.files.readers.pytorch.torch_distributed import DATA_SUFFIX, METADATA
+from numstab_core.files.storage.unpacking import plain_name
 
 TRAINER_SETTINGS = "training_args.bin"
 
@@ -84,8 +85,10 @@ def chosen_weights(names: Iterable[str]) -> list[str]:
 def choose(names: Iterable[str]) -> Choice:
     paths = {name: PurePosixPath(folded(name)) for name in sorted(names)}
     visible = {name: path for name, path in paths.items() if not any(part.startswith(".") for part in path.parts)}
-    forms = {name: form for name, path in visible.items() if (form := _form(path.name))}
-    homes = {paths[name].parent for name, form in forms.items() if form.suffix in MODEL_SUFFIXES}
+    forms = {name: form for name, path in visible.items() if (form := _form(plain_name(path.name)))}
+    # The folders of models in the Hub's style, which is what gives the names of their subfolders a meaning.
+    homes = {paths[name].parent for name, form in forms.items() if form.suffix == ".safetensors"}
+    homes |= {paths[name].parent for name, form in forms.items() if form.stem in _HUB_NAMES}
     homes |= {path.parent for path in visible.values() if path.name == "model_index.json"}  # of a diffusers pipeline
 
     def beside_a_model(path: PurePosixPath) -> list[str]:
@@ -102,7 +105,7 @@ def choose(names: Iterable[str]) -> Choice:
         if name not in earlier and any(map(form.repeats, rivals[paths[name].parent, form.model]))
     }
     chosen = {name for name, form in forms.items() if form.suffix in MODEL_SUFFIXES}
-    chosen |= {name for name, path in visible.items() if path.name.endswith(NUMPY_SUFFIXES)}
+    chosen |= {name for name, path in visible.items() if plain_name(path.name).endswith(ARRAY_SUFFIXES)}
     chosen -= copies | earlier
     chosen |= _needed_by({paths[name] for name in chosen}, paths)
     copies |= _needed_by({paths[name] for name in copies}, paths) - chosen

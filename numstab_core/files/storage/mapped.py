@@ -1,28 +1,39 @@
-"""Tensors that lie in a file. It is mapped for one read at a time, so none holds memory or a descriptor."""
+"""Tensors that lie in a file. It is opened for one read at a time, so none holds memory or a descriptor.
 
+Values are copied out of the file. Touching a memory map of one that was cut short since would kill the process.
+"""
+
+import io
 import math
-import mmap
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
+from numstab_core.files.storage.strided import Fill, read_strided
 from numstab_core.files.tensor import Tensor, flat_range, layout_identity, lazy_entry
 from numstab_core.results.run import Skipped
+
+_STREAM_BUFFER = 1 << 15
 
 
 class UnreadableError(NumstabError):
     """A file is no longer, or not here, what it was when it was opened."""
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    """A writer can set the time of modification back, as `cp -p` does, but not the time of change."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass(frozen=True)
@@ -32,13 +43,13 @@ class Region:
     path: Path
     offset: int
     size: int
-    version: tuple[int, int] | None  # the file's size and time when opened; None for a scratch file of our own
+    version: tuple[int, ...] | None  # of the file when it was opened; None for a scratch file of our own
     owner: object = field(default=None, compare=False)  # keeps a scratch file alive
 
     @classmethod
     def whole(cls, path: Path, owner: object = None) -> "Region":
         status = path.stat()
-        return cls(path.absolute(), 0, status.st_size, (status.st_size, status.st_mtime_ns), owner)
+        return cls(path.absolute(), 0, status.st_size, _version(status), owner)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that goes to a worker does not own the scratch file."""
@@ -49,25 +60,65 @@ class Region:
             raise DamagedError(f"data should reach byte {offset + size:,} of {self.size:,}")
         return Region(self.path, self.offset + offset, size, self.version, self.owner)
 
-    def map(self) -> memoryview:
+    def after(self, offset: int) -> "Region":
+        return self.part(offset, max(self.size - offset, 0))
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        """Like a slice, this ends early where the region does."""
+        size = max(min(self.size if stop is None else stop, self.size) - start, 0)
+        with self._opened() as file:
+            file.seek(self.offset + min(start, self.size))
+            buffered = io.BufferedReader(file)  # which reads on until it has them all
+            content = buffered.read(size)
+            buffered.detach()
+        return content
+
+    @contextmanager
+    def reading(self) -> Iterator[Fill]:
+        """Gives a function that fills a buffer from an offset. What it read holds only if the block raises nothing."""
+        with self._opened() as file:
+
+            def fill(start: int, buffer: memoryview) -> None:
+                file.seek(self.offset + start)
+                while buffer.nbytes:
+                    if not (count := file.readinto(buffer)):
+                        raise self._changed()
+                    buffer = buffer[count:]
+
+            yield fill
+
+    def check_unchanged(self) -> None:
+        with self._opened():
+            pass
+
+    @contextmanager
+    def _opened(self) -> Iterator[io.FileIO]:
+        """The file is checked afterwards, since a write stamps its time before it changes any byte."""
         try:
-            with self.path.open("rb") as file:
+            with io.FileIO(self.path) as file:
+                yield file
                 status = os.fstat(file.fileno())
-                if self.version not in (None, (status.st_size, status.st_mtime_ns)):
-                    raise UnreadableError(f"{self.path.name} has changed since it was opened. Open it again.")
-                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b""
         except OSError as error:
             raise UnreadableError(f"{self.path.name} cannot be read: {error.strerror}.") from error
-        return memoryview(content)[self.offset : self.offset + self.size]
+        if self.version not in (None, _version(status)):
+            raise self._changed()
+
+    def _changed(self) -> UnreadableError:
+        return UnreadableError(
+            f"{self.path.name} has changed since it was opened. Open it again, or a copy if it is still being written."
+        )
 
     def stream(self) -> IO[bytes]:
-        """For libraries that want a file."""
-        return cast(IO[bytes], pa.BufferReader(self.map()))
+        """For libraries that want a file. It need not be closed."""
+        return _Stream(self)
 
-    def whole_content(self, limit: int) -> bytes:
+    def check_size(self, limit: int) -> None:
         if self.size > limit:
             raise NumstabError(f"{self.path.name} has {self.size:,} bytes, and the limit for its kind is {limit:,}.")
-        return bytes(self.map())
+
+    def whole_content(self, limit: int) -> bytes:
+        self.check_size(limit)
+        return self.read()
 
     def neighbour(self, name: str) -> "Region":
         """A file that this one names. The Hub's cache links both into another folder, which counts as their own."""
@@ -77,6 +128,40 @@ class Region:
         if not path.is_file():
             raise NumstabError(f"{name} is missing. {self.path.name} needs it beside it.")
         return Region.whole(path, self.owner)
+
+
+class _RawStream(io.RawIOBase):
+    def __init__(self, region: Region) -> None:
+        self._region, self._position = region, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._region.size)[whence]) < 0:
+            raise OSError("a position lies before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")[: max(self._region.size - self._position, 0)]
+        with self._region.reading() as fill:
+            fill(min(self._position, self._region.size), target)
+        self._position += target.nbytes
+        return target.nbytes
+
+
+class _Stream(io.BufferedReader):
+    def __init__(self, region: Region) -> None:
+        super().__init__(_RawStream(region), _STREAM_BUFFER)
+        self._size = region.size
+
+    def read(self, size: int | None = -1) -> bytes:
+        """Memory is taken before anything is read, and a damaged file can ask for any size."""
+        return super().read(self._size if size is None or size < 0 else min(size, self._size))
 
 
 def scratch_regions(name: str, contents: Iterable[Iterable[bytes]]) -> list[Region]:
@@ -89,6 +174,18 @@ def scratch_regions(name: str, contents: Iterable[Iterable[bytes]]) -> list[Regi
             scratch.writelines(pieces)
             regions.append(Region(path, start, scratch.tell() - start, None, folder))
     return regions
+
+
+def size_of(data: Region | bytes) -> int:
+    return data.size if isinstance(data, Region) else len(data)
+
+
+def part_of(data: Region | bytes, offset: int, size: int) -> Region | bytes:
+    if isinstance(data, Region):
+        return data.part(offset, size)
+    if not 0 <= offset <= offset + size <= len(data):
+        raise DamagedError(f"data should reach byte {offset + size:,} of {len(data):,}")
+    return data[offset : offset + size]
 
 
 def whole_numbers(values: Any, what: str) -> tuple[int, ...]:
@@ -117,7 +214,7 @@ def stored_tensor(
     strides = row_major(shape) if strides is None else strides
     width = dtype.itemsize
     needed = width * (offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
-    stored = data.size if isinstance(data, Region) else len(data)
+    stored = size_of(data)
     if needed > stored and 0 not in shape:
         raise DamagedError(f"{name or 'its tensor'} needs {needed:,} bytes, but {stored:,} are stored")
     byte_strides = tuple(stride * width if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
@@ -138,5 +235,8 @@ def _read(
 ) -> NDArray[Any]:
     # As integers, since bf16 has no big-endian type.
     unsigned = f"{'>' if big_endian else '<'}u{dtype.itemsize}"
-    array: NDArray[Any] = np.ndarray(shape, unsigned, data.map() if isinstance(data, Region) else data, offset, strides)
-    return flat_range(array, start, stop).view(dtype)
+    if isinstance(data, bytes):
+        return flat_range(np.ndarray(shape, unsigned, data, offset, strides), start, stop).view(dtype)
+    with data.reading() as fill:
+        values = read_strided(fill, np.dtype(unsigned), shape, strides, offset, start, stop)
+    return values.astype(values.dtype.newbyteorder("="), copy=False).view(dtype)

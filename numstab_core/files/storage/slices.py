@@ -1,7 +1,7 @@
-"""Reads a range of elements from a tensor that can only be read in rectangular blocks."""
+"""Reads a range of elements from a tensor that can only be read in rectangular blocks, or in parts."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,3 +32,13 @@ def read_in_slices(
 ) -> NDArray[Any]:
     parts = [np.ravel(read(slices)) for slices in slices_of(shape, start, stop)]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def read_in_parts(parts: Sequence[Any], start: int, stop: int) -> NDArray[Any]:
+    """Of flat tensors that follow one another."""
+    found = []
+    for part in parts:
+        if start < part.shape[0] and stop > 0:
+            found.append(part.read(max(start, 0), min(stop, part.shape[0])))
+        start, stop = start - part.shape[0], stop - part.shape[0]
+    return found[0] if len(found) == 1 else np.concatenate(found)

@@ -54,7 +54,7 @@ def assert_same(one, other):
 def test_the_workers_give_the_same_results_to_the_last_bit(checkpoint, scheduler, monkeypatch):
     pair = checkpoint, checkpoint.with_name("b.npz")
     scanned, compared = ns.scan(checkpoint, FORMATS), ns.compare(*pair)
-    monkeypatch.setattr("numstab_core.files.storage.mapped.flat_range", None)  # so this process cannot read a value
+    monkeypatch.setattr("numstab_core.files.storage.mapped.read_strided", None)  # so this process can read no value
     assert_same(ns.scan(checkpoint, FORMATS, scheduler=scheduler), scanned)
     assert_same(ns.compare(*pair, scheduler=scheduler), compared)
     printed = numstab("scan", checkpoint, "--formats", "nvfp4", "--scheduler", scheduler, "--json").stdout

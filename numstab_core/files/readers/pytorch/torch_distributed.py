@@ -1,10 +1,10 @@
 """Reads a torch.distributed.checkpoint folder: a pickled `.metadata`, and each rank's pieces as torch.save files."""
 
-import io
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.files import limits
-from numstab_core.files.readers import inert_pickle
-from numstab_core.files.readers.inert_pickle import Node
+from numstab_core.files.readers.pickled import inert_pickle
+from numstab_core.files.readers.pickled.inert_pickle import Node
 from numstab_core.files.readers.pytorch import torch_save
 from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.storage.slices import Slices, read_in_slices
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, Verbatim, lazy_entry
@@ -53,17 +54,20 @@ def _size(node: Node) -> tuple[int, ...]:
 
 
 def read(file: Region) -> Iterator[Entry]:
-    metadata = _fields(inert_pickle.load(io.BytesIO(file.whole_content(limits.HEADER_BYTES))))
-    neighbour, stored = cache(file.neighbour), {}
+    file.check_size(limits.HEADER_BYTES)
+    metadata = _fields(inert_pickle.load(file).root)
+    neighbour, stored, objects = cache(file.neighbour), {}, list[Entry]()
     for index, place in (map(_fields, pair) for pair in _pairs(metadata["storage_data"])):
-        if index.get("offset") is not None:
-            data = neighbour(str(place["relative_path"]))
-            with blaming(data.path.name):
-                span = whole_numbers([place["offset"], place["length"]], "a piece's position")
-                stored[str(index["fqn"]), _size(index["offset"])] = data.part(*span)
+        data = neighbour(str(place["relative_path"]))
+        with blaming(data.path.name):
+            data = data.part(*whole_numbers([place["offset"], place["length"]], "a piece's position"))
+            if index.get("offset") is not None:
+                stored[str(index["fqn"]), _size(index["offset"])] = data
+            else:  # any other object, which may hold arrays
+                objects += prefixed(str(index["fqn"]), torch_save.read_nested(data, ReadOptions()))
     described = ((name, about) for name, about in _pairs(metadata["state_dict_metadata"]) if "Tensor" in about.name)
     entries = (_tensor(str(name), _fields(about), stored) for name, about in described)
-    return within_view_limit(entries, sum(region.size for region in stored.values()), file.path.name)
+    return within_view_limit(chain(entries, objects), sum(region.size for region in stored.values()), file.path.name)
 
 
 def _tensor(name: str, about: dict[str, Any], stored: dict[tuple[str, tuple[int, ...]], Region]) -> Entry:
@@ -79,7 +83,8 @@ def _tensor(name: str, about: dict[str, Any], stored: dict[tuple[str, tuple[int,
         raise DamagedError(f"the pieces of {name} do not make up its shape, {list(shape)}")
     first = pieces[0].opened()
     if not isinstance(first, Tensor | Verbatim):
-        return Skipped(name, getattr(first, "reason", "not a tensor"))
+        is_known = isinstance(first, Skipped) and not first.unread
+        return Skipped(name, getattr(first, "reason", "not a tensor"), unread=0 if is_known else math.prod(shape))
     dtype = first.format.dtype if isinstance(first, Tensor) else first.dtype
     return lazy_entry(name, shape, dtype, partial(read_in_slices, shape, partial(_read, pieces, dtype)), pieces)
 

@@ -1,15 +1,20 @@
 """Reads the weights and constants of a .pt2 archive. `torch.export.load` can run code."""
 
 import json
+import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from numstab_core.files import limits
+from numstab_core.files.readers.leftovers import other_member
+from numstab_core.files.tensor import unread_meta, unread_type
 from numstab_core.files.readers.pytorch import torch_save
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
+from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.storage.view_limit import within_view_limit
-from numstab_core.files.tensor import Entry, ReadOptions, Tensor, skipped_meta, skipped_type
+from numstab_core.files.tensor import Entry, ReadOptions, Tensor
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.results.run import Skipped
 
@@ -22,6 +27,7 @@ _TYPE_NAMES = {
 _CONFIGS = ("_weights_config.json", "_constants_config.json")
 # Before torch 2.9, the weights were one torch.save file.
 _SAVED_WHOLE = ("serialized_state_dict.pt", "serialized_constants.pt", "weights/model.pt", "constants/model.pt")
+_OWN_MEMBER = re.compile(r"data/(weights|constants|sample_inputs)/|serialized_example_inputs|\.json$")
 
 
 def holds_program(names: Iterable[str]) -> bool:
@@ -35,34 +41,34 @@ def read(file: Region, members: dict[str, Region], options: ReadOptions) -> Iter
 
 
 def _entries(members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:
-    big_endian = any(name.endswith("/byteorder") and bytes(region.map()) == b"big" for name, region in members.items())
+    big_endian = any(name.endswith("/byteorder") and region.read(0, 4) == b"big" for name, region in members.items())
     for path, member in members.items():
         if path.endswith(_SAVED_WHOLE) and member.size:
             yield from torch_save.read_nested(member, options)
         elif path.endswith(_CONFIGS):
             for name, about in json.loads(member.whole_content(limits.HEADER_BYTES))["config"].items():
-                if about["tensor_meta"] is None:
-                    yield Skipped(name, "a pickled object, which is never loaded")
-                    continue
                 data = members[f"{path.rpartition('/')[0]}/{about['path_name']}"]
-                if not about["use_pickle"]:
+                if about["tensor_meta"] is None:
+                    yield Skipped(name, "a pickled object, which is never loaded", unread=data.size)
+                elif not about["use_pickle"]:
                     entry = _tensor(name, data, about["tensor_meta"], big_endian)
                     yield (
                         replace(entry, role="buffer") if isinstance(entry, Tensor) and not about["is_param"] else entry
                     )
                 else:  # a subclass, which may wrap several tensors
-                    for inner in torch_save.read_nested(data, options):
-                        yield replace(inner, name=".".join(filter(None, (name, inner.name))))
+                    yield from prefixed(name, torch_save.read_nested(data, options))
+        elif not _OWN_MEMBER.search(path) and (other := other_member(path, member)).unread:
+            yield other
 
 
 def _tensor(name: str, data: Region, about: dict[str, Any], big_endian: bool) -> Entry:
-    if about["device"]["type"] == "meta":
-        return skipped_meta(name)
-    if about["dtype"] not in _TYPE_NAMES:
-        return skipped_type(name, f"number {about['dtype']}")
     shape, strides, (offset,) = (
         whole_numbers([number["as_int"] for number in numbers], f"the layout of {name}")
         for numbers in (about["sizes"], about["strides"], [about["storage_offset"]])
     )
-    dtype = (DTYPES | WHOLE_DTYPES)[_TYPE_NAMES[about["dtype"]]]
+    type_name = _TYPE_NAMES.get(about["dtype"], f"number {about['dtype']}")
+    if about["device"]["type"] == "meta":
+        return unread_meta(name, type_name, math.prod(shape))
+    if (dtype := (DTYPES | WHOLE_DTYPES).get(type_name)) is None:
+        return unread_type(name, type_name, math.prod(shape))
     return stored_tensor(name, data, dtype, shape, strides, offset, big_endian)

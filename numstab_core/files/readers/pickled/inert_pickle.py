@@ -4,13 +4,15 @@ Nothing is imported or called, and nothing from the file is hashed, so no file c
 object of an unknown class is as easy to look into as a dict.
 """
 
-import mmap
+import io
 import pickletools
 from dataclasses import dataclass, field
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from numstab_core.base.damaged import DamagedError
+from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
+from numstab_core.files.storage.mapped import Region, part_of, size_of
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -24,7 +26,15 @@ class Node:
     items: list[Any] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Pickle:
+    root: Any  # made of Nodes, tuples, strings, numbers, and bytes, which stay in their file as Regions
+    references: list[Node]  # to data outside it
+    end: int
+
+
 PERSISTENT = "persistent id"  # the name of a Node that refers to data outside the pickle
+_JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"  # raw values follow it, in the midst of the pickle
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _EMPTY = {"EMPTY_DICT": "dict", "EMPTY_LIST": "list", "EMPTY_SET": "set"}
@@ -35,26 +45,69 @@ _LITERALS = {
     if any(word in opcode.name for word in ("INT", "LONG", "FLOAT", "STRING", "UNICODE", "BYTE"))
     and not opcode.name.endswith(("PUT", "GET"))
 }
+_OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
+_BYTES = {"BINBYTES": 4, "BINBYTES8": 8, "BYTEARRAY8": 8}  # each with the width of the length that comes first
+_LONG = _BYTES | {"BINUNICODE": 4, "BINUNICODE8": 8, "BINSTRING": 4, "LONG4": 4}
 
 
-def load(stream: IO[bytes] | mmap.mmap) -> Any:
-    """The pickle that starts at the stream's position, as Nodes, tuples, strings, bytes and numbers."""
-    machine, start = _Machine(), stream.tell()
+def load(data: Region | bytes, start: int = 0) -> Pickle:
+    """The pickle that begins at `start`. The bytes of its arrays are stepped over, and no limit counts them."""
+    source, stream = (data.path.name, data.stream()) if isinstance(data, Region) else ("A storage", io.BytesIO(data))
+    machine = _Machine(source)
+    stream.seek(start)
+    last = start + limits.HEADER_BYTES
     try:
-        for opcode, argument, position in pickletools.genops(cast(IO[bytes], stream)):
-            if position and position - start > limits.HEADER_BYTES:
-                raise DamagedError(f"its pickle is longer than the limit of {limits.HEADER_BYTES:,} bytes")
+        argument: Any
+        while (opcode := _OPCODES[stream.read(1)]).name != "STOP":
+            length = _length_ahead(stream, _LONG[opcode.name]) if opcode.name in _LONG else 0
+            if opcode.name in _BYTES:
+                argument = part_of(data, stream.seek(_BYTES[opcode.name], io.SEEK_CUR), length)
+                stream.seek(length, io.SEEK_CUR)
+                last += length
+            elif length > size_of(data):
+                raise DamagedError(f"its pickle breaks off at byte {stream.tell():,}")
+            elif stream.tell() + length > last:
+                raise NumstabError(
+                    f"{source} has a pickle that is longer than the limit of {limits.HEADER_BYTES:,} bytes. "
+                    "Save large arrays as tensors, or with protocol 4."
+                )
+            else:
+                argument = opcode.arg.reader(stream) if opcode.arg else None
             machine.step(opcode.name, argument)
-        return machine.stack.pop()
+        return Pickle(machine.stack.pop(), machine.references, stream.tell())
+    except NumstabError:
+        raise
     except (ValueError, IndexError, KeyError, AttributeError, TypeError, OverflowError) as error:
         raise DamagedError(f"its pickle breaks off at byte {stream.tell():,}") from error
 
 
+def _length_ahead(stream: IO[bytes], width: int) -> int:
+    digits = stream.read(width)
+    stream.seek(-len(digits), io.SEEK_CUR)
+    return int.from_bytes(digits, "little")
+
+
+def short_name(value: Any) -> str:
+    """A Node's name without its module, and nothing for any other value."""
+    return value.name.rpartition(".")[2] if isinstance(value, Node) else ""
+
+
+def bytes_in(value: Any) -> Region | bytes | None:
+    """Python 2 and protocol 2 have no type for bytes, and spell them as text."""
+    if isinstance(value, Node) and value.name == "_codecs.encode":
+        value = value.args[0]
+    if isinstance(value, str):
+        return value.encode("latin-1")
+    return value if isinstance(value, Region | bytes) else None
+
+
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, source: str) -> None:
+        self.source = source
         self.stack: list[Any] = []
         self.outer: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
+        self.references: list[Node] = []
 
     def since_mark(self) -> list[Any]:
         marked, self.stack = self.stack, self.outer.pop()
@@ -84,7 +137,7 @@ class _Machine:
             self.stack[-1].state = state
         elif code in ("POP", "POP_MARK"):
             self.take(1) if code == "POP" and self.stack else self.since_mark()
-        elif code not in _IGNORED and code != "STOP":
+        elif code not in _IGNORED:
             value = self.make(code, argument)
             self.stack.append(value)
 
@@ -96,6 +149,8 @@ class _Machine:
                 return tuple(self.take(int(code[-1])))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 callee, args, *_ = self.take(3 if code == "NEWOBJ_EX" else 2)
+                if callee.name == _JOBLIB_ARRAY:
+                    raise NumstabError(f"{self.source} was written by joblib. Save its arrays with `np.savez`.")
                 # Legacy files refer to a module's class by a persistent id.
                 return Node("object" if callee.name == PERSISTENT else callee.name, args)
             case "GLOBAL":
@@ -103,7 +158,8 @@ class _Machine:
             case "STACK_GLOBAL":
                 return Node(".".join(self.take(2)))
             case "BINPERSID":
-                return Node(PERSISTENT, self.stack.pop())
+                self.references.append(Node(PERSISTENT, self.stack.pop()))
+                return self.references[-1]
             case "LIST":
                 return Node("list", items=self.since_mark())
             case "DICT":

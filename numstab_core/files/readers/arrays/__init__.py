@@ -1,0 +1,1 @@
+"""Arrays and tables as NumPy and Arrow write them."""

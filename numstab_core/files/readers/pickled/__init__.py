@@ -1,0 +1,1 @@
+"""Finds the tensors in a pickle without running it."""

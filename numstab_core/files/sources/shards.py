@@ -1,0 +1,101 @@
+"""Joins the files that make up one checkpoint: shards, ranks, or a graph and its external data."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.files import limits
+from numstab_core.files.readers import onnx_model
+from numstab_core.files.readers.pytorch.torch_distributed import DATA_SUFFIX, METADATA
+from numstab_core.files.sources.variants import folded, indexed_name, is_index
+
+_SHARD = re.compile(r"(.*?)[-_](\d+)-of-(\d{1,6})(\.\w+)", re.IGNORECASE)
+_KERAS_SHARD = re.compile(r"(.*)_(\d{5})(\.weights\.h5)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file, or the shards of one."""
+
+    label: str
+    files: tuple[Path, ...]
+    step: int | None = None
+    note: str = ""
+    owner: object = field(default=None, compare=False)  # the temporary folder that an archive was unpacked into
+
+
+def external_data(files: list[Path]) -> set[Path]:
+    """The files that the ONNX graphs among these keep their values in."""
+    graphs = (path for path in files if path.name.lower().endswith(onnx_model.SUFFIX))
+    return set().union(*map(onnx_model.data_files, graphs))
+
+
+def joined(files: list[Path], whole: bool) -> list[Part]:
+    """Shards are joined by their index, or else by their names. With `whole`, a missing shard is an error."""
+    parts = [Part(indexed_name(path.name), _indexed_shards(path)) for path in files if is_index(path.name)]
+    ranks = [path for path in files if path.name.lower().endswith((DATA_SUFFIX, METADATA))]
+    for folder in dict.fromkeys(path.parent for path in ranks):
+        if not (folder / METADATA).is_file():
+            raise NumstabError(f"The hidden file {METADATA} is missing. The {DATA_SUFFIX} files need it beside them.")
+        parts.append(Part(f"model{DATA_SUFFIX}", (folder / METADATA,)))
+    taken = {*ranks, *(path for part in parts for path in part.files)}
+    rest = [path for path in files if path not in taken and not is_index(path.name)]
+    keras = _keras_shards(rest)
+    taken = {path for part in keras for path in part.files}
+    return parts + keras + _numbered_shards([path for path in rest if path not in taken], whole)
+
+
+def _numbered_shards(files: list[Path], whole: bool) -> list[Part]:
+    parts: list[Part] = []
+    sets: dict[tuple[Path, str, int], dict[int, Path]] = {}
+    for path in files:
+        if shard := _SHARD.fullmatch(path.name):
+            sets.setdefault((path.parent, shard[1] + shard[4], int(shard[3])), {})[int(shard[2])] = path
+        else:
+            parts.append(Part(path.name, (path,)))
+    for (_, label, total), shards in sets.items():
+        first = shards[min(shards)]
+        if len(shards) >= total:
+            parts.append(Part(label, tuple(shards[number] for number in sorted(shards))))
+        elif whole:
+            missing = next(number for number in range(0 if 0 in shards else 1, total + 1) if number not in shards)
+            name = re.sub(r"\d+(?=-of-)", lambda old, n=missing: str(n).zfill(len(old[0])), first.name, flags=re.I)  # type: ignore[misc]
+            raise NumstabError(f"The shard {name} is missing: {len(shards)} of {total} are here. Add the rest.")
+        else:
+            parts.append(Part(first.name, (first,), note=f"This is one shard of {total}; the others were not checked."))
+    return parts
+
+
+def _keras_shards(files: list[Path]) -> list[Part]:
+    """Keras numbers shards from 0, and the checkpoints of epochs from 1."""
+    sets: dict[tuple[Path, str], dict[int, Path]] = {}
+    for path in sorted(files):
+        if shard := _KERAS_SHARD.fullmatch(path.name):
+            sets.setdefault((path.parent, shard[1] + shard[3]), {})[int(shard[2])] = path
+    note = "These Keras shards came without their .weights.json, so whether any is missing was not checked."
+    return [
+        Part(label, tuple(shards.values()), note=note)
+        for (_, label), shards in sets.items()
+        if list(shards) == list(range(len(shards)))
+    ]
+
+
+def _indexed_shards(index: Path) -> tuple[Path, ...]:
+    """Shards are looked up among the index's neighbours, so an index can name nothing outside its folder."""
+    if index.stat().st_size > limits.HEADER_BYTES:
+        raise NumstabError(f"{index.name} is larger than the limit of {limits.HEADER_BYTES:,} bytes for an index.")
+    try:
+        places = json.loads(index.read_bytes())["weight_map"].values()  # Keras lists several files for a layer
+        listed = (name for place in places for name in (place if isinstance(place, list) else [place]))
+        names = sorted({folded(name): name for name in listed}.items())
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise NumstabError(f"{index.name} is not a shard index: it should be JSON with a `weight_map`.") from error
+    neighbours = {folded(path.name): path for path in index.parent.iterdir() if path.is_file()}
+    if missing := [name for key, name in names if key not in neighbours]:
+        others = f", and so are {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise NumstabError(f"The shard {missing[0]} is missing{others}. {index.name} needs all its shards beside it.")
+    if not names:
+        raise NumstabError(f"{index.name} lists no shards.")
+    return tuple(neighbours[key] for key, _ in names)
