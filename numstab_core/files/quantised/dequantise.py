@@ -1,121 +1,100 @@
 """Joins quantised weights with their scales, so that they read as the values they stand for. See docs/quantised.md."""
 
-import math
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
-import ml_dtypes
-import numpy as np
-from numpy.typing import NDArray
+from numstab_core.files.quantised import finding
+from numstab_core.files.quantised.config import Config
+from numstab_core.files.quantised.entries import decoded_tensor, for_activations, left_unread, unknown_layout
+from numstab_core.files.quantised.finding import Entries
+from numstab_core.files.quantised.layouts import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    gguf_nvfp4,
+    gptq,
+    modelopt,
+    mxfp4_blocks,
+    scaled_fp8,
+)
+from numstab_core.files.quantised.stored_weight import FP8, Decoded, StoredWeight, UnknownLayoutError, type_name
+from numstab_core.files.tensor import Tensor
 
-from numstab_core.base.errors import NumstabError
-from numstab_core.files.storage.slices import Slices, read_in_slices
-from numstab_core.files.tensor import Quantised, Read, Tensor, Verbatim
-from numstab_core.numerics.formats import FP32
-from numstab_core.numerics.scaled_formats import parse_scaled
-from numstab_core.results.run import Skipped
+SCALE_SUFFIX = "_scale"  # under which `convert` writes a scale
 
-SCALE_SUFFIX = "_scale"
-_SCALE_SUFFIXES = ("_scale_inv", SCALE_SUFFIX)  # both multiply, whatever the first is called
-_FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-_FP4_PAIRS = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], axis=1)  # of each byte, low nibble first
-_MX_BLOCK = 32
-_POWERS_OF_TWO = ("float8_e8m0fnu", "uint8")  # the types in which MX scales are stored
-# transformers packs each expert's matrix as the transpose of the one that its other checkpoints hold.
-_PACKED_TRANSPOSED = ("experts.gate_up_proj_blocks", "experts.down_proj_blocks")
+Layout = Callable[[StoredWeight, Config], Decoded]
 
-
-def dequantised(entries: dict[str, Tensor | Skipped]) -> dict[str, Tensor | Skipped]:
-    """The same entries, in which each weight and its scales have become one tensor."""
-    joined: dict[str, Tensor] = {}
-    scales = set()
-    for name, entry in entries.items():
-        if isinstance(entry, Tensor) and entry.format.bits == 8:
-            scale = next((entries[name + end] for end in _SCALE_SUFFIXES if name + end in entries), None)
-            if isinstance(scale, Tensor) or (isinstance(scale, Verbatim) and scale.dtype.name in _POWERS_OF_TWO):
-                joined[name] = _scaled_fp8(entry, scale)
-                scales.add(scale.name)
-        elif isinstance(entry, Verbatim) and name.endswith((".blocks", "_blocks")) and entry.dtype == np.uint8:
-            scale = entries.get(name.removesuffix("blocks") + "scales")
-            if isinstance(scale, Verbatim) and _is_mxfp4(entry, scale) and name[: -len(".blocks")] not in entries:
-                joined[name] = _packed_mxfp4(entry, scale)
-                scales.add(scale.name)
-    kept = (joined.get(name, entry) for name, entry in entries.items() if name not in scales)
-    return {entry.name: entry for entry in kept}
+_BY_METHOD: dict[str, Layout] = {
+    "compressed-tensors": compressed_tensors.decode,
+    "modelopt": modelopt.decode,
+    "gptq": gptq.decode,
+    "awq": awq.decode,
+}
+_ALWAYS_SCALED = ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8")  # these store no plainly cast fp8
+# GPT-2's layers hold [inputs, outputs], and these tools pack them as the linear layer that does the same.
+_CONV1D_MODELS, _CONV1D_LAYERS = ("gpt2", "openai-gpt", "imagegpt"), ("c_attn", "q_attn", "c_proj", "c_fc")
+_PACKING_AS_LINEAR = (gptq.decode, awq.decode, bitsandbytes.decode)
 
 
-def _block_length(size: int, blocks: int) -> int | None:
-    """A power of two if one fits, since edge blocks may be partial; at most one does."""
-    if not 0 < blocks <= size:
-        return None
-    power = 1 << (-(-size // blocks) - 1).bit_length()
-    return power if -(-size // power) == blocks else size // blocks if size % blocks == 0 else None
+def dequantised(entries: Entries, config: Config) -> Entries:
+    """The same entries under the same keys, but each weight's codes hold its values, and its scales are gone.
+
+    A decoded tensor's own name is that of the original weight. What cannot be decoded is kept whole, as unread.
+    """
+    result, weights = dict(entries), list(finding.stored_weights(entries))
+    if not weights and not config.method:
+        return result
+    names: set[str] = set()
+    for weight in weights:
+        codes = weight.parts[weight.codes].name
+        try:
+            if weight.name in names or (weight.name != codes and weight.name in entries):
+                raise UnknownLayoutError(f"{weight.name} is stored as well")
+            tensor = decoded_tensor(weight.name, _decoded(weight, config), list(weight.parts.values()))
+        except UnknownLayoutError as error:
+            result |= {part.name: left_unread(part, unknown_layout(str(error))) for part in weight.parts.values()}
+            continue
+        for part in weight.parts.values():
+            if part.name != codes:
+                del result[part.name]
+        result[codes] = tensor
+        names.add(weight.name)
+
+    for name, entry in result.items():
+        if isinstance(entry, Tensor) and entry is entries[name]:
+            if finding.is_for_activations(name):
+                result[name] = for_activations(entry)
+            elif finding.is_for_a_weight(name):
+                result[name] = left_unread(entry, unknown_layout("this scale has no quantised weight beside it"))
+            elif config.method in _ALWAYS_SCALED and type_name(entry) in FP8 and len(entry.shape) > 1:
+                result[name] = left_unread(entry, unknown_layout("its scale is missing"))
+    return result
 
 
-def _scaled_fp8(weight: Tensor, scale: Tensor | Verbatim) -> Tensor:
-    rank, count = len(weight.shape), math.prod(scale.shape)
-    grid = (1,) * rank if count == 1 else scale.shape + (1,) * (rank - len(scale.shape))
-    lengths = tuple(filter(None, map(_block_length, weight.shape, grid)))
-    if not len(lengths) == len(grid) == rank:
-        raise NumstabError(
-            f"{scale.name} has shape {list(scale.shape)}, which does not cut {weight.name} of shape "
-            f"{list(weight.shape)} into blocks, so its values cannot be known."
-        )
-    span = "tensor" if count == 1 else "channel" if grid[-1] == 1 else f"block{lengths[-1]}"
-    try:
-        like = parse_scaled(f"{weight.format.name}:{span}")
-    except NumstabError:  # a block of an unusual length
-        like = parse_scaled(f"{weight.format.name}:channel")
-    nbytes = weight.nbytes + (scale.nbytes if isinstance(scale, Tensor) else count)
-    read = partial(read_in_slices, weight.shape, partial(_read_fp8, weight, scale, grid, lengths))
-    identity = weight.identity, getattr(scale, "identity", scale.name)
-    quantised = Quantised(f"{weight.format.name}:{span}", like, nbytes)
-    return Tensor(weight.name, weight.shape, FP32, read, identity, weight.role, quantised=quantised)
+def _decoded(weight: StoredWeight, config: Config) -> Decoded:
+    layout = _layout(weight, config)
+    decoded = layout(weight, config)
+    is_conv1d = config.model_type in _CONV1D_MODELS and weight.name.removesuffix(".weight").endswith(_CONV1D_LAYERS)
+    if is_conv1d and layout in _PACKING_AS_LINEAR and len(decoded.values.shape) == 2:
+        return replace(decoded, values=decoded.values.transposed())
+    return decoded
 
 
-def _read_fp8(
-    weight: Tensor, scale: Tensor | Verbatim, grid: tuple[int, ...], lengths: tuple[int, ...], slices: Slices
-) -> NDArray[Any]:
-    sizes = [axis.stop - axis.start for axis in slices]
-    first = int(np.ravel_multi_index([axis.start for axis in slices], weight.shape)) if slices else 0
-    table = np.arange(256, dtype=np.uint8).view(weight.format.dtype).astype(np.float32)
-    values = table[weight.read(first, first + math.prod(sizes)).view(np.uint8)].reshape(sizes)
-    blocks = [np.arange(axis.start, axis.stop) // length for axis, length in zip(slices, lengths, strict=True)]
-    blocks = [index[:1] if index[0] == index[-1] else index for index in blocks]  # these broadcast
-    factors = scale.read(0, math.prod(grid)).reshape(grid)
-    factors = factors.view(ml_dtypes.float8_e8m0fnu) if isinstance(scale, Verbatim) else factors
-    for axis, index in enumerate(blocks):
-        factors = factors.take(index, axis)
-    with np.errstate(all="ignore"):
-        return np.asarray(values * factors.astype(np.float32, copy=False))
-
-
-def _is_mxfp4(blocks: Verbatim, scales: Verbatim) -> bool:
-    fits = blocks.shape == (*scales.shape, _MX_BLOCK // 2) and len(scales.shape) > 0 and 0 not in scales.shape
-    return fits and scales.dtype.name in _POWERS_OF_TWO
-
-
-def _packed_mxfp4(blocks: Verbatim, scales: Verbatim) -> Tensor:
-    name, shape = blocks.name[: -len(".blocks")], (*scales.shape[:-1], scales.shape[-1] * _MX_BLOCK)
-    like = parse_scaled("mxfp4")
-    quantised = Quantised(like.name, like, math.prod(blocks.shape) + math.prod(scales.shape))
-    read = partial(_read_mxfp4, blocks, scales)
-    if len(shape) == 3 and blocks.name.endswith(_PACKED_TRANSPOSED):
-        shape = shape[0], shape[2], shape[1]
-        read = partial(read_in_slices, shape, partial(_read_transposed, read, shape))
-    return Tensor(name, shape, FP32, read, name, quantised=quantised)
-
-
-def _read_transposed(read: Read, shape: tuple[int, ...], slices: Slices) -> NDArray[Any]:
-    size = shape[1] * shape[2]
-    return (
-        read(slices[0].start * size, slices[0].stop * size).reshape(-1, shape[2], shape[1]).mT[:, slices[1], slices[2]]
-    )
-
-
-def _read_mxfp4(blocks: Verbatim, scales: Verbatim, start: int, stop: int) -> NDArray[Any]:
-    first, last = start // _MX_BLOCK, -(-stop // _MX_BLOCK)
-    values = _FP4_PAIRS.take(blocks.read(first * _MX_BLOCK // 2, last * _MX_BLOCK // 2), 0).reshape(-1, _MX_BLOCK)
-    with np.errstate(all="ignore"):
-        values *= scales.read(first, last).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)[:, None]
-    return values.ravel()[start - first * _MX_BLOCK : stop - first * _MX_BLOCK]
+def _layout(weight: StoredWeight, config: Config) -> Layout:
+    """Some tensors say all that is needed themselves. Others look alike in layouts that differ."""
+    codes = weight.parts[weight.codes]
+    if isinstance(codes, Tensor) and codes.quantised:
+        return gguf_nvfp4.decode
+    if bitsandbytes.wrote(weight):
+        return bitsandbytes.decode
+    if weight.codes == "blocks":
+        return mxfp4_blocks.decode
+    if config.method in _BY_METHOD:
+        return _BY_METHOD[config.method]
+    if weight.codes_type in FP8:
+        return scaled_fp8.decode
+    if config.method == "auto-round":
+        return awq.decode if config.settings.get("packing_format") == awq.AUTO_ROUND_PACKING else gptq.decode
+    if config.method:
+        raise UnknownLayoutError(f"numstab does not read this form of {config.method:.40}")
+    raise UnknownLayoutError("no quantisation config lies beside it; open the folder that has its config.json")

@@ -1,5 +1,6 @@
 """Opens any source as checkpoints of uniquely named tensors, with each tied tensor counted once."""
 
+from numstab_core.files.quantised.config import Config, config_in
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -112,6 +113,22 @@ def _printable(name: str) -> str:
     return name.encode("utf-8", "backslashreplace").decode()  # a lone surrogate cannot be stored or shown
 
 
+def _decoded(named: dict[str, Tensor | Skipped], shards: list[Shard]) -> dict[str, Tensor | Skipped]:
+    """The entries with each quantised weight in place of its codes, led by the config in the folder that holds it."""
+    homes = {name: shard for shard in shards for name in shard.names}
+    by_folder: dict[Path | None, dict[str, Tensor | Skipped]] = {}
+    for name, entry in named.items():
+        by_folder.setdefault(homes[name].path.parent if name in homes else None, {})[name] = entry
+    decoded: dict[str, Tensor | Skipped] = {}
+    for folder, entries in by_folder.items():
+        decoded |= dequantised(entries, config_in(folder) if folder else Config())
+    for stored, entry in decoded.items():
+        if entry.name != stored and (shard := homes.get(stored)):
+            prefix = stored.removesuffix(shard.names.pop(stored))
+            shard.names[entry.name] = entry.name.removeprefix(prefix)
+    return {decoded[name].name: decoded[name] for name in named if name in decoded}
+
+
 def _checkpoint(entries: Iterable[Named], step: int | None = None) -> Checkpoint:
     named: dict[str, Tensor | Skipped] = {}
     shards: dict[Path, Shard] = {}
@@ -133,7 +150,7 @@ def _checkpoint(entries: Iterable[Named], step: int | None = None) -> Checkpoint
 
     first_names: dict[Hashable, str] = {}
     tensors, ties, skipped = {}, {}, []
-    named = dequantised(named)
+    named = _decoded(named, list(shards.values()))
     verbatim = {name: entry for name, entry in named.items() if isinstance(entry, Verbatim)}
     for name, entry in named.items():
         if isinstance(entry, Skipped):

@@ -1,0 +1,56 @@
+"""What a checkpoint's folder says about how it was quantised."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numstab_core.files import limits
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Config:
+    method: str = ""  # its quant_method; empty if there is no config
+    settings: Settings = field(default_factory=dict)
+    model_type: str = ""
+
+
+def config_in(folder: Path) -> Config:
+    """A file that is missing or is not JSON says nothing, so weights that depend on it are left unread."""
+    model = _json_object(folder / "config.json")
+    model_type = str(model.get("model_type", ""))
+    settings = (
+        section(model, "quantization_config")
+        or section(section(model, "text_config"), "quantization_config")
+        or section(model, "compression_config")
+    )
+    method = str(settings.get("quant_method", "")).lower()
+    if method.startswith("modelopt") or not method:
+        # ModelOpt's own file lists each layer's algorithm, which config.json may leave out.
+        if own := section(_json_object(folder / "hf_quant_config.json"), "quantization"):
+            return Config("modelopt", own, model_type)
+        if "quant_algo" in settings:
+            return Config("modelopt", settings, model_type)
+    if method in ("", "gptq") and (own := _json_object(folder / "quantize_config.json")):
+        return Config(method or str(own.get("quant_method", "gptq")).lower(), own | settings, model_type)
+    return Config(method, settings, model_type)
+
+
+def section(settings: Settings, key: str) -> Settings:
+    found = settings.get(key)
+    return found if isinstance(found, dict) else {}
+
+
+def sections(settings: Settings, key: str) -> list[Settings]:
+    """The objects within an object, such as the settings of each group of layers."""
+    return [found for found in section(settings, key).values() if isinstance(found, dict)]
+
+
+def _json_object(path: Path) -> Settings:
+    try:
+        found = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size <= limits.HEADER_BYTES else {}
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}

@@ -1,0 +1,101 @@
+"""Finds the quantised weights among a checkpoint's entries by their names and types, whatever their layout."""
+
+import re
+from collections.abc import Iterator
+
+from numstab_core.files.quantised.stored_weight import FP8, StoredWeight, type_name
+from numstab_core.files.tensor import Tensor, Verbatim
+from numstab_core.results.run import Skipped
+
+Entries = dict[str, Tensor | Skipped]
+
+_CONTAINERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
+# A module has one weight under any of these names, so the scales beside it are its own.
+_MODULE_WEIGHT = re.compile(r"weight|kernel|q_?weight|weight_packed|_weight_qdata|W_q|B|codes|trellis|blocks")
+_ONLY_CODES = ("qweight", "weight_packed")
+_WEIGHT_LIKE = re.compile(
+    r"(?!.*(?:mask|idx|ind(?:ex|ices)|ids|count))(?:.*(?:weight|kernel|proj|embedding|packed|qdata).*|_data|w\d*)", re.I
+)
+_SCALE = re.compile(r"(?<![a-z])(?:q?scales?|absmax|amax|scb|codebooks?)(?![a-z])", re.IGNORECASE)
+_OTHER_PART = re.compile(
+    r"(?<![a-z])(?:q?zeros?|zp|g_idx|shape|format|quant_(?:map|state)|comfy_quant|biases|shift|offsets?"
+    r"|q_(?:groups|perm|invperm)|s[uv]h|svdquant)(?![a-z])"
+)
+_FOR_ACTIVATIONS = re.compile(
+    r"(?:\w+_)?(?:(?:input|output|activation|kv|[qkv]|prob)_(?:global_)?(?:scale(?:_ub|_inv)?|zero_point)"
+    r"|scale_input|qscale_act)"
+)
+_FOR_A_WEIGHT = re.compile(r"\w*weight_(?:global_)?(?:scale(?:_inv|_2)?|zero_point)|qzeros|q?scale_weight|SCB")
+
+
+def stored_weights(entries: Entries) -> Iterator[StoredWeight]:
+    """Each tensor of codes, with the entries that say what they stand for."""
+    weights = {name: _named(name, entry) for name, entry in entries.items() if _may_be_codes(name, entry, entries)}
+    stems = {weight.name: weight for weight in weights.values()}
+    modules = {name.removesuffix(_leaf(name)): w for name, w in weights.items() if _MODULE_WEIGHT.fullmatch(_leaf(name))}
+    for name, entry in entries.items() if weights else ():
+        if name not in weights and (found := _owner(name, stems, modules)):
+            found[0].parts[found[1]] = entry
+    return (weight for weight in weights.values() if _is_quantised(weight))
+
+
+def is_for_activations(name: str) -> bool:
+    """Whether it is a scale or zero point for what a layer takes or gives, or for a KV cache."""
+    return _FOR_ACTIVATIONS.fullmatch(_leaf(name)) is not None
+
+
+def is_for_a_weight(name: str) -> bool:
+    return _FOR_A_WEIGHT.fullmatch(_leaf(name)) is not None
+
+
+def _leaf(name: str) -> str:
+    return name[max(name.rfind("."), name.rfind("/")) + 1 :]
+
+
+def _is_part(name: str) -> bool:
+    return bool(_SCALE.search(name) or _OTHER_PART.search(name)) and not is_for_activations(name)
+
+
+def _may_be_codes(name: str, entry: Tensor | Skipped, entries: Entries) -> bool:
+    if isinstance(entry, Tensor) and entry.quantised:
+        return entry.quantised.name == "NVFP4"  # the one GGUF type whose scale lies outside it
+    leaf = _leaf(name)
+    if not isinstance(entry, Tensor | Verbatim):
+        narrow = entry.unread > 0
+    else:
+        narrow = type_name(entry) in _CONTAINERS + FP8 and 0 not in entry.shape and not getattr(entry, "unread", 0)
+    if narrow:
+        return not (_is_part(leaf) or is_for_activations(leaf) or ".quant_state." in name)
+    return leaf in _ONLY_CODES or f"{name}.absmax" in entries  # bitsandbytes may type its bytes as bf16
+
+
+def _named(name: str, entry: Tensor | Skipped) -> StoredWeight:
+    leaf = _leaf(name)
+    if leaf == "blocks" or leaf.endswith("_blocks"):
+        return StoredWeight(name[: -len(".blocks")] or name, "blocks", {"blocks": entry})
+    if _MODULE_WEIGHT.fullmatch(leaf) and leaf != "kernel":
+        return StoredWeight(name.removesuffix(leaf) + "weight", leaf, {leaf: entry})
+    return StoredWeight(name, "weight", {"weight": entry})
+
+
+def _owner(
+    name: str, stems: dict[str, StoredWeight], modules: dict[str, StoredWeight]
+) -> tuple[StoredWeight, str] | None:
+    """The weight whose name is the longest start of this one, or else that of its module."""
+    for cut in reversed([match.start() for match in re.finditer(r"[._]", name)]):
+        weight, rest = stems.get(name[:cut]), name[cut + 1 :]
+        if weight and _is_part(rest) and ("." not in rest or rest.startswith("quant_state.")):
+            return weight, "weight" + name[cut:]
+    leaf = _leaf(name)
+    weight = modules.get(name.removesuffix(leaf))
+    return (weight, leaf) if weight and _is_part(leaf) else None
+
+
+def _is_quantised(weight: StoredWeight) -> bool:
+    """Plain integers and plainly cast fp8 are not."""
+    codes = weight.parts[weight.codes]
+    if weight.codes in _ONLY_CODES or any(map(_SCALE.search, weight.parts)):
+        return True
+    leaf = _leaf(codes.name)
+    is_named_so = _WEIGHT_LIKE.fullmatch(leaf) or leaf in ("W_q", "trellis")
+    return isinstance(codes, Verbatim) and len(codes.shape) > 1 and bool(is_named_so)

@@ -1,0 +1,91 @@
+"""One quantised weight as a file holds it, and what a layout makes of it."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from numstab_core.files.quantised.lazy_array import LazyArray, Shape, row_major
+from numstab_core.files.tensor import Tensor, Verbatim
+from numstab_core.numerics.scaled_formats import Scaled
+from numstab_core.results.run import Skipped
+
+WIDE_FLOATS = ("float64", "float32", "float16", "bfloat16")
+FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+POWERS_OF_TWO = ("float8_e8m0fnu", "uint8")  # the types in which MX scales are stored
+
+Scheme = TypeVar("Scheme")
+
+
+class UnknownLayoutError(Exception):
+    """A weight's values cannot be known. The message completes "its layout is not known: ..."."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    values: LazyArray  # in fp32, in the shape of the original weight
+    stored_as: str
+    like: Scaled
+    assumption: str = ""
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """A weight's codes with its scales, zero points and the like. Layouts fetch these through checks of their form."""
+
+    name: str  # of the original weight
+    codes: str  # which of the parts holds them
+    parts: dict[str, Tensor | Skipped]  # by their names within the module, such as qweight or weight_scale
+
+    @property
+    def codes_type(self) -> str:
+        return type_name(self.parts[self.codes])
+
+    def allow_only(self, *keys: str) -> None:
+        """A part that a layout does not use may change what the others mean."""
+        if extra := [key for key in self.parts if key not in keys]:
+            raise UnknownLayoutError(f"numstab does not know what {extra[0]} does here")
+
+    def array(
+        self, key: str, types: Collection[str], shape: Shape | None = None, *, rank: int | None = None
+    ) -> LazyArray:
+        part = self.parts.get(key)
+        if part is None:
+            raise UnknownLayoutError(f"{key} is missing")
+        if not isinstance(part, Tensor | Verbatim) or type_name(part) not in types:
+            raise UnknownLayoutError(f"{key} is not of type {' or '.join(types)}")
+        if 0 in part.shape or shape not in (None, part.shape) or rank not in (None, len(part.shape)):
+            wanted = f", not {list(shape)}" if shape is not None else ""
+            raise UnknownLayoutError(f"{key} has shape {list(part.shape)}{wanted}")
+        return row_major(part.read, part.shape)
+
+
+def dtype_of(entry: Tensor | Verbatim) -> np.dtype[Any]:
+    return entry.format.dtype if isinstance(entry, Tensor) else entry.dtype
+
+
+def type_name(entry: Tensor | Skipped) -> str:
+    return dtype_of(entry).name if isinstance(entry, Tensor | Verbatim) else ""
+
+
+def positive(value: Any, key: str, most: int = 2**31) -> int:
+    """A number from a config, checked."""
+    if type(value) is not int or not 0 < value <= most:
+        raise UnknownLayoutError(f"its config gives {key} as {value!r:.40}")
+    return value
+
+
+def by_the_scheme_that_fits(schemes: Iterable[Scheme], decode: Callable[[Scheme], Decoded]) -> Decoded:
+    """Configs assign schemes to layers by regular expressions, which are never run. The shapes tell which applies."""
+    fitting, errors = [], []
+    for scheme in schemes:
+        try:
+            fitting.append(decode(scheme))
+        except UnknownLayoutError as error:
+            errors.append(error)
+    if not fitting:
+        raise errors[0] if errors else UnknownLayoutError("its config has no scheme for weights")
+    if len({(found.stored_as, found.values.shape) for found in fitting}) > 1:
+        raise UnknownLayoutError("several schemes of its config fit its shapes")
+    return fitting[0]
