@@ -1,5 +1,6 @@
 """Writes a checkpoint again in other formats, as safetensors. See docs/converting.md."""
 
+from numstab_core.files.writers import carrying
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -92,7 +93,8 @@ def _convert(
         _write(draft, files, everything, part_of(progress, 0.25, 1))
         used = {cast.dtype for cast in casts.values()}
         dtype = next((found.name for found in used if len(used) == 1 and found.itemsize > 1), None)
-        output.copy_companions(draft, files, dtype, any(tensor.quantised for tensor in checkpoint.tensors.values()))
+        is_file = output.is_one_file(destination)
+        beside = carrying.left_behind(files) if is_file else carrying.carry_over(draft, files, checkpoint, dtype)
 
     measured = {name: cast for name, cast in casts.items() if name in checkpoint.tensors}
     left_out = [name for name in (*checkpoint.tensors, *(s.name for s in checkpoint.skipped)) if name not in wanted]
@@ -103,6 +105,8 @@ def _convert(
             wanted & checkpoint.ties.keys()
         ),
         "Left out, as no part of the model or as something that safetensors cannot hold": left_out,
+        "These files were not read, and so not converted": [entry.name for entry in source.left_out if entry.unread],
+        **beside,
     }
     scaled = any(isinstance(cast.format, Scaled) for cast in casts.values())
     return Conversion(

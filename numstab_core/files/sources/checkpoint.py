@@ -1,5 +1,6 @@
 """Opens any source as checkpoints of uniquely named tensors, with each tied tensor counted once."""
 
+from numstab_core.base.progress import Progress
 from numstab_core.files.quantised.config import Config, config_in
 import os
 from collections import Counter
@@ -61,12 +62,19 @@ def open_source(source: Any, options: ReadOptions) -> Source:
     places = [source] if isinstance(source, str | os.PathLike) else source
     if isinstance(places, list | tuple) and places and all(isinstance(place, str | os.PathLike) for place in places):
         found = [as_place(place) for place in places]
-        paths = [place if isinstance(place, Path) else hub.download(place, options.progress) for place in found]
-        return open_layout(
-            label_for([place_label(place) for place in found]), layout.find(paths, options.progress), options
-        )
+        _, located = locate(found, options.progress)
+        return open_layout(label_for([place_label(place) for place in found]), located, options)
     entries = ((entry.name or "tensor", entry, None) for entry in in_memory.read(source))
     return _checked(Source("tensors in memory", (_checkpoint(entries),)))
+
+
+def locate(places: Sequence[Path | str], progress: Progress) -> tuple[list[Path], Layout]:
+    """Where each place is on disk, once those on the Hub are fetched, and the files that they hold."""
+    snapshots = [hub.Snapshot(place) if isinstance(place, Path) else hub.download(place, progress) for place in places]
+    paths = [snapshot.path for snapshot in snapshots]
+    found = layout.find(paths, progress)
+    not_fetched = (entry for snapshot in snapshots for entry in snapshot.left_out)
+    return paths, replace(found, left_out=(*found.left_out, *not_fetched))
 
 
 def as_place(place: str | os.PathLike[str]) -> Path | str:

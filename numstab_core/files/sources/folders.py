@@ -14,8 +14,8 @@ from numstab_core.files.storage.mapped import Region
 from numstab_core.files.storage.unpacking import plain_head, plain_name
 from numstab_core.results.run import Skipped
 
-# What version control, caches and desktops keep for themselves.
-_CLUTTER = re.compile(r"\.(git|hg|svn|dvc|venv|\w*cache|ipynb_checkpoints|DS_Store|_.*)|__pycache__|__MACOSX")
+# What version control, caches and desktops keep for themselves, and our own unfinished conversions.
+_CLUTTER = re.compile(r"\.(git|hg|svn|dvc|venv|\w*cache|ipynb_checkpoints|DS_Store|_.*)|__pycache__|__MACOSX|numstab-draft-.*")
 _LOG_NAME = re.compile(r"(?<![a-z])(logs?|metrics?|loss(es)?|results?|history|progress|emissions)(?![a-z])")
 _LOG_HEADER = re.compile(rb"[^\n]*\b(epoch|steps?|global_step|iter|iteration)\b", re.IGNORECASE)
 _SAMPLE_BYTES = 1 << 14
@@ -24,7 +24,7 @@ _SAMPLE_BYTES = 1 << 14
 def sort_out(folder: Path) -> tuple[list[Path], list[Skipped]]:
     """The files to read, at any depth, and what is left out, named by its path within the folder."""
     found: dict[str, Path] = {}
-    for path in _walk(folder, limits.FOLDER_DEPTH, set()):
+    for path in walk(folder):
         found[path.relative_to(folder).as_posix()] = path
         limits.check_count(len(found), folder.name)
     choice = variants.choose(found)
@@ -67,8 +67,12 @@ def could_hold_values(path: Path) -> bool:
         return leftovers.could_hold_values(path.name, Region.whole(path))
 
 
-def _walk(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
+def walk(folder: Path) -> Iterator[Path]:
     """Files, and the folders that lie too deep. A folder that links lead to again is walked once."""
+    return _walk(folder, limits.FOLDER_DEPTH, set())
+
+
+def _walk(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir(), key=lambda path: (path.is_symlink(), path)):
         if _CLUTTER.fullmatch(path.name):

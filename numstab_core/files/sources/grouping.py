@@ -1,5 +1,6 @@
 """Decides which of the files that were given at once belong together."""
 
+from numstab_core.files.sources import companions
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ def without_companions(paths: Sequence[Path]) -> list[Path]:
 def _holds_no_values(path: Path) -> bool:
     if path.name.lower() == variants.TRAINER_SETTINGS:
         return True
-    return layout.is_companion(path) and not folders.could_hold_values(path)
+    return companions.is_companion(path) and not folders.could_hold_values(path)
 
 
 def open_as_one(paths: Sequence[Path], options: ReadOptions) -> Source:

@@ -23,9 +23,8 @@ _STEPS = [
     for words in ("global_?step|steps?|iter|iteration", "checkpoint|ckpt", "epoch|model")
 ]
 
-Located = tuple[
-    Path, Part
-]  # a part with the folder that the user knows it by, which for an archive is not where it lies
+# A part with the folder that the user knows it by, which for an archive is not where it lies.
+Located = tuple[Path, Part]
 
 
 @dataclass(frozen=True)
@@ -56,12 +55,6 @@ def find(paths: Sequence[Path], progress: Progress = silent) -> Layout:
     except OSError as error:
         raise NumstabError(f"{error.filename} cannot be read: {error.strerror}.") from error
     return Layout(_with_steps(_labelled(parts)), tuple(left_out))
-
-
-def is_companion(path: Path) -> bool:
-    """Whether a file is one of those that lie beside a model's weights: its config, tokenizer or notes."""
-    endings = ".json", ".txt", ".model", ".md", ".jinja", variants.TRAINER_SETTINGS
-    return path.name.lower().endswith(endings) and not variants.is_index(path.name) and not folders.is_table(path)
 
 
 def stem(name: str) -> str:
@@ -95,6 +88,7 @@ def _in_folder(folder: Path, progress: Progress, is_unpacked: bool = False) -> t
     files, left_out = folders.sort_out(folder)
     archives = [path for path in files if path.is_file() and _is_archive(path)]
     parts = _located([path for path in files if path not in archives], whole=True)
+    parts = [(place, replace(part, root=folder)) for place, part in parts]
     for path in archives:
         name = path.relative_to(folder).as_posix()
         if is_unpacked:  # each level could multiply the size

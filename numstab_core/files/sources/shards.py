@@ -24,6 +24,7 @@ class Part:
     step: int | None = None
     note: str = ""
     owner: object = field(default=None, compare=False)  # the temporary folder that an archive was unpacked into
+    root: Path | None = None  # the folder that was opened, if it was not named by itself
 
 
 def external_data(files: list[Path]) -> set[Path]:

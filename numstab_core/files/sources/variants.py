@@ -33,6 +33,10 @@ _QUANTISED_VARIANT = {
     ".gguf": re.compile(r"[-_.](?:ud-)?(fp?32|bf16|fp?16|[it]?q\d\w*)$"),
 }
 _WIDEST_FIRST = ("", "fp32", "f32", "ema", "bf16", "fp16", "f16", "q8_0")
+_COMPANION = re.compile(
+    r".*\.(json|txt|model(\.v\d+)?|md|jinja|ya?ml|toml|py|tiktoken|spm|vocab|codes)"
+    r"|(licen[cs]e|notice|readme)[\w-]*|training_args\.bin"
+)
 _ONNX_DATA = re.compile(r"weights\.pb|onnx__\w+|.*(\.weight|\.bias|_attr__value)")  # as torch's exporter names it
 
 
@@ -74,15 +78,11 @@ class _Form:
         return other.rank < self.rank and (is_conventional or other.suffix in (".safetensors", self.suffix))
 
 
-def chosen_weights(names: Iterable[str]) -> list[str]:
+def choose(names: Iterable[str]) -> Choice:
     """Of these relative POSIX paths, those to read: one variant of each model, folder by folder.
 
     Shards come with their index, and an ONNX graph with its external data. Configs and tokenizers are not included.
     """
-    return choose(names).chosen
-
-
-def choose(names: Iterable[str]) -> Choice:
     paths = {name: PurePosixPath(folded(name)) for name in sorted(names)}
     visible = {name: path for name, path in paths.items() if not any(part.startswith(".") for part in path.parts)}
     forms = {name: form for name, path in visible.items() if (form := _form(plain_name(path.name)))}
@@ -110,6 +110,20 @@ def choose(names: Iterable[str]) -> Choice:
     chosen |= _needed_by({paths[name] for name in chosen}, paths)
     copies |= _needed_by({paths[name] for name in copies}, paths) - chosen
     return Choice(sorted(chosen), sorted(copies), sorted(earlier))
+
+
+def with_its_parts(file: str, names: Iterable[str]) -> list[str]:
+    """A file, with its shards if it is an index and its external data if it is a graph."""
+    paths = {name: PurePosixPath(folded(name)) for name in names}
+    own = paths[file]
+    beside = [name for name, path in paths.items() if path.parent == own.parent]
+    shards = [name for name in beside if is_index(own.name) and _form(paths[name].name) == _form(own.name)]
+    return sorted({file, *shards, *_needed_by({own}, paths)})
+
+
+def is_companion(name: str) -> bool:
+    """Whether a name is of the kind that lies beside a model's weights: its config, tokenizer, code or notes."""
+    return _COMPANION.fullmatch(PurePosixPath(name).name.lower()) is not None and not is_index(name)
 
 
 def folded(name: str) -> str:

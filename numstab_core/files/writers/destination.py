@@ -1,5 +1,9 @@
-"""The files of a converted checkpoint: which tensors go where, what is copied beside them, and all or nothing."""
+"""The files of a converted checkpoint: which tensors go where, and all or nothing."""
 
+from contextlib import suppress
+from numstab_core.base import locking
+from numstab_core.files.sources import companions
+from numstab_core.files.sources.shards import Part
 import json
 import os
 import shutil
@@ -16,7 +20,8 @@ from numstab_core.files.sources.checkpoint import Checkpoint, Shard
 from numstab_core.files.writers.safetensors_writer import Slot
 
 SUFFIX = ".safetensors"
-_CONFIG, _MODEL_FILES = "config.json", ("model", "pytorch_model", "diffusion_pytorch_model")
+_DRAFT = "numstab-draft-"
+_MODEL_FILES = ("model", "pytorch_model", "diffusion_pytorch_model")
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,8 @@ class OutputFile:
     path: Path  # within the destination
     names: dict[str, str]  # in the checkpoint, each with the name to write it under
     metadata: dict[str, str]
+    parts: tuple[Part, ...]  # of the source, that it comes from
     index: Path | None = None  # that lists it, if it is a shard
-    beside: Path | None = None  # the source's folder, if that holds a model's config
 
 
 def is_one_file(destination: Path) -> bool:
@@ -38,35 +43,42 @@ def output_files(checkpoint: Checkpoint, destination: Path) -> list[OutputFile]:
     # A trainer leaves its optimizer and random state in the model's folder.
     models = {shard.path.parent for shard in checkpoint.shards if _is_model(shard)}
     shards = [shard for shard in checkpoint.shards if _is_model(shard) or shard.path.parent not in models]
-    home = {name: shard for shard in checkpoint.shards for name in shard.names}
+    stored_in = {name: shard for shard in checkpoint.shards for name in shard.names}
     names: dict[Path | None, dict[str, str]] = {}
     for name in present:
-        stored = next((n for n in (name, f"{name}.blocks", f"{name}_blocks") if n in home), None)
-        own = home[stored].names[stored][: len(name) - len(stored) or None] if stored else name
-        names.setdefault(home[stored].path if stored else None, {})[name] = own
+        shard = stored_in.get(name)
+        names.setdefault(shard.path if shard else None, {})[name] = shard.names[name] if shard else name
 
     if is_one_file(destination) or not shards:
         one_part = len({shard.part for shard in shards}) <= 1
         chosen = [names.get(shard.path, {}) for shard in shards] or [names[None]]
         merged = {name: own if one_part else name for group in chosen for name, own in group.items()}
         metadata = {key: value for shard in shards for key, value in shard.metadata.items()}
-        return [OutputFile(Path(destination.name if is_one_file(destination) else f"model{SUFFIX}"), merged, metadata)]
+        path = Path(destination.name if is_one_file(destination) else f"model{SUFFIX}")
+        return [OutputFile(path, merged, metadata, tuple(dict.fromkeys(shard.part for shard in shards)))]
 
     files = []
     for part, members in groupby(shards, lambda shard: shard.part):
-        label = Path(part.label)
+        label = _place(part)
         index = label.with_name(f"{_renamed(label.name)}.index.json") if len(part.files) > 1 else None
         for shard in members:
             path = label.with_name(_renamed(shard.path.name if index else label.name))
-            beside = shard.path.parent if (shard.path.parent / _CONFIG).is_file() else None
-            files.append(OutputFile(path, names.get(shard.path, {}), shard.metadata, index, beside))
+            files.append(OutputFile(path, names.get(shard.path, {}), shard.metadata, (part,), index))
     if len({file.path for file in files}) < len(files):
         raise NumstabError(f"Two of the source's files would get the same name. Convert to one {SUFFIX} file instead.")
     return [file for file in files if file.names]
 
 
+def _place(part: Part) -> Path:
+    """Its label, with all the folders that lie between the model's home and the file."""
+    label = Path(part.label)
+    home = companions.home_of(part)
+    inner = part.files[0].parent.relative_to(home.path).parts if home else ()
+    return Path(*label.parent.parts[: -len(inner) or None], *inner, label.name)
+
+
 def _is_model(shard: Shard) -> bool:
-    return shard.path.name.lower().startswith(_MODEL_FILES) and shard.path.with_name(_CONFIG).is_file()
+    return shard.path.name.lower().startswith(_MODEL_FILES) and shard.path.with_name(companions.CONFIG).is_file()
 
 
 def _renamed(name: str) -> str:
@@ -84,23 +96,6 @@ def write_indexes(folder: Path, written: Sequence[tuple[OutputFile, Mapping[str,
         (folder / index).write_text(json.dumps(content, indent=2))
 
 
-def copy_companions(folder: Path, files: list[OutputFile], dtype: str | None, requantised: bool) -> None:
-    """The config and tokenizer. The config names `dtype`, if there is one, and no quantisation that was undone."""
-    for source, target in {(file.beside, folder / file.path.parent) for file in files if file.beside}:
-        for path in source.iterdir():
-            if path.is_file() and layout.is_companion(path) and not path.name.endswith(".bin"):
-                shutil.copyfile(path, target / path.name)
-        try:
-            config = dict(json.loads((source / _CONFIG).read_bytes()))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise NumstabError(f"{_CONFIG} is not a JSON object, so it cannot be carried over.") from error
-        changed = {key: value for key, value in config.items() if not (requantised and key == "quantization_config")}
-        if dtype:
-            changed |= dict.fromkeys([key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"], dtype)
-        if changed != config:
-            (target / _CONFIG).write_text(json.dumps(changed, indent=2) + "\n")
-
-
 def check_free(destination: Path) -> None:
     if os.path.lexists(destination) and not (destination.is_dir() and not any(destination.iterdir())):
         raise NumstabError(f"{destination} exists, and a conversion never writes over anything. Choose a new name.")
@@ -111,10 +106,28 @@ def drafting(destination: Path) -> Iterator[Path]:
     """A folder to write into, which becomes the destination only if all goes well."""
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".numstab-", dir=destination.parent) as scratch:
+        with (
+            tempfile.TemporaryDirectory(prefix=_DRAFT, dir=destination.parent) as scratch,
+            Path(scratch, "lock").open("wb") as lock,
+        ):
+            if locking.claim(lock) and _is_in_use(Path(scratch)):  # so locks work here
+                _remove_abandoned(destination.parent)
             (draft := Path(scratch, "draft")).mkdir()
             yield draft
             check_free(destination)
             (draft / destination.name if is_one_file(destination) else draft).replace(destination)
     except OSError as error:
         raise NumstabError(f"{destination} cannot be written: {error.strerror}.") from error
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """The drafts of conversions that were killed. The system lifts a lock when its process ends."""
+    for scratch in folder.glob(f"{_DRAFT}*"):
+        with suppress(OSError):  # as for another user's
+            if (scratch / "draft").is_dir() and not _is_in_use(scratch):
+                shutil.rmtree(scratch)
+
+
+def _is_in_use(scratch: Path) -> bool:
+    with (scratch / "lock").open("r+b") as lock:
+        return not locking.claim(lock)

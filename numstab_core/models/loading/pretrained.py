@@ -40,7 +40,7 @@ def _explaining(problem: str) -> Iterator[None]:
 def load(place: Path | str, prompt: Prompt, progress: Progress, label: str | None = None) -> Subject:
     """The model of a folder or a hub id, in fp32 and eval mode, with eager attention so that its ops show."""
     # The weights are fetched only once they are known to fit.
-    folder = place if isinstance(place, Path) else hub.download(place, progress, weights=False)
+    folder = place if isinstance(place, Path) else hub.download(place, progress, "config").path
     label = label or place_label(place)
     with _explaining(f"{label} cannot be built"):
         config = _config(folder, label)
@@ -50,7 +50,7 @@ def load(place: Path | str, prompt: Prompt, progress: Progress, label: str | Non
             empty: Any = kind(config) if kind else transformers.AutoModel.from_config(config, trust_remote_code=False)
         check_fits(label, empty.num_parameters(), FP32, torch.device("cpu"), loaded=False)
         if isinstance(place, str):
-            hub.download(place, progress)
+            hub.download(place, progress, "model")
         source = open_source(folder, ReadOptions())  # first, for its messages about damaged files
         progress(0, f"Loading {label}")
         model, report = type(empty).from_pretrained(

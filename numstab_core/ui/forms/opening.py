@@ -1,5 +1,7 @@
 """Opens an upload, a path, a hub id or the example, as a background job."""
 
+from numstab_core.files.sources import companions
+from numstab_core.files.sources.checkpoint import locate
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -55,12 +57,12 @@ def untyped_choice() -> ReadOptions:
 
 def read_place(place: Path | str, options: ReadOptions, access: Access | None) -> tuple[Source, Path]:
     """What is at a path or a hub id, and where that is on disk."""
-    path = place if isinstance(place, Path) else hub.download(place, options.progress)
-    found = layout.find([path], options.progress)
+    (path,), found = locate([place], options.progress)
     if access and path is place:
-        access.check_all(files := [file for part in found.parts if not part.owner for file in part.files])
-        beside = (entry for folder in {file.parent for file in files} for entry in folder.iterdir())
-        access.check_all(filter(layout.is_companion, beside))  # a conversion copies these
+        on_disk = [part for part in found.parts if not part.owner]
+        access.check_all(file for part in on_disk for file in part.files)
+        for home in {home for part in on_disk if (home := companions.home_of(part))}:
+            access.check_all(home.sort_out()[0])  # a conversion copies these
     return open_layout(place_label(place), found, options), path
 
 
