@@ -15,8 +15,8 @@ MX = {
 _ELEMENTS = {
     "fp8_e4m3": (448, ml_dtypes.float8_e4m3fn),
     "fp8_e5m2": (57344, ml_dtypes.float8_e5m2),
-    "int8": (127, None),
-    "int4": (7, None),
+    "int8": (127.5, None),
+    "int4": (7.5, None),
     "nvfp4": (6, ml_dtypes.float4_e2m1fn),
 }
 
@@ -40,7 +40,7 @@ def _block(x, base, option, tensor_peak):
         if not (scale := np.minimum(scale / outer, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * outer):
             return 0 * x
     ratios = (x / scale).clip(-largest, largest)
-    return (ratios.astype(dtype).astype(np.float32) if dtype else np.rint(ratios)) * scale
+    return (ratios.astype(dtype).astype(np.float32) if dtype else np.rint(ratios).clip(max=largest - 0.5)) * scale
 
 
 def quantised(x, name):

@@ -135,3 +135,8 @@ def bytes_in(format: Target, shape: tuple[int, ...]) -> int:
     if isinstance(format, Format):
         return elements
     return elements + format.scale_count(shape) * _SCALE_BYTES[format.rule] + 4 * (format.rule == "nv")
+
+
+def is_integer(element: Format) -> bool:
+    """Such an element has one more code below zero than above it."""
+    return element.name in _INTEGERS

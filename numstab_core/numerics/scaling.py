@@ -1,5 +1,6 @@
 """Rounds a tensor to a scaled format, a piece at a time. NaN and infinities take no part in a scale."""
 
+from numstab_core.numerics.scaled_formats import is_integer
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,11 +32,11 @@ _E4M3 = FORMATS["fp8_e4m3"]
 def _constants(element: Format, dtype: np.dtype[Any]) -> NDArray[Any]:
     """As integers of the values' width, since one wider number in a loop would halve its lanes."""
     source = format_of(dtype) or FP64
-    bits = np.array([source.largest, np.inf, element.smallest_normal, element.largest], dtype).view(
-        f"i{dtype.itemsize}"
-    )
+    lowest = element.largest + is_integer(element)  # the magnitude of the most negative element
+    limits = [source.largest, np.inf, element.smallest_normal, element.largest, lowest]
+    bits = np.array(limits, dtype).view(f"i{dtype.itemsize}")
     shift = (source.precision - element.precision) << (source.precision - 1)
-    return np.array([*bits, shift, (1 << source.bits - 1) - 1], bits.dtype)
+    return np.array([*bits[:4], shift, (1 << source.bits - 1) - 1, bits[4]], bits.dtype)
 
 
 @kernel
@@ -82,8 +83,10 @@ def _element(ratio: Any, exponent_field: Any, smallest_normal: Any, largest: Any
 @kernel
 def _elements(values: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any]) -> NDArray[Any]:
     out, field, normal, largest, shift = np.empty_like(scales), constants[1], constants[2], constants[3], constants[4]
+    lowest = constants[6]
     for i in range(values.size):
-        rounded = np.copysign(_element(values[i] / scales[i], field, normal, largest, shift), values[i])
+        limit = lowest if values[i] < 0 else largest
+        rounded = np.copysign(_element(values[i] / scales[i], field, normal, limit, shift), values[i])
         out[i] = rounded if np.isfinite(values[i]) else values[i]
     return out
 
@@ -97,9 +100,11 @@ def _tile_errors(
     narrow, real = constants.dtype.type, tile.dtype.type
     finite, field, normal, largest, shift = constants[0], constants[1], constants[2], constants[3], constants[4]
     noise, flushed, worst, worst_ratio = real(0), narrow(0), narrow(0), narrow(0)
+    lowest = constants[6]
     for i in range(tile.size):
         size = abs(tile[i]) if bits_of(abs(tile[i])) <= finite else real(0)
-        after = min(bits_of(_element(size / scales[i], field, normal, largest, shift) * scales[i]), finite)
+        limit = lowest if tile[i] < 0 else largest
+        after = min(bits_of(_element(size / scales[i], field, normal, limit, shift) * scales[i]), finite)
         error = abs(size - float_of(after))
         flushed = narrow(flushed + ((after == 0) & (size != 0)))
         noise, worst = add_square(noise, error * factor), max(worst, bits_of(error))
@@ -132,7 +137,8 @@ def _errors(
 def _scales(peaks: NDArray[Any], format: Scaled, tensor_peak: float) -> NDArray[Any]:
     element = format.element
     if format.rule == "peak":
-        return np.asarray((peaks / element.largest).clip(FP32.smallest_normal, FP32.largest), np.float32)
+        top = element.largest + is_integer(element) / 2  # half the span of the codes, as in compressed-tensors
+        return np.asarray((peaks / top).clip(FP32.smallest_normal, FP32.largest), np.float32)
     if format.rule == "nv":
         outer = np.float32(
             min(max(tensor_peak / (element.largest * _E4M3.largest), FP32.smallest_normal), FP32.largest / 512)

@@ -60,6 +60,8 @@ def _bookkeeping(tensors: dict[str, Tensor]) -> set[str]:
     is_training_state = Role.OPTIMIZER in roles.values() or any(map(_STATE.search, tensors))
 
     def is_bookkeeping(name: str, tensor: Tensor) -> bool:
+        if tensor.role == Role.BUFFER:  # the file itself says that the model computes with it
+            return False
         if tensor.size == 1 and _COUNTER.fullmatch(re.split(r"[./]", name.lower())[-1]):
             return True
         if roles[name] is Role.OPTIMIZER:

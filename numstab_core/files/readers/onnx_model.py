@@ -1,5 +1,12 @@
-"""Reads the initializers of an ONNX model, and its large constants, through the onnx library."""
+"""Reads the initializers and constants of an ONNX model through the onnx library."""
 
+import math
+import numpy as np
+from collections import Counter
+from dataclasses import replace
+from numstab_core.files.quantised.layouts.onnx_qdq import PACKED_BITS, Constant, dequantised
+from numstab_core.files.tensor import Tensor, Verbatim
+from numstab_core.results.vocabulary import Role
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,13 +21,14 @@ from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.results.run import Skipped
 
 SUFFIX = ".onnx"
+_WORTH_FINDING = 64  # bytes; less may stay in memory
 
 
 def _library() -> Any:
     return extra_library("onnx", "onnx", "Reading ONNX")
 
 
-def _graph(content: bytes) -> Any:
+def _model(content: bytes) -> Any:
     model = _library().ModelProto()
     try:
         model.ParseFromString(content)
@@ -28,18 +36,39 @@ def _graph(content: bytes) -> Any:
         raise DamagedError("it is not a whole ONNX model") from error
     if not model.HasField("graph"):
         raise DamagedError("it holds no graph")
-    return model.graph
+    return model
 
 
-def _tensors(graph: Any) -> Iterator[tuple[str, Any]]:
-    """In the file's order. Scalars and vectors in Constant nodes are the graph's own arithmetic, not weights."""
-    for node in graph.node:
-        for attribute in node.attribute:
-            if node.op_type == "Constant" and len(attribute.t.dims) > 1:
-                yield node.output[0], attribute.t
+def _graphs(model: Any) -> Iterator[Any]:
+    """The main graph and the bodies of functions, each after the branches and loops within it."""
+
+    def within(graph: Any) -> Iterator[Any]:
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
             for inner in (*[attribute.g] * attribute.HasField("g"), *attribute.graphs):
-                yield from _tensors(inner)
-    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+                yield from within(inner)
+        yield graph
+
+    return (graph for top in (model.graph, *model.functions) for graph in within(top))
+
+
+def _tensors(graph: Any) -> Iterator[tuple[str, Any, bool]]:
+    """In the file's order, each with whether it is the graph's own arithmetic, such as a mask's value or an epsilon."""
+    for node in graph.node:
+        for attribute in node.attribute if node.op_type in ("Constant", "ConstantOfShape") and node.output else ():
+            if attribute.HasField("t"):
+                yield node.output[0], attribute.t, len(attribute.t.dims) < 2
+            elif attribute.HasField("f") or attribute.floats:
+                values = np.array(attribute.floats or attribute.f, np.float32)
+                yield node.output[0], _library().numpy_helper.from_array(values), True
+    for tensor in getattr(graph, "initializer", ()):
+        yield tensor.name, tensor, all(size == 1 for size in tensor.dims)
+
+
+def _sparse(graph: Any) -> Iterator[Skipped]:
+    attributes = (attribute for node in graph.node for attribute in node.attribute)
+    in_nodes = (attribute.sparse_tensor for attribute in attributes if attribute.HasField("sparse_tensor"))
+    for tensor in (*in_nodes, *getattr(graph, "sparse_initializer", ())):
+        yield Skipped(str(tensor.values.name), "a sparse tensor", unread=max(math.prod(tensor.values.dims), 1))
 
 
 def _external(tensor: Any) -> dict[str, str]:
@@ -48,29 +77,68 @@ def _external(tensor: Any) -> dict[str, str]:
 
 def data_files(path: Path) -> set[Path]:
     with blaming(path.name):
-        graph = _graph(Region.whole(path).whole_content(limits.WHOLE_FILE_BYTES))
-        return {path.parent / found["location"] for _, tensor in _tensors(graph) if (found := _external(tensor))}
+        model = _model(Region.whole(path).whole_content(limits.WHOLE_FILE_BYTES))
+        places = (_external(tensor) for graph in _graphs(model) for _, tensor, _ in _tensors(graph))
+        return {path.parent / place["location"] for place in places if place}
+
+
+class _Storage:
+    """Finds where each tensor's bytes lie."""
+
+    def __init__(self, file: Region) -> None:
+        self.files, self.content, self._position = {"": file}, file.whole_content(limits.WHOLE_FILE_BYTES), 0
+
+    def constant(self, name: str, tensor: Any) -> Constant:
+        dtype = _library().helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        shape = whole_numbers(list(tensor.dims), name)
+        if bits := PACKED_BITS.get(dtype.name):
+            entry = stored_tensor(name, self._bytes(tensor), np.dtype("u1"), (-(-math.prod(shape) * bits // 8),))
+        elif dtype.name in DTYPES | WHOLE_DTYPES:
+            entry = stored_tensor(name, self._bytes(tensor), dtype, shape)
+        else:
+            entry = unread_type(name, dtype.name, math.prod(shape) * (dtype.kind != "O"))
+        return Constant(entry, dtype.name, shape)
+
+    def _bytes(self, tensor: Any) -> Region | bytes:
+        if external := _external(tensor):
+            whole = self.files.setdefault(external["location"], self.files[""].neighbour(external["location"]))
+            offset = int(external.get("offset", 0))
+            with blaming(whole.path.name):
+                return whole.part(offset, int(external.get("length", whole.size - offset)))
+        helper = _library().numpy_helper
+        raw: bytes = tensor.raw_data or helper.from_array(helper.to_array(tensor)).raw_data
+        if len(raw) < _WORTH_FINDING or not tensor.HasField("raw_data"):
+            return raw
+        # The library does not say where the bytes lie. Finding them lets its copy go, and workers read them.
+        if (found := self.content.find(raw, self._position)) < 0 and (found := self.content.find(raw)) < 0:
+            return raw
+        self._position = found + len(raw)
+        return self.files[""].part(found, len(raw))
 
 
 def read(file: Region) -> Iterator[Entry]:
-    onnx, content, position = _library(), file.whole_content(limits.WHOLE_FILE_BYTES), 0
-    graph, files = _graph(content), {"": file}
-    entries: list[Entry] = [Skipped(t.values.name, "a sparse tensor") for t in graph.sparse_initializer]
-    for name, tensor in _tensors(graph):
-        dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), whole_numbers(list(tensor.dims), name)
-        data: Region | bytes
-        if dtype.name not in DTYPES | WHOLE_DTYPES:
-            entries.append(unread_type(str(name), dtype.name, 1))
-            continue
-        if external := _external(tensor):
-            whole = files.setdefault(external["location"], file.neighbour(external["location"]))
-            offset = int(external.get("offset", 0))
-            with blaming(whole.path.name):
-                data = whole.part(offset, int(external.get("length", whole.size - offset)))
-        elif (raw := tensor.raw_data) and (found := content.find(raw, position)) >= 0:
-            # The library does not say where the bytes lie. Finding them lets its copy go, and workers map them.
-            data, position = file.part(found, len(raw)), found + len(raw)
-        else:
-            data = onnx.numpy_helper.to_array(tensor).tobytes()
-        entries.append(stored_tensor(str(name), data, dtype, shape))
-    return within_view_limit(entries, sum(region.size for region in files.values()), file.path.name)
+    storage = _Storage(file)
+    graphs = list(_graphs(_model(storage.content)))
+    constants, arithmetic, uses = dict[str, Constant](), set(), Counter[str]()
+    for name, tensor, is_arithmetic in (found for graph in graphs for found in _tensors(graph)):
+        uses[name] += 1  # branches and functions may each use a name
+        unique = str(name) if uses[name] == 1 else f"{name} ({uses[name]})"
+        constants[unique] = storage.constant(unique, tensor)
+        if is_arithmetic:
+            arithmetic.add(unique)
+    entries: list[Entry] = [entry for graph in graphs for entry in _sparse(graph)]
+    for entry in dequantised(constants, [node for graph in graphs for node in graph.node]):
+        if entry.name not in arithmetic:
+            entries.append(entry)
+        elif isinstance(entry, Tensor):
+            entries.append(_as_arithmetic(entry))
+        elif entry.unread or constants[entry.name].type in DTYPES:  # shapes and axes would only bury the rest
+            entries.append(entry)
+    return within_view_limit(entries, sum(region.size for region in storage.files.values()), file.path.name)
+
+
+def _as_arithmetic(tensor: Tensor) -> Entry:
+    if tensor.size == 1 and np.isinf(tensor.read(0, 1)).all():
+        reason = "an infinite constant, as for a mask, which a cast leaves as it is"
+        return Verbatim(tensor.name, reason, tensor.shape, tensor.format.dtype, tensor.read)
+    return replace(tensor, role=Role.BUFFER.value)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from numstab_core.files.sources.variants import choose, chosen_weights
+from numstab_core.files.sources.variants import choose
 
 LISTINGS = {
     "transformers": """+model.safetensors pytorch_model.bin tf_model.h5 flax_model.msgpack rust_model.ot model.onnx
