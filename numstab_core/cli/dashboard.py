@@ -9,7 +9,6 @@ import typer
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.serving import ROOT_VARIABLE, SOURCE_VARIABLE, app_script, is_loopback
-from numstab_core.cli.console import working
 from numstab_core.files.sources import hub
 
 

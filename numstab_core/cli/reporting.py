@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from numstab_core.base.saving import write_text
-from numstab_core.cli.console import working
 from numstab_core.cli.printing import say
 from numstab_core.loading import load
 

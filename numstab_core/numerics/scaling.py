@@ -1,6 +1,5 @@
 """Rounds a tensor to a scaled format, a piece at a time. NaN and infinities take no part in a scale."""
 
-from numstab_core.numerics.scaled_formats import is_integer
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, format_of
 from numstab_core.numerics.kernels.float64_pass import unit_for
 from numstab_core.numerics.kernels.machine import RUN, add_square, bits_of, fill_run, float_of, kernel, widest_vectors
 from numstab_core.numerics.rounding import round_to, widen
-from numstab_core.numerics.scaled_formats import Scaled
+from numstab_core.numerics.scaled_formats import Scaled, is_integer
 from numstab_core.numerics.summary import Damage, Squares
 
 Read = Callable[[int, int], NDArray[Any]]

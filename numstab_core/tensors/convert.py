@@ -1,6 +1,5 @@
 """Writes a checkpoint again in other formats, as safetensors. See docs/converting.md."""
 
-from numstab_core.files.writers import carrying
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.files.sources.checkpoint import Checkpoint, Source, open_source
 from numstab_core.files.tensor import ReadOptions
+from numstab_core.files.writers import carrying
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.safetensors_writer import reserve
 from numstab_core.numerics.scaled_formats import Scaled, Target, parse_formats

@@ -32,7 +32,9 @@ def stored_weights(entries: Entries) -> Iterator[StoredWeight]:
     """Each tensor of codes, with the entries that say what they stand for."""
     weights = {name: _named(name, entry) for name, entry in entries.items() if _may_be_codes(name, entry, entries)}
     stems = {weight.name: weight for weight in weights.values()}
-    modules = {name.removesuffix(_leaf(name)): w for name, w in weights.items() if _MODULE_WEIGHT.fullmatch(_leaf(name))}
+    modules = {
+        name.removesuffix(_leaf(name)): w for name, w in weights.items() if _MODULE_WEIGHT.fullmatch(_leaf(name))
+    }
     for name, entry in entries.items() if weights else ():
         if name not in weights and (found := _owner(name, stems, modules)):
             found[0].parts[found[1]] = entry

@@ -39,7 +39,7 @@ def scale_of(weight: StoredWeight, key: str, types: tuple[str, ...] = WIDE_FLOAT
 
 
 def _as_e8m0(exponents: NDArray[Any]) -> NDArray[Any]:
-    return exponents.view(ml_dtypes.float8_e8m0fnu)
+    return np.asarray(exponents.view(ml_dtypes.float8_e8m0fnu))
 
 
 def along_rows(shape: Shape, length: int) -> Shape:

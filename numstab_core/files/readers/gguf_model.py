@@ -105,7 +105,7 @@ def _entry(file: Region, start: int, name: str, shape: tuple[int, ...], code: in
     if code not in gguf.GGML_QUANT_SIZES:
         return _unsupported(name, str(code), size)
     kind, (length, width) = gguf.GGMLQuantizationType(code), gguf.GGML_QUANT_SIZES[code]
-    if shape and shape[-1] % length or size % length:
+    if (shape and shape[-1] % length) or size % length:
         raise DamagedError(f"the rows of {name} are not whole blocks of {length}")
     data = file.part(start + offset, size // length * width) if size else b""
     if length == 1 or not size:

@@ -14,9 +14,17 @@ from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.files.param_groups import ParamGroup, adam_group
-from numstab_core.files.tensor import unread_meta, unread_tensor, unread_type
 from numstab_core.files.storage.nesting import Children, leaves
-from numstab_core.files.tensor import Entry, Tensor, flat_range, layout_identity, lazy_entry
+from numstab_core.files.tensor import (
+    Entry,
+    Tensor,
+    flat_range,
+    layout_identity,
+    lazy_entry,
+    unread_meta,
+    unread_tensor,
+    unread_type,
+)
 from numstab_core.numerics.arrays import (
     DTYPES,
     WHOLE_DTYPES,

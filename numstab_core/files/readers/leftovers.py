@@ -1,9 +1,7 @@
 """Lists what a reader does not measure, with how much that leaves unknown."""
 
-import math
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from numstab_core.base.phrases import size_text
 from numstab_core.files.storage.mapped import Region

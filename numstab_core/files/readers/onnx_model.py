@@ -1,24 +1,24 @@
 """Reads the initializers and constants of an ONNX model through the onnx library."""
 
 import math
-import numpy as np
 from collections import Counter
-from dataclasses import replace
-from numstab_core.files.quantised.layouts.onnx_qdq import PACKED_BITS, Constant, dequantised
-from numstab_core.files.tensor import Tensor, Verbatim
-from numstab_core.results.vocabulary import Role
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.base.extras import extra_library
 from numstab_core.files import limits
+from numstab_core.files.quantised.layouts.onnx_qdq import PACKED_BITS, Constant, dequantised
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
 from numstab_core.files.storage.view_limit import within_view_limit
-from numstab_core.files.tensor import Entry, unread_type
+from numstab_core.files.tensor import Entry, Tensor, Verbatim, unread_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.results.run import Skipped
+from numstab_core.results.vocabulary import Role
 
 SUFFIX = ".onnx"
 _WORTH_FINDING = 64  # bytes; less may stay in memory

@@ -12,9 +12,8 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
 from numstab_core.files.readers.leftovers import trailing
-from numstab_core.files.tensor import unread_type
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
-from numstab_core.files.tensor import Entry, Metadata
+from numstab_core.files.tensor import Entry, Metadata, unread_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 
 START = re.compile(rb".{7}\0\{", re.DOTALL)

@@ -1,7 +1,5 @@
 """Opens any source as checkpoints of uniquely named tensors, with each tied tensor counted once."""
 
-from numstab_core.base.progress import Progress
-from numstab_core.files.quantised.config import Config, config_in
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -12,8 +10,10 @@ from typing import Any
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
+from numstab_core.base.progress import Progress
 from numstab_core.files import limits
 from numstab_core.files.param_groups import ParamGroup
+from numstab_core.files.quantised.config import Config, config_in
 from numstab_core.files.quantised.dequantise import dequantised
 from numstab_core.files.readers import in_memory
 from numstab_core.files.readers.dispatch import read_file

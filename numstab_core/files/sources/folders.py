@@ -15,7 +15,9 @@ from numstab_core.files.storage.unpacking import plain_head, plain_name
 from numstab_core.results.run import Skipped
 
 # What version control, caches and desktops keep for themselves, and our own unfinished conversions.
-_CLUTTER = re.compile(r"\.(git|hg|svn|dvc|venv|\w*cache|ipynb_checkpoints|DS_Store|_.*)|__pycache__|__MACOSX|numstab-draft-.*")
+_CLUTTER = re.compile(
+    r"\.(git|hg|svn|dvc|venv|\w*cache|ipynb_checkpoints|DS_Store|_.*)|__pycache__|__MACOSX|numstab-draft-.*"
+)
 _LOG_NAME = re.compile(r"(?<![a-z])(logs?|metrics?|loss(es)?|results?|history|progress|emissions)(?![a-z])")
 _LOG_HEADER = re.compile(rb"[^\n]*\b(epoch|steps?|global_step|iter|iteration)\b", re.IGNORECASE)
 _SAMPLE_BYTES = 1 << 14

@@ -1,12 +1,11 @@
 """Decides which of the files that were given at once belong together."""
 
-from numstab_core.files.sources import companions
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from numstab_core.files.readers.text import text_table
-from numstab_core.files.sources import folders, layout, variants
+from numstab_core.files.sources import companions, folders, layout, variants
 from numstab_core.files.sources.checkpoint import Source, label_for, open_layout
 from numstab_core.files.sources.shards import Part
 from numstab_core.files.storage.unpacking import plain_name

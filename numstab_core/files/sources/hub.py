@@ -84,8 +84,8 @@ def download(text: str, progress: Progress, scope: Scope = "everything") -> Snap
             allow_patterns=[glob.escape(str(folder / name)) for name in wanted],
             tqdm_class=_relay(progress, f"Downloading {text}"),
         )
-    path = Path(root, address.path)
-    return Snapshot(path, () if file else tuple(_not_fetched(path, sizes)))
+    local = Path(root, address.path)
+    return Snapshot(local, () if file else tuple(_not_fetched(local, sizes)))
 
 
 def _listing(address: Address) -> dict[str, int] | None:
@@ -118,7 +118,9 @@ def _wanted(text: str, sizes: dict[str, int], file: str | None, scope: Scope) ->
     choice = variants.choose(sizes)
     weights = variants.with_its_parts(file, sizes) if file else choice.chosen
     if not weights:
-        raise NumstabError(f"{text} has no weights under the usual names. Download the file that you mean, and open that.")
+        raise NumstabError(
+            f"{text} has no weights under the usual names. Download the file that you mean, and open that."
+        )
     passed_over = {*choice.copies, *choice.earlier}
     companions = [
         name
@@ -139,7 +141,9 @@ def _not_fetched(folder: Path, sizes: dict[str, int]) -> Iterator[Skipped]:
         if name in copies:
             yield Skipped(name, "left out: the repository has the same model in another file")
         elif name in choice.earlier:
-            yield Skipped(name, "left out: a training checkpoint beside the final model; open it by itself", unread=size)
+            yield Skipped(
+                name, "left out: a training checkpoint beside the final model; open it by itself", unread=size
+            )
         elif not PurePosixPath(name).name.startswith("events.out.tfevents"):
             yield Skipped(name, "left out: not fetched, as its name is not one of weights", unread=size)
 

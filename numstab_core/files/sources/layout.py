@@ -11,7 +11,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.files.readers.dispatch import PLAIN_SUFFIXES, SUFFIXES
 from numstab_core.files.readers.pytorch import torch_save
-from numstab_core.files.sources import folders, shards, variants
+from numstab_core.files.sources import folders, shards
 from numstab_core.files.sources.shards import Part as Part
 from numstab_core.files.storage import archive, tar
 from numstab_core.files.storage.mapped import Region

@@ -1,22 +1,20 @@
 """The files of a converted checkpoint: which tensors go where, and all or nothing."""
 
-from contextlib import suppress
-from numstab_core.base import locking
-from numstab_core.files.sources import companions
-from numstab_core.files.sources.shards import Part
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from numstab_core.base import locking
 from numstab_core.base.errors import NumstabError
-from numstab_core.files.sources import layout
+from numstab_core.files.sources import companions, layout
 from numstab_core.files.sources.checkpoint import Checkpoint, Shard
+from numstab_core.files.sources.shards import Part
 from numstab_core.files.writers.safetensors_writer import Slot
 
 SUFFIX = ".safetensors"

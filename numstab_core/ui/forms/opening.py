@@ -1,7 +1,5 @@
 """Opens an upload, a path, a hub id or the example, as a background job."""
 
-from numstab_core.files.sources import companions
-from numstab_core.files.sources.checkpoint import locate
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -16,8 +14,8 @@ from numstab_core.base.progress import Progress
 from numstab_core.base.serving import SOURCE_VARIABLE
 from numstab_core.examples import weights
 from numstab_core.examples.history import example_history
-from numstab_core.files.sources import hub, layout
-from numstab_core.files.sources.checkpoint import Source, as_place, open_layout, open_source, place_label
+from numstab_core.files.sources import companions
+from numstab_core.files.sources.checkpoint import Source, as_place, locate, open_layout, open_source, place_label
 from numstab_core.files.sources.grouping import model_folder
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.loading import is_loadable, open_files

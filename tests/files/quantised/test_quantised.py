@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import numstab_core as ns
-from tests.files.reading import assert_any_range_reads, assert_holds, sample
+from tests.files.reading import assert_any_range_reads, assert_holds, read, sample
 from tests.files.writers import gguf_file
 
 WEIGHT = 0.02 * sample(200, 288)
@@ -17,7 +17,8 @@ WEIGHT = 0.02 * sample(200, 288)
 
 def assert_only_a_fault_diverges(original, path):
     run = ns.compare(original, path)
-    assert (run.verdict, run.details["unmatched"]) == ("safe", [])
+    assert run.verdict != "unsafe"
+    assert (run.details["first_divergence"], run.details["unmatched"]) == (None, [])
     faulty = ns.compare({name: 2 * x for name, x in original.items()}, path)
     assert faulty.details["first_divergence"] == next(iter(original))
 
@@ -36,9 +37,17 @@ def test_fp8_is_multiplied_by_its_scales(tmp_path, suffix, block):
     assert_only_a_fault_diverges({"fc.weight": WEIGHT}, path)
 
 
-def test_scales_that_fit_no_blocks_are_refused():
-    with pytest.raises(ns.NumstabError, match="does not cut"):
-        ns.scan({"w": WEIGHT.to(torch.float8_e4m3fn), "w_scale": torch.ones(7, 7)})
+def test_scales_that_fit_no_blocks_are_left_unread_with_their_weight():
+    source = {"w": WEIGHT.to(torch.float8_e4m3fn), "w_scale": torch.ones(7, 7), "bias": sample(8)}
+    tensors, skipped = read(source)
+    assert (list(tensors), list(skipped)) == (["bias"], ["w", "w_scale"])
+    assert ns.scan(source).verdict != "safe"
+
+
+@pytest.mark.parametrize("name", ["fc.scale", "fc.qscale_weight", "fc.scale_weight", "fc.weight_scale"])
+def test_an_fp8_scale_is_found_under_each_of_its_names(name):
+    narrow = (WEIGHT * 4096).to(torch.float8_e4m3fn)
+    assert_holds({"fc.weight": narrow, name: torch.tensor(1 / 4096)}, {"fc.weight": narrow.float() / 4096})
 
 
 def test_packed_mxfp4_has_the_low_nibble_first(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from numstab_core.files.limits import RANK
 from numstab_core.files.quantised.config import Config, Settings
 from numstab_core.files.quantised.lazy_array import LazyArray, as_floats, elementwise, looked_up, unpacked
 from numstab_core.files.quantised.scales import in_blocks, per_block, scaled
@@ -17,7 +18,6 @@ from numstab_core.files.quantised.stored_weight import (
     UnknownLayoutError,
     positive,
 )
-from numstab_core.files.limits import RANK
 
 _STATES = {f"weight.quant_state.bitsandbytes__{kind}": kind for kind in ("nf4", "fp4")}
 _NESTED = ("weight.nested_absmax", "weight.nested_quant_map")

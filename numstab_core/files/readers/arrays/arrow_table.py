@@ -11,11 +11,10 @@ import pyarrow as pa
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.files import limits
-from numstab_core.files.tensor import unread_type
 from numstab_core.files.storage.mapped import Region, scratch_regions, stored_tensor
 from numstab_core.files.storage.slices import read_in_parts
 from numstab_core.files.storage.unpacking import Room
-from numstab_core.files.tensor import Entry, ReadOptions, lazy_entry
+from numstab_core.files.tensor import Entry, ReadOptions, lazy_entry, unread_type
 
 PARQUET_MAGIC, FEATHER_MAGIC = b"PAR1", b"ARROW1"
 SUFFIXES = (".parquet", ".feather")

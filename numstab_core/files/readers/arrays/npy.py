@@ -3,11 +3,10 @@
 `np.load` reads an archive's members whole, unpickles objects, and rejects the `<f1` that `np.save` writes for e5m2.
 """
 
-from typing import cast
-from numstab_core.files.tensor import unread_type
 import ast
 import math
 from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from numstab_core.files.readers.arrays.numpy_types import array_entry, column_ma
 from numstab_core.files.readers.pickled import plain_pickle
 from numstab_core.files.storage.mapped import Region, whole_numbers
 from numstab_core.files.storage.nesting import prefixed
-from numstab_core.files.tensor import Entry, ReadOptions
+from numstab_core.files.tensor import Entry, ReadOptions, unread_type
 
 MAGIC = b"\x93NUMPY"
 

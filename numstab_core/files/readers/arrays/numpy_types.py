@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from numstab_core.files.tensor import unread_type
 from numstab_core.files.storage.mapped import Region, row_major, stored_tensor
-from numstab_core.files.tensor import Entry, ReadOptions, Tensor
+from numstab_core.files.tensor import Entry, ReadOptions, Tensor, unread_type
 from numstab_core.numerics.formats import FORMATS, stored_format
 
 _FORMAT_NAMES = {"f8": "fp64", "f4": "fp32", "f2": "fp16", "f1": "fp8_e5m2"}
