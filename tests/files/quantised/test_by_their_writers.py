@@ -11,7 +11,7 @@ from compressed_tensors import ModelCompressor
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from modelopt.torch.quantization.qtensor import FP8QuantTensor, INT8QuantTensor, MXFP4QTensor, NVFP4QTensor
+from modelopt.torch.quantization.qtensor import FP8QTensor, INT8QTensor, MXFP4QTensor, NVFP4QTensor
 from safetensors.torch import load_file, save_file
 
 import numstab_core as ns
@@ -123,7 +123,7 @@ def test_modelopt_mxfp4(tmp_path):
     assert_reads_as(tmp_path, packed.dequantize(scale=powers, block_sizes={-1: 32}))
 
 
-@pytest.mark.parametrize(("kind", "algorithm"), [(FP8QuantTensor, "FP8"), (INT8QuantTensor, "W8A16")])
+@pytest.mark.parametrize(("kind", "algorithm"), [(FP8QTensor, "FP8"), (INT8QTensor, "W8A16")])
 def test_modelopt_8_bits(tmp_path, kind, algorithm):
     codes, scales = kind.quantize(WEIGHT.clone(), axis=0)
     parts = {"fc.weight": codes._quantized_data, "fc.weight_scale": scales.squeeze()}
