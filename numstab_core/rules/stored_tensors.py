@@ -244,6 +244,20 @@ mild_outliers = CAST.rule(
 )(outliers.words)
 
 
+@CAST.rule(
+    "outliers",
+    Severity.RISKY,
+    when=lambda t: t.scaled & (t.flushed >= 90) & ~_is_coarse(t) & (t.overflow == 0),
+    basis="A few massive values can hold nearly all of a tensor's energy, and so its SQNR, while the rest is erased.",
+)
+def erased(tensor: StoredTensor) -> Words:
+    return Words(
+        f"{tensor.flushed:.3g}% of the nonzero values of {tensor.name} become zero in {tensor.format}. Its "
+        f"{tensor.sqnr_db:.1f} dB speak only for the few large ones that set the scale.",
+        "Use smaller blocks, or keep this tensor in a wider format.",
+    )
+
+
 HEADROOM_BASIS = "min_headroom_bits. At its default of 1, the sum of two such values overflows."
 
 
@@ -326,6 +340,6 @@ BADNESS: dict[Rule[StoredTensor], Callable[[StoredTensor], Any]] = {
     **dict.fromkeys((overflow, headroom), lambda t: -t.headroom_bits),
     **dict.fromkeys((underflow, total_underflow, outliers, mild_outliers), lambda t: t.excess_bits),
     **dict.fromkeys((destroyed, coarse), lambda t: -t.sqnr_db),
-    flushing: lambda t: t.flushed,
+    **dict.fromkeys((flushing, erased), lambda t: t.flushed),
     outlier_channel: lambda t: t.outlier_ratio,
 }

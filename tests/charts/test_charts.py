@@ -29,7 +29,7 @@ def marked(points):
 
 @pytest.mark.parametrize("measure", [MEASURES[key] for key in ("excess_bits", "sqnr_db", "overflow", "peak")])
 def test_pooling_keeps_every_problem_in_view(run, measure):
-    expected = {("h.41.experts.7.w", "nan"), ("h.9.experts.2.w", "overflow"), ("h.20.experts.0.w", "underflow")}
+    expected = {("h.41.experts.7.w", "nan"), ("h.9.experts.2.w", "overflow"), ("h.20.experts.0.w", "unsafe")}
     cells, points = (
         heatmap.heatmap_grid(run.table, measure).cells,
         timeline.timeline_points(run.table, measure, run.thresholds),

@@ -96,7 +96,7 @@ def test_numbers_are_read_as_people_paste_them(text):
         ("1 2\n3", "not all of one length"),
         ("1,,2", "empty cell"),
         ("1 2\nx 3", "'x' on line 2"),
-        ("[1, 2, ..., 9]", "not a number"),
+        ("[1, 2, ..., 9]", "were not printed"),
         ("", "No numbers"),
         ("\t1\n2\t3", "empty cell"),
         ("normal(99999,99999)", "1 to 4,194,304"),

@@ -81,14 +81,15 @@ def test_sizes_include_the_scales(format, size):
     assert ns.scan({"x": np.ones((10, 100))}, [format]).table["bytes_after"].item() == size
 
 
-def test_the_verdict_is_relative_to_a_well_behaved_tensor():
+def test_outliers_are_told_from_a_format_that_is_coarse_for_any_tensor():
     x = np.random.default_rng(1).normal(0, 0.02, (256, 512)).astype(np.float32)
     healthy = ns.scan({"w": x}, SCALED)
-    assert (healthy.verdict, healthy.findings) == ("safe", ())
+    assert {finding.kind for finding in healthy.findings} == {"coarse"}
     assert healthy.table["excess_bits"].max() < 0.25
     x[:, 7] *= 100
     run = ns.scan({"w": x}, "int8:channel,mxfp8:up")
-    assert (run.verdicts, run.findings[0].kind) == ({"int8:channel": "risky", "mxfp8:up": "safe"}, "outliers")
+    kinds = {(finding.format, finding.kind) for finding in run.findings if finding.severity == "risky"}
+    assert kinds == {("int8:channel", "outliers"), ("mxfp8:up", "coarse")}
 
 
 def test_a_convolutions_channels_are_its_filters():

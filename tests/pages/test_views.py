@@ -76,7 +76,7 @@ def test_a_training_checkpoint_says_that_only_its_optimizer_does_not_fit(tmp_pat
     state = {"optimizer.state.0.exp_avg_sq": values**2 * 1e-8, "optimizer.state.0.step": np.float32(1)}
     state |= {f"optimizer.state.{n}.step": np.float32(1) for n in (1, 2)}  # exact, which lowers the group's mean
     np.savez(path := tmp_path / "x.npz", **state, **{"model.attn.q.weight": values})
-    headline = "The tensors are risky in fp16. The weights alone are safe in all."
+    headline = "The tensors are unsafe in fp16. The weights alone are safe in all."
     assert headline in text_of(visit(source=path, formats="fp16"))
     assert "optimizer fares worst:** 1 of 4 are above" in text_of(visit("Op_types", source=path, by="role"))
 

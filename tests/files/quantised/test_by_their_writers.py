@@ -82,8 +82,10 @@ def test_our_int4_is_that_of_compressed_tensors(compressed):
     _, original, theirs = compressed("W4A16")
     name = "model.layers.0.mlp.down_proj.weight"
     weight = original[name].detach().double()
-    sqnr = 10 * torch.log10(weight.square().sum() / (weight - theirs[name]).square().sum())
-    assert ns.scan({name: original[name]}, ["int4:group128"]).table["sqnr_db"][0] == pytest.approx(sqnr, abs=1e-3)
+    sqnr = 10 * torch.log10(weight.square().sum() / (weight - theirs[name].detach()).square().sum())
+    assert ns.scan({name: original[name]}, ["int4:group128"]).table["sqnr_db"][0] == pytest.approx(
+        sqnr.item(), abs=1e-3
+    )
 
 
 def test_a_decoded_conversion_loads_and_says_that_its_settings_are_gone(compressed, tmp_path):

@@ -51,7 +51,7 @@ def test_onnx_constants_subgraphs_and_typed_fields(tmp_path):
         onnx.helper.make_node("Loop", [], [], body=branch),
     ]
     writers.onnx_file(tmp_path / "m.onnx", nodes)
-    assert_holds(tmp_path / "m.onnx", ARRAYS | {"folded": WEIGHT, "inner": np.float32([1.5, -2])})
+    assert_holds(tmp_path / "m.onnx", ARRAYS | {"folded": WEIGHT, "two": np.array(2.0), "inner": np.float32([1.5, -2])})
 
 
 def test_onnx_external_data_is_read_from_its_folder_and_nowhere_else(tmp_path):

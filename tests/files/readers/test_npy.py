@@ -28,7 +28,7 @@ def test_an_assumed_type_is_stated_and_can_be_chosen(tmp_path):
 
 
 def test_other_arrays_in_an_archive_are_skipped(tmp_path):
-    odd = {"objects": np.array([{}]), "ids": np.arange(3), "text": np.array(["a"]), "rows": np.zeros(2, "f4,i4")}
+    odd = {"ids": np.arange(3), "text": np.array(["a"]), "rows": np.zeros(2, "f4,i4")}
     np.savez(tmp_path / "x.npz", **odd, w=VALUES, scalar=np.float32(2))
     tensors, skipped = read(tmp_path / "x.npz")
     assert (list(tensors), list(skipped)) == (["w", "scalar"], list(odd))

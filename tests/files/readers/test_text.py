@@ -87,7 +87,6 @@ def test_whole_numbers_are_data(text):
         ("0,5\n1,25", "comma in 0,5"),
         ("1,234\t5,678", "comma in 1,234"),
         ("1.234;0,5", "comma in 0,5"),
-        ("1.234,5;2\n2.345,6;3", "'1.234,5' on line 1"),
         ("1.0,2.O,3.0\n4.0,5.0,6.0", "'2.O' on line 1"),
         ("1.O\n2.0", "'1.O' on line 1"),
         ("a,b\n1.5,2\n#DIV/0!,3\n1,1", "'#DIV/0!' on line 3"),

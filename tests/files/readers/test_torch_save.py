@@ -156,7 +156,6 @@ def test_nesting_is_limited_and_repeats_cost_nothing(saved):
     assert len(read(saved(doubled))[0]) == 1
 
 
-def test_a_plain_pickle_is_not_mistaken_for_a_checkpoint(tmp_path):
-    (tmp_path / "x.pt").write_bytes(pickle.dumps({"a": [1.0] * 50}))
-    with pytest.raises(ns.NumstabError, match="plain pickle"):
-        ns.scan(tmp_path / "x.pt")
+def test_a_plain_pickle_opens_under_the_name_of_a_checkpoint(tmp_path):
+    (tmp_path / "x.pt").write_bytes(pickle.dumps({"a": np.ones(50)}))
+    assert_holds(tmp_path / "x.pt", {"a": np.ones(50)})

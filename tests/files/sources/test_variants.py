@@ -35,7 +35,7 @@ LISTINGS = {
 @pytest.mark.parametrize("kind", LISTINGS)
 def test_one_variant_of_each_model_is_chosen(kind):
     names = LISTINGS[kind].split()
-    assert choose(name.lstrip("+") for name in names) == sorted(name[1:] for name in names if name[0] == "+").chosen
+    assert choose(name.lstrip("+") for name in names).chosen == sorted(name[1:] for name in names if name[0] == "+")
 
 
 def test_copies_are_told_from_earlier_checkpoints():
