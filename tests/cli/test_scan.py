@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -55,3 +56,23 @@ def test_bad_input_is_one_line_and_status_2(arguments, cause):
     result = numstab(*arguments)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert cause in result.stderr
+
+
+def test_a_pipe_is_not_replaced_by_the_results(dump, tmp_path):
+    os.mkfifo(pipe := tmp_path / "out.numstab")
+    assert numstab("scan", dump, "-o", pipe).exit_code == 2
+    assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize(("length", "status"), [(240, 0), (300, 2)])
+def test_a_long_name_is_written_or_refused_but_is_no_verdict(dump, tmp_path, length, status):
+    path = tmp_path / ("n" * length + ".numstab")
+    assert numstab("scan", dump, "-o", path).exit_code == status
+    assert (path.name in os.listdir(tmp_path)) == (status == 0)
+
+
+def test_a_gate_fails_when_most_values_were_not_read(tmp_path):
+    np.savez(tmp_path / "m.npz", **{"fc.weight": np.ones((8, 8), np.complex64), "fc.bias": np.ones(8, np.float32)})
+    result = numstab("scan", tmp_path / "m.npz", "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["verdict"], report["coverage"]["measured"]) == (1, "risky", 8)

@@ -1,14 +1,19 @@
 """Small files of each kind, from that ecosystem's own writer. Each holds `WEIGHT` and `BIAS`."""
 
+import gzip
+import io
+import pickle
+import tarfile
 import warnings
 
 import gguf
 import h5py
 import numpy as np
 import onnx
+import pandas as pd
 import torch
 import torch.distributed.checkpoint as distributed
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 
 from tests.files.reading import sample
 
@@ -73,6 +78,29 @@ def torchscript_file(path):
     with warnings.catch_warnings(action="ignore"):
         torch.jit.save(torch.jit.trace(Model(), torch.ones(1, 32)), path)
 
+
+def gzip_file(path):
+    path.write_bytes(gzip.compress(save(ARRAYS)))
+
+
+def tar_file(path):
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+        member = tarfile.TarInfo("./model.safetensors")
+        member.size = len(content := save(ARRAYS))
+        archive.addfile(member, io.BytesIO(content))
+
+
+# Files with other names or values in them, or with padding that may be cut without loss.
+OTHER_WRITERS = {
+    "m.npy": lambda path: np.save(path, WEIGHT),
+    "dict.npy": lambda path: np.save(path, ARRAYS),
+    "m.pkl": lambda path: path.write_bytes(pickle.dumps(ARRAYS)),
+    "m.safetensors.gz": gzip_file,
+    "m.nemo": tar_file,
+    "m.parquet": lambda path: pd.DataFrame({"a": WEIGHT[0], "b": list(WEIGHT.T)}).to_parquet(path),
+    "m.feather": lambda path: pd.DataFrame({"a": WEIGHT[0], "b": list(WEIGHT.T)}).to_feather(path),
+    "printed.txt": lambda path: path.write_text(repr(torch.tensor(WEIGHT[:, :4]))),
+}
 
 WRITERS = {
     "m.safetensors": lambda path: save_file(ARRAYS, path),

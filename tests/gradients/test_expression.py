@@ -112,3 +112,13 @@ def test_random_and_file_inputs(tmp_path):
     np.savez(tmp_path / "d.npz", a=expected, b=np.ones(1))
     for text in ("normal(3x4, scale=2, seed=5)", f"{tmp_path}/d.npz:a"):
         assert parse_input(text, 0).tolist() == expected.tolist()
+
+
+def test_many_ops_that_are_each_within_the_limit_are_refused_together():
+    with pytest.raises(ns.NumstabError, match="The ops up to here"):
+        ns.check_gradients("sum(" + "sin(" * 35 + "outer(x, x)" + ")" * 36, {"x": np.ones(4000)})
+
+
+def test_the_limit_on_an_input_holds_in_python_too():
+    with pytest.raises(ns.NumstabError, match="4,194,304 elements"):
+        ns.check_gradients("sum(x)", {"x": np.ones(2**22 + 1)})

@@ -8,6 +8,7 @@ import pytest
 import numstab_core as ns
 from numstab_core.charts.report import report_html
 from numstab_core.gradients import settings
+from numstab_core.results.container import VERSION
 from numstab_core.results.export import to_json
 from tests.released.surface import surface
 from tests.runs import KINDS
@@ -35,8 +36,10 @@ def test_the_public_surface_is_the_one_listed():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_file_of_format_1_opens_whole(kind):
-    run, expected = ns.load(FORMAT_1 / f"{kind}.numstab"), json.loads((FORMAT_1 / f"{kind}.json").read_text())
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_file_of_each_format_opens_whole(version, kind):
+    path = HERE / f"format{version}" / f"{kind}.numstab"
+    run, expected = ns.load(path), json.loads(path.with_suffix(".json").read_text())
     if kind == "training":  # it is judged as it is opened, so the words may improve
         expected["findings"], expected["evidence"] = (
             [{"kind": found["kind"]} for found in expected["findings"]],

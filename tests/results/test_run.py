@@ -122,6 +122,13 @@ def test_csv_keeps_formulas_as_text_and_numbers_as_numbers(run):
     assert {row["mean"] for row in rows if row["name"] == "norm.weight"} == {"NaN"}
 
 
+@pytest.mark.parametrize("name", ["x\r=2+2", "x\n=2+2", "\r=2+2", "\t=2+2", " =2+2"])
+def test_no_name_starts_a_formula_in_a_cell_of_its_own(name):
+    text = to_csv(ns.scan({name: np.ones(2)}, ["fp16"]).table)
+    _, row = csv.reader(io.StringIO(text, newline=""))
+    assert not any(cell.lstrip().startswith("=") for cell in row)
+
+
 def test_memory_is_totalled_for_each_format(run):
     fp16 = format_summaries(run)[0]
     assert (fp16.bytes_before, fp16.bytes_after, fp16.unsafe, fp16.risky) == (8 + 8 + 24, 14, 3, 0)

@@ -39,10 +39,25 @@ def test_a_file_cut_anywhere_is_refused_by_name_unless_every_value_is_there(writ
                 ns.scan(path)
 
 
+@pytest.fixture(scope="module", params=WRITERS | writers.OTHER_WRITERS)
+def any_file(request, tmp_path_factory):
+    (WRITERS | writers.OTHER_WRITERS)[request.param](path := tmp_path_factory.mktemp("files") / request.param)
+    return path, path.read_bytes(), ns.scan(path).coverage.measured
+
+
+def test_a_cut_file_is_never_safe_with_fewer_values(any_file):
+    path, whole, values = any_file
+    for size in range(1, len(whole), max(len(whole) // 60, 1)):
+        path.write_bytes(whole[:size])
+        with contextlib.suppress(ns.NumstabError):
+            run = ns.scan(path)
+            assert run.coverage.measured == values or run.verdict != "safe"
+
+
 @settings(max_examples=100)
 @given(changes=st.lists(st.tuples(st.integers(0, 1 << 16), st.integers(0, 255)), min_size=1, max_size=3))
-def test_an_altered_file_gives_a_result_or_a_clear_error(written, changes):
-    path, content = written[0], bytearray(written[1])
+def test_an_altered_file_gives_a_result_or_a_clear_error(any_file, changes):
+    path, content = any_file[0], bytearray(any_file[1])
     for place, byte in changes:
         content[place % len(content)] = byte
     path.write_bytes(content)
