@@ -4,9 +4,7 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.charts.tensors.timeline import timeline
-from numstab_core.results.details import (
-    CompareDetails,
-)
+from numstab_core.results.details import CompareDetails
 from numstab_core.results.measures import measures_of
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell

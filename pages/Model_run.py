@@ -4,9 +4,7 @@ import streamlit as st
 
 from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
-from numstab_core.results.details import (
-    TraceDetails,
-)
+from numstab_core.results.details import TraceDetails
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import ranked_ops
 from numstab_core.results.vocabulary import RunKind, Verdict

@@ -4,9 +4,7 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.charts.training.history import range_chart
-from numstab_core.results.details import (
-    HistoryDetails,
-)
+from numstab_core.results.details import HistoryDetails
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell
 from numstab_core.ui.forms import opening

@@ -5,5 +5,9 @@ class NumstabError(ValueError):
     """Bad input. The message names the cause and is fit to show to a user as it is."""
 
 
+class MissingFileError(NumstabError):
+    """What was given may be sound, but needs another file beside it."""
+
+
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"

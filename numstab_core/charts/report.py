@@ -16,10 +16,7 @@ from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.charts.training.curves import curves_chart
 from numstab_core.charts.training.history import range_chart
-from numstab_core.results.details import (
-    HistoryDetails,
-    TrainingDetails,
-)
+from numstab_core.results.details import HistoryDetails, TrainingDetails
 from numstab_core.results.kinds import OwnChart, headline, presentation
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.run import Run

@@ -20,16 +20,14 @@ class Stage(nn.Module):
 
 @dataclass(frozen=True)
 class Exhibit:
-    title: str
-    story: str
     inputs: Callable[[], Tensor]
     stages: dict[str, Callable[[Tensor], Tensor]]
 
-    def subject(self) -> Subject:
+    def subject(self, label: str = "Exhibit") -> Subject:
         model = nn.Sequential()
         for name, function in self.stages.items():
             model.add_module(name, Stage(function))
-        return subject_of(model, self.inputs(), self.title)
+        return subject_of(model, self.inputs(), label)
 
 
 def _normal(*shape: int) -> Tensor:
@@ -45,44 +43,30 @@ def _running_total(x: Tensor) -> Tensor:
 
 GALLERY = {
     "square": Exhibit(
-        "A norm that squares in fp16",
-        "One outlier feature of 400 is squared. The row comes out all zero, with no NaN to warn you.",
         lambda: _normal(4, 32).index_fill(1, torch.tensor(5), 400),
         {"rms_norm": lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt()},
     ),
     "epsilon": Exhibit(
-        "An epsilon that becomes zero",
-        "1e-8 is below fp16's smallest value, so a row of zeros is divided by zero.",
         lambda: _normal(16, 2),
         {"relu": torch.relu, "normalise": lambda x: x / (x.sum(-1, keepdim=True) + 1e-8)},
     ),
     "mask": Exhibit(
-        "A mask of -1e9",
-        "The usual fill value does not fit fp16, and torch raises.",
         lambda: _normal(8, 8),
         {"mask": lambda x: x.masked_fill(torch.ones_like(x).triu(1) > 0, -1e9), "softmax": lambda x: x.softmax(-1)},
     ),
     "positions": Exhibit(
-        "Positions in half precision",
-        "Far into a long context, neighbouring positions round to one number, and get one rotation.",
         lambda: _normal(64),
         {"positions": lambda x: torch.arange(6000, 6064, device=x.device).to(x.dtype), "rotation": torch.sin},
     ),
     "log_softmax": Exhibit(
-        "The logarithm of a softmax",
-        "An unlikely class gets probability zero in fp16, and so an infinite loss.",
         lambda: 8 * _normal(4, 16),
         {"softmax": lambda x: x.softmax(-1), "log": torch.log},
     ),
     "sum": Exhibit(
-        "A sum that stalls",
-        "Once the total is 256 times a term, bf16 adds nothing more.",
         lambda: 0.5 + _normal(600, 4).abs() / 8,
         {"accumulate": _running_total},
     ),
     "variance": Exhibit(
-        "Variance by the textbook formula",
-        "The mean of the squares and the square of the mean agree in nearly every bit that is kept.",
         lambda: (30 + _normal(8, 64)).bfloat16().float(),
         {"variance": lambda x: x.square().mean(-1) - x.mean(-1).square()},
     ),

@@ -1,8 +1,11 @@
-"""The example transformer as a module that can be run. Its weights and their flaws are in tensors/example.py."""
+"""The example transformer as a module that can be run. Its weights and their flaws are in weights.py."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from numstab_core.base.errors import NumstabError
 from numstab_core.examples.weights import CONTEXT, HEADS, HIDDEN, LABEL, LAYERS, VOCABULARY, WIDTH, example_weights
 from numstab_core.models.loading.subject import Subject, subject_of
 from numstab_core.models.tasks.sentences import TEXTS
@@ -52,8 +55,13 @@ class Transformer(nn.Module):
         return {"logits": self.lm_head(self.norm(self.layers(hidden)))}
 
 
-def example_subject(several_batches: bool = False) -> Subject:
+def example_subject(several_batches: bool = False, own: Sequence[str] = ()) -> Subject:
+    """`own` are the user's texts, which come before the several built-in ones, or replace the single one."""
+    if (longest := max((len(text.encode()) for text in own), default=0)) > CONTEXT:
+        raise NumstabError(f"The text has {longest:,} bytes, and the limit for this model is {CONTEXT}.")
     model = Transformer().eval()
     model.load_state_dict({name: torch.from_numpy(values) for name, values in example_weights().items()})
-    texts = TEXTS if several_batches else ["Weights that fit a format can still overflow it when they run."]
+    texts = (
+        [*own, *TEXTS] if several_batches else own or ["Weights that fit a format can still overflow it when they run."]
+    )
     return subject_of(model, [torch.tensor([list(text.encode()[:CONTEXT])]) for text in texts], LABEL)

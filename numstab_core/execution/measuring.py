@@ -8,10 +8,7 @@ from numpy.typing import NDArray
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.own_error import OwnError, own_error
-from numstab_core.numerics.masks import (
-    could_be_fill,
-    fill_of,
-)
+from numstab_core.numerics.masks import could_be_fill, fill_of
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Values
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,9 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.files.readers.text.spellings import normalised
 from numstab_core.files.readers.text.text_cells import ambiguous_comma
 from numstab_core.files.readers.text.text_table import parse_table
-from numstab_core.files.sources.checkpoint import open_source
-from numstab_core.files.tensor import ReadOptions
+from numstab_core.files.sources.checkpoint import arrays_in
 from numstab_core.files.tensor import Tensor as Stored
+from numstab_core.files.tensor import Verbatim
 from numstab_core.gradients.settings import DISTRIBUTIONS
 from numstab_core.numerics.arrays import as_array
 
@@ -55,20 +56,25 @@ def typed_tensor(text: str) -> Tensor:
     return torch.from_numpy(values)
 
 
-def loaded_tensor(stored: Stored) -> Tensor:
-    """In its own dtype, so that a kernel's dump is judged by the precision it has."""
+def loaded_tensor(stored: Stored | Verbatim) -> Tensor:
+    """In its own dtype, so that a kernel's dump is judged by the precision it has. Integers become indices."""
     check_size(stored.shape)
-    bits = as_array(stored.read(0, stored.size)).view(f"i{stored.format.bits // 8}")
+    values = stored.read(0, math.prod(stored.shape))
+    if isinstance(stored, Verbatim):
+        return torch.tensor(values if values.dtype == bool else values.astype(np.int64)).reshape(stored.shape)
+    bits = as_array(values).view(f"i{stored.format.bits // 8}")
     return torch.tensor(bits).view(getattr(torch, stored.format.dtype.name)).reshape(stored.shape)
 
 
+def chosen_tensor(arrays: Mapping[str, Stored | Verbatim], name: str, source: str) -> Tensor:
+    """Without a name, the only one."""
+    if name not in arrays and (name or len(arrays) > 1):
+        raise NumstabError(f"{source} holds {', '.join(list(arrays)[:5])}{', ...' * (len(arrays) > 5)}. Choose one.")
+    return loaded_tensor(arrays[name] if name else next(iter(arrays.values())))
+
+
 def file_tensor(path: Path, name: str = "") -> Tensor:
-    tensors = open_source(path, ReadOptions()).checkpoints[-1].tensors
-    if name not in tensors and (name or len(tensors) > 1):
-        raise NumstabError(
-            f"{path.name} holds {', '.join(list(tensors)[:5])}{', ...' * (len(tensors) > 5)}. Choose one."
-        )
-    return loaded_tensor(tensors[name] if name else next(iter(tensors.values())))
+    return chosen_tensor(arrays_in([path]), name, path.name)
 
 
 def named_file(text: str) -> Tensor | None:

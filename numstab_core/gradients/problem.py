@@ -11,9 +11,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.float64 import InFloat64
 from numstab_core.backends.torch.isolation import copy_of
-from numstab_core.backends.torch.private import (
-    version_of,
-)
+from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import as_array

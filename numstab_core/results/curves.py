@@ -4,9 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from numstab_core.results.details import (
-    Curves,
-)
+from numstab_core.results.details import Curves
 
 MEASURED = ("loss", "grad_norm", "learning_rate", "loss_scale")  # NaN where unknown, too
 _PHASES = ("forward", "loss", "backward", "unknown")

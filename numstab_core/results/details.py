@@ -34,12 +34,6 @@ class Details(Record, frozen=True):
         return msgspec.convert(run.details, cls)
 
 
-class ScanDetails(Details, frozen=True):
-    kind = RunKind.SCAN
-
-    eps: float | None = None  # Adam's, if lost updates were estimated from the checkpoint's optimizer state
-
-
 class Unmatched(Record, frozen=True):
     name: str
     reason: str
@@ -60,6 +54,13 @@ class OutputScore(Record, frozen=True):
     top1: float | None
     tokens: int | None
     status: Status = Status.SCORED  # older files lack it, and there a NaN means that the output was not finite
+
+
+class ScanDetails(Details, frozen=True):
+    kind = RunKind.SCAN
+
+    eps: float | None = None  # Adam's, if lost updates were estimated from the checkpoint's optimizer state
+    outputs: dict[str, OutputScore] = {}  # by format, if the model was run too
 
 
 class GradientScore(Record, frozen=True):

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from numstab_core.base.phrases import counted, listed
-from numstab_core.results.details import CompareDetails, TraceDetails, TrainingDetails
+from numstab_core.results.details import CompareDetails, OutputScore, ScanDetails, TraceDetails, TrainingDetails
 from numstab_core.results.measures import MEASURES, Measure
 from numstab_core.results.run import Coverage, Run
 from numstab_core.results.summaries import FormatSummary, format_summaries, ranked_ops, worst_rows
@@ -94,6 +94,19 @@ def _tensors_headline(run: Run) -> str:
     return f"{text} The weights alone are {'safe in all' if all_safe else _verdicts_text(own)}."
 
 
+def _scan_headline(run: Run) -> str:
+    if not (outputs := ScanDetails.of(run).outputs):
+        return _tensors_headline(run)
+    tried, others = ({f: v for f, v in run.verdicts.items() if (f in outputs) == wanted} for wanted in (True, False))
+    return f"The model is {_verdicts_text(tried)}." + f" Its weights are {_verdicts_text(others)}." * bool(others)
+
+
+def _scan_notes(run: Run, summary: FormatSummary) -> list[str]:
+    if (output := ScanDetails.of(run).outputs.get(summary.format)) is None:
+        return _tensor_notes(run, summary)
+    return [f"Output: {_score_text(output)}", _tensor_notes(run, summary)[1]]
+
+
 def _compare_headline(run: Run) -> str:
     first = CompareDetails.of(run).first_divergence
     return f"They first part at {first}." if first else "All that was compared agrees to within rounding."
@@ -105,7 +118,10 @@ def _trace_headline(run: Run) -> str:
 
 def output_text(run: Run) -> str:
     """How a trace's output compares with the reference's."""
-    output = TraceDetails.of(run).output
+    return _score_text(TraceDetails.of(run).output)
+
+
+def _score_text(output: OutputScore) -> str:
     if math.isnan(output.sqnr_db):
         return output.status.summary
     if output.kl is None:
@@ -143,7 +159,7 @@ _PAIR = f"{_AGAINST_REFERENCE} format reference max_abs_error max_rel_error max_
 _OP = f"{_AGAINST_REFERENCE} module op line peak headroom_bits bits_in bits_dropped share share_basis"
 
 _PRESENTATIONS: dict[str, Presentation] = {
-    RunKind.SCAN: Presentation(_tensors_headline, _scan_json, rejudged=True),
+    RunKind.SCAN: Presentation(_scan_headline, _scan_json, _scan_notes, rejudged=True),
     RunKind.COMPARE: Presentation(
         _compare_headline,
         _records("tensors", _PAIR),

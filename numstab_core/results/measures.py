@@ -9,6 +9,7 @@ from numstab_core.numerics.formats import stored_format
 from numstab_core.numerics.measures import DB_PER_BIT
 from numstab_core.numerics.scaled_formats import table_format
 from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Verdict
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Measure:
             return pd.Series(np.hypot(table["mean"], table["std"]), table.index)
         return table[self.key].astype(float)
 
+    def rows(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The rows to draw. A tensor that was not weighed has no harm, and shows only if it has a fault."""
+        return table[table["harm"].notna() | (table["verdict"] != Verdict.SAFE)] if self.key == "harm" else table
+
     def badness(self, table: pd.DataFrame) -> "pd.Series[float]":
         """Larger is worse, and NaN is worst of all, so that no sort or maximum drops it."""
         return (self.of(table) * (1 if self.higher_is_worse else -1)).fillna(float("inf"))
@@ -42,6 +47,8 @@ class Measure:
         if self.key == "peak":  # a limit near 1e38 would flatten the chart, and is no news
             largest = table["format"].map({name: table_format(name).largest for name in table["format"].unique()})
             return largest.where(largest < 1e6 * max(table["peak"].max(), 1))
+        if self.key == "harm":
+            return pd.Series(thresholds.risky_kl, table.index)
         if self.key == "excess_bits":
             return pd.Series(thresholds.max_excess_bits, table.index)
         # In a model run these two accumulate from op to op, so plain rounding is no yardstick for them.
@@ -59,6 +66,21 @@ class Measure:
 MEASURES = {
     measure.key: measure
     for measure in (
+        Measure(
+            "harm",
+            "Harm to the output",
+            "",
+            "What rounding this tensor alone does to the model's output, estimated from gradients: KL, or without "
+            "logits, the error's energy over the output's.",
+            logarithmic=True,
+        ),
+        Measure(
+            "peak_change",
+            "Change of the peak",
+            "times",
+            "How many times larger or smaller the largest magnitude is than at the first step.",
+            logarithmic=True,
+        ),
         Measure("excess_bits", "Excess loss", "bits", "Bits lost beyond what the format costs a well-behaved tensor."),
         Measure("bits_lost", "Bits lost", "bits", "The source's significand bits, less those that are still correct."),
         Measure("sqnr_db", "SQNR", "dB", "Signal power over error power. 6 dB is one bit.", higher_is_worse=False),
@@ -93,7 +115,16 @@ MEASURES = {
 
 
 def measures_of(table: pd.DataFrame, first: str) -> list[str]:
-    """The measures that this table has values for, `first` first."""
-    optional = ("share", "bits_dropped", "max_ulp_error")
-    keys = [key for key in MEASURES if key not in optional or table[key].notna().any()]
-    return sorted(keys, key=lambda key: key != first)
+    """The measures that this table has values for. Harm to the output comes first, and then `first`."""
+    optional = ("harm", "peak_change", "share", "bits_dropped", "max_ulp_error")
+    keys = [key for key in MEASURES if key not in optional or (key in table and table[key].notna().any())]
+    return sorted(keys, key=lambda key: (key != "harm", key != first))
+
+
+def with_peak_change(table: pd.DataFrame) -> pd.DataFrame:
+    """A table with steps, and the column for that measure, which needs all of a tensor's steps at once."""
+    peaks = table["peak"].where(table["peak"] > 0)
+    by_step = table.sort_values("step", kind="stable")
+    first = peaks[by_step.index].groupby([by_step[key] for key in ("name", "format", "rank")]).transform("first")
+    ratio = (peaks / first).fillna(1.0)
+    return table.assign(peak_change=np.maximum(ratio, 1 / ratio))

@@ -10,7 +10,7 @@ from numstab_core.results.measures import Measure
 from numstab_core.results.run import ANY_FORMAT, Run, Skipped
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding, Thresholds
-from numstab_core.results.vocabulary import Verdict
+from numstab_core.results.vocabulary import Role, Verdict
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,24 @@ def worst_rows(table: pd.DataFrame, measure: Measure) -> pd.DataFrame:
     return table.iloc[np.lexsort((table["sqnr_db"].fillna(-np.inf), -measure.badness(table), -level))]
 
 
-def above_threshold(table: pd.DataFrame, thresholds: Thresholds) -> "pd.Series[bool]":
-    return ~(table["excess_bits"] <= thresholds.max_excess_bits)  # NaN never passes
+def above_threshold(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> "pd.Series[bool]":
+    """Harm has its own threshold, and every other measure that of excess loss. NaN never passes."""
+    if measure.key == "harm":
+        return ~(table["harm"] <= thresholds.risky_kl)
+    return ~(table["excess_bits"] <= thresholds.max_excess_bits)
+
+
+def without_exact_masks(table: pd.DataFrame) -> pd.DataFrame:
+    """Masks and like buffers lose nothing in any format, and would pull every mean down."""
+    exact = (table["sqnr_db"] == np.inf) & (table["is_mask"] | (table["role"] == Role.BUFFER))
+    return table if exact.all() else table[~exact]
 
 
 def loss_statistics(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> pd.DataFrame:
     """One row for all tensors, then one for each value of the column `by`. A NaN spreads to its group's figures."""
-    frame = pd.DataFrame({by: table[by], "value": measure.of(table), "above": above_threshold(table, thresholds)})
+    table = without_exact_masks(table)
+    above = above_threshold(table, measure, thresholds)
+    frame = pd.DataFrame({by: table[by], "value": measure.of(table), "above": above})
     return pd.DataFrame(
         {
             by: label,

@@ -13,6 +13,7 @@ COLUMNS = {
     **dict.fromkeys(("step", "position", "rank"), INTEGER),
     **dict.fromkeys(("name", "module", "op", "op_type", "role", "format", "verdict"), TEXT),
     **dict.fromkeys(("dtype", "reference", "recipe", "line"), TEXT),
+    **dict.fromkeys(("layer_class", "parameter"), TEXT),
     "shape": INTEGERS,
     # Its values.
     **dict.fromkeys(("count", "nan", "inf", "zeros"), INTEGER),
@@ -32,7 +33,7 @@ COLUMNS = {
     # Of a stored tensor.
     **dict.fromkeys(("bytes_before", "bytes_after"), INTEGER),
     **dict.fromkeys(("is_mask", "exempt"), pa.bool_()),
-    "outlier_ratio": REAL,
+    **dict.fromkeys(("harm", "outlier_ratio"), REAL),
     "outlier_channel": TEXT,
     "first_exponent": INTEGER,
     "exponents": INTEGERS,

@@ -116,11 +116,16 @@ def _findings(
     per_format: bool,
 ) -> Iterator[Finding]:
     cells = {key: values[rows].tolist() for key, values in arrays.items()}
-    cells |= {key: table[key].array.take(rows).to_numpy().tolist() for key in (*_TEXTS, "name", "module", "op")}
+    cells |= {
+        key: table[key].array.take(rows).to_numpy().tolist() for key in (*_TEXTS, "name", "module", "op", "parameter")
+    }
     for step, *values in zip(table["step"].array.take(rows).tolist(), *cells.values(), strict=True):
         row, step = dict(zip(cells, values, strict=True)), None if step is pd.NA else step
         location = Location(
             row.pop("name"), row.pop("module"), row.pop("op"), row["format"] if per_format else None, step
         )
+        parameter = row.pop("parameter")
         finding = rule.finding(StoredTensor(thresholds, location, **row))
+        if parameter:
+            finding = replace(finding, message=f"{finding.message} It is the optimizer's state for {parameter}.")
         yield finding if step is None else replace(finding, message=f"First at step {step:,}: {finding.message}")

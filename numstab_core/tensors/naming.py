@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from numstab_core.files.tensor import Tensor
-from numstab_core.numerics.masks import (
-    MASK_WORD,
-)
+from numstab_core.numerics.masks import MASK_WORD
 from numstab_core.results.vocabulary import OpType, Role
 
 

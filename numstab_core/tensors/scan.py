@@ -12,25 +12,23 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.files.sources.checkpoint import Source, open_source
 from numstab_core.files.tensor import ReadOptions, Tensor
 from numstab_core.numerics.kernels.channels import find_outlier
-from numstab_core.numerics.masks import (
-    infinities_are_mask,
-)
+from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.numerics.scaled_formats import Target, bytes_in, parse_formats, parse_targets
 from numstab_core.numerics.summary import Summary
-from numstab_core.results.details import (
-    ScanDetails,
-)
+from numstab_core.results.details import ScanDetails
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.stored_table import judge_tensors
+from numstab_core.rules.stored_tensors import NOT_RUN
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.naming import Label, label_all
 from numstab_core.tensors.parallel.chunks import CHUNK_BYTES, HERE, Compute, reduce_chunks
 from numstab_core.tensors.scanning import lost_updates
 from numstab_core.tensors.scanning.chunk_summary import needs_peak, peak_chunk, summarise_chunk
+from numstab_core.tensors.scanning.state_owners import owners_of
 
 _EXEMPT = "Below 16 bits, vectors, buffers and optimizer state are not judged, since no tool converts them."
 
@@ -78,9 +76,13 @@ def scan_source(
     ]
     tensors = _with_peaks([tensor for *_, tensor in work], formats, compute, progress)
     results = reduce_chunks(tensors, partial(summarise_chunk, formats), progress, compute)
-    lost = {checkpoint.step: lost_updates.estimate(checkpoint, labels) for checkpoint in source.checkpoints}
+    owners = {name: own for checkpoint in source.checkpoints for name, own in owners_of(checkpoint, labels).items()}
+    labels |= {name: replace(labels[own], role=labels[name].role) for name, own in owners.items()}
+    lost = {checkpoint.step: lost_updates.estimate(checkpoint, labels, owners) for checkpoint in source.checkpoints}
     table = from_rows(
-        {"step": step, "position": position} | row | lost[step][0].get((tensor.name, row["format"]), {})
+        {"step": step, "position": position, "parameter": owners.get(tensor.name, "")}
+        | row
+        | lost[step][0].get((tensor.name, row["format"]), {})
         for (step, position, tensor), summary in zip(work, results, strict=True)
         for row in tensor_rows(tensor, labels[tensor.name], summary, formats)
     )
@@ -140,7 +142,5 @@ def _evidence(source: Source, roles: set[str], incomplete: bool) -> str:
         scope = "Stored tensors only: no model was run, so other activations were not checked."
     else:
         what = "Weights" if roles <= {"weight", "buffer"} else "Stored tensors"
-        scope = (
-            f"{what} only: activations were not checked, and a model whose weights fit can still overflow as it runs."
-        )
+        scope = f"{what} {NOT_RUN}"
     return " ".join((read, scope, *source.notes))

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,7 +12,7 @@ from numstab_core.charts.tensors import distributions, heatmap, timeline
 from numstab_core.charts.tensors.exponents import exponent_histogram, format_ranges
 from numstab_core.charts.training.curves import curves_chart
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.results.measures import MEASURES
+from numstab_core.results.measures import MEASURES, with_peak_change
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +72,7 @@ def test_a_cell_has_the_colour_that_the_bar_shows_for_its_value(reverse):
 @pytest.mark.parametrize("measure", MEASURES.values(), ids=MEASURES)
 def test_tensors_with_nothing_to_measure_draw_and_their_names_stay_text(values, measure):
     run = ns.scan({"<b>x</b><a href='y'>": values}, "fp16")
+    run = dataclasses.replace(run, table=with_peak_change(run.table))
     row, arguments = run.table.iloc[0], (measure, run.thresholds)
     for figure in (
         heatmap.heatmap(run.table, ["fp16"], *arguments),

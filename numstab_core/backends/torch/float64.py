@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from numstab_core.backends.torch.private import (
-    tree_map,
-)
+from numstab_core.backends.torch.private import tree_map
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "exponential")

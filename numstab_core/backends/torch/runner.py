@@ -28,10 +28,7 @@ from numstab_core.execution.records import GradientKey, GradientRecord, OpKey, O
 from numstab_core.execution.runner import Cost, Execution, Objective, Probe, Raised, Reference
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32, Format
-from numstab_core.numerics.masks import (
-    infinities_are_mask,
-    is_finite_or_masked,
-)
+from numstab_core.numerics.masks import infinities_are_mask, is_finite_or_masked
 from numstab_core.numerics.summarise import summarise
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe, Role

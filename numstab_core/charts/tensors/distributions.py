@@ -13,7 +13,7 @@ _BINS = 40
 
 def finite_values(table: pd.DataFrame, measure: Measure, by: str) -> dict[str, np.ndarray]:
     values = measure.of(table)
-    finite = np.isfinite(values)
+    finite = np.isfinite(values) & ((values > 0) | (not measure.logarithmic))
     return {str(group): rows.to_numpy() for group, rows in values[finite].groupby(table[by][finite])}
 
 
@@ -43,11 +43,15 @@ def histogram(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresh
     groups, figure = finite_values(table, measure, by), go.Figure()
     everything = np.concatenate([*groups.values(), []])
     low, high = (everything.min(), everything.max()) if groups else (0.0, 1.0)
-    edges = np.linspace(low, max(high, low + 1e-6 * max(abs(low), 1)), _BINS + 1)
+    if measure.logarithmic and groups:
+        edges = np.geomspace(low, max(high, low * 1.001), _BINS + 1)
+    else:
+        edges = np.linspace(low, max(high, low + 1e-6 * max(abs(low), 1)), _BINS + 1)
+    middles, widths = (edges[:-1] + edges[1:]) / 2, 0.95 * np.diff(edges)
     for group, values in groups.items():
         counts, colour = np.histogram(values, edges)[0], GROUP_COLOURS.get(group, NEUTRAL)
-        figure.add_bar(x=(edges[:-1] + edges[1:]) / 2, y=counts, name=plain(group), marker_color=colour)
-    figure.update_layout(barmode="stack", bargap=0.05, showlegend=True, yaxis_title="Count")
+        figure.add_bar(x=middles, width=widths, y=counts, name=plain(group), marker_color=colour)
+    figure.update_layout(barmode="stack", showlegend=True, yaxis_title="Count")
     return _with_threshold(figure, table, measure, thresholds)
 
 
@@ -55,5 +59,9 @@ def _with_threshold(figure: go.Figure, table: pd.DataFrame, measure: Measure, th
     limit = measure.limit(table, thresholds)
     if limit is not None and limit.nunique() == 1:
         line = {"color": NEUTRAL, "dash": "dash", "width": 1.5}
-        figure.add_vline(limit.iloc[0], line=line, annotation_text="threshold", annotation_position="top")
+        figure.add_vline(
+            limit.iloc[0], line=line, label={"text": "threshold", "textposition": "end", "font": {"size": 11}}
+        )
+    if measure.logarithmic:
+        figure.update_xaxes(type="log", exponentformat="power", minorloglabels="none")
     return finish(figure.update_xaxes(title=measure.title, zeroline=False), 330)

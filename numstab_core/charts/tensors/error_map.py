@@ -8,6 +8,9 @@ from numstab_core.charts.parts.cells import as_grid, cell_traces, colour_axis
 from numstab_core.charts.parts.style import finish
 from numstab_core.tensors.scanning.error_map import MARKS, ErrorMap
 
+_FULL_COLOUR = 16  # times the ordinary error
+_FEW_MARKS = 24
+
 
 def error_cells(found: ErrorMap) -> pd.DataFrame:
     """A row for each cell, in row-major order, placed in the tensor's own row and column numbers."""
@@ -28,16 +31,20 @@ def error_cells(found: ErrorMap) -> pd.DataFrame:
     )
 
 
-def error_map_chart(found: ErrorMap, title: str) -> go.Figure:
+def error_map_chart(found: ErrorMap, title: str, ordinary: float) -> go.Figure:
+    """Colour is scaled by the `ordinary` error, so that plain rounding stays pale and only trouble is strong."""
     cells, window = error_cells(found), found.window
     lead = "Element" if found.cell == (1, 1) else "Worst element"
     hover = [
         f"<b>{lead} {index}</b><br>before: {before:.9g}<br>after: {after:.9g}<br>error: {error:.3g}"
         for index, before, after, error in cells[["index", "before", "after", "error"]].itertuples(index=False)
     ]
-    colours, axis = colour_axis(cells["error"], title, include=(0,))
+    top = _FULL_COLOUR * ordinary
+    colours, axis = colour_axis(cells["error"].clip(upper=top), title, include=(0, top))
+    cells["mark"] = cells["mark"].mask((cells["mark"] == "underflow") & (cells["error"] <= ordinary), "")
+    size = 16 if (cells["mark"] != "").sum() <= _FEW_MARKS else 7
     axis["colorbar"]["exponentformat"] = "e"
-    figure = go.Figure(cell_traces(cells.assign(colour=colours, hover=hover), set(), mark_size=7, gap=0.04))
+    figure = go.Figure(cell_traces(cells.assign(colour=colours, hover=hover), set(), mark_size=size, gap=0.04))
     figure.update_xaxes(title="Column", range=[window.left - 0.5, window.right - 0.5], tickformat="d")
     figure.update_yaxes(title="Row", range=[window.bottom - 0.5, window.top - 0.5], tickformat="d")
     if window.bottom - window.top < 8:

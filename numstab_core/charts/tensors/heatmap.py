@@ -9,11 +9,12 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from numstab_core.charts.parts.cells import as_grid, cell_traces, colour_axis
-from numstab_core.charts.parts.layers import layers_and_components, pooled_axis
+from numstab_core.charts.parts.layers import OPTIMIZER, layers_and_components, pooled_axis, short_labels
 from numstab_core.charts.parts.rows import worst_points
 from numstab_core.charts.parts.style import finish, plain
 from numstab_core.results.measures import Measure
 from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Role
 
 MOST_LAYERS, MOST_COMPONENTS, MOST_STEPS = 40, 24, 60
 
@@ -32,7 +33,7 @@ def heatmap_grid(table: pd.DataFrame, measure: Measure) -> Grid:
 
 
 def overview_grid(table: pd.DataFrame, measure: Measure) -> Grid:
-    layers, _ = layers_and_components(table, MOST_COMPONENTS)
+    layers = layers_and_components(table, MOST_COMPONENTS)[0].mask(table["role"] == Role.OPTIMIZER, OPTIMIZER)
     (x, x_labels), (y, y_labels) = pooled_axis(layers, MOST_LAYERS), pooled_axis(table["format"], MOST_LAYERS)
     return Grid(worst_points(table.assign(x=x, y=y), measure, ["x", "y"]), x_labels, y_labels)
 
@@ -55,10 +56,14 @@ def _coloured(grid: Grid, measure: Measure, thresholds: Thresholds) -> tuple[pd.
         "underflow_percent": (0, 10),
         "overflow": (0, 1),
         "share": (0,),
+        "harm": (np.log10(thresholds.risky_kl) - 2, np.log10(thresholds.unsafe_kl)),
+        "peak_change": (0, np.log10(16)),
     }
     values = grid.cells["value"]
     if measure.key == "headroom_bits":
         values = values.clip(upper=16)  # else bf16's 120 bits would flatten every other format
+    if measure.key == "harm":
+        values = values.clip(lower=thresholds.risky_kl / 100)  # else the negligible would take most of the scale
     colours, axis = colour_axis(
         values,
         measure.title + (", 16 or more alike" if measure.key == "headroom_bits" else ""),
@@ -71,7 +76,7 @@ def _coloured(grid: Grid, measure: Measure, thresholds: Thresholds) -> tuple[pd.
 
 def _ticks(labels: list[str], reverse: bool = False) -> dict[str, Any]:
     ends = [-0.5, len(labels) - 0.5]
-    texts = [plain(label, 26) for label in labels]
+    texts = [plain(label) for label in short_labels(labels, 26)]
     return {
         "tickvals": list(range(len(labels))),
         "ticktext": texts,

@@ -5,7 +5,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from numstab_core.charts.parts.layers import split_name
+from numstab_core.charts.parts.layers import layers_and_components, short_labels
 from numstab_core.charts.parts.rows import worst_points
 from numstab_core.charts.parts.style import FORMAT_COLOURS, GROUP_COLOURS, NEUTRAL, finish, mark_traces, plain
 from numstab_core.results.measures import Measure
@@ -89,12 +89,12 @@ def _x_axis(table: pd.DataFrame, along: str) -> dict[str, object]:
     if along == "step":
         return {"title": "Step"}
     rows = table.drop_duplicates("position").sort_values("position")
-    layers = rows["name"].map(lambda name: split_name(name)[0])
-    starts = rows["position"][layers != layers.shift()]
+    layers = layers_and_components(rows, len(rows))[0]
+    starts = rows["position"][~layers.duplicated()]
     # The first layer to start in each stretch of the axis, so that labels never overlap.
     starts = starts[~((starts - rows["position"].min()) // max(len(rows) / 14, 1)).duplicated()]
     return {
         "title": "Execution order" if (table["recipe"] != "").any() else "Layer order",
         "tickvals": starts.tolist(),
-        "ticktext": [plain(layers[i], 22) for i in starts.index],
+        "ticktext": [plain(label) for label in short_labels(layers[starts.index].tolist(), 22)],
     }

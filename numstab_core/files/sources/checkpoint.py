@@ -100,6 +100,15 @@ def open_layout(label: str, found: Layout, options: ReadOptions) -> Source:
     return _checked(Source(label, checkpoints, tuple(part.note for part in found.parts), found.left_out))
 
 
+def arrays_in(paths: Sequence[Path]) -> dict[str, Tensor | Verbatim]:
+    """Every array of these files by its name, integers and tied ones too."""
+    found = _checkpoint(_joined(list(layout.find(paths).parts), ReadOptions()))
+    whole = {name: entry for name, entry in found.verbatim.items() if not entry.unread}
+    if not (arrays := found.tensors | found.ties | whole):
+        raise NumstabError(f"There is no array of numbers in {label_for([path.name for path in paths])}.")
+    return dict(arrays)
+
+
 Named = tuple[str, Entry, Shard | None]  # an entry with its name in the checkpoint, and its file
 
 

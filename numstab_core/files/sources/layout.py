@@ -138,3 +138,14 @@ def _with_steps(parts: list[Part]) -> tuple[Part, ...]:
             )
             return tuple(sorted(stepped, key=lambda part: part.step or 0))
     return tuple(parts)
+
+
+def as_steps(found: Layout) -> Layout:
+    """Each part as one step of a run: by the last number that tells all their labels apart, or else in order."""
+    numbers = [re.findall(r"\d{1,15}", stem(part.label))[::-1] for part in found.parts]
+    places = ([int(number) for number in place] for place in zip(*numbers, strict=False))
+    steps = next((place for place in places if len(set(place)) == len(place)), range(1, len(numbers) + 1))
+    # One label for all, since a file that is one bare tensor gives it its name.
+    label = re.sub(r"[-_ .]?\d+", "", found.parts[0].label).strip("/")
+    parts = (replace(part, step=step, label=label) for part, step in zip(found.parts, steps, strict=True))
+    return replace(found, parts=tuple(sorted(parts, key=lambda part: part.step or 0)))

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from numstab_core.base.errors import NumstabError
+from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.files import limits
 from numstab_core.files.readers import onnx_model
 from numstab_core.files.readers.pytorch.torch_distributed import DATA_SUFFIX, METADATA
@@ -39,7 +39,9 @@ def joined(files: list[Path], whole: bool) -> list[Part]:
     ranks = [path for path in files if path.name.lower().endswith((DATA_SUFFIX, METADATA))]
     for folder in dict.fromkeys(path.parent for path in ranks):
         if not (folder / METADATA).is_file():
-            raise NumstabError(f"The hidden file {METADATA} is missing. The {DATA_SUFFIX} files need it beside them.")
+            raise MissingFileError(
+                f"The hidden file {METADATA} is missing. The {DATA_SUFFIX} files need it beside them."
+            )
         parts.append(Part(f"model{DATA_SUFFIX}", (folder / METADATA,)))
     taken = {*ranks, *(path for part in parts for path in part.files)}
     rest = [path for path in files if path not in taken and not is_index(path.name)]
@@ -63,7 +65,7 @@ def _numbered_shards(files: list[Path], whole: bool) -> list[Part]:
         elif whole:
             missing = next(number for number in range(0 if 0 in shards else 1, total + 1) if number not in shards)
             name = re.sub(r"\d+(?=-of-)", lambda old, n=missing: str(n).zfill(len(old[0])), first.name, flags=re.I)  # type: ignore[misc]
-            raise NumstabError(f"The shard {name} is missing: {len(shards)} of {total} are here. Add the rest.")
+            raise MissingFileError(f"The shard {name} is missing: {len(shards)} of {total} are here. Add the rest.")
         else:
             parts.append(Part(first.name, (first,), note=f"This is one shard of {total}; the others were not checked."))
     return parts
@@ -96,7 +98,9 @@ def _indexed_shards(index: Path) -> tuple[Path, ...]:
     neighbours = {folded(path.name): path for path in index.parent.iterdir() if path.is_file()}
     if missing := [name for key, name in names if key not in neighbours]:
         others = f", and so are {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise NumstabError(f"The shard {missing[0]} is missing{others}. {index.name} needs all its shards beside it.")
+        raise MissingFileError(
+            f"The shard {missing[0]} is missing{others}. {index.name} needs all its shards beside it."
+        )
     if not names:
         raise NumstabError(f"{index.name} lists no shards.")
     return tuple(neighbours[key] for key, _ in names)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.base.damaged import DamagedError
-from numstab_core.base.errors import NumstabError
+from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.files import limits
 from numstab_core.files.storage.strided import Fill, read_strided
 from numstab_core.files.tensor import Tensor, flat_range, layout_identity, lazy_entry
@@ -126,7 +126,7 @@ class Region:
         if os.path.isabs(name) or ".." in Path(name).parts or not any(map(path.resolve().is_relative_to, folders)):
             raise NumstabError(f"{self.path.name} names {name}, which is outside its folder and so is not read.")
         if not path.is_file():
-            raise NumstabError(f"{name} is missing. {self.path.name} needs it beside it.")
+            raise MissingFileError(f"{name} is missing. {self.path.name} needs it beside it.")
         return Region.whole(path, self.owner)
 
 

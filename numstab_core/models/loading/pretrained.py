@@ -12,7 +12,7 @@ import transformers
 
 from numstab_core.backends.torch.devices import check_fits
 from numstab_core.backends.torch.precision.hugging_face import quietly
-from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.base.errors import MissingFileError, NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources import hub
 from numstab_core.files.sources.checkpoint import Source, open_source, place_label
@@ -98,7 +98,7 @@ def _config(folder: Path, label: str) -> Any:
         problem = (
             "has no config.json" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
         )
-        raise NumstabError(f"{label} {problem}. A model is a Hugging Face id or folder, or file.py:function.")
+        raise MissingFileError(f"{label} {problem}. A model is a Hugging Face id or folder, or file.py:function.")
 
     def checked(settings: dict[str, Any]) -> dict[str, Any]:
         if any("layer" in key and type(value) is int and value > _MOST_LAYERS for key, value in settings.items()):

@@ -32,7 +32,7 @@ def _fingerprint(shape: Sequence[int], values: NDArray[Any]) -> tuple[tuple[int,
     return tuple(shape), hashlib.sha256(np.ascontiguousarray(values, np.float32).data).digest()
 
 
-def _parameter_names(subject: Subject, checkpoint: Checkpoint) -> dict[str, str]:
+def parameter_names(subject: Subject, checkpoint: Checkpoint) -> dict[str, str]:
     """The parameter that each tensor was loaded into. Loaders rename, so they are matched by their values."""
     alike = defaultdict(list)
     for name, parameter in subject.model.named_parameters():
@@ -54,7 +54,7 @@ def _check_usable(scorer: Scorer, subject: Subject) -> None:
 def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], progress: Progress) -> Sensitivity:
     """The harm of an error e is the sum of (g e)**2, with g the gradient of a random probe of the output."""
     with isolated(_CPU):
-        names, running = _parameter_names(subject, checkpoint), fresh(subject)
+        names, running = parameter_names(subject, checkpoint), fresh(subject)
         parameters: dict[str, torch.Tensor] = dict(running.model.requires_grad_(True).named_parameters())
         squares: dict[str, torch.Tensor] = {}
         with torch.enable_grad():
@@ -79,10 +79,9 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
             errors = (torch.from_numpy(cast(weight, format, "saturate")).sub_(weight) for format in formats)
             sums = (float(error.square_().mul_(squares[own]).sum()) for error in errors)
             harms[name] = dict(zip(formats, sums, strict=True))
-    scope = "Only the weights are rounded: a trace says whether the activations fit a half format too."
-    evidence = [f"Estimated from the gradients of {scorer.extent}.", scope, *subject.notes]
+    evidence = [f"Each tensor's harm is estimated from the gradients of {scorer.extent}.", *subject.notes]
     if unknown := len(checkpoint.tensors) - len(harms):
-        evidence.append(f"{unknown:,} of the tensors do not reach the output, and are cast only where that is exact.")
+        evidence.append(f"{unknown:,} of the tensors do not reach the output, and are known only by their values.")
     return Sensitivity(harms, bool(scorer.tokens), " ".join(evidence))
 
 
@@ -92,7 +91,7 @@ def measure_mix(subject: Subject, checkpoint: Checkpoint, formats: Mapping[str, 
         progress(0, f"Running {subject.label}")
         baseline = plain_baseline(TorchRunner(subject, _CPU), subject.task)
         _check_usable(baseline.scorer, subject)
-        rounded = {own: formats.get(name, KEEP) for name, own in _parameter_names(subject, checkpoint).items()}
+        rounded = {own: formats.get(name, KEEP) for name, own in parameter_names(subject, checkpoint).items()}
         progress(0.5, f"Running {subject.label} with its weights rounded")
         precision = rounding_weights({own: format for own, format in rounded.items() if format != KEEP})
         return Measured.of(baseline.run(precision).outcome)

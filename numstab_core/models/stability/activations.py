@@ -9,10 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.masks import (
-    could_be_fill,
-    is_additive_mask,
-)
+from numstab_core.numerics.masks import could_be_fill, is_additive_mask
 from numstab_core.numerics.summarise import summarise
 from numstab_core.results.sites import Site
 

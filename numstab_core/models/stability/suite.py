@@ -37,10 +37,7 @@ from numstab_core.models.stability.report import (
 )
 from numstab_core.models.tasks.task import Prompt
 from numstab_core.numerics.formats import FP64
-from numstab_core.numerics.masks import (
-    is_additive_mask,
-    names_a_mask,
-)
+from numstab_core.numerics.masks import is_additive_mask, names_a_mask
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.stability import RAISED, Reading
 

@@ -33,12 +33,20 @@ class ImageTask(PretrainedTask):
         if not (self.folder / "preprocessor_config.json").is_file():
             raise NumstabError("There is no preprocessor_config.json to prepare an image by. Add it, or give a tensor.")
         if prompt.image:
-            image, note = Image.open(prompt.image).convert("RGB"), ""
+            image, note = _picture(Path(prompt.image)), ""
         else:
             image = Image.effect_mandelbrot((256, 256), (-2, -1.5, 1, 1.5), 40).convert("RGB")
             note = "The input is a built-in synthetic image, which may hide what a photograph would show."
         processor = AutoImageProcessor.from_pretrained(self.folder, config=model.config, trust_remote_code=False)
         return Inputs([{"pixel_values": processor(image, return_tensors="pt")["pixel_values"]}], note)
+
+
+def _picture(path: Path) -> Image.Image:
+    try:
+        return Image.open(path).convert("RGB")
+    except (OSError, Image.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or "it is damaged, too large or of an unknown kind"
+        raise NumstabError(f"{path.name} cannot be read as a picture: {cause}.") from error
 
 
 def _stored_pixels(file: str | os.PathLike[str]) -> torch.Tensor:

@@ -18,11 +18,7 @@ from numstab_core.models.tasks.picking import Picked, field, losses_in
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
-from numstab_core.numerics.masks import (
-    fill_of,
-    is_finite_or_masked,
-    shared_fill,
-)
+from numstab_core.numerics.masks import fill_of, is_finite_or_masked, shared_fill
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.rounding import widen
 from numstab_core.results.outcome import Outcome

@@ -9,9 +9,7 @@ from numstab_core.execution.baseline import Trial
 from numstab_core.execution.blame import Blame
 from numstab_core.execution.records import GradientRecord, OpRecord, gradient_name, row_names
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.masks import (
-    infinities_are_mask,
-)
+from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import (
     bit_measures,
     difference_measures,
@@ -32,6 +30,7 @@ def tabulate(
     gradients: list[tuple[GradientRecord, OpType]],
     findings: list[Finding],
     reference: Format,
+    classes: dict[str, str],
 ) -> pd.DataFrame:
     """A row has the verdict of its worst finding. In a run that has any, so has what a NaN has reached."""
     names = row_names(trial.ops)
@@ -49,7 +48,12 @@ def tabulate(
     def verdict(row: dict[str, Any]) -> Verdict:
         return flagged.get(row["name"], Verdict.UNSAFE if row["mismatched"] and flagged else Verdict.SAFE)
 
-    return from_rows(row | shared | {"position": place, "verdict": verdict(row)} for place, row in enumerate(rows))
+    return from_rows(
+        row
+        | shared
+        | {"position": place, "verdict": verdict(row), "layer_class": classes.get(row["module"].split(".")[0])}
+        for place, row in enumerate(rows)
+    )
 
 
 def _op_row(op: OpRecord, blame: Blame, reference: Format, differentiable: bool) -> dict[str, Any]:

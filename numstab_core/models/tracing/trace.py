@@ -6,6 +6,7 @@ from typing import Any
 
 from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.structure import numbered_classes
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of, silent
@@ -100,7 +101,7 @@ def trace_precision(
     run = Run(
         RunKind.TRACE,
         subject.label,
-        tabulate(trial, blame, back.gradients, findings, runner.reference_format),
+        tabulate(trial, blame, back.gradients, findings, runner.reference_format, numbered_classes(subject.model)),
         {precision.format: worst_verdict([OUTPUT.verdict(output), verdict_of(findings)])},
         worst_first(findings),
         _evidence(subject, baseline, trial, backward),

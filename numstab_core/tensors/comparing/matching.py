@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.rounding import widen
-from numstab_core.results.details import (
-    Unmatched,
-)
+from numstab_core.results.details import Unmatched
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES_TRIED = 8

@@ -29,6 +29,7 @@ class MixSearch:
     costs: FormatCosts
     frontier: Frontier
     mix_from: list[str]
+    pin_problems: list[str]
 
     def within_size(self, size: float) -> Mix:
         choice = tradeoffs.within_size(self.costs, self.frontier, self.mix_from, size)
@@ -62,8 +63,10 @@ def search_mixes(
 ) -> MixSearch:
     """`formats` are those of the table to cost, and `pins` maps names or patterns to formats.
 
-    With a sensitivity, error is weighed at the model's output. Raises NumstabError for a pin that cannot hold.
+    With a sensitivity, error is weighed at the model's output. A pin that cannot hold is left out, and named.
     """
-    costs = tradeoffs.pinned(tradeoffs.format_costs(table, formats, sensitivity), pins)
+    costs = tradeoffs.format_costs(table, formats, sensitivity)
+    usable, problems = tradeoffs.usable_pins(costs, pins)
+    costs = tradeoffs.pinned(costs, usable)
     known = [name for name in mix_from if name in formats]
-    return MixSearch(costs, tradeoffs.frontier_of(costs, known), known)
+    return MixSearch(costs, tradeoffs.frontier_of(costs, known), known, problems)

@@ -115,6 +115,28 @@ def pinned(costs: FormatCosts, by_pattern: Mapping[str, str]) -> FormatCosts:
     return replace(costs, pins=pins)
 
 
+def usable_pins(costs: FormatCosts, by_pattern: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
+    """Those that can hold, and a sentence on each that cannot, or that has no effect."""
+    usable, problems = {}, []
+    for pattern, format in by_pattern.items():
+        try:
+            pinned(costs, {pattern: format})
+            usable[pattern] = format
+        except NumstabError as error:
+            problems.append(f"{error} This pin was left out.")
+    owners, pins = matching_patterns(costs.names, usable), pinned(costs, usable).pins
+    for pattern, format in usable.items():
+        own = pins[[owners.get(name) == pattern for name in costs.names]]
+        if not own.size:
+            problems.append(f"The pin {pattern} has no effect: other pins come first for all that it matches.")
+        elif costs.formats.index(format) not in own:
+            problems.append(
+                f"The pin {pattern} puts nothing in {format}. What it matches stays as it is, being a vector or a "
+                "buffer, or overflowing, or of unknown error. A full name can pin a vector or a buffer."
+            )
+    return usable, problems
+
+
 def uniform(costs: FormatCosts, format: str) -> Choice:
     """That format wherever it is offered and nothing is pinned."""
     column = costs.formats.index(format)

@@ -74,6 +74,14 @@ class ErrorMap:
         return str([int(axis) for axis in np.unravel_index(element, self.shape)])
 
 
+def ordinary_error(format: Target, peak: float, relative: bool) -> float:
+    """The largest error that the format should cost a tensor of this peak: half a step at the top of its range."""
+    if relative:  # under a shared scale, small values are meant to lose all their digits
+        return 2.0**-format.precision if isinstance(format, Format) else 1.0
+    top = min(peak, format.largest) if isinstance(format, Format) else peak
+    return float(2.0**-format.precision * top) if top > 0 else 1.0
+
+
 def cast_pairs(tensor: Tensor, format: Target) -> Pairs:
     peak = cache(lambda: tensor.peak or peak_of(tensor.read, 0, tensor.size))
 

@@ -28,7 +28,6 @@ class _State:
     group: ParamGroup
     moments: tuple[Tensor, Tensor]
     step: Verbatim | None
-    owner: str  # the parameter's name, if the optimizer knew it
 
     def next_update(self) -> list[NDArray[Any]]:
         """Adam's next step if the gradient stays as it has been, and the two moments."""
@@ -52,39 +51,34 @@ def _sample(tensor: Tensor) -> NDArray[np.float64]:
 def _states(checkpoint: Checkpoint) -> Iterator[_State]:
     for group in checkpoint.groups:
         prefix = group.name.rpartition("param_groups")[0]
-        for index, key in enumerate(group.members):
+        for key in group.members:
             first, second = (checkpoint.tensors.get(f"{prefix}state.{key}.{part}") for part in MOMENTS)
             step = checkpoint.verbatim.get(f"{prefix}state.{key}.step")
             if first and second and first.shape == second.shape and group.lr > 0:
-                yield _State(group, (first, second), step, "".join(group.member_names[index : index + 1]))
+                yield _State(group, (first, second), step)
 
 
-def estimate(checkpoint: Checkpoint, labels: dict[str, Label]) -> tuple[Shares, str]:
+def estimate(checkpoint: Checkpoint, labels: dict[str, Label], owners: dict[str, str]) -> tuple[Shares, str]:
     """The shares, and a note for the evidence.
 
-    A saved optimizer numbers its parameters, so states and weights are matched by shape and order. Where the order
-    is lost, as in safetensors, a weight meets the pooled updates of its shape. Adam's are of one size in any layer.
+    Where `owners` does not say whose state is whose, a weight meets the pooled updates of its shape. Adam's are of
+    one size in any layer.
     """
-    states: defaultdict[tuple[int, ...], list[_State]] = defaultdict(list)
+    owned: dict[str, _State] = {}
+    unowned: defaultdict[tuple[int, ...], list[_State]] = defaultdict(list)
     for state in _states(checkpoint):
-        states[state.moments[0].shape].append(state)
-    weights = [tensor for name, tensor in checkpoint.tensors.items() if states and labels[name].role == "weight"]
-    in_order = [tensor.name for tensor in weights] != sorted(tensor.name for tensor in weights)
+        if owner := owners.get(state.moments[0].name):
+            owned[owner] = state
+        else:
+            unowned[state.moments[0].shape].append(state)
     shares: Shares = {}
     pooled = 0
-    for shape, candidates in states.items():
-        alike = [tensor for tensor in weights if tensor.shape == shape]
-        certain = len(alike) == len(candidates) and (
-            len(alike) == 1 or (in_order and len({s.group.name for s in candidates}) == 1)
-        )
-        owners = {state.owner: state for state in candidates if state.owner}
-        for index, weight in enumerate(alike):
-            parts = weight.name.split(".")
-            named = [owners[tail] for i in range(len(parts)) if (tail := ".".join(parts[i:])) in owners]
-            own = named[:1] or ([candidates[index]] if certain else [])
-            if own or not owners:
-                pooled += not own
-                shares |= _shares(weight, own or candidates[:: -(-len(candidates) // _MOST_POOLED)])
+    for name, weight in checkpoint.tensors.items():
+        if name in owned:
+            shares |= _shares(weight, [owned[name]])
+        elif (alike := unowned.get(weight.shape)) and labels[name].role == "weight":
+            pooled += 1
+            shares |= _shares(weight, alike[:: -(-len(alike) // _MOST_POOLED)])
     if not shares:
         return {}, ""
     doubt = (

@@ -18,10 +18,7 @@ from numstab_core.numerics.formats import FP64, Format, format_of
 from numstab_core.numerics.measures import cast_measures, difference_measures, value_measures
 from numstab_core.numerics.scaled_formats import parse_formats
 from numstab_core.numerics.summarise import summarise
-from numstab_core.results.details import (
-    HistoryDetails,
-    TensorHistory,
-)
+from numstab_core.results.details import HistoryDetails, TensorHistory
 from numstab_core.results.run import Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds

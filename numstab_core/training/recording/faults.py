@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.private import (
-    norms_of,
-)
+from numstab_core.backends.torch.private import norms_of
 from numstab_core.training.recording.layers import Layers, Place
 from numstab_core.training.recording.on_device import local
 

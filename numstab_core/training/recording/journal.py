@@ -18,7 +18,7 @@ from numstab_core.results.table import SCHEMA, pack
 
 _COLUMNS = """step position rank name module op op_type role format dtype reference shape count nan inf zeros min max
 mean std peak overflow underflow sqnr_db max_abs_error max_rel_error bits bits_lost excess_bits headroom_bits
-lost_updates lost_moments expected_db is_mask first_exponent exponents"""
+lost_updates lost_moments expected_db is_mask first_exponent exponents layer_class"""
 
 
 def rank_path(path: Path, rank: int) -> Path:

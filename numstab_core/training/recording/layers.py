@@ -8,10 +8,8 @@ from functools import partial
 
 from torch import nn
 
-from numstab_core.backends.torch.private import (
-    is_dropout,
-    uncompiled,
-)
+from numstab_core.backends.torch.private import is_dropout, uncompiled
+from numstab_core.backends.torch.structure import numbered_classes
 from numstab_core.base.errors import NumstabError
 from numstab_core.execution import op_names
 from numstab_core.files.tensor import Tensor as Stored
@@ -29,6 +27,7 @@ class Place:
 
     name: str
     module: str
+    layer_class: str
     op_type: str
     position: int
     wanted: bool  # by the filters. What they leave out is still watched for NaN.
@@ -42,12 +41,12 @@ class Layers:
             raise NumstabError("The model has lazy parameters. Run it once first, to give them their shapes.")
         while isinstance(model := uncompiled(model), nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
-        self.label = type(model).__name__
+        self.label, classes = type(model).__name__, numbered_classes(model)
         included, excluded = ([p] if isinstance(p, str) else list(p or ()) for p in (include, exclude))
 
         def place(name: str, module: str, op_type: str, position: int) -> Place:
             wanted = (not included or _matches(name, included)) and not _matches(name, excluded)
-            return Place(name, module, op_type, position, wanted)
+            return Place(name, module, classes.get(module.split(".")[0], ""), op_type, position, wanted)
 
         named = {without_wrappers(name): p for name, p in model.named_parameters() if p.is_floating_point()}
         labels = label_all(

@@ -8,9 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from numstab_core.backends.torch.private import (
-    scaler_is_on,
-)
+from numstab_core.backends.torch.private import scaler_is_on
 from numstab_core.backends.torch.tree import is_real
 from numstab_core.numerics.arrays import DTYPES, torch_type_name
 from numstab_core.numerics.formats import Format, format_of
@@ -153,6 +151,7 @@ class Watch:
                 "name": name,
                 "module": place.module,
                 "op": "cast",
+                "layer_class": place.layer_class,
                 "op_type": place.op_type,
                 "role": found.role,
                 "shape": found.shape,

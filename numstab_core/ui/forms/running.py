@@ -11,6 +11,7 @@ from streamlit.runtime.uploaded_file_manager import UploadedFile
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
+from numstab_core.examples import catalogue
 from numstab_core.ui.forms import opening
 from numstab_core.ui.state import jobs, session
 from numstab_core.ui.state.access import Access
@@ -61,7 +62,7 @@ def build(request: Request, access: Access, progress: Progress) -> "Subject":
         elif place == opening.EXAMPLE:
             return transformer.example_subject(request.apart)
         elif place.removeprefix(GALLERY) in gallery.GALLERY and place.startswith(GALLERY):
-            return gallery.GALLERY[place.removeprefix(GALLERY)].subject()
+            return gallery.GALLERY[place.removeprefix(GALLERY)].subject(catalogue.EXAMPLES[place].title)
         elif not place:
             raise NumstabError("Give a Hugging Face id or a folder, or upload a model's config and weights.")
         elif ".py:" in place or place.endswith(".py"):
@@ -171,17 +172,16 @@ def choose_model() -> None:
             st.rerun()
         st.button("Run the example", icon=":material/science:", on_click=start, args=(Request(opening.EXAMPLE),))
     if examples.open:
-        from numstab_core.examples.gallery import GALLERY as EXHIBITS
-
         with examples, st.grid(3, min_column_width=240):
-            for name, exhibit in EXHIBITS.items():
+            for address in catalogue.EXHIBITS:
+                exhibit = catalogue.EXAMPLES[address]
                 with st.container(border=True, gap="xsmall", height="stretch"):
                     st.button(
                         exhibit.title,
                         icon=":material/play_arrow:",
                         type="tertiary",
                         on_click=start,
-                        args=(Request(GALLERY + name),),
+                        args=(Request(address),),
                     )
                     st.caption(exhibit.story)
     with own:

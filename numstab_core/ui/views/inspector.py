@@ -15,7 +15,7 @@ from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.scaled_formats import parse_target, table_format
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import worst_rows
-from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Pairs, Window, cast_pairs, error_map
+from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Pairs, Window, cast_pairs, error_map, ordinary_error
 from numstab_core.ui.state.session import Opened
 from numstab_core.ui.text import code, plain
 from numstab_core.ui.views import verdicts, widgets
@@ -126,7 +126,11 @@ def _error_map(opened: Opened, row: "pd.Series[Any]") -> None:
         "Go to the worst", icon=":material/my_location:", on_click=_zoom, args=(around_worst,), disabled=single
     )
     widgets.clickable_chart(
-        error_map_chart(found, f"{kind.capitalize()} error"),
+        error_map_chart(
+            found,
+            f"{kind.capitalize()} error",
+            ordinary_error(table_format(row["format"]), row["peak"], kind == "relative"),
+        ),
         "The tensor's error map",
         "error_map",
         lambda cell: _zoom(found.cell_window(*divmod(cell, found.error.shape[1])).grown_to(GRID, matrix)),

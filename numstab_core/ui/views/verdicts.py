@@ -7,9 +7,7 @@ import streamlit as st
 
 from numstab_core.base.phrases import counted, size_text
 from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.results.details import (
-    TraceDetails,
-)
+from numstab_core.results.details import TraceDetails
 from numstab_core.results.kinds import headline, output_text, presentation
 from numstab_core.results.run import Run
 from numstab_core.results.summaries import FormatSummary, finding_title, format_summaries, group_findings, unread_first

@@ -16,10 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from numstab_core.backends.torch.interception.function_names import PASSIVE, describe
-from numstab_core.backends.torch.private import (
-    is_inside_vmap,
-    tree_map,
-)
+from numstab_core.backends.torch.private import is_inside_vmap, tree_map
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.execution import op_names
 from numstab_core.execution.records import OpKey

@@ -1,0 +1,44 @@
+"""The examples' addresses and what the pages say of each. Listing them does not load torch."""
+
+from typing import NamedTuple
+
+from numstab_core.examples.weights import LABEL
+
+TRANSFORMER, FAULTY_EXPORT, UNSTABLE = "example:transformer", "example:faulty-export", "example:unstable"
+TRAINING, HISTORY = "example:training", "example:history"
+GALLERY = "gallery:"
+
+
+class Example(NamedTuple):
+    title: str
+    story: str
+
+
+EXAMPLES = {
+    TRANSFORMER: Example(LABEL, "A small byte-level model whose weights fit fp16, though its activations do not."),
+    FAULTY_EXPORT: Example("Faulty export", "The example transformer in bf16, with one square matrix transposed."),
+    UNSTABLE: Example("Deep network without norms", "Each layer's weights are too large, so values grow with depth."),
+    TRAINING: Example("Example training run", "A run in fp16 that goes NaN."),
+    HISTORY: Example("Example tensor history", "A tensor that overflows on its way through a softmax."),
+    f"{GALLERY}square": Example(
+        "A norm that squares in fp16",
+        "One outlier feature of 400 is squared. The row comes out all zero, with no NaN to warn you.",
+    ),
+    f"{GALLERY}epsilon": Example(
+        "An epsilon that becomes zero", "1e-8 is below fp16's smallest value, so a row of zeros is divided by zero."
+    ),
+    f"{GALLERY}mask": Example("A mask of -1e9", "The usual fill value does not fit fp16, and torch raises."),
+    f"{GALLERY}positions": Example(
+        "Positions in half precision",
+        "Far into a long context, neighbouring positions round to one number, and get one rotation.",
+    ),
+    f"{GALLERY}log_softmax": Example(
+        "The logarithm of a softmax", "An unlikely class gets probability zero in fp16, and so an infinite loss."
+    ),
+    f"{GALLERY}sum": Example("A sum that stalls", "Once the total is 256 times a term, bf16 adds nothing more."),
+    f"{GALLERY}variance": Example(
+        "Variance by the textbook formula",
+        "The mean of the squares and the square of the mean agree in nearly every bit that is kept.",
+    ),
+}
+EXHIBITS = [address for address in EXAMPLES if address.startswith(GALLERY)]

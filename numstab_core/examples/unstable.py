@@ -1,0 +1,19 @@
+"""The stability suite's example: a network that is unsound even in fp32."""
+
+import torch
+from torch import nn
+
+from numstab_core.backends.torch.isolation import seeded
+from numstab_core.models.loading.subject import Subject, subject_of
+
+_WIDTH, _DEPTH = 64, 16
+
+
+def unstable_subject(label: str) -> Subject:
+    """Its weights are drawn as for a layer of 4 inputs, so each layer makes the values about 3 times as large."""
+    with seeded(torch.device("cpu")):
+        model = nn.Sequential()
+        for _ in range(_DEPTH):
+            model.extend([layer := nn.Linear(_WIDTH, _WIDTH), nn.ReLU()])
+            nn.init.normal_(layer.weight, std=4**-0.5)
+        return subject_of(model.append(nn.Linear(_WIDTH, 10)).eval(), torch.randn(8, _WIDTH), label)

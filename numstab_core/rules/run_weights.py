@@ -1,0 +1,118 @@
+"""A scan's verdicts once its model has been run: the output decides for every tensor that reaches it."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import replace as with_fields
+
+from numstab_core.base.phrases import listed
+from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.results.details import OutputScore, ScanDetails
+from numstab_core.results.outcome import Outcome
+from numstab_core.results.run import Run
+from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_first
+from numstab_core.results.vocabulary import Severity, Status, Verdict
+from numstab_core.rules import stored_tensors
+from numstab_core.rules.outputs import OUTPUT, Output, failure_text
+from numstab_core.rules.rule import Location, RuleTable, Words
+
+Harms = Mapping[str, Mapping[str, float]]  # by tensor and format
+
+_MOST_NAMED = 3
+_NOT_RUN = re.compile(rf" (?:Weights|Stored tensors) {re.escape(stored_tensors.NOT_RUN)}")
+
+
+@dataclass(frozen=True)
+class Tried:
+    """A run of the model in one format."""
+
+    score: OutputScore
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A run in fp32, with the weights rounded to a format."""
+
+    output: Output
+    harms: Harms
+
+    @property
+    def location(self) -> Location:
+        return self.output.location
+
+
+ROUNDED: RuleTable[Rounded] = RuleTable()
+
+
+@ROUNDED.rule(
+    "output",
+    lambda case: Severity(OUTPUT.verdict(case.output)),
+    when=lambda case: OUTPUT.verdict(case.output) is not Verdict.SAFE,
+    basis="The rules for any model's output.",
+)
+def harmed_output(case: Rounded) -> Words:
+    outcome, format = case.output.outcome, case.output.format
+    if not outcome.scored:
+        effect = f"is enough to {failure_text(outcome)}"
+    elif outcome.kl is None:
+        effect = f"leaves the output {outcome.sqnr_db:.1f} dB"
+    else:
+        effect = f"moves the predictions by a KL of {outcome.kl:.2g}, and changes {1 - (outcome.top1 or 0):.0%} of them"
+    worst = sorted(case.harms, key=lambda name: -case.harms[name][format])[:_MOST_NAMED]
+    return Words(
+        f"Rounding the weights to {format} {effect}. By estimate, most harm comes from {listed(worst)}.",
+        "Try a mix that keeps those wider, and measure it.",
+    )
+
+
+def judge_by_output(run: Run, tried: Mapping[str, Tried], harms: Harms, logits: bool, evidence: str) -> Run:
+    """What stored values condemn stays condemned, and so does any doubt about a tensor that the run never reached."""
+    if not (tried := {format: found for format, found in tried.items() if format in run.verdicts}):
+        return run
+    findings = [finding for found in tried.values() for finding in found.findings]
+    for finding in run.findings:
+        if finding.severity != Severity.RISKY or finding.format not in tried or finding.name not in harms:
+            findings.append(finding)
+        elif finding.kind != stored_tensors.coarse.kind:
+            advice = finding.advice.removesuffix(stored_tensors.ONLY_A_RUN).strip()
+            findings.append(replace(finding, severity=Severity.INFO, advice=advice))
+    outputs = {format: found.score for format, found in tried.items()}
+    return replace(
+        run,
+        table=_with_harm(run, tried, harms, logits),
+        verdicts={format: verdict_of(findings, format) for format in run.verdicts},
+        findings=worst_first(findings),
+        evidence=f"{_how(tried)} {evidence} {_NOT_RUN.sub('', run.evidence)}",
+        details=with_fields(ScanDetails.of(run), outputs=outputs).as_dict(),
+    )
+
+
+def _how(tried: Mapping[str, Tried]) -> str:
+    cast, rounded = ([name for name in tried if (name in MODEL_FORMATS) == wanted] for wanted in (True, False))
+    ways = [f"cast whole to {listed(cast)}"] * bool(cast)
+    ways += [f"in fp32 with only its weights rounded to {listed(rounded)}"] * bool(rounded)
+    return f"The verdicts rest on the model's output: it was run {', and '.join(ways)}. Other inputs were not checked."
+
+
+def _with_harm(run: Run, tried: Mapping[str, Tried], harms: Harms, logits: bool) -> pd.DataFrame:
+    """A row is judged by its own harm. That is an estimate, so it is never worse than its format's measured verdict."""
+    measured = {format: verdict_of(found.findings) for format, found in tried.items()}
+    table, own, verdicts = run.table, [], []
+    for name, format, exempt, verdict in table[["name", "format", "exempt", "verdict"]].itertuples(index=False):
+        reached = name in harms and format in tried and not exempt
+        own.append(harm := harms[name][format] if reached else math.nan)
+        if reached and verdict != Verdict.UNSAFE:
+            verdict = min(_verdict_of_harm(harm, logits, run.thresholds), measured[format], key=lambda v: v.rank)
+        verdicts.append(str(verdict))
+    return table.assign(harm=own, verdict=pd.array(verdicts, "str"))
+
+
+def _verdict_of_harm(harm: float, logits: bool, thresholds: Thresholds) -> Verdict:
+    with np.errstate(divide="ignore"):
+        outcome = Outcome(Status.SCORED, -10 * np.log10(harm), harm if logits else None, noise=None if logits else harm)
+    return OUTPUT.verdict(Output(outcome, thresholds, ""))
