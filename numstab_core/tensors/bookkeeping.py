@@ -16,12 +16,13 @@ _COUNTER = re.compile(
     r"(?:global_|current_|last_|train_|num_|n_|_)?(?:steps?|epochs?|iters?|iterations?|updates)(?:_count)?"
     r"|n_averaged|num_batches_tracked|\w+_seen"
 )
-# Outside the model, so is a scalar or a curve with one of these words in its name.
+# Outside the model in a training checkpoint, so is a scalar or a curve with one of these words in its name.
 _RECORD = re.compile(
     r"(?<![a-z])(?:best|loss(?:es)?|acc|accuracy|metrics?|history|score|lrs?|learning_rate|perplexity|ppl)(?![a-z])"
 )
 # Where the model lies under a key such as these, no scalar outside it is the model's.
 _STATE = re.compile(r"(?:^|[./_])(?:state_dict|model_state)[./]")
+_MODEL_KEYS = {"model", "net", "network", "ema", "model_ema", "ema_model"}
 
 
 def without_bookkeeping(source: Source) -> Source:
@@ -68,7 +69,12 @@ def _bookkeeping(tensors: dict[str, Tensor]) -> set[str]:
             return tensor.size == 1 and not is_moment(name)
         if not models or _top(name) in models or tensor.identity in parameters:
             return False
-        return bool(_RECORD.search(name.lower())) or (is_training_state and roles[name] is Role.WEIGHT)
+        if roles[name] is Role.GRADIENT or "weight" in name.lower():
+            return False
+        if is_training_state:
+            return bool(_RECORD.search(name.lower())) or roles[name] is Role.WEIGHT
+        # Else it may be a bare state dict or a dump, in which a loss or a score is a value like any other.
+        return bool(_RECORD.search(name.lower())) and (models <= _MODEL_KEYS or (tensor.size == 1 and "best" in name))
 
     return {name for name, tensor in suspects.items() if is_bookkeeping(name, tensor)}
 

@@ -9,11 +9,13 @@ from typing import Any, Literal
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of, silent
+from numstab_core.files.readers.dispatch import MODEL_SUFFIXES
 from numstab_core.files.sources.checkpoint import Checkpoint, Source, open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.files.writers import carrying
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.safetensors_writer import reserve
+from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled_formats import Scaled, Target, parse_formats
 from numstab_core.numerics.summary import Summary
 from numstab_core.rules.stored_tensors import takes_narrow
@@ -25,6 +27,8 @@ from numstab_core.tensors.parallel.chunks import reduce_chunks
 
 OVERFLOW_CHOICES = ("refuse", "keep", "saturate")
 _NAMES_SHOWN = 10
+_FLUSHED = 0.1
+_PICKLES = (".pt", ".pth", ".ckpt", ".pkl")
 
 
 @dataclass(frozen=True)
@@ -75,11 +79,12 @@ def _convert(
     wanted = {name for file in files for name in file.names}
     chosen = [cast for cast in _chosen(checkpoint, by_pattern) if cast.name in wanted]
     summaries = reduce_chunks(chosen, survey_chunk, part_of(progress, 0, 0.25))
-    casts, overflowed, broken = {}, [], []
+    casts, overflowed, broken, flushed = {}, [], [], []
     for cast, summary in zip(chosen, summaries, strict=True):
         if _overflows(cast.format, summary):
             overflowed.append(cast.name)
             cast = Cast(cast.tensor, None) if overflow == "keep" else cast
+        flushed += [cast.name] * _is_flushed(cast.format, summary)
         broken += [cast.name] * bool(summary.values.nan)
         casts[cast.name] = replace(cast, peak=summary.values.peak if summary.values.finite else 0.0)
     if overflowed and overflow == "refuse":
@@ -100,12 +105,18 @@ def _convert(
     left_out = [name for name in (*checkpoint.tensors, *(s.name for s in checkpoint.skipped)) if name not in wanted]
     notes = {
         f"{'Kept as they were' if overflow == 'keep' else 'Saturated'}, as they overflow": overflowed,
+        f"{_FLUSHED:.0%} or more of the nonzero values became zero in": flushed,
         "These hold NaN, which stays NaN": broken,
         "These are tied to other tensors, and were written as copies, which the size leaves out": sorted(
             wanted & checkpoint.ties.keys()
         ),
         "Left out, as no part of the model or as something that safetensors cannot hold": left_out,
-        "These files were not read, and so not converted": [entry.name for entry in source.left_out if entry.unread],
+        "These files were not read, and so not converted": [entry.name for entry in source.left_out],
+        "Only tensors were written, and no plain numbers, text or objects from": [
+            part.label for file in files for part in file.parts if part.label.lower().endswith(_PICKLES)
+        ],
+        "This is a folder of safetensors, whatever its name says": [destination.name]
+        * (not is_file and destination.name.lower().endswith(MODEL_SUFFIXES)),
         **beside,
     }
     scaled = any(isinstance(cast.format, Scaled) for cast in casts.values())
@@ -143,6 +154,11 @@ def _overflows(format: Target | None, summary: Summary) -> bool:
     if isinstance(format, Scaled):
         return bool(infinite) or summary.values.peak > format.largest
     return format is not None and bool(summary.damage[0].overflow or (infinite and not format.has_infinity))
+
+
+def _is_flushed(format: Target | None, summary: Summary) -> bool:
+    nonzero = summary.values.finite - summary.values.zeros
+    return isinstance(format, Format) and bool(summary.damage[0].underflow >= max(_FLUSHED * nonzero, 1))
 
 
 def _write(folder: Path, files: list[output.OutputFile], casts: dict[str, Cast], progress: Progress) -> None:

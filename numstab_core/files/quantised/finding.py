@@ -68,7 +68,9 @@ def _may_be_codes(name: str, entry: Tensor | Skipped, entries: Entries) -> bool:
         narrow = type_name(entry) in _CONTAINERS + FP8 and 0 not in entry.shape and not getattr(entry, "unread", 0)
     if narrow:
         return not (_is_part(leaf) or is_for_activations(leaf) or ".quant_state." in name)
-    return leaf in _ONLY_CODES or f"{name}.absmax" in entries  # bitsandbytes may type its bytes as bf16
+    return leaf in _ONLY_CODES or not entries.keys().isdisjoint(
+        (f"{name}.absmax", f"{name}.quant_state.absmax")
+    )  # bitsandbytes may type its bytes as bf16
 
 
 def _named(name: str, entry: Tensor | Skipped) -> StoredWeight:

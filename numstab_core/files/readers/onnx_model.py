@@ -54,12 +54,14 @@ def _graphs(model: Any) -> Iterator[Any]:
 def _tensors(graph: Any) -> Iterator[tuple[str, Any, bool]]:
     """In the file's order, each with whether it is the graph's own arithmetic, such as a mask's value or an epsilon."""
     for node in graph.node:
-        for attribute in node.attribute if node.op_type in ("Constant", "ConstantOfShape") and node.output else ():
+        is_constant = node.op_type in ("Constant", "ConstantOfShape")
+        for attribute in node.attribute if node.output else ():  # ONNX-ML keeps a model's weights in these
+            name = node.output[0] if is_constant else f"{node.output[0]}.{attribute.name}"
             if attribute.HasField("t"):
-                yield node.output[0], attribute.t, len(attribute.t.dims) < 2
-            elif attribute.HasField("f") or attribute.floats:
+                yield name, attribute.t, len(attribute.t.dims) < 2
+            elif attribute.floats or (is_constant and attribute.HasField("f")):
                 values = np.array(attribute.floats or attribute.f, np.float32)
-                yield node.output[0], _library().numpy_helper.from_array(values), True
+                yield name, _library().numpy_helper.from_array(values), True
     for tensor in getattr(graph, "initializer", ()):
         yield tensor.name, tensor, all(size == 1 for size in tensor.dims)
 

@@ -72,10 +72,19 @@ class _Form:
         name = _HUB_NAMES.index(self.stem) if self.stem in _HUB_NAMES else -1
         return self.is_export, width, self.suffix != ".safetensors", name, self.variant
 
+    @property
+    def is_standard(self) -> bool:
+        return self.stem in (*_HUB_NAMES, "adapter_model") or (self.stem, self.suffix, "ema" in self.variant) == (
+            "model",
+            ".safetensors",
+            False,
+        )
+
     def repeats(self, other: "_Form") -> bool:
-        """Only by a convention: model.pt and model.h5 may well be two models."""
-        is_conventional = other.stem in _HUB_NAMES and (self.stem in _HUB_NAMES or self.is_export or self.variant != "")
-        return other.rank < self.rank and (is_conventional or other.suffix in (".safetensors", self.suffix))
+        """Only by the Hub's conventions. model.pt beside model.safetensors may well hold other values."""
+        if self.is_export:
+            return other.rank < self.rank and (other.is_standard or other.suffix in (".safetensors", self.suffix))
+        return other.rank < self.rank and self.is_standard and other.is_standard
 
 
 def choose(names: Iterable[str]) -> Choice:

@@ -16,6 +16,7 @@ from numstab_core.results.details import Unmatched
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES_TRIED = 8
+_OTHER_COPY = re.compile(r"(?<![a-z])(?:ema|swa|teacher)(?![a-z])")  # which loses a tie with the model itself
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ def match(reference: Checkpoint, candidate: Checkpoint) -> tuple[list[Pair], lis
         taken = set(partners.values())
         ours, theirs = _unwrapped(n for n in left if n not in partners), _unwrapped(n for n in right if n not in taken)
         choices = product(_prefixes(ours), _prefixes(theirs)) if prefixes and not partners else [("", "")]
-        best = max([_partners(ours, theirs, *choice) for choice in choices], key=len)
+        in_order = sorted(choices, key=lambda choice: _OTHER_COPY.search("".join(choice)) is not None)
+        best = max([_partners(ours, theirs, *choice) for choice in in_order], key=len)
         partners |= best
     if len(left) == len(right) == 1:
         partners = dict(zip(left, right, strict=True))
@@ -86,7 +88,7 @@ def _unwrapped(names: Iterable[str]) -> dict[str, str]:
 
 def _prefixes(names: dict[str, str]) -> list[str]:
     """The commonest leading parts, such as `state_dict.model.`. A number ends them: layer 0 is not layer 1."""
-    found = (re.match(rf"(?:(?!\d+\.)[^.]+\.){{{depth}}}(?=[^.]+\.)", name) for name in names for depth in (1, 2, 3))
+    found = (re.match(rf"(?:(?!\d+\.)[^./]+[./]){{{depth}}}(?=[^.]+\.)", name) for name in names for depth in (1, 2, 3))
     return ["", *(prefix for prefix, _ in Counter(start[0] for start in found if start).most_common(_PREFIXES_TRIED))]
 
 

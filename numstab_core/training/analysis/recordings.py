@@ -121,7 +121,7 @@ def _gaps(content: container.Content, of_rank: str) -> Iterator[tuple[str, str, 
     for gap in content.gaps:
         yield (
             following(gap.after),
-            f"the file is damaged there, which costs {counted(gap.batches, 'step')}",
+            f"the file is damaged there, which costs at least {counted(gap.batches, 'step')}",
             gap.batches,
         )
     if content.torn:

@@ -61,7 +61,9 @@ class Journal:
             raise NumstabError(f"{self.path} is the recording of another model. Choose another name.")
         if found.gaps:
             lost = counted(sum(gap.batches for gap in found.gaps), "step")
-            warnings.warn(f"{self.path} is damaged, which costs {lost}. The rest is kept, and continued.", stacklevel=4)
+            warnings.warn(
+                f"{self.path} is damaged, which costs at least {lost}. The rest is kept, and continued.", stacklevel=4
+            )
         self._encoder = container.Encoder(found.schema, found.seed)
         self._end, self._next_number, self._torn = found.end, found.next_number, found.torn
         with blaming(self.path.name):

@@ -68,7 +68,9 @@ def test_one_flipped_bit_costs_one_step_and_resuming_cuts_nothing(path, offset):
     path.write_bytes(content)
     run = ns.load(path)
     assert (run.verdict, run.details["curves"]["step"]) == ("unsafe", [*range(20), *range(21, 30)])
-    assert "What follows step 19 was not checked: the file is damaged there, which costs 1 step" in run.evidence
+    assert (
+        "What follows step 19 was not checked: the file is damaged there, which costs at least 1 step" in run.evidence
+    )
     with pytest.warns(UserWarning, match="is damaged"):
         train(path, 2)
     assert path.read_bytes().startswith(content)

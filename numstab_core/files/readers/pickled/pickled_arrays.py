@@ -10,10 +10,11 @@ from numstab_core.files.readers.arrays.numpy_types import array_entry, column_ma
 from numstab_core.files.readers.leftovers import FEWEST_NUMBERS
 from numstab_core.files.readers.pickled.inert_pickle import Node, bytes_in, short_name
 from numstab_core.files.storage.mapped import row_major, stored_tensor, whole_numbers
-from numstab_core.files.tensor import Entry, ReadOptions, unread_type
+from numstab_core.files.tensor import Entry, ReadOptions, unread_tensor, unread_type
 from numstab_core.numerics.arrays import DTYPES
 
 _MAKERS = {"_reconstruct", "_frombuffer", "_mareconstruct"}
+OTHER_ARRAYS = ("array.array", "array._array_reconstructor", "pyarrow.lib._restore_array")
 
 
 def is_array(node: Node) -> bool:
@@ -44,6 +45,17 @@ def array(name: str, node: Node, options: ReadOptions) -> Entry:
     if (type_name := short_name(code)) in DTYPES:  # ml_dtypes pickles the type itself
         return stored_tensor(name, content, DTYPES[type_name], shape, strides)
     return unread_type(name, type_name, math.prod(shape))
+
+
+def other_array(name: str, node: Node) -> Entry:
+    """Python's and Arrow's arrays are not read, and count as unknown if they may hold floats."""
+    if node.name.startswith("array."):
+        code = next(argument for argument in node.args if isinstance(argument, str))
+        type_name, count = "float" if code in "fd" else "int64", 1
+    else:
+        kind, count, *_ = node.args[0]
+        type_name = kind.args[0] if short_name(kind) == "type_for_alias" else short_name(kind)
+    return unread_tensor(name, f"an array of {node.name.partition('.')[0]}'s; save it as NumPy's", type_name, count)
 
 
 def _number(value: Any) -> float | None:

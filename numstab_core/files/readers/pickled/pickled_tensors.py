@@ -46,14 +46,16 @@ def tensors_in(
     with_lists: bool = False,
 ) -> Iterator[Entry]:
     """`with_lists` takes long lists of floats for tensors too. In a torch checkpoint they are logs."""
-    made: dict[int, Entry] = {}  # so that every name of a tensor has the same identity
+    # So that every name of a tensor has the same identity. Each leaf is held, or its id could be used again.
+    made: dict[int, tuple[Any, Entry]] = {}
 
     def entries() -> Iterator[Entry]:
         for keys, leaf in leaves(root, partial(_children, with_lists=with_lists), file.path.name):
             name = ".".join(key for key in keys if key not in _MODULE_PARTS)
             if id(leaf) not in made:
-                made[id(leaf)] = _entry(name, leaf, storages, big_endian, options)
-            entry = made[id(leaf)] if made[id(leaf)].name == name else replace(made[id(leaf)], name=name)
+                made[id(leaf)] = leaf, _entry(name, leaf, storages, big_endian, options)
+            entry = made[id(leaf)][1]
+            entry = entry if entry.name == name else replace(entry, name=name)
             if isinstance(entry, Tensor) and keys[-2:-1] == ["_buffers"]:
                 entry = replace(entry, role="buffer")
             elif isinstance(entry, Skipped) and keys and keys[-1].endswith("_extra_state"):
@@ -100,8 +102,13 @@ def _children(value: Any, with_lists: bool) -> Children | None:
         return [(None, objects[0])] if value.state[1] == () else _numbered(objects, with_floats=True)
     if (args and kind in _TORCH_LEAVES) or torch_storages.is_storage(value) or _group(value):
         return None
+    if value.name in pickled_arrays.OTHER_ARRAYS:
+        return None
+    if value.name.startswith("jax") and kind == "_reconstruct_array":  # it wraps the parts of a NumPy array
+        return [(None, Node(args[0].name, args[1], args[2]))]
     if args and kind in _WRAPPERS:
-        return [(None, args[0])]
+        own = (_children(args[3], with_lists) or ()) if kind.endswith("_with_state") else ()
+        return [(None, args[0]), *(child for child in own if child[0] != "data")]  # which is the tensor again
     if kind == _SUBCLASS and len(args) == 4:  # a tensor subclass, or a tensor with attributes
         return [(None, Node(getattr(args[0], "name", ""), args[2])), (None, args[3])]
     if kind == "OrderedDict" and args and isinstance(args[0], Node):  # as Python 2 pickled it
@@ -125,6 +132,8 @@ def _entry(name: str, leaf: Any, storages: Storages, big_endian: bool, options: 
         return unread_bytes(name, size_of(content))
     if pickled_arrays.is_array(leaf):
         return pickled_arrays.array(name, leaf, options)
+    if leaf.name in pickled_arrays.OTHER_ARRAYS:
+        return pickled_arrays.other_array(name, leaf)
     if short_name(leaf) in _DENSE:
         return _dense_tensor(name, leaf, storages, big_endian)
     return _group(leaf, name) or _unread_tensor(name, leaf, storages)

@@ -22,6 +22,7 @@ from numstab_core.results.run import Skipped
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 _WHOLE = re.compile(r"\d{1,18}")
+_ASSIGNMENT = re.compile(rf".*[=:]{NUMBER.pattern}", re.IGNORECASE)  # x=1.5 is a value, and no label
 _INDEX_NAME = re.compile(r"|unnamed: \d+|level_\d|index|idx|id|row|step|epoch|#|n[or]\.?", re.IGNORECASE)
 
 
@@ -140,6 +141,8 @@ def _is_flawed_data(row: Row, cells: list[str], width: int) -> bool:
     """Whether a row with words among its `cells` was meant as numbers, and so must not pass for a title."""
     if all(is_slip(cell) for cell in cells if _is_word(cell)):
         return any(map(_is_word, cells))
+    if len(row.cells) == width + 1 and all(map(NUMBER.fullmatch, row.cells[1:])) and _has_fractions([row]):
+        return True  # a row of data behind a label
     full = len(row.cells) == width and all(row.cells) and any(map(NUMBER.fullmatch, cells))
     return full and (_has_fractions([row]) or not _is_word(row.cells[0]))
 
@@ -173,6 +176,8 @@ def _index_columns(header: Row | None, body: list[Row]) -> int:
         headed = header is not None and first >= width - len(header.cells)
         named = headed and names and _INDEX_NAME.fullmatch(names[first]) and (whole or not names[first])
         counting = _counts_from(0, cells) or _counts_from(1, cells)
+        if not header and any(_ASSIGNMENT.fullmatch(cell) for cell in cells):
+            return first
         if named or (header and not headed and counting) or all(_is_word(c) and not is_slip(c) for c in cells):
             continue
         if not whole or not _has_fractions(body, first + 1):
