@@ -54,6 +54,8 @@ except NumstabError as error:
         st.error(plain(error))
     st.stop()
 
+for problem in search.pin_problems:
+    right.error(plain(problem))
 with budget_row:
     mix, subject = mixing.choose_mix(search)
     found = mixing.measured(opened, mix.formats) if runnable else None
