@@ -4,43 +4,44 @@ import streamlit as st
 
 from numstab_core.charts.tensors.heatmap import overview
 from numstab_core.results.kinds import presentation
+from numstab_core.results.measures import MEASURES, measures_of
 from numstab_core.ui import shell
-from numstab_core.ui.forms import opening, running
-from numstab_core.ui.views import verdicts, widgets
+from numstab_core.ui.forms import form, opening, running
+from numstab_core.ui.state import address
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.text import plain
+from numstab_core.ui.views import headings, recent, verdicts, widgets
 
-opened = shell.begin("Home")
-if opened is None:
-    st.header("Does your model survive fp16, bf16 or fp8?")
-    st.write("Open a checkpoint or a tensor dump to see where it breaks, and why. Nothing in the file is run.")
+view = shell.begin("Home", weighs=True)
+if view is None:
+    st.header("Does your model survive in fewer bits?", anchor=False)
+    st.write("Open a checkpoint or a tensor dump to see where it breaks, and why. No code in a file is ever run.")
+with form.frame("Open another", "folder_open", folded=view is not None):
     opening.open_form()
+    recent.recent_results()
+if view is None:
     st.stop()
 
-run = opened.run
-with st.expander("Open another", icon=":material/folder_open:"):
-    opening.open_form()
-verdicts.heading(run)
+run, tab = view.run, this_tab()
+headings.run_heading(view)
+opening.opened_as(view)
+if view.answer.unrunnable:
+    st.caption(plain(f"Its model could not be run. {view.answer.unrunnable}"))
 verdicts.cards(run)
-if (
-    opened.model
-    and opened.source
-    and st.button("Run it, to check its activations too", icon=":material/play_circle:", type="primary")
-):
-    running.start(running.request_for(opened))
-    st.switch_page("pages/Model_run.py")
-
-if own_page := presentation(run).page:
+if page := presentation(run).page:
     st.page_link(
-        f"pages/{own_page}.py",
-        label="See it in full",
-        icon=":material/arrow_forward:",
-        query_params=shell.link_to(opened),
+        f"pages/{page}.py", label="See it in full", icon=":material/arrow_forward:", query_params=address.of(tab)
     )
+elif (trace := running.trace_of_open()) and st.button("Trace it op by op", icon=":material/play_circle:"):
+    tab.ask(trace)
+    st.switch_page("pages/Model_run.py", query_params=address.of(tab))
 
 if len(run.table):
     st.subheader("Layer by format", anchor=False)
-    measure = presentation(run).measure
+    measure = MEASURES[measures_of(run.table, presentation(run).measure.key)[0]]
     st.caption(f"The worst of each layer. {measure.explanation}")
-    widgets.chart(overview(run.table, measure, run.thresholds), f"{measure.label} for each layer and format")
+    figure = overview(measure.rows(run.table), measure, run.thresholds)
+    widgets.chart(figure, f"{measure.label} for each layer and format")
 
 st.subheader("Findings", anchor=False)
 verdicts.findings(run)

@@ -1,5 +1,6 @@
 """How long each page's script takes to redraw with 100,000 tensors open, against a tenth of that."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -11,8 +12,8 @@ PAGES = {"Home": "app.py"} | {name: f"pages/{name}.py" for name in ("Timeline", 
 
 
 def settle(app: AppTest) -> AppTest:
-    while "job" in app.run().session_state:
-        app.session_state["job"].thread.join()
+    while jobs := list(app.run().session_state["tab"].jobs.values()):
+        jobs[0].ended.wait()
     return app
 
 
@@ -29,6 +30,7 @@ def redraw_times(path: Path) -> dict[str, float]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["NUMSTAB_RESULTS"] = f"{folder}/results"
         few, many = (redraw_times(experts(Path(folder, str(count)), count)) for count in (10_000, 100_000))
     rows = [(page, f"{few[page]:.2f} s", f"{many[page]:.2f} s", f"{many[page] / few[page]:.1f}x") for page in few]
-    print_table("Page redraw, four formats", ("page", "10,000 tensors", "100,000 tensors", "ratio"), rows)
+    print_table("Page redraw, five formats", ("page", "10,000 tensors", "100,000 tensors", "ratio"), rows)

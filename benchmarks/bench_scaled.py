@@ -27,7 +27,7 @@ def power_of_two(peaks: torch.Tensor, top: int) -> torch.Tensor:
 FORMATS = {
     "fp8_e4m3:channel": (4096, lambda peaks, _: peaks / 448, e4m3),
     "fp8_e4m3:block128": (128, lambda peaks, _: peaks / 448, e4m3),
-    "int4:group64": (64, lambda peaks, _: peaks / 7, torch.round),
+    "int4:group64": (64, lambda peaks, _: peaks / 7.5, lambda x: x.round_().clamp_(-8, 7)),
     "mxfp8": (32, lambda peaks, _: power_of_two(peaks, 8), e4m3),
     "mxfp4": (32, lambda peaks, _: power_of_two(peaks, 2), e2m1),
     "nvfp4": (16, lambda peaks, top: e4m3(peaks / 6 / (top / 2688)) * (top / 2688), e2m1),

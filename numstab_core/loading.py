@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from numstab_core.base.damaged import blaming
-from numstab_core.files.sources.checkpoint import Source
-from numstab_core.files.sources.grouping import open_in_groups, without_companions
-from numstab_core.files.tensor import ReadOptions
+from numstab_core.files.sources.grouping import without_companions
 from numstab_core.results import container
 from numstab_core.results.run import Run, from_content
 from numstab_core.training.analysis.recordings import files_of, read_recording
@@ -31,9 +29,8 @@ def is_loadable(path: Path) -> bool:
     return path.name.lower().endswith(container.SUFFIX) or is_trainer_state(path)
 
 
-def open_files(paths: Sequence[Path], options: ReadOptions) -> tuple[list[Run], list[Source]]:
-    """Files that were given at once: the saved results among them, and the sources that the rest make up."""
+def sort_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Files that were given at once: the saved results, one file for all ranks of each, and what holds tensors."""
     saved = [path for path in paths if is_loadable(path)]
-    runs = [load(path) for path in {frozenset(files_of(path)): path for path in saved}.values()]  # all ranks are one
     rest = without_companions([path for path in paths if path not in saved])
-    return runs, list(open_in_groups(rest or paths, options)) if rest or not saved else []
+    return list({frozenset(files_of(path)): path for path in saved}.values()), rest if rest or saved else list(paths)

@@ -8,26 +8,29 @@ from numstab_core.results.details import CompareDetails
 from numstab_core.results.measures import measures_of
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell
-from numstab_core.ui.forms import comparing
-from numstab_core.ui.views import verdicts, widgets
+from numstab_core.ui.forms import comparing, form
+from numstab_core.ui.state import address
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.views import headings, verdicts, widgets
 
-opened = shell.begin("Compare")
-if opened is None or opened.run.kind != RunKind.COMPARE:
-    st.header("Compare")
+view = shell.begin("Compare")
+view = view if view and view.run.kind == RunKind.COMPARE else None
+if view is None:
+    st.header("Compare", anchor=False)
     st.write("Find the first tensor at which two checkpoints or dumps differ by more than rounding explains.")
-    comparing.compare_form()
+with form.frame("Compare others", "difference", folded=view is not None):
+    request = comparing.compare_form()
+if view is None:
     st.stop()
 
-run, details = opened.run, CompareDetails.of(opened.run)
-with st.expander("Compare others", icon=":material/difference:"):
-    comparing.compare_form()
-verdicts.heading(run)
+run, details = view.run, CompareDetails.of(view.run)
+headings.run_heading(view, request)
 
 with st.container(horizontal=True, vertical_alignment="bottom"):
     measure = widgets.choose_measure("compare_measure", measures_of(run.table, "sqnr_db"))
     if first := details.first_divergence:
-        address = shell.link_to(opened) | {"tensor": first}
-        st.page_link("pages/Heatmaps.py", label="See its error map", icon=":material/grid_on:", query_params=address)
+        link = address.of(this_tab()) | {"tensor": first}
+        st.page_link("pages/Heatmaps.py", label="See its error map", icon=":material/grid_on:", query_params=link)
 widgets.chart(timeline(run.table, measure, run.thresholds), f"{measure.title} of each tensor, in order")
 st.caption(measure.explanation)
 

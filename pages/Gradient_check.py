@@ -4,23 +4,26 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.charts import gradients as charts
-from numstab_core.gradients.report import GradientReport
+from numstab_core.questions import wording
 from numstab_core.ui import shell
+from numstab_core.ui.forms import form
 from numstab_core.ui.forms.gradient_form import gradient_form
-from numstab_core.ui.text import code, plain
-from numstab_core.ui.views import verdicts, widgets
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.state.tab import Slot
+from numstab_core.ui.views import headings, verdicts, widgets
 
-opened = shell.begin("Gradient check")
-st.header("Gradient check")
-st.write("Check autograd, a hand-written backward or a kernel's dump against finite differences in float64.")
-gradient_form(opened)
-if "gradient_report" not in st.session_state:
+view = shell.begin("Gradient check")
+answer = this_tab().answer(Slot.GRADIENT)
+if answer is None:
+    st.header("Gradient check", anchor=False)
+    st.write("Check autograd, a hand-written backward or a kernel's dump against finite differences in float64.")
+with form.frame("Check another", "function", folded=answer is not None):
+    request = gradient_form(view)
+if answer is None or answer.gradients is None:
     st.stop()
 
-report: GradientReport
-expression, report = st.session_state["gradient_report"]
-st.header(plain(report.headline), anchor=False)
-st.markdown(" · ".join([code(expression), *map(plain, report.notes)]))
+report = answer.gradients
+headings.heading(answer, wording.sentence(answer), " ".join(report.notes), request)
 
 names = sorted(report.inputs, key=lambda name: report.inputs[name].verdict != report.verdict)
 with st.container(horizontal=True, vertical_alignment="bottom"):
@@ -28,6 +31,10 @@ with st.container(horizontal=True, vertical_alignment="bottom"):
     verdicts.badge(found.verdict)
 for note in found.notes:
     st.text(note)
+if found.failures:
+    st.subheader("Wrong elements, worst first", anchor=False)
+    failures = pd.DataFrame(vars(failure) | {"index": str(list(failure.index))} for failure in found.failures)
+    widgets.table(failures, "failures", "%.9g")
 
 with st.grid(2, min_column_width=380):
     for figure, caption in (
@@ -41,10 +48,6 @@ with st.grid(2, min_column_width=380):
             widgets.chart(figure, caption)
 
 widgets.table(report.summary(), "gradient_check", "%.3g")
-if found.failures:
-    st.subheader("Failures, worst first", anchor=False)
-    failures = pd.DataFrame(vars(failure) | {"index": str(list(failure.index))} for failure in found.failures)
-    widgets.table(failures, "failures", "%.9g")
 with st.container(horizontal=True):
     widgets.download("Text report", lambda: str(report), "gradcheck.txt", "text/plain")
     widgets.download("JSON", report.to_json, "gradcheck.json", "application/json")

@@ -5,31 +5,33 @@ import streamlit as st
 from numstab_core.charts.tensors.heatmap import heatmap
 from numstab_core.results.kinds import presentation
 from numstab_core.results.measures import measures_of
-from numstab_core.results.summaries import worst_rows
+from numstab_core.results.summaries import worst_formats, worst_rows
 from numstab_core.ui import shell
-from numstab_core.ui.views import answers, inspector, widgets
+from numstab_core.ui.state.choices import linked
+from numstab_core.ui.views import inspector, sentences, widgets
 
-opened = shell.require("Heatmaps")
-run = opened.run
-answer = st.container()
+view = shell.require("Heatmaps")
+run = view.run
+opening_sentence = st.container()
 
 with st.container(horizontal=True):
     measure = widgets.choose_measure("heatmap_measure", measures_of(run.table, presentation(run).measure.key))
     available = list(run.verdicts)
-    formats = st.segmented_control(
-        "Side by side", available, selection_mode="multi", default=available[:2], key="shown", bind="query-params"
+    usual = [format for format in available if format in worst_formats(run)[:2]]
+    chosen = st.segmented_control(
+        "Side by side", available, selection_mode="multi", default=usual, **linked("shown", usual)
     )
-    formats = [format for format in available if format in formats] or available[:2]
+    formats = [format for format in available if format in chosen] or usual
     table = widgets.choose_role(widgets.choose_step(run.table))
-    inspector.tensor_picker(opened, table)
+    inspector.tensor_picker(view, table)
 
-worst = worst_rows(table[table["format"].isin(formats)], measure)
-answer.markdown(answers.worst_row(worst, measure))
+drawn = measure.rows(table[table["format"].isin(formats)])
+opening_sentence.markdown(sentences.with_verdicts(sentences.worst_fault(drawn, measure), run, table))
 widgets.clickable_chart(
-    heatmap(table, formats, measure, run.thresholds),
+    heatmap(drawn, formats, measure, run.thresholds),
     f"{measure.title} by layer and component",
     "heatmap",
     lambda row: inspector.choose(table["name"][row], table["format"][row]),
 )
 st.caption(f"{measure.explanation} A cell that holds several shows the worst. Click a cell to look inside.")
-widgets.rows_table(worst, "heatmap")
+widgets.rows_table(worst_rows(drawn, measure), "heatmap")

@@ -4,29 +4,33 @@ import streamlit as st
 
 from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
+from numstab_core.questions.requests import Trace
 from numstab_core.results.details import TraceDetails
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import ranked_ops
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.ui import shell
-from numstab_core.ui.forms import planning, running
-from numstab_core.ui.views import verdicts, widgets
+from numstab_core.ui.forms import form, planning, running
+from numstab_core.ui.state import address
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.views import headings, verdicts, widgets
 
-opened = shell.begin("Model run")
-if opened is None or opened.run.kind != RunKind.TRACE:
-    st.header("Model run")
+view = shell.begin("Model run")
+view = view if view and view.run.kind == RunKind.TRACE else None
+if view is None:
+    st.header("Model run", anchor=False)
     st.write(
         "Weights that fit can still overflow when they run. Run a model to see each recipe's verdict, and the cause."
     )
-    running.choose_model()
+with form.frame("Run another", "play_circle", folded=view is not None):
+    request = running.trace_form()
+if view is None:
     st.stop()
 
-run = opened.run
-with st.expander("Run another", icon=":material/play_circle:"):
-    running.choose_model()
-verdicts.heading(run)
-if opened.variants:
-    verdicts.grid(opened.variants, run)
+run = view.run
+headings.run_heading(view, request)
+if isinstance(view.answer.request, Trace):
+    verdicts.grid(view.answer.runs, run)
 else:
     verdicts.cards(run)
 if generated := TraceDetails.of(run).generated:
@@ -37,9 +41,10 @@ st.caption(
 
 st.subheader("Findings", anchor=False)
 verdicts.findings(run)
-if opened.model and run.verdict != Verdict.SAFE and st.button("Find a fix", icon=":material/build:", type="primary"):
-    planning.start(running.request_for(opened), next(iter(run.verdicts)))
-    st.switch_page("pages/Fix.py")
+fix = planning.fix_of_open(next(iter(run.verdicts)))
+if fix and run.verdict != Verdict.SAFE and st.button("Find a fix", icon=":material/build:", type="primary"):
+    this_tab().ask(fix)
+    st.switch_page("pages/Fix.py", query_params=address.of(this_tab()))
 if run.table.empty:  # it raised in its first op
     st.stop()
 

@@ -4,24 +4,26 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.charts.stability import layer_chart, outcome_grid
-from numstab_core.models.stability.report import StabilityReport
 from numstab_core.ui import shell
+from numstab_core.ui.forms import form
 from numstab_core.ui.forms.stability_form import stability_form
-from numstab_core.ui.text import code, plain
-from numstab_core.ui.views import verdicts, widgets
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.state.tab import Slot
+from numstab_core.ui.text import plain
+from numstab_core.ui.views import headings, verdicts, widgets
 
-opened = shell.begin("Stability")
-report: StabilityReport | None = st.session_state.get("stability_report")
-if report is None:
-    st.header("Stability")
+shell.begin("Stability")
+answer = this_tab().answer(Slot.STABILITY)
+if answer is None:
+    st.header("Stability", anchor=False)
     st.write("Six tests of a model in fp32: its parameters, outputs, activations, precision, loss and gradients.")
-    stability_form(opened)
+with form.frame("Test another", "health_and_safety", folded=answer is not None):
+    request = stability_form()
+if answer is None or (report := answer.stability) is None:
     st.stop()
 
-with st.expander("Test another", icon=":material/health_and_safety:"):
-    stability_form(opened)
-st.header(plain(report.headline), anchor=False)
-st.markdown(f"{code(report.source)} · In eval mode, on CPU. The score is the mean of the six tests' scores.")
+evidence = "In eval mode, on CPU. The score is the mean of the six tests' scores."
+headings.heading(answer, report.headline, evidence, request)
 with st.grid(3, min_column_width=220):
     for name, test in report.tests.items():
         with st.container(border=True, gap="xsmall", height="stretch"):

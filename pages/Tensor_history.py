@@ -4,17 +4,19 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.charts.training.history import range_chart
+from numstab_core.examples import catalogue
 from numstab_core.results.details import HistoryDetails
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell
-from numstab_core.ui.forms import opening
-from numstab_core.ui.views import verdicts, widgets
+from numstab_core.ui.forms import form, opening
+from numstab_core.ui.views import headings, verdicts, widgets
 
-opened = shell.begin("Tensor history")
-if opened is None or opened.run.kind != RunKind.HISTORY:
-    st.header("Tensor history")
+view = shell.begin("Tensor history")
+if view is None or view.run.kind != RunKind.HISTORY:
+    st.header("Tensor history", anchor=False)
     st.write("Follow one tensor through your own NumPy or torch code, then open what was saved.")
-    opening.open_form(opening.HISTORY_EXAMPLE)
+    opening.unsuitable(view, "is no tensor history. This page takes a file that a `TensorTracker` saved, as below.")
+    opening.open_form(catalogue.HISTORY)
     st.code(
         """tracker = ns.TensorTracker()
 hidden = tracker.track(x, "hidden")
@@ -24,8 +26,10 @@ tracker.to_run().save("history.numstab")"""
     )
     st.stop()
 
-run = opened.run
-verdicts.heading(run)
+run = view.run
+with form.frame("Open another", "folder_open", folded=True):
+    opening.open_form(catalogue.HISTORY)
+headings.run_heading(view)
 histories = {history.name: history for history in HistoryDetails.of(run).histories}
 history = histories[st.selectbox("Tensor", list(histories), key="tracked", bind="query-params", width=320)]
 operations = pd.DataFrame(history.operations)

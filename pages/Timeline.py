@@ -3,21 +3,26 @@
 import streamlit as st
 
 from numstab_core.charts.tensors.timeline import timeline
-from numstab_core.results.measures import measures_of
+from numstab_core.results.measures import measures_of, with_peak_change
 from numstab_core.results.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.ui import shell
-from numstab_core.ui.views import answers, widgets
+from numstab_core.ui.views import sentences, widgets
 
 run = shell.require("Timeline").run
-answer = st.container()
+opening_sentence = st.container()
 
 with st.container(horizontal=True):
-    measure = widgets.choose_measure("timeline_measure", measures_of(run.table, "bits_lost"))
+    first = st.container(width="content")
     along = widgets.choose_one("Along", "along", ["steps", "layers"] if has_steps(run.table) else ["layers"])
-    table = widgets.choose_role(run.table if along == "steps" else widgets.choose_step(run.table))
+    chosen = widgets.choose_role(with_peak_change(run.table) if along == "steps" else widgets.choose_step(run.table))
+    with first:
+        measure = widgets.choose_measure(
+            "timeline_measure", measures_of(chosen, "peak_change" if along == "steps" else "bits_lost")
+        )
 
-answer.markdown(answers.first_problem(table))
+table = measure.rows(chosen)
+opening_sentence.markdown(sentences.with_verdicts(sentences.worst_fault(table, measure), run, chosen))
 widgets.chart(
     timeline(table, measure, run.thresholds, "step" if along == "steps" else "position"),
     f"{measure.title} along {along}, for each format",

@@ -2,29 +2,30 @@
 
 import streamlit as st
 
+from numstab_core.examples import catalogue
 from numstab_core.ui import shell
-from numstab_core.ui.forms import opening
-from numstab_core.ui.state import following
-from numstab_core.ui.views import training, verdicts, widgets
+from numstab_core.ui.forms import form, opening
+from numstab_core.ui.views import following, headings, training, widgets
 
-opened = shell.begin("Training")
-if opened is None or not (views := training.views_of(opened.run)):
-    st.header("Training")
+view = shell.begin("Training")
+if view is None or not (parts := training.views_of(view.run)):
+    st.header("Training", anchor=False)
     st.write(
         "Find the step and the layer where a run went wrong. Open a recording, a trainer_state.json, "
         "a dump of gradients or a checkpoint with Adam state."
     )
-    opening.open_form(opening.TRAINING_EXAMPLE)
+    opening.unsuitable(view, "is none of those: it holds no steps of training, no gradients and no Adam state.")
+    opening.open_form(catalogue.TRAINING)
     st.write("Two lines record a run:")
     st.code(training.SNIPPET)
     st.stop()
 
-with st.expander("Open another", icon=":material/folder_open:"):
-    opening.open_form(opening.TRAINING_EXAMPLE)
-verdicts.heading(opened.run)
+with form.frame("Open another", "folder_open", folded=True):
+    opening.open_form(catalogue.TRAINING)
+headings.run_heading(view)
 with st.container(horizontal=True, vertical_alignment="bottom"):
-    view = widgets.choose_one("View", "training_view", list(views))
-    if opened.follows:
+    chosen = widgets.choose_one("View", "training_view", list(parts))
+    if view.answer.files.recording:
         following.follow()
-views[view](opened.run)
-widgets.run_downloads(opened.run)
+parts[chosen](view.run)
+widgets.run_downloads(view.run)

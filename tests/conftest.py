@@ -16,6 +16,12 @@ def quick_collections():
     gc.freeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """The dashboard's recent results must not be mixed with the developer's."""
+    os.environ["NUMSTAB_RESULTS"] = str(tmp_path_factory.mktemp("results"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """CI has a browser and the Hub, so a skip there means that something went untested."""

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from numstab_core.files.sources import layout
+from numstab_core.files.sources.grouping import open_in_groups
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.loading import open_files
+from numstab_core.loading import sort_files
 
 
 @pytest.mark.parametrize(
@@ -25,6 +27,7 @@ def test_files_group_by_their_names(names, steps_of_each, tmp_path, saved_runs):
             save_file({f"w{index}": np.ones(2, "f4")}, path)
         else:
             np.save(path, np.ones(2)) if path.suffix == ".npy" else path.write_text("{}")
-    runs, sources = open_files([saved_runs["trace"], *paths], ReadOptions())
-    assert [run.kind for run in runs] == ["trace"]
+    saved, rest = sort_files([saved_runs["trace"], *paths])
+    assert saved == [saved_runs["trace"]]
+    sources = open_in_groups(rest, layout.find(rest), ReadOptions())
     assert [[checkpoint.step for checkpoint in source.checkpoints] for source in sources] == steps_of_each

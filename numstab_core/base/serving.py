@@ -5,6 +5,7 @@ from pathlib import Path
 
 ROOT_VARIABLE = "NUMSTAB_ROOT"
 SOURCE_VARIABLE = "NUMSTAB_SOURCE"
+RESULTS_VARIABLE = "NUMSTAB_RESULTS"  # the folder of recent results, in place of the usual one
 
 
 def app_script() -> Path:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from numstab_core.examples.catalogue import EXAMPLES, HISTORY
 from numstab_core.examples.weights import CONTEXT, example_weights
 from numstab_core.results.run import Run
 from numstab_core.tensors.tracking.tensor_tracker import TensorTracker
@@ -20,4 +21,4 @@ def example_history() -> Run:
     with np.errstate(all="ignore"):
         powers = tracker.apply(hidden, np.exp)
         tracker.apply(hidden, np.divide, powers.sum(-1, keepdims=True))
-    return replace(tracker.to_run(), source="Example history")
+    return replace(tracker.to_run(), source=EXAMPLES[HISTORY].title)

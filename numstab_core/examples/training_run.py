@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.base.progress import Progress
+from numstab_core.examples.catalogue import EXAMPLES, TRAINING
 from numstab_core.loading import load
 from numstab_core.results.run import Run
 from numstab_core.training.recording.recorder import record
 
-LABEL = "Example training run"
 _TEXT = b"Weights that fit a format can still overflow it when they run, and small updates can be rounded away. " * 4
 _WIDTH, _CONTEXT, _BATCH, _STEPS = 32, 16, 8, 400
 _STEPS_AFTER_FAILURE = 8
@@ -68,4 +68,4 @@ def example_run(progress: Progress) -> Run:
                 schedule.step()
                 if (failed := failed + (not loss.isfinite())) > _STEPS_AFTER_FAILURE:
                     break
-        return replace(load(path), source=LABEL)
+        return replace(load(path), source=EXAMPLES[TRAINING].title)

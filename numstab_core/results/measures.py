@@ -34,7 +34,9 @@ class Measure:
 
     def rows(self, table: pd.DataFrame) -> pd.DataFrame:
         """The rows to draw. A tensor that was not weighed has no harm, and shows only if it has a fault."""
-        return table[table["harm"].notna() | (table["verdict"] != Verdict.SAFE)] if self.key == "harm" else table
+        if self.key != "harm" or table["harm"].isna().all():
+            return table
+        return table[table["harm"].notna() | (table["verdict"] != Verdict.SAFE)]
 
     def badness(self, table: pd.DataFrame) -> "pd.Series[float]":
         """Larger is worse, and NaN is worst of all, so that no sort or maximum drops it."""

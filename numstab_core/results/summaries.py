@@ -49,6 +49,11 @@ def format_summaries(run: Run) -> list[FormatSummary]:
     return summaries
 
 
+def worst_formats(run: Run) -> list[str]:
+    """By their verdicts, and among equals in the run's own order."""
+    return sorted(run.verdicts, key=lambda format: -Verdict(run.verdicts[format]).rank)
+
+
 def unread_first(run: Run) -> list[Skipped]:
     """What was skipped, with what leaves most unknown first."""
     return sorted(run.skipped, key=lambda entry: -entry.unread)
@@ -89,7 +94,6 @@ def without_exact_masks(table: pd.DataFrame) -> pd.DataFrame:
 
 def loss_statistics(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> pd.DataFrame:
     """One row for all tensors, then one for each value of the column `by`. A NaN spreads to its group's figures."""
-    table = without_exact_masks(table)
     above = above_threshold(table, measure, thresholds)
     frame = pd.DataFrame({by: table[by], "value": measure.of(table), "above": above})
     return pd.DataFrame(

@@ -19,7 +19,7 @@ from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules import pairs as rules
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.tensors.bookkeeping import without_bookkeeping
-from numstab_core.tensors.comparing.matching import Pair, match
+from numstab_core.tensors.comparing.matching import match
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
 from numstab_core.tensors.naming import label_all
 from numstab_core.tensors.parallel.chunks import HERE, Compute, reduce_chunks
@@ -43,7 +43,7 @@ def compare(
     computed_in, thresholds = parse_format(format) if format else None, Thresholds(max_excess_bits)
     compute, options = Compute(workers, scheduler), ReadOptions(parse_formats(untyped) if untyped else (), progress)
     sources = open_source(reference, options), open_source(candidate, options)
-    return compare_sources(*sources, computed_in, thresholds, compute, progress)[0]
+    return compare_sources(*sources, computed_in, thresholds, compute, progress)
 
 
 def compare_sources(
@@ -53,7 +53,7 @@ def compare_sources(
     thresholds: Thresholds,
     compute: Compute = HERE,
     progress: Progress = silent,
-) -> tuple[Run, list[Pair]]:
+) -> Run:
     for source in (reference, candidate):
         compute.check(source)
         if len(source.checkpoints) > 1:
@@ -92,7 +92,7 @@ def compare_sources(
         RunKind.COMPARE, label, from_rows(rows), verdicts, tuple(findings), evidence, skipped, thresholds, details
     )
     tensors = right.tensors | right.ties | left.tensors | left.ties
-    return with_coverage(run, sum(tensors[entry.name].size for entry in unmatched)), pairs
+    return with_coverage(run, sum(tensors[entry.name].size for entry in unmatched))
 
 
 def _skipped(

@@ -36,6 +36,9 @@ class NumpyRunner:
     def _outputs(self, *how):
         return [torch.from_numpy([*self._stages(*how)][-1][1])]
 
+    def numbered_classes(self):
+        return {}
+
     def place(self, precision):
         return "in NumPy"
 

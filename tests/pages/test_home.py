@@ -1,24 +1,32 @@
-import gc
 import io
-import tempfile
-import threading
+import json
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from safetensors.numpy import save
 from streamlit import config
 
 import numstab_core as ns
-from numstab_core.ui.forms import opening
-from tests.pages.driving import press, settled, text_of, visit
+from numstab_core.results.details import ScanDetails
+from tests.pages.driving import (
+    EXAMPLE,
+    address_of,
+    fill,
+    go_to,
+    press,
+    reloaded,
+    settled,
+    tab_of,
+    text_of,
+    tiny_gpt2,
+    upload,
+    visit,
+    weights,
+)
 
-BIG = save({"fc.weight": np.full((500, 500), 7e4, np.float32)})
-
-
-def upload(app, files):
-    for name, content in files.items():
-        app.file_uploader[0].upload(name, content)
-    return settled(app)
+BIG = weights(7e4)
 
 
 def type_in(app, text):
@@ -26,86 +34,177 @@ def type_in(app, text):
     return press(app, "Open")
 
 
+def uploaded_files(app):
+    return sorted(path.name for path in tab_of(app).service.access.uploads.glob("*/*.safetensors"))
+
+
 def test_an_upload_gives_cards_with_the_memory_saved_and_findings():
-    app = upload(visit(), {"Mon Modèle.SAFETENSORS": BIG})
-    assert app.header[0].value == "The weights are safe in bf16; unsafe in fp16, fp8_e4m3 and fp8_e5m2."
-    assert [(m.label, m.value) for m in app.metric][1:3] == [
-        ("From 1 MB, saves 500 kB", "500 kB"),
-        ("From 1 MB, saves 750 kB", "250 kB"),
-    ]
+    app = upload(visit(), "open", {"Mon Modèle.SAFETENSORS": BIG})
+    assert app.header[0].value.startswith("Mon Modèle.SAFETENSORS: The weights are safe in bf16")
+    assert app.header[0].value.endswith("; unsafe in fp16.")
+    assert (app.metric[1].label, app.metric[1].value) == ("From 1 MB, saves 500 kB", "500 kB")
     assert "fc.weight has 250,000 values beyond fp16's largest" in text_of(app)
     assert "activations were not checked" in text_of(app)
+    assert app.multiselect(key="formats").value == ["fp16", "bf16", "fp8_e4m3:channel", "int8:channel", "int4:group64"]
 
 
-def test_a_bad_file_gets_one_message_and_what_was_open_stays_open():
-    app = upload(press(visit(), "Open the example"), {"cut.safetensors": BIG[:-9]})
-    assert ["cut.safetensors is cut off" in error.value for error in app.error] == [True]
-    assert "Example transformer" in text_of(app)
+def test_a_model_that_can_be_run_is_run_unasked_and_its_output_decides():
+    app = visit(source=EXAMPLE, formats="fp16", max_excess_bits=9)  # by which its weights alone are safe
+    assert app.header[0].value == "Example transformer: The model is unsafe in fp16."
+    assert "linear in layers.4.mlp.down reaches" in text_of(app)
+    assert "activations were not checked" not in text_of(app)
 
 
-def test_several_sources_switch_and_closing_them_removes_their_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    app = upload(visit(), {"a.safetensors": BIG, "../b.safetensors": save({"w": np.ones(2)}), "config.json": b"{}"})
-    assert app.selectbox(key="switch").options == ["a.safetensors", "b.safetensors"]
-    assert len(list(tmp_path.glob("numstab-*/*.safetensors"))) == 2
-    settled(app.selectbox(key="switch").select_index(1) and app)
-    assert "unsafe" not in app.header[0].value
-    for _ in range(2):
-        settled(app.button(key="close").click() and app)
-    gc.collect()
-    assert list(tmp_path.glob("numstab-*")) == []
+def test_the_cards_have_the_kl_that_plain_torch_gives(tmp_path):
+    tiny_gpt2(tmp_path)
+    app = fill(visit("Trade_offs", source=tmp_path, formats="fp8_e5m2"), weigh__text="abcdefg")
+    app = go_to(press(app, "Weigh on these"), None)
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.arange(1, 8)[None]
+    with torch.no_grad():
+        before = model(ids).logits.double().log_softmax(-1)
+        for matrix in (parameter for parameter in model.parameters() if parameter.dim() == 2):
+            matrix.copy_(matrix.to(torch.float8_e5m2))
+        kl = float((before.exp() * (before - model(ids).logits.double().log_softmax(-1))).sum(-1).mean())
+    assert ScanDetails.of(app.session_state["view"][1].run).outputs["fp8_e5m2"].kl == pytest.approx(kl, rel=1e-2)
+    assert f"Output: KL {kl:.2g}" in text_of(app)
+    assert "Text: `abcdefg`" in text_of(app)
+
+
+def test_a_large_model_waits_to_be_asked(monkeypatch):
+    monkeypatch.setattr("numstab_core.questions.viewing.CHEAP_VALUES", 1000)
+    app = visit(source=EXAMPLE, formats="bf16")
+    assert "The weights are" in app.header[0].value
+    assert "The model is" in press(app, "Run the model").header[0].value
+
+
+def test_a_model_that_cannot_be_run_says_why_and_keeps_its_weights_verdict():
+    app = upload(visit(), "open", {"model.safetensors": BIG, "config.json": b'{"model_type": "mine"}'})
+    assert "The weights are" in app.header[0].value
+    assert "could not be run. transformers has no model of type 'mine'" in text_of(app)
+    assert not app.error
+
+
+def test_a_damaged_upload_leaves_what_was_open_and_does_not_spoil_the_next():
+    app = upload(upload(visit(), "open", {"first.safetensors": BIG}), "open", {"w.safetensors": BIG[:-9]})
+    assert [error.value.startswith("w.safetensors is cut off") for error in app.error] == [True]
+    assert app.header[0].value.startswith("first.safetensors")
+    app = upload(app, "open", {"w.safetensors": BIG})
+    assert (len(app.error), app.header[0].value.split(":")[0]) == (0, "w.safetensors")
+
+
+def test_closing_an_upload_removes_its_files():
+    app = upload(visit(), "open", {"../closed.safetensors": BIG, "config.json": b"{}"})
+    assert "closed.safetensors" in uploaded_files(app)
+    settled(app.button(key="close").click() and app)
+    assert "closed.safetensors" not in uploaded_files(app)
     assert "source" not in app.query_params
 
 
-def test_shards_wait_in_the_uploader_for_the_missing_one():
-    shards = {f"m-0000{i}-of-00003.safetensors": save({f"w{i}": np.ones(2)}) for i in (1, 2, 3)}
-    app = upload(visit(), dict(list(shards.items())[:2]))
-    assert "m-00003-of-00003.safetensors is missing" in app.error[0].value
-    assert "6 values of 3 tensors" in text_of(upload(app, shards))
+def test_shards_wait_for_the_missing_one_but_do_not_hold_up_another_file():
+    shards = [(f"m-0000{i}-of-00003.safetensors", save({f"w{i}": np.ones(2)})) for i in (1, 2, 3)]
+    app = upload(visit(), "open", shards[:1])
+    assert "m-00002-of-00003.safetensors is missing" in upload(app, "open", shards[2:]).error[0].value
+    assert "6 values of 3 tensors" in text_of(upload(app, "open", shards[1:2]))
+    app = upload(upload(app, "open", shards[:1]), "open", {"other.safetensors": BIG})
+    assert app.header[0].value.startswith("other.safetensors")
 
 
-def test_saved_results_open(tmp_path):
-    ns.scan({"w": np.float32([4e4])}, "fp16").save(tmp_path / "r.numstab")
-    for app in (
-        upload(visit(), {"r.numstab": (tmp_path / "r.numstab").read_bytes()}),
-        visit(source=tmp_path / "r.numstab"),
-    ):
-        assert app.header[0].value == "The weights are risky in fp16."
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        (["run1_500.safetensors", "run1_1000.safetensors", "run1_1500.safetensors"], [500, 1000, 1500]),
+        (["model.safetensors"] * 3, [1, 2, 3]),
+    ],
+)
+def test_files_that_open_apart_say_so_show_the_worst_and_can_be_joined(names, steps):
+    app = upload(visit(formats="fp16"), "open", list(zip(names, map(weights, (1, 2, 7e4)), strict=True)))
+    assert app.header[0].value.endswith(f"{names[2]}: The weights are unsafe in fp16.")
+    assert "These 3 files were opened apart" in text_of(app)
+    assert text_of(app).count("` The weights are safe in fp16.") == 2
+    app = press(app, "Join them as the steps of one run")
+    assert f"{names[2]} as step {steps[2]:,}." in text_of(app)
+    table = app.session_state["view"][1].run.table
+    assert table[["step", "verdict"]].to_numpy().tolist() == [
+        [steps[0], "safe"],
+        [steps[1], "safe"],
+        [steps[2], "unsafe"],
+    ]
 
 
-def test_formats_and_thresholds_come_from_the_address():
-    app = visit(source=opening.EXAMPLE, formats="fp16")
-    assert app.header[0].value == "The weights are risky in fp16."
-    assert visit(source=opening.EXAMPLE, formats="fp16", max_excess_bits=9).header[0].value.endswith("safe in fp16.")
+def test_a_folder_is_uploaded_whole():
+    files = {f"run/checkpoint-{step}/model.safetensors": weights(step * 70) for step in (10, 1000)}
+    app = upload(fill(visit(formats="fp16"), open__folder=True), "open", files)
+    assert app.header[0].value == "run: The weights are unsafe in fp16."
+    assert "checkpoint-1000/model.safetensors as step 1,000" in text_of(app)
+
+
+def test_saved_results_open_as_they_were_judged_and_say_when_they_are_judged_again(tmp_path):
+    ns.scan({"w": np.float32([4e4])}, "fp16", min_headroom_bits=2).save(saved := tmp_path / "r.numstab")
+    assert visit(source=saved).header[0].value.endswith("The weights are risky in fp16.")
+    app = fill(upload(visit(), "open", {"w.safetensors": BIG}), min_headroom_bits=0.0)
+    app = upload(app, "open", {"r.numstab": saved.read_bytes()})
+    assert (app.header[0].value.endswith("risky in fp16."), app.number_input(key="min_headroom_bits").value) == (
+        True,
+        2,
+    )
+    assert not app.info
+    app = fill(app, min_headroom_bits=0.5)
+    assert app.header[0].value.endswith("safe in fp16.")
+    assert app.info[0].value.endswith("As it was saved: The weights are risky in fp16.")
+
+
+def test_the_saved_verdict_of_an_output_is_never_replaced_by_that_of_the_weights(tmp_path):
+    visit(source=EXAMPLE, formats="fp16").session_state["view"][1].run.save(saved := tmp_path / "r.numstab")
+    assert visit(source=saved, max_excess_bits=9).header[0].value.endswith("The model is unsafe in fp16.")
+
+
+def test_formats_and_thresholds_come_from_the_address(tmp_path):
+    np.save(path := tmp_path / "w.npy", np.float32([4e4]))
+    assert visit(source=path, formats="fp16").header[0].value.endswith("risky in fp16.")
+    assert visit(source=path, formats="fp16", min_headroom_bits=0.5).header[0].value.endswith("safe in fp16.")
 
 
 def test_a_link_to_a_closed_upload_says_so():
     assert "has since been closed" in visit(source="open:abc").error[0].value
 
 
+def test_a_result_whose_file_has_changed_says_so_after_a_reload(tmp_path):
+    np.save(path := tmp_path / "w.npy", np.float32([1]))
+    app = visit(source=path, formats="fp16")
+    np.save(path, np.float32([7e4]))
+    app = reloaded(app)
+    assert "has changed" in app.warning[0].value
+    assert "has changed since it was opened" in visit("Heatmaps", **address_of(app), tensor="w").error[0].value
+    app = press(app, "Read it again")
+    assert (len(app.warning), app.header[0].value.endswith("unsafe in fp16.")) == (0, True)
+
+
+def test_recent_results_open_in_a_new_tab_and_can_be_deleted():
+    token = tab_of(upload(visit(), "open", {"recent.safetensors": BIG})).answer().token
+    app = visit()
+    assert "**recent.safetensors:** The weights are safe in bf16" in text_of(app)
+    assert settled(app.button(key=f"recent:{token}").click() and app).header[0].value.startswith("recent.safetensors")
+    assert "recent.safetensors" not in text_of(settled(app.button(key=f"delete:{token}").click() and app))
+    assert "closed or deleted" in visit(source=f"open:{token}").error[0].value
+
+
 def test_an_untyped_array_is_read_as_chosen():
     np.save(file := io.BytesIO(), np.ones(2, np.float16).view("V2"))
-    app = visit()
-    settled(app.selectbox(key="untyped").select("fp16") and app)
-    assert "were read as fp16" in text_of(upload(app, {"x.npy": file.getvalue()}))
+    assert "were read as fp16" in text_of(upload(fill(visit(), untyped="fp16"), "open", {"x.npy": file.getvalue()}))
 
 
-def test_long_work_survives_a_page_switch_and_can_be_cancelled(monkeypatch):
-    def endless(source, *_, progress):
-        while True:
-            progress(0.5, "Reading")
-            threading.Event().wait(0.01)
+@pytest.mark.parametrize(
+    ("page", "words"), [("Training", "no steps of training"), ("Tensor_history", "no tensor history")]
+)
+def test_a_file_that_a_page_cannot_draw_gets_a_message(page, words):
+    (info,) = upload(visit(page), "open", {"w.safetensors": BIG}).info
+    assert info.value.startswith("`w.safetensors` is open")
+    assert words in info.value
 
-    monkeypatch.setattr(opening, "scan_source", endless)
-    app = visit()
-    app.button(key="example").click().run()
-    job = app.session_state["job"]
-    app.switch_page("pages/Timeline.py").run()
-    assert app.progress[0].value == 50
-    app.button(key="cancel_job").click().run()
-    job.thread.join(30)
-    assert not job.thread.is_alive()
-    assert "Nothing is open" in text_of(settled(app))
+
+def test_a_recording_goes_by_its_file_s_name():
+    log = json.dumps({"log_history": [{"step": 1, "loss": 1}]}).encode()
+    assert upload(visit(), "open", {"trainer_state.json": log}).header[0].value.startswith("trainer_state.json: ")
 
 
 @pytest.fixture
@@ -136,3 +235,11 @@ def test_local_paths_stay_inside_the_root(served_to_others, monkeypatch):
     assert "public.npy" in text_of(visit(source="public.npy"))
     for path in (served_to_others / "secret.npy", "../secret.npy", "../absent.npy", "links/out.npy", "links"):
         assert "outside the folder" in visit(source=path).error[0].value
+
+
+def test_served_to_others_nobody_sees_another_s_results(served_to_others):
+    first = upload(visit(), "open", {"private.safetensors": BIG})
+    assert "private.safetensors" in text_of(reloaded(first))
+    assert "private" not in text_of(visit())
+    config.set_option("server.address", "127.0.0.1")
+    assert "private" not in text_of(visit())

@@ -1,18 +1,32 @@
 import numpy as np
 import pytest
-import torch
 import transformers
 
 import numstab_core as ns
 from tests.models import failures
-from tests.pages.driving import press, settled, text_of, visit
+from tests.pages.driving import (
+    address_of,
+    click,
+    fill,
+    opened,
+    press,
+    reloaded,
+    settled,
+    tab_of,
+    text_of,
+    tiny_gpt2,
+    upload,
+    visit,
+)
 
 
 def test_the_example_gives_a_grid_and_every_view_draws_the_chosen_cell():
-    app = press(visit("Model_run"), "Run the example")
-    assert app.header[0].value == "The model is unsafe in fp16 under cast."
+    app = press(visit("Model_run"), "Run")
+    assert app.header[0].value == "Example transformer: The model is unsafe in fp16 under cast."
     assert "linear in layers.4.mlp.down reaches" in text_of(app)
-    assert press(app, "autocast bf16").header[0].value == "The model is safe in bf16 under autocast."
+    assert (
+        press(app, "autocast bf16").header[0].value == "Example transformer: The model is safe in bf16 under autocast."
+    )
     for page in ("pages/Timeline.py", "pages/Op_types.py", "pages/Heatmaps.py", "app.py"):
         assert settled(app.switch_page(page)).get("plotly_chart")
 
@@ -23,15 +37,47 @@ def test_an_exhibit_runs_from_its_address():
 
 
 def test_an_uploaded_config_and_weights_are_offered_a_run(tmp_path):
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=60, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    app = visit()
-    for path in tmp_path.iterdir():
-        app.file_uploader[0].upload(path.name, path.read_bytes())
-    app = press(settled(app), "Run it, to check its activations too")
+    files = {name: content for name, content in tiny_gpt2(tmp_path).items() if "token" not in name}
+    app = press(upload(visit(), "open", files), "Trace it op by op")
     assert len(app.selectbox(key="variant").options) == 6
     assert "32 tokens" in text_of(app)
+
+
+def test_a_cancelled_run_leaves_the_last_answer_under_its_own_name(tmp_path):
+    tiny_gpt2(tmp_path / "second")
+    app = fill(visit("Model_run", source="gallery:sum"), run__kind="Id or folder", run__place=str(tmp_path / "second"))
+    app = settled(click(click(app, "Run").run(), "Cancel"))
+    assert app.info[0].value == "Cancelled: Running second."
+    assert app.header[0].value.startswith("A sum that stalls: ")
+    assert app.warning[0].value.startswith("Out of date")
+
+
+def test_a_running_job_outlasts_a_reload_and_fills_the_form(tmp_path):
+    tiny_gpt2(tmp_path)
+    app = fill(visit("Model_run"), run__kind="Id or folder", run__place=str(tmp_path), run__text="abc")
+    (job,) = tab_of(click(app, "Run").run()).jobs.values()
+    again = opened("Model_run", **address_of(app)).run()
+    assert again.text_area(key="run:text").value == "abc"
+    assert tab_of(settled(again)).answer().token == job.token
+    assert "Text: `abc`" in text_of(reloaded(again, "Model_run"))
+
+
+def test_a_killed_worker_gives_a_message_and_the_next_request_works(tmp_path):
+    tiny_gpt2(tmp_path)
+    app = opened("Model_run", source=f"run:{tmp_path}").run()
+    (job,) = tab_of(app).jobs.values()
+    job._worker.kill()
+    assert "ran out of memory" in settled(app).error[0].value
+    assert "The model is" in press(app, "Run").header[0].value
+
+
+def test_a_corrupt_picture_is_named_without_a_path_of_the_server(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    app = fill(visit("Model_run"), run__kind="Id or folder", run__place=str(tmp_path))
+    message = press(upload(app, "run:image", {"cat.png": b"meow"}), "Run").error[0].value
+    assert (message.startswith("cat.png cannot be read as a picture"), "/" in message) == (True, False)
 
 
 def test_the_dashboard_runs_no_script():
@@ -48,12 +94,14 @@ def test_saved_traces_and_trackers_open_on_every_page(page, tmp_path):
     for run in (*runs, tracker.to_run()):
         run.save(tmp_path / "r.numstab")
         app = visit(page, source=tmp_path / "r.numstab")
-        assert app.selectbox(key="switch").options == ["Run of Chain" if run.kind == "trace" else run.source]
+        assert app.selectbox(key="switch").options == ["Run of r.numstab" if run.kind == "trace" else "r.numstab"]
 
 
 def test_a_comparison_names_the_first_divergence_and_opens_its_error_map():
     app = press(visit("Compare"), "Compare the example")
-    assert app.header[0].value == "They first part at layers.3.attn.out.weight."
+    assert (
+        app.header[0].value == "Faulty export against Example transformer: They first part at layers.3.attn.out.weight."
+    )
     app.query_params["tensor"] = "layers.3.attn.out.weight"
     assert "Each cell shows the worst of 2 by 2 elements" in text_of(settled(app.switch_page("pages/Heatmaps.py")))
 
@@ -63,5 +111,5 @@ def test_the_compare_form_takes_paths_and_names_what_is_missing(tmp_path):
     app = visit("Compare")
     app.text_input(key="reference").set_value(str(tmp_path / "a.npy"))
     assert "The candidate is missing" in press(app, "Compare").error[0].value
-    app.file_uploader[1].upload("b.npy", (tmp_path / "a.npy").read_bytes())
+    app = upload(app, "candidate", {"b.npy": (tmp_path / "a.npy").read_bytes()})
     assert "agrees to within rounding" in press(app, "Compare").header[0].value

@@ -39,7 +39,7 @@ def test_the_example_really_goes_wrong_and_is_warned_of_first(example):
 )
 def test_each_view_draws_the_example(example, view, expected):
     app = visit("Training", source=example, training_view=view)
-    assert app.header[0].value.startswith("The run breaks at step")
+    assert app.header[0].value.startswith("example.numstab: The run breaks at step")
     assert expected in text_of(app)
     assert app.get("plotly_chart")
 
@@ -50,17 +50,17 @@ def test_every_page_takes_a_recording_an_empty_one_and_a_trainer_state(page, exa
     (tmp_path / "trainer_state.json").write_text('{"log_history": [{"step": 1, "loss": NaN}]}')
     for source in (example, *tmp_path.iterdir()):
         app = visit(page, source=source)
-        assert (len(app.error), app.selectbox(key="switch").options) == (0, [ns.load(source).source])
+        assert (len(app.error), app.selectbox(key="switch").options) == (0, [source.name])
 
 
 def test_the_page_follows_a_file_that_grows(tmp_path):
     train(tmp_path / "t.numstab", 2)
     app = visit("Training", source=tmp_path / "t.numstab")
-    assert app.header[0].value == "Nothing goes wrong up to step 1."
+    assert app.header[0].value == "t.numstab: Nothing goes wrong up to step 1."
     train(tmp_path / "t.numstab", 3)
     while settled(app).header[0].value.endswith("step 1."):
         assert app.toggle(key="follow").value
-    assert app.header[0].value == "Nothing goes wrong up to step 4."
+    assert app.header[0].value == "t.numstab: Nothing goes wrong up to step 4."
 
 
 def test_uploaded_gradients_and_a_backward_trace_give_a_scale(tmp_path):

@@ -6,8 +6,7 @@ import pytest
 import numstab_core as ns
 from numstab_core.examples.weights import example_weights
 from numstab_core.results.measures import MEASURES
-from numstab_core.ui.forms.opening import EXAMPLE
-from tests.pages.driving import press, settled, text_of, visit
+from tests.pages.driving import EXAMPLE, fill, press, settled, text_of, visit
 
 
 def figure(app, index=0):
@@ -21,9 +20,42 @@ def test_with_nothing_open_a_page_offers_the_example(page):
     assert len(app.dataframe[0].value) > 3
 
 
-def test_the_timeline_names_the_first_problem_and_marks_it():
-    app = visit("Timeline", source=EXAMPLE, formats="fp16")
-    assert "The first is `layers.1.attn.out.weight`, which is risky in fp16" in text_of(app)
+@pytest.fixture(scope="module")
+def example_file(tmp_path_factory):
+    """The example's weights, with no model to run."""
+    np.savez(path := tmp_path_factory.mktemp("example") / "example.npz", **example_weights())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("page", "key"), [("Timeline", "timeline_measure"), ("Op_types", "loss_measure"), ("Heatmaps", "heatmap_measure")]
+)
+def test_a_model_that_can_be_run_opens_on_harm_and_gives_the_output_s_verdict(page, key):
+    app = visit(page, source=EXAMPLE)
+    assert app.header[0].value.endswith("of Example transformer")
+    assert app.selectbox(key=key).value == "harm"
+    assert "The model is safe in bf16" in text_of(app)
+    assert visit(page, source=EXAMPLE, **{key: "excess_bits"}).selectbox(key=key).value == "excess_bits"
+
+
+def test_the_opening_sentence_names_the_worst_fault_and_not_the_first(tmp_path):
+    np.savez(path := tmp_path / "x.npz", **{"a.weight": np.float32([4e4]), "b.weight": np.float32([7e4])})
+    assert "The worst is `b.weight`, which is unsafe in fp16.** In all, 2 of 2" in text_of(
+        visit("Timeline", source=path)
+    )
+
+
+def test_over_steps_the_timeline_opens_on_what_changes(tmp_path):
+    values = np.random.default_rng(0).normal(size=(8, 8)).astype("f4")
+    for step in (1, 2, 3):
+        np.savez(tmp_path / f"step-{step}.npz", **{"attn.q.weight": values * 8 ** (step - 1), "mlp.up.weight": values})
+    app = visit("Timeline", source=tmp_path, formats="bf16")
+    assert "The worst is `attn.q.weight` in bf16 at step 3. Change of the peak: 64 times." in text_of(app)
+
+
+def test_the_timeline_marks_a_problem_in_each_measure(example_file):
+    app = visit("Timeline", source=example_file, formats="fp16")
+    assert "The worst is `layers.1.attn.out.weight`, which is risky in fp16" in text_of(app)
     assert {"threshold", "attention", "norm", "underflow"} <= {trace["name"] for trace in figure(app)["data"]}
     for measure in ("excess_bits", "sqnr_db", "headroom_bits", "overflow", "peak"):
         settled(app.selectbox(key="timeline_measure").set_value(measure) and app)
@@ -35,12 +67,14 @@ def test_checkpoints_of_one_run_are_drawn_along_steps(tmp_path):
         np.savez(tmp_path / f"step-{step}.npz", w=np.float32([step * 33.0]) * (step / 2000))
     app = visit("Timeline", source=tmp_path, formats="fp16")
     assert figure(app)["layout"]["xaxis"]["title"]["text"] == "Step"
-    assert "`w` at step 2,000, which is unsafe" in text_of(app)
-    assert "Nothing is risky" in text_of(visit("Timeline", source=tmp_path, formats="fp16", along="layers", step=1000))
+    assert "`w`, which is unsafe in fp16 at step 2,000" in text_of(app)
+    assert "None of these is risky" in text_of(
+        visit("Timeline", source=tmp_path, formats="fp16", along="layers", step=1000)
+    )
 
 
-def test_op_types_show_the_statistics_of_the_chosen_format():
-    statistics = visit("Op_types", source=EXAMPLE, format="bf16").dataframe[0].value.set_index("op_type")
+def test_op_types_show_the_statistics_of_the_chosen_format(example_file):
+    statistics = visit("Op_types", source=example_file, format="bf16").dataframe[0].value.set_index("op_type")
     losses = []
     for name, x in example_weights().items():
         if "norm" in name:
@@ -78,7 +112,19 @@ def test_a_training_checkpoint_says_that_only_its_optimizer_does_not_fit(tmp_pat
     np.savez(path := tmp_path / "x.npz", **state, **{"model.attn.q.weight": values})
     headline = "The tensors are unsafe in fp16. The weights alone are safe in all."
     assert headline in text_of(visit(source=path, formats="fp16"))
-    assert "optimizer fares worst:** 1 of 4 are above" in text_of(visit("Op_types", source=path, by="role"))
+    assert "optimizer fares worst:** 1 of 1 are above" in text_of(visit("Op_types", source=path, by="role"))
+    app = visit("Heatmaps", source=path, formats="fp16")
+    assert app.dataframe[0].value["name"].tolist() == ["model.attn.q.weight"]
+    assert "leaves out 1 risky or unsafe tensor" in text_of(app)
+    assert len(fill(app, role="all").dataframe[0].value) == 2
+
+
+def test_exact_masks_do_not_dilute_the_means(tmp_path):
+    values = np.random.default_rng(0).normal(size=(64, 64)).astype("f4")
+    np.savez(tmp_path / "a.npz", **{"h.0.attn.q.weight": values})
+    np.savez(tmp_path / "b.npz", **{"h.0.attn.q.weight": values, "h.0.attn.mask": np.tril(np.ones((8, 8), "f4"))})
+    alone, with_mask = (visit("Op_types", source=tmp_path / f"{name}.npz").dataframe[0].value for name in "ab")
+    assert alone.equals(with_mask)
 
 
 def test_a_history_opens_with_the_operation_that_broke_it():

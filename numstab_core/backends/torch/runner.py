@@ -55,6 +55,9 @@ class TorchRunner:
         workload = replace(self.workload, batches=tuple(batch.mapped(convert) for batch in batches))
         return type(self)(workload, self.device, self.reference_format)
 
+    def numbered_classes(self) -> dict[str, str]:
+        return {name: type(child).__name__ for name, child in self.workload.model.named_children() if name.isdecimal()}
+
     def place(self, precision: Precision) -> str:
         if self.device.type == "cuda":
             return f"on {torch.cuda.get_device_name(self.device)}"

@@ -41,8 +41,3 @@ class Structure:
         return next(
             (outer for outer in holders if not isinstance(self.modules[outer], nn.ModuleList | nn.ModuleDict)), ""
         )
-
-
-def numbered_classes(model: nn.Module) -> dict[str, str]:
-    """The class of each child whose name is only a number, as in a Sequential."""
-    return {name: type(child).__name__ for name, child in model.named_children() if name.isdecimal()}

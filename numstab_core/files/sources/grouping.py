@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from numstab_core.files.readers.text import text_table
-from numstab_core.files.sources import companions, folders, layout, variants
+from numstab_core.files.sources import companions, folders, variants
 from numstab_core.files.sources.checkpoint import Source, label_for, open_layout
+from numstab_core.files.sources.layout import Layout
 from numstab_core.files.sources.shards import Part
 from numstab_core.files.storage.unpacking import plain_name
 from numstab_core.files.tensor import ReadOptions
@@ -25,13 +26,8 @@ def _holds_no_values(path: Path) -> bool:
     return companions.is_companion(path) and not folders.could_hold_values(path)
 
 
-def open_as_one(paths: Sequence[Path], options: ReadOptions) -> Source:
-    return open_layout(label_for([path.name for path in paths]), layout.find(paths, options.progress), options)
-
-
-def open_in_groups(paths: Sequence[Path], options: ReadOptions) -> Iterator[Source]:
+def open_in_groups(paths: Sequence[Path], found: Layout, options: ReadOptions) -> Iterator[Source]:
     """Shards, ranks, the steps of a run and loose arrays each open as one source; other files each as their own."""
-    found = layout.find(paths, options.progress)
     together = _belong_together(found.parts)
     for parts in [found.parts] if together else [(part,) for part in found.parts]:
         names = [part.files[0].name if len(parts) > 1 else part.label for part in parts]

@@ -31,7 +31,7 @@ class UnreadableError(NumstabError):
     """A file is no longer, or not here, what it was when it was opened."""
 
 
-def _version(status: os.stat_result) -> tuple[int, ...]:
+def version_of(status: os.stat_result) -> tuple[int, ...]:
     """A writer can set the time of modification back, as `cp -p` does, but not the time of change."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -49,7 +49,7 @@ class Region:
     @classmethod
     def whole(cls, path: Path, owner: object = None) -> "Region":
         status = path.stat()
-        return cls(path.absolute(), 0, status.st_size, _version(status), owner)
+        return cls(path.absolute(), 0, status.st_size, version_of(status), owner)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that goes to a worker does not own the scratch file."""
@@ -100,7 +100,7 @@ class Region:
                 status = os.fstat(file.fileno())
         except OSError as error:
             raise UnreadableError(f"{self.path.name} cannot be read: {error.strerror}.") from error
-        if self.version not in (None, _version(status)):
+        if self.version not in (None, version_of(status)):
             raise self._changed()
 
     def _changed(self) -> UnreadableError:

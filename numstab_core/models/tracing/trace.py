@@ -6,7 +6,6 @@ from typing import Any
 
 from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.structure import numbered_classes
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of, silent
@@ -101,7 +100,7 @@ def trace_precision(
     run = Run(
         RunKind.TRACE,
         subject.label,
-        tabulate(trial, blame, back.gradients, findings, runner.reference_format, numbered_classes(subject.model)),
+        tabulate(trial, blame, back.gradients, findings, runner.reference_format, runner.numbered_classes()),
         {precision.format: worst_verdict([OUTPUT.verdict(output), verdict_of(findings)])},
         worst_first(findings),
         _evidence(subject, baseline, trial, backward),

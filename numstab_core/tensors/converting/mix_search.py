@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from numstab_core.base.errors import NumstabError
 from numstab_core.tensors.converting import tradeoffs
-from numstab_core.tensors.converting.format_patterns import KEEP
+from numstab_core.tensors.converting.format_patterns import KEEP, parse_patterns
 from numstab_core.tensors.converting.tradeoffs import Choice, FormatCosts, Frontier, Sensitivity
 
 _YARDSTICKS = ("fp8_e4m3:channel", "int8:channel", "int4:group64", "mxfp4", "nvfp4")  # to see any mix against
@@ -47,6 +48,20 @@ class MixSearch:
     def _mix(self, choice: Choice, met: bool) -> Mix:
         formats = {name: self.costs.formats[index] for name, index in zip(self.costs.names, choice, strict=True)}
         return Mix(choice, formats, *self.costs.of(choice), met)
+
+
+def parse_pins(lines: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    """The formats by name or pattern, and a sentence on each line that was left out."""
+    pins: dict[str, str] = {}
+    problems = []
+    for line in lines:
+        try:
+            for pattern, format in parse_patterns([line]).items():
+                if pins.setdefault(pattern, format) != format:
+                    problems.append(f"The pin of {pattern} to {format} has no effect: an earlier line comes first.")
+        except NumstabError as error:
+            problems.append(f"{error} This pin was left out.")
+    return pins, problems
 
 
 def formats_needed(chosen: Iterable[str], pins: Mapping[str, str]) -> list[str]:

@@ -1,162 +1,178 @@
-"""The form of the gradient check, and its background job."""
+"""The form of the gradient check. Each input and each gradient has one source, which is chosen in plain view."""
 
 import re
-from collections.abc import Callable
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 import streamlit as st
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress
-from numstab_core.examples.gradient_presets import PRESETS, Random
-from numstab_core.files.tensor import Tensor
-from numstab_core.gradients import settings as stored
+from numstab_core.examples.gradient_presets import PRESETS
 from numstab_core.gradients.settings import DISTRIBUTIONS
-from numstab_core.ui.state import jobs
-from numstab_core.ui.state.session import Opened
-from numstab_core.ui.state.uploads import store_uploads
+from numstab_core.questions.requests import CheckGradient, OfSource, Open, Random, TensorInput, Typed, Upload, Uploaded
+from numstab_core.questions.viewing import View
+from numstab_core.questions.working.checkpoints import array_names
+from numstab_core.results.table import at_step
+from numstab_core.ui.forms import gradient_settings, uploading
+from numstab_core.ui.forms.form import Form
+from numstab_core.ui.state.choices import kept
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.text import code, plain
-from numstab_core.ui.views import widgets
 
 _MOST_INPUTS, _MOST_CHOICES = 8, 5000
-_KEPT: dict[str, Any] = {"persist_state": "session"}
+_KINDS = {Random: "random", Typed: "typed", Uploaded: "uploaded", OfSource: "from the open file"}
+_AUTOGRAD = "autograd's"
+_INPUT_FILES, _UPSTREAM = "gradient inputs", "upstream gradient"
 # A name that is neither called, nor an attribute, nor an option, nor part of a number or a string.
 _NAME = re.compile(r"""(?<![\w.'"])(?!(?:pi|inf|True|False|None|torch|F|np|math)\b)[^\W\d]\w*\b(?!\s*(?:\(|=[^=]))""")
 
-Maker = Callable[[Any, Path, Progress], Any]  # given gradients.inputs and a scratch folder; it runs in the job
+
+def _names_in(expression: str) -> list[str]:
+    return list(dict.fromkeys(_NAME.findall(expression)))[:_MOST_INPUTS]
+
+
+def _set(name: str, **fields: object) -> None:
+    st.session_state.update({f"input:{name}:{field}": value for field, value in fields.items()})
+
+
+def _fill(
+    expression: str,
+    inputs: Mapping[str, TensorInput],
+    gradients: Mapping[str, Typed | Uploaded],
+    upstream: Upload | None,
+) -> None:
+    """Nothing of the check before it stays."""
+    st.session_state["expression"] = expression
+    for box in [box for box in this_tab().boxes if box == _INPUT_FILES or box.startswith("input:")]:
+        uploading.put(box, None)
+    uploading.put(_UPSTREAM, upstream)
+    for name, given in inputs.items():
+        _set(name, kind=_KINDS[type(given)], whose=_AUTOGRAD, gradient="")
+        if isinstance(given, Random):
+            _set(name, shape=given.shape, distribution=given.distribution, scale=given.scale, seed=given.seed)
+        elif isinstance(given, Typed):
+            _set(name, typed=given.text)
+        elif isinstance(given, Uploaded):
+            uploading.put(_INPUT_FILES, given.upload)
+            _set(name, array=given.name or None)
+        else:
+            _set(name, tensor=given.name or None)
+    for name, gradient in gradients.items():
+        _set(name, whose=_KINDS[type(gradient)])
+        if isinstance(gradient, Typed):
+            _set(name, gradient=gradient.text)
+        else:
+            uploading.put(f"input:{name}:dump", gradient.upload)
+            _set(name, dumped=gradient.name or None)
 
 
 def _use_preset() -> None:
-    state = st.session_state
-    preset = PRESETS[state["preset"]]
-    state["expression"] = preset.expression
-    for seed, (name, given) in enumerate(preset.inputs.items()):
-        state[f"{name}:gradient"] = preset.gradients.get(name, "")
-        if isinstance(given, Random):
-            fields = {"kind": "random", "seed": seed} | vars(given)
-        else:
-            fields = {"kind": "typed", "typed": given}
-        state.update({f"{name}:{field}": value for field, value in fields.items()})
+    preset = PRESETS[st.session_state["preset"]]
+    inputs: dict[str, TensorInput] = {
+        name: Typed(given) if isinstance(given, str) else Random(**vars(given), seed=seed)
+        for seed, (name, given) in enumerate(preset.inputs.items())
+    }
+    _fill(preset.expression, inputs, {name: Typed(text) for name, text in preset.gradients.items()}, None)
 
 
-def _use_settings(settings: stored.GradientSettings) -> None:
-    st.session_state.update({f"setting:{name}": value for name, value in vars(settings).items()})
-    st.session_state["setting:elements"] = str(settings.elements)
+@st.cache_data(max_entries=64, show_spinner=False)
+def _cached_names(folder: str, _upload: Upload) -> list[str]:
+    return this_tab().service.call(array_names, _upload)[:_MOST_CHOICES]
 
 
-def _load_settings() -> None:
-    if upload := st.session_state["settings_file"]:
-        try:
-            _use_settings(stored.from_json(upload.getvalue(), upload.name))
-        except NumstabError as error:
-            jobs.fail(error)
-
-
-def _settings() -> stored.GradientSettings | None:
-    if "setting:step" not in st.session_state:
-        _use_settings(stored.GradientSettings())
-    with st.container(horizontal=True):
-        numbers = {
-            name: st.number_input(label, 0.0, 1.0, step=1e-6, format="%g", key=f"setting:{name}", **_KEPT)
-            for name, label in (("step", "Step"), ("rtol", "Relative tolerance"), ("atol", "Absolute tolerance"))
-        }
-        elements = st.text_input("Elements, or all", key="setting:elements", **_KEPT).strip().lower().replace(",", "")
-        method = st.selectbox("Differences", stored.METHODS, key="setting:method", **_KEPT)
-        comparison = st.selectbox("Comparison", stored.COMPARISONS, key="setting:comparison", **_KEPT)
-        seed = st.number_input("Seed", 0, key="setting:seed", **_KEPT)
-    st.file_uploader("Load settings", key="settings_file", on_change=_load_settings)
+def _arrays(upload: Upload | None) -> list[str]:
     try:
-        count = int(elements) if elements.isdecimal() and len(elements) < 18 else elements
-        chosen = stored.GradientSettings(
-            numbers["step"], numbers["rtol"], numbers["atol"], method, count, comparison, seed
-        )
+        return _cached_names(upload.folder, upload) if upload else []
     except NumstabError as error:
         st.error(plain(error))
-        return None
-    widgets.download("Save settings", lambda: stored.to_json(chosen), "gradcheck.json", "application/json")
-    return chosen
+        return []
 
 
-def _from_upload(upload: Any, label: str) -> Maker:
-    return lambda inputs, folder, progress: inputs.file_tensor(store_uploads([upload], folder / label, progress)[0])
+def _match_by_name(upload: Upload) -> None:
+    """An input takes the array of its name, which for a file of one array is the file's."""
+    try:
+        arrays = _cached_names(upload.folder, upload)
+    except NumstabError:
+        uploading.put(_INPUT_FILES, None)  # else it would spoil every file that is added to it
+        raise
+    for name in _names_in(st.session_state.get("expression", "")):
+        if found := [array for array in arrays if PurePosixPath(array).name == name]:
+            _set(name, kind=_KINDS[Uploaded], array=found[0] if len(found) == 1 else None)
 
 
-def _input(name: str, seed: int, tensors: dict[str, Tensor]) -> Maker:
-    state = st.session_state
-    for field, value in {"kind": "random", "shape": "8, 16", "scale": 1.0, "seed": seed}.items():
-        state.setdefault(f"{name}:{field}", value)
-    kinds = ["random", "typed", "from the open file"]
-    kind = st.selectbox(f"Input {code(name)}", kinds, key=f"{name}:kind", width=170, **_KEPT)
-    if kind == "typed":
-        text = st.text_area("Numbers, a line for each row", key=f"{name}:typed", height=68, **_KEPT)
-        return lambda inputs, *_: inputs.typed_tensor(text)
-    if kind == "random":
-        shape = st.text_input("Shape", key=f"{name}:shape", **_KEPT)
-        distribution = st.selectbox("Distribution", DISTRIBUTIONS, key=f"{name}:distribution", **_KEPT)
-        scale = st.number_input("Scale", 0.0, format="%g", key=f"{name}:scale", **_KEPT)
-        own_seed = st.number_input("Seed", 0, key=f"{name}:seed", **_KEPT)
-        return lambda inputs, *_: inputs.random_tensor(shape, distribution, scale, own_seed)
-    choices = list(tensors)[:_MOST_CHOICES]
-    chosen = st.selectbox("Tensor", choices, key=f"{name}:tensor", placeholder="Open a file on the home page", **_KEPT)
-
-    def load(inputs: Any, *_: Any) -> Any:
-        if chosen not in tensors:
-            raise NumstabError("No tensor is chosen. Open a file on the home page first.")
-        return inputs.loaded_tensor(tensors[chosen])
-
-    return load
+def _choose(label: str, key: str, choices: list[str], usual: str | None, hint: str) -> str:
+    if st.session_state.get(key) not in choices:
+        st.session_state[key] = usual if usual in choices else None
+    return st.selectbox(label, choices, index=None, placeholder=hint, **kept(key, None)) or ""
 
 
-def _own_gradients(names: list[str]) -> tuple[dict[str, Maker], Maker | None]:
-    st.caption("An expression may use the inputs, `out` for the output, and `upstream` for the output's gradient.")
-    makers: dict[str, Maker] = {}
-    for index, name in enumerate(names):
-        left, right = st.columns(2)
-        text = left.text_input(f"Gradient of {code(name)}", placeholder="Autograd's", key=f"{name}:gradient", **_KEPT)
-        if upload := right.file_uploader("Or a dump of it", key=f"{name}:dump"):
-            makers[name] = _from_upload(upload, str(index))
-        elif text.strip():
-            makers[name] = lambda *_, given=text: given
-    upstream = st.file_uploader("The upstream gradient that a dump was made with, if not all ones", key="upstream")
-    return makers, _from_upload(upstream, "upstream") if upstream else None
+def _input(name: str, seed: int, files: Upload | None, arrays: list[str], view: View | None) -> TensorInput:
+    key = f"input:{name}"
+    kind = st.selectbox(f"Input {code(name)}", list(_KINDS.values()), width=170, **kept(f"{key}:kind", _KINDS[Random]))
+    if kind == _KINDS[Random]:
+        return Random(
+            st.text_input("Shape", **kept(f"{key}:shape", "8, 16")),
+            st.selectbox("Distribution", DISTRIBUTIONS, **kept(f"{key}:distribution", DISTRIBUTIONS[0])),
+            st.number_input("Scale", 0.0, format="%g", **kept(f"{key}:scale", 1.0)),
+            st.number_input("Seed", 0, **kept(f"{key}:seed", seed)),
+        )
+    if kind == _KINDS[Typed]:
+        return Typed(st.text_area("Numbers, a line for each row", height=68, **kept(f"{key}:typed", "")))
+    if kind == _KINDS[Uploaded]:
+        return Uploaded(files, _choose("Array", f"{key}:array", arrays, name, f"Upload {name}.npy below, or choose"))
+    if view is None or not view.has_tensors or not isinstance(request := view.answer.request, Open):
+        _choose("Tensor", f"{key}:tensor", [], None, "Open a checkpoint on the home page")
+        return OfSource(None)
+    tensors = at_step(view.run.table)["name"].unique()[:_MOST_CHOICES].tolist()
+    return OfSource(request.subject, view.variant, _choose("Tensor", f"{key}:tensor", tensors, name, "Choose one"))
 
 
-def gradient_form(opened: Opened | None) -> None:
-    state = st.session_state
+def _gradient(name: str) -> Typed | Uploaded | None:
+    key, sources = f"input:{name}", [_AUTOGRAD, _KINDS[Typed], _KINDS[Uploaded]]
+    whose = st.selectbox(f"Gradient of {code(name)}", sources, width=170, **kept(f"{key}:whose", _AUTOGRAD))
+    if whose == _KINDS[Typed]:
+        hint = "It may use the inputs, `out` for the output, and `upstream` for the output's gradient."
+        return Typed(st.text_input(f"Expression for {code(name)}", help=hint, **kept(f"{key}:gradient", "")).strip())
+    if whose == _KINDS[Uploaded]:
+        dump = uploading.upload_field(f"{key}:dump", f"A dump of the gradient of {code(name)}")
+        if len(arrays := _arrays(dump)) > 1:  # an array called x is as likely the input as its gradient
+            return Uploaded(dump, _choose("Array", f"{key}:dumped", arrays, f"{name}.grad", "Choose one"))
+        return Uploaded(dump)
+    return None
+
+
+def gradient_form(view: View | None) -> CheckGradient | None:
+    form = Form(CheckGradient, Slot.GRADIENT)
+    if news := form.news():
+        _fill(news.expression, news.inputs, news.gradients, news.upstream)
+        gradient_settings.fill(news.settings)
     with st.container(horizontal=True):
         st.selectbox("Start from", list(PRESETS), key="preset", on_change=_use_preset, bind="query-params", width=320)
-        if "expression" not in state:
+        if "expression" not in st.session_state:
             _use_preset()
-        expression = st.text_input("Expression", key="expression", max_chars=1000, **_KEPT)
-    names = list(dict.fromkeys(_NAME.findall(expression)))[:_MOST_INPUTS]
-    tensors = opened.source.checkpoints[-1].tensors if opened and opened.source else {}
-    makers = {}
-    for seed, name in enumerate(names):
-        with st.container(horizontal=True):
-            makers[name] = _input(name, seed, tensors)
-    with st.expander("Your own gradient", expanded=any(state.get(f"{name}:gradient") for name in names)):
-        gradients, upstream = _own_gradients(names)
-    with st.expander("Settings"):
-        settings = _settings()
-
-    def work(progress: Progress) -> Any:
-        from numstab_core.gradients import check, inputs  # they load torch
-
-        def made(label: str, maker: Maker) -> Any:
-            try:
-                return maker(inputs, Path(scratch), progress)
-            except NumstabError as error:
-                raise NumstabError(f"{label}: {error}") from error
-
-        with TemporaryDirectory(prefix="numstab-") as scratch:
-            values = {name: made(f"Input {name}", maker) for name, maker in makers.items()}
-            supplied = {name: made(f"Gradient of {name}", maker) for name, maker in gradients.items()}
-            given = made("Upstream gradient", upstream) if upstream else None
-        return check.check_gradients(expression, values, supplied, upstream=given, progress=progress, **vars(settings))
-
-    if st.button("Check the gradient", type="primary", disabled=settings is None):
-        state.pop("gradient_report", None)
-        jobs.start("Checking", work, lambda report: state.update(gradient_report=(expression, report)))
-        st.rerun()
+        expression = st.text_input("Expression", max_chars=1000, **kept("expression", ""))
+    rows = st.container()
+    left, right = st.columns(2, gap="large")
+    with left:
+        label, hint = "Upload inputs", "They are matched by name: x.npy, or the array x of an .npz, is the input x."
+        files = uploading.upload_field(_INPUT_FILES, label, several=True, collects=True, then=_match_by_name, help=hint)
+        arrays = _arrays(files)
+    inputs, gradients = {}, {}
+    for seed, name in enumerate(names := _names_in(expression)):
+        with rows.container(horizontal=True):
+            inputs[name] = _input(name, seed, files, arrays, view)
+    for name in names:
+        with right.container(horizontal=True):
+            if gradient := _gradient(name):
+                gradients[name] = gradient
+    used = {given.name for given in inputs.values() if isinstance(given, Uploaded)}
+    if unused := [array for array in arrays if array not in used]:
+        left.caption(f"No input uses {', '.join(map(code, unused[:_MOST_INPUTS]))}.")
+    upstream = None
+    if any(isinstance(gradient, Uploaded) for gradient in gradients.values()):
+        with left:
+            upstream = uploading.upload_field(_UPSTREAM, "The upstream gradient of the dump, if it is not all ones")
+    settings = gradient_settings.settings_fields()
+    request = CheckGradient(expression, inputs, gradients, upstream, settings) if settings else None
+    return form.send_button("Check the gradient", request)

@@ -1,72 +1,77 @@
-"""The Trade-offs page's choices, and the jobs that weigh and measure a mix with the model."""
+"""The Trade-offs page's choices: the formats, the pins, the inputs and the budget."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import pandas as pd
 import streamlit as st
 
 from numstab_core.base.phrases import listed, size_text
-from numstab_core.base.progress import Progress
-from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.fixing.plan import Measured
 from numstab_core.numerics.scaled_formats import OFFERED
+from numstab_core.questions.requests import MeasureMix, Open
+from numstab_core.questions.viewing import View, can_be_weighed, is_weighed_unasked, unscanned, unweighed
 from numstab_core.results.export import defuse
+from numstab_core.results.table import at_step
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
-from numstab_core.tensors.converting.tradeoffs import FormatCosts, Sensitivity
-from numstab_core.ui.forms import running
-from numstab_core.ui.state import jobs
-from numstab_core.ui.state.access import Access
-from numstab_core.ui.state.session import Opened
+from numstab_core.tensors.converting.tradeoffs import FormatCosts
+from numstab_core.ui.forms import model_fields
+from numstab_core.ui.forms.form import Form
+from numstab_core.ui.state.choices import linked
+from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.text import plain
-from numstab_core.ui.views import widgets
+from numstab_core.ui.views import status, widgets
 
-if TYPE_CHECKING:
-    from numstab_core.models.loading.subject import Subject
-
-Result = TypeVar("Result")
 WEIGHTS_ONLY = (
     "This is the error of the weights, which predicts harm to the output poorly: layers with the same weight error "
     "can differ tenfold or more in harm. For a model that can be run, the error can be weighed at its output."
 )
 _USUAL_MIX = ("fp16", "bf16", "fp8_e4m3:channel")
+_BASES = ("output", "weights")
 _LINKED: dict[str, Any] = {"bind": "query-params"}
 
 
-def choose_formats(opened: Opened) -> list[str]:
-    offered = OFFERED if opened.source else list(opened.run.verdicts)
-    return st.multiselect("Mix from", offered, [name for name in _USUAL_MIX if name in offered], key="mix", **_LINKED)
+def choose_formats(view: View) -> list[str]:
+    offered = OFFERED if view.has_tensors else list(view.whole.verdicts)
+    usual = [name for name in _USUAL_MIX if name in offered]
+    return list(st.multiselect("Mix from", offered, usual, **linked("mix", usual, tuple(offered))))
 
 
-def _with_model(
-    opened: Opened, work: Callable[["Subject", Checkpoint, Progress], Result]
-) -> Callable[[Progress], Result]:
-    """A job's work, for which the model is loaded, and then let go."""
-    request = replace(running.request_for(opened), text=st.session_state.get("prompts", ""), apart=True)
-    access, source = Access(), opened.source
-    assert source
-    return lambda progress: work(running.build(request, access, progress), source.checkpoints[-1], progress)
+def choose_pins(view: View) -> list[str]:
+    """They belong to one checkpoint, whatever it was weighed on."""
+    weights = at_step(view.run.table).nlargest(1, "count")["name"]
+    owner = getattr(view.answer.request, "subject", None), view.variant
+    label = "Pins: a name or a pattern, and its format"
+    text = st.text_area(label, placeholder=f"{weights.iloc[0]} = {KEEP}", height=140, **linked("pins", "", owner))
+    return str(text).splitlines()
 
 
-def sensitivity_of(opened: Opened, formats: Sequence[str]) -> Sensitivity | None:
-    """None until the model has been run for all these formats, which this starts."""
-    text = st.session_state.get("prompts", "")
-    if (found := opened.sensitivities.get(text)) and all(set(formats) <= h.keys() for h in found.harms.values()):
-        return found
+def inputs_form(view: View) -> Open | None:
+    """What the model is weighed on. Other inputs are another request, with an answer of its own."""
+    form, request = Form(Open, Slot.SOURCE), view.answer.request
+    assert isinstance(request, Open)
+    if news := form.news():
+        model_fields.fill_inputs("weigh", news.inputs)
+    with st.expander("Inputs", icon=":material/notes:"):
+        inputs = model_fields.input_fields("weigh", request.subject, apart=True)
+        return form.send_button("Weigh on these", Open(request.subject, inputs))
 
-    def estimate(subject: "Subject", checkpoint: Checkpoint, progress: Progress) -> Sensitivity:
-        from numstab_core.models.quantising.weight_sensitivity import estimate_harms  # it loads torch
 
-        return estimate_harms(subject, checkpoint, formats, progress)
+def weighed_at_output(view: View) -> bool:
+    if view.answer.unrunnable:
+        st.warning(plain(f"The model could not be run. {view.answer.unrunnable}"))
+    return can_be_weighed(view) and widgets.choose_one("Weigh the error at the", "basis", _BASES) == "output"
 
-    work, done = _with_model(opened, estimate), partial(opened.sensitivities.__setitem__, text)
-    if jobs.start_once((opened.identity, text, *formats), "Weighing", work, done):
-        st.rerun()
-    return None
+
+def is_ready(view: View, formats: list[str], by_output: bool) -> bool:
+    """Whether the answer has all that a search among these formats needs. If not, this sees to it."""
+    if step := unscanned(view, formats):
+        status.offer(view.answer, step, "Scan the scaled formats", unasked=True)
+    elif by_output and (step := unweighed(view, formats)):
+        why = "The model has not been weighed at its output yet."
+        status.offer(view.answer, step, "Weigh it", is_weighed_unasked(view), why)
+    return not step
 
 
 def _error_text(costs: FormatCosts, error: float) -> str:
@@ -107,22 +112,12 @@ def mix_sentence(costs: FormatCosts, mix: Mix, subject: str) -> str:
     return f"**{subject} takes {size}, with {_error_text(costs, mix.error)}.** Of the tensors, it has {plain(counts)}."
 
 
-def measured(opened: Opened, mix: dict[str, str]) -> Measured | None:
-    """A button that runs the model with this mix, and what it found if it has."""
-    state = st.session_state
-    key = opened.identity, state.get("prompts", ""), mix
-    if state.get("measured", (None,))[0] == key:
-        found: Measured = state["measured"][1]
-        return found
-
-    def measure(subject: "Subject", checkpoint: Checkpoint, progress: Progress) -> Measured:
-        from numstab_core.models.quantising.weight_sensitivity import measure_mix  # it loads torch
-
-        return measure_mix(subject, checkpoint, mix, progress)
-
-    work, done = _with_model(opened, measure), lambda found: state.update(measured=(key, found))
-    st.button("Measure this mix", icon=":material/speed:", on_click=jobs.start, args=("Measuring", work, done))
-    return None
+def measured(view: View, mix: dict[str, str]) -> Measured | None:
+    """What the model did with this mix, or else a button that runs it."""
+    found = next((found for tried, found in view.answer.measured if tried == mix), None)
+    if found is None and can_be_weighed(view):
+        status.offer(view.answer, MeasureMix(mix), "Measure this mix")
+    return found
 
 
 def editable_table(table: pd.DataFrame, formats: list[str]) -> None:

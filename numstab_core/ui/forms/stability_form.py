@@ -1,18 +1,17 @@
-"""The form of the stability suite, and its background job."""
-
-from dataclasses import replace
-from typing import Any
+"""The form of the stability suite."""
 
 import streamlit as st
 
-from numstab_core.base.progress import Progress
+from numstab_core.base.errors import NumstabError
 from numstab_core.base.settings import changed
-from numstab_core.models.stability.report import MODES, StabilityReport, StabilitySettings
-from numstab_core.ui.forms import opening, running
-from numstab_core.ui.state import jobs
-from numstab_core.ui.state.access import Access
-from numstab_core.ui.state.session import Opened
-from numstab_core.ui.state.uploads import taking
+from numstab_core.examples import catalogue
+from numstab_core.models.stability.report import MODES, StabilitySettings
+from numstab_core.questions.requests import CheckStability
+from numstab_core.ui.forms import model_fields, running
+from numstab_core.ui.forms.form import Form
+from numstab_core.ui.state.choices import kept
+from numstab_core.ui.state.tab import Slot
+from numstab_core.ui.text import plain
 
 _BOUNDS = (
     "precision_tolerance", "overflow_threshold", "underflow_threshold", "min_gradient_norm", "max_gradient_norm",
@@ -20,46 +19,38 @@ _BOUNDS = (
 )  # fmt: skip
 
 
-def _choices() -> None:
-    st.radio(
-        "Inputs",
-        list(MODES),
-        horizontal=True,
-        key="stability:mode",
-        captions=["Only the one above", "And 5 random in ±1", "And 10 in ±5, and 0, ±1e6, ±1e-6"],
+def _fill(request: CheckStability) -> None:
+    model_fields.fill("stability", request.subject, request.inputs)
+    settings = request.settings
+    mode = next(mode for mode, given in MODES.items() if given.get("random_inputs", 0) == settings.random_inputs)
+    fields = {"mode": mode} | {name: getattr(settings, name) for name in (*_BOUNDS, "iterations")}
+    st.session_state.update({f"stability:{name}": value for name, value in fields.items()})
+
+
+def _settings() -> StabilitySettings | None:
+    usual, captions = (
+        StabilitySettings(),
+        ["Only the one above", "And 5 random in ±1", "And 10 in ±5, and 0, ±1e6, ±1e-6"],
     )
+    given = MODES[
+        st.radio("Inputs", list(MODES), horizontal=True, captions=captions, **kept("stability:mode", "given"))
+    ]
     with st.expander("Settings"), st.grid(4):
         for name in _BOUNDS:
-            label = name.replace("_", " ").capitalize()
-            st.number_input(label, 0.0, value=getattr(StabilitySettings, name), format="%g", key=f"stability:{name}")
-        st.number_input("Iterations", 2, 1000, StabilitySettings.iterations, key="stability:iterations")
+            label, options = name.replace("_", " ").capitalize(), kept(f"stability:{name}", getattr(usual, name))
+            given = given | {name: st.number_input(label, 0.0, format="%g", **options)}
+        iterations = st.number_input("Iterations", 2, 1000, **kept("stability:iterations", usual.iterations))
+    try:
+        return changed(usual, given | {"iterations": iterations})
+    except NumstabError as error:
+        st.error(plain(error))
+        return None
 
 
-def _start(request: running.Request) -> None:
-    state, access = st.session_state, Access()
-    given: dict[str, Any] = MODES[state["stability:mode"]] | {
-        n: state[f"stability:{n}"] for n in (*_BOUNDS, "iterations")
-    }
-
-    def work(progress: Progress) -> StabilityReport:
-        settings, subject = (
-            changed(StabilitySettings(), given),
-            running.build(replace(request, backward=True), access, progress),
-        )
-        from numstab_core.models.stability.suite import run_suite
-
-        return run_suite(subject, settings, None, progress)
-
-    jobs.start("Starting", work, taking(request.uploads, lambda report: state.update(stability_report=report)))
-
-
-def stability_form(opened: Opened | None) -> None:
-    if request := running.request_form("stability", "Test it", _choices):
-        _start(request)
-        st.rerun()
-    with st.container(horizontal=True):
-        st.button(
-            "Test the example", icon=":material/science:", on_click=_start, args=(running.Request(opening.EXAMPLE),)
-        )
-        if opened and opened.model:
-            st.button("Test what is open", on_click=_start, args=(running.request_for(opened),))
+def stability_form() -> CheckStability | None:
+    form, run = Form(CheckStability, Slot.STABILITY), running.trace_of_open()
+    if news := form.news(CheckStability(run.subject, run.inputs, StabilitySettings()) if run else None):
+        _fill(news)
+    subject, inputs = model_fields.model_fields("stability", [catalogue.UNSTABLE, catalogue.TRANSFORMER])
+    settings = _settings()
+    return form.send_button("Test it", CheckStability(subject, inputs, settings) if settings else None)

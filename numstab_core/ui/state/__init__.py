@@ -1,1 +1,1 @@
-"""What a browser session holds, and what it may open."""
+"""What a browser tab holds, and how its address says so."""

@@ -1,7 +1,6 @@
 """One tensor up close: its figures, its error map with zoom, and its exponent histogram."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -12,11 +11,14 @@ from numstab_core.charts.tensors.error_map import error_cells, error_map_chart
 from numstab_core.charts.tensors.exponents import exponent_histogram
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
-from numstab_core.numerics.scaled_formats import parse_target, table_format
+from numstab_core.numerics.scaled_formats import table_format
+from numstab_core.questions.requests import Compare, MapErrors, Open
+from numstab_core.questions.viewing import View
+from numstab_core.questions.working.checkpoints import map_errors
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import worst_rows
-from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Pairs, Window, cast_pairs, error_map, ordinary_error
-from numstab_core.ui.state.session import Opened
+from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Window, ordinary_error
+from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.text import code, plain
 from numstab_core.ui.views import verdicts, widgets
 
@@ -30,7 +32,7 @@ def choose(name: str | None, format: str | None = None) -> None:
         st.session_state["tensor_format"] = format
 
 
-def tensor_picker(opened: Opened, table: pd.DataFrame) -> None:
+def tensor_picker(view: View, table: pd.DataFrame) -> None:
     """A search box for the table's tensors, and the inspector if one is chosen there or by a click."""
     names = table["name"].drop_duplicates()
     box: dict[str, Any] = {"key": "tensor", "bind": "query-params", "width": 320}
@@ -42,11 +44,11 @@ def tensor_picker(opened: Opened, table: pd.DataFrame) -> None:
         if name is None:
             st.caption("No tensor has that in its name.")
     if name is not None:
-        _inspect(opened, table[table["name"] == name])
+        _inspect(view, table[table["name"] == name])
 
 
 @st.dialog("Tensor", width="large", on_dismiss=lambda: choose(None))
-def _inspect(opened: Opened, rows: pd.DataFrame) -> None:
+def _inspect(view: View, rows: pd.DataFrame) -> None:
     formats = rows["format"].unique().tolist()
     with st.container(horizontal=True, vertical_alignment="center"):
         first = rows.iloc[0]
@@ -62,7 +64,7 @@ def _inspect(opened: Opened, rows: pd.DataFrame) -> None:
         for label, key in (("Overflow", "overflow"), ("Underflow", "underflow"), ("NaN", "nan")):
             st.metric(label, f"{row[key]:,}")
     try:
-        _error_map(opened, row)
+        _error_map(view, row)
     except NumstabError as error:
         st.error(plain(error))
     st.markdown("**Magnitudes against each format's range**")
@@ -71,11 +73,9 @@ def _inspect(opened: Opened, rows: pd.DataFrame) -> None:
     widgets.chart(histogram, "The tensor's exponent histogram")
 
 
-@st.cache_data(max_entries=32, show_spinner="Reading the tensor")
-def _pooled(
-    key: tuple[Any, ...], _pairs: Pairs, shape: tuple[int, ...], format: str, window: Window, relative: bool
-) -> ErrorMap:
-    return error_map(_pairs, shape, table_format(format), window, relative)
+@st.cache_data(max_entries=32, show_spinner="Reading the tensor", hash_funcs={MapErrors: hash})
+def _pooled(asked: MapErrors) -> ErrorMap:
+    return this_tab().service.call(map_errors, asked)
 
 
 def _span(text: str, size: int) -> tuple[int, int]:
@@ -94,18 +94,12 @@ def _zoom(window: Window) -> None:
     st.session_state.update(rows=f"{window.top}:{window.bottom}", columns=f"{window.left}:{window.right}")
 
 
-def _error_map(opened: Opened, row: "pd.Series[Any]") -> None:
-    step = None if pd.isna(row["step"]) else int(row["step"])
-    pairs: Pairs
-    if pair := opened.pairs.get(row["name"]):
-        shape, pairs = pair.reference.shape, pair.read
-    elif tensor := opened.source and opened.source.tensor(row["name"], step):
-        known = replace(tensor, peak=row["peak"] if row["peak"] > 0 else None)
-        shape, pairs = tensor.shape, cast_pairs(known, parse_target(row["format"]))
-    else:
+def _error_map(view: View, row: "pd.Series[Any]") -> None:
+    request = view.answer.request
+    if not view.has_tensors or not isinstance(request, Open | Compare):
         st.caption("The error map needs the values themselves, which these results do not hold.")
         return
-    matrix = as_matrix(shape)
+    matrix = as_matrix(tuple(row["shape"]))
     controls = st.container(horizontal=True, vertical_alignment="bottom")
     with controls:
         kind = widgets.choose_one("Error", "error", ["absolute", "relative"])
@@ -117,7 +111,9 @@ def _error_map(opened: Opened, row: "pd.Series[Any]") -> None:
             "Whole tensor", icon=":material/zoom_out:", on_click=choose, args=(row["name"],), disabled=not any(spans)
         )
     window = Window(*_span(spans[0], matrix[0]), *_span(spans[1], matrix[1]))
-    found = _pooled((opened.identity, row["name"], step), pairs, shape, row["format"], window, kind == "relative")
+    step, peak = None if pd.isna(row["step"]) else int(row["step"]), row["peak"] if row["peak"] > 0 else None
+    tensor = view.variant, row["name"], step, peak
+    found = _pooled(MapErrors(request, view.answer.files.stamps, *tensor, row["format"], window, kind == "relative"))
 
     worst_row, worst_column = divmod(int(found.element.flat[found.error.argmax()]), matrix[1])
     around_worst = Window(worst_row, worst_row + 1, worst_column, worst_column + 1).grown_to(GRID, matrix)

@@ -8,12 +8,12 @@ import streamlit as st
 from numstab_core.base.phrases import counted, size_text
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.details import TraceDetails
-from numstab_core.results.kinds import headline, output_text, presentation
+from numstab_core.results.kinds import output_text, presentation
 from numstab_core.results.run import Run
 from numstab_core.results.summaries import FormatSummary, finding_title, format_summaries, group_findings, unread_first
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Recipe
-from numstab_core.ui.text import code, plain
+from numstab_core.ui.text import plain
 from numstab_core.ui.views import widgets
 
 # The theme gives these names the charts' verdict colours.
@@ -33,20 +33,15 @@ def badge(level: str) -> None:
     st.badge(level, icon=icon, color=colour)
 
 
-def heading(run: Run) -> None:
-    """The verdict in a sentence, and what it rests on."""
-    st.header(plain(headline(run)), anchor=False)
-    st.markdown(f"{code(run.source)} · {plain(run.evidence)}")
-
-
 def _memory(summary: FormatSummary) -> str:
     saved = summary.bytes_before - summary.bytes_after
     return f"saves {size_text(saved)}" if saved > 0 else f"adds {size_text(-saved)}" if saved else "same size"
 
 
 def cards(run: Run) -> None:
-    with st.grid(4, min_column_width=180):
-        for summary in format_summaries(run):
+    summaries = format_summaries(run)
+    with st.grid(3 if len(summaries) in (5, 6) else 4, min_column_width=180):
+        for summary in summaries:
             with st.container(border=True, gap="xsmall", height="stretch"):
                 with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
                     st.markdown(f"**{plain(summary.title)}**", width="content")

@@ -13,29 +13,33 @@ from numstab_core.results.measures import MEASURES, Measure
 from numstab_core.results.run import Run, to_bytes
 from numstab_core.results.table import at_step, has_steps
 from numstab_core.results.vocabulary import Role
+from numstab_core.ui.state.choices import linked
 
 _ROW_COLUMNS = [
-    "step", "name", "format", "verdict", "op_type", "role", "share", "excess_bits", "bits_lost", "bits_dropped",
+    "step", "name", "format", "verdict", "op_type", "role", "harm", "share", "excess_bits", "bits_lost", "bits_dropped",
     "sqnr_db", "cosine", "headroom_bits", "overflow", "underflow", "nan", "inf", "max_abs_error", "max_rel_error",
     "max_ulp_error", "min", "max", "mean", "std", "dtype", "shape", "bytes_before", "bytes_after",
 ]  # fmt: skip
 MOST_ROWS = 5000
-_OPTIONAL_COLUMNS = ("step", "share", "bits_dropped", "cosine", "max_ulp_error")
+_NO_OPTIMIZER = "no optimizer"
+_OPTIONAL_COLUMNS = ("step", "harm", "share", "bits_dropped", "cosine", "max_ulp_error")
 _TWO_DECIMALS = ("excess_bits", "bits_lost", "sqnr_db", "headroom_bits", "bits", "bits_in", "bits_dropped")
 
 
 def choose_measure(key: str, choices: Sequence[str]) -> Measure:
+    """The first is the default."""
     label = {name: MEASURES[name].label for name in choices}
     return MEASURES[
-        st.selectbox("Measure", choices, format_func=label.__getitem__, key=key, bind="query-params", width=220)
+        st.selectbox("Measure", choices, format_func=label.__getitem__, width=220, **linked(key, choices[0]))
     ]
 
 
-def choose_one(label: str, key: str, choices: Sequence[str]) -> str:
-    """A row of buttons with the first chosen."""
+def choose_one(label: str, key: str, choices: Sequence[str], default: str | None = None) -> str:
+    """A row of buttons, by default with the first chosen."""
     if len(choices) == 1:
         return choices[0]
-    return st.segmented_control(label, choices, default=choices[0], required=True, key=key, bind="query-params")
+    default = default or choices[0]
+    return str(st.segmented_control(label, choices, default=default, required=True, **linked(key, default)))
 
 
 def choose_step(table: pd.DataFrame) -> pd.DataFrame:
@@ -50,7 +54,13 @@ def choose_role(table: pd.DataFrame, with_all: bool = True) -> pd.DataFrame:
     present = set(table["role"].unique())
     roles = [role for role in map(str, Role) if role in present]
     roles.sort(key=lambda role: role != "activation")
-    role = choose_one("Role", "role", ["all", *roles] if with_all and len(roles) > 1 else roles)
+    if with_all and len(roles) > 1:
+        # Adam's state is two tensors for each weight, and would crowd the weights out.
+        usual = [_NO_OPTIMIZER] * (Role.OPTIMIZER in roles)
+        roles = [*usual, "all", *roles]
+    role = choose_one("Role", "role", roles)
+    if role == _NO_OPTIMIZER:
+        return table[table["role"] != Role.OPTIMIZER]
     return table if role == "all" else table[table["role"] == role]
 
 

@@ -86,7 +86,7 @@ def test_a_vision_model_takes_an_image_or_a_tensor(tiny, tmp_path):
     np.save(tmp_path / "bright.npy", np.full((3, 32, 32), 1e6, np.float32))
     assert ns.trace(folder, image=tmp_path / "grey.png").verdict == "safe"
     assert ns.trace(folder, image=tmp_path / "bright.npy").findings[0].kind == "overflow"
-    with pytest.raises(ns.NumstabError, match=r"inputs for model cannot be made.*cannot identify image"):
+    with pytest.raises(ns.NumstabError, match=r"^config\.json cannot be read as a picture"):
         ns.trace(folder, image=folder / "config.json")
 
 

@@ -1,0 +1,73 @@
+"""A finished result, with the request that made it."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from numstab_core.files.sources.stamps import Stamps
+from numstab_core.gradients.report import GradientReport
+from numstab_core.models.fixing.plan import Measured, Plan
+from numstab_core.models.stability.report import StabilityReport
+from numstab_core.questions.requests import Given, Request, Upload, uploads_in
+from numstab_core.results.run import Run
+from numstab_core.rules.run_weights import Tried
+from numstab_core.tensors.converting.tradeoffs import Sensitivity
+
+
+def new_token() -> str:
+    """Whoever knows a token may see what it names, so it cannot be guessed."""
+    return secrets.token_hex(12)
+
+
+@dataclass(frozen=True)
+class Files:
+    """What an answer was read from."""
+
+    stamps: Stamps = ()
+    scanned: tuple[str, ...] = ()  # the runs that were measured here, so that their tensors can be read again
+    opened_as: str = ""  # how several files were put together
+    joinable: bool = False  # they could be the steps of one run
+    recording: str = ""  # the path of one that may still grow
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """What running a checkpoint's model has shown."""
+
+    sensitivity: Sensitivity
+    tried: dict[str, Tried]
+
+    @property
+    def estimated(self) -> set[str]:
+        return set(next(iter(self.sensitivity.harms.values())))
+
+
+@dataclass(frozen=True)
+class Converted:
+    variant: str
+    mix: dict[str, str]
+    file: Upload
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """It has runs, a plan or one of the two reports, as its request says. Pages only ever draw one of these."""
+
+    request: Request
+    subject: str  # as headings name it
+    token: str = ""  # its address, once it is kept
+    model: Given | None = None  # if there is one that can be run
+    files: Files = Files()
+    runs: dict[str, Run] = field(default_factory=dict)  # by recipe and format, or by file; the worst first
+    plan: Plan | None = None
+    stability: StabilityReport | None = None
+    gradients: GradientReport | None = None
+    # What follow-ups add to an opened checkpoint.
+    weighed: Weighed | None = None
+    unrunnable: str = ""  # why its model could not be weighed
+    measured: tuple[tuple[dict[str, str], Measured], ...] = ()  # mixes
+    converted: Converted | None = None
+
+    @property
+    def uploads(self) -> list[Upload]:
+        return [*uploads_in(self.request), *([self.converted.file] if self.converted else [])]

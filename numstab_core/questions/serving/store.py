@@ -1,0 +1,133 @@
+"""Keeps answers on disk, a folder each, within a bound. Nothing in it is a pickle.
+
+`card.json` is what a list of results shows. Runs are .numstab files, a plan is `plan.json`, and the rest of the
+answer is MessagePack, with its tables in Arrow.
+"""
+
+import re
+import shutil
+import threading
+import weakref
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pandas as pd
+import pyarrow as pa
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.loading import load
+from numstab_core.models.fixing.plan import Plan
+from numstab_core.questions import wording
+from numstab_core.questions.answers import Answer, new_token
+from numstab_core.questions.requests import Request
+
+MOST_BYTES, MOST_ANSWERS = 10**9, 200
+_VERSION = 1
+_TOKEN = re.compile(r"[0-9a-f]{24}")
+
+
+@dataclass(frozen=True)
+class Card:
+    version: int
+    token: str
+    request: Request
+    subject: str
+    sentence: str
+    made: datetime
+    bytes: int
+    runs: list[str]
+
+
+def _encoded(value: Any) -> Any:
+    if not isinstance(value, pd.DataFrame):
+        return value.item()  # one of NumPy's scalars
+    table, sink = pa.Table.from_pandas(value), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def _decoded(kind: type, content: bytes) -> Any:
+    return pa.ipc.open_stream(content).read_pandas()
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # answers hold their owner's prompts
+        self.folder, self._lock = folder, threading.RLock()
+        self._in_memory: weakref.WeakValueDictionary[str, Answer] = weakref.WeakValueDictionary()
+
+    def get(self, token: str) -> Answer | None:
+        """None if there is no such answer, or if it is damaged."""
+        if (answer := self._in_memory.get(token)) or not _TOKEN.fullmatch(token):
+            return answer
+        with self._lock, suppress(OSError, NumstabError, msgspec.DecodeError, pa.ArrowException):
+            if card := _card(home := self.folder / token):
+                rest = msgspec.msgpack.decode((home / "answer.msgpack").read_bytes(), type=Answer, dec_hook=_decoded)
+                runs = {name: load(home / f"{index}.numstab") for index, name in enumerate(card.runs)}
+                plan = Plan.load(home / "plan.json") if (home / "plan.json").exists() else None
+                return self.remember(replace(rest, runs=runs, plan=plan))
+        return None
+
+    def remember(self, answer: Answer) -> Answer:
+        """In memory alone, for as long as something refers to it."""
+        self._in_memory[answer.token] = answer
+        return answer
+
+    def put(self, answer: Answer, spared: Collection[str] = ()) -> None:
+        """The oldest answers make room for it, but for those that are `spared`. If this raises, it is in memory."""
+        self.remember(answer)
+        draft, former = (self.folder / f"draft-{new_token()}" for _ in range(2))
+        try:
+            _write(answer, draft)
+            with self._lock:
+                with suppress(FileNotFoundError):
+                    (self.folder / answer.token).rename(former)
+                draft.rename(self.folder / answer.token)
+        except OSError as error:
+            raise NumstabError(f"{self.folder} cannot be written: {error.strerror}.") from error
+        finally:
+            for folder in (draft, former):
+                shutil.rmtree(folder, ignore_errors=True)
+        size = 0
+        for count, card in enumerate(self.cards(), 1):
+            size += card.bytes
+            if (size > MOST_BYTES or count > MOST_ANSWERS) and card.token not in (answer.token, *spared):
+                self.delete(card.token)
+
+    def cards(self) -> list[Card]:
+        """The newest first."""
+        cards = (_card(home) for home in self.folder.glob("*") if _TOKEN.fullmatch(home.name))
+        return sorted(filter(None, cards), key=lambda card: card.made, reverse=True)
+
+    def delete(self, token: str) -> None:
+        if _TOKEN.fullmatch(token):
+            self._in_memory.pop(token, None)
+            shutil.rmtree(self.folder / token, ignore_errors=True)
+
+
+def _card(home: Path) -> Card | None:
+    """One that a later numstab wrote is left alone."""
+    with suppress(OSError, msgspec.DecodeError):
+        card = msgspec.json.decode((home / "card.json").read_bytes(), type=Card)
+        return card if card.version == _VERSION else None
+    return None
+
+
+def _write(answer: Answer, home: Path) -> None:
+    home.mkdir(parents=True)
+    for index, run in enumerate(answer.runs.values()):
+        run.save(home / f"{index}.numstab")
+    if answer.plan:
+        answer.plan.save(home / "plan.json")
+    rest = msgspec.msgpack.encode(replace(answer, runs={}, plan=None), enc_hook=_encoded)
+    (home / "answer.msgpack").write_bytes(rest)
+    size, now = sum(path.stat().st_size for path in home.iterdir()), datetime.now().astimezone()
+    sentence = wording.sentence(answer)
+    card = Card(_VERSION, answer.token, answer.request, answer.subject, sentence, now, size, list(answer.runs))
+    (home / "card.json").write_bytes(msgspec.json.encode(card))

@@ -1,0 +1,126 @@
+"""The answers that need a model to be run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress, part_of
+from numstab_core.examples import catalogue, gallery, training_run, transformer, unstable
+from numstab_core.files.sources.checkpoint import Checkpoint
+from numstab_core.files.sources.grouping import model_folder
+from numstab_core.models.fixing.budget import check_budget
+from numstab_core.models.fixing.planning import plan_for
+from numstab_core.models.loading.subject import Subject
+from numstab_core.models.quantising.trying import try_formats
+from numstab_core.models.quantising.weight_sensitivity import estimate_harms, measure_mix
+from numstab_core.models.stability.suite import run_suite
+from numstab_core.models.tasks.task import Prompt
+from numstab_core.models.tracing.survey import survey
+from numstab_core.questions.access import Access
+from numstab_core.questions.answers import Answer, Weighed
+from numstab_core.questions.requests import CheckStability, FindFix, Given, Inputs, MeasureMix, Open, Trace, Weigh
+from numstab_core.questions.working.checkpoints import sources_of
+from numstab_core.questions.working.sources import pinned
+
+
+def trace(request: Trace, access: Access, progress: Progress) -> Answer:
+    subject = _subject(request.subject, request.inputs, access, progress, with_loss=request.backward)
+    runs = survey(subject, request.device, request.backward, progress)
+    return Answer(request, subject.label, model=pinned(request.subject, access), runs=runs)
+
+
+def find_fix(request: FindFix, access: Access, progress: Progress) -> Answer:
+    check_budget(request.max_kl, request.min_sqnr_db)
+    subject = _subject(request.subject, request.inputs, access, progress, apart=True)
+    plan = plan_for(subject, request.format, "cpu", request.max_kl, request.min_sqnr_db, progress)
+    return Answer(request, subject.label, model=pinned(request.subject, access), plan=plan)
+
+
+def check_stability(request: CheckStability, access: Access, progress: Progress) -> Answer:
+    subject = _subject(request.subject, request.inputs, access, progress, with_loss=True)
+    report = run_suite(subject, request.settings, None, progress)
+    return Answer(request, subject.label, model=pinned(request.subject, access), stability=report)
+
+
+def train_example(request: Open, access: Access, progress: Progress) -> Answer:
+    run = training_run.example_run(progress)
+    return Answer(request, run.source, runs={run.source: run})
+
+
+def weigh(answer: Answer, step: Weigh, access: Access, progress: Progress) -> Answer:
+    """Many a checkpoint has a config and still cannot be run. That is part of its answer, and no failure."""
+    checkpoint = _checkpoint(answer, access)
+    try:
+        subject = _subject_of(answer, access, part_of(progress, 0, 0.1))
+        return replace(answer, weighed=_weighed(subject, checkpoint, answer.weighed, step, progress))
+    except NumstabError as error:
+        if answer.weighed:
+            raise
+        return replace(answer, unrunnable=access.without_paths(str(error)))
+
+
+def _weighed(
+    subject: Subject, checkpoint: Checkpoint, earlier: Weighed | None, step: Weigh, progress: Progress
+) -> Weighed:
+    if earlier and not step.estimated:
+        found = earlier.sensitivity
+    else:
+        found = estimate_harms(subject, checkpoint, step.estimated, part_of(progress, 0.1, 0.5))
+        if not found.harms:
+            raise NumstabError(f"None of these tensors is a weight of the model that {subject.label} loads as.")
+        if earlier:
+            found = replace(found, harms={n: own | found.harms[n] for n, own in earlier.sensitivity.harms.items()})
+    tried = try_formats(subject, checkpoint, step.tried, found.harms, part_of(progress, 0.5, 1)) if step.tried else {}
+    return Weighed(found, (earlier.tried if earlier else {}) | tried)
+
+
+def measure(answer: Answer, step: MeasureMix, access: Access, progress: Progress) -> Answer:
+    found = measure_mix(_subject_of(answer, access, progress), _checkpoint(answer, access), step.mix, progress)
+    return replace(answer, measured=(*answer.measured, (step.mix, found)))
+
+
+def _checkpoint(answer: Answer, access: Access) -> Checkpoint:
+    (source,) = sources_of(answer, access).values()
+    return source.checkpoints[-1]
+
+
+def _subject_of(answer: Answer, access: Access, progress: Progress) -> Subject:
+    assert answer.model
+    assert isinstance(answer.request, Open)
+    return _subject(answer.model, answer.request.inputs, access, progress, apart=True)
+
+
+def _subject(
+    given: Given, inputs: Inputs, access: Access, progress: Progress, apart: bool = False, with_loss: bool = False
+) -> Subject:
+    """With `apart`, each line of the text is a batch of its own."""
+    lines = inputs.text.splitlines() if apart and not inputs.with_built_in else [inputs.text]
+    texts = list(filter(str.strip, lines))
+    if given.place == catalogue.TRANSFORMER:
+        return transformer.example_subject(apart and (inputs.with_built_in or not texts), texts)
+    if given.place == catalogue.UNSTABLE:
+        return unstable.unstable_subject(given.label)
+    if given.place in catalogue.EXHIBITS:
+        return gallery.GALLERY[given.place.removeprefix(catalogue.GALLERY)].subject(given.label)
+    place = _place(given, access)
+    image = access.paths(inputs.image)[0] if inputs.image else None
+    prompt = Prompt(texts or None, inputs.target or None, image, with_loss, apart, inputs.with_built_in)
+    progress(0, "Loading transformers")
+    from numstab_core.models.loading import pretrained  # the examples start seconds sooner without it
+
+    return pretrained.load(place, prompt, progress, given.label if given.upload else None)
+
+
+def _place(given: Given, access: Access) -> Path | str:
+    if given.upload:
+        first = access.paths(given.upload)[0]
+        return first if given.upload.is_folder else first.parent
+    if not given.place:
+        raise NumstabError("Give a Hugging Face id or a folder, or upload a model's config and weights.")
+    if ".py:" in given.place or given.place.endswith(".py"):
+        raise NumstabError("The dashboard runs no code of yours. Use `numstab trace` for that, and open its results.")
+    if isinstance(place := access.resolve(given.place), str):
+        return place
+    folder = model_folder(place) or place
+    access.check(given.place, folder.rglob("*"))
+    return folder

@@ -1,0 +1,89 @@
+"""The fields that say which model to run, and on what. Model run, Fix, Stability and Trade-offs share them."""
+
+from collections.abc import Sequence
+
+import streamlit as st
+
+from numstab_core.examples import catalogue
+from numstab_core.questions.requests import Given, Inputs
+from numstab_core.ui.forms import uploading
+from numstab_core.ui.forms.form import typed_place
+from numstab_core.ui.state.choices import kept
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.text import code
+
+OPEN, EXAMPLE, TYPED, UPLOADED = "What is open", "Example", "Id or folder", "Upload"
+
+
+def open_model() -> tuple[Given, Inputs] | None:
+    """The model behind what is open, with the inputs that it was given."""
+    answer = this_tab().answer()
+    return (answer.model, getattr(answer.request, "inputs", Inputs())) if answer and answer.model else None
+
+
+def fill(name: str, subject: Given, inputs: Inputs) -> None:
+    state, model = st.session_state, open_model()
+    if model and subject == model[0]:
+        state[f"{name}:kind"] = OPEN
+    elif subject.place in catalogue.EXAMPLES:
+        state.update({f"{name}:kind": EXAMPLE, f"{name}:example": subject.place})
+    elif subject.upload:
+        state[f"{name}:kind"] = UPLOADED
+        uploading.put(f"{name}:files", subject.upload)
+    else:
+        state.update({f"{name}:kind": TYPED, f"{name}:place": subject.place})
+    fill_inputs(name, inputs)
+
+
+def fill_inputs(name: str, inputs: Inputs) -> None:
+    fields = {"text": inputs.text, "target": inputs.target, "with_built_in": inputs.with_built_in}
+    st.session_state.update({f"{name}:{field}": value for field, value in fields.items()})
+    uploading.put(f"{name}:image", inputs.image)
+
+
+def model_fields(name: str, examples: Sequence[str], apart: bool = False) -> tuple[Given, Inputs]:
+    left, right = st.columns(2, gap="large")
+    with left:
+        subject = _subject_field(name, examples)
+    with right:
+        inputs = input_fields(name, subject, apart)
+    return subject, inputs
+
+
+def _subject_field(name: str, examples: Sequence[str]) -> Given:
+    state, model = st.session_state, open_model()
+    kinds = [*[OPEN] * bool(model), EXAMPLE, TYPED, UPLOADED]
+    if state.get(f"{name}:kind") not in kinds:
+        state[f"{name}:kind"] = kinds[0]
+    kind = st.segmented_control("Model", kinds, required=True, **kept(f"{name}:kind", kinds[0]))
+    if kind == OPEN and model:
+        st.markdown(code(model[0].label))
+        return model[0]
+    if kind == EXAMPLE:
+        options = kept(f"{name}:example", examples[0])
+        offered = list(dict.fromkeys([*examples, state[f"{name}:example"]]))
+        place = st.selectbox("Example", offered, format_func=lambda p: catalogue.EXAMPLES[p].title, **options)
+        st.caption(catalogue.EXAMPLES[place].story)
+        return Given(place)
+    if kind == UPLOADED:
+        label = "Its config, tokenizer and weights"
+        return Given(upload=uploading.upload_field(f"{name}:files", label, several=True, folders=True))
+    label = "Hugging Face id or folder" if this_tab().service.access.local_paths else "Hugging Face id"
+    return Given(typed_place(st.text_input(label, placeholder="google/flan-t5-small", **kept(f"{name}:place", ""))))
+
+
+def input_fields(name: str, subject: Given, apart: bool) -> Inputs:
+    """Only those that the model may take. With `apart`, each line of the text is a prompt."""
+    if subject.place in catalogue.EXAMPLES and subject.place != catalogue.TRANSFORMER:
+        st.caption("This example has inputs of its own.")
+        return Inputs()
+    label, hint = ("Prompts, one on each line", "Six built-in sentences") if apart else ("Text", "A built-in sentence")
+    text = st.text_area(label, placeholder=hint, height=96, **kept(f"{name}:text", "")).strip()
+    label = "This is one text. Add the built-in sentences to it"
+    with_built_in = apart and bool(text) and st.checkbox(label, **kept(f"{name}:with_built_in", False))
+    if subject.place == catalogue.TRANSFORMER:
+        return Inputs(text, with_built_in=with_built_in)
+    label, hint = "Target, for a seq2seq model", "The model's own answer"
+    target = st.text_input(label, placeholder=hint, **kept(f"{name}:target", "")).strip()
+    image = uploading.upload_field(f"{name}:image", "Image or tensor, for a vision model")
+    return Inputs(text, target, image, with_built_in)

@@ -1,0 +1,29 @@
+"""Widgets whose values live in the address, and whose defaults change with what is open."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import streamlit as st
+
+
+def linked(key: str, default: Any, owner: Hashable = None) -> dict[str, Any]:
+    """The options for such a widget. One that was left at its default follows the default.
+
+    A choice belongs to its `owner`: another owner starts from its own default, and the choice returns with the first.
+    """
+    state = st.session_state
+    earlier_owner, earlier_default = state.get(f"{key}:belongs", (owner, default))
+    put_aside = state.setdefault(f"{key}:aside", {})
+    if earlier_owner != owner:
+        put_aside[earlier_owner] = state.get(key, earlier_default)
+        state[key] = put_aside.get(owner, default)
+    elif earlier_default != default and state.get(key, earlier_default) == earlier_default:
+        state[key] = default
+    state[f"{key}:belongs"] = owner, default
+    return {"key": key, "bind": "query-params"}
+
+
+def kept(key: str, default: Any) -> dict[str, Any]:
+    """The options for a form's field, which keeps its value while it is hidden or its page is away."""
+    st.session_state.setdefault(key, default)
+    return {"key": key, "persist_state": "session"}

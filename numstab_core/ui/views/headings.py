@@ -1,0 +1,39 @@
+"""The top of every result: its subject, its answer, what it ran on, and whether it still answers the form."""
+
+import streamlit as st
+
+from numstab_core.questions import wording
+from numstab_core.questions.answers import Answer
+from numstab_core.questions.requests import Request
+from numstab_core.questions.viewing import View
+from numstab_core.results.kinds import headline
+from numstab_core.ui.text import code, plain
+
+_MOST_CHARACTERS = 600
+
+
+def heading(answer: Answer, sentence: str, evidence: str, form: Request | None = None, subject: str = "") -> None:
+    """`form` is what the page's form would send now."""
+    st.header(f"{plain(subject or answer.subject)}: {plain(sentence)}", anchor=False)
+    out_of_date(answer, form)
+    if evidence:
+        st.markdown(plain(evidence))
+    inputs(answer)
+
+
+def inputs(answer: Answer) -> None:
+    for label, value in wording.inputs_of(answer.request).items():
+        shown = value[:_MOST_CHARACTERS] + " …" * (len(value) > _MOST_CHARACTERS)
+        st.caption(f"{plain(label)}: {' '.join(map(code, filter(str.strip, shown.splitlines())))}")
+
+
+def out_of_date(answer: Answer, form: Request | None) -> None:
+    if type(form) is type(answer.request) and form != answer.request:
+        st.warning(
+            "Out of date: the form now asks something else. What follows answers the earlier request.",
+            icon=":material/update:",
+        )
+
+
+def run_heading(view: View, form: Request | None = None) -> None:
+    heading(view.answer, headline(view.run), view.run.evidence, form, view.run.source)

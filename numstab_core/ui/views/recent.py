@@ -1,0 +1,71 @@
+"""The results that this machine has kept, to open again or delete."""
+
+import streamlit as st
+
+from numstab_core.base.phrases import counted, size_text
+from numstab_core.questions import requests
+from numstab_core.questions.serving.store import MOST_ANSWERS, MOST_BYTES, Card
+from numstab_core.ui.state import address
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.state.tab import Notice
+from numstab_core.ui.text import plain
+
+_AT_FIRST = 6
+_PAGES = {
+    requests.Open: "app.py",
+    requests.Compare: "pages/Compare.py",
+    requests.Trace: "pages/Model_run.py",
+    requests.FindFix: "pages/Fix.py",
+    requests.OpenPlan: "pages/Fix.py",
+    requests.CheckStability: "pages/Stability.py",
+    requests.CheckGradient: "pages/Gradient_check.py",
+}
+
+
+def recent_results() -> None:
+    """Where other machines can reach the server, the results are other people's, and none is listed."""
+    service = this_tab().service
+    if not service.access.loopback or not (cards := service.store.cards()):
+        return
+    st.subheader("Recent results", anchor=False)
+    for card in cards if st.session_state.get("recent:all") else cards[:_AT_FIRST]:
+        _row(card)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.caption(
+            f"{counted(len(cards), 'result')} in {size_text(sum(card.bytes for card in cards))}. Beyond "
+            f"{MOST_ANSWERS} or {size_text(MOST_BYTES)}, the oldest are deleted.",
+            width="content",
+        )
+        if len(cards) > _AT_FIRST:
+            st.toggle("Show all", key="recent:all")
+        with st.popover("Delete all", type="tertiary"):
+            st.button(f"Delete {counted(len(cards), 'result')}", on_click=_delete, args=tuple(cards))
+
+
+def _row(card: Card) -> None:
+    with st.container(horizontal=True, vertical_alignment="center", wrap=False):
+        chosen = st.button("Show", key=f"recent:{card.token}", size="small")
+        st.markdown(f"**{plain(card.subject)}:** {plain(card.sentence)} :gray[{card.made:%d %b, %H.%M}]")
+        st.button(
+            "",
+            icon=":material/delete:",
+            help="Delete this result",
+            type="tertiary",
+            key=f"delete:{card.token}",
+            on_click=_delete,
+            args=(card,),
+        )
+    if chosen:
+        tab = this_tab()
+        if answer := tab.service.store.get(card.token):
+            tab.show(answer)
+        else:
+            tab.notices.append(Notice("error", f"The kept result for {card.subject} is damaged. Ask for it again."))
+        st.switch_page(_PAGES[type(card.request)] if answer else "app.py", query_params=address.of(tab))
+
+
+def _delete(*cards: Card) -> None:
+    tab = this_tab()
+    for card in cards:
+        tab.close(card.token)
+        tab.service.store.delete(card.token)
