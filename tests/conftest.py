@@ -1,5 +1,6 @@
 import gc
 import os
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -50,3 +51,18 @@ def saved_runs(tmp_path_factory):
     from tests.runs import one_of_each
 
     return one_of_each(tmp_path_factory.mktemp("runs"))
+
+
+@pytest.fixture
+def stall(tmp_path_factory, monkeypatch):
+    """`stall("answer")` or `stall("follow_up")` holds up such jobs, until the file that it gives is made."""
+    from tests.questions.stand_ins import after
+
+    gate = tmp_path_factory.mktemp("stall") / "gate"
+
+    def begin(name):
+        monkeypatch.setattr(f"numstab_core.questions.working.dispatch.{name}", partial(after, gate, name))
+        return gate
+
+    yield begin
+    gate.touch()

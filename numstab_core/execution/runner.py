@@ -1,6 +1,6 @@
 """What the engine asks of a back end. A runner only runs: it neither scores nor judges."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -65,7 +65,7 @@ class Runner(Protocol):
     @property
     def device_name(self) -> str: ...
 
-    def numbered_classes(self) -> Mapping[str, str]:
+    def numbered_classes(self) -> dict[str, str]:
         """The class of each top module whose name is only a number, which says nothing on a chart's axis."""
 
     def place(self, precision: Precision) -> str:

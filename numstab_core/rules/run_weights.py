@@ -94,8 +94,8 @@ def judge_by_output(run: Run, tried: Mapping[str, Tried], harms: Harms, logits: 
 
 def _how(tried: Mapping[str, Tried]) -> str:
     cast, rounded = ([name for name in tried if (name in MODEL_FORMATS) == wanted] for wanted in (True, False))
-    ways = [f"cast whole to {listed(cast)}"] * bool(cast)
-    ways += [f"in fp32 with only its weights rounded to {listed(rounded)}"] * bool(rounded)
+    how = (("cast whole to", cast), ("in fp32 with only its weights rounded to", rounded))
+    ways = [f"{words} {listed(formats)}" for words, formats in how if formats]
     return f"The verdicts rest on the model's output: it was run {', and '.join(ways)}. Other inputs were not checked."
 
 

@@ -4,6 +4,8 @@ import re
 
 # A word that Markdown leaves alone: letters and digits, joined by single marks, and no address.
 _HARMLESS = re.compile(r"(?!.*www\.)[(']?[-+]?[^\W_]+(?:[._,/'^+-]-?[^\W_]+)*[)'.,;:%?]*", re.IGNORECASE)
+_SCALED_FORMAT = re.compile(r"[a-z][a-z\d_]*:(?:tensor|channel|up|(?:group|block)\d+)[.,;]?")  # no directive's name
+_SPAN = re.compile(r"`[\w .-]+`[.,]?")
 _WORDS = re.compile(r"(?<!\S)`[\w .-]+`[.,]?(?!\S)|\S+")
 
 
@@ -17,4 +19,6 @@ def code(text: object) -> str:
 def plain(text: object) -> str:
     """A sentence that shows as typed: each word that Markdown might act on becomes a code span."""
     words = _WORDS.findall(str(text))
-    return " ".join(w if _HARMLESS.fullmatch(w) or re.fullmatch(r"`[\w .-]+`[.,]?", w) else code(w) for w in words)
+    return " ".join(
+        w if any(kind.fullmatch(w) for kind in (_HARMLESS, _SCALED_FORMAT, _SPAN)) else code(w) for w in words
+    )

@@ -9,6 +9,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -31,6 +32,8 @@ def serving(*command, cwd=None, **environment):
     """Runs a command that starts the dashboard, and gives its address."""
     port = free_port()
     settings = {"STREAMLIT_SERVER_HEADLESS": "true", "STREAMLIT_SERVER_PORT": str(port)}
+    results = TemporaryDirectory()
+    settings["NUMSTAB_RESULTS"] = results.name
     server = subprocess.Popen(command or [NUMSTAB], cwd=cwd, env=os.environ | settings | environment)
     address = f"http://127.0.0.1:{port}"
     try:
@@ -45,6 +48,7 @@ def serving(*command, cwd=None, **environment):
     finally:
         server.terminate()
         server.wait(30)
+        results.cleanup()
 
 
 @contextmanager

@@ -20,7 +20,7 @@ def settled(app):
     while not app.exception and (jobs := list(tab_of(app).jobs.values())):
         assert jobs[0].ended.wait(600)
         app.run()
-    assert not app.exception
+    assert not app.exception, app.exception[0].value
     return app
 
 

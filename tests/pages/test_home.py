@@ -101,11 +101,11 @@ def test_closing_an_upload_removes_its_files():
 
 
 def test_shards_wait_for_the_missing_one_but_do_not_hold_up_another_file():
-    shards = [(f"m-0000{i}-of-00003.safetensors", save({f"w{i}": np.ones(2)})) for i in (1, 2, 3)]
-    app = upload(visit(), "open", shards[:1])
-    assert "m-00002-of-00003.safetensors is missing" in upload(app, "open", shards[2:]).error[0].value
-    assert "6 values of 3 tensors" in text_of(upload(app, "open", shards[1:2]))
-    app = upload(upload(app, "open", shards[:1]), "open", {"other.safetensors": BIG})
+    shards = [(f"m-0000{i}-of-00004.safetensors", save({f"w{i}": np.ones(2)})) for i in (1, 2, 3, 4)]
+    app = upload(visit(), "open", shards[:2])
+    assert "m-00003-of-00004.safetensors is missing" in upload(app, "open", shards[3:]).error[0].value
+    assert "8 values of 4 tensors" in text_of(upload(app, "open", shards[2:3]))
+    app = upload(upload(app, "open", shards[:2]), "open", {"other.safetensors": BIG})
     assert app.header[0].value.startswith("other.safetensors")
 
 

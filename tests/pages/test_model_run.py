@@ -3,6 +3,7 @@ import pytest
 import transformers
 
 import numstab_core as ns
+from numstab_core.questions.working import dispatch
 from tests.models import failures
 from tests.pages.driving import (
     address_of,
@@ -18,6 +19,7 @@ from tests.pages.driving import (
     upload,
     visit,
 )
+from tests.questions import stand_ins
 
 
 def test_the_example_gives_a_grid_and_every_view_draws_the_chosen_cell():
@@ -43,31 +45,32 @@ def test_an_uploaded_config_and_weights_are_offered_a_run(tmp_path):
     assert "32 tokens" in text_of(app)
 
 
-def test_a_cancelled_run_leaves_the_last_answer_under_its_own_name(tmp_path):
-    tiny_gpt2(tmp_path / "second")
+def test_a_cancelled_run_leaves_the_last_answer_under_its_own_name(tmp_path, stall):
     app = fill(visit("Model_run", source="gallery:sum"), run__kind="Id or folder", run__place=str(tmp_path / "second"))
+    stall("answer")
     app = settled(click(click(app, "Run").run(), "Cancel"))
     assert app.info[0].value == "Cancelled: Running second."
     assert app.header[0].value.startswith("A sum that stalls: ")
     assert app.warning[0].value.startswith("Out of date")
 
 
-def test_a_running_job_outlasts_a_reload_and_fills_the_form(tmp_path):
+def test_a_running_job_outlasts_a_reload_and_fills_the_form(tmp_path, stall):
     tiny_gpt2(tmp_path)
     app = fill(visit("Model_run"), run__kind="Id or folder", run__place=str(tmp_path), run__text="abc")
+    gate = stall("answer")
     (job,) = tab_of(click(app, "Run").run()).jobs.values()
     again = opened("Model_run", **address_of(app)).run()
     assert again.text_area(key="run:text").value == "abc"
+    gate.touch()
     assert tab_of(settled(again)).answer().token == job.token
     assert "Text: `abc`" in text_of(reloaded(again, "Model_run"))
 
 
-def test_a_killed_worker_gives_a_message_and_the_next_request_works(tmp_path):
-    tiny_gpt2(tmp_path)
-    app = opened("Model_run", source=f"run:{tmp_path}").run()
-    (job,) = tab_of(app).jobs.values()
-    job._worker.kill()
-    assert "ran out of memory" in settled(app).error[0].value
+def test_a_killed_worker_gives_a_message_and_the_next_request_works(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "answer", stand_ins.killed)
+        app = press(visit("Model_run"), "Run")
+    assert "ran out of memory" in app.error[0].value
     assert "The model is" in press(app, "Run").header[0].value
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import numstab_core as ns
-from tests.pages.driving import EXAMPLE, click, fill, go_to, opened, press, settled, tab_of, text_of, tiny_gpt2, visit
+from tests.pages.driving import EXAMPLE, click, fill, go_to, press, settled, tab_of, text_of, tiny_gpt2, visit
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_the_mix_follows_the_budget_and_the_pins(dump):
     [
         ("b.weight = fp16", "it overflows"),
         ("c.weight = fp16", "No tensor is called c.weight"),
-        ("a.weight fp16", "then = and a format"),
+        ("a.weight fp16", "name or a pattern, then"),
         ("a.weight = fp17", "fp17"),
         ("b.* = fp16", "puts nothing in fp16"),
         ("a.* = fp16\na.* = bf16", "has no effect"),
@@ -62,14 +62,15 @@ def test_pins_and_prompts_stay_with_their_model(tmp_path):
     assert fill(app, switch=first).text_area(key="weigh:text").value == "MINE"
 
 
-def test_a_cancelled_weighing_shows_no_weight_error_in_its_place_and_can_be_done_again():
-    app = opened("Trade_offs", source=EXAMPLE)
-    while not any(job.title.startswith("Weighing") for job in tab_of(app.run()).jobs.values()):
-        assert "an estimated KL" not in text_of(app)
+def test_a_cancelled_weighing_shows_no_weight_error_in_its_place_and_can_be_done_again(stall):
+    app = visit("Trade_offs", source=EXAMPLE, basis="weights")
+    gate = stall("follow_up")
+    app.get_by_key("basis").set_value("output").run()
     assert "Measure this mix" not in [button.label for button in app.button]
     app = settled(click(app, "Cancel"))
     assert app.info[0].value == "Cancelled: Weighing Example transformer."
     assert "weight SQNR" not in text_of(app)
+    gate.touch()
     assert "an estimated KL" in text_of(press(app, "Weigh it"))
 
 

@@ -18,7 +18,7 @@ from numstab_core.backends.torch.interception.reference import ReferenceValue, r
 from numstab_core.backends.torch.interception.tracer import Tracer
 from numstab_core.backends.torch.precision.applying import applied
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
-from numstab_core.backends.torch.structure import stored_bytes
+from numstab_core.backends.torch.structure import numbered_classes, stored_bytes
 from numstab_core.backends.torch.tree import is_real
 from numstab_core.backends.torch.workload import Batch, Workload, converter, copied, fresh, infer
 from numstab_core.base.errors import NumstabError, one_line
@@ -56,7 +56,7 @@ class TorchRunner:
         return type(self)(workload, self.device, self.reference_format)
 
     def numbered_classes(self) -> dict[str, str]:
-        return {name: type(child).__name__ for name, child in self.workload.model.named_children() if name.isdecimal()}
+        return numbered_classes(self.workload.model)
 
     def place(self, precision: Precision) -> str:
         if self.device.type == "cuda":

@@ -41,3 +41,8 @@ class Structure:
         return next(
             (outer for outer in holders if not isinstance(self.modules[outer], nn.ModuleList | nn.ModuleDict)), ""
         )
+
+
+def numbered_classes(model: nn.Module) -> dict[str, str]:
+    """The class of each top module whose name is only a number, which says nothing on a chart's axis."""
+    return {name: type(child).__name__ for name, child in model.named_children() if name.isdecimal()}

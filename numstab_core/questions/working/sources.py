@@ -56,7 +56,6 @@ def find(given: Given, access: Access, progress: Progress, apart: bool = True) -
     rest, files = locate([place] if place else rest, progress)
     if isinstance(place, Path):
         _check_parts(given.place, files, access)
-    labels = {part.files: part.label for part in files.parts}
     joined = layout.as_steps(files) if given.as_steps else files
     if apart and given.upload and not given.upload.is_folder:
         sources = list(open_in_groups(rest, joined, options))
@@ -71,7 +70,7 @@ def find(given: Given, access: Access, progress: Progress, apart: bool = True) -
         saved,
         stamps_of([*recorded, *read]),
         _model(given, place, rest[0], access) if is_one else None,
-        _opened_as([(labels[part.files], part.step) for part in joined.parts], len(sources)),
+        _opened_as(joined.parts, len(sources)),
         len(sources) > 1 or _look_like_steps(joined),
     )
 
@@ -103,14 +102,18 @@ def _look_like_steps(files: layout.Layout) -> bool:
     return len(files.parts) > 1 and files.parts[0].step is None and len(labels) == 1
 
 
-def _opened_as(parts: Sequence[tuple[str, int | None]], sources: int) -> str:
+def _opened_as(parts: Sequence[layout.Part], sources: int) -> str:
     if len(parts) == 1:
         return ""
     if sources > 1:
         return f"These {sources:,} files were opened apart, as their names do not say that they belong together."
-    if parts[0][1] is None:
-        return f"{label_for([label for label, _ in parts])} were opened as one checkpoint."
-    named = [f"{label} as step {step:,}" for label, step in parts[:_MOST_NAMED]]
+    if parts[0].step is None:
+        return f"{label_for([part.label for part in parts])} were opened as one checkpoint."
+    home = os.path.commonpath([part.files[0].absolute().parent for part in parts])
+    named = [
+        f"{part.label if part.owner else os.path.relpath(part.files[0], home)} as step {part.step:,}"
+        for part in parts[:_MOST_NAMED]
+    ]
     more = [counted(len(parts) - _MOST_NAMED, "more file")] * (len(parts) > _MOST_NAMED)
     return f"Opened as one run: {listed(named + more)}."
 

@@ -14,10 +14,11 @@ def linked(key: str, default: Any, owner: Hashable = None) -> dict[str, Any]:
     state = st.session_state
     earlier_owner, earlier_default = state.get(f"{key}:belongs", (owner, default))
     put_aside = state.setdefault(f"{key}:aside", {})
+    if key in state:
+        put_aside[earlier_owner] = state[key]
     if earlier_owner != owner:
-        put_aside[earlier_owner] = state.get(key, earlier_default)
         state[key] = put_aside.get(owner, default)
-    elif earlier_default != default and state.get(key, earlier_default) == earlier_default:
+    elif earlier_default != default and key in state and state[key] == earlier_default:
         state[key] = default
     state[f"{key}:belongs"] = owner, default
     return {"key": key, "bind": "query-params"}
