@@ -45,9 +45,8 @@ def links(address: Mapping[str, str]) -> None:
     for question, pages in _PAGES.items():
         st.caption(question)
         for row in zip(pages[::2], pages[1::2], strict=True):
-            with st.container(horizontal=True, gap=None, wrap=False):
-                for width, (script, label, icon) in zip((122, 150), row, strict=True):
-                    st.page_link(script, label=label, icon=f":material/{icon}:", query_params=address, width=width)
+            for column, (script, label, icon) in zip(st.columns((9, 11), gap=None, wrap=False), row, strict=True):
+                column.page_link(script, label=label, icon=f":material/{icon}:", query_params=address, width="stretch")
 
 
 def choose_view(answer: Answer) -> tuple[View, list[str]]:

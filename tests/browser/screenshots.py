@@ -8,7 +8,7 @@ from tests.browser.driving import chromium, serving, settle
 
 IMAGES = Path(__file__).parents[2] / "docs" / "images"
 SHOTS = {
-    "home": ("/?source=microsoft/resnet-50", "Layer by format"),
+    "home": ("/?source=distilbert/distilgpt2", "The model is"),
     "model_run": ("/Model_run?source=run:google/flan-t5-small", "Peak along execution"),
     "fix": ("/Fix?source=run:google/flan-t5-small", "This very file"),
     "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&max_kl=0.005", "an estimated KL"),
@@ -25,7 +25,7 @@ if __name__ == "__main__":
             page = browser.new_page(viewport={"width": 1280, "height": 1400 if name == "model_run" else 1040})
             page.goto(address + path)
             if name == "fix":
-                page.get_by_role("button", name="Fix what is open").click(timeout=300_000)
+                page.get_by_role("button", name="Find a fix").click(timeout=300_000)
             expect(page.get_by_text(awaited).first).to_be_visible(timeout=300_000)
             settle(page)
             page.wait_for_timeout(1000)

@@ -15,16 +15,15 @@ def test_from_an_upload_to_a_single_element_and_back_by_a_cold_link(page, addres
         {"name": "x.npy", "mimeType": "", "buffer": b"version https://git-lfs.github.com/spec/v1"}
     )
     expect(page.get_by_role("alert")).to_contain_text("x.npy is a Git LFS pointer")
-    page.reload()
     page.locator("input[type=file]").set_input_files(f"{hub_model('distilbert/distilgpt2')}/model.safetensors")
-    expect(page.get_by_role("heading", name="The weights are safe in fp16, bf16")).to_be_visible()
+    expect(page.get_by_role("heading", name="The weights are safe in fp16 and bf16")).to_be_visible()
     expect(page.get_by_text("From 353 MB, saves 176 MB")).to_have_count(2)
     settle(page)
     with page.expect_download() as download:
         page.get_by_role("button", name="JSON").click()
     assert len(json.loads(Path(download.value.path()).read_text())["tensors"]) == 82
 
-    for label, sentence in (("Timeline", "Nothing is risky"), ("Op types", "fares worst"), ("Heatmaps", "Every cell")):
+    for label, sentence in (("Timeline", "The worst is"), ("Op types", "fares worst"), ("Heatmaps", "The worst is")):
         go_to(page, label)
         expect(page.get_by_text(sentence)).to_be_visible()
         expect(page.locator(".js-plotly-plot").first).to_be_visible()
@@ -51,7 +50,7 @@ def test_names_are_shown_as_typed(page, address, tmp_path):
     name = "m.__init__.![a](x.png)<b>w</b>"
     np.savez(tmp_path / "x.npz", **{name: np.float32([7e4])})
     page.goto(f"{address}/Timeline?source={tmp_path}/x.npz")
-    expect(page.get_by_text("The first is")).to_contain_text(name)
+    expect(page.get_by_text("The worst is")).to_contain_text(name)
     go_to(page, "Home")
     expect(page.get_by_test_id("stText").first).to_contain_text(name)
 
@@ -72,5 +71,5 @@ def test_the_wheel_works_outside_the_checkout(page, tmp_path):
     assert printed.startswith("x.npy: The weights are safe")
     with serving(command, "dashboard", "x.npy", cwd=tmp_path, PYTHONPATH=str(site)) as address:
         page.goto(f"{address}/Heatmaps")
-        expect(page.get_by_text("Every cell is safe")).to_be_visible()
+        expect(page.get_by_text("None of these is risky")).to_be_visible()
         expect(page.get_by_test_id("stSidebarNav")).to_have_count(0)  # so the packaged settings were read

@@ -14,7 +14,6 @@ from tests.pages.driving import (
     EXAMPLE,
     address_of,
     fill,
-    go_to,
     press,
     reloaded,
     settled,
@@ -58,7 +57,7 @@ def test_a_model_that_can_be_run_is_run_unasked_and_its_output_decides():
 def test_the_cards_have_the_kl_that_plain_torch_gives(tmp_path):
     tiny_gpt2(tmp_path)
     app = fill(visit("Trade_offs", source=tmp_path, formats="fp8_e5m2"), weigh__text="abcdefg")
-    app = go_to(press(app, "Weigh on these"), None)
+    app = reloaded(press(app, "Weigh on these"))
     model, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.arange(1, 8)[None]
     with torch.no_grad():
         before = model(ids).logits.double().log_softmax(-1)

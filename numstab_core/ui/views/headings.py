@@ -17,7 +17,7 @@ def heading(answer: Answer, sentence: str, evidence: str, form: Request | None =
     st.header(f"{plain(subject or answer.subject)}: {plain(sentence)}", anchor=False)
     out_of_date(answer, form)
     if evidence:
-        st.markdown(plain(evidence))
+        st.caption(plain(evidence))
     inputs(answer)
 
 

@@ -1,0 +1,52 @@
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.driving import settle
+
+# Pairs of texts that are drawn over each other, and texts that run off the side. Tables and code scroll by themselves.
+CLASHES = """() => {
+  const main = document.querySelector('[data-testid=stMain]'), texts = [];
+  for (const node of main.querySelectorAll('p, h2, h3, svg text')) {
+    const box = node.getBoundingClientRect();
+    const slanted = /rotate\\((?!0|-?90)/.test(node.getAttribute('transform') || '');
+    if (box.width > 1 && !slanted && node.textContent.trim() && node.checkVisibility()) texts.push([node, box]);
+  }
+  const found = texts.filter(([, box]) => box.left < -1 || box.right > innerWidth + 1).map(([n]) => [n.textContent]);
+  texts.forEach(([a, one], index) => texts.slice(index + 1).forEach(([b, other]) => {
+    const across = Math.min(one.right, other.right) - Math.max(one.left, other.left);
+    const down = Math.min(one.bottom, other.bottom) - Math.max(one.top, other.top);
+    if (across > 2 && down > 4 && !a.contains(b)) found.push([a.textContent, b.textContent]);
+  }));
+  return found;
+}"""
+
+
+def test_the_formats_and_thresholds_are_in_view_on_a_small_laptop(page, address):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(f"{address}/?source=example:transformer")
+    for field in (page.get_by_test_id("stMultiSelect"), *(page.get_by_test_id("stNumberInput").nth(n) for n in (0, 1))):
+        expect(field).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(
+            f"/{name}?source=example:transformer"
+            for name in ("", "Timeline", "Op_types", "Heatmaps", "Trade_offs", "Fix")
+        ),
+        "/Model_run?source=run:example:transformer",
+        "/Training?source=example:training",
+        "/Tensor_history?source=example:history",
+        "/Gradient_check",
+        "/Compare",
+        "/Stability",
+    ],
+)
+def test_nothing_overlaps_on_a_phone(page, address, path):
+    page.set_viewport_size({"width": 390, "height": 844})
+    page.goto(address + path)
+    expect(page.get_by_role("heading").last).to_be_attached()
+    settle(page)
+    settle(page)
+    assert page.evaluate(CLASHES) == []
