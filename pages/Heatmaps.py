@@ -19,7 +19,7 @@ with st.container(horizontal=True):
     available = list(run.verdicts)
     usual = [format for format in available if format in worst_formats(run)[:2]]
     chosen = st.segmented_control(
-        "Side by side", available, selection_mode="multi", default=usual, **linked("shown", usual)
+        "Side by side", available, selection_mode="multi", default=usual, wrap=True, **linked("shown", usual)
     )
     formats = [format for format in available if format in chosen] or usual
     table = widgets.choose_role(widgets.choose_step(run.table))

@@ -60,6 +60,7 @@ if len(narrow):
 st.subheader("Ops by their share of the error", anchor=False)
 st.caption("Estimated shares come from gradients. Measured ones come from a run in which only that op is rounded.")
 ranked = ranked_ops(run.table)
-widgets.chart(share_chart(ranked), "The ops with the largest shares of the output's error")
+with widgets.wide("wide_shares"):
+    widgets.chart(share_chart(ranked), "The ops with the largest shares of the output's error")
 widgets.table(ranked, "ops")
 widgets.run_downloads(run)

@@ -38,15 +38,19 @@ _THRESHOLDS = (
     ("max_excess_bits", "Excess loss", "A tensor is risky if it loses more bits than this beyond what is usual."),
     ("min_headroom_bits", "Headroom", "A tensor is risky if it can double fewer times than this before it overflows."),
 )
+_OWN_KEYS = ("variant", "formats", *(key for key, *_ in _THRESHOLDS))
 _FORMAT_KEYS = ("format", "shown", "tensor_format")  # of the pages' choices among the sidebar's formats
 
 
 def links(address: Mapping[str, str]) -> None:
+    carried: dict[str, str | list[str]] = dict(address)
+    if this_tab().answer() is None:  # once they are drawn, the widgets carry these from page to page themselves
+        carried |= {key: st.query_params.get_all(key) for key in _OWN_KEYS if key in st.query_params}
     for question, pages in _PAGES.items():
         st.caption(question)
         for row in zip(pages[::2], pages[1::2], strict=True):
             for column, (script, label, icon) in zip(st.columns((9, 11), gap=None, wrap=False), row, strict=True):
-                column.page_link(script, label=label, icon=f":material/{icon}:", query_params=address, width="stretch")
+                column.page_link(script, label=label, icon=f":material/{icon}:", query_params=carried, width="stretch")
 
 
 def choose_view(answer: Answer) -> tuple[View, list[str]]:

@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from tests.browser.driving import settle
 
-# Pairs of texts that are drawn over each other, and texts that run off the side. Tables and code scroll by themselves.
+# Pairs of texts that are drawn over each other, and texts that run off the side. Wide charts scroll by themselves.
 CLASHES = """() => {
   const main = document.querySelector('[data-testid=stMain]'), texts = [];
   for (const node of main.querySelectorAll('p, h2, h3, svg text')) {
@@ -11,7 +11,8 @@ CLASHES = """() => {
     const slanted = /rotate\\((?!0|-?90)/.test(node.getAttribute('transform') || '');
     if (box.width > 1 && !slanted && node.textContent.trim() && node.checkVisibility()) texts.push([node, box]);
   }
-  const found = texts.filter(([, box]) => box.left < -1 || box.right > innerWidth + 1).map(([n]) => [n.textContent]);
+  const cut = ([node, box]) => !node.closest('[class*=st-key-wide]') && (box.left < -1 || box.right > innerWidth + 1);
+  const found = texts.filter(cut).map(([node]) => [node.textContent]);
   texts.forEach(([a, one], index) => texts.slice(index + 1).forEach(([b, other]) => {
     const across = Math.min(one.right, other.right) - Math.max(one.left, other.left);
     const down = Math.min(one.bottom, other.bottom) - Math.max(one.top, other.top);

@@ -25,7 +25,7 @@ def test_from_an_upload_to_a_single_element_and_back_by_a_cold_link(page, addres
 
     for label, sentence in (("Timeline", "The worst is"), ("Op types", "fares worst"), ("Heatmaps", "The worst is")):
         go_to(page, label)
-        expect(page.get_by_text(sentence)).to_be_visible()
+        expect(page.get_by_text(sentence).first).to_be_visible()
         expect(page.locator(".js-plotly-plot").first).to_be_visible()
 
     click_cell(page, page, 0)  # the top left corner
@@ -71,5 +71,5 @@ def test_the_wheel_works_outside_the_checkout(page, tmp_path):
     assert printed.startswith("x.npy: The weights are safe")
     with serving(command, "dashboard", "x.npy", cwd=tmp_path, PYTHONPATH=str(site)) as address:
         page.goto(f"{address}/Heatmaps")
-        expect(page.get_by_text("None of these is risky")).to_be_visible()
+        expect(page.get_by_text("The weights are safe in fp16")).to_be_visible()
         expect(page.get_by_test_id("stSidebarNav")).to_have_count(0)  # so the packaged settings were read

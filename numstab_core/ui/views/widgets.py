@@ -1,6 +1,7 @@
 """Choices, charts and tables as every page shows them. Each choice lives in the address."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pandas as pd
@@ -21,6 +22,7 @@ _ROW_COLUMNS = [
     "max_ulp_error", "min", "max", "mean", "std", "dtype", "shape", "bytes_before", "bytes_after",
 ]  # fmt: skip
 MOST_ROWS = 5000
+_ROOMY_PIXELS = 680
 _NO_OPTIMIZER = "no optimizer"
 _OPTIONAL_COLUMNS = ("step", "harm", "share", "bits_dropped", "cosine", "max_ulp_error")
 _TWO_DECIMALS = ("excess_bits", "bits_lost", "sqnr_db", "headroom_bits", "bits", "bits_in", "bits_dropped")
@@ -39,7 +41,7 @@ def choose_one(label: str, key: str, choices: Sequence[str], default: str | None
     if len(choices) == 1:
         return choices[0]
     default = default or choices[0]
-    return str(st.segmented_control(label, choices, default=default, required=True, **linked(key, default)))
+    return str(st.segmented_control(label, choices, default=default, required=True, wrap=True, **linked(key, default)))
 
 
 def choose_step(table: pd.DataFrame) -> pd.DataFrame:
@@ -64,6 +66,14 @@ def choose_role(table: pd.DataFrame, with_all: bool = True) -> pd.DataFrame:
     return table if role == "all" else table[table["role"] == role]
 
 
+@contextmanager
+def wide(name: str) -> Iterator[None]:
+    """For a chart whose labels need room. On a phone it scrolls sideways, and is not squeezed."""
+    st.html(f"<style>.st-key-{name} {{overflow-x: auto}} .st-key-{name} > div {{min-width: {_ROOMY_PIXELS}px}}</style>")
+    with st.container(key=name):
+        yield
+
+
 def chart(figure: go.Figure, description: str) -> None:
     st.plotly_chart(figure, config={"displaylogo": False}, alt=description)
 
@@ -78,7 +88,8 @@ def clickable_chart(figure: go.Figure, description: str, name: str, on_click: Ca
             on_click(int(point["customdata"]))
 
     config = {"displayModeBar": False}
-    st.plotly_chart(figure, key=key, on_select=clicked, selection_mode="points", config=config, alt=description)
+    with wide(f"wide_{name}"):
+        st.plotly_chart(figure, key=key, on_select=clicked, selection_mode="points", config=config, alt=description)
 
 
 def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g", **columns: Any) -> None:
