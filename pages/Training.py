@@ -5,7 +5,7 @@ import streamlit as st
 from numstab_core.examples import catalogue
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form, opening
-from numstab_core.ui.views import following, headings, training, widgets
+from numstab_core.ui.views import headings, training, widgets
 
 view = shell.begin("Training")
 if view is None or not (parts := training.views_of(view.run)):
@@ -26,6 +26,6 @@ headings.run_heading(view)
 with st.container(horizontal=True, vertical_alignment="bottom"):
     chosen = widgets.choose_one("View", "training_view", list(parts))
     if view.answer.files.recording:
-        following.follow()
+        st.toggle("Follow the file", True, key="follow", bind="query-params")
 parts[chosen](view.run)
 widgets.run_downloads(view.run)

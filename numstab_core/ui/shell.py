@@ -31,10 +31,12 @@ def begin(title: str, weighs: bool = False) -> View | None:
             st.markdown("### numstab")
             sidebar.links(address.of(tab))
         view, formats = sidebar.choose_view(answer) if (answer := tab.answer()) else (None, [])
+    follows = bool(answer and answer.files.recording and title == "Training" and st.session_state.get("follow", True))
+    status.watch(follows)
     with st.container():  # always there, so that what follows keeps its place and its state
-        status.show(title)
+        status.notices(title)
         if view:
-            _caveats(view, title)
+            _caveats(view, follows)
             _further_work(view, formats, weighs)
     return view
 
@@ -54,9 +56,8 @@ def require(title: str, weighs: bool = True) -> View:
     return view
 
 
-def _caveats(view: View, title: str) -> None:
+def _caveats(view: View, is_followed: bool) -> None:
     answer, tab = view.answer, this_tab()
-    is_followed = answer.files.recording and title == "Training" and st.session_state.get("follow", True)
     if not (answer.uploads or is_followed or Slot.SOURCE in tab.jobs or unchanged(answer.files.stamps)):
         with st.container(horizontal=True, vertical_alignment="center"):
             st.warning(f"Out of date: {code(answer.subject)} has changed, or gone, since it was read.")

@@ -20,6 +20,11 @@ def _fill(*sides: Given) -> None:
         uploading.put(side, given.upload)
 
 
+def _send_example(form: Form[Compare]) -> None:
+    _fill(Given(catalogue.TRANSFORMER), Given(catalogue.FAULTY_EXPORT))
+    form.press()
+
+
 def _side(side: str, untyped: str) -> Given:
     upload = uploading.upload_field(side, f"The {side}", several=True, folders=True)
     typed = "Or a path or a Hugging Face id" if this_tab().service.access.local_paths else "Or a Hugging Face id"
@@ -45,8 +50,6 @@ def compare_form() -> Compare | None:
             width=220,
             **kept("computed_in", None),
         )
-        button = st.container(width="content")
-        examples = Given(catalogue.TRANSFORMER), Given(catalogue.FAULTY_EXPORT)
-        example = st.button("Compare the example", icon=":material/science:", on_click=_fill, args=examples)
-    with button:
-        return form.send_button("Compare", Compare(sides[0], sides[1], computed_in), also=example)
+        request = form.send_button("Compare", Compare(sides[0], sides[1], computed_in))
+        st.button("Compare the example", icon=":material/science:", on_click=_send_example, args=(form,))
+    return request

@@ -45,10 +45,18 @@ class Form(Generic[Asked]):
         new = [request for token, request in in_view.items() if token not in known and isinstance(request, self._kind)]
         return new[-1] if new and new[-1] != state.get(self._key) else None
 
-    def send_button(self, label: str, request: Asked | None, also: bool = False) -> Asked | None:
-        """Sends the request when it is pressed, or when `also` is. None stands for fields that are not valid."""
+    def press(self) -> None:
+        """Has the form sent once its fields have been drawn.
+
+        A button forgets its press if the end of a job restarts the script before it is reached, and this does not.
+        """
+        st.session_state[f"{self._key}:pressed"] = True
+
+    def send_button(self, label: str, request: Asked | None) -> Asked | None:
+        """None stands for fields that are not valid."""
         st.session_state[self._key] = request
-        if (st.button(label, type="primary", disabled=request is None) or also) and request:
+        st.button(label, type="primary", disabled=request is None, on_click=self.press)
+        if st.session_state.pop(f"{self._key}:pressed", False) and request:
             this_tab().ask(request)
             st.rerun()
         return request

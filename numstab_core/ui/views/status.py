@@ -4,28 +4,39 @@ import streamlit as st
 
 from numstab_core.questions.answers import Answer
 from numstab_core.questions.requests import FollowUp
+from numstab_core.ui.state import following
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.text import plain
 
+_JOB_SECONDS, _FOLLOW_SECONDS = 0.4, 2.0
 _ALERTS = {"info": st.info, "warning": st.warning, "error": st.error}
 
 
-def show(page: str) -> None:
-    tab = this_tab()
-    for notice in tab.notices:
+def notices(page: str) -> None:
+    for notice in this_tab().notices:
         notice.shown_on = page
         _ALERTS[notice.level](plain(notice.message), icon=f":material/{notice.level}:")
         if notice.pointer:
             st.code(notice.pointer, language=None)
-    if tab.jobs:
-        _progress()
 
 
-@st.fragment(run_every=0.4)
-def _progress() -> None:
-    jobs = this_tab().jobs
-    if not jobs or any(job.cancelled or job.ended.is_set() for job in jobs.values()):
+def watch(follows: bool) -> None:
+    """Shows the jobs' progress, and redraws the page when one has ended or a followed recording has grown.
+
+    It must be the page's first element. A tick can arrive just after a page switch has emptied the page, and one that
+    then draws anywhere else crashes Streamlit's front end.
+    """
+    has_jobs = bool(this_tab().jobs)
+    every = _JOB_SECONDS if has_jobs else _FOLLOW_SECONDS if follows else None
+    st.fragment(_tick, run_every=every)(has_jobs, follows)
+
+
+def _tick(had_jobs: bool, follows: bool) -> None:
+    tab = this_tab()
+    jobs = tab.jobs
+    ended = any(job.cancelled or job.ended.is_set() for job in jobs.values())
+    if ended or had_jobs != bool(jobs) or (follows and following.read_on(tab)):
         st.rerun()
     for slot, job in jobs.items():
         with st.container(horizontal=True, vertical_alignment="bottom", border=True, wrap=False):
