@@ -35,7 +35,7 @@ def test_a_model_that_can_be_run_opens_on_harm_and_gives_the_output_s_verdict(pa
     assert app.header[0].value.endswith("of Example transformer")
     assert app.selectbox(key=key).value == "harm"
     assert "The model is safe in bf16" in text_of(app)
-    assert visit(page, source=EXAMPLE, **{key: "Excess loss"}).selectbox(key=key).value == "excess_bits"
+    assert visit(page, source=EXAMPLE, **{key: "Underflow"}).selectbox(key=key).value == "underflow_percent"
 
 
 def test_the_opening_sentence_names_the_worst_fault_and_not_the_first(tmp_path):
