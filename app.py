@@ -16,7 +16,7 @@ view = shell.begin("Home", weighs=True)
 if view is None:
     st.header("Does your model survive in fewer bits?", anchor=False)
     st.write("Open a checkpoint or a tensor dump to see where it breaks, and why. No code in a file is ever run.")
-with form.frame("Open another", "folder_open", folded=view is not None):
+with form.frame("Open another", "folder_open", view.answer if view else None):
     opening.open_form()
     recent.recent_results()
 if view is None:

@@ -18,7 +18,7 @@ view = view if view and view.run.kind == RunKind.COMPARE else None
 if view is None:
     st.header("Compare", anchor=False)
     st.write("Find the first tensor at which two checkpoints or dumps differ by more than rounding explains.")
-with form.frame("Compare others", "difference", folded=view is not None):
+with form.frame("Compare others", "difference", view.answer if view else None):
     request = comparing.compare_form()
 if view is None:
     st.stop()

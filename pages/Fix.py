@@ -17,7 +17,7 @@ if answer is None:
     st.write(
         "Find the cheapest change that lets a model run in fp16 or bf16, verified on prompts the search never saw."
     )
-with form.frame("Fix another", "build", folded=answer is not None):
+with form.frame("Fix another", "build", answer):
     request = planning.plan_form()
     st.caption("For your own module, save `ns.plan(model, inputs)` where it lives, and open that here.")
 if answer is None or (plan := answer.plan) is None:

@@ -17,7 +17,7 @@ answer = this_tab().answer(Slot.GRADIENT)
 if answer is None:
     st.header("Gradient check", anchor=False)
     st.write("Check autograd, a hand-written backward or a kernel's dump against finite differences in float64.")
-with form.frame("Check another", "function", folded=answer is not None):
+with form.frame("Check another", "function", answer):
     request = gradient_form(view)
 if answer is None or answer.gradients is None:
     st.stop()

@@ -26,12 +26,13 @@ with st.container(horizontal=True):
     inspector.tensor_picker(view, table)
 
 drawn = measure.rows(table[table["format"].isin(formats)])
+worst = worst_rows(drawn, measure)
 opening_sentence.markdown(sentences.with_verdicts(sentences.worst_fault(drawn, measure), run, table))
 widgets.clickable_chart(
-    heatmap(drawn, formats, measure, run.thresholds),
+    heatmap(drawn, list(worst["format"].unique()), measure, run.thresholds),
     f"{measure.title} by layer and component",
     "heatmap",
     lambda row: inspector.choose(table["name"][row], table["format"][row]),
 )
 st.caption(f"{measure.explanation} A cell that holds several shows the worst. Click a cell to look inside.")
-widgets.rows_table(worst_rows(drawn, measure), "heatmap")
+widgets.rows_table(worst, "heatmap")

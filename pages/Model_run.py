@@ -22,7 +22,7 @@ if view is None:
     st.write(
         "Weights that fit can still overflow when they run. Run a model to see each recipe's verdict, and the cause."
     )
-with form.frame("Run another", "play_circle", folded=view is not None):
+with form.frame("Run another", "play_circle", view.answer if view else None):
     request = running.trace_form()
 if view is None:
     st.stop()

@@ -17,7 +17,7 @@ answer = this_tab().answer(Slot.STABILITY)
 if answer is None:
     st.header("Stability", anchor=False)
     st.write("Six tests of a model in fp32: its parameters, outputs, activations, precision, loss and gradients.")
-with form.frame("Test another", "health_and_safety", folded=answer is not None):
+with form.frame("Test another", "health_and_safety", answer):
     request = stability_form()
 if answer is None or (report := answer.stability) is None:
     st.stop()

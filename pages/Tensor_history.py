@@ -27,7 +27,7 @@ tracker.to_run().save("history.numstab")"""
     st.stop()
 
 run = view.run
-with form.frame("Open another", "folder_open", folded=True):
+with form.frame("Open another", "folder_open", view.answer):
     opening.open_form(catalogue.HISTORY)
 headings.run_heading(view)
 histories = {history.name: history for history in HistoryDetails.of(run).histories}

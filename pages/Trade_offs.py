@@ -50,7 +50,8 @@ with opening_sentence:
     st.markdown(mixing.mix_sentence(search.costs, mix, subject))
     if found:
         top1 = "" if found.top1 is None else f", top-1 {found.top1:.1%}"
-        st.markdown(f"**Measured by running the model: {found}{top1}.**")
+        st.markdown(f"**Measured with these weights, and all arithmetic in fp32: {found}{top1}.**")
+    mixing.warn_of_running(view, mix.formats)
     if found or sensitivity:
         headings.inputs(view.answer)
 with picture:

@@ -20,7 +20,7 @@ if view is None or not (parts := training.views_of(view.run)):
     st.code(training.SNIPPET)
     st.stop()
 
-with form.frame("Open another", "folder_open", folded=True):
+with form.frame("Open another", "folder_open", view.answer):
     opening.open_form(catalogue.TRAINING)
 headings.run_heading(view)
 with st.container(horizontal=True, vertical_alignment="bottom"):

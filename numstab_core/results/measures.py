@@ -11,6 +11,8 @@ from numstab_core.numerics.scaled_formats import table_format
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Verdict
 
+_LEAST_HARM = 1e-12  # that is drawn; less is as good as none, and would stretch a logarithmic axis
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -30,6 +32,8 @@ class Measure:
             return 100 * table["underflow"] / (table["count"] - table["zeros"]).clip(lower=1)
         if self.key == "rms":
             return pd.Series(np.hypot(table["mean"], table["std"]), table.index)
+        if self.key == "harm":
+            return table["harm"].mask(table["harm"].between(0, _LEAST_HARM, "neither"), _LEAST_HARM)
         return table[self.key].astype(float)
 
     def rows(self, table: pd.DataFrame) -> pd.DataFrame:

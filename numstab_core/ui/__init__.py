@@ -1,1 +1,1 @@
-"""What the pages share: the shell, session state, background jobs and forms."""
+"""What the pages share: the shell, the sidebar, and the state, forms and views of a tab."""

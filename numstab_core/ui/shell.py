@@ -3,7 +3,6 @@
 import streamlit as st
 
 from numstab_core.base.phrases import listed
-from numstab_core.files.sources.stamps import unchanged
 from numstab_core.questions.viewing import View, is_weighed_unasked, unscanned, unweighed
 from numstab_core.results.kinds import headline
 from numstab_core.ui import sidebar
@@ -11,17 +10,22 @@ from numstab_core.ui.forms import opening, uploading
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.text import code, plain
-from numstab_core.ui.views import status
+from numstab_core.ui.text import plain
+from numstab_core.ui.views import headings, status
+
+_SIDEBAR_PIXELS = 330  # for two columns of links
 
 
 def begin(title: str, weighs: bool = False) -> View | None:
     """The first call of every page. With `weighs`, the page shows a checkpoint's verdicts, so its model is run."""
-    st.set_page_config(page_title=f"{title} · numstab", page_icon="📏", layout="wide")
+    st.set_page_config(
+        page_title=f"{title} · numstab", page_icon="📏", layout="wide", initial_sidebar_state=_SIDEBAR_PIXELS
+    )
     tab = this_tab()
     tab.turn_to(title)
     address.follow(tab)
     uploading.take_arrivals()
+    address.write(tab)  # before any wait, so that a reload finds a job that has only just begun
     tab.collect()
     opening.let_go()
     tab.hold()
@@ -57,11 +61,8 @@ def require(title: str, weighs: bool = True) -> View:
 
 
 def _caveats(view: View, is_followed: bool) -> None:
-    answer, tab = view.answer, this_tab()
-    if not (answer.uploads or is_followed or Slot.SOURCE in tab.jobs or unchanged(answer.files.stamps)):
-        with st.container(horizontal=True, vertical_alignment="center"):
-            st.warning(f"Out of date: {code(answer.subject)} has changed, or gone, since it was read.")
-            st.button("Read it again", on_click=tab.ask, args=(answer.request,))
+    if not is_followed:
+        headings.changed_files(view.answer)
     if not view.has_tensors and view.run.thresholds != view.whole.thresholds:
         st.info(plain(f"Judged again by the sidebar's thresholds. As it was saved: {headline(view.whole)}"))
 

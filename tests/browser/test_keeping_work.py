@@ -95,3 +95,20 @@ def test_the_sidebar_s_choices_outlast_a_page_switch_and_a_reload(page, address,
     go_to(page, "Timeline")
     page.reload()
     expect(page.get_by_text("The weights are safe in fp16.")).to_be_visible()
+
+
+def test_a_new_result_folds_the_form_away_and_back_returns_to_the_last(page, address):
+    page.goto(address)
+    page.locator("input[type=file]").set_input_files(file("first.npz", 1))
+    expect(page.get_by_role("heading", name="first.npz:")).to_be_visible()
+    page.get_by_text("Open another").click()
+    page.locator("input[type=file]").set_input_files(file("second.npz", 2))
+    expect(page.get_by_role("heading", name="second.npz:")).to_be_visible()
+    expect(page.get_by_role("heading", name="Recent results")).to_be_hidden()
+    page.wait_for_timeout(3500)  # until then, an earlier address is taken for a late message
+    for _ in range(4):  # the job had addresses of its own
+        if page.get_by_role("heading", name="first.npz:").count():
+            break
+        page.go_back()
+        settle(page)
+    expect(page.get_by_role("heading", name="first.npz:")).to_be_visible(timeout=5000)

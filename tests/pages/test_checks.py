@@ -95,7 +95,7 @@ def test_stability_uses_the_form_s_settings_and_its_result_outlasts_a_reload_and
     assert (app.radio(key="stability:mode").value, len(app.warning)) == ("quick", 0)
     app = press(fill(app, stability__kind="Id or folder", stability__place="/no/such/model"), "Test it")
     assert "does not exist" in app.error[0].value
-    assert app.header[0].value.startswith("Example transformer: The model fails activations")
+    assert app.header[0].value.startswith("Example transformer: The model fails on activations")
     assert json.loads(app.get("plotly_chart")[0].proto.spec)["data"][0]["x"][-1] == "random 5"
     assert text_of(app).count("Normalise before this layer") == 1
     assert "layers.4.mlp.down" in app.dataframe[0].value["module"].tolist()

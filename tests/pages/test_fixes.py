@@ -58,3 +58,13 @@ def test_a_fix_starts_from_the_text_and_the_upload_that_were_run(tmp_path):
     app = press(go_to(press(app, "Run"), "Fix"), "Find a fix")
     assert "Searched on 4 batches" in text_of(app)
     assert "your text, then built-in sentences" in text_of(app)
+
+
+def test_another_model_s_plan_does_not_displace_that_of_what_is_open(tmp_path):
+    tiny_gpt2(tmp_path / "other")
+    app = press(visit("Fix", source=EXAMPLE), "Find a fix")
+    first = tab_of(app).answer().token
+    app = press(fill(app, fix__kind="Id or folder", fix__place=str(tmp_path / "other")), "Find a fix")
+    assert app.header[0].value.startswith("other: ")
+    app = go_to(upload(go_to(app, "Training"), "open", {"w.safetensors": weights(1)}), "Fix")
+    assert fill(app, switch=first).header[0].value.startswith("Example transformer: ")

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import save
+from safetensors.torch import load_file
 from streamlit import config
 
 import numstab_core as ns
@@ -174,7 +175,7 @@ def test_a_result_whose_file_has_changed_says_so_after_a_reload(tmp_path):
     app = reloaded(app)
     assert "has changed" in app.warning[0].value
     assert "has changed since it was opened" in visit("Heatmaps", **address_of(app), tensor="w").error[0].value
-    app = press(app, "Read it again")
+    app = press(app, "Ask again")
     assert (len(app.warning), app.header[0].value.endswith("unsafe in fp16.")) == (0, True)
 
 
@@ -242,3 +243,47 @@ def test_served_to_others_nobody_sees_another_s_results(served_to_others):
     assert "private" not in text_of(visit())
     config.set_option("server.address", "127.0.0.1")
     assert "private" not in text_of(visit())
+
+
+def test_a_run_never_speaks_for_weights_that_it_did_not_load(tmp_path):
+    tiny_gpt2(tmp_path)
+    other = {name: tensor * 2 for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    torch.save(other, tmp_path / "pytorch_model.bin")
+    assert "The model is" in visit(source=tmp_path / "model.safetensors").header[0].value
+    app = visit(source=tmp_path / "pytorch_model.bin")
+    assert "The weights are" in app.header[0].value
+    assert "Trace it op by op" not in [button.label for button in app.button]
+    (tmp_path / "pytorch_model.bin").rename(tmp_path / "ema.pt")
+    app = visit(source=tmp_path)
+    assert "The weights are" in app.header[0].value
+    assert "are no part of the model that its config builds" in text_of(app)
+
+
+def test_a_config_with_too_few_layers_is_not_run(tmp_path):
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=3, n_head=1)).save_pretrained(tmp_path)
+    transformers.GPT2Config(n_embd=8, n_layer=2, n_head=1, architectures=["GPT2LMHeadModel"]).save_pretrained(tmp_path)
+    assert "too few layers for transformer.h.2." in text_of(visit(source=tmp_path))
+    assert "too few layers" in visit("Model_run", source=f"run:{tmp_path}").error[0].value
+
+
+@pytest.mark.parametrize(
+    ("page", "button"), [(None, None), ("Model_run", "Run"), ("Fix", "Find a fix"), ("Stability", "Test it")]
+)
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_every_result_is_out_of_date_once_its_model_has_changed(page, button, name, tmp_path):
+    tiny_gpt2(tmp_path)
+    app = press(visit(page, source=tmp_path), button) if button else visit(source=tmp_path)
+    (tmp_path / "train.log").write_text("step 1")
+    assert not settled(app).warning
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes())
+    token = address_of(app)[{"Fix": "plan", "Stability": "stability"}.get(page, "result")]
+    assert reloaded(app, page).button(key=f"again:{token}")
+
+
+def test_all_that_is_open_outlasts_a_reload():
+    app = upload(upload(visit(), "open", {"a.safetensors": BIG}), "open", {"b.safetensors": BIG})
+    assert reloaded(app).selectbox(key="switch").options == ["a.safetensors", "b.safetensors"]
+
+
+def test_a_link_to_a_job_of_a_server_that_has_stopped_says_so():
+    assert "no longer running" in visit("Fix", job="0" * 24).info[0].value

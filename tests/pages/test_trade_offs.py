@@ -84,8 +84,9 @@ def test_the_converted_file_holds_the_mix_and_mxfp4_is_only_analysed(dump):
 def test_a_model_that_can_be_run_is_weighed_at_its_output_and_measured():
     app = visit("Trade_offs", source="example:transformer")
     assert "an estimated KL" in text_of(app)
-    assert "Measured by running the model: KL" in text_of(press(app, "Measure this mix"))
+    assert "all arithmetic in fp32: KL" in text_of(press(app, "Measure this mix"))
     assert 1e-3 / 3 < tab_of(app).answer().measured[0][1].kl < 1e-3 * 3  # the budget
+    assert "Computed in fp16, the model is unsafe" in app.warning[0].value
 
 
 def test_saved_results_offer_the_formats_that_they_hold(dump):

@@ -1,4 +1,4 @@
-"""A measure along the layers of a model, or along the steps of a run, with a panel for each format."""
+"""A measure along the layers of a model, or along the steps of a run, with a panel for each format, worst first."""
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ from numstab_core.charts.parts.layers import layers_and_components, short_labels
 from numstab_core.charts.parts.rows import worst_points
 from numstab_core.charts.parts.style import FORMAT_COLOURS, GROUP_COLOURS, NEUTRAL, finish, mark_traces, plain
 from numstab_core.results.measures import Measure
+from numstab_core.results.summaries import worst_rows
 from numstab_core.results.verdicts import Thresholds
 
 MOST_PLACES = 150  # along the axis; beyond that, neighbours of one op type are pooled
@@ -40,7 +41,7 @@ def _drawable(points: pd.DataFrame, measure: Measure) -> pd.DataFrame:
 
 def timeline(table: pd.DataFrame, measure: Measure, thresholds: Thresholds, along: str = "position") -> go.Figure:
     points = timeline_points(table, measure, thresholds, along)
-    formats = list(table["format"].unique())
+    formats = list(worst_rows(points, measure)["format"].unique())
     figure = make_subplots(len(formats), 1, shared_xaxes=True, vertical_spacing=0.18 / len(formats))
     shown: set[str] = set()
     for row, format in enumerate(formats, 1):

@@ -12,6 +12,22 @@ from numstab_core.files.sources.shards import Part
 from numstab_core.files.storage.unpacking import plain_name
 from numstab_core.files.tensor import ReadOptions
 
+# In transformers' order of preference.
+_LOADED_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_MODEL_FILES = (
+    "*config.json",
+    "model*.safetensors*",
+    "pytorch_model*",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+)
 _ONE_ARRAY = (".npy", *text_table.SUFFIXES)
 
 
@@ -42,6 +58,12 @@ def _belong_together(parts: Sequence[Part]) -> bool:
 
 
 def model_folder(path: Path) -> Path | None:
-    """The folder of the Hugging Face model that this folder or file of weights is."""
-    folder = path.parent if path.name.startswith(("model.", "pytorch_model.")) and path.is_file() else path
+    """The folder of the Hugging Face model that this folder is, or whose loader would read this very file."""
+    loaded = next((name for name in _LOADED_NAMES if (path.parent / name).is_file()), None)
+    folder = path.parent if path.name == loaded else path
     return folder if (folder / "config.json").is_file() else None
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Those that decide what its model does, and not the logs that may lie beside them."""
+    return sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})

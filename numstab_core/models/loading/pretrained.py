@@ -1,6 +1,7 @@
 """Builds a Hugging Face model with its task and inputs, from transformers' own classes. No code from a model is run."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -65,6 +66,8 @@ def load(place: Path | str, prompt: Prompt, progress: Progress, label: str | Non
         raise NumstabError(
             f"{label}'s weights do not fit its config: {len(missing):,} are missing, such as {missing[0]}."
         )
+    if beyond := _further_layers(model, report["unexpected_keys"]):
+        raise NumstabError(f"{label}'s weights do not fit its config, which has too few layers for {beyond[0]}.")
     model.eval()
     unread = () if kind else _lost_head(config, source, report["unexpected_keys"])
     with _explaining(f"The inputs for {label} cannot be made"):
@@ -78,6 +81,16 @@ def load(place: Path | str, prompt: Prompt, progress: Progress, label: str | Non
             unread=unread,
             notes=(inputs.note,) if inputs.note else (),
         )
+
+
+def _further_layers(model: Any, unused: Collection[str]) -> list[str]:
+    """Weights that were not loaded, and whose names differ from a loaded one's only in a number or a prefix."""
+
+    def kind(name: str) -> str:
+        return re.sub(r"\d+", "#", name.removeprefix(f"{model.base_model_prefix}."))
+
+    loaded = {kind(name) for name, _ in model.named_parameters()}
+    return sorted(name for name in unused if "#" in kind(name) and kind(name) in loaded)
 
 
 def _lost_head(config: Any, source: Source, unused: Collection[str]) -> tuple[Skipped, ...]:

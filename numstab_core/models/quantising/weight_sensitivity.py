@@ -13,23 +13,32 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.runner import TorchRunner
 from numstab_core.backends.torch.workload import forward, fresh
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
 from numstab_core.execution.baseline import Scorer, plain_baseline
 from numstab_core.execution.precision import rounding_weights
 from numstab_core.files.sources.checkpoint import Checkpoint
+from numstab_core.files.tensor import Tensor
 from numstab_core.models.fixing.plan import Measured
 from numstab_core.models.loading.subject import Subject
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.casting import cast
+from numstab_core.results.vocabulary import Role
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.tradeoffs import Sensitivity
+from numstab_core.tensors.naming import role_of
 
 _PROBES = 8
+_SPARE_SHARE = 0.05  # for a head that the task does not use, such as BERT's pooler, which is under 1%
 _CPU = torch.device("cpu")
 
 
 def _fingerprint(shape: Sequence[int], values: NDArray[Any]) -> tuple[tuple[int, ...], bytes]:
     return tuple(shape), hashlib.sha256(np.ascontiguousarray(values, np.float32).data).digest()
+
+
+def _stored_fingerprint(tensor: Tensor) -> tuple[tuple[int, ...], bytes]:
+    return _fingerprint(tensor.shape, tensor.read(0, tensor.size))
 
 
 def parameter_names(subject: Subject, checkpoint: Checkpoint) -> dict[str, str]:
@@ -39,10 +48,27 @@ def parameter_names(subject: Subject, checkpoint: Checkpoint) -> dict[str, str]:
         alike[_fingerprint(parameter.shape, as_array(parameter))].append(name)
     found = {}
     for name, tensor in checkpoint.tensors.items():
-        if free := alike[_fingerprint(tensor.shape, tensor.read(0, tensor.size))]:
+        if free := alike[_stored_fingerprint(tensor)]:
             found[name] = next((own for own in free if own.endswith(name) or name.endswith(own)), free[0])
             free.remove(found[name])
     return found
+
+
+def check_is_its_checkpoint(subject: Subject, checkpoint: Checkpoint) -> None:
+    """A run speaks for a checkpoint only if that is, near enough, what was run."""
+    found = parameter_names(subject, checkpoint)
+    weights = {name: tensor.size for name, tensor in checkpoint.tensors.items() if role_of(tensor) == Role.WEIGHT}
+    parameters = {name: parameter.numel() for name, parameter in subject.model.named_parameters()}
+    unused = [name for name in weights if name not in found]
+    if unused:  # a tied weight is one parameter, but may be stored twice
+        loaded = {_stored_fingerprint(checkpoint.tensors[name]) for name in found}
+        unused = [name for name in unused if _stored_fingerprint(checkpoint.tensors[name]) not in loaded]
+    for names, sizes, problem in (
+        (unused, weights, "are no part of the model that its config builds"),
+        (sorted(parameters.keys() - found.values()), parameters, "are not in these files as the model has them"),
+    ):
+        if (share := sum(sizes[name] for name in names) / max(sum(sizes.values()), 1)) > _SPARE_SHARE:
+            raise NumstabError(f"{share:.0%} of the weights of {subject.label}, such as {names[0]}, {problem}.")
 
 
 def _check_usable(scorer: Scorer, subject: Subject) -> None:
@@ -81,7 +107,7 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
             harms[name] = dict(zip(formats, sums, strict=True))
     evidence = [f"Each tensor's harm is estimated from the gradients of {scorer.extent}.", *subject.notes]
     if unknown := len(checkpoint.tensors) - len(harms):
-        evidence.append(f"{unknown:,} of the tensors do not reach the output, and are known only by their values.")
+        evidence.append(f"The output does not depend on {counted(unknown, 'tensor')}, for which stored values decide.")
     return Sensitivity(harms, bool(scorer.tokens), " ".join(evidence))
 
 

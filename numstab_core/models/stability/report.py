@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import listed
 from numstab_core.base.settings import check_types
 from numstab_core.results.export import strict_json
 from numstab_core.results.verdicts import Finding
@@ -95,9 +96,8 @@ class StabilityReport:
     @property
     def headline(self) -> str:
         failed = [name for name, test in self.tests.items() if not test.passed]
-        return (
-            f"The model {'passes' if self.passed else 'fails ' + ', '.join(failed)}, with a score of {self.score:.2f}."
-        )
+        outcome = "passes" if self.passed else f"fails on {listed(failed)}" if failed else "fails"
+        return f"The model {outcome}, with a score of {self.score:.2f}."
 
     def to_json(self) -> str:
         return strict_json(

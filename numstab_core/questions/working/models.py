@@ -7,39 +7,43 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.examples import catalogue, gallery, training_run, transformer, unstable
 from numstab_core.files.sources.checkpoint import Checkpoint
-from numstab_core.files.sources.grouping import model_folder
+from numstab_core.files.sources.grouping import model_files, model_folder
+from numstab_core.files.sources.stamps import stamps_of
 from numstab_core.models.fixing.budget import check_budget
 from numstab_core.models.fixing.planning import plan_for
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.quantising.trying import try_formats
-from numstab_core.models.quantising.weight_sensitivity import estimate_harms, measure_mix
+from numstab_core.models.quantising.weight_sensitivity import check_is_its_checkpoint, estimate_harms, measure_mix
 from numstab_core.models.stability.suite import run_suite
 from numstab_core.models.tasks.task import Prompt
 from numstab_core.models.tracing.survey import survey
 from numstab_core.questions.access import Access
-from numstab_core.questions.answers import Answer, Weighed
+from numstab_core.questions.answers import Answer, Files, Weighed
 from numstab_core.questions.requests import CheckStability, FindFix, Given, Inputs, MeasureMix, Open, Trace, Weigh
 from numstab_core.questions.working.checkpoints import sources_of
 from numstab_core.questions.working.sources import pinned
 
 
 def trace(request: Trace, access: Access, progress: Progress) -> Answer:
+    files = _files(request.subject, access)
     subject = _subject(request.subject, request.inputs, access, progress, with_loss=request.backward)
     runs = survey(subject, request.device, request.backward, progress)
-    return Answer(request, subject.label, model=pinned(request.subject, access), runs=runs)
+    return Answer(request, subject.label, model=pinned(request.subject, access), files=files, runs=runs)
 
 
 def find_fix(request: FindFix, access: Access, progress: Progress) -> Answer:
     check_budget(request.max_kl, request.min_sqnr_db)
+    files = _files(request.subject, access)
     subject = _subject(request.subject, request.inputs, access, progress, apart=True)
     plan = plan_for(subject, request.format, "cpu", request.max_kl, request.min_sqnr_db, progress)
-    return Answer(request, subject.label, model=pinned(request.subject, access), plan=plan)
+    return Answer(request, subject.label, model=pinned(request.subject, access), files=files, plan=plan)
 
 
 def check_stability(request: CheckStability, access: Access, progress: Progress) -> Answer:
+    files = _files(request.subject, access)
     subject = _subject(request.subject, request.inputs, access, progress, with_loss=True)
     report = run_suite(subject, request.settings, None, progress)
-    return Answer(request, subject.label, model=pinned(request.subject, access), stability=report)
+    return Answer(request, subject.label, model=pinned(request.subject, access), files=files, stability=report)
 
 
 def train_example(request: Open, access: Access, progress: Progress) -> Answer:
@@ -65,9 +69,10 @@ def _weighed(
     if earlier and not step.estimated:
         found = earlier.sensitivity
     else:
+        check_is_its_checkpoint(subject, checkpoint)
         found = estimate_harms(subject, checkpoint, step.estimated, part_of(progress, 0.1, 0.5))
         if not found.harms:
-            raise NumstabError(f"None of these tensors is a weight of the model that {subject.label} loads as.")
+            raise NumstabError(f"None of the weights of {subject.label} reaches its output.")
         if earlier:
             found = replace(found, harms={n: own | found.harms[n] for n, own in earlier.sensitivity.harms.items()})
     tried = try_formats(subject, checkpoint, step.tried, found.harms, part_of(progress, 0.5, 1)) if step.tried else {}
@@ -77,6 +82,12 @@ def _weighed(
 def measure(answer: Answer, step: MeasureMix, access: Access, progress: Progress) -> Answer:
     found = measure_mix(_subject_of(answer, access, progress), _checkpoint(answer, access), step.mix, progress)
     return replace(answer, measured=(*answer.measured, (step.mix, found)))
+
+
+def _files(given: Given, access: Access) -> Files:
+    """Before the model is loaded, so that a change while it runs shows too. Uploads and examples never change."""
+    place = None if given.upload or given.place in catalogue.EXAMPLES else _place(given, access)
+    return Files(stamps_of(model_files(place))) if isinstance(place, Path) else Files()
 
 
 def _checkpoint(answer: Answer, access: Access) -> Checkpoint:

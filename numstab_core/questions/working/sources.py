@@ -15,7 +15,7 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.examples import catalogue, weights
 from numstab_core.files.sources import companions, layout
 from numstab_core.files.sources.checkpoint import Source, label_for, locate, open_layout, open_source, place_label
-from numstab_core.files.sources.grouping import model_folder, open_in_groups
+from numstab_core.files.sources.grouping import model_files, model_folder, open_in_groups
 from numstab_core.files.sources.stamps import Stamps, files_behind, stamps_of
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.loading import sort_files
@@ -40,6 +40,11 @@ class Found:
 
 def find(given: Given, access: Access, progress: Progress, apart: bool = True) -> Found:
     """With `apart`, uploaded files that do not belong together each become a source. A folder is always one."""
+    found = _find(given, access, progress, apart)
+    return replace(found, stamps=()) if given.upload else found  # an upload can go, but not change
+
+
+def _find(given: Given, access: Access, progress: Progress, apart: bool) -> Found:
     options = ReadOptions(parse_formats(given.untyped) if given.untyped else (), progress)
     if given.place in _EXAMPLE_WEIGHTS:
         source = replace(open_source(_EXAMPLE_WEIGHTS[given.place](), options), label=given.label)
@@ -65,11 +70,14 @@ def find(given: Given, access: Access, progress: Progress, apart: bool = True) -
         sources = [replace(source, label=given.label) for source in sources]
     read = [*filter(Path.is_file, rest), *(file for source in sources for file in files_behind(source))]
     is_one = len(sources) == len(sources[0].checkpoints) == 1 and not saved
+    model = _model(given, place, rest[0], access) if is_one else None
+    if model and (folder := model_folder(rest[0])):
+        read += model_files(folder)
     return Found(
         {source.label: source for source in sources},
         saved,
         stamps_of([*recorded, *read]),
-        _model(given, place, rest[0], access) if is_one else None,
+        model,
         _opened_as(joined.parts, len(sources)),
         len(sources) > 1 or _look_like_steps(joined),
     )

@@ -13,9 +13,9 @@ from numstab_core.ui.state.tab import Slot
 Asked = TypeVar("Asked", bound=Request)
 
 
-def frame(label: str, icon: str, folded: bool) -> DeltaGenerator:
-    """Where a form goes: in the open until there is an answer to look at."""
-    return st.expander(label, icon=f":material/{icon}:") if folded else st.container()
+def frame(label: str, icon: str, answer: Answer | None) -> DeltaGenerator:
+    """Where a form goes: in the open until there is an answer, and folded away whenever a new one arrives."""
+    return st.expander(label, icon=f":material/{icon}:", key=f"frame:{answer.token}") if answer else st.container()
 
 
 def typed_place(text: str) -> str:

@@ -102,6 +102,7 @@ def _match_by_name(upload: Upload) -> None:
 
 
 def _choose(label: str, key: str, choices: list[str], usual: str | None, hint: str) -> str:
+    choices = choices or list(filter(None, [st.session_state.get(key)]))  # its file has gone, and the request stands
     if st.session_state.get(key) not in choices:
         st.session_state[key] = usual if usual in choices else None
     return st.selectbox(label, choices, index=None, placeholder=hint, **kept(key, None)) or ""
@@ -136,7 +137,9 @@ def _gradient(name: str) -> Typed | Uploaded | None:
         return Typed(st.text_input(f"Expression for {code(name)}", help=hint, **kept(f"{key}:gradient", "")).strip())
     if whose == _KINDS[Uploaded]:
         dump = uploading.upload_field(f"{key}:dump", f"A dump of the gradient of {code(name)}")
-        if len(arrays := _arrays(dump)) > 1:  # an array called x is as likely the input as its gradient
+        arrays = _arrays(dump)
+        if len(arrays) > 1 or (dump and not arrays and st.session_state.get(f"{key}:dumped")):
+            # An array called x is as likely the input as its gradient.
             return Uploaded(dump, _choose("Array", f"{key}:dumped", arrays, f"{name}.grad", "Choose one"))
         return Uploaded(dump)
     return None

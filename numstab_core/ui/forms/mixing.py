@@ -8,11 +8,14 @@ import streamlit as st
 
 from numstab_core.base.phrases import listed, size_text
 from numstab_core.models.fixing.plan import Measured
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled_formats import OFFERED
 from numstab_core.questions.requests import MeasureMix, Open
 from numstab_core.questions.viewing import View, can_be_weighed, is_weighed_unasked, unscanned, unweighed
 from numstab_core.results.export import defuse
 from numstab_core.results.table import at_step
+from numstab_core.results.verdicts import verdict_of
+from numstab_core.results.vocabulary import Verdict
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import FormatCosts
@@ -110,6 +113,16 @@ def mix_sentence(costs: FormatCosts, mix: Mix, subject: str) -> str:
     counts = listed(f"{count:,} {'as they are' if name == KEEP else f'in {name}'}" for name, count in used)
     size = f"{size_text(mix.bytes)}, {mix.bytes / costs.stored_bytes:.1%} of today's size"
     return f"**{subject} takes {size}, with {_error_text(costs, mix.error)}.** Of the tensors, it has {plain(counts)}."
+
+
+def warn_of_running(view: View, mix: dict[str, str]) -> None:
+    """A mix only rounds weights, but a loader computes in the type that it finds them in."""
+    tried = view.answer.weighed.tried if view.answer.weighed else {}
+    for format in (name for name in MODEL_FORMATS if name in mix.values()):
+        if format not in tried:
+            st.caption(f"This is about storing weights. The model has not been run in {format}.")
+        elif (verdict := verdict_of(tried[format].findings)) != Verdict.SAFE:
+            st.warning(f"This is about storing weights. Computed in {format}, the model is {verdict}: see Fix.")
 
 
 def measured(view: View, mix: dict[str, str]) -> Measured | None:

@@ -90,7 +90,7 @@ def opened_as(view: View) -> None:
         if several:
             for name in list(answer.runs)[:_MOST_LISTED]:
                 st.markdown(f"{code(name)} {plain(headline(view.of(name).run))}")
-            st.caption("The worst come first. The sidebar chooses the one that the pages show.")
+            st.caption("The worst come first. The sidebar chooses the one that the pages show, and none is run.")
 
 
 def unsuitable(view: View | None, lacks: str) -> None:

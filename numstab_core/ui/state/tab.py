@@ -65,15 +65,18 @@ class Tab:
         self.boxes: dict[str, Box] = {}
         self.notices: list[Notice] = []
         self._current = ""
-        # A plan or a stability report shows while its own model is open, or what was open when it was asked for.
+        # A plan or a stability report shows while its own model is open. If it was asked for while something else
+        # was, it is a guest there, until the user turns to another source.
         self._beside: dict[tuple[Slot, Given | None], Answer] = {}
+        self._guests: dict[tuple[Slot, Given | None], Answer] = {}
         self._asked_beside: dict[Slot, Given | None] = {}
+        self._just_begun: Job | None = None
         self._unasked: Job | None = None
         self._halted: set[tuple[str, type]] = set()  # follow-ups that failed or were cancelled, by answer and kind
 
     def answer(self, slot: Slot = Slot.SOURCE) -> Answer | None:
         if slot is not Slot.SOURCE:
-            return self._beside.get((slot, self._open_subject(slot)))
+            return (self._beside | self._guests).get((slot, self._open_subject(slot)))
         if self._current in self.opened:  # another tab may have added to it
             self.opened[self._current] = self.service.store.get(self._current) or self.opened[self._current]
         return self.opened.get(self._current)
@@ -90,13 +93,17 @@ class Tab:
         if (slot := slot_of(answer.request)) is Slot.SOURCE:
             others = {token: other for token, other in self.opened.items() if other.request != answer.request}
             self.opened = self.opened if answer.token in self.opened else others | {answer.token: answer}
+            self._guests = self._guests if answer.token == self._current else {}
             self._current = answer.token
         else:
-            self._beside[slot, beside] = self._beside[slot, answer.model or beside] = answer
+            self._beside[slot, answer.model or beside] = self._guests[slot, beside] = answer
 
     def close(self, token: str) -> None:
         self.opened.pop(token, None)
-        self._beside = {key: answer for key, answer in self._beside.items() if answer.token != token}
+        self._beside, self._guests = (
+            {key: answer for key, answer in answers.items() if answer.token != token}
+            for answers in (self._beside, self._guests)
+        )
         if (job := self.jobs.get(Slot.FOLLOW_UP)) and job.amends == token:
             self._abandon(Slot.FOLLOW_UP)
         if token == self._current:
@@ -128,7 +135,7 @@ class Tab:
     def _begin(self, job: Job) -> None:
         self._abandon(slot_of(job.work))
         self.watch(job)
-        job.ended.wait(_QUICK_SECONDS)
+        self._just_begun = job
 
     def watch(self, job: Job) -> None:
         slot = slot_of(job.work)
@@ -140,6 +147,9 @@ class Tab:
 
     def collect(self) -> None:
         """Takes in the jobs that have ended, or been cancelled."""
+        if self._just_begun:
+            self._just_begun.ended.wait(_QUICK_SECONDS)
+            self._just_begun = None
         for slot, job in list(self.jobs.items()):
             if job.cancelled or job.ended.is_set():
                 del self.jobs[slot]
@@ -174,7 +184,7 @@ class Tab:
 
     def hold(self) -> None:
         """Tells the server which uploads and answers this tab still needs."""
-        answers = [*self.opened.values(), *self._beside.values()]
+        answers = [*self.opened.values(), *self._beside.values(), *self._guests.values()]
         uploads = [box.upload for box in self.boxes.values()]
         uploads += [upload for answer in answers for upload in answer.uploads]
         uploads += [upload for job in self.jobs.values() for upload in uploads_in(job.work)]

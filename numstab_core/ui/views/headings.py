@@ -2,11 +2,14 @@
 
 import streamlit as st
 
+from numstab_core.files.sources.stamps import unchanged
 from numstab_core.questions import wording
 from numstab_core.questions.answers import Answer
 from numstab_core.questions.requests import Request
 from numstab_core.questions.viewing import View
 from numstab_core.results.kinds import headline
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.state.tab import slot_of
 from numstab_core.ui.text import code, plain
 
 _MOST_CHARACTERS = 600
@@ -16,6 +19,8 @@ def heading(answer: Answer, sentence: str, evidence: str, form: Request | None =
     """`form` is what the page's form would send now."""
     st.header(f"{plain(subject or answer.subject)}: {plain(sentence)}", anchor=False)
     out_of_date(answer, form)
+    if not answer.runs:  # the shell does this for what is open
+        changed_files(answer)
     if evidence:
         st.caption(plain(evidence))
     inputs(answer)
@@ -33,6 +38,14 @@ def out_of_date(answer: Answer, form: Request | None) -> None:
             "Out of date: the form now asks something else. What follows answers the earlier request.",
             icon=":material/update:",
         )
+
+
+def changed_files(answer: Answer) -> None:
+    tab = this_tab()
+    if slot_of(answer.request) not in tab.jobs and not unchanged(answer.files.stamps):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            st.warning(f"Out of date: {code(answer.subject)} has changed, or gone, since it was read.")
+            st.button("Ask again", on_click=tab.ask, args=(answer.request,), key=f"again:{answer.token}")
 
 
 def run_heading(view: View, form: Request | None = None) -> None:

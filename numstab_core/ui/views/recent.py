@@ -3,14 +3,14 @@
 import streamlit as st
 
 from numstab_core.base.phrases import counted, size_text
-from numstab_core.questions import requests
+from numstab_core.questions import requests, wording
 from numstab_core.questions.serving.store import MOST_ANSWERS, MOST_BYTES, Card
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Notice
-from numstab_core.ui.text import plain
+from numstab_core.ui.text import code, plain
 
-_AT_FIRST = 6
+_AT_FIRST, _MOST_CHARACTERS = 6, 40
 _PAGES = {
     requests.Open: "app.py",
     requests.Compare: "pages/Compare.py",
@@ -45,7 +45,7 @@ def recent_results() -> None:
 def _row(card: Card) -> None:
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         chosen = st.button("Show", key=f"recent:{card.token}", size="small")
-        st.markdown(f"**{plain(card.subject)}:** {plain(card.sentence)} :gray[{card.made:%d %b, %H.%M}]")
+        st.markdown(f"**{plain(card.subject)}:** {plain(card.sentence)}{_inputs(card)} :gray[{card.made:%d %b, %H.%M}]")
         st.button(
             "",
             icon=":material/delete:",
@@ -62,6 +62,11 @@ def _row(card: Card) -> None:
         else:
             tab.notices.append(Notice("error", f"The kept result for {card.subject} is damaged. Ask for it again."))
         st.switch_page(_PAGES[type(card.request)] if answer else "app.py", query_params=address.of(tab))
+
+
+def _inputs(card: Card) -> str:
+    first = next(iter(wording.inputs_of(card.request).items()), None)
+    return f" {plain(first[0])}: {code(first[1][:_MOST_CHARACTERS])}" if first else ""
 
 
 def _delete(*cards: Card) -> None:
