@@ -25,7 +25,8 @@ def unread(case: Unread) -> Words:
     more = f" Nor {'was' if others == 1 else 'were'} {counted(others, 'other item')}." if others else ""
     return Words(
         f"{largest.name} was not measured: {largest.reason}.{more}",
-        "The verdict says nothing of what was not measured. Give it in a form that numstab reads, or leave it out.",
+        "The verdict says nothing of what was not measured. Open that by itself, in a form that numstab reads, or "
+        "give only the files that you mean.",
     )
 
 

@@ -8,6 +8,8 @@ import pytest
 import numstab_core as ns
 from numstab_core.charts.report import report_html
 from numstab_core.gradients import settings
+from numstab_core.questions import wording
+from numstab_core.questions.serving.store import Store
 from numstab_core.results.container import VERSION
 from numstab_core.results.export import to_json
 from tests.released.surface import surface
@@ -47,6 +49,14 @@ def test_a_file_of_each_format_opens_whole(version, kind):
         )
     assert_has_all_of(json.loads(to_json(run)), expected)
     assert "Plotly.newPlot" in report_html(run)
+
+
+def test_the_dashboard_s_kept_results_of_version_1_open_whole():
+    store = Store(HERE / "recent1")
+    assert len(cards := store.cards()) == 5
+    for card in cards:
+        answer = store.get(card.token)
+        assert (answer.request, wording.sentence(answer)) == (card.request, card.sentence)
 
 
 def test_a_plan_and_settings_of_format_1_open_whole():
