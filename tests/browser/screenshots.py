@@ -8,7 +8,7 @@ from tests.browser.driving import chromium, serving, settle
 
 IMAGES = Path(__file__).parents[2] / "docs" / "images"
 SHOTS = {
-    "home": ("/?source=distilbert/distilgpt2", "The model is"),
+    "home": ("/?source=distilbert/distilgpt2", "The verdicts rest"),
     "model_run": ("/Model_run?source=run:google/flan-t5-small", "Peak along execution"),
     "fix": ("/Fix?source=run:google/flan-t5-small", "This very file"),
     "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&max_kl=0.005", "an estimated KL"),
@@ -28,5 +28,6 @@ if __name__ == "__main__":
                 page.get_by_role("button", name="Find a fix").click(timeout=300_000)
             expect(page.get_by_text(awaited).first).to_be_visible(timeout=300_000)
             settle(page)
+            settle(page)  # one job can follow another
             page.wait_for_timeout(1000)
             page.screenshot(path=IMAGES / f"{name}.png")

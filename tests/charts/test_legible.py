@@ -11,7 +11,7 @@ from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.scaled_formats import parse_target
 from numstab_core.results.measures import MEASURES, with_peak_change
-from numstab_core.results.summaries import loss_statistics
+from numstab_core.results.summaries import loss_statistics, without_exact_masks
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.tensors.scanning.error_map import cast_pairs, error_map, ordinary_error
 
@@ -56,7 +56,9 @@ def test_only_trouble_has_a_strong_colour(format, peak, strong, relative):
 
 def test_an_exact_mask_does_not_dilute_a_mean():
     def mean(tensors):
-        return loss_statistics(ns.scan(tensors, "bf16").table, MEASURES["bits_lost"], "role", Thresholds())["mean"][0]
+        return loss_statistics(
+            without_exact_masks(ns.scan(tensors, "bf16").table), MEASURES["bits_lost"], "role", Thresholds()
+        )["mean"][0]
 
     assert mean({"attn.weight": VALUES, "attn.mask": np.tri(8, dtype="f4")}) == mean({"attn.weight": VALUES})
 

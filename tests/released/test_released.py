@@ -53,8 +53,8 @@ def test_a_file_of_each_format_opens_whole(version, kind):
 
 def test_the_dashboard_s_kept_results_of_version_1_open_whole():
     store = Store(HERE / "recent1")
-    assert len(cards := store.cards()) == 5
-    for card in cards:
+    assert len(store.cards()) == 5
+    for card in store.cards():
         answer = store.get(card.token)
         assert (answer.request, wording.sentence(answer)) == (card.request, card.sentence)
 
