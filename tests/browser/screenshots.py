@@ -14,7 +14,7 @@ SHOTS = {
     "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&max_kl=0.005", "an estimated KL"),
     "training": ("/Training?source=example:training", "First NaN"),
     "tensor": (
-        "/Heatmaps?source=distilbert/distilgpt2&tensor=transformer.h.0.mlp.c_proj.weight&tensor_format=fp8_e5m2",
+        "/Heatmaps?source=distilbert/distilgpt2&tensor=transformer.h.0.mlp.c_proj.weight&tensor_format=fp8_e4m3&error=relative",
         "Each cell shows",
     ),
 }
@@ -25,6 +25,7 @@ if __name__ == "__main__":
             page = browser.new_page(viewport={"width": 1280, "height": 1400 if name == "model_run" else 1040})
             page.goto(address + path)
             if name == "fix":
+                expect(page.get_by_text("What is open")).to_be_visible()
                 page.get_by_role("button", name="Find a fix").click(timeout=300_000)
             expect(page.get_by_text(awaited).first).to_be_visible(timeout=300_000)
             settle(page)

@@ -3,6 +3,7 @@ from tests.pages.driving import (
     EXAMPLE,
     fill,
     go_to,
+    opened,
     press,
     reloaded,
     tab_of,
@@ -68,3 +69,8 @@ def test_another_model_s_plan_does_not_displace_that_of_what_is_open(tmp_path):
     assert app.header[0].value.startswith("other: ")
     app = go_to(upload(go_to(app, "Training"), "open", {"w.safetensors": weights(1)}), "Fix")
     assert fill(app, switch=first).header[0].value.startswith("Example transformer: ")
+
+
+def test_while_a_link_s_model_is_being_opened_the_form_is_already_about_it(tmp_path, stall):
+    stall("answer")
+    assert opened("Fix", source=f"run:{tmp_path}").run().text_input(key="fix:place").value == str(tmp_path)

@@ -107,7 +107,7 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
             harms[name] = dict(zip(formats, sums, strict=True))
     evidence = [f"Each tensor's harm is estimated from the gradients of {scorer.extent}.", *subject.notes]
     if unknown := len(checkpoint.tensors) - len(harms):
-        evidence.append(f"The output does not depend on {counted(unknown, 'tensor')}, for which stored values decide.")
+        evidence.append(f"No harm could be estimated for {counted(unknown, 'tensor')}, for which stored values decide.")
     return Sensitivity(harms, bool(scorer.tokens), " ".join(evidence))
 
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import streamlit as st
 
 from numstab_core.examples import catalogue
-from numstab_core.questions.requests import Given, Inputs
+from numstab_core.questions.requests import Given, Inputs, Open, Trace
 from numstab_core.ui.forms import uploading
 from numstab_core.ui.forms.form import typed_place
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.text import code
 
 OPEN, EXAMPLE, TYPED, UPLOADED = "What is open", "Example", "Id or folder", "Upload"
@@ -19,6 +20,14 @@ def open_model() -> tuple[Given, Inputs] | None:
     """The model behind what is open, with the inputs that it was given."""
     answer = this_tab().answer()
     return (answer.model, getattr(answer.request, "inputs", Inputs())) if answer and answer.model else None
+
+
+def expected_model() -> tuple[Given, Inputs] | None:
+    """The same, or while the first thing is still being opened, that. A link to a page is to its form too."""
+    tab = this_tab()
+    if tab.answer() is None and (job := tab.jobs.get(Slot.SOURCE)) and isinstance(job.work, Open | Trace):
+        return job.work.subject, job.work.inputs
+    return open_model()
 
 
 def fill(name: str, subject: Given, inputs: Inputs) -> None:

@@ -16,11 +16,11 @@ from numstab_core.ui.state.tab import Slot
 
 def fix_of_open(format: str = MODEL_FORMATS[0]) -> FindFix | None:
     """The text of a model's run stays in one piece, so that the search sees what went wrong on it."""
-    answer, model = this_tab().answer(), model_fields.open_model()
-    if answer is None or model is None:
+    answer, model = this_tab().answer(), model_fields.expected_model()
+    if model is None:
         return None
     subject, inputs = model
-    if isinstance(answer.request, Trace):
+    if answer and isinstance(answer.request, Trace):
         inputs = with_fields(inputs, with_built_in=bool(inputs.text))
     return FindFix(subject, inputs, format)
 

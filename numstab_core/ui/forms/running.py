@@ -16,7 +16,7 @@ run.save("model.numstab")"""
 
 
 def trace_of_open() -> Trace | None:
-    model = model_fields.open_model()
+    model = model_fields.expected_model()
     return model and Trace(model[0], with_fields(model[1], with_built_in=False))
 
 
