@@ -7,7 +7,7 @@ from numstab_core.questions.viewing import View, is_weighed_unasked, unscanned, 
 from numstab_core.results.kinds import headline
 from numstab_core.ui import sidebar
 from numstab_core.ui.forms import opening, uploading
-from numstab_core.ui.state import address
+from numstab_core.ui.state import address, choices
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.text import plain
@@ -21,6 +21,7 @@ def begin(title: str, weighs: bool = False) -> View | None:
     st.set_page_config(
         page_title=f"{title} · numstab", page_icon="📏", layout="wide", initial_sidebar_state=_SIDEBAR_PIXELS
     )
+    choices.carry_to(title)
     tab = this_tab()
     tab.turn_to(title)
     address.follow(tab)

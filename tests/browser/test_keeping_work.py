@@ -89,12 +89,16 @@ def test_a_click_right_after_an_upload_shows_that_upload(page, address, delay_ms
     settle(page)
 
 
-def test_the_sidebar_s_choices_outlast_a_page_switch_and_a_reload(page, address, tmp_path):
-    np.save(path := tmp_path / "w.npy", np.float32([4e4]))
-    page.goto(f"{address}/?source={path}&formats=fp16&min_headroom_bits=0.5")
+@pytest.mark.parametrize("chosen", ["by a link, still opening", "by a link", "by typing"])
+def test_the_sidebar_s_choices_outlast_a_page_switch_and_a_reload(page, address, tmp_path, chosen):
+    np.save(path := tmp_path / "w.npy", np.float32([4e4]))  # 0.7 bits below the largest value of fp16
+    page.goto(f"{address}/?source={path}&formats=fp16" + ("" if chosen == "by typing" else "&min_headroom_bits=0.5"))
+    if chosen != "by a link, still opening":
+        page.get_by_label("Headroom (bits)", exact=True).fill("0.5")
     go_to(page, "Timeline")
+    expect(page.get_by_text("The weights are safe in fp16.")).to_be_visible(timeout=5000)
     page.reload()
-    expect(page.get_by_text("The weights are safe in fp16.")).to_be_visible()
+    expect(page.get_by_text("The weights are")).to_have_text("The weights are safe in fp16.")
 
 
 def test_a_new_result_folds_the_form_away_and_back_returns_to_the_last(page, address):

@@ -50,7 +50,7 @@ def test_names_are_shown_as_typed(page, address, tmp_path):
     name = "m.__init__.![a](x.png)<b>w</b>"
     np.savez(tmp_path / "x.npz", **{name: np.float32([7e4])})
     page.goto(f"{address}/Timeline?source={tmp_path}/x.npz")
-    expect(page.get_by_text("The worst is")).to_contain_text(name)
+    expect(page.get_by_text("The worst is").first).to_contain_text(name)
     go_to(page, "Home")
     expect(page.get_by_test_id("stText").first).to_contain_text(name)
 

@@ -28,3 +28,17 @@ def kept(key: str, default: Any) -> dict[str, Any]:
     """The options for a form's field, which keeps its value while it is hidden or its page is away."""
     st.session_state.setdefault(key, default)
     return {"key": key, "persist_state": "session"}
+
+
+def carry_to(page: str) -> None:
+    """Brings the last page's linked choices to this one, and keeps them in the address.
+
+    Streamlit strips them from the first run of a new page. A second run gets the address whole, and sends it back.
+    """
+    state = st.session_state
+    earlier, state["page"] = state.get("page", page), page
+    if earlier != page:
+        state["page:turned"] = True
+        st.rerun()
+    if state.pop("page:turned", False):
+        st.query_params.update()
