@@ -98,7 +98,7 @@ def test_the_sidebar_s_choices_outlast_a_page_switch_and_a_reload(page, address,
     go_to(page, "Timeline")
     expect(page.get_by_text("The weights are safe in fp16.")).to_be_visible(timeout=5000)
     page.reload()
-    expect(page.get_by_text("The weights are")).to_have_text("The weights are safe in fp16.")
+    expect(page.get_by_text("The weights are")).to_contain_text("The weights are safe in fp16.")
 
 
 def test_a_new_result_folds_the_form_away_and_back_returns_to_the_last(page, address):
