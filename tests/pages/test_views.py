@@ -98,6 +98,13 @@ def test_a_link_opens_a_tensor_zoomed_to_its_elements():
     assert "is not a range" in visit("Heatmaps", source=EXAMPLE, tensor=name, rows="a-b").error[0].value
 
 
+def test_a_vector_that_overflows_a_format_it_is_spared_is_not_called_safe(tmp_path):
+    np.savez(path := tmp_path / "m.npz", **{"norm.weight": np.float32([1, 600]), "fc.weight": np.eye(4, dtype="f4")})
+    for name, is_judged in (("norm.weight", False), ("fc.weight", True)):
+        text = text_of(visit("Heatmaps", source=path, formats="fp8_e4m3", tensor=name))
+        assert (" safe]" in text, "not judged]" in text) == (is_judged, not is_judged)
+
+
 def test_saved_results_show_the_histogram_and_say_why_there_is_no_map(tmp_path):
     ns.scan({"w": np.float32([1, 3])}).save(tmp_path / "r.numstab")
     app = visit("Heatmaps", source=tmp_path / "r.numstab", tensor="w")

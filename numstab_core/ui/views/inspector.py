@@ -17,6 +17,7 @@ from numstab_core.questions.viewing import View
 from numstab_core.questions.working.checkpoints import map_errors
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import worst_rows
+from numstab_core.results.vocabulary import Verdict
 from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Window, ordinary_error
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.text import code, plain
@@ -57,7 +58,10 @@ def _inspect(view: View, rows: pd.DataFrame) -> None:
     format = widgets.choose_one("Format", "tensor_format", formats)
     row = worst_rows(rows[rows["format"] == format], MEASURES["excess_bits"]).iloc[0]  # of several ranks
     with verdict_slot:
-        verdicts.badge(row["verdict"])
+        if row["exempt"] and row["verdict"] == Verdict.SAFE:
+            st.badge("not judged", color="gray", help="No tool puts such a tensor in fewer than 16 bits.")
+        else:
+            verdicts.badge(row["verdict"])
     with st.container(horizontal=True):
         for key in ("sqnr_db", "excess_bits", "headroom_bits"):
             st.metric(MEASURES[key].title, f"{row[key]:.2f}", help=MEASURES[key].explanation)
