@@ -14,7 +14,7 @@ SHOTS = {
     "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&max_kl=0.005", "an estimated KL"),
     "training": ("/Training?source=example:training", "First NaN"),
     "tensor": (
-        "/Heatmaps?source=distilbert/distilgpt2&tensor=transformer.h.0.mlp.c_proj.weight&tensor_format=fp8_e4m3&error=relative",
+        "/Heatmaps?source=example:transformer&tensor=layers.4.mlp_norm.weight&tensor_format=fp8_e4m3",
         "Each cell shows",
     ),
 }
