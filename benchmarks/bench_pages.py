@@ -1,25 +1,17 @@
 """How long each page's script takes to redraw with 100,000 tensors open, against a tenth of that."""
 
-import os
 import tempfile
 from pathlib import Path
 
 from checkpoints import experts
-from streamlit.testing.v1 import AppTest
+from dashboard import linked_to, settle
 from timing import best_of, print_table
 
 PAGES = {"Home": "app.py"} | {name: f"pages/{name}.py" for name in ("Timeline", "Op_types", "Heatmaps", "Trade_offs")}
 
 
-def settle(app: AppTest) -> AppTest:
-    while jobs := list(app.run().session_state["tab"].jobs.values()):
-        jobs[0].ended.wait()
-    return app
-
-
 def redraw_times(path: Path) -> dict[str, float]:
-    app = AppTest.from_file(Path(__file__).parents[1] / "app.py", default_timeout=300)
-    app.query_params["source"] = str(path)
+    app = linked_to(path)
     times = best_of(1, opening=lambda: settle(app))
     for name, script in PAGES.items():
         settle(app.switch_page(script))
@@ -30,7 +22,6 @@ def redraw_times(path: Path) -> dict[str, float]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["NUMSTAB_RESULTS"] = f"{folder}/results"
         few, many = (redraw_times(experts(Path(folder, str(count)), count)) for count in (10_000, 100_000))
     rows = [(page, f"{few[page]:.2f} s", f"{many[page]:.2f} s", f"{many[page] / few[page]:.1f}x") for page in few]
     print_table("Page redraw, five formats", ("page", "10,000 tensors", "100,000 tensors", "ratio"), rows)

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import torch
 import transformers
-from streamlit.testing.v1 import AppTest
+from dashboard import linked_to, settle
 from timing import best_of, print_table
 
 import numstab_core as ns
@@ -49,10 +49,7 @@ def draw(path: Path) -> list[tuple[str, str]]:
     started = time.perf_counter()
     rows = len(ns.load(path).table)
     times = {f"open {rows:,} rows": time.perf_counter() - started}
-    app = AppTest.from_file(Path(__file__).parents[1] / "app.py", default_timeout=300)
-    app.query_params["source"] = str(path)
-    while "job" in app.run().session_state:
-        app.session_state["job"].thread.join()
+    app = settle(linked_to(path))
     times |= best_of(2, Home=app.run)
     for view in ("Curves", "Layers", "Lost updates", "Loss scale"):
         app.switch_page("pages/Training.py").run().segmented_control(key="training_view").set_value(view)
