@@ -111,7 +111,7 @@ def print_scan(run: Run) -> None:
 
 def print_compare(run: Run) -> None:
     say(f"{run.source}: {run.verdict}. {headline(run)}", "bold")
-    worst = worst_rows(run.table, MEASURES["sqnr_db"]).head(_ROWS_SHOWN)
+    worst = worst_rows(run.table, MEASURES["sqnr_db"], _ROWS_SHOWN)
     print_table(
         ("worst tensors", "verdict", "SQNR dB", "cosine", "abs error", "ULP"),
         (

@@ -73,10 +73,10 @@ def finding_title(finding: Finding) -> str:
     return f"{title} in {finding.format}" if finding.format else title
 
 
-def worst_rows(table: pd.DataFrame, measure: Measure) -> pd.DataFrame:
+def worst_rows(table: pd.DataFrame, measure: Measure, most: int | None = None) -> pd.DataFrame:
     """The rows from worst to best: by verdict, then by the measure, then by SQNR."""
     level = pd.Index(list(Verdict)).get_indexer(pd.Index(table["verdict"]))
-    return table.iloc[np.lexsort((table["sqnr_db"].fillna(-np.inf), -measure.badness(table), -level))]
+    return table.iloc[np.lexsort((table["sqnr_db"].fillna(-np.inf), -measure.badness(table), -level))[:most]]
 
 
 def above_threshold(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> "pd.Series[bool]":

@@ -15,7 +15,7 @@ from numstab_core.ui.text import code, plain
 
 def worst_fault(rows: pd.DataFrame, measure: Measure) -> str:
     """Along steps, it names the step at which that tensor first has that verdict."""
-    worst = worst_rows(rows, measure).head(1)
+    worst = worst_rows(rows, measure, 1)
     row, value = worst.iloc[0], f"{measure.label}: {measure.of(worst).iloc[0]:.3g} {measure.unit}".strip()
     if row["verdict"] == Verdict.SAFE:
         where = f"{code(row['name'])} in {plain(row['format'])}" + _at(row["step"], rows)
