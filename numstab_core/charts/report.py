@@ -131,7 +131,7 @@ def _charts(run: Run) -> Iterator[Chart]:
     elif len(run.verdicts) > 1:
         yield "Layer by format", caption, overview(table, measure, limits)
     last, lost = at_step(table), MEASURES["bits_lost"]
-    worst = worst_rows(last, measure)["format"].iloc[0]
+    worst = worst_rows(last, measure, 1)["format"].iloc[0]
     when = f", at step {last['step'].iloc[0]:,}" if has_steps(table) else ""
     yield f"Layer by component{when}", caption, heatmap(last, [worst], measure, limits)
     yield f"Timeline{when}", lost.explanation, timeline(last, lost, limits)
