@@ -25,3 +25,10 @@ def power_text(scale: float) -> str:
     """2^13 for a power of two, which loss scales nearly always are."""
     fraction, exponent = math.frexp(scale)
     return f"2^{exponent - 1}" if fraction == 0.5 and scale != 1 else f"{scale:g}"
+
+
+def duration_text(seconds: float) -> str:
+    """Roughly, for a forecast."""
+    if seconds < 90:
+        return f"{max(round(seconds / 5), 1) * 5} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -91,11 +91,15 @@ def _check(
     if not inputs:
         if ".py:" not in subject and any(sign in subject for sign in "(*+@"):
             raise NumstabError("An expression needs its inputs, such as --input 'x=normal(4,8)'.")
+        from numstab_core.backends.torch.deferred import in_memory
+        from numstab_core.backends.torch.memory import Effort
+        from numstab_core.backends.torch.workload import copied
+        from numstab_core.models.inputs.prompt import Prompt
         from numstab_core.models.loading.resolve import resolve
-        from numstab_core.models.tasks.task import Prompt
+        from numstab_core.models.tasks.registry import Judging
 
-        model = resolve(subject, Prompt(), progress)
-        function, batch = model.model, model.batches[0]
+        model = resolve(subject, Prompt(most_built_in=1), Judging(), Effort(whole_copies=1), progress)
+        function, batch = copied(model.model, in_memory), model.batches[0]
         tensors = batch.kwargs or {str(index): value for index, value in enumerate(batch.args)}
     supplied = {name: text if (found := named_file(text)) is None else found for name, text in gradients.items()}
     given = None if upstream is None else parse_input(upstream, len(inputs))

@@ -19,15 +19,24 @@ ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder,
 TextOption = Annotated[list[str] | None, typer.Option(help="The input. Give it again for a padded batch.")]
 TargetOption = Annotated[str | None, typer.Option(help="A seq2seq model's expected output. By default its own.")]
 ImageOption = Annotated[Path | None, typer.Option(help="A vision model's input: an image or a tensor file.")]
+DataOption = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE|FOLDER", help="Your own prompts, pictures, sound or named arrays.")
+]
+OutputKindOption = Annotated[
+    str | None,
+    typer.Option(help="What the output is: logits, values, embeddings or scores. By default it is inferred."),
+]
 
 
 def trace(
     model: ModelArgument,
     format: Annotated[str, typer.Option(help="fp16 or bf16.")] = "fp16",
     recipe: Annotated[str, typer.Option(help="cast, autocast or load.")] = "cast",
+    data: DataOption = None,
     text: TextOption = None,
     target: TargetOption = None,
     image: ImageOption = None,
+    output_kind: OutputKindOption = None,
     backward: Annotated[bool, typer.Option("--backward", help="Trace the gradients too.")] = False,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     reference: Annotated[str, typer.Option(help="fp32 or fp64.")] = "fp32",
@@ -50,6 +59,8 @@ def trace(
             format,
             recipe,
             backward,
+            data=data or None,
+            output_kind=output_kind,
             target=target,
             image=image,
             device=device,
@@ -67,6 +78,7 @@ def trace(
 def check(
     model: ModelArgument,
     mode: Annotated[str, typer.Option(help="given; or quick or comprehensive, which add made inputs.")] = "given",
+    data: DataOption = None,
     text: TextOption = None,
     target: TargetOption = None,
     image: ImageOption = None,
@@ -89,6 +101,7 @@ def check(
             model,
             text or None,
             mode=mode,
+            data=data or None,
             target=target,
             image=image,
             progress=progress,
@@ -115,11 +128,13 @@ def plan(
     min_sqnr_db: Annotated[
         float | None, typer.Option(help=f"The budget for other outputs. By default {MIN_SQNR_DB:g}.")
     ] = None,
+    data: DataOption = None,
     text: Annotated[
         list[str] | None, typer.Option(help="One batch. Give several, so that half can be held out.")
     ] = None,
     target: TargetOption = None,
     image: ImageOption = None,
+    output_kind: OutputKindOption = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     code: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Write the fix's code.")] = None,
     as_json: JsonOption = False,
@@ -137,6 +152,8 @@ def plan(
             format,
             max_kl,
             min_sqnr_db=min_sqnr_db,
+            data=data or None,
+            output_kind=output_kind,
             target=target,
             image=image,
             device=device,

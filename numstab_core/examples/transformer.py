@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.examples.weights import CONTEXT, HEADS, HIDDEN, LABEL, LAYERS, VOCABULARY, WIDTH, example_weights
+from numstab_core.models.inputs.sentences import TEXTS
 from numstab_core.models.loading.subject import Subject, subject_of
-from numstab_core.models.tasks.sentences import TEXTS
 
 
 class Attention(nn.Module):

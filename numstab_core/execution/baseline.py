@@ -1,45 +1,38 @@
 """Joins running and comparing: each candidate is run by a `Runner`, then scored against the one reference."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from numstab_core.base.progress import Progress
 from numstab_core.execution.precision import Precision
-from numstab_core.execution.records import OpRecord
-from numstab_core.execution.runner import Cost, Execution, Outputs, Raised, Reference, Runner
-from numstab_core.results.outcome import Outcome
+from numstab_core.execution.records import OpRecord, by_site
+from numstab_core.execution.runner import Execution, Outputs, Raised, Runner
+from numstab_core.execution.tally import Tally, check_scorable, pooled
+from numstab_core.results.outcome import Extent, Outcome
+from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Status
 
-AnyRunner = TypeVar("AnyRunner", bound=Runner)
-ItsRunner = TypeVar("ItsRunner", bound=Runner, covariant=True)
-
 
 class Scorer(Protocol):
-    """Holds the reference's output. A task makes it."""
-
-    finite: bool  # whether that output is
-    tokens: int | None  # how many rows of logits it has, if it has any
+    """Holds the reference's outputs for some batches. A task makes it."""
 
     @property
-    def scores_by_sqnr(self) -> bool:
-        """Whether there are outputs that are not logits."""
+    def finite(self) -> bool:
+        """Whether those outputs are."""
 
     @property
-    def extent(self) -> str:
-        """How much is scored, such as "34 tokens"."""
-
-    @property
-    def notes(self) -> tuple[str, ...]: ...
+    def extent(self) -> Extent: ...
 
     def probe(self, outputs: Outputs) -> list[tuple[Any, Any]]:
         """Random gradients for the outputs, scaled so that the mean of (gradient . error)**2 is the error's harm."""
 
-    def score(self, outputs: Outputs) -> Outcome: ...
+    def tally(self, outputs: Outputs, for_metrics: bool) -> list[Tally]:
+        """One for each batch."""
 
-    def unscored(self, status: Status) -> Outcome: ...
+    def unscored(self, status: Status) -> list[Tally]: ...
 
 
 class Scoring(Protocol):
@@ -47,64 +40,73 @@ class Scoring(Protocol):
 
     def scorer(self, outputs: Outputs, batches: Sequence[Any]) -> Scorer: ...
 
+    def outcome(self, tallies: Sequence[Tally]) -> Outcome:
+        """With the task's own metrics."""
+
+
+def tallies_of(scorer: Scorer, run: Execution, for_metrics: bool = True) -> list[Tally]:
+    if not scorer.finite:
+        return scorer.unscored(Status.REFERENCE_NOT_FINITE)
+    return scorer.unscored(Status.RAISED) if run.raised else scorer.tally(run.outputs, for_metrics)
+
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate, run and scored. It keeps no outputs."""
+    """One candidate, traced and scored. It keeps no outputs."""
 
     precision: Precision
     outcome: Outcome
+    tallies: list[Tally]
     raised: Raised | None
     ops: list[OpRecord]
+    unmeasured: tuple[Skipped, ...]
     infinite_tensors: tuple[str, ...]
-    cost: Cost | None
     differentiable: bool
+    higher_peaks: dict[OpRecord, float] = field(default_factory=dict)  # on batches that were not traced
 
     def peak(self, op: OpRecord) -> float:
         """Of the op's values that reach the output."""
         if self.differentiable and not op.sensitive and (op.counterpart or op.inputs):
             return 0.0
-        return math.inf if op.own.broken else op.own.peak
+        return math.inf if op.own.broken else self.own_peak(op)
+
+    def own_peak(self, op: OpRecord) -> float:
+        return self.higher_peaks.get(op, op.own.peak)
+
+    def counted_sites(self) -> dict[Site, OpRecord]:
+        """Those whose largest value reaches the output, as a mask's does not, each with its highest execution."""
+        highest = (max(ops, key=lambda op: op.values.peak) for ops in by_site(self.ops).values())
+        finite = (op for op in highest if op.values.finite == math.prod(op.shape))
+        return {op.site: op for op in finite if self.peak(op) >= 0.99 * op.values.peak > 0}
+
+    def with_peaks(self, peaks: Mapping[Site, float]) -> "Trial":
+        """`peaks` are the highest on any batch."""
+        ops = self.counted_sites().items()
+        return replace(self, higher_peaks={op: peaks[s] for s, op in ops if op.own.peak < peaks.get(s, 0) < math.inf})
 
 
 @dataclass(frozen=True)
-class Baseline(Generic[ItsRunner]):
-    """A runner whose reference has been run. A trace, a survey and a search try all their candidates on one."""
+class Baseline:
+    """A runner whose reference has been recorded. A trace, a survey and a search trace their candidates on one."""
 
-    runner: ItsRunner
+    runner: Runner
+    task: Scoring
     scorer: Scorer
     differentiable: bool
     first_non_finite: Site | None  # in the reference, if its output is not finite
 
-    def run(self, precision: Precision) -> Trial:
-        return self._scored(precision, self.runner.run(precision))
-
     def trace(self, precision: Precision, progress: Progress) -> Trial:
-        return self._scored(precision, self.runner.trace(precision, progress))
+        run = self.runner.trace(precision, progress)
+        tallies = tallies_of(self.scorer, run)
+        found = run.raised, run.ops, run.unmeasured, run.infinite_tensors
+        return Trial(precision, self.task.outcome(tallies), tallies, *found, self.differentiable)
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool = False) -> Outcome:
-        return self._scored(precision, self.runner.round_only(precision, ops, clip)).outcome
-
-    def _scored(self, precision: Precision, run: Execution) -> Trial:
-        if not self.scorer.finite:
-            outcome = self.scorer.unscored(Status.REFERENCE_NOT_FINITE)
-        else:
-            outcome = self.scorer.unscored(Status.RAISED) if run.raised else self.scorer.score(run.outputs)
-        return Trial(precision, outcome, run.raised, run.ops, run.infinite_tensors, run.cost, self.differentiable)
+        return pooled(tallies_of(self.scorer, self.runner.round_only(precision, ops, clip), for_metrics=False))
 
 
-def recorded_baseline(runner: AnyRunner, task: Scoring) -> Baseline[AnyRunner]:
-    """For candidates that are traced."""
-    return _baseline(
-        runner, task, runner.record_reference(lambda found: task.scorer(found, runner.batches).probe(found))
-    )
-
-
-def plain_baseline(runner: AnyRunner, task: Scoring) -> Baseline[AnyRunner]:
-    """For candidates that are only run, in far less memory."""
-    return _baseline(runner, task, runner.run_reference())
-
-
-def _baseline(runner: AnyRunner, task: Scoring, reference: Reference) -> Baseline[AnyRunner]:
-    scorer = task.scorer(reference.outputs, runner.batches)
-    return Baseline(runner, scorer, reference.differentiable, None if scorer.finite else reference.first_non_finite())
+def recorded_baseline(runner: Runner, task: Scoring) -> Baseline:
+    reference = runner.record_reference(lambda found: task.scorer(found, runner.batches).probe(found))
+    check_scorable((scorer := task.scorer(reference.outputs, runner.batches)).extent)
+    first_non_finite = None if scorer.finite else reference.first_non_finite()
+    return Baseline(runner, task, scorer, reference.differentiable, first_non_finite)

@@ -41,6 +41,7 @@ class OpRecord:
     constants: tuple[float, ...]  # plain numbers among its arguments
     from_integers: bool
     absorbed: float  # the share of a sum's results that equal an operand, though the true sum does not
+    peak_score: float = 0.0  # inside fused attention, which holds its scores in fp32
 
     @property
     def site(self) -> Site:

@@ -1,13 +1,14 @@
 """What the engine asks of a back end. A runner only runs: it neither scores nor judges."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 from numstab_core.base.progress import Progress
 from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import GradientKey, GradientRecord, OpRecord
 from numstab_core.numerics.formats import Format
+from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 
 Outputs = list[Any]  # what the model returned for each batch, in its back end's own types
@@ -29,17 +30,28 @@ class Raised:
 @dataclass(frozen=True)
 class Cost:
     bytes: int  # of parameters and buffers
-    wide_matmul_share: float  # of the work in matmuls, attention and convolutions
+    work: int  # floating-point operations in matmuls, attention and convolutions
+    wide_work: int  # those of them that are outside the format
+
+    @property
+    def wide_matmul_share(self) -> float:
+        return self.wide_work / max(self.work, 1)
+
+    def __add__(self, other: "Cost") -> "Cost":
+        """Of one model on two batches."""
+        return Cost(self.bytes, self.work + other.work, self.wide_work + other.wide_work)
 
 
 @dataclass(frozen=True)
 class Execution:
-    """One run of all batches. What it holds beside the outputs depends on the method that made it."""
+    """One run of a runner's batches, or of one. What it holds beside the outputs depends on the method that made it."""
 
     outputs: Outputs  # empty if the model raised
     raised: Raised | None = None
     ops: list[OpRecord] = field(default_factory=list)
     infinite_tensors: tuple[str, ...] = ()  # weights and buffers that were finite in the reference
+    unmeasured: tuple[Skipped, ...] = ()  # ops that have no record
+    peaks: dict[Site, float] = field(default_factory=dict)  # of all results in the format, masks included
     cost: Cost | None = None
 
 
@@ -71,17 +83,20 @@ class Runner(Protocol):
     def place(self, precision: Precision) -> str:
         """Where and how it runs, for the evidence: "on CPU, with ..."."""
 
-    def run_reference(self) -> Reference:
-        """Plainly, which is all that `run` needs."""
+    def with_batches(self, batches: Sequence[Any]) -> Self:
+        """A runner of the same model on other inputs."""
+
+    def run_reference(self) -> Iterator[Execution]:
+        """Each batch in turn, plainly."""
 
     def record_reference(self, probe: Probe) -> Reference:
         """Keeps what `trace` measures ops against. A back end without gradients ignores the probe."""
 
-    def run(self, precision: Precision) -> Execution:
-        """With its cost."""
+    def run(self, precision: Precision) -> Iterator[Execution]:
+        """Each batch in turn, with its peaks and cost."""
 
     def trace(self, precision: Precision, progress: Progress) -> Execution:
-        """With its ops and infinite tensors."""
+        """With its ops, those that could not be measured, and its infinite tensors."""
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
         """The reference again, with just these ops rounded. With `clip`, their overflows are clipped."""

@@ -55,6 +55,8 @@ class Inputs(Value, frozen=True):
     target: str = ""
     image: Upload | None = None
     with_built_in: bool = False  # where each line would be a prompt, the text is one, and the built-in ones follow
+    data: Upload | None = None  # in place of the text and the image
+    output_kind: str | None = None
 
 
 class Open(Value, frozen=True):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import msgspec
 import pandas as pd
 
+from numstab_core.results.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Outcome
 from numstab_core.results.vocabulary import Recipe, RunKind, Status
 
 if TYPE_CHECKING:
@@ -46,6 +47,11 @@ class CompareDetails(Details, frozen=True):
     unmatched: list[Unmatched]
 
 
+class Perplexity(Record, frozen=True):
+    reference: float
+    candidate: float
+
+
 class OutputScore(Record, frozen=True):
     """`kl`, `top1` and `tokens` are None unless the output is logits."""
 
@@ -54,6 +60,17 @@ class OutputScore(Record, frozen=True):
     top1: float | None
     tokens: int | None
     status: Status = Status.SCORED  # older files lack it, and there a NaN means that the output was not finite
+    kl_p99: float | None = None  # this and the next are for a model that writes text
+    perplexity: Perplexity | None = None
+    metrics: dict[str, float] = {}
+
+    @staticmethod
+    def of(outcome: Outcome) -> "OutputScore":
+        metrics = {name: metric.value for name, metric in outcome.metrics.items()}
+        sides = metrics.pop(REFERENCE_PERPLEXITY, None), metrics.pop(PERPLEXITY, None)
+        perplexity = None if sides[0] is None or sides[1] is None else Perplexity(sides[0], sides[1])
+        figures = outcome.sqnr_db, outcome.kl, outcome.top1, outcome.extent.rows or None, outcome.status
+        return OutputScore(*figures, metrics.pop(KL_P99, None), perplexity, metrics)
 
 
 class ScanDetails(Details, frozen=True):
@@ -88,6 +105,47 @@ class Generated(Record, frozen=True):
     candidate: str
 
 
+class BlamedBatch(Record, frozen=True):
+    """One of those on which the ops were traced."""
+
+    number: int  # from 1, in the order given
+    label: str  # the start of its text, or its file's name
+    sqnr_db: float
+    kl: float | None
+    status: Status
+
+
+class ByPosition(Record, frozen=True):
+    """The KL of the tokens at each place in their text, counted from 1. In a long text, places are grouped."""
+
+    first: list[int]
+    last: list[int]
+    tokens: list[int]
+    mean: list[float]
+    highest: list[float]
+
+
+class MovedToken(Record, frozen=True):
+    batch: int
+    position: int
+    kl: float
+    context: str  # up to and with the token at that position
+    reference: str  # each side's first choice there
+    candidate: str
+
+
+class DataDetails(Record, frozen=True):
+    """What the verdict rests on."""
+
+    batches: int
+    failed: int  # batches whose output could not be scored
+    errors: dict[str, float]  # standard errors, by the figure's name
+    thin: list[str]  # each reason for which there is too little data to be sure of the verdict
+    blamed: list[BlamedBatch]
+    by_position: ByPosition | None = None
+    moved: list[MovedToken] = []
+
+
 class TraceDetails(Details, frozen=True):
     kind = RunKind.TRACE
 
@@ -97,6 +155,7 @@ class TraceDetails(Details, frozen=True):
     gradients: GradientScore | None = None
     loss_scale: LossScales | None = None
     generated: Generated | None = None
+    data: DataDetails | None = None
 
 
 class TrackerDetails(Details, frozen=True):

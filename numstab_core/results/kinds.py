@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 
 from numstab_core.base.phrases import counted, listed
-from numstab_core.results.details import CompareDetails, OutputScore, ScanDetails, TraceDetails, TrainingDetails
+from numstab_core.results import figures
+from numstab_core.results.details import CompareDetails, ScanDetails, TraceDetails, TrainingDetails
 from numstab_core.results.measures import MEASURES, Measure
 from numstab_core.results.run import Coverage, Run
 from numstab_core.results.summaries import FormatSummary, format_summaries, ranked_ops, worst_rows
@@ -104,7 +105,7 @@ def _scan_headline(run: Run) -> str:
 def _scan_notes(run: Run, summary: FormatSummary) -> list[str]:
     if (output := ScanDetails.of(run).outputs.get(summary.format)) is None:
         return _tensor_notes(run, summary)
-    return [f"Output: {_score_text(output)}", _tensor_notes(run, summary)[1]]
+    return [f"Output: {figures.score_text(output, {})}", _tensor_notes(run, summary)[1]]
 
 
 def _compare_headline(run: Run) -> str:
@@ -118,15 +119,14 @@ def _trace_headline(run: Run) -> str:
 
 def output_text(run: Run) -> str:
     """How a trace's output compares with the reference's."""
-    return _score_text(TraceDetails.of(run).output)
+    details = TraceDetails.of(run)
+    return figures.score_text(details.output, details.data.errors if details.data else {})
 
 
-def _score_text(output: OutputScore) -> str:
-    if math.isnan(output.sqnr_db):
-        return output.status.summary
-    if output.kl is None:
-        return f"SQNR {output.sqnr_db:.1f} dB"
-    return f"KL {output.kl:.2g}, top-1 {output.top1:.0%} of {output.tokens:,}, SQNR {output.sqnr_db:.1f} dB"
+def _trace_remarks(run: Run) -> list[str]:
+    details = TraceDetails.of(run)
+    scales = [details.loss_scale.advice] if details.loss_scale else []
+    return [*figures.task_sentences(details), *figures.data_sentences(details), *scales]
 
 
 def _history_headline(run: Run) -> str:
@@ -173,7 +173,7 @@ _PRESENTATIONS: dict[str, Presentation] = {
         worst=lambda table: ranked_ops(table)[["name", "share", "share_basis", "line", "peak", "bits_in", "bits"]],
         measure=MEASURES["share"],
         charts=(OwnChart.PEAKS, OwnChart.SHARES),
-        remarks=lambda run: [scales.advice] if (scales := TraceDetails.of(run).loss_scale) else [],
+        remarks=_trace_remarks,
         page="Model_run",
         title="Run of {source}",
     ),

@@ -1,9 +1,50 @@
 """How a candidate's output compares with the reference's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from numstab_core.base.phrases import counted
 from numstab_core.results.vocabulary import Status
+
+# Metrics that have keys of their own in a result.
+KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY = "kl_p99", "perplexity", "reference_perplexity"
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One of a task's own measures. rules/task_measures.py has their names and limits."""
+
+    value: float
+    error: float | None = None  # the standard error, of a mean
+    cases: int | None = None  # for a share of them
+    ideal: float | None = None  # only for the caller's own metric: what the reference scores against itself
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How much of a model's output is scored, and in which way."""
+
+    values: int = 0
+    rows: int = 0  # of logits
+    unit: str = "token"  # what such a row is
+    guessed: bool = False  # nothing says that those are logits, but they could be
+    by_sqnr: int = 0  # how many outputs are scored by their SQNR
+
+    def __add__(self, other: "Extent") -> "Extent":
+        main = self if self.rows else other
+        values, rows = self.values + other.values, self.rows + other.rows
+        return Extent(values, rows, main.unit, main.guessed, max(self.by_sqnr, other.by_sqnr))
+
+    def __str__(self) -> str:
+        return counted(self.rows, self.unit) if self.rows and not self.guessed else counted(self.values, "output value")
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        beside = bool(self.rows) and not self.guessed
+        which = f"the worst of {self.by_sqnr:,} outputs" if self.by_sqnr > 1 else "that of the output"
+        several = f"The SQNR is {which}{' beside the logits' * beside}." * (self.by_sqnr + beside > 1)
+        guess = "The output could be logits, so it is judged as those too; output_kind says what it is." * self.guessed
+        return tuple(filter(None, (several, guess)))
 
 
 @dataclass(frozen=True)
@@ -16,6 +57,10 @@ class Outcome:
     top1: float | None = None
     noise: float | None = None  # the error's energy over the signal's, summed over the outputs that are not logits
     shapes: tuple[str, str] | None = None  # the candidate's and the reference's, where they differ
+    extent: Extent = field(default_factory=Extent)
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)  # standard errors of the first three figures, by name
+    kl_is_harm: bool = True  # False where the logits are a guess, and SQNR is the stricter judge of them
 
     @property
     def scored(self) -> bool:
@@ -24,4 +69,4 @@ class Outcome:
     @property
     def harm(self) -> float:
         """One figure in which independent errors add up."""
-        return (self.kl or 0.0) + (self.noise or 0.0) if self.scored else math.inf
+        return self.kl_is_harm * (self.kl or 0.0) + (self.noise or 0.0) if self.scored else math.inf

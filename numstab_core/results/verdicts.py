@@ -18,6 +18,9 @@ class Thresholds:
     unsafe_kl: float = 0.1
     risky_sqnr_db: float = 25.0
     unsafe_sqnr_db: float = 10.0
+    # For the caller's own metric: how far it may move from what the reference scores against itself.
+    risky_metric: float = 0.01
+    unsafe_metric: float = 0.1
 
     def __post_init__(self) -> None:
         check_types(self)

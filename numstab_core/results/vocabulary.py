@@ -85,6 +85,15 @@ class Recipe(Word):
         }[self]
 
 
+class OutputKind(Word):
+    """What a caller can say that a model's output is."""
+
+    LOGITS = "logits"
+    VALUES = "values"
+    EMBEDDINGS = "embeddings"
+    SCORES = "scores"  # that things are ranked by
+
+
 class Status(Word):
     """Whether a candidate's output could be scored against the reference's, and if not, why."""
 

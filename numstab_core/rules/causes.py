@@ -38,6 +38,7 @@ class Culprit(TracedOp):
     absorbed: float
     rounds_operands: bool
     later_sums: list[LaterSum]
+    peak_score: float = 0.0  # of the fused attention whose queries or keys it makes
 
     @property
     def peak(self) -> float:
@@ -147,6 +148,20 @@ def cancellation(op: Culprit) -> Words:
 def _rounds(op: Culprit) -> str:
     what = "its weights or inputs, and results" if op.rounds_operands else "results"
     return f"rounds {what} as large as {op.peak:.4g}, which lie {op.spacing:.3g} apart in {op.format.name}."
+
+
+@CAUSES.rule(
+    "rounding",
+    _as_the_output,
+    when=lambda op: op.peak_score * 2.0**-op.format.precision >= 0.1,
+    basis="One rounding can then move a score by a tenth, which softmax turns into a tenth of its weight.",
+)
+def large_scores(op: Culprit) -> Words:
+    return op.words(
+        f"rounds what fused attention multiplies into scores as large as {op.peak_score:,.0f}. Softmax turns their "
+        f"absolute error, up to {op.peak_score * 2.0**-op.format.precision:.2g}, into a relative one.",
+        f"{op.keep_wide}, with the attention after it. Or normalise the queries and keys.",
+    )
 
 
 @CAUSES.rule(

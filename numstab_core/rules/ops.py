@@ -126,6 +126,22 @@ def headroom(op: Peak) -> Words:
     )
 
 
+FUSED_SCORES: RuleTable[Peak] = RuleTable()  # its peak is that of the scores inside fused attention
+
+
+@FUSED_SCORES.rule(
+    "fused_attention",
+    Severity.INFO,
+    when=lambda op: headroom_bits(op.peak, op.format) <= op.thresholds.min_headroom_bits,
+    basis="The verdict is of the model as it is loaded. But an export, or a change of one setting, opens attention up.",
+)
+def scores_near_the_limit(op: Peak) -> Words:
+    return Words(
+        f"Inside {op.site}, scores reach {_large(op.peak)}, against {op.limit}. The fused kernel holds them in fp32.",
+        "Eager attention, and an exported graph, would not. Trace the model in that form before you ship it so.",
+    )
+
+
 @dataclass(frozen=True)
 class RaisingOp(TracedOp):
     text: str

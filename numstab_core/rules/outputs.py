@@ -7,6 +7,9 @@ from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity, Status
 from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.task_measures import SURE, beyond_limits, unsure
+
+_FEWEST_TOKENS = 300  # that many miss, one time in twenty, what goes wrong at one token in a hundred
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Output:
         return Location(format=self.format)
 
 
-# Their words are for a failure that no op can be blamed for.
+# Their words are for a failure that no op can be blamed for, except for those in ALWAYS_SAID.
 OUTPUT: RuleTable[Output] = RuleTable()
 
 LOOK_OUTSIDE = "Look for code that branches on the dtype, or for work done outside torch."
@@ -65,14 +68,20 @@ def unscored(output: Output) -> Words:
     )
 
 
+def kl_severity(kl: float, thresholds: Thresholds) -> Severity:
+    if not kl <= thresholds.unsafe_kl:
+        return Severity.UNSAFE
+    return Severity.RISKY if kl > thresholds.risky_kl else Severity.INFO
+
+
+def _by_kl(output: Output) -> Severity:
+    return kl_severity(output.outcome.kl or 0, output.thresholds) if output.outcome.scored else Severity.INFO
+
+
 @OUTPUT.rule(
     "divergence",
-    lambda output: Severity.RISKY if (output.outcome.kl or 0) <= output.thresholds.unsafe_kl else Severity.UNSAFE,
-    when=lambda output: (
-        output.outcome.scored
-        and output.outcome.kl is not None
-        and not output.outcome.kl <= min(output.thresholds.risky_kl, output.thresholds.unsafe_kl)
-    ),
+    _by_kl,
+    when=lambda output: _by_kl(output) is not Severity.INFO and not output.outcome.extent.guessed,
     basis="risky_kl and unsafe_kl. On the reference's own samples, a KL of k raises perplexity by about k of itself, "
     "so the defaults are half a percent and a tenth.",
 )
@@ -106,3 +115,51 @@ def noisy_output(output: Output) -> Words:
     return Words(
         f"No op parts from the reference, yet the output does, at {output.outcome.sqnr_db:.1f} dB.", LOOK_OUTSIDE
     )
+
+
+@OUTPUT.rule(
+    "read_as_logits",
+    _by_kl,
+    when=lambda output: (
+        output.outcome.extent.guessed
+        and _by_kl(output).rank > sqnr_severity(output.outcome.sqnr_db, output.thresholds).rank
+    ),
+    basis="The same limits as for logits, since a verdict must not hang on what an output is called.",
+)
+def far_if_logits(output: Output) -> Words:
+    return Words(
+        f"The output could be logits, and as those it moves by a KL of {output.outcome.kl:.2g}.",
+        'If it is not, say what it is: output_kind="values" in Python, or --output-kind values.',
+    )
+
+
+@OUTPUT.rule(
+    "task_measure",
+    lambda output: beyond_limits(output.outcome.metrics, output.thresholds)[0].severity,
+    when=lambda output: beyond_limits(output.outcome.metrics, output.thresholds),
+    basis="Each measure's limits have their reasons in task_measures.py.",
+)
+def worse_at_its_task(output: Output) -> Words:
+    beyond = beyond_limits(output.outcome.metrics, output.thresholds)
+    return Words(" ".join(each.sentence for each in beyond), beyond[0].advice)
+
+
+ALWAYS_SAID = {far_if_logits.kind, worse_at_its_task.kind}
+
+
+def too_little_data(output: Output) -> list[str]:
+    """Each reason for which more inputs could change the verdict. It is said, and leaves the verdict as it is."""
+    outcome, limits, reasons = output.outcome, output.thresholds, []
+    if not outcome.scored:
+        return []
+    extent, reach = outcome.extent, {name: SURE * error for name, error in outcome.errors.items()}
+    if extent.unit == "token" and 0 < extent.rows < _FEWEST_TOKENS and not extent.guessed:
+        reasons.append(f"{extent} say little of a model's rare cases")
+    kl, kl_reach = outcome.kl or 0, reach.get("kl", 0)
+    if kl_severity(kl - kl_reach, limits) is not kl_severity(kl + kl_reach, limits):
+        reasons.append(f"the KL of {kl:.2g} is within its uncertainty of a limit")
+    if outcome.noise is not None and "sqnr_db" in reach:
+        ends = (sqnr_severity(outcome.sqnr_db + side * reach["sqnr_db"], limits) for side in (-1, 1))
+        if len(set(ends)) > 1:
+            reasons.append(f"the SQNR of {outcome.sqnr_db:.1f} dB is within its uncertainty of a limit")
+    return reasons + list(unsure(outcome.metrics, limits))

@@ -19,6 +19,7 @@ from numstab_core.results.vocabulary import Severity, Status, Verdict
 from numstab_core.rules import stored_tensors
 from numstab_core.rules.outputs import OUTPUT, Output, failure_text
 from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.task_measures import beyond_limits
 
 Harms = Mapping[str, Mapping[str, float]]  # by tensor and format
 
@@ -63,9 +64,10 @@ def harmed_output(case: Rounded) -> Words:
         effect = f"leaves the output {outcome.sqnr_db:.1f} dB"
     else:
         effect = f"moves the predictions by a KL of {outcome.kl:.2g}, and changes {1 - (outcome.top1 or 0):.0%} of them"
+    beyond = "".join(f" {each.sentence}" for each in beyond_limits(outcome.metrics, case.output.thresholds))
     worst = sorted(case.harms, key=lambda name: -case.harms[name][format])[:_MOST_NAMED]
     return Words(
-        f"Rounding the weights to {format} {effect}. By estimate, most harm comes from {listed(worst)}.",
+        f"Rounding the weights to {format} {effect}.{beyond} By estimate, most harm comes from {listed(worst)}.",
         "Try a mix that keeps those wider, and measure it.",
     )
 

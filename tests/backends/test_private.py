@@ -33,6 +33,35 @@ def test_version_of():
     assert private.version_of(tensor) > before
 
 
+def test_empty_wrapper():
+    class Sevens(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(7 if func is private.COPY_OP else 0)
+
+    wrapper = private.empty_wrapper(Sevens, torch.ones(2, 3).T, torch.float16)
+    assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == ((3, 2), (1, 3), torch.float16)
+    assert wrapper.float() == 7
+
+
+def test_written_arguments():
+    add = torch.ops.aten.add
+    assert private.written_arguments(add.Tensor, ("x", "y"), {}) == []
+    assert private.written_arguments(torch.ops.aten.add_.Tensor, ("x", "y"), {}) == ["x"]
+    assert private.written_arguments(add.out, ("x", "y"), {"out": "z"}) == ["z"]
+
+
+def test_next_node_number():
+    before = private.next_node_number()
+    torch.ones((), requires_grad=True).exp().exp()
+    assert private.next_node_number() == before + 2
+
+
+def test_number_of():
+    expected = private.next_node_number()
+    assert private.number_of(torch.ones((), requires_grad=True).exp().grad_fn) == expected
+
+
 def test_is_inside_vmap():
     seen = []
     torch.vmap(lambda x: (seen.append(private.is_inside_vmap()), x)[1])(torch.ones(2))

@@ -13,7 +13,7 @@ from numstab_core.execution.records import OpKey, OpRecord
 from numstab_core.execution.runner import Execution, Reference
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.tasks.task import Task
-from numstab_core.models.tracing.trace import trace_precision
+from numstab_core.models.tracing.blaming import trace_precision
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds

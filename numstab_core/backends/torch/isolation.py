@@ -19,12 +19,16 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
+def reseed(device: torch.device) -> None:
+    torch.default_generator.manual_seed(0)
+    generator_of(device).manual_seed(0)
+
+
 @contextmanager
 def seeded(device: torch.device) -> Iterator[None]:
     """The same random numbers for every run, and the caller's own back afterwards."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(0)
-        generator_of(device).manual_seed(0)
+        reseed(device)
         yield
 
 

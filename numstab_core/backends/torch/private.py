@@ -1,11 +1,15 @@
 """All that numstab uses of torch's private API. Any release may change these, so each has a canary test."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
+
+Wrapper = TypeVar("Wrapper", bound=Tensor)
+
+COPY_OP = torch.ops.aten._to_copy.default  # what `Tensor.to` becomes, where it has to copy
 
 
 def tree_leaves(tree: Any) -> list[Any]:
@@ -20,6 +24,30 @@ def tree_map(change: Callable[[Any], Any], tree: Any) -> Any:
 def version_of(tensor: Tensor) -> int:
     """It rises whenever the tensor, or a view of it, is written to."""
     return tensor._version
+
+
+def empty_wrapper(kind: type[Wrapper], like: Tensor, dtype: torch.dtype) -> Wrapper:
+    """A tensor with no memory of its own, whose class answers each op in `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=dtype, device=like.device)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that one of the dispatcher's ops writes to."""
+    if not op._schema.is_mutable:
+        return []
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return tree_leaves([given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes of its graph as it makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def number_of(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
 
 
 def is_inside_vmap() -> bool:

@@ -1,30 +1,35 @@
 """The `Runner` for torch modules."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from typing import Self, TypeVar
 
 import torch
 from torch import nn
 
-from numstab_core.backends.torch.devices import check_fits, dtype_of
+from numstab_core.backends.torch.deferred import Deferred, extremes
+from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.backward import gradient_records, gradients_of
-from numstab_core.backends.torch.interception.counting import WorkCounter
+from numstab_core.backends.torch.interception.blocks import NotRepeatableError, around_blocks
 from numstab_core.backends.torch.interception.experiments import Rounding
 from numstab_core.backends.torch.interception.intercept import Interceptor
-from numstab_core.backends.torch.interception.reference import ReferenceValue, record_ops
+from numstab_core.backends.torch.interception.reference import KEPT_BYTES, RecordedReference
 from numstab_core.backends.torch.interception.tracer import Tracer
-from numstab_core.backends.torch.precision.applying import applied
+from numstab_core.backends.torch.interception.watching import Watcher
+from numstab_core.backends.torch.memory import COPIED_BYTES, can_copy
+from numstab_core.backends.torch.precision.applying import applied, batches_applied, model_applied
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.structure import numbered_classes, stored_bytes
 from numstab_core.backends.torch.tree import is_real
-from numstab_core.backends.torch.workload import Batch, Workload, converter, copied, fresh, infer
+from numstab_core.backends.torch.workload import Batch, Workload, converter, fresh, infer, private_model
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.execution.precision import Precision
-from numstab_core.execution.records import GradientKey, GradientRecord, OpKey, OpRecord
+from numstab_core.execution.records import GradientKey, GradientRecord, OpRecord
 from numstab_core.execution.runner import Cost, Execution, Objective, Probe, Raised, Reference
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32, Format
@@ -33,30 +38,43 @@ from numstab_core.numerics.summarise import summarise
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe, Role
 
+Result = TypeVar("Result")
+
 
 class TorchRunner:
-    """`workload` must be numstab's own, on the device and in the reference's format: see `on_copy`."""
+    """Leaves the caller's model and inputs alone. On a CPU it reads their large weights where they lie."""
 
     def __init__(self, workload: Workload, device: torch.device, reference_format: Format = FP32) -> None:
-        self.workload, self.device, self.reference_format = workload, device, reference_format
-        self.batches, self.device_name = workload.batches, str(device)
-        self._reference: dict[OpKey, ReferenceValue] = {}
-
-    @classmethod
-    def on_copy(cls, workload: Workload, label: str, device: torch.device, reference_format: Format) -> Self:
-        """Leaves the caller's model and inputs alone. Refuses one that cannot fit."""
-        check_fits(label, sum(parameter.numel() for parameter in workload.model.parameters()), reference_format, device)
-        model = copied(workload.model, converter(dtype_of(reference_format), device))
-        return cls(Workload(model, ()), device, reference_format).with_batches(workload.batches)
+        self.device, self.reference_format, self.device_name = device, reference_format, str(device)
+        self._wide = dtype_of(reference_format)
+        self.model = private_model(workload.model, self._wide, device, defer=device.type == "cpu")
+        self.batches: Sequence[Batch] = workload.batches  # the caller's, which each run copies
+        self.recorded: RecordedReference | None = None
 
     def with_batches(self, batches: Sequence[Batch]) -> Self:
-        """A runner of the same model on other inputs."""
-        convert = converter(dtype_of(self.reference_format), self.device)
-        workload = replace(self.workload, batches=tuple(batch.mapped(convert) for batch in batches))
-        return type(self)(workload, self.device, self.reference_format)
+        other = copy(self)
+        other.batches, other.recorded = batches, None
+        return other
+
+    def _workload(self, batches: Sequence[Batch] | None = None) -> Workload:
+        convert = converter(self._wide, self.device)
+        return Workload(self.model, tuple(b.mapped(convert) for b in (self.batches if batches is None else batches)))
+
+    def _in_memory(self, batches: Sequence[Batch] | None = None) -> Workload:
+        """With plain weights, for work that needs their gradients, or uses them many times over."""
+        return replace(self._workload(batches), model=private_model(self.model, self._wide, self.device, defer=False))
+
+    def _at_full_precision(self, work: Callable[[], Result]) -> Result:
+        """A model that writes to its weights, or hands them to other libraries, is given copies of them."""
+        if any(isinstance(weight, Deferred) for weight in self.model.parameters()) and can_copy(self.model):
+            with suppress(Exception):
+                return work()
+            self.model = self._in_memory(()).model
+        with _explaining("The model fails on these inputs"):
+            return work()
 
     def numbered_classes(self) -> dict[str, str]:
-        return numbered_classes(self.workload.model)
+        return numbered_classes(self.model)
 
     def place(self, precision: Precision) -> str:
         if self.device.type == "cuda":
@@ -64,38 +82,60 @@ class TorchRunner:
         rules = " and CUDA's autocast rules" if precision.recipe == Recipe.AUTOCAST else ""
         return f"on CPU, with matmuls accumulated in fp32 as on a GPU{rules}"
 
-    def run_reference(self) -> Reference:
-        with _at_full_precision("The model fails on these inputs"):
-            return Reference(infer(fresh(self.workload), self.device))
+    def run_reference(self) -> Iterator[Execution]:
+        model = None
+
+        def output(batch: Batch) -> Execution:
+            nonlocal model
+            running, model = model, None  # after a failure, another copy is made
+            running = fresh(self._workload(())).model if running is None else running
+            outputs = infer(replace(self._workload([batch]), model=running), self.device)
+            model = running
+            return Execution(outputs)
+
+        return (self._at_full_precision(partial(output, batch)) for batch in self.batches)
 
     def record_reference(self, probe: Probe) -> Reference:
-        try:
-            outputs, self._reference, differentiable = record_ops(self.workload, self.device, probe)
-        except Exception:  # it may only be that the model cannot be differentiated, as when it calls .numpy()
-            with _at_full_precision("The model fails on these inputs"):
-                outputs, self._reference, differentiable = record_ops(self.workload, self.device, None)
-        return Reference(outputs, differentiable, self._first_non_finite)
+        def record(probe: Probe | None) -> RecordedReference:
+            with suppress(NotRepeatableError):
+                return RecordedReference(self._workload(), self.device, probe, KEPT_BYTES)
+            return RecordedReference(self._workload(), self.device, probe, math.inf)
 
-    def _first_non_finite(self) -> Site | None:
-        highest = {key: float(kept.value.max()) for key, kept in self._reference.items()}
-        spoilt = [key.site for key, value in highest.items() if not is_finite_or_masked(value)]
-        # A tensor of nothing but -inf may be a mask in the making, so a NaN or a +inf goes first.
-        return next((key.site for key, value in highest.items() if not value < math.inf), next(iter(spoilt), None))
+        def record_somehow() -> RecordedReference:
+            with suppress(
+                Exception
+            ):  # it may only be that the model cannot be differentiated, as when it calls .numpy()
+                return record(probe)
+            return record(None)
 
-    def run(self, precision: Precision) -> Execution:
-        candidate, counter = applied(self.workload, precision, self.device), WorkCounter(precision, self.device)
-        execution = self._execute(candidate, counter)
-        return replace(execution, cost=Cost(stored_bytes(candidate.model), counter.wide_share))
+        recorded = self.recorded = self._at_full_precision(record_somehow)
+        return Reference(recorded.outputs, recorded.differentiable, partial(_first_non_finite, recorded))
+
+    def run(self, precision: Precision) -> Iterator[Execution]:
+        model = model_applied(self.model, precision, self.device)
+        for batch in self.batches:
+            watcher = Watcher(precision, self.device)
+            batches = batches_applied(self._workload([batch]).batches, precision, self.device)
+            execution = self._execute(Workload(model, batches), watcher)
+            cost = Cost(stored_bytes(model), watcher.work.total(), watcher.work.total() - watcher.work[watcher.narrow])
+            yield replace(execution, peaks=watcher.peaks, cost=cost)
 
     def trace(self, precision: Precision, progress: Progress) -> Execution:
-        candidate, wide = applied(self.workload, precision, self.device), dtype_of(self.reference_format)
-        tracer = Tracer(precision, self.device, candidate, fresh(self.workload), self._reference, wide, progress)
+        assert self.recorded
+        workload = self._workload()
+        candidate = applied(workload, precision, self.device)
+        tracer = Tracer(precision, self.device, candidate, fresh(workload), self.recorded, self._wide, progress)
         execution = self._execute(candidate, tracer)
-        infinite = tuple(_infinite_tensors(self.workload.model, candidate.model, tracer.narrow))
-        return replace(execution, ops=tracer.records, infinite_tensors=infinite)
+        infinite = tuple(_infinite_tensors(self.model, candidate.model, tracer.narrow))
+        return replace(
+            execution, ops=tracer.records, unmeasured=tuple(tracer.unmeasured.values()), infinite_tensors=infinite
+        )
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
-        return self._execute(fresh(self.workload), Rounding(precision.narrow, ops, clip))
+        assert self.recorded
+        workload, rounding = fresh(self._workload()), Rounding(precision.narrow, ops, clip)
+        with around_blocks(workload.model, rounding.skipping(self.recorded.blocks, self.device)):
+            return self._execute(workload, rounding)
 
     def _execute(self, candidate: Workload, interceptor: Interceptor) -> Execution:
         try:
@@ -106,9 +146,10 @@ class TorchRunner:
             return Execution([], _raised(error, interceptor))
 
     def trace_backward(self, precision: Precision, objective: Objective) -> list[GradientRecord] | Raised:
-        with _at_full_precision("The backward pass fails"):
-            expected = gradients_of(self.workload, self.device, objective, Interceptor())
-        candidate, interceptor = applied(self.workload, precision, self.device), UnderPrecision(precision, self.device)
+        workload = self._in_memory()
+        with _explaining("The backward pass fails"):
+            expected = gradients_of(workload, self.device, objective, Interceptor())
+        candidate, interceptor = applied(workload, precision, self.device), UnderPrecision(precision, self.device)
         try:
             return list(gradient_records(expected, gradients_of(candidate, self.device, objective, interceptor)))
         except Exception as error:
@@ -117,19 +158,34 @@ class TorchRunner:
     def breaks_gradient(
         self, precision: Precision, objective: Objective, key: GradientKey, ops: Sequence[OpRecord]
     ) -> bool:
-        gradient = gradients_of(self.workload, self.device, objective, Rounding(precision.narrow, ops)).get(key)
+        gradient = gradients_of(self._in_memory(), self.device, objective, Rounding(precision.narrow, ops)).get(key)
         return gradient is not None and not bool(gradient.isfinite().all())
 
     @contextmanager
-    def model_under(self, precision: Precision | None) -> Iterator[nn.Module]:
+    def workload_under(self, precision: Precision | None) -> Iterator[Workload]:
         """The candidate, or with None the reference, for calls other than its forward pass, such as `generate`."""
-        model = (applied(self.workload, precision, self.device) if precision else fresh(self.workload)).model
-        with (UnderPrecision(precision, self.device) if precision else Interceptor()).watching(model):
-            yield model
+        small = stored_bytes(self.model) <= COPIED_BYTES and can_copy(self.model)
+        workload = self._in_memory() if small else fresh(self._workload())
+        if precision is None:
+            yield workload
+            return
+        workload = applied(workload, precision, self.device)
+        if small:  # one token at a time, the device's own kernels are faster than widening every weight again
+            precision = replace(precision, model=replace(precision.model, sums=None))
+        with UnderPrecision(precision, self.device).watching(workload.model):
+            yield workload
+
+
+def _first_non_finite(reference: RecordedReference) -> Site | None:
+    values = ((key, reference.value(key)) for key in reference.ops)
+    highest = {key: float((value.abs() if value.is_complex() else value).max()) for key, value in values}
+    spoilt = [key.site for key, value in highest.items() if not is_finite_or_masked(value)]
+    # A tensor of nothing but -inf may be a mask in the making, so a NaN or a +inf goes first.
+    return next((key.site for key, value in highest.items() if not value < math.inf), next(iter(spoilt), None))
 
 
 @contextmanager
-def _at_full_precision(problem: str) -> Iterator[None]:
+def _explaining(problem: str) -> Iterator[None]:
     try:
         yield
     except NumstabError:
@@ -155,7 +211,7 @@ def _infinite_tensors(reference: nn.Module, candidate: nn.Module, narrow: torch.
     for name, tensor in (*candidate.named_parameters(), *candidate.named_buffers()):
         if not (is_real(tensor) and tensor.numel() and tensor.dtype == narrow and name in originals):
             continue
-        if any(end.isinf() for end in tensor.detach().aminmax()) and originals[name].isfinite().all():
+        if extremes(tensor).isinf().any() and extremes(originals[name]).isfinite().all():
             role = Role.WEIGHT if isinstance(tensor, nn.Parameter) else Role.BUFFER
             if not infinities_are_mask(summarise(as_array(tensor)).values, name, role, running=True):
                 yield name

@@ -1,6 +1,6 @@
 """A model's tree of modules, by name."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from torch import Tensor, nn
@@ -41,6 +41,18 @@ class Structure:
         return next(
             (outer for outer in holders if not isinstance(self.modules[outer], nn.ModuleList | nn.ModuleDict)), ""
         )
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules that have parts, and stand in a list or a Sequential beside others of their class."""
+    children = list(model.children())
+    classes = Counter(map(type, children)) if isinstance(model, nn.ModuleList | nn.Sequential) else Counter()
+    found = ([child] if classes[type(child)] > 1 and _is_block(child) else repeated_blocks(child) for child in children)
+    return list(dict.fromkeys(block for blocks in found for block in blocks))
+
+
+def _is_block(module: nn.Module) -> bool:
+    return any(True for _ in module.children()) and not isinstance(module, nn.ModuleList | nn.ModuleDict)
 
 
 def numbered_classes(model: nn.Module) -> dict[str, str]:

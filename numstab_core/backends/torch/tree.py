@@ -14,6 +14,10 @@ def is_real(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
 
 
+def is_complex(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.is_complex() and value.layout == torch.strided
+
+
 def attributes_of(value: object) -> dict[str, Any]:
     slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()) if name[:2] != "__")
     return {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))

@@ -1,8 +1,8 @@
 """A model with its inputs, and private copies of both, so that the caller's are never touched."""
 
 import copy
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from numstab_core.backends.torch.deferred import deferred, in_memory
 from numstab_core.backends.torch.float64 import DrawsInFloat32
 from numstab_core.backends.torch.interception.intercept import Interceptor
-from numstab_core.backends.torch.isolation import copy_of, seeded
+from numstab_core.backends.torch.isolation import copy_of, reseed, seeded
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError, one_line
 
@@ -22,11 +23,14 @@ class Batch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        """A deep copy in which each tensor, inside whatever object, has gone through `change`."""
+    def mapped(self, change: Callable[[Tensor], Tensor], shared: Mapping[int, Any] | None = None) -> "Batch":
+        """A deep copy in which each tensor, inside whatever object, has gone through `change`.
+
+        `shared` holds objects, by their ids, that are not to be copied.
+        """
         try:
             with _Copying(change):
-                return copy.deepcopy(self)
+                return copy.deepcopy(self, dict(shared or {}))
         except Exception as error:
             raise NumstabError(
                 f"The inputs cannot be copied, and numstab only works on copies: {one_line(error)}"
@@ -59,7 +63,17 @@ def copied(
 
 def converter(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor], Tensor]:
     """Copies a tensor to the device; a floating-point one also to the dtype."""
-    return lambda tensor: tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    def convert(tensor: Tensor) -> Tensor:
+        plain: Tensor = in_memory(tensor.detach())
+        return plain.to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    return convert
+
+
+def private_model(model: nn.Module, dtype: torch.dtype, device: torch.device, defer: bool) -> nn.Module:
+    """A copy in `dtype`. With `defer`, which is for a CPU, its large weights take no memory."""
+    return copied(model, converter(dtype, device), (lambda weight: deferred(weight, dtype)) if defer else None)
 
 
 def fresh(workload: Workload) -> Workload:
@@ -77,9 +91,17 @@ def infer(workload: Workload, device: torch.device, interceptor: Interceptor | N
 
 def forward(workload: Workload, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
     """Each batch's output."""
-    wide = any(
-        tensor.dtype == torch.float64 for tensor in (*workload.model.parameters(), *tensors_in(workload.batches))
-    )
-    draws = DrawsInFloat32() if wide else nullcontext()
-    with seeded(device), draws, interceptor.watching(workload.model) if interceptor else nullcontext():
-        return [workload.model(*batch.args, **batch.kwargs) for batch in workload.batches]
+    outputs = []
+    with drawing(workload, device), interceptor.watching(workload.model) if interceptor else nullcontext():
+        for batch in workload.batches:
+            reseed(device)  # so that a batch is the same alone as among others
+            outputs.append(workload.model(*batch.args, **batch.kwargs))
+    return outputs
+
+
+@contextmanager
+def drawing(workload: Workload, device: torch.device) -> Iterator[None]:
+    """Every run draws the same random numbers, in whatever type."""
+    tensors = (*workload.model.parameters(), *tensors_in(workload.batches))
+    with seeded(device), DrawsInFloat32() if any(t.dtype == torch.float64 for t in tensors) else nullcontext():
+        yield

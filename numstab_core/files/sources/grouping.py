@@ -13,7 +13,7 @@ from numstab_core.files.storage.unpacking import plain_name
 from numstab_core.files.tensor import ReadOptions
 
 # In transformers' order of preference.
-_LOADED_NAMES = (
+LOADED_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -23,6 +23,9 @@ _MODEL_FILES = (
     "*config.json",
     "model*.safetensors*",
     "pytorch_model*",
+    "adapter_model.*",
+    "chat_template.*",
+    "modules.json",
     "tokenizer*",
     "vocab.*",
     "merges.txt",
@@ -59,7 +62,7 @@ def _belong_together(parts: Sequence[Part]) -> bool:
 
 def model_folder(path: Path) -> Path | None:
     """The folder of the Hugging Face model that this folder is, or whose loader would read this very file."""
-    loaded = next((name for name in _LOADED_NAMES if (path.parent / name).is_file()), None)
+    loaded = next((name for name in LOADED_NAMES if (path.parent / name).is_file()), None)
     folder = path.parent if path.name == loaded else path
     return folder if (folder / "config.json").is_file() else None
 

@@ -28,6 +28,7 @@ _URL = re.compile(
     re.ASCII,
 )
 _LARGEST_COMPANION = 100 << 20  # the largest tokenizers are a third of this
+_STEP_CONFIG = re.compile(r"\d+_\w+/config\.json")  # such as a sentence-transformers model's pooling
 _MEDIA = ("image/", "audio/", "video/", "text/html", "application/pdf")
 
 
@@ -128,7 +129,11 @@ def _wanted(text: str, sizes: dict[str, int], file: str | None, scope: Scope) ->
         if variants.is_companion(name) and size <= _LARGEST_COMPANION and name not in passed_over
     ]
     wanted = companions if scope == "config" else weights + companions
-    return [name for name in wanted if "/" not in name or (scope == "everything" and not file)]
+    return [
+        name
+        for name in wanted
+        if "/" not in name or _STEP_CONFIG.fullmatch(name) or (scope == "everything" and not file)
+    ]
 
 
 def _not_fetched(folder: Path, sizes: dict[str, int]) -> Iterator[Skipped]:

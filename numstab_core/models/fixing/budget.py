@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.models.fixing.plan import Measured
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status
+from numstab_core.rules.task_measures import share_of_limits
 
 
 @dataclass(frozen=True)
@@ -14,12 +14,13 @@ class Budget:
     max_kl: float | None
     min_sqnr_db: float | None
 
-    def used(self, run: Outcome | Measured) -> float:
-        """The share of it that this run's error takes."""
+    def used(self, run: Outcome) -> float:
+        """The share of it that this run's error takes. The task's own measures must also stay short of risky."""
         if run.status != Status.SCORED:
             return math.inf
         by_kl = 0.0 if self.max_kl is None else (run.kl or 0.0) / self.max_kl
-        return max(by_kl, 0.0 if self.min_sqnr_db is None else 10 ** min((self.min_sqnr_db - run.sqnr_db) / 10, 300))
+        by_sqnr = 0.0 if self.min_sqnr_db is None else 10 ** min((self.min_sqnr_db - run.sqnr_db) / 10, 300)
+        return max(by_kl, by_sqnr, share_of_limits(run.metrics))
 
 
 def check_budget(max_kl: float, min_sqnr_db: float | None) -> None:

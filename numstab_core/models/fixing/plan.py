@@ -17,7 +17,9 @@ from numstab_core.base.saving import write_text
 from numstab_core.execution.precision import Precision
 from numstab_core.results.export import strict_json
 from numstab_core.results.outcome import Outcome
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status, Word
+from numstab_core.rules.task_measures import beyond_limits
 
 VERSION = 1
 MAX_KL = 1e-3
@@ -34,18 +36,21 @@ class Measured:
     kl: float | None
     top1: float | None
     status: str  # a Status
+    shortfall: str = ""  # what is risky or worse by the task's own measures
 
     def __post_init__(self) -> None:
         Status.store(self, "status")
 
     @staticmethod
     def of(outcome: Outcome) -> Measured:
-        return Measured(outcome.sqnr_db, outcome.kl, outcome.top1, outcome.status)
+        shortfall = " ".join(each.sentence for each in beyond_limits(outcome.metrics, Thresholds()))
+        return Measured(outcome.sqnr_db, outcome.kl, outcome.top1, outcome.status, shortfall)
 
     def __str__(self) -> str:
         if self.status != Status.SCORED:
             return Status(self.status).summary
-        return f"SQNR {self.sqnr_db:.1f} dB" if self.kl is None else f"KL {self.kl:.2g}, SQNR {self.sqnr_db:.1f} dB"
+        figures = ("" if self.kl is None else f"KL {self.kl:.2g}, ") + f"SQNR {self.sqnr_db:.1f} dB"
+        return f"{figures}, but {self.shortfall[0].lower()}{self.shortfall[1:-1]}" if self.shortfall else figures
 
 
 class FixKind(Word):
@@ -157,7 +162,7 @@ def _number(value: Any) -> float | None:
 def _measured(values: dict[str, Any]) -> Measured:
     sqnr_db = float(values["sqnr_db"])
     status = Status(values.get("status", Status.NOT_FINITE if math.isnan(sqnr_db) else Status.SCORED))
-    return Measured(sqnr_db, _number(values["kl"]), _number(values["top1"]), status)
+    return Measured(sqnr_db, _number(values["kl"]), _number(values["top1"]), status, str(values.get("shortfall", "")))
 
 
 def _fix(values: dict[str, Any]) -> Fix:

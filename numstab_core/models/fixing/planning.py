@@ -1,33 +1,38 @@
 """The plan: the cheapest fix that lets a model run in fp16 or bf16, verified by running its code. See docs/fixes.md."""
 
-import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
 from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.memory import Effort, checked_forecast
 from numstab_core.backends.torch.precision.python_code import python_code
+from numstab_core.backends.torch.runner import TorchRunner
 from numstab_core.backends.torch.structure import Structure, stored_bytes
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of, silent
-from numstab_core.execution.baseline import Baseline, Trial, plain_baseline
+from numstab_core.execution.baseline import Baseline, Trial, recorded_baseline
 from numstab_core.execution.precision import Precision, expand_recipe
-from numstab_core.execution.runner import Runner
+from numstab_core.execution.sweep import are_few, outcome_of, worst_batches
 from numstab_core.models.fixing import keep_search, precisions
 from numstab_core.models.fixing.budget import Budget, check_budget
 from numstab_core.models.fixing.plan import HEADROOM_BITS, MAX_KL, MIN_SQNR_DB, Fix, Measured, Plan
 from numstab_core.models.fixing.rescaling import find_rescale
+from numstab_core.models.fixing.verifying import NOT_FINITE, Verified, verify
+from numstab_core.models.inputs.prompt import Place, Prompt
 from numstab_core.models.loading.resolve import resolve
-from numstab_core.models.loading.subject import Subject, baseline_of
-from numstab_core.models.tasks.task import Prompt
-from numstab_core.numerics.formats import FP32, MODEL_FORMATS
+from numstab_core.models.loading.subject import Subject
+from numstab_core.models.tasks.registry import Judging
+from numstab_core.models.tasks.scoring import OwnMetric
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.outcome import Outcome
+from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
 
-# A traced run counts as two. With the reference's two passes, and one for each rescaling, a batch has 30 at most.
+# With the reference, and the runs that verify each fix, no batch is run more than 30 times.
 _ROUNDS_IN_ASKED_FORMAT, _ROUNDS_IN_OTHER = 7, 3
 _MOSTLY_FP32 = 0.5  # of the matmul work; beyond it, a fix has lost the point of the format
 
@@ -39,15 +44,19 @@ def plan(
     max_kl: float = MAX_KL,
     *,
     min_sqnr_db: float | None = None,
+    data: Place | Sequence[Place] | None = None,
     target: str | None = None,
-    image: str | os.PathLike[str] | None = None,
+    image: Place | None = None,
+    output_kind: str | None = None,
+    metric: OwnMetric | None = None,
     device: str = "cpu",
     progress: Progress = silent,
 ) -> Plan:
     """Find the cheapest way to run `model` in `format` within a budget, and verify it on batches that were held out.
 
-    `model` and `inputs` are as for `trace`, except that each text is a batch of its own. The first half of the
-    batches is searched. `max_kl` applies to logits; any other output must reach `min_sqnr_db`, by default 30.
+    The model, its inputs and its output are given as for `trace`, except that each text is a batch of its own. The
+    first half of the batches is searched. `max_kl` applies to logits; any other output must reach `min_sqnr_db`, by
+    default 30. The task's own measures, and `metric`, must stay short of risky.
 
         found = plan(model, [batch_1, batch_2], "fp16")
         print(found.met, found.code)
@@ -56,57 +65,75 @@ def plan(
     """
     format = expand_recipe(Recipe.CAST, format).format
     check_budget(max_kl, min_sqnr_db)
-    with isolated(parse_device(device)):
-        subject = resolve(model, Prompt(inputs, target, image, apart=True), progress)
+    prompt = Prompt(inputs, target, image, apart=True, data=data)
+    subject = resolve(model, prompt, Judging(output_kind, metric), effort_of_plan(device), progress)
     return plan_for(subject, format, device, max_kl, min_sqnr_db, progress)
+
+
+def effort_of_plan(device: str) -> Effort:
+    """That of a usual one, which finds four fixes in four rounds."""
+    return Effort(parse_device(device), candidates=4, traces=4)
 
 
 @dataclass(frozen=True)
 class _Proposal:
     precision: Precision
-    outcome: Outcome  # on the batches searched
+    outcome: Outcome  # on the batches that were traced, as is the headroom
     headroom_bits: float
+    counted: frozenset[Site]  # the ops whose peaks reach the output
 
 
 def plan_for(
     subject: Subject, format: str, device: str, max_kl: float, min_sqnr_db: float | None, progress: Progress
 ) -> Plan:
     subject.check_whole()
-    half = (len(subject.batches) + 1) // 2
-    with isolated(place := parse_device(device)):
-        searched = baseline_of(replace(subject, batches=subject.batches[:half]), place, FP32, progress)
-        unseen = subject.batches[half:]
-        held_out = plain_baseline(searched.runner.with_batches(unseen), subject.task) if unseen else None
-        if not all(baseline.scorer.finite for baseline in filter(None, (searched, held_out))):
-            raise NumstabError(
-                "The output is not finite in fp32 either, so no fix can help. A trace says where it starts."
-            )
-        scorer, model = searched.scorer, searched.runner.workload.model
-        budget = Budget(
-            max_kl if scorer.tokens else None, min_sqnr_db or (MIN_SQNR_DB if scorer.scores_by_sqnr else None)
-        )
-        structure, fixes = Structure(model), []
-        other = next(name for name in MODEL_FORMATS if name != format)
-        for name, rounds, stage in (
-            (format, _ROUNDS_IN_ASKED_FORMAT, part_of(progress, 0.05, 0.7)),
-            (other, _ROUNDS_IN_OTHER, part_of(progress, 0.7, 1)),
-        ):
-            for proposal in _proposals(searched, structure, name, budget, rounds, stage):
-                stage(1, f"Verifying a fix in {name}")
-                verified = (held_out or searched).run(proposal.precision)
-                fixes.append(_fix(proposal, verified, held_out is not None, budget, structure))
+    effort, half = effort_of_plan(device), (len(subject.batches) + 1) // 2
+    progress(0, f"Expect {checked_forecast(subject.label, subject.model, subject.batches, effort)}")
+    with isolated(effort.device):
+        runner = TorchRunner(subject, effort.device)
+        searched, unseen = (runner.with_batches(part) for part in (subject.batches[:half], subject.batches[half:]))
+        budget, proposals = _search(subject, searched, format, max_kl, min_sqnr_db, progress)
+        tried = [proposal.precision for proposal in proposals]
+        on_searched = verify(searched, subject.task, tried, part_of(progress, 0.8, 0.9, "Verifying the fixes"))
+        held_out = verify(unseen, subject.task, tried, part_of(progress, 0.9, 1, "Verifying on held-out inputs"))
+    fixes = [
+        _fix(proposal, on_searched[index], held_out[index] if held_out else None, budget, Structure(runner.model))
+        for index, proposal in enumerate(proposals)
+    ]
 
-    def cost(fix: Fix) -> tuple[Any, ...]:
+    def cost(priced: tuple[Fix, float]) -> tuple[Any, ...]:
+        fix, used = priced
         if not fix.met:
-            return True, max(map(budget.used, filter(None, (fix.searched, fix.held_out)))), fix.format != format
+            return True, used, fix.format != format
         return False, fix.fp32_matmul_share > _MOSTLY_FP32, fix.format != format, fix.bytes, len(fix.modules)
 
-    ranked, evidence = tuple(sorted(fixes, key=cost)), _evidence(subject, searched, held_out, format)
-    return Plan(subject.label, format, budget.max_kl, budget.min_sqnr_db, stored_bytes(model), ranked, evidence)
+    ranked = tuple(fix for fix, _ in sorted(fixes, key=cost))
+    evidence = _evidence(subject, on_searched[0], held_out[0] if held_out else None, runner.place(tried[0]))
+    return Plan(subject.label, format, budget.max_kl, budget.min_sqnr_db, stored_bytes(runner.model), ranked, evidence)
+
+
+def _search(
+    subject: Subject, runner: TorchRunner, format: str, max_kl: float, min_sqnr_db: float | None, progress: Progress
+) -> tuple[Budget, list[_Proposal]]:
+    """On the few batches on which a plain cast does worst."""
+    if not are_few(positions := subject.positions[: len(runner.batches)]):
+        stage = part_of(progress, 0, 0.1, "Finding the worst inputs")
+        (plain,) = verify(runner, subject.task, [precisions.casting(format)], stage)
+        runner = runner.with_batches([runner.batches[i] for i in worst_batches(plain.swept, positions, HEADROOM_BITS)])
+    baseline = recorded_baseline(runner, subject.task)
+    if not baseline.scorer.finite:
+        raise NumstabError(NOT_FINITE)
+    extent, structure = baseline.scorer.extent, Structure(runner.model)
+    budget = Budget(max_kl if extent.rows else None, min_sqnr_db or (MIN_SQNR_DB if extent.by_sqnr else None))
+    other = next(name for name in MODEL_FORMATS if name != format)
+    return budget, [
+        *_proposals(baseline, structure, format, budget, _ROUNDS_IN_ASKED_FORMAT, part_of(progress, 0.1, 0.6)),
+        *_proposals(baseline, structure, other, budget, _ROUNDS_IN_OTHER, part_of(progress, 0.6, 0.8)),
+    ]
 
 
 def _proposals(
-    baseline: Baseline[Runner], structure: Structure, format: str, budget: Budget, rounds: int, progress: Progress
+    baseline: Baseline, structure: Structure, format: str, budget: Budget, rounds: int, progress: Progress
 ) -> Iterator[_Proposal]:
     """The plain cast; and unless that will do, a rescaling and the best of what keeps modules in fp32."""
     numbers = count()
@@ -119,7 +146,7 @@ def _proposals(
     def proposal(trial: Trial) -> _Proposal:
         narrow = trial.precision.narrow
         peak = max((trial.peak(op) for op in trial.ops if op.format == narrow), default=0.0)
-        return _Proposal(trial.precision, trial.outcome, headroom_bits(peak, narrow))
+        return _Proposal(trial.precision, trial.outcome, headroom_bits(peak, narrow), frozenset(trial.counted_sites()))
 
     def shortfall(found: _Proposal) -> tuple[bool, float]:
         used = budget.used(found.outcome)
@@ -127,43 +154,49 @@ def _proposals(
 
     yield proposal(plain := trace(precisions.casting(format)))
     if found := find_rescale(structure, plain):
-        rescaled = baseline.run(precisions.rescaling(format, found[0]))
-        if rescaled.outcome.harm < plain.outcome.harm or budget.used(rescaled.outcome) <= 1:
-            yield _Proposal(rescaled.precision, rescaled.outcome, found[1])
+        outcome = outcome_of(baseline.runner, baseline.task, rescaled := precisions.rescaling(format, found[0]))
+        if outcome.harm < plain.outcome.harm or budget.used(outcome) <= 1:
+            yield _Proposal(rescaled, outcome, found[1], frozenset(plain.counted_sites()))
     tried = map(proposal, islice(keep_search.rounds(structure, budget, plain, trace), rounds))
     if scored := [found for found in tried if found.outcome.scored]:
         yield min(scored, key=shortfall)
 
 
-def _fix(proposal: _Proposal, verified: Trial, is_held_out: bool, budget: Budget, structure: Structure) -> Fix:
-    assert verified.cost
-    kind, summary, modules = precisions.describe(proposal.precision)
-    within = max(budget.used(proposal.outcome), budget.used(verified.outcome)) <= 1
-    return Fix(
+def _fix(
+    proposal: _Proposal, searched: Verified, held_out: Verified | None, budget: Budget, structure: Structure
+) -> tuple[Fix, float]:
+    """With the share of the budget that it uses."""
+    precision, cost = proposal.precision, (held_out or searched).swept.cost
+    assert cost
+    kind, summary, modules = precisions.describe(precision)
+    used = max(budget.used(each.outcome) for each in filter(None, (searched, held_out)))
+    peak = max((peak for site, peak in searched.swept.highest_peaks().items() if site in proposal.counted), default=0.0)
+    headroom = min(proposal.headroom_bits, headroom_bits(peak, precision.narrow))
+    fix = Fix(
         kind=kind,
-        format=proposal.precision.format,
+        format=precision.format,
         summary=summary,
-        met=within and proposal.headroom_bits >= HEADROOM_BITS,
-        bytes=verified.cost.bytes,
-        fp32_matmul_share=verified.cost.wide_matmul_share,
-        headroom_bits=proposal.headroom_bits,
-        searched=Measured.of(proposal.outcome),
-        held_out=Measured.of(verified.outcome) if is_held_out else None,
+        met=used <= 1 and headroom >= HEADROOM_BITS,
+        bytes=cost.bytes,
+        fp32_matmul_share=cost.wide_matmul_share,
+        headroom_bits=headroom,
+        searched=Measured.of(searched.outcome),
+        held_out=Measured.of(held_out.outcome) if held_out else None,
         modules=structure.in_order(modules),
-        code=python_code(proposal.precision),
-        precision=proposal.precision,
+        code=python_code(precision),
+        precision=precision,
     )
+    return fix, used
 
 
-def _evidence(subject: Subject, searched: Baseline[Runner], held_out: Baseline[Runner] | None, format: str) -> str:
-    def size(baseline: Baseline[Runner]) -> str:
-        batches = len(baseline.runner.batches)
-        return f"{batches} batch{'es' * (batches > 1)} ({baseline.scorer.extent})"
+def _evidence(subject: Subject, searched: Verified, held_out: Verified | None, place: str) -> str:
+    def size(run: Verified) -> str:
+        batches = len(run.swept.tallies)
+        return f"{batches} batch{'es' * (batches > 1)} ({run.outcome.extent})"
 
     checked = (
         f"Searched on {size(searched)}, and verified on another {size(held_out)} by running the code itself."
         if held_out
         else f"With just {size(searched)}, nothing was held out, so the fix may fail on other inputs. Give several."
     )
-    place = searched.runner.place(precisions.casting(format))
-    return " ".join((checked, f"Run {place}.", *subject.notes, *searched.scorer.notes))
+    return " ".join((checked, f"Run {place}.", *subject.notes, *searched.outcome.extent.notes))

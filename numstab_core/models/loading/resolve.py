@@ -3,31 +3,50 @@
 import importlib.util
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from numstab_core.backends.torch.isolation import seeded
+from numstab_core.backends.torch.isolation import isolated, seeded
+from numstab_core.backends.torch.memory import Effort
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.checkpoint import as_place
-from numstab_core.models.loading.subject import Subject, subject_of
-from numstab_core.models.tasks.task import Prompt
+from numstab_core.models.inputs.arrays import array_inputs
+from numstab_core.models.inputs.data import Medium, read_data
+from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.loading.subject import Subject, batches_of, subject_of
+from numstab_core.models.tasks.registry import Judging
 
 
-def resolve(model: Any, prompt: Prompt, progress: Progress) -> Subject:
+def resolve(model: Any, prompt: Prompt, judging: Judging, effort: Effort, progress: Progress) -> Subject:
+    with isolated(effort.device):
+        subject = _subject(model, prompt, effort, progress)
+    return replace(subject, task=judging.applied_to(subject.task))
+
+
+def _subject(model: Any, prompt: Prompt, effort: Effort, progress: Progress) -> Subject:
     if not isinstance(model, str | os.PathLike):
-        return subject_of(model, prompt.text)
+        return _with_data(subject_of(model, prompt.text if prompt.data is None else ()), prompt)
     if str(model).lower().endswith(".py"):
         raise NumstabError(f"Name the function that returns (module, inputs): {model}:function")
     if str(model).rpartition(":")[0].lower().endswith(".py"):
         if prompt.text is not None or prompt.target or prompt.image:
             raise NumstabError(f"{model} brings its own inputs. Text and images are for Hugging Face models.")
-        return _from_script(str(model))
+        return _with_data(_from_script(str(model)), prompt)
     from numstab_core.models.loading import pretrained  # transformers is slow to import
 
-    return pretrained.load(as_place(model), prompt, progress)
+    return pretrained.load(pretrained.Whereabouts(as_place(model)), prompt, effort, progress)
+
+
+def _with_data(subject: Subject, prompt: Prompt) -> Subject:
+    """Nothing says how to prepare text or pictures for a bare module, so its data is arrays."""
+    if prompt.data is None:
+        return subject
+    inputs = array_inputs(subject.model, read_data(prompt.data, Medium.ARRAYS, subject.label))
+    return replace(subject, batches=batches_of(inputs.batches)).described_by(inputs)
 
 
 def _from_script(reference: str) -> Subject:

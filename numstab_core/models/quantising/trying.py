@@ -1,17 +1,18 @@
 """Runs a checkpoint's model in each of several formats, for the verdict of its output."""
 
-from collections.abc import Iterator, Sequence
-
-import torch
+from collections.abc import Sequence
 
 from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.memory import CPU, Effort
+from numstab_core.backends.torch.runner import TorchRunner
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.execution.precision import expand_recipe, rounding_weights
+from numstab_core.execution.sweep import outcome_of
 from numstab_core.files.sources.checkpoint import Checkpoint
-from numstab_core.models.loading.subject import Subject, baseline_of
+from numstab_core.models.loading.subject import Subject
 from numstab_core.models.quantising.weight_sensitivity import parameter_names
-from numstab_core.models.tracing.trace import trace_precision
-from numstab_core.numerics.formats import FP32, MODEL_FORMATS
+from numstab_core.models.tracing.survey import trace_each
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled_formats import parse_target
 from numstab_core.results.details import OutputScore, TraceDetails
 from numstab_core.results.verdicts import Thresholds
@@ -21,32 +22,24 @@ from numstab_core.rules.run_weights import ROUNDED, Harms, Rounded, Tried
 from numstab_core.rules.stored_tensors import takes_narrow
 from numstab_core.tensors.naming import role_of
 
-_CPU = torch.device("cpu")
-
 
 def try_formats(
     subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], harms: Harms, progress: Progress
 ) -> dict[str, Tried]:
     """fp16 and bf16 are traced under `cast`. In any other format, only the weights are rounded."""
-    return dict(_tried(subject, checkpoint, formats, harms, progress))
-
-
-def _tried(
-    subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], harms: Harms, progress: Progress
-) -> Iterator[tuple[str, Tried]]:
+    traced, tried = [format for format in formats if format in MODEL_FORMATS], {}
+    if traced:
+        precisions = [expand_recipe(Recipe.CAST, format) for format in traced]
+        runs = trace_each(subject, precisions, Effort(), Thresholds(), part_of(progress, 0, len(traced) / len(formats)))
+        tried = {f: Tried(TraceDetails.of(run).output, run.findings) for f, run in zip(traced, runs, strict=True)}
     names, tensors = parameter_names(subject, checkpoint), checkpoint.tensors
     matrices = [name for name in names if takes_narrow(len(tensors[name].shape), role_of(tensors[name]))]
-    with isolated(_CPU):
-        baseline = baseline_of(subject, _CPU, FP32, progress)
-        for index, format in enumerate(formats):
-            stage = part_of(progress, index / len(formats), (index + 1) / len(formats))
-            if format in MODEL_FORMATS:
-                run = trace_precision(subject, baseline, expand_recipe(Recipe.CAST, format), Thresholds(), False, stage)
-                yield format, Tried(TraceDetails.of(run).output, run.findings)
-                continue
-            stage(0, f"Running {subject.label} with its weights in {format}")
-            rounded = list(names) if parse_target(format).bits >= 16 else matrices
-            outcome = baseline.run(rounding_weights({names[name]: format for name in rounded})).outcome
-            case = Rounded(Output(outcome, Thresholds(), format), {n: harms[n] for n in rounded if n in harms})
-            score = OutputScore(outcome.sqnr_db, outcome.kl, outcome.top1, baseline.scorer.tokens, outcome.status)
-            yield format, Tried(score, tuple(ROUNDED.findings(case)))
+    for format in (format for format in formats if format not in traced):
+        progress(len(tried) / len(formats), f"Running {subject.label} with its weights in {format}")
+        rounded = list(names) if parse_target(format).bits >= 16 else matrices
+        with isolated(CPU):
+            precision = rounding_weights({names[name]: format for name in rounded})
+            outcome = outcome_of(TorchRunner(subject, CPU), subject.task, precision)
+        case = Rounded(Output(outcome, Thresholds(), format), {n: harms[n] for n in rounded if n in harms})
+        tried[format] = Tried(OutputScore.of(outcome), tuple(ROUNDED.findings(case)))
+    return {format: tried[format] for format in formats}

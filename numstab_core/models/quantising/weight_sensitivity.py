@@ -3,34 +3,39 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from numstab_core.backends.torch.deferred import in_memory
 from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.memory import CPU, Effort
 from numstab_core.backends.torch.runner import TorchRunner
-from numstab_core.backends.torch.workload import forward, fresh
+from numstab_core.backends.torch.workload import Workload, forward, fresh, private_model
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
-from numstab_core.execution.baseline import Scorer, plain_baseline
 from numstab_core.execution.precision import rounding_weights
+from numstab_core.execution.sweep import outcome_of
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import Tensor
 from numstab_core.models.fixing.plan import Measured
 from numstab_core.models.loading.subject import Subject
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.casting import cast
-from numstab_core.results.vocabulary import Role
+from numstab_core.results.vocabulary import Role, Status
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.tradeoffs import Sensitivity
 from numstab_core.tensors.naming import role_of
 
 _PROBES = 8
 _SPARE_SHARE = 0.05  # for a head that the task does not use, such as BERT's pooler, which is under 1%
-_CPU = torch.device("cpu")
+_ESTIMATED_POSITIONS = 200  # every activation of these is kept, for each of the probes to go back through
+
+WEIGHING = Effort(whole_copies=1)
 
 
 def _fingerprint(shape: Sequence[int], values: NDArray[Any]) -> tuple[tuple[int, ...], bytes]:
@@ -45,7 +50,7 @@ def parameter_names(subject: Subject, checkpoint: Checkpoint) -> dict[str, str]:
     """The parameter that each tensor was loaded into. Loaders rename, so they are matched by their values."""
     alike = defaultdict(list)
     for name, parameter in subject.model.named_parameters():
-        alike[_fingerprint(parameter.shape, as_array(parameter))].append(name)
+        alike[_fingerprint(parameter.shape, as_array(in_memory(parameter)))].append(name)
     found = {}
     for name, tensor in checkpoint.tensors.items():
         if free := alike[_stored_fingerprint(tensor)]:
@@ -71,25 +76,28 @@ def check_is_its_checkpoint(subject: Subject, checkpoint: Checkpoint) -> None:
             raise NumstabError(f"{share:.0%} of the weights of {subject.label}, such as {names[0]}, {problem}.")
 
 
-def _check_usable(scorer: Scorer, subject: Subject) -> None:
+def _check_usable(is_finite: bool, subject: Subject) -> None:
     subject.check_whole()
-    if not scorer.finite:
+    if not is_finite:
         raise NumstabError(f"The output of {subject.label} is not finite in fp32, so no tensor can be weighed by it.")
 
 
 def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], progress: Progress) -> Sensitivity:
     """The harm of an error e is the sum of (g e)**2, with g the gradient of a random probe of the output."""
-    with isolated(_CPU):
-        names, running = parameter_names(subject, checkpoint), fresh(subject)
+    with isolated(CPU):
+        count = max(sum(total <= _ESTIMATED_POSITIONS for total in accumulate(subject.positions)), 1)
+        model = private_model(subject.model, torch.float32, CPU, defer=False)
+        names, running = parameter_names(subject, checkpoint), fresh(Workload(model, subject.batches[:count]))
         parameters: dict[str, torch.Tensor] = dict(running.model.requires_grad_(True).named_parameters())
         squares: dict[str, torch.Tensor] = {}
         with torch.enable_grad():
-            outputs = forward(running, _CPU)
-        _check_usable(scorer := subject.task.scorer(outputs, subject.batches), subject)
+            outputs = forward(running, CPU)
+        _check_usable((scorer := subject.task.scorer(outputs, running.batches)).finite, subject)
+        are_logits = bool(scorer.extent.rows) and not scorer.extent.guessed
         for seed in range(_PROBES):
             progress(seed / _PROBES / 2, "Finding what each weight means to the output")
             with torch.enable_grad():
-                ends = scorer.probe(outputs, seed, kl_alone=bool(scorer.tokens))
+                ends = scorer.probe(outputs, seed, kl_alone=are_logits)
             values, probes = zip(*(end for end in ends if end[0].requires_grad), strict=True)
             gradients = torch.autograd.grad(values, parameters, probes, retain_graph=True, allow_unused=True)
             for name, gradient in gradients.items():
@@ -108,16 +116,15 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
     evidence = [f"Each tensor's harm is estimated from the gradients of {scorer.extent}.", *subject.notes]
     if unknown := len(checkpoint.tensors) - len(harms):
         evidence.append(f"No harm could be estimated for {counted(unknown, 'tensor')}, for which stored values decide.")
-    return Sensitivity(harms, bool(scorer.tokens), " ".join(evidence))
+    return Sensitivity(harms, are_logits, " ".join(evidence))
 
 
 def measure_mix(subject: Subject, checkpoint: Checkpoint, formats: Mapping[str, str], progress: Progress) -> Measured:
     """The model in fp32, with each tensor rounded to its format, against the model as it is."""
-    with isolated(_CPU):
-        progress(0, f"Running {subject.label}")
-        baseline = plain_baseline(TorchRunner(subject, _CPU), subject.task)
-        _check_usable(baseline.scorer, subject)
+    with isolated(CPU):
         rounded = {own: formats.get(name, KEEP) for name, own in parameter_names(subject, checkpoint).items()}
-        progress(0.5, f"Running {subject.label} with its weights rounded")
+        progress(0, f"Running {subject.label} with its weights rounded")
         precision = rounding_weights({own: format for own, format in rounded.items() if format != KEEP})
-        return Measured.of(baseline.run(precision).outcome)
+        outcome = outcome_of(TorchRunner(subject, CPU), subject.task, precision)
+    _check_usable(outcome.status is not Status.REFERENCE_NOT_FINITE, subject)
+    return Measured.of(outcome)

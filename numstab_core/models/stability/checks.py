@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.float64 import DrawsInFloat32, InFloat64
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
+from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, forward, fresh
 from numstab_core.models.loading.subject import Subject
@@ -28,8 +29,6 @@ from numstab_core.results.sites import Site
 from numstab_core.rules import stability as rules
 from numstab_core.rules.rule import RuleTable
 from numstab_core.rules.stability import Reading
-
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 import logging
 import math
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,20 +11,22 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.devices import check_fits
 from numstab_core.backends.torch.interception.backward import joined
 from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.memory import CPU, Effort, checked_forecast
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, converter, copied, forward, fresh
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
+from numstab_core.execution.tally import check_scorable
+from numstab_core.models.inputs.prompt import Place, Prompt
 from numstab_core.models.loading.resolve import resolve
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.stability import checks as tests
 from numstab_core.models.stability.activations import Activations
-from numstab_core.models.stability.checks import CPU, StabilityCase
+from numstab_core.models.stability.checks import StabilityCase
 from numstab_core.models.stability.made_inputs import PATHOLOGICAL, made_inputs
 from numstab_core.models.stability.report import (
     MODES,
@@ -35,11 +36,14 @@ from numstab_core.models.stability.report import (
     StabilitySettings,
     TestResult,
 )
-from numstab_core.models.tasks.task import Prompt
+from numstab_core.models.tasks.registry import Judging
 from numstab_core.numerics.formats import FP64
 from numstab_core.numerics.masks import is_additive_mask, names_a_mask
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.stability import RAISED, Reading
+
+STABILITY = Effort(reference=FP64, candidates=8, traces=0, whole_copies=2)
+MOST_BUILT_IN = 3  # inputs, since each is run some fifteen times
 
 # How a metric is combined over the inputs. Any other is the maximum.
 _COMBINED: dict[str, Callable[[Any], Any]] = {
@@ -63,21 +67,22 @@ def check_stability(
     *,
     mode: str = "given",
     loss: Callable[[Any], Tensor] | None = None,
+    data: Place | Sequence[Place] | None = None,
     target: str | None = None,
-    image: str | os.PathLike[str] | None = None,
+    image: Place | None = None,
     progress: Progress = silent,
     **settings: Any,
 ) -> StabilityReport:
     """Test a model's parameters, outputs, activations, precision, loss and gradients, on a copy in eval mode.
 
-    `model` and `inputs` are as for `trace`. `mode` "quick" or "comprehensive" adds made inputs of the same shape.
-    `loss` takes the model's output. See docs/stability.md for the settings.
+    The model and its inputs are given as for `trace`. `mode` "quick" or "comprehensive" adds made inputs of the same
+    shape. `loss` takes the model's output. See docs/stability.md for the settings.
     """
     if mode not in MODES:
         raise NumstabError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
     chosen = changed(StabilitySettings(), MODES[mode] | settings)
-    with isolated(CPU):
-        subject = resolve(model, Prompt(inputs, target, image, with_loss=True), progress)
+    prompt = Prompt(inputs, target, image, with_loss=True, data=data, most_built_in=MOST_BUILT_IN)
+    subject = resolve(model, prompt, Judging(), STABILITY, progress)
     return run_suite(subject, chosen, loss, progress)
 
 
@@ -86,7 +91,7 @@ def run_suite(
     subject: Subject, settings: StabilitySettings, loss: Callable[[Any], Tensor] | None, progress: Progress
 ) -> StabilityReport:
     subject.check_whole()
-    check_fits(subject.label, 2 * sum(parameter.numel() for parameter in subject.model.parameters()), FP64, CPU)
+    checked_forecast(subject.label, subject.model, subject.batches, STABILITY)
     narrow, wide = converter(torch.float32, CPU), converter(torch.float64, CPU)
     model, model64 = (copied(subject.model, convert).eval() for convert in (narrow, wide))
     batches = {f"given {number}": batch.mapped(narrow) for number, batch in enumerate(subject.batches, 1)}
@@ -145,7 +150,7 @@ def _run_tests(case: StabilityCase, wide: Workload) -> tuple[dict[str, CheckResu
     except Exception as error:
         failed = _raised("The forward pass", error, watcher.failed_module)
         return dict.fromkeys(TESTS, CheckResult(0.0, {}, ran=False)) | {"forward": failed}, []
-    case.subject.task.scorer(outputs, copy.batches)  # refuses a model with no floating-point output
+    check_scorable(case.subject.task.scorer(outputs, copy.batches).extent)
     norms: dict[str, tuple[float, int]] = {}
 
     def backward() -> CheckResult:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.backends.torch.tree import attributes_of, is_real
@@ -18,6 +19,8 @@ Picked = list[tuple[str, Tensor]]  # each tensor with the name of the output tha
 # As transformers names them.
 _LOSS = re.compile(r"(?<![a-z])loss(?:es)?(?![a-z])")
 _BY_PRODUCT = re.compile(f"hidden_state|attentions|past_key_values|router_logits|{_LOSS.pattern}")
+_NO_LOGITS = re.compile("hidden_state|pooler_output|embed|boxes")
+_FEWEST_IN_ONE_ROW = 999
 
 
 def pick(outputs: Outputs, batches: Sequence[Batch]) -> Picked:
@@ -25,8 +28,13 @@ def pick(outputs: Outputs, batches: Sequence[Batch]) -> Picked:
     return [
         (name, _unpadded(value, batch))
         for output, batch in zip(outputs, batches, strict=True)
-        for name, value in _numbers(_without_by_products(output), "", frozenset())
+        for name, value in numbers_in(output)
     ]
+
+
+def numbers_in(output: Any) -> Picked:
+    """With the padding. Logits or hidden states come first."""
+    return list(_numbers(_without_by_products(output), "", frozenset()))
 
 
 def losses_in(outputs: Outputs) -> list[Tensor]:
@@ -72,7 +80,8 @@ def field(output: Any, name: str) -> Tensor | None:
     return value if is_real(value) else None
 
 
-def _unpadded(value: Tensor, batch: Batch) -> Tensor:
+def token_mask(batch: Batch) -> Tensor | None:
+    """Which of the output's positions are no padding, if the batch says."""
     inputs = batch.kwargs
     if "decoder_input_ids" in inputs or "decoder_attention_mask" in inputs:
         mask = inputs.get("decoder_attention_mask")
@@ -80,5 +89,36 @@ def _unpadded(value: Tensor, batch: Batch) -> Tensor:
         mask = inputs.get("attention_mask")
     if isinstance(labels := inputs.get("labels"), Tensor) and (mask is None or labels.shape != mask.shape):
         mask = labels != -100
-    fits = isinstance(mask, Tensor) and mask.dim() == 2 and value.dim() == 3 and value.shape[:2] == mask.shape
-    return value[mask.bool()] if isinstance(mask, Tensor) and fits and mask.any() and not mask.all() else value
+    return mask.bool() if isinstance(mask, Tensor) and mask.dim() == 2 else None
+
+
+def _unpadded(value: Tensor, batch: Batch) -> Tensor:
+    mask = token_mask(batch)
+    if mask is not None and value.dim() == 3 and value.shape[:2] == mask.shape and mask.any() and not mask.all():
+        return value[mask.to(value.device)]
+    return value
+
+
+def positions_of(picked: Tensor, batch: Batch) -> NDArray[np.int64] | None:
+    """For each row of a picked output, its place in its sequence. None unless it has a row for each token."""
+    if picked.dim() > 2:
+        return np.arange(picked.shape[:-1].numel()) % picked.shape[-2]
+    mask = token_mask(batch)
+    if mask is None or picked.dim() < 2 or not len(mask) < len(picked) == mask.sum():
+        return None
+    return np.concatenate([np.arange(length) for length in mask.sum(1).tolist()])
+
+
+def tokens_of(batch: Batch) -> list[int]:
+    """Those for which the output has a row, without the padding: the decoder's, if there is one."""
+    given = (batch.kwargs.get(name) for name in ("decoder_input_ids", "labels", "input_ids"))
+    if (ids := next((each for each in given if isinstance(each, Tensor)), None)) is None:
+        return []
+    mask = token_mask(batch)
+    return (ids[mask] if mask is not None and mask.shape == ids.shape else ids).flatten().tolist()
+
+
+def could_be_logits(name: str, value: Tensor) -> bool:
+    """By its shape, unless its name says that it is something else. One axis alone is more likely a batch's scores."""
+    classes = value.shape[-1] if value.dim() else 0
+    return classes > (_FEWEST_IN_ONE_ROW if value.dim() == 1 else 1) and value.dim() < 4 and not _NO_LOGITS.search(name)

@@ -1,18 +1,60 @@
-"""The tasks that a Hugging Face model can have."""
+"""Finds a model's task: from its class if it is a Hugging Face model, or from what the caller says."""
 
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.models.tasks.images import ImageTask
-from numstab_core.models.tasks.task import PretrainedTask
-from numstab_core.models.tasks.text import TextTask
+from numstab_core.models.inputs.companions import Companions
+from numstab_core.models.tasks.classification import ClassificationTask
+from numstab_core.models.tasks.detection import DetectionTask
+from numstab_core.models.tasks.embeddings import EmbeddingTask
+from numstab_core.models.tasks.generation import GenerationTask
+from numstab_core.models.tasks.question_answering import QuestionAnsweringTask
+from numstab_core.models.tasks.reranking import RerankingTask
+from numstab_core.models.tasks.scoring import OwnMetric
+from numstab_core.models.tasks.speech import CtcTask, TranscriptionTask
+from numstab_core.models.tasks.task import LogitsTask, Task, ValuesTask
+from numstab_core.results.vocabulary import OutputKind
 
-TASKS: tuple[type[PretrainedTask], ...] = (ImageTask, TextTask)  # the first that serves a model is its task
+# The first that serves a model is its task.
+TASKS: tuple[type[Task], ...] = (
+    TranscriptionTask,
+    GenerationTask,
+    CtcTask,
+    RerankingTask,
+    ClassificationTask,
+    QuestionAnsweringTask,
+    DetectionTask,
+    EmbeddingTask,
+    Task,
+)
+_OF_KIND: dict[str, type[Task]] = {
+    OutputKind.LOGITS: LogitsTask,
+    OutputKind.VALUES: ValuesTask,
+    OutputKind.EMBEDDINGS: EmbeddingTask,
+    OutputKind.SCORES: RerankingTask,
+}
 
 
-def task_for(model: Any, folder: Path, label: str) -> PretrainedTask:
-    for task in TASKS:
-        if task.serves(model):
-            return task(model, folder, label)
-    raise NumstabError(f"{label} takes {model.main_input_name}, which numstab cannot make. Pass them to ns.trace.")
+def task_for(model: Any, companions: Companions) -> Task:
+    return next(task for task in TASKS if task.serves(model))(companions)
+
+
+@dataclass(frozen=True)
+class Judging:
+    """What the caller says of the output. Either part replaces a guess."""
+
+    output_kind: str | None = None
+    metric: OwnMetric | None = None
+
+    def __post_init__(self) -> None:
+        if self.output_kind is not None and self.output_kind not in list(OutputKind):
+            raise NumstabError(f"output_kind must be one of {', '.join(OutputKind)}, not {self.output_kind!r}.")
+        if self.metric is not None and not callable(self.metric):
+            raise NumstabError("metric must be a function from the reference's and the candidate's output to a number.")
+
+    def applied_to(self, task: Task) -> Task:
+        if self.output_kind:
+            task = _OF_KIND[self.output_kind](task.companions)
+        task.metric = self.metric
+        return task

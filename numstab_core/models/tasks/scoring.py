@@ -1,129 +1,188 @@
 """Scores a candidate's output against the reference's: logits by KL, and each other output by its own SQNR."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.devices import format_of_dtype
-from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import counted
+from numstab_core.backends.torch.workload import Batch
+from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.execution.runner import Outputs
-from numstab_core.models.tasks.picking import Picked, field, losses_in
+from numstab_core.execution.tally import Choices, Tally
+from numstab_core.models.tasks import logits
+from numstab_core.models.tasks.picking import Picked, losses_in, positions_of
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import fill_of, is_finite_or_masked, shared_fill
-from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.rounding import widen
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outcome import Extent
 from numstab_core.results.vocabulary import Status
 
-_BLOCK_ELEMENTS = 1 << 18  # float64 copies of this many logits stay in the cache
-Item = TypeVar("Item")
+OwnMetric = Callable[[Any, Any], Any]  # the caller's: from the reference's and the candidate's output to a number
+_KL_IS_STRICTER = 10.0  # from here on, KL condemns an even error long before SQNR does, so the blame follows it
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Which of a batch's outputs are read as logits."""
+
+    names: frozenset[str] = frozenset()
+    guessed: bool = False  # they only could be, so their SQNR counts too
+    unit: str | None = None  # what a row is, unless its shape tells
+
+
+class Reader(Protocol):
+    """What scoring needs of a task."""
+
+    metric: OwnMetric | None
+
+    def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked: ...
+
+    def reading(self, picked: Picked) -> Reading: ...
+
+    def observe(self, output: Any, batch: Batch) -> Any: ...
 
 
 class OutputScorer:
-    """The engine's `Scorer` for tensors. Raises NumstabError if the reference's outputs hold none to score."""
+    """The engine's `Scorer` for tensors."""
 
-    def __init__(self, outputs: Outputs, pick: Callable[[Outputs], Picked]) -> None:
-        if not (picked := pick(outputs)):
-            raise NumstabError("The model returns no floating-point tensor, so there is nothing to compare.")
-        self._pick, self._loss_is_finite = pick, _losses_are_finite(outputs)
-        self._names, self._values = [name for name, _ in picked], [value.detach() for _, value in picked]
-        has_logits = all(map(_has_logits, outputs))
-        self._others = [name for name in dict.fromkeys(self._names) if not (has_logits and name == "logits")]
-        logits = self._of("logits", self._values)
-        self.tokens = sum(value.numel() // value.shape[-1] for value in logits) if has_logits else None
-        self._unit = "token" if getattr(field(outputs[0], "logits"), "ndim", 0) > 2 else "prediction"
-        self.finite = _are_finite(self._values)
+    def __init__(self, outputs: Outputs, batches: Sequence[Batch], task: Reader) -> None:
+        self._parts = [_Expected(output, batch, task) for output, batch in zip(outputs, batches, strict=True)]
+        self.extent = sum((part.extent for part in self._parts), Extent())
 
-    def _of(self, name: Any, items: list[Item]) -> list[Item]:
-        return [item for own, item in zip(self._names, items, strict=True) if own == name]
+    @cached_property
+    def finite(self) -> bool:
+        return all(_are_finite([value for _, value in part.picked]) for part in self._parts)
 
-    @property
-    def scores_by_sqnr(self) -> bool:
-        return bool(self._others)
-
-    @property
-    def extent(self) -> str:
-        if self.tokens:
-            return counted(self.tokens, self._unit)
-        return counted(sum(map(torch.numel, self._values)), "output value")
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        if len(self._others) + bool(self.tokens) < 2:
-            return ()
-        which = f"the worst of {len(self._others):,} outputs" if len(self._others) > 1 else "that of the output"
-        return (f"The SQNR is {which}{' beside the logits' if self.tokens else ''}.",)
+    @cached_property
+    def _kl_is_harm(self) -> bool:
+        guesses = (value for part in self._parts for name, value in part.picked if name in part.reading.names)
+        return not self.extent.guessed or any(logits.kl_for_each_noise(value) > _KL_IS_STRICTER for value in guesses)
 
     def probe(self, outputs: Outputs, seed: int = 0, kl_alone: bool = False) -> list[tuple[Tensor, Tensor]]:
         """Random gradients for the outputs, scaled so that the mean of (gradient . error)**2 is the error's harm."""
-        generator, probes = torch.Generator().manual_seed(seed), []
-        norms = {name: math.hypot(*map(_norm, self._of(name, self._values))) or 1 for name in self._others}
-        for name, value in zip(self._names, self._values, strict=True):
-            noise = torch.randn(value.shape, generator=generator).to(value)
-            if self.tokens and name == "logits":  # its covariance is the Hessian of KL
-                p = value.softmax(-1)
-                noise *= p.sqrt()
-                noise.addcmul_(p, noise.sum(-1, keepdim=True), value=-1).div_(math.sqrt(2 * self.tokens))
-            else:
-                noise.div_(math.inf if kl_alone else norms[name])
-            probes.append(noise)
-        return [(value, probe) for (_, value), probe in zip(self._pick(outputs), probes, strict=True)]
+        generator, ends = torch.Generator().manual_seed(seed), []
+        norms: defaultdict[str, float] = defaultdict(float)
+        for part in self._parts:
+            for name, value in part.picked:
+                norms[name] = 0.0 if name in part.logits else math.hypot(norms[name], _norm(value))
+        for part, output in zip(self._parts, outputs, strict=True):
+            for (name, value), (_, live) in zip(part.picked, part.pick(output), strict=True):
+                if name not in part.logits and not kl_alone:
+                    ends.append((live, _noise(value, generator).div_(norms[name] or 1)))
+                if name in part.reading.names and (kl_alone or self._kl_is_harm):
+                    ends.append((live, logits.shape_as_kl(_noise(value, generator), value, self.extent.rows)))
+        return ends
 
-    def unscored(self, status: Status) -> Outcome:
-        of_logits = math.nan if self.tokens else None
-        return Outcome(status, math.nan, of_logits, of_logits)
+    def unscored(self, status: Status) -> list[Tally]:
+        return [Tally(status, part.extent) for part in self._parts]
 
-    def _other_shapes(self, picked: Picked) -> tuple[str, str] | None:
-        """The candidate's and the reference's, for the first output in which they differ."""
-        for name in dict.fromkeys([*self._names, *(name for name, _ in picked)]):
-            sides = [value for own, value in picked if own == name], self._of(name, self._values)
-            for found, expected in zip_longest(
-                *([str(list(v.shape)) for v in side] for side in sides), fillvalue="empty"
-            ):
-                if found != expected:
-                    return found, expected
-        return None
+    def tally(self, outputs: Outputs, for_metrics: bool = True) -> list[Tally]:
+        pairs = zip(self._parts, outputs, strict=True)
+        return [part.tally(output, self._kl_is_harm, for_metrics) for part, output in pairs]
 
-    def score(self, outputs: Outputs) -> Outcome:
-        picked = self._pick(outputs)
-        if not _are_finite([value.detach() for _, value in picked]) or (
-            self._loss_is_finite and not _losses_are_finite(outputs)
+
+class _Expected:
+    """The reference's output for one batch."""
+
+    def __init__(self, output: Any, batch: Batch, task: Reader) -> None:
+        self._output, self._batch, self._task = output, batch, task
+        self.picked = [(name, value.detach()) for name, value in self.pick(output)]
+        self.reading = task.reading(self.picked)
+        self.logits = frozenset() if self.reading.guessed else self.reading.names
+        read = next((_named(self.picked, name) for name, _ in self.picked if name in self.reading.names), [])
+        are_tokens = bool(read) and positions_of(read[0], batch) is not None
+        self.extent = Extent(
+            sum(value.numel() for _, value in self.picked),
+            sum(value.shape[:-1].numel() for value in read),
+            self.reading.unit or ("token" if are_tokens else "prediction"),
+            self.reading.guessed,
+            len({name for name, _ in self.picked} - self.logits),
+        )
+
+    def pick(self, output: Any) -> Picked:
+        return self._task.pick([output], [self._batch])
+
+    @cached_property
+    def _seen(self) -> Any:
+        return self._task.observe(self._output, self._batch)
+
+    def tally(self, output: Any, kl_is_harm: bool, for_metrics: bool) -> Tally:
+        picked = [(name, value.detach()) for name, value in self.pick(output)]
+        if not _are_finite([value for _, value in picked]) or _losses_are_finite(self._output) > _losses_are_finite(
+            output
         ):
-            return self.unscored(Status.NOT_FINITE)
-        if shapes := self._other_shapes(picked):
-            return replace(self.unscored(Status.OTHER_SHAPE), shapes=shapes)
-        by_name = {name: iter([value.detach() for own, value in picked if own == name]) for name in set(self._names)}
-        pairs = [(x, next(by_name[name])) for name, x in zip(self._names, self._values, strict=True)]
-        found = [_difference(*pair, name not in self._others) for name, pair in zip(self._names, pairs, strict=True)]
-        # By now, only a -inf on one side can be a mismatch.
-        if mismatched := [x for (x, _), each in zip(pairs, found, strict=True) if each.mismatched]:
-            masks = any(x.isneginf().any() for x in mismatched)
-            return self.unscored(Status.OTHER_MASK if masks else Status.NOT_FINITE)
-        totals = (sum(self._of(name, found), Difference()) for name in self._others or ["logits"])
-        sqnrs = [sqnr_db(total.signal, total.noise) for total in totals]
-        noise = sum(10 ** min(-sqnr / 10, 300) for sqnr in sqnrs) if self._others else None
-        if not self.tokens:
-            return Outcome(Status.SCORED, min(sqnrs), noise=noise)
-        divergences = (_divergence(x, y) for x, y in self._of("logits", pairs))
-        kl, agreed = (sum(column) for column in zip(*divergences, strict=True))
-        return Outcome(Status.SCORED, min(sqnrs), max(kl / self.tokens, 0.0), agreed / self.tokens, noise)
+            return Tally(Status.NOT_FINITE, self.extent)
+        if shapes := _other_shapes(picked, self.picked):
+            return Tally(Status.OTHER_SHAPE, self.extent, shapes)
+        differences, choices = {}, {}
+        for name in dict.fromkeys(name for name, _ in picked):
+            pairs = list(zip(_named(self.picked, name), _named(picked, name), strict=True))
+            differences[name] = sum((_difference(x, y, name in self.logits) for x, y in pairs), Difference())
+            if differences[name].mismatched:  # by now, only a -inf on one side can be a mismatch
+                masks = any(x.isneginf().any() for x, _ in pairs)
+                return Tally(Status.OTHER_MASK if masks else Status.NOT_FINITE, self.extent)
+            if name in self.reading.names:
+                kl, first, second = map(np.concatenate, zip(*(logits.compared(*pair) for pair in pairs), strict=True))
+                by_token = len(pairs) == 1 and self.extent.unit == "token"
+                choices[name] = Choices(kl, first, second, positions_of(pairs[0][0], self._batch) if by_token else None)
+        seen = (self._seen, self._task.observe(output, self._batch)) if for_metrics else None
+        own = self._own_metric(self._task.metric, output) if for_metrics and self._task.metric else None
+        return Tally(Status.SCORED, self.extent, None, differences, choices, self.logits, kl_is_harm, seen, own)
+
+    def _own_metric(self, metric: OwnMetric, output: Any) -> tuple[float, float]:
+        """It gets copies in one type, so that it neither rounds by itself nor changes what is kept."""
+
+        def copy(value: Any) -> Any:
+            return Batch((value,), {}).mapped(lambda t: t.detach().to(_wide(t), copy=True)).args[0]
+
+        try:
+            return float(metric(copy(self._output), copy(self._output))), float(
+                metric(copy(self._output), copy(output))
+            )
+        except Exception as error:
+            raise NumstabError(
+                f"metric(reference_output, candidate_output) must give one number, but: {one_line(error)}"
+            ) from error
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+
+
+def _named(picked: Picked, name: str) -> list[Tensor]:
+    return [value for own, value in picked if own == name]
+
+
+def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(like.shape, generator=generator).to(like)
+
+
+def _other_shapes(picked: Picked, expected: Picked) -> tuple[str, str] | None:
+    """The candidate's and the reference's, for the first output in which they differ."""
+    for name in dict.fromkeys(name for name, _ in (*expected, *picked)):
+        sides = ([str(list(value.shape)) for value in _named(side, name)] for side in (picked, expected))
+        for found, wanted in zip_longest(*sides, fillvalue="empty"):
+            if found != wanted:
+                return found, wanted
+    return None
 
 
 def _are_finite(values: list[Tensor]) -> bool:
     return not values or is_finite_or_masked(float(np.max([float(value.max()) for value in values])))
 
 
-def _losses_are_finite(outputs: Outputs) -> bool:
-    return all(bool(loss.isfinite().all()) for loss in losses_in(outputs))
+def _losses_are_finite(output: Any) -> bool:
+    return all(bool(loss.isfinite().all()) for loss in losses_in([output]))
 
 
 def _difference(reference: Tensor, candidate: Tensor, are_logits: bool) -> Difference:
@@ -134,25 +193,5 @@ def _difference(reference: Tensor, candidate: Tensor, are_logits: bool) -> Diffe
     return difference(x, y, FP32, ~(fill | fill_of(x) if are_logits else fill))
 
 
-def _has_logits(output: Any) -> bool:
-    logits = field(output, "logits")
-    return logits is not None and logits.dim() > 0 and logits.shape[-1] > 1
-
-
 def _norm(value: Tensor) -> float:
     return float(value.nan_to_num(0, 0, 0).double().norm())
-
-
-def _divergence(reference: Tensor, candidate: Tensor) -> tuple[float, int]:
-    """KL summed over the rows, and the number of rows with the same top choice."""
-    classes = reference.shape[-1]
-    blocks = (
-        logits.reshape(-1, classes).split(max(_BLOCK_ELEMENTS // classes, 1)) for logits in (reference, candidate)
-    )
-    total, agreed = 0.0, 0
-    for x, y in zip(*blocks, strict=True):
-        log_p, log_q = x.log_softmax(-1, torch.float64), y.log_softmax(-1, torch.float64)
-        agreed += int((as_array(log_p).argmax(-1) == as_array(log_q).argmax(-1)).sum())
-        p = log_p.exp()
-        total += float(log_p.sub_(log_q).mul_(p).nansum())  # a masked choice gives 0 * NaN
-    return total, agreed

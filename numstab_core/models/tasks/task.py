@@ -1,58 +1,90 @@
-"""What numstab must know of a kind of model: how to make its inputs, and how to score its outputs."""
+"""What numstab must know of a kind of model: which of its outputs matter, and how they are scored."""
 
 import math
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.execution.runner import Outputs
-from numstab_core.models.tasks.picking import Picked, field, pick
-from numstab_core.models.tasks.scoring import OutputScorer
+from numstab_core.execution.tally import Tally, mean_of, pooled
+from numstab_core.models.inputs.companions import Companions
+from numstab_core.models.inputs.text import TextStyle
+from numstab_core.models.tasks.picking import Picked, could_be_logits, field, pick
+from numstab_core.models.tasks.scoring import OutputScorer, OwnMetric, Reading
+from numstab_core.results.outcome import Metric, Outcome
+from numstab_core.results.run import Skipped
 
-
-@dataclass(frozen=True)
-class Prompt:
-    """The inputs as a user gave them."""
-
-    text: Any = None  # a string, or a list of them for one padded batch; or ready-made inputs
-    target: str | None = None
-    image: str | os.PathLike[str] | None = None
-    with_loss: bool = False
-    apart: bool = False  # each text is a batch of its own, and there are several built-in ones
-    with_built_in: bool = False  # those follow the texts
-
-    @property
-    def texts(self) -> list[str] | None:
-        texts: list[str] | None = [self.text] if isinstance(self.text, str) else self.text
-        return texts
-
-    @property
-    def is_ready_made(self) -> bool:
-        texts = self.texts
-        return texts is not None and not (isinstance(texts, list) and all(isinstance(text, str) for text in texts))
+Metrics = dict[str, Metric]
+OWN_METRIC = "metric"
 
 
 class Task:
-    """The task of any module that comes with its own inputs. Every `Subject` has one, or one of a subclass.
+    """The task of any module. Every `Subject` has one, or one of a subclass that adds the measures of its kind.
 
     A trace, a plan, a mix and the stability suite all see a model's output through it.
     """
 
-    writes_text = False
+    style = TextStyle()  # if the model takes text
+    metric: OwnMetric | None = None
+    unread: tuple[Skipped, ...] = ()  # steps after the model that belong to it, and are not run
+    written_batches: int | None = 0  # for how many the model writes text, on both sides; None is all
+
+    def __init__(self, companions: Companions | None = None) -> None:
+        self.companions = companions or Companions()
+
+    @classmethod
+    def serves(cls, model: Any) -> bool:
+        """Whether it is the task of this Hugging Face model, which may have no weights yet."""
+        return True
+
+    def completed(self, model: Any, batch: dict[str, Any], with_loss: bool) -> dict[str, Any]:
+        """The keyword arguments, with what only the model itself can add to them."""
+        return batch
 
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked:
         """The tensors that count as output."""
         return pick(outputs, batches)
 
+    def reading(self, picked: Picked) -> Reading:
+        if any(name == "logits" and value.dim() and value.shape[-1] > 1 for name, value in picked):
+            return Reading(frozenset(["logits"]))
+        names = frozenset(name for name, value in picked if not self.metric and could_be_logits(str(name), value))
+        return Reading(names, guessed=bool(names))
+
+    def observe(self, output: Any, batch: Batch) -> Any:
+        """The little that `metrics` needs of one side's output for a batch. It gets both in `Tally.seen`."""
+
+    def metrics(self, tallies: Sequence[Tally]) -> Metrics:
+        """The task's own measures, over batches that were all scored. rules/task_measures.py judges them."""
+        return {}
+
+    def choice_text(self, choice: int) -> str:
+        """What one of the logits stands for."""
+        return str(self.companions.tokenizer.decode([choice]))
+
+    def write(self, model: Any, batch: Batch) -> list[int]:
+        """The tokens that the model writes for the batch's first example. Only if there are `written_batches`."""
+        raise NotImplementedError
+
+    def writing_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
+        return {}
+
     def scorer(self, outputs: Outputs, batches: Sequence[Batch]) -> OutputScorer:
         """From the reference's outputs."""
-        return OutputScorer(outputs, lambda found: self.pick(found, batches))
+        return OutputScorer(outputs, batches, self)
+
+    def outcome(self, tallies: Sequence[Tally]) -> Outcome:
+        if not (outcome := pooled(tallies)).scored:
+            return outcome
+        metrics = self.metrics(tallies)
+        if own := [tally.own_metric for tally in tallies if tally.own_metric]:
+            ideal, found = (mean_of([side]) for side in zip(*own, strict=True))
+            metrics[OWN_METRIC] = replace(found, ideal=ideal.value)
+        return replace(outcome, metrics=metrics)
 
     def objective(self, outputs: Outputs, batches: Sequence[Batch]) -> Tensor:
         """What a backward pass starts from: the model's own loss, or else a fixed random direction of unit length."""
@@ -65,29 +97,27 @@ class Task:
         directions = (torch.randn(v.shape, generator=generator).to(v.device) / math.sqrt(size) for v in values)
         return torch.stack([(v * direction).sum() for v, direction in zip(values, directions, strict=True)]).sum()
 
-    def write_text(self, model: Any, batch: Batch) -> str:
-        """What the model writes for the batch's first prompt. Only for a task that `writes_text`."""
-        raise NotImplementedError
+
+class LogitsTask(Task):
+    """The caller says that the first output is logits."""
+
+    def reading(self, picked: Picked) -> Reading:
+        return Reading(frozenset(name for name, value in picked[:1] if value.dim() and value.shape[-1] > 1))
 
 
-@dataclass(frozen=True)
-class Inputs:
-    batches: list[dict[str, Any]]  # keyword arguments
-    note: str = ""  # where they come from, for the evidence
+class ValuesTask(Task):
+    """No output is logits, whatever it is called."""
+
+    def reading(self, picked: Picked) -> Reading:
+        return Reading()
 
 
-class PretrainedTask(Task):
-    """A task of Hugging Face models, which makes their inputs from a user's text or files."""
+def class_ends_with(model: Any, *endings: str) -> bool:
+    """Only transformers' own classes are known to return what their names say."""
+    return type(model).__module__.startswith("transformers.") and type(model).__name__.endswith(endings)
 
-    input_name: ClassVar[str]  # the `main_input_name` of the models that it serves
 
-    def __init__(self, model: Any, folder: Path, label: str) -> None:
-        self.folder, self.label = folder, label
-
-    @classmethod
-    def serves(cls, model: Any) -> bool:
-        return bool(model.main_input_name == cls.input_name)
-
-    def inputs(self, model: Any, prompt: Prompt) -> Inputs:
-        """Raises NumstabError if the prompt is not of the kind that the model takes."""
-        raise NotImplementedError
+def sides(tallies: Sequence[Tally]) -> tuple[list[Any], list[Any]]:
+    """What was observed of the reference in each batch, and of the candidate."""
+    seen = [tally.seen for tally in tallies if tally.seen and tally.seen[0] is not None]
+    return [reference for reference, _ in seen], [candidate for _, candidate in seen]

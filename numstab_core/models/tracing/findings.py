@@ -15,6 +15,7 @@ from numstab_core.results.vocabulary import OpType, Recipe, Severity, Status
 from numstab_core.rules.causes import CANCELLATION_REACH, CAUSES, DOMINANT_SHARE, NOTABLE_SHARE, Culprit, LaterSum
 from numstab_core.rules.ops import (
     DRIFT,
+    FUSED_SCORES,
     INFINITE_TENSOR,
     OVERFLOW,
     PEAK,
@@ -25,7 +26,7 @@ from numstab_core.rules.ops import (
     RaisingOp,
     TracedOp,
 )
-from numstab_core.rules.outputs import OUTPUT, Output, failure_text
+from numstab_core.rules.outputs import ALWAYS_SAID, OUTPUT, Output, failure_text
 
 
 class Explainer:
@@ -45,7 +46,9 @@ class Explainer:
         stored = list(self._infinite_tensors())
         explained = {finding.module for finding in stored}  # where an infinite weight or buffer is cause enough
         of_ops = [f for f in self._of_ops(blame, output) if f.module not in explained or f.kind in ("overflow", "nan")]
-        return [*stored, *of_ops, *self._exception()]
+        of_output = (finding for finding in OUTPUT.findings(output) if finding.kind in ALWAYS_SAID)
+        found = [*stored, *of_ops, *self._exception(), *of_output, *self._fused_scores(output)]
+        return list(dict.fromkeys(found))
 
     def _infinite_tensors(self) -> Iterator[Finding]:
         for name in self.trial.infinite_tensors:
@@ -92,8 +95,13 @@ class Explainer:
             and not op.own.overflow  # which was found harmless
             and op.own.peak <= self.format.largest
         )
-        highest = (max(executions, key=lambda op: op.own.peak) for executions in by_site(fitting).values())
-        return PEAK.findings(*(Peak(*self._about_op(op), op.own.peak, output.thresholds) for op in highest))
+        peak = self.trial.own_peak
+        highest = (max(executions, key=peak) for executions in by_site(fitting).values())
+        return PEAK.findings(*(Peak(*self._about_op(op), peak(op), output.thresholds) for op in highest))
+
+    def _fused_scores(self, output: Output) -> Iterator[Finding]:
+        highest = sorted((op for op in self.trial.ops if op.peak_score), key=lambda op: -op.peak_score)[:1]
+        return FUSED_SCORES.findings(*(Peak(*self._about_op(op), op.peak_score, output.thresholds) for op in highest))
 
     def _culprits(self, blame: Blame, severity: Severity) -> Iterator[Finding]:
         """The ops with most of the error. A run that is not safe always has one."""
@@ -121,8 +129,19 @@ class Explainer:
             absorbed=op.absorbed,
             rounds_operands=any(op.rounded_operands),
             later_sums=list(self._later_sums(op)),
+            peak_score=self._score_made_by(op),
         )
         return CAUSES.choose(culprit)
+
+    def _score_made_by(self, op: OpRecord) -> float:
+        """The peak score of the next fused attention, if the op's result becomes its queries or keys."""
+        carriers = {op}
+        for later in self.trial.ops[self.trial.ops.index(op) + 1 :]:
+            if later.peak_score:
+                return later.peak_score if carriers.intersection(later.inputs[:2]) else 0.0
+            if carriers.intersection(later.inputs) and later.op_type is not OpType.NORM:
+                carriers.add(later)
+        return 0.0
 
     def _later_sums(self, op: OpRecord) -> Iterator[LaterSum]:
         distance = {op: 0.0}

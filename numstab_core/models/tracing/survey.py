@@ -1,50 +1,88 @@
-"""Traces a model under every recipe and format that applies to it, with the text that each would write."""
+"""Traces a model under any number of Precisions: a verdict from all its batches, and blame from the worst few."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import product
 
-from msgspec.structs import replace as with_fields
-
-from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.memory import Effort, checked_forecast
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.runner import TorchRunner
-from numstab_core.base.errors import one_line
+from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress, part_of
+from numstab_core.execution.baseline import Baseline, recorded_baseline
 from numstab_core.execution.precision import Precision, expand_recipe
-from numstab_core.models.loading.subject import Subject, baseline_of
-from numstab_core.models.tasks.task import Task
-from numstab_core.models.tracing.trace import trace_precision
-from numstab_core.numerics.formats import FP32, MODEL_FORMATS
-from numstab_core.results.details import Generated, TraceDetails
+from numstab_core.execution.sweep import Sweep, are_few, sweep, worst_batches
+from numstab_core.models.loading.subject import Subject
+from numstab_core.models.tasks.writing import Writer
+from numstab_core.models.tracing.blaming import Overall, trace_precision
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe, Verdict
+from numstab_core.rules.outputs import OUTPUT, Output
+
+SURVEYED = len(Recipe) * len(MODEL_FORMATS)
+_SWEEP_SHARE = 0.6  # of the progress bar
 
 
-def survey(subject: Subject, device: str, backward: bool, progress: Progress) -> dict[str, Run]:
-    """Runs by names such as "cast fp16", the worst first. They share one reference run."""
+def survey(subject: Subject, effort: Effort, progress: Progress) -> dict[str, Run]:
+    """Under every recipe and format that applies, by names such as "cast fp16", the worst first."""
     recipes = [recipe for recipe in Recipe if recipe is not Recipe.LOAD or is_pretrained(subject.model)]
     precisions = [expand_recipe(recipe, format) for format, recipe in product(MODEL_FORMATS, recipes)]
-    runs = {}
-    with isolated(place := parse_device(device)):
-        baseline = baseline_of(subject, place, FP32, progress)
-        expected = _written(baseline.runner, subject.task, None) if subject.task.writes_text else None
-        for index, precision in enumerate(precisions):
+    runs = zip(map(_name, precisions), trace_each(subject, precisions, effort, Thresholds(), progress), strict=True)
+    return dict(sorted(runs, key=lambda item: -Verdict(item[1].verdict).rank))
+
+
+def trace_each(
+    subject: Subject, precisions: Sequence[Precision], effort: Effort, thresholds: Thresholds, progress: Progress
+) -> list[Run]:
+    """They share the reference's runs. Gradients are traced too if `effort` allows for them."""
+    forecast = checked_forecast(subject.label, subject.model, subject.batches, effort)
+    progress(0, f"Expect {forecast}: running {subject.label} in {effort.reference.name}")
+    with isolated(effort.device):
+        runner, interim = TorchRunner(subject, effort.device, effort.reference), _Interim(subject, thresholds, progress)
+        overalls: Sequence[Overall | None] = [None] * len(precisions)
+        if not are_few(subject.positions):
+            sweeps = sweep(runner, subject.task, precisions, interim.report)
+            chosen = (worst_batches(swept, subject.positions, thresholds.min_headroom_bits) for swept in sweeps)
+            overalls = list(map(Overall, sweeps, map(sorted, chosen)))
+            progress = part_of(progress, _SWEEP_SHARE, 1, interim.text)
+        writer, runs, baselines = Writer(runner, subject.task), [], dict[tuple[int, ...], Baseline]()
+        for index, (precision, overall) in enumerate(zip(precisions, overalls, strict=True)):
             stage = part_of(progress, index / len(precisions), (index + 1) / len(precisions))
-            run = trace_precision(subject, baseline, precision, Thresholds(), backward, stage)
-            if expected is not None:
-                # One token at a time, the device's own kernels are faster than widening every weight again.
-                native = replace(precision, model=replace(precision.model, sums=None))
-                generated = Generated(expected, _written(baseline.runner, subject.task, native))
-                run = replace(run, details=with_fields(TraceDetails.of(run), generated=generated).as_dict())
-            runs[f"{precision.recipe} {precision.format}"] = run
-    return dict(sorted(runs.items(), key=lambda item: -Verdict(item[1].verdict).rank))
+            if (places := tuple(overall.blamed if overall else range(len(subject.batches)))) not in baselines:
+                baselines.clear()  # one at a time is all that was forecast
+                baselines[places] = recorded_baseline(
+                    runner.with_batches([subject.batches[i] for i in places]), subject.task
+                )
+            backward = bool(effort.whole_copies)
+            runs.append(
+                trace_precision(subject, baselines[places], precision, thresholds, backward, stage, overall, writer)
+            )
+    return runs
 
 
-def _written(runner: TorchRunner, task: Task, precision: Precision | None) -> str:
-    try:
-        with runner.model_under(precision) as model:
-            return task.write_text(model, runner.batches[0])
-    except Exception as error:
-        return f"({one_line(error)})"
+def _name(precision: Precision) -> str:
+    return f"{precision.recipe} {precision.format}"
+
+
+class _Interim:
+    """Reports each candidate's verdict on the batches so far, which comes within seconds and then firms up."""
+
+    def __init__(self, subject: Subject, thresholds: Thresholds, progress: Progress) -> None:
+        self._subject, self._thresholds, self._progress = subject, thresholds, progress
+        self._due, self.text = 1, ""
+
+    def report(self, sweeps: list[Sweep]) -> None:
+        done, total = len(sweeps[0].tallies), len(self._subject.batches)
+        if done >= min(self._due, total):
+            self._due = done + 1 + done // 8  # pooling takes longer as the batches add up
+            by_verdict: dict[Verdict, list[str]] = {}
+            for swept in sweeps:
+                output = Output(self._subject.task.outcome(swept.tallies), self._thresholds, swept.precision.format)
+                by_verdict.setdefault(OUTPUT.verdict(output), []).append(_name(swept.precision))
+            verdicts = (
+                f"{verdict} in {listed(by_verdict[verdict])}" for verdict in reversed(Verdict) if verdict in by_verdict
+            )
+            self.text = f"So far, on {done:,} of {total:,} inputs, the output is {'; '.join(verdicts)}"
+        self._progress(_SWEEP_SHARE * done / total, self.text)

@@ -34,7 +34,7 @@ def tabulate(
 ) -> pd.DataFrame:
     """A row has the verdict of its worst finding. In a run that has any, so has what a NaN has reached."""
     names = row_names(trial.ops)
-    rows = [_op_row(op, blame, reference, trial.differentiable) | {"name": names[op.key]} for op in trial.ops]
+    rows = [_op_row(op, trial, blame, reference) | {"name": names[op.key]} for op in trial.ops]
     rows += [
         _gradient_row(each, op_type, reference) | {"name": gradient_name(each, names)} for each, op_type in gradients
     ]
@@ -56,12 +56,12 @@ def tabulate(
     )
 
 
-def _op_row(op: OpRecord, blame: Blame, reference: Format, differentiable: bool) -> dict[str, Any]:
+def _op_row(op: OpRecord, trial: Trial, blame: Blame, reference: Format) -> dict[str, Any]:
     own, expected_db, harmful = op.own, plain_rounding_db(op.format), op in blame.overflows
     row = value_measures(op.values) | difference_measures(op.accumulated, reference, op.format)
     row |= bit_measures(op.sqnr_db, reference, expected_db)
     bits_in = bit_measures(op.sqnr_in_db, reference, expected_db)["bits"]
-    peak = own.peak if op.sensitive or not differentiable else 0.0  # nothing of it reaches the output
+    peak = trial.own_peak(op) if op.sensitive or not trial.differentiable else 0.0  # nothing of it reaches the output
     own_sqnr = sqnr_db(Squares(own.signal), Squares(own.noise))
     is_mask = infinities_are_mask(op.values, op.site.module, Role.ACTIVATION, running=True)
     return row | {

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from numstab_core.backends.torch.devices import parse_device
+from numstab_core.backends.torch.memory import Effort
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.examples import catalogue, gallery, training_run, transformer, unstable
@@ -10,13 +12,19 @@ from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.sources.grouping import model_files, model_folder
 from numstab_core.files.sources.stamps import stamps_of
 from numstab_core.models.fixing.budget import check_budget
-from numstab_core.models.fixing.planning import plan_for
+from numstab_core.models.fixing.planning import effort_of_plan, plan_for
+from numstab_core.models.inputs.prompt import Prompt
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.quantising.trying import try_formats
-from numstab_core.models.quantising.weight_sensitivity import check_is_its_checkpoint, estimate_harms, measure_mix
-from numstab_core.models.stability.suite import run_suite
-from numstab_core.models.tasks.task import Prompt
-from numstab_core.models.tracing.survey import survey
+from numstab_core.models.quantising.weight_sensitivity import (
+    WEIGHING,
+    check_is_its_checkpoint,
+    estimate_harms,
+    measure_mix,
+)
+from numstab_core.models.stability.suite import MOST_BUILT_IN, STABILITY, run_suite
+from numstab_core.models.tasks.registry import Judging
+from numstab_core.models.tracing.survey import SURVEYED, survey
 from numstab_core.questions.access import Access
 from numstab_core.questions.answers import Answer, Files, Weighed
 from numstab_core.questions.requests import CheckStability, FindFix, Given, Inputs, MeasureMix, Open, Trace, Weigh
@@ -26,22 +34,26 @@ from numstab_core.questions.working.sources import pinned
 
 def trace(request: Trace, access: Access, progress: Progress) -> Answer:
     files = _files(request.subject, access)
-    subject = _subject(request.subject, request.inputs, access, progress, with_loss=request.backward)
-    runs = survey(subject, request.device, request.backward, progress)
+    effort = Effort(
+        parse_device(request.device), candidates=SURVEYED, traces=SURVEYED, whole_copies=2 * request.backward
+    )
+    subject = _subject(request.subject, request.inputs, Prompt(with_loss=request.backward), effort, access, progress)
+    runs = survey(subject, effort, progress)
     return Answer(request, subject.label, model=pinned(request.subject, access), files=files, runs=runs)
 
 
 def find_fix(request: FindFix, access: Access, progress: Progress) -> Answer:
     check_budget(request.max_kl, request.min_sqnr_db)
     files = _files(request.subject, access)
-    subject = _subject(request.subject, request.inputs, access, progress, apart=True)
+    subject = _subject(request.subject, request.inputs, Prompt(apart=True), effort_of_plan("cpu"), access, progress)
     plan = plan_for(subject, request.format, "cpu", request.max_kl, request.min_sqnr_db, progress)
     return Answer(request, subject.label, model=pinned(request.subject, access), files=files, plan=plan)
 
 
 def check_stability(request: CheckStability, access: Access, progress: Progress) -> Answer:
     files = _files(request.subject, access)
-    subject = _subject(request.subject, request.inputs, access, progress, with_loss=True)
+    manner = Prompt(with_loss=True, most_built_in=MOST_BUILT_IN)
+    subject = _subject(request.subject, request.inputs, manner, STABILITY, access, progress)
     report = run_suite(subject, request.settings, None, progress)
     return Answer(request, subject.label, model=pinned(request.subject, access), files=files, stability=report)
 
@@ -98,28 +110,38 @@ def _checkpoint(answer: Answer, access: Access) -> Checkpoint:
 def _subject_of(answer: Answer, access: Access, progress: Progress) -> Subject:
     assert answer.model
     assert isinstance(answer.request, Open)
-    return _subject(answer.model, answer.request.inputs, access, progress, apart=True)
+    return _subject(answer.model, answer.request.inputs, Prompt(apart=True), WEIGHING, access, progress)
 
 
 def _subject(
-    given: Given, inputs: Inputs, access: Access, progress: Progress, apart: bool = False, with_loss: bool = False
+    given: Given, inputs: Inputs, manner: Prompt, effort: Effort, access: Access, progress: Progress
 ) -> Subject:
-    """With `apart`, each line of the text is a batch of its own."""
-    lines = inputs.text.splitlines() if apart and not inputs.with_built_in else [inputs.text]
+    """`manner` says how the inputs are to be batched. If they are `apart`, each line of the text is a batch."""
+    lines = inputs.text.splitlines() if manner.apart and not inputs.with_built_in else [inputs.text]
     texts = list(filter(str.strip, lines))
     if given.place == catalogue.TRANSFORMER:
-        return transformer.example_subject(apart and (inputs.with_built_in or not texts), texts)
+        return transformer.example_subject(manner.apart and (inputs.with_built_in or not texts), texts)
     if given.place == catalogue.UNSTABLE:
         return unstable.unstable_subject(given.label)
     if given.place in catalogue.EXHIBITS:
         return gallery.GALLERY[given.place.removeprefix(catalogue.GALLERY)].subject(given.label)
     place = _place(given, access)
-    image = access.paths(inputs.image)[0] if inputs.image else None
-    prompt = Prompt(texts or None, inputs.target or None, image, with_loss, apart, inputs.with_built_in)
+    prompt = replace(
+        manner,
+        text=texts or None,
+        target=inputs.target or None,
+        image=access.paths(inputs.image)[0] if inputs.image else None,
+        data=access.paths(inputs.data) if inputs.data else None,
+        with_built_in=inputs.with_built_in,
+    )
     progress(0, "Loading transformers")
     from numstab_core.models.loading import pretrained  # the examples start seconds sooner without it
 
-    return pretrained.load(place, prompt, progress, given.label if given.upload else None)
+    where = pretrained.Whereabouts(
+        place, given.label if given.upload else None, lambda base: _place(Given(base), access)
+    )
+    subject = pretrained.load(where, prompt, effort, progress)
+    return replace(subject, task=Judging(inputs.output_kind).applied_to(subject.task))
 
 
 def _place(given: Given, access: Access) -> Path | str:

@@ -17,9 +17,9 @@ TARGET = "Das Haus ist wunderbar und das Wetter ist heute schön."
 
 def plain_sqnr(kind, folder, inputs, dtype, cast=True):
     with torch.no_grad():
-        model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        model = kind.from_pretrained(folder, dtype=torch.float32)
         x = model(**inputs).logits.double()
-        model = model.to(dtype) if cast else kind.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+        model = model.to(dtype) if cast else kind.from_pretrained(folder, dtype=dtype)
         return float(10 * (x.square().sum() / (x - model(**inputs).logits).square().sum()).log10())
 
 

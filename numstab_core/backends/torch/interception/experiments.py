@@ -1,13 +1,17 @@
 """Tests a suspicion by running the reference again, with only the chosen ops rounded."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from numstab_core.backends.torch.deferred import extremes
 from numstab_core.backends.torch.devices import dtype_of
+from numstab_core.backends.torch.interception.blocks import BlockCall
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
+from numstab_core.backends.torch.isolation import generator_of
+from numstab_core.backends.torch.workload import Batch
 from numstab_core.execution.records import OpRecord
 from numstab_core.numerics.formats import Format
 
@@ -17,6 +21,23 @@ class Rounding(Interceptor):
         super().__init__()
         self._format, self._dtype, self._clip = format, dtype_of(format), clip
         self._ops = {op.counterpart: op for op in ops if op.counterpart}
+        self._changed_batch = 0  # the last in which an op was rounded, counted from 1
+
+    def skipping(self, blocks: Iterable[BlockCall], device: torch.device) -> Callable[[Callable[..., Any], Batch], Any]:
+        """For `around_blocks`. Before a batch's first rounded op, a block only hands on the reference's result."""
+        unchanged = (block for block in blocks if block.can_be_skipped and block.keys.isdisjoint(self._ops))
+        ends = {block.before.position.modules[-1]: block.after for block in unchanged}
+
+        def run(forward: Callable[..., Any], arguments: Batch) -> Any:
+            here = self.position
+            if here.batch == self._changed_batch or (end := ends.get(here.modules[-1])) is None:
+                return forward(*arguments.args, **arguments.kwargs)
+            with self.paused():
+                self.position = end.position
+                generator_of(device).set_state(end.random_state)
+                return end.values.mapped(lambda tensor: tensor.detach().clone()).args[0]
+
+        return run
 
     def _round(self, tensor: Tensor, may_overflow: bool = True) -> Tensor:
         """With the gradient of the identity."""
@@ -24,7 +45,7 @@ class Rounding(Interceptor):
         rounded = exact.to(self._dtype).to(tensor.dtype)
         if may_overflow and self._clip:
             rounded = rounded.clamp(-self._format.largest, self._format.largest)
-        elif not may_overflow and rounded.min() == -torch.inf:
+        elif not may_overflow and extremes(rounded)[0] == -torch.inf:
             # The reference's masks hold its own finfo.min, which the real run never saw.
             rounded = torch.where(rounded.isinf(), exact, rounded)
         if torch.is_grad_enabled() and tensor.requires_grad:
@@ -34,6 +55,7 @@ class Rounding(Interceptor):
     def handle(self, call: Call) -> Any:
         if (op := self._ops.get(call.key)) is None:
             return call.run()
+        self._changed_batch = self._calls[""]
         if call.rounds_inside and op.format == self._format:
             low, wide = call.mapped(lambda t: t.to(self._dtype)), call.operands[0].dtype
             return low.with_value(low.run(), lambda value: value.to(wide))

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from numstab_core.backends.torch.deferred import storage_of
 from numstab_core.backends.torch.interception.function_names import PASSIVE, describe
 from numstab_core.backends.torch.private import is_inside_vmap, tree_map
-from numstab_core.backends.torch.tree import is_real, tensors_in
+from numstab_core.backends.torch.tree import is_complex, is_real, tensors_in
 from numstab_core.execution import op_names
 from numstab_core.execution.records import OpKey
 from numstab_core.results.sites import Site
@@ -27,8 +28,20 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _COMPOSITE_MODULES = ("torch.nn.functional", "torch.functional")
 
 
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come, which is all that the keys of its further ops depend on."""
+
+    modules: tuple[tuple[str, str, int], ...]  # those that are running: name, class and the number of the call
+    calls: Counter[str]
+
+    @property
+    def module(self) -> str:
+        return self.modules[-1][0]
+
+    @property
+    def batch(self) -> int:
+        return self.calls[""]
 
 
 @dataclass(frozen=True)
@@ -51,15 +64,25 @@ class Call:
         """The floating-point tensors among the arguments, in the order in which `mapped` visits them."""
         return [tensor for tensor in tensors_in((self.args, self.kwargs)) if is_real(tensor)]
 
+    @cached_property
+    def sources(self) -> list[Tensor]:
+        """Its operands, then its complex arguments."""
+        return self.operands + list(filter(is_complex, tensors_in((self.args, self.kwargs))))
+
     @property
     def constants(self) -> tuple[float, ...]:
         return tuple(value for value in (*self.args, *self.kwargs.values()) if isinstance(value, float))
 
     @property
-    def target(self) -> Tensor | None:
+    def written(self) -> Tensor | None:
         """The tensor that is written to, if the op works in place."""
         written = self.kwargs.get("out", self.args[0] if self.args else None) if self.in_place else None
-        return written if is_real(written) else None
+        return written if isinstance(written, Tensor) else None
+
+    @property
+    def target(self) -> Tensor | None:
+        """The same, if it holds floating-point values."""
+        return self.written if is_real(self.written) else None
 
     @property
     def rounds_inside(self) -> bool:
@@ -89,8 +112,14 @@ class Call:
         found = self.target if self.in_place else next(filter(is_real, tensors_in(result)), None)
         return found if found is not None and found.numel() and not found.is_meta else None
 
+    def real_or_complex_value(self, result: Any) -> Tensor | None:
+        if (value := self.value(result)) is not None:
+            return value
+        found = next(filter(is_complex, tensors_in(self.written if self.in_place else result)), None)
+        return found if found is not None and found.numel() and not found.is_meta else None
+
     def is_view(self, value: Tensor) -> bool:
-        return not self.in_place and any(storage_of(value) == storage_of(operand) for operand in self.operands)
+        return not self.in_place and any(storage_of(value) == storage_of(source) for source in self.sources)
 
     def with_value(self, result: Any, change: Callable[[Tensor], Tensor]) -> Any:
         """The result with its values changed."""
@@ -110,14 +139,36 @@ class Interceptor(TorchFunctionMode):
         self._occurrences: Counter[tuple[Site, int]] = Counter()
         self.failed: tuple[Call, Exception] | None = None
         self.failed_module: str | None = None
+        self._paused = False
 
     def handle(self, call: Call) -> Any:
         return call.run()
 
+    def missed(self, site: Site, result: Any) -> None:
+        """An op has run inside vmap, where its values cannot be read."""
+
+    @property
+    def position(self) -> Position:
+        return Position(tuple(self._modules), self._calls.copy())
+
+    @position.setter
+    def position(self, position: Position) -> None:
+        self._modules, self._calls = list(position.modules), position.calls.copy()
+
     @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
+        """For numstab's own work between a model's ops."""
+        was_paused, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = was_paused
+
+    @contextmanager
+    def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
+        """`prefix` is the name of `model`, if that is a part of the whole."""
         with ExitStack() as stack:
-            for name, module in model.named_modules():
+            for name, module in model.named_modules(prefix=prefix):
                 stack.enter_context(module.register_forward_pre_hook(self._entering(name), prepend=True))
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             with self:
@@ -138,8 +189,11 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
         op, in_place = describe(func)
-        if op in PASSIVE or is_inside_vmap():
+        if op in PASSIVE or self._paused:
             return func(*args, **kwargs)
+        if is_inside_vmap():
+            self.missed(Site(self._modules[-1][0], op), result := func(*args, **kwargs))
+            return result
         if inspect.isfunction(func) and func.__module__ in _COMPOSITE_MODULES and "pool" not in op:
             with self:
                 return redispatch_function(func, types, args, kwargs)

@@ -1,78 +1,128 @@
 """The independent full-precision run: each op's values, and how much each of them matters to the output."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+import math
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from numstab_core.backends.torch.interception.intercept import Call, Interceptor, storage_of
-from numstab_core.backends.torch.tree import is_real
-from numstab_core.backends.torch.workload import Workload, forward, fresh
-from numstab_core.execution import op_names
+from numstab_core.backends.torch.interception.blocks import (
+    BlockCall,
+    NotRepeatableError,
+    ReferenceValue,
+    around_blocks,
+    differentiate,
+    follow_exits,
+)
+from numstab_core.backends.torch.interception.keeping import ValueKeeper
+from numstab_core.backends.torch.isolation import generator_of
+from numstab_core.backends.torch.tree import tensors_in
+from numstab_core.backends.torch.workload import Workload, drawing, forward, fresh
 from numstab_core.execution.records import OpKey
 from numstab_core.execution.runner import Outputs, Probe
 
-
-@dataclass(eq=False)
-class ReferenceValue:
-    value: Tensor
-    edge: GradientEdge | None = None
-    gradient: Tensor | None = None  # None if no differentiable path leads to the output
+KEPT_BYTES = 400_000_000  # of the blocks' values, and as much again of gradients. Further blocks are run again.
 
 
-class _ValueKeeper(Interceptor):
-    """Keeps each op's values without copying them, until an in-place op is about to overwrite them."""
+class RecordedReference:
+    """Runs the reference, and then gives a tracer the value and the gradient of any of its ops.
 
-    def __init__(self, differentiate: bool) -> None:
-        super().__init__()
-        self.ops: dict[OpKey, ReferenceValue] = {}
-        self._differentiate = differentiate
-        self._by_storage: defaultdict[int, list[ReferenceValue]] = defaultdict(list)
-        self._zero = torch.zeros((), requires_grad=True)
+    Of the blocks that do not fit `room`, one at a time is in memory. Autograd's graph is that of the whole model,
+    without its tensors, so a gradient is the same either way. Raises NotRepeatableError if a block cannot be run again.
+    """
 
-    def keep(self, tensor: Tensor) -> ReferenceValue:
-        kept = ReferenceValue(tensor.detach())
-        if is_real(tensor):
-            self._by_storage[storage_of(tensor)].append(kept)
-        return kept
+    def __init__(self, workload: Workload, device: torch.device, probe: Probe | None, room: float) -> None:
+        self._copy, self._device, self._probed = fresh(workload), device, probe is not None
+        self._in_memory: BlockCall | None = None
+        self._has_gradients = self._has_ended = False
+        self._repeated: set[BlockCall] = set()
+        keeper = ValueKeeper(self._copy.model.requires_grad_(False), device, self._probed, room)
+        # Saved tensors are kept as values are, so in-place ops that autograd would refuse are fine.
+        with torch.set_grad_enabled(self._probed), saved_tensors_hooks(keeper.keep, self._value):
+            with around_blocks(self._copy.model, keeper.run_block):
+                self.outputs: Outputs = forward(self._copy, device, keeper)
+            ends = [
+                (value, gradient) for value, gradient in (probe(self.outputs) if probe else ()) if value.requires_grad
+            ]
+        self.ops, self.blocks, self.differentiable, self._has_ended = keeper.ops, keeper.blocks, bool(ends), True
+        self._send_back(ends)
+        for block in self.blocks:
+            block.can_be_skipped &= self.differentiable  # only gradients show all that leaves a block
+            if block.dropped and block not in self._repeated:
+                self._restore(block)
 
-    def handle(self, call: Call) -> Any:
-        if call.target is not None:
-            for kept in self._by_storage.pop(storage_of(call.target), []):
-                kept.value = kept.value.clone()
-        # An error travels on through no_grad and detach, so here the gradient does too.
-        with torch.set_grad_enabled(self._differentiate):
-            result = call.args[0].view_as(call.args[0]) if call.op in ("detach", "data") else call.run()
-            value = call.value(result)
-            if value is None or (call.is_view(value) and call.op not in op_names.CASTS):
-                return result
-            if self._differentiate and not value.requires_grad and not call.is_view(value):
-                result = call.with_value(result, lambda tensor: tensor + self._zero)
-                value = call.value(result)
-                assert value is not None
-        kept = self.ops[call.key] = self.keep(value)
-        kept.edge = get_gradient_edge(value) if value.requires_grad else None
-        return result
+    def value(self, key: OpKey) -> Tensor:
+        return self._value(self.ops[key])
 
+    def gradient(self, key: OpKey) -> Tensor | None:
+        kept = self.ops[key]
+        if kept.block and kept.block.dropped:
+            self._value(kept)
+            if not self._has_gradients:
+                differentiate(kept.block)
+                self._has_gradients = True
+        return kept.gradient
 
-def record_ops(
-    workload: Workload, device: torch.device, probe: Probe | None
-) -> tuple[Outputs, dict[OpKey, ReferenceValue], bool]:
-    """The outputs, each op's values, and whether the probe gave those gradients."""
-    keeper, copy = _ValueKeeper(probe is not None), fresh(workload)
-    copy.model.requires_grad_(False)
-    # Saved tensors are kept in the same way, so in-place ops that autograd would refuse are fine.
-    with torch.set_grad_enabled(probe is not None), saved_tensors_hooks(keeper.keep, lambda kept: kept.value):
-        outputs = forward(copy, device, keeper)
-        ends = [(value, gradient) for value, gradient in (probe(outputs) if probe else ()) if value.requires_grad]
-    if ends and (connected := [kept for kept in keeper.ops.values() if kept.edge]):
-        edges: list[Any] = [kept.edge for kept in connected]
-        values, probes = zip(*ends, strict=True)
-        for kept, gradient in zip(
-            connected, torch.autograd.grad(values, edges, probes, allow_unused=True), strict=True
+    def _send_back(self, ends: list[tuple[Tensor, Tensor]]) -> None:
+        connected = [kept for kept in self.ops.values() if kept.edge and not (kept.block and kept.block.dropped)]
+        with ExitStack() as stack:
+            exits = follow_exits(self.blocks, [(get_gradient_edge(value), sent) for value, sent in ends], stack)
+            edges: list[Any] = [kept.edge for kept in connected] + exits
+            if ends and edges:
+                values, probes = zip(*ends, strict=True)
+                found = torch.autograd.grad(values, edges, probes, retain_graph=bool(exits), allow_unused=True)
+                for kept, gradient in zip(connected, found, strict=False):
+                    kept.edge, kept.gradient = None, gradient
+
+    def _value(self, kept: ReferenceValue) -> Tensor:
+        if kept.value is None and kept.block:
+            self._restore(kept.block)
+        assert kept.value is not None
+        return kept.value
+
+    def _restore(self, block: BlockCall) -> None:
+        if not self._has_ended:  # the model differentiates inside its own forward pass
+            raise NotRepeatableError
+        if self._in_memory:
+            self._in_memory.release()
+        self._in_memory, self._has_gradients = block, False
+        try:
+            again, result = self._run_again(block)
+        except Exception as error:
+            raise NotRepeatableError from error
+        assert block.after
+        if [kept.shape for kept in again] != [kept.shape for kept in block.kept] or not _same(
+            result, block.after.values
         ):
-            kept.edge, kept.gradient = None, gradient
-    return outputs, keeper.ops, bool(ends)
+            raise NotRepeatableError
+        for kept, new in zip(block.kept, again, strict=True):
+            kept.value, new.value = new.value, None
+        self._repeated.add(block)
+
+    def _run_again(self, block: BlockCall) -> tuple[list[ReferenceValue], Any]:
+        model, before = self._copy.model, block.before
+        keeper = ValueKeeper(model, self._device, self._probed, math.inf)
+        keeper.position, keeper.block = before.position, BlockCall(before, 0)
+        with torch.set_grad_enabled(self._probed), drawing(self._copy, self._device):
+            generator_of(self._device).set_state(before.random_state)
+            arguments = before.values.mapped(
+                torch.clone if block.writes_to_inputs else lambda tensor: tensor, {id(m): m for m in model.modules()}
+            )
+            module = model.get_submodule(before.position.module)
+            with saved_tensors_hooks(keeper.keep, self._value), keeper.watching(module, before.position.module):
+                result = module.forward(*arguments.args, **arguments.kwargs)
+        # The new graph is of no use, and these would hold it in a cycle that the collector cannot see.
+        for kept in keeper.block.kept:
+            kept.edge = kept.block = None
+        return keeper.block.kept, result
+
+
+def _same(found: Any, expected: Any) -> bool:
+    """To within the order of a GPU's sums."""
+    first, second = list(tensors_in(found)), list(tensors_in(expected))
+    return [t.shape for t in first] == [t.shape for t in second] and all(
+        torch.equal(x, y) or torch.allclose(x, y, 0, 1e-6 * float(y.detach().nan_to_num(0, 0, 0).abs().max()), True)
+        for x, y in zip(first, second, strict=True)
+    )

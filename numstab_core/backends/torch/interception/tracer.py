@@ -10,22 +10,25 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from numstab_core.backends.torch.devices import format_of_dtype
+from numstab_core.backends.torch.interception.fused import peak_score
 from numstab_core.backends.torch.interception.intercept import Call
-from numstab_core.backends.torch.interception.reference import ReferenceValue
+from numstab_core.backends.torch.interception.reference import RecordedReference
 from numstab_core.backends.torch.isolation import generator_of
 from numstab_core.backends.torch.precision import autocast
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload
-from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.base.errors import one_line
 from numstab_core.base.progress import Progress
 from numstab_core.execution import op_names
 from numstab_core.execution.alignment import counterpart_of
 from numstab_core.execution.measuring import ABSORPTION_SAMPLE, absorbed_share, measure_op
 from numstab_core.execution.precision import Precision
-from numstab_core.execution.records import OpKey, OpRecord
+from numstab_core.execution.records import OpRecord
 from numstab_core.numerics.arrays import as_array
+from numstab_core.results.run import Skipped
+from numstab_core.results.sites import Site
 
 _ARITHMETIC = op_names.CASTS | op_names.SUMS | {"mul", "div", "outer"}
 
@@ -45,14 +48,15 @@ class Tracer(UnderPrecision):
         device: torch.device,
         candidate: Workload,
         unrounded: Workload,
-        reference: dict[OpKey, ReferenceValue],
+        reference: RecordedReference,
         wide: torch.dtype,
         progress: Progress,
     ) -> None:
         super().__init__(precision, device)
         self.records: list[OpRecord] = []
+        self.unmeasured: dict[Site, Skipped] = {}
         self._reference, self._wide, self._progress = reference, wide, progress
-        self._shapes = {key: tuple(kept.value.shape) for key, kept in reference.items()}
+        self._shapes = {key: kept.shape for key, kept in reference.ops.items()}
         self._generator = generator_of(device)
         self._makers = WeakIdKeyDictionary()  # the record of the op that made each tensor
         self._originals = WeakIdKeyDictionary()  # what each weight or input was before the cast, and its version
@@ -84,9 +88,11 @@ class Tracer(UnderPrecision):
             terms = [shadow.target.clone()]
         random_state = self._generator.get_state()
         result = super().handle(call)
-        if (value := call.value(result)) is None:
+        if (value := call.real_or_complex_value(result)) is None:
+            if any(tensor.is_floating_point() and tensor.layout != torch.strided for tensor in tensors_in(result)):
+                self._leave_out(call.key.site, "its result is sparse or nested")
             return result
-        with self.without_autocast(), torch.no_grad(), _measuring(call):
+        with self.without_autocast(), torch.no_grad(), self._measuring(call, value):
             if call.is_view(value) or (call.op in op_names.CASTS and any(rounded[:1])):
                 self._pass_on(call, result, any(rounded[:1]))
                 return result
@@ -97,16 +103,32 @@ class Tracer(UnderPrecision):
                 with suppress(RuntimeError):  # an op that takes only the low-precision type has no error to find
                     exact = shadow.args[0] if call.op in ("half", "bfloat16") else shadow.value(shadow.run())
             record = self._record(call, value, exact, rounded, terms)
-        self.records.append(record)
-        self._makers[value] = record
-        self._progress(len(self.records) / max(len(self._reference), len(self.records)), call.key.site.module)
+            self.records.append(record)
+            self._makers[value] = record
+        self._progress(len(self.records) / max(len(self._shapes), len(self.records), 1), call.key.site.module)
         return result
+
+    def missed(self, site: Site, result: Any) -> None:
+        if any(map(is_real, tensors_in(result))):
+            self._leave_out(site, "it runs inside vmap, which hides its values")
+
+    def _leave_out(self, site: Site, reason: str, unknown: int = 0) -> None:
+        """The output still shows what such an op does. Only a failure of ours leaves values `unknown`."""
+        self.unmeasured[site] = Skipped(str(site), reason, unread=unknown)
+
+    @contextmanager
+    def _measuring(self, call: Call, value: Tensor) -> Iterator[None]:
+        """A failure to measure an op is ours, and must not pass for the model's."""
+        try:
+            yield
+        except Exception as error:
+            self._leave_out(call.key.site, f"measuring it raised {one_line(error).rstrip('.')}", value.numel())
 
     def _pass_on(self, call: Call, result: Any, of_weight: bool) -> None:
         """A view has its base's maker. A view or a cast of a weight is still that weight, with an original."""
         views = list(filter(is_real, tensors_in(result)))
-        for view in views:
-            if maker := self._makers.get(call.operands[0]):
+        for view in tensors_in(result):
+            if maker := self._makers.get(call.sources[0]):
                 self._makers[view] = maker
         if of_weight:
             shadow = self._exactly(call)
@@ -116,22 +138,21 @@ class Tracer(UnderPrecision):
                     self._originals[view] = original, version_of(view)
 
     def _flat(self, tensor: Tensor) -> NDArray[Any]:
-        return as_array(tensor.to(self._wide)).ravel()
+        """A complex number counts as its two parts."""
+        real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        return as_array(real.to(self._wide)).ravel()
 
     def _record(
         self, call: Call, value: Tensor, exact: Tensor | None, rounded: tuple[bool, ...], terms: list[Tensor]
     ) -> OpRecord:
         shape, format, result = tuple(value.shape), format_of_dtype(value.dtype), self._flat(value)
-        true = result if exact is None or exact.shape != value.shape else as_array(exact).ravel()
-        makers = [self._makers.get(operand) for operand in call.operands]
+        true = result if exact is None or exact.shape != value.shape else self._flat(exact)
+        makers = [self._makers.get(operand) for operand in call.sources]
         counterpart = counterpart_of(call.key, shape, makers[0] if makers else None, self._shapes)
         reference = gradient = None
         if counterpart:
-            kept = self._reference[counterpart]
-            reference, gradient = (
-                self._flat(kept.value),
-                None if kept.gradient is None else as_array(kept.gradient).ravel(),
-            )
+            reference = self._flat(self._reference.value(counterpart))
+            gradient = None if (found := self._reference.gradient(counterpart)) is None else self._flat(found)
         absorbed = 0.0
         if call.op in op_names.SUMS and true is not result:
             samples = (self._flat(term.reshape(-1)[:ABSORPTION_SAMPLE]) for term in terms if term.shape == value.shape)
@@ -148,6 +169,7 @@ class Tracer(UnderPrecision):
             constants=call.constants,
             from_integers=_is_from_integers(call),
             absorbed=absorbed,
+            peak_score=peak_score(call) if call.op in op_names.ATTENTION else 0.0,
         )
 
 
@@ -155,15 +177,3 @@ def _is_from_integers(call: Call) -> bool:
     if call.op not in _ARITHMETIC:
         return call.op == "arange"
     return any(t.numel() > 1 for t in tensors_in(call.args) if not t.is_floating_point() and t.dtype != torch.bool)
-
-
-@contextmanager
-def _measuring(call: Call) -> Iterator[None]:
-    """A failure to measure an op is ours, and must not pass for the model's."""
-    try:
-        yield
-    except Exception as error:
-        site = call.key.site
-        raise NumstabError(
-            f"numstab cannot measure {site.op} in {site.module or 'the model'}: {one_line(error)}"
-        ) from error

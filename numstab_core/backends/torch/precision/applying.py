@@ -1,14 +1,15 @@
 """Makes the candidate: a copy of the reference with its weights, inputs and modules as a Precision says."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from numstab_core.backends.torch.deferred import in_memory
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.precision.hugging_face import reloaded
 from numstab_core.backends.torch.precision.python_code import compiled, python_code
-from numstab_core.backends.torch.workload import Workload, converter, copied, fresh
+from numstab_core.backends.torch.workload import Batch, Workload, converter, fresh
 from numstab_core.execution.precision import Precision
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import FORMATS
@@ -16,15 +17,24 @@ from numstab_core.results.vocabulary import Recipe
 
 
 def applied(reference: Workload, precision: Precision, device: torch.device) -> Workload:
-    """For one run, as from `fresh`. It shares the parameters that need no change, and never writes to them."""
-    candidate = fresh(reference)
-    for name, format in precision.rounded_weights.items():
-        parameter = candidate.model.get_parameter(name)
-        parameter.data = torch.from_numpy(cast(parameter, format)).to(parameter)
+    """For one run, as from `fresh`."""
+    model = model_applied(reference.model, precision, device)
+    return Workload(model, batches_applied(reference.batches, precision, device))
+
+
+def batches_applied(batches: Sequence[Batch], precision: Precision, device: torch.device) -> tuple[Batch, ...]:
     inputs = precision.model.inputs
     convert = converter(dtype_of(FORMATS[inputs]), device) if inputs else torch.clone
-    batches = tuple(batch.mapped(convert) for batch in reference.batches)
-    return replace(candidate, model=_held(candidate.model, precision, device), batches=batches)
+    return tuple(batch.mapped(convert) for batch in batches)
+
+
+def model_applied(reference: nn.Module, precision: Precision, device: torch.device) -> nn.Module:
+    """It shares the parameters that need no change, and never writes to them."""
+    model = fresh(Workload(reference, ())).model
+    for name, format in precision.rounded_weights.items():
+        parameter = model.get_parameter(name)
+        parameter.data = torch.from_numpy(cast(in_memory(parameter), format)).to(parameter.device, parameter.dtype)
+    return _held(model, precision, device)
 
 
 def _held(model: nn.Module, precision: Precision, device: torch.device) -> nn.Module:
@@ -35,8 +45,7 @@ def _held(model: nn.Module, precision: Precision, device: torch.device) -> nn.Mo
     dtype = dtype_of(FORMATS[precision.model.weights])
     if precision.recipe == Recipe.LOAD:
         return reloaded(model, dtype, device)
-
-    def convert(tensor: Tensor) -> Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-    return copied(model, convert)
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
+    return model

@@ -35,8 +35,8 @@ class UnderPrecision(Interceptor):
         self._widened = op_names.RANDOM | (op_names.MATMUL_LIKE if emulated else frozenset())
 
     @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
-        with autocast_for(self.precision, self.device), super().watching(model):
+    def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
+        with autocast_for(self.precision, self.device), super().watching(model, prefix):
             yield
 
     @contextmanager

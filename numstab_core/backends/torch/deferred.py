@@ -1,0 +1,164 @@
+"""Weights that stay where and as they are stored, and are converted a piece at a time while an op uses them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numstab_core.backends.torch.private import COPY_OP, empty_wrapper, tree_map, written_arguments
+from numstab_core.base.errors import NumstabError
+
+FEWEST_DEFERRED = 1 << 16  # elements; a smaller weight is cheaper to copy once
+_PIECE = 1 << 19  # elements; in fp32 they stay in the cache, and the allocator reuses their memory
+
+ATEN = torch.ops.aten
+_VIEWS = {
+    *(ATEN.alias.default, ATEN.detach.default, ATEN.view.default, ATEN.expand.default, ATEN.t.default),
+    *(ATEN.transpose.int, ATEN.permute.default, ATEN.select.int, ATEN.slice.Tensor, ATEN.unsqueeze.default),
+    *(ATEN.squeeze.dim, ATEN.split.Tensor, ATEN.split_with_sizes.default, ATEN.unbind.int),
+}
+
+Step = torch.dtype | Callable[[Tensor], Tensor]  # a cast, or a product with a positive number
+
+
+class Deferred(Tensor):
+    """To a model this is an ordinary weight. It holds no values: they are those of `source`, after `steps`.
+
+    `source` may be mapped from a file or belong to the caller, and is never written to. Casts and views give another
+    Deferred, so `model.to(dtype)` and a fix's code cost no memory, and autograd saves no widened copy.
+    """
+
+    source: Tensor
+    steps: list[Step]  # views share the list
+
+    @staticmethod
+    def __new__(cls, source: Tensor, steps: list[Step]) -> "Deferred":
+        made = empty_wrapper(cls, source, _dtype_after(source, steps))
+        made.source, made.steps = source, steps
+        return made
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        new = value if isinstance(value, Deferred) else Deferred(value.detach(), [])
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        self.source, self.steps = new.source, new.steps
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Deferred({list(self.shape)}, {self.source.dtype}, {self.steps})"
+
+    def converted(self, part: Tensor) -> Tensor:
+        """What any of the source's values stand for."""
+        for step in self.steps:
+            part = part.to(step) if isinstance(step, torch.dtype) else step(part)
+        return part
+
+    def cast(self, dtype: torch.dtype) -> "Deferred":
+        steps = list(self.steps)
+        if steps and isinstance(steps[-1], torch.dtype) and _holds(steps[-1], _dtype_after(self.source, steps[:-1])):
+            steps.pop()  # widening changed no value
+        return Deferred(self.source, steps if dtype == _dtype_after(self.source, steps) else [*steps, dtype])
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if any(isinstance(value, Deferred) for value in written_arguments(func, args, kwargs)):
+            raise NumstabError("The model writes to its own weights, but not when it runs at full precision.")
+        if (result := _without_a_copy(func, args, kwargs)) is not None:
+            return result
+        args, kwargs = tree_map(lambda value: in_memory(value, func.is_view), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def deferred(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weight in `dtype`. A small one, or one that is no plain array on the CPU, is copied."""
+    if not weight.is_floating_point():
+        return weight.clone()
+    if isinstance(weight, Deferred):
+        return weight.cast(dtype)
+    plain = type(weight) is Tensor and weight.is_cpu and weight.layout == torch.strided and _is_dense(weight)
+    if plain and weight.numel() >= FEWEST_DEFERRED:
+        return Deferred(weight, []).cast(dtype)
+    return weight.to("cpu", dtype, copy=True)
+
+
+def in_memory(value: Any, copy: bool = False) -> Any:
+    """A Deferred's values as a plain tensor, which without `copy` may be its source. All else is left as it is."""
+    if not isinstance(value, Deferred):
+        return value
+    return value.converted(value.source.clone() if copy and not value.steps else value.source)
+
+
+def extremes(tensor: Tensor) -> Tensor:
+    """Its lowest and highest value. No step changes the order of values, so only those two are converted."""
+    if isinstance(tensor, Deferred):
+        return tensor.converted(extremes(tensor.source))
+    return torch.stack(tensor.detach().aminmax())
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Equal for a tensor and its views."""
+    return id(tensor.steps) if isinstance(tensor, Deferred) else tensor.untyped_storage().data_ptr()
+
+
+def _dtype_after(source: Tensor, steps: Sequence[Step]) -> torch.dtype:
+    return next((step for step in reversed(steps) if isinstance(step, torch.dtype)), source.dtype)
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    return wide.itemsize >= 4 and wide.itemsize >= narrow.itemsize
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or (tensor.dim() > 1 and tensor.mT.is_contiguous())
+
+
+def _without_a_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """None if the op needs all of a weight in memory at once."""
+    if func in (ATEN.mm.default, ATEN.addmm.default) and not kwargs:
+        bias, x, matrix = in_memory(args[0]) if len(args) == 3 else None, in_memory(args[-2]), args[-1]
+        # Pieces of a sum must not be rounded one by one.
+        in_pieces = isinstance(matrix, Deferred) and matrix.steps and x.dtype == matrix.dtype and x.itemsize >= 4
+        return _product(bias, x, matrix) if in_pieces and (bias is None or bias.dtype == x.dtype) else None
+    if func in (ATEN.cat.default, ATEN.stack.default):  # as transformers joins a layer's experts
+        parts, first = args[0], args[0][0]
+        alike = all(
+            isinstance(p, Deferred) and (p.source.dtype, p.steps) == (first.source.dtype, first.steps) for p in parts
+        )
+        return Deferred(func([p.source for p in parts], *args[1:], **kwargs), list(first.steps)) if alike else None
+    if not isinstance(weight := args[0], Deferred):
+        return None
+    if func in _VIEWS:
+        return tree_map(lambda view: Deferred(view, weight.steps), func(weight.source, *args[1:], **kwargs))
+    if func is ATEN.embedding.default:
+        return weight.converted(func(weight.source, *args[1:], **kwargs))
+    if not _is_dense(weight.source):
+        return None
+    if func is COPY_OP and kwargs.get("device", weight.device) == weight.device:
+        dtype = kwargs.get("dtype", weight.dtype)
+        return weight.cast(dtype) if dtype.is_floating_point and "memory_format" not in kwargs else None
+    if func in (ATEN.mul.Tensor, ATEN.div.Tensor) and isinstance(args[1], int | float) and args[1] > 0:
+        return Deferred(weight.source, [*weight.steps, lambda part: func(part, args[1])])
+    return None
+
+
+def _product(bias: Tensor | None, x: Tensor, matrix: Deferred) -> Tensor:
+    result = x.new_empty(len(x), matrix.shape[1])
+    if matrix.stride(0) == 1:  # its columns lie together
+        for place, piece in _pieces(matrix, matrix.source.T):
+            torch.mm(x, piece.T, out=result[:, place])
+        return result if bias is None else result.add_(bias)
+    result.zero_() if bias is None else result.copy_(bias)
+    for place, piece in _pieces(matrix, matrix.source):
+        result.addmm_(x[:, place], piece)
+    return result
+
+
+def _pieces(matrix: Deferred, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    count = max(_PIECE // max(rows.shape[1], 1), 256)  # fewer rows would starve the matmul
+    for start in range(0, len(rows), count):
+        yield slice(start, start + count), matrix.converted(rows[start : start + count])

@@ -1,0 +1,115 @@
+"""Keeps what the reference's ops give, within a bound on memory."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from numstab_core.backends.torch.deferred import Deferred, storage_of
+from numstab_core.backends.torch.interception.blocks import BlockCall, Boundary, ReferenceValue
+from numstab_core.backends.torch.interception.intercept import Call, Interceptor
+from numstab_core.backends.torch.isolation import generator_of
+from numstab_core.backends.torch.private import next_node_number, tree_leaves, version_of
+from numstab_core.backends.torch.tree import tensors_in
+from numstab_core.backends.torch.workload import Batch
+from numstab_core.base.errors import NumstabError
+from numstab_core.execution import op_names
+from numstab_core.execution.records import OpKey
+
+_PLAIN = (Tensor, int, float, str, type(None))
+
+
+class ValueKeeper(Interceptor):
+    """Keeps each op's values without copying them, until an in-place op is about to overwrite them.
+
+    Once the blocks' values pass `room` bytes, each further block is dropped as it ends. What went into it stays.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, differentiate: bool, room: float) -> None:
+        super().__init__()
+        self.ops: dict[OpKey, ReferenceValue] = {}
+        self.blocks: list[BlockCall] = []
+        self.block: BlockCall | None = None  # that is running
+        self._differentiate, self._room, self._generator = differentiate, room, generator_of(device)
+        self._modules_as_they_are = {id(module): module for module in model.modules()}
+        self._aliases: defaultdict[int, list[weakref.ref[Tensor]]] = defaultdict(list)
+        self._zero = torch.zeros((), requires_grad=True)
+
+    def _alias(self, tensor: Tensor) -> Tensor:
+        """It shares the tensor's memory for as long as nothing writes to that."""
+        with self.paused():
+            alias = tensor.detach()
+            if alias.layout == torch.strided:
+                self._aliases[storage_of(alias)].append(weakref.ref(alias))
+        return alias
+
+    def keep(self, tensor: Tensor) -> ReferenceValue:
+        kept = ReferenceValue(self._alias(tensor), tuple(tensor.shape), self.block)
+        if self.block:
+            self.block.kept.append(kept)
+        return kept
+
+    def handle(self, call: Call) -> Any:
+        if call.written is not None and call.written.layout == torch.strided:
+            for reference in self._aliases.pop(storage_of(call.written), []):
+                if (alias := reference()) is not None:
+                    alias.data = alias.data.clone()
+        # An error travels on through no_grad and detach, so here the gradient does too.
+        with torch.set_grad_enabled(self._differentiate):
+            result = call.args[0].view_as(call.args[0]) if call.op in ("detach", "data") else call.run()
+            value = call.real_or_complex_value(result)
+            if value is None or (call.is_view(value) and call.op not in op_names.CASTS):
+                return result
+            is_weight = isinstance(value, Deferred) and call.op in op_names.CASTS
+            if self._differentiate and not value.requires_grad and not call.is_view(value) and not is_weight:
+                result = call.with_value(result, lambda tensor: tensor + self._zero)
+                value = call.real_or_complex_value(result)
+                assert value is not None
+        kept = self.ops[call.key] = self.keep(value)
+        kept.edge = get_gradient_edge(value) if value.requires_grad else None
+        if self.block:
+            self.block.keys.add(call.key)
+        return result
+
+    def boundary(self, values: Batch) -> Boundary | None:
+        """None if they hold something that cannot be copied."""
+        with self.paused(), suppress(NumstabError):
+            copy = values.mapped(
+                lambda tensor: self._alias(tensor).requires_grad_(tensor.requires_grad), self._modules_as_they_are
+            )
+            return Boundary(copy, self.position, self._generator.get_state())
+        return None
+
+    def run_block(self, forward: Callable[..., Any], arguments: Batch) -> Any:
+        if self.block or (before := self.boundary(arguments)) is None:
+            return forward(*arguments.args, **arguments.kwargs)
+        inputs = list(tensors_in(arguments))
+        versions = list(map(version_of, inputs))
+        block = self.block = BlockCall(before, next_node_number())
+        try:
+            result = forward(*arguments.args, **arguments.kwargs)
+        finally:
+            self.block = None
+        with self.paused():
+            edges = [get_gradient_edge(tensor) for tensor in tensors_in(result) if tensor.requires_grad]
+            block.end_node, block.after = next_node_number(), self.boundary(Batch((result,), {}))
+            block.returned = {(edge.node, edge.output_nr) for edge in edges}
+            block.writes_to_inputs = versions != list(map(version_of, inputs))
+            plain = all(isinstance(leaf, _PLAIN) for leaf in tree_leaves((arguments.args, arguments.kwargs, result)))
+            block.can_be_skipped = plain and bool(edges) and not block.writes_to_inputs
+            held = {storage_of(kept.value): kept.value.nbytes for kept in block.kept if _takes_memory(kept.value)}
+        self._room -= sum(held.values())
+        if self._room < 0 and block.after:
+            block.dropped = True
+            block.release()
+        self.blocks.append(block)
+        return result
+
+
+def _takes_memory(value: Tensor | None) -> TypeGuard[Tensor]:
+    return value is not None and value.layout == torch.strided and not isinstance(value, Deferred)

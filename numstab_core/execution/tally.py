@@ -1,0 +1,112 @@
+"""What scoring keeps of one batch, and how any number of those pool into an `Outcome`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.numerics.difference import Difference
+from numstab_core.numerics.measures import sqnr_db
+from numstab_core.results.outcome import Extent, Metric, Outcome
+from numstab_core.results.vocabulary import Status
+
+
+class Choices(NamedTuple):
+    """An output read as logits, with one element for each row."""
+
+    kl: NDArray[np.float64]
+    reference: NDArray[np.int64]  # the first choice
+    candidate: NDArray[np.int64]
+    positions: NDArray[np.int64] | None  # within its sequence, from 0, if the rows are tokens
+
+
+@dataclass(frozen=True)
+class Tally:
+    """It is small beside the outputs, so that there can be one for each of thousands of batches."""
+
+    status: Status
+    extent: Extent
+    shapes: tuple[str, str] | None = None
+    differences: dict[str, Difference] = field(default_factory=dict)  # by the output's name, as are the next two
+    choices: dict[str, Choices] = field(default_factory=dict)
+    logits: frozenset[str] = frozenset()  # those that KL alone judges
+    kl_is_harm: bool = True
+    seen: tuple[Any, Any] | None = None  # what the task observed of the reference and of the candidate
+    own_metric: tuple[float, float] | None = None  # the caller's, for the reference itself and for the candidate
+
+
+def check_scorable(extent: Extent) -> None:
+    if not extent.values:
+        raise NumstabError("The model returns no floating-point tensor, so there is nothing to compare.")
+
+
+def pooled(tallies: Sequence[Tally]) -> Outcome:
+    """Without a task's metrics. One batch that cannot be scored leaves the whole unscored."""
+    extent = sum((tally.extent for tally in tallies), Extent())
+    if failed := [tally for tally in tallies if tally.status is not Status.SCORED]:
+        first = min(failed, key=lambda tally: tally.status is not Status.REFERENCE_NOT_FINITE)
+        of_logits = math.nan if extent.rows else None
+        return Outcome(first.status, math.nan, of_logits, of_logits, shapes=first.shapes, extent=extent)
+    names = dict.fromkeys(name for tally in tallies for name in tally.differences)
+    others = [name for name in names if any(name in t.differences and name not in t.logits for t in tallies)]
+    sqnrs = [_sqnr([t.differences[name] for t in tallies if name in t.differences]) for name in others or names]
+    lowest = min(sqnrs, key=lambda found: found.value, default=Metric(math.inf))
+    noise = sum(10 ** min(-found.value / 10, 300) for found in sqnrs) if others else None
+    kl = top1 = None
+    if choices := [own for own in worst_choices(tallies) if own]:
+        kl, top1 = mean_of([c.kl for c in choices]), mean_of([c.reference == c.candidate for c in choices])
+    figures = {"sqnr_db": lowest, "kl": kl, "top1": top1}
+    return Outcome(
+        Status.SCORED,
+        lowest.value,
+        kl and max(kl.value, 0.0),
+        top1 and top1.value,
+        noise,
+        extent=extent,
+        errors={name: found.error for name, found in figures.items() if found and found.error is not None},
+        kl_is_harm=any(tally.kl_is_harm for tally in tallies),
+    )
+
+
+def worst_choices(tallies: Sequence[Tally]) -> list[Choices | None]:
+    """Each batch's, for the one output that has the highest KL."""
+    names = dict.fromkeys(name for tally in tallies for name in tally.choices)
+    by_name = ([tally.choices.get(name) for tally in tallies] for name in names)
+    return max(by_name, key=lambda own: mean_of([c.kl for c in own if c]).value, default=[None] * len(tallies))
+
+
+def mean_of(batches: Sequence[ArrayLike]) -> Metric:
+    """Over all their values. Those of one batch are alike, so with several the error is taken between them."""
+    parts = [np.asarray(batch, np.float64).ravel() for batch in batches]
+    if len(parts) == 1:
+        return ratio_of(parts[0], np.ones(parts[0].size))
+    return ratio_of([part.sum() for part in parts], [part.size for part in parts])
+
+
+def share_of(batches: Sequence[ArrayLike]) -> Metric:
+    """The share of the cases that are true."""
+    return replace(mean_of(batches), cases=sum(np.size(batch) for batch in batches))
+
+
+def ratio_of(above: ArrayLike, below: ArrayLike) -> Metric:
+    """One sum over another, with the standard error that their terms give if each pair is an independent draw."""
+    x, y = np.asarray(above, np.float64), np.asarray(below, np.float64)
+    with np.errstate(all="ignore"):
+        ratio = x.sum() / y.sum()
+        error = np.sqrt(np.square(x - ratio * y).sum() * np.divide(x.size, x.size - 1)) / y.sum()
+    return Metric(float(ratio), float(error) if np.isfinite(error) else None)
+
+
+def _sqnr(parts: list[Difference]) -> Metric:
+    total = sum(parts, Difference())
+    value = sqnr_db(total.signal, total.noise)
+    if not math.isfinite(value):
+        return Metric(value)
+    noises = [10 ** ((part.noise.decibels - total.noise.decibels) / 10) if part.noise else 0 for part in parts]
+    signals = [10 ** ((part.signal.decibels - total.signal.decibels) / 10) if part.signal else 0 for part in parts]
+    relative = ratio_of(noises, signals).error
+    return Metric(value, relative and relative * 10 / math.log(10))

@@ -1,0 +1,40 @@
+"""Runs fixes on every batch, by their own code, and scores them as a trace would."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numstab_core.backends.torch.runner import TorchRunner
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
+from numstab_core.execution.precision import Precision
+from numstab_core.execution.sweep import Sweep, sweep
+from numstab_core.models.tasks.task import Task
+from numstab_core.models.tasks.writing import Writer
+from numstab_core.results.outcome import Outcome
+from numstab_core.results.vocabulary import Status
+
+NOT_FINITE = "The output is not finite in fp32 either, so no fix can help. A trace says where it starts."
+
+
+@dataclass(frozen=True)
+class Verified:
+    swept: Sweep
+    outcome: Outcome
+
+
+def verify(runner: TorchRunner, task: Task, precisions: Sequence[Precision], progress: Progress) -> list[Verified]:
+    """One for each precision, or none if there is no batch."""
+    if not (total := len(runner.batches)):
+        return []
+
+    def report(sweeps: list[Sweep]) -> None:
+        if sweeps[0].tallies[-1].status is Status.REFERENCE_NOT_FINITE:
+            raise NumstabError(NOT_FINITE)
+        progress(len(sweeps[0].tallies) / total, f"{len(sweeps[0].tallies):,} of {total:,}")
+
+    writer, found = Writer(runner, task), []
+    for swept in sweep(runner, task, precisions, report):
+        outcome = task.outcome(swept.tallies)
+        is_judged_by_writing = task.written_batches is None and outcome.scored
+        found.append(Verified(swept, writer.add_to(outcome, swept.precision)[0] if is_judged_by_writing else outcome))
+    return found

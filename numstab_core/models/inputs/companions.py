@@ -1,0 +1,55 @@
+"""The files beside a model's weights that prepare its inputs and read its outputs."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from numstab_core.base.errors import NumstabError
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
+
+
+class Companions:
+    """Each is loaded when it is first needed. A model that was passed as a module has no folder, and so none."""
+
+    def __init__(self, config: Any = None, folder: Path | None = None, label: str = "") -> None:
+        self.config, self.folder, self.label = config, folder, label
+
+    def settings(self, name: str) -> Any:
+        """A JSON file's content, or None if there is no such file."""
+        path = self.folder / name if self.folder else None
+        return json.loads(path.read_bytes()) if path and path.is_file() else None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not (self.folder and has_tokenizer(self.folder)):
+            return None
+        from transformers import AutoTokenizer
+
+        tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer
+
+    @cached_property
+    def image_processor(self) -> Any:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        if self.config.model_type != "timm_wrapper":  # which has these settings in its config
+            self._need_preprocessor("an image", "a tensor")
+        return AutoImageProcessor.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+
+    @cached_property
+    def feature_extractor(self) -> Any:
+        from transformers import AutoFeatureExtractor
+
+        self._need_preprocessor("a sound", "arrays")
+        return AutoFeatureExtractor.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+
+    def _need_preprocessor(self, what: str, instead: str) -> None:
+        if not (self.settings("preprocessor_config.json") or self.settings("processor_config.json")):
+            raise NumstabError(f"There is no preprocessor_config.json to prepare {what} by. Add it, or give {instead}.")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)

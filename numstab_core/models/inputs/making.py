@@ -1,0 +1,34 @@
+"""Picks the way in which a Hugging Face model's inputs are made."""
+
+from typing import Any
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.models.inputs.arrays import array_inputs
+from numstab_core.models.inputs.companions import Companions
+from numstab_core.models.inputs.data import Medium, read_data
+from numstab_core.models.inputs.pictures import picture_inputs
+from numstab_core.models.inputs.prompt import Inputs, Prompt
+from numstab_core.models.inputs.sounds import SOUND_INPUTS, sound_inputs
+from numstab_core.models.inputs.text import TextStyle, text_inputs
+
+_MEDIA = {"input_ids": Medium.TEXT, "pixel_values": Medium.PICTURES} | dict.fromkeys(SOUND_INPUTS, Medium.SOUND)
+
+
+def inputs_for(model: Any, companions: Companions, style: TextStyle, prompt: Prompt) -> Inputs:
+    """The model need not have its weights. Raises NumstabError if the prompt is not of the kind that it takes."""
+    if prompt.is_ready_made:
+        return Inputs(prompt.text if isinstance(prompt.text, list) else [prompt.text], [])
+    medium = _MEDIA.get(model.main_input_name, Medium.ARRAYS)
+    data = None if prompt.data is None else read_data(prompt.data, medium, companions.label)
+    if data and data.medium is Medium.ARRAYS:
+        return array_inputs(model, data)
+    match medium:
+        case Medium.TEXT:
+            return text_inputs(companions, style, prompt, data)
+        case Medium.PICTURES:
+            return picture_inputs(companions, prompt, data)
+        case Medium.SOUND:
+            return sound_inputs(companions, prompt, data)
+    raise NumstabError(
+        f"{companions.label} takes {model.main_input_name}, which numstab cannot make. Give arrays of it as data."
+    )

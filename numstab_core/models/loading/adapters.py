@@ -1,0 +1,74 @@
+"""Puts a PEFT adapter on its base model, unmerged, as from_pretrained does."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+from transformers.models.auto import modeling_auto
+
+from numstab_core.base.errors import MissingFileError, NumstabError
+from numstab_core.base.extras import extra_library
+
+CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_DROPPED = ("auto_mapping", "megatron_config", "megatron_core")  # these name modules for PEFT to import
+_CLASSES: dict[str, Any] = {
+    "CAUSAL_LM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "TOKEN_CLS": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "QUESTION_ANS": modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+    "FEATURE_EXTRACTION": modeling_auto.MODEL_MAPPING_NAMES,
+}
+_HEADS = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    label: str
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return {
+            key: value for key, value in json.loads((self.folder / CONFIG).read_bytes()).items() if key not in _DROPPED
+        }
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        if (file := next((self.folder / name for name in _WEIGHTS if (self.folder / name).is_file()), None)) is None:
+            raise MissingFileError(f"{self.label} has an {CONFIG}, but no {_WEIGHTS[0]}.")
+        return {name.removeprefix("base_model.model."): tensor for name, tensor in load_state_dict(file).items()}
+
+    @property
+    def base(self) -> str:
+        if not isinstance(base := self.settings.get("base_model_name_or_path"), str) or not base:
+            raise NumstabError(f"{self.label} is an adapter, but its {CONFIG} has no base_model_name_or_path.")
+        return base
+
+    @cached_property
+    def config(self) -> Any:
+        peft = extra_library("peft", "peft", f"The adapter {self.label}")
+        if isinstance(start := self.settings.get("init_lora_weights"), str) and start not in ("gaussian", "eva"):
+            raise NumstabError(f"{self.label} changes its base's weights by {start}. Merge it, and give the result.")
+        if (config := peft.get_peft_config(self.settings)).is_prompt_learning:
+            raise NumstabError(f"{self.label} adds tokens, not layers. Load it yourself, and pass it to ns.trace.")
+        return config
+
+    def adapt_config(self, config: Any) -> None:
+        """The adapter may have been trained under another head than its base's."""
+        if name := _CLASSES.get(self.config.task_type, {}).get(config.model_type):
+            config.architectures = [name] if isinstance(name, str) else list(name)
+        if head := next((name for name in _HEADS if name in self.weights), None):
+            config.num_labels = len(self.weights[head])
+
+    def put_on(self, model: Any, missing: list[str]) -> list[str]:
+        """Returns those of the base's missing weights that the adapter does not bring."""
+        report = model.load_adapter(peft_config=self.config, adapter_state_dict=dict(self.weights))
+        if wrong := sorted(report.unexpected_keys) or sorted(report.missing_keys):
+            raise NumstabError(f"{self.label} does not fit {self.base}, for one at {wrong[0]}.")
+        model.eval()
+        return [name for name in missing if name not in self.weights]

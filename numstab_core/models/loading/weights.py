@@ -1,0 +1,85 @@
+"""Gives a Hugging Face model its weights, mapped from their files in the type in which they are stored."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+
+from numstab_core.backends.torch.deferred import deferred
+from numstab_core.base.errors import MissingFileError, NumstabError
+from numstab_core.files.sources.grouping import LOADED_NAMES
+from numstab_core.results.run import Skipped
+
+
+class Loaded(NamedTuple):
+    model: Any  # in fp32 and eval mode
+    missing: list[str]  # weights that the files lack
+    unused: dict[str, int]  # those that the model has no place for, with their sizes
+
+
+def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
+    stored = {name: tensor for file in _files(folder, label) for name, tensor in load_state_dict(file).items()}
+    model, report = type(empty).from_pretrained(
+        None,
+        config=empty.config,
+        state_dict={name: deferred(tensor, torch.float32) for name, tensor in stored.items()},
+        dtype=torch.float32,
+        output_loading_info=True,
+    )
+    if beyond := _further_layers(model, report["unexpected_keys"]):
+        raise NumstabError(f"{label}'s weights do not fit its config, which has too few layers for {beyond[0]}.")
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    unused = {name: stored[name].numel() if name in stored else 0 for name in report["unexpected_keys"]}
+    return Loaded(model.eval(), sorted(report["missing_keys"]), unused)
+
+
+def _files(folder: Path, label: str) -> list[Path]:
+    """Those that from_pretrained would read."""
+    if (main := next((folder / name for name in LOADED_NAMES if (folder / name).is_file()), None)) is None:
+        raise MissingFileError(f"{label} has neither {LOADED_NAMES[0]} nor {LOADED_NAMES[2]}, nor an index of shards.")
+    if main.suffix != ".json":
+        return [main]
+    return [folder / Path(name).name for name in sorted(set(json.loads(main.read_bytes())["weight_map"].values()))]
+
+
+def _further_layers(model: Any, unused: Collection[str]) -> list[str]:
+    """Weights that were not loaded, and whose names differ from a loaded one's only in a number or a prefix."""
+
+    def kind(name: str) -> str:
+        return re.sub(r"\d+", "#", name.removeprefix(f"{model.base_model_prefix}."))
+
+    loaded = {kind(name) for name, _ in model.named_parameters()}
+    return sorted(name for name in unused if "#" in kind(name) and kind(name) in loaded)
+
+
+def idle_weights(model: Any, missing: list[str], label: str, is_finite: Callable[[], bool]) -> tuple[Skipped, ...]:
+    """A checkpoint may lack what only training uses. To be sure of that, the model is run with NaN in its place."""
+    tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
+    floats = [tensors[name] for name in missing if tensors[name].is_floating_point()]
+    for tensor in floats:
+        tensor.data = torch.full(tensor.shape, torch.nan)
+    if floats and not is_finite():
+        raise NumstabError(
+            f"{label}'s weights do not fit its config: {len(missing):,} are missing, such as {missing[0]}."
+        )
+    for tensor in floats:
+        tensor.data = torch.zeros(tensor.shape)
+    return tuple(Skipped(name, "the checkpoint lacks it, and the output does not depend on it") for name in missing)
+
+
+def lost_head(config: Any, unused: dict[str, int]) -> tuple[Skipped, ...]:
+    """Without a class that transformers knows, only the base model is built. A tied head leaves no weight unused."""
+    if not config.architectures and not unused:
+        return ()
+    named = (
+        f"transformers has no class {config.architectures[0]}" if config.architectures else "its config names no class"
+    )
+    reason = f"{named}, so only the base model was built. Set `architectures` in config.json to one that it has"
+    return (Skipped("The model's head", reason, unread=max(sum(unused.values()), 1)),)

@@ -1,0 +1,106 @@
+"""Traces one candidate op by op on a few batches, and makes its Run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numstab_core.base.phrases import counted
+from numstab_core.base.progress import Progress, part_of, silent
+from numstab_core.execution.baseline import Baseline, Trial
+from numstab_core.execution.blame import assign_blame
+from numstab_core.execution.precision import Precision
+from numstab_core.execution.records import OpRecord
+from numstab_core.execution.sweep import Sweep
+from numstab_core.models.loading.subject import Subject
+from numstab_core.models.tasks.writing import Writer
+from numstab_core.models.tracing.backward import BackwardPass, trace_backward
+from numstab_core.models.tracing.data_details import data_details
+from numstab_core.models.tracing.findings import Explainer
+from numstab_core.models.tracing.table import tabulate
+from numstab_core.results.details import DataDetails, OutputScore, TraceDetails
+from numstab_core.results.outcome import Outcome
+from numstab_core.results.run import Run
+from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first, worst_verdict
+from numstab_core.results.vocabulary import Recipe, RunKind, Verdict
+from numstab_core.rules.coverage import with_coverage
+from numstab_core.rules.outputs import OUTPUT, Output
+
+
+@dataclass(frozen=True)
+class Overall:
+    """The candidate on all of the subject's batches, where the baseline has only some."""
+
+    swept: Sweep
+    blamed: Sequence[int]  # the places of the baseline's batches
+
+
+def trace_precision(
+    subject: Subject,
+    baseline: Baseline,
+    precision: Precision,
+    thresholds: Thresholds,
+    backward: bool = False,
+    progress: Progress = silent,
+    overall: Overall | None = None,
+    writer: Writer | None = None,
+) -> Run:
+    """The four stages of a trace: run the candidate, blame its ops, put that into words, and tabulate."""
+    runner, activity = baseline.runner, f"Running {precision.recipe} in {precision.format}"
+
+    def experiment(ops: Sequence[OpRecord], clip: bool = False) -> Outcome:
+        progress(0.85, f"{activity}: confirming suspects")
+        return baseline.round_only(precision, ops, clip)
+
+    trial = baseline.trace(precision, part_of(progress, 0.1, 0.8, activity))
+    tallies, outcome, generated = trial.tallies, trial.outcome, None
+    if overall:
+        trial, tallies = trial.with_peaks(overall.swept.highest_peaks()), overall.swept.tallies
+        outcome = subject.task.outcome(tallies) if outcome.scored else outcome
+    if writer:
+        progress(0.8, f"{activity}: writing text")
+        outcome, generated = writer.add_to(outcome, precision)
+    output = Output(outcome, thresholds, precision.format, baseline.first_non_finite)
+
+    blame = assign_blame(trial, OUTPUT.verdict(output) is Verdict.SAFE, experiment)
+
+    explainer, back = Explainer(trial), BackwardPass()
+    findings = explainer.forward_findings(blame, output)
+    if backward := backward and not trial.raised:
+        progress(0.9, f"{activity}: the backward pass")
+        back = trace_backward(runner, subject.task, explainer, thresholds, findings)
+        findings += filter(None, [back.finding])
+
+    data = data_details(subject, tallies, overall.blamed if overall else range(len(tallies)), output)
+    about = Recipe(precision.recipe), runner.device_name
+    run = Run(
+        RunKind.TRACE,
+        subject.label,
+        tabulate(trial, blame, back.gradients, findings, runner.reference_format, runner.numbered_classes()),
+        {precision.format: worst_verdict([OUTPUT.verdict(output), verdict_of(findings)])},
+        worst_first(findings),
+        _evidence(subject, baseline, trial, outcome, data, backward),
+        (*subject.unread, *trial.unmeasured),
+        thresholds=thresholds,
+        details=TraceDetails(*about, OutputScore.of(outcome), back.score, back.scales, generated, data).as_dict(),
+    )
+    return with_coverage(run)
+
+
+def _evidence(
+    subject: Subject, baseline: Baseline, trial: Trial, outcome: Outcome, data: DataDetails, backward: bool
+) -> str:
+    extent, runner = f"{outcome.extent}, {counted(len(trial.ops), 'op')}", baseline.runner
+    parts = [f"{extent}, against {runner.reference_format.name}, {runner.place(trial.precision)}."]
+    if (blamed := len(data.blamed)) < data.batches:
+        traced = "ops and gradients" if backward else "ops"
+        parts.append(
+            f"The verdict and the peaks cover all {data.batches:,} batches, and the {traced} the worst {blamed}."
+        )
+    parts += [*subject.notes, *outcome.extent.notes]
+    if trial.unmeasured:
+        parts.append(
+            f"{counted(len(trial.unmeasured), 'op')} could not be measured, such as {trial.unmeasured[0].name}."
+        )
+    if not baseline.differentiable:
+        parts.append("The model cannot be differentiated, so shares are not estimated.")
+    parts.append("Other inputs were not checked." if backward else "Gradients and other inputs were not checked.")
+    return " ".join(parts)

@@ -1,0 +1,79 @@
+"""A model's output figures in words, each mean with its standard error."""
+
+import math
+from collections.abc import Mapping
+
+from numstab_core.results.details import OutputScore, TraceDetails
+from numstab_core.results.outcome import PERPLEXITY
+
+# A label, and the format of the value and of its error.
+_METRICS = {
+    "changed_labels": ("changed labels", ".1%"),
+    "changed_spans": ("changed spans", ".1%"),
+    "cosine": ("cosine", ".6f"),
+    "lowest_cosine": ("lowest cosine", ".6f"),
+    "changed_neighbours": ("changed nearest neighbours", ".1%"),
+    "rank_agreement": ("rank agreement", ".1%"),
+    "new_ties": ("new ties", ".1%"),
+    "word_error": ("word error", ".1%"),
+    "boxes": ("boxes", ",.0f"),
+    "box_iou": ("IoU of matched boxes", ".3f"),
+    "lost_boxes": ("lost", ".1%"),
+    "new_boxes": ("new", ".1%"),
+    "metric": ("your metric", ".4g"),
+}
+
+
+def _with_error(value: float, error: float | None, spec: str, error_spec: str = "") -> str:
+    """An error too small to show is left out."""
+    shown = format(error or 0, error_spec or spec)
+    return f"{value:{spec}}" + (f" ± {shown}" if shown.strip("0.%") else "")
+
+
+def score_text(output: OutputScore, errors: Mapping[str, float]) -> str:
+    if math.isnan(output.sqnr_db):
+        return output.status.summary
+    sqnr = f"SQNR {_with_error(output.sqnr_db, errors.get('sqnr_db'), '.1f')} dB"
+    if output.kl is None or output.top1 is None:
+        return sqnr
+    kl, top1 = (
+        _with_error(output.kl, errors.get("kl"), ".2g", ".1g"),
+        _with_error(output.top1, errors.get("top1"), ".1%"),
+    )
+    return f"KL {kl}, top-1 {top1} of {output.tokens:,}, {sqnr}"
+
+
+def task_figures(details: TraceDetails) -> list[str]:
+    output, errors = details.output, details.data.errors if details.data else {}
+    metrics = output.metrics
+    found = [
+        f"{label} {_with_error(metrics[name], errors.get(name), spec)}"
+        for name, (label, spec) in _METRICS.items()
+        if name in metrics
+    ]
+    if (distinct := metrics.get("distinct_scores", 0)) < (before := metrics.get("reference_distinct_scores", 0)):
+        found.append(f"{before:,.0f} different scores become {distinct:,.0f}")
+    if sides := output.perplexity:
+        after = _with_error(sides.candidate, errors.get(PERPLEXITY), ",.2f", ",.1f")
+        found.append(f"perplexity {sides.reference:,.2f} becomes {after}")
+    if output.kl_p99 is not None:
+        found.append(f"99th percentile of KL {output.kl_p99:.2g}")
+    if "greedy_parts_at" in metrics:
+        found.append(f"greedy text parts at token {metrics['greedy_parts_at']:.0f}")
+    elif "greedy_tokens" in metrics:
+        found.append(f"greedy text the same for all {metrics['greedy_tokens']:.0f} tokens")
+    return found
+
+
+def task_sentences(details: TraceDetails) -> list[str]:
+    return [f"At its task: {'; '.join(found)}."] if (found := task_figures(details)) else []
+
+
+def data_sentences(details: TraceDetails) -> list[str]:
+    if (data := details.data) is None:
+        return []
+    found = [f"The data is thin for this verdict: {'; '.join(data.thin)}."] if data.thin else []
+    if data.batches > 1:
+        failed = f"It fails on {data.failed:,} of {data.batches:,} inputs. " * bool(data.failed)
+        found.insert(0, f"{failed}The worst input is number {data.blamed[0].number:,}: {data.blamed[0].label}")
+    return found
