@@ -13,7 +13,7 @@ MODEL = "distilbert/distilgpt2"
 TEXT = "Floating point numbers have limited precision, so small rounding errors can accumulate in deep networks. "
 
 if __name__ == "__main__":
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     inputs = {"input_ids": AutoTokenizer.from_pretrained(MODEL)(TEXT * 9, return_tensors="pt").input_ids[:, :128]}
     inputs["use_cache"] = False
     traces = {
@@ -21,5 +21,5 @@ if __name__ == "__main__":
     }
     times = best_of(4, forward=torch.no_grad()(partial(model, **inputs)), **traces)
     rows = [(name, f"{seconds:.2f} s", f"{seconds / times['forward']:.1f}") for name, seconds in times.items()]
-    print_table("Trace cost (target: 15 forward passes)", ("run", "time", "forward passes"), rows)
+    print_table("Trace cost (target: at most 8 forward passes)", ("run", "time", "forward passes"), rows)
     print(f"\nPeak memory of the process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")

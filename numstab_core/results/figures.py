@@ -54,7 +54,7 @@ def task_figures(details: TraceDetails) -> list[str]:
     if (distinct := metrics.get("distinct_scores", 0)) < (before := metrics.get("reference_distinct_scores", 0)):
         found.append(f"{before:,.0f} different scores become {distinct:,.0f}")
     if sides := output.perplexity:
-        after = _with_error(sides.candidate, errors.get(PERPLEXITY), ",.2f", ",.1f")
+        after = _with_error(sides.candidate, errors.get(PERPLEXITY), ",.2f")
         found.append(f"perplexity {sides.reference:,.2f} becomes {after}")
     if output.kl_p99 is not None:
         found.append(f"99th percentile of KL {output.kl_p99:.2g}")

@@ -1,11 +1,11 @@
 """Is a model's output good enough? The rules behind the verdict of every run of a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.results.vocabulary import Severity, Status
+from numstab_core.results.vocabulary import Severity, Status, Verdict
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.task_measures import SURE, beyond_limits, unsure
 
@@ -145,6 +145,11 @@ def worse_at_its_task(output: Output) -> Words:
 
 
 ALWAYS_SAID = {far_if_logits.kind, worse_at_its_task.kind}
+
+
+def by_size_of_error(output: Output) -> Verdict:
+    """Without the task's measures. The ops with most of the error need not be those that tie two scores."""
+    return OUTPUT.verdict(replace(output, outcome=replace(output.outcome, metrics={})))
 
 
 def too_little_data(output: Output) -> list[str]:

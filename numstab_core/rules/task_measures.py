@@ -56,9 +56,10 @@ LIMITS = {
     "rank_agreement": Limit("{:.1%} of the pairs of scores are not reversed.", 0.01, 0.1, _OF_ANSWERS, 1),
     "new_ties": Limit(
         "{:.1%} of the pairs of scores that differed are now equal, so their order is lost.",
-        0.02,
+        0.03,
         0.25,
-        "A tie is put in the wrong order half the time. These are the limits of reversed pairs, about doubled.",
+        "A tie is put in the wrong order half the time. And a reranker's rejects crowd together, so that fp16 ties up "
+        "to 2% of them, which does no harm.",
         advice="Keep the last layer, and the scores that it gives, in fp32.",
     ),
 }

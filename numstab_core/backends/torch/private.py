@@ -18,6 +18,12 @@ def tree_leaves(tree: Any) -> list[Any]:
 
 def tree_map(change: Callable[[Any], Any], tree: Any) -> Any:
     """The same nest of tuples, lists, dicts and torch's own result types, with `change` applied to all else."""
+    if isinstance(tree, Tensor | int | float | None):  # pytree is slow to find that out
+        return change(tree)
+    if type(tree) in (tuple, list):
+        return type(tree)(tree_map(change, item) for item in tree)
+    if type(tree) is dict:
+        return {key: tree_map(change, item) for key, item in tree.items()}
     return _pytree.tree_map(change, tree)
 
 

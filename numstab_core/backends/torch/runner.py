@@ -22,7 +22,7 @@ from numstab_core.backends.torch.interception.tracer import Tracer
 from numstab_core.backends.torch.interception.watching import Watcher
 from numstab_core.backends.torch.memory import COPIED_BYTES, can_copy
 from numstab_core.backends.torch.precision.applying import applied, batches_applied, model_applied
-from numstab_core.backends.torch.precision.emulation import UnderPrecision
+from numstab_core.backends.torch.precision.emulation import Decoding, UnderPrecision
 from numstab_core.backends.torch.structure import numbered_classes, stored_bytes
 from numstab_core.backends.torch.tree import is_real
 from numstab_core.backends.torch.workload import Batch, Workload, converter, fresh, infer, private_model
@@ -170,9 +170,7 @@ class TorchRunner:
             yield workload
             return
         workload = applied(workload, precision, self.device)
-        if small:  # one token at a time, the device's own kernels are faster than widening every weight again
-            precision = replace(precision, model=replace(precision.model, sums=None))
-        with UnderPrecision(precision, self.device).watching(workload.model):
+        with Decoding(precision, self.device).watching(workload.model):
             yield workload
 
 

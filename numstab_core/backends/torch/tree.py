@@ -9,6 +9,8 @@ from torch import Tensor
 
 from numstab_core.backends.torch.private import tree_leaves
 
+_PLAIN = (int, float, str, type(None), torch.dtype)
+
 
 def is_real(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
@@ -25,10 +27,17 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 def tensors_in(tree: Any) -> Iterator[Tensor]:
     """In pytree's order. It takes a class that nobody registered for a leaf, and models do return those."""
-    for leaf in tree_leaves(tree):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif isinstance(leaf, Mapping | tuple | list):
-            yield from tensors_in(dict(leaf) if isinstance(leaf, Mapping) else list(leaf))
-        elif is_dataclass(leaf) and not isinstance(leaf, type):
-            yield from tensors_in(attributes_of(leaf))
+    if isinstance(tree, Tensor):
+        yield tree
+    elif type(tree) in (tuple, list, dict):  # as the arguments of nearly every op are, and pytree is slow
+        for item in tree.values() if type(tree) is dict else tree:
+            if not isinstance(item, _PLAIN):
+                yield from tensors_in(item)
+    else:
+        for leaf in tree_leaves(tree):
+            if isinstance(leaf, Tensor):
+                yield leaf
+            elif isinstance(leaf, Mapping | tuple | list):
+                yield from tensors_in(dict(leaf) if isinstance(leaf, Mapping) else list(leaf))
+            elif is_dataclass(leaf) and not isinstance(leaf, type):
+                yield from tensors_in(attributes_of(leaf))

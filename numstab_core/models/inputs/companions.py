@@ -29,6 +29,7 @@ class Companions:
 
         tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.clean_up_tokenization_spaces = False  # decoded text is shown as it was written
         return tokenizer
 
     @cached_property

@@ -64,11 +64,11 @@ class GenerationTask(Task):
         found = {}
         if kls := [choices.kl for choices in worst_choices(tallies) if choices]:
             found[KL_P99] = Metric(float(np.quantile(np.concatenate(kls), 0.99)))
-        for name, side in zip((REFERENCE_PERPLEXITY, PERPLEXITY), sides(tallies), strict=True):
-            if sum(map(len, side)):
-                mean = mean_of(side)
-                perplexity = math.exp(min(mean.value, 700))
-                found[name] = Metric(perplexity, mean.error and mean.error * perplexity)
+        reference, candidate = sides(tallies)
+        if sum(map(len, reference)):
+            before, after = (math.exp(min(mean_of(side).value, 700)) for side in (reference, candidate))
+            change = mean_of(list(map(np.subtract, candidate, reference))).error  # both sides saw the same text
+            found |= {REFERENCE_PERPLEXITY: Metric(before), PERPLEXITY: Metric(after, change and change * after)}
         return found
 
     def write(self, model: Any, batch: Batch) -> list[int]:

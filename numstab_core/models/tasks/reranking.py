@@ -15,7 +15,7 @@ from numstab_core.models.tasks.task import Metrics, ValuesTask, class_ends_with,
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric
 
-_FEWEST_PAIRS = 50  # within queries. With fewer, all scores are compared with each other.
+_FEWEST_PAIRS = 1000  # within queries. With fewer, all scores are compared with each other.
 _MOST_SCORES = 10_000  # that are compared in one group
 
 

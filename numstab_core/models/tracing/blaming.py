@@ -22,7 +22,7 @@ from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first, worst_verdict
 from numstab_core.results.vocabulary import Recipe, RunKind, Verdict
 from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.outputs import OUTPUT, Output
+from numstab_core.rules.outputs import OUTPUT, Output, by_size_of_error
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def trace_precision(
         outcome, generated = writer.add_to(outcome, precision)
     output = Output(outcome, thresholds, precision.format, baseline.first_non_finite)
 
-    blame = assign_blame(trial, OUTPUT.verdict(output) is Verdict.SAFE, experiment)
+    blame = assign_blame(trial, by_size_of_error(output) is Verdict.SAFE, experiment)
 
     explainer, back = Explainer(trial), BackwardPass()
     findings = explainer.forward_findings(blame, output)
@@ -69,13 +69,14 @@ def trace_precision(
         back = trace_backward(runner, subject.task, explainer, thresholds, findings)
         findings += filter(None, [back.finding])
 
-    data = data_details(subject, tallies, overall.blamed if overall else range(len(tallies)), output)
+    verdict = worst_verdict([OUTPUT.verdict(output), verdict_of(findings)])
+    data = data_details(subject, tallies, overall.blamed if overall else range(len(tallies)), output, verdict)
     about = Recipe(precision.recipe), runner.device_name
     run = Run(
         RunKind.TRACE,
         subject.label,
         tabulate(trial, blame, back.gradients, findings, runner.reference_format, runner.numbered_classes()),
-        {precision.format: worst_verdict([OUTPUT.verdict(output), verdict_of(findings)])},
+        {precision.format: verdict},
         worst_first(findings),
         _evidence(subject, baseline, trial, outcome, data, backward),
         (*subject.unread, *trial.unmeasured),

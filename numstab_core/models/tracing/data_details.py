@@ -9,13 +9,15 @@ from numstab_core.execution.tally import Choices, Tally, pooled, worst_choices
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.tasks.picking import tokens_of
 from numstab_core.results.details import BlamedBatch, ByPosition, DataDetails, MovedToken
-from numstab_core.results.vocabulary import Status
+from numstab_core.results.vocabulary import Status, Verdict
 from numstab_core.rules.outputs import Output, too_little_data
 
 _MOST_PLACES, _MOST_MOVED, _CONTEXT_TOKENS = 128, 10, 12
 
 
-def data_details(subject: Subject, tallies: Sequence[Tally], blamed: Sequence[int], output: Output) -> DataDetails:
+def data_details(
+    subject: Subject, tallies: Sequence[Tally], blamed: Sequence[int], output: Output, verdict: Verdict
+) -> DataDetails:
     outcome = output.outcome
     errors = outcome.errors | {name: m.error for name, m in outcome.metrics.items() if m.error is not None}
     worst = sorted(((index, pooled([tallies[index]])) for index in blamed), key=lambda each: -each[1].harm)
@@ -24,7 +26,7 @@ def data_details(subject: Subject, tallies: Sequence[Tally], blamed: Sequence[in
         len(tallies),
         sum(tally.status is not Status.SCORED for tally in tallies),
         errors,
-        too_little_data(output),
+        [] if verdict is Verdict.UNSAFE else too_little_data(output),
         [BlamedBatch(index + 1, subject.label_of(index), o.sqnr_db, o.kl, o.status) for index, o in worst],
         _by_position(list(by_batch.values())) if by_batch else None,
         _moved(subject, by_batch) if by_batch and subject.task.companions.tokenizer else [],

@@ -26,7 +26,7 @@ from numstab_core.rules.ops import (
     RaisingOp,
     TracedOp,
 )
-from numstab_core.rules.outputs import ALWAYS_SAID, OUTPUT, Output, failure_text
+from numstab_core.rules.outputs import ALWAYS_SAID, OUTPUT, Output, by_size_of_error, failure_text
 
 
 class Explainer:
@@ -61,7 +61,7 @@ class Explainer:
             yield RAISING.choose(RaisingOp(*self.about("", raised.site), *facts))
 
     def _of_ops(self, blame: Blame, output: Output) -> Iterator[Finding]:
-        outcome, severity = self.trial.outcome, Severity.of(OUTPUT.verdict(output))
+        outcome, severity = self.trial.outcome, Severity.of(by_size_of_error(output))
         if outcome.status is Status.REFERENCE_NOT_FINITE:
             yield OUTPUT.choose(output)
             return

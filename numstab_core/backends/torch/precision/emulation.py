@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from numstab_core.backends.torch.deferred import Deferred
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.precision.autocast import autocast
@@ -49,13 +50,16 @@ class UnderPrecision(Interceptor):
         finally:
             torch.set_autocast_enabled(self.device.type, was_on)
 
+    def _needs_widening(self, call: Call) -> bool:
+        return call.op in self._widened and not call.rounds_inside
+
     def handle(self, call: Call) -> Any:
         if self.device.type != "cpu" and call.op not in self._widened:
             return call.run()
         with self.without_autocast() as was_on:
             if was_on:
                 call = autocast(call, torch.get_autocast_dtype(self.device.type))
-            if call.op not in self._widened or call.rounds_inside:
+            if not self._needs_widening(call):
                 return call.run()
             if any(tensor.layout != torch.strided for tensor in tensors_in(call.args)):
                 return call.run()
@@ -71,3 +75,12 @@ class UnderPrecision(Interceptor):
             if call.op in op_names.RANDOM and wide.operands and result is wide.operands[0]:  # dropout that is off
                 return call.operands[0]
             return wide.with_value(result, lambda value: value.to(self.narrow))
+
+
+class Decoding(UnderPrecision):
+    """For one token at a time. A CPU's kernel for a single row sums in fp32 too, and need not widen the weights."""
+
+    def _needs_widening(self, call: Call) -> bool:
+        if call.op not in ("linear", "addmm") or any(isinstance(operand, Deferred) for operand in call.operands):
+            return super()._needs_widening(call)
+        return call.operands[call.op == "addmm"].shape[:-1].numel() > 1 and super()._needs_widening(call)

@@ -1,0 +1,88 @@
+"""The memory and time of models and texts too large to keep whole, beside their forecasts. Linux only.
+
+It writes a checkpoint of 13.5 GB to a temporary folder, or to the folder that is given, where it is kept.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from timing import print_table
+
+PLANTED = "model.layers.20.mlp.down_proj"
+
+# Memory is the process's own: the highest RssAnon, which leaves out mapped files, sampled every 10 ms.
+_PROGRAM = """
+import json, re, sys, threading, time, torch, numstab_core as ns
+peak, said = 0, []
+def watch():
+    global peak
+    while not time.sleep(0.01):
+        peak = max(peak, int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+threading.Thread(target=watch, daemon=True).start()
+def progress(share, text):
+    said.extend(re.findall("Expect about ([^:]*)", text)[: not said])
+model, start = sys.argv[1], time.perf_counter()
+ids = lambda count, seed=0: {{"input_ids": torch.randint(32000, (1, count), generator=torch.manual_seed(seed))}}
+{statement}
+print(json.dumps([time.perf_counter() - start, peak * 1024 / 1e9, said[0], answer]))
+"""
+_TRACE = """run = ns.trace(model, ids({tokens}), progress=progress)
+answer = run.verdict + "".join(f", {{f.kind}} in {{f.module}}" for f in run.findings[:1])"""
+_PLAN = """plan = ns.plan(model, [ids(128), ids(128, 1)], progress=progress)
+answer = f"{'met' if plan.met else 'not met'}: {plan.fixes[0].summary}" """
+
+
+def write_llama_7b(folder: Path) -> None:
+    """Random weights in bf16, a layer to a shard. One row of one layer gives values past fp16's largest."""
+    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16")
+    with torch.device("meta"):
+        shapes = {name: p.shape for name, p in transformers.LlamaForCausalLM(config).named_parameters()}
+    generator, shards = torch.manual_seed(0), {}
+    pool = (torch.randn(200_000_000, generator=generator) * 0.005).bfloat16()  # each matrix is a window on it
+    for name in shapes:
+        part = name.split(".")[2] if ".layers." in name else "ends"
+        shards.setdefault(f"model-{part}.safetensors", []).append(name)
+
+    def weight(name: str) -> torch.Tensor:
+        if len(shape := shapes[name]) == 1:
+            return torch.ones(shape, dtype=torch.bfloat16)
+        start = int(torch.randint(len(pool) - shape.numel(), (), generator=generator))
+        values = pool[start : start + shape.numel()].reshape(shape) * (200 if "embed" in name else 1)
+        if name == f"{PLANTED}.weight":
+            values[7] *= 2.0**21
+        return values
+
+    for file, names in shards.items():
+        save_file({name: weight(name) for name in names}, folder / file)
+    index = {"weight_map": {name: file for file, names in shards.items() for name in names}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    config.save_pretrained(folder)
+
+
+def row(title: str, model: object, statement: str, target_gb: int) -> tuple[str, ...]:
+    printed = subprocess.check_output([sys.executable, "-c", _PROGRAM.format(statement=statement), str(model)])
+    seconds, gigabytes, forecast, answer = json.loads(printed)
+    print(
+        cells := (title, f"{gigabytes:.1f} GB", f"under {target_gb} GB", f"{seconds:.0f} s", forecast, answer),
+        flush=True,
+    )
+    return cells
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(sys.argv[1] if len(sys.argv) > 1 else temporary)
+        if not (folder / "config.json").exists():
+            write_llama_7b(folder)
+        rows = [
+            row("SmolLM2-135M, 2,048 tokens", "HuggingFaceTB/SmolLM2-135M-Instruct", _TRACE.format(tokens=2048), 5),
+            row("7B, trace of 128 tokens", folder, _TRACE.format(tokens=128), 6),
+            row("7B, plan on 2 batches of 128", folder, _PLAN, 6),
+        ]
+    print_table(f"Size (planted: {PLANTED})", ("run", "memory", "target", "time", "forecast", "answer"), rows)
