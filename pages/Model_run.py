@@ -13,7 +13,7 @@ from numstab_core.ui import shell
 from numstab_core.ui.forms import form, planning, running
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import headings, verdicts, widgets
+from numstab_core.ui.views import data, headings, verdicts, widgets
 
 view = shell.begin("Model run")
 view = view if view and view.run.kind == RunKind.TRACE else None
@@ -36,8 +36,10 @@ else:
 if generated := TraceDetails.of(run).generated:
     st.text(f"At full precision it writes: {generated.reference!r}")
 st.caption(
-    "KL is how far the predicted distribution moves, in nats. Top-1 is the share of tokens with the same first choice."
+    "KL is how far the predicted distribution moves, in nats. Top-1 is the share of tokens with the same first choice. "
+    "± is a standard error."
 )
+data.summary(run)
 
 st.subheader("Findings", anchor=False)
 verdicts.findings(run)
@@ -45,6 +47,7 @@ fix = planning.fix_of_open(next(iter(run.verdicts)))
 if fix and run.verdict != Verdict.SAFE and st.button("Find a fix", icon=":material/build:", type="primary"):
     this_tab().ask(fix)
     st.switch_page("pages/Fix.py", query_params=address.of(this_tab()))
+data.inputs_and_tokens(run)
 if run.table.empty:  # it raised in its first op
     st.stop()
 

@@ -10,13 +10,14 @@ from plotly.offline import get_plotlyjs
 
 from numstab_core.base.phrases import size_text
 from numstab_core.charts.parts.style import NEUTRAL, VERDICT_COLOURS
+from numstab_core.charts.tensors import positions
 from numstab_core.charts.tensors.distributions import box_plot
 from numstab_core.charts.tensors.heatmap import heatmap, overview, step_heatmap
 from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.charts.training.curves import curves_chart
 from numstab_core.charts.training.history import range_chart
-from numstab_core.results.details import HistoryDetails, TrainingDetails
+from numstab_core.results.details import HistoryDetails, TraceDetails, TrainingDetails
 from numstab_core.results.kinds import OwnChart, headline, presentation
 from numstab_core.results.measures import MEASURES
 from numstab_core.results.run import Run
@@ -105,6 +106,11 @@ def _ranges(run: Run) -> Iterator[Chart]:
         yield history.name, "The range and the mean of the finite values, after each operation.", chart
 
 
+def _positions(run: Run) -> Iterator[Chart]:
+    if (data := TraceDetails.of(run).data) and data.by_position:
+        yield "Error by position", positions.CAPTION, positions.position_chart(data.by_position, run.thresholds)
+
+
 def _peaks(run: Run) -> Iterator[Chart]:
     if len(narrow := run.table.query("role == 'activation' and dtype == format")):
         caption = "The largest value that reaches the output, for each op that runs in this format."
@@ -116,7 +122,13 @@ def _shares(run: Run) -> Iterator[Chart]:
         yield "Ops by their share of the error", MEASURES["share"].explanation, share_chart(ranked_ops(run.table))
 
 
-_OWN_CHARTS = {OwnChart.CURVES: _curves, OwnChart.RANGES: _ranges, OwnChart.PEAKS: _peaks, OwnChart.SHARES: _shares}
+_OWN_CHARTS = {
+    OwnChart.CURVES: _curves,
+    OwnChart.RANGES: _ranges,
+    OwnChart.POSITIONS: _positions,
+    OwnChart.PEAKS: _peaks,
+    OwnChart.SHARES: _shares,
+}
 
 
 def _charts(run: Run) -> Iterator[Chart]:

@@ -1,22 +1,19 @@
 """Measures one op from plain arrays, so that its figures mean the same for every back end."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
+from numstab_core.numerics.kernels.op_pass import finite_op
 from numstab_core.numerics.kernels.own_error import OwnError, own_error
 from numstab_core.numerics.masks import could_be_fill, fill_of
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Values
 
 ABSORPTION_SAMPLE = 4096  # elements, which is enough as it only chooses the words of a finding
-_WORTH_A_THREAD = 1 << 16  # elements
-_BESIDE = ThreadPoolExecutor(1)  # the comparison takes about as long as the other two kernels together
 
 
 class OpMeasures(NamedTuple):
@@ -48,11 +45,13 @@ def measure_op(
         counted = gradient
     else:  # nothing of it reaches the output, as with a mask while it is built
         counted = (~could_be_fill(reference)).astype(result.dtype)
-    compare = partial(difference, reference, result, format, counted)
-    beside = _BESIDE.submit(compare) if result.size >= _WORTH_A_THREAD else None
-    values = summarise(result).values
-    own = own_error(result, exact, reference, counted if gradient is None else gradient, format)
-    return OpMeasures(values, beside.result() if beside else compare(), own, gradient is not None)
+    weights = counted if gradient is None else gradient
+    found = finite_op(result, exact, reference, weights, format) if counted is weights else None
+    found = found or (
+        difference(reference, result, format, counted),
+        own_error(result, exact, reference, weights, format),
+    )
+    return OpMeasures(summarise(result).values, *found, gradient is not None)
 
 
 def absorbed_share(result: NDArray[Any], exact: NDArray[Any], terms: Iterable[NDArray[Any]]) -> float:

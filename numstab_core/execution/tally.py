@@ -63,8 +63,8 @@ def pooled(tallies: Sequence[Tally]) -> Outcome:
     return Outcome(
         Status.SCORED,
         lowest.value,
-        kl and max(kl.value, 0.0),
-        top1 and top1.value,
+        max(kl.value, 0.0) if kl else None,
+        top1.value if top1 else None,
         noise,
         extent=extent,
         errors={name: found.error for name, found in figures.items() if found and found.error is not None},

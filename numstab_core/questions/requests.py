@@ -53,7 +53,7 @@ class Inputs(Value, frozen=True):
 
     text: str = ""
     target: str = ""
-    image: Upload | None = None
+    image: Upload | None = None  # only in answers that were kept before there was `data`
     with_built_in: bool = False  # where each line would be a prompt, the text is one, and the built-in ones follow
     data: Upload | None = None  # in place of the text and the image
     output_kind: str | None = None

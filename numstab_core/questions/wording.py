@@ -68,8 +68,14 @@ def inputs_of(request: Request) -> dict[str, str]:
         given |= {f"Gradient of {name}": _tensor_text(value) for name, value in request.gradients.items()}
         return given | ({"Upstream gradient": request.upstream.label} if request.upstream else {})
     inputs: Inputs = getattr(request, "inputs", Inputs())
-    given = {"Text": inputs.text, "Target": inputs.target, "Image": inputs.image.label if inputs.image else ""}
-    return {label: value for label, value in given.items() if value}
+    files = inputs.data or inputs.image
+    fields = {
+        "Text": inputs.text,
+        "Target": inputs.target,
+        "Data": files.label if files else "",
+        "Output": inputs.output_kind,
+    }
+    return {label: value for label, value in fields.items() if value}
 
 
 def _tensor_text(given: requests.TensorInput) -> str:

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from numstab_core.results.details import OutputScore, TraceDetails
+import pandas as pd
+
+from numstab_core.results.details import DataDetails, OutputScore, TraceDetails
 from numstab_core.results.outcome import PERPLEXITY
 
 # A label, and the format of the value and of its error.
@@ -43,7 +45,7 @@ def score_text(output: OutputScore, errors: Mapping[str, float]) -> str:
     return f"KL {kl}, top-1 {top1} of {output.tokens:,}, {sqnr}"
 
 
-def task_figures(details: TraceDetails) -> list[str]:
+def _task_figures(details: TraceDetails) -> list[str]:
     output, errors = details.output, details.data.errors if details.data else {}
     metrics = output.metrics
     found = [
@@ -66,14 +68,33 @@ def task_figures(details: TraceDetails) -> list[str]:
 
 
 def task_sentences(details: TraceDetails) -> list[str]:
-    return [f"At its task: {'; '.join(found)}."] if (found := task_figures(details)) else []
+    if (data := details.data) and data.failed and data.batches > 1:
+        return [f"It fails on {data.failed:,} of {data.batches:,} inputs."]
+    return [f"At its task: {'; '.join(found)}."] if (found := _task_figures(details)) else []
 
 
-def data_sentences(details: TraceDetails) -> list[str]:
+def doubts(details: TraceDetails) -> list[str]:
+    thin = details.data.thin if details.data else []
+    return [f"The data is thin for this verdict: {'; '.join(thin)}."] if thin else []
+
+
+def input_sentences(details: TraceDetails) -> list[str]:
+    """For the command and the report. The page has tables for these."""
     if (data := details.data) is None:
         return []
-    found = [f"The data is thin for this verdict: {'; '.join(data.thin)}."] if data.thin else []
-    if data.batches > 1:
-        failed = f"It fails on {data.failed:,} of {data.batches:,} inputs. " * bool(data.failed)
-        found.insert(0, f"{failed}The worst input is number {data.blamed[0].number:,}: {data.blamed[0].label}")
-    return found
+    found = [f"Traced on input {each.number:,}: {each.label}" for each in data.blamed if data.batches > 1]
+    return found + [
+        f"Moved most, by a KL of {token.kl:.2g}: after {token.context!r}, the first choice "
+        + (
+            f"stays {token.reference!r}."
+            if token.reference == token.candidate
+            else f"{token.reference!r} becomes {token.candidate!r}."
+        )
+        for token in data.moved[:1]
+    ]
+
+
+def moved_table(data: DataDetails) -> pd.DataFrame:
+    """Texts are quoted, so that spaces and line ends show."""
+    rows = pd.DataFrame(token.as_dict() for token in data.moved).rename(columns={"batch": "input"})
+    return rows.assign(**{column: rows[column].map(repr) for column in ("context", "reference", "candidate")})

@@ -24,6 +24,7 @@ class OwnChart(Enum):
 
     CURVES = auto()
     RANGES = auto()
+    POSITIONS = auto()
     PEAKS = auto()
     SHARES = auto()
 
@@ -126,7 +127,7 @@ def output_text(run: Run) -> str:
 def _trace_remarks(run: Run) -> list[str]:
     details = TraceDetails.of(run)
     scales = [details.loss_scale.advice] if details.loss_scale else []
-    return [*figures.task_sentences(details), *figures.data_sentences(details), *scales]
+    return [*figures.task_sentences(details), *figures.doubts(details), *figures.input_sentences(details), *scales]
 
 
 def _history_headline(run: Run) -> str:
@@ -172,7 +173,7 @@ _PRESENTATIONS: dict[str, Presentation] = {
         card_notes=lambda run, _: [output_text(run)],
         worst=lambda table: ranked_ops(table)[["name", "share", "share_basis", "line", "peak", "bits_in", "bits"]],
         measure=MEASURES["share"],
-        charts=(OwnChart.PEAKS, OwnChart.SHARES),
+        charts=(OwnChart.POSITIONS, OwnChart.PEAKS, OwnChart.SHARES),
         remarks=_trace_remarks,
         page="Model_run",
         title="Run of {source}",

@@ -79,7 +79,7 @@ def test_a_corrupt_picture_is_named_without_a_path_of_the_server(tmp_path):
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text("{}")
     app = fill(visit("Model_run"), run__kind="Id or folder", run__place=str(tmp_path))
-    message = press(upload(app, "run:image", {"cat.png": b"meow"}), "Run").error[0].value
+    message = press(upload(app, "run:data", {"cat.png": b"meow"}), "Run").error[0].value
     assert (message.startswith("cat.png cannot be read as a picture"), "/" in message) == (True, False)
 
 

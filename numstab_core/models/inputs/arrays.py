@@ -52,6 +52,8 @@ def _arguments(model: nn.Module, arrays: dict[str, Tensor], file: Path) -> dict[
 
 
 def _examples(arrays: dict[str, Tensor], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if "pixel_values" in arrays and arrays["pixel_values"].dim() == 3:  # one picture's channels are no examples
+        arrays = {key: array[None] for key, array in arrays.items()}
     counts: Sequence[int] = sorted({len(array) if array.dim() > 1 else 1 for array in arrays.values()})
     if len(counts) > 1 or counts[0] <= 1:
         yield name, arrays

@@ -1,12 +1,13 @@
 """Picks the way in which a Hugging Face model's inputs are made."""
 
+from dataclasses import replace
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.arrays import array_inputs
 from numstab_core.models.inputs.companions import Companions
 from numstab_core.models.inputs.data import Medium, read_data
-from numstab_core.models.inputs.pictures import picture_inputs
+from numstab_core.models.inputs.pictures import lone_tensor_file, picture_inputs
 from numstab_core.models.inputs.prompt import Inputs, Prompt
 from numstab_core.models.inputs.sounds import SOUND_INPUTS, sound_inputs
 from numstab_core.models.inputs.text import TextStyle, text_inputs
@@ -19,6 +20,8 @@ def inputs_for(model: Any, companions: Companions, style: TextStyle, prompt: Pro
     if prompt.is_ready_made:
         return Inputs(prompt.text if isinstance(prompt.text, list) else [prompt.text], [])
     medium = _MEDIA.get(model.main_input_name, Medium.ARRAYS)
+    if medium is Medium.PICTURES and (file := lone_tensor_file(prompt.data)):
+        prompt = replace(prompt, image=file, data=None)
     data = None if prompt.data is None else read_data(prompt.data, medium, companions.label)
     if data and data.medium is Medium.ARRAYS:
         return array_inputs(model, data)

@@ -1,6 +1,6 @@
 """From pictures to pixel values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -15,9 +15,10 @@ from numstab_core.files.readers.dispatch import SUFFIXES
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.inputs.companions import Companions
+from numstab_core.models.inputs.data import SUFFIXES as DATA_SUFFIXES
 from numstab_core.models.inputs.data import Data
 from numstab_core.models.inputs.drawings import drawings
-from numstab_core.models.inputs.prompt import Inputs, Prompt
+from numstab_core.models.inputs.prompt import Inputs, Place, Prompt
 
 _MOST_VALUES = 1 << 26
 
@@ -38,6 +39,14 @@ def picture_inputs(companions: Companions, prompt: Prompt, data: Data | None) ->
             _check_room(len(files), batches[0]["pixel_values"].nbytes)
     built_in = "The inputs are built-in drawings, which may hide what photographs would show."
     return Inputs(batches, labels, data.note if data else "" if files else built_in)
+
+
+def lone_tensor_file(data: Place | Sequence[Place] | None) -> Place | None:
+    """A file such as pixels.pt, which holds a tensor but is of no kind that data comes in."""
+    place = data[0] if isinstance(data, list) and len(data) == 1 else data
+    if not isinstance(place, str | Path) or (suffix := Path(place).suffix.lower()) not in SUFFIXES:
+        return None
+    return None if any(suffix in known for known in DATA_SUFFIXES.values()) else place
 
 
 def _check_room(count: int, each: int) -> None:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import streamlit as st
+from msgspec.structs import replace as with_fields
 
 from numstab_core.examples import catalogue
 from numstab_core.questions.requests import Given, Inputs, Open, Trace
+from numstab_core.results.vocabulary import OutputKind
 from numstab_core.ui.forms import uploading
 from numstab_core.ui.forms.form import typed_place
 from numstab_core.ui.state.choices import kept
@@ -45,18 +47,36 @@ def fill(name: str, subject: Given, inputs: Inputs) -> None:
 
 
 def fill_inputs(name: str, inputs: Inputs) -> None:
-    fields = {"text": inputs.text, "target": inputs.target, "with_built_in": inputs.with_built_in}
+    fields = {
+        "text": inputs.text,
+        "target": inputs.target,
+        "with_built_in": inputs.with_built_in,
+        "output_kind": inputs.output_kind,
+    }
     st.session_state.update({f"{name}:{field}": value for field, value in fields.items()})
-    uploading.put(f"{name}:image", inputs.image)
+    uploading.put(f"{name}:data", inputs.data or inputs.image)
 
 
-def model_fields(name: str, examples: Sequence[str], apart: bool = False) -> tuple[Given, Inputs]:
+def model_fields(name: str, examples: Sequence[str], apart: bool = False, judged: bool = True) -> tuple[Given, Inputs]:
     left, right = st.columns(2, gap="large")
     with left:
         subject = _subject_field(name, examples)
+        kind = _output_kind_field(name) if judged and subject.place not in catalogue.EXAMPLES else None
     with right:
         inputs = input_fields(name, subject, apart)
-    return subject, inputs
+    return subject, with_fields(inputs, output_kind=kind)
+
+
+def _output_kind_field(name: str) -> str | None:
+    kind: str | None = st.selectbox(
+        "Its output is",
+        [kind.value for kind in OutputKind],
+        index=None,
+        placeholder="What its class says",
+        help="Logits are judged by KL, values by SQNR, embeddings by cosine too, and scores by their order too.",
+        **kept(f"{name}:output_kind", None),
+    )
+    return kind
 
 
 def _subject_field(name: str, examples: Sequence[str]) -> Given:
@@ -86,13 +106,16 @@ def input_fields(name: str, subject: Given, apart: bool) -> Inputs:
     if subject.place in catalogue.EXAMPLES and subject.place != catalogue.TRANSFORMER:
         st.caption("This example has inputs of its own.")
         return Inputs()
-    label, hint = ("Prompts, one on each line", "Six built-in sentences") if apart else ("Text", "A built-in sentence")
+    label, hint = "Prompts, one on each line" if apart else "Text", "Built-in inputs"
     text = st.text_area(label, placeholder=hint, height=96, **kept(f"{name}:text", "")).strip()
-    label = "This is one text. Add the built-in sentences to it"
+    label = "This is one text. Add the built-in inputs to it"
     with_built_in = apart and bool(text) and st.checkbox(label, **kept(f"{name}:with_built_in", False))
     if subject.place == catalogue.TRANSFORMER:
         return Inputs(text, with_built_in=with_built_in)
     label, hint = "Target, for a seq2seq model", "The model's own answer"
     target = st.text_input(label, placeholder=hint, **kept(f"{name}:target", "")).strip()
-    image = uploading.upload_field(f"{name}:image", "Image or tensor, for a vision model")
-    return Inputs(text, target, image, with_built_in)
+    about = (
+        "Prompts as .txt (one on each line), .jsonl or .csv; pictures; sound; or named arrays as .npz or .safetensors."
+    )
+    data = uploading.upload_field(f"{name}:data", "Or your own data", several=True, folders=True, help=about)
+    return Inputs(text, target, None, with_built_in, data)

@@ -1,6 +1,7 @@
 """The form of the stability suite."""
 
 import streamlit as st
+from msgspec.structs import replace as with_fields
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.settings import changed
@@ -49,8 +50,10 @@ def _settings() -> StabilitySettings | None:
 
 def stability_form() -> CheckStability | None:
     form, run = Form(CheckStability, Slot.STABILITY), running.trace_of_open()
-    if news := form.news(CheckStability(run.subject, run.inputs, StabilitySettings()) if run else None):
+    if news := form.news(
+        CheckStability(run.subject, with_fields(run.inputs, output_kind=None), StabilitySettings()) if run else None
+    ):
         _fill(news)
-    subject, inputs = model_fields.model_fields("stability", [catalogue.UNSTABLE, catalogue.TRANSFORMER])
+    subject, inputs = model_fields.model_fields("stability", [catalogue.UNSTABLE, catalogue.TRANSFORMER], judged=False)
     settings = _settings()
     return form.send_button("Test it", CheckStability(subject, inputs, settings) if settings else None)
