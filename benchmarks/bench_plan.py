@@ -11,9 +11,10 @@ from timing import print_table
 import numstab_core as ns
 from numstab_core.backends.torch.precision.python_code import compiled, python_code
 from numstab_core.models.fixing.precisions import keeping_wide
-from numstab_core.models.tasks.sentences import PAIRS, TEXTS
+from numstab_core.models.inputs.sentences import SOURCES_AND_TARGETS, TEXTS
 from numstab_core.numerics.formats import FORMATS
 
+PAIRS = [(example.text, example.target) for example in SOURCES_AND_TARGETS[:6]]
 CASES = (
     ("google/flan-t5-small", transformers.AutoModelForSeq2SeqLM, "fp16", 1e-4),
     ("distilbert/distilgpt2", transformers.AutoModelForCausalLM, "bf16", 1e-3),
@@ -51,7 +52,7 @@ def size(model):
 
 
 def measure(name, kind, format, max_kl):
-    model = kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager", use_cache=False)
+    model = kind.from_pretrained(name, dtype=torch.float32, use_cache=False)
     tokenizer, seq2seq = transformers.AutoTokenizer.from_pretrained(name), model.config.is_encoder_decoder
     given, unseen = (
         [dict(tokenizer(text, text_target=target if seq2seq else None, return_tensors="pt")) for text, target in pairs]
