@@ -8,7 +8,9 @@ def names(text: str) -> frozenset[str]:
 
 
 RECURRENT = names("lstm gru rnn_tanh rnn_relu")
-MATMULS = RECURRENT | names("linear bilinear matmul mm bmm mv dot addmm addmv addbmm baddbmm einsum tensordot")
+MATMULS = RECURRENT | names(
+    "linear bilinear matmul mm bmm mv dot addmm addmv addbmm baddbmm einsum tensordot grouped_mm"
+)
 ATTENTION = names("scaled_dot_product_attention")
 CONVOLUTIONS = names("convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 MATMUL_LIKE = MATMULS | ATTENTION | CONVOLUTIONS

@@ -10,6 +10,7 @@ from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 
 SURE = 2.0  # standard errors, for about 95%
+NEW_TIES = "new_ties"
 
 _FIND_A_FIX = "Ask for a fix, which finds what must stay in fp32."
 _OF_ANSWERS = "One answer in a hundred is the most that a benchmark would not show. One in ten is another model."
@@ -54,7 +55,7 @@ LIMITS = {
         "The two nearest are often as good as equal, so more may change than of labels.",
     ),
     "rank_agreement": Limit("{:.1%} of the pairs of scores are not reversed.", 0.01, 0.1, _OF_ANSWERS, 1),
-    "new_ties": Limit(
+    NEW_TIES: Limit(
         "{:.1%} of the pairs of scores that differed are now equal, so their order is lost.",
         0.03,
         0.25,

@@ -110,12 +110,11 @@ def _weight_bytes(model: nn.Module, effort: Effort) -> int:
     copied, sizes = effort.reference.bits // 8 + 2 + 1, [parameter.numel() for parameter in model.parameters()]
     if effort.whole_copies or effort.device.type != "cpu":
         return sum(sizes) * copied * max(effort.whole_copies, 1)
-    # transformers joins a layer's experts as it loads them, in their stored type.
-    experts = sum(
-        weight.numel() for name, weight in model.named_parameters() if "experts" in name and weight.dim() == 3
-    )
+    # transformers joins a layer's experts as it loads them, in their stored type, and multiplies by all at once.
+    experts = [each.numel() for name, each in model.named_parameters() if "experts" in name and each.dim() == 3]
     largest = max((size for size in sizes if size >= FEWEST_DEFERRED), default=0)
-    return copied * sum(size for size in sizes if size < FEWEST_DEFERRED) + 2 * experts + 2 * largest
+    small = sum(size for size in sizes if size < FEWEST_DEFERRED)
+    return copied * (small + max(experts, default=0)) + 2 * (sum(experts) + largest)
 
 
 def _sides(module: nn.Module) -> int:

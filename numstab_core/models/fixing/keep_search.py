@@ -17,6 +17,7 @@ from numstab_core.models.fixing.budget import Budget
 from numstab_core.models.fixing.plan import HEADROOM_BITS
 from numstab_core.models.fixing.precisions import keeping_wide
 from numstab_core.results.vocabulary import OpType
+from numstab_core.rules.task_measures import NEW_TIES, share_of_limits
 
 AIM = 0.4  # of the budget, since other batches will differ
 _AIM_OF_A_ROUND = 0.3  # lower, since estimates are rough and each round is a run
@@ -42,7 +43,8 @@ def rounds(structure: Structure, budget: Budget, plain: Trial, trace: Callable[[
     """Ever larger fixes, until one is good enough or nothing is left in the format."""
     search, trial = _Search(structure, plain), plain
     while True:
-        moves = search.for_range(trial) or search.for_failure(trial) or search.for_precision(trial, budget)
+        moves = search.for_range(trial) or search.for_failure(trial) or search.for_ties(trial)
+        moves = moves or search.for_precision(trial, budget)
         if not moves or not search.make(moves):
             return
         trial = trace(search.precision())
@@ -116,6 +118,14 @@ class _Search:
                 return [self._move_for(op)]
             pending += [source for source in op.inputs if source not in pending]
         return [self._move_for(op) for op in pending[:1]]
+
+    def for_ties(self, trial: Trial) -> list[Move]:
+        """Scores become equal where they are last rounded, however little of the error that makes."""
+        ties = {name: metric for name, metric in trial.outcome.metrics.items() if name == NEW_TIES}
+        if share_of_limits(ties) <= AIM or not trial.ops or not self.is_low(trial.ops[-1]):
+            return []
+        last = next((op for op in reversed(trial.ops) if op.own.changed), trial.ops[-1])
+        return [self._move_for(last)]
 
     def for_precision(self, trial: Trial, budget: Budget) -> list[Move]:
         """The most harm removed for each byte, until the estimate meets the aim; then whatever was not needed goes."""

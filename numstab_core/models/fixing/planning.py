@@ -1,7 +1,7 @@
 """The plan: the cheapest fix that lets a model run in fp16 or bf16, verified by running its code. See docs/fixes.md."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any
 
@@ -15,6 +15,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.execution.baseline import Baseline, Trial, recorded_baseline
 from numstab_core.execution.precision import Precision, expand_recipe
+from numstab_core.execution.runner import Runner
 from numstab_core.execution.sweep import are_few, outcome_of, worst_batches
 from numstab_core.models.fixing import keep_search, precisions
 from numstab_core.models.fixing.budget import Budget, check_budget
@@ -31,6 +32,7 @@ from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
+from numstab_core.rules.task_measures import LIMITS
 
 # With the reference, and the runs that verify each fix, no batch is run more than 30 times.
 _ROUNDS_IN_ASKED_FORMAT, _ROUNDS_IN_OTHER = 7, 3
@@ -116,9 +118,11 @@ def _search(
     subject: Subject, runner: TorchRunner, format: str, max_kl: float, min_sqnr_db: float | None, progress: Progress
 ) -> tuple[Budget, list[_Proposal]]:
     """On the few batches on which a plain cast does worst."""
+    whole = None
     if not are_few(positions := subject.positions[: len(runner.batches)]):
         stage = part_of(progress, 0, 0.1, "Finding the worst inputs")
         (plain,) = verify(runner, subject.task, [precisions.casting(format)], stage)
+        whole = runner if plain.outcome.metrics.keys() & LIMITS else None
         runner = runner.with_batches([runner.batches[i] for i in worst_batches(plain.swept, positions, HEADROOM_BITS)])
     baseline = recorded_baseline(runner, subject.task)
     if not baseline.scorer.finite:
@@ -127,21 +131,35 @@ def _search(
     budget = Budget(max_kl if extent.rows else None, min_sqnr_db or (MIN_SQNR_DB if extent.by_sqnr else None))
     other = next(name for name in MODEL_FORMATS if name != format)
     return budget, [
-        *_proposals(baseline, structure, format, budget, _ROUNDS_IN_ASKED_FORMAT, part_of(progress, 0.1, 0.6)),
-        *_proposals(baseline, structure, other, budget, _ROUNDS_IN_OTHER, part_of(progress, 0.6, 0.8)),
+        *_proposals(baseline, whole, structure, format, budget, _ROUNDS_IN_ASKED_FORMAT, part_of(progress, 0.1, 0.6)),
+        *_proposals(baseline, whole, structure, other, budget, _ROUNDS_IN_OTHER, part_of(progress, 0.6, 0.8)),
     ]
 
 
 def _proposals(
-    baseline: Baseline, structure: Structure, format: str, budget: Budget, rounds: int, progress: Progress
+    baseline: Baseline,
+    whole: Runner | None,
+    structure: Structure,
+    format: str,
+    budget: Budget,
+    rounds: int,
+    progress: Progress,
 ) -> Iterator[_Proposal]:
-    """The plain cast; and unless that will do, a rescaling and the best of what keeps modules in fp32."""
+    """The plain cast; and unless that will do, a rescaling and the best of what keeps modules in fp32.
+
+    A few batches cannot show a share of changed labels, so the metrics come from those of `whole`, if given.
+    """
     numbers = count()
 
     def trace(precision: Precision) -> Trial:
         number = next(numbers)
         stage = part_of(progress, number / (rounds + 1), (number + 1) / (rounds + 1), f"{format}, run {number + 1}")
-        return baseline.trace(precision, stage)
+        trial = baseline.trace(precision, stage)
+        if whole is None:
+            return trial
+        return replace(
+            trial, outcome=replace(trial.outcome, metrics=outcome_of(whole, baseline.task, precision).metrics)
+        )
 
     def proposal(trial: Trial) -> _Proposal:
         narrow = trial.precision.narrow

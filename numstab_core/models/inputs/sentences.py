@@ -86,6 +86,20 @@ _PASSAGES = {
     "Snow lay on the pass, and the mules would go no further. Ilse unpacked the tent while her brother looked for "
     "wood. Neither spoke of the letter. Far below, one after another, the lamps of the village came on, and she "
     "counted them until she found their own.": "Who looked for wood?",
+    "## Installing\n\n1. Download the archive, and check its SHA-256 sum.\n2. Run `tar -xzf tool-4.2.1.tar.gz && cd "
+    "tool-4.2.1`.\n3. Run `./configure --prefix=$HOME/.local && make -j8 install`.\n\n> **Note:** on a 32-bit system, "
+    "pass `--disable-simd`. See [the FAQ](faq.md) if the linker cannot find zlib.": "",
+    "The patient, aged 67, came in with a dry cough and a fever of 38.6 C that had lasted four days. Her blood "
+    "pressure was 142/88, and her oxygen saturation 94%. An X-ray showed a shadow at the base of the left lung. "
+    "She was given amoxicillin, 500 mg three times a day, and went home that week.": "Which drug was she given?",
+    "United were a goal down at half time, and lost their captain to a red card ten minutes later. Then Tomasz Wren, a "
+    "substitute who turned nineteen last week, scored twice in the rain: first with a header, and then from thirty "
+    "yards. The win lifts them to fourth, two points behind Castlefield.": "Who scored twice?",
+    "A central bank raises interest rates to slow inflation. Loans cost more, so households and firms spend less, and "
+    "sellers find it harder to put up their prices. The effect takes a year or two to arrive, which is why a bank "
+    "that waits for proof tends to act too late, and then to do too much.": "Why do banks raise interest rates?",
+    "Dear Dr. Haddad,\n\nThank you for your letter of 3 June. I am sorry to say that the samples arrived thawed, so we "
+    "could not test them. Could you send another set, packed in dry ice?\n\nWith best wishes,\nR. Castellanos": "",
     "no no no no no no no no no no no no no no no no ........ ======== 0000 0000 0000 0000": "",
 }
 _OTHER_PASSAGES = 4  # for each query, beside the one that answers it

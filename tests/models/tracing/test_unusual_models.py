@@ -192,3 +192,26 @@ def test_no_output_hides_behind_another(function):
 def test_a_models_own_rounding_is_in_the_reference_too_and_gets_no_blame():
     model = Chain(first=nn.Linear(16, 16), own=lambda x: x.bfloat16().tanh().float())
     assert set(ns.trace(model, normal(8, 16)).table.query("share > 0")["module"]) == {"first"}
+
+
+def test_complex_ops_have_rows_and_carry_the_error_on():
+    def spectrum(x):
+        return torch.stft(x.float(), 16, window=torch.ones(16), return_complex=True)
+
+    model, x = Chain(gain=lambda x: x * 1.3, stft=spectrum, turn=lambda z: z * 1j, size=torch.abs), normal(2, 256)
+    rows = ns.trace(model, x, "bf16").table.set_index("name")
+    expected = decibels(*(torch.view_as_real(spectrum(each * 1.3)) for each in (x, x.bfloat16())))
+    assert rows["sqnr_db"][["stft.stft", "turn.mul"]].tolist() == pytest.approx([expected] * 2, abs=0.05)
+    assert rows["bits_in"]["size.abs"] == rows["bits"]["turn.mul"]
+
+
+def test_an_op_that_cannot_be_measured_is_named():
+    run = ns.trace(With(lambda net, x: torch.vmap(torch.tanh)(net(x))), normal(8, 16))
+    assert [entry.name for entry in run.skipped] == ["tanh in the model itself"]
+    assert "1 op could not be measured, such as tanh" in run.evidence
+
+
+def test_a_failure_to_measure_is_never_safe(monkeypatch):
+    monkeypatch.setattr("numstab_core.backends.torch.interception.tracer.absorbed_share", None)
+    run = ns.trace(With(lambda net, x: net(x) + 1), normal(8, 16))
+    assert (run.verdict, run.findings[0].kind, run.skipped[0].name[:3]) == ("risky", "unread", "add")

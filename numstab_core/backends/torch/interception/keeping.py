@@ -60,7 +60,7 @@ class ValueKeeper(Interceptor):
                 if (alias := reference()) is not None:
                     alias.data = alias.data.clone()
         # An error travels on through no_grad and detach, so here the gradient does too.
-        with torch.set_grad_enabled(self._differentiate):
+        with torch.set_grad_enabled(self._differentiate and not _asks_for_whole_numbers(call)):
             result = call.args[0].view_as(call.args[0]) if call.op in ("detach", "data") else call.run()
             value = call.real_or_complex_value(result)
             if value is None or (call.is_view(value) and call.op not in op_names.CASTS):
@@ -109,6 +109,12 @@ class ValueKeeper(Interceptor):
             block.release()
         self.blocks.append(block)
         return result
+
+
+def _asks_for_whole_numbers(call: Call) -> bool:
+    """As cumsum(counts, dtype=torch.int32) does, which autograd refuses."""
+    dtype = call.kwargs.get("dtype")
+    return isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex)
 
 
 def _takes_memory(value: Tensor | None) -> TypeGuard[Tensor]:

@@ -34,7 +34,7 @@ class Watcher(UnderPrecision):
         return result
 
     def _counted(self, call: Call) -> Any:
-        if call.op in ("linear", "addmm"):  # the counter costs as much as a small one of these
+        if call.op in ("linear", "addmm", "grouped_mm"):  # the counter costs as much as a small one of these
             result = super().handle(call)
             work = 2 * result.numel() * call.operands[call.op == "addmm"].shape[-1]
         else:

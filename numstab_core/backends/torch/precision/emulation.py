@@ -50,7 +50,7 @@ class UnderPrecision(Interceptor):
         finally:
             torch.set_autocast_enabled(self.device.type, was_on)
 
-    def _needs_widening(self, call: Call) -> bool:
+    def needs_widening(self, call: Call) -> bool:
         return call.op in self._widened and not call.rounds_inside
 
     def handle(self, call: Call) -> Any:
@@ -59,7 +59,7 @@ class UnderPrecision(Interceptor):
         with self.without_autocast() as was_on:
             if was_on:
                 call = autocast(call, torch.get_autocast_dtype(self.device.type))
-            if not self._needs_widening(call):
+            if not self.needs_widening(call):
                 return call.run()
             if any(tensor.layout != torch.strided for tensor in tensors_in(call.args)):
                 return call.run()
@@ -80,7 +80,7 @@ class UnderPrecision(Interceptor):
 class Decoding(UnderPrecision):
     """For one token at a time. A CPU's kernel for a single row sums in fp32 too, and need not widen the weights."""
 
-    def _needs_widening(self, call: Call) -> bool:
+    def needs_widening(self, call: Call) -> bool:
         if call.op not in ("linear", "addmm") or any(isinstance(operand, Deferred) for operand in call.operands):
-            return super()._needs_widening(call)
-        return call.operands[call.op == "addmm"].shape[:-1].numel() > 1 and super()._needs_widening(call)
+            return super().needs_widening(call)
+        return call.operands[call.op == "addmm"].shape[:-1].numel() > 1 and super().needs_widening(call)

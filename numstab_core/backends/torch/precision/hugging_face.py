@@ -38,12 +38,16 @@ def reloaded(model: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
     if not is_pretrained(model):
         raise NumstabError("The load recipe is from_pretrained(dtype=...), so it needs a Hugging Face model.")
     config = copy.deepcopy(model.config)
+    adapters, weights = getattr(model, "peft_config", {}), model.state_dict()
     with quietly():
-        loaded: nn.Module = type(model).from_pretrained(
+        loaded: Any = type(model).from_pretrained(
             None,
             config=config,
-            state_dict=model.state_dict(),
+            state_dict={name.replace(".base_layer.", "."): weight for name, weight in weights.items()},
             dtype=dtype,
             attn_implementation=config._attn_implementation,
         )
-    return loaded.to(device).train(model.training)
+        for name, settings in adapters.items():
+            loaded.load_adapter(None, name, settings, model.get_adapter_state_dict(name))
+    result: nn.Module = loaded.to(device).train(model.training)
+    return result

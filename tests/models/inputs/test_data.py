@@ -1,0 +1,129 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import nn
+
+import numstab_core as ns
+from numstab_core.models.inputs.data import MOST_EXAMPLES, Medium, read_data
+from numstab_core.models.inputs.sentences import PROSE
+from tests.cli.driving import numstab
+from tests.models.tiny import FOR_TEXT, lines, saved, words
+
+
+def examples(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(each.text, each.second, each.target) for each in read_data(path, Medium.TEXT, "It").examples]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "Café, please\n007\n"),
+        ("a.TXT", "\ufeffCafé, please \r\n\r\n007"),
+        ("a.txt", "Café, please\r007\r"),
+        ("a.jsonl", '{"id": 1, "Prompt": "Caf\\u00e9, please"}\n\n"007"\n'),
+        ("a.csv", '\ufeffid, Text\r\n1, "Café, please"\r\n,\r\n2,007\r\n'),
+        ("a.tsv", "sentence\tlabel\nCafé, please\t1\n007\n"),
+    ],
+)
+def test_prompts_read_alike_however_they_were_saved(tmp_path, name, content):
+    assert examples(tmp_path / name, content) == [("Café, please", "", ""), ("007", "", "")]
+
+
+def test_columns_give_pairs_and_targets(tmp_path):
+    assert examples(tmp_path / "a.csv", 'context,question\n"two\nlines",why\n') == [("why", "two\nlines", "")]
+    assert examples(tmp_path / "a.jsonl", '{"instruction": "a", "input": "b", "output": "c"}') == [("a", "b", "c")]
+    assert examples(tmp_path / "a.tsv", 'text\n"Go," he said\n') == [('"Go," he said', "", "")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt", "café".encode("cp1252"), "Save it as UTF-8"),
+        ("a.txt", "cafe".encode("utf-16-le"), "Save it as UTF-8"),
+        ("a.txt", " \n\n", "no text in a.txt"),
+        ("a.txt", "a\n" * (MOST_EXAMPLES + 1), "more than 10,000 examples"),
+        ("a.csv", "first prompt\nsecond prompt\n", "no column called text.*'first prompt'"),
+        ("a.csv", "id;text\n1;a\n", "separated by ';'"),
+        ("a.csv", "text\nyes, and no\n", "Line 2 of a.csv has more cells"),
+        ("a.csv", 'text\n"never closed\nnext\n', "quote out of place"),
+        ("a.csv", "text,id\n,1\n", "Line 2 of a.csv has an empty text"),
+        ("a.jsonl", '{"text": "a"}\n{"text":\n', "Line 2 of a.jsonl is not JSON"),
+        ("a.jsonl", '{"text": ["a"]}', "a list where its text should be a string"),
+        ("a.jsonl", '{"messages": ["hello"]}', "a role and a text"),
+        ("a.png", "", "It takes text, and there is no such file in a.png"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_is_wrong_with_a_file_is_named(tmp_path, name, content, cause):
+    with pytest.raises(ns.NumstabError, match=cause):
+        examples(tmp_path / name, content)
+
+
+def test_a_folder_is_read_to_any_depth_and_what_is_left_out_is_said(tmp_path):
+    (tmp_path / "more").mkdir()
+    for name in ("b.txt", "more/a.txt", "._b.txt", "cat.png"):
+        (tmp_path / name).write_text(name)
+    data = read_data(tmp_path, Medium.TEXT, "It")
+    assert [each.text for each in data.examples] == ["b.txt", "more/a.txt"]
+    assert "1 file, such as cat.png" in data.note
+
+
+class TwoInputs(nn.Module):
+    def forward(self, x, gain):
+        return x * gain
+
+
+def test_named_arrays_are_a_modules_arguments(tmp_path):
+    np.savez(tmp_path / "calm.npz", x=np.ones((2, 3), ">f8"), gain=np.float32(2))
+    save_file({"x": torch.full((2, 3), 300.0), "gain": torch.tensor([300.0])}, tmp_path / "loud.safetensors")
+    assert ns.trace(TwoInputs(), data=tmp_path / "calm.npz").verdict == "safe"
+    run = ns.trace(TwoInputs(), data=tmp_path)
+    assert (run.verdict, run.details["data"]["blamed"][0]["label"]) == ("unsafe", "loud.safetensors")
+    np.savez(tmp_path / "calm.npz", x=np.ones(3), gian=np.ones(3))
+    with pytest.raises(ns.NumstabError, match="holds x and gian, but the model's arguments are x and gain"):
+        ns.trace(TwoInputs(), data=tmp_path)
+    with pytest.raises(ns.NumstabError, match="either data or other inputs"):
+        ns.trace(TwoInputs(), torch.ones(3), data=tmp_path)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    saved(
+        tmp_path / "model",
+        transformers.LlamaForCausalLM,
+        **FOR_TEXT | {"initializer_range": 0.02},
+        max_position_embeddings=3000,
+    )
+    return tmp_path / "model"
+
+
+def test_the_limit_is_the_models_own_context(folder, tmp_path):
+    assert ns.trace(folder, "a " * 2998).details["output"]["tokens"] == 3000
+    with pytest.raises(
+        ns.NumstabError, match=r"Line 2 of a\.txt has 3,001 tokens, and the limit for this model is 3,000"
+    ):
+        ns.trace(folder, data=lines(tmp_path / "a.txt", ["a", "a " * 2999]))
+
+
+def test_each_command_that_runs_a_model_takes_data(folder, tmp_path):
+    data = lines(tmp_path / "prompts.txt", words(5))
+    traced, planned = (json.loads(numstab(name, folder, "--data", data, "--json").stdout) for name in ("trace", "plan"))
+    assert (traced["data"]["batches"], traced["output"]["tokens"]) == (5, 5 * 14)
+    assert "Searched on 3 batches (42 tokens), and verified on another 2" in planned["evidence"]
+    assert (
+        json.loads(numstab("check", folder, "--data", data, "--json").stdout)["tests"]["forward"]["metrics"][
+            "successful_passes"
+        ]
+        == 5
+    )
+    assert "At its task: perplexity" in numstab("trace", folder, "--data", data).stdout
+
+
+def test_the_built_in_text_comes_to_about_2000_tokens(hub_model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub_model("distilbert/distilgpt2"))
+    assert 1800 < sum(len(tokenizer(example.text).input_ids) for example in PROSE) < 2200
