@@ -13,6 +13,7 @@ from numstab_core.results.sites import Site
 
 MOST_BLAMED = 3  # batches
 MOST_POSITIONS = 1024  # tokens or patches in those together, unless one alone has more
+_COMPARABLE = 0.01  # of the worst batch's harm. A sounder batch would only blur the cause.
 
 
 @dataclass
@@ -67,10 +68,7 @@ def worst_batches(swept: Sweep, positions: Sequence[int], headroom_bits: float) 
     worst, *others = sorted(range(len(harms)), key=lambda index: -harms[index])
     chosen = [worst]
     for index in others[: MOST_BLAMED - 1]:
-        # One that fails would have its cause hidden by sound ones.
-        if (harms[index] == math.inf) == (harms[worst] == math.inf) and are_few(
-            [positions[i] for i in (*chosen, index)]
-        ):
+        if harms[index] >= _COMPARABLE * harms[worst] and are_few([positions[i] for i in (*chosen, index)]):
             chosen.append(index)
     if harms[worst] == math.inf:
         return chosen

@@ -14,6 +14,8 @@ from numstab_core.numerics.measures import sqnr_db
 from numstab_core.results.outcome import Extent, Metric, Outcome
 from numstab_core.results.vocabulary import Status
 
+_FEWEST_VALUES = 8  # in a batch's outputs, for its SQNR to mean something by itself
+
 
 class Choices(NamedTuple):
     """An output read as logits, with one element for each row."""
@@ -70,6 +72,20 @@ def pooled(tallies: Sequence[Tally]) -> Outcome:
         errors={name: found.error for name, found in figures.items() if found and found.error is not None},
         kl_is_harm=any(tally.kl_is_harm for tally in tallies),
     )
+
+
+def worst_error(tallies: Sequence[Tally]) -> float | None:
+    """A pooled SQNR lets batches with large outputs hide the ruin of small ones. None if there is nothing to hide.
+
+    An output of a few values can be near zero by chance, so among those the median batch stands for the worst.
+    """
+    wide, narrow = list[float](), list[float]()
+    for tally in tallies:
+        parts = (part for name, part in tally.differences.items() if name not in tally.logits and part.signal)
+        if sqnrs := [sqnr_db(part.signal, part.noise) for part in parts]:
+            (wide if tally.extent.values >= _FEWEST_VALUES else narrow).append(10 ** min(-min(sqnrs) / 20, 300))
+    found = wide + ([float(np.median(narrow))] if narrow else [])
+    return max(found) if found and len(tallies) > 1 else None
 
 
 def worst_choices(tallies: Sequence[Tally]) -> list[Choices | None]:

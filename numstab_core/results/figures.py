@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from numstab_core.base.phrases import counted
 from numstab_core.results.details import DataDetails, OutputScore, TraceDetails
-from numstab_core.results.outcome import PERPLEXITY
+from numstab_core.results.outcome import PERPLEXITY, WORST_ERROR
 
 # A label, and the format of the value and of its error.
 _METRICS = {
@@ -22,6 +23,7 @@ _METRICS = {
     "box_iou": ("IoU of matched boxes", ".3f"),
     "lost_boxes": ("lost", ".1%"),
     "new_boxes": ("new", ".1%"),
+    WORST_ERROR: ("error on the worst input", ".2%"),
     "metric": ("your metric", ".4g"),
 }
 
@@ -63,7 +65,7 @@ def _task_figures(details: TraceDetails) -> list[str]:
     if "greedy_parts_at" in metrics:
         found.append(f"greedy text parts at token {metrics['greedy_parts_at']:.0f}")
     elif "greedy_tokens" in metrics:
-        found.append(f"greedy text the same for all {metrics['greedy_tokens']:.0f} tokens")
+        found.append(f"greedy text the same for {counted(int(metrics['greedy_tokens']), 'token')}")
     return found
 
 

@@ -8,6 +8,7 @@ from numstab_core.results.vocabulary import Status
 
 # Metrics that have keys of their own in a result.
 KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY = "kl_p99", "perplexity", "reference_perplexity"
+WORST_ERROR = "worst_error"  # of any one batch, as a share of its output
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outcome import KL_P99, WORST_ERROR, Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity, Status, Verdict
@@ -149,7 +149,8 @@ ALWAYS_SAID = {far_if_logits.kind, worse_at_its_task.kind}
 
 def by_size_of_error(output: Output) -> Verdict:
     """Without the task's measures. The ops with most of the error need not be those that tie two scores."""
-    return OUTPUT.verdict(replace(output, outcome=replace(output.outcome, metrics={})))
+    sizes = {name: metric for name, metric in output.outcome.metrics.items() if name in (KL_P99, WORST_ERROR)}
+    return OUTPUT.verdict(replace(output, outcome=replace(output.outcome, metrics=sizes)))
 
 
 def too_little_data(output: Output) -> list[str]:

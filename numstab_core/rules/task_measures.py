@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numstab_core.results.outcome import KL_P99, Metric
+from numstab_core.results.outcome import KL_P99, WORST_ERROR, Metric
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 
@@ -82,6 +82,10 @@ def _limited(metrics: Mapping[str, Metric], thresholds: Thresholds) -> Iterator[
             basis = "One token in a hundred may not move by what would be unsafe for the mean."
             sentence = "One token in a hundred moves by a KL of {:.2g} or more."
             yield name, metric, Limit(sentence, thresholds.unsafe_kl, math.inf, basis)
+        elif name == WORST_ERROR:
+            basis = "The limits of SQNR, so that an input gets the same verdict among others as it does alone."
+            risky, unsafe = (10 ** (-limit / 20) for limit in (thresholds.risky_sqnr_db, thresholds.unsafe_sqnr_db))
+            yield name, metric, Limit("On the worst input, the error is {:.0%} of the output.", risky, unsafe, basis)
         elif name in LIMITS:
             yield name, metric, LIMITS[name]
 
@@ -113,9 +117,9 @@ def beyond_limits(metrics: Mapping[str, Metric], thresholds: Thresholds) -> list
     return sorted((each for each in found if each.severity is not Severity.INFO), key=lambda each: -each.severity.rank)
 
 
-def share_of_limits(metrics: Mapping[str, Metric]) -> float:
+def share_of_limits(metrics: Mapping[str, Metric], thresholds: Thresholds) -> float:
     """How near the worst measure comes to being risky, which it is above 1."""
-    shares = (abs(m.value - limit.ideal) / limit.risky for _, m, limit in _limited(metrics, Thresholds()))
+    shares = (abs(m.value - limit.ideal) / limit.risky for _, m, limit in _limited(metrics, thresholds))
     return max((math.inf if math.isnan(share) else share for share in shares), default=0.0)
 
 

@@ -59,3 +59,21 @@ def test_a_large_weight_that_overflows_is_named():
     model = nn.Sequential(nn.Embedding(600, 600)).requires_grad_(False)
     model[0].weight[599, 0] = 1e5
     assert [(f.kind, f.name) for f in ns.trace(model, torch.arange(5)).findings] == [("overflow", "0.weight")]
+
+
+class RescalingOnce(nn.Linear):
+    """As RWKV does in eval mode."""
+
+    done = False
+
+    def forward(self, x):
+        if not self.done:
+            self.done = self.weight.div_(4) is not None
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("outputs", [4, 600])
+@pytest.mark.parametrize("recipe", ["cast", "autocast"])
+def test_each_run_starts_from_the_same_weights(outputs, recipe):
+    for inputs in (X, list(X)):
+        assert ns.trace(RescalingOnce(600, outputs), inputs, recipe=recipe).details["output"]["sqnr_db"] > 60

@@ -4,11 +4,12 @@ import transformers
 
 import numstab_core as ns
 from numstab_core.questions.working import dispatch
-from tests.models import failures
+from tests.models import failures, tiny
 from tests.pages.driving import (
     address_of,
     click,
     fill,
+    go_to,
     opened,
     press,
     reloaded,
@@ -116,3 +117,15 @@ def test_the_compare_form_takes_paths_and_names_what_is_missing(tmp_path):
     assert "The candidate is missing" in press(app, "Compare").error[0].value
     app = upload(app, "candidate", {"b.npy": (tmp_path / "a.npy").read_bytes()})
     assert "agrees to within rounding" in press(app, "Compare").header[0].value
+
+
+def test_uploaded_data_serves_model_run_fix_and_stability(tmp_path):
+    tiny.saved(tmp_path, transformers.LlamaForCausalLM, **tiny.FOR_TEXT)
+    app = fill(visit("Model_run"), run__kind="Id or folder", run__place=str(tmp_path))
+    app = press(upload(app, "run:data", {"prompts.txt": "\n".join(tiny.words(5)).encode()}), "Run")
+    text = text_of(app).replace("\\", "")
+    assert all(part in text for part in ("At its task: perplexity", "70 tokens say little", "Data: `prompts.txt`"))
+    assert {"Worst inputs", "Error by position", "Tokens that moved most"} <= {each.value for each in app.subheader}
+    assert set(app.dataframe[-3].value["input"]) < set(tiny.words(5))
+    assert "Searched on 3 batches" in text_of(press(go_to(app, "Fix"), "Find a fix"))
+    assert "Data: `prompts.txt`" in text_of(press(go_to(app, "Stability"), "Test it"))

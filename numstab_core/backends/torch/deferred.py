@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from numstab_core.backends.torch.private import COPY_OP, empty_wrapper, tree_map, written_arguments
 from numstab_core.base.errors import NumstabError
@@ -50,6 +50,10 @@ class Deferred(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.source.dtype}, {self.steps})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # type: ignore[override]
+        copy = Deferred(self.source, list(self.steps))
+        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     def converted(self, part: Tensor) -> Tensor:
         """What any of the source's values stand for."""

@@ -132,9 +132,11 @@ def _activation_bytes(model: nn.Module, positions: int, effort: Effort) -> int:
     config, width = getattr(model, "config", None), effort.reference.bits // 8
     blocks = [_OPS_FOR_EACH_SIDE * _sides(block) * positions for block in repeated_blocks(model)]
     is_unfused = getattr(config, "_attn_implementation", None) == "eager"
-    scores = is_unfused * getattr(config, "num_attention_heads", 0) * positions**2 * _HELD_OF_SCORES
+    heads, hidden = (getattr(config, name, 0) for name in ("num_attention_heads", "hidden_size"))
+    heads, hidden = (size if isinstance(size, int) else 0 for size in (heads, hidden))  # Swin has one for each stage
+    scores = is_unfused * heads * positions**2 * _HELD_OF_SCORES
     held = _HELD_OF_THE_HEAD * _head_width(model) * positions + _HELD_OF_A_BLOCK * max(blocks, default=0) + scores
-    between = 2 * len(blocks) * positions * getattr(config, "hidden_size", 0)
+    between = 2 * len(blocks) * positions * hidden
     kept = 2 * min(sum(blocks), KEPT_BYTES // width) + 2 * effort.whole_copies * (
         sum(blocks) + len(blocks) * scores // 3
     )

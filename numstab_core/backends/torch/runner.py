@@ -49,6 +49,7 @@ class TorchRunner:
         self._wide = dtype_of(reference_format)
         self.model = private_model(workload.model, self._wide, device, defer=device.type == "cpu")
         self.batches: Sequence[Batch] = workload.batches  # the caller's, which each run copies
+        self._writes_weights = False
         self.recorded: RecordedReference | None = None
 
     def with_batches(self, batches: Sequence[Batch]) -> Self:
@@ -58,19 +59,20 @@ class TorchRunner:
 
     def _workload(self, batches: Sequence[Batch] | None = None) -> Workload:
         convert = converter(self._wide, self.device)
-        return Workload(self.model, tuple(b.mapped(convert) for b in (self.batches if batches is None else batches)))
+        copies = tuple(batch.mapped(convert) for batch in (self.batches if batches is None else batches))
+        return Workload(self.model, copies, writes_weights=self._writes_weights)
 
     def _in_memory(self, batches: Sequence[Batch] | None = None) -> Workload:
         """With plain weights, for work that needs their gradients, or uses them many times over."""
         return replace(self._workload(batches), model=private_model(self.model, self._wide, self.device, defer=False))
 
-    def _at_full_precision(self, work: Callable[[], Result]) -> Result:
+    def _at_full_precision(self, work: Callable[[], Result], inputs: str = "these inputs") -> Result:
         """A model that writes to its weights, or hands them to other libraries, is given copies of them."""
         if any(isinstance(weight, Deferred) for weight in self.model.parameters()) and can_copy(self.model):
             with suppress(Exception):
                 return work()
-            self.model = self._in_memory(()).model
-        with _explaining("The model fails on these inputs"):
+            self.model, self._writes_weights = self._in_memory(()).model, True
+        with _explaining(f"The model fails on {inputs}"):
             return work()
 
     def numbered_classes(self) -> dict[str, str]:
@@ -93,7 +95,8 @@ class TorchRunner:
             model = running
             return Execution(outputs)
 
-        return (self._at_full_precision(partial(output, batch)) for batch in self.batches)
+        for number, batch in enumerate(self.batches, 1):
+            yield self._at_full_precision(partial(output, batch), f"input {number:,} of these {len(self.batches):,}")
 
     def record_reference(self, probe: Probe) -> Reference:
         def record(probe: Probe | None) -> RecordedReference:
@@ -112,7 +115,7 @@ class TorchRunner:
         return Reference(recorded.outputs, recorded.differentiable, partial(_first_non_finite, recorded))
 
     def run(self, precision: Precision) -> Iterator[Execution]:
-        model = model_applied(self.model, precision, self.device)
+        model = model_applied(self._workload(()), precision, self.device)
         for batch in self.batches:
             watcher = Watcher(precision, self.device)
             batches = batches_applied(self._workload([batch]).batches, precision, self.device)

@@ -3,14 +3,14 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from numstab_core.backends.torch.deferred import deferred, in_memory
+from numstab_core.backends.torch.deferred import FEWEST_DEFERRED, Deferred, deferred, in_memory
 from numstab_core.backends.torch.float64 import DrawsInFloat32
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import copy_of, reseed, seeded
@@ -50,6 +50,7 @@ class _Copying(TorchFunctionMode):
 class Workload:
     model: nn.Module
     batches: tuple[Batch, ...]
+    writes_weights: bool = field(default=False, kw_only=True)  # so that each run needs its own
 
 
 def copied(
@@ -77,9 +78,14 @@ def private_model(model: nn.Module, dtype: torch.dtype, device: torch.device, de
 
 
 def fresh(workload: Workload) -> Workload:
-    """A copy for one run. Its buffers and inputs are its own; parameters are shared with `workload`, itself a copy."""
-    model = copied(workload.model, torch.clone, lambda parameter: parameter)
-    return Workload(model, tuple(batch.mapped(torch.clone) for batch in workload.batches))
+    """A copy for one run. Large parameters are shared with `workload`, itself a copy, unless runs write to them."""
+
+    def own(weight: Tensor) -> Tensor:
+        is_shared = isinstance(weight, Deferred) or (weight.numel() >= FEWEST_DEFERRED and not workload.writes_weights)
+        return weight if is_shared else weight.clone()
+
+    batches = tuple(batch.mapped(torch.clone) for batch in workload.batches)
+    return Workload(copied(workload.model, torch.clone, own), batches, writes_weights=workload.writes_weights)
 
 
 def infer(workload: Workload, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:

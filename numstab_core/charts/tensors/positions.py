@@ -38,4 +38,4 @@ def position_chart(places: ByPosition, thresholds: Thresholds) -> go.Figure:
         hoverinfo="skip",
     )
     figure.update_xaxes(title="Position in the text (tokens)")
-    return finish(figure.update_yaxes(title="KL (nats)", type="log", exponentformat="power", dtick=1), 320)
+    return finish(figure.update_yaxes(title="KL (nats)", type="log", exponentformat="power"), 320)

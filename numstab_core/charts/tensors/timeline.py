@@ -20,6 +20,8 @@ def timeline_points(
 ) -> pd.DataFrame:
     """The worst row of each format and op type at each place along `position` or `step`, with x, y and limit."""
     x = table[along].astype("int64")
+    if along == "position" and table["recipe"].notna().any():  # a trace, in which each batch runs the same ops again
+        x = x.groupby([table[column] for column in ("role", "module", "op", "line")], dropna=False).transform("min")
     place = pd.Series(pd.factorize(x, sort=True)[0], table.index) // max(-(-x.nunique() // MOST_PLACES), 1)
     points = worst_points(table.assign(x=x, place=place), measure, ["format", "op_type", "place"])
     limit = measure.limit(points, thresholds)

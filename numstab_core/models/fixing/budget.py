@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.results.outcome import Outcome
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status
 from numstab_core.rules.task_measures import share_of_limits
 
@@ -20,7 +21,15 @@ class Budget:
             return math.inf
         by_kl = 0.0 if self.max_kl is None else (run.kl or 0.0) / self.max_kl
         by_sqnr = 0.0 if self.min_sqnr_db is None else 10 ** min((self.min_sqnr_db - run.sqnr_db) / 10, 300)
-        return max(by_kl, by_sqnr, share_of_limits(run.metrics))
+        return max(by_kl, by_sqnr, share_of_limits(run.metrics, self._for_worst_cases()))
+
+    def _for_worst_cases(self) -> Thresholds:
+        """A budget that is looser than the usual limits loosens those of the worst tokens and batches too."""
+        usual = Thresholds()
+        return Thresholds(
+            unsafe_kl=usual.unsafe_kl * max((self.max_kl or 0) / usual.risky_kl, 1),
+            risky_sqnr_db=max(min(usual.risky_sqnr_db, (self.min_sqnr_db or math.inf) - 5), 0),
+        )
 
 
 def check_budget(max_kl: float, min_sqnr_db: float | None) -> None:

@@ -16,6 +16,7 @@ from numstab_core.execution.records import OpRecord
 from numstab_core.models.fixing.budget import Budget
 from numstab_core.models.fixing.plan import HEADROOM_BITS
 from numstab_core.models.fixing.precisions import keeping_wide
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import OpType
 from numstab_core.rules.task_measures import NEW_TIES, share_of_limits
 
@@ -122,7 +123,7 @@ class _Search:
     def for_ties(self, trial: Trial) -> list[Move]:
         """Scores become equal where they are last rounded, however little of the error that makes."""
         ties = {name: metric for name, metric in trial.outcome.metrics.items() if name == NEW_TIES}
-        if share_of_limits(ties) <= AIM or not trial.ops or not self.is_low(trial.ops[-1]):
+        if share_of_limits(ties, Thresholds()) <= AIM or not trial.ops or not self.is_low(trial.ops[-1]):
             return []
         last = next((op for op in reversed(trial.ops) if op.own.changed), trial.ops[-1])
         return [self._move_for(last)]

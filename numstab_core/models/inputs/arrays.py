@@ -34,9 +34,14 @@ def _arrays(file: Path) -> dict[str, Tensor]:
             return load_file(file)
         found = np.load(file, allow_pickle=False)
         named = {"": found} if isinstance(found, np.ndarray) else found
-        return {name: torch.tensor(array.astype(array.dtype.newbyteorder("="))) for name, array in named.items()}
+        return {name: torch.tensor(array.astype(_usable(array.dtype))) for name, array in named.items()}
     except Exception as error:
         raise NumstabError(f"{file.name} cannot be read as arrays of numbers: {one_line(error)}") from error
+
+
+def _usable(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Tokens are often stored as uint16, which torch's ops do not take."""
+    return np.dtype(np.int64) if dtype.kind in "iu" and dtype.itemsize > 1 else dtype.newbyteorder("=")
 
 
 def _arguments(model: nn.Module, arrays: dict[str, Tensor], file: Path) -> dict[str, Tensor]:
@@ -54,6 +59,8 @@ def _arguments(model: nn.Module, arrays: dict[str, Tensor], file: Path) -> dict[
 def _examples(arrays: dict[str, Tensor], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
     if "pixel_values" in arrays and arrays["pixel_values"].dim() == 3:  # one picture's channels are no examples
         arrays = {key: array[None] for key, array in arrays.items()}
+    if "input_ids" in arrays:
+        arrays = {key: array if array.is_floating_point() else torch.atleast_2d(array) for key, array in arrays.items()}
     counts: Sequence[int] = sorted({len(array) if array.dim() > 1 else 1 for array in arrays.values()})
     if len(counts) > 1 or counts[0] <= 1:
         yield name, arrays

@@ -35,7 +35,8 @@ SUFFIXES = {
 }
 # The names that public data sets give these columns, the likeliest first.
 _COLUMNS = {
-    "text": "query question sentence1 premise prompt instruction text sentence input source content".split(),
+    "text": """query question sentence1 premise prompt instruction text sentence input content document article
+        source""".split(),
     "second": "passage context document sentence2 hypothesis text_pair text input".split(),
     "target": "target completion response output summary".split(),
     "messages": ["messages"],
@@ -74,7 +75,9 @@ def read_data(places: Place | Sequence[Place], wanted: Medium, label: str) -> Da
         raise NumstabError(f"There are more than {MOST_EXAMPLES:,} examples in {name}, which is the limit.")
     others = sorted(set(files) - set(usable))
     unused = f" Left out, as no {medium}: {counted(len(others), 'file')}, such as {others[0].name}." if others else ""
-    return Data(medium, examples, f"The inputs are {counted(len(examples), 'example')} from {name}.{unused}")
+    count = counted(len(examples), "example" if medium is Medium.TEXT else "file")
+    columns = f", with the text of {listed(list(map(repr, examples[0].columns)))}" if examples[0].columns else ""
+    return Data(medium, examples, f"The inputs are {count} from {name}{columns}.{unused}")
 
 
 def _files(path: Path) -> list[Path]:
@@ -117,7 +120,7 @@ def _rows(file: Path, text: str, separator: str) -> Iterator[Example]:
     rows = (row for row in reader if any(map(str.strip, row)))
     try:
         header = next(rows, [])
-        if len(header) == 1 and (other := re.search("[;\t|]", header[0])):
+        if len(header) == 1 and (other := re.search("[,;\t|]", header[0])):
             raise NumstabError(f"The columns of {file.name} are separated by {other[0]!r}. Save it with {separator!r}.")
         for row in rows:
             origin = f"Line {reader.line_num:,} of {file.name}"
@@ -125,7 +128,7 @@ def _rows(file: Path, text: str, separator: str) -> Iterator[Example]:
                 raise NumstabError(f"{origin} has more cells than the header. Put quotes round text with a comma.")
             yield _from_fields(dict(zip(header, [*row, *[""] * len(header)], strict=False)), origin)
     except csv.Error as error:
-        raise NumstabError(f"Line {reader.line_num:,} of {file.name} has a quote out of place: {error}.") from error
+        raise NumstabError(f"Line {reader.line_num:,} of {file.name} has a quote out of place.") from error
 
 
 def _from_json(line: str, origin: str) -> Example:
@@ -137,11 +140,12 @@ def _from_json(line: str, origin: str) -> Example:
 
 
 def _from_fields(record: Mapping[str, Any], origin: str) -> Example:
-    left, fields = {name.strip().lower(): value for name, value in record.items()}, {}
+    left, fields, columns = {name.strip().lower(): value for name, value in record.items()}, {}, []
     for field, names in _COLUMNS.items():
-        if name := next((name for name in names if left.get(name) is not None), None):
-            fields[field] = left.pop(name)
-    if "messages" in fields:
+        if name := next((name for name in names if name in left), None):
+            fields[field] = "" if (value := left.pop(name)) is None else value
+            columns.append(name)
+    if fields.get("messages", "") != "":
         return Example(messages=_messages(fields["messages"], origin), origin=origin)
     if "text" not in fields:
         named = listed([repr(name[:30]) for name in islice(record, 6)] or ["nothing"])
@@ -154,7 +158,7 @@ def _from_fields(record: Mapping[str, Any], origin: str) -> Example:
     if not fields["text"].strip():
         raise NumstabError(f"{origin} has an empty text.")
     text, second, target = (fields.get(field, "").strip() for field in ("text", "second", "target"))
-    return Example(text, second, target, origin=origin)
+    return Example(text, second, target, origin=origin, columns=tuple(columns))
 
 
 def _messages(value: Any, origin: str) -> tuple[dict[str, str], ...]:

@@ -1,5 +1,6 @@
 """Picks the way in which a Hugging Face model's inputs are made."""
 
+import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,10 @@ def inputs_for(model: Any, companions: Companions, style: TextStyle, prompt: Pro
     if prompt.is_ready_made:
         return Inputs(prompt.text if isinstance(prompt.text, list) else [prompt.text], [])
     medium = _MEDIA.get(model.main_input_name, Medium.ARRAYS)
+    arguments = inspect.signature(model.forward).parameters
+    takes_both = {"input_ids", "pixel_values"} <= arguments.keys() and "return_loss" in arguments  # as CLIP does
+    if takes_both or type(model).__name__.endswith("ForMultipleChoice"):
+        medium = Medium.ARRAYS
     if medium is Medium.PICTURES and (file := lone_tensor_file(prompt.data)):
         prompt = replace(prompt, image=file, data=None)
     data = None if prompt.data is None else read_data(prompt.data, medium, companions.label)
@@ -33,5 +38,6 @@ def inputs_for(model: Any, companions: Companions, style: TextStyle, prompt: Pro
         case Medium.SOUND:
             return sound_inputs(companions, prompt, data)
     raise NumstabError(
-        f"{companions.label} takes {model.main_input_name}, which numstab cannot make. Give arrays of it as data."
+        f"numstab cannot make the inputs of a {type(model).__name__}. Save what its processor gives as an .npz file, "
+        "and give that as data."
     )

@@ -60,6 +60,8 @@ def _picture(path: Path) -> Image.Image:
     try:
         with Image.open(path) as picture:
             upright = ImageOps.exif_transpose(picture)
+            if upright.mode in ("F", "I"):
+                raise NumstabError(f"{path.name} has 32-bit pixels, whose white is unknown. Save it in 8 or 16 bits.")
             if upright.mode.startswith("I;16"):  # which `convert` would clip to white
                 upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
             return upright.convert("RGB")

@@ -22,6 +22,7 @@ class Example:
     messages: tuple[dict[str, str], ...] = ()
     file: Path | None = None
     origin: str = "The text"  # as the subject of a message, such as "Line 3 of prompts.txt"
+    columns: tuple[str, ...] = ()  # from which its texts were taken
 
     @property
     def label(self) -> str:

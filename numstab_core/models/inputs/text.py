@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from numstab_core.base.errors import NumstabError
+from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.models.inputs.companions import Companions
 from numstab_core.models.inputs.data import Data
 from numstab_core.models.inputs.prompt import Example, Inputs, Prompt
@@ -118,7 +118,10 @@ def _strings(tokenizer: Any, style: TextStyle, example: Example) -> tuple[str, s
     turns = (("user", text), ("assistant", example.target))
     messages = list(example.messages) or [{"role": role, "content": content} for role, content in turns if content]
     asks = messages[-1]["role"] != "assistant"
-    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asks), ""
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asks), ""
+    except Exception as error:
+        raise NumstabError(f"{example.origin} does not suit the model's chat template: {one_line(error)}") from error
 
 
 def _is_templated(tokenizer: Any, text: str) -> bool:

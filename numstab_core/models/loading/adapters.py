@@ -41,7 +41,7 @@ class Adapter:
     def weights(self) -> dict[str, Tensor]:
         if (file := next((self.folder / name for name in _WEIGHTS if (self.folder / name).is_file()), None)) is None:
             raise MissingFileError(f"{self.label} has an {CONFIG}, but no {_WEIGHTS[0]}.")
-        return {name.removeprefix("base_model.model."): tensor for name, tensor in load_state_dict(file).items()}
+        return {_as_in_the_model(name): tensor for name, tensor in load_state_dict(file).items()}
 
     @property
     def base(self) -> str:
@@ -72,3 +72,8 @@ class Adapter:
             raise NumstabError(f"{self.label} does not fit {self.base}, for one at {wrong[0]}.")
         model.eval()
         return [name for name in missing if name not in self.weights]
+
+
+def _as_in_the_model(name: str) -> str:
+    """PEFT saves DoRA's magnitudes without the last part of their name."""
+    return name.removeprefix("base_model.model.") + ".weight" * name.endswith("lora_magnitude_vector")

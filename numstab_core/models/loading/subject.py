@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from numstab_core.backends.torch.memory import positions_in
-from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.private import uncompiled
 from numstab_core.backends.torch.workload import Batch, Workload
 from numstab_core.base.errors import NumstabError
@@ -57,7 +56,7 @@ def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
     if any(tensor.is_meta for tensor in model.parameters()):
         raise NumstabError("The model has parameters on the meta device. Load its weights first.")
     model = uncompiled(model)
-    is_transformers = is_pretrained(model) and hasattr(model, "can_generate")
+    is_transformers = hasattr(model, "config") and hasattr(model, "can_generate")  # a PeftModel passes them on
     task = task_for(model, Companions(model.config)) if is_transformers else Task()
     return Subject(model, batches_of(inputs), label or type(model).__name__, task)
 

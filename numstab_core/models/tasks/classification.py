@@ -1,4 +1,4 @@
-"""Models that give a label to a text, to each of its tokens, to a picture or to a sound."""
+"""Models that give a label to a text, to each of its tokens, to a picture or each of its pixels, or to a sound."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,16 +8,18 @@ from numpy.typing import NDArray
 
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.execution.tally import Tally, share_of
-from numstab_core.models.tasks.picking import Picked
+from numstab_core.models.tasks.picking import Picked, classes_last
 from numstab_core.models.tasks.scoring import Reading
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
 from numstab_core.numerics.arrays import as_array
+
+_ENDINGS = ("Classification", "ClassificationWithTeacher", "ForSemanticSegmentation")
 
 
 class ClassificationTask(Task):
     @classmethod
     def serves(cls, model: Any) -> bool:
-        return class_ends_with(model, "Classification", "ClassificationWithTeacher") and model.config.num_labels > 1
+        return class_ends_with(model, *_ENDINGS) and model.config.num_labels > 1
 
     @property
     def _kind(self) -> str | None:
@@ -25,12 +27,13 @@ class ClassificationTask(Task):
 
     def reading(self, picked: Picked) -> Reading:
         """Only where the labels exclude one another is there a distribution for KL."""
-        return Reading() if self._kind in ("regression", "multi_label_classification") else super().reading(picked)
+        exclusive = self._kind not in ("regression", "multi_label_classification")
+        return Reading(frozenset(["logits"] * exclusive))
 
     def observe(self, output: Any, batch: Batch) -> NDArray[Any] | None:
         if self._kind == "regression":
             return None
-        logits = self.pick([output], [batch])[0][1].detach().flatten(0, -2)
+        logits = classes_last(self.pick([output], [batch])[0][1]).detach().flatten(0, -2)
         return as_array(logits > 0 if self._kind == "multi_label_classification" else logits.argmax(-1, keepdim=True))
 
     def choice_text(self, choice: int) -> str:

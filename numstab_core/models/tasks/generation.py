@@ -81,7 +81,10 @@ class GenerationTask(Task):
         prompt = (ids if mask is None else ids[:, mask[0].bool()])[
             :, : max(context_length(self.companions) - WRITTEN_TOKENS, 1)
         ]
-        written = greedy(model, {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}, WRITTEN_TOKENS)
+        # Without a template, a prompt that ends in a full stop would often end the text.
+        fewest = 0 if self.companions.tokenizer.chat_template else WRITTEN_TOKENS
+        given = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), "min_new_tokens": fewest}
+        written = greedy(model, given, WRITTEN_TOKENS)
         return list(written[0, prompt.shape[1] :].tolist())
 
     def writing_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:

@@ -21,6 +21,7 @@ _LOSS = re.compile(r"(?<![a-z])loss(?:es)?(?![a-z])")
 _BY_PRODUCT = re.compile(f"hidden_state|attentions|past_key_values|router_logits|{_LOSS.pattern}")
 _NO_LOGITS = re.compile("hidden_state|pooler_output|embed|boxes")
 _FEWEST_IN_ONE_ROW = 999
+_MOST_ASPECT = 8  # of a picture. A vocabulary is usually far longer than that beside a text.
 
 
 def pick(outputs: Outputs, batches: Sequence[Batch]) -> Picked:
@@ -101,6 +102,8 @@ def _unpadded(value: Tensor, batch: Batch) -> Tensor:
 
 def positions_of(picked: Tensor, batch: Batch) -> NDArray[np.int64] | None:
     """For each row of a picked output, its place in its sequence. None unless it has a row for each token."""
+    if _is_a_map(picked):
+        return None
     if picked.dim() > 2:
         return np.arange(picked.shape[:-1].numel()) % picked.shape[-2]
     mask = token_mask(batch)
@@ -120,5 +123,15 @@ def tokens_of(batch: Batch) -> list[int]:
 
 def could_be_logits(name: str, value: Tensor) -> bool:
     """By its shape, unless its name says that it is something else. One axis alone is more likely a batch's scores."""
-    classes = value.shape[-1] if value.dim() else 0
-    return classes > (_FEWEST_IN_ONE_ROW if value.dim() == 1 else 1) and value.dim() < 4 and not _NO_LOGITS.search(name)
+    if value.dim() < 2 or _NO_LOGITS.search(name):
+        return value.numel() > _FEWEST_IN_ONE_ROW and not _NO_LOGITS.search(name)
+    return classes_last(value).shape[-1] not in ((1, 3, 4) if _is_a_map(value) else (1,))  # 3 or 4 are colours
+
+
+def classes_last(logits: Tensor) -> Tensor:
+    return logits.movedim(1, -1) if _is_a_map(logits) else logits
+
+
+def _is_a_map(value: Tensor) -> bool:
+    """Whether it looks like (batch, channels, height, width), as a segmentation does."""
+    return value.dim() > 3 and max(value.shape[-2:]) <= _MOST_ASPECT * min(value.shape[-2:])

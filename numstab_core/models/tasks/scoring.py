@@ -18,7 +18,7 @@ from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.execution.runner import Outputs
 from numstab_core.execution.tally import Choices, Tally
 from numstab_core.models.tasks import logits
-from numstab_core.models.tasks.picking import Picked, losses_in, positions_of
+from numstab_core.models.tasks.picking import Picked, classes_last, losses_in, positions_of
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
@@ -66,7 +66,9 @@ class OutputScorer:
     @cached_property
     def _kl_is_harm(self) -> bool:
         guesses = (value for part in self._parts for name, value in part.picked if name in part.reading.names)
-        return not self.extent.guessed or any(logits.kl_for_each_noise(value) > _KL_IS_STRICTER for value in guesses)
+        return not self.extent.guessed or any(
+            logits.kl_for_each_noise(classes_last(value)) > _KL_IS_STRICTER for value in guesses
+        )
 
     def probe(self, outputs: Outputs, seed: int = 0, kl_alone: bool = False) -> list[tuple[Tensor, Tensor]]:
         """Random gradients for the outputs, scaled so that the mean of (gradient . error)**2 is the error's harm."""
@@ -80,7 +82,10 @@ class OutputScorer:
                 if name not in part.logits and not kl_alone:
                     ends.append((live, _noise(value, generator).div_(norms[name] or 1)))
                 if name in part.reading.names and (kl_alone or self._kl_is_harm):
-                    ends.append((live, logits.shape_as_kl(_noise(value, generator), value, self.extent.rows)))
+                    rows = classes_last(value)
+                    ends.append(
+                        (classes_last(live), logits.shape_as_kl(_noise(rows, generator), rows, self.extent.rows))
+                    )
         return ends
 
     def unscored(self, status: Status) -> list[Tally]:
@@ -103,7 +108,7 @@ class _Expected:
         are_tokens = bool(read) and positions_of(read[0], batch) is not None
         self.extent = Extent(
             sum(value.numel() for _, value in self.picked),
-            sum(value.shape[:-1].numel() for value in read),
+            sum(classes_last(value).shape[:-1].numel() for value in read),
             self.reading.unit or ("token" if are_tokens else "prediction"),
             self.reading.guessed,
             len({name for name, _ in self.picked} - self.logits),
@@ -118,9 +123,8 @@ class _Expected:
 
     def tally(self, output: Any, kl_is_harm: bool, for_metrics: bool) -> Tally:
         picked = [(name, value.detach()) for name, value in self.pick(output)]
-        if not _are_finite([value for _, value in picked]) or _losses_are_finite(self._output) > _losses_are_finite(
-            output
-        ):
+        loss_breaks = _losses_are_finite(self._output) and not _losses_are_finite(output)
+        if loss_breaks or not _are_finite([value for _, value in picked]):
             return Tally(Status.NOT_FINITE, self.extent)
         if shapes := _other_shapes(picked, self.picked):
             return Tally(Status.OTHER_SHAPE, self.extent, shapes)
@@ -132,7 +136,9 @@ class _Expected:
                 masks = any(x.isneginf().any() for x, _ in pairs)
                 return Tally(Status.OTHER_MASK if masks else Status.NOT_FINITE, self.extent)
             if name in self.reading.names:
-                kl, first, second = map(np.concatenate, zip(*(logits.compared(*pair) for pair in pairs), strict=True))
+                kl, first, second = map(
+                    np.concatenate, zip(*(logits.compared(*map(classes_last, pair)) for pair in pairs), strict=True)
+                )
                 by_token = len(pairs) == 1 and self.extent.unit == "token"
                 choices[name] = Choices(kl, first, second, positions_of(pairs[0][0], self._batch) if by_token else None)
         seen = (self._seen, self._task.observe(output, self._batch)) if for_metrics else None
@@ -146,13 +152,16 @@ class _Expected:
             return Batch((value,), {}).mapped(lambda t: t.detach().to(_wide(t), copy=True)).args[0]
 
         try:
-            return float(metric(copy(self._output), copy(self._output))), float(
-                metric(copy(self._output), copy(output))
-            )
+            ideal, found = (float(metric(copy(self._output), copy(side))) for side in (self._output, output))
         except Exception as error:
             raise NumstabError(
                 f"metric(reference_output, candidate_output) must give one number, but: {one_line(error)}"
             ) from error
+        if not math.isfinite(ideal):
+            raise NumstabError(
+                f"metric gives {ideal} for the reference against itself. Use one that stays finite there."
+            )
+        return ideal, found
 
 
 def _wide(tensor: Tensor) -> torch.dtype:
@@ -164,7 +173,7 @@ def _named(picked: Picked, name: str) -> list[Tensor]:
 
 
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randn(like.shape, generator=generator).to(like)
+    return torch.randn(like.shape, generator=generator).to(like.device, like.dtype)
 
 
 def _other_shapes(picked: Picked, expected: Picked) -> tuple[str, str] | None:

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.execution.runner import Outputs
-from numstab_core.execution.tally import Tally, mean_of, pooled
+from numstab_core.execution.tally import Tally, mean_of, pooled, worst_error
 from numstab_core.models.inputs.companions import Companions
 from numstab_core.models.inputs.text import TextStyle
-from numstab_core.models.tasks.picking import Picked, could_be_logits, field, pick
+from numstab_core.models.tasks.picking import Picked, classes_last, could_be_logits, field, pick
 from numstab_core.models.tasks.scoring import OutputScorer, OwnMetric, Reading
-from numstab_core.results.outcome import Metric, Outcome
+from numstab_core.results.outcome import WORST_ERROR, Metric, Outcome
 from numstab_core.results.run import Skipped
 
 Metrics = dict[str, Metric]
@@ -50,8 +50,8 @@ class Task:
         return pick(outputs, batches)
 
     def reading(self, picked: Picked) -> Reading:
-        if any(name == "logits" and value.dim() and value.shape[-1] > 1 for name, value in picked):
-            return Reading(frozenset(["logits"]))
+        if named := [value for name, value in picked if name == "logits" and _has_classes(value)]:
+            return Reading(frozenset(["logits"]), guessed=named[0].dim() > 3)  # which axis has the classes is a guess
         names = frozenset(name for name, value in picked if not self.metric and could_be_logits(str(name), value))
         return Reading(names, guessed=bool(names))
 
@@ -81,6 +81,8 @@ class Task:
         if not (outcome := pooled(tallies)).scored:
             return outcome
         metrics = self.metrics(tallies)
+        if (worst := worst_error(tallies)) is not None:
+            metrics[WORST_ERROR] = Metric(worst)
         if own := [tally.own_metric for tally in tallies if tally.own_metric]:
             ideal, found = (mean_of([side]) for side in zip(*own, strict=True))
             metrics[OWN_METRIC] = replace(found, ideal=ideal.value)
@@ -102,7 +104,7 @@ class LogitsTask(Task):
     """The caller says that the first output is logits."""
 
     def reading(self, picked: Picked) -> Reading:
-        return Reading(frozenset(name for name, value in picked[:1] if value.dim() and value.shape[-1] > 1))
+        return Reading(frozenset(name for name, value in picked[:1] if _has_classes(value)))
 
 
 class ValuesTask(Task):
@@ -110,6 +112,10 @@ class ValuesTask(Task):
 
     def reading(self, picked: Picked) -> Reading:
         return Reading()
+
+
+def _has_classes(value: Tensor) -> bool:
+    return value.dim() > 0 and classes_last(value).shape[-1] > 1
 
 
 def class_ends_with(model: Any, *endings: str) -> bool:

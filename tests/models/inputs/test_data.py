@@ -37,6 +37,8 @@ def test_prompts_read_alike_however_they_were_saved(tmp_path, name, content):
 def test_columns_give_pairs_and_targets(tmp_path):
     assert examples(tmp_path / "a.csv", 'context,question\n"two\nlines",why\n') == [("why", "two\nlines", "")]
     assert examples(tmp_path / "a.jsonl", '{"instruction": "a", "input": "b", "output": "c"}') == [("a", "b", "c")]
+    assert examples(tmp_path / "a.csv", "source,document,summary\nbbc,a,b\n") == [("a", "", "b")]
+    assert "with the text of 'document' and 'summary'" in read_data(tmp_path / "a.csv", Medium.TEXT, "It").note
     assert examples(tmp_path / "a.tsv", 'text\n"Go," he said\n') == [('"Go," he said', "", "")]
 
 
@@ -53,6 +55,8 @@ def test_columns_give_pairs_and_targets(tmp_path):
         ("a.csv", 'text\n"never closed\nnext\n', "quote out of place"),
         ("a.csv", "text,id\n,1\n", "Line 2 of a.csv has an empty text"),
         ("a.jsonl", '{"text": "a"}\n{"text":\n', "Line 2 of a.jsonl is not JSON"),
+        ("a.jsonl", '{"prompt": null}', "has an empty text"),
+        ("a.tsv", "id,text\n1,a\n", "separated by ','"),
         ("a.jsonl", '{"text": ["a"]}', "a list where its text should be a string"),
         ("a.jsonl", '{"messages": ["hello"]}', "a role and a text"),
         ("a.png", "", "It takes text, and there is no such file in a.png"),

@@ -3,20 +3,25 @@
 import json
 import sys
 
+import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 
 import numstab_core as ns
-from tests.models.tiny import FOR_TEXT, saved, tokenizer
+from tests.models.tiny import FOR_TEXT, SMALL, saved, tokenizer
 
 
 @pytest.mark.parametrize("recipe", ["cast", "load"])
-def test_an_adapter_is_put_on_its_base(tmp_path, recipe):
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_an_adapter_is_put_on_its_base(tmp_path, monkeypatch, recipe, options):
+    monkeypatch.setattr("numstab_core.backends.torch.deferred.FEWEST_DEFERRED", 0)
     saved(tmp_path / "base", transformers.LlamaForCausalLM, **FOR_TEXT)
     base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
-    tuned = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    tuned = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
+    for trained in (parameter for parameter in tuned.parameters() if parameter.requires_grad):
+        trained.data += 0.1 * torch.randn_like(trained)
     tuned.save_pretrained(tmp_path / "adapter")
     ids = tokenizer()("some words", return_tensors="pt").input_ids
     run = ns.trace(tmp_path / "adapter", "some words", recipe=recipe)
@@ -74,3 +79,16 @@ def test_attention_runs_fused_as_it_is_loaded_and_the_blame_looks_inside(tmp_pat
     assert "fused attention multiplies into scores" in run.findings[0].message
     model.set_attn_implementation("eager")
     assert ns.trace(model, tokenizer()("some words", return_tensors="pt")).findings[0].kind == "overflow"
+
+
+def test_a_config_may_give_a_size_for_each_stage():
+    config = transformers.SwinConfig(image_size=16, embed_dim=8, depths=[1, 1], num_heads=[1, 2], window_size=2)
+    assert ns.trace(transformers.SwinModel(config).eval(), torch.randn(1, 3, 16, 16)).verdict == "safe"
+
+
+def test_a_model_of_two_media_asks_for_arrays_and_takes_them(tmp_path):
+    saved(tmp_path, transformers.CLIPModel, text_config=FOR_TEXT, vision_config=SMALL | {"image_size": 32})
+    with pytest.raises(ns.NumstabError, match=r"cannot make the inputs of a CLIPModel.*\.npz"):
+        ns.trace(tmp_path)
+    np.savez(tmp_path / "pair.npz", input_ids=np.ones((2, 5), "u2"), pixel_values=np.ones((2, 3, 32, 32), "f4"))
+    assert ns.trace(tmp_path, data=tmp_path / "pair.npz").details["data"]["batches"] == 2

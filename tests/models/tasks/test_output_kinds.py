@@ -47,6 +47,19 @@ def test_a_metric_counts_by_how_far_it_moves_from_the_references_own():
     ]
     assert runs[0].details["output"]["metrics"] == {"metric": pytest.approx(expected)}
     assert [run.verdict for run in runs] == ["risky", "safe"]
-    assert ns.trace(offset(lambda z: z), X, metric=lambda *_: float("nan")).verdict == "unsafe"
+    assert ns.trace(offset(lambda z: z), X, metric=lambda x, y: (-(x - y).abs().max()).sqrt()).verdict == "unsafe"
+    with pytest.raises(ns.NumstabError, match="gives inf for the reference against itself"):
+        ns.trace(offset(lambda z: z), X, metric=lambda x, y: 1 / (x - y).norm())
     with pytest.raises(ns.NumstabError, match="must give one number"):
         ns.trace(offset(lambda z: z), X, metric=torch.sub)
+
+
+@pytest.mark.parametrize("wrap", [lambda z: z, lambda z: {"logits": z}])
+def test_a_segmentations_classes_are_its_second_axis(wrap):
+    x = torch.randn(40, 5, 1, 1, generator=torch.manual_seed(0)).expand(40, 5, 8, 8)  # nothing varies along a row
+    p, q = ((x.to(dtype) - 100).double().log_softmax(1) for dtype in (torch.float32, torch.bfloat16))
+    run = ns.trace(offset(wrap), x, "bf16")
+    assert (run.verdict, run.details["output"]["kl"]) == (
+        "risky",
+        pytest.approx(float((p.exp() * (p - q)).sum(1).mean())),
+    )

@@ -112,9 +112,8 @@ def test_embeddings_are_pooled_as_their_own_config_says(tmp_path, mode, pool):
     nearest = [(each @ each.T).fill_diagonal_(-1).argmax(1) for each in (x, y)]
     cosines, changed = (x * y).sum(1), (nearest[0] != nearest[1]).double().mean()
     expected = {"cosine": cosines.mean(), "lowest_cosine": cosines.min(), "changed_neighbours": changed}
-    assert output_of(folder, lines(tmp_path / "texts.txt", texts))[1]["metrics"] == pytest.approx(
-        {k: float(v) for k, v in expected.items()}
-    )
+    found = output_of(folder, lines(tmp_path / "texts.txt", texts))[1]["metrics"]
+    assert [found[name] for name in expected] == pytest.approx(list(map(float, expected.values())))
     (folder / "modules.json").write_text(json.dumps([*steps, {"path": "2_Dense", "type": "models.Dense"}]))
     assert "Dense step was not measured" in ns.trace(folder, "abc").findings[0].message
 
@@ -132,7 +131,7 @@ def test_a_rerankers_scores_that_collapse_are_not_safe_at_any_sqnr_and_a_plan_me
     data = lines(tmp_path / "pairs.csv", ["Query,Passage", *map(",".join, zip(queries, passages, strict=True))])
     run, output = output_of(folder, data)
     expected = [1 - signs.count(-1) / len(signs), signs.count(0) / len(signs), len(set(y)), 50]
-    assert list(output["metrics"].values()) == pytest.approx(expected)
+    assert list(output["metrics"].values())[:4] == pytest.approx(expected)
     assert (output["sqnr_db"] > 45, run.verdict, ns.trace(folder, data=data).verdict) == (True, "risky", "safe")
     plan = ns.plan(folder, format="bf16", data=data)
     cast = next(fix for fix in plan.fixes if (fix.kind, fix.format) == ("cast", "bf16"))
@@ -202,8 +201,9 @@ def test_ctc_is_traced_without_the_weight_that_only_training_uses(tmp_path):
 
 def test_detection_matches_boxes_and_counts_the_lost_and_the_new(tmp_path):
     def sure_but_fragile(model):
+        model.vit.embeddings.detection_tokens.normal_()
         last = model.class_labels_classifier.layers[-1]
-        last.weight *= 0.2
+        last.weight *= 0.3
         last.bias += torch.tensor([250, 250, 240]) - model(torch.zeros(1, 3, 32, 32)).logits[0].mean(0)
 
     settings = SMALL | {"image_size": [32, 32], "num_labels": 2, "num_detection_tokens": 60, "initializer_range": 0.25}

@@ -81,3 +81,17 @@ def test_a_plan_searches_the_batch_that_overflows_and_verifies_on_all(batches):
     torch.testing.assert_close(
         namespace["apply"](widening())(batches[31]).float(), model(batches[31]), atol=0.03, rtol=0
     )
+
+
+@pytest.mark.parametrize(("ruined", "width"), [(range(1, 100), 16), ([61], 16), (range(1, 100), 1)], ids=str)
+def test_large_outputs_do_not_hide_the_ruin_of_small_ones(batches, ruined, width):
+    batches = [batch[:1, :width] * (1e-6 if index in ruined else 1e3) for index, batch in enumerate(batches)]
+    run = ns.trace(Chain(shrink=lambda x: x * 1e-3), batches)
+    assert (run.details["output"]["sqnr_db"] > 50, run.details["output"]["metrics"]) == (True, {"worst_error": 1})
+    assert (run.verdict, run.findings[0].kind) == ("unsafe", "underflow")
+
+
+def test_the_batch_that_the_model_refuses_is_named(batches):
+    batches[61] = torch.ones(4, 3)
+    with pytest.raises(ns.NumstabError, match="fails on input 62 of these 100"):
+        ns.trace(widening(), batches)

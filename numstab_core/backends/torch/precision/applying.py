@@ -1,6 +1,7 @@
 """Makes the candidate: a copy of the reference with its weights, inputs and modules as a Precision says."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ from numstab_core.results.vocabulary import Recipe
 
 def applied(reference: Workload, precision: Precision, device: torch.device) -> Workload:
     """For one run, as from `fresh`."""
-    model = model_applied(reference.model, precision, device)
+    model = model_applied(reference, precision, device)
     return Workload(model, batches_applied(reference.batches, precision, device))
 
 
@@ -28,9 +29,9 @@ def batches_applied(batches: Sequence[Batch], precision: Precision, device: torc
     return tuple(batch.mapped(convert) for batch in batches)
 
 
-def model_applied(reference: nn.Module, precision: Precision, device: torch.device) -> nn.Module:
+def model_applied(reference: Workload, precision: Precision, device: torch.device) -> nn.Module:
     """It shares the parameters that need no change, and never writes to them."""
-    model = fresh(Workload(reference, ())).model
+    model = fresh(replace(reference, batches=())).model
     for name, format in precision.rounded_weights.items():
         parameter = model.get_parameter(name)
         parameter.data = torch.from_numpy(cast(in_memory(parameter), format)).to(parameter.device, parameter.dtype)

@@ -1,6 +1,7 @@
 """The load recipe, which goes through transformers' own loader."""
 
 import copy
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from numstab_core.backends.torch.deferred import in_memory
 from numstab_core.base.errors import NumstabError
+
+_ADAPTED = re.compile(r"\.(base_layer|original_module)\.")  # where PEFT moves a layer that it wraps
 
 
 def is_pretrained(model: nn.Module) -> bool:
-    return hasattr(model, "from_pretrained") and hasattr(model, "config")
+    """Without importing transformers."""
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
 @contextmanager
@@ -36,18 +41,24 @@ def quietly() -> Iterator[None]:
 def reloaded(model: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
     """The model's weights as they are now, through the same loader that would read them from disk."""
     if not is_pretrained(model):
-        raise NumstabError("The load recipe is from_pretrained(dtype=...), so it needs a Hugging Face model.")
+        raise NumstabError("The load recipe is from_pretrained(dtype=...), so it needs a Hugging Face model itself.")
     config = copy.deepcopy(model.config)
-    adapters, weights = getattr(model, "peft_config", {}), model.state_dict()
+    weights = model.state_dict()
     with quietly():
-        loaded: Any = type(model).from_pretrained(
+        loaded, report = type(model).from_pretrained(
             None,
             config=config,
-            state_dict={name.replace(".base_layer.", "."): weight for name, weight in weights.items()},
+            state_dict={_ADAPTED.sub(".", name): weight for name, weight in weights.items()},
             dtype=dtype,
             attn_implementation=config._attn_implementation,
+            output_loading_info=True,
         )
-        for name, settings in adapters.items():
-            loaded.load_adapter(None, name, settings, model.get_adapter_state_dict(name))
+        if missing := sorted(report["missing_keys"]):
+            raise NumstabError(f"The load recipe needs the model as its class builds it, and this lacks {missing[0]}.")
+        for adapter, settings in getattr(model, "peft_config", {}).items():
+            loaded.add_adapter(copy.deepcopy(settings), adapter)
+            for name, parameter in loaded.named_parameters():
+                if adapter in name.split("."):
+                    parameter.data = in_memory(weights[name]).to(parameter.dtype)
     result: nn.Module = loaded.to(device).train(model.training)
     return result
