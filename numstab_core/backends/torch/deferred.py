@@ -51,7 +51,7 @@ class Deferred(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.source.dtype}, {self.steps})"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # type: ignore[override]
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = Deferred(self.source, list(self.steps))
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
