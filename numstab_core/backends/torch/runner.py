@@ -105,9 +105,8 @@ class TorchRunner:
             return RecordedReference(self._workload(), self.device, probe, math.inf)
 
         def record_somehow() -> RecordedReference:
-            with suppress(
-                Exception
-            ):  # it may only be that the model cannot be differentiated, as when it calls .numpy()
+            # It may only be that the model cannot be differentiated, as when it calls .numpy().
+            with suppress(Exception):
                 return record(probe)
             return record(None)
 

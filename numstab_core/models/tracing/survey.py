@@ -52,13 +52,10 @@ def trace_each(
             stage = part_of(progress, index / len(precisions), (index + 1) / len(precisions))
             if (places := tuple(overall.blamed if overall else range(len(subject.batches)))) not in baselines:
                 baselines.clear()  # one at a time is all that was forecast
-                baselines[places] = recorded_baseline(
-                    runner.with_batches([subject.batches[i] for i in places]), subject.task
-                )
-            backward = bool(effort.whole_copies)
-            runs.append(
-                trace_precision(subject, baselines[places], precision, thresholds, backward, stage, overall, writer)
-            )
+                worst = [subject.batches[place] for place in places]
+                baselines[places] = recorded_baseline(runner.with_batches(worst), subject.task)
+            manner = bool(effort.whole_copies), stage, overall, writer
+            runs.append(trace_precision(subject, baselines[places], precision, thresholds, *manner))
     return runs
 
 

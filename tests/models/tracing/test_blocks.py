@@ -1,5 +1,6 @@
 """Block by block, with deferred weights, a trace finds what it does with the whole model in memory."""
 
+import gc
 import math
 
 import pandas as pd
@@ -12,7 +13,7 @@ import numstab_core as ns
 from numstab_core.backends.torch import deferred, devices, runner
 from numstab_core.backends.torch.interception import keeping
 from numstab_core.examples.transformer import example_subject
-from tests.models.tiny import FOR_TEXT, SMALL
+from tests.models.tiny import FOR_TEXT, SMALL, saved
 
 IDS = torch.randint(5, 70, (2, 12), generator=torch.manual_seed(0))
 
@@ -122,6 +123,27 @@ def test_only_one_dropped_block_is_in_memory_at_a_time(monkeypatch):
     held = lambda *_: most.append(sum(any(k.value is not None for k in block.kept) for block in blocks))  # noqa: E731
     ns.trace(*CASES["a cache"](), progress=held)
     assert (len(blocks), max(most)) == (2, 1)
+
+
+def reference_values():
+    gc.collect()
+    return sum(type(each) is keeping.ReferenceValue for each in gc.get_objects())
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_nothing_of_the_reference_outlives_its_trace(monkeypatch, whole):
+    in_mode(monkeypatch, whole)
+    before = reference_values()
+    ns.trace(*CASES["side channels"]())
+    assert reference_values() <= before
+
+
+def test_a_model_too_large_to_copy_writes_the_same_text(tmp_path, monkeypatch):
+    saved(tmp_path, transformers.LlamaForCausalLM, **FOR_TEXT)
+    copied = ns.trace(tmp_path, "some words").details["generated"]
+    in_mode(monkeypatch, whole=False)
+    monkeypatch.setattr(runner, "COPIED_BYTES", 0)
+    assert ns.trace(tmp_path, "some words").details["generated"] == copied
 
 
 def test_an_experiment_starts_at_the_block_of_its_op():

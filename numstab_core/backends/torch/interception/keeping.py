@@ -76,6 +76,16 @@ class ValueKeeper(Interceptor):
             self.block.keys.add(call.key)
         return result
 
+    def forget(self) -> None:
+        """Lets go of autograd's graph, which holds this keeper in turn."""
+        for kept in self.ops.values():
+            kept.edge = None
+        for block in self.blocks:
+            for held in (block.kept, block.returned, block.arriving):
+                held.clear()
+        self.ops.clear()
+        self.blocks.clear()
+
     def boundary(self, values: Batch) -> Boundary | None:
         """None if they hold something that cannot be copied."""
         with self.paused(), suppress(NumstabError):

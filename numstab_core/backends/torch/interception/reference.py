@@ -1,6 +1,7 @@
 """The independent full-precision run: each op's values, and how much each of them matters to the output."""
 
 import math
+import weakref
 from contextlib import ExitStack
 from typing import Any
 
@@ -39,8 +40,12 @@ class RecordedReference:
         self._has_gradients = self._has_ended = False
         self._repeated: set[BlockCall] = set()
         keeper = ValueKeeper(self._copy.model.requires_grad_(False), device, self._probed, room)
+        # The graph holds these hooks, and Python's collector cannot see a cycle that runs through it.
+        weakref.finalize(self, keeper.forget)
+        this = weakref.proxy(self)
+        self._unpack = lambda kept: this.value_of(kept)
         # Saved tensors are kept as values are, so in-place ops that autograd would refuse are fine.
-        with torch.set_grad_enabled(self._probed), saved_tensors_hooks(keeper.keep, self._value):
+        with torch.set_grad_enabled(self._probed), saved_tensors_hooks(keeper.keep, self._unpack):
             with around_blocks(self._copy.model, keeper.run_block):
                 self.outputs: Outputs = forward(self._copy, device, keeper)
             ends = [
@@ -54,12 +59,12 @@ class RecordedReference:
                 self._restore(block)
 
     def value(self, key: OpKey) -> Tensor:
-        return self._value(self.ops[key])
+        return self.value_of(self.ops[key])
 
     def gradient(self, key: OpKey) -> Tensor | None:
         kept = self.ops[key]
         if kept.block and kept.block.dropped:
-            self._value(kept)
+            self.value_of(kept)
             if not self._has_gradients:
                 differentiate(kept.block)
                 self._has_gradients = True
@@ -76,7 +81,7 @@ class RecordedReference:
                 for kept, gradient in zip(connected, found, strict=False):
                     kept.edge, kept.gradient = None, gradient
 
-    def _value(self, kept: ReferenceValue) -> Tensor:
+    def value_of(self, kept: ReferenceValue) -> Tensor:
         if kept.value is None and kept.block:
             self._restore(kept.block)
         assert kept.value is not None
@@ -111,12 +116,12 @@ class RecordedReference:
                 torch.clone if block.writes_to_inputs else lambda tensor: tensor, {id(m): m for m in model.modules()}
             )
             module = model.get_submodule(before.position.module)
-            with saved_tensors_hooks(keeper.keep, self._value), keeper.watching(module, before.position.module):
+            with saved_tensors_hooks(keeper.keep, self._unpack), keeper.watching(module, before.position.module):
                 result = module.forward(*arguments.args, **arguments.kwargs)
-        # The new graph is of no use, and these would hold it in a cycle that the collector cannot see.
-        for kept in keeper.block.kept:
-            kept.edge = kept.block = None
-        return keeper.block.kept, result
+        again = list(keeper.block.kept)
+        keeper.blocks.append(keeper.block)
+        keeper.forget()
+        return again, result
 
 
 def _same(found: Any, expected: Any) -> bool:
