@@ -68,11 +68,7 @@ def write_llama_7b(folder: Path) -> None:
 def row(title: str, model: object, statement: str, target_gb: int) -> tuple[str, ...]:
     printed = subprocess.check_output([sys.executable, "-c", _PROGRAM.format(statement=statement), str(model)])
     seconds, gigabytes, forecast, answer = json.loads(printed)
-    print(
-        cells := (title, f"{gigabytes:.1f} GB", f"under {target_gb} GB", f"{seconds:.0f} s", forecast, answer),
-        flush=True,
-    )
-    return cells
+    return title, f"{gigabytes:.1f} GB", f"under {target_gb} GB", f"{seconds:.0f} s", forecast, answer
 
 
 if __name__ == "__main__":

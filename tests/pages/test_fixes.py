@@ -57,7 +57,7 @@ def test_a_plan_outlasts_a_reload_and_a_failure_and_stays_with_its_model():
 def test_a_fix_starts_from_the_text_and_the_upload_that_were_run(tmp_path):
     app = upload(fill(visit("Model_run"), run__kind="Upload", run__text="one\ntwo"), "run:files", tiny_gpt2(tmp_path))
     app = press(go_to(press(app, "Run"), "Fix"), "Find a fix")
-    assert "Searched on 4 batches" in text_of(app)
+    assert "Searched on 17 batches" in text_of(app)
     assert "your text, then built-in ones" in text_of(app)
 
 

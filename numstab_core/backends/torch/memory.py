@@ -28,7 +28,7 @@ _VALUES_IN_A_PATCH, _SAMPLES_IN_A_FRAME = 3 * 16 * 16, 320  # as in ViT and wav2
 _OPS_FOR_EACH_SIDE = 2  # a block's values, for each row and column of its matrices
 _HELD_OF_A_BLOCK, _HELD_OF_THE_HEAD, _HELD_OF_SCORES = 4, 5, 12  # copies at once: reference, gradient, candidate, exact
 _SLACK = 1.25  # what the allocator keeps back
-_PASSES_IN_A_TRACE = 10
+_PASSES_FOR_THE_REFERENCE, _PASSES_IN_A_TRACE = 4, 5
 _POSITIONS_IN_A_WIDENING = 50  # converting every weight once takes as long as this many more tokens
 
 
@@ -100,7 +100,7 @@ def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], eff
     looked_up = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Embedding))
     met = parameters - (0 if _head_width(model) > 10_000 else looked_up)
     work = (1 + effort.candidates) * (sum(positions) + _POSITIONS_IN_A_WIDENING * len(positions))
-    work += effort.traces * _PASSES_IN_A_TRACE * (traced + _POSITIONS_IN_A_WIDENING)
+    work += (_PASSES_FOR_THE_REFERENCE + effort.traces * _PASSES_IN_A_TRACE) * (traced + _POSITIONS_IN_A_WIDENING)
     seconds = 2 * met * work / _matmul_speed() if effort.device.type == "cpu" and parameters > 1e7 else None
     return Forecast(weights + _activation_bytes(model, traced, effort), seconds)
 
@@ -147,7 +147,7 @@ def _activation_bytes(model: nn.Module, positions: int, effort: Effort) -> int:
 def _matmul_speed() -> float:
     """Floating-point operations a second, at the half of this machine's best that a model's layers reach."""
     matrix, best = torch.ones(512, 512), 1.0
-    for _ in range(4):
+    for _ in range(12):
         start = time.perf_counter()
         matrix @ matrix
         best = min(best, time.perf_counter() - start)

@@ -13,7 +13,7 @@ from numstab_core.models.inputs.data import Data
 from numstab_core.models.inputs.prompt import Example, Inputs, Prompt
 from numstab_core.models.inputs.sentences import PROSE
 
-_RANDOM_TOKENS = 128
+_RANDOM_TOKENS = 32
 _PAIR_FORM = "Put a tab between the two, or give a table with the columns query and passage, or question and context."
 
 
@@ -49,11 +49,11 @@ def text_inputs(companions: Companions, style: TextStyle, prompt: Prompt, data: 
     batches, notes = [_batch(companions, style, group, cut=False) for group in groups], [data.note] if data else []
     if not own or prompt.with_built_in:
         target = None if own else prompt.target
-        built_in = [[replace(each, target=target or each.target)] for each in style.built_in[: prompt.most_built_in]]
-        batches, groups = (
-            batches + [_batch(companions, style, group, cut=True) for group in built_in],
-            groups + built_in,
-        )
+        for example in style.built_in[: prompt.most_built_in]:
+            group = [replace(example, target=target or example.target)]
+            if (batch := _batch(companions, style, group, cut=True))["input_ids"].numel():  # else its script is unknown
+                batches.append(batch)
+                groups.append(group)
         notes = [
             "The inputs are your text, then built-in ones."
             if own
@@ -85,7 +85,9 @@ def _batch(companions: Companions, style: TextStyle, examples: list[Example], cu
     def encoded(what: str, **text: Any) -> dict[str, Any]:
         options = {"return_tensors": "pt", "padding": len(examples) > 1, "truncation": bool(most), "max_length": most}
         found = dict(tokenizer(**text, **options))
-        if (length := found["input_ids"].shape[1]) > limit:
+        if not (length := found["input_ids"].shape[1]) and not cut:
+            raise NumstabError(f"{what} has nothing that the model's tokenizer knows.")
+        if length > limit:
             raise NumstabError(f"{what} has {length:,} tokens, and the limit for this model is {limit:,}.")
         return found
 

@@ -14,7 +14,7 @@ from numstab_core.backends.torch.deferred import in_memory
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, Effort
 from numstab_core.backends.torch.runner import TorchRunner
-from numstab_core.backends.torch.workload import Workload, forward, fresh, private_model
+from numstab_core.backends.torch.workload import Batch, Workload, forward, fresh, private_model
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
@@ -26,6 +26,7 @@ from numstab_core.models.fixing.plan import Measured
 from numstab_core.models.loading.subject import Subject
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.casting import cast
+from numstab_core.results.outcome import Extent
 from numstab_core.results.vocabulary import Role, Status
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.tradeoffs import Sensitivity
@@ -33,7 +34,7 @@ from numstab_core.tensors.naming import role_of
 
 _PROBES = 8
 _SPARE_SHARE = 0.05  # for a head that the task does not use, such as BERT's pooler, which is under 1%
-_ESTIMATED_POSITIONS = 200  # every activation of these is kept, for each of the probes to go back through
+_PROBED_POSITIONS = 256  # tokens or patches, of which every activation is kept
 
 WEIGHING = Effort(whole_copies=1)
 
@@ -82,28 +83,43 @@ def _check_usable(is_finite: bool, subject: Subject) -> None:
         raise NumstabError(f"The output of {subject.label} is not finite in fp32, so no tensor can be weighed by it.")
 
 
+def _are_logits(extent: Extent) -> bool:
+    return bool(extent.rows) and not extent.guessed
+
+
+def _groups(subject: Subject) -> list[tuple[Batch, ...]]:
+    """The batches, in runs of about as many tokens as one probe goes back through."""
+    groups = defaultdict(list)
+    for batch, before in zip(subject.batches, accumulate(subject.positions, initial=0), strict=False):
+        groups[before // _PROBED_POSITIONS].append(batch)
+    return list(map(tuple, groups.values()))
+
+
+def _probed(subject: Subject, running: Workload, seed: int) -> tuple[Extent, Mapping[str, torch.Tensor | None]]:
+    with torch.enable_grad():
+        outputs = forward(running, CPU)
+        _check_usable((scorer := subject.task.scorer(outputs, running.batches)).finite, subject)
+        ends = scorer.probe(outputs, seed, kl_alone=_are_logits(scorer.extent))
+    values, probes = zip(*(end for end in ends if end[0].requires_grad), strict=True)
+    return scorer.extent, torch.autograd.grad(values, dict(running.model.named_parameters()), probes, allow_unused=True)
+
+
 def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], progress: Progress) -> Sensitivity:
     """The harm of an error e is the sum of (g e)**2, with g the gradient of a random probe of the output."""
     with isolated(CPU):
-        count = max(sum(total <= _ESTIMATED_POSITIONS for total in accumulate(subject.positions)), 1)
-        model = private_model(subject.model, torch.float32, CPU, defer=False)
-        names, running = parameter_names(subject, checkpoint), fresh(Workload(model, subject.batches[:count]))
-        parameters: dict[str, torch.Tensor] = dict(running.model.requires_grad_(True).named_parameters())
+        model = private_model(subject.model, torch.float32, CPU, defer=False).requires_grad_(True)
+        names, groups = parameter_names(subject, checkpoint), _groups(subject)
+        parameters: dict[str, torch.Tensor] = dict(model.named_parameters())
         squares: dict[str, torch.Tensor] = {}
-        with torch.enable_grad():
-            outputs = forward(running, CPU)
-        _check_usable((scorer := subject.task.scorer(outputs, running.batches)).finite, subject)
-        are_logits = bool(scorer.extent.rows) and not scorer.extent.guessed
+        extents = {}
         for seed in range(_PROBES):
             progress(seed / _PROBES / 2, "Finding what each weight means to the output")
-            with torch.enable_grad():
-                ends = scorer.probe(outputs, seed, kl_alone=are_logits)
-            values, probes = zip(*(end for end in ends if end[0].requires_grad), strict=True)
-            gradients = torch.autograd.grad(values, parameters, probes, retain_graph=True, allow_unused=True)
+            group = seed * len(groups) // _PROBES
+            extents[group], gradients = _probed(subject, fresh(Workload(model, groups[group])), seed)
             for name, gradient in gradients.items():
                 if gradient is not None:
                     squares.setdefault(name, torch.zeros_like(gradient)).addcmul_(gradient, gradient, value=1 / _PROBES)
-        del outputs, values, gradients
+            del gradients
         # A tensor that these inputs never reach, such as an idle expert, is not harmless but unknown.
         reached = {name: own for name, own in names.items() if own in squares and squares[own].any()}
         harms = {}
@@ -113,10 +129,11 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
             errors = (torch.from_numpy(cast(weight, format, "saturate")).sub_(weight) for format in formats)
             sums = (float(error.square_().mul_(squares[own]).sum()) for error in errors)
             harms[name] = dict(zip(formats, sums, strict=True))
-    evidence = [f"Each tensor's harm is estimated from the gradients of {scorer.extent}.", *subject.notes]
+    extent = sum(extents.values(), Extent())
+    evidence = [f"Each tensor's harm is estimated from the gradients of {extent}.", *subject.notes]
     if unknown := len(checkpoint.tensors) - len(harms):
         evidence.append(f"No harm could be estimated for {counted(unknown, 'tensor')}, for which stored values decide.")
-    return Sensitivity(harms, are_logits, " ".join(evidence))
+    return Sensitivity(harms, _are_logits(extent), " ".join(evidence))
 
 
 def measure_mix(subject: Subject, checkpoint: Checkpoint, formats: Mapping[str, str], progress: Progress) -> Measured:
