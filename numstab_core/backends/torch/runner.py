@@ -126,7 +126,7 @@ class TorchRunner:
         assert self.recorded
         workload = self._workload()
         candidate = applied(workload, precision, self.device)
-        tracer = Tracer(precision, self.device, candidate, fresh(workload), self.recorded, self._wide, progress)
+        tracer = Tracer(precision, self.device, candidate, workload, self.recorded, self._wide, progress)
         execution = self._execute(candidate, tracer)
         infinite = tuple(_infinite_tensors(self.model, candidate.model, tracer.narrow))
         return replace(

@@ -131,8 +131,14 @@ class _Expected:
         differences, choices = {}, {}
         for name in dict.fromkeys(name for name, _ in picked):
             pairs = list(zip(_named(self.picked, name), _named(picked, name), strict=True))
-            differences[name] = sum((_difference(x, y, name in self.logits) for x, y in pairs), Difference())
-            if differences[name].mismatched:  # by now, only a -inf on one side can be a mismatch
+            # An experiment wants only the harm, and the KL is that of logits, unless one side masks a choice.
+            if (
+                for_metrics
+                or name not in self.logits
+                or any(side.min() == -math.inf for pair in pairs for side in pair)
+            ):
+                differences[name] = sum((_difference(x, y, name in self.logits) for x, y in pairs), Difference())
+            if differences.get(name, Difference()).mismatched:  # by now, only a -inf on one side can be a mismatch
                 masks = any(x.isneginf().any() for x, _ in pairs)
                 return Tally(Status.OTHER_MASK if masks else Status.NOT_FINITE, self.extent)
             if name in self.reading.names:
