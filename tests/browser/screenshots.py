@@ -26,8 +26,8 @@ if __name__ == "__main__":
             page.goto(address + path)
             if name == "fix":
                 expect(page.get_by_text("What is open")).to_be_visible()
-                page.get_by_role("button", name="Find a fix").click(timeout=300_000)
-            expect(page.get_by_text(awaited).first).to_be_visible(timeout=300_000)
+                page.get_by_role("button", name="Find a fix").click(timeout=600_000)
+            expect(page.get_by_text(awaited).first).to_be_visible(timeout=600_000)
             settle(page)
             settle(page)  # one job can follow another
             page.wait_for_timeout(1000)
