@@ -21,6 +21,7 @@ from numstab_core.training.loss_scaler import LossScaler
 if TYPE_CHECKING:
     from numstab_core.gradients.check import check_gradients
     from numstab_core.models.fixing.planning import plan
+    from numstab_core.models.quantising.searching import quantize
     from numstab_core.models.stability.suite import check_stability
     from numstab_core.models.tracing.trace import trace
     from numstab_core.training.recording.recorder import record
@@ -39,6 +40,7 @@ __all__ = [
     "convert",
     "load",
     "plan",
+    "quantize",
     "record",
     "scan",
     "trace",
@@ -48,6 +50,7 @@ _NEED_TORCH = {
     "check_gradients": "gradients.check",
     "check_stability": "models.stability.suite",
     "plan": "models.fixing.planning",
+    "quantize": "models.quantising.searching",
     "record": "training.recording.recorder",
     "trace": "models.tracing.trace",
 }

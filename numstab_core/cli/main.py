@@ -6,7 +6,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from numstab_core.cli import converting, dashboard, gradients, models, reporting, tensors
+from numstab_core.cli import converting, dashboard, gradients, models, quantising, reporting, tensors
 from numstab_core.cli.console import printable, reporting_errors
 
 
@@ -34,6 +34,7 @@ for command in (
     models.check,
     gradients.gradcheck,
     models.plan,
+    quantising.quantize,
     converting.convert,
     reporting.report,
 ):

@@ -22,6 +22,12 @@ ImageOption = Annotated[Path | None, typer.Option(help="A vision model's input: 
 DataOption = Annotated[
     list[Path] | None, typer.Option(metavar="FILE|FOLDER", help="Your own prompts, pictures, sound or named arrays.")
 ]
+ActivationsOption = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="Round the layers' inputs too, as in int8:token or fp8:tensor.")
+]
+KeepOption = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Layers that stay wide, or after a !, that do not.")
+]
 OutputKindOption = Annotated[
     str | None,
     typer.Option(help="What the output is: logits, values, embeddings or scores. By default it is inferred."),
@@ -30,8 +36,13 @@ OutputKindOption = Annotated[
 
 def trace(
     model: ModelArgument,
-    format: Annotated[str, typer.Option(help="fp16 or bf16.")] = "fp16",
-    recipe: Annotated[str, typer.Option(help="cast, autocast or load.")] = "cast",
+    format: Annotated[
+        str, typer.Option(help="fp16 or bf16; a format for weights, such as int4:group64; or a scheme, such as W4A16.")
+    ] = "fp16",
+    recipe: Annotated[str, typer.Option(help="For fp16 and bf16: cast, autocast or load.")] = "cast",
+    activations: ActivationsOption = None,
+    kv_cache: Annotated[str | None, typer.Option(metavar="FORMAT", help="Round attention's keys and values.")] = None,
+    keep: KeepOption = None,
     data: DataOption = None,
     text: TextOption = None,
     target: TargetOption = None,
@@ -59,6 +70,9 @@ def trace(
             format,
             recipe,
             backward,
+            activations=activations,
+            kv_cache=kv_cache,
+            keep=keep or (),
             data=data or None,
             output_kind=output_kind,
             target=target,

@@ -137,16 +137,18 @@ def print_trace(run: Run) -> None:
     for remark in presentation(run).remarks(run):
         say(remark)
     ranked = ranked_ops(run.table).query("share > 0").head(_ROWS_SHOWN)
+    split = {"weights_share": "weights", "inputs_share": "inputs"} if "weights_share" in ranked else {}
     print_table(
-        ("op", "share", "", "peak", "bits in", "out"),
+        ("op", "share", "", *(split.values() or ("peak", "bits in", "out"))),
         (
             (
                 row["name"],
                 f"{row['share']:.1%}",
                 row["share_basis"],
-                f"{row['peak']:.5g}",
-                f"{row['bits_in']:.1f}",
-                f"{row['bits']:.1f}",
+                *(
+                    [f"{row[column]:.1%}" if row[column] >= 0 else "" for column in split]
+                    or (f"{row['peak']:.5g}", f"{row['bits_in']:.1f}", f"{row['bits']:.1f}")
+                ),
             )
             for row in ranked.to_dict("records")
         ),

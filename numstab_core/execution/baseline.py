@@ -104,6 +104,12 @@ class Baseline:
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool = False) -> Outcome:
         return pooled(tallies_of(self.scorer, self.runner.round_only(precision, ops, clip), for_metrics=False))
 
+    def run(self, precision: Precision) -> Outcome:
+        """Without tracing."""
+        runs = list(self.runner.run(precision))
+        joined = Execution([output for run in runs for output in run.outputs])
+        return pooled(tallies_of(self.scorer, next((run for run in runs if run.raised), joined), for_metrics=False))
+
 
 def recorded_baseline(runner: Runner, task: Scoring) -> Baseline:
     reference = runner.record_reference(lambda found: task.scorer(found, runner.batches).probe(found))

@@ -1,10 +1,11 @@
 """How a model is run: which formats it holds and computes in, and where."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format, parse_format
-from numstab_core.results.vocabulary import Recipe
+from numstab_core.numerics.grid import Range
+from numstab_core.results.vocabulary import Recipe, Word
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,35 @@ class Rescale:
     epsilons: tuple[str, ...]  # norms' attributes, as module.name, which are divided twice over
 
 
+class Form(Word):
+    """How a weight is read as matrices with a row for each output. Blocks and groups run along those rows."""
+
+    ROWS = "rows"  # its first axis has the outputs, and all others the inputs
+    COLUMNS = "columns"  # its second axis has the outputs, as in GPT-2's Conv1D
+    STACKED_ROWS = "stacked_rows"  # one matrix for each expert
+    STACKED_COLUMNS = "stacked_columns"
+    AS_STORED = "as_stored"  # as a scan reads it, which does not know the layer
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How one operand of a product is rounded."""
+
+    format: str  # plain or scaled. For activations, a row is a token.
+    range: Range | None = None  # fixes a scale that covers the whole tensor. Without it, the tensor's own is taken.
+    scales: str = FP32.name  # the type that they are stored in, where the format leaves that open
+
+
+@dataclass(frozen=True)
+class LayerFormats:
+    """A layer's operands are rounded on their way in. The arithmetic, and the result, are those of its module."""
+
+    weights: Operand | None
+    inputs: Operand | None = None
+    form: str = Form.ROWS.value
+    rounded_in: str | None = None  # where its rounded weights are kept, if they are not simply the nearest
+
+
 @dataclass(frozen=True)
 class Precision:
     """All that sets a candidate apart from its reference, as plain data.
@@ -46,8 +76,9 @@ class Precision:
     # weights wide.
     recipe: str = Recipe.CAST
     rescale: Rescale | None = None
-    # Parameters that are rounded to another format, plain or scaled, before they are held as `weights` says.
-    rounded_weights: dict[str, str] = field(default_factory=dict)
+    layers: dict[str, LayerFormats] = field(default_factory=dict)  # by the name of the weight
+    caches: dict[str, tuple[Operand, Operand]] = field(default_factory=dict)  # keys and values, by attention module
+    scheme: str | None = None  # what to call it, if it is those two that are on trial
 
     def __post_init__(self) -> None:
         Recipe.store(self, "recipe")
@@ -56,17 +87,26 @@ class Precision:
     def narrow(self) -> Format:
         return FORMATS[self.format]
 
+    @property
+    def name(self) -> str:
+        """What its verdict is filed under."""
+        return self.scheme or self.format
+
 
 def expand_recipe(recipe: str, format: str) -> Precision:
     """Raises NumstabError unless both are names that a model can be run under."""
     if recipe not in list(Recipe):
         raise NumstabError(f"{recipe!r} is not a recipe. Choose from {', '.join(Recipe)}.")
     if (name := parse_format(format).name) not in MODEL_FORMATS:
-        raise NumstabError(f"A model can be run in {' or '.join(MODEL_FORMATS)}, not {name}. A scan covers the rest.")
+        raise NumstabError(f"A model can compute in {' or '.join(MODEL_FORMATS)}, not {name}.")
     held_in = FP32.name if recipe == Recipe.AUTOCAST else name
     return Precision(name, SiteFormats(held_in, held_in, sums=FP32.name), recipe=recipe)
 
 
+IN_FP32 = Precision(FP32.name, SiteFormats(FP32.name, FP32.name))
+
+
 def rounding_weights(formats: dict[str, str]) -> Precision:
-    """These parameters in these formats, and all arithmetic in fp32."""
-    return Precision(FP32.name, SiteFormats(FP32.name, FP32.name), rounded_weights=formats)
+    """These parameters in these formats, as a scan rounds them, and all arithmetic in fp32."""
+    layers = {name: LayerFormats(Operand(format), form=Form.AS_STORED.value) for name, format in formats.items()}
+    return replace(IN_FP32, layers=layers)

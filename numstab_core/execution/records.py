@@ -10,6 +10,7 @@ from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.own_error import OwnError
 from numstab_core.numerics.measures import sqnr_db
+from numstab_core.numerics.spread import Spread
 from numstab_core.numerics.summary import Values
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import OpType
@@ -21,6 +22,33 @@ class OpKey(NamedTuple):
     site: Site
     call: int  # of its module
     occurrence: int  # within that call
+
+
+@dataclass(frozen=True)
+class RoundedSide:
+    """One operand of a quantised product."""
+
+    format: str | None  # None if it stays as it is
+    harm: float  # of rounding it alone, estimated
+    spread: Spread
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    """What an `OpRecord` adds for a product whose operands are quantised."""
+
+    name: str  # of its weight, or of its attention module
+    weights: RoundedSide | None  # None for attention
+    inputs: RoundedSide | None  # for attention, its keys or values. None where the op is no product.
+
+    @property
+    def harms(self) -> tuple[float, float]:
+        return self.weights.harm if self.weights else 0.0, self.inputs.harm if self.inputs else 0.0
+
+    def split(self, share: float) -> tuple[float, float]:
+        """The op's share of the error, between its weights and its inputs."""
+        weights, inputs = self.harms
+        return (share * weights / total, share * inputs / total) if (total := weights + inputs) else (0.0, 0.0)
 
 
 @dataclass(eq=False)
@@ -42,6 +70,7 @@ class OpRecord:
     from_integers: bool
     absorbed: float  # the share of a sum's results that equal an operand, though the true sum does not
     peak_score: float = 0.0  # inside fused attention, which holds its scores in fp32
+    layer: LayerRecord | None = None
 
     @property
     def site(self) -> Site:

@@ -15,7 +15,6 @@ from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, parse_for
 _INTEGERS = {f"int{n}": Format(f"int{n}", n, n - 1, n - 2, 2.0 ** (n - 1) - 1, None) for n in range(2, 9)}
 E2M1 = Format("e2m1", 4, 2, 0, 6.0, None)
 _BLOCK_SIZES = [2**power for power in range(3, 13)]
-_SCALE_BYTES = {"peak": 4, "mx": 1, "mx_up": 1, "nv": 1}
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,9 @@ class Scaled:
     name: str
     element: Format
     span: int | Literal["channel", "tensor"]  # what shares a scale: that many elements along the last axis, or more
-    rule: Literal["peak", "mx", "mx_up", "nv"] = "peak"
+    rule: Literal["peak", "mx", "mx_up", "mx_near", "nv"] = "peak"
+    height: int = 1  # how many rows a block covers
+    asymmetric: bool = False  # integers with a zero point, which span a block from its lowest value to its highest
 
     has_infinity = False
 
@@ -39,7 +40,7 @@ class Scaled:
 
     @property
     def largest(self) -> float:
-        return self.element.largest * (2.0**127 if self.rule in ("mx", "mx_up") else FP32.largest)
+        return self.element.largest * (2.0**127 if self.rule.startswith("mx") else FP32.largest)
 
     def blocks(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """The length of a row, and of the blocks that it is cut into. Its last may be shorter."""
@@ -51,7 +52,17 @@ class Scaled:
 
     def scale_count(self, shape: tuple[int, ...]) -> int:
         width, block = self.blocks(shape)
-        return math.prod(shape) // width * -(-width // block)
+        rows = self.rows_of_a_matrix(shape)
+        return math.prod(shape) // (rows * width) * -(-rows // self.height) * -(-width // block)
+
+    def rows_of_a_matrix(self, shape: tuple[int, ...]) -> int:
+        """A block never reaches from one matrix of a stack into the next."""
+        return shape[-2] if self.height > 1 and len(shape) > 1 else max(math.prod(shape) // self.blocks(shape)[0], 1)
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whether it is only ever rounded in whole rows."""
+        return self.asymmetric or self.height > 1
 
     def needs_peak(self, shape: tuple[int, ...]) -> bool:
         """Whether the whole tensor's peak must be known before any of it can be rounded."""
@@ -76,31 +87,54 @@ _SPELLINGS = {"mxfp8_e4m3": "mxfp8", "mxfp4_e2m1": "mxfp4"}
 OFFERED = (
     *FORMATS,
     *"""fp8_e4m3:tensor fp8_e4m3:channel fp8_e4m3:block128 fp8_e5m2:tensor int8:channel int8:group64 int4:channel
-    int4:group64 int4:group128 mxfp8 mxfp8:up mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxfp4:up nvfp4""".split(),
+    int4:group64 int4:group128 mxfp8 mxfp8:up mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxfp4:up nvfp4 int4:group32
+    int4:group32:asym int4:group64:asym int4:group128:asym fp8_e4m3:block128x128""".split(),
 )
 
 
 def parse_target(name: str) -> Target:
-    """A plain format in any usual spelling, or a scaled one such as `fp8_e4m3:block128` or `mxfp4:up`."""
-    base, colon, option = (part.strip() for part in str(name).lower().replace("-", "_").partition(":"))
+    """A plain format in any usual spelling, or a scaled one such as `fp8_e4m3:block128` or `int4:group64:asym`."""
+    base, *options = (part.strip() for part in str(name).lower().replace("-", "_").split(":"))
     if named := _NAMED.get(_SPELLINGS.get(base, base)):
-        if not colon:
+        if not options:
             return named
-        if option == "up" and named.rule == "mx":
-            return replace(named, name=f"{named.name}:up", rule="mx_up")
+        if options in (["up"], ["near"]) and named.rule == "mx":
+            return replace(named, name=f"{named.name}:{options[0]}", rule="mx_up" if "up" in options else "mx_near")
     with suppress(NumstabError):
-        element, sized = _INTEGERS.get(base) or parse_format(base), re.fullmatch(r"(?:block|group)(\d{1,9})", option)
-        if not colon and base not in _INTEGERS:
+        element = _INTEGERS.get(base) or parse_format(base)
+        if not options and base not in _INTEGERS:
             return element
-        if element.bits <= 8 and option in ("tensor", "channel"):
-            return Scaled(f"{element.name}:{option}", element, "tensor" if option == "tensor" else "channel")
-        if element.bits <= 8 and sized and int(sized[1]) in _BLOCK_SIZES:
-            return Scaled(
-                f"{element.name}:{'group' if base in _INTEGERS else 'block'}{int(sized[1])}", element, int(sized[1])
-            )
+        if options and element.bits <= 8 and (scaled := _with_span(element, options[0])):
+            if not options[1:]:
+                return scaled
+            if options[1:] == ["asym"] and base in _INTEGERS and scaled.span != "tensor" and scaled.height == 1:
+                return replace(scaled, name=f"{scaled.name}:asym", asymmetric=True)
     raise NumstabError(
         f"{name!r} is not a known format. Choose from {', '.join([*FORMATS, *_NAMED])}; or fp8 or int2 to int8 with "
-        ":tensor, :channel or :blockN, where N is a power of two from 8 to 4096; or an MX format with :up."
+        ":tensor, :channel, :blockN or :blockNxN, where N is a power of two from 8 to 4096; or an MX format with :up "
+        "or :near. Integers by channel or group may end in :asym."
+    )
+
+
+def _with_span(element: Format, option: str) -> Scaled | None:
+    if option in ("tensor", "channel"):
+        return Scaled(f"{element.name}:{option}", element, "tensor" if option == "tensor" else "channel")
+    sized = re.fullmatch(r"(?:block|group)(?:(\d{1,9})x)?(\d{1,9})", option)
+    if not sized or any(int(side) not in _BLOCK_SIZES for side in sized.groups() if side):
+        return None
+    height, width = int(sized[1] or 1), int(sized[2])
+    span = f"block{height}x{width}" if height > 1 else f"{'group' if is_integer(element) else 'block'}{width}"
+    return Scaled(f"{element.name}:{span}", element, width, height=height)
+
+
+def fitted(format: Target, columns: int) -> Target:
+    """Kernels take only groups that divide a row, so this gives the nearest size that does, or else the whole row."""
+    if isinstance(format, Format) or format.rule != "peak" or format.height > 1 or not isinstance(format.span, int):
+        return format
+    wanted, sizes = format.span, [size for size in _BLOCK_SIZES if columns % size == 0]
+    nearest = min(sizes, key=lambda size: abs(math.log2(size / wanted)), default=None)
+    return parse_target(
+        f"{format.element.name}:{f'group{nearest}' if nearest else 'channel'}{':asym' * format.asymmetric}"
     )
 
 
@@ -129,12 +163,13 @@ def parse_formats(names: str | Iterable[str]) -> tuple[Format, ...]:
     return tuple(parse_format(target.name) for target in parse_targets(names))
 
 
-def bytes_in(format: Target, shape: tuple[int, ...]) -> int:
-    """With the scales."""
+def bytes_in(format: Target, shape: tuple[int, ...], scale_bytes: int = 4) -> int:
+    """With the scales and zero points. MX and NVFP4 have scales of their own type."""
     elements = -(-math.prod(shape) * format.bits // 8)
     if isinstance(format, Format):
         return elements
-    return elements + format.scale_count(shape) * _SCALE_BYTES[format.rule] + 4 * (format.rule == "nv")
+    bits = 8 * (scale_bytes if format.rule == "peak" else 1) + format.asymmetric * format.bits
+    return elements + -(-format.scale_count(shape) * bits // 8) + 4 * (format.rule == "nv")
 
 
 def is_integer(element: Format) -> bool:

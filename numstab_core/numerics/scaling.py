@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from numstab_core.numerics.blocks import E4M3, block_peaks, block_scales, element_limits, nearest_element
 from numstab_core.numerics.difference import frozen
-from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, format_of
+from numstab_core.numerics.grid import grid_of
 from numstab_core.numerics.kernels.float64_pass import unit_for
 from numstab_core.numerics.kernels.machine import RUN, add_square, bits_of, fill_run, float_of, kernel, widest_vectors
-from numstab_core.numerics.rounding import round_to, widen
-from numstab_core.numerics.scaled_formats import Scaled, is_integer
+from numstab_core.numerics.rounding import widen
+from numstab_core.numerics.scaled_formats import Scaled
 from numstab_core.numerics.summary import Damage, Squares
 
 Read = Callable[[int, int], NDArray[Any]]
@@ -24,36 +25,6 @@ Geometry = tuple[int, int, int]  # the first value's column, and the lengths of 
 _PIECE = 1 << 20
 _SIMULATED = 1 << 16
 _TILE = 2048  # its scales and values stay in the first-level cache
-_E4M3 = FORMATS["fp8_e4m3"]
-
-
-@cache
-def _constants(element: Format, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """As integers of the values' width, since one wider number in a loop would halve its lanes."""
-    source = format_of(dtype) or FP64
-    lowest = element.largest + is_integer(element)  # the magnitude of the most negative element
-    limits = [source.largest, np.inf, element.smallest_normal, element.largest, lowest]
-    bits = np.array(limits, dtype).view(f"i{dtype.itemsize}")
-    shift = (source.precision - element.precision) << (source.precision - 1)
-    return np.array([*bits[:4], shift, (1 << source.bits - 1) - 1, bits[4]], bits.dtype)
-
-
-@kernel
-def _block_peaks(values: NDArray[Any], column: int, width: int, block: int, constants: NDArray[Any]) -> NDArray[Any]:
-    narrow, finite, without_sign = constants.dtype.type, constants[0], constants[5]
-    bits = values.view(constants.dtype)
-    peaks = np.empty(values.size // block + values.size // width + 2, constants.dtype)
-    at = count = 0
-    while at < values.size:
-        size = min(block, width - column, values.size - at)
-        peak = narrow(0)
-        for i in range(np.uint64(at), np.uint64(at + size)):  # unsigned, so that nothing checks for a negative index
-            magnitude = narrow(bits[i] & without_sign)
-            peak = max(peak, magnitude if magnitude <= finite else narrow(0))
-        peaks[count] = peak
-        at, count, column = at + size, count + 1, 0 if column + size == width else column + size
-    result: NDArray[Any] = peaks[:count].view(values.dtype)
-    return result
 
 
 @kernel
@@ -71,21 +42,12 @@ def _spread(scales: NDArray[Any], start: int, size: int, geometry: Geometry, out
 
 
 @kernel
-def _element(ratio: Any, exponent_field: Any, smallest_normal: Any, largest: Any, shift: Any) -> Any:
-    """A magnitude over its scale, clipped and rounded as in rounding.round_magnitude. 0 / 0 may give anything."""
-    narrow = type(shift)
-    clipped = min(bits_of(abs(ratio)), largest)
-    shifter = float_of(narrow(max(narrow(clipped & exponent_field), smallest_normal) + shift))
-    return (float_of(clipped) + shifter) - shifter
-
-
-@kernel
 def _elements(values: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any]) -> NDArray[Any]:
     out, field, normal, largest, shift = np.empty_like(scales), constants[1], constants[2], constants[3], constants[4]
     lowest = constants[6]
     for i in range(values.size):
         limit = lowest if values[i] < 0 else largest
-        rounded = np.copysign(_element(values[i] / scales[i], field, normal, limit, shift), values[i])
+        rounded = np.copysign(nearest_element(values[i] / scales[i], field, normal, limit, shift), values[i])
         out[i] = rounded if np.isfinite(values[i]) else values[i]
     return out
 
@@ -103,7 +65,7 @@ def _tile_errors(
     for i in range(tile.size):
         size = abs(tile[i]) if bits_of(abs(tile[i])) <= finite else real(0)
         limit = lowest if tile[i] < 0 else largest
-        after = min(bits_of(_element(size / scales[i], field, normal, limit, shift) * scales[i]), finite)
+        after = min(bits_of(nearest_element(size / scales[i], field, normal, limit, shift) * scales[i]), finite)
         error = abs(size - float_of(after))
         flushed = narrow(flushed + ((after == 0) & (size != 0)))
         noise, worst = add_square(noise, error * factor), max(worst, bits_of(error))
@@ -133,23 +95,6 @@ def _errors(
     return underflow, worst, worst_ratio, noise, unit
 
 
-def _scales(peaks: NDArray[Any], format: Scaled, tensor_peak: float) -> NDArray[Any]:
-    element = format.element
-    if format.rule == "peak":
-        top = element.largest + is_integer(element) / 2  # half the span of the codes, as in compressed-tensors
-        return np.asarray((peaks / top).clip(FP32.smallest_normal, FP32.largest), np.float32)
-    if format.rule == "nv":
-        outer = np.float32(
-            min(max(tensor_peak / (element.largest * _E4M3.largest), FP32.smallest_normal), FP32.largest / 512)
-        )
-        scales: NDArray[Any] = round_to(peaks / element.largest / outer, _E4M3, saturate=True) * outer
-        return scales
-    fractions, exponents = np.frexp(peaks)
-    top_fraction, top_exponent = math.frexp(element.largest)
-    powers = exponents - top_exponent + ((fractions > top_fraction) if format.rule == "mx_up" else 0)
-    return np.asarray(np.ldexp(np.float32(1), powers.clip(-127, 127)))
-
-
 @dataclass(frozen=True)
 class Piece:
     """Consecutive values: whole blocks, or a part of one that is too long for a piece."""
@@ -168,7 +113,7 @@ class Piece:
 
     def elements(self) -> NDArray[Any]:
         """What would be stored, as floats."""
-        return _elements(self.values, self._each_scale, _constants(self.format.element, self.values.dtype))
+        return _elements(self.values, self._each_scale, element_limits(self.format.element, self.values.dtype))
 
     def rounded(self) -> NDArray[Any]:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -180,12 +125,34 @@ class Piece:
     def damage(self) -> Damage:
         """Clipping is part of a scale rule. Only what no scale can reach counts as overflow."""
         underflow, worst, ratio, noise, unit = _errors(
-            self.values, self.scales, self.geometry, _constants(self.format.element, self.values.dtype)
+            self.values, self.scales, self.geometry, element_limits(self.format.element, self.values.dtype)
         )
         beyond = (
             abs(self.values[np.isfinite(self.values)]) > self.format.largest if self.values.itemsize == 8 else False
         )
         return Damage(int(np.sum(beyond)), underflow, worst, ratio, Squares(noise, unit))
+
+
+@dataclass(frozen=True)
+class RoundedRows:
+    """Whole rows, in a format that the kernels above do not cover: one with zero points, or with blocks of rows."""
+
+    start: int
+    values: NDArray[Any]
+    after: NDArray[Any]
+    format: Scaled
+
+    def rounded(self) -> NDArray[Any]:
+        return self.after
+
+    def damage(self) -> Damage:
+        counted = np.isfinite(self.values) & (self.values != 0)
+        before, after = self.values[counted].astype(np.float64), self.after[counted]
+        errors = abs(after - before)
+        unit = unit_for(errors.max()) if errors.any() else 1.0
+        counts = int(np.sum(abs(before) > self.format.largest)), int(np.sum(after == 0))
+        noise = Squares(float(np.square(errors / unit).sum()), unit)
+        return Damage(*counts, float(errors.max(initial=0.0)), float((errors / abs(before)).max(initial=0.0)), noise)
 
 
 def _wide(read: Read, start: int, stop: int) -> NDArray[Any]:
@@ -196,7 +163,7 @@ def _wide(read: Read, start: int, stop: int) -> NDArray[Any]:
 def peak_of(read: Read, start: int, stop: int) -> float:
     """The largest finite magnitude, or 0."""
     parts = (_wide(read, at, min(at + _PIECE, stop)) for at in range(start, stop, _PIECE))
-    return max(float(_block_peaks(part, 0, part.size, part.size, _constants(_E4M3, part.dtype))[0]) for part in parts)
+    return max(float(block_peaks(part, 0, part.size, part.size, element_limits(E4M3, part.dtype))[0]) for part in parts)
 
 
 def pieces(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int) -> Iterator[Piece]:
@@ -217,14 +184,39 @@ def pieces(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, star
             top = peak if whole else peak_of(read, at, end)
             for first in range(at, end, _PIECE):
                 values = _wide(read, first, min(first + _PIECE, end))
-                scale = _scales(np.array([top], values.dtype), format, peak).astype(values.dtype)
+                scale = block_scales(np.array([top], values.dtype), format, peak).astype(values.dtype)
                 yield Piece(first, values, scale, (0, values.size, values.size), format)
         else:
             values, geometry = _wide(read, at, end), (at % width, width, block)
-            peaks = _block_peaks(values, *geometry, _constants(format.element, values.dtype))
-            scales = _scales(peaks, format, peak).astype(values.dtype, copy=False)
+            peaks = block_peaks(values, *geometry, element_limits(format.element, values.dtype))
+            scales = block_scales(peaks, format, peak).astype(values.dtype, copy=False)
             yield Piece(at, values, scales, geometry, format)
         at = end
+
+
+def _rows(read: Read, shape: tuple[int, ...], format: Scaled, start: int, stop: int) -> Iterator[RoundedRows]:
+    """Each end moves up to the first row of a block."""
+    width, rows = format.blocks(shape)[0], format.rows_of_a_matrix(shape)
+
+    def edge(index: int) -> int:
+        matrix, row = divmod(-(-index // width), rows)
+        return (matrix * rows + min(-(-row // format.height) * format.height, rows)) * width
+
+    at, stop = edge(start), edge(stop)
+    while at < stop:
+        end = min(edge(at + _PIECE), stop, (at // (rows * width) + 1) * rows * width)
+        matrix = _wide(read, at, end).reshape(-1, width)
+        yield RoundedRows(at, matrix.ravel(), grid_of(matrix, format).rounded(matrix).ravel(), format)
+        at = end
+
+
+def rounded_parts(
+    read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int
+) -> Iterator[Piece | RoundedRows]:
+    """As `pieces`, for any scaled format."""
+    return (
+        _rows(read, shape, format, start, stop) if format.needs_rows else pieces(read, shape, format, peak, start, stop)
+    )
 
 
 def rounded_range(
@@ -233,9 +225,11 @@ def rounded_range(
     """Exactly these elements, after the round trip."""
     width, block = format.blocks(shape)
     first = start if format.scale_count(shape) == 1 else start - start % width % block
+    if format.needs_rows:
+        first = (start // width - start // width % format.rows_of_a_matrix(shape) % format.height) * width
     parts = [
         piece.rounded()[max(start - piece.start, 0) : stop - piece.start]
-        for piece in pieces(read, shape, format, peak, first, stop)
+        for piece in rounded_parts(read, shape, format, peak, first, stop)
         if piece.start < stop and piece.start + piece.values.size > start
     ]
     return np.concatenate(parts)
@@ -243,7 +237,7 @@ def rounded_range(
 
 def expected_db(format: Scaled, shape: tuple[int, ...]) -> float:
     """The SQNR of normally distributed values in blocks of this tensor's length."""
-    return _simulated_db(format, min(max(round(math.log2(format.blocks(shape)[1])), 3), 18))
+    return _simulated_db(format, min(max(round(math.log2(format.blocks(shape)[1] * format.height)), 3), 18))
 
 
 @cache
@@ -251,6 +245,6 @@ def _simulated_db(format: Scaled, log_length: int) -> float:
     random, shape = np.random.default_rng(0), (max(_SIMULATED >> log_length, 1), 1 << log_length)
     # Sizes all over an octave, since a power-of-two scale suits some better than others.
     values = (random.normal(size=shape) * 2 ** random.uniform(size=(shape[0], 1))).astype(np.float32).ravel()
-    blocked = Scaled(format.name, format.element, shape[1], format.rule)
-    found = pieces(lambda a, b: values[a:b], shape, blocked, float(abs(values).max()), 0, values.size)
+    blocked = replace(format, span=shape[1], height=1)
+    found = rounded_parts(lambda a, b: values[a:b], shape, blocked, float(abs(values).max()), 0, values.size)
     return 10 * math.log10(values @ values) - sum((piece.damage() for piece in found), Damage()).noise.decibels

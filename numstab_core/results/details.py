@@ -146,6 +146,17 @@ class DataDetails(Record, frozen=True):
     moved: list[MovedToken] = []
 
 
+class SchemeDetails(Record, frozen=True):
+    """What was quantised."""
+
+    title: str
+    weights: str
+    activations: str | None
+    kv_cache: str | None
+    keep: list[str]
+    shares: dict[str, float]  # of the output's error, under the names of those three
+
+
 class TraceDetails(Details, frozen=True):
     kind = RunKind.TRACE
 
@@ -156,6 +167,7 @@ class TraceDetails(Details, frozen=True):
     loss_scale: LossScales | None = None
     generated: Generated | None = None
     data: DataDetails | None = None
+    scheme: SchemeDetails | None = None
 
 
 class TrackerDetails(Details, frozen=True):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from numstab_core.base.phrases import counted
+from numstab_core.base.phrases import counted, listed
 from numstab_core.results.details import DataDetails, OutputScore, TraceDetails
 from numstab_core.results.outcome import PERPLEXITY, WORST_ERROR
 
@@ -100,3 +100,10 @@ def moved_table(data: DataDetails) -> pd.DataFrame:
     """Texts are quoted, so that spaces and line ends show."""
     rows = pd.DataFrame(token.as_dict() for token in data.moved).rename(columns={"batch": "input"})
     return rows.assign(**{column: rows[column].map(repr) for column in ("context", "reference", "candidate")})
+
+
+def scheme_sentences(details: TraceDetails) -> list[str]:
+    if not details.scheme or len(shares := details.scheme.shares) < 2:
+        return []
+    parts = (f"{share:.1%} to the {name.replace('kv_', 'KV ')}" for name, share in shares.items())
+    return [f"By estimate, the error is due {listed(parts)}."]

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from numstab_core.base.phrases import counted, listed
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results import figures
 from numstab_core.results.details import CompareDetails, ScanDetails, TraceDetails, TrainingDetails
 from numstab_core.results.measures import MEASURES, Measure
@@ -115,7 +116,9 @@ def _compare_headline(run: Run) -> str:
 
 
 def _trace_headline(run: Run) -> str:
-    return f"The model is {run.verdict} in {listed(run.verdicts)} under {TraceDetails.of(run).recipe}."
+    details, formats = TraceDetails.of(run), listed(run.verdicts)
+    recipe = f" under {details.recipe}" * (formats in MODEL_FORMATS)
+    return f"The model is {run.verdict} in {details.scheme.title if details.scheme else formats}{recipe}."
 
 
 def output_text(run: Run) -> str:
@@ -127,7 +130,13 @@ def output_text(run: Run) -> str:
 def _trace_remarks(run: Run) -> list[str]:
     details = TraceDetails.of(run)
     scales = [details.loss_scale.advice] if details.loss_scale else []
-    return [*figures.task_sentences(details), *figures.doubts(details), *figures.input_sentences(details), *scales]
+    return [
+        *figures.scheme_sentences(details),
+        *figures.task_sentences(details),
+        *figures.doubts(details),
+        *figures.input_sentences(details),
+        *scales,
+    ]
 
 
 def _history_headline(run: Run) -> str:
@@ -157,7 +166,8 @@ _ALONG_STEPS = """step name op_type role format verdict count nan inf zeros min 
 _AGAINST_REFERENCE = """name op_type role shape dtype verdict nan inf overflow underflow mismatched sqnr_db bits
     bits_lost excess_bits"""
 _PAIR = f"{_AGAINST_REFERENCE} format reference max_abs_error max_rel_error max_ulp_error cosine"
-_OP = f"{_AGAINST_REFERENCE} module op line peak headroom_bits bits_in bits_dropped share share_basis"
+_OP = f"""{_AGAINST_REFERENCE} module op line peak headroom_bits bits_in bits_dropped share share_basis
+    weights_share inputs_share"""
 
 _PRESENTATIONS: dict[str, Presentation] = {
     RunKind.SCAN: Presentation(_scan_headline, _scan_json, _scan_notes, rejudged=True),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from numstab_core.numerics.formats import stored_format
+from numstab_core.numerics.formats import FP32, MODEL_FORMATS, stored_format
 from numstab_core.numerics.measures import DB_PER_BIT
 from numstab_core.numerics.scaled_formats import table_format
 from numstab_core.results.verdicts import Thresholds
@@ -51,7 +51,9 @@ class Measure:
         if self.key == "headroom_bits":
             return pd.Series(thresholds.min_headroom_bits, table.index)
         if self.key == "peak":  # a limit near 1e38 would flatten the chart, and is no news
-            largest = table["format"].map({name: table_format(name).largest for name in table["format"].unique()})
+            quantised = (table["recipe"] != "") & ~table["format"].isin(MODEL_FORMATS)  # its results stay in fp32
+            formats = table["format"].mask(quantised, FP32.name)
+            largest = formats.map({name: table_format(name).largest for name in formats.unique()})
             return largest.where(largest < 1e6 * max(table["peak"].max(), 1))
         if self.key == "harm":
             return pd.Series(thresholds.risky_kl, table.index)
@@ -109,6 +111,10 @@ MEASURES = {
         ),
         Measure("share", "Share of the error", "", "The part of the output's error that this op's rounding makes."),
         Measure(
+            "weights_share", "Share from weights", "", "The part of the output's error that this layer's weights make."
+        ),
+        Measure("inputs_share", "Share from inputs", "", "The part that rounding its inputs, keys or values makes."),
+        Measure(
             "bits_dropped", "Bits dropped", "bits", "Correct bits in the op's worst input, less those in its result."
         ),
         Measure(
@@ -122,7 +128,7 @@ MEASURES = {
 
 def measures_of(table: pd.DataFrame, first: str) -> list[str]:
     """The measures that this table has values for. Harm to the output comes first, and then `first`."""
-    optional = ("harm", "peak_change", "share", "bits_dropped", "max_ulp_error")
+    optional = ("harm", "peak_change", "share", "weights_share", "inputs_share", "bits_dropped", "max_ulp_error")
     keys = [key for key in MEASURES if key not in optional or (key in table and table[key].notna().any())]
     return sorted(keys, key=lambda key: (key != "harm", key != first))
 

@@ -36,12 +36,16 @@ class Extent:
         values, rows = self.values + other.values, self.rows + other.rows
         return Extent(values, rows, main.unit, main.guessed, max(self.by_sqnr, other.by_sqnr))
 
+    @property
+    def are_logits(self) -> bool:
+        return bool(self.rows) and not self.guessed
+
     def __str__(self) -> str:
-        return counted(self.rows, self.unit) if self.rows and not self.guessed else counted(self.values, "output value")
+        return counted(self.rows, self.unit) if self.are_logits else counted(self.values, "output value")
 
     @property
     def notes(self) -> tuple[str, ...]:
-        beside = bool(self.rows) and not self.guessed
+        beside = self.are_logits
         which = f"the worst of {self.by_sqnr:,} outputs" if self.by_sqnr > 1 else "that of the output"
         several = f"The SQNR is {which}{' beside the logits' * beside}." * (self.by_sqnr + beside > 1)
         guess = "The output could be logits, so it is judged as those too; output_kind says what it is." * self.guessed

@@ -117,8 +117,11 @@ def ranked_ops(table: pd.DataFrame) -> pd.DataFrame:
     ranked = ops.agg(
         name=("name", "first"), op_type=("op_type", "first"), share=("share", "sum"), share_basis=("share_basis", "max")
     )
+    if table["weights_share"].notna().any():
+        ranked[["weights_share", "inputs_share"]] = ops[["weights_share", "inputs_share"]].sum(min_count=1)
     ranked = ranked.assign(executions=ops.size(), peak=ops["peak"].max())
     for column in ("headroom_bits", "bits_in", "bits"):
         ranked[column] = ops[column].min(skipna=False)
     ranked = ranked.reset_index().sort_values("share", ascending=False, kind="stable")
-    return ranked[["name", "share", "share_basis", *ranked.columns.drop(["name", "share", "share_basis"])]]
+    first = [name for name in ("name", "share", "share_basis", "weights_share", "inputs_share") if name in ranked]
+    return ranked[[*first, *ranked.columns.drop(first)]]

@@ -23,7 +23,7 @@ COLUMNS = {
     **dict.fromkeys(("sqnr_db", "expected_db", "max_abs_error", "max_rel_error", "max_ulp_error", "cosine"), REAL),
     **dict.fromkeys(("bits", "bits_lost", "excess_bits", "headroom_bits"), REAL),
     # Of a trace.
-    **dict.fromkeys(("bits_in", "bits_dropped", "share"), REAL),
+    **dict.fromkeys(("bits_in", "bits_dropped", "share", "weights_share", "inputs_share"), REAL),
     "share_basis": TEXT,
     # Of training.
     **dict.fromkeys(("lost_updates", "lost_moments"), REAL),

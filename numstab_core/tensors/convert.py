@@ -28,6 +28,7 @@ from numstab_core.tensors.parallel.chunks import reduce_chunks
 OVERFLOW_CHOICES = ("refuse", "keep", "saturate")
 _NAMES_SHOWN = 10
 _FLUSHED = 0.1
+_SCALES_NOTE = "Each scaled tensor must be multiplied by its NAME_scale, so from_pretrained cannot load this."
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -94,12 +95,15 @@ def _convert(
         )
 
     everything = casts | {name: Cast(entry, None) for name, entry in checkpoint.verbatim.items()}
+    scaled = {name for name, cast in casts.items() if isinstance(cast.format, Scaled)}
     with output.drafting(destination) as draft:
         _write(draft, files, everything, part_of(progress, 0.25, 1))
         used = {cast.dtype for cast in casts.values()}
         dtype = next((found.name for found in used if len(used) == 1 and found.itemsize > 1), None)
         is_file = output.is_one_file(destination)
-        beside = carrying.left_behind(files) if is_file else carrying.carry_over(draft, files, checkpoint, dtype)
+        beside = (
+            carrying.left_behind(files) if is_file else carrying.carry_over(draft, files, checkpoint, dtype, scaled)
+        )
 
     measured = {name: cast for name, cast in casts.items() if name in checkpoint.tensors}
     left_out = [name for name in (*checkpoint.tensors, *(s.name for s in checkpoint.skipped)) if name not in wanted]
@@ -119,7 +123,6 @@ def _convert(
         * (not is_file and destination.name.lower().endswith(MODEL_SUFFIXES)),
         **beside,
     }
-    scaled = any(isinstance(cast.format, Scaled) for cast in casts.values())
     return Conversion(
         str(destination),
         sum(checkpoint.tensors[name].stored_bytes for name in measured),
@@ -128,7 +131,7 @@ def _convert(
         tuple(overflowed),
         (
             *(f"{note}: {_listed(names)}." for note, names in notes.items() if names),
-            *["Each scaled tensor must be multiplied by its NAME_scale, which from_pretrained does not do."] * scaled,
+            *[_SCALES_NOTE] * bool(scaled),
         ),
     )
 

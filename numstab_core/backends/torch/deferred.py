@@ -109,6 +109,11 @@ def storage_of(tensor: Tensor) -> int:
     return id(tensor.steps) if isinstance(tensor, Deferred) else tensor.untyped_storage().data_ptr()
 
 
+def offset_of(tensor: Tensor) -> int:
+    """Where it starts in that storage."""
+    return int((tensor.source if isinstance(tensor, Deferred) else tensor).storage_offset())
+
+
 def _dtype_after(source: Tensor, steps: Sequence[Step]) -> torch.dtype:
     return next((step for step in reversed(steps) if isinstance(step, torch.dtype)), source.dtype)
 

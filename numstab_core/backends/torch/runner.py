@@ -82,16 +82,18 @@ class TorchRunner:
         if self.device.type == "cuda":
             return f"on {torch.cuda.get_device_name(self.device)}"
         rules = " and CUDA's autocast rules" if precision.recipe == Recipe.AUTOCAST else ""
+        if precision.narrow is FP32:
+            return "on CPU"
         return f"on CPU, with matmuls accumulated in fp32 as on a GPU{rules}"
 
-    def run_reference(self) -> Iterator[Execution]:
+    def run_reference(self, watcher: Interceptor | None = None) -> Iterator[Execution]:
         model = None
 
         def output(batch: Batch) -> Execution:
             nonlocal model
             running, model = model, None  # after a failure, another copy is made
             running = fresh(self._workload(())).model if running is None else running
-            outputs = infer(replace(self._workload([batch]), model=running), self.device)
+            outputs = infer(replace(self._workload([batch]), model=running), self.device, watcher)
             model = running
             return Execution(outputs)
 
@@ -135,7 +137,7 @@ class TorchRunner:
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
         assert self.recorded
-        workload, rounding = fresh(self._workload()), Rounding(precision.narrow, ops, clip)
+        workload, rounding = fresh(self._workload()), Rounding(precision, ops, clip)
         with around_blocks(workload.model, rounding.skipping(self.recorded.blocks, self.device)):
             return self._execute(workload, rounding)
 
@@ -160,7 +162,7 @@ class TorchRunner:
     def breaks_gradient(
         self, precision: Precision, objective: Objective, key: GradientKey, ops: Sequence[OpRecord]
     ) -> bool:
-        gradient = gradients_of(self._in_memory(), self.device, objective, Rounding(precision.narrow, ops)).get(key)
+        gradient = gradients_of(self._in_memory(), self.device, objective, Rounding(precision, ops)).get(key)
         return gradient is not None and not bool(gradient.isfinite().all())
 
     @contextmanager

@@ -10,20 +10,23 @@ import transformers
 
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.extras import extra_library
+from numstab_core.files.writers.carrying import UNLOADABLE
 
 _MOST_LAYERS = 10_000
 # These can name code or files for transformers to load.
 _DROPPED = ("auto_map", "transformers_weights", "custom_pipelines", "use_pretrained_backbone")
 
 
-def read_config(folder: Path, label: str) -> Any:
+def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
     if not (folder / "config.json").is_file():
         problem = (
             "has no config.json" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
         )
         raise MissingFileError(f"{label} {problem}. A model is a Hugging Face id or folder, or file.py:function.")
     settings = json.loads((folder / "config.json").read_bytes(), object_hook=lambda each: _checked(each, label))
-    if settings.get("quantization_config"):
+    if settings.get("quantization_config") == UNLOADABLE:  # its scales are applied as it is read
+        del settings["quantization_config"]
+    if settings.get("quantization_config") and not is_quantised:
         raise NumstabError(f"{label} is already quantised, so there is no full-precision model to compare with.")
     if _is_timms(settings):
         settings = {"model_type": "timm_wrapper", "architectures": ["TimmWrapperForImageClassification"]} | settings

@@ -64,13 +64,13 @@ def load(where: Whereabouts, prompt: Prompt, effort: Effort, progress: Progress)
     with _explaining(f"{label} cannot be built"):
         open_source(_fetched(place, "model", progress), ReadOptions())  # first, for its messages about damaged files
         progress(0, f"Loading {label}")
-        model, missing, unused = weights.with_weights(empty, folder, label)
+        model, missing, unused, origin = weights.with_weights(empty, folder, label)
         missing = adapter.put_on(model, missing) if adapter else missing
     with _explaining(f"The inputs for {label} cannot be made"), torch.no_grad():
         subject = subject_of(model, _completed(model, task, inputs, prompt, progress), label)
         idle = weights.idle_weights(model, missing, label, lambda: _is_finite(subject, task))
     head = () if configs.named_class(config) else weights.lost_head(config, unused)
-    return replace(subject.described_by(inputs), task=task, unread=(*head, *task.unread, *idle))
+    return replace(subject.described_by(inputs), task=task, unread=(*head, *task.unread, *idle), origin=origin)
 
 
 def _fetched(place: Path | str, scope: hub.Scope, progress: Progress) -> Path:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,17 @@ from numstab_core.models.inputs.companions import Companions
 from numstab_core.models.inputs.prompt import Inputs
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
+from numstab_core.numerics.formats import Format
 from numstab_core.results.run import Skipped
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a Hugging Face model was stored, for writing it again."""
+
+    folder: Path | None  # None for one that was given in memory
+    dtype: Format  # of most of its weights
+    missing: frozenset[str] = frozenset()  # weights that the files lack
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,7 @@ class Subject(Workload):
     notes: tuple[str, ...] = ()  # about the inputs, for the evidence
     unread: tuple[Skipped, ...] = ()  # the parts of the user's model that this one lacks
     labels: tuple[str, ...] = ()  # of the batches, if they were made from text or files
+    origin: Origin | None = None
 
     @cached_property
     def positions(self) -> list[int]:

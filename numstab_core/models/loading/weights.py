@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,15 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from numstab_core.backends.torch.deferred import deferred
+from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.base.errors import MissingFileError, NumstabError
+from numstab_core.files.quantised.dequantise import SCALE_SUFFIX
+from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.sources.grouping import LOADED_NAMES
+from numstab_core.files.tensor import ReadOptions
+from numstab_core.models.loading.subject import Origin
+from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
+from numstab_core.numerics.rounding import widen
 from numstab_core.results.run import Skipped
 
 
@@ -21,10 +29,12 @@ class Loaded(NamedTuple):
     model: Any  # in fp32 and eval mode
     missing: list[str]  # weights that the files lack
     unused: dict[str, int]  # those that the model has no place for, with their sizes
+    origin: Origin
 
 
 def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
     stored = {name: tensor for file in _files(folder, label) for name, tensor in load_state_dict(file).items()}
+    stored = _with_scales_applied(stored, folder)
     model, report = type(empty).from_pretrained(
         None,
         config=empty.config,
@@ -37,7 +47,30 @@ def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     unused = {name: stored[name].numel() if name in stored else 0 for name in report["unexpected_keys"]}
-    return Loaded(model.eval(), sorted(report["missing_keys"]), unused)
+    origin = Origin(folder, main_format(stored.values()), frozenset(report["missing_keys"]))
+    return Loaded(model.eval(), sorted(report["missing_keys"]), unused, origin)
+
+
+def main_format(tensors: Iterable[Tensor]) -> Format:
+    """The type of most of their values, of those that a model can compute in."""
+    sizes = Counter[torch.dtype]()
+    for tensor in tensors:
+        sizes[tensor.dtype] += tensor.numel()
+    return max((FP32, *(FORMATS[name] for name in MODEL_FORMATS)), key=lambda format: sizes[dtype_of(format)])
+
+
+def _with_scales_applied(stored: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
+    """from_pretrained would take fp8 elements for the weights themselves, and drop the scales beside them."""
+    if not any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in stored.values()):
+        return stored
+    checkpoint = open_source(folder, ReadOptions()).checkpoints[-1]
+    if unread := next((entry for entry in checkpoint.skipped if entry.unread), None):
+        raise NumstabError(f"{unread.name} cannot be read: {unread.reason}.")
+    read = (checkpoint.tensors | checkpoint.ties).items()
+    decoded = {name: own.read(0, own.size).reshape(own.shape) for name, own in read if own.quantised and name in stored}
+    scales = {name + SCALE_SUFFIX for name in decoded}
+    kept = {name: tensor for name, tensor in stored.items() if name not in scales}
+    return kept | {name: torch.tensor(widen(values)) for name, values in decoded.items()}
 
 
 def _files(folder: Path, label: str) -> list[Path]:

@@ -10,7 +10,7 @@ from numstab_core.execution.precision import expand_recipe, rounding_weights
 from numstab_core.execution.sweep import outcome_of
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.loading.subject import Subject
-from numstab_core.models.quantising.weight_sensitivity import parameter_names
+from numstab_core.models.quantising.weight_sensitivity import parameter_names, with_ties
 from numstab_core.models.tracing.survey import trace_each
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled_formats import parse_target
@@ -31,14 +31,16 @@ def try_formats(
     if traced:
         precisions = [expand_recipe(Recipe.CAST, format) for format in traced]
         runs = trace_each(subject, precisions, Effort(), Thresholds(), part_of(progress, 0, len(traced) / len(formats)))
-        tried = {f: Tried(TraceDetails.of(run).output, run.findings) for f, run in zip(traced, runs, strict=True)}
+        tried = {
+            f: Tried(TraceDetails.of(run).output, run.findings) for f, run in zip(traced, runs.values(), strict=True)
+        }
     names, tensors = parameter_names(subject, checkpoint), checkpoint.tensors
     matrices = [name for name in names if takes_narrow(len(tensors[name].shape), role_of(tensors[name]))]
     for format in (format for format in formats if format not in traced):
         progress(len(tried) / len(formats), f"Running {subject.label} with its weights in {format}")
         rounded = list(names) if parse_target(format).bits >= 16 else matrices
         with isolated(CPU):
-            precision = rounding_weights({names[name]: format for name in rounded})
+            precision = rounding_weights(with_ties(subject.model, {names[name]: format for name in rounded}))
             outcome = outcome_of(TorchRunner(subject, CPU), subject.task, precision)
         case = Rounded(Output(outcome, Thresholds(), format), {n: harms[n] for n in rounded if n in harms})
         tried[format] = Tried(OutputScore.of(outcome), tuple(ROUNDED.findings(case)))

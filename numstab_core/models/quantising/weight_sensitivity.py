@@ -60,6 +60,12 @@ def parameter_names(subject: Subject, checkpoint: Checkpoint) -> dict[str, str]:
     return found
 
 
+def with_ties(model: torch.nn.Module, formats: Mapping[str, str]) -> dict[str, str]:
+    """A stored tensor has its format under each name that the model has for it."""
+    by_weight = {model.get_parameter(name): format for name, format in formats.items()}
+    return {name: by_weight[own] for name, own in model.named_parameters(remove_duplicate=False) if own in by_weight}
+
+
 def check_is_its_checkpoint(subject: Subject, checkpoint: Checkpoint) -> None:
     """A run speaks for a checkpoint only if that is, near enough, what was run."""
     found = parameter_names(subject, checkpoint)
@@ -83,10 +89,6 @@ def _check_usable(is_finite: bool, subject: Subject) -> None:
         raise NumstabError(f"The output of {subject.label} is not finite in fp32, so no tensor can be weighed by it.")
 
 
-def _are_logits(extent: Extent) -> bool:
-    return bool(extent.rows) and not extent.guessed
-
-
 def _groups(subject: Subject) -> list[tuple[Batch, ...]]:
     """The batches, in runs of about as many tokens as one probe goes back through."""
     groups = defaultdict(list)
@@ -99,7 +101,7 @@ def _probed(subject: Subject, running: Workload, seed: int) -> tuple[Extent, Map
     with torch.enable_grad():
         outputs = forward(running, CPU)
         _check_usable((scorer := subject.task.scorer(outputs, running.batches)).finite, subject)
-        ends = scorer.probe(outputs, seed, kl_alone=_are_logits(scorer.extent))
+        ends = scorer.probe(outputs, seed, kl_alone=scorer.extent.are_logits)
     values, probes = zip(*(end for end in ends if end[0].requires_grad), strict=True)
     return scorer.extent, torch.autograd.grad(values, dict(running.model.named_parameters()), probes, allow_unused=True)
 
@@ -133,7 +135,7 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
     evidence = [f"Each tensor's harm is estimated from the gradients of {extent}.", *subject.notes]
     if unknown := len(checkpoint.tensors) - len(harms):
         evidence.append(f"No harm could be estimated for {counted(unknown, 'tensor')}, for which stored values decide.")
-    return Sensitivity(harms, _are_logits(extent), " ".join(evidence))
+    return Sensitivity(harms, extent.are_logits, " ".join(evidence))
 
 
 def measure_mix(subject: Subject, checkpoint: Checkpoint, formats: Mapping[str, str], progress: Progress) -> Measured:
@@ -141,7 +143,7 @@ def measure_mix(subject: Subject, checkpoint: Checkpoint, formats: Mapping[str, 
     with isolated(CPU):
         rounded = {own: formats.get(name, KEEP) for name, own in parameter_names(subject, checkpoint).items()}
         progress(0, f"Running {subject.label} with its weights rounded")
-        precision = rounding_weights({own: format for own, format in rounded.items() if format != KEEP})
+        precision = rounding_weights(with_ties(subject.model, {own: to for own, to in rounded.items() if to != KEEP}))
         outcome = outcome_of(TorchRunner(subject, CPU), subject.task, precision)
     _check_usable(outcome.status is not Status.REFERENCE_NOT_FINITE, subject)
     return Measured.of(outcome)

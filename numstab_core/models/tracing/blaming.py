@@ -1,27 +1,33 @@
 """Traces one candidate op by op on a few batches, and makes its Run."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.execution.baseline import Baseline, Trial
-from numstab_core.execution.blame import assign_blame
+from numstab_core.execution.blame import Blame, assign_blame
 from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import OpRecord
+from numstab_core.execution.schemes import activations_name
 from numstab_core.execution.sweep import Sweep
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.tasks.writing import Writer
 from numstab_core.models.tracing.backward import BackwardPass, trace_backward
 from numstab_core.models.tracing.data_details import data_details
 from numstab_core.models.tracing.findings import Explainer
+from numstab_core.models.tracing.layer_findings import LayerExplainer
+from numstab_core.models.tracing.quantised import Quantised
 from numstab_core.models.tracing.table import tabulate
-from numstab_core.results.details import DataDetails, OutputScore, TraceDetails
+from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.results.details import DataDetails, OutputScore, SchemeDetails, TraceDetails
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first, worst_verdict
-from numstab_core.results.vocabulary import Recipe, RunKind, Verdict
+from numstab_core.results.vocabulary import Recipe, RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
+from numstab_core.rules.layers import of_a_scheme
 from numstab_core.rules.outputs import OUTPUT, Output, by_size_of_error
 
 
@@ -42,9 +48,10 @@ def trace_precision(
     progress: Progress = silent,
     overall: Overall | None = None,
     writer: Writer | None = None,
+    quantised: Quantised | None = None,
 ) -> Run:
     """The four stages of a trace: run the candidate, blame its ops, put that into words, and tabulate."""
-    runner, activity = baseline.runner, f"Running {precision.recipe} in {precision.format}"
+    runner, activity = baseline.runner, f"Running {name_of(precision, quantised)}"
 
     def experiment(ops: Sequence[OpRecord], clip: bool = False) -> Outcome:
         progress(0.85, f"{activity}: confirming suspects")
@@ -58,12 +65,18 @@ def trace_precision(
     if writer:
         progress(0.8, f"{activity}: writing text")
         outcome, generated = writer.add_to(outcome, precision)
-    output = Output(outcome, thresholds, precision.format, baseline.first_non_finite)
+    output = Output(outcome, thresholds, precision.name, baseline.first_non_finite)
 
     blame = assign_blame(trial, by_size_of_error(output) is Verdict.SAFE, experiment)
 
     explainer, back = Explainer(trial), BackwardPass()
     findings = explainer.forward_findings(blame, output)
+    if quantised:
+        progress(0.9, f"{activity}: trying remedies")
+        findings = [of_a_scheme(finding, precision.name) for finding in findings]
+        findings[:0] = LayerExplainer(quantised, trial, blame, baseline.run).findings(
+            Severity.of(by_size_of_error(output))
+        )
     if backward := backward and not trial.raised:
         progress(0.9, f"{activity}: the backward pass")
         back = trace_backward(runner, subject.task, explainer, thresholds, findings)
@@ -71,26 +84,57 @@ def trace_precision(
 
     verdict = worst_verdict([OUTPUT.verdict(output), verdict_of(findings)])
     data = data_details(subject, tallies, overall.blamed if overall else range(len(tallies)), output, verdict)
+    scheme = _scheme_details(quantised, blame) if quantised else None
     about = Recipe(precision.recipe), runner.device_name
     run = Run(
         RunKind.TRACE,
         subject.label,
         tabulate(trial, blame, back.gradients, findings, runner.reference_format, runner.numbered_classes()),
-        {precision.format: verdict},
+        {precision.name: verdict},
         worst_first(findings),
-        _evidence(subject, baseline, trial, outcome, data, backward),
+        _evidence(subject, baseline, trial, outcome, data, backward, quantised),
         (*subject.unread, *trial.unmeasured),
         thresholds=thresholds,
-        details=TraceDetails(*about, OutputScore.of(outcome), back.score, back.scales, generated, data).as_dict(),
+        details=TraceDetails(
+            *about, OutputScore.of(outcome), back.score, back.scales, generated, data, scheme
+        ).as_dict(),
     )
     return with_coverage(run)
 
 
+def name_of(precision: Precision, quantised: Quantised | None) -> str:
+    """Such as "cast fp16" or "W4A16"."""
+    name = quantised.asked.scheme.title if quantised else precision.format
+    return f"{precision.recipe} {name}" if precision.format in MODEL_FORMATS else name
+
+
+def _scheme_details(quantised: Quantised, blame: Blame) -> SchemeDetails:
+    scheme, shares = quantised.asked.scheme, Counter[str]()
+    for op, share in blame.shares.items():
+        if op.layer:
+            weights, inputs = op.layer.split(share)
+            shares.update({"weights": weights, "activations" if op.layer.weights else "kv_cache": inputs})
+    activations, cache = (activations_name(own) if own else None for own in (scheme.activations, scheme.kv_cache))
+    return SchemeDetails(
+        scheme.title, scheme.weights.name, activations, cache, list(quantised.asked.keep), dict(+shares)
+    )
+
+
 def _evidence(
-    subject: Subject, baseline: Baseline, trial: Trial, outcome: Outcome, data: DataDetails, backward: bool
+    subject: Subject,
+    baseline: Baseline,
+    trial: Trial,
+    outcome: Outcome,
+    data: DataDetails,
+    backward: bool,
+    quantised: Quantised | None,
 ) -> str:
     extent, runner = f"{outcome.extent}, {counted(len(trial.ops), 'op')}", baseline.runner
     parts = [f"{extent}, against {runner.reference_format.name}, {runner.place(trial.precision)}."]
+    if quantised:
+        idle = trial.precision.layers.keys() - {op.layer.name for op in trial.ops if op.layer}
+        parts += quantised.notes
+        parts += [f"The traced inputs never reach {counted(len(idle), 'layer')}, such as {min(idle)}."] if idle else []
     if (blamed := len(data.blamed)) < data.batches:
         traced = "ops and gradients" if backward else "ops"
         parts.append(

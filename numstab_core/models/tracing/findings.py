@@ -65,7 +65,7 @@ class Explainer:
         if outcome.status is Status.REFERENCE_NOT_FINITE:
             yield OUTPUT.choose(output)
             return
-        if not outcome.scored and blame.trigger:
+        if not outcome.scored and blame.trigger and not blame.trigger.layer:
             yield self.cause(blame.trigger, severity, f"That is enough to {failure_text(outcome)}.")
         yield from map(self._overflow, by_site(blame.overflows).values())
         if blame.overflows or self.trial.raised:
@@ -104,11 +104,13 @@ class Explainer:
         return FUSED_SCORES.findings(*(Peak(*self._about_op(op), op.peak_score, output.thresholds) for op in highest))
 
     def _culprits(self, blame: Blame, severity: Severity) -> Iterator[Finding]:
-        """The ops with most of the error. A run that is not safe always has one."""
-        sites = by_site(blame.shares)
+        """The ops with most of the error. A run that is not safe always has one, or else a quantised layer."""
+        sites, has_layers = by_site(op for op in blame.shares if not op.layer), any(op.layer for op in blame.shares)
         shares = {site: sum(blame.shares[op] for op in executions) for site, executions in sites.items()}
         for rank, site in enumerate(sorted(shares, key=lambda site: -shares[site])):
-            if shares[site] < (DOMINANT_SHARE if severity is Severity.INFO else NOTABLE_SHARE if rank else 0):
+            if shares[site] < (
+                DOMINANT_SHARE if severity is Severity.INFO else NOTABLE_SHARE if rank or has_layers else 0
+            ):
                 return
             op = max(sites[site], key=lambda each: blame.shares[each])
             basis = "measured" if op in blame.measured else "estimated"

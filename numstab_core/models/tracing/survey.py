@@ -14,7 +14,8 @@ from numstab_core.execution.precision import Precision, expand_recipe
 from numstab_core.execution.sweep import Sweep, are_few, sweep, worst_batches
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.tasks.writing import Writer
-from numstab_core.models.tracing.blaming import Overall, trace_precision
+from numstab_core.models.tracing.blaming import Overall, name_of, trace_precision
+from numstab_core.models.tracing.quantised import Quantised, Quantising, quantised_on
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
@@ -29,18 +30,28 @@ def survey(subject: Subject, effort: Effort, progress: Progress) -> dict[str, Ru
     """Under every recipe and format that applies, by names such as "cast fp16", the worst first."""
     recipes = [recipe for recipe in Recipe if recipe is not Recipe.LOAD or is_pretrained(subject.model)]
     precisions = [expand_recipe(recipe, format) for format, recipe in product(MODEL_FORMATS, recipes)]
-    runs = zip(map(_name, precisions), trace_each(subject, precisions, effort, Thresholds(), progress), strict=True)
-    return dict(sorted(runs, key=lambda item: -Verdict(item[1].verdict).rank))
+    return dict(sorted(trace_each(subject, precisions, effort, Thresholds(), progress).items(), key=_badness))
+
+
+def _badness(item: tuple[str, Run]) -> int:
+    return -Verdict(item[1].verdict).rank
 
 
 def trace_each(
-    subject: Subject, precisions: Sequence[Precision], effort: Effort, thresholds: Thresholds, progress: Progress
-) -> list[Run]:
-    """They share the reference's runs. Gradients are traced too if `effort` allows for them."""
+    subject: Subject,
+    candidates: Sequence[Precision | Quantising],
+    effort: Effort,
+    thresholds: Thresholds,
+    progress: Progress,
+) -> dict[str, Run]:
+    """By name, in their order. They share the reference's runs. Gradients are traced too if `effort` allows."""
     forecast = checked_forecast(subject.label, subject.model, subject.batches, effort)
     progress(0, f"Expect {forecast}: running {subject.label} in {effort.reference.name}")
     with isolated(effort.device):
-        runner, interim = TorchRunner(subject, effort.device, effort.reference), _Interim(subject, thresholds, progress)
+        runner = TorchRunner(subject, effort.device, effort.reference)
+        pairs = _on_the_model(runner, candidates)
+        precisions, names = [precision for precision, _ in pairs], [name_of(*pair) for pair in pairs]
+        interim = _Interim(subject, names, thresholds, progress)
         overalls: Sequence[Overall | None] = [None] * len(precisions)
         if not are_few(subject.positions):
             sweeps = sweep(runner, subject.task, precisions, interim.report)
@@ -54,20 +65,25 @@ def trace_each(
                 baselines.clear()  # one at a time is all that was forecast
                 worst = [subject.batches[place] for place in places]
                 baselines[places] = recorded_baseline(runner.with_batches(worst), subject.task)
-            manner = bool(effort.whole_copies), stage, overall, writer
+            manner = bool(effort.whole_copies), stage, overall, writer, pairs[index][1]
             runs.append(trace_precision(subject, baselines[places], precision, thresholds, *manner))
-    return runs
+    return dict(zip(names, runs, strict=True))
 
 
-def _name(precision: Precision) -> str:
-    return f"{precision.recipe} {precision.format}"
+def _on_the_model(
+    runner: TorchRunner, candidates: Sequence[Precision | Quantising]
+) -> list[tuple[Precision, Quantised | None]]:
+    asked = [each for each in candidates if isinstance(each, Quantising)]
+    found = iter(quantised_on(runner, asked) if asked else ())
+    made = (next(found) if isinstance(each, Quantising) else each for each in candidates)
+    return [(each.precision, each) if isinstance(each, Quantised) else (each, None) for each in made]
 
 
 class _Interim:
     """Reports each candidate's verdict on the batches so far, which comes within seconds and then firms up."""
 
-    def __init__(self, subject: Subject, thresholds: Thresholds, progress: Progress) -> None:
-        self._subject, self._thresholds, self._progress = subject, thresholds, progress
+    def __init__(self, subject: Subject, names: list[str], thresholds: Thresholds, progress: Progress) -> None:
+        self._subject, self._names, self._thresholds, self._progress = subject, names, thresholds, progress
         self._due, self.text = 1, ""
 
     def report(self, sweeps: list[Sweep]) -> None:
@@ -75,9 +91,9 @@ class _Interim:
         if done >= min(self._due, total):
             self._due = done + 1 + done // 8  # pooling takes longer as the batches add up
             by_verdict: dict[Verdict, list[str]] = {}
-            for swept in sweeps:
-                output = Output(self._subject.task.outcome(swept.tallies), self._thresholds, swept.precision.format)
-                by_verdict.setdefault(OUTPUT.verdict(output), []).append(_name(swept.precision))
+            for name, swept in zip(self._names, sweeps, strict=True):
+                output = Output(self._subject.task.outcome(swept.tallies), self._thresholds, name)
+                by_verdict.setdefault(OUTPUT.verdict(output), []).append(name)
             verdicts = (
                 f"{verdict} in {listed(by_verdict[verdict])}" for verdict in reversed(Verdict) if verdict in by_verdict
             )

@@ -7,7 +7,8 @@ import pandas as pd
 
 from numstab_core.execution.baseline import Trial
 from numstab_core.execution.blame import Blame
-from numstab_core.execution.records import GradientRecord, OpRecord, gradient_name, row_names
+from numstab_core.execution.records import GradientRecord, LayerRecord, OpRecord, gradient_name, row_names
+from numstab_core.numerics import scaling
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import (
@@ -18,10 +19,13 @@ from numstab_core.numerics.measures import (
     sqnr_db,
     value_measures,
 )
+from numstab_core.numerics.scaled_formats import parse_target
 from numstab_core.numerics.summary import Squares
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import OpType, Role, Severity, Verdict
+
+_USUAL_SHAPE = (1024, 1024)
 
 
 def tabulate(
@@ -43,7 +47,7 @@ def tabulate(
         for finding in reversed(worst_first(findings))
         if finding.is_serious
     }
-    shared = {"format": trial.precision.format, "recipe": trial.precision.recipe, "reference": reference.name}
+    shared = {"format": trial.precision.name, "recipe": trial.precision.recipe, "reference": reference.name}
 
     def verdict(row: dict[str, Any]) -> Verdict:
         return flagged.get(row["name"], Verdict.UNSAFE if row["mismatched"] and flagged else Verdict.SAFE)
@@ -57,13 +61,16 @@ def tabulate(
 
 
 def _op_row(op: OpRecord, trial: Trial, blame: Blame, reference: Format) -> dict[str, Any]:
-    own, expected_db, harmful = op.own, plain_rounding_db(op.format), op in blame.overflows
+    own, harmful = op.own, op in blame.overflows
+    expected_db = _expected_db(op.layer) if op.layer else plain_rounding_db(op.format)
     row = value_measures(op.values) | difference_measures(op.accumulated, reference, op.format)
     row |= bit_measures(op.sqnr_db, reference, expected_db)
     bits_in = bit_measures(op.sqnr_in_db, reference, expected_db)["bits"]
     peak = trial.own_peak(op) if op.sensitive or not trial.differentiable else 0.0  # nothing of it reaches the output
     own_sqnr = sqnr_db(Squares(own.signal), Squares(own.noise))
     is_mask = infinities_are_mask(op.values, op.site.module, Role.ACTIVATION, running=True)
+    if op.layer:
+        row |= zip(("weights_share", "inputs_share"), op.layer.split(blame.shares.get(op, 0.0)), strict=True)
     return row | {
         **op.site._asdict(),
         "op_type": op.op_type,
@@ -81,6 +88,13 @@ def _op_row(op: OpRecord, trial: Trial, blame: Blame, reference: Format) -> dict
         "share": blame.shares.get(op, 0.0),
         "share_basis": "measured" if op in blame.measured else "estimated",
     }
+
+
+def _expected_db(layer: LayerRecord) -> float:
+    """What its formats cost a product of well-behaved operands."""
+    formats = (parse_target(side.format) for side in (layer.weights, layer.inputs) if side and side.format)
+    each = (plain_rounding_db(f) if isinstance(f, Format) else scaling.expected_db(f, _USUAL_SHAPE) for f in formats)
+    return -10 * math.log10(sum(10 ** (-decibels / 10) for decibels in each) or 1e-15)
 
 
 def _gradient_row(gradient: GradientRecord, op_type: OpType, reference: Format) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from numstab_core.backends.torch.memory import Effort
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
-from numstab_core.execution.precision import expand_recipe
 from numstab_core.models.inputs.prompt import Place, Prompt
 from numstab_core.models.loading.resolve import resolve
 from numstab_core.models.tasks.registry import Judging
 from numstab_core.models.tasks.scoring import OwnMetric
+from numstab_core.models.tracing.quantised import Quantising, candidate_of
 from numstab_core.models.tracing.survey import trace_each
 from numstab_core.numerics.formats import FP32, FP64
 from numstab_core.results.run import Run
@@ -28,6 +28,9 @@ def trace(
     recipe: str = "cast",
     backward: bool = False,
     *,
+    activations: str | None = None,
+    kv_cache: str | None = None,
+    keep: str | Sequence[str] = (),
     data: Place | Sequence[Place] | None = None,
     target: str | None = None,
     image: Place | None = None,
@@ -45,6 +48,10 @@ def trace(
     `target` are text and `image` a file. `data` is a file or a folder of prompts, pictures, sound or arrays, in place
     of `inputs`. The model, its gradients and torch's random state are left alone.
 
+    A model computes in "fp16" or "bf16". Any other format that `scan` takes, or a scheme such as "W4A16", quantises its
+    linear layers, convolutions and experts. `activations` and `kv_cache` are formats for their inputs, and for
+    attention's keys and values. `keep` has patterns of layers that stay wide; with ! in front, of ones that do not.
+
     `output_kind` says that the output is "logits", "values", "embeddings" or "scores". `metric` takes the reference's
     and the candidate's output for a batch, and gives a number that counts in the verdict.
 
@@ -54,10 +61,14 @@ def trace(
     Raises NumstabError if the model cannot be loaded or copied, will not fit in memory, or fails on these inputs at
     full precision. What it raises in `format` is a finding.
     """
-    precision, place, limits = expand_recipe(recipe, format), parse_device(device), changed(Thresholds(), thresholds)
+    candidate = candidate_of(format, recipe, activations, kv_cache, keep)
+    place, limits = parse_device(device), changed(Thresholds(), thresholds)
+    if backward and isinstance(candidate, Quantising):
+        raise NumstabError("Gradients are traced in fp16 or bf16 alone, since rounding to fewer bits has no gradient.")
     if (reference_format := _REFERENCES.get(str(reference).lower().removeprefix("torch."))) is None:
         raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
     effort = Effort(place, reference_format, whole_copies=2 * backward)
     prompt = Prompt(inputs, target, image, with_loss=backward, data=data)
     subject = resolve(model, prompt, Judging(output_kind, metric), effort, progress)
-    return trace_each(subject, [precision], effort, limits, progress)[0]
+    (run,) = trace_each(subject, [candidate], effort, limits, progress).values()
+    return run

@@ -9,7 +9,7 @@ from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled_formats import Scaled, Target
-from numstab_core.numerics.scaling import peak_of, pieces
+from numstab_core.numerics.scaling import peak_of, rounded_parts
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Damage, Summary
 
@@ -40,6 +40,7 @@ def summarise_chunk(formats: tuple[Target, ...], tensor: Tensor, start: int, sto
         return values[first - start : last - start] if last <= stop else tensor.read(first, last)
 
     def scaled(format: Scaled) -> Damage:
-        return sum((piece.damage() for piece in pieces(read, tensor.shape, format, peak, start, stop)), Damage())
+        parts = rounded_parts(read, tensor.shape, format, peak, start, stop)
+        return sum((part.damage() for part in parts), Damage())
 
     return replace(summary, damage=tuple(scaled(f) if isinstance(f, Scaled) else next(plain) for f in formats))

@@ -1,27 +1,47 @@
 """Tests a suspicion by running the reference again, with only the chosen ops rounded."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from numstab_core.backends.torch.deferred import extremes
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.blocks import BlockCall
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import generator_of
+from numstab_core.backends.torch.precision.layers import LayerRounder
 from numstab_core.backends.torch.workload import Batch
+from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import OpRecord
-from numstab_core.numerics.formats import Format
 
 
 class Rounding(Interceptor):
-    def __init__(self, format: Format, ops: Iterable[OpRecord], clip: bool = False) -> None:
+    def __init__(self, precision: Precision, ops: Iterable[OpRecord], clip: bool = False) -> None:
         super().__init__()
-        self._format, self._dtype, self._clip = format, dtype_of(format), clip
+        self._precision, self._format, self._dtype, self._clip = (
+            precision,
+            precision.narrow,
+            dtype_of(precision.narrow),
+            clip,
+        )
         self._ops = {op.counterpart: op for op in ops if op.counterpart}
         self._changed_batch = 0  # the last in which an op was rounded, counted from 1
+        self._layers: LayerRounder | None = None
+
+    @contextmanager
+    def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
+        quantised = {op.layer.name for op in self._ops.values() if op.layer}
+        layers = {name: formats for name, formats in self._precision.layers.items() if name in quantised}
+        caches = {name: formats for name, formats in self._precision.caches.items() if name in quantised}
+        self._layers = (
+            LayerRounder(replace(self._precision, layers=layers, caches=caches), model) if quantised else None
+        )
+        with super().watching(model, prefix):
+            yield
 
     def skipping(self, blocks: Iterable[BlockCall], device: torch.device) -> Callable[[Callable[..., Any], Batch], Any]:
         """For `around_blocks`. Before a batch's first rounded op, a block only hands on the reference's result."""
@@ -53,9 +73,11 @@ class Rounding(Interceptor):
         return rounded
 
     def handle(self, call: Call) -> Any:
+        quantised = self._layers.rounded(call) if self._layers else None
         if (op := self._ops.get(call.key)) is None:
             return call.run()
         self._changed_batch = self._calls[""]
+        call = quantised.call if quantised else call
         if call.rounds_inside and op.format == self._format:
             low, wide = call.mapped(lambda t: t.to(self._dtype)), call.operands[0].dtype
             return low.with_value(low.run(), lambda value: value.to(wide))

@@ -12,6 +12,7 @@ PASSIVE = op_names.names(
 
 
 _ALIASES = {"truediv": "div", "rtruediv": "rdiv", "radd": "add", "rmul": "mul", "rmatmul": "matmul", "rpow": "pow"}
+_ALIASES |= {"grouped_mm_fallback": "grouped_mm"}  # what transformers calls where torch has no kernel
 
 
 _IN_PLACE_OPERATORS = op_names.names(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.interception.fused import peak_score
 from numstab_core.backends.torch.interception.intercept import Call
+from numstab_core.backends.torch.interception.layer_harms import layer_record
 from numstab_core.backends.torch.interception.reference import RecordedReference
 from numstab_core.backends.torch.isolation import generator_of
 from numstab_core.backends.torch.precision import autocast
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
+from numstab_core.backends.torch.precision.layers import RoundedCall
 from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload
@@ -62,7 +65,7 @@ class Tracer(UnderPrecision):
         self._originals = WeakIdKeyDictionary()  # what each weight or input was before the cast, and its version
         originals = dict(_tensors(unrounded))
         for name, tensor in _tensors(candidate):
-            if tensor.dtype == self.narrow and name in originals and originals[name].shape == tensor.shape:
+            if tensor.dtype == self.narrow != wide and name in originals and originals[name].shape == tensor.shape:
                 self._originals[tensor] = originals[name], version_of(tensor)
 
     def _original(self, tensor: Tensor) -> Tensor | None:
@@ -87,26 +90,41 @@ class Tracer(UnderPrecision):
         if shadow is not None and shadow.target is not None and call.op in op_names.SUMS:
             terms = [shadow.target.clone()]
         random_state = self._generator.get_state()
-        result = super().handle(call)
+        quantised = self.quantised(call)
+        result = self.execute(quantised.call if quantised else call)
         if (value := call.real_or_complex_value(result)) is None:
             if any(tensor.is_floating_point() and tensor.layout != torch.strided for tensor in tensors_in(result)):
                 self._leave_out(call.key.site, "its result is sparse or nested")
             return result
         with self.without_autocast(), torch.no_grad(), self._measuring(call, value):
-            if call.is_view(value) or (call.op in op_names.CASTS and any(rounded[:1])):
+            if not quantised and (call.is_view(value) or (call.op in op_names.CASTS and any(rounded[:1]))):
                 self._pass_on(call, result, any(rounded[:1]))
                 return result
             exact = None
-            if (value.dtype == self.narrow or any(rounded)) and call.op not in op_names.RANDOM:
+            if (
+                value.dtype == self.narrow != self._wide or any(rounded) or quantised
+            ) and call.op not in op_names.RANDOM:
                 shadow = shadow or self._exactly(call)
                 self._generator.set_state(random_state)  # attention and RNNs have dropout inside
                 with suppress(RuntimeError):  # an op that takes only the low-precision type has no error to find
                     exact = shadow.args[0] if call.op in ("half", "bfloat16") else shadow.value(shadow.run())
             record = self._record(call, value, exact, rounded, terms)
+            if quantised and exact is not None:
+                self._add_layer(record, call, quantised, value, exact)
             self.records.append(record)
             self._makers[value] = record
         self._progress(len(self.records) / max(len(self._shapes), len(self.records), 1), call.key.site.module)
         return result
+
+    def _add_layer(self, record: OpRecord, call: Call, quantised: RoundedCall, value: Tensor, exact: Tensor) -> None:
+        use, between = quantised.use, value
+        if quantised.activations:
+            between = self._exactly(quantised.weights_only).run() if use else exact
+        elif use and self.precision.layers[use.name].inputs:
+            self._leave_out(call.key.site, f"the inputs of {use.name} cannot be rounded there", value.numel())
+        gradient = self._reference.gradient(record.counterpart) if record.counterpart else None
+        record.layer = layer_record(self.precision, call, quantised, (between - exact, value - between), gradient)
+        record.own = replace(record.own, harm=sum(record.layer.harms))
 
     def missed(self, site: Site, result: Any) -> None:
         if any(map(is_real, tensors_in(result))):

@@ -27,7 +27,7 @@ class Watcher(UnderPrecision):
         value = call.value(result)
         if (
             value is not None
-            and value.dtype == self.narrow
+            and value.dtype == self.narrow != torch.float32
             and not (call.is_view(value) or isinstance(value, Deferred))
         ):
             self.peaks[call.key.site] = max(self.peaks.get(call.key.site, 0.0), _peak(value))

@@ -6,13 +6,11 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from numstab_core.backends.torch.deferred import in_memory
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.precision.hugging_face import reloaded
 from numstab_core.backends.torch.precision.python_code import compiled, python_code
 from numstab_core.backends.torch.workload import Batch, Workload, converter, fresh
 from numstab_core.execution.precision import Precision
-from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.results.vocabulary import Recipe
 
@@ -31,11 +29,7 @@ def batches_applied(batches: Sequence[Batch], precision: Precision, device: torc
 
 def model_applied(reference: Workload, precision: Precision, device: torch.device) -> nn.Module:
     """It shares the parameters that need no change, and never writes to them."""
-    model = fresh(replace(reference, batches=())).model
-    for name, format in precision.rounded_weights.items():
-        parameter = model.get_parameter(name)
-        parameter.data = torch.from_numpy(cast(in_memory(parameter), format)).to(parameter.device, parameter.dtype)
-    return _held(model, precision, device)
+    return _held(fresh(replace(reference, batches=())).model, precision, device)
 
 
 def _held(model: nn.Module, precision: Precision, device: torch.device) -> nn.Module:

@@ -11,6 +11,7 @@ from numstab_core.backends.torch.deferred import Deferred
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.precision.autocast import autocast
+from numstab_core.backends.torch.precision.layers import LayerRounder, RoundedCall
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.execution import op_names
 from numstab_core.execution.precision import Precision
@@ -34,9 +35,12 @@ class UnderPrecision(Interceptor):
         emulated = device.type == "cpu" and precision.model.sums == FP32.name
         # Random numbers are drawn in fp32 everywhere, so that they are the reference's.
         self._widened = op_names.RANDOM | (op_names.MATMUL_LIKE if emulated else frozenset())
+        self._layers: LayerRounder | None = None
 
     @contextmanager
     def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
+        if self.precision.layers or self.precision.caches:
+            self._layers = LayerRounder(self.precision, model)
         with autocast_for(self.precision, self.device), super().watching(model, prefix):
             yield
 
@@ -53,7 +57,13 @@ class UnderPrecision(Interceptor):
     def needs_widening(self, call: Call) -> bool:
         return call.op in self._widened and not call.rounds_inside
 
+    def quantised(self, call: Call) -> RoundedCall | None:
+        return self._layers.rounded(call) if self._layers else None
+
     def handle(self, call: Call) -> Any:
+        return self.execute(rounded.call if (rounded := self.quantised(call)) else call)
+
+    def execute(self, call: Call) -> Any:
         if self.device.type != "cpu" and call.op not in self._widened:
             return call.run()
         with self.without_autocast() as was_on:

@@ -1,0 +1,65 @@
+"""A plain run that notes which weights a model multiplies by, and the ranges of what it multiplies them with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from numstab_core.backends.torch.interception.intercept import Call, Interceptor
+from numstab_core.backends.torch.interception.products import CacheUses, WeightUse, WeightUses
+from numstab_core.execution import op_names
+from numstab_core.execution.precision import Form
+from numstab_core.numerics.grid import Range
+
+
+class Calibrator(Interceptor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.forms: dict[str, Form] = {}  # of the weights that went into a product
+        self.inputs: dict[str, Range] = {}
+        self.caches: dict[tuple[str, int], Range] = {}  # by module, and 0 for keys or 1 for values
+
+    @contextmanager
+    def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
+        matrices = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.dim() > 1}
+        self._weights, self._caches = WeightUses(model, matrices), CacheUses()
+        with super().watching(model, prefix):
+            yield
+
+    def handle(self, call: Call) -> Any:
+        for use in (uses := self._weights.in_call(call)):
+            if use.inputs:
+                self.inputs[use.name] = _widened(self.inputs.get(use.name), call.operands[use.inputs.place])
+            if call.op in op_names.MATMUL_LIKE - op_names.ATTENTION and _is_factor(call, use):
+                self.forms.setdefault(use.name, _form(call, use))
+        for side, factor in ({} if uses else self._caches.in_call(call)).items():
+            key = call.key.site.module, side
+            self.caches[key] = _widened(self.caches.get(key), call.operands[factor.place])
+        return call.run()
+
+
+def _widened(known: Range | None, values: Tensor) -> Range:
+    low, high = known or (0.0, 0.0)
+    if not values.numel():
+        return low, high
+    least, most = values.detach().nan_to_num(0, 0, 0).aminmax()
+    return min(low, float(least)), max(high, float(most))
+
+
+def _is_factor(call: Call, use: WeightUse) -> bool:
+    """A bias or a learned query is none."""
+    if call.op in op_names.RECURRENT or call.op in ("einsum", "tensordot"):
+        return use.weight.dim() in (2, 3)
+    return use.inputs is not None and (call.op in op_names.CONVOLUTIONS or use.weight.dim() in (2, 3))
+
+
+def _form(call: Call, use: WeightUse) -> Form:
+    if call.op in op_names.CONVOLUTIONS:
+        return Form.COLUMNS if "transpose" in call.op else Form.ROWS
+    is_right = use.inputs is not None and use.inputs.place < use.place and call.op != "linear"
+    operand = call.operands[use.place]
+    sums_along_rows = operand.stride(-min(1 + is_right, operand.dim())) == use.weight.stride(-1)
+    if use.weight.dim() == 3:
+        return Form.STACKED_ROWS if sums_along_rows else Form.STACKED_COLUMNS
+    return Form.ROWS if sums_along_rows else Form.COLUMNS

@@ -1,0 +1,66 @@
+"""`numstab quantize`."""
+
+import sys
+from collections import Counter
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numstab_core.cli.console import JsonOption, printable, working
+from numstab_core.cli.models import ActivationsOption, DataOption, KeepOption, OutputKindOption
+from numstab_core.cli.printing import print_table, say
+from numstab_core.models.quantising.asking import ROUNDINGS, USUAL_FORMATS
+from numstab_core.models.quantising.result import headline
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
+    destination: Annotated[Path, typer.Argument(help="A new folder.")],
+    formats: Annotated[
+        str, typer.Option(help="To choose from, with commas. With keep among them, a layer may stay as it is.")
+    ] = ",".join(USUAL_FORMATS),
+    bits: Annotated[float | None, typer.Option(help="A budget: bits for each quantised weight, with scales.")] = None,
+    size: Annotated[str | None, typer.Option(help="A budget: the size of the weights, such as 4GB.")] = None,
+    max_kl: Annotated[float | None, typer.Option(help="A budget: the KL on held-out inputs, in nats.")] = None,
+    activations: ActivationsOption = None,
+    rounding: Annotated[str, typer.Option(help="gptq, which is with error feedback, or nearest.")] = ROUNDINGS[0],
+    keep: KeepOption = None,
+    data: DataOption = None,
+    output_kind: OutputKindOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the best mix of formats for a budget, as a folder that from_pretrained loads."""
+    said: list[str] = []
+
+    def announce(note: str) -> None:
+        said.append(note)
+        print(printable(note), file=sys.stderr)
+
+    with working() as progress, redirect_stdout(sys.stderr):
+        from numstab_core.models.quantising import searching
+
+        result = searching.quantize(
+            model,
+            destination,
+            formats,
+            bits=bits,
+            size=size,
+            max_kl=max_kl,
+            activations=activations,
+            rounding=rounding,
+            keep=keep or (),
+            data=data or None,
+            output_kind=output_kind,
+            progress=progress,
+            announce=announce,
+        )
+    if as_json:
+        typer.echo(result.to_json())
+    else:
+        say(f"Wrote {destination}, and loaded it again. {headline(result)}", "bold")
+        print_table(("format", "layers"), Counter(result.formats.values()).most_common())
+        for note in (note for note in result.notes if note not in said):
+            say(note)
+    raise typer.Exit(0 if result.met else 1)

@@ -1,0 +1,94 @@
+"""Loads a written folder as its user will, and measures it against the original."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+from compressed_tensors.compressors import decompress_module
+from compressed_tensors.logger import logger
+from compressed_tensors.quantization import QuantizationStatus
+from compressed_tensors.utils import get_direct_state_dict, replace_direct_state_dict
+from torch import nn
+
+from numstab_core.backends.torch.memory import COPIED_BYTES, CPU
+from numstab_core.backends.torch.precision.applying import batches_applied
+from numstab_core.backends.torch.precision.emulation import UnderPrecision
+from numstab_core.backends.torch.precision.hugging_face import quietly
+from numstab_core.backends.torch.runner import TorchRunner
+from numstab_core.backends.torch.structure import repeated_blocks
+from numstab_core.backends.torch.workload import Workload, infer
+from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.execution.precision import Precision
+from numstab_core.models.loading import configs
+from numstab_core.models.tasks.task import Task
+from numstab_core.results.outcome import Outcome
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    logger.disable("compressed_tensors")
+    try:
+        with quietly(), redirect_stderr(io.StringIO()):  # the library's own progress bars
+            yield
+    except NumstabError:
+        raise
+    except Exception as error:
+        raise NumstabError(
+            f"Nothing was written, as transformers cannot run this model quantised: {one_line(error)}"
+        ) from error
+    finally:
+        logger.enable("compressed_tensors")
+
+
+def loaded(folder: Path, original: Any) -> Any:
+    """By from_pretrained, with a config from which all that could name code has been taken."""
+    with _loading():
+        config = configs.read_config(folder, folder.name, is_quantised=True)
+        model, report = type(original).from_pretrained(folder, config=config, output_loading_info=True)
+    if wrong := sorted(report["unexpected_keys"]):
+        raise NumstabError(
+            f"Nothing was written, as transformers cannot load this model quantised: it drops {wrong[0]}."
+        )
+    if sum(weight.numel() for weight in original.parameters()) * model.dtype.itemsize > COPIED_BYTES / 2:
+        _unpack_by_block(model)
+    return model
+
+
+def outcome_of_folder(folder: Path, runner: TorchRunner, task: Task, rest: Precision) -> Outcome:
+    """`rest` is how it computes, so that its matmuls are summed as on a GPU."""
+    model, tallies = loaded(folder, runner.model), []
+    for batch, reference in zip(runner.batches, runner.run_reference(), strict=True):
+        with _loading():
+            outputs = infer(Workload(model, batches_applied([batch], rest, CPU)), CPU, UnderPrecision(rest, CPU))
+        tallies += task.scorer(reference.outputs, [batch]).tally(outputs)
+    return task.outcome(tallies)
+
+
+def _unpack_by_block(model: Any) -> None:
+    """The library would unpack all layers at the first call. Here a block is unpacked only while it runs."""
+    model.hf_quantizer.compressor.remove_decompression_hook(model)
+    packed: dict[nn.Module, Any] = {}
+
+    def unpack(outer: nn.Module, *_: Any) -> None:
+        for module in outer.modules():
+            if getattr(module, "quantization_status", None) == QuantizationStatus.COMPRESSED:
+                packed[module] = get_direct_state_dict(module)
+                decompress_module(module)
+
+    def pack(*_: Any) -> None:
+        while packed:
+            module, tensors = packed.popitem()
+            replace_direct_state_dict(module, tensors)
+            module.quantization_status = QuantizationStatus.COMPRESSED
+
+    blocks = repeated_blocks(model)
+    in_blocks = {module for block in blocks for module in block.modules()}
+    for module in model.modules():
+        if module not in in_blocks and isinstance(module, nn.Linear):
+            unpack(module)
+    packed.clear()
+    for block in blocks:
+        block.register_forward_pre_hook(unpack)
+        block.register_forward_hook(pack)

@@ -1,0 +1,51 @@
+"""What `quantize` gives."""
+
+from dataclasses import asdict, dataclass
+
+from numstab_core.base.phrases import size_text
+from numstab_core.results.export import strict_json
+from numstab_core.results.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The output against the original's in fp32. `kl` and `top1` are None unless it is logits."""
+
+    kl: float | None
+    top1: float | None
+    sqnr_db: float
+
+    @staticmethod
+    def of(outcome: Outcome) -> "HeldOut":
+        return HeldOut(outcome.kl, outcome.top1, outcome.sqnr_db)
+
+    def __str__(self) -> str:
+        if self.kl is None or self.top1 is None:
+            return f"an SQNR of {self.sqnr_db:.1f} dB"
+        return f"a KL of {self.kl:.3g}, and the same first choice {self.top1:.1%} of the time"
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """A folder that was written, loaded again with from_pretrained, and measured."""
+
+    destination: str
+    bytes: int  # of its files of weights
+    bits: float  # for each weight of the layers in `formats`, scales included
+    formats: dict[str, str]  # by module
+    held_out: HeldOut  # on inputs that neither scoring nor rounding saw
+    met: bool  # the budget
+    verdict: str  # of that output, by the rules of a trace
+    estimate: float  # before any measurement: the KL, or without logits, the error's energy over the output's
+    notes: tuple[str, ...]
+
+    def to_json(self) -> str:
+        return strict_json(asdict(self))
+
+
+def headline(result: Quantisation) -> str:
+    missed = "" if result.met else " It misses its budget."
+    return (
+        f"It takes {size_text(result.bytes)}, at {result.bits:.2f} bits a weight. On held-out inputs it has "
+        f"{result.held_out}, which is {result.verdict}.{missed}"
+    )

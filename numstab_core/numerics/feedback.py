@@ -1,0 +1,90 @@
+"""Rounds a weight column by column, and makes up for each error with the columns still to come.
+
+The method is GPTQ (Frantar and others, 2022). See docs/quantising.md.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.numerics.blocks import element_limits
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.grid import Grid, Range, grid_of, on_grid
+from numstab_core.numerics.kernels.machine import add, kernel
+from numstab_core.numerics.scaled_formats import Scaled, is_integer
+
+_INTEGER_REACHES = (1.0, 0.94, 0.88, 0.82, 0.75, 0.68)
+_FP4_REACHES = (1.0, 0.9, 1.2, 1.5)  # at 1.5 the peak lands on 4, and the wide gap from 4 to 6 goes unused
+
+
+@kernel
+def _weighed_errors(matrix: NDArray[Any], rounded: NDArray[Any], energies: NDArray[Any], block: int) -> NDArray[Any]:
+    rows, width = matrix.shape
+    out, squares = np.empty((rows, -(-width // block)), np.float32), np.empty(width, np.float32)
+    for row in range(rows):
+        for i in range(width):
+            squares[i] = (rounded[row, i] - matrix[row, i]) ** 2 * energies[i]
+        for index in range(out.shape[1]):
+            total: Any = np.float32(0)
+            for i in range(np.uint64(index * block), np.uint64(min((index + 1) * block, width))):
+                total = add(total, squares[i])
+            out[row, index] = total
+    return out
+
+
+def searched_grid(
+    matrix: NDArray[np.float32], format: Scaled, energies: NDArray[np.float32], known: Range | None, scale_type: Format
+) -> Grid:
+    """Each block gets the scale with the least error, where a column counts by the energy of its input."""
+    reaches = _INTEGER_REACHES if is_integer(format.element) else _FP4_REACHES
+    if format.bits >= 8 or format.span == "tensor" or format.height > 1:
+        return grid_of(matrix, format, known, scale_type)
+    grids = (grid_of(matrix, format, known, scale_type, np.float32(reach)) for reach in reaches)
+    errors = [_weighed_errors(matrix, grid.rounded(matrix), energies, grid.sides[1]) for grid in grids]
+    return grid_of(matrix, format, known, scale_type, np.array(reaches, np.float32)[np.argmin(errors, 0)])
+
+
+@kernel
+def _round_run(
+    columns: NDArray[Any],
+    errors: NDArray[Any],
+    spread: NDArray[Any],
+    scales: NDArray[Any],
+    zeros: NDArray[Any],
+    limits: NDArray[Any],
+) -> None:
+    for first in range(len(columns)):
+        column, error, scale, zero = columns[first], errors[first], scales[first], zeros[first]
+        for i in range(column.size):
+            rounded = on_grid(column[i], scale[i], zero[i], limits) * scale[i]
+            error[i], column[i] = column[i] - rounded, rounded
+        for later in range(first + 1, len(columns)):
+            other, share = columns[later], spread[first, later]
+            for i in range(column.size):
+                other[i] -= share * error[i]
+
+
+@dataclass(frozen=True)
+class ColumnRounder:
+    """Rounds a few columns at a time. The caller hands their errors on to the others, which is one matrix product."""
+
+    grid: Grid
+    rows: int
+
+    def round_in_place(self, columns: NDArray[Any], places: NDArray[Any], spread: NDArray[Any]) -> NDArray[Any]:
+        """Each row of `columns` is the weight's column at one of `places`. Gives the errors, in the same layout.
+
+        `spread[i, j]` is the share of column i's error that column j makes up for.
+        """
+        (height, block), errors = self.grid.sides, np.empty_like(columns)
+
+        def of_each_value(by_block: NDArray[Any]) -> NDArray[Any]:
+            own = by_block[:, places // block].T.repeat(height, 1)[:, : self.rows]
+            return np.ascontiguousarray(own, np.float32)
+
+        zeros = of_each_value(self.grid.zeros) if self.grid.zeros.size else np.zeros_like(columns)
+        limits = element_limits(self.grid.format.element, columns.dtype)
+        _round_run(columns, errors, np.ascontiguousarray(spread), of_each_value(self.grid.scales), zeros, limits)
+        return errors

@@ -1,0 +1,137 @@
+"""A whole matrix in a scaled format: the values that each of its blocks can hold, and rounding onto them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.numerics.blocks import block_peaks, block_scales, element_limits, nearest_element
+from numstab_core.numerics.difference import frozen
+from numstab_core.numerics.formats import FORMATS, FP32, Format
+from numstab_core.numerics.kernels.machine import RUN, fill_run, kernel
+from numstab_core.numerics.rounding import round_to
+from numstab_core.numerics.scaled_formats import Scaled, Target
+
+Range = tuple[float, float]  # the lowest and the highest value of a tensor
+
+
+@kernel
+def on_grid(value: Any, scale: Any, zero: Any, limits: NDArray[Any]) -> Any:
+    """The multiple of `scale` that stands for the value."""
+    ratio = value / scale + zero
+    limit = limits[6] if ratio < 0 else limits[3]
+    return np.copysign(nearest_element(ratio, limits[1], limits[2], limit, limits[4]), ratio) - zero
+
+
+@kernel
+def _spread_row(by_block: NDArray[Any], block: int, width: int, out: NDArray[Any]) -> None:
+    for index in range(by_block.size):
+        for run in range(index * block, min((index + 1) * block, width), RUN):
+            fill_run(out, run, by_block[index])
+
+
+@kernel
+def _round_rows(
+    matrix: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any], sides: tuple[int, int], limits: NDArray[Any]
+) -> NDArray[Any]:
+    """`zeros` is empty without zero points."""
+    (height, block), width = sides, matrix.shape[1]
+    out = np.empty(matrix.shape, matrix.dtype)
+    scale, zero = np.empty(width + RUN, matrix.dtype), np.zeros(width + RUN, matrix.dtype)
+    for row in range(len(matrix)):
+        if row % height == 0:
+            _spread_row(scales[row // height], block, width, scale)
+            if zeros.size:
+                _spread_row(zeros[row // height], block, width, zero)
+        values, rounded = matrix[row], out[row]
+        for i in range(width):
+            found = on_grid(values[i], scale[i], zero[i], limits) * scale[i]
+            rounded[i] = found if abs(values[i]) < np.inf else values[i]
+    return out
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Each block holds (element - zero) * scale, for every element of the format."""
+
+    format: Scaled
+    sides: tuple[int, int]  # of a block, in rows and columns
+    scales: NDArray[Any]  # one for each block
+    zeros: NDArray[Any]  # the same, or empty in a symmetric format
+
+    def rounded(self, matrix: NDArray[Any]) -> NDArray[Any]:
+        """To nearest. NaN and infinities stay as they are."""
+        limits = element_limits(self.format.element, matrix.dtype)
+        values, scales, zeros = (
+            frozen(each, matrix.dtype).reshape(each.shape) for each in (matrix, self.scales, self.zeros)
+        )
+        return _round_rows(values, scales, zeros, self.sides, limits)
+
+    def of_each(self, by_block: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+        """Scales or zeros, in a shape that broadcasts against a matrix."""
+        for axis, side in enumerate(self.sides):
+            by_block = by_block.repeat(side, axis) if side > 1 and by_block.shape[axis] > 1 else by_block
+        return by_block[: shape[0], : shape[1]]
+
+    def steps_of(self, rounded: NDArray[Any]) -> NDArray[Any]:
+        """Values on the grid, as multiples of their scales. bf16 holds those exactly."""
+        scales = self.of_each(self.scales, rounded.shape)
+        return round_to(np.divide(rounded, scales, np.zeros_like(rounded), where=scales > 0), FORMATS["bf16"])
+
+    def values_of(self, steps: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(steps * self.of_each(self.scales, steps.shape))
+
+
+def block_sides(format: Scaled, shape: tuple[int, ...]) -> tuple[int, int]:
+    rows, columns = shape
+    return rows if format.span == "tensor" else format.height, format.span if isinstance(format.span, int) else columns
+
+
+def over_blocks(reduce: np.ufunc, matrix: NDArray[Any], sides: tuple[int, int]) -> NDArray[Any]:
+    along = reduce.reduceat(matrix, np.arange(0, matrix.shape[1], sides[1]), 1) if sides[1] > 1 else matrix
+    return np.asarray(reduce.reduceat(along, np.arange(0, len(matrix), sides[0]), 0) if sides[0] > 1 else along)
+
+
+def peaks_of(matrix: NDArray[Any], format: Scaled) -> NDArray[Any]:
+    """The largest finite magnitude of each block."""
+    (height, block), flat = block_sides(format, matrix.shape), frozen(matrix, matrix.dtype)
+    along = block_peaks(flat, 0, matrix.shape[1], block, element_limits(format.element, matrix.dtype))
+    return over_blocks(np.maximum, along.reshape(len(matrix), -1), (height, 1))
+
+
+def grid_of(
+    matrix: NDArray[Any], format: Scaled, known: Range | None = None, scale_type: Format = FP32, reach: Any = 1.0
+) -> Grid:
+    """For a float32 or float64 matrix.
+
+    A `known` range stands in for the matrix's own wherever a scale covers the whole tensor. Scales that a format leaves
+    open are rounded to `scale_type`. `reach` is the share of each block's range that its scale should cover.
+    """
+    sides, is_fixed = block_sides(format, matrix.shape), known is not None and format.span == "tensor"
+    source = np.array([known], matrix.dtype) if is_fixed else matrix
+    if format.asymmetric:
+        finite = np.where(np.isfinite(source), source, 0)
+        low = over_blocks(np.minimum, finite, block_sides(format, source.shape)).clip(max=0) * reach
+        high = over_blocks(np.maximum, finite, block_sides(format, source.shape)).clip(min=0) * reach
+        top = format.element.largest
+        scales = _stored((high / 2 - low / 2) / (top + 0.5), scale_type).astype(matrix.dtype)
+        return Grid(format, sides, scales, np.rint((-top - 1 - low / scales).clip(-top - 1, top)))
+    peaks = peaks_of(source, format)
+    scales = block_scales(peaks * reach, format, max(map(abs, known)) if known else float(peaks.max()))
+    scales = _stored(scales, scale_type) if format.rule == "peak" else scales
+    return Grid(format, sides, scales, np.empty((0, 0), matrix.dtype))
+
+
+def _stored(scales: NDArray[Any], scale_type: Format) -> NDArray[Any]:
+    kept = scales.clip(max(scale_type.smallest, FP32.smallest_normal), scale_type.largest).astype(np.float32)
+    return kept if scale_type is FP32 else round_to(kept, scale_type)
+
+
+def rounded_matrix(
+    matrix: NDArray[Any], format: Target, known: Range | None = None, scale_type: Format = FP32
+) -> NDArray[Any]:
+    """As a GPU's kernels round: 8 bits and fewer saturate."""
+    if isinstance(format, Format):
+        return round_to(matrix, format, saturate=format.bits <= 8)
+    return grid_of(matrix, format, known, scale_type).rounded(matrix)

@@ -1,0 +1,139 @@
+"""Why does quantising a layer do harm? Blame picks it, and the first of these rules that fires names the cause."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from numstab_core.numerics.spread import Spread
+from numstab_core.results.outcome import Outcome
+from numstab_core.results.verdicts import Finding
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules.outputs import worse_at_its_task
+from numstab_core.rules.rule import Location, RuleTable, Words
+
+WORTH_NAMING = (
+    0.05  # of the error. Quantisation spreads it over hundreds of layers, so this is many times a fair share.
+)
+_WORKS = 0.97  # a remedy leaves at most this much of the harm, so that the change shows in two digits
+
+
+class Remedy(NamedTuple):
+    """A change to the scheme, which was run."""
+
+    words: str  # the start of a sentence, such as "Keeping x wide"
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class HarmfulLayer:
+    location: Location
+    layer: str
+    severity: Severity  # the output's
+    effect: str  # a sentence on what it does to the output
+    side: str  # what does most of that: its "weights", its "inputs", or its "keys or values"
+    format: str  # of that side
+    spread: Spread  # of that side
+    inputs: Spread | None
+    before: Outcome  # on the batches that the remedies were run on
+    remedies: Sequence[Remedy]
+
+    def words(self, cause: str) -> Words:
+        working = [each for each in self.remedies if each.outcome.harm < _WORKS * self.before.harm]
+        advice = " ".join(f"{each.words} {_change(self.before, each.outcome)}." for each in working)
+        measured = f"{advice} That was measured on the traced inputs." if working else "No change that was tried helps."
+        search = " `numstab quantize` finds the best mix for a budget, and rounds with error feedback."
+        return Words(f"{self.layer} {cause} {self.effect}", measured + search * (self.side == "weights"))
+
+
+def _change(before: Outcome, after: Outcome) -> str:
+    if not before.scored:
+        return "gives a usable output again"
+    if before.kl is not None and before.kl_is_harm:
+        return f"takes the KL from {before.kl:.3g} to {after.kl:.3g}"
+    return f"takes the SQNR from {before.sqnr_db:.1f} to {after.sqnr_db:.1f} dB"
+
+
+def of_a_scheme(finding: Finding, name: str) -> Finding:
+    """A finding of the other tables, in a run with quantised layers. What `plan` can mend is no help there."""
+    advice = "Quantise fewer layers, or use more bits." if finding.kind == worse_at_its_task.kind else finding.advice
+    return replace(finding, format=finding.format and name, advice=advice)
+
+
+LAYER_CAUSES: RuleTable[HarmfulLayer] = RuleTable()
+
+
+def _as_the_output(layer: HarmfulLayer) -> Severity:
+    return layer.severity
+
+
+@LAYER_CAUSES.rule(
+    "clipping", _as_the_output, when=lambda layer: layer.spread.clipped > 0.5, basis="Clipping makes most of the error."
+)
+def clipping(layer: HarmfulLayer) -> Words:
+    return layer.words(
+        f"has {layer.side} up to {layer.spread.peak:,.4g}, past what their scale reaches in {layer.format}. "
+        f"Clipping makes {layer.spread.clipped:.0%} of their error."
+    )
+
+
+@LAYER_CAUSES.rule(
+    "scale_underflow",
+    _as_the_output,
+    when=lambda layer: layer.spread.underflow > 0.5,
+    basis="Most of the error is where a block's scale, or a value over its scale, is below the normal range.",
+)
+def scale_underflow(layer: HarmfulLayer) -> Words:
+    what, spread = "the scales of their blocks" if layer.format == "nvfp4" else "they", layer.spread
+    return layer.words(
+        f"has {layer.side} near {spread.typical:.3g}, with a peak of {spread.peak:,.4g}. In {layer.format}, {what} "
+        f"fall below the normal range, which makes {spread.underflow:.0%} of their error."
+    )
+
+
+@LAYER_CAUSES.rule(
+    "massive_activation",
+    _as_the_output,
+    when=lambda layer: (
+        layer.inputs and layer.inputs.row_ratio >= 16 and layer.inputs.peak >= 100 * layer.inputs.typical
+    ),
+    basis="A token with 16 times the usual peak takes 4 bits from all that share its scale. Sun and others (2024) "
+    "find such values at hundreds of times the typical one.",
+)
+def massive_activation(layer: HarmfulLayer) -> Words:
+    assert layer.inputs
+    harm = f"It magnifies the error of the {layer.format} weights that it meets."
+    harm = harm if layer.side == "weights" else f"In {layer.format}, it sets the scale of the small values beside it."
+    return layer.words(
+        f"gets an input of {layer.inputs.peak:,.4g}, which is {layer.inputs.row_ratio:,.0f} times the peak of a usual "
+        f"token. {harm}"
+    )
+
+
+def _with_outliers(layer: HarmfulLayer) -> Spread | None:
+    return next((each for each in (layer.spread, layer.inputs) if each and each.column_ratio >= 8), None)
+
+
+@LAYER_CAUSES.rule(
+    "outlier_channels",
+    _as_the_output,
+    when=_with_outliers,
+    basis="A channel that is 8 times the others in most rows takes 3 bits from all that share its scale.",
+)
+def outlier_channels(layer: HarmfulLayer) -> Words:
+    spread = _with_outliers(layer)
+    assert spread
+    own = spread is layer.spread
+    harm = (
+        f"sets the scale of the rest in {layer.format}" if own else f"magnifies the error of its {layer.format} weights"
+    )
+    return layer.words(
+        f"has {layer.side if own else 'inputs'} whose channel {spread.column:,} is {spread.column_ratio:,.0f} times as "
+        f"large as the others, which {harm}."
+    )
+
+
+@LAYER_CAUSES.rule(
+    "rounding", _as_the_output, when=lambda layer: True, basis="It is what is left when no other cause fits."
+)
+def rounding(layer: HarmfulLayer) -> Words:
+    return layer.words(f"has ordinary {layer.side}, and {layer.format} is too coarse for what they mean to the output.")
