@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from numstab_core.base.errors import NumstabError
 from numstab_core.loading import load
 from numstab_core.models.fixing.plan import Plan
+from numstab_core.models.quantising.converting import convert
 from numstab_core.numerics.casting import cast
 from numstab_core.results.run import Run
 from numstab_core.tensors.compare import compare
-from numstab_core.tensors.convert import convert
 from numstab_core.tensors.scan import scan
 from numstab_core.tensors.tracking.precision_tracker import PrecisionTracker
 from numstab_core.tensors.tracking.tensor_tracker import TensorTracker

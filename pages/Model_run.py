@@ -1,4 +1,4 @@
-"""Does the model survive being run in fp16 or bf16, and which op is to blame?"""
+"""Does the model survive being run in 16 bits or quantised, and which op is to blame?"""
 
 import streamlit as st
 
@@ -10,7 +10,7 @@ from numstab_core.results.measures import MEASURES
 from numstab_core.results.summaries import ranked_ops
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.ui import shell
-from numstab_core.ui.forms import form, planning, running
+from numstab_core.ui.forms import form, planning, running, schemes
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.views import data, headings, verdicts, widgets
@@ -31,6 +31,8 @@ run = view.run
 headings.run_heading(view, request)
 if isinstance(view.answer.request, Trace):
     verdicts.grid(view.answer.runs, run)
+    schemes.offer_usual(view.answer)
+    schemes.own_scheme(view.answer)
 else:
     verdicts.cards(run)
 if generated := TraceDetails.of(run).generated:
@@ -43,7 +45,7 @@ data.summary(run)
 
 st.subheader("Findings", anchor=False)
 verdicts.findings(run)
-fix = planning.fix_of_open(next(iter(run.verdicts)))
+fix = None if TraceDetails.of(run).scheme else planning.fix_of_open(next(iter(run.verdicts)))
 if fix and run.verdict != Verdict.SAFE and st.button("Find a fix", icon=":material/build:", type="primary"):
     this_tab().ask(fix)
     st.switch_page("pages/Fix.py", query_params=address.of(this_tab()))
@@ -51,7 +53,7 @@ data.inputs_and_tokens(run)
 if run.table.empty:  # it raised in its first op
     st.stop()
 
-narrow = run.table.query("role == 'activation' and dtype == format")
+narrow = run.table.query("role == 'activation' and dtype == format and dtype != reference")
 if len(narrow):
     st.subheader("Peak along execution", anchor=False)
     st.caption(

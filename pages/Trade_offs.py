@@ -9,7 +9,7 @@ from numstab_core.results.vocabulary import RunKind
 from numstab_core.tensors.converting.mix_search import formats_needed, parse_pins, search_mixes
 from numstab_core.tensors.converting.tradeoffs import choice_table
 from numstab_core.ui import shell
-from numstab_core.ui.forms import converting, mixing, model_fields, opening
+from numstab_core.ui.forms import converting, mixing, model_fields, opening, quantising
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.text import plain
 from numstab_core.ui.views import headings, widgets
@@ -20,6 +20,10 @@ if view.run.kind != RunKind.SCAN:
     if (model := model_fields.open_model()) and model[0].place not in catalogue.EXHIBITS:
         st.button("Open this model's checkpoint", type="primary", on_click=this_tab().ask, args=(Open(model[0]),))
     opening.open_form()
+    st.stop()
+
+if quantising.is_chosen(view):
+    quantising.page(view)
     st.stop()
 
 opening_sentence, budget_row = st.container(), st.container(horizontal=True, vertical_alignment="bottom")
@@ -56,7 +60,8 @@ with opening_sentence:
         headings.inputs(view.answer)
 with picture:
     point = {"kl": found.kl, "output": found.sqnr_db, "weights": None}[search.costs.basis] if found else None
-    widgets.chart(tradeoff_chart(search.costs, search.frontier, mix.choice, point), "Size against error")
+    points, only = [] if point is None else [(mix.bytes, point)], st.session_state.get("only")
+    widgets.chart(tradeoff_chart(search, mix.choice, points, only), "Size against error")
     st.caption(plain(sensitivity.evidence) if sensitivity else mixing.WEIGHTS_ONLY)
 table = choice_table(search.costs, mix.choice)
 mixing.editable_table(table.sort_values("share", ascending=False, kind="stable"), search.costs.formats)

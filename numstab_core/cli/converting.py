@@ -13,8 +13,8 @@ from numstab_core.base.phrases import size_text
 from numstab_core.cli.console import JsonOption, working
 from numstab_core.cli.printing import print_table, say
 from numstab_core.cli.tensors import UntypedOption
+from numstab_core.models.quantising import converting
 from numstab_core.results.export import strict_json
-from numstab_core.tensors import convert as converting
 from numstab_core.tensors.converting.format_patterns import parse_patterns
 
 

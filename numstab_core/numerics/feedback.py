@@ -53,7 +53,7 @@ def _round_run(
     spread: NDArray[Any],
     scales: NDArray[Any],
     zeros: NDArray[Any],
-    limits: NDArray[Any],
+    limits: tuple[Any, ...],
 ) -> None:
     for first in range(len(columns)):
         column, error, scale, zero = columns[first], errors[first], scales[first], zeros[first]
@@ -85,6 +85,6 @@ class ColumnRounder:
             return np.ascontiguousarray(own, np.float32)
 
         zeros = of_each_value(self.grid.zeros) if self.grid.zeros.size else np.zeros_like(columns)
-        limits = element_limits(self.grid.format.element, columns.dtype)
+        limits = tuple(element_limits(self.grid.format.element, columns.dtype))
         _round_run(columns, errors, np.ascontiguousarray(spread), of_each_value(self.grid.scales), zeros, limits)
         return errors

@@ -17,8 +17,8 @@ Range = tuple[float, float]  # the lowest and the highest value of a tensor
 
 
 @kernel
-def on_grid(value: Any, scale: Any, zero: Any, limits: NDArray[Any]) -> Any:
-    """The multiple of `scale` that stands for the value."""
+def on_grid(value: Any, scale: Any, zero: Any, limits: tuple[Any, ...]) -> Any:
+    """The multiple of `scale` that stands for the value. `limits` are a tuple, so that they stay in registers."""
     ratio = value / scale + zero
     limit = limits[6] if ratio < 0 else limits[3]
     return np.copysign(nearest_element(ratio, limits[1], limits[2], limit, limits[4]), ratio) - zero
@@ -33,7 +33,7 @@ def _spread_row(by_block: NDArray[Any], block: int, width: int, out: NDArray[Any
 
 @kernel
 def _round_rows(
-    matrix: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any], sides: tuple[int, int], limits: NDArray[Any]
+    matrix: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any], sides: tuple[int, int], limits: tuple[Any, ...]
 ) -> NDArray[Any]:
     """`zeros` is empty without zero points."""
     (height, block), width = sides, matrix.shape[1]
@@ -62,7 +62,7 @@ class Grid:
 
     def rounded(self, matrix: NDArray[Any]) -> NDArray[Any]:
         """To nearest. NaN and infinities stay as they are."""
-        limits = element_limits(self.format.element, matrix.dtype)
+        limits = tuple(element_limits(self.format.element, matrix.dtype))
         values, scales, zeros = (
             frozen(each, matrix.dtype).reshape(each.shape) for each in (matrix, self.scales, self.zeros)
         )

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from numstab_core.files.sources.stamps import Stamps
 from numstab_core.gradients.report import GradientReport
 from numstab_core.models.fixing.plan import Measured, Plan
+from numstab_core.models.quantising.asking import Budget, Settings
+from numstab_core.models.quantising.result import Quantisation
+from numstab_core.models.quantising.scores import LayerScores
 from numstab_core.models.stability.report import StabilityReport
 from numstab_core.questions.requests import Given, Request, Upload, uploads_in
 from numstab_core.results.run import Run
@@ -49,6 +52,16 @@ class Converted:
     notes: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Made:
+    """A quantised model that was written and measured."""
+
+    settings: Settings
+    budget: Budget
+    result: Quantisation
+    file: Upload | None  # only the latest is kept
+
+
 @dataclass(frozen=True, eq=False)
 class Answer:
     """It has runs, a plan or one of the two reports, as its request says. Pages only ever draw one of these."""
@@ -67,7 +80,12 @@ class Answer:
     unrunnable: str = ""  # why its model could not be weighed
     measured: tuple[tuple[dict[str, str], Measured], ...] = ()  # mixes
     converted: Converted | None = None
+    scores: tuple[LayerScores, ...] = ()
+    made: tuple[Made, ...] = ()
+    unquantisable: str = ""  # why its layers could not be scored, or traced under a scheme
+    parameters: int = 0  # of a model that was run
 
     @property
     def uploads(self) -> list[Upload]:
-        return [*uploads_in(self.request), *([self.converted.file] if self.converted else [])]
+        files = (each.file for each in (self.converted, *self.made) if each and each.file)
+        return [*uploads_in(self.request), *files]

@@ -14,6 +14,7 @@ from numstab_core.files.sources import hub
 from numstab_core.files.sources.stamps import Stamps
 from numstab_core.gradients.settings import GradientSettings
 from numstab_core.models.fixing.plan import MAX_KL
+from numstab_core.models.quantising.asking import Budget, Settings
 from numstab_core.models.stability.report import StabilitySettings
 from numstab_core.tensors.scanning.error_map import Window
 
@@ -156,8 +157,27 @@ class ConvertMix(Value, frozen=True):
     destination: Upload  # an empty one
 
 
-# Further work on an opened checkpoint. It adds to that answer, and changes neither its request nor its address.
-FollowUp = MoreFormats | Weigh | MeasureMix | ConvertMix
+class ScoreLayers(Value, frozen=True):
+    settings: Settings
+
+
+class Quantise(Value, frozen=True):
+    settings: Settings
+    budget: Budget
+    destination: Upload  # an empty one
+
+
+class TraceSchemes(Value, frozen=True):
+    """Adds to a model's run."""
+
+    formats: tuple[str, ...]
+    activations: str | None = None
+    kv_cache: str | None = None
+    keep: tuple[str, ...] = ()
+
+
+# Further work on what is open. It adds to that answer, and changes neither its request nor its address.
+FollowUp = MoreFormats | Weigh | MeasureMix | ConvertMix | ScoreLayers | Quantise | TraceSchemes
 
 
 class MapErrors(Value, frozen=True):

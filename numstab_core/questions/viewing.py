@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from numstab_core.examples.catalogue import EXAMPLES
+from numstab_core.execution.schemes import USUAL_SCHEMES
+from numstab_core.models.quantising.asking import Settings
+from numstab_core.models.quantising.scores import LayerScores
 from numstab_core.questions.answers import Answer
-from numstab_core.questions.requests import FollowUp, Inputs, MoreFormats, Open, Weigh
+from numstab_core.questions.requests import FollowUp, Inputs, MoreFormats, Open, Trace, TraceSchemes, Weigh
 from numstab_core.results.kinds import presentation
 from numstab_core.results.run import Run, only_formats
 from numstab_core.results.verdicts import Thresholds
@@ -87,3 +91,18 @@ def unweighed(view: View, estimated: Sequence[str] = ()) -> FollowUp | None:
         tuple(name for name in view.run.verdicts if not weighed or name not in weighed.tried),
     )
     return step if step.estimated or step.tried else None
+
+
+def can_be_quantised(view: View) -> bool:
+    """As far as is known yet. The examples are no Hugging Face models, so nothing could load them."""
+    model = view.answer.model
+    return view.has_tensors and model is not None and model.place not in EXAMPLES and not view.answer.unquantisable
+
+
+def scores_for(answer: Answer, settings: Settings) -> LayerScores | None:
+    return next((scores for scores in answer.scores if scores.covers(settings)), None)
+
+
+def untried_schemes(answer: Answer) -> FollowUp | None:
+    is_due = isinstance(answer.request, Trace) and not answer.unquantisable
+    return TraceSchemes(USUAL_SCHEMES) if is_due and not answer.runs.keys() >= set(USUAL_SCHEMES) else None

@@ -23,6 +23,9 @@ _DOING = {
     requests.Weigh: "Weighing",
     requests.MeasureMix: "Measuring a mix of",
     requests.ConvertMix: "Converting",
+    requests.ScoreLayers: "Scoring the layers of",
+    requests.Quantise: "Quantising",
+    requests.TraceSchemes: "Trying quantised schemes on",
 }
 
 

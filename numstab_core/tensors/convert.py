@@ -1,27 +1,24 @@
 """Writes a checkpoint again in other formats, as safetensors. See docs/converting.md."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
-from numstab_core.base.progress import Progress, part_of, silent
+from numstab_core.base.progress import Progress, part_of
 from numstab_core.files.readers.dispatch import MODEL_SUFFIXES
-from numstab_core.files.sources.checkpoint import Checkpoint, Source, open_source
-from numstab_core.files.tensor import ReadOptions
+from numstab_core.files.sources.checkpoint import Checkpoint, Source
 from numstab_core.files.writers import carrying
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.safetensors_writer import reserve
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled_formats import Scaled, Target, parse_formats
+from numstab_core.numerics.scaled_formats import Scaled, Target
 from numstab_core.numerics.summary import Summary
 from numstab_core.rules.stored_tensors import takes_narrow
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.converting.chunk_cast import Cast, survey_chunk, write_chunk
-from numstab_core.tensors.converting.format_patterns import matching_patterns, writable_patterns
+from numstab_core.tensors.converting.format_patterns import check_writable, matching_patterns
 from numstab_core.tensors.naming import label_all
 from numstab_core.tensors.parallel.chunks import reduce_chunks
 
@@ -44,42 +41,25 @@ class Conversion:
     notes: tuple[str, ...]
 
 
-def convert(
-    source: Any,
-    destination: str | os.PathLike[str],
-    format: str | Mapping[str, str] = "bf16",
-    *,
-    overflow: Literal["refuse", "keep", "saturate"] = "refuse",
-    untyped: str | None = None,
-    progress: Progress = silent,
-) -> Conversion:
-    """Write `source`, which is anything that `scan` takes, to a new folder or one .safetensors file.
+@dataclass(frozen=True)
+class Surveyed:
+    """The cast of each tensor, and the names of those that something is to be said of."""
 
-    `format` may map tensors' names, or patterns with `*`, to formats; what it leaves out stays as it is.
-    A tensor that would overflow is refused, kept as it is, or saturated. On any error nothing is written.
-    """
-    if overflow not in OVERFLOW_CHOICES:
-        raise NumstabError(f"overflow must be {', '.join(OVERFLOW_CHOICES)}, not {overflow!r}.")
-    by_pattern, path = writable_patterns(format), Path(os.path.abspath(os.path.expanduser(destination)))
-    output.check_free(path)
-    opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
-    return _convert(opened, path, by_pattern, overflow, progress)
+    casts: dict[str, Cast]
+    overflowed: list[str]
+    broken: list[str]  # with NaN
+    notes: dict[str, list[str]]
 
 
-def convert_source(source: Source, destination: Path, formats: Mapping[str, str], progress: Progress) -> Conversion:
-    return _convert(source, destination, writable_patterns(formats), "refuse", progress)
-
-
-def _convert(
-    source: Source, destination: Path, by_pattern: dict[str, Target | None], overflow: str, progress: Progress
-) -> Conversion:
+def only_checkpoint(source: Source) -> Checkpoint:
     if len(source.checkpoints) > 1:
         raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Choose one to convert.")
-    (checkpoint,) = without_bookkeeping(source).checkpoints
-    files = output.output_files(checkpoint, destination)
-    wanted = {name for file in files for name in file.names}
-    chosen = [cast for cast in _chosen(checkpoint, by_pattern) if cast.name in wanted]
-    summaries = reduce_chunks(chosen, survey_chunk, part_of(progress, 0, 0.25))
+    return without_bookkeeping(source).checkpoints[0]
+
+
+def surveyed(chosen: list[Cast], overflow: str, progress: Progress) -> Surveyed:
+    """Reads each tensor once. Raises NumstabError if one overflows, and that is to be refused."""
+    summaries = reduce_chunks(chosen, survey_chunk, progress)
     casts, overflowed, broken, flushed = {}, [], [], []
     for cast, summary in zip(chosen, summaries, strict=True):
         if _overflows(cast.format, summary):
@@ -94,6 +74,28 @@ def _convert(
             "Set overflow to keep, which leaves those as they are, or to saturate."
         )
 
+    notes = {
+        f"{'Kept as they were' if overflow == 'keep' else 'Saturated'}, as they overflow": overflowed,
+        f"{_FLUSHED:.0%} or more of the nonzero values became zero in": flushed,
+        "These hold NaN, which stays NaN": broken,
+    }
+    return Surveyed(casts, overflowed, broken, notes)
+
+
+def sentences(notes: Mapping[str, list[str]]) -> tuple[str, ...]:
+    return tuple(f"{note}: {_listed(names)}." for note, names in notes.items() if names)
+
+
+def convert_tensors(
+    source: Source, destination: Path, by_pattern: dict[str, Target | None], overflow: str, progress: Progress
+) -> Conversion:
+    """Each tensor under its own name, and its scales beside it."""
+    check_writable(by_pattern.values())
+    checkpoint = only_checkpoint(source)
+    files = output.output_files(checkpoint, destination)
+    wanted = {name for file in files for name in file.names}
+    chosen = [cast for cast in chosen_casts(checkpoint, by_pattern) if cast.name in wanted]
+    casts = (survey := surveyed(chosen, overflow, part_of(progress, 0, 0.25))).casts
     everything = casts | {name: Cast(entry, None) for name, entry in checkpoint.verbatim.items()}
     scaled = {name for name, cast in casts.items() if isinstance(cast.format, Scaled)}
     with output.drafting(destination) as draft:
@@ -108,9 +110,7 @@ def _convert(
     measured = {name: cast for name, cast in casts.items() if name in checkpoint.tensors}
     left_out = [name for name in (*checkpoint.tensors, *(s.name for s in checkpoint.skipped)) if name not in wanted]
     notes = {
-        f"{'Kept as they were' if overflow == 'keep' else 'Saturated'}, as they overflow": overflowed,
-        f"{_FLUSHED:.0%} or more of the nonzero values became zero in": flushed,
-        "These hold NaN, which stays NaN": broken,
+        **survey.notes,
         "These are tied to other tensors, and were written as copies, which the size leaves out": sorted(
             wanted & checkpoint.ties.keys()
         ),
@@ -128,15 +128,12 @@ def _convert(
         sum(checkpoint.tensors[name].stored_bytes for name in measured),
         sum(cast.bytes_after for cast in measured.values()),
         {name: (cast.format or checkpoint.tensors[name].format).name for name, cast in measured.items()},
-        tuple(overflowed),
-        (
-            *(f"{note}: {_listed(names)}." for note, names in notes.items() if names),
-            *[_SCALES_NOTE] * bool(scaled),
-        ),
+        tuple(survey.overflowed),
+        (*sentences(notes), *[_SCALES_NOTE] * bool(scaled)),
     )
 
 
-def _chosen(checkpoint: Checkpoint, by_pattern: dict[str, Target | None]) -> list[Cast]:
+def chosen_casts(checkpoint: Checkpoint, by_pattern: dict[str, Target | None]) -> list[Cast]:
     """A tied tensor gets one format under all its names: that of the first pattern to cover any of them."""
     tensors = checkpoint.tensors | checkpoint.ties
     labels, patterns = label_all(tensors.values()), matching_patterns(tensors, by_pattern)

@@ -4,7 +4,9 @@ import re
 
 # A word that Markdown leaves alone: letters and digits, joined by single marks, and no address.
 _HARMLESS = re.compile(r"(?!.*www\.)[(']?[-+]?[^\W_]+(?:[._,/'^+-]-?[^\W_]+)*[)'.,;:%?]*", re.IGNORECASE)
-_SCALED_FORMAT = re.compile(r"[a-z][a-z\d_]*:(?:tensor|channel|up|(?:group|block)\d+)[.,;]?")  # no directive's name
+_SCALED_FORMAT = re.compile(  # none of these is a directive's name
+    r"[a-z][a-z\d_]*:(?:tensor|channel|token|up|near|(?:group|block)\d+(?:x\d+)?)(?::asym)?[.,;]?"
+)
 _SPAN = re.compile(r"`[\w .-]+`[.,]?")
 _WORDS = re.compile(r"(?<!\S)`[\w .-]+`[.,]?(?!\S)|\S+")
 

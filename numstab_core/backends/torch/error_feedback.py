@@ -25,7 +25,7 @@ def weighted_inputs(sample: Sample) -> Tensor:
 
 def energies_of(inputs: Tensor) -> Tensor:
     """Of each channel, damped."""
-    energies: Tensor = inputs.norm(dim=0).square_()
+    energies = inputs.square().sum(0)
     live = energies[energies > 0]
     return energies + (_DAMPING * live.median() if len(live) else 1)
 
@@ -40,8 +40,8 @@ class Feedback:
     @staticmethod
     def of(inputs: Tensor) -> "Feedback":
         sizes, order = energies_of(inputs).sqrt_().sort(stable=True)  # rising, and flipped below
-        scaled = inputs[:, order].div_(sizes)
-        moments = scaled.T @ scaled
+        scaled = inputs.index_select(1, order).div_(sizes).numpy()
+        moments = torch.from_numpy(scaled.T @ scaled)  # NumPy computes only one triangle
         moments.diagonal().fill_(1 + _SHRINKING * inputs.shape[1] / len(inputs) + _LEAST_SHRINKING)
         lower = torch.linalg.cholesky(moments, out=moments).mul_(sizes[:, None])
         return Feedback(order.flip(0), lower.div_(lower.diagonal().clone()).flip(0, 1))

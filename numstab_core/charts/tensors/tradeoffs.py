@@ -1,5 +1,6 @@
 """Size against error: each format alone, the frontier of mixes, and the chosen point."""
 
+from collections.abc import Sequence
 from itertools import cycle
 
 import numpy as np
@@ -7,54 +8,75 @@ import plotly.graph_objects as go
 
 from numstab_core.base.phrases import counted, size_text
 from numstab_core.charts.parts.style import FORMAT_COLOURS, NEUTRAL, VERDICT_COLOURS, finish, plain
-from numstab_core.tensors.converting.tradeoffs import Choice, FormatCosts, Frontier, uniform_table
+from numstab_core.tensors.converting.mix_search import MixSearch
+from numstab_core.tensors.converting.tradeoffs import Choice, uniform_table
 
-ERROR_TITLES = {"weights": "Weight SQNR (dB)", "output": "Output SQNR, estimated (dB)", "kl": "KL, estimated (nats)"}
+ERROR_TITLES = {"weights": "Weight SQNR (dB)", "output": "Output SQNR (dB)", "kl": "KL (nats)"}
+_UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3, "bytes": 1}
 _MOST_POINTS, _BEYOND_THE_BEST = 500, 1000
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "star")
 
 
-def tradeoff_chart(costs: FormatCosts, frontier: Frontier, choice: Choice, measured: float | None = None) -> go.Figure:
-    """Better is down and to the left. A point with no error at all has no place on the axis, and is left out."""
-    percent, figure = 100 / costs.stored_bytes, go.Figure()
-    alone, (size, error) = uniform_table(costs).query("error > 0"), costs.of(choice)
+def tradeoff_chart(
+    search: MixSearch, choice: Choice, measured: Sequence[tuple[int, float]] = (), also: str | None = None
+) -> go.Figure:
+    """Better is down and to the left. Estimates are hollow, and what was `measured`, as bytes and error, is solid.
+
+    The formats of the search are drawn alone too, and `also` one more. A point with no error at all is left out.
+    """
+    costs, frontier, figure = search.costs, search.frontier, go.Figure()
+    unit, scale = next((name, size) for name, size in _UNITS.items() if costs.stored_bytes >= 2 * size or size == 1)
+    alone, (size, error) = uniform_table(costs), costs.of(choice)
+    alone, hover = (
+        alone[(alone["error"] > 0) & alone["format"].isin([*search.mix_from, also])],
+        f"%{{x:.4g}} {unit}, %{{y:.3g}}",
+    )
     # The last steps remove errors so small that they would squeeze all useful mixes into a corner.
     least = min([*alone["error"], *filter(None, [error])], default=0) / _BEYOND_THE_BEST
     inexact = int(np.count_nonzero(frontier.errors > least))
     drawn = np.unique(np.linspace(0, inexact - 1, min(inexact, _MOST_POINTS)).astype(int))
     figure.add_scatter(
-        x=frontier.sizes[drawn] * percent,
+        x=frontier.sizes[drawn] / scale,
         y=costs.shown(frontier.errors[drawn]),
         name="best mixes",
         mode="lines",
         line={"color": NEUTRAL, "width": 2, "shape": "hv"},  # nothing is known to lie between two mixes
-        hovertemplate="%{x:.1f}%, %{y:.3g}",
+        hovertemplate=hover,
     )
     for row, symbol in zip(alone.to_dict("records"), cycle(_SYMBOLS)):
         wide = f"<br>{counted(row['left_wide'], 'tensor')} cannot take it" if row["left_wide"] else ""
         figure.add_scatter(
-            x=[row["bytes"] * percent],
+            x=[row["bytes"] / scale],
             y=[costs.shown(row["error"])],
             name=plain(row["format"]),
             mode="markers",
-            marker={"color": FORMAT_COLOURS.get(row["format"], NEUTRAL), "size": 11, "symbol": symbol},
+            marker={
+                "color": FORMAT_COLOURS.get(row["format"], NEUTRAL),
+                "size": 11,
+                "symbol": f"{symbol}-open",
+                "line_width": 2,
+            },
             hovertemplate=f"{size_text(row['bytes'])}, %{{y:.3g}}{wide}",
         )
-    for name, value, symbol in (
-        ("chosen", costs.shown(error) if error else None, "circle-open"),
-        ("measured", measured, "x"),
+    for name, points, symbol, width in (
+        ("chosen", [(size, costs.shown(error))] if error else [], "circle-open-dot", 20),
+        ("measured", measured, "x", 13),
     ):
-        if value is not None:
-            marker = {"color": VERDICT_COLOURS["unsafe"], "size": 11 if name == "measured" else 18, "symbol": symbol}
+        if points:
             figure.add_scatter(
-                x=[size * percent],
-                y=[value],
+                x=[own / scale for own, _ in points],
+                y=[value for _, value in points],
                 name=name,
                 mode="markers",
-                marker=marker | {"line_width": 2 * (name == "chosen")},
-                hovertemplate="%{x:.1f}%, %{y:.3g}",
+                marker={
+                    "color": VERDICT_COLOURS["unsafe"],
+                    "size": width,
+                    "symbol": symbol,
+                    "line_width": 2 * (name == "chosen"),
+                },
+                hovertemplate=hover,
             )
-    figure.update_xaxes(title=f"Size (% of today's {size_text(costs.stored_bytes)})", rangemode="tozero")
-    scale = {"type": "log", "exponentformat": "e"} if costs.basis == "kl" else {"autorange": "reversed"}
-    finish(figure.update_yaxes(title=ERROR_TITLES[costs.basis], **scale), 420)
+    figure.update_xaxes(title=f"Size ({unit}), which is {size_text(costs.stored_bytes)} today")
+    axis = {"type": "log", "exponentformat": "e"} if costs.basis == "kl" else {"autorange": "reversed"}
+    finish(figure.update_yaxes(title=ERROR_TITLES[costs.basis], **axis), 420)
     return figure.update_layout(legend={"orientation": "v", "x": 1.01, "yref": "paper"}, margin={"t": 8})

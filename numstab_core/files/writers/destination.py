@@ -100,17 +100,21 @@ def check_free(destination: Path) -> None:
 
 
 @contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """An empty folder. If its process is killed, the next one that is made there removes it."""
+    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as scratch, Path(scratch, "lock").open("wb") as lock:
+        if locking.claim(lock) and _is_in_use(Path(scratch)):  # so locks work here
+            _remove_abandoned(folder)
+        (draft := Path(scratch, "draft")).mkdir()
+        yield draft
+
+
+@contextmanager
 def drafting(destination: Path) -> Iterator[Path]:
     """A folder to write into, which becomes the destination only if all goes well."""
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            tempfile.TemporaryDirectory(prefix=_DRAFT, dir=destination.parent) as scratch,
-            Path(scratch, "lock").open("wb") as lock,
-        ):
-            if locking.claim(lock) and _is_in_use(Path(scratch)):  # so locks work here
-                _remove_abandoned(destination.parent)
-            (draft := Path(scratch, "draft")).mkdir()
+        with scratch_in(destination.parent) as draft:
             yield draft
             check_free(destination)
             (draft / destination.name if is_one_file(destination) else draft).replace(destination)

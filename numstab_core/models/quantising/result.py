@@ -39,6 +39,11 @@ class Quantisation:
     estimate: float  # before any measurement: the KL, or without logits, the error's energy over the output's
     notes: tuple[str, ...]
 
+    @property
+    def harm(self) -> float:
+        """What was measured, in the terms of `estimate`."""
+        return 10 ** (-self.held_out.sqnr_db / 10) if self.held_out.kl is None else self.held_out.kl
+
     def to_json(self) -> str:
         return strict_json(asdict(self))
 

@@ -81,7 +81,7 @@ class LayerScores:
         if budget.max_kl is not None:
             return search.within_error(budget.max_kl)
         if budget.bits is None:
-            return search.within_size(budget.size or 0)
+            return search.within_size(budget.size or 0)  # without a budget, there is one format
         mix = search.within_size(self.other_bytes + budget.bits * self.weights / 8)
         return replace(mix, met=round(self.bits_of(mix.bytes), 2) <= budget.bits)  # NVFP4's 4.5 bits are a hair more
 

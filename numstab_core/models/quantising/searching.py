@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,8 +80,8 @@ def quantize(
 
 @contextmanager
 def _studying(subject: Subject, settings: Settings, beside: Path) -> Iterator[Study]:
-    with isolated(CPU), tempfile.TemporaryDirectory(dir=beside) as scratch:
-        yield Study(subject, settings, Path(scratch))
+    with isolated(CPU), output.scratch_in(beside) as scratch:
+        yield Study(subject, settings, scratch)
 
 
 def score_subject(subject: Subject, settings: Settings, scratch: Path, progress: Progress) -> LayerScores:
@@ -173,9 +172,9 @@ def _written(draft: Path, study: Study, tried: _Tried, progress: Progress) -> Ou
         raise NumstabError(f"Nothing was written, since this mix gives {tried.outcome.status.summary}.")
     shutil.rmtree(draft)
     draft.mkdir()
-    write_model(draft, study.contents, tried.formats, part_of(progress, 0, 0.4))
+    write_model(draft, study.contents, tried.formats, study.contents.others(tried.formats), part_of(progress, 0, 0.4))
     progress(0.4, "Loading the folder with from_pretrained, and measuring it")
-    loaded = outcome_of_folder(draft, study.held_out, study.subject.task, study.rest)
+    loaded = outcome_of_folder(draft, study.contents, study.held_out, study.subject.task, study.rest)
     errors = (outcome.errors.get("kl", 0) for outcome in (loaded, tried.outcome))
     if not harm_of(loaded) <= _AGREES * tried.harm + 3 * math.hypot(*errors) + _UNSEEN_HARM:
         raise NumstabError(

@@ -104,7 +104,7 @@ def trace_precision(
 
 def name_of(precision: Precision, quantised: Quantised | None) -> str:
     """Such as "cast fp16" or "W4A16"."""
-    name = quantised.asked.scheme.title if quantised else precision.format
+    name = quantised.asked.title if quantised else precision.format
     return f"{precision.recipe} {name}" if precision.format in MODEL_FORMATS else name
 
 
@@ -116,7 +116,7 @@ def _scheme_details(quantised: Quantised, blame: Blame) -> SchemeDetails:
             shares.update({"weights": weights, "activations" if op.layer.weights else "kv_cache": inputs})
     activations, cache = (activations_name(own) if own else None for own in (scheme.activations, scheme.kv_cache))
     return SchemeDetails(
-        scheme.title, scheme.weights.name, activations, cache, list(quantised.asked.keep), dict(+shares)
+        quantised.asked.title, scheme.weights.name, activations, cache, list(quantised.asked.keep), dict(+shares)
     )
 
 

@@ -39,6 +39,10 @@ class Quantising:
     keep: tuple[str, ...] = ()
     rest: Precision = IN_FP32
 
+    @property
+    def title(self) -> str:
+        return self.scheme.title + f" (keep {', '.join(self.keep)})" * bool(self.keep)
+
 
 def candidate_of(
     format: str, recipe: str, activations: str | None = None, kv_cache: str | None = None, keep: Sequence[str] = ()

@@ -15,6 +15,7 @@ from numstab_core.files.sources.checkpoint import Source, arrays_in, label_for
 from numstab_core.files.sources.stamps import stamps_of
 from numstab_core.loading import load
 from numstab_core.models.fixing.plan import Plan
+from numstab_core.models.quantising.converting import convert_source
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled_formats import parse_target, parse_targets, table_format
 from numstab_core.questions.access import Access
@@ -36,7 +37,7 @@ from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.compare import compare_sources
 from numstab_core.tensors.comparing.matching import match
-from numstab_core.tensors.convert import convert_source
+from numstab_core.tensors.converting.format_patterns import parse_formats_by_pattern
 from numstab_core.tensors.scan import scan_source, with_formats
 from numstab_core.tensors.scanning.error_map import ErrorMap, Pairs, cast_pairs, error_map
 from numstab_core.training.analysis.recordings import files_of
@@ -115,19 +116,24 @@ def scan_more(answer: Answer, step: MoreFormats, access: Access, progress: Progr
 
 
 def convert(answer: Answer, step: ConvertMix, access: Access, progress: Progress) -> Answer:
-    """One file as it is, and a folder of several as a zip."""
-    home = access.uploads / step.destination.folder
-    folder = home / "converted"
-    notes = convert_source(sources_of(answer, access)[step.variant], folder, step.mix, progress).notes
+    folder = access.uploads / step.destination.folder / "converted"
+    source, formats = sources_of(answer, access)[step.variant], parse_formats_by_pattern(step.mix)
+    notes = convert_source(source, folder, formats, "refuse", progress).notes
+    return replace(
+        answer, converted=Converted(step.variant, step.mix, packed(folder, step.destination, progress), notes)
+    )
+
+
+def packed(folder: Path, upload: Upload, progress: Progress) -> Upload:
+    """For a download: one file as it is, and a folder of several as a zip. The folder lies in that upload's."""
     file, *others = folder.rglob("*")
     if others:
         progress(1, "Packing")
-        with zipfile.ZipFile(file := folder.with_suffix(".zip"), "w") as archive:
+        with zipfile.ZipFile(file := folder.with_name(f"{folder.name}.zip"), "w") as archive:
             for path in folder.rglob("*"):
                 archive.write(path, path.relative_to(folder))
         shutil.rmtree(folder)
-    written = with_fields(step.destination, names=(file.relative_to(home).as_posix(),), label=file.name)
-    return replace(answer, converted=Converted(step.variant, step.mix, written, notes))
+    return with_fields(upload, names=(file.relative_to(folder.parent).as_posix(),), label=file.name)
 
 
 def array_names(upload: Upload, access: Access, progress: Progress) -> list[str]:

@@ -10,9 +10,8 @@ from numstab_core.questions.working import checkpoints
 
 
 def runs_a_model(work: Request | FollowUp) -> bool:
-    return isinstance(
-        work, requests.Trace | requests.FindFix | requests.CheckStability | requests.Weigh | requests.MeasureMix
-    )
+    light = requests.Open | requests.Compare | requests.OpenPlan | requests.CheckGradient
+    return not isinstance(work, light | requests.MoreFormats | requests.ConvertMix)
 
 
 def answer(request: Request, access: Access, progress: Progress) -> Answer:
@@ -46,8 +45,16 @@ def follow_up(earlier: Answer, step: FollowUp, access: Access, progress: Progres
         case requests.ConvertMix():
             return checkpoints.convert(earlier, step, access, progress)
     progress(0, "Loading torch")
-    from numstab_core.questions.working import models
+    from numstab_core.questions.working import models, quantising
 
-    if isinstance(step, requests.Weigh):
-        return models.weigh(earlier, step, access, progress)
-    return models.measure(earlier, step, access, progress)
+    match step:
+        case requests.Weigh():
+            return models.weigh(earlier, step, access, progress)
+        case requests.MeasureMix():
+            return models.measure(earlier, step, access, progress)
+        case requests.ScoreLayers():
+            return quantising.score(earlier, step, access, progress)
+        case requests.Quantise():
+            return quantising.quantise(earlier, step, access, progress)
+        case requests.TraceSchemes():
+            return quantising.trace_schemes(earlier, step, access, progress)

@@ -37,15 +37,16 @@ def trace(request: Trace, access: Access, progress: Progress) -> Answer:
     effort = Effort(
         parse_device(request.device), candidates=SURVEYED, traces=SURVEYED, whole_copies=2 * request.backward
     )
-    subject = _subject(request.subject, request.inputs, Prompt(with_loss=request.backward), effort, access, progress)
+    subject = subject_for(request.subject, request.inputs, Prompt(with_loss=request.backward), effort, access, progress)
     runs = survey(subject, effort, progress)
-    return Answer(request, subject.label, model=pinned(request.subject, access), files=files, runs=runs)
+    model, size = pinned(request.subject, access), sum(weight.numel() for weight in subject.model.parameters())
+    return Answer(request, subject.label, model=model, files=files, runs=runs, parameters=size)
 
 
 def find_fix(request: FindFix, access: Access, progress: Progress) -> Answer:
     check_budget(request.max_kl, request.min_sqnr_db)
     files = _files(request.subject, access)
-    subject = _subject(request.subject, request.inputs, Prompt(apart=True), effort_of_plan("cpu"), access, progress)
+    subject = subject_for(request.subject, request.inputs, Prompt(apart=True), effort_of_plan("cpu"), access, progress)
     plan = plan_for(subject, request.format, "cpu", request.max_kl, request.min_sqnr_db, progress)
     return Answer(request, subject.label, model=pinned(request.subject, access), files=files, plan=plan)
 
@@ -53,7 +54,7 @@ def find_fix(request: FindFix, access: Access, progress: Progress) -> Answer:
 def check_stability(request: CheckStability, access: Access, progress: Progress) -> Answer:
     files = _files(request.subject, access)
     manner = Prompt(with_loss=True, most_built_in=MOST_BUILT_IN)
-    subject = _subject(request.subject, request.inputs, manner, STABILITY, access, progress)
+    subject = subject_for(request.subject, request.inputs, manner, STABILITY, access, progress)
     report = run_suite(subject, request.settings, None, progress)
     return Answer(request, subject.label, model=pinned(request.subject, access), files=files, stability=report)
 
@@ -110,10 +111,10 @@ def _checkpoint(answer: Answer, access: Access) -> Checkpoint:
 def _subject_of(answer: Answer, access: Access, progress: Progress) -> Subject:
     assert answer.model
     assert isinstance(answer.request, Open)
-    return _subject(answer.model, answer.request.inputs, Prompt(apart=True), WEIGHING, access, progress)
+    return subject_for(answer.model, answer.request.inputs, Prompt(apart=True), WEIGHING, access, progress)
 
 
-def _subject(
+def subject_for(
     given: Given, inputs: Inputs, manner: Prompt, effort: Effort, access: Access, progress: Progress
 ) -> Subject:
     """`manner` says how the inputs are to be batched. If they are `apart`, each line of the text is a batch."""

@@ -43,15 +43,19 @@ def matching_patterns(names: Iterable[str], patterns: Iterable[str]) -> dict[str
     return found
 
 
-def writable_patterns(format: str | Mapping[str, str]) -> dict[str, Target | None]:
+def parse_formats_by_pattern(format: str | Mapping[str, str]) -> dict[str, Target | None]:
     if not isinstance(format, str | Mapping) or not format:
         raise NumstabError("format must be a format's name, or a mapping from tensors' names or patterns to those.")
     given = {"*": format} if isinstance(format, str) else format
     parsed = {name: parse_choice(name) for name in map(str, given.values())}
-    by_pattern = {str(pattern): parsed[str(name)] for pattern, name in given.items()}
-    if unwritable := next((found for found in parsed.values() if found and not _is_writable(found)), None):
+    return {str(pattern): parsed[str(name)] for pattern, name in given.items()}
+
+
+def check_writable(formats: Iterable[Target | None]) -> None:
+    """As tensors by themselves, with no model round them."""
+    if unwritable := next((found for found in formats if found and not _is_writable(found)), None):
         raise NumstabError(
-            f"numstab can analyse {unwritable.name}, but not write it: safetensors has no agreed layout for it. "
-            "It writes fp32, fp16, bf16 and fp8, which may be scaled as in fp8_e4m3:channel."
+            f"numstab can analyse {unwritable.name}, but not write it here: safetensors has no agreed layout for it. "
+            "It writes fp32, fp16, bf16 and fp8, which may be scaled as in fp8_e4m3:channel. From a Hugging Face "
+            "model's folder to a new folder, it also writes linear layers in int8, int4, nvfp4 and mxfp4."
         )
-    return by_pattern

@@ -1,5 +1,6 @@
 """The Trade-offs page's choices: the formats, the pins, the inputs and the budget."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -77,7 +78,7 @@ def is_ready(view: View, formats: list[str], by_output: bool) -> bool:
     return not step
 
 
-def _error_text(costs: FormatCosts, error: float) -> str:
+def error_text(costs: FormatCosts, error: float) -> str:
     if not error:
         return "no error"
     if costs.basis == "kl":
@@ -85,17 +86,34 @@ def _error_text(costs: FormatCosts, error: float) -> str:
     return f"{'a weight' if costs.basis == 'weights' else 'an estimated output'} SQNR of {costs.shown(error):.1f} dB"
 
 
+def choose_bytes(usual: float) -> float:
+    megabytes = float(f"{usual / 1e6:.3g}")
+    step = 10 ** (math.floor(math.log10(megabytes)) - 1.0)
+    return 1e6 * float(
+        st.number_input("At most (MB)", 0.0, None, megabytes, step, "%g", width=200, **linked("mb", megabytes))
+    )
+
+
 def choose_mix(search: MixSearch) -> tuple[Mix, str]:
     """The budget's widgets. Gives the best mix within it, and how to begin a sentence about that mix."""
-    costs, budget = search.costs, widgets.choose_one("Choose by", "budget", ["error", "size", "one format"])
+    costs, budget = (
+        search.costs,
+        widgets.choose_one("Choose by", "budget", ["error", "size", "size in MB", "one format"]),
+    )
     if budget == "one format":
         return search.in_one_format(
             st.selectbox("Format", costs.formats[1:], key="only", width=200, **_LINKED)
         ), "This mix"
-    if budget == "size":
+    if budget != "error":
         usual = min(round(150 * costs.values / costs.stored_bytes, 1), 100.0)  # 12 bits a value
-        limit = st.number_input("At most (% of today)", 0.0, None, usual, 1.0, "%g", key="size", width=200, **_LINKED)
-        mix = search.within_size(size := limit * costs.stored_bytes / 100)
+        if budget == "size":
+            limit = st.number_input(
+                "At most (% of today)", 0.0, None, usual, 1.0, "%g", key="size", width=200, **_LINKED
+            )
+            size = limit * costs.stored_bytes / 100
+        else:
+            size = choose_bytes(usual * costs.stored_bytes / 100)
+        mix = search.within_size(size)
         return mix, "This mix" if mix.met else f"No mix fits {size_text(size)}. The smallest"
     if costs.basis == "kl":
         limit = st.number_input("KL at most", 0.0, None, 1e-3, 1e-4, "%g", key="max_kl", width=200, **_LINKED)
@@ -112,7 +130,7 @@ def mix_sentence(costs: FormatCosts, mix: Mix, subject: str) -> str:
     used = Counter(mix.formats.values()).most_common()
     counts = listed(f"{count:,} {'as they are' if name == KEEP else f'in {name}'}" for name, count in used)
     size = f"{size_text(mix.bytes)}, {mix.bytes / costs.stored_bytes:.1%} of today's size"
-    return f"**{subject} takes {size}, with {_error_text(costs, mix.error)}.** Of the tensors, it has {plain(counts)}."
+    return f"**{subject} takes {size}, with {error_text(costs, mix.error)}.** Of the tensors, it has {plain(counts)}."
 
 
 def warn_of_running(view: View, mix: dict[str, str]) -> None:

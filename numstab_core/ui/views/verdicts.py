@@ -81,17 +81,29 @@ def _finding(group: list[Finding]) -> None:
 
 
 def grid(variants: dict[str, Run], chosen: Run) -> None:
-    """A model's verdict under each recipe and format. A button on each makes it the one that the pages show."""
+    """A model's verdict under each recipe and format, and each scheme. A button makes one the one that pages show."""
     keys = [key for format in MODEL_FORMATS for recipe in Recipe if (key := f"{recipe} {format}") in variants]
-    with st.grid(len(keys) // len(MODEL_FORMATS), min_column_width=180):
+    _runs(variants, keys, chosen, len(keys) // len(MODEL_FORMATS))
+    if schemes := [key for key in variants if key not in keys]:
+        _runs(variants, schemes, chosen, 3)
+
+
+def _meaning(details: TraceDetails) -> str:
+    if (scheme := details.scheme) is None:
+        return details.recipe.meaning
+    return f"Weights in {scheme.weights}" + (f", and activations in {scheme.activations}" if scheme.activations else "")
+
+
+def _runs(variants: dict[str, Run], keys: list[str], chosen: Run, columns: int) -> None:
+    with st.grid(columns, min_column_width=180):
         for key in keys:
             run, details = variants[key], TraceDetails.of(variants[key])
             with st.container(border=True, gap="xsmall", height="stretch"):
                 with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
                     st.button(
-                        key,
+                        plain(key),
                         type="primary" if run is chosen else "secondary",
-                        help=details.recipe.meaning,
+                        help=plain(_meaning(details)),
                         on_click=st.session_state.update,
                         args=({"variant": key},),
                         size="small",

@@ -89,7 +89,11 @@ def test_replaying_the_scaler_that_ran_gives_its_scales_and_skips(tmp_path):
 
 
 def test_distilgpt2s_window_is_the_measured_one(hub_model):
-    window = ns.trace(hub_model("distilbert/distilgpt2"), backward=True).details["loss_scale"]
+    text = (  # that it was measured on
+        "The quick brown fox jumps over the lazy dog. Floating point numbers have limited precision, "
+        "so small rounding errors can accumulate in deep neural networks."
+    )
+    window = ns.trace(hub_model("distilbert/distilgpt2"), text, backward=True).details["loss_scale"]
     assert math.log2(window["min"]) == pytest.approx(4, abs=1)
     assert window["max"] == 2**13
     assert 2**7 <= window["recommended"] <= 2**9

@@ -22,8 +22,11 @@ from numstab_core.backends.torch.workload import Workload, infer
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.execution.precision import Precision
 from numstab_core.models.loading import configs
+from numstab_core.models.quantising.folder.contents import Contents
 from numstab_core.models.tasks.task import Task
 from numstab_core.results.outcome import Outcome
+
+NOTHING_WRITTEN = "Nothing was written, as "
 
 
 @contextmanager
@@ -36,29 +39,27 @@ def _loading() -> Iterator[None]:
         raise
     except Exception as error:
         raise NumstabError(
-            f"Nothing was written, as transformers cannot run this model quantised: {one_line(error)}"
+            f"{NOTHING_WRITTEN}transformers cannot run this model quantised: {one_line(error)}"
         ) from error
     finally:
         logger.enable("compressed_tensors")
 
 
-def loaded(folder: Path, original: Any) -> Any:
+def loaded(folder: Path, contents: Contents) -> Any:
     """By from_pretrained, with a config from which all that could name code has been taken."""
     with _loading():
         config = configs.read_config(folder, folder.name, is_quantised=True)
-        model, report = type(original).from_pretrained(folder, config=config, output_loading_info=True)
-    if wrong := sorted(report["unexpected_keys"]):
-        raise NumstabError(
-            f"Nothing was written, as transformers cannot load this model quantised: it drops {wrong[0]}."
-        )
-    if sum(weight.numel() for weight in original.parameters()) * model.dtype.itemsize > COPIED_BYTES / 2:
+        model, report = type(contents.model).from_pretrained(folder, config=config, output_loading_info=True)
+    if wrong := sorted({*report["unexpected_keys"], *report["missing_keys"]} - contents.origin.missing):
+        raise NumstabError(f"{NOTHING_WRITTEN}transformers cannot load this model quantised, for one at {wrong[0]}.")
+    if sum(weight.numel() for weight in contents.model.parameters()) * model.dtype.itemsize > COPIED_BYTES / 2:
         _unpack_by_block(model)
     return model
 
 
-def outcome_of_folder(folder: Path, runner: TorchRunner, task: Task, rest: Precision) -> Outcome:
+def outcome_of_folder(folder: Path, contents: Contents, runner: TorchRunner, task: Task, rest: Precision) -> Outcome:
     """`rest` is how it computes, so that its matmuls are summed as on a GPU."""
-    model, tallies = loaded(folder, runner.model), []
+    model, tallies = loaded(folder, contents), []
     for batch, reference in zip(runner.batches, runner.run_reference(), strict=True):
         with _loading():
             outputs = infer(Workload(model, batches_applied([batch], rest, CPU)), CPU, UnderPrecision(rest, CPU))

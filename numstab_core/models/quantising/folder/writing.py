@@ -36,11 +36,10 @@ def write_model(
     folder: Path,
     contents: Contents,
     formats: Mapping[Layer, LayerFormats],
+    others: Iterable[tuple[str, Tensor, torch.dtype]],
     progress: Progress,
-    types: Mapping[str, torch.dtype] | None = None,
 ) -> None:
-    """`types` are for other tensors that are not to be stored as `contents` says."""
-    others = ((name, tensor, (types or {}).get(name, own)) for name, tensor, own in contents.others(formats))
+    """`others` are as `Contents.others` gives them."""
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for index, (layer, own) in enumerate(formats.items()):

@@ -1,0 +1,78 @@
+"""`convert`: a model's folder in a scaled format goes out as compressed-tensors, and all else tensor by tensor."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress, silent
+from numstab_core.files.quantised.config import config_in
+from numstab_core.files.sources.checkpoint import Source, open_source
+from numstab_core.files.sources.companions import home_of
+from numstab_core.files.sources.grouping import model_folder
+from numstab_core.files.tensor import ReadOptions
+from numstab_core.files.writers import destination as output
+from numstab_core.models.quantising.asking import is_writable
+from numstab_core.numerics.scaled_formats import Scaled, Target, parse_formats
+from numstab_core.tensors.convert import OVERFLOW_CHOICES, Conversion, convert_tensors, only_checkpoint
+from numstab_core.tensors.converting.format_patterns import check_writable, parse_formats_by_pattern
+
+
+def convert(
+    source: Any,
+    destination: str | os.PathLike[str],
+    format: str | Mapping[str, str] = "bf16",
+    *,
+    overflow: Literal["refuse", "keep", "saturate"] = "refuse",
+    untyped: str | None = None,
+    progress: Progress = silent,
+) -> Conversion:
+    """Write `source`, which is anything that `scan` takes, to a new folder or one .safetensors file.
+
+    `format` may map tensors' names, or patterns with `*`, to formats; what it leaves out stays as it is.
+    A tensor that would overflow is refused, kept as it is, or saturated. On any error nothing is written.
+
+    In a scaled format, such as "int4:group64", a Hugging Face model's folder becomes one that from_pretrained loads,
+    with its linear layers rounded to nearest. `quantize` does better, with data.
+    """
+    if overflow not in OVERFLOW_CHOICES:
+        raise NumstabError(f"overflow must be {', '.join(OVERFLOW_CHOICES)}, not {overflow!r}.")
+    by_pattern, path = parse_formats_by_pattern(format), Path(os.path.abspath(os.path.expanduser(destination)))
+    output.check_free(path)
+    if output.is_one_file(path):
+        check_writable(by_pattern.values())
+    opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
+    return convert_source(opened, path, by_pattern, overflow, progress)
+
+
+def convert_source(
+    source: Source, destination: Path, by_pattern: dict[str, Target | None], overflow: str, progress: Progress
+) -> Conversion:
+    scaled = [format for format in by_pattern.values() if isinstance(format, Scaled)]
+    folder = _model_in(source) if scaled and not output.is_one_file(destination) else None
+    if folder is None or not all(map(is_writable, scaled)):
+        return convert_tensors(source, destination, by_pattern, overflow, progress)
+    progress(0, "Loading transformers")
+    from numstab_core.models.quantising.folder import converting  # it loads torch
+
+    try:
+        return converting.convert_model(source, folder, destination, by_pattern, overflow, progress)
+    except converting.NotLoadableError as reason:
+        try:
+            check_writable(scaled)
+        except NumstabError:
+            raise NumstabError(f"{source.label} cannot be written in {scaled[0].name}. {reason}") from reason
+        done = convert_tensors(source, destination, by_pattern, overflow, progress)
+        return replace(done, notes=(*done.notes, str(reason)))
+
+
+def _model_in(source: Source) -> Path | None:
+    """The folder, if the source is one Hugging Face model, and not a pipeline of several."""
+    parts = {shard.part for shard in only_checkpoint(source).shards}
+    homes = {home.path if (home := home_of(part)) else None for part in parts}
+    if len(homes) != 1 or (folder := homes.pop()) is None or not config_in(folder).model_type:
+        return None
+    is_its_weights = (part.root or len(part.files) > 1 or model_folder(part.files[0]) for part in parts)
+    return folder if any(is_its_weights) else None
