@@ -36,11 +36,15 @@ _TRACE = """run = ns.trace(model, ids({tokens}), progress=progress)
 answer = run.verdict + "".join(f", {{f.kind}} in {{f.module}}" for f in run.findings[:1])"""
 _PLAN = """plan = ns.plan(model, [ids(128), ids(128, 1)], progress=progress)
 answer = f"{'met' if plan.met else 'not met'}: {plan.fixes[0].summary}" """
+_QUANTIZE = """batches = [ids(256, seed) for seed in range(4)]
+found = ns.quantize(model, model + "-out", bits=5, inputs=batches, progress=progress)
+answer = f"{found.bits:.2f} bits, {found.bytes / 1e9:.2f} GB" """
+ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
 
 
-def write_llama_7b(folder: Path) -> None:
-    """Random weights in bf16, a layer to a shard. One row of one layer gives values past fp16's largest."""
-    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16")
+def write_llama(folder: Path, planted: str = "", **sizes: int) -> None:
+    """Random weights in bf16, a layer to a shard. One row of `planted` gives values past fp16's largest."""
+    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16", **sizes)
     with torch.device("meta"):
         shapes = {name: p.shape for name, p in transformers.LlamaForCausalLM(config).named_parameters()}
     generator, shards = torch.manual_seed(0), {}
@@ -54,7 +58,7 @@ def write_llama_7b(folder: Path) -> None:
             return torch.ones(shape, dtype=torch.bfloat16)
         start = int(torch.randint(len(pool) - shape.numel(), (), generator=generator))
         values = pool[start : start + shape.numel()].reshape(shape) * (200 if "embed" in name else 1)
-        if name == f"{PLANTED}.weight":
+        if name == f"{planted}.weight":
             values[7] *= 2.0**21
         return values
 
@@ -75,10 +79,13 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(sys.argv[1] if len(sys.argv) > 1 else temporary)
         if not (folder / "config.json").exists():
-            write_llama_7b(folder)
+            write_llama(folder, PLANTED)
+        (small := Path(temporary, "1b")).mkdir()
+        write_llama(small, **ONE_BILLION)
         rows = [
             row("SmolLM2-135M, 2,048 tokens", "HuggingFaceTB/SmolLM2-135M-Instruct", _TRACE.format(tokens=2048), 5),
             row("7B, trace of 128 tokens", folder, _TRACE.format(tokens=128), 6),
             row("7B, plan on 2 batches of 128", folder, _PLAN, 6),
+            row("1B, quantize on 4 batches of 256", small, _QUANTIZE, 4),
         ]
     print_table(f"Size (planted: {PLANTED})", ("run", "memory", "target", "time", "forecast", "answer"), rows)

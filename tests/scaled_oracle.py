@@ -43,12 +43,33 @@ def _block(x, base, option, tensor_peak):
     return (ratios.astype(dtype).astype(np.float32) if dtype else np.rint(ratios).clip(max=largest - 0.5)) * scale
 
 
+def _with_zero_point(x):
+    """In int4."""
+    low, high = min(x.min(), np.float32(0)), max(x.max(), np.float32(0))
+    if not (scale := (high - low) / np.float32(15)):
+        return x
+    zero = np.rint(-8 - low / scale)
+    return (np.rint(x / scale + zero).clip(-8, 7) - zero) * scale
+
+
+def _in_squares(x, base):
+    matrices = x.reshape(-1, *np.atleast_2d(x).shape[-2:]).copy()
+    for matrix in matrices:
+        for top in range(0, len(matrix), 128):
+            for left in range(0, matrix.shape[1], 128):
+                square = matrix[top : top + 128, left : left + 128]
+                square[:] = _block(square, base, "", None)
+    return matrices.reshape(x.shape)
+
+
 def quantised(x, name):
     """A float32 array after the round trip."""
-    base, _, option = name.partition(":")
+    base, _, option = name.removesuffix(":asym").partition(":")
+    if option == "block128x128":
+        return _in_squares(x, base)
     rows = x.reshape(1, -1) if option == "tensor" else x.reshape(-1, x.shape[-1])
     size = 32 if base in MX else 16 if base == "nvfp4" else int(option[5:]) if option[-1].isdigit() else rows.shape[1]
     peak = np.abs(x).max()
-    return np.concatenate(
-        [_block(row[at : at + size], base, option, peak) for row in rows for at in range(0, len(row), size)]
-    ).reshape(x.shape)
+    blocks = (row[at : at + size] for row in rows for at in range(0, len(row), size))
+    rounded = [_with_zero_point(b) if name.endswith(":asym") else _block(b, base, option, peak) for b in blocks]
+    return np.concatenate(rounded).reshape(x.shape)

@@ -10,6 +10,7 @@ import typer
 
 import numstab_core as ns
 from numstab_core.cli.main import app
+from numstab_core.models.quantising.result import Quantisation
 from numstab_core.results.table import SCHEMA
 from numstab_core.tensors.convert import Conversion
 
@@ -57,6 +58,7 @@ def _reports():
     x = torch.ones(2, 1)
     yield from _keys("json gradcheck ", json.loads(ns.check_gradients("x", {"x": x}, {"x": "-upstream"}).to_json()))
     yield from _keys("json check ", json.loads(ns.check_stability(torch.nn.Tanh(), x * 1e7).to_json()))
+    yield from (f"json quantize {field.name}" for field in dataclasses.fields(Quantisation))
     yield from (f"json convert {field.name}" for field in dataclasses.fields(Conversion))
     for kind in (ns.PrecisionTracker, ns.TensorTracker):
         yield from (f"setting {kind.__name__} {key} = {value}" for key, value in vars(kind().settings).items())

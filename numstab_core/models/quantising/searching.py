@@ -177,9 +177,10 @@ def _written(draft: Path, study: Study, tried: _Tried, progress: Progress) -> Ou
     loaded = outcome_of_folder(draft, study.contents, study.held_out, study.subject.task, study.rest)
     errors = (outcome.errors.get("kl", 0) for outcome in (loaded, tried.outcome))
     if not harm_of(loaded) <= _AGREES * tried.harm + 3 * math.hypot(*errors) + _UNSEEN_HARM:
+        found = HeldOut.of(loaded) if loaded.scored else loaded.status.summary
         raise NumstabError(
             f"Nothing was written, since transformers computes something else with this model quantised: it has "
-            f"{HeldOut.of(loaded)}, where the mix has {HeldOut.of(tried.outcome)}."
+            f"{found}, where the mix has {HeldOut.of(tried.outcome)}."
         )
     return loaded
 

@@ -28,6 +28,7 @@ from numstab_core.results.outcome import Extent
 from numstab_core.results.vocabulary import Status
 
 OwnMetric = Callable[[Any, Any], Any]  # the caller's: from the reference's and the candidate's output to a number
+_FIRST_SEED = 0x5EED_0000  # with a usual one, a probe could be the very numbers that a weight was drawn from
 _KL_IS_STRICTER = 10.0  # from here on, KL condemns an even error long before SQNR does, so the blame follows it
 
 
@@ -72,7 +73,7 @@ class OutputScorer:
 
     def probe(self, outputs: Outputs, seed: int = 0, kl_alone: bool = False) -> list[tuple[Tensor, Tensor]]:
         """Random gradients for the outputs, scaled so that the mean of (gradient . error)**2 is the error's harm."""
-        generator, ends = torch.Generator().manual_seed(seed), []
+        generator, ends = torch.Generator().manual_seed(_FIRST_SEED + seed), []
         norms: defaultdict[str, float] = defaultdict(float)
         for part in self._parts:
             for name, value in part.picked:
