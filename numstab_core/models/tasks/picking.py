@@ -18,7 +18,7 @@ Picked = list[tuple[str, Tensor]]  # each tensor with the name of the output tha
 
 # As transformers names them.
 _LOSS = re.compile(r"(?<![a-z])loss(?:es)?(?![a-z])")
-_BY_PRODUCT = re.compile(f"hidden_state|attentions|past_key_values|router_logits|{_LOSS.pattern}")
+_BY_PRODUCT = re.compile(f"hidden_state|attentions|past_key_values|^cache(?:_params)?$|router_logits|{_LOSS.pattern}")
 _NO_LOGITS = re.compile("hidden_state|pooler_output|embed|boxes")
 _FEWEST_IN_ONE_ROW = 999
 _MOST_ASPECT = 8  # of a picture. A vocabulary is usually far longer than that beside a text.

@@ -129,10 +129,11 @@ def test_the_kv_cache_is_rounded_where_a_real_one_is(llama, attention):
     model = copy.deepcopy(llama[1])
     model.set_attn_implementation(attention)
     expected = kl(model, lambda **batch: model(**batch, past_key_values=Narrow()), BATCHES[:1])
-    run = ns.trace(model, BATCHES[0] | {"use_cache": False}, "fp32", kv_cache="fp8_e5m2")
+    run = ns.trace(model, BATCHES[0], "fp32", kv_cache="fp8_e5m2")
     assert run.details["output"]["kl"] == pytest.approx(expected, rel=0.01)
     assert run.details["scheme"]["shares"] == {"kv_cache": pytest.approx(1)}
-    with_bf16 = ns.trace(model, BATCHES[0] | {"use_cache": False}, "bf16", kv_cache="fp8_e5m2")
+    assert "beside the logits" not in run.evidence  # the cache that the model returns is no output
+    with_bf16 = ns.trace(model, BATCHES[0], "bf16", kv_cache="fp8_e5m2")
     assert with_bf16.details["output"]["kl"] == pytest.approx(expected, rel=0.25)
 
 

@@ -49,7 +49,6 @@ def loaded(folder: Path, contents: Contents) -> Any:
     """By from_pretrained, with a config from which all that could name code has been taken."""
     with _loading():
         config = configs.read_config(folder, folder.name, is_quantised=True)
-        config.use_cache = getattr(contents.model.config, "use_cache", False)  # so that both give the same outputs
         model, report = type(contents.model).from_pretrained(folder, config=config, output_loading_info=True)
     if wrong := sorted({*report["unexpected_keys"], *report["missing_keys"]} - contents.origin.missing):
         raise NumstabError(f"{NOTHING_WRITTEN}transformers cannot load this model quantised, for one at {wrong[0]}.")
