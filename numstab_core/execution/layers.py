@@ -139,12 +139,15 @@ def precision_of(scheme: Scheme, layers: Iterable[Layer], calibration: Calibrati
 
 
 def refitted_notes(wanted: Iterable[tuple[Layer, Target]]) -> list[str]:
-    """A sentence for each format whose groups do not divide some layer's rows."""
-    changes = Counter((format.name, layer.format_in(format).name) for layer, format in wanted)
+    """Sentences on the formats whose groups do not divide some layer's rows."""
+    changes: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
+    for (asked, got), count in Counter((format.name, layer.format_in(format).name) for layer, format in wanted).items():
+        changes[count] += [(asked, got)] * (asked != got)
     return [
-        f"The groups of {asked} do not divide the rows of {counted(count, 'layer')}, so there it is {got}."
-        for (asked, got), count in changes.items()
-        if asked != got
+        f"The groups of {listed(asked for asked, _ in own)} do not divide the rows of {counted(count, 'layer')}, so "
+        f"there it is {listed(got for _, got in own)}."
+        for count, own in changes.items()
+        if own
     ]
 
 

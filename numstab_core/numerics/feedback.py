@@ -4,6 +4,7 @@ The method is GPTQ (Frantar and others, 2022). See docs/quantising.md.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,14 +50,15 @@ def searched_grid(
 @kernel
 def _round_run(
     columns: NDArray[Any],
-    errors: NDArray[Any],
+    blocks: NDArray[Any],
     spread: NDArray[Any],
     scales: NDArray[Any],
     zeros: NDArray[Any],
     limits: tuple[Any, ...],
 ) -> None:
+    error = np.empty(columns.shape[1], columns.dtype)
     for first in range(len(columns)):
-        column, error, scale, zero = columns[first], errors[first], scales[first], zeros[first]
+        column, scale, zero = columns[first], scales[blocks[first]], zeros[blocks[first]]
         for i in range(column.size):
             rounded = on_grid(column[i], scale[i], zero[i], limits) * scale[i]
             error[i], column[i] = column[i] - rounded, rounded
@@ -71,20 +73,21 @@ class ColumnRounder:
     """Rounds a few columns at a time. The caller hands their errors on to the others, which is one matrix product."""
 
     grid: Grid
-    rows: int
+    rows: NDArray[Any]  # the places of those that are being rounded
 
-    def round_in_place(self, columns: NDArray[Any], places: NDArray[Any], spread: NDArray[Any]) -> NDArray[Any]:
-        """Each row of `columns` is the weight's column at one of `places`. Gives the errors, in the same layout.
+    def round_in_place(self, columns: NDArray[Any], places: NDArray[Any], spread: NDArray[Any]) -> None:
+        """Each row of `columns` is the weight's column at one of `places`.
 
         `spread[i, j]` is the share of column i's error that column j makes up for.
         """
-        (height, block), errors = self.grid.sides, np.empty_like(columns)
-
-        def of_each_value(by_block: NDArray[Any]) -> NDArray[Any]:
-            own = by_block[:, places // block].T.repeat(height, 1)[:, : self.rows]
-            return np.ascontiguousarray(own, np.float32)
-
-        zeros = of_each_value(self.grid.zeros) if self.grid.zeros.size else np.zeros_like(columns)
+        blocks = places // self.grid.sides[1]
         limits = tuple(element_limits(self.grid.format.element, columns.dtype))
-        _round_run(columns, errors, np.ascontiguousarray(spread), of_each_value(self.grid.scales), zeros, limits)
-        return errors
+        scales, zeros = self._by_block
+        _round_run(columns, blocks, spread, scales, zeros, limits)
+
+    @cached_property
+    def _by_block(self) -> list[NDArray[Any]]:
+        """The scales and the zeros, with a row for each block of columns."""
+        grid = self.grid
+        both = grid.scales, grid.zeros if grid.zeros.size else np.zeros_like(grid.scales)
+        return [np.ascontiguousarray(each[self.rows // grid.sides[0]].T, np.float32) for each in both]

@@ -1,6 +1,7 @@
-"""Rounds a matrix so that its errors cancel on the inputs that it gets. numerics/feedback.py has the inner loop."""
+"""Rounds a matrix so that its errors cancel in the model's output. numerics/feedback.py has the inner loop."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,57 +11,92 @@ from numstab_core.numerics.feedback import ColumnRounder
 from numstab_core.numerics.grid import Grid
 
 FEWEST_TOKENS = 16  # with fewer, a matrix is rounded to nearest
-_RUN = 64  # columns, whose errors reach the others in one product
-# A few thousand tokens give a rough picture of the inputs, so it is drawn towards independent channels.
-_DAMPING = 0.5  # of the median channel's energy. The mean is ruled by a few massive inputs.
-_SHRINKING = 0.1  # of each channel's own, where there are as many tokens as channels
+_COLUMNS_AT_ONCE, _RUNS_OF_ROWS = 64, 8  # the errors of a run reach the others in one product
+
+# A few thousand tokens give a rough picture of the moments, so it is drawn towards independent channels.
+_INPUT_DAMPING, _OUTPUT_DAMPING = 1.0, 3.0  # of the median channel's energy. The mean is ruled by massive values.
+_SHRINKING = 0.15  # of each channel's own energy, where there are as many tokens as channels
 _LEAST_SHRINKING = 0.01  # so that fp32 can factor it
 
 
-def weighted_inputs(sample: Sample) -> Tensor:
-    """A token's squared error counts by the size of its gradient. By its square, a few tokens would rule."""
+@dataclass(frozen=True)
+class Side:
+    """A matrix's inputs, or the gradients of its outputs, with a row for each token."""
+
+    rows: Tensor
+    energies: Tensor  # of each channel, damped
+
+    @staticmethod
+    def of(rows: Tensor, damping: float) -> "Side":
+        energies = rows.square().sum(0)
+        live = energies[energies > 0]
+        return Side(rows, energies + (damping * live.median() if len(live) else 1))
+
+
+def _importance(sample: Sample) -> Tensor:
+    """A token's squared error counts by the size of its gradient. By that size's square, a few tokens would rule."""
     sizes: Tensor = sample.gradients.norm(dim=1, keepdim=True)
-    return sample.inputs * (sizes / sizes.max()).nan_to_num_(1).sqrt_()
+    return (sizes / sizes.max()).nan_to_num_(1).sqrt_()
 
 
-def energies_of(inputs: Tensor) -> Tensor:
-    """Of each channel, damped."""
-    energies = inputs.square().sum(0)
-    live = energies[energies > 0]
-    return energies + (_DAMPING * live.median() if len(live) else 1)
+def inputs_of(sample: Sample) -> Side:
+    return Side.of(sample.inputs * _importance(sample), _INPUT_DAMPING)
+
+
+def outputs_of(sample: Sample) -> Side:
+    return Side.of(torch.nn.functional.normalize(sample.gradients, eps=1e-30) * _importance(sample), _OUTPUT_DAMPING)
 
 
 @dataclass(frozen=True)
 class Feedback:
-    """The inputs' second moments, in `order`, are `unit @ D @ unit.T` for a diagonal D."""
+    """One side's second moments, in `order`, are `unit @ D @ unit.T` for a diagonal D."""
 
-    order: Tensor  # of the columns, by falling energy
+    order: Tensor  # of its channels, by falling energy
     unit: Tensor  # upper triangular, with ones on its diagonal
+    _spreads: dict[int, Tensor] = field(default_factory=dict)
 
     @staticmethod
-    def of(inputs: Tensor) -> "Feedback":
-        sizes, order = energies_of(inputs).sqrt_().sort(stable=True)  # rising, and flipped below
-        scaled = inputs.index_select(1, order).div_(sizes).numpy()
+    def of(side: Side) -> "Feedback":
+        sizes, order = side.energies.sqrt().sort(stable=True)  # rising, and flipped below
+        scaled = side.rows.index_select(1, order).div_(sizes).numpy()
         moments = torch.from_numpy(scaled.T @ scaled)  # NumPy computes only one triangle
-        moments.diagonal().fill_(1 + _SHRINKING * inputs.shape[1] / len(inputs) + _LEAST_SHRINKING)
+        moments.diagonal().fill_(1 + _SHRINKING * len(order) / len(scaled) + _LEAST_SHRINKING)
         lower = torch.linalg.cholesky(moments, out=moments).mul_(sizes[:, None])
         return Feedback(order.flip(0), lower.div_(lower.diagonal().clone()).flip(0, 1))
 
-    def left_over(self, inputs: Tensor) -> Tensor:
-        """What each column's own rounding error is multiplied by, once later columns have made up for it."""
-        found: Tensor = torch.linalg.solve_triangular(
-            self.unit, inputs[:, self.order].T, upper=True, unitriangular=True
-        )
+    def left_over(self, rows: Tensor) -> Tensor:
+        """What each channel's own rounding error is multiplied by, once later ones have made up for it."""
+        ordered = rows.index_select(1, self.order)
+        found: Tensor = torch.linalg.solve_triangular(self.unit, ordered.T, upper=True, unitriangular=True)
         return found.T
 
-    def rounded(self, matrix: Tensor, grid: Grid) -> Tensor:
-        columns, rounder = matrix.T[self.order], ColumnRounder(grid, len(matrix))
-        changes = columns.clone()  # the weights, and once a column is rounded, how far it has moved
-        for start in range(0, len(columns), _RUN):
-            run = slice(start, start + _RUN)
-            own = self.unit[run, run]
-            spread = torch.linalg.solve_triangular(own, torch.eye(len(own)), upper=True, unitriangular=True)
-            columns[run] += spread.T @ (self.unit[:start, run].T @ changes[:start])
-            rounder.round_in_place(columns[run].numpy(), self.order[run].numpy(), spread.numpy())
-            changes[run] -= columns[run]
-        return columns[self.order.argsort()].T.contiguous()
+    def in_runs(self, lines: Tensor, length: int, round_in_place: Callable[[Tensor, Tensor, Tensor], None]) -> Tensor:
+        """`lines` has a row for each channel. A few at a time are moved to make up for those before, then rounded.
+
+        `round_in_place` gets those, their places, and the share of each one's error that each later one can take on.
+        """
+        lines = lines.index_select(0, self.order)
+        changes = lines.clone()  # the weights, and once they are rounded, how far they have moved
+        for start in range(0, len(lines), length):
+            run = slice(start, start + length)
+            if start not in self._spreads:
+                self._spreads[start] = self.unit[run, run].inverse().contiguous()
+            lines[run] += self._spreads[start].T @ (self.unit[:start, run].T @ changes[:start])
+            round_in_place(lines[run], self.order[run], self._spreads[start])
+            changes[run] -= lines[run]
+        return lines.index_select(0, self.order.argsort())
+
+
+def rounded_with_feedback(matrix: Tensor, grid: Grid, inputs: Side, outputs: Side) -> Tensor:
+    """Later columns make up for earlier ones by the inputs' moments, and later rows by the gradients'."""
+    of_rows, of_columns = Feedback.of(outputs), Feedback.of(inputs)
+
+    def round_rows(rows: Tensor, places: Tensor, _: Tensor) -> None:
+        rounder = ColumnRounder(grid, places.numpy())
+
+        def round_columns(*run: Tensor) -> None:
+            rounder.round_in_place(*(each.numpy() for each in run))
+
+        rows.copy_(of_columns.in_runs(rows.T.contiguous(), _COLUMNS_AT_ONCE, round_columns).T)
+
+    return of_rows.in_runs(matrix, -(-len(matrix) // _RUNS_OF_ROWS), round_rows)

@@ -17,7 +17,8 @@ from numstab_core.backends.torch.interception.backward import gradient_records, 
 from numstab_core.backends.torch.interception.blocks import NotRepeatableError, around_blocks
 from numstab_core.backends.torch.interception.experiments import Rounding
 from numstab_core.backends.torch.interception.intercept import Interceptor
-from numstab_core.backends.torch.interception.reference import KEPT_BYTES, RecordedReference
+from numstab_core.backends.torch.interception.keeping import ValueKeeper
+from numstab_core.backends.torch.interception.reference import KEPT_BYTES, Keeping, RecordedReference
 from numstab_core.backends.torch.interception.tracer import Tracer
 from numstab_core.backends.torch.interception.watching import Watcher
 from numstab_core.backends.torch.memory import COPIED_BYTES, can_copy
@@ -100,11 +101,11 @@ class TorchRunner:
         for number, batch in enumerate(self.batches, 1):
             yield self._at_full_precision(partial(output, batch), f"input {number:,} of these {len(self.batches):,}")
 
-    def record_reference(self, probe: Probe) -> Reference:
+    def record_reference(self, probe: Probe, keeping: Keeping = ValueKeeper) -> Reference:
         def record(probe: Probe | None) -> RecordedReference:
             with suppress(NotRepeatableError):
-                return RecordedReference(self._workload(), self.device, probe, KEPT_BYTES)
-            return RecordedReference(self._workload(), self.device, probe, math.inf)
+                return RecordedReference(self._workload(), self.device, probe, KEPT_BYTES, keeping)
+            return RecordedReference(self._workload(), self.device, probe, math.inf, keeping)
 
         def record_somehow() -> RecordedReference:
             # It may only be that the model cannot be differentiated, as when it calls .numpy().

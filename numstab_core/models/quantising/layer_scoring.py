@@ -1,12 +1,17 @@
 """Estimates what each format would do to the output in one layer, and rounds that layer. See docs/quantising.md."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.error_feedback import FEWEST_TOKENS, Feedback, energies_of, weighted_inputs
+from numstab_core.backends.torch.error_feedback import (
+    FEWEST_TOKENS,
+    Feedback,
+    inputs_of,
+    outputs_of,
+    rounded_with_feedback,
+)
 from numstab_core.backends.torch.interception.sampling import Sample, Samples
 from numstab_core.backends.torch.precision.layers import matrix_of, rounded_activations, store_rounded
 from numstab_core.execution.layers import Layer
@@ -27,7 +32,7 @@ def harms_of(
     for _, matrix, sample in _matrices(layer, weight, samples):
         if sample is None:
             continue
-        stakes, energies = _stakes(sample), energies_of(weighted_inputs(sample)) if with_feedback else None
+        stakes, energies = _stakes(sample), inputs_of(sample).energies if with_feedback else None
         gain = _gain(sample) if with_feedback else 1.0
         inputs = {own.inputs for own in choices.values() if own.inputs}
         of_inputs = {operand: _harm_of_inputs(matrix, sample, operand) for operand in inputs}
@@ -47,12 +52,12 @@ def round_with_feedback(layer: Layer, weight: Tensor, samples: Samples, formats:
     assert formats.weights
     assert formats.rounded_in
     for index, matrix, sample in _matrices(layer, weight, samples):
-        inputs = weighted_inputs(sample) if sample else None
-        grid = _grid(matrix, formats.weights, None if inputs is None else energies_of(inputs))
-        if inputs is None or len(inputs) < FEWEST_TOKENS:
+        if sample is None or len(sample.inputs) < FEWEST_TOKENS:
+            grid = _grid(matrix, formats.weights, None)
             rounded = torch.from_numpy(grid.rounded(matrix.numpy()))
         else:
-            rounded = Feedback.of(inputs).rounded(matrix, grid)
+            grid = _grid(matrix, formats.weights, (inputs := inputs_of(sample)).energies)
+            rounded = rounded_with_feedback(matrix, grid, inputs, outputs_of(sample))
         store_rounded(formats.rounded_in, index, grid, rounded)
 
 
@@ -90,10 +95,10 @@ def _gain(sample: Sample) -> float:
     """The share of the harm that feedback leaves, on tokens that it was not fitted to."""
     if (fitted := round(len(sample.inputs) * (1 - _CHECKED))) < FEWEST_TOKENS:
         return 1.0
-    feedback, rest = Feedback.of(weighted_inputs(sample.rows(slice(fitted)))), sample.rows(slice(fitted, None))
-    before, after = (
-        float(_stakes(each).sum()) for each in (rest, replace(rest, inputs=feedback.left_over(rest.inputs)))
-    )
+    seen, rest = sample.rows(slice(fitted)), sample.rows(slice(fitted, None))
+    inputs = Feedback.of(inputs_of(seen)).left_over(rest.inputs)
+    gradients = Feedback.of(outputs_of(seen)).left_over(rest.gradients)
+    before, after = (float(_stakes(each).sum()) for each in (rest, Sample(inputs, gradients, rest.batches)))
     return after / before if before else 1.0
 
 

@@ -4,13 +4,15 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
-from numstab_core.backends.torch.interception.sampling import BYTES_OF_A_VALUE, Sampler, Samples
+from numstab_core.backends.torch.interception.sampling import BYTES_OF_A_VALUE, ProductKeeper, Samples
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.runner import TorchRunner
+from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.base.progress import Progress, part_of
@@ -25,6 +27,7 @@ from numstab_core.models.quantising import splitting
 from numstab_core.models.quantising.asking import Settings
 from numstab_core.models.quantising.folder.contents import Contents, bytes_of, format_for
 from numstab_core.models.quantising.layer_scoring import harms_of, round_with_feedback
+from numstab_core.models.quantising.own_text import own_text
 from numstab_core.models.quantising.scores import Group, LayerScores
 from numstab_core.models.tracing.quantised import calibrated, fused_ranges
 from numstab_core.numerics.formats import FORMATS, FP32
@@ -56,6 +59,7 @@ class Study:
         self.split = splitting.split(subject.batches, self._most_tokens())
         self._calibrating, self.held_out = map(runner.with_batches, (self.split.calibration, self.split.held_out))
         self._samples = Samples(scratch, [layer.weight for group in self.groups.values() for layer in group])
+        self._written: list[Batch] = []
         self._rounded: dict[tuple[Layer, str], LayerFormats] = {}
 
     def _most_tokens(self) -> int:
@@ -84,24 +88,28 @@ class Study:
 
     def sample(self, progress: Progress) -> None:
         """One backward pass for each batch, with a probe of its own."""
-        batches, task = self._calibrating.batches, self.subject.task
-        for number, batch in enumerate(() if self._samples.shares else batches):
+        if self._samples.shares:
+            return
+        progress(0, "Having the model write text of its own")
+        self._written = own_text(self._calibrating) if self.subject.task.style.continues else []
+        batches = [*self._written, *self.split.calibration]
+        for number, batch in enumerate(batches):
             progress(number / len(batches), f"Running input {number + 1:,} of {len(batches):,}, forwards and backwards")
+            self._sample_one(batch, seed=number)
 
-            def probe(outputs: Outputs, seed: int = number) -> list[tuple[object, object]]:
-                scorer = task.scorer(outputs, batches[seed : seed + 1])
-                self._samples.shares[seed:] = [scorer.extent.rows or scorer.extent.values]
-                return list(scorer.probe(outputs, seed, kl_alone=scorer.extent.are_logits))
+    def _sample_one(self, batch: Batch, seed: int) -> None:
+        task, label, runner = self.subject.task, self.subject.label, self._calibrating.with_batches([batch])
 
-            runner = self._calibrating.with_batches([batch])
-            reference = runner.record_reference(probe)
-            if not task.scorer(reference.outputs, [batch]).finite:
-                raise NumstabError(
-                    f"The output of {self.subject.label} is not finite in fp32, so no layer can be scored."
-                )
-            if not reference.differentiable or not runner.recorded:
-                raise NumstabError(f"{self.subject.label} cannot be differentiated, so its layers cannot be scored.")
-            next(runner.run_reference(Sampler(self._samples, runner.recorded)))
+        def probe(outputs: Outputs) -> list[tuple[Any, Any]]:
+            scorer = task.scorer(outputs, [batch])
+            return scorer.probe(outputs, seed, kl_alone=scorer.extent.are_logits)
+
+        reference = runner.record_reference(probe, partial(ProductKeeper, self._samples.names))
+        if not (scorer := task.scorer(reference.outputs, [batch])).finite:
+            raise NumstabError(f"The output of {label} is not finite in fp32, so no layer can be scored.")
+        if not reference.differentiable or not runner.recorded:
+            raise NumstabError(f"{label} cannot be differentiated, so its layers cannot be scored.")
+        self._samples.add(runner.recorded, scorer.extent.rows or scorer.extent.values)
 
     def scores(self, progress: Progress) -> LayerScores:
         self.sample(part_of(progress, 0, 0.5))
@@ -127,6 +135,7 @@ class Study:
                 "`numstab trace` finds the cause."
             )
         notes = [*self.notes, str(self.split), *self.subject.notes]
+        notes += ["Scoring and rounding also saw a little text that the model wrote itself."] * bool(self._written)
         notes += (
             [f"These inputs never reach {counted(len(idle), 'layer')}, such as {idle[0]}, which stay wide."]
             if idle

@@ -65,9 +65,7 @@ def page(view: View) -> None:
     with result:
         points = [(each.result.bytes, search.costs.shown(each.result.harm)) for each in made]
         widgets.chart(tradeoff_chart(search, mix.choice, points), "Size against error")
-        corrected = f"Estimates are {correction:.2g} times the scores', to agree with the last measurement. " * bool(
-            made
-        )
+        corrected = f"Estimates were multiplied by {correction:.2g}, to agree with the last measurement. " * bool(made)
         notes = " ".join(done.result.notes if done else scores.notes)
         st.caption(plain(f"Hollow marks and the line are estimates, and crosses were measured. {corrected}{notes}"))
     st.subheader("Which layers get which format", anchor=False)

@@ -1,6 +1,7 @@
 """Each folder is loaded with plain from_pretrained, and measured with plain torch."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import numstab_core as ns
-from numstab_core.backends.torch.error_feedback import Feedback
+from numstab_core.backends.torch.error_feedback import Side, rounded_with_feedback
 from numstab_core.execution.schemes import PRESETS
 from numstab_core.models.loading.subject import batches_of
 from numstab_core.models.quantising import splitting
@@ -48,20 +49,22 @@ def test_the_folder_loads_and_has_the_error_and_the_size_that_were_promised(llam
     assert f"{found.held_out.kl:.3g}" in (tmp_path / "README.md").read_text()
 
 
-def test_feedback_is_the_published_update_of_the_remaining_columns():
+def test_feedback_is_the_published_update_of_the_remaining_weights():
+    """Optimal brain surgeon, one weight at a time, with the product of both sides' moments as the Hessian."""
     random = torch.manual_seed(0)
-    inputs = torch.randn(300, 150, generator=random) @ torch.randn(150, 150, generator=random)
-    weight, feedback = torch.randn(20, 150, generator=random), Feedback.of(inputs)
+    sides = [Side.of(torch.randn(300, n, generator=random) @ torch.randn(n, n, generator=random), 0.5) for n in (8, 70)]
+    weight = torch.randn(8, 70, generator=random)
     grid = grid_of(weight.numpy(), parse_target("int4:channel"))
-    energies = inputs.double().square().sum(0)
-    damped = (energies + 0.5 * energies.median()) * (1 + 0.1 * 150 / 300 + 0.01)
-    inverse = (inputs.double().T @ inputs.double() + (damped - energies).diag()).inverse()
-    expected, scales = weight.double(), torch.tensor(grid.scales[:, 0])
-    for column in energies.argsort(descending=True):  # optimal brain surgeon, one column at a time
-        error = expected[:, column] - (expected[:, column] / scales).round().clamp(-8, 7) * scales
-        expected -= error.outer(inverse[column] / inverse[column, column])
-        inverse -= inverse[column].outer(inverse[column]) / inverse[column, column]
-    assert torch.isclose(feedback.rounded(weight, grid).double(), expected, atol=1e-4).float().mean() > 0.99
+    moments = [side.rows.double().T @ side.rows.double() for side in sides]
+    for side, own in zip(sides, moments, strict=True):
+        own.diagonal().copy_(side.energies * (1 + 0.15 * len(own) / 300 + 0.01))
+    inverse, expected = torch.kron(*moments).inverse(), weight.double().flatten()
+    for row, column in product(*(side.energies.argsort(descending=True) for side in sides)):
+        at, scale = row * 70 + column, float(grid.scales[row, 0])
+        expected -= (expected[at] - (expected[at] / scale).round().clamp(-8, 7) * scale) * inverse[at] / inverse[at, at]
+        inverse -= inverse[at].outer(inverse[at]) / inverse[at, at]
+    found = rounded_with_feedback(weight, grid, sides[1], sides[0])
+    assert torch.allclose(found.double().flatten(), expected, atol=1e-4)
 
 
 def test_feedback_beats_nearest_on_inputs_that_it_never_saw(llama, tmp_path):

@@ -2,11 +2,12 @@
 
 import math
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from numstab_core.backends.torch.interception.blocks import (
@@ -26,6 +27,8 @@ from numstab_core.execution.runner import Outputs, Probe
 
 KEPT_BYTES = 400_000_000  # of the blocks' values, and as much again of gradients. Further blocks are run again.
 
+Keeping = Callable[[nn.Module, torch.device, bool, float], ValueKeeper]
+
 
 class RecordedReference:
     """Runs the reference, and then gives a tracer the value and the gradient of any of its ops.
@@ -34,12 +37,15 @@ class RecordedReference:
     without its tensors, so a gradient is the same either way. Raises NotRepeatableError if a block cannot be run again.
     """
 
-    def __init__(self, workload: Workload, device: torch.device, probe: Probe | None, room: float) -> None:
+    def __init__(
+        self, workload: Workload, device: torch.device, probe: Probe | None, room: float, keeping: Keeping = ValueKeeper
+    ) -> None:
         self._copy, self._device, self._probed = fresh(workload), device, probe is not None
         self._in_memory: BlockCall | None = None
         self._has_gradients = self._has_ended = False
         self._repeated: set[BlockCall] = set()
-        keeper = ValueKeeper(self._copy.model.requires_grad_(False), device, self._probed, room)
+        self._keeping = keeping
+        keeper = self.keeper = keeping(self._copy.model.requires_grad_(False), device, self._probed, room)
         # The graph holds these hooks, and Python's collector cannot see a cycle that runs through it.
         weakref.finalize(self, keeper.forget)
         this = weakref.proxy(self)
@@ -108,7 +114,7 @@ class RecordedReference:
 
     def _run_again(self, block: BlockCall) -> tuple[list[ReferenceValue], Any]:
         model, before = self._copy.model, block.before
-        keeper = ValueKeeper(model, self._device, self._probed, math.inf)
+        keeper = self._keeping(model, self._device, self._probed, math.inf)
         keeper.position, keeper.block = before.position, BlockCall(before, 0)
         with torch.set_grad_enabled(self._probed), drawing(self._copy, self._device):
             generator_of(self._device).set_state(before.random_state)

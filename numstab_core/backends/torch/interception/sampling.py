@@ -1,8 +1,7 @@
 """Keeps, on disk, what goes into each layer and what its result means to the output."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.interception.intercept import Call, Interceptor
-from numstab_core.backends.torch.interception.products import WeightUses, experts_of
+from numstab_core.backends.torch.interception.blocks import ReferenceValue
+from numstab_core.backends.torch.interception.intercept import Call
+from numstab_core.backends.torch.interception.keeping import ValueKeeper
+from numstab_core.backends.torch.interception.products import WeightUse, WeightUses, experts_of
 from numstab_core.backends.torch.interception.reference import RecordedReference
 from numstab_core.backends.torch.layers import by_token
+from numstab_core.execution.records import OpKey
 
 BYTES_OF_A_VALUE = 2  # bf16, whose own error is far below that of any format that is scored
 
@@ -52,7 +54,19 @@ class Samples:
     def has(self, name: str) -> bool:
         return name in self._rows
 
-    def add(self, name: str, inputs: Tensor, gradients: Tensor, matrices: Tensor) -> None:
+    def add(self, reference: RecordedReference, share: float) -> None:
+        """Of one batch, which was recorded with a ProductKeeper."""
+        assert isinstance(reference.keeper, ProductKeeper)
+        self.shares.append(share)
+        for key, use, inputs, matrices in reference.keeper.products:
+            assert use.inputs
+            gradient = reference.gradient(key)
+            gradients = by_token(
+                torch.zeros(reference.ops[key].shape) if gradient is None else gradient, use.output_axis
+            )
+            self._append(use.name, by_token(reference.value_of(inputs), use.inputs.axis), gradients, matrices)
+
+    def _append(self, name: str, inputs: Tensor, gradients: Tensor, matrices: Tensor) -> None:
         self._rows[name].append(_Rows(len(self.shares) - 1, matrices, inputs.shape[1]))
         rows = torch.cat([inputs.bfloat16(), gradients.bfloat16()], 1).nan_to_num_(0, 0, 0)
         with self._files[name].open("ab") as file:
@@ -71,25 +85,21 @@ class Samples:
         return Sample(rows[:, :width].float(), rows[:, width:].float().mul_(shares.sqrt()), batches[own])
 
 
-class Sampler(Interceptor):
-    """Watches a plain run of the batch that `reference` was recorded on."""
+class ProductKeeper(ValueKeeper):
+    """Also keeps the inputs of the layers with these weights."""
 
-    def __init__(self, samples: Samples, reference: RecordedReference) -> None:
-        super().__init__()
-        self._samples, self._reference = samples, reference
-
-    @contextmanager
-    def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
-        self._weights = WeightUses(model, self._samples.names)
-        with super().watching(model, prefix):
-            yield
+    def __init__(self, names: Collection[str], model: nn.Module, *settings: Any) -> None:
+        super().__init__(model, *settings)
+        self._weights = WeightUses(model, names)
+        self.products: list[tuple[OpKey, WeightUse, ReferenceValue, Tensor]] = []  # with each row's matrix
 
     def handle(self, call: Call) -> Any:
-        result = call.run()
         for use in self._weights.in_call(call):
-            if use.inputs and call.key in self._reference.ops:
-                gradient = self._reference.gradient(call.key)
-                inputs = by_token(call.operands[use.inputs.place].detach(), use.inputs.axis)
-                gradients = by_token(torch.zeros_like(result) if gradient is None else gradient, use.output_axis)
-                self._samples.add(use.name, inputs, gradients, experts_of(call, use, len(inputs)))
-        return result
+            if use.inputs and (inputs := call.operands[use.inputs.place]).numel():
+                matrices = experts_of(call, use, inputs.numel() // inputs.shape[use.inputs.axis])
+                self.products.append((call.key, use, self.keep(inputs), matrices))
+        return super().handle(call)
+
+    def forget(self) -> None:
+        self.products.clear()
+        super().forget()
