@@ -32,10 +32,8 @@ def quantize(
     as_json: JsonOption = False,
 ) -> None:
     """Write the best mix of formats for a budget, as a folder that from_pretrained loads."""
-    said: list[str] = []
 
     def announce(note: str) -> None:
-        said.append(note)
         print(printable(note), file=sys.stderr)
 
     with working() as progress, redirect_stdout(sys.stderr):
@@ -61,6 +59,6 @@ def quantize(
     else:
         say(f"Wrote {destination}, and loaded it again. {headline(result)}", "bold")
         print_table(("format", "layers"), Counter(result.formats.values()).most_common())
-        for note in (note for note in result.notes if note not in said):
+        for note in result.notes:
             say(note)
     raise typer.Exit(0 if result.met else 1)

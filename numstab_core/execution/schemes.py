@@ -25,7 +25,7 @@ OFFERED_ACTIVATIONS = (
     *("nvfp4", "mxfp4:near", "mxfp8"),
 )
 OFFERED_CACHES = ("fp8_e4m3", "fp8_e5m2", "fp8_e4m3:tensor", "int8:token", "int4:group32:asym")
-_ALSO_FORMATS = ("FP8", "NVFP4", "MXFP4")  # in small letters, these are formats of weights alone
+ALSO_FORMATS = ("FP8", "NVFP4", "MXFP4")  # in small letters, these are formats of weights alone
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Scheme:
 def parse_scheme(format: str, activations: str | None = None, kv_cache: str | None = None) -> Scheme:
     """`format` is a preset, or any format that a scan takes."""
     word = str(format).strip().replace("-", "_")
-    is_preset = word in PRESETS or (word.upper() in PRESETS and word.upper() not in _ALSO_FORMATS)
+    is_preset = word in PRESETS or (word.upper() in PRESETS and word.upper() not in ALSO_FORMATS)
     weights, usual = PRESETS[word.upper()] if is_preset else (format, None)
     try:
         target = parse_target(weights)

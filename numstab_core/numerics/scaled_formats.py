@@ -109,10 +109,12 @@ def parse_target(name: str) -> Target:
                 return scaled
             if options[1:] == ["asym"] and base in _INTEGERS and scaled.span != "tensor" and scaled.height == 1:
                 return replace(scaled, name=f"{scaled.name}:asym", asymmetric=True)
+    if base in _INTEGERS and not options:
+        raise NumstabError(f"{name!r} is not a known format without a scale. Try {base}:channel or {base}:group64.")
     raise NumstabError(
         f"{name!r} is not a known format. Choose from {', '.join([*FORMATS, *_NAMED])}; or fp8 or int2 to int8 with "
-        ":tensor, :channel, :blockN or :blockNxN, where N is a power of two from 8 to 4096; or an MX format with :up "
-        "or :near. Integers by channel or group may end in :asym."
+        ":tensor, :channel, :groupN, :blockN or :blockNxN, where N is a power of two from 8 to 4096; or an MX format "
+        "with :up or :near. Integers by channel or group may end in :asym."
     )
 
 

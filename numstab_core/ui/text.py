@@ -3,7 +3,7 @@
 import re
 
 # A word that Markdown leaves alone: letters and digits, joined by single marks, and no address.
-_HARMLESS = re.compile(r"(?!.*www\.)[(']?[-+]?[^\W_]+(?:[._,/'^+-]-?[^\W_]+)*[)'.,;:%?]*", re.IGNORECASE)
+_HARMLESS = re.compile(r"(?!.*www\.)[(']?[-+]?[^\W_]+(?:[._,/'^+-]-?[^\W_]+)*[)'.,;:%?]*|±", re.IGNORECASE)
 _SCALED_FORMAT = re.compile(  # none of these is a directive's name
     r"[a-z][a-z\d_]*:(?:tensor|channel|token|up|near|(?:group|block)\d+(?:x\d+)?)(?::asym)?[.,;]?"
 )

@@ -19,13 +19,13 @@ def llama(tmp_path):
 
 
 def test_a_size_gives_a_download_that_loads_with_the_error_that_the_page_states(llama, tmp_path):
-    app = fill(visit("Trade_offs", source=llama[0]), mb=0.085)
+    app = fill(visit("Trade_offs", source=llama[0]), mb=0.11)
     assert "with an estimated KL" in text_of(app)
     (made,) = tab_of(press(app, "Quantise and measure")).answer().made
-    assert f"a KL of {made.result.held_out.kl:.3g}" in text_of(visit("Trade_offs", **address_of(app) | {"mb": 0.085}))
+    assert f"a KL of {made.result.held_out.kl:.3g}" in text_of(visit("Trade_offs", **address_of(app) | {"mb": 0.11}))
     (file,) = tab_of(app).service.access.paths(made.file)
     zipfile.ZipFile(io.BytesIO(file.read_bytes())).extractall(tmp_path / "out")
-    assert (tmp_path / "out/model.safetensors").stat().st_size <= 85_000
+    assert (tmp_path / "out/model.safetensors").stat().st_size <= 110_000
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     batches = [{"input_ids": torch.tensor([tokenizer(example.text).input_ids])} for example in PROSE]
     found = kl(llama[1], transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), batches[::-4])
@@ -34,7 +34,7 @@ def test_a_size_gives_a_download_that_loads_with_the_error_that_the_page_states(
 
 
 def test_fewer_formats_need_no_new_scores_and_other_settings_wait_to_be_asked(llama):
-    app = fill(visit("Trade_offs", source=llama[0]), among=["nvfp4", "int8:channel"], target="bits", bits=3.0)
+    app = fill(visit("Trade_offs", source=llama[0]), among=["int4:group32", "int8:channel"], target="bits", bits=3.0)
     assert "No mix meets 3 bits a weight" in text_of(app)
     assert "have not been scored" in text_of(fill(app, keep="*.nothing"))
     assert "No layer matches" in press(app, "Score them").error[0].value

@@ -15,12 +15,20 @@ _HEADS = ("lm_head", "head", "classifier")  # for a module that cannot say where
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
-def layers_of(model: nn.Module, used: Mapping[str, Form] | None = None) -> list[Layer]:
-    """By their modules' classes. `used` adds the weights of other classes that a run has multiplied by."""
+def layers_of(
+    model: nn.Module, used: Mapping[str, Form] | None = None, computed: Mapping[str, Tensor] | None = None
+) -> list[Layer]:
+    """By their modules' classes. `used` adds the weights of other classes that a run has multiplied by.
+
+    `computed` adds those that are no parameters, as under weight norm or pruning.
+    """
     modules, found = dict(model.named_modules()), []
     heads = set(_heads(model, modules))
     for name, module in modules.items():
-        for own, weight in module.named_parameters(recurse=False):
+        weights: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
+        if (made := (computed or {}).get(f"{name}.weight".lstrip("."))) is not None:
+            weights["weight"] = made
+        for own, weight in weights.items():
             path = f"{name}.{own}".lstrip(".")
             known = _by_class(module, own, weight)
             part, form = known or (Part.CONVOLUTION if weight.dim() > 2 else Part.LINEAR, (used or {}).get(path))

@@ -77,6 +77,10 @@ def tradeoff_chart(
                 hovertemplate=hover,
             )
     figure.update_xaxes(title=f"Size ({unit}), which is {size_text(costs.stored_bytes)} today")
-    axis = {"type": "log", "exponentformat": "e"} if costs.basis == "kl" else {"autorange": "reversed"}
+    axis = (
+        {"type": "log", "dtick": "D2", "tickformat": ".1~g", "minorloglabels": "complete"}
+        if costs.basis == "kl"
+        else {"autorange": "reversed"}
+    )
     finish(figure.update_yaxes(title=ERROR_TITLES[costs.basis], **axis), 420)
     return figure.update_layout(legend={"orientation": "v", "x": 1.01, "yref": "paper"}, margin={"t": 8})

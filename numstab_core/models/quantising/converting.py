@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
+from numstab_core.execution.schemes import ALSO_FORMATS, PRESETS
 from numstab_core.files.quantised.config import config_in
 from numstab_core.files.sources.checkpoint import Source, open_source
 from numstab_core.files.sources.companions import home_of
@@ -39,12 +40,28 @@ def convert(
     """
     if overflow not in OVERFLOW_CHOICES:
         raise NumstabError(f"overflow must be {', '.join(OVERFLOW_CHOICES)}, not {overflow!r}.")
-    by_pattern, path = parse_formats_by_pattern(format), Path(os.path.abspath(os.path.expanduser(destination)))
+    by_pattern, path = (
+        parse_formats_by_pattern(_without_schemes(format)),
+        Path(os.path.abspath(os.path.expanduser(destination))),
+    )
     output.check_free(path)
     if output.is_one_file(path):
         check_writable(by_pattern.values())
     opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
     return convert_source(opened, path, by_pattern, overflow, progress)
+
+
+def _without_schemes(format: Any) -> Any:
+    """A scheme for weights alone stands for their format. Others need data, and so `quantize`."""
+    if isinstance(format, Mapping):
+        return {pattern: _without_schemes(own) for pattern, own in format.items()}
+    if (name := str(format).strip().upper()) not in PRESETS or name in ALSO_FORMATS:
+        return format
+    if PRESETS[name][1]:
+        raise NumstabError(
+            f"{name} rounds activations too, which `quantize` writes. Its weights are {PRESETS[name][0]}."
+        )
+    return PRESETS[name][0]
 
 
 def convert_source(
@@ -53,6 +70,9 @@ def convert_source(
     scaled = [format for format in by_pattern.values() if isinstance(format, Scaled)]
     folder = _model_in(source) if scaled and not output.is_one_file(destination) else None
     if folder is None or not all(map(is_writable, scaled)):
+        if folder and any(is_writable(format) and not format.element.scalar for format in scaled):
+            odd = next(format for format in scaled if not is_writable(format))
+            raise NumstabError(f"No model can be loaded in {odd.name}, so it cannot be mixed with integers or fp4.")
         return convert_tensors(source, destination, by_pattern, overflow, progress)
     progress(0, "Loading transformers")
     from numstab_core.models.quantising.folder import converting  # it loads torch

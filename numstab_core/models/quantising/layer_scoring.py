@@ -22,6 +22,7 @@ from numstab_core.numerics.grid import Grid, grid_of
 from numstab_core.numerics.scaled_formats import parse_scaled
 
 _TOKENS_AT_ONCE = 256
+_LEFT_BY_ROWS = 0.85  # measured on SmolLM2. Estimating it for each layer chose mixes that did worse on other domains.
 _CHECKED = 0.25  # of a sample, on which feedback that was fitted to the rest is tried
 
 
@@ -97,9 +98,8 @@ def _gain(sample: Sample) -> float:
         return 1.0
     seen, rest = sample.rows(slice(fitted)), sample.rows(slice(fitted, None))
     inputs = Feedback.of(inputs_of(seen)).left_over(rest.inputs)
-    gradients = Feedback.of(outputs_of(seen)).left_over(rest.gradients)
-    before, after = (float(_stakes(each).sum()) for each in (rest, Sample(inputs, gradients, rest.batches)))
-    return after / before if before else 1.0
+    before, after = (float(_stakes(each).sum()) for each in (rest, Sample(inputs, rest.gradients, rest.batches)))
+    return _LEFT_BY_ROWS * after / before if before else 1.0
 
 
 def _harm_of_inputs(matrix: Tensor, sample: Sample, operand: Operand) -> float:

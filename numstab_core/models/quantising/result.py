@@ -51,6 +51,6 @@ class Quantisation:
 def headline(result: Quantisation) -> str:
     missed = "" if result.met else " It misses its budget."
     return (
-        f"It takes {size_text(result.bytes)}, at {result.bits:.2f} bits a weight. On held-out inputs it has "
+        f"It takes {size_text(result.bytes)}, at {result.bits:.2f} bits a quantised weight. On held-out inputs it has "
         f"{result.held_out}, which is {result.verdict}.{missed}"
     )

@@ -23,12 +23,13 @@ class Split:
     unused: int
 
     def __str__(self) -> str:
-        sides = [
-            f"{counted(len(side), 'input')} ({sum(map(positions_in, side)):,} tokens or patches)"
-            for side in (self.calibration, self.held_out)
-        ]
+        sides = [counted(len(side), "input") + _tokens(side) for side in (self.calibration, self.held_out)]
         unused = f" The other {self.unused:,} were repeats, or past the limit." * bool(self.unused)
         return f"Scoring and rounding saw {sides[0]}, and {sides[1]} were held out.{unused}"
+
+
+def _tokens(batches: list[Batch]) -> str:
+    return f" ({counted(sum(map(positions_in, batches)), 'token')})" * ("input_ids" in batches[0].kwargs)
 
 
 def split(batches: Sequence[Batch], most_calibrated: int = MOST_CALIBRATED) -> Split:

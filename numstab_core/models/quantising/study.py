@@ -14,9 +14,9 @@ from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.runner import TorchRunner
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import counted, listed
+from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of
-from numstab_core.execution.layers import Calibration, Layer, Part, chosen_layers, formats_of, refitted_notes
+from numstab_core.execution.layers import Calibration, Layer, Part, formats_of
 from numstab_core.execution.precision import IN_FP32, LayerFormats, Precision, expand_recipe
 from numstab_core.execution.runner import Outputs
 from numstab_core.execution.schemes import is_calibrated
@@ -25,6 +25,7 @@ from numstab_core.models.loading.subject import Origin, Subject
 from numstab_core.models.loading.weights import main_format
 from numstab_core.models.quantising import splitting
 from numstab_core.models.quantising.asking import Settings
+from numstab_core.models.quantising.folder.choosing import writable_groups
 from numstab_core.models.quantising.folder.contents import Contents, bytes_of, format_for
 from numstab_core.models.quantising.layer_scoring import harms_of, round_with_feedback
 from numstab_core.models.quantising.own_text import own_text
@@ -52,7 +53,9 @@ class Study:
         self.subject, self.settings, self._scratch = subject, settings, scratch
         origin = subject.origin or Origin(None, main_format(subject.model.parameters()))
         runner = TorchRunner(subject, CPU)
-        self.contents = Contents(subject.model, origin, _BF16 if settings.needs_bf16 else origin.dtype)
+        self.contents = Contents(
+            subject.model, origin, _BF16 if settings.needs_bf16 else origin.dtype, tuple(settings.schemes.values())
+        )
         self.scale_type = _BF16 if self.contents.dtype is FP32 else self.contents.dtype
         self.rest = IN_FP32 if self.contents.dtype is FP32 else expand_recipe(Recipe.LOAD, self.contents.dtype.name)
         self.groups, self.notes = writable_groups(self.contents, settings, subject.label)
@@ -186,39 +189,3 @@ class Study:
 def harm_of(outcome: Outcome) -> float:
     """In the terms of the scores."""
     return (outcome.kl or 0.0) if outcome.scored and outcome.extent.are_logits else outcome.harm
-
-
-def writable_groups(contents: Contents, settings: Settings, label: str) -> tuple[dict[str, list[Layer]], list[str]]:
-    """The groups that can be written in one of the formats, and a sentence on each kind of layer that cannot."""
-    chosen, notes = chosen_layers(contents.layers, settings.keep), []
-    if unloadable := [layer for layer in chosen if layer not in contents.pieces]:
-        classes = listed(sorted({layer.module_class for layer in unloadable}))
-        notes.append(
-            f"transformers cannot load {counted(len(unloadable), 'layer')} quantised, such as {unloadable[0].name}, so "
-            f"they stay wide. Their class is {classes}."
-        )
-    groups, formats = {}, [scheme.weights for scheme in settings.schemes.values()]
-    partly, unfit = [], []
-    for name, layers in contents.groups(contents.pieces).items():
-        if not set(layers) <= set(chosen):
-            partly += [name] * any(layer in chosen for layer in layers)
-        elif any(format_for(layers, format) for format in formats):
-            groups[name] = layers
-        else:
-            unfit.append(name)
-    notes += [f"Runtimes need one format for all of {partly[0]}, so where a part is kept, all is."] if partly else []
-    notes += (
-        [f"None of the formats can be loaded for {counted(len(unfit), 'layer')}, such as {unfit[0]}, which stay wide."]
-        if unfit
-        else []
-    )
-    if not groups:
-        raise NumstabError(
-            " ".join([f"No layer of {label} can be written quantised.", *notes, "`trace` shows the harm."])
-        )
-    notes += refitted_notes((layer, format) for layers in groups.values() for layer in layers for format in formats)
-    if contents.dtype != contents.origin.dtype:
-        notes.append("fp4 loads only in bf16, so all that is not quantised is stored in bf16 too.")
-    if settings.activations and any(layer.part is Part.EXPERTS for layers in groups.values() for layer in layers):
-        notes.append("transformers does not round the inputs of experts, so only their weights are quantised.")
-    return groups, notes

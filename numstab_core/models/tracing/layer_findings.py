@@ -58,7 +58,7 @@ class LayerExplainer:
         changes = [*self._of_the_scheme(layer, is_weights)] * is_first + [*self._of_one(layer)]
         return HarmfulLayer(
             Location(row_names(self._trial.ops)[op.key], op.site.module, op.site.op, self._trial.precision.name),
-            name.removesuffix(".weight") or "The model",
+            f"Layer {own}" if (own := name.removesuffix("weight").rstrip(".")).isdecimal() else own or "The model",
             severity,
             self._effect(name, op, weights, inputs),
             "weights" if is_weights else "inputs" if layer.weights else "keys or values",

@@ -88,6 +88,8 @@ def quantised_on(runner: TorchRunner, asked: Sequence[Quantising]) -> list[Quant
         scheme, chosen = each.scheme, chosen_layers(layers, each.keep)
         if scheme.kv_cache and not calibration.caches:
             raise NumstabError("The model has no attention that would keep keys and values, so it has no KV cache.")
+        if scheme.kv_cache and getattr(getattr(runner.model, "config", None), "kv_lora_rank", None):
+            raise NumstabError("This model caches a latent in place of keys and values, which numstab cannot round.")
         if not chosen and not scheme.kv_cache:
             raise NumstabError(f"No linear layer, convolution or expert is left to put in {scheme.name}.")
         notes = [_what_is_rounded(each, chosen, layers), *refitted_notes((layer, scheme.weights) for layer in chosen)]
@@ -105,11 +107,15 @@ def calibrated(runner: TorchRunner, schemes: Sequence[Scheme]) -> tuple[list[Lay
     seen = Calibrator()
     for _ in runner.run_reference(seen):
         pass
-    layers, model = layers_of(runner.model, seen.forms), runner.model
+    layers, model = layers_of(runner.model, seen.forms, seen.computed), runner.model
     attention = [name for name, side in seen.caches if side and _keeps_a_cache(model, name)]
     caches = {name: (seen.caches[name, 0], seen.caches[name, 1]) for name in attention}
     is_nv = any(isinstance(scheme.weights, Scaled) and scheme.weights.rule == "nv" for scheme in schemes)
-    return layers, Calibration(seen.inputs, caches, fused_ranges(model, layers) if is_nv else {})
+    return layers, Calibration(
+        seen.inputs,
+        caches,
+        fused_ranges(model, [each for each in layers if each.weight not in seen.computed]) if is_nv else {},
+    )
 
 
 def fused_ranges(model: Any, layers: Sequence[Layer]) -> dict[str, Range]:

@@ -76,9 +76,10 @@ def page(view: View) -> None:
 
 
 def _choose_settings(view: View) -> Settings | None:
-    formats = st.multiselect(
-        "Mix from", (*WRITABLE, *_MORE_FORMATS), WRITABLE, wrap=True, **linked("among", list(WRITABLE))
-    )
+    """fp4 would turn all else into bf16, so it is among the usual formats only for a model that is in bf16."""
+    is_bf16 = view.whole.table.nlargest(1, "count")["dtype"].iloc[0] == "bf16"
+    usual = [name for name in WRITABLE if is_bf16 or "fp4" not in name]
+    formats = st.multiselect("Mix from", (*WRITABLE, *_MORE_FORMATS), usual, wrap=True, **linked("among", usual))
     with st.container(horizontal=True):
         options = ("wide", *(name for name in OFFERED_ACTIVATIONS if name != "mxfp8"))
         activations = st.selectbox("Activations", options, width=220, **linked("activations", options[0]))

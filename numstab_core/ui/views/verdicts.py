@@ -60,7 +60,7 @@ def findings(run: Run) -> None:
     for group in serious:
         _finding(group)
     if notes:
-        with st.expander(f"{counted(sum(map(len, notes)), 'note')} that leave the verdict as it is"):
+        with st.expander(f"{counted(sum(map(len, notes)), 'note')}, with no effect on the verdict"):
             for group in notes:
                 _finding(group)
 

@@ -85,3 +85,11 @@ def test_a_bare_file_keeps_its_layout_and_a_model_of_unknown_type_cannot_be_load
     assert not (
         tmp_path / "out" / json.loads((tmp_path / "out/config.json").read_text())["transformers_weights"]
     ).exists()
+
+
+def test_experts_that_would_stay_wide_are_refused_with_the_formats_that_they_take(tmp_path):
+    sizes = {"num_key_value_heads": 2, "num_local_experts": 4, "intermediate_size": 64}
+    tiny.saved(tmp_path / "model", transformers.MixtralForCausalLM, **tiny.FOR_TEXT | sizes)
+    with pytest.raises(ns.NumstabError, match="without :asym"):
+        ns.convert(tmp_path / "model", tmp_path / "out", "int4:group32:asym")
+    assert "Left out" not in " ".join(ns.convert(tmp_path / "model", tmp_path / "some", {"*attn*": "W4A16"}).notes)

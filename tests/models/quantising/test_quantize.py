@@ -133,7 +133,7 @@ def test_experts_are_written_one_by_one_or_else_said_to_stay_wide(tmp_path, form
     assert kl(model, load(tmp_path / "out"), HELD_OUT) == pytest.approx(found.held_out.kl, rel=0.25)
     scales = [name for name in load_file(tmp_path / "out/model.safetensors") if "experts" in name and "scale" in name]
     assert len(scales) == (0 if format == "nvfp4" else 2 * 4 * 3)
-    assert ("*.experts, which stay wide" in " ".join(found.notes)) == (format == "nvfp4")
+    assert ("The experts stay wide" in " ".join(found.notes)) == (format == "nvfp4")
 
 
 def test_a_convolution_is_said_to_stay_wide_before_the_work_and_a_bf16_model_stays_bf16(tmp_path):
@@ -147,9 +147,34 @@ def test_a_convolution_is_said_to_stay_wide_before_the_work_and_a_bf16_model_sta
         tmp_path / "model", tmp_path / "out", "int4:group32", progress=lambda _, text: events.append(text), **options
     )
     first = next(place for place, text in enumerate(events) if "backwards" in text)
-    assert any("stay wide. Their class is Conv2d" in text for text in events[:first])
+    assert any("cannot load Conv2d quantised" in text for text in events[:first])
     assert (loaded := load(tmp_path / "out", kind)).dtype == torch.bfloat16
     assert kl(model, loaded, [{"pixel_values": pictures[3::4]}]) == pytest.approx(found.held_out.kl, rel=0.25)
+
+
+@pytest.mark.parametrize("format", ["int4:group32", "fp8_e4m3:channel", "nvfp4"])
+def test_a_model_with_an_encoder_generates_as_soon_as_it_is_loaded(tmp_path, format):
+    sizes = {"vocab_size": 80, "d_model": 64, "d_ff": 96, "num_layers": 2, "d_kv": 16, "num_heads": 2}
+    kind = transformers.T5ForConditionalGeneration
+    model = tiny.saved(tmp_path / "model", kind, **sizes, decoder_start_token_id=0)
+    batches = [batch | {"labels": batch["input_ids"].flip(1)} for batch in BATCHES]
+    found = ns.quantize(tmp_path / "model", tmp_path / "out", f"{format},int8:channel", bits=8.5, inputs=batches)
+    ns.convert(tmp_path / "model", tmp_path / "converted", format)
+    for name in ("out", "converted"):
+        loaded, ids = load(tmp_path / name, kind), BATCHES[0]["input_ids"]
+        first, again = (
+            loaded.generate(ids, max_new_tokens=2, output_logits=True, return_dict_in_generate=True) for _ in "12"
+        )
+        assert torch.equal(first.logits[0], again.logits[0])
+    assert kl(model, load(tmp_path / "out", kind), batches[3::4]) == pytest.approx(found.held_out.kl, rel=0.2)
+
+
+def test_a_class_that_reads_its_weights_as_it_is_built_loads_too(tmp_path):
+    model = tiny.saved(
+        tmp_path / "model", transformers.MambaForCausalLM, vocab_size=80, hidden_size=64, num_hidden_layers=2
+    )
+    found = ns.quantize(tmp_path / "model", tmp_path / "out", "int4:group32", inputs=BATCHES)
+    assert kl(model, load(tmp_path / "out"), HELD_OUT) == pytest.approx(found.held_out.kl, rel=0.01)
 
 
 def test_a_folder_that_computes_something_else_is_not_left_behind(llama, tmp_path, monkeypatch):

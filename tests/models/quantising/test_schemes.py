@@ -10,6 +10,8 @@ import torch
 import transformers
 from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
 from torch import nn
+from torch.nn.utils import prune
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 import numstab_core as ns
 from numstab_core.execution.schemes import PRESETS
@@ -94,6 +96,21 @@ def test_groups_run_along_a_layers_inputs_and_tokens_along_its_channels(make, sh
     assert run.details["output"]["sqnr_db"] == pytest.approx(sqnr(layer(x), by_hand(inputs)), abs=0.01)
     weights, whole = (10 ** (-sqnr(layer(x), by_hand(each)) / 10) for each in (x, inputs))
     assert run.table["weights_share"].sum() == pytest.approx(weights / whole, abs=0.35)
+
+
+@pytest.mark.parametrize(
+    "wrap", [weight_norm, spectral_norm, lambda layer: prune.l1_unstructured(layer, "weight", 0.3)]
+)
+@pytest.mark.parametrize("kind", [nn.Linear, lambda *sizes: nn.Conv1d(*sizes, 1)])
+def test_a_weight_that_is_computed_from_parameters_is_rounded_as_computed(wrap, kind):
+    torch.manual_seed(0)
+    model, plain, x = nn.Sequential(wrap(kind(32, 32))).eval(), kind(32, 32), torch.randn(4, 32, 32)
+    plain.weight.data, plain.bias = (
+        rounded(model[0].weight.flatten(1), "int4:channel").view(plain.weight.shape),
+        model[0].bias,
+    )
+    run = ns.trace(model, x, "int4:channel", output_kind="values")
+    assert run.details["output"]["sqnr_db"] == pytest.approx(sqnr(model(x), plain(x)), abs=0.01)
 
 
 def test_a_tied_head_stays_wide_unless_asked_and_keep_takes_patterns(tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
@@ -17,13 +18,18 @@ class Calibrator(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.forms: dict[str, Form] = {}  # of the weights that went into a product
+        self.computed: dict[str, Tensor] = {}  # weights that are made from parameters, without their values
         self.inputs: dict[str, Range] = {}
         self.caches: dict[tuple[str, int], Range] = {}  # by module, and 0 for keys or 1 for values
 
     @contextmanager
     def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
         matrices = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.dim() > 1}
-        self._weights, self._caches = WeightUses(model, matrices), CacheUses()
+        owners = (name for name, module in model.named_modules() if any(True for _ in module.parameters()))
+        self._weights = WeightUses(
+            model, matrices | {f"{name}.weight".lstrip(".") for name in owners} - _vectors(model)
+        )
+        self._caches = CacheUses()
         with super().watching(model, prefix):
             yield
 
@@ -33,10 +39,16 @@ class Calibrator(Interceptor):
                 self.inputs[use.name] = _widened(self.inputs.get(use.name), call.operands[use.inputs.place])
             if call.op in op_names.MATMUL_LIKE - op_names.ATTENTION and _is_factor(call, use):
                 self.forms.setdefault(use.name, _form(call, use))
+            if use.is_computed:
+                self.computed[use.name] = torch.empty(use.weight.shape, device="meta")
         for side, factor in ({} if uses else self._caches.in_call(call)).items():
             key = call.key.site.module, side
             self.caches[key] = _widened(self.caches.get(key), call.operands[factor.place])
         return call.run()
+
+
+def _vectors(model: nn.Module) -> set[str]:
+    return {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.dim() < 2}
 
 
 def _widened(known: Range | None, values: Tensor) -> Range:

@@ -34,6 +34,7 @@ class WeightUse:
     place: int
     inputs: Factor | None  # None unless the op is a plain product
     output_axis: int
+    is_computed: bool = False  # anew for each call
 
 
 class WeightUses:
@@ -47,10 +48,11 @@ class WeightUses:
                     holders[storage_of(weight)].append((module_name, name, weight))
         self._holders = {key: own for key, own in holders.items() if any(name in names for _, name, _ in own)}
         self._names = names
+        self._computed = set(names) - {name for own in holders.values() for _, name, _ in own}
 
     def in_call(self, call: Call) -> list[WeightUse]:
         """Empty for an op that only takes a view of a weight."""
-        if not self._holders or call.in_place:
+        if not self._names or call.in_place:
             return []
         found = []
         for place, operand in enumerate(call.operands):
@@ -60,7 +62,15 @@ class WeightUses:
                 own = holders
             if wanted := [(name, weight) for _, name, weight in own if name in self._names]:
                 found.append(WeightUse(*wanted[0], place, *_other_factor(call, place)))
+        if not found and (name := computed_weight(call)) in self._computed:
+            return [WeightUse(name, call.operands[1], 1, *_other_factor(call, 1), is_computed=True)]
         return [] if found and _only_views(call, [use.place for use in found]) else found
+
+
+def computed_weight(call: Call) -> str:
+    """What to call the weight of a linear layer or a convolution, if it is no parameter. Empty for other ops."""
+    is_layer = (call.op == "linear" or call.op in op_names.CONVOLUTIONS) and len(call.operands) > 1
+    return f"{call.key.site.module}.weight".lstrip(".") if is_layer else ""
 
 
 def _only_views(call: Call, places: list[int]) -> bool:

@@ -50,6 +50,8 @@ class LayerRounder:
         return RoundedCall(_with(call, weights | inputs), _with(call, weights), uses[0] if uses else None, activations)
 
     def _weight(self, use: WeightUse, call: Call, formats: LayerFormats) -> Tensor:
+        if use.is_computed:
+            return rounded_weight(use.weight.contiguous(), formats)
         if use.name not in self._held:
             if isinstance(use.weight, Deferred):
                 self._held = dict(list(self._held.items())[1 - _MOST_HELD :])

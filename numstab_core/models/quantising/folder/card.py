@@ -41,8 +41,8 @@ def write_card(folder: Path, label: str, result: Quantisation, settings: Setting
 
 
 def _activations(settings: Settings) -> str:
-    used = (scheme.activations for scheme in settings.schemes.values())
-    return ", ".join(dict.fromkeys(activations_name(format) for format in used if format))
+    schemes = settings.schemes.values()
+    return ", ".join(f"{activations_name(s.activations)} with {s.weights.name}" for s in schemes if s.activations)
 
 
 def _as_text(text: str) -> str:

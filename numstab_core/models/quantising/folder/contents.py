@@ -1,5 +1,6 @@
 """Which of a model's layers can be loaded quantised, under which names, and what all else is stored as."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,14 +14,17 @@ from transformers.core_model_loading import revert_weight_conversion
 from numstab_core.backends.torch.deferred import Deferred, in_memory
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.layers import layers_of
+from numstab_core.backends.torch.precision.hugging_face import quietly
 from numstab_core.execution.layers import Layer, Part, fused_groups
 from numstab_core.execution.precision import Form
+from numstab_core.execution.schemes import Scheme
 from numstab_core.models.loading.subject import Origin
 from numstab_core.models.quantising.asking import needs_bf16
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled_formats import Scaled, Target, bytes_in, fitted, is_integer
 
 EXPERTS = "*.experts"  # transformers loads all of a model's stacked experts with one scheme
+ALL = "all layers"
 _HEADER_BYTES = 100  # for each tensor, beside its name
 
 
@@ -38,6 +42,17 @@ class Contents:
     model: Any
     origin: Origin
     dtype: Format  # that the folder's model computes in
+    schemes: tuple[Scheme, ...] = ()  # that its layers may get
+
+    @cached_property
+    def unpacks_as_it_loads(self) -> bool:
+        """transformers otherwise unpacks weights at the model's first call. Then all layers need one format.
+
+        `generate` runs an encoder before that call, and some classes read their layers' weights as they are built.
+        """
+        if self.model.config.is_encoder_decoder and self.model.can_generate():
+            return True
+        return any(map(_is_packed, self.schemes)) and not _can_be_built_packed(self.model)
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -75,8 +90,15 @@ class Contents:
     def groups(self, layers: Iterable[Layer]) -> dict[str, list[Layer]]:
         """Those that must share a format."""
         layers = list(layers)
+        if self.unpacks_as_it_loads:
+            return {ALL: layers} if layers else {}
         stacks = [layer for layer in layers if layer.part is Part.EXPERTS]
         return fused_groups(layer for layer in layers if layer not in stacks) | ({EXPERTS: stacks} if stacks else {})
+
+    def wide_share(self, quantised: Iterable[Layer]) -> float:
+        """Of the weights of all linear layers, convolutions and experts."""
+        whole = sum(layer.size for layer in self.layers if layer.part.rank <= Part.EXPERTS.rank)
+        return max(1 - sum(layer.size for layer in quantised) / max(whole, 1), 0.0)
 
     def others(self, quantised: Iterable[Layer]) -> Iterator[tuple[str, Tensor, torch.dtype]]:
         """All other tensors, with the type that each is stored in."""
@@ -113,6 +135,28 @@ class Contents:
         return others + sum(5 * _entry(f"{p.module}.weight_packed") for layer in quantised for p in self.pieces[layer])
 
 
+def _is_packed(scheme: Scheme) -> bool:
+    """Whether a layer in it has no `weight` until it is unpacked."""
+    kinds: list[Any] = [getattr(format, "element", format) for format in (scheme.weights, scheme.activations)]
+    return scheme.weights.bits < 8 or (kinds[0].name == "int8" and kinds[0] != kinds[1])
+
+
+def _can_be_built_packed(model: Any) -> bool:
+    with quietly(), torch.device("meta"):
+        empty = type(model)(copy.deepcopy(model.config))
+    for layer in layers_of(empty):
+        module = empty.get_submodule(layer.weight.rpartition(".")[0])
+        if layer.part is Part.LINEAR and isinstance(module, nn.Linear):
+            del module.weight
+    try:
+        for module in empty.modules():
+            if type(module) is not nn.Linear:
+                empty._init_weights(module)
+    except AttributeError:
+        return False
+    return True
+
+
 def _entry(name: str) -> int:
     return _HEADER_BYTES + len(name)
 
@@ -124,7 +168,7 @@ def format_for(group: list[Layer], format: Target) -> Scaled | None:
     assert isinstance(found, Scaled)
     if needs_bf16(found) and columns % int(found.span):
         return None
-    if group[0].part is Part.EXPERTS:
+    if any(layer.part is Part.EXPERTS for layer in group):
         loads = (
             not found.asymmetric and found.span != "tensor" if is_integer(found.element) else found.span == "channel"
         )

@@ -18,13 +18,16 @@ from numstab_core.base.progress import Progress, part_of
 from numstab_core.execution.layers import Calibration, Layer, Part, formats_of, refitted_notes
 from numstab_core.execution.precision import LayerFormats
 from numstab_core.execution.schemes import Scheme
+from numstab_core.files.quantised.config import config_in
 from numstab_core.files.readers.safetensors import DTYPE_OF
 from numstab_core.files.sources.checkpoint import Source
 from numstab_core.files.writers import destination as output
+from numstab_core.files.writers.carrying import UNLOADABLE
 from numstab_core.models.loading import configs, weights
 from numstab_core.models.quantising.asking import needs_bf16
 from numstab_core.models.quantising.folder import checking
-from numstab_core.models.quantising.folder.contents import EXPERTS, Contents, bytes_of, format_for
+from numstab_core.models.quantising.folder.choosing import EXPERTS_TAKE, ONE_FOR_ALL
+from numstab_core.models.quantising.folder.contents import ALL, EXPERTS, Contents, bytes_of, format_for
 from numstab_core.models.quantising.folder.writing import write_model
 from numstab_core.models.tracing.quantised import fused_ranges
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format, format_of
@@ -47,7 +50,8 @@ def convert_model(
     checkpoint = only_checkpoint(source)
     chosen = chosen_casts(checkpoint, by_pattern)
     with isolated(CPU):
-        contents = _contents(folder, source.label)
+        schemes = tuple(Scheme(format.name, format) for format in by_pattern.values() if isinstance(format, Scaled))
+        contents = replace(_contents(folder, source.label), schemes=schemes)
         survey = surveyed(chosen, overflow, part_of(progress, 0, 0.25))
         plan = _Plan(contents, survey)
         with output.drafting(destination) as draft:
@@ -62,14 +66,13 @@ def convert_model(
     found = {name: own for name, own in stored.items() if own}
     tied = {plan.bare(name) for name in contents.model.all_tied_weights_keys}
     notes = survey.notes | {
-        "These stay wide, as no linear layers that can be loaded in their format": [
+        "These stay wide, since only linear layers and experts load in such a format, and not in every one": [
             name
             for name, (format, _) in found.items()
             if isinstance(survey.casts[name].format, Scaled) and format in FORMATS
         ],
         "Left out, as no part of the model": [n for n, own in stored.items() if not own and plan.bare(n) not in tied],
         "vLLM needs one format for each of": plan.mixed,
-        "fp4 loads only in bf16, so that is the type of all else in": [destination.name] * plan.has_fp4,
     }
     return Conversion(
         str(destination),
@@ -77,11 +80,18 @@ def convert_model(
         sum(size for _, size in found.values()),
         {name: format for name, (format, _) in found.items()},
         tuple(survey.overflowed),
-        (*sentences(notes), *refitted_notes(plan.asked.items()), "from_pretrained loads it, with compressed-tensors."),
+        (
+            *sentences(notes),
+            *refitted_notes(plan.asked.items()),
+            *["fp4 loads only in bf16, so all else is stored in that."] * plan.has_fp4,
+            "from_pretrained loads it, with compressed-tensors.",
+        ),
     )
 
 
 def _contents(folder: Path, label: str) -> Contents:
+    if config_in(folder).method not in ("", UNLOADABLE["quant_method"]):
+        raise NotLoadableError(f"{label} is already quantised. Convert it to bf16 first, or start from the original.")
     try:
         with quietly():
             loaded = weights.with_weights(
@@ -112,8 +122,8 @@ class _Plan:
             wanted = {
                 layer: {self._of(f"{piece.module}.weight") for piece in contents.pieces[layer]} for layer in group
             }
-            self.mixed += [name] * (len(set().union(*wanted.values())) > 1)
-            for layers in [group] if name == EXPERTS else [[layer] for layer in group]:
+            self.mixed += [name] * (len(set().union(*wanted.values())) > 1 and name not in (ALL, EXPERTS))
+            for layers in self._sharing(name, group, wanted):
                 format, *others = set().union(*(wanted[layer] for layer in layers))
                 if isinstance(format, Scaled) and not others and (found := format_for(layers, format)):
                     fitted |= dict.fromkeys(layers, found)
@@ -127,6 +137,13 @@ class _Plan:
             for layer, format in fitted.items()
         }
 
+    @staticmethod
+    def _sharing(name: str, group: list[Layer], wanted: Mapping[Layer, set[Target | None]]) -> list[list[Layer]]:
+        """The layers that transformers itself needs in one format."""
+        if name == ALL:
+            return list(filter(None, [[layer for layer in group if any(isinstance(f, Scaled) for f in wanted[layer])]]))
+        return [group] if name == EXPERTS else [[layer] for layer in group]
+
     def bare(self, name: str) -> str:
         """Files may lack the base model's prefix, or have old names for a norm's weights."""
         return name.removeprefix(self._prefix).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
@@ -136,10 +153,20 @@ class _Plan:
 
     def _check_most_is_loadable(self, contents: Contents, fitted: Mapping[Layer, Scaled]) -> None:
         left = [layer for layer in contents.layers if layer.part.rank <= Part.EXPERTS.rank and layer not in fitted]
-        left = [layer for layer in left if isinstance(self._of(layer.weight), Scaled)]
-        if sum(layer.size for layer in left) >= sum(layer.size for layer in fitted):
-            classes = f", such as its {listed(sorted({layer.module_class for layer in left}))}" if left else ""
-            raise NotLoadableError(f"transformers cannot load most of these layers quantised{classes}.")
+        names = {layer: [layer.name, *(piece.module for piece in contents.pieces.get(layer, ()))] for layer in left}
+        left = [
+            layer
+            for layer in left
+            if any(isinstance(self._of(f"{name}.weight") or self._of(name), Scaled) for name in names[layer])
+        ]
+        if sum(layer.size for layer in left) < sum(layer.size for layer in fitted):
+            return
+        if any(layer.part is Part.EXPERTS and layer in contents.pieces for layer in left):
+            raise NotLoadableError(EXPERTS_TAKE)
+        if contents.unpacks_as_it_loads and any(layer in contents.pieces for layer in left):
+            raise NotLoadableError(ONE_FOR_ALL)
+        classes = f", such as its {listed(sorted({layer.module_class for layer in left}))}" if left else ""
+        raise NotLoadableError(f"transformers cannot load most of these layers quantised{classes}.")
 
     def _type_of_rest(self, contents: Contents) -> Format:
         """One format that is asked for all that is not scaled, or else the source's."""
@@ -165,6 +192,10 @@ def _written(draft: Path, plan: _Plan) -> Iterator[tuple[str, tuple[str, int]]]:
                 own = tensors.get_slice(name)
                 if format := format_of(DTYPE_OF[own.get_dtype()]):
                     yield plan.bare(name), (format.name, math.prod(own.get_shape()) * format.bits // 8)
+    for layer, pieces in plan.contents.pieces.items():
+        if layer.part is Part.EXPERTS and layer not in plan.formats:  # these are written as one stack
+            size = layer.size * plan.contents.dtype.bits // 8 // len(pieces)
+            yield from ((plan.bare(f"{piece.module}.weight"), (plan.contents.dtype.name, size)) for piece in pieces)
     for layer, formats in plan.formats.items():
         assert formats.weights
         size, pieces = (

@@ -50,6 +50,10 @@ def write_model(
     _write_shards(folder, tensors())
     _write_companions(folder, contents)
     ModelCompressor(quantization_config=_config(contents, formats)).update_config(str(folder))
+    if contents.unpacks_as_it_loads:
+        config = json.loads((folder / CONFIG).read_bytes())
+        config["quantization_config"]["dequantize"] = True
+        (folder / CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def weight_bytes(folder: Path) -> int:
