@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import save_file
 from timing import print_table
 
-PLANTED = "model.layers.20.mlp.down_proj"
+PLANTED, SMOL = "model.layers.20.mlp.down_proj", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Memory is the process's own: the highest RssAnon, which leaves out mapped files, sampled every 10 ms.
 _PROGRAM = """
@@ -39,6 +39,8 @@ answer = f"{'met' if plan.met else 'not met'}: {plan.fixes[0].summary}" """
 _QUANTIZE = """batches = [ids(256, seed) for seed in range(4)]
 found = ns.quantize(model, model + "-out", bits=5, inputs=batches, progress=progress)
 answer = f"{found.bits:.2f} bits, {found.bytes / 1e9:.2f} GB" """
+_DIFF = """run = ns.diff(model, model, ids({tokens}), format="bf16", progress=progress)
+answer = run.verdict + f", parting at {{run.details['first_divergence']}}" """
 ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
 
 
@@ -83,9 +85,11 @@ if __name__ == "__main__":
         (small := Path(temporary, "1b")).mkdir()
         write_llama(small, **ONE_BILLION)
         rows = [
-            row("SmolLM2-135M, 2,048 tokens", "HuggingFaceTB/SmolLM2-135M-Instruct", _TRACE.format(tokens=2048), 5),
+            row("SmolLM2-135M, 2,048 tokens", SMOL, _TRACE.format(tokens=2048), 5),
             row("7B, trace of 128 tokens", folder, _TRACE.format(tokens=128), 6),
             row("7B, plan on 2 batches of 128", folder, _PLAN, 6),
+            row("SmolLM2-135M, diff of 2,048 tokens", SMOL, _DIFF.format(tokens=2048), 5),
+            row("7B, diff of 128 tokens", folder, _DIFF.format(tokens=128), 6),
             row("1B, quantize on 4 batches of 256", small, _QUANTIZE, 4),
         ]
     print_table(f"Size (planted: {PLANTED})", ("run", "memory", "target", "time", "forecast", "answer"), rows)

@@ -20,6 +20,7 @@ from numstab_core.training.loss_scaler import LossScaler
 
 if TYPE_CHECKING:
     from numstab_core.gradients.check import check_gradients
+    from numstab_core.models.diffing.diffing import diff
     from numstab_core.models.fixing.planning import plan
     from numstab_core.models.quantising.searching import quantize
     from numstab_core.models.stability.suite import check_stability
@@ -38,6 +39,7 @@ __all__ = [
     "check_stability",
     "compare",
     "convert",
+    "diff",
     "load",
     "plan",
     "quantize",
@@ -49,6 +51,7 @@ __all__ = [
 _NEED_TORCH = {
     "check_gradients": "gradients.check",
     "check_stability": "models.stability.suite",
+    "diff": "models.diffing.diffing",
     "plan": "models.fixing.planning",
     "quantize": "models.quantising.searching",
     "record": "training.recording.recorder",

@@ -1,10 +1,11 @@
-"""Where do two checkpoints or dumps part?"""
+"""Where do two checkpoints, dumps or models part?"""
 
 import pandas as pd
 import streamlit as st
 
 from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.results.details import CompareDetails
+from numstab_core.results.kinds import presentation
 from numstab_core.results.measures import measures_of
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell
@@ -17,7 +18,7 @@ view = shell.begin("Compare")
 view = view if view and view.run.kind == RunKind.COMPARE else None
 if view is None:
     st.header("Compare", anchor=False)
-    st.write("Find the first tensor at which two checkpoints or dumps differ by more than rounding explains.")
+    st.write("Find where two checkpoints, dumps or running models differ by more than rounding explains.")
 with form.frame("Compare others", "difference", view.answer if view else None):
     request = comparing.compare_form()
 if view is None:
@@ -25,10 +26,12 @@ if view is None:
 
 run, details = view.run, CompareDetails.of(view.run)
 headings.run_heading(view, request)
+for remark in presentation(run).remarks(run):
+    st.text(remark)
 
 with st.container(horizontal=True, vertical_alignment="bottom"):
     measure = widgets.choose_measure("compare_measure", measures_of(run.table, "sqnr_db"))
-    if first := details.first_divergence:
+    if view.has_tensors and (first := details.first_divergence):
         link = address.of(this_tab()) | {"tensor": first}
         st.page_link("pages/Heatmaps.py", label="See its error map", icon=":material/grid_on:", query_params=link)
 widgets.chart(timeline(run.table, measure, run.thresholds), f"{measure.title} of each tensor, in order")
@@ -36,7 +39,7 @@ st.caption(measure.explanation)
 
 verdicts.findings(run)
 if unmatched := details.unmatched:
-    with st.expander(f"{len(unmatched):,} unmatched", expanded=True):
+    with st.expander(f"{len(unmatched):,} unmatched", expanded=details.output is None):
         widgets.table(pd.DataFrame(entry.as_dict() for entry in unmatched), "unmatched")
 verdicts.skipped(run)
 widgets.rows_table(run.table, "comparison")

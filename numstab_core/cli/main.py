@@ -6,7 +6,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from numstab_core.cli import converting, dashboard, gradients, models, quantising, reporting, tensors
+from numstab_core.cli import converting, dashboard, diffing, gradients, models, quantising, reporting, tensors
 from numstab_core.cli.console import printable, reporting_errors
 
 
@@ -31,6 +31,7 @@ for command in (
     tensors.scan,
     tensors.compare,
     models.trace,
+    diffing.diff,
     models.check,
     gradients.gradcheck,
     models.plan,

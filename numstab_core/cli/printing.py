@@ -110,7 +110,10 @@ def print_scan(run: Run) -> None:
 
 
 def print_compare(run: Run) -> None:
-    say(f"{run.source}: {run.verdict}. {headline(run)}", "bold")
+    remarks = presentation(run).remarks(run)
+    say(f"{run.source}: {'' if remarks else f'{run.verdict}. '}{headline(run)}", "bold")
+    for remark in remarks:
+        say(remark)
     worst = worst_rows(run.table, MEASURES["sqnr_db"], _ROWS_SHOWN)
     print_table(
         ("worst tensors", "verdict", "SQNR dB", "cosine", "abs error", "ULP"),

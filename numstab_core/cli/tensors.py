@@ -21,6 +21,12 @@ UntypedOption = Annotated[
 ]
 
 
+MapOption = Annotated[
+    list[str] | None,
+    typer.Option("--map", metavar="OLD=NEW", help="A part of one side's names, and the other's for it."),
+]
+
+
 def scan(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders or Hugging Face ids.")],
     formats: Annotated[str, typer.Option(help="Formats to try, with commas between them.")] = "fp16,bf16",
@@ -56,6 +62,10 @@ def compare(
     format: Annotated[
         str | None, typer.Option(help="What the candidate was computed in, if it is stored wider.")
     ] = None,
+    treat_as: Annotated[
+        str | None, typer.Option(help="weights or activations. By default, their names and shapes tell.")
+    ] = None,
+    renames: MapOption = None,
     max_excess_bits: ExcessOption = Thresholds.max_excess_bits,
     untyped: UntypedOption = None,
     workers: WorkersOption = None,
@@ -70,6 +80,8 @@ def compare(
             reference,
             candidate,
             format=format,
+            treat_as=treat_as,
+            map=renames,
             max_excess_bits=max_excess_bits,
             untyped=untyped,
             workers=workers,

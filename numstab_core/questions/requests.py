@@ -71,6 +71,19 @@ class Compare(Value, frozen=True):
     subject: Given  # the reference
     candidate: Given
     computed_in: str | None = None
+    treat_as: str | None = None
+    renames: str = ""  # OLD=NEW on each line
+
+
+class Diff(Value, frozen=True):
+    """Run two models, or one in two ways."""
+
+    subject: Given  # the reference
+    candidate: Given | None
+    inputs: Inputs = Inputs()
+    format: str | None = None
+    renames: str = ""
+    itself: str | None = None
 
 
 class Trace(Value, frozen=True):
@@ -133,7 +146,7 @@ class CheckGradient(Value, frozen=True):
     settings: GradientSettings
 
 
-Request = Open | Compare | Trace | FindFix | OpenPlan | CheckStability | CheckGradient
+Request = Open | Compare | Diff | Trace | FindFix | OpenPlan | CheckStability | CheckGradient
 
 
 class MoreFormats(Value, frozen=True):

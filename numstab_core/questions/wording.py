@@ -14,6 +14,7 @@ from numstab_core.results.kinds import headline
 _DOING = {
     requests.Open: "Opening",
     requests.Compare: "Comparing",
+    requests.Diff: "Comparing a run with",
     requests.Trace: "Running",
     requests.FindFix: "Finding a fix for",
     requests.OpenPlan: "Opening",

@@ -40,13 +40,6 @@ class Unmatched(Record, frozen=True):
     reason: str
 
 
-class CompareDetails(Details, frozen=True):
-    kind = RunKind.COMPARE
-
-    first_divergence: str | None
-    unmatched: list[Unmatched]
-
-
 class Perplexity(Record, frozen=True):
     reference: float
     candidate: float
@@ -71,6 +64,16 @@ class OutputScore(Record, frozen=True):
         perplexity = None if sides[0] is None or sides[1] is None else Perplexity(sides[0], sides[1])
         figures = outcome.sqnr_db, outcome.kl, outcome.top1, outcome.extent.rows or None, outcome.status
         return OutputScore(*figures, metrics.pop(KL_P99, None), perplexity, metrics)
+
+
+class CompareDetails(Details, frozen=True):
+    kind = RunKind.COMPARE
+
+    first_divergence: str | None
+    unmatched: list[Unmatched]
+    treated_as: str | None = None  # "weights" or "activations", for stored tensors
+    order_inferred: bool = False
+    output: OutputScore | None = None  # if two models were run
 
 
 class ScanDetails(Details, frozen=True):

@@ -16,7 +16,7 @@ from numstab_core.results.measures import MEASURES, Measure
 from numstab_core.results.run import Coverage, Run
 from numstab_core.results.summaries import FormatSummary, format_summaries, ranked_ops, worst_rows
 from numstab_core.results.table import has_steps
-from numstab_core.results.verdicts import worst_verdict
+from numstab_core.results.verdicts import worst_first, worst_verdict
 from numstab_core.results.vocabulary import Role, RunKind, Verdict
 
 
@@ -110,9 +110,35 @@ def _scan_notes(run: Run, summary: FormatSummary) -> list[str]:
     return [f"Output: {figures.score_text(output, {})}", _tensor_notes(run, summary)[1]]
 
 
+_OF_ROUNDING = ("rounding", "quantisation")
+
+
 def _compare_headline(run: Run) -> str:
-    first = CompareDetails.of(run).first_divergence
-    return f"They first part at {first}." if first else "All that was compared agrees to within rounding."
+    """The worst thing comes first."""
+    details = CompareDetails.of(run)
+    serious = [finding for finding in worst_first(run.findings) if finding.is_serious and finding.kind != "unread"]
+    parting = f"They first part at {details.first_divergence}." if details.first_divergence else ""
+    if details.output:
+        agree = "Only rounding sets them apart." if not serious or serious[0].kind in _OF_ROUNDING else ""
+        return f"The candidate is {run.verdict}. {parting or agree}".strip()
+    if not serious:
+        return "All that was compared agrees to within rounding."
+    if parting and serious[0].kind in ("mismatch", "divergence", "output"):
+        return parting
+    named = {
+        "nan": f"Both hold NaN, first in {serious[0].name}.",
+        "inf": f"Both are infinite, first in {serious[0].name}.",
+        "output": f"No tensor adds error by itself, but the last, {serious[0].name}, is too far off.",
+    }
+    return f"{named.get(serious[0].kind, serious[0].message)} {parting}".strip()
+
+
+def _compare_remarks(run: Run) -> list[str]:
+    if (output := CompareDetails.of(run).output) is None:
+        return []
+    sides = output.perplexity
+    perplexity = f" Perplexity {sides.reference:.4g} becomes {sides.candidate:.4g}." if sides else ""
+    return [f"Output: {figures.score_text(output, {})}.{perplexity}"]
 
 
 def _trace_headline(run: Run) -> str:
@@ -173,8 +199,9 @@ _PRESENTATIONS: dict[str, Presentation] = {
     RunKind.SCAN: Presentation(_scan_headline, _scan_json, _scan_notes, rejudged=True),
     RunKind.COMPARE: Presentation(
         _compare_headline,
-        _records("tensors", _PAIR),
+        _records("tensors", f"{_PAIR} share"),
         unmatched=lambda run: [f"{entry.name}: {entry.reason}" for entry in CompareDetails.of(run).unmatched],
+        remarks=_compare_remarks,
         page="Compare",
     ),
     RunKind.TRACE: Presentation(

@@ -9,7 +9,7 @@ from numstab_core.numerics.formats import FP32, MODEL_FORMATS, stored_format
 from numstab_core.numerics.measures import DB_PER_BIT
 from numstab_core.numerics.scaled_formats import table_format
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.results.vocabulary import Verdict
+from numstab_core.results.vocabulary import Role, Verdict
 
 _LEAST_HARM = 1e-12  # that is drawn; less is as good as none, and would stretch a logarithmic axis
 
@@ -60,7 +60,7 @@ class Measure:
         if self.key == "excess_bits":
             return pd.Series(thresholds.max_excess_bits, table.index)
         # In a model run these two accumulate from op to op, so plain rounding is no yardstick for them.
-        if self.key not in ("sqnr_db", "bits_lost") or (table["recipe"] != "").any():
+        if self.key not in ("sqnr_db", "bits_lost") or (table["recipe"] != "").any() or _is_a_dump(table):
             return None
         decibels = table["expected_db"] - DB_PER_BIT * thresholds.max_excess_bits
         if self.key == "sqnr_db":
@@ -124,6 +124,10 @@ MEASURES = {
         Measure("rms", "Root mean square", "", "The typical magnitude.", logarithmic=True),
     )
 }
+
+
+def _is_a_dump(table: pd.DataFrame) -> bool:
+    return bool(((table["op"] == "compare") & (table["role"] == Role.ACTIVATION)).all())
 
 
 def measures_of(table: pd.DataFrame, first: str) -> list[str]:

@@ -53,7 +53,7 @@ def mismatch(pair: PairCase) -> Words:
     )
 
 
-def _risky_or_worse(pair: PairCase) -> Severity:
+def risky_or_worse(pair: PairCase) -> Severity:
     return max(sqnr_severity(pair.row["sqnr_db"], pair.thresholds), Severity.RISKY, key=lambda found: found.rank)
 
 
@@ -65,7 +65,7 @@ def _diverges(pair: PairCase) -> bool:
 
 @PAIR.rule(
     "divergence",
-    _risky_or_worse,
+    risky_or_worse,
     when=_diverges,
     basis="Rounding once moves a value by half a step at most, and twice by one. Beyond that, the error must show: in "
     "the sums, by max_excess_bits, or in one element, by four steps at the peak. It is unsafe below unsafe_sqnr_db, "
@@ -115,7 +115,7 @@ def _underflows(pair: PairCase) -> bool:
     return bool(stored_tensors.loses_range(*figures, *limits))
 
 
-@PAIR.rule("underflow", _risky_or_worse, when=_underflows, basis=stored_tensors.underflow.basis)
+@PAIR.rule("underflow", risky_or_worse, when=_underflows, basis=stored_tensors.underflow.basis)
 def underflow(pair: PairCase) -> Words:
     return pair.words(
         f"is rounded correctly, but sinks into subnormals, and loses {pair.row['excess_bits']:.1f} bits in excess.",
@@ -125,14 +125,14 @@ def underflow(pair: PairCase) -> Words:
 
 @PAIR.rule(
     "coarse",
-    _risky_or_worse,
+    risky_or_worse,
     when=lambda pair: pair.row["sqnr_db"] < stored_tensors.CLEARED_DB and not _diverges(pair) and not _underflows(pair),
     basis=stored_tensors.CLEARED_BASIS,
 )
 def coarse(pair: PairCase) -> Words:
     return pair.words(
         f"is as near as rounding to {pair.format.name} allows, but that is only {pair.row['sqnr_db']:.1f} dB.",
-        stored_tensors.ONLY_A_RUN if _risky_or_worse(pair) is Severity.RISKY else "Use a format with more bits.",
+        stored_tensors.ONLY_A_RUN if risky_or_worse(pair) is Severity.RISKY else "Use a format with more bits.",
     )
 
 
@@ -142,13 +142,14 @@ class Matching:
     location = Location()
 
 
+OTHER_SHAPE = "its shape is"
 MATCHING: RuleTable[Matching] = RuleTable()
 
 
 @MATCHING.rule("unmatched", Severity.RISKY, when=lambda found: found.unmatched, basis="Unknown is never fine.")
 def unmatched(found: Matching) -> Words:
-    first = found.unmatched[0]
+    first = min(found.unmatched, key=lambda entry: not entry.reason.startswith(OTHER_SHAPE))
     return Words(
         f"{counted(len(found.unmatched), 'tensor')} could not be compared, such as {first.name}: {first.reason}.",
-        "Check that both hold the same model, under the same names.",
+        "Check that both hold the same model, under the same names, or map the names.",
     )

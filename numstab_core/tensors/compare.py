@@ -1,6 +1,7 @@
 """Compares two checkpoints or dumps, and names the first tensor that differs by more than rounding."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,14 +16,38 @@ from numstab_core.results.details import CompareDetails
 from numstab_core.results.run import Run, Skipped
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, verdict_of
-from numstab_core.results.vocabulary import RunKind
+from numstab_core.results.vocabulary import Role, RunKind, Verdict
+from numstab_core.rules import dumps
 from numstab_core.rules import pairs as rules
 from numstab_core.rules.coverage import with_coverage
+from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.bookkeeping import without_bookkeeping
-from numstab_core.tensors.comparing.matching import match
+from numstab_core.tensors.comparing.activations import along_the_run, are_activations, held_in
+from numstab_core.tensors.comparing.matching import Pair, match, parse_map
+from numstab_core.tensors.comparing.ordering import inferred_order, keeps_its_order
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
 from numstab_core.tensors.naming import label_all
 from numstab_core.tensors.parallel.chunks import HERE, Compute, reduce_chunks
+
+TREATMENTS = ("weights", "activations")
+_MEANINGS = {
+    "weights": "weights, which may differ by one rounding",
+    "activations": "activations, in which error builds up, so the noise was estimated from the run",
+}
+_MOST_DESCRIBED = 5  # tensors, each of which is read whole for it
+
+
+@dataclass(frozen=True)
+class Manner:
+    computed_in: Format | None
+    treat_as: str | None
+    renames: dict[str, str]
+
+
+def manner_of(format: str | None, treat_as: str | None, renames: Mapping[str, str] | Iterable[str] | None) -> Manner:
+    if treat_as not in (None, *TREATMENTS):
+        raise NumstabError(f"treat_as must be {' or '.join(TREATMENTS)}, not {treat_as!r}.")
+    return Manner(parse_format(format) if format else None, treat_as, parse_map(renames))
 
 
 def compare(
@@ -30,6 +55,8 @@ def compare(
     candidate: Any,
     *,
     format: str | None = None,
+    treat_as: str | None = None,
+    map: Mapping[str, str] | Iterable[str] | None = None,
     max_excess_bits: float = Thresholds.max_excess_bits,
     untyped: str | None = None,
     workers: int | None = None,
@@ -39,17 +66,19 @@ def compare(
     """Match the tensors of two sources by name, and measure the candidate's against the reference's.
 
     Each is anything that `scan` takes. `format` is what the candidate was computed in, if it is stored wider.
+    `treat_as` says that they are "weights", which may differ by one rounding, or "activations", in which error builds
+    up; by default their names and shapes tell. `map` replaces parts of either side's names.
     """
-    computed_in, thresholds = parse_format(format) if format else None, Thresholds(max_excess_bits)
+    manner, thresholds = manner_of(format, treat_as, map), Thresholds(max_excess_bits)
     compute, options = Compute(workers, scheduler), ReadOptions(parse_formats(untyped) if untyped else (), progress)
     sources = open_source(reference, options), open_source(candidate, options)
-    return compare_sources(*sources, computed_in, thresholds, compute, progress)
+    return compare_sources(*sources, manner, thresholds, compute, progress)
 
 
 def compare_sources(
     reference: Source,
     candidate: Source,
-    computed_in: Format | None,
+    manner: Manner,
     thresholds: Thresholds,
     compute: Compute = HERE,
     progress: Progress = silent,
@@ -59,40 +88,94 @@ def compare_sources(
         if len(source.checkpoints) > 1:
             raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Choose one to compare.")
     left, right = (without_bookkeeping(source).checkpoints[0] for source in (reference, candidate))
-    pairs, unmatched = match(left, right)
+    pairs, unmatched = match(left, right, manner.renames)
     if not pairs:
         raise NumstabError(
             f"{reference.label} and {candidate.label} have no tensor of the same name and shape. "
             f"For example, {unmatched[0].name}: {unmatched[0].reason}; {unmatched[-1].name}: {unmatched[-1].reason}."
         )
-    labels = label_all([pair.reference for pair in pairs])
-    # A dump's own order is the order of execution, unless its writer sorted it, as safetensors does for each type.
-    by_format = [[p.name for p in pairs if p.reference.format == f] for f in {p.reference.format for p in pairs}]
-    if all(names == sorted(names) for names in by_format):
-        positions = {name: position for position, name in enumerate(labels)}
-        pairs.sort(key=lambda pair: positions[pair.name])
-
-    rows: list[dict[str, Any]] = []
-    findings: list[Finding] = []
-    compared = reduce_chunks(pairs, partial(compare_chunk, computed_in), progress, compute)
-    for pair, found in zip(pairs, compared, strict=True):
-        measured = measured_pair(pair, found, computed_in, labels[pair.name])
-        findings += (own := list(rules.PAIR.findings(rules.PairCase(**vars(measured), thresholds=thresholds))))
-        rows.append(measured.row | {"position": len(rows), "verdict": verdict_of(own)})
+    treated_as = manner.treat_as or TREATMENTS[are_activations(pairs)]
+    measured = _measured(pairs, manner.computed_in, treated_as == "activations", compute, progress)
+    order, is_inferred = _order(measured, treated_as == "activations", left, right, pairs)
+    judge = _judge_activations if treated_as == "activations" else _judge_weights
+    rows, findings = judge([measured[name] for name in order], thresholds)
     first = next((f.name for f in findings if f.kind in (rules.mismatch.kind, rules.divergence.kind)), None)
+    findings = _described(findings, {pair.name: pair for pair in pairs})
     findings += rules.MATCHING.findings(rules.Matching(unmatched))
     verdicts = {name: verdict_of(findings, name) for name in dict.fromkeys(row["format"] for row in rows)}
     size = f"{counted(sum(pair.size for pair in pairs), 'value')} of {counted(len(pairs), 'tensor')}"
     skipped = _skipped((reference, left), (candidate, right), {entry.name for entry in unmatched})
     read = f"Compared {'' if unmatched or any(entry.unread for entry in skipped) else 'all '}{size}."
     scope = "Stored values only: no model was run, and integer tensors were not compared."
-    evidence = " ".join(dict.fromkeys((read, scope, *reference.notes, *candidate.notes)))
-    label, details = f"{candidate.label} against {reference.label}", CompareDetails(first, unmatched).as_dict()
+    inferred = ["Neither side keeps their order, so that was inferred from their names and errors."] * is_inferred
+    assumed = f"They were {'judged as' if manner.treat_as else 'taken for'} {_MEANINGS[treated_as]}."
+    evidence = " ".join(dict.fromkeys((read, assumed, *inferred, scope, *reference.notes, *candidate.notes)))
+    label, details = (
+        f"{candidate.label} against {reference.label}",
+        CompareDetails(first, unmatched, treated_as, is_inferred).as_dict(),
+    )
     run = Run(
         RunKind.COMPARE, label, from_rows(rows), verdicts, tuple(findings), evidence, skipped, thresholds, details
     )
     tensors = right.tensors | right.ties | left.tensors | left.ties
-    return with_coverage(run, sum(tensors[entry.name].size for entry in unmatched))
+    return with_coverage(run, sum(tensors[entry.name].size if entry.name in tensors else 1 for entry in unmatched))
+
+
+def _measured(
+    pairs: list[Pair], computed_in: Format | None, of_a_run: bool, compute: Compute, progress: Progress
+) -> dict[str, MeasuredPair]:
+    """In layer order. A run's values may show what they were computed in."""
+    labels = label_all(
+        [replace(pair.reference, role=Role.ACTIVATION) if of_a_run else pair.reference for pair in pairs]
+    )
+    held = {pair.name: computed_in or (held_in(pair) if of_a_run else None) for pair in pairs}
+    compared = reduce_chunks(pairs, partial(compare_chunk, computed_in), progress, compute)
+    found = {
+        p.name: measured_pair(p, own, held[p.name], labels[p.name]) for p, own in zip(pairs, compared, strict=True)
+    }
+    return {name: found[name] for name in labels}
+
+
+def _order(
+    measured: dict[str, MeasuredPair], of_a_run: bool, left: Checkpoint, right: Checkpoint, pairs: list[Pair]
+) -> tuple[list[str], bool]:
+    """The reference's names, and whether a run's order had to be inferred."""
+    for side, ours in ((left, {p.name: p.name for p in pairs}), (right, {p.candidate.name: p.name for p in pairs})):
+        stored = [name for name in side.tensors | side.ties if name in ours]
+        if len(stored) == len(pairs) and keeps_its_order(side, stored) and (of_a_run or side is left):
+            return [ours[name] for name in stored], False
+    if of_a_run:
+        return inferred_order({name: each.row["sqnr_db"] for name, each in measured.items()}), len(pairs) > 1
+    return list(measured), False
+
+
+Judged = tuple[list[dict[str, Any]], list[Finding]]
+
+
+def _judge_weights(measured: list[MeasuredPair], thresholds: Thresholds) -> Judged:
+    found = [list(rules.PAIR.findings(rules.PairCase(**vars(each), thresholds=thresholds))) for each in measured]
+    rows = [each.row | {"position": at, "verdict": verdict_of(found[at])} for at, each in enumerate(measured)]
+    return rows, [finding for own in found for finding in own]
+
+
+def _judge_activations(measured: list[MeasuredPair], thresholds: Thresholds) -> Judged:
+    rows, findings, heirs = [], list[Finding](), []
+    fault = None
+    for case in along_the_run(measured, thresholds):
+        findings += (own := list(dumps.ACTIVATION.findings(case)))
+        inherits = fault is not None and not own and not case.row["sqnr_db"] >= fault.level - dumps.FALL_DB
+        heirs += [case.row["name"]] * inherits
+        rows.append(case.row | {"position": len(rows), "verdict": Verdict.RISKY if inherits else verdict_of(own)})
+        fault = fault or (case if own else None)
+    return rows, findings + list(dumps.AFTERMATH.findings(dumps.Aftermath(heirs, fault.location)) if fault else ())
+
+
+def _described(findings: list[Finding], pairs: Mapping[str, Pair]) -> list[Finding]:
+    first = [finding for finding in findings if finding.kind == rules.divergence.kind][:_MOST_DESCRIBED]
+    return [
+        replace(f, message=f"{f.message} {pairs[f.name].how_it_differs()}".strip()) if f in first else f
+        for f in findings
+    ]
 
 
 def _skipped(

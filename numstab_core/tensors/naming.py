@@ -96,6 +96,10 @@ def is_moment(name: str) -> bool:
     return re.search(rf"(?:^|[./])(?:{_MOMENTS})(?:[./]|$)", name.lower()) is not None
 
 
+def is_parameter(name: str) -> bool:
+    return re.search(rf"(?:^|[./_])(?:{_PARAMETER.pattern}|embedding|[wb]\d*)(?::0)?$", name.lower()) is not None
+
+
 def role_of(tensor: Tensor) -> Role:
     name = tensor.name.lower()
     is_parameter = _PARAMETER.fullmatch(name.rpartition(".")[2]) is not None

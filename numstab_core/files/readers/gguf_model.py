@@ -9,6 +9,7 @@ import re
 import struct
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +21,13 @@ from numstab_core.base.extras import extra_library
 from numstab_core.files import limits
 from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
 from numstab_core.files.storage.view_limit import within_view_limit
-from numstab_core.files.tensor import Entry, Quantised, Tensor
+from numstab_core.files.tensor import Entry, Metadata, Quantised, Tensor
 from numstab_core.numerics.formats import FORMATS, FP32
 from numstab_core.numerics.scaled_formats import parse_scaled
 from numstab_core.results.run import Skipped
 
 MAGIC = b"GGUF"
+ARCHITECTURE = "general.architecture"
 
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
@@ -87,17 +89,23 @@ def read(file: Region) -> Iterator[Entry]:
     if version not in _VERSIONS:
         raise NumstabError(f"{name} is of GGUF version {version}, which is not supported. numstab reads 2 and 3.")
     limits.check_count(max(tensors, settings), name)
+    kept = {}  # what it takes to undo the layout of llama.cpp
     for _ in range(settings):
         key, (kind,) = header.text(), header.numbers("I")
         if (key, kind) == (b"general.alignment", _UINT32):
             (alignment,) = header.numbers("I")
+        elif (key, kind) == (ARCHITECTURE.encode(), _STRING):
+            kept[ARCHITECTURE] = header.text().decode()
+        elif kind == _UINT32 and b".attention.head_count" in key:
+            kept[key.decode()] = str(header.numbers("I")[0])
         else:
             header.skip(kind)
     if alignment.bit_count() != 1:
         raise DamagedError(f"its alignment, {alignment}, is not a power of two")
     listed = [header.tensor() for _ in range(tensors)]
     start = header.position + -header.position % alignment
-    return within_view_limit((_entry(file, start, *found) for found in listed), file.size, name)
+    entries = within_view_limit((_entry(file, start, *found) for found in listed), file.size, name)
+    return chain(entries, [Metadata(kept)] if kept else [])
 
 
 def _entry(file: Region, start: int, name: str, shape: tuple[int, ...], code: int, offset: int) -> Entry:

@@ -102,13 +102,16 @@ def _in_folder(folder: Path, progress: Progress, is_unpacked: bool = False) -> t
 
 def _in_archive(path: Path, progress: Progress) -> tuple[list[Located], list[Skipped]]:
     scratch = TemporaryDirectory(prefix="numstab-")
-    folder, links = Path(scratch.name).absolute(), []
+    folder, links = Path(scratch.name).absolute(), list[str]()
     with blaming(path.name):
         if tar.is_tar(file := Region.whole(path)):
-            links = tar.extract(file, folder, progress)
+            names, links = tar.extract(file, folder, progress)
         else:
             archive.extract(file, folder, progress)
+            names = archive.member_names(file)
     parts, left_out = _in_folder(folder, progress, is_unpacked=True)
+    places = {folder / name: place for place, name in enumerate(names)}
+    parts.sort(key=lambda located: places.get(located[1].files[0], 0))  # a dump's order may be that of its run
     left_out += [
         Skipped(name, "left out: a link in an archive, which is never followed", unread=1)
         for name in links

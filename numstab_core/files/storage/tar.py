@@ -16,8 +16,8 @@ def is_tar(file: Region) -> bool:
     return unpacking.plain_head(file, tarfile.BLOCKSIZE)[257:265] in (tarfile.GNU_MAGIC, tarfile.POSIX_MAGIC)
 
 
-def extract(file: Region, folder: Path, progress: Progress) -> list[str]:
-    """Only plain files are written. Returns the names of the symbolic links, which are never followed."""
+def extract(file: Region, folder: Path, progress: Progress) -> tuple[list[str], list[str]]:
+    """Only plain files are written. Returns their names, and those of the symbolic links, which are never followed."""
     name = file.path.name
     if unpacking.is_compressed(file):
         file = unpacking.decompressed(file, progress)
@@ -36,7 +36,7 @@ def extract(file: Region, folder: Path, progress: Progress) -> list[str]:
                 unpacking.write_member(folder, member.name, _pieces(archive, member), name)
     except tarfile.TarError as error:
         raise DamagedError(f"bad tar data ({error})") from error
-    return [member.name for member in members if member.issym()]
+    return [member.name for member in files], [member.name for member in members if member.issym()]
 
 
 def _pieces(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:

@@ -34,7 +34,7 @@ class Whereabouts:
 
 
 @contextmanager
-def _explaining(problem: str) -> Iterator[None]:
+def explaining(problem: str) -> Iterator[None]:
     try:
         with quietly():
             yield
@@ -48,7 +48,7 @@ def load(where: Whereabouts, prompt: Prompt, effort: Effort, progress: Progress)
     """As from_pretrained would load it, in fp32. Its weights are fetched only once the work is known to fit."""
     place, label, adapter = where.place, where.label or place_label(where.place), None
     own_folder = folder = _fetched(place, "config", progress)
-    with _explaining(f"{label} cannot be built"):
+    with explaining(f"{label} cannot be built"):
         if (folder / adapters.CONFIG).is_file():
             adapter = adapters.Adapter(_fetched(place, "model", progress), label)
             if not any((folder / name).is_file() for name in LOADED_NAMES):
@@ -57,20 +57,25 @@ def load(where: Whereabouts, prompt: Prompt, effort: Effort, progress: Progress)
         if adapter:
             adapter.adapt_config(config)
         empty = configs.without_weights(config, label)
-    with _explaining(f"The inputs for {label} cannot be made"):
+    with explaining(f"The inputs for {label} cannot be made"):
         task = task_for(empty, Companions(empty.config, own_folder if has_tokenizer(own_folder) else folder, label))
         inputs = inputs_for(empty, task.companions, task.style, prompt)
     progress = part_of(progress, 0, 1, f"Expect {checked_forecast(label, empty, batches_of(inputs.batches), effort)}")
-    with _explaining(f"{label} cannot be built"):
+    with explaining(f"{label} cannot be built"):
         open_source(_fetched(place, "model", progress), ReadOptions())  # first, for its messages about damaged files
         progress(0, f"Loading {label}")
         model, missing, unused, origin = weights.with_weights(empty, folder, label)
         missing = adapter.put_on(model, missing) if adapter else missing
-    with _explaining(f"The inputs for {label} cannot be made"), torch.no_grad():
+    with explaining(f"The inputs for {label} cannot be made"), torch.no_grad():
         subject = subject_of(model, _completed(model, task, inputs, prompt, progress), label)
         idle = weights.idle_weights(model, missing, label, lambda: _is_finite(subject, task))
     head = () if configs.named_class(config) else weights.lost_head(config, unused)
     return replace(subject.described_by(inputs), task=task, unread=(*head, *task.unread, *idle), origin=origin)
+
+
+def model_in(folder: Path, label: str) -> Any:
+    """Without inputs."""
+    return weights.with_weights(configs.without_weights(configs.read_config(folder, label), label), folder, label).model
 
 
 def _fetched(place: Path | str, scope: hub.Scope, progress: Progress) -> Path:

@@ -30,12 +30,10 @@ def resolve(model: Any, prompt: Prompt, judging: Judging, effort: Effort, progre
 def _subject(model: Any, prompt: Prompt, effort: Effort, progress: Progress) -> Subject:
     if not isinstance(model, str | os.PathLike):
         return _with_data(subject_of(model, prompt.text if prompt.data is None else ()), prompt)
-    if str(model).lower().endswith(".py"):
-        raise NumstabError(f"Name the function that returns (module, inputs): {model}:function")
-    if str(model).rpartition(":")[0].lower().endswith(".py"):
+    if is_script(model):
         if prompt.text is not None or prompt.target or prompt.image:
             raise NumstabError(f"{model} brings its own inputs. Text and images are for Hugging Face models.")
-        return _with_data(_from_script(str(model)), prompt)
+        return _with_data(from_script(str(model)), prompt)
     from numstab_core.models.loading import pretrained  # transformers is slow to import
 
     return pretrained.load(pretrained.Whereabouts(as_place(model)), prompt, effort, progress)
@@ -49,7 +47,13 @@ def _with_data(subject: Subject, prompt: Prompt) -> Subject:
     return replace(subject, batches=batches_of(inputs.batches)).described_by(inputs)
 
 
-def _from_script(reference: str) -> Subject:
+def is_script(model: object) -> bool:
+    if str(model).lower().endswith(".py"):
+        raise NumstabError(f"Name the function that returns (module, inputs): {model}:function")
+    return str(model).rpartition(":")[0].lower().endswith(".py")
+
+
+def from_script(reference: str) -> Subject:
     """Run `file.py:function`, which returns `(module, inputs)`. The dashboard never calls this."""
     file, _, name = reference.rpartition(":")
     path = Path(file).expanduser()

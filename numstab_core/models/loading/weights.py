@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
 from numstab_core.backends.torch.deferred import deferred
@@ -34,7 +35,15 @@ class Loaded(NamedTuple):
 
 def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
     stored = {name: tensor for file in _files(folder, label) for name, tensor in load_state_dict(file).items()}
-    stored = _with_scales_applied(stored, folder)
+    return from_stored(empty, _with_scales_applied(stored, folder), folder, label)
+
+
+def stored_names(empty: Any) -> list[str]:
+    """What its weights are called in files, where transformers renames them as it loads."""
+    return list(revert_weight_conversion(empty, empty.state_dict()))
+
+
+def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, label: str) -> Loaded:
     model, report = type(empty).from_pretrained(
         None,
         config=empty.config,
@@ -44,7 +53,7 @@ def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
     )
     if beyond := _further_layers(model, report["unexpected_keys"]):
         raise NumstabError(f"{label}'s weights do not fit its config, which has too few layers for {beyond[0]}.")
-    if model.can_generate() and (folder / "generation_config.json").is_file():
+    if model.can_generate() and folder and (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     unused = {name: stored[name].numel() if name in stored else 0 for name in report["unexpected_keys"]}
     origin = Origin(folder, main_format(stored.values()), frozenset(report["missing_keys"]))

@@ -35,8 +35,8 @@ from numstab_core.questions.working.sources import Found, find, reopened
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.tensors.bookkeeping import without_bookkeeping
-from numstab_core.tensors.compare import compare_sources
-from numstab_core.tensors.comparing.matching import match
+from numstab_core.tensors.compare import compare_sources, manner_of
+from numstab_core.tensors.comparing.matching import match, parse_map
 from numstab_core.tensors.converting.format_patterns import parse_formats_by_pattern
 from numstab_core.tensors.scan import scan_source, with_formats
 from numstab_core.tensors.scanning.error_map import ErrorMap, Pairs, cast_pairs, error_map
@@ -97,7 +97,8 @@ def compare(request: Compare, access: Access, progress: Progress) -> Answer:
         _side("candidate", request.candidate, access, progress),
     )
     (reference,), (candidate,) = (side.sources.values() for side in sides)
-    run = compare_sources(reference, candidate, FORMATS.get(request.computed_in or ""), Thresholds(), progress=progress)
+    manner = manner_of(request.computed_in, request.treat_as, request.renames.splitlines())
+    run = compare_sources(reference, candidate, manner, Thresholds(), progress=progress)
     files = Files(tuple(dict(sides[0].stamps + sides[1].stamps).items()), (run.source,))
     return Answer(request, run.source, files=files, runs={run.source: run})
 
@@ -146,7 +147,8 @@ def map_errors(asked: MapErrors, access: Access, progress: Progress) -> ErrorMap
     if isinstance(request, Compare):
         sides = (reopened(side, asked.stamps, access, apart=False) for side in (request.subject, request.candidate))
         reference, candidate = (without_bookkeeping(*side.values()).checkpoints[0] for side in sides)
-        pair = next(pair for pair in match(reference, candidate)[0] if pair.name == asked.name)
+        matched, _ = match(reference, candidate, parse_map(request.renames.splitlines()))
+        pair = next(pair for pair in matched if pair.name == asked.name)
         shape, pairs = pair.reference.shape, pair.read
     else:
         tensor = reopened(request.subject, asked.stamps, access)[asked.variant].tensor(asked.name, asked.step)

@@ -23,11 +23,13 @@ def answer(request: Request, access: Access, progress: Progress) -> Answer:
         case requests.OpenPlan():
             return checkpoints.open_plan(request, access, progress)
     progress(0, "Loading torch")
-    from numstab_core.questions.working import gradients, models
+    from numstab_core.questions.working import diffing, gradients, models
 
     match request:
         case requests.Open():
             return models.train_example(request, access, progress)
+        case requests.Diff():
+            return diffing.diff(request, access, progress)
         case requests.Trace():
             return models.trace(request, access, progress)
         case requests.FindFix():

@@ -33,7 +33,7 @@ from numstab_core.questions.working.sources import pinned
 
 
 def trace(request: Trace, access: Access, progress: Progress) -> Answer:
-    files = _files(request.subject, access)
+    files = files_of_model(request.subject, access)
     effort = Effort(
         parse_device(request.device), candidates=SURVEYED, traces=SURVEYED, whole_copies=2 * request.backward
     )
@@ -45,14 +45,14 @@ def trace(request: Trace, access: Access, progress: Progress) -> Answer:
 
 def find_fix(request: FindFix, access: Access, progress: Progress) -> Answer:
     check_budget(request.max_kl, request.min_sqnr_db)
-    files = _files(request.subject, access)
+    files = files_of_model(request.subject, access)
     subject = subject_for(request.subject, request.inputs, Prompt(apart=True), effort_of_plan("cpu"), access, progress)
     plan = plan_for(subject, request.format, "cpu", request.max_kl, request.min_sqnr_db, progress)
     return Answer(request, subject.label, model=pinned(request.subject, access), files=files, plan=plan)
 
 
 def check_stability(request: CheckStability, access: Access, progress: Progress) -> Answer:
-    files = _files(request.subject, access)
+    files = files_of_model(request.subject, access)
     manner = Prompt(with_loss=True, most_built_in=MOST_BUILT_IN)
     subject = subject_for(request.subject, request.inputs, manner, STABILITY, access, progress)
     report = run_suite(subject, request.settings, None, progress)
@@ -97,7 +97,7 @@ def measure(answer: Answer, step: MeasureMix, access: Access, progress: Progress
     return replace(answer, measured=(*answer.measured, (step.mix, found)))
 
 
-def _files(given: Given, access: Access) -> Files:
+def files_of_model(given: Given, access: Access) -> Files:
     """Before the model is loaded, so that a change while it runs shows too. Uploads and examples never change."""
     place = None if given.upload or given.place in catalogue.EXAMPLES else _place(given, access)
     return Files(stamps_of(model_files(place))) if isinstance(place, Path) else Files()

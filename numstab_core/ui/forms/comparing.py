@@ -1,17 +1,21 @@
-"""The form for a comparison."""
+"""The forms for a comparison: of stored tensors, of two models' runs, or of one model run in two ways."""
 
 import streamlit as st
 
 from numstab_core.examples import catalogue
-from numstab_core.numerics.formats import FORMATS
-from numstab_core.questions.requests import Compare, Given
-from numstab_core.ui.forms import opening, uploading
+from numstab_core.examples.dumping import DUMPING
+from numstab_core.models.diffing.asking import WAYS
+from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
+from numstab_core.questions.requests import Compare, Diff, Given
+from numstab_core.tensors.compare import TREATMENTS
+from numstab_core.ui.forms import model_fields, opening, uploading
 from numstab_core.ui.forms.form import Form, typed_place
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
 _SIDES = ("reference", "candidate")
+_KINDS = ("Stored tensors", "Two models", "One model, two ways")
 
 
 def _fill(*sides: Given) -> None:
@@ -32,24 +36,73 @@ def _side(side: str, untyped: str) -> Given:
     return Given("" if upload else typed_place(place), upload, untyped)
 
 
-def compare_form() -> Compare | None:
-    form = Form(Compare, Slot.SOURCE)
-    if news := form.news():
+def _renames_field() -> str:
+    return st.text_area(
+        "Other names: OLD=NEW on each line", placeholder="h.=layers.", height=68, **kept("renames", "")
+    ).strip()
+
+
+def compare_form() -> Compare | Diff | None:
+    stored, running = Form(Compare, Slot.SOURCE), Form(Diff, Slot.SOURCE)
+    if news := stored.news():
         _fill(news.subject, news.candidate)
-        st.session_state.update(computed_in=news.computed_in, untyped=news.subject.untyped or None)
+        fields = {"computed_in": news.computed_in, "treat_as": news.treat_as, "untyped": news.subject.untyped or None}
+        st.session_state.update(fields, compared=_KINDS[0], renames=news.renames)
+    if asked := running.news():
+        model_fields.fill("diff", asked.subject, asked.inputs)
+        st.session_state["candidate"] = asked.candidate.place if asked.candidate else ""
+        uploading.put("candidate", asked.candidate.upload if asked.candidate else None)
+        fields = {"diff:format": asked.format, "diff:itself": asked.itself, "renames": asked.renames}
+        st.session_state.update(fields, compared=_KINDS[1 if asked.candidate else 2])
+    kind = st.segmented_control("Compare", _KINDS, required=True, **kept("compared", _KINDS[0]))
+    return _stored_form(stored) if kind == _KINDS[0] else _running_form(running, has_candidate=kind == _KINDS[1])
+
+
+def _stored_form(form: Form[Compare]) -> Compare | None:
     sides = []
     for column, side in zip(st.columns(2, gap="large"), _SIDES, strict=True):
         with column:
             sides.append(_side(side, opening.untyped()))
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        computed_in = st.selectbox(
-            "Candidate computed in",
-            list(FORMATS),
-            index=None,
-            placeholder="What it is stored in",
-            width=220,
-            **kept("computed_in", None),
+        computed_in, treat_as = (
+            st.selectbox(label, list(options), index=None, placeholder=hint, width=220, **kept(key, None))
+            for label, options, hint, key in (
+                ("Candidate computed in", FORMATS, "What it is stored in", "computed_in"),
+                ("They are", TREATMENTS, "What their names say", "treat_as"),
+            )
         )
-        request = form.send_button("Compare", Compare(sides[0], sides[1], computed_in))
+        renames = _renames_field()
+    with st.container(horizontal=True, vertical_alignment="center"):
+        request = form.send_button("Compare", Compare(sides[0], sides[1], computed_in, treat_as, renames))
         st.button("Compare the example", icon=":material/science:", on_click=_send_example, args=(form,))
+        with st.popover("Dump a model's outputs", type="tertiary"):
+            st.code(DUMPING)
     return request
+
+
+def _running_form(form: Form[Diff], has_candidate: bool) -> Diff | None:
+    subject, inputs = model_fields.model_fields("diff", [catalogue.TRANSFORMER], apart=True)
+    candidate, itself, renames = None, None, ""
+    if has_candidate:
+        left, right = st.columns(2, gap="large")
+        with left:
+            candidate = _side("candidate", "")
+        with right:
+            renames = _renames_field()
+            st.caption("The candidate is a model, or a quantised checkpoint or GGUF file of the reference.")
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        if not has_candidate:
+            options = kept("diff:itself", next(iter(WAYS)))
+            itself = st.selectbox(
+                "Against itself",
+                list(WAYS),
+                None,
+                WAYS.__getitem__,
+                placeholder="In another format alone",
+                width=320,
+                **options,
+            )
+        format = st.selectbox(
+            "Candidate runs in", MODEL_FORMATS, None, placeholder="fp32", width=180, **kept("diff:format", None)
+        )
+        return form.send_button("Run both", Diff(subject, candidate, inputs, format, renames, itself))

@@ -6,7 +6,7 @@ import time
 import streamlit as st
 
 from numstab_core.questions.addresses import COMMAND_LINE, TOKEN_PREFIX, address_of, request_at
-from numstab_core.questions.requests import Compare, Open, Trace
+from numstab_core.questions.requests import Compare, Diff, Open, Trace
 from numstab_core.ui.state.tab import Notice, Slot, Tab, slot_of
 
 _BESIDE = (Slot.PLAN, Slot.STABILITY, Slot.GRADIENT)
@@ -22,7 +22,7 @@ def of(tab: Tab) -> dict[str, str]:
         address["source"] = address_of(answer.request, answer.token, access)
         if not address["source"].startswith(TOKEN_PREFIX):
             address[Slot.SOURCE.value] = answer.token
-    elif (job := tab.jobs.get(Slot.SOURCE)) and isinstance(job.work, Open | Compare | Trace):
+    elif (job := tab.jobs.get(Slot.SOURCE)) and isinstance(job.work, Open | Compare | Diff | Trace):
         address["source"] = address_of(job.work, job.token, access)
     address |= {slot.value: found.token for slot in _BESIDE if (found := tab.answer(slot))}
     if access.loopback:  # elsewhere a link is passed on, and must give away no more than it shows

@@ -25,7 +25,7 @@ class Slot(StrEnum):
 
 def slot_of(work: Request | FollowUp) -> Slot:
     match work:
-        case requests.Open() | requests.Compare() | requests.Trace():
+        case requests.Open() | requests.Compare() | requests.Diff() | requests.Trace():
             return Slot.SOURCE
         case requests.FindFix() | requests.OpenPlan():
             return Slot.PLAN

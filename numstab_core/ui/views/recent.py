@@ -14,6 +14,7 @@ _AT_FIRST, _MOST_CHARACTERS = 6, 40
 _PAGES = {
     requests.Open: "app.py",
     requests.Compare: "pages/Compare.py",
+    requests.Diff: "pages/Compare.py",
     requests.Trace: "pages/Model_run.py",
     requests.FindFix: "pages/Fix.py",
     requests.OpenPlan: "pages/Fix.py",

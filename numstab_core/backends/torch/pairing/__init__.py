@@ -1,0 +1,1 @@
+"""Runs two models side by side, a module at a time."""

@@ -1,0 +1,18 @@
+"""Plain torch that dumps a model's module outputs in the order in which they are made, for `compare`."""
+
+DUMPING = """import torch
+
+def dump(model, path, *args, **kwargs):
+    outputs = {}
+    def keep(name, result):
+        first = result if torch.is_tensor(result) or result is None else result[0]
+        if torch.is_tensor(first) and first.is_floating_point():
+            outputs[name + "+" * sum(key.rstrip("+") == name for key in outputs)] = first.to("cpu", copy=True)
+    hooks = [module.register_forward_hook(lambda _module, _args, result, name=name: keep(name, result))
+             for name, module in model.named_modules() if name]
+    with torch.no_grad():
+        model(*args, **kwargs)
+    for hook in hooks:
+        hook.remove()
+    torch.save(outputs, path)
+"""

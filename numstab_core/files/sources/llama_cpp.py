@@ -1,0 +1,81 @@
+"""Gives a GGUF file's tensors the names and the layout that they have in transformers."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.base.extras import extra_library
+from numstab_core.files.readers.gguf_model import ARCHITECTURE
+from numstab_core.files.sources.checkpoint import Checkpoint
+from numstab_core.files.tensor import Tensor
+from numstab_core.numerics.formats import FP32
+from numstab_core.numerics.rounding import widen
+
+Change = Callable[[NDArray[Any]], NDArray[Any]]
+
+# llama.cpp rotates neighbouring channels in these, so its converter interleaves the rows of queries and keys.
+_INTERLEAVED = ("llama", "granite", "granitemoe", "olmo", "minicpm", "internlm2", "baichuan", "deepseek", "smollm3")
+_HEADS = {"attn_q": "attention.head_count", "attn_k": "attention.head_count_kv"}
+_CONV1D = re.compile(r"blk\.\d+\.(?:attn_qkv|attn_output|ffn_up|ffn_down)\.weight")
+
+
+def settings_of(checkpoint: Checkpoint) -> dict[str, str]:
+    """Empty unless it is GGUF."""
+    return next((shard.metadata for shard in checkpoint.shards if ARCHITECTURE in shard.metadata), {})
+
+
+def as_in_transformers(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+    """`names` are those of the other side's tensors. What has no name among those stays as it is."""
+    if not (settings := settings_of(checkpoint)) or checkpoint.tensors.keys() & set(names):
+        return checkpoint
+    gguf = extra_library("gguf", "gguf", "Reading GGUF")
+    kind = next((kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == settings[ARCHITECTURE]), None)
+    if kind not in gguf.MODEL_TENSORS:
+        return checkpoint
+    blocks = {found[1] for name in checkpoint.tensors if (found := re.match(r"blk\.(\d+)", name))}
+    known, ours = gguf.get_tensor_name_map(kind, len(blocks)), dict[str, str]()
+    for name in names:
+        spellings = (name, f"model.{name}", f"transformer.{name}", name.partition(".")[2])
+        ours.setdefault(
+            next(filter(None, (known.get_name(each, (".weight", ".bias")) for each in spellings)), ""), name
+        )
+    tensors = (
+        _laid_out(tensor, settings, ours[name]) if name in ours else tensor
+        for name, tensor in checkpoint.tensors.items()
+    )
+    return replace(checkpoint, tensors={tensor.name: tensor for tensor in tensors})
+
+
+def _laid_out(tensor: Tensor, settings: Mapping[str, str], name: str) -> Tensor:
+    architecture, part, renamed = settings[ARCHITECTURE], tensor.name.split(".")[-2:][0], replace(tensor, name=name)
+    if architecture in _INTERLEAVED and part in _HEADS:
+        counts = (settings.get(f"{architecture}.{key}") for key in (_HEADS[part], _HEADS["attn_q"]))
+        if (heads := int(next(filter(None, counts), 0))) and tensor.shape[0] % (2 * heads) == 0:
+            return replace(renamed, read=partial(_read, tensor, partial(_in_halves, heads)))
+    if architecture == "gpt2" and _CONV1D.fullmatch(tensor.name):
+        return replace(renamed, shape=tensor.shape[::-1], read=partial(_read, tensor, np.transpose))
+    if re.fullmatch(r"gemma[23]?", architecture) and tensor.name.endswith("norm.weight"):  # it has the one added in
+        return replace(renamed, format=FP32, read=partial(_read, tensor, _less_one))
+    return renamed
+
+
+def _in_halves(heads: int, values: NDArray[Any]) -> NDArray[Any]:
+    return values.reshape(heads, -1, 2, *values.shape[1:]).swapaxes(1, 2)
+
+
+def _less_one(values: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(widen(values) - 1)
+
+
+@lru_cache(maxsize=2)  # its chunks are read one after another
+def _changed(tensor: Tensor, change: Change) -> NDArray[Any]:
+    return change(tensor.read(0, tensor.size).reshape(tensor.shape)).ravel()
+
+
+def _read(tensor: Tensor, change: Change, start: int, stop: int) -> NDArray[Any]:
+    return _changed(tensor, change)[start:stop]

@@ -1,0 +1,1 @@
+"""Where do two models part, on the same inputs?"""

@@ -1,0 +1,24 @@
+"""What a diff can be asked for. Nothing here loads torch."""
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.numerics.formats import MODEL_FORMATS, Format, parse_format
+
+# A model against itself: what the candidate is then called.
+WAYS = {
+    "attention": "with sdpa, not eager attention",
+    "batched": "padded in a batch",
+    "cached": "decoding with a cache",
+}
+
+
+def check_question(has_candidate: bool, itself: str | None, format: str | None) -> Format | None:
+    """Before anything is loaded. Gives the format to run the candidate in."""
+    if itself not in (None, *WAYS):
+        raise NumstabError(f"itself must be one of {', '.join(WAYS)}, not {itself!r}.")
+    if has_candidate and itself:
+        raise NumstabError("Give either a candidate, or a way to run the model against itself, not both.")
+    if not (has_candidate or itself or format):
+        raise NumstabError(f"Give a candidate, a format, or a way to run the model against itself: {', '.join(WAYS)}.")
+    if format and parse_format(format).name not in ("fp32", *MODEL_FORMATS):
+        raise NumstabError(f"A candidate runs in fp32, fp16 or bf16, not {format}. `numstab trace` takes fewer bits.")
+    return parse_format(format) if format else None

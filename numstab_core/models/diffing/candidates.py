@@ -1,0 +1,89 @@
+"""From what a user names as the candidate to a model that can be run beside the reference."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from numstab_core.backends.torch.pairing import ways
+from numstab_core.backends.torch.precision.hugging_face import is_pretrained
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
+from numstab_core.files.sources.checkpoint import as_place, locate, open_layout, place_label
+from numstab_core.files.sources.grouping import model_folder
+from numstab_core.files.tensor import ReadOptions
+from numstab_core.models.diffing.asking import WAYS
+from numstab_core.models.diffing.sides import Side, as_it_is
+from numstab_core.models.loading.resolve import from_script, is_script
+from numstab_core.models.loading.subject import Subject, subject_of
+from numstab_core.numerics.formats import MODEL_FORMATS, Format
+from numstab_core.results.run import Skipped
+
+
+@dataclass(frozen=True)
+class Candidate:
+    side: Side
+    label: str
+    quantised_in: Sequence[str] = ()
+    unread: tuple[Skipped, ...] = ()
+
+    @property
+    def format(self) -> str:
+        """What its verdict is filed under."""
+        return self.quantised_in[0] if self.quantised_in else self.side.precision.format
+
+    def in_format(self, format: Format | None) -> "Candidate":
+        if format is None:
+            return self
+        side = self.side.in_format(format) if format.name in MODEL_FORMATS else self.side.widened()
+        return replace(self, side=replace(side, precision=replace(side.precision, layers=self.side.precision.layers)))
+
+
+def itself_as_candidate(subject: Subject, reference: Side, itself: str | None) -> Candidate:
+    """For another attention kernel, this sets the reference's to eager."""
+    side = as_it_is(reference.model, {"batched": ways.batched, "cached": ways.cached}.get(itself or "", ways.plainly))
+    if itself == "attention":
+        if not is_pretrained(subject.model):
+            raise NumstabError("Only a Hugging Face model has attention kernels to choose from.")
+        for model, kernel in ((reference.model, "eager"), (side.model, "sdpa")):
+            _use_kernel(model, kernel, subject.label)
+    return Candidate(side, f"{subject.label} {WAYS.get(itself or '', '')}".strip())
+
+
+def _use_kernel(model: Any, kernel: str, label: str) -> None:
+    try:
+        model.set_attn_implementation(kernel)
+    except ValueError as error:
+        raise NumstabError(f"{label} cannot be run with {kernel} attention, so it has only one kernel.") from error
+    if model.config._attn_implementation != kernel:
+        raise NumstabError(f"{label} cannot change its attention kernel to {kernel}.")
+
+
+def candidate_from(given: Any, subject: Subject, progress: Progress) -> Candidate:
+    """A module, `file.py:function`, a model's id or folder, or a file of weights for the reference's architecture."""
+    if isinstance(given, str | os.PathLike) and not is_script(given):
+        return stored_candidate([place := as_place(given)], place_label(place), subject, progress)
+    own = from_script(str(given)) if isinstance(given, str | os.PathLike) else subject_of(given, ())
+    return Candidate(as_it_is(own.model), own.label)
+
+
+def stored_candidate(places: Sequence[Path | str], label: str, subject: Subject, progress: Progress) -> Candidate:
+    from numstab_core.models.loading import pretrained, quantised  # transformers is slow to import
+
+    paths, layout = locate(places, progress)
+    folder = next(filter(None, map(model_folder, (*paths, *(path.parent for path in paths if len(paths) > 1)))), None)
+    if folder is None and not is_pretrained(subject.model):
+        raise NumstabError(
+            f"{label} has no config.json, and the reference is no Hugging Face model that could lend one."
+        )
+    source = open_layout(label, layout, ReadOptions(progress=progress))
+    progress(0, f"Loading {label}")
+    with pretrained.explaining(f"{label} cannot be built"):
+        if folder and not any(tensor.quantised for tensor in source.checkpoints[-1].tensors.values()):
+            return Candidate(as_it_is(pretrained.model_in(folder, label)), label)
+        decoded = quantised.decoded_model(source, folder, subject.model)
+    side = as_it_is(decoded.model)
+    return Candidate(
+        replace(side, precision=replace(side.precision, layers=decoded.inputs)), label, decoded.formats, decoded.unread
+    )

@@ -1,0 +1,42 @@
+"""The answer for two models that are run side by side."""
+
+from dataclasses import replace
+
+from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.memory import CPU
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
+from numstab_core.examples import catalogue
+from numstab_core.models.diffing.asking import check_question
+from numstab_core.models.diffing.candidates import stored_candidate
+from numstab_core.models.diffing.diffing import DIFFING, diff_subject
+from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.questions.access import Access
+from numstab_core.questions.answers import Answer
+from numstab_core.questions.requests import Diff
+from numstab_core.questions.working.models import files_of_model, subject_for
+from numstab_core.questions.working.sources import find, pinned
+from numstab_core.tensors.comparing.matching import parse_map
+
+
+def diff(request: Diff, access: Access, progress: Progress) -> Answer:
+    given = request.candidate
+    format, renames = (
+        check_question(given is not None, request.itself, request.format),
+        parse_map(request.renames.splitlines()),
+    )
+    if given and not (given.place or given.upload):
+        raise NumstabError("The candidate is missing. Upload it, or give its path or Hugging Face id.")
+    if given and given.place in catalogue.EXAMPLES:
+        raise NumstabError("An example can be the reference of a run, but not its candidate.")
+    files = files_of_model(request.subject, access)
+    subject = subject_for(request.subject, request.inputs, Prompt(apart=True), DIFFING, access, progress)
+    candidate = None
+    if given:
+        found = find(given, access, progress, apart=False)  # which holds it to what the server allows
+        files = replace(files, stamps=tuple(dict(files.stamps + found.stamps).items()))
+        with isolated(CPU):
+            places = access.paths(given.upload) if given.upload else [access.resolve(given.place)]
+            candidate = stored_candidate(places, given.label, subject, progress)
+    run = diff_subject(subject, candidate, request.itself, format, renames, progress)
+    return Answer(request, run.source, model=pinned(request.subject, access), files=files, runs={run.source: run})

@@ -1,0 +1,100 @@
+"""Where does a run go wrong? The rules for a dump of activations, in which error builds up from tensor to tensor."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numstab_core.base.phrases import counted
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules import pairs
+from numstab_core.rules.outputs import SQNR_BASIS, sqnr_severity
+from numstab_core.rules.rule import Location, Rule, RuleTable, Words
+
+FALL_DB = 12.0
+_FEWEST_VALUES, _BY_CHANCE_DB = 64, 12.0  # the SQNR of fewer values can be this much lower by chance
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activation(pairs.PairCase):
+    level: float  # the lowest SQNR before it, or what its own format allows
+    after_nan: bool  # an earlier tensor holds one
+    is_last: bool
+
+    @property
+    def is_small(self) -> bool:
+        return bool(self.row["count"] < _FEWEST_VALUES)
+
+    @property
+    def falls(self) -> bool:
+        return bool(self.level - self.row["sqnr_db"] > FALL_DB + _BY_CHANCE_DB * self.is_small) and not self.after_nan
+
+    @property
+    def tells_the_noise(self) -> bool:
+        return math.isfinite(self.row["sqnr_db"]) and (self.falls or not self.is_small)
+
+
+ACTIVATION: RuleTable[Activation] = RuleTable()
+
+
+def _unless_inherited(rule: Rule[pairs.PairCase]) -> None:
+    """A NaN spreads, and only its first appearance is news."""
+    ACTIVATION.rule(
+        rule.kind, rule.severity, when=lambda case: rule.when(case) and not case.after_nan, basis=rule.basis
+    )(rule.words)
+
+
+_unless_inherited(pairs.mismatch)
+_unless_inherited(pairs.shared_nan)
+_unless_inherited(pairs.shared_infinity)
+
+
+@ACTIVATION.rule(
+    "divergence",
+    pairs.risky_or_worse,
+    when=lambda case: case.falls,
+    basis="In sound runs of three models, in fp32, fp16 and bf16, no tensor fell more than 7.4 dB below all before it. "
+    "A wrong activation in bf16 fell by 16.7.",
+)
+def added_error(case: Activation) -> Words:
+    return case.words(
+        f"adds error that the run's noise does not explain: its SQNR falls to {case.row['sqnr_db']:.1f} dB, from "
+        f"{case.level:.1f}.",
+        "The cause lies in it, or between it and the tensor before. If the candidate computes in a narrower format "
+        "than it is stored in, say which. With both models at hand, `numstab diff` names the op.",
+    )
+
+
+@ACTIVATION.rule(
+    "output",
+    lambda case: sqnr_severity(case.row["sqnr_db"], case.thresholds),
+    when=lambda case: case.is_last and case.row["sqnr_db"] < case.thresholds.risky_sqnr_db and not case.falls,
+    basis=SQNR_BASIS,
+)
+def far_output(case: Activation) -> Words:
+    return case.words(
+        f"comes last, and is too far off: its SQNR is {case.row['sqnr_db']:.1f} dB.",
+        "If no tensor adds error by itself, it has built up from rounding, and a wider format will help.",
+    )
+
+
+@dataclass(frozen=True)
+class Aftermath:
+    """The tensors that are off only because an earlier one is."""
+
+    names: Sequence[str]
+    location: Location  # of the first fault
+
+
+AFTERMATH: RuleTable[Aftermath] = RuleTable()
+
+
+@AFTERMATH.rule(
+    "inherited", Severity.INFO, when=lambda case: case.names, basis="They say nothing that the fault does not."
+)
+def inherited(case: Aftermath) -> Words:
+    return Words(
+        f"The error of {case.location.name} carries on into {counted(len(case.names), 'later tensor')}, from "
+        f"{case.names[0]} on.",
+        "A smaller fault among those would be hidden, so compare again once that is mended.",
+        Location(format=case.location.format),
+    )

@@ -1,0 +1,132 @@
+"""Is a module of one model the same as its partner in another? The rules for `diff`."""
+
+from dataclasses import dataclass
+
+from numstab_core.results.vocabulary import Severity, Status
+from numstab_core.rules.rule import Location, RuleTable, Words
+
+FLOOR_DB = 130.0  # what is taken for the rounding of a module in fp32, unless less is measured
+MATHEMATICS_DB = 15.0  # below the reference's own rounding
+WORSE_DB, NOTABLE_DB = 6.0, 9.0  # than the reference in the same format, and than one rounding to that
+COSTLY_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class PortedModule:
+    """One pair of modules, each on the reference's input."""
+
+    location: Location
+    subject: str  # its name, with the candidate's if that is another
+    severity: Severity  # the output's
+    wide_db: float  # its SQNR with both sides in fp32
+    floor_db: float  # that of the reference's own rounding there
+    narrow_db: float | None = None  # its SQNR as the candidate really runs
+    own_narrow_db: float | None = None  # the reference's, in the same format
+    rounding_db: float = 0.0  # of one rounding to that format
+    share: float = 0.0  # of the output's error, in a quantised model
+    about: str = ""  # sentences on how it differs, and in which weight or op
+
+    @property
+    def is_other_mathematics(self) -> bool:
+        return self.wide_db < self.floor_db - MATHEMATICS_DB
+
+
+PORT: RuleTable[PortedModule] = RuleTable()
+
+
+def _figure(decibels: float) -> str:
+    return f"an SQNR of {decibels:.1f} dB" if decibels > -1e9 else "values that are not finite"
+
+
+@PORT.rule(
+    "divergence",
+    lambda module: max(module.severity, Severity.RISKY, key=lambda each: each.rank),
+    when=lambda module: module.is_other_mathematics,
+    basis="Two orders of summing differ by a few dB more than either does from fp64. On other inputs, other "
+    "mathematics can do any harm, so it is never safe.",
+)
+def other_mathematics(module: PortedModule) -> Words:
+    return Words(
+        f"{module.subject} computes something else. On the reference's input, with both in fp32, it gives "
+        f"{_figure(module.wide_db)}, where rounding leaves {module.floor_db:.0f}. {module.about}".strip(),
+        "This is other mathematics, and no format will mend it. Make it the same as the reference's.",
+    )
+
+
+def _rounds_worse(module: PortedModule) -> bool:
+    if module.narrow_db is None or module.own_narrow_db is None or module.is_other_mathematics:
+        return False
+    return module.narrow_db < min(module.own_narrow_db - WORSE_DB, module.rounding_db - NOTABLE_DB)
+
+
+@PORT.rule(
+    "precision",
+    lambda module: max(module.severity, Severity.RISKY, key=lambda each: each.rank),
+    when=_rounds_worse,
+    basis="It loses a whole bit more than the reference does in the same format, and more than a few roundings cost.",
+)
+def fewer_bits(module: PortedModule) -> Words:
+    assert module.narrow_db is not None
+    return Words(
+        f"{module.subject} has the reference's mathematics, but rounds more. On the reference's input it gives "
+        f"{_figure(module.narrow_db)}, where the reference in {module.location.format} keeps "
+        f"{min(module.own_narrow_db or 0, module.floor_db):.1f}. {module.about}".strip(),
+        "Look for a step that the reference takes in fp32, and this does not.",
+    )
+
+
+@PORT.rule(
+    "quantisation",
+    lambda module: module.severity,
+    when=lambda module: module.share >= COSTLY_SHARE,
+    basis="Quantisation spreads its error over hundreds of layers, so this is many times a fair share.",
+)
+def costly(module: PortedModule) -> Words:
+    return Words(
+        f"{module.subject} makes {module.share:.0%} of the output's error, by estimate. On the reference's input it "
+        f"gives {_figure(module.narrow_db or 0)}.",
+        "Keep it wider, or have `numstab quantize` choose a mix from the original.",
+    )
+
+
+@dataclass(frozen=True)
+class PortOutput:
+    """What is to be said of the output beside its modules."""
+
+    location: Location
+    severity: Severity
+    status: Status
+    figures: str
+    is_explained: bool  # a module is at fault, or the modules could not be judged
+    is_quantised: bool
+    worst: str  # the module with most of the error
+
+
+PORT_OUTPUT: RuleTable[PortOutput] = RuleTable()  # the first that fires
+
+
+@PORT_OUTPUT.rule(
+    "output",
+    Severity.UNSAFE,
+    when=lambda port: port.status is not Status.SCORED and (port.status is not Status.NOT_FINITE or not port.worst),
+    basis="An output that cannot be scored cannot stand in for the reference's.",
+)
+def unusable(port: PortOutput) -> Words:
+    return Words(
+        f"The candidate gives no output to compare: {port.figures}.",
+        "It must take the reference's inputs, and give its main output in the same shape.",
+    )
+
+
+@PORT_OUTPUT.rule(
+    "rounding",
+    lambda port: port.severity,
+    when=lambda port: port.severity is not Severity.INFO and not port.is_explained,
+    basis="The rules for any model's output.",
+)
+def built_up(port: PortOutput) -> Words:
+    cause = "Quantisation" if port.is_quantised else "Rounding"
+    return Words(
+        f"No module computes anything else. {cause} alone gives {port.figures}. The worst module is {port.worst}.",
+        "Use more bits." if port.is_quantised else "`numstab trace` finds the op that is to blame, and `plan` a fix.",
+    )
