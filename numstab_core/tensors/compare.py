@@ -159,7 +159,7 @@ def _judge_weights(measured: list[MeasuredPair], thresholds: Thresholds) -> Judg
 
 
 def _judge_activations(measured: list[MeasuredPair], thresholds: Thresholds) -> Judged:
-    rows, findings, heirs = [], list[Finding](), []
+    rows, findings, heirs = list[dict[str, Any]](), list[Finding](), []
     fault = None
     for case in along_the_run(measured, thresholds):
         findings += (own := list(dumps.ACTIVATION.findings(case)))

@@ -42,11 +42,9 @@ def judged(
     """`format` is what the candidate computes in, and `label` what its verdict is filed under."""
     total = sum(pairing.harm for pairing in measured.as_it_is.values()) or math.nan
     costly = sorted(measured.as_it_is, key=lambda key: -measured.as_it_is[key].harm)[:_MOST_COSTLY]
-    rows, findings = [], []
+    rows, findings = list[dict[str, Any]](), list[Finding]()
     for key, wide in measured.wide.items():
-        fault, narrow, own = (
-            each.get(key) for each in (measured.faults, measured.as_it_is, measured.reference_as_narrow)
-        )
+        fault, narrow, own = measured.faults.get(key), measured.as_it_is.get(key), measured.reference_as_narrow.get(key)
         share, name = narrow.harm / total if narrow else 0 / total, name_of(key)
         case = PortedModule(
             Location(name, key[0], fault.op if fault else "", label),

@@ -80,7 +80,7 @@ def level(reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str
 
 def _owned(model: nn.Module, name: str, paired: Collection[str]) -> dict[str, Tensor]:
     """Its tensors, with those of its parts that have no partner."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for path, module in model.get_submodule(name).named_modules(prefix=name):
         if next(outer for outer in lineage(path) if outer == name or outer in paired) == name:
             found |= {

@@ -3,6 +3,7 @@
 import copy
 import re
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,7 @@ def _format_of_inputs(config: Config, layer: Layer, module: nn.Module) -> str | 
     groups = sections(settings, "config_groups")
     named = (g for g in groups if any(_is_named(str(target), layer.name) for target in g.get("targets", ())))
     by_class = (g for g in groups if "Linear" in g.get("targets", ()) and isinstance(module, nn.Linear))
-    return _in_compressed_tensors(section(next(named, None) or next(by_class, {}), "input_activations"))
+    return _in_compressed_tensors(section(next(chain(named, by_class), {}), "input_activations"))
 
 
 def _is_named(target: str, name: str) -> bool:

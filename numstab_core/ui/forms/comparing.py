@@ -37,9 +37,8 @@ def _side(side: str, untyped: str) -> Given:
 
 
 def _renames_field() -> str:
-    return st.text_area(
-        "Other names: OLD=NEW on each line", placeholder="h.=layers.", height=68, **kept("renames", "")
-    ).strip()
+    label = "Other names: OLD=NEW on each line"
+    return str(st.text_area(label, placeholder="h.=layers.", height=68, **kept("renames", ""))).strip()
 
 
 def compare_form() -> Compare | Diff | None:
