@@ -35,7 +35,10 @@ with st.container(horizontal=True, vertical_alignment="bottom"):
         link = address.of(this_tab()) | {"tensor": first}
         st.page_link("pages/Heatmaps.py", label="See its error map", icon=":material/grid_on:", query_params=link)
 widgets.chart(timeline(run.table, measure, run.thresholds), f"{measure.title} of each tensor, in order")
-st.caption(measure.explanation)
+exact = int((run.table["sqnr_db"] == float("inf")).sum())
+st.caption(
+    measure.explanation + f" Of the {len(run.table):,}, {exact:,} agree exactly, and may be left out." * bool(exact)
+)
 
 verdicts.findings(run)
 if unmatched := details.unmatched:

@@ -22,6 +22,8 @@ def how_it_differs(reference: Array, candidate: Array) -> str:
     if not 1 < reference.size == candidate.size <= MOST_VALUES:
         return ""
     x, y = reference.astype(np.float64), candidate.astype(np.float64)
+    if np.isnan(x).sum() != np.isnan(y).sum():
+        return ""
     x, y = (np.where(abs(each) < 1e30, each, 0) for each in (x, y))  # without NaN, and a mask's fill
     if x.shape != y.shape:
         orders = (order for order in permutations(range(x.ndim)) if x.ndim < 6 and x.transpose(order).shape == y.shape)
@@ -91,17 +93,18 @@ def _order_name(order: Array) -> str:
 
 
 def _confinement(squares: Array) -> str:
-    """Along each axis, the few places that hold nearly all of the error, while the others hold next to none."""
-    found = []
+    """Along each axis, the places that hold nearly all of the error, while the others hold next to none."""
+    few, most = list[str](), list[str]()
     for axis in (axis for axis in range(squares.ndim) if squares.shape[axis] > 1):
-        each = squares.swapaxes(0, axis).reshape(squares.shape[axis], -1).sum(1)
+        each, along = squares.swapaxes(0, axis).reshape(squares.shape[axis], -1).sum(1), _axis_name(axis, squares.ndim)
         ranked = np.sort(each)
         gap = int(np.argmax(ranked[1:] / np.maximum(ranked[:-1], ranked[-1] * 1e-12)))
         if ranked[gap + 1] > 100 * ranked[gap] and ranked[: gap + 1].sum() <= _LEFT * ranked.sum():
-            found.append(
-                f"{_places(np.flatnonzero(each > ranked[gap]), len(each))} along {_axis_name(axis, squares.ndim)}"
-            )
-    return f"It differs only at {', and at '.join(found)}." if found else ""
+            is_few = (wrong := each > ranked[gap]).mean() <= 0.75
+            (few if is_few else most).append(f"{_places(np.flatnonzero(wrong == is_few), len(each))} along {along}")
+    if few:
+        return f"It differs only at {', and at '.join(few)}."
+    return f"It is right only at {most[0]}." if most else ""
 
 
 def _places(wrong: Array, length: int) -> str:

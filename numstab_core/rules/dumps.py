@@ -10,12 +10,15 @@ from numstab_core.rules import pairs
 from numstab_core.rules.outputs import SQNR_BASIS, sqnr_severity
 from numstab_core.rules.rule import Location, Rule, RuleTable, Words
 
-FALL_DB = 12.0
+FALL_DB, _ROW_FALL_DB = 12.0, 18.0  # the worst of many rows varies more
 _FEWEST_VALUES, _BY_CHANCE_DB = 64, 12.0  # the SQNR of fewer values can be this much lower by chance
 
 
 @dataclass(frozen=True, kw_only=True)
 class Activation(pairs.PairCase):
+    sqnr_db: float  # that it is judged by
+    row_db: float  # of its worst row
+    row_level: float  # the lowest of those before it
     level: float  # the lowest SQNR before it, or what its own format allows
     after_nan: bool  # an earlier tensor holds one
     is_last: bool
@@ -26,11 +29,15 @@ class Activation(pairs.PairCase):
 
     @property
     def falls(self) -> bool:
-        return bool(self.level - self.row["sqnr_db"] > FALL_DB + _BY_CHANCE_DB * self.is_small) and not self.after_nan
+        return self.falls_whole or (self.row_level - self.row_db > _ROW_FALL_DB and not self.after_nan)
+
+    @property
+    def falls_whole(self) -> bool:
+        return self.level - self.sqnr_db > FALL_DB + _BY_CHANCE_DB * self.is_small and not self.after_nan
 
     @property
     def tells_the_noise(self) -> bool:
-        return math.isfinite(self.row["sqnr_db"]) and (self.falls or not self.is_small)
+        return math.isfinite(self.sqnr_db) and (self.falls or not self.is_small)
 
 
 ACTIVATION: RuleTable[Activation] = RuleTable()
@@ -56,9 +63,11 @@ _unless_inherited(pairs.shared_infinity)
     "A wrong activation in bf16 fell by 16.7.",
 )
 def added_error(case: Activation) -> Words:
+    what, now, before = (
+        ("its SQNR", case.sqnr_db, case.level) if case.falls_whole else ("its worst row", case.row_db, case.row_level)
+    )
     return case.words(
-        f"adds error that the run's noise does not explain: its SQNR falls to {case.row['sqnr_db']:.1f} dB, from "
-        f"{case.level:.1f}.",
+        f"adds error that the run's noise does not explain: {what} falls to {now:.1f} dB, from {before:.1f}.",
         "The cause lies in it, or between it and the tensor before. If the candidate computes in a narrower format "
         "than it is stored in, say which. With both models at hand, `numstab diff` names the op.",
     )
@@ -74,6 +83,21 @@ def far_output(case: Activation) -> Words:
     return case.words(
         f"comes last, and is too far off: its SQNR is {case.row['sqnr_db']:.1f} dB.",
         "If no tensor adds error by itself, it has built up from rounding, and a wider format will help.",
+    )
+
+
+@ACTIVATION.rule(
+    "output",
+    Severity.RISKY,
+    when=lambda case: (
+        case.is_last and case.row_db < case.thresholds.unsafe_sqnr_db and not case.falls and not far_output.when(case)
+    ),
+    basis="One wrong token in a thousand hardly shows in the whole, and may be the one that is sampled from.",
+)
+def far_row(case: Activation) -> Words:
+    return case.words(
+        f"comes last, and one of its rows is too far off: its SQNR is {case.row_db:.1f} dB.",
+        "If that row is padding, leave it out of the dumps.",
     )
 
 

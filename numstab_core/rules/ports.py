@@ -100,6 +100,7 @@ class PortOutput:
     is_explained: bool  # a module is at fault, or the modules could not be judged
     is_quantised: bool
     worst: str  # the module with most of the error
+    other_integers: float  # the share of the whole numbers among the outputs that differ
 
 
 PORT_OUTPUT: RuleTable[PortOutput] = RuleTable()  # the first that fires
@@ -119,14 +120,34 @@ def unusable(port: PortOutput) -> Words:
 
 
 @PORT_OUTPUT.rule(
-    "rounding",
+    "output",
+    Severity.RISKY,
+    when=lambda port: port.other_integers > 0.25 and port.severity is Severity.INFO,
+    basis="Rounding that leaves the other outputs sound changes an index only at a near tie.",
+)
+def other_integers(port: PortOutput) -> Words:
+    return Words(
+        f"{port.other_integers:.0%} of the whole numbers in the output differ.", "Look at the code that picks them."
+    )
+
+
+def _is_left_to_explain(port: PortOutput) -> bool:
+    return port.severity is not Severity.INFO and not port.is_explained
+
+
+@PORT_OUTPUT.rule(
+    "quantisation",
     lambda port: port.severity,
-    when=lambda port: port.severity is not Severity.INFO and not port.is_explained,
+    when=lambda port: _is_left_to_explain(port) and port.is_quantised,
     basis="The rules for any model's output.",
 )
+def too_few_bits(port: PortOutput) -> Words:
+    return Words(f"No module computes anything else. Quantisation alone gives {port.figures}.", "Use more bits.")
+
+
+@PORT_OUTPUT.rule("rounding", lambda port: port.severity, when=_is_left_to_explain, basis=too_few_bits.basis)
 def built_up(port: PortOutput) -> Words:
-    cause = "Quantisation" if port.is_quantised else "Rounding"
     return Words(
-        f"No module computes anything else. {cause} alone gives {port.figures}. The worst module is {port.worst}.",
-        "Use more bits." if port.is_quantised else "`numstab trace` finds the op that is to blame, and `plan` a fix.",
+        f"No module computes anything else. Rounding alone gives {port.figures}. The worst module is {port.worst}.",
+        "`numstab trace` finds the op that is to blame, and `plan` a fix.",
     )

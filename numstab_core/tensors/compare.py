@@ -15,14 +15,14 @@ from numstab_core.numerics.scaled_formats import parse_formats
 from numstab_core.results.details import CompareDetails
 from numstab_core.results.run import Run, Skipped
 from numstab_core.results.table import from_rows
-from numstab_core.results.verdicts import Finding, Thresholds, verdict_of
-from numstab_core.results.vocabulary import Role, RunKind, Verdict
-from numstab_core.rules import dumps
+from numstab_core.results.verdicts import Thresholds, verdict_of
+from numstab_core.results.vocabulary import Role, RunKind
 from numstab_core.rules import pairs as rules
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.bookkeeping import without_bookkeeping
-from numstab_core.tensors.comparing.activations import along_the_run, are_activations, held_in
+from numstab_core.tensors.comparing.activations import are_activations, held_in
+from numstab_core.tensors.comparing.judging import described, judge_activations, judge_weights
 from numstab_core.tensors.comparing.matching import Pair, match, parse_map
 from numstab_core.tensors.comparing.ordering import inferred_order, keeps_its_order
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
@@ -34,7 +34,6 @@ _MEANINGS = {
     "weights": "weights, which may differ by one rounding",
     "activations": "activations, in which error builds up, so the noise was estimated from the run",
 }
-_MOST_DESCRIBED = 5  # tensors, each of which is read whole for it
 
 
 @dataclass(frozen=True)
@@ -95,12 +94,15 @@ def compare_sources(
             f"For example, {unmatched[0].name}: {unmatched[0].reason}; {unmatched[-1].name}: {unmatched[-1].reason}."
         )
     treated_as = manner.treat_as or TREATMENTS[are_activations(pairs)]
-    measured = _measured(pairs, manner.computed_in, treated_as == "activations", compute, progress)
-    order, is_inferred = _order(measured, treated_as == "activations", left, right, pairs)
-    judge = _judge_activations if treated_as == "activations" else _judge_weights
-    rows, findings = judge([measured[name] for name in order], thresholds)
+    of_a_run = treated_as == "activations"
+    measured = _measured(pairs, manner.computed_in, of_a_run, compute, progress)
+    order, is_inferred = _order(measured, of_a_run, left, right, pairs)
+    in_order, by_name = [measured[name] for name in order], {pair.name: pair for pair in pairs}
+    rows, findings = (
+        judge_activations(in_order, by_name, thresholds) if of_a_run else judge_weights(in_order, thresholds)
+    )
     first = next((f.name for f in findings if f.kind in (rules.mismatch.kind, rules.divergence.kind)), None)
-    findings = _described(findings, {pair.name: pair for pair in pairs})
+    findings = described(findings, by_name)
     findings += rules.MATCHING.findings(rules.Matching(unmatched))
     verdicts = {name: verdict_of(findings, name) for name in dict.fromkeys(row["format"] for row in rows)}
     size = f"{counted(sum(pair.size for pair in pairs), 'value')} of {counted(len(pairs), 'tensor')}"
@@ -147,35 +149,6 @@ def _order(
     if of_a_run:
         return inferred_order({name: each.row["sqnr_db"] for name, each in measured.items()}), len(pairs) > 1
     return list(measured), False
-
-
-Judged = tuple[list[dict[str, Any]], list[Finding]]
-
-
-def _judge_weights(measured: list[MeasuredPair], thresholds: Thresholds) -> Judged:
-    found = [list(rules.PAIR.findings(rules.PairCase(**vars(each), thresholds=thresholds))) for each in measured]
-    rows = [each.row | {"position": at, "verdict": verdict_of(found[at])} for at, each in enumerate(measured)]
-    return rows, [finding for own in found for finding in own]
-
-
-def _judge_activations(measured: list[MeasuredPair], thresholds: Thresholds) -> Judged:
-    rows, findings, heirs = list[dict[str, Any]](), list[Finding](), []
-    fault = None
-    for case in along_the_run(measured, thresholds):
-        findings += (own := list(dumps.ACTIVATION.findings(case)))
-        inherits = fault is not None and not own and not case.row["sqnr_db"] >= fault.level - dumps.FALL_DB
-        heirs += [case.row["name"]] * inherits
-        rows.append(case.row | {"position": len(rows), "verdict": Verdict.RISKY if inherits else verdict_of(own)})
-        fault = fault or (case if own else None)
-    return rows, findings + list(dumps.AFTERMATH.findings(dumps.Aftermath(heirs, fault.location)) if fault else ())
-
-
-def _described(findings: list[Finding], pairs: Mapping[str, Pair]) -> list[Finding]:
-    first = [finding for finding in findings if finding.kind == rules.divergence.kind][:_MOST_DESCRIBED]
-    return [
-        replace(f, message=f"{f.message} {pairs[f.name].how_it_differs()}".strip()) if f in first else f
-        for f in findings
-    ]
 
 
 def _skipped(

@@ -97,7 +97,9 @@ def is_moment(name: str) -> bool:
 
 
 def is_parameter(name: str) -> bool:
-    return re.search(rf"(?:^|[./_])(?:{_PARAMETER.pattern}|embedding|[wb]\d*)(?::0)?$", name.lower()) is not None
+    return (
+        re.search(rf"(?:^|[./_])(?:{_PARAMETER.pattern}|embedding|[wb]\d*|w[qkvo])(?::0)?$", name.lower()) is not None
+    )
 
 
 def role_of(tensor: Tensor) -> Role:

@@ -60,6 +60,31 @@ def test_a_sound_run_is_safe_and_a_planted_relu_is_the_one_fault(gpt2, how):
     assert ns.compare(reference, run(**how), treat_as="weights").verdict != "safe"
 
 
+def test_one_stale_token_in_a_thousand_is_found(dumped):
+    def stale(module, args, result):
+        result[:, -1] = result[:, -2]
+
+    model, ids = ports.llama(), torch.randint(70, (1, 1024), generator=torch.manual_seed(0))
+    port = ports.planted(model).bfloat16()
+    port.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq  # in bf16, that would be a fault too
+    reference = dumped(model, input_ids=ids)
+    assert ns.compare(reference, dumped(port, input_ids=ids)).details["first_divergence"] is None
+    port.model.layers[1].register_forward_hook(stale)
+    run = ns.compare(reference, dumped(port, input_ids=ids))
+    assert (run.details["first_divergence"], "only at 1023 of 1,024" in run.findings[0].message) == (
+        "model.layers.1",
+        True,
+    )
+
+
+def test_logits_alone_may_carry_a_whole_runs_error_and_square_matrices_are_weights():
+    model = ports.llama()
+    sides = [{"logits": each(**ports.INPUTS).logits} for each in (model, ports.planted(model).bfloat16())]
+    assert ns.compare(*sides).verdict == "safe"
+    weights = {f"arr_{n}": torch.randn(64, 64) for n in range(4)}
+    assert ns.compare(weights, {name: (x * 1.02).bfloat16() for name, x in weights.items()}).verdict == "risky"
+
+
 def as_folder(dump, path):
     path.mkdir()
     for name, value in dump.items():

@@ -11,6 +11,13 @@ WAYS = {
 }
 
 
+def _name_of(format: str) -> str:
+    try:
+        return parse_format(format).name
+    except NumstabError:
+        return format
+
+
 def check_question(has_candidate: bool, itself: str | None, format: str | None) -> Format | None:
     """Before anything is loaded. Gives the format to run the candidate in."""
     if itself not in (None, *WAYS):
@@ -19,6 +26,6 @@ def check_question(has_candidate: bool, itself: str | None, format: str | None) 
         raise NumstabError("Give either a candidate, or a way to run the model against itself, not both.")
     if not (has_candidate or itself or format):
         raise NumstabError(f"Give a candidate, a format, or a way to run the model against itself: {', '.join(WAYS)}.")
-    if format and parse_format(format).name not in ("fp32", *MODEL_FORMATS):
+    if format and _name_of(format) not in ("fp32", *MODEL_FORMATS):
         raise NumstabError(f"A candidate runs in fp32, fp16 or bf16, not {format}. `numstab trace` takes fewer bits.")
     return parse_format(format) if format else None

@@ -1,8 +1,8 @@
 """From what a user names as the candidate to a model that can be run beside the reference."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from numstab_core.models.diffing.sides import Side, as_it_is
 from numstab_core.models.loading.resolve import from_script, is_script
 from numstab_core.models.loading.subject import Subject, subject_of
 from numstab_core.numerics.formats import MODEL_FORMATS, Format
+from numstab_core.numerics.scaled_formats import Scaled
 from numstab_core.results.run import Skipped
 
 
@@ -26,7 +27,9 @@ class Candidate:
     side: Side
     label: str
     quantised_in: Sequence[str] = ()
+    formats: Mapping[str, Scaled] = field(default_factory=dict)  # the nearest to that, for each quantised weight
     unread: tuple[Skipped, ...] = ()
+    note: str = ""
 
     @property
     def format(self) -> str:
@@ -79,11 +82,13 @@ def stored_candidate(places: Sequence[Path | str], label: str, subject: Subject,
         )
     source = open_layout(label, layout, ReadOptions(progress=progress))
     progress(0, f"Loading {label}")
+    unused = "tokenizer or processor was" if folder else "settings and tokenizer were"
+    note = f"The candidate's own {unused} neither used nor checked."
     with pretrained.explaining(f"{label} cannot be built"):
         if folder and not any(tensor.quantised for tensor in source.checkpoints[-1].tensors.values()):
-            return Candidate(as_it_is(pretrained.model_in(folder, label)), label)
+            quantised.check_has_all(loaded := pretrained.loaded_from(folder, label), subject.model, label)
+            return Candidate(as_it_is(loaded.model), label, note=note)
         decoded = quantised.decoded_model(source, folder, subject.model)
     side = as_it_is(decoded.model)
-    return Candidate(
-        replace(side, precision=replace(side.precision, layers=decoded.inputs)), label, decoded.formats, decoded.unread
-    )
+    side = replace(side, precision=replace(side.precision, layers=decoded.inputs))
+    return Candidate(side, label, decoded.formats, decoded.nearest, decoded.unread, note)

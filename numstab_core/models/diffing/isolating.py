@@ -17,12 +17,15 @@ from numstab_core.backends.torch.pairing.tape import CallKey, Tape
 from numstab_core.backends.torch.pairing.ways import plainly
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.backends.torch.workload import Batch
+from numstab_core.base.phrases import listed
 from numstab_core.execution.module_names import lineage
+from numstab_core.models.diffing.quantised import accounted_for
 from numstab_core.models.diffing.sides import Side
 from numstab_core.models.diffing.weights import level, weights_or_code
 from numstab_core.models.tasks.picking import numbers_in, token_mask
+from numstab_core.numerics.scaled_formats import Scaled
 from numstab_core.rules.ports import FLOOR_DB, MATHEMATICS_DB
-from numstab_core.tensors.comparing.matching import mapped_names, without_wrappers
+from numstab_core.tensors.comparing.matching import check_renames, mapped_names, without_wrappers
 
 _NO_ROUNDING_DB = 60.0  # fp32 would have to lose all but three digits
 _MOST_FOLLOWED = 4  # kinds of module whose ops are looked into
@@ -34,6 +37,7 @@ def partners_by_name(reference: nn.Module, candidate: nn.Module, renames: Mappin
         {without_wrappers(f"{n}.")[:-1]: n for n, _ in reversed(list(m.named_modules()))}
         for m in (reference, candidate)
     )
+    check_renames(renames, [*ours, *theirs])
     wrappers = ({f"{name}.": ""} for model in (reference, candidate) for name, _ in model.named_children())
     found = max((mapped_names(theirs, ours, own) for own in (renames, *({**renames, **w} for w in wrappers))), key=len)
 
@@ -48,8 +52,8 @@ def partners_by_name(reference: nn.Module, candidate: nn.Module, renames: Mappin
     return {a: b for (a, b), (small, large) in sizes.items() if 2 * small >= large} | {"": ""}
 
 
-def _main_result(output: Any) -> list[Tensor]:
-    return [value for _, value in numbers_in(output)[:1]]
+def _outputs(output: Any) -> list[Tensor]:
+    return [value for _, value in numbers_in(output)]
 
 
 @dataclass(eq=False)
@@ -65,13 +69,14 @@ class Isolation:
     """Both sides in fp32, with their weights' rounding taken out, and each module on the reference's input."""
 
     def __init__(
-        self, reference: Side, candidate: Side, batch: Batch, renames: Mapping[str, str], is_quantised: bool
+        self, reference: Side, candidate: Side, batch: Batch, renames: Mapping[str, str], formats: Mapping[str, Scaled]
     ) -> None:
         self._batch, self._mask = batch, token_mask(batch)
         self.reference, self.candidate = reference.widened(), candidate.widened()
         known = partners_by_name(self.reference.model, self.candidate.model, renames)
-        level(self.reference.model, self.candidate.model, known, is_quantised)
-        self.reference.run(batch, tape := Tape(_main_result))
+        self.accounted = accounted_for(self.reference.model, self.candidate.model, known, formats)
+        self._weights_db = level(self.reference.model, self.candidate.model, known, self.accounted.weights)
+        self.reference.run(batch, tape := Tape(_outputs))
         self.tape, widening = tape, Widening(torch.float32)
         forcer = self.forced(self.candidate, Partners(known, searches=True), widening)
         if uneven := self._called_unevenly(forcer, known):
@@ -82,6 +87,7 @@ class Isolation:
             forcer.pairings,
             widening.has_narrowed,
         )
+        self.autocast = widening.autocast
         self.unforced: dict[CallKey, Pairing] = {}  # of modules whose parts differ, and yet give the same
         self.their_calls = dict(forcer.calls)
 
@@ -147,8 +153,12 @@ class Isolation:
             scopes = {name for name, count in counts.items() if count > 1 and (name or widest)}
             if scopes and not (widest and all(map(scope, gross))):
                 right = self._right_unforced(scopes)
-                faults = [f for f in faults if f not in gross or ("" if widest else scope(f)) not in right]
+                faults = [f for f in faults if ("" if widest else scope(f)) not in right or self._is_subtle(f)]
         return faults
+
+    def _is_subtle(self, fault: Fault) -> bool:
+        """Too small for a right block to clear it, and not explained by weights that were changed, then rounded."""
+        return fault.check.sqnr_db >= _NO_ROUNDING_DB and self._weights_db == math.inf
 
     def outside(self, scopes: Collection[str], partners: Partners) -> Partners:
         """Without the pairs inside those modules."""
@@ -164,7 +174,7 @@ class Isolation:
         again = self.forced(
             self.candidate, self.outside(scopes, self.partners), Widening(torch.float32), until
         ).pairings
-        least = SURELY_SAME_DB - MATHEMATICS_DB  # rounding builds up inside it
+        least = min(SURELY_SAME_DB, self._weights_db) - MATHEMATICS_DB  # rounding builds up inside it
         right = set(scopes) - {key[0] for key in until if key not in again or again[key].worst.sqnr_db < least}
         self.unforced |= {key: again[key] for key in until if key[0] in right}
         return right
@@ -201,14 +211,20 @@ class Isolation:
             fault.about += filter(None, [_ops_text(*first, *last)])
 
 
-def _op_text(op: Op) -> str:
-    constants = ", ".join(f"{each:.6g}" for each in op.constants if each and math.isfinite(each))
-    return f"{op.site.op}{f' with {constants}' * bool(constants)} ({op.site.line or 'inside torch'})"
+def _op_text(op: Op, other: Op | None = None) -> str:
+    """With its constants, and the settings that the same op on the other side does not have."""
+    own = [f"{each:.6g}" for each in op.constants if each and math.isfinite(each)]
+    own += [each for each in op.settings if each not in other.settings] if other and other.site.op == op.site.op else []
+    return f"{op.site.op}{f' with {listed(own)}' if own else ''} ({op.site.line or 'inside torch'})"
 
 
 def _ops_text(ours: Op | None, theirs: Op | None, our_last: Op | None, their_last: Op | None) -> str:
     if ours and theirs:
-        return f"The first op that differs is {_op_text(theirs)}, where the reference has {_op_text(ours)}."
+        first, second = _op_text(theirs, ours), _op_text(ours, theirs)
+        other = (
+            "which gets other values than in the reference" if first == second else f"where the reference has {second}"
+        )
+        return f"The first op that differs is {first}, {other}."
     if theirs:
         return f"It adds {_op_text(theirs)}" + (f" after the reference's {_op_text(our_last)}." if our_last else ".")
     if ours:

@@ -87,5 +87,5 @@ def _row(pairing: Pairing, format: Format, fault: Fault | None) -> dict[str, Any
             "reference": FP32.name,
             "shape": tuple(module.results[0].shape),
         }
-        | {"headroom_bits": headroom_bits(pairing.values.peak, format)}
+        | {"headroom_bits": headroom_bits(pairing.values.peak, format), "underflow": 0}
     )

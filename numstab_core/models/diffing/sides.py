@@ -20,6 +20,7 @@ from numstab_core.backends.torch.precision.applying import model_applied
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained, quietly
 from numstab_core.backends.torch.workload import Batch, Workload, converter, copied, drawing, private_model
+from numstab_core.base.errors import NumstabError
 from numstab_core.execution.precision import IN_FP32, Precision, SiteFormats, expand_recipe
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS, Format
 from numstab_core.results.vocabulary import Recipe
@@ -31,6 +32,7 @@ class Side:
     precision: Precision = IN_FP32  # that it has been put under
     way: Way = plainly
     inputs_in: torch.dtype = torch.float32
+    autocast: torch.dtype | None = None  # as a model's own code would turn it on
 
     def run(self, batch: Batch, hooks: ModuleHooks | None = None, interceptor: Interceptor | None = None) -> Any:
         """None if the hooks ended it early."""
@@ -42,6 +44,7 @@ class Side:
             stack.enter_context(quietly() if is_pretrained(self.model) else nullcontext())
             stack.enter_context(drawing(Workload(self.model, (own,)), CPU))
             stack.enter_context(interceptor.watching(self.model) if interceptor else nullcontext())
+            stack.enter_context(torch.autocast("cpu", self.autocast) if self.autocast else nullcontext())
             if hooks:
                 stack.enter_context(hooks.attached(self.model, interceptor.paused if interceptor else nullcontext))
             reseed(CPU)
@@ -57,8 +60,16 @@ class Side:
         return replace(self, model=model, precision=precision, inputs_in=getattr(torch, format.dtype.name))
 
 
+def _is_packed(module: nn.Module) -> bool:
+    is_of_a_library = type(module).__module__.startswith(("bitsandbytes.", "torch.ao.nn.quantized"))
+    return is_of_a_library or any(each.itemsize == 1 and each.dim() > 1 for each in module.parameters(recurse=False))
+
+
 def as_it_is(model: nn.Module, way: Way = plainly) -> Side:
     """With each weight in its own type."""
+
+    if packed := next((name for name, module in model.named_modules() if _is_packed(module)), None):
+        raise NumstabError(f"{packed} holds its weights quantised in memory. Save the model, and give its folder.")
 
     def own(tensor: Tensor) -> Tensor:
         return deferred(tensor, tensor.dtype)

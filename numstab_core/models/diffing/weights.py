@@ -1,5 +1,6 @@
 """Sets the weights of two models beside each other: takes their rounding out, and says where else they differ."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.deferred import Deferred, in_memory
 from numstab_core.backends.torch.pairing.tape import sample_of
+from numstab_core.backends.torch.private import is_dropout
 from numstab_core.execution.module_names import lineage
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.patterns import MOST_VALUES, how_it_differs
@@ -26,14 +28,14 @@ def _held_in(model: nn.Module) -> torch.dtype | None:
     return next((d for d in _NARROW if samples and all(torch.equal(s.to(d).double(), s) for s in samples)), None)
 
 
-def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
     parts = (
         tensor.detach().split(max(_AT_ONCE * len(tensor) // tensor.numel(), 1)) if tensor.dim() else [tensor.detach()]
     )
     return map(in_memory, parts)
 
 
-def _agree(first: Tensor, second: Tensor, within: float) -> bool:
+def agree(first: Tensor, second: Tensor, within: float) -> bool:
     """`within` is relative, and beside it stands fp16's smallest step."""
     if first.shape != second.shape:
         return False
@@ -44,38 +46,46 @@ def _agree(first: Tensor, second: Tensor, within: float) -> bool:
         and first.steps == second.steps
     ):
         return True
-    pairs = zip(_pieces(first), _pieces(second), strict=True)
+    pairs = zip(pieces_of(first), pieces_of(second), strict=True)
     return all(torch.equal(x, y) or torch.allclose(y, x, within, 2.0**-24 * bool(within), True) for x, y in pairs)
 
 
-def level(reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str], replaced: bool) -> None:
-    """Changes two fp32 copies so that their weights no longer differ by rounding.
-
-    A candidate's weight that is its partner's, rounded, becomes that; with `replaced`, any that has a partner does.
-    Weights without a partner are rounded as the other side's were.
-    """
-    narrow = _held_in(reference), _held_in(candidate)
-    within = max((torch.finfo(dtype).eps for dtype in narrow if dtype), default=0.0)
-    if not replaced and not within:
-        return
-    partnered = set[Tensor]()
+def partnered_tensors(
+    reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str]
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Those of one name and shape in paired modules, each once, with the reference's name for it."""
+    seen = set[Tensor]()
     for theirs, ours in partners.items():
         expected = _own_tensors(reference.get_submodule(ours))
         for name, tensor in _own_tensors(candidate.get_submodule(theirs)).items():
-            if name in expected and tensor.shape == expected[name].shape and tensor not in partnered:
-                is_replaced = replaced and isinstance(tensor, nn.Parameter)
-                if is_replaced or _agree(expected[name], tensor, within):
-                    tensor.data = expected[name].data
-                    partnered |= {tensor, expected[name]}
-    if replaced or narrow[0] == narrow[1]:
-        return
+            if name in expected and tensor.shape == expected[name].shape and tensor not in seen:
+                seen.add(tensor)
+                yield f"{ours}.{name}".lstrip("."), expected[name], tensor
+
+
+def level(reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str], quantised: Collection[str]) -> float:
+    """Changes two fp32 copies so that their weights no longer differ by rounding. Gives the SQNR of what is left.
+
+    A candidate's weight becomes its partner if it is that, rounded, or is among the `quantised`. Weights without such a
+    partner are rounded as the other side's were.
+    """
+    narrow = _held_in(reference), _held_in(candidate)
+    within = max((torch.finfo(dtype).eps for dtype in (*narrow, *_NARROW * bool(quantised)) if dtype), default=0.0)
+    if not within:
+        return math.inf
+    partnered = set[Tensor]()
+    for name, expected, tensor in list(partnered_tensors(reference, candidate, partners)):
+        if name in quantised or agree(expected, tensor, within):
+            tensor.data = expected.data
+            partnered |= {tensor, expected}
+    models = (reference, candidate)
     lone = [
-        [each for each in model.parameters() if each not in partnered and each.is_floating_point()]
-        for model in (reference, candidate)
+        [each for each in model.parameters() if each not in partnered and each.is_floating_point()] for model in models
     ]
     for weights, dtype in zip(lone, reversed(narrow), strict=True):
-        for weight in weights if dtype else ():
+        for weight in weights if dtype and not quantised and narrow[0] != narrow[1] else ():
             weight.data = weight.data.to(dtype).to(torch.float32)
+    return -20 * math.log10(within / 4) if any(lone) else math.inf
 
 
 def _owned(model: nn.Module, name: str, paired: Collection[str]) -> dict[str, Tensor]:
@@ -89,10 +99,17 @@ def _owned(model: nn.Module, name: str, paired: Collection[str]) -> dict[str, Te
     return found
 
 
+def _is_changed_by_training(module: nn.Module) -> bool:
+    return is_dropout(module) or hasattr(module, "running_mean")
+
+
 def weights_or_code(
-    models: tuple[nn.Module, nn.Module], names: tuple[str, str], paired: Mapping[str, str], within: float = 1e-6
+    models: tuple[nn.Module, nn.Module], names: tuple[str, str], paired: Mapping[str, str]
 ) -> tuple[bool, str]:
     """Whether the weights of a pair of modules differ, and a sentence. `paired` has the reference's names as keys."""
+    modes = [model.get_submodule(name).training for model, name in zip(models, names, strict=True)]
+    if modes[0] != modes[1] and _is_changed_by_training(models[0].get_submodule(names[0])):
+        return True, f"The {'reference' if modes[0] else 'candidate'} is in training mode there. Call eval() on it."
     ours, theirs = _owned(models[0], names[0], paired), _owned(models[1], names[1], set(paired.values()))
     if ours.keys() != theirs.keys() and [each.shape for each in ours.values()] == [
         each.shape for each in theirs.values()
@@ -105,7 +122,7 @@ def weights_or_code(
             True,
             f"The weights differ: the {'candidate' if lacking[0] in ours else 'reference'} has no {lacking[0]}.",
         )
-    for name in (name for name in ours if name in theirs and not _agree(ours[name], theirs[name], within)):
+    for name in (name for name in ours if name in theirs and not agree(ours[name], theirs[name], 1e-6)):
         small = ours[name].numel() <= MOST_VALUES
         how = how_it_differs(*(as_array(in_memory(side[name].detach())) for side in (ours, theirs))) if small else ""
         return True, f"The weights differ, in {name}. {how}".strip()

@@ -73,9 +73,9 @@ def load(where: Whereabouts, prompt: Prompt, effort: Effort, progress: Progress)
     return replace(subject.described_by(inputs), task=task, unread=(*head, *task.unread, *idle), origin=origin)
 
 
-def model_in(folder: Path, label: str) -> Any:
+def loaded_from(folder: Path, label: str) -> weights.Loaded:
     """Without inputs."""
-    return weights.with_weights(configs.without_weights(configs.read_config(folder, label), label), folder, label).model
+    return weights.with_weights(configs.without_weights(configs.read_config(folder, label), label), folder, label)
 
 
 def _fetched(place: Path | str, scope: hub.Scope, progress: Progress) -> Path:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.layers import layers_of
 from numstab_core.backends.torch.spill import Spill
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import counted
 from numstab_core.execution.layers import Layer
 from numstab_core.execution.precision import LayerFormats, Operand
 from numstab_core.files.quantised.config import Config, Settings, config_in, section, sections
@@ -21,15 +22,15 @@ from numstab_core.files.sources.llama_cpp import as_in_transformers
 from numstab_core.models.loading import configs, weights
 from numstab_core.numerics.blocks import E4M3
 from numstab_core.numerics.rounding import widen
-from numstab_core.numerics.scaled_formats import is_integer, parse_scaled
+from numstab_core.numerics.scaled_formats import Scaled, is_integer, parse_scaled
 from numstab_core.results.run import Skipped
 
 _SCALES = re.compile(r"\.(input_(?:global_)?scale|input_zero_point|[kv]_scale|[kv]_zero_point|activation_scale)$")
+_SMOOTHED = ("W8A8_SQ_PER_CHANNEL", "NVFP4_AWQ")
 _MODELOPT_INPUTS = {
     **dict.fromkeys(("FP8", "W4A8_MXFP4_FP8"), "fp8_e4m3:tensor"),
-    **dict.fromkeys(("NVFP4", "NVFP4_AWQ"), "nvfp4"),
+    "NVFP4": "nvfp4",
     "FP8_PER_CHANNEL_PER_TOKEN": "fp8_e4m3:channel",
-    "W8A8_SQ_PER_CHANNEL": "int8:tensor",
     "MXFP8": "mxfp8",
     "MXFP4": "mxfp4",
 }
@@ -39,6 +40,7 @@ _MODELOPT_INPUTS = {
 class Decoded:
     model: Any  # in fp32
     formats: list[str]  # that its weights are stored in, the commonest first; empty if none is quantised
+    nearest: dict[str, Scaled]  # for each quantised weight, the nearest format that numstab knows
     inputs: dict[str, LayerFormats]  # by weight
     unread: tuple[Skipped, ...]
 
@@ -56,12 +58,19 @@ def decoded_model(source: Source, folder: Path | None, like: Any) -> Decoded:
         stored[name] = spill.keep(torch.tensor(widen(tensor.read(0, tensor.size))).view(tensor.shape).float())
     scales = {name: stored.pop(name) for name in list(stored) if _SCALES.search(name)}
     loaded = weights.from_stored(empty, stored, folder, source.label)
-    if missing := [name for name in loaded.missing if name in dict(like.named_parameters()) and "pooler" not in name]:
-        raise NumstabError(f"{source.label} lacks {len(missing):,} of its model's weights, such as {missing[0]}.")
+    check_has_all(loaded, like, source.label)
     kinds = [tensor.quantised.name for tensor in checkpoint.tensors.values() if tensor.quantised]
+    nearest = {name: tensor.quantised.like for name, tensor in checkpoint.tensors.items() if tensor.quantised}
     settings = config_in(folder) if folder else Config()
     inputs, undeclared = _declared_inputs(loaded.model, checkpoint, settings, scales)
-    return Decoded(loaded.model, sorted(set(kinds), key=lambda kind: -kinds.count(kind)), inputs, undeclared)
+    return Decoded(loaded.model, sorted(set(kinds), key=lambda kind: -kinds.count(kind)), nearest, inputs, undeclared)
+
+
+def check_has_all(loaded: weights.Loaded, like: Any, label: str) -> None:
+    """Of the weights that the model `like` was given. Those that it lacks too are zero there."""
+    given = dict(like.named_parameters())
+    if missing := [name for name in loaded.missing if name in given and given[name].any()]:
+        raise NumstabError(f"{label} lacks {counted(len(missing), 'weight')} of its model, such as {missing[0]}.")
 
 
 def _declared_inputs(
@@ -89,7 +98,9 @@ def _format_of_inputs(config: Config, layer: Layer, module: nn.Module) -> str | 
     settings = config.settings
     if config.method == "modelopt":
         own = section(section(settings, "quantized_layers"), layer.name) or settings
-        return _MODELOPT_INPUTS.get(str(own.get("quant_algo")).upper())
+        if (algorithm := str(own.get("quant_algo")).upper()) in _SMOOTHED:
+            raise NumstabError(f"{algorithm} smooths them before it rounds them, which numstab does not do")
+        return _MODELOPT_INPUTS.get(algorithm)
     if config.method in ("fp8", "fbgemm_fp8"):
         if settings.get("activation_scheme") == "static":
             return "fp8_e4m3:tensor"

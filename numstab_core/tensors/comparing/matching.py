@@ -67,6 +67,11 @@ def parse_map(given: Mapping[str, str] | Iterable[str] | None) -> dict[str, str]
     return {old.strip(): new.strip() for old, _, new in pairs}
 
 
+def check_renames(renames: Mapping[str, str], names: Collection[str]) -> None:
+    if idle := [old for old in renames if not any(old in name for name in names)]:
+        raise NumstabError(f"The map replaces {idle[0]!r}, which is in no name on either side.")
+
+
 def mapped_names(ours: Iterable[str], theirs: Collection[str], renames: Mapping[str, str]) -> dict[str, str]:
     """The partner of each of our names that has one, once either side's names have gone through `renames`."""
 
@@ -91,6 +96,7 @@ def match(
     reference = as_in_transformers(reference, candidate.tensors)
     candidate = as_in_transformers(candidate, reference.tensors)
     left, right = reference.tensors | reference.ties, candidate.tensors | candidate.ties
+    check_renames(renames, [*left, *right])
     partners = mapped_names(left, right, renames)
     for prefixes in (False, True):
         taken = set(partners.values())

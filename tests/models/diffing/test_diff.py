@@ -36,7 +36,7 @@ def faulty(run):
         (ports.transposed, f"{LAYERS}.2.self_attn.o_proj", "It is the reference transposed"),
         (ports.swapped_weights, f"{LAYERS}.0.mlp.gate_proj", "The weights differ"),
         (ports.swapped_in_code, f"{LAYERS}.2.mlp", "hands to model.layers.2.mlp.act_fn"),
-        (ports.mask_off_by_one, f"{LAYERS}.2.self_attn", "differs only at 0 to 22 of 24"),
+        (ports.mask_off_by_one, f"{LAYERS}.2.self_attn", "is right only at 23 of 24"),
         (ports.scaled_result, f"{LAYERS}.1.mlp", "times 0.5"),
     ],
 )
@@ -175,6 +175,76 @@ def test_a_quantised_folder_has_the_kl_that_its_own_loader_gives(stored, tmp_pat
     assert "perplexity" in run.details["output"]
     if scheme == "W4A16":
         assert (run.findings[0].kind, run.findings[0].name) == ("quantisation", f"{LAYERS}.1.mlp.down_proj")
+
+
+def test_wrong_weights_in_a_quantised_folder_are_no_quantisation_but_folded_scales_are(stored, tmp_path):
+    def wrong(model):
+        model.model.layers[0].mlp.up_proj.weight *= 1.1
+        model.model.layers[1].input_layernorm.weight += 1
+
+    def folded(model):
+        block, scales = model.model.layers[0], torch.linspace(0.5, 2, 64)
+        block.post_attention_layernorm.weight /= scales
+        block.mlp.up_proj.weight *= scales
+        block.mlp.gate_proj.weight *= scales
+
+    for change, expected in ((wrong, [f"{LAYERS}.0.mlp.up_proj", f"{LAYERS}.1.input_layernorm"]), (folded, [])):
+        planted(stored[1], change).save_pretrained(tmp_path / change.__name__)
+        ns.convert(tmp_path / change.__name__, folder := tmp_path / f"{change.__name__}-int8", "int8:group32")
+        assert faulty(ns.diff(stored[0], folder, INPUTS)) == expected
+
+
+class Outputs(nn.Linear):
+    def __init__(self, make):
+        torch.manual_seed(0)
+        super().__init__(8, 8)
+        self.make = make
+
+    def forward(self, x):
+        return self.make(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "verdict"),
+    [
+        (lambda y: {"logits": y, "bbox": y * 2, "index": y.argmax(-1)}, "safe"),
+        (lambda y: {"logits": y, "bbox": y * -2, "index": y.argmax(-1)}, "unsafe"),
+        (lambda y: {"logits": y, "index": y.argmax(-1)}, "risky"),
+        (lambda y: {"logits": y, "boxes": y * 2, "index": y.argmin(-1)}, "risky"),
+    ],
+)
+def test_every_output_counts(make, verdict):
+    reference = Outputs(lambda y: {"logits": y, "boxes": y * 2, "index": y.argmax(-1)})
+    run = ns.diff(reference, Outputs(make), torch.randn(16, 8))
+    assert (run.verdict, "rounding" in [finding.kind for finding in run.findings]) == (verdict, False)
+
+
+def test_a_norm_folded_into_its_convolution_is_sound_in_fp16_and_training_mode_is_named():
+    torch.manual_seed(0)
+    reference, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval(), torch.randn(2, 3, 8, 8)
+    reference[1].running_var.uniform_(0.5, 2)
+    fused = nn.Sequential(nn.utils.fuse_conv_bn_eval(*reference[:2]), nn.Identity(), nn.ReLU()).half()
+    assert faulty(ns.diff(reference, fused, x)) == []
+    assert "in training mode" in ns.diff(reference, copy.deepcopy(reference).train(), x).findings[0].message
+
+
+def test_a_model_that_turns_autocast_on_is_held_to_the_reference_under_it():
+    class Wrapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = LLAMA
+
+        def forward(self, input_ids):
+            with torch.autocast("cpu", torch.bfloat16):
+                return self.inner(input_ids)
+
+    assert faulty(ns.diff(LLAMA, Wrapped(), INPUTS)) == []
+
+
+def test_a_state_space_model_decodes_with_its_cache():
+    model = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=80, hidden_size=16, num_hidden_layers=2))
+    inputs = INPUTS | {"attention_mask": torch.ones(1, 24, dtype=torch.long)}
+    assert ns.diff(model.eval(), inputs=inputs, itself="cached").verdict == "safe"
 
 
 def test_a_gguf_file_is_compared_and_run_in_the_layout_of_transformers(stored, tmp_path):

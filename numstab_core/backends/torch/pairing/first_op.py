@@ -21,6 +21,7 @@ _NARROW = (torch.float16, torch.bfloat16)
 class Op:
     site: Site
     constants: tuple[float, ...]
+    settings: tuple[str, ...]  # its other plain arguments, and the shape of its result
     samples: list[tuple[int, Tensor]]  # of its result and of the views that were taken of that, each with its size
     inputs: list["Op"]
     number: int
@@ -32,6 +33,7 @@ class Widening(Interceptor):
     def __init__(self, wide: torch.dtype, followed: Collection[str] = ()) -> None:
         super().__init__()
         self.has_narrowed = False
+        self.autocast: torch.dtype | None = None  # if the model turns that on
         self.ops: list[Op] = []
         self.makers = WeakIdKeyDictionary()
         self._wide, self._followed = wide, followed
@@ -45,6 +47,7 @@ class Widening(Interceptor):
                 lambda t: t.to(self._wide) if t.dtype in _NARROW else t, dict.fromkeys(_NARROW, self._wide)
             )
         if torch.is_autocast_enabled("cpu"):
+            self.autocast = torch.get_autocast_dtype("cpu")
             with torch.autocast("cpu", enabled=False):
                 result = call.run()
         else:
@@ -58,11 +61,26 @@ class Widening(Interceptor):
             return
         inputs = [maker for operand in call.operands if (maker := self.makers.get(operand))]
         if not call.is_view(value):
-            inputs = [Op(call.key.site, call.constants, [], inputs, len(self.ops))]
+            inputs = [
+                Op(
+                    call.key.site,
+                    call.constants,
+                    (*_settings(call), f"a result of {list(value.shape)}"),
+                    [],
+                    inputs,
+                    len(self.ops),
+                )
+            ]
             self.ops += inputs
         for tensor in {value, *filter(is_real, tensors_in(result))} if inputs else ():
             self.makers[tensor] = inputs[0]
             inputs[0].samples.append((tensor.numel(), sample_of(tensor)))
+
+
+def _settings(call: Call) -> list[str]:
+    plain = (int, str)
+    named = [f"{name}={value!r:.40}" for name, value in call.kwargs.items() if isinstance(value, plain)]
+    return [f"{value!r:.40}" for value in call.args if isinstance(value, plain)] + named
 
 
 def first_without_a_twin(last: Op | None, others: Iterable[Op], same_db: float) -> Op | None:

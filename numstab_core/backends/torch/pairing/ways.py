@@ -89,7 +89,7 @@ def cached(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:
         start = torch.full_like(labels[:, :1], model.config.decoder_start_token_id)
         given[name] = torch.cat([start, labels[:, :-1].masked_fill(labels[:, :-1] < 0, model.config.pad_token_id)], 1)
     ids, logits, state = given.pop(name), [], dict[str, Any]()
-    length = ids.shape[1]
+    length, mask = ids.shape[1], given.pop("attention_mask", None) if name == "input_ids" else None
     ends = range(max(length - _DECODED, 1), length + 1)
     for first, end in zip((0, *ends), ends, strict=False):
 
@@ -97,11 +97,7 @@ def cached(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:
             part = reference[:, first:end] if reference.dim() > 1 and reference.shape[1] == length else reference
             return (part, candidate) if part.shape == candidate.shape else None
 
-        own = (
-            {"attention_mask": given["attention_mask"][:, :end]}
-            if name == "input_ids" and "attention_mask" in given
-            else {}
-        )
+        own = {"attention_mask": mask[:, :end]} if mask is not None and not mask.all() else {}
         line_up(these_tokens)
         output = model(**given | own | state | {name: ids[:, first:end], "use_cache": True})
         state = {key: output[key] for key in ("cache", "past_key_values", "cache_params") if key in output}

@@ -23,7 +23,7 @@ from numstab_core.files.readers.safetensors import DTYPE_OF
 from numstab_core.files.sources.checkpoint import Source
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import UNLOADABLE
-from numstab_core.models.loading import configs, weights
+from numstab_core.models.loading import configs, pretrained
 from numstab_core.models.quantising.asking import needs_bf16
 from numstab_core.models.quantising.folder import checking
 from numstab_core.models.quantising.folder.choosing import EXPERTS_TAKE, ONE_FOR_ALL
@@ -94,9 +94,7 @@ def _contents(folder: Path, label: str) -> Contents:
         raise NotLoadableError(f"{label} is already quantised. Convert it to bf16 first, or start from the original.")
     try:
         with quietly():
-            loaded = weights.with_weights(
-                configs.without_weights(configs.read_config(folder, label), label), folder, label
-            )
+            loaded = pretrained.loaded_from(folder, label)
     except Exception as error:
         raise NotLoadableError(str(error) if isinstance(error, NumstabError) else one_line(error)) from error
     if not configs.named_class(loaded.model.config) and loaded.unused:
