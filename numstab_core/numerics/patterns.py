@@ -93,13 +93,13 @@ def _order_name(order: Array) -> str:
 
 
 def _confinement(squares: Array) -> str:
-    """Along each axis, the places that hold nearly all of the error, while the others hold next to none."""
+    """Along each axis, the places that hold most of the error, while each of the others holds next to none."""
     few, most = list[str](), list[str]()
     for axis in (axis for axis in range(squares.ndim) if squares.shape[axis] > 1):
         each, along = squares.swapaxes(0, axis).reshape(squares.shape[axis], -1).sum(1), _axis_name(axis, squares.ndim)
         ranked = np.sort(each)
         gap = int(np.argmax(ranked[1:] / np.maximum(ranked[:-1], ranked[-1] * 1e-12)))
-        if ranked[gap + 1] > 100 * ranked[gap] and ranked[: gap + 1].sum() <= _LEFT * ranked.sum():
+        if ranked[gap + 1] > 100 * ranked[gap] and ranked[: gap + 1].sum() <= ranked.sum() / 2:
             is_few = (wrong := each > ranked[gap]).mean() <= 0.75
             (few if is_few else most).append(f"{_places(np.flatnonzero(wrong == is_few), len(each))} along {along}")
     if few:

@@ -11,6 +11,7 @@ from numstab_core.rules.outputs import SQNR_BASIS, sqnr_severity
 from numstab_core.rules.rule import Location, Rule, RuleTable, Words
 
 FALL_DB, _ROW_FALL_DB = 12.0, 18.0  # the worst of many rows varies more
+_RUINED_ROW_DB = 20.0  # rows of attention's weights fall to 26 dB in sound runs in bf16
 _FEWEST_VALUES, _BY_CHANCE_DB = 64, 12.0  # the SQNR of fewer values can be this much lower by chance
 
 
@@ -29,7 +30,8 @@ class Activation(pairs.PairCase):
 
     @property
     def falls(self) -> bool:
-        return self.falls_whole or (self.row_level - self.row_db > _ROW_FALL_DB and not self.after_nan)
+        row_falls = self.row_db < min(self.row_level - _ROW_FALL_DB, _RUINED_ROW_DB)
+        return self.falls_whole or (row_falls and not self.after_nan)
 
     @property
     def falls_whole(self) -> bool:

@@ -71,7 +71,7 @@ def test_one_stale_token_in_a_thousand_is_found(dumped):
     assert ns.compare(reference, dumped(port, input_ids=ids)).details["first_divergence"] is None
     port.model.layers[1].register_forward_hook(stale)
     run = ns.compare(reference, dumped(port, input_ids=ids))
-    assert (run.details["first_divergence"], "only at 1023 of 1,024" in run.findings[0].message) == (
+    assert (run.details["first_divergence"], "1023 of 1,024" in run.findings[0].message) == (
         "model.layers.1",
         True,
     )

@@ -79,7 +79,7 @@ def diff_subject(
         harms = [pooled([tally]).harm for tally in tallies]
         worst = max(range(len(harms)), key=lambda place: (harms[place], subject.positions[place]))
         progress(_SWEEP_SHARE, "Giving each module the reference's input")
-        measured, unknown = measure_modules(subject, reference, other, subject.batches[worst], renames)
+        measured, unknown = measure_modules(subject, reference, other, subject.batches[worst], renames, swept.tape)
     output = Output(outcome, Thresholds(), other.format)
     severity = Severity.of(OUTPUT.verdict(output))
     rows, findings = judged(measured, other.side.precision.narrow, other.format, severity)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -52,8 +52,8 @@ def partners_by_name(reference: nn.Module, candidate: nn.Module, renames: Mappin
     return {a: b for (a, b), (small, large) in sizes.items() if 2 * small >= large} | {"": ""}
 
 
-def _outputs(output: Any) -> list[Tensor]:
-    return [value for _, value in numbers_in(output)]
+def new_tape() -> Tape:
+    return Tape(lambda output: [value for _, value in numbers_in(output)])
 
 
 @dataclass(eq=False)
@@ -69,21 +69,28 @@ class Isolation:
     """Both sides in fp32, with their weights' rounding taken out, and each module on the reference's input."""
 
     def __init__(
-        self, reference: Side, candidate: Side, batch: Batch, renames: Mapping[str, str], formats: Mapping[str, Scaled]
+        self,
+        reference: Side,
+        candidate: Side,
+        batch: Batch,
+        renames: Mapping[str, str],
+        formats: Mapping[str, Scaled],
+        tape: Tape | None,
     ) -> None:
         self._batch, self._mask = batch, token_mask(batch)
         self.reference, self.candidate = reference.widened(), candidate.widened()
         known = partners_by_name(self.reference.model, self.candidate.model, renames)
         self.accounted = accounted_for(self.reference.model, self.candidate.model, known, formats)
         self._weights_db = level(self.reference.model, self.candidate.model, known, self.accounted.weights)
-        self.reference.run(batch, tape := Tape(_outputs))
+        if tape is None or self._weights_db < math.inf:  # the reference's weights may have changed since
+            self.reference.run(batch, tape := new_tape())
         self.tape, widening = tape, Widening(torch.float32)
         forcer = self.forced(self.candidate, Partners(known, searches=True), widening)
         if uneven := self._called_unevenly(forcer, known):
             known = {theirs: ours for theirs, ours in known.items() if theirs not in uneven}
             forcer = self.forced(self.candidate, Partners(known, searches=True), Widening(torch.float32))
         self.partners, self.pairings, self.has_narrowed = (
-            Partners(known, forcer.found),
+            Partners(known, forcer.found, skippable={key for key, own in forcer.pairings.items() if own.stands_in}),
             forcer.pairings,
             widening.has_narrowed,
         )
@@ -114,7 +121,7 @@ class Isolation:
     @cached_property
     def with_itself(self) -> Partners:
         """For the reference, with just the modules that have a partner."""
-        return Partners({name: name for name, _ in self.pairings})
+        return Partners({name: name for name, _ in self.pairings}, skippable=self.partners.skippable)
 
     def faults(self) -> list[Fault]:
         suspects = [each for each in self.pairings.values() if each.worst.sqnr_db < SURELY_SAME_DB]
@@ -167,7 +174,8 @@ class Isolation:
             return not any(outer in scopes for outer in list(lineage(name))[1:])
 
         known = {theirs: ours for theirs, ours in partners.known.items() if is_outside(ours)}
-        return Partners(known, {theirs: ours for theirs, ours in partners.found.items() if is_outside(ours[0])})
+        found = {theirs: ours for theirs, ours in partners.found.items() if is_outside(ours[0])}
+        return replace(partners, known=known, found=found)
 
     def _right_unforced(self, scopes: Collection[str]) -> set[str]:
         until = [key for key in self.pairings if key[0] in scopes]

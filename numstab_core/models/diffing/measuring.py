@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from numstab_core.backends.torch.memory import CPU
+from numstab_core.backends.torch.pairing.forcing import Pairing, Partners
+from numstab_core.backends.torch.pairing.tape import CallKey, Tape
 from numstab_core.backends.torch.runner import TorchRunner
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
@@ -21,12 +23,12 @@ from numstab_core.rules import ports
 
 
 def measure_modules(
-    subject: Subject, reference: Side, candidate: Candidate, batch: Batch, renames: Mapping[str, str]
+    subject: Subject, reference: Side, candidate: Candidate, batch: Batch, renames: Mapping[str, str], tape: Tape | None
 ) -> tuple[Measured, tuple[Skipped, ...]]:
     """What could not be told is unknown, and so never fine."""
     side, format, measured = candidate.side, candidate.side.precision.narrow, Measured()
     try:
-        isolation = Isolation(reference, side, batch, renames, candidate.formats)
+        isolation = Isolation(reference, side, batch, renames, candidate.formats, tape)
         faults = {fault.pairing.ours.key: fault for fault in isolation.faults()}
         cancelling = {name for name, _ in isolation.unforced}
         theirs, ours = (isolation.outside(cancelling, each) for each in (isolation.partners, isolation.with_itself))
@@ -45,7 +47,8 @@ def measure_modules(
         ]:
             narrow = reference if format is FP32 else reference.in_format(format, side.precision.recipe)
             narrow = replace(narrow, autocast=isolation.autocast)
-            measured = replace(measured, reference_as_narrow=isolation.forced(narrow, ours, until=doubtful).pairings)
+            floors = _floors(isolation, narrow, ours, {key: measured.as_it_is[key] for key in doubtful})
+            measured = replace(measured, reference_as_narrow=floors)
     except NumstabError:
         raise
     except Exception as error:
@@ -53,6 +56,18 @@ def measure_modules(
             Skipped("Each module by itself", f"running it raised {one_line(error).rstrip('.')}", unread=1),
         )
     return measured, ()
+
+
+def _floors(
+    isolation: Isolation, narrow: Side, partners: Partners, doubtful: dict[CallKey, Pairing]
+) -> dict[CallKey, Pairing]:
+    """How the reference fares in those modules. The worst of each class stands for the rest, unless it does better."""
+    ranked = sorted(doubtful, key=lambda key: -doubtful[key].worst.sqnr_db)
+    worst = list({doubtful[key].module_class: key for key in ranked}.values())
+    found = isolation.forced(narrow, partners, until=worst).pairings
+    if any(found[key].worst.sqnr_db - doubtful[key].worst.sqnr_db > ports.WORSE_DB for key in worst if key in found):
+        return isolation.forced(narrow, partners, until=doubtful).pairings
+    return {key: found[key] for key in worst if key in found}
 
 
 def _unmatched(isolation: Isolation) -> list[Unmatched]:

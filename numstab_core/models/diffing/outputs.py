@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from numstab_core.backends.torch.pairing.tape import Tape
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.execution.tally import Tally, check_scorable
 from numstab_core.models.diffing.candidates import Candidate
+from numstab_core.models.diffing.isolating import new_tape
 from numstab_core.models.diffing.sides import Side
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.tasks.picking import numbers_in
@@ -20,6 +22,7 @@ class Swept:
     tallies: list[Tally] = field(default_factory=list)
     raised: str = ""  # by the candidate, the first time
     lacking: set[str] = field(default_factory=set)  # outputs that only the reference has
+    tape: Tape | None = None  # of the reference, if there is only one batch
     integers: int = 0  # among the outputs, such as indices
     other_integers: int = 0
 
@@ -36,11 +39,11 @@ class Swept:
 
 
 def run_both(subject: Subject, reference: Side, candidate: Candidate, progress: Progress) -> Swept:
-    swept = Swept()
+    swept = Swept(tape=new_tape() if len(subject.batches) == 1 else None)
     for number, batch in enumerate(subject.batches):
         progress(number / len(subject.batches), f"Running both on input {number + 1:,} of {len(subject.batches):,}")
         try:
-            expected = reference.run(batch)
+            expected = reference.run(batch, swept.tape)
         except Exception as error:
             raise NumstabError(f"The reference fails on input {number + 1:,}: {one_line(error)}") from error
         try:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.deferred import deferred
 from numstab_core.backends.torch.devices import format_of_dtype
+from numstab_core.backends.torch.interception.blocks import around_blocks
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import reseed
 from numstab_core.backends.torch.memory import CPU
@@ -47,6 +48,8 @@ class Side:
             stack.enter_context(torch.autocast("cpu", self.autocast) if self.autocast else nullcontext())
             if hooks:
                 stack.enter_context(hooks.attached(self.model, interceptor.paused if interceptor else nullcontext))
+            if isinstance(hooks, Forcer):
+                stack.enter_context(around_blocks(self.model, hooks.passing_over))
             reseed(CPU)
             return self.way(self.model, own, line_up)
 

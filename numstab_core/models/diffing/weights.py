@@ -46,8 +46,13 @@ def agree(first: Tensor, second: Tensor, within: float) -> bool:
         and first.steps == second.steps
     ):
         return True
-    pairs = zip(pieces_of(first), pieces_of(second), strict=True)
-    return all(torch.equal(x, y) or torch.allclose(y, x, within, 2.0**-24 * bool(within), True) for x, y in pairs)
+    stored = second.source if isinstance(second, Deferred) and second.steps == [torch.float32] else second
+    pairs = (
+        (x, y)
+        for x, y in zip(pieces_of(first), pieces_of(stored), strict=True)
+        if not torch.equal(x.to(y.dtype) if within > 1e-4 else x, y)
+    )
+    return all(torch.allclose(y.float(), x, within, 2.0**-24 * bool(within), True) for x, y in pairs)
 
 
 def partnered_tensors(

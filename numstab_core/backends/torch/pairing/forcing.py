@@ -8,20 +8,24 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from numstab_core.backends.torch.deferred import in_memory
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.pairing.tape import CallKey, ModuleCall, ModuleHooks, Tape, likeness_db, sample_of
 from numstab_core.backends.torch.pairing.ways import Window, whole
-from numstab_core.backends.torch.private import tree_map
+from numstab_core.backends.torch.private import tree_map, version_of
+from numstab_core.backends.torch.tree import is_real, tensors_in
+from numstab_core.backends.torch.workload import Batch
+from numstab_core.execution.module_names import lineage
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
-from numstab_core.numerics.masks import shared_fill
+from numstab_core.numerics.masks import MILDEST_FILL, shared_fill
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.patterns import how_it_differs
 from numstab_core.numerics.summarise import summarise
-from numstab_core.numerics.summary import Values
+from numstab_core.numerics.summary import Squares, Values
 
 SURELY_SAME_DB = 115.0  # between two sound ways to compute a module in fp32, unless it is ill-conditioned
 _ALIKE_DB = 50.0  # two tensors this near are the same one, for the sake of pairing
@@ -59,6 +63,7 @@ class Pairing:
     theirs: CallKey
     module_class: str
     values: Values
+    stands_in: bool  # the reference's result can take the place of its own as it is
     checks: dict[Place, Check] = field(default_factory=dict)
     other_masks: list[str] = field(default_factory=list)  # arguments that already differ
     harm: float = 0.0
@@ -73,6 +78,7 @@ class Partners:
     known: Mapping[str, str]  # modules: the candidate's name, and the reference's
     found: Mapping[CallKey, CallKey] = field(default_factory=dict)  # calls that were paired by their values
     searches: bool = False  # for more of those
+    skippable: Collection[CallKey] = ()  # the reference's calls whose results can stand in for the candidate's
 
 
 class Forcer(ModuleHooks):
@@ -88,6 +94,15 @@ class Forcer(ModuleHooks):
         self._window: Window = whole
         self._pending: dict[ModuleCall, list[Check]] = {}
         self._described = 0
+        self._needed = {outer for name, _ in until for outer in lineage(name)}
+        self._put_right = WeakIdKeyDictionary()  # each tensor's version then, and what it was made equal to
+
+    def passing_over(self, forward: Callable[..., Any], arguments: Batch) -> Any:
+        """For `around_blocks`. A block that holds nothing that was asked about only hands on the reference's result."""
+        ours = self._partner(self.stack[-1]) if self._needed and self._window is whole else None
+        if ours is None or ours.key[0] in self._needed or ours.key not in self._partners.skippable:
+            return forward(*arguments.args, **arguments.kwargs)
+        return ours.results[0].to(next(filter(is_real, tensors_in(arguments)), ours.results[0]).dtype, copy=True)
 
     def line_up(self, window: Window) -> None:
         self._window = window
@@ -142,7 +157,8 @@ class Forcer(ModuleHooks):
         own = call.results[0]
         if (pairing := self.pairings.get(ours.key)) is None:
             values = summarise(as_array(in_memory(own))).values
-            pairing = self.pairings[ours.key] = Pairing(ours, call.key, call.module_class, values)
+            stands_in = ours.gives_one_tensor and call.gives_one_tensor and ours.results[0].shape == own.shape
+            pairing = self.pairings[ours.key] = Pairing(ours, call.key, call.module_class, values, stands_in)
         for check in checks:
             if earlier := pairing.checks.get(check.place):  # as when it decodes token by token
                 worse = min(earlier, check, key=lambda each: each.sqnr_db)
@@ -155,16 +171,26 @@ class Forcer(ModuleHooks):
 
     def _checked(self, place: Place, expected: Tensor, found: Tensor) -> tuple[Check, Tensor] | None:
         """With the tensor put right."""
+        version, source = self._put_right.get(found, (None, None))
+        if source is expected and version == version_of(found) and self._window is whole:  # it was only handed on
+            return Check(place, Difference()), found
         right = in_memory(found.detach()).clone()
         if (parts := self._window(expected, right)) is None:
             return None
-        x, y = (as_array(self._unpadded(part).float()) for part in parts)
-        fill = shared_fill(x, y, (FP32, format_of_dtype(found.dtype))) if found.is_floating_point() else None
-        check = Check(place, difference(x, y, FP32, None if fill is None else ~fill), maker=self.maker_of(found))
+        x, y = (self._unpadded(part).float().reshape(-1) for part in parts)
+        found_difference, fill = _quick_difference(x, y), None
+        if found_difference is None:
+            fill = shared_fill(
+                as_array(x), as_array(y), (FP32, format_of_dtype(found.dtype) if found.is_floating_point() else FP32)
+            )
+            found_difference = difference(as_array(x), as_array(y), FP32, None if fill is None else ~fill)
+        check = Check(place, found_difference, maker=self.maker_of(found))
         if check.sqnr_db < SURELY_SAME_DB and self._partners.searches and self._described < _MOST_DESCRIBED:
-            check.how, self._described = how_it_differs(x, y), self._described + 1
+            check.how = how_it_differs(*(as_array(each).reshape(parts[0].shape) for each in (x, y)))
+            self._described += 1
         if fill is None:
             parts[1].copy_(parts[0])
+            self._put_right[right] = version_of(right), expected
         return check, right
 
     def _unpadded(self, tensor: Tensor) -> Tensor:
@@ -196,6 +222,15 @@ class Forcer(ModuleHooks):
             if passes_on[0] == passes_on[1] and (same_input or (likeness > _ALIKE_DB and not passes_on[0])):
                 ranked.append((likeness, ours))
         return max(ranked, key=lambda each: min(each[0], SURELY_SAME_DB))[1] if ranked else None
+
+
+def _quick_difference(x: Tensor, y: Tensor) -> Difference | None:
+    """None unless all values are of an ordinary size, and so no mask's fill. It leaves out the relative errors."""
+    errors, low = y - x, x.min()
+    signal, energy, noise = (float(each.norm()) ** 2 for each in (x, y, errors))
+    if not (low > MILDEST_FILL and 1e-20 < signal < 1e30 and energy < 1e30):
+        return None
+    return Difference(Squares(signal), Squares(energy), Squares(noise), float(errors.abs_().max()), math.nan, math.nan)
 
 
 def _are_alike(first: Tensor | None, second: Tensor | None, least_db: float = _ALIKE_DB) -> bool:

@@ -60,6 +60,7 @@ class ModuleCall:
     given: Tensor | None  # its first tensor argument
     masks: dict[tuple[str, torch.Size], int]
     results: list[Tensor] = field(default_factory=list)
+    gives_one_tensor: bool = False
 
 
 class ModuleHooks:
@@ -92,11 +93,14 @@ class ModuleHooks:
             with pause():
                 call = self.stack.pop()
                 call.results = self.results_of(result) if not self.stack else _results(result)
+                call.gives_one_tensor = isinstance(result, Tensor)
                 return self.leave(call, result)
 
         with ExitStack() as stack:
+            with pause():
+                sizes = {name: sum(map(Tensor.numel, module.parameters())) for name, module in model.named_modules()}
             for name, module in model.named_modules():
-                hook = partial(before, name, sum(map(Tensor.numel, module.parameters())))
+                hook = partial(before, name, sizes[name])
                 stack.enter_context(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(after))
             yield
