@@ -1,6 +1,8 @@
 """Forecasts the memory and the time that running a model takes, from its shapes alone. See docs/models.md."""
 
 import bisect
+import ctypes
+import platform
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,6 +68,12 @@ def positions_in(batch: Batch) -> int:
 
     named = [("", batch.args), *((name, value) for name, value in batch.kwargs.items() if "mask" not in name)]
     return max((of(name, tensor) for name, value in named for tensor in tensors_in(value)), default=0)
+
+
+def give_back_memory() -> None:
+    """glibc keeps what is freed between allocations that live on, which over a model's layers comes to gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def can_copy(model: nn.Module) -> bool:

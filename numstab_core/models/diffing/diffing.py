@@ -89,8 +89,8 @@ def diff_subject(
     evidence = (
         f"{outcome.extent}, against the reference in fp32, on CPU.",
         *_about(other),
-        f"{counted(len(rows), 'pair')} of modules each got the reference's input, on {subject.label_of(worst)!r}"
-        + f", the worst of {len(tallies):,} inputs" * (len(tallies) > 1)
+        f"{counted(len(rows), 'pair')} of modules each got the reference's input, on input {worst + 1:,}"
+        + f", the worst of {len(tallies):,}" * (len(tallies) > 1)
         + ".",
         *filter(None, [other.note]),
         *subject.notes,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from numstab_core.backends.torch.interception.sampling import BYTES_OF_A_VALUE, ProductKeeper, Samples
-from numstab_core.backends.torch.memory import CPU
+from numstab_core.backends.torch.memory import CPU, give_back_memory
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.runner import TorchRunner
 from numstab_core.backends.torch.workload import Batch
@@ -99,6 +99,7 @@ class Study:
         for number, batch in enumerate(batches):
             progress(number / len(batches), f"Running input {number + 1:,} of {len(batches):,}, forwards and backwards")
             self._sample_one(batch, seed=number)
+            give_back_memory()
 
     def _sample_one(self, batch: Batch, seed: int) -> None:
         task, label, runner = self.subject.task, self.subject.label, self._calibrating.with_batches([batch])
@@ -182,6 +183,7 @@ class Study:
 
     def measure(self, formats: Mapping[Layer, LayerFormats]) -> Outcome:
         """On the held-out inputs, computing as the folder's model will."""
+        give_back_memory()
         precision: Precision = replace(self.rest, layers={layer.weight: own for layer, own in formats.items()})
         return outcome_of(self.held_out, self.subject.task, precision)
 

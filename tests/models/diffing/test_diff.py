@@ -58,6 +58,13 @@ def test_a_forgotten_upcast_is_rounding_and_not_mathematics():
     assert (run.findings[0].kind, run.details["first_divergence"], run.verdict) == ("precision", "model.norm", "unsafe")
 
 
+def test_a_massive_activation_is_not_taken_for_a_mask():
+    def massive(model):
+        model.model.layers[0].mlp.down_proj.weight[7] *= 2.0**21
+
+    assert faulty(ns.diff(planted(LLAMA, massive), inputs=INPUTS, format="bf16")) == []
+
+
 def test_a_cast_to_16_bits_hidden_in_an_fp32_model_is_rounding_too():
     port = copy.deepcopy(LLAMA)
     port.model.layers[1].mlp.register_forward_hook(lambda module, args, result: result.bfloat16().float())

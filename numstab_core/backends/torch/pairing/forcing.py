@@ -188,9 +188,10 @@ class Forcer(ModuleHooks):
         if check.sqnr_db < SURELY_SAME_DB and self._partners.searches and self._described < _MOST_DESCRIBED:
             check.how = how_it_differs(*(as_array(each).reshape(parts[0].shape) for each in (x, y)))
             self._described += 1
-        if fill is None:
-            parts[1].copy_(parts[0])
-            self._put_right[right] = version_of(right), expected
+        # The reference's mask may hold a number that the candidate's type cannot.
+        lowest = None if fill is None or not found.is_floating_point() else torch.finfo(found.dtype).min
+        parts[1].copy_(parts[0] if lowest is None else parts[0].clamp(min=lowest).where(parts[0].isfinite(), parts[0]))
+        self._put_right[right] = version_of(right), expected
         return check, right
 
     def _unpadded(self, tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from compressed_tensors.quantization import QuantizationStatus
 from compressed_tensors.utils import get_direct_state_dict, replace_direct_state_dict
 from torch import nn
 
-from numstab_core.backends.torch.memory import COPIED_BYTES, CPU
+from numstab_core.backends.torch.memory import COPIED_BYTES, CPU, give_back_memory
 from numstab_core.backends.torch.precision.applying import batches_applied
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.hugging_face import quietly
@@ -60,6 +60,7 @@ def loaded(folder: Path, contents: Contents) -> Any:
 
 def outcome_of_folder(folder: Path, contents: Contents, runner: TorchRunner, task: Task, rest: Precision) -> Outcome:
     """`rest` is how it computes, so that its matmuls are summed as on a GPU."""
+    give_back_memory()
     model, tallies = loaded(folder, contents), []
     for batch, reference in zip(runner.batches, runner.run_reference(), strict=True):
         with _loading():
