@@ -152,8 +152,8 @@ def _can_be_built_packed(model: Any) -> bool:
         for module in empty.modules():
             if type(module) is not nn.Linear:
                 empty._init_weights(module)
-    except AttributeError:
-        return False
+    except Exception as error:  # any other comes of the meta device
+        return not isinstance(error, AttributeError)
     return True
 
 
