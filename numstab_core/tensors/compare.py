@@ -97,6 +97,8 @@ def compare_sources(
     of_a_run = treated_as == "activations"
     measured = _measured(pairs, manner.computed_in, of_a_run, compute, progress)
     order, is_inferred = _order(measured, of_a_run, left, right, pairs)
+    if of_a_run and not manner.treat_as and _is_a_cast(pairs, measured):  # no run made it, so nothing has built up
+        of_a_run, treated_as = False, "weights"
     in_order, by_name = [measured[name] for name in order], {pair.name: pair for pair in pairs}
     rows, findings = (
         judge_activations(in_order, by_name, thresholds) if of_a_run else judge_weights(in_order, thresholds)
@@ -136,6 +138,11 @@ def _measured(
         p.name: measured_pair(p, own, held[p.name], labels[p.name]) for p, own in zip(pairs, compared, strict=True)
     }
     return {name: found[name] for name in labels}
+
+
+def _is_a_cast(pairs: list[Pair], measured: dict[str, MeasuredPair]) -> bool:
+    is_narrower = all(pair.candidate.format != pair.reference.format for pair in pairs)
+    return is_narrower and all(each.row["max_ulp_error"] <= 0.5 for each in measured.values())
 
 
 def _order(

@@ -42,7 +42,7 @@ def test_an_exhibit_runs_from_its_address():
 def test_an_uploaded_config_and_weights_are_offered_a_run(tmp_path):
     files = {name: content for name, content in tiny_gpt2(tmp_path).items() if "token" not in name}
     app = press(upload(visit(), "open", files), "Trace it op by op")
-    assert len(app.selectbox(key="variant").options) == 6
+    assert len(app.selectbox(key="variant").options) == 6 + 6  # recipes and formats, and the usual schemes
     assert "32 tokens" in text_of(app)
 
 

@@ -162,7 +162,7 @@ def test_the_autocast_lists_are_torchs(macro, ours):
         ((nn.Linear(3, 3),), {}, "needs inputs"),
         ((len, torch.ones(3)), {}, "must be a torch.nn.Module"),
         ((Chain(pick=torch.argmax), torch.ones(3)), {}, "no floating-point tensor"),
-        ((nn.Tanh(), torch.ones(3), "fp8"), {}, "fp16 or bf16"),
+        ((nn.Tanh(), torch.ones(3), "fp8"), {}, "No linear layer"),
         ((nn.Tanh(), torch.ones(3), "fp16", "load"), {}, "needs a Hugging Face model"),
         ((nn.Tanh(), torch.ones(3), "fp16", "amp"), {}, "not a recipe"),
         ((nn.Tanh(), torch.ones(3)), {"device": "cuda:99"}, "no device cuda:99"),

@@ -54,9 +54,10 @@ def assert_same(one, other):
 def test_the_workers_give_the_same_results_to_the_last_bit(checkpoint, scheduler, monkeypatch):
     pair = checkpoint, checkpoint.with_name("b.npz")
     scanned, compared = ns.scan(checkpoint, FORMATS), ns.compare(*pair)
+    assert_same(ns.compare(*pair, scheduler=scheduler), compared)  # it reads a tensor here, to say how that differs
     monkeypatch.setattr("numstab_core.files.storage.mapped.read_strided", None)  # so this process can read no value
     assert_same(ns.scan(checkpoint, FORMATS, scheduler=scheduler), scanned)
-    assert_same(ns.compare(*pair, scheduler=scheduler), compared)
+    assert len(ns.compare(checkpoint, checkpoint, treat_as="weights", scheduler=scheduler).table)
     printed = numstab("scan", checkpoint, "--formats", "nvfp4", "--scheduler", scheduler, "--json").stdout
     assert json.loads(printed)["verdicts"] == {"nvfp4": scanned.verdicts["nvfp4"]}
 
