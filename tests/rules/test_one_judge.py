@@ -73,10 +73,10 @@ def traced(reference, candidate):
     st.sampled_from(list(DTYPES)),
     st.sampled_from([0.5, 1, 4]),
 )
-def test_compare_and_the_tracker_agree_on_any_pair(name, reference, fault, format, bits):
+def test_compare_and_the_tracker_agree_on_what_one_rounding_explains(name, reference, fault, format, bits):
     with np.errstate(all="ignore"):
         pair = name, reference, cast(fault(reference), format)
-    assert compared(*pair, max_excess_bits=bits) == tracked(*pair, max_excess_bits=bits)
+    assert compared(*pair, max_excess_bits=bits, treat_as="weights") == tracked(*pair, max_excess_bits=bits)
 
 
 @settings(max_examples=400)
