@@ -29,7 +29,7 @@ _FUSED = [
 
 
 class Part(Word):
-    """What a layer is in its model. The first three are quantised unless kept, and the others only if asked."""
+    """What a layer is in its model."""
 
     LINEAR = "linear layer"
     CONVOLUTION = "convolution"
@@ -39,6 +39,10 @@ class Part(Word):
     ROUTER = "router"
     NORM = "norm"
     ADAPTER = "adapter"
+
+    @property
+    def is_usually_quantised(self) -> bool:
+        return self in (Part.LINEAR, Part.CONVOLUTION, Part.EXPERTS)
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class Calibration:
 
 def chosen_layers(layers: Sequence[Layer], keep: Iterable[str]) -> list[Layer]:
     """A pattern keeps layers wide, and one that starts with ! quantises them. The last that matches decides."""
-    chosen = {layer: layer.part.rank <= Part.EXPERTS.rank for layer in layers}
+    chosen = {layer: layer.part.is_usually_quantised for layer in layers}
     for pattern in keep:
         if not (matches := [layer for layer in layers if layer.matches(pattern.removeprefix("!"))]):
             example = f" A layer's name looks like {layers[len(layers) // 2].name}." if layers else ""

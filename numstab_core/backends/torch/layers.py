@@ -34,7 +34,7 @@ def layers_of(
             part, form = known or (Part.CONVOLUTION if weight.dim() > 2 else Part.LINEAR, (used or {}).get(path))
             if form and weight.is_floating_point() and weight.numel():
                 part = Part.EXPERTS if form in (Form.STACKED_ROWS, Form.STACKED_COLUMNS) else part
-                if part.rank <= Part.EXPERTS.rank:
+                if part.is_usually_quantised:
                     part = Part.HEAD if name in heads else _by_place(name, modules) or part
                 found.append(Layer(path, type(module).__name__, part, form, tuple(weight.shape)))
     return found

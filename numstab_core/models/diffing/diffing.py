@@ -7,6 +7,7 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, Effort
 from numstab_core.base.phrases import counted, listed
 from numstab_core.base.progress import Progress, part_of, silent
+from numstab_core.execution.schemes import activations_name
 from numstab_core.execution.tally import pooled
 from numstab_core.models.diffing.asking import check_question
 from numstab_core.models.diffing.candidates import Candidate, candidate_from, itself_as_candidate
@@ -19,6 +20,7 @@ from numstab_core.models.loading.resolve import resolve
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.tasks.registry import Judging
 from numstab_core.numerics.formats import Format
+from numstab_core.numerics.scaled_formats import parse_target
 from numstab_core.results.details import CompareDetails, OutputScore
 from numstab_core.results.figures import score_text
 from numstab_core.results.run import Run
@@ -137,9 +139,8 @@ def _about(candidate: Candidate) -> list[str]:
     precision = candidate.side.precision
     if not candidate.quantised_in:
         return [f"The candidate ran in {precision.format}."]
-    inputs = sorted(
-        {own.inputs.format.replace(":channel", ":token") for own in precision.layers.values() if own.inputs}
-    )
+    declared = {own.inputs.format for own in precision.layers.values() if own.inputs}
+    inputs = sorted(activations_name(parse_target(name)) for name in declared)
     activations = f"with the activations in {listed(inputs)} that it declares" if inputs else "with wide activations"
     formats = listed(candidate.quantised_in)
     return [f"The candidate's {formats} ran in {precision.format}, as the values that it stands for, {activations}."]

@@ -22,12 +22,8 @@ from numstab_core.execution.records import OpRecord
 class Rounding(Interceptor):
     def __init__(self, precision: Precision, ops: Iterable[OpRecord], clip: bool = False) -> None:
         super().__init__()
-        self._precision, self._format, self._dtype, self._clip = (
-            precision,
-            precision.narrow,
-            dtype_of(precision.narrow),
-            clip,
-        )
+        self._precision, self._clip = precision, clip
+        self._format, self._dtype = precision.narrow, dtype_of(precision.narrow)
         self._ops = {op.counterpart: op for op in ops if op.counterpart}
         self._changed_batch = 0  # the last in which an op was rounded, counted from 1
         self._layers: LayerRounder | None = None

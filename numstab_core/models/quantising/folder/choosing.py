@@ -41,10 +41,9 @@ def writable_groups(contents: Contents, settings: Settings, label: str) -> tuple
 
 
 def _of_the_unloadable(contents: Contents, layers: list[Layer]) -> Iterator[str]:
-    tied = {name for pair in contents.model.all_tied_weights_keys.items() for name in pair}
-    if shared := [layer.name for layer in layers if layer.weight in tied]:
+    if shared := [layer.name for layer in layers if layer.weight in contents.tied]:
         yield f"What shares its weight with another layer stays wide, such as {shared[0]}."
-    if others := [layer for layer in layers if layer.weight not in tied]:
+    if others := [layer for layer in layers if layer.weight not in contents.tied]:
         classes = listed(sorted({layer.module_class for layer in others}))
         which = f"{counted(len(others), 'layer')}, from {others[0].name} on"
         yield f"transformers cannot load {classes} quantised, so that stays wide: {which}."

@@ -59,10 +59,14 @@ class Contents:
         return layers_of(self.model)
 
     @cached_property
+    def tied(self) -> set[str]:
+        """The names of each weight that several modules share."""
+        return {name for pair in self.model.all_tied_weights_keys.items() for name in pair}
+
+    @cached_property
     def pieces(self) -> dict[Layer, list[Piece]]:
         """Of each layer that can be loaded quantised."""
-        tied = {name for pair in self.model.all_tied_weights_keys.items() for name in pair}
-        own = (layer for layer in self.layers if layer.weight not in tied | self.origin.missing)
+        own = (layer for layer in self.layers if layer.weight not in self.tied | self.origin.missing)
         return {layer: pieces for layer in own if (pieces := self._pieces(layer))}
 
     def _pieces(self, layer: Layer) -> list[Piece]:
@@ -97,7 +101,7 @@ class Contents:
 
     def wide_share(self, quantised: Iterable[Layer]) -> float:
         """Of the weights of all linear layers, convolutions and experts."""
-        whole = sum(layer.size for layer in self.layers if layer.part.rank <= Part.EXPERTS.rank)
+        whole = sum(layer.size for layer in self.layers if layer.part.is_usually_quantised)
         return max(1 - sum(layer.size for layer in quantised) / max(whole, 1), 0.0)
 
     def others(self, quantised: Iterable[Layer]) -> Iterator[tuple[str, Tensor, torch.dtype]]:

@@ -115,7 +115,7 @@ class _Plan:
         self.mixed: list[str] = []
         fitted: dict[Layer, Scaled] = {}
         for name, group in contents.groups(
-            layer for layer in contents.pieces if layer.part.rank <= Part.EXPERTS.rank
+            layer for layer in contents.pieces if layer.part.is_usually_quantised
         ).items():
             wanted = {
                 layer: {self._of(f"{piece.module}.weight") for piece in contents.pieces[layer]} for layer in group
@@ -150,7 +150,7 @@ class _Plan:
         return self._wanted.get(self.bare(name))
 
     def _check_most_is_loadable(self, contents: Contents, fitted: Mapping[Layer, Scaled]) -> None:
-        left = [layer for layer in contents.layers if layer.part.rank <= Part.EXPERTS.rank and layer not in fitted]
+        left = [layer for layer in contents.layers if layer.part.is_usually_quantised and layer not in fitted]
         names = {layer: [layer.name, *(piece.module for piece in contents.pieces.get(layer, ()))] for layer in left}
         left = [
             layer
