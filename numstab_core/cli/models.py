@@ -10,12 +10,13 @@ import typer
 from numstab_core.base.saving import write_text
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, exit_for, report, working
 from numstab_core.cli.printing import print_plan, print_stability, print_trace
+from numstab_core.execution.precision import CODE_OPENING
 from numstab_core.models.fixing.plan import MAX_KL, MIN_SQNR_DB
 from numstab_core.models.stability.report import StabilitySettings
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Verdict
 
-ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, or file.py:function.")]
+ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, an .onnx file, or file.py:function.")]
 TextOption = Annotated[list[str] | None, typer.Option(help="The input. Give it again for a padded batch.")]
 TargetOption = Annotated[str | None, typer.Option(help="A seq2seq model's expected output. By default its own.")]
 ImageOption = Annotated[Path | None, typer.Option(help="A vision model's input: an image or a tensor file.")]
@@ -157,7 +158,6 @@ def plan(
 ) -> None:
     """Find and verify the cheapest fix that lets a model run in fp16 or bf16."""
     with working() as progress, redirect_stdout(sys.stderr):
-        from numstab_core.backends.torch.precision import python_code
         from numstab_core.models.fixing import planning
 
         found = planning.plan(
@@ -180,5 +180,5 @@ def plan(
     if output:
         found.save(output)
     if code:
-        write_text(code, found.code, python_code.OPENING, "a fix")
+        write_text(code, found.code, CODE_OPENING, "a fix")
     exit_for(Verdict.SAFE if found.met else Verdict.UNSAFE, fail_on)

@@ -196,7 +196,9 @@ def print_plan(plan: plans.Plan, code: Path | None) -> None:
         text_columns=2,
     )
     say(f"Sizes are of the {size_text(plan.fp32_bytes)} in fp32. {plan.evidence}")
-    if not code:
+    if plans.is_for_a_graph(plan.fixes[0]):
+        say("Save it with -o plan.json, and `numstab convert MODEL out.onnx --plan plan.json` writes the first.", "dim")
+    elif not code:
         say("--code fix.py writes the first as a function, apply(model).", "dim")
 
 

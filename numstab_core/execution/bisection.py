@@ -1,13 +1,13 @@
 """Finds the few ops behind a failure in few runs."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from numstab_core.execution.records import OpRecord
+Op = TypeVar("Op")
+Fails = Callable[[Sequence[Op]], bool]  # whether rounding just these ops brings a failure back
 
-Fails = Callable[[Sequence[OpRecord]], bool]  # whether rounding just these ops brings a failure back
 
-
-def tipping_op(ops: Sequence[OpRecord], fails: Fails) -> OpRecord | None:
+def tipping_op(ops: Sequence[Op], fails: Fails[Op]) -> Op | None:
     """The op that brings the failure back, when added to all before it."""
     if not ops or not fails(ops):
         return None
@@ -18,7 +18,7 @@ def tipping_op(ops: Sequence[OpRecord], fails: Fails) -> OpRecord | None:
     return ops[failing - 1]
 
 
-def failing_alone(ops: Sequence[OpRecord], fails: Fails) -> list[OpRecord]:
+def failing_alone(ops: Sequence[Op], fails: Fails[Op]) -> list[Op]:
     """Each op that brings the failure back by itself. If none does, that takes one run."""
     if not ops or not fails(ops):
         return []

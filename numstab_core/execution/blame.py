@@ -7,6 +7,7 @@ from typing import Protocol
 
 from numstab_core.execution.baseline import Trial
 from numstab_core.execution.bisection import failing_alone, tipping_op
+from numstab_core.execution.halving import Group, halved
 from numstab_core.execution.records import OpRecord, by_site
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status
@@ -15,6 +16,8 @@ _NEGLIGIBLE_HARM = 1e-8  # 80 dB: below what rounding the output to fp16 costs
 _MOST_SUSPECTS, _SUSPECT_SHARE = 3, 0.1  # each suspect costs a run, which a smaller share is not worth
 _EXPLAINED = 0.1  # if the shares add up to less of the real harm than this, gradients have missed its cause
 _REPRODUCED = 0.25  # of the real harm: an experiment within a bit of the real error has brought the failure back
+_MOST_RUNS, _RUNS_IF_ACCEPTABLE = 32, 12  # without gradients. The first finds one op among thousands.
+_LEAST_ERROR = 1e-15  # relative, for an op whose rounding changed nothing that was measured
 
 
 class Experiment(Protocol):
@@ -35,6 +38,7 @@ def assign_blame(trial: Trial, acceptable: bool, experiment: Experiment) -> Blam
     ops, outcome = trial.ops, trial.outcome
     # An exception has an earlier cause only if something had gone wrong before it.
     sudden = outcome.status is Status.RAISED and not any(op.accumulated.mismatched for op in ops)
+    sudden &= not (trial.raised and trial.raised.follows_rounding)
     if sudden or outcome.status is Status.REFERENCE_NOT_FINITE:
         return Blame()
     overflows = _harmful_overflows(ops, outcome, experiment)
@@ -48,9 +52,12 @@ def assign_blame(trial: Trial, acceptable: bool, experiment: Experiment) -> Blam
         first = [trigger] if trigger else overflows[:1]
         return Blame(overflows, trigger, dict.fromkeys(first, 1.0), set(filter(None, [trigger])))
 
-    harms = {op: op.own.harm for op in ops if op.sensitive and op.own.harm}
-    harms |= {op: _NEGLIGIBLE_HARM for op in overflows if op not in harms}
-    measured = _measured_harms(harms, overflows, experiment)
+    if trial.differentiable or overflows:
+        harms = {op: op.own.harm for op in ops if op.sensitive and op.own.harm}
+        harms |= {op: _NEGLIGIBLE_HARM for op in overflows if op not in harms}
+        measured = _measured_harms(harms, overflows, experiment)
+    else:
+        harms, measured = _harms_by_halving(inexact, outcome.harm, acceptable, experiment)
     trigger = None
     if not acceptable and not overflows and sum((harms | measured).values()) < _EXPLAINED * outcome.harm:
         trigger = tipping_op(inexact, lambda chosen: experiment(chosen).harm > _REPRODUCED * outcome.harm)
@@ -88,6 +95,36 @@ def _measured_harms(
             whole = estimate(site)
             measured |= {op: estimates[op] / whole * harm for op in site}
     return measured
+
+
+def _harms_by_halving(
+    ops: list[OpRecord], harm: float, acceptable: bool, experiment: Experiment
+) -> tuple[dict[OpRecord, float], dict[OpRecord, float]]:
+    """Of all, and of those that were rounded alone. Within a group, each op's own relative error stands in."""
+    errors = {op: max(op.own.noise / op.own.signal if op.own.signal else 0.0, _LEAST_ERROR) for op in ops}
+    sites, mean = list(by_site(ops).values()), sum(errors.values()) / max(len(errors), 1)
+    if not harm or not sites:
+        return {}, {}
+
+    def size_of(site: list[OpRecord]) -> float:
+        return sum(errors[op] + mean for op in site)  # an op that lost much is alone sooner
+
+    def harm_of(chosen: Sequence[list[OpRecord]]) -> float:
+        """A part that does more harm than the whole did so by chance, as when it tips a decision."""
+        return min(experiment([op for site in chosen for op in site]).harm, harm)
+
+    def worst(groups: list[Group[list[OpRecord]]]) -> Group[list[OpRecord]] | None:
+        least = _SUSPECT_SHARE * sum(group.harm for group in groups)
+        return max((g for g in groups if len(g.items) > 1 and g.harm > least), key=lambda g: g.harm, default=None)
+
+    harms, measured = dict[OpRecord, float](), dict[OpRecord, float]()
+    runs = _RUNS_IF_ACCEPTABLE if acceptable else _MOST_RUNS
+    for group in halved(sites, harm_of(sites), size_of, harm_of, worst, runs):
+        total = sum(errors[op] for site in group.items for op in site)
+        own = {op: group.harm * errors[op] / total for site in group.items for op in site if group.harm}
+        harms |= own
+        measured |= own if len(group.items) == 1 else {}
+    return harms, measured
 
 
 def _harmful_overflows(ops: list[OpRecord], outcome: Outcome, experiment: Experiment) -> list[OpRecord]:

@@ -20,6 +20,7 @@ RANDOM = names(
 )
 CASTS = names("to type type_as float double half bfloat16")
 CLAMPS = names("clamp clamp_min clamp_max clip nan_to_num")
+STEPS = names("ceil floor round")
 SUMS = names("add sub rsub addcmul addcdiv lerp")
 
 GUARDS = (

@@ -7,6 +7,8 @@ from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format, 
 from numstab_core.numerics.grid import Range
 from numstab_core.results.vocabulary import Recipe, Word
 
+CODE_OPENING = '"""Written by numstab.'  # of each Python file that an exporter writes
+
 
 @dataclass(frozen=True)
 class SiteFormats:
@@ -60,6 +62,15 @@ class LayerFormats:
 
 
 @dataclass(frozen=True)
+class GraphEdits:
+    """What a fix changes in an ONNX graph. All other nodes take the format, if they have a form in it."""
+
+    wide_nodes: tuple[str, ...] = ()
+    # A large number clamps the constant's values on its side of zero. A small one lifts those that are below it.
+    constants: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Precision:
     """All that sets a candidate apart from its reference, as plain data.
 
@@ -73,12 +84,13 @@ class Precision:
     # Where any but the model is listed, so does every other module that holds weights, to their format.
     modules: dict[str, SiteFormats] = field(default_factory=dict)
     # Under autocast, the back end's rules pick the inputs of each op. Under load, the model's class may keep some
-    # weights wide.
+    # weights wide, and a graph has the types of its file.
     recipe: str = Recipe.CAST
     rescale: Rescale | None = None
     layers: dict[str, LayerFormats] = field(default_factory=dict)  # by the name of the weight
     caches: dict[str, tuple[Operand, Operand]] = field(default_factory=dict)  # keys and values, by attention module
     scheme: str | None = None  # what to call it, if it is those two that are on trial
+    graph: GraphEdits | None = None  # in place of `modules`, in a fix for ONNX
 
     def __post_init__(self) -> None:
         Recipe.store(self, "recipe")

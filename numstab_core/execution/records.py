@@ -71,6 +71,13 @@ class OpRecord:
     absorbed: float  # the share of a sum's results that equal an operand, though the true sum does not
     peak_score: float = 0.0  # inside fused attention, which holds its scores in fp32
     layer: LayerRecord | None = None
+    constant_names: tuple[str, ...] = ()  # where the model has names for its `constants`
+    function_name: str = ""  # torch's for the op, where its back end has another
+
+    @property
+    def function(self) -> str:
+        """As op_names.py has it."""
+        return self.function_name or self.site.op
 
     @property
     def site(self) -> Site:

@@ -25,6 +25,7 @@ class Raised:
     constants: tuple[float, ...] = ()  # plain numbers among the op's arguments
     constant_overflows: bool = False  # the back end says that one of them does not fit
     no_kernel: bool = False  # or that it has no such op in this format
+    follows_rounding: bool = False  # the op itself is the reference's, so only its operands can be the cause
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ def is_additive_mask(values: Any) -> bool:
 
 def fill_of(values: NDArray[Any]) -> NDArray[np.bool_]:
     """Where they hold -inf, or a very negative number that is far from the others, and common or beyond all reach."""
+    if values.size and values.min() > MILDEST_FILL:
+        return np.zeros(values.shape, bool)
     finite, fill = np.isfinite(values), values == -np.inf
     beyond = finite & (values <= CERTAIN_FILL)
     real, lowest = finite & ~beyond, values[beyond]

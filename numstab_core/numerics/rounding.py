@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.formats import FP64, Format, format_of
+from numstab_core.numerics.formats import FP32, FP64, Format, format_of
 from numstab_core.numerics.kernels.machine import bits_of, float_of, kernel
 
 EXPONENT_FIELD = 0x7FF << 52
@@ -25,20 +25,36 @@ def round_magnitude(magnitude: float, precision: int, smallest_normal: float) ->
 
 
 @kernel
-def _round_all(
-    values: NDArray[Any], out: NDArray[Any], precision: int, smallest_normal: float, largest: float, beyond: float
-) -> None:
+def _round_all(values: NDArray[Any], precision: int, smallest_normal: float, largest: float, beyond: float) -> None:
     for i in range(values.size):
         value = np.float64(values[i])
         rounded = round_magnitude(abs(value), precision, smallest_normal)
-        out[i] = value if np.isnan(value) else np.copysign(beyond if rounded > largest else rounded, value)
+        values[i] = value if np.isnan(value) else np.copysign(beyond if rounded > largest else rounded, value)
 
 
-def round_to(values: NDArray[Any], format: Format, *, saturate: bool = False) -> NDArray[Any]:
+@kernel
+def _round_float32(values: NDArray[Any], dropped: int, smallest: float, largest: float, beyond: float) -> None:
+    """In place, and in 32 bits throughout, so that the loop vectorises."""
+    shift, half, kept = np.int32(dropped), np.int32((1 << dropped - 1) - 1), np.int32(-1 << dropped)
+    shifter, normal = np.float32(smallest * 2**23), np.float32(smallest * 2.0 ** (23 - dropped))
+    limit, past = np.float32(largest), np.float32(beyond)
+    for i in range(values.size):
+        magnitude = abs(values[i])
+        bits = bits_of(magnitude)
+        rounded = float_of(np.int32(np.int32(bits + half + (np.int32(bits >> shift) & 1)) & kept))
+        rounded = (magnitude + shifter) - shifter if magnitude < normal else rounded
+        rounded = np.copysign(past if rounded > limit else rounded, values[i])
+        values[i] = rounded if magnitude == magnitude else values[i]
+
+
+def round_to(values: NDArray[Any], format: Format, *, saturate: bool = False, in_place: bool = False) -> NDArray[Any]:
     """`cast` for a float32 or float64 array, keeping its type."""
     beyond = format.largest if saturate else np.inf if format.has_infinity else np.nan
-    out = np.empty(values.shape, values.dtype)
-    _round_all(values.ravel(), out.reshape(-1), format.precision, format.smallest_normal, format.largest, beyond)
+    out = values if in_place and values.flags.c_contiguous else np.array(values, order="C")
+    if values.dtype == np.float32 and format.precision < FP32.precision:
+        _round_float32(out.reshape(-1), FP32.precision - format.precision, format.smallest, format.largest, beyond)
+    else:
+        _round_all(out.reshape(-1), format.precision, format.smallest_normal, format.largest, beyond)
     if not format.has_negative_zero:
         out[out == 0] = 0
     return out

@@ -74,6 +74,7 @@ class CompareDetails(Details, frozen=True):
     treated_as: str | None = None  # "weights" or "activations", for stored tensors
     order_inferred: bool = False
     output: OutputScore | None = None  # if two models were run
+    made_up: bool = False  # said of their inputs
 
 
 class ScanDetails(Details, frozen=True):
@@ -147,6 +148,7 @@ class DataDetails(Record, frozen=True):
     blamed: list[BlamedBatch]
     by_position: ByPosition | None = None
     moved: list[MovedToken] = []
+    made_up: bool = False  # from a graph's declared shapes
 
 
 class SchemeDetails(Record, frozen=True):
@@ -171,6 +173,7 @@ class TraceDetails(Details, frozen=True):
     generated: Generated | None = None
     data: DataDetails | None = None
     scheme: SchemeDetails | None = None
+    onnx: bool = False
 
 
 class TrackerDetails(Details, frozen=True):

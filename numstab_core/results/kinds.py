@@ -17,7 +17,7 @@ from numstab_core.results.run import Coverage, Run
 from numstab_core.results.summaries import FormatSummary, format_summaries, ranked_ops, worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import worst_first, worst_verdict
-from numstab_core.results.vocabulary import Role, RunKind, Verdict
+from numstab_core.results.vocabulary import Recipe, Role, RunKind, Verdict
 
 
 class OwnChart(Enum):
@@ -110,6 +110,7 @@ def _scan_notes(run: Run, summary: FormatSummary) -> list[str]:
     return [f"Output: {figures.score_text(output, {})}", _tensor_notes(run, summary)[1]]
 
 
+_MADE_UP = ", on made-up inputs"
 _OF_ROUNDING = ("rounding", "quantisation")
 
 
@@ -120,7 +121,7 @@ def _compare_headline(run: Run) -> str:
     parting = f"They first part at {details.first_divergence}." if details.first_divergence else ""
     if details.output:
         agree = "Only rounding sets them apart." if not serious or serious[0].kind in _OF_ROUNDING else ""
-        return f"The candidate is {run.verdict}. {parting or agree}".strip()
+        return f"The candidate is {run.verdict}{_MADE_UP * details.made_up}. {parting or agree}".strip()
     if not serious:
         return "All that was compared agrees to within rounding."
     if parting and serious[0].kind in ("mismatch", "divergence", "output"):
@@ -144,7 +145,10 @@ def _compare_remarks(run: Run) -> list[str]:
 def _trace_headline(run: Run) -> str:
     details, formats = TraceDetails.of(run), listed(run.verdicts)
     recipe = f" under {details.recipe}" * (formats in MODEL_FORMATS)
-    return f"The model is {run.verdict} in {details.scheme.title if details.scheme else formats}{recipe}."
+    if details.onnx:
+        recipe = ", as the file has it" if details.recipe is Recipe.LOAD else " after a plain cast"
+    inputs = _MADE_UP * bool(details.data and details.data.made_up)
+    return f"The model is {run.verdict} in {details.scheme.title if details.scheme else formats}{recipe}{inputs}."
 
 
 def output_text(run: Run) -> str:

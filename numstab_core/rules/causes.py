@@ -1,7 +1,8 @@
 """Why does an op's rounding do harm? Blame picks the op, and the first of these rules that fires names the cause."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class Culprit(TracedOp):
     rounds_operands: bool
     later_sums: list[LaterSum]
     peak_score: float = 0.0  # of the fused attention whose queries or keys it makes
+    constant_names: Mapping[float, str] = field(default_factory=dict)  # in a graph
 
     @property
     def peak(self) -> float:
@@ -75,6 +77,12 @@ def _as_the_output(op: Culprit) -> Severity:
 )
 def lost_constant(op: Culprit) -> Words:
     guard, rounded = op.lost_guards[0]
+    if name := op.constant_names.get(guard):
+        advice = f"{op.keep_wide}, with what uses its result" if rounded else f"Raise it to {op.format.smallest:.2g}"
+        return op.words(
+            f"uses the constant {name}, where {op.format.name} turns {guard:.7g} into {rounded:g}.",
+            f"{advice}. `numstab plan` finds such a fix, and verifies it.",
+        )
     return op.words(
         f"uses the constant {guard:.9g}, which {op.format.name} turns into {rounded:g}.",
         f"Take the constant from torch.finfo of the dtype in use. {op.keep_wide} otherwise.",
@@ -106,7 +114,7 @@ def underflow(op: Culprit) -> Words:
         f"gives values below {op.format.name}'s smallest normal, {op.format.smallest_normal:.3g}, and loses "
         f"{counted(op.own.underflow, 'value')} to zero.",
         f"If a logarithm follows, use log_softmax. {op.keep_wide} otherwise."
-        if op.site.op == "softmax"
+        if op.site.op.lower() == "softmax"
         else f"{op.keep_wide}, with the ops that use its result. Or scale it up by a power of two.",
     )
 

@@ -1,5 +1,6 @@
 """The rules for single ops of a trace: those that overflow, come close to it, raise or go astray."""
 
+import math
 from dataclasses import dataclass
 
 from numstab_core.base.phrases import counted
@@ -62,7 +63,7 @@ class Overflow(TracedOp):
     @property
     def advice(self) -> str:
         if self.adds_mask:
-            return "A row that is masked throughout becomes all -inf. Mask with masked_fill, or with half of finfo.min."
+            return "A row that is masked throughout becomes all -inf. Mask by selecting, or with half of finfo.min."
         other = ", or use bf16" if self.format.name == "fp16" else ""
         return f"{self.keep_wide}, and whatever its result is added to. Or scale it down by a power of two{other}."
 
@@ -89,6 +90,34 @@ def inner_overflow(op: Overflow) -> Words:
         f"{op.site} gives {counted(op.own.broken, 'value')} that should fit, but a weight, an input or a step inside "
         f"it is past {op.limit}.",
         op.advice,
+    )
+
+
+@dataclass(frozen=True)
+class LargeConstant(TracedOp):
+    """An op of a graph that takes a constant which the format cannot hold."""
+
+    constant: str
+    value: float
+    effect: str  # a sentence on what it does to the output; empty if nothing, on these inputs
+
+
+LARGE_CONSTANT: RuleTable[LargeConstant] = RuleTable()
+
+
+@LARGE_CONSTANT.rule(
+    "constant",
+    lambda op: Severity.UNSAFE if op.effect else Severity.RISKY,
+    when=lambda op: True,
+    basis="An infinite fill gives NaN in a row that is masked throughout, which other inputs may have.",
+)
+def infinite_constant(op: LargeConstant) -> Words:
+    harmless = "It does no harm on these inputs, but a row that it fills throughout would become NaN."
+    mend = "Clamp the constant, as to -1e4 if it is a mask's" if op.value < 0 else op.keep_wide
+    return Words(
+        f"{op.site} uses the constant {op.constant}, where {op.format.name} turns {op.value:.4g} into "
+        f"{math.copysign(math.inf, op.value)}. {op.effect or harmless}",
+        f"{mend}. `numstab plan` finds such a fix, and verifies it.",
     )
 
 
@@ -148,6 +177,7 @@ class RaisingOp(TracedOp):
     constants: tuple[float, ...]
     constant_overflows: bool
     no_kernel: bool
+    follows_rounding: bool
 
     @property
     def raises(self) -> str:
@@ -170,6 +200,11 @@ def constant_too_large(op: RaisingOp) -> Words:
 @RAISING.rule("exception", Severity.UNSAFE, when=lambda op: op.no_kernel, basis=_NO_OUTPUT)
 def no_kernel(op: RaisingOp) -> Words:
     return Words(op.raises, f"torch has no such kernel on this device; another may have one. {op.keep_wide}.")
+
+
+@RAISING.rule("exception", Severity.UNSAFE, when=lambda op: op.follows_rounding, basis=_NO_OUTPUT)
+def fails_on_rounded_values(op: RaisingOp) -> Words:
+    return Words(f"{op.site} {op.text}.", "It runs in fp32, so keep in fp32 whatever computes its operands.")
 
 
 @RAISING.rule("exception", Severity.UNSAFE, when=lambda op: True, basis=_NO_OUTPUT)

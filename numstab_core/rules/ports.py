@@ -1,7 +1,10 @@
 """Is a module of one model the same as its partner in another? The rules for `diff`."""
 
+import math
 from dataclasses import dataclass
 
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.measures import plain_rounding_db
 from numstab_core.results.vocabulary import Severity, Status
 from numstab_core.rules.rule import Location, RuleTable, Words
 
@@ -9,6 +12,12 @@ FLOOR_DB = 130.0  # what is taken for the rounding of a module in fp32, unless l
 MATHEMATICS_DB = 15.0  # below the reference's own rounding
 WORSE_DB, NOTABLE_DB = 6.0, 9.0  # than the reference in the same format, and than one rounding to that
 COSTLY_SHARE = 0.05
+WHOLE_FLOOR_DB = 90.0  # of a whole model in fp32. Most keep over 110, and a speech synthesiser 85.
+
+
+def node_floor_db(format: Format) -> float:
+    """What a graph's node keeps with its weights in this format. In fp32, several may have been fused into it."""
+    return min(plain_rounding_db(format) - NOTABLE_DB, FLOOR_DB - MATHEMATICS_DB)
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class PortedModule:
     rounding_db: float = 0.0  # of one rounding to that format
     share: float = 0.0  # of the output's error, in a quantised model
     about: str = ""  # sentences on how it differs, and in which weight or op
+    is_node: bool = False  # of an ONNX graph
 
     @property
     def is_other_mathematics(self) -> bool:
@@ -50,6 +60,25 @@ def other_mathematics(module: PortedModule) -> Words:
         f"{module.subject} computes something else. On the reference's input, with both in fp32, it gives "
         f"{_figure(module.wide_db)}, where rounding leaves {module.floor_db:.0f}. {module.about}".strip(),
         "This is other mathematics, and no format will mend it. Make it the same as the reference's.",
+    )
+
+
+@PORT.rule(
+    "overflow",
+    lambda module: module.severity,
+    when=lambda module: (
+        module.narrow_db == -math.inf
+        and module.is_node
+        and not module.is_other_mathematics
+        and module.severity is not Severity.INFO
+    ),
+    basis="Its inputs were the reference's, and finite, so the infinity or the NaN is its own.",
+)
+def overflows(node: PortedModule) -> Words:
+    return Words(
+        f"{node.subject} gives values that are not finite in {node.location.format}, on the reference's input. "
+        f"{node.about}".strip(),
+        "Run `numstab plan` on the original, and convert it by that plan.",
     )
 
 
@@ -101,6 +130,7 @@ class PortOutput:
     is_quantised: bool
     worst: str  # the module with most of the error
     other_integers: float  # the share of the whole numbers among the outputs that differ
+    clears_all: bool  # every module was compared, and none computes anything else
 
 
 PORT_OUTPUT: RuleTable[PortOutput] = RuleTable()  # the first that fires
@@ -133,6 +163,20 @@ def other_integers(port: PortOutput) -> Words:
 
 def _is_left_to_explain(port: PortOutput) -> bool:
     return port.severity is not Severity.INFO and not port.is_explained
+
+
+@PORT_OUTPUT.rule(
+    "output",
+    lambda port: port.severity,
+    when=lambda port: _is_left_to_explain(port) and not port.clears_all,
+    basis="The rules for any model's output.",
+)
+def too_far(port: PortOutput) -> Words:
+    worst = f" By itself, {port.worst} loses most, which need not make it the cause." * bool(port.worst)
+    return Words(
+        f"The candidate's output is too far from the reference's: {port.figures}.{worst}",
+        "Quantise fewer nodes, or by channel." if port.is_quantised else "`numstab trace` on a graph finds the cause.",
+    )
 
 
 @PORT_OUTPUT.rule(

@@ -39,6 +39,8 @@ class Conversion:
     formats: dict[str, str]  # of each of those
     overflowed: tuple[str, ...]  # the tensors that were kept wide or saturated
     notes: tuple[str, ...]
+    fp32_nodes: tuple[str, ...] = ()  # of an ONNX graph: those that were kept wide
+    verdict: str | None = None  # of a written graph, which was run against the original
 
 
 @dataclass(frozen=True)

@@ -115,10 +115,7 @@ def _reader(file: Region, options: ReadOptions) -> Callable[[Region], Iterator[E
         return partial(arrow_table.read, options=options)
     if polygraphy_outputs.START.match(head):
         return partial(polygraphy_outputs.read, options=options)
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    for starts, cause in _IMPOSTORS.items():
-        if text.startswith(starts):
-            raise NumstabError(f"{name} {cause}.")
+    check_is_no_impostor(file)
     if ending.endswith(onnx_model.SUFFIX):
         return onnx_model.read
     if ending.endswith(_RAW_SUFFIXES) and leftovers.is_binary(file):
@@ -126,6 +123,13 @@ def _reader(file: Region, options: ReadOptions) -> Callable[[Region], Iterator[E
     if ending.endswith(text_table.SUFFIXES):
         return text_table.read
     return flax_msgpack.read if ending.endswith(".msgpack") or flax_msgpack.START.match(head) else None
+
+
+def check_is_no_impostor(file: Region) -> None:
+    text = file.read(0, _HEAD_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    for starts, cause in _IMPOSTORS.items():
+        if text.startswith(starts):
+            raise NumstabError(f"{file.path.name} {cause}.")
 
 
 def _reader_of_first(file: Region) -> ReadFirst | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ def _library() -> Any:
     return extra_library("onnx", "onnx", "Reading ONNX")
 
 
-def _model(content: bytes) -> Any:
+def parsed(content: bytes) -> Any:
     model = _library().ModelProto()
     try:
         model.ParseFromString(content)
@@ -77,9 +77,29 @@ def _external(tensor: Any) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data} if tensor.data_location else {}
 
 
+def external_region(file: Region, tensor: Any) -> Region | None:
+    """Where its bytes lie, if that is in another file. Raises NumstabError unless that is in this one's folder."""
+    if not (external := _external(tensor)):
+        return None
+    whole, offset = file.neighbour(external["location"]), int(external.get("offset", 0))
+    with blaming(whole.path.name):
+        return whole.part(offset, int(external.get("length", whole.size - offset)))
+
+
+def tensors_within(attributes: Iterable[Any]) -> Iterator[Any]:
+    """Every tensor of a node's attributes, at any depth."""
+    for attribute in attributes:
+        sparse = [*[attribute.sparse_tensor] * attribute.HasField("sparse_tensor"), *attribute.sparse_tensors]
+        yield from (*[attribute.t] * attribute.HasField("t"), *attribute.tensors)
+        for graph in (*[attribute.g] * attribute.HasField("g"), *attribute.graphs):
+            sparse += graph.sparse_initializer
+            yield from (*graph.initializer, *tensors_within(each for node in graph.node for each in node.attribute))
+        yield from (part for each in sparse for part in (each.values, each.indices))
+
+
 def data_files(path: Path) -> set[Path]:
     with blaming(path.name):
-        model = _model(Region.whole(path).whole_content(limits.WHOLE_FILE_BYTES))
+        model = parsed(Region.whole(path).whole_content(limits.WHOLE_FILE_BYTES))
         places = (_external(tensor) for graph in _graphs(model) for _, tensor, _ in _tensors(graph))
         return {path.parent / place["location"] for place in places if place}
 
@@ -102,11 +122,9 @@ class _Storage:
         return Constant(entry, dtype.name, shape)
 
     def _bytes(self, tensor: Any) -> Region | bytes:
-        if external := _external(tensor):
-            whole = self.files.setdefault(external["location"], self.files[""].neighbour(external["location"]))
-            offset = int(external.get("offset", 0))
-            with blaming(whole.path.name):
-                return whole.part(offset, int(external.get("length", whole.size - offset)))
+        if (region := external_region(self.files[""], tensor)) is not None:
+            self.files.setdefault(str(region.path), Region.whole(region.path))
+            return region
         helper = _library().numpy_helper
         raw: bytes = tensor.raw_data or helper.from_array(helper.to_array(tensor)).raw_data
         if len(raw) < _WORTH_FINDING or not tensor.HasField("raw_data"):
@@ -120,7 +138,7 @@ class _Storage:
 
 def read(file: Region) -> Iterator[Entry]:
     storage = _Storage(file)
-    graphs = list(_graphs(_model(storage.content)))
+    graphs = list(_graphs(parsed(storage.content)))
     constants, arithmetic, uses = dict[str, Constant](), set(), Counter[str]()
     for name, tensor, is_arithmetic in (found for graph in graphs for found in _tensors(graph)):
         uses[name] += 1  # branches and functions may each use a name

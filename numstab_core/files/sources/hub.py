@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
@@ -37,6 +37,12 @@ class Address:
     repo: str
     revision: str | None = None
     path: str = ""  # of a file or a folder within the repository
+
+    def __str__(self) -> str:
+        """As `parse` reads it."""
+        if not self.path:
+            return self.repo + f"@{self.revision}" * bool(self.revision)
+        return f"hf.co/{self.repo}/blob/{quote(self.revision or 'main', safe='')}/{quote(self.path)}"
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,14 @@ def download(text: str, progress: Progress, scope: Scope = "everything") -> Snap
         )
     local = Path(root, address.path)
     return Snapshot(local, () if file else tuple(_not_fetched(local, sizes)))
+
+
+def names_in(text: str) -> list[str]:
+    """The files of a repository, or of one of its folders. Without a network, none may be known."""
+    address = parse(text) or Address(text)
+    with _explained(text):
+        paths = map(PurePosixPath, _listing(address) or ())
+    return [str(path.relative_to(address.path)) for path in paths if path.is_relative_to(address.path)]
 
 
 def _listing(address: Address) -> dict[str, int] | None:

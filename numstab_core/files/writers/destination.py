@@ -12,6 +12,7 @@ from pathlib import Path
 
 from numstab_core.base import locking
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.saving import writing
 from numstab_core.files.sources import companions, layout
 from numstab_core.files.sources.checkpoint import Checkpoint, Shard
 from numstab_core.files.sources.shards import Part
@@ -112,14 +113,34 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 @contextmanager
 def drafting(destination: Path) -> Iterator[Path]:
     """A folder to write into, which becomes the destination only if all goes well."""
-    try:
+    with _draft_beside(destination) as draft:
+        yield draft
+        check_free(destination)
+        (draft / destination.name if is_one_file(destination) else draft).replace(destination)
+
+
+@contextmanager
+def drafting_files(destination: Path) -> Iterator[Path]:
+    """The same for a file that may come with others, which go beside it."""
+    with _draft_beside(destination) as draft:
+        yield draft
+        targets = {file: destination.with_name(file.name) for file in draft.iterdir()}
+        for target in targets.values():
+            check_free(target)
+        for file, target in targets.items():
+            file.replace(target)
+
+
+@contextmanager
+def _draft_beside(destination: Path) -> Iterator[Path]:
+    with writing(destination):
         destination.parent.mkdir(parents=True, exist_ok=True)
         with scratch_in(destination.parent) as draft:
             yield draft
-            check_free(destination)
-            (draft / destination.name if is_one_file(destination) else draft).replace(destination)
-    except OSError as error:
-        raise NumstabError(f"{destination} cannot be written: {error.strerror}.") from error
+
+
+def absolute(destination: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(destination)))
 
 
 def _remove_abandoned(folder: Path) -> None:

@@ -4,22 +4,28 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numstab_core.backends.torch.pairing import ways
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.checkpoint import as_place, locate, open_layout, place_label
+from numstab_core.files.sources.graphs import graph_in
 from numstab_core.files.sources.grouping import model_folder
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.diffing.asking import WAYS
 from numstab_core.models.diffing.sides import Side, as_it_is
 from numstab_core.models.loading.resolve import from_script, is_script
-from numstab_core.models.loading.subject import Subject, subject_of
+from numstab_core.models.loading.subject import GraphSubject, Subject, subject_of
 from numstab_core.numerics.formats import MODEL_FORMATS, Format
 from numstab_core.numerics.scaled_formats import Scaled
 from numstab_core.results.run import Skipped
+
+
+class GraphFile(NamedTuple):
+    path: Path
+    label: str
 
 
 @dataclass(frozen=True)
@@ -63,20 +69,25 @@ def _use_kernel(model: Any, kernel: str, label: str) -> None:
         raise NumstabError(f"{label} cannot change its attention kernel to {kernel}.")
 
 
-def candidate_from(given: Any, subject: Subject, progress: Progress) -> Candidate:
-    """A module, `file.py:function`, a model's id or folder, or a file of weights for the reference's architecture."""
+def candidate_from(given: Any, subject: Subject | GraphSubject, progress: Progress) -> Candidate | GraphFile:
+    """A module, `file.py:function`, a model's id or folder, a graph, or other weights for the reference."""
     if isinstance(given, str | os.PathLike) and not is_script(given):
         return stored_candidate([place := as_place(given)], place_label(place), subject, progress)
     own = from_script(str(given)) if isinstance(given, str | os.PathLike) else subject_of(given, ())
     return Candidate(as_it_is(own.model), own.label)
 
 
-def stored_candidate(places: Sequence[Path | str], label: str, subject: Subject, progress: Progress) -> Candidate:
+def stored_candidate(
+    places: Sequence[Path | str], label: str, subject: Subject | GraphSubject, progress: Progress
+) -> Candidate | GraphFile:
+    if path := graph_in(places, progress):
+        return GraphFile(path, label)
     from numstab_core.models.loading import pretrained, quantised  # transformers is slow to import
 
     paths, layout = locate(places, progress)
     folder = next(filter(None, map(model_folder, (*paths, *(path.parent for path in paths if len(paths) > 1)))), None)
-    if folder is None and not is_pretrained(subject.model):
+    like = subject.model if isinstance(subject, Subject) else None
+    if folder is None and not (like is not None and is_pretrained(like)):
         raise NumstabError(
             f"{label} has no config.json, and the reference is no Hugging Face model that could lend one."
         )
@@ -86,9 +97,9 @@ def stored_candidate(places: Sequence[Path | str], label: str, subject: Subject,
     note = f"The candidate's own {unused} neither used nor checked."
     with pretrained.explaining(f"{label} cannot be built"):
         if folder and not any(tensor.quantised for tensor in source.checkpoints[-1].tensors.values()):
-            quantised.check_has_all(loaded := pretrained.loaded_from(folder, label), subject.model, label)
+            quantised.check_has_all(loaded := pretrained.loaded_from(folder, label), like, label)
             return Candidate(as_it_is(loaded.model), label, note=note)
-        decoded = quantised.decoded_model(source, folder, subject.model)
+        decoded = quantised.decoded_model(source, folder, like)
     side = as_it_is(decoded.model)
     side = replace(side, precision=replace(side.precision, layers=decoded.inputs))
     return Candidate(side, label, decoded.formats, decoded.nearest, decoded.unread, note)

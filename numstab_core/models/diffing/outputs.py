@@ -1,20 +1,20 @@
 """Runs both models on every batch, and scores the candidate's outputs against the reference's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from numstab_core.backends.torch.pairing.tape import Tape
 from numstab_core.backends.torch.tree import tensors_in
+from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.execution.tally import Tally, check_scorable
-from numstab_core.models.diffing.candidates import Candidate
-from numstab_core.models.diffing.isolating import new_tape
-from numstab_core.models.diffing.sides import Side
-from numstab_core.models.loading.subject import Subject
+from numstab_core.models.loading.subject import Judged
 from numstab_core.models.tasks.picking import numbers_in
 from numstab_core.results.run import Skipped
 from numstab_core.results.vocabulary import Status
+
+Running = Callable[[Batch], Any]  # gives a model's output
 
 
 @dataclass
@@ -22,7 +22,6 @@ class Swept:
     tallies: list[Tally] = field(default_factory=list)
     raised: str = ""  # by the candidate, the first time
     lacking: set[str] = field(default_factory=set)  # outputs that only the reference has
-    tape: Tape | None = None  # of the reference, if there is only one batch
     integers: int = 0  # among the outputs, such as indices
     other_integers: int = 0
 
@@ -38,17 +37,17 @@ class Swept:
         return [Skipped(name, reason, unread=int(name != "pooler_output")) for name in sorted(self.lacking)]
 
 
-def run_both(subject: Subject, reference: Side, candidate: Candidate, progress: Progress) -> Swept:
-    swept = Swept(tape=new_tape() if len(subject.batches) == 1 else None)
+def run_both(subject: Judged, reference: Running, candidate: Running, progress: Progress) -> Swept:
+    swept = Swept()
     for number, batch in enumerate(subject.batches):
         progress(number / len(subject.batches), f"Running both on input {number + 1:,} of {len(subject.batches):,}")
         try:
-            expected = reference.run(batch, swept.tape)
+            expected = reference(batch)
         except Exception as error:
             raise NumstabError(f"The reference fails on input {number + 1:,}: {one_line(error)}") from error
         try:
             names = {name for name, _ in numbers_in(expected)}
-            swept.compare_integers(expected, found := candidate.side.run(batch))
+            swept.compare_integers(expected, found := candidate(batch))
             expected, found = _alike(expected, found)
             swept.lacking |= names - {name for name, _ in numbers_in(expected)} - {""}
         except NumstabError:

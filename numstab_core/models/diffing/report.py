@@ -1,4 +1,4 @@
-"""Puts each pair of modules before the rules, and makes the Run of a diff."""
+"""Puts each pair of modules before the rules, and makes its row."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from numstab_core.rules.ports import FLOOR_DB, PORT, PortedModule
 from numstab_core.rules.rule import Location
 
 _MOST_COSTLY = 3
-_MODEL = "the model itself"
+MODEL = "the model itself"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Measured:
 
 
 def name_of(key: CallKey) -> str:
-    return (key[0] or _MODEL) + f"#{key[1]}" * (key[1] > 1)
+    return (key[0] or MODEL) + f"#{key[1]}" * (key[1] > 1)
 
 
 def judged(
@@ -48,7 +48,7 @@ def judged(
         share, name = narrow.harm / total if narrow else 0 / total, name_of(key)
         case = PortedModule(
             Location(name, key[0], fault.op if fault else "", label),
-            name.replace(_MODEL, "The model's own code")
+            name.replace(MODEL, "The model's own code")
             + f" (the candidate's {name_of(wide.theirs)})" * (wide.theirs != key),
             severity,
             fault.check.sqnr_db if fault else math.inf,

@@ -4,10 +4,13 @@ import math
 from dataclasses import dataclass
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.results.outcome import Outcome
+from numstab_core.models.fixing.plan import MIN_SQNR_DB
+from numstab_core.results.outcome import Extent, Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status
 from numstab_core.rules.task_measures import share_of_limits
+
+AIM = 0.4  # of the budget, for a search, since other batches will differ
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Budget:
             unsafe_kl=usual.unsafe_kl * max((self.max_kl or 0) / usual.risky_kl, 1),
             risky_sqnr_db=max(min(usual.risky_sqnr_db, (self.min_sqnr_db or math.inf) - 5), 0),
         )
+
+
+def budget_for(extent: Extent, max_kl: float, min_sqnr_db: float | None) -> Budget:
+    """With the parts that apply to such an output."""
+    return Budget(max_kl if extent.rows else None, min_sqnr_db or (MIN_SQNR_DB if extent.by_sqnr else None))
 
 
 def check_budget(max_kl: float, min_sqnr_db: float | None) -> None:

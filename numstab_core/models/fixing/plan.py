@@ -55,7 +55,8 @@ class Measured:
 
 class FixKind(Word):
     CAST = "cast"  # the whole model, as it is
-    KEEP = "keep"  # some modules, or their inputs, in fp32
+    CLAMP = "clamp"  # constants of a graph, into the format's range
+    KEEP = "keep"  # some modules or their inputs, or some nodes, in fp32
     RESCALE = "rescale"  # large activations, by a power of two
 
 
@@ -72,12 +73,16 @@ class Fix:
     headroom_bits: float  # of the activations that stay in the format, on the batches searched
     searched: Measured
     held_out: Measured | None
-    modules: tuple[str, ...]  # those that it changes
+    modules: tuple[str, ...]  # those that it changes; of a graph, the nodes that stay in fp32
     code: str  # written from `precision`
     precision: Precision | None = field(hash=False)  # None in a plan from a numstab that did not store it
 
     def __post_init__(self) -> None:
         FixKind.store(self, "kind")
+
+
+def is_for_a_graph(fix: Fix) -> bool:
+    return fix.precision is not None and fix.precision.graph is not None
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,7 +112,7 @@ class Plan:
 
     @property
     def code(self) -> str:
-        """A Python file with `apply(model) -> model`, which takes the fp32 model."""
+        """A Python file with `apply(model) -> model`, which takes the fp32 model. For ONNX, the nodes and constants."""
         return self.fixes[0].code
 
     def to_json(self) -> str:

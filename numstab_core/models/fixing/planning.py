@@ -18,13 +18,14 @@ from numstab_core.execution.precision import Precision, expand_recipe
 from numstab_core.execution.runner import Runner
 from numstab_core.execution.sweep import are_few, outcome_of, worst_batches
 from numstab_core.models.fixing import keep_search, precisions
-from numstab_core.models.fixing.budget import Budget, check_budget
-from numstab_core.models.fixing.plan import HEADROOM_BITS, MAX_KL, MIN_SQNR_DB, Fix, Measured, Plan
+from numstab_core.models.fixing.budget import Budget, budget_for, check_budget
+from numstab_core.models.fixing.plan import HEADROOM_BITS, MAX_KL, Plan
+from numstab_core.models.fixing.ranking import Description, Priced, evidence_for, priced, ranked
 from numstab_core.models.fixing.rescaling import find_rescale
 from numstab_core.models.fixing.verifying import NOT_FINITE, Verified, verify
 from numstab_core.models.inputs.prompt import Place, Prompt
-from numstab_core.models.loading.resolve import resolve
-from numstab_core.models.loading.subject import Subject
+from numstab_core.models.loading.resolve import resolve_any
+from numstab_core.models.loading.subject import GraphSubject, Subject
 from numstab_core.models.tasks.registry import Judging
 from numstab_core.models.tasks.scoring import OwnMetric
 from numstab_core.numerics.formats import MODEL_FORMATS
@@ -36,7 +37,6 @@ from numstab_core.rules.task_measures import LIMITS
 
 # With the reference, and the runs that verify each fix, no batch is run more than 30 times.
 _ROUNDS_IN_ASKED_FORMAT, _ROUNDS_IN_OTHER = 7, 3
-_MOSTLY_FP32 = 0.5  # of the matmul work; beyond it, a fix has lost the point of the format
 
 
 def plan(
@@ -63,12 +63,14 @@ def plan(
         found = plan(model, [batch_1, batch_2], "fp16")
         print(found.met, found.code)
 
+    For an .onnx file, `convert(model, "out.onnx", plan=found)` writes the fix.
+
     Raises NumstabError as `trace` does, and if the output is not finite in fp32 either.
     """
     format = expand_recipe(Recipe.CAST, format).format
     check_budget(max_kl, min_sqnr_db)
     prompt = Prompt(inputs, target, image, apart=True, data=data)
-    subject = resolve(model, prompt, Judging(output_kind, metric), effort_of_plan(device), progress)
+    subject = resolve_any(model, prompt, Judging(output_kind, metric), effort_of_plan(device), progress)
     return plan_for(subject, format, device, max_kl, min_sqnr_db, progress)
 
 
@@ -86,9 +88,19 @@ class _Proposal:
 
 
 def plan_for(
-    subject: Subject, format: str, device: str, max_kl: float, min_sqnr_db: float | None, progress: Progress
+    subject: Subject | GraphSubject,
+    format: str,
+    device: str,
+    max_kl: float,
+    min_sqnr_db: float | None,
+    progress: Progress,
 ) -> Plan:
     subject.check_whole()
+    if isinstance(subject, GraphSubject):
+        from numstab_core.models.fixing.graphs.planning import plan_graph  # it needs the onnx extra
+
+        subject.check_runnable(effort_of_plan(device))
+        return plan_graph(subject, format, max_kl, min_sqnr_db, progress)
     effort, half = effort_of_plan(device), (len(subject.batches) + 1) // 2
     progress(0, f"Expect {checked_forecast(subject.label, subject.model, subject.batches, effort)}")
     with isolated(effort.device):
@@ -102,16 +114,10 @@ def plan_for(
         _fix(proposal, on_searched[index], held_out[index] if held_out else None, budget, Structure(runner.model))
         for index, proposal in enumerate(proposals)
     ]
-
-    def cost(priced: tuple[Fix, float]) -> tuple[Any, ...]:
-        fix, used = priced
-        if not fix.met:
-            return True, used, fix.format != format
-        return False, fix.fp32_matmul_share > _MOSTLY_FP32, fix.format != format, fix.bytes, len(fix.modules)
-
-    ranked = tuple(fix for fix, _ in sorted(fixes, key=cost))
-    evidence = _evidence(subject, on_searched[0], held_out[0] if held_out else None, runner.place(tried[0]))
-    return Plan(subject.label, format, budget.max_kl, budget.min_sqnr_db, stored_bytes(runner.model), ranked, evidence)
+    runs = on_searched[0], held_out[0] if held_out else None
+    evidence = evidence_for(subject, *runs, runner.place(tried[0]), "by running the code itself")
+    size = stored_bytes(runner.model)
+    return Plan(subject.label, format, budget.max_kl, budget.min_sqnr_db, size, ranked(fixes, format), evidence)
 
 
 def _search(
@@ -127,8 +133,7 @@ def _search(
     baseline = recorded_baseline(runner, subject.task)
     if not baseline.scorer.finite:
         raise NumstabError(NOT_FINITE)
-    extent, structure = baseline.scorer.extent, Structure(runner.model)
-    budget = Budget(max_kl if extent.rows else None, min_sqnr_db or (MIN_SQNR_DB if extent.by_sqnr else None))
+    budget, structure = budget_for(baseline.scorer.extent, max_kl, min_sqnr_db), Structure(runner.model)
     other = next(name for name in MODEL_FORMATS if name != format)
     return budget, [
         *_proposals(baseline, whole, structure, format, budget, _ROUNDS_IN_ASKED_FORMAT, part_of(progress, 0.1, 0.6)),
@@ -182,39 +187,10 @@ def _proposals(
 
 def _fix(
     proposal: _Proposal, searched: Verified, held_out: Verified | None, budget: Budget, structure: Structure
-) -> tuple[Fix, float]:
-    """With the share of the budget that it uses."""
-    precision, cost = proposal.precision, (held_out or searched).swept.cost
-    assert cost
+) -> Priced:
+    precision = proposal.precision
     kind, summary, modules = precisions.describe(precision)
-    used = max(budget.used(each.outcome) for each in filter(None, (searched, held_out)))
     peak = max((peak for site, peak in searched.swept.highest_peaks().items() if site in proposal.counted), default=0.0)
     headroom = min(proposal.headroom_bits, headroom_bits(peak, precision.narrow))
-    fix = Fix(
-        kind=kind,
-        format=precision.format,
-        summary=summary,
-        met=used <= 1 and headroom >= HEADROOM_BITS,
-        bytes=cost.bytes,
-        fp32_matmul_share=cost.wide_matmul_share,
-        headroom_bits=headroom,
-        searched=Measured.of(searched.outcome),
-        held_out=Measured.of(held_out.outcome) if held_out else None,
-        modules=structure.in_order(modules),
-        code=python_code(precision),
-        precision=precision,
-    )
-    return fix, used
-
-
-def _evidence(subject: Subject, searched: Verified, held_out: Verified | None, place: str) -> str:
-    def size(run: Verified) -> str:
-        batches = len(run.swept.tallies)
-        return f"{batches} batch{'es' * (batches > 1)} ({run.outcome.extent})"
-
-    checked = (
-        f"Searched on {size(searched)}, and verified on another {size(held_out)} by running the code itself."
-        if held_out
-        else f"With just {size(searched)}, nothing was held out, so the fix may fail on other inputs. Give several."
-    )
-    return " ".join((checked, f"Run {place}.", *subject.notes, *searched.outcome.extent.notes))
+    description = Description(kind, summary, structure.in_order(modules), python_code(precision))
+    return priced(precision, description, searched, held_out, budget, headroom)

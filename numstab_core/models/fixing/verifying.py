@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from numstab_core.backends.torch.runner import TorchRunner
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.execution.precision import Precision
+from numstab_core.execution.runner import Runner
 from numstab_core.execution.sweep import Sweep, sweep
 from numstab_core.models.tasks.task import Task
-from numstab_core.models.tasks.writing import Writer
+from numstab_core.models.tasks.writing import writer_for
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status
 
@@ -22,7 +22,7 @@ class Verified:
     outcome: Outcome
 
 
-def verify(runner: TorchRunner, task: Task, precisions: Sequence[Precision], progress: Progress) -> list[Verified]:
+def verify(runner: Runner, task: Task, precisions: Sequence[Precision], progress: Progress) -> list[Verified]:
     """One for each precision, or none if there is no batch."""
     if not (total := len(runner.batches)):
         return []
@@ -32,9 +32,10 @@ def verify(runner: TorchRunner, task: Task, precisions: Sequence[Precision], pro
             raise NumstabError(NOT_FINITE)
         progress(len(sweeps[0].tallies) / total, f"{len(sweeps[0].tallies):,} of {total:,}")
 
-    writer, found = Writer(runner, task), []
+    writer, found = writer_for(runner, task), []
     for swept in sweep(runner, task, precisions, report):
         outcome = task.outcome(swept.tallies)
-        is_judged_by_writing = task.written_batches is None and outcome.scored
-        found.append(Verified(swept, writer.add_to(outcome, swept.precision)[0] if is_judged_by_writing else outcome))
+        if writer and task.written_batches is None and outcome.scored:
+            outcome = writer.add_to(outcome, swept.precision)[0]
+        found.append(Verified(swept, outcome))
     return found

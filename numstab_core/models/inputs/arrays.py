@@ -21,14 +21,14 @@ def array_inputs(model: nn.Module, data: Data) -> Inputs:
     """A file is a batch, except for a Hugging Face model, whose first axis is known to count its examples."""
     batches, labels = [], []
     for file in (example.file for example in data.examples if example.file):
-        arrays = _arguments(model, _arrays(file), file)
+        arrays = _arguments(model, arrays_of(file), file)
         for label, batch in _examples(arrays, file.name) if is_pretrained(model) else [(file.name, arrays)]:
             batches.append(batch.get("", batch))
             labels.append(label)
     return Inputs(batches, labels, data.note)
 
 
-def _arrays(file: Path) -> dict[str, Tensor]:
+def arrays_of(file: Path) -> dict[str, Tensor]:
     try:
         if file.suffix.lower() == ".safetensors":
             return load_file(file)
@@ -65,7 +65,11 @@ def _examples(arrays: dict[str, Tensor], name: str) -> Iterator[tuple[str, dict[
     if len(counts) > 1 or counts[0] <= 1:
         yield name, arrays
         return
-    if counts[0] > MOST_EXAMPLES:
-        raise NumstabError(f"There are more than {MOST_EXAMPLES:,} examples in {name}, which is the limit.")
+    check_count(counts[0], name)
     for index in range(counts[0]):
         yield f"{name}[{index}]", {key: array[index : index + 1] for key, array in arrays.items()}
+
+
+def check_count(examples: int, name: str) -> None:
+    if examples > MOST_EXAMPLES:
+        raise NumstabError(f"There are more than {MOST_EXAMPLES:,} examples in {name}, which is the limit.")

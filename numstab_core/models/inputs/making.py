@@ -7,7 +7,7 @@ from typing import Any
 from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.arrays import array_inputs
 from numstab_core.models.inputs.companions import Companions
-from numstab_core.models.inputs.data import Medium, read_data
+from numstab_core.models.inputs.data import Data, Medium, read_data
 from numstab_core.models.inputs.pictures import lone_tensor_file, picture_inputs
 from numstab_core.models.inputs.prompt import Inputs, Prompt
 from numstab_core.models.inputs.sounds import SOUND_INPUTS, sound_inputs
@@ -30,14 +30,18 @@ def inputs_for(model: Any, companions: Companions, style: TextStyle, prompt: Pro
     data = None if prompt.data is None else read_data(prompt.data, medium, companions.label)
     if data and data.medium is Medium.ARRAYS:
         return array_inputs(model, data)
-    match medium:
-        case Medium.TEXT:
-            return text_inputs(companions, style, prompt, data)
-        case Medium.PICTURES:
-            return picture_inputs(companions, prompt, data)
-        case Medium.SOUND:
-            return sound_inputs(companions, prompt, data)
-    raise NumstabError(
-        f"numstab cannot make the inputs of a {type(model).__name__}. Save what its processor gives as an .npz file, "
-        "and give that as data."
-    )
+    if medium is Medium.ARRAYS:
+        raise NumstabError(
+            f"numstab cannot make the inputs of a {type(model).__name__}. Save what its processor gives as an .npz "
+            "file, and give that as data."
+        )
+    return prepared_inputs(medium, companions, style, prompt, data)
+
+
+def prepared_inputs(
+    medium: Medium, companions: Companions, style: TextStyle, prompt: Prompt, data: Data | None
+) -> Inputs:
+    """By the model's own tokenizer or preprocessor."""
+    if medium is Medium.TEXT:
+        return text_inputs(companions, style, prompt, data)
+    return (picture_inputs if medium is Medium.PICTURES else sound_inputs)(companions, prompt, data)

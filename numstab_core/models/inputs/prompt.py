@@ -44,6 +44,7 @@ class Prompt:
     with_built_in: bool = False  # those follow the texts
     data: Place | Sequence[Place] | None = None  # files or folders
     most_built_in: int | None = None  # for an analysis that runs each batch many times
+    axes: tuple[tuple[str, int], ...] = ()  # sizes for a graph's free axes, where its inputs are made up
 
     def __post_init__(self) -> None:
         if self.data is not None and (self.text is not None or self.image):
@@ -70,3 +71,4 @@ class Inputs:
     batches: list[Any]  # as `subject_of` takes them
     labels: list[str]  # one for each batch
     note: str = ""  # where they come from, for the evidence
+    is_made_up: bool = False  # some or all of them, from a graph's declared shapes

@@ -22,7 +22,9 @@ def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
         problem = (
             "has no config.json" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
         )
-        raise MissingFileError(f"{label} {problem}. A model is a Hugging Face id or folder, or file.py:function.")
+        raise MissingFileError(
+            f"{label} {problem}. A model is a Hugging Face id or folder, an .onnx file or file.py:function."
+        )
     settings = json.loads((folder / "config.json").read_bytes(), object_hook=lambda each: _checked(each, label))
     if settings.get("quantization_config") == UNLOADABLE:  # its scales are applied as it is read
         del settings["quantization_config"]

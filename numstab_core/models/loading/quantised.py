@@ -68,7 +68,7 @@ def decoded_model(source: Source, folder: Path | None, like: Any) -> Decoded:
 
 def check_has_all(loaded: weights.Loaded, like: Any, label: str) -> None:
     """Of the weights that the model `like` was given. Those that it lacks too are zero there."""
-    given = dict(like.named_parameters())
+    given = {} if like is None else dict(like.named_parameters())
     if missing := [name for name in loaded.missing if name in given and given[name].any()]:
         raise NumstabError(f"{label} lacks {counted(len(missing), 'weight')} of its model, such as {missing[0]}.")
 

@@ -1,4 +1,4 @@
-"""Finds the model that a caller means: a module, `file.py:function`, or a Hugging Face id or folder."""
+"""Finds the model that a caller means: a module, `file.py:function`, a Hugging Face id or folder, or an ONNX file."""
 
 import importlib.util
 import os
@@ -14,29 +14,49 @@ from numstab_core.backends.torch.memory import Effort
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.checkpoint import as_place
+from numstab_core.files.sources.graphs import graph_at
 from numstab_core.models.inputs.arrays import array_inputs
 from numstab_core.models.inputs.data import Medium, read_data
 from numstab_core.models.inputs.prompt import Prompt
-from numstab_core.models.loading.subject import Subject, batches_of, subject_of
+from numstab_core.models.loading.subject import GraphSubject, Subject, batches_of, subject_of
 from numstab_core.models.tasks.registry import Judging
 
 
 def resolve(model: Any, prompt: Prompt, judging: Judging, effort: Effort, progress: Progress) -> Subject:
+    """For an analysis that needs a torch module."""
+    return torch_only(resolve_any(model, prompt, judging, effort, progress))
+
+
+def torch_only(subject: Subject | GraphSubject) -> Subject:
+    if isinstance(subject, GraphSubject):
+        raise NumstabError(
+            f"{subject.label} is an ONNX graph, and this needs a torch model. trace, plan and diff take it."
+        )
+    return subject
+
+
+def resolve_any(
+    model: Any, prompt: Prompt, judging: Judging, effort: Effort, progress: Progress
+) -> Subject | GraphSubject:
     with isolated(effort.device):
         subject = _subject(model, prompt, effort, progress)
     return replace(subject, task=judging.applied_to(subject.task))
 
 
-def _subject(model: Any, prompt: Prompt, effort: Effort, progress: Progress) -> Subject:
+def _subject(model: Any, prompt: Prompt, effort: Effort, progress: Progress) -> Subject | GraphSubject:
     if not isinstance(model, str | os.PathLike):
         return _with_data(subject_of(model, prompt.text if prompt.data is None else ()), prompt)
     if is_script(model):
         if prompt.text is not None or prompt.target or prompt.image:
             raise NumstabError(f"{model} brings its own inputs. Text and images are for Hugging Face models.")
         return _with_data(from_script(str(model)), prompt)
+    if path := graph_at(place := as_place(model), progress):
+        from numstab_core.models.loading import graphs  # it needs the onnx extra
+
+        return graphs.load(path, prompt, progress, place if isinstance(place, str) else None)
     from numstab_core.models.loading import pretrained  # transformers is slow to import
 
-    return pretrained.load(pretrained.Whereabouts(as_place(model)), prompt, effort, progress)
+    return pretrained.load(pretrained.Whereabouts(place), prompt, effort, progress)
 
 
 def _with_data(subject: Subject, prompt: Prompt) -> Subject:

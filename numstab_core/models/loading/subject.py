@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import nn
 
-from numstab_core.backends.torch.memory import positions_in
+from numstab_core.backends.torch.memory import Effort, positions_in
 from numstab_core.backends.torch.private import uncompiled
 from numstab_core.backends.torch.workload import Batch, Workload
 from numstab_core.base.errors import NumstabError
@@ -17,8 +17,11 @@ from numstab_core.models.inputs.companions import Companions
 from numstab_core.models.inputs.prompt import Inputs
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
-from numstab_core.numerics.formats import Format
+from numstab_core.numerics.formats import FP32, Format
 from numstab_core.results.run import Skipped
+
+if TYPE_CHECKING:  # it needs the onnx extra
+    from numstab_core.backends.onnx.runner import OnnxRunner
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,16 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Subject(Workload):
-    """What a trace, a plan, a mix or the stability suite is asked about. Its model may still be the caller's own."""
+class Judged:
+    """The inputs and the task by which a model is judged, whichever back end runs it."""
 
+    batches: tuple[Batch, ...]
     label: str
     task: Task = field(default_factory=Task)
     notes: tuple[str, ...] = ()  # about the inputs, for the evidence
     unread: tuple[Skipped, ...] = ()  # the parts of the user's model that this one lacks
     labels: tuple[str, ...] = ()  # of the batches, if they were made from text or files
-    origin: Origin | None = None
+    is_made_up: bool = field(default=False, kw_only=True)  # said of the inputs
 
     @cached_property
     def positions(self) -> list[int]:
@@ -48,13 +52,35 @@ class Subject(Workload):
     def label_of(self, batch: int) -> str:
         return self.labels[batch] if self.labels else f"batch {batch + 1:,}"
 
-    def described_by(self, inputs: Inputs) -> "Subject":
-        return replace(self, notes=(inputs.note,) if inputs.note else (), labels=tuple(inputs.labels))
+    def described_by(self, inputs: Inputs) -> Self:
+        notes = (inputs.note,) if inputs.note else ()
+        return replace(self, notes=notes, labels=tuple(inputs.labels), is_made_up=inputs.is_made_up)
 
     def check_whole(self) -> None:
         """For an analysis that has no way to say that its answer covers only a part."""
         if lacking := next((part for part in self.unread if part.unread), None):
             raise NumstabError(f"{lacking.name} cannot be run: {lacking.reason}.")
+
+
+@dataclass(frozen=True)
+class Subject(Judged, Workload):
+    """What a trace, a plan, a mix or the stability suite is asked about. Its model may still be the caller's own."""
+
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True)
+class GraphSubject(Judged):
+    """An ONNX model, for a trace, a plan or a diff."""
+
+    runner: "OnnxRunner" = field(kw_only=True)
+
+    def check_runnable(self, effort: Effort) -> None:
+        """For an analysis that takes it to 16 bits."""
+        if effort.device.type != "cpu" or effort.reference is not FP32 or effort.whole_copies:
+            raise NumstabError("An ONNX graph is run on the CPU, against fp32, and without gradients.")
+        if not any(node.narrowable for node in self.runner.graph.nodes.values()):
+            raise NumstabError(f"No node of {self.label} computes in fp32 and has a form in 16 bits.")
 
 
 def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:

@@ -1,7 +1,7 @@
-"""`convert`: a model's folder in a scaled format goes out as compressed-tensors, and all else tensor by tensor."""
+"""`convert`: to compressed-tensors for a model's folder in a scaled format, to ONNX, or else tensor by tensor."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,11 +10,14 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.execution.schemes import ALSO_FORMATS, PRESETS
 from numstab_core.files.quantised.config import config_in
-from numstab_core.files.sources.checkpoint import Source, open_source
+from numstab_core.files.sources.checkpoint import Source, as_place, open_source
 from numstab_core.files.sources.companions import home_of
+from numstab_core.files.sources.graphs import graph_at, is_graph
 from numstab_core.files.sources.grouping import model_folder
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.files.writers import destination as output
+from numstab_core.models.fixing.plan import Fix, Plan
+from numstab_core.models.inputs.prompt import Place, Prompt
 from numstab_core.models.quantising.asking import is_writable
 from numstab_core.numerics.scaled_formats import Scaled, Target, parse_formats
 from numstab_core.tensors.convert import OVERFLOW_CHOICES, Conversion, convert_tensors, only_checkpoint
@@ -28,6 +31,9 @@ def convert(
     *,
     overflow: Literal["refuse", "keep", "saturate"] = "refuse",
     untyped: str | None = None,
+    plan: Plan | Place | None = None,
+    inputs: Any = None,
+    data: Place | Sequence[Place] | None = None,
     progress: Progress = silent,
 ) -> Conversion:
     """Write `source`, which is anything that `scan` takes, to a new folder or one .safetensors file.
@@ -37,18 +43,46 @@ def convert(
 
     In a scaled format, such as "int4:group64", a Hugging Face model's folder becomes one that from_pretrained loads,
     with its linear layers rounded to nearest. `quantize` does better, with data.
+
+    An .onnx file becomes another, if the destination's name ends so: in "fp16", or by the first fix of a `plan`, which
+    may be its file. The written graph is run against the original, on `inputs` or `data` as for `trace`.
     """
     if overflow not in OVERFLOW_CHOICES:
         raise NumstabError(f"overflow must be {', '.join(OVERFLOW_CHOICES)}, not {overflow!r}.")
-    by_pattern, path = (
-        parse_formats_by_pattern(_without_schemes(format)),
-        Path(os.path.abspath(os.path.expanduser(destination))),
-    )
+    by_pattern, path = parse_formats_by_pattern(_without_schemes(format)), output.absolute(destination)
     output.check_free(path)
+    if is_graph(path):
+        return _convert_graph(
+            source, path, _fix_or_format(plan, by_pattern), overflow, Prompt(inputs, data=data), progress
+        )
+    if plan is not None or inputs is not None or data is not None:
+        raise NumstabError("A plan and inputs are for writing an ONNX graph. End the destination's name in .onnx.")
     if output.is_one_file(path):
         check_writable(by_pattern.values())
     opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
     return convert_source(opened, path, by_pattern, overflow, progress)
+
+
+def _fix_or_format(plan: Plan | Place | None, by_pattern: dict[str, Target | None]) -> Fix | str:
+    if by_pattern.keys() != {"*"} or (format := by_pattern["*"]) is None:
+        raise NumstabError("A graph takes one format. A plan says which of its nodes stay in fp32.")
+    if plan is None:
+        return format.name
+    return (plan if isinstance(plan, Plan) else Plan.load(plan)).fixes[0]
+
+
+def _convert_graph(
+    source: Any, destination: Path, how: Fix | str, overflow: str, prompt: Prompt, progress: Progress
+) -> Conversion:
+    if not isinstance(source, str | os.PathLike) or (path := graph_at(as_place(source), progress)) is None:
+        raise NumstabError("Only an ONNX model can be written as .onnx. Export yours first, as with torch.onnx.export.")
+    from numstab_core.models.fixing.graphs import converting  # it loads torch and onnxruntime
+    from numstab_core.models.loading import graphs
+
+    converting.check_writable(how)
+    return converting.convert_graph(
+        graphs.load(path, replace(prompt, apart=True), progress), destination, how, overflow, progress
+    )
 
 
 def _without_schemes(format: Any) -> Any:

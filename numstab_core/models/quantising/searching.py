@@ -70,7 +70,7 @@ def quantize(
     Raises NumstabError, and writes nothing, if no mix fits the size, or the folder computes something else.
     """
     settings = settings_of(formats, activations, rounding, patterns_in(keep))
-    budget, path = budget_of(bits, size, max_kl, settings), Path(os.path.abspath(os.path.expanduser(destination)))
+    budget, path = budget_of(bits, size, max_kl, settings), output.absolute(destination)
     if output.is_one_file(path):
         raise NumstabError(f"A quantised model is a folder, with its config. {path.name} is the name of a file.")
     output.check_free(path)

@@ -6,6 +6,7 @@ from functools import cached_property
 from numstab_core.backends.torch.runner import TorchRunner
 from numstab_core.base.errors import one_line
 from numstab_core.execution.precision import Precision
+from numstab_core.execution.runner import Runner
 from numstab_core.models.tasks.task import Task
 from numstab_core.results.details import Generated
 from numstab_core.results.outcome import Outcome
@@ -44,3 +45,8 @@ class Writer:
 
     def _text(self, tokens: list[int]) -> str:
         return str(self._task.companions.tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def writer_for(runner: Runner, task: Task) -> Writer | None:
+    """A graph has no way to write on by itself."""
+    return Writer(runner, task) if isinstance(runner, TorchRunner) else None

@@ -12,7 +12,7 @@ from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import OpRecord
 from numstab_core.execution.schemes import activations_name
 from numstab_core.execution.sweep import Sweep
-from numstab_core.models.loading.subject import Subject
+from numstab_core.models.loading.subject import GraphSubject, Judged
 from numstab_core.models.tasks.writing import Writer
 from numstab_core.models.tracing.backward import BackwardPass, trace_backward
 from numstab_core.models.tracing.data_details import data_details
@@ -40,7 +40,7 @@ class Overall:
 
 
 def trace_precision(
-    subject: Subject,
+    subject: Judged,
     baseline: Baseline,
     precision: Precision,
     thresholds: Thresholds,
@@ -85,7 +85,7 @@ def trace_precision(
     verdict = worst_verdict([OUTPUT.verdict(output), verdict_of(findings)])
     data = data_details(subject, tallies, overall.blamed if overall else range(len(tallies)), output, verdict)
     scheme = _scheme_details(quantised, blame) if quantised else None
-    about = Recipe(precision.recipe), runner.device_name
+    about, is_graph = (Recipe(precision.recipe), runner.device_name), isinstance(subject, GraphSubject)
     run = Run(
         RunKind.TRACE,
         subject.label,
@@ -96,7 +96,7 @@ def trace_precision(
         (*subject.unread, *trial.unmeasured),
         thresholds=thresholds,
         details=TraceDetails(
-            *about, OutputScore.of(outcome), back.score, back.scales, generated, data, scheme
+            *about, OutputScore.of(outcome), back.score, back.scales, generated, data, scheme, is_graph
         ).as_dict(),
     )
     return with_coverage(run)
@@ -121,7 +121,7 @@ def _scheme_details(quantised: Quantised, blame: Blame) -> SchemeDetails:
 
 
 def _evidence(
-    subject: Subject,
+    subject: Judged,
     baseline: Baseline,
     trial: Trial,
     outcome: Outcome,
@@ -146,6 +146,6 @@ def _evidence(
             f"{counted(len(trial.unmeasured), 'op')} could not be measured, such as {trial.unmeasured[0].name}."
         )
     if not baseline.differentiable:
-        parts.append("The model cannot be differentiated, so shares are not estimated.")
+        parts.append("There are no gradients, so the shares come from rounding groups of ops.")
     parts.append("Other inputs were not checked." if backward else "Gradients and other inputs were not checked.")
     return " ".join(parts)

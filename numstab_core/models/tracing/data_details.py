@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from numstab_core.execution.tally import Choices, Tally, pooled, worst_choices
-from numstab_core.models.loading.subject import Subject
+from numstab_core.models.loading.subject import Judged
 from numstab_core.models.tasks.picking import tokens_of
 from numstab_core.results.details import BlamedBatch, ByPosition, DataDetails, MovedToken
 from numstab_core.results.vocabulary import Status, Verdict
@@ -16,7 +16,7 @@ _MOST_PLACES, _MOST_MOVED, _CONTEXT_TOKENS = 128, 10, 12
 
 
 def data_details(
-    subject: Subject, tallies: Sequence[Tally], blamed: Sequence[int], output: Output, verdict: Verdict
+    subject: Judged, tallies: Sequence[Tally], blamed: Sequence[int], output: Output, verdict: Verdict
 ) -> DataDetails:
     outcome = output.outcome
     errors = outcome.errors | {name: m.error for name, m in outcome.metrics.items() if m.error is not None}
@@ -30,6 +30,7 @@ def data_details(
         [BlamedBatch(index + 1, subject.label_of(index), o.sqnr_db, o.kl, o.status) for index, o in worst],
         _by_position(list(by_batch.values())) if by_batch else None,
         _moved(subject, by_batch) if by_batch and subject.task.companions.tokenizer else [],
+        subject.is_made_up,
     )
 
 
@@ -41,7 +42,7 @@ def _by_position(batches: list[Choices]) -> ByPosition:
     return ByPosition(first, last, tokens, groups["kl"].mean().tolist(), groups["kl"].max().tolist())
 
 
-def _moved(subject: Subject, by_batch: dict[int, Choices]) -> list[MovedToken]:
+def _moved(subject: Judged, by_batch: dict[int, Choices]) -> list[MovedToken]:
     task, found = subject.task, dict[str, MovedToken]()
     rows = [(index, row) for index, own in by_batch.items() for row in np.argsort(-own.kl)[:_MOST_MOVED].tolist()]
     for index, row in sorted(rows, key=lambda each: -by_batch[each[0]].kl[each[1]]):

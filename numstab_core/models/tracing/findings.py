@@ -3,10 +3,13 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from numstab_core.execution import op_names
 from numstab_core.execution.baseline import Trial
 from numstab_core.execution.blame import Blame
 from numstab_core.execution.records import OpRecord, by_site, row_names
+from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import DB_PER_BIT
 from numstab_core.results.sites import Site
@@ -17,10 +20,12 @@ from numstab_core.rules.ops import (
     DRIFT,
     FUSED_SCORES,
     INFINITE_TENSOR,
+    LARGE_CONSTANT,
     OVERFLOW,
     PEAK,
     RAISING,
     Drift,
+    LargeConstant,
     Overflow,
     Peak,
     RaisingOp,
@@ -58,7 +63,7 @@ class Explainer:
     def _exception(self) -> Iterator[Finding]:
         if raised := self.trial.raised:
             facts = raised.text, raised.constants, raised.constant_overflows, raised.no_kernel
-            yield RAISING.choose(RaisingOp(*self.about("", raised.site), *facts))
+            yield RAISING.choose(RaisingOp(*self.about("", raised.site), *facts, raised.follows_rounding))
 
     def _of_ops(self, blame: Blame, output: Output) -> Iterator[Finding]:
         outcome, severity = self.trial.outcome, Severity.of(by_size_of_error(output))
@@ -66,8 +71,11 @@ class Explainer:
             yield OUTPUT.choose(output)
             return
         if not outcome.scored and blame.trigger and not blame.trigger.layer:
-            yield self.cause(blame.trigger, severity, f"That is enough to {failure_text(outcome)}.")
-        yield from map(self._overflow, by_site(blame.overflows).values())
+            yield self.cause(blame.trigger, severity, f"That is enough to {failure_text(outcome)}.{self._tipped()}")
+        constants = list(self._large_constants(blame))
+        yield from constants
+        overflows = map(self._overflow, by_site(blame.overflows).values())
+        yield from (found for found in overflows if not any(found.module == other.module for other in constants))
         if blame.overflows or self.trial.raised:
             return
         if outcome.scored:
@@ -77,9 +85,25 @@ class Explainer:
             drifts = (Drift(*self._about_op(op), op.sqnr_db, output.thresholds, severity) for op in self.trial.ops)
             yield next(DRIFT.findings(*drifts), None) or worst_first(OUTPUT.findings(output))[0]
 
+    def _tipped(self) -> str:
+        steps = (op for op in self.trial.ops if op.function in op_names.STEPS and op.accumulated.noise)
+        op = next(steps, None) if self.trial.outcome.status is Status.OTHER_SHAPE else None
+        return f" It tips {op.site} to another whole number, as any rounding before that may." if op else ""
+
+    def _large_constants(self, blame: Blame) -> Iterator[Finding]:
+        """A bound that becomes infinite bounds no less than the format does."""
+        outcome, harmful = self.trial.outcome, {op.site for op in blame.overflows}
+        effect = "That changes the output." if outcome.scored else f"That is enough to {failure_text(outcome)}."
+        for op, *_ in by_site(op for op in self.trial.ops if op.constant_names).values():
+            for name, value in zip(op.constant_names, op.constants, strict=True):
+                is_idle = op.site not in harmful and (op.function in op_names.CLAMPS or op.format != self.format)
+                if np.isinf(cast(value, self.format.name)) and not is_idle:
+                    case = LargeConstant(*self._about_op(op), name, value, effect * (op.site in harmful))
+                    yield LARGE_CONSTANT.choose(case)
+
     def _overflow(self, executions: list[OpRecord]) -> Finding:
         op, peak = executions[0], max(each.own.peak for each in executions)
-        downwards = op.values.negative_inf and not op.values.positive_inf and op.site.op in op_names.SUMS
+        downwards = op.values.negative_inf and not op.values.positive_inf and op.function in op_names.SUMS
         masked = any(each.values.max <= 0 and each.values.min < -self.format.largest / 2 for each in op.inputs)
         return OVERFLOW.choose(
             Overflow(*self._about_op(op), op.own, math.prod(op.shape), peak, bool(downwards and masked))
@@ -126,12 +150,13 @@ class Explainer:
             effect=effect,
             values=op.values,
             own=op.own,
-            guards=op.constants if op.site.op in op_names.GUARDS else (),
+            guards=op.constants if op.function in op_names.GUARDS else (),
             from_integers=op.from_integers,
             absorbed=op.absorbed,
             rounds_operands=any(op.rounded_operands),
             later_sums=list(self._later_sums(op)),
             peak_score=self._score_made_by(op),
+            constant_names=dict(zip(op.constants, op.constant_names, strict=False)),
         )
         return CAUSES.choose(culprit)
 
@@ -153,6 +178,6 @@ class Explainer:
                 if nearest >= CANCELLATION_REACH:
                     continue
                 distance[later] = nearest + 1
-            if later.site.op in op_names.SUMS or later.op_type in (OpType.NORM, OpType.REDUCTION):
+            if later.function in op_names.SUMS or later.op_type in (OpType.NORM, OpType.REDUCTION):
                 site = None if later is op else later.site
                 yield LaterSum(site, later.sqnr_in_db / DB_PER_BIT, later.sqnr_db / DB_PER_BIT)

@@ -1,7 +1,6 @@
 """Traces a model under any number of Precisions: a verdict from all its batches, and blame from the worst few."""
 
 from collections.abc import Sequence
-from itertools import product
 
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import Effort, checked_forecast
@@ -11,10 +10,12 @@ from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.execution.baseline import Baseline, recorded_baseline
 from numstab_core.execution.precision import Precision, expand_recipe
+from numstab_core.execution.runner import Runner
 from numstab_core.execution.sweep import Sweep, are_few, sweep, worst_batches
-from numstab_core.models.loading.subject import Subject
-from numstab_core.models.tasks.writing import Writer
+from numstab_core.models.loading.subject import GraphSubject, Judged, Subject
+from numstab_core.models.tasks.writing import writer_for
 from numstab_core.models.tracing.blaming import Overall, name_of, trace_precision
+from numstab_core.models.tracing.graphs import on_graph
 from numstab_core.models.tracing.quantised import Quantised, Quantising, quantised_on
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.run import Run
@@ -26,11 +27,16 @@ SURVEYED = len(Recipe) * len(MODEL_FORMATS)
 _SWEEP_SHARE = 0.6  # of the progress bar
 
 
-def survey(subject: Subject, effort: Effort, progress: Progress) -> dict[str, Run]:
+def survey(subject: Subject | GraphSubject, effort: Effort, progress: Progress) -> dict[str, Run]:
     """Under every recipe and format that applies, by names such as "cast fp16", the worst first."""
-    recipes = [recipe for recipe in Recipe if recipe is not Recipe.LOAD or is_pretrained(subject.model)]
-    precisions = [expand_recipe(recipe, format) for format, recipe in product(MODEL_FORMATS, recipes)]
+    precisions = [expand_recipe(recipe, format) for format in MODEL_FORMATS for recipe in _recipes(subject)]
     return dict(sorted(trace_each(subject, precisions, effort, Thresholds(), progress).items(), key=_badness))
+
+
+def _recipes(subject: Subject | GraphSubject) -> list[Recipe]:
+    if isinstance(subject, GraphSubject):
+        return [Recipe.CAST]
+    return [recipe for recipe in Recipe if recipe is not Recipe.LOAD or is_pretrained(subject.model)]
 
 
 def _badness(item: tuple[str, Run]) -> int:
@@ -38,18 +44,15 @@ def _badness(item: tuple[str, Run]) -> int:
 
 
 def trace_each(
-    subject: Subject,
+    subject: Subject | GraphSubject,
     candidates: Sequence[Precision | Quantising],
     effort: Effort,
     thresholds: Thresholds,
     progress: Progress,
 ) -> dict[str, Run]:
     """By name, in their order. They share the reference's runs. Gradients are traced too if `effort` allows."""
-    forecast = checked_forecast(subject.label, subject.model, subject.batches, effort)
-    progress(0, f"Expect {forecast}: running {subject.label} in {effort.reference.name}")
     with isolated(effort.device):
-        runner = TorchRunner(subject, effort.device, effort.reference)
-        pairs = _on_the_model(runner, candidates)
+        runner, pairs = _ready(subject, candidates, effort, progress)
         precisions, names = [precision for precision, _ in pairs], [name_of(*pair) for pair in pairs]
         interim = _Interim(subject, names, thresholds, progress)
         overalls: Sequence[Overall | None] = [None] * len(precisions)
@@ -58,7 +61,7 @@ def trace_each(
             chosen = (worst_batches(swept, subject.positions, thresholds.min_headroom_bits) for swept in sweeps)
             overalls = list(map(Overall, sweeps, map(sorted, chosen)))
             progress = part_of(progress, _SWEEP_SHARE, 1, interim.text)
-        writer, runs, baselines = Writer(runner, subject.task), [], dict[tuple[int, ...], Baseline]()
+        writer, runs, baselines = writer_for(runner, subject.task), [], dict[tuple[int, ...], Baseline]()
         for index, (precision, overall) in enumerate(zip(precisions, overalls, strict=True)):
             stage = part_of(progress, index / len(precisions), (index + 1) / len(precisions))
             if (places := tuple(overall.blamed if overall else range(len(subject.batches)))) not in baselines:
@@ -70,19 +73,26 @@ def trace_each(
     return dict(zip(names, runs, strict=True))
 
 
-def _on_the_model(
-    runner: TorchRunner, candidates: Sequence[Precision | Quantising]
-) -> list[tuple[Precision, Quantised | None]]:
+def _ready(
+    subject: Subject | GraphSubject, candidates: Sequence[Precision | Quantising], effort: Effort, progress: Progress
+) -> tuple[Runner, list[tuple[Precision, Quantised | None]]]:
+    if isinstance(subject, GraphSubject):
+        subject.check_runnable(effort)
+        progress(0, f"Running {subject.label} in fp32")
+        return subject.runner, [(on_graph(subject, each), None) for each in candidates]
+    forecast = checked_forecast(subject.label, subject.model, subject.batches, effort)
+    progress(0, f"Expect {forecast}: running {subject.label} in {effort.reference.name}")
+    runner = TorchRunner(subject, effort.device, effort.reference)
     asked = [each for each in candidates if isinstance(each, Quantising)]
     found = iter(quantised_on(runner, asked) if asked else ())
     made = (next(found) if isinstance(each, Quantising) else each for each in candidates)
-    return [(each.precision, each) if isinstance(each, Quantised) else (each, None) for each in made]
+    return runner, [(each.precision, each) if isinstance(each, Quantised) else (each, None) for each in made]
 
 
 class _Interim:
     """Reports each candidate's verdict on the batches so far, which comes within seconds and then firms up."""
 
-    def __init__(self, subject: Subject, names: list[str], thresholds: Thresholds, progress: Progress) -> None:
+    def __init__(self, subject: Judged, names: list[str], thresholds: Thresholds, progress: Progress) -> None:
         self._subject, self._names, self._thresholds, self._progress = subject, names, thresholds, progress
         self._due, self.text = 1, ""
 

@@ -9,7 +9,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
 from numstab_core.models.inputs.prompt import Place, Prompt
-from numstab_core.models.loading.resolve import resolve
+from numstab_core.models.loading.resolve import resolve_any
 from numstab_core.models.tasks.registry import Judging
 from numstab_core.models.tasks.scoring import OwnMetric
 from numstab_core.models.tracing.quantised import Quantising, candidate_of
@@ -48,6 +48,9 @@ def trace(
     `target` are text and `image` a file. `data` is a file or a folder of prompts, pictures, sound or arrays, in place
     of `inputs`. The model, its gradients and torch's random state are left alone.
 
+    It may also be an .onnx file, with `inputs` a dict of arrays or a list of those. Without any, they come from the
+    tokenizer or preprocessor beside it, or are made up.
+
     A model computes in "fp16" or "bf16". Any other format that `scan` takes, or a scheme such as "W4A16", quantises its
     linear layers, convolutions and experts. `activations` and `kv_cache` are formats for their inputs, and for
     attention's keys and values. `keep` has patterns of layers that stay wide; with ! in front, of ones that do not.
@@ -69,6 +72,6 @@ def trace(
         raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
     effort = Effort(place, reference_format, whole_copies=2 * backward)
     prompt = Prompt(inputs, target, image, with_loss=backward, data=data)
-    subject = resolve(model, prompt, Judging(output_kind, metric), effort, progress)
+    subject = resolve_any(model, prompt, Judging(output_kind, metric), effort, progress)
     (run,) = trace_each(subject, [candidate], effort, limits, progress).values()
     return run

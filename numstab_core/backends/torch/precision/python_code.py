@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from numstab_core.execution.precision import Precision, Rescale
+from numstab_core.execution.precision import CODE_OPENING, Precision, Rescale
 from numstab_core.numerics.formats import FP32
-
-OPENING = '"""Written by numstab.'
 
 _HEAD = """\
 {opening} apply(model) takes the fp32 model, changes it to run in {name}, and returns it.\"\"\"
@@ -90,7 +88,7 @@ def python_code(precision: Precision) -> str:
     else:
         constants, body = "", _casting()
     format = precision.narrow
-    return _HEAD.format(opening=OPENING, name=format.name, dtype=format.dtype.name, constants=constants) + body
+    return _HEAD.format(opening=CODE_OPENING, name=format.name, dtype=format.dtype.name, constants=constants) + body
 
 
 def _names(comment: str, constant: str, names: Sequence[str]) -> str:

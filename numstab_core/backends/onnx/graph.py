@@ -1,0 +1,131 @@
+"""An ONNX model as numstab holds it: widened to fp32, in an order that runs, and with no name used twice."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.numerics.formats import Format
+from numstab_core.results.sites import Site
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str
+    op: str  # its type in the file
+    proto: Any = field(repr=False)  # the op that is run and written, without inputs, outputs and `bodies`
+    inputs: tuple[str, ...]  # an optional one that is left out is empty, as is such an output
+    outputs: tuple[str, ...]
+    # The places among those that hold floats, and that follow the node if it is taken to 16 bits.
+    narrowable_inputs: tuple[int, ...] = ()
+    narrowable_outputs: tuple[int, ...] = ()
+    bodies: Mapping[str, "Body"] = field(default_factory=dict, repr=False)  # of an If, a Loop or a Scan, by attribute
+    scope: str = ""  # the torch module that it was exported from, where its name does not say
+
+    @cached_property
+    def site(self) -> Site:
+        return Site(self.name, self.op, self.scope)
+
+    @property
+    def narrowable(self) -> bool:
+        return bool(self.narrowable_inputs or self.narrowable_outputs)
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        """Its inputs, and what its bodies take from outside."""
+        captured = (name for body in self.bodies.values() for name in body.captured)
+        return tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """The main graph, or a branch or a loop's body."""
+
+    name: str
+    inputs: tuple[Any, ...]  # as declared, in ValueInfoProtos
+    outputs: tuple[Any, ...]
+    constants: tuple[str, ...]
+    nodes: tuple[Node, ...]
+
+    @cached_property
+    def captured(self) -> tuple[str, ...]:
+        own = {*self.constants, *(each.name for each in self.inputs), *(n for node in self.nodes for n in node.outputs)}
+        read = (*(name for node in self.nodes for name in node.reads), *(each.name for each in self.outputs))
+        return tuple(dict.fromkeys(name for name in read if name not in own))
+
+    @cached_property
+    def last_uses(self) -> list[list[str]]:
+        """For each node, the values that nothing needs after it."""
+        last = {name: place for place, node in enumerate(self.nodes) for name in (*node.outputs, *node.reads)}
+        spent: list[list[str]] = [[] for _ in self.nodes]
+        for name in last.keys() - {each.name for each in self.outputs}:
+            spent[last[name]].append(name)
+        return spent
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Each after those of its own bodies."""
+        for node in self.nodes:
+            for body in node.bodies.values():
+                yield from body.all_nodes()
+            yield node
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """reading.py makes it. Run as it is, it is the reference."""
+
+    label: str
+    shell: Any = field(repr=False)  # the ModelProto without its graph: versions and metadata
+    main: Body = field(repr=False)
+    constants: Mapping[str, NDArray[Any]] = field(repr=False)  # initializers and Constant nodes, of all bodies
+    floats: frozenset[str] = field(repr=False)  # the tensors that are fp32 here
+    elements: Mapping[str, int] = field(repr=False)  # each value's TensorProto.DataType
+    typed: Mapping[str, Format] = field(repr=False)  # the floats that the file has in 16 bits
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self.main.all_nodes()}
+
+    @cached_property
+    def makers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes.values() for name in node.outputs if name}
+
+    @cached_property
+    def readers(self) -> dict[str, list[Node]]:
+        found: dict[str, list[Node]] = {}
+        for node in self.nodes.values():
+            for name in dict.fromkeys(filter(None, node.inputs)):
+                found.setdefault(name, []).append(node)
+        return found
+
+    @cached_property
+    def returned(self) -> frozenset[str]:
+        """The outputs of all its bodies."""
+        bodies = (self.main, *(body for node in self.nodes.values() for body in node.bodies.values()))
+        return frozenset(each.name for body in bodies for each in body.outputs)
+
+    @cached_property
+    def weights(self) -> dict[str, NDArray[np.float32]]:
+        """The constants that are floats, from matrices to epsilons."""
+        return {name: values for name, values in self.constants.items() if name in self.floats}
+
+    @cached_property
+    def bytes(self) -> int:
+        return sum(values.nbytes for values in self.constants.values())
+
+    @cached_property
+    def own_format(self) -> Format | None:
+        """The 16-bit format that the file already computes in. Casts alone do not count."""
+        results = (name for node in self.nodes.values() if node.op != "Cast" for name in node.outputs)
+        return next((self.typed[name] for name in results if name in self.typed), None)
+
+
+def unique(name: str, taken: set[str]) -> str:
+    """This name, or one made from it, which is then taken too."""
+    while name in taken:
+        name = f"{name}_{len(taken)}"
+    taken.add(name)
+    return name

@@ -1,0 +1,43 @@
+"""A fix for a graph, in a sentence and as code."""
+
+from numstab_core.backends.onnx.graph import Graph
+from numstab_core.backends.onnx.narrowing import narrowing_of
+from numstab_core.backends.onnx.writing import casts_in
+from numstab_core.base.phrases import counted, listed
+from numstab_core.execution.precision import CODE_OPENING, GraphEdits, Precision
+from numstab_core.models.fixing.plan import FixKind
+from numstab_core.models.fixing.ranking import Description
+
+
+def describe(graph: Graph, precision: Precision) -> Description:
+    edits, format = precision.graph or GraphEdits(), precision.format
+    clamped, raised = ([name for name, to in edits.constants.items() if (abs(to) < 1) == small] for small in (0, 1))
+    steps = []
+    if clamped:
+        one = f"{clamped[0]} to {edits.constants[clamped[0]]:g}"
+        steps.append(f"clamp {counted(len(clamped), 'large constant') if clamped[1:] else one}")
+    if raised:
+        steps.append(
+            f"raise {counted(len(raised), 'epsilon') if raised[1:] else raised[0]} to {edits.constants[raised[0]]:.2g}"
+        )
+    if wide := edits.wide_nodes:
+        casts = counted(casts_in(graph, narrowing_of(graph, precision)), "cast")
+        which = counted(len(wide), "node") if wide[2:] else listed(wide)
+        steps.append(f"run it in {format} with {which} in fp32, which takes {casts}")
+    else:
+        steps.append(f"run it all in {format}" if steps else f"cast it to {format} as it is")
+    summary, kind = listed(steps), FixKind.KEEP if wide else FixKind.CLAMP if edits.constants else FixKind.CAST
+    return Description(kind, f"{summary[0].upper()}{summary[1:]}.", wide, _code(edits, format))
+
+
+def _code(edits: GraphEdits, format: str) -> str:
+    nodes = "".join(f"    {name!r},\n" for name in edits.wide_nodes)
+    constants = "".join(f"    {name!r}: {to!r},\n" for name, to in edits.constants.items())
+    return f'''{CODE_OPENING} What takes an ONNX graph to {format}, for TensorRT and other converters."""
+
+# These nodes stay in fp32, with their weights, inputs and results.
+FP32_NODES = [{nodes and chr(10) + nodes}]
+
+# A large number clamps the constant on its side of zero. A small one is the new value of an epsilon.
+CONSTANTS = {{{constants and chr(10) + constants}}}
+'''

@@ -1,0 +1,74 @@
+"""Turns what was verified into a plan's fixes, best first, whichever back end ran them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from numstab_core.execution.precision import Precision
+from numstab_core.models.fixing.budget import Budget
+from numstab_core.models.fixing.plan import HEADROOM_BITS, Fix, FixKind, Measured
+from numstab_core.models.fixing.verifying import Verified
+from numstab_core.models.loading.subject import Judged
+
+_MOSTLY_FP32 = 0.5  # of the matmul work; beyond it, a fix has lost the point of the format
+
+
+class Description(NamedTuple):
+    """The fields of these names in a `Fix`."""
+
+    kind: FixKind
+    summary: str
+    modules: tuple[str, ...]
+    code: str
+
+
+class Priced(NamedTuple):
+    fix: Fix
+    used: float  # the share of the budget
+
+
+def priced(
+    precision: Precision,
+    description: Description,
+    searched: Verified,
+    held_out: Verified | None,
+    budget: Budget,
+    headroom_bits: float,
+) -> Priced:
+    cost = (held_out or searched).swept.cost
+    assert cost
+    used = max(budget.used(each.outcome) for each in filter(None, (searched, held_out)))
+    fix = Fix(
+        **description._asdict(),
+        format=precision.format,
+        met=used <= 1 and headroom_bits >= HEADROOM_BITS,
+        bytes=cost.bytes,
+        fp32_matmul_share=cost.wide_matmul_share,
+        headroom_bits=headroom_bits,
+        searched=Measured.of(searched.outcome),
+        held_out=Measured.of(held_out.outcome) if held_out else None,
+        precision=precision,
+    )
+    return Priced(fix, used)
+
+
+def ranked(fixes: Iterable[Priced], format: str) -> tuple[Fix, ...]:
+    def cost(each: Priced) -> tuple[Any, ...]:
+        fix = each.fix
+        if not fix.met:
+            return True, each.used, fix.format != format
+        return False, fix.fp32_matmul_share > _MOSTLY_FP32, fix.format != format, fix.bytes, len(fix.modules)
+
+    return tuple(each.fix for each in sorted(fixes, key=cost))
+
+
+def evidence_for(subject: Judged, searched: Verified, held_out: Verified | None, place: str, how: str) -> str:
+    def size(run: Verified) -> str:
+        batches = len(run.swept.tallies)
+        return f"{batches} batch{'es' * (batches > 1)} ({run.outcome.extent})"
+
+    checked = (
+        f"Searched on {size(searched)}, and verified on another {size(held_out)} {how}."
+        if held_out
+        else f"With just {size(searched)}, nothing was held out, so the fix may fail on other inputs. Give several."
+    )
+    return " ".join((checked, f"Run {place}.", *subject.notes, *searched.outcome.extent.notes))
