@@ -29,21 +29,23 @@ headings.run_heading(view, request)
 for remark in presentation(run).remarks(run):
     st.text(remark)
 
-with st.container(horizontal=True, vertical_alignment="bottom"):
-    measure = widgets.choose_measure("compare_measure", measures_of(run.table, "sqnr_db"))
-    if view.has_tensors and (first := details.first_divergence):
-        link = address.of(this_tab()) | {"tensor": first}
-        st.page_link("pages/Heatmaps.py", label="See its error map", icon=":material/grid_on:", query_params=link)
-widgets.chart(timeline(run.table, measure, run.thresholds), f"{measure.title} of each tensor, in order")
-exact = int((run.table["sqnr_db"] == float("inf")).sum())
-st.caption(
-    measure.explanation + f" Of the {len(run.table):,}, {exact:,} agree exactly, and may be left out." * bool(exact)
-)
+if len(run.table):  # an export and its torch model are compared at their outputs alone
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        measure = widgets.choose_measure("compare_measure", measures_of(run.table, "sqnr_db"))
+        if view.has_tensors and (first := details.first_divergence):
+            link = address.of(this_tab()) | {"tensor": first}
+            st.page_link("pages/Heatmaps.py", label="See its error map", icon=":material/grid_on:", query_params=link)
+    widgets.chart(timeline(run.table, measure, run.thresholds), f"{measure.title} of each tensor, in order")
+    exact = int((run.table["sqnr_db"] == float("inf")).sum())
+    st.caption(
+        measure.explanation + f" Of the {len(run.table):,}, {exact:,} agree exactly, and may be left out." * bool(exact)
+    )
 
 verdicts.findings(run)
 if unmatched := details.unmatched:
     with st.expander(f"{len(unmatched):,} unmatched", expanded=details.output is None):
         widgets.table(pd.DataFrame(entry.as_dict() for entry in unmatched), "unmatched")
 verdicts.skipped(run)
-widgets.rows_table(run.table, "comparison")
+if len(run.table):
+    widgets.rows_table(run.table, "comparison")
 widgets.run_downloads(run)

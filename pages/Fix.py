@@ -2,10 +2,10 @@
 
 import streamlit as st
 
-from numstab_core.models.fixing.plan import budget_text, headline
+from numstab_core.models.fixing.plan import budget_text, headline, is_for_a_graph
 from numstab_core.questions.requests import OpenPlan
 from numstab_core.ui import shell
-from numstab_core.ui.forms import form, planning
+from numstab_core.ui.forms import form, graphs, planning
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.views import fixes, headings, widgets
@@ -30,10 +30,13 @@ st.caption(
     "double before it overflows."
 )
 
-st.subheader("The code", anchor=False)
+if is_for_a_graph(fix):
+    graphs.take_away(answer, fix)
+
+st.subheader("For other converters" if is_for_a_graph(fix) else "The code", anchor=False)
 if isinstance(answer.request, OpenPlan):
     st.warning("This code comes from the uploaded file, and was not verified here. Read it before you run it.")
-else:
+elif not is_for_a_graph(fix):
     st.caption("This very file is what was run to get the figures. Use it as `model = fix.apply(model)`.")
 with st.container(horizontal=True):
     widgets.download("fix.py", lambda: fix.code, "fix.py", "text/x-python")

@@ -31,8 +31,9 @@ run = view.run
 headings.run_heading(view, request)
 if isinstance(view.answer.request, Trace):
     verdicts.grid(view.answer.runs, run)
-    schemes.offer_usual(view.answer)
-    schemes.own_scheme(view.answer)
+    if not view.answer.is_graph:
+        schemes.offer_usual(view.answer)
+        schemes.own_scheme(view.answer)
 else:
     verdicts.cards(run)
 if generated := TraceDetails.of(run).generated:
@@ -63,7 +64,8 @@ if len(narrow):
     widgets.chart(timeline(narrow, MEASURES["peak"], run.thresholds), "Peak activations")
 
 st.subheader("Ops by their share of the error", anchor=False)
-st.caption("Estimated shares come from gradients. Measured ones come from a run in which only that op is rounded.")
+basis = "rounding groups of nodes" if TraceDetails.of(run).onnx else "gradients"
+st.caption(f"Estimated shares come from {basis}. Measured ones come from a run in which only that op is rounded.")
 ranked = ranked_ops(run.table)
 with widgets.wide("wide_shares"):
     widgets.chart(share_chart(ranked), "The ops with the largest shares of the output's error")

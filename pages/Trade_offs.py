@@ -5,6 +5,7 @@ import streamlit as st
 from numstab_core.charts.tensors.tradeoffs import tradeoff_chart
 from numstab_core.examples import catalogue
 from numstab_core.questions.requests import Open
+from numstab_core.questions.viewing import has_torch_model
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.tensors.converting.mix_search import formats_needed, parse_pins, search_mixes
 from numstab_core.tensors.converting.tradeoffs import choice_table
@@ -32,7 +33,7 @@ st.subheader("Which tensor gets which format", anchor=False)
 left, right = st.columns(2, gap="large")
 with left:
     mix_from, by_output = mixing.choose_formats(view), mixing.weighed_at_output(view)
-    request = mixing.inputs_form(view) if view.answer.model else None
+    request = mixing.inputs_form(view) if has_torch_model(view.answer) else None
 with right:
     pins, problems = parse_pins(mixing.choose_pins(view))
 

@@ -37,9 +37,11 @@ def hub_model():
     """Gives the folder of a model from the Hugging Face Hub, or skips."""
     from huggingface_hub import snapshot_download
 
-    def fetch(model_id):
+    def fetch(model_id, *files):
         try:
-            return snapshot_download(model_id, allow_patterns=["model.safetensors", "*.json", "*.txt", "*.model"])
+            return snapshot_download(
+                model_id, allow_patterns=list(files) or ["model.safetensors", "*.json", "*.txt", "*.model"]
+            )
         except Exception as error:
             pytest.skip(f"{model_id} cannot be fetched from the Hugging Face Hub: {error}")
 

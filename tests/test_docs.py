@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_commands_and_snippets_run(tmp_path, monkeypatch, hub_model):
     for model in ("distilbert/distilgpt2", "google/flan-t5-small", "sentence-transformers/all-MiniLM-L6-v2"):
         hub_model(model)
+    hub_model("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("os.execve", lambda *_: None)  # the browser tests start the dashboard

@@ -114,6 +114,13 @@ def print_compare(run: Run) -> None:
     say(f"{run.source}: {'' if remarks else f'{run.verdict}. '}{headline(run)}", "bold")
     for remark in remarks:
         say(remark)
+    if len(run.table):
+        _print_worst_pairs(run)
+    print_findings(run.findings)
+    print_evidence(run)
+
+
+def _print_worst_pairs(run: Run) -> None:
     worst = worst_rows(run.table, MEASURES["sqnr_db"], _ROWS_SHOWN)
     print_table(
         ("worst tensors", "verdict", "SQNR dB", "cosine", "abs error", "ULP"),
@@ -130,8 +137,6 @@ def print_compare(run: Run) -> None:
         ),
         text_columns=2,
     )
-    print_findings(run.findings)
-    print_evidence(run)
 
 
 def print_trace(run: Run) -> None:

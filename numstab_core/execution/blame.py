@@ -7,10 +7,12 @@ from typing import Protocol
 
 from numstab_core.execution.baseline import Trial
 from numstab_core.execution.bisection import failing_alone, tipping_op
-from numstab_core.execution.halving import Group, halved
+from numstab_core.execution.halving import Group, Parts, halved, halves
 from numstab_core.execution.records import OpRecord, by_site
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status
+
+_Site = list[OpRecord]  # all its executions
 
 _NEGLIGIBLE_HARM = 1e-8  # 80 dB: below what rounding the output to fp16 costs
 _MOST_SUSPECTS, _SUSPECT_SHARE = 3, 0.1  # each suspect costs a run, which a smaller share is not worth
@@ -106,20 +108,21 @@ def _harms_by_halving(
     if not harm or not sites:
         return {}, {}
 
-    def size_of(site: list[OpRecord]) -> float:
+    def size_of(site: _Site) -> float:
         return sum(errors[op] + mean for op in site)  # an op that lost much is alone sooner
 
-    def harm_of(chosen: Sequence[list[OpRecord]]) -> float:
+    def harm_of(chosen: Sequence[_Site]) -> float:
         """A part that does more harm than the whole did so by chance, as when it tips a decision."""
         return min(experiment([op for site in chosen for op in site]).harm, harm)
 
-    def worst(groups: list[Group[list[OpRecord]]]) -> Group[list[OpRecord]] | None:
-        least = _SUSPECT_SHARE * sum(group.harm for group in groups)
-        return max((g for g in groups if len(g.items) > 1 and g.harm > least), key=lambda g: g.harm, default=None)
+    def worst(groups: list[Group[_Site]]) -> tuple[Group[_Site], Parts[_Site]] | None:
+        group = max((each for each in groups if len(each.items) > 1), key=lambda each: each.harm, default=None)
+        is_suspect = group and group.harm > _SUSPECT_SHARE * sum(each.harm for each in groups)
+        return (group, halves(group.items, size_of)) if group and is_suspect else None
 
     harms, measured = dict[OpRecord, float](), dict[OpRecord, float]()
     runs = _RUNS_IF_ACCEPTABLE if acceptable else _MOST_RUNS
-    for group in halved(sites, harm_of(sites), size_of, harm_of, worst, runs):
+    for group in halved([Group(sites, harm)], worst, harm_of, runs):
         total = sum(errors[op] for site in group.items for op in site)
         own = {op: group.harm * errors[op] / total for site in group.items for op in site if group.harm}
         harms |= own

@@ -14,28 +14,33 @@ _NEGLIGIBLE = 0.05  # of a group's harm. If one half has less, the other has the
 
 @dataclass(frozen=True, eq=False)
 class Group(Generic[Item]):
-    items: Sequence[Item]  # neighbours, in the order in which they run
-    size: float
+    items: Sequence[Item]  # in the order in which they run
     harm: float  # with only these rounded
 
 
+Parts = tuple[Sequence[Item], Sequence[Item]]
+
+
+def halves(items: Sequence[Item], size_of: Callable[[Item], float]) -> Parts[Item]:
+    """Neighbours stay together."""
+    sizes = list(accumulate(map(size_of, items)))
+    middle = min(max(bisect.bisect(sizes, sizes[-1] / 2), 1), len(sizes) - 1)
+    return items[:middle], items[middle:]
+
+
 def halved(
-    items: Sequence[Item],
-    harm: float,
-    size_of: Callable[[Item], float],
+    groups: Sequence[Group[Item]],
+    split: Callable[[list[Group[Item]]], tuple[Group[Item], Parts[Item]] | None],
     harm_of: Callable[[Sequence[Item]], float],
-    choose: Callable[[list[Group[Item]]], Group[Item] | None],
     most_runs: int,
 ) -> list[Group[Item]]:
-    """The items in groups, in order. `harm` is that of them all, and `choose` picks the next group to split in two."""
-    groups, runs = [Group(items, sum(map(size_of, items)), harm)], 0
-    while runs < most_runs and (group := choose(groups)):
-        sizes = list(accumulate(map(size_of, group.items)))
-        middle = min(max(bisect.bisect(sizes, group.size / 2), 1), len(sizes) - 1)
-        first = Group(group.items[:middle], sizes[middle - 1], harm_of(group.items[:middle]))
-        rest = group.items[middle:]
+    """The same items in more groups. `split` picks the next group, and gives its two parts."""
+    groups, runs = list(groups), 0
+    while runs < most_runs and (chosen := split(groups)):
+        group, (some, rest) = chosen
+        first = Group(some, harm_of(some))
         is_known = len(rest) > 1 and first.harm < _NEGLIGIBLE * group.harm < math.inf
-        second = Group(rest, group.size - first.size, group.harm - first.harm if is_known else harm_of(rest))
+        second = Group(rest, group.harm - first.harm if is_known else harm_of(rest))
         groups[(place := groups.index(group)) : place + 1] = first, second
         runs += 2 - is_known
     return groups

@@ -62,6 +62,16 @@ class Made:
     file: Upload | None  # only the latest is kept
 
 
+@dataclass(frozen=True)
+class Written:
+    """One of a graph's fixes as a file, with what running that file showed."""
+
+    fix: int  # its place in the plan
+    file: Upload
+    verdict: str
+    notes: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Answer:
     """It has runs, a plan or one of the two reports, as its request says. Pages only ever draw one of these."""
@@ -84,8 +94,10 @@ class Answer:
     made: tuple[Made, ...] = ()
     unquantisable: str = ""  # why its layers could not be scored, or traced under a scheme
     parameters: int = 0  # of a model that was run
+    is_graph: bool = False  # said of its model, which can then be traced and fixed, but not weighed or quantised
+    written: Written | None = None
 
     @property
     def uploads(self) -> list[Upload]:
-        files = (each.file for each in (self.converted, *self.made) if each and each.file)
+        files = (each.file for each in (self.converted, self.written, *self.made) if each and each.file)
         return [*uploads_in(self.request), *files]

@@ -58,6 +58,7 @@ class Inputs(Value, frozen=True):
     with_built_in: bool = False  # where each line would be a prompt, the text is one, and the built-in ones follow
     data: Upload | None = None  # in place of the text and the image
     output_kind: str | None = None
+    axes: tuple[tuple[str, int], ...] = ()  # sizes for the free axes of a graph whose inputs are made up
 
 
 class Open(Value, frozen=True):
@@ -189,8 +190,15 @@ class TraceSchemes(Value, frozen=True):
     keep: tuple[str, ...] = ()
 
 
+class WriteFix(Value, frozen=True):
+    """Adds to a graph's plan."""
+
+    fix: int  # its place
+    destination: Upload  # an empty one
+
+
 # Further work on what is open. It adds to that answer, and changes neither its request nor its address.
-FollowUp = MoreFormats | Weigh | MeasureMix | ConvertMix | ScoreLayers | Quantise | TraceSchemes
+FollowUp = MoreFormats | Weigh | MeasureMix | ConvertMix | ScoreLayers | Quantise | TraceSchemes | WriteFix
 
 
 class MapErrors(Value, frozen=True):

@@ -64,8 +64,12 @@ def view_of(answer: Answer, variant: str, formats: Sequence[str] = (), threshold
     return View(answer, variant, run)
 
 
+def has_torch_model(answer: Answer) -> bool:
+    return answer.model is not None and not answer.is_graph
+
+
 def can_be_weighed(view: View) -> bool:
-    return view.has_tensors and view.answer.model is not None and not view.answer.unrunnable
+    return view.has_tensors and has_torch_model(view.answer) and not view.answer.unrunnable
 
 
 def is_weighed_unasked(view: View) -> bool:
@@ -95,7 +99,7 @@ def unweighed(view: View, estimated: Sequence[str] = ()) -> FollowUp | None:
 
 def can_be_quantised(view: View) -> bool:
     """As far as is known yet. The examples are no Hugging Face models, so nothing could load them."""
-    model = view.answer.model
+    model = view.answer.model if has_torch_model(view.answer) else None
     return view.has_tensors and model is not None and model.place not in EXAMPLES and not view.answer.unquantisable
 
 

@@ -27,6 +27,7 @@ _DOING = {
     requests.ScoreLayers: "Scoring the layers of",
     requests.Quantise: "Quantising",
     requests.TraceSchemes: "Trying quantised schemes on",
+    requests.WriteFix: "Writing a fix for",
 }
 
 
@@ -78,6 +79,7 @@ def inputs_of(request: Request) -> dict[str, str]:
         "Target": inputs.target,
         "Data": files.label if files else "",
         "Output": inputs.output_kind,
+        "Axes": ", ".join(f"{axis}={size}" for axis, size in inputs.axes),
     }
     return {label: value for label, value in fields.items() if value}
 

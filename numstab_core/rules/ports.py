@@ -12,7 +12,7 @@ FLOOR_DB = 130.0  # what is taken for the rounding of a module in fp32, unless l
 MATHEMATICS_DB = 15.0  # below the reference's own rounding
 WORSE_DB, NOTABLE_DB = 6.0, 9.0  # than the reference in the same format, and than one rounding to that
 COSTLY_SHARE = 0.05
-WHOLE_FLOOR_DB = 90.0  # of a whole model in fp32. Most keep over 110, and a speech synthesiser 85.
+NOISIEST_FLOOR_DB = 85.0  # of a whole model in fp32, where it cannot be measured. A speech synthesiser keeps this.
 
 
 def node_floor_db(format: Format) -> float:

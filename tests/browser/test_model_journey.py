@@ -48,3 +48,17 @@ def test_from_a_comparison_to_the_error_map_of_the_difference(page, address):
     page.get_by_role("link", name="See its error map").click()
     expect(page.get_by_role("dialog")).to_contain_text("layers.3.attn.out.weight")
     expect(page.get_by_role("dialog")).to_contain_text("Each cell shows")
+
+
+def test_from_a_graph_that_gives_nan_to_an_fp16_file_that_passes(page, address, hub_model):
+    original = Path(hub_model("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), "onnx/model.onnx")
+    page.goto(address)
+    page.locator("input[type=file]").set_input_files(original)
+    page.get_by_role("button", name="Trace it op by op").click()
+    expect(page.get_by_text("uses the constant /Constant_1_output_0").first).to_be_visible()
+    page.get_by_role("button", name="Find a fix").last.click()
+    page.get_by_role("button", name="Write the fp16 model").click()
+    expect(page.get_by_text("The written file is safe")).to_be_visible()
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download model_fp16.onnx").click()
+    assert Path(download.value.path()).stat().st_size < 0.52 * original.stat().st_size

@@ -20,8 +20,9 @@ from numstab_core.backends.onnx.runner import OnnxRunner
 from numstab_core.backends.onnx.walking import Walk
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import counted
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.execution.precision import IN_FP32, Precision, expand_recipe
+from numstab_core.execution.tally import pooled
 from numstab_core.models.diffing.candidates import Candidate, GraphFile
 from numstab_core.models.diffing.outputs import Running, run_both
 from numstab_core.models.diffing.report import MODEL
@@ -30,13 +31,20 @@ from numstab_core.models.diffing.sides import Side, as_it_is
 from numstab_core.models.inputs.graphs import adapted
 from numstab_core.models.loading.subject import GraphSubject, Subject
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS, Format
-from numstab_core.numerics.measures import difference_measures, headroom_bits, plain_rounding_db, value_measures
+from numstab_core.numerics.measures import (
+    DB_PER_BIT,
+    difference_measures,
+    headroom_bits,
+    plain_rounding_db,
+    value_measures,
+)
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding, verdict_of
 from numstab_core.results.vocabulary import Recipe, Role, Severity
 from numstab_core.rules import ports
 from numstab_core.rules.rule import Location
 
+_BITS_LESS = 4
 _QUANTISED = re.compile("Quantize|Integer|^QLinear|^QGemm|^QAttention|^QMoE|NBits|Bnb4")
 
 
@@ -116,7 +124,10 @@ def diff_graphs(
             nodes = _Nodes(reference, other, subject.batches[worst], renames)
             found = nodes.explanation(name, severity, is_apart and not quantised_in, worst)
         if not (found.findings or quantised_in) and narrow is FP32 and outcome.scored:
-            whole = Location(MODEL, format=name), "The candidate", severity, outcome.sqnr_db, ports.WHOLE_FLOOR_DB
+            graph = reference if isinstance(reference, GraphSide) else other
+            assert isinstance(graph, GraphSide)
+            floor_db = _floor_db(replace(subject, batches=subject.batches[worst : worst + 1]), graph)
+            whole = Location(MODEL, format=name), "The candidate", severity, outcome.sqnr_db, floor_db
             found = replace(found, findings=list(ports.PORT.findings(ports.PortedModule(*whole))))
         how = f"in {narrow.name}" + ", with its quantised nodes as they are" * bool(quantised_in)
         unread = (*(candidate.unread if isinstance(candidate, Candidate) else ()), *_unmeasured(other))
@@ -124,6 +135,19 @@ def diff_graphs(
         return replace(found, evidence=evidence, unread=unread, is_quantised=bool(quantised_in), clears_all=False)
 
     return as_run(subject, f"{label} against {subject.label}" if candidate else label, name, swept, explain)
+
+
+def _floor_db(subject: Subject | GraphSubject, side: GraphSide) -> float:
+    """What rounding to fp32 leaves of the output. Models differ much in that, so it is tried with a few bits less."""
+    graph, coarser = side.runner.graph, replace(FP32, precision=FP32.precision - _BITS_LESS)
+    rounding = Narrowing(dict.fromkeys(graph.floats, coarser), {node: {} for node in graph.nodes.values()})
+
+    def rounded(batch: Batch) -> Any:
+        return side.runner.output_of(side.walk(batch, rounding))
+
+    outcome = pooled(run_both(subject, side.run, rounded, silent).tallies)
+    found = outcome.sqnr_db + _BITS_LESS * DB_PER_BIT - ports.NOTABLE_DB  # long sums round more than once
+    return min(found, ports.node_floor_db(FP32)) if outcome.scored else ports.NOISIEST_FLOOR_DB
 
 
 def _unmeasured(side: GraphSide | Side) -> tuple[Any, ...]:

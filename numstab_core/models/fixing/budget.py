@@ -10,8 +10,6 @@ from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status
 from numstab_core.rules.task_measures import share_of_limits
 
-AIM = 0.4  # of the budget, for a search, since other batches will differ
-
 
 @dataclass(frozen=True)
 class Budget:

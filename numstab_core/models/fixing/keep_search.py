@@ -13,14 +13,15 @@ from numstab_core.execution.baseline import Trial
 from numstab_core.execution.module_names import inside, lineage, outermost
 from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import OpRecord
-from numstab_core.models.fixing.budget import AIM, Budget
+from numstab_core.models.fixing.budget import Budget
 from numstab_core.models.fixing.plan import HEADROOM_BITS
 from numstab_core.models.fixing.precisions import keeping_wide
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import OpType
 from numstab_core.rules.task_measures import NEW_TIES, share_of_limits
 
-_AIM_OF_A_ROUND = 0.3  # lower than AIM, since estimates are rough and each round is a run
+AIM = 0.4  # of the budget, since other batches will differ
+_AIM_OF_A_ROUND = 0.3  # lower, since estimates are rough and each round is a run
 _ONE_TYPE_OPS = op_names.MATMUL_LIKE | {
     "layer_norm",
     "batch_norm",

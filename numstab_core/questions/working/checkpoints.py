@@ -61,7 +61,7 @@ def open_given(request: Open, access: Access, progress: Progress) -> Answer:
     may_grow = not given.upload and next(iter(runs.values())).kind == RunKind.TRAINING
     recording = str(found.saved[0].absolute()) if may_grow else ""
     files = Files(found.stamps, tuple(found.sources), found.opened_as, found.joinable, recording)
-    answer = Answer(request, label_for(list(runs)), model=found.model, files=files, runs=runs)
+    answer = Answer(request, label_for(list(runs)), model=found.model, files=files, runs=runs, is_graph=found.is_graph)
     return _worst_first(answer) if len(runs) > 1 else answer
 
 

@@ -11,10 +11,11 @@ from numstab_core.models.diffing.asking import check_question
 from numstab_core.models.diffing.candidates import stored_candidate
 from numstab_core.models.diffing.diffing import DIFFING, diff_subject
 from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.loading.subject import GraphSubject
 from numstab_core.questions.access import Access
 from numstab_core.questions.answers import Answer
 from numstab_core.questions.requests import Diff
-from numstab_core.questions.working.models import files_of_model, subject_for
+from numstab_core.questions.working.models import any_subject_for, files_of_model
 from numstab_core.questions.working.sources import find, pinned
 from numstab_core.tensors.comparing.matching import parse_map
 
@@ -30,7 +31,7 @@ def diff(request: Diff, access: Access, progress: Progress) -> Answer:
     if given and given.place in catalogue.EXAMPLES:
         raise NumstabError("An example can be the reference of a run, but not its candidate.")
     files = files_of_model(request.subject, access)
-    subject = subject_for(request.subject, request.inputs, Prompt(apart=True), DIFFING, access, progress)
+    subject = any_subject_for(request.subject, request.inputs, Prompt(apart=True), DIFFING, access, progress)
     candidate = None
     if given:
         found = find(given, access, progress, apart=False)  # which holds it to what the server allows
@@ -39,4 +40,5 @@ def diff(request: Diff, access: Access, progress: Progress) -> Answer:
             places = access.paths(given.upload) if given.upload else [access.resolve(given.place)]
             candidate = stored_candidate(places, given.label, subject, progress)
     run = diff_subject(subject, candidate, request.itself, format, renames, progress)
-    return Answer(request, run.source, model=pinned(request.subject, access), files=files, runs={run.source: run})
+    model, is_graph = pinned(request.subject, access), isinstance(subject, GraphSubject)
+    return Answer(request, run.source, model=model, files=files, runs={run.source: run}, is_graph=is_graph)

@@ -47,9 +47,11 @@ def follow_up(earlier: Answer, step: FollowUp, access: Access, progress: Progres
         case requests.ConvertMix():
             return checkpoints.convert(earlier, step, access, progress)
     progress(0, "Loading torch")
-    from numstab_core.questions.working import models, quantising
+    from numstab_core.questions.working import graphs, models, quantising
 
     match step:
+        case requests.WriteFix():
+            return graphs.write_fix(earlier, step, access, progress)
         case requests.Weigh():
             return models.weigh(earlier, step, access, progress)
         case requests.MeasureMix():

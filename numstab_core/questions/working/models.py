@@ -6,7 +6,7 @@ from pathlib import Path
 from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.memory import Effort
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.examples import catalogue, gallery, training_run, transformer, unstable
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.sources.grouping import model_files, model_folder
@@ -14,7 +14,8 @@ from numstab_core.files.sources.stamps import stamps_of
 from numstab_core.models.fixing.budget import check_budget
 from numstab_core.models.fixing.planning import effort_of_plan, plan_for
 from numstab_core.models.inputs.prompt import Prompt
-from numstab_core.models.loading.subject import Subject
+from numstab_core.models.loading.resolve import torch_only
+from numstab_core.models.loading.subject import GraphSubject, Subject
 from numstab_core.models.quantising.trying import try_formats
 from numstab_core.models.quantising.weight_sensitivity import (
     WEIGHING,
@@ -29,7 +30,7 @@ from numstab_core.questions.access import Access
 from numstab_core.questions.answers import Answer, Files, Weighed
 from numstab_core.questions.requests import CheckStability, FindFix, Given, Inputs, MeasureMix, Open, Trace, Weigh
 from numstab_core.questions.working.checkpoints import sources_of
-from numstab_core.questions.working.sources import pinned
+from numstab_core.questions.working.sources import graph_of, pinned
 
 
 def trace(request: Trace, access: Access, progress: Progress) -> Answer:
@@ -37,18 +38,24 @@ def trace(request: Trace, access: Access, progress: Progress) -> Answer:
     effort = Effort(
         parse_device(request.device), candidates=SURVEYED, traces=SURVEYED, whole_copies=2 * request.backward
     )
-    subject = subject_for(request.subject, request.inputs, Prompt(with_loss=request.backward), effort, access, progress)
-    runs = survey(subject, effort, progress)
-    model, size = pinned(request.subject, access), sum(weight.numel() for weight in subject.model.parameters())
-    return Answer(request, subject.label, model=model, files=files, runs=runs, parameters=size)
+    manner = Prompt(with_loss=request.backward)
+    subject = any_subject_for(request.subject, request.inputs, manner, effort, access, progress)
+    answer = Answer(request, subject.label, model=pinned(request.subject, access), files=files)
+    answer = replace(answer, runs=survey(subject, effort, progress), is_graph=isinstance(subject, GraphSubject))
+    if isinstance(subject, GraphSubject):
+        return answer
+    return replace(answer, parameters=sum(weight.numel() for weight in subject.model.parameters()))
 
 
 def find_fix(request: FindFix, access: Access, progress: Progress) -> Answer:
     check_budget(request.max_kl, request.min_sqnr_db)
-    files = files_of_model(request.subject, access)
-    subject = subject_for(request.subject, request.inputs, Prompt(apart=True), effort_of_plan("cpu"), access, progress)
+    files, subject = files_of_model(request.subject, access), subject_of_fix(request, access, progress)
     plan = plan_for(subject, request.format, "cpu", request.max_kl, request.min_sqnr_db, progress)
     return Answer(request, subject.label, model=pinned(request.subject, access), files=files, plan=plan)
+
+
+def subject_of_fix(request: FindFix, access: Access, progress: Progress) -> Subject | GraphSubject:
+    return any_subject_for(request.subject, request.inputs, Prompt(apart=True), effort_of_plan("cpu"), access, progress)
 
 
 def check_stability(request: CheckStability, access: Access, progress: Progress) -> Answer:
@@ -100,7 +107,9 @@ def measure(answer: Answer, step: MeasureMix, access: Access, progress: Progress
 def files_of_model(given: Given, access: Access) -> Files:
     """Before the model is loaded, so that a change while it runs shows too. Uploads and examples never change."""
     place = None if given.upload or given.place in catalogue.EXAMPLES else _place(given, access)
-    return Files(stamps_of(model_files(place))) if isinstance(place, Path) else Files()
+    if not isinstance(place, Path):
+        return Files()
+    return Files(stamps_of([*model_files(place), *filter(None, [graph_of(given, access, silent)])]))
 
 
 def _checkpoint(answer: Answer, access: Access) -> Checkpoint:
@@ -117,6 +126,12 @@ def _subject_of(answer: Answer, access: Access, progress: Progress) -> Subject:
 def subject_for(
     given: Given, inputs: Inputs, manner: Prompt, effort: Effort, access: Access, progress: Progress
 ) -> Subject:
+    return torch_only(any_subject_for(given, inputs, manner, effort, access, progress))
+
+
+def any_subject_for(
+    given: Given, inputs: Inputs, manner: Prompt, effort: Effort, access: Access, progress: Progress
+) -> Subject | GraphSubject:
     """`manner` says how the inputs are to be batched. If they are `apart`, each line of the text is a batch."""
     lines = inputs.text.splitlines() if manner.apart and not inputs.with_built_in else [inputs.text]
     texts = list(filter(str.strip, lines))
@@ -134,14 +149,20 @@ def subject_for(
         image=access.paths(inputs.image)[0] if inputs.image else None,
         data=access.paths(inputs.data) if inputs.data else None,
         with_built_in=inputs.with_built_in,
+        axes=inputs.axes,
     )
-    progress(0, "Loading transformers")
-    from numstab_core.models.loading import pretrained  # the examples start seconds sooner without it
+    subject: Subject | GraphSubject
+    if graph := graph_of(given, access, progress):
+        from numstab_core.models.loading import graphs  # it needs the onnx extra
 
-    where = pretrained.Whereabouts(
-        place, given.label if given.upload else None, lambda base: _place(Given(base), access)
-    )
-    subject = pretrained.load(where, prompt, effort, progress)
+        subject = graphs.load(graph, prompt, progress, None if given.upload else given.label)
+    else:
+        progress(0, "Loading transformers")
+        from numstab_core.models.loading import pretrained  # the examples start seconds sooner without it
+
+        label = given.label if given.upload else None
+        where = pretrained.Whereabouts(place, label, lambda base: _place(Given(base), access))
+        subject = pretrained.load(where, prompt, effort, progress)
     return replace(subject, task=Judging(inputs.output_kind).applied_to(subject.task))
 
 
@@ -150,7 +171,9 @@ def _place(given: Given, access: Access) -> Path | str:
         first = access.paths(given.upload)[0]
         return first if given.upload.is_folder else first.parent
     if not given.place:
-        raise NumstabError("Give a Hugging Face id or a folder, or upload a model's config and weights.")
+        raise NumstabError(
+            "Give a Hugging Face id or a folder, or upload a model's config and weights, or an .onnx file."
+        )
     if ".py:" in given.place or given.place.endswith(".py"):
         raise NumstabError("The dashboard runs no code of yours. Use `numstab trace` for that, and open its results.")
     if isinstance(place := access.resolve(given.place), str):

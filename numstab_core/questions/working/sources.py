@@ -15,6 +15,7 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.examples import catalogue, weights
 from numstab_core.files.sources import companions, layout
 from numstab_core.files.sources.checkpoint import Source, label_for, locate, open_layout, open_source, place_label
+from numstab_core.files.sources.graphs import companions_folder, graph_at, graph_in
 from numstab_core.files.sources.grouping import model_files, model_folder, open_in_groups
 from numstab_core.files.sources.stamps import Stamps, files_behind, stamps_of
 from numstab_core.files.tensor import ReadOptions
@@ -36,6 +37,7 @@ class Found:
     model: Given | None = None
     opened_as: str = ""
     joinable: bool = False
+    is_graph: bool = False
 
 
 def find(given: Given, access: Access, progress: Progress, apart: bool = True) -> Found:
@@ -70,7 +72,8 @@ def _find(given: Given, access: Access, progress: Progress, apart: bool) -> Foun
         sources = [replace(source, label=given.label) for source in sources]
     read = [*filter(Path.is_file, rest), *(file for source in sources for file in files_behind(source))]
     is_one = len(sources) == len(sources[0].checkpoints) == 1 and not saved
-    model = _model(given, place, rest[0], access) if is_one else None
+    is_graph = is_one and _has_one_graph(rest)
+    model = pinned(given, access) if is_graph else _model(given, place, rest[0], access) if is_one else None
     if model and (folder := model_folder(rest[0])):
         read += model_files(folder)
     return Found(
@@ -80,6 +83,7 @@ def _find(given: Given, access: Access, progress: Progress, apart: bool) -> Foun
         model,
         _opened_as(joined.parts, len(sources)),
         len(sources) > 1 or _look_like_steps(joined),
+        is_graph,
     )
 
 
@@ -88,6 +92,22 @@ def _check_parts(text: str, files: layout.Layout, access: Access) -> None:
     access.check(text, (file for part in on_disk for file in part.files))
     for home in {home for part in on_disk if (home := companions.home_of(part))}:
         access.check(text, home.sort_out()[0])  # a conversion copies these
+
+
+def _has_one_graph(paths: Sequence[Path]) -> bool:
+    try:
+        return graph_in(paths, silent) is not None
+    except NumstabError:
+        return False
+
+
+def graph_of(given: Given, access: Access, progress: Progress) -> Path | None:
+    """Its file, if the model is an ONNX graph."""
+    if given.upload:
+        return graph_in(access.paths(given.upload), progress)
+    if (path := graph_at(place := access.resolve(given.place), progress)) and isinstance(place, Path):
+        access.check(given.place, [path, *companions_folder(path).glob("*"), *path.parent.glob("*")])
+    return path
 
 
 def _model(given: Given, place: Path | str | None, path: Path, access: Access) -> Given | None:

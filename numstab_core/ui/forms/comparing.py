@@ -88,7 +88,9 @@ def _running_form(form: Form[Diff], has_candidate: bool) -> Diff | None:
             candidate = _side("candidate", "")
         with right:
             renames = _renames_field()
-            st.caption("The candidate is a model, or a quantised checkpoint or GGUF file of the reference.")
+            st.caption(
+                "The candidate is a model, an .onnx file, or a quantised checkpoint or GGUF file of the reference."
+            )
     with st.container(horizontal=True, vertical_alignment="bottom"):
         if not has_candidate:
             options = kept("diff:itself", next(iter(WAYS)))

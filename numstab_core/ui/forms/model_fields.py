@@ -8,7 +8,7 @@ from msgspec.structs import replace as with_fields
 from numstab_core.examples import catalogue
 from numstab_core.questions.requests import Given, Inputs, Open, Trace
 from numstab_core.results.vocabulary import OutputKind
-from numstab_core.ui.forms import uploading
+from numstab_core.ui.forms import graphs, uploading
 from numstab_core.ui.forms.form import typed_place
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab
@@ -52,7 +52,7 @@ def fill_inputs(name: str, inputs: Inputs) -> None:
         "target": inputs.target,
         "with_built_in": inputs.with_built_in,
         "output_kind": inputs.output_kind,
-    }
+    } | {f"axis:{axis}": size for axis, size in inputs.axes}
     st.session_state.update({f"{name}:{field}": value for field, value in fields.items()})
     uploading.put(f"{name}:data", inputs.data or inputs.image)
 
@@ -95,9 +95,9 @@ def _subject_field(name: str, examples: Sequence[str]) -> Given:
         st.caption(catalogue.EXAMPLES[place].story)
         return Given(place)
     if kind == UPLOADED:
-        label = "Its config, tokenizer and weights"
+        label = "Its config, tokenizer and weights, or an .onnx file"
         return Given(upload=uploading.upload_field(f"{name}:files", label, several=True, folders=True))
-    label = "Hugging Face id or folder" if this_tab().service.access.local_paths else "Hugging Face id"
+    label = "Hugging Face id, folder or .onnx file" if this_tab().service.access.local_paths else "Hugging Face id"
     return Given(typed_place(st.text_input(label, placeholder="google/flan-t5-small", **kept(f"{name}:place", ""))))
 
 
@@ -118,4 +118,4 @@ def input_fields(name: str, subject: Given, apart: bool) -> Inputs:
         "Prompts as .txt (one on each line), .jsonl or .csv; pictures; sound; or named arrays as .npz or .safetensors."
     )
     data = uploading.upload_field(f"{name}:data", "Or your own data", several=True, folders=True, help=about)
-    return Inputs(text, target, None, with_built_in, data)
+    return Inputs(text, target, None, with_built_in, data, axes=() if data else graphs.axis_fields(name, subject))

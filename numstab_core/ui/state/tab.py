@@ -166,6 +166,8 @@ class Tab:
                 self._show(outcome, self._asked_beside[slot])
             elif job.amends in self.opened:
                 self.opened[job.amends] = outcome
+            for answers in (self._beside, self._guests):
+                answers.update({key: outcome for key, answer in answers.items() if answer.token == job.amends})
             return
         self._halted.add((job.amends, type(job.work)))
         if outcome == CANCELLED:

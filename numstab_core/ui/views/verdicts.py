@@ -83,12 +83,16 @@ def _finding(group: list[Finding]) -> None:
 def grid(variants: dict[str, Run], chosen: Run) -> None:
     """A model's verdict under each recipe and format, and each scheme. A button makes one the one that pages show."""
     keys = [key for format in MODEL_FORMATS for recipe in Recipe if (key := f"{recipe} {format}") in variants]
-    _runs(variants, keys, chosen, len(keys) // len(MODEL_FORMATS))
+    _runs(variants, keys, chosen, max(len(keys) // len(MODEL_FORMATS), 2))
     if schemes := [key for key in variants if key not in keys]:
         _runs(variants, schemes, chosen, 3)
 
 
 def _meaning(details: TraceDetails) -> str:
+    if details.onnx:
+        return (
+            "With the types that the file has" if details.recipe is Recipe.LOAD else "Every node and constant is cast"
+        )
     if (scheme := details.scheme) is None:
         return details.recipe.meaning
     return f"Weights in {scheme.weights}" + (f", and activations in {scheme.activations}" if scheme.activations else "")

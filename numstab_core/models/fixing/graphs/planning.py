@@ -9,7 +9,7 @@ from numstab_core.base.progress import Progress, part_of
 from numstab_core.execution.precision import Precision
 from numstab_core.execution.sweep import MOST_BLAMED
 from numstab_core.execution.tally import pooled
-from numstab_core.models.fixing.budget import AIM, Budget, budget_for
+from numstab_core.models.fixing.budget import Budget, budget_for
 from numstab_core.models.fixing.graphs.constants import movable
 from numstab_core.models.fixing.graphs.describing import describe
 from numstab_core.models.fixing.graphs.node_search import NodeSearch
@@ -22,7 +22,8 @@ from numstab_core.models.loading.subject import GraphSubject
 from numstab_core.numerics.formats import FORMATS
 
 _HARMLESS = 0.1  # of the budget, for moving constants
-_CAUTIOUS_AIMS = (0.1, 0.02, 0.002, 0.0)  # for when other inputs turn out worse than those that were searched
+# Shares of the budget. The later ones are for when other inputs turn out worse than those that were searched.
+_AIMS = (0.6, 0.36, 0.1, 0.02, 0.002)
 _USUAL_RUNS = 100  # for the progress bar
 
 
@@ -87,11 +88,11 @@ def _proposals(
     if constants := movable(graph, FORMATS[format], lambda moves: used((), moves, trials) > _HARMLESS):
         ranges = Ranges(searched, FORMATS[format], constants)
     roomy = [node for node in graph.nodes.values() if node.narrowable and ranges.has_room(node)]
-    if used(set(roomy), constants, trials) <= 1:
+    shares = {each: used(set(roomy), constants, [each]) for each in trials}
+    if sum(shares.values()) <= len(shares):
         yield edited(graph, format, set(roomy), constants), ranges.headroom_bits(roomy)
-    hardest = max(trials, key=lambda each: used(set(roomy), constants, [each])) if constants else first
-    search = NodeSearch(graph, roomy, lambda narrow: used(narrow, constants, [hardest]), AIM)
-    narrow = search.narrow(AIM, lambda some: used(some, constants, trials))
-    for aim in (AIM, *_CAUTIOUS_AIMS):
-        if narrow := narrow & search.narrow(aim):
+    hardest = max(trials, key=shares.__getitem__)
+    search = NodeSearch(graph, roomy, lambda narrow: used(narrow, constants, [hardest]))
+    for aim in _AIMS:
+        if narrow := search.narrow(aim, lambda some: used(some, constants, trials)):
             yield edited(graph, format, narrow, constants), ranges.headroom_bits(narrow)

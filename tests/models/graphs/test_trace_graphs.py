@@ -1,0 +1,170 @@
+"""A graph gets the verdict that real fp16 bears out, and the blame that its torch model gets."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import numstab_core as ns
+from numstab_core.examples.gallery import GALLERY
+from tests.models import failures
+from tests.models.graphs.building import attention, evaluated, exported, normal, rms_norm, sqnr, written
+
+
+def halved(path):
+    """By onnxruntime's converter. What it clamps to 65504 is made infinite, as by a plain cast."""
+    model = convert_float_to_float16(onnx.load(path), keep_io_types=True, op_block_list=[])
+    model.graph.node.sort(key=lambda node: not node.name.startswith("graph_input"))
+    for tensor in model.graph.initializer:
+        values = onnx.numpy_helper.to_array(tensor)
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(np.where(values == -65504, -np.inf, values).astype(values.dtype), tensor.name)
+        )
+    onnx.save(model, target := path.with_name("half.onnx"))
+    return target
+
+
+@pytest.mark.parametrize(
+    ("case", "format", "module", "kind"),
+    [
+        (failures.rmsnorm_square_overflow, "fp16", "norm", "overflow"),
+        (failures.normalize_eps_vanishes, "fp16", "unit", "constant"),
+        (failures.mask_minus_1e9_raises, "fp16", "mask", "constant"),
+        (failures.additive_mask_full_row, "fp16", "mask", "overflow"),
+        (failures.rope_positions, "bf16", "angles", "collision"),
+        (failures.weight_update_lost, "bf16", "update", "absorption"),
+        (failures.log_of_softmax, "fp16", "softmax", "underflow"),
+        (failures.feed_forward_overflow, "fp16", "down", "overflow"),
+        (failures.loss_scale_collapse, "fp16", "head", "overflow"),
+    ],
+)
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_each_exported_failure_is_blamed_on_the_same_module(tmp_path, case, format, module, kind, dynamo):
+    path, inputs = exported(tmp_path / "model.onnx", *case(), dynamo)
+    run = ns.trace(path, inputs, format)
+    if "LogSoftmax" in set(run.table["op"]):  # the exporter has mended it
+        assert run.verdict == "safe"
+        return
+    (row,) = run.table[run.table["name"] == run.findings[0].name].itertuples()
+    assert run.verdict != "safe"
+    assert (row.line if dynamo else row.module.split("/")[1], run.findings[0].kind) == (module, kind)
+
+
+def test_a_variance_that_cancels_is_named_so(tmp_path):
+    subject = GALLERY["variance"].subject()
+    run = ns.trace(*exported(tmp_path / "model.onnx", subject.model, subject.batches[0].args), "bf16")
+    assert (run.findings[0].module.split("/")[1], run.findings[0].kind) == ("variance", "cancellation")
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "safe"), (300, "unsafe")])
+def test_real_fp16_bears_out_a_verdict_that_the_cpu_provider_hides(tmp_path, scale, verdict):
+    path, inputs = rms_norm(tmp_path / "model.onnx", scale), {"x": normal(8, 16)}
+    (expected,), half = evaluated(path, inputs), halved(path)
+    assert sqnr(expected, onnxruntime.InferenceSession(half).run(None, inputs)[0]) > 50
+    real = sqnr(expected, evaluated(half, inputs)[0])
+    for model in (path, half):
+        run = ns.trace(model, inputs, output_kind="values")
+        assert run.verdict == verdict
+        assert run.details["output"]["sqnr_db"] == pytest.approx(real, abs=3)
+        assert [(each.module, each.op) for each in run.findings if each.kind == "overflow"] == [("square", "Mul")] * (
+            scale > 1
+        )
+    assert (run.details["recipe"], "as the file has them" in run.evidence) == ("load", True)
+
+
+def test_a_mask_s_constant_is_named_in_the_original_and_in_its_plain_cast(tmp_path):
+    path, inputs = attention(tmp_path / "model.onnx")
+    half = halved(path)
+    assert np.isnan(evaluated(half, inputs[0])[0]).all()
+    for model in (path, half):
+        run = ns.trace(model, inputs)
+        assert (run.verdict, run.details["output"]["status"]) == ("unsafe", "not_finite")
+        assert [(each.kind, each.module) for each in run.findings] == [("constant", "mask")]
+        assert "the constant fill" in run.findings[0].message
+
+
+def test_without_gradients_the_node_that_does_the_harm_is_found_among_noisier_ones(tmp_path):
+    """Each tiny value loses far more of itself than `lifted` does, and none of them matters."""
+    tiny = "".join(f"tiny{n + 1} = Mul(tiny{n}, shrink)\n" for n in range(40))
+    text = f"""g (float[64] x) => (float[64] y) {{ tiny0 = Mul(x, small) {tiny}
+        lifted = Add(x, offset)  lowered = Sub(lifted, offset)  y = Add(lowered, tiny40) }}"""
+    constants = {"small": np.float32(1e-6), "shrink": np.float32(0.99), "offset": np.float32(1024)}
+    run = ns.trace(written(tmp_path / "model.onnx", text, **constants), normal(64))
+    top = run.table.sort_values("share").iloc[-1]
+    assert (top["module"], top["op"], top["share_basis"], top["share"] > 0.99) == ("lifted", "Add", "measured", True)
+    assert (run.findings[0].module, run.findings[0].kind) == ("lifted", "cancellation")
+
+
+def test_random_nodes_draw_the_same_numbers_on_both_sides(tmp_path):
+    text = """g (float[500] x) => (float[500] y) { a = RandomNormalLike(x)  b = RandomNormalLike(x)  y = Sub(a, b) }"""
+    run = ns.trace(written(tmp_path / "model.onnx", text), output_kind="values")
+    assert 65 < run.details["output"]["sqnr_db"] < 75
+    assert run.table.iloc[2]["std"] == pytest.approx(2**0.5, rel=0.15)  # and two nodes draw different ones
+
+
+def test_an_output_of_another_length_is_a_finding_that_names_the_ceil(tmp_path):
+    text = """g (float[1] x) => (float[n] y) { scaled = Mul(x, rate)  whole = Ceil(scaled)
+        length = Cast<to=7>(whole)  y = Expand(x, length) }"""
+    run = ns.trace(written(tmp_path / "model.onnx", text, rate=np.float32(1)), np.float32([3.0001]))
+    assert (run.verdict, run.details["output"]["status"]) == ("unsafe", "other_shape")
+    assert "[3], where the reference's is [4]" in run.findings[0].message
+    assert "Ceil in whole" in run.findings[0].message
+
+
+def test_labels_are_judged_by_the_scores_that_they_come_from(tmp_path):
+    text = "g (float[50, 8] x) => (int64[50, 1] y) { scores = Add(x, offset)  y = ArgMax<axis=1>(scores) }"
+    verdicts = [
+        ns.trace(written(tmp_path / "m.onnx", text, offset=np.float32(n)), normal(50, 8)).verdict for n in (0, 8000)
+    ]
+    assert verdicts == ["safe", "unsafe"]
+
+
+def test_a_fused_op_is_one_row_for_each_result_and_any_of_those_can_overflow(tmp_path):
+    text = """g (float[1, 2, 8] x) => (float[1, 2, 8] y, float[1, 2, 8] z) {
+        y, "", "", sum = com.microsoft.SkipLayerNormalization(x, x, gain)
+        z = com.microsoft.FastGelu(sum) }"""
+    path = written(tmp_path / "model.onnx", text, gain=np.ones(8, "f4"))
+    assert ns.trace(path, normal(1, 2, 8)).table["op"].tolist() == ["SkipLayerNormalization"] * 2 + ["FastGelu"]
+    assert ns.trace(path, np.linspace(0, 4e4, 16).reshape(1, 2, 8)).findings[0].op == "SkipLayerNormalization"
+
+
+def test_made_up_inputs_are_said_in_the_verdict_and_stay_within_their_tables(tmp_path):
+    text = """g (int64[batch, length] input_ids, int64[batch, length] attention_mask) => (float[batch, length, 4] y) {
+        rows = Gather(table, input_ids)  mask = Cast<to=1>(attention_mask)  column = Unsqueeze(mask, axes)
+        y = Mul(rows, column) }"""
+    run = ns.trace(written(tmp_path / "model.onnx", text, table=normal(3, 4), axes=[2]))
+    assert (run.verdict, run.details["data"]["made_up"]) == ("safe", True)
+    assert "These inputs were made up" in run.evidence
+    assert "input_ids [1, 32]" in run.evidence
+
+
+def test_arrays_from_a_file_are_split_into_examples_and_checked(tmp_path):
+    path = rms_norm(tmp_path / "model.onnx", 1)
+    np.savez(tmp_path / "good.npz", x=normal(5, 16).astype("f8"))
+    run = ns.trace(path, data=tmp_path / "good.npz")
+    assert (run.details["data"]["batches"], "made up" in run.evidence) == (5, False)
+    for arrays, message in (({"x": normal(5, 7)}, r"takes x \[batch, 16\]"), ({"a": [1], "b": [1]}, "has a, but")):
+        np.savez(tmp_path / "bad.npz", **arrays)
+        with pytest.raises(ns.NumstabError, match=message):
+            ns.trace(path, data=tmp_path / "bad.npz")
+    assert ns.trace(path, torch.randn(2, 16)).verdict == "safe"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "int8:channel"}, "numstab diff"),
+        ({"backward": True}, "gradients"),
+        ({"recipe": "autocast"}, "no autocast"),
+    ],
+)
+def test_what_only_torch_can_do_is_refused(tmp_path, options, message):
+    with pytest.raises(ns.NumstabError, match=message):
+        ns.trace(rms_norm(tmp_path / "model.onnx", 1), **options)
+
+
+def test_a_graph_with_nothing_to_round_is_not_called_safe(tmp_path):
+    with pytest.raises(ns.NumstabError, match="No node"):
+        ns.trace(written(tmp_path / "model.onnx", "g (double[4] x) => (double[4] y) { y = Exp(x) }"))

@@ -1,0 +1,40 @@
+"""The pages, with an uploaded ONNX graph."""
+
+import onnx
+
+from numstab_core.ui.state.tab import Slot
+from tests.models.graphs.building import attention, evaluated, normal, rms_norm, sqnr
+from tests.pages.driving import fill, go_to, press, reloaded, tab_of, text_of, upload, visit
+
+
+def test_from_an_uploaded_graph_to_a_file_that_works(tmp_path):
+    path = rms_norm(tmp_path / "model.onnx", 300)
+    app = upload(visit(), "open", {"model.onnx": path.read_bytes()})
+    assert "could not be run" not in text_of(app)
+    for page in ("Trade_offs", "Model_run"):
+        app = go_to(app, page)
+    app = press(fill(app, run__axis__batch=7), "Run")
+    assert "is unsafe in fp16 after a plain cast, on made" in app.header[0].value
+    assert ("x [7, 16]" in tab_of(app).answer().runs["cast fp16"].evidence, "Mul in square" in text_of(app)) == (
+        True,
+        True,
+    )
+    for page in ("Timeline", "Heatmaps", "Op_types", "Trade_offs", "Fix"):
+        app = go_to(app, page)
+    app = reloaded(press(press(app, "Find a fix"), "Write the fp16 model"), "Fix")
+    assert "The written file is safe" in text_of(app)
+    (file,) = tab_of(app).service.access.paths(tab_of(app).answer(Slot.PLAN).written.file)
+    onnx.checker.check_model(file)
+    assert sqnr(*(evaluated(each, {"x": normal(4, 16)})[0] for each in (path, file))) > 50
+
+
+def test_two_graphs_are_compared(tmp_path):
+    (path, _), (other, _) = attention(tmp_path / "a.onnx"), attention(tmp_path / "b.onnx", fill=-1)
+    app = fill(visit("Compare"), compared="Two models", diff__kind="Id or folder", diff__place=str(path))
+    app = press(upload(app, "candidate", {"b.onnx": other.read_bytes()}), "Run both")
+    assert "They first part at mask" in app.header[0].value
+
+
+def test_the_stability_suite_says_that_it_takes_no_graph(tmp_path):
+    app = visit("Stability", source=rms_norm(tmp_path / "model.onnx", 1))
+    assert "needs a torch model" in press(app, "Test it").error[0].value
