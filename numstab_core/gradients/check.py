@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.backends.torch.isolation import isolated
@@ -15,10 +16,11 @@ from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
 from numstab_core.gradients.bugs import recognise
+from numstab_core.gradients.culprit import culprit_of
 from numstab_core.gradients.differences import Differ
 from numstab_core.gradients.expression import Expression
 from numstab_core.gradients.inputs import check_size
-from numstab_core.gradients.one_input import check_input, step_errors
+from numstab_core.gradients.one_input import Rounding, check_input, root_mean_square, step_errors
 from numstab_core.gradients.problem import Problem, as_tensor
 from numstab_core.gradients.report import GradientReport, InputReport
 from numstab_core.gradients.settings import GradientSettings
@@ -28,6 +30,7 @@ from numstab_core.numerics.measures import difference_measures
 
 EXPRESSION_SECONDS = 300
 _UPSTREAM, _OUTPUT = "upstream", "out"  # what a gradient's expression may use besides the inputs
+_SPREADS = 3  # of the rounding errors in a narrow gradient, which another kernel draws anew
 _FEWEST_ELEMENTS = 2  # of each parameter, when many share the sample
 
 
@@ -135,16 +138,27 @@ class _Check:
             )
         self.progress(self.done, self.activity)
 
-    def _tolerance(self, name: str) -> float:
-        """A dump in a narrow type cannot be closer than that type's rounding."""
+    def _rounding(self, name: str, dump: NDArray[Any]) -> Rounding:
+        """A dump in a narrow type cannot be closer than that type's rounding, of the result and of each step to it."""
         dtype = str(getattr(self.supplied.get(name), "dtype", "")).removeprefix("torch.")
         format = next((format for format in FORMATS.values() if format.dtype.name == dtype), FP64)
-        if (step := 2.0 ** (1 - format.precision)) > max(self.settings.rtol, 2.0**-50):
-            self.notes.append(
-                f"The gradient of {name} is stored in {format.name}, so its relative tolerance is {step:.2g}."
+        if (step := 2.0 ** (1 - format.precision)) <= max(self.settings.rtol, 2.0**-50) and format.bits > 16:
+            return Rounding(self.settings.rtol)
+        rtol, lost = max(step, self.settings.rtol), np.full(dump.size, step * root_mean_square(dump) / _SPREADS)
+        unrounded = None
+        with suppress(Exception):  # autograd need not be right, or even there, but what it loses in the format tells
+            narrow, wide = (
+                Problem(self.fn, self.inputs, getattr(torch, own.dtype.name)).gradients(self.upstream)[name].double()
+                for own in (format, FP64)
             )
-            return step
-        return self.settings.rtol
+            if wide.any() and narrow.isfinite().all():
+                lost, unrounded = ((x / self.shown_per).reshape(-1).numpy() for x in (narrow - wide, wide))
+        slack = _SPREADS * root_mean_square(lost) + format.smallest
+        self.notes.append(
+            f"The gradient of {name} is stored in {format.name}, so its relative tolerance is {rtol:.2g}, and its "
+            f"absolute one about {slack:.2g}."
+        )
+        return Rounding(rtol, slack, 1.5 * abs(lost), unrounded)
 
     def _correct_bits(self, exact: dict[str, Tensor]) -> dict[str, dict[str, float]]:
         """NaN where the result is not finite. A format is left out if the function cannot be run in it."""
@@ -177,7 +191,7 @@ class _Check:
             count = gradient.size if isinstance(settings.elements, str) else settings.elements
             if name in problem.parameters and not isinstance(settings.elements, str):
                 count = max(count // len(problem.parameters), _FEWEST_ELEMENTS)
-            checked = check_input(differ, name, gradient.reshape(-1), count, self._tolerance(name), largest)
+            checked = check_input(differ, name, gradient.reshape(-1), count, self._rounding(name, gradient), largest)
             bug = self._bug(name, gradient, checked.elements) if checked.verdict == "fail" else None
             verdict = "inconclusive" if undefined and checked.verdict == "pass" else checked.verdict
             sweep = (
@@ -189,7 +203,10 @@ class _Check:
             reports[name] = InputReport(
                 verdict, gradient.shape, checked.elements, notes, bug[0] if bug else None, sweep, bits[name]
             )
-        return GradientReport(reports, tuple(self.notes), settings)
+        by_autograd = (found for name, found in reports.items() if name not in self.supplied)
+        if culprit := any(found.verdict == "fail" for found in by_autograd) and culprit_of(problem):
+            self.notes.append(f"The fault is in the backward pass of {culprit}.")
+        return GradientReport(reports, tuple(self.notes), settings, str(culprit or ""))
 
     def _bug(self, name: str, gradient: Any, elements: Any) -> tuple[str, str] | None:
         if not np.isfinite(gradient).all():

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.gradients.functions import FUNCTIONS, KEYWORDS
+from numstab_core.gradients.functions import FUNCTIONS, KEYWORDS, NUMPY_KEYWORDS
 
 MOST_CHARACTERS, MOST_DEPTH = 1000, 40
 MOST_ELEMENTS, MOST_MULTIPLICATIONS = 1 << 24, 1 << 32  # in any one op
@@ -26,7 +26,9 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Invert: operator.invert,
 }  # fmt: skip
 _CONSTANTS = {"pi": math.pi, "inf": math.inf}
-_LIBRARIES = ("torch", "F", "np", "math")  # may stand before a function's name, out of habit
+# These may stand before a function's name, out of habit.
+_NUMPY = ("np", "numpy", "jnp")
+_LIBRARIES = (*_NUMPY, *"torch F math torch.nn.functional nn.functional torch.special scipy.special jax.nn".split())
 _TYPESET = str.maketrans({"\N{MINUS SIGN}": "-", "\N{MULTIPLICATION SIGN}": "*", "\N{NO-BREAK SPACE}": " "})
 
 Scope = Mapping[str, Tensor]
@@ -111,31 +113,63 @@ class Expression:
                 return operator.getitem, [value, index]
             case ast.Slice(lower, upper, step):
                 return slice, [part or ast.Constant(None, lineno=1, col_offset=0) for part in (lower, upper, step)]
+            case ast.Call(ast.Name(id="max" | "min" as name), [_, second], []) if (
+                axis := _whole_number(second)
+            ) is not None:
+                if axis:
+                    self._refuse(node, f"This is ambiguous. Write {name}imum(x, {axis}) or {name}(x, dim={axis}).")
+                return self._call(node.func, f"{name}imum", node.args, [])
             case ast.Call(ast.Name(id=name) as callee, args, keywords):
                 return self._call(callee, name, args, keywords)
             case ast.Call(ast.Attribute(owner, name) as callee, args, keywords):
-                library = isinstance(owner, ast.Name) and owner.id in _LIBRARIES and owner.id not in self._names
-                return self._call(callee, name, args if library else [owner, *args], keywords)
+                library = _dotted(owner)
+                if library not in _LIBRARIES or library.partition(".")[0] in self._names:
+                    return self._call(callee, name, [owner, *args], keywords)
+                by_numpy = {"correction": 0} if library in _NUMPY and name in ("var", "std") else {}
+                return self._call(callee, name, args, keywords, by_numpy)
         return self._refuse(node, "This is not allowed in an expression.")
 
     def _call(
-        self, callee: ast.expr, name: str, args: list[ast.expr], keywords: list[ast.keyword]
+        self,
+        callee: ast.expr,
+        name: str,
+        args: list[ast.expr],
+        keywords: list[ast.keyword],
+        defaults: Mapping[str, int] = {},
     ) -> tuple[Callable[..., Any], list[ast.expr]]:
         if name not in FUNCTIONS:
             guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, FUNCTIONS, 1))
             self._refuse(callee, f"There is no function called {name}.{guess}")
-        for keyword in keywords:
-            if keyword.arg not in KEYWORDS:
+        options, count = [NUMPY_KEYWORDS.get(str(keyword.arg), str(keyword.arg)) for keyword in keywords], len(args)
+        for keyword, option in zip(keywords, options, strict=True):
+            if option not in KEYWORDS:
                 self._refuse(keyword.value, f"The option {keyword.arg or '**'} is not allowed.")
-        options, count = [str(keyword.arg) for keyword in keywords], len(args)
 
         def call(*values: Any) -> Any:
-            given = list(values[:count])
-            if given and isinstance(given[0], int | float):  # sqrt(2)
-                return FUNCTIONS[name](torch.tensor(given[0], dtype=torch.float64), *given[1:]).item()
-            return FUNCTIONS[name](*given, **dict(zip(options, values[count:], strict=True)))
+            given, named = list(values[:count]), {**defaults, **dict(zip(options, values[count:], strict=True))}
+            if given and isinstance(given[0], int | float) and not any(isinstance(each, Tensor) for each in values):
+                return FUNCTIONS[name](
+                    torch.tensor(given[0], dtype=torch.float64), *given[1:], **named
+                ).item()  # sqrt(2)
+            return FUNCTIONS[name](*given, **named)
 
         return call, [*args, *(keyword.value for keyword in keywords)]
+
+
+def _whole_number(node: ast.expr) -> int | None:
+    match node:
+        case ast.Constant(value=int() as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(value=int() as value)):
+            return -value
+    return None
+
+
+def _dotted(node: ast.expr) -> str:
+    """Such as torch.nn.functional; or empty."""
+    if isinstance(node, ast.Attribute) and (owner := _dotted(node.value)):
+        return f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,19 +21,32 @@ def _cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
     return F.cross_entropy(logits, target if target.shape == logits.shape else target.round().long(), **options)
 
 
+def _pairwise(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Either operand may be a number."""
+
+    def apply(x: Any, y: Any) -> Tensor:
+        like = x if isinstance(x, Tensor) else y
+        return function(*(each if isinstance(each, Tensor) else torch.full_like(like, each) for each in (x, y)))
+
+    return apply
+
+
 def _extreme(whole: Callable[..., Tensor], pairwise: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`max` and `min` give values alone, never indices."""
-    return lambda x, *rest, **options: (
-        pairwise(x, *rest) if rest and torch.is_tensor(rest[0]) else whole(x, *rest, **options)
-    )
+    """`max` and `min` give values alone, never indices. A whole number in second place is an axis."""
+
+    def apply(x: Any, *rest: Any, **options: Any) -> Tensor:
+        is_a_pair = bool(rest) and (isinstance(rest[0], Tensor | float) or not isinstance(x, Tensor))
+        return _pairwise(pairwise)(x, *rest) if is_a_pair else whole(x, *rest, **options)
+
+    return apply
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(torch, name)
         for name in """abs sign floor ceil round sqrt rsqrt square reciprocal pow exp exp2 expm1 log log2 log10 log1p
-        sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma sigmoid logit hypot
-        logaddexp maximum minimum clamp where masked_fill sum mean var std prod amax amin logsumexp cumsum cumprod
+        sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma sigmoid logit
+        clamp clamp_min clamp_max where masked_fill sum mean var std prod amax amin logsumexp cumsum cumprod
         matmul dot outer trace diagonal triu tril transpose flatten squeeze unsqueeze flip roll cat stack
         ones_like zeros_like detach""".split()
     },
@@ -43,6 +56,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         linear conv1d conv2d avg_pool2d max_pool2d mse_loss l1_loss smooth_l1_loss
         binary_cross_entropy_with_logits""".split()
     },
+    **{name: _pairwise(getattr(torch, name)) for name in "atan2 hypot logaddexp maximum minimum".split()},
+    **{name: getattr(Tensor, name) for name in "float double".split()},
     "reshape": Tensor.reshape,
     "permute": Tensor.permute,
     "max": _extreme(torch.amax, torch.maximum),
@@ -55,6 +70,17 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "attention": _attention,
     "cross_entropy": _cross_entropy,
 }
+_ALIASES = {
+    "clip": "clamp",
+    "power": "pow",
+    "absolute": "abs",
+    "concatenate": "cat",
+    "expit": "sigmoid",
+    "view": "reshape",
+}
+_ALIASES |= {f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()}
+FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
+NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "ddof": "correction", "a_min": "min", "a_max": "max"}
 KEYWORDS = frozenset(
     """dim keepdim eps min max p ord weight bias stride padding dilation groups kernel_size is_causal approximate
     reduction label_smoothing correction diagonal negative_slope beta alpha""".split()

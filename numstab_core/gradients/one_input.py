@@ -1,7 +1,7 @@
 """Checks the gradient of one input or parameter."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,17 @@ class Checked:
     notes: list[str]
 
 
-def _root_mean_square(values: Any) -> float:
+@dataclass(frozen=True)
+class Rounding:
+    """How far a right gradient may be off."""
+
+    rtol: float
+    slack: float = 0.0  # for a dump in a narrow type: at any element
+    each: NDArray[np.float64] | None = None  # and beyond that, at each
+    unrounded: NDArray[np.float64] | None = None  # autograd's own gradient, in float64
+
+
+def root_mean_square(values: Any) -> float:
     finite = np.abs(np.asarray(values)[np.isfinite(values)])
     peak = float(finite.max(initial=0.0))
     return peak * math.sqrt(float(np.mean((finite / peak) ** 2))) if peak else 0.0
@@ -43,7 +53,7 @@ def spread_sample(size: int, count: int, seed: int) -> NDArray[np.int64]:
 
 
 def check_input(
-    differ: Differ, name: str, analytical: NDArray[np.float64], count: int, rtol: float, largest: float
+    differ: Differ, name: str, analytical: NDArray[np.float64], count: int, rounding: Rounding, largest: float
 ) -> Checked:
     """`analytical` is flat, and `largest` the peak gradient of any input."""
     settings, results = differ.settings, dict[int, tuple[str, float]]()
@@ -51,13 +61,17 @@ def check_input(
     sample = np.union1d(spread_sample(analytical.size, count, settings.seed), broken[:_MOST_LISTED])
     looks = {int(index): differ.first_look(name, int(index)) for index in sample}
     seen = [slopes.central for slopes in looks.values() if slopes.gap <= abs(slopes.central)]
-    scale = _root_mean_square(analytical) or _root_mean_square(seen)
-    tolerance = Tolerance(rtol, settings.atol, min(settings.atol, max(rtol * scale, _ZERO * largest)))
+    scale = root_mean_square(analytical) or root_mean_square(seen)
+    rtol, slack = rounding.rtol, rounding.slack
+    tolerance = Tolerance(rtol, settings.atol, slack + min(settings.atol, max(rtol * scale, _ZERO * largest)))
 
     def decide(index: int, first: Slopes | None = None) -> None:
         first = first or differ.first_look(name, index)
         if math.isfinite(analytical[index]):
-            results[index] = examine(differ, name, index, float(analytical[index]), first, tolerance)
+            own = tolerance.strict_atol + (0.0 if rounding.each is None else float(rounding.each[index]))
+            results[index] = examine(
+                differ, name, index, float(analytical[index]), first, replace(tolerance, strict_atol=own)
+            )
         else:
             results[index] = "fail", first.central
 
@@ -74,7 +88,13 @@ def check_input(
         remaining = np.isfinite(values) & ~np.isin(values, values[having("kink")])
         remaining[sample] = False
         if remaining.any():
-            hidden = search(differ, name, analytical, np.flatnonzero(remaining), tolerance, decide)
+            # The dump's rounding would drown a direction. So autograd is moved along one, and the dump held to that.
+            stand_in, rest = analytical if rounding.unrounded is None else rounding.unrounded, np.flatnonzero(remaining)
+            allowed = rtol * abs(stand_in) + tolerance.strict_atol + (0 if rounding.each is None else rounding.each)
+            apart = (abs(analytical - stand_in) - allowed)[rest]
+            for index in rest[np.argsort(-apart)[: min(int((apart > 0).sum()), _ENOUGH_FAILURES)]]:
+                decide(int(index))
+            hidden = search(differ, name, stand_in, rest, tolerance, decide)
             uncovered = hidden > max(_HIDEABLE * scale, settings.atol)
             reach = (
                 f"but an error of up to {hidden:.2g} could hide among them" if uncovered else "along random directions"
@@ -109,7 +129,7 @@ def check_input(
         notes.append(f"At {counted(len(undecided), 'element')} the differences are too noisy to decide, at any step.")
     peak = max(float(np.abs(analytical).max()), float(size[elements["status"] == "pass"].max(initial=0.0)))
     by_construction = largest > settings.atol and float(np.abs(analytical).max()) <= _ZERO * largest
-    vacuous = peak <= settings.atol and not by_construction and not failed
+    vacuous = peak <= max(settings.atol, slack) and not by_construction and not failed
     if by_construction and not failed:
         notes.append("The output does not depend on it, and its gradient is rightly zero.")
     if vacuous:

@@ -40,10 +40,13 @@ def as_tensor(value: Any, dtype: torch.dtype) -> Any:
 
 def _takes_by_name(function: Callable[..., Any], names: list[str]) -> bool:
     try:
-        inspect.signature(function).bind(**dict.fromkeys(names))
+        (signature := inspect.signature(function)).bind(**dict.fromkeys(names))
     except (TypeError, ValueError):
         return False
-    return not any(name.isdecimal() for name in names)
+    # A wrapper would pass on the name that a lone input is given.
+    is_wrapper = any(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values())
+    is_unnamed = is_wrapper and names == ["x"] and "x" not in signature.parameters
+    return not is_unnamed and not any(name.isdecimal() for name in names)
 
 
 class Problem:
@@ -61,8 +64,11 @@ class Problem:
             if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_contiguous()
         }
         self.parameters: list[str] = []
+        self.module: nn.Module | None = None
         if isinstance(function, nn.Module):
-            function = copy_of(function).to("cpu", dtype)
+            function = self.module = copy_of(function).to("cpu", dtype)
+            for table in (each for each in function.modules() if isinstance(each, nn.Embedding)):
+                table.padding_idx, table.scale_grad_by_freq = None, False  # these change its gradient alone, on purpose
             for name, parameter in function.named_parameters():
                 parameter.data = parameter.data.contiguous()
                 if parameter.requires_grad and parameter.numel():

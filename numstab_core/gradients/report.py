@@ -80,6 +80,7 @@ class GradientReport:
     inputs: dict[str, InputReport]
     notes: tuple[str, ...]
     settings: GradientSettings
+    culprit: str = ""  # the submodule or autograd.Function whose backward pass is wrong, if one was found
 
     @property
     def verdict(self) -> str:
@@ -92,7 +93,8 @@ class GradientReport:
         texts = (
             "The gradient is right.",
             f"The gradient of {which} could not be decided.",
-            f"The gradient of {which} is wrong.",
+            f"The gradient of {which} is wrong"
+            + (f", by the backward pass of {self.culprit}." if self.culprit else "."),
         )
         return texts[VERDICTS.index(self.verdict)]
 
@@ -118,6 +120,7 @@ class GradientReport:
         }
         return strict_json(
             {"verdict": self.verdict, "notes": self.notes, "settings": vars(self.settings), "inputs": inputs}
+            | {"culprit": self.culprit or None}
         )
 
     def __str__(self) -> str:

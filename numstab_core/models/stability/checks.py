@@ -14,6 +14,7 @@ from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, forward, fresh
+from numstab_core.execution import op_names
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.stability.activations import Activation
 from numstab_core.models.stability.report import CheckResult, LayerFinding, StabilitySettings
@@ -26,9 +27,12 @@ from numstab_core.numerics.masks import (
     shared_fill,
 )
 from numstab_core.results.sites import Site
+from numstab_core.results.vocabulary import OpType
 from numstab_core.rules import stability as rules
 from numstab_core.rules.rule import RuleTable
 from numstab_core.rules.stability import Reading
+
+_FEW_ROUNDINGS = 2.0**-22  # of fp32, relative
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,17 @@ class _Keeper(Interceptor):
         return result
 
 
+class _NudgingNorms(Interceptor):
+    """Moves what enters each of torch's own norms by a few roundings of fp32."""
+
+    def handle(self, call: Call) -> Any:
+        if op_names.op_type(call.op, "") is not OpType.NORM:
+            return call.run()
+        x = call.operands[0]
+        noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0), dtype=x.dtype)
+        return call.mapped(lambda each: x * (1 + _FEW_ROUNDINGS * noise) if each is x else each).run()
+
+
 def precision(case: StabilityCase, outputs: list[Any], wide: Workload) -> CheckResult:
     def in_float64(interceptor: Interceptor | None = None) -> list[Any]:
         with DrawsInFloat32(), InFloat64():
@@ -133,7 +148,9 @@ def precision(case: StabilityCase, outputs: list[Any], wide: Workload) -> CheckR
         pairs = zip(case.vectors(found), case.vectors(reference), strict=True)
         return float(np.max([_relative_error(*pair) for pair in pairs]))
 
-    error, tolerance = worst_error(outputs, in_float64()), case.settings.precision_tolerance
+    error, tolerance = worst_error(outputs, true := in_float64()), case.settings.precision_tolerance
+    if case.magnitude != 1 and error > tolerance:  # a norm of a constant is all noise, in any arithmetic
+        tolerance = max(tolerance, 4 * worst_error(in_float64(_NudgingNorms()), true))
     # With the random state moved on, unlike every other run.
     again, batch = fresh(case.subject), case.subject.batches[0].mapped(torch.clone)
     torch.rand(1)
@@ -181,7 +198,8 @@ def loss(case: StabilityCase) -> CheckResult:
         "variance": spread * spread,
         "coefficient_of_variation": variation,
     }
-    limit, finite = case.settings.max_loss_variation, math.isfinite(mean)
+    # A pathological input is constant, and a perturbation is then all that a norm sees of it.
+    limit, finite = case.settings.max_loss_variation if case.magnitude == 1 else math.inf, math.isfinite(mean)
     found = judged(rules.LOSS, Reading("The loss", variation if finite else mean, high=limit))
     return CheckResult(0.0 if not finite else limit / variation if found else 1.0, metrics, found)
 

@@ -137,16 +137,54 @@ def _raised(what: str, error: Exception, module: str | None = None) -> CheckResu
     return CheckResult(0.0, {}, tests.judged(RAISED, reading))
 
 
-def _run_tests(case: StabilityCase, wide: Workload) -> tuple[dict[str, CheckResult], list[tuple[str, str, float]]]:
-    """The five tests that need an input; and each layer's peak activation and gradient norm."""
-    copy, watcher = fresh(case.subject), Activations()
-    leaves = [(name.rpartition(".")[0], p.requires_grad_()) for name, p in copy.model.named_parameters() if is_real(p)]
+Leaves = list[tuple[str, Tensor]]  # each with its layer
+
+
+def _forward_with_graph(copy: Workload, watcher: Activations | None) -> tuple[list[Any], Leaves]:
+    leaves: Leaves = [
+        (name.rpartition(".")[0], p.requires_grad_()) for name, p in copy.model.named_parameters() if is_real(p)
+    ]
     masks = {id(value) for name, value in copy.batches[0].kwargs.items() if names_a_mask(name)}
     inputs = [t for t in tensors_in(copy.batches) if is_real(t) and id(t) not in masks and not is_additive_mask(t)]
+    with torch.enable_grad():
+        leaves += [("input", joined(tensor)) for tensor in inputs]
+        return forward(copy, CPU, watcher), leaves
+
+
+def _gradient_norms(case: StabilityCase, outputs: list[Any], leaves: Leaves) -> dict[str, tuple[float, int]]:
+    with torch.enable_grad():
+        subject = case.subject
+        total = case.loss(outputs[0]).mean() if case.loss else subject.task.objective(outputs, subject.batches)
+    found, norms = (
+        torch.autograd.grad(total, [leaf for _, leaf in leaves], allow_unused=True),
+        dict[str, tuple[float, int]](),
+    )
+    for (layer, leaf), gradient in zip(leaves, found, strict=True):
+        if gradient is not None:
+            norm, size = norms.get(layer, (0.0, 0))
+            norms[layer] = (
+                math.hypot(norm, float(gradient.to_dense().norm(dtype=torch.float64))),
+                size + max(leaf.numel(), 1),
+            )
+    return norms
+
+
+def _move_zero_weights(copy: Workload, norms: dict[str, tuple[float, int]]) -> bool:
+    """A weight that starts at zero, as LoRA's B does, hides what is before it only until its first update."""
+    named = copy.model.named_parameters()
+    zero = [
+        p for name, p in named if not p.any() and "bias" not in name and norms.get(name.rpartition(".")[0], (0,))[0]
+    ]
+    for weight in zero:
+        weight.data = 0.01 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    return bool(zero)
+
+
+def _run_tests(case: StabilityCase, wide: Workload) -> tuple[dict[str, CheckResult], list[tuple[str, str, float]]]:
+    """The five tests that need an input; and each layer's peak activation and gradient norm."""
+    watcher = Activations()
     try:
-        with torch.enable_grad():
-            leaves += [("input", joined(tensor)) for tensor in inputs]
-            outputs = forward(copy, CPU, watcher)
+        outputs, leaves = _forward_with_graph(copy := fresh(case.subject), watcher)
     except Exception as error:
         failed = _raised("The forward pass", error, watcher.failed_module)
         return dict.fromkeys(TESTS, CheckResult(0.0, {}, ran=False)) | {"forward": failed}, []
@@ -154,16 +192,11 @@ def _run_tests(case: StabilityCase, wide: Workload) -> tuple[dict[str, CheckResu
     norms: dict[str, tuple[float, int]] = {}
 
     def backward() -> CheckResult:
-        with torch.enable_grad():
-            total = case.loss(outputs[0]).mean() if case.loss else case.subject.task.objective(outputs, copy.batches)
-        found = torch.autograd.grad(total, [leaf for _, leaf in leaves], allow_unused=True)
-        for (layer, leaf), gradient in zip(leaves, found, strict=True):
-            if gradient is not None:
-                norm, size = norms.get(layer, (0.0, 0))
-                norms[layer] = (
-                    math.hypot(norm, float(gradient.to_dense().norm(dtype=torch.float64))),
-                    size + max(leaf.numel(), 1),
-                )
+        norms.update(_gradient_norms(case, outputs, leaves))
+        starved = [layer for layer, (norm, _) in norms.items() if not norm]
+        if starved and _move_zero_weights(later := fresh(case.subject), norms):
+            after_a_step = _gradient_norms(case, *_forward_with_graph(later, None))
+            norms.update({layer: after_a_step.get(layer, norms[layer]) for layer in starved})
         return tests.gradients(case, norms, len({layer for layer, _ in leaves} - norms.keys()))
 
     work: dict[str, Callable[[], CheckResult]] = {

@@ -121,7 +121,7 @@ class TensorTracker:
         """Note an operation that has been done already, and so is not timed. Returns `result`."""
         tracked = self._find(id)
         if not self._wants(name):
-            tracked.value = result
+            tracked.value = _without_indices(result)
             return result
         return self._add(id, str(name), result, parameters, math.nan, histories.shape_of(tracked.value))
 
@@ -148,11 +148,11 @@ class TensorTracker:
         self, id: int, name: str, result: Any, parameters: dict[Any, Any], seconds: float, before: tuple[int, ...]
     ) -> Any:
         with self._lock:
-            tracked = self._find(id)
+            tracked, value = self._find(id), _without_indices(result)
             tracked.operations.append(
-                histories.operation(tracked.recorded + 1, name, parameters, seconds, before, result)
+                histories.operation(tracked.recorded + 1, name, parameters, seconds, before, value)
             )
-            tracked.value, tracked.recorded = result, tracked.recorded + 1
+            tracked.value, tracked.recorded = value, tracked.recorded + 1
             if self._settings.auto_snapshots:
                 self._keep(tracked, f"after {name} ({tracked.recorded})", automatic=True)
             self._trim(tracked)
@@ -168,6 +168,14 @@ class TensorTracker:
             tracked.operations.popleft()
         while len(tracked.snapshots) > self._settings.max_snapshots:
             del tracked.snapshots[next((i for i, snapshot in enumerate(tracked.snapshots) if snapshot.automatic), 0)]
+
+
+def _without_indices(result: Any) -> Any:
+    """Ops such as max, sort and unique give whole numbers beside their values."""
+    if not isinstance(result, tuple) or len(result) < 2 or not all(hasattr(part, "dtype") for part in result):
+        return result
+    are_indices = all("int" in str(part.dtype) for part in result[1:])
+    return result[0] if are_indices and (hasattr(result, "indices") or "int" not in str(result[0].dtype)) else result
 
 
 def _clock(value: Any) -> float:

@@ -86,3 +86,11 @@ def test_the_run_names_the_operation_that_leaves_the_range(tmp_path):
 def test_bad_settings_are_refused(settings):
     with pytest.raises(ns.NumstabError, match=next(iter(settings))):
         ns.TensorTracker(**settings)
+
+
+@pytest.mark.parametrize("function", [torch.max, torch.sort, torch.cummax])
+def test_indices_that_come_with_the_values_are_not_counted(function):
+    tracker, x = ns.TensorTracker(), torch.linspace(0, 1, 200).reshape(2, 100)
+    result = tracker.apply(id := tracker.track(x, "x"), function, 1)
+    assert (tracker.get(id).statistics["max"], int(result.indices.max())) == (1, 99)
+    assert torch.equal(tracker.get(id).value, result.values)
