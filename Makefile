@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench screenshots
+.PHONY: run test test-gpu lint bench screenshots
 
 run: .venv/.installed
 	$(BIN)/numstab dashboard $(ARGS)
 
 test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/pytest tests/gpu $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -183,7 +183,7 @@ def print_plan(plan: plans.Plan, code: Path | None) -> None:
         if run.status != Status.SCORED:
             return run.status.replace("_", " ")
         kl = [f"KL {run.kl:.2g}"] if run.kl is not None else []
-        return "\n".join(kl if kl and plan.min_sqnr_db is None else [*kl, f"{run.sqnr_db:.1f} dB"])
+        return ", ".join(kl if kl and plan.min_sqnr_db is None else [*kl, f"{run.sqnr_db:.1f} dB"])
 
     print_table(
         ("fix", "", "searched", "held out", "size", "fp32 matmuls", "headroom"),
@@ -201,6 +201,8 @@ def print_plan(plan: plans.Plan, code: Path | None) -> None:
         text_columns=2,
     )
     say(f"Sizes are of the {size_text(plan.fp32_bytes)} in fp32. {plan.evidence}")
+    if not plan.met:
+        return
     if plans.is_for_a_graph(plan.fixes[0]):
         say("Save it with -o plan.json, and `numstab convert MODEL out.onnx --plan plan.json` writes the first.", "dim")
     elif not code:

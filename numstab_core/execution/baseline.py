@@ -10,6 +10,7 @@ from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import OpRecord, by_site
 from numstab_core.execution.runner import Execution, Outputs, Raised, Runner
 from numstab_core.execution.tally import Tally, check_scorable, pooled
+from numstab_core.results.origins import Origin
 from numstab_core.results.outcome import Extent, Outcome
 from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
@@ -93,7 +94,7 @@ class Baseline:
     task: Scoring
     scorer: Scorer
     differentiable: bool
-    first_non_finite: Site | None  # in the reference, if its output is not finite
+    first_non_finite: Origin | None  # in the reference, if its output is not finite
 
     def trace(self, precision: Precision, progress: Progress) -> Trial:
         run = self.runner.trace(precision, progress)

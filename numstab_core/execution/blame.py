@@ -15,6 +15,7 @@ from numstab_core.results.vocabulary import Status
 _Site = list[OpRecord]  # all its executions
 
 _NEGLIGIBLE_HARM = 1e-8  # 80 dB: below what rounding the output to fp16 costs
+_HARMFUL = 1e-3  # 30 dB: far more than one op's rounding does
 _MOST_SUSPECTS, _SUSPECT_SHARE = 3, 0.1  # each suspect costs a run, which a smaller share is not worth
 _EXPLAINED = 0.1  # if the shares add up to less of the real harm than this, gradients have missed its cause
 _REPRODUCED = 0.25  # of the real harm: an experiment within a bit of the real error has brought the failure back
@@ -33,6 +34,7 @@ class Blame:
     trigger: OpRecord | None = None  # a rounding that is no overflow, and yet breaks the run
     shares: dict[OpRecord, float] = field(default_factory=dict)
     measured: set[OpRecord] = field(default_factory=set)  # whose shares come from an experiment, not an estimate
+    explained: float = 1.0  # the share of the output's real harm that the ops' harms add up to
 
 
 def assign_blame(trial: Trial, acceptable: bool, experiment: Experiment) -> Blame:
@@ -66,7 +68,8 @@ def assign_blame(trial: Trial, acceptable: bool, experiment: Experiment) -> Blam
         measured |= {trigger: outcome.harm} if trigger else {}
     harms |= measured
     total = sum(harms.values())
-    return Blame(overflows, trigger, {op: harm / total for op, harm in harms.items() if total}, set(measured))
+    shares = {op: harm / total for op, harm in harms.items() if total}
+    return Blame(overflows, trigger, shares, set(measured), total / outcome.harm if outcome.harm else 1.0)
 
 
 def _fails_alike(experiment: Outcome, outcome: Outcome) -> bool:
@@ -142,5 +145,6 @@ def _harmful_overflows(ops: list[OpRecord], outcome: Outcome, experiment: Experi
         elif not outcome.scored or not op.sensitive:
             doubtful.append(op)
     limit = max(_REPRODUCED * outcome.harm, _NEGLIGIBLE_HARM)
+    limit = min(limit, _HARMFUL) if outcome.scored else limit  # the worst overflow must not hide the others
     harmful.update(failing_alone(doubtful, lambda chosen: experiment(chosen).harm >= limit))
     return [op for op in ops if op in harmful]

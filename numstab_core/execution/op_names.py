@@ -20,8 +20,12 @@ RANDOM = names(
 )
 CASTS = names("to type type_as float double half bfloat16")
 CLAMPS = names("clamp clamp_min clamp_max clip nan_to_num")
+DIVISIONS = names("div rdiv reciprocal divide true_divide")
+GROWING = names("exp exp2 expm1 sinh cosh square prod cumprod")  # finite wherever their operands are
+RUNNING_SUMS = names("cumsum index_add index_put scatter_add scatter_reduce put")
 STEPS = names("ceil floor round")
 SUMS = names("add sub rsub addcmul addcdiv lerp")
+EPSILON_USERS = CLAMPS | {"add"}
 
 GUARDS = (
     CLAMPS | SUMS | names("where masked_fill full full_like tensor")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format, parse_format
+from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, TF32, Format, parse_format
 from numstab_core.numerics.grid import Range
 from numstab_core.results.vocabulary import Recipe, Word
 
@@ -19,6 +19,7 @@ class SiteFormats:
     main_input: str | None = None  # its first input alone, such as the residual stream
     sums: str | None = None  # of a whole model's matmuls, attention and convolutions; None leaves it to the kernels
     result: str | None = None
+    own_ops: str | None = None  # those in its own forward, with its vectors and buffers; not its matrices or children
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Rescale:
     tied_writers: tuple[str, ...]  # modules whose results are, since their weights are shared
     readers: tuple[str, ...]  # modules whose weights are multiplied
     epsilons: tuple[str, ...]  # norms' attributes, as module.name, which are divided twice over
+    settings: tuple[str, ...] = ()  # those of a Hugging Face config that all these epsilons, and no others, come from
+
+    @property
+    def survives_saving(self) -> bool:
+        return not self.tied_writers and bool(self.settings or not self.epsilons)
 
 
 class Form(Word):
@@ -109,13 +115,18 @@ def expand_recipe(recipe: str, format: str) -> Precision:
     """Raises NumstabError unless both are names that a model can be run under."""
     if recipe not in list(Recipe):
         raise NumstabError(f"{recipe!r} is not a recipe. Choose from {', '.join(Recipe)}.")
-    if (name := parse_format(format).name) not in MODEL_FORMATS:
+    if (name := parse_format(format).name) == TF32.name:
+        raise NumstabError(
+            "TF32 is a switch, so its fix is to turn it off round the module that a trace in tf32 names."
+        )
+    if name not in MODEL_FORMATS:
         raise NumstabError(f"A model can compute in {' or '.join(MODEL_FORMATS)}, not {name}.")
     held_in = FP32.name if recipe == Recipe.AUTOCAST else name
     return Precision(name, SiteFormats(held_in, held_in, sums=FP32.name), recipe=recipe)
 
 
 IN_FP32 = Precision(FP32.name, SiteFormats(FP32.name, FP32.name))
+IN_TF32 = replace(IN_FP32, format=TF32.name)  # all is held in fp32, and products round their factors
 
 
 def rounding_weights(formats: dict[str, str]) -> Precision:

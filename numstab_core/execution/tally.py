@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
-from numstab_core.results.outcome import Extent, Metric, Outcome
+from numstab_core.results.outcome import CHANGED_WHOLE, Extent, Metric, Outcome
 from numstab_core.results.vocabulary import Status
 
 _FEWEST_VALUES = 8  # in a batch's outputs, for its SQNR to mean something by itself
@@ -39,6 +39,7 @@ class Tally:
     kl_is_harm: bool = True
     seen: tuple[Any, Any] | None = None  # what the task observed of the reference and of the candidate
     own_metric: tuple[float, float] | None = None  # the caller's, for the reference itself and for the candidate
+    whole_numbers: tuple[int, int] = (0, 0)  # how many have changed, and how many there are
 
 
 def check_scorable(extent: Extent) -> None:
@@ -61,6 +62,7 @@ def pooled(tallies: Sequence[Tally]) -> Outcome:
     kl = top1 = None
     if choices := [own for own in worst_choices(tallies) if own]:
         kl, top1 = mean_of([c.kl for c in choices]), mean_of([c.reference == c.candidate for c in choices])
+    changed, whole = ([tally.whole_numbers[side] for tally in tallies] for side in (0, 1))
     figures = {"sqnr_db": lowest, "kl": kl, "top1": top1}
     return Outcome(
         Status.SCORED,
@@ -69,6 +71,7 @@ def pooled(tallies: Sequence[Tally]) -> Outcome:
         top1.value if top1 else None,
         noise,
         extent=extent,
+        metrics={CHANGED_WHOLE: replace(ratio_of(changed, whole), cases=sum(whole))} if any(whole) else {},
         errors={name: found.error for name, found in figures.items() if found and found.error is not None},
         kl_is_harm=any(tally.kl_is_harm for tally in tallies),
     )

@@ -55,7 +55,7 @@ FORMATS = {
         Format("fp8_e5m2fnuz", 8, 3, -15, 57344.0, ml_dtypes.float8_e5m2fnuz, "e5m2fnuz", False, False),
     )
 }
-FP32 = FORMATS["fp32"]
+FP32, TF32 = FORMATS["fp32"], FORMATS["tf32"]
 MODEL_FORMATS = ("fp16", "bf16")  # those that a model can be run or trained in
 # A source and a reference, but never a target: nothing is lost on the way to it.
 FP64 = Format("fp64", 64, 53, -1022, float(np.finfo(np.float64).max), np.float64)

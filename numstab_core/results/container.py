@@ -222,3 +222,15 @@ def joined(found: list[StoredBatch], schema: pa.Schema) -> pa.Table:
     table = pa.Table.from_batches([batch.rows for batch in found if batch.rows.num_rows], schema)
     table.validate(full=True)
     return table.combine_chunks()
+
+
+def runs_in(batches: list[StoredBatch]) -> list[list[StoredBatch]]:
+    """Of a recording, where each step 0 begins a run. One that was resumed from an earlier step overrules the later."""
+    runs: list[list[StoredBatch]] = [[]]
+    for batch in batches:
+        if (step := batch.note["step"] if batch.note else 0) == 0 and runs[-1]:
+            runs.append([])
+        while runs[-1] and (last := runs[-1][-1].note) and last["step"] >= step:
+            runs[-1].pop()
+        runs[-1].append(batch)
+    return runs

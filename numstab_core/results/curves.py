@@ -7,7 +7,7 @@ import pandas as pd
 from numstab_core.results.details import Curves
 
 MEASURED = ("loss", "grad_norm", "learning_rate", "loss_scale")  # NaN where unknown, too
-_PHASES = ("forward", "loss", "backward", "unknown")
+_PHASES = ("weights", "optimizer", "batch", "forward", "loss", "backward", "unknown")
 
 
 def from_notes(notes: list[dict[str, Any]]) -> pd.DataFrame:

@@ -213,6 +213,7 @@ class TrainingDetails(Details, frozen=True):
 
     curves: Curves
     eps: float | None  # the optimizer's
+    unused_formats: list[str] = []  # their verdicts say what would happen, and do not count in the run's
 
 
 DETAILS: dict[str, type[Details]] = {details.kind: details for details in Details.__subclasses__()}

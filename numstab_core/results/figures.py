@@ -11,6 +11,7 @@ from numstab_core.results.outcome import PERPLEXITY, WORST_ERROR
 
 # A label, and the format of the value and of its error.
 _METRICS = {
+    "changed_whole_numbers": ("changed whole numbers", ".1%"),
     "changed_labels": ("changed labels", ".1%"),
     "changed_spans": ("changed spans", ".1%"),
     "cosine": ("cosine", ".6f"),

@@ -178,16 +178,21 @@ def _history_headline(run: Run) -> str:
 
 def _training_headline(run: Run) -> str:
     if failure := next((finding for finding in run.findings if finding.kind == "non_finite"), None):
-        return f"The run breaks at step {failure.step:,}" + (f", in {failure.module}." if failure.module else ".")
+        where = " of ".join(filter(None, (failure.op, failure.module)))
+        return f"The run breaks at step {failure.step:,}" + (f", in {where}." if where else ".")
     if not (steps := TrainingDetails.of(run).curves.step):
         return "The run has not finished a step yet."
     if (worst := next((finding for finding in run.findings if finding.is_serious), None)) is None:
-        return f"Nothing goes wrong up to step {steps[-1]:,}."
+        worse = {format: run.verdicts[format] for format in TrainingDetails.of(run).unused_formats}
+        forecast = _verdicts_text({format: verdict for format, verdict in worse.items() if verdict != Verdict.SAFE})
+        return f"Nothing goes wrong up to step {steps[-1]:,}." + f" It would be {forecast}." * bool(forecast)
     where = f" in {worst.format}" if worst.format else ""
     return f"The run is {worst.severity}{where}: {worst.kind.replace('_', ' ')}."
 
 
 def _training_notes(run: Run, summary: FormatSummary) -> list[str]:
+    if summary.format in TrainingDetails.of(run).unused_formats:
+        return ["Not used by this run"]
     return [counted(sum(f.is_serious and f.format in (None, summary.format) for f in run.findings), "finding")]
 
 

@@ -8,6 +8,7 @@ from numstab_core.results.vocabulary import Status
 
 # Metrics that have keys of their own in a result.
 KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY = "kl_p99", "perplexity", "reference_perplexity"
+CHANGED_WHOLE = "changed_whole_numbers"  # the share of those among the outputs, such as labels and indices
 WORST_ERROR = "worst_error"  # of any one batch, as a share of its output
 
 
@@ -74,4 +75,5 @@ class Outcome:
     @property
     def harm(self) -> float:
         """One figure in which independent errors add up."""
-        return self.kl_is_harm * (self.kl or 0.0) + (self.noise or 0.0) if self.scored else math.inf
+        changed = self.metrics[CHANGED_WHOLE].value if CHANGED_WHOLE in self.metrics else 0.0
+        return self.kl_is_harm * (self.kl or 0.0) + (self.noise or 0.0) + changed if self.scored else math.inf

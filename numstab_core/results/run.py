@@ -16,7 +16,7 @@ from numstab_core.base.saving import write_file
 from numstab_core.results import container
 from numstab_core.results.details import DETAILS
 from numstab_core.results.table import from_arrow, values_in
-from numstab_core.results.verdicts import Finding, Thresholds, worst_verdict
+from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_verdict
 from numstab_core.results.vocabulary import RunKind, Verdict
 
 # The key of the one verdict of a Run that measured no format, such as a trainer's log. Programs rely on it.
@@ -69,7 +69,10 @@ class Run:
 
     @property
     def verdict(self) -> str:
-        """The worst of the formats' verdicts."""
+        """The worst of the formats' verdicts. Of a training run, only the formats that it uses count."""
+        if unused := self.details.get("unused_formats"):
+            used = (verdict for format, verdict in self.verdicts.items() if format not in unused)
+            return worst_verdict([*used, verdict_of(self.findings)]).value
         return worst_verdict(self.verdicts.values()).value
 
     def save(self, path: str | os.PathLike[str]) -> None:

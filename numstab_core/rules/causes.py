@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.casting import cast
+from numstab_core.numerics.formats import TF32
 from numstab_core.numerics.kernels.own_error import OwnError
-from numstab_core.numerics.summary import Values
+from numstab_core.numerics.measures import DB_PER_BIT, sqnr_db
+from numstab_core.numerics.summary import Squares, Values
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.ops import TracedOp
@@ -41,6 +43,7 @@ class Culprit(TracedOp):
     later_sums: list[LaterSum]
     peak_score: float = 0.0  # of the fused attention whose queries or keys it makes
     constant_names: Mapping[float, str] = field(default_factory=dict)  # in a graph
+    accumulates: bool = False  # term by term, in its own type
 
     @property
     def peak(self) -> float:
@@ -134,6 +137,19 @@ def absorption(op: Culprit) -> Words:
     )
 
 
+@CAUSES.rule(
+    "absorption",
+    _as_the_output,
+    when=lambda op: op.accumulates and op.own.noise > op.own.signal * 2.0 ** (4 - 2 * op.format.precision),
+    basis="It has lost over two bits more than rounding its result once would.",
+)
+def long_sum(op: Culprit) -> Words:
+    return op.words(
+        f"rounds its running total after each term, so that terms are lost once it nears {op.peak:.4g}.",
+        "Accumulate in fp32, and cast the result.",
+    )
+
+
 def _cancelling(op: Culprit) -> list[LaterSum]:
     return [later for later in op.later_sums if min(later.bits_in, op.format.precision + 1) - later.bits_out > 3]
 
@@ -154,6 +170,9 @@ def cancellation(op: Culprit) -> Words:
 
 
 def _rounds(op: Culprit) -> str:
+    if op.format is TF32:
+        kept = sqnr_db(Squares(op.own.signal), Squares(op.own.noise)) / DB_PER_BIT
+        return f"rounds the factors of its products to TF32, which leaves {kept:.1f} correct bits."
     what = "its weights or inputs, and results" if op.rounds_operands else "results"
     return f"rounds {what} as large as {op.peak:.4g}, which lie {op.spacing:.3g} apart in {op.format.name}."
 
@@ -179,11 +198,10 @@ def large_scores(op: Culprit) -> Words:
     basis="An offset of twice the values' spread takes a whole bit from them.",
 )
 def offset(op: Culprit) -> Words:
-    advice = f"{op.keep_wide}. Its values sit near {op.values.mean:.3g}, so removing that offset would help too."
+    advice = f"{op.keep_wide}. Its values sit near {op.values.mean:.3g}, so removing that offset may help too."
     return op.words(_rounds(op), advice)
 
 
 @CAUSES.rule("rounding", _as_the_output, when=lambda op: True, basis="It is what is left when no other cause fits.")
 def rounding(op: Culprit) -> Words:
-    other = ", or use fp16, which has three more bits" if op.format.name == "bf16" else ""
-    return op.words(_rounds(op), f"{op.keep_wide}{other}.")
+    return op.words(_rounds(op), f"{op.keep_wide}.")

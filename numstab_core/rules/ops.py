@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from numstab_core.base.phrases import counted
-from numstab_core.numerics.formats import Format
+from numstab_core.numerics.formats import TF32, Format
 from numstab_core.numerics.kernels.own_error import OwnError
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.sites import Site
@@ -32,6 +32,8 @@ class TracedOp:
     def keep_wide(self) -> str:
         """How to take it out of the format, under this recipe."""
         subject = self.site.module or "this op"
+        if self.format is TF32:
+            return f"Turn TF32 off round {subject}, with allow_tf32 = False in torch.backends.cuda.matmul and .cudnn"
         if self.recipe is Recipe.AUTOCAST:
             return f"Run {subject} under torch.autocast(enabled=False), on fp32 inputs"
         return f"Keep {subject} in fp32"
@@ -64,8 +66,7 @@ class Overflow(TracedOp):
     def advice(self) -> str:
         if self.adds_mask:
             return "A row that is masked throughout becomes all -inf. Mask by selecting, or with half of finfo.min."
-        other = ", or use bf16" if self.format.name == "fp16" else ""
-        return f"{self.keep_wide}, and whatever its result is added to. Or scale it down by a power of two{other}."
+        return f"{self.keep_wide}, and whatever its result is added to. Or scale it down by a power of two."
 
 
 OVERFLOW: RuleTable[Overflow] = RuleTable()  # the first that fires
@@ -118,6 +119,26 @@ def infinite_constant(op: LargeConstant) -> Words:
         f"{op.site} uses the constant {op.constant}, where {op.format.name} turns {op.value:.4g} into "
         f"{math.copysign(math.inf, op.value)}. {op.effect or harmless}",
         f"{mend}. `numstab plan` finds such a fix, and verifies it.",
+    )
+
+
+@dataclass(frozen=True)
+class LostEpsilon(TracedOp):
+    constant: str
+    value: float
+    others: int  # nodes that lose theirs too
+
+
+LOST_EPSILON: RuleTable[LostEpsilon] = RuleTable()
+
+
+@LOST_EPSILON.rule("constant", Severity.RISKY, when=lambda op: True, basis="The model's author feared a zero there.")
+def lost_epsilon(op: LostEpsilon) -> Words:
+    more = f" So {'does' if op.others == 1 else 'do'} {counted(op.others, 'other node')}." * bool(op.others)
+    return Words(
+        f"{op.site} loses its epsilon {op.constant}, since {op.format.name} turns {op.value:.3g} into 0.{more} "
+        "An input that needs it, such as a row of zeros, would give NaN.",
+        f"Raise it to {op.format.smallest:.2g}. `numstab plan` finds such a fix, and verifies it.",
     )
 
 
@@ -232,3 +253,21 @@ DRIFT: RuleTable[Drift] = RuleTable()
 )
 def astray(op: Drift) -> Words:
     return Words(f"{op.site} is the first op to part from the reference.", LOOK_OUTSIDE)
+
+
+@dataclass(frozen=True)
+class Tried:
+    """The remedies that were run for a trace's first finding."""
+
+    other_format: str | None  # in which the model is safe as it is
+    keeping_helps: bool | None  # None if the finding does not advise that
+
+    @property
+    def advice(self) -> str:
+        keeping = {
+            None: "",
+            True: "That was tried, with all other ops still rounded, and the output was safe.",
+            False: "That was tried, and is not enough by itself: `numstab plan` finds what else it takes.",
+        }[self.keeping_helps]
+        other = f"Or use {self.other_format}, which was safe on the traced inputs." if self.other_format else ""
+        return " ".join(filter(None, (keeping, other)))

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from numstab_core.results.outcome import KL_P99, WORST_ERROR, Outcome
-from numstab_core.results.sites import Site
+from numstab_core.results.origins import Origin
+from numstab_core.results.outcome import CHANGED_WHOLE, KL_P99, WORST_ERROR, Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity, Status, Verdict
+from numstab_core.rules.origins import ORIGIN, FirstSpoilt
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.task_measures import SURE, beyond_limits, unsure
 
+_OF_SIZE = (KL_P99, WORST_ERROR, CHANGED_WHOLE)  # the metrics that blame accounts for
 _FEWEST_TOKENS = 300  # that many miss, one time in twenty, what goes wrong at one token in a hundred
 
 
@@ -17,7 +19,7 @@ class Output:
     outcome: Outcome
     thresholds: Thresholds
     format: str
-    first_non_finite: Site | None = None  # in the reference
+    first_non_finite: Origin | None = None  # in the reference
 
     @property
     def location(self) -> Location:
@@ -37,12 +39,12 @@ LOOK_OUTSIDE = "Look for code that branches on the dtype, or for work done outsi
     basis="There is nothing to compare with, and unknown is never fine.",
 )
 def broken_reference(output: Output) -> Words:
-    site = output.first_non_finite
-    return Words(
-        "The output is not finite at full precision either" + (f": it starts at {site}." if site else "."),
-        "No format can help. Check the weights and the inputs.",
-        Location("", site.module, site.op, output.format) if site else None,
-    )
+    problem = "The output is not finite at full precision either."
+    if (origin := output.first_non_finite) is None:
+        return Words(problem, "No format can help. Check the weights and the inputs.")
+    location = Location("", origin.site.module, origin.site.op, output.format)
+    found = ORIGIN.choose(FirstSpoilt(origin, location))
+    return Words(f"{problem} {found.message}", found.advice, location)
 
 
 def failure_text(outcome: Outcome) -> str:
@@ -149,7 +151,7 @@ ALWAYS_SAID = {far_if_logits.kind, worse_at_its_task.kind}
 
 def by_size_of_error(output: Output) -> Verdict:
     """Without the task's measures. The ops with most of the error need not be those that tie two scores."""
-    sizes = {name: metric for name, metric in output.outcome.metrics.items() if name in (KL_P99, WORST_ERROR)}
+    sizes = {name: metric for name, metric in output.outcome.metrics.items() if name in _OF_SIZE}
     return OUTPUT.verdict(replace(output, outcome=replace(output.outcome, metrics=sizes)))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numstab_core.results.outcome import KL_P99, WORST_ERROR, Metric
+from numstab_core.results.outcome import CHANGED_WHOLE, KL_P99, WORST_ERROR, Metric
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 
@@ -30,6 +30,7 @@ class Limit:
 
 LIMITS = {
     "changed_labels": Limit("{:.1%} of the labels change.", 0.01, 0.1, _OF_ANSWERS),
+    CHANGED_WHOLE: Limit("{:.1%} of the whole numbers in the output change.", 0.01, 0.1, _OF_ANSWERS),
     "changed_spans": Limit("{:.1%} of the answers' spans change.", 0.01, 0.1, _OF_ANSWERS),
     "word_error": Limit("{:.1%} of the transcripts' words change.", 0.01, 0.1, _OF_ANSWERS),
     "lost_boxes": Limit("{:.1%} of the boxes are lost.", 0.01, 0.1, _OF_ANSWERS),

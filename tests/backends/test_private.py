@@ -104,6 +104,23 @@ def test_scaler_is_on(enabled):
     assert private.scaler_is_on(torch.amp.GradScaler("cpu", enabled=enabled)) is enabled
 
 
+def test_is_collective():
+    functions = (torch.distributed.all_reduce, torch.ops.c10d.allreduce_.default, torch.add, torch.ops.aten.add.Tensor)
+    assert [private.is_collective(function) for function in functions] == [True, True, False, False]
+
+
+def test_cuda_autocast_allowed():
+    with private.cuda_autocast_allowed(), torch.autocast("cuda", torch.bfloat16):
+        assert torch.is_autocast_enabled("cuda")
+
+
+def test_eagerly():
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    with private.eagerly():
+        assert compiled(torch.zeros(())) == 0
+    assert compiled(torch.zeros(())) == 1
+
+
 def test_each_has_a_canary():
     functions = [node.name for node in ast.parse(Path(private.__file__).read_text()).body if hasattr(node, "name")]
     assert [name for name in functions if f"test_{name}" not in globals()] == []
@@ -120,7 +137,7 @@ def private_names(path):
 
 
 def test_no_other_file_that_imports_torch_uses_a_private_name():
-    not_torchs = {"_fields", "_getframe", "_attn_implementation", "_init_weights"}
+    not_torchs = {"_fields", "_replace", "_getframe", "_attn_implementation", "_init_weights"}
     files = (path for path in Path(numstab_core.__file__).parent.rglob("*.py") if path != Path(private.__file__))
     used = {name for path in files if "import torch" in path.read_text() for name in private_names(path)}
     assert {name for name in used if name.startswith("_") and not name.startswith("__")} <= not_torchs

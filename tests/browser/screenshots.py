@@ -11,6 +11,7 @@ SHOTS = {
     "home": ("/?source=distilbert/distilgpt2", "The verdicts rest"),
     "model_run": ("/Model_run?source=run:google/flan-t5-small", "Peak along execution"),
     "fix": ("/Fix?source=run:google/flan-t5-small", "This very file"),
+    "onnx": ("/Model_run?source=run:Xenova/all-MiniLM-L6-v2", "Peak along execution"),
     "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&max_kl=0.005", "an estimated KL"),
     "quantising": ("/Trade_offs?source=HuggingFaceTB/SmolLM2-135M-Instruct&mb=125", "an estimated KL"),
     "training": ("/Training?source=example:training", "First NaN"),
@@ -23,7 +24,7 @@ SHOTS = {
 if __name__ == "__main__":
     with serving() as address, chromium() as browser:
         for name, (path, awaited) in SHOTS.items():
-            page = browser.new_page(viewport={"width": 1280, "height": 1400 if name == "model_run" else 1040})
+            page = browser.new_page(viewport={"width": 1280, "height": 1400 if "Model_run" in path else 1040})
             page.goto(address + path)
             if name == "fix":
                 expect(page.get_by_text("What is open")).to_be_visible()

@@ -14,6 +14,7 @@ import torch
 from numstab_core.backends.onnx.functions import work_of
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.kernels import NodeError, Value
+from numstab_core.backends.onnx.latent import unreached
 from numstab_core.backends.onnx.library import onnx
 from numstab_core.backends.onnx.narrowing import Narrowing, narrowing_of, peak_of
 from numstab_core.backends.onnx.outputs import behind_other_outputs
@@ -28,6 +29,7 @@ from numstab_core.execution.records import OpRecord
 from numstab_core.execution.runner import Cost, Execution, Probe, Raised, Reference
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32
+from numstab_core.results.origins import Origin
 from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
@@ -92,14 +94,14 @@ class OnnxRunner:
     def record_reference(self, probe: Probe) -> Reference:
         return Reference([run.outputs[0] for run in self.run_reference()], False, self._first_non_finite)
 
-    def _first_non_finite(self) -> Site | None:
+    def _first_non_finite(self) -> Origin | None:
         spoilt: list[Site] = []
 
         def watch(step: Step) -> None:
             if not spoilt and any(np.isnan(top := x.max()) or top == math.inf for _, x in self.floats_of(step)):
                 spoilt.append(step.node.site)
 
-        return next((spoilt[0] for _ in self.run_reference(watch) if spoilt), None)
+        return next((Origin(spoilt[0]) for _ in self.run_reference(watch) if spoilt), None)
 
     def floats_of(self, step: Step) -> Iterator[tuple[str, Any]]:
         pairs = zip(step.node.outputs, step.results, strict=False)
@@ -146,13 +148,15 @@ class OnnxRunner:
             execution = Execution(list(map(output, self.batches)))
         except NodeError as error:
             execution = Execution([], _raised(error))
-        return replace(execution, ops=tracer.records, unmeasured=self.unmeasured())
+        return replace(execution, ops=tracer.records, unmeasured=self.unmeasured(narrowing))
 
-    def unmeasured(self) -> tuple[Skipped, ...]:
+    def unmeasured(self, narrowing: Narrowing) -> tuple[Skipped, ...]:
         closed = (
             node for node in self.graph.nodes.values() if any(each.HasField("g") for each in node.proto.attribute)
         )
-        return tuple(Skipped(str(node.site), "the graph inside it ran as it is", unread=1) for node in closed)
+        reasons = dict.fromkeys(closed, "the graph inside it ran as it is")
+        reasons |= dict.fromkeys(unreached(self.machine, narrowing), "no input entered its branch or loop")
+        return tuple(Skipped(str(node.site), reason, unread=1) for node, reason in reasons.items())
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
         chosen = narrowing_of(self.graph, precision).only(self.graph.nodes[op.site.module] for op in ops)
@@ -174,4 +178,7 @@ def _as_tensors(value: Value) -> Any:
     """A copy, since the value may be an input or a constant. Text and maps are left out."""
     if isinstance(value, list):
         return list(map(_as_tensors, value))
-    return torch.tensor(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" else None
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        return None
+    are_levels = value.dtype.kind in "iu" and value.itemsize <= 2  # of pixels or sound, and no indices
+    return torch.tensor(value.astype(np.float32) if are_levels else value)

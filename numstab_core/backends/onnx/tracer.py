@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from numpy.typing import NDArray
 from numstab_core.backends.onnx.functions import function_of, op_type_of
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.kernels import Value, is_random
-from numstab_core.backends.onnx.narrowing import Narrowing
+from numstab_core.backends.onnx.narrowing import Narrowing, peak_of
+from numstab_core.backends.onnx.recurrent import RECURRENT
 from numstab_core.backends.onnx.walking import Machine, Step, Walk
 from numstab_core.execution import op_names
 from numstab_core.execution.measuring import ABSORPTION_SAMPLE, absorbed_share, measure_op
 from numstab_core.execution.records import OpKey, OpRecord
 from numstab_core.numerics.formats import FP32, Format
+from numstab_core.numerics.masks import fill_of
 
 
 class Tracer:
@@ -40,8 +43,15 @@ class Tracer:
     def _measure(self, walk: Walk, step: Step, expected: list[Value] | None) -> None:
         node, entering = step.node, self._narrowing.operands.get(step.node, {})
         self._calls[node] += 1
-        exact = walk.compute(node, step.operands) if entering and not is_random(node) else step.unrounded
+        exact = (
+            walk.compute(node, step.operands)
+            if (entering or node.op in RECURRENT) and not is_random(node)
+            else step.unrounded
+        )
         sources = [self._makers[name] for name in node.inputs if name in self._makers]
+        cast = [step.operands[at] for at in entering if node.inputs[at] not in self._graph.weights]
+        cast = [x[np.isfinite(x) & ~fill_of(x)] for x in cast]
+        peak_in, is_whole = max(map(peak_of, cast), default=0.0), any(x.size and (x == x.round()).all() for x in cast)
         for place, (name, result) in enumerate(zip(node.outputs, step.results, strict=False)):
             self._makers.pop(name, None)
             if not isinstance(result, np.ndarray) or not result.size or not (name in self._graph.floats or entering):
@@ -50,17 +60,19 @@ class Tracer:
             values, reference = _flat(result), _flat_if_alike(expected[place] if expected else None, result)
             true = values if (own := _flat_if_alike(exact[place], result)) is None else own
             function, constants = function_of(node), dict(self._constants(step, entering))
+            measures = measure_op(format, values, true, reference, None)
+            measures = measures._replace(own=replace(measures.own, peak=max(measures.own.peak, peak_in)))
             self._makers[name] = record = OpRecord(
                 key,
                 op_type_of(node, self._graph),
                 result.shape,
                 format,
-                *measure_op(format, values, true, reference, None),
+                *measures,
                 counterpart=None if reference is None else key,
                 rounded_operands=tuple(at in entering for at in range(len(node.inputs))),
                 inputs=sources,
                 constants=tuple(constants.values()),
-                from_integers=node.op == "Cast" and step.operands[0].dtype.kind in "iu",
+                from_integers=is_whole or (node.op == "Cast" and step.operands[0].dtype.kind in "iu"),
                 absorbed=_absorbed(step, values, true, result.shape) if function in op_names.SUMS else 0.0,
                 constant_names=tuple(constants),
                 function_name=function,

@@ -15,6 +15,7 @@ from numstab_core.backends.onnx.graph import Body, Graph, Node
 from numstab_core.backends.onnx.kernels import Kernels, NodeError, Value, is_random
 from numstab_core.backends.onnx.library import onnx
 from numstab_core.backends.onnx.narrowing import MOVES, Narrowing
+from numstab_core.backends.onnx.recurrent import RECURRENT, stepwise
 from numstab_core.base.phrases import duration_text
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.rounding import round_to
@@ -46,6 +47,7 @@ class Machine:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.kernels = graph, Kernels(graph)
         self.longest = 0  # of the reference's runs so far, in iterations
+        self.entered: set[Body] = set()  # by any run
         self._rounded: dict[str, NDArray[Any]] = {}
         self._format: Format | None = None
 
@@ -93,6 +95,7 @@ class Walk:
             self._seconds -= time.perf_counter() - start
 
     def _body(self, body: Body, inputs: Sequence[Value], outer: Mapping[str, Value], start: Position) -> Steps:
+        self._machine.entered.add(body)
         values = {name: outer[name] for name in body.captured} | {
             name: self._constants[name] for name in body.constants
         }
@@ -123,7 +126,11 @@ class Walk:
                 rounded[place] = self._machine.rounded_weight(name, format)
             else:
                 rounded[place] = round_to(operands[place], format)
-        results = self.compute(node, rounded)
+        made_in = (self._narrowing.results.get(name) for name in node.outputs)
+        if node.op in RECURRENT and (state_in := next(filter(None, made_in), None)):
+            results = stepwise(node, rounded, state_in, self.compute)
+        else:
+            results = self.compute(node, rounded)
         step = Step(node, position, operands, results, list(results))
         for place, name in enumerate(() if node.op in MOVES else node.outputs):
             if (held_in := self._narrowing.results.get(name)) and results[place] is not None:

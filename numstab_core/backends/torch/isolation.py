@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -33,29 +33,42 @@ def seeded(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def tf32_set(allowed: bool) -> Iterator[None]:
+    """torch has older and newer switches, and `cudnn.flags()` raises unless both agree. The older ones set both."""
+    cudnn: Any = torch.backends.cudnn
+    matmul: Any = torch.backends.cuda.matmul
+    before = [(each, each.fp32_precision) for each in (matmul, cudnn.conv, cudnn.rnn, torch.backends.mkldnn.matmul)]  # type: ignore[attr-defined]
+    level = "high" if before[0][1] == "tf32" else "highest"
+    with suppress(RuntimeError):  # the caller has set the newer ones alone
+        level = torch.get_float32_matmul_precision()
+    cudnn.allow_tf32 = matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(level)
+        cudnn.allow_tf32 = before[1][1] == "tf32"
+        for backend, setting in before:
+            backend.fp32_precision = setting
+
+
+@contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """Apart from other threads, and from the caller's random state, autocast, grad mode and TF32 settings."""
-    cudnn: Any = torch.backends.cudnn
-    backends: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn] if device.type == "cuda" else []
     with (
         ONE_AT_A_TIME,
         seeded(device),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
+        tf32_set(False) if device.type == "cuda" else nullcontext(),
     ):
-        settings = [backend.fp32_precision for backend in backends]
         fast_path = torch.backends.mha.get_fastpath_enabled()
         try:
             # It zeroes padded positions, but only in runs that nothing watches or differentiates.
             torch.backends.mha.set_fastpath_enabled(False)
-            for backend in backends:
-                backend.fp32_precision = "ieee"
             yield
         finally:
             torch.backends.mha.set_fastpath_enabled(fast_path)
-            for backend, setting in zip(backends, settings, strict=True):
-                backend.fp32_precision = setting
 
 
 def copy_of(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:

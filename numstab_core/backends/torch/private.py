@@ -1,7 +1,10 @@
 """All that numstab uses of torch's private API. Any release may change these, so each has a canary test."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -88,3 +91,23 @@ def is_dropout(module: nn.Module) -> bool:
 def scaler_is_on(scaler: Any) -> bool:
     """A scaler that is not torch's has no switch."""
     return bool(getattr(scaler, "_enabled", True))
+
+
+def is_collective(function: Callable[..., Any]) -> bool:
+    """Whether it waits for other ranks."""
+    return "distributed" in str(getattr(function, "__module__", "")) or "c10d" in str(getattr(function, "_name", ""))
+
+
+@contextmanager
+def cuda_autocast_allowed() -> Iterator[None]:
+    """Without a GPU, torch turns a model's own `autocast("cuda")` into one that is off, which is the opposite."""
+    with (
+        patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
+        patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True),
+    ):
+        yield
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Whatever was compiled runs as it was written. If nothing was, this does not load the compiler."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

@@ -19,6 +19,7 @@ from numstab_core.backends.torch.interception.experiments import Rounding
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.interception.reference import KEPT_BYTES, Keeping, RecordedReference
+from numstab_core.backends.torch.interception.spoiling import OriginFinder
 from numstab_core.backends.torch.interception.tracer import Tracer
 from numstab_core.backends.torch.interception.watching import Watcher
 from numstab_core.backends.torch.memory import COPIED_BYTES, can_copy
@@ -33,9 +34,10 @@ from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import GradientKey, GradientRecord, OpRecord
 from numstab_core.execution.runner import Cost, Execution, Objective, Probe, Raised, Reference
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.formats import FP32, Format
-from numstab_core.numerics.masks import infinities_are_mask, is_finite_or_masked
+from numstab_core.numerics.formats import FP32, TF32, Format
+from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.summarise import summarise
+from numstab_core.results.origins import Cause, Origin
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe, Role
 
@@ -83,6 +85,8 @@ class TorchRunner:
         if self.device.type == "cuda":
             return f"on {torch.cuda.get_device_name(self.device)}"
         rules = " and CUDA's autocast rules" if precision.recipe == Recipe.AUTOCAST else ""
+        if precision.narrow is TF32:
+            return "on CPU, with the factors of matmuls and convolutions rounded to TF32"
         if precision.narrow is FP32:
             return "on CPU"
         return f"on CPU, with matmuls accumulated in fp32 as on a GPU{rules}"
@@ -114,7 +118,13 @@ class TorchRunner:
             return record(None)
 
         recorded = self.recorded = self._at_full_precision(record_somehow)
-        return Reference(recorded.outputs, recorded.differentiable, partial(_first_non_finite, recorded))
+        return Reference(recorded.outputs, recorded.differentiable, self._first_non_finite)
+
+    def _first_non_finite(self) -> Origin | None:
+        finders = ((batch, OriginFinder()) for batch in self.batches)
+        runs = ((finder, infer(fresh(self._workload([batch])), self.device, finder)) for batch, finder in finders)
+        found = [origin for finder, output in runs if (origin := finder.origin_of(output))]
+        return min(found, key=lambda origin: origin.cause is Cause.FILLED, default=None)
 
     def run(self, precision: Precision) -> Iterator[Execution]:
         model = model_applied(self._workload(()), precision, self.device)
@@ -138,7 +148,7 @@ class TorchRunner:
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
         assert self.recorded
-        workload, rounding = fresh(self._workload()), Rounding(precision, ops, clip)
+        workload, rounding = fresh(self._workload()), Rounding(precision, self.device, ops, clip)
         with around_blocks(workload.model, rounding.skipping(self.recorded.blocks, self.device)):
             return self._execute(workload, rounding)
 
@@ -163,7 +173,9 @@ class TorchRunner:
     def breaks_gradient(
         self, precision: Precision, objective: Objective, key: GradientKey, ops: Sequence[OpRecord]
     ) -> bool:
-        gradient = gradients_of(self._in_memory(), self.device, objective, Rounding(precision, ops)).get(key)
+        gradient = gradients_of(self._in_memory(), self.device, objective, Rounding(precision, self.device, ops)).get(
+            key
+        )
         return gradient is not None and not bool(gradient.isfinite().all())
 
     @contextmanager
@@ -177,14 +189,6 @@ class TorchRunner:
         workload = applied(workload, precision, self.device)
         with Decoding(precision, self.device).watching(workload.model):
             yield workload
-
-
-def _first_non_finite(reference: RecordedReference) -> Site | None:
-    values = ((key, reference.value(key)) for key in reference.ops)
-    highest = {key: float((value.abs() if value.is_complex() else value).max()) for key, value in values}
-    spoilt = [key.site for key, value in highest.items() if not is_finite_or_masked(value)]
-    # A tensor of nothing but -inf may be a mask in the making, so a NaN or a +inf goes first.
-    return next((key.site for key, value in highest.items() if not value < math.inf), next(iter(spoilt), None))
 
 
 @contextmanager

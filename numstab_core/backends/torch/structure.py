@@ -31,6 +31,22 @@ class Structure:
         module = self.modules[name]
         return {tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()}
 
+    def matrices(self, name: str) -> set[Tensor]:
+        return {tensor for tensor in self.modules[name].parameters() if tensor.dim() > 1}
+
+    def is_torchs_own(self, name: str) -> bool:
+        """Then its forward is one op, on its own weights."""
+        return name in self.owners and type(self.modules[name]).__module__.startswith("torch.")
+
+    def callees(self, name: str) -> list[str]:
+        """The modules that it would call itself."""
+        inner = (other for other in self.modules if other != name and inside(other, name))
+        return [
+            other
+            for other in inner
+            if self.caller(other) == name and not isinstance(self.modules[other], nn.ModuleList | nn.ModuleDict)
+        ]
+
     def tied_to(self, name: str) -> set[str]:
         """The modules outside this one that share a tensor with it."""
         return {other for tensor in self.tensors(name) for other in self._holders[tensor] if not inside(other, name)}

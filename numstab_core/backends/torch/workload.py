@@ -74,7 +74,14 @@ def converter(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor], Te
 
 def private_model(model: nn.Module, dtype: torch.dtype, device: torch.device, defer: bool) -> nn.Module:
     """A copy in `dtype`. With `defer`, which is for a CPU, its large weights take no memory."""
-    return copied(model, converter(dtype, device), (lambda weight: deferred(weight, dtype)) if defer else None)
+    own = copied(model, converter(dtype, device), (lambda weight: deferred(weight, dtype)) if defer else None)
+    for module in own.modules():
+        # `Module.to` leaves plain attributes where they are, so their owner has put them on its own device.
+        plain = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+        vars(module).update({name: value.to(device) for name, value in plain.items()})
+        if isinstance(module, nn.RNNBase) and not module.training and device.type != "cpu":
+            module.train().dropout = 0.0  # the same function, but cuDNN has a backward pass only in training mode
+    return own
 
 
 def fresh(workload: Workload) -> Workload:

@@ -21,6 +21,9 @@ def split_name(name: str) -> tuple[str, str]:
     found = _NUMBERED.fullmatch(name)
     if found and (found[2] or name.rpartition(".")[2].isdecimal()):
         return found[1], found[2] or "values"
+    if name.startswith("/"):  # an exported node, as in "/embeddings/LayerNorm/Sqrt.Sqrt"
+        layer, _, component = name[1:].partition("/")
+        return (f"/{layer}", component) if component else ("/", layer)
     if found := _DERIVED.fullmatch(name):
         return found[1], found[2]
     layer, _, component = name.rpartition(".")

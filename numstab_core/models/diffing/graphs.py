@@ -111,6 +111,9 @@ def diff_graphs(
         runner = OnnxRunner(read_graph(*candidate)) if candidate else reference.runner  # type: ignore[union-attr]
         other, label = _graph_side(runner, format), runner.graph.label
         quantised_in, run = _quantised_in(runner.graph) if candidate else "", other.run
+    if isinstance(reference, GraphSide) and isinstance(other, GraphSide):
+        shared = [name for name in reference.runner.also_scored if name in other.runner.graph.makers]
+        other.runner.also_scored = shared or other.runner.also_scored
     swept = run_both(subject, reference.run, run, part_of(progress, 0, 0.7))
     narrow = other.precision.narrow
     outcome, name = subject.task.outcome(swept.tallies), quantised_in or narrow.name
@@ -151,7 +154,10 @@ def _floor_db(subject: Subject | GraphSubject, side: GraphSide) -> float:
 
 
 def _unmeasured(side: GraphSide | Side) -> tuple[Any, ...]:
-    return side.runner.unmeasured() if isinstance(side, GraphSide) and side.precision is not IN_FP32 else ()
+    """A branch that was not entered may hold anything, in any format."""
+    if not isinstance(side, GraphSide):
+        return ()
+    return side.runner.unmeasured(narrowing_of(side.runner.graph, expand_recipe(Recipe.CAST, MODEL_FORMATS[0])))
 
 
 class _Nodes:

@@ -17,6 +17,7 @@ from numstab_core.rules import ports
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.outputs import OUTPUT, Output
 from numstab_core.rules.rule import Location
+from numstab_core.rules.task_measures import beyond_limits
 
 _PARTING = (ports.other_mathematics.kind, ports.fewer_bits.kind, ports.overflows.kind)
 
@@ -69,6 +70,7 @@ def _of_the_output(output: Output, found: Explanation, swept: Swept, is_explaine
         return [OUTPUT.choose(output)]
     figures = f"it raises {swept.raised.rstrip('.')}" if swept.raised else score_text(OutputScore.of(outcome), {})
     figures += ", {} for the reference's {}".format(*outcome.shapes) if outcome.shapes else ""
+    figures += "".join(f". {each.sentence[:-1]}" for each in beyond_limits(outcome.metrics, output.thresholds)[:1])
     by_harm = sorted(
         found.rows, key=lambda row: (-row["share"] if row["share"] >= 0 else 0, row["sqnr_db"] >= -1e9, row["sqnr_db"])
     )

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from torch import Tensor
 
@@ -15,13 +16,16 @@ from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import OpRecord
 from numstab_core.models.fixing.budget import Budget
 from numstab_core.models.fixing.plan import HEADROOM_BITS
-from numstab_core.models.fixing.precisions import keeping_wide
+from numstab_core.models.fixing.precisions import Widening, keeping_wide
+from numstab_core.models.fixing.pruning import everything, pruned
+from numstab_core.numerics.formats import FP32
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import OpType
 from numstab_core.rules.task_measures import NEW_TIES, share_of_limits
 
 AIM = 0.4  # of the budget, since other batches will differ
 _AIM_OF_A_ROUND = 0.3  # lower, since estimates are rough and each round is a run
+_FAR_OVER = 30.0  # times the budget
 _ONE_TYPE_OPS = op_names.MATMUL_LIKE | {
     "layer_norm",
     "batch_norm",
@@ -40,18 +44,43 @@ class Move:
     keep: bool  # else only its input is widened
 
 
-def rounds(structure: Structure, budget: Budget, plain: Trial, trace: Callable[[Precision], Trial]) -> Iterator[Trial]:
-    """Ever larger fixes, until one is good enough or nothing is left in the format."""
-    search, trial = _Search(structure, plain), plain
-    while True:
-        moves = search.for_range(trial) or search.for_failure(trial) or search.for_ties(trial)
-        moves = moves or search.for_precision(trial, budget)
-        if not moves or not search.make(moves):
-            return
-        trial = trace(search.precision())
-        if trial.outcome.scored and not any(search.is_low(s) and s.site.op not in op_names.CASTS for s in trial.ops):
-            return
-        yield trial
+@dataclass(frozen=True)
+class Searching:
+    """What a search may ask."""
+
+    structure: Structure
+    budget: Budget
+    trace: Callable[[Precision], Trial]
+    culprits: Callable[[Trial], list[OpRecord]]  # as a trace would name them, which takes several runs
+    shortfall: Callable[[Trial], tuple[bool, float]]  # whether it fails, and the share of the budget that it uses
+
+
+def best_keeping(asked: Searching, plain: Trial, rounds: int, prunings: int, last_resort: int) -> Trial | None:
+    """The smallest fix that was found to work, or else the nearest. The numbers are of runs, for each stage."""
+    search = _Search(asked.structure, plain)
+    tried = [(fix, trial) for fix, trial in islice(search.rounds(asked, plain), rounds) if trial.outcome.scored]
+    best = min(tried, key=lambda pair: asked.shortfall(pair[1]), default=None)
+    if last_resort and asked.shortfall(plain)[0] and (best is None or asked.shortfall(best[1])[0]):
+        trial = asked.trace(search.precision(widest := everything(asked.structure)))
+        best, prunings = (best, 0) if asked.shortfall(trial)[0] else ((widest, trial), last_resort)
+    if best is None or asked.shortfall(best[1])[0]:
+        return best[1] if best else None
+    found, aim, runs = best[1], max(AIM, asked.shortfall(best[1])[1]), iter(range(prunings))
+
+    def works(fix: Widening) -> bool | None:
+        nonlocal found
+        if not fix.modules:
+            return False
+        if next(runs, None) is None:
+            return None
+        fails, used = asked.shortfall(trial := asked.trace(search.precision(fix)))
+        found = found if fails or used > (aim if search.uses_the_format(found) else 1) else trial
+        return found is trial
+
+    pruned(asked.structure, best[0], works)
+    if search.uses_the_format(found):
+        return found
+    return min((trial for _, trial in tried), key=asked.shortfall, default=None)
 
 
 class _Search:
@@ -63,23 +92,47 @@ class _Search:
         self.large: set[str] = set()  # modules that give values near the limit
         self.graph = plain.ops
 
+    @property
+    def fix(self) -> Widening:
+        """The model itself cannot be kept whole, but its own ops can."""
+        return Widening(frozenset(self.kept - {""}), frozenset(self.widened), frozenset(self.kept & {""}))
+
+    def rounds(self, asked: Searching, trial: Trial) -> Iterator[tuple[Widening, Trial]]:
+        """Ever larger fixes, until one is good enough or nothing is left in the format."""
+        culprits: Callable[[Trial], list[OpRecord]] | None = asked.culprits
+        while True:
+            moves = self.for_range(trial) or self.for_failure(trial) or self.for_ties(trial)
+            if not moves and culprits and _FAR_OVER < asked.budget.used(trial.outcome) < math.inf:
+                # Gradients misjudge so large an error, and miss one that passes through an index.
+                moves, culprits = [self._move_for(op, whole=True) for op in culprits(trial)], None
+            if not self.make(moves or self.for_precision(trial, asked.budget)):
+                return
+            trial = asked.trace(self.precision(self.fix))
+            if trial.outcome.scored and not self.uses_the_format(trial):
+                return
+            yield self.fix, trial
+
+    def uses_the_format(self, trial: Trial) -> bool:
+        """A model with no float input and no matrix has nothing else to keep in it."""
+        is_bare = not self.structure.matrices("") and trial.precision.modules[""].inputs != FP32.name
+        return is_bare or any(map(self.is_low, trial.ops))
+
     def is_low(self, op: OpRecord) -> bool:
         return op.format == self.format
 
     def _narrows(self, name: str) -> bool:
         """Whether it casts its inputs to the format."""
-        return name in self.structure.owners and name not in self.widened and outermost(name, self.kept) is None
+        return name in self.structure.owners and name not in self.widened and outermost(name, self.kept - {""}) is None
 
     def _crosses_a_cast(self, source: OpRecord, op: OpRecord) -> bool:
-        entered = (name for name in lineage(op.site.module) if not inside(source.site.module, name))
-        return any(map(self._narrows, entered))
+        return any(map(self._narrows, _entered(source, op)))
 
-    def _move_for(self, op: OpRecord) -> Move:
-        """The least that takes this op into fp32."""
+    def _move_for(self, op: OpRecord, whole: bool = False) -> Move:
+        """The least that takes this op into fp32, or with `whole`, its module."""
         name = op.site.module
-        if (root := outermost(name, self.kept)) is not None:  # then this is the cast of its result
+        if (root := outermost(name, self.kept - {""})) is not None:  # then this is the cast of its result
             return Move(self.structure.caller(root), True)
-        if name and self.structure.is_leaf(name):
+        if whole or (name and self.structure.is_leaf(name)):
             return Move(name, True)
         from_outside = not op.inputs or any(not inside(s.site.module, name) for s in op.inputs)
         from_outside |= op.site.op in op_names.SUMS | op_names.CASTS
@@ -108,7 +161,7 @@ class _Search:
 
     def for_failure(self, trial: Trial) -> list[Move]:
         if trial.raised:
-            root = outermost(trial.raised.site.module, self.kept)
+            root = outermost(trial.raised.site.module, self.kept - {""})
             return [Move(trial.raised.site.module if root is None else self.structure.caller(root), True)]
         if trial.outcome.scored:
             return []
@@ -137,11 +190,11 @@ class _Search:
         for op in harms:
             by_move[self._move_for(op)].add(op)
         for move, ops in by_move.items():
-            ops.update(op for op in harms if move.keep and inside(op.site.module, move.module))
-        by_move.pop(Move("", True), None)
-        held: set[Tensor] = set().union(*map(self.structure.tensors, self.kept))
+            ops.update(op for op in harms if move.keep and move.module and inside(op.site.module, move.module))
+        held: set[Tensor] = set().union(*map(self.structure.tensors, self.kept - {""}))
         costs = {
-            m: _FIXED_COST + m.keep * sum(map(Tensor.numel, self.structure.tensors(m.module) - held)) for m in by_move
+            m: _FIXED_COST + bool(m.keep and m.module) * sum(map(Tensor.numel, self.structure.tensors(m.module) - held))
+            for m in by_move
         }
         gains = {move: sum(map(harms.__getitem__, ops)) for move, ops in by_move.items()}
 
@@ -160,37 +213,45 @@ class _Search:
         return chosen
 
     def make(self, moves: list[Move]) -> bool:
-        """Whether that changed anything, short of keeping the whole model."""
+        """Whether that changed anything."""
         before = set(self.kept), set(self.widened)
         self.kept |= {move.module for move in moves if move.keep}
         self.widened |= {move.module for move in moves if not move.keep}
-        return "" not in self.kept and before != (self.kept, self.widened)
+        return before != (self.kept, self.widened)
 
-    def precision(self) -> Precision:
-        wanted, kept = set(self.kept), set(self.kept)
-        while tied := {other for name in kept for other in self.structure.tied_to(name)} - kept:
+    def precision(self, fix: Widening) -> Precision:
+        kept = set(fix.kept)
+        while tied := {other for name in kept for other in self.structure.tied_to(name)} - kept - {""}:
             kept |= tied
         kept = {name for name in kept if outermost(name, kept) == name}
+        own_ops = {name for name in fix.own_ops if outermost(name, kept) is None}
+        widened = {name for name in fix.inputs - own_ops if outermost(name, kept) is None}
         # An embedding's type is often taken for the model's, and masks are then built in it.
         lookups = {op.site.module for op in self.graph if op.op_type is OpType.EMBEDDING} - self.large
-        narrowed = kept & ((kept - wanted) | lookups | self._meeting_narrow_operands(kept))
-        widened = {name for name in self.widened if outermost(name, kept) is None}
-        return keeping_wide(self.format.name, self.structure.modules, kept, narrowed, widened)
+        narrowed = kept & ((kept - fix.kept) | lookups) | self._meeting_narrow_operands(kept, own_ops, widened)
+        narrowed = {name for name in narrowed if name and self.structure.caller(name) not in own_ops}
+        return keeping_wide(self.format.name, self.structure.modules, kept, narrowed, widened, own_ops)
 
-    def _meeting_narrow_operands(self, kept: set[str]) -> set[str]:
-        """The kept modules whose result would reach an op that refuses mixed types."""
+    def _meeting_narrow_operands(self, kept: set[str], own_ops: set[str], widened: set[str]) -> set[str]:
+        """The modules in fp32 whose result would reach an op that refuses mixed types."""
         origins: dict[OpRecord, set[str]] = {}
-        found = set()
+        found, narrowing = set(), self.structure.owners - own_ops - widened
         for op in self.graph:
-            if (root := outermost(op.site.module, kept)) is not None:
+            name = op.site.module
+            if (root := name if name in own_ops else outermost(name, kept)) is not None:
                 origins[op] = {root}
                 continue
-            reaching = (origins[source] for source in op.inputs if not self._crosses_a_cast(source, op))
-            origins[op] = set().union(*reaching)
+            uncast = (source for source in op.inputs if narrowing.isdisjoint(_entered(source, op)))
+            origins[op] = set().union(*(origins[source] for source in uncast))
             if op.site.op in _ONE_TYPE_OPS:
                 found |= origins[op]
                 origins[op] = set()
         return found
+
+
+def _entered(source: OpRecord, op: OpRecord) -> Iterator[str]:
+    """The modules that a value goes into, on its way from one op to another."""
+    return (name for name in lineage(op.site.module) if not inside(source.site.module, name))
 
 
 def _harm(op: OpRecord, differentiable: bool) -> float:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, islice
+from functools import partial
+from itertools import count
 from typing import Any
 
 from numstab_core.backends.torch.devices import parse_device
@@ -14,13 +15,16 @@ from numstab_core.backends.torch.structure import Structure, stored_bytes
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.execution.baseline import Baseline, Trial, recorded_baseline
+from numstab_core.execution.blame import assign_blame
 from numstab_core.execution.precision import Precision, expand_recipe
+from numstab_core.execution.records import OpRecord, by_site
 from numstab_core.execution.runner import Runner
 from numstab_core.execution.sweep import are_few, outcome_of, worst_batches
-from numstab_core.models.fixing import keep_search, precisions
+from numstab_core.models.fixing import precisions
 from numstab_core.models.fixing.budget import Budget, budget_for, check_budget
+from numstab_core.models.fixing.keep_search import Searching, best_keeping
 from numstab_core.models.fixing.plan import HEADROOM_BITS, MAX_KL, Plan
-from numstab_core.models.fixing.ranking import Description, Priced, evidence_for, priced, ranked
+from numstab_core.models.fixing.ranking import Description, Priced, evidence_for, priced, ranked, why_none
 from numstab_core.models.fixing.rescaling import find_rescale
 from numstab_core.models.fixing.verifying import NOT_FINITE, Verified, verify
 from numstab_core.models.inputs.prompt import Place, Prompt
@@ -33,10 +37,13 @@ from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
+from numstab_core.rules.origins import ORIGIN, FirstSpoilt
+from numstab_core.rules.rule import Location
 from numstab_core.rules.task_measures import LIMITS
 
-# With the reference, and the runs that verify each fix, no batch is run more than 30 times.
-_ROUNDS_IN_ASKED_FORMAT, _ROUNDS_IN_OTHER = 7, 3
+# Runs for growing a fix, for pruning it, and for pruning the widest one if none has worked.
+_RUNS_IN_ASKED_FORMAT, _RUNS_IN_OTHER = (7, 5, 40), (3, 0, 0)
+_NOTABLE_SHARE = 0.1  # of the error, for an op whose module is kept at once
 
 
 def plan(
@@ -116,6 +123,7 @@ def plan_for(
     ]
     runs = on_searched[0], held_out[0] if held_out else None
     evidence = evidence_for(subject, *runs, runner.place(tried[0]), "by running the code itself")
+    evidence = " ".join(filter(None, (why_none(format, fixes), evidence)))
     size = stored_bytes(runner.model)
     return Plan(subject.label, format, budget.max_kl, budget.min_sqnr_db, size, ranked(fixes, format), evidence)
 
@@ -132,12 +140,15 @@ def _search(
         runner = runner.with_batches([runner.batches[i] for i in worst_batches(plain.swept, positions, HEADROOM_BITS)])
     baseline = recorded_baseline(runner, subject.task)
     if not baseline.scorer.finite:
-        raise NumstabError(NOT_FINITE)
+        origin = baseline.first_non_finite
+        raise NumstabError(
+            f"{NOT_FINITE} {ORIGIN.choose(FirstSpoilt(origin, Location())).message}" if origin else NOT_FINITE
+        )
     budget, structure = budget_for(baseline.scorer.extent, max_kl, min_sqnr_db), Structure(runner.model)
     other = next(name for name in MODEL_FORMATS if name != format)
     return budget, [
-        *_proposals(baseline, whole, structure, format, budget, _ROUNDS_IN_ASKED_FORMAT, part_of(progress, 0.1, 0.6)),
-        *_proposals(baseline, whole, structure, other, budget, _ROUNDS_IN_OTHER, part_of(progress, 0.6, 0.8)),
+        *_proposals(baseline, whole, structure, format, budget, _RUNS_IN_ASKED_FORMAT, part_of(progress, 0.1, 0.6)),
+        *_proposals(baseline, whole, structure, other, budget, _RUNS_IN_OTHER, part_of(progress, 0.6, 0.8)),
     ]
 
 
@@ -147,7 +158,7 @@ def _proposals(
     structure: Structure,
     format: str,
     budget: Budget,
-    rounds: int,
+    runs: tuple[int, int, int],
     progress: Progress,
 ) -> Iterator[_Proposal]:
     """The plain cast; and unless that will do, a rescaling and the best of what keeps modules in fp32.
@@ -158,7 +169,8 @@ def _proposals(
 
     def trace(precision: Precision) -> Trial:
         number = next(numbers)
-        stage = part_of(progress, number / (rounds + 1), (number + 1) / (rounds + 1), f"{format}, run {number + 1}")
+        start, stop = (min(each / (sum(runs[:2]) + 1), 1) for each in (number, number + 1))
+        stage = part_of(progress, start, stop, f"{format}, run {number + 1}")
         trial = baseline.trace(precision, stage)
         if whole is None:
             return trial
@@ -171,18 +183,22 @@ def _proposals(
         peak = max((trial.peak(op) for op in trial.ops if op.format == narrow), default=0.0)
         return _Proposal(trial.precision, trial.outcome, headroom_bits(peak, narrow), frozenset(trial.counted_sites()))
 
-    def shortfall(found: _Proposal) -> tuple[bool, float]:
-        used = budget.used(found.outcome)
-        return used > 1 or found.headroom_bits < HEADROOM_BITS, used
+    def shortfall(trial: Trial) -> tuple[bool, float]:
+        used = budget.used(trial.outcome)
+        return used > 1 or proposal(trial).headroom_bits < HEADROOM_BITS, used
+
+    def culprits(trial: Trial) -> list[OpRecord]:
+        blame = assign_blame(trial, False, partial(baseline.round_only, trial.precision))
+        sites = by_site(blame.shares).values()
+        return [ops[0] for ops in sites if sum(map(blame.shares.__getitem__, ops)) > _NOTABLE_SHARE]
 
     yield proposal(plain := trace(precisions.casting(format)))
     if found := find_rescale(structure, plain):
         outcome = outcome_of(baseline.runner, baseline.task, rescaled := precisions.rescaling(format, found[0]))
         if outcome.harm < plain.outcome.harm or budget.used(outcome) <= 1:
             yield _Proposal(rescaled, outcome, found[1], frozenset(plain.counted_sites()))
-    tried = map(proposal, islice(keep_search.rounds(structure, budget, plain, trace), rounds))
-    if scored := [found for found in tried if found.outcome.scored]:
-        yield min(scored, key=shortfall)
+    if keeping := best_keeping(Searching(structure, budget, trace, culprits, shortfall), plain, *runs):
+        yield proposal(keeping)
 
 
 def _fix(

@@ -1,12 +1,25 @@
 """The three kinds of fix as Precisions, and how each is described. A fixed model casts its own inputs."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from numstab_core.base.phrases import counted
+from numstab_core.base.phrases import counted, listed
 from numstab_core.execution.precision import Precision, Rescale, SiteFormats
 from numstab_core.models.fixing.plan import FixKind
 from numstab_core.numerics.formats import FP32
+
+
+@dataclass(frozen=True)
+class Widening:
+    """What a fix takes out of the format, by the modules' names."""
+
+    kept: frozenset[str] = frozenset()  # whole
+    inputs: frozenset[str] = frozenset()  # the main one; for the model itself, all
+    own_ops: frozenset[str] = frozenset()
+
+    @property
+    def modules(self) -> frozenset[str]:
+        return self.kept | self.inputs | self.own_ops
 
 
 def casting(format: str) -> Precision:
@@ -18,17 +31,25 @@ def rescaling(format: str, rescale: Rescale) -> Precision:
 
 
 def keeping_wide(
-    format: str, order: Iterable[str], kept: Collection[str], narrowed: Collection[str], widened: Collection[str]
+    format: str,
+    order: Iterable[str],
+    kept: Collection[str],
+    narrowed: Collection[str],
+    widened: Collection[str],
+    own_ops: Collection[str] = (),
 ) -> Precision:
     """The `kept` modules are in fp32, and the `narrowed` among them cast their result back.
 
     The `widened` get their main input in fp32, or for the model itself all inputs. `order` has every module's name.
     """
     modules = {"": SiteFormats(inputs=FP32.name if "" in widened else format)}
-    for name in filter(None, order):
-        if name in kept:
-            modules[name] = SiteFormats(FP32.name, FP32.name, result=format if name in narrowed else None)
-        elif name in widened:
+    for name in order:
+        result = format if name in narrowed else None
+        if name in own_ops:
+            modules[name] = SiteFormats(inputs=FP32.name, result=result, own_ops=FP32.name)
+        elif name in kept:
+            modules[name] = SiteFormats(FP32.name, FP32.name, result=result)
+        elif name and name in widened:
             modules[name] = SiteFormats(main_input=FP32.name)
     return replace(casting(format), modules=modules)
 
@@ -41,12 +62,15 @@ def describe(precision: Precision) -> tuple[FixKind, str, set[str]]:
         summary = (
             f"Divide the results of {counted(len(writers), 'layer')} by {2**rescale.power}, and run it all in {format}."
         )
+        summary += "" if rescale.survives_saving else " It must be applied after each load, and refuses to be saved."
         return FixKind.RESCALE, summary, writers | set(rescale.readers)
     wide = {name for name, formats in precision.modules.items() if FP32.name in (formats.inputs, formats.main_input)}
     if not wide:
         return FixKind.CAST, f"Cast it to {format} as it is.", wide
     kept = sorted(name for name in wide if precision.modules[name].weights)
     parts = kept if len(kept) <= 2 else [counted(len(kept), "module")]
-    if widened := len(wide) - len(kept):
+    if own := sorted(name or "the model itself" for name in wide if precision.modules[name].own_ops):
+        parts = [*parts, f"the ops between the layers of {counted(len(own), 'module') if own[1:] else own[0]}"]
+    if widened := len(wide) - len(kept) - len(own):
         parts = [*parts, f"the input{'s' * (widened > 1)} of {counted(widened, 'block')}"]
-    return FixKind.KEEP, f"Run it in {format}, with {' and '.join(parts)} in fp32.", wide
+    return FixKind.KEEP, f"Run it in {format}, with {listed(parts)} in fp32.", wide

@@ -24,6 +24,7 @@ class Description(NamedTuple):
 class Priced(NamedTuple):
     fix: Fix
     used: float  # the share of the budget
+    searched_well: bool  # it passes on the batches that were searched
 
 
 def priced(
@@ -33,14 +34,17 @@ def priced(
     held_out: Verified | None,
     budget: Budget,
     headroom_bits: float,
+    flaw: str = "",
 ) -> Priced:
+    """`flaw` says what other inputs could bring out. It fails the fix."""
     cost = (held_out or searched).swept.cost
     assert cost
     used = max(budget.used(each.outcome) for each in filter(None, (searched, held_out)))
+    is_sound = headroom_bits >= HEADROOM_BITS and not flaw
     fix = Fix(
-        **description._asdict(),
+        **description._replace(summary=f"{description.summary} {flaw}".strip())._asdict(),
         format=precision.format,
-        met=used <= 1 and headroom_bits >= HEADROOM_BITS,
+        met=used <= 1 and is_sound,
         bytes=cost.bytes,
         fp32_matmul_share=cost.wide_matmul_share,
         headroom_bits=headroom_bits,
@@ -48,7 +52,7 @@ def priced(
         held_out=Measured.of(held_out.outcome) if held_out else None,
         precision=precision,
     )
-    return Priced(fix, used)
+    return Priced(fix, used, budget.used(searched.outcome) <= 1 and is_sound)
 
 
 def ranked(fixes: Iterable[Priced], format: str) -> tuple[Fix, ...]:
@@ -72,3 +76,15 @@ def evidence_for(subject: Judged, searched: Verified, held_out: Verified | None,
         else f"With just {size(searched)}, nothing was held out, so the fix may fail on other inputs. Give several."
     )
     return " ".join((checked, f"Run {place}.", *subject.notes, *searched.outcome.extent.notes))
+
+
+def why_none(format: str, fixes: list[Priced]) -> str:
+    own = [each.fix for each in fixes if each.fix.format == format]
+    if any(fix.met for fix in own):
+        return ""
+    if any(each.searched_well for each in fixes if each.fix.format == format):
+        return f"In {format}, what passed the search failed on the held-out inputs. Put those in the first half."
+    return (
+        f"In {format}, the search ended with all of the model in fp32, and nothing that it then took back to {format} "
+        "stayed within the budget."
+    )

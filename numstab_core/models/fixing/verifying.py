@@ -13,7 +13,7 @@ from numstab_core.models.tasks.writing import writer_for
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status
 
-NOT_FINITE = "The output is not finite in fp32 either, so no fix can help. A trace says where it starts."
+NOT_FINITE = "The output is not finite in fp32 either, so no choice of formats can help."
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from numstab_core.base.progress import Progress
 from numstab_core.files.sources.graphs import companions_folder
 from numstab_core.models.inputs.companions import Companions, has_tokenizer
 from numstab_core.models.inputs.graphs import graph_inputs
-from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.inputs.prompt import Inputs, Prompt
 from numstab_core.models.loading.subject import GraphSubject, batches_of
 from numstab_core.models.tasks.embeddings import EmbeddingTask
 from numstab_core.models.tasks.registry import task_for
@@ -24,17 +24,13 @@ from numstab_core.models.tasks.task import Task
 def load(path: Path, prompt: Prompt, progress: Progress, label: str | None = None) -> GraphSubject:
     progress(0, f"Loading {(label := label or path.name)}")
     graph = read_graph(path, label)
-    try:
-        task = _task(graph, companions_folder(path))
-        inputs = graph_inputs(declared_inputs(graph), task.companions, task.style, prompt)
-    except NumstabError:
-        raise
-    except Exception as error:
-        raise NumstabError(f"The inputs for {label} cannot be made: {one_line(error)}") from error
+    task, inputs = _task_and_inputs(graph, companions_folder(path), prompt)
+    task.counts_whole_numbers = True
     runner = OnnxRunner(graph, batches_of(inputs.batches))
     subject = GraphSubject(tuple(runner.batches), label, task, runner=runner).described_by(inputs)
     if runner.also_scored:
-        note = f"Outputs that are no floats are judged by what they are picked from: {listed(runner.also_scored[:4])}."
+        sources = listed(runner.also_scored[:4])
+        note = f"Outputs that are not floats are also judged by what they are picked from: {sources}."
         subject = replace(subject, notes=(*subject.notes, note))
     try:
         return _with_finite_reference(subject)
@@ -42,6 +38,21 @@ def load(path: Path, prompt: Prompt, progress: Progress, label: str | None = Non
         if not inputs.is_made_up:
             raise
         raise NumstabError(f"{error} {inputs.note} Give your own as data, or other sizes for the free axes.") from error
+
+
+def _task_and_inputs(graph: Graph, folder: Path, prompt: Prompt) -> tuple[Task, Inputs]:
+    """Where the files beside the graph cannot be used, made-up inputs still can, unless the user has given text."""
+    declared, bare = declared_inputs(graph), Task(Companions(label=graph.label))
+    try:
+        return (task := _task(graph, folder)), graph_inputs(declared, task.companions, task.style, prompt)
+    except NumstabError:
+        raise
+    except Exception as error:
+        problem = f"The tokenizer or preprocessor beside {graph.label} cannot be used: {one_line(error).rstrip('.')}."
+        if prompt.text is not None or prompt.data is not None or prompt.image:
+            raise NumstabError(f"{problem} Give its inputs as arrays, in an .npz file.") from error
+    inputs = graph_inputs(declared, bare.companions, bare.style, prompt)
+    return bare, replace(inputs, note=f"{problem} {inputs.note}")
 
 
 def _with_finite_reference(subject: GraphSubject) -> GraphSubject:

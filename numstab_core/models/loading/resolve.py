@@ -13,11 +13,12 @@ from numstab_core.backends.torch.isolation import isolated, seeded
 from numstab_core.backends.torch.memory import Effort
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
-from numstab_core.files.sources.checkpoint import as_place
+from numstab_core.files.sources.checkpoint import as_place, place_label
 from numstab_core.files.sources.graphs import graph_at
 from numstab_core.models.inputs.arrays import array_inputs
 from numstab_core.models.inputs.data import Medium, read_data
 from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.inputs.saved_step import SavedStep, is_saved_step, read_step
 from numstab_core.models.loading.subject import GraphSubject, Subject, batches_of, subject_of
 from numstab_core.models.tasks.registry import Judging
 
@@ -38,8 +39,13 @@ def torch_only(subject: Subject | GraphSubject) -> Subject:
 def resolve_any(
     model: Any, prompt: Prompt, judging: Judging, effort: Effort, progress: Progress
 ) -> Subject | GraphSubject:
+    subject: Subject | GraphSubject
     with isolated(effort.device):
-        subject = _subject(model, prompt, effort, progress)
+        places: list[Any] = prompt.data if isinstance(prompt.data, list) else [prompt.data]
+        if len(places) == 1 and is_saved_step(places[0]):
+            subject = _at_a_step(model, read_step(places[0]), effort, progress)
+        else:
+            subject = _subject(model, prompt, effort, progress)
     return replace(subject, task=judging.applied_to(subject.task))
 
 
@@ -53,10 +59,20 @@ def _subject(model: Any, prompt: Prompt, effort: Effort, progress: Progress) -> 
     if path := graph_at(place := as_place(model), progress):
         from numstab_core.models.loading import graphs  # it needs the onnx extra
 
-        return graphs.load(path, prompt, progress, place if isinstance(place, str) else None)
+        return graphs.load(path, prompt, progress, place_label(place))
     from numstab_core.models.loading import pretrained  # transformers is slow to import
 
     return pretrained.load(pretrained.Whereabouts(place), prompt, effort, progress)
+
+
+def _at_a_step(model: Any, step: SavedStep, effort: Effort, progress: Progress) -> Subject:
+    is_named = isinstance(model, str | os.PathLike)
+    prompt = Prompt() if is_named and is_script(model) else Prompt(step.inputs.kwargs or step.inputs.args)
+    subject = torch_only(_subject(model, prompt, effort, progress))
+    note = f"The weights, the inputs and the random state are those of {step.label}."
+    return replace(
+        subject, model=step.put_on(subject.model), batches=(step.inputs,), notes=(note,), labels=(step.label,)
+    )
 
 
 def _with_data(subject: Subject, prompt: Prompt) -> Subject:

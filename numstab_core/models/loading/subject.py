@@ -86,7 +86,8 @@ class GraphSubject(Judged):
 def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
     """`inputs` is a tensor, a tuple of arguments or a dict of keyword arguments; a list holds several of those."""
     if not isinstance(model, nn.Module):
-        raise NumstabError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        hint = " Give an ONNX model as the path of its file." * (type(model).__name__ == "ModelProto")
+        raise NumstabError(f"The model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise NumstabError("TorchScript hides its ops. Pass the module as it was before scripting.")
     if any(map(nn.parameter.is_lazy, model.parameters())):

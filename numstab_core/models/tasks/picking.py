@@ -19,7 +19,8 @@ Picked = list[tuple[str, Tensor]]  # each tensor with the name of the output tha
 # As transformers names them.
 _LOSS = re.compile(r"(?<![a-z])loss(?:es)?(?![a-z])")
 _BY_PRODUCT = re.compile(f"hidden_state|attentions|past_key_values|^cache(?:_params)?$|router_logits|{_LOSS.pattern}")
-_NO_LOGITS = re.compile("hidden_state|pooler_output|embed|boxes")
+_NO_LOGITS = re.compile("hidden_state|pooler_output|embed|boxes|wav|audio|mel|depth")
+_LARGE_INDEX, _LARGEST_INDEX = 256, 2**20  # bf16 holds all up to the first. Far beyond, any float is whole.
 _FEWEST_IN_ONE_ROW = 999
 _MOST_ASPECT = 8  # of a picture. A vocabulary is usually far longer than that beside a text.
 
@@ -36,6 +37,16 @@ def pick(outputs: Outputs, batches: Sequence[Batch]) -> Picked:
 def numbers_in(output: Any) -> Picked:
     """With the padding. Logits or hidden states come first."""
     return list(_numbers(_without_by_products(output), "", frozenset()))
+
+
+def whole_numbers_in(output: Any) -> Picked:
+    """Its parts that are labels or indices, also as floats if they are so large that 16 bits could merge them."""
+    parts = ((str(name), value) for name, value in _parts(output).items() if isinstance(value, Tensor))
+    return [(name, value) for name, value in parts if not value.is_floating_point() or _holds_indices(value)]
+
+
+def _holds_indices(value: Tensor) -> bool:
+    return bool(value.numel() and value.equal(value.round()) and _LARGE_INDEX < value.abs().max() < _LARGEST_INDEX)
 
 
 def losses_in(outputs: Outputs) -> list[Tensor]:

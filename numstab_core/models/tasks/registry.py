@@ -55,6 +55,7 @@ class Judging:
 
     def applied_to(self, task: Task) -> Task:
         if self.output_kind:
-            task = _OF_KIND[self.output_kind](task.companions)
+            counts, task = task.counts_whole_numbers, _OF_KIND[self.output_kind](task.companions)
+            task.counts_whole_numbers = counts
         task.metric = self.metric
         return task

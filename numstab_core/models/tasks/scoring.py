@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -18,7 +18,7 @@ from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.execution.runner import Outputs
 from numstab_core.execution.tally import Choices, Tally
 from numstab_core.models.tasks import logits
-from numstab_core.models.tasks.picking import Picked, classes_last, losses_in, positions_of
+from numstab_core.models.tasks.picking import Picked, classes_last, losses_in, positions_of, whole_numbers_in
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
@@ -45,6 +45,7 @@ class Reader(Protocol):
     """What scoring needs of a task."""
 
     metric: OwnMetric | None
+    counts_whole_numbers: bool
 
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked: ...
 
@@ -127,7 +128,12 @@ class _Expected:
         loss_breaks = _losses_are_finite(self._output) and not _losses_are_finite(output)
         if loss_breaks or not _are_finite([value for _, value in picked]):
             return Tally(Status.NOT_FINITE, self.extent)
-        if shapes := _other_shapes(picked, self.picked):
+        whole = (
+            whole_numbers_in(self._output) if self._task.counts_whole_numbers and isinstance(output, Mapping) else []
+        )
+        found = [(name, output[name]) for name, _ in whole if isinstance(output.get(name), Tensor)]
+        whole = [(name, value) for name, value in whole if name in dict(found)]
+        if shapes := _other_shapes(picked, self.picked) or _other_shapes(found, whole):
             return Tally(Status.OTHER_SHAPE, self.extent, shapes)
         differences, choices = {}, {}
         for name in dict.fromkeys(name for name, _ in picked):
@@ -150,7 +156,9 @@ class _Expected:
                 choices[name] = Choices(kl, first, second, positions_of(pairs[0][0], self._batch) if by_token else None)
         seen = (self._seen, self._task.observe(output, self._batch)) if for_metrics else None
         own = self._own_metric(self._task.metric, output) if for_metrics and self._task.metric else None
-        return Tally(Status.SCORED, self.extent, None, differences, choices, self.logits, kl_is_harm, seen, own)
+        changed = sum(int((x != y).sum()) for (_, x), (_, y) in zip(whole, found, strict=True))
+        counts = changed, sum(value.numel() for _, value in whole)
+        return Tally(Status.SCORED, self.extent, None, differences, choices, self.logits, kl_is_harm, seen, own, counts)
 
     def _own_metric(self, metric: OwnMetric, output: Any) -> tuple[float, float]:
         """It gets copies in one type, so that it neither rounds by itself nor changes what is kept."""

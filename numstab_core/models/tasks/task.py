@@ -32,6 +32,7 @@ class Task:
     metric: OwnMetric | None = None
     unread: tuple[Skipped, ...] = ()  # steps after the model that belong to it, and are not run
     written_batches: int | None = 0  # for how many the model writes text, on both sides; None is all
+    counts_whole_numbers = False  # among the outputs. A graph's are what it is for; a module's are mostly by-products.
 
     def __init__(self, companions: Companions | None = None) -> None:
         self.companions = companions or Companions()
@@ -80,7 +81,7 @@ class Task:
     def outcome(self, tallies: Sequence[Tally]) -> Outcome:
         if not (outcome := pooled(tallies)).scored:
             return outcome
-        metrics = self.metrics(tallies)
+        metrics = outcome.metrics | self.metrics(tallies)
         if (worst := worst_error(tallies)) is not None:
             metrics[WORST_ERROR] = Metric(worst)
         if own := [tally.own_metric for tally in tallies if tally.own_metric]:

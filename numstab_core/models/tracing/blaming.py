@@ -19,6 +19,7 @@ from numstab_core.models.tracing.data_details import data_details
 from numstab_core.models.tracing.findings import Explainer
 from numstab_core.models.tracing.layer_findings import LayerExplainer
 from numstab_core.models.tracing.quantised import Quantised
+from numstab_core.models.tracing.remedies import with_tried_advice
 from numstab_core.models.tracing.table import tabulate
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.details import DataDetails, OutputScore, SchemeDetails, TraceDetails
@@ -71,7 +72,10 @@ def trace_precision(
 
     explainer, back = Explainer(trial), BackwardPass()
     findings = explainer.forward_findings(blame, output)
-    if quantised:
+    if not quantised:
+        progress(0.9, f"{activity}: trying remedies")
+        findings = with_tried_advice(findings, baseline, trial, output)
+    else:
         progress(0.9, f"{activity}: trying remedies")
         findings = [of_a_scheme(finding, precision.name) for finding in findings]
         findings[:0] = LayerExplainer(quantised, trial, blame, baseline.run).findings(

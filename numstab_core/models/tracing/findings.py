@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from numstab_core.execution.records import OpRecord, by_site, row_names
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import DB_PER_BIT
+from numstab_core.results.origins import Cause
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import OpType, Recipe, Severity, Status
@@ -21,17 +23,21 @@ from numstab_core.rules.ops import (
     FUSED_SCORES,
     INFINITE_TENSOR,
     LARGE_CONSTANT,
+    LOST_EPSILON,
     OVERFLOW,
     PEAK,
     RAISING,
     Drift,
     LargeConstant,
+    LostEpsilon,
     Overflow,
     Peak,
     RaisingOp,
     TracedOp,
 )
 from numstab_core.rules.outputs import ALWAYS_SAID, OUTPUT, Output, by_size_of_error, failure_text
+
+_MOSTLY_UNEXPLAINED = 0.25  # an estimate can be off by a factor of two, and this is twice that
 
 
 class Explainer:
@@ -53,6 +59,7 @@ class Explainer:
         of_ops = [f for f in self._of_ops(blame, output) if f.module not in explained or f.kind in ("overflow", "nan")]
         of_output = (finding for finding in OUTPUT.findings(output) if finding.kind in ALWAYS_SAID)
         found = [*stored, *of_ops, *self._exception(), *of_output, *self._fused_scores(output)]
+        found += self._lost_epsilons({finding.module for finding in of_ops if finding.kind == "constant"})
         return list(dict.fromkeys(found))
 
     def _infinite_tensors(self) -> Iterator[Finding]:
@@ -68,7 +75,10 @@ class Explainer:
     def _of_ops(self, blame: Blame, output: Output) -> Iterator[Finding]:
         outcome, severity = self.trial.outcome, Severity.of(by_size_of_error(output))
         if outcome.status is Status.REFERENCE_NOT_FINITE:
-            yield OUTPUT.choose(output)
+            origin = output.first_non_finite
+            yield replace(
+                OUTPUT.choose(output), kind="overflow" if origin and origin.cause is Cause.OVERFLOW else "nan"
+            )
             return
         if not outcome.scored and blame.trigger and not blame.trigger.layer:
             yield self.cause(blame.trigger, severity, f"That is enough to {failure_text(outcome)}.{self._tipped()}")
@@ -100,6 +110,18 @@ class Explainer:
                 if np.isinf(cast(value, self.format.name)) and not is_idle:
                     case = LargeConstant(*self._about_op(op), name, value, effect * (op.site in harmful))
                     yield LARGE_CONSTANT.choose(case)
+
+    def _lost_epsilons(self, named: set[str]) -> Iterator[Finding]:
+        """One finding stands for all."""
+        users = (op for op in self.trial.ops if op.function in op_names.EPSILON_USERS and op.site.module not in named)
+        lost = {
+            op.site: (op, name, value)
+            for op in reversed(list(users))
+            for name, value in zip(op.constant_names, op.constants, strict=False)
+            if 0 < value <= self.format.smallest / 2
+        }
+        for op, name, value in list(lost.values())[-1:]:
+            yield LOST_EPSILON.choose(LostEpsilon(*self._about_op(op), name, value, len(lost) - 1))
 
     def _overflow(self, executions: list[OpRecord]) -> Finding:
         op, peak = executions[0], max(each.own.peak for each in executions)
@@ -141,6 +163,11 @@ class Explainer:
             times = f", over {len(sites[site]):,} executions" if len(sites[site]) > 1 else ""
             spread = " No one op dominates, so a fix must cover several." if shares[site] < NOTABLE_SHARE else ""
             effect = f"It makes {shares[site]:.0%} of the output's error ({basis}{times}).{spread}"
+            if blame.explained < _MOSTLY_UNEXPLAINED and severity is not Severity.INFO:
+                effect = (
+                    f"It makes {shares[site]:.0%} of the error that single ops explain, but that is only "
+                    f"{blame.explained:.0%} of the output's. The rest comes from ops acting together, or elsewhere."
+                )
             yield self.cause(op, severity, effect)
 
     def cause(self, op: OpRecord, severity: Severity, effect: str) -> Finding:
@@ -156,6 +183,7 @@ class Explainer:
             rounds_operands=any(op.rounded_operands),
             later_sums=list(self._later_sums(op)),
             peak_score=self._score_made_by(op),
+            accumulates=op.function in op_names.RUNNING_SUMS,
             constant_names=dict(zip(op.constants, op.constant_names, strict=False)),
         )
         return CAUSES.choose(culprit)

@@ -6,12 +6,13 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.execution.precision import Precision
 from numstab_core.models.loading.subject import GraphSubject
 from numstab_core.models.tracing.quantised import Quantising
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.vocabulary import Recipe
 
 
 def on_graph(subject: GraphSubject, candidate: Precision | Quantising) -> Precision:
     """A graph that computes in the format already is run as it is typed. Any other is cast."""
-    if isinstance(candidate, Quantising):
+    if isinstance(candidate, Quantising) or candidate.format not in MODEL_FORMATS:
         raise NumstabError(
             "An ONNX graph is traced in fp16 or bf16. For fewer bits, quantise it with onnxruntime, and give both "
             "files to `numstab diff`."

@@ -21,9 +21,9 @@ from numstab_core.execution.layers import (
     refitted_notes,
 )
 from numstab_core.execution.module_names import inside
-from numstab_core.execution.precision import IN_FP32, Precision, expand_recipe
+from numstab_core.execution.precision import IN_FP32, IN_TF32, Precision, expand_recipe
 from numstab_core.execution.schemes import Scheme, activations_name, is_calibrated, parse_scheme
-from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.numerics.formats import MODEL_FORMATS, TF32
 from numstab_core.numerics.grid import Range
 from numstab_core.numerics.scaled_formats import Scaled
 from numstab_core.results.vocabulary import Recipe
@@ -49,6 +49,8 @@ def candidate_of(
 ) -> Precision | Quantising:
     """What a trace's options ask for. A model computes in fp16 or bf16, and in any other format it is quantised."""
     scheme, patterns = parse_scheme(format, activations, kv_cache), patterns_in(keep)
+    if scheme.name == TF32.name and not (patterns or scheme.activations or scheme.kv_cache):
+        return IN_TF32
     if scheme.name not in MODEL_FORMATS:
         if recipe != Recipe.CAST:
             raise NumstabError(f"A recipe is a way to compute in fp16 or bf16, so {scheme.name} takes none.")

@@ -9,7 +9,7 @@ from numstab_core.execution.baseline import Trial
 from numstab_core.execution.blame import Blame
 from numstab_core.execution.records import GradientRecord, LayerRecord, OpRecord, gradient_name, row_names
 from numstab_core.numerics import scaling
-from numstab_core.numerics.formats import Format
+from numstab_core.numerics.formats import TF32, Format
 from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import (
     bit_measures,
@@ -62,7 +62,8 @@ def tabulate(
 
 def _op_row(op: OpRecord, trial: Trial, blame: Blame, reference: Format) -> dict[str, Any]:
     own, harmful = op.own, op in blame.overflows
-    expected_db = _expected_db(op.layer) if op.layer else plain_rounding_db(op.format)
+    in_tf32 = trial.precision.narrow is TF32 and op.inexact
+    expected_db = _expected_db(op.layer) if op.layer else plain_rounding_db(TF32 if in_tf32 else op.format)
     row = value_measures(op.values) | difference_measures(op.accumulated, reference, op.format)
     row |= bit_measures(op.sqnr_db, reference, expected_db)
     bits_in = bit_measures(op.sqnr_in_db, reference, expected_db)["bits"]

@@ -14,7 +14,7 @@ from numstab_core.models.tasks.registry import Judging
 from numstab_core.models.tasks.scoring import OwnMetric
 from numstab_core.models.tracing.quantised import Quantising, candidate_of
 from numstab_core.models.tracing.survey import trace_each
-from numstab_core.numerics.formats import FP32, FP64
+from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
 
@@ -51,9 +51,10 @@ def trace(
     It may also be an .onnx file, with `inputs` a dict of arrays or a list of those. Without any, they come from the
     tokenizer or preprocessor beside it, or are made up.
 
-    A model computes in "fp16" or "bf16". Any other format that `scan` takes, or a scheme such as "W4A16", quantises its
-    linear layers, convolutions and experts. `activations` and `kv_cache` are formats for their inputs, and for
-    attention's keys and values. `keep` has patterns of layers that stay wide; with ! in front, of ones that do not.
+    A model computes in "fp16" or "bf16", or with its products in "tf32". Any other format that `scan` takes, or a
+    scheme such as "W4A16", quantises its linear layers, convolutions and experts. `activations` and `kv_cache` are
+    formats for their inputs, and for attention's keys and values. `keep` has patterns of layers that stay wide; with !
+    in front, of ones that do not.
 
     `output_kind` says that the output is "logits", "values", "embeddings" or "scores". `metric` takes the reference's
     and the candidate's output for a batch, and gives a number that counts in the verdict.
@@ -66,7 +67,7 @@ def trace(
     """
     candidate = candidate_of(format, recipe, activations, kv_cache, keep)
     place, limits = parse_device(device), changed(Thresholds(), thresholds)
-    if backward and isinstance(candidate, Quantising):
+    if backward and (isinstance(candidate, Quantising) or candidate.format not in MODEL_FORMATS):
         raise NumstabError("Gradients are traced in fp16 or bf16 alone, since rounding to fewer bits has no gradient.")
     if (reference_format := _REFERENCES.get(str(reference).lower().removeprefix("torch."))) is None:
         raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")

@@ -14,6 +14,7 @@ from numstab_core.results.curves import failures, first_failure
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.training.faults import fault_text, fault_words
 
 # What is usual at a step is the median of up to 50 before it, which no short spike can move. It takes 8 to say.
 _WINDOW, _SHORTEST_WINDOW = 50, 8
@@ -47,29 +48,6 @@ def _usual(values: "pd.Series[float]", quantile: float = 0.5) -> "pd.Series[floa
 
 CURVES: RuleTable[Training] = RuleTable()
 
-_FAULT_ADVICE = {
-    "forward": "No loss scale can help: the forward pass is at fault. If this layer's input, weights or output were "
-    "growing, keep it in fp32 or bf16, or slow the growth. If not, look at this step's batch.",
-    "loss": "Compute the loss in fp32, and look for a logarithm of zero, a division by zero or a batch with no labels.",
-    "backward": "In fp16, use a lower loss scale. Otherwise look at the ops after this layer for a square root, "
-    "logarithm or division at zero, also in a branch that is not taken.",
-    "unknown": "Record the run with ns.record to learn the layer.",
-}
-
-
-def fault_text(step: int, fault: dict[str, Any]) -> str:
-    value, layer = "NaN" if math.isnan(fault["value"]) else "infinite", fault["module"] or "the model"
-    return (
-        f"At step {step:,}, "
-        + {
-            "forward": f"the output of {layer} is the first to be {value}.",
-            "loss": f"the loss is {value}"
-            + (f", though every layer's output, up to {layer}, is finite." if fault["module"] else "."),
-            "backward": f"the loss is finite, but the gradient is {value}, first in {layer} ({fault['name']}).",
-            "unknown": f"the logged {fault['name']} is {value}.",
-        }[fault["phase"]]
-    )
-
 
 @CURVES.rule(
     "non_finite",
@@ -80,8 +58,8 @@ def fault_text(step: int, fault: dict[str, Any]) -> str:
 def non_finite(run: Training) -> Words:
     step, fault = int(run.failed["step"].iloc[0]), run.failed["fault"].iloc[0]
     more = f" {counted(len(run.failed) - 1, 'later step')} went the same way." if len(run.failed) > 1 else ""
-    location = Location(str(fault["name"]), str(fault["module"]), step=step)
-    return Words(fault_text(step, fault) + more, _FAULT_ADVICE[fault["phase"]], location)
+    words = fault_words(step, fault)
+    return words._replace(message=words.message + more)
 
 
 @CURVES.rule(
@@ -97,6 +75,26 @@ def skipped_steps(run: Training) -> Words:
         f"{len(run.skipped):,} of {len(run.curves):,} steps were skipped by the loss scaler. {fault_text(step, fault)}",
         "A few are how a dynamic scale finds its level. If they keep coming, lower the scale or use bf16.",
         Location(module=str(fault["module"]), step=step),
+    )
+
+
+def _ends_in_doubt(run: Training) -> bool:
+    """A scaler's overflow is an infinity more often than a NaN, and it seldom comes just once."""
+    last = run.curves.iloc[-1] if len(run.skipped) == 1 else None
+    return (
+        last is not None
+        and bool(last["skipped"])
+        and last["fault"]["phase"] == "unknown"
+        and math.isnan(last["grad_norm"])
+    )
+
+
+@CURVES.rule("last_step", Severity.RISKY, when=_ends_in_doubt, basis="Unknown is never fine.")
+def ends_in_doubt(run: Training) -> Words:
+    return Words(
+        "The last logged gradient norm is NaN, and no later step shows whether a loss scaler skipped that update.",
+        "In fp16 with a scaler, it did no harm. Otherwise scan the checkpoint for NaN.",
+        Location(step=int(run.curves["step"].iloc[-1])),
     )
 
 

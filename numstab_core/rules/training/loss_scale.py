@@ -19,10 +19,12 @@ _AS_GOOD_DB = 0.5  # a scale this near the best is as good, since the sweep is a
 _HEALTHY_DB = 6.0  # a gradient that falls a bit short of plain rounding counts as damaged, as a stored tensor does
 
 
-def scale_window(swept: pd.DataFrame, format: Format, forward_overflow: str | None = None) -> ScaleWindow:
+def scale_window(
+    swept: pd.DataFrame, format: Format, forward_overflow: str | None = None, lately: pd.DataFrame | None = None
+) -> ScaleWindow:
     """The safe scales and the one in their middle, or None for each, with the advice in words.
 
-    `forward_overflow` names where the forward pass overflows, if it does.
+    `forward_overflow` names where the forward pass overflows, if it does. `lately` is the sweep of a run's last steps.
     """
     fitting = swept[swept["overflow"] == 0]
     if forward_overflow is not None:
@@ -35,6 +37,13 @@ def scale_window(swept: pd.DataFrame, format: Format, forward_overflow: str | No
         )
     else:
         best = fitting["sqnr_db"].max()
+        if lately is not None and best < min(plain_rounding_db(format), lately["sqnr_db"].max()) - _HEALTHY_DB:
+            advice = (
+                f"No fixed loss scale suits the whole run. Above {power_text(fitting['scale'].max())} its largest "
+                f"gradients overflow {format.name}, and there its smallest keep only {best:.0f} dB. "
+                "Use a dynamic scale."
+            )
+            return ScaleWindow(None, None, None, advice)
         low, high = fitting["scale"][fitting["sqnr_db"] >= best - _AS_GOOD_DB].min(), fitting["scale"].max()
         if low <= 1 and high == swept["scale"].max():
             return ScaleWindow(low, high, 1.0, f"No loss scale is needed in {format.name}.")

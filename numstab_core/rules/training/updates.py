@@ -66,7 +66,7 @@ NOTABLE_UPDATES = 0.5
 def lost_updates(case: Updates) -> Words:
     name = case.format.name
     where = f"In the {name} weights" if case.real else f"If training kept no fp32 copy of {name} weights"
-    advice = "Keep fp32 master weights, or use stochastic rounding or Kahan summation."
+    advice = "Keep master weights, and any average of them, in fp32. Or use stochastic rounding or Kahan summation."
     return case.words("lost_updates", NOTABLE_UPDATES, where, "updates are rounded away", advice)
 
 
@@ -101,5 +101,5 @@ def eps_underflow(case: Updates) -> Words:
 
 def update_findings(table: pd.DataFrame, eps: float | None, training: bool = True) -> Iterator[Finding]:
     for name, layers in lost_by_layer(table).groupby("format", sort=False):
-        real = training and bool((layers["dtype"] == name).any())
-        yield from UPDATES.findings(Updates(FORMATS[str(name)], layers, eps, real))
+        real = training and bool((is_held := layers["dtype"] == name).any())
+        yield from UPDATES.findings(Updates(FORMATS[str(name)], layers[is_held] if real else layers, eps, real))

@@ -29,7 +29,7 @@ def size(model):
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-def test_flan_t5_is_fixed_in_fp16_at_little_more_than_half_its_size(hub_model):
+def test_flan_t5_is_fixed_in_fp16_at_little_more_than_half_its_size(hub_model, tmp_path):
     texts = ["translate English to German: The train leaves at noon.", "What is the capital of France?"]
     plan = ns.plan(folder := hub_model("google/flan-t5-small"), texts, "fp16", max_kl=1e-4)
     model = transformers.T5ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
@@ -44,6 +44,9 @@ def test_flan_t5_is_fixed_in_fp16_at_little_more_than_half_its_size(hub_model):
         assert max(fix.held_out.kl, kl_between(model, fixed, **inputs)) <= 1e-4
         assert fix.bytes == size(fixed) <= 0.56 * size(model)
         assert fixed.generate(inputs.input_ids, max_new_tokens=6).tolist() == written
+    applied(next(fix for fix in working if fix.kind == "rescale").code, model).save_pretrained(tmp_path)
+    loaded = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path).half()
+    assert kl_between(model, loaded, **inputs) <= 1e-4
 
 
 def test_distilgpt2_is_fixed_in_bf16_by_its_head(hub_model):

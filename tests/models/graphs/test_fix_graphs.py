@@ -120,3 +120,20 @@ def test_what_cannot_be_written_is_refused(tmp_path):
             ns.convert(source, tmp_path / "half.onnx", **options)
     with pytest.raises(ns.NumstabError, match="exists"):
         ns.convert(path, other, "fp16")
+
+
+def test_a_fix_for_a_yes_or_no_output_keeps_the_comparison_wide_too(tmp_path):
+    text = "g (float[500] x) => (bool[500] y) { h = Tanh(x)  lifted = Add(h, offset)  y = Greater(lifted, limit) }"
+    path = written(tmp_path / "m.onnx", text, offset=np.float32(3000), limit=np.float32(3000.25))
+    plan, x = ns.plan(path), {"x": normal(500, seed=9)}
+    assert ns.convert(path, half := tmp_path / "half.onnx", plan=plan).verdict == "safe"
+    assert (plan.fixes[0].modules, np.mean(evaluated(path, x)[0] != evaluated(half, x)[0]) < 0.01) == (
+        ("lifted", "y"),
+        True,
+    )
+
+
+def test_a_graph_is_widened_to_fp32(tmp_path):
+    ns.convert(rms_norm(tmp_path / "m.onnx", 1), half := tmp_path / "half.onnx", "fp16")
+    assert ns.convert(half, tmp_path / "wide.onnx", "fp32").verdict == "safe"
+    assert {tensor.data_type for tensor in onnx.load(tmp_path / "wide.onnx").graph.initializer} == {1, 7}

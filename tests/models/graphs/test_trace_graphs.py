@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 import torch
 from onnxruntime.transformers.float16 import convert_float_to_float16
+from torch import nn
 
 import numstab_core as ns
 from numstab_core.examples.gallery import GALLERY
@@ -150,6 +151,60 @@ def test_arrays_from_a_file_are_split_into_examples_and_checked(tmp_path):
         with pytest.raises(ns.NumstabError, match=message):
             ns.trace(path, data=tmp_path / "bad.npz")
     assert ns.trace(path, torch.randn(2, 16)).verdict == "safe"
+
+
+@pytest.mark.parametrize(
+    ("kind", "bidirectional"), [(nn.LSTM, False), (nn.LSTM, True), (nn.GRU, True), (nn.RNN, False)]
+)
+def test_a_recurrent_node_is_stepped_through_as_torch_computes_it(tmp_path, kind, bidirectional):
+    torch.manual_seed(0)
+    run = ns.trace(*exported(tmp_path / "m.onnx", kind(4, 8, bidirectional=bidirectional), (torch.randn(20, 2, 4),)))
+    assert (run.verdict, 55 < run.details["output"]["sqnr_db"] < 75) == ("safe", True)
+
+
+def test_a_state_that_stalls_between_steps_is_seen(tmp_path):
+    gru, x = nn.GRU(1, 1), torch.zeros(3000, 1, 1)
+    for weight in gru.parameters():
+        weight.data.zero_()
+    gru.bias_ih_l0.data[1:] = torch.tensor([7.5, 3.0])  # it keeps nearly all of its state, and creeps toward 1
+    path, inputs = exported(tmp_path / "m.onnx", gru, (x,))
+    assert gru(x)[1].item() > 0.8 > 0.6 > gru.half()(x.half())[1].item()
+    assert ns.trace(path, inputs, output_kind="values").verdict != "safe"
+
+
+@pytest.mark.parametrize("end", ["y = Cast<to=7>(floats)", "y = Identity(floats)"])
+def test_indices_that_pass_through_fp16_are_counted_as_changed(tmp_path, end):
+    kind = "int64" if "Cast" in end else "float"
+    path = written(tmp_path / "m.onnx", f"g (int64[1000] x) => ({kind}[1000] y) {{ floats = Cast<to=1>(x)  {end} }}")
+    run = ns.trace(path, x := np.arange(2048, 3048))
+    assert run.details["output"]["metrics"]["changed_whole_numbers"] == np.mean(x.astype("f2") != x)
+    assert (run.verdict, run.findings[0].kind) == ("unsafe", "collision")
+
+
+def test_a_branch_that_no_input_enters_is_unknown_and_a_plan_keeps_it_wide(tmp_path):
+    text = """g (float[4] x) => (float[4] y) { h = Tanh(x)  top = ReduceMax<keepdims=0>(x)  rare = Greater(top, ten)
+        y = If(rare) <then_branch = a () => (float[4] out) { out = Exp(x) },
+                      else_branch = b () => (float[4] same) { same = Neg(h) }> }"""
+    run = ns.trace(path := written(tmp_path / "m.onnx", text, ten=np.float32(10)))
+    assert (run.verdict, "Exp in out was not measured" in run.findings[0].message) == ("risky", True)
+    assert ns.trace(path, [normal(4), normal(4) + np.float32([0, 0, 0, 20])]).findings[0].kind == "overflow"
+    assert (ns.plan(path).fixes[0].modules, ns.convert(path, tmp_path / "h.onnx", "fp16").verdict) == (
+        ("out",),
+        "risky",
+    )
+
+
+def test_an_epsilon_that_becomes_zero_is_risky_though_no_input_needs_it(tmp_path):
+    run = ns.trace(path := rms_norm(tmp_path / "m.onnx", 1, eps=1e-12))
+    assert (run.verdict, run.findings[0].module, ns.plan(path).fixes[0].kind) == ("risky", "shifted", "clamp")
+
+
+def test_the_worst_overflow_does_not_hide_an_earlier_one(tmp_path):
+    text = """g (float[64] x) => (float[64] y) {
+        a = Mul(x, x)  b = Div(x, a)  c = Mul(x, x)  d = Div(large, c)  y = Add(b, d) }"""
+    path = written(tmp_path / "m.onnx", text, large=np.float32(3000))
+    run = ns.trace(path, np.linspace(300, 400, 64), output_kind="values")
+    assert [each.module for each in run.findings if each.kind == "overflow"] == ["a", "c"]
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,8 @@ def test_an_experiment_starts_at_the_block_of_its_op():
         block[0].register_forward_hook(lambda *_, index=index: calls.append(index))
     run = ns.trace(model, torch.randn(8, 16), "bf16")
     assert run.table.query("share_basis == 'measured'")["name"].tolist() == ["3.0.linear"]
-    assert calls == [0, 1, 2, 3, 0, 1, 2, 3, 3]  # the reference, the candidate and the experiment
+    whole = [0, 1, 2, 3]
+    assert calls == [*whole * 2, 3, *whole * 2]  # the reference, the candidate, the experiment, and two remedies
 
 
 @pytest.fixture

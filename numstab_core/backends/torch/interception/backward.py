@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
-from numstab_core.backends.torch.precision.emulation import UnderPrecision, autocast_for
+from numstab_core.backends.torch.precision.emulation import UnderPrecision, switches_for
 from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, forward, fresh
@@ -62,7 +62,7 @@ def gradients_of(workload: Workload, device: torch.device, objective: Objective,
     with torch.enable_grad():
         for index, tensor in enumerate(filter(is_real, tensors_in(copy.batches))):
             leaves[f"input {index}"] = joined(tensor)
-        with autocast_for(inner.precision, device) if isinstance(inner, UnderPrecision) else nullcontext():
+        with switches_for(inner.precision, device) if isinstance(inner, UnderPrecision) else nullcontext():
             outputs = forward(copy, device, collector)
         total = objective(outputs)
     total.backward()

@@ -12,19 +12,23 @@ from numstab_core.backends.torch.deferred import extremes
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.blocks import BlockCall
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
-from numstab_core.backends.torch.isolation import generator_of
+from numstab_core.backends.torch.isolation import generator_of, tf32_set
+from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.layers import LayerRounder
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import OpRecord
+from numstab_core.numerics.formats import TF32
+from numstab_core.results.vocabulary import Recipe
 
 
 class Rounding(Interceptor):
-    def __init__(self, precision: Precision, ops: Iterable[OpRecord], clip: bool = False) -> None:
+    def __init__(self, precision: Precision, device: torch.device, ops: Iterable[OpRecord], clip: bool = False) -> None:
         super().__init__()
         self._precision, self._clip = precision, clip
         self._format, self._dtype = precision.narrow, dtype_of(precision.narrow)
         self._ops = {op.counterpart: op for op in ops if op.counterpart}
+        self._real = UnderPrecision(replace(precision, recipe=Recipe.CAST), device)
         self._changed_batch = 0  # the last in which an op was rounded, counted from 1
         self._layers: LayerRounder | None = None
 
@@ -74,9 +78,11 @@ class Rounding(Interceptor):
             return call.run()
         self._changed_batch = self._calls[""]
         call = quantised.call if quantised else call
-        if call.rounds_inside and op.format == self._format:
-            low, wide = call.mapped(lambda t: t.to(self._dtype)), call.operands[0].dtype
-            return low.with_value(low.run(), lambda value: value.to(wide))
+        if self._format is TF32:
+            with tf32_set(True):
+                return self._real.execute(call.mapped(Tensor.float)) if op.inexact else call.run()
+        if op.format == self._format and op.key == call.key and call.operands and _rounds_many_times(call, op):
+            return self._replayed(call)
         if op.key == call.key and any(op.rounded_operands):
             flags = iter(op.rounded_operands)
             call = call.mapped(lambda t: self._round(t) if next(flags, False) and t is not call.target else t)
@@ -84,3 +90,18 @@ class Rounding(Interceptor):
         if op.format != self._format:
             return result
         return call.with_value(result, lambda value: self._round(value, op.overflowed))
+
+    def _replayed(self, call: Call) -> Any:
+        """With the candidate's own kernel."""
+        low, wide = call.mapped(lambda tensor: tensor.to(self._dtype)), call.operands[0].dtype
+        result = self._real.execute(low)
+        if call.target is not None and low.target is not None:
+            return call.target.copy_(low.target)
+        return low.with_value(result, lambda value: value.to(wide))
+
+
+def _rounds_many_times(call: Call, op: OpRecord) -> bool:
+    """A chain of kernels does, and so does any op that has lost far more than one rounding of its result explains."""
+    own, step = op.own, 2.0**-op.format.precision
+    is_lossy = own.noise > own.signal * step**2 and not (own.underflow_harm > own.harm / 2 or op.overflowed)
+    return call.rounds_inside or (is_lossy and not any(op.rounded_operands))

@@ -23,7 +23,7 @@ from numstab_core.execution import op_names
 from numstab_core.execution.records import OpKey
 from numstab_core.results.sites import Site
 
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_TORCH_FOLDER, _OWN_FOLDER = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 # Functions written in Python out of other ops, such as F.normalize, are looked into.
 _COMPOSITE_MODULES = ("torch.nn.functional", "torch.functional")
 
@@ -211,7 +211,7 @@ class Interceptor(TorchFunctionMode):
 
 def _calling_line(frame: FrameType | None) -> str:
     """The nearest line outside torch, looking no further than the current module's `forward`."""
-    while frame and (frame.f_code.co_filename.startswith(_TORCH_FOLDER) or frame.f_code.co_filename == __file__):
+    while frame and (frame.f_code.co_filename.startswith((_TORCH_FOLDER, _OWN_FOLDER))):
         if frame.f_code.co_name == "forward":
             return ""
         frame = frame.f_back

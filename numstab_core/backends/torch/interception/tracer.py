@@ -1,7 +1,7 @@
 """The candidate's run, with each op measured against the reference and against itself at full precision."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from numstab_core.backends.torch.interception.fused import peak_score
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.interception.layer_harms import layer_record
 from numstab_core.backends.torch.interception.reference import RecordedReference
-from numstab_core.backends.torch.isolation import generator_of
+from numstab_core.backends.torch.isolation import generator_of, tf32_set
 from numstab_core.backends.torch.precision import autocast
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.layers import RoundedCall
@@ -83,8 +83,8 @@ class Tracer(UnderPrecision):
 
     def handle(self, call: Call) -> Any:
         rounded = tuple(self._original(operand) is not None for operand in call.operands)
-        if torch.is_autocast_enabled(self.device.type) and call.op in autocast.LOWER:
-            rounded = tuple(operand.dtype != self.narrow for operand in call.operands)
+        if (self.autocast_dtype and call.op in autocast.LOWER) or self.is_in_tf32(call):
+            rounded = tuple(format_of_dtype(operand.dtype) is not self.precision.narrow for operand in call.operands)
         shadow = self._exactly(call) if call.in_place else None  # before its operand is overwritten
         terms = call.operands
         if shadow is not None and shadow.target is not None and call.op in op_names.SUMS:
@@ -101,12 +101,12 @@ class Tracer(UnderPrecision):
                 self._pass_on(call, result, any(rounded[:1]))
                 return result
             exact = None
-            if (
-                value.dtype == self.narrow != self._wide or any(rounded) or quantised
-            ) and call.op not in op_names.RANDOM:
+            is_rounded = value.dtype == self.narrow != self._wide or any(rounded) or quantised
+            if is_rounded and call.op not in op_names.RANDOM:
                 shadow = shadow or self._exactly(call)
                 self._generator.set_state(random_state)  # attention and RNNs have dropout inside
-                with suppress(RuntimeError):  # an op that takes only the low-precision type has no error to find
+                # An op that takes only the low-precision type has no error to find.
+                with suppress(RuntimeError), tf32_set(False) if self.is_in_tf32(call) else nullcontext():
                     exact = shadow.args[0] if call.op in ("half", "bfloat16") else shadow.value(shadow.run())
             record = self._record(call, value, exact, rounded, terms)
             if quantised and exact is not None:

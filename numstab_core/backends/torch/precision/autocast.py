@@ -1,6 +1,6 @@
 """CUDA's autocast rules, for use on a CPU, whose own rules leave softmax, norms and sums in half precision.
 
-The lists follow ATen/autocast_mode.h, and a test holds them to it.
+The lists follow ATen/autocast_mode.h, and a test holds them to real autocast on fake tensors.
 """
 
 import torch
@@ -10,7 +10,7 @@ from numstab_core.backends.torch.interception.intercept import Call
 LOWER = frozenset(
     """convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d prelu addmm addmv
     addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot lstm_cell gru_cell
-    rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention
+    rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention linalg_matmul matrix_power linalg_matrix_power
     lstm gru rnn_tanh rnn_relu""".split()  # the last line through cuDNN
 )
 FLOAT32 = frozenset(
@@ -22,7 +22,9 @@ FLOAT32 = frozenset(
     upsample_nearest2d upsample_nearest_exact2d upsample_nearest3d upsample_nearest_exact3d upsample_linear1d
     upsample_bilinear2d upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d upsample_bicubic2d_aa
     prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum norm
-    square rdiv linalg_norm nll_loss_nd cross_entropy_loss""".split()  # the last line are made of the others
+    square rdiv linalg_norm nll_loss_nd cross_entropy_loss arccos arcsin pairwise_distance trapezoid trapz sum_to_size
+    cumulative_trapezoid special_softmax special_log_softmax special_logsumexp special_expm1 special_log1p
+    special_erfinv""".split()  # the last three lines are made of the others
 )
 WIDEST = frozenset("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add".split())
 

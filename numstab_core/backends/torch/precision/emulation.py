@@ -1,7 +1,7 @@
 """Runs each op as a GPU would under a Precision: natively if this is one, and else as close as a CPU can."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,19 +10,30 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.deferred import Deferred
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
+from numstab_core.backends.torch.isolation import tf32_set
+from numstab_core.backends.torch.precision import cuda_kernels
 from numstab_core.backends.torch.precision.autocast import autocast
 from numstab_core.backends.torch.precision.layers import LayerRounder, RoundedCall
+from numstab_core.backends.torch.private import cuda_autocast_allowed
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.execution import op_names
 from numstab_core.execution.precision import Precision
-from numstab_core.numerics.formats import FP32
+from numstab_core.numerics.formats import FP32, TF32
 from numstab_core.results.vocabulary import Recipe
 
 
-def autocast_for(precision: Precision, device: torch.device) -> torch.autocast:
-    """Real autocast is on even on a CPU, so that a model can see it, and turn it off for a region."""
+@contextmanager
+def switches_for(precision: Precision, device: torch.device) -> Iterator[None]:
+    """torch's own are set even on a CPU, and CUDA's too, so that a model can see them and turn them off."""
     enabled = precision.recipe == Recipe.AUTOCAST
-    return torch.autocast(device.type, dtype_of(precision.narrow) if enabled else None, enabled)
+    with ExitStack() as stack:
+        if precision.narrow is TF32:
+            stack.enter_context(tf32_set(True))
+        if device.type == "cpu":
+            stack.enter_context(cuda_autocast_allowed())
+        for kind in {device.type, "cuda"}:
+            stack.enter_context(torch.autocast(kind, dtype_of(precision.narrow) if enabled else None, enabled))
+        yield
 
 
 class UnderPrecision(Interceptor):
@@ -32,7 +43,7 @@ class UnderPrecision(Interceptor):
         super().__init__()
         self.precision, self.device, self.narrow = precision, device, dtype_of(precision.narrow)
         # GPUs accumulate in fp32 and round once. A CPU's own half-precision kernels are also slower than that.
-        emulated = device.type == "cpu" and precision.model.sums == FP32.name
+        self._emulates = emulated = device.type == "cpu" and precision.model.sums == FP32.name
         # Random numbers are drawn in fp32 everywhere, so that they are the reference's.
         self._widened = op_names.RANDOM | (op_names.MATMUL_LIKE if emulated else frozenset())
         self._layers: LayerRounder | None = None
@@ -41,20 +52,32 @@ class UnderPrecision(Interceptor):
     def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
         if self.precision.layers or self.precision.caches:
             self._layers = LayerRounder(self.precision, model)
-        with autocast_for(self.precision, self.device), super().watching(model, prefix):
+        with switches_for(self.precision, self.device), super().watching(model, prefix):
             yield
 
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        """None if it is off. Of the switches for the CPU and for CUDA, the one that the model has changed decides."""
+        usual = self.precision.recipe == Recipe.AUTOCAST
+        changed = (kind for kind in ("cuda", self.device.type) if torch.is_autocast_enabled(kind) != usual)
+        kind = next(changed, self.device.type)
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
     @contextmanager
-    def without_autocast(self) -> Iterator[bool]:
-        """Yields whether it was on."""
+    def without_autocast(self) -> Iterator[None]:
         was_on = torch.is_autocast_enabled(self.device.type)
         torch.set_autocast_enabled(self.device.type, False)
         try:
-            yield was_on
+            yield
         finally:
             torch.set_autocast_enabled(self.device.type, was_on)
 
+    def is_in_tf32(self, call: Call) -> bool:
+        return self.precision.narrow is TF32 and cuda_kernels.uses_tf32(call)
+
     def needs_widening(self, call: Call) -> bool:
+        if self._emulates and cuda_kernels.keeps_its_scalar_wide(call):
+            return True
         return call.op in self._widened and not call.rounds_inside
 
     def quantised(self, call: Call) -> RoundedCall | None:
@@ -66,9 +89,13 @@ class UnderPrecision(Interceptor):
     def execute(self, call: Call) -> Any:
         if self.device.type != "cpu" and call.op not in self._widened:
             return call.run()
-        with self.without_autocast() as was_on:
-            if was_on:
-                call = autocast(call, torch.get_autocast_dtype(self.device.type))
+        low = self.autocast_dtype
+        with self.without_autocast():
+            call = autocast(call, low) if low else call
+            if self.is_in_tf32(call):
+                return cuda_kernels.in_tf32(call)
+            if self._emulates and call.op in cuda_kernels.ACCUMULATING:
+                return cuda_kernels.accumulated(call)
             if not self.needs_widening(call):
                 return call.run()
             if any(tensor.layout != torch.strided for tensor in tensors_in(call.args)):

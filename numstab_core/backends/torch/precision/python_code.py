@@ -34,6 +34,32 @@ def widen_main_input(_, args, kwargs):
         return (cast(args[0], torch.float32), *args[1:]), kwargs
     return args, kwargs | {key: cast(kwargs[key], torch.float32) for key in list(kwargs)[:1]}
 """
+_OWN_OPS = """
+
+def called_by(module):
+    for child in module.children():
+        yield from called_by(child) if isinstance(child, (torch.nn.ModuleList, torch.nn.ModuleDict)) else [child]
+
+
+def widen_own_ops(module, wide):
+    cast_inputs(module, torch.float32)
+    for weight in module.parameters(recurse=False):
+        weight.data = cast(weight.data, DTYPE) if weight.dim() > 1 else weight.data
+    for child in called_by(module):
+        if list(child.parameters()) and child not in wide:
+            cast_inputs(child, DTYPE)
+        child.register_forward_hook(lambda _, args, result: cast(result, torch.float32))
+"""
+_KEEP_OWN_OPS = """\
+        elif name in FP32_OPS:
+            widen_own_ops(module, [model.get_submodule(other) for other in {wide}])
+"""
+_REFUSE_SAVING = """
+
+def refuse_saving(*_):
+    if not (torch.jit.is_tracing() or torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export()):
+        raise RuntimeError("This fix is not all in the weights. Save the original, and apply it after each load.")
+"""
 _KEEP = """
 
 def apply(model):
@@ -41,7 +67,7 @@ def apply(model):
     for name, module in model.named_modules():
         if name in IN_FP32:
             cast_inputs(module, torch.float32)
-        elif module not in inside_fp32:
+{own_ops}        elif module not in inside_fp32:
             weights = list(module.parameters(recurse=False))
             for tensor in (*weights, *module.buffers(recurse=False)):
                 tensor.data = cast(tensor.data, DTYPE)
@@ -61,8 +87,9 @@ _KEEP_NARROW = """\
 """
 _RESCALE = {
     "WRITERS": """\
-        for tensor in model.get_submodule(name).parameters():
+        for tensor in set(model.get_submodule(name).parameters()) - divided:
             tensor.data = tensor.data / SCALE
+            divided.add(tensor)
 """,
     "TIED_WRITERS": """\
         model.get_submodule(name).register_forward_hook(lambda _, args, result: result / SCALE)
@@ -75,6 +102,9 @@ _RESCALE = {
         owner, _, attribute = name.rpartition(".")
         norm = model.get_submodule(owner)
         setattr(norm, attribute, getattr(norm, attribute) / SCALE**2)
+""",
+    "SETTINGS": """\
+        setattr(model.config, name, getattr(model.config, name) / SCALE**2)
 """,
 }
 
@@ -105,17 +135,24 @@ def _keeping(precision: Precision) -> tuple[str, str]:
     kept = [name for name, formats in modules if formats.weights == FP32.name]
     narrowed = [name for name, formats in modules if formats.result == precision.format]
     widened = [name for name, formats in modules if formats.main_input == FP32.name]
+    own_ops = [name for name, formats in modules if formats.own_ops]
     constants = (
         (_names("These keep their weights, and do their arithmetic, in fp32.", "IN_FP32", kept) or "IN_FP32 = []\n")
+        + _names(
+            "These do the ops of their own forward in fp32. Their layers and matrices are in DTYPE.",
+            "FP32_OPS",
+            own_ops,
+        )
         + _names("Of those, these hand on their result in DTYPE.", "CAST_BACK", narrowed)
         + _names("These get their main input, such as the residual stream, in fp32.", "FP32_INPUT", widened)
     )
     body = _KEEP.format(
         input_dtype="torch.float32" if precision.modules[""].inputs == FP32.name else "DTYPE",
+        own_ops=_KEEP_OWN_OPS.format(wide="IN_FP32 + FP32_OPS" + " + FP32_INPUT" * bool(widened)) * bool(own_ops),
         widen=_KEEP_WIDEN * bool(widened),
         narrow=_KEEP_NARROW * bool(narrowed),
     )
-    return constants, _WIDEN * bool(widened) + body
+    return constants, _WIDEN * bool(widened) + _OWN_OPS * bool(own_ops) + body
 
 
 def _rescaling(rescale: Rescale) -> tuple[str, str]:
@@ -124,11 +161,15 @@ def _rescaling(rescale: Rescale) -> tuple[str, str]:
         "TIED_WRITERS": ("So do these, but their weights are shared.", rescale.tied_writers),
         "READERS": ("These read them, and undo the scale.", rescale.readers),
         "EPSILONS": ("A norm undoes it by itself, if its epsilon is scaled too.", rescale.epsilons),
+        "SETTINGS": ("The config has those epsilons, so that save_pretrained keeps the fix.", rescale.settings),
     }
     constants = f"SCALE = {2**rescale.power}  # a power of two, so that dividing by it is exact\n"
     constants += "".join(_names(comment, key, names) for key, (comment, names) in groups.items())
     steps = "".join(f"    for name in {key}:\n{_RESCALE[key]}" for key, (_, names) in groups.items() if names)
-    return constants, _casting(steps)
+    if rescale.survives_saving:
+        return constants, _casting(f"    divided = set()\n{steps}")
+    steps = f"    divided = set()\n{steps}    model.register_state_dict_pre_hook(refuse_saving)\n"
+    return constants, _REFUSE_SAVING + _casting(steps)
 
 
 def compiled(code: str) -> Callable[[nn.Module], nn.Module]:

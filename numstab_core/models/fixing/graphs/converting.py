@@ -7,18 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
+from numstab_core.backends.onnx.functions import function_of
 from numstab_core.backends.onnx.graph import Graph
-from numstab_core.backends.onnx.narrowing import narrowing_of, peak_of
+from numstab_core.backends.onnx.narrowing import Narrowing, narrowing_of, peak_of
 from numstab_core.backends.onnx.reading import read_graph
 from numstab_core.backends.onnx.runner import OnnxRunner
 from numstab_core.backends.onnx.writing import WRITABLE, write_graph
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.base.progress import Progress, part_of
+from numstab_core.execution import op_names
 from numstab_core.execution.baseline import tallies_of
 from numstab_core.execution.precision import IN_FP32, GraphEdits, Precision, expand_recipe
 from numstab_core.execution.tally import check_scorable
 from numstab_core.files.writers.destination import drafting_files
+from numstab_core.models.fixing.graphs.describing import flaw_of
 from numstab_core.models.fixing.graphs.ranges import Ranges
 from numstab_core.models.fixing.plan import Fix, is_for_a_graph
 from numstab_core.models.loading.subject import GraphSubject
@@ -29,6 +32,7 @@ from numstab_core.results.figures import score_text
 from numstab_core.results.verdicts import Thresholds, worst_verdict
 from numstab_core.results.vocabulary import Recipe, Verdict
 from numstab_core.rules.outputs import OUTPUT, Output
+from numstab_core.rules.task_measures import beyond_limits
 from numstab_core.tensors.convert import Conversion
 
 _FP16 = FORMATS["fp16"]
@@ -58,6 +62,7 @@ def convert_graph(
         progress(0.1, f"Writing {destination.name}")
         write_graph(graph, narrowing, path := draft / destination.name)
         written = OnnxRunner(read_graph(path, destination.name), subject.batches)
+        written.also_scored = subject.runner.also_scored
         verdict, notes = _verified(subject, written, precision, part_of(progress, 0.3, 1))
     formats = {
         name: precision.format if narrowing.is_stored_narrow(graph, name) else FP32.name for name in graph.weights
@@ -79,7 +84,9 @@ def _of_fix(graph: Graph, fix: Fix) -> Precision:
 
 def _overflowing(graph: Graph) -> Iterator[str]:
     for name, values in graph.weights.items():
-        is_narrowed = any(node.narrowable_inputs for node in graph.readers.get(name, ()))
+        # A bound that becomes infinite bounds no less than the format does.
+        readers = graph.readers.get(name, ())
+        is_narrowed = any(node.narrowable_inputs and function_of(node) not in op_names.CLAMPS for node in readers)
         if is_narrowed and not peak_of(values) <= _FP16.largest:
             yield from [name] * bool(np.isinf(cast(values[np.isfinite(values)], _FP16.name)).any())
 
@@ -119,8 +126,12 @@ def _verified(
     if tightest and ranges.headroom_bits([tightest]) <= thresholds.min_headroom_bits:
         verdict = worst_verdict([verdict, Verdict.RISKY])
         notes.insert(0, f"The values of {tightest.site} are near or past {precision.format}'s largest.")
-    if unmeasured := [*subject.unread, *written.unmeasured()]:
+    if flaw := flaw_of(subject.runner, precision):
+        verdict = worst_verdict([verdict, Verdict.RISKY])
+        notes.insert(0, flaw)
+    if unmeasured := [*subject.unread, *written.unmeasured(Narrowing())]:
         verdict = worst_verdict([verdict, Verdict.RISKY])
         notes.insert(0, f"{unmeasured[0].name} was not measured: {unmeasured[0].reason}.")
     figures = f"{score_text(OutputScore.of(outcome), {})}, on {counted(len(tallies), 'input')}"
+    notes[:0] = (each.sentence for each in beyond_limits(outcome.metrics, thresholds))
     return verdict, (f"The written file is {verdict}, rounded as on a GPU: {figures}.", *notes)

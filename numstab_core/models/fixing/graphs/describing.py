@@ -1,7 +1,9 @@
 """A fix for a graph, in a sentence and as code."""
 
 from numstab_core.backends.onnx.graph import Graph
+from numstab_core.backends.onnx.latent import lost_epsilons, unreached
 from numstab_core.backends.onnx.narrowing import narrowing_of
+from numstab_core.backends.onnx.runner import OnnxRunner
 from numstab_core.backends.onnx.writing import casts_in
 from numstab_core.base.phrases import counted, listed
 from numstab_core.execution.precision import CODE_OPENING, GraphEdits, Precision
@@ -28,6 +30,16 @@ def describe(graph: Graph, precision: Precision) -> Description:
         steps.append(f"run it all in {format}" if steps else f"cast it to {format} as it is")
     summary, kind = listed(steps), FixKind.KEEP if wide else FixKind.CLAMP if edits.constants else FixKind.CAST
     return Description(kind, f"{summary[0].upper()}{summary[1:]}.", wide, _code(edits, format))
+
+
+def flaw_of(runner: OnnxRunner, precision: Precision) -> str:
+    """What no run has shown to be harmless, as a sentence; or empty."""
+    narrowing = narrowing_of(runner.graph, precision)
+    for node, name in lost_epsilons(runner.graph, narrowing):
+        return f"The epsilon {name} of {node.name} becomes zero."
+    for node in unreached(runner.machine, narrowing):
+        return f"No input reaches {node.name}, which is in {precision.format}."
+    return ""
 
 
 def _code(edits: GraphEdits, format: str) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator
 from itertools import count
 
 from numstab_core.backends.onnx.graph import Node
+from numstab_core.backends.onnx.latent import lost_epsilons, unreached
+from numstab_core.backends.onnx.narrowing import narrowing_of
 from numstab_core.backends.onnx.runner import OnnxRunner
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.execution.precision import Precision
@@ -11,12 +13,12 @@ from numstab_core.execution.sweep import MOST_BLAMED
 from numstab_core.execution.tally import pooled
 from numstab_core.models.fixing.budget import Budget, budget_for
 from numstab_core.models.fixing.graphs.constants import movable
-from numstab_core.models.fixing.graphs.describing import describe
+from numstab_core.models.fixing.graphs.describing import describe, flaw_of
 from numstab_core.models.fixing.graphs.node_search import NodeSearch
 from numstab_core.models.fixing.graphs.ranges import Ranges
 from numstab_core.models.fixing.graphs.trials import Trials, edited
 from numstab_core.models.fixing.plan import Plan
-from numstab_core.models.fixing.ranking import Priced, evidence_for, priced, ranked
+from numstab_core.models.fixing.ranking import Priced, evidence_for, priced, ranked, why_none
 from numstab_core.models.fixing.verifying import Verified, verify
 from numstab_core.models.loading.subject import GraphSubject
 from numstab_core.numerics.formats import FORMATS
@@ -42,7 +44,8 @@ def plan_graph(
     plain = edited(graph, format, nodes, {})
     runs = verified(plain, 0)
     budget, ranges = budget_for(runs[0].outcome.extent, max_kl, min_sqnr_db), Ranges(searched, FORMATS[format], {})
-    fixes: list[Priced] = [priced(plain, describe(graph, plain), *runs, budget, ranges.headroom_bits(nodes))]
+    flaw = flaw_of(searched, plain)
+    fixes: list[Priced] = [priced(plain, describe(graph, plain), *runs, budget, ranges.headroom_bits(nodes), flaw)]
     evidence = evidence_for(
         subject, *runs, "on onnxruntime, with sums in fp32 as on a GPU", "with the file's own roundings"
     )
@@ -50,9 +53,11 @@ def plan_graph(
         worst = _worst_first(searched, runs[0])
         for precision, headroom in _proposals(subject, searched, worst, ranges, format, budget, progress):
             if all(precision != each.fix.precision for each in fixes):
-                fixes.append(priced(precision, describe(graph, precision), *verified(precision, 0.9), budget, headroom))
+                checks = *verified(precision, 0.9), budget, headroom, flaw_of(searched, precision)
+                fixes.append(priced(precision, describe(graph, precision), *checks))
             if fixes[-1].fix.met:
                 break
+    evidence = f"{why_none(format, fixes)} {evidence}".strip()
     return Plan(subject.label, format, budget.max_kl, budget.min_sqnr_db, graph.bytes, ranked(fixes, format), evidence)
 
 
@@ -87,9 +92,12 @@ def _proposals(
 
     if constants := movable(graph, FORMATS[format], lambda moves: used((), moves, trials) > _HARMLESS):
         ranges = Ranges(searched, FORMATS[format], constants)
-    roomy = [node for node in graph.nodes.values() if node.narrowable and ranges.has_room(node)]
+    cast = narrowing_of(graph, edited(graph, format, set(graph.nodes.values()), constants))
+    doubtful = {*unreached(searched.machine, cast), *(node for node, _ in lost_epsilons(graph, cast))}
+    doubtful |= {reader for node, _ in lost_epsilons(graph, cast) for reader in graph.readers.get(node.outputs[0], ())}
+    roomy = [node for node in cast.operands if ranges.has_room(node) and node not in doubtful]
     shares = {each: used(set(roomy), constants, [each]) for each in trials}
-    if sum(shares.values()) <= len(shares):
+    if roomy and sum(shares.values()) <= len(shares):
         yield edited(graph, format, set(roomy), constants), ranges.headroom_bits(roomy)
     hardest = max(trials, key=shares.__getitem__)
     search = NodeSearch(graph, roomy, lambda narrow: used(narrow, constants, [hardest]))

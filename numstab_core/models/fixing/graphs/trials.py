@@ -13,7 +13,7 @@ from numstab_core.backends.onnx.runner import OnnxRunner, Watch
 from numstab_core.backends.onnx.walking import Position, Step
 from numstab_core.execution import op_names
 from numstab_core.execution.baseline import tallies_of
-from numstab_core.execution.precision import GraphEdits, Precision, expand_recipe
+from numstab_core.execution.precision import IN_FP32, GraphEdits, Precision, expand_recipe
 from numstab_core.execution.tally import pooled
 from numstab_core.models.fixing.budget import Budget
 from numstab_core.models.tasks.task import Task
@@ -26,7 +26,10 @@ _TIPS_IN_A_BUDGET = 0.05  # the chance that an input's output changes its shape
 
 def edited(graph: Graph, format: str, narrow: Collection[Node], constants: Mapping[str, float]) -> Precision:
     wide = tuple(name for name, node in graph.nodes.items() if node.narrowable and node not in narrow)
-    return replace(expand_recipe(Recipe.CAST, format), graph=GraphEdits(wide, dict(constants)))
+    return replace(
+        IN_FP32 if format == IN_FP32.format else expand_recipe(Recipe.CAST, format),
+        graph=GraphEdits(wide, dict(constants)),
+    )
 
 
 class Trials:

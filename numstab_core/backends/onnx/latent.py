@@ -1,0 +1,26 @@
+"""What can go wrong in a graph on other inputs than those that were run."""
+
+from collections.abc import Iterator
+
+from numstab_core.backends.onnx.functions import function_of
+from numstab_core.backends.onnx.graph import Graph, Node
+from numstab_core.backends.onnx.narrowing import MOVES, Narrowing
+from numstab_core.backends.onnx.walking import Machine
+from numstab_core.execution import op_names
+
+
+def lost_epsilons(graph: Graph, narrowing: Narrowing) -> Iterator[tuple[Node, str]]:
+    """Each small number that is added or clamped to, and becomes zero."""
+    for node, entering in narrowing.operands.items():
+        for place, format in entering.items() if function_of(node) in op_names.EPSILON_USERS else ():
+            values = narrowing.constants.get(name := node.inputs[place], graph.weights.get(name))
+            if values is not None and values.size == 1 and 0 < values.item() <= format.smallest / 2:
+                yield node, name
+
+
+def unreached(machine: Machine, narrowing: Narrowing) -> list[Node]:
+    """The nodes in 16 bits that compute something, in branches and loops that no run has entered."""
+    graph = machine.graph
+    bodies = (body for node in graph.nodes.values() for body in node.bodies.values() if body not in machine.entered)
+    nodes = dict.fromkeys(node for body in bodies for node in body.nodes)
+    return [node for node in nodes if node in narrowing.operands and node.op not in MOVES | {"Cast", "Shape", "Size"}]

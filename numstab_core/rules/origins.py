@@ -1,0 +1,96 @@
+"""Why did an op give the first NaN or infinity? A trace and a recording share these words."""
+
+import math
+from dataclasses import dataclass
+
+from numstab_core.numerics.formats import FORMATS, FP32
+from numstab_core.results.origins import Cause, Origin
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules.rule import Location, RuleTable, Words
+
+_DIVISIONS = ("div", "rdiv", "reciprocal", "divide", "true_divide")
+
+
+@dataclass(frozen=True)
+class FirstSpoilt:
+    origin: Origin
+    location: Location
+
+    @property
+    def peak(self) -> float:
+        return self.origin.value or 0.0
+
+    @property
+    def operand(self) -> str:
+        """What it was given, and what made that so."""
+        value, maker = self.origin.value, self.origin.rounded_in
+        if value is None:
+            return "these operands"
+        return f"{value:.4g}" + (f", to which {maker} has rounded it in {self.origin.format}" if maker else "")
+
+
+ORIGIN: RuleTable[FirstSpoilt] = RuleTable()  # the first that fires
+
+_TRIED = "The op was run again on the same operands, in float64."
+
+
+def _is(cause: Cause, case: FirstSpoilt) -> bool:
+    return case.origin.cause is cause
+
+
+@ORIGIN.rule(
+    "overflow", Severity.UNSAFE, when=lambda op: _is(Cause.OVERFLOW, op) and op.peak > FP32.largest, basis=_TRIED
+)
+def past_fp32(op: FirstSpoilt) -> Words:
+    reach = "goes past even float64's largest value" if op.peak == math.inf else f"reaches {op.peak:.3g} in float64"
+    return Words(
+        f"{op.origin.site} overflows: it {reach}, and fp32 ends at {FP32.largest:.3g}.",
+        "No format of 32 bits or fewer holds that. Bound its operand, or rewrite the formula so that the large factor "
+        "is never formed, as by subtracting exponents before taking exp.",
+    )
+
+
+@ORIGIN.rule("overflow", Severity.UNSAFE, when=lambda op: _is(Cause.OVERFLOW, op), basis=_TRIED)
+def overflow(op: FirstSpoilt) -> Words:
+    format = FORMATS[op.origin.format]
+    if op.peak <= format.largest:
+        what = f"gives values up to {op.peak:.3g} in float64, but a step inside it leaves the range of {format.name}"
+    else:
+        what = f"overflows: it reaches {op.peak:.4g}, and {format.name} ends at {format.largest:.6g}"
+    wider = "Compute it in fp32, with whatever takes its result, or b" if format.bits < FP32.bits else "B"
+    return Words(f"{op.origin.site} {what}.", f"{wider}ound its operands. No loss scale can help.")
+
+
+@ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _is(Cause.DOMAIN, op), basis=_TRIED)
+def outside_its_domain(op: FirstSpoilt) -> Words:
+    site, maker = op.origin.site, op.origin.rounded_in
+    what = "divides by" if site.op in _DIVISIONS else "has no finite value at"
+    advice = "Keep its operand away from there, with a clamp or an epsilon that the format can hold."
+    if maker and maker.op == "softmax" and site.op == "log":
+        advice = "Use log_softmax."
+    elif "loss" in site.op or op.origin.value is None:
+        advice = "Look for a batch with no labels, or a mean over nothing."
+        return Words(f"{site} has no finite value on its finite operands.", advice)
+    return Words(f"{site} {what} {op.operand}.", advice)
+
+
+@ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _is(Cause.SLOPE, op), basis="It got a finite gradient.")
+def infinite_slope(op: FirstSpoilt) -> Words:
+    return Words(
+        f"The derivative of {op.origin.site} is not finite at {op.operand}.",
+        "Keep its operand away from there, also in a branch whose result is not used.",
+    )
+
+
+@ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _is(Cause.MASKED, op) or _is(Cause.FILLED, op), basis=_TRIED)
+def from_a_mask(op: FirstSpoilt) -> Words:
+    what = "fills in an infinity that reaches the output" if _is(Cause.FILLED, op) else "makes NaN of a mask's -inf"
+    return Words(
+        f"{op.origin.site} {what}.", "Look for a row that is masked throughout, and mask with a finite value there."
+    )
+
+
+@ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: True, basis="It is what is left.")
+def starts_here(op: FirstSpoilt) -> Words:
+    what = "is given a weight or an input that is not finite" if _is(Cause.GIVEN, op) else "is where it starts"
+    return Words(f"{op.origin.site} {what}.", "No format can help. Check the weights and the inputs.")

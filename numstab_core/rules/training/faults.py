@@ -1,0 +1,93 @@
+"""The words for a step that was not finite, from the fault in its note."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from numstab_core.base.phrases import listed
+from numstab_core.results.origins import Origin
+from numstab_core.rules.origins import ORIGIN, FirstSpoilt
+from numstab_core.rules.rule import Location, Words
+
+Fault = dict[str, Any]
+
+_PARTS = {"forward": "the forward pass", "loss": "the loss", "backward": "the backward pass"}
+
+
+def fault_text(step: int, fault: Fault) -> str:
+    return fault_words(step, fault).message
+
+
+def fault_words(step: int, fault: Fault) -> Words:
+    location = Location(str(fault["name"]), str(fault["module"]), step=step)
+    if "origin" in fault:
+        origin = msgspec.convert(fault["origin"], Origin)
+        found = ORIGIN.choose(FirstSpoilt(origin, location))
+        message = f"At step {step:,}, {_PARTS[fault['phase']]} is at fault. {found.message}"
+        return Words(message, found.advice, location._replace(op=origin.site.op))
+    what, advice = _PHASES[fault["phase"]](fault, "NaN" if math.isnan(fault["value"]) else "infinite")
+    return Words(f"At step {step:,}, {what}", advice, location)
+
+
+def _weights(fault: Fault, value: str) -> tuple[str, str]:
+    return (
+        f"{fault['name']} is {value} already, as it was when the recording began.",
+        "Start from an earlier checkpoint.",
+    )
+
+
+def _optimizer(fault: Fault, value: str) -> tuple[str, str]:
+    if not (eps := fault.get("lost_eps")):
+        return (
+            f"{fault['name']} is {value} before the forward pass, though the last gradients were finite. The "
+            "optimizer is at fault, or other code that writes to the weights.",
+            "Lower the learning rate, and keep the weights and the optimizer's state in fp32.",
+        )
+    return (
+        f"the optimizer is at fault: its last update, from finite gradients, left {fault['name']} {value}. Its eps, "
+        f"{eps:g}, is zero in {fault['format']}, so it divides by zero wherever a second moment underflows.",
+        "Train an fp32 master copy of the weights.",
+    )
+
+
+def _batch(fault: Fault, value: str) -> tuple[str, str]:
+    return f"the batch is at fault: its {fault['name']} is {value} already.", "Check the data, and how it is prepared."
+
+
+def _forward(fault: Fault, value: str) -> tuple[str, str]:
+    return (
+        f"the output of {fault['module'] or 'the model'} is the first to be {value}.",
+        "No loss scale can help: the forward pass is at fault. If this layer's input, weights or output were growing, "
+        "keep it in a wider format, or slow the growth. If not, look at this step's batch.",
+    )
+
+
+def _loss(fault: Fault, value: str) -> tuple[str, str]:
+    if fault.get("in_gradient"):
+        what = "the loss is finite, but the gradient that it sends into the model is not."
+    else:
+        layers = f", though every layer's output, up to {fault['module']}, is finite" * bool(fault["module"])
+        what = f"the loss is {value}{layers}."
+    suspects = f" Of its ops, {listed(fault['suspects'])} can do that." if fault.get("suspects") else ""
+    return (
+        what + suspects,
+        "Compute the loss in fp32, and look for a logarithm or a root of zero, a division by zero, or labels that are "
+        "missing or NaN.",
+    )
+
+
+def _backward(fault: Fault, value: str) -> tuple[str, str]:
+    layer = fault["module"] or "the model"
+    return (
+        f"the loss is finite, but the gradient is {value}, first in {layer} ({fault['name']}).",
+        "In fp16, use a lower loss scale. Otherwise look at the ops after this layer for a square root, logarithm or "
+        "division at zero, also in a branch that is not taken.",
+    )
+
+
+def _unknown(fault: Fault, value: str) -> tuple[str, str]:
+    return f"the logged {fault['name']} is {value}.", "Record the run with ns.RecorderCallback to learn the op."
+
+
+_PHASES = {each.__name__[1:]: each for each in (_weights, _optimizer, _batch, _forward, _loss, _backward, _unknown)}
