@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from numstab_core.models.quantising.searching import quantize
     from numstab_core.models.stability.suite import check_stability
     from numstab_core.models.tracing.trace import trace
+    from numstab_core.training.recording.callback import RecorderCallback
     from numstab_core.training.recording.recorder import record
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "NumstabError",
     "Plan",
     "PrecisionTracker",
+    "RecorderCallback",
     "Run",
     "TensorTracker",
     "cast",
@@ -49,6 +51,7 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
+    "RecorderCallback": "training.recording.callback",
     "check_gradients": "gradients.check",
     "check_stability": "models.stability.suite",
     "diff": "models.diffing.diffing",

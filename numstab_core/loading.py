@@ -12,17 +12,22 @@ from numstab_core.training.analysis.recordings import files_of, read_recording
 from numstab_core.training.analysis.trainer_state import is_trainer_state, read_trainer_state
 
 
-def load(path: str | os.PathLike[str]) -> Run:
+def load(path: str | os.PathLike[str], run: int | None = None) -> Run:
     """Open a .numstab file: saved results, or a recording with all its ranks, also while it is being written.
 
-    A Hugging Face trainer_state.json opens too, as a recording with curves alone.
+    A Hugging Face trainer_state.json opens too, as a recording with curves alone. Of a recording that holds several
+    runs, `run` picks one, counted from 1. By default it is the latest.
     """
     path = Path(path).expanduser()
     if is_trainer_state(path):
         return read_trainer_state(path)
     with blaming(path.name):
         content = container.read(path)
-        return read_recording(path, content) if content.header["kind"] == container.RECORDING else from_content(content)
+        return (
+            read_recording(path, content, run)
+            if content.header["kind"] == container.RECORDING
+            else from_content(content)
+        )
 
 
 def is_loadable(path: Path) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -17,8 +16,8 @@ from numstab_core.results import curves as curve
 from numstab_core.results.details import TrainingDetails
 from numstab_core.results.run import Run, Skipped
 from numstab_core.results.table import from_arrow, values_in
-from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first
-from numstab_core.results.vocabulary import RunKind, Verdict
+from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_first
+from numstab_core.results.vocabulary import RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.rules.training.curves import curve_findings
@@ -29,8 +28,8 @@ from numstab_core.training.recording.journal import first_rank_path, rank_path
 _MOST_RANKS = 100_000
 
 
-def read_recording(path: Path, content: container.Content) -> Run:
-    """From the content of the file at `path`, and that of its other ranks."""
+def read_recording(path: Path, content: container.Content, run: int | None = None) -> Run:
+    """From the content of the file at `path`, and that of its other ranks. Its runs are counted from 1."""
     header = content.header
     ranks = {header["rank"]: content}
     for file in files_of(path)[1:]:
@@ -38,7 +37,10 @@ def read_recording(path: Path, content: container.Content) -> Run:
         if found.header.get("model") != header["model"]:
             raise NumstabError(f"{file.name} and {path.name} are not recordings of the same model.")
         ranks[found.header["rank"]] = found
-    return _judged(header, dict(sorted(ranks.items())))
+    count = len(container.runs_in(content.batches))
+    if run is not None and run not in range(1, count + 1):
+        raise NumstabError(f"{path.name} holds {counted(count, 'run')}, counted from 1, so it has no run {run!r}.")
+    return _judged(header, dict(sorted(ranks.items())), (run or count) - count)
 
 
 def files_of(path: Path) -> list[Path]:
@@ -52,19 +54,10 @@ def files_of(path: Path) -> list[Path]:
         return [path, *(other for other in others if other != path and other.is_file() and other.stat().st_size)]
 
 
-def _standing(batches: list[container.StoredBatch]) -> list[container.StoredBatch]:
-    """A run that was resumed from an earlier step overrules what came after that step."""
-    kept: list[container.StoredBatch] = []
-    earliest = np.inf
-    for batch in reversed(batches):
-        if batch.note and batch.note["step"] < earliest:
-            kept.append(batch)
-            earliest = batch.note["step"]
-    return kept[::-1]
-
-
-def _judged(header: dict[str, Any], ranks: dict[int, container.Content]) -> Run:
-    standing = {rank: _standing(content.batches) for rank, content in ranks.items()}
+def _judged(header: dict[str, Any], ranks: dict[int, container.Content], back: int) -> Run:
+    """`back` is 0 for the latest run, and -1 for the one before."""
+    runs = {rank: container.runs_in(content.batches) for rank, content in ranks.items()}
+    standing = {rank: own[back - 1] if len(own) > -back else [] for rank, own in runs.items()}
     tables = [container.joined(standing[rank], content.schema) for rank, content in ranks.items()]
     rows = pa.concat_tables(tables, promote_options="default")
     table = from_arrow(rows.sort_by("step") if len(tables) > 1 else rows)
@@ -72,12 +65,13 @@ def _judged(header: dict[str, Any], ranks: dict[int, container.Content]) -> Run:
     curves = curve.from_notes(notes)
     eps = next((float(note["eps"]) for note in reversed(notes) if note.get("eps") is not None), None)
     details = TrainingDetails(curve.as_details(curves), eps).as_dict()
-    overruled = max(len(ranks[rank].batches) - len(kept) for rank, kept in standing.items())
+    overruled = max(len(ranks[rank].batches) - sum(map(len, own)) for rank, own in runs.items())
     size = min(int(header["ranks"]), _MOST_RANKS)
     lost = _lost(ranks, size, notes, values_in(table))
     evidence = " ".join(
         (
             _evidence(table, curves, size, len(ranks), overruled),
+            *_other_runs(next(iter(runs.values())), back),
             *(f"{e.name} was not checked: {e.reason}." for e in lost),
         )
     )
@@ -92,7 +86,31 @@ def _judged(header: dict[str, Any], ranks: dict[int, container.Content]) -> Run:
     stored = [finding for finding in stored if finding.kind != "all_zero"]  # as any fresh bias is
     findings = worst_first([*curve_findings(curves), *layer_findings(run.table, failure, eps), *stored])
     verdicts = {format: verdict_of(findings, format) for format in (*verdicts, *run.verdicts)}
-    return with_coverage(replace(run, findings=findings, verdicts=verdicts))
+    used = {*map(str, table["dtype"].unique()), *(note["autocast"] for note in notes if "autocast" in note)}
+    used |= {"fp16"} if curves["loss_scale"].notna().any() else set()
+    unused = [format for format in verdicts if format not in used]
+    findings = worst_first(_as_a_forecast(finding) if finding.format in unused else finding for finding in findings)
+    details = TrainingDetails(curve.as_details(curves), eps, unused).as_dict()
+    return with_coverage(replace(run, findings=findings, verdicts=verdicts, details=details))
+
+
+def _as_a_forecast(finding: Finding) -> Finding:
+    advice = f"This run does not use {finding.format}. It matters only if you move to that."
+    return (
+        replace(finding, severity=Severity.INFO, advice=advice)
+        if finding.is_serious
+        else replace(finding, advice=advice)
+    )
+
+
+def _other_runs(runs: list[list[container.StoredBatch]], back: int) -> Iterator[str]:
+    if len(runs) > 1:
+        number = len(runs) + back
+        yield f"This is run {number:,} of the {len(runs):,} in the file; ns.load(path, run=N) opens another."
+    for batches in runs[: len(runs) + back - 1][-1:]:
+        curves = curve.from_notes([batch.note for batch in batches if batch.note])
+        if (failure := curve.first_failure(curves)) is not None:
+            yield f"The one before it broke at step {failure:,}."
 
 
 def _lost(

@@ -52,7 +52,8 @@ def _notes(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
         for entry in history
         if "loss" in entry
     ]
-    recovers = False
+    # A lone bad norm at the very end is taken for a skip too, and the rules say how sure that is.
+    recovers = _is_sound(notes[-2:-1])
     for note in reversed(notes):
         if name := next((key for key in ("loss", "grad_norm") if not math.isfinite(note.get(key, 0))), None):
             # A NaN update would be for good, so a finite norm after it shows that a scaler skipped the step.
@@ -61,3 +62,7 @@ def _notes(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
         else:
             recovers = True
     return notes
+
+
+def _is_sound(notes: list[dict[str, Any]]) -> bool:
+    return bool(notes) and all(math.isfinite(note.get(key, 0)) for note in notes for key in ("loss", "grad_norm"))

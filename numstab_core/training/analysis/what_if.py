@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.formats import FORMATS, Format
 from numstab_core.results.details import (
     LossScales,
     ScaleWindow,
@@ -24,6 +24,8 @@ from numstab_core.training.loss_scaler import LossScaler
 
 # The format of the passes, and that of the weights which the optimizer updates.
 MODES = {"mixed": ("fp16", "fp32"), "fp16": ("fp16", "fp16"), "bf16": ("bf16", "bf16"), "fp32": ("fp32", "fp32")}
+_SWEPT_STEPS = 6
+_UNSEEN_MARGIN = 2.0  # for the peaks of steps that were not recorded, and of gradients inside a layer
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,56 @@ class Forecast:
     window: ScaleWindow
 
 
-def recent_rows(run: Run) -> pd.DataFrame:
-    """The last few steps before any failure."""
-    table = run.table
-    steps = np.unique(table["step"].dropna().to_numpy("int64"))
+def _sound_rows(run: Run) -> pd.DataFrame:
+    """Those before any failure."""
     failure = next((f.step for f in run.findings if f.kind == "non_finite"), None)
-    sound = steps if failure is None else steps[steps < failure]
-    return table[table["step"].isin(sound[-LAST_STEPS:])] if steps.size else table
+    return run.table if failure is None else run.table[run.table["step"] < failure]
+
+
+def recent_rows(run: Run) -> pd.DataFrame:
+    """The last few steps of those."""
+    table = _sound_rows(run)
+    steps = np.unique(table["step"].dropna().to_numpy("int64"))
+    return table[table["step"].isin(steps[-LAST_STEPS:])] if steps.size else table
+
+
+def _swept(rows: pd.DataFrame, format: Format) -> pd.DataFrame:
+    gradients = rows[(rows["role"] == "gradient") & (rows["format"] == rows["format"].iloc[0])]
+    return loss_scale.sweep(gradients[loss_scale.COLUMNS].to_dict("records"), format)
+
+
+def _swept_throughout(run: Run, format: Format) -> pd.DataFrame:
+    """Over the last steps, some from all along the run, and the one with its largest gradient."""
+    rows = _sound_rows(run)
+    peaks = rows[rows["role"] == "gradient"].groupby("step")["peak"].max()
+    if len(peaks) < 2:
+        return _swept(rows, format)
+    steps = {*peaks.index[:: -(-len(peaks) // _SWEPT_STEPS)], *peaks.index[-LAST_STEPS:], peaks.idxmax()}
+    swept = _swept(rows[rows["step"].isin(steps)], format)
+    if run.kind != RunKind.TRAINING or swept.empty:
+        return swept
+    curves = _curves(run)
+    highest = _peaks(run, curves)[
+        (curves["fault"] == "") & (curves["step"] <= rows["step"].max() + len(curves) / len(peaks))
+    ].max()
+    beyond = (swept["scale"] * highest >= format.largest / _UNSEEN_MARGIN) & (swept["overflow"] == 0)
+    return swept.assign(
+        sqnr_db=swept["sqnr_db"].mask(beyond), overflow=swept["overflow"].mask(beyond, 1 / rows["count"].sum())
+    )
+
+
+def _curves(run: Run) -> pd.DataFrame:
+    return (
+        TrainingDetails.of(run).curves.frame().reindex(columns=["step", "grad_norm", "loss_scale", "skipped", "fault"])
+    )
+
+
+def _peaks(run: Run, curves: pd.DataFrame) -> "pd.Series[float]":
+    """Each step's largest gradient. Between recorded steps, it is taken to keep its last ratio to the norm."""
+    gradients = run.table.loc[run.table["role"] == "gradient", ["step", "peak"]]
+    measured = curves["step"].map(gradients.groupby("step")["peak"].max()).astype(float)
+    norm = curves["grad_norm"].where(np.isfinite(curves["grad_norm"]))
+    return measured.fillna(norm * (measured / norm.where(norm > 0)).ffill().bfill()).ffill().bfill()
 
 
 def _traced_scales(run: Run) -> LossScales | None:
@@ -82,9 +127,8 @@ def forecast(run: Run, setting: MixedPrecision) -> Forecast:
     if traced := _traced_scales(run):
         window, swept, broken = traced, pd.DataFrame(traced.sweep), traced.forward_overflow
     else:
-        gradients = rows[(rows["role"] == "gradient") & (rows["format"] == rows["format"].iloc[0])]
-        swept = loss_scale.sweep(gradients[loss_scale.COLUMNS].to_dict("records"), format)
-        window = scale_window(swept, format, broken := _forward_overflow(run, passes))
+        swept, broken = _swept_throughout(run, format), _forward_overflow(run, passes)
+        window = scale_window(swept, format, broken, lately=_swept(rows, format))
     if broken is not None or swept.empty:
         return Forecast(Verdict.UNSAFE, window.advice, swept, window)
 
@@ -98,17 +142,9 @@ def forecast(run: Run, setting: MixedPrecision) -> Forecast:
 
 
 def replay(run: Run, scaler: LossScaler, format: str = "fp16") -> pd.DataFrame:
-    """The scale at each step of a recording, and whether the scaler would skip it.
-
-    Between recorded steps, the largest gradient is taken to keep its last ratio to the gradient norm.
-    """
-    curves = (
-        TrainingDetails.of(run).curves.frame().reindex(columns=["step", "grad_norm", "loss_scale", "skipped", "fault"])
-    )
-    gradients = run.table.loc[run.table["role"] == "gradient", ["step", "peak"]]
-    measured = curves["step"].map(gradients.groupby("step")["peak"].max()).astype(float)
-    norm = curves["grad_norm"].where(np.isfinite(curves["grad_norm"]))
-    peaks = measured.fillna(norm * (measured / norm.where(norm > 0)).ffill().bfill()).ffill().bfill()
+    """The scale at each step of a recording, and whether the scaler would skip it."""
+    curves = _curves(run)
+    peaks = _peaks(run, curves)
     # The lowest scale that overflows. Of a step that the real scaler skipped, all that is known is that its own did.
     limits = FORMATS[format].largest / peaks.fillna(0)
     faulty = curves["fault"] != ""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.private import norms_of
+from numstab_core.backends.torch.private import norms_of, version_of
 from numstab_core.training.recording.layers import Layers, Place
 from numstab_core.training.recording.on_device import local
 
@@ -24,11 +24,21 @@ def gradient_norms(layers: Layers) -> Norms:
     return [(place, norm) for (place, _), norm in zip(found, norms, strict=True)]
 
 
+def gradients_mark(layers: Layers) -> list[tuple[int, int]]:
+    """It changes when any gradient is written to or replaced."""
+    return [(id(grad), version_of(grad)) for _, weight in layers.parameters if (grad := weight.grad) is not None]
+
+
 def fetched(norms: Norms) -> dict[Place, float]:
     if not norms:
         return {}
     values = torch.stack([norm.to(norms[0][1].device) for _, norm in norms]).tolist()
     return {place: value for (place, _), value in zip(norms, values, strict=True)}
+
+
+def sum_of(value: Tensor) -> Tensor:
+    """The cheapest thing that a NaN or an infinity spoils."""
+    return local(value).sum(dtype=torch.float32 if value.dtype == torch.float16 else None)
 
 
 class Sentinel:
@@ -38,8 +48,8 @@ class Sentinel:
         self._sums: list[tuple[Place, Tensor]] = []
 
     def note(self, place: Place, value: Tensor) -> None:
-        if len(self._sums) < _MOST_OUTPUTS:  # a sum is the cheapest thing that a NaN or an infinity spoils
-            self._sums.append((place, local(value).sum(dtype=torch.float32 if value.dtype == torch.float16 else None)))
+        if len(self._sums) < _MOST_OUTPUTS:
+            self._sums.append((place, sum_of(value)))
 
     def fault(self, loss: float, norms: dict[Place, float]) -> dict[str, Any] | None:
         """Where the step first was not finite: in a layer's output, in the loss, or in a gradient."""

@@ -34,7 +34,8 @@ class Journal:
     """Continues the recording at `path`, if there is one of the same model. It cuts nothing but a torn last batch."""
 
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
-        self.path, self.next_step = path, 0
+        self.path = path
+        self.latest: list[dict[str, Any]] = []  # the notes of the run that the file ended with
         self._end, self._next_number, self._unwritten = 0, 1, 0
         self._torn = self._is_gone = False
         self._encoder = container.Encoder(pa.schema([SCHEMA.field(name) for name in _COLUMNS.split()]))
@@ -67,7 +68,7 @@ class Journal:
         self._encoder = container.Encoder(found.schema, found.seed)
         self._end, self._next_number, self._torn = found.end, found.next_number, found.torn
         with blaming(self.path.name):
-            self.next_step = next((int(batch.note["step"]) + 1 for batch in reversed(found.batches) if batch.note), 0)
+            self.latest = [batch.note for batch in container.runs_in(found.batches)[-1] if batch.note]
 
     def append(self, rows: list[dict[str, Any]], note: dict[str, Any]) -> None:
         batch = pack(rows, self._encoder.schema) if rows else None

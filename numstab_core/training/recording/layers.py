@@ -1,12 +1,14 @@
 """The layers and parameters of a model that is being recorded: their names, labels and order."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from numstab_core.backends.torch.private import is_dropout, uncompiled
 from numstab_core.backends.torch.structure import numbered_classes
@@ -17,6 +19,8 @@ from numstab_core.files.tensor import flat_range
 from numstab_core.numerics.formats import FP32
 from numstab_core.tensors.comparing.matching import without_wrappers
 from numstab_core.tensors.naming import label_all
+
+AVERAGE_NAME = re.compile(r"(?<![a-z])(ema|shadow|averaged?)(?![a-z])")
 
 Patterns = str | Iterable[str] | None
 
@@ -48,7 +52,12 @@ class Layers:
             wanted = (not included or _matches(name, included)) and not _matches(name, excluded)
             return Place(name, module, classes.get(module.split(".")[0], ""), op_type, position, wanted)
 
-        named = {without_wrappers(name): p for name, p in model.named_parameters() if p.is_floating_point()}
+        named: dict[str, Tensor] = {
+            without_wrappers(n): p for n, p in model.named_parameters() if p.is_floating_point()
+        }
+        self.fingerprint = hashlib.sha256(repr([(n, tuple(p.shape)) for n, p in named.items()]).encode()).hexdigest()
+        buffers = ((without_wrappers(n), b) for n, b in model.named_buffers() if b.is_floating_point())
+        named |= {name: buffer for name, buffer in buffers if AVERAGE_NAME.search(name)}
         labels = label_all(
             [Stored(name, tuple(p.shape), FP32, partial(flat_range, p), name) for name, p in named.items()]
         )
@@ -66,10 +75,17 @@ class Layers:
                     f"{name}.output".lstrip("."), name, types.get(name, by_class), position
                 )
         self.count = len(named) + len(self.outputs)
-        self.fingerprint = hashlib.sha256(repr([(n, tuple(p.shape)) for n, p in named.items()]).encode()).hexdigest()
         places = [*(found for found, _ in self.parameters), *self.outputs.values()]
         if not any(found.wanted for found in places):
             raise NumstabError(f"The filters leave nothing to record. Names look like {places[0].name}.")
+
+    def first_and_last_trained(self) -> list[Tensor]:
+        trained = [weight for _, weight in self.parameters if weight.requires_grad]
+        return trained[:1] + trained[1:][-1:]
+
+    @property
+    def device(self) -> torch.device:
+        return self.parameters[0][1].device if self.parameters else torch.device("cpu")
 
 
 def _matches(name: str, patterns: list[str]) -> bool:

@@ -17,6 +17,7 @@ from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage
 
 _CHUNK = 1 << 22  # its float64 temporaries take about 300 MB
 _HOST_CHUNK = 1 << 26
+_WITHOUT_FLOAT64 = ("mps",)  # their tensors are copied to the CPU, whose memory they share
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ def local(tensor: Tensor) -> Tensor:
 def measure(tensor: Tensor, formats: tuple[Format, ...], scale: float = 1.0) -> list[PartialSummary]:
     """Summaries of the parts of `tensor / scale`."""
     flat, parts = local(tensor).reshape(-1), []
+    flat = flat.cpu() if flat.device.type in _WITHOUT_FLOAT64 else flat
     length = _HOST_CHUNK if flat.is_cpu else _CHUNK
     for chunk in flat.split(length) if flat.numel() > length else (flat,) if flat.numel() else ():
         if scale != 1:  # as GradScaler does it

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,11 +12,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.models.inputs.saved_step import check_step_path, save_step
 from numstab_core.numerics.scaled_formats import parse_formats
-from numstab_core.rules.training.curves import fault_text
+from numstab_core.rules.training.faults import fault_text
+from numstab_core.training.recording.diagnosis import Diagnosis
 from numstab_core.training.recording.hooks import Hooks
 from numstab_core.training.recording.journal import Journal, rank_path
 from numstab_core.training.recording.layers import Layers, Patterns
+from numstab_core.training.recording.resuming import mark_of, next_step
 from numstab_core.training.recording.watch import StepObservations, Watch
 
 _LOG = logging.getLogger("numstab")
@@ -33,11 +37,16 @@ def record(
     optimizer_state: bool = False,
     scaler: Any = None,
     first_step: int | None = None,
+    save_failure: str | os.PathLike[str] | None = None,
 ) -> "Recorder":
     """Start to record `model` as it trains. Use the result in a `with` block, and call its `step` once a step.
 
-    Every step adds its loss and gradient norm, and every `every`-th its layers. An existing recording is continued,
-    from `first_step` if that is given. torch's GradScaler and LossScaler are noticed; pass any other as `scaler`.
+    Every step adds its loss and gradient norm, and every `every`-th its layers. In an existing recording, a run that
+    has the weights of one of its steps goes on from there, and any other is a new run; `first_step` settles it by hand.
+    torch's GradScaler and LossScaler are noticed; pass any other as `scaler`.
+
+    The first step that is not finite is run again, to name the op. `save_failure` is a .safetensors file for that
+    step, which `trace` takes as its `data`.
     """
     for name, value, least in (("every", every, 1), ("first_step", 0 if first_step is None else first_step, 0)):
         if type(value) is not int or value < least:
@@ -46,45 +55,71 @@ def record(
         raise NumstabError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise NumstabError(f"scaler must have a get_scale method, and {type(scaler).__name__} has none.")
+    if failure := None if save_failure is None else Path(save_failure).expanduser():
+        check_step_path(failure)
     layers, targets = Layers(model, include, exclude), parse_formats(formats)
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank, ranks = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
     header = {"model": layers.fingerprint, "source": layers.label, "rank": rank, "ranks": ranks}
     journal = Journal(rank_path(Path(path).expanduser(), rank), header | {"formats": [f.name for f in targets]})
     watch = Watch(layers, targets, optimizer, scaler, optimizer_state)
-    return Recorder(watch, journal, every, rank, journal.next_step if first_step is None else first_step)
+    return Recorder(watch, journal, every, rank, first_step, failure and rank_path(failure, rank))
 
 
 class Recorder:
     """What `record` returns."""
 
-    def __init__(self, watch: Watch, journal: Journal, every: int, rank: int, first_step: int) -> None:
-        self._watch, self._journal, self._every, self._rank = watch, journal, every, rank
-        self._failed = self._closed = False
-        self._begin(first_step)
+    def __init__(
+        self, watch: Watch, journal: Journal, every: int, rank: int, first_step: int | None, failure: Path | None
+    ) -> None:
+        self._watch, self._journal, self._every, self._rank, self._failure = watch, journal, every, rank, failure
+        self._closed, self._step, self._opening = False, 0, dict[str, int]()
+        watch.on_start, watch.on_diagnosis = partial(self._start, first_step), self._save
         self._hooks = Hooks(watch.layers, watch)
 
-    def _begin(self, step: int) -> None:
-        self._step, self._watch.now = step, StepObservations(step % self._every == 0)
+    def _start(self, first_step: int | None) -> None:
+        """Not before, since a checkpoint may be loaded after the recorder is made."""
+        self._opening = {"first_mark": (mark := mark_of(self._watch.layers))}
+        has_state, notes, self._journal.latest = self._watch.has_optimizer_state, self._journal.latest, []
+        self._step = next_step(notes, mark, has_state) if first_step is None else first_step
+        self._watch.now.recorded = self._step % self._every == 0
 
-    def step(self, loss: Any) -> None:
-        """End a step: after `optimizer.step()`, with the loss as it was before any scaling."""
+    def _save(self, diagnosis: Diagnosis) -> None:
+        if self._failure and (call := diagnosis.call):
+            try:
+                random_state = next(iter(call.conditions.random_states.values()))
+                save_step(self._failure, call.name, call.module, call.inputs, random_state)
+            except NumstabError as error:
+                _LOG.warning("%s", error)
+
+    def step(self, loss: Any = None) -> None:
+        """End a step: after `optimizer.step()`, with the loss as it was before any scaling.
+
+        Without one, it is the sum of the losses that the step's backward passes began from.
+        """
         if self._closed:
             raise NumstabError("This recorder is closed.")
+        watch = self._watch
         try:
-            value = float(loss.detach() if isinstance(loss, Tensor) else loss)
+            given = watch.seen_loss() if loss is None and watch.now.losses else loss
+            value = float(given.detach() if isinstance(given, Tensor) else given)
         except (TypeError, ValueError, RuntimeError) as error:
             raise NumstabError(f"The loss must be one number, and this {type(loss).__name__} is not.") from error
+        watch.before_call()
         with torch.no_grad():
-            note: dict[str, Any] = self._watch.note(value) | {"step": self._step}
+            note: dict[str, Any] = (
+                watch.note(value, loss) | {"step": self._step, "mark": mark_of(watch.layers)} | self._opening
+            )
             fault = note.get("fault")
-            first_failure = fault and not self._failed and not (note["skipped"] and fault["phase"] == "backward")
+            first_failure = fault and watch.on_diagnosis and not (note["skipped"] and fault["phase"] == "backward")
             if first_failure:
-                self._failed = True
                 _LOG.warning("%s", fault_text(self._step, note["fault"]))
-            found = self._watch.rows(note["skipped"]) if self._watch.now.recorded or first_failure else ()
+            if first_failure or (fault and "origin" in fault):
+                watch.on_diagnosis = None
+            found = watch.rows(note["skipped"]) if watch.now.recorded or first_failure else ()
             self._journal.append([row | {"step": self._step, "rank": self._rank} for row in found], note)
-        self._begin(self._step + 1)
+        self._step, self._opening = self._step + 1, {}
+        watch.now = StepObservations(self._step % self._every == 0)
 
     def close(self) -> None:
         self._closed = True

@@ -14,6 +14,8 @@ from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.updates import MOMENTS, SAMPLE, flushed_moments, rounded_away
 from numstab_core.training.recording.on_device import local
 
+Shares = tuple[tuple[str, str], dict[str, float]]  # a tensor and a format, with some of their row's columns
+
 
 @lru_cache(maxsize=64)
 def _spread(size: int, device: torch.device) -> Tensor:
@@ -22,10 +24,10 @@ def _spread(size: int, device: torch.device) -> Tensor:
     return (starts[:, None] + torch.arange(16, device=device)).reshape(-1)
 
 
-def _sample(tensor: Tensor) -> Tensor:
+def sample_of(tensor: Tensor) -> Tensor:
     values = local(tensor)
     if values.numel() > 2 * SAMPLE:
-        return values.take(_spread(values.numel(), values.device)).float()
+        return values.reshape(-1).index_select(0, _spread(values.numel(), values.device)).float()
     return values.reshape(-1).to(torch.float32, copy=True)
 
 
@@ -36,28 +38,28 @@ class Updates:
         moving = (p for group in optimizer.param_groups if group.get("lr", 1) for p in group["params"])
         self._state = optimizer.state
         self._before = [
-            (names[id(p)], p, _sample(p), _sample(p.grad)) for p in moving if id(p) in names and p.grad is not None
+            (names[id(p)], p, sample_of(p), sample_of(p.grad)) for p in moving if id(p) in names and p.grad is not None
         ]
 
-    def shares(self) -> Iterator[tuple[tuple[str, str], dict[str, float]]]:
+    def shares(self) -> Iterator[Shares]:
         """The table's two columns, by parameter and format."""
         for device in {parameter.device for _, parameter, *_ in self._before}:
             yield from self._on([item for item in self._before if item[1].device == device and item[2].numel()])
 
-    def _on(self, items: list[tuple[str, Any, Tensor, Tensor]]) -> Iterator[tuple[tuple[str, str], dict[str, float]]]:
+    def _on(self, items: list[tuple[str, Any, Tensor, Tensor]]) -> Iterator[Shares]:
         """All in one row, since each torch op has a fixed cost."""
         if not items:
             return
         names, parameters, samples, gradients = zip(*items, strict=True)
         before = torch.cat(samples)
-        update = torch.cat([_sample(parameter) for parameter in parameters]) - before
+        update = torch.cat([sample_of(parameter) for parameter in parameters]) - before
         # A weight that has a gradient and did not move lost its update in the format that it is stored in.
         meant = ((update != 0) | (torch.cat(gradients) != 0)) & update.isfinite()
         states = [self._state.get(parameter, {}) for parameter in parameters]
         first, second = (
             torch.cat(
                 [
-                    _sample(s[key]) if _fits(s.get(key), p) else torch.zeros_like(x)
+                    sample_of(s[key]) if _fits(s.get(key), p) else torch.zeros_like(x)
                     for s, p, x in zip(states, parameters, samples, strict=True)
                 ]
             )

@@ -1,14 +1,15 @@
 """Turns what happens during a training step into its rows and its note."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from numstab_core.backends.torch.private import scaler_is_on
+from numstab_core.backends.torch.devices import format_of_dtype
+from numstab_core.backends.torch.private import next_node_number, scaler_is_on
 from numstab_core.backends.torch.tree import is_real
 from numstab_core.numerics.arrays import DTYPES, torch_type_name
 from numstab_core.numerics.formats import Format, format_of
@@ -16,9 +17,14 @@ from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.results.vocabulary import Role
 from numstab_core.training.recording import faults
+from numstab_core.training.recording.averages import Averages
+from numstab_core.training.recording.diagnosis import Diagnosis, Fault, diagnose, ops_of_loss
 from numstab_core.training.recording.layers import Layers, Place
 from numstab_core.training.recording.on_device import PartialSummary, collect, measure
+from numstab_core.training.recording.replay import ModelCall
 from numstab_core.training.recording.updates import Updates
+
+_MOST_CALLS, _MOST_LOSSES = 256, 100_000  # in a step. They bound the memory if a loop stops calling `step`.
 
 
 @dataclass
@@ -40,6 +46,12 @@ class StepObservations:
     scale: float | None = None
     learning_rate: float | None = None
     norms: faults.Norms | None = None  # at the end of the last backward pass: still scaled, and not yet clipped
+    mark: list[tuple[int, int]] = field(default_factory=list)  # of the gradients then
+    calls: list[ModelCall] = field(default_factory=list)
+    last_node: int = 0  # autograd's number, at the end of the last call
+    losses: list[Tensor] = field(default_factory=list)  # that backward passes began from, and so scaled
+    loss_gradients: list[Tensor] = field(default_factory=list)  # one sum for each of the model's outputs
+    diagnosis: Diagnosis | None = None
     sentinel: faults.Sentinel = field(default_factory=faults.Sentinel)
     measured: dict[str, _Summarised] = field(default_factory=dict)
     updates: list[Updates] = field(default_factory=list)
@@ -55,7 +67,48 @@ class Watch:
         self._optimizers = [optimizer] if optimizer else []
         self._ids = {id(parameter) for _, parameter in layers.parameters}
         self._wanted = {id(parameter): place.name for place, parameter in layers.parameters if place.wanted}
-        self.now = StepObservations(False)
+        self._averages, self.now = Averages(layers), StepObservations(False)
+        self.on_start: Callable[[], None] | None = None  # called once, before training first touches the model
+        self.on_diagnosis: Callable[[Diagnosis], None] | None = None  # the same, while a failing step's weights stand
+        self._has_stepped = False
+
+    @property
+    def has_optimizer_state(self) -> bool:
+        return any(getattr(optimizer, "state", None) for optimizer in self._optimizers)
+
+    def before_call(self) -> None:
+        if start := self.on_start:
+            self.on_start = None
+            start()
+
+    def on_call(self, call: ModelCall) -> None:
+        self.now.calls = [*self.now.calls[1 - _MOST_CALLS :], call]
+        self.now.last_node = next_node_number()
+
+    def on_loss(self, loss: Tensor) -> None:
+        self.now.losses = [*(each.detach() for each in self.now.losses[-_MOST_LOSSES:]), loss]
+
+    def on_loss_gradient(self, gradient: Tensor | None) -> None:
+        if gradient is not None and len(self.now.loss_gradients) < _MOST_CALLS:
+            self.now.loss_gradients.append(faults.sum_of(gradient))
+
+    def seen_loss(self) -> float:
+        """The sum of those that the step's backward passes began from."""
+        scale = self._scale() or math.nan
+        return sum(float(loss.detach()) for loss in self.now.losses) / scale if self.now.losses else math.nan
+
+    def _diagnose(self) -> None:
+        if self.on_diagnosis and self.now.diagnosis is None:
+            self.now.diagnosis = diagnose(self.layers, self.now.calls, self._optimizers, self._has_stepped)
+            self.on_diagnosis(self.now.diagnosis)
+
+    def _diagnose_if_spoilt(self) -> None:
+        """A scaler will skip such a step, and `note` then finds the weights unchanged."""
+        if self.on_diagnosis and self.now.scale is None and not all(map(math.isfinite, self._norms().values())):
+            self._diagnose()
+
+    def _norms(self) -> dict[Place, float]:
+        return faults.fetched(self.now.norms or faults.gradient_norms(self.layers))
 
     def _scale(self) -> float:
         if self.now.scale is None and self._scaler is not None and scaler_is_on(self._scaler):
@@ -92,8 +145,11 @@ class Watch:
 
     def after_backward(self) -> None:
         self.now.norms, scale = faults.gradient_norms(self.layers), self._scale()
+        self.now.mark = faults.gradients_mark(self.layers)
         if self.now.recorded:
             self._add_gradients(scale)
+        if not self._optimizers:  # then nothing will tell when the weights change
+            self._diagnose_if_spoilt()
 
     def before_update(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:
@@ -101,6 +157,7 @@ class Watch:
                 return
             self._optimizers.append(optimizer)
         self.now.learning_rate = self._learning_rate()  # a scheduler may have moved it by the time of `step`
+        self._diagnose_if_spoilt()
         if self.now.recorded:
             self.now.updates.append(Updates(optimizer, self._wanted))
 
@@ -108,13 +165,31 @@ class Watch:
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         return max((float(group["lr"]) for group in groups if group.get("lr") is not None), default=None)
 
-    def note(self, loss: float) -> dict[str, Any]:
+    def _explained(self, fault: Fault, loss: Any) -> Fault:
+        """With what running the step again shows. Gradients that overflow under a loss scale are meant to."""
         now = self.now
-        latest = faults.fetched(faults.gradient_norms(self.layers))  # as the optimizer saw them
-        scale = self._scale() or math.nan
-        norms = {place: norm / scale for place, norm in faults.fetched(now.norms).items()} if now.norms else latest
-        if not (fault := now.sentinel.fault(loss, norms)) and (fault := now.sentinel.fault(loss, latest)):
-            norms = latest
+        if self.on_diagnosis is None or (fault["phase"] == "backward" and (now.scale or 0) > 1):
+            return fault
+        self._diagnose()
+        found = now.diagnosis.fault if now.diagnosis else None
+        after_the_model = fault["phase"] == "backward" and not all(bool(x.isfinite()) for x in now.loss_gradients)
+        if found and (found["phase"] != "backward" or (fault["phase"] == "backward" and not after_the_model)):
+            return found | {"value": found["value"] if "origin" not in found else fault["value"]}
+        if fault["phase"] != "loss" and not after_the_model:
+            return fault
+        ends = [each for each in (loss, *now.losses[-1:]) if isinstance(each, Tensor) and each.grad_fn]
+        suspects = ops_of_loss(ends[0], now.last_node) if ends and now.calls else []
+        return fault | {"phase": "loss", "suspects": suspects, "in_gradient": after_the_model}
+
+    def note(self, loss: float, given: Any) -> dict[str, Any]:
+        """`given` is the loss as the loop has it."""
+        now, scale = self.now, self._scale() or math.nan
+        norms = {place: norm / scale for place, norm in self._norms().items()} if now.norms else self._norms()
+        fault = now.sentinel.fault(loss, norms)
+        if not fault and now.norms and faults.gradients_mark(self.layers) != now.mark:
+            latest = faults.fetched(faults.gradient_norms(self.layers))  # as the optimizer saw them
+            norms = latest if (fault := now.sentinel.fault(loss, latest)) else norms
+        fault, self._has_stepped = fault and self._explained(fault, given), True
         note: dict[str, Any] = {
             "loss": loss,
             "grad_norm": math.sqrt(sum(norm * norm for norm in norms.values())) if norms else None,
@@ -122,6 +197,8 @@ class Watch:
             "loss_scale": now.scale,
             "skipped": now.scale is not None and not all(map(math.isfinite, norms.values())),
         }
+        if now.calls and (autocast := now.calls[-1].conditions.autocast):
+            note["autocast"] = format_of_dtype(autocast).name
         if norms:
             note["largest"] = max(norms, key=norms.__getitem__).module
         if now.recorded:
@@ -141,6 +218,7 @@ class Watch:
                         if is_real(state) and key != "step":
                             self._add(place, f".{key}", Role.OPTIMIZER, state)
         shares = {} if skipped else dict(item for updates in self.now.updates for item in updates.shares())
+        shares.update(self._averages.shares())
         for name, found in self.now.measured.items():
             if skipped and found.role is Role.GRADIENT:
                 continue

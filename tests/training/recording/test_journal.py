@@ -43,7 +43,7 @@ def test_after_a_kill_every_finished_step_opens_and_the_run_resumes(path):
     assert steps_of(path) == [0, 1, 2, 3, 4]
     path.write_bytes(path.read_bytes()[:-100])  # as if it had been killed in the middle of a write
     assert steps_of(path) == [0, 1, 2, 3]
-    train(path, 3, every=2)
+    train(path, 3, train(None, 4)[0], every=2)
     assert steps_of(path) == list(range(7))
     assert set(pa.ipc.open_stream(path).read_all()["step"].to_pylist()) == {0, 2, 4, 6}
 
@@ -72,7 +72,7 @@ def test_one_flipped_bit_costs_one_step_and_resuming_cuts_nothing(path, offset):
         "What follows step 19 was not checked: the file is damaged there, which costs at least 1 step" in run.evidence
     )
     with pytest.warns(UserWarning, match="is damaged"):
-        train(path, 2)
+        train(path, 2, first_step=30)
     assert path.read_bytes().startswith(content)
     assert steps_of(path)[-3:] == [29, 30, 31]
 
@@ -95,14 +95,15 @@ def test_a_healthy_run_with_steps_missing_is_not_safe_and_is_not_cut(path, damag
     assert (ns.load(path).verdict, path.read_bytes().startswith(content)) == ("risky", True)
 
 
-def test_a_recording_of_format_1_is_read_past_damage_and_continued(path):
+def test_a_recording_of_format_1_is_read_past_damage_and_kept_beside_a_new_run(path):
     content = bytearray((Path(__file__).parents[2] / "released/format1/training.numstab").read_bytes())
     content[starts_of_steps(content)[1] + 6] ^= 16
     path.write_bytes(content)
     assert (steps_of(path), ns.load(path).verdict) == ([0, 2], "unsafe")
     with pytest.warns(UserWarning, match="is damaged"):
         runs.record(path)
-    assert (steps_of(path), path.read_bytes().startswith(content)) == ([0, 2, 3, 4, 5], True)
+    assert (steps_of(path), path.read_bytes().startswith(content)) == ([0, 1, 2], True)
+    assert ns.load(path, run=1).details["curves"]["step"] == [0, 2]
 
 
 def test_a_second_writer_is_refused_until_the_first_has_closed(path):
@@ -195,6 +196,6 @@ def test_two_ranks_write_a_file_each_and_open_as_one_run(path):
         assert run.details["curves"]["loss"] == [5.0] * 3
         assert rows_of(run, "first.output", 0)["max"].nunique() == 2
         assert rows_of(run, "first.weight.grad", 0)["max"].nunique() == 1  # after they were averaged
-        assert (run.findings[0].step, run.findings[0].module) == (2, "first")
+        assert run.findings[0].message.startswith("At step 2, the batch is at fault")
     other.unlink()
     assert "no file was found for rank 1" in ns.load(path).evidence

@@ -77,10 +77,10 @@ def test_a_nan_on_a_step_that_is_not_recorded_names_its_step_and_layer(path, cap
     run = ns.load(path)
     first = run.findings[0]
     assert (run.verdict, first.kind, first.step, first.module) == ("unsafe", "non_finite", 7, "second")
-    assert "At step 7, the output of second" in caplog.text
+    assert "At step 7, second.bias is NaN before the forward pass" in caplog.text
 
 
-def test_a_nan_gradient_under_a_finite_loss_names_the_layer_it_reaches_first(path):
+def test_a_nan_gradient_under_a_finite_loss_names_the_op_whose_derivative_it_is(path):
     class Rooted(Net):
         def middle(self, x):
             hidden = self.second(x)
@@ -88,8 +88,8 @@ def test_a_nan_gradient_under_a_finite_loss_names_the_layer_it_reaches_first(pat
 
     train(path, 4, Rooted(), before=lambda step, model: setattr(model, "broken", step == 3))
     first = ns.load(path).findings[0]
-    assert (first.step, first.module) == (3, "second")
-    assert "the loss is finite" in first.message
+    assert (first.step, first.op) == (3, "sqrt")
+    assert "the backward pass is at fault" in first.message
 
 
 def test_a_scalers_first_skipped_steps_are_no_failure(path):

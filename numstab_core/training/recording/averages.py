@@ -1,0 +1,39 @@
+"""Notices a tensor that no optimizer moves, such as an EMA, whose own updates are rounded away."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from numstab_core.backends.torch.devices import format_of_dtype
+from numstab_core.backends.torch.private import version_of
+from numstab_core.training.recording.layers import AVERAGE_NAME, Layers
+from numstab_core.training.recording.updates import Shares, sample_of
+
+
+class Averages:
+    """One is known by being written to, or by its name, since a write through `.data` leaves no trace."""
+
+    def __init__(self, layers: Layers) -> None:
+        self._layers = layers
+        self._seen: dict[
+            str, tuple[int, Tensor | None]
+        ] = {}  # each one's version and sample, when it was last recorded
+
+    def shares(self) -> Iterator[Shares]:
+        for place, tensor in self._layers.parameters:
+            if tensor.requires_grad or tensor.element_size() != 2 or not place.wanted or not tensor.numel():
+                continue
+            version, before = self._seen.get(place.name, (version_of(tensor), None))
+            is_moved = version != version_of(tensor) or AVERAGE_NAME.search(place.name)
+            self._seen[place.name] = version_of(tensor), (now := sample_of(tensor) if is_moved else None)
+            if before is not None and now is not None and not self._has_arrived(tensor, now):
+                yield (
+                    (place.name, format_of_dtype(tensor.dtype).name),
+                    {"lost_updates": float((now == before).float().mean())},
+                )
+
+    def _has_arrived(self, average: Tensor, sample: Tensor) -> bool:
+        """An average of a frozen weight has nowhere to go."""
+        others = (each for _, each in self._layers.parameters if each is not average and each.shape == average.shape)
+        return any(torch.equal(sample_of(each).to(sample.device, average.dtype).float(), sample) for each in others)

@@ -1,0 +1,46 @@
+"""The recorder, for Hugging Face's Trainer."""
+
+import os
+from typing import Any
+
+from transformers import TrainerCallback
+
+from numstab_core.training.recording.recorder import Recorder, record
+
+
+class RecorderCallback(TrainerCallback):
+    """Records a Trainer's run to `path`, with the options of `record`.
+
+        trainer = Trainer(model, args, train_dataset=data, callbacks=[RecorderCallback("train.numstab")])
+
+    A step is one update, however many batches it accumulates, and the Trainer's first is step 0. A run that resumes
+    from a checkpoint goes on from that checkpoint's step. Any other is a new run in the same file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
+        self._path, self._options = path, options
+        self._recorder: Recorder | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._close()  # a run that raised has had no end
+        options = {"first_step": state.global_step} | self._options
+        self._recorder = record(parts["model"], self._path, _unwrapped(parts.get("optimizer")), **options)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._recorder:
+            self._recorder.step()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._recorder:
+            self._recorder.close()
+        self._recorder = None
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    """Accelerate wraps it, and torch's hooks name the inner one."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer

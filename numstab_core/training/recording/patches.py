@@ -1,0 +1,43 @@
+"""Listens to functions that have no hooks. Any number of recorders share one wrapper, which goes with the last."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+Around = Callable[..., AbstractContextManager[Any]]  # gets a call's arguments, and is entered for that call
+
+_LOCK = threading.Lock()
+_LISTENERS: dict[tuple[Any, str], tuple[Callable[..., Any], list[Around]]] = {}
+
+
+@contextmanager
+def listening(owner: Any, name: str, around: Around) -> Iterator[None]:
+    with _LOCK:
+        if (owner, name) not in _LISTENERS:
+            _LISTENERS[owner, name] = (original := getattr(owner, name)), (listeners := list[Around]())
+            setattr(owner, name, _wrapped(original, listeners))
+        original, listeners = _LISTENERS[owner, name]
+        listeners.append(around)
+    try:
+        yield
+    finally:
+        with _LOCK:
+            listeners.remove(around)
+            if (
+                not listeners and getattr(getattr(owner, name), "__wrapped__", None) is original
+            ):  # else another wraps it
+                setattr(owner, name, original)
+                del _LISTENERS[owner, name]
+
+
+def _wrapped(original: Callable[..., Any], listeners: list[Around]) -> Callable[..., Any]:
+    @wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for around in list(listeners):
+                stack.enter_context(around(*args, **kwargs))
+            return original(*args, **kwargs)
+
+    return wrapper
