@@ -1,10 +1,12 @@
 """What recording costs a small transformer, whether its memory grows, and how fast a million rows open and draw."""
 
+import os
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from itertools import islice
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +47,34 @@ def cost(width: int, folder: Path) -> tuple[object, ...]:
     return width, f"{100 * np.median(plain):.0f} ms", *(f"{np.median(t / plain) - 1:+.0%}" for t in (tenth, each))
 
 
+def short_run(path: Path, every: int | None) -> float:
+    """The seconds for 20 steps of a small encoder, with the recorder's set-up."""
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 2), torch.randn(8, 64, 256)
+    optimizer, started = torch.optim.AdamW(model.parameters(), 1e-4), time.perf_counter()
+    with ns.record(model, path, optimizer, every) if every else nullcontext() as recorder:
+        for _ in range(20):
+            (loss := model(x).square().mean()).backward()
+            optimizer.step()
+            if recorder:
+                recorder.step(loss)
+            optimizer.zero_grad()
+    return time.perf_counter() - started
+
+
+def first_and_later(folder: Path, every: int) -> list[float]:
+    """Each recorded run over the plain ones on both sides of it. The first also imports and loads the recorder."""
+    short_run(folder, None)
+    times = [short_run(folder / f"{os.getpid()}-{n}.numstab", every if n % 2 else None) for n in range(7)]
+    return [2 * times[n] / (times[n - 1] + times[n + 1]) - 1 for n in (1, 3, 5)]
+
+
+def cost_of_a_short_run(folder: Path, every: int) -> tuple[object, ...]:
+    with get_context("spawn").Pool(1, maxtasksperchild=1) as processes:
+        costs = np.array(processes.starmap(first_and_later, [(folder, every)] * 5, chunksize=1))
+    return every, f"{np.median(costs[:, 0]):+.0%}", f"{np.median(costs[:, 1:]):+.0%}"
+
+
 def draw(path: Path) -> list[tuple[str, str]]:
     started = time.perf_counter()
     rows = len(ns.load(path).table)
@@ -63,6 +93,8 @@ def draw(path: Path) -> list[tuple[str, str]]:
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
+        short = [cost_of_a_short_run(Path(folder), every) for every in (10, 1)]
+        print_table("20 steps with set-up (targets: +10% and +35%)", ("every", "first in a process", "later"), short)
         rows = [cost(width, Path(folder)) for width in (256, 512)]
         print_table("Recording (targets: +10% and +50%)", ("width", "plain step", "every=10", "every=1"), rows)
 

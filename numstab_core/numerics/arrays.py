@@ -63,13 +63,13 @@ def as_array(value: Any) -> NDArray[Any]:
     try:
         if not is_torch_tensor(value):
             return np.asarray(value)
-        tensor = (unwrapped(value) if is_wrapper(value) else value).detach().resolve_neg().cpu()
-        dtype = (DTYPES | WHOLE_DTYPES).get(torch_type_name(tensor))
-        if dtype is None or dtype.kind == "c":
-            return np.asarray(tensor.numpy())
+        tensor = unwrapped(value) if is_wrapper(value) else value
+        dtype = DTYPES.get(name := torch_type_name(tensor), WHOLE_DTYPES.get(name))
+        if dtype is None or dtype.kind == "c" or name in ("float32", "float64"):
+            return np.asarray(tensor.numpy(force=True))
         # torch cannot export bf16 or fp8, but it can export their bits.
         integers = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
-        return np.asarray(tensor.view(integers).numpy()).view(dtype)
+        return np.asarray(tensor.detach().resolve_neg().cpu().view(integers).numpy()).view(dtype)
     except (TypeError, ValueError, RuntimeError) as error:
         raise NumstabError(f"This {type(value).__name__} cannot be read as an array: {error}") from error
 

@@ -7,14 +7,26 @@ call, delete `__pycache__` here.
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
+from unittest.mock import patch
 
 import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own first imports its whole compiler, which takes half a second, and which cached code does not need."""
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with patch.object(target_context, "refresh"):
+            return super().load_overload(signature, target_context)
 
 
 def kernel(function: Function) -> Function:
@@ -24,7 +36,7 @@ def kernel(function: Function) -> Function:
     """
     compiled = numba.njit(nogil=True, error_model="numpy", fastmath=False)(function)
     with suppress(RuntimeError):  # no folder can be written to, as in a container: then each process compiles it anew
-        compiled.enable_caching()
+        compiled._cache = _QuickCache(function)
     return cast(Function, compiled)
 
 

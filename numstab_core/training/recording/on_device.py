@@ -52,7 +52,7 @@ def _binade(magnitude: Tensor) -> Tensor:
 
 def reduce_on_device(chunk: Tensor, formats: tuple[Format, ...]) -> Queued:
     """What `summarise` gives, in torch ops whose shapes do not depend on the values."""
-    x = chunk.double()
+    x = chunk.reshape(-1).double()
     usable = x.isfinite()
     counts = [usable.sum(), x.isnan().sum(), x.isposinf().sum(), x.isneginf().sum(), (x == 0).sum()]
     ends = [x.where(usable, math.inf).min(), x.where(usable, -math.inf).max()]
@@ -76,20 +76,23 @@ def reduce_on_device(chunk: Tensor, formats: tuple[Format, ...]) -> Queued:
 
 def local(tensor: Tensor) -> Tensor:
     """The dense values that this process holds, outside any graph."""
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return tensor.to_dense() if tensor.is_sparse else tensor
 
 
 def measure(tensor: Tensor, formats: tuple[Format, ...], scale: float = 1.0) -> list[PartialSummary]:
     """Summaries of the parts of `tensor / scale`."""
-    flat, parts = local(tensor).reshape(-1), []
-    flat = flat.cpu() if flat.device.type in _WITHOUT_FLOAT64 else flat
-    length = _HOST_CHUNK if flat.is_cpu else _CHUNK
-    for chunk in flat.split(length) if flat.numel() > length else (flat,) if flat.numel() else ():
+    values, parts = local(tensor), []
+    values = values.cpu() if not values.is_cpu and values.device.type in _WITHOUT_FLOAT64 else values
+    size, length = values.numel(), _HOST_CHUNK if values.is_cpu else _CHUNK
+    for chunk in values.reshape(-1).split(length) if size > length else (values,) if size else ():
         if scale != 1:  # as GradScaler does it
             chunk = chunk.to(torch.promote_types(chunk.dtype, torch.float32)) * (1 / scale if scale else math.nan)
-        parts.append(summarise(as_array(chunk), formats) if chunk.is_cpu else reduce_on_device(chunk, formats))
+        if chunk.is_cpu:  # in the order of its memory, which spares a transposed tensor a copy
+            parts.append(summarise(as_array(chunk).ravel("K"), formats))
+        else:
+            parts.append(reduce_on_device(chunk, formats))
     return parts
 
 

@@ -24,45 +24,47 @@ def _spread(size: int, device: torch.device) -> Tensor:
     return (starts[:, None] + torch.arange(16, device=device)).reshape(-1)
 
 
-def sample_of(tensor: Tensor) -> Tensor:
+def _picked(tensor: Tensor) -> Tensor:
     values = local(tensor)
     if values.numel() > 2 * SAMPLE:
-        return values.reshape(-1).index_select(0, _spread(values.numel(), values.device)).float()
-    return values.reshape(-1).to(torch.float32, copy=True)
+        return values.take(_spread(values.numel(), values.device))
+    return values if values.dim() == 1 else values.reshape(-1)
+
+
+def sample_of(*tensors: Tensor) -> Tensor:
+    """A copy, with all in one row, since each torch op has a fixed cost."""
+    return torch.cat([_picked(tensor) for tensor in tensors]).float()
 
 
 class Updates:
     """Made just before an optimizer's step, for its parameters that have names."""
 
     def __init__(self, optimizer: Optimizer, names: dict[int, str]) -> None:
-        moving = (p for group in optimizer.param_groups if group.get("lr", 1) for p in group["params"])
-        self._state = optimizer.state
-        self._before = [
-            (names[id(p)], p, sample_of(p), sample_of(p.grad)) for p in moving if id(p) in names and p.grad is not None
-        ]
+        self._state, self._names = optimizer.state, names
+        by_device: dict[torch.device, list[Any]] = {}
+        for parameter in (p for group in optimizer.param_groups if group.get("lr", 1) for p in group["params"]):
+            if id(parameter) in names and parameter.grad is not None and local(parameter).numel():
+                by_device.setdefault(parameter.device, []).append(parameter)
+        self._before = [(own, sample_of(*own), sample_of(*(p.grad for p in own))) for own in by_device.values()]
 
     def shares(self) -> Iterator[Shares]:
         """The table's two columns, by parameter and format."""
-        for device in {parameter.device for _, parameter, *_ in self._before}:
-            yield from self._on([item for item in self._before if item[1].device == device and item[2].numel()])
+        for before in self._before:
+            yield from self._on_one_device(*before)
 
-    def _on(self, items: list[tuple[str, Any, Tensor, Tensor]]) -> Iterator[Shares]:
-        """All in one row, since each torch op has a fixed cost."""
-        if not items:
-            return
-        names, parameters, samples, gradients = zip(*items, strict=True)
-        before = torch.cat(samples)
-        update = torch.cat([sample_of(parameter) for parameter in parameters]) - before
+    def _on_one_device(self, parameters: list[Any], before: Tensor, gradients: Tensor) -> Iterator[Shares]:
+        after = [_picked(parameter) for parameter in parameters]
+        update = torch.cat(after).float() - before
         # A weight that has a gradient and did not move lost its update in the format that it is stored in.
-        meant = ((update != 0) | (torch.cat(gradients) != 0)) & update.isfinite()
+        meant = ((update != 0) | (gradients != 0)) & update.isfinite()
         states = [self._state.get(parameter, {}) for parameter in parameters]
         first, second = (
             torch.cat(
                 [
-                    sample_of(s[key]) if _fits(s.get(key), p) else torch.zeros_like(x)
-                    for s, p, x in zip(states, parameters, samples, strict=True)
+                    _picked(s[key]) if _fits(s.get(key), p) else torch.zeros_like(x)
+                    for s, p, x in zip(states, parameters, after, strict=True)
                 ]
-            )
+            ).float()
             for key in MOMENTS
         )
         masks = [meant, second != 0]
@@ -70,14 +72,14 @@ class Updates:
             dtype = dtype_of(FORMATS[name])
             masks.append(meant & rounded_away(before, update, lambda values, dtype=dtype: values.to(dtype).float()))  # type: ignore[misc]
             masks.append(flushed_moments(first, second, FORMATS[name]))
-        parts = torch.stack(masks).split([len(sample) for sample in samples], dim=1)
+        parts = torch.stack(masks).split([len(sample) for sample in after], dim=1)
         counts = torch.stack([part.sum(1, dtype=torch.int32) for part in parts]).tolist()
-        for name, parameter, (updates, moments, *lost) in zip(names, parameters, counts, strict=True):
+        for parameter, (updates, moments, *lost) in zip(parameters, counts, strict=True):
             for format, updates_lost, moments_lost in zip(MODEL_FORMATS, lost[::2], lost[1::2], strict=True):
                 # Weights that are stored narrow have rounded the update already, and cannot tell of another format.
                 known = parameter.element_size() >= 4 or parameter.dtype == dtype_of(FORMATS[format])
                 yield (
-                    (name, format),
+                    (self._names[id(parameter)], format),
                     {
                         "lost_updates": updates_lost / updates if updates and known else math.nan,
                         "lost_moments": moments_lost / moments if moments else math.nan,

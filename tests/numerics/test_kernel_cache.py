@@ -9,3 +9,9 @@ def test_a_scan_runs_where_no_kernel_cache_can_be_written():
     settings = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True)
     assert done.stdout == "unsafe\n", done.stderr
+
+
+def test_cached_kernels_load_without_numba_s_compiler():
+    code = "import sys, numpy as np, numstab_core as ns; ns.scan({'w': np.float32([1])}); print(*sys.modules)"
+    _, second = (subprocess.check_output([sys.executable, "-c", code], text=True).split() for _ in range(2))
+    assert ("numba" in second, "numba.np.linalg" in second) == (True, False)
