@@ -12,7 +12,7 @@ from numstab_core.models.quantising.scores import LayerScores
 from numstab_core.models.stability.report import StabilityReport
 from numstab_core.questions.requests import Given, Request, Upload, uploads_in
 from numstab_core.results.run import Run
-from numstab_core.rules.run_weights import Tried
+from numstab_core.rules.running.run_weights import Tried
 from numstab_core.tensors.converting.tradeoffs import Sensitivity
 
 

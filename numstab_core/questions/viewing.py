@@ -12,7 +12,7 @@ from numstab_core.questions.requests import FollowUp, Inputs, MoreFormats, Open,
 from numstab_core.results.kinds import presentation
 from numstab_core.results.run import Run, only_formats
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.run_weights import judge_by_output
+from numstab_core.rules.running.run_weights import judge_by_output
 from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.tensors.converting.mix_search import formats_needed
 

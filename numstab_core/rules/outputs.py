@@ -6,8 +6,8 @@ from numstab_core.results.origins import Origin
 from numstab_core.results.outcome import CHANGED_WHOLE, KL_P99, WORST_ERROR, Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity, Status, Verdict
-from numstab_core.rules.origins import ORIGIN, FirstSpoilt
 from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.running.origins import ORIGIN, FirstSpoilt
 from numstab_core.rules.task_measures import SURE, beyond_limits, unsure
 
 _OF_SIZE = (KL_P99, WORST_ERROR, CHANGED_WHOLE)  # the metrics that blame accounts for

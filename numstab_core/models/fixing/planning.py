@@ -37,8 +37,8 @@ from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
-from numstab_core.rules.origins import ORIGIN, FirstSpoilt
 from numstab_core.rules.rule import Location
+from numstab_core.rules.running.origins import ORIGIN, FirstSpoilt
 from numstab_core.rules.task_measures import LIMITS
 
 # Runs for growing a fix, for pruning it, and for pruning the widest one if none has worked.

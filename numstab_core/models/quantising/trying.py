@@ -18,7 +18,7 @@ from numstab_core.results.details import OutputScore, TraceDetails
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.rules.outputs import Output
-from numstab_core.rules.run_weights import ROUNDED, Harms, Rounded, Tried
+from numstab_core.rules.running.run_weights import ROUNDED, Harms, Rounded, Tried
 from numstab_core.rules.stored_tensors import takes_narrow
 from numstab_core.tensors.naming import role_of
 

@@ -16,8 +16,8 @@ from numstab_core.numerics.measures import difference_measures, value_measures
 from numstab_core.results.details import GradientScore, LossScales
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import OpType
-from numstab_core.rules.gradients import FAILED_BACKWARD, FailedBackward
 from numstab_core.rules.rule import Location
+from numstab_core.rules.running.gradients import FAILED_BACKWARD, FailedBackward
 from numstab_core.rules.training.loss_scale import scale_window
 from numstab_core.tensors.scanning import loss_scale
 

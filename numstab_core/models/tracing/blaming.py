@@ -28,8 +28,8 @@ from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first, worst_verdict
 from numstab_core.results.vocabulary import Recipe, RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.layers import of_a_scheme
 from numstab_core.rules.outputs import OUTPUT, Output, by_size_of_error
+from numstab_core.rules.running.layers import of_a_scheme
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,16 @@ from numstab_core.results.origins import Cause
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import OpType, Recipe, Severity, Status
-from numstab_core.rules.causes import CANCELLATION_REACH, CAUSES, DOMINANT_SHARE, NOTABLE_SHARE, Culprit, LaterSum
-from numstab_core.rules.ops import (
+from numstab_core.rules.outputs import ALWAYS_SAID, OUTPUT, Output, by_size_of_error, failure_text
+from numstab_core.rules.running.causes import (
+    CANCELLATION_REACH,
+    CAUSES,
+    DOMINANT_SHARE,
+    NOTABLE_SHARE,
+    Culprit,
+    LaterSum,
+)
+from numstab_core.rules.running.ops import (
     DRIFT,
     FUSED_SCORES,
     INFINITE_TENSOR,
@@ -35,7 +43,6 @@ from numstab_core.rules.ops import (
     RaisingOp,
     TracedOp,
 )
-from numstab_core.rules.outputs import ALWAYS_SAID, OUTPUT, Output, by_size_of_error, failure_text
 
 _MOSTLY_UNEXPLAINED = 0.25  # an estimate can be off by a factor of two, and this is twice that
 

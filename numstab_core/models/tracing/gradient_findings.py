@@ -9,7 +9,7 @@ from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.summary import Values
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Severity
-from numstab_core.rules import gradients as rules
+from numstab_core.rules.running import gradients as rules
 
 FindTrigger = Callable[[GradientKey], OpRecord | None]  # the op whose rounding makes a gradient NaN or infinite
 

@@ -17,9 +17,9 @@ from numstab_core.numerics.scaled_formats import Target, parse_target
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
-from numstab_core.rules.causes import DOMINANT_SHARE
-from numstab_core.rules.layers import LAYER_CAUSES, WORTH_NAMING, HarmfulLayer, Remedy
 from numstab_core.rules.rule import Location
+from numstab_core.rules.running.causes import DOMINANT_SHARE
+from numstab_core.rules.running.layers import LAYER_CAUSES, WORTH_NAMING, HarmfulLayer, Remedy
 
 _MOST_NAMED = 3
 _WORST_SHARE = 0.1  # of the layers, which one remedy makes wider

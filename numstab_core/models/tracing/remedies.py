@@ -10,9 +10,9 @@ from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Status, Verdict
-from numstab_core.rules.causes import CAUSES
-from numstab_core.rules.ops import Tried
 from numstab_core.rules.outputs import Output, by_size_of_error
+from numstab_core.rules.running.causes import CAUSES
+from numstab_core.rules.running.ops import Tried
 
 
 def with_tried_advice(findings: list[Finding], baseline: Baseline, trial: Trial, output: Output) -> list[Finding]:

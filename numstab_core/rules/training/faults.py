@@ -7,8 +7,8 @@ import msgspec
 
 from numstab_core.base.phrases import listed
 from numstab_core.results.origins import Origin
-from numstab_core.rules.origins import ORIGIN, FirstSpoilt
 from numstab_core.rules.rule import Location, Words
+from numstab_core.rules.running.origins import ORIGIN, FirstSpoilt
 
 Fault = dict[str, Any]
 

@@ -83,7 +83,7 @@ def local(tensor: Tensor) -> Tensor:
 
 def measure(tensor: Tensor, formats: tuple[Format, ...], scale: float = 1.0) -> list[PartialSummary]:
     """Summaries of the parts of `tensor / scale`."""
-    values, parts = local(tensor), []
+    values, parts = local(tensor), list[PartialSummary]()
     values = values.cpu() if not values.is_cpu and values.device.type in _WITHOUT_FLOAT64 else values
     size, length = values.numel(), _HOST_CHUNK if values.is_cpu else _CHUNK
     for chunk in values.reshape(-1).split(length) if size > length else (values,) if size else ():

@@ -21,20 +21,7 @@ def first(run):
     return run.findings[0].module, run.findings[0].kind
 
 
-@pytest.mark.parametrize(
-    ("case", "format", "module", "kind"),
-    [
-        (failures.rmsnorm_square_overflow, "fp16", "norm", "overflow"),
-        (failures.normalize_eps_vanishes, "fp16", "unit", "constant"),
-        (failures.mask_minus_1e9_raises, "fp16", "mask", "constant"),
-        (failures.additive_mask_full_row, "fp16", "mask", "overflow"),
-        (failures.rope_positions, "bf16", "angles", "collision"),
-        (failures.weight_update_lost, "bf16", "update", "absorption"),
-        (failures.log_of_softmax, "fp16", "softmax", "underflow"),
-        (failures.feed_forward_overflow, "fp16", "down", "overflow"),
-        (failures.loss_scale_collapse, "fp16", "head", "overflow"),
-    ],
-)
+@pytest.mark.parametrize(("case", "format", "module", "kind"), failures.CAUSES)
 @pytest.mark.parametrize("reference", ["fp32", "fp64"])
 def test_each_reported_failure_is_blamed_on_its_cause(case, format, module, kind, reference):
     assert first(ns.trace(*case(), format, reference=reference)) == (module, kind)

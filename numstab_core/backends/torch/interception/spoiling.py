@@ -88,6 +88,7 @@ class OriginFinder(Interceptor):
         if given > _BELOW:
             return None
         if (true := _in_float64(call, value)) is not None and (beyond := ~value.isfinite() & true.isfinite()).any():
+            beyond |= true.isposinf() & (call.op in op_names.GROWING)
             return Origin(site, Cause.OVERFLOW, format, float(true[beyond].abs().max()))
         if given:
             return Origin(site, Cause.MASKED, format) if badness > _BELOW else None

@@ -266,8 +266,8 @@ class Tried:
     def advice(self) -> str:
         keeping = {
             None: "",
-            True: "That was tried, with all other ops still rounded, and the output was safe.",
-            False: "That was tried, and is not enough by itself: `numstab plan` finds what else it takes.",
+            True: "With that module in fp32 and all other ops still rounded, the output was safe.",
+            False: "That module in fp32 was tried, and is not enough by itself: `numstab plan` finds the rest.",
         }[self.keeping_helps]
         other = f"Or use {self.other_format}, which was safe on the traced inputs." if self.other_format else ""
         return " ".join(filter(None, (keeping, other)))

@@ -14,8 +14,8 @@ from numstab_core.numerics.measures import DB_PER_BIT, sqnr_db
 from numstab_core.numerics.summary import Squares, Values
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Severity
-from numstab_core.rules.ops import TracedOp
 from numstab_core.rules.rule import RuleTable, Words
+from numstab_core.rules.running.ops import TracedOp
 
 NOTABLE_SHARE = 0.2  # of the error: at most five ops can have as much, so each is worth naming
 DOMINANT_SHARE = 0.5  # in a safe run, an op is named only if it does more harm than all the others

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
-from numstab_core.rules.ops import TracedOp
 from numstab_core.rules.outputs import sqnr_severity
 from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.running.ops import TracedOp
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The rules for what goes wrong inside a running model."""
