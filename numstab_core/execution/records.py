@@ -73,6 +73,7 @@ class OpRecord:
     layer: LayerRecord | None = None
     constant_names: tuple[str, ...] = ()  # where the model has names for its `constants`
     function_name: str = ""  # torch's for the op, where its back end has another
+    epsilons: dict[float, float] = field(default_factory=dict)  # the reference's, each with the other one used here
 
     @property
     def function(self) -> str:
@@ -98,7 +99,7 @@ class OpRecord:
 
     @property
     def inexact(self) -> bool:
-        return bool(self.own.changed or any(self.rounded_operands))
+        return bool(self.own.changed or self.epsilons or any(self.rounded_operands))
 
     @property
     def overflowed(self) -> bool:

@@ -185,6 +185,8 @@ class _Check:
             self.notes.append(f"{undefined:,} of the function's outputs are NaN or infinite at these inputs.")
         if problem.widening:
             self.notes.append("The function uses narrower types inside. They were raised to float64 for the check.")
+        if zero := [name for name in problem.parameters if (x := problem.variables[name]).dim() > 1 and not x.any()]:
+            self.notes.append(f"{zero[0]} is all zero, which can hide a fault before it. Try other weights too.")
         bits, reports = self._correct_bits(exact), dict[str, InputReport]()
         for name, gradient in analytical.items():
             self.done, self.activity = len(reports) / len(analytical), f"Checking {name}"

@@ -125,6 +125,7 @@ class Expression:
                 library = _dotted(owner)
                 if library not in _LIBRARIES or library.partition(".")[0] in self._names:
                     return self._call(callee, name, [owner, *args], keywords)
+                name = "matmul" if library in _NUMPY and name == "dot" else name
                 by_numpy = {"correction": 0} if library in _NUMPY and name in ("var", "std") else {}
                 return self._call(callee, name, args, keywords, by_numpy)
         return self._refuse(node, "This is not allowed in an expression.")

@@ -46,8 +46,8 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return {name.replace("_orig_mod.", ""): tensor for name, tensor in named}
 
 
-def save_step(path: Path, name: str, module: nn.Module, inputs: Batch, random_state: Tensor) -> None:
-    """`module` is the part of the model, of that name, which the loop called."""
+def save_step(path: Path, name: str, module: nn.Module, inputs: Batch, random_state: Tensor, phase: str) -> None:
+    """`module` is the part of the model, of that name, which the loop called. `phase` is where it failed, if known."""
     tensors = {_WEIGHTS + key: tensor for key, tensor in _tensors_of(module).items()} | {_RANDOM_STATE: random_state}
 
     def plain(value: Any) -> Any:
@@ -66,7 +66,7 @@ def save_step(path: Path, name: str, module: nn.Module, inputs: Batch, random_st
     about = {"version": _VERSION, "module": name, "inputs": plain((inputs.args, inputs.kwargs)), "training": training}
     copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
     with writing(path):
-        save_file(copies, path, {_KEY: json.dumps(about)})
+        save_file(copies, path, {_KEY: json.dumps(about | {"phase": phase})})
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class SavedStep:
     weights: dict[str, Tensor]
     training: frozenset[str]
     random_state: Tensor
+    phase: str
 
     def put_on(self, model: nn.Module) -> nn.Module:
         """A copy of the part that was called, as it was at the step."""
@@ -116,4 +117,4 @@ def read_step(place: str | os.PathLike[str]) -> SavedStep:
 
         weights = {key.removeprefix(_WEIGHTS): x for key, x in tensors.items() if key.startswith(_WEIGHTS)}
         inputs, training = Batch(*built(about["inputs"])), frozenset(about["training"])
-        return SavedStep(path.name, about["module"], inputs, weights, training, tensors[_RANDOM_STATE])
+        return SavedStep(path.name, about["module"], inputs, weights, training, tensors[_RANDOM_STATE], about["phase"])

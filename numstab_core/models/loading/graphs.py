@@ -25,7 +25,7 @@ def load(path: Path, prompt: Prompt, progress: Progress, label: str | None = Non
     progress(0, f"Loading {(label := label or path.name)}")
     graph = read_graph(path, label)
     task, inputs = _task_and_inputs(graph, companions_folder(path), prompt)
-    task.counts_whole_numbers = True
+    task.has_float_indices = True
     runner = OnnxRunner(graph, batches_of(inputs.batches))
     subject = GraphSubject(tuple(runner.batches), label, task, runner=runner).described_by(inputs)
     if runner.also_scored:

@@ -21,6 +21,7 @@ from numstab_core.models.inputs.prompt import Prompt
 from numstab_core.models.inputs.saved_step import SavedStep, is_saved_step, read_step
 from numstab_core.models.loading.subject import GraphSubject, Subject, batches_of, subject_of
 from numstab_core.models.tasks.registry import Judging
+from numstab_core.results.run import Skipped
 
 
 def resolve(model: Any, prompt: Prompt, judging: Judging, effort: Effort, progress: Progress) -> Subject:
@@ -70,9 +71,13 @@ def _at_a_step(model: Any, step: SavedStep, effort: Effort, progress: Progress) 
     prompt = Prompt() if is_named and is_script(model) else Prompt(step.inputs.kwargs or step.inputs.args)
     subject = torch_only(_subject(model, prompt, effort, progress))
     note = f"The weights, the inputs and the random state are those of {step.label}."
-    return replace(
-        subject, model=step.put_on(subject.model), batches=(step.inputs,), notes=(note,), labels=(step.label,)
-    )
+    unread = subject.unread
+    if not step.phase:
+        unread += (Skipped("The step's failure", "it came after the model, as in the loss", unread=1),)
+    elif step.phase == "backward" and not effort.whole_copies:
+        unread += (Skipped("The step's failure", "it is in the backward pass, so trace it with --backward", unread=1),)
+    subject = replace(subject, model=step.put_on(subject.model), batches=(step.inputs,), unread=unread)
+    return replace(subject, notes=(note,), labels=(step.label,))
 
 
 def _with_data(subject: Subject, prompt: Prompt) -> Subject:

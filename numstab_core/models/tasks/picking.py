@@ -39,10 +39,15 @@ def numbers_in(output: Any) -> Picked:
     return list(_numbers(_without_by_products(output), "", frozenset()))
 
 
-def whole_numbers_in(output: Any) -> Picked:
-    """Its parts that are labels or indices, also as floats if they are so large that 16 bits could merge them."""
-    parts = ((str(name), value) for name, value in _parts(output).items() if isinstance(value, Tensor))
-    return [(name, value) for name, value in parts if not value.is_floating_point() or _holds_indices(value)]
+def whole_numbers_in(output: Any, other: Any, as_floats: bool) -> tuple[Picked, Picked]:
+    """The parts of `output` that are labels or indices, and the same parts of `other`.
+
+    With `as_floats`, so are whole floats that are large enough for 16 bits to merge them.
+    """
+    own, others = ({str(k): v for k, v in _parts(x).items() if isinstance(v, Tensor)} for x in (output, other))
+    is_whole = {name: not (x.is_floating_point() or x.is_complex()) for name, x in own.items() if name in others}
+    names = [name for name, is_so in is_whole.items() if is_so or (as_floats and _holds_indices(own[name]))]
+    return [(name, own[name]) for name in names], [(name, others[name]) for name in names]
 
 
 def _holds_indices(value: Tensor) -> bool:

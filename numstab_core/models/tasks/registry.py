@@ -55,7 +55,7 @@ class Judging:
 
     def applied_to(self, task: Task) -> Task:
         if self.output_kind:
-            counts, task = task.counts_whole_numbers, _OF_KIND[self.output_kind](task.companions)
-            task.counts_whole_numbers = counts
+            has_them, task = task.has_float_indices, _OF_KIND[self.output_kind](task.companions)
+            task.has_float_indices = has_them
         task.metric = self.metric
         return task

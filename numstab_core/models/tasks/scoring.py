@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -45,7 +45,7 @@ class Reader(Protocol):
     """What scoring needs of a task."""
 
     metric: OwnMetric | None
-    counts_whole_numbers: bool
+    has_float_indices: bool
 
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked: ...
 
@@ -128,11 +128,7 @@ class _Expected:
         loss_breaks = _losses_are_finite(self._output) and not _losses_are_finite(output)
         if loss_breaks or not _are_finite([value for _, value in picked]):
             return Tally(Status.NOT_FINITE, self.extent)
-        whole = (
-            whole_numbers_in(self._output) if self._task.counts_whole_numbers and isinstance(output, Mapping) else []
-        )
-        found = [(name, output[name]) for name, _ in whole if isinstance(output.get(name), Tensor)]
-        whole = [(name, value) for name, value in whole if name in dict(found)]
+        whole, found = whole_numbers_in(self._output, output, self._task.has_float_indices)
         if shapes := _other_shapes(picked, self.picked) or _other_shapes(found, whole):
             return Tally(Status.OTHER_SHAPE, self.extent, shapes)
         differences, choices = {}, {}
@@ -156,8 +152,8 @@ class _Expected:
                 choices[name] = Choices(kl, first, second, positions_of(pairs[0][0], self._batch) if by_token else None)
         seen = (self._seen, self._task.observe(output, self._batch)) if for_metrics else None
         own = self._own_metric(self._task.metric, output) if for_metrics and self._task.metric else None
-        changed = sum(int((x != y).sum()) for (_, x), (_, y) in zip(whole, found, strict=True))
-        counts = changed, sum(value.numel() for _, value in whole)
+        parts = [(int((x != y).sum()), x.numel()) for (_, x), (_, y) in zip(whole, found, strict=True) if x.numel()]
+        counts = max(parts, key=lambda part: (part[0] / part[1], -part[1]), default=(0, 0))  # a mask must not dilute it
         return Tally(Status.SCORED, self.extent, None, differences, choices, self.logits, kl_is_harm, seen, own, counts)
 
     def _own_metric(self, metric: OwnMetric, output: Any) -> tuple[float, float]:

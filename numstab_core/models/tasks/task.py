@@ -32,7 +32,7 @@ class Task:
     metric: OwnMetric | None = None
     unread: tuple[Skipped, ...] = ()  # steps after the model that belong to it, and are not run
     written_batches: int | None = 0  # for how many the model writes text, on both sides; None is all
-    counts_whole_numbers = False  # among the outputs. A graph's are what it is for; a module's are mostly by-products.
+    has_float_indices = False  # whether large whole floats among its outputs are indices, as a graph's often are
 
     def __init__(self, companions: Companions | None = None) -> None:
         self.companions = companions or Companions()

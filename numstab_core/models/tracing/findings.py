@@ -190,6 +190,7 @@ class Explainer:
             rounds_operands=any(op.rounded_operands),
             later_sums=list(self._later_sums(op)),
             peak_score=self._score_made_by(op),
+            epsilons=op.epsilons,
             accumulates=op.function in op_names.RUNNING_SUMS,
             constant_names=dict(zip(op.constants, op.constant_names, strict=False)),
         )

@@ -1,13 +1,17 @@
 """Traces a model under any number of Precisions: a verdict from all its batches, and blame from the worst few."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import Effort, checked_forecast
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.runner import TorchRunner
+from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress, part_of
+from numstab_core.execution import op_names
 from numstab_core.execution.baseline import Baseline, recorded_baseline
 from numstab_core.execution.precision import Precision, expand_recipe
 from numstab_core.execution.runner import Runner
@@ -17,14 +21,15 @@ from numstab_core.models.tasks.writing import writer_for
 from numstab_core.models.tracing.blaming import Overall, name_of, trace_precision
 from numstab_core.models.tracing.graphs import on_graph
 from numstab_core.models.tracing.quantised import Quantised, Quantising, quantised_on
-from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.results.vocabulary import Recipe, Verdict
+from numstab_core.results.vocabulary import Recipe, Role, Verdict
 from numstab_core.rules.outputs import OUTPUT, Output
 
 SURVEYED = len(Recipe) * len(MODEL_FORMATS)
 _SWEEP_SHARE = 0.6  # of the progress bar
+_NEAR_THE_END_OF_FP32 = 2.0**120
 
 
 def survey(subject: Subject | GraphSubject, effort: Effort, progress: Progress) -> dict[str, Run]:
@@ -51,6 +56,27 @@ def trace_each(
     progress: Progress,
 ) -> dict[str, Run]:
     """By name, in their order. They share the reference's runs. Gradients are traced too if `effort` allows."""
+    runs = _traced(subject, candidates, effort, thresholds, progress)
+    if isinstance(subject, Subject) and effort.reference is FP32 and any(map(_overflows_on_both_sides, runs.values())):
+        with suppress(NumstabError):  # it does not fit, or cannot run in float64
+            return _traced(subject, candidates, replace(effort, reference=FP64), thresholds, progress)
+    return runs
+
+
+def _overflows_on_both_sides(run: Run) -> bool:
+    """Then the two can agree on a finite output that is wrong, and only float64 can tell."""
+    ops = run.table[(run.table["inf"] > run.table["mismatched"]) & (run.table["role"] == Role.ACTIVATION)]
+    grows = ops["op"].isin(op_names.GROWING | {"pow"}) | (ops["max"] > _NEAR_THE_END_OF_FP32)
+    return run.verdict != Verdict.UNSAFE and bool(grows.any())
+
+
+def _traced(
+    subject: Subject | GraphSubject,
+    candidates: Sequence[Precision | Quantising],
+    effort: Effort,
+    thresholds: Thresholds,
+    progress: Progress,
+) -> dict[str, Run]:
     with isolated(effort.device):
         runner, pairs = _ready(subject, candidates, effort, progress)
         precisions, names = [precision for precision, _ in pairs], [name_of(*pair) for pair in pairs]

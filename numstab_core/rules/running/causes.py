@@ -44,6 +44,7 @@ class Culprit(TracedOp):
     peak_score: float = 0.0  # of the fused attention whose queries or keys it makes
     constant_names: Mapping[float, str] = field(default_factory=dict)  # in a graph
     accumulates: bool = False  # term by term, in its own type
+    epsilons: Mapping[float, float] = field(default_factory=dict)  # the reference's, each with the one used here
 
     @property
     def peak(self) -> float:
@@ -70,6 +71,15 @@ CAUSES: RuleTable[Culprit] = RuleTable()
 
 def _as_the_output(op: Culprit) -> Severity:
     return op.severity
+
+
+@CAUSES.rule("constant", _as_the_output, when=lambda op: op.epsilons, basis="The two runs do not use the same number.")
+def epsilon_of_the_type(op: Culprit) -> Words:
+    true, own = next(iter(op.epsilons.items()))
+    return op.words(
+        f"uses {own:.3g} where the reference uses {true:.3g}, as when an epsilon comes from finfo of the input's type.",
+        "Use a fixed epsilon, or do this step in fp32.",
+    )
 
 
 @CAUSES.rule(

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from numstab_core.base.phrases import counted
-from numstab_core.numerics.formats import TF32, Format
+from numstab_core.numerics.formats import FP32, TF32, Format
 from numstab_core.numerics.kernels.own_error import OwnError
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.sites import Site
@@ -66,6 +66,8 @@ class Overflow(TracedOp):
     def advice(self) -> str:
         if self.adds_mask:
             return "A row that is masked throughout becomes all -inf. Mask by selecting, or with half of finfo.min."
+        if FP32.largest < self.peak < math.inf:
+            return "It overflows in fp32 too. Scale its operand down, or rewrite the formula."
         return f"{self.keep_wide}, and whatever its result is added to. Or scale it down by a power of two."
 
 

@@ -1,13 +1,17 @@
 """The words for a step that was not finite, from the fault in its note."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from numstab_core.base.phrases import listed
 from numstab_core.results.origins import Origin
-from numstab_core.rules.rule import Location, Words
+from numstab_core.results.verdicts import Finding
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.running.origins import ORIGIN, FirstSpoilt
 
 Fault = dict[str, Any]
@@ -28,6 +32,28 @@ def fault_words(step: int, fault: Fault) -> Words:
         return Words(message, found.advice, location._replace(op=origin.site.op))
     what, advice = _PHASES[fault["phase"]](fault, "NaN" if math.isnan(fault["value"]) else "infinite")
     return Words(f"At step {step:,}, {what}", advice, location)
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """A batch whose output was not finite, and which the loop left out of its step."""
+
+    step: int
+    fault: Fault
+    location: Location = Location()  # noqa: RUF009
+
+
+DROPPED: RuleTable[Dropped] = RuleTable()
+
+
+@DROPPED.rule("dropped_batch", Severity.RISKY, when=lambda batch: True, basis="The guard only hides the fault.")
+def dropped_batch(batch: Dropped) -> Words:
+    words = fault_words(batch.step, batch.fault)
+    return words._replace(message=f"{words.message} The loop left that batch out, and may have left out later ones.")
+
+
+def dropped_findings(notes: list[dict[str, Any]]) -> Iterator[Finding]:
+    return DROPPED.findings(*[Dropped(note["step"], note["dropped"]) for note in notes if "dropped" in note][:1])
 
 
 def _weights(fault: Fault, value: str) -> tuple[str, str]:

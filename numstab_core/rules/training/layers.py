@@ -1,4 +1,4 @@
-"""The rules for what a run's layers show over time: headroom that runs out, and gradients that vanish."""
+"""The rules for what a run's layers show over time: headroom that runs out, and gradients that fade."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +13,14 @@ from numstab_core.results.vocabulary import Role, Severity
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.training.updates import update_findings
 
+_FP16 = FORMATS["fp16"]
 LAST_STEPS = 3  # of those recorded, which stand for the run as it is now
 _FEWEST_POINTS, _MOST_POINTS = 5, 200  # to fit a trend to: fewer fit any line, and more only take longer
 
 
-def layer_findings(table: pd.DataFrame, failure: int | None, eps: float | None) -> Iterator[Finding]:
+def layer_findings(
+    table: pd.DataFrame, curves: pd.DataFrame, failure: int | None, eps: float | None
+) -> Iterator[Finding]:
     """From the steps before the first `failure`."""
     steps = np.unique(table["step"].dropna().to_numpy("int64"))
     if not (steps := steps if failure is None else steps[steps < failure]).size:
@@ -29,7 +32,8 @@ def layer_findings(table: pd.DataFrame, failure: int | None, eps: float | None) 
         own = rows[(rows["format"] == format) & (rows["role"] != Role.GRADIENT)]
         yield from PEAK_TREND.findings(*_trends(own, FORMATS[format], int(steps[0])))
     last = table[table["step"].isin(steps[-LAST_STEPS:])]
-    yield from LAYER_GRADIENT.findings(*_gradients(last))
+    flushed = list(NARROW_GRADIENT.findings(*_narrow_gradients(last, curves)))
+    yield from flushed or LAYER_GRADIENT.findings(*_gradients(last))
     yield from update_findings(last, eps)
 
 
@@ -153,3 +157,42 @@ def _gradients(last: pd.DataFrame) -> list[LayerGradient]:
         LayerGradient(Location(name, module, step=step), norm, largest)
         for (name, module), norm in norms.sort_values().items()
     ]
+
+
+@dataclass(frozen=True)
+class NarrowGradient:
+    """The smallest of those that are really held in fp16."""
+
+    location: Location
+    size: float  # the root mean square of its nonzero values, in fp16's smallest steps. Its highest in the last steps.
+    is_scaled: bool
+
+
+NARROW_GRADIENT: RuleTable[NarrowGradient] = RuleTable()
+
+
+@NARROW_GRADIENT.rule(
+    "underflow",
+    lambda gradient: Severity.UNSAFE if gradient.size < 2 else Severity.RISKY,
+    when=lambda gradient: gradient.size < 5,
+    basis="Five steps leave 25 dB, the limit for an output. Under two, much of the gradient has become zero.",
+)
+def underflow(gradient: NarrowGradient) -> Words:
+    return Words(
+        f"{gradient.location.name} underflows in fp16: what is left of it is only {gradient.size:.1f} times the "
+        f"smallest value, {_FP16.smallest:.2g}.",
+        "Raise the loss scale, or train in bf16." if gradient.is_scaled else "Use a GradScaler, or train in bf16.",
+    )
+
+
+def _narrow_gradients(last: pd.DataFrame, curves: pd.DataFrame) -> Iterator[NarrowGradient]:
+    """Of outputs only, since a bias before a norm or a softmax rightly has no gradient."""
+    is_narrow = (last["role"] == Role.GRADIENT) & (last["dtype"] == _FP16.name) & (last["zeros"] < last["count"])
+    if (rows := last[is_narrow & last["name"].str.endswith("output.grad")]).empty:
+        return
+    scale = rows["step"].map(curves.set_index("step")["loss_scale"]).astype(float)
+    size = np.hypot(rows["mean"], rows["std"]) * np.sqrt(rows["count"] / (rows["count"] - rows["zeros"]))
+    sizes = (size * scale.fillna(1) / _FP16.smallest).groupby([rows["name"], rows["module"]]).max().dropna()
+    for (name, module), least in sizes.nsmallest(1).items():
+        location = Location(name, module, "", _FP16.name, int(rows["step"].max()))
+        yield NarrowGradient(location, least, bool(scale.notna().any()))

@@ -21,6 +21,7 @@ from numstab_core.results.vocabulary import RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.rules.training.curves import curve_findings
+from numstab_core.rules.training.faults import dropped_findings
 from numstab_core.rules.training.layers import layer_findings
 from numstab_core.training.analysis.trainer_state import is_trainer_state
 from numstab_core.training.recording.journal import first_rank_path, rank_path
@@ -65,7 +66,7 @@ def _judged(header: dict[str, Any], ranks: dict[int, container.Content], back: i
     curves = curve.from_notes(notes)
     eps = next((float(note["eps"]) for note in reversed(notes) if note.get("eps") is not None), None)
     details = TrainingDetails(curve.as_details(curves), eps).as_dict()
-    overruled = max(len(ranks[rank].batches) - sum(map(len, own)) for rank, own in runs.items())
+    overruled = max(_overruled(ranks[rank].batches, own) for rank, own in standing.items())
     size = min(int(header["ranks"]), _MOST_RANKS)
     lost = _lost(ranks, size, notes, values_in(table))
     evidence = " ".join(
@@ -84,7 +85,8 @@ def _judged(header: dict[str, Any], ranks: dict[int, container.Content], back: i
     # From the first NaN on, every other NaN is its consequence.
     stored = [f for f in run.findings if failure is None or f.step is None or f.step < failure or f.kind == "overflow"]
     stored = [finding for finding in stored if finding.kind != "all_zero"]  # as any fresh bias is
-    findings = worst_first([*curve_findings(curves), *layer_findings(run.table, failure, eps), *stored])
+    of_layers = layer_findings(run.table, curves, failure, eps)
+    findings = worst_first([*curve_findings(curves), *dropped_findings(notes), *of_layers, *stored])
     verdicts = {format: verdict_of(findings, format) for format in (*verdicts, *run.verdicts)}
     used = {*map(str, table["dtype"].unique()), *(note["autocast"] for note in notes if "autocast" in note)}
     used |= {"fp16"} if curves["loss_scale"].notna().any() else set()
@@ -92,6 +94,12 @@ def _judged(header: dict[str, Any], ranks: dict[int, container.Content], back: i
     findings = worst_first(_as_a_forecast(finding) if finding.format in unused else finding for finding in findings)
     details = TrainingDetails(curve.as_details(curves), eps, unused).as_dict()
     return with_coverage(replace(run, findings=findings, verdicts=verdicts, details=details))
+
+
+def _overruled(batches: list[container.StoredBatch], run: list[container.StoredBatch]) -> int:
+    """A run's last batch is never overruled, so those that are lie among its own."""
+    places = {id(batch): place for place, batch in enumerate(batches)}
+    return places[id(run[-1])] - places[id(run[0])] + 1 - len(run) if run else 0
 
 
 def _as_a_forecast(finding: Finding) -> Finding:

@@ -12,26 +12,26 @@ from numstab_core.training.recording.updates import Shares, sample_of
 
 
 class Averages:
-    """One is known by being written to, or by its name, since a write through `.data` leaves no trace."""
+    """One is known by being written to, or by its name. A write through `.data` shows only if some value moves."""
 
     def __init__(self, layers: Layers) -> None:
         self._layers = layers
-        self._seen: dict[
-            str, tuple[int, Tensor | None]
-        ] = {}  # each one's version and sample, when it was last recorded
+        self._seen: dict[str, tuple[int, Tensor]] = {}  # each one's version and sample at the last recorded step
+        self._moving: set[str] = set()
 
     def shares(self) -> Iterator[Shares]:
         for place, tensor in self._layers.parameters:
             if tensor.requires_grad or tensor.element_size() != 2 or not place.wanted or not tensor.numel():
                 continue
-            version, before = self._seen.get(place.name, (version_of(tensor), None))
-            is_moved = version != version_of(tensor) or AVERAGE_NAME.search(place.name)
-            self._seen[place.name] = version_of(tensor), (now := sample_of(tensor) if is_moved else None)
-            if before is not None and now is not None and not self._has_arrived(tensor, now):
-                yield (
-                    (place.name, format_of_dtype(tensor.dtype).name),
-                    {"lost_updates": float((now == before).float().mean())},
-                )
+            version, before = self._seen.get(place.name, (0, None))
+            self._seen[place.name] = version_of(tensor), (now := sample_of(tensor))
+            if before is None:
+                continue
+            unmoved = float((now == before).float().mean())
+            if unmoved < 1 or version != version_of(tensor) or AVERAGE_NAME.search(place.name):
+                self._moving.add(place.name)
+            if place.name in self._moving and not self._has_arrived(tensor, now):
+                yield (place.name, format_of_dtype(tensor.dtype).name), {"lost_updates": unmoved}
 
     def _has_arrived(self, average: Tensor, sample: Tensor) -> bool:
         """An average of a frozen weight has nowhere to go."""

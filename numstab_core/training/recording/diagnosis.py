@@ -33,22 +33,27 @@ class Diagnosis:
     call: ModelCall | None  # that shows it
 
 
-def diagnose(
-    layers: Layers, calls: Sequence[ModelCall], optimizers: Sequence[Optimizer], has_stepped: bool
-) -> Diagnosis:
-    """While the weights are still those of the step."""
-    if fault := _spoilt_weight(layers, optimizers, has_stepped):
-        return Diagnosis(fault, None)
+def diagnose(calls: Sequence[ModelCall], side_calls: Sequence[ModelCall] = ()) -> Diagnosis:
+    """While the weights are still those of the step. `side_calls` built no graph, as a teacher's do not."""
+    found = _in_forward(calls)
+    if not (found and found.fault and found.fault["phase"] != "batch"):
+        found = _in_forward(side_calls) or found
+    if found:
+        return found
+    for call in calls:
+        if origin := call.origin(backward=True):
+            return Diagnosis(_at("backward", origin), call)
+    return Diagnosis(None, calls[-1] if calls else None)
+
+
+def _in_forward(calls: Sequence[ModelCall]) -> Diagnosis | None:
     for call in calls:
         if (origin := call.origin(backward=False)) and origin.cause is not Cause.FILLED:
             if origin.cause is Cause.GIVEN and (spoilt := call.spoilt_input()):
                 return Diagnosis({"phase": "batch", "name": spoilt[0], "module": "", "value": spoilt[1]}, call)
             is_loss = op_names.op_type(origin.site.op, "") is OpType.LOSS or "loss" in origin.site.module.lower()
             return Diagnosis(_at("loss" if is_loss else "forward", origin), call)
-    for call in calls:
-        if origin := call.origin(backward=True):
-            return Diagnosis(_at("backward", origin), call)
-    return Diagnosis(None, calls[-1] if calls else None)
+    return None
 
 
 def _at(phase: str, origin: Origin) -> Fault:
@@ -63,7 +68,7 @@ def _at(phase: str, origin: Origin) -> Fault:
     }
 
 
-def _spoilt_weight(layers: Layers, optimizers: Sequence[Optimizer], has_stepped: bool) -> Fault | None:
+def spoilt_weight(layers: Layers, optimizers: Sequence[Optimizer], has_stepped: bool) -> Fault | None:
     for place, weight in layers.parameters:
         if (values := local(weight)).numel() and weight.requires_grad and not values.isfinite().all():
             value = math.nan if values.isnan().any() else math.inf

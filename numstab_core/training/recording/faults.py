@@ -51,6 +51,9 @@ class Sentinel:
         if len(self._sums) < _MOST_OUTPUTS:
             self._sums.append((place, sum_of(value)))
 
+    def latest(self) -> list[Tensor]:
+        return [total for _, total in self._sums[-1:]]
+
     def fault(self, loss: float, norms: dict[Place, float]) -> dict[str, Any] | None:
         """Where the step first was not finite: in a layer's output, in the loss, or in a gradient."""
         broken = [place for place, norm in norms.items() if not math.isfinite(norm)]

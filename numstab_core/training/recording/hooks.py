@@ -35,7 +35,8 @@ from numstab_core.training.recording.replay import Conditions, ModelCall
 class Listener(Protocol):
     def wants_gradient(self, place: Place) -> bool: ...
     def before_call(self) -> None: ...
-    def on_call(self, call: ModelCall) -> None: ...
+    def on_call(self, call: ModelCall, losses: list[Tensor]) -> None: ...
+    def on_side_call(self, call: ModelCall) -> None: ...
     def on_output(self, place: Place, value: Tensor) -> None: ...
     def on_output_gradient(self, place: Place, gradient: Tensor | None) -> None: ...
     def on_scaler(self, scaler: Any) -> None: ...
@@ -102,9 +103,10 @@ class Hooks:
             return
         if not self._depth:
             self._training, self._conditions = torch.is_grad_enabled(), None
-            if self._training and backward_pass_id() is None:
-                self._listen_to_scalers()
-                self._listener.before_call()
+            if backward_pass_id() is None:
+                if self._training:
+                    self._listen_to_scalers()
+                    self._listener.before_call()
                 self._conditions = Conditions.now(self._layers.device)
         self._depth += 1
 
@@ -113,12 +115,21 @@ class Hooks:
         if torch.compiler.is_compiling() or not self._is_ours(module):
             return
         self._depth, output, inner = max(self._depth - 1, 0), rest[-1], uncompiled(module)
-        if not self._training or is_inside_vmap():
+        if is_inside_vmap():
             return
         place = self._outputs[id(module) if id(module) in self._outputs else id(inner)]
-        if not self._depth and self._conditions and rest[1:]:
-            self._listener.on_call(ModelCall(place.module, inner, Batch(args, rest[0]), self._conditions))
+        conditions = self._conditions if not self._depth and rest[1:] else None
+        call = conditions and ModelCall(place.module, inner, Batch(args, rest[0]), conditions)
+        if not self._training:
+            if call:
+                self._listener.on_side_call(call)
+            return
         values = [tensor for tensor in tensors_in(output) if is_real(tensor) and not tensor.is_nested]
+        self._on_values(place, values)
+        if call:
+            self._listener.on_call(call, [value.detach() for value in values if not value.dim()])
+
+    def _on_values(self, place: Place, values: list[Tensor]) -> None:
         again = backward_pass_id() is not None  # activation checkpointing, inside the backward pass
         if not self._depth and not again:
             for value in values:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -87,8 +88,9 @@ class Recorder:
     def _save(self, diagnosis: Diagnosis) -> None:
         if self._failure and (call := diagnosis.call):
             try:
+                phase = diagnosis.fault["phase"] if diagnosis.fault else ""
                 random_state = next(iter(call.conditions.random_states.values()))
-                save_step(self._failure, call.name, call.module, call.inputs, random_state)
+                save_step(self._failure, call.name, call.module, call.inputs, random_state, phase)
             except NumstabError as error:
                 _LOG.warning("%s", error)
 
@@ -122,9 +124,15 @@ class Recorder:
         watch.now = StepObservations(self._step % self._every == 0)
 
     def close(self) -> None:
-        self._closed = True
-        self._hooks.remove()
-        self._journal.close()
+        """A loop that stops at a NaN has not ended that step, so it is ended here."""
+        try:
+            with suppress(RuntimeError):  # as after a device's error, which the loop has raised already
+                if not self._closed and self._watch.is_failing():
+                    self.step(self._watch.seen_loss())
+        finally:
+            self._closed = True
+            self._hooks.remove()
+            self._journal.close()
 
     def __enter__(self) -> Self:
         return self

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from numstab_core.backends.torch.interception.spoiling import OriginFinder
 from numstab_core.backends.torch.isolation import generator_of
@@ -69,7 +71,7 @@ class ModelCall:
         """None if it cannot be run alone, as when its weights are sharded, or if the fault does not come back."""
         if _is_sharded(self.module):
             return None
-        with suppress(Exception), torch.enable_grad(), eagerly():
+        with suppress(Exception), torch.enable_grad(), eagerly(), _without_checkpoints():
             model, finder = copied(self.module, torch.clone, lambda weight: weight), OriginFinder()
             inputs = self.inputs.mapped(lambda tensor: tensor.detach().clone())
             with self.conditions.restored(), finder.watching(model, self.name):
@@ -80,6 +82,11 @@ class ModelCall:
             if found := finder.in_backward if backward else finder.origin_of(output):
                 return replace(found, site=found.site._replace(module=without_wrappers(f"{found.site.module}.")[:-1]))
         return None
+
+
+def _without_checkpoints() -> AbstractContextManager[Any]:
+    """The reentrant kind builds its graph during the backward pass, where no op is watched."""
+    return patch.object(CheckpointFunction, "apply", lambda function, _keeps_random_state, *args: function(*args))
 
 
 def _is_sharded(model: nn.Module) -> bool:

@@ -18,13 +18,14 @@ from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.results.vocabulary import Role
 from numstab_core.training.recording import faults
 from numstab_core.training.recording.averages import Averages
-from numstab_core.training.recording.diagnosis import Diagnosis, Fault, diagnose, ops_of_loss
+from numstab_core.training.recording.diagnosis import Diagnosis, Fault, diagnose, ops_of_loss, spoilt_weight
 from numstab_core.training.recording.layers import Layers, Place
 from numstab_core.training.recording.on_device import PartialSummary, collect, measure
 from numstab_core.training.recording.replay import ModelCall
 from numstab_core.training.recording.updates import Updates
 
 _MOST_CALLS, _MOST_LOSSES = 256, 100_000  # in a step. They bound the memory if a loop stops calling `step`.
+_MOST_SIDE_CALLS = 2
 
 
 @dataclass
@@ -48,8 +49,11 @@ class StepObservations:
     norms: faults.Norms | None = None  # at the end of the last backward pass: still scaled, and not yet clipped
     mark: list[tuple[int, int]] = field(default_factory=list)  # of the gradients then
     calls: list[ModelCall] = field(default_factory=list)
+    ends: list[list[Tensor]] = field(default_factory=list)  # of each call: its losses, and the sum of its output
+    side_calls: list[ModelCall] = field(default_factory=list)  # the last few without a graph
     last_node: int = 0  # autograd's number, at the end of the last call
     losses: list[Tensor] = field(default_factory=list)  # that backward passes began from, and so scaled
+    loss_ops: dict[str, None] = field(default_factory=dict)  # those that can fail, in all losses but the last
     loss_gradients: list[Tensor] = field(default_factory=list)  # one sum for each of the model's outputs
     diagnosis: Diagnosis | None = None
     sentinel: faults.Sentinel = field(default_factory=faults.Sentinel)
@@ -70,7 +74,7 @@ class Watch:
         self._averages, self.now = Averages(layers), StepObservations(False)
         self.on_start: Callable[[], None] | None = None  # called once, before training first touches the model
         self.on_diagnosis: Callable[[Diagnosis], None] | None = None  # the same, while a failing step's weights stand
-        self._has_stepped = False
+        self._has_stepped = self._has_dropped = False
 
     @property
     def has_optimizer_state(self) -> bool:
@@ -81,9 +85,19 @@ class Watch:
             self.on_start = None
             start()
 
-    def on_call(self, call: ModelCall) -> None:
-        self.now.calls = [*self.now.calls[1 - _MOST_CALLS :], call]
-        self.now.last_node = next_node_number()
+    def on_call(self, call: ModelCall, losses: list[Tensor]) -> None:
+        now = self.now
+        if now.losses:  # its graph is let go, and then the next call's cannot be told from it
+            now.loss_ops |= dict.fromkeys(ops_of_loss(now.losses[-1], now.last_node))
+            now.losses[-1] = now.losses[-1].detach()
+        now.calls = [*now.calls[1 - _MOST_CALLS :], call]
+        now.ends = [*now.ends[1 - _MOST_CALLS :], [*losses, *now.sentinel.latest()]]
+        now.last_node = next_node_number()
+
+    def on_side_call(self, call: ModelCall) -> None:
+        """One that is given an object, such as a cache, would keep too much alive."""
+        if all(isinstance(x, Tensor | float | int | None) for x in (*call.inputs.args, *call.inputs.kwargs.values())):
+            self.now.side_calls = [*self.now.side_calls, call][-_MOST_SIDE_CALLS:]
 
     def on_loss(self, loss: Tensor) -> None:
         self.now.losses = [*(each.detach() for each in self.now.losses[-_MOST_LOSSES:]), loss]
@@ -98,9 +112,33 @@ class Watch:
         return sum(float(loss.detach()) for loss in self.now.losses) / scale if self.now.losses else math.nan
 
     def _diagnose(self) -> None:
-        if self.on_diagnosis and self.now.diagnosis is None:
-            self.now.diagnosis = diagnose(self.layers, self.now.calls, self._optimizers, self._has_stepped)
-            self.on_diagnosis(self.now.diagnosis)
+        if self.on_diagnosis and (now := self.now).diagnosis is None:
+            side_calls = () if math.isfinite(self.seen_loss()) else now.side_calls
+            weight = spoilt_weight(self.layers, self._optimizers, self._has_stepped)
+            now.diagnosis = Diagnosis(weight, None) if weight else diagnose(now.calls, side_calls)
+            self.on_diagnosis(now.diagnosis)
+
+    def _spoilt_calls(self) -> list[ModelCall]:
+        pairs = zip(self.now.calls, self.now.ends, strict=True)
+        return [call for call, ends in pairs if not all(float(end) < math.inf for end in ends)]
+
+    def is_failing(self) -> bool:
+        """Whether a step that has not ended has gone wrong, or the last update has, as the run's first failure."""
+        if self.on_start or not self.on_diagnosis:
+            return False
+        norms = self._norms().values() if self.now.norms and self.now.scale is None else ()
+        weight = spoilt_weight(self.layers, self._optimizers, self._has_stepped)
+        return bool(weight or self._spoilt_calls()) or not all(map(math.isfinite, norms))
+
+    def _dropped(self) -> Fault | None:
+        """The run's first call that was not finite, in a step that was. Some call must have had no backward pass."""
+        if self._has_dropped or not self.on_diagnosis or len(self.now.calls) <= len(self.now.losses):
+            return None
+        if calls := self._spoilt_calls():
+            self._has_dropped = True
+            self.on_diagnosis(found := diagnose(calls[:1]))
+            return found.fault
+        return None
 
     def _diagnose_if_spoilt(self) -> None:
         """A scaler will skip such a step, and `note` then finds the weights unchanged."""
@@ -178,8 +216,13 @@ class Watch:
         if fault["phase"] != "loss" and not after_the_model:
             return fault
         ends = [each for each in (loss, *now.losses[-1:]) if isinstance(each, Tensor) and each.grad_fn]
-        suspects = ops_of_loss(ends[0], now.last_node) if ends and now.calls else []
-        return fault | {"phase": "loss", "suspects": suspects, "in_gradient": after_the_model}
+        latest = ops_of_loss(ends[0], now.last_node) if ends and now.calls else []
+        suspects = list(now.loss_ops | dict.fromkeys(latest))
+        return fault | {
+            "phase": "loss",
+            "suspects": suspects,
+            "in_gradient": after_the_model,
+        }
 
     def note(self, loss: float, given: Any) -> dict[str, Any]:
         """`given` is the loss as the loop has it."""
@@ -204,6 +247,8 @@ class Watch:
         if now.recorded:
             groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
             note["eps"] = min((group["eps"] for group in groups if isinstance(group.get("eps"), float)), default=None)
+        if not fault and (dropped := self._dropped()):
+            note["dropped"] = dropped
         return note | ({"fault": fault} if fault else {})
 
     def rows(self, skipped: bool) -> Iterator[dict[str, Any]]:

@@ -104,3 +104,39 @@ def test_the_advice_for_tf32_works_and_leaves_torch_s_switches_alone():
     torch.backends.cuda.matmul.allow_tf32 = False
     traced("tf32_cdist")
     assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, True)
+
+
+class Between(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.function, self.last = nn.Linear(16, 32), function, nn.Linear(32, 8)
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+def test_an_epsilon_that_grows_with_the_type_is_the_culprit():
+    def unit(x):
+        return (x := x * 1e-3) / (x.norm(dim=-1, keepdim=True) + torch.finfo(x.dtype).eps)
+
+    first = ns.trace(Between(unit), torch.randn(64, 16), "bf16").findings[0]
+    assert (first.kind, first.op) == ("constant", "add")
+    assert "uses 0.00781 where the reference uses 1.19e-07" in first.message
+
+
+def test_an_overflow_in_fp32_that_leaves_the_output_finite_is_judged_in_float64():
+    model = Between(lambda x: (x := x * 1e20) * x.pow(2).mean(-1, keepdim=True).rsqrt())
+    run = ns.trace(model, x := torch.randn(64, 16), "bf16")
+    assert (run.verdict, run.findings[0].op, "in fp32 too" in run.findings[0].advice) == ("unsafe", "pow", True)
+    assert ns.trace(Between(lambda x: 1 / (1 + (x * 0 + 100).exp()) + x), x, "bf16").verdict == "safe"
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "safe"), (1000, "unsafe")])
+def test_labels_beside_a_float_output_count_and_a_mask_does_not_dilute_them(offset, verdict):
+    class Labelled(nn.Module):
+        def forward(self, x):
+            return {"features": x * 2, "labels": (x + offset).argmax(-1), "mask": torch.ones(10_000, dtype=torch.bool)}
+
+    x = torch.stack([torch.randperm(16) / 16 for _ in range(64)])
+    assert ns.trace(Labelled(), x, "bf16", output_kind="values").verdict == verdict

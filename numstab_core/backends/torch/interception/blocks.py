@@ -30,6 +30,7 @@ class ReferenceValue:
     block: "BlockCall | None"
     edge: GradientEdge | None = None
     gradient: Tensor | None = None  # None if no differentiable path leads to the output
+    constants: tuple[float, ...] = ()  # the op's
 
 
 @dataclass(frozen=True)

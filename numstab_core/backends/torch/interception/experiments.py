@@ -77,7 +77,7 @@ class Rounding(Interceptor):
         if (op := self._ops.get(call.key)) is None:
             return call.run()
         self._changed_batch = self._calls[""]
-        call = quantised.call if quantised else call
+        call = (quantised.call if quantised else call).with_constants(op.epsilons)
         if self._format is TF32:
             with tf32_set(True):
                 return self._real.execute(call.mapped(Tensor.float)) if op.inexact else call.run()

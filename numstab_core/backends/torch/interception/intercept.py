@@ -73,6 +73,10 @@ class Call:
     def constants(self) -> tuple[float, ...]:
         return tuple(value for value in (*self.args, *self.kwargs.values()) if isinstance(value, float))
 
+    def with_constants(self, swaps: Mapping[float, float]) -> "Call":
+        args, kwargs = tree_map(lambda x: swaps.get(x, x) if isinstance(x, float) else x, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
     @property
     def written(self) -> Tensor | None:
         """The tensor that is written to, if the op works in place."""

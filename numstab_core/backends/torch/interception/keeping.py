@@ -71,7 +71,7 @@ class ValueKeeper(Interceptor):
                 value = call.real_or_complex_value(result)
                 assert value is not None
         kept = self.ops[call.key] = self.keep(value)
-        kept.edge = get_gradient_edge(value) if value.requires_grad else None
+        kept.edge, kept.constants = get_gradient_edge(value) if value.requires_grad else None, call.constants
         if self.block:
             self.block.keys.add(call.key)
         return result

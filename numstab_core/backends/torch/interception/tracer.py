@@ -34,6 +34,7 @@ from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 
 _ARITHMETIC = op_names.CASTS | op_names.SUMS | {"mul", "div", "outer"}
+_OTHER_EPSILON, _LARGEST_EPSILON = 64, 0.1  # the root of fp16's eps is 90 times fp32's, and that of bf16's is 0.088
 
 
 def _tensors(workload: Workload) -> Iterator[tuple[Any, Tensor]]:
@@ -79,7 +80,14 @@ class Tracer(UnderPrecision):
             original = self._original(tensor)
             return (tensor if original is None else original).to(self._wide, copy=tensor is call.target)
 
-        return call.mapped(widen, {self.narrow: self._wide})
+        wide, epsilons = call.mapped(widen, {self.narrow: self._wide}), self._epsilons(call)
+        return wide.with_constants({own: true for true, own in epsilons.items()}) if epsilons else wide
+
+    def _epsilons(self, call: Call) -> dict[float, float]:
+        """Small constants that are far from the reference's, as `finfo(x.dtype).eps` is."""
+        kept = self._reference.ops.get(call.key)
+        pairs = zip(kept.constants if kept else (), call.constants, strict=False)
+        return {true: own for true, own in pairs if 0 < _OTHER_EPSILON * true < own < _LARGEST_EPSILON}
 
     def handle(self, call: Call) -> Any:
         rounded = tuple(self._original(operand) is not None for operand in call.operands)
@@ -102,7 +110,7 @@ class Tracer(UnderPrecision):
                 return result
             exact = None
             is_rounded = value.dtype == self.narrow != self._wide or any(rounded) or quantised
-            if is_rounded and call.op not in op_names.RANDOM:
+            if (is_rounded or self._epsilons(call)) and call.op not in op_names.RANDOM:
                 shadow = shadow or self._exactly(call)
                 self._generator.set_state(random_state)  # attention and RNNs have dropout inside
                 # An op that takes only the low-precision type has no error to find.
@@ -188,6 +196,7 @@ class Tracer(UnderPrecision):
             from_integers=_is_from_integers(call),
             absorbed=absorbed,
             peak_score=peak_score(call) if call.op in op_names.ATTENTION else 0.0,
+            epsilons=self._epsilons(call),
         )
 
 

@@ -1,0 +1,115 @@
+"""Failures that a loop hides from its loss curve: by a guard, by ending, or by staying finite."""
+
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import numstab_core as ns
+from tests.training.loops import kinds
+
+
+class Applied(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "train.numstab"
+
+
+def small():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8))
+    return model, torch.optim.Adam(model.parameters(), 1e-2)
+
+
+def update(recorder, optimizer, loss):
+    loss.backward()
+    optimizer.step()
+    recorder.step(loss)
+    optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("guard", "kind"), [("raise", "non_finite"), ("continue", "dropped_batch")])
+def test_a_guard_against_nan_does_not_hide_it(path, guard, kind):
+    model, optimizer = small()
+    with suppress(FloatingPointError), ns.record(model, path, optimizer) as recorder:
+        for step in range(9):
+            if (loss := model(torch.randn(4, 8) * (torch.nan if step == 7 else 1)).square().mean()).isfinite():
+                update(recorder, optimizer, loss)
+            elif guard == "raise":
+                raise FloatingPointError
+    first = ns.load(path).findings[0]
+    assert (first.kind, first.is_serious, first.step, "the batch is at fault" in first.message) == (kind, True, 7, True)
+
+
+def test_weights_that_the_last_update_spoilt_are_found(path):
+    model, optimizer = small()
+    with ns.record(model, path, optimizer) as recorder:
+        for rate in (0.01, 0.01, torch.nan):
+            optimizer.param_groups[0]["lr"] = rate
+            update(recorder, optimizer, model(torch.randn(4, 8)).square().mean())
+    assert (ns.load(path).verdict, ns.load(path).findings[0].name) == ("unsafe", "0.weight")
+
+
+@pytest.mark.parametrize("scale", [1, 2**16])
+def test_gradients_that_underflow_in_fp16_are_told_to_use_a_scaler(path, scale):
+    (model, optimizer), scaler = small(), torch.amp.GradScaler("cpu", scale, enabled=scale > 1)
+    with ns.record(model, path, optimizer, every=2) as recorder:
+        for x in torch.randn(6, 256, 8):
+            with torch.autocast("cpu", torch.float16):
+                loss = nn.functional.mse_loss(model(x), x) * 1e-4
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            recorder.step(loss)
+            optimizer.zero_grad()
+    run = ns.load(path)
+    assert run.verdict == "safe" if scale > 1 else "GradScaler" in kinds(run)["underflow"].advice
+
+
+@pytest.mark.parametrize(("rate", "stalls"), [(0.0, False), (0.002, True)])
+def test_an_average_that_moves_through_data_is_told_from_a_frozen_teacher(path, rate, stalls):
+    (model, optimizer), teacher = small(), small()[0].bfloat16().requires_grad_(False)
+    with ns.record(nn.ModuleDict({"student": model, "teacher": teacher}), path, optimizer, every=5) as recorder:
+        for x in torch.randn(21, 4, 8):
+            update(recorder, optimizer, nn.functional.mse_loss(model(x), x))
+            for slow, fast in zip(teacher.parameters(), model.parameters(), strict=True):
+                slow.data.lerp_(fast.data.bfloat16(), rate)
+    assert (ns.load(path).verdict != "safe") == stalls
+
+
+def test_a_teacher_that_runs_without_gradients_is_named(path):
+    (model, optimizer), teacher = small(), Applied(torch.log)
+    with ns.record(nn.ModuleDict({"student": model, "teacher": teacher}), path, optimizer) as recorder:
+        with torch.no_grad():
+            target = teacher(x := torch.randn(4, 8))
+        update(recorder, optimizer, nn.functional.mse_loss(model(x), target))
+    assert (ns.load(path).findings[0].module, ns.load(path).findings[0].op) == ("teacher", "log")
+
+
+def test_the_loss_of_an_earlier_part_of_a_step_is_among_the_suspects(path):
+    model, optimizer = small()
+    with ns.record(model, path, optimizer, save_failure=path.with_suffix(".safetensors")) as recorder:
+        model(torch.randn(4, 8)).log().mean().backward()
+        model(torch.randn(4, 8)).mean().backward()
+        recorder.step()
+    assert "Of its ops, log can do that" in ns.load(path).findings[0].message
+    assert ns.trace(model, data=path.with_suffix(".safetensors")).findings[0].kind == "unread"
+
+
+def test_a_derivative_inside_a_reentrant_checkpoint_is_named_and_its_saved_step_is_not_safe(path):
+    (model, optimizer), step = small(), path.with_suffix(".safetensors")
+    model[1] = Applied(lambda x: checkpoint(lambda h: h + (h * 0).sqrt(), x, use_reentrant=True))
+    with ns.record(model, path, optimizer, save_failure=step) as recorder:
+        update(recorder, optimizer, model(torch.randn(4, 8)).square().mean())
+    assert ns.load(path).findings[0].op == "sqrt"
+    assert "--backward" in ns.trace(model, data=step).findings[0].message
