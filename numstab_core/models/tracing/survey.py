@@ -65,7 +65,8 @@ def trace_each(
 
 def _overflows_on_both_sides(run: Run) -> bool:
     """Then the two can agree on a finite output that is wrong, and only float64 can tell."""
-    ops = run.table[(run.table["inf"] > run.table["mismatched"]) & (run.table["role"] == Role.ACTIVATION)]
+    ops = run.table[(run.table["role"] == Role.ACTIVATION) & (run.table["dtype"] != "fp16")]  # which overflows alone
+    ops = ops[ops["inf"] > ops["mismatched"]]
     grows = ops["op"].isin(op_names.GROWING | {"pow"}) | (ops["max"] > _NEAR_THE_END_OF_FP32)
     return run.verdict != Verdict.UNSAFE and bool(grows.any())
 
