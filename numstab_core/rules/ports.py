@@ -151,8 +151,8 @@ def unusable(port: PortOutput) -> Words:
 
 @PORT_OUTPUT.rule(
     "output",
-    Severity.RISKY,
-    when=lambda port: port.other_integers > 0.25 and port.severity is Severity.INFO,
+    lambda port: Severity.RISKY if port.severity is Severity.INFO else port.severity,
+    when=lambda port: port.other_integers > 0.25 and (port.severity is Severity.INFO or not port.is_explained),
     basis="Rounding that leaves the other outputs sound changes an index only at a near tie.",
 )
 def other_integers(port: PortOutput) -> Words:

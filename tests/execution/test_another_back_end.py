@@ -45,6 +45,9 @@ class NumpyRunner:
     def record_reference(self, probe):
         return Reference(self._outputs())
 
+    def run(self, precision):
+        yield Execution(self._outputs(precision, STAGES))
+
     def trace(self, precision, progress):
         ops, format = [], precision.narrow
         for (name, x, exact), (_, true, _) in zip(self._stages(precision, STAGES), self._stages(), strict=True):

@@ -54,10 +54,10 @@ def test_every_page_takes_a_recording_an_empty_one_and_a_trainer_state(page, exa
 
 
 def test_the_page_follows_a_file_that_grows(tmp_path):
-    train(tmp_path / "t.numstab", 2)
+    model, _ = train(tmp_path / "t.numstab", 2)
     app = visit("Training", source=tmp_path / "t.numstab")
     assert app.header[0].value == "t.numstab: Nothing goes wrong up to step 1."
-    train(tmp_path / "t.numstab", 3)
+    train(tmp_path / "t.numstab", 3, model)
     while settled(app).header[0].value.endswith("step 1."):
         assert app.toggle(key="follow").value
     assert app.header[0].value == "t.numstab: Nothing goes wrong up to step 4."

@@ -217,7 +217,7 @@ class Outputs(nn.Linear):
         (lambda y: {"logits": y, "bbox": y * 2, "index": y.argmax(-1)}, "safe"),
         (lambda y: {"logits": y, "bbox": y * -2, "index": y.argmax(-1)}, "unsafe"),
         (lambda y: {"logits": y, "index": y.argmax(-1)}, "risky"),
-        (lambda y: {"logits": y, "boxes": y * 2, "index": y.argmin(-1)}, "risky"),
+        (lambda y: {"logits": y, "boxes": y * 2, "index": y.argmin(-1)}, "unsafe"),
     ],
 )
 def test_every_output_counts(make, verdict):
