@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from numstab_core.backends.onnx.declared import declared_inputs
@@ -57,7 +57,7 @@ class GraphSide:
         own = Batch((), adapted(declared_inputs(self.runner.graph), batch.args, batch.kwargs, self.runner.graph.label))
         return Walk(self.runner.machine, self.runner.feeds_of(own), narrowing)
 
-    @property
+    @cached_property
     def narrowing(self) -> Narrowing | None:
         return None if self.precision is IN_FP32 else narrowing_of(self.runner.graph, self.precision)
 

@@ -17,7 +17,7 @@ from numstab_core.execution.records import OpRecord
 from numstab_core.models.fixing.budget import Budget
 from numstab_core.models.fixing.plan import HEADROOM_BITS
 from numstab_core.models.fixing.precisions import Widening, keeping_wide
-from numstab_core.models.fixing.pruning import everything, pruned
+from numstab_core.models.fixing.pruning import everything, prune
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import OpType
@@ -77,7 +77,7 @@ def best_keeping(asked: Searching, plain: Trial, rounds: int, prunings: int, las
         found = found if fails or used > (aim if search.uses_the_format(found) else 1) else trial
         return found is trial
 
-    pruned(asked.structure, best[0], works)
+    prune(asked.structure, best[0], works)
     if search.uses_the_format(found):
         return found
     return min((trial for _, trial in tried), key=asked.shortfall, default=None)

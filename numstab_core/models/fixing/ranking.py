@@ -79,10 +79,10 @@ def evidence_for(subject: Judged, searched: Verified, held_out: Verified | None,
 
 
 def why_none(format: str, fixes: list[Priced]) -> str:
-    own = [each.fix for each in fixes if each.fix.format == format]
-    if any(fix.met for fix in own):
+    own = [each for each in fixes if each.fix.format == format]
+    if any(each.fix.met for each in own):
         return ""
-    if any(each.searched_well for each in fixes if each.fix.format == format):
+    if any(each.searched_well for each in own):
         return f"In {format}, what passed the search failed on the held-out inputs. Put those in the first half."
     return (
         f"In {format}, the search ended with all of the model in fp32, and nothing that it then took back to {format} "

@@ -72,11 +72,10 @@ def trace_precision(
 
     explainer, back = Explainer(trial), BackwardPass()
     findings = explainer.forward_findings(blame, output)
+    progress(0.9, f"{activity}: trying remedies")
     if not quantised:
-        progress(0.9, f"{activity}: trying remedies")
         findings = with_tried_advice(findings, baseline, trial, output)
     else:
-        progress(0.9, f"{activity}: trying remedies")
         findings = [of_a_scheme(finding, precision.name) for finding in findings]
         findings[:0] = LayerExplainer(quantised, trial, blame, baseline.run).findings(
             Severity.of(by_size_of_error(output))

@@ -73,7 +73,13 @@ class Call:
     def constants(self) -> tuple[float, ...]:
         return tuple(value for value in (*self.args, *self.kwargs.values()) if isinstance(value, float))
 
+    def detached(self) -> "Call":
+        """Outside any graph, and with a copy of the operand that it will overwrite."""
+        return self.mapped(lambda x: x.detach().clone() if x is self.target else x.detach())
+
     def with_constants(self, swaps: Mapping[float, float]) -> "Call":
+        if not swaps:
+            return self
         args, kwargs = tree_map(lambda x: swaps.get(x, x) if isinstance(x, float) else x, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 

@@ -51,7 +51,7 @@ class OriginFinder(Interceptor):
         return max(found, key=lambda each: (each[0], -each[1]))[2] if found else None
 
     def handle(self, call: Call) -> Any:
-        before = call.mapped(lambda x: x.detach().clone() if x is call.target else x.detach())
+        before = call.detached()
         # Of several spoilt operands the worst counts, and of those the latest, since a mask is made early.
         inherited = max(
             (self._origins[x] for x in call.operands if x in self._origins), key=lambda e: e[:2], default=None

@@ -80,8 +80,8 @@ class Tracer(UnderPrecision):
             original = self._original(tensor)
             return (tensor if original is None else original).to(self._wide, copy=tensor is call.target)
 
-        wide, epsilons = call.mapped(widen, {self.narrow: self._wide}), self._epsilons(call)
-        return wide.with_constants({own: true for true, own in epsilons.items()}) if epsilons else wide
+        swaps = {own: true for true, own in self._epsilons(call).items()}
+        return call.mapped(widen, {self.narrow: self._wide}).with_constants(swaps)
 
     def _epsilons(self, call: Call) -> dict[float, float]:
         """Small constants that are far from the reference's, as `finfo(x.dtype).eps` is."""

@@ -61,7 +61,7 @@ ACCUMULATING = frozenset(_KERNELS)
 
 def accumulated(call: Call) -> Any:
     """Runs one of those ops. In 16 bits, its values are then replaced, which leaves its gradient as it is."""
-    before = call.mapped(lambda tensor: tensor.detach().clone() if tensor is call.target else tensor.detach())
+    before = call.detached()
     result = call.run()
     if isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16) and not result.is_meta:
         with torch.no_grad():

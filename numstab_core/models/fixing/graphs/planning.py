@@ -93,8 +93,9 @@ def _proposals(
     if constants := movable(graph, FORMATS[format], lambda moves: used((), moves, trials) > _HARMLESS):
         ranges = Ranges(searched, FORMATS[format], constants)
     cast = narrowing_of(graph, edited(graph, format, set(graph.nodes.values()), constants))
-    doubtful = {*unreached(searched.machine, cast), *(node for node, _ in lost_epsilons(graph, cast))}
-    doubtful |= {reader for node, _ in lost_epsilons(graph, cast) for reader in graph.readers.get(node.outputs[0], ())}
+    guards = [node for node, _ in lost_epsilons(graph, cast)]
+    doubtful = {*unreached(searched.machine, cast), *guards}
+    doubtful |= {reader for node in guards for reader in graph.readers.get(node.outputs[0], ())}
     roomy = [node for node in cast.operands if ranges.has_room(node) and node not in doubtful]
     shares = {each: used(set(roomy), constants, [each]) for each in trials}
     if roomy and sum(shares.values()) <= len(shares):
