@@ -3,8 +3,8 @@
 import streamlit as st
 
 from numstab_core.charts.tensors.heatmap import overview
-from numstab_core.results.kinds import presentation
-from numstab_core.results.measures import MEASURES, measures_of
+from numstab_core.results.showing.kinds import presentation
+from numstab_core.results.showing.measures import MEASURES, measures_of
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form, opening, running
 from numstab_core.ui.state import address

@@ -5,8 +5,8 @@ import streamlit as st
 
 from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.results.details import CompareDetails
-from numstab_core.results.kinds import presentation
-from numstab_core.results.measures import measures_of
+from numstab_core.results.showing.kinds import presentation
+from numstab_core.results.showing.measures import measures_of
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell
 from numstab_core.ui.forms import comparing, form

@@ -6,8 +6,8 @@ from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.questions.requests import Trace
 from numstab_core.results.details import TraceDetails
-from numstab_core.results.measures import MEASURES
-from numstab_core.results.summaries import ranked_ops
+from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.summaries import ranked_ops
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form, planning, running, schemes

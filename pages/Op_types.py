@@ -3,8 +3,8 @@
 import streamlit as st
 
 from numstab_core.charts.tensors.distributions import box_plot, histogram
-from numstab_core.results.measures import measures_of
-from numstab_core.results.summaries import loss_statistics, without_exact_masks, worst_formats, worst_rows
+from numstab_core.results.showing.measures import measures_of
+from numstab_core.results.showing.summaries import loss_statistics, without_exact_masks, worst_formats, worst_rows
 from numstab_core.ui import shell
 from numstab_core.ui.views import sentences, widgets
 

@@ -3,8 +3,8 @@
 import streamlit as st
 
 from numstab_core.charts.tensors.timeline import timeline
-from numstab_core.results.measures import measures_of, with_peak_change
-from numstab_core.results.summaries import worst_rows
+from numstab_core.results.showing.measures import measures_of, with_peak_change
+from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.ui import shell
 from numstab_core.ui.views import sentences, widgets

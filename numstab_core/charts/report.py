@@ -18,10 +18,10 @@ from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.charts.training.curves import curves_chart
 from numstab_core.charts.training.history import range_chart
 from numstab_core.results.details import HistoryDetails, TraceDetails, TrainingDetails
-from numstab_core.results.kinds import OwnChart, headline, presentation
-from numstab_core.results.measures import MEASURES
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import (
+from numstab_core.results.showing.kinds import OwnChart, headline, presentation
+from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.summaries import (
     finding_title,
     format_summaries,
     group_findings,

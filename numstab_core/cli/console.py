@@ -14,8 +14,8 @@ from rich.table import Column
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
-from numstab_core.results.export import to_json
 from numstab_core.results.run import Run
+from numstab_core.results.showing.export import to_json
 from numstab_core.results.vocabulary import Verdict
 from numstab_core.rules.coverage import is_mostly_unknown
 

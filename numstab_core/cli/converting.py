@@ -15,7 +15,7 @@ from numstab_core.cli.models import DataOption
 from numstab_core.cli.printing import print_table, say
 from numstab_core.cli.tensors import UntypedOption
 from numstab_core.models.quantising import converting
-from numstab_core.results.export import strict_json
+from numstab_core.results.showing.export import strict_json
 from numstab_core.results.vocabulary import Verdict
 from numstab_core.tensors.convert import Conversion
 from numstab_core.tensors.converting.format_patterns import parse_patterns

@@ -14,10 +14,10 @@ from rich.text import Text
 from numstab_core.base.phrases import size_text
 from numstab_core.cli.console import printable
 from numstab_core.models.fixing import plan as plans
-from numstab_core.results.kinds import headline, output_text, presentation
-from numstab_core.results.measures import MEASURES
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import (
+from numstab_core.results.showing.kinds import headline, output_text, presentation
+from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.summaries import (
     format_summaries,
     group_findings,
     loss_statistics,

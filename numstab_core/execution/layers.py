@@ -13,8 +13,8 @@ from numstab_core.execution.module_names import lineage
 from numstab_core.execution.precision import Form, LayerFormats, Operand, Precision
 from numstab_core.execution.schemes import Scheme, is_calibrated
 from numstab_core.numerics.formats import FP32, Format
-from numstab_core.numerics.grid import Range
-from numstab_core.numerics.scaled_formats import Scaled, Target, fitted
+from numstab_core.numerics.scaled.grid import Range
+from numstab_core.numerics.scaled.targets import Scaled, Target, fitted
 from numstab_core.results.vocabulary import Word
 
 # Runtimes multiply by each of these sets in one kernel.

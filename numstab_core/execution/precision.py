@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, TF32, Format, parse_format
-from numstab_core.numerics.grid import Range
+from numstab_core.numerics.scaled.grid import Range
 from numstab_core.results.vocabulary import Recipe, Word
 
 CODE_OPENING = '"""Written by numstab.'  # of each Python file that an exporter writes

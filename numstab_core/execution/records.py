@@ -10,7 +10,7 @@ from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.own_error import OwnError
 from numstab_core.numerics.measures import sqnr_db
-from numstab_core.numerics.spread import Spread
+from numstab_core.numerics.scaled.spread import Spread
 from numstab_core.numerics.summary import Values
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import OpType

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.numerics.scaled_formats import Scaled, Target, parse_target
+from numstab_core.numerics.scaled.targets import Scaled, Target, parse_target
 
 # As compressed-tensors defines them: the weights, and the activations.
 PRESETS: dict[str, tuple[str, str | None]] = {

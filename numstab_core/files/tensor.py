@@ -13,7 +13,7 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.files.param_groups import ParamGroup
 from numstab_core.numerics.arrays import WHOLE_DTYPES
 from numstab_core.numerics.formats import Format, format_of
-from numstab_core.numerics.scaled_formats import Scaled
+from numstab_core.numerics.scaled.targets import Scaled
 from numstab_core.results.run import Skipped
 
 Read = Callable[[int, int], NDArray[Any]]  # elements start to stop in row-major order, flat and native

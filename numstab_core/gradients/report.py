@@ -8,7 +8,7 @@ import pandas as pd
 
 from numstab_core.base.phrases import counted
 from numstab_core.gradients.settings import GradientSettings
-from numstab_core.results.export import strict_json
+from numstab_core.results.showing.export import strict_json
 
 VERDICTS = ("pass", "inconclusive", "fail")
 _FAILURES_IN_TEXT = 5

@@ -8,8 +8,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import format_of
 from numstab_core.numerics.rounding import round_to, widen
-from numstab_core.numerics.scaled_formats import Scaled, parse_target
-from numstab_core.numerics.scaling import peak_of, rounded_range
+from numstab_core.numerics.scaled.scaling import peak_of, rounded_range
+from numstab_core.numerics.scaled.targets import Scaled, parse_target
 
 
 def cast(values: Any, format: str, overflow: Literal["ieee", "saturate"] = "ieee") -> NDArray[Any]:

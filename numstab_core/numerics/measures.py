@@ -7,8 +7,8 @@ import numpy as np
 
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled_formats import Scaled, Target
-from numstab_core.numerics.scaling import expected_db
+from numstab_core.numerics.scaled.scaling import expected_db
+from numstab_core.numerics.scaled.targets import Scaled, Target
 from numstab_core.numerics.summary import LOWEST_EXPONENT, Damage, Squares, Values
 
 DB_PER_BIT = 6.02

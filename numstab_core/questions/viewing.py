@@ -9,8 +9,8 @@ from numstab_core.models.quantising.asking import Settings
 from numstab_core.models.quantising.scores import LayerScores
 from numstab_core.questions.answers import Answer
 from numstab_core.questions.requests import FollowUp, Inputs, MoreFormats, Open, Trace, TraceSchemes, Weigh
-from numstab_core.results.kinds import presentation
 from numstab_core.results.run import Run, only_formats
+from numstab_core.results.showing.kinds import presentation
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.running.run_weights import judge_by_output
 from numstab_core.rules.stored_table import judge_tensors

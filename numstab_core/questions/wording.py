@@ -9,7 +9,7 @@ from numstab_core.questions import requests
 from numstab_core.questions.answers import Answer
 from numstab_core.questions.requests import CheckGradient, FollowUp, Inputs, Request
 from numstab_core.questions.viewing import view_of
-from numstab_core.results.kinds import headline
+from numstab_core.results.showing.kinds import headline
 
 _DOING = {
     requests.Open: "Opening",

@@ -38,7 +38,7 @@ class Severity(Word):
 
 
 class RunKind(Word):
-    """The analysis that made a Run. results/kinds.py says what each shows."""
+    """The analysis that made a Run. results/showing/kinds.py says what each shows."""
 
     SCAN = "scan"
     COMPARE = "compare"

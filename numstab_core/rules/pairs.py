@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numstab_core.base.phrases import counted
-from numstab_core.numerics.scaled_formats import Scaled, Target
+from numstab_core.numerics.scaled.targets import Scaled, Target
 from numstab_core.results.details import Unmatched
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity

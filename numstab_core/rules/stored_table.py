@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from numstab_core.numerics.scaled_formats import Scaled, Target, parse_target
+from numstab_core.numerics.scaled.targets import Scaled, Target, parse_target
 from numstab_core.results.details import ScanDetails
-from numstab_core.results.measures import MEASURES
 from numstab_core.results.run import Run
+from numstab_core.results.showing.measures import MEASURES
 from numstab_core.results.table import COLUMNS, TEXT, at_step
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Role, RunKind, Verdict

@@ -8,7 +8,7 @@ import numpy as np
 
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.scaled_formats import parse_target
+from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Role, Severity
 from numstab_core.rules.rule import Location, Rule, RuleTable, Words

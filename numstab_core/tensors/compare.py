@@ -11,7 +11,7 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.files.sources.checkpoint import Checkpoint, Source, open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.formats import Format, parse_format
-from numstab_core.numerics.scaled_formats import parse_formats
+from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.results.details import CompareDetails
 from numstab_core.results.run import Run, Skipped
 from numstab_core.results.table import from_rows

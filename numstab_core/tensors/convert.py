@@ -13,7 +13,7 @@ from numstab_core.files.writers import carrying
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.safetensors_writer import reserve
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled_formats import Scaled, Target
+from numstab_core.numerics.scaled.targets import Scaled, Target
 from numstab_core.numerics.summary import Summary
 from numstab_core.rules.stored_tensors import takes_narrow
 from numstab_core.tensors.bookkeeping import without_bookkeeping

@@ -14,7 +14,7 @@ from numstab_core.files.tensor import ReadOptions, Tensor
 from numstab_core.numerics.kernels.channels import find_outlier
 from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import cast_measures, value_measures
-from numstab_core.numerics.scaled_formats import Target, bytes_in, parse_formats, parse_targets
+from numstab_core.numerics.scaled.targets import Target, bytes_in, parse_formats, parse_targets
 from numstab_core.numerics.summary import Summary
 from numstab_core.results.details import ScanDetails
 from numstab_core.results.run import Run

@@ -4,7 +4,7 @@ import streamlit as st
 
 from numstab_core.base.phrases import listed
 from numstab_core.questions.viewing import View, is_weighed_unasked, unscanned, unweighed
-from numstab_core.results.kinds import headline
+from numstab_core.results.showing.kinds import headline
 from numstab_core.ui import sidebar
 from numstab_core.ui.forms import opening, uploading
 from numstab_core.ui.state import address, choices

@@ -6,10 +6,10 @@ import onnxruntime
 import pytest
 
 import numstab_core as ns
-from numstab_core.backends.onnx import walking
 from numstab_core.backends.onnx.narrowing import narrowing_of
 from numstab_core.backends.onnx.reading import read_graph
-from numstab_core.backends.onnx.walking import Machine, Walk
+from numstab_core.backends.onnx.running import walking
+from numstab_core.backends.onnx.running.walking import Machine, Walk
 from numstab_core.backends.onnx.writing import write_graph
 from numstab_core.execution.precision import expand_recipe
 from tests.models.graphs.building import evaluated, normal, rms_norm, sqnr, written

@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 import numstab_core as ns
-from numstab_core.results.kinds import headline
+from numstab_core.results.showing.kinds import headline
 from tests.browser.driving import settle
 from tests.cli.driving import numstab
 from tests.runs import KINDS, NAME

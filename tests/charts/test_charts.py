@@ -12,7 +12,7 @@ from numstab_core.charts.tensors import distributions, heatmap, timeline
 from numstab_core.charts.tensors.exponents import exponent_histogram, format_ranges
 from numstab_core.charts.training.curves import curves_chart
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.results.measures import MEASURES, with_peak_change
+from numstab_core.results.showing.measures import MEASURES, with_peak_change
 
 
 @pytest.fixture(scope="module")

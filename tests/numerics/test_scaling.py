@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import numstab_core as ns
-from numstab_core.numerics import scaling
-from numstab_core.numerics.scaled_formats import OFFERED, parse_target
+from numstab_core.numerics.scaled import scaling
+from numstab_core.numerics.scaled.targets import OFFERED, parse_target
 from numstab_core.tensors import scan
 from numstab_core.tensors.parallel import chunks
 from tests.scaled_oracle import quantised

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numstab_core as ns
-from numstab_core.numerics.scaled_formats import parse_formats
+from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.numerics.summarise import summarise
 from numstab_core.tensors.parallel import chunks
 from tests import oracle

@@ -6,7 +6,7 @@ import torch
 
 import numstab_core as ns
 from numstab_core.examples.training_run import example_run
-from numstab_core.results.export import to_json
+from numstab_core.results.showing.export import to_json
 from tests.pages.driving import press, settled, text_of, visit
 from tests.training.loops import Net, kinds, train
 

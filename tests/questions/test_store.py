@@ -7,7 +7,7 @@ from numstab_core.questions.requests import Given, Open
 from numstab_core.questions.serving import store
 from numstab_core.questions.serving.store import Store
 from numstab_core.questions.viewing import view_of
-from numstab_core.results.export import to_json
+from numstab_core.results.showing.export import to_json
 from tests.questions.asking import REQUESTS, answer_to
 
 

@@ -11,7 +11,7 @@ from numstab_core.gradients import settings
 from numstab_core.questions import wording
 from numstab_core.questions.serving.store import Store
 from numstab_core.results.container import VERSION
-from numstab_core.results.export import to_json
+from numstab_core.results.showing.export import to_json
 from tests.released.surface import surface
 from tests.runs import KINDS
 

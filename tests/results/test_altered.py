@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numstab_core as ns
-from numstab_core.results.export import to_csv, to_json
-from numstab_core.results.kinds import headline
+from numstab_core.results.showing.export import to_csv, to_json
+from numstab_core.results.showing.kinds import headline
 from tests.runs import KINDS
 
 FORMAT_1 = Path(__file__).parents[1] / "released/format1"

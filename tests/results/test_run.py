@@ -12,10 +12,10 @@ import torch
 import numstab_core as ns
 from numstab_core.results import container
 from numstab_core.results.details import DETAILS
-from numstab_core.results.export import to_csv, to_json
-from numstab_core.results.kinds import headline
-from numstab_core.results.measures import MEASURES
-from numstab_core.results.summaries import format_summaries, loss_statistics, worst_rows
+from numstab_core.results.showing.export import to_csv, to_json
+from numstab_core.results.showing.kinds import headline
+from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.summaries import format_summaries, loss_statistics, worst_rows
 from numstab_core.results.table import from_rows
 from tests.runs import KINDS
 

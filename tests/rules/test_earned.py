@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import numstab_core as ns
-from numstab_core.results.kinds import headline
+from numstab_core.results.showing.kinds import headline
 from tests.cli.driving import numstab
 
 RANK = {"safe": 0, "risky": 1, "unsafe": 2}

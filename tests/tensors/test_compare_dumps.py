@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 import numstab_core as ns
 from numstab_core.examples.dumping import DUMPING
-from numstab_core.numerics.patterns import how_it_differs
-from numstab_core.results.kinds import headline
+from numstab_core.results.showing.kinds import headline
+from numstab_core.rules.patterns import how_it_differs
 from tests.models.diffing import ports
 
 exec(DUMPING, snippet := {})  # noqa: S102

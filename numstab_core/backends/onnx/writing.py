@@ -6,9 +6,9 @@ from typing import Any
 
 from numstab_core.backends.onnx.element_types import ANY_INPUT
 from numstab_core.backends.onnx.graph import Body, Graph, Node, unique
-from numstab_core.backends.onnx.kernels import cause_of, session_options
 from numstab_core.backends.onnx.library import FLOAT, FLOAT16, onnx, onnxruntime
 from numstab_core.backends.onnx.narrowing import Narrowing
+from numstab_core.backends.onnx.running.kernels import cause_of, session_options
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.rounding import round_to

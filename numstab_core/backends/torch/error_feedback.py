@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.interception.sampling import Sample
-from numstab_core.numerics.feedback import ColumnRounder
-from numstab_core.numerics.grid import Grid
+from numstab_core.numerics.scaled.feedback import ColumnRounder
+from numstab_core.numerics.scaled.grid import Grid
 
 FEWEST_TOKENS = 16  # with fewer, a matrix is rounded to nearest
 _COLUMNS_AT_ONCE, _RUNS_OF_ROWS = 64, 8  # the errors of a run reach the others in one product

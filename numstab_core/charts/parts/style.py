@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.scaled_formats import OFFERED
+from numstab_core.numerics.scaled.targets import OFFERED
 from numstab_core.results.vocabulary import OpType, Role
 
 NEUTRAL, ACCENT = "#8A8F98", "#3D8FD1"

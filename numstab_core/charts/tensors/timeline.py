@@ -8,8 +8,8 @@ from plotly.subplots import make_subplots
 from numstab_core.charts.parts.layers import layers_and_components, short_labels
 from numstab_core.charts.parts.rows import worst_points
 from numstab_core.charts.parts.style import FORMAT_COLOURS, GROUP_COLOURS, NEUTRAL, finish, mark_traces, plain
-from numstab_core.results.measures import Measure
-from numstab_core.results.summaries import worst_rows
+from numstab_core.results.showing.measures import Measure
+from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.verdicts import Thresholds
 
 MOST_PLACES = 150  # along the axis; beyond that, neighbours of one op type are pooled

@@ -26,7 +26,7 @@ from numstab_core.files.quantised.stored_weight import (
     UnknownLayoutError,
     type_name,
 )
-from numstab_core.numerics.scaled_formats import parse_scaled
+from numstab_core.numerics.scaled.targets import parse_scaled
 
 E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 MX_BLOCK, NV_BLOCK = 32, 16

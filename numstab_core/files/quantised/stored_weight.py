@@ -8,7 +8,7 @@ import numpy as np
 
 from numstab_core.files.quantised.lazy_array import LazyArray, Shape, row_major
 from numstab_core.files.tensor import Tensor, Verbatim
-from numstab_core.numerics.scaled_formats import Scaled
+from numstab_core.numerics.scaled.targets import Scaled
 from numstab_core.results.run import Skipped
 
 WIDE_FLOATS = ("float64", "float32", "float16", "bfloat16")

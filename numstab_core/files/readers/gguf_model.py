@@ -23,7 +23,7 @@ from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbe
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, Metadata, Quantised, Tensor
 from numstab_core.numerics.formats import FORMATS, FP32
-from numstab_core.numerics.scaled_formats import parse_scaled
+from numstab_core.numerics.scaled.targets import parse_scaled
 from numstab_core.results.run import Skipped
 
 MAGIC = b"GGUF"

@@ -19,7 +19,7 @@ from numstab_core.models.diffing.sides import Side, as_it_is
 from numstab_core.models.loading.resolve import from_script, is_script
 from numstab_core.models.loading.subject import GraphSubject, Subject, subject_of
 from numstab_core.numerics.formats import MODEL_FORMATS, Format
-from numstab_core.numerics.scaled_formats import Scaled
+from numstab_core.numerics.scaled.targets import Scaled
 from numstab_core.results.run import Skipped
 
 

@@ -23,7 +23,7 @@ from numstab_core.models.loading.resolve import resolve_any
 from numstab_core.models.loading.subject import GraphSubject, Subject
 from numstab_core.models.tasks.registry import Judging
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled_formats import parse_target
+from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.run import Run
 from numstab_core.results.vocabulary import Severity
 from numstab_core.tensors.comparing.matching import parse_map

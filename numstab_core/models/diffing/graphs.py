@@ -10,14 +10,14 @@ from functools import cached_property, partial
 from typing import Any
 
 from numstab_core.backends.onnx.declared import declared_inputs
-from numstab_core.backends.onnx.functions import op_type_of
 from numstab_core.backends.onnx.graph import Graph
-from numstab_core.backends.onnx.kernels import NodeError
 from numstab_core.backends.onnx.narrowing import Narrowing, narrowing_of
-from numstab_core.backends.onnx.pairing import PairedValue, forced, partners
 from numstab_core.backends.onnx.reading import read_graph
-from numstab_core.backends.onnx.runner import OnnxRunner
-from numstab_core.backends.onnx.walking import Walk
+from numstab_core.backends.onnx.running.functions import op_type_of
+from numstab_core.backends.onnx.running.kernels import NodeError
+from numstab_core.backends.onnx.running.pairing import PairedValue, forced, partners
+from numstab_core.backends.onnx.running.runner import OnnxRunner
+from numstab_core.backends.onnx.running.walking import Walk
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of, silent

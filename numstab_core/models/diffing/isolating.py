@@ -23,7 +23,7 @@ from numstab_core.models.diffing.quantised import accounted_for
 from numstab_core.models.diffing.sides import Side
 from numstab_core.models.diffing.weights import level, weights_or_code
 from numstab_core.models.tasks.picking import numbers_in, token_mask
-from numstab_core.numerics.scaled_formats import Scaled
+from numstab_core.numerics.scaled.targets import Scaled
 from numstab_core.rules.ports import FLOOR_DB, MATHEMATICS_DB
 from numstab_core.tensors.comparing.matching import check_renames, mapped_names, without_wrappers
 

@@ -15,8 +15,8 @@ from numstab_core.execution.module_names import inside, lineage
 from numstab_core.execution.records import OpKey
 from numstab_core.models.diffing.weights import agree, partnered_tensors, pieces_of
 from numstab_core.models.tasks.task import Task
-from numstab_core.numerics.grid import rounded_matrix
-from numstab_core.numerics.scaled_formats import Scaled
+from numstab_core.numerics.scaled.grid import rounded_matrix
+from numstab_core.numerics.scaled.targets import Scaled
 
 _MOST_ERROR = 10.0  # times the energy of nearest rounding's. Error feedback and clipping move weights further.
 _SAMPLED_ROWS, _BF16_STEP = 64, 2.0**-7

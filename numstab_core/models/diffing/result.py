@@ -8,8 +8,8 @@ from numstab_core.execution.tally import pooled
 from numstab_core.models.diffing.outputs import Swept
 from numstab_core.models.loading.subject import Judged
 from numstab_core.results.details import CompareDetails, OutputScore, Unmatched
-from numstab_core.results.figures import score_text
 from numstab_core.results.run import Run, Skipped
+from numstab_core.results.showing.figures import score_text
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_verdict
 from numstab_core.results.vocabulary import RunKind, Severity, Status

@@ -11,7 +11,7 @@ from numstab_core.backends.torch.pairing.tape import sample_of
 from numstab_core.backends.torch.private import is_dropout
 from numstab_core.execution.module_names import lineage
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.patterns import MOST_VALUES, how_it_differs
+from numstab_core.rules.patterns import MOST_VALUES, how_it_differs
 
 _NARROW = (torch.bfloat16, torch.float16)
 _AT_ONCE = 1 << 20

@@ -15,8 +15,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.base.saving import write_text
 from numstab_core.execution.precision import Precision
-from numstab_core.results.export import strict_json
 from numstab_core.results.outcome import Outcome
+from numstab_core.results.showing.export import strict_json
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status, Word
 from numstab_core.rules.task_measures import beyond_limits

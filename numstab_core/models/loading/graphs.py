@@ -7,7 +7,7 @@ from pathlib import Path
 from numstab_core.backends.onnx.declared import declared_inputs
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.reading import read_graph, with_finite_constants
-from numstab_core.backends.onnx.runner import OnnxRunner
+from numstab_core.backends.onnx.running.runner import OnnxRunner
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress

@@ -20,9 +20,9 @@ from numstab_core.files.quantised.config import Config, Settings, config_in, sec
 from numstab_core.files.sources.checkpoint import Checkpoint, Source
 from numstab_core.files.sources.llama_cpp import as_in_transformers
 from numstab_core.models.loading import configs, weights
-from numstab_core.numerics.blocks import E4M3
 from numstab_core.numerics.rounding import widen
-from numstab_core.numerics.scaled_formats import Scaled, is_integer, parse_scaled
+from numstab_core.numerics.scaled.blocks import E4M3
+from numstab_core.numerics.scaled.targets import Scaled, is_integer, parse_scaled
 from numstab_core.results.run import Skipped
 
 _SCALES = re.compile(r"\.(input_(?:global_)?scale|input_zero_point|[kv]_scale|[kv]_zero_point|activation_scale)$")

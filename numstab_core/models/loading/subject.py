@@ -21,7 +21,7 @@ from numstab_core.numerics.formats import FP32, Format
 from numstab_core.results.run import Skipped
 
 if TYPE_CHECKING:  # it needs the onnx extra
-    from numstab_core.backends.onnx.runner import OnnxRunner
+    from numstab_core.backends.onnx.running.runner import OnnxRunner
 
 
 @dataclass(frozen=True)

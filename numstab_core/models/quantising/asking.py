@@ -10,7 +10,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.execution.schemes import Scheme, activations_name, parse_scheme
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS
-from numstab_core.numerics.scaled_formats import Scaled, Target, parse_target
+from numstab_core.numerics.scaled.targets import Scaled, Target, parse_target
 from numstab_core.tensors.converting.format_patterns import KEEP
 
 ROUNDINGS = ("gptq", "nearest")

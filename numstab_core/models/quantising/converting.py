@@ -19,7 +19,7 @@ from numstab_core.files.writers import destination as output
 from numstab_core.models.fixing.plan import Fix, Plan
 from numstab_core.models.inputs.prompt import Place, Prompt
 from numstab_core.models.quantising.asking import is_writable
-from numstab_core.numerics.scaled_formats import Scaled, Target, parse_formats
+from numstab_core.numerics.scaled.targets import Scaled, Target, parse_formats
 from numstab_core.tensors.convert import OVERFLOW_CHOICES, Conversion, convert_tensors, only_checkpoint
 from numstab_core.tensors.converting.format_patterns import check_writable, parse_formats_by_pattern
 

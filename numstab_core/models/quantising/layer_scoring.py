@@ -16,10 +16,10 @@ from numstab_core.backends.torch.interception.sampling import Sample, Samples
 from numstab_core.backends.torch.precision.layers import matrix_of, rounded_activations, store_rounded
 from numstab_core.execution.layers import Layer
 from numstab_core.execution.precision import LayerFormats, Operand
-from numstab_core.numerics.feedback import searched_grid
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.grid import Grid, grid_of
-from numstab_core.numerics.scaled_formats import parse_scaled
+from numstab_core.numerics.scaled.feedback import searched_grid
+from numstab_core.numerics.scaled.grid import Grid, grid_of
+from numstab_core.numerics.scaled.targets import parse_scaled
 
 _TOKENS_AT_ONCE = 256
 _LEFT_BY_ROWS = 0.85  # measured on SmolLM2. Estimating it for each layer chose mixes that did worse on other domains.

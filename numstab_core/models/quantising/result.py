@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 
 from numstab_core.base.phrases import size_text
-from numstab_core.results.export import strict_json
 from numstab_core.results.outcome import Outcome
+from numstab_core.results.showing.export import strict_json
 
 
 @dataclass(frozen=True)

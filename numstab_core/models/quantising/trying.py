@@ -13,7 +13,7 @@ from numstab_core.models.loading.subject import Subject
 from numstab_core.models.quantising.weight_sensitivity import parameter_names, with_ties
 from numstab_core.models.tracing.survey import trace_each
 from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.numerics.scaled_formats import parse_target
+from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.details import OutputScore, TraceDetails
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe

@@ -8,7 +8,7 @@ import pandas as pd
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
 from numstab_core.base.settings import check_types
-from numstab_core.results.export import strict_json
+from numstab_core.results.showing.export import strict_json
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.stability import PASSING_SCORE

@@ -13,7 +13,7 @@ from numstab_core.execution.records import LayerRecord, OpRecord, row_names
 from numstab_core.execution.schemes import activations_name, parse_activations
 from numstab_core.models.tracing.quantised import Quantised
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled_formats import Target, parse_target
+from numstab_core.numerics.scaled.targets import Target, parse_target
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity

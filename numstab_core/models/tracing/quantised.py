@@ -24,8 +24,8 @@ from numstab_core.execution.module_names import inside
 from numstab_core.execution.precision import IN_FP32, IN_TF32, Precision, expand_recipe
 from numstab_core.execution.schemes import Scheme, activations_name, is_calibrated, parse_scheme
 from numstab_core.numerics.formats import MODEL_FORMATS, TF32
-from numstab_core.numerics.grid import Range
-from numstab_core.numerics.scaled_formats import Scaled
+from numstab_core.numerics.scaled.grid import Range
+from numstab_core.numerics.scaled.targets import Scaled
 from numstab_core.results.vocabulary import Recipe
 
 _MOST_CALIBRATED = 64  # batches

@@ -8,7 +8,6 @@ import pandas as pd
 from numstab_core.execution.baseline import Trial
 from numstab_core.execution.blame import Blame
 from numstab_core.execution.records import GradientRecord, LayerRecord, OpRecord, gradient_name, row_names
-from numstab_core.numerics import scaling
 from numstab_core.numerics.formats import TF32, Format
 from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import (
@@ -19,7 +18,8 @@ from numstab_core.numerics.measures import (
     sqnr_db,
     value_measures,
 )
-from numstab_core.numerics.scaled_formats import parse_target
+from numstab_core.numerics.scaled import scaling
+from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.numerics.summary import Squares
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, worst_first

@@ -17,7 +17,7 @@ from numstab_core.loading import load
 from numstab_core.models.fixing.plan import Plan
 from numstab_core.models.quantising.converting import convert_source
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.scaled_formats import parse_target, parse_targets, table_format
+from numstab_core.numerics.scaled.targets import parse_target, parse_targets, table_format
 from numstab_core.questions.access import Access
 from numstab_core.questions.answers import Answer, Converted, Files
 from numstab_core.questions.requests import (

@@ -20,7 +20,7 @@ from numstab_core.files.sources.grouping import model_files, model_folder, open_
 from numstab_core.files.sources.stamps import Stamps, files_behind, stamps_of
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.loading import sort_files
-from numstab_core.numerics.scaled_formats import parse_formats
+from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.questions.access import Access
 from numstab_core.questions.requests import Given
 from numstab_core.training.analysis.recordings import files_of

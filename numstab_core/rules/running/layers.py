@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from numstab_core.numerics.spread import Spread
+from numstab_core.numerics.scaled.spread import Spread
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity

@@ -13,9 +13,9 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.sources.llama_cpp import as_in_transformers
 from numstab_core.files.tensor import Tensor
-from numstab_core.numerics import patterns
 from numstab_core.numerics.rounding import widen
 from numstab_core.results.details import Unmatched
+from numstab_core.rules import patterns
 from numstab_core.rules.pairs import OTHER_SHAPE
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")

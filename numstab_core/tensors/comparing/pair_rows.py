@@ -10,8 +10,8 @@ from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.masks import infinities_are_mask, may_hold_mask, shared_fill
 from numstab_core.numerics.measures import bit_measures, difference_measures, headroom_bits, value_measures
-from numstab_core.numerics.scaled_formats import Target
-from numstab_core.numerics.scaling import expected_db
+from numstab_core.numerics.scaled.scaling import expected_db
+from numstab_core.numerics.scaled.targets import Target
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Values
 from numstab_core.rules.pairs import MeasuredPair

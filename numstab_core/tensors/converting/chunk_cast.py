@@ -12,8 +12,8 @@ from numstab_core.files.writers.safetensors_writer import Slot, Spec
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.rounding import round_to, widen
-from numstab_core.numerics.scaled_formats import Scaled, Target
-from numstab_core.numerics.scaling import pieces
+from numstab_core.numerics.scaled.scaling import pieces
+from numstab_core.numerics.scaled.targets import Scaled, Target
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Summary
 

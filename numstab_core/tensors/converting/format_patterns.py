@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled_formats import Target, parse_target
+from numstab_core.numerics.scaled.targets import Target, parse_target
 
 KEEP = "keep"  # in place of a format: leave the tensor as it is
 

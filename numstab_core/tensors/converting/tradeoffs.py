@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import stored_format
-from numstab_core.numerics.scaled_formats import parse_target
+from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.table import at_step
 from numstab_core.rules.stored_tensors import takes_narrow
 from numstab_core.tensors.converting.format_patterns import KEEP, matching_patterns

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled_formats import Scaled, Target
-from numstab_core.numerics.scaling import peak_of, rounded_parts
+from numstab_core.numerics.scaled.scaling import peak_of, rounded_parts
+from numstab_core.numerics.scaled.targets import Scaled, Target
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Damage, Summary
 

@@ -13,8 +13,8 @@ from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.machine import kernel
 from numstab_core.numerics.rounding import round_to, widen
-from numstab_core.numerics.scaled_formats import Target
-from numstab_core.numerics.scaling import peak_of, rounded_range
+from numstab_core.numerics.scaled.scaling import peak_of, rounded_range
+from numstab_core.numerics.scaled.targets import Target
 
 GRID = (32, 48)
 MARKS = ("", "underflow", "overflow", "inf", "nan")  # from least to most severe

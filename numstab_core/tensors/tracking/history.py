@@ -16,7 +16,7 @@ from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import difference
 from numstab_core.numerics.formats import FP64, Format, format_of
 from numstab_core.numerics.measures import cast_measures, difference_measures, value_measures
-from numstab_core.numerics.scaled_formats import parse_formats
+from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.numerics.summarise import summarise
 from numstab_core.results.details import HistoryDetails, TensorHistory
 from numstab_core.results.run import Run

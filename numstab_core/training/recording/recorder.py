@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.saved_step import check_step_path, save_step
-from numstab_core.numerics.scaled_formats import parse_formats
+from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.rules.training.faults import fault_text
 from numstab_core.training.recording.diagnosis import Diagnosis
 from numstab_core.training.recording.hooks import Hooks

@@ -10,10 +10,10 @@ import streamlit as st
 from numstab_core.base.phrases import listed, size_text
 from numstab_core.models.fixing.plan import Measured
 from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.numerics.scaled_formats import OFFERED
+from numstab_core.numerics.scaled.targets import OFFERED
 from numstab_core.questions.requests import MeasureMix, Open
 from numstab_core.questions.viewing import View, can_be_weighed, is_weighed_unasked, unscanned, unweighed
-from numstab_core.results.export import defuse
+from numstab_core.results.showing.export import defuse
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import verdict_of
 from numstab_core.results.vocabulary import Verdict

@@ -7,7 +7,7 @@ from numstab_core.examples import catalogue
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.questions.requests import Given, Open, Upload
 from numstab_core.questions.viewing import View
-from numstab_core.results.kinds import headline
+from numstab_core.results.showing.kinds import headline
 from numstab_core.ui.forms import uploading
 from numstab_core.ui.forms.form import typed_place
 from numstab_core.ui.state.choices import kept

@@ -5,7 +5,7 @@ import streamlit as st
 from numstab_core.examples import catalogue
 from numstab_core.execution.schemes import OFFERED_ACTIVATIONS, OFFERED_CACHES, PRESETS
 from numstab_core.numerics.formats import FP32
-from numstab_core.numerics.scaled_formats import OFFERED
+from numstab_core.numerics.scaled.targets import OFFERED
 from numstab_core.questions.answers import Answer
 from numstab_core.questions.requests import TraceSchemes
 from numstab_core.questions.viewing import CHEAP_VALUES, untried_schemes

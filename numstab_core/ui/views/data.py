@@ -4,9 +4,9 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.charts.tensors import positions
-from numstab_core.results import figures
 from numstab_core.results.details import DataDetails, TraceDetails
 from numstab_core.results.run import Run
+from numstab_core.results.showing import figures
 from numstab_core.ui.text import plain
 from numstab_core.ui.views import widgets
 

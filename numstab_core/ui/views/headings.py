@@ -7,7 +7,7 @@ from numstab_core.questions import wording
 from numstab_core.questions.answers import Answer
 from numstab_core.questions.requests import Request
 from numstab_core.questions.viewing import View
-from numstab_core.results.kinds import headline
+from numstab_core.results.showing.kinds import headline
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import slot_of
 from numstab_core.ui.text import code, plain

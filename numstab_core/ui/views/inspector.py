@@ -11,12 +11,12 @@ from numstab_core.charts.tensors.error_map import error_cells, error_map_chart
 from numstab_core.charts.tensors.exponents import exponent_histogram
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
-from numstab_core.numerics.scaled_formats import table_format
+from numstab_core.numerics.scaled.targets import table_format
 from numstab_core.questions.requests import Compare, MapErrors, Open
 from numstab_core.questions.viewing import View
 from numstab_core.questions.working.checkpoints import map_errors
-from numstab_core.results.measures import MEASURES
-from numstab_core.results.summaries import worst_rows
+from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.vocabulary import Verdict
 from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Window, ordinary_error
 from numstab_core.ui.state.server import this_tab

@@ -3,10 +3,10 @@
 import pandas as pd
 
 from numstab_core.base.phrases import counted
-from numstab_core.results.kinds import headline
-from numstab_core.results.measures import Measure
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import worst_rows
+from numstab_core.results.showing.kinds import headline
+from numstab_core.results.showing.measures import Measure
+from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Verdict

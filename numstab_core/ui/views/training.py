@@ -13,8 +13,8 @@ from numstab_core.charts.training.loss_scale import scale_chart
 from numstab_core.charts.training.lost_updates import lost_chart
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.results.details import TrainingDetails
-from numstab_core.results.measures import measures_of
 from numstab_core.results.run import Run, formats_of
+from numstab_core.results.showing.measures import measures_of
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.training.updates import lost_by_layer, overall
 from numstab_core.tensors.scanning.loss_scale import POWERS

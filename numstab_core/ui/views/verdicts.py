@@ -8,9 +8,15 @@ import streamlit as st
 from numstab_core.base.phrases import counted, size_text
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.details import TraceDetails
-from numstab_core.results.kinds import output_text, presentation
 from numstab_core.results.run import Run
-from numstab_core.results.summaries import FormatSummary, finding_title, format_summaries, group_findings, unread_first
+from numstab_core.results.showing.kinds import output_text, presentation
+from numstab_core.results.showing.summaries import (
+    FormatSummary,
+    finding_title,
+    format_summaries,
+    group_findings,
+    unread_first,
+)
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.ui.text import plain

@@ -9,9 +9,9 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from numstab_core.charts.report import report_html
-from numstab_core.results.export import as_text_cells, defuse, to_csv, to_json
-from numstab_core.results.measures import MEASURES, Measure
 from numstab_core.results.run import Run, to_bytes
+from numstab_core.results.showing.export import as_text_cells, defuse, to_csv, to_json
+from numstab_core.results.showing.measures import MEASURES, Measure
 from numstab_core.results.table import at_step, has_steps
 from numstab_core.results.vocabulary import Role
 from numstab_core.ui.state.choices import linked

@@ -15,8 +15,8 @@ from numstab_core.execution.schemes import PRESETS
 from numstab_core.models.loading.subject import batches_of
 from numstab_core.models.quantising import splitting
 from numstab_core.models.quantising.folder import checking, writing
-from numstab_core.numerics.grid import grid_of
-from numstab_core.numerics.scaled_formats import parse_target
+from numstab_core.numerics.scaled.grid import grid_of
+from numstab_core.numerics.scaled.targets import parse_target
 from tests.cli.driving import numstab
 from tests.models import tiny
 from tests.models.quantising.library import kl, token_batches

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import numstab_core as ns
-from numstab_core.results.kinds import output_text
+from numstab_core.results.showing.kinds import output_text
 from tests.models.failures import Chain
 from tests.models.tracing.test_failures import normal
 

@@ -11,7 +11,7 @@ from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.interception.products import CacheUses, WeightUse, WeightUses
 from numstab_core.execution import op_names
 from numstab_core.execution.precision import Form
-from numstab_core.numerics.grid import Range
+from numstab_core.numerics.scaled.grid import Range
 
 
 class Calibrator(Interceptor):

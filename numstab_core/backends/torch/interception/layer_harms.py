@@ -9,8 +9,8 @@ from numstab_core.backends.torch.precision.layers import RoundedCall
 from numstab_core.execution.precision import LayerFormats, Operand, Precision
 from numstab_core.execution.records import LayerRecord, RoundedSide
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.scaled_formats import parse_target
-from numstab_core.numerics.spread import Spread, spread_of
+from numstab_core.numerics.scaled.spread import Spread, spread_of
+from numstab_core.numerics.scaled.targets import parse_target
 
 _MOST_ROWS, _MOST_TOKENS = 32, 128  # that are looked at, which is enough as it only chooses the words of a finding
 

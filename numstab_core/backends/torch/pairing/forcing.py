@@ -24,9 +24,9 @@ from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import MILDEST_FILL, shared_fill
 from numstab_core.numerics.measures import sqnr_db
-from numstab_core.numerics.patterns import how_it_differs
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Squares, Values
+from numstab_core.rules.patterns import how_it_differs
 
 SURELY_SAME_DB = 115.0  # between two sound ways to compute a module in fp32, unless it is ill-conditioned
 _ALIKE_DB = 50.0  # two tensors this near are the same one, for the sake of pairing

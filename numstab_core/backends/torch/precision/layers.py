@@ -15,8 +15,8 @@ from numstab_core.execution.precision import Form, LayerFormats, Operand, Precis
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.grid import Grid, block_sides, grid_of, rounded_matrix
-from numstab_core.numerics.scaled_formats import parse_scaled, parse_target
+from numstab_core.numerics.scaled.grid import Grid, block_sides, grid_of, rounded_matrix
+from numstab_core.numerics.scaled.targets import parse_scaled, parse_target
 
 _MOST_HELD = 2  # rounded weights, unless the model is in memory anyway
 

@@ -3,7 +3,7 @@
 from numstab_core.files.quantised.config import Config
 from numstab_core.files.quantised.scales import per_block, scale_of, scaled
 from numstab_core.files.quantised.stored_weight import WIDE_FLOATS, Decoded, StoredWeight
-from numstab_core.numerics.scaled_formats import parse_scaled
+from numstab_core.numerics.scaled.targets import parse_scaled
 
 
 def decode(weight: StoredWeight, _config: Config) -> Decoded:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from numstab_core.backends.onnx.functions import function_of
 from numstab_core.backends.onnx.graph import Graph
+from numstab_core.backends.onnx.running.functions import function_of
 from numstab_core.execution import op_names
 from numstab_core.execution.bisection import failing_alone
 from numstab_core.models.fixing.plan import HEADROOM_BITS

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from numstab_core.backends.onnx.functions import function_of
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.narrowing import Narrowing, narrowing_of, peak_of
 from numstab_core.backends.onnx.reading import read_graph
-from numstab_core.backends.onnx.runner import OnnxRunner
+from numstab_core.backends.onnx.running.functions import function_of
+from numstab_core.backends.onnx.running.runner import OnnxRunner
 from numstab_core.backends.onnx.writing import WRITABLE, write_graph
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
@@ -28,7 +28,7 @@ from numstab_core.models.loading.subject import GraphSubject
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import FORMATS, FP32
 from numstab_core.results.details import OutputScore
-from numstab_core.results.figures import score_text
+from numstab_core.results.showing.figures import score_text
 from numstab_core.results.verdicts import Thresholds, worst_verdict
 from numstab_core.results.vocabulary import Recipe, Verdict
 from numstab_core.rules.outputs import OUTPUT, Output

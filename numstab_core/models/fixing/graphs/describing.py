@@ -1,9 +1,9 @@
 """A fix for a graph, in a sentence and as code."""
 
 from numstab_core.backends.onnx.graph import Graph
-from numstab_core.backends.onnx.latent import lost_epsilons, unreached
 from numstab_core.backends.onnx.narrowing import narrowing_of
-from numstab_core.backends.onnx.runner import OnnxRunner
+from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached
+from numstab_core.backends.onnx.running.runner import OnnxRunner
 from numstab_core.backends.onnx.writing import casts_in
 from numstab_core.base.phrases import counted, listed
 from numstab_core.execution.precision import CODE_OPENING, GraphEdits, Precision

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from itertools import count
 
 from numstab_core.backends.onnx.graph import Node
-from numstab_core.backends.onnx.latent import lost_epsilons, unreached
 from numstab_core.backends.onnx.narrowing import narrowing_of
-from numstab_core.backends.onnx.runner import OnnxRunner
+from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached
+from numstab_core.backends.onnx.running.runner import OnnxRunner
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.execution.precision import Precision
 from numstab_core.execution.sweep import MOST_BLAMED

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.narrowing import moved, peak_of
-from numstab_core.backends.onnx.runner import OnnxRunner
-from numstab_core.backends.onnx.walking import Step
+from numstab_core.backends.onnx.running.runner import OnnxRunner
+from numstab_core.backends.onnx.running.walking import Step
 from numstab_core.models.fixing.graphs.trials import edited
 from numstab_core.models.fixing.plan import HEADROOM_BITS
 from numstab_core.numerics.formats import Format

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from numstab_core.backends.onnx.functions import function_of
 from numstab_core.backends.onnx.graph import Graph, Node
-from numstab_core.backends.onnx.kernels import Value
-from numstab_core.backends.onnx.runner import OnnxRunner, Watch
-from numstab_core.backends.onnx.walking import Position, Step
+from numstab_core.backends.onnx.running.functions import function_of
+from numstab_core.backends.onnx.running.kernels import Value
+from numstab_core.backends.onnx.running.runner import OnnxRunner, Watch
+from numstab_core.backends.onnx.running.walking import Position, Step
 from numstab_core.execution import op_names
 from numstab_core.execution.baseline import tallies_of
 from numstab_core.execution.precision import IN_FP32, GraphEdits, Precision, expand_recipe

@@ -21,7 +21,7 @@ from numstab_core.execution.schemes import Scheme
 from numstab_core.models.loading.subject import Origin
 from numstab_core.models.quantising.asking import needs_bf16
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled_formats import Scaled, Target, bytes_in, fitted, is_integer
+from numstab_core.numerics.scaled.targets import Scaled, Target, bytes_in, fitted, is_integer
 
 EXPERTS = "*.experts"  # transformers loads all of a model's stacked experts with one scheme
 ALL = "all layers"

@@ -31,7 +31,7 @@ from numstab_core.models.quantising.folder.contents import ALL, EXPERTS, Content
 from numstab_core.models.quantising.folder.writing import write_model
 from numstab_core.models.tracing.quantised import fused_ranges
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format, format_of
-from numstab_core.numerics.scaled_formats import Scaled, Target, parse_scaled
+from numstab_core.numerics.scaled.targets import Scaled, Target, parse_scaled
 from numstab_core.tensors.convert import Conversion, Surveyed, chosen_casts, only_checkpoint, sentences, surveyed
 
 

@@ -24,10 +24,10 @@ from numstab_core.execution.precision import LayerFormats, Operand
 from numstab_core.files.sources.companions import CONFIG, Home
 from numstab_core.files.writers.carrying import copy_companions, rewrite_config
 from numstab_core.models.quantising.folder.contents import Contents
-from numstab_core.numerics.blocks import E4M3, outer_scale
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.grid import Grid, grid_of
-from numstab_core.numerics.scaled_formats import is_integer, parse_scaled
+from numstab_core.numerics.scaled.blocks import E4M3, outer_scale
+from numstab_core.numerics.scaled.grid import Grid, grid_of
+from numstab_core.numerics.scaled.targets import is_integer, parse_scaled
 
 _SHARD_BYTES = 500_000_000  # one shard is in memory at a time
 

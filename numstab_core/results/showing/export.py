@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from numstab_core.results.kinds import presentation
 from numstab_core.results.run import Run, conclusions
+from numstab_core.results.showing.kinds import presentation
 
 # Wherever a cell can start: a spreadsheet that splits at semicolons or tabs takes no notice of our quotes.
 _FORMULA = re.compile(r"""(?:^|(?<=[\r\n\t;]))(?=[ "]*[=+\-@])|^(?=\s+[=+\-@]|[\t\r])""")

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.blocks import element_limits
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.grid import Grid, Range, grid_of, on_grid
 from numstab_core.numerics.kernels.machine import add, kernel
-from numstab_core.numerics.scaled_formats import Scaled, is_integer
+from numstab_core.numerics.scaled.blocks import element_limits
+from numstab_core.numerics.scaled.grid import Grid, Range, grid_of, on_grid
+from numstab_core.numerics.scaled.targets import Scaled, is_integer
 
 _INTEGER_REACHES = (1.0, 0.94, 0.88, 0.82, 0.75, 0.68)
 _FP4_REACHES = (1.0, 0.9, 1.2, 1.5)  # at 1.5 the peak lands on 4, and the wide gap from 4 to 6 goes unused

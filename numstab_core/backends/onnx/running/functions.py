@@ -5,7 +5,7 @@ import re
 
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.narrowing import MOVES
-from numstab_core.backends.onnx.walking import Step
+from numstab_core.backends.onnx.running.walking import Step
 from numstab_core.execution import op_names
 from numstab_core.results.vocabulary import OpType
 

@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from numstab_core.backends.onnx.graph import Node
-from numstab_core.backends.onnx.kernels import Value
 from numstab_core.backends.onnx.library import onnx
+from numstab_core.backends.onnx.running.kernels import Value
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.rounding import round_to
 

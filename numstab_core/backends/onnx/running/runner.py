@@ -11,15 +11,15 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from numstab_core.backends.onnx.functions import work_of
 from numstab_core.backends.onnx.graph import Graph
-from numstab_core.backends.onnx.kernels import NodeError, Value
-from numstab_core.backends.onnx.latent import unreached
 from numstab_core.backends.onnx.library import onnx
 from numstab_core.backends.onnx.narrowing import Narrowing, narrowing_of, peak_of
 from numstab_core.backends.onnx.outputs import behind_other_outputs
-from numstab_core.backends.onnx.tracer import Tracer
-from numstab_core.backends.onnx.walking import Machine, Step, Walk
+from numstab_core.backends.onnx.running.functions import work_of
+from numstab_core.backends.onnx.running.kernels import NodeError, Value
+from numstab_core.backends.onnx.running.latent import unreached
+from numstab_core.backends.onnx.running.tracer import Tracer
+from numstab_core.backends.onnx.running.walking import Machine, Step, Walk
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.blocks import block_peaks, block_scales, element_limits, nearest_element
 from numstab_core.numerics.difference import frozen
 from numstab_core.numerics.formats import FORMATS, FP32, Format
 from numstab_core.numerics.kernels.machine import RUN, fill_run, kernel
 from numstab_core.numerics.rounding import round_to
-from numstab_core.numerics.scaled_formats import Scaled, Target
+from numstab_core.numerics.scaled.blocks import block_peaks, block_scales, element_limits, nearest_element
+from numstab_core.numerics.scaled.targets import Scaled, Target
 
 Range = tuple[float, float]  # the lowest and the highest value of a tensor
 

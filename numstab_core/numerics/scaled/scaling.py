@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.blocks import E4M3, block_peaks, block_scales, element_limits, nearest_element
 from numstab_core.numerics.difference import frozen
-from numstab_core.numerics.grid import grid_of
 from numstab_core.numerics.kernels.float64_pass import unit_for
 from numstab_core.numerics.kernels.machine import RUN, add_square, bits_of, fill_run, float_of, kernel, widest_vectors
 from numstab_core.numerics.rounding import widen
-from numstab_core.numerics.scaled_formats import Scaled
+from numstab_core.numerics.scaled.blocks import E4M3, block_peaks, block_scales, element_limits, nearest_element
+from numstab_core.numerics.scaled.grid import grid_of
+from numstab_core.numerics.scaled.targets import Scaled
 from numstab_core.numerics.summary import Damage, Squares
 
 Read = Callable[[int, int], NDArray[Any]]

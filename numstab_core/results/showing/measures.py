@@ -7,7 +7,7 @@ import pandas as pd
 
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS, stored_format
 from numstab_core.numerics.measures import DB_PER_BIT
-from numstab_core.numerics.scaled_formats import table_format
+from numstab_core.numerics.scaled.targets import table_format
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Role, Verdict
 

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.backends.onnx.graph import Body, Graph, Node
-from numstab_core.backends.onnx.kernels import Kernels, NodeError, Value, is_random
 from numstab_core.backends.onnx.library import onnx
 from numstab_core.backends.onnx.narrowing import MOVES, Narrowing
-from numstab_core.backends.onnx.recurrent import RECURRENT, stepwise
+from numstab_core.backends.onnx.running.kernels import Kernels, NodeError, Value, is_random
+from numstab_core.backends.onnx.running.recurrent import RECURRENT, stepwise
 from numstab_core.base.phrases import duration_text
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.rounding import round_to

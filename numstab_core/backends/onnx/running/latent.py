@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from numstab_core.backends.onnx.functions import function_of
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.narrowing import MOVES, Narrowing
-from numstab_core.backends.onnx.walking import Machine
+from numstab_core.backends.onnx.running.functions import function_of
+from numstab_core.backends.onnx.running.walking import Machine
 from numstab_core.execution import op_names
 
 

@@ -10,11 +10,11 @@ import pandas as pd
 
 from numstab_core.base.phrases import counted, listed
 from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.results import figures
 from numstab_core.results.details import CompareDetails, ScanDetails, TraceDetails, TrainingDetails
-from numstab_core.results.measures import MEASURES, Measure
 from numstab_core.results.run import Coverage, Run
-from numstab_core.results.summaries import FormatSummary, format_summaries, ranked_ops, worst_rows
+from numstab_core.results.showing import figures
+from numstab_core.results.showing.measures import MEASURES, Measure
+from numstab_core.results.showing.summaries import FormatSummary, format_summaries, ranked_ops, worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import worst_first, worst_verdict
 from numstab_core.results.vocabulary import Recipe, Role, RunKind, Verdict

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.blocks import E4M3, outer_scale
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.grid import Range, grid_of, rounded_matrix
-from numstab_core.numerics.scaled_formats import Target, is_integer
+from numstab_core.numerics.scaled.blocks import E4M3, outer_scale
+from numstab_core.numerics.scaled.grid import Range, grid_of, rounded_matrix
+from numstab_core.numerics.scaled.targets import Target, is_integer
 
 
 @dataclass(frozen=True)

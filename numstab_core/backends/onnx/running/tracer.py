@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.backends.onnx.functions import function_of, op_type_of
 from numstab_core.backends.onnx.graph import Node
-from numstab_core.backends.onnx.kernels import Value, is_random
 from numstab_core.backends.onnx.narrowing import Narrowing, peak_of
-from numstab_core.backends.onnx.recurrent import RECURRENT
-from numstab_core.backends.onnx.walking import Machine, Step, Walk
+from numstab_core.backends.onnx.running.functions import function_of, op_type_of
+from numstab_core.backends.onnx.running.kernels import Value, is_random
+from numstab_core.backends.onnx.running.recurrent import RECURRENT
+from numstab_core.backends.onnx.running.walking import Machine, Step, Walk
 from numstab_core.execution import op_names
 from numstab_core.execution.measuring import ABSORPTION_SAMPLE, absorbed_share, measure_op
 from numstab_core.execution.records import OpKey, OpRecord

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, format_of
 from numstab_core.numerics.kernels.machine import bits_of, float_of, kernel
 from numstab_core.numerics.rounding import round_to
-from numstab_core.numerics.scaled_formats import Scaled, is_integer
+from numstab_core.numerics.scaled.targets import Scaled, is_integer
 
 E4M3 = FORMATS["fp8_e4m3"]
 

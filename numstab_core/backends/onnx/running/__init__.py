@@ -1,0 +1,1 @@
+"""Runs a graph node by node on onnxruntime, and measures each node."""

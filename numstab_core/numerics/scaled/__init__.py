@@ -1,0 +1,1 @@
+"""Formats whose elements share a scale, and rounding to them."""

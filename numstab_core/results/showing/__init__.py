@@ -1,0 +1,1 @@
+"""What pages, reports, the command and exports show of a Run."""
