@@ -41,10 +41,12 @@ def outcome_grid(grid: pd.DataFrame) -> go.Figure:
 def layer_ranges(layers: pd.DataFrame, measure: str) -> pd.DataFrame:
     """Each layer's lowest and highest value over the inputs, in order. NaN if any is."""
     rows = layers[layers["measure"] == measure]
-    per_input = rows.groupby(["layer", "input"], sort=False)["value"].max(skipna=False).reset_index()
+    calls = rows.groupby(["layer", "input"], sort=False)["value"]
+    per_input = calls.max().where(calls.count() == calls.size()).reset_index()
     places, names = pooled_axis(per_input["layer"].replace("", "(model)"), _MOST_LAYERS)
     values = per_input["value"].groupby(places)
-    return pd.DataFrame({"layer": names, "low": values.min(skipna=False), "high": values.max(skipna=False)})
+    known = values.count() == values.size()
+    return pd.DataFrame({"layer": names, "low": values.min().where(known), "high": values.max().where(known)})
 
 
 def layer_chart(layers: pd.DataFrame, measure: str, title: str) -> go.Figure:

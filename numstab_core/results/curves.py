@@ -14,9 +14,10 @@ def from_notes(notes: list[dict[str, Any]]) -> pd.DataFrame:
     """Notes on the same step come from several ranks, and are merged."""
     frame = pd.DataFrame(notes, columns=["step", *MEASURED, "skipped", "largest"])
     frame = frame.astype({"step": "int64"} | dict.fromkeys(MEASURED, float))
-    frame = frame.assign(skipped=frame["skipped"].eq(True), largest=frame["largest"].astype("str").fillna(""))
+    frame = frame.assign(skipped=frame["skipped"].eq(True), largest=frame["largest"].astype("string").fillna(""))
     steps = frame.groupby("step")
-    merged = steps[list(MEASURED)].max(skipna=False).assign(loss=steps["loss"].mean(skipna=False))
+    merged = steps[list(MEASURED)].max().assign(loss=steps["loss"].mean())
+    merged = merged.where(steps[list(MEASURED)].count().eq(steps.size(), axis=0))  # NaN if any rank's is
     merged = merged.assign(skipped=steps["skipped"].any(), largest=steps["largest"].first())
     faults: dict[int, dict[str, Any]] = {}
     for note in sorted((n for n in notes if n.get("fault")), key=lambda n: _PHASES.index(n["fault"]["phase"])):

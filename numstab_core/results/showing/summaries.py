@@ -121,7 +121,7 @@ def ranked_ops(table: pd.DataFrame) -> pd.DataFrame:
         ranked[["weights_share", "inputs_share"]] = ops[["weights_share", "inputs_share"]].sum(min_count=1)
     ranked = ranked.assign(executions=ops.size(), peak=ops["peak"].max())
     for column in ("headroom_bits", "bits_in", "bits"):
-        ranked[column] = ops[column].min(skipna=False)
+        ranked[column] = ops[column].min().where(ops[column].count() == ops.size())
     ranked = ranked.reset_index().sort_values("share", ascending=False, kind="stable")
     first = [name for name in ("name", "share", "share_basis", "weights_share", "inputs_share") if name in ranked]
     return ranked[[*first, *ranked.columns.drop(first)]]
