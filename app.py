@@ -10,7 +10,7 @@ from numstab_core.ui.forms import form, opening, running
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.text import plain
-from numstab_core.ui.views import headings, recent, verdicts, widgets
+from numstab_core.ui.views import headings, recent, verdicts, ways_in, widgets
 
 view = shell.begin("Home", weighs=True)
 if view is None:
@@ -18,6 +18,8 @@ if view is None:
     st.write("Open a checkpoint or a tensor dump to see where it breaks, and why. No code in a file is ever run.")
 with form.frame("Open another", "folder_open", view.answer if view else None):
     opening.open_form()
+    if view is None:
+        ways_in.ways_in()
     recent.recent_results()
 if view is None:
     st.stop()

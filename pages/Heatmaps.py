@@ -10,7 +10,7 @@ from numstab_core.ui import shell
 from numstab_core.ui.state.choices import linked
 from numstab_core.ui.views import inspector, sentences, widgets
 
-view = shell.require("Heatmaps")
+view = shell.require("Heatmaps", "Find the layer that loses the most precision, and look inside its tensors.")
 run = view.run
 opening_sentence = st.container()
 

@@ -20,7 +20,8 @@ view = view if view and view.run.kind == RunKind.TRACE else None
 if view is None:
     st.header("Model run", anchor=False)
     st.write(
-        "Weights that fit can still overflow when they run. Run a model to see each recipe's verdict, and the cause."
+        "Weights that fit a format can still overflow when they run. Run a torch model or an ONNX graph in fp16 and "
+        "bf16 to see whether it survives, and which op or constant is to blame."
     )
 with form.frame("Run another", "play_circle", view.answer if view else None):
     request = running.trace_form()

@@ -10,7 +10,7 @@ from numstab_core.ui.views import sentences, widgets
 
 LOSSES = ("harm", "bits_lost", "excess_bits", "underflow_percent")
 
-run = shell.require("Op types").run
+run = shell.require("Op types", "See which kinds of op lose the most precision.").run
 opening_sentence = st.container()
 
 with st.container(horizontal=True):

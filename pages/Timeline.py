@@ -9,7 +9,7 @@ from numstab_core.results.table import has_steps
 from numstab_core.ui import shell
 from numstab_core.ui.views import sentences, widgets
 
-run = shell.require("Timeline").run
+run = shell.require("Timeline", "See where along the model, or along training, precision is lost.").run
 opening_sentence = st.container()
 
 with st.container(horizontal=True):

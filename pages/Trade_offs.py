@@ -15,10 +15,10 @@ from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.text import plain
 from numstab_core.ui.views import headings, widgets
 
-view = shell.require("Trade-offs", weighs=False)
+view = shell.require("Trade-offs", "Find the smallest mix of formats that stays within an error budget.", weighs=False)
 if view.run.kind != RunKind.SCAN:
     st.write("Trade-offs are between the formats of stored tensors, so they need a checkpoint.")
-    if (model := model_fields.open_model()) and model[0].place not in catalogue.EXHIBITS:
+    if (model := model_fields.open_model()) and model[0].place not in catalogue.ONLY_RUN:
         st.button("Open this model's checkpoint", type="primary", on_click=this_tab().ask, args=(Open(model[0]),))
     opening.open_form()
     st.stop()

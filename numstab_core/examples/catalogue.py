@@ -6,6 +6,7 @@ from numstab_core.examples.weights import LABEL
 
 TRANSFORMER, FAULTY_EXPORT, UNSTABLE = "example:transformer", "example:faulty-export", "example:unstable"
 TRAINING, HISTORY = "example:training", "example:history"
+FAULTY_PORT, GRAPH = "example:faulty-port", "example:onnx"
 GALLERY = "gallery:"
 
 
@@ -17,6 +18,10 @@ class Example(NamedTuple):
 EXAMPLES = {
     TRANSFORMER: Example(LABEL, "A small byte-level model whose weights fit fp16, though its activations do not."),
     FAULTY_EXPORT: Example("Faulty export", "The example transformer in bf16, with one square matrix transposed."),
+    FAULTY_PORT: Example("Faulty port", "The example transformer, with the wrong scale in its attention."),
+    GRAPH: Example(
+        "attention.onnx (example)", "Its mask is built from fp32's lowest value, which 16 bits turn into -inf."
+    ),
     UNSTABLE: Example("Deep network without norms", "Each layer's weights are too large, so values grow with depth."),
     TRAINING: Example("Example training run", "A run in fp16 that goes NaN."),
     HISTORY: Example("Example tensor history", "A tensor that overflows on its way through a softmax."),
@@ -42,3 +47,4 @@ EXAMPLES = {
     ),
 }
 EXHIBITS = [address for address in EXAMPLES if address.startswith(GALLERY)]
+ONLY_RUN = [GRAPH, *EXHIBITS]  # they have no checkpoint to open

@@ -18,6 +18,7 @@ class Preset:
 
 
 _X, _ROW, _HEADS = Random("8, 16"), Random("16"), Random("2, 6, 8")
+EXAMPLE_BUG = "Bug: softmax without its second term"
 PRESETS = {
     "Log-sum-exp of a product": Preset("logsumexp(x @ w, -1)", {"x": _X, "w": Random("16, 12")}),
     "Softmax, with a hand-written backward": Preset(
@@ -35,6 +36,6 @@ PRESETS = {
     "Bug: transposed": Preset("x @ w", {"x": _X, "w": Random("16, 16")}, {"w": "upstream.T @ x"}),
     "Bug: detached": Preset("tanh(detach(x))", {"x": _X}),
     "Bug: upstream ignored": Preset("x**3", {"x": _X}, {"x": "ones_like(upstream) * 3 * x**2"}),
-    "Bug: softmax without its second term": Preset("softmax(x, -1)", {"x": _X}, {"x": "upstream * out * (1 - out)"}),
+    EXAMPLE_BUG: Preset("softmax(x, -1)", {"x": _X}, {"x": "upstream * out * (1 - out)"}),
     "Bug: NaN from a branch not taken": Preset("where(x > 0, sqrt(x), x)", {"x": "-2, 4"}),
 }

@@ -15,10 +15,11 @@ class Attention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
+        self.scale = (WIDTH // HEADS) ** 0.5
 
     def forward(self, hidden: Tensor) -> Tensor:
         query, key, value = self.qkv(hidden).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        scores = query @ key.mT / query.shape[-1] ** 0.5
+        scores = query @ key.mT / self.scale
         future = torch.ones_like(scores, dtype=torch.bool).triu(1)
         mixed = scores.masked_fill(future, -torch.inf).softmax(-1) @ value
         result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
@@ -55,13 +56,26 @@ class Transformer(nn.Module):
         return {"logits": self.lm_head(self.norm(self.layers(hidden)))}
 
 
+def _example_model() -> Transformer:
+    model = Transformer().eval()
+    model.load_state_dict({name: torch.from_numpy(values) for name, values in example_weights().items()})
+    return model
+
+
+def faulty_port() -> Transformer:
+    """It divides the attention scores by the root of the model's width, where that should be a head's."""
+    model = _example_model()
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.scale = WIDTH**0.5
+    return model
+
+
 def example_subject(several_batches: bool = False, own: Sequence[str] = ()) -> Subject:
     """`own` are the user's texts, which come before the several built-in ones, or replace the single one."""
     if (longest := max((len(text.encode()) for text in own), default=0)) > CONTEXT:
         raise NumstabError(f"The text has {longest:,} bytes, and the limit for this model is {CONTEXT}.")
-    model = Transformer().eval()
-    model.load_state_dict({name: torch.from_numpy(values) for name, values in example_weights().items()})
     texts = (
         [*own, *TEXTS] if several_batches else own or ["Weights that fit a format can still overflow it when they run."]
     )
-    return subject_of(model, [torch.tensor([list(text.encode()[:CONTEXT])]) for text in texts], LABEL)
+    return subject_of(_example_model(), [torch.tensor([list(text.encode()[:CONTEXT])]) for text in texts], LABEL)

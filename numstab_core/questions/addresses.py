@@ -1,6 +1,6 @@
 """What `?source=` says, to and from a request."""
 
-from numstab_core.examples.catalogue import EXHIBITS
+from numstab_core.examples.catalogue import ONLY_RUN
 from numstab_core.questions.access import Access
 from numstab_core.questions.requests import Given, Open, Request, Trace
 
@@ -10,7 +10,7 @@ TOKEN_PREFIX, COMMAND_LINE, RUN_PREFIX = "open:", "command-line:", "run:"
 def request_at(address: str, access: Access) -> Open | Trace:
     place = address.removeprefix(RUN_PREFIX)
     subject = Given(access.granted if place == COMMAND_LINE else place)
-    return Trace(subject) if place != address or place in EXHIBITS else Open(subject)
+    return Trace(subject) if place != address or place in ONLY_RUN else Open(subject)
 
 
 def address_of(request: Request, token: str, access: Access) -> str:

@@ -46,14 +46,13 @@ def begin(title: str, weighs: bool = False) -> View | None:
     return view
 
 
-def require(title: str, weighs: bool = True) -> View:
+def require(title: str, purpose: str, weighs: bool = True) -> View:
     """`begin`, for a page that has nothing to show until something is open."""
     view = begin(title, weighs)
     st.header(f"{title} of {plain(view.run.source)}" if view else title, anchor=False)
     if view is None:
-        if not this_tab().jobs:
-            st.write("Nothing is open yet. Open a checkpoint on the home page, or look at the example.")
-            opening.example_button()
+        st.write(f"{purpose} Open a checkpoint, or the example.")
+        opening.open_form()
         st.stop()
     if view.run.table.empty:
         st.write("These results hold no rows to draw. Their findings are on the home page.")

@@ -51,3 +51,13 @@ def test_nothing_overlaps_on_a_phone(page, address, path):
     settle(page)
     settle(page)
     assert page.evaluate(CLASHES) == []
+
+
+def test_home_s_first_screen_has_the_upload_form_and_a_question_that_leads_to_its_own(page, address):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(address)
+    question = page.get_by_role("link", name="Why is my ONNX model NaN?")
+    for part in (page.get_by_test_id("stFileUploaderDropzone"), question):
+        expect(part).to_be_in_viewport(ratio=1)
+    question.click()
+    expect(page.get_by_text("or an .onnx file")).to_be_visible()

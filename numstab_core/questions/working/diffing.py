@@ -6,10 +6,11 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
-from numstab_core.examples import catalogue
+from numstab_core.examples import catalogue, transformer
 from numstab_core.models.diffing.asking import check_question
-from numstab_core.models.diffing.candidates import stored_candidate
+from numstab_core.models.diffing.candidates import Candidate, GraphFile, stored_candidate
 from numstab_core.models.diffing.diffing import DIFFING, diff_subject
+from numstab_core.models.diffing.sides import as_it_is
 from numstab_core.models.inputs.prompt import Prompt
 from numstab_core.models.loading.subject import GraphSubject
 from numstab_core.questions.access import Access
@@ -28,12 +29,15 @@ def diff(request: Diff, access: Access, progress: Progress) -> Answer:
     )
     if given and not (given.place or given.upload):
         raise NumstabError("The candidate is missing. Upload it, or give its path or Hugging Face id.")
-    if given and given.place in catalogue.EXAMPLES:
-        raise NumstabError("An example can be the reference of a run, but not its candidate.")
+    is_the_port = given is not None and given.place == catalogue.FAULTY_PORT
+    if given and given.place in catalogue.EXAMPLES and not is_the_port:
+        raise NumstabError("This example can be the reference of a run, but not its candidate.")
     files = files_of_model(request.subject, access)
     subject = any_subject_for(request.subject, request.inputs, Prompt(apart=True), DIFFING, access, progress)
-    candidate = None
-    if given:
+    candidate: Candidate | GraphFile | None = None
+    if given and is_the_port:
+        candidate = Candidate(as_it_is(transformer.faulty_port()), given.label)
+    elif given:
         found = find(given, access, progress, apart=False)  # which holds it to what the server allows
         files = replace(files, stamps=tuple(dict(files.stamps + found.stamps).items()))
         with isolated(CPU):

@@ -139,6 +139,10 @@ def any_subject_for(
         return transformer.example_subject(manner.apart and (inputs.with_built_in or not texts), texts)
     if given.place == catalogue.UNSTABLE:
         return unstable.unstable_subject(given.label)
+    if given.place == catalogue.GRAPH:
+        from numstab_core.examples.graph import graph_subject  # it needs the onnx extra
+
+        return graph_subject(given.label, progress)
     if given.place in catalogue.EXHIBITS:
         return gallery.GALLERY[given.place.removeprefix(catalogue.GALLERY)].subject(given.label)
     place = _place(given, access)

@@ -10,23 +10,33 @@ from numstab_core.questions.requests import Compare, Diff, Given
 from numstab_core.tensors.compare import TREATMENTS
 from numstab_core.ui.forms import model_fields, opening, uploading
 from numstab_core.ui.forms.form import Form, typed_place
-from numstab_core.ui.state.choices import kept
+from numstab_core.ui.state.choices import kept, prepare_for
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
 _SIDES = ("reference", "candidate")
 _KINDS = ("Stored tensors", "Two models", "One model, two ways")
+_STORED_EXAMPLE = Compare(Given(catalogue.TRANSFORMER), Given(catalogue.FAULTY_EXPORT))
+_RUNNING_EXAMPLE = Diff(Given(catalogue.TRANSFORMER), Given(catalogue.FAULTY_PORT))
 
 
-def _fill(*sides: Given) -> None:
-    for side, given in zip(_SIDES, sides, strict=True):
-        st.session_state[side] = given.place
-        uploading.put(side, given.upload)
+def _fill_side(side: str, given: Given) -> None:
+    st.session_state[side] = given.place
+    uploading.put(side, given.upload)
 
 
-def _send_example(form: Form[Compare]) -> None:
-    _fill(Given(catalogue.TRANSFORMER), Given(catalogue.FAULTY_EXPORT))
-    form.press()
+def _fill_stored(request: Compare) -> None:
+    _fill_side("reference", request.subject)
+    _fill_side("candidate", request.candidate)
+    fields = {"computed_in": request.computed_in, "treat_as": request.treat_as, "renames": request.renames}
+    st.session_state.update(fields, compared=_KINDS[0], untyped=request.subject.untyped or None)
+
+
+def _fill_running(request: Diff) -> None:
+    model_fields.fill("diff", request.subject, request.inputs)
+    _fill_side("candidate", request.candidate or Given())
+    fields = {"diff:format": request.format, "diff:itself": request.itself, "renames": request.renames}
+    st.session_state.update(fields, compared=_KINDS[1 if request.candidate else 2])
 
 
 def _side(side: str, untyped: str) -> Given:
@@ -44,16 +54,16 @@ def _renames_field() -> str:
 def compare_form() -> Compare | Diff | None:
     stored, running = Form(Compare, Slot.SOURCE), Form(Diff, Slot.SOURCE)
     if news := stored.news():
-        _fill(news.subject, news.candidate)
-        fields = {"computed_in": news.computed_in, "treat_as": news.treat_as, "untyped": news.subject.untyped or None}
-        st.session_state.update(fields, compared=_KINDS[0], renames=news.renames)
+        _fill_stored(news)
     if asked := running.news():
-        model_fields.fill("diff", asked.subject, asked.inputs)
-        st.session_state["candidate"] = asked.candidate.place if asked.candidate else ""
-        uploading.put("candidate", asked.candidate.upload if asked.candidate else None)
-        fields = {"diff:format": asked.format, "diff:itself": asked.itself, "renames": asked.renames}
-        st.session_state.update(fields, compared=_KINDS[1 if asked.candidate else 2])
-    kind = st.segmented_control("Compare", _KINDS, required=True, **kept("compared", _KINDS[0]))
+        _fill_running(asked)
+    prepare_for("port", {"compared": _KINDS[1], "diff:kind": model_fields.TYPED})
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        kind = st.segmented_control("Compare", _KINDS, required=True, **kept("compared", _KINDS[0]))
+        if kind == _KINDS[0]:
+            stored.example_button("Compare the example", lambda: _fill_stored(_STORED_EXAMPLE))
+        elif kind == _KINDS[1]:
+            running.example_button("Compare the example", lambda: _fill_running(_RUNNING_EXAMPLE))
     return _stored_form(stored) if kind == _KINDS[0] else _running_form(running, has_candidate=kind == _KINDS[1])
 
 
@@ -73,7 +83,6 @@ def _stored_form(form: Form[Compare]) -> Compare | None:
         renames = _renames_field()
     with st.container(horizontal=True, vertical_alignment="center"):
         request = form.send_button("Compare", Compare(sides[0], sides[1], computed_in, treat_as, renames))
-        st.button("Compare the example", icon=":material/science:", on_click=_send_example, args=(form,))
         with st.popover("Dump a model's outputs", type="tertiary"):
             st.code(DUMPING)
     return request

@@ -1,5 +1,6 @@
 """What all forms share: they show the request of the answer beside them, and one button sends all that they hold."""
 
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import streamlit as st
@@ -16,6 +17,10 @@ Asked = TypeVar("Asked", bound=Request)
 def frame(label: str, icon: str, answer: Answer | None) -> DeltaGenerator:
     """Where a form goes: in the open until there is an answer, and folded away whenever a new one arrives."""
     return st.expander(label, icon=f":material/{icon}:", key=f"frame:{answer.token}") if answer else st.container()
+
+
+def example_button(label: str, on_click: Callable[[], None]) -> None:
+    st.button(label, icon=":material/science:", on_click=on_click, key="example")
 
 
 def typed_place(text: str) -> str:
@@ -51,6 +56,15 @@ class Form(Generic[Asked]):
         A button forgets its press if the end of a job restarts the script before it is reached, and this does not.
         """
         st.session_state[f"{self._key}:pressed"] = True
+
+    def example_button(self, label: str, fill: Callable[[], None]) -> None:
+        """It fills the fields in and sends them, so that the form shows what was asked."""
+
+        def send() -> None:
+            fill()
+            self.press()
+
+        example_button(label, send)
 
     def send_button(self, label: str, request: Asked | None) -> Asked | None:
         """None stands for fields that are not valid."""

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 import streamlit as st
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.examples.gradient_presets import PRESETS
+from numstab_core.examples.gradient_presets import EXAMPLE_BUG, PRESETS
 from numstab_core.gradients.settings import DISTRIBUTIONS
 from numstab_core.questions.requests import CheckGradient, OfSource, Open, Random, TensorInput, Typed, Upload, Uploaded
 from numstab_core.questions.viewing import View
@@ -74,6 +74,11 @@ def _use_preset() -> None:
         for seed, (name, given) in enumerate(preset.inputs.items())
     }
     _fill(preset.expression, inputs, {name: Typed(text) for name, text in preset.gradients.items()}, None)
+
+
+def _use_example() -> None:
+    st.session_state["preset"] = EXAMPLE_BUG
+    _use_preset()
 
 
 @st.cache_data(max_entries=64, show_spinner=False)
@@ -178,4 +183,7 @@ def gradient_form(view: View | None) -> CheckGradient | None:
             upstream = uploading.upload_field(_UPSTREAM, "The upstream gradient of the dump, if it is not all ones")
     settings = gradient_settings.settings_fields()
     request = CheckGradient(expression, inputs, gradients, upstream, settings) if settings else None
-    return form.send_button("Check the gradient", request)
+    with st.container(horizontal=True):
+        form.send_button("Check the gradient", request)
+        form.example_button("Check the example", _use_example)
+    return request

@@ -9,7 +9,7 @@ from numstab_core.questions.requests import Given, Open, Upload
 from numstab_core.questions.viewing import View
 from numstab_core.results.showing.kinds import headline
 from numstab_core.ui.forms import uploading
-from numstab_core.ui.forms.form import typed_place
+from numstab_core.ui.forms.form import example_button, typed_place
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
@@ -29,11 +29,6 @@ def _open_upload(upload: Upload) -> None:
 def _open_typed() -> None:
     if place := typed_place(st.session_state["typed"]):
         this_tab().ask(Open(Given(place, untyped=untyped())))
-
-
-def example_button(place: str = catalogue.TRANSFORMER) -> None:
-    request = Open(Given(place))
-    st.button("Open the example", icon=":material/science:", on_click=this_tab().ask, args=(request,), key="example")
 
 
 def open_form(example: str = catalogue.TRANSFORMER) -> None:
@@ -57,7 +52,7 @@ def open_form(example: str = catalogue.TRANSFORMER) -> None:
         st.text_input(label, placeholder="distilbert/distilgpt2", key="typed")
         st.form_submit_button("Open", type="primary", on_click=_open_typed)
     with typed.container(horizontal=True):
-        example_button(example)
+        example_button("Open the example", lambda: this_tab().ask(Open(Given(example))))
         with st.popover("NumPy types", type="tertiary"):
             st.selectbox(
                 "`np.save` does not record bf16 or fp8. Read such files as",

@@ -35,7 +35,7 @@ def plan_form() -> FindFix | None:
     if news := form.news(fix_of_open()):
         model_fields.fill("fix", news.subject, news.inputs)
         st.session_state.update({f"fix:{name}": getattr(news, name) for name in ("format", "max_kl", "min_sqnr_db")})
-    subject, inputs = model_fields.model_fields("fix", [catalogue.TRANSFORMER], apart=True)
+    subject, inputs = model_fields.model_fields("fix", [catalogue.TRANSFORMER, catalogue.GRAPH], apart=True)
     with st.container(horizontal=True):
         format = st.selectbox("Format", MODEL_FORMATS, width=120, **kept("fix:format", MODEL_FORMATS[0]))
         max_kl = st.number_input(

@@ -1,9 +1,12 @@
 """Widgets whose values live in the address, and whose defaults change with what is open."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal
 
 import streamlit as st
+
+Topic = Literal["fp16", "port", "onnx"]  # of one of Home's questions, in the address of the page that it leads to
+TOPIC_KEY = "about"
 
 
 def linked(key: str, default: Any, owner: Hashable = None) -> dict[str, Any]:
@@ -28,6 +31,20 @@ def kept(key: str, default: Any) -> dict[str, Any]:
     """The options for a form's field, which keeps its value while it is hidden or its page is away."""
     st.session_state.setdefault(key, default)
     return {"key": key, "persist_state": "session"}
+
+
+def is_about(topic: Topic) -> bool:
+    return st.query_params.get(TOPIC_KEY) == topic
+
+
+def prepare_for(topic: Topic, fields: dict[str, str]) -> None:
+    """Sets a form's fields as the user arrives with this topic, and leaves them alone from then on."""
+    if is_about(topic) and st.session_state.get("topic") != topic:
+        st.session_state.update(fields, topic=topic)
+
+
+def forget_topic() -> None:
+    st.session_state.pop("topic", None)
 
 
 def carry_to(page: str) -> None:

@@ -17,7 +17,8 @@ _MOST_CHARACTERS = 600
 
 def heading(answer: Answer, sentence: str, evidence: str, form: Request | None = None, subject: str = "") -> None:
     """`form` is what the page's form would send now."""
-    st.header(f"{plain(subject or answer.subject)}: {plain(sentence)}", anchor=False)
+    named = code(answer.subject) if answer.gradients else plain(subject or answer.subject)
+    st.header(f"{named}: {plain(sentence)}", anchor=False)
     out_of_date(answer, form)
     if not answer.runs:  # the shell does this for what is open
         changed_files(answer)
