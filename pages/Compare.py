@@ -3,11 +3,13 @@
 import pandas as pd
 import streamlit as st
 
+from numstab_core.base.phrases import counted
 from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.results.details import CompareDetails
 from numstab_core.results.showing.kinds import presentation
 from numstab_core.results.showing.measures import measures_of
 from numstab_core.results.vocabulary import RunKind
+from numstab_core.results.wording import agreeing
 from numstab_core.ui import shell
 from numstab_core.ui.forms import comparing, form
 from numstab_core.ui.state import address
@@ -37,13 +39,12 @@ if len(run.table):  # an export and its torch model are compared at their output
             st.page_link("pages/Heatmaps.py", label="See its error map", icon=":material/grid_on:", query_params=link)
     widgets.chart(timeline(run.table, measure, run.thresholds), f"{measure.title} of each tensor, in order")
     exact = int((run.table["sqnr_db"] == float("inf")).sum())
-    st.caption(
-        measure.explanation + f" Of the {len(run.table):,}, {exact:,} agree exactly, and may be left out." * bool(exact)
-    )
+    share = f"{exact:,} of {counted(len(run.table), 'tensor')} {agreeing(exact, 'agrees', 'agree')}"
+    st.caption(measure.explanation + f" {share} exactly, and may be left out of the chart." * bool(exact))
 
 verdicts.findings(run)
 if unmatched := details.unmatched:
-    with st.expander(f"{len(unmatched):,} unmatched", expanded=details.output is None):
+    with st.expander(counted(len(unmatched), "unmatched name"), expanded=details.output is None):
         widgets.table(pd.DataFrame(entry.as_dict() for entry in unmatched), "unmatched")
 verdicts.skipped(run)
 if len(run.table):

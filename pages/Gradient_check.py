@@ -40,8 +40,11 @@ with st.grid(2, min_column_width=380):
     for figure, caption in (
         (charts.agreement(found), "A right gradient lies on the diagonal."),
         (charts.error_heatmap(found), "Where the checked elements are, and the worst error in each cell."),
-        (charts.step_sweep(found, report.settings.step), "A right gradient makes a V. A wrong one has a floor."),
-        (charts.bits_by_format(found), "What the gradient keeps when it is computed in each format."),
+        (
+            charts.step_sweep(found, report.settings.step),
+            "A right gradient's error makes a V. A wrong one's levels off.",
+        ),
+        (charts.bits_by_format(found), "How many bits of the gradient are correct in each format."),
     ):
         with st.container():
             st.caption(caption)

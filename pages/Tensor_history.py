@@ -15,7 +15,7 @@ view = shell.begin("Tensor history")
 if view is None or view.run.kind != RunKind.HISTORY:
     st.header("Tensor history", anchor=False)
     st.write("Follow one tensor through your own NumPy or torch code, then open what was saved.")
-    opening.unsuitable(view, "is no tensor history. This page takes a file that a `TensorTracker` saved, as below.")
+    opening.unsuitable(view, "is not a tensor history. This page takes a file that a `TensorTracker` saved, as below.")
     opening.open_form(catalogue.HISTORY)
     st.code(
         """tracker = ns.TensorTracker()

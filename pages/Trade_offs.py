@@ -66,5 +66,5 @@ with picture:
     st.caption(plain(sensitivity.evidence) if sensitivity else mixing.WEIGHTS_ONLY)
 table = choice_table(search.costs, mix.choice)
 mixing.editable_table(table.sort_values("share", ascending=False, kind="stable"), search.costs.formats)
-st.subheader("Take it away", anchor=False)
+st.subheader("Export", anchor=False)
 converting.take_away(view, mix.formats, mix.bytes)

@@ -1,6 +1,7 @@
 """Any Run as one HTML file that needs no network. All text goes through `escape`."""
 
 from collections.abc import Iterator
+from functools import partial
 from html import escape
 from importlib.resources import files
 
@@ -30,6 +31,7 @@ from numstab_core.results.showing.summaries import (
     worst_rows,
 )
 from numstab_core.results.table import at_step, has_steps
+from numstab_core.results.wording import figure_text
 
 OPENING = "<!doctype html>\n<!-- Written by numstab. -->"
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -71,7 +73,7 @@ def _card(title: str, level: str, content: str) -> str:
 def _folded(summary: str, lines: list[str]) -> str:
     rest = [f"And {len(lines) - _MOST_LISTED:,} more."] * (len(lines) > _MOST_LISTED)
     items = "".join(_text("li", line) for line in (*lines[:_MOST_LISTED], *rest))
-    return f"<details>{_text('summary', f'{len(lines):,} {summary}')}<ul>{items}</ul></details>" if lines else ""
+    return f"<details>{_text('summary', f'{summary} ({len(lines):,})')}<ul>{items}</ul></details>" if lines else ""
 
 
 def _cards(run: Run) -> Iterator[str]:
@@ -87,7 +89,7 @@ def _findings(run: Run) -> Iterator[str]:
     if not any(finding.is_serious for finding in run.findings):
         yield _text("p", "Nothing unsafe or risky was found.")
     for worst, *others in group_findings(run.findings):
-        more = _folded("more like it", [finding.message for finding in others])
+        more = _folded("More like it", [finding.message for finding in others])
         yield _card(
             finding_title(worst), worst.severity, _text("p", worst.message) + _text("small", worst.advice) + more
         )
@@ -162,6 +164,10 @@ def _tables(run: Run) -> Iterator[str]:
         rows = presentation(run).worst(run.table).head(_MOST_ROWS)
         yield _text("h2", "The worst rows")
         yield _text("small", " ".join(f"{key}: {MEASURES[key].explanation}" for key in rows if key in MEASURES))
-        yield f"<div class='wide'>{rows.to_html(index=False, border=0, float_format='{:.4g}'.format)}</div>"
-    yield _folded("unmatched", presentation(run).unmatched(run))
-    yield _folded("not measured", [f"{entry.name}: {entry.reason}" for entry in unread_first(run)])
+        shown = {
+            str(key): partial(figure_text, spec=".4g", infinite=MEASURES[key].infinite if key in MEASURES else "inf")
+            for key in rows.select_dtypes("float")
+        }
+        yield f"<div class='wide'>{rows.to_html(index=False, border=0, formatters=shown, na_rep='undefined')}</div>"
+    yield _folded("Unmatched", presentation(run).unmatched(run))
+    yield _folded("Not measured", [f"{entry.name}: {entry.reason}" for entry in unread_first(run)])

@@ -28,6 +28,7 @@ from numstab_core.results.showing.summaries import (
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Status
+from numstab_core.results.wording import decibels_text, figure_text
 
 if TYPE_CHECKING:
     from numstab_core.models.stability.report import StabilityReport
@@ -85,7 +86,7 @@ def print_scan(run: Run) -> None:
                 s.verdict,
                 s.unsafe,
                 s.risky,
-                f"{s.min_sqnr_db:.1f} dB",
+                decibels_text(s.min_sqnr_db),
                 *map(size_text, (s.bytes_before, s.bytes_after)),
             )
             for s in format_summaries(run)
@@ -101,7 +102,11 @@ def print_scan(run: Run) -> None:
     print_table(
         ("op type", "tensors", *run.verdicts),
         (
-            (row["op_type"], row["count"], *(f"{frame['mean'][i]:.1f} / {frame['max'][i]:.1f}" for frame in by_format))
+            (
+                row["op_type"],
+                row["count"],
+                *(" / ".join(figure_text(frame[key][i], ".1f") for key in ("mean", "max")) for frame in by_format),
+            )
             for i, row in enumerate(by_format[0].to_dict("records"))
         ),
     )
@@ -123,15 +128,15 @@ def print_compare(run: Run) -> None:
 def _print_worst_pairs(run: Run) -> None:
     worst = worst_rows(run.table, MEASURES["sqnr_db"], _ROWS_SHOWN)
     print_table(
-        ("worst tensors", "verdict", "SQNR dB", "cosine", "abs error", "ULP"),
+        ("worst tensors", "verdict", "SQNR", "cosine", "abs error", "ULP"),
         (
             (
                 row["name"],
                 row["verdict"],
-                f"{row['sqnr_db']:.1f}",
-                f"{row['cosine']:.6f}",
-                f"{row['max_abs_error']:.3g}",
-                f"{row['max_ulp_error']:.3g}",
+                decibels_text(row["sqnr_db"]),
+                figure_text(row["cosine"], ".6f"),
+                figure_text(row["max_abs_error"], ".3g"),
+                figure_text(row["max_ulp_error"], ".3g"),
             )
             for row in worst.to_dict("records")
         ),
@@ -147,7 +152,7 @@ def print_trace(run: Run) -> None:
     ranked = ranked_ops(run.table).query("share > 0").head(_ROWS_SHOWN)
     split = {"weights_share": "weights", "inputs_share": "inputs"} if "weights_share" in ranked else {}
     print_table(
-        ("op", "share", "", *(split.values() or ("peak", "bits in", "out"))),
+        ("op", "share", "", *(split.values() or ("peak", "bits in", "bits out"))),
         (
             (
                 row["name"],
@@ -155,7 +160,7 @@ def print_trace(run: Run) -> None:
                 row["share_basis"],
                 *(
                     [f"{row[column]:.1%}" if row[column] >= 0 else "" for column in split]
-                    or (f"{row['peak']:.5g}", f"{row['bits_in']:.1f}", f"{row['bits']:.1f}")
+                    or (figure_text(row["peak"], ".5g"), *(figure_text(row[key], ".1f") for key in ("bits_in", "bits")))
                 ),
             )
             for row in ranked.to_dict("records")
@@ -183,7 +188,7 @@ def print_plan(plan: plans.Plan, code: Path | None) -> None:
         if run.status != Status.SCORED:
             return run.status.replace("_", " ")
         kl = [f"KL {run.kl:.2g}"] if run.kl is not None else []
-        return ", ".join(kl if kl and plan.min_sqnr_db is None else [*kl, f"{run.sqnr_db:.1f} dB"])
+        return ", ".join(kl if kl and plan.min_sqnr_db is None else [*kl, decibels_text(run.sqnr_db)])
 
     print_table(
         ("fix", "", "searched", "held out", "size", "fp32 matmuls", "headroom"),
@@ -192,21 +197,21 @@ def print_plan(plan: plans.Plan, code: Path | None) -> None:
                 f"{fix.kind} {fix.format}",
                 "pass" if fix.met else "fail",
                 *(figures(run) for run in (fix.searched, fix.held_out)),
-                f"{fix.bytes / max(plan.fp32_bytes, 1):.1%}",
+                f"{fix.bytes / plan.fp32_bytes:.1%}" if plan.fp32_bytes else "no weights",
                 f"{fix.fp32_matmul_share:.1%}",
-                f"{fix.headroom_bits:.1f} bits",
+                "overflows" if fix.headroom_bits < 0 else MEASURES["headroom_bits"].text(fix.headroom_bits, ".1f"),
             )
             for fix in plan.fixes
         ),
         text_columns=2,
     )
-    say(f"Sizes are of the {size_text(plan.fp32_bytes)} in fp32. {plan.evidence}")
+    say(f"Sizes are shares of the {size_text(plan.fp32_bytes)} in fp32. " * bool(plan.fp32_bytes) + plan.evidence)
     if not plan.met:
         return
     if plans.is_for_a_graph(plan.fixes[0]):
-        say("Save it with -o plan.json, and `numstab convert MODEL out.onnx --plan plan.json` writes the first.", "dim")
+        say("Save it with -o plan.json. `numstab convert MODEL out.onnx --plan plan.json` writes the first fix.", "dim")
     elif not code:
-        say("--code fix.py writes the first as a function, apply(model).", "dim")
+        say("--code fix.py writes the first fix as a function, apply(model).", "dim")
 
 
 def print_evidence(run: Run) -> None:

@@ -16,6 +16,7 @@ from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.scaled.grid import Range
 from numstab_core.numerics.scaled.targets import Scaled, Target, fitted
 from numstab_core.results.vocabulary import Word
+from numstab_core.results.wording import agreeing
 
 # Runtimes multiply by each of these sets in one kernel.
 _FUSED = [
@@ -149,7 +150,7 @@ def refitted_notes(wanted: Iterable[tuple[Layer, Target]]) -> list[str]:
         changes[count] += [(asked, got)] * (asked != got)
     return [
         f"The groups of {listed(asked for asked, _ in own)} do not divide the rows of {counted(count, 'layer')}, so "
-        f"there it is {listed(got for _, got in own)}."
+        f"{listed(got for _, got in own)} {agreeing(len(own), 'is', 'are')} used there."
         for count, own in changes.items()
         if own
     ]

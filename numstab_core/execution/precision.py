@@ -117,7 +117,7 @@ def expand_recipe(recipe: str, format: str) -> Precision:
         raise NumstabError(f"{recipe!r} is not a recipe. Choose from {', '.join(Recipe)}.")
     if (name := parse_format(format).name) == TF32.name:
         raise NumstabError(
-            "TF32 is a switch, so its fix is to turn it off round the module that a trace in tf32 names."
+            "TF32 is a switch, so its fix is to turn it off around the module that a trace in tf32 names."
         )
     if name not in MODEL_FORMATS:
         raise NumstabError(f"A model can compute in {' or '.join(MODEL_FORMATS)}, not {name}.")

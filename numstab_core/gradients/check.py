@@ -13,6 +13,7 @@ from torch import Tensor
 
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
 from numstab_core.gradients.bugs import recognise
@@ -182,11 +183,13 @@ class _Check:
         largest = max(float(np.abs(np.nan_to_num(g, posinf=0, neginf=0)).max()) for g in analytical.values())
         undefined = sum(int((output.isnan() | output.isposinf()).sum()) for output in self.outputs)
         if undefined:
-            self.notes.append(f"{undefined:,} of the function's outputs are NaN or infinite at these inputs.")
+            self.notes.append(f"The function gives {counted(undefined, 'NaN or infinite value')} at these inputs.")
         if problem.widening:
             self.notes.append("The function uses narrower types inside. They were raised to float64 for the check.")
         if zero := [name for name in problem.parameters if (x := problem.variables[name]).dim() > 1 and not x.any()]:
-            self.notes.append(f"{zero[0]} is all zero, which can hide a fault before it. Try other weights too.")
+            self.notes.append(
+                f"{zero[0]} is all zero, which can hide a fault in earlier layers. Try other weights too."
+            )
         bits, reports = self._correct_bits(exact), dict[str, InputReport]()
         for name, gradient in analytical.items():
             self.done, self.activity = len(reports) / len(analytical), f"Checking {name}"

@@ -26,7 +26,7 @@ _RANDOM = re.compile(rf"({'|'.join(DISTRIBUTIONS)}|randn)\(([^=]*?)((?:,\s*(?:sc
 
 def check_size(shape: tuple[int, ...]) -> None:
     if not 0 < math.prod(shape) <= MOST_ELEMENTS or len(shape) > 8:
-        raise NumstabError(f"An input has 1 to {MOST_ELEMENTS:,} elements on up to 8 axes, and {list(shape)} does not.")
+        raise NumstabError(f"An input needs 1 to {MOST_ELEMENTS:,} elements on up to 8 axes, not shape {list(shape)}.")
 
 
 def random_tensor(shape_text: str, distribution: str, scale: float, seed: int) -> Tensor:

@@ -96,12 +96,8 @@ def check_input(
                 decide(int(index))
             hidden = search(differ, name, stand_in, rest, tolerance, decide)
             uncovered = hidden > max(_HIDEABLE * scale, settings.atol)
-            reach = (
-                f"but an error of up to {hidden:.2g} could hide among them" if uncovered else "along random directions"
-            )
-            notes.append(
-                f"The other {counted(int(remaining.sum()), 'element')} were covered {'too, ' * uncovered}{reach}."
-            )
+            reach = f", but an error of up to {hidden:.2g} could hide there" * uncovered
+            notes.append(f"Random directions covered the other {counted(int(remaining.sum()), 'element')}{reach}.")
 
     indices = np.array(sorted(results))
     numerical = np.array([results[index][1] for index in indices])
@@ -119,7 +115,7 @@ def check_input(
         failed = failed and distance > tolerance.strict_atol + rtol * norm
         notes.append(f"By norm, the error is {distance:.3g} against a gradient of {norm:.3g}.")
     if broken.size:
-        notes.append(f"{broken.size:,} of its elements are NaN or infinite.")
+        notes.append(f"It has {counted(broken.size, 'NaN or infinite element')}.")
     if kinks := having("kink"):
         notes.append(
             f"At {counted(len(kinks), 'element')} the function has a kink or a jump, where no gradient is "

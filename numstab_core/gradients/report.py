@@ -9,6 +9,7 @@ import pandas as pd
 from numstab_core.base.phrases import counted
 from numstab_core.gradients.settings import GradientSettings
 from numstab_core.results.showing.export import strict_json
+from numstab_core.results.wording import figure_text
 
 VERDICTS = ("pass", "inconclusive", "fail")
 _FAILURES_IN_TEXT = 5
@@ -94,7 +95,7 @@ class GradientReport:
             "The gradient is right.",
             f"The gradient of {which} could not be decided.",
             f"The gradient of {which} is wrong"
-            + (f", by the backward pass of {self.culprit}." if self.culprit else "."),
+            + (f", because of the backward pass of {self.culprit}." if self.culprit else "."),
         )
         return texts[VERDICTS.index(self.verdict)]
 
@@ -134,7 +135,7 @@ class GradientReport:
             for label, column in (("absolute", "abs_error"), ("relative", "rel_error")):
                 lines.append(
                     f"  {label} error: "
-                    + ", ".join(f"{key} {value:.3g}" for key, value in report.errors(column).items())
+                    + ", ".join(f"{key} {figure_text(value, '.3g')}" for key, value in report.errors(column).items())
                 )
             lines += [f"  {note}" for note in report.notes]
             for failure in report.failures[:_FAILURES_IN_TEXT]:

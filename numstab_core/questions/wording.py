@@ -21,7 +21,7 @@ _DOING = {
     requests.CheckStability: "Testing",
     requests.CheckGradient: "Checking",
     requests.MoreFormats: "Scanning more formats of",
-    requests.Weigh: "Weighing",
+    requests.Weigh: "Estimating each tensor's harm in",
     requests.MeasureMix: "Measuring a mix of",
     requests.ConvertMix: "Converting",
     requests.ScoreLayers: "Scoring the layers of",

@@ -48,9 +48,9 @@ class Extent:
     def notes(self) -> tuple[str, ...]:
         beside = self.are_logits
         which = f"the worst of {self.by_sqnr:,} outputs" if self.by_sqnr > 1 else "that of the output"
-        several = f"The SQNR is {which}{' beside the logits' * beside}." * (self.by_sqnr + beside > 1)
-        guess = "The output could be logits, so it is judged as those too; output_kind says what it is." * self.guessed
-        return tuple(filter(None, (several, guess)))
+        several = f"The SQNR is {which}{' other than the logits' * beside}." * (self.by_sqnr + beside > 1)
+        guess = "The output could be logits, so it is judged by KL too. Set output_kind to say what it is."
+        return tuple(filter(None, (several, guess * self.guessed)))
 
 
 @dataclass(frozen=True)

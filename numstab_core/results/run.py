@@ -81,7 +81,7 @@ class Run:
 
     def __repr__(self) -> str:
         verdicts = ", ".join(f"{format} {verdict}" for format, verdict in self.verdicts.items())
-        return f"<Run: {self.kind} of {self.source}: {verdicts}; {len(self.findings)} findings>"
+        return f"<Run: {self.kind} of {self.source}: {verdicts}; {counted(len(self.findings), 'finding')}>"
 
 
 def formats_of(run: Run) -> list[str]:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from numstab_core.results.wording import module_text
+
 
 class Site(NamedTuple):
     """An op in the model's code, as the table's columns of these names hold it. One in a loop runs many times."""
@@ -11,4 +13,4 @@ class Site(NamedTuple):
     line: str = ""  # "file.py:12"; empty inside the framework's own modules
 
     def __str__(self) -> str:
-        return f"{self.op} in {self.module or 'the model itself'}" + (f" ({self.line})" if self.line else "")
+        return f"{self.op} in {module_text(self.module)}" + (f" ({self.line})" if self.line else "")

@@ -109,7 +109,7 @@ class Status(Word):
         """What stands in place of an output's figures."""
         return {
             Status.OTHER_SHAPE: "an output of another shape",
-            Status.OTHER_MASK: "an output that masks other choices",
+            Status.OTHER_MASK: "an output with different logits masked",
             Status.RAISED: "no output, as the model raises",
             Status.REFERENCE_NOT_FINITE: "no finite output, even at full precision",
         }.get(self, "no finite output")

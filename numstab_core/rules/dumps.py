@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from numstab_core.base.phrases import counted
 from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import decibels_text, sqnr_text
 from numstab_core.rules import pairs
 from numstab_core.rules.outputs import SQNR_BASIS, sqnr_severity
 from numstab_core.rules.rule import Location, Rule, RuleTable, Words
@@ -66,10 +67,13 @@ _unless_inherited(pairs.shared_infinity)
 )
 def added_error(case: Activation) -> Words:
     what, now, before = (
-        ("its SQNR", case.sqnr_db, case.level) if case.falls_whole else ("its worst row", case.row_db, case.row_level)
+        ("its SQNR", case.sqnr_db, case.level)
+        if case.falls_whole
+        else ("its worst row's SQNR", case.row_db, case.row_level)
     )
     return case.words(
-        f"adds error that the run's noise does not explain: {what} falls to {now:.1f} dB, from {before:.1f}.",
+        f"adds error that the run's noise does not explain: {what} falls from {decibels_text(before)} to "
+        f"{decibels_text(now)}.",
         "The cause lies in it, or between it and the tensor before. If the candidate computes in a narrower format "
         "than it is stored in, say which. With both models at hand, `numstab diff` names the op.",
     )
@@ -83,8 +87,8 @@ def added_error(case: Activation) -> Words:
 )
 def far_output(case: Activation) -> Words:
     return case.words(
-        f"comes last, and is too far off: its SQNR is {case.row['sqnr_db']:.1f} dB.",
-        "If no tensor adds error by itself, it has built up from rounding, and a wider format will help.",
+        f"comes last, and is too far off: it has {sqnr_text(case.row['sqnr_db'])}.",
+        "If no tensor adds error by itself, the error has built up from rounding, and a wider format will help.",
     )
 
 
@@ -98,7 +102,7 @@ def far_output(case: Activation) -> Words:
 )
 def far_row(case: Activation) -> Words:
     return case.words(
-        f"comes last, and one of its rows is too far off: its SQNR is {case.row_db:.1f} dB.",
+        f"comes last, and one of its rows is too far off: that row has {sqnr_text(case.row_db)}.",
         "If that row is padding, leave it out of the dumps.",
     )
 
@@ -121,6 +125,6 @@ def inherited(case: Aftermath) -> Words:
     return Words(
         f"The error of {case.location.name} carries on into {counted(len(case.names), 'later tensor')}, from "
         f"{case.names[0]} on.",
-        "A smaller fault among those would be hidden, so compare again once that is mended.",
+        "A smaller fault among those would be hidden, so compare again once that is fixed.",
         Location(format=case.location.format),
     )

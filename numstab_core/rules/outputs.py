@@ -6,6 +6,7 @@ from numstab_core.results.origins import Origin
 from numstab_core.results.outcome import CHANGED_WHOLE, KL_P99, WORST_ERROR, Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity, Status, Verdict
+from numstab_core.results.wording import sqnr_text
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.running.origins import ORIGIN, FirstSpoilt
 from numstab_core.rules.task_measures import SURE, beyond_limits, unsure
@@ -53,7 +54,7 @@ def failure_text(outcome: Outcome) -> str:
         return "change the output's shape: it is {}, where the reference's is {}".format(*outcome.shapes)
     return {
         Status.NOT_FINITE: "make the output NaN or infinite",
-        Status.OTHER_MASK: "change which of the output's choices are masked",
+        Status.OTHER_MASK: "change which of the output's logits are masked",
         Status.RAISED: "make the model raise",
     }[outcome.status]
 
@@ -65,9 +66,7 @@ def failure_text(outcome: Outcome) -> str:
     basis="An output that cannot be scored cannot stand in for the reference's.",
 )
 def unscored(output: Output) -> Words:
-    return Words(
-        f"No op parts from the reference, yet something is enough to {failure_text(output.outcome)}.", LOOK_OUTSIDE
-    )
+    return Words(f"No single op diverges, yet something is enough to {failure_text(output.outcome)}.", LOOK_OUTSIDE)
 
 
 def kl_severity(kl: float, thresholds: Thresholds) -> Severity:
@@ -89,7 +88,8 @@ def _by_kl(output: Output) -> Severity:
 )
 def far_logits(output: Output) -> Words:
     return Words(
-        f"No op parts from the reference, yet the logits do, by a KL of {output.outcome.kl:.2g}.", LOOK_OUTSIDE
+        f"No single op diverges from the reference, yet the logits do, by a KL of {output.outcome.kl:.2g}.",
+        LOOK_OUTSIDE,
     )
 
 
@@ -115,7 +115,8 @@ def sqnr_severity(sqnr_db: float, thresholds: Thresholds) -> Severity:
 )
 def noisy_output(output: Output) -> Words:
     return Words(
-        f"No op parts from the reference, yet the output does, at {output.outcome.sqnr_db:.1f} dB.", LOOK_OUTSIDE
+        f"No single op diverges from the reference, yet the output has {sqnr_text(output.outcome.sqnr_db)}.",
+        LOOK_OUTSIDE,
     )
 
 
@@ -130,7 +131,7 @@ def noisy_output(output: Output) -> Words:
 )
 def far_if_logits(output: Output) -> Words:
     return Words(
-        f"The output could be logits, and as those it moves by a KL of {output.outcome.kl:.2g}.",
+        f"The output could be logits, and read as logits it moves by a KL of {output.outcome.kl:.2g}.",
         'If it is not, say what it is: output_kind="values" in Python, or --output-kind values.',
     )
 
@@ -162,12 +163,12 @@ def too_little_data(output: Output) -> list[str]:
         return []
     extent, reach = outcome.extent, {name: SURE * error for name, error in outcome.errors.items()}
     if extent.unit == "token" and 0 < extent.rows < _FEWEST_TOKENS and not extent.guessed:
-        reasons.append(f"{extent} say little of a model's rare cases")
+        reasons.append(f"a sample of {extent} says little about a model's rare cases")
     kl, kl_reach = outcome.kl or 0, reach.get("kl", 0)
     if kl_severity(kl - kl_reach, limits) is not kl_severity(kl + kl_reach, limits):
-        reasons.append(f"the KL of {kl:.2g} is within its uncertainty of a limit")
+        reasons.append(f"the KL of {kl:.2g} is too close to a limit to be sure")
     if outcome.noise is not None and "sqnr_db" in reach:
         ends = (sqnr_severity(outcome.sqnr_db + side * reach["sqnr_db"], limits) for side in (-1, 1))
         if len(set(ends)) > 1:
-            reasons.append(f"the SQNR of {outcome.sqnr_db:.1f} dB is within its uncertainty of a limit")
+            reasons.append(f"the SQNR of {outcome.sqnr_db:.1f} dB is too close to a limit to be sure")
     return reasons + list(unsure(outcome.metrics, limits))

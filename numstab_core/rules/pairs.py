@@ -1,5 +1,6 @@
 """Does a tensor agree with its reference? The rules for `compare` and for `PrecisionTracker`."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from numstab_core.numerics.scaled.targets import Scaled, Target
 from numstab_core.results.details import Unmatched
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import sqnr_text
 from numstab_core.rules import stored_tensors
 from numstab_core.rules.outputs import sqnr_severity
 from numstab_core.rules.rule import Location, RuleTable, Words
@@ -73,9 +75,10 @@ def _diverges(pair: PairCase) -> bool:
 )
 def divergence(pair: PairCase) -> Words:
     row = pair.row
+    excess = f", which is {row['excess_bits']:.1f} bits worse than rounding" * math.isfinite(row["excess_bits"])
     return pair.words(
-        f"differs by more than rounding to {pair.format.name} explains: {row['sqnr_db']:.1f} dB, which is "
-        f"{row['excess_bits']:.1f} bits in excess, and errors of up to {row['max_abs_error']:.3g}.",
+        f"differs by more than rounding to {pair.format.name} explains: it has {sqnr_text(row['sqnr_db'])}{excess}, "
+        f"and errors of up to {row['max_abs_error']:.3g}.",
         "The first such tensor is nearest to the cause. If the candidate was computed in a narrower format than it is "
         "stored in, say which.",
     )
@@ -118,7 +121,8 @@ def _underflows(pair: PairCase) -> bool:
 @PAIR.rule("underflow", risky_or_worse, when=_underflows, basis=stored_tensors.underflow.basis)
 def underflow(pair: PairCase) -> Words:
     return pair.words(
-        f"is rounded correctly, but sinks into subnormals, and loses {pair.row['excess_bits']:.1f} bits in excess.",
+        f"is rounded correctly, but its values are subnormal, so it loses {pair.row['excess_bits']:.1f} bits more "
+        "than plain rounding would.",
         "Keep it in a format with more range, or scale it up.",
     )
 
@@ -131,7 +135,7 @@ def underflow(pair: PairCase) -> Words:
 )
 def coarse(pair: PairCase) -> Words:
     return pair.words(
-        f"is as near as rounding to {pair.format.name} allows, but that is only {pair.row['sqnr_db']:.1f} dB.",
+        f"is as close as rounding to {pair.format.name} allows, but its SQNR is only {pair.row['sqnr_db']:.1f} dB.",
         stored_tensors.ONLY_A_RUN if risky_or_worse(pair) is Severity.RISKY else "Use a format with more bits.",
     )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import plain_rounding_db
 from numstab_core.results.vocabulary import Severity, Status
+from numstab_core.results.wording import sqnr_text
 from numstab_core.rules.rule import Location, RuleTable, Words
 
 FLOOR_DB = 130.0  # what is taken for the rounding of a module in fp32, unless less is measured
@@ -45,7 +46,7 @@ PORT: RuleTable[PortedModule] = RuleTable()
 
 
 def _figure(decibels: float) -> str:
-    return f"an SQNR of {decibels:.1f} dB" if decibels > -1e9 else "values that are not finite"
+    return sqnr_text(decibels) if decibels > -math.inf else "values that are not finite"
 
 
 @PORT.rule(
@@ -58,8 +59,8 @@ def _figure(decibels: float) -> str:
 def other_mathematics(module: PortedModule) -> Words:
     return Words(
         f"{module.subject} computes something else. On the reference's input, with both in fp32, it gives "
-        f"{_figure(module.wide_db)}, where rounding leaves {module.floor_db:.0f}. {module.about}".strip(),
-        "This is other mathematics, and no format will mend it. Make it the same as the reference's.",
+        f"{_figure(module.wide_db)}, where rounding alone would give {module.floor_db:.0f} dB. {module.about}".strip(),
+        "The computation itself differs, so no format will fix it. Make it match the reference's.",
     )
 
 
@@ -97,10 +98,10 @@ def _rounds_worse(module: PortedModule) -> bool:
 def fewer_bits(module: PortedModule) -> Words:
     assert module.narrow_db is not None
     return Words(
-        f"{module.subject} has the reference's mathematics, but rounds more. On the reference's input it gives "
-        f"{_figure(module.narrow_db)}, where the reference in {module.location.format} keeps "
-        f"{min(module.own_narrow_db or 0, module.floor_db):.1f}. {module.about}".strip(),
-        "Look for a step that the reference takes in fp32, and this does not.",
+        f"{module.subject} computes the same function, but rounds more. On the reference's input it gives "
+        f"{_figure(module.narrow_db)}, where the reference in {module.location.format} gives "
+        f"{min(module.own_narrow_db or 0, module.floor_db):.1f} dB. {module.about}".strip(),
+        "Look for a step that the reference computes in fp32 and the candidate does not.",
     )
 
 
@@ -156,9 +157,7 @@ def unusable(port: PortOutput) -> Words:
     basis="Rounding that leaves the other outputs sound changes an index only at a near tie.",
 )
 def other_integers(port: PortOutput) -> Words:
-    return Words(
-        f"{port.other_integers:.0%} of the whole numbers in the output differ.", "Look at the code that picks them."
-    )
+    return Words(f"{port.other_integers:.0%} of the integer outputs differ.", "Look at the code that picks them.")
 
 
 def _is_left_to_explain(port: PortOutput) -> bool:
@@ -172,10 +171,12 @@ def _is_left_to_explain(port: PortOutput) -> bool:
     basis="The rules for any model's output.",
 )
 def too_far(port: PortOutput) -> Words:
-    worst = f" By itself, {port.worst} loses most, which need not make it the cause." * bool(port.worst)
+    worst = f" By itself, {port.worst} loses most, but it may not be the cause." * bool(port.worst)
     return Words(
         f"The candidate's output is too far from the reference's: {port.figures}.{worst}",
-        "Quantise fewer nodes, or by channel." if port.is_quantised else "`numstab trace` on a graph finds the cause.",
+        "Quantise fewer nodes, or use a scale for each channel."
+        if port.is_quantised
+        else "Run `numstab trace` on the graph to find the cause.",
     )
 
 
@@ -186,12 +187,12 @@ def too_far(port: PortOutput) -> Words:
     basis="The rules for any model's output.",
 )
 def too_few_bits(port: PortOutput) -> Words:
-    return Words(f"No module computes anything else. Quantisation alone gives {port.figures}.", "Use more bits.")
+    return Words(f"Every module computes the same function. Quantisation alone gives {port.figures}.", "Use more bits.")
 
 
 @PORT_OUTPUT.rule("rounding", lambda port: port.severity, when=_is_left_to_explain, basis=too_few_bits.basis)
 def built_up(port: PortOutput) -> Words:
     return Words(
-        f"No module computes anything else. Rounding alone gives {port.figures}. The worst module is {port.worst}.",
-        "`numstab trace` finds the op that is to blame, and `plan` a fix.",
+        f"Every module computes the same function. Rounding alone gives {port.figures}. The worst is {port.worst}.",
+        "`numstab trace` finds the op that is to blame, and `numstab plan` finds a fix.",
     )

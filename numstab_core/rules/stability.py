@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from numstab_core.base.phrases import counted
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import Location, RuleTable, Words
 
@@ -51,7 +52,7 @@ PARAMETER: RuleTable[Reading] = RuleTable()  # the first that fires; `value` is 
 
 @PARAMETER.rule("invalid_values", Severity.UNSAFE, when=lambda tensor: tensor.invalid, basis=_INVALID)
 def invalid_parameter(tensor: Reading) -> Words:
-    return Words(f"{tensor.subject} holds {tensor.nan:,} NaN and {tensor.inf:,} infinite values.", _GUARD)
+    return Words(f"{tensor.subject} holds {tensor.nan:,} NaN and {counted(tensor.inf, 'infinite value')}.", _GUARD)
 
 
 @PARAMETER.rule("extreme_parameters", Severity.RISKY, when=lambda tensor: tensor.value > tensor.high, basis=_LARGE)
@@ -73,7 +74,7 @@ FORWARD: RuleTable[Reading] = RuleTable()
 
 @FORWARD.rule("invalid_values", Severity.UNSAFE, when=lambda output: output.invalid, basis=_INVALID)
 def invalid_output(output: Reading) -> Words:
-    return Words(f"{output.subject} holds {output.invalid:,} NaN or infinite values.", _GUARD)
+    return Words(f"{output.subject} holds {counted(output.invalid, 'NaN or infinite value')}.", _GUARD)
 
 
 ACTIVATION: RuleTable[Reading] = RuleTable()  # `value` is an op's peak
@@ -81,7 +82,7 @@ ACTIVATION: RuleTable[Reading] = RuleTable()  # `value` is an op's peak
 
 @ACTIVATION.rule("invalid_values", Severity.UNSAFE, when=lambda op: op.invalid, basis=_INVALID)
 def invalid_activation(op: Reading) -> Words:
-    return Words(f"{op.subject} gives {op.invalid:,} NaN or infinite values.", _GUARD)
+    return Words(f"{op.subject} gives {counted(op.invalid, 'NaN or infinite value')}.", _GUARD)
 
 
 @ACTIVATION.rule("activation_overflow", Severity.UNSAFE, when=lambda op: op.value > op.high, basis=_LARGE)
@@ -112,7 +113,7 @@ PRECISION: RuleTable[Reading] = RuleTable()  # `value` is the output's relative 
 )
 def precision_loss(error: Reading) -> Words:
     return Words(
-        f"The fp32 output differs from float64 by {error.value:.3g} of its norm, from {error.subject} on.",
+        f"The fp32 output differs from float64 by {error.value:.3g} of its norm, starting at {error.subject}.",
         "Avoid adding and subtracting values of very different sizes, or compute this step in float64.",
     )
 

@@ -206,7 +206,7 @@ total_underflow = CAST.rule(
 @CAST.rule("coarse", Severity.UNSAFE, when=lambda t: _is_destroyed(t) & ~_sinks(t), basis=DESTROYED_BASIS)
 def destroyed(tensor: StoredTensor) -> Words:
     return Words(
-        f"{tensor.name} keeps only {tensor.sqnr_db:.1f} dB in {tensor.format}: its error is "
+        f"{tensor.name} has an SQNR of only {tensor.sqnr_db:.1f} dB in {tensor.format}: its error is "
         f"{10 ** (-tensor.sqnr_db / 20):.0%} of its own size.",
         "Use a format with more bits.",
     )
@@ -217,8 +217,8 @@ def destroyed(tensor: StoredTensor) -> Words:
 )
 def coarse(tensor: StoredTensor) -> Words:
     return Words(
-        f"{tensor.name} keeps {tensor.sqnr_db:.1f} dB in {tensor.format}. Stored values alone clear a format only from "
-        f"{CLEARED_DB:g} dB up.",
+        f"{tensor.name} has an SQNR of {tensor.sqnr_db:.1f} dB in {tensor.format}. Below {CLEARED_DB:g} dB, stored "
+        "values alone cannot show that a format is safe.",
         ONLY_A_RUN,
     )
 
@@ -254,7 +254,7 @@ mild_outliers = CAST.rule(
 def erased(tensor: StoredTensor) -> Words:
     return Words(
         f"{tensor.flushed:.3g}% of the nonzero values of {tensor.name} become zero in {tensor.format}. Its "
-        f"{tensor.sqnr_db:.1f} dB speak only for the few large ones that set the scale.",
+        f"SQNR of {tensor.sqnr_db:.1f} dB reflects only the few large values that set the scale.",
         "Use smaller blocks, or keep this tensor in a wider format.",
     )
 
@@ -273,7 +273,7 @@ def headroom(tensor: StoredTensor) -> Words:
     return Words(
         f"{tensor.name} reaches {tensor.peak:.6g}, or {tensor.peak / largest:.0%} of {tensor.format}'s largest, "
         f"{largest:.6g}.",
-        f"It fits, but one sum or some more training may not. Keep it in {_wider(tensor)}, or scale it down.",
+        f"It fits, but one addition or more training could overflow. Keep it in {_wider(tensor)}, or scale it down.",
     )
 
 
@@ -294,7 +294,7 @@ def lost_mask(tensor: StoredTensor) -> Words:
 def flushing(tensor: StoredTensor) -> Words:
     return Words(
         f"{tensor.flushed:.3g}% of the nonzero values of {tensor.name} become zero in {tensor.format}, "
-        f"though they carry little of its energy ({tensor.sqnr_db:.1f} dB).",
+        f"though they carry little of its energy: its SQNR is {tensor.sqnr_db:.1f} dB.",
         "Usually harmless in a matmul. It matters if these values are divided by, or if their logarithm is taken.",
     )
 
@@ -321,7 +321,7 @@ def short_blocks(tensor: StoredTensor) -> Words:
 )
 def outlier_channel(tensor: StoredTensor) -> Words:
     return Words(
-        f"In {tensor.name}, {tensor.outlier_channel} peaks at {tensor.outlier_ratio:.3g} times the typical one.",
+        f"In {tensor.name}, {tensor.outlier_channel} peaks at {tensor.outlier_ratio:.3g} times the typical peak.",
         "A plain cast is not affected. One scale for the whole tensor would be, so scale it per channel or block.",
     )
 

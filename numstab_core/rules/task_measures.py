@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from numstab_core.base.phrases import counted
 from numstab_core.results.outcome import CHANGED_WHOLE, KL_P99, WORST_ERROR, Metric
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
@@ -12,7 +13,7 @@ from numstab_core.results.vocabulary import Severity
 SURE = 2.0  # standard errors, for about 95%
 NEW_TIES = "new_ties"
 
-_FIND_A_FIX = "Ask for a fix, which finds what must stay in fp32."
+_FIND_A_FIX = "Run `numstab plan`, or use the Fix page, to find what must stay in fp32."
 _OF_ANSWERS = "One answer in a hundred is the most that a benchmark would not show. One in ten is another model."
 
 
@@ -30,7 +31,7 @@ class Limit:
 
 LIMITS = {
     "changed_labels": Limit("{:.1%} of the labels change.", 0.01, 0.1, _OF_ANSWERS),
-    CHANGED_WHOLE: Limit("{:.1%} of the whole numbers in the output change.", 0.01, 0.1, _OF_ANSWERS),
+    CHANGED_WHOLE: Limit("{:.1%} of the integer outputs change.", 0.01, 0.1, _OF_ANSWERS),
     "changed_spans": Limit("{:.1%} of the answers' spans change.", 0.01, 0.1, _OF_ANSWERS),
     "word_error": Limit("{:.1%} of the transcripts' words change.", 0.01, 0.1, _OF_ANSWERS),
     "lost_boxes": Limit("{:.1%} of the boxes are lost.", 0.01, 0.1, _OF_ANSWERS),
@@ -130,6 +131,7 @@ def unsure(metrics: Mapping[str, Metric], thresholds: Thresholds) -> Iterator[st
         if low <= limit.risky < high:
             words = name.replace("_", " ")
             if metric.cases and not limit.ideal:
-                yield f"out of {metric.cases:,}, the true share of {words} may be {max(low, 0):.1%} to {high:.1%}"
+                cases, share = counted(metric.cases, "case"), f"{max(low, 0):.1%} to {high:.1%}"
+                yield f"with only {cases}, the true share of {words} may be {share}"
             else:
-                yield f"{words} is within its uncertainty of a limit"
+                yield f"{words} is too close to a limit to be sure"

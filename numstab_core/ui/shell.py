@@ -71,8 +71,8 @@ def _further_work(view: View, formats: list[str], weighs: bool) -> None:
     if Slot.SOURCE in this_tab().jobs:  # something else is about to be open
         return
     if step := unscanned(view, formats):
-        why = plain(f"{listed(name for name in formats if name not in view.run.verdicts)} has not been scanned.")
+        why = plain(f"It has not been scanned in {listed(name for name in formats if name not in view.run.verdicts)}.")
         status.offer(view.answer, step, "Scan it", unasked=True, why=why)
     elif weighs and (step := unweighed(view)):
-        why = "Its model can be run, so that the output decides."
+        why = "Run the model for verdicts that rest on its output, and not only on its weights."
         status.offer(view.answer, step, "Run the model", is_weighed_unasked(view), why)

@@ -194,7 +194,7 @@ class _Reader:
         if not is_known(node, self._versions):
             raise NumstabError(
                 f"{self._label} cannot be run: onnxruntime has no op {'.'.join(filter(None, (node.domain, op)))}, "
-                f"which the node {name} is. numstab loads no library of custom ops."
+                f"which the node {name} needs. numstab loads no library of custom ops."
             )
         if op == "ConstantOfShape" and self._versions.get("", 0) >= 9:
             inputs = self._as_expand(node, inputs)

@@ -5,6 +5,7 @@ import pandas as pd
 
 from numstab_core.charts.parts.style import MARKS, mark_ranks, plain
 from numstab_core.results.showing.measures import Measure
+from numstab_core.results.showing.summaries import shown_verdicts
 
 
 def worst_points(table: pd.DataFrame, measure: Measure, groups: list[str]) -> pd.DataFrame:
@@ -30,11 +31,12 @@ def worst_points(table: pd.DataFrame, measure: Measure, groups: list[str]) -> pd
         own=values[rows],
         value=worst[group[rows]],
         pooled=np.bincount(group)[group[rows]],
+        shown=shown_verdicts,
     )
-    columns = (points[key] for key in ("name", "format", "verdict", "own", "value", "pooled"))
+    columns = (points[key] for key in ("name", "format", "shown", "own", "value", "pooled"))
     hover = [
-        f"<b>{plain(name)}</b><br>{format}: {verdict}<br>{measure.title}: {own:.4g}"
-        + (f"<br>one of {pooled:,} here, of which the worst has {value:.4g}" if pooled > 1 else "")
+        f"<b>{plain(name)}</b><br>{format}: {verdict}<br>{measure.label}: {measure.text(own, '.4g')}"
+        + (f"<br>The worst of the {pooled:,} tensors here: {measure.text(value, '.4g')}" if pooled > 1 else "")
         for name, format, verdict, own, value, pooled in zip(*columns, strict=True)
     ]
     return points.assign(hover=pd.Series(hover, points.index, dtype="str"))

@@ -8,6 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
+from numstab_core.base.phrases import counted
 from numstab_core.charts.parts.style import MARKS, NEUTRAL, VERDICT_COLOURS, finish
 from numstab_core.numerics.formats import FORMATS, Format
 
@@ -33,7 +34,8 @@ def exponent_histogram(first_exponent: int, counts: Any, formats: list[str]) -> 
     low, high = min(first_exponent - 2, -27), max(first_exponent + len(counts) + 2, 18)  # all of fp16 is in view
     figure = make_subplots(2, 1, shared_xaxes=True, row_heights=[150, 22 * len(formats)], vertical_spacing=0.04)
     hover = [
-        f"{count:,} from 2<sup>{e}</sup> up to 2<sup>{e + 1}</sup>" for e, count in zip(exponents, counts, strict=True)
+        f"{counted(count, 'value')} from 2<sup>{e}</sup> up to 2<sup>{e + 1}</sup>"
+        for e, count in zip(exponents, counts, strict=True)
     ]
     figure.add_bar(
         x=exponents + 0.5,
@@ -94,7 +96,7 @@ def exponents_over_time(rows: pd.DataFrame, format: Format) -> go.Figure:
         customdata=counts,
         colorscale=[[0, "rgba(61,143,209,0.25)"], [1, "#2B7BBA"]],
         colorbar={"title": {"text": "log₁₀ of the share", "side": "right"}, "thickness": 12, "outlinewidth": 0},
-        hovertemplate="step %{x}: %{customdata:,} values<extra></extra>",
+        hovertemplate="Step %{x}<br>Values: %{customdata:,}<extra></extra>",
         hoverongaps=False,
     )
     low, high = min(counts.index[0] - 2, -27), max(counts.index[-1] + 3, 18)

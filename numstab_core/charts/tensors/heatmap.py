@@ -66,7 +66,7 @@ def _coloured(grid: Grid, measure: Measure, thresholds: Thresholds) -> tuple[pd.
         values = values.clip(lower=thresholds.risky_kl / 100)  # else the negligible would take most of the scale
     colours, axis = colour_axis(
         values,
-        measure.title + (", 16 or more alike" if measure.key == "headroom_bits" else ""),
+        measure.title + (", capped at 16" if measure.key == "headroom_bits" else ""),
         logarithmic=measure.logarithmic,
         reverse=not measure.higher_is_worse,
         include=anchors.get(measure.key, ()),

@@ -18,7 +18,7 @@ def position_chart(places: ByPosition, thresholds: Thresholds) -> go.Figure:
             (f"{first:,}" if first == last else f"{first:,} to {last:,}", tokens)
             for (first, last), tokens in zip(spans, places.tokens, strict=True)
         ],
-        "hovertemplate": "Position %{customdata[0]}<br>KL %{y:.2g}, of %{customdata[1]:,} tokens",
+        "hovertemplate": "Position %{customdata[0]}<br>KL: %{y:.2g}<br>Tokens: %{customdata[1]:,}",
     }
     figure = go.Figure(
         go.Scatter(

@@ -76,7 +76,7 @@ def tradeoff_chart(
                 },
                 hovertemplate=hover,
             )
-    figure.update_xaxes(title=f"Size ({unit}), which is {size_text(costs.stored_bytes)} today")
+    figure.update_xaxes(title=f"Size ({unit}); the model takes {size_text(costs.stored_bytes)} today")
     axis = (
         {"type": "log", "dtick": "D2", "tickformat": ".1~g", "minorloglabels": "complete"}
         if costs.basis == "kl"

@@ -89,7 +89,7 @@ def stored_candidate(
     like = subject.model if isinstance(subject, Subject) else None
     if folder is None and not (like is not None and is_pretrained(like)):
         raise NumstabError(
-            f"{label} has no config.json, and the reference is no Hugging Face model that could lend one."
+            f"{label} has no config.json, and the reference is not a Hugging Face model whose config could be used."
         )
     source = open_layout(label, layout, ReadOptions(progress=progress))
     progress(0, f"Loading {label}")

@@ -26,6 +26,7 @@ from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.run import Run
 from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import agreeing
 from numstab_core.tensors.comparing.matching import parse_map
 
 DIFFING = Effort()
@@ -73,7 +74,9 @@ def diff_subject(
         if isinstance(subject, Subject) and not isinstance(candidate, GraphFile):
             return _diff_modules(subject, candidate, itself, format, renames, progress)
         if itself:
-            raise NumstabError("An ONNX graph runs in one way alone. Give a candidate, or a format.")
+            raise NumstabError(
+                "An ONNX graph cannot be run against itself in another way. Give a candidate, or a format."
+            )
         from numstab_core.models.diffing.graphs import diff_graphs  # it needs the onnx extra
 
         return diff_graphs(subject, candidate, format, renames, progress)
@@ -95,11 +98,12 @@ def _diff_modules(
         progress(_SWEEP_SHARE, "Giving each module the reference's input")
         measured, unknown = measure_modules(subject, reference, other, subject.batches[worst], renames, tape)
         rows, findings = judged(measured, other.side.precision.narrow, other.format, severity)
+        pairs = f"{counted(len(rows), 'pair')} of modules {agreeing(len(rows), 'was', 'were')}"
         evidence = (
             *_about(other),
-            f"{counted(len(rows), 'pair')} of modules each got the reference's input, on input {worst + 1:,}"
+            f"{pairs} compared on input {worst + 1:,}"
             + f", the worst of {len(swept.tallies):,}" * (len(swept.tallies) > 1)
-            + ".",
+            + ". Each module was given what its partner got in the reference.",
             *filter(None, [other.note]),
         )
         unread, is_quantised = (*other.unread, *unknown), bool(other.quantised_in)
@@ -115,6 +119,8 @@ def _about(candidate: Candidate) -> list[str]:
         return [f"The candidate ran in {precision.format}."]
     declared = {own.inputs.format for own in precision.layers.values() if own.inputs}
     inputs = sorted(activations_name(parse_target(name)) for name in declared)
-    activations = f"with the activations in {listed(inputs)} that it declares" if inputs else "with wide activations"
+    activations = (
+        f"with the activations in {listed(inputs)} that it declares" if inputs else "with unquantised activations"
+    )
     formats = listed(candidate.quantised_in)
-    return [f"The candidate's {formats} ran in {precision.format}, as the values that it stands for, {activations}."]
+    return [f"The candidate's {formats} weights were dequantised and run in {precision.format}, {activations}."]

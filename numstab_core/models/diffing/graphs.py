@@ -197,8 +197,13 @@ class _Nodes:
             findings += (found := list(ports.PORT.findings(case)))
             rows.append(self._row(name, real) | {"format": label, "position": len(rows), "verdict": verdict_of(found)})
         shared = counted(len(rows), "value")
-        evidence = f"On input {batch + 1:,}, the {shared} that both graphs name were each made from the reference's."
-        return Explanation(rows, findings, evidence=(evidence if rows else "The graphs name no value alike.",))
+        evidence = (
+            f"On input {batch + 1:,}, the graphs were compared at {shared} that both name. Each node was given the "
+            "reference's inputs."
+        )
+        return Explanation(
+            rows, findings, evidence=(evidence if rows else "The graphs have no value names in common.",)
+        )
 
     def _other_constants(self, paired: PairedValue) -> str:
         if paired.sqnr_db > plain_rounding_db(self._format) - ports.NOTABLE_DB:

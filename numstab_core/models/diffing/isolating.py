@@ -24,6 +24,7 @@ from numstab_core.models.diffing.sides import Side
 from numstab_core.models.diffing.weights import level, weights_or_code
 from numstab_core.models.tasks.picking import numbers_in, token_mask
 from numstab_core.numerics.scaled.targets import Scaled
+from numstab_core.results.wording import module_text
 from numstab_core.rules.ports import FLOOR_DB, MATHEMATICS_DB
 from numstab_core.tensors.comparing.matching import check_renames, mapped_names, without_wrappers
 
@@ -193,7 +194,7 @@ class Isolation:
         for fault in faults:
             pairing, (call, result) = fault.pairing, fault.check.place
             in_weights, sentence = weights_or_code(models, (pairing.ours.key[0], pairing.theirs[0]), paired)
-            subject = "Its result" if result is not None else f"What it hands to {call[0]}"
+            subject = "Its result" if result is not None else f"What it passes to {module_text(call[0])}"
             how = fault.check.how.replace("It ", f"{subject} ", 1) or f"{subject} is wrong." * (result is None)
             masks = [f"Its argument {name} already differs." for name in pairing.other_masks[:1]]
             fault.about = [*filter(None, [how]), *masks, sentence]

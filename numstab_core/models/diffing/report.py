@@ -14,6 +14,7 @@ from numstab_core.numerics.measures import difference_measures, headroom_bits, p
 from numstab_core.results.details import Unmatched
 from numstab_core.results.verdicts import Finding, verdict_of
 from numstab_core.results.vocabulary import OpType, Role, Severity
+from numstab_core.results.wording import module_text
 from numstab_core.rules.ports import FLOOR_DB, PORT, PortedModule
 from numstab_core.rules.rule import Location
 
@@ -48,7 +49,7 @@ def judged(
         share, name = narrow.harm / total if narrow else 0 / total, name_of(key)
         case = PortedModule(
             Location(name, key[0], fault.op if fault else "", label),
-            name.replace(MODEL, "The model's own code")
+            module_text(name).replace(MODEL, "The model's own code").replace("module ", "Module ", 1)
             + f" (the candidate's {name_of(wide.theirs)})" * (wide.theirs != key),
             severity,
             fault.check.sqnr_db if fault else math.inf,

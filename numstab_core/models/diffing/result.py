@@ -13,6 +13,7 @@ from numstab_core.results.showing.figures import score_text
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_verdict
 from numstab_core.results.vocabulary import RunKind, Severity, Status
+from numstab_core.results.wording import module_text
 from numstab_core.rules import ports
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.outputs import OUTPUT, Output
@@ -81,7 +82,7 @@ def _of_the_output(output: Output, found: Explanation, swept: Swept, is_explaine
         figures,
         is_explained,
         found.is_quantised,
-        by_harm[0]["name"] if by_harm else "",
+        module_text(by_harm[0]["name"]) if by_harm else "",
         swept.other_integers / max(swept.integers, 1),
         found.clears_all,
     )

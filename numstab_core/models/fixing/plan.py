@@ -19,6 +19,7 @@ from numstab_core.results.outcome import Outcome
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status, Word
+from numstab_core.results.wording import figure_text, sqnr_text
 from numstab_core.rules.task_measures import beyond_limits
 
 VERSION = 1
@@ -49,7 +50,7 @@ class Measured:
     def __str__(self) -> str:
         if self.status != Status.SCORED:
             return Status(self.status).summary
-        figures = ("" if self.kl is None else f"KL {self.kl:.2g}, ") + f"SQNR {self.sqnr_db:.1f} dB"
+        figures = ("" if self.kl is None else f"KL {self.kl:.2g}, ") + sqnr_text(self.sqnr_db, "SQNR")
         return f"{figures}, but {self.shortfall[0].lower()}{self.shortfall[1:-1]}" if self.shortfall else figures
 
 
@@ -143,11 +144,13 @@ def budget_text(plan: Plan) -> str:
 
 
 def size_share(plan: Plan, fix: Fix) -> str:
-    return size_text(fix.bytes) + (f", {fix.bytes / plan.fp32_bytes:.1%} of fp32" if plan.fp32_bytes else "")
+    return f"{size_text(fix.bytes)}, {fix.bytes / plan.fp32_bytes:.1%} of fp32" if plan.fp32_bytes else "no weights"
 
 
 def headroom_text(fix: Fix) -> str:
-    return "overflows" if fix.headroom_bits < 0 else f"{fix.headroom_bits:.1f} bits of headroom"
+    if fix.headroom_bits < 0:
+        return "overflows"
+    return figure_text(fix.headroom_bits, ".1f", "bits of headroom", "unlimited headroom")
 
 
 def headline(plan: Plan) -> str:

@@ -7,6 +7,7 @@ from numstab_core.base.phrases import counted, listed
 from numstab_core.execution.precision import Precision, Rescale, SiteFormats
 from numstab_core.models.fixing.plan import FixKind
 from numstab_core.numerics.formats import FP32
+from numstab_core.results.wording import module_text
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,14 @@ def describe(precision: Precision) -> tuple[FixKind, str, set[str]]:
         summary = (
             f"Divide the results of {counted(len(writers), 'layer')} by {2**rescale.power}, and run it all in {format}."
         )
-        summary += "" if rescale.survives_saving else " It must be applied after each load, and refuses to be saved."
+        summary += "" if rescale.survives_saving else " The result cannot be saved, so apply it after each load."
         return FixKind.RESCALE, summary, writers | set(rescale.readers)
     wide = {name for name, formats in precision.modules.items() if FP32.name in (formats.inputs, formats.main_input)}
     if not wide:
         return FixKind.CAST, f"Cast it to {format} as it is.", wide
     kept = sorted(name for name in wide if precision.modules[name].weights)
-    parts = kept if len(kept) <= 2 else [counted(len(kept), "module")]
-    if own := sorted(name or "the model itself" for name in wide if precision.modules[name].own_ops):
+    parts = list(map(module_text, kept)) if len(kept) <= 2 else [counted(len(kept), "module")]
+    if own := sorted(module_text(name) for name in wide if precision.modules[name].own_ops):
         parts = [*parts, f"the ops between the layers of {counted(len(own), 'module') if own[1:] else own[0]}"]
     if widened := len(wide) - len(kept) - len(own):
         parts = [*parts, f"the input{'s' * (widened > 1)} of {counted(widened, 'block')}"]

@@ -74,7 +74,7 @@ def read_data(places: Place | Sequence[Place], wanted: Medium, label: str) -> Da
     if len(examples) > MOST_EXAMPLES:
         raise NumstabError(f"There are more than {MOST_EXAMPLES:,} examples in {name}, which is the limit.")
     others = sorted(set(files) - set(usable))
-    unused = f" Left out, as no {medium}: {counted(len(others), 'file')}, such as {others[0].name}." if others else ""
+    unused = f" Left out as not {medium}: {counted(len(others), 'file')}, such as {others[0].name}." if others else ""
     count = counted(len(examples), "example" if medium is Medium.TEXT else "file")
     columns = f", with the text of {listed(list(map(repr, examples[0].columns)))}" if examples[0].columns else ""
     return Data(medium, examples, f"The inputs are {count} from {name}{columns}.{unused}")
@@ -125,7 +125,7 @@ def _rows(file: Path, text: str, separator: str) -> Iterator[Example]:
         for row in rows:
             origin = f"Line {reader.line_num:,} of {file.name}"
             if any(map(str.strip, row[len(header) :])):
-                raise NumstabError(f"{origin} has more cells than the header. Put quotes round text with a comma.")
+                raise NumstabError(f"{origin} has more cells than the header. Put quotes around text with a comma.")
             yield _from_fields(dict(zip(header, [*row, *[""] * len(header)], strict=False)), origin)
     except csv.Error as error:
         raise NumstabError(f"Line {reader.line_num:,} of {file.name} has a quote out of place.") from error

@@ -9,7 +9,7 @@ import torch
 
 from numstab_core.backends.onnx.declared import Declared
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import listed
+from numstab_core.base.phrases import counted, listed
 from numstab_core.models.inputs import made_up
 from numstab_core.models.inputs.arrays import arrays_of, check_count
 from numstab_core.models.inputs.companions import Companions, has_tokenizer
@@ -149,7 +149,7 @@ def _named(declared: Sequence[Declared], batch: Any) -> Arrays:
         return dict(batch)
     values = list(batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple) else [batch])
     if len(values) > len(names):
-        raise NumstabError(f"There are {len(values)} inputs, but the graph takes {_listed(declared)}.")
+        raise NumstabError(f"A batch has {counted(len(values), 'input')}, but the graph takes {_listed(declared)}.")
     return dict(zip(names, values, strict=False))
 
 

@@ -64,7 +64,7 @@ def completed(declared: Sequence[Declared], given: Arrays, axes: Mapping[str, in
         if each.name in arrays:
             continue
         if each.dtype is None or each.shape is None or each.dtype.kind not in "biuf":
-            what = "has no declared shape" if each.dtype and each.shape is None else "is no tensor of numbers"
+            what = "has no declared shape" if each.dtype and each.shape is None else "is not a tensor of numbers"
             raise NumstabError(f"The input {each.name} {what}, so it cannot be made up. Give the inputs as data.")
         shape = tuple(sizes[axis] if isinstance(axis, str) else axis for axis in each.shape)
         if math.prod(shape) > MOST_VALUES:

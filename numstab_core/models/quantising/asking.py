@@ -96,7 +96,7 @@ class Budget:
 
     def __str__(self) -> str:
         if self.bits is not None:
-            return f"{self.bits:g} bits a weight"
+            return f"{self.bits:g} bits per weight"
         return size_text(self.size) if self.size is not None else f"a KL of {self.max_kl:g}" if self.max_kl else "none"
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from numstab_core.base.phrases import size_text
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.showing.export import strict_json
+from numstab_core.results.wording import sqnr_text
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class HeldOut:
 
     def __str__(self) -> str:
         if self.kl is None or self.top1 is None:
-            return f"an SQNR of {self.sqnr_db:.1f} dB"
+            return sqnr_text(self.sqnr_db)
         return f"a KL of {self.kl:.3g}, and the same first choice {self.top1:.1%} of the time"
 
 
@@ -51,6 +52,6 @@ class Quantisation:
 def headline(result: Quantisation) -> str:
     missed = "" if result.met else " It misses its budget."
     return (
-        f"It takes {size_text(result.bytes)}, at {result.bits:.2f} bits a quantised weight. On held-out inputs it has "
-        f"{result.held_out}, which is {result.verdict}.{missed}"
+        f"It takes {size_text(result.bytes)}, at {result.bits:.2f} bits per quantised weight. On held-out inputs "
+        f"it has {result.held_out}, which is {result.verdict}.{missed}"
     )

@@ -90,6 +90,7 @@ class LayerScores:
         smallest = self.within(self.search(formats), budget)
         if (budget.bits or budget.size) and not smallest.met:
             raise NumstabError(
-                f"No mix of these formats fits {budget}. The smallest has {self.bits_of(smallest.bytes):.2f} bits a "
-                f"weight, and takes {size_text(smallest.bytes)}, of which {size_text(self.other_bytes)} stays wide."
+                f"No mix of these formats fits {budget}. The smallest has {self.bits_of(smallest.bytes):.2f} bits per "
+                f"weight, and takes {size_text(smallest.bytes)}, of which {size_text(self.other_bytes)} is not "
+                "quantised."
             )

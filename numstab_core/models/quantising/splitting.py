@@ -24,8 +24,8 @@ class Split:
 
     def __str__(self) -> str:
         sides = [counted(len(side), "input") + _tokens(side) for side in (self.calibration, self.held_out)]
-        unused = f" The other {self.unused:,} were repeats, or past the limit." * bool(self.unused)
-        return f"Scoring and rounding saw {sides[0]}, and {sides[1]} were held out.{unused}"
+        unused = f" Left out as repeated or past the limit: {counted(self.unused, 'input')}." * bool(self.unused)
+        return f"Scoring and rounding saw {sides[0]}, with another {sides[1]} held out.{unused}"
 
 
 def _tokens(batches: list[Batch]) -> str:

@@ -45,7 +45,7 @@ class Study:
     def __init__(self, subject: Subject, settings: Settings, scratch: Path) -> None:
         if not is_pretrained(subject.model):
             raise NumstabError(
-                f"{subject.label} is no Hugging Face model, so nothing could load it quantised. `trace` shows the harm."
+                f"{subject.label} is not a Hugging Face model, so nothing could load it quantised. Use `trace` instead."
             )
         if getattr(subject.model, "peft_config", None):
             raise NumstabError(f"{subject.label} has an adapter. Merge it into its base, and quantise the result.")
@@ -140,11 +140,10 @@ class Study:
             )
         notes = [*self.notes, str(self.split), *self.subject.notes]
         notes += ["Scoring and rounding also saw a little text that the model wrote itself."] * bool(self._written)
-        notes += (
-            [f"These inputs never reach {counted(len(idle), 'layer')}, such as {idle[0]}, which stay wide."]
-            if idle
-            else []
-        )
+        if idle:
+            notes.append(
+                f"Left unquantised, as no input reaches them: {counted(len(idle), 'layer')}, such as {idle[0]}."
+            )
         return replace(found, groups=groups, floor=harm_of(floor), logits=floor.extent.are_logits, notes=tuple(notes))
 
     @cached_property

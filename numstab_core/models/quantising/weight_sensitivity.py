@@ -76,7 +76,7 @@ def check_is_its_checkpoint(subject: Subject, checkpoint: Checkpoint) -> None:
         loaded = {_stored_fingerprint(checkpoint.tensors[name]) for name in found}
         unused = [name for name in unused if _stored_fingerprint(checkpoint.tensors[name]) not in loaded]
     for names, sizes, problem in (
-        (unused, weights, "are no part of the model that its config builds"),
+        (unused, weights, "are not part of the model that its config builds"),
         (sorted(parameters.keys() - found.values()), parameters, "are not in these files as the model has them"),
     ):
         if (share := sum(sizes[name] for name in names) / max(sum(sizes.values()), 1)) > _SPARE_SHARE:
@@ -86,7 +86,9 @@ def check_is_its_checkpoint(subject: Subject, checkpoint: Checkpoint) -> None:
 def _check_usable(is_finite: bool, subject: Subject) -> None:
     subject.check_whole()
     if not is_finite:
-        raise NumstabError(f"The output of {subject.label} is not finite in fp32, so no tensor can be weighed by it.")
+        raise NumstabError(
+            f"The output of {subject.label} is not finite in fp32, so no tensor's harm can be estimated."
+        )
 
 
 def _groups(subject: Subject) -> list[tuple[Batch, ...]]:
@@ -115,7 +117,7 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
         squares: dict[str, torch.Tensor] = {}
         extents = {}
         for seed in range(_PROBES):
-            progress(seed / _PROBES / 2, "Finding what each weight means to the output")
+            progress(seed / _PROBES / 2, "Finding how much each weight affects the output")
             group = seed * len(groups) // _PROBES
             extents[group], gradients = _probed(subject, fresh(Workload(model, groups[group])), seed)
             for name, gradient in gradients.items():
@@ -126,7 +128,7 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
         reached = {name: own for name, own in names.items() if own in squares and squares[own].any()}
         harms = {}
         for index, (name, own) in enumerate(reached.items()):
-            progress(0.5 + index / len(reached) / 2, f"Weighing {name}")
+            progress(0.5 + index / len(reached) / 2, f"Estimating the harm of {name}")
             weight = parameters[own].detach()
             errors = (torch.from_numpy(cast(weight, format, "saturate")).sub_(weight) for format in formats)
             sums = (float(error.square_().mul_(squares[own]).sum()) for error in errors)
@@ -134,7 +136,7 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
     extent = sum(extents.values(), Extent())
     evidence = [f"Each tensor's harm is estimated from the gradients of {extent}.", *subject.notes]
     if unknown := len(checkpoint.tensors) - len(harms):
-        evidence.append(f"No harm could be estimated for {counted(unknown, 'tensor')}, for which stored values decide.")
+        evidence.append(f"No harm could be estimated for {counted(unknown, 'tensor')}, so stored values decide there.")
     return Sensitivity(harms, extent.are_logits, " ".join(evidence))
 
 

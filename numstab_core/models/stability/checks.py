@@ -28,6 +28,7 @@ from numstab_core.numerics.masks import (
 )
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import OpType
+from numstab_core.results.wording import module_text
 from numstab_core.rules import stability as rules
 from numstab_core.rules.rule import RuleTable
 from numstab_core.rules.stability import Reading
@@ -211,7 +212,7 @@ def gradients(case: StabilityCase, norms: dict[str, tuple[float, int]], unreache
     low, high = (settings.min_gradient_norm, settings.max_gradient_norm) if case.magnitude == 1 else (0, math.inf)
     findings: list[LayerFinding] = []
     for layer, (norm, size) in norms.items():
-        reading = Reading(f"The gradient of {layer or 'the model itself'}", norm, low, high, layer, size=size)
+        reading = Reading(f"The gradient of {module_text(layer)}", norm, low, high, layer, size=size)
         findings += judged(rules.GRADIENT, reading)[:1]
     kinds, values = [found.kind for found in findings], [norm for norm, _ in norms.values()] or [0.0]
     metrics = {"layers": float(len(norms)), "min_norm": float(np.min(values)), "max_norm": float(np.max(values))}

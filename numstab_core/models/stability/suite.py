@@ -52,12 +52,12 @@ _COMBINED: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("output_variance", "mean_variance", "mean_relative_error", "mean"), np.mean),
 }
 _SUMMARIES = {
-    "parameters": "{total:,.0f} parameters: {nan:,.0f} NaN, {inf:,.0f} infinite, {extreme:,.0f} extreme.",
-    "forward": "Passes with a finite output: {successful_passes:.0f}. Its variance is {output_variance:.3g}.",
-    "activations": "{layers:,.0f} ops peak at {peak:.3g}; {overflow:.0f} overflow and {underflow:.0f} underflow.",
+    "parameters": "Parameters: {total:,.0f}, with {nan:,.0f} NaN, {inf:,.0f} infinite and {extreme:,.0f} extreme.",
+    "forward": "Passes with a finite output: {successful_passes:.0f}. The output's variance is {output_variance:.3g}.",
+    "activations": "The peak is {peak:.3g}. Ops that overflow: {overflow:.0f}. Ops that underflow: {underflow:.0f}.",
     "precision": "fp32 is within {max_relative_error:.2g} of float64, and repeats to within {repeat_error:.2g}.",
     "loss": "Under small perturbations the loss varies by {coefficient_of_variation:.2g} of itself.",
-    "gradients": "Norms run from {min_norm:.3g} to {max_norm:.3g} over {layers:,.0f} layers.",
+    "gradients": "The layers' gradient norms run from {min_norm:.3g} to {max_norm:.3g}.",
 }
 
 
@@ -223,7 +223,9 @@ def _combined(name: str, outcomes: list[CheckResult]) -> TestResult:
             key: float(_COMBINED.get(key, np.max)([each[key] for each in measured])) for key in next(iter(measured), {})
         }
     failed = [outcome for outcome in outcomes if not outcome.passed]
-    sentences = [_SUMMARIES[name].format(**metrics)] if metrics else []
+    summary = _SUMMARIES[name]  # which is left out if it would show a NaN, since the finding says that
+    is_finite = all(math.isfinite(value) for key, value in metrics.items() if f"{{{key}:" in summary)
+    sentences = [summary.format(**metrics)] if metrics and (is_finite or not failed) else []
     if unreached := int(metrics.get("unreached", 0)):
         sentences.append(f"No gradient at all reaches {counted(unreached, 'layer')}: unused, or behind a detach.")
     if failed:

@@ -140,9 +140,8 @@ def _evidence(
         parts += [f"The traced inputs never reach {counted(len(idle), 'layer')}, such as {min(idle)}."] if idle else []
     if (blamed := len(data.blamed)) < data.batches:
         traced = "ops and gradients" if backward else "ops"
-        parts.append(
-            f"The verdict and the peaks cover all {data.batches:,} batches, and the {traced} the worst {blamed}."
-        )
+        parts.append(f"The verdict and the peaks cover all {data.batches:,} batches.")
+        parts.append(f"The {traced} were traced on the worst {blamed if blamed > 1 else 'one'}.")
     parts += [*subject.notes, *outcome.extent.notes]
     if trial.unmeasured:
         parts.append(

@@ -105,7 +105,7 @@ class Explainer:
     def _tipped(self) -> str:
         steps = (op for op in self.trial.ops if op.function in op_names.STEPS and op.accumulated.noise)
         op = next(steps, None) if self.trial.outcome.status is Status.OTHER_SHAPE else None
-        return f" It tips {op.site} to another whole number, as any rounding before that may." if op else ""
+        return f" It makes {op.site} give another whole number, which any earlier rounding could do." if op else ""
 
     def _large_constants(self, blame: Blame) -> Iterator[Finding]:
         """A bound that becomes infinite bounds no less than the format does."""

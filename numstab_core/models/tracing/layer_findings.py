@@ -82,7 +82,7 @@ class LayerExplainer:
 
     def _of_one(self, layer: LayerRecord) -> Iterator[Change]:
         if layer.weights:
-            words = f"Keeping it wide, with --keep {layer.name.removesuffix('.weight')},"
+            words = f"Leaving it unquantised, with --keep {layer.name.removesuffix('.weight')},"
             yield words, _without(self._trial.precision, [layer.name])
 
     def _of_the_scheme(self, layer: LayerRecord, is_weights: bool) -> Iterator[Change]:
@@ -95,12 +95,16 @@ class LayerExplainer:
                 wider = {name: replace(precision.layers[name], weights=Operand(_WIDER)) for name in worst}
                 yield f"Putting {which} in {_WIDER}", replace(precision, layers=precision.layers | wider)
             elif len(worst) > 1:
-                yield f"Keeping {which} wide", _without(precision, worst)
+                yield f"Leaving {which} unquantised", _without(precision, worst)
             return
         field, option = ("activations", "--activations") if layer.weights else ("kv_cache", "--kv-cache")
         finer = _finer(getattr(asked.scheme, field))
         scheme = replace(asked.scheme, activations=finer) if layer.weights else replace(asked.scheme, kv_cache=finer)
-        words = f"{option} {activations_name(finer)}" if finer else f"Leaving the {field.replace('kv_', 'KV ')} wide"
+        words = (
+            f"Using {option} {activations_name(finer)}"
+            if finer
+            else f"Leaving the {field.replace('kv_', 'KV ')} unquantised"
+        )
         yield words, replace(self._quantised, asked=replace(asked, scheme=scheme)).precision
 
 

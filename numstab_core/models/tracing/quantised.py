@@ -97,7 +97,9 @@ def quantised_on(runner: TorchRunner, asked: Sequence[Quantising]) -> list[Quant
         notes = [_what_is_rounded(each, chosen, layers), *refitted_notes((layer, scheme.weights) for layer in chosen)]
         if is_calibrated(scheme.activations) or is_calibrated(scheme.kv_cache):
             source = (
-                f"the first {counted(count, 'input')}" if len(runner.batches) > 1 else "this input, which flatters them"
+                f"the first {counted(count, 'input')}"
+                if len(runner.batches) > 1
+                else "this same input, so the result is optimistic"
             )
             notes.append(f"Fixed scales were calibrated on {source}.")
         found.append(Quantised(each, chosen, calibration, tuple(notes)))
@@ -151,5 +153,5 @@ def _what_is_rounded(asked: Quantising, chosen: list[Layer], layers: list[Layer]
     if asked.rest is IN_FP32:
         wide = sorted(set(layers) - set(chosen), key=lambda layer: layer.part.rank)
         including = f", including {parts_text(wide)}" if wide else ""
-        parts.append(f"All else stayed in fp32{including}. Computing in fp16 or bf16 is a trace of its own.")
+        parts.append(f"All else stayed in fp32{including}. Computing in fp16 or bf16 needs a separate trace.")
     return " ".join(parts)

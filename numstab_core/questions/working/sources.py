@@ -134,7 +134,7 @@ def _opened_as(parts: Sequence[layout.Part], sources: int) -> str:
     if len(parts) == 1:
         return ""
     if sources > 1:
-        return f"These {sources:,} files were opened apart, as their names do not say that they belong together."
+        return f"These {sources:,} files were opened separately, as their names do not say that they belong together."
     if parts[0].step is None:
         return f"{label_for([part.label for part in parts])} were opened as one checkpoint."
     home = os.path.commonpath([part.files[0].absolute().parent for part in parts])

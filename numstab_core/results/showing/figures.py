@@ -8,10 +8,11 @@ import pandas as pd
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results.details import DataDetails, OutputScore, TraceDetails
 from numstab_core.results.outcome import PERPLEXITY, WORST_ERROR
+from numstab_core.results.wording import sqnr_text
 
 # A label, and the format of the value and of its error.
 _METRICS = {
-    "changed_whole_numbers": ("changed whole numbers", ".1%"),
+    "changed_whole_numbers": ("changed integer outputs", ".1%"),
     "changed_labels": ("changed labels", ".1%"),
     "changed_spans": ("changed spans", ".1%"),
     "cosine": ("cosine", ".6f"),
@@ -22,8 +23,8 @@ _METRICS = {
     "word_error": ("word error", ".1%"),
     "boxes": ("boxes", ",.0f"),
     "box_iou": ("IoU of matched boxes", ".3f"),
-    "lost_boxes": ("lost", ".1%"),
-    "new_boxes": ("new", ".1%"),
+    "lost_boxes": ("lost boxes", ".1%"),
+    "new_boxes": ("new boxes", ".1%"),
     WORST_ERROR: ("error on the worst input", ".2%"),
     "metric": ("your metric", ".4g"),
 }
@@ -38,14 +39,16 @@ def _with_error(value: float, error: float | None, spec: str, error_spec: str = 
 def score_text(output: OutputScore, errors: Mapping[str, float]) -> str:
     if math.isnan(output.sqnr_db):
         return output.status.summary
-    sqnr = f"SQNR {_with_error(output.sqnr_db, errors.get('sqnr_db'), '.1f')} dB"
+    sqnr = sqnr_text(output.sqnr_db)
+    if math.isfinite(output.sqnr_db):
+        sqnr = f"SQNR {_with_error(output.sqnr_db, errors.get('sqnr_db'), '.1f')} dB"
     if output.kl is None or output.top1 is None:
         return sqnr
     kl, top1 = (
         _with_error(output.kl, errors.get("kl"), ".2g", ".1g"),
         _with_error(output.top1, errors.get("top1"), ".1%"),
     )
-    return f"KL {kl}, top-1 {top1} of {output.tokens:,}, {sqnr}"
+    return f"KL {kl}, top-1 {top1} of {counted(output.tokens or 0, 'prediction')}, {sqnr}"
 
 
 def _task_figures(details: TraceDetails) -> list[str]:
@@ -64,7 +67,7 @@ def _task_figures(details: TraceDetails) -> list[str]:
     if output.kl_p99 is not None:
         found.append(f"99th percentile of KL {output.kl_p99:.2g}")
     if "greedy_parts_at" in metrics:
-        found.append(f"greedy text parts at token {metrics['greedy_parts_at']:.0f}")
+        found.append(f"greedy text diverges at token {metrics['greedy_parts_at']:.0f}")
     elif "greedy_tokens" in metrics:
         found.append(f"greedy text the same for {counted(int(metrics['greedy_tokens']), 'token')}")
     return found

@@ -14,10 +14,17 @@ from numstab_core.results.details import CompareDetails, ScanDetails, TraceDetai
 from numstab_core.results.run import Coverage, Run
 from numstab_core.results.showing import figures
 from numstab_core.results.showing.measures import MEASURES, Measure
-from numstab_core.results.showing.summaries import FormatSummary, format_summaries, ranked_ops, worst_rows
+from numstab_core.results.showing.summaries import (
+    FormatSummary,
+    format_summaries,
+    ranked_ops,
+    shown_verdicts,
+    worst_rows,
+)
 from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import worst_first, worst_verdict
 from numstab_core.results.vocabulary import Recipe, Role, RunKind, Verdict
+from numstab_core.results.wording import decibels_text, module_text
 
 
 class OwnChart(Enum):
@@ -35,13 +42,14 @@ def _tensor_notes(run: Run, summary: FormatSummary) -> list[str]:
     of_all = counted(summary.tensors, "tensor")
     return [
         f"{', '.join(trouble)} of {of_all}" if trouble else f"No unusual loss in {of_all}",
-        "All exact" if summary.min_sqnr_db == math.inf else f"Lowest SQNR {summary.min_sqnr_db:.1f} dB",
+        "All exact" if summary.min_sqnr_db == math.inf else f"Lowest SQNR {decibels_text(summary.min_sqnr_db)}",
     ]
 
 
 def _worst_tensors(table: pd.DataFrame) -> pd.DataFrame:
     figures = ["format", "verdict", "sqnr_db", "excess_bits", "headroom_bits", "overflow", "underflow", "nan"]
-    return worst_rows(table, MEASURES["excess_bits"])[["name", *["step"] * has_steps(table), *figures]]
+    worst = worst_rows(table, MEASURES["excess_bits"])
+    return worst.assign(verdict=shown_verdicts(worst))[["name", *["step"] * has_steps(table), *figures]]
 
 
 @dataclass(frozen=True)
@@ -118,7 +126,7 @@ def _compare_headline(run: Run) -> str:
     """The worst thing comes first."""
     details = CompareDetails.of(run)
     serious = [finding for finding in worst_first(run.findings) if finding.is_serious and finding.kind != "unread"]
-    parting = f"They first part at {details.first_divergence}." if details.first_divergence else ""
+    parting = f"They first diverge at {module_text(details.first_divergence)}." if details.first_divergence else ""
     if details.output:
         agree = "Only rounding sets them apart." if not serious or serious[0].kind in _OF_ROUNDING else ""
         return f"The candidate is {run.verdict}{_MADE_UP * details.made_up}. {parting or agree}".strip()
@@ -172,13 +180,13 @@ def _trace_remarks(run: Run) -> list[str]:
 def _history_headline(run: Run) -> str:
     if failures := [finding for finding in run.findings if finding.kind in ("nan", "inf")]:
         failure = min(failures, key=lambda finding: finding.step or 0)
-        return f"{failure.name} stops being finite at step {failure.step:,}, {failure.op}."
+        return f"{failure.name} stops being finite at step {failure.step:,}, in {failure.op}."
     return _tensors_headline(run)
 
 
 def _training_headline(run: Run) -> str:
     if failure := next((finding for finding in run.findings if finding.kind == "non_finite"), None):
-        where = " of ".join(filter(None, (failure.op, failure.module)))
+        where = " of ".join(filter(None, (failure.op, module_text(failure.module, ""))))
         return f"The run breaks at step {failure.step:,}" + (f", in {where}." if where else ".")
     if not (steps := TrainingDetails.of(run).curves.step):
         return "The run has not finished a step yet."

@@ -10,6 +10,7 @@ from numstab_core.numerics.measures import DB_PER_BIT
 from numstab_core.numerics.scaled.targets import table_format
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Role, Verdict
+from numstab_core.results.wording import figure_text
 
 _LEAST_HARM = 1e-12  # that is drawn; less is as good as none, and would stretch a logarithmic axis
 
@@ -22,10 +23,14 @@ class Measure:
     explanation: str
     higher_is_worse: bool = True
     logarithmic: bool = False
+    infinite: str = "infinite"  # what that means for this measure
 
     @property
     def title(self) -> str:
         return f"{self.label} ({self.unit})" if self.unit not in self.label.lower() else self.label
+
+    def text(self, value: float, spec: str = ".3g") -> str:
+        return figure_text(value, spec, self.unit, self.infinite)
 
     def of(self, table: pd.DataFrame) -> "pd.Series[float]":
         if self.key == "underflow_percent":
@@ -91,13 +96,21 @@ MEASURES = {
         ),
         Measure("excess_bits", "Excess loss", "bits", "Bits lost beyond what the format costs a well-behaved tensor."),
         Measure("bits_lost", "Bits lost", "bits", "The source's significand bits, less those that are still correct."),
-        Measure("sqnr_db", "SQNR", "dB", "Signal power over error power. 6 dB is one bit.", higher_is_worse=False),
+        Measure(
+            "sqnr_db",
+            "SQNR",
+            "dB",
+            "Signal power over error power. 6 dB is one bit.",
+            higher_is_worse=False,
+            infinite="exact",
+        ),
         Measure(
             "headroom_bits",
             "Headroom",
             "bits",
             "How many times the largest magnitude can double before it overflows.",
             higher_is_worse=False,
+            infinite="unlimited",
         ),
         Measure("underflow_percent", "Underflow", "%", "The share of nonzero values that become zero."),
         Measure("overflow", "Overflow", "values", "Finite values that round to beyond the format's largest value."),

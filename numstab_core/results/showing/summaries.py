@@ -12,6 +12,8 @@ from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Role, Verdict
 
+NOT_JUDGED = "not judged"
+
 
 @dataclass(frozen=True)
 class FormatSummary:
@@ -47,6 +49,11 @@ def format_summaries(run: Run) -> list[FormatSummary]:
             )
         )
     return summaries
+
+
+def shown_verdicts(rows: pd.DataFrame) -> "pd.Series[str]":
+    """An exempt row is stored as safe, since it costs its format nothing, but it was never tried in that format."""
+    return rows["verdict"].mask(rows["exempt"] & (rows["verdict"] == Verdict.SAFE), NOT_JUDGED)
 
 
 def worst_formats(run: Run) -> list[str]:

@@ -22,6 +22,9 @@ DOMINANT_SHARE = 0.5  # in a safe run, an op is named only if it does more harm 
 CANCELLATION_REACH = 3  # ops from a rounding to the subtraction that exposes it, as in mean(x * x) - mean(x)**2
 
 
+_NEEDS_NO_FIX = "The output's error is within its limits, so this needs no fix."
+
+
 class LaterSum(NamedTuple):
     """A sum, a norm or a reduction that is the culprit itself, or within its reach."""
 
@@ -63,7 +66,7 @@ class Culprit(TracedOp):
         return [(guard, value) for guard, value in rounded if value != guard and abs(value) in (0, 1)]
 
     def words(self, what: str, advice: str) -> Words:
-        return Words(f"{self.site} {what} {self.effect}", advice)
+        return Words(f"{self.site} {what} {self.effect}", _NEEDS_NO_FIX if self.severity is Severity.INFO else advice)
 
 
 CAUSES: RuleTable[Culprit] = RuleTable()
@@ -195,7 +198,7 @@ def _rounds(op: Culprit) -> str:
 )
 def large_scores(op: Culprit) -> Words:
     return op.words(
-        f"rounds what fused attention multiplies into scores as large as {op.peak_score:,.0f}. Softmax turns their "
+        f"rounds the queries or keys of fused attention, whose scores reach {op.peak_score:,.0f}. Softmax turns their "
         f"absolute error, up to {op.peak_score * 2.0**-op.format.precision:.2g}, into a relative one.",
         f"{op.keep_wide}, with the attention after it. Or normalise the queries and keys.",
     )

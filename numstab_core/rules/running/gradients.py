@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import module_text, sqnr_text
 from numstab_core.rules.outputs import sqnr_severity
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.running.ops import TracedOp
@@ -70,7 +71,7 @@ def gradient_overflow(gradient: BrokenGradient) -> Words:
 def broken_in_backward(gradient: BrokenGradient) -> Words:
     return Words(
         f"The backward step of {gradient.made_by} gives a gradient that is not finite.",
-        f"Keep {gradient.made_by.module or 'this op'} in fp32.",
+        f"Keep {module_text(gradient.made_by.module, 'this op')} in fp32.",
         gradient.at_maker,
     )
 
@@ -96,8 +97,8 @@ class NoisyGradient(TracedOp):
 
     def words(self, advice: str) -> Words:
         return Words(
-            f"Gradients have an SQNR as low as {self.lowest_sqnr_db:.1f} dB. It is first that low at {self.site}, "
-            f"where they peak at {self.reference_peak:.3g}.",
+            f"Gradients have {sqnr_text(self.lowest_sqnr_db, 'an SQNR as low as')}. The first that is too noisy is "
+            f"that of {self.site}, which peaks at {self.reference_peak:.3g}.",
             advice,
         )
 

@@ -8,19 +8,19 @@ from numstab_core.numerics.scaled.spread import Spread
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import decibels_text
 from numstab_core.rules.outputs import worse_at_its_task
 from numstab_core.rules.rule import Location, RuleTable, Words
 
-WORTH_NAMING = (
-    0.05  # of the error. Quantisation spreads it over hundreds of layers, so this is many times a fair share.
-)
+# Of the error. Quantisation spreads it over hundreds of layers, so this is many times a fair share.
+WORTH_NAMING = 0.05
 _WORKS = 0.97  # a remedy leaves at most this much of the harm, so that the change shows in two digits
 
 
 class Remedy(NamedTuple):
     """A change to the scheme, which was run."""
 
-    words: str  # the start of a sentence, such as "Keeping x wide"
+    words: str  # the start of a sentence, such as "Leaving x unquantised"
     outcome: Outcome
 
 
@@ -50,7 +50,7 @@ def _change(before: Outcome, after: Outcome) -> str:
         return "gives a usable output again"
     if before.kl is not None and before.kl_is_harm:
         return f"takes the KL from {before.kl:.3g} to {after.kl:.3g}"
-    return f"takes the SQNR from {before.sqnr_db:.1f} to {after.sqnr_db:.1f} dB"
+    return f"takes the SQNR from {decibels_text(before.sqnr_db)} to {decibels_text(after.sqnr_db)}"
 
 
 def of_a_scheme(finding: Finding, name: str) -> Finding:
@@ -101,7 +101,7 @@ def scale_underflow(layer: HarmfulLayer) -> Words:
 )
 def massive_activation(layer: HarmfulLayer) -> Words:
     assert layer.inputs
-    harm = f"It magnifies the error of the {layer.format} weights that it meets."
+    harm = f"It magnifies the error of the {layer.format} weights that it multiplies."
     harm = harm if layer.side == "weights" else f"In {layer.format}, it sets the scale of the small values beside it."
     return layer.words(
         f"gets an input of {layer.inputs.peak:,.4g}, which is {layer.inputs.row_ratio:,.0f} times the peak of a usual "
@@ -136,4 +136,4 @@ def outlier_channels(layer: HarmfulLayer) -> Words:
     "rounding", _as_the_output, when=lambda layer: True, basis="It is what is left when no other cause fits."
 )
 def rounding(layer: HarmfulLayer) -> Words:
-    return layer.words(f"has ordinary {layer.side}, and {layer.format} is too coarse for what they mean to the output.")
+    return layer.words(f"has ordinary {layer.side}, but the output is too sensitive to them for {layer.format}.")

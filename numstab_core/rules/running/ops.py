@@ -10,6 +10,7 @@ from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe, Severity
+from numstab_core.results.wording import module_text
 from numstab_core.rules.outputs import LOOK_OUTSIDE, SQNR_BASIS
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.stored_tensors import HEADROOM_BASIS
@@ -31,9 +32,9 @@ class TracedOp:
     @property
     def keep_wide(self) -> str:
         """How to take it out of the format, under this recipe."""
-        subject = self.site.module or "this op"
+        subject = module_text(self.site.module, "this op")
         if self.format is TF32:
-            return f"Turn TF32 off round {subject}, with allow_tf32 = False in torch.backends.cuda.matmul and .cudnn"
+            return f"Turn TF32 off around {subject}, with allow_tf32 = False in torch.backends.cuda.matmul and .cudnn"
         if self.recipe is Recipe.AUTOCAST:
             return f"Run {subject} under torch.autocast(enabled=False), on fp32 inputs"
         return f"Keep {subject} in fp32"
@@ -65,7 +66,7 @@ class Overflow(TracedOp):
     @property
     def advice(self) -> str:
         if self.adds_mask:
-            return "A row that is masked throughout becomes all -inf. Mask by selecting, or with half of finfo.min."
+            return "A fully masked row becomes all -inf. Mask with torch.where, or add half of finfo.min instead."
         if FP32.largest < self.peak < math.inf:
             return "It overflows in fp32 too. Scale its operand down, or rewrite the formula."
         return f"{self.keep_wide}, and whatever its result is added to. Or scale it down by a power of two."
@@ -90,8 +91,8 @@ def hidden_overflow(op: Overflow) -> Words:
 @OVERFLOW.rule("overflow", Severity.UNSAFE, when=lambda op: op.own.broken, basis=_LARGEST)
 def inner_overflow(op: Overflow) -> Words:
     return Words(
-        f"{op.site} gives {counted(op.own.broken, 'value')} that should fit, but a weight, an input or a step inside "
-        f"it is past {op.limit}.",
+        f"{op.site} gives {counted(op.own.broken, 'non-finite value')}, though its true results fit: a weight, an "
+        f"input or a step inside it is past {op.limit}.",
         op.advice,
     )
 
@@ -115,8 +116,8 @@ LARGE_CONSTANT: RuleTable[LargeConstant] = RuleTable()
     basis="An infinite fill gives NaN in a row that is masked throughout, which other inputs may have.",
 )
 def infinite_constant(op: LargeConstant) -> Words:
-    harmless = "It does no harm on these inputs, but a row that it fills throughout would become NaN."
-    mend = "Clamp the constant, as to -1e4 if it is a mask's" if op.value < 0 else op.keep_wide
+    harmless = "It does no harm on these inputs, but a row that it masks completely would become NaN."
+    mend = "Clamp the constant, for example to -1e4 if it is a mask value" if op.value < 0 else op.keep_wide
     return Words(
         f"{op.site} uses the constant {op.constant}, where {op.format.name} turns {op.value:.4g} into "
         f"{math.copysign(math.inf, op.value)}. {op.effect or harmless}",
@@ -136,7 +137,7 @@ LOST_EPSILON: RuleTable[LostEpsilon] = RuleTable()
 
 @LOST_EPSILON.rule("constant", Severity.RISKY, when=lambda op: True, basis="The model's author feared a zero there.")
 def lost_epsilon(op: LostEpsilon) -> Words:
-    more = f" So {'does' if op.others == 1 else 'do'} {counted(op.others, 'other node')}." * bool(op.others)
+    more = f" The same happens in {counted(op.others, 'other node')}." * bool(op.others)
     return Words(
         f"{op.site} loses its epsilon {op.constant}, since {op.format.name} turns {op.value:.3g} into 0.{more} "
         "An input that needs it, such as a row of zeros, would give NaN.",
@@ -151,7 +152,7 @@ INFINITE_TENSOR: RuleTable[TracedOp] = RuleTable()  # its site is a weight or a 
     "overflow", Severity.UNSAFE, when=lambda tensor: True, basis="Other inputs may use it, though these did not."
 )
 def infinite_tensor(tensor: TracedOp) -> Words:
-    advice = f"Keep {tensor.site.module or 'it'} in fp32, or scale it down."
+    advice = f"Keep {module_text(tensor.site.module, 'it')} in fp32, or scale it down."
     return Words(f"{tensor.name} goes past {tensor.limit}, and is infinite.", advice)
 
 
@@ -190,7 +191,7 @@ FUSED_SCORES: RuleTable[Peak] = RuleTable()  # its peak is that of the scores in
 def scores_near_the_limit(op: Peak) -> Words:
     return Words(
         f"Inside {op.site}, scores reach {_large(op.peak)}, against {op.limit}. The fused kernel holds them in fp32.",
-        "Eager attention, and an exported graph, would not. Trace the model in that form before you ship it so.",
+        "Eager attention and an exported graph would not. If you ship the model in such a form, trace that form too.",
     )
 
 
@@ -254,7 +255,7 @@ DRIFT: RuleTable[Drift] = RuleTable()
     basis=SQNR_BASIS,
 )
 def astray(op: Drift) -> Words:
-    return Words(f"{op.site} is the first op to part from the reference.", LOOK_OUTSIDE)
+    return Words(f"{op.site} is the first op to diverge from the reference.", LOOK_OUTSIDE)
 
 
 @dataclass(frozen=True)
@@ -269,7 +270,7 @@ class Tried:
         keeping = {
             None: "",
             True: "With that module in fp32 and all other ops still rounded, the output was safe.",
-            False: "That module in fp32 was tried, and is not enough by itself: `numstab plan` finds the rest.",
+            False: "Keeping only that module in fp32 was tried, and is not enough. `numstab plan` finds the rest.",
         }[self.keeping_helps]
         other = f"Or use {self.other_format}, which was safe on the traced inputs." if self.other_format else ""
         return " ".join(filter(None, (keeping, other)))

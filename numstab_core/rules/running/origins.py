@@ -26,7 +26,7 @@ class FirstSpoilt:
         value, maker = self.origin.value, self.origin.rounded_in
         if value is None:
             return "these operands"
-        return f"{value:.4g}" + (f", to which {maker} has rounded it in {self.origin.format}" if maker else "")
+        return f"{value:.4g}" + (f", which {maker} gave by rounding to {self.origin.format}" if maker else "")
 
 
 ORIGIN: RuleTable[FirstSpoilt] = RuleTable()  # the first that fires
@@ -46,7 +46,7 @@ def past_fp32(op: FirstSpoilt) -> Words:
     return Words(
         f"{op.origin.site} overflows: it {reach}, and fp32 ends at {FP32.largest:.3g}.",
         "No format of 32 bits or fewer holds that. Bound its operand, or rewrite the formula so that the large factor "
-        "is never formed, as by subtracting exponents before taking exp.",
+        "is never formed, for example by subtracting exponents before taking exp.",
     )
 
 
@@ -65,12 +65,12 @@ def overflow(op: FirstSpoilt) -> Words:
 def outside_its_domain(op: FirstSpoilt) -> Words:
     site, maker = op.origin.site, op.origin.rounded_in
     what = "divides by" if site.op in _DIVISIONS else "has no finite value at"
-    advice = "Keep its operand away from there, with a clamp or an epsilon that the format can hold."
+    advice = "Keep its operand away from that value, with a clamp or an epsilon that the format can hold."
     if maker and maker.op == "softmax" and site.op == "log":
         advice = "Use log_softmax."
     elif "loss" in site.op or op.origin.value is None:
         advice = "Look for a batch with no labels, or a mean over nothing."
-        return Words(f"{site} has no finite value on its finite operands.", advice)
+        return Words(f"{site} gives NaN or infinity from finite operands.", advice)
     return Words(f"{site} {what} {op.operand}.", advice)
 
 
@@ -78,19 +78,21 @@ def outside_its_domain(op: FirstSpoilt) -> Words:
 def infinite_slope(op: FirstSpoilt) -> Words:
     return Words(
         f"The derivative of {op.origin.site} is not finite at {op.operand}.",
-        "Keep its operand away from there, also in a branch whose result is not used.",
+        "Keep its operand away from that value, also in a branch whose result is not used.",
     )
 
 
 @ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _is(Cause.MASKED, op) or _is(Cause.FILLED, op), basis=_TRIED)
 def from_a_mask(op: FirstSpoilt) -> Words:
-    what = "fills in an infinity that reaches the output" if _is(Cause.FILLED, op) else "makes NaN of a mask's -inf"
-    return Words(
-        f"{op.origin.site} {what}.", "Look for a row that is masked throughout, and mask with a finite value there."
-    )
+    what = "fills in an infinity that reaches the output" if _is(Cause.FILLED, op) else "turns a mask's -inf into NaN"
+    return Words(f"{op.origin.site} {what}.", "Look for a fully masked row, and mask with a finite value there.")
 
 
 @ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: True, basis="It is what is left.")
 def starts_here(op: FirstSpoilt) -> Words:
-    what = "is given a weight or an input that is not finite" if _is(Cause.GIVEN, op) else "is where it starts"
+    what = (
+        "is given a weight or an input that is not finite"
+        if _is(Cause.GIVEN, op)
+        else "gives the first NaN or infinity"
+    )
     return Words(f"{op.origin.site} {what}.", "No format can help. Check the weights and the inputs.")

@@ -16,6 +16,7 @@ from numstab_core.results.outcome import Outcome
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_first
 from numstab_core.results.vocabulary import Severity, Status, Verdict
+from numstab_core.results.wording import sqnr_text
 from numstab_core.rules import stored_tensors
 from numstab_core.rules.outputs import OUTPUT, Output, failure_text
 from numstab_core.rules.rule import Location, RuleTable, Words
@@ -61,7 +62,7 @@ def harmed_output(case: Rounded) -> Words:
     if not outcome.scored:
         effect = f"is enough to {failure_text(outcome)}"
     elif outcome.kl is None:
-        effect = f"leaves the output {outcome.sqnr_db:.1f} dB"
+        effect = f"leaves the output with {sqnr_text(outcome.sqnr_db)}"
     else:
         effect = f"moves the predictions by a KL of {outcome.kl:.2g}, and changes {1 - (outcome.top1 or 0):.0%} of them"
     beyond = "".join(f" {each.sentence}" for each in beyond_limits(outcome.metrics, case.output.thresholds))

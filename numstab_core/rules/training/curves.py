@@ -13,6 +13,7 @@ from numstab_core.base.phrases import counted, power_text
 from numstab_core.results.curves import failures, first_failure
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import module_text
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.training.faults import fault_text, fault_words
 
@@ -72,8 +73,9 @@ def non_finite(run: Training) -> Words:
 def skipped_steps(run: Training) -> Words:
     step, fault = int(run.skipped["step"].iloc[0]), run.skipped["fault"].iloc[0]
     return Words(
-        f"{len(run.skipped):,} of {len(run.curves):,} steps were skipped by the loss scaler. {fault_text(step, fault)}",
-        "A few are how a dynamic scale finds its level. If they keep coming, lower the scale or use bf16.",
+        f"The loss scaler skipped {len(run.skipped):,} of {counted(len(run.curves), 'step')}. "
+        f"{fault_text(step, fault)}",
+        "A few skips are normal while a dynamic scale settles. If they keep coming, lower the scale or use bf16.",
         Location(module=str(fault["module"]), step=step),
     )
 
@@ -146,7 +148,7 @@ def _exploded(run: Training) -> pd.DataFrame:
 )
 def exploding_gradient(run: Training) -> Words:
     first = _exploded(run).iloc[0]
-    layer = f" Its largest part is in {first['largest']}." if first["largest"] else ""
+    layer = f" Its largest part is in {module_text(first['largest'])}." if first["largest"] else ""
     return Words(
         f"The gradient norm explodes at step {first['step']:,}: {first['grad_norm']:.3g}, where "
         f"{first['usual']:.3g} was usual. It reaches {run.with_norm['grad_norm'].max():.3g}.{layer}",

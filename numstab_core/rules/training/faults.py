@@ -11,6 +11,7 @@ from numstab_core.base.phrases import listed
 from numstab_core.results.origins import Origin
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import module_text
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.running.origins import ORIGIN, FirstSpoilt
 
@@ -58,7 +59,7 @@ def dropped_findings(notes: list[dict[str, Any]]) -> Iterator[Finding]:
 
 def _weights(fault: Fault, value: str) -> tuple[str, str]:
     return (
-        f"{fault['name']} is {value} already, as it was when the recording began.",
+        f"{fault['name']} was already {value} when the recording began.",
         "Start from an earlier checkpoint.",
     )
 
@@ -83,7 +84,7 @@ def _batch(fault: Fault, value: str) -> tuple[str, str]:
 
 def _forward(fault: Fault, value: str) -> tuple[str, str]:
     return (
-        f"the output of {fault['module'] or 'the model'} is the first to be {value}.",
+        f"the output of {module_text(fault['module'], 'the model')} is the first to be {value}.",
         "No loss scale can help: the forward pass is at fault. If this layer's input, weights or output were growing, "
         "keep it in a wider format, or slow the growth. If not, look at this step's batch.",
     )
@@ -93,9 +94,11 @@ def _loss(fault: Fault, value: str) -> tuple[str, str]:
     if fault.get("in_gradient"):
         what = "the loss is finite, but the gradient that it sends into the model is not."
     else:
-        layers = f", though every layer's output, up to {fault['module']}, is finite" * bool(fault["module"])
+        layers = f", though every layer's output, up to {module_text(fault['module'])}, is finite" * bool(
+            fault["module"]
+        )
         what = f"the loss is {value}{layers}."
-    suspects = f" Of its ops, {listed(fault['suspects'])} can do that." if fault.get("suspects") else ""
+    suspects = f" In the loss, {listed(fault['suspects'])} can cause that." if fault.get("suspects") else ""
     return (
         what + suspects,
         "Compute the loss in fp32, and look for a logarithm or a root of zero, a division by zero, or labels that are "
@@ -104,7 +107,7 @@ def _loss(fault: Fault, value: str) -> tuple[str, str]:
 
 
 def _backward(fault: Fault, value: str) -> tuple[str, str]:
-    layer = fault["module"] or "the model"
+    layer = module_text(fault["module"], "the model")
     return (
         f"the loss is finite, but the gradient is {value}, first in {layer} ({fault['name']}).",
         "In fp16, use a lower loss scale. Otherwise look at the ops after this layer for a square root, logarithm or "
@@ -113,7 +116,7 @@ def _backward(fault: Fault, value: str) -> tuple[str, str]:
 
 
 def _unknown(fault: Fault, value: str) -> tuple[str, str]:
-    return f"the logged {fault['name']} is {value}.", "Record the run with ns.RecorderCallback to learn the op."
+    return f"the logged {fault['name']} is {value}.", "Record the run with ns.RecorderCallback to find the op."
 
 
 _PHASES = {each.__name__[1:]: each for each in (_weights, _optimizer, _batch, _forward, _loss, _backward, _unknown)}

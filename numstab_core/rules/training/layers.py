@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FORMATS, Format
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Role, Severity
@@ -74,7 +75,9 @@ PEAK_TREND: RuleTable[PeakTrend] = RuleTable()
     "by a quarter, the trend must explain nine tenths of that, and it is not followed beyond 4 times the run so far.",
 )
 def headroom_running_out(trend: PeakTrend) -> Words:
-    pace = f"doubles every {1 / trend.pace:,.0f} steps" if trend.exponential else f"grows by {trend.pace:.3g} a step"
+    pace = f"grows by {trend.pace:.3g} per step"
+    if trend.exponential:
+        pace = f"doubles every {counted(max(round(1 / trend.pace), 1), 'step')}"
     return Words(
         f"{trend.name} is running out of headroom in {trend.format.name}. Its peak is {trend.peak:.4g} at step "
         f"{trend.step:,.0f} and {pace}: at that pace it overflows near step {trend.location.step:,}.",

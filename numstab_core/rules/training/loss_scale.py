@@ -11,6 +11,7 @@ from numstab_core.numerics.measures import DB_PER_BIT, plain_rounding_db
 from numstab_core.results.details import ScaleWindow
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import module_text, sqnr_text
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.stored_tensors import EXCESS_BASIS
 from numstab_core.rules.training.updates import NOTABLE_UPDATES, lost_updates
@@ -28,20 +29,19 @@ def scale_window(
     """
     fitting = swept[swept["overflow"] == 0]
     if forward_overflow is not None:
-        advice = (
-            f"No loss scale can help: the forward pass overflows {format.name}, in {forward_overflow or 'the model'}."
-        )
+        module = module_text(forward_overflow, "the model")
+        advice = f"No loss scale can help: the forward pass overflows {format.name}, in {module}."
     elif fitting.empty:
         advice = "No loss scale can help: the gradients " + (
-            "overflow at every one." if len(swept) else "are zero or not finite."
+            "overflow at every scale." if len(swept) else "are zero or not finite."
         )
     else:
         best = fitting["sqnr_db"].max()
         if lately is not None and best < min(plain_rounding_db(format), lately["sqnr_db"].max()) - _HEALTHY_DB:
             advice = (
                 f"No fixed loss scale suits the whole run. Above {power_text(fitting['scale'].max())} its largest "
-                f"gradients overflow {format.name}, and there its smallest keep only {best:.0f} dB. "
-                "Use a dynamic scale."
+                f"gradients overflow {format.name}, and at that scale its smallest have an SQNR of only "
+                f"{best:.0f} dB. Use a dynamic scale."
             )
             return ScaleWindow(None, None, None, advice)
         low, high = fitting["scale"][fitting["sqnr_db"] >= best - _AS_GOOD_DB].min(), fitting["scale"].max()
@@ -49,13 +49,13 @@ def scale_window(
             return ScaleWindow(low, high, 1.0, f"No loss scale is needed in {format.name}.")
         middle = 2.0 ** (math.log2(low * high) // 2)
         advice = (
-            f"Use a loss scale of {power_text(middle)}. In {format.name}, {power_text(low)} to "
+            f"Use a loss scale of {power_text(middle)}. In {format.name}, scales from {power_text(low)} to "
             f"{power_text(high)} are safe."
         )
         if best < plain_rounding_db(format) - _HEALTHY_DB:
             advice = (
-                f"A loss scale of {power_text(middle)} is the best there is, yet the smallest gradients keep only "
-                f"{best:.0f} dB: they span more than {format.name} does."
+                f"A loss scale of {power_text(middle)} is the best there is, yet the smallest gradients have an SQNR of only "
+                f"{best:.0f} dB: the gradients span a wider range than {format.name} does."
             )
         return ScaleWindow(low, high, middle, advice)
     return ScaleWindow(None, None, None, advice)
@@ -104,7 +104,7 @@ def overflow(step: ScaledStep) -> Words:
 )
 def underflow(step: ScaledStep) -> Words:
     return Words(
-        f"{step.setting}, the worst gradient keeps {step.sqnr_db:.1f} dB, which is {step.excess_bits:.1f} bits short "
+        f"{step.setting}, the worst gradient has {sqnr_text(step.sqnr_db)}, which is {step.excess_bits:.1f} bits short "
         f"of plain rounding, and {step.underflow:.1%} of all values become zero.",
         "Raise the scale.",
     )

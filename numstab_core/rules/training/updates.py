@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FORMATS, Format
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import agreeing
 from numstab_core.rules.rule import Location, RuleTable, Words
 
 
@@ -44,9 +46,11 @@ class Updates:
 
     def words(self, column: str, notable: float, where: str, what: str, advice: str) -> Words:
         layers, worst = self.layers, self.layers.iloc[self.layers[column].argmax()]
+        losing = int((layers[column] >= notable).sum())
         return Words(
-            f"{where}, {overall(layers, column):.1%} of {what}. {(layers[column] >= notable).sum():,} of "
-            f"{len(layers):,} tensors lose {notable:.0%} or more, and {worst['name']} loses {worst[column]:.1%}.",
+            f"{where}, {overall(layers, column):.1%} of {what}. {losing:,} of {counted(len(layers), 'tensor')} "
+            f"{agreeing(losing, 'loses', 'lose')} {notable:.0%} or more. The worst, {worst['name']}, loses "
+            f"{worst[column]:.1%}.",
             advice,
             Location(str(worst["name"]), str(worst["module"]), format=self.format.name),
         )

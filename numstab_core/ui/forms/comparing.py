@@ -47,7 +47,7 @@ def _side(side: str, untyped: str) -> Given:
 
 
 def _renames_field() -> str:
-    label = "Other names: OLD=NEW on each line"
+    label = "Renames: OLD=NEW on each line"
     return str(st.text_area(label, placeholder="h.=layers.", height=68, **kept("renames", ""))).strip()
 
 
@@ -77,7 +77,7 @@ def _stored_form(form: Form[Compare]) -> Compare | None:
             st.selectbox(label, list(options), index=None, placeholder=hint, width=220, **kept(key, None))
             for label, options, hint, key in (
                 ("Candidate computed in", FORMATS, "What it is stored in", "computed_in"),
-                ("They are", TREATMENTS, "What their names say", "treat_as"),
+                ("Treat the tensors as", TREATMENTS, "What their names say", "treat_as"),
             )
         )
         renames = _renames_field()
@@ -108,7 +108,7 @@ def _running_form(form: Form[Diff], has_candidate: bool) -> Diff | None:
                 list(WAYS),
                 None,
                 WAYS.__getitem__,
-                placeholder="In another format alone",
+                placeholder="Only in another format",
                 width=320,
                 **options,
             )

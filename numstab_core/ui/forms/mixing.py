@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 import streamlit as st
 
-from numstab_core.base.phrases import listed, size_text
+from numstab_core.base.phrases import counted, listed, size_text
 from numstab_core.models.fixing.plan import Measured
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import OFFERED
@@ -29,7 +30,7 @@ from numstab_core.ui.views import status, widgets
 
 WEIGHTS_ONLY = (
     "This is the error of the weights, which predicts harm to the output poorly: layers with the same weight error "
-    "can differ tenfold or more in harm. For a model that can be run, the error can be weighed at its output."
+    "can differ tenfold or more in harm. For a model that can be run, the error can be measured at its output."
 )
 _USUAL_MIX = ("fp16", "bf16", "fp8_e4m3:channel")
 _BASES = ("output", "weights")
@@ -59,13 +60,13 @@ def inputs_form(view: View) -> Open | None:
         model_fields.fill_inputs("weigh", news.inputs)
     with st.expander("Inputs", icon=":material/notes:"):
         inputs = model_fields.input_fields("weigh", request.subject, apart=True)
-        return form.send_button("Weigh on these", Open(request.subject, inputs))
+        return form.send_button("Run on these inputs", Open(request.subject, inputs))
 
 
 def weighed_at_output(view: View) -> bool:
     if view.answer.unrunnable:
         st.warning(plain(f"The model could not be run. {view.answer.unrunnable}"))
-    return can_be_weighed(view) and widgets.choose_one("Weigh the error at the", "basis", _BASES) == "output"
+    return can_be_weighed(view) and widgets.choose_one("Measure the error at the", "basis", _BASES) == "output"
 
 
 def is_ready(view: View, formats: list[str], by_output: bool) -> bool:
@@ -73,8 +74,8 @@ def is_ready(view: View, formats: list[str], by_output: bool) -> bool:
     if step := unscanned(view, formats):
         status.offer(view.answer, step, "Scan the scaled formats", unasked=True)
     elif by_output and (step := unweighed(view, formats)):
-        why = "The model has not been weighed at its output yet."
-        status.offer(view.answer, step, "Weigh it", is_weighed_unasked(view), why)
+        why = "The model has not been run yet, so each tensor's effect on the output is unknown."
+        status.offer(view.answer, step, "Run the model", is_weighed_unasked(view), why)
     return not step
 
 
@@ -125,12 +126,17 @@ def choose_mix(search: MixSearch) -> tuple[Mix, str]:
     return mix, "This mix" if mix.met else "With these pins, no mix is that exact. The best"
 
 
+def format_counts(formats: Iterable[str], noun: str) -> str:
+    """In Markdown, such as "12 tensors in fp16 and 1 tensor unchanged"."""
+    counts = Counter(formats).most_common()
+    return plain(listed(f"{counted(n, noun)} {'unchanged' if name == KEEP else f'in {name}'}" for name, n in counts))
+
+
 def mix_sentence(costs: FormatCosts, mix: Mix, subject: str) -> str:
     """In Markdown."""
-    used = Counter(mix.formats.values()).most_common()
-    counts = listed(f"{count:,} {'as they are' if name == KEEP else f'in {name}'}" for name, count in used)
+    counts = format_counts(mix.formats.values(), "tensor")
     size = f"{size_text(mix.bytes)}, {mix.bytes / costs.stored_bytes:.1%} of today's size"
-    return f"**{subject} takes {size}, with {error_text(costs, mix.error)}.** Of the tensors, it has {plain(counts)}."
+    return f"**{subject} takes {size}, with {error_text(costs, mix.error)}.** It has {counts}."
 
 
 def warn_of_running(view: View, mix: dict[str, str]) -> None:

@@ -108,7 +108,7 @@ def input_fields(name: str, subject: Given, apart: bool) -> Inputs:
         return Inputs()
     label, hint = "Prompts, one on each line" if apart else "Text", "Built-in inputs"
     text = st.text_area(label, placeholder=hint, height=96, **kept(f"{name}:text", "")).strip()
-    label = "This is one text. Add the built-in inputs to it"
+    label = "Treat this as one prompt, and add the built-in inputs"
     with_built_in = apart and bool(text) and st.checkbox(label, **kept(f"{name}:with_built_in", False))
     if subject.place == catalogue.TRANSFORMER:
         return Inputs(text, with_built_in=with_built_in)

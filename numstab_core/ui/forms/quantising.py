@@ -1,12 +1,11 @@
 """Trade-offs for a model that can be written quantised: a budget, the mix of layers that it buys, and the folder."""
 
 import shlex
-from collections import Counter
 
 import streamlit as st
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import listed, size_text
+from numstab_core.base.phrases import size_text
 from numstab_core.charts.tensors.tradeoffs import tradeoff_chart
 from numstab_core.execution.schemes import OFFERED_ACTIVATIONS
 from numstab_core.models.quantising.asking import ROUNDINGS, WRITABLE, Budget, Settings, settings_of
@@ -15,7 +14,6 @@ from numstab_core.models.quantising.scores import REST, LayerScores
 from numstab_core.questions.answers import Made
 from numstab_core.questions.requests import Quantise, ScoreLayers
 from numstab_core.questions.viewing import View, can_be_quantised, is_weighed_unasked, scores_for
-from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import choice_table
 from numstab_core.ui.forms import converting, mixing
@@ -71,7 +69,7 @@ def page(view: View) -> None:
     st.subheader("Which layers get which format", anchor=False)
     table = choice_table(search.costs, mix.choice).drop(columns="pinned")
     widgets.table(table.sort_values("share", ascending=False, kind="stable"), "layers")
-    st.caption(f"The page hands over up to {size_text(converting.MOST_BYTES)}. This does the same at any size:")
+    st.caption(f"The page writes up to {size_text(converting.MOST_BYTES)}. This does the same at any size:")
     st.code(_command(settings, budget), language="sh", wrap_lines=True)
 
 
@@ -84,7 +82,7 @@ def _choose_settings(view: View) -> Settings | None:
         options = ("wide", *(name for name in OFFERED_ACTIVATIONS if name != "mxfp8"))
         activations = st.selectbox("Activations", options, width=220, **linked("activations", options[0]))
         owner = getattr(view.answer.request, "subject", None)
-        keep = st.text_input("Keep wide", help=KEEP_HELP, width=280, **linked("keep", "", owner))
+        keep = st.text_input("Leave unquantised", help=KEEP_HELP, width=280, **linked("keep", "", owner))
         rounding = widgets.choose_one("Rounding", "rounding", ROUNDINGS)
     try:
         return settings_of(formats, None if activations == options[0] else activations, rounding, tuple(keep.split()))
@@ -107,29 +105,24 @@ def _choose_budget(scores: LayerScores) -> Budget:
     if target == "size":
         return Budget(size=int(mixing.choose_bytes(scores.other_bytes + _USUAL_BITS * scores.weights / 8)))
     if target == "bits":
-        label, field = "Bits a weight, at most", linked("bits", _USUAL_BITS)
+        label, field = "Bits per weight, at most", linked("bits", _USUAL_BITS)
         return Budget(bits=st.number_input(label, 1.0, None, _USUAL_BITS, 0.25, "%g", width=200, **field))
     return Budget(
         max_kl=st.number_input("KL at most", 1e-9, None, _USUAL_KL, 0.01, "%g", width=200, **linked("kl", _USUAL_KL))
     )
 
 
-def _counts(formats: list[str]) -> str:
-    counts = Counter(formats).most_common()
-    return plain(listed(f"{count:,} {'wide' if name == KEEP else f'in {name}'}" for name, count in counts))
-
-
 def _estimated_sentence(scores: LayerScores, search: MixSearch, mix: Mix, budget: Budget) -> str:
     subject = "This mix" if mix.met else f"No mix meets {budget}. The nearest"
-    size = f"{size_text(mix.bytes)}, at {scores.bits_of(mix.bytes):.2f} bits a weight"
-    counts = _counts([format for name, format in mix.formats.items() if name != REST])
+    size = f"{size_text(mix.bytes)}, at {scores.bits_of(mix.bytes):.2f} bits per weight"
+    counts = mixing.format_counts((format for name, format in mix.formats.items() if name != REST), "layer group")
     error = mixing.error_text(search.costs, mix.error)
-    return f"**{subject} takes {size}, with {error}.** Of its groups of layers, it has {counts}."
+    return f"**{subject} takes {size}, with {error}.** It has {counts}."
 
 
 def _measured_sentence(made: Made) -> str:
     how = "That was measured with the folder, loaded by `from_pretrained`."
-    return f"**{headline(made.result)}** {how} Of its layers, it has {_counts(list(made.result.formats.values()))}."
+    return f"**{headline(made.result)}** {how} It has {mixing.format_counts(made.result.formats.values(), 'layer')}."
 
 
 def _quantise(view: View, settings: Settings, budget: Budget) -> None:

@@ -39,8 +39,8 @@ def own_scheme(answer: Answer) -> None:
                 st.selectbox(label, options, None, placeholder=hint, width=220, **kept(f"scheme:{label}", None))
                 for label, options, hint in (
                     ("Activations", OFFERED_ACTIVATIONS, "As the scheme has them"),
-                    ("KV cache", OFFERED_CACHES, "Wide"),
+                    ("KV cache", OFFERED_CACHES, "Unquantised"),
                 )
             )
-            keep = st.text_input("Keep wide", help=KEEP_HELP, width=240, **kept("scheme:keep", ""))
+            keep = st.text_input("Leave unquantised", help=KEEP_HELP, width=240, **kept("scheme:keep", ""))
         status.offer(answer, TraceSchemes((format,), activations, cache, tuple(keep.split())), "Add it")

@@ -31,7 +31,7 @@ def _fill(request: CheckStability) -> None:
 def _settings() -> StabilitySettings | None:
     usual, captions = (
         StabilitySettings(),
-        ["Only the one above", "And 5 random in ±1", "And 10 in ±5, and 0, ±1e6, ±1e-6"],
+        ["Only the input above", "Plus 5 random inputs in ±1", "Plus 10 in ±5, and inputs of all 0, ±1e6 or ±1e-6"],
     )
     given = MODES[
         st.radio("Inputs", list(MODES), horizontal=True, captions=captions, **kept("stability:mode", "given"))

@@ -16,8 +16,8 @@ from numstab_core.questions.requests import Compare, MapErrors, Open
 from numstab_core.questions.viewing import View
 from numstab_core.questions.working.checkpoints import map_errors
 from numstab_core.results.showing.measures import MEASURES
-from numstab_core.results.showing.summaries import worst_rows
-from numstab_core.results.vocabulary import Verdict
+from numstab_core.results.showing.summaries import NOT_JUDGED, shown_verdicts, worst_rows
+from numstab_core.results.wording import figure_text
 from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Window, ordinary_error
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.text import code, plain
@@ -56,15 +56,17 @@ def _inspect(view: View, rows: pd.DataFrame) -> None:
         st.markdown(f"{code(first['name'])} · {plain(first['dtype'])} {code(first['shape'])}", width="stretch")
         verdict_slot = st.container(width="content")
     format = widgets.choose_one("Format", "tensor_format", formats)
-    row = worst_rows(rows[rows["format"] == format], MEASURES["excess_bits"]).iloc[0]  # of several ranks
+    worst = worst_rows(rows[rows["format"] == format], MEASURES["excess_bits"], 1)  # of several ranks
+    row = worst.iloc[0]
     with verdict_slot:
-        if row["exempt"] and row["verdict"] == Verdict.SAFE:
-            st.badge("not judged", color="gray", help="No tool puts such a tensor in fewer than 16 bits.")
+        if shown_verdicts(worst).iloc[0] == NOT_JUDGED:
+            st.badge(NOT_JUDGED, color="gray", help="No tool puts such a tensor in fewer than 16 bits.")
         else:
             verdicts.badge(row["verdict"])
     with st.container(horizontal=True):
         for key in ("sqnr_db", "excess_bits", "headroom_bits"):
-            st.metric(MEASURES[key].title, f"{row[key]:.2f}", help=MEASURES[key].explanation)
+            measure = MEASURES[key]
+            st.metric(measure.title, figure_text(row[key], ".2f", infinite=measure.infinite), help=measure.explanation)
         for label, key in (("Overflow", "overflow"), ("Underflow", "underflow"), ("NaN", "nan")):
             st.metric(label, f"{row[key]:,}")
     try:

@@ -10,13 +10,14 @@ from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Verdict
+from numstab_core.results.wording import agreeing
 from numstab_core.ui.text import code, plain
 
 
 def worst_fault(rows: pd.DataFrame, measure: Measure) -> str:
     """Along steps, it names the step at which that tensor first has that verdict."""
     worst = worst_rows(rows, measure, 1)
-    row, value = worst.iloc[0], f"{measure.label}: {measure.of(worst).iloc[0]:.3g} {measure.unit}".strip()
+    row, value = worst.iloc[0], f"{measure.label}: {measure.text(measure.of(worst).iloc[0])}"
     if row["verdict"] == Verdict.SAFE:
         where = f"{code(row['name'])} in {plain(row['format'])}" + _at(row["step"], rows)
         return f"**None of these is risky or unsafe by itself.** The worst is {where}. {value}."
@@ -24,8 +25,13 @@ def worst_fault(rows: pd.DataFrame, measure: Measure) -> str:
     troubled = rows["name"][rows["verdict"] != Verdict.SAFE].nunique()
     return (
         f"**The worst is {code(row['name'])}, which is {row['verdict']} in {plain(row['format'])}"
-        f"{_at(same['step'].min(), rows)}.** In all, {troubled:,} of {rows['name'].nunique():,} are risky or unsafe."
+        f"{_at(same['step'].min(), rows)}.** In all, {_share(troubled, rows['name'].nunique())} risky or unsafe."
     )
+
+
+def _share(some: int, among: int) -> str:
+    """With its verb, as in "1 of 12 tensors is"."""
+    return f"{some:,} of {counted(among, 'tensor')} {agreeing(some, 'is', 'are')}"
 
 
 def _at(step: int, rows: pd.DataFrame) -> str:
@@ -36,14 +42,17 @@ def worst_group(statistics: pd.DataFrame, measure: Measure, format: str, thresho
     overall, groups = statistics.iloc[0], statistics.iloc[1:]
     worst = groups.sort_values(["share_above", "mean"], ascending=False, na_position="first").iloc[0]
     lead = f"**In {plain(format)}, {plain(worst.iloc[0])} fares worst:**"
-    harm, loss = f"a harm of {thresholds.risky_kl:g}", f"an excess loss of {thresholds.max_excess_bits:g} bit"
+    harm, loss = (
+        f"a harm of {thresholds.risky_kl:g}",
+        f"an excess loss of {thresholds.max_excess_bits:g} {agreeing(thresholds.max_excess_bits, 'bit', 'bits')}",
+    )
     above = f"above the threshold, {harm if measure.key == 'harm' else loss}"
     if overall["above_threshold"]:
-        own, everywhere = (f"{row['above_threshold']:,} of {row['count']:,}" for row in (worst, overall))
-        return f"{lead} {own} are {above}. Overall, {everywhere} are."
+        own, everywhere = (_share(row["above_threshold"], row["count"]) for row in (worst, overall))
+        return f"{lead} {own} {above}. Overall, {everywhere}."
     if overall["max"] == 0:
         return f"**In {plain(format)}, this measure is zero throughout.** Nothing is {above}."
-    means = f"{worst['mean']:.3g} {measure.unit} on average, against {overall['mean']:.3g} overall"
+    means = f"{measure.text(worst['mean'])} on average, against {measure.text(overall['mean'])} overall"
     return f"{lead} {means}. Nothing is {above}."
 
 

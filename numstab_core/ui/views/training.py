@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import streamlit as st
 
-from numstab_core.base.phrases import listed, power_text
+from numstab_core.base.phrases import counted, listed, power_text
 from numstab_core.charts.tensors.exponents import exponents_over_time
 from numstab_core.charts.tensors.heatmap import step_heatmap
 from numstab_core.charts.training.curves import curves_chart
@@ -118,7 +118,7 @@ def _loss_scale(run: Run) -> None:
         )
         replayed = what_if.replay(run, scaler, what_if.MODES[mode][0])
         st.write(
-            f"It would skip {replayed['skipped'].sum():,} of {len(replayed):,} steps, and end at "
+            f"It would skip {replayed['skipped'].sum():,} of {counted(len(replayed), 'step')}, and end at a scale of "
             f"{power_text(scaler.get_scale())}."
         )
         widgets.chart(curves_chart(replayed), "The replayed scale, and the steps that it skips")

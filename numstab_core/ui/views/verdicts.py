@@ -127,5 +127,7 @@ def _runs(variants: dict[str, Run], keys: list[str], chosen: Run, columns: int) 
 
 def skipped(run: Run) -> None:
     if run.skipped:
-        with st.expander(f"{len(run.skipped):,} not measured", expanded=any(entry.unread for entry in run.skipped)):
+        with st.expander(
+            f"{counted(len(run.skipped), 'item')} not measured", expanded=any(entry.unread for entry in run.skipped)
+        ):
             widgets.table(pd.DataFrame(map(vars, unread_first(run))), "skipped")

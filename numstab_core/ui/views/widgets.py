@@ -12,6 +12,7 @@ from numstab_core.charts.report import report_html
 from numstab_core.results.run import Run, to_bytes
 from numstab_core.results.showing.export import as_text_cells, defuse, to_csv, to_json
 from numstab_core.results.showing.measures import MEASURES, Measure
+from numstab_core.results.showing.summaries import shown_verdicts
 from numstab_core.results.table import at_step, has_steps
 from numstab_core.results.vocabulary import Role
 from numstab_core.ui.state.choices import linked
@@ -94,6 +95,11 @@ def clickable_chart(figure: go.Figure, description: str, name: str, on_click: Ca
 
 def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g", **columns: Any) -> None:
     """A table, and a button that downloads it at full precision."""
+    _draw_table(frame, number_format, columns)
+    table_download(frame, name)
+
+
+def _draw_table(frame: pd.DataFrame, number_format: str, columns: dict[str, Any]) -> None:
     formats = {
         str(column): st.column_config.NumberColumn(
             format="%.2f" if column in _TWO_DECIMALS else number_format,
@@ -104,7 +110,6 @@ def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g", **columns
     # Defused here too, since the table's own toolbar can copy and export it.
     shown = defuse(as_text_cells(frame.head(MOST_ROWS)))
     st.dataframe(shown, hide_index=True, placeholder="NaN", column_config=formats | columns)
-    table_download(frame, name)
 
 
 def table_download(frame: pd.DataFrame, name: str) -> None:
@@ -118,7 +123,9 @@ def rows_table(rows: pd.DataFrame, name: str) -> None:
     unused = {column for column in _OPTIONAL_COLUMNS if rows[column].isna().all()}
     if not rows["bytes_before"].any():
         unused |= {"bytes_before", "bytes_after"}
-    table(rows[[column for column in _ROW_COLUMNS if column not in unused]], name)
+    columns, first = [column for column in _ROW_COLUMNS if column not in unused], rows.head(MOST_ROWS)
+    _draw_table(first.assign(verdict=shown_verdicts(first))[columns], "%.4g", {})
+    table_download(rows[columns], name)
 
 
 def run_downloads(run: Run) -> None:

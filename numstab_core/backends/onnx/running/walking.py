@@ -89,7 +89,7 @@ class Walk:
             return self._machine.kernels.compute(node, operands, self._seconds, is_random(node) and next(self._draws))
         except TimeoutError:
             raise NodeError(
-                node, f"passes {duration_text(self._allowed)}, the limit for one run of this graph"
+                node, f"takes longer than {duration_text(self._allowed)}, the limit for one run of this graph"
             ) from None
         finally:
             self._seconds -= time.perf_counter() - start

@@ -43,7 +43,7 @@ def check_writable(how: Fix | str) -> None:
     if isinstance(how, Fix) and not is_for_a_graph(how):
         raise NumstabError("This plan is for a torch model, and its fix is Python code. Make one from the .onnx file.")
     if (format := how.format if isinstance(how, Fix) else how) not in WRITABLE:
-        raise NumstabError(f"A graph is written in fp16 or fp32, which onnxruntime loads, not {format}. Say fp16.")
+        raise NumstabError(f"A graph is written in fp16 or fp32, which onnxruntime loads, not {format}. Use fp16.")
 
 
 def convert_graph(
@@ -134,4 +134,4 @@ def _verified(
         notes.insert(0, f"{unmeasured[0].name} was not measured: {unmeasured[0].reason}.")
     figures = f"{score_text(OutputScore.of(outcome), {})}, on {counted(len(tallies), 'input')}"
     notes[:0] = (each.sentence for each in beyond_limits(outcome.metrics, thresholds))
-    return verdict, (f"The written file is {verdict}, rounded as on a GPU: {figures}.", *notes)
+    return verdict, (f"The written file is {verdict} when it is rounded as on a GPU: {figures}.", *notes)

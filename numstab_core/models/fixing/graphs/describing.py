@@ -24,8 +24,8 @@ def describe(graph: Graph, precision: Precision) -> Description:
         )
     if wide := edits.wide_nodes:
         casts = counted(casts_in(graph, narrowing_of(graph, precision)), "cast")
-        which = counted(len(wide), "node") if wide[2:] else listed(wide)
-        steps.append(f"run it in {format} with {which} in fp32, which takes {casts}")
+        which = counted(len(wide), "node") if wide[2:] else f"the node{'s' * (len(wide) > 1)} {listed(wide)}"
+        steps.append(f"run it in {format} with {which} in fp32, which adds {casts}")
     else:
         steps.append(f"run it all in {format}" if steps else f"cast it to {format} as it is")
     summary, kind = listed(steps), FixKind.KEEP if wide else FixKind.CLAMP if edits.constants else FixKind.CAST

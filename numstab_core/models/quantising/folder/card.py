@@ -8,6 +8,7 @@ from numstab_core.base.phrases import size_text
 from numstab_core.execution.schemes import activations_name
 from numstab_core.models.quantising.asking import Budget, Settings
 from numstab_core.models.quantising.result import Quantisation
+from numstab_core.results.wording import decibels_text
 
 _CARD, _ORIGINAL = "README.md", "README.original.md"
 
@@ -25,7 +26,7 @@ def write_card(folder: Path, label: str, result: Quantisation, settings: Setting
         "Budget": "" if budget == Budget() else f"{budget}, {'met' if result.met else 'missed'}",
         "KL from the original": "" if found.kl is None else f"{found.kl:.3g}",
         "Same first choice": "" if found.top1 is None else f"{found.top1:.1%}",
-        "SQNR of the output": f"{found.sqnr_db:.1f} dB",
+        "SQNR of the output": decibels_text(found.sqnr_db),
         "Verdict": result.verdict,
     }
     lines = [

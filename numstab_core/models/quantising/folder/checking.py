@@ -51,7 +51,7 @@ def loaded(folder: Path, contents: Contents) -> Any:
         config = configs.read_config(folder, folder.name, is_quantised=True)
         model, report = type(contents.model).from_pretrained(folder, config=config, output_loading_info=True)
     if wrong := sorted({*report["unexpected_keys"], *report["missing_keys"]} - contents.origin.missing):
-        raise NumstabError(f"{NOTHING_WRITTEN}transformers cannot load this model quantised, for one at {wrong[0]}.")
+        raise NumstabError(f"{NOTHING_WRITTEN}transformers cannot load this model quantised: it fails at {wrong[0]}.")
     is_large = sum(weight.numel() for weight in contents.model.parameters()) * model.dtype.itemsize > COPIED_BYTES / 2
     if is_large and not contents.unpacks_as_it_loads:
         _unpack_by_block(model)

@@ -8,8 +8,8 @@ from numstab_core.execution.layers import Layer, chosen_layers, refitted_notes
 from numstab_core.models.quantising.asking import Settings
 from numstab_core.models.quantising.folder.contents import ALL, EXPERTS, Contents, format_for
 
-EXPERTS_TAKE = "Experts load only in one format for all, which is fp8_e4m3:channel, or int4 or int8 without :asym."
-ONE_FOR_ALL = "transformers can run this kind of model only if it unpacks it as it loads, so all layers get one format."
+EXPERTS_TAKE = "All experts must share one format: fp8_e4m3:channel, or int4 or int8 without :asym."
+ONE_FOR_ALL = "transformers must unpack this kind of model as it loads, so all layers get one format."
 
 
 def writable_groups(contents: Contents, settings: Settings, label: str) -> tuple[dict[str, list[Layer]], list[str]]:
@@ -28,11 +28,11 @@ def writable_groups(contents: Contents, settings: Settings, label: str) -> tuple
         else:
             unfit.append(name)
     if partly:
-        notes.append(f"Runtimes need one format for all of {partly[0]}, so where a part is kept, all is.")
+        notes.append(f"Runtimes need one format for all of {partly[0]}, so keeping one part keeps them all.")
     if EXPERTS in unfit:
-        notes.append(f"The experts stay wide. {EXPERTS_TAKE}")
+        notes.append(f"The experts stay unquantised. {EXPERTS_TAKE}")
     if others := [name for name in unfit if name != EXPERTS]:
-        notes.append(f"What no format's blocks divide stays wide, such as {others[0]}.")
+        notes.append(f"Layers that no format's block size divides stay unquantised, such as {others[0]}.")
     if not groups:
         raise NumstabError(
             " ".join([f"No layer of {label} can be written quantised.", *notes, "`trace` shows the harm."])
@@ -42,17 +42,17 @@ def writable_groups(contents: Contents, settings: Settings, label: str) -> tuple
 
 def _of_the_unloadable(contents: Contents, layers: list[Layer]) -> Iterator[str]:
     if shared := [layer.name for layer in layers if layer.weight in contents.tied]:
-        yield f"What shares its weight with another layer stays wide, such as {shared[0]}."
+        yield f"Layers with tied weights stay unquantised, such as {shared[0]}."
     if others := [layer for layer in layers if layer.weight not in contents.tied]:
         classes = listed(sorted({layer.module_class for layer in others}))
-        which = f"{counted(len(others), 'layer')}, from {others[0].name} on"
-        yield f"transformers cannot load {classes} quantised, so that stays wide: {which}."
+        which = f"{counted(len(others), 'layer')} unquantised, such as {others[0].name}"
+        yield f"transformers cannot load {classes} quantised, which leaves {which}."
 
 
 def _of_the_rest(contents: Contents, groups: dict[str, list[Layer]]) -> Iterator[str]:
     layers = [layer for group in groups.values() for layer in group]
     if (wide := contents.wide_share(layers)) >= 0.01:
-        yield f"In all, {wide:.0%} of the weights of linear layers, convolutions and experts stay wide."
+        yield f"In all, {wide:.0%} of the weights of linear layers, convolutions and experts stay unquantised."
     if ALL in groups:
         yield ONE_FOR_ALL
     yield from refitted_notes((layer, scheme.weights) for layer in layers for scheme in contents.schemes)

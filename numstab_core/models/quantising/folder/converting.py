@@ -66,12 +66,12 @@ def convert_model(
     found = {name: own for name, own in stored.items() if own}
     tied = {plan.bare(name) for name in contents.model.all_tied_weights_keys}
     notes = survey.notes | {
-        "These stay wide, since only linear layers and experts load in such a format, and not in every one": [
+        "Left unquantised, since transformers cannot load them in this format": [
             name
             for name, (format, _) in found.items()
             if isinstance(survey.casts[name].format, Scaled) and format in FORMATS
         ],
-        "Left out, as no part of the model": [n for n, own in stored.items() if not own and plan.bare(n) not in tied],
+        "Left out as not part of the model": [n for n, own in stored.items() if not own and plan.bare(n) not in tied],
         "vLLM needs one format for each of": plan.mixed,
     }
     return Conversion(
@@ -83,7 +83,7 @@ def convert_model(
         (
             *sentences(notes),
             *refitted_notes(plan.asked.items()),
-            *["fp4 loads only in bf16, so all else is stored in that."] * plan.has_fp4,
+            *["fp4 loads only in bf16, so everything else is stored in bf16."] * plan.has_fp4,
             "from_pretrained loads it, with compressed-tensors.",
         ),
     )
