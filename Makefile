@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FLOORS ?= .venv-floors
 
-.PHONY: run test test-gpu lint bench screenshots
+.PHONY: run test test-floors test-gpu lint bench screenshots
 
 run: .venv/.installed
 	$(BIN)/numstab dashboard $(ARGS)
 
 test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-floors: $(FLOORS)/.installed
+	OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(FLOORS)/numba $(FLOORS)/bin/python -m tests.floors test $(ARGS)
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest tests/gpu $(ARGS)
@@ -33,4 +37,9 @@ screenshots: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(FLOORS)/.installed: pyproject.toml requirements-dev.txt tests/floors.py
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/python -m tests.floors install
 	touch $@
