@@ -28,7 +28,7 @@ def test_a_sharded_folder_loads_with_from_pretrained_and_agrees_with_the_forecas
     (source / "tokenizer.json").write_text("{}")
     done = ns.convert(source, out := tmp_path / "out", format)
     assert {path.name for path in out.iterdir()} == {path.name for path in source.iterdir()}
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(out, dtype="auto")
     torch.testing.assert_close(loaded.state_dict(), model.to(dtype).state_dict(), rtol=0, atol=0)
     forecast, found = ns.scan(source, format).table, ns.compare(source, out).table.set_index("name")
     assert ns.scan(out, format).table["bytes_before"].sum() == forecast["bytes_after"].sum() == done.bytes_after
@@ -42,7 +42,7 @@ def test_a_pickled_model_with_tied_weights_becomes_safetensors_without_its_optim
     done = ns.convert(source, out := tmp_path / "out")
     assert {path.name for path in out.iterdir()} == {"config.json", "model.safetensors"}
     assert "state.0.exp_avg" in done.notes[-1]
-    loaded = transformers.GPT2LMHeadModel.from_pretrained(out)
+    loaded = transformers.GPT2LMHeadModel.from_pretrained(out, dtype="auto")
     torch.testing.assert_close(loaded.state_dict(), model.bfloat16().state_dict(), rtol=0, atol=0)
 
 
