@@ -78,7 +78,7 @@ def _exempt(table: pd.DataFrame, bits: NDArray[Any]) -> NDArray[np.bool_]:
     if not (narrow := bits < 16).any():
         return narrow
     computed = table["role"].isin([Role.ACTIVATION, Role.GRADIENT])
-    taken = (takes_narrow(table["shape"].list.len(), table["role"]) | computed).to_numpy(bool)
+    taken = (takes_narrow(table["shape"].list.len().to_numpy(), table["role"]) | computed).to_numpy(bool)
     return np.asarray(narrow & ~taken & taken.any())
 
 

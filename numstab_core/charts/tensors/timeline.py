@@ -34,7 +34,7 @@ def _drawable(points: pd.DataFrame, measure: Measure) -> pd.DataFrame:
     So are exact tensors, such as masks, which would squeeze all the others' bits lost into one line.
     """
     placed = (points["y"].abs() < np.inf) & ((points["y"] > 0) | (not measure.logarithmic))
-    if measure.key == "bits_lost" and points["y"].median() > 0:
+    if measure.key == "bits_lost" and points["y"].dropna().median() > 0:
         placed &= points["sqnr_db"] < np.inf
     known = pd.concat([points["y"][placed], points["limit"].dropna()])
     end = 1.0 if known.empty else known.max() if measure.higher_is_worse else known.min()

@@ -150,7 +150,7 @@ def vanishing_gradient(layer: LayerGradient) -> Words:
 
 def _gradients(last: pd.DataFrame) -> list[LayerGradient]:
     """Of matrices only, since a bias before a norm or a softmax rightly has no gradient. The smallest come first."""
-    matrices = last["name"][(last["role"] == Role.WEIGHT) & (last["shape"].list.len() > 1)].unique()
+    matrices = last["name"][(last["role"] == Role.WEIGHT) & (last["shape"].list.len().to_numpy() > 1)].unique()
     rows = last[last["name"].isin([f"{name}.grad" for name in matrices])]
     if rows["step"].nunique() < 2:  # behind a zero-initialised layer, the first step has no gradient
         return []
