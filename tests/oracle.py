@@ -24,11 +24,18 @@ def largest(format):
     return (2 - 2**-10) * 2.0**127 if format == "tf32" else float(ml_dtypes.finfo(DTYPES[format]).max)
 
 
+def _to_odd(x):
+    """Before 0.7, ml_dtypes goes through float32, and so rounds twice. Rounding to odd first makes that harmless."""
+    near = np.asarray(x, np.float32)
+    other = np.nextafter(near, np.where(x > near, np.inf, -np.inf).astype(np.float32))
+    return np.where((near == x) | (near.view(np.uint32) % 2 == 1), near, other)
+
+
 def rounded(x, format):
     """float64 values after a round trip. ml_dtypes has no tf32, which is spelled out."""
     with np.errstate(all="ignore"):
         if format != "tf32":
-            return x.astype(DTYPES[format]).astype(np.float64)
+            return (x if format in ("fp32", "fp16") else _to_odd(x)).astype(DTYPES[format]).astype(np.float64)
         step = np.ldexp(1.0, np.maximum(np.frexp(x)[1], -125) - 11)
         y = np.rint(x / step) * step
         return np.where(np.abs(y) > largest(format), np.copysign(np.inf, x), y)

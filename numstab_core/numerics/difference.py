@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.float64_pass import unit_for
-from numstab_core.numerics.kernels.machine import add, add_square, bits_of, float_of, kernel
+from numstab_core.numerics.kernels.machine import add, add_square, bits_of, float_of, frozen, kernel, widest_vectors
 from numstab_core.numerics.rounding import EXPONENT_FIELD, widen
 from numstab_core.numerics.summary import NOTHING, Squares
 
@@ -86,11 +86,25 @@ def _compare(
     return (signal, energy, noise), maxima, (overflow, underflow, mismatched)
 
 
-def frozen(values: NDArray[Any], dtype: Any) -> NDArray[Any]:
-    """Flat and read-only, so that a kernel is compiled for one kind of array."""
-    flat = np.ascontiguousarray(values, dtype).reshape(-1).view()
-    flat.flags.writeable = False
-    return flat
+@kernel
+def _compare_finite(
+    reference: NDArray[np.float32], candidate: NDArray[np.float32], smallest_normal: float
+) -> tuple[tuple[float, float, float], tuple[float, float, float], int]:
+    """The usual case of `_compare`, where every value counts. If any is not finite, nor is the noise."""
+    widest_vectors()
+    signal = energy = noise = 0.0
+    worst = worst_ratio = worst_steps = underflow = 0
+    floor = bits_of(smallest_normal)
+    for i in range(reference.size):
+        x, y = np.float64(reference[i]), np.float64(candidate[i])
+        error = abs(x - y)
+        underflow += (y == 0) & (x != 0)
+        signal, energy, noise = add_square(signal, x), add_square(energy, y), add_square(noise, error)
+        worst = max(worst, bits_of(error))
+        worst_ratio = max(worst_ratio, bits_of(error / (abs(x) if x != 0 else np.inf)))
+        per_step = float_of((2046 << 52) - max(bits_of(x) & EXPONENT_FIELD, floor))  # a power of two's reciprocal
+        worst_steps = max(worst_steps, bits_of(error * per_step))
+    return (signal, energy, noise), (float_of(worst), float_of(worst_ratio), float_of(worst_steps)), underflow
 
 
 def difference(
@@ -99,6 +113,14 @@ def difference(
     """Compare two arrays of one size, leaving out the elements where `counts` is zero."""
     reference, candidate = widen(reference), widen(candidate)
     dtype = np.result_type(reference, candidate)
+    steps = 2.0 ** (format.precision - 1)
+    if counts is None and dtype == np.float32:
+        squares, errors, underflow = _compare_finite(
+            frozen(reference, dtype), frozen(candidate, dtype), format.smallest_normal
+        )
+        if math.isfinite(squares[2]):
+            signal, energy, noise = map(Squares, squares)
+            return Difference(signal, energy, noise, errors[0], errors[1], errors[2] * steps, underflow=underflow)
     arrays = [
         frozen(values, dtype)
         for values in (reference, candidate, np.ones(reference.size, dtype) if counts is None else counts)
@@ -109,4 +131,4 @@ def difference(
         units = np.array([unit_for(peak) for peak in maxima[:3]])
         sums, _, _ = _compare(arrays[0], arrays[1], arrays[2], 1 / units, format.smallest_normal)
     signal, energy, noise = map(Squares, sums, units.tolist())
-    return Difference(signal, energy, noise, maxima[2], maxima[3], maxima[4] * 2.0 ** (format.precision - 1), *tallies)
+    return Difference(signal, energy, noise, maxima[2], maxima[3], maxima[4] * steps, *tallies)

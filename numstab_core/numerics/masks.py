@@ -58,11 +58,15 @@ def fill_of(values: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray(fill)
 
 
+def may_have_fill(values: NDArray[Any], format: Format) -> bool:
+    return bool(np.fmin.reduce(values, None) <= max(MILDEST_FILL, -format.largest))
+
+
 def shared_fill(
     reference: NDArray[Any], candidate: NDArray[Any], formats: tuple[Format, Format] = (FP32, FP32)
 ) -> NDArray[np.bool_] | None:
     """Where both are masked: by one fill, or the first by its lowest value and the second by any. None if nowhere."""
-    if not np.fmin.reduce(reference, None) <= max(MILDEST_FILL, -formats[0].largest):
+    if not may_have_fill(reference, formats[0]):
         return None
     x, y = reference.astype(np.float64), candidate.astype(np.float64)
     fill = fill_of(x)

@@ -9,7 +9,7 @@ from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.scaling import expected_db
 from numstab_core.numerics.scaled.targets import Scaled, Target
-from numstab_core.numerics.summary import LOWEST_EXPONENT, Damage, Squares, Values
+from numstab_core.numerics.summary import LOWEST_EXPONENT, Damage, Squares, StackSummary, Values
 
 DB_PER_BIT = 6.02
 # Rounding log-uniform values to p bits gives 7.44 + 6.02 p dB (Widrow and Kollár, Quantization Noise).
@@ -18,6 +18,10 @@ _PLAIN_ROUNDING_DB = 7.44
 
 def plain_rounding_db(format: Format) -> float:
     return _PLAIN_ROUNDING_DB + DB_PER_BIT * format.precision
+
+
+def _expected_db(format: Target, shape: tuple[int, ...]) -> float:
+    return expected_db(format, shape) if isinstance(format, Scaled) else plain_rounding_db(format)
 
 
 def sqnr_db(signal: Squares, noise: Squares) -> float:
@@ -64,13 +68,41 @@ def cast_measures(
     measured = values.finite > 0
     # No error exceeds its value, so a figure below 0 dB could only be the sums' own rounding.
     sqnr = max(0.0, sqnr_db(values.energy, damage.noise)) if measured else math.nan
-    expected = expected_db(format, shape) if isinstance(format, Scaled) else plain_rounding_db(format)
-    return bit_measures(sqnr, source, expected) | {
+    return bit_measures(sqnr, source, _expected_db(format, shape)) | {
         "overflow": damage.overflow,
         "underflow": damage.underflow,
         "max_abs_error": damage.max_abs_error if measured else math.nan,
         "max_rel_error": damage.max_rel_error if measured else math.nan,
         "headroom_bits": headroom_bits(values.peak, format),
+    }
+
+
+def stack_measures(stack: StackSummary, source: Format, format: Target, shape: tuple[int, ...]) -> dict[str, Any]:
+    """`value_measures`, but for the histogram, and `cast_measures`, as whole columns."""
+    count, expected, peak = math.prod(shape), _expected_db(format, shape), np.maximum(-stack.min, stack.max)
+    overflow, underflow, worst, worst_ratio, noise = stack.damage[format]
+    with np.errstate(all="ignore"):
+        gain = 10 * np.log10(stack.deviation + count * stack.mean**2) - 10 * np.log10(noise)
+        sqnr, headroom = np.where(noise > 0, gain.clip(0), np.inf), math.log2(format.largest) - np.log2(peak)
+    bits = (sqnr / DB_PER_BIT).clip(0, source.precision)
+    return {
+        "count": np.full(len(peak), count),
+        "zeros": stack.zeros,
+        "min": stack.min,
+        "max": stack.max,
+        "mean": stack.mean,
+        "std": np.sqrt(stack.deviation / count),
+        "peak": peak,
+        "sqnr_db": sqnr,
+        "expected_db": np.full(len(peak), expected),
+        "bits": bits,
+        "bits_lost": source.precision - bits,
+        "excess_bits": ((expected - sqnr) / DB_PER_BIT).clip(0),
+        "overflow": overflow,
+        "underflow": underflow,
+        "max_abs_error": worst,
+        "max_rel_error": worst_ratio,
+        "headroom_bits": headroom,
     }
 
 

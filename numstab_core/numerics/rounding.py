@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.formats import FP32, FP64, Format, format_of
-from numstab_core.numerics.kernels.machine import bits_of, float_of, kernel
+from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, format_of
+from numstab_core.numerics.kernels.machine import bits_of, float_of, frozen, kernel
 
 EXPONENT_FIELD = 0x7FF << 52
 _BEYOND_EVERY_FORMAT = 2.0**200
+_BFLOAT16, _WORTH_A_KERNEL = FORMATS["bf16"].dtype, 1 << 14
 
 
 @kernel
@@ -60,9 +61,19 @@ def round_to(values: NDArray[Any], format: Format, *, saturate: bool = False, in
     return out
 
 
+@kernel
+def _shift_up(bits: NDArray[np.uint16], out: NDArray[np.uint32]) -> None:
+    for i in range(bits.size):
+        out[i] = np.uint32(bits[i]) << 16
+
+
 def widen(values: NDArray[Any]) -> NDArray[Any]:
     """The same numbers as float32 where that holds them all, else as float64."""
     if values.dtype == np.float32:
         return values
+    if values.dtype == _BFLOAT16 and values.size >= _WORTH_A_KERNEL and values.flags.c_contiguous:
+        out = np.empty(values.shape, np.float32)  # ml_dtypes takes four times as long
+        _shift_up(frozen(values.view(np.uint16), np.uint16), out.reshape(-1).view(np.uint32))
+        return out
     with np.errstate(invalid="ignore"):  # signalling NaNs
         return values.astype(np.float64 if format_of(values.dtype) in (FP64, None) else np.float32, copy=False)

@@ -11,12 +11,13 @@ from numstab_core.numerics.formats import FP32, FP64, Format, format_of
 from numstab_core.numerics.kernels.channels import Channels, channels_for, raise_peaks
 from numstab_core.numerics.kernels.float32_pass import PEAK_LIMIT, summarise_float32
 from numstab_core.numerics.kernels.float64_pass import summarise_float64
-from numstab_core.numerics.kernels.machine import kernel
+from numstab_core.numerics.kernels.machine import kernel, prefetch
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.summary import Damage, Summary
 
 _FLOAT64_BLOCK = 1 << 15  # small enough for the pass's copies to stay in the second-level cache
 _COUNTING_BLOCK = 1 << 13
+_AT_A_TIME = 32  # a cache line of 16-bit values
 _WORTH_COUNTING = 1 << 17  # below this, clearing and reading 65,536 counters costs more than it saves
 
 
@@ -24,7 +25,12 @@ _WORTH_COUNTING = 1 << 17  # below this, clearing and reading 65,536 counters co
 def _count_patterns(bits: NDArray[Any], counts: NDArray[np.uint32], channels: Channels) -> None:
     for start in range(0, bits.size, _COUNTING_BLOCK):
         block = bits[start : start + _COUNTING_BLOCK]
-        for pattern in block:
+        whole = block.size - block.size % _AT_A_TIME
+        for first in range(0, whole, _AT_A_TIME):
+            prefetch(block, first + _COUNTING_BLOCK // 2)
+            for i in range(_AT_A_TIME):
+                counts[block[np.uint64(first + i)]] += 1
+        for pattern in block[whole:]:
             counts[pattern] += 1
         raise_peaks(block, start, channels)
 

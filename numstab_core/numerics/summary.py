@@ -115,3 +115,19 @@ class Summary:
             np.maximum(self.row_peaks, other.row_peaks),
             np.maximum(self.column_peaks, other.column_peaks),
         )
+
+
+@dataclass(frozen=True)
+class StackSummary:
+    """A Summary of each of several tensors of one shape, as arrays. It holds for the ordinary ones alone."""
+
+    is_ordinary: NDArray[np.bool_]  # all its values are finite, and none is near the largest of float32
+    zeros: NDArray[Any]
+    min: NDArray[Any]
+    max: NDArray[Any]
+    mean: NDArray[Any]
+    deviation: NDArray[Any]
+    exponents: NDArray[np.int32]  # from the lowest that float32 has
+    damage: dict[Any, NDArray[Any]]  # by format, with a row for each field of Damage
+    row_peaks: NDArray[Any]
+    column_peaks: NDArray[Any]

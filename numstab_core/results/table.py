@@ -46,14 +46,20 @@ _BLANKS = {TEXT: "", INTEGER: 0, pa.bool_(): False, INTEGERS: []}
 _PANDAS_TYPES = {INTEGERS: pd.ArrowDtype(INTEGERS)}
 
 
+def completed(table: pa.Table) -> pa.Table:
+    """With exactly today's columns. Those that it lacked are null."""
+    names = set(table.column_names)
+    return pa.table(
+        [table[f.name].cast(f.type) if f.name in names else pa.nulls(len(table), f.type) for f in SCHEMA], SCHEMA.names
+    )
+
+
 def from_arrow(table: pa.Table) -> pd.DataFrame:
     """A frame with exactly today's columns, from a table that may lack some."""
-    columns, names = {}, set(table.column_names)
-    for field in SCHEMA:
-        column = table[field.name].cast(field.type) if field.name in names else pa.nulls(len(table), field.type)
-        if column.null_count and field.name != "step" and field.type in _BLANKS:
-            column = column.fill_null(pa.scalar(_BLANKS[field.type], field.type))
-        columns[field.name] = column
+    columns = {}
+    for field, column in zip(SCHEMA, completed(table).columns, strict=True):
+        is_blank = column.null_count and field.name != "step" and field.type in _BLANKS
+        columns[field.name] = column.fill_null(pa.scalar(_BLANKS[field.type], field.type)) if is_blank else column
     frame: pd.DataFrame = pa.table(columns).to_pandas(
         use_threads=False, split_blocks=True, types_mapper=_PANDAS_TYPES.get
     )
@@ -68,12 +74,16 @@ def pack(rows: list[dict[str, Any]], schema: pa.Schema = SCHEMA) -> pa.RecordBat
     return pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(schema)))
 
 
-def from_rows(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
+def packed(rows: Iterable[dict[str, Any]]) -> pa.Table:
     """Packed as they come, since a row takes ten times the memory as a dict."""
     remaining, batches = iter(rows), []
     while some := list(islice(remaining, _ROWS_AT_ONCE)):
         batches.append(pack(some))
-    return from_arrow(pa.Table.from_batches(batches, SCHEMA).combine_chunks())
+    return pa.Table.from_batches(batches, SCHEMA).combine_chunks()
+
+
+def from_rows(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
+    return from_arrow(packed(rows))
 
 
 def to_arrow(table: pd.DataFrame) -> pa.Table:

@@ -7,7 +7,9 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
+from numstab_core.base.collector import collector_paused
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.masks import MASK_WORD
 from numstab_core.results.vocabulary import OpType, Role
@@ -28,6 +30,8 @@ _BUFFER = _words(
 _ACTIVATION_ROLE = _words("activations?", "acts", "hidden(?:_states?)?", "logits", "scores", "outputs?$", "inputs?$")
 _PARAMETER = re.compile(r"(?:weight|bias|kernel|gamma|beta|scale|running_mean|running_var)(?:_\w+)?")
 _STATE_SUFFIX = re.compile(rf"[._](?:{_MOMENTS}|(?:main_)?grad|step)$")
+
+_NUMBER = re.compile(r"\.\d+(?=\.)")
 
 _NORM = re.compile(r"norm(?!al)|normalization|(?<![a-z])(?:ln|bn|gn|lnf)(?![a-z])")
 _EMBEDDING = re.compile(r"embed(?!_out)|(?<![a-z])(?:emb|wte|wpe|shared$|(?:cls|mask|reg|dist)_token)(?![a-z])")
@@ -58,24 +62,44 @@ class Label:
     role: Role
 
 
+class _Kind(NamedTuple):
+    name: str
+    module: str
+    leaf: int  # how many characters of the name follow the module's
+    rank: int
+    has_several: bool
+    role: Role
+
+
+@lru_cache(maxsize=4096)
+def _kind(name: str, rank: int, has_several: bool, given_role: str) -> _Kind:
+    module, role = _module(name), Role(given_role) if given_role else _role(name.lower(), rank)
+    return _Kind(name.lower(), module.lower(), len(name) - len(module), rank, has_several, role)
+
+
+@collector_paused()
 def label_all(tensors: Collection[Tensor]) -> dict[str, Label]:
     """Each tensor's label, in layer order. A bias takes its op type from the weight beside it."""
-    modules = {tensor.name: _module(tensor.name) for tensor in tensors}
+    # Names that differ only in their numbers, as those of layers and experts do, are read once.
+    kinds = [_kind(_NUMBER.sub(".0", t.name), len(t.shape), t.size > 1, t.role) for t in tensors]
+    modules = [t.name[: len(t.name) - kind.leaf] for t, kind in zip(tensors, kinds, strict=True)]
     ranks: dict[str, int] = {}
-    for tensor in tensors:
-        ranks[modules[tensor.name]] = max(ranks.get(modules[tensor.name], 0), len(tensor.shape))
-    labels = {}
-    for tensor in tensors:
-        module, role = modules[tensor.name], role_of(tensor)
-        labels[tensor.name] = Label(module, _op_type(tensor, module, ranks[module], role), role)
+    for module, kind in zip(modules, kinds, strict=True):
+        if kind.rank >= ranks.get(module, 0):
+            ranks[module] = kind.rank
+    labels = {
+        tensor.name: Label(module, _op_type(kind, ranks[module]), kind.role)
+        for tensor, module, kind in zip(tensors, modules, kinds, strict=True)
+    }
     # Weights and buffers belong to one model; gradients and optimizer state follow it.
-    order = sorted(labels, key=lambda name: (max(labels[name].role.rank, 1), layer_order(name)))
+    parts = {role: max(role.rank, 1) for role in Role}
+    order = sorted(labels, key=lambda name: (parts[labels[name].role], *layer_order(name)))
     return {name: labels[name] for name in order}
 
 
 def layer_order(name: str) -> list[tuple[int, list[str | int]]]:
     """A sort key that puts embeddings first, heads last, and layer 2 before layer 10."""
-    return [_segment_order(segment) for segment in re.split(r"[./]", name.lower())]
+    return list(map(_segment_order, name.lower().replace("/", ".").split(".")))
 
 
 @lru_cache(maxsize=4096)
@@ -103,25 +127,27 @@ def is_parameter(name: str) -> bool:
 
 
 def role_of(tensor: Tensor) -> Role:
-    name = tensor.name.lower()
+    return Role(tensor.role) if tensor.role else _role(tensor.name.lower(), len(tensor.shape))
+
+
+def _role(name: str, rank: int) -> Role:
     is_parameter = _PARAMETER.fullmatch(name.rpartition(".")[2]) is not None
-    if tensor.role:
-        return Role(tensor.role)
     if _OPTIMIZER.search(name):
         return Role.OPTIMIZER
     if _GRADIENT.search(name):
         return Role.GRADIENT
-    is_causal_mask = name.endswith("bias") and len(tensor.shape) == 4 and _ATTENTION.search(name)  # as in GPT-2
+    is_causal_mask = name.endswith("bias") and rank == 4 and _ATTENTION.search(name)  # as in GPT-2
     if is_causal_mask or (_BUFFER.search(name) and not name.endswith((".weight", ".bias"))):
         return Role.BUFFER
     return Role.ACTIVATION if not is_parameter and _ACTIVATION_ROLE.search(name) else Role.WEIGHT
 
 
-def _op_type(tensor: Tensor, module: str, rank: int, role: Role) -> OpType:
+@lru_cache(maxsize=4096)
+def _op_type(kind: _Kind, rank: int) -> OpType:
     """`rank` is the highest among the module's tensors."""
-    name = tensor.name.lower()
+    name, role = kind.name, kind.role
     # The module's own name decides before its parents' do: attention.output.LayerNorm is a norm.
-    own = next((part for part in reversed(re.split(r"[./]", module.lower())) if not part.isdigit()), "")
+    own = next((part for part in reversed(re.split(r"[./]", kind.module)) if not part.isdigit()), "")
     shape_tells = role is not Role.ACTIVATION  # an activation's rank says nothing of the op that made it
     if (_NORM.search(own) and (rank <= 1 or not shape_tells)) or "running_" in name:
         return OpType.NORM
@@ -137,6 +163,6 @@ def _op_type(tensor: Tensor, module: str, rank: int, role: Role) -> OpType:
         if _LINEAR.search(own) or (not shape_tells and _LINEAR.search(name)):
             return OpType.MATMUL
         return (
-            OpType.NORM if shape_tells and re.search(r"\d\.(weight|bias)$", name) and tensor.size > 1 else OpType.OTHER
+            OpType.NORM if shape_tells and re.search(r"\d\.(weight|bias)$", name) and kind.has_several else OpType.OTHER
         )
     return OpType.OTHER if role is Role.BUFFER else OpType.MATMUL

@@ -1,33 +1,29 @@
 """The scan: what each format would do to every tensor of a checkpoint."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, silent
 from numstab_core.files.sources.checkpoint import Source, open_source
 from numstab_core.files.tensor import ReadOptions, Tensor
-from numstab_core.numerics.kernels.channels import find_outlier
-from numstab_core.numerics.masks import infinities_are_mask
-from numstab_core.numerics.measures import cast_measures, value_measures
-from numstab_core.numerics.scaled.targets import Target, bytes_in, parse_formats, parse_targets
-from numstab_core.numerics.summary import Summary
+from numstab_core.numerics.scaled.targets import Target, parse_formats, parse_targets
 from numstab_core.results.details import ScanDetails
 from numstab_core.results.run import Run
-from numstab_core.results.table import from_rows
+from numstab_core.results.table import COLUMNS, REAL, from_arrow
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.rules.stored_tensors import NOT_RUN
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.naming import Label, label_all
-from numstab_core.tensors.parallel.chunks import CHUNK_BYTES, HERE, Compute, reduce_chunks
+from numstab_core.tensors.parallel.chunks import HERE, Compute
 from numstab_core.tensors.scanning import lost_updates
-from numstab_core.tensors.scanning.chunk_summary import needs_peak, peak_chunk, summarise_chunk
+from numstab_core.tensors.scanning.measuring import measure
 from numstab_core.tensors.scanning.state_owners import owners_of
 
 _EXEMPT = "Below 16 bits, vectors, buffers and optimizer state are not judged, since no tool converts them."
@@ -74,18 +70,16 @@ def scan_source(
         for position, name in enumerate(labels)
         if name in checkpoint.tensors
     ]
-    tensors = _with_peaks([tensor for *_, tensor in work], formats, compute, progress)
-    results = reduce_chunks(tensors, partial(summarise_chunk, formats), progress, compute)
+    measured = measure([tensor for *_, tensor in work], labels, formats, compute, progress)
     owners = {name: own for checkpoint in source.checkpoints for name, own in owners_of(checkpoint, labels).items()}
     labels |= {name: replace(labels[own], role=labels[name].role) for name, own in owners.items()}
     lost = {checkpoint.step: lost_updates.estimate(checkpoint, labels, owners) for checkpoint in source.checkpoints}
-    table = from_rows(
-        {"step": step, "position": position, "parameter": owners.get(tensor.name, "")}
-        | row
-        | lost[step][0].get((tensor.name, row["format"]), {})
-        for (step, position, tensor), summary in zip(work, results, strict=True)
-        for row in tensor_rows(tensor, labels[tensor.name], summary, formats)
-    )
+    each = measured["position"]
+    columns = {name: values.take(each) for name, values in _descriptions(work, labels, owners).items()}
+    if any(shares for shares, _ in lost.values()):
+        own = [lost[step][0].get((t.name, format.name), {}) for step, _, t in work for format in formats]
+        columns |= {name: pa.array([row.get(name) for row in own], REAL) for name in ("lost_updates", "lost_moments")}
+    table = from_arrow(pa.table(dict(zip(measured.column_names, measured.columns, strict=True)) | columns))
     skipped = dict.fromkeys((*source.left_out, *(entry for c in source.checkpoints for entry in c.skipped)))
     evidence = _evidence(source, {label.role for label in labels.values()}, any(entry.unread for entry in skipped))
     last = source.checkpoints[-1]
@@ -96,15 +90,27 @@ def scan_source(
     return replace(run, evidence=f"{run.evidence} {_EXEMPT}") if run.table["exempt"].any() else run
 
 
-def _with_peaks(
-    tensors: list[Tensor], formats: tuple[Target, ...], compute: Compute, progress: Progress
-) -> list[Tensor]:
-    """A first pass, over the tensors that need it."""
-    chosen = [index for index, t in enumerate(tensors) if t.nbytes > CHUNK_BYTES and needs_peak(t, formats)]
-    peaks = dict(zip(chosen, reduce_chunks([tensors[i] for i in chosen], peak_chunk, progress, compute), strict=True))
-    return [
-        replace(tensor, peak=peaks[index].value) if index in peaks else tensor for index, tensor in enumerate(tensors)
-    ]
+def _descriptions(
+    work: list[tuple[int | None, int, Tensor]], labels: dict[str, Label], owners: dict[str, str]
+) -> dict[str, pa.Array]:
+    """The columns that say which tensor a row is about."""
+    steps, positions, tensors = zip(*work, strict=True)
+    own = [labels[tensor.name] for tensor in tensors]
+    columns: dict[str, Any] = {
+        "step": steps,
+        "position": positions,
+        "name": [tensor.name for tensor in tensors],
+        "parameter": [owners.get(tensor.name, "") for tensor in tensors],
+        "module": [label.module for label in own],
+        "op_type": [label.op_type for label in own],
+        "role": [label.role for label in own],
+        "op": ["cast"] * len(work),
+        "dtype": [tensor.stored_as for tensor in tensors],
+        "reference": [tensor.format.name for tensor in tensors],
+        "shape": [tensor.shape for tensor in tensors],
+        "bytes_before": [tensor.stored_bytes for tensor in tensors],
+    }
+    return {name: pa.array(values, COLUMNS[name]) for name, values in columns.items()}
 
 
 def with_formats(run: Run, source: Source, formats: tuple[Target, ...], progress: Progress) -> Run:
@@ -113,24 +119,6 @@ def with_formats(run: Run, source: Source, formats: tuple[Target, ...], progress
     return judge_tensors(
         replace(run, table=table.sort_values(["step", "position"], kind="stable", ignore_index=True)), run.thresholds
     )
-
-
-def tensor_rows(
-    tensor: Tensor, label: Label, summary: Summary, formats: tuple[Target, ...]
-) -> Iterator[dict[str, Any]]:
-    values, outlier = summary.values, find_outlier(summary.row_peaks, summary.column_peaks)
-    shared = vars(label) | value_measures(values)
-    shared |= {"name": tensor.name, "op": "cast", "dtype": tensor.stored_as, "shape": tensor.shape}
-    shared |= {
-        "reference": tensor.format.name,
-        "bytes_before": tensor.stored_bytes,
-        "is_mask": infinities_are_mask(values, tensor.name, label.role, label.op_type),
-    }
-    if outlier:
-        shared |= {"outlier_ratio": outlier.ratio, "outlier_channel": outlier.channel}
-    for format, damage in zip(formats, summary.damage, strict=True):
-        cast = {"format": format.name, "bytes_after": bytes_in(format, tensor.shape)}
-        yield shared | cast | cast_measures(values, damage, tensor.format, format, tensor.shape)
 
 
 def _evidence(source: Source, roles: set[str], incomplete: bool) -> str:

@@ -5,7 +5,6 @@ import pytest
 import numstab_core as ns
 from numstab_core.numerics.scaled import scaling
 from numstab_core.numerics.scaled.targets import OFFERED, parse_target
-from numstab_core.tensors import scan
 from numstab_core.tensors.parallel import chunks
 from tests.scaled_oracle import quantised
 
@@ -42,8 +41,7 @@ def test_casts_and_scans_match_the_reference_with_partial_blocks(format, shape, 
 def test_chunks_and_pieces_that_cut_through_blocks_change_nothing(format, shape, monkeypatch):
     scaling.expected_db(parse_target(format), shape)
     monkeypatch.setattr(scaling, "_PIECE", 256)
-    for module in (chunks, scan):
-        monkeypatch.setattr(module, "CHUNK_BYTES", 1400)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1400)
     x = heavy_tailed(shape).astype(ml_dtypes.bfloat16)
     y = quantised(x.astype(np.float32), format)
     check_row(ns.scan({"x": x}, [format]).table.iloc[0], x, y)

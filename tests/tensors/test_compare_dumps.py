@@ -55,7 +55,7 @@ def test_a_sound_run_is_safe_and_a_planted_relu_is_the_one_fault(gpt2, how):
         assert (sound.verdict, sound.details["first_divergence"], sound.findings) == ("safe", None, ())
     assert "taken for activations" in sound.evidence
     faulty = ns.compare(reference, run(**how, change=lambda model: setattr(model.h[3].mlp, "act", torch.nn.ReLU())))
-    assert headline(faulty) == "They first part at h.3.mlp.act."
+    assert headline(faulty) == "They first diverge at h.3.mlp.act."
     assert [finding.kind for finding in faulty.findings if finding.kind != "output"] == ["divergence", "inherited"]
     assert ns.compare(reference, run(**how), treat_as="weights").verdict != "safe"
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from numstab_core.files.quantised.stored_weight import FP8, StoredWeight, type_name
+from numstab_core.files.quantised.stored_weight import StoredWeight, type_name
 from numstab_core.files.tensor import Tensor, Verbatim
 from numstab_core.results.run import Skipped
 
@@ -51,7 +51,7 @@ def is_for_a_weight(name: str) -> bool:
 
 
 def _leaf(name: str) -> str:
-    return name[max(name.rfind("."), name.rfind("/")) + 1 :]
+    return name.rpartition(".")[2].rpartition("/")[2]
 
 
 def _is_part(name: str) -> bool:
@@ -62,15 +62,16 @@ def _may_be_codes(name: str, entry: Tensor | Skipped, entries: Entries) -> bool:
     if isinstance(entry, Tensor) and entry.quantised:
         return entry.quantised.name == "NVFP4"  # the one GGUF type whose scale lies outside it
     leaf = _leaf(name)
-    if not isinstance(entry, Tensor | Verbatim):
-        narrow = entry.unread > 0
+    if isinstance(entry, Tensor):
+        narrow = entry.format.bits == 8
+    elif isinstance(entry, Verbatim):
+        narrow = type_name(entry) in _CONTAINERS and 0 not in entry.shape and not entry.unread
     else:
-        narrow = type_name(entry) in _CONTAINERS + FP8 and 0 not in entry.shape and not getattr(entry, "unread", 0)
+        narrow = entry.unread > 0
     if narrow:
         return not (_is_part(leaf) or is_for_activations(leaf) or ".quant_state." in name)
-    return leaf in _ONLY_CODES or not entries.keys().isdisjoint(
-        (f"{name}.absmax", f"{name}.quant_state.absmax")
-    )  # bitsandbytes may type its bytes as bf16
+    # bitsandbytes may type its bytes as bf16.
+    return leaf in _ONLY_CODES or f"{name}.absmax" in entries or f"{name}.quant_state.absmax" in entries
 
 
 def _named(name: str, entry: Tensor | Skipped) -> StoredWeight:

@@ -14,9 +14,10 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.base.extras import extra_library
 from numstab_core.files import limits
 from numstab_core.files.readers.leftovers import FEWEST_BYTES, trailing, unread_bytes
-from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
+from numstab_core.files.storage.mapped import Region, whole_numbers
 from numstab_core.files.storage.nesting import Children, leaves
 from numstab_core.files.storage.slices import read_in_parts
+from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.tensor import Entry, Tensor, Verbatim, lazy_entry, unread_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 from numstab_core.results.run import Skipped

@@ -19,7 +19,8 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import extra_library
 from numstab_core.files import limits
-from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
+from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, Metadata, Quantised, Tensor
 from numstab_core.numerics.formats import FORMATS, FP32

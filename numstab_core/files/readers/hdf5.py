@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.base.extras import extra_library
 from numstab_core.files.readers.leftovers import FEWEST_NUMBERS
-from numstab_core.files.storage.mapped import Region, stored_tensor
+from numstab_core.files.storage.mapped import Region
 from numstab_core.files.storage.slices import Slices, read_in_slices
+from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, lazy_entry, unread_tensor, unread_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES

@@ -13,7 +13,8 @@ from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.base.extras import extra_library
 from numstab_core.files import limits
 from numstab_core.files.quantised.layouts.onnx_qdq import PACKED_BITS, Constant, dequantised
-from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
+from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, Tensor, Verbatim, unread_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES

@@ -12,7 +12,8 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
 from numstab_core.files.readers.leftovers import trailing
-from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
+from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.tensor import Entry, Metadata, unread_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
 

@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from numstab_core.base.collector import collector_paused
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
@@ -127,28 +128,32 @@ def _joined(parts: list[Part], options: ReadOptions) -> Iterable[Named]:
 
 
 def _printable(name: str) -> str:
-    return name.encode("utf-8", "backslashreplace").decode()  # a lone surrogate cannot be stored or shown
+    """A lone surrogate cannot be stored or shown."""
+    return name if name.isascii() else name.encode("utf-8", "backslashreplace").decode()
 
 
 def _decoded(named: dict[str, Tensor | Skipped], shards: list[Shard]) -> dict[str, Tensor | Skipped]:
     """The entries with each quantised weight in place of its codes, led by the config in the folder that holds it."""
     homes = {name: shard for shard in shards for name in shard.names}
     by_folder: dict[Path | None, dict[str, Tensor | Skipped]] = {}
-    for name, entry in named.items():
-        by_folder.setdefault(homes[name].path.parent if name in homes else None, {})[name] = entry
+    for shard in shards:
+        by_folder.setdefault(shard.path.parent, {}).update({name: named[name] for name in shard.names})
+    if in_no_file := {name: entry for name, entry in named.items() if name not in homes}:
+        by_folder[None] = in_no_file
     decoded: dict[str, Tensor | Skipped] = {}
     for folder, entries in by_folder.items():
         decoded |= dequantised(entries, config_in(folder) if folder else Config())
     for stored, entry in decoded.items():
-        if entry.name != stored and (shard := homes.get(stored)):
-            prefix = stored.removesuffix(shard.names.pop(stored))
-            shard.names[entry.name] = entry.name.removeprefix(prefix)
+        if entry.name != stored and (home := homes.get(stored)):
+            prefix = stored.removesuffix(home.names.pop(stored))
+            home.names[entry.name] = entry.name.removeprefix(prefix)
     return {decoded[name].name: decoded[name] for name in named if name in decoded}
 
 
+@collector_paused()
 def _checkpoint(entries: Iterable[Named], step: int | None = None) -> Checkpoint:
     named: dict[str, Tensor | Skipped] = {}
-    shards: dict[Path, Shard] = {}
+    shards: dict[str, Shard] = {}
     groups, uses = [], Counter[str]()
     for name, entry, shard in entries:
         if isinstance(entry, ParamGroup):
@@ -163,7 +168,7 @@ def _checkpoint(entries: Iterable[Named], step: int | None = None) -> Checkpoint
                 name = f"{name} ({uses[name] + 1})"
             named[name] = entry if name == entry.name else replace(entry, name=name)
             if shard:
-                shards.setdefault(shard.path, shard).names[name] = _printable(entry.name) or name
+                shards.setdefault(str(shard.path), shard).names[name] = _printable(entry.name) or name
 
     first_names: dict[Hashable, str] = {}
     tensors, ties, skipped = {}, {}, []

@@ -1,28 +1,21 @@
-"""Tensors that lie in a file. It is opened for one read at a time, so none holds memory or a descriptor.
+"""A run of bytes in a file. It is opened for one read at a time, so no tensor holds memory or a descriptor.
 
 Values are copied out of the file. Touching a memory map of one that was cut short since would kill the process.
 """
 
 import io
-import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.files import limits
-from numstab_core.files.storage.strided import Fill, read_strided
-from numstab_core.files.tensor import Tensor, flat_range, layout_identity, lazy_entry
-from numstab_core.results.run import Skipped
+from numstab_core.files.storage.strided import Fill
 
 _STREAM_BUFFER = 1 << 15
 
@@ -190,53 +183,9 @@ def part_of(data: Region | bytes, offset: int, size: int) -> Region | bytes:
 
 def whole_numbers(values: Any, what: str) -> tuple[int, ...]:
     """A shape, strides or offsets as a file gave them, checked."""
-    if not isinstance(values, list | tuple) or not all(type(n) is int and 0 <= n < 2**63 for n in values):
-        raise DamagedError(f"{what} is not a list of whole numbers")
+    for number in values if isinstance(values, (list, tuple)) else [None]:
+        if type(number) is not int or not 0 <= number < 2**63:
+            raise DamagedError(f"{what} is not a list of whole numbers")
     if len(values) > limits.RANK:
         raise DamagedError(f"{what} has {len(values):,} axes, and the limit is {limits.RANK}")
     return tuple(values)
-
-
-def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def stored_tensor(
-    name: str,
-    data: Region | bytes,
-    dtype: np.dtype[Any],
-    shape: tuple[int, ...],
-    strides: tuple[int, ...] | None = None,
-    offset: int = 0,
-    big_endian: bool = False,
-) -> Tensor | Skipped:
-    """A tensor over raw bytes. `strides` and `offset` count elements."""
-    strides = row_major(shape) if strides is None else strides
-    width = dtype.itemsize
-    needed = width * (offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
-    stored = size_of(data)
-    if needed > stored and 0 not in shape:
-        raise DamagedError(f"{name or 'its tensor'} needs {needed:,} bytes, but {stored:,} are stored")
-    byte_strides = tuple(stride * width if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
-    read = partial(_read, data, dtype, shape, byte_strides, offset * width, big_endian)
-    place = data if isinstance(data, Region) else id(data)
-    return lazy_entry(name, shape, dtype, read, (place, offset, dtype.name, layout_identity(shape, strides)))
-
-
-def _read(
-    data: Region | bytes,
-    dtype: np.dtype[Any],
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    offset: int,
-    big_endian: bool,
-    start: int,
-    stop: int,
-) -> NDArray[Any]:
-    # As integers, since bf16 has no big-endian type.
-    unsigned = f"{'>' if big_endian else '<'}u{dtype.itemsize}"
-    if isinstance(data, bytes):
-        return flat_range(np.ndarray(shape, unsigned, data, offset, strides), start, stop).view(dtype)
-    with data.reading() as fill:
-        values = read_strided(fill, np.dtype(unsigned), shape, strides, offset, start, stop)
-    return values.astype(values.dtype.newbyteorder("="), copy=False).view(dtype)

@@ -1,6 +1,5 @@
 """The largest finite magnitude in each row and column of a matrix, and the channel that stands out most."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.kernels.machine import kernel
+from numstab_core.numerics.kernels.machine import kernel, widest_vectors
 
 _FEWEST_CHANNELS = 16  # fewer have no typical size to stand out from
 _MOST_CHANNELS = 1 << 20  # bounds the memory; the largest vocabularies have a quarter of this
@@ -39,6 +38,7 @@ def channels_for(format: Format, matrix: tuple[int, int], start: int) -> Channel
 @kernel
 def raise_peaks(bits: NDArray[Any], offset: int, channels: Channels) -> None:
     """Take in the values that lie `offset` elements after the start."""
+    widest_vectors()
     rows, columns, narrow = channels.rows, channels.columns, bits.dtype.type
     if not columns.size:
         return
@@ -57,16 +57,25 @@ def raise_peaks(bits: NDArray[Any], offset: int, channels: Channels) -> None:
         row, column, done = row + 1, 0, done + piece.size
 
 
-@dataclass(frozen=True)
-class Outlier:
-    ratio: float  # its peak over the median peak of the nonzero channels
-    channel: str  # such as "row 12"
+def find_outliers(rows: NDArray[Any], columns: NDArray[Any]) -> tuple[NDArray[np.float64], list[str]]:
+    """From the peaks of several matrices, a row for each: the channel that stands out most, such as "row 12".
+
+    With it comes its peak over the median peak of the nonzero channels. That is NaN where too few are nonzero.
+    """
+    if not rows.size:
+        return np.full(len(rows), np.nan), [""] * len(rows)
+    by_row, by_column = _peak_over_median(rows), _peak_over_median(columns)
+    ratios = np.fmax(by_row, by_column)
+    places = zip((ratios == by_row).tolist(), rows.argmax(1).tolist(), columns.argmax(1).tolist(), strict=True)
+    names = [f"row {row}" if is_row else f"column {column}" for is_row, row, column in places]
+    return ratios, [
+        name if is_known else "" for name, is_known in zip(names, (~np.isnan(ratios)).tolist(), strict=True)
+    ]
 
 
-def find_outlier(rows: NDArray[Any], columns: NDArray[Any]) -> Outlier | None:
-    found = []
-    for axis, peaks in (("row", rows), ("column", columns)):
-        if len(live := np.sort(peaks[peaks > 0])) >= _FEWEST_CHANNELS:
-            median = float(live[len(live) // 2]) / 2 + float(live[(len(live) - 1) // 2]) / 2
-            found.append(Outlier(float(live[-1]) / (median or float(live[0])), f"{axis} {peaks.argmax()}"))
-    return max(found, key=lambda outlier: outlier.ratio, default=None)
+def _peak_over_median(peaks: NDArray[Any]) -> NDArray[np.float64]:
+    falling, live = np.sort(peaks)[:, ::-1].astype(np.float64), np.count_nonzero(peaks, 1)
+    below, above = (falling[np.arange(len(peaks)), middle] for middle in (live // 2, (live - 1) // 2))
+    median = below / 2 + above / 2
+    with np.errstate(all="ignore"):
+        return np.where(live >= _FEWEST_CHANNELS, falling[:, 0] / np.where(median > 0, median, below), np.nan)

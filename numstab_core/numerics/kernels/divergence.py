@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.difference import frozen
-from numstab_core.numerics.kernels.machine import add, kernel
+from numstab_core.numerics.kernels.machine import add, frozen, kernel
 
 _SERIES_UP_TO = 1.0  # where ten terms of the exponential's series are right to 1e-7 of its remainder
 

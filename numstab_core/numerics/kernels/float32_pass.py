@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FP32, Format
-from numstab_core.numerics.kernels.channels import Channels, raise_peaks
+from numstab_core.numerics.kernels.channels import Channels, channels_for, raise_peaks
 from numstab_core.numerics.kernels.machine import (
     LINE,
     add,
@@ -27,13 +27,15 @@ from numstab_core.numerics.kernels.machine import (
     widest_vectors,
 )
 from numstab_core.numerics.rounding import round_to
-from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage, Squares, Summary, Values
+from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage, Squares, StackSummary, Summary, Values
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int32]
 
 # Above this the rounding constant itself would overflow float32.
 PEAK_LIMIT = 2.0**100
+
+LOWEST_FLOAT32 = -149  # the exponent of its smallest subnormal value
 
 _BLOCK = 4096
 _MAGNITUDE = 0x7FFFFFFF
@@ -233,6 +235,21 @@ def _scan(
     return finite, all_zeros, minimum, maximum, mean, deviation
 
 
+@kernel
+def _scan_each(
+    stack: Floats, peaks: Channels, limits: Integers, histograms: Integers, damage: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    histogram, special = np.zeros(EXPONENT_BINS, np.int64), np.zeros(3, np.int64)
+    figures, window = np.empty((len(stack), 6)), histogram[LOWEST_FLOAT32 - LOWEST_EXPONENT :]
+    for row in range(len(stack)):
+        channels = Channels(peaks.rows[row], peaks.columns[row], 0, peaks.masks)
+        found = _scan(stack[row], channels, limits, histogram, special, damage[row])
+        figures[row, 0], figures[row, 1], figures[row, 2], figures[row, 3], figures[row, 4], figures[row, 5] = found
+        for level in range(histograms.shape[1]):
+            histograms[row, level], window[level] = window[level], 0
+    return figures
+
+
 @cache
 def _limits(formats: tuple[Format, ...]) -> Integers:
     """A row for each format: its rounding shift, then four float32 magnitudes as bits."""
@@ -260,3 +277,17 @@ def summarise_float32(values: Floats, formats: tuple[Format, ...], channels: Cha
             for overflow, underflow, worst, worst_ratio, noise in damage.tolist()
         ),
     )
+
+
+def summarise_stack(stack: Floats, formats: tuple[Format, ...], matrix: tuple[int, int]) -> StackSummary:
+    """The same for each row of `stack`, which is a tensor, in one call."""
+    one = channels_for(FP32, matrix, 0)
+    rows, columns = (np.zeros((len(stack), peaks.size), peaks.dtype) for peaks in (one.rows, one.columns))
+    histograms = np.empty((len(stack), 128 - LOWEST_FLOAT32), np.int32)
+    damage = np.zeros((len(stack), len(formats), 5))
+    figures = _scan_each(stack, one._replace(rows=rows, columns=columns), _limits(formats), histograms, damage)
+    finite, zeros, low, high, mean, deviation = figures.T
+    is_ordinary = (finite == stack.shape[1]) & (np.maximum(-low, high) < PEAK_LIMIT)
+    peaks = rows.view(np.float32), columns.view(np.float32)
+    by_format = dict(zip(formats, damage.transpose(1, 2, 0), strict=True))
+    return StackSummary(is_ordinary, zeros, low, high, mean, deviation, histograms, by_format, *peaks)

@@ -10,12 +10,14 @@ from typing import Any, TypeVar, cast
 from unittest.mock import patch
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,6 +40,13 @@ def kernel(function: Function) -> Function:
     with suppress(RuntimeError):  # no folder can be written to, as in a container: then each process compiles it anew
         compiled._cache = _QuickCache(function)
     return cast(Function, compiled)
+
+
+def frozen(values: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    """Flat and read-only, so that a kernel is compiled for one kind of array."""
+    flat = np.ascontiguousarray(values, dtype).reshape(-1).view()
+    flat.flags.writeable = False
+    return flat
 
 
 def _reorderable(function: Function) -> Function:

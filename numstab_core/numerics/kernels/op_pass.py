@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.difference import Difference, frozen
+from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.kernels.machine import add_square, bits_of, float_of, kernel
+from numstab_core.numerics.kernels.machine import add_square, bits_of, float_of, frozen, kernel
 from numstab_core.numerics.kernels.own_error import OwnError
 from numstab_core.numerics.summary import Squares
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.difference import frozen
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.kernels.machine import add, add_square, bits_of, float_of, kernel
+from numstab_core.numerics.kernels.machine import add, add_square, bits_of, float_of, frozen, kernel
 from numstab_core.numerics.masks import CERTAIN_FILL
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.difference import frozen
 from numstab_core.numerics.formats import FORMATS, FP32, Format
-from numstab_core.numerics.kernels.machine import RUN, fill_run, kernel
+from numstab_core.numerics.kernels.machine import RUN, fill_run, frozen, kernel
 from numstab_core.numerics.rounding import round_to
 from numstab_core.numerics.scaled.blocks import block_peaks, block_scales, element_limits, nearest_element
 from numstab_core.numerics.scaled.targets import Scaled, Target

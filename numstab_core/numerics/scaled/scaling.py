@@ -9,9 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.difference import frozen
 from numstab_core.numerics.kernels.float64_pass import unit_for
-from numstab_core.numerics.kernels.machine import RUN, add_square, bits_of, fill_run, float_of, kernel, widest_vectors
+from numstab_core.numerics.kernels.machine import (
+    RUN,
+    add_square,
+    bits_of,
+    fill_run,
+    float_of,
+    frozen,
+    kernel,
+    widest_vectors,
+)
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.scaled.blocks import E4M3, block_peaks, block_scales, element_limits, nearest_element
 from numstab_core.numerics.scaled.grid import grid_of
@@ -219,6 +227,30 @@ def rounded_parts(
     )
 
 
+def range_damage(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int) -> Damage:
+    return sum((part.damage() for part in rounded_parts(read, shape, format, peak, start, stop)), Damage())
+
+
+def _damage(values: NDArray[Any], shape: tuple[int, ...], format: Scaled) -> Damage:
+    def read(start: int, stop: int) -> NDArray[Any]:
+        return values[start:stop]
+
+    return range_damage(read, shape, format, peak_of(read, 0, values.size), 0, values.size)
+
+
+def stack_damage(stack: NDArray[np.float32], shape: tuple[int, ...], format: Scaled) -> NDArray[np.float64]:
+    """For small tensors of one shape, each a row of `stack`. The result has a row for each field of Damage."""
+    if format.needs_rows or format.rule == "nv":
+        each = [_damage(values, shape, format) for values in stack]
+        found = [(d.underflow, d.max_abs_error, d.max_rel_error, d.noise.total, d.noise.unit) for d in each]
+    else:  # no block reaches past a row, so the stack's scales are those of its tensors
+        geometry, limits = (0, *format.blocks(shape)), element_limits(format.element, stack.dtype)
+        scales = block_scales(block_peaks(stack.reshape(-1), *geometry, limits), format, 0.0).reshape(len(stack), -1)
+        found = [_errors(values, own, geometry, limits) for values, own in zip(stack, scales, strict=True)]
+    underflow, worst, ratio, noise, unit = np.array(found).T
+    return np.array([np.zeros(len(stack)), underflow, worst, ratio, noise * unit**2])
+
+
 def rounded_range(
     read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int
 ) -> NDArray[Any]:
@@ -246,5 +278,4 @@ def _simulated_db(format: Scaled, log_length: int) -> float:
     # Sizes all over an octave, since a power-of-two scale suits some better than others.
     values = (random.normal(size=shape) * 2 ** random.uniform(size=(shape[0], 1))).astype(np.float32).ravel()
     blocked = replace(format, span=shape[1], height=1)
-    found = rounded_parts(lambda a, b: values[a:b], shape, blocked, float(abs(values).max()), 0, values.size)
-    return 10 * math.log10(values @ values) - sum((piece.damage() for piece in found), Damage()).noise.decibels
+    return 10 * math.log10(values @ values) - _damage(values, shape, blocked).noise.decibels

@@ -38,8 +38,8 @@ class Pair:
 
     @property
     def nbytes(self) -> int:
-        """Of both sides once widened, and of the comparison's working copy."""
-        return self.size * 3 * max(self.reference.format.bits, self.candidate.format.bits, 32) // 8
+        """Of both sides, and as much again for the copies that a mask needs."""
+        return 2 * (self.reference.nbytes + self.candidate.nbytes)
 
     def read(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any]]:
         return widen(self.reference.read(start, stop)), widen(self.candidate.read(start, stop))

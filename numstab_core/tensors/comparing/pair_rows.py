@@ -3,13 +3,16 @@
 import math
 import operator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.masks import infinities_are_mask, may_hold_mask, shared_fill
+from numstab_core.numerics.masks import infinities_are_mask, may_have_fill, may_hold_mask, shared_fill
 from numstab_core.numerics.measures import bit_measures, difference_measures, headroom_bits, value_measures
+from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.scaled.scaling import expected_db
 from numstab_core.numerics.scaled.targets import Target
 from numstab_core.numerics.summarise import summarise
@@ -17,6 +20,8 @@ from numstab_core.numerics.summary import Values
 from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.comparing.matching import Pair
 from numstab_core.tensors.naming import Label
+
+_AT_ONCE = 1 << 17  # values, whose widened copies stay in the second-level cache
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,23 @@ def yardstick(pair: Pair, computed_in: Format | None) -> Format:
 
 
 def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int) -> Compared:
-    reference, candidate = pair.read(start, stop)
+    reference, candidate = pair.reference.read(start, stop), pair.candidate.read(start, stop)
     values, format = summarise(candidate).values, yardstick(pair, computed_in)
     narrowest = min(format, pair.candidate.format, key=lambda each: each.largest)
-    if (fill := shared_fill(reference, candidate, (pair.reference.format, narrowest))) is None:
-        return Compared(values, difference(reference, candidate, format), values.peak if values.finite else 0.0)
+    formats, found = (pair.reference.format, narrowest), Difference()
+    for at in range(0, stop - start, _AT_ONCE):
+        part = widen(reference[at : at + _AT_ONCE])
+        if may_have_fill(part, formats[0]):
+            return _compare_masked(widen(reference), widen(candidate), values, format, formats)
+        found += difference(part, candidate[at : at + _AT_ONCE], format)
+    return Compared(values, found, values.peak if values.finite else 0.0)
+
+
+def _compare_masked(
+    reference: NDArray[Any], candidate: NDArray[Any], values: Values, format: Format, formats: tuple[Format, Format]
+) -> Compared:
+    fill = shared_fill(reference, candidate, formats)
+    assert fill is not None
     peak = float(abs(candidate[~fill & np.isfinite(candidate)]).max(initial=0))
     x, y = np.isfinite(reference[fill]), np.isfinite(candidate[fill])
     counts = tuple(int(where.sum()) for where in (x & ~y, y & ~x, x & y))

@@ -1,6 +1,7 @@
 """The scan's work on one chunk of one tensor."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -8,10 +9,10 @@ from numpy.typing import NDArray
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled.scaling import peak_of, rounded_parts
+from numstab_core.numerics.scaled.scaling import peak_of, range_damage
 from numstab_core.numerics.scaled.targets import Scaled, Target
 from numstab_core.numerics.summarise import summarise
-from numstab_core.numerics.summary import Damage, Summary
+from numstab_core.numerics.summary import Summary
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,5 @@ def summarise_chunk(formats: tuple[Target, ...], tensor: Tensor, start: int, sto
     def read(first: int, last: int) -> NDArray[Any]:  # the last block may reach into the next chunk
         return values[first - start : last - start] if last <= stop else tensor.read(first, last)
 
-    def scaled(format: Scaled) -> Damage:
-        parts = rounded_parts(read, tensor.shape, format, peak, start, stop)
-        return sum((part.damage() for part in parts), Damage())
-
+    scaled = partial(range_damage, read, tensor.shape, peak=peak, start=start, stop=stop)
     return replace(summary, damage=tuple(scaled(f) if isinstance(f, Scaled) else next(plain) for f in formats))

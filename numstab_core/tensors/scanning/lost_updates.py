@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numstab_core.base.phrases import counted
 from numstab_core.files.param_groups import ParamGroup
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import Tensor, Verbatim
@@ -61,8 +62,8 @@ def _states(checkpoint: Checkpoint) -> Iterator[_State]:
 def estimate(checkpoint: Checkpoint, labels: dict[str, Label], owners: dict[str, str]) -> tuple[Shares, str]:
     """The shares, and a note for the evidence.
 
-    Where `owners` does not say whose state is whose, a weight meets the pooled updates of its shape. Adam's are of
-    one size in any layer.
+    A weight whose state `owners` does not name is tried with the states of all weights of its shape. That is sound,
+    since Adam's updates are of about one size in any layer.
     """
     owned: dict[str, _State] = {}
     unowned: defaultdict[tuple[int, ...], list[_State]] = defaultdict(list)
@@ -82,7 +83,8 @@ def estimate(checkpoint: Checkpoint, labels: dict[str, Label], owners: dict[str,
     if not shares:
         return {}, ""
     doubt = (
-        f" The file does not say whose state is whose, so {pooled:,} weights meet the pooled updates of their shape."
+        f" For {counted(pooled, 'weight')}, the file does not say which optimizer state belongs to it, so the states "
+        "of all weights of the same shape were used."
     )
     return shares, "Lost updates are estimated from Adam's state, at the saved learning rate." + doubt * bool(pooled)
 

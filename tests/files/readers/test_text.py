@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numstab_core as ns
+from numstab_core.files.readers.text import long_table, text_table
 from numstab_core.files.readers.text.text_table import parse_table
 from numstab_core.gradients.inputs import typed_tensor
 from tests.files.reading import assert_holds
@@ -137,3 +139,50 @@ def test_any_text_gives_numbers_or_a_clear_error(text):
 def test_columns_that_pandas_names_by_numbers_are_a_header():
     frame = pd.DataFrame([[0.5, 1.5], [2.5, 3.5]], columns=[1000, 10000])
     np.testing.assert_array_equal(parse_table(frame.to_csv())[0], frame)
+
+
+LONG = np.random.default_rng(0).normal(size=(3000, 3)) * [1, 1e-30, 1e5]
+LONG[[5, 2500, 2600], [0, 1, 2]] = np.nan, -np.inf, np.nan
+TALL = pd.DataFrame(LONG, columns=["a", "index d", "c (ms)"])
+LONG_TEXTS = {
+    "pandas": TALL.to_csv(),
+    "numbered columns": pd.DataFrame(LONG).to_csv(index=False, lineterminator="\r\n"),
+    "shuffled": TALL.set_axis(np.arange(3000)[::-1]).to_csv(sep="\t"),
+    "labels": TALL.rename(index=lambda row: f"unit{row}").rename_axis("unit").to_csv(),
+    "decimal commas under a title": "Layer 3\n\n" + TALL.to_csv(sep=";", decimal=","),
+    "savetxt": savetxt(LONG),
+    "savetxt, padded, with comments": savetxt(LONG, fmt="%30.18e", header="a b c", footer="end"),
+}
+
+
+@pytest.mark.parametrize("kind", LONG_TEXTS)
+def test_a_long_table_is_parsed_by_the_library_to_the_last_bit(kind):
+    np.testing.assert_array_equal(text_table._like_its_start(LONG_TEXTS[kind]).values, LONG, strict=True)
+
+
+def outcome(text):
+    try:
+        found = parse_table(text)
+    except ns.NumstabError as error:
+        return str(error)
+    return found.values.shape, np.nan_to_num(found.values, nan=-7.25).tolist(), found.left_out, found.blanks
+
+
+ODD_CELLS = ["", '""', " 1", "7", "2.5", "2,5", "1.234,5", "x", "2.O", "nan", "NA", "1d3", "0x10", "1_0", "#N/A", "# c"]
+
+
+@settings(max_examples=1500)
+@given(
+    st.sampled_from([",", ";", "\t", " "]),
+    st.lists(st.sampled_from(["{}", "1{}0", "3", "{}.5", "{},5", "n{}"]), min_size=1, max_size=3),
+    st.none() | st.lists(st.sampled_from(["", "index", "a", "0", "1", "2"]), min_size=3, max_size=3),
+    st.lists(st.tuples(st.integers(0, 23), st.integers(0, 3), st.sampled_from(ODD_CELLS)), max_size=3),
+)
+def test_a_long_table_reads_as_it_would_cell_by_cell(separator, columns, header, changes):
+    rows = [[cell.format(row) for cell in columns] for row in range(24)]
+    for row, column, cell in changes:
+        rows[row] = [cell if column in (at, 3) else old for at, old in enumerate(rows[row])]
+    text = "".join(separator.join(row) + "\n" for row in ([header[: len(columns)]] if header else []) + rows)
+    expected = outcome(text)
+    with patch.object(long_table, "_START_CHARACTERS", 0):
+        assert outcome(text) == expected

@@ -38,7 +38,6 @@ def scheduler(client):
 def checkpoint(tmp_path, monkeypatch):
     """Its large tensors each take several tasks."""
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1 << 14)
-    monkeypatch.setattr("numstab_core.tensors.scan.CHUNK_BYTES", 1 << 14)
     random = np.random.default_rng(0)
     tensors = {f"layers.{i}.weight": random.normal(0, 10.0**i, (301, 500)).astype("f4") for i in range(6)}
     save_file(tensors | {"bias": np.float16([1, np.nan])}, tmp_path / "a.safetensors")
@@ -55,7 +54,7 @@ def test_the_workers_give_the_same_results_to_the_last_bit(checkpoint, scheduler
     pair = checkpoint, checkpoint.with_name("b.npz")
     scanned, compared = ns.scan(checkpoint, FORMATS), ns.compare(*pair)
     assert_same(ns.compare(*pair, scheduler=scheduler), compared)  # it reads a tensor here, to say how that differs
-    monkeypatch.setattr("numstab_core.files.storage.mapped.read_strided", None)  # so this process can read no value
+    monkeypatch.setattr("numstab_core.files.storage.stored.read_strided", None)  # so this process can read no value
     assert_same(ns.scan(checkpoint, FORMATS, scheduler=scheduler), scanned)
     assert len(ns.compare(checkpoint, checkpoint, treat_as="weights", scheduler=scheduler).table)
     printed = numstab("scan", checkpoint, "--formats", "nvfp4", "--scheduler", scheduler, "--json").stdout

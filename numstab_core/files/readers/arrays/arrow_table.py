@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.files import limits
-from numstab_core.files.storage.mapped import Region, scratch_regions, stored_tensor
+from numstab_core.files.storage.mapped import Region, scratch_regions
 from numstab_core.files.storage.slices import read_in_parts
+from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.unpacking import Room
 from numstab_core.files.tensor import Entry, ReadOptions, lazy_entry, unread_type
 

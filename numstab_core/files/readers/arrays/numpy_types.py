@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from numstab_core.files.storage.mapped import Region, row_major, stored_tensor
+from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.stored import row_major, stored_tensor
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, unread_type
 from numstab_core.numerics.formats import FORMATS, stored_format
 

@@ -9,7 +9,8 @@ import numpy as np
 from numstab_core.files.readers.arrays.numpy_types import array_entry, column_major
 from numstab_core.files.readers.leftovers import FEWEST_NUMBERS
 from numstab_core.files.readers.pickled.inert_pickle import Node, bytes_in, short_name
-from numstab_core.files.storage.mapped import row_major, stored_tensor, whole_numbers
+from numstab_core.files.storage.mapped import whole_numbers
+from numstab_core.files.storage.stored import row_major, stored_tensor
 from numstab_core.files.tensor import Entry, ReadOptions, unread_tensor, unread_type
 from numstab_core.numerics.arrays import DTYPES
 

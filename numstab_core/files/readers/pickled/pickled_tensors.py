@@ -11,8 +11,9 @@ from numstab_core.files.param_groups import ParamGroup, adam_group
 from numstab_core.files.readers.leftovers import FEWEST_BYTES, unread_bytes
 from numstab_core.files.readers.pickled import pickled_arrays, torch_storages
 from numstab_core.files.readers.pickled.inert_pickle import Node, bytes_in, short_name
-from numstab_core.files.storage.mapped import Region, size_of, stored_tensor, whole_numbers
+from numstab_core.files.storage.mapped import Region, size_of, whole_numbers
 from numstab_core.files.storage.nesting import Children, leaves
+from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, unread_meta, unread_tensor, unread_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES

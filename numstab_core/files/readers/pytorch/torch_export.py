@@ -10,8 +10,9 @@ from typing import Any
 from numstab_core.files import limits
 from numstab_core.files.readers.leftovers import other_member
 from numstab_core.files.readers.pytorch import torch_save
-from numstab_core.files.storage.mapped import Region, stored_tensor, whole_numbers
+from numstab_core.files.storage.mapped import Region, whole_numbers
 from numstab_core.files.storage.nesting import prefixed
+from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, unread_meta, unread_type
 from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES

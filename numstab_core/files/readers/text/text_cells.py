@@ -4,6 +4,7 @@ import csv
 import re
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
@@ -16,7 +17,7 @@ _GROUPED = {
     ",": re.compile(r"[-+]?[1-9]\d{0,2}(?:[. ]\d{3})+(,\d+)?"),
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(?:[,' ]\d{3})+(\.\d+)?"),
 }
-_COMMENT = re.compile(r"\s*```|\s*#(?!N/A|[A-Z/0]+[!?]|[,;\t])")  # but no spreadsheet error, and no column called #
+COMMENT = re.compile(r"\s*```|\s*#(?!N/A|[A-Z/0]+[!?]|[,;\t])")  # but no spreadsheet error, and no column called #
 _SAMPLE_LINES = 50
 
 
@@ -24,6 +25,12 @@ _SAMPLE_LINES = 50
 class Row:
     line: int
     cells: list[str]
+
+
+class Cut(NamedTuple):
+    rows: list[Row]
+    separator: str
+    decimal_mark: str  # as it was written
 
 
 def ambiguous_comma(cell: str) -> NumstabError:
@@ -34,14 +41,19 @@ def ambiguous_comma(cell: str) -> NumstabError:
 
 
 def check_cell_count(text: str) -> None:
-    if next(islice(re.finditer(r"[,;\t\n]|(?<![,;\s]) |\r(?!\n)", text), limits.TEXT_CELLS, None), None):
+    """The first two tests are quick, and settle it unless spaces or old line ends part the cells."""
+    certain = sum(text.count(mark) for mark in ",;\t\n" if mark in text)
+    if certain + sum(text.count(mark) for mark in " \r" if mark in text) <= limits.TEXT_CELLS:
+        return
+    ends = re.finditer(r"[,;\t\n]|(?<![,;\s]) |\r(?!\n)", text)
+    if certain > limits.TEXT_CELLS or next(islice(ends, limits.TEXT_CELLS, None), None):
         raise NumstabError(f"There are more cells than the limit of {limits.TEXT_CELLS:,}. Save them as .npy.")
 
 
-def rows_of(text: str) -> list[Row]:
+def cut(text: str) -> Cut:
     """Of normalised text: without blank lines and comments, and with decimal points."""
     numbered = enumerate(re.split(r"\r\n?|\n", text), 1)
-    lines = {number: line for number, line in numbered if line.strip(" \x1a") and not _COMMENT.match(line)}
+    lines = {number: line for number, line in numbered if line.strip(" \x1a") and not COMMENT.match(line)}
     sample = _telling_line(list(lines.values()))
     separator = next((mark for mark in ("\t", ";", ",") if mark in sample), " " if " " in sample.strip() else ",")
     if separator == "," and _is_one_column(list(lines.values())):
@@ -50,8 +62,7 @@ def rows_of(text: str) -> list[Row]:
         raise ambiguous_comma(found[0])
     rows = [Row(number, _cells(number, line, separator)) for number, line in lines.items()]
     _ungroup(rows)
-    _use_points(rows, separator)
-    return rows
+    return Cut(rows, separator, _use_points(rows, separator))
 
 
 def _telling_line(lines: list[str]) -> str:
@@ -80,7 +91,7 @@ def _cells(number: int, line: str, separator: str) -> list[str]:
 
 def _is_one_column(lines: list[str]) -> bool:
     """Lines such as 1,5 are two whole numbers or one decimal. A header, or a line without a comma, tells which."""
-    lines = [line.strip() for line in lines]
+    lines = ["nan" if line.strip() == '""' else line.strip() for line in lines]  # which is how pandas writes NaN
     start = next(
         (i for i, line in enumerate(lines) if _WITH_COMMA.fullmatch(line) or NUMBER.fullmatch(line)), len(lines)
     )
@@ -109,12 +120,13 @@ def _ungroup(rows: list[Row]) -> None:
             return
 
 
-def _use_points(rows: list[Row], separator: str) -> None:
+def _use_points(rows: list[Row], separator: str) -> str:
     commas = [cell for row in rows for cell in row.cells if "," in cell and _WITH_COMMA.fullmatch(cell)]
     if not commas:
-        return
+        return "."
     points = any("." in cell and NUMBER.fullmatch(cell) for row in rows for cell in row.cells)
     if points or (separator != ";" and all(map(_MAYBE_THOUSANDS.fullmatch, commas))):
         raise ambiguous_comma(commas[0])
     for row in rows:
         row.cells = [cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) else cell for cell in row.cells]
+    return ","

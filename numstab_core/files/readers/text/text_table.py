@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
 from numstab_core.files import limits
+from numstab_core.files.readers.text import long_table
 from numstab_core.files.readers.text.printed_array import brackets_in, parse_brackets
 from numstab_core.files.readers.text.spellings import NUMBER, is_slip, normalised
-from numstab_core.files.readers.text.text_cells import Row, check_cell_count, rows_of
-from numstab_core.files.storage.mapped import Region, stored_tensor
+from numstab_core.files.readers.text.text_cells import Row, check_cell_count, cut
+from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.tensor import Entry, Tensor
 from numstab_core.results.run import Skipped
 
@@ -38,7 +40,7 @@ def read(file: Region) -> Iterator[Entry]:
         values, left_out, blanks = parse_table(content.decode(json.detect_encoding(content), "replace"))
     except NumstabError as error:
         raise NumstabError(f"{file.path.name}: {error}") from error
-    entry = stored_tensor("", values.astype("<f8").tobytes(), values.dtype, values.shape)
+    entry = stored_tensor("", values.astype("<f8", copy=False).tobytes(), values.dtype, values.shape)
     note = f"In {file.path.name}, not read as data: {listed(left_out)}." if left_out else ""
     yield replace(entry, assumption=note) if isinstance(entry, Tensor) else entry
     if blanks:
@@ -49,9 +51,45 @@ def read(file: Region) -> Iterator[Entry]:
 def parse_table(text: str) -> Numbers:
     """A printed array keeps its shape. A table of one row or column is a vector."""
     check_cell_count(text)
+    if long := _like_its_start(text):
+        return long
     if printed := brackets_in(text := normalised(text)):
         return Numbers(parse_brackets(printed[1]), ["the title"] if printed[0] else [])
-    rows, left_out = rows_of(text), []
+    return _cell_by_cell(cut(text).rows)[0]
+
+
+def _like_its_start(text: str) -> Numbers | None:
+    """The first lines of a long table show its form, and Arrow parses the rest. None if the rest departs from it."""
+    if (start := long_table.start_of(text)) is None or brackets_in(normalised(start)):
+        return None
+    try:
+        rows, separator, decimal_mark = cut(normalised(start))
+        width = len(rows[-1].cells) if rows else 0
+        numbers, header, body, first = _cell_by_cell(rows)
+    except NumstabError:
+        return None  # the whole may settle what its start left open
+    if numbers.blanks or len(body) < 3 or len(body[0].cells) != width or not any(body[-1].cells):
+        return None
+    form = long_table.Form(
+        lines_before=body[0].line - 1,
+        separator=separator,
+        decimal_mark=decimal_mark,
+        width=width,
+        index=[[row.cells[column] for row in body] for column in range(first)],
+        has_header=header is not None,
+        has_fractions=_has_fractions(body, min(first + 1, width - 1)),
+    )
+    values = long_table.parse(text, form)
+    return None if values is None else numbers._replace(values=_as_vector_or_matrix(values))
+
+
+def _as_vector_or_matrix(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    return values.ravel() if 1 in values.shape else values
+
+
+def _cell_by_cell(rows: list[Row]) -> tuple[Numbers, Row | None, list[Row], int]:
+    """With the numbers come the header, the rows of data, and how many columns are an index."""
+    left_out = []
     blanks = _blanks_around(rows)
     while rows and len(rows[-1].cells) > 1 and not any(rows[-1].cells):
         left_out = [f"the empty cells from line {rows.pop().line:,} on"]
@@ -74,7 +112,7 @@ def parse_table(text: str) -> Numbers:
     values = np.array([_numbers(row, first, header is not None) for row in body])
     # pandas writes no titles, and under a header it would have named a column of NaN.
     doubtful = 0 if titles else blanks.in_rows + (0 if header else blanks.in_columns)
-    return Numbers(values.ravel() if 1 in values.shape else values, left_out, doubtful)
+    return Numbers(_as_vector_or_matrix(values), left_out, doubtful), header, body, first
 
 
 class _Blanks(NamedTuple):

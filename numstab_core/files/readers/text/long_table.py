@@ -1,0 +1,98 @@
+"""Has Arrow parse a long table whose form is known, and checks that every row keeps to that form."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import csv
+
+from numstab_core.files.readers.text.spellings import NUMBER, is_slip, normalised
+from numstab_core.files.readers.text.text_cells import COMMENT
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)")
+_FEWEST_LINES, _START_CHARACTERS = 8, 1 << 14
+_BLOCK_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Form:
+    lines_before: int  # the first row of data
+    separator: str
+    decimal_mark: str
+    width: int  # with the index
+    index: list[list[str]]  # the first cells of each column that is no data
+    has_header: bool
+    has_fractions: bool  # without any, a later one could show that the first column is an index
+
+
+def start_of(text: str) -> str | None:
+    """Whole lines, enough to show a table's form. None if there is little else."""
+    end = lines = 0
+    while (lines < _FEWEST_LINES or end < _START_CHARACTERS) and (line := _LINE.match(text, end)):
+        end, lines = line.end(), lines + 1
+    return text[:end] if 0 < 2 * end <= len(text) else None
+
+
+def parse(text: str, form: Form) -> NDArray[np.float64] | None:
+    """A row for each of the table's, or None if any needs a closer look."""
+    body = _body(text, form)
+    if not form.has_fractions and form.width > 1 and re.search(r"[^-+\d\s,;]|" + re.escape(form.decimal_mark), body):
+        return None
+    names, first = [str(column) for column in range(form.width)], len(form.index)
+    try:
+        table = csv.read_csv(
+            pa.py_buffer(body.encode(errors="replace")),
+            csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES),
+            csv.ParseOptions(delimiter=form.separator),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(names[:first], pa.string()) | dict.fromkeys(names[first:], pa.float64()),
+                null_values=[""] * form.has_header,
+                decimal_point=form.decimal_mark,
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = table.columns[first:]
+    if form.width > 1 and all(column.null_count for column in columns) and _has_an_empty_row(table):
+        return None
+    if not all(map(_goes_on_alike, form.index, table.columns)):
+        return None
+    return np.stack([column.to_numpy() for column in columns], 1)
+
+
+def _body(text: str, form: Form) -> str:
+    start = 0
+    for _ in range(form.lines_before):
+        line = _LINE.match(text, start)
+        assert line
+        start = line.end()
+    body = text[start:]
+    if "#" in body or "`" in body:
+        body = "\n".join(line for line in re.split(r"\r\n?|\n", body) if not COMMENT.match(line))
+    if form.separator == " " and (
+        body.startswith(" ") or any(padding in body for padding in ("  ", " \n", " \r", "\n "))
+    ):
+        body = "\n".join(" ".join(filter(None, line.split(" "))) for line in re.split(r"\r\n?|\n", body))
+    return body
+
+
+def _has_an_empty_row(table: pa.Table) -> bool:
+    cells = (pc.equal(column, "") if column.type == pa.string() else column.is_null() for column in table.columns)
+    return bool(np.logical_and.reduce([empty.to_numpy() for empty in cells]).any())
+
+
+def _goes_on_alike(start: list[str], column: pa.ChunkedArray) -> bool:
+    """An index that begins with whole numbers, by counting or with labels, must stay so."""
+    if not all(cell.isdecimal() for cell in start):
+        labels = (normalised(label).strip() for label in column.unique().to_pylist())
+        return all(
+            label and "\n" not in label and not NUMBER.fullmatch(label) and not is_slip(label) for label in labels
+        )
+    if not pc.all(pc.and_(pc.ascii_is_decimal(column), pc.less(pc.binary_length(column), 19))).as_py():
+        return False
+    numbers = column.cast(pa.int64()).to_numpy()
+    counts = np.diff(numbers) == 1
+    return bool(counts.all() or not counts[: len(start) - 1].all())

@@ -1,0 +1,103 @@
+"""Tensors over raw bytes, in a file or in memory, and reading many small ones at once."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.base.damaged import DamagedError
+from numstab_core.files.storage.mapped import Region, size_of
+from numstab_core.files.storage.strided import read_strided
+from numstab_core.files.tensor import Tensor, flat_range, layout_identity, lazy_entry
+from numstab_core.results.run import Skipped
+
+
+class _Layout(NamedTuple):
+    """How a tensor lies in its bytes. Thousands of a checkpoint's tensors can share one."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, as is the offset
+    offset: int
+    big_endian: bool
+    needed: int  # bytes
+    is_plain: bool  # whether its bytes are its values, in order
+    identity: Hashable
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@lru_cache(maxsize=1024)
+def _layout(
+    dtype: np.dtype[Any], shape: tuple[int, ...], given: tuple[int, ...] | None, offset: int, big_endian: bool
+) -> _Layout:
+    strides, width = row_major(shape) if given is None else given, dtype.itemsize
+    axes = list(zip(shape, strides, strict=True))
+    return _Layout(
+        dtype,
+        shape,
+        tuple(stride * width if size > 1 else 0 for size, stride in axes),
+        offset * width,
+        big_endian,
+        needed=0 if 0 in shape else width * (offset + 1 + sum((size - 1) * stride for size, stride in axes)),
+        is_plain=strides == row_major(shape) and not big_endian and np.little_endian,
+        identity=(offset, dtype.name, layout_identity(shape, strides)),
+    )
+
+
+@dataclass(slots=True, eq=False)
+class _Reader:
+    data: Region | bytes
+    layout: _Layout
+
+    def __call__(self, start: int, stop: int) -> NDArray[Any]:
+        dtype, shape, strides, offset, big_endian, *_ = self.layout
+        unsigned = f"{'>' if big_endian else '<'}u{dtype.itemsize}"  # as integers, since bf16 has no big-endian type
+        if isinstance(self.data, bytes):
+            return flat_range(np.ndarray(shape, unsigned, self.data, offset, strides), start, stop).view(dtype)
+        with self.data.reading() as fill:
+            values = read_strided(fill, np.dtype(unsigned), shape, strides, offset, start, stop)
+        return values.astype(values.dtype.newbyteorder("="), copy=False).view(dtype)
+
+
+def stored_tensor(
+    name: str,
+    data: Region | bytes,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None = None,
+    offset: int = 0,
+    big_endian: bool = False,
+) -> Tensor | Skipped:
+    """A tensor over raw bytes. `strides` and `offset` count elements."""
+    layout = _layout(dtype, shape, strides, offset, big_endian)
+    if layout.needed > size_of(data):
+        raise DamagedError(f"{name or 'its tensor'} needs {layout.needed:,} bytes, but {size_of(data):,} are stored")
+    place = (str(data.path), data.offset, data.size, data.version) if isinstance(data, Region) else id(data)
+    return lazy_entry(name, shape, dtype, _Reader(data, layout), (place, layout.identity))
+
+
+def read_stack(tensors: Sequence[Tensor]) -> NDArray[Any]:
+    """Tensors of one size and format, a row for each. A file is opened once for all that it holds."""
+    size = tensors[0].size
+    stack = np.empty((len(tensors), size), tensors[0].format.dtype)
+    in_files = []
+    for row, tensor in enumerate(tensors):
+        if isinstance(read := tensor.read, _Reader) and isinstance(read.data, Region) and read.layout.is_plain:
+            in_files.append((row, read.data, read.layout.offset))
+        else:
+            stack[row] = read(0, size)
+    memory, length = stack.reshape(-1).view(np.uint8).data, size * stack.itemsize
+    for _, group in groupby(in_files, lambda place: (place[1].path, place[1].version)):
+        places = list(group)
+        with replace(places[0][1], offset=0).reading() as fill:
+            for row, region, offset in places:
+                fill(region.offset + offset, memory[row * length : (row + 1) * length])
+    return stack

@@ -1,0 +1,106 @@
+"""Measures many small tensors of one shape as one array. Alone, each would cost far more than its values do."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from numstab_core.files.storage.stored import read_stack
+from numstab_core.files.tensor import Tensor
+from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.formats import FP32, Format
+from numstab_core.numerics.kernels.channels import find_outliers
+from numstab_core.numerics.kernels.float32_pass import LOWEST_FLOAT32, summarise_stack
+from numstab_core.numerics.kernels.machine import frozen
+from numstab_core.numerics.measures import stack_measures
+from numstab_core.numerics.rounding import widen
+from numstab_core.numerics.scaled.scaling import stack_damage
+from numstab_core.numerics.scaled.targets import Scaled, Target, bytes_in
+
+_MOST_VALUES = 1 << 16  # in a tensor; with more, its fixed cost no longer matters
+_FEWEST = 16  # tensors; a stack has a fixed cost of its own
+_STACK_VALUES, _STACK_TENSORS = 1 << 21, 4096
+
+
+@dataclass(frozen=True)
+class Stack:
+    """It is read like one tensor, whose values are those of its members in turn."""
+
+    positions: list[int]  # of its members, among all that are scanned
+    tensors: list[Tensor]
+
+    @property
+    def name(self) -> str:
+        return self.tensors[0].name
+
+    @property
+    def size(self) -> int:
+        return len(self.tensors) * self.tensors[0].size
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * 4
+
+
+def stacks_of(tensors: Sequence[Tensor]) -> list[Stack]:
+    alike = defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        alike[tensor.shape, tensor.format.name].append(position)
+    stacks = []
+    for positions in alike.values():
+        first = tensors[positions[0]]
+        if len(positions) >= _FEWEST and first.size <= _MOST_VALUES and first.format.bits <= 32:
+            count = min(_STACK_VALUES // first.size, _STACK_TENSORS)
+            parts = (positions[start : start + count] for start in range(0, len(positions), count))
+            stacks += [Stack(part, [tensors[position] for position in part]) for part in parts]
+    return stacks
+
+
+def measure_stack(formats: tuple[Target, ...], stack: Stack, start: int, stop: int) -> list[pa.Table]:
+    """The measures of the members that begin in this range, in a table for each format.
+
+    A member with an infinity, a NaN or a value near the largest of float32 is left out, for the general pass.
+    """
+    size, shape, source = stack.tensors[0].size, stack.tensors[0].shape, stack.tensors[0].format
+    members = slice(-(-start // size), -(-stop // size))
+    if not stack.tensors[members]:
+        return []
+    values = frozen(widen(read_stack(stack.tensors[members])), np.float32).reshape(-1, size)
+    lossy = tuple(format for format in formats if isinstance(format, Format) and not format.holds(FP32))
+    summary = summarise_stack(values, lossy, as_matrix(shape))
+    for format in set(formats) - set(lossy):
+        summary.damage[format] = (
+            stack_damage(values, shape, format) if isinstance(format, Scaled) else np.zeros((5, len(values)))
+        )
+    ratios, channels = find_outliers(summary.row_peaks, summary.column_peaks)
+    shared = _histograms(summary.exponents) | {
+        "position": np.array(stack.positions[members]),
+        "outlier_ratio": ratios,
+        "outlier_channel": pa.array(channels),
+    }
+    return [
+        pa.table(
+            shared
+            | stack_measures(summary, source, format, shape)
+            | {
+                "format": pa.repeat(format.name, len(values)),
+                "bytes_after": np.full(len(values), bytes_in(format, shape)),
+            }
+        ).filter(summary.is_ordinary)
+        for format in formats
+    ]
+
+
+def _histograms(counts: Any) -> dict[str, Any]:
+    """Each from its first exponent in use to its last."""
+    used = counts != 0
+    first, bins = used.argmax(1), np.arange(counts.shape[1])
+    lengths = (counts.shape[1] - used[:, ::-1].argmax(1) - first) * used.any(1)
+    kept = counts[(bins >= first[:, None]) & (bins < (first + lengths)[:, None])]
+    return {
+        "first_exponent": np.where(lengths, first + LOWEST_FLOAT32, 0),
+        "exponents": pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), kept),
+    }
