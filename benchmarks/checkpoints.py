@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 
-def _sharded(folder: Path, shards: list[list[str]], shape: tuple[int, int]) -> Path:
+def _sharded(folder: Path, shards: list[list[str]], shape: tuple[int, int], stretch: float = 1) -> Path:
     folder.mkdir()
-    values, weight_map = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 0.02, {}
+    values, weight_map = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 0.02 * stretch, {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: (values * (1 + index % 7)).bfloat16() for index, name in enumerate(names)}, folder / file)
@@ -18,10 +18,10 @@ def _sharded(folder: Path, shards: list[list[str]], shape: tuple[int, int]) -> P
     return folder
 
 
-def dense(folder: Path, gigabytes: int) -> Path:
+def dense(folder: Path, gigabytes: int, stretch: float = 1) -> Path:
     """A shard of ten matrices for each GB."""
     names = [[f"model.layers.{10 * shard + i}.mlp.up_proj.weight" for i in range(10)] for shard in range(gigabytes)]
-    return _sharded(folder, names, (12208, 4096))
+    return _sharded(folder, names, (12208, 4096), stretch)
 
 
 def experts(folder: Path, tensors: int) -> Path:

@@ -7,24 +7,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.loading import load
-from numstab_core.models.fixing.plan import Plan
-from numstab_core.models.quantising.converting import convert
-from numstab_core.numerics.casting import cast
-from numstab_core.results.run import Run
-from numstab_core.tensors.compare import compare
-from numstab_core.tensors.scan import scan
-from numstab_core.tensors.tracking.precision_tracker import PrecisionTracker
-from numstab_core.tensors.tracking.tensor_tracker import TensorTracker
-from numstab_core.training.loss_scaler import LossScaler
 
 if TYPE_CHECKING:
     from numstab_core.gradients.check import check_gradients
+    from numstab_core.loading import load
     from numstab_core.models.diffing.diffing import diff
+    from numstab_core.models.fixing.plan import Plan
     from numstab_core.models.fixing.planning import plan
+    from numstab_core.models.quantising.converting import convert
     from numstab_core.models.quantising.searching import quantize
     from numstab_core.models.stability.suite import check_stability
     from numstab_core.models.tracing.trace import trace
+    from numstab_core.numerics.casting import cast
+    from numstab_core.results.run import Run
+    from numstab_core.tensors.compare import compare
+    from numstab_core.tensors.scan import scan
+    from numstab_core.tensors.tracking.precision_tracker import PrecisionTracker
+    from numstab_core.tensors.tracking.tensor_tracker import TensorTracker
+    from numstab_core.training.loss_scaler import LossScaler
     from numstab_core.training.recording.callback import RecorderCallback
     from numstab_core.training.recording.recorder import record
 
@@ -50,20 +50,34 @@ __all__ = [
     "trace",
 ]
 
-_NEED_TORCH = {
+_HOMES = {
+    "LossScaler": "training.loss_scaler",
+    "Plan": "models.fixing.plan",
+    "PrecisionTracker": "tensors.tracking.precision_tracker",
     "RecorderCallback": "training.recording.callback",
+    "Run": "results.run",
+    "TensorTracker": "tensors.tracking.tensor_tracker",
+    "cast": "numerics.casting",
     "check_gradients": "gradients.check",
     "check_stability": "models.stability.suite",
+    "compare": "tensors.compare",
+    "convert": "models.quantising.converting",
     "diff": "models.diffing.diffing",
+    "load": "loading",
     "plan": "models.fixing.planning",
     "quantize": "models.quantising.searching",
     "record": "training.recording.recorder",
+    "scan": "tensors.scan",
     "trace": "models.tracing.trace",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """What needs torch is imported on first use."""
-    if name not in _NEED_TORCH:
+    """Each name is imported on first use, so that a program loads only what it needs."""
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_NEED_TORCH[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

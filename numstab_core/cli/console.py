@@ -1,23 +1,21 @@
 """What all commands share: options, progress, errors and the exit status."""
 
+import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
-from rich.progress import Progress as ProgressBar
-from rich.table import Column
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress
-from numstab_core.results.run import Run
-from numstab_core.results.showing.export import to_json
+from numstab_core.base.progress import Progress, silent
 from numstab_core.results.vocabulary import Verdict
-from numstab_core.rules.coverage import is_mostly_unknown
+
+if TYPE_CHECKING:
+    from numstab_core.results.run import Run
 
 
 class FailOn(StrEnum):
@@ -59,6 +57,17 @@ def reporting_errors() -> Iterator[None]:
 @contextmanager
 def working() -> Iterator[Progress]:
     """Shows progress on standard error if that is a terminal."""
+    if not gc.isenabled():  # see main.run
+        gc.freeze()
+        gc.enable()
+    if not sys.stderr.isatty():
+        yield silent
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
+    from rich.progress import Progress as ProgressBar
+    from rich.table import Column
+
     console = Console(stderr=True)
     activity = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
     columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), activity
@@ -72,8 +81,13 @@ def exit_for(verdict: str, fail_on: FailOn) -> None:
         raise typer.Exit(1)
 
 
-def report(run: Run, as_json: bool, output: Path | None, fail_on: FailOn, for_people: Callable[[Run], None]) -> None:
+def report(
+    run: "Run", as_json: bool, output: Path | None, fail_on: FailOn, for_people: Callable[["Run"], None]
+) -> None:
     """Print first, so that results are not lost to a file that cannot be written."""
+    from numstab_core.results.showing.export import to_json
+    from numstab_core.rules.coverage import is_mostly_unknown
+
     if as_json:
         typer.echo(to_json(run))
     else:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,13 +12,11 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, exit_for, working
 from numstab_core.cli.models import DataOption
-from numstab_core.cli.printing import print_table, say
 from numstab_core.cli.tensors import UntypedOption
-from numstab_core.models.quantising import converting
-from numstab_core.results.showing.export import strict_json
 from numstab_core.results.vocabulary import Verdict
-from numstab_core.tensors.convert import Conversion
-from numstab_core.tensors.converting.format_patterns import parse_patterns
+
+if TYPE_CHECKING:
+    from numstab_core.tensors.convert import Conversion
 
 _NODES_SHOWN = 10
 
@@ -47,6 +45,10 @@ def convert(
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Write a checkpoint again in another format or a mix, or an ONNX graph in fp16."""
+    from numstab_core.models.quantising import converting
+    from numstab_core.results.showing.export import strict_json
+    from numstab_core.tensors.converting.format_patterns import parse_patterns
+
     with working() as progress:
         formats = parse_patterns(assignments or ())
         for pattern, name in (*_read_mix(mix).items(), ("*", format)):
@@ -68,7 +70,9 @@ def convert(
     exit_for(done.verdict or Verdict.SAFE, fail_on)
 
 
-def _print(done: Conversion, destination: Path) -> None:
+def _print(done: "Conversion", destination: Path) -> None:
+    from numstab_core.cli.printing import print_table, say
+
     say(f"Wrote {destination}: {size_text(done.bytes_after)} of weights, from {size_text(done.bytes_before)}.", "bold")
     print_table(("format", "tensors"), Counter(done.formats.values()).most_common())
     if nodes := done.fp32_nodes:

@@ -9,7 +9,6 @@ import typer
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.serving import ROOT_VARIABLE, SOURCE_VARIABLE, app_script, is_loopback
-from numstab_core.files.sources import hub
 
 
 def dashboard(
@@ -25,8 +24,11 @@ def dashboard(
     """Start the dashboard."""
     if root and not root.is_dir():
         raise NumstabError(f"--root must be a folder, and {root} is not one.")
-    if source and not os.path.exists(os.path.expanduser(source)) and not hub.looks_like_id(source):
-        raise NumstabError(f"{source} does not exist.")
+    if source and not os.path.exists(os.path.expanduser(source)):
+        from numstab_core.files.sources import hub
+
+        if not hub.looks_like_id(source):
+            raise NumstabError(f"{source} does not exist.")
     command = [sys.executable, "-m", "streamlit", "run", str(app_script()), f"--server.address={host}"]
     if port:
         command.append(f"--server.port={port}")

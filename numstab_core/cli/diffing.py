@@ -8,7 +8,6 @@ import typer
 
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
 from numstab_core.cli.models import DataOption, ModelArgument, OutputKindOption, TextOption
-from numstab_core.cli.printing import print_compare
 from numstab_core.cli.tensors import MapOption
 
 
@@ -31,6 +30,8 @@ def diff(
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Run two models on the same inputs, and name each module that computes something else."""
+    from numstab_core.cli.printing import print_compare
+
     with working() as progress, redirect_stdout(sys.stderr):
         from numstab_core.models.diffing import diffing
 

@@ -3,16 +3,17 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.cli.console import FailOnCheck, JsonOption, working
-from numstab_core.cli.printing import say
-from numstab_core.gradients.report import VERDICTS, GradientReport
 from numstab_core.gradients.settings import GradientSettings, from_json
+
+if TYPE_CHECKING:
+    from numstab_core.gradients.report import GradientReport
 
 _VALUES = "Numbers, normal(4,8,scale=1,seed=0), uniform(...), positive(...), integers(...), or FILE[:TENSOR]."
 
@@ -42,6 +43,9 @@ def gradcheck(
     fail_on: Annotated[FailOnCheck, typer.Option(help="The mildest verdict that exits with 1.")] = FailOnCheck.FAIL,
 ) -> None:
     """Check a gradient against finite differences."""
+    from numstab_core.cli.printing import say
+    from numstab_core.gradients.report import VERDICTS
+
     with working() as progress, redirect_stdout(sys.stderr):
         count = int(elements) if elements and elements.isdecimal() else elements
         given = {
@@ -82,7 +86,7 @@ def _check(
     upstream: str | None,
     settings: dict[str, Any],
     progress: Progress,
-) -> GradientReport:
+) -> "GradientReport":
     from numstab_core.gradients.check import check_gradients
     from numstab_core.gradients.inputs import named_file, parse_input
 

@@ -1,5 +1,10 @@
-"""The `numstab` command's entry point."""
+"""The `numstab` command's entry point.
 
+Each command imports its work only once it is called, so that `--help` and a mistyped option answer at once.
+"""
+
+import atexit
+import gc
 import traceback
 from typing import Any
 
@@ -16,8 +21,10 @@ class _Commands(TyperGroup):
         try:
             with reporting_errors():
                 return super().invoke(context)
-        except (typer.Exit, typer.TyperException):
+        except (typer.Exit, *typer.BadParameter.__bases__):  # a usage error, whose class moved between releases
             raise
+        except BrokenPipeError:
+            pass  # the reader, such as `head`, has all that it wants
         except OSError as error:
             typer.echo(f"numstab: {printable(error)}", err=True)
         except Exception:
@@ -47,3 +54,10 @@ def main(context: typer.Context) -> None:
     """Does a model survive fp16, bf16 or fp8? With no command, starts the dashboard."""
     if context.invoked_subcommand is None:
         dashboard.dashboard()
+
+
+def run() -> None:
+    """Loading libraries makes a million objects and no garbage, so the collector waits until the work begins."""
+    gc.disable()
+    atexit.register(gc.freeze)  # nor need it visit them all on the way out
+    app()

@@ -1,4 +1,4 @@
-"""The commands that run a model. Each imports torch only once it is called."""
+"""The commands that run a model."""
 
 import sys
 from contextlib import redirect_stdout
@@ -9,10 +9,7 @@ import typer
 
 from numstab_core.base.saving import write_text
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, exit_for, report, working
-from numstab_core.cli.printing import print_plan, print_stability, print_trace
-from numstab_core.execution.precision import CODE_OPENING
-from numstab_core.models.fixing.plan import MAX_KL, MIN_SQNR_DB
-from numstab_core.models.stability.report import StabilitySettings
+from numstab_core.models.defaults import MAX_KL, MIN_SQNR_DB, StabilitySettings
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Verdict
 
@@ -62,6 +59,8 @@ def trace(
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Run a model in low precision, and name the op to blame."""
+    from numstab_core.cli.printing import print_trace
+
     with working() as progress, redirect_stdout(sys.stderr):  # a model's own prints must not spoil the JSON
         from numstab_core.models.tracing import trace as tracing
 
@@ -109,6 +108,8 @@ def check(
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Test a model's numerical stability in fp32."""
+    from numstab_core.cli.printing import print_stability
+
     with working() as progress, redirect_stdout(sys.stderr):
         from numstab_core.models.stability.suite import check_stability
 
@@ -157,6 +158,9 @@ def plan(
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Find and verify the cheapest fix that lets a model run in fp16 or bf16."""
+    from numstab_core.cli.printing import print_plan
+    from numstab_core.execution.precision import CODE_OPENING
+
     with working() as progress, redirect_stdout(sys.stderr):
         from numstab_core.models.fixing import planning
 

@@ -10,9 +10,7 @@ import typer
 
 from numstab_core.cli.console import JsonOption, printable, working
 from numstab_core.cli.models import ActivationsOption, DataOption, KeepOption, OutputKindOption
-from numstab_core.cli.printing import print_table, say
-from numstab_core.models.quantising.asking import ROUNDINGS, USUAL_FORMATS
-from numstab_core.models.quantising.result import headline
+from numstab_core.models.defaults import ROUNDINGS, USUAL_FORMATS
 
 
 def quantize(
@@ -32,27 +30,21 @@ def quantize(
     as_json: JsonOption = False,
 ) -> None:
     """Write the best mix of formats for a budget, as a folder that from_pretrained loads."""
+    from numstab_core.cli.printing import print_table, say
+    from numstab_core.models.quantising.result import headline
 
     def announce(note: str) -> None:
         print(printable(note), file=sys.stderr)
 
     with working() as progress, redirect_stdout(sys.stderr):
         from numstab_core.models.quantising import searching
+        from numstab_core.models.quantising.asking import budget_of, settings_of
+        from numstab_core.models.tracing.quantised import patterns_in
 
-        result = searching.quantize(
-            model,
-            destination,
-            formats,
-            bits=bits,
-            size=size,
-            max_kl=max_kl,
-            activations=activations,
-            rounding=rounding,
-            keep=keep or (),
-            data=data or None,
-            output_kind=output_kind,
-            progress=progress,
-            announce=announce,
+        settings = settings_of(formats, activations, rounding, patterns_in(keep or ()))
+        budget = budget_of(bits, size, max_kl, settings)
+        result = searching.quantise_model(
+            model, destination, settings, budget, None, data or None, output_kind, progress, announce
         )
     if as_json:
         typer.echo(result.to_json())

@@ -6,8 +6,6 @@ from typing import Annotated
 import typer
 
 from numstab_core.base.saving import write_text
-from numstab_core.cli.printing import say
-from numstab_core.loading import load
 
 
 def report(
@@ -15,7 +13,9 @@ def report(
     destination: Annotated[Path, typer.Argument(metavar="DESTINATION.html", help="Only a report is written over.")],
 ) -> None:
     """Write saved results as one HTML file that needs no network."""
-    from numstab_core.charts.report import OPENING, report_html  # no other command needs Plotly
+    from numstab_core.charts.report import OPENING, report_html
+    from numstab_core.cli.printing import say
+    from numstab_core.loading import load
 
     write_text(destination, report_html(load(run)), OPENING, "a report")
     say(f"Wrote {destination}.")

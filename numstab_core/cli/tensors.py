@@ -5,10 +5,7 @@ from typing import Annotated
 import typer
 
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
-from numstab_core.cli.printing import print_compare, print_scan
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.tensors import compare as comparing
-from numstab_core.tensors import scan as scanning
 
 ExcessOption = Annotated[float, typer.Option(help="More excess loss than this is risky.")]
 WorkersOption = Annotated[int | None, typer.Option(help="Threads to use. By default one for each core, up to 16.")]
@@ -42,6 +39,9 @@ def scan(
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """See what each format would do to a checkpoint, or to the checkpoints of one run."""
+    from numstab_core.cli.printing import print_scan
+    from numstab_core.tensors import scan as scanning
+
     with working() as progress:
         run = scanning.scan(
             sources,
@@ -75,6 +75,9 @@ def compare(
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Find where two checkpoints or dumps differ by more than rounding."""
+    from numstab_core.cli.printing import print_compare
+    from numstab_core.tensors import compare as comparing
+
     with working() as progress:
         run = comparing.compare(
             reference,

@@ -13,9 +13,8 @@ from numstab_core.examples.catalogue import EXAMPLES
 from numstab_core.files.sources import hub
 from numstab_core.files.sources.stamps import Stamps
 from numstab_core.gradients.settings import GradientSettings
-from numstab_core.models.fixing.plan import MAX_KL
+from numstab_core.models.defaults import MAX_KL, StabilitySettings
 from numstab_core.models.quantising.asking import Budget, Settings
-from numstab_core.models.stability.report import StabilitySettings
 from numstab_core.tensors.scanning.error_map import Window
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from numstab_core.base.progress import silent
 from numstab_core.gradients.settings import GradientSettings
-from numstab_core.models.stability.report import StabilitySettings
+from numstab_core.models.defaults import StabilitySettings
 from numstab_core.questions import requests as asked
 from numstab_core.questions.access import Access
 from numstab_core.questions.working import dispatch

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.models.fixing.plan import MIN_SQNR_DB
+from numstab_core.models.defaults import MIN_SQNR_DB
 from numstab_core.results.outcome import Extent, Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status

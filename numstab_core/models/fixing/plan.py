@@ -23,9 +23,7 @@ from numstab_core.results.wording import figure_text, sqnr_text
 from numstab_core.rules.task_measures import beyond_limits
 
 VERSION = 1
-MAX_KL = 1e-3
 HEADROOM_BITS = 2.0  # a module that comes nearer than this on one prompt overflows on another
-MIN_SQNR_DB = 30.0  # for an output that is not logits
 _VERSION_KEY = "numstab_plan"
 
 

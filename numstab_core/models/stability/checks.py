@@ -15,9 +15,10 @@ from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, forward, fresh
 from numstab_core.execution import op_names
+from numstab_core.models.defaults import StabilitySettings
 from numstab_core.models.loading.subject import Subject
 from numstab_core.models.stability.activations import Activation
-from numstab_core.models.stability.report import CheckResult, LayerFinding, StabilitySettings
+from numstab_core.models.stability.report import CheckResult, LayerFinding
 from numstab_core.models.tasks.picking import field
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.masks import (

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.models.stability.report import StabilitySettings
+from numstab_core.models.defaults import StabilitySettings
 from numstab_core.numerics.masks import names_a_mask
 
 PATHOLOGICAL = {f"all {value:g}": value for value in (0.0, 1e6, -1e6, 1e-6, -1e-6)}

@@ -5,9 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
-from numstab_core.base.settings import check_types
+from numstab_core.models.defaults import StabilitySettings
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
@@ -19,29 +18,6 @@ MODES: dict[str, dict[str, Any]] = {
     "quick": {"random_inputs": 5, "input_range": 1.0},
     "comprehensive": {"random_inputs": 10, "input_range": 5.0, "pathological": True},
 }
-
-
-@dataclass(frozen=True)
-class StabilitySettings:
-    precision_tolerance: float = 1e-4
-    overflow_threshold: float = 1e6
-    underflow_threshold: float = 1e-10
-    min_gradient_norm: float = 1e-8
-    max_gradient_norm: float = 100.0
-    max_loss_variation: float = 0.01
-    iterations: int = 5  # perturbed passes for the loss, on each input
-    verbose: bool = False  # each result on the "numstab" logger, at level INFO
-    random_inputs: int = 0
-    input_range: float = 1.0
-    pathological: bool = False
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_types(self)
-        if not 2 <= self.iterations <= 1000 or self.random_inputs > 1000:
-            raise NumstabError("iterations must be from 2 to 1,000, and random_inputs at most 1,000.")
-        if self.min_gradient_norm > self.max_gradient_norm or self.underflow_threshold > self.overflow_threshold:
-            raise NumstabError("min_gradient_norm and underflow_threshold must not be above their upper bounds.")
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
 from numstab_core.execution.tally import check_scorable
+from numstab_core.models.defaults import StabilitySettings
 from numstab_core.models.inputs.prompt import Place, Prompt
 from numstab_core.models.loading.resolve import resolve
 from numstab_core.models.loading.subject import Subject
@@ -28,14 +29,7 @@ from numstab_core.models.stability import checks as tests
 from numstab_core.models.stability.activations import Activations
 from numstab_core.models.stability.checks import StabilityCase
 from numstab_core.models.stability.made_inputs import PATHOLOGICAL, made_inputs
-from numstab_core.models.stability.report import (
-    MODES,
-    TESTS,
-    CheckResult,
-    StabilityReport,
-    StabilitySettings,
-    TestResult,
-)
+from numstab_core.models.stability.report import MODES, TESTS, CheckResult, StabilityReport, TestResult
 from numstab_core.models.tasks.registry import Judging
 from numstab_core.numerics.formats import FP64
 from numstab_core.numerics.masks import is_additive_mask, names_a_mask

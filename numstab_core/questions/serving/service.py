@@ -27,7 +27,7 @@ from numstab_core.questions.serving.store import Store
 from numstab_core.questions.serving.uploads import File, write_upload
 from numstab_core.questions.serving.worker_loop import Failure
 from numstab_core.questions.serving.workers import Workers
-from numstab_core.questions.working import dispatch
+from numstab_core.questions.working import dispatch, warming
 
 Result = TypeVar("Result")
 
@@ -55,6 +55,11 @@ class Service:
         self._held: dict[str, set[str]] = {}
         self._seen: dict[str, float] = {}
         self._lock = threading.RLock()
+
+    def warm_up(self) -> None:
+        """Has a worker start and compile while the user chooses a file. If that fails, the first job will say why."""
+        with suppress(NumstabError):
+            self.call(warming.warm_up, None)
 
     def ask(self, request: Request) -> Job:
         job = Job(request, wording.doing(request, wording.subject_of(request)))

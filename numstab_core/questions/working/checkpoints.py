@@ -43,7 +43,7 @@ from numstab_core.tensors.scanning.error_map import ErrorMap, Pairs, cast_pairs,
 from numstab_core.training.analysis.recordings import files_of
 
 # The plain formats cost little more than one does, and choosing among them later then needs no second read.
-_SCANNED_AT_ONCE = parse_targets(dict.fromkeys([*FORMATS, *USUAL_FORMATS]))
+SCANNED_AT_ONCE = parse_targets(dict.fromkeys([*FORMATS, *USUAL_FORMATS]))
 
 
 def open_given(request: Open, access: Access, progress: Progress) -> Answer:
@@ -57,7 +57,7 @@ def open_given(request: Open, access: Access, progress: Progress) -> Answer:
     runs = {name: replace(run, source=name) if run.kind == RunKind.TRAINING else run for name, run in runs.items()}
     for index, (label, source) in enumerate(found.sources.items()):
         stage = part_of(progress, index / len(found.sources), (index + 1) / len(found.sources))
-        runs[label] = scan_source(source, _SCANNED_AT_ONCE, Thresholds(), progress=stage)
+        runs[label] = scan_source(source, SCANNED_AT_ONCE, Thresholds(), progress=stage)
     may_grow = not given.upload and next(iter(runs.values())).kind == RunKind.TRAINING
     recording = str(found.saved[0].absolute()) if may_grow else ""
     files = Files(found.stamps, tuple(found.sources), found.opened_as, found.joinable, recording)

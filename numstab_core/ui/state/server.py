@@ -31,6 +31,7 @@ def this_tab() -> Tab:
 @st.cache_resource(show_spinner=False)
 def _service(loopback: bool, root: Path | None, granted: str) -> Service:
     service = Service(loopback, root, granted)
+    threading.Thread(target=service.warm_up, daemon=True).start()
     threading.Thread(target=_keep_sweeping, args=(service,), daemon=True).start()
     return service
 
