@@ -5,7 +5,7 @@ import streamlit as st
 from numstab_core.models.fixing.plan import budget_text, headline, is_for_a_graph
 from numstab_core.questions.requests import OpenPlan
 from numstab_core.ui import shell
-from numstab_core.ui.forms import form, graphs, planning
+from numstab_core.ui.forms import form, graph_fix, planning
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.views import fixes, headings, widgets
@@ -31,7 +31,7 @@ st.caption(
 )
 
 if is_for_a_graph(fix):
-    graphs.take_away(answer, fix)
+    graph_fix.take_away(answer, fix)
 
 st.subheader("For other converters" if is_for_a_graph(fix) else "The code", anchor=False)
 if isinstance(answer.request, OpenPlan):

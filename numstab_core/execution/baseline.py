@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from numstab_core.base.progress import Progress
+from numstab_core.execution import op_names
 from numstab_core.execution.precision import Precision
 from numstab_core.execution.records import OpRecord, by_site
 from numstab_core.execution.runner import Execution, Outputs, Raised, Runner
@@ -15,6 +16,8 @@ from numstab_core.results.outcome import Extent, Outcome
 from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Status
+
+_NEAR_THE_END_OF_FP32 = 2.0**120
 
 
 class Scorer(Protocol):
@@ -51,6 +54,15 @@ def tallies_of(scorer: Scorer, run: Execution, for_metrics: bool = True) -> list
     return scorer.unscored(Status.RAISED) if run.raised else scorer.tally(run.outputs, for_metrics)
 
 
+def overflows_on_both_sides(op: str, format: str, highest: float, infinite: int, mismatched: int) -> bool:
+    """Whether an op overflows in the fp32 reference too, going by these columns of its row.
+
+    The two runs can then agree on a finite output that is wrong, and only float64 can tell.
+    """
+    grows = op in op_names.GROWING or op == "pow" or highest > _NEAR_THE_END_OF_FP32
+    return grows and infinite > mismatched and format != "fp16"  # which overflows alone
+
+
 @dataclass(frozen=True)
 class Trial:
     """One candidate, traced and scored. It keeps no outputs."""
@@ -73,6 +85,13 @@ class Trial:
 
     def own_peak(self, op: OpRecord) -> float:
         return self.higher_peaks.get(op, op.own.peak)
+
+    def overflow_in_reference(self) -> Site | None:
+        for op in self.ops:
+            infinite = op.values.positive_inf + op.values.negative_inf
+            if overflows_on_both_sides(op.site.op, op.format.name, op.values.max, infinite, op.accumulated.mismatched):
+                return op.site
+        return None
 
     def counted_sites(self) -> dict[Site, OpRecord]:
         """Those whose largest value reaches the output, as a mask's does not, each with its highest execution."""

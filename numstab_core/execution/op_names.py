@@ -1,5 +1,6 @@
 """What ops are, by name. The names are torch's, and any other back end translates its own."""
 
+from numstab_core.results import origins
 from numstab_core.results.vocabulary import OpType
 
 
@@ -20,7 +21,7 @@ RANDOM = names(
 )
 CASTS = names("to type type_as float double half bfloat16")
 CLAMPS = names("clamp clamp_min clamp_max clip nan_to_num")
-DIVISIONS = names("div rdiv reciprocal divide true_divide")
+DIVISIONS = origins.DIVISIONS  # the rules need them too, and lie below this package
 GROWING = names("exp exp2 expm1 sinh cosh square prod cumprod")  # finite wherever their operands are
 RUNNING_SUMS = names("cumsum index_add index_put scatter_add scatter_reduce put")
 STEPS = names("ceil floor round")

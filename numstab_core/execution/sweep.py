@@ -33,11 +33,15 @@ class Sweep:
 
 
 def sweep(
-    runner: Runner, task: Scoring, precisions: Sequence[Precision], after_batch: Callable[[list[Sweep]], None]
+    runner: Runner,
+    task: Scoring,
+    precisions: Sequence[Precision],
+    after_batch: Callable[[list[Sweep]], None],
+    wider: Runner | None = None,
 ) -> list[Sweep]:
-    """The reference runs once for all candidates, and no output outlives its batch."""
+    """The reference runs once for all candidates, on `wider` if that is given. No output outlives its batch."""
     sweeps, runs = [Sweep(precision) for precision in precisions], list(map(runner.run, precisions))
-    for batch, reference in zip(runner.batches, runner.run_reference(), strict=True):
+    for batch, reference in zip(runner.batches, (wider or runner).run_reference(), strict=True):
         scorer = task.scorer(reference.outputs, [batch])
         for swept, executions in zip(sweeps, runs, strict=True):
             execution = next(executions)

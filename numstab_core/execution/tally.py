@@ -44,7 +44,10 @@ class Tally:
 
 def check_scorable(extent: Extent) -> None:
     if not extent.values:
-        raise NumstabError("The model returns no floating-point tensor, so there is nothing to compare.")
+        raise NumstabError(
+            "The model returns no floating-point tensor, or only empty ones, so there is nothing to compare. Check "
+            "that its inputs are not empty."
+        )
 
 
 def pooled(tallies: Sequence[Tally]) -> Outcome:

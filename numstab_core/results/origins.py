@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Word
 
+DIVISIONS = frozenset("div rdiv reciprocal divide true_divide".split())  # ops that fail at their last operand
+
 
 class Cause(Word):
     GIVEN = "given"  # it was in a weight or an input already

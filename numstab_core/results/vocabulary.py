@@ -32,6 +32,10 @@ class Severity(Word):
     def verdict(self) -> Verdict:
         return list(Verdict)[self.rank]
 
+    @property
+    def risky_or_worse(self) -> "Severity":
+        return Severity.RISKY if self is Severity.INFO else self
+
     @staticmethod
     def of(verdict: Verdict) -> "Severity":
         return list(Severity)[verdict.rank]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from numstab_core.results.origins import Origin
 from numstab_core.results.outcome import CHANGED_WHOLE, KL_P99, WORST_ERROR, Outcome
+from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity, Status, Verdict
 from numstab_core.results.wording import sqnr_text
@@ -148,6 +149,31 @@ def worse_at_its_task(output: Output) -> Words:
 
 
 ALWAYS_SAID = {far_if_logits.kind, worse_at_its_task.kind}
+
+
+@dataclass(frozen=True)
+class DoubtfulReference:
+    """An fp32 reference that overflows and yet gives a finite output, where float64 could not take its place."""
+
+    site: Site
+    reason: str  # for which it could not
+
+    @property
+    def location(self) -> Location:
+        return Location(module=self.site.module, op=self.site.op)
+
+
+DOUBTFUL_REFERENCE: RuleTable[DoubtfulReference] = RuleTable()
+
+
+@DOUBTFUL_REFERENCE.rule("overflow", Severity.RISKY, when=lambda _: True, basis="Unknown is never fine.")
+def doubtful_reference(case: DoubtfulReference) -> Words:
+    return Words(
+        f"{case.site} overflows in the fp32 reference too, so both outputs may be wrong in the same way. Checking "
+        f"that in fp64 failed: {case.reason.rstrip('.')}.",
+        "Scale that op's operand down, or try again where the model can run in fp64, such as with fewer or shorter "
+        "inputs.",
+    )
 
 
 def by_size_of_error(output: Output) -> Verdict:

@@ -56,7 +56,7 @@ def mismatch(pair: PairCase) -> Words:
 
 
 def risky_or_worse(pair: PairCase) -> Severity:
-    return max(sqnr_severity(pair.row["sqnr_db"], pair.thresholds), Severity.RISKY, key=lambda found: found.rank)
+    return sqnr_severity(pair.row["sqnr_db"], pair.thresholds).risky_or_worse
 
 
 def _diverges(pair: PairCase) -> bool:

@@ -51,7 +51,7 @@ def _figure(decibels: float) -> str:
 
 @PORT.rule(
     "divergence",
-    lambda module: max(module.severity, Severity.RISKY, key=lambda each: each.rank),
+    lambda module: module.severity.risky_or_worse,
     when=lambda module: module.is_other_mathematics,
     basis="Two orders of summing differ by a few dB more than either does from fp64. On other inputs, other "
     "mathematics can do any harm, so it is never safe.",
@@ -91,7 +91,7 @@ def _rounds_worse(module: PortedModule) -> bool:
 
 @PORT.rule(
     "precision",
-    lambda module: max(module.severity, Severity.RISKY, key=lambda each: each.rank),
+    lambda module: module.severity.risky_or_worse,
     when=_rounds_worse,
     basis="It loses a whole bit more than the reference does in the same format, and more than a few roundings cost.",
 )
@@ -152,7 +152,7 @@ def unusable(port: PortOutput) -> Words:
 
 @PORT_OUTPUT.rule(
     "output",
-    lambda port: Severity.RISKY if port.severity is Severity.INFO else port.severity,
+    lambda port: port.severity.risky_or_worse,
     when=lambda port: port.other_integers > 0.25 and (port.severity is Severity.INFO or not port.is_explained),
     basis="Rounding that leaves the other outputs sound changes an index only at a near tie.",
 )

@@ -37,4 +37,4 @@ def test_compare_names_the_first_divergence(tmp_path):
     assert (report["first_divergence"], report["unmatched"][0]["name"]) == ("y", "z")
     assert [t["cosine"] for t in report["tensors"]] == pytest.approx([1, -1])
     result = numstab("compare", tmp_path / "a.npz", tmp_path / "b.npz")
-    assert (result.exit_code, "They first part at y." in result.stdout) == (1, True)
+    assert (result.exit_code, "They first diverge at y." in result.stdout) == (1, True)

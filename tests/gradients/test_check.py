@@ -97,7 +97,7 @@ def test_a_kink_is_a_kink_and_no_failure(function):
         (lambda x: 1e-9 * x**2, "would pass anything"),
         (lambda x: x.softmax(-1).sum(), "would pass anything"),
         (lambda x: x + torch.tensor(np.random.default_rng().normal(size=(6, 6))), "too noisy"),
-        (torch.log, "NaN or infinite at these inputs"),
+        (torch.log, "NaN or infinite value"),
     ],
 )
 def test_what_cannot_be_decided_is_no_pass_and_no_failure(function, note):

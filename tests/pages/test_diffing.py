@@ -25,7 +25,7 @@ def test_two_models_are_run_and_the_form_comes_back_after_a_reload(llama, tmp_pa
     config = json.loads((llama / "config.json").read_text())
     (tmp_path / "port/config.json").write_text(json.dumps(config | {"hidden_act": "relu"}))
     app = reloaded(press(fill(form_for("Two models", llama), candidate=str(tmp_path / "port")), "Run both"), "Compare")
-    assert "They first part at model.layers.0.mlp.act_fn" in text_of(app).replace("`", "")
+    assert "They first diverge at model.layers.0.mlp.act_fn" in text_of(app).replace("`", "")
     assert "Out of date" not in text_of(app)
     for page in ("Timeline", "Op_types", "Heatmaps", None):
         assert "port against llama" in text_of(go_to(app, page))

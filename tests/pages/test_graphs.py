@@ -32,7 +32,7 @@ def test_two_graphs_are_compared(tmp_path):
     (path, _), (other, _) = attention(tmp_path / "a.onnx"), attention(tmp_path / "b.onnx", fill=-1)
     app = fill(visit("Compare"), compared="Two models", diff__kind="Id or folder", diff__place=str(path))
     app = press(upload(app, "candidate", {"b.onnx": other.read_bytes()}), "Run both")
-    assert "They first part at mask" in app.header[0].value
+    assert "They first diverge at mask" in app.header[0].value
 
 
 def test_the_stability_suite_says_that_it_takes_no_graph(tmp_path):

@@ -58,7 +58,7 @@ def test_a_model_that_can_be_run_is_run_unasked_and_its_output_decides():
 def test_the_cards_have_the_kl_that_plain_torch_gives(tmp_path):
     tiny_gpt2(tmp_path)
     app = fill(visit("Trade_offs", source=tmp_path, formats="fp8_e5m2"), weigh__text="abcdefg")
-    app = reloaded(press(app, "Weigh on these"))
+    app = reloaded(press(app, "Run on these inputs"))
     model, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.arange(1, 8)[None]
     with torch.no_grad():
         before = model(ids).logits.double().log_softmax(-1)
@@ -119,7 +119,7 @@ def test_shards_wait_for_the_missing_one_but_do_not_hold_up_another_file():
 def test_files_that_open_apart_say_so_show_the_worst_and_can_be_joined(names, steps):
     app = upload(visit(formats="fp16"), "open", list(zip(names, map(weights, (1, 2, 7e4)), strict=True)))
     assert app.header[0].value.endswith(f"{names[2]}: The weights are unsafe in fp16.")
-    assert "These 3 files were opened apart" in text_of(app)
+    assert "These 3 files were opened separately" in text_of(app)
     assert text_of(app).count("` The weights are safe in fp16.") == 2
     app = press(app, "Join them as the steps of one run")
     assert f"{names[2]} as step {steps[2]:,}." in text_of(app)
@@ -194,7 +194,7 @@ def test_an_untyped_array_is_read_as_chosen():
 
 
 @pytest.mark.parametrize(
-    ("page", "words"), [("Training", "no steps of training"), ("Tensor_history", "no tensor history")]
+    ("page", "words"), [("Training", "no steps of training"), ("Tensor_history", "not a tensor history")]
 )
 def test_a_file_that_a_page_cannot_draw_gets_a_message(page, words):
     (info,) = upload(visit(page), "open", {"w.safetensors": BIG}).info
@@ -256,7 +256,7 @@ def test_a_run_never_speaks_for_weights_that_it_did_not_load(tmp_path):
     (tmp_path / "pytorch_model.bin").rename(tmp_path / "ema.pt")
     app = visit(source=tmp_path)
     assert "The weights are" in app.header[0].value
-    assert "are no part of the model that its config builds" in text_of(app)
+    assert "are not part of the model that its config builds" in text_of(app)
 
 
 def test_a_config_with_too_few_layers_is_not_run(tmp_path):

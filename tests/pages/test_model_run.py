@@ -104,7 +104,8 @@ def test_saved_traces_and_trackers_open_on_every_page(page, tmp_path):
 def test_a_comparison_names_the_first_divergence_and_opens_its_error_map():
     app = press(visit("Compare"), "Compare the example")
     assert (
-        app.header[0].value == "Faulty export against Example transformer: They first part at layers.3.attn.out.weight."
+        app.header[0].value
+        == "Faulty export against Example transformer: They first diverge at layers.3.attn.out.weight."
     )
     app.query_params["tensor"] = "layers.3.attn.out.weight"
     assert "Each cell shows the worst of 2 by 2 elements" in text_of(settled(app.switch_page("pages/Heatmaps.py")))
@@ -124,7 +125,7 @@ def test_uploaded_data_serves_model_run_fix_and_stability(tmp_path):
     app = fill(visit("Model_run"), run__kind="Id or folder", run__place=str(tmp_path))
     app = press(upload(app, "run:data", {"prompts.txt": "\n".join(tiny.words(5)).encode()}), "Run")
     text = text_of(app).replace("\\", "")
-    assert all(part in text for part in ("At its task: perplexity", "70 tokens say little", "Data: `prompts.txt`"))
+    assert all(part in text for part in ("At its task: perplexity", "70 tokens says little", "Data: `prompts.txt`"))
     assert {"Worst inputs", "Error by position", "Tokens that moved most"} <= {each.value for each in app.subheader}
     assert set(app.dataframe[-3].value["input"]) < set(tiny.words(5))
     assert "Searched on 3 batches" in text_of(press(go_to(app, "Fix"), "Find a fix"))

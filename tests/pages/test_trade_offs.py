@@ -53,7 +53,7 @@ def test_pins_and_prompts_stay_with_their_model(tmp_path):
     tiny_gpt2(tmp_path)
     app = fill(visit("Trade_offs", source=EXAMPLE), pins="lm_head.weight = keep", weigh__text="MINE")
     assert app.warning[0].value.startswith("Out of date")
-    first = tab_of(press(app, "Weigh on these")).answer().token
+    first = tab_of(press(app, "Run on these inputs")).answer().token
     assert ("Text: `MINE`" in text_of(app), app.text_area(key="pins").value) == (True, "lm_head.weight = keep")
     go_to(app, "Training").text_input(key="typed").set_value(str(tmp_path))
     app = go_to(press(app, "Open"), "Trade_offs")
@@ -71,7 +71,7 @@ def test_a_cancelled_weighing_shows_no_weight_error_in_its_place_and_can_be_done
     assert app.info[0].value == "Cancelled: Weighing Example transformer."
     assert "weight SQNR" not in text_of(app)
     gate.touch()
-    assert "an estimated KL" in text_of(press(app, "Weigh it"))
+    assert "an estimated KL" in text_of(press(app, "Run the model"))
 
 
 def test_the_converted_file_holds_the_mix_and_mxfp4_is_only_analysed(dump):

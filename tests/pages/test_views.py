@@ -119,7 +119,7 @@ def test_a_training_checkpoint_says_that_only_its_optimizer_does_not_fit(tmp_pat
     np.savez(path := tmp_path / "x.npz", **state, **{"model.attn.q.weight": values})
     headline = "The tensors are unsafe in fp16. The weights alone are safe in all."
     assert headline in text_of(visit(source=path, formats="fp16"))
-    assert "optimizer fares worst:** 1 of 1 are above" in text_of(visit("Op_types", source=path, by="role"))
+    assert "optimizer fares worst:** 1 of 1 tensor is above" in text_of(visit("Op_types", source=path, by="role"))
     app = visit("Heatmaps", source=path, formats="fp16")
     assert app.dataframe[0].value["name"].tolist() == ["model.attn.q.weight"]
     assert "leaves out 1 risky or unsafe tensor" in text_of(app)
@@ -144,3 +144,10 @@ def test_among_very_many_tensors_one_is_found_by_a_part_of_its_name(tmp_path):
     assert "`experts.2000.w` · fp32" in text_of(app)
     assert "`experts.77.w` · fp32" in text_of(settled(app.text_input(key="tensor").set_value("S.77.") and app))
     assert "No tensor has that" in text_of(settled(app.text_input(key="tensor").set_value("router") and app))
+
+
+@pytest.mark.parametrize("page", ["Timeline", "Heatmaps"])
+def test_a_tensor_that_no_tool_puts_in_8_bits_reads_not_judged_there(page, example_file):
+    rows = visit(page, source=example_file, formats="fp8_e4m3").dataframe[0].value
+    verdicts = rows.set_index("name")["verdict"]
+    assert (verdicts["norm.weight"], verdicts["lm_head.weight"]) == ("not judged", "risky")

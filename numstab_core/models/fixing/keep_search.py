@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -55,16 +56,23 @@ class Searching:
     shortfall: Callable[[Trial], tuple[bool, float]]  # whether it fails, and the share of the budget that it uses
 
 
-def best_keeping(asked: Searching, plain: Trial, rounds: int, prunings: int, last_resort: int) -> Trial | None:
+class Kept(NamedTuple):
+    trial: Trial | None
+    ending: str = ""  # if keeping everything in fp32 was tried and led to no fix, a clause that says why
+
+
+def best_keeping(asked: Searching, plain: Trial, rounds: int, prunings: int, last_resort: int) -> Kept:
     """The smallest fix that was found to work, or else the nearest. The numbers are of runs, for each stage."""
     search = _Search(asked.structure, plain)
     tried = [(fix, trial) for fix, trial in islice(search.rounds(asked, plain), rounds) if trial.outcome.scored]
     best = min(tried, key=lambda pair: asked.shortfall(pair[1]), default=None)
     if last_resort and asked.shortfall(plain)[0] and (best is None or asked.shortfall(best[1])[0]):
         trial = asked.trace(search.precision(widest := everything(asked.structure)))
-        best, prunings = (best, 0) if asked.shortfall(trial)[0] else ((widest, trial), last_resort)
+        if asked.shortfall(trial)[0]:
+            return Kept(best[1] if best else None, "the model misses the budget even with all its modules in fp32")
+        best, prunings = (widest, trial), last_resort
     if best is None or asked.shortfall(best[1])[0]:
-        return best[1] if best else None
+        return Kept(best[1] if best else None)
     found, aim, runs = best[1], max(AIM, asked.shortfall(best[1])[1]), iter(range(prunings))
 
     def works(fix: Widening) -> bool | None:
@@ -77,10 +85,17 @@ def best_keeping(asked: Searching, plain: Trial, rounds: int, prunings: int, las
         found = found if fails or used > (aim if search.uses_the_format(found) else 1) else trial
         return found is trial
 
-    prune(asked.structure, best[0], works)
+    is_finished = prune(asked.structure, best[0], works)
     if search.uses_the_format(found):
-        return found
-    return min((trial for _, trial in tried), key=asked.shortfall, default=None)
+        return Kept(found)
+    back = f"back to {search.format.name}"
+    ending = (
+        f"but nothing that the search then took {back} stayed within the budget"
+        if is_finished
+        else f"but the search ran out of runs before it had tried taking each one {back}, so a fix may still exist"
+    )
+    nearest = min((trial for _, trial in tried), key=asked.shortfall, default=None)
+    return Kept(nearest, f"the model passes with all its modules in fp32, {ending}")
 
 
 class _Search:

@@ -1,9 +1,9 @@
 """The plan: the cheapest fix that lets a model run in fp16 or bf16, verified by running its code. See docs/fixes.md."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any
 
 from numstab_core.backends.torch.devices import parse_device
@@ -20,10 +20,11 @@ from numstab_core.execution.precision import Precision, expand_recipe
 from numstab_core.execution.records import OpRecord, by_site
 from numstab_core.execution.runner import Runner
 from numstab_core.execution.sweep import are_few, outcome_of, worst_batches
+from numstab_core.models.defaults import MAX_KL
 from numstab_core.models.fixing import precisions
 from numstab_core.models.fixing.budget import Budget, budget_for, check_budget
 from numstab_core.models.fixing.keep_search import Searching, best_keeping
-from numstab_core.models.fixing.plan import HEADROOM_BITS, MAX_KL, Plan
+from numstab_core.models.fixing.plan import HEADROOM_BITS, Plan
 from numstab_core.models.fixing.ranking import Description, Priced, evidence_for, priced, ranked, why_none
 from numstab_core.models.fixing.rescaling import find_rescale
 from numstab_core.models.fixing.verifying import NOT_FINITE, Verified, verify
@@ -32,11 +33,12 @@ from numstab_core.models.loading.resolve import resolve_any
 from numstab_core.models.loading.subject import GraphSubject, Subject
 from numstab_core.models.tasks.registry import Judging
 from numstab_core.models.tasks.scoring import OwnMetric
-from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.numerics.formats import FP64, MODEL_FORMATS
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
+from numstab_core.rules.outputs import DOUBTFUL_REFERENCE, DoubtfulReference
 from numstab_core.rules.rule import Location
 from numstab_core.rules.running.origins import ORIGIN, FirstSpoilt
 from numstab_core.rules.task_measures import LIMITS
@@ -94,6 +96,16 @@ class _Proposal:
     counted: frozenset[Site]  # the ops whose peaks reach the output
 
 
+@dataclass(frozen=True)
+class _Found:
+    proposals: list[_Proposal]
+    ending: str  # as in `Kept`
+    overflow: Site | None  # of the fp32 reference itself
+
+
+_Runs = list[tuple[Verified, Verified | None]]  # of each proposal, on the searched and on the held-out batches
+
+
 def plan_for(
     subject: Subject | GraphSubject,
     format: str,
@@ -113,24 +125,42 @@ def plan_for(
     with isolated(effort.device):
         runner = TorchRunner(subject, effort.device)
         searched, unseen = (runner.with_batches(part) for part in (subject.batches[:half], subject.batches[half:]))
-        budget, proposals = _search(subject, searched, format, max_kl, min_sqnr_db, progress)
-        tried = [proposal.precision for proposal in proposals]
-        on_searched = verify(searched, subject.task, tried, part_of(progress, 0.8, 0.9, "Verifying the fixes"))
-        held_out = verify(unseen, subject.task, tried, part_of(progress, 0.9, 1, "Verifying on held-out inputs"))
-    fixes = [
-        _fix(proposal, on_searched[index], held_out[index] if held_out else None, budget, Structure(runner.model))
-        for index, proposal in enumerate(proposals)
-    ]
-    runs = on_searched[0], held_out[0] if held_out else None
-    evidence = evidence_for(subject, *runs, runner.place(tried[0]), "by running the code itself")
-    evidence = " ".join(filter(None, (why_none(format, fixes), evidence)))
+        budget, found = _search(subject, searched, format, max_kl, min_sqnr_db, progress)
+        tried = [proposal.precision for proposal in found.proposals]
+
+        def verified(wider: Runner | None) -> _Runs:
+            first = verify(searched, subject.task, tried, part_of(progress, 0.8, 0.9, "Verifying the fixes"), wider)
+            rest = verify(unseen, subject.task, tried, part_of(progress, 0.9, 1, "Verifying on held-out inputs"), wider)
+            return list(zip_longest(first, rest))
+
+        runs, of_reference, flaw = _against_a_sound_reference(subject, effort, found.overflow, verified)
+    structure = Structure(runner.model)
+    fixes = [_fix(proposal, *own, budget, structure, flaw) for proposal, own in zip(found.proposals, runs, strict=True)]
+    evidence = evidence_for(subject, *runs[0], runner.place(tried[0]), "by running the code itself")
+    why = "" if flaw else why_none(format, fixes, found.ending)
+    evidence = " ".join(filter(None, (of_reference, why, evidence)))
     size = stored_bytes(runner.model)
     return Plan(subject.label, format, budget.max_kl, budget.min_sqnr_db, size, ranked(fixes, format), evidence)
 
 
+def _against_a_sound_reference(
+    subject: Subject, effort: Effort, overflow: Site | None, verified: Callable[[Runner | None], _Runs]
+) -> tuple[_Runs, str, str]:
+    """In fp64 if fp32 overflows. With the runs come a sentence on the reference, and the flaw of a doubtful one."""
+    if overflow is None:
+        return verified(None), "", ""
+    try:
+        checked_forecast(subject.label, subject.model, subject.batches, replace(effort, reference=FP64))
+        runs = verified(TorchRunner(subject, effort.device, FP64))
+    except NumstabError as error:
+        doubt = DOUBTFUL_REFERENCE.choose(DoubtfulReference(overflow, str(error)))
+        return verified(None), f"{doubt.message} {doubt.advice}", "It is unverified, as the fp32 reference overflows."
+    return runs, f"{overflow} overflows in fp32 too, so the fixes were verified against fp64.", ""
+
+
 def _search(
     subject: Subject, runner: TorchRunner, format: str, max_kl: float, min_sqnr_db: float | None, progress: Progress
-) -> tuple[Budget, list[_Proposal]]:
+) -> tuple[Budget, _Found]:
     """On the few batches on which a plain cast does worst."""
     whole = None
     if not are_few(positions := subject.positions[: len(runner.batches)]):
@@ -146,10 +176,9 @@ def _search(
         )
     budget, structure = budget_for(baseline.scorer.extent, max_kl, min_sqnr_db), Structure(runner.model)
     other = next(name for name in MODEL_FORMATS if name != format)
-    return budget, [
-        *_proposals(baseline, whole, structure, format, budget, _RUNS_IN_ASKED_FORMAT, part_of(progress, 0.1, 0.6)),
-        *_proposals(baseline, whole, structure, other, budget, _RUNS_IN_OTHER, part_of(progress, 0.6, 0.8)),
-    ]
+    own = _proposals(baseline, whole, structure, format, budget, _RUNS_IN_ASKED_FORMAT, part_of(progress, 0.1, 0.6))
+    others = _proposals(baseline, whole, structure, other, budget, _RUNS_IN_OTHER, part_of(progress, 0.6, 0.8))
+    return budget, _Found(own.proposals + others.proposals, own.ending, own.overflow or others.overflow)
 
 
 def _proposals(
@@ -160,7 +189,7 @@ def _proposals(
     budget: Budget,
     runs: tuple[int, int, int],
     progress: Progress,
-) -> Iterator[_Proposal]:
+) -> _Found:
     """The plain cast; and unless that will do, a rescaling and the best of what keeps modules in fp32.
 
     A few batches cannot show a share of changed labels, so the metrics come from those of `whole`, if given.
@@ -192,21 +221,21 @@ def _proposals(
         sites = by_site(blame.shares).values()
         return [ops[0] for ops in sites if sum(map(blame.shares.__getitem__, ops)) > _NOTABLE_SHARE]
 
-    yield proposal(plain := trace(precisions.casting(format)))
+    proposals = [proposal(plain := trace(precisions.casting(format)))]
     if found := find_rescale(structure, plain):
         outcome = outcome_of(baseline.runner, baseline.task, rescaled := precisions.rescaling(format, found[0]))
         if outcome.harm < plain.outcome.harm or budget.used(outcome) <= 1:
-            yield _Proposal(rescaled, outcome, found[1], frozenset(plain.counted_sites()))
-    if keeping := best_keeping(Searching(structure, budget, trace, culprits, shortfall), plain, *runs):
-        yield proposal(keeping)
+            proposals.append(_Proposal(rescaled, outcome, found[1], frozenset(plain.counted_sites())))
+    keeping, ending = best_keeping(Searching(structure, budget, trace, culprits, shortfall), plain, *runs)
+    return _Found(proposals + ([proposal(keeping)] if keeping else []), ending, plain.overflow_in_reference())
 
 
 def _fix(
-    proposal: _Proposal, searched: Verified, held_out: Verified | None, budget: Budget, structure: Structure
+    proposal: _Proposal, searched: Verified, held_out: Verified | None, budget: Budget, structure: Structure, flaw: str
 ) -> Priced:
     precision = proposal.precision
     kind, summary, modules = precisions.describe(precision)
     peak = max((peak for site, peak in searched.swept.highest_peaks().items() if site in proposal.counted), default=0.0)
     headroom = min(proposal.headroom_bits, headroom_bits(peak, precision.narrow))
     description = Description(kind, summary, structure.in_order(modules), python_code(precision))
-    return priced(precision, description, searched, held_out, budget, headroom)
+    return priced(precision, description, searched, held_out, budget, headroom, flaw)

@@ -14,17 +14,21 @@ def everything(structure: Structure) -> Widening:
     return Widening(frozenset(structure.callees("")), own_ops=frozenset([""]))
 
 
-def prune(structure: Structure, start: Widening, works: Callable[[Widening], bool | None]) -> None:
-    """`works` runs a fix, or gives None once there are no runs left. The last that worked is the smallest."""
+def prune(structure: Structure, start: Widening, works: Callable[[Widening], bool | None]) -> bool:
+    """Says whether it tried every module.
+
+    `works` runs a fix, or gives None once there are no runs left. The last that worked is the smallest.
+    """
     current, settled = start, set[str]()
     while names := sorted(current.modules - settled, key=lambda name: (-_cost(structure, current, name), name)):
         settled.add(names[0])
         for smaller in _smaller(structure, current, names[0]):
             if (verdict := works(smaller)) is None:
-                return
+                return False
             if verdict:
                 current = smaller
                 break
+    return True
 
 
 def _cost(structure: Structure, fix: Widening, name: str) -> int:

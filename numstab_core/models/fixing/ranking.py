@@ -10,6 +10,7 @@ from numstab_core.models.fixing.verifying import Verified
 from numstab_core.models.loading.subject import Judged
 
 _MOSTLY_FP32 = 0.5  # of the matmul work; beyond it, a fix has lost the point of the format
+_ENOUGH_HELD_OUT = 4  # batches. A fix for Piper kept 43 dB on the few that were held out, and 8 dB on the next.
 
 
 class Description(NamedTuple):
@@ -75,16 +76,16 @@ def evidence_for(subject: Judged, searched: Verified, held_out: Verified | None,
         if held_out
         else f"With just {size(searched)}, nothing was held out, so the fix may fail on other inputs. Give several."
     )
+    if held_out and len(held_out.swept.tallies) < _ENOUGH_HELD_OUT:
+        checked += " With so few held out, the fix may fail on the next input. Give more before you rely on it."
     return " ".join((checked, f"Run {place}.", *subject.notes, *searched.outcome.extent.notes))
 
 
-def why_none(format: str, fixes: list[Priced]) -> str:
+def why_none(format: str, fixes: list[Priced], ending: str = "") -> str:
+    """`ending` is the search's own reason, if it has one."""
     own = [each for each in fixes if each.fix.format == format]
     if any(each.fix.met for each in own):
         return ""
     if any(each.searched_well for each in own):
         return f"In {format}, what passed the search failed on the held-out inputs. Put those in the first half."
-    return (
-        f"In {format}, the search ended with all of the model in fp32, and nothing that it then took back to {format} "
-        "stayed within the budget."
-    )
+    return f"In {format}, {ending or 'none of the fixes that were tried passes on all of the searched inputs'}."

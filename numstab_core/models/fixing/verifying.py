@@ -22,8 +22,10 @@ class Verified:
     outcome: Outcome
 
 
-def verify(runner: Runner, task: Task, precisions: Sequence[Precision], progress: Progress) -> list[Verified]:
-    """One for each precision, or none if there is no batch."""
+def verify(
+    runner: Runner, task: Task, precisions: Sequence[Precision], progress: Progress, wider: Runner | None = None
+) -> list[Verified]:
+    """One for each precision, or none if there is no batch. `wider` is the same model, to be the reference."""
     if not (total := len(runner.batches)):
         return []
 
@@ -33,7 +35,7 @@ def verify(runner: Runner, task: Task, precisions: Sequence[Precision], progress
         progress(len(sweeps[0].tallies) / total, f"{len(sweeps[0].tallies):,} of {total:,}")
 
     writer, found = writer_for(runner, task), []
-    for swept in sweep(runner, task, precisions, report):
+    for swept in sweep(runner, task, precisions, report, wider and wider.with_batches(runner.batches)):
         outcome = task.outcome(swept.tallies)
         if writer and task.written_batches is None and outcome.scored:
             outcome = writer.add_to(outcome, swept.precision)[0]

@@ -34,6 +34,8 @@ def graph_inputs(declared: Sequence[Declared], companions: Companions, style: Te
     labels = inputs.labels or [f"batch {number:,}" for number in range(1, len(inputs.batches) + 1)]
     given = [_checked(declared, batch, label) for batch, label in zip(inputs.batches, labels, strict=True)]
     batches = [made_up.completed(declared, batch, axes, seed) for seed, batch in enumerate(given)]
+    for batch, label in zip(batches, labels, strict=True):
+        _check_not_empty(batch, label)
     lacking = [each.name for each in declared if any(each.name not in batch for batch in given)]
     invented = [name for name in lacking if not (given[0] and made_up.is_implied(name))]
     shapes = [f"{name} {list(batches[0][name].shape)}" for name in invented[:6]]
@@ -160,6 +162,14 @@ def _checked(declared: Sequence[Declared], batch: Arrays, label: str) -> Arrays:
             raise NumstabError(f"{label} has {name}, but the graph takes {_listed(declared)}.")
         found[name] = _fitted(by_name[name], value, label) if by_name[name].dtype else value
     return found
+
+
+def _check_not_empty(batch: Arrays, label: str) -> None:
+    """One input may be, as a cache is at first."""
+    main = {name: x for name, x in batch.items() if isinstance(x, np.ndarray) and not made_up.is_implied(name)}
+    if main and not any(x.size for x in main.values()):
+        name = next(iter(main))
+        raise NumstabError(f"In {label}, {name} is empty: its shape is {list(main[name].shape)}. Give it some values.")
 
 
 def _fitted(wanted: Declared, value: Any, label: str) -> Any:

@@ -151,7 +151,9 @@ class Study:
         schemes = list(self.settings.schemes.values())
         if any(is_calibrated(scheme.activations) for scheme in schemes):
             return calibrated(self._calibrating, schemes)[1]
-        return Calibration(weights=fused_ranges(self._calibrating.model, self.contents.layers))
+        return Calibration(
+            weights=fused_ranges(self._calibrating.model, self.contents.layers, (each.weights for each in schemes))
+        )
 
     def _formats(self, group: str, layer: Layer, name: str) -> LayerFormats:
         scheme = self.settings.schemes[name]

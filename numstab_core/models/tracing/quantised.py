@@ -1,6 +1,6 @@
 """Turns a scheme into the Precision of one model, which takes a look at how that model runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ from numstab_core.execution.precision import IN_FP32, IN_TF32, Precision, expand
 from numstab_core.execution.schemes import Scheme, activations_name, is_calibrated, parse_scheme
 from numstab_core.numerics.formats import MODEL_FORMATS, TF32
 from numstab_core.numerics.scaled.grid import Range
-from numstab_core.numerics.scaled.targets import Scaled
+from numstab_core.numerics.scaled.targets import Scaled, Target
 from numstab_core.results.vocabulary import Recipe
 
 _MOST_CALIBRATED = 64  # batches
@@ -114,16 +114,14 @@ def calibrated(runner: TorchRunner, schemes: Sequence[Scheme]) -> tuple[list[Lay
     layers, model = layers_of(runner.model, seen.forms, seen.computed), runner.model
     attention = [name for name, side in seen.caches if side and _keeps_a_cache(model, name)]
     caches = {name: (seen.caches[name, 0], seen.caches[name, 1]) for name in attention}
-    is_nv = any(isinstance(scheme.weights, Scaled) and scheme.weights.rule == "nv" for scheme in schemes)
-    return layers, Calibration(
-        seen.inputs,
-        caches,
-        fused_ranges(model, [each for each in layers if each.weight not in seen.computed]) if is_nv else {},
-    )
+    stored = [each for each in layers if each.weight not in seen.computed]
+    return layers, Calibration(seen.inputs, caches, fused_ranges(model, stored, (each.weights for each in schemes)))
 
 
-def fused_ranges(model: Any, layers: Sequence[Layer]) -> dict[str, Range]:
-    """A fused kernel has one of NVFP4's outer scales for all its layers."""
+def fused_ranges(model: Any, layers: Sequence[Layer], formats: Iterable[Target]) -> dict[str, Range]:
+    """A fused kernel has one of NVFP4's outer scales for all its layers. For other formats, no weight is read."""
+    if not any(isinstance(format, Scaled) and format.rule == "nv" for format in formats):
+        return {}
     found: dict[str, Range] = {}
     for group in fused_groups(layers, with_experts=False).values():
         ends = [

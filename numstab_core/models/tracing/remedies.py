@@ -12,7 +12,7 @@ from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Status, Verdict
 from numstab_core.rules.outputs import Output, by_size_of_error
 from numstab_core.rules.running.causes import CAUSES
-from numstab_core.rules.running.ops import Tried
+from numstab_core.rules.running.remedies import TriedRemedies
 
 
 def with_tried_advice(findings: list[Finding], baseline: Baseline, trial: Trial, output: Output) -> list[Finding]:
@@ -36,7 +36,7 @@ def with_tried_advice(findings: list[Finding], baseline: Baseline, trial: Trial,
     if precision.format in MODEL_FORMATS:
         swapped = expand_recipe(precision.recipe, next(name for name in MODEL_FORMATS if name != precision.format))
         other = swapped.format if _has_room(trial, swapped.narrow, output) and is_safe(baseline.run(swapped)) else None
-    tried = replace(first, advice=f"{first.advice} {Tried(other, keeping_helps).advice}".strip())
+    tried = replace(first, advice=f"{first.advice} {TriedRemedies(other, keeping_helps).advice}".strip())
     return [tried if finding is first else finding for finding in findings]
 
 

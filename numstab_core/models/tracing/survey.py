@@ -1,7 +1,6 @@
 """Traces a model under any number of Precisions: a verdict from all its batches, and blame from the worst few."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from numstab_core.backends.torch.isolation import isolated
@@ -11,8 +10,7 @@ from numstab_core.backends.torch.runner import TorchRunner
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress, part_of
-from numstab_core.execution import op_names
-from numstab_core.execution.baseline import Baseline, recorded_baseline
+from numstab_core.execution.baseline import Baseline, overflows_on_both_sides, recorded_baseline
 from numstab_core.execution.precision import Precision, expand_recipe
 from numstab_core.execution.runner import Runner
 from numstab_core.execution.sweep import Sweep, are_few, sweep, worst_batches
@@ -23,13 +21,13 @@ from numstab_core.models.tracing.graphs import on_graph
 from numstab_core.models.tracing.quantised import Quantised, Quantising, quantised_on
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS
 from numstab_core.results.run import Run
-from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.sites import Site
+from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_first, worst_verdict
 from numstab_core.results.vocabulary import Recipe, Role, Verdict
-from numstab_core.rules.outputs import OUTPUT, Output
+from numstab_core.rules.outputs import DOUBTFUL_REFERENCE, OUTPUT, DoubtfulReference, Output
 
 SURVEYED = len(Recipe) * len(MODEL_FORMATS)
 _SWEEP_SHARE = 0.6  # of the progress bar
-_NEAR_THE_END_OF_FP32 = 2.0**120
 
 
 def survey(subject: Subject | GraphSubject, effort: Effort, progress: Progress) -> dict[str, Run]:
@@ -57,18 +55,28 @@ def trace_each(
 ) -> dict[str, Run]:
     """By name, in their order. They share the reference's runs. Gradients are traced too if `effort` allows."""
     runs = _traced(subject, candidates, effort, thresholds, progress)
-    if isinstance(subject, Subject) and effort.reference is FP32 and any(map(_overflows_on_both_sides, runs.values())):
-        with suppress(NumstabError):  # it does not fit, or cannot run in float64
-            return _traced(subject, candidates, replace(effort, reference=FP64), thresholds, progress)
-    return runs
+    site = next(filter(None, map(_overflow_in_reference, runs.values())), None)
+    if site is None or not isinstance(subject, Subject) or effort.reference is not FP32:
+        return runs
+    try:
+        return _traced(subject, candidates, replace(effort, reference=FP64), thresholds, progress)
+    except NumstabError as error:  # it does not fit, or cannot run in float64
+        doubt = DOUBTFUL_REFERENCE.choose(DoubtfulReference(site, str(error)))
+        return {name: _with_finding(run, doubt) for name, run in runs.items()}
 
 
-def _overflows_on_both_sides(run: Run) -> bool:
-    """Then the two can agree on a finite output that is wrong, and only float64 can tell."""
-    ops = run.table[(run.table["role"] == Role.ACTIVATION) & (run.table["dtype"] != "fp16")]  # which overflows alone
-    ops = ops[ops["inf"] > ops["mismatched"]]
-    grows = ops["op"].isin(op_names.GROWING | {"pow"}) | (ops["max"] > _NEAR_THE_END_OF_FP32)
-    return run.verdict != Verdict.UNSAFE and bool(grows.any())
+def _overflow_in_reference(run: Run) -> Site | None:
+    """A run that is unsafe needs no second opinion."""
+    ops = run.table[(run.table["role"] == Role.ACTIVATION) & (run.table["inf"] > 0)]
+    for row in ops.to_dict("records") if run.verdict != Verdict.UNSAFE else ():
+        if overflows_on_both_sides(row["op"], row["dtype"], row["max"], row["inf"], row["mismatched"]):
+            return Site(row["module"], row["op"], row["line"])
+    return None
+
+
+def _with_finding(run: Run, finding: Finding) -> Run:
+    verdicts = {format: worst_verdict([own, verdict_of([finding])]) for format, own in run.verdicts.items()}
+    return replace(run, findings=worst_first([*run.findings, finding]), verdicts=verdicts)
 
 
 def _traced(

@@ -53,8 +53,8 @@ def trace(
 
     A model computes in "fp16" or "bf16", or with its products in "tf32". Any other format that `scan` takes, or a
     scheme such as "W4A16", quantises its linear layers, convolutions and experts. `activations` and `kv_cache` are
-    formats for their inputs, and for attention's keys and values. `keep` has patterns of layers that stay wide; with !
-    in front, of ones that do not.
+    formats for their inputs, and for attention's keys and values. `keep` has patterns of layers that stay unquantised;
+    with ! in front, of ones that do not.
 
     `output_kind` says that the output is "logits", "values", "embeddings" or "scores". `metric` takes the reference's
     and the candidate's output for a batch, and gives a number that counts in the verdict.

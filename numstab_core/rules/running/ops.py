@@ -256,21 +256,3 @@ DRIFT: RuleTable[Drift] = RuleTable()
 )
 def astray(op: Drift) -> Words:
     return Words(f"{op.site} is the first op to diverge from the reference.", LOOK_OUTSIDE)
-
-
-@dataclass(frozen=True)
-class Tried:
-    """The remedies that were run for a trace's first finding."""
-
-    other_format: str | None  # in which the model is safe as it is
-    keeping_helps: bool | None  # None if the finding does not advise that
-
-    @property
-    def advice(self) -> str:
-        keeping = {
-            None: "",
-            True: "With that module in fp32 and all other ops still rounded, the output was safe.",
-            False: "Keeping only that module in fp32 was tried, and is not enough. `numstab plan` finds the rest.",
-        }[self.keeping_helps]
-        other = f"Or use {self.other_format}, which was safe on the traced inputs." if self.other_format else ""
-        return " ".join(filter(None, (keeping, other)))

@@ -4,11 +4,9 @@ import math
 from dataclasses import dataclass
 
 from numstab_core.numerics.formats import FORMATS, FP32
-from numstab_core.results.origins import Cause, Origin
+from numstab_core.results.origins import DIVISIONS, Cause, Origin
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import Location, RuleTable, Words
-
-_DIVISIONS = ("div", "rdiv", "reciprocal", "divide", "true_divide")
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ def overflow(op: FirstSpoilt) -> Words:
 @ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _is(Cause.DOMAIN, op), basis=_TRIED)
 def outside_its_domain(op: FirstSpoilt) -> Words:
     site, maker = op.origin.site, op.origin.rounded_in
-    what = "divides by" if site.op in _DIVISIONS else "has no finite value at"
+    what = "divides by" if site.op in DIVISIONS else "has no finite value at"
     advice = "Keep its operand away from that value, with a clamp or an epsilon that the format can hold."
     if maker and maker.op == "softmax" and site.op == "log":
         advice = "Use log_softmax."

@@ -54,8 +54,8 @@ def scale_window(
         )
         if best < plain_rounding_db(format) - _HEALTHY_DB:
             advice = (
-                f"A loss scale of {power_text(middle)} is the best there is, yet the smallest gradients have an SQNR of only "
-                f"{best:.0f} dB: the gradients span a wider range than {format.name} does."
+                f"A loss scale of {power_text(middle)} is the best there is, yet the smallest gradients have an "
+                f"SQNR of only {best:.0f} dB: the gradients span a wider range than {format.name} does."
             )
         return ScaleWindow(low, high, middle, advice)
     return ScaleWindow(None, None, None, advice)

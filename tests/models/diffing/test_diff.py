@@ -35,7 +35,7 @@ def faulty(run):
         (ports.missing_bias, f"{LAYERS}.1.self_attn.v_proj", "the candidate has no bias"),
         (ports.transposed, f"{LAYERS}.2.self_attn.o_proj", "It is the reference transposed"),
         (ports.swapped_weights, f"{LAYERS}.0.mlp.gate_proj", "The weights differ"),
-        (ports.swapped_in_code, f"{LAYERS}.2.mlp", "hands to model.layers.2.mlp.act_fn"),
+        (ports.swapped_in_code, f"{LAYERS}.2.mlp", "passes to model.layers.2.mlp.act_fn"),
         (ports.mask_off_by_one, f"{LAYERS}.2.self_attn", "is right only at 23 of 24"),
         (ports.scaled_result, f"{LAYERS}.1.mlp", "times 0.5"),
     ],
@@ -302,6 +302,6 @@ def test_the_command_finds_a_changed_config_and_its_result_opens_again(stored, t
         "--fail-on",
         "risky",
     )
-    assert (done.exit_code, f"They first part at {LAYERS}.0.mlp.act_fn." in done.stdout) == (1, True)
+    assert (done.exit_code, f"They first diverge at {LAYERS}.0.mlp.act_fn." in done.stdout) == (1, True)
     assert faulty(ns.load(tmp_path / "d.numstab")) == [f"{LAYERS}.{n}.mlp.act_fn" for n in (0, 1)]
     assert "Give a candidate" in numstab("diff", stored[0]).stderr

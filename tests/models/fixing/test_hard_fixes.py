@@ -75,7 +75,7 @@ def test_only_the_ops_between_the_layers_are_widened(wrap):
 
 def test_where_nothing_can_stay_narrow_the_plan_says_so():
     plan = ns.plan(failures.Chain(wave=torch.sin), 1e4 + torch.arange(64) / 7, "fp16")
-    assert (plan.met, "nothing that it then took back to fp16" in plan.evidence) == (False, True)
+    assert (plan.met, "nothing that the search then took back to fp16" in plan.evidence) == (False, True)
 
 
 def overflowing_llama():
@@ -100,6 +100,6 @@ def test_a_rescale_that_is_not_all_in_the_weights_refuses_to_be_saved(tmp_path):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
     model[0].weight.data *= 2e4
     fix = next(fix for fix in ns.plan(model, 3 * torch.randn(16, 8)).fixes if fix.kind == "rescale")
-    assert "refuses to be saved" in fix.summary
+    assert "cannot be saved" in fix.summary
     with pytest.raises(RuntimeError, match="apply it after each load"):
         torch.save(applied(fix.code, model).state_dict(), tmp_path / "weights.pt")

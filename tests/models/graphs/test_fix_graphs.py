@@ -111,7 +111,7 @@ def test_a_plain_conversion_refuses_to_make_a_constant_infinite(tmp_path):
 def test_what_cannot_be_written_is_refused(tmp_path):
     path, other = rms_norm(tmp_path / "model.onnx", 300), attention(tmp_path / "other.onnx")[0]
     for source, options, message in (
-        (path, {}, "Say fp16"),
+        (path, {}, "Use fp16"),
         (other, {"plan": ns.plan(path)}, "made for another graph"),
         (path, {"plan": ns.plan(*failures.feed_forward_overflow())}, "for a torch model"),
         ({"w": normal(4)}, {"format": "fp16"}, "Only an ONNX model"),

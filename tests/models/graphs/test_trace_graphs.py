@@ -208,5 +208,5 @@ def test_what_only_torch_can_do_is_refused(tmp_path, options, message):
 
 
 def test_a_graph_with_nothing_to_round_is_not_called_safe(tmp_path):
-    with pytest.raises(ns.NumstabError, match="No node"):
+    with pytest.raises(ns.NumstabError, match="no fp32 node"):
         ns.trace(written(tmp_path / "model.onnx", "g (double[4] x) => (double[4] y) { y = Exp(x) }"))

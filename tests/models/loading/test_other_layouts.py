@@ -72,12 +72,12 @@ def test_attention_runs_fused_as_it_is_loaded_and_the_blame_looks_inside(tmp_pat
             layer.weight *= 0.001
             layer.bias += 128  # so each score is 16 * 128**2 / sqrt(16), past fp16's largest value
 
-    model = saved(tmp_path, transformers.BertModel, large_scores, **FOR_TEXT)
+    saved(tmp_path, transformers.BertModel, large_scores, **FOR_TEXT)
     run = ns.trace(tmp_path, "some words")
     assert "overflow" not in [finding.kind for finding in run.findings]
     assert "scores reach 65,5" in next(f.message for f in run.findings if f.kind == "fused_attention")
-    assert "fused attention multiplies into scores" in run.findings[0].message
-    model.set_attn_implementation("eager")
+    assert "queries or keys of fused attention" in run.findings[0].message
+    model = transformers.BertModel.from_pretrained(tmp_path, attn_implementation="eager")
     assert ns.trace(model, tokenizer()("some words", return_tensors="pt")).findings[0].kind == "overflow"
 
 

@@ -39,7 +39,7 @@ def test_the_folder_computes_what_a_trace_said(llama, tmp_path, format):
     assert {name for name, own in done.formats.items() if own == format} == {n for n in done.formats if "_proj" in n}
     stored = load_file(tmp_path / "model.safetensors")
     assert done.bytes_after == sum(tensor.nbytes for name, tensor in stored.items() if not name.endswith("_shape"))
-    assert "These stay wide" in done.notes[0]
+    assert "Left unquantised" in done.notes[0]
     assert ns.scan(tmp_path, "bf16").coverage.complete
 
 

@@ -149,7 +149,7 @@ def test_the_kv_cache_is_rounded_where_a_real_one_is(llama, attention):
     run = ns.trace(model, BATCHES[0], "fp32", kv_cache="fp8_e5m2")
     assert run.details["output"]["kl"] == pytest.approx(expected, rel=0.01)
     assert run.details["scheme"]["shares"] == {"kv_cache": pytest.approx(1)}
-    assert "beside the logits" not in run.evidence  # the cache that the model returns is no output
+    assert "other than the logits" not in run.evidence  # the cache that the model returns is no output
     with_bf16 = ns.trace(model, BATCHES[0], "bf16", kv_cache="fp8_e5m2")
     assert with_bf16.details["output"]["kl"] == pytest.approx(expected, rel=0.25)
 
@@ -224,7 +224,7 @@ def test_the_command_says_what_it_rounded_and_its_result_opens_again(tmp_path):
     options = "--format", "w4a16", "--activations", "int8", "--kv-cache", "fp8", "--keep", "o_proj", "--text", "abc def"
     printed = numstab("trace", tmp_path / "model", *options, "--json", "-o", tmp_path / "run.numstab").stdout
     found = json.loads(printed)
-    assert "do not divide the rows of 10 layers, so there it is int4:group32" in found["evidence"]
+    assert "do not divide the rows of 10 layers, so int4:group32 is used there" in found["evidence"]
     assert (found["scheme"]["activations"], found["scheme"]["kv_cache"]) == ("int8:token", "fp8_e4m3")
     assert ns.load(tmp_path / "run.numstab").table["inputs_share"].sum() > 0
     assert "to the KV cache" in numstab("trace", tmp_path / "model", *options).stdout

@@ -58,8 +58,8 @@ def test_the_mean_and_its_standard_error_are_those_of_the_batches_and_the_worst_
     assert details["data"]["by_position"]["highest"] == pytest.approx(kl.max(0), 1e-4)
     assert details["data"]["thin"] == []
     near = ns.trace(model, batches, "bf16", risky_kl=kl.mean() + stats.sem(kl.mean(1)))
-    assert (near.verdict, "within its uncertainty" in near.details["data"]["thin"][0]) == ("safe", True)
-    assert "8 tokens say little" in ns.trace(model, batches[:2], "bf16").details["data"]["thin"][0]
+    assert (near.verdict, "too close to a limit" in near.details["data"]["thin"][0]) == ("safe", True)
+    assert "8 tokens says little" in ns.trace(model, batches[:2], "bf16").details["data"]["thin"][0]
 
 
 def test_a_first_verdict_comes_after_one_batch_and_firms_up(batches):

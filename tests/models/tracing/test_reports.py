@@ -45,7 +45,7 @@ def test_another_format_is_advised_only_where_it_works():
 
 def test_keeping_one_module_is_said_to_fall_short_where_it_does():
     twice = Chain(a=lambda x: (x + 99) - 99, b=lambda x: (x * 1.3 + 99) - 99)
-    assert "not enough by itself" in ns.trace(twice, normal(256), "bf16").findings[0].advice
+    assert "is not enough" in ns.trace(twice, normal(256), "bf16").findings[0].advice
     assert "the output was safe" in traced("moe_selection_bias").findings[0].advice
 
 

@@ -79,6 +79,18 @@ def test_each_mode_gives_its_own_forecast(tmp_path):
     assert [what_if.forecast(run, MixedPrecision(*s)).verdict for s in settings] == ["safe", "unsafe", "risky", "safe"]
 
 
+def test_no_scale_is_advised_for_an_overflow_between_recorded_steps(tmp_path):
+    def enlarge(step, model):
+        if step == 3:
+            model.first.weight *= 1000
+            model.second.weight *= 1000
+
+    train(tmp_path / "t.numstab", 5, scaler=torch.amp.GradScaler("cpu", 256.0), before=enlarge, every=10)
+    found = what_if.forecast(ns.load(tmp_path / "t.numstab"), MixedPrecision())
+    assert (found.verdict, found.window.max) == ("unsafe", None)
+    assert "second" in found.message
+
+
 def test_replaying_the_scaler_that_ran_gives_its_scales_and_skips(tmp_path):
     train(tmp_path / "t.numstab", 60, scaler=torch.amp.GradScaler("cpu", 2.0**20, growth_interval=5), every=1)
     run = ns.load(tmp_path / "t.numstab")
@@ -104,4 +116,4 @@ def test_no_scale_helps_when_the_forward_pass_overflows():
     torch.nn.init.constant_(model[0].weight, 3e4)
     window = ns.trace(model, torch.ones(2, 4), backward=True).details["loss_scale"]
     assert (window["min"], window["max"]) == (None, None)
-    assert window["advice"] == "No loss scale can help: the forward pass overflows fp16, in 0."
+    assert window["advice"] == "No loss scale can help: the forward pass overflows fp16, in module 0."

@@ -74,7 +74,7 @@ def test_an_exp_between_two_layers_is_named_with_its_line(tmp_path, how):
     [
         (lambda h, gain: h.relu().log(), "forward", "log", "no finite value at 0"),
         (lambda h, gain: h / h.relu(), "forward", "div", "divides by 0"),
-        (lambda h, gain: (h * gain).softmax(-1).log(), "forward", "log", "to which softmax"),
+        (lambda h, gain: (h * gain).softmax(-1).log(), "forward", "log", "which softmax"),
         (lambda h, gain: h.abs().sqrt(), "backward", "sqrt", "derivative of sqrt"),
         (lambda h, gain: torch.where(h > 0, h**1.5, h), "backward", "pow", "derivative of pow"),
         (lambda h, gain: h + F.cross_entropy(h, torch.full((16,), -100)), "loss", "cross_entropy_loss", "no labels"),
@@ -101,7 +101,7 @@ def test_a_bad_batch_is_not_blamed_on_the_model(tmp_path):
 def test_a_loss_outside_the_model_is_told_from_the_model(tmp_path, loss_of, words):
     finding, phase = failure(tmp_path, function=None, loss_of=loss_of)
     assert (phase, words in finding.message) == ("loss", True)
-    assert "log can do that" in finding.message or "sqrt can do that" in finding.message
+    assert "log can cause that" in finding.message or "sqrt can cause that" in finding.message
 
 
 def test_running_the_step_again_changes_no_weight_buffer_or_random_number(tmp_path):

@@ -102,7 +102,7 @@ def test_the_loss_of_an_earlier_part_of_a_step_is_among_the_suspects(path):
         model(torch.randn(4, 8)).log().mean().backward()
         model(torch.randn(4, 8)).mean().backward()
         recorder.step()
-    assert "Of its ops, log can do that" in ns.load(path).findings[0].message
+    assert "In the loss, log can cause that" in ns.load(path).findings[0].message
     assert ns.trace(model, data=path.with_suffix(".safetensors")).findings[0].kind == "unread"
 
 

@@ -129,7 +129,7 @@ class _Plan:
         self._check_most_is_loadable(contents, fitted)
         self.has_fp4 = any(map(needs_bf16, fitted.values()))
         self.contents = replace(contents, dtype=FORMATS["bf16"] if self.has_fp4 else self._type_of_rest(contents))
-        ranges = Calibration(weights=fused_ranges(contents.model, list(fitted)))
+        ranges = Calibration(weights=fused_ranges(contents.model, list(fitted), fitted.values()))
         self.formats: dict[Layer, LayerFormats] = {
             layer: formats_of(layer, Scheme(format.name, format), ranges, self.contents.dtype)
             for layer, format in fitted.items()
