@@ -105,7 +105,8 @@ def _probed(subject: Subject, running: Workload, seed: int) -> tuple[Extent, Map
         _check_usable((scorer := subject.task.scorer(outputs, running.batches)).finite, subject)
         ends = scorer.probe(outputs, seed, kl_alone=scorer.extent.are_logits)
     values, probes = zip(*(end for end in ends if end[0].requires_grad), strict=True)
-    return scorer.extent, torch.autograd.grad(values, dict(running.model.named_parameters()), probes, allow_unused=True)
+    names, weights = zip(*running.model.named_parameters(), strict=True)
+    return scorer.extent, dict(zip(names, torch.autograd.grad(values, weights, probes, allow_unused=True), strict=True))
 
 
 def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], progress: Progress) -> Sensitivity:
