@@ -105,17 +105,27 @@ def names_in(text: str) -> list[str]:
 
 def _listing(address: Address) -> dict[str, int] | None:
     """The size of each file. None if the Hub cannot be reached and the cache has no listing."""
-    from httpx2 import TransportError
-    from huggingface_hub import RepoFile, errors, get_cached_repo_tree, list_repo_tree
+    import huggingface_hub
+    from huggingface_hub import errors
+    from huggingface_hub.hf_api import RepoFile
 
     try:
-        entries = list(list_repo_tree(address.repo, revision=address.revision, recursive=True))
-    except (TransportError, errors.OfflineModeIsEnabled):
+        entries = list(huggingface_hub.list_repo_tree(address.repo, revision=address.revision, recursive=True))
+    except Exception as error:
+        if isinstance(error, errors.HfHubHTTPError) or not _is_from_fetching(error):
+            raise
+        if not hasattr(huggingface_hub, "get_cached_repo_tree"):  # older releases keep no listings
+            return None
         try:
-            entries = list(get_cached_repo_tree(address.repo, revision=address.revision))
+            entries = list(huggingface_hub.get_cached_repo_tree(address.repo, revision=address.revision))
         except errors.CachedRepoTreeNotFoundError:
             return None
     return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+def _is_from_fetching(error: Exception) -> bool:
+    """By its release, huggingface_hub uses requests, whose errors are OSErrors, or httpx or httpx2."""
+    return isinstance(error, OSError) or any(kind.__name__ == "HTTPError" for kind in type(error).__mro__)
 
 
 def _unlisted(address: Address) -> Snapshot:
@@ -186,7 +196,6 @@ def _relay(progress: Progress, message: str) -> Any:
 
 @contextmanager
 def _explained(text: str) -> Iterator[None]:
-    from httpx2 import HTTPError
     from huggingface_hub import errors
 
     try:
@@ -200,8 +209,10 @@ def _explained(text: str) -> Iterator[None]:
             f"{text} is neither a file or folder here nor a model on the Hugging Face Hub. "
             "Check the spelling; for a private model, run `hf auth login`."
         ) from error
-    except (OSError, HTTPError) as error:
+    except Exception as error:
+        if not _is_from_fetching(error):
+            raise
         raise NumstabError(
             f"{text} is not a file or folder here, and it could not be fetched from the Hugging Face Hub: "
-            f"{str(error).strip().splitlines()[0]}"
+            f"{next(iter(str(error).strip().splitlines()), type(error).__name__)}"
         ) from error

@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 
 import huggingface_hub
 import pytest
+from huggingface_hub.hf_api import RepoFile
 from safetensors.torch import save_file
 
 import numstab_core as ns
@@ -50,7 +51,7 @@ def hub(tmp_path, monkeypatch):
         return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
 
     def listing(*_, **__):
-        return [huggingface_hub.RepoFile(path=n, size=p.stat().st_size, oid="") for n, p in files(remote).items()]
+        return [RepoFile(path=n, size=p.stat().st_size, oid="") for n, p in files(remote).items()]
 
     def download(_repo, allow_patterns, **_):
         for name, path in files(remote).items():
