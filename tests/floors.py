@@ -7,10 +7,54 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 RECENT_EXTRAS = ("peft", "quantize")
-TOOLS = ("gfloat", "hypothesis", "playwright", "pytest")  # as requirements-dev.txt pins them
-OF_THAT_TIME = ("accelerate==1.10.1", "compressed-tensors==0.12.2", "peft==0.17.1", "scipy==1.15.3")
+TOOLS = ("gfloat", "hypothesis", "omegaconf", "playwright", "polygraphy", "pytest")  # as requirements-dev.txt pins them
+# What else the tests import, in releases that accept the floors.
+OF_THAT_TIME = """accelerate==1.10.1 bitsandbytes==0.48.2 compressed-tensors==0.12.2 flax==0.10.6 jax==0.6.2
+keras==3.10.0 onnx-ir==0.1.11 onnxscript==0.5.4 peft==0.17.1 scipy==1.15.3""".split()
 
-LEFT_OUT = {}
+# Under tests/. Those of the features that are refused there are not among them, nor the slowest.
+TESTED = """backends charts cli/test_checks.py cli/test_scan.py files gradients/test_check.py
+gradients/test_expression.py models/diffing models/fixing/test_plan.py models/graphs/test_diff_graphs.py
+models/graphs/test_fix_graphs.py models/graphs/test_trace_graphs.py models/loading
+models/quantising/test_schemes.py models/stability models/tasks models/tracing/test_failures.py
+models/tracing/test_trace.py models/tracing/test_unusual_models.py numerics pages/test_home.py
+pages/test_training.py released results rules tensors test_loading.py test_versions.py training""".split()
+LEFT_OUT = {
+    "the feature is refused": [
+        "models/diffing/test_diff.py::test_a_cache_agrees_",
+        "models/diffing/test_diff.py::test_a_gguf_file_",
+        "models/diffing/test_diff.py::test_a_quantised_folder_",
+        "models/diffing/test_diff.py::test_a_state_space_model_",
+        "models/diffing/test_diff.py::test_real_models_raise_no_alarm[how2-google",
+        "models/diffing/test_diff.py::test_real_models_raise_no_alarm[how2-sentence",
+        "models/diffing/test_diff.py::test_wrong_weights_in_a_quantised_folder_",
+        "models/loading/test_other_layouts.py::test_an_adapter_",
+        "models/loading/test_other_layouts.py::test_a_missing_library_",
+    ],
+    "the old library cannot make the test's input": [
+        "backends/test_cuda_emulation.py::test_grouped_mm_",
+        "files/quantised/test_by_their_writers.py",
+        "files/sources/test_layout.py::test_safetensors_of_every_type",
+        "models/loading/test_other_layouts.py::test_mamba_2_",
+        "models/quantising/test_schemes.py::test_each_expert_",
+        "models/tasks/test_tasks.py::test_detection_",
+        "pages/test_home.py::test_a_config_with_too_few_layers_",
+        "pages/test_home.py::test_a_run_never_speaks_",
+        "pages/test_home.py::test_every_result_is_out_of_date_",
+        "pages/test_home.py::test_the_cards_have_the_kl_",
+    ],
+    "the old compressed-tensors, which gives the expected values, has other presets": [
+        "models/quantising/test_schemes.py::test_the_kl_is_within_a_tenth_of_the_librarys_own_run[MXFP4",
+        "models/quantising/test_schemes.py::test_weights_are_rounded_as_compressed_tensors_",
+    ],
+    "the dumps of the old GPT-2 with its two attention kernels are judged risky": [
+        "tensors/test_compare_dumps.py::test_a_sound_run_is_safe_and_a_planted_relu_is_the_one_fault[how2]",
+    ],
+    "the old ml_dtypes, which gives the expected values, rounds float64 to bf16 twice": [
+        "numerics/test_rounding.py::test_every_16_bit_pattern_and_its_neighbours_round_as_in_ml_dtypes[float16-bf16]",
+        "numerics/test_rounding.py::test_every_16_bit_pattern_and_its_neighbours_round_as_in_ml_dtypes[bfloat16-bf16]",
+    ],
+}
 
 
 def floors() -> list[str]:
@@ -26,9 +70,12 @@ def install() -> int:
 
 
 def test(*arguments: str) -> int:
+    """`arguments` are pytest's. If they name tests, only those are run."""
+    named = any(argument.startswith("tests/") for argument in arguments)
     places = (place for own in LEFT_OUT.values() for place in own)
     options = [f"--deselect=tests/{place}" if "::" in place else f"--ignore=tests/{place}" for place in places]
-    return subprocess.call([sys.executable, "-m", "pytest", *options, *arguments], cwd=ROOT)
+    chosen = [] if named else [f"tests/{place}" for place in TESTED]
+    return subprocess.call([sys.executable, "-m", "pytest", *options, *chosen, *arguments], cwd=ROOT)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,15 @@
-"""Imports a library that is installed only with one of numstab's extras."""
+"""What a feature needs beyond numstab's own requirements: one of its extras, or a newer release of a library."""
 
 import importlib
+import re
+from importlib import metadata
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import listed
+
+# The oldest releases on which the features that call `check_versions` have been tested.
+RECENT = {"compressed-tensors": "0.21.0", "peft": "0.22.0", "torch": "2.13.0", "transformers": "5.27.1"}
 
 
 def extra_library(module: str, extra: str, purpose: str) -> Any:
@@ -14,3 +20,28 @@ def extra_library(module: str, extra: str, purpose: str) -> Any:
             f"{purpose} needs {module}, which is not installed. Run `pip install {module}`, or in numstab's "
             f"folder `pip install '.[{extra}]'`."
         ) from error
+
+
+def check_versions(feature: str, *libraries: str) -> None:
+    """Raises NumstabError unless each library is installed, in its `RECENT` release or a later one."""
+    found = {name: _installed_version(name) for name in libraries}
+    if lacking := [name for name, version in found.items() if _numbers(version) < _numbers(RECENT[name])]:
+        needed = listed(f"{name} {RECENT[name]} or newer" for name in lacking)
+        present = listed(f"{name} {found[name]}" if found[name] else f"no {name}" for name in lacking)
+        arguments = " ".join(f'"{name}>={RECENT[name]}"' for name in lacking)
+        raise NumstabError(
+            f"{feature} needs {needed}, but this environment has {present}. Run `pip install {arguments}`, "
+            "or install numstab in an environment of its own."
+        )
+
+
+def _installed_version(name: str) -> str:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def _numbers(version: str) -> list[int]:
+    """A build such as 2.10.0a0+nv25 counts as the release that it leads to."""
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]

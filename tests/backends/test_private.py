@@ -1,6 +1,7 @@
 """A canary for each private API of torch that numstab uses. If one fails after an upgrade, mend private.py."""
 
 import ast
+import inspect
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,43 @@ def test_next_node_number():
 def test_number_of():
     expected = private.next_node_number()
     assert private.number_of(torch.ones((), requires_grad=True).exp().grad_fn) == expected
+
+
+def ops_inside(call, run):
+    seen = []
+
+    class Looking(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if inspect.isfunction(func) and func.__module__ in ("torch.functional", "torch.nn.functional"):
+                with self:
+                    return run(func, types, args, kwargs or {})
+            seen.append(func.__name__)
+            return func(*args, **kwargs or {})
+
+    x = torch.tensor([3.0, 4.0])
+    with Looking():
+        result = call(x)
+    torch.testing.assert_close(result, call(x))
+    return seen
+
+
+COMPOSITES = [
+    (lambda x: nn.functional.normalize(x, dim=0), "clamp_min"),
+    (lambda x: torch.meshgrid(x, x, indexing="ij"), "meshgrid"),  # its check is in a helper
+    (lambda x: torch.unique(x, return_counts=True), "_unique2"),  # and this one's is behind a closure
+]
+
+
+@pytest.mark.parametrize(("call", "inner"), COMPOSITES)
+def test_run_body(call, inner):
+    assert inner in ops_inside(call, private.run_body)
+
+
+@pytest.mark.parametrize(("call", "inner"), COMPOSITES)
+def test_run_unchecked(call, inner):
+    seen = ops_inside(call, lambda function, _, args, kwargs: private.run_unchecked(function, *args, **kwargs))
+    assert inner in seen
+    assert seen == ops_inside(call, private.run_body)
 
 
 def test_is_inside_vmap():

@@ -1,6 +1,8 @@
 """Small Hugging Face models with random weights, saved as a user would have them."""
 
 import string
+import tempfile
+from pathlib import Path
 
 import torch
 import transformers
@@ -12,7 +14,8 @@ FOR_TEXT = SMALL | {"vocab_size": len(VOCABULARY), "initializer_range": 0.4}
 
 
 def tokenizer():
-    return transformers.BertTokenizer(vocab={token: index for index, token in enumerate(VOCABULARY)})
+    with tempfile.TemporaryDirectory() as folder:
+        return transformers.BertTokenizer(str(lines(Path(folder, "vocab.txt"), VOCABULARY)))
 
 
 def saved(folder, kind, change=None, **settings):

@@ -71,7 +71,9 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if any(isinstance(value, Deferred) for value in written_arguments(func, args, kwargs)):
-            raise NumstabError("The model writes to its own weights, but not when it runs at full precision.")
+            raise NumstabError(
+                "The model modifies its own weights in place during this run, which numstab cannot follow."
+            )
         if (result := _without_a_copy(func, args, kwargs)) is not None:
             return result
         args, kwargs = tree_map(lambda value: in_memory(value, func.is_view), (args, kwargs))

@@ -4,6 +4,7 @@ import psutil
 import torch
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FORMATS, FP32, Format
 
 _FORMAT_OF = {getattr(torch, format.dtype.name): format for format in FORMATS.values()}
@@ -20,7 +21,9 @@ def parse_device(name: str) -> torch.device:
     if kind != "cuda" or not (index or "0").isdecimal():
         raise NumstabError(f"{name!r} is not a device. Choose cpu, cuda or cuda:N.")
     if int(index or 0) >= torch.cuda.device_count():
-        raise NumstabError(f"There is no device {name}: torch sees {torch.cuda.device_count()} CUDA devices.")
+        raise NumstabError(
+            f"There is no device {name}: torch sees {counted(torch.cuda.device_count(), 'CUDA device')}."
+        )
     return torch.device("cuda", int(index or 0))
 
 

@@ -100,9 +100,10 @@ def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], eff
     traced = max(longest, min(sum(positions), MOST_POSITIONS))
     if (needed := weights + _activation_bytes(model, longest, effort)) > free:
         fits = bisect.bisect(range(1, longest), free - weights, key=lambda n: _activation_bytes(model, n, effort))
+        instead = f"Batches of up to {counted(fits, 'token')} would fit." if fits else "No batch would fit."
         raise NumstabError(
-            f"The largest batch for {label} has {longest:,} tokens or patches. Running it takes about "
-            f"{size_text(needed)}, and {room}. Batches of up to {counted(fits, 'token')} would fit."
+            f"The largest batch for {label} has {counted(longest, 'token')} (a patch counts as one). Running it "
+            f"takes about {size_text(needed)}, and {room}. {instead}"
         )
     # A token meets every weight once, except those of an embedding.
     looked_up = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Embedding))

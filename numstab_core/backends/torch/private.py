@@ -1,8 +1,11 @@
 """All that numstab uses of torch's private API. Any release may change these, so each has a canary test."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -57,6 +60,31 @@ def next_node_number() -> int:
 def number_of(node: Any) -> int:
     number: int = node._sequence_nr()
     return number
+
+
+def run_body(function: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs one of torch's Python functions, so that the current mode sees the ops inside it, and not it again."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, types, args, kwargs)
+    return run_unchecked(function, *args, **kwargs)
+
+
+def run_unchecked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a copy of the function, in which `has_torch_function` is false. That check may be in one of its helpers."""
+
+    def unchecked(value: Any) -> Any:
+        return partial(run_unchecked, value) if inspect.isfunction(value) else value
+
+    names = dict(function.__globals__)
+    for name in names.keys() & function.__code__.co_names:
+        if name.startswith("has_torch_function"):
+            names[name] = lambda *_: False
+        elif name.startswith("_"):
+            names[name] = unchecked(names[name])
+    cells = tuple(CellType(unchecked(cell.cell_contents)) for cell in function.__closure__ or ())
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy(*args, **kwargs)
 
 
 def is_inside_vmap() -> bool:

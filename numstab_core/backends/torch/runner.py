@@ -103,7 +103,8 @@ class TorchRunner:
             return Execution(outputs)
 
         for number, batch in enumerate(self.batches, 1):
-            yield self._at_full_precision(partial(output, batch), f"input {number:,} of these {len(self.batches):,}")
+            which = f"input {number:,} of these {len(self.batches):,}" if len(self.batches) > 1 else "these inputs"
+            yield self._at_full_precision(partial(output, batch), which)
 
     def record_reference(self, probe: Probe, keeping: Keeping = ValueKeeper) -> Reference:
         def record(probe: Probe | None) -> RecordedReference:

@@ -5,7 +5,13 @@ from collections.abc import Collection
 
 from torch import Tensor, nn
 
+from numstab_core.base.errors import NumstabError
 from numstab_core.execution.module_names import inside, lineage
+
+
+def check_has_shapes(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise NumstabError("The model has lazy parameters. Run it once first, to give them their shapes.")
 
 
 def stored_bytes(model: nn.Module) -> int:

@@ -11,7 +11,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.models.auto import modeling_auto
 
 from numstab_core.base.errors import MissingFileError, NumstabError
-from numstab_core.base.extras import extra_library
+from numstab_core.base.extras import check_versions, extra_library
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -31,6 +31,9 @@ class Adapter:
     folder: Path
     label: str
 
+    def __post_init__(self) -> None:
+        check_versions("Opening a PEFT adapter", "peft", "transformers")
+
     @cached_property
     def settings(self) -> dict[str, Any]:
         return {
@@ -41,7 +44,7 @@ class Adapter:
     def weights(self) -> dict[str, Tensor]:
         if (file := next((self.folder / name for name in _WEIGHTS if (self.folder / name).is_file()), None)) is None:
             raise MissingFileError(f"{self.label} has an {CONFIG}, but no {_WEIGHTS[0]}.")
-        return {_as_in_the_model(name): tensor for name, tensor in load_state_dict(file).items()}
+        return {_as_in_the_model(name): tensor for name, tensor in load_state_dict(str(file)).items()}
 
     @property
     def base(self) -> str:
@@ -53,9 +56,15 @@ class Adapter:
     def config(self) -> Any:
         peft = extra_library("peft", "peft", f"The adapter {self.label}")
         if isinstance(start := self.settings.get("init_lora_weights"), str) and start not in ("gaussian", "eva"):
-            raise NumstabError(f"{self.label} changes its base's weights by {start}. Merge it, and give the result.")
+            raise NumstabError(
+                f"{self.label} was initialised with {start}, which changes the base model's weights too. "
+                "Merge it into its base, and open the merged model."
+            )
         if (config := peft.get_peft_config(self.settings)).is_prompt_learning:
-            raise NumstabError(f"{self.label} adds tokens, not layers. Load it yourself, and pass it to ns.trace.")
+            raise NumstabError(
+                f"{self.label} is a prompt-tuning adapter, which numstab cannot load. "
+                "Load it yourself, and pass it to ns.trace."
+            )
         return config
 
     def adapt_config(self, config: Any) -> None:
@@ -69,7 +78,7 @@ class Adapter:
         """Returns those of the base's missing weights that the adapter does not bring."""
         report = model.load_adapter(peft_config=self.config, adapter_state_dict=dict(self.weights))
         if wrong := sorted(report.unexpected_keys) or sorted(report.missing_keys):
-            raise NumstabError(f"{self.label} does not fit {self.base}, for one at {wrong[0]}.")
+            raise NumstabError(f"{self.label} does not fit {self.base}: only one of them has {wrong[0]}.")
         model.eval()
         return [name for name in missing if name not in self.weights]
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from numstab_core.base.errors import MissingFileError, NumstabError
-from numstab_core.base.extras import extra_library
+from numstab_core.base.extras import check_versions, extra_library
 from numstab_core.files.writers.carrying import UNLOADABLE
 
 _MOST_LAYERS = 10_000
@@ -53,15 +53,11 @@ def _checked(settings: dict[str, Any], label: str) -> Any:
     if any("layer" in key and type(value) is int and value > _MOST_LAYERS for key, value in settings.items()):
         raise NumstabError(f"{label} claims more than {_MOST_LAYERS:,} layers, which is the limit.")
     if _is_timms(settings) or settings.get("model_type") == "timm_backbone":
-        _need_timm(label)
+        extra_library("timm", "timm", label)
         name = settings.get("architecture") or settings.get("backbone")
         if not re.fullmatch(r"[\w.]+", str(name)):  # timm would fetch a name such as hf-hub:...
-            raise NumstabError(f"{label} names {name!r}, which is none of timm's own architectures.")
+            raise NumstabError(f"{label} names {name!r}, which is not one of timm's own architectures.")
     return {key: value for key, value in settings.items() if key not in _DROPPED and "_implementation" not in key}
-
-
-def _need_timm(label: str) -> None:
-    extra_library("timm", "timm", label)
 
 
 def named_class(config: Any) -> Any:
@@ -71,8 +67,11 @@ def named_class(config: Any) -> Any:
 
 
 def without_weights(config: Any, label: str) -> Any:
+    if getattr(config, "backbone", None) or getattr(config, "backbone_config", None):
+        # transformers 4 would fetch whatever the config names as its backbone.
+        check_versions("Opening a model with a separate backbone", "transformers")
     if getattr(getattr(config, "backbone_config", None), "model_type", None) == "timm_backbone":
-        _need_timm(label)
+        extra_library("timm", "timm", label)
     with torch.device("meta"):
         kind = named_class(config)
         return kind(config) if kind else transformers.AutoModel.from_config(config, trust_remote_code=False)

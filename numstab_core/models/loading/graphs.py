@@ -30,7 +30,7 @@ def load(path: Path, prompt: Prompt, progress: Progress, label: str | None = Non
     subject = GraphSubject(tuple(runner.batches), label, task, runner=runner).described_by(inputs)
     if runner.also_scored:
         sources = listed(runner.also_scored[:4])
-        note = f"Outputs that are not floats are also judged by what they are picked from: {sources}."
+        note = f"Outputs such as indices are also judged by the scores that they are picked from: {sources}."
         subject = replace(subject, notes=(*subject.notes, note))
     try:
         return _with_finite_reference(subject)
@@ -61,7 +61,7 @@ def _with_finite_reference(subject: GraphSubject) -> GraphSubject:
     outputs = [run.outputs[0] for run in first.run_reference()]
     if subject.task.scorer(outputs, first.batches).finite or not (graph := with_finite_constants(first.graph)):
         return subject
-    note = "The reference has fp32's largest value in place of each infinite constant."
+    note = "The graph has infinite constants. For the fp32 reference, they were replaced by fp32's largest value."
     return replace(subject, runner=OnnxRunner(graph, subject.batches), notes=(*subject.notes, note))
 
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.layers import layers_of
 from numstab_core.backends.torch.spill import Spill
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import counted
+from numstab_core.base.extras import check_versions
+from numstab_core.base.phrases import first_of
 from numstab_core.execution.layers import Layer
 from numstab_core.execution.precision import LayerFormats, Operand
 from numstab_core.files.quantised.config import Config, Settings, config_in, section, sections
@@ -47,10 +48,12 @@ class Decoded:
 
 def decoded_model(source: Source, folder: Path | None, like: Any) -> Decoded:
     """With the config in `folder`, or for a bare file of weights, with that of the model `like`."""
+    check_versions("Running a quantised checkpoint, or weights without their config,", "transformers")
     config = configs.read_config(folder, source.label, is_quantised=True) if folder else copy.deepcopy(like.config)
     vars(config).pop("quantization_config", None)
     empty = configs.without_weights(config, source.label)
-    checkpoint = as_in_transformers(source.checkpoints[-1], [*empty.state_dict(), *weights.stored_names(empty)])
+    own = empty.state_dict()
+    checkpoint = as_in_transformers(source.checkpoints[-1], [*own, *weights.as_stored(empty, own)])
     if unread := next((entry for entry in checkpoint.skipped if entry.unread), None):
         raise NumstabError(f"{source.label} cannot be run, since {unread.name} cannot be read: {unread.reason}.")
     spill, stored = Spill(), dict[str, Tensor]()
@@ -70,7 +73,7 @@ def check_has_all(loaded: weights.Loaded, like: Any, label: str) -> None:
     """Of the weights that the model `like` was given. Those that it lacks too are zero there."""
     given = {} if like is None else dict(like.named_parameters())
     if missing := [name for name in loaded.missing if name in given and given[name].any()]:
-        raise NumstabError(f"{label} lacks {counted(len(missing), 'weight')} of its model, such as {missing[0]}.")
+        raise NumstabError(f"{label} lacks {first_of(missing)}, which its model needs.")
 
 
 def _declared_inputs(
@@ -90,7 +93,7 @@ def _declared_inputs(
             except NumstabError as error:
                 unread["Its activations"] = str(error)
     if config.settings.get("kv_cache_scheme") or config.settings.get("kv_cache_quant_algo"):
-        unread["Its KV cache"] = "it declares a quantised one, which `numstab trace --kv-cache` can try"
+        unread["Its KV cache"] = "the config says that it is quantised; test that with `numstab trace --kv-cache`"
     return found, tuple(Skipped(name, reason, unread=1) for name, reason in unread.items())
 
 

@@ -32,7 +32,7 @@ def resolve(model: Any, prompt: Prompt, judging: Judging, effort: Effort, progre
 def torch_only(subject: Subject | GraphSubject) -> Subject:
     if isinstance(subject, GraphSubject):
         raise NumstabError(
-            f"{subject.label} is an ONNX graph, and this needs a torch model. trace, plan and diff take it."
+            f"{subject.label} is an ONNX graph, but this needs a torch model. Only trace, plan and diff take graphs."
         )
     return subject
 
@@ -73,7 +73,7 @@ def _at_a_step(model: Any, step: SavedStep, effort: Effort, progress: Progress) 
     note = f"The weights, the inputs and the random state are those of {step.label}."
     unread = subject.unread
     if not step.phase:
-        unread += (Skipped("The step's failure", "it came after the model, as in the loss", unread=1),)
+        unread += (Skipped("The step's failure", "it happened after the model ran, for example in the loss", unread=1),)
     elif step.phase == "backward" and not effort.whole_copies:
         unread += (Skipped("The step's failure", "it is in the backward pass, so trace it with --backward", unread=1),)
     subject = replace(subject, model=step.put_on(subject.model), batches=(step.inputs,), unread=unread)

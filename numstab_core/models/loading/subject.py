@@ -11,6 +11,7 @@ from torch import nn
 
 from numstab_core.backends.torch.memory import Effort, positions_in
 from numstab_core.backends.torch.private import uncompiled
+from numstab_core.backends.torch.structure import check_has_shapes
 from numstab_core.backends.torch.workload import Batch, Workload
 from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.companions import Companions
@@ -80,7 +81,7 @@ class GraphSubject(Judged):
         if effort.device.type != "cpu" or effort.reference is not FP32 or effort.whole_copies:
             raise NumstabError("An ONNX graph is run on the CPU, against fp32, and without gradients.")
         if not any(node.narrowable for node in self.runner.graph.nodes.values()):
-            raise NumstabError(f"No node of {self.label} computes in fp32 and has a form in 16 bits.")
+            raise NumstabError(f"{self.label} has no fp32 node that could run in 16 bits, so there is nothing to test.")
 
 
 def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
@@ -90,8 +91,7 @@ def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
         raise NumstabError(f"The model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise NumstabError("TorchScript hides its ops. Pass the module as it was before scripting.")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise NumstabError("The model has lazy parameters. Run it once first, to give them their shapes.")
+    check_has_shapes(model)
     if any(tensor.is_meta for tensor in model.parameters()):
         raise NumstabError("The model has parameters on the meta device. Load its weights first.")
     model = uncompiled(model)

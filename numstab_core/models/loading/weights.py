@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
 from numstab_core.backends.torch.deferred import deferred
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.base.errors import MissingFileError, NumstabError
+from numstab_core.base.phrases import first_of
 from numstab_core.files.quantised.dequantise import SCALE_SUFFIX
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.sources.grouping import LOADED_NAMES
@@ -34,13 +34,16 @@ class Loaded(NamedTuple):
 
 
 def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
-    stored = {name: tensor for file in _files(folder, label) for name, tensor in load_state_dict(file).items()}
+    stored = {name: tensor for file in _files(folder, label) for name, tensor in load_state_dict(str(file)).items()}
     return from_stored(empty, _with_scales_applied(stored, folder), folder, label)
 
 
-def stored_names(empty: Any) -> list[str]:
-    """What its weights are called in files, where transformers renames them as it loads."""
-    return list(revert_weight_conversion(empty, empty.state_dict()))
+def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of its weights as the files have them, where transformers renames or joins them as it loads."""
+    from transformers.core_model_loading import revert_weight_conversion  # transformers 4 has none
+
+    stored: dict[str, Tensor] = revert_weight_conversion(model, tensors)
+    return stored
 
 
 def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, label: str) -> Loaded:
@@ -108,9 +111,7 @@ def idle_weights(model: Any, missing: list[str], label: str, is_finite: Callable
     for tensor in floats:
         tensor.data = torch.full(tensor.shape, torch.nan)
     if floats and not is_finite():
-        raise NumstabError(
-            f"{label}'s weights do not fit its config: {len(missing):,} are missing, such as {missing[0]}."
-        )
+        raise NumstabError(f"{label}'s weights do not fit its config: the files lack {first_of(missing)}.")
     for tensor in floats:
         tensor.data = torch.zeros(tensor.shape)
     return tuple(Skipped(name, "the checkpoint lacks it, and the output does not depend on it") for name in missing)
@@ -123,5 +124,5 @@ def lost_head(config: Any, unused: dict[str, int]) -> tuple[Skipped, ...]:
     named = (
         f"transformers has no class {config.architectures[0]}" if config.architectures else "its config names no class"
     )
-    reason = f"{named}, so only the base model was built. Set `architectures` in config.json to one that it has"
+    reason = f"{named}, so only the base model was built. Set `architectures` in config.json to a known class"
     return (Skipped("The model's head", reason, unread=max(sum(unused.values()), 1)),)

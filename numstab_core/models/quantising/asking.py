@@ -7,20 +7,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.extras import check_versions
 from numstab_core.base.phrases import size_text
 from numstab_core.execution.schemes import Scheme, activations_name, parse_scheme
+from numstab_core.models.defaults import ROUNDINGS, USUAL_FORMATS
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import Scaled, Target, parse_target
 from numstab_core.tensors.converting.format_patterns import KEEP
 
-ROUNDINGS = ("gptq", "nearest")
-USUAL_FORMATS = ("int4:group64", "int8:channel")
 # What forms offer: each kind that can be written, in the sizes that runtimes have kernels for.
 WRITABLE = (
     *("int4:group128", "int4:group64", "int4:group32", "int4:group128:asym", "int4:group64:asym", "int4:group32:asym"),
     *("mxfp4:near", "nvfp4", "fp8_e4m3:channel", "int8:channel", "int8:group128", KEEP),
 )
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def check_libraries() -> None:
+    check_versions("Writing a quantised model", "compressed-tensors", "torch", "transformers")
 
 
 def is_writable(format: Target) -> bool:

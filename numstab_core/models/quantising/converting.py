@@ -18,7 +18,7 @@ from numstab_core.files.tensor import ReadOptions
 from numstab_core.files.writers import destination as output
 from numstab_core.models.fixing.plan import Fix, Plan
 from numstab_core.models.inputs.prompt import Place, Prompt
-from numstab_core.models.quantising.asking import is_writable
+from numstab_core.models.quantising.asking import check_libraries, is_writable
 from numstab_core.numerics.scaled.targets import Scaled, Target, parse_formats
 from numstab_core.tensors.convert import OVERFLOW_CHOICES, Conversion, convert_tensors, only_checkpoint
 from numstab_core.tensors.converting.format_patterns import check_writable, parse_formats_by_pattern
@@ -108,6 +108,7 @@ def convert_source(
             odd = next(format for format in scaled if not is_writable(format))
             raise NumstabError(f"No model can be loaded in {odd.name}, so it cannot be mixed with integers or fp4.")
         return convert_tensors(source, destination, by_pattern, overflow, progress)
+    check_libraries()
     progress(0, "Loading transformers")
     from numstab_core.models.quantising.folder import converting  # it loads torch
 

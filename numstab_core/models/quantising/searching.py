@@ -16,13 +16,12 @@ from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.execution.layers import Layer
 from numstab_core.execution.precision import LayerFormats
 from numstab_core.files.writers import destination as output
+from numstab_core.models.defaults import USUAL_FORMATS
 from numstab_core.models.inputs.prompt import Place, Prompt
 from numstab_core.models.loading.resolve import resolve
 from numstab_core.models.loading.subject import Subject
-from numstab_core.models.quantising.asking import USUAL_FORMATS, Budget, Settings, budget_of, settings_of
+from numstab_core.models.quantising.asking import Budget, Settings, budget_of, check_libraries, settings_of
 from numstab_core.models.quantising.folder.card import write_card
-from numstab_core.models.quantising.folder.checking import outcome_of_folder
-from numstab_core.models.quantising.folder.writing import weight_bytes, write_model
 from numstab_core.models.quantising.result import HeldOut, Quantisation
 from numstab_core.models.quantising.scores import LayerScores
 from numstab_core.models.quantising.study import Study, harm_of
@@ -56,13 +55,12 @@ def quantize(
     data: Place | Sequence[Place] | None = None,
     output_kind: str | None = None,
     progress: Progress = silent,
-    announce: Callable[[str], None] = lambda note: None,
 ) -> Quantisation:
     """Write the best mix of `formats` for one budget to a new folder, which from_pretrained loads.
 
     `model` is a Hugging Face id, folder or model. `inputs` are texts or batches, and `data` a file or a folder of them.
     The budget is `bits` for each quantised weight, a `size` such as "4GB", or `max_kl` on held-out inputs. One format
-    needs none. `activations` and `keep` are as for `trace`. `announce` is told, before the work, what must stay wide.
+    needs none. `activations` and `keep` are as for `trace`.
 
         result = quantize("my-model", "my-model-4bit", "int4:group64,int8:channel", bits=5, data="prompts.txt")
         print(result.held_out.kl, result.met)
@@ -70,16 +68,34 @@ def quantize(
     Raises NumstabError, and writes nothing, if no mix fits the size, or the folder computes something else.
     """
     settings = settings_of(formats, activations, rounding, patterns_in(keep))
-    budget, path = budget_of(bits, size, max_kl, settings), output.absolute(destination)
+    budget = budget_of(bits, size, max_kl, settings)
+    return quantise_model(model, destination, settings, budget, inputs, data, output_kind, progress)
+
+
+def quantise_model(
+    model: Any,
+    destination: str | os.PathLike[str],
+    settings: Settings,
+    budget: Budget,
+    inputs: Any = None,
+    data: Place | Sequence[Place] | None = None,
+    output_kind: str | None = None,
+    progress: Progress = silent,
+    announce: Callable[[str], None] = lambda note: None,
+) -> Quantisation:
+    """`announce` is told, before the work, what must stay unquantised."""
+    path = output.absolute(destination)
     if output.is_one_file(path):
         raise NumstabError(f"A quantised model is a folder, with its config. {path.name} is the name of a file.")
     output.check_free(path)
+    check_libraries()
     subject = resolve(model, Prompt(inputs, apart=True, data=data), Judging(output_kind), QUANTISING, progress)
     return quantise_subject(subject, settings, budget, path, progress, announce=announce)
 
 
 @contextmanager
 def _studying(subject: Subject, settings: Settings, beside: Path) -> Iterator[Study]:
+    check_libraries()
     with isolated(CPU), output.scratch_in(beside) as scratch:
         yield Study(subject, settings, scratch)
 
@@ -166,6 +182,9 @@ class _Search:
 
 def _written(draft: Path, study: Study, tried: _Tried, progress: Progress) -> Outcome:
     """What the folder computes, once it is loaded."""
+    from numstab_core.models.quantising.folder.checking import outcome_of_folder  # these need the quantize extra
+    from numstab_core.models.quantising.folder.writing import write_model
+
     if not tried.formats:
         raise NumstabError("Nothing was written, since the best mix for this budget leaves every layer as it is.")
     if not tried.outcome.scored:
@@ -188,6 +207,8 @@ def _written(draft: Path, study: Study, tried: _Tried, progress: Progress) -> Ou
 def _result(
     draft: Path, destination: Path, study: Study, scores: LayerScores, tried: _Tried, loaded: Outcome, budget: Budget
 ) -> Quantisation:
+    from numstab_core.models.quantising.folder.writing import weight_bytes
+
     judged, size = Output(loaded, Thresholds(), ""), weight_bytes(draft)
     formats = {layer.name: scores.dtype for layers in study.groups.values() for layer in layers}
     formats |= {layer.name: own.weights.format for layer, own in tried.formats.items() if own.weights}

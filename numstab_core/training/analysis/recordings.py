@@ -103,7 +103,7 @@ def _overruled(batches: list[container.StoredBatch], run: list[container.StoredB
 
 
 def _as_a_forecast(finding: Finding) -> Finding:
-    advice = f"This run does not use {finding.format}. It matters only if you move to that."
+    advice = f"This run does not use {finding.format}. This matters only if you switch to it."
     return (
         replace(finding, severity=Severity.INFO, advice=advice)
         if finding.is_serious
@@ -118,7 +118,7 @@ def _other_runs(runs: list[list[container.StoredBatch]], back: int) -> Iterator[
     for batches in runs[: len(runs) + back - 1][-1:]:
         curves = curve.from_notes([batch.note for batch in batches if batch.note])
         if (failure := curve.first_failure(curves)) is not None:
-            yield f"The one before it broke at step {failure:,}."
+            yield f"The run before it broke at step {failure:,}."
 
 
 def _lost(
@@ -129,10 +129,8 @@ def _lost(
     if unwritten := sum(int(note.get("unwritten", 0)) for note in notes):
         found.append(("Part of the run", f"{counted(unwritten, 'step')} could not be written", unwritten))
     if missing := [str(rank) for rank in range(size) if rank not in ranks]:
-        which = f"{listed(missing[:8])}{' and more' * (len(missing) > 8)}"
-        found.append(
-            ("Part of the run", f"no file was found for rank {which}", len(missing) * len(notes) // len(ranks))
-        )
+        which = f"rank{'s' * (len(missing) > 1)} {listed(missing[:8] + ['more'] * (len(missing) > 8))}"
+        found.append(("Part of the run", f"no file was found for {which}", len(missing) * len(notes) // len(ranks)))
     if not notes:
         found.append(("The run", "no step has finished yet", 1))
     each = values / max(len(notes), 1)
@@ -157,13 +155,15 @@ def _gaps(content: container.Content, of_rank: str) -> Iterator[tuple[str, str, 
 def _evidence(table: pd.DataFrame, curves: pd.DataFrame, size: int, ranks: int, overruled: int) -> str:
     if curves.empty:
         return "The recording holds no step."
-    span = f"{counted(len(curves), 'step')}, {curves['step'].iloc[0]:,} to {curves['step'].iloc[-1]:,}"
-    tensors = f"{counted(table['name'].nunique(), 'tensor')} at {table['step'].nunique():,} of them"
+    first, last = curves["step"].iloc[0], curves["step"].iloc[-1]
+    span = f"{len(curves):,} steps, {first:,} to {last:,}" if len(curves) > 1 else f"step {first:,}"
+    tensors = counted(table["name"].nunique(), "tensor")
+    tensors += f" at {table['step'].nunique():,} of them" * (len(curves) > 1 and not table.empty)
     parts = [f"Loss and gradient norm at {span}; {tensors}."]
     if size > 1:
         parts.append(f"{ranks:,} of {size:,} ranks: the loss is their mean, and the norm their largest.")
     if len(table) and not (table["role"] == "activation").any():
         parts.append("Activations were not recorded.")
     if overruled:
-        parts.append(f"The run was resumed from an earlier step, which hides {counted(overruled, 'step')}.")
+        parts.append(f"The run was resumed from an earlier step, which replaced {counted(overruled, 'step')}.")
     return " ".join(parts)

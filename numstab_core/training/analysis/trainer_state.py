@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import counted
 from numstab_core.files import limits
 from numstab_core.results import curves as curve
 from numstab_core.results.details import TrainingDetails
@@ -39,8 +40,8 @@ def read_trainer_state(path: Path) -> Run:
     findings = worst_first(curve_findings(curves))
     verdicts = {ANY_FORMAT: verdict_of(findings)}
     evidence = (
-        f"The Trainer's log at {len(curves):,} steps; no layer was checked. It averages the loss between them, "
-        "and by default leaves NaN out of that average."
+        f"The Trainer's log of {counted(len(curves), 'step')}; no layer was checked. The Trainer averages the loss "
+        "between logged steps, and by default leaves NaN out of that average."
     )
     details = TrainingDetails(curve.as_details(curves), None).as_dict()
     return Run(RunKind.TRAINING, path.name, from_rows([]), verdicts, findings, evidence, details=details)

@@ -7,12 +7,7 @@ import pandas as pd
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import FORMATS, Format
-from numstab_core.results.details import (
-    LossScales,
-    ScaleWindow,
-    TraceDetails,
-    TrainingDetails,
-)
+from numstab_core.results.details import LossScales, ScaleWindow, TraceDetails, TrainingDetails
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import verdict_of
 from numstab_core.results.vocabulary import RunKind, Verdict
@@ -117,7 +112,9 @@ def _forward_overflow(run: Run, format: str) -> str | None:
     beyond = (table["peak"] > FORMATS[format].largest) & (table["max"] > 0)  # a mask's fill is negative
     beyond |= (table["inf"] > 0) & ~table["is_mask"] & (table["dtype"] == format)
     names = table["name"][beyond & table["role"].isin(["activation", "weight"])]
-    return str(names.iloc[0]) if len(names) else None
+    # A step that broke between two recorded ones has no rows of its activations, only its finding.
+    failures = (f.name for f in run.findings if f.kind == "non_finite" and f"{format} ends at" in f.message)
+    return str(names.iloc[0]) if len(names) else next(failures, None)
 
 
 def forecast(run: Run, setting: MixedPrecision) -> Forecast:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.private import is_dropout, uncompiled
-from numstab_core.backends.torch.structure import numbered_classes
+from numstab_core.backends.torch.structure import check_has_shapes, numbered_classes
 from numstab_core.base.errors import NumstabError
 from numstab_core.execution import op_names
 from numstab_core.files.tensor import Tensor as Stored
@@ -41,8 +41,7 @@ class Layers:
     def __init__(self, model: nn.Module, include: Patterns, exclude: Patterns) -> None:
         if not isinstance(model, nn.Module):
             raise NumstabError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-        if any(map(nn.parameter.is_lazy, model.parameters())):
-            raise NumstabError("The model has lazy parameters. Run it once first, to give them their shapes.")
+        check_has_shapes(model)
         while isinstance(model := uncompiled(model), nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
         self.label, classes = type(model).__name__, numbered_classes(model)

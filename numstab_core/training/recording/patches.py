@@ -25,9 +25,8 @@ def listening(owner: Any, name: str, around: Around) -> Iterator[None]:
     finally:
         with _LOCK:
             listeners.remove(around)
-            if (
-                not listeners and getattr(getattr(owner, name), "__wrapped__", None) is original
-            ):  # else another wraps it
+            is_outermost = getattr(getattr(owner, name), "__wrapped__", None) is original  # or another wraps it
+            if is_outermost and not listeners:
                 setattr(owner, name, original)
                 del _LISTENERS[owner, name]
 

@@ -106,6 +106,8 @@ class Recorder:
             given = watch.seen_loss() if loss is None and watch.now.losses else loss
             value = float(given.detach() if isinstance(given, Tensor) else given)
         except (TypeError, ValueError, RuntimeError) as error:
+            if loss is None:
+                raise NumstabError("No backward pass was seen in this step. Pass the loss to `step`.") from error
             raise NumstabError(f"The loss must be one number, and this {type(loss).__name__} is not.") from error
         watch.before_call()
         with torch.no_grad():

@@ -200,8 +200,10 @@ class Watch:
             self.now.updates.append(Updates(optimizer, self._wanted))
 
     def _learning_rate(self) -> float | None:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return max((float(group["lr"]) for group in groups if group.get("lr") is not None), default=None)
+        return max((float(rate) for rate in self._settings("lr") if rate is not None), default=None)
+
+    def _settings(self, name: str) -> list[Any]:
+        return [group.get(name) for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _explained(self, fault: Fault, loss: Any) -> Fault:
         """With what running the step again shows. Gradients that overflow under a loss scale are meant to."""
@@ -218,11 +220,7 @@ class Watch:
         ends = [each for each in (loss, *now.losses[-1:]) if isinstance(each, Tensor) and each.grad_fn]
         latest = ops_of_loss(ends[0], now.last_node) if ends and now.calls else []
         suspects = list(now.loss_ops | dict.fromkeys(latest))
-        return fault | {
-            "phase": "loss",
-            "suspects": suspects,
-            "in_gradient": after_the_model,
-        }
+        return fault | {"phase": "loss", "suspects": suspects, "in_gradient": after_the_model}
 
     def note(self, loss: float, given: Any) -> dict[str, Any]:
         """`given` is the loss as the loop has it."""
@@ -245,8 +243,7 @@ class Watch:
         if norms:
             note["largest"] = max(norms, key=norms.__getitem__).module
         if now.recorded:
-            groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-            note["eps"] = min((group["eps"] for group in groups if isinstance(group.get("eps"), float)), default=None)
+            note["eps"] = min((eps for eps in self._settings("eps") if isinstance(eps, float)), default=None)
         if not fault and (dropped := self._dropped()):
             note["dropped"] = dropped
         return note | ({"fault": fault} if fault else {})

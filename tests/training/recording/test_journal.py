@@ -128,7 +128,7 @@ def test_resuming_from_an_earlier_step_overrules_the_later_ones(path):
     _, first = train(path, 6)
     _, second = train(path, 2, first_step=3)
     assert ns.load(path).details["curves"]["loss"] == first[:3] + second
-    assert "hides 3 steps" in ns.load(path).evidence
+    assert "replaced 3 steps" in ns.load(path).evidence
     train(path, 2)
     assert "hides" not in ns.load(path).evidence
 

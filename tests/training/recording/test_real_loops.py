@@ -73,7 +73,7 @@ def test_a_script_that_is_run_again_is_a_new_run_and_both_are_kept(tmp_path):
     latest, first = ns.load(path), ns.load(path, run=1)
     assert (latest.verdict, latest.details["curves"]["step"], first.findings[0].step) == ("safe", [0, 1, 2], 4)
     assert "run 2 of the 2 in the file" in latest.evidence
-    assert "The one before it broke at step 4" in latest.evidence
+    assert "The run before it broke at step 4" in latest.evidence
     with pytest.raises(ns.NumstabError, match="holds 2 runs"):
         ns.load(path, run=3)
 

@@ -13,17 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from numstab_core.backends.torch.deferred import storage_of
 from numstab_core.backends.torch.interception.function_names import PASSIVE, describe
-from numstab_core.backends.torch.private import is_inside_vmap, tree_map
+from numstab_core.backends.torch.private import is_inside_vmap, run_body, tree_map
 from numstab_core.backends.torch.tree import is_complex, is_real, tensors_in
 from numstab_core.execution import op_names
 from numstab_core.execution.records import OpKey
 from numstab_core.results.sites import Site
 
-_TORCH_FOLDER, _OWN_FOLDER = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_NOT_THE_MODELS = (*(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)), inspect.getfile(run_body))
 # Functions written in Python out of other ops, such as F.normalize, are looked into.
 _COMPOSITE_MODULES = ("torch.nn.functional", "torch.functional")
 
@@ -206,7 +206,7 @@ class Interceptor(TorchFunctionMode):
             return result
         if inspect.isfunction(func) and func.__module__ in _COMPOSITE_MODULES and "pool" not in op:
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return run_body(func, types, args, kwargs)
         module, module_class, number = self._modules[-1]
         site = Site(module, op, _calling_line(sys._getframe(1)))
         self._occurrences[site, number] += 1
@@ -221,7 +221,7 @@ class Interceptor(TorchFunctionMode):
 
 def _calling_line(frame: FrameType | None) -> str:
     """The nearest line outside torch, looking no further than the current module's `forward`."""
-    while frame and (frame.f_code.co_filename.startswith((_TORCH_FOLDER, _OWN_FOLDER))):
+    while frame and frame.f_code.co_filename.startswith(_NOT_THE_MODELS):
         if frame.f_code.co_name == "forward":
             return ""
         frame = frame.f_back

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.extras import check_versions
 
 # From a tensor of the plain run and one of this run, to the parts of each that stand for the same, if any do.
 Window = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
@@ -83,7 +84,8 @@ def batched(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:
 def cached(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:
     """All but the last few tokens in one call, and then one at a time."""
     if not hasattr(model, "can_generate") or not model.can_generate():
-        raise NumstabError("Only a Hugging Face model that writes text decodes with a cache.")
+        raise NumstabError("Decoding with a cache needs a Hugging Face model that generates text.")
+    check_versions("Decoding with a cache", "transformers")  # older state-space models need to be told their position
     given, name = dict(batch.kwargs), "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     if (labels := given.pop("labels", None)) is not None and name not in given:
         start = torch.full_like(labels[:, :1], model.config.decoder_start_token_id)

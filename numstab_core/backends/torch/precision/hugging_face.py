@@ -41,7 +41,9 @@ def quietly() -> Iterator[None]:
 def reloaded(model: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
     """The model's weights as they are now, through the same loader that would read them from disk."""
     if not is_pretrained(model):
-        raise NumstabError("The load recipe is from_pretrained(dtype=...), so it needs a Hugging Face model itself.")
+        raise NumstabError(
+            "The load recipe calls from_pretrained(dtype=...), so it needs a Hugging Face model. Use the cast recipe."
+        )
     config = copy.deepcopy(model.config)
     weights = model.state_dict()
     with quietly():
@@ -54,7 +56,10 @@ def reloaded(model: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
             output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):
-            raise NumstabError(f"The load recipe needs the model as its class builds it, and this lacks {missing[0]}.")
+            raise NumstabError(
+                f"The load recipe builds the model anew from its config, but this one has been changed and has no "
+                f"{missing[0]}. Use the cast recipe."
+            )
         for adapter, settings in getattr(model, "peft_config", {}).items():
             loaded.add_adapter(copy.deepcopy(settings), adapter)
             for name, parameter in loaded.named_parameters():

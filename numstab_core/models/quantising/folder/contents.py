@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from numstab_core.backends.torch.deferred import Deferred, in_memory
 from numstab_core.backends.torch.devices import dtype_of
@@ -19,6 +18,7 @@ from numstab_core.execution.layers import Layer, Part, fused_groups
 from numstab_core.execution.precision import Form
 from numstab_core.execution.schemes import Scheme
 from numstab_core.models.loading.subject import Origin
+from numstab_core.models.loading.weights import as_stored
 from numstab_core.models.quantising.asking import needs_bf16
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.targets import Scaled, Target, bytes_in, fitted, is_integer
@@ -78,7 +78,7 @@ class Contents:
             return []
         numbers = torch.arange(count * rows, dtype=torch.float64).view(*layer.shape[:-1], 1)
         try:
-            stored = revert_weight_conversion(self.model, {layer.weight: numbers})
+            stored = as_stored(self.model, {layer.weight: numbers})
         except Exception:  # it needs the real shape, or other tensors too
             return []
         pieces = []
@@ -130,7 +130,7 @@ class Contents:
                 yield name, in_memory(tensor.to(dtype))
             else:
                 named[name] = tensor.to(dtype)
-        for name, tensor in revert_weight_conversion(self.model, named).items():
+        for name, tensor in as_stored(self.model, named).items():
             yield name, in_memory(tensor)
 
     def other_bytes(self, quantised: list[Layer]) -> int:
