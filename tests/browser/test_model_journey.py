@@ -35,7 +35,7 @@ def test_from_a_verdict_to_a_fix_and_to_a_converted_checkpoint(page, address):
     expect(page.get_by_text("an estimated KL")).to_be_visible()
     page.get_by_label("Pins:").fill("lm_head.weight = fp8_e5m2")
     page.keyboard.press("Control+Enter")
-    expect(page.get_by_text("1 in fp8_e5m2")).to_be_visible()
+    expect(page.get_by_text("1 tensor in fp8_e5m2")).to_be_visible()
     page.get_by_role("button", name="Convert to safetensors").click()
     with page.expect_download() as download:
         page.get_by_role("button", name="Download model.safetensors").click()

@@ -68,7 +68,7 @@ def test_a_cancelled_weighing_shows_no_weight_error_in_its_place_and_can_be_done
     app.get_by_key("basis").set_value("output").run()
     assert "Measure this mix" not in [button.label for button in app.button]
     app = settled(click(app, "Cancel"))
-    assert app.info[0].value == "Cancelled: Weighing Example transformer."
+    assert app.info[0].value == "Cancelled: Estimating each tensor's harm in Example transformer."
     assert "weight SQNR" not in text_of(app)
     gate.touch()
     assert "an estimated KL" in text_of(press(app, "Run the model"))

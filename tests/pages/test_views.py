@@ -135,7 +135,7 @@ def test_exact_masks_do_not_dilute_the_means(tmp_path):
 
 
 def test_a_history_opens_with_the_operation_that_broke_it():
-    assert "hidden stops being finite at step 4, exp." in text_of(visit("Tensor_history", source="example:history"))
+    assert "hidden stops being finite at step 4, in exp." in text_of(visit("Tensor_history", source="example:history"))
 
 
 def test_among_very_many_tensors_one_is_found_by_a_part_of_its_name(tmp_path):

@@ -42,7 +42,7 @@ def test_only_the_nodes_that_hold_large_values_stay_wide(tmp_path):
     fix, real = fixed(rms_norm(tmp_path / "model.onnx", 300), [{"x": normal(4, 16, seed=seed)} for seed in range(2)])
     assert (fix.modules, real > 50, fix.headroom_bits >= 2) == (("square", "mean", "shifted", "root"), True, True)
     casts = [node for node in onnx.load(tmp_path / "half.onnx").graph.node if node.op_type == "Cast"]
-    assert f"takes {len(casts)} casts" in fix.summary
+    assert f"adds {len(casts)} casts" in fix.summary
     assert len(casts) == 4  # in, out, and round the norm
     assert ast.literal_eval(ast.parse(fix.code).body[1].value) == list(fix.modules)
 

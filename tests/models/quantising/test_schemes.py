@@ -182,7 +182,7 @@ def test_a_planted_cause_is_named_with_a_remedy_whose_figure_is_true(plant, acti
     )
     assert (first.findings[0].kind, first.findings[0].module) == (kind, "0")
     assert first.verdict != "safe"
-    assert f"to {mended.details['output']['sqnr_db']:.1f} dB" in first.findings[0].advice.split("Keeping")[0]
+    assert f"to {mended.details['output']['sqnr_db']:.1f} dB" in first.findings[0].advice.split("Leaving it")[0]
 
 
 def test_a_fixed_scale_comes_from_the_first_inputs_and_clips_the_later_ones():
