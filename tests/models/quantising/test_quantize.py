@@ -13,8 +13,10 @@ import numstab_core as ns
 from numstab_core.backends.torch.error_feedback import Side, rounded_with_feedback
 from numstab_core.execution.schemes import PRESETS
 from numstab_core.models.loading.subject import batches_of
-from numstab_core.models.quantising import splitting
+from numstab_core.models.quantising import searching, splitting
+from numstab_core.models.quantising.asking import Budget, Settings
 from numstab_core.models.quantising.folder import checking, writing
+from numstab_core.models.tracing import quantised
 from numstab_core.numerics.scaled.grid import grid_of
 from numstab_core.numerics.scaled.targets import parse_target
 from tests.cli.driving import numstab
@@ -84,7 +86,7 @@ def test_bits_go_where_the_harm_is_and_fused_layers_share_a_format(tmp_path):
     found = ns.quantize(tmp_path / "model", tmp_path / "out", MIX, bits=5.5, inputs=BATCHES)
     assert found.formats["model.layers.1.mlp.down_proj"] == "int8:channel"
     assert (5.0 < found.bits <= 5.5, found.met) == (True, True)
-    assert "do not divide the rows of 2 layers, so there it is int4:group32" in " ".join(found.notes)
+    assert "do not divide the rows of 2 layers, so int4:group32 is used there" in " ".join(found.notes)
     for block in (0, 1):
         assert len({found.formats[f"model.layers.{block}.self_attn.{name}_proj"] for name in "qkv"}) == 1
     assert kl(model, load(tmp_path / "out"), HELD_OUT) == pytest.approx(found.held_out.kl, rel=0.01)
@@ -118,11 +120,24 @@ def test_a_size_holds_for_the_files_in_shards_that_are_checked_block_by_block(ll
     assert kl(llama[1], load(tmp_path), HELD_OUT) == pytest.approx(found.held_out.kl, rel=0.01)
 
 
+def test_the_command_says_what_stays_unquantised_before_its_result(llama, tmp_path):
+    np.savez(data := tmp_path / "tokens.npz", input_ids=torch.cat([batch["input_ids"] for batch in BATCHES]))
+    done = numstab("quantize", llama[0], tmp_path / "out", "--formats", "W8A16", "--keep", "k_proj", "--data", data)
+    assert (done.exit_code, "keeping one part keeps them all" in done.stderr) == (0, True)
+
+
+def test_only_nvfp4_reads_every_weight_for_its_range(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(quantised, "extremes", lambda weight: 1 / 0)
+    assert ns.quantize(llama[0], tmp_path / "quantised", "W8A16", rounding="nearest", inputs=BATCHES).met
+    assert "int8:channel" in ns.convert(llama[0], tmp_path / "converted", "int8:channel").formats.values()
+    with pytest.raises(ZeroDivisionError):
+        ns.convert(llama[0], tmp_path / "nvfp4", "nvfp4")
+
+
 def test_keeping_a_part_of_a_fused_group_keeps_all_of_it(llama, tmp_path):
-    said = []
-    found = ns.quantize(llama[0], tmp_path, "W8A16", keep="k_proj", inputs=BATCHES, announce=said.append)
+    found = ns.quantize(llama[0], tmp_path, "W8A16", keep="k_proj", inputs=BATCHES)
     assert {name.rpartition(".")[2] for name in found.formats} == {"o_proj", "gate_proj", "up_proj", "down_proj"}
-    assert "where a part is kept, all is" in said[0]
+    assert "keeping one part keeps them all" in found.notes[0]
 
 
 @pytest.mark.parametrize("format", ["W4A16", "FP8_DYNAMIC", "nvfp4"])
@@ -133,7 +148,7 @@ def test_experts_are_written_one_by_one_or_else_said_to_stay_wide(tmp_path, form
     assert kl(model, load(tmp_path / "out"), HELD_OUT) == pytest.approx(found.held_out.kl, rel=0.25)
     scales = [name for name in load_file(tmp_path / "out/model.safetensors") if "experts" in name and "scale" in name]
     assert len(scales) == (0 if format == "nvfp4" else 2 * 4 * 3)
-    assert ("The experts stay wide" in " ".join(found.notes)) == (format == "nvfp4")
+    assert ("The experts stay unquantised" in " ".join(found.notes)) == (format == "nvfp4")
 
 
 def test_a_convolution_is_said_to_stay_wide_before_the_work_and_a_bf16_model_stays_bf16(tmp_path):
@@ -142,9 +157,11 @@ def test_a_convolution_is_said_to_stay_wide_before_the_work_and_a_bf16_model_sta
     model = tiny.saved(tmp_path / "model", kind, lambda own: own.bfloat16(), **sizes).float()
     pictures = torch.randn(32, 3, 16, 16, generator=torch.manual_seed(0))
     np.savez(tmp_path / "pictures.npz", pixel_values=pictures.numpy())
-    options = {"data": tmp_path / "pictures.npz", "announce": events.append}
-    found = ns.quantize(
-        tmp_path / "model", tmp_path / "out", "int4:group32", progress=lambda _, text: events.append(text), **options
+    found = searching.quantise_model(
+        *(tmp_path / "model", tmp_path / "out", Settings(("int4:group32",)), Budget()),
+        data=tmp_path / "pictures.npz",
+        progress=lambda _, text: events.append(text),
+        announce=events.append,
     )
     first = next(place for place, text in enumerate(events) if "backwards" in text)
     assert any("cannot load Conv2d quantised" in text for text in events[:first])
