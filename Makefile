@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FLOORS ?= .venv-floors
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-floors test-gpu lint bench screenshots
+.PHONY: run test test-models test-floors test-gpu lint bench screenshots
 
 run: .venv/.installed
 	$(BIN)/numstab dashboard $(ARGS)
 
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not models" $(ARGS)
+
+test-models: .venv/.installed-dev
+	$(PYTEST) -m models $(ARGS)
 
 test-floors: $(FLOORS)/.installed
 	OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(FLOORS)/numba $(FLOORS)/bin/python -m tests.floors test $(ARGS)

@@ -8,7 +8,7 @@ from timing import best_of, print_table
 
 import numstab_core as ns
 
-model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32)
 inputs = {"input_ids": torch.randint(300, 8000, (1, 256), generator=torch.manual_seed(0))}
 faulty = copy.deepcopy(model)
 faulty.model.layers[15].mlp.act_fn = torch.nn.GELU()

@@ -1,4 +1,4 @@
-"""`quantize` beside nearest rounding and NVIDIA ModelOpt, on SmolLM2-135M-Instruct. Plain torch measures every KL.
+"""`quantize` beside nearest rounding and NVIDIA ModelOpt, on SmolLM2-135M. Plain torch measures every KL.
 
 The text is Python's own documentation, and for another domain, the built-in prose.
 """
@@ -19,7 +19,7 @@ from timing import print_table
 import numstab_core as ns
 from numstab_core.models.inputs.sentences import PROSE
 
-MODEL, TOKENS, BITS = "HuggingFaceTB/SmolLM2-135M-Instruct", 256, 5.2
+MODEL, TOKENS, BITS = "HuggingFaceTB/SmolLM2-135M", 256, 5.2
 tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
 original = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
 

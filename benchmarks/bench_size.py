@@ -4,6 +4,7 @@ It writes a checkpoint of 13.5 GB to a temporary folder, or to the folder that i
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,9 +15,10 @@ import transformers
 from safetensors.torch import save_file
 from timing import print_table
 
-PLANTED, SMOL = "model.layers.20.mlp.down_proj", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PLANTED, SMOL = "model.layers.20.mlp.down_proj", "HuggingFaceTB/SmolLM2-135M"
 
 # Memory is the process's own: the highest RssAnon, which leaves out mapped files, sampled every 10 ms.
+# Time is the processor's, on one core.
 _PROGRAM = """
 import json, re, sys, threading, time, torch, numstab_core as ns
 peak, said = 0, []
@@ -27,10 +29,10 @@ def watch():
 threading.Thread(target=watch, daemon=True).start()
 def progress(share, text):
     said.extend(re.findall("Expect about ([^:]*)", text)[: not said])
-model, start = sys.argv[1], time.perf_counter()
+model, start = sys.argv[1], time.process_time()
 ids = lambda count, seed=0: {{"input_ids": torch.randint(32000, (1, count), generator=torch.manual_seed(seed))}}
 {statement}
-print(json.dumps([time.perf_counter() - start, peak * 1024 / 1e9, said[0], answer]))
+print(json.dumps([time.process_time() - start, peak * 1024 / 1e9, said[0], answer]))
 """
 _TRACE = """run = ns.trace(model, ids({tokens}), progress=progress)
 answer = run.verdict + "".join(f", {{f.kind}} in {{f.module}}" for f in run.findings[:1])"""
@@ -41,6 +43,7 @@ found = ns.quantize(model, model + "-out", bits=5, inputs=batches, progress=prog
 answer = f"{found.bits:.2f} bits, {found.bytes / 1e9:.2f} GB" """
 _DIFF = """run = ns.diff(model, model, ids({tokens}), format="bf16", progress=progress)
 answer = run.verdict + f", parting at {{run.details['first_divergence']}}" """
+_ONE_CORE = os.environ | {"OMP_NUM_THREADS": "1"}
 ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
 
 
@@ -72,7 +75,10 @@ def write_llama(folder: Path, planted: str = "", **sizes: int) -> None:
 
 
 def row(title: str, model: object, statement: str, target_gb: int) -> tuple[str, ...]:
-    printed = subprocess.check_output([sys.executable, "-c", _PROGRAM.format(statement=statement), str(model)])
+    printed = subprocess.check_output(
+        [sys.executable, "-c", _PROGRAM.format(statement=statement), str(model)], env=_ONE_CORE
+    )
+    print(title, printed.decode(), end="", file=sys.stderr)  # the table is an hour away
     seconds, gigabytes, forecast, answer = json.loads(printed)
     return title, f"{gigabytes:.1f} GB", f"under {target_gb} GB", f"{seconds:.0f} s", forecast, answer
 
@@ -87,9 +93,9 @@ if __name__ == "__main__":
         rows = [
             row("SmolLM2-135M, 2,048 tokens", SMOL, _TRACE.format(tokens=2048), 5),
             row("7B, trace of 128 tokens", folder, _TRACE.format(tokens=128), 6),
-            row("7B, plan on 2 batches of 128", folder, _PLAN, 6),
             row("SmolLM2-135M, diff of 2,048 tokens", SMOL, _DIFF.format(tokens=2048), 5),
             row("7B, diff of 128 tokens", folder, _DIFF.format(tokens=128), 6),
             row("1B, quantize on 4 batches of 256", small, _QUANTIZE, 4),
+            row("7B, plan on 2 batches of 128", folder, _PLAN, 6),
         ]
     print_table(f"Size (planted: {PLANTED})", ("run", "memory", "target", "time", "forecast", "answer"), rows)

@@ -23,6 +23,13 @@ def own_state_folder(tmp_path_factory):
     os.environ["NUMSTAB_RESULTS"] = str(tmp_path_factory.mktemp("results"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "hub_model" in item.fixturenames:
+            item.add_marker("models")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """CI has a browser and the Hub, so a skip there means that something went untested."""

@@ -18,7 +18,9 @@ def dashboard(
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="By default 8501, or the next that is free.")
     ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on. Any other turns local paths off.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. On any but the default, local paths need --root.")
+    ] = "127.0.0.1",
     root: Annotated[Path | None, typer.Option(help="Allow local paths inside this folder, and no others.")] = None,
 ) -> None:
     """Start the dashboard."""

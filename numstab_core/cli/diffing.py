@@ -20,7 +20,7 @@ def diff(
     renames: MapOption = None,
     itself: Annotated[
         str | None,
-        typer.Option(help="In place of a candidate, the reference another way: attention, batched or cached."),
+        typer.Option(help="With no candidate, run the reference a second way: attention, batched or cached."),
     ] = None,
     data: DataOption = None,
     text: TextOption = None,

@@ -14,6 +14,8 @@ from typer.core import TyperGroup
 from numstab_core.cli import converting, dashboard, diffing, gradients, models, quantising, reporting, tensors
 from numstab_core.cli.console import printable, reporting_errors
 
+_USAGE_ERROR: type[Exception] = typer.BadParameter.__bases__[0]  # its own name differs between releases of typer
+
 
 class _Commands(TyperGroup):
     def invoke(self, context: Any) -> Any:
@@ -21,7 +23,7 @@ class _Commands(TyperGroup):
         try:
             with reporting_errors():
                 return super().invoke(context)
-        except (typer.Exit, *typer.BadParameter.__bases__):  # a usage error, whose class moved between releases
+        except (typer.Exit, _USAGE_ERROR):
             raise
         except BrokenPipeError:
             pass  # the reader, such as `head`, has all that it wants

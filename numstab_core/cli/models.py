@@ -18,13 +18,14 @@ TextOption = Annotated[list[str] | None, typer.Option(help="The input. Give it a
 TargetOption = Annotated[str | None, typer.Option(help="A seq2seq model's expected output. By default its own.")]
 ImageOption = Annotated[Path | None, typer.Option(help="A vision model's input: an image or a tensor file.")]
 DataOption = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE|FOLDER", help="Your own prompts, pictures, sound or named arrays.")
+    list[Path] | None, typer.Option(metavar="FILE|FOLDER", help="Your own prompts, images, audio or named arrays.")
 ]
 ActivationsOption = Annotated[
     str | None, typer.Option(metavar="FORMAT", help="Round the layers' inputs too, as in int8:token or fp8:tensor.")
 ]
 KeepOption = Annotated[
-    list[str] | None, typer.Option(metavar="PATTERN", help="Layers that stay wide, or after a !, that do not.")
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Layers to leave unquantised. A leading ! includes them instead."),
 ]
 OutputKindOption = Annotated[
     str | None,
@@ -91,7 +92,9 @@ def trace(
 
 def check(
     model: ModelArgument,
-    mode: Annotated[str, typer.Option(help="given; or quick or comprehensive, which add made inputs.")] = "given",
+    mode: Annotated[
+        str, typer.Option(help="given, quick or comprehensive. The last two add generated inputs.")
+    ] = "given",
     data: DataOption = None,
     text: TextOption = None,
     target: TargetOption = None,

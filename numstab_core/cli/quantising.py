@@ -17,13 +17,15 @@ def quantize(
     model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
     destination: Annotated[Path, typer.Argument(help="A new folder.")],
     formats: Annotated[
-        str, typer.Option(help="To choose from, with commas. With keep among them, a layer may stay as it is.")
+        str, typer.Option(help="The formats to choose from, with commas. Add keep to let layers stay unquantised.")
     ] = ",".join(USUAL_FORMATS),
     bits: Annotated[float | None, typer.Option(help="A budget: bits for each quantised weight, with scales.")] = None,
     size: Annotated[str | None, typer.Option(help="A budget: the size of the weights, such as 4GB.")] = None,
     max_kl: Annotated[float | None, typer.Option(help="A budget: the KL on held-out inputs, in nats.")] = None,
     activations: ActivationsOption = None,
-    rounding: Annotated[str, typer.Option(help="gptq, which is with error feedback, or nearest.")] = ROUNDINGS[0],
+    rounding: Annotated[
+        str, typer.Option(help="gptq, which makes up for each rounding error, or nearest.")
+    ] = ROUNDINGS[0],
     keep: KeepOption = None,
     data: DataOption = None,
     output_kind: OutputKindOption = None,

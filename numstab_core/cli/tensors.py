@@ -7,20 +7,22 @@ import typer
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
 from numstab_core.results.verdicts import Thresholds
 
-ExcessOption = Annotated[float, typer.Option(help="More excess loss than this is risky.")]
+ExcessOption = Annotated[float, typer.Option(help="Losing more bits than this, beyond plain rounding, is risky.")]
 WorkersOption = Annotated[int | None, typer.Option(help="Threads to use. By default one for each core, up to 16.")]
 SchedulerOption = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers can see the same files.")
 ]
 UntypedOption = Annotated[
     str | None,
-    typer.Option(metavar="FORMAT", help="What NumPy files hold that do not record it. By default bf16 or fp8_e4m3."),
+    typer.Option(
+        metavar="FORMAT", help="The format of NumPy files that record only a width. By default bf16 or fp8_e4m3."
+    ),
 ]
 
 
 MapOption = Annotated[
     list[str] | None,
-    typer.Option("--map", metavar="OLD=NEW", help="A part of one side's names, and the other's for it."),
+    typer.Option("--map", metavar="OLD=NEW", help="Replace OLD with NEW in one side's names, to match the other's."),
 ]
 
 
@@ -63,7 +65,7 @@ def compare(
         str | None, typer.Option(help="What the candidate was computed in, if it is stored wider.")
     ] = None,
     treat_as: Annotated[
-        str | None, typer.Option(help="weights or activations. By default, their names and shapes tell.")
+        str | None, typer.Option(help="weights or activations. By default it is inferred from names and shapes.")
     ] = None,
     renames: MapOption = None,
     max_excess_bits: ExcessOption = Thresholds.max_excess_bits,

@@ -15,7 +15,6 @@ from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import listed
 from numstab_core.gradients.problem import Problem, real_outputs
-from numstab_core.results.wording import module_text
 
 _STEP, _MISMATCH = 1e-6, 1e-3
 _SMOOTH = 10  # times the gap between the two sides' slopes, which a kink would open
@@ -28,7 +27,7 @@ class Culprit:
 
     def __str__(self) -> str:
         functions = f"the autograd.Function {listed(self.functions).replace(' and ', ' or ')}" if self.functions else ""
-        return " in ".join(filter(None, (functions, module_text(self.module, ""))))
+        return " in ".join(filter(None, (functions, self.module)))
 
 
 def culprit_of(problem: Problem) -> Culprit | None:

@@ -13,7 +13,7 @@ SHOTS = {
     "fix": ("/Fix?source=run:google/flan-t5-small", "This very file"),
     "onnx": ("/Model_run?source=run:Xenova/all-MiniLM-L6-v2", "Peak along execution"),
     "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&max_kl=0.005", "an estimated KL"),
-    "quantising": ("/Trade_offs?source=HuggingFaceTB/SmolLM2-135M-Instruct&mb=125", "an estimated KL"),
+    "quantising": ("/Trade_offs?source=HuggingFaceTB/SmolLM2-135M&mb=125", "an estimated KL"),
     "training": ("/Training?source=example:training", "First NaN"),
     "tensor": (
         "/Heatmaps?source=example:transformer&tensor=layers.4.mlp_norm.weight&tensor_format=fp8_e4m3",

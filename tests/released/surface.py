@@ -5,14 +5,18 @@ import inspect
 import json
 from pathlib import Path
 
+import msgspec
 import torch
 import typer
 
 import numstab_core as ns
+from numstab_core.base.serving import RESULTS_VARIABLE
 from numstab_core.cli.main import app
 from numstab_core.models.quantising.result import Quantisation
+from numstab_core.results.details import DETAILS
 from numstab_core.results.table import SCHEMA
 from numstab_core.tensors.convert import Conversion
+from numstab_core.ui.state import address, choices
 
 
 def _function(name, function):
@@ -64,12 +68,36 @@ def _reports():
         yield from (f"setting {kind.__name__} {key} = {value}" for key, value in vars(kind().settings).items())
 
 
+def _fields(prefix, kind):
+    for inner in (
+        kind,
+        *getattr(kind, "types", ()),
+        getattr(kind, "item_type", None),
+        getattr(kind, "value_type", None),
+    ):
+        for field in getattr(inner, "fields", ()):
+            yield prefix + field.name
+            yield from _fields(f"{prefix}{field.name}.", field.type)
+
+
+def _details():
+    for kind, details in DETAILS.items():
+        yield from _fields(f"details {kind} ", msgspec.inspect.type_info(details))
+
+
+def _dashboard():
+    yield from (f"address {key}" for key in (*address._KEYS, choices.TOPIC_KEY))
+    yield f"environment {RESULTS_VARIABLE}"
+
+
 def surface():
     pages = sorted((Path(__file__).parents[2] / "pages").glob("*.py"))
     return [
         *_python(),
         *_commands(),
         *_reports(),
+        *_details(),
+        *_dashboard(),
         *(f"page /{p.stem}" for p in pages),
         *(f"column {f.name}" for f in SCHEMA),
     ]

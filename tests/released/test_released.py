@@ -12,11 +12,13 @@ from numstab_core.questions import wording
 from numstab_core.questions.serving.store import Store
 from numstab_core.results.container import VERSION
 from numstab_core.results.showing.export import to_json
+from tests.models.graphs import building
+from tests.released import stored_models
 from tests.released.surface import surface
 from tests.runs import KINDS
 
 HERE = Path(__file__).parent
-FORMAT_1 = HERE / "format1"
+FORMAT_1, RELEASE_2 = HERE / "format1", HERE / "release2"
 
 
 def assert_has_all_of(found, expected):
@@ -37,12 +39,16 @@ def test_the_public_surface_is_the_one_listed():
     assert found - listed == set(), "if these deserve to stay for ever, add them to surface.txt"
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_a_file_of_each_format_opens_whole(version, kind):
-    path = HERE / f"format{version}" / f"{kind}.numstab"
+RUNS = [HERE / f"format{version}" / f"{kind}.numstab" for version in range(1, VERSION + 1) for kind in KINDS]
+RUNS += [
+    RELEASE_2 / f"{name}.numstab" for name in ("quantised_trace", "onnx_trace", "diff", "dump_compare", "two_runs")
+]
+
+
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_file_of_each_format_and_kind_opens_whole(path):
     run, expected = ns.load(path), json.loads(path.with_suffix(".json").read_text())
-    if kind == "training":  # it is judged as it is opened, so the words may improve
+    if run.kind == "training":  # it is judged as it is opened, so the words may improve
         expected["findings"], expected["evidence"] = (
             [{"kind": found["kind"]} for found in expected["findings"]],
             run.evidence,
@@ -51,9 +57,10 @@ def test_a_file_of_each_format_opens_whole(version, kind):
     assert "Plotly.newPlot" in report_html(run)
 
 
-def test_the_dashboard_s_kept_results_of_version_1_open_whole():
-    store = Store(HERE / "recent1")
-    assert len(store.cards()) == 5
+@pytest.mark.parametrize(("folder", "count"), [(HERE / "recent1", 5), (RELEASE_2 / "recent", 3)])
+def test_the_dashboard_s_kept_results_open_whole(folder, count):
+    store = Store(folder)
+    assert len(store.cards()) == count
     for card in store.cards():
         answer = store.get(card.token)
         assert (answer.request, wording.sentence(answer)) == (card.request, card.sentence)
@@ -64,3 +71,27 @@ def test_a_plan_and_settings_of_format_1_open_whole():
     assert_has_all_of(json.loads(ns.Plan.load(plan).to_json()), json.loads(plan.read_text()))
     again = settings.to_json(settings.from_json(chosen.read_bytes(), chosen.name))
     assert_has_all_of(json.loads(again), json.loads(chosen.read_text()))
+
+
+def test_a_kept_quantisation_and_a_kept_onnx_file_keep_their_figures():
+    fixed, quantised = (Store(RELEASE_2 / "recent").get(f"{number:024x}") for number in (1, 2))
+    assert fixed.written.verdict == "safe"
+    assert quantised.scores
+    assert quantised.made[0].result.met
+    assert set(quantised.made[0].result.formats.values()) == {"int4:group32", "int8:channel"}
+
+
+def test_the_earlier_run_of_a_recording_and_its_saved_step_still_show_their_fault():
+    earlier = ns.load(RELEASE_2 / "two_runs.numstab", run=1).findings[0]
+    again = ns.trace(stored_models.model(0.0), data=RELEASE_2 / "step.safetensors", format="bf16").findings[0]
+    assert (earlier.kind, earlier.step, earlier.op) == ("non_finite", 2, "exp")
+    assert (again.kind, again.module, again.op) == ("overflow", "1", "exp")
+
+
+def test_the_plans_of_release_2_open_whole_and_still_fix_their_models(tmp_path):
+    for path in (RELEASE_2 / "onnx_plan.json", RELEASE_2 / "torch_plan.json"):
+        assert_has_all_of(json.loads(ns.Plan.load(path).to_json()), json.loads(path.read_text()))
+    graph, inputs = building.attention(tmp_path / "attention.onnx")
+    ns.convert(graph, tmp_path / "fixed.onnx", plan=RELEASE_2 / "onnx_plan.json", inputs=inputs)
+    expected, found = (building.evaluated(path, inputs[0]) for path in (graph, tmp_path / "fixed.onnx"))
+    assert building.sqnr(expected, found) > 40

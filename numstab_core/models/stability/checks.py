@@ -35,6 +35,7 @@ from numstab_core.rules.rule import RuleTable
 from numstab_core.rules.stability import Reading
 
 _FEW_ROUNDINGS = 2.0**-22  # of fp32, relative
+_SMALLER = 2.0**-14
 
 
 @dataclass(frozen=True)
@@ -131,14 +132,18 @@ class _Keeper(Interceptor):
 
 
 class _NudgingNorms(Interceptor):
-    """Moves what enters each of torch's own norms by a few roundings of fp32."""
+    """Moves what enters each of torch's own norms by a few roundings of fp32.
+
+    The effect of a far smaller move is scaled up, since a kernel's own roundings do not enter the variance.
+    """
 
     def handle(self, call: Call) -> Any:
         if op_names.op_type(call.op, "") is not OpType.NORM:
             return call.run()
         x = call.operands[0]
         noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0), dtype=x.dtype)
-        return call.mapped(lambda each: x * (1 + _FEW_ROUNDINGS * noise) if each is x else each).run()
+        moved = call.mapped(lambda each: x * (1 + _FEW_ROUNDINGS * _SMALLER * noise) if each is x else each).run()
+        return (plain := call.run()) + (moved - plain) / _SMALLER
 
 
 def precision(case: StabilityCase, outputs: list[Any], wide: Workload) -> CheckResult:

@@ -8,6 +8,8 @@ from numstab_core.results.origins import DIVISIONS, Cause, Origin
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import Location, RuleTable, Words
 
+_FUSED_LOGS = {"softmax": "log_softmax", "sigmoid": "logsigmoid"}
+
 
 @dataclass(frozen=True)
 class FirstSpoilt:
@@ -25,6 +27,13 @@ class FirstSpoilt:
         if value is None:
             return "these operands"
         return f"{value:.4g}" + (f", which {maker} gave by rounding to {self.origin.format}" if maker else "")
+
+    @property
+    def stable_form(self) -> str:
+        """The advice for a logarithm of something that has a fused one, or else nothing."""
+        maker = self.origin.rounded_in
+        fused = _FUSED_LOGS.get(maker.op) if maker and self.origin.site.op == "log" else None
+        return f"Use {fused}." if fused else ""
 
 
 ORIGIN: RuleTable[FirstSpoilt] = RuleTable()  # the first that fires
@@ -61,22 +70,20 @@ def overflow(op: FirstSpoilt) -> Words:
 
 @ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _is(Cause.DOMAIN, op), basis=_TRIED)
 def outside_its_domain(op: FirstSpoilt) -> Words:
-    site, maker = op.origin.site, op.origin.rounded_in
+    site = op.origin.site
     what = "divides by" if site.op in DIVISIONS else "has no finite value at"
     advice = "Keep its operand away from that value, with a clamp or an epsilon that the format can hold."
-    if maker and maker.op == "softmax" and site.op == "log":
-        advice = "Use log_softmax."
-    elif "loss" in site.op or op.origin.value is None:
+    if "loss" in site.op or op.origin.value is None:
         advice = "Look for a batch with no labels, or a mean over nothing."
         return Words(f"{site} gives NaN or infinity from finite operands.", advice)
-    return Words(f"{site} {what} {op.operand}.", advice)
+    return Words(f"{site} {what} {op.operand}.", op.stable_form or advice)
 
 
 @ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _is(Cause.SLOPE, op), basis="It got a finite gradient.")
 def infinite_slope(op: FirstSpoilt) -> Words:
     return Words(
         f"The derivative of {op.origin.site} is not finite at {op.operand}.",
-        "Keep its operand away from that value, also in a branch whose result is not used.",
+        op.stable_form or "Keep its operand away from that value, also in a branch whose result is not used.",
     )
 
 

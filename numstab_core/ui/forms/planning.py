@@ -4,7 +4,7 @@ import streamlit as st
 from msgspec.structs import replace as with_fields
 
 from numstab_core.examples import catalogue
-from numstab_core.models.fixing.plan import MAX_KL, MIN_SQNR_DB
+from numstab_core.models.defaults import MAX_KL, MIN_SQNR_DB
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.questions.requests import FindFix, Given, OpenPlan, Trace, Upload
 from numstab_core.ui.forms import model_fields, uploading

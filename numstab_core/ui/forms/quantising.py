@@ -8,7 +8,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.charts.tensors.tradeoffs import tradeoff_chart
 from numstab_core.execution.schemes import OFFERED_ACTIVATIONS
-from numstab_core.models.quantising.asking import ROUNDINGS, WRITABLE, Budget, Settings, settings_of
+from numstab_core.models.defaults import ROUNDINGS
+from numstab_core.models.quantising.asking import WRITABLE, Budget, Settings, settings_of
 from numstab_core.models.quantising.result import headline
 from numstab_core.models.quantising.scores import REST, LayerScores
 from numstab_core.questions.answers import Made

@@ -6,7 +6,8 @@ from msgspec.structs import replace as with_fields
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.settings import changed
 from numstab_core.examples import catalogue
-from numstab_core.models.stability.report import MODES, StabilitySettings
+from numstab_core.models.defaults import StabilitySettings
+from numstab_core.models.stability.report import MODES
 from numstab_core.questions.requests import CheckStability
 from numstab_core.ui.forms import model_fields, running
 from numstab_core.ui.forms.form import Form

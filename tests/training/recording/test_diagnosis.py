@@ -177,3 +177,8 @@ def test_an_average_that_never_moves_is_found(tmp_path):
         "safe",
         False,
     )
+
+
+def test_the_log_of_a_softmax_whose_zeros_go_unused_is_told_to_use_log_softmax(tmp_path):
+    finding, phase = failure(tmp_path, function=lambda h, gain: (h * gain).softmax(-1).log().amax(-1, True) + h)
+    assert (phase, finding.op, finding.advice) == ("backward", "log", "Use log_softmax.")
