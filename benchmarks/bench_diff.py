@@ -4,7 +4,7 @@ import copy
 
 import torch
 import transformers
-from timing import best_of, print_table
+from support.timing import best_of, print_table
 
 import numstab_core as ns
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from timing import best_of, print_table
+from support.timing import best_of, print_table
 
 import numstab_core as ns
 

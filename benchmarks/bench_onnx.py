@@ -14,10 +14,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import transformers
-from apart import measured
 from huggingface_hub import snapshot_download
 from onnxruntime.transformers.float16 import convert_float_to_float16
-from timing import best_of, print_table
+from support.apart import measured
+from support.timing import best_of, print_table
 
 import numstab_core as ns
 from numstab_core.backends.onnx.reading import read_graph

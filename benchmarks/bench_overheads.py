@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from apart import measured
-from checkpoints import dense, experts
 from safetensors.numpy import save_file
-from timing import best_of, print_table
+from support.apart import measured
+from support.checkpoints import dense, experts
+from support.timing import best_of, print_table
 
 import numstab_core as ns
 

@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from checkpoints import experts
-from dashboard import linked_to, settle
-from timing import best_of, print_table
+from support.checkpoints import experts
+from support.dashboard import linked_to, settle
+from support.timing import best_of, print_table
 
 PAGES = {"Home": "app.py"} | {name: f"pages/{name}.py" for name in ("Timeline", "Op_types", "Heatmaps", "Trade_offs")}
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 import torch
 import transformers
-from timing import print_table
+from support.timing import print_table
 
 import numstab_core as ns
 from numstab_core.backends.torch.precision.python_code import compiled, python_code

@@ -14,7 +14,7 @@ import modelopt.torch.quantization as mtq
 import pandas as pd
 import torch
 import transformers
-from timing import print_table
+from support.timing import print_table
 
 import numstab_core as ns
 from numstab_core.models.inputs.sentences import PROSE

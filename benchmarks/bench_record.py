@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 import torch
 import transformers
-from dashboard import linked_to, settle
-from timing import best_of, print_table
+from support.dashboard import linked_to, settle
+from support.timing import best_of, print_table
 
 import numstab_core as ns
 

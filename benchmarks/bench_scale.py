@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from apart import growth_cells, measured
-from checkpoints import dense, experts
-from timing import print_table
+from support.apart import growth_cells, measured
+from support.checkpoints import dense, experts
+from support.timing import print_table
 
 if __name__ == "__main__":
     rows = []

@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from apart import growth_cells, measured
-from timing import print_table
+from support.apart import growth_cells, measured
+from support.timing import print_table
 
 TASKS = {
     "scan": ("<f4", "ns.scan(path, FORMATS)"),

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 import torch
-from baselines import FORMATS, with_numpy, with_torch
-from timing import best_of, print_table
+from support.baselines import FORMATS, with_numpy, with_torch
+from support.timing import best_of, print_table
 
 import numstab_core as ns
 from numstab_core.numerics.arrays import as_array

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import save_file
-from timing import print_table
+from support.timing import print_table
 
 PLANTED, SMOL = "model.layers.20.mlp.down_proj", "HuggingFaceTB/SmolLM2-135M"
 

@@ -4,7 +4,7 @@ import resource
 from functools import partial
 
 import torch
-from timing import best_of, print_table
+from support.timing import best_of, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import numstab_core as ns

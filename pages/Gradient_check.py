@@ -7,7 +7,7 @@ from numstab_core.charts import gradients as charts
 from numstab_core.questions import wording
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form
-from numstab_core.ui.forms.gradient_form import gradient_form
+from numstab_core.ui.forms.gradients.gradient_form import gradient_form
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.views import headings, verdicts, widgets

@@ -50,10 +50,6 @@ LEFT_OUT = {
     "the dumps of the old GPT-2 with its two attention kernels are judged risky": [
         "tensors/test_compare_dumps.py::test_a_sound_run_is_safe_and_a_planted_relu_is_the_one_fault[how2]",
     ],
-    "the old ml_dtypes, which gives the expected values, rounds float64 to bf16 twice": [
-        "numerics/test_rounding.py::test_every_16_bit_pattern_and_its_neighbours_round_as_in_ml_dtypes[float16-bf16]",
-        "numerics/test_rounding.py::test_every_16_bit_pattern_and_its_neighbours_round_as_in_ml_dtypes[bfloat16-bf16]",
-    ],
 }
 
 

@@ -11,7 +11,7 @@ from numstab_core.numerics.formats import FP32, FP64, Format, format_of
 from numstab_core.numerics.kernels.channels import Channels, channels_for, raise_peaks
 from numstab_core.numerics.kernels.float32_pass import PEAK_LIMIT, summarise_float32
 from numstab_core.numerics.kernels.float64_pass import summarise_float64
-from numstab_core.numerics.kernels.machine import kernel, prefetch
+from numstab_core.numerics.kernels.machine import frozen, kernel, prefetch
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.summary import Damage, Summary
 
@@ -69,8 +69,8 @@ def summarise(
     """
     with np.errstate(invalid="ignore"):  # signalling NaNs
         counted = values.itemsize <= 2 and values.size >= _WORTH_COUNTING
-        values = (values if counted else widen(values)).ravel().view()
-        values.flags.writeable = False  # Numba would compile each kernel again for writeable arrays
+        values = values if counted else widen(values)
+        values = frozen(values, values.dtype)
         channels = channels_for(format_of(values.dtype) or FP64, matrix, start)
         method = _by_counting if counted else _in_float32 if values.itemsize == 4 else _in_float64
         summary = method(values, formats, channels)

@@ -13,8 +13,9 @@ from numstab_core.questions.requests import CheckGradient, OfSource, Open, Rando
 from numstab_core.questions.viewing import View
 from numstab_core.questions.working.checkpoints import array_names
 from numstab_core.results.table import at_step
-from numstab_core.ui.forms import gradient_settings, uploading
+from numstab_core.ui.forms import uploading
 from numstab_core.ui.forms.form import Form
+from numstab_core.ui.forms.gradients import gradient_settings
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot

@@ -15,6 +15,6 @@ def settle(app: AppTest) -> AppTest:
 def linked_to(path: Path) -> AppTest:
     """Its results are kept beside the path, not among the user's own."""
     os.environ["NUMSTAB_RESULTS"] = str(path.parent / "results")
-    app = AppTest.from_file(Path(__file__).parents[1] / "app.py", default_timeout=300)
+    app = AppTest.from_file(Path(__file__).parents[2] / "app.py", default_timeout=300)
     app.query_params["source"] = str(path)
     return app

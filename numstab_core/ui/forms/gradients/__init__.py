@@ -1,0 +1,1 @@
+"""The gradient check's form and its settings."""
