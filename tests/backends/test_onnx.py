@@ -115,7 +115,7 @@ COUNTING = """{ go = Constant<value=bool{1}>()
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{ y = my.Magic(x) }", "no op my.Magic, which the node y is"),
+        ("{ y = my.Magic(x) }", "no op my.Magic, which the node y needs"),
         ("{ shape = Constant<value_ints=[5]>()  y = Reshape(x, shape) }", "Reshape in y fails: .*cannot be reshaped"),
         ("{ shape = Constant<value_ints=[100000, 1000000, 3, 4]>()  y = Expand(x, shape) }", "Expand in y needs more"),
         (COUNTING, "Loop in y has not ended after 2,000 iterations"),
@@ -132,7 +132,7 @@ def test_what_cannot_be_run_ends_with_a_message_that_names_it(tmp_path, monkeypa
 def test_one_slow_node_is_not_waited_for(tmp_path, monkeypatch):
     monkeypatch.setattr(walking, "MOST_SECONDS", 0.02)
     text = "g (float[3000, 3000] x) => (float[3000, 3000] y) { y = MatMul(x, x) }"
-    with pytest.raises(ns.NumstabError, match=r"MatMul in y passes .* the limit"):
+    with pytest.raises(ns.NumstabError, match=r"MatMul in y takes longer than .* the limit"):
         ns.trace(written(tmp_path / "model.onnx", text), np.ones((3000, 3000), "f4"))
 
 
