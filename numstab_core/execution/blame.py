@@ -19,6 +19,7 @@ _HARMFUL = 1e-3  # 30 dB: far more than one op's rounding does
 _MOST_SUSPECTS, _SUSPECT_SHARE = 3, 0.1  # each suspect costs a run, which a smaller share is not worth
 _EXPLAINED = 0.1  # if the shares add up to less of the real harm than this, gradients have missed its cause
 _REPRODUCED = 0.25  # of the real harm: an experiment within a bit of the real error has brought the failure back
+_ESTIMATE_ERROR = 2  # the factor by which an estimated harm can be off
 _MOST_RUNS, _RUNS_IF_ACCEPTABLE = 32, 12  # without gradients. The first finds one op among thousands.
 _LEAST_ERROR = 1e-15  # relative, for an op whose rounding changed nothing that was measured
 
@@ -134,7 +135,10 @@ def _harms_by_halving(
 
 
 def _harmful_overflows(ops: list[OpRecord], outcome: Outcome, experiment: Experiment) -> list[OpRecord]:
-    """Gradients decide most. Where they are zero or missing, an infinity can still do harm, so it is tried."""
+    """Gradients decide most. Where they are zero or missing, an infinity can still do harm, so it is tried.
+
+    So is one whose stake would matter if its n elements all erred the same way, as in a sum, for n times the harm.
+    """
     harmful, doubtful = set(), []
     for op in ops:
         own = op.own
@@ -142,9 +146,14 @@ def _harmful_overflows(ops: list[OpRecord], outcome: Outcome, experiment: Experi
             continue
         if op.sensitive and (own.broken or own.overflow_stake > _NEGLIGIBLE_HARM):
             harmful.add(op)
-        elif not outcome.scored or not op.sensitive:
+        elif not outcome.scored or not op.sensitive or own.overflow_stake * own.overflow > _NEGLIGIBLE_HARM:
             doubtful.append(op)
     limit = max(_REPRODUCED * outcome.harm, _NEGLIGIBLE_HARM)
     limit = min(limit, _HARMFUL) if outcome.scored else limit  # the worst overflow must not hide the others
-    harmful.update(failing_alone(doubtful, lambda chosen: experiment(chosen).harm >= limit))
+
+    def does_harm(chosen: Sequence[OpRecord]) -> bool:
+        by_rounding = sum(op.own.harm for op in chosen if op.sensitive and outcome.scored)
+        return experiment(chosen).harm >= limit + _ESTIMATE_ERROR * by_rounding
+
+    harmful.update(failing_alone(doubtful, does_harm))
     return [op for op in ops if op in harmful]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of, silent
@@ -62,7 +62,8 @@ def trace_precision(
     tallies, outcome, generated = trial.tallies, trial.outcome, None
     if overall:
         trial, tallies = trial.with_peaks(overall.swept.highest_peaks()), overall.swept.tallies
-        outcome = subject.task.outcome(tallies) if outcome.scored else outcome
+        pooled = subject.task.outcome(tallies)
+        outcome = pooled if outcome.scored else replace(outcome, extent=pooled.extent)
     if writer:
         progress(0.8, f"{activity}: writing text")
         outcome, generated = writer.add_to(outcome, precision)

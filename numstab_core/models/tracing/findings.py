@@ -32,12 +32,14 @@ from numstab_core.rules.running.ops import (
     INFINITE_TENSOR,
     LARGE_CONSTANT,
     LOST_EPSILON,
+    MUFFLED_OVERFLOW,
     OVERFLOW,
     PEAK,
     RAISING,
     Drift,
     LargeConstant,
     LostEpsilon,
+    MuffledOverflow,
     Overflow,
     Peak,
     RaisingOp,
@@ -97,6 +99,7 @@ class Explainer:
             return
         if outcome.scored:
             yield from self._culprits(blame, severity)
+            yield from self._muffled_overflows(output)
             yield from self._headroom(output)
         if severity is not Severity.INFO and not blame.shares:
             drifts = (Drift(*self._about_op(op), op.sqnr_db, output.thresholds, severity) for op in self.trial.ops)
@@ -137,6 +140,23 @@ class Explainer:
         return OVERFLOW.choose(
             Overflow(*self._about_op(op), op.own, math.prod(op.shape), peak, bool(downwards and masked))
         )
+
+    def _muffled_overflows(self, output: Output) -> Iterator[Finding]:
+        limit, weighed = output.thresholds.risky_sqnr_db, self.trial.differentiable
+        matters = (op for op in self.trial.ops if op.own.overflow_stake and (op.sensitive or not weighed))
+        for op, *_ in by_site(op for op in matters if op.own.overflow and op.sqnr_in_db >= limit).values():
+            if spoilt := next((later for later in self._finite_after(op) if later.sqnr_db < limit), None):
+                facts = op.own, math.prod(op.shape), op.own.peak, False, spoilt.site, spoilt.sqnr_db
+                yield MUFFLED_OVERFLOW.choose(MuffledOverflow(*self._about_op(op), *facts))
+
+    def _finite_after(self, op: OpRecord) -> Iterator[OpRecord]:
+        """The ops that swallow its infinities, and those that take their results."""
+        infinite, swallowing = {op}, set()
+        for later in self.trial.ops[self.trial.ops.index(op) + 1 :]:
+            if infinite.intersection(later.inputs):
+                (infinite if later.accumulated.mismatched else swallowing).add(later)
+            if later in swallowing or swallowing.intersection(later.inputs):
+                yield later
 
     def _headroom(self, output: Output) -> Iterator[Finding]:
         weighed = any(op.sensitive for op in self.trial.ops)

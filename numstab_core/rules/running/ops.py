@@ -10,7 +10,7 @@ from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe, Severity
-from numstab_core.results.wording import module_text
+from numstab_core.results.wording import module_text, sqnr_text
 from numstab_core.rules.outputs import LOOK_OUTSIDE, SQNR_BASIS
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.stored_tensors import HEADROOM_BASIS
@@ -93,6 +93,31 @@ def inner_overflow(op: Overflow) -> Words:
     return Words(
         f"{op.site} gives {counted(op.own.broken, 'non-finite value')}, though its true results fit: a weight, an "
         f"input or a step inside it is past {op.limit}.",
+        op.advice,
+    )
+
+
+@dataclass(frozen=True)
+class MuffledOverflow(Overflow):
+    """An overflow that barely changes the output, though it spoils a finite result on the way there."""
+
+    spoilt: Site
+    sqnr_db: float  # of that result
+
+
+MUFFLED_OVERFLOW: RuleTable[MuffledOverflow] = RuleTable()
+
+
+@MUFFLED_OVERFLOW.rule(
+    "overflow",
+    Severity.RISKY,
+    when=lambda op: True,
+    basis="The output's error is relative to its size, so a few huge values can hide a whole branch that is wrong.",
+)
+def muffled_overflow(op: MuffledOverflow) -> Words:
+    return Words(
+        f"{op.site} {op.reach}, which leaves {op.spoilt} with {sqnr_text(op.sqnr_db)}. On these inputs, larger values "
+        "hide that in the output.",
         op.advice,
     )
 

@@ -96,6 +96,24 @@ def test_other_failures_of_the_same_kinds(stages, format, expected):
     assert first(ns.trace(model, normal(8, 16), format))[: len(expected)] == expected
 
 
+@pytest.mark.parametrize("scale", [200, 500, 1000])
+def test_an_overflow_that_silences_a_branch_is_found_beside_a_large_residual(scale):
+    def block(x):
+        return x + (x * torch.rsqrt((x * x).mean(-1, keepdim=True))).roll(1, -1) / 4
+
+    x = scale * normal(24, 32)
+    assert torch.equal(block(x.half()), x.half())
+    assert first(ns.trace(Chain(block=block), x)) == ("block", "overflow")
+
+
+@pytest.mark.parametrize("massive", [300, 10_000, 60_000])
+def test_a_massive_activation_does_not_hide_the_overflow_that_it_causes(massive):
+    x = normal(24, 32).index_fill(1, torch.tensor(0), massive)
+    model = Chain(block=lambda x: x + (x / (x * x).mean(-1, keepdim=True).sqrt()).roll(1, -1) / 64)
+    assert torch.equal(model(x.half()), x.half())
+    assert first(ns.trace(model, x)) == ("block", "overflow")
+
+
 def test_every_harmful_overflow_is_listed_even_behind_the_first_nan():
     stages = {"a": scaled_linear(1e4), "a_norm": nn.LayerNorm(16), "b": scaled_linear(1e4), "b_norm": nn.LayerNorm(16)}
     run = ns.trace(Chain(cube=lambda x: x * (x * 50).pow(3).tanh(), **stages), normal(32, 16))
@@ -159,6 +177,7 @@ HEALTHY = {
     "tied": lambda: (Tied(), torch.arange(20)[None]),
     "rescaled": lambda: (Chain(up=lambda x: x * 4096, down=lambda x: x / 4096), normal(8, 16)),
     "gelu cube": lambda: (Chain(gelu=lambda x: x * (1 + (0.8 * (x + 0.045 * x**3)).tanh())), 30 * normal(8, 16)),
+    "silu by exp": lambda: (Chain(silu=lambda x: x / (1 + (-x).exp())), 6 * normal(256, 256)),
     "encoder": lambda: (nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), normal(2, 8, 16)),
     "training encoder": lambda: (nn.TransformerEncoderLayer(16, 2, 32), normal(2, 8, 16)),
     "lstm": lambda: (nn.LSTM(16, 8), normal(5, 2, 16)),
@@ -171,6 +190,7 @@ HEALTHY = {
 @pytest.mark.parametrize("format", ["fp16", "bf16"])
 def test_healthy_models_are_safe(name, recipe, format):
     torch.manual_seed(0)
-    run = ns.trace(*HEALTHY[name](), format, recipe, backward=name not in ("in place", "masked output"))
+    backward = name not in ("in place", "masked output", "silu by exp")
+    run = ns.trace(*HEALTHY[name](), format, recipe, backward=backward)
     assert (run.verdict, set(run.table["verdict"])) == ("safe", {"safe"}), run.findings
     assert run.details["output"]["sqnr_db"] > {"fp16": 48, "bf16": 30}[format]
