@@ -3,13 +3,16 @@ BIN := .venv/bin
 FLOORS ?= .venv-floors
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-models test-floors test-gpu lint bench screenshots
+.PHONY: run test test-browser test-models test-floors test-gpu lint bench screenshots
 
 run: .venv/.installed
 	$(BIN)/numstab dashboard $(ARGS)
 
 test: .venv/.installed-dev
-	$(PYTEST) -m "not models" $(ARGS)
+	$(PYTEST) -m "not models and not browser" $(ARGS)
+
+test-browser: .venv/.installed-dev
+	$(PYTEST) -m browser $(ARGS)
 
 test-models: .venv/.installed-dev
 	$(PYTEST) -m models $(ARGS)

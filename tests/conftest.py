@@ -28,6 +28,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "hub_model" in item.fixturenames:
             item.add_marker("models")
+        elif "browser" in item.fixturenames:
+            item.add_marker("browser")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from numstab_core.base.errors import MissingFileError, NumstabError, one_line
 
 _REPORT_SECONDS = 0.05  # between reports of progress; a scan makes one for every tensor
+_MODULES_OF_A_FRAMEWORK = 200
 
 
 class Report(NamedTuple):
@@ -50,8 +51,11 @@ def main() -> None:
             reply(Report(share, activity))
 
     while True:
+        modules = len(sys.modules)
         reply(_outcome(calls.get(), progress))
         gc.collect()  # a model with its hooks is a cycle, and can be gigabytes
+        if len(sys.modules) > modules + _MODULES_OF_A_FRAMEWORK:
+            gc.freeze()  # or each later collection would visit them, while the next call waits
 
 
 def _listen(calls: "queue.Queue[bytes]") -> None:
