@@ -39,10 +39,11 @@ else:
     verdicts.cards(run)
 if generated := TraceDetails.of(run).generated:
     st.text(f"At full precision it writes: {generated.reference!r}")
-st.caption(
-    "KL is how far the predicted distribution moves, in nats. Top-1 is the share of tokens with the same first choice. "
-    "± is a standard error."
-)
+if any(TraceDetails.of(each).output.kl is not None for each in view.answer.runs if each.kind == RunKind.TRACE):
+    st.caption(
+        "KL is how far the predicted distribution moves, in nats. Top-1 is the share of tokens with the same first "
+        "choice. ± is a standard error."
+    )
 data.summary(run)
 
 st.subheader("Findings", anchor=False)

@@ -16,7 +16,7 @@ if view is None or not (parts := training.views_of(view.run)):
     )
     opening.unsuitable(view, "is none of those: it holds no steps of training, no gradients and no Adam state.")
     opening.open_form(catalogue.TRAINING)
-    st.write("Two lines record a run:")
+    st.write("To record a run, wrap your training loop:")
     st.code(training.SNIPPET)
     st.stop()
 

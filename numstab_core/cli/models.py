@@ -183,7 +183,7 @@ def plan(
     if as_json:
         typer.echo(found.to_json())
     else:
-        print_plan(found, code)
+        print_plan(found, output, code)
     if output:
         found.save(output)
     if code:

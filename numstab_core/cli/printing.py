@@ -177,7 +177,7 @@ def print_stability(report: "StabilityReport") -> None:
     print_findings(report.findings)
 
 
-def print_plan(plan: plans.Plan, code: Path | None) -> None:
+def print_plan(plan: plans.Plan, output: Path | None, code: Path | None) -> None:
     say(f"{plan.source}: {plans.headline(plan)}", "bold")
     say(plans.budget_text(plan))
 
@@ -209,7 +209,8 @@ def print_plan(plan: plans.Plan, code: Path | None) -> None:
     if not plan.met:
         return
     if plans.is_for_a_graph(plan.fixes[0]):
-        say("Save it with -o plan.json. `numstab convert MODEL out.onnx --plan plan.json` writes the first fix.", "dim")
+        writing = f"`numstab convert MODEL out.onnx --plan {output or 'plan.json'}` writes the first fix."
+        say(writing if output else f"Save it with -o plan.json. Then {writing}", "dim")
     elif not code:
         say("--code fix.py writes the first fix as a function, apply(model).", "dim")
 

@@ -49,7 +49,7 @@ class Extent:
         beside = self.are_logits
         which = f"the worst of {self.by_sqnr:,} outputs" if self.by_sqnr > 1 else "that of the output"
         several = f"The SQNR is {which}{' other than the logits' * beside}." * (self.by_sqnr + beside > 1)
-        guess = "The output could be logits, so it is judged by KL too. Set output_kind to say what it is."
+        guess = "The output could be logits, so it is judged by KL too. If it is not, give the kind of output."
         return tuple(filter(None, (several, guess * self.guessed)))
 
 

@@ -110,8 +110,8 @@ def _confinement(squares: Array) -> str:
 def _places(wrong: Array, length: int) -> str:
     runs = np.split(wrong, np.flatnonzero(np.diff(wrong) > 1) + 1)
     if len(runs) > _MOST_RUNS:
-        return f"{len(wrong):,} of {length:,} places, from {wrong[0]} on,"
+        return f"{len(wrong):,} of {length:,} indices, of which the first is {wrong[0]},"
     words = listed(str(run[0]) if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)
     is_block = len(runs) == 1 and len(wrong) >= 8 and length % len(wrong) == 0 == wrong[0] % len(wrong)
     head = f" (block {wrong[0] // len(wrong)} of {length // len(wrong)}, as one head would be)" * bool(is_block)
-    return f"{words} of {length:,}{head}"
+    return f"{'index' if len(wrong) == 1 else 'indices'} {words} of {length:,}{head}"

@@ -1,4 +1,5 @@
 import io
+import re
 import zipfile
 
 import pytest
@@ -36,6 +37,7 @@ def test_a_size_gives_a_download_that_loads_with_the_error_that_the_page_states(
 def test_fewer_formats_need_no_new_scores_and_other_settings_wait_to_be_asked(llama):
     app = fill(visit("Trade_offs", source=llama[0]), among=["int4:group32", "int8:channel"], target="bits", bits=3.0)
     assert "No mix meets 3 bits per weight" in text_of(app)
+    assert re.search("That would be (risky|unsafe)", text_of(app))
     assert "have not been scored" in text_of(fill(app, keep="*.nothing"))
     assert "No layer matches" in press(app, "Score them").error[0].value
 

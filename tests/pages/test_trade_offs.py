@@ -86,7 +86,7 @@ def test_a_model_that_can_be_run_is_weighed_at_its_output_and_measured():
     assert "an estimated KL" in text_of(app)
     assert "all arithmetic in fp32: KL" in text_of(press(app, "Measure this mix"))
     assert 1e-3 / 3 < tab_of(app).answer().measured[0][1].kl < 1e-3 * 3  # the budget
-    assert "Computed in fp16, the model is unsafe" in app.warning[0].value
+    assert "in fp16. Running the model in it is unsafe" in app.warning[0].value
 
 
 def test_saved_results_offer_the_formats_that_they_hold(dump):

@@ -179,7 +179,7 @@ def changed_at(place):
             "interleaved pairs exchanged, in blocks of 16",
         ),
         (lambda x: x + np.arange(64) / 9, "as a bias would give"),
-        (changed_at(np.s_[:, 9:]), "only at 9 to 11 of 12 along axis 1."),
+        (changed_at(np.s_[:, 9:]), "only at indices 9 to 11 of 12 along axis 1."),
         (changed_at(np.s_[..., 16:32]), "16 to 31 of 64 (block 1 of 4, as one head would be)"),
         (changed_at(np.s_[:]), ""),
     ],

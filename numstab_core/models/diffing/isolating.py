@@ -227,8 +227,16 @@ def _op_text(op: Op, other: Op | None = None) -> str:
     return f"{op.site.op}{f' with {listed(own)}' if own else ''} ({op.site.line or 'inside torch'})"
 
 
+def _counterpart(op: Op, other: Op) -> Op:
+    """An op that adds a tiny epsilon passes for the twin of its own input, so the search ends one op too late."""
+    return next((each for each in (op, *op.inputs) if each.site.op == other.site.op and each.constants), op)
+
+
 def _ops_text(ours: Op | None, theirs: Op | None, our_last: Op | None, their_last: Op | None) -> str:
     if ours and theirs:
+        if ours.site.op != theirs.site.op:
+            ours = _counterpart(ours, theirs)
+            theirs = _counterpart(theirs, ours)
         first, second = _op_text(theirs, ours), _op_text(ours, theirs)
         other = (
             "which gets other values than in the reference" if first == second else f"where the reference has {second}"

@@ -89,7 +89,7 @@ def _stored_form(form: Form[Compare]) -> Compare | None:
 
 
 def _running_form(form: Form[Diff], has_candidate: bool) -> Diff | None:
-    subject, inputs = model_fields.model_fields("diff", [catalogue.TRANSFORMER], apart=True)
+    subject, inputs = model_fields.model_fields("diff", [catalogue.TRANSFORMER], apart=True, title="The reference")
     candidate, itself, renames = None, None, ""
     if has_candidate:
         left, right = st.columns(2, gap="large")

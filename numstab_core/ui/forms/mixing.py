@@ -144,9 +144,9 @@ def warn_of_running(view: View, mix: dict[str, str]) -> None:
     tried = view.answer.weighed.tried if view.answer.weighed else {}
     for format in (name for name in MODEL_FORMATS if name in mix.values()):
         if format not in tried:
-            st.caption(f"This is about storing weights. The model has not been run in {format}.")
+            st.caption(f"This page only stores weights in {format}. The model has not been run in it.")
         elif (verdict := verdict_of(tried[format].findings)) != Verdict.SAFE:
-            st.warning(f"This is about storing weights. Computed in {format}, the model is {verdict}: see Fix.")
+            st.warning(f"This page only stores weights in {format}. Running the model in it is {verdict}: see Fix.")
 
 
 def measured(view: View, mix: dict[str, str]) -> Measured | None:

@@ -57,10 +57,12 @@ def fill_inputs(name: str, inputs: Inputs) -> None:
     uploading.put(f"{name}:data", inputs.data or inputs.image)
 
 
-def model_fields(name: str, examples: Sequence[str], apart: bool = False, judged: bool = True) -> tuple[Given, Inputs]:
+def model_fields(
+    name: str, examples: Sequence[str], apart: bool = False, judged: bool = True, title: str = "Model"
+) -> tuple[Given, Inputs]:
     left, right = st.columns(2, gap="large")
     with left:
-        subject = _subject_field(name, examples)
+        subject = _subject_field(name, examples, title)
         kind = _output_kind_field(name) if judged and subject.place not in catalogue.EXAMPLES else None
     with right:
         inputs = input_fields(name, subject, apart)
@@ -69,22 +71,22 @@ def model_fields(name: str, examples: Sequence[str], apart: bool = False, judged
 
 def _output_kind_field(name: str) -> str | None:
     kind: str | None = st.selectbox(
-        "Its output is",
+        "Kind of output",
         [kind.value for kind in OutputKind],
         index=None,
-        placeholder="What its class says",
+        placeholder="Detect it from the model",
         help="Logits are judged by KL, values by SQNR, embeddings by cosine too, and scores by their order too.",
         **kept(f"{name}:output_kind", None),
     )
     return kind
 
 
-def _subject_field(name: str, examples: Sequence[str]) -> Given:
+def _subject_field(name: str, examples: Sequence[str], title: str) -> Given:
     state, model = st.session_state, open_model()
     kinds = [*[OPEN] * bool(model), EXAMPLE, TYPED, UPLOADED]
     if state.get(f"{name}:kind") not in kinds:
         state[f"{name}:kind"] = kinds[0]
-    kind = st.segmented_control("Model", kinds, required=True, **kept(f"{name}:kind", kinds[0]))
+    kind = st.segmented_control(title, kinds, required=True, **kept(f"{name}:kind", kinds[0]))
     if kind == OPEN and model:
         st.markdown(code(model[0].label))
         return model[0]

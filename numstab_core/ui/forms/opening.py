@@ -53,7 +53,7 @@ def open_form(example: str = catalogue.TRANSFORMER) -> None:
         st.form_submit_button("Open", type="primary", on_click=_open_typed)
     with typed.container(horizontal=True):
         example_button("Open the example", lambda: this_tab().ask(Open(Given(example))))
-        with st.popover("NumPy types", type="tertiary"):
+        with st.popover("bf16 or fp8 in .npy", type="tertiary"):
             st.selectbox(
                 "`np.save` does not record bf16 or fp8. Read such files as",
                 [name for name, format in FORMATS.items() if format.bits < 32],

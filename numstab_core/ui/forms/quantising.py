@@ -15,6 +15,9 @@ from numstab_core.models.quantising.scores import REST, LayerScores
 from numstab_core.questions.answers import Made
 from numstab_core.questions.requests import Quantise, ScoreLayers
 from numstab_core.questions.viewing import View, can_be_quantised, is_weighed_unasked, scores_for
+from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Severity
+from numstab_core.rules.outputs import kl_severity, sqnr_severity
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import choice_table
 from numstab_core.ui.forms import converting, mixing
@@ -70,7 +73,9 @@ def page(view: View) -> None:
     st.subheader("Which layers get which format", anchor=False)
     table = choice_table(search.costs, mix.choice).drop(columns="pinned")
     widgets.table(table.sort_values("share", ascending=False, kind="stable"), "layers")
-    st.caption(f"The page writes up to {size_text(converting.MOST_BYTES)}. This does the same at any size:")
+    st.caption(
+        f"The page writes up to {size_text(converting.MOST_BYTES)}. This does the same at any size, on your data:"
+    )
     st.code(_command(settings, budget), language="sh", wrap_lines=True)
 
 
@@ -81,7 +86,8 @@ def _choose_settings(view: View) -> Settings | None:
     formats = st.multiselect("Mix from", (*WRITABLE, *_MORE_FORMATS), usual, wrap=True, **linked("among", usual))
     with st.container(horizontal=True):
         options = ("wide", *(name for name in OFFERED_ACTIVATIONS if name != "mxfp8"))
-        activations = st.selectbox("Activations", options, width=220, **linked("activations", options[0]))
+        shown, field = {options[0]: "not quantised"}, linked("activations", options[0])
+        activations = st.selectbox("Activations", options, format_func=lambda o: shown.get(o, o), width=220, **field)
         owner = getattr(view.answer.request, "subject", None)
         keep = st.text_input("Leave unquantised", help=KEEP_HELP, width=280, **linked("keep", "", owner))
         rounding = widgets.choose_one("Rounding", "rounding", ROUNDINGS)
@@ -115,10 +121,13 @@ def _choose_budget(scores: LayerScores) -> Budget:
 
 def _estimated_sentence(scores: LayerScores, search: MixSearch, mix: Mix, budget: Budget) -> str:
     subject = "This mix" if mix.met else f"No mix meets {budget}. The nearest"
-    size = f"{size_text(mix.bytes)}, at {scores.bits_of(mix.bytes):.2f} bits per weight"
+    size = f"{size_text(mix.bytes)}, at {scores.bits_of(mix.bytes):.2f} bits per quantised weight"
     counts = mixing.format_counts((format for name, format in mix.formats.items() if name != REST), "layer group")
     error = mixing.error_text(search.costs, mix.error)
-    return f"**{subject} takes {size}, with {error}.** It has {counts}."
+    figure, limits = search.costs.shown(mix.error), Thresholds()
+    severity = kl_severity(figure, limits) if scores.logits else sqnr_severity(figure, limits)
+    warning = f" That would be {severity.verdict}." * (severity is not Severity.INFO)
+    return f"**{subject} takes {size}, with {error}.{warning}** It has {counts}."
 
 
 def _measured_sentence(made: Made) -> str:

@@ -23,7 +23,9 @@ from numstab_core.training.loss_scaler import LossScaler
 from numstab_core.ui.text import plain
 from numstab_core.ui.views import verdicts, widgets
 
-SNIPPET = """with ns.record(model, "train.numstab", optimizer=optimizer, every=10) as recorder:
+SNIPPET = """import numstab_core as ns
+
+with ns.record(model, "train.numstab", optimizer=optimizer, every=10) as recorder:
     for batch in loader:
         ...
         optimizer.step()

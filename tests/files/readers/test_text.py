@@ -88,7 +88,7 @@ def test_whole_numbers_are_data(text):
         ("0,1\n0.5,2.5", "column numbers that pandas writes"),
         ("0,5\n1,25", "comma in 0,5"),
         ("1,234\t5,678", "comma in 1,234"),
-        ("1.234;0,5", "comma in 0,5"),
+        ("1;0,5\n1.234;3", "0,5 on line 1 has a comma, but 1.234 on line 2 has a point"),
         ("1.0,2.O,3.0\n4.0,5.0,6.0", "'2.O' on line 1"),
         ("1.O\n2.0", "'1.O' on line 1"),
         ("a,b\n1.5,2\n#DIV/0!,3\n1,1", "'#DIV/0!' on line 3"),
@@ -106,7 +106,14 @@ def test_what_is_ambiguous_or_wrong_is_named_with_its_file(text, cause, tmp_path
 
 def test_the_evidence_says_what_was_not_read_as_data(tmp_path):
     FRAME.to_csv(tmp_path / "x.csv")
-    assert "what comes before line 2 and the index column" in ns.scan(tmp_path / "x.csv").evidence
+    assert "the header and the index column" in ns.scan(tmp_path / "x.csv").evidence
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("before", [3, 50_000])
+def test_a_gap_in_one_column_is_named(tmp_path, end, before):
+    (tmp_path / "x.csv").write_bytes(end.join(["loss", *["0.25"] * before, "", "0.5", ""]).encode())
+    assert f"between the values, such as line {before + 2:,}." in ns.scan(tmp_path / "x.csv").evidence
 
 
 @settings(max_examples=400)

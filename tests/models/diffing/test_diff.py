@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 
 import gguf
 import numpy as np
@@ -36,7 +37,7 @@ def faulty(run):
         (ports.transposed, f"{LAYERS}.2.self_attn.o_proj", "It is the reference transposed"),
         (ports.swapped_weights, f"{LAYERS}.0.mlp.gate_proj", "The weights differ"),
         (ports.swapped_in_code, f"{LAYERS}.2.mlp", "passes to model.layers.2.mlp.act_fn"),
-        (ports.mask_off_by_one, f"{LAYERS}.2.self_attn", "is right only at 23 of 24"),
+        (ports.mask_off_by_one, f"{LAYERS}.2.self_attn", "is right only at index 23 of 24"),
         (ports.scaled_result, f"{LAYERS}.1.mlp", "times 0.5"),
     ],
 )
@@ -76,6 +77,21 @@ def test_several_faults_are_all_named_innermost_first_and_the_kl_is_plain_torchs
     run = ns.diff(LLAMA, port, INPUTS)
     assert faulty(run) == [f"{LAYERS}.1.mlp.act_fn", f"{LAYERS}.1.mlp", f"{LAYERS}.2.input_layernorm"]
     assert run.details["output"]["kl"] == pytest.approx(kl(LLAMA, port, [INPUTS]), rel=1e-3)
+
+
+class Norm(nn.Module):
+    def __init__(self, eps):
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, x):
+        return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(1e-6, 1e-3), (1e-3, 1e-6)])
+def test_an_eps_is_set_against_the_other_eps_however_small_that_is(ours, theirs):
+    run = ns.diff(Norm(ours), Norm(theirs), torch.randn(8, 32, generator=torch.manual_seed(0)))
+    assert re.search(f"is add with {theirs:g} .* the reference has add with {ours:g} ", run.findings[0].message)
 
 
 def test_an_eps_that_the_output_hides_is_still_risky():

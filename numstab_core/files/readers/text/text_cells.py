@@ -124,8 +124,14 @@ def _use_points(rows: list[Row], separator: str) -> str:
     commas = [cell for row in rows for cell in row.cells if "," in cell and _WITH_COMMA.fullmatch(cell)]
     if not commas:
         return "."
-    points = any("." in cell and NUMBER.fullmatch(cell) for row in rows for cell in row.cells)
-    if points or (separator != ";" and all(map(_MAYBE_THOUSANDS.fullmatch, commas))):
+    points = ((cell, row.line) for row in rows for cell in row.cells if "." in cell and NUMBER.fullmatch(cell))
+    if point := next(points, None):
+        line = next(row.line for row in rows if commas[0] in row.cells)
+        raise NumstabError(
+            f"{commas[0][:40]} on line {line:,} has a comma, but {point[0][:40]} on line {point[1]:,} has a point. "
+            "Write all numbers with the same decimal mark, and none with a thousands mark."
+        )
+    if separator != ";" and all(map(_MAYBE_THOUSANDS.fullmatch, commas)):
         raise ambiguous_comma(commas[0])
     for row in rows:
         row.cells = [cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) else cell for cell in row.cells]

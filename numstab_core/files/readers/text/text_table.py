@@ -27,6 +27,8 @@ _WHOLE = re.compile(r"\d{1,18}")
 _ASSIGNMENT = re.compile(rf".*[=:]{NUMBER.pattern}", re.IGNORECASE)  # x=1.5 is a value, and no label
 _INDEX_NAME = re.compile(r"|unnamed: \d+|level_\d|index|idx|id|row|step|epoch|#|n[or]\.?", re.IGNORECASE)
 
+_GAP = re.compile(r"\n(?:(?<=\d\n)|(?<=\d\r\n))\r?\n(?=[-+.\d])")
+
 
 class Numbers(NamedTuple):
     values: NDArray[np.float64]
@@ -37,9 +39,11 @@ class Numbers(NamedTuple):
 def read(file: Region) -> Iterator[Entry]:
     content = file.whole_content(limits.TEXT_BYTES)
     try:
-        values, left_out, blanks = parse_table(content.decode(json.detect_encoding(content), "replace"))
+        values, left_out, blanks = parse_table(text := content.decode(json.detect_encoding(content), "replace"))
     except NumstabError as error:
         raise NumstabError(f"{file.path.name}: {error}") from error
+    if values.ndim == 1 and (gap := _GAP.search(text)):  # which is also how a spreadsheet writes an empty cell
+        left_out = [*left_out, f"blank lines between the values, such as line {text.count(chr(10), 0, gap.end()):,}"]
     entry = stored_tensor("", values.astype("<f8", copy=False).tobytes(), values.dtype, values.shape)
     note = f"In {file.path.name}, not read as data: {listed(left_out)}." if left_out else ""
     yield replace(entry, assumption=note) if isinstance(entry, Tensor) else entry
@@ -101,7 +105,7 @@ def _cell_by_cell(rows: list[Row]) -> tuple[Numbers, Row | None, list[Row], int]
     header, body = _split(rows)
     titles = [row for row in rows[: len(rows) - len(body)] if row is not header and any(row.cells)]
     if len(body) < len(rows):
-        left_out.append(f"what comes before line {body[0].line:,}")
+        left_out.append("the header" if header and not titles else f"the text above line {body[0].line:,}")
     if odd := next((row for row in body if len(row.cells) != len(body[0].cells)), None):
         raise NumstabError(
             f"The rows are not all of one length: line {body[0].line:,} has {len(body[0].cells):,} cells, and line "

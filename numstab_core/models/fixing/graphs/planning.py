@@ -47,7 +47,7 @@ def plan_graph(
     flaw = flaw_of(searched, plain)
     fixes: list[Priced] = [priced(plain, describe(graph, plain), *runs, budget, ranges.headroom_bits(nodes), flaw)]
     evidence = evidence_for(
-        subject, *runs, "on onnxruntime, with sums in fp32 as on a GPU", "with the file's own roundings"
+        subject, *runs, "on onnxruntime, with sums in fp32 as on a GPU", "rounded as the written file will be"
     )
     if not fixes[0].fix.met:
         worst = _worst_first(searched, runs[0])
