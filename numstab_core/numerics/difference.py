@@ -14,6 +14,7 @@ from numstab_core.numerics.rounding import EXPONENT_FIELD, widen
 from numstab_core.numerics.summary import NOTHING, Squares
 
 _FLOAT64_MAX = float(np.finfo(np.float64).max)
+_FLOAT32_EXPONENT = 0xFF << 23
 
 
 @dataclass(frozen=True)
@@ -90,20 +91,24 @@ def _compare(
 def _compare_finite(
     reference: NDArray[np.float32], candidate: NDArray[np.float32], smallest_normal: float
 ) -> tuple[tuple[float, float, float], tuple[float, float, float], int]:
-    """The usual case of `_compare`, where every value counts. If any is not finite, nor is the noise."""
+    """The usual case of `_compare`, where every value counts. If any is not finite, nor is the noise.
+
+    The largest errors are found in float32, where twice as many fit a vector. One that it cannot hold is infinite.
+    """
     widest_vectors()
     signal = energy = noise = 0.0
-    worst = worst_ratio = worst_steps = underflow = 0
-    floor = bits_of(smallest_normal)
+    worst = worst_ratio = worst_steps = underflow = np.int32(0)
+    floor = bits_of(np.float32(smallest_normal))
     for i in range(reference.size):
-        x, y = np.float64(reference[i]), np.float64(candidate[i])
-        error = abs(x - y)
-        underflow += (y == 0) & (x != 0)
-        signal, energy, noise = add_square(signal, x), add_square(energy, y), add_square(noise, error)
+        x, y = reference[i], candidate[i]
+        wide_x, wide_y, error = np.float64(x), np.float64(y), abs(x - y)
+        signal, energy = add_square(signal, wide_x), add_square(energy, wide_y)
+        noise = add_square(noise, wide_x - wide_y)
+        underflow = np.int32(underflow + ((y == 0) & (x != 0)))
         worst = max(worst, bits_of(error))
-        worst_ratio = max(worst_ratio, bits_of(error / (abs(x) if x != 0 else np.inf)))
-        per_step = float_of((2046 << 52) - max(bits_of(x) & EXPONENT_FIELD, floor))  # a power of two's reciprocal
-        worst_steps = max(worst_steps, bits_of(error * per_step))
+        worst_ratio = max(worst_ratio, bits_of(error / (abs(x) if x != 0 else np.float32(np.inf))))
+        binade = float_of(max(np.int32(bits_of(x) & _FLOAT32_EXPONENT), floor))
+        worst_steps = max(worst_steps, bits_of(error / binade))
     return (signal, energy, noise), (float_of(worst), float_of(worst_ratio), float_of(worst_steps)), underflow
 
 
@@ -118,7 +123,7 @@ def difference(
         squares, errors, underflow = _compare_finite(
             frozen(reference, dtype), frozen(candidate, dtype), format.smallest_normal
         )
-        if math.isfinite(squares[2]):
+        if math.isfinite(squares[2] + sum(errors)):
             signal, energy, noise = map(Squares, squares)
             return Difference(signal, energy, noise, errors[0], errors[1], errors[2] * steps, underflow=underflow)
     arrays = [

@@ -11,7 +11,7 @@ from tests.models import failures
 def test_trace_prints_the_blame_and_saves_it(tmp_path):
     result = numstab("trace", f"{failures.__file__}:rope_positions", "--format", "bf16", "-o", tmp_path / "t.numstab")
     assert result.exit_code == 1
-    assert "The model is unsafe in bf16 after a plain cast." in result.stdout
+    assert "The model is unsafe in bf16 under cast." in result.stdout
     assert "collision in bf16" in result.stdout
     assert ns.load(tmp_path / "t.numstab").findings[0].module == "angles"
 

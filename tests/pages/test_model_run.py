@@ -25,7 +25,7 @@ from tests.questions import stand_ins
 
 def test_the_example_gives_a_grid_and_every_view_draws_the_chosen_cell():
     app = press(visit("Model_run"), "Run")
-    assert app.header[0].value == "Example transformer: The model is unsafe in fp16 after a plain cast."
+    assert app.header[0].value == "Example transformer: The model is unsafe in fp16 under cast."
     assert "linear in layers.4.mlp.down reaches" in text_of(app)
     assert (
         press(app, "autocast bf16").header[0].value == "Example transformer: The model is safe in bf16 under autocast."

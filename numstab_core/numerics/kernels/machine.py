@@ -7,7 +7,6 @@ call, delete `__pycache__` here.
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
-from unittest.mock import patch
 
 import numba
 import numpy as np
@@ -27,8 +26,11 @@ class _QuickCache(FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)
-        with patch.object(target_context, "refresh"):
+        target_context.refresh = lambda: None
+        try:
             return super().load_overload(signature, target_context)
+        finally:
+            del target_context.refresh
 
 
 def kernel(function: Function) -> Function:

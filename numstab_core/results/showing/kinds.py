@@ -152,9 +152,9 @@ def _compare_remarks(run: Run) -> list[str]:
 
 def _trace_headline(run: Run) -> str:
     details, formats = TraceDetails.of(run), listed(run.verdicts)
-    loaded = ", as the file has it" if details.onnx else ", as from_pretrained loads it"
-    ways = {Recipe.CAST: " after a plain cast", Recipe.AUTOCAST: " under autocast", Recipe.LOAD: loaded}
-    recipe = ways[details.recipe] * (details.onnx or formats in MODEL_FORMATS)
+    recipe = f" under {details.recipe}" * (formats in MODEL_FORMATS)
+    if details.onnx:
+        recipe = ", as the file has it" if details.recipe is Recipe.LOAD else " after a plain cast"
     inputs = _MADE_UP * bool(details.data and details.data.made_up)
     return f"The model is {run.verdict} in {details.scheme.title if details.scheme else formats}{recipe}{inputs}."
 

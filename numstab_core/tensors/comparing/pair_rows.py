@@ -21,7 +21,7 @@ from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.comparing.matching import Pair
 from numstab_core.tensors.naming import Label
 
-_AT_ONCE = 1 << 17  # values, whose widened copies stay in the second-level cache
+_AT_ONCE = 1 << 18  # values: their widened copies stay in the cache, and threads seldom wait for each other
 
 
 @dataclass(frozen=True)

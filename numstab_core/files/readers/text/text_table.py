@@ -27,7 +27,6 @@ _WHOLE = re.compile(r"\d{1,18}")
 _ASSIGNMENT = re.compile(rf".*[=:]{NUMBER.pattern}", re.IGNORECASE)  # x=1.5 is a value, and no label
 _INDEX_NAME = re.compile(r"|unnamed: \d+|level_\d|index|idx|id|row|step|epoch|#|n[or]\.?", re.IGNORECASE)
 
-_GAP = re.compile(r"\n(?:(?<=\d\n)|(?<=\d\r\n))\r?\n(?=[-+.\d])")
 
 
 class Numbers(NamedTuple):
@@ -42,14 +41,21 @@ def read(file: Region) -> Iterator[Entry]:
         values, left_out, blanks = parse_table(text := content.decode(json.detect_encoding(content), "replace"))
     except NumstabError as error:
         raise NumstabError(f"{file.path.name}: {error}") from error
-    if values.ndim == 1 and (gap := _GAP.search(text)):  # which is also how a spreadsheet writes an empty cell
-        left_out = [*left_out, f"blank lines between the values, such as line {text.count(chr(10), 0, gap.end()):,}"]
+    if values.ndim == 1 and (line := _first_gap(text)):
+        left_out = [*left_out, f"blank lines between the values, such as line {line:,}"]
     entry = stored_tensor("", values.astype("<f8", copy=False).tobytes(), values.dtype, values.shape)
     note = f"In {file.path.name}, not read as data: {listed(left_out)}." if left_out else ""
     yield replace(entry, assumption=note) if isinstance(entry, Tensor) else entry
     if blanks:
         reason = "its cells are empty, which is how pandas writes NaN. Write nan if that is meant, or else delete them"
         yield Skipped(f"the edge of {file.path.name}", reason, unread=blanks)
+
+
+def _first_gap(text: str) -> int | None:
+    """The first blank line between two numbers. In one column, that is also how a spreadsheet writes an empty cell."""
+    blank = "\r\n\r\n" if "\r" in text else "\n\n"
+    gap = re.search(rf"{blank}(?<=\d{blank})(?=[-+.\d])", text)
+    return text.count("\n", 0, gap.end()) if gap else None
 
 
 def parse_table(text: str) -> Numbers:
