@@ -39,7 +39,8 @@ else:
     verdicts.cards(run)
 if generated := TraceDetails.of(run).generated:
     st.text(f"At full precision it writes: {generated.reference!r}")
-if any(TraceDetails.of(each).output.kl is not None for each in view.answer.runs if each.kind == RunKind.TRACE):
+traces = (TraceDetails.of(each) for each in view.answer.runs.values() if each.kind == RunKind.TRACE)
+if any(details.output.kl is not None for details in traces):
     st.caption(
         "KL is how far the predicted distribution moves, in nats. Top-1 is the share of tokens with the same first "
         "choice. ± is a standard error."

@@ -109,7 +109,7 @@ def _compare_finite(
         worst_ratio = max(worst_ratio, bits_of(error / (abs(x) if x != 0 else np.float32(np.inf))))
         binade = float_of(max(np.int32(bits_of(x) & _FLOAT32_EXPONENT), floor))
         worst_steps = max(worst_steps, bits_of(error / binade))
-    return (signal, energy, noise), (float_of(worst), float_of(worst_ratio), float_of(worst_steps)), underflow
+    return (signal, energy, noise), (float_of(worst), float_of(worst_ratio), float_of(worst_steps)), int(underflow)
 
 
 def difference(

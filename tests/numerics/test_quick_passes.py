@@ -25,6 +25,15 @@ def test_kl_is_scipys_for_any_size_of_error_and_with_masks(noise):
     assert (first.tolist(), second.tolist()) == (x.argmax(-1).tolist(), y.argmax(-1).tolist())
 
 
+@pytest.mark.parametrize("extra", [(1, 1), (3e38, -3e38), (1e-44, 1e10), (0, 1)])
+def test_the_largest_errors_of_float32_values_are_those_of_float64(extra):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(5000) * 10.0 ** rng.uniform(-10, 3, 5000)
+    x, y = (np.append(side, last).astype("f4") for side, last in zip((x, x.astype("f2")), extra, strict=True))
+    found, expected = (difference(x.astype(dtype), y.astype(dtype), FORMATS["fp16"]) for dtype in ("f4", "f8"))
+    assert np.hstack(astuple(found)) == pytest.approx(np.hstack(astuple(expected)), 1e-6, 0)
+
+
 def test_one_pass_over_a_finite_op_agrees_with_the_two_general_ones():
     rng, fp16 = np.random.default_rng(0), FORMATS["fp16"]
     exact = (rng.standard_normal(5000) * 10.0 ** rng.uniform(-10, 3, 5000)).astype("f4")

@@ -19,7 +19,7 @@ def test_an_exact_result_is_printed_in_words(capsys):
     printing.print_scan(ns.scan(tensors, formats=["fp16"]))
     printing.print_compare(ns.compare(tensors, tensors))
     printing.print_trace(ns.trace(nn.ReLU(), ones))
-    printing.print_plan(ns.plan(nn.ReLU(), [0 * ones, 0 * ones]), None)
+    printing.print_plan(ns.plan(nn.ReLU(), [0 * ones, 0 * ones]), None, None)
     printed = capsys.readouterr().out
     assert (NON_NUMBERS.findall(printed), printed.count("exact") >= 4) == ([], True)
 

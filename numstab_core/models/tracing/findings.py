@@ -145,13 +145,22 @@ class Explainer:
         limit, weighed = output.thresholds.risky_sqnr_db, self.trial.differentiable
         matters = (op for op in self.trial.ops if op.own.overflow_stake and (op.sensitive or not weighed))
         for op, *_ in by_site(op for op in matters if op.own.overflow and op.sqnr_in_db >= limit).values():
-            if spoilt := next((later for later in self._finite_after(op) if later.sqnr_db < limit), None):
-                facts = op.own, math.prod(op.shape), op.own.peak, False, spoilt.site, spoilt.sqnr_db
-                yield MUFFLED_OVERFLOW.choose(MuffledOverflow(*self._about_op(op), *facts))
+            wrong = (later for later in self._finite_after(op) if later.sqnr_db < limit)
+            if first := next(filter(self._is_above_underflow, wrong), None):
+                yield MUFFLED_OVERFLOW.choose(
+                    MuffledOverflow(
+                        *self._about_op(op), op.own, math.prod(op.shape), op.own.peak, False, first.site, first.sqnr_db
+                    )
+                )
+
+    def _is_above_underflow(self, op: OpRecord) -> bool:
+        """Else zero is near enough, as for a saturated sigmoid."""
+        least = math.prod(op.shape) * self.format.smallest_normal**2
+        return op.accumulated.signal.decibels > 10 * math.log10(least)
 
     def _finite_after(self, op: OpRecord) -> Iterator[OpRecord]:
         """The ops that swallow its infinities, and those that take their results."""
-        infinite, swallowing = {op}, set()
+        infinite, swallowing = {op}, set[OpRecord]()
         for later in self.trial.ops[self.trial.ops.index(op) + 1 :]:
             if infinite.intersection(later.inputs):
                 (infinite if later.accumulated.mismatched else swallowing).add(later)

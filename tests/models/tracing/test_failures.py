@@ -114,6 +114,11 @@ def test_a_massive_activation_does_not_hide_the_overflow_that_it_causes(massive)
     assert first(ns.trace(model, x)) == ("block", "overflow")
 
 
+@pytest.mark.parametrize("gate", [lambda x: x / (1 + (-x).exp()), lambda x: x + 1 / (1 + (x.abs() + 12).exp())])
+def test_an_exp_that_overflows_where_its_sigmoid_is_zero_anyway_is_safe(gate):
+    assert ns.trace(Chain(gate=gate), 6 * normal(256, 256)).verdict == "safe"
+
+
 def test_every_harmful_overflow_is_listed_even_behind_the_first_nan():
     stages = {"a": scaled_linear(1e4), "a_norm": nn.LayerNorm(16), "b": scaled_linear(1e4), "b_norm": nn.LayerNorm(16)}
     run = ns.trace(Chain(cube=lambda x: x * (x * 50).pow(3).tanh(), **stages), normal(32, 16))
@@ -177,7 +182,6 @@ HEALTHY = {
     "tied": lambda: (Tied(), torch.arange(20)[None]),
     "rescaled": lambda: (Chain(up=lambda x: x * 4096, down=lambda x: x / 4096), normal(8, 16)),
     "gelu cube": lambda: (Chain(gelu=lambda x: x * (1 + (0.8 * (x + 0.045 * x**3)).tanh())), 30 * normal(8, 16)),
-    "silu by exp": lambda: (Chain(silu=lambda x: x / (1 + (-x).exp())), 6 * normal(256, 256)),
     "encoder": lambda: (nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), normal(2, 8, 16)),
     "training encoder": lambda: (nn.TransformerEncoderLayer(16, 2, 32), normal(2, 8, 16)),
     "lstm": lambda: (nn.LSTM(16, 8), normal(5, 2, 16)),
@@ -190,7 +194,6 @@ HEALTHY = {
 @pytest.mark.parametrize("format", ["fp16", "bf16"])
 def test_healthy_models_are_safe(name, recipe, format):
     torch.manual_seed(0)
-    backward = name not in ("in place", "masked output", "silu by exp")
-    run = ns.trace(*HEALTHY[name](), format, recipe, backward=backward)
+    run = ns.trace(*HEALTHY[name](), format, recipe, backward=name not in ("in place", "masked output"))
     assert (run.verdict, set(run.table["verdict"])) == ("safe", {"safe"}), run.findings
     assert run.details["output"]["sqnr_db"] > {"fp16": 48, "bf16": 30}[format]

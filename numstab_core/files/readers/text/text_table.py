@@ -28,7 +28,6 @@ _ASSIGNMENT = re.compile(rf".*[=:]{NUMBER.pattern}", re.IGNORECASE)  # x=1.5 is 
 _INDEX_NAME = re.compile(r"|unnamed: \d+|level_\d|index|idx|id|row|step|epoch|#|n[or]\.?", re.IGNORECASE)
 
 
-
 class Numbers(NamedTuple):
     values: NDArray[np.float64]
     left_out: list[str]  # what was not read as data, in words
