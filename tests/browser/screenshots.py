@@ -1,5 +1,6 @@
-"""Makes the pictures in docs/. Run it with `make screenshots`."""
+"""Makes the pictures in docs/. Run it with `make screenshots`, with ARGS="home fix" for only those."""
 
+import sys
 from pathlib import Path
 
 from playwright.sync_api import expect
@@ -7,6 +8,7 @@ from playwright.sync_api import expect
 from tests.browser.driving import chromium, serving, settle
 
 IMAGES = Path(__file__).parents[2] / "docs" / "images"
+PATIENCE_MS = 1_200_000
 SHOTS = {
     "home": ("/?source=distilbert/distilgpt2", "The verdicts rest"),
     "model_run": ("/Model_run?source=run:google/flan-t5-small", "Peak along execution"),
@@ -23,13 +25,15 @@ SHOTS = {
 
 if __name__ == "__main__":
     with serving() as address, chromium() as browser:
-        for name, (path, awaited) in SHOTS.items():
+        for name in sys.argv[1:] or SHOTS:
+            path, awaited = SHOTS[name]
             page = browser.new_page(viewport={"width": 1280, "height": 1400 if "Model_run" in path else 1040})
             page.goto(address + path)
             if name == "fix":
-                expect(page.get_by_text("What is open")).to_be_visible()
-                page.get_by_role("button", name="Find a fix").click(timeout=600_000)
-            expect(page.get_by_text(awaited).first).to_be_visible(timeout=600_000)
+                expect(page.get_by_text("What is open")).to_be_visible(timeout=PATIENCE_MS)
+                page.get_by_role("button", name="Find a fix").click(timeout=PATIENCE_MS)
+            expect(page.get_by_text(awaited).first).to_be_visible(timeout=PATIENCE_MS)
+            expect(page.get_by_test_id("stProgress")).to_have_count(0, timeout=PATIENCE_MS)
             settle(page)
             settle(page)  # one job can follow another
             page.wait_for_timeout(1000)
