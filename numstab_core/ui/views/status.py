@@ -4,7 +4,7 @@ import streamlit as st
 
 from numstab_core.questions.answers import Answer
 from numstab_core.questions.requests import FollowUp
-from numstab_core.ui.state import following
+from numstab_core.ui.state import following, polling
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.text import plain
@@ -29,7 +29,7 @@ def watch(follows: bool) -> None:
     """
     has_jobs = bool(this_tab().jobs)
     every = _JOB_SECONDS if has_jobs else _FOLLOW_SECONDS if follows else None
-    st.fragment(_tick, run_every=every)(has_jobs, follows)
+    polling.start(lambda: _tick(has_jobs, follows), every)
 
 
 def _tick(had_jobs: bool, follows: bool) -> None:

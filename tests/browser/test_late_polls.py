@@ -1,0 +1,66 @@
+"""A poll can reach the server after its page was redrawn or left. These tests send one again, so that it surely does."""
+
+import pytest
+from playwright.sync_api import expect
+from streamlit.proto.BackMsg_pb2 import BackMsg
+from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
+
+from tests.browser.driving import go_to, settle
+
+
+class Wire:
+    """Stands between a tab and the server, and notes the tab's polls and the runs that the server begins."""
+
+    def __init__(self, page):
+        self.page, self.polls, self.runs = page, [], 0
+        page.route_web_socket("**/_stcore/stream", self.connect)
+
+    def connect(self, tab):
+        self.tab, self.server = tab, tab.connect_to_server()
+        self.tab.on_message(self.to_server)
+        self.server.on_message(self.to_tab)
+
+    def to_server(self, message):
+        if BackMsg.FromString(message).rerun_script.is_auto_rerun:
+            self.polls.append(message)
+        self.server.send(message)
+
+    def to_tab(self, message):
+        self.runs += ForwardMsg.FromString(message).HasField("new_session")
+        self.tab.send(message)
+
+    def runs_begun_by(self, poll):
+        before = self.runs
+        self.server.send(poll)
+        self.page.wait_for_timeout(1500)
+        return self.runs - before
+
+
+@pytest.fixture
+def wire(page, address):
+    """A model's run, whose jobs have ended."""
+    wire = Wire(page)
+    page.goto(f"{address}/Model_run?source=run:example:transformer")
+    expect(page.get_by_role("button", name="Find a fix")).to_be_visible()
+    settle(page)
+    return wire
+
+
+def test_a_poll_from_an_earlier_drawing_of_the_page_is_ignored(wire):
+    assert wire.runs > len(wire.polls) / 2 > 0  # polls in good time do begin runs
+    assert wire.runs_begun_by(wire.polls[-1]) == 0
+
+
+@pytest.mark.parametrize("way", ["by a button", "by a link"])
+def test_a_poll_from_the_last_page_leaves_this_one_alone(page, wire, way):
+    late = wire.polls[-1]
+    if way == "by a button":
+        page.get_by_role("button", name="Find a fix").click()
+        shown = page.get_by_role("button", name="fix.py")
+    else:
+        go_to(page, "Fix")  # which, with no plan, ends in st.stop()
+        shown = page.get_by_text("Find the cheapest change")
+    expect(shown).to_be_visible()
+    settle(page)
+    assert wire.runs_begun_by(late) == 0
+    assert shown.is_visible()
