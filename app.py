@@ -36,7 +36,7 @@ if page := presentation(run).page:
     )
 elif (trace := running.trace_of_open()) and st.button("Trace it op by op", icon=":material/play_circle:"):
     tab.ask(trace)
-    st.switch_page("pages/Model_run.py", query_params=address.of(tab))
+    address.go_to("pages/Model_run.py", tab)
 
 if len(run.table):
     st.subheader("Layer by format", anchor=False)

@@ -52,7 +52,7 @@ verdicts.findings(run)
 fix = None if TraceDetails.of(run).scheme else planning.fix_of_open(next(iter(run.verdicts)))
 if fix and run.verdict != Verdict.SAFE and st.button("Find a fix", icon=":material/build:", type="primary"):
     this_tab().ask(fix)
-    st.switch_page("pages/Fix.py", query_params=address.of(this_tab()))
+    address.go_to("pages/Fix.py", this_tab())
 data.inputs_and_tokens(run)
 if run.table.empty:  # it raised in its first op
     st.stop()

@@ -1,4 +1,4 @@
-"""A poll can reach the server after its page was redrawn or left. These tests send one again, so that it surely does."""
+"""A poll can reach the server after its page was redrawn or left. These tests resend one, so that it surely does."""
 
 import pytest
 from playwright.sync_api import expect
@@ -12,7 +12,7 @@ class Wire:
     """Stands between a tab and the server, and notes the tab's polls and the runs that the server begins."""
 
     def __init__(self, page):
-        self.page, self.polls, self.runs = page, [], 0
+        self.page, self.polls, self.runs, self.answered_polls = page, [], 0, 0
         page.route_web_socket("**/_stcore/stream", self.connect)
 
     def connect(self, tab):
@@ -26,7 +26,9 @@ class Wire:
         self.server.send(message)
 
     def to_tab(self, message):
-        self.runs += ForwardMsg.FromString(message).HasField("new_session")
+        sent = ForwardMsg.FromString(message)
+        self.runs += sent.HasField("new_session")
+        self.answered_polls += sent.script_finished == ForwardMsg.FINISHED_FRAGMENT_RUN_SUCCESSFULLY
         self.tab.send(message)
 
     def runs_begun_by(self, poll):
@@ -47,7 +49,7 @@ def wire(page, address):
 
 
 def test_a_poll_from_an_earlier_drawing_of_the_page_is_ignored(wire):
-    assert wire.runs > len(wire.polls) / 2 > 0  # polls in good time do begin runs
+    assert wire.runs > wire.answered_polls > 0  # polls in good time do begin runs
     assert wire.runs_begun_by(wire.polls[-1]) == 0
 
 

@@ -2,11 +2,13 @@
 
 import math
 import time
+from typing import NoReturn
 
 import streamlit as st
 
 from numstab_core.questions.addresses import COMMAND_LINE, TOKEN_PREFIX, address_of, request_at
 from numstab_core.questions.requests import Compare, Diff, Open, Trace
+from numstab_core.ui.state import polling
 from numstab_core.ui.state.tab import Notice, Slot, Tab, slot_of
 
 _BESIDE = (Slot.PLAN, Slot.STABILITY, Slot.GRADIENT)
@@ -29,6 +31,12 @@ def of(tab: Tab) -> dict[str, str]:
         address["also"] = "-".join(token for token in tab.opened if not answer or token != answer.token)
     address["job"] = "-".join(job.token for job in tab.jobs.values())
     return {key: value for key, value in address.items() if value}
+
+
+def go_to(page: str, tab: Tab) -> NoReturn:
+    """Turns to another page, with the same answers and jobs."""
+    polling.stop()
+    st.switch_page(page, query_params=of(tab))
 
 
 def _in_the_browser() -> dict[str, str]:

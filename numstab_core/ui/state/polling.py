@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import streamlit as st
-from streamlit.errors import StreamlitAPIException
+from streamlit.errors import FragmentStorageKeyError, StreamlitAPIException
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from numstab_core.questions.answers import new_token
@@ -29,7 +29,8 @@ def start(draw: Callable[[], None], seconds: float | None) -> None:
 
 
 def stop() -> None:
+    """Has Streamlit forget the last drawing's fragment, so that no poll for it is run."""
     if (context := get_script_run_ctx()) and (name := st.session_state.pop(_NAME, None)):
-        with suppress(StreamlitAPIException):  # its run was cut short before Streamlit knew of it
+        with suppress(StreamlitAPIException, FragmentStorageKeyError):  # Streamlit never knew it, or has dropped it
             for fragment in context.fragment_storage.resolve_target(name):
                 context.fragment_storage.delete(fragment)

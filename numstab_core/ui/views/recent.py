@@ -62,7 +62,7 @@ def _row(card: Card) -> None:
             tab.show(answer)
         else:
             tab.notices.append(Notice("error", f"The kept result for {card.subject} is damaged. Ask for it again."))
-        st.switch_page(_PAGES[type(card.request)] if answer else "app.py", query_params=address.of(tab))
+        address.go_to(_PAGES[type(card.request)] if answer else "app.py", tab)
 
 
 def _inputs(card: Card) -> str:

@@ -24,8 +24,8 @@ def notices(page: str) -> None:
 def watch(follows: bool) -> None:
     """Shows the jobs' progress, and redraws the page when one has ended or a followed recording has grown.
 
-    It must be the page's first element. A tick can arrive just after a page switch has emptied the page, and one that
-    then draws anywhere else crashes Streamlit's front end.
+    It must be the page's first element. A tick that is under way when the user switches pages draws on an emptied page,
+    and anywhere else that crashes Streamlit's front end.
     """
     has_jobs = bool(this_tab().jobs)
     every = _JOB_SECONDS if has_jobs else _FOLLOW_SECONDS if follows else None
