@@ -75,6 +75,16 @@ def go_to(page, label):
     settle(page)
 
 
+def download(page, label):
+    """Clicks a download button once the page is at rest, since a redraw drops the click, and gives the file's path."""
+    button = page.get_by_role("button", name=label)
+    expect(button).to_be_visible()
+    settle(page)
+    with page.expect_download() as started:
+        button.click()
+    return Path(started.value.path())
+
+
 def click_cell(page, scope, index):
     """Clicks the middle of a chart's cell with the mouse, as a person does."""
     cell = scope.locator(".barlayer .point path").nth(index)

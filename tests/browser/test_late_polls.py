@@ -1,4 +1,4 @@
-"""A poll can reach the server after its page was redrawn or left. These tests resend one, so that it surely does."""
+"""A poll can reach the server after its page was redrawn or left. Such a poll is ignored, and the others are not."""
 
 import pytest
 from playwright.sync_api import expect
@@ -6,6 +6,7 @@ from streamlit.proto.BackMsg_pb2 import BackMsg
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
 from tests.browser.driving import go_to, settle
+from tests.training.loops import train
 
 
 class Wire:
@@ -66,3 +67,11 @@ def test_a_poll_from_the_last_page_leaves_this_one_alone(page, wire, way):
     settle(page)
     assert wire.runs_begun_by(late) == 0
     assert shown.is_visible()
+
+
+def test_polls_keep_coming_through_each_redraw_of_a_followed_recording(page, address, tmp_path):
+    model, _ = train(path := tmp_path / "t.numstab", 2)
+    page.goto(f"{address}/Training?source={path}")
+    for last_step in (1, 3, 5):
+        expect(page.get_by_role("heading", name=f"Nothing goes wrong up to step {last_step}.")).to_be_visible()
+        train(path, 2, model)

@@ -4,7 +4,7 @@ import torch
 from playwright.sync_api import expect
 from safetensors.torch import load_file
 
-from tests.browser.driving import click_cell, go_to, settle
+from tests.browser.driving import click_cell, download, go_to, settle
 
 
 def test_from_a_checkpoint_to_the_op_that_overflows(page, address):
@@ -26,9 +26,7 @@ def test_from_a_checkpoint_to_the_op_that_overflows(page, address):
 def test_from_a_verdict_to_a_fix_and_to_a_converted_checkpoint(page, address):
     page.goto(f"{address}/Model_run?source=run:example:transformer")
     page.get_by_role("button", name="Find a fix").click()
-    with page.expect_download() as download:
-        page.get_by_role("button", name="fix.py").click()
-    assert "def apply(model):" in Path(download.value.path()).read_text()
+    assert "def apply(model):" in download(page, "fix.py").read_text()
 
     go_to(page, "Trade-offs")
     page.get_by_role("button", name="Open this model's checkpoint").click()
@@ -37,9 +35,7 @@ def test_from_a_verdict_to_a_fix_and_to_a_converted_checkpoint(page, address):
     page.keyboard.press("Control+Enter")
     expect(page.get_by_text("1 tensor in fp8_e5m2")).to_be_visible()
     page.get_by_role("button", name="Convert to safetensors").click()
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Download model.safetensors").click()
-    assert load_file(download.value.path())["lm_head.weight"].dtype == torch.float8_e5m2
+    assert load_file(download(page, "Download model.safetensors"))["lm_head.weight"].dtype == torch.float8_e5m2
 
 
 def test_from_a_comparison_to_the_error_map_of_the_difference(page, address):
@@ -59,6 +55,4 @@ def test_from_a_graph_that_gives_nan_to_an_fp16_file_that_passes(page, address, 
     page.get_by_role("button", name="Find a fix").last.click()
     page.get_by_role("button", name="Write the fp16 model").click()
     expect(page.get_by_text("The written file is safe")).to_be_visible()
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Download model_fp16.onnx").click()
-    assert Path(download.value.path()).stat().st_size < 0.52 * original.stat().st_size
+    assert download(page, "Download model_fp16.onnx").stat().st_size < 0.52 * original.stat().st_size

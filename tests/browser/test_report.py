@@ -1,9 +1,11 @@
+import shutil
+
 import pytest
 from playwright.sync_api import expect
 
 import numstab_core as ns
 from numstab_core.results.showing.kinds import headline
-from tests.browser.driving import settle
+from tests.browser.driving import download, settle
 from tests.cli.driving import numstab
 from tests.runs import KINDS, NAME
 
@@ -35,11 +37,8 @@ def test_any_run_becomes_one_file_in_which_names_stay_text(kind, saved_runs, bro
 def test_the_button_gives_it_too_and_only_a_report_is_written_over(page, address, browser, saved_runs, tmp_path):
     page.goto(f"{address}/?source=example:transformer")
     expect(page.get_by_role("button", name="Report")).to_be_visible()
-    settle(page)
-    settle(page)  # a redraw for the job that follows would replace the button
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Report").click()
-    download.value.save_as(path := tmp_path / "report.html")
+    settle(page)  # for the job that follows the scan
+    path = shutil.copy(download(page, "Report"), tmp_path / "report.html")
     assert "Example transformer" in assert_draws_offline(browser, path)
     assert numstab("report", saved_runs["scan"], path).exit_code == 0
     assert "left alone" in numstab("report", saved_runs["scan"], saved_runs["trace"]).stderr

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from playwright.sync_api import expect
 
-from tests.browser.driving import click_cell, go_to, serving, settle
+from tests.browser.driving import click_cell, download, go_to, serving, settle
 
 
 def test_from_an_upload_to_a_single_element_and_back_by_a_cold_link(page, address, hub_model):
@@ -18,10 +18,7 @@ def test_from_an_upload_to_a_single_element_and_back_by_a_cold_link(page, addres
     page.locator("input[type=file]").set_input_files(f"{hub_model('distilbert/distilgpt2')}/model.safetensors")
     expect(page.get_by_role("heading", name="The weights are safe in fp16 and bf16")).to_be_visible()
     expect(page.get_by_text("From 353 MB, saves 176 MB")).to_have_count(2)
-    settle(page)
-    with page.expect_download() as download:
-        page.get_by_role("button", name="JSON").click()
-    assert len(json.loads(Path(download.value.path()).read_text())["tensors"]) == 82
+    assert len(json.loads(download(page, "JSON").read_text())["tensors"]) == 82
 
     for label, sentence in (("Timeline", "The worst is"), ("Op types", "fares worst"), ("Heatmaps", "The worst is")):
         go_to(page, label)

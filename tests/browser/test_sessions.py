@@ -1,11 +1,10 @@
 import io
 import json
-from pathlib import Path
 
 import numpy as np
 from playwright.sync_api import expect
 
-from tests.browser.driving import PATIENCE_MS
+from tests.browser.driving import PATIENCE_MS, download
 
 
 def test_five_sessions_at_once_keep_their_files_and_results_apart(browser, address):
@@ -18,9 +17,7 @@ def test_five_sessions_at_once_keep_their_files_and_results_apart(browser, addre
         upload = {"name": "model.npz", "mimeType": "", "buffer": content.getvalue()}
         page.locator("input[type=file]").set_input_files(upload)
     for number, page in enumerate(pages):
-        with page.expect_download() as download:
-            page.get_by_role("button", name="JSON").click()
-        (tensor,) = json.loads(Path(download.value.path()).read_text())["tensors"]
+        (tensor,) = json.loads(download(page, "JSON").read_text())["tensors"]
         assert (tensor["name"], tensor["max"]) == (f"tensor{number}", 1e5 * (number + 1))
     pages[0].get_by_test_id("stSidebar").get_by_role("button", name="close").first.click()
     expect(pages[0].get_by_role("heading", name="Does your model survive")).to_be_visible()
