@@ -210,3 +210,22 @@ def test_what_only_torch_can_do_is_refused(tmp_path, options, message):
 def test_a_graph_with_nothing_to_round_is_not_called_safe(tmp_path):
     with pytest.raises(ns.NumstabError, match="no fp32 node"):
         ns.trace(written(tmp_path / "model.onnx", "g (double[4] x) => (double[4] y) { y = Exp(x) }"))
+
+
+@pytest.mark.parametrize("settings", ["", "<exclusive=1>", "<reverse=1>", "<exclusive=1, reverse=1>"])
+def test_a_long_cumsum_stalls_as_in_real_fp16(tmp_path, settings):
+    text = f"g (float[2, 9000] x) => (float[2, 9000] y) {{ y = CumSum{settings}(x, axis) }}"
+    path, inputs = written(tmp_path / "m.onnx", text, axis=np.int64(-1)), {"x": abs(normal(2, 9000))}
+    ns.convert(path, half := tmp_path / "half.onnx", "fp16", inputs=inputs)
+    expected = sqnr(evaluated(path, inputs)[0], evaluated(half, inputs)[0])
+    run = ns.trace(path, inputs, output_kind="values")
+    assert run.details["output"]["sqnr_db"] == pytest.approx(expected, abs=0.01)
+    assert (run.verdict, run.findings[0].module) == ("risky" if expected > 10 else "unsafe", "y")
+
+
+@pytest.mark.parametrize(("op", "shape"), [("ScatterElements", (9000,)), ("ScatterND", (9000, 1))])
+def test_a_scatter_that_adds_stalls_at_2048(tmp_path, op, shape):
+    text = f'g (float[9000] x) => (float[1] y) {{ y = {op}<reduction="add">(start, at, x) }}'
+    path = written(tmp_path / "m.onnx", text, start=np.zeros(1, "f4"), at=np.zeros(shape, "i8"))
+    run = ns.trace(path, {"x": np.ones(9000, "f4")})
+    assert (run.verdict, run.details["output"]["sqnr_db"]) == ("unsafe", pytest.approx(sqnr([9000], 2048)))

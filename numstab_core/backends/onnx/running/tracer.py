@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.narrowing import Narrowing, peak_of
+from numstab_core.backends.onnx.running.accumulating import accumulates
 from numstab_core.backends.onnx.running.functions import function_of, op_type_of
 from numstab_core.backends.onnx.running.kernels import Value, is_random
 from numstab_core.backends.onnx.running.recurrent import RECURRENT
@@ -45,7 +46,7 @@ class Tracer:
         self._calls[node] += 1
         exact = (
             walk.compute(node, step.operands)
-            if (entering or node.op in RECURRENT) and not is_random(node)
+            if (entering or node.op in RECURRENT or accumulates(node)) and not is_random(node)
             else step.unrounded
         )
         sources = [self._makers[name] for name in node.inputs if name in self._makers]

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from numstab_core.backends.onnx.graph import Body, Graph, Node
 from numstab_core.backends.onnx.library import onnx
 from numstab_core.backends.onnx.narrowing import MOVES, Narrowing
+from numstab_core.backends.onnx.running.accumulating import accumulates, added_in_turn
 from numstab_core.backends.onnx.running.kernels import Kernels, NodeError, Value, is_random
 from numstab_core.backends.onnx.running.recurrent import RECURRENT, stepwise
 from numstab_core.base.phrases import duration_text
@@ -126,11 +127,13 @@ class Walk:
                 rounded[place] = self._machine.rounded_weight(name, format)
             else:
                 rounded[place] = round_to(operands[place], format)
-        made_in = (self._narrowing.results.get(name) for name in node.outputs)
-        if node.op in RECURRENT and (state_in := next(filter(None, made_in), None)):
-            results = stepwise(node, rounded, state_in, self.compute)
+        made_in = next(filter(None, map(self._narrowing.results.get, node.outputs)), None)
+        if made_in and node.op in RECURRENT:
+            results = stepwise(node, rounded, made_in, self.compute)
         else:
-            results = self.compute(node, rounded)
+            results = self.compute(node, rounded)  # which also refuses bad operands
+            if made_in and accumulates(node):
+                results = [added_in_turn(node, rounded, made_in)]
         step = Step(node, position, operands, results, list(results))
         for place, name in enumerate(() if node.op in MOVES else node.outputs):
             if (held_in := self._narrowing.results.get(name)) and results[place] is not None:

@@ -1,0 +1,50 @@
+"""The nodes whose GPU kernels keep a running total in the node's own type, and so round after each term."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.backends.onnx.graph import Node
+from numstab_core.backends.onnx.library import onnx
+from numstab_core.backends.onnx.running.kernels import Value
+from numstab_core.numerics.formats import Format
+
+
+def _setting(node: Node, name: str) -> Any:
+    return next((onnx.helper.get_attribute_value(each) for each in node.proto.attribute if each.name == name), 0)
+
+
+def accumulates(node: Node) -> bool:
+    is_scatter = node.op in ("ScatterElements", "ScatterND")
+    return node.op == "CumSum" or (is_scatter and _setting(node, "reduction") == b"add")
+
+
+def added_in_turn(node: Node, operands: Sequence[Value], format: Format) -> NDArray[np.float32]:
+    """The node's one result."""
+    with np.errstate(all="ignore"):
+        totals = operands[0].astype(format.dtype)
+        if node.op == "CumSum":
+            _cumulate(node, np.moveaxis(totals, operands[1].item(), 0))
+        else:
+            np.add.at(totals, _targets(node, operands[1]), operands[2].astype(format.dtype))
+    return np.asarray(totals, np.float32)
+
+
+def _cumulate(node: Node, terms: NDArray[Any]) -> None:
+    """In place, along the first axis."""
+    terms = terms[::-1] if _setting(node, "reverse") else terms
+    sums = np.cumsum(terms, 0, terms.dtype)
+    if _setting(node, "exclusive"):
+        terms[:1], terms[1:] = 0, sums[:-1]
+    else:
+        terms[...] = sums
+
+
+def _targets(node: Node, indices: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    if node.op == "ScatterND":
+        return tuple(np.moveaxis(indices, -1, 0))
+    places: list[NDArray[Any]] = list(np.indices(indices.shape, sparse=True))
+    places[_setting(node, "axis")] = indices
+    return tuple(places)
