@@ -66,14 +66,10 @@ def other_mathematics(module: PortedModule) -> Words:
 
 @PORT.rule(
     "overflow",
-    lambda module: module.severity,
-    when=lambda module: (
-        module.narrow_db == -math.inf
-        and module.is_node
-        and not module.is_other_mathematics
-        and module.severity is not Severity.INFO
-    ),
-    basis="Its inputs were the reference's, and finite, so the infinity or the NaN is its own.",
+    lambda module: module.severity.risky_or_worse,
+    when=lambda module: module.narrow_db == -math.inf and module.is_node and not module.is_other_mathematics,
+    basis="Its inputs were the reference's, and finite, so the infinity or the NaN is its own. It can ruin one row of "
+    "thousands, which the output's SQNR does not show, so it is never safe.",
 )
 def overflows(node: PortedModule) -> Words:
     return Words(

@@ -53,3 +53,12 @@ def test_an_export_is_held_to_its_torch_model_from_either_side(tmp_path):
     assert "computes something else" in run.findings[0].message
     with pytest.raises(ns.NumstabError, match=r"takes input_0 \[8, 16\]"):
         ns.diff(model, path, torch.tensor(np.ones((3, 16), "f4")))
+
+
+def test_an_overflow_in_one_row_of_thousands_is_not_safe(tmp_path):
+    ns.convert(path := rms_norm(tmp_path / "model.onnx", 1), half := tmp_path / "half.onnx", "fp16")
+    x = normal(8000, 16)
+    x[7] *= 600
+    run = ns.diff(path, half, {"x": x}, output_kind="values")
+    assert run.details["output"]["sqnr_db"] > 30
+    assert (run.verdict, run.details["first_divergence"]) == ("risky", "square")
