@@ -32,6 +32,7 @@ from numstab_core.numerics.measures import difference_measures
 EXPRESSION_SECONDS = 300
 _UPSTREAM, _OUTPUT = "upstream", "out"  # what a gradient's expression may use besides the inputs
 _SPREADS = 3  # of the rounding errors in a narrow gradient, which another kernel draws anew
+_STEEPEST = 1e8  # beyond this slope, or below its inverse, an output has jumped or has moved by rounding alone
 _FEWEST_ELEMENTS = 2  # of each parameter, when many share the sample
 
 
@@ -106,9 +107,12 @@ class _Check:
             return torch.ones(size, dtype=torch.float64)
         random = np.random.default_rng([self.settings.seed, 1])
         # Never near 0, which would hide an output, nor near 1, which would hide a backward that ignores it.
-        return torch.from_numpy(
-            random.uniform(0.6, 1.4, size) * random.choice([-1.0, 1.0], size) if size > 1 else np.array([1.25])
-        )
+        drawn = random.uniform(0.6, 1.4, size) * random.choice([-1.0, 1.0], size) if size > 1 else np.array([1.25])
+        if len(self.outputs) > 1:  # a steep output would hide a fault in the others
+            slopes = np.array(self.problem.slopes_of_outputs(random))
+            slopes = np.where((slopes > 1 / _STEEPEST) & (slopes < _STEEPEST), slopes, 1.0)
+            drawn /= np.repeat(slopes, [output.numel() for output in self.outputs])
+        return torch.from_numpy(drawn)
 
     def _analytical(self, problem: Problem, upstream: Tensor) -> dict[str, Tensor]:
         found = problem.gradients(upstream) if set(problem.variables) - set(self.supplied) else {}

@@ -1,11 +1,13 @@
 """Any function, autograd.Function or module as one flat float64 function of its inputs and parameters."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,8 @@ from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import as_array
+
+_SMALL_MOVE = 1e-6
 
 
 def real_outputs(output: Any) -> Iterator[Tensor]:
@@ -105,6 +109,27 @@ class Problem:
     def values(self) -> Tensor:
         with torch.no_grad():
             return torch.cat([output.reshape(-1) for output in self.call()])
+
+    def slopes_of_outputs(self, random: np.random.Generator) -> list[float]:
+        """How far each output moves for a small random move of all variables. NaN if that cannot be told."""
+        variables = [variable.detach() for variable in self.variables.values()]
+        kept = [variable.clone() for variable in variables]
+        moves = [torch.as_tensor(random.normal(0, _SMALL_MOVE, variable.shape)) for variable in variables]
+        with torch.no_grad():
+            before = [output.clone() for output in self.call()]
+            try:
+                for variable, move in zip(variables, moves, strict=True):
+                    variable += move
+                changes = [
+                    float((new - old).nan_to_num(0).norm()) for old, new in zip(before, self.call(), strict=True)
+                ]
+            except Exception:  # outside its domain, a function may raise
+                changes = [math.nan] * len(before)
+            finally:
+                for variable, values in zip(variables, kept, strict=True):
+                    variable.copy_(values)
+        distance = math.hypot(*(float(move.norm()) for move in moves))
+        return [change / distance for change in changes]
 
     def graph(self) -> Tensor:
         with torch.enable_grad():

@@ -195,3 +195,9 @@ def test_a_masked_log_softmax_passes():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_module_under_weight_norm_can_be_checked():
     assert ns.check_gradients(torch.nn.utils.weight_norm(torch.nn.Linear(3, 3)), torch.eye(3)).verdict == "pass"
+
+
+@pytest.mark.parametrize(("steep", "gentle"), [(1e5, 1), (1, 1e-5)])
+def test_a_steep_output_hides_no_fault_in_another(steep, gentle):
+    assert check(lambda x: (x * steep, x.sin() * gentle, x.detach() * 0), X).verdict == "pass"
+    assert check(lambda x: (x * steep, x.detach().sin() * gentle), X).verdict == "fail"
