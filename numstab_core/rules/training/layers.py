@@ -150,15 +150,17 @@ def vanishing_gradient(layer: LayerGradient) -> Words:
 
 def _gradients(last: pd.DataFrame) -> list[LayerGradient]:
     """Of matrices only, since a bias before a norm or a softmax rightly has no gradient. The smallest come first."""
-    matrices = last["name"][(last["role"] == Role.WEIGHT) & (last["shape"].list.len().to_numpy() > 1)].unique()
-    rows = last[last["name"].isin([f"{name}.grad" for name in matrices])]
+    matrices = set(last["name"][(last["role"] == Role.WEIGHT) & (last["shape"].list.len().to_numpy() > 1)])
+    weights = last["name"][last["role"] == Role.WEIGHT].unique()
+    rows = last[last["name"].isin([f"{name}.grad" for name in weights])]
     if rows["step"].nunique() < 2:  # behind a zero-initialised layer, the first step has no gradient
         return []
     norms = (np.hypot(rows["mean"], rows["std"]) * np.sqrt(rows["count"])).groupby([rows["name"], rows["module"]]).max()
-    step, largest = int(rows["step"].max()), norms.max()
+    step, largest = int(rows["step"].max()), norms.max()  # in a dead network, only the last bias has a gradient
     return [
         LayerGradient(Location(name, module, step=step), norm, largest)
         for (name, module), norm in norms.sort_values().items()
+        if name.removesuffix(".grad") in matrices
     ]
 
 

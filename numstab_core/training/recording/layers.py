@@ -21,6 +21,7 @@ from numstab_core.tensors.comparing.matching import without_wrappers
 from numstab_core.tensors.naming import label_all
 
 AVERAGE_NAME = re.compile(r"(?<![a-z])(ema|shadow|averaged?)(?![a-z])")
+_STATISTICS = ("running_mean", "running_var")  # other buffers, such as masks, may rightly be infinite
 
 Patterns = str | Iterable[str] | None
 
@@ -73,10 +74,20 @@ class Layers:
                 self.outputs[id(module)] = place(
                     f"{name}.output".lstrip("."), name, types.get(name, by_class), position
                 )
-        self.count = len(named) + len(self.outputs)
+        self._statistics = [
+            (place(name, module, "norm", len(named) + len(self.outputs) + position), holder, key)
+            for position, (name, module, holder, key) in enumerate(_statistics_in(model))
+        ]
+        self.count = len(named) + len(self.outputs) + len(self._statistics)
         places = [*(found for found, _ in self.parameters), *self.outputs.values()]
         if not any(found.wanted for found in places):
             raise NumstabError(f"The filters leave nothing to record. Names look like {places[0].name}.")
+
+    def spoilt_statistics(self) -> Iterator[tuple[Place, Tensor]]:
+        """A norm's running statistics that are not finite. Training does not use them, so its loss does not show it."""
+        for place, holder, key in self._statistics:
+            if not (values := getattr(holder, key)).isfinite().all():
+                yield place, values
 
     def first_and_last_trained(self) -> list[Tensor]:
         trained = [weight for _, weight in self.parameters if weight.requires_grad]
@@ -90,6 +101,14 @@ class Layers:
 def _matches(name: str, patterns: list[str]) -> bool:
     """A pattern is any part of a name, with * and ? as wildcards."""
     return any(fnmatchcase(name, f"*{pattern}*") for pattern in patterns)
+
+
+def _statistics_in(model: nn.Module) -> Iterator[tuple[str, str, nn.Module, str]]:
+    """The name of each, and its module's. Moving a model replaces its buffers, so they are found by module and key."""
+    for name in dict(model.named_buffers()):
+        module, _, key = name.rpartition(".")
+        if key in _STATISTICS:
+            yield without_wrappers(name), without_wrappers(name).rpartition(".")[0], model.get_submodule(module), key
 
 
 def _inside_out(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:

@@ -259,6 +259,8 @@ class Watch:
                     for key, state in optimizer.state.get(parameter, {}).items():
                         if is_real(state) and key != "step":
                             self._add(place, f".{key}", Role.OPTIMIZER, state)
+        for place, statistic in self.layers.spoilt_statistics():
+            self._add(place, "", Role.WEIGHT, statistic)
         shares = {} if skipped else dict(item for updates in self.now.updates for item in updates.shares())
         shares.update(self._averages.shares())
         for name, found in self.now.measured.items():

@@ -113,3 +113,32 @@ def test_a_derivative_inside_a_reentrant_checkpoint_is_named_and_its_saved_step_
         update(recorder, optimizer, model(torch.randn(4, 8)).square().mean())
     assert ns.load(path).findings[0].op == "sqrt"
     assert "--backward" in ns.trace(model, data=step).findings[0].message
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(1, "safe"), (1000, "unsafe")])
+def test_running_statistics_that_overflow_behind_a_finite_loss(tmp_path, size, verdict):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(8, affine=False), nn.Linear(8, 1, bias=False)).half()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with ns.record(model, tmp_path / "t.numstab", optimizer) as recorder:
+        for x in torch.randn(12, 64, 8):
+            (model((x * size).half()).float() - x.sum(1, True)).square().mean().backward()
+            optimizer.step()
+            recorder.step()
+            optimizer.zero_grad()
+    run = ns.load(tmp_path / "t.numstab")
+    spoilt = [] if model[0].running_var.isfinite().all() else ["0.running_var"]
+    assert (run.verdict, [each.name for each in run.findings if each.is_serious]) == (verdict, spoilt)
+
+
+def test_a_network_whose_units_have_all_died(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1))
+    nn.init.constant_(model[0].bias, -1e3)
+    with ns.record(model, tmp_path / "t.numstab", every=1) as recorder:
+        for x in torch.randn(4, 64, 8):
+            (model(x) - 1).square().mean().backward()
+            recorder.step()
+            model.zero_grad()
+    found = {each.name for each in ns.load(tmp_path / "t.numstab").findings if each.kind == "vanishing_gradient"}
+    assert found == {"0.weight.grad", "2.weight.grad"}
