@@ -14,7 +14,7 @@ from numstab_core.numerics.measures import sqnr_db
 from numstab_core.results.outcome import CHANGED_WHOLE, Extent, Metric, Outcome
 from numstab_core.results.vocabulary import Status
 
-_FEWEST_VALUES = 8  # in a batch's outputs, for its SQNR to mean something by itself
+FEWEST_VALUES = 8  # in a batch's outputs, or in a part of them, for its SQNR to mean something by itself
 
 
 class Choices(NamedTuple):
@@ -40,13 +40,14 @@ class Tally:
     seen: tuple[Any, Any] | None = None  # what the task observed of the reference and of the candidate
     own_metric: tuple[float, float] | None = None  # the caller's, for the reference itself and for the candidate
     whole_numbers: tuple[int, int] = (0, 0)  # how many have changed, and how many there are
+    worst_part_db: float | None = None  # the lowest SQNR of a list's items, or of an output's small columns
 
 
 def check_scorable(extent: Extent) -> None:
     if not extent.values:
         raise NumstabError(
-            "The model returns no floating-point tensor, or only empty ones, so there is nothing to compare. Check "
-            "that its inputs are not empty."
+            "The model returns no floating-point tensor, or only empty ones, so there is nothing to compare. If it "
+            "returns only labels, have it return their scores too. Otherwise check that its inputs are not empty."
         )
 
 
@@ -81,7 +82,7 @@ def pooled(tallies: Sequence[Tally]) -> Outcome:
 
 
 def worst_error(tallies: Sequence[Tally]) -> float | None:
-    """A pooled SQNR lets batches with large outputs hide the ruin of small ones. None if there is nothing to hide.
+    """A pooled SQNR lets large batches, or large parts of one, hide the ruin of small ones. None if there are none.
 
     An output of a few values can be near zero by chance, so among those the median batch stands for the worst.
     """
@@ -89,9 +90,14 @@ def worst_error(tallies: Sequence[Tally]) -> float | None:
     for tally in tallies:
         parts = (part for name, part in tally.differences.items() if name not in tally.logits and part.signal)
         if sqnrs := [sqnr_db(part.signal, part.noise) for part in parts]:
-            (wide if tally.extent.values >= _FEWEST_VALUES else narrow).append(10 ** min(-min(sqnrs) / 20, 300))
-    found = wide + ([float(np.median(narrow))] if narrow else [])
-    return max(found) if found and len(tallies) > 1 else None
+            (wide if tally.extent.values >= FEWEST_VALUES else narrow).append(_as_share(min(sqnrs)))
+    batches = wide + ([float(np.median(narrow))] if narrow else []) if len(tallies) > 1 else []
+    small = [_as_share(tally.worst_part_db) for tally in tallies if tally.worst_part_db is not None]
+    return max(batches + small, default=None)
+
+
+def _as_share(decibels: float) -> float:
+    return 10 ** min(-decibels / 20, 300)
 
 
 def worst_choices(tallies: Sequence[Tally]) -> list[Choices | None]:

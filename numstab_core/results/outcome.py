@@ -9,7 +9,7 @@ from numstab_core.results.vocabulary import Status
 # Metrics that have keys of their own in a result.
 KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY = "kl_p99", "perplexity", "reference_perplexity"
 CHANGED_WHOLE = "changed_whole_numbers"  # the share of those among the outputs, such as labels and indices
-WORST_ERROR = "worst_error"  # of any one batch, as a share of its output
+WORST_ERROR = "worst_error"  # of any one batch, as a share of its output or of a small part of that
 
 
 @dataclass(frozen=True)

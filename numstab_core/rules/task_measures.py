@@ -87,7 +87,8 @@ def _limited(metrics: Mapping[str, Metric], thresholds: Thresholds) -> Iterator[
         elif name == WORST_ERROR:
             basis = "The limits of SQNR, so that an input gets the same verdict among others as it does alone."
             risky, unsafe = (10 ** (-limit / 20) for limit in (thresholds.risky_sqnr_db, thresholds.unsafe_sqnr_db))
-            yield name, metric, Limit("On the worst input, the error is {:.0%} of the output.", risky, unsafe, basis)
+            sentence = "On the worst input, the error is {:.0%} of the output, or of one part of it."
+            yield name, metric, Limit(sentence, risky, unsafe, basis)
         elif name in LIMITS:
             yield name, metric, LIMITS[name]
 

@@ -44,10 +44,19 @@ def whole_numbers_in(output: Any, other: Any, as_floats: bool) -> tuple[Picked, 
 
     With `as_floats`, so are whole floats that are large enough for 16 bits to merge them.
     """
-    own, others = ({str(k): v for k, v in _parts(x).items() if isinstance(v, Tensor)} for x in (output, other))
+    own, others = (dict(_tensors(_without_by_products(x), "", frozenset())) for x in (output, other))
     is_whole = {name: not (x.is_floating_point() or x.is_complex()) for name, x in own.items() if name in others}
     names = [name for name, is_so in is_whole.items() if is_so or (as_floats and _holds_indices(own[name]))]
     return [(name, own[name]) for name in names], [(name, others[name]) for name in names]
+
+
+def _tensors(value: Any, name: str, outer: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
+    """Each under a name of its own, however deep it lies."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif id(value) not in outer:
+        for key, item in _parts(value).items():
+            yield from _tensors(item, f"{name}.{key}", outer | {id(value)})
 
 
 def _holds_indices(value: Tensor) -> bool:

@@ -16,13 +16,15 @@ from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.execution.runner import Outputs
-from numstab_core.execution.tally import Choices, Tally
+from numstab_core.execution.tally import FEWEST_VALUES, Choices, Tally
 from numstab_core.models.tasks import logits
 from numstab_core.models.tasks.picking import Picked, classes_last, losses_in, positions_of, whole_numbers_in
+from numstab_core.models.tasks.small_parts import small_columns
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import fill_of, is_finite_or_masked, shared_fill
+from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.rounding import widen
 from numstab_core.results.outcome import Extent
 from numstab_core.results.vocabulary import Status
@@ -131,7 +133,7 @@ class _Expected:
         whole, found = whole_numbers_in(self._output, output, self._task.has_float_indices)
         if shapes := _other_shapes(picked, self.picked) or _other_shapes(found, whole):
             return Tally(Status.OTHER_SHAPE, self.extent, shapes)
-        differences, choices = {}, {}
+        differences, choices, small = {}, {}, list[float]()
         for name in dict.fromkeys(name for name, _ in picked):
             pairs = list(zip(_named(self.picked, name), _named(picked, name), strict=True))
             # An experiment wants only the harm, and the KL is that of logits, unless one side masks a choice.
@@ -144,6 +146,8 @@ class _Expected:
             if differences.get(name, Difference()).mismatched:  # by now, only a -inf on one side can be a mismatch
                 masks = any(x.isneginf().any() for x, _ in pairs)
                 return Tally(Status.OTHER_MASK if masks else Status.NOT_FINITE, self.extent)
+            if for_metrics and name not in self.logits:
+                small += _sqnrs_of_parts(pairs)
             if name in self.reading.names:
                 kl, first, second = map(
                     np.concatenate, zip(*(logits.compared(*map(classes_last, pair)) for pair in pairs), strict=True)
@@ -154,7 +158,8 @@ class _Expected:
         own = self._own_metric(self._task.metric, output) if for_metrics and self._task.metric else None
         parts = [(int((x != y).sum()), x.numel()) for (_, x), (_, y) in zip(whole, found, strict=True) if x.numel()]
         counts = max(parts, key=lambda part: (part[0] / part[1], -part[1]), default=(0, 0))  # a mask must not dilute it
-        return Tally(Status.SCORED, self.extent, None, differences, choices, self.logits, kl_is_harm, seen, own, counts)
+        rest = self.logits, kl_is_harm, seen, own, counts, min(small, default=None)
+        return Tally(Status.SCORED, self.extent, None, differences, choices, *rest)
 
     def _own_metric(self, metric: OwnMetric, output: Any) -> tuple[float, float]:
         """It gets copies in one type, so that it neither rounds by itself nor changes what is kept."""
@@ -211,6 +216,13 @@ def _difference(reference: Tensor, candidate: Tensor, are_logits: bool) -> Diffe
         return difference(x, y, FP32)
     # KL says how much a choice matters that only the reference masks.
     return difference(x, y, FP32, ~(fill | fill_of(x) if are_logits else fill))
+
+
+def _sqnrs_of_parts(pairs: list[tuple[Tensor, Tensor]]) -> list[float]:
+    """Of each item of one output, if it is a list, and of each item's small columns."""
+    parts = [*(pairs if len(pairs) > 1 else ()), *(part for pair in pairs for part in small_columns(*pair))]
+    apart = (_difference(x, y, are_logits=False) for x, y in parts if x.numel() >= FEWEST_VALUES)
+    return [sqnr_db(each.signal, each.noise) for each in apart if each.signal]
 
 
 def _norm(value: Tensor) -> float:
