@@ -44,8 +44,9 @@ _FORMAT_KEYS = ("format", "shown", "tensor_format")  # of the pages' choices amo
 
 def links(address: Mapping[str, str]) -> None:
     carried: dict[str, str | list[str]] = dict(address)
-    if this_tab().answer() is None:  # once they are drawn, the widgets carry these from page to page themselves
-        carried |= {key: st.query_params.get_all(key) for key in _OWN_KEYS if key in st.query_params}
+    # Once they are drawn, which is after these links, the widgets carry their choices from page to page themselves.
+    undrawn = (key for key in _OWN_KEYS if this_tab().answer() is None or key not in st.session_state)
+    carried |= {key: st.query_params.get_all(key) for key in undrawn if key in st.query_params}
     for question, pages in _PAGES.items():
         st.caption(question)
         for row in zip(pages[::2], pages[1::2], strict=True):
