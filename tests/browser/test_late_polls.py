@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 from streamlit.proto.BackMsg_pb2 import BackMsg
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
-from tests.browser.driving import go_to, settle
+from tests.browser.driving import PATIENCE_MS, go_to, settle
 from tests.training.loops import train
 
 
@@ -40,27 +40,36 @@ class Wire:
 
 
 @pytest.fixture
-def wire(page, address):
-    """A model's run, whose jobs have ended."""
+def wire(page, address, tmp_path):
+    """A followed recording, which polls for as long as it is shown. A job might end before its first poll."""
     wire = Wire(page)
-    page.goto(f"{address}/Model_run?source=run:example:transformer")
-    expect(page.get_by_role("button", name="Find a fix")).to_be_visible()
-    settle(page)
+    train(path := tmp_path / "t.numstab", 2)
+    page.goto(f"{address}/Training?source={path}")
+    for _ in range(PATIENCE_MS // 100):
+        if wire.answered_polls:
+            break
+        page.wait_for_timeout(100)
     return wire
 
 
-def test_a_poll_from_an_earlier_drawing_of_the_page_is_ignored(wire):
+def test_a_poll_from_an_earlier_drawing_of_the_page_is_ignored(page, wire):
     assert wire.runs > wire.answered_polls > 0  # polls in good time do begin runs
+    page.get_by_text("Follow the file").click()
+    settle(page)
     assert wire.runs_begun_by(wire.polls[-1]) == 0
 
 
 @pytest.mark.parametrize("way", ["by a button", "by a link"])
 def test_a_poll_from_the_last_page_leaves_this_one_alone(page, wire, way):
-    late = wire.polls[-1]
     if way == "by a button":
-        page.get_by_role("button", name="Find a fix").click()
+        go_to(page, "Model run")
+        page.get_by_role("button", name="Run", exact=True).click()
+        expect(button := page.get_by_role("button", name="Find a fix")).to_be_visible()
+        late = wire.polls[-1]
+        button.click()
         shown = page.get_by_role("button", name="fix.py")
     else:
+        late = wire.polls[-1]
         go_to(page, "Fix")  # which, with no plan, ends in st.stop()
         shown = page.get_by_text("Find the cheapest change")
     expect(shown).to_be_visible()
