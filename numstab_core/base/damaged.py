@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pyarrow as pa
+from safetensors import SafetensorError
 
 from numstab_core.base.errors import NumstabError
 
 # Readers unpack structures that the file supplies, so one of the wrong form raises any of these.
-_WRONG_FORM = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, pa.ArrowException
+_WRONG_FORM = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError
+_LIBRARIES_ERRORS = pa.ArrowException, SafetensorError
 
 
 class DamagedError(Exception):
@@ -21,7 +23,7 @@ def blaming(name: str) -> Iterator[None]:
         yield
     except NumstabError:
         raise
-    except (DamagedError, OSError, *_WRONG_FORM) as error:
+    except (DamagedError, OSError, *_WRONG_FORM, *_LIBRARIES_ERRORS) as error:
         if isinstance(error, OSError) and error.errno:
             raise NumstabError(f"{name} cannot be read: {error.strerror}.") from error
         cause = error if isinstance(error, DamagedError) else "its structure is not what its format prescribes"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from html import escape
 from importlib.resources import files
+from pathlib import Path
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -20,6 +21,7 @@ from numstab_core.charts.training.curves import curves_chart
 from numstab_core.charts.training.history import range_chart
 from numstab_core.results.details import HistoryDetails, TraceDetails, TrainingDetails
 from numstab_core.results.run import Run
+from numstab_core.results.showing.input_text import without_input_text
 from numstab_core.results.showing.kinds import OwnChart, headline, presentation
 from numstab_core.results.showing.measures import MEASURES
 from numstab_core.results.showing.summaries import (
@@ -33,7 +35,7 @@ from numstab_core.results.showing.summaries import (
 from numstab_core.results.table import at_step, has_steps
 from numstab_core.results.wording import figure_text
 
-OPENING = "<!doctype html>\n<!-- Written by numstab. -->"
+_OPENING = "<!doctype html>\n<!-- Written by numstab. -->"
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 _MOST_LISTED, _MOST_ROWS, _MOST_CHARTS = 200, 25, 8
 _AXIS = {"gridcolor": "rgba(128,128,128,0.2)", "zerolinecolor": "rgba(128,128,128,0.4)", "automargin": True}
@@ -43,7 +45,16 @@ _LOOK = {"font_color": "#7A7F89", "paper_bgcolor": _CLEAR, "plot_bgcolor": _CLEA
 Chart = tuple[str, str, go.Figure]  # with its title and caption
 
 
-def report_html(run: Run) -> str:
+def objection_to_replacing(path: Path) -> str | None:
+    with path.open("rb") as file:
+        is_report = file.read(len(_OPENING)) == _OPENING.encode()
+    return None if is_report else "exists and is not a report from numstab"
+
+
+def report_html(run: Run, include_text: bool = False) -> str:
+    """Make the report. Reports get shared, so the text of the inputs is left out unless `include_text` is set."""
+    if not include_text:
+        run = without_input_text(run)
     style = files(__package__).joinpath("report.css").read_text("utf-8")
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -58,7 +69,7 @@ def report_html(run: Run) -> str:
         *(_chart(index, *chart) for index, chart in enumerate(_charts(run))),
         *_tables(run),
     )
-    return "\n".join((OPENING, f'<html lang="en"><head>{head}</head><body>', *body, "</body></html>\n"))
+    return "\n".join((_OPENING, f'<html lang="en"><head>{head}</head><body>', *body, "</body></html>\n"))
 
 
 def _text(tag: str, text: object) -> str:

@@ -12,6 +12,7 @@ import typer
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
+from numstab_core.base.saving import check_can_save
 from numstab_core.results.vocabulary import Verdict
 
 if TYPE_CHECKING:
@@ -30,9 +31,21 @@ class FailOnCheck(StrEnum):
     NEVER = "never"
 
 
+def _checked_output(path: Path | None) -> Path | None:
+    """Refuse a file that could not be saved now, and not after the whole run."""
+    if path:
+        from numstab_core.results.container import objection_to_replacing
+
+        check_can_save(path, objection_to_replacing)
+    return path
+
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for programs.")]
 OutputOption = Annotated[
-    Path | None, typer.Option("--output", "-o", metavar="FILE.numstab", help="Save the results for the dashboard.")
+    Path | None,
+    typer.Option(
+        "--output", "-o", metavar="FILE.numstab", help="Save the results for the dashboard.", callback=_checked_output
+    ),
 ]
 FailOnOption = Annotated[FailOn, typer.Option(case_sensitive=False, help="The mildest verdict that exits with 1.")]
 

@@ -1,5 +1,6 @@
 """The commands that run a model."""
 
+import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from numstab_core.base.saving import write_text
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.saving import check_can_save, write_file
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, exit_for, report, working
 from numstab_core.models.defaults import MAX_KL, MIN_SQNR_DB, StabilitySettings
 from numstab_core.results.verdicts import Thresholds
@@ -162,8 +164,15 @@ def plan(
 ) -> None:
     """Find and verify the cheapest fix that lets a model run in fp16 or bf16."""
     from numstab_core.cli.printing import print_plan
-    from numstab_core.execution.precision import CODE_OPENING
+    from numstab_core.execution import code_file
+    from numstab_core.models.fixing import plan as plan_file
 
+    if output and code and os.path.realpath(output) == os.path.realpath(code):
+        raise NumstabError(f"--code and --output both name {code}. Give each a file of its own.")
+    if output:
+        check_can_save(output, plan_file.objection_to_replacing)
+    if code:
+        check_can_save(code, code_file.objection_to_replacing)
     with working() as progress, redirect_stdout(sys.stderr):
         from numstab_core.models.fixing import planning
 
@@ -187,5 +196,5 @@ def plan(
     if output:
         found.save(output)
     if code:
-        write_text(code, found.code, CODE_OPENING, "a fix")
+        write_file(code, found.code, code_file.objection_to_replacing)
     exit_for(Verdict.SAFE if found.met else Verdict.UNSAFE, fail_on)

@@ -2,6 +2,7 @@ import json
 import runpy
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -49,3 +50,26 @@ def test_convert_refuses_an_overflow_and_follows_a_mix(tmp_path):
     written = {name: (values.dtype, values.item()) for name, values in load_file(arguments[2]).items()}
     assert written == {"a": (torch.float32, 7e4), "b": (torch.bfloat16, 1), "c": (torch.float16, 2)}
     assert "never writes over" in numstab(*arguments).stderr
+
+
+def test_a_fix_or_a_plan_is_replaced_only_if_nobody_has_edited_it(tmp_path):
+    (script := tmp_path / "model.py").write_text(MODEL)
+    code, plan = tmp_path / "fix.py", tmp_path / "plan.json"
+    arguments = "plan", f"{script}:build", "--code", code, "-o", plan
+    assert [numstab(*arguments).exit_code for _ in range(2)] == [0, 0]
+    for path, old, new in ((code, "import torch\n", "import torch  # mine\n"), (plan, '"fp16"', '"bf16"')):
+        original = path.read_text()
+        path.write_text(edited := original.replace(old, new, 1))
+        result = numstab(*arguments)
+        assert (result.exit_code, result.stdout, path.read_text()) == (2, "", edited)
+        assert f"{path.name} has been edited" in result.stderr
+        path.write_text(original)
+
+
+@pytest.mark.parametrize("command", ["scan", "compare", "trace", "diff", "plan"])
+@pytest.mark.parametrize("output", ["no/folder/out", "weights.bin", "."])
+def test_a_bad_output_is_noticed_before_the_source_is_even_opened(command, output, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "weights.bin").write_text("precious")
+    result = numstab(command, *["./missing"] * (2 if command == "compare" else 1), "-o", output)
+    assert (result.exit_code, result.stderr.split()[1]) == (2, output)

@@ -24,7 +24,7 @@ def test_the_example_is_fixed_and_its_plan_opens_again_as_text():
     plan = plan_of(app)
     assert plan.met
     assert app.code[0].value == plan.code.strip()
-    assert press(app, "cast fp16").code[0].value.endswith("return model.to(DTYPE)")
+    assert press(app, "cast fp16").code[0].value.count("return model.to(DTYPE)") == 1
     app = upload(visit("Fix"), "plan_file", {"plan.json": plan.to_json().encode()})
     assert "was not verified here" in reloaded(app, "Fix").warning[0].value
 

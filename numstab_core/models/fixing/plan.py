@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, field
+import zlib
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ import msgspec
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
-from numstab_core.base.saving import write_text
+from numstab_core.base.saving import write_file
 from numstab_core.execution.precision import Precision
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.showing.export import strict_json
@@ -24,7 +26,8 @@ from numstab_core.rules.task_measures import beyond_limits
 
 VERSION = 1
 HEADROOM_BITS = 2.0  # a module that comes nearer than this on one prompt overflows on another
-_VERSION_KEY = "numstab_plan"
+_VERSION_KEY, _CHECKSUM_KEY = "numstab_plan", "checksum"
+_LARGEST_BYTES = 100_000_000  # anything larger is no plan, and is not read
 
 
 @dataclass(frozen=True)
@@ -117,15 +120,16 @@ class Plan:
     def to_json(self) -> str:
         whole = asdict(self)
         chosen = {key: whole["fixes"][0][key] for key in ("met", "bytes", "held_out")}
-        return strict_json({_VERSION_KEY: VERSION} | chosen | whole)
+        values = {_VERSION_KEY: VERSION} | chosen | whole
+        return strict_json(values | {_CHECKSUM_KEY: _checksum(strict_json(values))})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON, replacing only another plan."""
-        write_text(Path(path), self.to_json(), f'{{\n "{_VERSION_KEY}"', "a plan")
+        """Write it as JSON, replacing only another plan that nobody has changed."""
+        write_file(Path(path), self.to_json(), objection_to_replacing)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
-        """Read what `save` wrote. Its code stays text."""
+        """Read what `save` wrote. Its code stays text. Raises NumstabError if the file was changed since."""
         try:
             return from_json(Path(path).read_bytes(), Path(path).name)
         except OSError as error:
@@ -186,14 +190,52 @@ def _fix(values: dict[str, Any]) -> Fix:
     )
 
 
+def _checksum(text: str | bytes) -> str:
+    """The CRC-32 of a plan's JSON values, which stays the same if a tool only lays them out anew."""
+    values = json.loads(text, parse_int=float)
+    values.pop(_CHECKSUM_KEY, None)
+    return f"{zlib.crc32(json.dumps(values, sort_keys=True).encode()):08x}"
+
+
+def _is_unchanged(values: dict[str, Any], content: bytes) -> bool:
+    """Whether a plan matches its checksum. One without must have no key that could be the remains of it."""
+    if _CHECKSUM_KEY in values:
+        return bool(values[_CHECKSUM_KEY] == _checksum(content))
+    return values.keys() <= {_VERSION_KEY, "met", "bytes", "held_out", *(field.name for field in fields(Plan))}
+
+
+def _plan(values: dict[str, Any]) -> Plan:
+    first, *others = map(_fix, values["fixes"])
+    return Plan(
+        source=str(values["source"]),
+        format=str(values["format"]),
+        max_kl=_number(values["max_kl"]),
+        min_sqnr_db=_number(values["min_sqnr_db"]),
+        fp32_bytes=int(values["fp32_bytes"]),
+        fixes=(first, *others),
+        evidence=str(values["evidence"]),
+    )
+
+
 def from_json(content: bytes, name: str) -> Plan:
+    """Read a plan's file, called `name`. Raises NumstabError unless it is as numstab saved it."""
     try:
         values = json.loads(content)
-        if (version := values[_VERSION_KEY]) <= VERSION:
-            first, *others = map(_fix, values["fixes"])
-            budget = _number(values["max_kl"]), _number(values["min_sqnr_db"])
-            source, format, evidence = (str(values[key]) for key in ("source", "format", "evidence"))
-            return Plan(source, format, *budget, int(values["fp32_bytes"]), (first, *others), evidence)
+        version = values[_VERSION_KEY]
+        if version > VERSION:
+            problem = f"has format version {version}; this numstab reads up to {VERSION}. Upgrade numstab"
+        elif not _is_unchanged(values, content):
+            problem = "was changed or damaged after numstab verified it, so its figures do not hold. Make it again"
+        else:
+            return _plan(values)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise NumstabError(f"{name} is not a plan that numstab saved, or it is damaged.") from error
-    raise NumstabError(f"{name} has format version {version}; this numstab reads up to {VERSION}. Upgrade numstab.")
+    raise NumstabError(f"{name} {problem}.")
+
+
+def objection_to_replacing(path: Path) -> str | None:
+    if path.stat().st_size <= _LARGEST_BYTES:
+        with suppress(NumstabError):
+            Plan.load(path)
+            return None
+    return "has been edited, or is not a plan from numstab"

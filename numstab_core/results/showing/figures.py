@@ -88,8 +88,12 @@ def input_sentences(details: TraceDetails) -> list[str]:
     """For the command and the report. The page has tables for these."""
     if (data := details.data) is None:
         return []
-    found = [f"Traced on input {each.number:,}: {each.label}" for each in data.blamed if data.batches > 1]
-    return found + [
+    traced = [
+        f"Traced on input {batch.number:,}" + (f": {batch.label}" if batch.label else ".")
+        for batch in data.blamed
+        if data.batches > 1
+    ]
+    return traced + [
         f"Moved most, by a KL of {token.kl:.2g}: after {token.context!r}, the first choice "
         + (
             f"stays {token.reference!r}."

@@ -11,6 +11,7 @@ import streamlit as st
 from numstab_core.charts.report import report_html
 from numstab_core.results.run import Run, to_bytes
 from numstab_core.results.showing.export import as_text_cells, defuse, to_csv, to_json
+from numstab_core.results.showing.input_text import has_input_text
 from numstab_core.results.showing.measures import MEASURES, Measure
 from numstab_core.results.showing.summaries import shown_verdicts
 from numstab_core.results.table import at_step, has_steps
@@ -131,6 +132,8 @@ def rows_table(rows: pd.DataFrame, name: str) -> None:
 def run_downloads(run: Run) -> None:
     with st.container(horizontal=True):
         download("Report", lambda: report_html(run), "numstab.html", "text/html")
+        if has_input_text(run):
+            download("Report with your text", lambda: report_html(run, include_text=True), "numstab.html", "text/html")
         download("All rows as CSV", lambda: to_csv(run.table), "numstab.csv", "text/csv")
         download("JSON", lambda: to_json(run), "numstab.json", "application/json")
         download("Save as .numstab", lambda: to_bytes(run), "results.numstab", "application/octet-stream")

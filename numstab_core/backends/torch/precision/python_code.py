@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from numstab_core.execution.code_file import with_checksum
 from numstab_core.execution.precision import CODE_OPENING, Precision, Rescale
 from numstab_core.numerics.formats import FP32
 
@@ -118,7 +119,8 @@ def python_code(precision: Precision) -> str:
     else:
         constants, body = "", _casting()
     format = precision.narrow
-    return _HEAD.format(opening=CODE_OPENING, name=format.name, dtype=format.dtype.name, constants=constants) + body
+    head = _HEAD.format(opening=CODE_OPENING, name=format.name, dtype=format.dtype.name, constants=constants)
+    return with_checksum(head + body)
 
 
 def _names(comment: str, constant: str, names: Sequence[str]) -> str:

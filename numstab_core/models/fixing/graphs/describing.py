@@ -6,6 +6,7 @@ from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached
 from numstab_core.backends.onnx.running.runner import OnnxRunner
 from numstab_core.backends.onnx.writing import casts_in
 from numstab_core.base.phrases import counted, listed
+from numstab_core.execution.code_file import with_checksum
 from numstab_core.execution.precision import CODE_OPENING, GraphEdits, Precision
 from numstab_core.models.fixing.plan import FixKind
 from numstab_core.models.fixing.ranking import Description
@@ -29,7 +30,7 @@ def describe(graph: Graph, precision: Precision) -> Description:
     else:
         steps.append(f"run it all in {format}" if steps else f"cast it to {format} as it is")
     summary, kind = listed(steps), FixKind.KEEP if wide else FixKind.CLAMP if edits.constants else FixKind.CAST
-    return Description(kind, f"{summary[0].upper()}{summary[1:]}.", wide, _code(edits, format))
+    return Description(kind, f"{summary[0].upper()}{summary[1:]}.", wide, with_checksum(_code(edits, format)))
 
 
 def flaw_of(runner: OnnxRunner, precision: Precision) -> str:

@@ -1,0 +1,23 @@
+"""Finds where a Run quotes its user's inputs, so that what is shared can leave that out."""
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from numstab_core.results.details import TraceDetails
+from numstab_core.results.run import Run
+
+
+def has_input_text(run: Run) -> bool:
+    return run.kind == TraceDetails.kind and without_input_text(run).details != run.details
+
+
+def without_input_text(run: Run) -> Run:
+    """The Run without its prompts, the names of its input files, and any text that the model wrote from them."""
+    if run.kind != TraceDetails.kind:
+        return run
+    details = structs.replace(TraceDetails.of(run), generated=None)
+    if details.data:
+        blamed = [structs.replace(batch, label="") for batch in details.data.blamed]
+        details = structs.replace(details, data=structs.replace(details.data, blamed=blamed, moved=[]))
+    return replace(run, details=details.as_dict())
