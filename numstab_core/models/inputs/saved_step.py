@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.isolation import copy_of
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.base.damaged import blaming
+from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.saving import check_regular, writing
+from numstab_core.base.saving import check_regular, replacing
 
-_KEY, _VERSION = "numstab.step", 1
+_KEY, _VERSION = "numstab.step", 2
+_CHECKSUM_KEY = "numstab.crc32"  # version 1 has none
 _WEIGHTS, _RANDOM_STATE = "weights/", "random_state"
 
 
@@ -36,7 +38,7 @@ def is_saved_step(place: Any) -> bool:
         return False
     try:
         with safe_open(os.path.expanduser(place), "pt") as file:
-            return _KEY in (file.metadata() or {})
+            return not {_KEY, _CHECKSUM_KEY}.isdisjoint(file.metadata() or {})
     except (OSError, SafetensorError):
         return False
 
@@ -65,8 +67,22 @@ def save_step(path: Path, name: str, module: nn.Module, inputs: Batch, random_st
     training = [key.replace("_orig_mod.", "") for key, each in module.named_modules() if each.training]
     about = {"version": _VERSION, "module": name, "inputs": plain((inputs.args, inputs.kwargs)), "training": training}
     copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
-    with writing(path):
-        save_file(copies, path, {_KEY: json.dumps(about | {"phase": phase})})
+    description = json.dumps(about | {"phase": phase})
+    with replacing(path, _objection_to_replacing) as draft:
+        save_file(copies, draft, {_KEY: description, _CHECKSUM_KEY: _checksum(description, copies)})
+
+
+def _objection_to_replacing(path: Path) -> str | None:
+    return None if is_saved_step(path) else "exists and is not a saved step"
+
+
+def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:
+    """The CRC-32 of a step's description, and of each tensor's name, type, shape and bytes."""
+    crc = zlib.crc32(description.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
 
 
 @dataclass(frozen=True)
@@ -103,9 +119,13 @@ class SavedStep:
 def read_step(place: str | os.PathLike[str]) -> SavedStep:
     path = Path(place).expanduser()
     with blaming(path.name), safe_open(path, "pt") as file:
-        about, tensors = json.loads(file.metadata()[_KEY]), load_file(path)
+        metadata, tensors = file.metadata(), load_file(path)
+        about = json.loads(metadata[_KEY])
         if about["version"] > _VERSION:
             raise NumstabError(f"{path.name} is a step of version {about['version']}. Upgrade numstab.")
+        has_checksum = about["version"] != 1 or _CHECKSUM_KEY in metadata
+        if has_checksum and metadata.get(_CHECKSUM_KEY) != _checksum(metadata[_KEY], tensors):
+            raise DamagedError("it does not match its checksum")
 
         def built(value: Any) -> Any:
             if not isinstance(value, dict):

@@ -1,13 +1,14 @@
 """Keeps answers on disk, a folder each, within a bound. Nothing in it is a pickle.
 
 `card.json` is what a list of results shows. Runs are .numstab files, a plan is `plan.json`, and the rest of the
-answer is MessagePack, with its tables in Arrow.
+answer is MessagePack, with its tables in Arrow. `checksums.json` has the CRC-32 of each of those files.
 """
 
 import re
 import shutil
 import threading
 import weakref
+import zlib
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -27,7 +28,8 @@ from numstab_core.questions.answers import Answer, new_token
 from numstab_core.questions.requests import Request
 
 MOST_BYTES, MOST_ANSWERS = 10**9, 200
-_VERSION = 1
+_VERSION = 2
+_CARD, _CHECKSUMS = "card.json", "checksums.json"  # version 1 has no checksums
 _TOKEN = re.compile(r"[0-9a-f]{24}")
 
 
@@ -66,8 +68,10 @@ class Store:
         """None if there is no such answer, or if it is damaged."""
         if (answer := self._in_memory.get(token)) or not _TOKEN.fullmatch(token):
             return answer
-        with self._lock, suppress(OSError, NumstabError, msgspec.DecodeError, pa.ArrowException):
-            if card := _card(home := self.folder / token):
+        with self._lock, suppress(OSError, ValueError, msgspec.DecodeError, pa.ArrowException):
+            home = self.folder / token
+            card = _card(home)
+            if card and _is_intact(home, card):
                 rest = msgspec.msgpack.decode((home / "answer.msgpack").read_bytes(), type=Answer, dec_hook=_decoded)
                 runs = {name: load(home / f"{index}.numstab") for index, name in enumerate(card.runs)}
                 plan = Plan.load(home / "plan.json") if (home / "plan.json").exists() else None
@@ -112,11 +116,27 @@ class Store:
 
 
 def _card(home: Path) -> Card | None:
-    """One that a later numstab wrote is left alone."""
-    with suppress(OSError, msgspec.DecodeError):
-        card = msgspec.json.decode((home / "card.json").read_bytes(), type=Card)
-        return card if card.version == _VERSION else None
+    """Read an answer's card. None if it is damaged, or if a later numstab wrote it."""
+    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        card = msgspec.json.decode((home / _CARD).read_bytes(), type=Card)
+        if card.version == 1 or (card.version == _VERSION and _recorded(home).get(_CARD) == _checksum(home / _CARD)):
+            return card
     return None
+
+
+def _is_intact(home: Path, card: Card) -> bool:
+    """Whether an answer's folder holds the very files that were written to it."""
+    if card.version == 1 and not (home / _CHECKSUMS).exists():
+        return True
+    return all(_checksum(home / Path(name).name) == recorded for name, recorded in _recorded(home).items())
+
+
+def _recorded(home: Path) -> dict[str, int]:
+    return msgspec.json.decode((home / _CHECKSUMS).read_bytes(), type=dict[str, int])
+
+
+def _checksum(path: Path) -> int:
+    return zlib.crc32(path.read_bytes())
 
 
 def _write(answer: Answer, home: Path) -> None:
@@ -130,4 +150,6 @@ def _write(answer: Answer, home: Path) -> None:
     size, now = sum(path.stat().st_size for path in home.iterdir()), datetime.now().astimezone()
     sentence = wording.sentence(answer)
     card = Card(_VERSION, answer.token, answer.request, answer.subject, sentence, now, size, list(answer.runs))
-    (home / "card.json").write_bytes(msgspec.json.encode(card))
+    (home / _CARD).write_bytes(msgspec.json.encode(card))
+    checksums = {path.name: _checksum(path) for path in home.iterdir()}
+    (home / _CHECKSUMS).write_bytes(msgspec.json.encode(checksums))
