@@ -6,18 +6,20 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress
+from numstab_core.base.progress import Progress, silent
 from numstab_core.files import limits
 from numstab_core.files.storage import unpacking
-from numstab_core.files.storage.mapped import Region, scratch_regions
+from numstab_core.files.storage.mapped import Checksum, Region, scratch_regions
 from numstab_core.files.storage.strided import Fill
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of the name and the extra field
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
+_UTF8_NAME = 0x800  # a flag of a member
 _SMALLEST = 22  # the record that ends a zip file
 _END_RECORD = b"PK\x05\x06"
 _LONGEST_COMMENT = 0xFFFF
@@ -70,12 +72,21 @@ def members(file: Region, progress: Progress) -> dict[str, Region]:
             scratch_regions(file.path.name, _contents(archive, packed, file.path.name, progress)) if packed else []
         )
         unpacked = dict(zip(packed, regions, strict=True))
+        # torch.save can be told to write zeros in place of all checksums.
+        has_checksums = len(infos) == 1 or any(info.CRC for info in infos)
         found: dict[str, Region] = {}
         with file.reading() as fill:
             for info in infos:
                 name = unpacking.unused_name(info.filename, found.__contains__)
-                found[name] = unpacked.get(info) or _in_place(file, fill, info)
+                found[name] = unpacked.get(info) or _in_place(file, fill, info, has_checksums)
         return found
+
+
+def verify_checksums(file: Region) -> None:
+    """Read all of a file, if it is a zip archive, and raise unless each member matches its checksum."""
+    if file.read(0, len(_END_RECORD)) in MAGIC:
+        for member in members(file, silent).values():
+            member.verify()
 
 
 def extract(file: Region, folder: Path, progress: Progress) -> None:
@@ -91,13 +102,23 @@ def _is_clutter(name: str) -> bool:
     return PurePosixPath(name).name.startswith("._")  # macOS adds one for each real member
 
 
-def _in_place(file: Region, fill: Fill, info: zipfile.ZipInfo) -> Region:
-    header = memoryview(bytearray(file.part(info.header_offset, _LOCAL_HEADER.size).size))
-    fill(info.header_offset, header)
-    signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
-    if signature != b"PK\x03\x04":
+def _in_place(file: Region, fill: Fill, info: zipfile.ZipInfo, has_checksum: bool) -> Region:
+    """The bytes of a member that is not compressed."""
+
+    def read(offset: int, size: int) -> bytearray:
+        content = bytearray(file.part(offset, size).size)
+        fill(offset, memoryview(content))
+        return content
+
+    signature, name_length, extra_length = _LOCAL_HEADER.unpack(read(info.header_offset, _LOCAL_HEADER.size))
+    name_offset = info.header_offset + _LOCAL_HEADER.size
+    name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
+    if signature != b"PK\x03\x04" or read(name_offset, name_length) != name:
         raise DamagedError(f"{info.filename} is not where the zip directory says")
-    return file.part(info.header_offset + _LOCAL_HEADER.size + name_length + extra_length, info.compress_size)
+    member = file.part(name_offset + name_length + extra_length, info.compress_size)
+    if not has_checksum:
+        return member
+    return replace(member, checksum=Checksum(info.filename, member.offset, member.size, info.CRC))
 
 
 def _contents(

@@ -6,18 +6,21 @@ Values are copied out of the file. Touching a memory map of one that was cut sho
 import io
 import os
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
-from numstab_core.base.damaged import DamagedError
+from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.files import limits
 from numstab_core.files.storage.strided import Fill
 
 _STREAM_BUFFER = 1 << 15
+_CHECKSUM_BUFFER = 1 << 18  # which stays in the processor's cache
 
 
 class UnreadableError(NumstabError):
@@ -30,6 +33,16 @@ def version_of(status: os.stat_result) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
+class Checksum:
+    """The CRC-32 that an archive records for one of its members."""
+
+    member: str
+    offset: int  # of the member in the file
+    size: int
+    crc: int
+
+
+@dataclass(frozen=True)
 class Region:
     """A run of bytes in a file."""
 
@@ -38,6 +51,7 @@ class Region:
     size: int
     version: tuple[int, ...] | None  # of the file when it was opened; None for a scratch file of our own
     owner: object = field(default=None, compare=False)  # keeps a scratch file alive
+    checksum: Checksum | None = field(default=None, compare=False)  # of the archive's member that it lies in
 
     @classmethod
     def whole(cls, path: Path, owner: object = None) -> "Region":
@@ -51,13 +65,14 @@ class Region:
     def part(self, offset: int, size: int) -> "Region":
         if offset < 0 or size < 0 or offset + size > self.size:
             raise DamagedError(f"data should reach byte {offset + size:,} of {self.size:,}")
-        return Region(self.path, self.offset + offset, size, self.version, self.owner)
+        return Region(self.path, self.offset + offset, size, self.version, self.owner, self.checksum)
 
     def after(self, offset: int) -> "Region":
         return self.part(offset, max(self.size - offset, 0))
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         """Like a slice, this ends early where the region does."""
+        self.verify()
         size = max(min(self.size if stop is None else stop, self.size) - start, 0)
         with self._opened() as file:
             file.seek(self.offset + min(start, self.size))
@@ -79,6 +94,17 @@ class Region:
                     buffer = buffer[count:]
 
             yield fill
+
+    def verify(self) -> None:
+        """Raise NumstabError if this lies in an archive's member that does not match its checksum.
+
+        A member is read for this once, just before its values are, which then come from the page cache. `read` and
+        `stream` call this by themselves. Whoever uses `reading` must call it.
+        """
+        checksum = self.checksum
+        if checksum and _crc_of(Region(self.path, checksum.offset, checksum.size, self.version)) != checksum.crc:
+            with blaming(self.path.name):
+                raise DamagedError(f"{checksum.member} does not match its checksum")
 
     def check_unchanged(self) -> None:
         with self._opened():
@@ -103,6 +129,7 @@ class Region:
 
     def stream(self) -> IO[bytes]:
         """For libraries that want a file. It need not be closed."""
+        self.verify()
         return _Stream(self)
 
     def check_size(self, limit: int) -> None:
@@ -121,6 +148,17 @@ class Region:
         if not path.is_file():
             raise MissingFileError(f"{name} is missing. {self.path.name} needs it beside it.")
         return Region.whole(path, self.owner)
+
+
+@lru_cache(maxsize=1024)  # many tensors can be views of one member
+def _crc_of(region: Region) -> int:
+    crc, buffer = 0, memoryview(bytearray(min(region.size, _CHECKSUM_BUFFER)))
+    with region.reading() as fill:
+        for start in range(0, region.size, _CHECKSUM_BUFFER):
+            piece = buffer[: region.size - start]
+            fill(start, piece)
+            crc = zlib.crc32(piece, crc)
+    return crc
 
 
 class _RawStream(io.RawIOBase):

@@ -62,6 +62,8 @@ class _Reader:
         unsigned = f"{'>' if big_endian else '<'}u{dtype.itemsize}"  # as integers, since bf16 has no big-endian type
         if isinstance(self.data, bytes):
             return flat_range(np.ndarray(shape, unsigned, self.data, offset, strides), start, stop).view(dtype)
+        if start == 0:  # so that on a cluster, one worker checks each tensor
+            self.data.verify()
         with self.data.reading() as fill:
             values = read_strided(fill, np.dtype(unsigned), shape, strides, offset, start, stop)
         return values.astype(values.dtype.newbyteorder("="), copy=False).view(dtype)
@@ -81,7 +83,10 @@ def stored_tensor(
     if layout.needed > size_of(data):
         raise DamagedError(f"{name or 'its tensor'} needs {layout.needed:,} bytes, but {size_of(data):,} are stored")
     place = (str(data.path), data.offset, data.size, data.version) if isinstance(data, Region) else id(data)
-    return lazy_entry(name, shape, dtype, _Reader(data, layout), (place, layout.identity))
+    entry = lazy_entry(name, shape, dtype, _Reader(data, layout), (place, layout.identity))
+    if isinstance(data, Region) and not isinstance(entry, Tensor):  # nothing may ever read it
+        data.verify()
+    return entry
 
 
 def read_stack(tensors: Sequence[Tensor]) -> NDArray[Any]:
@@ -91,6 +96,7 @@ def read_stack(tensors: Sequence[Tensor]) -> NDArray[Any]:
     in_files = []
     for row, tensor in enumerate(tensors):
         if isinstance(read := tensor.read, _Reader) and isinstance(read.data, Region) and read.layout.is_plain:
+            read.data.verify()
             in_files.append((row, read.data, read.layout.offset))
         else:
             stack[row] = read(0, size)

@@ -66,7 +66,7 @@ def read(file: Region, options: ReadOptions) -> Iterator[Entry]:
 def _parquet_batches(file: Region) -> Iterator[tuple[Any, float]]:
     from pyarrow import parquet  # imported here, as it takes longer than a small scan
 
-    table = parquet.ParquetFile(file.stream(), pre_buffer=False)
+    table = parquet.ParquetFile(file.stream(), pre_buffer=False, page_checksum_verification=True)
     about = table.metadata
     limits.check_count(about.num_columns, file.path.name)
     groups = [about.row_group(index) for index in range(about.num_row_groups)]

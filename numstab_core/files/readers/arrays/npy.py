@@ -6,6 +6,7 @@
 import ast
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +17,7 @@ from numstab_core.files.readers.arrays.numpy_types import array_entry, column_ma
 from numstab_core.files.readers.pickled import plain_pickle
 from numstab_core.files.storage.mapped import Region, whole_numbers
 from numstab_core.files.storage.nesting import prefixed
-from numstab_core.files.tensor import Entry, ReadOptions, unread_type
+from numstab_core.files.tensor import Entry, ReadOptions, Tensor, unread_type
 
 MAGIC = b"\x93NUMPY"
 
@@ -25,14 +26,15 @@ _HEADER_BYTES = 10_000  # NumPy's own limit
 
 def read_first(file: Region, options: ReadOptions) -> tuple[list[Entry], Region]:
     """What one call of `np.save` wrote, and the rest of the file. An array of objects may hold many tensors."""
-    head = file.read(0, 12)
+    unverified = replace(file, checksum=None)  # a tensor's member is verified when its values are read
+    head = unverified.read(0, 12)
     if not head.startswith(MAGIC) or len(head) < 12:
         raise DamagedError("an array does not start with a whole .npy header")
     start = 10 if head[6] == 1 else 12
     length = int.from_bytes(head[8:start], "little")
     if length > _HEADER_BYTES:
         raise DamagedError(f"its header claims {length:,} bytes, and the limit is {_HEADER_BYTES:,}")
-    text, data = file.part(start, length).read().decode("latin-1"), file.after(start + length)
+    text, data = unverified.part(start, length).read().decode("latin-1"), file.after(start + length)
     try:
         header = ast.literal_eval(text)
         descriptor, shape, fortran = header["descr"], header["shape"], header["fortran_order"]
@@ -47,6 +49,8 @@ def read_first(file: Region, options: ReadOptions) -> tuple[list[Entry], Region]
     else:
         floats = sum(math.prod(dtype[name].shape) for name in dtype.names or () if dtype[name].base.kind in "fcV")
         entry = unread_type("", "structured", floats * math.prod(shape))
+    if not isinstance(entry, Tensor):
+        file.verify()
     return [entry], data.after(math.prod(shape) * dtype.itemsize)
 
 
