@@ -4,7 +4,8 @@ import glob
 import io
 import mimetypes
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -30,6 +31,9 @@ _URL = re.compile(
 _LARGEST_COMPANION = 100 << 20  # the largest tokenizers are a third of this
 _STEP_CONFIG = re.compile(r"\d+_\w+/config\.json")  # such as a sentence-transformers model's pooling
 _MEDIA = ("image/", "audio/", "video/", "text/html", "application/pdf")
+_WAIT_IF_CACHED, _LONGEST_WAIT = 5, 60  # seconds, for the Hub's first answer
+_RETRY_SECONDS = 60  # one command looks a model up several times, and should wait for a silent Hub only once
+_retry_after: dict[str, float] = {}  # by repository, on the monotonic clock
 
 
 @dataclass(frozen=True)
@@ -66,61 +70,118 @@ def looks_like_id(text: str) -> bool:
 
 
 def download(text: str, progress: Progress, scope: Scope = "everything") -> Snapshot:
-    """Without a network, a cached copy will do."""
+    """Fetch the files that `scope` asks for. If the Hub is down or out of reach, a cached copy will do."""
     from huggingface_hub import snapshot_download  # imported here, as it takes longer than most scans
 
     address = parse(text) or Address(text)
     progress(0, f"Looking up {text}")
     with _explained(text):
-        sizes = _listing(address)
-        if sizes is None:
-            return _unlisted(address)
-        folder = PurePosixPath(address.path).parent if address.path in sizes else PurePosixPath(address.path)
+        listing = _listing(address)
+        if listing.sizes is None:
+            assert listing.cached
+            return _unlisted(address, listing.cached)
+        is_file = address.path in listing.sizes
+        folder = PurePosixPath(address.path).parent if is_file else PurePosixPath(address.path)
         sizes = {
             str(path.relative_to(folder)): size
-            for name, size in sizes.items()
+            for name, size in listing.sizes.items()
             if folder in (path := PurePosixPath(name)).parents
         }
         if not sizes:
             raise NumstabError(f"{address.repo} has no file or folder called {address.path}.")
-        file = PurePosixPath(address.path).name if folder != PurePosixPath(address.path) else None
-        wanted = _wanted(text, sizes, file, scope)
-        root = snapshot_download(
-            address.repo,
-            revision=address.revision,
-            allow_patterns=[glob.escape(str(folder / name)) for name in wanted],
-            tqdm_class=_relay(progress, f"Downloading {text}"),
-        )
-    local = Path(root, address.path)
-    return Snapshot(local, () if file else tuple(_not_fetched(local, sizes)))
+        wanted = _wanted(text, sizes, PurePosixPath(address.path).name if is_file else None, scope)
+        if listing.cached:
+            root = listing.cached
+            _check_cached(text, root / folder, wanted)
+        else:
+            patterns = [glob.escape(str(folder / name)) for name in wanted]
+            relay = _relay(progress, f"Downloading {text}")
+            root = Path(
+                snapshot_download(address.repo, revision=address.revision, allow_patterns=patterns, tqdm_class=relay)
+            )
+    local = root / address.path
+    not_wanted = {name: size for name, size in sizes.items() if name not in wanted}
+    return Snapshot(local, () if is_file else tuple(_not_fetched(local, not_wanted, variants.choose(sizes))))
 
 
 def names_in(text: str) -> list[str]:
-    """The files of a repository, or of one of its folders. Without a network, none may be known."""
+    """The files of a repository, or of one of its folders."""
     address = parse(text) or Address(text)
     with _explained(text):
-        paths = map(PurePosixPath, _listing(address) or ())
+        listing = _listing(address)
+    if listing.sizes is None:
+        assert listing.cached
+        paths = [PurePosixPath(path.relative_to(listing.cached)) for path in listing.cached.rglob("*")]
+    else:
+        paths = list(map(PurePosixPath, listing.sizes))
     return [str(path.relative_to(address.path)) for path in paths if path.is_relative_to(address.path)]
 
 
-def _listing(address: Address) -> dict[str, int] | None:
-    """The size of each file. None if the Hub cannot be reached and the cache has no listing."""
+@dataclass(frozen=True)
+class _Listing:
+    sizes: dict[str, int] | None  # of each file; None if only the cache could be asked, and it has no listing
+    cached: Path | None = None  # the snapshot to use as it is, if the Hub has failed
+
+
+def _listing(address: Address) -> _Listing:
+    """Ask the Hub for a repository's files. Whatever keeps it from answering, the cache is asked instead."""
+    import huggingface_hub
+    from huggingface_hub import constants, errors
+
+    cached = _cached_snapshot(address)
+    if cached and time.monotonic() < _retry_after.get(address.repo, 0):
+        return _Listing(_cached_sizes(address), cached)
+    try:
+        # The listing has no time limit, and retries for half a minute. This request has a limit, and fails at once.
+        seconds = min(constants.HF_HUB_ETAG_TIMEOUT, _WAIT_IF_CACHED if cached else _LONGEST_WAIT)
+        commit = huggingface_hub.model_info(address.repo, revision=address.revision, timeout=seconds).sha
+        sizes = _cached_sizes(Address(address.repo, commit))
+        return _Listing(sizes or _sizes(huggingface_hub.list_repo_tree(address.repo, revision=commit, recursive=True)))
+    except Exception as error:
+        if not cached or isinstance(error, errors.RevisionNotFoundError) or not _is_from_fetching(error):
+            raise
+    _retry_after[address.repo] = time.monotonic() + _RETRY_SECONDS
+    return _Listing(_cached_sizes(address), cached)
+
+
+def _cached_snapshot(address: Address) -> Path | None:
     import huggingface_hub
     from huggingface_hub import errors
-    from huggingface_hub.hf_api import RepoFile
 
     try:
-        entries = list(huggingface_hub.list_repo_tree(address.repo, revision=address.revision, recursive=True))
-    except Exception as error:
-        if isinstance(error, errors.HfHubHTTPError) or not _is_from_fetching(error):
-            raise
-        if not hasattr(huggingface_hub, "get_cached_repo_tree"):  # older releases keep no listings
-            return None
-        try:
-            entries = list(huggingface_hub.get_cached_repo_tree(address.repo, revision=address.revision))
-        except errors.CachedRepoTreeNotFoundError:
-            return None
+        folder = huggingface_hub.snapshot_download(
+            address.repo, revision=address.revision, local_files_only=True, allow_patterns=[]
+        )
+    except errors.LocalEntryNotFoundError:
+        return None
+    return Path(folder)
+
+
+def _cached_sizes(address: Address) -> dict[str, int] | None:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    if not hasattr(huggingface_hub, "get_cached_repo_tree"):  # older releases keep no listings
+        return None
+    try:
+        return _sizes(huggingface_hub.get_cached_repo_tree(address.repo, revision=address.revision))
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+
+
+def _sizes(entries: Iterable[Any]) -> dict[str, int]:
+    from huggingface_hub.hf_api import RepoFile
+
     return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+def _check_cached(text: str, folder: Path, wanted: list[str]) -> None:
+    """Another program may have cached a model without its card or licence, but all its weights must be there."""
+    for name in wanted:
+        if not variants.is_companion(name) and not (folder / name).is_file():
+            raise NumstabError(
+                f"{text} could not be fetched from the Hugging Face Hub, and the cache lacks {name}. Try again later."
+            )
 
 
 def _is_from_fetching(error: Exception) -> bool:
@@ -128,11 +189,9 @@ def _is_from_fetching(error: Exception) -> bool:
     return isinstance(error, OSError) or any(kind.__name__ == "HTTPError" for kind in type(error).__mro__)
 
 
-def _unlisted(address: Address) -> Snapshot:
+def _unlisted(address: Address, cached: Path) -> Snapshot:
     """What another program has cached. A model of several folders may be there only in part."""
-    from huggingface_hub import snapshot_download
-
-    path = Path(snapshot_download(address.repo, revision=address.revision, local_files_only=True), address.path)
+    path = cached / address.path
     if path.is_file() or (path / "config.json").is_file():
         return Snapshot(path)
     reason = "left out: whatever is not in the cache, since the Hub could not be reached for a listing"
@@ -160,8 +219,7 @@ def _wanted(text: str, sizes: dict[str, int], file: str | None, scope: Scope) ->
     ]
 
 
-def _not_fetched(folder: Path, sizes: dict[str, int]) -> Iterator[Skipped]:
-    choice = variants.choose(sizes)
+def _not_fetched(folder: Path, sizes: dict[str, int], choice: variants.Choice) -> Iterator[Skipped]:
     copies = set(choice.copies)
     for name, size in sizes.items():
         is_media = (mimetypes.guess_type(name)[0] or "").startswith(_MEDIA)

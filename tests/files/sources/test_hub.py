@@ -1,16 +1,12 @@
-"""What is fetched for a hub id is chosen from the listing, here that of a folder standing in for the Hub."""
+"""What is fetched for a hub id is chosen from the listing, here that of a mock of the Hub on loopback."""
 
-import shutil
-from fnmatch import fnmatch
-
-import huggingface_hub
 import pytest
-from huggingface_hub.hf_api import RepoFile
 from safetensors.torch import save_file
 
 import numstab_core as ns
 from numstab_core.files.sources.hub import Address, parse
 from tests.files.reading import sample
+from tests.files.sources.mock_hub import MockHub
 
 
 @pytest.mark.parametrize(
@@ -32,9 +28,16 @@ def test_addresses(text, address):
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def mock(tmp_path, monkeypatch):
+    with MockHub(tmp_path / "remote") as running:
+        running.stand_in(monkeypatch, tmp_path / "cache")
+        yield running
+
+
+@pytest.fixture
+def hub(mock, tmp_path):
     """A pipeline with a LoRA at its root, whose unet overflows fp16. Returns what has been fetched."""
-    remote, cache = tmp_path / "remote", tmp_path / "cache"
+    remote = tmp_path / "remote"
     for name, scale in {
         "lora.safetensors": 1,
         "text_encoder/model.safetensors": 1,
@@ -46,23 +49,7 @@ def hub(tmp_path, monkeypatch):
         save_file({"fc.weight": scale * sample(8, 8)}, remote / name)
     for name in "model_index.json", "unet/config.json", "sample.png":
         (remote / name).write_text("{}")
-
-    def files(folder):
-        return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-
-    def listing(*_, **__):
-        return [RepoFile(path=n, size=p.stat().st_size, oid="") for n, p in files(remote).items()]
-
-    def download(_repo, allow_patterns, **_):
-        for name, path in files(remote).items():
-            if any(fnmatch(name, pattern) for pattern in allow_patterns):
-                (cache / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(path, cache / name)
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_tree", listing)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return lambda: {name for name in files(cache) if not name.endswith(".json")}
+    return lambda: {name for name in mock.fetched if not name.endswith(".json")}
 
 
 def test_one_variant_is_fetched_from_every_folder(hub):
@@ -88,3 +75,23 @@ def test_a_file_that_was_not_fetched_holds_the_verdict_back(hub, tmp_path):
     run = ns.scan("org/pipeline", "bf16")
     assert (run.verdict, [entry.name for entry in run.skipped if entry.unread]) == ("risky", ["vae.weights"])
     assert "vae.weights" not in hub()
+
+
+@pytest.mark.parametrize("failure", [429, 503, 401, "silence"])
+def test_a_cached_model_opens_whole_while_the_hub_fails_and_others_say_why_not(hub, mock, failure, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 1)
+    expected = ns.scan("org/pipeline", ["fp16", "bf16"])
+    mock.failure, mock.requests = failure, 0
+    for _ in range(2):
+        run = ns.scan("org/pipeline", ["fp16", "bf16"])
+        assert (run.verdicts, run.skipped) == (expected.verdicts, expected.skipped)
+    assert mock.requests == 1  # neither retries, nor a second wait
+    with pytest.raises(ns.NumstabError, match=r"could not be fetched|hf auth login"):
+        ns.scan("org/other")
+
+
+def test_a_model_that_is_cached_only_in_part_is_not_judged_by_that_part(hub, mock):
+    ns.scan("hf.co/org/pipeline/tree/main/text_encoder")
+    mock.failure = 503
+    with pytest.raises(ns.NumstabError, match="the cache lacks"):
+        ns.scan("org/pipeline", "fp16")
