@@ -111,13 +111,16 @@ def convert_tensors(
 
     measured = {name: cast for name, cast in casts.items() if name in checkpoint.tensors}
     left_out = [name for name in (*checkpoint.tensors, *(s.name for s in checkpoint.skipped)) if name not in wanted]
+    named = tuple(name for names in beside.values() for name in names)  # a folder's name stands for its files
     notes = {
         **survey.notes,
         "These are tied to other tensors, and were written as copies, which the size leaves out": sorted(
             wanted & checkpoint.ties.keys()
         ),
         "Left out, as no part of the model or as something that safetensors cannot hold": left_out,
-        "These files were not read, and so not converted": [entry.name for entry in source.left_out],
+        "These files were not read, and so not converted": [
+            entry.name for entry in source.left_out if not entry.name.startswith(named)
+        ],
         "Only tensors were written, and no plain numbers, text or objects from": [
             part.label for file in files for part in file.parts if part.label.lower().endswith(_PICKLES)
         ],

@@ -79,6 +79,6 @@ def test_a_conversion_names_what_it_erased_and_is_compared_with_the_model_itself
     for name, factor in (("model", 1), ("ema", 1.1)):
         tensors = {"model.fc.weight": SOUND * factor, "head.weight": SOUND * 1e-9 * factor}
         save_file(tensors, source / f"{name}.safetensors")
-    assert "became zero in: model/head.weight." in " ".join(ns.convert(source, tmp_path / "half", "fp16").notes)
+    assert "became zero in: head.weight." in " ".join(ns.convert(source, tmp_path / "half", "fp16").notes)
     compared = ns.compare(source, tmp_path / "half").table["name"]
     assert set(compared) == {"model/model.fc.weight", "model/head.weight"}

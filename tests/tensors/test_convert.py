@@ -41,7 +41,7 @@ def test_a_pickled_model_with_tied_weights_becomes_safetensors_without_its_optim
     torch.save({"state": {0: {"exp_avg": sample(3)}}}, source / "optimizer.pt")
     done = ns.convert(source, out := tmp_path / "out")
     assert {path.name for path in out.iterdir()} == {"config.json", "model.safetensors"}
-    assert "state.0.exp_avg" in done.notes[-1]
+    assert "optimizer.pt" in done.notes[-1]
     loaded = transformers.GPT2LMHeadModel.from_pretrained(out, dtype="auto")
     torch.testing.assert_close(loaded.state_dict(), model.bfloat16().state_dict(), rtol=0, atol=0)
 

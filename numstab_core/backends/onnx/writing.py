@@ -15,6 +15,7 @@ from numstab_core.numerics.rounding import round_to
 
 WRITABLE = ("fp16", "fp32")  # onnxruntime loads few ops in bf16, and ONNX has no bf16 Conv before opset 22
 _MOST_IN_ONE_FILE = 1_900_000_000  # protobuf stops at 2 GiB
+_SMALLEST_EXTERNAL = 1024  # bytes. Shape inference needs small constants in the graph itself.
 _SUFFIXES = {FLOAT: "fp32", FLOAT16: "fp16"}
 
 
@@ -24,8 +25,9 @@ def write_graph(graph: Graph, narrowing: Narrowing, path: Path) -> None:
     model.CopyFrom(graph.shell)
     model.ir_version = max(model.ir_version, 4)  # before that, weights had to be inputs too
     _Writer(graph, narrowing).fill(model.graph, graph.main, {})
-    is_large = narrowing.stored_bytes(graph) > _MOST_IN_ONE_FILE
-    onnx.save_model(model, path, "protobuf", save_as_external_data=is_large, location=f"{path.name}.data")
+    if narrowing.stored_bytes(graph) > _MOST_IN_ONE_FILE:
+        _store_externally(model.graph, f"{path.name}.data")
+    onnx.save_model(model, path, "protobuf")
     try:
         onnxruntime.InferenceSession(path, session_options(), ["CPUExecutionProvider"], enable_fallback=False)
         # The checker knows none of the fused ops that onnxruntime has put into ONNX's own domain.
@@ -33,6 +35,19 @@ def write_graph(graph: Graph, narrowing: Narrowing, path: Path) -> None:
             onnx.checker.check_model(path)
     except Exception as error:
         raise NumstabError(f"Nothing was written, since the converted graph is refused: {cause_of(error)}") from error
+
+
+def _store_externally(graph: Any, location: str) -> None:
+    """Mark the weights of a GraphProto, and of those inside it, to be saved in the file `location`.
+
+    onnx's own option for this fails if the working directory has a file of that name, as the source's folder may.
+    """
+    for tensor in graph.initializer:
+        if len(tensor.raw_data) >= _SMALLEST_EXTERNAL:
+            onnx.external_data_helper.set_external_data(tensor, location)
+    for node in graph.node:
+        for attribute in node.attribute:
+            _store_externally(attribute.g, location)
 
 
 def casts_in(graph: Graph, narrowing: Narrowing) -> int:

@@ -1,46 +1,55 @@
-"""Finds what lies beside a model's weights and is needed to load them: configs, tokenizers, templates and code."""
+"""Finds the folder that a loader would be pointed at, and which of a source's weights belong to the model there."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-from numstab_core.files.sources import folders, variants
+from numstab_core.files.sources import folders, loader_files, variants
 from numstab_core.files.sources.shards import Part
 
-CONFIG = "config.json"
-_MARKERS = (CONFIG, "model_index.json", "modules.json", "adapter_config.json", "params.json", "model_config.yaml")
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_MARKERS = (CONFIG, "model_index.json", "modules.json", ADAPTER_CONFIG, "params.json", "model_config.yaml")
+# The names under which a loader looks for weights, each with the settings that must lie beside them.
+_SETTINGS_FOR_WEIGHTS = {
+    "model": CONFIG,
+    "pytorch_model": CONFIG,
+    "diffusion_pytorch_model": CONFIG,
+    "adapter_model": ADAPTER_CONFIG,
+}
 
 
-@dataclass(frozen=True)
-class Home:
-    """The folder that a loader would be pointed at."""
-
-    path: Path
-    is_whole: bool  # it was opened as a folder, so that its subfolders belong to it too
-
-    def sort_out(self) -> tuple[list[Path], list[Path]]:
-        """Its companions, and everything else except the exports and earlier checkpoints that lie beside a model."""
-        paths = folders.walk(self.path) if self.is_whole else self._at_the_top()
-        found = {path.relative_to(self.path).as_posix(): path for path in paths}
-        choice = variants.choose(found)
-        own = [found[name] for name in sorted(found.keys() - {*choice.copies, *choice.earlier})]
-        carried = [path for path in own if path.is_file() and is_companion(path)]
-        return carried, sorted(set(own) - set(carried))
-
-    def _at_the_top(self) -> list[Path]:
-        return [path for path in self.path.iterdir() if is_companion(path) or _is_marked(path)]
-
-
-def home_of(part: Part) -> Home | None:
-    """None for a file that was opened by itself and has no config beside it."""
+def home_of(part: Part) -> Path | None:
+    """The folder of the model that `part` is in. None for a file that was opened by itself and has no config."""
     folder = part.files[0].parent
     if part.root is None:
-        return Home(folder, is_whole=False) if _is_marked(folder) else None
+        return folder if _is_marked(folder) else None
     outermost_first = (path for path in reversed(part.files[0].parents) if path.is_relative_to(part.root))
-    return Home(next(filter(_is_marked, outermost_first), folder), is_whole=True)
+    return next(filter(_is_marked, outermost_first), folder)
 
 
 def is_companion(path: Path) -> bool:
     return variants.is_companion(path.name) and not folders.is_table(path)
+
+
+def stray_parts(parts: list[Part]) -> list[Part]:
+    """The parts that lie in a model's folder but that its loader would never read.
+
+    Such are an optimizer's state, arrays of data, and a conversion of the model that was saved in a subfolder.
+    """
+    loaded = [part for part in parts if _is_loaded(part)]
+    homes = {home_of(part) for part in loaded}
+    return [part for part in parts if part not in loaded and home_of(part) in homes]
+
+
+def _is_loaded(part: Part) -> bool:
+    """Whether these are the weights of the model in their home, or of one of its components."""
+    home, folder = home_of(part), part.files[0].parent
+    settings = _SETTINGS_FOR_WEIGHTS.get(Path(part.label).name.lower().partition(".")[0])
+    if home is None or settings is None or not (folder / settings).is_file():
+        return False
+    if folder == home or folder in loader_files.component_folders(home):
+        return True
+    # A model's own code may load a helper, such as a speech tokenizer, from a subfolder that nothing lists.
+    model_types = {loader_files.model_type_in(place / CONFIG) for place in (home, folder)}
+    return folder.parent == home and len(model_types - {None}) == 2
 
 
 def _is_marked(folder: Path) -> bool:

@@ -64,6 +64,10 @@ def is_table(path: Path) -> bool:
     return name.endswith((".csv", ".tsv", *arrow_table.SUFFIXES))
 
 
+def is_clutter(name: str) -> bool:
+    return _CLUTTER.fullmatch(name) is not None
+
+
 def could_hold_values(path: Path) -> bool:
     with blaming(path.name):
         return leftovers.could_hold_values(path.name, Region.whole(path))
@@ -77,7 +81,7 @@ def walk(folder: Path) -> Iterator[Path]:
 def _walk(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir(), key=lambda path: (path.is_symlink(), path)):
-        if _CLUTTER.fullmatch(path.name):
+        if is_clutter(path.name):
             continue
         if not path.is_dir() or not depth:
             yield path

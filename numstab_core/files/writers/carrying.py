@@ -1,18 +1,20 @@
-"""Carries a model's config, tokenizer and code over to its converted copy, and says what it could not carry."""
+"""Carries what a loader needs, with the licence and the card, over to a converted model, and names all else."""
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.files.sources import variants
+from numstab_core.files.sources import folders, loader_files, variants
 from numstab_core.files.sources.checkpoint import Checkpoint
-from numstab_core.files.sources.companions import CONFIG, Home, home_of
+from numstab_core.files.sources.companions import CONFIG, home_of
 from numstab_core.files.writers.destination import OutputFile
 
 Notes = dict[str, list[str]]  # each with the names that it is about
 
+_STAYED_BEHIND = "These stayed behind, since no loader needs them"
+_LINKS_OUT = "These stayed behind, since they are links that lead out of the model's folder"
 _QUANTISATION_KEYS = ("quantization_config", "compression_config")
 # transformers skips a method that it does not know, so a config with this also names weights that do not exist.
 UNLOADABLE = {"quant_method": "numstab", "note": "Multiply each fp8 tensor by its NAME_scale."}
@@ -22,26 +24,28 @@ _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_co
 
 def left_behind(files: Sequence[OutputFile]) -> Notes:
     """For a destination that is one file."""
-    homes = {home for file in files for part in file.parts if (home := home_of(part))}
-    names = sorted(path.relative_to(home.path).as_posix() for home in homes for path in home.sort_out()[0])
-    return {"One file cannot hold what lay beside the weights; convert to a folder to keep": names}
+    names = [
+        path.relative_to(home).as_posix()
+        for home, (_, weight_folders) in _homes(files).items()
+        for path in _needed(home, weight_folders)
+    ]
+    return {"One file cannot hold what lay beside the weights; convert to a folder to keep": sorted(names)}
 
 
 def carry_over(
     folder: Path, files: Sequence[OutputFile], checkpoint: Checkpoint, dtype: str | None, scaled: set[str]
 ) -> Notes:
-    """Each config names `dtype`, if there is one, and no quantisation that was undone. Beside `scaled` tensors, it
-    keeps from_pretrained from loading them.
+    """Put the companions of the converted `files` into `folder`, and return notes on what was left or changed.
+
+    Each config names `dtype`, if there is one, and no quantisation that was undone. Beside `scaled` tensors, it keeps
+    from_pretrained from loading them.
     """
-    read = {file for shard in checkpoint.shards for file in shard.part.files}
-    not_carried = []
-    for home, place in dict(_homes(files)).items():
-        others = copy_companions(home, folder / place)
-        not_carried += [
-            (place / path.relative_to(home.path)).as_posix()
-            for path in others
-            if path not in read and not variants.is_index(path.name) and not path.name.startswith(".")
-        ]
+    converted = {file for shard in checkpoint.shards for file in shard.part.files}
+    notes: Notes = {}
+    for home, (place, weight_folders) in _homes(files).items():
+        prefix = "" if place == Path() else f"{place.as_posix()}/"
+        for note, left in copy_companions(home, folder / place, converted, weight_folders).items():
+            notes.setdefault(note, []).extend(prefix + name for name in left)
 
     decoded = {name for name, tensor in (checkpoint.tensors | checkpoint.ties).items() if tensor.quantised}
     unread = {entry.name for entry in checkpoint.skipped if entry.unread}
@@ -54,30 +58,58 @@ def carry_over(
         )
         undone += [(place / name).as_posix() for name in removed]
         mixed += sorted(names & unread) if removed else []
-    return {
-        "Not carried over": sorted(not_carried),
+    return notes | {
         "The weights were decoded, so their old quantisation settings were taken out": undone,
         "These are still quantised in a layout that is not known, so the model will not load as it is": mixed,
     }
 
 
-def copy_companions(home: Home, folder: Path) -> list[Path]:
-    """Returns the other files of the home."""
-    carried, others = home.sort_out()
-    for path in carried:
-        if path.name != variants.TRAINER_SETTINGS:
-            (target := folder / path.relative_to(home.path)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target)
-    return others
+def copy_companions(
+    home: Path, destination: Path, converted: Collection[Path], weight_folders: Collection[Path] = ()
+) -> Notes:
+    """Copy what the model in `home` needs beside its weights, and name everything else but the `converted` files.
+
+    `weight_folders` are the subfolders from which weights were converted.
+    """
+    needed = _needed(home, weight_folders)
+    links_out = [path for path in needed if not loader_files.stays_inside(path, home)]
+    copied = [path for path in needed if path not in links_out]
+    for path in copied:
+        copy = destination / path.relative_to(home)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+    return {
+        _LINKS_OUT: [path.relative_to(home).as_posix() for path in links_out],
+        _STAYED_BEHIND: _names_of_rest(home, {*needed, *converted}),
+    }
 
 
-def _homes(files: Sequence[OutputFile]) -> Iterator[tuple[Home, Path]]:
-    """Each with its place in the destination."""
+def _needed(home: Path, weight_folders: Collection[Path]) -> list[Path]:
+    places = {home, *loader_files.component_folders(home), *weight_folders}
+    return sorted(path for place in places for path in loader_files.files_to_publish(place))
+
+
+def _names_of_rest(home: Path, handled: set[Path]) -> list[str]:
+    """Name all else that is in `home`. A subfolder from which nothing was taken is named as a whole."""
+    visited = {folder for path in handled for folder in path.parents if folder.is_relative_to(home)} | {home}
+    rest = (path for folder in visited for path in folder.iterdir() if path not in handled and path not in visited)
+    return sorted(
+        path.relative_to(home).as_posix() + ("/" if path.is_dir() else "")
+        for path in rest
+        if not folders.is_clutter(path.name) and not variants.is_index(path.name)
+    )
+
+
+def _homes(files: Sequence[OutputFile]) -> dict[Path, tuple[Path, set[Path]]]:
+    """Each model's folder, with its place in the destination and the folders that hold its converted weights."""
+    homes: dict[Path, tuple[Path, set[Path]]] = {}
     for file in files:
         for part in file.parts:
-            if home := home_of(part):
-                depth = len(part.files[0].parent.relative_to(home.path).parts)
-                yield home, file.path.parents[depth]
+            home, weight_folder = home_of(part), part.files[0].parent
+            if home:
+                depth = min(len(weight_folder.relative_to(home).parts), len(file.path.parents) - 1)
+                homes.setdefault(home, (file.path.parents[depth], set()))[1].add(weight_folder)
+    return homes
 
 
 def rewrite_config(folder: Path, dtype: str | None, is_decoded: bool, has_scales: bool = False) -> list[str]:

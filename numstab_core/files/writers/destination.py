@@ -5,22 +5,22 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 from numstab_core.base import locking
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.saving import writing
+from numstab_core.base.saving import check_takes_files, writing
 from numstab_core.files.sources import companions, layout
-from numstab_core.files.sources.checkpoint import Checkpoint, Shard
+from numstab_core.files.sources.checkpoint import Checkpoint
+from numstab_core.files.sources.graphs import is_graph
 from numstab_core.files.sources.shards import Part
 from numstab_core.files.writers.safetensors_writer import Slot
 
 SUFFIX = ".safetensors"
 _DRAFT = "numstab-draft-"
-_MODEL_FILES = ("model", "pytorch_model", "diffusion_pytorch_model")
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,7 @@ def is_one_file(destination: Path) -> bool:
 def output_files(checkpoint: Checkpoint, destination: Path) -> list[OutputFile]:
     """One for each of the source's files, unless the destination is itself a file."""
     present = dict.fromkeys((*checkpoint.tensors, *checkpoint.ties, *checkpoint.verbatim))
-    # A trainer leaves its optimizer and random state in the model's folder.
-    models = {shard.path.parent for shard in checkpoint.shards if _is_model(shard)}
-    shards = [shard for shard in checkpoint.shards if _is_model(shard) or shard.path.parent not in models]
+    shards = checkpoint.shards
     stored_in = {name: shard for shard in checkpoint.shards for name in shard.names}
     names: dict[Path | None, dict[str, str]] = {}
     for name in present:
@@ -72,12 +70,8 @@ def _place(part: Part) -> Path:
     """Its label, with all the folders that lie between the model's home and the file."""
     label = Path(part.label)
     home = companions.home_of(part)
-    inner = part.files[0].parent.relative_to(home.path).parts if home else ()
+    inner = part.files[0].parent.relative_to(home).parts if home else ()
     return Path(*label.parent.parts[: -len(inner) or None], *inner, label.name)
-
-
-def _is_model(shard: Shard) -> bool:
-    return shard.path.name.lower().startswith(_MODEL_FILES) and shard.path.with_name(companions.CONFIG).is_file()
 
 
 def _renamed(name: str) -> str:
@@ -96,8 +90,18 @@ def write_indexes(folder: Path, written: Sequence[tuple[OutputFile, Mapping[str,
 
 
 def check_free(destination: Path) -> None:
-    if os.path.lexists(destination) and not (destination.is_dir() and not any(destination.iterdir())):
-        raise NumstabError(f"{destination} exists, and a conversion never writes over anything. Choose a new name.")
+    """Raise NumstabError unless `destination` can be written, and is a new name or an empty folder."""
+    with writing(destination):
+        if os.path.lexists(destination) and not _is_empty_folder(destination):
+            raise NumstabError(f"{destination} exists, and a conversion never writes over anything. Choose a new name.")
+        check_takes_files(next(folder for folder in (destination, *destination.parents) if folder.exists()))
+
+
+def _is_empty_folder(path: Path) -> bool:
+    """Whether it is a folder with nothing but drafts in it. One that is named like a file is in that file's way."""
+    if not path.is_dir() or is_one_file(path) or is_graph(path):
+        return False
+    return all(child.name.startswith(_DRAFT) for child in path.iterdir())
 
 
 @contextmanager
@@ -112,31 +116,35 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def drafting(destination: Path) -> Iterator[Path]:
-    """A folder to write into, which becomes the destination only if all goes well."""
-    with _draft_beside(destination) as draft:
-        yield draft
-        check_free(destination)
-        (draft / destination.name if is_one_file(destination) else draft).replace(destination)
+    """Give a folder to write into, whose content appears at `destination` only if all goes well.
 
-
-@contextmanager
-def drafting_files(destination: Path) -> Iterator[Path]:
-    """The same for a file that may come with others, which go beside it."""
-    with _draft_beside(destination) as draft:
-        yield draft
-        targets = {file: destination.with_name(file.name) for file in draft.iterdir()}
-        for target in targets.values():
-            check_free(target)
-        for file, target in targets.items():
-            file.replace(target)
-
-
-@contextmanager
-def _draft_beside(destination: Path) -> Iterator[Path]:
+    For a destination that is a file, write it under its own name, with any files that must lie beside it.
+    A destination that is an empty folder is filled, so that it keeps its permissions and whoever is in it.
+    """
+    is_file = is_one_file(destination) or is_graph(destination)
+    is_filled = destination.is_dir() and not is_file
+    folder = destination if is_filled else destination.parent
     with writing(destination):
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_in(destination.parent) as draft:
+        folder.mkdir(parents=True, exist_ok=True)
+        with scratch_in(folder) as draft:
             yield draft
+            check_free(destination)
+            if is_file or destination.is_dir():
+                _move_all(list(draft.iterdir()), destination.parent if is_file else destination)
+            else:
+                draft.replace(destination)
+
+
+def _move_all(paths: list[Path], folder: Path) -> None:
+    """Move these into `folder`: all of them, or none."""
+    for path in paths:
+        if os.path.lexists(folder / path.name):
+            raise NumstabError(f"{folder / path.name} exists, and a conversion never writes over anything.")
+    with ExitStack() as undo:
+        for path in paths:
+            moved = path.rename(folder / path.name)
+            undo.callback(moved.rename, path)
+        undo.pop_all()
 
 
 def absolute(destination: str | os.PathLike[str]) -> Path:

@@ -1,11 +1,11 @@
 """The files beside a model's weights that prepare its inputs and read its outputs."""
 
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.files.sources.screening import read_unscreened, screened_copy
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 
@@ -18,8 +18,12 @@ class Companions:
 
     def settings(self, name: str) -> Any:
         """A JSON file's content, or None if there is no such file."""
-        path = self.folder / name if self.folder else None
-        return json.loads(path.read_bytes()) if path and path.is_file() else None
+        return read_unscreened(self.folder, name) if self.folder else None
+
+    def _load(self, auto_class: Any) -> Any:
+        assert self.folder
+        with screened_copy(self.folder) as folder:
+            return auto_class.from_pretrained(folder, config=self.config, trust_remote_code=False)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -27,7 +31,7 @@ class Companions:
             return None
         from transformers import AutoTokenizer
 
-        tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+        tokenizer = self._load(AutoTokenizer)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.clean_up_tokenization_spaces = False  # decoded text is shown as it was written
         return tokenizer
@@ -38,14 +42,14 @@ class Companions:
 
         if self.config.model_type != "timm_wrapper":  # which has these settings in its config
             self._need_preprocessor("an image", "a tensor")
-        return AutoImageProcessor.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+        return self._load(AutoImageProcessor)
 
     @cached_property
     def feature_extractor(self) -> Any:
         from transformers import AutoFeatureExtractor
 
         self._need_preprocessor("a sound", "arrays")
-        return AutoFeatureExtractor.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+        return self._load(AutoFeatureExtractor)
 
     def _need_preprocessor(self, what: str, instead: str) -> None:
         if not (self.settings("preprocessor_config.json") or self.settings("processor_config.json")):

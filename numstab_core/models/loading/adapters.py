@@ -1,21 +1,20 @@
 """Puts a PEFT adapter on its base model, unmerged, as from_pretrained does."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers.modeling_utils import load_state_dict
 from transformers.models.auto import modeling_auto
 
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.extras import check_versions, extra_library
+from numstab_core.files.sources.screening import read_settings, read_unscreened
+from numstab_core.models.loading.weights import read_weights
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_DROPPED = ("auto_mapping", "megatron_config", "megatron_core")  # these name modules for PEFT to import
 _CLASSES: dict[str, Any] = {
     "CAUSAL_LM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
@@ -36,19 +35,19 @@ class Adapter:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in json.loads((self.folder / CONFIG).read_bytes()).items() if key not in _DROPPED
-        }
+        return dict(read_settings(self.folder, CONFIG))
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
         if (file := next((self.folder / name for name in _WEIGHTS if (self.folder / name).is_file()), None)) is None:
             raise MissingFileError(f"{self.label} has an {CONFIG}, but no {_WEIGHTS[0]}.")
-        return {_as_in_the_model(name): tensor for name, tensor in load_state_dict(str(file)).items()}
+        return {_as_in_the_model(name): tensor for name, tensor in read_weights(file).items()}
 
     @property
     def base(self) -> str:
-        if not isinstance(base := self.settings.get("base_model_name_or_path"), str) or not base:
+        """The base model's id or path, which is opened with the same rights as one that the user typed."""
+        base = read_unscreened(self.folder, CONFIG).get("base_model_name_or_path")
+        if not isinstance(base, str) or not base:
             raise NumstabError(f"{self.label} is an adapter, but its {CONFIG} has no base_model_name_or_path.")
         return base
 

@@ -1,6 +1,5 @@
 """Reads a model's config, and builds the model without weights, from transformers' own classes alone."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,10 @@ import transformers
 
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.extras import check_versions, extra_library
+from numstab_core.files.sources.screening import read_settings
 from numstab_core.files.writers.carrying import UNLOADABLE
 
 _MOST_LAYERS = 10_000
-# These can name code or files for transformers to load.
-_DROPPED = ("auto_map", "transformers_weights", "custom_pipelines", "use_pretrained_backbone")
 
 
 def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
@@ -25,7 +23,7 @@ def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
         raise MissingFileError(
             f"{label} {problem}. A model is a Hugging Face id or folder, an .onnx file or file.py:function."
         )
-    settings = json.loads((folder / "config.json").read_bytes(), object_hook=lambda each: _checked(each, label))
+    settings = read_settings(folder, "config.json")
     if settings.get("quantization_config") == UNLOADABLE:  # its scales are applied as it is read
         del settings["quantization_config"]
     if settings.get("quantization_config") and not is_quantised:
@@ -37,7 +35,7 @@ def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
             f"transformers has no model of type {model_type!r}, and numstab never runs a model's own code. "
             "Build it yourself, and pass it to ns.trace."
         )
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(_checked(settings, label))
     config.use_cache = config.get_text_config().use_cache = False
     return config
 
@@ -46,18 +44,39 @@ def _is_timms(settings: dict[str, Any]) -> bool:
     return "architecture" in settings and "pretrained_cfg" in settings
 
 
-def _checked(settings: dict[str, Any], label: str) -> Any:
-    """Each object of the file."""
-    if settings.keys() == {"__float__"}:  # how transformers writes infinity and NaN
-        return float(settings["__float__"])
-    if any("layer" in key and type(value) is int and value > _MOST_LAYERS for key, value in settings.items()):
+def _checked(value: Any, label: str) -> Any:
+    """A config's JSON value as transformers takes it. Raises NumstabError for an object that must not be built."""
+    if isinstance(value, list):
+        return [_checked(item, label) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:  # how transformers writes infinity and NaN
+        return float(value["__float__"])
+    if any("layer" in key and type(count) is int and count > _MOST_LAYERS for key, count in value.items()):
         raise NumstabError(f"{label} claims more than {_MOST_LAYERS:,} layers, which is the limit.")
-    if _is_timms(settings) or settings.get("model_type") == "timm_backbone":
-        extra_library("timm", "timm", label)
-        name = settings.get("architecture") or settings.get("backbone")
-        if not re.fullmatch(r"[\w.]+", str(name)):  # timm would fetch a name such as hf-hub:...
-            raise NumstabError(f"{label} names {name!r}, which is not one of timm's own architectures.")
-    return {key: value for key, value in settings.items() if key not in _DROPPED and "_implementation" not in key}
+    if _is_timms(value) or value.get("model_type") == "timm_wrapper":
+        _check_timm_name(value.get("architecture"), label)
+    if _builds_backbone_by_name(value):
+        _check_timm_name(value["backbone"], label)
+    return {key: _checked(item, label) for key, item in value.items()}
+
+
+def _builds_backbone_by_name(settings: dict[str, Any]) -> bool:
+    if not isinstance(settings.get("backbone"), str) or settings.get("backbone_config"):
+        return False
+    model_type = str(settings.get("model_type"))
+    if model_type == "timm_backbone" or model_type not in transformers.CONFIG_MAPPING:
+        return True
+    return "backbone_config" in transformers.CONFIG_MAPPING[model_type].sub_configs
+
+
+def _check_timm_name(name: Any, label: str) -> None:
+    """Refuse any name but one of timm's architectures. transformers and timm would look for others on the Hub."""
+    if not (re.fullmatch(r"[\w.]+", str(name)) and extra_library("timm", "timm", label).is_model(name)):
+        raise NumstabError(
+            f"{label} names {name!r}, which is not one of timm's own architectures, and numstab fetches nothing that "
+            "a config names. Load the model yourself, and pass it to ns.trace."
+        )
 
 
 def named_class(config: Any) -> Any:

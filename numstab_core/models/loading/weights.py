@@ -14,11 +14,15 @@ from transformers.modeling_utils import load_state_dict
 
 from numstab_core.backends.torch.deferred import deferred
 from numstab_core.backends.torch.devices import dtype_of
+from numstab_core.base.damaged import blaming
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import first_of
 from numstab_core.files.quantised.dequantise import SCALE_SUFFIX
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.sources.grouping import LOADED_NAMES
+from numstab_core.files.sources.screening import read_settings
+from numstab_core.files.storage import archive
+from numstab_core.files.storage.mapped import Region
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.loading.subject import Origin
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
@@ -34,8 +38,16 @@ class Loaded(NamedTuple):
 
 
 def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
-    stored = {name: tensor for file in _files(folder, label) for name, tensor in load_state_dict(str(file)).items()}
+    stored = {name: tensor for file in weight_files(folder, label) for name, tensor in read_weights(file).items()}
     return from_stored(empty, _with_scales_applied(stored, folder), folder, label)
+
+
+def read_weights(file: Path) -> dict[str, Tensor]:
+    """Map a safetensors or torch file. torch's loader ignores the checksums in its files, so they are checked here."""
+    with blaming(file.name):
+        archive.verify_checksums(Region.whole(file))
+    weights: dict[str, Tensor] = load_state_dict(str(file))
+    return weights
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -56,8 +68,9 @@ def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, labe
     )
     if beyond := _further_layers(model, report["unexpected_keys"]):
         raise NumstabError(f"{label}'s weights do not fit its config, which has too few layers for {beyond[0]}.")
-    if model.can_generate() and folder and (folder / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    generation_settings = read_settings(folder, "generation_config.json") if folder and model.can_generate() else None
+    if generation_settings is not None:
+        model.generation_config = transformers.GenerationConfig.from_dict(generation_settings)
     unused = {name: stored[name].numel() if name in stored else 0 for name in report["unexpected_keys"]}
     origin = Origin(folder, main_format(stored.values()), frozenset(report["missing_keys"]))
     return Loaded(model.eval(), sorted(report["missing_keys"]), unused, origin)
@@ -85,8 +98,8 @@ def _with_scales_applied(stored: dict[str, Tensor], folder: Path) -> dict[str, T
     return kept | {name: torch.tensor(widen(values)) for name, values in decoded.items()}
 
 
-def _files(folder: Path, label: str) -> list[Path]:
-    """Those that from_pretrained would read."""
+def weight_files(folder: Path, label: str) -> list[Path]:
+    """The files that from_pretrained would read."""
     if (main := next((folder / name for name in LOADED_NAMES if (folder / name).is_file()), None)) is None:
         raise MissingFileError(f"{label} has neither {LOADED_NAMES[0]} nor {LOADED_NAMES[2]}, nor an index of shards.")
     if main.suffix != ".json":

@@ -11,7 +11,7 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.execution.schemes import ALSO_FORMATS, PRESETS
 from numstab_core.files.quantised.config import config_in
 from numstab_core.files.sources.checkpoint import Source, as_place, open_source
-from numstab_core.files.sources.companions import home_of
+from numstab_core.files.sources.companions import home_of, stray_parts
 from numstab_core.files.sources.graphs import graph_at, is_graph
 from numstab_core.files.sources.grouping import model_folder
 from numstab_core.files.tensor import ReadOptions
@@ -22,6 +22,7 @@ from numstab_core.models.quantising.asking import check_libraries, is_writable
 from numstab_core.numerics.scaled.targets import Scaled, Target, parse_formats
 from numstab_core.tensors.convert import OVERFLOW_CHOICES, Conversion, convert_tensors, only_checkpoint
 from numstab_core.tensors.converting.format_patterns import check_writable, parse_formats_by_pattern
+from numstab_core.tensors.converting.selection import without_parts
 
 
 def convert(
@@ -101,6 +102,8 @@ def _without_schemes(format: Any) -> Any:
 def convert_source(
     source: Source, destination: Path, by_pattern: dict[str, Target | None], overflow: str, progress: Progress
 ) -> Conversion:
+    strays = stray_parts([shard.part for shard in only_checkpoint(source).shards])
+    source, by_pattern = without_parts(source, by_pattern, strays)
     scaled = [format for format in by_pattern.values() if isinstance(format, Scaled)]
     folder = _model_in(source) if scaled and not output.is_one_file(destination) else None
     if folder is None or not all(map(is_writable, scaled)):
@@ -126,7 +129,7 @@ def convert_source(
 def _model_in(source: Source) -> Path | None:
     """The folder, if the source is one Hugging Face model, and not a pipeline of several."""
     parts = {shard.part for shard in only_checkpoint(source).shards}
-    homes = {home.path if (home := home_of(part)) else None for part in parts}
+    homes = {home_of(part) for part in parts}
     if len(homes) != 1 or (folder := homes.pop()) is None or not config_in(folder).model_type:
         return None
     is_its_weights = (part.root or len(part.files) > 1 or model_folder(part.files[0]) for part in parts)

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,12 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, Effort
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of, silent
+from numstab_core.base.saving import writing
 from numstab_core.execution.layers import Layer
 from numstab_core.execution.precision import LayerFormats
+from numstab_core.files.sources.graphs import is_graph
 from numstab_core.files.writers import destination as output
+from numstab_core.files.writers.carrying import Notes
 from numstab_core.models.defaults import USUAL_FORMATS
 from numstab_core.models.inputs.prompt import Place, Prompt
 from numstab_core.models.loading.resolve import resolve
@@ -30,6 +33,7 @@ from numstab_core.models.tracing.quantised import patterns_in
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import OUTPUT, Output, too_little_data
+from numstab_core.tensors.convert import sentences
 from numstab_core.tensors.converting.mix_search import Mix
 
 QUANTISING = Effort(candidates=0)
@@ -85,7 +89,7 @@ def quantise_model(
 ) -> Quantisation:
     """`announce` is told, before the work, what must stay unquantised."""
     path = output.absolute(destination)
-    if output.is_one_file(path):
+    if output.is_one_file(path) or is_graph(path):
         raise NumstabError(f"A quantised model is a folder, with its config. {path.name} is the name of a file.")
     output.check_free(path)
     check_libraries()
@@ -101,7 +105,7 @@ def _studying(subject: Subject, settings: Settings, beside: Path) -> Iterator[St
 
 
 def score_subject(subject: Subject, settings: Settings, scratch: Path, progress: Progress) -> LayerScores:
-    with _studying(subject, settings, scratch) as study:
+    with writing(scratch), _studying(subject, settings, scratch) as study:
         return study.scores(progress)
 
 
@@ -127,12 +131,13 @@ def quantise_subject(
         search = _Search(study, scores, part_of(progress, 0.5, 0.85))
         for aim in _AIMS:
             tried = search.for_kl(aim * budget.max_kl) if budget.max_kl else search.for_size(budget)
-            loaded = _written(draft, study, tried, part_of(progress, 0.85, 1))
+            loaded, stayed_behind = _written(draft, study, tried, part_of(progress, 0.85, 1))
             if not budget.max_kl or harm_of(loaded) <= budget.max_kl or tried.harm > aim * budget.max_kl:
                 break
         result = _result(draft, destination, study, scores, tried, loaded, budget)
         write_card(draft, subject.label, result, settings, budget, scores.dtype)
-    return result
+    # The card gets published, so only the result names the files that stayed behind.
+    return replace(result, notes=(*result.notes, *sentences(stayed_behind)))
 
 
 @dataclass(frozen=True)
@@ -180,8 +185,8 @@ class _Search:
         return min(within, key=lambda each: each.mix.bytes)
 
 
-def _written(draft: Path, study: Study, tried: _Tried, progress: Progress) -> Outcome:
-    """What the folder computes, once it is loaded."""
+def _written(draft: Path, study: Study, tried: _Tried, progress: Progress) -> tuple[Outcome, Notes]:
+    """Write a mix. Returns what the folder computes once it is loaded, and notes on the files that stayed behind."""
     from numstab_core.models.quantising.folder.checking import outcome_of_folder  # these need the quantize extra
     from numstab_core.models.quantising.folder.writing import write_model
 
@@ -191,7 +196,8 @@ def _written(draft: Path, study: Study, tried: _Tried, progress: Progress) -> Ou
         raise NumstabError(f"Nothing was written, since this mix gives {tried.outcome.status.summary}.")
     shutil.rmtree(draft)
     draft.mkdir()
-    write_model(draft, study.contents, tried.formats, study.contents.others(tried.formats), part_of(progress, 0, 0.4))
+    others = study.contents.others(tried.formats)
+    stayed_behind = write_model(draft, study.contents, tried.formats, others, part_of(progress, 0, 0.4))
     progress(0.4, "Loading the folder with from_pretrained, and measuring it")
     loaded = outcome_of_folder(draft, study.contents, study.held_out, study.subject.task, study.rest)
     errors = (outcome.errors.get("kl", 0) for outcome in (loaded, tried.outcome))
@@ -201,7 +207,7 @@ def _written(draft: Path, study: Study, tried: _Tried, progress: Progress) -> Ou
             f"Nothing was written, since transformers computes something else with this model quantised: it has "
             f"{found}, where the mix has {HeldOut.of(tried.outcome)}."
         )
-    return loaded
+    return loaded, stayed_behind
 
 
 def _result(

@@ -13,7 +13,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.base.progress import Progress, silent
 from numstab_core.examples import catalogue, weights
-from numstab_core.files.sources import companions, layout
+from numstab_core.files.sources import companions, layout, loader_files
 from numstab_core.files.sources.checkpoint import Source, label_for, locate, open_layout, open_source, place_label
 from numstab_core.files.sources.graphs import companions_folder, graph_at, graph_in
 from numstab_core.files.sources.grouping import model_files, model_folder, open_in_groups
@@ -91,7 +91,7 @@ def _check_parts(text: str, files: layout.Layout, access: Access) -> None:
     on_disk = [part for part in files.parts if not part.owner]
     access.check(text, (file for part in on_disk for file in part.files))
     for home in {home for part in on_disk if (home := companions.home_of(part))}:
-        access.check(text, home.sort_out()[0])  # a conversion copies these
+        access.check(text, loader_files.settings_and_vocabularies(home))
 
 
 def _has_one_graph(paths: Sequence[Path]) -> bool:

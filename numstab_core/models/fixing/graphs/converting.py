@@ -20,7 +20,7 @@ from numstab_core.execution import op_names
 from numstab_core.execution.baseline import tallies_of
 from numstab_core.execution.precision import IN_FP32, GraphEdits, Precision, expand_recipe
 from numstab_core.execution.tally import check_scorable
-from numstab_core.files.writers.destination import drafting_files
+from numstab_core.files.writers.destination import drafting
 from numstab_core.models.fixing.graphs.describing import flaw_of
 from numstab_core.models.fixing.graphs.ranges import Ranges
 from numstab_core.models.fixing.plan import Fix, is_for_a_graph
@@ -58,7 +58,7 @@ def convert_graph(
         overflowed = list(_overflowing(graph)) if how == _FP16.name else []
         precision = _plainly(graph, overflowed, overflow) if how == _FP16.name else IN_FP32
     narrowing = narrowing_of(graph, precision)
-    with drafting_files(destination) as draft:
+    with drafting(destination) as draft:
         progress(0.1, f"Writing {destination.name}")
         write_graph(graph, narrowing, path := draft / destination.name)
         written = OnnxRunner(read_graph(path, destination.name), subject.batches)

@@ -46,10 +46,13 @@ def _loading() -> Iterator[None]:
 
 
 def loaded(folder: Path, contents: Contents) -> Any:
-    """By from_pretrained, with a config from which all that could name code has been taken."""
+    """Load a written folder with from_pretrained, which takes only the weights from it. The settings are screened."""
     with _loading():
         config = configs.read_config(folder, folder.name, is_quantised=True)
-        model, report = type(contents.model).from_pretrained(folder, config=config, output_loading_info=True)
+        generation_config = getattr(contents.model, "generation_config", None)
+        model, report = type(contents.model).from_pretrained(
+            folder, config=config, generation_config=generation_config, output_loading_info=True
+        )
     if wrong := sorted({*report["unexpected_keys"], *report["missing_keys"]} - contents.origin.missing):
         raise NumstabError(f"{NOTHING_WRITTEN}transformers cannot load this model quantised: it fails at {wrong[0]}.")
     is_large = sum(weight.numel() for weight in contents.model.parameters()) * model.dtype.itemsize > COPIED_BYTES / 2

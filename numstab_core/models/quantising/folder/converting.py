@@ -21,6 +21,7 @@ from numstab_core.execution.schemes import Scheme
 from numstab_core.files.quantised.config import config_in
 from numstab_core.files.readers.safetensors import DTYPE_OF
 from numstab_core.files.sources.checkpoint import Source
+from numstab_core.files.sources.companions import ADAPTER_CONFIG
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import UNLOADABLE
 from numstab_core.models.loading import configs, pretrained
@@ -33,6 +34,7 @@ from numstab_core.models.tracing.quantised import fused_ranges
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format, format_of
 from numstab_core.numerics.scaled.targets import Scaled, Target, parse_scaled
 from numstab_core.tensors.convert import Conversion, Surveyed, chosen_casts, only_checkpoint, sentences, surveyed
+from numstab_core.tensors.converting.selection import without_parts
 
 
 class NotLoadableError(NumstabError):
@@ -47,6 +49,9 @@ def convert_model(
     overflow: str,
     progress: Progress,
 ) -> Conversion:
+    in_subfolders = [shard for shard in only_checkpoint(source).shards if shard.path.parent != folder]
+    source, by_pattern = without_parts(source, by_pattern, [shard.part for shard in in_subfolders])
+    components = [shard.path for shard in in_subfolders]
     checkpoint = only_checkpoint(source)
     chosen = chosen_casts(checkpoint, by_pattern)
     with isolated(CPU):
@@ -55,7 +60,8 @@ def convert_model(
         survey = surveyed(chosen, overflow, part_of(progress, 0, 0.25))
         plan = _Plan(contents, survey)
         with output.drafting(destination) as draft:
-            write_model(draft, plan.contents, plan.formats, plan.others(), part_of(progress, 0.25, 0.9))
+            stage = part_of(progress, 0.25, 0.9)
+            stayed_behind = write_model(draft, plan.contents, plan.formats, plan.others(), stage, components)
             progress(0.9, "Loading the folder with from_pretrained")
             try:
                 checking.loaded(draft, contents)
@@ -73,6 +79,8 @@ def convert_model(
         ],
         "Left out as not part of the model": [n for n, own in stored.items() if not own and plan.bare(n) not in tied],
         "vLLM needs one format for each of": plan.mixed,
+        "Copied as they are": [path.relative_to(folder).as_posix() for path in components],
+        **stayed_behind,
     }
     return Conversion(
         str(destination),
@@ -92,6 +100,8 @@ def convert_model(
 def _contents(folder: Path, label: str) -> Contents:
     if config_in(folder).method not in ("", UNLOADABLE["quant_method"]):
         raise NotLoadableError(f"{label} is already quantised. Convert it to bf16 first, or start from the original.")
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise NotLoadableError(f"{label} has an adapter. Merge it into its base, and convert the result.")
     try:
         with quietly():
             loaded = pretrained.loaded_from(folder, label)

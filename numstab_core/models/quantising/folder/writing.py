@@ -3,8 +3,9 @@
 import copy
 import json
 import re
+import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from numstab_core.backends.torch.precision.layers import on_its_grid
 from numstab_core.base.progress import Progress
 from numstab_core.execution.layers import Layer, Part
 from numstab_core.execution.precision import LayerFormats, Operand
-from numstab_core.files.sources.companions import CONFIG, Home
-from numstab_core.files.writers.carrying import copy_companions, rewrite_config
+from numstab_core.files.sources.companions import CONFIG
+from numstab_core.files.writers.carrying import Notes, copy_companions, rewrite_config
+from numstab_core.models.loading.weights import weight_files
 from numstab_core.models.quantising.folder.contents import Contents
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.blocks import E4M3, outer_scale
@@ -38,8 +40,13 @@ def write_model(
     formats: Mapping[Layer, LayerFormats],
     others: Iterable[tuple[str, Tensor, torch.dtype]],
     progress: Progress,
-) -> None:
-    """`others` are as `Contents.others` gives them."""
+    components: Sequence[Path] = (),
+) -> Notes:
+    """Write the model into `folder`, and return notes on the files that stayed behind.
+
+    `others` are as `Contents.others` gives them. `components` are weights in the model's subfolders, such as a
+    sentence-transformers Dense step, which are copied as they are.
+    """
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for index, (layer, own) in enumerate(formats.items()):
@@ -48,12 +55,13 @@ def write_model(
         yield from contents.stored(others)
 
     _write_shards(folder, tensors())
-    _write_companions(folder, contents)
+    notes = _write_companions(folder, contents, components)
     ModelCompressor(quantization_config=_config(contents, formats)).update_config(str(folder))
     if contents.unpacks_as_it_loads:
         config = json.loads((folder / CONFIG).read_bytes())
         config["quantization_config"]["dequantize"] = True
         (folder / CONFIG).write_text(json.dumps(config, indent=2))
+    return notes
 
 
 def weight_bytes(folder: Path) -> int:
@@ -179,11 +187,18 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _write_companions(folder: Path, contents: Contents) -> None:
-    if home := contents.origin.folder:
-        copy_companions(Home(home, is_whole=True), folder)
-    else:
+def _write_companions(folder: Path, contents: Contents, components: Sequence[Path]) -> Notes:
+    notes: Notes = {}
+    home = contents.origin.folder
+    if home:
+        weights = [*weight_files(home, home.name), *components]
+        notes = copy_companions(home, folder, weights, {path.parent for path in components})
+        for path in components:
+            (folder / path.relative_to(home)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / path.relative_to(home))
+    if not (folder / CONFIG).is_file():
         config = copy.deepcopy(contents.model.config)
         config.architectures = [type(contents.model).__name__]
         config.to_json_file(folder / CONFIG)
     rewrite_config(folder, contents.dtype.dtype.name, is_decoded=True)
+    return notes
