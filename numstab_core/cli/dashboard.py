@@ -31,7 +31,7 @@ def dashboard(
 
         if not hub.looks_like_id(source):
             raise NumstabError(f"{source} does not exist.")
-    command = [sys.executable, "-m", "streamlit", "run", str(app_script()), f"--server.address={host}"]
+    command = [sys.executable, "-m", "numstab_core.ui.launch", "run", str(app_script()), f"--server.address={host}"]
     if port:
         command.append(f"--server.port={port}")
     if host not in ("127.0.0.1", "localhost"):

@@ -5,7 +5,7 @@ import streamlit as st
 from numstab_core.base.phrases import listed
 from numstab_core.questions.viewing import View, is_weighed_unasked, unscanned, unweighed
 from numstab_core.results.showing.kinds import headline
-from numstab_core.ui import sidebar
+from numstab_core.ui import launch, sidebar
 from numstab_core.ui.forms import opening, uploading
 from numstab_core.ui.state import address, choices
 from numstab_core.ui.state.server import this_tab
@@ -18,6 +18,7 @@ _SIDEBAR_PIXELS = 330  # for two columns of links
 
 def begin(title: str, weighs: bool = False) -> View | None:
     """The first call of every page. With `weighs`, the page shows a checkpoint's verdicts, so its model is run."""
+    launch.forbid_address_lookups()  # for a server that was started with `streamlit run`
     st.set_page_config(
         page_title=f"{title} · numstab", page_icon="📏", layout="wide", initial_sidebar_state=_SIDEBAR_PIXELS
     )
