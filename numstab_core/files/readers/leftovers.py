@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from numstab_core.base.phrases import size_text
 from numstab_core.files.storage.mapped import Region
 from numstab_core.files.storage.unpacking import plain_head, plain_name
+from numstab_core.files.text import decode
 from numstab_core.results.run import Skipped
 
 # Shorter runs of plain numbers or bytes are settings, such as betas or a hash.
@@ -16,9 +17,9 @@ _NEVER_VALUES = re.compile(
     r"|.*\.tfevents\..*|.*\.(wandb|spm|tiktoken|ya?ml|toml)|thumbs\.db"
     r"|.*(token|vocab|piece|spm|bpe|config|trainer_state).*\.(model|json|txt).*",
 )
-_FRACTION = rb"(?:\d\.(?!\d*\.)\d*+(?:e[-+]?\d+)?|\de[-+]?\d+|\b(?:nan|inf|infinity)\b)"
-_RUN_OF_FRACTIONS = re.compile(rb"(?:%b[-+\s,;\[\]\d]+?){%d}" % (_FRACTION, FEWEST_NUMBERS), re.IGNORECASE)
-_LINE_OF_NUMBERS = re.compile(rb"^[-+\d.,;e\[\] \t]*+\r?$", re.IGNORECASE | re.MULTILINE)
+_FRACTION = r"(?:\d\.(?!\d*\.)\d*+(?:e[-+]?\d+)?|\de[-+]?\d+|\b(?:nan|inf|infinity)\b)"
+_RUN_OF_FRACTIONS = re.compile(rf"(?:{_FRACTION}[-+\s,;\[\]\d]+?){{{FEWEST_NUMBERS}}}", re.IGNORECASE)
+_LINE_OF_NUMBERS = re.compile(r"^[-+\d.,;e\[\] \t]*+\r?$", re.IGNORECASE | re.MULTILINE)
 _SAMPLE_BYTES = 1 << 14
 
 
@@ -28,22 +29,22 @@ def unread_bytes(name: str, size: int) -> Skipped:
 
 def trailing(rest: Region) -> Iterator[Skipped]:
     """For what follows the end of a file's content, unless that is padding."""
-    if rest.size > _SAMPLE_BYTES or rest.read().strip(b"\0\r\n "):
+    if rest.size > _SAMPLE_BYTES or (rest.size and rest.read().strip(b"\0\r\n ")):
         reason = f"{size_text(rest.size)} follow what could be read, and are in no known format"
         yield Skipped(f"the end of {rest.path.name}", reason, unread=rest.size)
 
 
 def is_numeric(head: bytes) -> bool:
     """Tells the start of a dump as text from the notes and vocabularies that also end in .txt."""
-    body = re.sub(rb"(?im)^#.*|nan|inf|tensor|array|dtype=\S*|[\s()\[\]]", b"", head.replace(b"\0", b""))
-    return not _is_binary(head) and 0 < len(body) < 2 * len(re.findall(rb"[-+\d.,;]", body))
+    if _is_binary(head):
+        return False
+    body = re.sub(r"(?im)^#.*|nan|inf|tensor|array|dtype=\S*|[\s()\[\]]", "", decode(head).text)
+    return 0 < len(body) < 2 * len(re.findall(r"[-+\d.,;]", body))
 
 
 def has_fractions(head: bytes) -> bool:
     """Whether the start of a table shows anything but words and whole numbers."""
-    return _is_binary(head) or bool(
-        re.search(rb"(?im)%b|^[^,\n]*\d,\d+(?:[;\t]|\r?$)" % _FRACTION, head.replace(b"\0", b""))
-    )
+    return _is_binary(head) or bool(re.search(rf"(?im){_FRACTION}|^[^,\n]*\d,\d+(?:[;\t]|\r?$)", decode(head).text))
 
 
 def is_binary(file: Region) -> bool:
@@ -61,10 +62,13 @@ def could_hold_values(name: str, file: Region) -> bool:
     head = plain_head(file, _SAMPLE_BYTES)
     if name.endswith(".model") and head.startswith(b"\n"):  # as a SentencePiece model does
         return False
-    if _is_binary(head) or head.startswith(b"version https://git-lfs") or _RUN_OF_FRACTIONS.search(head):
+    if _is_binary(head) or head.startswith(b"version https://git-lfs"):
+        return True
+    text = decode(head).text
+    if _RUN_OF_FRACTIONS.search(text):
         return True
     # Indented JSON puts even Adam's two betas on lines of their own.
-    numbers = head if is_numeric(head) else b"" if name.endswith(".json") else b" ".join(_LINE_OF_NUMBERS.findall(head))
+    numbers = text if is_numeric(head) else "" if name.endswith(".json") else " ".join(_LINE_OF_NUMBERS.findall(text))
     return len(re.findall(_FRACTION, numbers, re.IGNORECASE)) > 1
 
 

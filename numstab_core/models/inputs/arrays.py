@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,30 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
-from numstab_core.models.inputs.data import MOST_EXAMPLES, Data
-from numstab_core.models.inputs.prompt import Inputs
+from numstab_core.models.inputs.data import Data
+from numstab_core.models.inputs.prompt import Inputs, blank_note, check_count
 
 
 def array_inputs(model: nn.Module, data: Data) -> Inputs:
     """A file is a batch, except for a Hugging Face model, whose first axis is known to count its examples."""
-    batches, labels = [], []
+    examples: list[tuple[str, dict[str, Any]]] = []
     for file in (example.file for example in data.examples if example.file):
         arrays = _arguments(model, arrays_of(file), file)
-        for label, batch in _examples(arrays, file.name) if is_pretrained(model) else [(file.name, arrays)]:
-            batches.append(batch.get("", batch))
+        examples += _examples(arrays, file.name) if is_pretrained(model) else [(file.name, arrays)]
+    inputs = without_zeros(examples, data.note)
+    return replace(inputs, batches=[batch.get("", batch) for batch in inputs.batches])
+
+
+def without_zeros(examples: Sequence[tuple[str, dict[str, Tensor]]], note: str) -> Inputs:
+    """The labelled examples as inputs, but for those whose arrays hold nothing but zeros."""
+    batches, labels, blank = [], [], []
+    for label, arrays in examples:
+        if all(array.numel() and not array.any() for array in arrays.values()):
+            blank.append(label)
+        else:
+            batches.append(arrays)
             labels.append(label)
-    return Inputs(batches, labels, data.note)
+    return Inputs(batches, labels, note + blank_note(blank, len(batches), "all zeros"))
 
 
 def arrays_of(file: Path) -> dict[str, Tensor]:
@@ -68,8 +80,3 @@ def _examples(arrays: dict[str, Tensor], name: str) -> Iterator[tuple[str, dict[
     check_count(counts[0], name)
     for index in range(counts[0]):
         yield f"{name}[{index}]", {key: array[index : index + 1] for key, array in arrays.items()}
-
-
-def check_count(examples: int, name: str) -> None:
-    if examples > MOST_EXAMPLES:
-        raise NumstabError(f"There are more than {MOST_EXAMPLES:,} examples in {name}, which is the limit.")

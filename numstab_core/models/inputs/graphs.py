@@ -11,12 +11,12 @@ from numstab_core.backends.onnx.declared import Declared
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.models.inputs import made_up
-from numstab_core.models.inputs.arrays import arrays_of, check_count
+from numstab_core.models.inputs.arrays import arrays_of, without_zeros
 from numstab_core.models.inputs.companions import Companions, has_tokenizer
 from numstab_core.models.inputs.data import Data, Medium, read_data
 from numstab_core.models.inputs.made_up import Arrays
 from numstab_core.models.inputs.making import prepared_inputs
-from numstab_core.models.inputs.prompt import Inputs, Prompt
+from numstab_core.models.inputs.prompt import Inputs, Prompt, check_count
 from numstab_core.models.inputs.sounds import SOUND_INPUTS
 from numstab_core.models.inputs.text import TextStyle
 from numstab_core.numerics.arrays import as_array
@@ -126,7 +126,7 @@ def _padded(declared: Sequence[Declared], batch: Arrays, number: int, extend: bo
 def _stored(declared: Sequence[Declared], data: Data) -> Inputs:
     files = (example.file for example in data.examples if example.file)
     found = [pair for file in files for pair in _examples(declared, _named(declared, arrays_of(file)), file.name)]
-    return Inputs([batch for _, batch in found], [label for label, _ in found], data.note)
+    return without_zeros(found, data.note)
 
 
 def _examples(declared: Sequence[Declared], arrays: Arrays, label: str) -> Iterator[tuple[str, Arrays]]:

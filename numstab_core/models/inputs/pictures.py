@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from numstab_core.backends.torch.devices import free_bytes
@@ -18,9 +20,11 @@ from numstab_core.models.inputs.companions import Companions
 from numstab_core.models.inputs.data import SUFFIXES as DATA_SUFFIXES
 from numstab_core.models.inputs.data import Data
 from numstab_core.models.inputs.drawings import drawings
-from numstab_core.models.inputs.prompt import Inputs, Place, Prompt
+from numstab_core.models.inputs.prompt import Inputs, Place, Prompt, blank_note
 
 _MOST_VALUES = 1 << 26
+_NEARLY_WHITE = 224  # of 255
+_SENSOR_BITS = (8, 10, 12, 14, 16)  # that cameras and scanners put into 16-bit files
 
 
 def picture_inputs(companions: Companions, prompt: Prompt, data: Data | None) -> Inputs:
@@ -30,15 +34,28 @@ def picture_inputs(companions: Companions, prompt: Prompt, data: Data | None) ->
         return Inputs([{"pixel_values": _stored_pixels(Path(prompt.image))}], [Path(prompt.image).name])
     files = [Path(prompt.image)] if prompt.image else [each.file for each in data.examples if each.file] if data else []
     pictures: Iterator[tuple[str, Image.Image]] = ((file.name, _picture(file)) for file in files)
-    batches, labels = [], []
+    batches, labels, blank = [], [], []
     for label, picture in pictures if files else islice(drawings(), prompt.most_built_in):
         prepared = companions.image_processor(picture, return_tensors="pt")
+        # The processor may crop away all that a picture shows.
+        if files and (_is_one_colour(picture) or _is_flat(prepared["pixel_values"])):
+            blank.append(label)
+            continue
         batches.append({name: value for name, value in prepared.items() if isinstance(value, torch.Tensor)})
         labels.append(label)
         if len(batches) == 1:
             _check_room(len(files), batches[0]["pixel_values"].nbytes)
     built_in = "The inputs are built-in drawings, which may hide what photographs would show."
-    return Inputs(batches, labels, data.note if data else "" if files else built_in)
+    note = data.note if data else "" if files else built_in
+    return Inputs(batches, labels, note + blank_note(blank, len(batches), "all of one colour"))
+
+
+def _is_one_colour(picture: Image.Image) -> bool:
+    return picture.getcolors(maxcolors=1) is not None
+
+
+def _is_flat(pixel_values: torch.Tensor) -> bool:
+    return bool((pixel_values == pixel_values[..., :1, :1]).all())
 
 
 def lone_tensor_file(data: Place | Sequence[Place] | None) -> Place | None:
@@ -57,17 +74,45 @@ def _check_room(count: int, each: int) -> None:
 
 
 def _picture(path: Path) -> Image.Image:
+    """Read a picture as a viewer shows it: upright, opaque, and in 8-bit RGB."""
     try:
         with Image.open(path) as picture:
+            picture.verify()  # a PNG's checksums, which decoding does not check
+        with Image.open(path) as picture:
+            has_16_bit_samples = any(";16" in str(tile.args) for tile in picture.tile)
             upright = ImageOps.exif_transpose(picture)
-            if upright.mode in ("F", "I"):
-                raise NumstabError(f"{path.name} has 32-bit pixels, whose white is unknown. Save it in 8 or 16 bits.")
-            if upright.mode.startswith("I;16"):  # which `convert` would clip to white
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, too large or of an unknown kind"
         raise NumstabError(f"{path.name} cannot be read as a picture: {cause}.") from error
+    if upright.mode in ("F", "I"):
+        raise NumstabError(f"{path.name} has 32-bit pixels, whose white is unknown. Save it in 8 or 16 bits.")
+    if upright.mode.startswith("I;16"):
+        return _in_8_bits(np.asarray(upright)).convert("RGB")
+    # Of 16-bit colour, Pillow keeps only the upper 8 bits, which for 12-bit data are all below 16.
+    if has_16_bit_samples and np.asarray(upright.convert("RGB")).max() < 16:
+        raise NumstabError(
+            f"{path.name} has colours of 12 bits or fewer in 16-bit samples, and would be read as black. "
+            "Save it in 8 bits."
+        )
+    return _opaque(upright)
+
+
+def _in_8_bits(grey: NDArray[Any]) -> Image.Image:
+    """Narrow 16-bit grey. White is the largest value of the narrowest usual sensor that could have made it."""
+    bits = next(bits for bits in _SENSOR_BITS if grey.max() < 2**bits)
+    return Image.fromarray((grey >> (bits - 8)).astype(np.uint8))
+
+
+def _opaque(picture: Image.Image) -> Image.Image:
+    """Put a picture with transparent parts on white paper, or on black if its ink is white."""
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    ink = picture.convert("RGBA")
+    on_white, on_black = (
+        Image.alpha_composite(Image.new("RGBA", ink.size, paper), ink).convert("RGB") for paper in ("white", "black")
+    )
+    is_white_ink = np.asarray(on_white).min() >= _NEARLY_WHITE
+    return on_black if is_white_ink else on_white
 
 
 def _stored_pixels(file: Path) -> torch.Tensor:

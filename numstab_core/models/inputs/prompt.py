@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import first_of
 
 Place = str | os.PathLike[str]
+MOST_EXAMPLES = 10_000
 _LABEL_LETTERS = 80
 
 
@@ -19,7 +21,8 @@ class Example:
     text: str = ""
     second: str = ""  # of a pair: the passage for a query, or the context for a question
     target: str = ""
-    messages: tuple[dict[str, str], ...] = ()
+    messages: tuple[dict[str, Any], ...] = ()  # of a conversation, as transformers' chat templates take them
+    tools: tuple[dict[str, Any], ...] = ()  # that its assistant may call
     file: Path | None = None
     origin: str = "The text"  # as the subject of a message, such as "Line 3 of prompts.txt"
     columns: tuple[str, ...] = ()  # from which its texts were taken
@@ -28,7 +31,8 @@ class Example:
     def label(self) -> str:
         if self.file:
             return self.file.name
-        text = " ".join((self.messages[-1]["content"] if self.messages else f"{self.text} {self.second}").split())
+        texts = [message["content"] for message in self.messages if message["content"]]
+        text = " ".join((texts[-1] if texts else f"{self.text} {self.second}").split())
         return text if len(text) <= _LABEL_LETTERS else f"{text[: _LABEL_LETTERS - 1]}…"
 
 
@@ -72,3 +76,21 @@ class Inputs:
     labels: list[str]  # one for each batch
     note: str = ""  # where they come from, for the evidence
     is_made_up: bool = False  # some or all of them, from a graph's declared shapes
+
+
+def check_count(examples: int, name: str) -> None:
+    if examples > MOST_EXAMPLES:
+        raise NumstabError(f"There are more than {MOST_EXAMPLES:,} examples in {name}, which is the limit.")
+
+
+def blank_note(blank: Sequence[str], others: int, meaning: str) -> str:
+    """A sentence on the inputs that were left out as `blank`. Raises NumstabError if there are no `others`.
+
+    `meaning` is what blank means for their kind, such as "silent". Any format survives such an input.
+    """
+    if not blank:
+        return ""
+    if not others:
+        subject = f"{blank[0]} is" if len(blank) == 1 else f"All {len(blank):,} inputs, such as {blank[0]}, are"
+        raise NumstabError(f"{subject} {meaning}, which says nothing about a model. Give real inputs.")
+    return f" Left out as {meaning}: {first_of(blank)}."

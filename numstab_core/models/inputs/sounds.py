@@ -3,6 +3,7 @@
 The built-in clips in `speech` are sentences of our own, spoken by the eSpeak NG synthesiser.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import extra_library
 from numstab_core.models.inputs.companions import Companions
 from numstab_core.models.inputs.data import Data
-from numstab_core.models.inputs.prompt import Inputs, Prompt
+from numstab_core.models.inputs.prompt import Inputs, Prompt, blank_note
 
 SOUND_INPUTS = ("input_values", "input_features")
 MOST_HOURS = 2
 _PIECE_SECONDS = 30  # Whisper hears no more at once, and other models' pipelines cut about there
+_SILENCE = 2.0**-15  # the standard deviation of one step of 16 bits, which a silent recording's dither stays under
+_UNKNOWN_LENGTH = 2**31 - 2**16  # or more bytes, which is what a program claims when it writes to a pipe
+_CLAIMED_BYTES = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")  # in libsndfile's log
 
 
 def sound_inputs(companions: Companions, prompt: Prompt, data: Data | None) -> Inputs:
@@ -25,25 +29,53 @@ def sound_inputs(companions: Companions, prompt: Prompt, data: Data | None) -> I
         raise NumstabError(f"{companions.label} takes sound. Give a file or a folder of it as data.")
     built_in = sorted(Path(__file__).with_name("speech").glob("*.ogg"))[: prompt.most_built_in]
     extractor, batches, labels, seconds = companions.feature_extractor, [], [], 0.0
-    rate = extractor.sampling_rate
+    rate, silent = extractor.sampling_rate, []
     for file in [example.file for example in data.examples if example.file] if data else built_in:
         samples = _samples(file, rate, MOST_HOURS * 3600 - seconds)
         seconds += len(samples) / rate
         pieces = np.array_split(samples, -(-len(samples) // (_PIECE_SECONDS * rate)))
-        batches += [dict(extractor(piece, sampling_rate=rate, return_tensors="pt")) for piece in pieces]
-        labels += [file.name + f", part {number + 1}" * (len(pieces) > 1) for number in range(len(pieces))]
+        for number, piece in enumerate(pieces, 1):
+            label = file.name if len(pieces) == 1 else f"{file.name}, part {number}"
+            if piece.std() <= _SILENCE:
+                silent.append(label)
+            else:
+                batches.append(dict(extractor(piece, sampling_rate=rate, return_tensors="pt")))
+                labels.append(label)
     note = "The inputs are built-in clips of a synthetic voice, which may hide what recordings would show."
-    return Inputs(batches, labels, data.note if data else note)
+    return Inputs(batches, labels, (data.note if data else note) + blank_note(silent, len(batches), "silent"))
 
 
 def _samples(file: Path, rate: int, most_seconds: float) -> NDArray[Any]:
     soundfile, soxr = (extra_library(name, "audio", "Reading sound") for name in ("soundfile", "soxr"))
     try:
-        if soundfile.info(file).duration > most_seconds:
+        header = soundfile.info(file)
+        if header.duration > most_seconds:
             raise NumstabError(f"With {file.name}, the sound passes {MOST_HOURS} hours, which is the limit.")
         samples, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
     except soundfile.LibsndfileError as error:
         raise NumstabError(f"{file.name} cannot be read as sound: {error.error_string}") from error
+    if len(samples) < header.frames or _is_cut_off(header.extra_info):
+        raise NumstabError(f"{file.name} is cut off: it ends before its header says. Copy or download it again.")
     if len(samples) < own_rate / 10:
         raise NumstabError(f"{file.name} is shorter than a tenth of a second.")
-    return np.asarray(soxr.resample(samples.mean(1), own_rate, rate))
+    if not np.isfinite(samples).all():
+        raise NumstabError(f"{file.name} has samples that are NaN or infinite.")
+    mono = _mono(samples)
+    if mono.std() <= _SILENCE:  # a constant level would ring at both ends if it were resampled, and pass for sound
+        mono = np.zeros_like(mono)
+    return np.asarray(soxr.resample(mono, own_rate, rate))
+
+
+def _is_cut_off(log: str) -> bool:
+    """libsndfile reads what there is of a file that was cut off, and says so only in its log."""
+    claim = _CLAIMED_BYTES.search(log)
+    return bool(claim and int(claim[2]) + 1 < int(claim[1]) < _UNKNOWN_LENGTH) or "lacks an end-of-stream" in log
+
+
+def _mono(samples: NDArray[Any]) -> NDArray[Any]:
+    """Mix the channels, which are the columns. One that is in opposite phase to the loudest is turned over first."""
+    centred = samples - samples.mean(0)
+    products = centred.T @ centred
+    powers, loudest = products.diagonal(), products.diagonal().argmax()
+    is_opposite = products[loudest] < -0.5 * np.sqrt(powers * powers[loudest])  # a correlation below -0.5
+    return np.asarray(np.where(is_opposite, -samples, samples).mean(1))

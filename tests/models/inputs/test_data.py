@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -8,7 +9,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.models.inputs.data import MOST_EXAMPLES, Medium, read_data
+from numstab_core.models.inputs.data import Medium, read_data
+from numstab_core.models.inputs.prompt import MOST_EXAMPLES
 from numstab_core.models.inputs.sentences import PROSE
 from tests.cli.driving import numstab
 from tests.models.tiny import FOR_TEXT, lines, saved, words
@@ -28,10 +30,60 @@ def examples(path, content):
         ("a.jsonl", '{"id": 1, "Prompt": "Caf\\u00e9, please"}\n\n"007"\n'),
         ("a.csv", '\ufeffid, Text\r\n1, "Café, please"\r\n,\r\n2,007\r\n'),
         ("a.tsv", "sentence\tlabel\nCafé, please\t1\n007\n"),
+        ("a.tsv", 'id,text\n1,"Café, please"\n2,007\n'),
+        ("a.csv", "id;text\r\n1;Café, please\r\n2;007\r\n"),
+        ("a.csv", "sep=;\nOur prompts, May;\n;\ntext;id\nCafé, please;1\n007;2\n"),
+        ("a.csv", "text\nCafé, please\n007\n"),
+        ("a.json", '[\n {"prompt": "Café, please"},\n "007"\n]'),
+        ("a.json", '{"prompt": "Café, please"}\n{"prompt": "007"}'),
     ],
 )
-def test_prompts_read_alike_however_they_were_saved(tmp_path, name, content):
-    assert examples(tmp_path / name, content) == [("Café, please", "", ""), ("007", "", "")]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_prompts_read_alike_however_they_were_saved(tmp_path, name, content, encoding):
+    saved_as = content.removeprefix("\ufeff").encode(encoding)
+    assert examples(tmp_path / name, saved_as) == [("Café, please", "", ""), ("007", "", "")]
+    assert ("Windows-1252" in read_data(tmp_path / name, Medium.TEXT, "It").note) == (
+        b"\xe9," in saved_as and encoding == "cp1252"
+    )
+
+
+def test_stray_quotes_stay_in_their_rows_and_real_ones_join_lines(tmp_path):
+    texts = ['"It was late', "nobody came", 'or so he said"', 'a 5" disk']
+    for kept in (texts, texts[:3]):
+        table = "".join(f"{index}\t{text}\n" for index, text in enumerate(kept))
+        assert [text for text, _, _ in examples(tmp_path / "a.tsv", f"id\ttext\n{table}")] == kept
+    texts.append("two\nlines")
+    pd.DataFrame({"text": texts}).to_csv(tmp_path / "a.tsv", sep="\t")
+    assert [each.text for each in read_data(tmp_path / "a.tsv", Medium.TEXT, "It").examples] == texts
+
+
+def jsonl(rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+PROBLEMS = [f"A crate holds {count} pears, and two are taken out." for count in range(6)]
+
+
+@pytest.mark.parametrize(
+    "others", [{"source": "sums"}, {"source": "Sums, part 1"}, {"input": "n/a", "id": "0a1b" * 20}, {"query": "q1"}]
+)
+@pytest.mark.parametrize("column", ["problem", "content"])
+def test_a_label_is_not_taken_for_the_text(tmp_path, others, column):
+    found = examples(tmp_path / "a.jsonl", jsonl(others | {column: text} for text in PROBLEMS))
+    assert [text for text, _, _ in found] == PROBLEMS
+
+
+@pytest.mark.parametrize("label", ["source", "instruction", "text"])
+@pytest.mark.parametrize("nested", [str, lambda text: {"turns": [text]}])
+def test_beside_an_unknown_column_of_text_the_user_is_asked_which(tmp_path, label, nested):
+    with pytest.raises(ns.NumstabError, match=f"has '{label}' and 'body'.*Which column"):
+        examples(tmp_path / "a.jsonl", jsonl({label: "Some sums", "body": nested(text)} for text in PROBLEMS))
+
+
+def test_a_source_with_its_translation_and_a_question_with_a_long_answer_are_text(tmp_path):
+    for row in ({"source": "{}", "target": "Eine Kiste"}, {"question": "{}", "answer": "Take two away. " * 9}):
+        rows = ({name: value.format(text) for name, value in row.items()} for text in PROBLEMS)
+        assert [text for text, _, _ in examples(tmp_path / "a.jsonl", jsonl(rows))] == PROBLEMS
 
 
 def test_columns_give_pairs_and_targets(tmp_path):
@@ -45,18 +97,18 @@ def test_columns_give_pairs_and_targets(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.txt", "café".encode("cp1252"), "Save it as UTF-8"),
-        ("a.txt", "cafe".encode("utf-16-le"), "Save it as UTF-8"),
+        ("a.txt", "Сегодня хорошая погода".encode("cp1251"), "Save it as UTF-8"),
+        ("a.txt", np.arange(9.0).tobytes(), "Save it as UTF-8"),
+        ("a.tsv", 'text\n"It was late\nor so he said"\n', "Line 2 opens a quote.*one text or several"),
         ("a.txt", " \n\n", "no text in a.txt"),
         ("a.txt", "a\n" * (MOST_EXAMPLES + 1), "more than 10,000 examples"),
         ("a.csv", "first prompt\nsecond prompt\n", "no column called text.*'first prompt'"),
-        ("a.csv", "id;text\n1;a\n", "separated by ';'"),
-        ("a.csv", "text\nyes, and no\n", "Line 2 of a.csv has more cells"),
+        ("a.csv", "id,text\n1,yes, and no\n", "Line 2 of a.csv has more cells"),
         ("a.csv", 'text\n"never closed\nnext\n', "quote out of place"),
         ("a.csv", "text,id\n,1\n", "Line 2 of a.csv has an empty text"),
         ("a.jsonl", '{"text": "a"}\n{"text":\n', "Line 2 of a.jsonl is not JSON"),
         ("a.jsonl", '{"prompt": null}', "has an empty text"),
-        ("a.tsv", "id,text\n1,a\n", "separated by ','"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "a part of type image"),
         ("a.jsonl", '{"text": ["a"]}', "a list where its text should be a string"),
         ("a.jsonl", '{"messages": ["hello"]}', "a role and a text"),
         ("a.png", "", "It takes text, and there is no such file in a.png"),

@@ -82,7 +82,7 @@ def test_a_vision_model_takes_an_image_or_a_tensor(tiny, tmp_path):
     folder = tiny(transformers.ViTForImageClassification, transformers.ViTConfig(image_size=32, **SMALL))
     settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-    Image.new("L", (50, 40), 200).save(tmp_path / "grey.png")
+    Image.linear_gradient("L").save(tmp_path / "grey.png")
     np.save(tmp_path / "bright.npy", np.full((3, 32, 32), 1e6, np.float32))
     assert ns.trace(folder, image=tmp_path / "grey.png").verdict == "safe"
     assert ns.trace(folder, image=tmp_path / "bright.npy").findings[0].kind == "overflow"

@@ -11,6 +11,7 @@ from pyarrow import csv
 
 from numstab_core.files.readers.text.spellings import NUMBER, is_slip, normalised
 from numstab_core.files.readers.text.text_cells import COMMENT
+from numstab_core.files.text import split_lines
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)")
 _FEWEST_LINES, _START_CHARACTERS = 8, 1 << 14
@@ -71,11 +72,11 @@ def _body(text: str, form: Form) -> str:
         start = line.end()
     body = text[start:]
     if "#" in body or "`" in body:
-        body = "\n".join(line for line in re.split(r"\r\n?|\n", body) if not COMMENT.match(line))
+        body = "\n".join(line for line in split_lines(body) if not COMMENT.match(line))
     if form.separator == " " and (
         body.startswith(" ") or any(padding in body for padding in ("  ", " \n", " \r", "\n "))
     ):
-        body = "\n".join(" ".join(filter(None, line.split(" "))) for line in re.split(r"\r\n?|\n", body))
+        body = "\n".join(" ".join(filter(None, line.split(" "))) for line in split_lines(body))
     return body
 
 

@@ -1,14 +1,13 @@
 """Cuts text from a spreadsheet, pandas or `np.savetxt` into cells, and settles what its commas mean."""
 
-import csv
 import re
-from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
 from numstab_core.files.readers.text.spellings import NUMBER
+from numstab_core.files.text import Row, read_rows, separator_in, split_lines
 
 _WITH_COMMA = re.compile(r"[-+]?(?:\d*|[1-9]\d{0,2}(?:[. ]\d{3})+),\d+(?:[eE][-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -19,12 +18,6 @@ _GROUPED = {
 }
 COMMENT = re.compile(r"\s*```|\s*#(?!N/A|[A-Z/0]+[!?]|[,;\t])")  # but no spreadsheet error, and no column called #
 _SAMPLE_LINES = 50
-
-
-@dataclass(slots=True)
-class Row:
-    line: int
-    cells: list[str]
 
 
 class Cut(NamedTuple):
@@ -52,15 +45,15 @@ def check_cell_count(text: str) -> None:
 
 def cut(text: str) -> Cut:
     """Of normalised text: without blank lines and comments, and with decimal points."""
-    numbered = enumerate(re.split(r"\r\n?|\n", text), 1)
+    numbered = enumerate(split_lines(text), 1)
     lines = {number: line for number, line in numbered if line.strip(" \x1a") and not COMMENT.match(line)}
     sample = _telling_line(list(lines.values()))
-    separator = next((mark for mark in ("\t", ";", ",") if mark in sample), " " if " " in sample.strip() else ",")
+    separator = separator_in(sample) or (" " if " " in sample.strip() else ",")
     if separator == "," and _is_one_column(list(lines.values())):
         separator = ";"
     elif separator == "," and (found := re.search(r"[-+\d.]*\d,\d+(?= +[-+\d])", sample)):
         raise ambiguous_comma(found[0])
-    rows = [Row(number, _cells(number, line, separator)) for number, line in lines.items()]
+    rows = [next(read_rows(line.strip(" "), separator, number)) for number, line in lines.items()]
     _ungroup(rows)
     return Cut(rows, separator, _use_points(rows, separator))
 
@@ -77,16 +70,6 @@ def _telling_line(lines: list[str]) -> str:
         if len(cells := re.split(r"[\t;, ]+", line.strip())) > 1 and all(map(NUMBER.fullmatch, cells))
     )
     return next(several, last)
-
-
-def _cells(number: int, line: str, separator: str) -> list[str]:
-    try:
-        cells = next(
-            csv.reader([line.strip() if separator == " " else line], delimiter=separator, skipinitialspace=True)
-        )
-    except csv.Error as error:
-        raise NumstabError(f"Line {number:,} is not a row of a table: {error}.") from error
-    return [cell.strip() for cell in cells]
 
 
 def _is_one_column(lines: list[str]) -> bool:

@@ -1,6 +1,5 @@
 """Reads numbers from text, without their titles, header and index. The rules are in docs/files.md."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,10 +15,11 @@ from numstab_core.files import limits
 from numstab_core.files.readers.text import long_table
 from numstab_core.files.readers.text.printed_array import brackets_in, parse_brackets
 from numstab_core.files.readers.text.spellings import NUMBER, is_slip, normalised
-from numstab_core.files.readers.text.text_cells import Row, check_cell_count, cut
+from numstab_core.files.readers.text.text_cells import check_cell_count, cut
 from numstab_core.files.storage.mapped import Region
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.tensor import Entry, Tensor
+from numstab_core.files.text import Row, decode
 from numstab_core.results.run import Skipped
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
@@ -35,9 +35,9 @@ class Numbers(NamedTuple):
 
 
 def read(file: Region) -> Iterator[Entry]:
-    content = file.whole_content(limits.TEXT_BYTES)
+    text = decode(file.whole_content(limits.TEXT_BYTES)).text
     try:
-        values, left_out, blanks = parse_table(text := content.decode(json.detect_encoding(content), "replace"))
+        values, left_out, blanks = parse_table(text)
     except NumstabError as error:
         raise NumstabError(f"{file.path.name}: {error}") from error
     if values.ndim == 1 and (line := _first_gap(text)):

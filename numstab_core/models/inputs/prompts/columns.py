@@ -1,0 +1,150 @@
+"""Decides which columns of a data set hold its text, and refuses to guess where that is in doubt."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import listed
+from numstab_core.models.inputs.prompt import Example
+from numstab_core.models.inputs.prompts import conversations
+
+# The names that public data sets give their columns, the likeliest first.
+_TEXT = """query question problem sentence1 premise prompt instruction text sentence input inputs content document
+    article source""".split()
+_SECOND = "passage context document article sentence2 hypothesis text_pair text input".split()
+_TARGET = "target targets completion response output summary".split()
+_CONVERSATION = "messages conversations conversation chat dialogue dialog prompt chosen".split()
+_REPLY = ("completion", "chosen")  # the turns that follow a `prompt` of turns
+_SYSTEM = ("system", "system_prompt")
+_OFTEN_A_LABEL = "source"  # of where a row came from. Only in translation is it the text.
+_MOST_NAMED = 12
+
+
+class Record(NamedTuple):
+    """One row of a table, or one JSON object."""
+
+    values: dict[str, Any]  # by column
+    origin: str  # such as "Line 3 of prompts.csv"
+
+
+@dataclass(frozen=True)
+class _TextColumns:
+    text: str
+    second: str | None
+    target: str | None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.text, self.second, self.target)))
+
+
+def is_known_column(name: str) -> bool:
+    return name.strip().lower() in (*_TEXT, *_CONVERSATION)
+
+
+def examples_from(records: Sequence[Record]) -> list[Example]:
+    """Make an example of each record. Records with the same columns are read in the same way."""
+    records = [Record({name.strip().lower(): value for name, value in row.items()}, origin) for row, origin in records]
+    examples = [_conversation(record) for record in records]
+    alike: dict[frozenset[str], list[Record]] = defaultdict(list)
+    for record, conversation in zip(records, examples, strict=True):
+        if conversation is None:
+            alike[frozenset(record.values)].append(record)
+    columns = {names: _text_columns(group) for names, group in alike.items()}
+    return [
+        conversation or _text_example(record, columns[frozenset(record.values)])
+        for record, conversation in zip(records, examples, strict=True)
+    ]
+
+
+def _conversation(record: Record) -> Example | None:
+    """The record as a conversation, or None if it holds none."""
+    values, origin = record
+    turns_by_column = {name: conversations.turns_in(values.get(name)) for name in (*_CONVERSATION, *_REPLY)}
+    column = next((name for name in _CONVERSATION if turns_by_column[name]), None)
+    if column is None:
+        return None
+    columns, turns = [column], turns_by_column[column]
+    reply = next((name for name in _REPLY if turns_by_column[name]), None)
+    if column == "prompt" and reply:
+        columns.append(reply)
+        turns = turns + turns_by_column[reply]
+    messages = conversations.messages_from(turns, origin)
+    if column == "chosen" and messages[0]["role"] == "assistant" and isinstance(values.get("prompt"), str):
+        columns.insert(0, "prompt")
+        messages.insert(0, {"role": "user", "content": values["prompt"]})
+    system = next((name for name in _SYSTEM if values.get(name) and isinstance(values[name], str)), None)
+    if system and messages[0]["role"] != "system":
+        columns.append(system)
+        messages.insert(0, {"role": "system", "content": values[system]})
+    tools = conversations.tools_from(values.get("tools"), origin)
+    return Example(messages=tuple(messages), tools=tools, origin=origin, columns=tuple(columns))
+
+
+def _text_columns(records: Sequence[Record]) -> _TextColumns:
+    """The likeliest columns that hold the real text of these records, which all have the same columns."""
+    names = list(records[0].values)
+    candidates = [name for name in _TEXT if name in names]
+    for text in candidates:
+        others = [name for name in names if name != text]
+        second = next((name for name in _SECOND if name in others), None)
+        target = next((name for name in _TARGET if name in others), None)
+        columns = _TextColumns(text, second, target)
+        if _holds_the_text(columns, records):
+            return columns
+    named = listed([repr(name[:30]) for name in names[:_MOST_NAMED]] or ["nothing"])
+    if candidates:
+        raise NumstabError(
+            f"{records[0].origin} has {named}, and {candidates[0]!r} seems to be a label and not the text. "
+            "Which column holds the prompts? Keep only that one, and call it text."
+        )
+    raise NumstabError(
+        f"{records[0].origin} has no column called text, prompt, query or question: it has {named}. "
+        "Which one holds the prompts? Call it text. A table names its columns in its first line."
+    )
+
+
+def _holds_the_text(columns: _TextColumns, records: Sequence[Record]) -> bool:
+    """False if the prompts look like labels or ids, while a column that would be ignored has more to say."""
+    prompts = [_joined([values[columns.text], values.get(columns.second or "")]) for values, _ in records]
+    is_label = not _has_phrases(prompts) or 2 * len(set(prompts)) <= len(prompts)
+    if columns.text == _OFTEN_A_LABEL and is_label and not columns.target:
+        return False
+    if columns.text != _OFTEN_A_LABEL and not is_label:
+        return True
+    ignored = records[0].values.keys() - set(columns.names)
+    rivals = ([_joined(values[name]) for values, _ in records] for name in ignored)
+    return not any(_has_phrases(texts) and sum(map(len, texts)) > sum(map(len, prompts)) for texts in rivals)
+
+
+def _has_phrases(texts: Sequence[str]) -> bool:
+    """Whether most are more than one word. Some scripts have no spaces, so anything beyond ASCII counts."""
+    return 2 * sum(re.search(r"\S\s+\S|[^\0-\x7f]", text) is not None for text in texts) >= len(texts)
+
+
+def _joined(value: Any) -> str:
+    return " ".join(_strings_in(value))
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings_in(item)
+
+
+def _text_example(record: Record, columns: _TextColumns) -> Example:
+    def cell(column: str | None) -> str:
+        value = record.values[column] if column else None
+        if not isinstance(value, str | None):
+            raise NumstabError(f"{record.origin} has a {type(value).__name__} where its {column} should be a string.")
+        return (value or "").strip()
+
+    text, second, target = cell(columns.text), cell(columns.second), cell(columns.target)
+    if not text:
+        raise NumstabError(f"{record.origin} has an empty text.")
+    return Example(text, second, target, origin=record.origin, columns=columns.names)

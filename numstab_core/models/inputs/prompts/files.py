@@ -1,0 +1,131 @@
+"""Reads a .txt, .jsonl, .json, .csv or .tsv file of prompts. See docs/data.md."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from numstab_core.base.damaged import blaming
+from numstab_core.base.errors import NumstabError
+from numstab_core.files import text as text_files
+from numstab_core.files.storage.mapped import Region
+from numstab_core.files.text import Row, read_rows, separator_in, split_lines
+from numstab_core.models.inputs.prompt import MOST_EXAMPLES, Example, check_count
+from numstab_core.models.inputs.prompts.columns import Record, examples_from, is_known_column
+
+MOST_TEXT_BYTES = 100_000_000
+_MOST_TITLE_LINES = 10  # above a table's header
+# What Cyrillic, Chinese or a binary file looks like when it is read as Windows-1252.
+_GIBBERISH = re.compile(r"[\0\x80-\x9f]|[^\0-\x7f]{6}")
+
+
+def read_prompts(file: Path) -> tuple[list[Example], str]:
+    """Read a file's examples. With them comes a sentence on anything that had to be assumed, or an empty string."""
+    with blaming(file.name):
+        text, encoding = text_files.decode(Region.whole(file).whole_content(MOST_TEXT_BYTES))
+    is_unicode = encoding.startswith("utf")
+    if "\0" in text or (not is_unicode and _GIBBERISH.search(text)):
+        raise NumstabError(f"{file.name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    remark = "" if is_unicode else f"{file.name} is not Unicode, and was read as Windows-1252."
+
+    suffix = file.suffix.lower()
+    if suffix == ".txt":
+        examples = (Example(line.strip(), origin=origin) for origin, line in _lines(text, file.name))
+        return list(islice(examples, MOST_EXAMPLES + 1)), remark
+    found = _table_records(text, file.name) if suffix in (".csv", ".tsv") else _json_records(text, file.name)
+    records = list(islice(found, MOST_EXAMPLES + 1))
+    check_count(len(records), file.name)
+    return examples_from(records), remark
+
+
+def _lines(text: str, name: str) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, after the words that say where it is."""
+    for number, line in enumerate(split_lines(text), 1):
+        if line.strip():
+            yield f"Line {number:,} of {name}", line
+
+
+def _json_records(text: str, name: str) -> Iterator[Record]:
+    """A .json file is a list of examples, or has one on each line as a .jsonl file does."""
+    if name.lower().endswith(".json"):
+        try:
+            whole = json.loads(text)
+        except (ValueError, RecursionError):
+            pass
+        else:
+            items = whole if isinstance(whole, list) else [whole]
+            yield from (_record(item, f"Item {number:,} of {name}") for number, item in enumerate(items, 1))
+            return
+    for origin, line in _lines(text, name):
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise NumstabError(f"{origin} is not JSON. Give one whole object on each line.") from error
+        yield _record(value, origin)
+
+
+def _record(value: Any, origin: str) -> Record:
+    if isinstance(value, dict):
+        return Record(value, origin)
+    return Record({"messages" if isinstance(value, list) else "text": value}, origin)
+
+
+def _table_records(text: str, name: str) -> Iterator[Record]:
+    lines = split_lines(text)
+    start = _header_index(lines)
+    # With one column, a comma or a semicolon in a cell need not be quoted.
+    separator = separator_in(lines[start]) or "\t"
+    body = "\n".join(lines[start:])
+    try:
+        header, *rows = _rows(body, separator, start + 1, is_csv=name.lower().endswith(".csv")) or [Row(1, [])]
+    except NumstabError as error:
+        raise NumstabError(f"{name}: {error}") from error
+    width = len(header.cells)
+    for row in rows:
+        origin = f"Line {row.line:,} of {name}"
+        cells = ["\t".join(row.cells)] if width == 1 else row.cells + [""] * (width - len(row.cells))
+        if any(cells[width:]):
+            raise NumstabError(f"{origin} has more cells than the header. Put quotes around text with {separator!r}.")
+        yield Record(dict(zip(header.cells, cells, strict=False)), origin)
+
+
+def _header_index(lines: list[str]) -> int:
+    """The first line that names a known column, below any titles. Without one, the first that is not blank."""
+    filled = list(islice((index for index, line in enumerate(lines) if line.strip(" \t,;")), _MOST_TITLE_LINES))
+    for index in filled:
+        cells = lines[index].split(separator_in(lines[index]) or "\t")
+        if any(is_known_column(cell.strip(' "')) for cell in cells):
+            return index
+    return filled[0] if filled else 0
+
+
+def _rows(text: str, separator: str, first_line: int, is_csv: bool) -> list[Row]:
+    """The rows that are not empty, the header first.
+
+    CSV has rules for quotes. TSV has none: pandas and spreadsheets quote as in CSV, and other programs write each text
+    as it is, quotation marks and all. So quotes join the lines of a TSV only if those lines are no rows by themselves.
+    """
+
+    def rows(quoted: bool) -> list[Row]:
+        filled = (row for row in read_rows(text, separator, first_line, quoted) if any(row.cells))
+        return list(islice(filled, MOST_EXAMPLES + 2))
+
+    if is_csv:
+        return rows(quoted=True)
+    try:
+        with_quotes = rows(quoted=True)
+    except NumstabError:
+        return rows(quoted=False)
+    as_written = rows(quoted=False)
+    joined = next((row for row in with_quotes if any("\n" in cell for cell in row.cells)), None)
+    if joined is None:
+        return with_quotes
+    width = len(as_written[0].cells)
+    if width == 1:
+        raise NumstabError(
+            f"Line {joined.line:,} opens a quote that a later line closes, so they could be one text or several. "
+            "End the file's name in .csv if they are one, or in .txt, without the header, if they are several."
+        )
+    return as_written if all(len(row.cells) == width for row in as_written) else with_quotes
