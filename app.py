@@ -4,20 +4,20 @@ import streamlit as st
 
 from numstab_core.charts.tensors.heatmap import overview
 from numstab_core.results.showing.kinds import presentation
-from numstab_core.results.showing.measures import MEASURES, measures_of
+from numstab_core.results.showing.shown_measures import MEASURES, measures_of
 from numstab_core.ui import shell
-from numstab_core.ui.forms import form, opening, running
+from numstab_core.ui.forms import form, model_run_form, open_form
+from numstab_core.ui.markdown import plain
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.text import plain
-from numstab_core.ui.views import headings, recent, verdicts, ways_in, widgets
+from numstab_core.ui.views import headings, recent, verdict_cards, ways_in, widgets
 
 view = shell.begin("Home", weighs=True)
 if view is None:
     st.header("Does your model survive in fewer bits?", anchor=False)
     st.write("Open a checkpoint or a tensor dump to see where it breaks, and why. No code in a file is ever run.")
 with form.frame("Open another", "folder_open", view.answer if view else None):
-    opening.open_form()
+    open_form.open_form()
     if view is None:
         ways_in.ways_in()
     recent.recent_results()
@@ -26,15 +26,15 @@ if view is None:
 
 run, tab = view.run, this_tab()
 headings.run_heading(view)
-opening.opened_as(view)
+open_form.opened_as(view)
 if view.answer.unrunnable:
     st.caption(plain(f"Its model could not be run. {view.answer.unrunnable}"))
-verdicts.cards(run)
+verdict_cards.cards(run)
 if page := presentation(run).page:
     st.page_link(
         f"pages/{page}.py", label="See it in full", icon=":material/arrow_forward:", query_params=address.of(tab)
     )
-elif (trace := running.trace_of_open()) and st.button("Trace it op by op", icon=":material/play_circle:"):
+elif (trace := model_run_form.trace_of_open()) and st.button("Trace it op by op", icon=":material/play_circle:"):
     tab.ask(trace)
     address.go_to("pages/Model_run.py", tab)
 
@@ -46,6 +46,6 @@ if len(run.table):
     widgets.chart(figure, f"{measure.label} for each layer and format")
 
 st.subheader("Findings", anchor=False)
-verdicts.findings(run)
-verdicts.skipped(run)
+verdict_cards.findings(run)
+verdict_cards.skipped(run)
 widgets.run_downloads(run)

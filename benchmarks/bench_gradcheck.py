@@ -11,7 +11,7 @@ from support.timing import best_of, print_table
 import numstab_core as ns
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.gradients.cases import BUGS, RIGHT, normal
+from tests.analyses.gradcheck.cases import BUGS, RIGHT, normal
 
 
 def torch_objects(function, x, fast: bool) -> bool:

@@ -21,10 +21,10 @@ from support.timing import best_of, print_table
 
 import numstab_core as ns
 from numstab_core.backends.onnx.reading import read_graph
-from numstab_core.models.inputs.sentences import TEXTS
+from numstab_core.models.inputs.built_in_texts import TEXTS
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.models.graphs import piper
+from tests.analyses.onnx import piper
 
 
 def by_onnxruntime(path, target, inputs):

@@ -23,8 +23,8 @@ TODAY = "from numstab_core.cli.main import run; run()"
 BEFORE = "from numstab_core.cli.main import app; app()"
 _FIRST_OPENING = """
 import sys, time
-from numstab_core.questions.requests import Given, Open
-from numstab_core.questions.serving.service import Service
+from numstab_core.service.requests import Given, Open
+from numstab_core.service.serving.service import Service
 service = Service(loopback=True)
 if sys.argv[2] == "warm":
     service.warm_up()

@@ -9,9 +9,9 @@ import transformers
 from support.timing import print_table
 
 import numstab_core as ns
+from numstab_core.analyses.plan.fix_kinds import keeping_wide
 from numstab_core.backends.torch.precision.python_code import compiled, python_code
-from numstab_core.models.fixing.precisions import keeping_wide
-from numstab_core.models.inputs.sentences import SOURCES_AND_TARGETS, TEXTS
+from numstab_core.models.inputs.built_in_texts import SOURCES_AND_TARGETS, TEXTS
 from numstab_core.numerics.formats import FORMATS
 
 PAIRS = [(example.text, example.target) for example in SOURCES_AND_TARGETS[:6]]

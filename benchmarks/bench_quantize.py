@@ -17,7 +17,7 @@ import transformers
 from support.timing import print_table
 
 import numstab_core as ns
-from numstab_core.models.inputs.sentences import PROSE
+from numstab_core.models.inputs.built_in_texts import PROSE
 
 MODEL, TOKENS, BITS = "HuggingFaceTB/SmolLM2-135M", 256, 5.2
 tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)

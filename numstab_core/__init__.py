@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from numstab_core.base.errors import NumstabError
 
 if TYPE_CHECKING:
-    from numstab_core.gradients.check import check_gradients
-    from numstab_core.loading import load
-    from numstab_core.models.diffing.diffing import diff
-    from numstab_core.models.fixing.plan import Plan
-    from numstab_core.models.fixing.planning import plan
-    from numstab_core.models.quantising.converting import convert
-    from numstab_core.models.quantising.searching import quantize
-    from numstab_core.models.stability.suite import check_stability
-    from numstab_core.models.tracing.trace import trace
+    from numstab_core.analyses.convert.convert import convert
+    from numstab_core.analyses.diff.diff import diff
+    from numstab_core.analyses.gradcheck.check import check_gradients
+    from numstab_core.analyses.plan.plan import plan
+    from numstab_core.analyses.plan.saved_plan import Plan
+    from numstab_core.analyses.quantize.quantize import quantize
+    from numstab_core.analyses.stability.suite import check_stability
+    from numstab_core.analyses.trace.trace import trace
     from numstab_core.numerics.casting import cast
     from numstab_core.results.run import Run
+    from numstab_core.saved_results import load
     from numstab_core.tensors.compare import compare
     from numstab_core.tensors.scan import scan
     from numstab_core.tensors.tracking.precision_tracker import PrecisionTracker
@@ -52,23 +52,23 @@ __all__ = [
 
 _HOMES = {
     "LossScaler": "training.loss_scaler",
-    "Plan": "models.fixing.plan",
+    "Plan": "analyses.plan.saved_plan",
     "PrecisionTracker": "tensors.tracking.precision_tracker",
     "RecorderCallback": "training.recording.callback",
     "Run": "results.run",
     "TensorTracker": "tensors.tracking.tensor_tracker",
     "cast": "numerics.casting",
-    "check_gradients": "gradients.check",
-    "check_stability": "models.stability.suite",
+    "check_gradients": "analyses.gradcheck.check",
+    "check_stability": "analyses.stability.suite",
     "compare": "tensors.compare",
-    "convert": "models.quantising.converting",
-    "diff": "models.diffing.diffing",
-    "load": "loading",
-    "plan": "models.fixing.planning",
-    "quantize": "models.quantising.searching",
+    "convert": "analyses.convert.convert",
+    "diff": "analyses.diff.diff",
+    "load": "saved_results",
+    "plan": "analyses.plan.plan",
+    "quantize": "analyses.quantize.quantize",
     "record": "training.recording.recorder",
     "scan": "tensors.scan",
-    "trace": "models.tracing.trace",
+    "trace": "analyses.trace.trace",
 }
 
 

@@ -7,14 +7,14 @@ from numstab_core.base.phrases import counted
 from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.results.details import CompareDetails
 from numstab_core.results.showing.kinds import presentation
-from numstab_core.results.showing.measures import measures_of
+from numstab_core.results.showing.shown_measures import measures_of
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.results.wording import agreeing
 from numstab_core.ui import shell
-from numstab_core.ui.forms import comparing, form
+from numstab_core.ui.forms import compare_form, form
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import headings, verdicts, widgets
+from numstab_core.ui.views import headings, verdict_cards, widgets
 
 view = shell.begin("Compare")
 view = view if view and view.run.kind == RunKind.COMPARE else None
@@ -22,7 +22,7 @@ if view is None:
     st.header("Compare", anchor=False)
     st.write("Find where two checkpoints, dumps or running models differ by more than rounding explains.")
 with form.frame("Compare others", "difference", view.answer if view else None):
-    request = comparing.compare_form()
+    request = compare_form.compare_form()
 if view is None:
     st.stop()
 
@@ -42,11 +42,11 @@ if len(run.table):  # an export and its torch model are compared at their output
     share = f"{exact:,} of {counted(len(run.table), 'tensor')} {agreeing(exact, 'agrees', 'agree')}"
     st.caption(measure.explanation + f" {share} exactly, and may be left out of the chart." * bool(exact))
 
-verdicts.findings(run)
+verdict_cards.findings(run)
 if unmatched := details.unmatched:
     with st.expander(counted(len(unmatched), "unmatched name"), expanded=details.output is None):
         widgets.table(pd.DataFrame(entry.as_dict() for entry in unmatched), "unmatched")
-verdicts.skipped(run)
+verdict_cards.skipped(run)
 if len(run.table):
     widgets.rows_table(run.table, "comparison")
 widgets.run_downloads(run)

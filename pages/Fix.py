@@ -2,10 +2,10 @@
 
 import streamlit as st
 
-from numstab_core.models.fixing.plan import budget_text, headline, is_for_a_graph
-from numstab_core.questions.requests import OpenPlan
+from numstab_core.analyses.plan.saved_plan import budget_text, headline, is_for_a_graph
+from numstab_core.service.requests import OpenPlan
 from numstab_core.ui import shell
-from numstab_core.ui.forms import form, graph_fix, planning
+from numstab_core.ui.forms import fix_form, form, graph_fix
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.views import fixes, headings, widgets
@@ -18,7 +18,7 @@ if answer is None:
         "Find the cheapest change that lets a model run in fp16 or bf16, verified on prompts the search never saw."
     )
 with form.frame("Fix another", "build", answer):
-    request = planning.plan_form()
+    request = fix_form.plan_form()
     st.caption("For your own module, save `ns.plan(model, inputs)` where it lives, and open that here.")
 if answer is None or (plan := answer.plan) is None:
     st.stop()

@@ -3,14 +3,14 @@
 import pandas as pd
 import streamlit as st
 
-from numstab_core.charts import gradients as charts
-from numstab_core.questions import wording
+from numstab_core.charts import gradient_charts as charts
+from numstab_core.service import answer_sentences
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form
 from numstab_core.ui.forms.gradients.gradient_form import gradient_form
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.views import headings, verdicts, widgets
+from numstab_core.ui.views import headings, verdict_cards, widgets
 
 view = shell.begin("Gradient check")
 answer = this_tab().answer(Slot.GRADIENT)
@@ -23,12 +23,12 @@ if answer is None or answer.gradients is None:
     st.stop()
 
 report = answer.gradients
-headings.heading(answer, wording.sentence(answer), " ".join(report.notes), request)
+headings.heading(answer, answer_sentences.sentence(answer), " ".join(report.notes), request)
 
 names = sorted(report.inputs, key=lambda name: report.inputs[name].verdict != report.verdict)
 with st.container(horizontal=True, vertical_alignment="bottom"):
     found = report.inputs[st.selectbox("Input", names, width=170) if len(names) > 1 else names[0]]
-    verdicts.badge(found.verdict)
+    verdict_cards.badge(found.verdict)
 for note in found.notes:
     st.text(note)
 if found.failures:

@@ -4,7 +4,7 @@ import streamlit as st
 
 from numstab_core.charts.tensors.heatmap import heatmap
 from numstab_core.results.showing.kinds import presentation
-from numstab_core.results.showing.measures import measures_of
+from numstab_core.results.showing.shown_measures import measures_of
 from numstab_core.results.showing.summaries import worst_formats, worst_rows
 from numstab_core.ui import shell
 from numstab_core.ui.state.choices import linked

@@ -4,16 +4,16 @@ import streamlit as st
 
 from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
-from numstab_core.questions.requests import Trace
 from numstab_core.results.details import TraceDetails
-from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import ranked_ops
 from numstab_core.results.vocabulary import RunKind, Verdict
+from numstab_core.service.requests import Trace
 from numstab_core.ui import shell
-from numstab_core.ui.forms import form, planning, running, schemes
+from numstab_core.ui.forms import fix_form, form, model_run_form, scheme_form
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import data, headings, verdicts, widgets
+from numstab_core.ui.views import headings, trace_inputs, verdict_cards, widgets
 
 view = shell.begin("Model run")
 view = view if view and view.run.kind == RunKind.TRACE else None
@@ -24,19 +24,19 @@ if view is None:
         "bf16 to see whether it survives, and which op or constant is to blame."
     )
 with form.frame("Run another", "play_circle", view.answer if view else None):
-    request = running.trace_form()
+    request = model_run_form.trace_form()
 if view is None:
     st.stop()
 
 run = view.run
 headings.run_heading(view, request)
 if isinstance(view.answer.request, Trace):
-    verdicts.grid(view.answer.runs, run)
+    verdict_cards.grid(view.answer.runs, run)
     if not view.answer.is_graph:
-        schemes.offer_usual(view.answer)
-        schemes.own_scheme(view.answer)
+        scheme_form.offer_usual(view.answer)
+        scheme_form.own_scheme(view.answer)
 else:
-    verdicts.cards(run)
+    verdict_cards.cards(run)
 if generated := TraceDetails.of(run).generated:
     st.text(f"At full precision it writes: {generated.reference!r}")
 traces = (TraceDetails.of(each) for each in view.answer.runs.values() if each.kind == RunKind.TRACE)
@@ -45,15 +45,15 @@ if any(details.output.kl is not None for details in traces):
         "KL is how far the predicted distribution moves, in nats. Top-1 is the share of tokens with the same first "
         "choice. ± is a standard error."
     )
-data.summary(run)
+trace_inputs.summary(run)
 
 st.subheader("Findings", anchor=False)
-verdicts.findings(run)
-fix = None if TraceDetails.of(run).scheme else planning.fix_of_open(next(iter(run.verdicts)))
+verdict_cards.findings(run)
+fix = None if TraceDetails.of(run).scheme else fix_form.fix_of_open(next(iter(run.verdicts)))
 if fix and run.verdict != Verdict.SAFE and st.button("Find a fix", icon=":material/build:", type="primary"):
     this_tab().ask(fix)
     address.go_to("pages/Fix.py", this_tab())
-data.inputs_and_tokens(run)
+trace_inputs.inputs_and_tokens(run)
 if run.table.empty:  # it raised in its first op
     st.stop()
 

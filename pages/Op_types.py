@@ -3,7 +3,7 @@
 import streamlit as st
 
 from numstab_core.charts.tensors.distributions import box_plot, histogram
-from numstab_core.results.showing.measures import measures_of
+from numstab_core.results.showing.shown_measures import measures_of
 from numstab_core.results.showing.summaries import loss_statistics, without_exact_masks, worst_formats, worst_rows
 from numstab_core.ui import shell
 from numstab_core.ui.views import sentences, widgets

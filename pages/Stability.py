@@ -3,14 +3,14 @@
 import pandas as pd
 import streamlit as st
 
-from numstab_core.charts.stability import layer_chart, outcome_grid
+from numstab_core.charts.stability_charts import layer_chart, outcome_grid
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form
 from numstab_core.ui.forms.stability_form import stability_form
+from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.text import plain
-from numstab_core.ui.views import headings, verdicts, widgets
+from numstab_core.ui.views import headings, verdict_cards, widgets
 
 shell.begin("Stability")
 answer = this_tab().answer(Slot.STABILITY)
@@ -29,7 +29,7 @@ with st.grid(3, min_column_width=220):
         with st.container(border=True, gap="xsmall", height="stretch"):
             with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
                 st.markdown(f"**{name.capitalize()}** {test.score:.2f}", width="content")
-                verdicts.badge("pass" if test.passed else "fail")
+                verdict_cards.badge("pass" if test.passed else "fail")
             st.caption(plain(test.message))
 
 if report.grid["input"].nunique() > 1:  # else the cards have said it all

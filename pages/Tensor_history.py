@@ -3,20 +3,22 @@
 import pandas as pd
 import streamlit as st
 
-from numstab_core.charts.training.history import range_chart
+from numstab_core.charts.training.range_chart import range_chart
 from numstab_core.examples import catalogue
 from numstab_core.results.details import HistoryDetails
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell
-from numstab_core.ui.forms import form, opening
-from numstab_core.ui.views import headings, verdicts, widgets
+from numstab_core.ui.forms import form, open_form
+from numstab_core.ui.views import headings, verdict_cards, widgets
 
 view = shell.begin("Tensor history")
 if view is None or view.run.kind != RunKind.HISTORY:
     st.header("Tensor history", anchor=False)
     st.write("Follow one tensor through your own NumPy or torch code, then open what was saved.")
-    opening.unsuitable(view, "is not a tensor history. This page takes a file that a `TensorTracker` saved, as below.")
-    opening.open_form(catalogue.HISTORY)
+    open_form.unsuitable(
+        view, "is not a tensor history. This page takes a file that a `TensorTracker` saved, as below."
+    )
+    open_form.open_form(catalogue.HISTORY)
     st.code(
         """tracker = ns.TensorTracker()
 hidden = tracker.track(x, "hidden")
@@ -28,14 +30,14 @@ tracker.to_run().save("history.numstab")"""
 
 run = view.run
 with form.frame("Open another", "folder_open", view.answer):
-    opening.open_form(catalogue.HISTORY)
+    open_form.open_form(catalogue.HISTORY)
 headings.run_heading(view)
 histories = {history.name: history for history in HistoryDetails.of(run).histories}
 history = histories[st.selectbox("Tensor", list(histories), key="tracked", bind="query-params", width=320)]
 operations = pd.DataFrame(history.operations)
 widgets.chart(range_chart(operations), "The tensor's range after each operation")
 st.caption("The range and the mean of the finite values, after each operation.")
-verdicts.findings(run)
+verdict_cards.findings(run)
 st.subheader("Operations", anchor=False)
 widgets.table(operations, "operations", duration=st.column_config.NumberColumn("seconds", format="%.2g"))
 for key, title, rows in (

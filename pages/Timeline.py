@@ -3,7 +3,7 @@
 import streamlit as st
 
 from numstab_core.charts.tensors.timeline import timeline
-from numstab_core.results.showing.measures import measures_of, with_peak_change
+from numstab_core.results.showing.shown_measures import measures_of, with_peak_change
 from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.ui import shell

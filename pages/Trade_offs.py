@@ -2,17 +2,17 @@
 
 import streamlit as st
 
-from numstab_core.charts.tensors.tradeoffs import tradeoff_chart
+from numstab_core.charts.tensors.frontier_chart import tradeoff_chart
 from numstab_core.examples import catalogue
-from numstab_core.questions.requests import Open
-from numstab_core.questions.viewing import has_torch_model
 from numstab_core.results.vocabulary import RunKind
+from numstab_core.service.requests import Open
+from numstab_core.service.viewing import has_torch_model
 from numstab_core.tensors.converting.mix_search import formats_needed, parse_pins, search_mixes
 from numstab_core.tensors.converting.tradeoffs import choice_table
 from numstab_core.ui import shell
-from numstab_core.ui.forms import converting, mixing, model_fields, opening, quantising
+from numstab_core.ui.forms import convert_form, mixing, model_fields, open_form, quantize_form
+from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.text import plain
 from numstab_core.ui.views import headings, widgets
 
 view = shell.require("Trade-offs", "Find the smallest mix of formats that stays within an error budget.", weighs=False)
@@ -20,11 +20,11 @@ if view.run.kind != RunKind.SCAN:
     st.write("Trade-offs are between the formats of stored tensors, so they need a checkpoint.")
     if (model := model_fields.open_model()) and model[0].place not in catalogue.ONLY_RUN:
         st.button("Open this model's checkpoint", type="primary", on_click=this_tab().ask, args=(Open(model[0]),))
-    opening.open_form()
+    open_form.open_form()
     st.stop()
 
-if quantising.is_chosen(view):
-    quantising.page(view)
+if quantize_form.is_chosen(view):
+    quantize_form.page(view)
     st.stop()
 
 opening_sentence, budget_row = st.container(), st.container(horizontal=True, vertical_alignment="bottom")
@@ -67,4 +67,4 @@ with picture:
 table = choice_table(search.costs, mix.choice)
 mixing.editable_table(table.sort_values("share", ascending=False, kind="stable"), search.costs.formats)
 st.subheader("Export", anchor=False)
-converting.take_away(view, mix.formats, mix.bytes)
+convert_form.take_away(view, mix.formats, mix.bytes)

@@ -4,7 +4,7 @@ import streamlit as st
 
 from numstab_core.examples import catalogue
 from numstab_core.ui import shell
-from numstab_core.ui.forms import form, opening
+from numstab_core.ui.forms import form, open_form
 from numstab_core.ui.views import headings, training, widgets
 
 view = shell.begin("Training")
@@ -14,14 +14,14 @@ if view is None or not (parts := training.views_of(view.run)):
         "Find the step and the layer where a run went wrong. Open a recording, a trainer_state.json, "
         "a dump of gradients or a checkpoint with Adam state."
     )
-    opening.unsuitable(view, "is none of those: it holds no steps of training, no gradients and no Adam state.")
-    opening.open_form(catalogue.TRAINING)
+    open_form.unsuitable(view, "is none of those: it holds no steps of training, no gradients and no Adam state.")
+    open_form.open_form(catalogue.TRAINING)
     st.write("To record a run, wrap your training loop:")
     st.code(training.SNIPPET)
     st.stop()
 
 with form.frame("Open another", "folder_open", view.answer):
-    opening.open_form(catalogue.TRAINING)
+    open_form.open_form(catalogue.TRAINING)
 headings.run_heading(view)
 with st.container(horizontal=True, vertical_alignment="bottom"):
     chosen = widgets.choose_one("View", "training_view", list(parts))

@@ -67,12 +67,12 @@ def saved_runs(tmp_path_factory):
 @pytest.fixture
 def stall(tmp_path_factory, monkeypatch):
     """`stall("answer")` or `stall("follow_up")` holds up such jobs, until the file that it gives is made."""
-    from tests.questions.stand_ins import after
+    from tests.service.stand_ins import after
 
     gate = tmp_path_factory.mktemp("stall") / "gate"
 
     def begin(name):
-        monkeypatch.setattr(f"numstab_core.questions.working.dispatch.{name}", partial(after, gate, name))
+        monkeypatch.setattr(f"numstab_core.service.working.handlers.{name}", partial(after, gate, name))
         return gate
 
     yield begin

@@ -13,30 +13,31 @@ OF_THAT_TIME = """accelerate==1.10.1 bitsandbytes==0.48.2 compressed-tensors==0.
 keras==3.10.0 onnx-ir==0.1.11 onnxscript==0.5.4 peft==0.17.1 scipy==1.15.3""".split()
 
 # Under tests/. Those of the features that are refused there are not among them, nor the slowest.
-TESTED = """backends charts cli/test_checks.py cli/test_scan.py files gradients/test_check.py
-gradients/test_expression.py models/diffing models/fixing/test_plan.py models/graphs/test_diff_graphs.py
-models/graphs/test_fix_graphs.py models/graphs/test_trace_graphs.py models/loading
-models/quantising/test_schemes.py models/stability models/tasks models/tracing/test_failures.py
-models/tracing/test_trace.py models/tracing/test_unusual_models.py numerics pages/test_home.py
-pages/test_training.py released results rules tensors test_loading.py test_versions.py training""".split()
+TESTED = """backends charts cli/test_checks.py cli/test_scan.py files analyses/gradcheck/test_check.py
+analyses/gradcheck/test_expression.py analyses/diff analyses/plan/test_plan.py
+analyses/onnx/test_diff_graphs.py analyses/onnx/test_fix_graphs.py analyses/onnx/test_trace_graphs.py
+models/sources analyses/quantize/test_schemes.py analyses/stability models/tasks
+analyses/trace/test_failures.py analyses/trace/test_trace.py analyses/trace/test_unusual_models.py numerics
+pages/test_home.py pages/test_training.py released results rules tensors test_loading.py test_versions.py
+training""".split()
 LEFT_OUT = {
     "the feature is refused": [
-        "models/diffing/test_diff.py::test_a_cache_agrees_",
-        "models/diffing/test_diff.py::test_a_gguf_file_",
-        "models/diffing/test_diff.py::test_a_quantised_folder_",
-        "models/diffing/test_diff.py::test_a_state_space_model_",
-        "models/diffing/test_diff.py::test_real_models_raise_no_alarm[how2-google",
-        "models/diffing/test_diff.py::test_real_models_raise_no_alarm[how2-sentence",
-        "models/diffing/test_diff.py::test_wrong_weights_in_a_quantised_folder_",
-        "models/loading/test_other_layouts.py::test_an_adapter_",
-        "models/loading/test_other_layouts.py::test_a_missing_library_",
+        "analyses/diff/test_diff.py::test_a_cache_agrees_",
+        "analyses/diff/test_diff.py::test_a_gguf_file_",
+        "analyses/diff/test_diff.py::test_a_quantised_folder_",
+        "analyses/diff/test_diff.py::test_a_state_space_model_",
+        "analyses/diff/test_diff.py::test_real_models_raise_no_alarm[how2-google",
+        "analyses/diff/test_diff.py::test_real_models_raise_no_alarm[how2-sentence",
+        "analyses/diff/test_diff.py::test_wrong_weights_in_a_quantised_folder_",
+        "models/sources/test_other_layouts.py::test_an_adapter_",
+        "models/sources/test_other_layouts.py::test_a_missing_library_",
     ],
     "the old library cannot make the test's input": [
         "backends/test_cuda_emulation.py::test_grouped_mm_",
         "files/quantised/test_by_their_writers.py",
         "files/sources/test_layout.py::test_safetensors_of_every_type",
-        "models/loading/test_other_layouts.py::test_mamba_2_",
-        "models/quantising/test_schemes.py::test_each_expert_",
+        "models/sources/test_other_layouts.py::test_mamba_2_",
+        "analyses/quantize/test_schemes.py::test_each_expert_",
         "models/tasks/test_tasks.py::test_detection_",
         "pages/test_home.py::test_a_config_with_too_few_layers_",
         "pages/test_home.py::test_a_run_never_speaks_",
@@ -44,8 +45,8 @@ LEFT_OUT = {
         "pages/test_home.py::test_the_cards_have_the_kl_",
     ],
     "the old compressed-tensors, which gives the expected values, has other presets": [
-        "models/quantising/test_schemes.py::test_the_kl_is_within_a_tenth_of_the_librarys_own_run[MXFP4",
-        "models/quantising/test_schemes.py::test_weights_are_rounded_as_compressed_tensors_",
+        "analyses/quantize/test_schemes.py::test_the_kl_is_within_a_tenth_of_the_librarys_own_run[MXFP4",
+        "analyses/quantize/test_schemes.py::test_weights_are_rounded_as_compressed_tensors_",
     ],
     "the dumps of the old GPT-2 with its two attention kernels are judged risky": [
         "tensors/test_compare_dumps.py::test_a_sound_run_is_safe_and_a_planted_relu_is_the_one_fault[how2]",

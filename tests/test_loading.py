@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from numstab_core.files.sources import layout
 from numstab_core.files.sources.grouping import open_in_groups
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.loading import sort_files
+from numstab_core.saved_results import sort_files
 
 
 @pytest.mark.parametrize(

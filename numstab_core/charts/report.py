@@ -17,13 +17,13 @@ from numstab_core.charts.tensors.distributions import box_plot
 from numstab_core.charts.tensors.heatmap import heatmap, overview, step_heatmap
 from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
-from numstab_core.charts.training.curves import curves_chart
-from numstab_core.charts.training.history import range_chart
+from numstab_core.charts.training.curves_chart import curves_chart
+from numstab_core.charts.training.range_chart import range_chart
 from numstab_core.results.details import HistoryDetails, TraceDetails, TrainingDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing.input_text import without_input_text
 from numstab_core.results.showing.kinds import OwnChart, headline, presentation
-from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import (
     finding_title,
     format_summaries,

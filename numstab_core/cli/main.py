@@ -11,7 +11,16 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from numstab_core.cli import converting, dashboard, diffing, gradients, models, quantising, reporting, tensors
+from numstab_core.cli import (
+    convert_command,
+    dashboard_command,
+    diff_command,
+    gradcheck_command,
+    model_commands,
+    quantize_command,
+    report_command,
+    tensor_commands,
+)
 from numstab_core.cli.console import printable, reporting_errors
 
 _USAGE_ERROR: type[Exception] = typer.BadParameter.__bases__[0]  # its own name differs between releases of typer
@@ -36,17 +45,17 @@ class _Commands(TyperGroup):
 
 app = typer.Typer(cls=_Commands, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    dashboard.dashboard,
-    tensors.scan,
-    tensors.compare,
-    models.trace,
-    diffing.diff,
-    models.check,
-    gradients.gradcheck,
-    models.plan,
-    quantising.quantize,
-    converting.convert,
-    reporting.report,
+    dashboard_command.dashboard,
+    tensor_commands.scan,
+    tensor_commands.compare,
+    model_commands.trace,
+    diff_command.diff,
+    model_commands.check,
+    gradcheck_command.gradcheck,
+    model_commands.plan,
+    quantize_command.quantize,
+    convert_command.convert,
+    report_command.report,
 ):
     app.command()(command)
 
@@ -55,7 +64,7 @@ for command in (
 def main(context: typer.Context) -> None:
     """Does a model survive fp16, bf16 or fp8? With no command, starts the dashboard."""
     if context.invoked_subcommand is None:
-        dashboard.dashboard()
+        dashboard_command.dashboard()
 
 
 def run() -> None:

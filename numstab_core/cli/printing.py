@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from numstab_core.analyses.plan import saved_plan as plans
 from numstab_core.base.phrases import size_text
 from numstab_core.cli.console import printable
-from numstab_core.models.fixing import plan as plans
 from numstab_core.results.run import Run
 from numstab_core.results.showing.kinds import headline, output_text, presentation
-from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import (
     format_summaries,
     group_findings,
@@ -31,7 +31,7 @@ from numstab_core.results.vocabulary import Status
 from numstab_core.results.wording import decibels_text, figure_text
 
 if TYPE_CHECKING:
-    from numstab_core.models.stability.report import StabilityReport
+    from numstab_core.analyses.stability.stability_report import StabilityReport
 
 _STYLES = {"safe": "green", "risky": "yellow", "unsafe": "bold red", "info": "dim", "pass": "green", "fail": "bold red"}
 _SHOWN_OF_EACH_KIND = 3

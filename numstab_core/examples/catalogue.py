@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from numstab_core.examples.weights import LABEL
+from numstab_core.examples.example_checkpoints import LABEL
 
 TRANSFORMER, FAULTY_EXPORT, UNSTABLE = "example:transformer", "example:faulty-export", "example:unstable"
 TRAINING, HISTORY = "example:training", "example:history"

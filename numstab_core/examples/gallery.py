@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from numstab_core.models.loading.subject import Subject, subject_of
+from numstab_core.models.sources.subject import Subject, subject_of
 
 
 class Stage(nn.Module):

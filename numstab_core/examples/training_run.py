@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.base.progress import Progress
 from numstab_core.examples.catalogue import EXAMPLES, TRAINING
-from numstab_core.loading import load
 from numstab_core.results.run import Run
+from numstab_core.saved_results import load
 from numstab_core.training.recording.recorder import record
 
 _TEXT = b"Weights that fit a format can still overflow it when they run, and small updates can be rounded away. " * 4

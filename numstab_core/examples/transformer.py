@@ -6,9 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.examples.weights import CONTEXT, HEADS, HIDDEN, LABEL, LAYERS, VOCABULARY, WIDTH, example_weights
-from numstab_core.models.inputs.sentences import TEXTS
-from numstab_core.models.loading.subject import Subject, subject_of
+from numstab_core.examples.example_checkpoints import (
+    CONTEXT,
+    HEADS,
+    HIDDEN,
+    LABEL,
+    LAYERS,
+    VOCABULARY,
+    WIDTH,
+    example_weights,
+)
+from numstab_core.models.inputs.built_in_texts import TEXTS
+from numstab_core.models.sources.subject import Subject, subject_of
 
 
 class Attention(nn.Module):

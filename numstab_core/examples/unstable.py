@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from numstab_core.backends.torch.isolation import seeded
-from numstab_core.models.loading.subject import Subject, subject_of
+from numstab_core.models.sources.subject import Subject, subject_of
 
 _WIDTH, _DEPTH = 64, 16
 

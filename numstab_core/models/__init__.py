@@ -1,1 +1,1 @@
-"""Work on running models."""
+"""What it takes to run a model: where it comes from, its inputs, and the task that scores its output."""

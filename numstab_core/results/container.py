@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.base.errors import NumstabError
-from numstab_core.results import stamps
+from numstab_core.results import batch_stamps
 from numstab_core.results.table import SCHEMA, to_arrow
 
 VERSION = 2
@@ -77,9 +77,11 @@ class Encoder:
     def batch(self, number: int, rows: pa.RecordBatch | None, notes: dict[bytes, Any]) -> bytes:
         self._sink.seek(0)
         self._sink.truncate()
-        metadata = {key: json.dumps(note).encode() for key, note in notes.items()} | {stamps.KEY: stamps.BLANK}
+        metadata = {key: json.dumps(note).encode() for key, note in notes.items()} | {
+            batch_stamps.KEY: batch_stamps.BLANK
+        }
         self._writer.write_batch(self._no_rows if rows is None else rows, custom_metadata=metadata)
-        return stamps.stamped(self._sink.getvalue(), number, self._seed)
+        return batch_stamps.stamped(self._sink.getvalue(), number, self._seed)
 
 
 def encode(table: pd.DataFrame, header: dict[str, Any]) -> bytes:
@@ -148,7 +150,7 @@ def _opening(file: pa.NativeFile, name: str) -> Content:
         raise DamagedError("it ends before its summary does") from None
     end = file.tell()
     seed = zlib.crc32(file.read_at(start, 0))
-    stamp = stamps.stamp_on(memoryview(file.read_at(end - start, start)), seed)
+    stamp = batch_stamps.stamp_on(memoryview(file.read_at(end - start, start)), seed)
     checksum = zlib.crc32(notes[HEADER_KEY])
     if not (stamp.is_right if stamp else version == 1 and int(notes.get(_HEADER_CHECKSUM_KEY, checksum)) == checksum):
         raise DamagedError("its summary does not match its checksum")
@@ -188,8 +190,8 @@ class _Batches:
             self._file.seek(start)
             rows, metadata = reader.read_next_batch_with_custom_metadata()
             notes, end = metadata.to_dict() if metadata else {}, self._file.tell()
-            if self._needs_stamps or stamps.KEY in notes:
-                stamp = stamps.stamp_on(self._data[start:end], content.seed)
+            if self._needs_stamps or batch_stamps.KEY in notes:
+                stamp = batch_stamps.stamp_on(self._data[start:end], content.seed)
                 if not (stamp and stamp.is_right and stamp.number >= content.next_number):
                     return False
                 number = stamp.number
@@ -212,7 +214,7 @@ class _Batches:
             return MAGIC.startswith(rest[: len(MAGIC)])
         if not _BATCH_START.match(rest) or bytes(rest).count(STEP_KEY) > 1:
             return False
-        if stamp := stamps.stamp_on(rest, self._content.seed):
+        if stamp := batch_stamps.stamp_on(rest, self._content.seed):
             return len(rest) < stamp.length
         return len(rest) < len(_END) + int.from_bytes(rest[4:8], "little") or not self._needs_stamps
 

@@ -9,7 +9,7 @@ from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity, Status, Verdict
 from numstab_core.results.wording import sqnr_text
 from numstab_core.rules.rule import Location, RuleTable, Words
-from numstab_core.rules.running.origins import ORIGIN, FirstSpoilt
+from numstab_core.rules.running.nan_causes import ORIGIN, FirstSpoilt
 from numstab_core.rules.task_measures import SURE, beyond_limits, unsure
 
 _OF_SIZE = (KL_P99, WORST_ERROR, CHANGED_WHOLE)  # the metrics that blame accounts for

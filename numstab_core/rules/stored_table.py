@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from numstab_core.numerics.scaled.targets import Scaled, Target, parse_target
 from numstab_core.results.details import ScanDetails
 from numstab_core.results.run import Run
-from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.table import COLUMNS, TEXT, at_step
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Role, RunKind, Verdict
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.rule import Location, Rule
 from numstab_core.rules.stored_tensors import BADNESS, CAST, REMARKS, VALUES, StoredTensor, takes_narrow
-from numstab_core.rules.training.updates import update_findings
+from numstab_core.rules.training.update_rules import update_findings
 
 _SHARED = [field.name for field in fields(StoredTensor) if field.name in COLUMNS]
 _TEXTS = [name for name in _SHARED if COLUMNS[name] == TEXT]

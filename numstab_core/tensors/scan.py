@@ -23,8 +23,8 @@ from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.naming import Label, label_all
 from numstab_core.tensors.parallel.chunks import HERE, Compute
 from numstab_core.tensors.scanning import lost_updates
-from numstab_core.tensors.scanning.measuring import measure
 from numstab_core.tensors.scanning.state_owners import owners_of
+from numstab_core.tensors.scanning.tensor_rows import measure
 
 _EXEMPT = "Below 16 bits, vectors, buffers and optimizer state are not judged, since no tool converts them."
 

@@ -3,14 +3,14 @@
 import streamlit as st
 
 from numstab_core.base.phrases import listed
-from numstab_core.questions.viewing import View, is_weighed_unasked, unscanned, unweighed
 from numstab_core.results.showing.kinds import headline
+from numstab_core.service.viewing import View, is_weighed_unasked, unscanned, unweighed
 from numstab_core.ui import launch, sidebar
-from numstab_core.ui.forms import opening, uploading
+from numstab_core.ui.forms import open_form, uploading
+from numstab_core.ui.markdown import plain
 from numstab_core.ui.state import address, choices
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.text import plain
 from numstab_core.ui.views import headings, status
 
 _SIDEBAR_PIXELS = 330  # for two columns of links
@@ -29,7 +29,7 @@ def begin(title: str, weighs: bool = False) -> View | None:
     uploading.take_arrivals()
     address.write(tab)  # before any wait, so that a reload finds a job that has only just begun
     tab.collect()
-    opening.let_go()
+    open_form.let_go()
     tab.hold()
     address.write(tab)
     with st.sidebar:
@@ -53,7 +53,7 @@ def require(title: str, purpose: str, weighs: bool = True) -> View:
     st.header(f"{title} of {plain(view.run.source)}" if view else title, anchor=False)
     if view is None:
         st.write(f"{purpose} Open a checkpoint, or the example.")
-        opening.open_form()
+        open_form.open_form()
         st.stop()
     if view.run.table.empty:
         st.write("These results hold no rows to draw. Their findings are on the home page.")

@@ -6,13 +6,13 @@ from dataclasses import replace
 import streamlit as st
 
 from numstab_core.numerics.scaled.targets import OFFERED
-from numstab_core.questions.answers import Answer
-from numstab_core.questions.requests import Trace
-from numstab_core.questions.viewing import View, usual_formats, view_of
 from numstab_core.results.details import ScanDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing.kinds import presentation
 from numstab_core.results.verdicts import Thresholds
+from numstab_core.service.answers import Answer
+from numstab_core.service.requests import Trace
+from numstab_core.service.viewing import View, usual_formats, view_of
 from numstab_core.ui.state.choices import linked
 from numstab_core.ui.state.server import this_tab
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
-from numstab_core.execution.precision import expand_recipe
+from numstab_core.engine.precision import expand_recipe
 
 _UNARY = """abs acos arccos arcsin asin atan cos cosh erf erfinv exp exp2 expm1 log log1p log2 log10 mean norm
     prod reciprocal relu rsqrt sigmoid sin sinh sqrt square std sum tan tanh trapezoid var""".split()

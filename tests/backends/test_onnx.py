@@ -6,13 +6,13 @@ import onnxruntime
 import pytest
 
 import numstab_core as ns
-from numstab_core.backends.onnx.narrowing import narrowing_of
+from numstab_core.backends.onnx.cast_plan import narrowing_of
 from numstab_core.backends.onnx.reading import read_graph
-from numstab_core.backends.onnx.running import walking
-from numstab_core.backends.onnx.running.walking import Machine, Walk
-from numstab_core.backends.onnx.writing import write_graph
-from numstab_core.execution.precision import expand_recipe
-from tests.models.graphs.building import evaluated, normal, rms_norm, sqnr, written
+from numstab_core.backends.onnx.running import interpreter
+from numstab_core.backends.onnx.running.interpreter import Machine, Walk
+from numstab_core.engine.precision import expand_recipe
+from numstab_core.exporters.onnx_file import write_graph
+from tests.analyses.onnx.building import evaluated, normal, rms_norm, sqnr, written
 
 HEAD = "g (float[3, 4] x) => (float[n, m] y)"
 GRAPHS = {
@@ -101,7 +101,7 @@ def test_external_data_is_read_from_the_folder_and_from_nowhere_else(tmp_path):
 
 
 def test_a_large_graph_is_written_with_its_weights_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("numstab_core.backends.onnx.writing._MOST_IN_ONE_FILE", 0)
+    monkeypatch.setattr("numstab_core.exporters.onnx_file._MOST_IN_ONE_FILE", 0)
     path = written(tmp_path / "m.onnx", "g (float[2, 64] x) => (float[2, 64] y) { y = MatMul(x, w) }", w=normal(64, 64))
     assert ns.convert(path, tmp_path / "half.onnx", "fp16").verdict == "safe"
     assert (tmp_path / "half.onnx.data").stat().st_size == 2 * 64 * 64
@@ -124,13 +124,13 @@ COUNTING = """{ go = Constant<value=bool{1}>()
     ],
 )
 def test_what_cannot_be_run_ends_with_a_message_that_names_it(tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(walking, "MOST_ITERATIONS", 2000)
+    monkeypatch.setattr(interpreter, "MOST_ITERATIONS", 2000)
     with pytest.raises(ns.NumstabError, match=message):
         ns.trace(written(tmp_path / "model.onnx", HEAD + text, one=np.float32(0), end=np.float32(100)))
 
 
 def test_one_slow_node_is_not_waited_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(walking, "MOST_SECONDS", 0.02)
+    monkeypatch.setattr(interpreter, "MOST_SECONDS", 0.02)
     text = "g (float[3000, 3000] x) => (float[3000, 3000] y) { y = MatMul(x, x) }"
     with pytest.raises(ns.NumstabError, match=r"MatMul in y takes longer than .* the limit"):
         ns.trace(written(tmp_path / "model.onnx", text), np.ones((3000, 3000), "f4"))

@@ -7,12 +7,12 @@ from plotly.colors import sample_colorscale, unlabel_rgb
 
 import numstab_core as ns
 from numstab_core.charts.parts.cells import colour_axis
-from numstab_core.charts.parts.layers import split_name
+from numstab_core.charts.parts.layer_axis import split_name
 from numstab_core.charts.tensors import distributions, heatmap, timeline
 from numstab_core.charts.tensors.exponents import exponent_histogram, format_ranges
-from numstab_core.charts.training.curves import curves_chart
+from numstab_core.charts.training.curves_chart import curves_chart
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.results.showing.measures import MEASURES, with_peak_change
+from numstab_core.results.showing.shown_measures import MEASURES, with_peak_change
 
 
 @pytest.fixture(scope="module")

@@ -4,13 +4,13 @@ import torch
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.charts.parts.layers import short_labels
-from numstab_core.charts.tensors.error_map import error_map_chart
+from numstab_core.charts.parts.layer_axis import short_labels
+from numstab_core.charts.tensors.error_map_chart import error_map_chart
 from numstab_core.charts.tensors.heatmap import overview_grid
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.scaled.targets import parse_target
-from numstab_core.results.showing.measures import MEASURES, with_peak_change
+from numstab_core.results.showing.shown_measures import MEASURES, with_peak_change
 from numstab_core.results.showing.summaries import loss_statistics, without_exact_masks
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.tensors.scanning.error_map import cast_pairs, error_map, ordinary_error

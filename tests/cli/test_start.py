@@ -35,7 +35,7 @@ def test_after_the_dashboard_s_warm_up_opening_a_checkpoint_loads_no_further_ker
     program = """
 import sys, numstab_core as ns
 from numstab_core.numerics.kernels.machine import _QuickCache
-from numstab_core.questions.working import warming
+from numstab_core.service.working import warming
 warming.warm_up(None, None, None)
 _QuickCache.load_overload = lambda cache, *_: print(cache._name)
 ns.scan(sys.argv[1], [format.name for format in warming.SCANNED_AT_ONCE])

@@ -3,7 +3,7 @@
 import onnx
 
 from numstab_core.ui.state.tab import Slot
-from tests.models.graphs.building import attention, evaluated, normal, rms_norm, sqnr
+from tests.analyses.onnx.building import attention, evaluated, normal, rms_norm, sqnr
 from tests.pages.driving import fill, go_to, press, reloaded, tab_of, text_of, upload, visit
 
 

@@ -71,7 +71,7 @@ def test_the_cards_have_the_kl_that_plain_torch_gives(tmp_path):
 
 
 def test_a_large_model_waits_to_be_asked(monkeypatch):
-    monkeypatch.setattr("numstab_core.questions.viewing.CHEAP_VALUES", 1000)
+    monkeypatch.setattr("numstab_core.service.viewing.CHEAP_VALUES", 1000)
     app = visit(source=EXAMPLE, formats="bf16")
     assert "The weights are" in app.header[0].value
     assert "The model is" in press(app, "Run the model").header[0].value

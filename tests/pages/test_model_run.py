@@ -3,7 +3,7 @@ import pytest
 import transformers
 
 import numstab_core as ns
-from numstab_core.questions.working import dispatch
+from numstab_core.service.working import handlers
 from tests.models import failures, tiny
 from tests.pages.driving import (
     address_of,
@@ -20,7 +20,7 @@ from tests.pages.driving import (
     upload,
     visit,
 )
-from tests.questions import stand_ins
+from tests.service import stand_ins
 
 
 def test_the_example_gives_a_grid_and_every_view_draws_the_chosen_cell():
@@ -69,7 +69,7 @@ def test_a_running_job_outlasts_a_reload_and_fills_the_form(tmp_path, stall):
 
 def test_a_killed_worker_gives_a_message_and_the_next_request_works(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(dispatch, "answer", stand_ins.killed)
+        patch.setattr(handlers, "answer", stand_ins.killed)
         app = press(visit("Model_run"), "Run")
     assert "ran out of memory" in app.error[0].value
     assert "The model is" in press(app, "Run").header[0].value

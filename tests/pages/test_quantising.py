@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from numstab_core.execution.schemes import USUAL_SCHEMES
-from numstab_core.models.inputs.sentences import PROSE
+from numstab_core.engine.schemes import USUAL_SCHEMES
+from numstab_core.models.inputs.built_in_texts import PROSE
+from tests.analyses.quantize.library import kl
 from tests.models import tiny
-from tests.models.quantising.library import kl
 from tests.pages.driving import address_of, fill, press, tab_of, text_of, visit
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import numstab_core as ns
-from numstab_core.examples.weights import example_weights
-from numstab_core.results.showing.measures import MEASURES
+from numstab_core.examples.example_checkpoints import example_weights
+from numstab_core.results.showing.shown_measures import MEASURES
 from tests.pages.driving import EXAMPLE, fill, press, settled, text_of, visit
 
 

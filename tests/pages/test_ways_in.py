@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from numstab_core.ui.state.tab import Slot
-from tests.models.graphs.building import evaluated, normal
+from tests.analyses.onnx.building import evaluated, normal
 from tests.pages.driving import EXAMPLE, fill, go_to, press, reloaded, settled, tab_of, text_of, visit
 
 ONNX = "Why is my ONNX model NaN?"

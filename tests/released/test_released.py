@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 import numstab_core as ns
+from numstab_core.analyses.gradcheck import gradient_settings
 from numstab_core.charts.report import report_html
-from numstab_core.gradients import settings
-from numstab_core.questions import wording
-from numstab_core.questions.serving.store import Store
 from numstab_core.results.container import VERSION
 from numstab_core.results.showing.export import to_json
-from tests.models.graphs import building
+from numstab_core.service import answer_sentences
+from numstab_core.service.serving.store import Store
+from tests.analyses.onnx import building
 from tests.released import stored_models
 from tests.released.surface import surface
 from tests.runs import KINDS
@@ -63,13 +63,13 @@ def test_the_dashboard_s_kept_results_open_whole(folder, count):
     assert len(store.cards()) == count
     for card in store.cards():
         answer = store.get(card.token)
-        assert (answer.request, wording.sentence(answer)) == (card.request, card.sentence)
+        assert (answer.request, answer_sentences.sentence(answer)) == (card.request, card.sentence)
 
 
 def test_a_plan_and_settings_of_format_1_open_whole():
     plan, chosen = FORMAT_1 / "plan.json", FORMAT_1 / "gradcheck.json"
     assert_has_all_of(json.loads(ns.Plan.load(plan).to_json()), json.loads(plan.read_text()))
-    again = settings.to_json(settings.from_json(chosen.read_bytes(), chosen.name))
+    again = gradient_settings.to_json(gradient_settings.from_json(chosen.read_bytes(), chosen.name))
     assert_has_all_of(json.loads(again), json.loads(chosen.read_text()))
 
 

@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 import numstab_core as ns
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.models.inputs.saved_step import read_step, save_step
-from numstab_core.questions.requests import Given, Open
-from numstab_core.questions.serving.store import Store
 from numstab_core.results.showing.export import to_csv, to_json
 from numstab_core.results.showing.kinds import headline
-from tests.models.graphs import building
-from tests.questions.asking import answer_to
+from numstab_core.service.requests import Given, Open
+from numstab_core.service.serving.store import Store
+from tests.analyses.onnx import building
 from tests.runs import KINDS
+from tests.service.asking import answer_to
 
 FORMAT_1 = Path(__file__).parents[1] / "released/format1"
 

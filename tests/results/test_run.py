@@ -14,7 +14,7 @@ from numstab_core.results import container
 from numstab_core.results.details import DETAILS
 from numstab_core.results.showing.export import to_csv, to_json
 from numstab_core.results.showing.kinds import headline
-from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import format_summaries, loss_statistics, worst_rows
 from numstab_core.results.table import from_rows
 from tests.runs import KINDS

@@ -12,7 +12,7 @@ import numstab_core as ns
 from numstab_core.examples.dumping import DUMPING
 from numstab_core.results.showing.kinds import headline
 from numstab_core.rules.patterns import how_it_differs
-from tests.models.diffing import ports
+from tests.analyses.diff import ports
 
 exec(DUMPING, snippet := {})  # noqa: S102
 

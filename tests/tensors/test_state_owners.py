@@ -4,7 +4,7 @@ from torch import nn
 
 import numstab_core as ns
 from numstab_core.charts.tensors.heatmap import heatmap_grid, overview_grid
-from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.shown_measures import MEASURES
 
 
 def trained(groups):

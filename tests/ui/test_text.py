@@ -1,7 +1,7 @@
 import pytest
 from markdown_it import MarkdownIt
 
-from numstab_core.ui.text import code, plain
+from numstab_core.ui.markdown import code, plain
 
 NAMES = [
     "m.__init__.w",

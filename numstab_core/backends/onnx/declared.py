@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from numstab_core.backends.onnx.cast_plan import MOVES
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.library import onnx
-from numstab_core.backends.onnx.narrowing import MOVES
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from torch import Tensor, nn
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.execution.module_names import inside, lineage
+from numstab_core.engine.module_names import inside, lineage
 
 
 def check_has_shapes(model: nn.Module) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from numstab_core.charts.parts.style import MARKS, mark_ranks, plain
-from numstab_core.results.showing.measures import Measure
+from numstab_core.results.showing.shown_measures import Measure
 from numstab_core.results.showing.summaries import shown_verdicts
 
 

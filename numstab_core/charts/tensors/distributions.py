@@ -5,7 +5,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from numstab_core.charts.parts.style import GROUP_COLOURS, NEUTRAL, finish, plain
-from numstab_core.results.showing.measures import Measure
+from numstab_core.results.showing.shown_measures import Measure
 from numstab_core.results.verdicts import Thresholds
 
 _BINS = 40

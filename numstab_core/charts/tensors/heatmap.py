@@ -9,10 +9,10 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from numstab_core.charts.parts.cells import as_grid, cell_traces, colour_axis
-from numstab_core.charts.parts.layers import OPTIMIZER, layers_and_components, pooled_axis, short_labels
+from numstab_core.charts.parts.layer_axis import OPTIMIZER, layers_and_components, pooled_axis, short_labels
 from numstab_core.charts.parts.rows import worst_points
 from numstab_core.charts.parts.style import finish, plain
-from numstab_core.results.showing.measures import Measure
+from numstab_core.results.showing.shown_measures import Measure
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Role
 

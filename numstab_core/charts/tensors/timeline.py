@@ -5,10 +5,10 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from numstab_core.charts.parts.layers import layers_and_components, short_labels
+from numstab_core.charts.parts.layer_axis import layers_and_components, short_labels
 from numstab_core.charts.parts.rows import worst_points
 from numstab_core.charts.parts.style import FORMAT_COLOURS, GROUP_COLOURS, NEUTRAL, finish, mark_traces, plain
-from numstab_core.results.showing.measures import Measure
+from numstab_core.results.showing.shown_measures import Measure
 from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.verdicts import Thresholds
 

@@ -15,7 +15,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.saving import check_takes_files, writing
 from numstab_core.files.sources import companions, layout
 from numstab_core.files.sources.checkpoint import Checkpoint
-from numstab_core.files.sources.graphs import is_graph
+from numstab_core.files.sources.onnx_files import is_graph
 from numstab_core.files.sources.shards import Part
 from numstab_core.files.writers.safetensors_writer import Slot
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
-from numstab_core.models.inputs.sentences import TEXTS
+from numstab_core.models.inputs.built_in_texts import TEXTS
 
 _SIDE = 384
 

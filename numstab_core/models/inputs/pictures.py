@@ -16,10 +16,10 @@ from numstab_core.base.phrases import size_text
 from numstab_core.files.readers.dispatch import SUFFIXES
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.models.inputs.companions import Companions
-from numstab_core.models.inputs.data import SUFFIXES as DATA_SUFFIXES
-from numstab_core.models.inputs.data import Data
+from numstab_core.models.inputs.data_files import SUFFIXES as DATA_SUFFIXES
+from numstab_core.models.inputs.data_files import Data
 from numstab_core.models.inputs.drawings import drawings
+from numstab_core.models.inputs.processors import Companions
 from numstab_core.models.inputs.prompt import Inputs, Place, Prompt, blank_note
 
 _MOST_VALUES = 1 << 26

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import extra_library
-from numstab_core.models.inputs.companions import Companions
-from numstab_core.models.inputs.data import Data
+from numstab_core.models.inputs.data_files import Data
+from numstab_core.models.inputs.processors import Companions
 from numstab_core.models.inputs.prompt import Inputs, Prompt, blank_note
 
 SOUND_INPUTS = ("input_values", "input_features")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.execution.tally import Tally, mean_of, share_of
+from numstab_core.engine.batch_metrics import Tally, mean_of, share_of
 from numstab_core.models.tasks.picking import Picked, field
 from numstab_core.models.tasks.scoring import Reading
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides

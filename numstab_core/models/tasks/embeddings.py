@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.execution.runner import Outputs
-from numstab_core.execution.tally import Tally, mean_of, share_of
-from numstab_core.models.inputs.companions import Companions
-from numstab_core.models.inputs.text import TextStyle
+from numstab_core.engine.batch_metrics import Tally, mean_of, share_of
+from numstab_core.engine.executable import Outputs
+from numstab_core.models.inputs.processors import Companions
+from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.picking import Picked, field, numbers_in, token_mask
 from numstab_core.models.tasks.scoring import Reading
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides

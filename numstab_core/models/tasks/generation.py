@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from numstab_core.backends.torch.precision.hugging_face import quietly
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.execution.tally import Tally, mean_of, worst_choices
-from numstab_core.models.inputs.companions import Companions
-from numstab_core.models.inputs.sentences import SOURCES_AND_TARGETS
-from numstab_core.models.inputs.text import TextStyle, context_length
+from numstab_core.engine.batch_metrics import Tally, mean_of, worst_choices
+from numstab_core.models.inputs.built_in_texts import SOURCES_AND_TARGETS
+from numstab_core.models.inputs.processors import Companions
+from numstab_core.models.inputs.text_inputs import TextStyle, context_length
 from numstab_core.models.tasks.logits import surprises
 from numstab_core.models.tasks.picking import field, token_mask
 from numstab_core.models.tasks.task import Metrics, Task, sides

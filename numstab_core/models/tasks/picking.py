@@ -12,7 +12,7 @@ from torch import Tensor
 
 from numstab_core.backends.torch.tree import attributes_of, is_real
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.execution.runner import Outputs
+from numstab_core.engine.executable import Outputs
 
 Picked = list[tuple[str, Tensor]]  # each tensor with the name of the output that it is part of
 

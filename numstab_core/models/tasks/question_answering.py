@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.execution.runner import Outputs
-from numstab_core.execution.tally import Tally, share_of
-from numstab_core.models.inputs.sentences import QUESTIONS
-from numstab_core.models.inputs.text import TextStyle
+from numstab_core.engine.batch_metrics import Tally, share_of
+from numstab_core.engine.executable import Outputs
+from numstab_core.models.inputs.built_in_texts import QUESTIONS
+from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.picking import Picked, field, token_mask
 from numstab_core.models.tasks.scoring import Reading
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides

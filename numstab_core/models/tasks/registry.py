@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.models.inputs.companions import Companions
+from numstab_core.models.inputs.processors import Companions
 from numstab_core.models.tasks.classification import ClassificationTask
 from numstab_core.models.tasks.detection import DetectionTask
 from numstab_core.models.tasks.embeddings import EmbeddingTask

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.execution.tally import Tally, ratio_of
-from numstab_core.models.inputs.sentences import QUERIES
-from numstab_core.models.inputs.text import TextStyle
+from numstab_core.engine.batch_metrics import Tally, ratio_of
+from numstab_core.models.inputs.built_in_texts import QUERIES
+from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.task import Metrics, ValuesTask, class_ends_with, sides
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric

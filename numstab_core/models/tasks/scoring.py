@@ -15,8 +15,8 @@ from torch import Tensor
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
-from numstab_core.execution.runner import Outputs
-from numstab_core.execution.tally import FEWEST_VALUES, Choices, Tally
+from numstab_core.engine.batch_metrics import FEWEST_VALUES, Choices, Tally
+from numstab_core.engine.executable import Outputs
 from numstab_core.models.tasks import logits
 from numstab_core.models.tasks.picking import Picked, classes_last, losses_in, positions_of, whole_numbers_in
 from numstab_core.models.tasks.small_parts import small_columns

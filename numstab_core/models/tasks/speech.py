@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.execution.tally import Tally, ratio_of
-from numstab_core.models.inputs.companions import Companions
+from numstab_core.engine.batch_metrics import Tally, ratio_of
+from numstab_core.models.inputs.processors import Companions
 from numstab_core.models.inputs.sounds import SOUND_INPUTS
 from numstab_core.models.tasks.generation import GenerationTask, greedy
 from numstab_core.models.tasks.picking import Picked

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.execution.runner import Outputs
-from numstab_core.execution.tally import Tally, mean_of, pooled, worst_error
-from numstab_core.models.inputs.companions import Companions
-from numstab_core.models.inputs.text import TextStyle
+from numstab_core.engine.batch_metrics import Tally, mean_of, pooled, worst_error
+from numstab_core.engine.executable import Outputs
+from numstab_core.models.inputs.processors import Companions
+from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.picking import Picked, classes_last, could_be_logits, field, pick
 from numstab_core.models.tasks.scoring import OutputScorer, OwnMetric, Reading
 from numstab_core.results.outcome import WORST_ERROR, Metric, Outcome

@@ -13,7 +13,7 @@ from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.details import CompareDetails, ScanDetails, TraceDetails, TrainingDetails
 from numstab_core.results.run import Coverage, Run
 from numstab_core.results.showing import figures
-from numstab_core.results.showing.measures import MEASURES, Measure
+from numstab_core.results.showing.shown_measures import MEASURES, Measure
 from numstab_core.results.showing.summaries import (
     FormatSummary,
     format_summaries,

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from numstab_core.results.run import ANY_FORMAT, Run, Skipped
-from numstab_core.results.showing.measures import Measure
+from numstab_core.results.showing.shown_measures import Measure
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Role, Verdict

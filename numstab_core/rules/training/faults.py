@@ -13,7 +13,7 @@ from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import module_text
 from numstab_core.rules.rule import Location, RuleTable, Words
-from numstab_core.rules.running.origins import ORIGIN, FirstSpoilt
+from numstab_core.rules.running.nan_causes import ORIGIN, FirstSpoilt
 
 Fault = dict[str, Any]
 

@@ -23,7 +23,7 @@ from numstab_core.numerics.arrays import as_array, is_torch_tensor
 from numstab_core.numerics.formats import parse_format
 from numstab_core.results.run import Run
 from numstab_core.results.showing.export import strict_json
-from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import loss_statistics
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict

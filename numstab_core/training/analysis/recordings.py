@@ -20,9 +20,9 @@ from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst
 from numstab_core.results.vocabulary import RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.stored_table import judge_tensors
-from numstab_core.rules.training.curves import curve_findings
+from numstab_core.rules.training.curve_rules import curve_findings
 from numstab_core.rules.training.faults import dropped_findings
-from numstab_core.rules.training.layers import layer_findings
+from numstab_core.rules.training.layer_ranges import layer_findings
 from numstab_core.training.analysis.trainer_state import is_trainer_state
 from numstab_core.training.recording.journal import first_rank_path, rank_path
 

@@ -14,7 +14,7 @@ from numstab_core.results.run import ANY_FORMAT, Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import verdict_of, worst_first
 from numstab_core.results.vocabulary import RunKind
-from numstab_core.rules.training.curves import curve_findings
+from numstab_core.rules.training.curve_rules import curve_findings
 
 
 def is_trainer_state(path: Path) -> bool:

@@ -11,9 +11,9 @@ from numstab_core.results.details import LossScales, ScaleWindow, TraceDetails, 
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import verdict_of
 from numstab_core.results.vocabulary import RunKind, Verdict
-from numstab_core.rules.training.layers import LAST_STEPS
-from numstab_core.rules.training.loss_scale import SCALED_STEP, ScaledStep, scale_window
-from numstab_core.rules.training.updates import lost_by_layer, overall
+from numstab_core.rules.training.layer_ranges import LAST_STEPS
+from numstab_core.rules.training.loss_scale_rules import SCALED_STEP, ScaledStep, scale_window
+from numstab_core.rules.training.update_rules import lost_by_layer, overall
 from numstab_core.tensors.scanning import loss_scale
 from numstab_core.training.loss_scaler import LossScaler
 

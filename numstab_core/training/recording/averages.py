@@ -7,8 +7,8 @@ from torch import Tensor
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.private import version_of
-from numstab_core.training.recording.layers import AVERAGE_NAME, Layers
-from numstab_core.training.recording.updates import Shares, sample_of
+from numstab_core.training.recording.update_sampling import Shares, sample_of
+from numstab_core.training.recording.watched_layers import AVERAGE_NAME, Layers
 
 
 class Averages:

@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.private import number_of
-from numstab_core.execution import op_names
+from numstab_core.engine import op_names
 from numstab_core.results.origins import Cause, Origin
 from numstab_core.results.vocabulary import OpType
-from numstab_core.training.recording.layers import Layers
 from numstab_core.training.recording.on_device import local
 from numstab_core.training.recording.replay import ModelCall
+from numstab_core.training.recording.watched_layers import Layers
 
 Fault = dict[str, Any]  # as a step's note has it
 

@@ -26,10 +26,10 @@ from numstab_core.backends.torch.private import (
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.training.loss_scaler import LossScaler
-from numstab_core.training.recording.faults import gradients_mark
-from numstab_core.training.recording.layers import Layers, Place
+from numstab_core.training.recording.fault_notes import gradients_mark
 from numstab_core.training.recording.patches import listening
 from numstab_core.training.recording.replay import Conditions, ModelCall
+from numstab_core.training.recording.watched_layers import Layers, Place
 
 
 class Listener(Protocol):

@@ -19,9 +19,9 @@ from numstab_core.rules.training.faults import fault_text
 from numstab_core.training.recording.diagnosis import Diagnosis
 from numstab_core.training.recording.hooks import Hooks
 from numstab_core.training.recording.journal import Journal, rank_path
-from numstab_core.training.recording.layers import Layers, Patterns
 from numstab_core.training.recording.resuming import mark_of, next_step
 from numstab_core.training.recording.watch import StepObservations, Watch
+from numstab_core.training.recording.watched_layers import Layers, Patterns
 
 _LOG = logging.getLogger("numstab")
 

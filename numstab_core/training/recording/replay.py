@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from numstab_core.backends.torch.interception.spoiling import OriginFinder
+from numstab_core.backends.torch.interception.nan_tracing import OriginFinder
 from numstab_core.backends.torch.isolation import generator_of
 from numstab_core.backends.torch.private import eagerly
 from numstab_core.backends.torch.tree import is_real, tensors_in

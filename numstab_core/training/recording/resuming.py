@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from numstab_core.training.recording.layers import Layers
 from numstab_core.training.recording.on_device import local
+from numstab_core.training.recording.watched_layers import Layers
 
 _VALUES = 32  # of each of two tensors
 

@@ -16,13 +16,13 @@ from numstab_core.numerics.formats import Format, format_of
 from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.results.vocabulary import Role
-from numstab_core.training.recording import faults
+from numstab_core.training.recording import fault_notes
 from numstab_core.training.recording.averages import Averages
 from numstab_core.training.recording.diagnosis import Diagnosis, Fault, diagnose, ops_of_loss, spoilt_weight
-from numstab_core.training.recording.layers import Layers, Place
 from numstab_core.training.recording.on_device import PartialSummary, collect, measure
 from numstab_core.training.recording.replay import ModelCall
-from numstab_core.training.recording.updates import Updates
+from numstab_core.training.recording.update_sampling import Updates
+from numstab_core.training.recording.watched_layers import Layers, Place
 
 _MOST_CALLS, _MOST_LOSSES = 256, 100_000  # in a step. They bound the memory if a loop stops calling `step`.
 _MOST_SIDE_CALLS = 2
@@ -46,7 +46,7 @@ class StepObservations:
     recorded: bool
     scale: float | None = None
     learning_rate: float | None = None
-    norms: faults.Norms | None = None  # at the end of the last backward pass: still scaled, and not yet clipped
+    norms: fault_notes.Norms | None = None  # at the end of the last backward pass: still scaled, and not yet clipped
     mark: list[tuple[int, int]] = field(default_factory=list)  # of the gradients then
     calls: list[ModelCall] = field(default_factory=list)
     ends: list[list[Tensor]] = field(default_factory=list)  # of each call: its losses, and the sum of its output
@@ -56,7 +56,7 @@ class StepObservations:
     loss_ops: dict[str, None] = field(default_factory=dict)  # those that can fail, in all losses but the last
     loss_gradients: list[Tensor] = field(default_factory=list)  # one sum for each of the model's outputs
     diagnosis: Diagnosis | None = None
-    sentinel: faults.Sentinel = field(default_factory=faults.Sentinel)
+    sentinel: fault_notes.Sentinel = field(default_factory=fault_notes.Sentinel)
     measured: dict[str, _Summarised] = field(default_factory=dict)
     updates: list[Updates] = field(default_factory=list)
 
@@ -104,7 +104,7 @@ class Watch:
 
     def on_loss_gradient(self, gradient: Tensor | None) -> None:
         if gradient is not None and len(self.now.loss_gradients) < _MOST_CALLS:
-            self.now.loss_gradients.append(faults.sum_of(gradient))
+            self.now.loss_gradients.append(fault_notes.sum_of(gradient))
 
     def seen_loss(self) -> float:
         """The sum of those that the step's backward passes began from."""
@@ -146,7 +146,7 @@ class Watch:
             self._diagnose()
 
     def _norms(self) -> dict[Place, float]:
-        return faults.fetched(self.now.norms or faults.gradient_norms(self.layers))
+        return fault_notes.fetched(self.now.norms or fault_notes.gradient_norms(self.layers))
 
     def _scale(self) -> float:
         if self.now.scale is None and self._scaler is not None and scaler_is_on(self._scaler):
@@ -182,8 +182,8 @@ class Watch:
             self.now.scale = float(scaler.get_scale())
 
     def after_backward(self) -> None:
-        self.now.norms, scale = faults.gradient_norms(self.layers), self._scale()
-        self.now.mark = faults.gradients_mark(self.layers)
+        self.now.norms, scale = fault_notes.gradient_norms(self.layers), self._scale()
+        self.now.mark = fault_notes.gradients_mark(self.layers)
         if self.now.recorded:
             self._add_gradients(scale)
         if not self._optimizers:  # then nothing will tell when the weights change
@@ -227,8 +227,8 @@ class Watch:
         now, scale = self.now, self._scale() or math.nan
         norms = {place: norm / scale for place, norm in self._norms().items()} if now.norms else self._norms()
         fault = now.sentinel.fault(loss, norms)
-        if not fault and now.norms and faults.gradients_mark(self.layers) != now.mark:
-            latest = faults.fetched(faults.gradient_norms(self.layers))  # as the optimizer saw them
+        if not fault and now.norms and fault_notes.gradients_mark(self.layers) != now.mark:
+            latest = fault_notes.fetched(fault_notes.gradient_norms(self.layers))  # as the optimizer saw them
             norms = latest if (fault := now.sentinel.fault(loss, latest)) else norms
         fault, self._has_stepped = fault and self._explained(fault, given), True
         note: dict[str, Any] = {

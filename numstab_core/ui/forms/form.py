@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from numstab_core.questions.answers import Answer
-from numstab_core.questions.requests import Request
+from numstab_core.service.answers import Answer
+from numstab_core.service.requests import Request
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 

@@ -2,14 +2,14 @@
 
 import streamlit as st
 
-from numstab_core.models.fixing.plan import Fix
-from numstab_core.questions.answers import Answer
-from numstab_core.questions.requests import FindFix, WriteFix
-from numstab_core.ui.forms.converting import MOST_BYTES, download
+from numstab_core.analyses.plan.saved_plan import Fix
+from numstab_core.service.answers import Answer
+from numstab_core.service.requests import FindFix, WriteFix
+from numstab_core.ui.forms.convert_form import MOST_BYTES, download
+from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.text import plain
-from numstab_core.ui.views import verdicts, widgets
+from numstab_core.ui.views import verdict_cards, widgets
 
 
 def _write(answer: Answer, fix: int) -> None:
@@ -35,7 +35,7 @@ def take_away(answer: Answer, fix: Fix) -> None:
         )
     if written:
         with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-            verdicts.badge(written.verdict)
+            verdict_cards.badge(written.verdict)
             st.caption(plain(" ".join(written.notes)))
     if fix.format == "fp16":
         st.caption("With the saved plan, this writes its first fix at any size:")

@@ -8,24 +8,24 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
+from numstab_core.analyses.plan.saved_plan import Measured
 from numstab_core.base.phrases import counted, listed, size_text
-from numstab_core.models.fixing.plan import Measured
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import OFFERED
-from numstab_core.questions.requests import MeasureMix, Open
-from numstab_core.questions.viewing import View, can_be_weighed, is_weighed_unasked, unscanned, unweighed
 from numstab_core.results.showing.export import defuse
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import verdict_of
 from numstab_core.results.vocabulary import Verdict
+from numstab_core.service.requests import MeasureMix, Open
+from numstab_core.service.viewing import View, can_be_weighed, is_weighed_unasked, unscanned, unweighed
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import FormatCosts
 from numstab_core.ui.forms import model_fields
 from numstab_core.ui.forms.form import Form
+from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.choices import linked
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.text import plain
 from numstab_core.ui.views import status, widgets
 
 WEIGHTS_ONLY = (

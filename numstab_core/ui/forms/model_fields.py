@@ -6,14 +6,14 @@ import streamlit as st
 from msgspec.structs import replace as with_fields
 
 from numstab_core.examples import catalogue
-from numstab_core.questions.requests import Given, Inputs, Open, Trace
 from numstab_core.results.vocabulary import OutputKind
-from numstab_core.ui.forms import graphs, uploading
+from numstab_core.service.requests import Given, Inputs, Open, Trace
+from numstab_core.ui.forms import free_axes, uploading
 from numstab_core.ui.forms.form import typed_place
+from numstab_core.ui.markdown import code
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.text import code
 
 OPEN, EXAMPLE, TYPED, UPLOADED = "What is open", "Example", "Id or folder", "Upload"
 
@@ -120,4 +120,4 @@ def input_fields(name: str, subject: Given, apart: bool) -> Inputs:
         "Prompts as .txt (one on each line), .jsonl or .csv; pictures; sound; or named arrays as .npz or .safetensors."
     )
     data = uploading.upload_field(f"{name}:data", "Or your own data", several=True, folders=True, help=about)
-    return Inputs(text, target, None, with_built_in, data, axes=() if data else graphs.axis_fields(name, subject))
+    return Inputs(text, target, None, with_built_in, data, axes=() if data else free_axes.axis_fields(name, subject))

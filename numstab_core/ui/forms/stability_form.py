@@ -3,17 +3,17 @@
 import streamlit as st
 from msgspec.structs import replace as with_fields
 
+from numstab_core.analyses.defaults import StabilitySettings
+from numstab_core.analyses.stability.stability_report import MODES
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.settings import changed
 from numstab_core.examples import catalogue
-from numstab_core.models.defaults import StabilitySettings
-from numstab_core.models.stability.report import MODES
-from numstab_core.questions.requests import CheckStability
-from numstab_core.ui.forms import model_fields, running
+from numstab_core.service.requests import CheckStability
+from numstab_core.ui.forms import model_fields, model_run_form
 from numstab_core.ui.forms.form import Form
+from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.text import plain
 
 _BOUNDS = (
     "precision_tolerance", "overflow_threshold", "underflow_threshold", "min_gradient_norm", "max_gradient_norm",
@@ -50,7 +50,7 @@ def _settings() -> StabilitySettings | None:
 
 
 def stability_form() -> CheckStability | None:
-    form, run = Form(CheckStability, Slot.STABILITY), running.trace_of_open()
+    form, run = Form(CheckStability, Slot.STABILITY), model_run_form.trace_of_open()
     if news := form.news(
         CheckStability(run.subject, with_fields(run.inputs, output_kind=None), StabilitySettings()) if run else None
     ):

@@ -11,10 +11,10 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.questions.requests import Upload
+from numstab_core.service.requests import Upload
+from numstab_core.ui.markdown import code
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Box, Notice
-from numstab_core.ui.text import code
 
 _MOST_NAMED = 4
 

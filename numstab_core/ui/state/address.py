@@ -6,8 +6,8 @@ from typing import NoReturn
 
 import streamlit as st
 
-from numstab_core.questions.addresses import COMMAND_LINE, TOKEN_PREFIX, address_of, request_at
-from numstab_core.questions.requests import Compare, Diff, Open, Trace
+from numstab_core.service.addresses import COMMAND_LINE, TOKEN_PREFIX, address_of, request_at
+from numstab_core.service.requests import Compare, Diff, Open, Trace
 from numstab_core.ui.state import polling
 from numstab_core.ui.state.tab import Notice, Slot, Tab, slot_of
 

@@ -12,7 +12,7 @@ import streamlit as st
 from streamlit.errors import FragmentStorageKeyError, StreamlitAPIException
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
-from numstab_core.questions.answers import new_token
+from numstab_core.service.answers import new_token
 
 _NAME = "polled"
 

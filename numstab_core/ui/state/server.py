@@ -10,7 +10,7 @@ from streamlit.runtime import Runtime
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from numstab_core.base.serving import ROOT_VARIABLE, SOURCE_VARIABLE, is_loopback
-from numstab_core.questions.serving.service import Service
+from numstab_core.service.serving.service import Service
 from numstab_core.ui.state.tab import Tab
 
 _SWEEP_SECONDS = 20

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
-from numstab_core.questions import requests
-from numstab_core.questions.answers import Answer, new_token
-from numstab_core.questions.requests import FollowUp, Given, Request, Upload, uploads_in
-from numstab_core.questions.serving.jobs import CANCELLED, Job
-from numstab_core.questions.serving.service import Service
+from numstab_core.service import requests
+from numstab_core.service.answers import Answer, new_token
+from numstab_core.service.requests import FollowUp, Given, Request, Upload, uploads_in
+from numstab_core.service.serving.jobs import CANCELLED, Job
+from numstab_core.service.serving.service import Service
 
 _QUICK_SECONDS = 0.7  # work that ends this soon never shows a progress bar
 

@@ -2,9 +2,9 @@
 
 import streamlit as st
 
-from numstab_core.models.fixing.plan import Fix, Plan, headroom_text, size_share
-from numstab_core.ui.text import plain
-from numstab_core.ui.views import verdicts
+from numstab_core.analyses.plan.saved_plan import Fix, Plan, headroom_text, size_share
+from numstab_core.ui.markdown import plain
+from numstab_core.ui.views import verdict_cards
 
 
 def choose_fix(plan: Plan, token: str) -> Fix:
@@ -23,7 +23,7 @@ def choose_fix(plan: Plan, token: str) -> Fix:
                         args=({key: index},),
                         size="small",
                     )
-                    verdicts.badge("pass" if fix.met else "fail")
+                    verdict_cards.badge("pass" if fix.met else "fail")
                 st.text(fix.summary)
                 st.caption("  \n".join(_figures(plan, fix)))
     return plan.fixes[chosen]

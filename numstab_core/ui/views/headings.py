@@ -2,15 +2,15 @@
 
 import streamlit as st
 
-from numstab_core.files.sources.stamps import unchanged
-from numstab_core.questions import wording
-from numstab_core.questions.answers import Answer
-from numstab_core.questions.requests import Request
-from numstab_core.questions.viewing import View
+from numstab_core.files.sources.file_versions import unchanged
 from numstab_core.results.showing.kinds import headline
+from numstab_core.service import answer_sentences
+from numstab_core.service.answers import Answer
+from numstab_core.service.requests import Request
+from numstab_core.service.viewing import View
+from numstab_core.ui.markdown import code, plain
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import slot_of
-from numstab_core.ui.text import code, plain
 
 _MOST_CHARACTERS = 600
 
@@ -28,7 +28,7 @@ def heading(answer: Answer, sentence: str, evidence: str, form: Request | None =
 
 
 def inputs(answer: Answer) -> None:
-    for label, value in wording.inputs_of(answer.request).items():
+    for label, value in answer_sentences.inputs_of(answer.request).items():
         shown = value[:_MOST_CHARACTERS] + " …" * (len(value) > _MOST_CHARACTERS)
         st.caption(f"{plain(label)}: {' '.join(map(code, filter(str.strip, shown.splitlines())))}")
 

@@ -7,21 +7,21 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.charts.tensors.error_map import error_cells, error_map_chart
+from numstab_core.charts.tensors.error_map_chart import error_cells, error_map_chart
 from numstab_core.charts.tensors.exponents import exponent_histogram
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import table_format
-from numstab_core.questions.requests import Compare, MapErrors, Open
-from numstab_core.questions.viewing import View
-from numstab_core.questions.working.checkpoints import map_errors
-from numstab_core.results.showing.measures import MEASURES
+from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import NOT_JUDGED, shown_verdicts, worst_rows
 from numstab_core.results.wording import figure_text
+from numstab_core.service.requests import Compare, MapErrors, Open
+from numstab_core.service.viewing import View
+from numstab_core.service.working.checkpoints import map_errors
 from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Window, ordinary_error
+from numstab_core.ui.markdown import code, plain
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.text import code, plain
-from numstab_core.ui.views import verdicts, widgets
+from numstab_core.ui.views import verdict_cards, widgets
 
 _MOST_LISTED = 2000  # the browser searches a list at each keystroke
 
@@ -62,7 +62,7 @@ def _inspect(view: View, rows: pd.DataFrame) -> None:
         if shown_verdicts(worst).iloc[0] == NOT_JUDGED:
             st.badge(NOT_JUDGED, color="gray", help="No tool puts such a tensor in fewer than 16 bits.")
         else:
-            verdicts.badge(row["verdict"])
+            verdict_cards.badge(row["verdict"])
     with st.container(horizontal=True):
         for key in ("sqnr_db", "excess_bits", "headroom_bits"):
             measure = MEASURES[key]

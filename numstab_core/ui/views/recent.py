@@ -3,12 +3,12 @@
 import streamlit as st
 
 from numstab_core.base.phrases import counted, size_text
-from numstab_core.questions import requests, wording
-from numstab_core.questions.serving.store import MOST_ANSWERS, MOST_BYTES, Card
+from numstab_core.service import answer_sentences, requests
+from numstab_core.service.serving.store import MOST_ANSWERS, MOST_BYTES, Card
+from numstab_core.ui.markdown import code, plain
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Notice
-from numstab_core.ui.text import code, plain
 
 _AT_FIRST, _MOST_CHARACTERS = 6, 40
 _PAGES = {
@@ -66,7 +66,7 @@ def _row(card: Card) -> None:
 
 
 def _inputs(card: Card) -> str:
-    first = next(iter(wording.inputs_of(card.request).items()), None)
+    first = next(iter(answer_sentences.inputs_of(card.request).items()), None)
     return f" {plain(first[0])}: {code(first[1][:_MOST_CHARACTERS])}" if first else ""
 
 

@@ -5,13 +5,13 @@ import pandas as pd
 from numstab_core.base.phrases import counted
 from numstab_core.results.run import Run
 from numstab_core.results.showing.kinds import headline
-from numstab_core.results.showing.measures import Measure
+from numstab_core.results.showing.shown_measures import Measure
 from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Verdict
 from numstab_core.results.wording import agreeing
-from numstab_core.ui.text import code, plain
+from numstab_core.ui.markdown import code, plain
 
 
 def worst_fault(rows: pd.DataFrame, measure: Measure) -> str:

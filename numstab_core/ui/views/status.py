@@ -2,12 +2,12 @@
 
 import streamlit as st
 
-from numstab_core.questions.answers import Answer
-from numstab_core.questions.requests import FollowUp
+from numstab_core.service.answers import Answer
+from numstab_core.service.requests import FollowUp
+from numstab_core.ui.markdown import plain
 from numstab_core.ui.state import following, polling
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.text import plain
 
 _JOB_SECONDS, _FOLLOW_SECONDS = 0.4, 2.0
 _ALERTS = {"info": st.info, "warning": st.warning, "error": st.error}

@@ -8,20 +8,20 @@ import streamlit as st
 from numstab_core.base.phrases import counted, listed, power_text
 from numstab_core.charts.tensors.exponents import exponents_over_time
 from numstab_core.charts.tensors.heatmap import step_heatmap
-from numstab_core.charts.training.curves import curves_chart
-from numstab_core.charts.training.loss_scale import scale_chart
-from numstab_core.charts.training.lost_updates import lost_chart
+from numstab_core.charts.training.curves_chart import curves_chart
+from numstab_core.charts.training.loss_scale_chart import scale_chart
+from numstab_core.charts.training.lost_updates_chart import lost_chart
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.results.details import TrainingDetails
 from numstab_core.results.run import Run, formats_of
-from numstab_core.results.showing.measures import measures_of
+from numstab_core.results.showing.shown_measures import measures_of
 from numstab_core.results.vocabulary import RunKind
-from numstab_core.rules.training.updates import lost_by_layer, overall
+from numstab_core.rules.training.update_rules import lost_by_layer, overall
 from numstab_core.tensors.scanning.loss_scale import POWERS
 from numstab_core.training.analysis import what_if
 from numstab_core.training.loss_scaler import LossScaler
-from numstab_core.ui.text import plain
-from numstab_core.ui.views import verdicts, widgets
+from numstab_core.ui.markdown import plain
+from numstab_core.ui.views import verdict_cards, widgets
 
 SNIPPET = """import numstab_core as ns
 
@@ -49,7 +49,7 @@ def _curves(run: Run) -> None:
     if len(curves):
         widgets.chart(curves_chart(curves, run.findings), "Loss, gradient norm, loss scale and learning rate by step")
         st.caption("The gradient norm is unscaled, and taken before clipping. Dotted lines mark the findings.")
-    verdicts.findings(run)
+    verdict_cards.findings(run)
     with st.expander("Each step"):
         widgets.table(curves, "curves")
 
@@ -99,7 +99,7 @@ def _loss_scale(run: Run) -> None:
     found = what_if.forecast(run, what_if.MixedPrecision(mode, scaling, 2.0**power))
     answer.markdown(f"**{plain(found.window.advice)}**")
     with st.container(horizontal=True, vertical_alignment="center"):
-        verdicts.badge(found.verdict)
+        verdict_cards.badge(found.verdict)
         st.text("At any scale." if found.message == found.window.advice else found.message)
     if found.swept.empty:
         return

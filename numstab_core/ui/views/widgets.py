@@ -12,7 +12,7 @@ from numstab_core.charts.report import report_html
 from numstab_core.results.run import Run, to_bytes
 from numstab_core.results.showing.export import as_text_cells, defuse, to_csv, to_json
 from numstab_core.results.showing.input_text import has_input_text
-from numstab_core.results.showing.measures import MEASURES, Measure
+from numstab_core.results.showing.shown_measures import MEASURES, Measure
 from numstab_core.results.showing.summaries import shown_verdicts
 from numstab_core.results.table import at_step, has_steps
 from numstab_core.results.vocabulary import Role

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numstab_core as ns
+from numstab_core.analyses.gradcheck.inputs import typed_tensor
 from numstab_core.files.readers.text import long_table, text_table
 from numstab_core.files.readers.text.text_table import parse_table
-from numstab_core.gradients.inputs import typed_tensor
 from tests.files.reading import assert_holds
 
 VALUES = np.array([[0.5, -1.25e-9, 3.0], [np.nan, 1234.5, np.inf], [2.0, 0.1, -np.inf], [7.0, 8.0, np.nan]])

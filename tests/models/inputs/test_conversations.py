@@ -6,10 +6,10 @@ import pytest
 import transformers
 
 import numstab_core as ns
-from numstab_core.models.inputs.companions import Companions
-from numstab_core.models.inputs.data import Medium, read_data
+from numstab_core.models.inputs.data_files import Medium, read_data
+from numstab_core.models.inputs.processors import Companions
 from numstab_core.models.inputs.prompt import Prompt
-from numstab_core.models.inputs.text import TextStyle, text_inputs
+from numstab_core.models.inputs.text_inputs import TextStyle, text_inputs
 from tests.models.tiny import FOR_TEXT, lines, saved
 
 PLAIN = "{% for m in messages %}{{ m.role }} {{ m.content }} {{ sep_token }} {% endfor %}"

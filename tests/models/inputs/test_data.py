@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.models.inputs.data import Medium, read_data
+from numstab_core.models.inputs.built_in_texts import PROSE
+from numstab_core.models.inputs.data_files import Medium, read_data
 from numstab_core.models.inputs.prompt import MOST_EXAMPLES
-from numstab_core.models.inputs.sentences import PROSE
 from tests.cli.driving import numstab
 from tests.models.tiny import FOR_TEXT, lines, saved, words
 

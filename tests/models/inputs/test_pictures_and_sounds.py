@@ -11,11 +11,11 @@ import transformers
 from PIL import Image
 
 import numstab_core as ns
-from numstab_core.models.inputs.companions import Companions
-from numstab_core.models.inputs.data import Medium, read_data
-from numstab_core.models.inputs.making import prepared_inputs
+from numstab_core.models.inputs.data_files import Medium, read_data
+from numstab_core.models.inputs.pretrained_inputs import prepared_inputs
+from numstab_core.models.inputs.processors import Companions
 from numstab_core.models.inputs.prompt import Prompt
-from numstab_core.models.inputs.text import TextStyle
+from numstab_core.models.inputs.text_inputs import TextStyle
 
 RAMP = np.arange(256, dtype=np.uint8).reshape(16, 16)
 TONE = np.sin(np.arange(32_000) / 9) / 2 + np.random.default_rng(0).normal(0, 0.02, 32_000)

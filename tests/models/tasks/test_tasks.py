@@ -16,7 +16,7 @@ from scipy.optimize import linear_sum_assignment
 
 import numstab_core as ns
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
-from numstab_core.execution.precision import expand_recipe
+from numstab_core.engine.precision import expand_recipe
 from numstab_core.models.tasks.speech import word_error
 from tests.models.tiny import FOR_TEXT, SMALL, lines, saved, tokenizer, words
 

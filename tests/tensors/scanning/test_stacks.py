@@ -56,7 +56,7 @@ def test_chunks_that_cut_through_a_stack_change_nothing(monkeypatch):
 
 
 def test_the_ordinary_members_are_measured_in_the_stack(monkeypatch):
-    monkeypatch.setattr("numstab_core.tensors.scanning.measuring.summarise_chunk", lambda *_: pytest.fail("alone"))
+    monkeypatch.setattr("numstab_core.tensors.scanning.tensor_rows.summarise_chunk", lambda *_: pytest.fail("alone"))
     values = np.random.default_rng(0).standard_normal((20, 32, 32), np.float32)
     table = ns.scan({f"{index}.weight": each for index, each in enumerate(values)}, "fp16").table
     exact, rounded = values.astype(np.float64), values.astype(np.float16)

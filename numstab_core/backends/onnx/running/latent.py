@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from numstab_core.backends.onnx.cast_plan import MOVES, Narrowing
 from numstab_core.backends.onnx.graph import Graph, Node
-from numstab_core.backends.onnx.narrowing import MOVES, Narrowing
-from numstab_core.backends.onnx.running.functions import function_of
-from numstab_core.backends.onnx.running.walking import Machine
-from numstab_core.execution import op_names
+from numstab_core.backends.onnx.running.interpreter import Machine
+from numstab_core.backends.onnx.running.torch_names import function_of
+from numstab_core.engine import op_names
 
 
 def lost_epsilons(graph: Graph, narrowing: Narrowing) -> Iterator[tuple[Node, str]]:

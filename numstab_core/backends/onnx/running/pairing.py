@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from numstab_core.backends.onnx.graph import Graph, Node
+from numstab_core.backends.onnx.running.interpreter import Walk
 from numstab_core.backends.onnx.running.kernels import Value
-from numstab_core.backends.onnx.running.walking import Walk
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import could_be_fill, fill_of

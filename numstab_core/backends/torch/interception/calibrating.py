@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.interception.products import CacheUses, WeightUse, WeightUses
-from numstab_core.execution import op_names
-from numstab_core.execution.precision import Form
+from numstab_core.engine import op_names
+from numstab_core.engine.precision import Form
 from numstab_core.numerics.scaled.grid import Range
 
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.deferred import extremes
 from numstab_core.backends.torch.devices import dtype_of
-from numstab_core.backends.torch.interception.blocks import BlockCall
+from numstab_core.backends.torch.interception.block_calls import BlockCall
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import generator_of, tf32_set
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
-from numstab_core.backends.torch.precision.layers import LayerRounder
+from numstab_core.backends.torch.precision.operand_rounding import LayerRounder
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.execution.precision import Precision
-from numstab_core.execution.records import OpRecord
+from numstab_core.engine.op_records import OpRecord
+from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import TF32
 from numstab_core.results.vocabulary import Recipe
 

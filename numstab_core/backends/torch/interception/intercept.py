@@ -19,8 +19,8 @@ from numstab_core.backends.torch.deferred import storage_of
 from numstab_core.backends.torch.interception.function_names import PASSIVE, describe
 from numstab_core.backends.torch.private import is_inside_vmap, run_body, tree_map
 from numstab_core.backends.torch.tree import is_complex, is_real, tensors_in
-from numstab_core.execution import op_names
-from numstab_core.execution.records import OpKey
+from numstab_core.engine import op_names
+from numstab_core.engine.op_records import OpKey
 from numstab_core.results.sites import Site
 
 _NOT_THE_MODELS = (*(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)), inspect.getfile(run_body))

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from numstab_core.backends.torch.deferred import Deferred, storage_of
-from numstab_core.backends.torch.interception.blocks import BlockCall, Boundary, ReferenceValue
+from numstab_core.backends.torch.interception.block_calls import BlockCall, Boundary, ReferenceValue
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import generator_of
 from numstab_core.backends.torch.private import next_node_number, tree_leaves, version_of
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
-from numstab_core.execution import op_names
-from numstab_core.execution.records import OpKey
+from numstab_core.engine import op_names
+from numstab_core.engine.op_records import OpKey
 
 _PLAIN = (Tensor, int, float, str, type(None))
 

@@ -4,10 +4,10 @@ from torch import Tensor
 
 from numstab_core.backends.torch.deferred import extremes, in_memory
 from numstab_core.backends.torch.interception.intercept import Call
-from numstab_core.backends.torch.layers import by_token, rows_first
-from numstab_core.backends.torch.precision.layers import RoundedCall
-from numstab_core.execution.precision import LayerFormats, Operand, Precision
-from numstab_core.execution.records import LayerRecord, RoundedSide
+from numstab_core.backends.torch.layer_discovery import by_token, rows_first
+from numstab_core.backends.torch.precision.operand_rounding import RoundedCall
+from numstab_core.engine.op_records import LayerRecord, RoundedSide
+from numstab_core.engine.precision import LayerFormats, Operand, Precision
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.scaled.spread import Spread, spread_of
 from numstab_core.numerics.scaled.targets import parse_target

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.deferred import offset_of, storage_of
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.tree import is_real, tensors_in
-from numstab_core.execution import op_names
+from numstab_core.engine import op_names
 
 _PRODUCTS = op_names.CONVOLUTIONS | op_names.names("linear matmul mm bmm addmm baddbmm grouped_mm")
 _MAY_BE_VIEWS = op_names.CASTS | op_names.names(

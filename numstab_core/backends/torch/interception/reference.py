@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from numstab_core.backends.torch.interception.blocks import (
+from numstab_core.backends.torch.interception.block_calls import (
     BlockCall,
     NotRepeatableError,
     ReferenceValue,
@@ -22,8 +22,8 @@ from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.isolation import generator_of
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Workload, drawing, forward, fresh
-from numstab_core.execution.records import OpKey
-from numstab_core.execution.runner import Outputs, Probe
+from numstab_core.engine.executable import Outputs, Probe
+from numstab_core.engine.op_records import OpKey
 
 KEPT_BYTES = 400_000_000  # of the blocks' values, and as much again of gradients. Further blocks are run again.
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.interception.blocks import ReferenceValue
+from numstab_core.backends.torch.interception.block_calls import ReferenceValue
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.interception.products import WeightUse, WeightUses, experts_of
 from numstab_core.backends.torch.interception.reference import RecordedReference
-from numstab_core.backends.torch.layers import by_token
-from numstab_core.execution.records import OpKey
+from numstab_core.backends.torch.layer_discovery import by_token
+from numstab_core.engine.op_records import OpKey
 
 BYTES_OF_A_VALUE = 2  # bf16, whose own error is far below that of any format that is scored
 

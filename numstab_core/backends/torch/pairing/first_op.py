@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
-from numstab_core.backends.torch.pairing.tape import likeness_db, sample_of
+from numstab_core.backends.torch.pairing.activation_cache import likeness_db, sample_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
-from numstab_core.execution.module_names import inside
+from numstab_core.engine.module_names import inside
 from numstab_core.results.sites import Site
 
 _NARROW = (torch.float16, torch.bfloat16)

@@ -10,7 +10,7 @@ from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.precision.hugging_face import reloaded
 from numstab_core.backends.torch.precision.python_code import compiled, python_code
 from numstab_core.backends.torch.workload import Batch, Workload, converter, fresh
-from numstab_core.execution.precision import Precision
+from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.results.vocabulary import Recipe
 

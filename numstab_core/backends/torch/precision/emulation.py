@@ -13,11 +13,11 @@ from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import tf32_set
 from numstab_core.backends.torch.precision import cuda_kernels
 from numstab_core.backends.torch.precision.autocast import autocast
-from numstab_core.backends.torch.precision.layers import LayerRounder, RoundedCall
+from numstab_core.backends.torch.precision.operand_rounding import LayerRounder, RoundedCall
 from numstab_core.backends.torch.private import cuda_autocast_allowed
 from numstab_core.backends.torch.tree import tensors_in
-from numstab_core.execution import op_names
-from numstab_core.execution.precision import Precision
+from numstab_core.engine import op_names
+from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FP32, TF32
 from numstab_core.results.vocabulary import Recipe
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from numstab_core.execution.code_file import with_checksum
-from numstab_core.execution.precision import CODE_OPENING, Precision, Rescale
+from numstab_core.engine.code_checksum import with_checksum
+from numstab_core.engine.precision import CODE_OPENING, Precision, Rescale
 from numstab_core.numerics.formats import FP32
 
 _HEAD = """\

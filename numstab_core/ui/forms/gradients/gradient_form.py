@@ -6,20 +6,20 @@ from pathlib import PurePosixPath
 
 import streamlit as st
 
+from numstab_core.analyses.gradcheck.gradient_settings import DISTRIBUTIONS
 from numstab_core.base.errors import NumstabError
 from numstab_core.examples.gradient_presets import EXAMPLE_BUG, PRESETS
-from numstab_core.gradients.settings import DISTRIBUTIONS
-from numstab_core.questions.requests import CheckGradient, OfSource, Open, Random, TensorInput, Typed, Upload, Uploaded
-from numstab_core.questions.viewing import View
-from numstab_core.questions.working.checkpoints import array_names
 from numstab_core.results.table import at_step
+from numstab_core.service.requests import CheckGradient, OfSource, Open, Random, TensorInput, Typed, Upload, Uploaded
+from numstab_core.service.viewing import View
+from numstab_core.service.working.checkpoints import array_names
 from numstab_core.ui.forms import uploading
 from numstab_core.ui.forms.form import Form
-from numstab_core.ui.forms.gradients import gradient_settings
+from numstab_core.ui.forms.gradients import settings_fields
+from numstab_core.ui.markdown import code, plain
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.text import code, plain
 
 _MOST_INPUTS, _MOST_CHOICES = 8, 5000
 _KINDS = {Random: "random", Typed: "typed", Uploaded: "uploaded", OfSource: "from the open file"}
@@ -155,7 +155,7 @@ def gradient_form(view: View | None) -> CheckGradient | None:
     form = Form(CheckGradient, Slot.GRADIENT)
     if news := form.news():
         _fill(news.expression, news.inputs, news.gradients, news.upstream)
-        gradient_settings.fill(news.settings)
+        settings_fields.fill(news.settings)
     with st.container(horizontal=True):
         st.selectbox("Start from", list(PRESETS), key="preset", on_change=_use_preset, bind="query-params", width=320)
         if "expression" not in st.session_state:
@@ -182,7 +182,7 @@ def gradient_form(view: View | None) -> CheckGradient | None:
     if any(isinstance(gradient, Uploaded) for gradient in gradients.values()):
         with left:
             upstream = uploading.upload_field(_UPSTREAM, "The upstream gradient of the dump, if it is not all ones")
-    settings = gradient_settings.settings_fields()
+    settings = settings_fields.settings_fields()
     request = CheckGradient(expression, inputs, gradients, upstream, settings) if settings else None
     with st.container(horizontal=True):
         form.send_button("Check the gradient", request)

@@ -1,0 +1,1 @@
+"""`convert`: a checkpoint or a graph, written again in other formats."""

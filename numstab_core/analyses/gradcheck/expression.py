@@ -1,0 +1,207 @@
+"""Interprets a typed expression from a whitelist of syntax and functions. Nothing typed is ever run as Python."""
+
+import ast
+import difflib
+import math
+import operator
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from numstab_core.analyses.gradcheck.expression_functions import FUNCTIONS, KEYWORDS, NUMPY_KEYWORDS
+from numstab_core.base.errors import NumstabError
+
+MOST_CHARACTERS, MOST_DEPTH = 1000, 40
+MOST_ELEMENTS, MOST_MULTIPLICATIONS = 1 << 24, 1 << 32  # in any one op
+MOST_ELEMENTS_IN_ALL = 1 << 26  # autograd keeps every op's result, in float64: 512 MiB
+
+_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.Pow: operator.pow, ast.MatMult: operator.matmul, ast.USub: operator.neg, ast.UAdd: operator.pos,
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
+    ast.Invert: operator.invert,
+}  # fmt: skip
+_CONSTANTS = {"pi": math.pi, "inf": math.inf}
+# These may stand before a function's name, out of habit.
+_NUMPY = ("np", "numpy", "jnp")
+_LIBRARIES = (*_NUMPY, *"torch F math torch.nn.functional nn.functional torch.special scipy.special jax.nn".split())
+_TYPESET = str.maketrans({"\N{MINUS SIGN}": "-", "\N{MULTIPLICATION SIGN}": "*", "\N{NO-BREAK SPACE}": " "})
+
+Scope = Mapping[str, Tensor]
+
+
+class ExpressionError(NumstabError):
+    def __init__(self, problem: str, text: str, start: int, stop: int) -> None:
+        super().__init__(f"{problem} At column {start + 1}: {text[start:stop] or 'the end'}")
+        self.pointer = f"{text}\n{' ' * start}{'^' * max(stop - start, 1)}"
+
+
+class Expression:
+    """Called with tensors by name. Its mistakes raise ExpressionError, which points at their place."""
+
+    def __init__(self, text: str, names: Collection[str]) -> None:
+        self.text, self._names = " ".join(text.translate(_TYPESET).split()), names
+        self.uses: set[str] = set()
+        if not 0 < len(self.text) <= MOST_CHARACTERS:
+            raise NumstabError(f"An expression must have 1 to {MOST_CHARACTERS:,} characters, not {len(self.text):,}.")
+        try:
+            tree = ast.parse(self.text, mode="eval")
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            start = (getattr(error, "offset", 0) or len(self.text) + 1) - 1
+            raise ExpressionError(
+                f"This cannot be read: {getattr(error, 'msg', 'too deep')}.", self.text, start, start + 1
+            ) from None
+        self._evaluate = self._compile(tree.body, 0)
+
+    def __call__(self, /, **scope: Tensor) -> Any:
+        return self._evaluate(scope)
+
+    def check_sizes(self, scope: Scope) -> None:
+        """Run it on shapes alone, so that an op too large is refused before it takes memory or time."""
+        shapes = {name: tensor.detach().to("meta") for name, tensor in scope.items()}
+        with _SizeGuard():
+            self._evaluate(shapes)
+
+    def _refuse(self, node: ast.expr, problem: str) -> NoReturn:
+        start, stop = (len(self.text.encode()[:at].decode()) for at in (node.col_offset, node.end_col_offset))
+        raise ExpressionError(problem, self.text, start, stop)
+
+    def _compile(self, node: ast.expr, depth: int) -> Callable[[Scope], Any]:
+        if depth > MOST_DEPTH:
+            self._refuse(node, f"This is nested more than {MOST_DEPTH} deep.")
+        if isinstance(node, ast.Name) and node.id in self._names:
+            self.uses.add(node.id)
+            return operator.itemgetter(node.id)
+        function, children = self._meaning(node)
+        parts = [self._compile(child, depth + 1) for child in children]
+
+        def evaluate(scope: Scope) -> Any:
+            values = [part(scope) for part in parts]
+            try:
+                return function(*values)
+            except Exception as error:
+                self._refuse(node, next(iter(str(error).splitlines()), type(error).__name__).rstrip(".")[:200] + ".")
+
+        return evaluate
+
+    def _meaning(self, node: ast.expr) -> tuple[Callable[..., Any], list[ast.expr]]:
+        """What a node does with the values of its children."""
+        match node:
+            case ast.Constant(value=bool() | int() | float() | str() | None as value):
+                return lambda: value, []
+            case ast.Constant(value=value) if value is Ellipsis:
+                return lambda: ..., []
+            case ast.Name(id=name) | ast.Attribute(value=ast.Name(id="torch" | "math" | "np"), attr=name):
+                if name not in _CONSTANTS:
+                    self._refuse(node, f"There is no input called {name}. The inputs are {', '.join(self._names)}.")
+                return lambda: _CONSTANTS[name], []
+            case ast.BinOp(op=ast.BitXor()):
+                self._refuse(node, "Write a power as **, not ^.")
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:
+                return _arithmetic(_OPERATORS[type(op)]), [left, right]
+            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+                return _arithmetic(_OPERATORS[type(op)]), [operand]
+            case ast.Tuple(items) | ast.List(items):
+                return lambda *values: values, items
+            case ast.Attribute(value, "T" | "mT" | "shape" as name):
+                return operator.attrgetter(name), [value]
+            case ast.Subscript(value, index):
+                return operator.getitem, [value, index]
+            case ast.Slice(lower, upper, step):
+                return slice, [part or ast.Constant(None, lineno=1, col_offset=0) for part in (lower, upper, step)]
+            case ast.Call(ast.Name(id="max" | "min" as name), [_, second], []) if (
+                axis := _whole_number(second)
+            ) is not None:
+                if axis:
+                    self._refuse(node, f"This is ambiguous. Write {name}imum(x, {axis}) or {name}(x, dim={axis}).")
+                return self._call(node.func, f"{name}imum", node.args, [])
+            case ast.Call(ast.Name(id=name) as callee, args, keywords):
+                return self._call(callee, name, args, keywords)
+            case ast.Call(ast.Attribute(owner, name) as callee, args, keywords):
+                library = _dotted(owner)
+                if library not in _LIBRARIES or library.partition(".")[0] in self._names:
+                    return self._call(callee, name, [owner, *args], keywords)
+                name = "matmul" if library in _NUMPY and name == "dot" else name
+                by_numpy = {"correction": 0} if library in _NUMPY and name in ("var", "std") else {}
+                return self._call(callee, name, args, keywords, by_numpy)
+        return self._refuse(node, "This is not allowed in an expression.")
+
+    def _call(
+        self,
+        callee: ast.expr,
+        name: str,
+        args: list[ast.expr],
+        keywords: list[ast.keyword],
+        defaults: Mapping[str, int] = {},
+    ) -> tuple[Callable[..., Any], list[ast.expr]]:
+        if name not in FUNCTIONS:
+            guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, FUNCTIONS, 1))
+            self._refuse(callee, f"There is no function called {name}.{guess}")
+        options, count = [NUMPY_KEYWORDS.get(str(keyword.arg), str(keyword.arg)) for keyword in keywords], len(args)
+        for keyword, option in zip(keywords, options, strict=True):
+            if option not in KEYWORDS:
+                self._refuse(keyword.value, f"The option {keyword.arg or '**'} is not allowed.")
+
+        def call(*values: Any) -> Any:
+            given, named = list(values[:count]), {**defaults, **dict(zip(options, values[count:], strict=True))}
+            if given and isinstance(given[0], int | float) and not any(isinstance(each, Tensor) for each in values):
+                return FUNCTIONS[name](
+                    torch.tensor(given[0], dtype=torch.float64), *given[1:], **named
+                ).item()  # sqrt(2)
+            return FUNCTIONS[name](*given, **named)
+
+        return call, [*args, *(keyword.value for keyword in keywords)]
+
+
+def _whole_number(node: ast.expr) -> int | None:
+    match node:
+        case ast.Constant(value=int() as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(value=int() as value)):
+            return -value
+    return None
+
+
+def _dotted(node: ast.expr) -> str:
+    """Such as torch.nn.functional; or empty."""
+    if isinstance(node, ast.Attribute) and (owner := _dotted(node.value)):
+        return f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*values: Any) -> Any:
+        if not all(isinstance(value, Tensor | int | float) for value in values):
+            raise TypeError("Arithmetic needs tensors or numbers")
+        if function is operator.pow and not any(isinstance(value, Tensor) for value in values):
+            return math.pow(*values)  # whole numbers would grow without bound
+        return function(*values)
+
+    return apply
+
+
+class _SizeGuard(TorchFunctionMode):
+    elements = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            name, terms = getattr(func, "__name__", ""), 1
+            if "matmul" in name or name == "linear":
+                terms = args[0].shape[-1]
+            elif name.startswith("conv") and len(args) > 1:
+                terms = math.prod(args[1].shape[1:])
+            elif "pool" in name:
+                terms = math.prod(args[0].shape[-2:])
+            if result.numel() > MOST_ELEMENTS:
+                raise ValueError(f"This would have {result.numel():,} elements, and the limit is {MOST_ELEMENTS:,}")
+            if result.numel() * terms > MOST_MULTIPLICATIONS:
+                raise ValueError(f"This would take more than the limit of {MOST_MULTIPLICATIONS:,} multiplications")
+            self.elements += result.numel()
+            if self.elements > MOST_ELEMENTS_IN_ALL:
+                raise ValueError(f"The ops up to here have more elements than the limit of {MOST_ELEMENTS_IN_ALL:,}")
+        return result

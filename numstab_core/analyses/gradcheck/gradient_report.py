@@ -1,0 +1,146 @@
+"""The result of a gradient check, as data, text and JSON."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
+from numstab_core.base.phrases import counted
+from numstab_core.results.showing.export import strict_json
+from numstab_core.results.wording import figure_text
+
+VERDICTS = ("pass", "inconclusive", "fail")
+_FAILURES_IN_TEXT = 5
+
+
+@dataclass(frozen=True)
+class Failure:
+    index: tuple[int, ...]
+    analytical: float
+    numerical: float
+
+
+@dataclass(frozen=True, eq=False)
+class InputReport:
+    verdict: str
+    shape: tuple[int, ...]
+    elements: pd.DataFrame = field(repr=False)  # flat, analytical, numerical, status, abs_error, rel_error
+    notes: tuple[str, ...]
+    bug: str | None
+    step_errors: dict[float, float] = field(repr=False)  # relative error by step size
+    correct_bits: dict[str, float]  # when it is computed in each format
+
+    def count(self, status: str) -> int:
+        return int((self.elements["status"] == status).sum())
+
+    @property
+    def checked(self) -> int:
+        return len(self.elements)
+
+    @property
+    def failed(self) -> int:
+        return self.count("fail")
+
+    @property
+    def pass_percent(self) -> float:
+        return 100 * self.count("pass") / self.checked
+
+    @property
+    def failures(self) -> list[Failure]:
+        """Worst first."""
+        rows = self.elements.query("status == 'fail'").sort_values("abs_error", ascending=False, na_position="first")
+        return [
+            Failure(self.index_of(flat), analytical, numerical)
+            for flat, analytical, numerical in rows[["flat", "analytical", "numerical"]].itertuples(index=False)
+        ]
+
+    def index_of(self, flat: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(flat, self.shape)))
+
+    def errors(self, column: str) -> dict[str, float]:
+        """Over the elements that passed or failed: at a kink, an error has no meaning."""
+        values = self.elements.query("status in ('pass', 'fail')")[column].to_numpy()
+        with np.errstate(invalid="ignore"):
+            return {
+                name: float(getattr(np, name)(values)) if values.size else np.nan for name in ("max", "mean", "std")
+            }
+
+    def figures(self) -> dict[str, Any]:
+        counts = {"checked": self.checked, "failed": self.failed, "kinks": self.count("kink")}
+        return (
+            {"verdict": self.verdict}
+            | counts
+            | {"undecided": self.count("undecided"), "pass_percent": self.pass_percent}
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class GradientReport:
+    inputs: dict[str, InputReport]
+    notes: tuple[str, ...]
+    settings: GradientSettings
+    culprit: str = ""  # the submodule or autograd.Function whose backward pass is wrong, if one was found
+
+    @property
+    def verdict(self) -> str:
+        return max((report.verdict for report in self.inputs.values()), key=VERDICTS.index)
+
+    @property
+    def headline(self) -> str:
+        names = [name for name, report in self.inputs.items() if report.verdict == self.verdict]
+        which = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+        texts = (
+            "The gradient is right.",
+            f"The gradient of {which} could not be decided.",
+            f"The gradient of {which} is wrong"
+            + (f", because of the backward pass of {self.culprit}." if self.culprit else "."),
+        )
+        return texts[VERDICTS.index(self.verdict)]
+
+    def summary(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"input": name}
+            | report.figures()
+            | {
+                f"{key}_{column}": v
+                for column in ("abs_error", "rel_error")
+                for key, v in report.errors(column).items()
+            }
+            for name, report in self.inputs.items()
+        )
+
+    def to_json(self) -> str:
+        inputs = {
+            name: report.figures()
+            | {"shape": report.shape, "bug": report.bug, "notes": report.notes, "correct_bits": report.correct_bits}
+            | {column: report.errors(column) for column in ("abs_error", "rel_error")}
+            | {"failures": [vars(failure) for failure in report.failures]}
+            for name, report in self.inputs.items()
+        }
+        return strict_json(
+            {"verdict": self.verdict, "notes": self.notes, "settings": vars(self.settings), "inputs": inputs}
+            | {"culprit": self.culprit or None}
+        )
+
+    def __str__(self) -> str:
+        lines = [f"{self.verdict}: {self.headline}", *self.notes]
+        for name, report in self.inputs.items():
+            checked = (
+                f"{counted(report.checked, 'element')} checked, {report.failed:,} failed, "
+                f"{report.pass_percent:.4g}% passed"
+            )
+            lines += ["", f"{name} {list(report.shape)}: {report.verdict}. {checked}."]
+            for label, column in (("absolute", "abs_error"), ("relative", "rel_error")):
+                lines.append(
+                    f"  {label} error: "
+                    + ", ".join(f"{key} {figure_text(value, '.3g')}" for key, value in report.errors(column).items())
+                )
+            lines += [f"  {note}" for note in report.notes]
+            for failure in report.failures[:_FAILURES_IN_TEXT]:
+                lines.append(
+                    f"  at {list(failure.index)}: analytical {failure.analytical:.9g}, numerical "
+                    f"{failure.numerical:.9g}"
+                )
+        return "\n".join(lines)

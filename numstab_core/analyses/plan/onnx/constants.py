@@ -1,0 +1,39 @@
+"""The constants that 16 bits would turn into an infinity or a zero, and what can stand in for them."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
+from numstab_core.backends.onnx.graph import Graph
+from numstab_core.backends.onnx.running.torch_names import function_of
+from numstab_core.engine import op_names
+from numstab_core.engine.bisection import failing_alone
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.masks import fill_of
+
+# Low enough for a softmax, and a few such masks can be added to a score without overflow.
+_FILLS = {"fp16": -1e4, "bf16": -(2.0**120)}
+
+
+def movable(graph: Graph, format: Format, does_harm: Callable[[dict[str, float]], bool]) -> dict[str, float]:
+    """As `GraphEdits` has them. `does_harm` tries some in fp32, since a large number need not be a mask's."""
+    moves = dict(_moves(graph, format))
+    for name in failing_alone(list(moves), lambda names: does_harm({each: moves[each] for each in names})):
+        del moves[name]
+    return {} if len(moves) > 1 and does_harm(moves) else moves
+
+
+def _moves(graph: Graph, format: Format) -> Iterator[tuple[str, float]]:
+    limit = format.largest / 2**HEADROOM_BITS
+    for name, values in graph.weights.items():
+        readers = [node for node in graph.readers.get(name, ()) if node.narrowable]
+        if not readers or not values.size:
+            continue
+        functions, lowest = set(map(function_of, readers)), float(values.min())
+        if -np.inf < lowest < -limit and (values.min() == values.max() or fill_of(values)[values < -limit].all()):
+            yield name, -format.largest if functions <= op_names.CLAMPS else _FILLS[format.name]
+        elif values.size == 1 and format.largest < lowest < np.inf and functions <= op_names.CLAMPS:
+            yield name, format.largest
+        elif values.size == 1 and 0 < lowest <= format.smallest / 2 and functions <= op_names.GUARDS:
+            yield name, format.smallest

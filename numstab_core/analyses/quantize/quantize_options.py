@@ -1,0 +1,105 @@
+"""What a quantisation is asked for: the formats to choose from, and a budget. Nothing here loads torch."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import size_text
+from numstab_core.engine.schemes import Scheme, activations_name, parse_scheme
+from numstab_core.exporters.compressed_tensors.writable_formats import is_writable, needs_bf16
+from numstab_core.numerics.formats import FP32, MODEL_FORMATS
+from numstab_core.numerics.scaled.targets import Scaled, parse_target
+from numstab_core.tensors.converting.format_patterns import KEEP
+
+# What forms offer: each kind that can be written, in the sizes that runtimes have kernels for.
+WRITABLE = (
+    *("int4:group128", "int4:group64", "int4:group32", "int4:group128:asym", "int4:group64:asym", "int4:group32:asym"),
+    *("mxfp4:near", "nvfp4", "fp8_e4m3:channel", "int8:channel", "int8:group128", KEEP),
+)
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+@dataclass(frozen=True)
+class Settings:
+    formats: tuple[str, ...] = USUAL_FORMATS  # or schemes' names. With KEEP among them, a layer may stay as it is.
+    activations: str | None = None
+    rounding: str = ROUNDINGS[0]
+    keep: tuple[str, ...] = ()
+
+    @property
+    def schemes(self) -> dict[str, Scheme]:
+        return {name: _scheme(name, self.activations) for name in self.formats if name != KEEP}
+
+    @property
+    def needs_bf16(self) -> bool:
+        return any(needs_bf16(scheme.weights) for scheme in self.schemes.values())
+
+
+def _scheme(name: str, activations: str | None) -> Scheme:
+    """At run time, the library picks the scales of MXFP4 activations by its own rule."""
+    scheme = parse_scheme(name, activations)
+    is_mx = isinstance(scheme.activations, Scaled) and scheme.activations.name.startswith("mxfp4")
+    return replace(scheme, activations=parse_target("mxfp4:near")) if is_mx else scheme
+
+
+def settings_of(
+    formats: str | Iterable[str], activations: str | None, rounding: str, keep: tuple[str, ...]
+) -> Settings:
+    """Raises NumstabError unless all of it can be written."""
+    if rounding not in ROUNDINGS:
+        raise NumstabError(f"rounding must be {' or '.join(ROUNDINGS)}, not {rounding!r}.")
+    words = formats.replace(",", " ").split() if isinstance(formats, str) else map(str, formats or ())
+    names = (KEEP if word.strip().lower() == KEEP else parse_scheme(word).name for word in words)
+    wide = (FP32.name, *MODEL_FORMATS)
+    settings = Settings(tuple(dict.fromkeys(KEEP if n in wide else n for n in names)), activations, rounding, keep)
+    if not settings.schemes:
+        raise NumstabError("Give at least one format of 8 bits or fewer, such as int4:group64.")
+    for scheme in settings.schemes.values():
+        if not is_writable(scheme.weights):
+            raise NumstabError(
+                f"No model can be loaded in {scheme.name}, though `trace` can show its harm. What can be written is "
+                "int4, int8 and fp8_e4m3, each with a scale such as :channel or :group64, and nvfp4 and mxfp4."
+            )
+        if scheme.activations and not is_writable(scheme.activations):
+            raise NumstabError(
+                f"No model can be loaded with activations in {activations_name(scheme.activations)}. Give int4, int8 "
+                "or fp8_e4m3 with :token, :tensor or :blockN, or nvfp4 or mxfp4."
+            )
+    return settings
+
+
+@dataclass(frozen=True)
+class Budget:
+    """At most one is set."""
+
+    bits: float | None = None  # stored for each weight of the layers that are quantised, scales included
+    size: int | None = None  # of the files of weights, in bytes
+    max_kl: float | None = None
+
+    def __str__(self) -> str:
+        if self.bits is not None:
+            return f"{self.bits:g} bits per weight"
+        return size_text(self.size) if self.size is not None else f"a KL of {self.max_kl:g}" if self.max_kl else "none"
+
+
+def budget_of(bits: Any, size: Any, max_kl: Any, settings: Settings) -> Budget:
+    given = {name: value for name, value in (("bits", bits), ("size", size), ("max_kl", max_kl)) if value is not None}
+    if len(given) > 1:
+        raise NumstabError(f"Give one budget, not {' and '.join(given)}.")
+    if not given and len(settings.formats) > 1:
+        raise NumstabError("A mix of formats needs a budget: give bits, size or max_kl.")
+    size = _bytes_in(size) if isinstance(size, str) else size
+    for name, value in (("bits", bits), ("size", size), ("max_kl", max_kl)):
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise NumstabError(f"{name} must be a number above 0, not {value!r}.")
+    return Budget(bits, None if size is None else int(size), max_kl)
+
+
+def _bytes_in(text: str) -> float:
+    if not (parts := re.fullmatch(r"(\d*\.?\d+)\s*((?:[kmgt]i?)?)b?", text.strip().lower())):
+        raise NumstabError(f"{text!r} is not a size. Give one such as 4GB, 350MB or 3.5GiB.")
+    return float(parts[1]) * _UNITS[parts[2]]

@@ -1,0 +1,78 @@
+"""The trace: run a model in low precision, measure every op, and name the one to blame."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numstab_core.analyses.trace.calibration import Quantising, candidate_of
+from numstab_core.analyses.trace.candidates import trace_each
+from numstab_core.backends.torch.devices import parse_device
+from numstab_core.backends.torch.memory import Effort
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress, silent
+from numstab_core.base.settings import changed
+from numstab_core.models.inputs.prompt import Place, Prompt
+from numstab_core.models.sources.open_model import resolve_any
+from numstab_core.models.tasks.registry import Judging
+from numstab_core.models.tasks.scoring import OwnMetric
+from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS
+from numstab_core.results.run import Run
+from numstab_core.results.verdicts import Thresholds
+
+_REFERENCES = {"fp32": FP32, "float32": FP32, "fp64": FP64, "float64": FP64}
+
+
+def trace(
+    model: Any,
+    inputs: Any = None,
+    format: str = "fp16",
+    recipe: str = "cast",
+    backward: bool = False,
+    *,
+    activations: str | None = None,
+    kv_cache: str | None = None,
+    keep: str | Sequence[str] = (),
+    data: Place | Sequence[Place] | None = None,
+    target: str | None = None,
+    image: Place | None = None,
+    output_kind: str | None = None,
+    metric: OwnMetric | None = None,
+    device: str = "cpu",
+    reference: str = "fp32",
+    progress: Progress = silent,
+    **thresholds: float,
+) -> Run:
+    """Run `model` in `format` and at full precision, and say where and why the two part.
+
+    `model` is a module, with `inputs` a tensor, a tuple of arguments, a dict of keyword arguments or a list
+    of such batches. Or it is "file.py:function", or a Hugging Face id or folder, for which `inputs` and
+    `target` are text and `image` a file. `data` is a file or a folder of prompts, pictures, sound or arrays, in place
+    of `inputs`. The model, its gradients and torch's random state are left alone.
+
+    It may also be an .onnx file, with `inputs` a dict of arrays or a list of those. Without any, they come from the
+    tokenizer or preprocessor beside it, or are made up.
+
+    A model computes in "fp16" or "bf16", or with its products in "tf32". Any other format that `scan` takes, or a
+    scheme such as "W4A16", quantises its linear layers, convolutions and experts. `activations` and `kv_cache` are
+    formats for their inputs, and for attention's keys and values. `keep` has patterns of layers that stay unquantised;
+    with ! in front, of ones that do not.
+
+    `output_kind` says that the output is "logits", "values", "embeddings" or "scores". `metric` takes the reference's
+    and the candidate's output for a batch, and gives a number that counts in the verdict.
+
+        run = trace(model, torch.randn(8, 16), "bf16", recipe="autocast")
+        print(run.verdict, run.findings[:1])
+
+    Raises NumstabError if the model cannot be loaded or copied, will not fit in memory, or fails on these inputs at
+    full precision. What it raises in `format` is a finding.
+    """
+    candidate = candidate_of(format, recipe, activations, kv_cache, keep)
+    place, limits = parse_device(device), changed(Thresholds(), thresholds)
+    if backward and (isinstance(candidate, Quantising) or candidate.format not in MODEL_FORMATS):
+        raise NumstabError("Gradients are traced in fp16 or bf16 alone, since rounding to fewer bits has no gradient.")
+    if (reference_format := _REFERENCES.get(str(reference).lower().removeprefix("torch."))) is None:
+        raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
+    effort = Effort(place, reference_format, whole_copies=2 * backward)
+    prompt = Prompt(inputs, target, image, with_loss=backward, data=data)
+    subject = resolve_any(model, prompt, Judging(output_kind, metric), effort, progress)
+    (run,) = trace_each(subject, [candidate], effort, limits, progress).values()
+    return run

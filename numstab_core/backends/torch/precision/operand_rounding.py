@@ -1,0 +1,120 @@
+"""Rounds the operands of quantised layers as their ops run, so that no rounded copy of the model is ever held."""
+
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from numstab_core.backends.torch.deferred import Deferred, in_memory, offset_of
+from numstab_core.backends.torch.interception.intercept import Call
+from numstab_core.backends.torch.interception.products import CacheUses, Factor, WeightUse, WeightUses
+from numstab_core.backends.torch.layer_discovery import by_token, rows_first
+from numstab_core.engine.precision import Form, LayerFormats, Operand, Precision
+from numstab_core.numerics.arrays import as_array
+from numstab_core.numerics.casting import cast
+from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.scaled.grid import Grid, block_sides, grid_of, rounded_matrix
+from numstab_core.numerics.scaled.targets import parse_scaled, parse_target
+
+_MOST_HELD = 2  # rounded weights, unless the model is in memory anyway
+
+
+@dataclass(frozen=True)
+class RoundedCall:
+    call: Call  # with all that is quantised rounded
+    weights_only: Call
+    use: WeightUse | None  # None for attention
+    activations: dict[Factor, Operand]
+
+
+class LayerRounder:
+    """Does what a Precision's `layers` and `caches` ask. It must be shown every call of the model."""
+
+    def __init__(self, precision: Precision, model: nn.Module) -> None:
+        self._precision, self._weights, self._caches = precision, WeightUses(model, precision.layers), CacheUses()
+        self._held: dict[str, Tensor] = {}
+
+    def rounded(self, call: Call) -> RoundedCall | None:
+        """None if the call has nothing to round."""
+        uses = self._weights.in_call(call)
+        layers = [(use, self._precision.layers[use.name]) for use in uses]
+        weights = {use.place: self._weight(use, call, own) for use, own in layers if own.weights}
+        activations = {use.inputs: own.inputs for use, own in layers if use.inputs and own.inputs}
+        if not uses and (formats := self._precision.caches.get(call.key.site.module)):
+            activations = {factor: formats[side] for side, factor in self._caches.in_call(call).items()}
+        if not uses and not activations:
+            return None
+        inputs = {f.place: rounded_activations(call.operands[f.place], f.axis, own) for f, own in activations.items()}
+        return RoundedCall(_with(call, weights | inputs), _with(call, weights), uses[0] if uses else None, activations)
+
+    def _weight(self, use: WeightUse, call: Call, formats: LayerFormats) -> Tensor:
+        if use.is_computed:
+            return rounded_weight(use.weight.contiguous(), formats)
+        if use.name not in self._held:
+            if isinstance(use.weight, Deferred):
+                self._held = dict(list(self._held.items())[1 - _MOST_HELD :])
+            self._held[use.name] = rounded_weight(use.weight, formats)
+        view = call.operands[use.place]
+        offset = offset_of(view) - offset_of(use.weight)
+        return self._held[use.name].as_strided(view.shape, view.stride(), offset)
+
+
+def _with(call: Call, operands: dict[int, Tensor]) -> Call:
+    places = count()
+    return call.mapped(lambda tensor: operands.get(next(places), tensor))
+
+
+def _rounded(matrix: Tensor, operand: Operand) -> Tensor:
+    wide = as_array(matrix.to(torch.promote_types(matrix.dtype, torch.float32)))
+    return torch.from_numpy(rounded_matrix(wide, parse_target(operand.format), operand.range, FORMATS[operand.scales]))
+
+
+def rounded_activations(values: Tensor, axis: int, operand: Operand) -> Tensor:
+    if not values.numel():
+        return values
+    rounded = _rounded(by_token(in_memory(values.detach()), axis), operand)
+    return rounded.view(values.movedim(axis, -1).shape).movedim(-1, axis).to(values.device, values.dtype)
+
+
+def rounded_weight(weight: Tensor, formats: LayerFormats) -> Tensor:
+    """In the weight's own type, and laid out as it is."""
+    assert formats.weights
+    result = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device)
+    if formats.form == Form.AS_STORED:
+        return result.copy_(torch.from_numpy(cast(in_memory(weight.detach()), formats.weights.format)))
+    for index, place in enumerate(rows_first(result, formats.form)):
+        if formats.rounded_in:
+            _, rounded = on_its_grid(weight, formats, index)
+        else:
+            rounded = _rounded(matrix_of(weight, formats.form, index), formats.weights)
+        place.copy_(rounded.view(place.shape))
+    return result
+
+
+def matrix_of(weight: Tensor, form: str, index: int) -> Tensor:
+    """One of a weight's matrices, in memory."""
+    matrix: Tensor = in_memory(rows_first(weight.detach(), form)[index])
+    return matrix.flatten(1)
+
+
+def on_its_grid(weight: Tensor, formats: LayerFormats, index: int) -> tuple[Grid, Tensor]:
+    """One of a weight's matrices in a scaled format: its grid, and its values on that."""
+    assert formats.weights
+    format = parse_scaled(formats.weights.format)
+    if not formats.rounded_in:
+        matrix = as_array(matrix_of(weight, formats.form, index).float())
+        grid = grid_of(matrix, format, formats.weights.range, FORMATS[formats.weights.scales])
+        return grid, torch.from_numpy(grid.rounded(matrix))
+    tensors = load_file(f"{formats.rounded_in}.{index}")
+    steps = as_array(tensors["steps"].float())
+    grid = Grid(format, block_sides(format, steps.shape), tensors["scales"].numpy(), tensors["zeros"].numpy())
+    return grid, torch.from_numpy(grid.values_of(steps))
+
+
+def store_rounded(rounded_in: str, index: int, grid: Grid, rounded: Tensor) -> None:
+    """For `on_its_grid`."""
+    steps = torch.from_numpy(grid.steps_of(as_array(rounded))).bfloat16()
+    tensors = {"steps": steps, "scales": torch.tensor(grid.scales), "zeros": torch.tensor(grid.zeros)}
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, f"{rounded_in}.{index}")

@@ -1,0 +1,30 @@
+"""The share of each layer's updates, or of its Adam moments, that a narrow format loses."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from numstab_core.charts.parts.layer_axis import pooled_axis
+from numstab_core.charts.parts.style import FORMAT_COLOURS, finish, plain
+
+_MOST_LAYERS = 100
+
+
+def lost_chart(layers: pd.DataFrame, column: str, title: str) -> go.Figure:
+    """Pooled neighbours show their worst."""
+    places, names = pooled_axis(layers["name"], _MOST_LAYERS)
+    figure = go.Figure()
+    for format, rows in layers.groupby("format", sort=False):
+        shares = rows[column].groupby(places).max()
+        hover = [plain(names[place]) for place in shares.index]
+        figure.add_bar(
+            x=shares.index,
+            y=shares,
+            name=plain(format),
+            hovertext=hover,
+            hoverinfo="text+y+name",
+            marker_color=FORMAT_COLOURS.get(str(format)),
+        )
+    ticks = list(range(0, len(names), -(-len(names) // 14)))
+    figure.update_xaxes(tickvals=ticks, ticktext=[plain(names[tick], 26) for tick in ticks], tickangle=-35)
+    figure.update_yaxes(title=title, tickformat=".0%", range=[0, 1])
+    return finish(figure, 380).update_layout(margin={"t": 30}, showlegend=True)

@@ -1,0 +1,89 @@
+"""`numstab convert`."""
+
+import json
+from collections import Counter
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import size_text
+from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, exit_for, working
+from numstab_core.cli.model_commands import DataOption
+from numstab_core.cli.tensor_commands import UntypedOption
+from numstab_core.results.vocabulary import Verdict
+
+if TYPE_CHECKING:
+    from numstab_core.exporters.safetensors_files import Conversion
+
+_NODES_SHOWN = 10
+
+
+class Overflow(StrEnum):
+    REFUSE = "refuse"
+    KEEP = "keep"
+    SATURATE = "saturate"
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="A file, folder or Hugging Face id.")],
+    destination: Annotated[Path, typer.Argument(help="A new folder, or one new .safetensors or .onnx file.")],
+    format: Annotated[str, typer.Option(help="For every tensor that --set and --mix leave out.")] = "bf16",
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="PATTERN=FORMAT", help="Such as 'lm_head.*=keep'.")
+    ] = None,
+    mix: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="JSON that maps names or patterns to formats.")
+    ] = None,
+    overflow: Annotated[Overflow, typer.Option(help="What to do with a tensor that overflows.")] = Overflow.REFUSE,
+    untyped: UntypedOption = None,
+    plan: Annotated[Path | None, typer.Option(metavar="FILE.json", help="For ONNX: write this plan's fix.")] = None,
+    data: DataOption = None,
+    as_json: JsonOption = False,
+    fail_on: FailOnOption = FailOn.UNSAFE,
+) -> None:
+    """Write a checkpoint again in another format or a mix, or an ONNX graph in fp16."""
+    from numstab_core.analyses.convert import convert as converting
+    from numstab_core.results.showing.export import strict_json
+    from numstab_core.tensors.converting.format_patterns import parse_patterns
+
+    with working() as progress:
+        formats = parse_patterns(assignments or ())
+        for pattern, name in (*_read_mix(mix).items(), ("*", format)):
+            formats.setdefault(pattern, name)
+        done = converting.convert(
+            source,
+            destination,
+            formats,
+            overflow=overflow.value,
+            untyped=untyped,
+            plan=plan,
+            data=data or None,
+            progress=progress,
+        )
+    if as_json:
+        typer.echo(strict_json(vars(done)))
+    else:
+        _print(done, destination)
+    exit_for(done.verdict or Verdict.SAFE, fail_on)
+
+
+def _print(done: "Conversion", destination: Path) -> None:
+    from numstab_core.cli.printing import print_table, say
+
+    say(f"Wrote {destination}: {size_text(done.bytes_after)} of weights, from {size_text(done.bytes_before)}.", "bold")
+    print_table(("format", "tensors"), Counter(done.formats.values()).most_common())
+    if nodes := done.fp32_nodes:
+        more = f", and {len(nodes) - _NODES_SHOWN:,} more that --json lists" * (len(nodes) > _NODES_SHOWN)
+        say(f"In fp32: {', '.join(nodes[:_NODES_SHOWN])}{more}.")
+    for note in done.notes:
+        say(note)
+
+
+def _read_mix(path: Path | None) -> dict[str, str]:
+    try:
+        return dict(json.loads(path.read_bytes()).items()) if path else {}
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise NumstabError(f'{path} should be JSON such as {{"lm_head.weight": "fp32"}}.') from error

@@ -1,0 +1,49 @@
+"""`numstab diff`."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+import typer
+
+from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
+from numstab_core.cli.model_commands import DataOption, ModelArgument, OutputKindOption, TextOption
+from numstab_core.cli.tensor_commands import MapOption
+
+
+def diff(
+    reference: ModelArgument,
+    candidate: Annotated[
+        str | None, typer.Argument(help="Another such model, or a quantised checkpoint or GGUF file of the reference.")
+    ] = None,
+    format: Annotated[str | None, typer.Option(help="Run the candidate in fp16 or bf16.")] = None,
+    renames: MapOption = None,
+    itself: Annotated[
+        str | None,
+        typer.Option(help="With no candidate, run the reference a second way: attention, batched or cached."),
+    ] = None,
+    data: DataOption = None,
+    text: TextOption = None,
+    output_kind: OutputKindOption = None,
+    as_json: JsonOption = False,
+    output: OutputOption = None,
+    fail_on: FailOnOption = FailOn.UNSAFE,
+) -> None:
+    """Run two models on the same inputs, and name each module that computes something else."""
+    from numstab_core.cli.printing import print_compare
+
+    with working() as progress, redirect_stdout(sys.stderr):
+        from numstab_core.analyses.diff import diff as diffing
+
+        run = diffing.diff(
+            reference,
+            candidate,
+            text or None,
+            format=format,
+            map=renames,
+            itself=itself,
+            data=data or None,
+            output_kind=output_kind,
+            progress=progress,
+        )
+    report(run, as_json, output, fail_on, print_compare)

@@ -1,0 +1,200 @@
+"""The commands that run a model."""
+
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numstab_core.analyses.defaults import MAX_KL, MIN_SQNR_DB, StabilitySettings
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.saving import check_can_save, write_file
+from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, exit_for, report, working
+from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Verdict
+
+ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, an .onnx file, or file.py:function.")]
+TextOption = Annotated[list[str] | None, typer.Option(help="The input. Give it again for a padded batch.")]
+TargetOption = Annotated[str | None, typer.Option(help="A seq2seq model's expected output. By default its own.")]
+ImageOption = Annotated[Path | None, typer.Option(help="A vision model's input: an image or a tensor file.")]
+DataOption = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE|FOLDER", help="Your own prompts, images, audio or named arrays.")
+]
+ActivationsOption = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="Round the layers' inputs too, as in int8:token or fp8:tensor.")
+]
+KeepOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Layers to leave unquantised. A leading ! includes them instead."),
+]
+OutputKindOption = Annotated[
+    str | None,
+    typer.Option(help="What the output is: logits, values, embeddings or scores. By default it is inferred."),
+]
+
+
+def trace(
+    model: ModelArgument,
+    format: Annotated[
+        str, typer.Option(help="fp16 or bf16; a format for weights, such as int4:group64; or a scheme, such as W4A16.")
+    ] = "fp16",
+    recipe: Annotated[str, typer.Option(help="For fp16 and bf16: cast, autocast or load.")] = "cast",
+    activations: ActivationsOption = None,
+    kv_cache: Annotated[str | None, typer.Option(metavar="FORMAT", help="Round attention's keys and values.")] = None,
+    keep: KeepOption = None,
+    data: DataOption = None,
+    text: TextOption = None,
+    target: TargetOption = None,
+    image: ImageOption = None,
+    output_kind: OutputKindOption = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Trace the gradients too.")] = False,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    reference: Annotated[str, typer.Option(help="fp32 or fp64.")] = "fp32",
+    risky_kl: float = Thresholds.risky_kl,
+    unsafe_kl: float = Thresholds.unsafe_kl,
+    risky_sqnr_db: float = Thresholds.risky_sqnr_db,
+    unsafe_sqnr_db: float = Thresholds.unsafe_sqnr_db,
+    min_headroom_bits: float = Thresholds.min_headroom_bits,
+    as_json: JsonOption = False,
+    output: OutputOption = None,
+    fail_on: FailOnOption = FailOn.UNSAFE,
+) -> None:
+    """Run a model in low precision, and name the op to blame."""
+    from numstab_core.cli.printing import print_trace
+
+    with working() as progress, redirect_stdout(sys.stderr):  # a model's own prints must not spoil the JSON
+        from numstab_core.analyses.trace import trace as tracing
+
+        run = tracing.trace(
+            model,
+            text or None,
+            format,
+            recipe,
+            backward,
+            activations=activations,
+            kv_cache=kv_cache,
+            keep=keep or (),
+            data=data or None,
+            output_kind=output_kind,
+            target=target,
+            image=image,
+            device=device,
+            reference=reference,
+            progress=progress,
+            risky_kl=risky_kl,
+            unsafe_kl=unsafe_kl,
+            risky_sqnr_db=risky_sqnr_db,
+            unsafe_sqnr_db=unsafe_sqnr_db,
+            min_headroom_bits=min_headroom_bits,
+        )
+    report(run, as_json, output, fail_on, print_trace)
+
+
+def check(
+    model: ModelArgument,
+    mode: Annotated[
+        str, typer.Option(help="given, quick or comprehensive. The last two add generated inputs.")
+    ] = "given",
+    data: DataOption = None,
+    text: TextOption = None,
+    target: TargetOption = None,
+    image: ImageOption = None,
+    precision_tolerance: float = StabilitySettings.precision_tolerance,
+    overflow_threshold: float = StabilitySettings.overflow_threshold,
+    underflow_threshold: float = StabilitySettings.underflow_threshold,
+    min_gradient_norm: float = StabilitySettings.min_gradient_norm,
+    max_gradient_norm: float = StabilitySettings.max_gradient_norm,
+    max_loss_variation: float = StabilitySettings.max_loss_variation,
+    iterations: int = StabilitySettings.iterations,
+    seed: int = StabilitySettings.seed,
+    as_json: JsonOption = False,
+    fail_on: FailOnOption = FailOn.UNSAFE,
+) -> None:
+    """Test a model's numerical stability in fp32."""
+    from numstab_core.cli.printing import print_stability
+
+    with working() as progress, redirect_stdout(sys.stderr):
+        from numstab_core.analyses.stability.suite import check_stability
+
+        found = check_stability(
+            model,
+            text or None,
+            mode=mode,
+            data=data or None,
+            target=target,
+            image=image,
+            progress=progress,
+            precision_tolerance=precision_tolerance,
+            overflow_threshold=overflow_threshold,
+            underflow_threshold=underflow_threshold,
+            min_gradient_norm=min_gradient_norm,
+            max_gradient_norm=max_gradient_norm,
+            max_loss_variation=max_loss_variation,
+            iterations=iterations,
+            seed=seed,
+        )
+    if as_json:
+        typer.echo(found.to_json())
+    else:
+        print_stability(found)
+    exit_for(Verdict.SAFE if found.passed else Verdict.UNSAFE, fail_on)
+
+
+def plan(
+    model: ModelArgument,
+    format: Annotated[str, typer.Option(help="fp16 or bf16.")] = "fp16",
+    max_kl: Annotated[float, typer.Option(help="The budget for logits, in nats.")] = MAX_KL,
+    min_sqnr_db: Annotated[
+        float | None, typer.Option(help=f"The budget for other outputs. By default {MIN_SQNR_DB:g}.")
+    ] = None,
+    data: DataOption = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="One batch. Give several, so that half can be held out.")
+    ] = None,
+    target: TargetOption = None,
+    image: ImageOption = None,
+    output_kind: OutputKindOption = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    code: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Write the fix's code.")] = None,
+    as_json: JsonOption = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.json", help="Save the plan.")] = None,
+    fail_on: FailOnOption = FailOn.UNSAFE,
+) -> None:
+    """Find and verify the cheapest fix that lets a model run in fp16 or bf16."""
+    from numstab_core.analyses.plan import saved_plan as plan_file
+    from numstab_core.cli.printing import print_plan
+    from numstab_core.engine import code_checksum
+
+    if output and code and os.path.realpath(output) == os.path.realpath(code):
+        raise NumstabError(f"--code and --output both name {code}. Give each a file of its own.")
+    if output:
+        check_can_save(output, plan_file.objection_to_replacing)
+    if code:
+        check_can_save(code, code_checksum.objection_to_replacing)
+    with working() as progress, redirect_stdout(sys.stderr):
+        from numstab_core.analyses.plan import plan as planning
+
+        found = planning.plan(
+            model,
+            text or None,
+            format,
+            max_kl,
+            min_sqnr_db=min_sqnr_db,
+            data=data or None,
+            output_kind=output_kind,
+            target=target,
+            image=image,
+            device=device,
+            progress=progress,
+        )
+    if as_json:
+        typer.echo(found.to_json())
+    else:
+        print_plan(found, output, code)
+    if output:
+        found.save(output)
+    if code:
+        write_file(code, found.code, code_checksum.objection_to_replacing)
+    exit_for(Verdict.SAFE if found.met else Verdict.UNSAFE, fail_on)

@@ -1,0 +1,58 @@
+"""`numstab quantize`."""
+
+import sys
+from collections import Counter
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS
+from numstab_core.cli.console import JsonOption, printable, working
+from numstab_core.cli.model_commands import ActivationsOption, DataOption, KeepOption, OutputKindOption
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
+    destination: Annotated[Path, typer.Argument(help="A new folder.")],
+    formats: Annotated[
+        str, typer.Option(help="The formats to choose from, with commas. Add keep to let layers stay unquantised.")
+    ] = ",".join(USUAL_FORMATS),
+    bits: Annotated[float | None, typer.Option(help="A budget: bits for each quantised weight, with scales.")] = None,
+    size: Annotated[str | None, typer.Option(help="A budget: the size of the weights, such as 4GB.")] = None,
+    max_kl: Annotated[float | None, typer.Option(help="A budget: the KL on held-out inputs, in nats.")] = None,
+    activations: ActivationsOption = None,
+    rounding: Annotated[
+        str, typer.Option(help="gptq, which makes up for each rounding error, or nearest.")
+    ] = ROUNDINGS[0],
+    keep: KeepOption = None,
+    data: DataOption = None,
+    output_kind: OutputKindOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the best mix of formats for a budget, as a folder that from_pretrained loads."""
+    from numstab_core.analyses.quantize.quantisation import headline
+    from numstab_core.cli.printing import print_table, say
+
+    def announce(note: str) -> None:
+        print(printable(note), file=sys.stderr)
+
+    with working() as progress, redirect_stdout(sys.stderr):
+        from numstab_core.analyses.quantize import quantize as searching
+        from numstab_core.analyses.quantize.quantize_options import budget_of, settings_of
+        from numstab_core.analyses.trace.calibration import patterns_in
+
+        settings = settings_of(formats, activations, rounding, patterns_in(keep or ()))
+        budget = budget_of(bits, size, max_kl, settings)
+        result = searching.quantise_model(
+            model, destination, settings, budget, None, data or None, output_kind, progress, announce
+        )
+    if as_json:
+        typer.echo(result.to_json())
+    else:
+        say(f"Wrote {destination}, and loaded it again. {headline(result)}", "bold")
+        print_table(("format", "layers"), Counter(result.formats.values()).most_common())
+        for note in result.notes:
+            say(note)
+    raise typer.Exit(0 if result.met else 1)

@@ -1,0 +1,17 @@
+"""Lines up the candidate's ops with the reference's. The two runs need not have the same ops, so never by index."""
+
+from collections.abc import Mapping
+
+from numstab_core.engine import op_names
+from numstab_core.engine.op_records import OpKey, OpRecord
+
+
+def counterpart_of(
+    key: OpKey, shape: tuple[int, ...], first_input: OpRecord | None, reference: Mapping[OpKey, tuple[int, ...]]
+) -> OpKey | None:
+    """The op that gave the same value in the reference, whose results have these shapes."""
+    found: OpKey | None = key
+    # A cast or a clamp that only the candidate has stands for the value that went into it.
+    if key not in reference and key.site.op in op_names.CASTS | op_names.CLAMPS:
+        found = first_input.counterpart if first_input else None
+    return found if found and reference.get(found) == shape else None

@@ -1,0 +1,22 @@
+"""Which formats compressed-tensors can hold. Nothing here loads torch."""
+
+from numstab_core.base.extras import check_versions
+from numstab_core.numerics.scaled.targets import Scaled, Target
+
+
+def check_libraries() -> None:
+    check_versions("Writing a quantised model", "compressed-tensors", "torch", "transformers")
+
+
+def is_writable(format: Target) -> bool:
+    """Whether compressed-tensors has a layout for weights in it."""
+    if not isinstance(format, Scaled):
+        return False
+    if format.element.name in ("int4", "int8"):
+        return format.height == 1
+    return format.element.name == "e2m1" or (format.element.name == "fp8_e4m3" and format.rule == "peak")
+
+
+def needs_bf16(format: Target) -> bool:
+    """The library unpacks fp4 to bf16, and nothing else."""
+    return isinstance(format, Scaled) and format.element.name == "e2m1"

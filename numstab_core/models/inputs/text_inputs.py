@@ -1,0 +1,189 @@
+"""From text to tokens."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import counted
+from numstab_core.models.inputs.built_in_texts import PROSE
+from numstab_core.models.inputs.data_files import Data
+from numstab_core.models.inputs.processors import Companions
+from numstab_core.models.inputs.prompt import Example, Inputs, Prompt, blank_note
+from numstab_core.models.inputs.prompts import chat_template
+
+_MOST_CHARACTERS = 1_000_000  # of one example. Tokenising takes about 250 bytes of memory for each.
+_RANDOM_TOKENS = 32
+_BUILT_IN_NOTE = "The inputs are built in; your own would say more."
+_PAIR_FORM = "Put a tab between the two, or give a table with the columns query and passage, or question and context."
+
+
+@dataclass(frozen=True)
+class TextStyle:
+    """What a task needs of its text."""
+
+    built_in: Sequence[Example] = PROSE
+    takes_pairs: bool = False  # a tab then splits a text in two
+    needs_pairs: bool = False
+    continues: bool = False  # the model writes on, so a prompt goes through its chat template, and a target follows it
+    answers: bool = False  # it writes with a decoder of its own, for which a target is the labels
+    cut_at: int | None = None  # tokens, where the model's own library cuts longer texts short
+
+
+class _ModelText(NamedTuple):
+    """An example as the tokenizer gets it."""
+
+    example: Example
+    first: str
+    second: str = ""  # of a pair
+
+
+def context_length(companions: Companions) -> int:
+    """RoBERTa's config counts two positions that no token gets, and its tokenizer does not."""
+    limit = getattr(companions.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    stated = getattr(companions.tokenizer, "model_max_length", None)
+    return int(stated if stated == limit - 2 else limit if limit > 0 else sys.maxsize)
+
+
+def text_inputs(companions: Companions, style: TextStyle, prompt: Prompt, data: Data | None) -> Inputs:
+    if prompt.image or (prompt.target and not style.answers):
+        raise NumstabError(f"{companions.label} takes no {'image' if prompt.image else 'target'}, only text.")
+    if companions.tokenizer is None:
+        return _random_ids(companions, style, bool(prompt.texts or prompt.target or data))
+    if prompt.texts is not None and not (prompt.texts and all("".join(text).strip() for text in prompt.texts)):
+        raise NumstabError("The text is empty.")
+    typed = [Example(text) if isinstance(text, str) else Example(*text) for text in prompt.texts or ()]
+    own = [replace(each, target=each.target or prompt.target or "") for each in (data.examples if data else typed)]
+    built_in = []
+    if not own or prompt.with_built_in:
+        target = None if own else prompt.target
+        built_in = [replace(each, target=target or each.target) for each in style.built_in[: prompt.most_built_in]]
+    texts, template_note = _model_texts(companions, style, own + built_in)
+    own_texts, built_in_texts = texts[: len(own)], texts[len(own) :]
+
+    batches, labels, blank = [], [], []
+    for group in [[text] for text in own_texts] if data or prompt.apart or not own else [own_texts]:
+        batch = _batch(companions, style, group, cut=False)
+        if all(_is_blank(companions.tokenizer, text.example) for text in group):
+            blank.append(group[0].example.origin)
+        else:
+            batches.append(batch)
+            labels.append(group[0].example.label)
+    left_out = blank_note(blank, len(batches), "only characters that the model's tokenizer does not know")
+    for text in built_in_texts:
+        batch = _batch(companions, style, [text], cut=True)
+        if batch["input_ids"].numel():  # else the tokenizer does not know its script
+            batches.append(batch)
+            labels.append(text.example.label)
+
+    notes = [data.note] if data else []
+    if built_in:
+        notes = ["The inputs are your text, then built-in ones." if own else _BUILT_IN_NOTE]
+    notes += filter(None, (left_out.strip(), template_note))
+    if style.answers and any("labels" not in batch for batch in batches):
+        notes.append("The target is the model's own greedy answer.")
+    if style.cut_at and any(batch["input_ids"].shape[1] == style.cut_at for batch in batches):
+        notes.append(f"Texts are cut at {style.cut_at:,} tokens, as sentence-transformers does for this model.")
+    return Inputs(batches, labels, " ".join(notes))
+
+
+def _random_ids(companions: Companions, style: TextStyle, has_text: bool) -> Inputs:
+    if has_text:
+        raise NumstabError(f"{companions.label} has no tokenizer files, so it cannot take text. Add tokenizer.json.")
+    shape, generator = (1, min(_RANDOM_TOKENS, context_length(companions))), torch.Generator().manual_seed(0)
+    ids = torch.randint(companions.config.get_text_config().vocab_size, shape, generator=generator)
+    note = "There was no tokenizer, so the input is random token ids, which may hide what real text would show."
+    return Inputs([{"input_ids": ids} | ({"labels": ids} if style.answers else {})], ["random token ids"], note)
+
+
+def _batch(companions: Companions, style: TextStyle, texts: list[_ModelText], cut: bool) -> dict[str, Any]:
+    """Padded, if there are several examples. With `cut`, what is past the model's limit is dropped and not refused."""
+    tokenizer, limit = companions.tokenizer, context_length(companions)
+    examples, firsts, seconds = zip(*texts, strict=True)
+    most = style.cut_at or (limit if cut and limit < sys.maxsize else None)
+
+    def encoded(what: str, **text: Any) -> dict[str, Any]:
+        options = {"return_tensors": "pt", "padding": len(examples) > 1, "truncation": bool(most), "max_length": most}
+        found = dict(tokenizer(**text, **options))
+        length = found["input_ids"].shape[1]
+        if length > limit:
+            raise NumstabError(f"{what} has {length:,} tokens, and the limit for this model is {limit:,}.")
+        return found
+
+    has_its_own = style.continues and tokenizer.chat_template  # special tokens, that is
+    pair = list(seconds) if any(seconds) else None
+    batch = encoded(examples[0].origin, text=list(firsts), text_pair=pair, add_special_tokens=not has_its_own)
+    if style.answers and all(example.target for example in examples):
+        labels = encoded("The target", text_target=[example.target for example in examples])
+        batch["labels"] = labels["input_ids"].masked_fill(labels["attention_mask"] == 0, -100)
+    return batch
+
+
+def _is_blank(tokenizer: Any, example: Example) -> bool:
+    """Whether the tokenizer turns all of an example's own text into nothing, spaces or its unknown token."""
+    text = " ".join([example.text, example.second, *(message["content"] for message in example.messages)])
+    if not text.strip():  # a conversation of tool calls alone
+        return False
+    ids = tokenizer(text[:_MOST_CHARACTERS], add_special_tokens=False)["input_ids"]
+    return not tokenizer.decode([token for token in ids if token != tokenizer.unk_token_id]).strip()
+
+
+def _model_texts(companions: Companions, style: TextStyle, examples: list[Example]) -> tuple[list[_ModelText], str]:
+    """Lay each example out as its model takes it. With them come sentences on what a chat template did, if any."""
+    tokenizer = companions.tokenizer
+    has_template = style.continues and bool(tokenizer.chat_template)
+    texts = [_plain_text(style, example, has_template) for example in examples]
+    if not has_template:
+        return texts, ""
+    places = [place for place, text in enumerate(texts) if not _is_templated(tokenizer, text.first)]
+    try:
+        rendered = chat_template.render(
+            tokenizer, [_conversation(examples[place]) for place in places], _MOST_CHARACTERS
+        )
+    except chat_template.TemplateError as error:
+        where = "" if error.index is None else f" on {examples[places[error.index]].origin}"
+        raise NumstabError(f"The chat template of {companions.label} fails{where}: {error}") from error
+    for place, chat in zip(places, rendered, strict=True):
+        texts[place] = _ModelText(examples[place], chat.text)
+    note = "Each prompt went through the model's chat template."
+    without_tools = sum(chat.drops_tools for chat in rendered)
+    if without_tools:
+        note += f" It leaves out the tools or tool calls of {counted(without_tools, 'conversation')}."
+    return texts, note
+
+
+def _plain_text(style: TextStyle, example: Example, has_template: bool) -> _ModelText:
+    """An example before any chat template. Raises NumstabError if it is of the wrong kind, or far too long."""
+    first, second = example.text, example.second
+    if style.cut_at:
+        first, second = first[: _MOST_CHARACTERS // 2], second[: _MOST_CHARACTERS // 2]
+    parts = [first, second, example.target, *(message["content"] for message in example.messages)]
+    length = sum(map(len, parts))
+    if length > _MOST_CHARACTERS:
+        raise NumstabError(f"{example.origin} has {length:,} characters, and the limit is {_MOST_CHARACTERS:,}.")
+    if example.messages and not has_template:
+        raise NumstabError(f"{example.origin} holds a conversation, and this model has no chat template. Give text.")
+    if style.takes_pairs and not second:
+        first, _, second = first.partition("\t")
+    if style.needs_pairs and not second.strip():
+        raise NumstabError(f"{example.origin} is one text, and this model takes a pair. {_PAIR_FORM}")
+    if not (style.continues or style.answers):
+        return _ModelText(example, first, second)
+    prompt = "\n\n".join(filter(None, (first, second)))
+    if style.answers:
+        return _ModelText(example, prompt)
+    return _ModelText(example, " ".join(filter(None, (prompt, example.target))))
+
+
+def _conversation(example: Example) -> chat_template.Conversation:
+    if example.messages:
+        return chat_template.Conversation(example.messages, example.tools)
+    turns = {"user": "\n\n".join(filter(None, (example.text, example.second))), "assistant": example.target}
+    return chat_template.Conversation([{"role": role, "content": said} for role, said in turns.items() if said])
+
+
+def _is_templated(tokenizer: Any, text: str) -> bool:
+    return text.startswith(tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special))

@@ -1,0 +1,87 @@
+"""Puts a PEFT adapter on its base model, unmerged, as from_pretrained does."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.models.auto import modeling_auto
+
+from numstab_core.base.errors import MissingFileError, NumstabError
+from numstab_core.base.extras import check_versions, extra_library
+from numstab_core.files.sources.screening import read_settings, read_unscreened
+from numstab_core.models.sources.stored_weights import read_weights
+
+CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_CLASSES: dict[str, Any] = {
+    "CAUSAL_LM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "TOKEN_CLS": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "QUESTION_ANS": modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+    "FEATURE_EXTRACTION": modeling_auto.MODEL_MAPPING_NAMES,
+}
+_HEADS = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    label: str
+
+    def __post_init__(self) -> None:
+        check_versions("Opening a PEFT adapter", "peft", "transformers")
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return dict(read_settings(self.folder, CONFIG))
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        if (file := next((self.folder / name for name in _WEIGHTS if (self.folder / name).is_file()), None)) is None:
+            raise MissingFileError(f"{self.label} has an {CONFIG}, but no {_WEIGHTS[0]}.")
+        return {_as_in_the_model(name): tensor for name, tensor in read_weights(file).items()}
+
+    @property
+    def base(self) -> str:
+        """The base model's id or path, which is opened with the same rights as one that the user typed."""
+        base = read_unscreened(self.folder, CONFIG).get("base_model_name_or_path")
+        if not isinstance(base, str) or not base:
+            raise NumstabError(f"{self.label} is an adapter, but its {CONFIG} has no base_model_name_or_path.")
+        return base
+
+    @cached_property
+    def config(self) -> Any:
+        peft = extra_library("peft", "peft", f"The adapter {self.label}")
+        if isinstance(start := self.settings.get("init_lora_weights"), str) and start not in ("gaussian", "eva"):
+            raise NumstabError(
+                f"{self.label} was initialised with {start}, which changes the base model's weights too. "
+                "Merge it into its base, and open the merged model."
+            )
+        if (config := peft.get_peft_config(self.settings)).is_prompt_learning:
+            raise NumstabError(
+                f"{self.label} is a prompt-tuning adapter, which numstab cannot load. "
+                "Load it yourself, and pass it to ns.trace."
+            )
+        return config
+
+    def adapt_config(self, config: Any) -> None:
+        """The adapter may have been trained under another head than its base's."""
+        if name := _CLASSES.get(self.config.task_type, {}).get(config.model_type):
+            config.architectures = [name] if isinstance(name, str) else list(name)
+        if head := next((name for name in _HEADS if name in self.weights), None):
+            config.num_labels = len(self.weights[head])
+
+    def put_on(self, model: Any, missing: list[str]) -> list[str]:
+        """Returns those of the base's missing weights that the adapter does not bring."""
+        report = model.load_adapter(peft_config=self.config, adapter_state_dict=dict(self.weights))
+        if wrong := sorted(report.unexpected_keys) or sorted(report.missing_keys):
+            raise NumstabError(f"{self.label} does not fit {self.base}: only one of them has {wrong[0]}.")
+        model.eval()
+        return [name for name in missing if name not in self.weights]
+
+
+def _as_in_the_model(name: str) -> str:
+    """PEFT saves DoRA's magnitudes without the last part of their name."""
+    return name.removeprefix("base_model.model.") + ".weight" * name.endswith("lora_magnitude_vector")

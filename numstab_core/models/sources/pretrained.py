@@ -1,0 +1,106 @@
+"""Builds a Hugging Face model with its task and inputs. No code from a model is run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from numstab_core.backends.torch.memory import CPU, Effort, checked_forecast
+from numstab_core.backends.torch.precision.hugging_face import quietly
+from numstab_core.backends.torch.workload import Workload, fresh, infer
+from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.base.progress import Progress, part_of
+from numstab_core.files.sources import hub
+from numstab_core.files.sources.checkpoint import as_place, open_source, place_label
+from numstab_core.files.sources.grouping import LOADED_NAMES
+from numstab_core.files.tensor import ReadOptions
+from numstab_core.models.inputs.pretrained_inputs import inputs_for
+from numstab_core.models.inputs.processors import Companions, has_tokenizer
+from numstab_core.models.inputs.prompt import Inputs, Prompt
+from numstab_core.models.sources import adapters, configs, stored_weights
+from numstab_core.models.sources.subject import Subject, batches_of, subject_of
+from numstab_core.models.tasks.registry import task_for
+from numstab_core.models.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    place: Path | str  # a folder, or a hub id
+    label: str | None = None
+    locate: Callable[[str], Path | str] = as_place  # for the base that an adapter names
+
+
+@contextmanager
+def explaining(problem: str) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except NumstabError:
+        raise
+    except Exception as error:
+        raise NumstabError(f"{problem}: {one_line(error)}") from error
+
+
+def load(where: Whereabouts, prompt: Prompt, effort: Effort, progress: Progress) -> Subject:
+    """As from_pretrained would load it, in fp32. Its weights are fetched only once the work is known to fit."""
+    place, label, adapter = where.place, where.label or place_label(where.place), None
+    own_folder = folder = _fetched(place, "config", progress)
+    with explaining(f"{label} cannot be built"):
+        if (folder / adapters.CONFIG).is_file():
+            adapter = adapters.Adapter(_fetched(place, "model", progress), label)
+            if not any((folder / name).is_file() for name in LOADED_NAMES):
+                folder = _fetched(place := _base_of(adapter, where), "config", progress)
+        config = configs.read_config(folder, f"{label}'s base, {adapter.base}," if adapter else label)
+        if adapter:
+            adapter.adapt_config(config)
+        empty = configs.without_weights(config, label)
+    with explaining(f"The inputs for {label} cannot be made"):
+        task = task_for(empty, Companions(empty.config, own_folder if has_tokenizer(own_folder) else folder, label))
+        inputs = inputs_for(empty, task.companions, task.style, prompt)
+    progress = part_of(progress, 0, 1, f"Expect {checked_forecast(label, empty, batches_of(inputs.batches), effort)}")
+    with explaining(f"{label} cannot be built"):
+        open_source(_fetched(place, "model", progress), ReadOptions())  # first, for its messages about damaged files
+        progress(0, f"Loading {label}")
+        model, missing, unused, origin = stored_weights.with_weights(empty, folder, label)
+        missing = adapter.put_on(model, missing) if adapter else missing
+    with explaining(f"The inputs for {label} cannot be made"), torch.no_grad():
+        subject = subject_of(model, _completed(model, task, inputs, prompt, progress), label)
+        idle = stored_weights.idle_weights(model, missing, label, lambda: _is_finite(subject, task))
+    head = () if configs.named_class(config) else stored_weights.lost_head(config, unused)
+    return replace(subject.described_by(inputs), task=task, unread=(*head, *task.unread, *idle), origin=origin)
+
+
+def loaded_from(folder: Path, label: str) -> stored_weights.Loaded:
+    """Without inputs."""
+    return stored_weights.with_weights(
+        configs.without_weights(configs.read_config(folder, label), label), folder, label
+    )
+
+
+def _fetched(place: Path | str, scope: hub.Scope, progress: Progress) -> Path:
+    return place if isinstance(place, Path) else hub.download(place, progress, scope).path
+
+
+def _base_of(adapter: adapters.Adapter, where: Whereabouts) -> Path | str:
+    try:
+        return where.locate(adapter.base)
+    except NumstabError as error:
+        raise NumstabError(f"{adapter.label} is an adapter, and its base cannot be opened. {error}") from error
+
+
+def _completed(model: Any, task: Task, inputs: Inputs, prompt: Prompt, progress: Progress) -> list[Any]:
+    if prompt.is_ready_made:
+        return inputs.batches
+    batches: list[Any] = []
+    for batch in inputs.batches:
+        progress(0, f"Preparing input {len(batches) + 1:,} of {len(inputs.batches):,}")
+        batches.append(task.completed(model, batch, prompt.with_loss))
+    return batches
+
+
+def _is_finite(subject: Subject, task: Task) -> bool:
+    first = fresh(Workload(subject.model, subject.batches[:1]))
+    return task.scorer(infer(first, CPU), first.batches).finite

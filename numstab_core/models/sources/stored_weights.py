@@ -1,0 +1,141 @@
+"""Gives a Hugging Face model its weights, mapped from their files in the type in which they are stored."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+
+from numstab_core.backends.torch.deferred import deferred
+from numstab_core.backends.torch.devices import dtype_of
+from numstab_core.base.damaged import blaming
+from numstab_core.base.errors import MissingFileError, NumstabError
+from numstab_core.base.phrases import first_of
+from numstab_core.files.quantised.dequantise import SCALE_SUFFIX
+from numstab_core.files.sources.checkpoint import open_source
+from numstab_core.files.sources.grouping import LOADED_NAMES
+from numstab_core.files.sources.screening import read_settings
+from numstab_core.files.storage import archive
+from numstab_core.files.storage.mapped import Region
+from numstab_core.files.tensor import ReadOptions
+from numstab_core.models.sources.subject import Origin
+from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
+from numstab_core.numerics.rounding import widen
+from numstab_core.results.run import Skipped
+
+
+class Loaded(NamedTuple):
+    model: Any  # in fp32 and eval mode
+    missing: list[str]  # weights that the files lack
+    unused: dict[str, int]  # those that the model has no place for, with their sizes
+    origin: Origin
+
+
+def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
+    stored = {name: tensor for file in weight_files(folder, label) for name, tensor in read_weights(file).items()}
+    return from_stored(empty, _with_scales_applied(stored, folder), folder, label)
+
+
+def read_weights(file: Path) -> dict[str, Tensor]:
+    """Map a safetensors or torch file. torch's loader ignores the checksums in its files, so they are checked here."""
+    with blaming(file.name):
+        archive.verify_checksums(Region.whole(file))
+    weights: dict[str, Tensor] = load_state_dict(str(file))
+    return weights
+
+
+def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of its weights as the files have them, where transformers renames or joins them as it loads."""
+    from transformers.core_model_loading import revert_weight_conversion  # transformers 4 has none
+
+    stored: dict[str, Tensor] = revert_weight_conversion(model, tensors)
+    return stored
+
+
+def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, label: str) -> Loaded:
+    model, report = type(empty).from_pretrained(
+        None,
+        config=empty.config,
+        state_dict={name: deferred(tensor, torch.float32) for name, tensor in stored.items()},
+        dtype=torch.float32,
+        output_loading_info=True,
+    )
+    if beyond := _further_layers(model, report["unexpected_keys"]):
+        raise NumstabError(f"{label}'s weights do not fit its config, which has too few layers for {beyond[0]}.")
+    generation_settings = read_settings(folder, "generation_config.json") if folder and model.can_generate() else None
+    if generation_settings is not None:
+        model.generation_config = transformers.GenerationConfig.from_dict(generation_settings)
+    unused = {name: stored[name].numel() if name in stored else 0 for name in report["unexpected_keys"]}
+    origin = Origin(folder, main_format(stored.values()), frozenset(report["missing_keys"]))
+    return Loaded(model.eval(), sorted(report["missing_keys"]), unused, origin)
+
+
+def main_format(tensors: Iterable[Tensor]) -> Format:
+    """The type of most of their values, of those that a model can compute in."""
+    sizes = Counter[torch.dtype]()
+    for tensor in tensors:
+        sizes[tensor.dtype] += tensor.numel()
+    return max((FP32, *(FORMATS[name] for name in MODEL_FORMATS)), key=lambda format: sizes[dtype_of(format)])
+
+
+def _with_scales_applied(stored: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
+    """from_pretrained would take fp8 elements for the weights themselves, and drop the scales beside them."""
+    if not any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in stored.values()):
+        return stored
+    checkpoint = open_source(folder, ReadOptions()).checkpoints[-1]
+    if unread := next((entry for entry in checkpoint.skipped if entry.unread), None):
+        raise NumstabError(f"{unread.name} cannot be read: {unread.reason}.")
+    read = (checkpoint.tensors | checkpoint.ties).items()
+    decoded = {name: own.read(0, own.size).reshape(own.shape) for name, own in read if own.quantised and name in stored}
+    scales = {name + SCALE_SUFFIX for name in decoded}
+    kept = {name: tensor for name, tensor in stored.items() if name not in scales}
+    return kept | {name: torch.tensor(widen(values)) for name, values in decoded.items()}
+
+
+def weight_files(folder: Path, label: str) -> list[Path]:
+    """The files that from_pretrained would read."""
+    if (main := next((folder / name for name in LOADED_NAMES if (folder / name).is_file()), None)) is None:
+        raise MissingFileError(f"{label} has neither {LOADED_NAMES[0]} nor {LOADED_NAMES[2]}, nor an index of shards.")
+    if main.suffix != ".json":
+        return [main]
+    return [folder / Path(name).name for name in sorted(set(json.loads(main.read_bytes())["weight_map"].values()))]
+
+
+def _further_layers(model: Any, unused: Collection[str]) -> list[str]:
+    """Weights that were not loaded, and whose names differ from a loaded one's only in a number or a prefix."""
+
+    def kind(name: str) -> str:
+        return re.sub(r"\d+", "#", name.removeprefix(f"{model.base_model_prefix}."))
+
+    loaded = {kind(name) for name, _ in model.named_parameters()}
+    return sorted(name for name in unused if "#" in kind(name) and kind(name) in loaded)
+
+
+def idle_weights(model: Any, missing: list[str], label: str, is_finite: Callable[[], bool]) -> tuple[Skipped, ...]:
+    """A checkpoint may lack what only training uses. To be sure of that, the model is run with NaN in its place."""
+    tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
+    floats = [tensors[name] for name in missing if tensors[name].is_floating_point()]
+    for tensor in floats:
+        tensor.data = torch.full(tensor.shape, torch.nan)
+    if floats and not is_finite():
+        raise NumstabError(f"{label}'s weights do not fit its config: the files lack {first_of(missing)}.")
+    for tensor in floats:
+        tensor.data = torch.zeros(tensor.shape)
+    return tuple(Skipped(name, "the checkpoint lacks it, and the output does not depend on it") for name in missing)
+
+
+def lost_head(config: Any, unused: dict[str, int]) -> tuple[Skipped, ...]:
+    """Without a class that transformers knows, only the base model is built. A tied head leaves no weight unused."""
+    if not config.architectures and not unused:
+        return ()
+    named = (
+        f"transformers has no class {config.architectures[0]}" if config.architectures else "its config names no class"
+    )
+    reason = f"{named}, so only the base model was built. Set `architectures` in config.json to a known class"
+    return (Skipped("The model's head", reason, unread=max(sum(unused.values()), 1)),)

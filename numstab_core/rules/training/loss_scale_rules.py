@@ -1,0 +1,126 @@
+"""The rules for a loss scale: which scales are safe, and what one mixed-precision setting would do."""
+
+import math
+from dataclasses import dataclass
+
+import pandas as pd
+
+from numstab_core.base.phrases import power_text
+from numstab_core.numerics.formats import Format
+from numstab_core.numerics.measures import DB_PER_BIT, plain_rounding_db
+from numstab_core.results.details import ScaleWindow
+from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import module_text, sqnr_text
+from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.stored_tensors import EXCESS_BASIS
+from numstab_core.rules.training.update_rules import NOTABLE_UPDATES, lost_updates
+
+_AS_GOOD_DB = 0.5  # a scale this near the best is as good, since the sweep is an estimate from histograms
+_HEALTHY_DB = 6.0  # a gradient that falls a bit short of plain rounding counts as damaged, as a stored tensor does
+
+
+def scale_window(
+    swept: pd.DataFrame, format: Format, forward_overflow: str | None = None, lately: pd.DataFrame | None = None
+) -> ScaleWindow:
+    """The safe scales and the one in their middle, or None for each, with the advice in words.
+
+    `forward_overflow` names where the forward pass overflows, if it does. `lately` is the sweep of a run's last steps.
+    """
+    fitting = swept[swept["overflow"] == 0]
+    if forward_overflow is not None:
+        module = module_text(forward_overflow, "the model")
+        advice = f"No loss scale can help: the forward pass overflows {format.name}, in {module}."
+    elif fitting.empty:
+        advice = "No loss scale can help: the gradients " + (
+            "overflow at every scale." if len(swept) else "are zero or not finite."
+        )
+    else:
+        best = fitting["sqnr_db"].max()
+        if lately is not None and best < min(plain_rounding_db(format), lately["sqnr_db"].max()) - _HEALTHY_DB:
+            advice = (
+                f"No fixed loss scale suits the whole run. Above {power_text(fitting['scale'].max())} its largest "
+                f"gradients overflow {format.name}, and at that scale its smallest have an SQNR of only "
+                f"{best:.0f} dB. Use a dynamic scale."
+            )
+            return ScaleWindow(None, None, None, advice)
+        low, high = fitting["scale"][fitting["sqnr_db"] >= best - _AS_GOOD_DB].min(), fitting["scale"].max()
+        if low <= 1 and high == swept["scale"].max():
+            return ScaleWindow(low, high, 1.0, f"No loss scale is needed in {format.name}.")
+        middle = 2.0 ** (math.log2(low * high) // 2)
+        advice = (
+            f"Use a loss scale of {power_text(middle)}. In {format.name}, scales from {power_text(low)} to "
+            f"{power_text(high)} are safe."
+        )
+        if best < plain_rounding_db(format) - _HEALTHY_DB:
+            advice = (
+                f"A loss scale of {power_text(middle)} is the best there is, yet the smallest gradients have an "
+                f"SQNR of only {best:.0f} dB: the gradients span a wider range than {format.name} does."
+            )
+        return ScaleWindow(low, high, middle, advice)
+    return ScaleWindow(None, None, None, advice)
+
+
+@dataclass(frozen=True)
+class ScaledStep:
+    """A training step under one setting."""
+
+    format: Format  # of the passes
+    scale: float | None
+    thresholds: Thresholds
+    sqnr_db: float  # of the worst gradient
+    underflow: float  # shares of all gradients' values
+    overflow: float
+    weights: str  # the format of those that the optimizer updates
+    lost_updates: float  # their share; NaN if it was not measured
+
+    @property
+    def location(self) -> Location:
+        return Location(format=self.format.name)
+
+    @property
+    def setting(self) -> str:
+        how = "with no scaling" if self.scale is None else f"at a scale of {power_text(self.scale)}"
+        return f"In {self.format.name} {how}"
+
+    @property
+    def excess_bits(self) -> float:
+        return max((plain_rounding_db(self.format) - self.sqnr_db) / DB_PER_BIT, 0.0)
+
+
+SCALED_STEP: RuleTable[ScaledStep] = RuleTable()
+
+
+@SCALED_STEP.rule("overflow", Severity.UNSAFE, when=lambda step: step.overflow, basis="The format's largest value.")
+def overflow(step: ScaledStep) -> Words:
+    return Words(f"{step.setting}, the gradients overflow, and the step is lost.", "Lower the scale.")
+
+
+@SCALED_STEP.rule(
+    "underflow",
+    lambda step: Severity.RISKY if step.excess_bits > step.thresholds.max_excess_bits else Severity.INFO,
+    when=lambda step: not step.overflow,
+    basis=EXCESS_BASIS,
+)
+def underflow(step: ScaledStep) -> Words:
+    return Words(
+        f"{step.setting}, the worst gradient has {sqnr_text(step.sqnr_db)}, which is {step.excess_bits:.1f} bits short "
+        f"of plain rounding, and {step.underflow:.1%} of all values become zero.",
+        "Raise the scale.",
+    )
+
+
+@SCALED_STEP.rule(
+    "lost_updates",
+    lambda step: Severity.RISKY if step.lost_updates >= NOTABLE_UPDATES else Severity.INFO,
+    when=lambda step: True,
+    basis=lost_updates.basis,
+)
+def updates(step: ScaledStep) -> Words:
+    if step.weights == "fp32":
+        message = "The fp32 weights keep their updates."
+    elif math.isnan(step.lost_updates):
+        message = f"What {step.weights} weights do to the updates was not measured."
+    else:
+        message = f"{step.weights} weights round away {step.lost_updates:.1%} of the updates."
+    return Words(message, "Keep fp32 master weights.")

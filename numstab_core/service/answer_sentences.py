@@ -1,0 +1,94 @@
+"""What an answer says in one sentence, and what it was asked about."""
+
+from collections import defaultdict
+
+from numstab_core.analyses.gradcheck.gradient_report import GradientReport
+from numstab_core.analyses.plan import saved_plan as plans
+from numstab_core.base.phrases import listed
+from numstab_core.results.showing.kinds import headline
+from numstab_core.service import requests
+from numstab_core.service.answers import Answer
+from numstab_core.service.requests import CheckGradient, FollowUp, Inputs, Request
+from numstab_core.service.viewing import view_of
+
+_DOING = {
+    requests.Open: "Opening",
+    requests.Compare: "Comparing",
+    requests.Diff: "Comparing a run with",
+    requests.Trace: "Running",
+    requests.FindFix: "Finding a fix for",
+    requests.OpenPlan: "Opening",
+    requests.CheckStability: "Testing",
+    requests.CheckGradient: "Checking",
+    requests.MoreFormats: "Scanning more formats of",
+    requests.Weigh: "Estimating each tensor's harm in",
+    requests.MeasureMix: "Measuring a mix of",
+    requests.ConvertMix: "Converting",
+    requests.ScoreLayers: "Scoring the layers of",
+    requests.Quantise: "Quantising",
+    requests.TraceSchemes: "Trying quantised schemes on",
+    requests.WriteFix: "Writing a fix for",
+}
+
+
+def doing(work: Request | FollowUp, subject: str) -> str:
+    return f"{_DOING[type(work)]} {subject}".strip()
+
+
+def subject_of(request: Request) -> str:
+    return request.expression if isinstance(request, CheckGradient) else request.subject.label
+
+
+def sentence(answer: Answer) -> str:
+    if answer.plan:
+        return plans.headline(answer.plan)
+    if answer.stability:
+        return answer.stability.headline
+    if answer.gradients and isinstance(answer.request, CheckGradient):
+        return _gradient_sentence(answer.request, answer.gradients)
+    return headline(view_of(answer, next(iter(answer.runs))).run)
+
+
+def whose_gradient(request: CheckGradient, name: str) -> str:
+    given = request.gradients.get(name)
+    return "autograd's" if given is None else "the typed" if isinstance(given, requests.Typed) else "the uploaded"
+
+
+def _gradient_sentence(request: CheckGradient, report: GradientReport) -> str:
+    """Of the inputs that have the report's verdict. It always says whose gradient that is."""
+    by_source = defaultdict(list)
+    for name, found in report.inputs.items():
+        if found.verdict == report.verdict:
+            by_source[whose_gradient(request, name)].append(name)
+    text = listed(f"{whose} gradient of {listed(names)}" for whose, names in by_source.items())
+    verb = "is" if len(by_source) == 1 else "are"
+    ending = {"pass": f"{verb} right", "inconclusive": "could not be decided", "fail": f"{verb} wrong"}[report.verdict]
+    return f"{text[0].upper()}{text[1:]} {ending}."
+
+
+def inputs_of(request: Request) -> dict[str, str]:
+    """What it was run on, by label. It is empty for built-in inputs, which the evidence describes."""
+    if isinstance(request, CheckGradient):
+        given = {f"Input {name}": _tensor_text(value) for name, value in request.inputs.items()}
+        given |= {f"Gradient of {name}": _tensor_text(value) for name, value in request.gradients.items()}
+        return given | ({"Upstream gradient": request.upstream.label} if request.upstream else {})
+    inputs: Inputs = getattr(request, "inputs", Inputs())
+    files = inputs.data or inputs.image
+    fields = {
+        "Text": inputs.text,
+        "Target": inputs.target,
+        "Data": files.label if files else "",
+        "Output": inputs.output_kind,
+        "Axes": ", ".join(f"{axis}={size}" for axis, size in inputs.axes),
+    }
+    return {label: value for label, value in fields.items() if value}
+
+
+def _tensor_text(given: requests.TensorInput) -> str:
+    match given:
+        case requests.Random():
+            return f"{given.distribution}({given.shape}, scale={given.scale:g}, seed={given.seed})"
+        case requests.Typed():
+            return given.text
+    holder = given.upload if isinstance(given, requests.Uploaded) else given.subject
+    return " of ".join(filter(None, (given.name, holder.label if holder else "")))

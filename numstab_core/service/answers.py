@@ -1,0 +1,103 @@
+"""A finished result, with the request that made it."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from numstab_core.analyses.gradcheck.gradient_report import GradientReport
+from numstab_core.analyses.plan.saved_plan import Measured, Plan
+from numstab_core.analyses.quantize.quantisation import Quantisation
+from numstab_core.analyses.quantize.quantize_options import Budget, Settings
+from numstab_core.analyses.quantize.scores import LayerScores
+from numstab_core.analyses.stability.stability_report import StabilityReport
+from numstab_core.files.sources.file_versions import Stamps
+from numstab_core.results.run import Run
+from numstab_core.rules.running.scan_with_output import Tried
+from numstab_core.service.requests import Given, Request, Upload, uploads_in
+from numstab_core.tensors.converting.tradeoffs import Sensitivity
+
+
+def new_token() -> str:
+    """Whoever knows a token may see what it names, so it cannot be guessed."""
+    return secrets.token_hex(12)
+
+
+@dataclass(frozen=True)
+class Files:
+    """What an answer was read from."""
+
+    stamps: Stamps = ()
+    scanned: tuple[str, ...] = ()  # the runs that were measured here, so that their tensors can be read again
+    opened_as: str = ""  # how several files were put together
+    joinable: bool = False  # they could be the steps of one run
+    recording: str = ""  # the path of one that may still grow
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """What running a checkpoint's model has shown."""
+
+    sensitivity: Sensitivity
+    tried: dict[str, Tried]
+
+    @property
+    def estimated(self) -> set[str]:
+        return set(next(iter(self.sensitivity.harms.values())))
+
+
+@dataclass(frozen=True)
+class Converted:
+    variant: str
+    mix: dict[str, str]
+    file: Upload
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Made:
+    """A quantised model that was written and measured."""
+
+    settings: Settings
+    budget: Budget
+    result: Quantisation
+    file: Upload | None  # only the latest is kept
+
+
+@dataclass(frozen=True)
+class Written:
+    """One of a graph's fixes as a file, with what running that file showed."""
+
+    fix: int  # its place in the plan
+    file: Upload
+    verdict: str
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """It has runs, a plan or one of the two reports, as its request says. Pages only ever draw one of these."""
+
+    request: Request
+    subject: str  # as headings name it
+    token: str = ""  # its address, once it is kept
+    model: Given | None = None  # if there is one that can be run
+    files: Files = Files()
+    runs: dict[str, Run] = field(default_factory=dict)  # by recipe and format, or by file; the worst first
+    plan: Plan | None = None
+    stability: StabilityReport | None = None
+    gradients: GradientReport | None = None
+    # What follow-ups add to an opened checkpoint.
+    weighed: Weighed | None = None
+    unrunnable: str = ""  # why its model could not be weighed
+    measured: tuple[tuple[dict[str, str], Measured], ...] = ()  # mixes
+    converted: Converted | None = None
+    scores: tuple[LayerScores, ...] = ()
+    made: tuple[Made, ...] = ()
+    unquantisable: str = ""  # why its layers could not be scored, or traced under a scheme
+    parameters: int = 0  # of a model that was run
+    is_graph: bool = False  # said of its model, which can then be traced and fixed, but not weighed or quantised
+    written: Written | None = None
+
+    @property
+    def uploads(self) -> list[Upload]:
+        files = (each.file for each in (self.converted, self.written, *self.made) if each and each.file)
+        return [*uploads_in(self.request), *files]

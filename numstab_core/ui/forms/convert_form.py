@@ -1,0 +1,50 @@
+"""Hands over a mix: as a converted checkpoint to download, or as a command."""
+
+import json
+
+import streamlit as st
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import size_text
+from numstab_core.service.requests import ConvertMix, Upload
+from numstab_core.service.viewing import View
+from numstab_core.tensors.converting.format_patterns import check_writable, parse_choice
+from numstab_core.ui.markdown import plain
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.state.tab import Slot
+from numstab_core.ui.views import widgets
+
+MOST_BYTES = 2 * 10**9  # a download passes through the server's memory
+
+
+def _convert(view: View, mix: dict[str, str]) -> None:
+    tab = this_tab()
+    tab.follow_up(view.answer, ConvertMix(view.variant, mix, tab.service.upload(tab.id, [])))
+
+
+def download(upload: Upload) -> None:
+    (file,) = this_tab().service.access.paths(upload)
+    label = f"Download {file.name}, {size_text(file.stat().st_size)}"
+    widgets.download(plain(label), file.read_bytes, file.name, "application/octet-stream")
+
+
+def take_away(view: View, mix: dict[str, str], size: int) -> None:
+    try:
+        check_writable(map(parse_choice, set(mix.values())))
+    except NumstabError as error:
+        st.info(plain(error))
+        return
+    tab, ready = this_tab(), view.answer.converted
+    if ready and ((ready.variant, ready.mix) != (view.variant, mix) or not tab.service.access.has(ready.file)):
+        ready = None
+    with st.container(horizontal=True):
+        if ready:
+            download(ready.file)
+        elif view.has_tensors and size <= MOST_BYTES:
+            busy = Slot.FOLLOW_UP in tab.jobs
+            st.button("Convert to safetensors", type="primary", disabled=busy, on_click=_convert, args=(view, mix))
+        widgets.download("mix.json", lambda: json.dumps(mix, indent=1), "mix.json", "application/json")
+    for note in ready.notes if ready else ():
+        st.caption(plain(note))
+    st.caption(f"The page converts up to {size_text(MOST_BYTES)}. With mix.json, this does the same at any size:")
+    st.code("numstab convert SOURCE converted --format keep --mix mix.json", language="sh")

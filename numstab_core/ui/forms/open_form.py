@@ -1,0 +1,94 @@
+"""The form that opens an upload, a path, a hub id or an example, and what is said of how it was opened."""
+
+import streamlit as st
+from msgspec.structs import replace as with_fields
+
+from numstab_core.examples import catalogue
+from numstab_core.numerics.formats import FORMATS
+from numstab_core.results.showing.kinds import headline
+from numstab_core.service.requests import Given, Open, Upload
+from numstab_core.service.viewing import View
+from numstab_core.ui.forms import uploading
+from numstab_core.ui.forms.form import example_button, typed_place
+from numstab_core.ui.markdown import code, plain
+from numstab_core.ui.state.choices import kept
+from numstab_core.ui.state.server import this_tab
+from numstab_core.ui.state.tab import Slot
+
+_FIELD, _MOST_LISTED = "open", 12
+
+
+def untyped() -> str:
+    return st.session_state.get("untyped") or ""
+
+
+def _open_upload(upload: Upload) -> None:
+    this_tab().ask(Open(Given(upload=upload, untyped=untyped())))
+
+
+def _open_typed() -> None:
+    if place := typed_place(st.session_state["typed"]):
+        this_tab().ask(Open(Given(place, untyped=untyped())))
+
+
+def open_form(example: str = catalogue.TRANSFORMER) -> None:
+    """Files open as soon as they have arrived."""
+    tab = this_tab()
+    upload, typed = st.columns(2, gap="large")
+    with upload:
+        uploading.upload_field(
+            _FIELD,
+            "Upload files",
+            several=True,
+            folders=True,
+            then=_open_upload,
+            help="safetensors, torch, GGUF, ONNX, HDF5, Keras, Flax, NumPy, CSV, Polygraphy outputs, a zip of dumps, "
+            ".numstab files or trainer_state.json. "
+            "Choose together a checkpoint's shards, a run's checkpoints, or a model's config, tokenizer and weights.",
+        )
+    with typed.form("open", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
+        local = tab.service.access.local_paths
+        label = "Or a path, a folder or a Hugging Face id" if local else "Or a Hugging Face id"
+        st.text_input(label, placeholder="distilbert/distilgpt2", key="typed")
+        st.form_submit_button("Open", type="primary", on_click=_open_typed)
+    with typed.container(horizontal=True):
+        example_button("Open the example", lambda: this_tab().ask(Open(Given(example))))
+        with st.popover("bf16 or fp8 in .npy", type="tertiary"):
+            st.selectbox(
+                "`np.save` does not record bf16 or fp8. Read such files as",
+                [name for name, format in FORMATS.items() if format.bits < 32],
+                index=None,
+                placeholder="bf16, or fp8_e4m3",
+                **kept("untyped", None),
+            )
+
+
+def let_go() -> None:
+    """Files that have been opened, or could not be, leave the field. Those that wait for another stay."""
+    tab = this_tab()
+    if (box := tab.boxes.get(_FIELD)) and not box.lacks and Slot.SOURCE not in tab.jobs:
+        uploading.put(_FIELD, None)
+
+
+def opened_as(view: View) -> None:
+    """How several files were put together, and the verdict of each if they were not."""
+    answer, request = view.answer, view.answer.request
+    several = len(answer.runs) > 1
+    if not isinstance(request, Open) or not (answer.files.opened_as or several):
+        return
+    with st.container(border=several, gap="xsmall"):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            st.markdown(plain(answer.files.opened_as or f"{len(answer.runs):,} results were opened."), width="content")
+            if answer.files.joinable:
+                joined = with_fields(request, subject=with_fields(request.subject, as_steps=True))
+                st.button("Join them as the steps of one run", on_click=this_tab().ask, args=(joined,), size="small")
+        if several:
+            for name in list(answer.runs)[:_MOST_LISTED]:
+                st.markdown(f"{code(name)} {plain(headline(view.of(name).run))}")
+            st.caption("The worst come first. The sidebar chooses the one that the pages show, and none is run.")
+
+
+def unsuitable(view: View | None, lacks: str) -> None:
+    """For a page that cannot draw what is open."""
+    if view:
+        st.info(f"{code(view.run.source)} is open, and {lacks}", icon=":material/info:")

@@ -1,0 +1,42 @@
+"""What a trace found in its data: the task's measures, the worst inputs, and the tokens that moved."""
+
+import pandas as pd
+import streamlit as st
+
+from numstab_core.charts.tensors import positions
+from numstab_core.results.details import DataDetails, TraceDetails
+from numstab_core.results.run import Run
+from numstab_core.results.showing import figures
+from numstab_core.ui.markdown import plain
+from numstab_core.ui.views import widgets
+
+
+def summary(run: Run) -> None:
+    details = TraceDetails.of(run)
+    for sentence in figures.task_sentences(details):
+        st.markdown(plain(sentence))
+    for sentence in figures.doubts(details):
+        st.info(plain(sentence), icon=":material/query_stats:")
+
+
+def inputs_and_tokens(run: Run) -> None:
+    if (data := TraceDetails.of(run).data) is None:
+        return
+    if data.batches > 1:
+        _worst_inputs(data)
+    if data.by_position:
+        st.subheader("Error by position", anchor=False)
+        st.caption(positions.CAPTION)
+        widgets.chart(positions.position_chart(data.by_position, run.thresholds), "KL at each position in the text")
+    if data.moved:
+        st.subheader("Tokens that moved most", anchor=False)
+        st.caption("Each side's first choice after the same text.")
+        widgets.table(figures.moved_table(data), "moved_tokens")
+
+
+def _worst_inputs(data: DataDetails) -> None:
+    st.subheader("Worst inputs", anchor=False)
+    st.caption(f"The verdict covers all {data.batches:,} inputs. The ops were traced on these.")
+    rows = pd.DataFrame(each.as_dict() for each in data.blamed).rename(columns={"label": "input"})
+    failures = rows.pop("status").str.replace("_", " ")
+    widgets.table(rows.dropna(axis=1, how="all").assign(**{"output": failures} if data.failed else {}), "worst_inputs")

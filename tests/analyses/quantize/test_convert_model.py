@@ -1,0 +1,95 @@
+"""`convert` of a model's folder to a scaled format: it loads and is right, or it fails to load."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import numstab_core as ns
+from tests.analyses.quantize.library import kl, token_batches
+from tests.models import tiny
+
+BATCHES = token_batches(2)
+load = transformers.AutoModelForCausalLM.from_pretrained
+
+
+def by_hand(model, formats):
+    model = copy.deepcopy(model)
+    for name, weight in model.named_parameters():
+        if name in formats:
+            weight.data = torch.from_numpy(ns.cast(weight, formats[name]))
+    return model
+
+
+@pytest.fixture
+def gpt2(tmp_path):
+    sizes = {"vocab_size": 80, "n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}
+    return tmp_path / "gpt2", tiny.saved(tmp_path / "gpt2", transformers.GPT2LMHeadModel, **sizes)
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3:channel", "int8:channel", "int4:group64:asym", "mxfp4", "nvfp4"])
+def test_the_folder_computes_what_a_trace_said(llama, tmp_path, format):
+    done = ns.convert(llama[0], tmp_path, format)
+    expected = ns.trace(llama[1], BATCHES, format).details["output"]["kl"]
+    assert kl(llama[1], load(tmp_path), BATCHES) == pytest.approx(expected, rel=0.1 if "fp4" in format else 1e-3)
+    assert {name for name, own in done.formats.items() if own == format} == {n for n in done.formats if "_proj" in n}
+    stored = load_file(tmp_path / "model.safetensors")
+    assert done.bytes_after == sum(tensor.nbytes for name, tensor in stored.items() if not name.endswith("_shape"))
+    assert "Left unquantised" in done.notes[0]
+    assert ns.scan(tmp_path, "bf16").coverage.complete
+
+
+def test_a_mix_by_stored_names_is_written_as_it_was_asked(llama, tmp_path):
+    mix = {"*.q_proj.weight": "int8:channel", "*.mlp.*": "int4:group32", "lm_head.weight": "fp16"}
+    done = ns.convert(llama[0], tmp_path, mix)
+    assert kl(by_hand(llama[1], done.formats), load(tmp_path), BATCHES) < 1e-9
+    assert done.formats["lm_head.weight"] == "fp16"
+    assert "vLLM needs one format" in " ".join(done.notes)
+
+
+def test_conv1d_is_written_as_it_always_was_but_fails_to_load_and_converts_back(gpt2, tmp_path):
+    done = ns.convert(gpt2[0], tmp_path / "out", "fp8_e4m3:channel")
+    assert "transformer.h.0.mlp.c_fc.weight_scale" in load_file(tmp_path / "out/model.safetensors")
+    assert "Conv1D" in done.notes[-1]
+    with pytest.raises(OSError, match="need-their-scales"):
+        load(tmp_path / "out")
+    ns.convert(tmp_path / "out", tmp_path / "back", "fp32")
+    assert kl(by_hand(gpt2[1], done.formats), load(tmp_path / "back"), BATCHES) < 1e-9
+    with pytest.raises(ns.NumstabError, match=r"cannot be written in int8:channel.*Conv1D"):
+        ns.convert(gpt2[0], tmp_path / "integers", "int8:channel")
+
+
+@pytest.mark.parametrize("is_from_release_1", [True, False])
+def test_fp8_with_its_scales_beside_it_traces_with_them_applied(gpt2, tmp_path, is_from_release_1):
+    done = ns.convert(gpt2[0], tmp_path / "out", "fp8_e4m3:channel")
+    if is_from_release_1:
+        shutil.copyfile(gpt2[0] / "config.json", tmp_path / "out/config.json")
+    found, expected = (
+        ns.trace(model, BATCHES, "bf16").details["output"]
+        for model in (tmp_path / "out", by_hand(gpt2[1], done.formats))
+    )
+    assert found["perplexity"]["reference"] == pytest.approx(expected["perplexity"]["reference"], rel=1e-5)
+    assert ns.scan(tmp_path / "out", "bf16").coverage.complete
+
+
+def test_a_bare_file_keeps_its_layout_and_a_model_of_unknown_type_cannot_be_loaded_wrongly(llama, tmp_path):
+    ns.convert(llama[0], tmp_path / "bare.safetensors", "fp8_e4m3:channel")
+    assert load_file(tmp_path / "bare.safetensors")["lm_head.weight"].dtype == torch.float8_e4m3fn
+    shutil.copytree(llama[0], tmp_path / "odd")
+    (tmp_path / "odd/config.json").write_text('{"model_type": "home-made"}')
+    ns.convert(tmp_path / "odd", tmp_path / "out", "fp8_e4m3:channel")
+    assert not (
+        tmp_path / "out" / json.loads((tmp_path / "out/config.json").read_text())["transformers_weights"]
+    ).exists()
+
+
+def test_experts_that_would_stay_wide_are_refused_with_the_formats_that_they_take(tmp_path):
+    sizes = {"num_key_value_heads": 2, "num_local_experts": 4, "intermediate_size": 64}
+    tiny.saved(tmp_path / "model", transformers.MixtralForCausalLM, **tiny.FOR_TEXT | sizes)
+    with pytest.raises(ns.NumstabError, match="without :asym"):
+        ns.convert(tmp_path / "model", tmp_path / "out", "int4:group32:asym")
+    assert "Left out" not in " ".join(ns.convert(tmp_path / "model", tmp_path / "some", {"*attn*": "W4A16"}).notes)
