@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _NODES_SHOWN = 10
 
 
-class Overflow(StrEnum):
+class OnOverflow(StrEnum):
     REFUSE = "refuse"
     KEEP = "keep"
     SATURATE = "saturate"
@@ -37,7 +37,7 @@ def convert(
     mix: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="JSON that maps names or patterns to formats.")
     ] = None,
-    overflow: Annotated[Overflow, typer.Option(help="What to do with a tensor that overflows.")] = Overflow.REFUSE,
+    overflow: Annotated[OnOverflow, typer.Option(help="What to do with a tensor that overflows.")] = OnOverflow.REFUSE,
     untyped: UntypedOption = None,
     plan: Annotated[Path | None, typer.Option(metavar="FILE.json", help="For ONNX: write this plan's fix.")] = None,
     data: DataOption = None,

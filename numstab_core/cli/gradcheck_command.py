@@ -95,14 +95,14 @@ def _check(
     if not inputs:
         if ".py:" not in subject and any(sign in subject for sign in "(*+@"):
             raise NumstabError("An expression needs its inputs, such as --input 'x=normal(4,8)'.")
-        from numstab_core.backends.torch.deferred import in_memory
-        from numstab_core.backends.torch.memory import Effort
+        from numstab_core.backends.torch.lazy_tensors import in_memory
+        from numstab_core.backends.torch.memory import RunOptions
         from numstab_core.backends.torch.workload import copied
-        from numstab_core.models.inputs.prompt import Prompt
+        from numstab_core.models.inputs.prompt import InputOptions
         from numstab_core.models.sources.open_model import resolve
-        from numstab_core.models.tasks.registry import Judging
+        from numstab_core.models.tasks.registry import OutputOptions
 
-        model = resolve(subject, Prompt(most_built_in=1), Judging(), Effort(whole_copies=1), progress)
+        model = resolve(subject, InputOptions(most_built_in=1), OutputOptions(), RunOptions(whole_copies=1), progress)
         function, batch = copied(model.model, in_memory), model.batches[0]
         tensors = batch.kwargs or {str(index): value for index, value in enumerate(batch.args)}
     supplied = {name: text if (found := named_file(text)) is None else found for name, text in gradients.items()}

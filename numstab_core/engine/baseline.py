@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 from numstab_core.base.progress import Progress
 from numstab_core.engine import op_names
-from numstab_core.engine.batch_metrics import Tally, check_scorable, pooled
+from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pooled
 from numstab_core.engine.executable import Execution, Outputs, Raised, Runner
 from numstab_core.engine.op_records import OpRecord, by_site
 from numstab_core.engine.precision import Precision
-from numstab_core.results.origins import Origin
-from numstab_core.results.outcome import Extent, Outcome
+from numstab_core.results.origins import NonFiniteOrigin
+from numstab_core.results.outcome import Outcome, SampleCount
 from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Status
@@ -28,15 +28,15 @@ class Scorer(Protocol):
         """Whether those outputs are."""
 
     @property
-    def extent(self) -> Extent: ...
+    def extent(self) -> SampleCount: ...
 
     def probe(self, outputs: Outputs) -> list[tuple[Any, Any]]:
         """Random gradients for the outputs, scaled so that the mean of (gradient . error)**2 is the error's harm."""
 
-    def tally(self, outputs: Outputs, for_metrics: bool) -> list[Tally]:
+    def tally(self, outputs: Outputs, for_metrics: bool) -> list[BatchMetrics]:
         """One for each batch."""
 
-    def unscored(self, status: Status) -> list[Tally]: ...
+    def unscored(self, status: Status) -> list[BatchMetrics]: ...
 
 
 class Scoring(Protocol):
@@ -44,11 +44,11 @@ class Scoring(Protocol):
 
     def scorer(self, outputs: Outputs, batches: Sequence[Any]) -> Scorer: ...
 
-    def outcome(self, tallies: Sequence[Tally]) -> Outcome:
+    def outcome(self, tallies: Sequence[BatchMetrics]) -> Outcome:
         """With the task's own metrics."""
 
 
-def tallies_of(scorer: Scorer, run: Execution, for_metrics: bool = True) -> list[Tally]:
+def tallies_of(scorer: Scorer, run: Execution, for_metrics: bool = True) -> list[BatchMetrics]:
     if not scorer.finite:
         return scorer.unscored(Status.REFERENCE_NOT_FINITE)
     return scorer.unscored(Status.RAISED) if run.raised else scorer.tally(run.outputs, for_metrics)
@@ -64,12 +64,12 @@ def overflows_on_both_sides(op: str, format: str, highest: float, infinite: int,
 
 
 @dataclass(frozen=True)
-class Trial:
+class TracedRun:
     """One candidate, traced and scored. It keeps no outputs."""
 
     precision: Precision
     outcome: Outcome
-    tallies: list[Tally]
+    tallies: list[BatchMetrics]
     raised: Raised | None
     ops: list[OpRecord]
     unmeasured: tuple[Skipped, ...]
@@ -99,7 +99,7 @@ class Trial:
         finite = (op for op in highest if op.values.finite == math.prod(op.shape))
         return {op.site: op for op in finite if self.peak(op) >= 0.99 * op.values.peak > 0}
 
-    def with_peaks(self, peaks: Mapping[Site, float]) -> "Trial":
+    def with_peaks(self, peaks: Mapping[Site, float]) -> "TracedRun":
         """`peaks` are the highest on any batch."""
         ops = self.counted_sites().items()
         return replace(self, higher_peaks={op: peaks[s] for s, op in ops if op.own.peak < peaks.get(s, 0) < math.inf})
@@ -113,13 +113,13 @@ class Baseline:
     task: Scoring
     scorer: Scorer
     differentiable: bool
-    first_non_finite: Origin | None  # in the reference, if its output is not finite
+    first_non_finite: NonFiniteOrigin | None  # in the reference, if its output is not finite
 
-    def trace(self, precision: Precision, progress: Progress) -> Trial:
+    def trace(self, precision: Precision, progress: Progress) -> TracedRun:
         run = self.runner.trace(precision, progress)
         tallies = tallies_of(self.scorer, run)
         found = run.raised, run.ops, run.unmeasured, run.infinite_tensors
-        return Trial(precision, self.task.outcome(tallies), tallies, *found, self.differentiable)
+        return TracedRun(precision, self.task.outcome(tallies), tallies, *found, self.differentiable)
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool = False) -> Outcome:
         return pooled(tallies_of(self.scorer, self.runner.round_only(precision, ops, clip), for_metrics=False))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
-from numstab_core.results.outcome import CHANGED_WHOLE, Extent, Metric, Outcome
+from numstab_core.results.outcome import CHANGED_WHOLE, Metric, Outcome, SampleCount
 from numstab_core.results.vocabulary import Status
 
 FEWEST_VALUES = 8  # in a batch's outputs, or in a part of them, for its SQNR to mean something by itself
@@ -27,11 +27,11 @@ class Choices(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tally:
+class BatchMetrics:
     """It is small beside the outputs, so that there can be one for each of thousands of batches."""
 
     status: Status
-    extent: Extent
+    extent: SampleCount
     shapes: tuple[str, str] | None = None
     differences: dict[str, Difference] = field(default_factory=dict)  # by the output's name, as are the next two
     choices: dict[str, Choices] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Tally:
     worst_part_db: float | None = None  # the lowest SQNR of a list's items, or of an output's small columns
 
 
-def check_scorable(extent: Extent) -> None:
+def check_scorable(extent: SampleCount) -> None:
     if not extent.values:
         raise NumstabError(
             "The model returns no floating-point tensor, or only empty ones, so there is nothing to compare. If it "
@@ -51,9 +51,9 @@ def check_scorable(extent: Extent) -> None:
         )
 
 
-def pooled(tallies: Sequence[Tally]) -> Outcome:
+def pooled(tallies: Sequence[BatchMetrics]) -> Outcome:
     """Without a task's metrics. One batch that cannot be scored leaves the whole unscored."""
-    extent = sum((tally.extent for tally in tallies), Extent())
+    extent = sum((tally.extent for tally in tallies), SampleCount())
     if failed := [tally for tally in tallies if tally.status is not Status.SCORED]:
         first = min(failed, key=lambda tally: tally.status is not Status.REFERENCE_NOT_FINITE)
         of_logits = math.nan if extent.rows else None
@@ -81,7 +81,7 @@ def pooled(tallies: Sequence[Tally]) -> Outcome:
     )
 
 
-def worst_error(tallies: Sequence[Tally]) -> float | None:
+def worst_error(tallies: Sequence[BatchMetrics]) -> float | None:
     """A pooled SQNR lets large batches, or large parts of one, hide the ruin of small ones. None if there are none.
 
     An output of a few values can be near zero by chance, so among those the median batch stands for the worst.
@@ -100,7 +100,7 @@ def _as_share(decibels: float) -> float:
     return 10 ** min(-decibels / 20, 300)
 
 
-def worst_choices(tallies: Sequence[Tally]) -> list[Choices | None]:
+def worst_choices(tallies: Sequence[BatchMetrics]) -> list[Choices | None]:
     """Each batch's, for the one output that has the highest KL."""
     names = dict.fromkeys(name for tally in tallies for name in tally.choices)
     by_name = ([tally.choices.get(name) for tally in tallies] for name in names)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from numstab_core.engine.baseline import Trial
+from numstab_core.engine.baseline import TracedRun
 from numstab_core.engine.bisection import failing_alone, tipping_op
-from numstab_core.engine.group_search import Group, Parts, halved, halves
+from numstab_core.engine.group_search import OpGroup, Parts, halved, halves
 from numstab_core.engine.op_records import OpRecord, by_site
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status
@@ -38,7 +38,7 @@ class Blame:
     explained: float = 1.0  # the share of the output's real harm that the ops' harms add up to
 
 
-def assign_blame(trial: Trial, acceptable: bool, experiment: Experiment) -> Blame:
+def assign_blame(trial: TracedRun, acceptable: bool, experiment: Experiment) -> Blame:
     """`acceptable` says that the error is small enough to leave unexplained, which saves a bisection."""
     ops, outcome = trial.ops, trial.outcome
     # An exception has an earlier cause only if something had gone wrong before it.
@@ -119,14 +119,14 @@ def _harms_by_halving(
         """A part that does more harm than the whole did so by chance, as when it tips a decision."""
         return min(experiment([op for site in chosen for op in site]).harm, harm)
 
-    def worst(groups: list[Group[_Site]]) -> tuple[Group[_Site], Parts[_Site]] | None:
+    def worst(groups: list[OpGroup[_Site]]) -> tuple[OpGroup[_Site], Parts[_Site]] | None:
         group = max((each for each in groups if len(each.items) > 1), key=lambda each: each.harm, default=None)
         is_suspect = group and group.harm > _SUSPECT_SHARE * sum(each.harm for each in groups)
         return (group, halves(group.items, size_of)) if group and is_suspect else None
 
     harms, measured = dict[OpRecord, float](), dict[OpRecord, float]()
     runs = _RUNS_IF_ACCEPTABLE if acceptable else _MOST_RUNS
-    for group in halved([Group(sites, harm)], worst, harm_of, runs):
+    for group in halved([OpGroup(sites, harm)], worst, harm_of, runs):
         total = sum(errors[op] for site in group.items for op in site)
         own = {op: group.harm * errors[op] / total for site in group.items for op in site if group.harm}
         harms |= own

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from numstab_core.engine.baseline import Scoring, tallies_of
-from numstab_core.engine.batch_metrics import Tally, check_scorable, pooled
+from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pooled
 from numstab_core.engine.executable import Cost, Runner
 from numstab_core.engine.precision import Precision
-from numstab_core.results.outcome import Extent, Outcome
+from numstab_core.results.outcome import Outcome, SampleCount
 from numstab_core.results.sites import Site
 
 MOST_BLAMED = 3  # batches
@@ -21,7 +21,7 @@ class Sweep:
     """One candidate on all the batches so far."""
 
     precision: Precision
-    tallies: list[Tally] = field(default_factory=list)
+    tallies: list[BatchMetrics] = field(default_factory=list)
     peaks: list[dict[Site, float]] = field(default_factory=list)
     cost: Cost | None = None
 
@@ -50,7 +50,7 @@ def sweep(
             swept.cost = swept.cost + execution.cost if swept.cost and execution.cost else execution.cost
         after_batch(sweeps)
     for swept in sweeps:
-        check_scorable(sum((tally.extent for tally in swept.tallies), Extent()))
+        check_scorable(sum((tally.extent for tally in swept.tallies), SampleCount()))
     return sweeps
 
 

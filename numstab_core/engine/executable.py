@@ -8,7 +8,7 @@ from numstab_core.base.progress import Progress
 from numstab_core.engine.op_records import GradientKey, GradientRecord, OpRecord
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import Format
-from numstab_core.results.origins import Origin
+from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 
@@ -61,7 +61,7 @@ class Execution:
 class Reference:
     outputs: Outputs
     differentiable: bool = False  # whether ops' errors will be weighed by gradients
-    first_non_finite: Callable[[], Origin | None] = lambda: None
+    first_non_finite: Callable[[], NonFiniteOrigin | None] = lambda: None
 
 
 class Runner(Protocol):

@@ -13,7 +13,7 @@ _NEGLIGIBLE = 0.05  # of a group's harm. If one half has less, the other has the
 
 
 @dataclass(frozen=True, eq=False)
-class Group(Generic[Item]):
+class OpGroup(Generic[Item]):
     items: Sequence[Item]  # in the order in which they run
     harm: float  # with only these rounded
 
@@ -29,18 +29,18 @@ def halves(items: Sequence[Item], size_of: Callable[[Item], float]) -> Parts[Ite
 
 
 def halved(
-    groups: Sequence[Group[Item]],
-    split: Callable[[list[Group[Item]]], tuple[Group[Item], Parts[Item]] | None],
+    groups: Sequence[OpGroup[Item]],
+    split: Callable[[list[OpGroup[Item]]], tuple[OpGroup[Item], Parts[Item]] | None],
     harm_of: Callable[[Sequence[Item]], float],
     most_runs: int,
-) -> list[Group[Item]]:
+) -> list[OpGroup[Item]]:
     """The same items in more groups. `split` picks the next group, and gives its two parts."""
     groups, runs = list(groups), 0
     while runs < most_runs and (chosen := split(groups)):
         group, (some, rest) = chosen
-        first = Group(some, harm_of(some))
+        first = OpGroup(some, harm_of(some))
         is_known = len(rest) > 1 and first.harm < _NEGLIGIBLE * group.harm < math.inf
-        second = Group(rest, group.harm - first.harm if is_known else harm_of(rest))
+        second = OpGroup(rest, group.harm - first.harm if is_known else harm_of(rest))
         groups[(place := groups.index(group)) : place + 1] = first, second
         runs += 2 - is_known
     return groups

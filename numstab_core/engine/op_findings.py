@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from numstab_core.engine import op_names
-from numstab_core.engine.baseline import Trial
+from numstab_core.engine.baseline import TracedRun
 from numstab_core.engine.blame import Blame
 from numstab_core.engine.op_records import OpRecord, by_site, row_names
 from numstab_core.numerics.casting import cast
@@ -52,7 +52,7 @@ _MOSTLY_UNEXPLAINED = 0.25  # an estimate can be off by a factor of two, and thi
 class Explainer:
     """Makes the rules' cases from the ops of one trial."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: TracedRun) -> None:
         self.trial, self.format, self.names = trial, trial.precision.narrow, row_names(trial.ops)
 
     def about(self, name: str, site: Site) -> tuple[str, Site, Format, Recipe]:

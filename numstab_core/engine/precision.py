@@ -38,7 +38,7 @@ class Rescale:
         return not self.tied_writers and bool(self.settings or not self.epsilons)
 
 
-class Form(Word):
+class WeightLayout(Word):
     """How a weight is read as matrices with a row for each output. Blocks and groups run along those rows."""
 
     ROWS = "rows"  # its first axis has the outputs, and all others the inputs
@@ -63,7 +63,7 @@ class LayerFormats:
 
     weights: Operand | None
     inputs: Operand | None = None
-    form: str = Form.ROWS.value
+    form: str = WeightLayout.ROWS.value
     rounded_in: str | None = None  # where its rounded weights are kept, if they are not simply the nearest
 
 
@@ -131,5 +131,7 @@ IN_TF32 = replace(IN_FP32, format=TF32.name)  # all is held in fp32, and product
 
 def rounding_weights(formats: dict[str, str]) -> Precision:
     """These parameters in these formats, as a scan rounds them, and all arithmetic in fp32."""
-    layers = {name: LayerFormats(Operand(format), form=Form.AS_STORED.value) for name, format in formats.items()}
+    layers = {
+        name: LayerFormats(Operand(format), form=WeightLayout.AS_STORED.value) for name, format in formats.items()
+    }
     return replace(IN_FP32, layers=layers)

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.engine.module_names import lineage
-from numstab_core.engine.precision import Form, LayerFormats, Operand, Precision
+from numstab_core.engine.precision import LayerFormats, Operand, Precision, WeightLayout
 from numstab_core.engine.schemes import Scheme, is_calibrated
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.scaled.grid import Range
@@ -29,7 +29,7 @@ _FUSED = [
 ]
 
 
-class Part(Word):
+class LayerKind(Word):
     """What a layer is in its model."""
 
     LINEAR = "linear layer"
@@ -43,15 +43,15 @@ class Part(Word):
 
     @property
     def is_usually_quantised(self) -> bool:
-        return self in (Part.LINEAR, Part.CONVOLUTION, Part.EXPERTS)
+        return self in (LayerKind.LINEAR, LayerKind.CONVOLUTION, LayerKind.EXPERTS)
 
 
 @dataclass(frozen=True)
 class Layer:
     weight: str  # the parameter's name
     module_class: str
-    part: Part
-    form: Form
+    part: LayerKind
+    form: WeightLayout
     shape: tuple[int, ...]
 
     @property
@@ -66,8 +66,10 @@ class Layer:
     @property
     def matrices(self) -> tuple[int, int, int]:
         """How many it has, and the outputs and the inputs of each."""
-        count = self.shape[0] if self.form in (Form.STACKED_ROWS, Form.STACKED_COLUMNS) else 1
-        axis = {Form.COLUMNS: 1, Form.STACKED_ROWS: 1, Form.STACKED_COLUMNS: 2}.get(self.form, 0)
+        count = self.shape[0] if self.form in (WeightLayout.STACKED_ROWS, WeightLayout.STACKED_COLUMNS) else 1
+        axis = {WeightLayout.COLUMNS: 1, WeightLayout.STACKED_ROWS: 1, WeightLayout.STACKED_COLUMNS: 2}.get(
+            self.form, 0
+        )
         outputs = self.shape[axis] if len(self.shape) > 1 else 1
         return count, outputs, self.size // (count * outputs)
 
@@ -122,8 +124,8 @@ def formats_of(layer: Layer, scheme: Scheme, calibration: Calibration, scale_typ
     is_nv = isinstance(scheme.weights, Scaled) and scheme.weights.rule == "nv"
     fused = calibration.weights.get(layer.weight) if is_nv else None
     inputs = None
-    if scheme.activations and layer.part not in (Part.EMBEDDING, Part.NORM):
-        format = scheme.activations if layer.part is Part.CONVOLUTION else layer.format_in(scheme.activations)
+    if scheme.activations and layer.part not in (LayerKind.EMBEDDING, LayerKind.NORM):
+        format = scheme.activations if layer.part is LayerKind.CONVOLUTION else layer.format_in(scheme.activations)
         inputs = _calibrated(format, calibration.inputs.get(layer.weight), scale_type)
     return LayerFormats(Operand(layer.format_in(scheme.weights).name, fused, scale_type.name), inputs, layer.form.value)
 
@@ -158,5 +160,5 @@ def refitted_notes(wanted: Iterable[tuple[Layer, Target]]) -> list[str]:
 
 def parts_text(layers: Iterable[Layer]) -> str:
     """Such as "12 linear layers and 1 convolution"."""
-    counts: Mapping[Part, int] = Counter(layer.part for layer in layers)
+    counts: Mapping[LayerKind, int] = Counter(layer.part for layer in layers)
     return listed(counted(count, part) for part, count in counts.items())

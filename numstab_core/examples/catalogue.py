@@ -10,38 +10,44 @@ FAULTY_PORT, GRAPH = "example:faulty-port", "example:onnx"
 GALLERY = "gallery:"
 
 
-class Example(NamedTuple):
+class CatalogueEntry(NamedTuple):
     title: str
     story: str
 
 
 EXAMPLES = {
-    TRANSFORMER: Example(LABEL, "A small byte-level model whose weights fit fp16, though its activations do not."),
-    FAULTY_EXPORT: Example("Faulty export", "The example transformer in bf16, with one square matrix transposed."),
-    FAULTY_PORT: Example("Faulty port", "The example transformer, with the wrong scale in its attention."),
-    GRAPH: Example(
+    TRANSFORMER: CatalogueEntry(
+        LABEL, "A small byte-level model whose weights fit fp16, though its activations do not."
+    ),
+    FAULTY_EXPORT: CatalogueEntry(
+        "Faulty export", "The example transformer in bf16, with one square matrix transposed."
+    ),
+    FAULTY_PORT: CatalogueEntry("Faulty port", "The example transformer, with the wrong scale in its attention."),
+    GRAPH: CatalogueEntry(
         "attention.onnx (example)", "Its mask is built from fp32's lowest value, which 16 bits turn into -inf."
     ),
-    UNSTABLE: Example("Deep network without norms", "Each layer's weights are too large, so values grow with depth."),
-    TRAINING: Example("Example training run", "A run in fp16 that goes NaN."),
-    HISTORY: Example("Example tensor history", "A tensor that overflows on its way through a softmax."),
-    f"{GALLERY}square": Example(
+    UNSTABLE: CatalogueEntry(
+        "Deep network without norms", "Each layer's weights are too large, so values grow with depth."
+    ),
+    TRAINING: CatalogueEntry("Example training run", "A run in fp16 that goes NaN."),
+    HISTORY: CatalogueEntry("Example tensor history", "A tensor that overflows on its way through a softmax."),
+    f"{GALLERY}square": CatalogueEntry(
         "A norm that squares in fp16",
         "One outlier feature of 400 is squared. The row comes out all zero, with no NaN to warn you.",
     ),
-    f"{GALLERY}epsilon": Example(
+    f"{GALLERY}epsilon": CatalogueEntry(
         "An epsilon that becomes zero", "1e-8 is below fp16's smallest value, so a row of zeros is divided by zero."
     ),
-    f"{GALLERY}mask": Example("A mask of -1e9", "The usual fill value does not fit fp16, and torch raises."),
-    f"{GALLERY}positions": Example(
+    f"{GALLERY}mask": CatalogueEntry("A mask of -1e9", "The usual fill value does not fit fp16, and torch raises."),
+    f"{GALLERY}positions": CatalogueEntry(
         "Positions in half precision",
         "Far into a long context, neighbouring positions round to one number, and get one rotation.",
     ),
-    f"{GALLERY}log_softmax": Example(
+    f"{GALLERY}log_softmax": CatalogueEntry(
         "The logarithm of a softmax", "An unlikely class gets probability zero in fp16, and so an infinite loss."
     ),
-    f"{GALLERY}sum": Example("A sum that stalls", "Once the total is 256 times a term, bf16 adds nothing more."),
-    f"{GALLERY}variance": Example(
+    f"{GALLERY}sum": CatalogueEntry("A sum that stalls", "Once the total is 256 times a term, bf16 adds nothing more."),
+    f"{GALLERY}variance": CatalogueEntry(
         "Variance by the textbook formula",
         "The mean of the squares and the square of the mean agree in nearly every bit that is kept.",
     ),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Random:
+class RandomValues:
     shape: str
     distribution: str = "normal"
     scale: float = 1.0
@@ -13,14 +13,14 @@ class Random:
 @dataclass(frozen=True)
 class Preset:
     expression: str
-    inputs: dict[str, Random | str]  # a string is typed numbers
+    inputs: dict[str, RandomValues | str]  # a string is typed numbers
     gradients: dict[str, str] = field(default_factory=dict)
 
 
-_X, _ROW, _HEADS = Random("8, 16"), Random("16"), Random("2, 6, 8")
+_X, _ROW, _HEADS = RandomValues("8, 16"), RandomValues("16"), RandomValues("2, 6, 8")
 EXAMPLE_BUG = "Bug: softmax without its second term"
 PRESETS = {
-    "Log-sum-exp of a product": Preset("logsumexp(x @ w, -1)", {"x": _X, "w": Random("16, 12")}),
+    "Log-sum-exp of a product": Preset("logsumexp(x @ w, -1)", {"x": _X, "w": RandomValues("16, 12")}),
     "Softmax, with a hand-written backward": Preset(
         "softmax(x, -1)", {"x": _X}, {"x": "out * (upstream - sum(upstream * out, -1, keepdim=True))"}
     ),
@@ -28,12 +28,14 @@ PRESETS = {
     "RMS norm": Preset("rms_norm(x, weight)", {"x": _X, "weight": _ROW}),
     "Causal attention": Preset("attention(q, k, v, is_causal=True)", {"q": _HEADS, "k": _HEADS, "v": _HEADS}),
     "GELU": Preset("gelu(x)", {"x": _X}),
-    "Cross-entropy": Preset("cross_entropy(x, target)", {"x": _X, "target": Random("8", "integers", 16.0)}),
-    "Convolution": Preset("conv2d(x, w, padding=1)", {"x": Random("1, 3, 8, 8"), "w": Random("4, 3, 3, 3")}),
+    "Cross-entropy": Preset("cross_entropy(x, target)", {"x": _X, "target": RandomValues("8", "integers", 16.0)}),
+    "Convolution": Preset(
+        "conv2d(x, w, padding=1)", {"x": RandomValues("1, 3, 8, 8"), "w": RandomValues("4, 3, 3, 3")}
+    ),
     "ReLU at its kink": Preset("relu(x)", {"x": "-1, 0, 2"}),
     "Bug: wrong sign": Preset("cos(x)", {"x": _X}, {"x": "upstream * sin(x)"}),
     "Bug: a factor left out": Preset("x**2", {"x": _X}, {"x": "upstream * x"}),
-    "Bug: transposed": Preset("x @ w", {"x": _X, "w": Random("16, 16")}, {"w": "upstream.T @ x"}),
+    "Bug: transposed": Preset("x @ w", {"x": _X, "w": RandomValues("16, 16")}, {"w": "upstream.T @ x"}),
     "Bug: detached": Preset("tanh(detach(x))", {"x": _X}),
     "Bug: upstream ignored": Preset("x**3", {"x": _X}, {"x": "ones_like(upstream) * 3 * x**2"}),
     EXAMPLE_BUG: Preset("softmax(x, -1)", {"x": _X}, {"x": "upstream * out * (1 - out)"}),

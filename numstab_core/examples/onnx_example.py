@@ -10,7 +10,7 @@ import numpy as np
 
 from numstab_core.backends.onnx.library import FLOAT, onnx
 from numstab_core.base.progress import Progress
-from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources import onnx_models
 from numstab_core.models.sources.subject import GraphSubject
 
@@ -58,4 +58,4 @@ def graph_subject(label: str, progress: Progress) -> GraphSubject:
     ]
     with tempfile.TemporaryDirectory(prefix="numstab-") as folder:
         onnx.save(model, path := Path(folder, "attention.onnx"))
-        return onnx_models.load(path, Prompt(batches), progress, label)
+        return onnx_models.load(path, InputOptions(batches), progress, label)

@@ -1,10 +1,10 @@
-"""Writes a graph with the types and casts that a `Narrowing` stands for. Inputs and outputs stay in fp32."""
+"""Writes a graph with the types and casts that a `CastPlan` stands for. Inputs and outputs stay in fp32."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from numstab_core.backends.onnx.cast_plan import Narrowing
+from numstab_core.backends.onnx.cast_plan import CastPlan
 from numstab_core.backends.onnx.element_types import ANY_INPUT
 from numstab_core.backends.onnx.graph import Body, Graph, Node, unique
 from numstab_core.backends.onnx.library import FLOAT, FLOAT16, onnx, onnxruntime
@@ -19,7 +19,7 @@ _SMALLEST_EXTERNAL = 1024  # bytes. Shape inference needs small constants in the
 _SUFFIXES = {FLOAT: "fp32", FLOAT16: "fp16"}
 
 
-def write_graph(graph: Graph, narrowing: Narrowing, path: Path) -> None:
+def write_graph(graph: Graph, narrowing: CastPlan, path: Path) -> None:
     """A large one has its weights in a file beside it. Raises NumstabError unless ONNX and onnxruntime accept it."""
     model = onnx.ModelProto()
     model.CopyFrom(graph.shell)
@@ -50,7 +50,7 @@ def _store_externally(graph: Any, location: str) -> None:
             _store_externally(attribute.g, location)
 
 
-def casts_in(graph: Graph, narrowing: Narrowing) -> int:
+def casts_in(graph: Graph, narrowing: CastPlan) -> int:
     """How many values cross between the two formats."""
     entering = {node.inputs[place] for node, places in narrowing.operands.items() for place in places}
     stored = {name for name in entering if name in graph.weights and narrowing.is_stored_narrow(graph, name)}
@@ -58,7 +58,7 @@ def casts_in(graph: Graph, narrowing: Narrowing) -> int:
     return len(entering - stored) + len(narrowing.results.keys() & {*wide_uses, *graph.returned})
 
 
-def _wanted(node: Node, narrowing: Narrowing) -> Iterator[tuple[str, int | None]]:
+def _wanted(node: Node, narrowing: CastPlan) -> Iterator[tuple[str, int | None]]:
     """Each operand with the type in which the node takes it if it is a float, or None for either."""
     narrow = node.narrowable_inputs if node in narrowing.operands else ()
     for place, name in enumerate(node.inputs):
@@ -66,7 +66,7 @@ def _wanted(node: Node, narrowing: Narrowing) -> Iterator[tuple[str, int | None]
 
 
 class _Writer:
-    def __init__(self, graph: Graph, narrowing: Narrowing) -> None:
+    def __init__(self, graph: Graph, narrowing: CastPlan) -> None:
         self._graph, self._narrowing = graph, narrowing
         self._values, self._nodes = set(graph.elements), set(graph.nodes)
         self._narrow = {

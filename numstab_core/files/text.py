@@ -14,7 +14,7 @@ from numstab_core.files import limits
 WESTERN = "windows-1252"  # in which Windows saves Western languages
 
 
-class Decoded(NamedTuple):
+class DecodedText(NamedTuple):
     text: str
     encoding: str
 
@@ -25,12 +25,12 @@ class Row:
     cells: list[str]
 
 
-def decode(content: bytes) -> Decoded:
+def decode(content: bytes) -> DecodedText:
     """Read bytes as UTF-8, UTF-16 or UTF-32 if they are that, and otherwise as Windows-1252."""
     from bs4.dammit import UnicodeDammit  # imported here, as it takes longer than a small scan
 
     decoded = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), WESTERN, "latin-1"])
-    return Decoded(decoded.unicode_markup or "", decoded.original_encoding or "utf-8")
+    return DecodedText(decoded.unicode_markup or "", decoded.original_encoding or "utf-8")
 
 
 def split_lines(text: str) -> list[str]:

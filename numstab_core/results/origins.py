@@ -19,7 +19,7 @@ class Cause(Word):
 
 
 @dataclass(frozen=True)
-class Origin:
+class NonFiniteOrigin:
     site: Site
     cause: Cause = Cause.UNKNOWN
     format: str = "fp32"  # of the op's result

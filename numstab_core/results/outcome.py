@@ -23,7 +23,7 @@ class Metric:
 
 
 @dataclass(frozen=True)
-class Extent:
+class SampleCount:
     """How much of a model's output is scored, and in which way."""
 
     values: int = 0
@@ -32,10 +32,10 @@ class Extent:
     guessed: bool = False  # nothing says that those are logits, but they could be
     by_sqnr: int = 0  # how many outputs are scored by their SQNR
 
-    def __add__(self, other: "Extent") -> "Extent":
+    def __add__(self, other: "SampleCount") -> "SampleCount":
         main = self if self.rows else other
         values, rows = self.values + other.values, self.rows + other.rows
-        return Extent(values, rows, main.unit, main.guessed, max(self.by_sqnr, other.by_sqnr))
+        return SampleCount(values, rows, main.unit, main.guessed, max(self.by_sqnr, other.by_sqnr))
 
     @property
     def are_logits(self) -> bool:
@@ -63,7 +63,7 @@ class Outcome:
     top1: float | None = None
     noise: float | None = None  # the error's energy over the signal's, summed over the outputs that are not logits
     shapes: tuple[str, str] | None = None  # the candidate's and the reference's, where they differ
-    extent: Extent = field(default_factory=Extent)
+    extent: SampleCount = field(default_factory=SampleCount)
     metrics: dict[str, Metric] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)  # standard errors of the first three figures, by name
     kl_is_harm: bool = True  # False where the logits are a guess, and SQNR is the stricter judge of them

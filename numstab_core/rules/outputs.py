@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from numstab_core.results.origins import Origin
+from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.results.outcome import CHANGED_WHOLE, KL_P99, WORST_ERROR, Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
@@ -21,7 +21,7 @@ class Output:
     outcome: Outcome
     thresholds: Thresholds
     format: str
-    first_non_finite: Origin | None = None  # in the reference
+    first_non_finite: NonFiniteOrigin | None = None  # in the reference
 
     @property
     def location(self) -> Location:

@@ -11,7 +11,7 @@ PASSING_SCORE = 0.8  # the mean of six scores, so that one test that scores 0 is
 
 
 @dataclass(frozen=True)
-class Reading:
+class StabilityMeasure:
     """One figure of one layer, on one input."""
 
     subject: str  # as a sentence about it begins
@@ -47,46 +47,46 @@ _GUARD = "Find where the NaN or infinity first arises, and guard that op's domai
 _INVALID = "Nothing that follows a NaN or an infinity can be trusted."
 _LARGE = "overflow_threshold. At its default of a million, fp32's own steps are a sixteenth apart."
 
-PARAMETER: RuleTable[Reading] = RuleTable()  # the first that fires; `value` is its peak
+PARAMETER: RuleTable[StabilityMeasure] = RuleTable()  # the first that fires; `value` is its peak
 
 
 @PARAMETER.rule("invalid_values", Severity.UNSAFE, when=lambda tensor: tensor.invalid, basis=_INVALID)
-def invalid_parameter(tensor: Reading) -> Words:
+def invalid_parameter(tensor: StabilityMeasure) -> Words:
     return Words(f"{tensor.subject} holds {tensor.nan:,} NaN and {counted(tensor.inf, 'infinite value')}.", _GUARD)
 
 
 @PARAMETER.rule("extreme_parameters", Severity.RISKY, when=lambda tensor: tensor.value > tensor.high, basis=_LARGE)
-def extreme_parameter(tensor: Reading) -> Words:
+def extreme_parameter(tensor: StabilityMeasure) -> Words:
     advice = "Check the initialisation and the learning rate, or add weight decay."
     return Words(f"{tensor.subject} reaches {tensor.value:.3g}.", advice)
 
 
-RAISED: RuleTable[Reading] = RuleTable()  # `subject` says what raised what
+RAISED: RuleTable[StabilityMeasure] = RuleTable()  # `subject` says what raised what
 
 
 @RAISED.rule("exception", Severity.UNSAFE, when=lambda _: True, basis="A test that cannot run has not passed.")
-def exception(test: Reading) -> Words:
+def exception(test: StabilityMeasure) -> Words:
     return Words(f"{test.subject}.", "Check the inputs' shapes and types against what the model takes.")
 
 
-FORWARD: RuleTable[Reading] = RuleTable()
+FORWARD: RuleTable[StabilityMeasure] = RuleTable()
 
 
 @FORWARD.rule("invalid_values", Severity.UNSAFE, when=lambda output: output.invalid, basis=_INVALID)
-def invalid_output(output: Reading) -> Words:
+def invalid_output(output: StabilityMeasure) -> Words:
     return Words(f"{output.subject} holds {counted(output.invalid, 'NaN or infinite value')}.", _GUARD)
 
 
-ACTIVATION: RuleTable[Reading] = RuleTable()  # `value` is an op's peak
+ACTIVATION: RuleTable[StabilityMeasure] = RuleTable()  # `value` is an op's peak
 
 
 @ACTIVATION.rule("invalid_values", Severity.UNSAFE, when=lambda op: op.invalid, basis=_INVALID)
-def invalid_activation(op: Reading) -> Words:
+def invalid_activation(op: StabilityMeasure) -> Words:
     return Words(f"{op.subject} gives {counted(op.invalid, 'NaN or infinite value')}.", _GUARD)
 
 
 @ACTIVATION.rule("activation_overflow", Severity.UNSAFE, when=lambda op: op.value > op.high, basis=_LARGE)
-def activation_overflow(op: Reading) -> Words:
+def activation_overflow(op: StabilityMeasure) -> Words:
     advice = "Normalise before this layer, or scale its weights down."
     return Words(f"{op.subject} reaches {op.value:.3g}, above {op.high:g}.", advice)
 
@@ -97,12 +97,14 @@ def activation_overflow(op: Reading) -> Words:
     when=lambda op: 0 < op.value < op.low,
     basis="underflow_threshold. Its default of 1e-10 vanishes in fp32 beside any value above 0.002.",
 )
-def activation_underflow(op: Reading) -> Words:
+def activation_underflow(op: StabilityMeasure) -> Words:
     advice = "Scale this layer's weights up, or work with logarithms."
     return Words(f"{op.subject} peaks at {op.value:.3g}, below {op.low:g}.", advice)
 
 
-PRECISION: RuleTable[Reading] = RuleTable()  # `value` is the output's relative error, and `subject` where it starts
+PRECISION: RuleTable[StabilityMeasure] = (
+    RuleTable()
+)  # `value` is the output's relative error, and `subject` where it starts
 
 
 @PRECISION.rule(
@@ -111,7 +113,7 @@ PRECISION: RuleTable[Reading] = RuleTable()  # `value` is the output's relative 
     when=lambda error: not error.value <= error.high,
     basis="precision_tolerance. At its default of 1e-4, some 11 of fp32's 24 bits are lost.",
 )
-def precision_loss(error: Reading) -> Words:
+def precision_loss(error: StabilityMeasure) -> Words:
     return Words(
         f"The fp32 output differs from float64 by {error.value:.3g} of its norm, starting at {error.subject}.",
         "Avoid adding and subtracting values of very different sizes, or compute this step in float64.",
@@ -119,11 +121,11 @@ def precision_loss(error: Reading) -> Words:
 
 
 PERTURBATION = 1e-4  # of each input, relative
-LOSS: RuleTable[Reading] = RuleTable()  # `value` is its variation under the perturbations
+LOSS: RuleTable[StabilityMeasure] = RuleTable()  # `value` is its variation under the perturbations
 
 
 @LOSS.rule("invalid_values", Severity.UNSAFE, when=lambda loss: not math.isfinite(loss.value), basis=_INVALID)
-def invalid_loss(loss: Reading) -> Words:
+def invalid_loss(loss: StabilityMeasure) -> Words:
     return Words(f"{loss.subject} is not finite.", _GUARD)
 
 
@@ -133,18 +135,18 @@ def invalid_loss(loss: Reading) -> Words:
     when=lambda loss: loss.high < loss.value < math.inf,
     basis="max_loss_variation. Its default of 1% is a hundred times the perturbation.",
 )
-def loss_instability(loss: Reading) -> Words:
+def loss_instability(loss: StabilityMeasure) -> Words:
     return Words(
         f"Moving the input by {PERTURBATION:.2%} moves the loss by {loss.value:.1%}.",
         "Look for steep or discontinuous steps, such as a division by a small number.",
     )
 
 
-GRADIENT: RuleTable[Reading] = RuleTable()  # the first that fires; `value` is a layer's norm
+GRADIENT: RuleTable[StabilityMeasure] = RuleTable()  # the first that fires; `value` is a layer's norm
 
 
 @GRADIENT.rule("invalid_values", Severity.UNSAFE, when=lambda layer: not math.isfinite(layer.value), basis=_INVALID)
-def invalid_gradient(layer: Reading) -> Words:
+def invalid_gradient(layer: StabilityMeasure) -> Words:
     return Words(f"{layer.subject} is not finite.", _GUARD)
 
 
@@ -154,7 +156,7 @@ def invalid_gradient(layer: Reading) -> Words:
     when=lambda layer: layer.per_element > layer.high,
     basis="max_gradient_norm. At its default of 100, a step at a learning rate of 0.01 moves each weight by 1.",
 )
-def gradient_overflow(layer: Reading) -> Words:
+def gradient_overflow(layer: StabilityMeasure) -> Words:
     advice = "Clip the gradients, lower the initial scale, or add normalisation."
     return Words(f"{layer.subject} is {layer.per_element:.3g} per element, above {layer.high:g}.", advice)
 
@@ -165,7 +167,7 @@ def gradient_overflow(layer: Reading) -> Words:
     when=lambda layer: layer.value < layer.low,
     basis="min_gradient_norm. Below its default of 1e-8, which is Adam's usual eps, updates shrink with the gradient.",
 )
-def gradient_underflow(layer: Reading) -> Words:
+def gradient_underflow(layer: StabilityMeasure) -> Words:
     return Words(
         f"{layer.subject} has a norm of {layer.value:.3g}, below {layer.low:g}.",
         "Add residual connections or normalisation, or use activations that do not saturate. "

@@ -11,7 +11,7 @@ from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.stability.stability_report import StabilityReport
 from numstab_core.files.sources.file_versions import Stamps
 from numstab_core.results.run import Run
-from numstab_core.rules.running.scan_with_output import Tried
+from numstab_core.rules.running.scan_with_output import FormatResult
 from numstab_core.service.requests import Given, Request, Upload, uploads_in
 from numstab_core.tensors.converting.tradeoffs import Sensitivity
 
@@ -37,7 +37,7 @@ class Weighed:
     """What running a checkpoint's model has shown."""
 
     sensitivity: Sensitivity
-    tried: dict[str, Tried]
+    tried: dict[str, FormatResult]
 
     @property
     def estimated(self) -> set[str]:

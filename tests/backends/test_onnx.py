@@ -6,10 +6,10 @@ import onnxruntime
 import pytest
 
 import numstab_core as ns
-from numstab_core.backends.onnx.cast_plan import narrowing_of
+from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.reading import read_graph
 from numstab_core.backends.onnx.running import interpreter
-from numstab_core.backends.onnx.running.interpreter import Machine, Walk
+from numstab_core.backends.onnx.running.interpreter import Interpreter, Machine
 from numstab_core.engine.precision import expand_recipe
 from numstab_core.exporters.onnx_file import write_graph
 from tests.analyses.onnx.building import evaluated, normal, rms_norm, sqnr, written
@@ -41,7 +41,7 @@ GRAPHS = {
 
 
 def outputs(graph, x, precision=None):
-    walk = Walk(Machine(graph), {"x": x}, precision and narrowing_of(graph, precision))
+    walk = Interpreter(Machine(graph), {"x": x}, precision and cast_plan_for(graph, precision))
     list(walk)
     return walk.outputs["y"]
 
@@ -52,7 +52,7 @@ def test_a_graph_runs_as_in_onnxruntime_and_its_written_cast_as_it_was_tried(tmp
     path, x = written(tmp_path / "model.onnx", HEAD + GRAPHS[name], w=normal(4, 4)), sign * normal(3, 4, seed=1)
     graph, (expected,) = read_graph(path, "model"), onnxruntime.InferenceSession(path).run(None, {"x": x})
     np.testing.assert_allclose(outputs(graph, x), expected, rtol=1e-5)
-    write_graph(graph, narrowing_of(graph, cast := expand_recipe("cast", "fp16")), half := tmp_path / "half.onnx")
+    write_graph(graph, cast_plan_for(graph, cast := expand_recipe("cast", "fp16")), half := tmp_path / "half.onnx")
     onnx.checker.check_model(half, full_check=True)
     tried = outputs(graph, x, cast)
     np.testing.assert_array_equal(outputs(read_graph(half, "half"), x, expand_recipe("load", "fp16")), tried)
@@ -64,7 +64,7 @@ def test_a_graph_runs_as_in_onnxruntime_and_its_written_cast_as_it_was_tried(tmp
 def test_elementwise_nodes_are_rounded_to_the_bit_as_in_real_fp16(tmp_path):
     text = HEAD + "{ a = Mul(x, x)  b = Add(a, c)  d = Div(x, b)  y = Sqrt(b) }"
     graph = read_graph(written(tmp_path / "model.onnx", text, c=np.float32(0.1)), "model")
-    write_graph(graph, narrowing_of(graph, cast := expand_recipe("cast", "fp16")), tmp_path / "half.onnx")
+    write_graph(graph, cast_plan_for(graph, cast := expand_recipe("cast", "fp16")), tmp_path / "half.onnx")
     x = normal(3, 4) * np.float32([1e-4, 1, 100, 300])
     np.testing.assert_array_equal(outputs(graph, x, cast), evaluated(tmp_path / "half.onnx", {"x": x})[0])
 

@@ -19,7 +19,7 @@ from numstab_core.files.sources.grouping import model_folder
 from numstab_core.files.sources.onnx_files import graph_at, is_graph
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.files.writers import destination as output
-from numstab_core.models.inputs.prompt import Place, Prompt
+from numstab_core.models.inputs.prompt import InputOptions, Place
 from numstab_core.numerics.scaled.targets import Scaled, Target, parse_formats
 from numstab_core.tensors.converting.format_patterns import check_writable, parse_formats_by_pattern
 from numstab_core.tensors.converting.selection import without_parts
@@ -54,7 +54,7 @@ def convert(
     output.check_free(path)
     if is_graph(path):
         return _convert_graph(
-            source, path, _fix_or_format(plan, by_pattern), overflow, Prompt(inputs, data=data), progress
+            source, path, _fix_or_format(plan, by_pattern), overflow, InputOptions(inputs, data=data), progress
         )
     if plan is not None or inputs is not None or data is not None:
         raise NumstabError("A plan and inputs are for writing an ONNX graph. End the destination's name in .onnx.")
@@ -73,7 +73,7 @@ def _fix_or_format(plan: Plan | Place | None, by_pattern: dict[str, Target | Non
 
 
 def _convert_graph(
-    source: Any, destination: Path, how: Fix | str, overflow: str, prompt: Prompt, progress: Progress
+    source: Any, destination: Path, how: Fix | str, overflow: str, prompt: InputOptions, progress: Progress
 ) -> Conversion:
     if not isinstance(source, str | os.PathLike) or (path := graph_at(as_place(source), progress)) is None:
         raise NumstabError("Only an ONNX model can be written as .onnx. Export yours first, as with torch.onnx.export.")

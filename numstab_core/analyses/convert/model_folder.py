@@ -18,10 +18,16 @@ from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.engine.precision import LayerFormats
-from numstab_core.engine.quantised_layers import Calibration, Layer, Part, formats_of, refitted_notes
+from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of, refitted_notes
 from numstab_core.engine.schemes import Scheme
 from numstab_core.exporters.compressed_tensors import folder_loader
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import ALL, EXPERTS, Contents, bytes_of, format_for
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
+    ALL,
+    EXPERTS,
+    CheckpointLayout,
+    bytes_of,
+    format_for,
+)
 from numstab_core.exporters.compressed_tensors.folder_writer import write_model
 from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf16
 from numstab_core.exporters.safetensors_files import (
@@ -104,7 +110,7 @@ def convert_model(
     )
 
 
-def _contents(folder: Path, label: str) -> Contents:
+def _contents(folder: Path, label: str) -> CheckpointLayout:
     if config_in(folder).method not in ("", UNLOADABLE["quant_method"]):
         raise NotLoadableError(f"{label} is already quantised. Convert it to bf16 first, or start from the original.")
     if (folder / ADAPTER_CONFIG).is_file():
@@ -116,13 +122,13 @@ def _contents(folder: Path, label: str) -> Contents:
         raise NotLoadableError(str(error) if isinstance(error, NumstabError) else one_line(error)) from error
     if not configs.named_class(loaded.model.config) and loaded.unused:
         raise NotLoadableError(f"transformers has no class for all of {label}.")
-    return Contents(loaded.model, loaded.origin, loaded.origin.dtype)
+    return CheckpointLayout(loaded.model, loaded.origin, loaded.origin.dtype)
 
 
 class _Plan:
     """From formats by stored name to formats by layer."""
 
-    def __init__(self, contents: Contents, survey: Surveyed) -> None:
+    def __init__(self, contents: CheckpointLayout, survey: Surveyed) -> None:
         self._prefix = f"{contents.model.base_model_prefix}."
         self._wanted = {self.bare(name): cast.format for name, cast in survey.casts.items()}
         self._wanted |= {
@@ -166,7 +172,7 @@ class _Plan:
     def _of(self, name: str) -> Target | None:
         return self._wanted.get(self.bare(name))
 
-    def _check_most_is_loadable(self, contents: Contents, fitted: Mapping[Layer, Scaled]) -> None:
+    def _check_most_is_loadable(self, contents: CheckpointLayout, fitted: Mapping[Layer, Scaled]) -> None:
         left = [layer for layer in contents.layers if layer.part.is_usually_quantised and layer not in fitted]
         names = {layer: [layer.name, *(piece.module for piece in contents.pieces.get(layer, ()))] for layer in left}
         left = [
@@ -176,14 +182,14 @@ class _Plan:
         ]
         if sum(layer.size for layer in left) < sum(layer.size for layer in fitted):
             return
-        if any(layer.part is Part.EXPERTS and layer in contents.pieces for layer in left):
+        if any(layer.part is LayerKind.EXPERTS and layer in contents.pieces for layer in left):
             raise NotLoadableError(EXPERTS_TAKE)
         if contents.unpacks_as_it_loads and any(layer in contents.pieces for layer in left):
             raise NotLoadableError(ONE_FOR_ALL)
         classes = f", such as its {listed(sorted({layer.module_class for layer in left}))}" if left else ""
         raise NotLoadableError(f"transformers cannot load most of these layers quantised{classes}.")
 
-    def _type_of_rest(self, contents: Contents) -> Format:
+    def _type_of_rest(self, contents: CheckpointLayout) -> Format:
         """One format that is asked for all that is not scaled, or else the source's."""
         plain = {format for format in self._wanted.values() if not isinstance(format, Scaled)}
         only = plain.pop() if len(plain) == 1 else None
@@ -208,7 +214,7 @@ def _written(draft: Path, plan: _Plan) -> Iterator[tuple[str, tuple[str, int]]]:
                 if format := format_of(DTYPE_OF[own.get_dtype()]):
                     yield plan.bare(name), (format.name, math.prod(own.get_shape()) * format.bits // 8)
     for layer, pieces in plan.contents.pieces.items():
-        if layer.part is Part.EXPERTS and layer not in plan.formats:  # these are written as one stack
+        if layer.part is LayerKind.EXPERTS and layer not in plan.formats:  # these are written as one stack
             size = layer.size * plan.contents.dtype.bits // 8 // len(pieces)
             yield from ((plan.bare(f"{piece.module}.weight"), (plan.contents.dtype.name, size)) for piece in pieces)
     for layer, formats in plan.formats.items():

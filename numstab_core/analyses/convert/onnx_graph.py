@@ -10,7 +10,7 @@ import numpy as np
 from numstab_core.analyses.plan.onnx.fix_description import flaw_of
 from numstab_core.analyses.plan.onnx.ranges import Ranges
 from numstab_core.analyses.plan.saved_plan import Fix, is_for_a_graph
-from numstab_core.backends.onnx.cast_plan import Narrowing, narrowing_of, peak_of
+from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for, peak_of
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.onnx_model import OnnxRunner
 from numstab_core.backends.onnx.reading import read_graph
@@ -57,7 +57,7 @@ def convert_graph(
     else:
         overflowed = list(_overflowing(graph)) if how == _FP16.name else []
         precision = _plainly(graph, overflowed, overflow) if how == _FP16.name else IN_FP32
-    narrowing = narrowing_of(graph, precision)
+    narrowing = cast_plan_for(graph, precision)
     with drafting(destination) as draft:
         progress(0.1, f"Writing {destination.name}")
         write_graph(graph, narrowing, path := draft / destination.name)
@@ -121,7 +121,7 @@ def _verified(
     outcome = subject.task.outcome(tallies)
     verdict, notes = OUTPUT.verdict(Output(outcome, thresholds, precision.format)), list(subject.notes)
     ranges = Ranges(subject.runner, precision.narrow, precision.graph.constants if precision.graph else {})
-    narrow = narrowing_of(subject.runner.graph, precision).operands
+    narrow = cast_plan_for(subject.runner.graph, precision).operands
     tightest = min(narrow, key=lambda node: ranges.headroom_bits([node]), default=None)
     if tightest and ranges.headroom_bits([tightest]) <= thresholds.min_headroom_bits:
         verdict = worst_verdict([verdict, Verdict.RISKY])
@@ -129,7 +129,7 @@ def _verified(
     if flaw := flaw_of(subject.runner, precision):
         verdict = worst_verdict([verdict, Verdict.RISKY])
         notes.insert(0, flaw)
-    if unmeasured := [*subject.unread, *written.unmeasured(Narrowing())]:
+    if unmeasured := [*subject.unread, *written.unmeasured(CastPlan())]:
         verdict = worst_verdict([verdict, Verdict.RISKY])
         notes.insert(0, f"{unmeasured[0].name} was not measured: {unmeasured[0].reason}.")
     figures = f"{score_text(OutputScore.of(outcome), {})}, on {counted(len(tallies), 'input')}"

@@ -13,15 +13,15 @@ from numstab_core.analyses.diff.opening_candidates import Candidate, GraphFile, 
 from numstab_core.analyses.diff.output_matching import run_both
 from numstab_core.analyses.diff.sides import as_it_is
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, Effort
+from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.engine.schemes import activations_name
-from numstab_core.models.inputs.prompt import Place, Prompt
+from numstab_core.models.inputs.prompt import InputOptions, Place
 from numstab_core.models.sources.open_model import resolve_any
 from numstab_core.models.sources.subject import GraphSubject, Subject
-from numstab_core.models.tasks.registry import Judging
+from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.run import Run
@@ -29,7 +29,7 @@ from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import agreeing
 from numstab_core.tensors.comparing.matching import parse_map
 
-DIFFING = Effort()
+DIFFING = RunOptions()
 _SWEEP_SHARE = 0.5  # of the progress bar
 
 
@@ -56,7 +56,7 @@ def diff(
         print(run.verdict, run.details["first_divergence"])
     """
     in_format, renames = check_question(candidate is not None, itself, format), parse_map(map)
-    subject = resolve_any(reference, Prompt(inputs, data=data), Judging(output_kind), DIFFING, progress)
+    subject = resolve_any(reference, InputOptions(inputs, data=data), OutputOptions(output_kind), DIFFING, progress)
     with isolated(CPU):
         other = None if candidate is None else candidate_from(candidate, subject, progress)
     return diff_subject(subject, other, itself, in_format, renames, progress)

@@ -6,7 +6,7 @@ from typing import Any
 
 from numstab_core.analyses.diff.output_matching import Swept
 from numstab_core.engine.batch_metrics import pooled
-from numstab_core.models.sources.subject import Judged
+from numstab_core.models.sources.subject import EvalSet
 from numstab_core.results.details import CompareDetails, OutputScore, Unmatched
 from numstab_core.results.run import Run, Skipped
 from numstab_core.results.showing.figures import score_text
@@ -36,7 +36,7 @@ class Explanation:
 
 
 def as_run(
-    subject: Judged, source: str, format: str, swept: Swept, explain: Callable[[Severity, int], Explanation]
+    subject: EvalSet, source: str, format: str, swept: Swept, explain: Callable[[Severity, int], Explanation]
 ) -> Run:
     """`explain` gets the output's severity and the place of the worst batch."""
     outcome, harms = subject.task.outcome(swept.tallies), [pooled([tally]).harm for tally in swept.tallies]

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from numstab_core.analyses.diff.module_faults import Isolation
-from numstab_core.analyses.diff.module_rows import Measured, name_of
+from numstab_core.analyses.diff.module_rows import ModuleMeasurements, name_of
 from numstab_core.analyses.diff.opening_candidates import Candidate
 from numstab_core.analyses.diff.quantised_weights import gradients_of_modules
 from numstab_core.analyses.diff.sides import Side
 from numstab_core.backends.torch.memory import CPU
-from numstab_core.backends.torch.pairing.activation_cache import CallKey, Tape
+from numstab_core.backends.torch.pairing.activation_cache import ActivationCache, CallKey
 from numstab_core.backends.torch.pairing.activation_patching import Pairing, Partners
 from numstab_core.backends.torch.torch_model import TorchRunner
 from numstab_core.backends.torch.workload import Batch
@@ -23,17 +23,22 @@ from numstab_core.rules import ports
 
 
 def measure_modules(
-    subject: Subject, reference: Side, candidate: Candidate, batch: Batch, renames: Mapping[str, str], tape: Tape | None
-) -> tuple[Measured, tuple[Skipped, ...]]:
+    subject: Subject,
+    reference: Side,
+    candidate: Candidate,
+    batch: Batch,
+    renames: Mapping[str, str],
+    tape: ActivationCache | None,
+) -> tuple[ModuleMeasurements, tuple[Skipped, ...]]:
     """What could not be told is unknown, and so never fine."""
-    side, format, measured = candidate.side, candidate.side.precision.narrow, Measured()
+    side, format, measured = candidate.side, candidate.side.precision.narrow, ModuleMeasurements()
     try:
         isolation = Isolation(reference, side, batch, renames, candidate.formats, tape)
         faults = {fault.pairing.ours.key: fault for fault in isolation.faults()}
         cancelling = {name for name, _ in isolation.unforced}
         theirs, ours = (isolation.outside(cancelling, each) for each in (isolation.partners, isolation.with_itself))
         pairings = {key: own for key, own in isolation.pairings.items() if key[0] in ours.known}
-        measured = Measured(pairings | isolation.unforced, faults, unmatched=_unmatched(isolation))
+        measured = ModuleMeasurements(pairings | isolation.unforced, faults, unmatched=_unmatched(isolation))
         if candidate.quantised_in:
             gradients = gradients_of_modules(TorchRunner(subject, CPU).with_batches([batch]), subject.task)
             partners = isolation.outside(isolation.accounted.folded, theirs)

@@ -14,10 +14,16 @@ from torch import Tensor, nn
 from numstab_core.analyses.diff.quantised_weights import accounted_for
 from numstab_core.analyses.diff.sides import Side
 from numstab_core.analyses.diff.weight_comparison import level, weights_or_code
-from numstab_core.backends.torch.pairing.activation_cache import CallKey, Tape
-from numstab_core.backends.torch.pairing.activation_patching import SURELY_SAME_DB, Check, Forcer, Pairing, Partners
+from numstab_core.backends.torch.pairing.activation_cache import ActivationCache, CallKey
+from numstab_core.backends.torch.pairing.activation_patching import (
+    SURELY_SAME_DB,
+    ActivationPatcher,
+    Check,
+    Pairing,
+    Partners,
+)
 from numstab_core.backends.torch.pairing.execution_modes import plainly
-from numstab_core.backends.torch.pairing.first_op import Op, Widening, first_without_a_twin
+from numstab_core.backends.torch.pairing.first_op import ForceWide, Op, first_without_a_twin
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import listed
@@ -53,8 +59,8 @@ def partners_by_name(reference: nn.Module, candidate: nn.Module, renames: Mappin
     return {a: b for (a, b), (small, large) in sizes.items() if 2 * small >= large} | {"": ""}
 
 
-def new_tape() -> Tape:
-    return Tape(lambda output: [value for _, value in numbers_in(output)])
+def new_tape() -> ActivationCache:
+    return ActivationCache(lambda output: [value for _, value in numbers_in(output)])
 
 
 @dataclass(eq=False)
@@ -76,7 +82,7 @@ class Isolation:
         batch: Batch,
         renames: Mapping[str, str],
         formats: Mapping[str, Scaled],
-        tape: Tape | None,
+        tape: ActivationCache | None,
     ) -> None:
         self._batch, self._mask = batch, token_mask(batch)
         self.reference, self.candidate = reference.widened(), candidate.widened()
@@ -85,11 +91,11 @@ class Isolation:
         self._weights_db = level(self.reference.model, self.candidate.model, known, self.accounted.weights)
         if tape is None or self._weights_db < math.inf:  # the reference's weights may have changed since
             self.reference.run(batch, tape := new_tape())
-        self.tape, widening = tape, Widening(torch.float32)
+        self.tape, widening = tape, ForceWide(torch.float32)
         forcer = self.forced(self.candidate, Partners(known, searches=True), widening)
         if uneven := self._called_unevenly(forcer, known):
             known = {theirs: ours for theirs, ours in known.items() if theirs not in uneven}
-            forcer = self.forced(self.candidate, Partners(known, searches=True), Widening(torch.float32))
+            forcer = self.forced(self.candidate, Partners(known, searches=True), ForceWide(torch.float32))
         self.partners, self.pairings, self.has_narrowed = (
             Partners(known, forcer.found, skippable={key for key, own in forcer.pairings.items() if own.stands_in}),
             forcer.pairings,
@@ -99,7 +105,7 @@ class Isolation:
         self.unforced: dict[CallKey, Pairing] = {}  # of modules whose parts differ, and yet give the same
         self.their_calls = dict(forcer.calls)
 
-    def _called_unevenly(self, forcer: Forcer, known: Mapping[str, str]) -> set[str]:
+    def _called_unevenly(self, forcer: ActivationPatcher, known: Mapping[str, str]) -> set[str]:
         """The second call of a shared module need not be the other side's second, if one side has more."""
         counts = Counter(name for name, _ in self.tape.recorded)
         is_plain = self.candidate.way is plainly
@@ -109,11 +115,11 @@ class Isolation:
         self,
         side: Side,
         partners: Partners,
-        widening: Widening | None = None,
+        widening: ForceWide | None = None,
         until: Collection[CallKey] = (),
         gradient_of: Callable[[CallKey], Tensor | None] | None = None,
-    ) -> Forcer:
-        forcer = Forcer(self.tape, partners, self._mask, until)
+    ) -> ActivationPatcher:
+        forcer = ActivationPatcher(self.tape, partners, self._mask, until)
         forcer.maker_of = widening.makers.get if widening else forcer.maker_of
         forcer.gradient_of = gradient_of or forcer.gradient_of
         side.run(self._batch, forcer, widening)
@@ -181,7 +187,7 @@ class Isolation:
     def _right_unforced(self, scopes: Collection[str]) -> set[str]:
         until = [key for key in self.pairings if key[0] in scopes]
         again = self.forced(
-            self.candidate, self.outside(scopes, self.partners), Widening(torch.float32), until
+            self.candidate, self.outside(scopes, self.partners), ForceWide(torch.float32), until
         ).pairings
         least = min(SURELY_SAME_DB, self._weights_db) - MATHEMATICS_DB  # rounding builds up inside it
         right = set(scopes) - {key[0] for key in until if key not in again or again[key].worst.sqnr_db < least}
@@ -207,7 +213,7 @@ class Isolation:
     def _name_ops(self, faults: Iterable[Fault]) -> None:
         by_key = {fault.pairing.ours.key: fault for fault in faults}
         followed = [key[0] for key in by_key], [fault.pairing.theirs[0] for fault in by_key.values()]
-        ours, theirs = (Widening(torch.float32, names) for names in followed)
+        ours, theirs = (ForceWide(torch.float32, names) for names in followed)
         runs = (
             self.forced(self.reference, self.with_itself, ours, by_key),
             self.forced(self.candidate, self.partners, theirs, by_key),

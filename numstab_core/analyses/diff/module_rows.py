@@ -23,7 +23,7 @@ MODEL = "the model itself"
 
 
 @dataclass(frozen=True)
-class Measured:
+class ModuleMeasurements:
     """Each pair of modules, in the runs that it took to judge them."""
 
     wide: Mapping[CallKey, Pairing] = field(default_factory=dict)
@@ -38,7 +38,7 @@ def name_of(key: CallKey) -> str:
 
 
 def judged(
-    measured: Measured, format: Format, label: str, severity: Severity
+    measured: ModuleMeasurements, format: Format, label: str, severity: Severity
 ) -> tuple[list[dict[str, Any]], list[Finding]]:
     """`format` is what the candidate computes in, and `label` what its verdict is filed under."""
     total = sum(pairing.harm for pairing in measured.as_it_is.values()) or math.nan

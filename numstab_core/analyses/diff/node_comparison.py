@@ -14,12 +14,12 @@ from numstab_core.analyses.diff.module_rows import MODEL
 from numstab_core.analyses.diff.opening_candidates import Candidate, GraphFile
 from numstab_core.analyses.diff.output_matching import Running, run_both
 from numstab_core.analyses.diff.sides import Side, as_it_is
-from numstab_core.backends.onnx.cast_plan import Narrowing, narrowing_of
+from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for
 from numstab_core.backends.onnx.declared import declared_inputs
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.onnx_model import OnnxRunner
 from numstab_core.backends.onnx.reading import read_graph
-from numstab_core.backends.onnx.running.interpreter import Walk
+from numstab_core.backends.onnx.running.interpreter import Interpreter
 from numstab_core.backends.onnx.running.kernels import NodeError
 from numstab_core.backends.onnx.running.pairing import PairedValue, forced, partners
 from numstab_core.backends.onnx.running.torch_names import op_type_of
@@ -53,13 +53,13 @@ class GraphSide:
     runner: OnnxRunner
     precision: Precision = IN_FP32
 
-    def walk(self, batch: Batch, narrowing: Narrowing | None) -> Walk:
+    def walk(self, batch: Batch, narrowing: CastPlan | None) -> Interpreter:
         own = Batch((), adapted(declared_inputs(self.runner.graph), batch.args, batch.kwargs, self.runner.graph.label))
-        return Walk(self.runner.machine, self.runner.feeds_of(own), narrowing)
+        return Interpreter(self.runner.machine, self.runner.feeds_of(own), narrowing)
 
     @cached_property
-    def narrowing(self) -> Narrowing | None:
-        return None if self.precision is IN_FP32 else narrowing_of(self.runner.graph, self.precision)
+    def narrowing(self) -> CastPlan | None:
+        return None if self.precision is IN_FP32 else cast_plan_for(self.runner.graph, self.precision)
 
     def run(self, batch: Batch) -> Any:
         return self.runner.output_of(self.walk(batch, self.narrowing))
@@ -143,7 +143,7 @@ def diff_graphs(
 def _floor_db(subject: Subject | GraphSubject, side: GraphSide) -> float:
     """What rounding to fp32 leaves of the output. Models differ much in that, so it is tried with a few bits less."""
     graph, coarser = side.runner.graph, replace(FP32, precision=FP32.precision - _BITS_LESS)
-    rounding = Narrowing(dict.fromkeys(graph.floats, coarser), {node: {} for node in graph.nodes.values()})
+    rounding = CastPlan(dict.fromkeys(graph.floats, coarser), {node: {} for node in graph.nodes.values()})
 
     def rounded(batch: Batch) -> Any:
         return side.runner.output_of(side.walk(batch, rounding))
@@ -157,7 +157,7 @@ def _unmeasured(side: GraphSide | Side) -> tuple[Any, ...]:
     """A branch that was not entered may hold anything, in any format."""
     if not isinstance(side, GraphSide):
         return ()
-    return side.runner.unmeasured(narrowing_of(side.runner.graph, expand_recipe(Recipe.CAST, MODEL_FORMATS[0])))
+    return side.runner.unmeasured(cast_plan_for(side.runner.graph, expand_recipe(Recipe.CAST, MODEL_FORMATS[0])))
 
 
 class _Nodes:
@@ -171,7 +171,7 @@ class _Nodes:
         )
         names = partners(self._ours, self._theirs, renames)
 
-        def measured(narrowing: Narrowing | None) -> dict[str, PairedValue]:
+        def measured(narrowing: CastPlan | None) -> dict[str, PairedValue]:
             found: dict[str, PairedValue] = {}
             with suppress(NodeError):  # the output's finding says so
                 found.update(forced(reference.walk(batch, None), candidate.walk(batch, narrowing), names))

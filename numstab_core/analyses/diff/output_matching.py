@@ -8,8 +8,8 @@ from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
-from numstab_core.engine.batch_metrics import Tally, check_scorable
-from numstab_core.models.sources.subject import Judged
+from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable
+from numstab_core.models.sources.subject import EvalSet
 from numstab_core.models.tasks.picking import numbers_in
 from numstab_core.results.run import Skipped
 from numstab_core.results.vocabulary import Status
@@ -19,7 +19,7 @@ Running = Callable[[Batch], Any]  # gives a model's output
 
 @dataclass
 class Swept:
-    tallies: list[Tally] = field(default_factory=list)
+    tallies: list[BatchMetrics] = field(default_factory=list)
     raised: str = ""  # by the candidate, the first time
     lacking: set[str] = field(default_factory=set)  # outputs that only the reference has
     integers: int = 0  # among the outputs, such as indices
@@ -37,7 +37,7 @@ class Swept:
         return [Skipped(name, reason, unread=int(name != "pooler_output")) for name in sorted(self.lacking)]
 
 
-def run_both(subject: Judged, reference: Running, candidate: Running, progress: Progress) -> Swept:
+def run_both(subject: EvalSet, reference: Running, candidate: Running, progress: Progress) -> Swept:
     swept = Swept()
     for number, batch in enumerate(subject.batches):
         progress(number / len(subject.batches), f"Running both on input {number + 1:,} of {len(subject.batches):,}")

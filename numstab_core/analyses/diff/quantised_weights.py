@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.analyses.diff.weight_comparison import agree, partnered_tensors, pieces_of
-from numstab_core.backends.torch.deferred import extremes, in_memory
+from numstab_core.backends.torch.lazy_tensors import extremes, in_memory
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.backends.torch.torch_model import TorchRunner

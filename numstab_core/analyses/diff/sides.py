@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.deferred import deferred
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.interception.block_calls import around_blocks
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import reseed
+from numstab_core.backends.torch.lazy_tensors import lazy_tensor
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.pairing.activation_cache import ModuleHooks
-from numstab_core.backends.torch.pairing.activation_patching import EnoughError, Forcer
-from numstab_core.backends.torch.pairing.execution_modes import Way, plainly
+from numstab_core.backends.torch.pairing.activation_patching import ActivationPatcher, EnoughError
+from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, plainly
 from numstab_core.backends.torch.precision.applying import model_applied
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained, quietly
@@ -31,7 +31,7 @@ from numstab_core.results.vocabulary import Recipe
 class Side:
     model: nn.Module  # a copy of our own
     precision: Precision = IN_FP32  # that it has been put under
-    way: Way = plainly
+    way: ExecutionMode = plainly
     inputs_in: torch.dtype = torch.float32
     autocast: torch.dtype | None = None  # as a model's own code would turn it on
 
@@ -40,7 +40,7 @@ class Side:
         if interceptor is None and self.precision != IN_FP32:
             interceptor = UnderPrecision(self.precision, CPU)
         own = batch.mapped(converter(self.inputs_in, CPU))
-        line_up: Callable[[Any], None] = hooks.line_up if isinstance(hooks, Forcer) else lambda window: None
+        line_up: Callable[[Any], None] = hooks.line_up if isinstance(hooks, ActivationPatcher) else lambda window: None
         with ExitStack() as stack, suppress(EnoughError):
             stack.enter_context(quietly() if is_pretrained(self.model) else nullcontext())
             stack.enter_context(drawing(Workload(self.model, (own,)), CPU))
@@ -48,7 +48,7 @@ class Side:
             stack.enter_context(torch.autocast("cpu", self.autocast) if self.autocast else nullcontext())
             if hooks:
                 stack.enter_context(hooks.attached(self.model, interceptor.paused if interceptor else nullcontext))
-            if isinstance(hooks, Forcer):
+            if isinstance(hooks, ActivationPatcher):
                 stack.enter_context(around_blocks(self.model, hooks.passing_over))
             reseed(CPU)
             return self.way(self.model, own, line_up)
@@ -68,14 +68,14 @@ def _is_packed(module: nn.Module) -> bool:
     return is_of_a_library or any(each.itemsize == 1 and each.dim() > 1 for each in module.parameters(recurse=False))
 
 
-def as_it_is(model: nn.Module, way: Way = plainly) -> Side:
+def as_it_is(model: nn.Module, way: ExecutionMode = plainly) -> Side:
     """With each weight in its own type."""
 
     if packed := next((name for name, module in model.named_modules() if _is_packed(module)), None):
         raise NumstabError(f"{packed} holds its weights quantised in memory. Save the model, and give its folder.")
 
     def own(tensor: Tensor) -> Tensor:
-        return deferred(tensor, tensor.dtype)
+        return lazy_tensor(tensor, tensor.dtype)
 
     copy = copied(model, lambda buffer: buffer.to(CPU, copy=True), own).requires_grad_(False)
     largest = max(

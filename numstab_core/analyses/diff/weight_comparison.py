@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.deferred import Deferred, in_memory
+from numstab_core.backends.torch.lazy_tensors import LazyTensor, in_memory
 from numstab_core.backends.torch.pairing.activation_cache import sample_of
 from numstab_core.backends.torch.private import is_dropout
 from numstab_core.engine.module_names import lineage
@@ -40,13 +40,13 @@ def agree(first: Tensor, second: Tensor, within: float) -> bool:
     if first.shape != second.shape:
         return False
     if (
-        isinstance(first, Deferred)
-        and isinstance(second, Deferred)
+        isinstance(first, LazyTensor)
+        and isinstance(second, LazyTensor)
         and first.source.is_set_to(second.source)
         and first.steps == second.steps
     ):
         return True
-    stored = second.source if isinstance(second, Deferred) and second.steps == [torch.float32] else second
+    stored = second.source if isinstance(second, LazyTensor) and second.steps == [torch.float32] else second
     pairs = (
         (x, y)
         for x, y in zip(pieces_of(first), pieces_of(stored), strict=True)

@@ -21,7 +21,7 @@ _SMOOTH = 10  # times the gap between the two sides' slopes, which a kink would 
 
 
 @dataclass(frozen=True)
-class Culprit:
+class WrongModule:
     module: str  # empty for the model itself, or a plain function
     functions: tuple[str, ...]  # the autograd.Functions in it
 
@@ -30,7 +30,7 @@ class Culprit:
         return " in ".join(filter(None, (functions, self.module)))
 
 
-def culprit_of(problem: Problem) -> Culprit | None:
+def culprit_of(problem: Problem) -> WrongModule | None:
     """The first call to end that is wrong by itself, which is so an innermost one."""
     calls: list[tuple[str, nn.Module, Batch, Tensor]] = []
     begun: list[tuple[Batch, Tensor]] = []
@@ -49,9 +49,9 @@ def culprit_of(problem: Problem) -> Culprit | None:
     for name, module, inputs, random_state in calls:
         with suppress(Exception):  # a part need not run alone
             if (functions := _if_wrong(module, inputs, random_state)) is not None:
-                return Culprit(name, functions)
+                return WrongModule(name, functions)
     functions = tuple(dict.fromkeys(_functions_behind(problem.graph())))
-    return Culprit("", functions) if functions else None
+    return WrongModule("", functions) if functions else None
 
 
 def _if_wrong(module: nn.Module, inputs: Batch, random_state: Tensor) -> tuple[str, ...] | None:

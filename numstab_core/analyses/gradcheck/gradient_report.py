@@ -16,7 +16,7 @@ _FAILURES_IN_TEXT = 5
 
 
 @dataclass(frozen=True)
-class Failure:
+class GradientFailure:
     index: tuple[int, ...]
     analytical: float
     numerical: float
@@ -48,11 +48,11 @@ class InputReport:
         return 100 * self.count("pass") / self.checked
 
     @property
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[GradientFailure]:
         """Worst first."""
         rows = self.elements.query("status == 'fail'").sort_values("abs_error", ascending=False, na_position="first")
         return [
-            Failure(self.index_of(flat), analytical, numerical)
+            GradientFailure(self.index_of(flat), analytical, numerical)
             for flat, analytical, numerical in rows[["flat", "analytical", "numerical"]].itertuples(index=False)
         ]
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from numstab_core.analyses.defaults import MIN_SQNR_DB
 from numstab_core.base.errors import NumstabError
-from numstab_core.results.outcome import Extent, Outcome
+from numstab_core.results.outcome import Outcome, SampleCount
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status
 from numstab_core.rules.task_measures import share_of_limits
 
 
 @dataclass(frozen=True)
-class Budget:
+class ErrorBudget:
     max_kl: float | None
     min_sqnr_db: float | None
 
@@ -33,9 +33,9 @@ class Budget:
         )
 
 
-def budget_for(extent: Extent, max_kl: float, min_sqnr_db: float | None) -> Budget:
+def budget_for(extent: SampleCount, max_kl: float, min_sqnr_db: float | None) -> ErrorBudget:
     """With the parts that apply to such an output."""
-    return Budget(max_kl if extent.rows else None, min_sqnr_db or (MIN_SQNR_DB if extent.by_sqnr else None))
+    return ErrorBudget(max_kl if extent.rows else None, min_sqnr_db or (MIN_SQNR_DB if extent.by_sqnr else None))
 
 
 def check_budget(max_kl: float, min_sqnr_db: float | None) -> None:

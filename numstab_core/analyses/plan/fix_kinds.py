@@ -11,7 +11,7 @@ from numstab_core.results.wording import module_text
 
 
 @dataclass(frozen=True)
-class Widening:
+class Fp32BlockList:
     """What a fix takes out of the format, by the modules' names."""
 
     kept: frozenset[str] = frozenset()  # whole

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from numstab_core.analyses.plan.budget import Budget
-from numstab_core.analyses.plan.fix_kinds import Widening, keeping_wide
+from numstab_core.analyses.plan.budget import ErrorBudget
+from numstab_core.analyses.plan.fix_kinds import Fp32BlockList, keeping_wide
 from numstab_core.analyses.plan.pruning import everything, prune
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import Structure
 from numstab_core.engine import op_names
-from numstab_core.engine.baseline import Trial
+from numstab_core.engine.baseline import TracedRun
 from numstab_core.engine.module_names import inside, lineage, outermost
 from numstab_core.engine.op_records import OpRecord
 from numstab_core.engine.precision import Precision
@@ -50,18 +50,18 @@ class Searching:
     """What a search may ask."""
 
     structure: Structure
-    budget: Budget
-    trace: Callable[[Precision], Trial]
-    culprits: Callable[[Trial], list[OpRecord]]  # as a trace would name them, which takes several runs
-    shortfall: Callable[[Trial], tuple[bool, float]]  # whether it fails, and the share of the budget that it uses
+    budget: ErrorBudget
+    trace: Callable[[Precision], TracedRun]
+    culprits: Callable[[TracedRun], list[OpRecord]]  # as a trace would name them, which takes several runs
+    shortfall: Callable[[TracedRun], tuple[bool, float]]  # whether it fails, and the share of the budget that it uses
 
 
 class Kept(NamedTuple):
-    trial: Trial | None
+    trial: TracedRun | None
     ending: str = ""  # if keeping everything in fp32 was tried and led to no fix, a clause that says why
 
 
-def best_keeping(asked: Searching, plain: Trial, rounds: int, prunings: int, last_resort: int) -> Kept:
+def best_keeping(asked: Searching, plain: TracedRun, rounds: int, prunings: int, last_resort: int) -> Kept:
     """The smallest fix that was found to work, or else the nearest. The numbers are of runs, for each stage."""
     search = _Search(asked.structure, plain)
     tried = [(fix, trial) for fix, trial in islice(search.rounds(asked, plain), rounds) if trial.outcome.scored]
@@ -75,7 +75,7 @@ def best_keeping(asked: Searching, plain: Trial, rounds: int, prunings: int, las
         return Kept(best[1] if best else None)
     found, aim, runs = best[1], max(AIM, asked.shortfall(best[1])[1]), iter(range(prunings))
 
-    def works(fix: Widening) -> bool | None:
+    def works(fix: Fp32BlockList) -> bool | None:
         nonlocal found
         if not fix.modules:
             return False
@@ -99,7 +99,7 @@ def best_keeping(asked: Searching, plain: Trial, rounds: int, prunings: int, las
 
 
 class _Search:
-    def __init__(self, structure: Structure, plain: Trial) -> None:
+    def __init__(self, structure: Structure, plain: TracedRun) -> None:
         self.structure, self.format = structure, plain.precision.narrow
         self.limit = self.format.largest / 2**HEADROOM_BITS
         self.kept: set[str] = set()
@@ -108,13 +108,13 @@ class _Search:
         self.graph = plain.ops
 
     @property
-    def fix(self) -> Widening:
+    def fix(self) -> Fp32BlockList:
         """The model itself cannot be kept whole, but its own ops can."""
-        return Widening(frozenset(self.kept - {""}), frozenset(self.widened), frozenset(self.kept & {""}))
+        return Fp32BlockList(frozenset(self.kept - {""}), frozenset(self.widened), frozenset(self.kept & {""}))
 
-    def rounds(self, asked: Searching, trial: Trial) -> Iterator[tuple[Widening, Trial]]:
+    def rounds(self, asked: Searching, trial: TracedRun) -> Iterator[tuple[Fp32BlockList, TracedRun]]:
         """Ever larger fixes, until one is good enough or nothing is left in the format."""
-        culprits: Callable[[Trial], list[OpRecord]] | None = asked.culprits
+        culprits: Callable[[TracedRun], list[OpRecord]] | None = asked.culprits
         while True:
             moves = self.for_range(trial) or self.for_failure(trial) or self.for_ties(trial)
             if not moves and culprits and _FAR_OVER < asked.budget.used(trial.outcome) < math.inf:
@@ -127,7 +127,7 @@ class _Search:
                 return
             yield self.fix, trial
 
-    def uses_the_format(self, trial: Trial) -> bool:
+    def uses_the_format(self, trial: TracedRun) -> bool:
         """A model with no float input and no matrix has nothing else to keep in it."""
         is_bare = not self.structure.matrices("") and trial.precision.modules[""].inputs != FP32.name
         return is_bare or any(map(self.is_low, trial.ops))
@@ -153,7 +153,7 @@ class _Search:
         from_outside |= op.site.op in op_names.SUMS | op_names.CASTS
         return Move(name, name in self.widened or op.site.op in _ONE_TYPE_OPS or not from_outside)
 
-    def for_range(self, trial: Trial) -> list[Move]:
+    def for_range(self, trial: TracedRun) -> list[Move]:
         """A large value stays in fp32 from where it is made to where it shrinks."""
         self.graph = max(self.graph, trial.ops, key=len) if trial.raised else trial.ops
         large = {op for op in trial.ops if trial.peak(op) > self.limit}
@@ -174,7 +174,7 @@ class _Search:
                 promoted.add(op)
         return moves
 
-    def for_failure(self, trial: Trial) -> list[Move]:
+    def for_failure(self, trial: TracedRun) -> list[Move]:
         if trial.raised:
             root = outermost(trial.raised.site.module, self.kept - {""})
             return [Move(trial.raised.site.module if root is None else self.structure.caller(root), True)]
@@ -188,7 +188,7 @@ class _Search:
             pending += [source for source in op.inputs if source not in pending]
         return [self._move_for(op) for op in pending[:1]]
 
-    def for_ties(self, trial: Trial) -> list[Move]:
+    def for_ties(self, trial: TracedRun) -> list[Move]:
         """Scores become equal where they are last rounded, however little of the error that makes."""
         ties = {name: metric for name, metric in trial.outcome.metrics.items() if name == NEW_TIES}
         if share_of_limits(ties, Thresholds()) <= AIM or not trial.ops or not self.is_low(trial.ops[-1]):
@@ -196,7 +196,7 @@ class _Search:
         last = next((op for op in reversed(trial.ops) if op.own.changed), trial.ops[-1])
         return [self._move_for(last)]
 
-    def for_precision(self, trial: Trial, budget: Budget) -> list[Move]:
+    def for_precision(self, trial: TracedRun, budget: ErrorBudget) -> list[Move]:
         """The most harm removed for each byte, until the estimate meets the aim; then whatever was not needed goes."""
         if (used := budget.used(trial.outcome)) <= AIM or used == math.inf:
             return []
@@ -234,7 +234,7 @@ class _Search:
         self.widened |= {move.module for move in moves if not move.keep}
         return before != (self.kept, self.widened)
 
-    def precision(self, fix: Widening) -> Precision:
+    def precision(self, fix: Fp32BlockList) -> Precision:
         kept = set(fix.kept)
         while tied := {other for name in kept for other in self.structure.tied_to(name)} - kept - {""}:
             kept |= tied

@@ -8,7 +8,7 @@ from typing import Any
 
 from numstab_core.analyses.defaults import MAX_KL
 from numstab_core.analyses.plan import fix_kinds
-from numstab_core.analyses.plan.budget import Budget, budget_for, check_budget
+from numstab_core.analyses.plan.budget import ErrorBudget, budget_for, check_budget
 from numstab_core.analyses.plan.keep_search import Searching, best_keeping
 from numstab_core.analyses.plan.ranking import Description, Priced, evidence_for, priced, ranked, why_none
 from numstab_core.analyses.plan.rescaling import find_rescale
@@ -16,22 +16,22 @@ from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS, Plan
 from numstab_core.analyses.plan.verifying import NOT_FINITE, Verified, verify
 from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import Effort, checked_forecast
+from numstab_core.backends.torch.memory import RunOptions, checked_forecast
 from numstab_core.backends.torch.precision.python_code import python_code
 from numstab_core.backends.torch.structure import Structure, stored_bytes
 from numstab_core.backends.torch.torch_model import TorchRunner
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of, silent
-from numstab_core.engine.baseline import Baseline, Trial, recorded_baseline
+from numstab_core.engine.baseline import Baseline, TracedRun, recorded_baseline
 from numstab_core.engine.blame import assign_blame
 from numstab_core.engine.evaluate import are_few, outcome_of, worst_batches
 from numstab_core.engine.executable import Runner
 from numstab_core.engine.op_records import OpRecord, by_site
 from numstab_core.engine.precision import Precision, expand_recipe
-from numstab_core.models.inputs.prompt import Place, Prompt
+from numstab_core.models.inputs.prompt import InputOptions, Place
 from numstab_core.models.sources.open_model import resolve_any
 from numstab_core.models.sources.subject import GraphSubject, Subject
-from numstab_core.models.tasks.registry import Judging
+from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.models.tasks.scoring import OwnMetric
 from numstab_core.numerics.formats import FP64, MODEL_FORMATS
 from numstab_core.numerics.measures import headroom_bits
@@ -78,14 +78,14 @@ def plan(
     """
     format = expand_recipe(Recipe.CAST, format).format
     check_budget(max_kl, min_sqnr_db)
-    prompt = Prompt(inputs, target, image, apart=True, data=data)
-    subject = resolve_any(model, prompt, Judging(output_kind, metric), effort_of_plan(device), progress)
+    prompt = InputOptions(inputs, target, image, apart=True, data=data)
+    subject = resolve_any(model, prompt, OutputOptions(output_kind, metric), effort_of_plan(device), progress)
     return plan_for(subject, format, device, max_kl, min_sqnr_db, progress)
 
 
-def effort_of_plan(device: str) -> Effort:
+def effort_of_plan(device: str) -> RunOptions:
     """That of a usual one, which finds four fixes in four rounds."""
-    return Effort(parse_device(device), candidates=4, traces=4)
+    return RunOptions(parse_device(device), candidates=4, traces=4)
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ def plan_for(
 
 
 def _against_a_sound_reference(
-    subject: Subject, effort: Effort, overflow: Site | None, verified: Callable[[Runner | None], _Runs]
+    subject: Subject, effort: RunOptions, overflow: Site | None, verified: Callable[[Runner | None], _Runs]
 ) -> tuple[_Runs, str, str]:
     """In fp64 if fp32 overflows. With the runs come a sentence on the reference, and the flaw of a doubtful one."""
     if overflow is None:
@@ -160,7 +160,7 @@ def _against_a_sound_reference(
 
 def _search(
     subject: Subject, runner: TorchRunner, format: str, max_kl: float, min_sqnr_db: float | None, progress: Progress
-) -> tuple[Budget, _Found]:
+) -> tuple[ErrorBudget, _Found]:
     """On the few batches on which a plain cast does worst."""
     whole = None
     if not are_few(positions := subject.positions[: len(runner.batches)]):
@@ -186,7 +186,7 @@ def _proposals(
     whole: Runner | None,
     structure: Structure,
     format: str,
-    budget: Budget,
+    budget: ErrorBudget,
     runs: tuple[int, int, int],
     progress: Progress,
 ) -> _Found:
@@ -196,7 +196,7 @@ def _proposals(
     """
     numbers = count()
 
-    def trace(precision: Precision) -> Trial:
+    def trace(precision: Precision) -> TracedRun:
         number = next(numbers)
         start, stop = (min(each / (sum(runs[:2]) + 1), 1) for each in (number, number + 1))
         stage = part_of(progress, start, stop, f"{format}, run {number + 1}")
@@ -207,16 +207,16 @@ def _proposals(
             trial, outcome=replace(trial.outcome, metrics=outcome_of(whole, baseline.task, precision).metrics)
         )
 
-    def proposal(trial: Trial) -> _Proposal:
+    def proposal(trial: TracedRun) -> _Proposal:
         narrow = trial.precision.narrow
         peak = max((trial.peak(op) for op in trial.ops if op.format == narrow), default=0.0)
         return _Proposal(trial.precision, trial.outcome, headroom_bits(peak, narrow), frozenset(trial.counted_sites()))
 
-    def shortfall(trial: Trial) -> tuple[bool, float]:
+    def shortfall(trial: TracedRun) -> tuple[bool, float]:
         used = budget.used(trial.outcome)
         return used > 1 or proposal(trial).headroom_bits < HEADROOM_BITS, used
 
-    def culprits(trial: Trial) -> list[OpRecord]:
+    def culprits(trial: TracedRun) -> list[OpRecord]:
         blame = assign_blame(trial, False, partial(baseline.round_only, trial.precision))
         sites = by_site(blame.shares).values()
         return [ops[0] for ops in sites if sum(map(blame.shares.__getitem__, ops)) > _NOTABLE_SHARE]
@@ -231,7 +231,12 @@ def _proposals(
 
 
 def _fix(
-    proposal: _Proposal, searched: Verified, held_out: Verified | None, budget: Budget, structure: Structure, flaw: str
+    proposal: _Proposal,
+    searched: Verified,
+    held_out: Verified | None,
+    budget: ErrorBudget,
+    structure: Structure,
+    flaw: str,
 ) -> Priced:
     precision = proposal.precision
     kind, summary, modules = fix_kinds.describe(precision)

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from numstab_core.analyses.plan.fix_kinds import Widening
+from numstab_core.analyses.plan.fix_kinds import Fp32BlockList
 from numstab_core.backends.torch.structure import Structure
 
 
-def everything(structure: Structure) -> Widening:
+def everything(structure: Structure) -> Fp32BlockList:
     """As wide as can be, for pruning to start from where a search has found nothing."""
-    return Widening(frozenset(structure.callees("")), own_ops=frozenset([""]))
+    return Fp32BlockList(frozenset(structure.callees("")), own_ops=frozenset([""]))
 
 
-def prune(structure: Structure, start: Widening, works: Callable[[Widening], bool | None]) -> bool:
+def prune(structure: Structure, start: Fp32BlockList, works: Callable[[Fp32BlockList], bool | None]) -> bool:
     """Says whether it tried every module.
 
     `works` runs a fix, or gives None once there are no runs left. The last that worked is the smallest.
@@ -31,13 +31,13 @@ def prune(structure: Structure, start: Widening, works: Callable[[Widening], boo
     return True
 
 
-def _cost(structure: Structure, fix: Widening, name: str) -> int:
+def _cost(structure: Structure, fix: Fp32BlockList, name: str) -> int:
     return sum(map(Tensor.numel, structure.tensors(name))) if name in fix.kept else 0
 
 
-def _smaller(structure: Structure, fix: Widening, name: str) -> Iterator[Widening]:
+def _smaller(structure: Structure, fix: Fp32BlockList, name: str) -> Iterator[Fp32BlockList]:
     """Without the module; with its own ops alone; or with its parts listed apart, so that each can then go."""
-    rest = Widening(fix.kept - {name}, fix.inputs - {name}, fix.own_ops - {name})
+    rest = Fp32BlockList(fix.kept - {name}, fix.inputs - {name}, fix.own_ops - {name})
     if name not in fix.kept or not structure.tied_to(name) & rest.kept:  # else it would be kept all the same
         yield rest
     if name not in fix.kept or structure.is_torchs_own(name) or not structure.matrices(name):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from numstab_core.analyses.plan.budget import Budget
+from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS, Fix, FixKind, Measured
 from numstab_core.analyses.plan.verifying import Verified
 from numstab_core.engine.precision import Precision
-from numstab_core.models.sources.subject import Judged
+from numstab_core.models.sources.subject import EvalSet
 
 _MOSTLY_FP32 = 0.5  # of the matmul work; beyond it, a fix has lost the point of the format
 _ENOUGH_HELD_OUT = 4  # batches. A fix for Piper kept 43 dB on the few that were held out, and 8 dB on the next.
@@ -33,7 +33,7 @@ def priced(
     description: Description,
     searched: Verified,
     held_out: Verified | None,
-    budget: Budget,
+    budget: ErrorBudget,
     headroom_bits: float,
     flaw: str = "",
 ) -> Priced:
@@ -66,7 +66,7 @@ def ranked(fixes: Iterable[Priced], format: str) -> tuple[Fix, ...]:
     return tuple(each.fix for each in sorted(fixes, key=cost))
 
 
-def evidence_for(subject: Judged, searched: Verified, held_out: Verified | None, place: str, how: str) -> str:
+def evidence_for(subject: EvalSet, searched: Verified, held_out: Verified | None, place: str, how: str) -> str:
     def size(run: Verified) -> str:
         batches = len(run.swept.tallies)
         return f"{batches} batch{'es' * (batches > 1)} ({run.outcome.extent})"

@@ -12,7 +12,7 @@ from torch import nn
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import Structure
 from numstab_core.engine import op_names
-from numstab_core.engine.baseline import Trial
+from numstab_core.engine.baseline import TracedRun
 from numstab_core.engine.op_records import OpRecord
 from numstab_core.engine.precision import Rescale
 
@@ -27,12 +27,12 @@ _EPSILON_NAMES = ("eps", "variance_epsilon", "epsilon")
 _MOST_POWER = 24
 
 
-def find_rescale(structure: Structure, plain: Trial) -> tuple[Rescale, float] | None:
+def find_rescale(structure: Structure, plain: TracedRun) -> tuple[Rescale, float] | None:
     """With the headroom that it leaves. It is only a proposal: a constant term would spoil it, so it must be run."""
     return _rescale(structure, plain, through_ties=True) or _rescale(structure, plain, through_ties=False)
 
 
-def _rescale(structure: Structure, plain: Trial, through_ties: bool) -> tuple[Rescale, float] | None:
+def _rescale(structure: Structure, plain: TracedRun, through_ties: bool) -> tuple[Rescale, float] | None:
     """`through_ties`, an embedding that is shared only with others is divided itself, and so scales what they feed."""
     ops, format = plain.ops, plain.precision.narrow
     limit = format.largest / 2**HEADROOM_BITS

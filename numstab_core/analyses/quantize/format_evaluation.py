@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numstab_core.analyses.quantize.weight_sensitivity import parameter_names, with_ties
 from numstab_core.analyses.trace.candidates import trace_each
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, Effort
+from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.backends.torch.torch_model import TorchRunner
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.engine.evaluate import outcome_of
@@ -18,21 +18,24 @@ from numstab_core.results.details import OutputScore, TraceDetails
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.rules.outputs import Output
-from numstab_core.rules.running.scan_with_output import ROUNDED, Harms, Rounded, Tried
+from numstab_core.rules.running.scan_with_output import ROUNDED, FormatResult, Harms, Rounded
 from numstab_core.rules.stored_tensors import takes_narrow
 from numstab_core.tensors.naming import role_of
 
 
 def try_formats(
     subject: Subject, checkpoint: Checkpoint, formats: Sequence[str], harms: Harms, progress: Progress
-) -> dict[str, Tried]:
+) -> dict[str, FormatResult]:
     """fp16 and bf16 are traced under `cast`. In any other format, only the weights are rounded."""
     traced, tried = [format for format in formats if format in MODEL_FORMATS], {}
     if traced:
         precisions = [expand_recipe(Recipe.CAST, format) for format in traced]
-        runs = trace_each(subject, precisions, Effort(), Thresholds(), part_of(progress, 0, len(traced) / len(formats)))
+        runs = trace_each(
+            subject, precisions, RunOptions(), Thresholds(), part_of(progress, 0, len(traced) / len(formats))
+        )
         tried = {
-            f: Tried(TraceDetails.of(run).output, run.findings) for f, run in zip(traced, runs.values(), strict=True)
+            f: FormatResult(TraceDetails.of(run).output, run.findings)
+            for f, run in zip(traced, runs.values(), strict=True)
         }
     names, tensors = parameter_names(subject, checkpoint), checkpoint.tensors
     matrices = [name for name in names if takes_narrow(len(tensors[name].shape), role_of(tensors[name]))]
@@ -43,5 +46,5 @@ def try_formats(
             precision = rounding_weights(with_ties(subject.model, {names[name]: format for name in rounded}))
             outcome = outcome_of(TorchRunner(subject, CPU), subject.task, precision)
         case = Rounded(Output(outcome, Thresholds(), format), {n: harms[n] for n in rounded if n in harms})
-        tried[format] = Tried(OutputScore.of(outcome), tuple(ROUNDED.findings(case)))
+        tried[format] = FormatResult(OutputScore.of(outcome), tuple(ROUNDED.findings(case)))
     return {format: tried[format] for format in formats}

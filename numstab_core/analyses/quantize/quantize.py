@@ -13,11 +13,11 @@ from numstab_core.analyses.defaults import USUAL_FORMATS
 from numstab_core.analyses.quantize.model_card import write_card
 from numstab_core.analyses.quantize.quantisation import HeldOut, Quantisation
 from numstab_core.analyses.quantize.quantize_options import Budget, Settings, budget_of, settings_of
-from numstab_core.analyses.quantize.quantizer import Study, harm_of
+from numstab_core.analyses.quantize.quantizer import Quantizer, harm_of
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.trace.calibration import patterns_in
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, Effort
+from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.base.saving import writing
@@ -28,16 +28,16 @@ from numstab_core.exporters.safetensors_files import sentences
 from numstab_core.files.sources.onnx_files import is_graph
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import Notes
-from numstab_core.models.inputs.prompt import Place, Prompt
+from numstab_core.models.inputs.prompt import InputOptions, Place
 from numstab_core.models.sources.open_model import resolve
 from numstab_core.models.sources.subject import Subject
-from numstab_core.models.tasks.registry import Judging
+from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import OUTPUT, Output, too_little_data
 from numstab_core.tensors.converting.mix_search import Mix
 
-QUANTISING = Effort(candidates=0)
+QUANTISING = RunOptions(candidates=0)
 _MOST_TRIES = 4  # mixes that are measured for one aim
 _AIMS = (0.98, 0.85, 0.6)  # shares of a KL budget. The next is taken if the loaded folder misses what the mix met.
 _NEAR_ENOUGH = 0.85  # of the aim
@@ -94,15 +94,17 @@ def quantise_model(
         raise NumstabError(f"A quantised model is a folder, with its config. {path.name} is the name of a file.")
     output.check_free(path)
     check_libraries()
-    subject = resolve(model, Prompt(inputs, apart=True, data=data), Judging(output_kind), QUANTISING, progress)
+    subject = resolve(
+        model, InputOptions(inputs, apart=True, data=data), OutputOptions(output_kind), QUANTISING, progress
+    )
     return quantise_subject(subject, settings, budget, path, progress, announce=announce)
 
 
 @contextmanager
-def _studying(subject: Subject, settings: Settings, beside: Path) -> Iterator[Study]:
+def _studying(subject: Subject, settings: Settings, beside: Path) -> Iterator[Quantizer]:
     check_libraries()
     with isolated(CPU), output.scratch_in(beside) as scratch:
-        yield Study(subject, settings, scratch)
+        yield Quantizer(subject, settings, scratch)
 
 
 def score_subject(subject: Subject, settings: Settings, scratch: Path, progress: Progress) -> LayerScores:
@@ -153,7 +155,7 @@ class _Tried:
 
 
 class _Search:
-    def __init__(self, study: Study, scores: LayerScores, progress: Progress) -> None:
+    def __init__(self, study: Quantizer, scores: LayerScores, progress: Progress) -> None:
         self._study, self._scores, self._progress = study, scores, progress
         self._search, self._tried = scores.search(study.settings.formats), dict[bytes, _Tried]()
 
@@ -186,7 +188,7 @@ class _Search:
         return min(within, key=lambda each: each.mix.bytes)
 
 
-def _written(draft: Path, study: Study, tried: _Tried, progress: Progress) -> tuple[Outcome, Notes]:
+def _written(draft: Path, study: Quantizer, tried: _Tried, progress: Progress) -> tuple[Outcome, Notes]:
     """Write a mix. Returns what the folder computes once it is loaded, and notes on the files that stayed behind."""
     from numstab_core.exporters.compressed_tensors.folder_loader import (
         outcome_of_folder,  # these need the quantize extra
@@ -214,7 +216,13 @@ def _written(draft: Path, study: Study, tried: _Tried, progress: Progress) -> tu
 
 
 def _result(
-    draft: Path, destination: Path, study: Study, scores: LayerScores, tried: _Tried, loaded: Outcome, budget: Budget
+    draft: Path,
+    destination: Path,
+    study: Quantizer,
+    scores: LayerScores,
+    tried: _Tried,
+    loaded: Outcome,
+    budget: Budget,
 ) -> Quantisation:
     from numstab_core.exporters.compressed_tensors.folder_writer import weight_bytes
 

@@ -12,7 +12,7 @@ from numstab_core.analyses.quantize import calibration_split
 from numstab_core.analyses.quantize.layer_scoring import harms_of, round_with_feedback
 from numstab_core.analyses.quantize.own_text import own_text
 from numstab_core.analyses.quantize.quantize_options import Settings
-from numstab_core.analyses.quantize.scores import Group, LayerScores
+from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.analyses.quantize.writable_groups import writable_groups
 from numstab_core.analyses.trace.calibration import calibrated, fused_ranges
 from numstab_core.backends.torch.interception.sampling import BYTES_OF_A_VALUE, ProductKeeper, Samples
@@ -26,11 +26,11 @@ from numstab_core.base.progress import Progress, part_of
 from numstab_core.engine.evaluate import outcome_of
 from numstab_core.engine.executable import Outputs
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision, expand_recipe
-from numstab_core.engine.quantised_layers import Calibration, Layer, Part, formats_of
+from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of
 from numstab_core.engine.schemes import is_calibrated
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import Contents, bytes_of, format_for
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout, bytes_of, format_for
 from numstab_core.models.sources.stored_weights import main_format
-from numstab_core.models.sources.subject import Origin, Subject
+from numstab_core.models.sources.subject import StoredModel, Subject
 from numstab_core.numerics.formats import FORMATS, FP32
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Recipe
@@ -39,7 +39,7 @@ from numstab_core.tensors.converting.format_patterns import KEEP
 _BF16 = FORMATS["bf16"]
 
 
-class Study:
+class Quantizer:
     """Making one runs nothing, and raises NumstabError if no folder could come of it. `scratch` is an empty folder."""
 
     def __init__(self, subject: Subject, settings: Settings, scratch: Path) -> None:
@@ -51,9 +51,9 @@ class Study:
             raise NumstabError(f"{subject.label} has an adapter. Merge it into its base, and quantise the result.")
         subject.check_whole()
         self.subject, self.settings, self._scratch = subject, settings, scratch
-        origin = subject.origin or Origin(None, main_format(subject.model.parameters()))
+        origin = subject.origin or StoredModel(None, main_format(subject.model.parameters()))
         runner = TorchRunner(subject, CPU)
-        self.contents = Contents(
+        self.contents = CheckpointLayout(
             subject.model, origin, _BF16 if settings.needs_bf16 else origin.dtype, tuple(settings.schemes.values())
         )
         self.scale_type = _BF16 if self.contents.dtype is FP32 else self.contents.dtype
@@ -87,7 +87,7 @@ class Study:
             wide = sum(
                 layer.size * contents.type_of(contents.model.get_parameter(layer.weight)).itemsize for layer in layers
             )
-            groups[name] = Group(sum(layer.size for layer in layers), {KEEP: wide} | sizes, {})
+            groups[name] = LayerGroup(sum(layer.size for layer in layers), {KEEP: wide} | sizes, {})
         others = contents.other_bytes([layer for layers in self.groups.values() for layer in layers])
         stored = replace(contents, dtype=contents.origin.dtype).other_bytes([])
         types = contents.dtype.name, contents.origin.dtype.name
@@ -163,7 +163,9 @@ class Study:
         scheme = self.settings.schemes[name]
         weights = format_for(self.groups[group], scheme.weights)
         assert weights
-        activations = None if layer.part is Part.EXPERTS else scheme.activations  # transformers would not round them
+        activations = (
+            None if layer.part is LayerKind.EXPERTS else scheme.activations
+        )  # transformers would not round them
         if activations and is_calibrated(activations) and layer.weight not in self._calibration.inputs:
             activations = None
         return formats_of(

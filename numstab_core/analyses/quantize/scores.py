@@ -17,7 +17,7 @@ REST = "everything else"
 
 
 @dataclass(frozen=True)
-class Group:
+class LayerGroup:
     """Layers that must share a format."""
 
     weights: int
@@ -28,7 +28,7 @@ class Group:
 @dataclass(frozen=True)
 class LayerScores:
     settings: Settings
-    groups: dict[str, Group]
+    groups: dict[str, LayerGroup]
     other_bytes: int  # of all else in the files of weights
     stored_bytes: int  # of the model as it is
     dtype: str  # that all else is stored and computed in

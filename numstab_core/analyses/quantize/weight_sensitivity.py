@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from numstab_core.analyses.plan.saved_plan import Measured
-from numstab_core.backends.torch.deferred import in_memory
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, Effort
+from numstab_core.backends.torch.lazy_tensors import in_memory
+from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.backends.torch.torch_model import TorchRunner
 from numstab_core.backends.torch.workload import Batch, Workload, forward, fresh, private_model
 from numstab_core.base.errors import NumstabError
@@ -26,7 +26,7 @@ from numstab_core.files.tensor import Tensor
 from numstab_core.models.sources.subject import Subject
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.casting import cast
-from numstab_core.results.outcome import Extent
+from numstab_core.results.outcome import SampleCount
 from numstab_core.results.vocabulary import Role, Status
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.tradeoffs import Sensitivity
@@ -36,7 +36,7 @@ _PROBES = 8
 _SPARE_SHARE = 0.05  # for a head that the task does not use, such as BERT's pooler, which is under 1%
 _PROBED_POSITIONS = 256  # tokens or patches, of which every activation is kept
 
-WEIGHING = Effort(whole_copies=1)
+WEIGHING = RunOptions(whole_copies=1)
 
 
 def _fingerprint(shape: Sequence[int], values: NDArray[Any]) -> tuple[tuple[int, ...], bytes]:
@@ -99,7 +99,7 @@ def _groups(subject: Subject) -> list[tuple[Batch, ...]]:
     return list(map(tuple, groups.values()))
 
 
-def _probed(subject: Subject, running: Workload, seed: int) -> tuple[Extent, Mapping[str, torch.Tensor | None]]:
+def _probed(subject: Subject, running: Workload, seed: int) -> tuple[SampleCount, Mapping[str, torch.Tensor | None]]:
     with torch.enable_grad():
         outputs = forward(running, CPU)
         _check_usable((scorer := subject.task.scorer(outputs, running.batches)).finite, subject)
@@ -134,7 +134,7 @@ def estimate_harms(subject: Subject, checkpoint: Checkpoint, formats: Sequence[s
             errors = (torch.from_numpy(cast(weight, format, "saturate")).sub_(weight) for format in formats)
             sums = (float(error.square_().mul_(squares[own]).sum()) for error in errors)
             harms[name] = dict(zip(formats, sums, strict=True))
-    extent = sum(extents.values(), Extent())
+    extent = sum(extents.values(), SampleCount())
     evidence = [f"Each tensor's harm is estimated from the gradients of {extent}.", *subject.notes]
     if unknown := len(checkpoint.tensors) - len(harms):
         evidence.append(f"No harm could be estimated for {counted(unknown, 'tensor')}, so stored values decide there.")

@@ -6,13 +6,15 @@ from numstab_core.analyses.quantize.quantize_options import Settings
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.engine.quantised_layers import Layer, chosen_layers, refitted_notes
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import ALL, EXPERTS, Contents, format_for
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import ALL, EXPERTS, CheckpointLayout, format_for
 
 EXPERTS_TAKE = "All experts must share one format: fp8_e4m3:channel, or int4 or int8 without :asym."
 ONE_FOR_ALL = "transformers must unpack this kind of model as it loads, so all layers get one format."
 
 
-def writable_groups(contents: Contents, settings: Settings, label: str) -> tuple[dict[str, list[Layer]], list[str]]:
+def writable_groups(
+    contents: CheckpointLayout, settings: Settings, label: str
+) -> tuple[dict[str, list[Layer]], list[str]]:
     """The groups that can be written in one of the formats, and a sentence on each kind of layer that cannot."""
     chosen, formats = chosen_layers(contents.layers, settings.keep), [scheme.weights for scheme in contents.schemes]
     if contents.unpacks_as_it_loads and any(scheme.activations for scheme in contents.schemes):
@@ -40,7 +42,7 @@ def writable_groups(contents: Contents, settings: Settings, label: str) -> tuple
     return groups, notes + list(_of_the_rest(contents, groups))
 
 
-def _of_the_unloadable(contents: Contents, layers: list[Layer]) -> Iterator[str]:
+def _of_the_unloadable(contents: CheckpointLayout, layers: list[Layer]) -> Iterator[str]:
     if shared := [layer.name for layer in layers if layer.weight in contents.tied]:
         yield f"Layers with tied weights stay unquantised, such as {shared[0]}."
     if others := [layer for layer in layers if layer.weight not in contents.tied]:
@@ -49,7 +51,7 @@ def _of_the_unloadable(contents: Contents, layers: list[Layer]) -> Iterator[str]
         yield f"transformers cannot load {classes} quantised, which leaves {which}."
 
 
-def _of_the_rest(contents: Contents, groups: dict[str, list[Layer]]) -> Iterator[str]:
+def _of_the_rest(contents: CheckpointLayout, groups: dict[str, list[Layer]]) -> Iterator[str]:
     layers = [layer for group in groups.values() for layer in group]
     if (wide := contents.wide_share(layers)) >= 0.01:
         yield f"In all, {wide:.0%} of the weights of linear layers, convolutions and experts stay unquantised."

@@ -17,7 +17,7 @@ _MASKING = ("masked_fill", "where")
 
 
 @dataclass(frozen=True)
-class Activation:
+class ActivationSize:
     site: Site
     peak: float
     variance: float
@@ -29,7 +29,7 @@ class Activations(Interceptor):
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: dict[object, Activation] = {}
+        self.found: dict[object, ActivationSize] = {}
         self._masked = WeakIdKeyDictionary()
 
     def _brings_mask(self, operand: Tensor) -> bool:
@@ -52,5 +52,5 @@ class Activations(Interceptor):
             # A hand-written norm or activation squares and cubes on the way; only its result is a layer's.
             inner = any(word in call.module_class.lower() for word in ("norm", "activation"))
             key = (call.key.site.module, call.key.call) if inner else call.key
-            self.found[key] = Activation(call.key.site, values.peak, spread**2, invalid)
+            self.found[key] = ActivationSize(call.key.site, values.peak, spread**2, invalid)
         return result

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.analyses.defaults import StabilitySettings
-from numstab_core.analyses.stability.activation_sizes import Activation
+from numstab_core.analyses.stability.activation_sizes import ActivationSize
 from numstab_core.analyses.stability.stability_report import CheckResult, LayerFinding
 from numstab_core.backends.torch.float64 import DrawsInFloat32, InFloat64
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
@@ -32,7 +32,7 @@ from numstab_core.results.vocabulary import OpType
 from numstab_core.results.wording import module_text
 from numstab_core.rules import stability_tests as rules
 from numstab_core.rules.rule import RuleTable
-from numstab_core.rules.stability_tests import Reading
+from numstab_core.rules.stability_tests import StabilityMeasure
 
 _FEW_ROUNDINGS = 2.0**-22  # of fp32, relative
 _SMALLER = 2.0**-14
@@ -58,7 +58,7 @@ class StabilityCase:
         return torch.cat(self.vectors(outputs))
 
 
-def judged(table: RuleTable[Reading], reading: Reading) -> list[LayerFinding]:
+def judged(table: RuleTable[StabilityMeasure], reading: StabilityMeasure) -> list[LayerFinding]:
     return [LayerFinding(**vars(found), value=reading.figure(found.kind)) for found in table.findings(reading)]
 
 
@@ -74,7 +74,9 @@ def parameters(model: nn.Module, settings: StabilitySettings) -> CheckResult:
         for key, count in (("total", tensor.numel() * is_parameter), ("nan", nan), ("inf", inf), ("extreme", extreme)):
             totals[key] += count
         peak, layer = float(values.abs().max()) if values.numel() else 0.0, name.rpartition(".")[0]
-        found = judged(rules.PARAMETER, Reading(name, peak, 0, settings.overflow_threshold, layer, nan=nan, inf=inf))
+        found = judged(
+            rules.PARAMETER, StabilityMeasure(name, peak, 0, settings.overflow_threshold, layer, nan=nan, inf=inf)
+        )
         findings += found[:1]
         sound.append(not found)
     return CheckResult(float(np.mean(sound or [True])), totals, findings)
@@ -88,14 +90,18 @@ def forward_pass(case: StabilityCase, outputs: list[Any]) -> CheckResult:
         "successful_passes": float(not invalid),
         "output_variance": float(finite.var(correction=0)) if len(finite) else math.nan,
     }
-    return CheckResult(float(not invalid), metrics, judged(rules.FORWARD, Reading("The output", 0, nan=invalid)))
+    return CheckResult(
+        float(not invalid), metrics, judged(rules.FORWARD, StabilityMeasure("The output", 0, nan=invalid))
+    )
 
 
-def activations(case: StabilityCase, layers: list[Activation]) -> CheckResult:
+def activations(case: StabilityCase, layers: list[ActivationSize]) -> CheckResult:
     # Squared, since gates and attention multiply two functions of the input.
     high = case.settings.overflow_threshold * max(case.magnitude, 1) ** 2
     low = case.settings.underflow_threshold * min(case.magnitude, 1) ** 2
-    readings = (Reading(str(a.site), a.peak, low, high, a.site.module, a.site.op, nan=a.invalid) for a in layers)
+    readings = (
+        StabilityMeasure(str(a.site), a.peak, low, high, a.site.module, a.site.op, nan=a.invalid) for a in layers
+    )
     by_layer = [judged(rules.ACTIVATION, reading) for reading in readings]
     findings = [
         found for rule in rules.ACTIVATION.rules for own in by_layer for found in own if found.kind == rule.kind
@@ -163,7 +169,7 @@ def precision(case: StabilityCase, outputs: list[Any], wide: Workload) -> CheckR
     torch.rand(1)
     drift = worst_error([again.model(*batch.args, **batch.kwargs)], outputs)
     metrics = {"mean_relative_error": error, "max_relative_error": error, "repeat_error": drift}
-    if not rules.precision_loss.when(Reading("", error, high=tolerance)):
+    if not rules.precision_loss.when(StabilityMeasure("", error, high=tolerance)):
         return CheckResult(1.0, metrics)
     narrow, exact, site = _Keeper(), _Keeper(), Site("", "forward", "")
     forward(fresh(case.subject), CPU, narrow)
@@ -173,7 +179,7 @@ def precision(case: StabilityCase, outputs: list[Any], wide: Workload) -> CheckR
         if reference.shape == value.shape and not _relative_error(value, reference) <= tolerance:
             site = key.site
             break
-    found = judged(rules.PRECISION, Reading(str(site), error, high=tolerance, layer=site.module, op=site.op))
+    found = judged(rules.PRECISION, StabilityMeasure(str(site), error, high=tolerance, layer=site.module, op=site.op))
     return CheckResult(tolerance / error if error > 0 else 0.0, metrics, found)
 
 
@@ -207,7 +213,7 @@ def loss(case: StabilityCase) -> CheckResult:
     }
     # A pathological input is constant, and a perturbation is then all that a norm sees of it.
     limit, finite = case.settings.max_loss_variation if case.magnitude == 1 else math.inf, math.isfinite(mean)
-    found = judged(rules.LOSS, Reading("The loss", variation if finite else mean, high=limit))
+    found = judged(rules.LOSS, StabilityMeasure("The loss", variation if finite else mean, high=limit))
     return CheckResult(0.0 if not finite else limit / variation if found else 1.0, metrics, found)
 
 
@@ -218,7 +224,7 @@ def gradients(case: StabilityCase, norms: dict[str, tuple[float, int]], unreache
     low, high = (settings.min_gradient_norm, settings.max_gradient_norm) if case.magnitude == 1 else (0, math.inf)
     findings: list[LayerFinding] = []
     for layer, (norm, size) in norms.items():
-        reading = Reading(f"The gradient of {module_text(layer)}", norm, low, high, layer, size=size)
+        reading = StabilityMeasure(f"The gradient of {module_text(layer)}", norm, low, high, layer, size=size)
         findings += judged(rules.GRADIENT, reading)[:1]
     kinds, values = [found.kind for found in findings], [norm for norm, _ in norms.values()] or [0.0]
     metrics = {"layers": float(len(norms)), "min_norm": float(np.min(values)), "max_norm": float(np.max(values))}

@@ -19,7 +19,7 @@ from numstab_core.analyses.stability.made_inputs import PATHOLOGICAL, made_input
 from numstab_core.analyses.stability.stability_report import MODES, TESTS, CheckResult, StabilityReport, TestResult
 from numstab_core.backends.torch.interception.backward import joined
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, Effort, checked_forecast
+from numstab_core.backends.torch.memory import CPU, RunOptions, checked_forecast
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, converter, copied, forward, fresh
 from numstab_core.base.errors import NumstabError, one_line
@@ -27,16 +27,16 @@ from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
 from numstab_core.engine.batch_metrics import check_scorable
-from numstab_core.models.inputs.prompt import Place, Prompt
+from numstab_core.models.inputs.prompt import InputOptions, Place
 from numstab_core.models.sources.open_model import resolve
 from numstab_core.models.sources.subject import Subject
-from numstab_core.models.tasks.registry import Judging
+from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.numerics.formats import FP64
 from numstab_core.numerics.masks import is_additive_mask, names_a_mask
 from numstab_core.results.vocabulary import Severity
-from numstab_core.rules.stability_tests import RAISED, Reading
+from numstab_core.rules.stability_tests import RAISED, StabilityMeasure
 
-STABILITY = Effort(reference=FP64, candidates=8, traces=0, whole_copies=2)
+STABILITY = RunOptions(reference=FP64, candidates=8, traces=0, whole_copies=2)
 MOST_BUILT_IN = 3  # inputs, since each is run some fifteen times
 
 # How a metric is combined over the inputs. Any other is the maximum.
@@ -75,8 +75,8 @@ def check_stability(
     if mode not in MODES:
         raise NumstabError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
     chosen = changed(StabilitySettings(), MODES[mode] | settings)
-    prompt = Prompt(inputs, target, image, with_loss=True, data=data, most_built_in=MOST_BUILT_IN)
-    subject = resolve(model, prompt, Judging(), STABILITY, progress)
+    prompt = InputOptions(inputs, target, image, with_loss=True, data=data, most_built_in=MOST_BUILT_IN)
+    subject = resolve(model, prompt, OutputOptions(), STABILITY, progress)
     return run_suite(subject, chosen, loss, progress)
 
 
@@ -127,7 +127,7 @@ def run_suite(
 
 
 def _raised(what: str, error: Exception, module: str | None = None) -> CheckResult:
-    reading = Reading(f"{what} raised {one_line(error).rstrip('.')}", math.nan, layer=module or "")
+    reading = StabilityMeasure(f"{what} raised {one_line(error).rstrip('.')}", math.nan, layer=module or "")
     return CheckResult(0.0, {}, tests.judged(RAISED, reading))
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numstab_core.backends.torch.deferred import extremes
 from numstab_core.backends.torch.interception.calibrating import Calibrator
 from numstab_core.backends.torch.layer_discovery import layers_of
+from numstab_core.backends.torch.lazy_tensors import extremes
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.torch_model import TorchRunner
 from numstab_core.base.errors import NumstabError
@@ -32,7 +32,7 @@ _MOST_CALIBRATED = 64  # batches
 
 
 @dataclass(frozen=True)
-class Quantising:
+class SchemeOptions:
     """A scheme as it is asked for, before anything is known of the model."""
 
     scheme: Scheme
@@ -46,7 +46,7 @@ class Quantising:
 
 def candidate_of(
     format: str, recipe: str, activations: str | None = None, kv_cache: str | None = None, keep: Sequence[str] = ()
-) -> Precision | Quantising:
+) -> Precision | SchemeOptions:
     """What a trace's options ask for. A model computes in fp16 or bf16, and in any other format it is quantised."""
     scheme, patterns = parse_scheme(format, activations, kv_cache), patterns_in(keep)
     if scheme.name == TF32.name and not (patterns or scheme.activations or scheme.kv_cache):
@@ -54,11 +54,11 @@ def candidate_of(
     if scheme.name not in MODEL_FORMATS:
         if recipe != Recipe.CAST:
             raise NumstabError(f"A recipe is a way to compute in fp16 or bf16, so {scheme.name} takes none.")
-        return Quantising(scheme, patterns)
+        return SchemeOptions(scheme, patterns)
     if patterns and not scheme.activations:
         raise NumstabError(f"keep is for quantised layers. To keep modules out of {scheme.name}, use `numstab plan`.")
     rest = expand_recipe(recipe, scheme.name)
-    return Quantising(scheme, patterns, rest) if scheme.activations or scheme.kv_cache else rest
+    return SchemeOptions(scheme, patterns, rest) if scheme.activations or scheme.kv_cache else rest
 
 
 def patterns_in(keep: str | Sequence[str]) -> tuple[str, ...]:
@@ -66,10 +66,10 @@ def patterns_in(keep: str | Sequence[str]) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Quantised:
+class CalibratedScheme:
     """A scheme on one model. Remedies are made by changing its fields."""
 
-    asked: Quantising
+    asked: SchemeOptions
     layers: list[Layer]  # those that are quantised
     calibration: Calibration
     notes: tuple[str, ...]
@@ -79,7 +79,7 @@ class Quantised:
         return precision_of(self.asked.scheme, self.layers, self.calibration, self.asked.rest)
 
 
-def quantised_on(runner: TorchRunner, asked: Sequence[Quantising]) -> list[Quantised]:
+def quantised_on(runner: TorchRunner, asked: Sequence[SchemeOptions]) -> list[CalibratedScheme]:
     """Scales that are fixed beforehand come from the first half of the batches, so that the rest can exceed them."""
     schemes = [each.scheme for each in asked]
     is_needed = any(is_calibrated(format) for scheme in schemes for format in (scheme.activations, scheme.kv_cache))
@@ -102,7 +102,7 @@ def quantised_on(runner: TorchRunner, asked: Sequence[Quantising]) -> list[Quant
                 else "this same input, so the result is optimistic"
             )
             notes.append(f"Fixed scales were calibrated on {source}.")
-        found.append(Quantised(each, chosen, calibration, tuple(notes)))
+        found.append(CalibratedScheme(each, chosen, calibration, tuple(notes)))
     return found
 
 
@@ -139,7 +139,7 @@ def _keeps_a_cache(model: Any, attention: str) -> bool:
     return bool(model.can_generate()) and inside(attention, decoder)
 
 
-def _what_is_rounded(asked: Quantising, chosen: list[Layer], layers: list[Layer]) -> str:
+def _what_is_rounded(asked: SchemeOptions, chosen: list[Layer], layers: list[Layer]) -> str:
     scheme, parts = asked.scheme, []
     if chosen and scheme.name != asked.rest.format:
         inputs = f", and their inputs to {activations_name(scheme.activations)}" if scheme.activations else ""

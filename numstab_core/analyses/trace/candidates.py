@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from numstab_core.analyses.trace.calibration import Quantised, Quantising, quantised_on
+from numstab_core.analyses.trace.calibration import CalibratedScheme, SchemeOptions, quantised_on
 from numstab_core.analyses.trace.graph_precision import on_graph
 from numstab_core.analyses.trace.trace_result import Overall, name_of, trace_precision
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import Effort, checked_forecast
+from numstab_core.backends.torch.memory import RunOptions, checked_forecast
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.torch_model import TorchRunner
 from numstab_core.base.errors import NumstabError
@@ -17,7 +17,7 @@ from numstab_core.engine.baseline import Baseline, overflows_on_both_sides, reco
 from numstab_core.engine.evaluate import Sweep, are_few, sweep, worst_batches
 from numstab_core.engine.executable import Runner
 from numstab_core.engine.precision import Precision, expand_recipe
-from numstab_core.models.sources.subject import GraphSubject, Judged, Subject
+from numstab_core.models.sources.subject import EvalSet, GraphSubject, Subject
 from numstab_core.models.tasks.generated_text import writer_for
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS
 from numstab_core.results.run import Run
@@ -30,7 +30,7 @@ SURVEYED = len(Recipe) * len(MODEL_FORMATS)
 _SWEEP_SHARE = 0.6  # of the progress bar
 
 
-def survey(subject: Subject | GraphSubject, effort: Effort, progress: Progress) -> dict[str, Run]:
+def trace_all_recipes(subject: Subject | GraphSubject, effort: RunOptions, progress: Progress) -> dict[str, Run]:
     """Under every recipe and format that applies, by names such as "cast fp16", the worst first."""
     precisions = [expand_recipe(recipe, format) for format in MODEL_FORMATS for recipe in _recipes(subject)]
     return dict(sorted(trace_each(subject, precisions, effort, Thresholds(), progress).items(), key=_badness))
@@ -48,8 +48,8 @@ def _badness(item: tuple[str, Run]) -> int:
 
 def trace_each(
     subject: Subject | GraphSubject,
-    candidates: Sequence[Precision | Quantising],
-    effort: Effort,
+    candidates: Sequence[Precision | SchemeOptions],
+    effort: RunOptions,
     thresholds: Thresholds,
     progress: Progress,
 ) -> dict[str, Run]:
@@ -81,8 +81,8 @@ def _with_finding(run: Run, finding: Finding) -> Run:
 
 def _traced(
     subject: Subject | GraphSubject,
-    candidates: Sequence[Precision | Quantising],
-    effort: Effort,
+    candidates: Sequence[Precision | SchemeOptions],
+    effort: RunOptions,
     thresholds: Thresholds,
     progress: Progress,
 ) -> dict[str, Run]:
@@ -109,8 +109,11 @@ def _traced(
 
 
 def _ready(
-    subject: Subject | GraphSubject, candidates: Sequence[Precision | Quantising], effort: Effort, progress: Progress
-) -> tuple[Runner, list[tuple[Precision, Quantised | None]]]:
+    subject: Subject | GraphSubject,
+    candidates: Sequence[Precision | SchemeOptions],
+    effort: RunOptions,
+    progress: Progress,
+) -> tuple[Runner, list[tuple[Precision, CalibratedScheme | None]]]:
     if isinstance(subject, GraphSubject):
         subject.check_runnable(effort)
         progress(0, f"Running {subject.label} in fp32")
@@ -118,16 +121,16 @@ def _ready(
     forecast = checked_forecast(subject.label, subject.model, subject.batches, effort)
     progress(0, f"Expect {forecast}: running {subject.label} in {effort.reference.name}")
     runner = TorchRunner(subject, effort.device, effort.reference)
-    asked = [each for each in candidates if isinstance(each, Quantising)]
+    asked = [each for each in candidates if isinstance(each, SchemeOptions)]
     found = iter(quantised_on(runner, asked) if asked else ())
-    made = (next(found) if isinstance(each, Quantising) else each for each in candidates)
-    return runner, [(each.precision, each) if isinstance(each, Quantised) else (each, None) for each in made]
+    made = (next(found) if isinstance(each, SchemeOptions) else each for each in candidates)
+    return runner, [(each.precision, each) if isinstance(each, CalibratedScheme) else (each, None) for each in made]
 
 
 class _Interim:
     """Reports each candidate's verdict on the batches so far, which comes within seconds and then firms up."""
 
-    def __init__(self, subject: Judged, names: list[str], thresholds: Thresholds, progress: Progress) -> None:
+    def __init__(self, subject: EvalSet, names: list[str], thresholds: Thresholds, progress: Progress) -> None:
         self._subject, self._names, self._thresholds, self._progress = subject, names, thresholds, progress
         self._due, self.text = 1, ""
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from numstab_core.engine.batch_metrics import Choices, Tally, pooled, worst_choices
-from numstab_core.models.sources.subject import Judged
+from numstab_core.engine.batch_metrics import BatchMetrics, Choices, pooled, worst_choices
+from numstab_core.models.sources.subject import EvalSet
 from numstab_core.models.tasks.picking import tokens_of
 from numstab_core.results.details import BlamedBatch, ByPosition, DataDetails, MovedToken
 from numstab_core.results.vocabulary import Status, Verdict
@@ -16,7 +16,7 @@ _MOST_PLACES, _MOST_MOVED, _CONTEXT_TOKENS = 128, 10, 12
 
 
 def data_details(
-    subject: Judged, tallies: Sequence[Tally], blamed: Sequence[int], output: Output, verdict: Verdict
+    subject: EvalSet, tallies: Sequence[BatchMetrics], blamed: Sequence[int], output: Output, verdict: Verdict
 ) -> DataDetails:
     outcome = output.outcome
     errors = outcome.errors | {name: m.error for name, m in outcome.metrics.items() if m.error is not None}
@@ -42,7 +42,7 @@ def _by_position(batches: list[Choices]) -> ByPosition:
     return ByPosition(first, last, tokens, groups["kl"].mean().tolist(), groups["kl"].max().tolist())
 
 
-def _moved(subject: Judged, by_batch: dict[int, Choices]) -> list[MovedToken]:
+def _moved(subject: EvalSet, by_batch: dict[int, Choices]) -> list[MovedToken]:
     task, found = subject.task, dict[str, MovedToken]()
     rows = [(index, row) for index, own in by_batch.items() for row in np.argsort(-own.kl)[:_MOST_MOVED].tolist()]
     for index, row in sorted(rows, key=lambda each: -by_batch[each[0]].kl[each[1]]):

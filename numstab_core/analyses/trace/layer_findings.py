@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from numstab_core.analyses.trace.calibration import Quantised
+from numstab_core.analyses.trace.calibration import CalibratedScheme
 from numstab_core.base.phrases import counted
-from numstab_core.engine.baseline import Trial
+from numstab_core.engine.baseline import TracedRun
 from numstab_core.engine.blame import Blame
 from numstab_core.engine.op_records import LayerRecord, OpRecord, row_names
 from numstab_core.engine.precision import Operand, Precision
@@ -29,7 +29,9 @@ Change = tuple[str, Precision]  # in words, and as it is run
 
 
 class LayerExplainer:
-    def __init__(self, quantised: Quantised, trial: Trial, blame: Blame, run: Callable[[Precision], Outcome]) -> None:
+    def __init__(
+        self, quantised: CalibratedScheme, trial: TracedRun, blame: Blame, run: Callable[[Precision], Outcome]
+    ) -> None:
         self._quantised, self._trial, self._blame, self._run = quantised, trial, blame, run
         self._ops: dict[str, list[OpRecord]] = defaultdict(list)
         for op in blame.shares:

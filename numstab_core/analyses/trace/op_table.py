@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from numstab_core.engine.baseline import Trial
+from numstab_core.engine.baseline import TracedRun
 from numstab_core.engine.blame import Blame
 from numstab_core.engine.op_records import GradientRecord, LayerRecord, OpRecord, gradient_name, row_names
 from numstab_core.numerics.formats import TF32, Format
@@ -29,7 +29,7 @@ _USUAL_SHAPE = (1024, 1024)
 
 
 def tabulate(
-    trial: Trial,
+    trial: TracedRun,
     blame: Blame,
     gradients: list[tuple[GradientRecord, OpType]],
     findings: list[Finding],
@@ -60,7 +60,7 @@ def tabulate(
     )
 
 
-def _op_row(op: OpRecord, trial: Trial, blame: Blame, reference: Format) -> dict[str, Any]:
+def _op_row(op: OpRecord, trial: TracedRun, blame: Blame, reference: Format) -> dict[str, Any]:
     own, harmful = op.own, op in blame.overflows
     in_tf32 = trial.precision.narrow is TF32 and op.inexact
     expected_db = _expected_db(op.layer) if op.layer else plain_rounding_db(TF32 if in_tf32 else op.format)

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from numstab_core.analyses.trace.calibration import Quantising, candidate_of
+from numstab_core.analyses.trace.calibration import SchemeOptions, candidate_of
 from numstab_core.analyses.trace.candidates import trace_each
 from numstab_core.backends.torch.devices import parse_device
-from numstab_core.backends.torch.memory import Effort
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
-from numstab_core.models.inputs.prompt import Place, Prompt
+from numstab_core.models.inputs.prompt import InputOptions, Place
 from numstab_core.models.sources.open_model import resolve_any
-from numstab_core.models.tasks.registry import Judging
+from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.models.tasks.scoring import OwnMetric
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS
 from numstab_core.results.run import Run
@@ -67,12 +67,12 @@ def trace(
     """
     candidate = candidate_of(format, recipe, activations, kv_cache, keep)
     place, limits = parse_device(device), changed(Thresholds(), thresholds)
-    if backward and (isinstance(candidate, Quantising) or candidate.format not in MODEL_FORMATS):
+    if backward and (isinstance(candidate, SchemeOptions) or candidate.format not in MODEL_FORMATS):
         raise NumstabError("Gradients are traced in fp16 or bf16 alone, since rounding to fewer bits has no gradient.")
     if (reference_format := _REFERENCES.get(str(reference).lower().removeprefix("torch."))) is None:
         raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
-    effort = Effort(place, reference_format, whole_copies=2 * backward)
-    prompt = Prompt(inputs, target, image, with_loss=backward, data=data)
-    subject = resolve_any(model, prompt, Judging(output_kind, metric), effort, progress)
+    effort = RunOptions(place, reference_format, whole_copies=2 * backward)
+    prompt = InputOptions(inputs, target, image, with_loss=backward, data=data)
+    subject = resolve_any(model, prompt, OutputOptions(output_kind, metric), effort, progress)
     (run,) = trace_each(subject, [candidate], effort, limits, progress).values()
     return run

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from numstab_core.analyses.trace.backward_pass import BackwardPass, trace_backward
-from numstab_core.analyses.trace.calibration import Quantised
+from numstab_core.analyses.trace.calibration import CalibratedScheme
 from numstab_core.analyses.trace.data_details import data_details
 from numstab_core.analyses.trace.layer_findings import LayerExplainer
 from numstab_core.analyses.trace.op_table import tabulate
 from numstab_core.analyses.trace.tried_advice import with_tried_advice
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, part_of, silent
-from numstab_core.engine.baseline import Baseline, Trial
+from numstab_core.engine.baseline import Baseline, TracedRun
 from numstab_core.engine.blame import Blame, assign_blame
 from numstab_core.engine.evaluate import Sweep
 from numstab_core.engine.op_findings import Explainer
 from numstab_core.engine.op_records import OpRecord
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.schemes import activations_name
-from numstab_core.models.sources.subject import GraphSubject, Judged
+from numstab_core.models.sources.subject import EvalSet, GraphSubject
 from numstab_core.models.tasks.generated_text import Writer
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.details import DataDetails, OutputScore, SchemeDetails, TraceDetails
@@ -41,7 +41,7 @@ class Overall:
 
 
 def trace_precision(
-    subject: Judged,
+    subject: EvalSet,
     baseline: Baseline,
     precision: Precision,
     thresholds: Thresholds,
@@ -49,7 +49,7 @@ def trace_precision(
     progress: Progress = silent,
     overall: Overall | None = None,
     writer: Writer | None = None,
-    quantised: Quantised | None = None,
+    quantised: CalibratedScheme | None = None,
 ) -> Run:
     """The four stages of a trace: run the candidate, blame its ops, put that into words, and tabulate."""
     runner, activity = baseline.runner, f"Running {name_of(precision, quantised)}"
@@ -106,13 +106,13 @@ def trace_precision(
     return with_coverage(run)
 
 
-def name_of(precision: Precision, quantised: Quantised | None) -> str:
+def name_of(precision: Precision, quantised: CalibratedScheme | None) -> str:
     """Such as "cast fp16" or "W4A16"."""
     name = quantised.asked.title if quantised else precision.format
     return f"{precision.recipe} {name}" if precision.format in MODEL_FORMATS else name
 
 
-def _scheme_details(quantised: Quantised, blame: Blame) -> SchemeDetails:
+def _scheme_details(quantised: CalibratedScheme, blame: Blame) -> SchemeDetails:
     scheme, shares = quantised.asked.scheme, Counter[str]()
     for op, share in blame.shares.items():
         if op.layer:
@@ -125,13 +125,13 @@ def _scheme_details(quantised: Quantised, blame: Blame) -> SchemeDetails:
 
 
 def _evidence(
-    subject: Judged,
+    subject: EvalSet,
     baseline: Baseline,
-    trial: Trial,
+    trial: TracedRun,
     outcome: Outcome,
     data: DataDetails,
     backward: bool,
-    quantised: Quantised | None,
+    quantised: CalibratedScheme | None,
 ) -> str:
     extent, runner = f"{outcome.extent}, {counted(len(trial.ops), 'op')}", baseline.runner
     parts = [f"{extent}, against {runner.reference_format.name}, {runner.place(trial.precision)}."]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from numstab_core.engine.baseline import Baseline, Trial
+from numstab_core.engine.baseline import Baseline, TracedRun
 from numstab_core.engine.module_names import inside
 from numstab_core.engine.precision import expand_recipe
 from numstab_core.numerics.formats import MODEL_FORMATS, Format
@@ -15,7 +15,7 @@ from numstab_core.rules.running.causes import CAUSES
 from numstab_core.rules.running.remedies import TriedRemedies
 
 
-def with_tried_advice(findings: list[Finding], baseline: Baseline, trial: Trial, output: Output) -> list[Finding]:
+def with_tried_advice(findings: list[Finding], baseline: Baseline, trial: TracedRun, output: Output) -> list[Finding]:
     """On the batches that were traced."""
     first = next((finding for finding in findings if finding.is_serious and finding.op), None)
     if first is None or output.outcome.status is Status.REFERENCE_NOT_FINITE:
@@ -40,7 +40,7 @@ def with_tried_advice(findings: list[Finding], baseline: Baseline, trial: Trial,
     return [tried if finding is first else finding for finding in findings]
 
 
-def _has_room(trial: Trial, format: Format, output: Output) -> bool:
+def _has_room(trial: TracedRun, format: Format, output: Output) -> bool:
     narrow = trial.precision.narrow
     peak = max((trial.peak(op) for op in trial.ops if op.format == narrow), default=0.0)
     return format.largest > narrow.largest or headroom_bits(peak, format) > output.thresholds.min_headroom_bits

@@ -21,7 +21,7 @@ MOVES = frozenset(
 
 
 @dataclass(frozen=True)
-class Narrowing:
+class CastPlan:
     """The default is the reference. Each node sums in fp32, whatever its operands and results are rounded to."""
 
     results: Mapping[str, Format] = field(default_factory=dict)  # the values that are made in 16 bits
@@ -29,7 +29,7 @@ class Narrowing:
     operands: Mapping[Node, Mapping[int, Format]] = field(default_factory=dict)
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # those that are changed
 
-    def only(self, nodes: Iterable[Node]) -> "Narrowing":
+    def only(self, nodes: Iterable[Node]) -> "CastPlan":
         """The roundings that these nodes make, and no others."""
         operands = {node: self.operands[node] for node in nodes if node in self.operands}
         results = {name: self.results[name] for node in operands for name in node.outputs if name in self.results}
@@ -50,7 +50,7 @@ def _places(node: Node, name: str) -> Iterable[int]:
     return (place for place, own in enumerate(node.inputs) if own == name)
 
 
-def narrowing_of(graph: Graph, precision: Precision) -> Narrowing:
+def cast_plan_for(graph: Graph, precision: Precision) -> CastPlan:
     if precision.recipe == Recipe.LOAD:
         return _as_typed(graph)
     edits, format = precision.graph, precision.narrow
@@ -59,10 +59,10 @@ def narrowing_of(graph: Graph, precision: Precision) -> Narrowing:
     results = {node.outputs[place]: format for node in nodes for place in node.narrowable_outputs}
     operands = {node: {at: format for at in node.narrowable_inputs if node.inputs[at] not in results} for node in nodes}
     moves = edits.constants if edits else {}
-    return Narrowing(results, operands, {name: moved(graph.weights[name], to) for name, to in moves.items()})
+    return CastPlan(results, operands, {name: moved(graph.weights[name], to) for name, to in moves.items()})
 
 
-def _as_typed(graph: Graph) -> Narrowing:
+def _as_typed(graph: Graph) -> CastPlan:
     results = {name: format for name, format in graph.typed.items() if name in graph.makers}
 
     def entering(node: Node) -> dict[int, Format]:
@@ -75,7 +75,7 @@ def _as_typed(graph: Graph) -> Narrowing:
         }
 
     touching = (node for node in graph.nodes.values() if not graph.typed.keys().isdisjoint(node.inputs + node.outputs))
-    return Narrowing(results, {node: entering(node) for node in touching})
+    return CastPlan(results, {node: entering(node) for node in touching})
 
 
 def moved(values: NDArray[Any], to: float) -> NDArray[Any]:

@@ -11,13 +11,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from numstab_core.backends.onnx.cast_plan import Narrowing, narrowing_of, peak_of
+from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for, peak_of
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.library import onnx
-from numstab_core.backends.onnx.running.interpreter import Machine, Step, Walk
+from numstab_core.backends.onnx.running.interpreter import Interpreter, Machine, Step
 from numstab_core.backends.onnx.running.kernels import NodeError, Value
 from numstab_core.backends.onnx.running.latent import unreached
-from numstab_core.backends.onnx.running.node_tracer import Tracer
+from numstab_core.backends.onnx.running.node_tracer import NodeTracer
 from numstab_core.backends.onnx.running.torch_names import work_of
 from numstab_core.backends.onnx.scores_behind_indices import behind_other_outputs
 from numstab_core.backends.torch.workload import Batch
@@ -29,7 +29,7 @@ from numstab_core.engine.op_records import OpRecord
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32
-from numstab_core.results.origins import Origin
+from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
@@ -56,7 +56,7 @@ class OnnxRunner:
 
     def place(self, precision: Precision) -> str:
         nodes = [node for node in self.graph.nodes.values() if not self.graph.floats.isdisjoint(node.outputs)]
-        results = narrowing_of(self.graph, precision).results
+        results = cast_plan_for(self.graph, precision).results
         narrow = sum(any(name in results for name in node.outputs) for node in nodes)
         how = "as the file has them" if precision.recipe == Recipe.LOAD else "which sum in fp32 as on a GPU"
         share = f"{narrow:,} of its {counted(len(nodes), 'floating-point node')}"
@@ -71,7 +71,9 @@ class OnnxRunner:
 
         return {name: fed(name, value) for name, value in batch.kwargs.items()}
 
-    def output_of(self, walk: Walk, steps: Iterable[Step] | None = None, watch: Watch | None = None) -> dict[str, Any]:
+    def output_of(
+        self, walk: Interpreter, steps: Iterable[Step] | None = None, watch: Watch | None = None
+    ) -> dict[str, Any]:
         """Runs it to its end, which may raise NodeError. `steps` are its own, as something else hands them on."""
         behind: dict[str, Value] = {}
         for step in walk if steps is None else steps:
@@ -86,7 +88,7 @@ class OnnxRunner:
     def run_reference(self, watch: Watch | None = None) -> Iterator[Execution]:
         for number, batch in enumerate(self.batches, 1):
             try:
-                yield Execution([self.output_of(Walk(self.machine, self.feeds_of(batch)), watch=watch)])
+                yield Execution([self.output_of(Interpreter(self.machine, self.feeds_of(batch)), watch=watch)])
             except NodeError as error:
                 which = f"input {number:,} of these {len(self.batches):,}" if self.batches[1:] else "this input"
                 raise NumstabError(f"{self.graph.label} cannot be run on {which}: {error}.") from error
@@ -94,28 +96,28 @@ class OnnxRunner:
     def record_reference(self, probe: Probe) -> Reference:
         return Reference([run.outputs[0] for run in self.run_reference()], False, self._first_non_finite)
 
-    def _first_non_finite(self) -> Origin | None:
+    def _first_non_finite(self) -> NonFiniteOrigin | None:
         spoilt: list[Site] = []
 
         def watch(step: Step) -> None:
             if not spoilt and any(np.isnan(top := x.max()) or top == math.inf for _, x in self.floats_of(step)):
                 spoilt.append(step.node.site)
 
-        return next((Origin(spoilt[0]) for _ in self.run_reference(watch) if spoilt), None)
+        return next((NonFiniteOrigin(spoilt[0]) for _ in self.run_reference(watch) if spoilt), None)
 
     def floats_of(self, step: Step) -> Iterator[tuple[str, Any]]:
         pairs = zip(step.node.outputs, step.results, strict=False)
         return ((name, x) for name, x in pairs if name in self.graph.floats and x is not None and x.size)
 
-    def _execute(self, narrowing: Narrowing, batches: Sequence[Batch], watch: Watch | None = None) -> Execution:
+    def _execute(self, narrowing: CastPlan, batches: Sequence[Batch], watch: Watch | None = None) -> Execution:
         try:
-            walks = (Walk(self.machine, self.feeds_of(batch), narrowing) for batch in batches)
+            walks = (Interpreter(self.machine, self.feeds_of(batch), narrowing) for batch in batches)
             return Execution([self.output_of(walk, watch=watch) for walk in walks])
         except NodeError as error:
             return Execution([], _raised(error))
 
     def run(self, precision: Precision) -> Iterator[Execution]:
-        narrowing = narrowing_of(self.graph, precision)
+        narrowing = cast_plan_for(self.graph, precision)
         stored, peaks, work = narrowing.stored_bytes(self.graph), dict[Site, float](), Counter[bool]()
 
         def watch(step: Step) -> None:
@@ -131,17 +133,17 @@ class OnnxRunner:
 
     def outputs_under(self, precision: Precision, watch: Watch | None = None) -> Execution:
         """All batches, and nothing else. It is the quickest run."""
-        return self._execute(narrowing_of(self.graph, precision), self.batches, watch)
+        return self._execute(cast_plan_for(self.graph, precision), self.batches, watch)
 
     def trace(self, precision: Precision, progress: Progress) -> Execution:
-        narrowing, total = narrowing_of(self.graph, precision), len(self.batches) * len(self.graph.nodes)
-        tracer, done = Tracer(self.machine, narrowing), count()
+        narrowing, total = cast_plan_for(self.graph, precision), len(self.batches) * len(self.graph.nodes)
+        tracer, done = NodeTracer(self.machine, narrowing), count()
 
         def report(step: Step) -> None:
             progress(min(next(done) / total, 1), step.node.name)
 
         def output(batch: Batch) -> dict[str, Any]:
-            walk = Walk(self.machine, feeds := self.feeds_of(batch), narrowing, keeps=True)
+            walk = Interpreter(self.machine, feeds := self.feeds_of(batch), narrowing, keeps=True)
             return self.output_of(walk, tracer.steps(walk, feeds), report)
 
         try:
@@ -150,7 +152,7 @@ class OnnxRunner:
             execution = Execution([], _raised(error))
         return replace(execution, ops=tracer.records, unmeasured=self.unmeasured(narrowing))
 
-    def unmeasured(self, narrowing: Narrowing) -> tuple[Skipped, ...]:
+    def unmeasured(self, narrowing: CastPlan) -> tuple[Skipped, ...]:
         closed = (
             node for node in self.graph.nodes.values() if any(each.HasField("g") for each in node.proto.attribute)
         )
@@ -159,7 +161,7 @@ class OnnxRunner:
         return tuple(Skipped(str(node.site), reason, unread=1) for node, reason in reasons.items())
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
-        chosen = narrowing_of(self.graph, precision).only(self.graph.nodes[op.site.module] for op in ops)
+        chosen = cast_plan_for(self.graph, precision).only(self.graph.nodes[op.site.module] for op in ops)
         largest = precision.narrow.largest
 
         def clipping(step: Step) -> None:

@@ -20,17 +20,17 @@ _LEAST_SHRINKING = 0.01  # so that fp32 can factor it
 
 
 @dataclass(frozen=True)
-class Side:
+class SecondMoments:
     """A matrix's inputs, or the gradients of its outputs, with a row for each token."""
 
     rows: Tensor
     energies: Tensor  # of each channel, damped
 
     @staticmethod
-    def of(rows: Tensor, damping: float) -> "Side":
+    def of(rows: Tensor, damping: float) -> "SecondMoments":
         energies = rows.square().sum(0)
         live = energies[energies > 0]
-        return Side(rows, energies + (damping * live.median() if len(live) else 1))
+        return SecondMoments(rows, energies + (damping * live.median() if len(live) else 1))
 
 
 def _importance(sample: Sample) -> Tensor:
@@ -39,12 +39,14 @@ def _importance(sample: Sample) -> Tensor:
     return (sizes / sizes.max()).nan_to_num_(1).sqrt_()
 
 
-def inputs_of(sample: Sample) -> Side:
-    return Side.of(sample.inputs * _importance(sample), _INPUT_DAMPING)
+def inputs_of(sample: Sample) -> SecondMoments:
+    return SecondMoments.of(sample.inputs * _importance(sample), _INPUT_DAMPING)
 
 
-def outputs_of(sample: Sample) -> Side:
-    return Side.of(torch.nn.functional.normalize(sample.gradients, eps=1e-30) * _importance(sample), _OUTPUT_DAMPING)
+def outputs_of(sample: Sample) -> SecondMoments:
+    return SecondMoments.of(
+        torch.nn.functional.normalize(sample.gradients, eps=1e-30) * _importance(sample), _OUTPUT_DAMPING
+    )
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Feedback:
     _spreads: dict[int, Tensor] = field(default_factory=dict)
 
     @staticmethod
-    def of(side: Side) -> "Feedback":
+    def of(side: SecondMoments) -> "Feedback":
         sizes, order = side.energies.sqrt().sort(stable=True)  # rising, and flipped below
         scaled = side.rows.index_select(1, order).div_(sizes).numpy()
         moments = torch.from_numpy(scaled.T @ scaled)  # NumPy computes only one triangle
@@ -87,7 +89,7 @@ class Feedback:
         return lines.index_select(0, self.order.argsort())
 
 
-def rounded_with_feedback(matrix: Tensor, grid: Grid, inputs: Side, outputs: Side) -> Tensor:
+def rounded_with_feedback(matrix: Tensor, grid: Grid, inputs: SecondMoments, outputs: SecondMoments) -> Tensor:
     """Later columns make up for earlier ones by the inputs' moments, and later rows by the gradients'."""
     of_rows, of_columns = Feedback.of(outputs), Feedback.of(inputs)
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from numstab_core.engine.module_names import inside
-from numstab_core.engine.precision import Form
-from numstab_core.engine.quantised_layers import Layer, Part
+from numstab_core.engine.precision import WeightLayout
+from numstab_core.engine.quantised_layers import Layer, LayerKind
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -16,7 +16,7 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 def layers_of(
-    model: nn.Module, used: Mapping[str, Form] | None = None, computed: Mapping[str, Tensor] | None = None
+    model: nn.Module, used: Mapping[str, WeightLayout] | None = None, computed: Mapping[str, Tensor] | None = None
 ) -> list[Layer]:
     """By their modules' classes. `used` adds the weights of other classes that a run has multiplied by.
 
@@ -31,30 +31,33 @@ def layers_of(
         for own, weight in weights.items():
             path = f"{name}.{own}".lstrip(".")
             known = _by_class(module, own, weight)
-            part, form = known or (Part.CONVOLUTION if weight.dim() > 2 else Part.LINEAR, (used or {}).get(path))
+            part, form = known or (
+                LayerKind.CONVOLUTION if weight.dim() > 2 else LayerKind.LINEAR,
+                (used or {}).get(path),
+            )
             if form and weight.is_floating_point() and weight.numel():
-                part = Part.EXPERTS if form in (Form.STACKED_ROWS, Form.STACKED_COLUMNS) else part
+                part = LayerKind.EXPERTS if form in (WeightLayout.STACKED_ROWS, WeightLayout.STACKED_COLUMNS) else part
                 if part.is_usually_quantised:
-                    part = Part.HEAD if name in heads else _by_place(name, modules) or part
+                    part = LayerKind.HEAD if name in heads else _by_place(name, modules) or part
                 found.append(Layer(path, type(module).__name__, part, form, tuple(weight.shape)))
     return found
 
 
-def _by_class(module: nn.Module, name: str, weight: Tensor) -> tuple[Part, Form] | None:
+def _by_class(module: nn.Module, name: str, weight: Tensor) -> tuple[LayerKind, WeightLayout] | None:
     kind = type(module).__name__
     if "Experts" in kind and weight.dim() == 3 and hasattr(module, "is_transposed"):
-        return Part.EXPERTS, Form.STACKED_COLUMNS if module.is_transposed else Form.STACKED_ROWS
+        return LayerKind.EXPERTS, WeightLayout.STACKED_COLUMNS if module.is_transposed else WeightLayout.STACKED_ROWS
     if isinstance(module, nn.MultiheadAttention) and name.endswith("weight"):
-        return Part.LINEAR, Form.ROWS
+        return LayerKind.LINEAR, WeightLayout.ROWS
     if name != "weight":
         return None
     if isinstance(module, nn.Linear) or kind == "Conv1D":
-        return Part.LINEAR, Form.COLUMNS if kind == "Conv1D" else Form.ROWS
+        return LayerKind.LINEAR, WeightLayout.COLUMNS if kind == "Conv1D" else WeightLayout.ROWS
     if isinstance(module, _CONVOLUTIONS + _TRANSPOSED):
-        return Part.CONVOLUTION, Form.COLUMNS if isinstance(module, _TRANSPOSED) else Form.ROWS
+        return LayerKind.CONVOLUTION, WeightLayout.COLUMNS if isinstance(module, _TRANSPOSED) else WeightLayout.ROWS
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return Part.EMBEDDING, Form.ROWS
-    return (Part.NORM, Form.ROWS) if "Norm" in kind else None
+        return LayerKind.EMBEDDING, WeightLayout.ROWS
+    return (LayerKind.NORM, WeightLayout.ROWS) if "Norm" in kind else None
 
 
 def _heads(model: Any, modules: Mapping[str, nn.Module]) -> Iterator[str]:
@@ -71,21 +74,21 @@ def _heads(model: Any, modules: Mapping[str, nn.Module]) -> Iterator[str]:
             yield name
 
 
-def _by_place(name: str, modules: Mapping[str, nn.Module]) -> Part | None:
+def _by_place(name: str, modules: Mapping[str, nn.Module]) -> LayerKind | None:
     path = name.split(".")
     if any(step.startswith("lora_") for step in path):
-        return Part.ADAPTER
+        return LayerKind.ADAPTER
     routes = (step in _ROUTERS and hasattr(modules[".".join(path[:at])], "experts") for at, step in enumerate(path))
-    return Part.ROUTER if any(routes) or "Router" in type(modules[name]).__name__ else None
+    return LayerKind.ROUTER if any(routes) or "Router" in type(modules[name]).__name__ else None
 
 
 def rows_first(weight: Tensor, form: str) -> Tensor:
     """A view with three axes or more: the matrix, the output, and then the inputs."""
-    if form in (Form.STACKED_ROWS, Form.STACKED_COLUMNS):
-        return weight.mT if form == Form.STACKED_COLUMNS else weight
+    if form in (WeightLayout.STACKED_ROWS, WeightLayout.STACKED_COLUMNS):
+        return weight.mT if form == WeightLayout.STACKED_COLUMNS else weight
     if weight.dim() < 2:
         return weight.view(1, 1, -1)
-    return (weight.transpose(0, 1) if form == Form.COLUMNS else weight)[None]
+    return (weight.transpose(0, 1) if form == WeightLayout.COLUMNS else weight)[None]
 
 
 def by_token(activations: Tensor, axis: int) -> Tensor:

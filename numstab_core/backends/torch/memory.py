@@ -11,9 +11,9 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.deferred import FEWEST_DEFERRED
 from numstab_core.backends.torch.devices import free_bytes
 from numstab_core.backends.torch.interception.reference import KEPT_BYTES
+from numstab_core.backends.torch.lazy_tensors import FEWEST_DEFERRED
 from numstab_core.backends.torch.structure import repeated_blocks, stored_bytes
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
@@ -35,7 +35,7 @@ _POSITIONS_IN_A_WIDENING = 50  # converting every weight once takes as long as t
 
 
 @dataclass(frozen=True)
-class Effort:
+class RunOptions:
     """What an analysis asks of a model."""
 
     device: torch.device = CPU
@@ -46,7 +46,7 @@ class Effort:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class ResourceForecast:
     bytes: int  # beside mapped files and the libraries themselves
     seconds: float | None  # only for a CPU
 
@@ -80,13 +80,13 @@ def can_copy(model: nn.Module) -> bool:
     return 3 * stored_bytes(model) < free_bytes(CPU)
 
 
-def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], effort: Effort) -> Forecast:
+def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], effort: RunOptions) -> ResourceForecast:
     """The model may be on the meta device. Raises NumstabError, with what would fit, if this will not."""
     positions, free = list(map(positions_in, batches)), free_bytes(effort.device)
     parameters, weights = sum(map(Tensor.numel, model.parameters())), _weight_bytes(model, effort)
     room = f"{size_text(free)} is free on {effort.device}"
     if weights > free:
-        lighter = _weight_bytes(model, Effort())
+        lighter = _weight_bytes(model, RunOptions())
         instead = (
             f"A trace on the CPU, without gradients, takes {size_text(lighter)} and its activations."
             if lighter < free_bytes(CPU)
@@ -111,10 +111,10 @@ def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], eff
     work = (1 + effort.candidates) * (sum(positions) + _POSITIONS_IN_A_WIDENING * len(positions))
     work += (_PASSES_FOR_THE_REFERENCE + effort.traces * _PASSES_IN_A_TRACE) * (traced + _POSITIONS_IN_A_WIDENING)
     seconds = 2 * met * work / _matmul_speed() if effort.device.type == "cpu" and parameters > 1e7 else None
-    return Forecast(weights + _activation_bytes(model, traced, effort), seconds)
+    return ResourceForecast(weights + _activation_bytes(model, traced, effort), seconds)
 
 
-def _weight_bytes(model: nn.Module, effort: Effort) -> int:
+def _weight_bytes(model: nn.Module, effort: RunOptions) -> int:
     """A copied weight is held as the reference, in the format, and in working space."""
     copied, sizes = effort.reference.bits // 8 + 2 + 1, [parameter.numel() for parameter in model.parameters()]
     if effort.whole_copies or effort.device.type != "cpu":
@@ -137,7 +137,7 @@ def _head_width(model: nn.Module) -> int:
     return max(_sides(model) - sum(map(_sides, repeated_blocks(model))), 0)
 
 
-def _activation_bytes(model: nn.Module, positions: int, effort: Effort) -> int:
+def _activation_bytes(model: nn.Module, positions: int, effort: RunOptions) -> int:
     config, width = getattr(model, "config", None), effort.reference.bits // 8
     blocks = [_OPS_FOR_EACH_SIDE * _sides(block) * positions for block in repeated_blocks(model)]
     is_unfused = getattr(config, "_attn_implementation", None) == "eager"

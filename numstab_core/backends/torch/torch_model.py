@@ -11,17 +11,17 @@ from typing import Self, TypeVar
 import torch
 from torch import nn
 
-from numstab_core.backends.torch.deferred import Deferred, extremes
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.backward import gradient_records, gradients_of
 from numstab_core.backends.torch.interception.block_calls import NotRepeatableError, around_blocks
-from numstab_core.backends.torch.interception.experiments import Rounding
+from numstab_core.backends.torch.interception.experiments import RoundOnly
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.interception.nan_tracing import OriginFinder
-from numstab_core.backends.torch.interception.op_tracer import Tracer
+from numstab_core.backends.torch.interception.op_tracer import OpTracer
 from numstab_core.backends.torch.interception.reference import KEPT_BYTES, Keeping, RecordedReference
-from numstab_core.backends.torch.interception.watching import Watcher
+from numstab_core.backends.torch.interception.watching import PeakWatcher
+from numstab_core.backends.torch.lazy_tensors import LazyTensor, extremes
 from numstab_core.backends.torch.memory import COPIED_BYTES, can_copy
 from numstab_core.backends.torch.precision.applying import applied, batches_applied, model_applied
 from numstab_core.backends.torch.precision.emulation import Decoding, UnderPrecision
@@ -37,7 +37,7 @@ from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32, TF32, Format
 from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.summarise import summarise
-from numstab_core.results.origins import Cause, Origin
+from numstab_core.results.origins import Cause, NonFiniteOrigin
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe, Role
 
@@ -71,7 +71,7 @@ class TorchRunner:
 
     def _at_full_precision(self, work: Callable[[], Result], inputs: str = "these inputs") -> Result:
         """A model that writes to its weights, or hands them to other libraries, is given copies of them."""
-        if any(isinstance(weight, Deferred) for weight in self.model.parameters()) and can_copy(self.model):
+        if any(isinstance(weight, LazyTensor) for weight in self.model.parameters()) and can_copy(self.model):
             with suppress(Exception):
                 return work()
             self.model, self._writes_weights = self._in_memory(()).model, True
@@ -121,7 +121,7 @@ class TorchRunner:
         recorded = self.recorded = self._at_full_precision(record_somehow)
         return Reference(recorded.outputs, recorded.differentiable, self._first_non_finite)
 
-    def _first_non_finite(self) -> Origin | None:
+    def _first_non_finite(self) -> NonFiniteOrigin | None:
         finders = ((batch, OriginFinder()) for batch in self.batches)
         runs = ((finder, infer(fresh(self._workload([batch])), self.device, finder)) for batch, finder in finders)
         found = [origin for finder, output in runs if (origin := finder.origin_of(output))]
@@ -130,7 +130,7 @@ class TorchRunner:
     def run(self, precision: Precision) -> Iterator[Execution]:
         model = model_applied(self._workload(()), precision, self.device)
         for batch in self.batches:
-            watcher = Watcher(precision, self.device)
+            watcher = PeakWatcher(precision, self.device)
             batches = batches_applied(self._workload([batch]).batches, precision, self.device)
             execution = self._execute(Workload(model, batches), watcher)
             cost = Cost(stored_bytes(model), watcher.work.total(), watcher.work.total() - watcher.work[watcher.narrow])
@@ -140,7 +140,7 @@ class TorchRunner:
         assert self.recorded
         workload = self._workload()
         candidate = applied(workload, precision, self.device)
-        tracer = Tracer(precision, self.device, candidate, workload, self.recorded, self._wide, progress)
+        tracer = OpTracer(precision, self.device, candidate, workload, self.recorded, self._wide, progress)
         execution = self._execute(candidate, tracer)
         infinite = tuple(_infinite_tensors(self.model, candidate.model, tracer.narrow))
         return replace(
@@ -149,7 +149,7 @@ class TorchRunner:
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
         assert self.recorded
-        workload, rounding = fresh(self._workload()), Rounding(precision, self.device, ops, clip)
+        workload, rounding = fresh(self._workload()), RoundOnly(precision, self.device, ops, clip)
         with around_blocks(workload.model, rounding.skipping(self.recorded.blocks, self.device)):
             return self._execute(workload, rounding)
 
@@ -174,7 +174,7 @@ class TorchRunner:
     def breaks_gradient(
         self, precision: Precision, objective: Objective, key: GradientKey, ops: Sequence[OpRecord]
     ) -> bool:
-        gradient = gradients_of(self._in_memory(), self.device, objective, Rounding(precision, self.device, ops)).get(
+        gradient = gradients_of(self._in_memory(), self.device, objective, RoundOnly(precision, self.device, ops)).get(
             key
         )
         return gradient is not None and not bool(gradient.isfinite().all())

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from numstab_core.backends.torch.deferred import FEWEST_DEFERRED, Deferred, deferred, in_memory
 from numstab_core.backends.torch.float64 import DrawsInFloat32
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import copy_of, reseed, seeded
+from numstab_core.backends.torch.lazy_tensors import FEWEST_DEFERRED, LazyTensor, in_memory, lazy_tensor
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError, one_line
 
@@ -74,7 +74,7 @@ def converter(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor], Te
 
 def private_model(model: nn.Module, dtype: torch.dtype, device: torch.device, defer: bool) -> nn.Module:
     """A copy in `dtype`. With `defer`, which is for a CPU, its large weights take no memory."""
-    own = copied(model, converter(dtype, device), (lambda weight: deferred(weight, dtype)) if defer else None)
+    own = copied(model, converter(dtype, device), (lambda weight: lazy_tensor(weight, dtype)) if defer else None)
     for module in own.modules():
         # `Module.to` leaves plain attributes where they are, so their owner has put them on its own device.
         plain = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
@@ -88,7 +88,9 @@ def fresh(workload: Workload) -> Workload:
     """A copy for one run. Large parameters are shared with `workload`, itself a copy, unless runs write to them."""
 
     def own(weight: Tensor) -> Tensor:
-        is_shared = isinstance(weight, Deferred) or (weight.numel() >= FEWEST_DEFERRED and not workload.writes_weights)
+        is_shared = isinstance(weight, LazyTensor) or (
+            weight.numel() >= FEWEST_DEFERRED and not workload.writes_weights
+        )
         return weight if is_shared else weight.clone()
 
     batches = tuple(batch.mapped(torch.clone) for batch in workload.batches)

@@ -20,35 +20,35 @@ MOST_LAYERS, MOST_COMPONENTS, MOST_STEPS = 40, 24, 60
 
 
 @dataclass(frozen=True)
-class Grid:
+class CellGrid:
     cells: pd.DataFrame  # see `worst_points`; also x and y
     x_labels: list[str]
     y_labels: list[str]
 
 
-def heatmap_grid(table: pd.DataFrame, measure: Measure) -> Grid:
+def heatmap_grid(table: pd.DataFrame, measure: Measure) -> CellGrid:
     layers, components = layers_and_components(table, MOST_COMPONENTS)
     (x, x_labels), (y, y_labels) = pooled_axis(components, MOST_COMPONENTS), pooled_axis(layers, MOST_LAYERS)
-    return Grid(worst_points(table.assign(x=x, y=y), measure, ["format", "x", "y"]), x_labels, y_labels)
+    return CellGrid(worst_points(table.assign(x=x, y=y), measure, ["format", "x", "y"]), x_labels, y_labels)
 
 
-def overview_grid(table: pd.DataFrame, measure: Measure) -> Grid:
+def overview_grid(table: pd.DataFrame, measure: Measure) -> CellGrid:
     layers = layers_and_components(table, MOST_COMPONENTS)[0].mask(table["role"] == Role.OPTIMIZER, OPTIMIZER)
     (x, x_labels), (y, y_labels) = pooled_axis(layers, MOST_LAYERS), pooled_axis(table["format"], MOST_LAYERS)
-    return Grid(worst_points(table.assign(x=x, y=y), measure, ["x", "y"]), x_labels, y_labels)
+    return CellGrid(worst_points(table.assign(x=x, y=y), measure, ["x", "y"]), x_labels, y_labels)
 
 
-def step_grid(table: pd.DataFrame, measure: Measure) -> Grid:
+def step_grid(table: pd.DataFrame, measure: Measure) -> CellGrid:
     steps = table["step"].to_numpy("int64")
     distinct, codes = np.unique(steps, return_inverse=True)
     size = max(-(-len(distinct) // MOST_STEPS), 1)
     y, y_labels = pooled_axis(table["name"].iloc[table["position"].to_numpy().argsort(kind="stable")], MOST_LAYERS)
     cells = worst_points(table.assign(x=codes // size, y=y), measure, ["x", "y"])
     hover = cells["hover"] + [f"<br>step {step:,}" for step in cells["step"]]
-    return Grid(cells.assign(hover=hover), [f"{step:,}" for step in distinct[::size]], y_labels)
+    return CellGrid(cells.assign(hover=hover), [f"{step:,}" for step in distinct[::size]], y_labels)
 
 
-def _coloured(grid: Grid, measure: Measure, thresholds: Thresholds) -> tuple[pd.DataFrame, dict[str, Any]]:
+def _coloured(grid: CellGrid, measure: Measure, thresholds: Thresholds) -> tuple[pd.DataFrame, dict[str, Any]]:
     # Anchoring the scale keeps a healthy model from being painted in alarming colours.
     anchors = {
         "excess_bits": (0, 2 * thresholds.max_excess_bits),

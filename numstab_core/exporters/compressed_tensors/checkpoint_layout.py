@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.deferred import Deferred, in_memory
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.layer_discovery import layers_of
+from numstab_core.backends.torch.lazy_tensors import LazyTensor, in_memory
 from numstab_core.backends.torch.precision.hugging_face import quietly
-from numstab_core.engine.precision import Form
-from numstab_core.engine.quantised_layers import Layer, Part, fused_groups
+from numstab_core.engine.precision import WeightLayout
+from numstab_core.engine.quantised_layers import Layer, LayerKind, fused_groups
 from numstab_core.engine.schemes import Scheme
 from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf16
 from numstab_core.models.sources.stored_weights import as_stored
-from numstab_core.models.sources.subject import Origin
+from numstab_core.models.sources.subject import StoredModel
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.targets import Scaled, Target, bytes_in, fitted, is_integer
 
@@ -29,7 +29,7 @@ _HEADER_BYTES = 100  # for each tensor, beside its name
 
 
 @dataclass(frozen=True)
-class Piece:
+class StoredMatrix:
     """A matrix as the files have it. A stack of experts is stored as a linear layer for each projection of each."""
 
     module: str
@@ -38,9 +38,9 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Contents:
+class CheckpointLayout:
     model: Any
-    origin: Origin
+    origin: StoredModel
     dtype: Format  # that the folder's model computes in
     schemes: tuple[Scheme, ...] = ()  # that its layers may get
 
@@ -64,17 +64,17 @@ class Contents:
         return {name for pair in self.model.all_tied_weights_keys.items() for name in pair}
 
     @cached_property
-    def pieces(self) -> dict[Layer, list[Piece]]:
+    def pieces(self) -> dict[Layer, list[StoredMatrix]]:
         """Of each layer that can be loaded quantised."""
         own = (layer for layer in self.layers if layer.weight not in self.tied | self.origin.missing)
         return {layer: pieces for layer in own if (pieces := self._pieces(layer))}
 
-    def _pieces(self, layer: Layer) -> list[Piece]:
+    def _pieces(self, layer: Layer) -> list[StoredMatrix]:
         """Row numbers are put through transformers' own renaming and splitting, to see where they end up."""
         count, rows, _ = layer.matrices
         module = self.model.get_submodule(layer.weight.rpartition(".")[0])
         is_linear = isinstance(module, nn.Linear) and "NonDynamically" not in layer.module_class
-        if not (is_linear or (layer.form is Form.STACKED_ROWS and hasattr(module, "is_transposed"))):
+        if not (is_linear or (layer.form is WeightLayout.STACKED_ROWS and hasattr(module, "is_transposed"))):
             return []
         numbers = torch.arange(count * rows, dtype=torch.float64).view(*layer.shape[:-1], 1)
         try:
@@ -88,7 +88,7 @@ class Contents:
                 own, numbers.view(count, rows, 1)[matrix, first:][: len(own)]
             ):
                 return []
-            pieces.append(Piece(name.removesuffix(".weight"), matrix, slice(first, first + len(own))))
+            pieces.append(StoredMatrix(name.removesuffix(".weight"), matrix, slice(first, first + len(own))))
         return pieces if len(pieces) == 1 or not is_linear else []
 
     def groups(self, layers: Iterable[Layer]) -> dict[str, list[Layer]]:
@@ -96,7 +96,7 @@ class Contents:
         layers = list(layers)
         if self.unpacks_as_it_loads:
             return {ALL: layers} if layers else {}
-        stacks = [layer for layer in layers if layer.part is Part.EXPERTS]
+        stacks = [layer for layer in layers if layer.part is LayerKind.EXPERTS]
         return fused_groups(layer for layer in layers if layer not in stacks) | ({EXPERTS: stacks} if stacks else {})
 
     def wide_share(self, quantised: Iterable[Layer]) -> float:
@@ -118,13 +118,13 @@ class Contents:
             return tensor.dtype
         if self.dtype != self.origin.dtype:
             return dtype
-        if isinstance(tensor, Deferred):
+        if isinstance(tensor, LazyTensor):
             return torch.promote_types(tensor.source.dtype, dtype) if tensor.source.itemsize > 1 else dtype
         return dtype if torch.equal(tensor.to(dtype).to(tensor.dtype), tensor) else torch.float32
 
     def stored(self, tensors: Iterable[tuple[str, Tensor, torch.dtype]]) -> Iterator[tuple[str, Tensor]]:
         """Under the names that files have. Wide experts keep their stacks, which a quantised model's loader needs."""
-        stacks, named = {layer.weight for layer in self.layers if layer.part is Part.EXPERTS}, {}
+        stacks, named = {layer.weight for layer in self.layers if layer.part is LayerKind.EXPERTS}, {}
         for name, tensor, dtype in tensors:
             if name in stacks:
                 yield name, in_memory(tensor.to(dtype))
@@ -150,7 +150,7 @@ def _can_be_built_packed(model: Any) -> bool:
         empty = type(model)(copy.deepcopy(model.config))
     for layer in layers_of(empty):
         module = empty.get_submodule(layer.weight.rpartition(".")[0])
-        if layer.part is Part.LINEAR and isinstance(module, nn.Linear):
+        if layer.part is LayerKind.LINEAR and isinstance(module, nn.Linear):
             del module.weight
     try:
         for module in empty.modules():
@@ -172,7 +172,7 @@ def format_for(group: list[Layer], format: Target) -> Scaled | None:
     assert isinstance(found, Scaled)
     if needs_bf16(found) and columns % int(found.span):
         return None
-    if any(layer.part is Part.EXPERTS for layer in group):
+    if any(layer.part is LayerKind.EXPERTS for layer in group):
         loads = (
             not found.asymmetric and found.span != "tensor" if is_integer(found.element) else found.span == "channel"
         )

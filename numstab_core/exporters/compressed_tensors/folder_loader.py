@@ -21,7 +21,7 @@ from numstab_core.backends.torch.torch_model import TorchRunner
 from numstab_core.backends.torch.workload import Workload, infer
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.engine.precision import Precision
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import Contents
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout
 from numstab_core.models.sources import configs
 from numstab_core.models.tasks.task import Task
 from numstab_core.results.outcome import Outcome
@@ -45,7 +45,7 @@ def _loading() -> Iterator[None]:
         logger.enable("compressed_tensors")
 
 
-def loaded(folder: Path, contents: Contents) -> Any:
+def loaded(folder: Path, contents: CheckpointLayout) -> Any:
     """Load a written folder with from_pretrained, which takes only the weights from it. The settings are screened."""
     with _loading():
         config = configs.read_config(folder, folder.name, is_quantised=True)
@@ -61,7 +61,9 @@ def loaded(folder: Path, contents: Contents) -> Any:
     return model
 
 
-def outcome_of_folder(folder: Path, contents: Contents, runner: TorchRunner, task: Task, rest: Precision) -> Outcome:
+def outcome_of_folder(
+    folder: Path, contents: CheckpointLayout, runner: TorchRunner, task: Task, rest: Precision
+) -> Outcome:
     """`rest` is how it computes, so that its matmuls are summed as on a GPU."""
     give_back_memory()
     model, tallies = loaded(folder, contents), []

@@ -21,8 +21,8 @@ from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.precision.operand_rounding import on_its_grid
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import LayerFormats, Operand
-from numstab_core.engine.quantised_layers import Layer, Part
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import Contents
+from numstab_core.engine.quantised_layers import Layer, LayerKind
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout
 from numstab_core.files.sources.companions import CONFIG
 from numstab_core.files.writers.carrying import Notes, copy_companions, rewrite_config
 from numstab_core.models.sources.stored_weights import weight_files
@@ -36,7 +36,7 @@ _SHARD_BYTES = 500_000_000  # one shard is in memory at a time
 
 def write_model(
     folder: Path,
-    contents: Contents,
+    contents: CheckpointLayout,
     formats: Mapping[Layer, LayerFormats],
     others: Iterable[tuple[str, Tensor, torch.dtype]],
     progress: Progress,
@@ -94,14 +94,14 @@ def _scheme(formats: LayerFormats, targets: list[str]) -> QuantizationScheme:
     return QuantizationScheme(targets=targets, weights=weights, input_activations=inputs, format=layout)
 
 
-def _packed(contents: Contents, layer: Layer, formats: LayerFormats) -> Iterator[tuple[str, Tensor]]:
+def _packed(contents: CheckpointLayout, layer: Layer, formats: LayerFormats) -> Iterator[tuple[str, Tensor]]:
     assert formats.weights
     scheme, weight = _scheme(formats, []), contents.model.get_parameter(layer.weight)
     compressor = BaseCompressor.get_value_from_registry(scheme.format)
     for piece in contents.pieces[layer]:
         grid, values = on_its_grid(weight, formats, piece.matrix)
         scales = _scales(grid, formats.weights)
-        if layer.part is Part.EXPERTS:
+        if layer.part is LayerKind.EXPERTS:
             scales = {name: own[piece.rows] for name, own in scales.items()}
         tensors = compressor.compress({"weight": values[piece.rows], **scales}, scheme)
         if grid.format.rule == "peak":
@@ -133,10 +133,10 @@ def _fixed_scale(inputs: Operand) -> dict[str, Tensor]:
     return {"input_scale": torch.tensor(grid.scales).view(1).to(dtype_of(scale_type))}
 
 
-def _config(contents: Contents, formats: Mapping[Layer, LayerFormats]) -> QuantizationConfig:
+def _config(contents: CheckpointLayout, formats: Mapping[Layer, LayerFormats]) -> QuantizationConfig:
     """transformers takes the first scheme that names experts for all of them."""
     alike = defaultdict(list)
-    for layer in sorted(formats, key=lambda layer: layer.part is not Part.EXPERTS):
+    for layer in sorted(formats, key=lambda layer: layer.part is not LayerKind.EXPERTS):
         alike[tuple(side and side.format for side in (formats[layer].weights, formats[layer].inputs))].append(layer)
     prefix = f"{contents.model.base_model_prefix}."
 
@@ -145,7 +145,7 @@ def _config(contents: Contents, formats: Mapping[Layer, LayerFormats]) -> Quanti
         return f"re:({re.escape(prefix)})?{re.escape(name.removeprefix(prefix))}$"
 
     def targets(layers: list[Layer]) -> list[str]:
-        names = [target(layer.name) for layer in layers if layer.part is not Part.EXPERTS]
+        names = [target(layer.name) for layer in layers if layer.part is not LayerKind.EXPERTS]
         return ["Linear"] if len(alike) == 1 else [r"re:.*\.experts\..*"] * (len(names) < len(layers)) + names
 
     schemes = {f"group_{n}": _scheme(formats[own[0]], targets(own)) for n, own in enumerate(alike.values())}
@@ -187,7 +187,7 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _write_companions(folder: Path, contents: Contents, components: Sequence[Path]) -> Notes:
+def _write_companions(folder: Path, contents: CheckpointLayout, components: Sequence[Path]) -> Notes:
     notes: Notes = {}
     home = contents.origin.folder
     if home:

@@ -71,7 +71,9 @@ def open_source(source: Any, options: ReadOptions) -> Source:
 
 def locate(places: Sequence[Path | str], progress: Progress) -> tuple[list[Path], Layout]:
     """Where each place is on disk, once those on the Hub are fetched, and the files that they hold."""
-    snapshots = [hub.Snapshot(place) if isinstance(place, Path) else hub.download(place, progress) for place in places]
+    snapshots = [
+        hub.HubSnapshot(place) if isinstance(place, Path) else hub.download(place, progress) for place in places
+    ]
     paths = [snapshot.path for snapshot in snapshots]
     found = layout.find(paths, progress)
     not_fetched = (entry for snapshot in snapshots for entry in snapshot.left_out)

@@ -50,7 +50,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HubSnapshot:
     path: Path
     left_out: tuple[Skipped, ...] = ()  # what the repository has and the cache has not
 
@@ -69,7 +69,7 @@ def looks_like_id(text: str) -> bool:
     return parse(text) is not None
 
 
-def download(text: str, progress: Progress, scope: Scope = "everything") -> Snapshot:
+def download(text: str, progress: Progress, scope: Scope = "everything") -> HubSnapshot:
     """Fetch the files that `scope` asks for. If the Hub is down or out of reach, a cached copy will do."""
     from huggingface_hub import snapshot_download  # imported here, as it takes longer than most scans
 
@@ -101,7 +101,7 @@ def download(text: str, progress: Progress, scope: Scope = "everything") -> Snap
             )
     local = root / address.path
     not_wanted = {name: size for name, size in sizes.items() if name not in wanted}
-    return Snapshot(local, () if is_file else tuple(_not_fetched(local, not_wanted, variants.choose(sizes))))
+    return HubSnapshot(local, () if is_file else tuple(_not_fetched(local, not_wanted, variants.choose(sizes))))
 
 
 def names_in(text: str) -> list[str]:
@@ -189,13 +189,13 @@ def _is_from_fetching(error: Exception) -> bool:
     return isinstance(error, OSError) or any(kind.__name__ == "HTTPError" for kind in type(error).__mro__)
 
 
-def _unlisted(address: Address, cached: Path) -> Snapshot:
+def _unlisted(address: Address, cached: Path) -> HubSnapshot:
     """What another program has cached. A model of several folders may be there only in part."""
     path = cached / address.path
     if path.is_file() or (path / "config.json").is_file():
-        return Snapshot(path)
+        return HubSnapshot(path)
     reason = "left out: whatever is not in the cache, since the Hub could not be reached for a listing"
-    return Snapshot(path, (Skipped(address.repo, reason, unread=1),))
+    return HubSnapshot(path, (Skipped(address.repo, reason, unread=1),))
 
 
 def _wanted(text: str, sizes: dict[str, int], file: str | None, scope: Scope) -> list[str]:

@@ -17,7 +17,7 @@ from numstab_core.files.sources import companions, layout
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.sources.onnx_files import is_graph
 from numstab_core.files.sources.shards import Part
-from numstab_core.files.writers.safetensors_writer import Slot
+from numstab_core.files.writers.safetensors_writer import TensorSlot
 
 SUFFIX = ".safetensors"
 _DRAFT = "numstab-draft-"
@@ -79,7 +79,7 @@ def _renamed(name: str) -> str:
     return (stem.removeprefix("pytorch_") if stem.startswith("pytorch_model") else stem or "model") + SUFFIX
 
 
-def write_indexes(folder: Path, written: Sequence[tuple[OutputFile, Mapping[str, Slot]]]) -> None:
+def write_indexes(folder: Path, written: Sequence[tuple[OutputFile, Mapping[str, TensorSlot]]]) -> None:
     for index in {file.index for file, _ in written if file.index}:
         slots = {name: slot for file, own in written if file.index == index for name, slot in own.items()}
         content = {

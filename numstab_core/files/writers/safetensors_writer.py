@@ -18,7 +18,7 @@ Spec = tuple[np.dtype[Any], tuple[int, ...]]  # a tensor's type and shape
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorSlot:
     """Where one tensor's values go."""
 
     path: Path
@@ -35,7 +35,7 @@ class Slot:
             file.write(bits.astype(f"<u{width}", copy=False).data)
 
 
-def reserve(path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> dict[str, Slot]:
+def reserve(path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> dict[str, TensorSlot]:
     """Create the file with its header. The widest types come first, so that every tensor is aligned."""
     spans, end = {}, 0
     for name in sorted(specs, key=lambda name: -specs[name][0].itemsize):
@@ -50,4 +50,4 @@ def reserve(path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]) 
     with path.open("xb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(8 + len(header) + end)
-    return {name: Slot(path, 8 + len(header) + a, specs[name][0], b - a) for name, (a, b) in spans.items()}
+    return {name: TensorSlot(path, 8 + len(header) + a, specs[name][0], b - a) for name, (a, b) in spans.items()}

@@ -15,10 +15,10 @@ from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
 from numstab_core.models.inputs.data_files import Data
-from numstab_core.models.inputs.prompt import Inputs, blank_note, check_count
+from numstab_core.models.inputs.prompt import PreparedInputs, blank_note, check_count
 
 
-def array_inputs(model: nn.Module, data: Data) -> Inputs:
+def array_inputs(model: nn.Module, data: Data) -> PreparedInputs:
     """A file is a batch, except for a Hugging Face model, whose first axis is known to count its examples."""
     examples: list[tuple[str, dict[str, Any]]] = []
     for file in (example.file for example in data.examples if example.file):
@@ -28,7 +28,7 @@ def array_inputs(model: nn.Module, data: Data) -> Inputs:
     return replace(inputs, batches=[batch.get("", batch) for batch in inputs.batches])
 
 
-def without_zeros(examples: Sequence[tuple[str, dict[str, Tensor]]], note: str) -> Inputs:
+def without_zeros(examples: Sequence[tuple[str, dict[str, Tensor]]], note: str) -> PreparedInputs:
     """The labelled examples as inputs, but for those whose arrays hold nothing but zeros."""
     batches, labels, blank = [], [], []
     for label, arrays in examples:
@@ -37,7 +37,7 @@ def without_zeros(examples: Sequence[tuple[str, dict[str, Tensor]]], note: str) 
         else:
             batches.append(arrays)
             labels.append(label)
-    return Inputs(batches, labels, note + blank_note(blank, len(batches), "all zeros"))
+    return PreparedInputs(batches, labels, note + blank_note(blank, len(batches), "all zeros"))
 
 
 def arrays_of(file: Path) -> dict[str, Tensor]:

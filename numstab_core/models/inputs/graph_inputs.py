@@ -15,8 +15,8 @@ from numstab_core.models.inputs.array_inputs import arrays_of, without_zeros
 from numstab_core.models.inputs.data_files import Data, Medium, read_data
 from numstab_core.models.inputs.made_up import Arrays
 from numstab_core.models.inputs.pretrained_inputs import prepared_inputs
-from numstab_core.models.inputs.processors import Companions, has_tokenizer
-from numstab_core.models.inputs.prompt import Inputs, Prompt, check_count
+from numstab_core.models.inputs.processors import Processors, has_tokenizer
+from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs, check_count
 from numstab_core.models.inputs.sounds import SOUND_INPUTS
 from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.numerics.arrays import as_array
@@ -26,7 +26,9 @@ _MADE_UP_BATCHES = 4
 _PADDING = 3  # tokens
 
 
-def graph_inputs(declared: Sequence[Declared], companions: Companions, style: TextStyle, prompt: Prompt) -> Inputs:
+def graph_inputs(
+    declared: Sequence[Declared], companions: Processors, style: TextStyle, prompt: InputOptions
+) -> PreparedInputs:
     """Each batch has all the graph's inputs, by name. Raises NumstabError for one that does not fit."""
     inputs, axes = _given(declared, companions, style, prompt), dict(prompt.axes)
     if unknown := axes.keys() - made_up.free_axes(declared).keys():
@@ -43,12 +45,12 @@ def graph_inputs(declared: Sequence[Declared], companions: Companions, style: Te
     tensors = [{name: _as_tensors(value) for name, value in batch.items()} for batch in batches]
     if not given[0]:
         tensors = [_padded(declared, batch, number, extend=False) for number, batch in enumerate(tensors)]
-    return Inputs(tensors, labels, f"{inputs.note} {note}".strip(), is_made_up=bool(invented))
+    return PreparedInputs(tensors, labels, f"{inputs.note} {note}".strip(), is_made_up=bool(invented))
 
 
 def adapted(declared: Sequence[Declared], args: tuple[Any, ...], kwargs: Arrays, label: str) -> Arrays:
     """Another model's batch as this graph's: by name if any name is shared, and else in their order."""
-    kwargs = _with_decoder(kwargs, Companions()) if "labels" in kwargs and "input_ids" in kwargs else kwargs
+    kwargs = _with_decoder(kwargs, Processors()) if "labels" in kwargs and "input_ids" in kwargs else kwargs
     shared = {each.name: kwargs[each.name] for each in declared if each.name in kwargs}
     others = [each for each in declared if each.name not in shared]
     arrays = tuple(each for each in (args if shared else (*args, *kwargs.values())) if hasattr(each, "shape"))
@@ -58,10 +60,12 @@ def adapted(declared: Sequence[Declared], args: tuple[Any, ...], kwargs: Arrays,
     return made_up.completed(declared, given, {}, 0)
 
 
-def _given(declared: Sequence[Declared], companions: Companions, style: TextStyle, prompt: Prompt) -> Inputs:
+def _given(
+    declared: Sequence[Declared], companions: Processors, style: TextStyle, prompt: InputOptions
+) -> PreparedInputs:
     if prompt.is_ready_made:
         batches = prompt.text if isinstance(prompt.text, list) else [prompt.text]
-        return Inputs([_named(declared, batch) for batch in batches], [])
+        return PreparedInputs([_named(declared, batch) for batch in batches], [])
     medium = _medium(declared, companions)
     data = None if prompt.data is None else read_data(prompt.data, medium, companions.label)
     if data and data.medium is Medium.ARRAYS:
@@ -73,7 +77,7 @@ def _given(declared: Sequence[Declared], companions: Companions, style: TextStyl
                 "Add that, or give arrays as data."
             )
         count = _MADE_UP_BATCHES if declared else 1
-        return Inputs([{}] * count, [f"made-up input {number + 1}" for number in range(count)])
+        return PreparedInputs([{}] * count, [f"made-up input {number + 1}" for number in range(count)])
     inputs = prepared_inputs(medium, companions, style, prompt, data)
     names = {each.name for each in declared}
     if medium is Medium.TEXT:
@@ -90,7 +94,7 @@ def _given(declared: Sequence[Declared], companions: Companions, style: TextStyl
     return replace(inputs, batches=[{name: x for name, x in batch.items() if name in names} for batch in renamed])
 
 
-def _medium(declared: Sequence[Declared], companions: Companions) -> Medium:
+def _medium(declared: Sequence[Declared], companions: Processors) -> Medium:
     names = {each.name for each in declared}
     if "input_ids" in names:
         return Medium.TEXT if companions.folder and has_tokenizer(companions.folder) else Medium.ARRAYS
@@ -101,7 +105,7 @@ def _medium(declared: Sequence[Declared], companions: Companions) -> Medium:
     return Medium.PICTURES if "pixel_values" in names or len(declared[0].shape or ()) == 4 else Medium.ARRAYS
 
 
-def _with_decoder(batch: Arrays, companions: Companions) -> Arrays:
+def _with_decoder(batch: Arrays, companions: Processors) -> Arrays:
     """A decoder reads its target, or else the source, after the token that starts it."""
     start = getattr(companions.config, "decoder_start_token_id", None) or 0
     target = batch["labels" if "labels" in batch else "input_ids"].clamp(min=0)
@@ -123,7 +127,7 @@ def _padded(declared: Sequence[Declared], batch: Arrays, number: int, extend: bo
     return {name: torch.nn.functional.pad(value, (0, wanted - value.shape[1])) for name, value in batch.items()}
 
 
-def _stored(declared: Sequence[Declared], data: Data) -> Inputs:
+def _stored(declared: Sequence[Declared], data: Data) -> PreparedInputs:
     files = (example.file for example in data.examples if example.file)
     found = [pair for file in files for pair in _examples(declared, _named(declared, arrays_of(file)), file.name)]
     return without_zeros(found, data.note)

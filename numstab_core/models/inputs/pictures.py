@@ -19,19 +19,19 @@ from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.inputs.data_files import SUFFIXES as DATA_SUFFIXES
 from numstab_core.models.inputs.data_files import Data
 from numstab_core.models.inputs.drawings import drawings
-from numstab_core.models.inputs.processors import Companions
-from numstab_core.models.inputs.prompt import Inputs, Place, Prompt, blank_note
+from numstab_core.models.inputs.processors import Processors
+from numstab_core.models.inputs.prompt import InputOptions, Place, PreparedInputs, blank_note
 
 _MOST_VALUES = 1 << 26
 _NEARLY_WHITE = 224  # of 255
 _SENSOR_BITS = (8, 10, 12, 14, 16)  # that cameras and scanners put into 16-bit files
 
 
-def picture_inputs(companions: Companions, prompt: Prompt, data: Data | None) -> Inputs:
+def picture_inputs(companions: Processors, prompt: InputOptions, data: Data | None) -> PreparedInputs:
     if prompt.texts or prompt.target:
         raise NumstabError(f"{companions.label} takes an image, not text.")
     if prompt.image and str(prompt.image).lower().endswith(SUFFIXES):
-        return Inputs([{"pixel_values": _stored_pixels(Path(prompt.image))}], [Path(prompt.image).name])
+        return PreparedInputs([{"pixel_values": _stored_pixels(Path(prompt.image))}], [Path(prompt.image).name])
     files = [Path(prompt.image)] if prompt.image else [each.file for each in data.examples if each.file] if data else []
     pictures: Iterator[tuple[str, Image.Image]] = ((file.name, _picture(file)) for file in files)
     batches, labels, blank = [], [], []
@@ -47,7 +47,7 @@ def picture_inputs(companions: Companions, prompt: Prompt, data: Data | None) ->
             _check_room(len(files), batches[0]["pixel_values"].nbytes)
     built_in = "The inputs are built-in drawings, which may hide what photographs would show."
     note = data.note if data else "" if files else built_in
-    return Inputs(batches, labels, note + blank_note(blank, len(batches), "all of one colour"))
+    return PreparedInputs(batches, labels, note + blank_note(blank, len(batches), "all of one colour"))
 
 
 def _is_one_colour(picture: Image.Image) -> bool:

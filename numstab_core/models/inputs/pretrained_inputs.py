@@ -8,18 +8,18 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.array_inputs import array_inputs
 from numstab_core.models.inputs.data_files import Data, Medium, read_data
 from numstab_core.models.inputs.pictures import lone_tensor_file, picture_inputs
-from numstab_core.models.inputs.processors import Companions
-from numstab_core.models.inputs.prompt import Inputs, Prompt
+from numstab_core.models.inputs.processors import Processors
+from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.inputs.sounds import SOUND_INPUTS, sound_inputs
 from numstab_core.models.inputs.text_inputs import TextStyle, text_inputs
 
 _MEDIA = {"input_ids": Medium.TEXT, "pixel_values": Medium.PICTURES} | dict.fromkeys(SOUND_INPUTS, Medium.SOUND)
 
 
-def inputs_for(model: Any, companions: Companions, style: TextStyle, prompt: Prompt) -> Inputs:
+def inputs_for(model: Any, companions: Processors, style: TextStyle, prompt: InputOptions) -> PreparedInputs:
     """The model need not have its weights. Raises NumstabError if the prompt is not of the kind that it takes."""
     if prompt.is_ready_made:
-        return Inputs(prompt.text if isinstance(prompt.text, list) else [prompt.text], [])
+        return PreparedInputs(prompt.text if isinstance(prompt.text, list) else [prompt.text], [])
     medium = _MEDIA.get(model.main_input_name, Medium.ARRAYS)
     arguments = inspect.signature(model.forward).parameters
     takes_both = {"input_ids", "pixel_values"} <= arguments.keys() and "return_loss" in arguments  # as CLIP does
@@ -39,8 +39,8 @@ def inputs_for(model: Any, companions: Companions, style: TextStyle, prompt: Pro
 
 
 def prepared_inputs(
-    medium: Medium, companions: Companions, style: TextStyle, prompt: Prompt, data: Data | None
-) -> Inputs:
+    medium: Medium, companions: Processors, style: TextStyle, prompt: InputOptions, data: Data | None
+) -> PreparedInputs:
     """By the model's own tokenizer or preprocessor."""
     if medium is Medium.TEXT:
         return text_inputs(companions, style, prompt, data)

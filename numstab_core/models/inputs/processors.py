@@ -10,7 +10,7 @@ from numstab_core.files.sources.screening import read_unscreened, screened_copy
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 
 
-class Companions:
+class Processors:
     """Each is loaded when it is first needed. A model that was passed as a module has no folder, and so none."""
 
     def __init__(self, config: Any = None, folder: Path | None = None, label: str = "") -> None:

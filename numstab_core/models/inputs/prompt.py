@@ -37,7 +37,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class InputOptions:
     """The inputs as a user gave them."""
 
     text: Any = None  # a string, or a list of them or of pairs for one padded batch; or ready-made inputs
@@ -71,7 +71,7 @@ def _is_text(item: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class PreparedInputs:
     batches: list[Any]  # as `subject_of` takes them
     labels: list[str]  # one for each batch
     note: str = ""  # where they come from, for the evidence

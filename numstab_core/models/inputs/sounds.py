@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import extra_library
 from numstab_core.models.inputs.data_files import Data
-from numstab_core.models.inputs.processors import Companions
-from numstab_core.models.inputs.prompt import Inputs, Prompt, blank_note
+from numstab_core.models.inputs.processors import Processors
+from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs, blank_note
 
 SOUND_INPUTS = ("input_values", "input_features")
 MOST_HOURS = 2
@@ -24,7 +24,7 @@ _UNKNOWN_LENGTH = 2**31 - 2**16  # or more bytes, which is what a program claims
 _CLAIMED_BYTES = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")  # in libsndfile's log
 
 
-def sound_inputs(companions: Companions, prompt: Prompt, data: Data | None) -> Inputs:
+def sound_inputs(companions: Processors, prompt: InputOptions, data: Data | None) -> PreparedInputs:
     if prompt.texts or prompt.target or prompt.image:
         raise NumstabError(f"{companions.label} takes sound. Give a file or a folder of it as data.")
     built_in = sorted(Path(__file__).with_name("speech").glob("*.ogg"))[: prompt.most_built_in]
@@ -42,7 +42,7 @@ def sound_inputs(companions: Companions, prompt: Prompt, data: Data | None) -> I
                 batches.append(dict(extractor(piece, sampling_rate=rate, return_tensors="pt")))
                 labels.append(label)
     note = "The inputs are built-in clips of a synthetic voice, which may hide what recordings would show."
-    return Inputs(batches, labels, (data.note if data else note) + blank_note(silent, len(batches), "silent"))
+    return PreparedInputs(batches, labels, (data.note if data else note) + blank_note(silent, len(batches), "silent"))
 
 
 def _samples(file: Path, rate: int, most_seconds: float) -> NDArray[Any]:

@@ -11,8 +11,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.models.inputs.built_in_texts import PROSE
 from numstab_core.models.inputs.data_files import Data
-from numstab_core.models.inputs.processors import Companions
-from numstab_core.models.inputs.prompt import Example, Inputs, Prompt, blank_note
+from numstab_core.models.inputs.processors import Processors
+from numstab_core.models.inputs.prompt import Example, InputOptions, PreparedInputs, blank_note
 from numstab_core.models.inputs.prompts import chat_template
 
 _MOST_CHARACTERS = 1_000_000  # of one example. Tokenising takes about 250 bytes of memory for each.
@@ -41,14 +41,14 @@ class _ModelText(NamedTuple):
     second: str = ""  # of a pair
 
 
-def context_length(companions: Companions) -> int:
+def context_length(companions: Processors) -> int:
     """RoBERTa's config counts two positions that no token gets, and its tokenizer does not."""
     limit = getattr(companions.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     stated = getattr(companions.tokenizer, "model_max_length", None)
     return int(stated if stated == limit - 2 else limit if limit > 0 else sys.maxsize)
 
 
-def text_inputs(companions: Companions, style: TextStyle, prompt: Prompt, data: Data | None) -> Inputs:
+def text_inputs(companions: Processors, style: TextStyle, prompt: InputOptions, data: Data | None) -> PreparedInputs:
     if prompt.image or (prompt.target and not style.answers):
         raise NumstabError(f"{companions.label} takes no {'image' if prompt.image else 'target'}, only text.")
     if companions.tokenizer is None:
@@ -87,19 +87,19 @@ def text_inputs(companions: Companions, style: TextStyle, prompt: Prompt, data: 
         notes.append("The target is the model's own greedy answer.")
     if style.cut_at and any(batch["input_ids"].shape[1] == style.cut_at for batch in batches):
         notes.append(f"Texts are cut at {style.cut_at:,} tokens, as sentence-transformers does for this model.")
-    return Inputs(batches, labels, " ".join(notes))
+    return PreparedInputs(batches, labels, " ".join(notes))
 
 
-def _random_ids(companions: Companions, style: TextStyle, has_text: bool) -> Inputs:
+def _random_ids(companions: Processors, style: TextStyle, has_text: bool) -> PreparedInputs:
     if has_text:
         raise NumstabError(f"{companions.label} has no tokenizer files, so it cannot take text. Add tokenizer.json.")
     shape, generator = (1, min(_RANDOM_TOKENS, context_length(companions))), torch.Generator().manual_seed(0)
     ids = torch.randint(companions.config.get_text_config().vocab_size, shape, generator=generator)
     note = "There was no tokenizer, so the input is random token ids, which may hide what real text would show."
-    return Inputs([{"input_ids": ids} | ({"labels": ids} if style.answers else {})], ["random token ids"], note)
+    return PreparedInputs([{"input_ids": ids} | ({"labels": ids} if style.answers else {})], ["random token ids"], note)
 
 
-def _batch(companions: Companions, style: TextStyle, texts: list[_ModelText], cut: bool) -> dict[str, Any]:
+def _batch(companions: Processors, style: TextStyle, texts: list[_ModelText], cut: bool) -> dict[str, Any]:
     """Padded, if there are several examples. With `cut`, what is past the model's limit is dropped and not refused."""
     tokenizer, limit = companions.tokenizer, context_length(companions)
     examples, firsts, seconds = zip(*texts, strict=True)
@@ -131,7 +131,7 @@ def _is_blank(tokenizer: Any, example: Example) -> bool:
     return not tokenizer.decode([token for token in ids if token != tokenizer.unk_token_id]).strip()
 
 
-def _model_texts(companions: Companions, style: TextStyle, examples: list[Example]) -> tuple[list[_ModelText], str]:
+def _model_texts(companions: Processors, style: TextStyle, examples: list[Example]) -> tuple[list[_ModelText], str]:
     """Lay each example out as its model takes it. With them come sentences on what a chat template did, if any."""
     tokenizer = companions.tokenizer
     has_template = style.continues and bool(tokenizer.chat_template)

@@ -13,15 +13,15 @@ from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.onnx_files import companions_folder
 from numstab_core.models.inputs.graph_inputs import graph_inputs
-from numstab_core.models.inputs.processors import Companions, has_tokenizer
-from numstab_core.models.inputs.prompt import Inputs, Prompt
+from numstab_core.models.inputs.processors import Processors, has_tokenizer
+from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.sources.subject import GraphSubject, batches_of
 from numstab_core.models.tasks.embeddings import EmbeddingTask
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
 
 
-def load(path: Path, prompt: Prompt, progress: Progress, label: str | None = None) -> GraphSubject:
+def load(path: Path, prompt: InputOptions, progress: Progress, label: str | None = None) -> GraphSubject:
     progress(0, f"Loading {(label := label or path.name)}")
     graph = read_graph(path, label)
     task, inputs = _task_and_inputs(graph, companions_folder(path), prompt)
@@ -40,9 +40,9 @@ def load(path: Path, prompt: Prompt, progress: Progress, label: str | None = Non
         raise NumstabError(f"{error} {inputs.note} Give your own as data, or other sizes for the free axes.") from error
 
 
-def _task_and_inputs(graph: Graph, folder: Path, prompt: Prompt) -> tuple[Task, Inputs]:
+def _task_and_inputs(graph: Graph, folder: Path, prompt: InputOptions) -> tuple[Task, PreparedInputs]:
     """Where the files beside the graph cannot be used, made-up inputs still can, unless the user has given text."""
-    declared, bare = declared_inputs(graph), Task(Companions(label=graph.label))
+    declared, bare = declared_inputs(graph), Task(Processors(label=graph.label))
     try:
         return (task := _task(graph, folder)), graph_inputs(declared, task.companions, task.style, prompt)
     except NumstabError:
@@ -68,7 +68,7 @@ def _with_finite_reference(subject: GraphSubject) -> GraphSubject:
 def _task(graph: Graph, folder: Path) -> Task:
     """An export need not have the head that its config names, so the outputs' names must bear that out."""
     if not (has_tokenizer(folder) or any(folder.glob("*config.json"))):
-        return Task(Companions(None, folder, graph.label))
+        return Task(Processors(None, folder, graph.label))
     from transformers import PreTrainedConfig  # it is slow to import
 
     from numstab_core.models.sources import configs
@@ -78,9 +78,9 @@ def _task(graph: Graph, folder: Path) -> Task:
     with suppress(Exception):  # the graph runs, whether or not transformers knows its architecture
         config = configs.read_config(folder, graph.label, is_quantised=True)
         if outputs & {"logits", "start_logits"} and not config.is_encoder_decoder:
-            task = task_for(configs.without_weights(config, graph.label), Companions(config, folder, graph.label))
+            task = task_for(configs.without_weights(config, graph.label), Processors(config, folder, graph.label))
     if task is None or isinstance(task, EmbeddingTask):
         embeds = "last_hidden_state" in outputs and not config.is_encoder_decoder
-        task = (EmbeddingTask if embeds else Task)(Companions(config, folder, graph.label))
+        task = (EmbeddingTask if embeds else Task)(Processors(config, folder, graph.label))
     task.written_batches = 0
     return task

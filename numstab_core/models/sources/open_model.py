@@ -10,21 +10,23 @@ from typing import Any
 import torch
 
 from numstab_core.backends.torch.isolation import isolated, seeded
-from numstab_core.backends.torch.memory import Effort
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.checkpoint import as_place, place_label
 from numstab_core.files.sources.onnx_files import graph_at
 from numstab_core.models.inputs.array_inputs import array_inputs
 from numstab_core.models.inputs.data_files import Medium, read_data
-from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.inputs.saved_step import SavedStep, is_saved_step, read_step
 from numstab_core.models.sources.subject import GraphSubject, Subject, batches_of, subject_of
-from numstab_core.models.tasks.registry import Judging
+from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.results.run import Skipped
 
 
-def resolve(model: Any, prompt: Prompt, judging: Judging, effort: Effort, progress: Progress) -> Subject:
+def resolve(
+    model: Any, prompt: InputOptions, judging: OutputOptions, effort: RunOptions, progress: Progress
+) -> Subject:
     """For an analysis that needs a torch module."""
     return torch_only(resolve_any(model, prompt, judging, effort, progress))
 
@@ -38,7 +40,7 @@ def torch_only(subject: Subject | GraphSubject) -> Subject:
 
 
 def resolve_any(
-    model: Any, prompt: Prompt, judging: Judging, effort: Effort, progress: Progress
+    model: Any, prompt: InputOptions, judging: OutputOptions, effort: RunOptions, progress: Progress
 ) -> Subject | GraphSubject:
     subject: Subject | GraphSubject
     with isolated(effort.device):
@@ -50,7 +52,7 @@ def resolve_any(
     return replace(subject, task=judging.applied_to(subject.task))
 
 
-def _subject(model: Any, prompt: Prompt, effort: Effort, progress: Progress) -> Subject | GraphSubject:
+def _subject(model: Any, prompt: InputOptions, effort: RunOptions, progress: Progress) -> Subject | GraphSubject:
     if not isinstance(model, str | os.PathLike):
         return _with_data(subject_of(model, prompt.text if prompt.data is None else ()), prompt)
     if is_script(model):
@@ -66,9 +68,9 @@ def _subject(model: Any, prompt: Prompt, effort: Effort, progress: Progress) -> 
     return pretrained.load(pretrained.Whereabouts(place), prompt, effort, progress)
 
 
-def _at_a_step(model: Any, step: SavedStep, effort: Effort, progress: Progress) -> Subject:
+def _at_a_step(model: Any, step: SavedStep, effort: RunOptions, progress: Progress) -> Subject:
     is_named = isinstance(model, str | os.PathLike)
-    prompt = Prompt() if is_named and is_script(model) else Prompt(step.inputs.kwargs or step.inputs.args)
+    prompt = InputOptions() if is_named and is_script(model) else InputOptions(step.inputs.kwargs or step.inputs.args)
     subject = torch_only(_subject(model, prompt, effort, progress))
     note = f"The weights, the inputs and the random state are those of {step.label}."
     unread = subject.unread
@@ -80,7 +82,7 @@ def _at_a_step(model: Any, step: SavedStep, effort: Effort, progress: Progress) 
     return replace(subject, notes=(note,), labels=(step.label,))
 
 
-def _with_data(subject: Subject, prompt: Prompt) -> Subject:
+def _with_data(subject: Subject, prompt: InputOptions) -> Subject:
     """Nothing says how to prepare text or pictures for a bare module, so its data is arrays."""
     if prompt.data is None:
         return subject

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from numstab_core.backends.torch.memory import CPU, Effort, checked_forecast
+from numstab_core.backends.torch.memory import CPU, RunOptions, checked_forecast
 from numstab_core.backends.torch.precision.hugging_face import quietly
 from numstab_core.backends.torch.workload import Workload, fresh, infer
 from numstab_core.base.errors import NumstabError, one_line
@@ -18,8 +18,8 @@ from numstab_core.files.sources.checkpoint import as_place, open_source, place_l
 from numstab_core.files.sources.grouping import LOADED_NAMES
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.inputs.pretrained_inputs import inputs_for
-from numstab_core.models.inputs.processors import Companions, has_tokenizer
-from numstab_core.models.inputs.prompt import Inputs, Prompt
+from numstab_core.models.inputs.processors import Processors, has_tokenizer
+from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.sources import adapters, configs, stored_weights
 from numstab_core.models.sources.subject import Subject, batches_of, subject_of
 from numstab_core.models.tasks.registry import task_for
@@ -44,7 +44,7 @@ def explaining(problem: str) -> Iterator[None]:
         raise NumstabError(f"{problem}: {one_line(error)}") from error
 
 
-def load(where: Whereabouts, prompt: Prompt, effort: Effort, progress: Progress) -> Subject:
+def load(where: Whereabouts, prompt: InputOptions, effort: RunOptions, progress: Progress) -> Subject:
     """As from_pretrained would load it, in fp32. Its weights are fetched only once the work is known to fit."""
     place, label, adapter = where.place, where.label or place_label(where.place), None
     own_folder = folder = _fetched(place, "config", progress)
@@ -58,7 +58,7 @@ def load(where: Whereabouts, prompt: Prompt, effort: Effort, progress: Progress)
             adapter.adapt_config(config)
         empty = configs.without_weights(config, label)
     with explaining(f"The inputs for {label} cannot be made"):
-        task = task_for(empty, Companions(empty.config, own_folder if has_tokenizer(own_folder) else folder, label))
+        task = task_for(empty, Processors(empty.config, own_folder if has_tokenizer(own_folder) else folder, label))
         inputs = inputs_for(empty, task.companions, task.style, prompt)
     progress = part_of(progress, 0, 1, f"Expect {checked_forecast(label, empty, batches_of(inputs.batches), effort)}")
     with explaining(f"{label} cannot be built"):
@@ -91,7 +91,7 @@ def _base_of(adapter: adapters.Adapter, where: Whereabouts) -> Path | str:
         raise NumstabError(f"{adapter.label} is an adapter, and its base cannot be opened. {error}") from error
 
 
-def _completed(model: Any, task: Task, inputs: Inputs, prompt: Prompt, progress: Progress) -> list[Any]:
+def _completed(model: Any, task: Task, inputs: PreparedInputs, prompt: InputOptions, progress: Progress) -> list[Any]:
     if prompt.is_ready_made:
         return inputs.batches
     batches: list[Any] = []

@@ -38,7 +38,7 @@ _MODELOPT_INPUTS = {
 
 
 @dataclass(frozen=True)
-class Decoded:
+class DequantisedModel:
     model: Any  # in fp32
     formats: list[str]  # that its weights are stored in, the commonest first; empty if none is quantised
     nearest: dict[str, Scaled]  # for each quantised weight, the nearest format that numstab knows
@@ -46,7 +46,7 @@ class Decoded:
     unread: tuple[Skipped, ...]
 
 
-def decoded_model(source: Source, folder: Path | None, like: Any) -> Decoded:
+def decoded_model(source: Source, folder: Path | None, like: Any) -> DequantisedModel:
     """With the config in `folder`, or for a bare file of weights, with that of the model `like`."""
     check_versions("Running a quantised checkpoint, or weights without their config,", "transformers")
     config = configs.read_config(folder, source.label, is_quantised=True) if folder else copy.deepcopy(like.config)
@@ -66,7 +66,9 @@ def decoded_model(source: Source, folder: Path | None, like: Any) -> Decoded:
     nearest = {name: tensor.quantised.like for name, tensor in checkpoint.tensors.items() if tensor.quantised}
     settings = config_in(folder) if folder else Config()
     inputs, undeclared = _declared_inputs(loaded.model, checkpoint, settings, scales)
-    return Decoded(loaded.model, sorted(set(kinds), key=lambda kind: -kinds.count(kind)), nearest, inputs, undeclared)
+    return DequantisedModel(
+        loaded.model, sorted(set(kinds), key=lambda kind: -kinds.count(kind)), nearest, inputs, undeclared
+    )
 
 
 def check_has_all(loaded: stored_weights.Loaded, like: Any, label: str) -> None:

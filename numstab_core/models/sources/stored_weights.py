@@ -12,8 +12,8 @@ import transformers
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from numstab_core.backends.torch.deferred import deferred
 from numstab_core.backends.torch.devices import dtype_of
+from numstab_core.backends.torch.lazy_tensors import lazy_tensor
 from numstab_core.base.damaged import blaming
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import first_of
@@ -24,7 +24,7 @@ from numstab_core.files.sources.screening import read_settings
 from numstab_core.files.storage import archive
 from numstab_core.files.storage.mapped import Region
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.models.sources.subject import Origin
+from numstab_core.models.sources.subject import StoredModel
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
 from numstab_core.numerics.rounding import widen
 from numstab_core.results.run import Skipped
@@ -34,7 +34,7 @@ class Loaded(NamedTuple):
     model: Any  # in fp32 and eval mode
     missing: list[str]  # weights that the files lack
     unused: dict[str, int]  # those that the model has no place for, with their sizes
-    origin: Origin
+    origin: StoredModel
 
 
 def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
@@ -62,7 +62,7 @@ def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, labe
     model, report = type(empty).from_pretrained(
         None,
         config=empty.config,
-        state_dict={name: deferred(tensor, torch.float32) for name, tensor in stored.items()},
+        state_dict={name: lazy_tensor(tensor, torch.float32) for name, tensor in stored.items()},
         dtype=torch.float32,
         output_loading_info=True,
     )
@@ -72,7 +72,7 @@ def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, labe
     if generation_settings is not None:
         model.generation_config = transformers.GenerationConfig.from_dict(generation_settings)
     unused = {name: stored[name].numel() if name in stored else 0 for name in report["unexpected_keys"]}
-    origin = Origin(folder, main_format(stored.values()), frozenset(report["missing_keys"]))
+    origin = StoredModel(folder, main_format(stored.values()), frozenset(report["missing_keys"]))
     return Loaded(model.eval(), sorted(report["missing_keys"]), unused, origin)
 
 

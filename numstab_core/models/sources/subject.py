@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import nn
 
-from numstab_core.backends.torch.memory import Effort, positions_in
+from numstab_core.backends.torch.memory import RunOptions, positions_in
 from numstab_core.backends.torch.private import uncompiled
 from numstab_core.backends.torch.structure import check_has_shapes
 from numstab_core.backends.torch.workload import Batch, Workload
 from numstab_core.base.errors import NumstabError
-from numstab_core.models.inputs.processors import Companions
-from numstab_core.models.inputs.prompt import Inputs
+from numstab_core.models.inputs.processors import Processors
+from numstab_core.models.inputs.prompt import PreparedInputs
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.formats import FP32, Format
@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # it needs the onnx extra
 
 
 @dataclass(frozen=True)
-class Origin:
+class StoredModel:
     """How a Hugging Face model was stored, for writing it again."""
 
     folder: Path | None  # None for one that was given in memory
@@ -35,7 +35,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Judged:
+class EvalSet:
     """The inputs and the task by which a model is judged, whichever back end runs it."""
 
     batches: tuple[Batch, ...]
@@ -53,7 +53,7 @@ class Judged:
     def label_of(self, batch: int) -> str:
         return self.labels[batch] if self.labels else f"batch {batch + 1:,}"
 
-    def described_by(self, inputs: Inputs) -> Self:
+    def described_by(self, inputs: PreparedInputs) -> Self:
         notes = (inputs.note,) if inputs.note else ()
         return replace(self, notes=notes, labels=tuple(inputs.labels), is_made_up=inputs.is_made_up)
 
@@ -64,19 +64,19 @@ class Judged:
 
 
 @dataclass(frozen=True)
-class Subject(Judged, Workload):
+class Subject(EvalSet, Workload):
     """What a trace, a plan, a mix or the stability suite is asked about. Its model may still be the caller's own."""
 
-    origin: Origin | None = None
+    origin: StoredModel | None = None
 
 
 @dataclass(frozen=True)
-class GraphSubject(Judged):
+class GraphSubject(EvalSet):
     """An ONNX model, for a trace, a plan or a diff."""
 
     runner: "OnnxRunner" = field(kw_only=True)
 
-    def check_runnable(self, effort: Effort) -> None:
+    def check_runnable(self, effort: RunOptions) -> None:
         """For an analysis that takes it to 16 bits."""
         if effort.device.type != "cpu" or effort.reference is not FP32 or effort.whole_copies:
             raise NumstabError("An ONNX graph is run on the CPU, against fp32, and without gradients.")
@@ -96,7 +96,7 @@ def subject_of(model: Any, inputs: Any, label: str | None = None) -> Subject:
         raise NumstabError("The model has parameters on the meta device. Load its weights first.")
     model = uncompiled(model)
     is_transformers = hasattr(model, "config") and hasattr(model, "can_generate")  # a PeftModel passes them on
-    task = task_for(model, Companions(model.config)) if is_transformers else Task()
+    task = task_for(model, Processors(model.config)) if is_transformers else Task()
     return Subject(model, batches_of(inputs), label or type(model).__name__, task)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import Tally, share_of
+from numstab_core.engine.batch_metrics import BatchMetrics, share_of
 from numstab_core.models.tasks.picking import Picked, classes_last
-from numstab_core.models.tasks.scoring import Reading
+from numstab_core.models.tasks.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
 from numstab_core.numerics.arrays import as_array
 
@@ -25,10 +25,10 @@ class ClassificationTask(Task):
     def _kind(self) -> str | None:
         return getattr(self.companions.config, "problem_type", None)
 
-    def reading(self, picked: Picked) -> Reading:
+    def reading(self, picked: Picked) -> LogitsSpec:
         """Only where the labels exclude one another is there a distribution for KL."""
         exclusive = self._kind not in ("regression", "multi_label_classification")
-        return Reading(frozenset(["logits"] * exclusive))
+        return LogitsSpec(frozenset(["logits"] * exclusive))
 
     def observe(self, output: Any, batch: Batch) -> NDArray[Any] | None:
         if self._kind == "regression":
@@ -39,6 +39,6 @@ class ClassificationTask(Task):
     def choice_text(self, choice: int) -> str:
         return str(self.companions.config.id2label[choice])
 
-    def metrics(self, tallies: Sequence[Tally]) -> Metrics:
+    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
         changed = [np.any(reference != candidate, -1) for reference, candidate in zip(*sides(tallies), strict=True)]
         return {"changed_labels": share_of(changed)} if changed else {}

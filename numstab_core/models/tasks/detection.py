@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import Tally, mean_of, share_of
+from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, share_of
 from numstab_core.models.tasks.picking import Picked, field
-from numstab_core.models.tasks.scoring import Reading
+from numstab_core.models.tasks.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric
@@ -32,8 +32,8 @@ class DetectionTask(Task):
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, "ForObjectDetection")
 
-    def reading(self, picked: Picked) -> Reading:
-        return Reading(super().reading(picked).names, unit="prediction")
+    def reading(self, picked: Picked) -> LogitsSpec:
+        return LogitsSpec(super().reading(picked).names, unit="prediction")
 
     def observe(self, output: Any, batch: Batch) -> list[Boxes] | None:
         logits, centred = field(output, "logits"), field(output, "pred_boxes")
@@ -44,7 +44,7 @@ class DetectionTask(Task):
         scores = logits.double().softmax(-1)[..., :-1] if has_no_object else logits.double().sigmoid()
         return list(map(_boxes, as_array(scores), as_array(centred.double())))
 
-    def metrics(self, tallies: Sequence[Tally]) -> Metrics:
+    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
         reference, candidate = ([picture for batch in side for picture in batch] for side in sides(tallies))
         kept, known = list(map(_overlaps, reference, candidate)), list(map(_overlaps, candidate, reference))
         found = {"boxes": Metric(sum(map(len, kept)))}

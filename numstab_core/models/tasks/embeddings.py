@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import Tally, mean_of, share_of
+from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, share_of
 from numstab_core.engine.executable import Outputs
-from numstab_core.models.inputs.processors import Companions
+from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.picking import Picked, field, numbers_in, token_mask
-from numstab_core.models.tasks.scoring import Reading
+from numstab_core.models.tasks.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric
@@ -44,7 +44,7 @@ _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
 class EmbeddingTask(Task):
     """A sentence-transformers model's output is its pooled vector. Of any other, all outputs count too."""
 
-    def __init__(self, companions: Companions) -> None:
+    def __init__(self, companions: Processors) -> None:
         super().__init__(companions)
         steps = {step["type"].rpartition(".")[2]: step["path"] for step in companions.settings("modules.json") or ()}
         pooling = (
@@ -68,7 +68,7 @@ class EmbeddingTask(Task):
             return super().pick(outputs, batches)
         return [("embedding", self._embeddings(*pair)) for pair in zip(outputs, batches, strict=True)]
 
-    def reading(self, picked: Picked) -> Reading:
+    def reading(self, picked: Picked) -> LogitsSpec:
         return super().reading([(name, value) for name, value in picked if "logits" in name])
 
     def _embeddings(self, output: Any, batch: Batch) -> Tensor:
@@ -94,7 +94,7 @@ class EmbeddingTask(Task):
     def observe(self, output: Any, batch: Batch) -> NDArray[Any]:
         return as_array(self._embeddings(output, batch)).copy()
 
-    def metrics(self, tallies: Sequence[Tally]) -> Metrics:
+    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
         reference, candidate = ([_unit(vectors) for vectors in side] for side in sides(tallies))
         cosines = [1 - np.square(x - y).sum(1) / 2 for x, y in zip(reference, candidate, strict=True)]
         found = {"cosine": mean_of(cosines), "lowest_cosine": Metric(float(np.concatenate(cosines).min()))}

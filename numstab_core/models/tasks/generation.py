@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from numstab_core.backends.torch.precision.hugging_face import quietly
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import Tally, mean_of, worst_choices
+from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, worst_choices
 from numstab_core.models.inputs.built_in_texts import SOURCES_AND_TARGETS
-from numstab_core.models.inputs.processors import Companions
+from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle, context_length
 from numstab_core.models.tasks.logits import surprises
 from numstab_core.models.tasks.picking import field, token_mask
@@ -26,7 +26,7 @@ _GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}
 
 
 class GenerationTask(Task):
-    def __init__(self, companions: Companions) -> None:
+    def __init__(self, companions: Processors) -> None:
         super().__init__(companions)
         self._has_encoder = companions.config.is_encoder_decoder
         self.style = TextStyle(SOURCES_AND_TARGETS, answers=True) if self._has_encoder else TextStyle(continues=True)
@@ -60,7 +60,7 @@ class GenerationTask(Task):
             known[..., -1] = False
         return surprises(logits.flatten(0, -2), given.clamp(min=0).flatten()).compress(known.flatten().tolist())
 
-    def metrics(self, tallies: Sequence[Tally]) -> Metrics:
+    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
         found = {}
         if kls := [choices.kl for choices in worst_choices(tallies) if choices]:
             found[KL_P99] = Metric(float(np.quantile(np.concatenate(kls), 0.99)))

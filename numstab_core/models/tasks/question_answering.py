@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import Tally, share_of
+from numstab_core.engine.batch_metrics import BatchMetrics, share_of
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.built_in_texts import QUESTIONS
 from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.picking import Picked, field, token_mask
-from numstab_core.models.tasks.scoring import Reading
+from numstab_core.models.tasks.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
 
 _ENDS = ("start_logits", "end_logits")
@@ -32,8 +32,8 @@ class QuestionAnsweringTask(Task):
             return super().pick(outputs, batches)
         return [("logits", ends) for pair in zip(outputs, batches, strict=True) for ends in _ends(*pair)]
 
-    def reading(self, picked: Picked) -> Reading:
-        return Reading(super().reading(picked).names, unit="prediction")
+    def reading(self, picked: Picked) -> LogitsSpec:
+        return LogitsSpec(super().reading(picked).names, unit="prediction")
 
     def observe(self, output: Any, batch: Batch) -> list[int] | None:
         """Each example's best span, as one number."""
@@ -43,7 +43,7 @@ class QuestionAnsweringTask(Task):
         allowed = ((each, torch.ones_like(each, dtype=torch.bool).triu().tril(_LONGEST_ANSWER - 1)) for each in spans)
         return [int(each.masked_fill(~mask, -torch.inf).argmax()) for each, mask in allowed]
 
-    def metrics(self, tallies: Sequence[Tally]) -> Metrics:
+    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
         changed = [list(map(int.__ne__, *pair)) for pair in zip(*sides(tallies), strict=True)]
         return {"changed_spans": share_of(changed)} if changed else {}
 

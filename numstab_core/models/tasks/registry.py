@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.models.inputs.processors import Companions
+from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.tasks.classification import ClassificationTask
 from numstab_core.models.tasks.detection import DetectionTask
 from numstab_core.models.tasks.embeddings import EmbeddingTask
@@ -36,12 +36,12 @@ _OF_KIND: dict[str, type[Task]] = {
 }
 
 
-def task_for(model: Any, companions: Companions) -> Task:
+def task_for(model: Any, companions: Processors) -> Task:
     return next(task for task in TASKS if task.serves(model))(companions)
 
 
 @dataclass(frozen=True)
-class Judging:
+class OutputOptions:
     """What the caller says of the output. Either part replaces a guess."""
 
     output_kind: str | None = None

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import Tally, ratio_of
+from numstab_core.engine.batch_metrics import BatchMetrics, ratio_of
 from numstab_core.models.inputs.built_in_texts import QUERIES
 from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.task import Metrics, ValuesTask, class_ends_with, sides
@@ -35,7 +35,7 @@ class RerankingTask(ValuesTask):
         queries = [tuple(row[: row.index(separator)]) if separator in row else None for row in ids.tolist()]
         return list(zip(queries, scores, strict=True))
 
-    def metrics(self, tallies: Sequence[Tally]) -> Metrics:
+    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
         reference, candidate = ([each for batch in side for each in batch] for side in sides(tallies))
         x, y = (np.array([score for _, score in side]) for side in (reference, candidate))
         by_query = defaultdict(list)

@@ -15,7 +15,7 @@ from torch import Tensor
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
-from numstab_core.engine.batch_metrics import FEWEST_VALUES, Choices, Tally
+from numstab_core.engine.batch_metrics import FEWEST_VALUES, BatchMetrics, Choices
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.tasks import logits
 from numstab_core.models.tasks.picking import Picked, classes_last, losses_in, positions_of, whole_numbers_in
@@ -26,7 +26,7 @@ from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import fill_of, is_finite_or_masked, shared_fill
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.rounding import widen
-from numstab_core.results.outcome import Extent
+from numstab_core.results.outcome import SampleCount
 from numstab_core.results.vocabulary import Status
 
 OwnMetric = Callable[[Any, Any], Any]  # the caller's: from the reference's and the candidate's output to a number
@@ -35,7 +35,7 @@ _KL_IS_STRICTER = 10.0  # from here on, KL condemns an even error long before SQ
 
 
 @dataclass(frozen=True)
-class Reading:
+class LogitsSpec:
     """Which of a batch's outputs are read as logits."""
 
     names: frozenset[str] = frozenset()
@@ -51,7 +51,7 @@ class Reader(Protocol):
 
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked: ...
 
-    def reading(self, picked: Picked) -> Reading: ...
+    def reading(self, picked: Picked) -> LogitsSpec: ...
 
     def observe(self, output: Any, batch: Batch) -> Any: ...
 
@@ -61,7 +61,7 @@ class OutputScorer:
 
     def __init__(self, outputs: Outputs, batches: Sequence[Batch], task: Reader) -> None:
         self._parts = [_Expected(output, batch, task) for output, batch in zip(outputs, batches, strict=True)]
-        self.extent = sum((part.extent for part in self._parts), Extent())
+        self.extent = sum((part.extent for part in self._parts), SampleCount())
 
     @cached_property
     def finite(self) -> bool:
@@ -92,10 +92,10 @@ class OutputScorer:
                     )
         return ends
 
-    def unscored(self, status: Status) -> list[Tally]:
-        return [Tally(status, part.extent) for part in self._parts]
+    def unscored(self, status: Status) -> list[BatchMetrics]:
+        return [BatchMetrics(status, part.extent) for part in self._parts]
 
-    def tally(self, outputs: Outputs, for_metrics: bool = True) -> list[Tally]:
+    def tally(self, outputs: Outputs, for_metrics: bool = True) -> list[BatchMetrics]:
         pairs = zip(self._parts, outputs, strict=True)
         return [part.tally(output, self._kl_is_harm, for_metrics) for part, output in pairs]
 
@@ -110,7 +110,7 @@ class _Expected:
         self.logits = frozenset() if self.reading.guessed else self.reading.names
         read = next((_named(self.picked, name) for name, _ in self.picked if name in self.reading.names), [])
         are_tokens = bool(read) and positions_of(read[0], batch) is not None
-        self.extent = Extent(
+        self.extent = SampleCount(
             sum(value.numel() for _, value in self.picked),
             sum(classes_last(value).shape[:-1].numel() for value in read),
             self.reading.unit or ("token" if are_tokens else "prediction"),
@@ -125,14 +125,14 @@ class _Expected:
     def _seen(self) -> Any:
         return self._task.observe(self._output, self._batch)
 
-    def tally(self, output: Any, kl_is_harm: bool, for_metrics: bool) -> Tally:
+    def tally(self, output: Any, kl_is_harm: bool, for_metrics: bool) -> BatchMetrics:
         picked = [(name, value.detach()) for name, value in self.pick(output)]
         loss_breaks = _losses_are_finite(self._output) and not _losses_are_finite(output)
         if loss_breaks or not _are_finite([value for _, value in picked]):
-            return Tally(Status.NOT_FINITE, self.extent)
+            return BatchMetrics(Status.NOT_FINITE, self.extent)
         whole, found = whole_numbers_in(self._output, output, self._task.has_float_indices)
         if shapes := _other_shapes(picked, self.picked) or _other_shapes(found, whole):
-            return Tally(Status.OTHER_SHAPE, self.extent, shapes)
+            return BatchMetrics(Status.OTHER_SHAPE, self.extent, shapes)
         differences, choices, small = {}, {}, list[float]()
         for name in dict.fromkeys(name for name, _ in picked):
             pairs = list(zip(_named(self.picked, name), _named(picked, name), strict=True))
@@ -145,7 +145,7 @@ class _Expected:
                 differences[name] = sum((_difference(x, y, name in self.logits) for x, y in pairs), Difference())
             if differences.get(name, Difference()).mismatched:  # by now, only a -inf on one side can be a mismatch
                 masks = any(x.isneginf().any() for x, _ in pairs)
-                return Tally(Status.OTHER_MASK if masks else Status.NOT_FINITE, self.extent)
+                return BatchMetrics(Status.OTHER_MASK if masks else Status.NOT_FINITE, self.extent)
             if for_metrics and name not in self.logits:
                 small += _sqnrs_of_parts(pairs)
             if name in self.reading.names:
@@ -159,7 +159,7 @@ class _Expected:
         parts = [(int((x != y).sum()), x.numel()) for (_, x), (_, y) in zip(whole, found, strict=True) if x.numel()]
         counts = max(parts, key=lambda part: (part[0] / part[1], -part[1]), default=(0, 0))  # a mask must not dilute it
         rest = self.logits, kl_is_harm, seen, own, counts, min(small, default=None)
-        return Tally(Status.SCORED, self.extent, None, differences, choices, *rest)
+        return BatchMetrics(Status.SCORED, self.extent, None, differences, choices, *rest)
 
     def _own_metric(self, metric: OwnMetric, output: Any) -> tuple[float, float]:
         """It gets copies in one type, so that it neither rounds by itself nor changes what is kept."""

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import Tally, ratio_of
-from numstab_core.models.inputs.processors import Companions
+from numstab_core.engine.batch_metrics import BatchMetrics, ratio_of
+from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.sounds import SOUND_INPUTS
 from numstab_core.models.tasks.generation import GenerationTask, greedy
 from numstab_core.models.tasks.picking import Picked
-from numstab_core.models.tasks.scoring import Reading
+from numstab_core.models.tasks.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
 
 _MOST_TOKENS = 200  # for half a minute of speech
@@ -24,21 +24,21 @@ class CtcTask(Task):
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, "ForCTC")
 
-    def reading(self, picked: Picked) -> Reading:
-        return Reading(frozenset(["logits"]), unit="frame")
+    def reading(self, picked: Picked) -> LogitsSpec:
+        return LogitsSpec(frozenset(["logits"]), unit="frame")
 
     def observe(self, output: Any, batch: Batch) -> str | None:
         tokenizer = self.companions.tokenizer
         return None if tokenizer is None else " ".join(tokenizer.batch_decode(output["logits"].argmax(-1)))
 
-    def metrics(self, tallies: Sequence[Tally]) -> Metrics:
+    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
         return word_error(*sides(tallies))
 
 
 class TranscriptionTask(GenerationTask):
     """Each side writes its own transcript of every clip, since one wrong word can lead a decoder astray."""
 
-    def __init__(self, companions: Companions) -> None:
+    def __init__(self, companions: Processors) -> None:
         super().__init__(companions)
         self.written_batches = 0 if companions.tokenizer is None else None
 

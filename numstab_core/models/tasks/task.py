@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import Tally, mean_of, pooled, worst_error
+from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, pooled, worst_error
 from numstab_core.engine.executable import Outputs
-from numstab_core.models.inputs.processors import Companions
+from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.picking import Picked, classes_last, could_be_logits, field, pick
-from numstab_core.models.tasks.scoring import OutputScorer, OwnMetric, Reading
+from numstab_core.models.tasks.scoring import LogitsSpec, OutputScorer, OwnMetric
 from numstab_core.results.outcome import WORST_ERROR, Metric, Outcome
 from numstab_core.results.run import Skipped
 
@@ -34,8 +34,8 @@ class Task:
     written_batches: int | None = 0  # for how many the model writes text, on both sides; None is all
     has_float_indices = False  # whether large whole floats among its outputs are indices, as a graph's often are
 
-    def __init__(self, companions: Companions | None = None) -> None:
-        self.companions = companions or Companions()
+    def __init__(self, companions: Processors | None = None) -> None:
+        self.companions = companions or Processors()
 
     @classmethod
     def serves(cls, model: Any) -> bool:
@@ -50,16 +50,18 @@ class Task:
         """The tensors that count as output."""
         return pick(outputs, batches)
 
-    def reading(self, picked: Picked) -> Reading:
+    def reading(self, picked: Picked) -> LogitsSpec:
         if named := [value for name, value in picked if name == "logits" and _has_classes(value)]:
-            return Reading(frozenset(["logits"]), guessed=named[0].dim() > 3)  # which axis has the classes is a guess
+            return LogitsSpec(
+                frozenset(["logits"]), guessed=named[0].dim() > 3
+            )  # which axis has the classes is a guess
         names = frozenset(name for name, value in picked if not self.metric and could_be_logits(str(name), value))
-        return Reading(names, guessed=bool(names))
+        return LogitsSpec(names, guessed=bool(names))
 
     def observe(self, output: Any, batch: Batch) -> Any:
-        """The little that `metrics` needs of one side's output for a batch. It gets both in `Tally.seen`."""
+        """The little that `metrics` needs of one side's output for a batch. It gets both in `BatchMetrics.seen`."""
 
-    def metrics(self, tallies: Sequence[Tally]) -> Metrics:
+    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
         """The task's own measures, over batches that were all scored. rules/task_measures.py judges them."""
         return {}
 
@@ -78,7 +80,7 @@ class Task:
         """From the reference's outputs."""
         return OutputScorer(outputs, batches, self)
 
-    def outcome(self, tallies: Sequence[Tally]) -> Outcome:
+    def outcome(self, tallies: Sequence[BatchMetrics]) -> Outcome:
         if not (outcome := pooled(tallies)).scored:
             return outcome
         metrics = outcome.metrics | self.metrics(tallies)
@@ -104,15 +106,15 @@ class Task:
 class LogitsTask(Task):
     """The caller says that the first output is logits."""
 
-    def reading(self, picked: Picked) -> Reading:
-        return Reading(frozenset(name for name, value in picked[:1] if _has_classes(value)))
+    def reading(self, picked: Picked) -> LogitsSpec:
+        return LogitsSpec(frozenset(name for name, value in picked[:1] if _has_classes(value)))
 
 
 class ValuesTask(Task):
     """No output is logits, whatever it is called."""
 
-    def reading(self, picked: Picked) -> Reading:
-        return Reading()
+    def reading(self, picked: Picked) -> LogitsSpec:
+        return LogitsSpec()
 
 
 def _has_classes(value: Tensor) -> bool:
@@ -124,7 +126,7 @@ def class_ends_with(model: Any, *endings: str) -> bool:
     return type(model).__module__.startswith("transformers.") and type(model).__name__.endswith(endings)
 
 
-def sides(tallies: Sequence[Tally]) -> tuple[list[Any], list[Any]]:
+def sides(tallies: Sequence[BatchMetrics]) -> tuple[list[Any], list[Any]]:
     """What was observed of the reference in each batch, and of the candidate."""
     seen = [tally.seen for tally in tallies if tally.seen and tally.seen[0] is not None]
     return [reference for reference, _ in seen], [candidate for _, candidate in seen]

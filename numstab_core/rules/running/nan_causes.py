@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from numstab_core.numerics.formats import FORMATS, FP32
-from numstab_core.results.origins import DIVISIONS, Cause, Origin
+from numstab_core.results.origins import DIVISIONS, Cause, NonFiniteOrigin
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import Location, RuleTable, Words
 
@@ -13,7 +13,7 @@ _FUSED_LOGS = {"softmax": "log_softmax", "sigmoid": "logsigmoid"}
 
 @dataclass(frozen=True)
 class FirstSpoilt:
-    origin: Origin
+    origin: NonFiniteOrigin
     location: Location
 
     @property

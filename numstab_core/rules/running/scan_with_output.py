@@ -29,7 +29,7 @@ _NOT_RUN = re.compile(rf" (?:Weights|Stored tensors) {re.escape(stored_tensors.N
 
 
 @dataclass(frozen=True)
-class Tried:
+class FormatResult:
     """A run of the model in one format."""
 
     score: OutputScore
@@ -73,7 +73,7 @@ def harmed_output(case: Rounded) -> Words:
     )
 
 
-def judge_by_output(run: Run, tried: Mapping[str, Tried], harms: Harms, logits: bool, evidence: str) -> Run:
+def judge_by_output(run: Run, tried: Mapping[str, FormatResult], harms: Harms, logits: bool, evidence: str) -> Run:
     """What stored values condemn stays condemned, and so does any doubt about a tensor that the run never reached."""
     if not (tried := {format: found for format, found in tried.items() if format in run.verdicts}):
         return run
@@ -95,14 +95,14 @@ def judge_by_output(run: Run, tried: Mapping[str, Tried], harms: Harms, logits: 
     )
 
 
-def _how(tried: Mapping[str, Tried]) -> str:
+def _how(tried: Mapping[str, FormatResult]) -> str:
     cast, rounded = ([name for name in tried if (name in MODEL_FORMATS) == wanted] for wanted in (True, False))
     how = (("cast whole to", cast), ("in fp32 with only its weights rounded to", rounded))
     ways = [f"{words} {listed(formats)}" for words, formats in how if formats]
     return f"The verdicts rest on the model's output: it was run {', and '.join(ways)}. Other inputs were not checked."
 
 
-def _with_harm(run: Run, tried: Mapping[str, Tried], harms: Harms, logits: bool) -> pd.DataFrame:
+def _with_harm(run: Run, tried: Mapping[str, FormatResult], harms: Harms, logits: bool) -> pd.DataFrame:
     """A row is judged by its own harm. That is an estimate, so it is never worse than its format's measured verdict."""
     measured = {format: verdict_of(found.findings) for format, found in tried.items()}
     table, own, verdicts = run.table, [], []

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from numstab_core.base.phrases import listed
-from numstab_core.results.origins import Origin
+from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import module_text
@@ -27,7 +27,7 @@ def fault_text(step: int, fault: Fault) -> str:
 def fault_words(step: int, fault: Fault) -> Words:
     location = Location(str(fault["name"]), str(fault["module"]), step=step)
     if "origin" in fault:
-        origin = msgspec.convert(fault["origin"], Origin)
+        origin = msgspec.convert(fault["origin"], NonFiniteOrigin)
         found = ORIGIN.choose(FirstSpoilt(origin, location))
         message = f"At step {step:,}, {_PARTS[fault['phase']]} is at fault. {found.message}"
         return Words(message, found.advice, location._replace(op=origin.site.op))

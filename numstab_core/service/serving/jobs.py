@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from numstab_core.service.answers import Answer, new_token
 from numstab_core.service.requests import FollowUp, Request
-from numstab_core.service.serving.worker_loop import Failure
+from numstab_core.service.serving.worker_loop import JobFailure
 from numstab_core.service.serving.workers import Worker
 
-CANCELLED = Failure("Cancelled.")
+CANCELLED = JobFailure("Cancelled.")
 
 
 class Job:
@@ -17,7 +17,7 @@ class Job:
         self.work, self.title = work, title
         self.amends = amends  # for a follow-up, the token of its answer
         self.share, self.activity = 0.0, ""
-        self.outcome: Answer | Failure | None = None
+        self.outcome: Answer | JobFailure | None = None
         self.warning = ""  # about an answer that could not be kept
         self.ended = threading.Event()
         self._lock = threading.Lock()
@@ -27,7 +27,7 @@ class Job:
     def report(self, share: float, activity: str) -> None:
         self.share, self.activity = share, activity
 
-    def run_on(self, worker: Worker, call: Callable[[], Answer | Failure]) -> Answer | Failure:
+    def run_on(self, worker: Worker, call: Callable[[], Answer | JobFailure]) -> Answer | JobFailure:
         """While `call` waits for the worker, cancelling kills that."""
         with self._lock:
             if self.cancelled:

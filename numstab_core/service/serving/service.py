@@ -25,7 +25,7 @@ from numstab_core.service.requests import FollowUp, Request, Upload, uploads_in
 from numstab_core.service.serving.jobs import CANCELLED, Job
 from numstab_core.service.serving.store import Store
 from numstab_core.service.serving.uploads import File, write_upload
-from numstab_core.service.serving.worker_loop import Failure
+from numstab_core.service.serving.worker_loop import JobFailure
 from numstab_core.service.serving.workers import Workers
 from numstab_core.service.working import handlers, warming
 
@@ -73,7 +73,7 @@ class Service:
         """Quick work that a page waits for, by one of the functions in `working`."""
         with self._workers.borrowed() as worker:
             outcome = worker.call(function, [argument, self.access], silent)
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, JobFailure):
             raise NumstabError(self.access.without_paths(outcome.message))
         return outcome
 
@@ -87,7 +87,7 @@ class Service:
     def _see_through(self, job: Job, function: Callable[..., Answer], arguments: list[Any]) -> None:
         try:
             outcome = self._in_turn(job, function, [*arguments, self.access])
-            if isinstance(outcome, Failure):
+            if isinstance(outcome, JobFailure):
                 job.outcome = outcome._replace(message=self.access.without_paths(outcome.message))
             else:
                 job.outcome = answer = replace(outcome, token=job.amends or job.token)
@@ -97,11 +97,11 @@ class Service:
             if job.outcome:
                 job.warning = f"This result will not outlast its tab, as it could not be kept: {error}"
             else:
-                job.outcome = Failure(f"The work could not be started ({one_line(error)}).")
+                job.outcome = JobFailure(f"The work could not be started ({one_line(error)}).")
         finally:
             job.ended.set()
 
-    def _in_turn(self, job: Job, function: Callable[..., Answer], arguments: list[Any]) -> Answer | Failure:
+    def _in_turn(self, job: Job, function: Callable[..., Answer], arguments: list[Any]) -> Answer | JobFailure:
         turn = self._turns[handlers.runs_a_model(job.work)]
         while not turn.acquire(timeout=0.2):
             job.report(0, "Waiting for other work to end")

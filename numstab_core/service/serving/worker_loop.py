@@ -24,7 +24,7 @@ class Report(NamedTuple):
     activity: str
 
 
-class Failure(NamedTuple):
+class JobFailure(NamedTuple):
     message: str
     pointer: str = ""  # the place of a mistake in an expression
     lacks_a_file: bool = False
@@ -72,9 +72,9 @@ def _outcome(call: bytes, progress: Callable[[float, str], None]) -> Any:
         function, arguments = pickle.loads(call)
         return function(*arguments, progress)
     except NumstabError as error:
-        return Failure(str(error), getattr(error, "pointer", ""), isinstance(error, MissingFileError))
+        return JobFailure(str(error), getattr(error, "pointer", ""), isinstance(error, MissingFileError))
     except MemoryError:
-        return Failure("The machine ran out of memory.")
+        return JobFailure("The machine ran out of memory.")
     except Exception as error:
         traceback.print_exc()
-        return Failure(f"numstab failed unexpectedly ({one_line(error)}). The server's log has more.")
+        return JobFailure(f"numstab failed unexpectedly ({one_line(error)}). The server's log has more.")

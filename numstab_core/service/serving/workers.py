@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from numstab_core.base.progress import Progress
 from numstab_core.service.serving import worker_loop
-from numstab_core.service.serving.worker_loop import Failure, Report
+from numstab_core.service.serving.worker_loop import JobFailure, Report
 
 Result = TypeVar("Result")
 
@@ -38,7 +38,9 @@ class Worker:
         )
         self.idle_since = time.monotonic()
 
-    def call(self, function: Callable[..., Result], arguments: Sequence[Any], progress: Progress) -> Result | Failure:
+    def call(
+        self, function: Callable[..., Result], arguments: Sequence[Any], progress: Progress
+    ) -> Result | JobFailure:
         """`function` is one of a module's own, and takes a progress callback after its arguments."""
         calls, replies = self.process.stdin, self.process.stdout
         assert calls
@@ -50,8 +52,8 @@ class Worker:
                 progress(*reply)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.kill()
-            return Failure(_last_words(self.process.wait()))
-        outcome: Result | Failure = reply
+            return JobFailure(_last_words(self.process.wait()))
+        outcome: Result | JobFailure = reply
         return outcome
 
     def kill(self) -> None:

@@ -11,7 +11,7 @@ from numstab_core.backends.torch.memory import CPU
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.examples import catalogue, transformer
-from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.subject import GraphSubject
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer
@@ -33,7 +33,7 @@ def diff(request: Diff, access: Access, progress: Progress) -> Answer:
     if given and given.place in catalogue.EXAMPLES and not is_the_port:
         raise NumstabError("This example can be the reference of a run, but not its candidate.")
     files = files_of_model(request.subject, access)
-    subject = any_subject_for(request.subject, request.inputs, Prompt(apart=True), DIFFING, access, progress)
+    subject = any_subject_for(request.subject, request.inputs, InputOptions(apart=True), DIFFING, access, progress)
     candidate: Candidate | GraphFile | None = None
     if given and is_the_port:
         candidate = Candidate(as_it_is(transformer.faulty_port()), given.label)

@@ -13,19 +13,19 @@ from numstab_core.analyses.quantize.weight_sensitivity import (
     measure_mix,
 )
 from numstab_core.analyses.stability.suite import MOST_BUILT_IN, STABILITY, run_suite
-from numstab_core.analyses.trace.candidates import SURVEYED, survey
+from numstab_core.analyses.trace.candidates import SURVEYED, trace_all_recipes
 from numstab_core.backends.torch.devices import parse_device
-from numstab_core.backends.torch.memory import Effort
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.examples import catalogue, gallery, training_run, transformer, unstable
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.sources.file_versions import stamps_of
 from numstab_core.files.sources.grouping import model_files, model_folder
-from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.open_model import torch_only
 from numstab_core.models.sources.subject import GraphSubject, Subject
-from numstab_core.models.tasks.registry import Judging
+from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer, Files, Weighed
 from numstab_core.service.requests import CheckStability, FindFix, Given, Inputs, MeasureMix, Open, Trace, Weigh
@@ -35,13 +35,15 @@ from numstab_core.service.working.sources import graph_of, pinned
 
 def trace(request: Trace, access: Access, progress: Progress) -> Answer:
     files = files_of_model(request.subject, access)
-    effort = Effort(
+    effort = RunOptions(
         parse_device(request.device), candidates=SURVEYED, traces=SURVEYED, whole_copies=2 * request.backward
     )
-    manner = Prompt(with_loss=request.backward)
+    manner = InputOptions(with_loss=request.backward)
     subject = any_subject_for(request.subject, request.inputs, manner, effort, access, progress)
     answer = Answer(request, subject.label, model=pinned(request.subject, access), files=files)
-    answer = replace(answer, runs=survey(subject, effort, progress), is_graph=isinstance(subject, GraphSubject))
+    answer = replace(
+        answer, runs=trace_all_recipes(subject, effort, progress), is_graph=isinstance(subject, GraphSubject)
+    )
     if isinstance(subject, GraphSubject):
         return answer
     return replace(answer, parameters=sum(weight.numel() for weight in subject.model.parameters()))
@@ -55,12 +57,14 @@ def find_fix(request: FindFix, access: Access, progress: Progress) -> Answer:
 
 
 def subject_of_fix(request: FindFix, access: Access, progress: Progress) -> Subject | GraphSubject:
-    return any_subject_for(request.subject, request.inputs, Prompt(apart=True), effort_of_plan("cpu"), access, progress)
+    return any_subject_for(
+        request.subject, request.inputs, InputOptions(apart=True), effort_of_plan("cpu"), access, progress
+    )
 
 
 def check_stability(request: CheckStability, access: Access, progress: Progress) -> Answer:
     files = files_of_model(request.subject, access)
-    manner = Prompt(with_loss=True, most_built_in=MOST_BUILT_IN)
+    manner = InputOptions(with_loss=True, most_built_in=MOST_BUILT_IN)
     subject = subject_for(request.subject, request.inputs, manner, STABILITY, access, progress)
     report = run_suite(subject, request.settings, None, progress)
     return Answer(request, subject.label, model=pinned(request.subject, access), files=files, stability=report)
@@ -120,17 +124,17 @@ def _checkpoint(answer: Answer, access: Access) -> Checkpoint:
 def _subject_of(answer: Answer, access: Access, progress: Progress) -> Subject:
     assert answer.model
     assert isinstance(answer.request, Open)
-    return subject_for(answer.model, answer.request.inputs, Prompt(apart=True), WEIGHING, access, progress)
+    return subject_for(answer.model, answer.request.inputs, InputOptions(apart=True), WEIGHING, access, progress)
 
 
 def subject_for(
-    given: Given, inputs: Inputs, manner: Prompt, effort: Effort, access: Access, progress: Progress
+    given: Given, inputs: Inputs, manner: InputOptions, effort: RunOptions, access: Access, progress: Progress
 ) -> Subject:
     return torch_only(any_subject_for(given, inputs, manner, effort, access, progress))
 
 
 def any_subject_for(
-    given: Given, inputs: Inputs, manner: Prompt, effort: Effort, access: Access, progress: Progress
+    given: Given, inputs: Inputs, manner: InputOptions, effort: RunOptions, access: Access, progress: Progress
 ) -> Subject | GraphSubject:
     """`manner` says how the inputs are to be batched. If they are `apart`, each line of the text is a batch."""
     lines = inputs.text.splitlines() if manner.apart and not inputs.with_built_in else [inputs.text]
@@ -167,7 +171,7 @@ def any_subject_for(
         label = given.label if given.upload else None
         where = pretrained.Whereabouts(place, label, lambda base: _place(Given(base), access))
         subject = pretrained.load(where, prompt, effort, progress)
-    return replace(subject, task=Judging(inputs.output_kind).applied_to(subject.task))
+    return replace(subject, task=OutputOptions(inputs.output_kind).applied_to(subject.task))
 
 
 def _place(given: Given, access: Access) -> Path | str:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from numstab_core.analyses.trace.calibration import candidate_of
 from numstab_core.analyses.trace.candidates import trace_each
 from numstab_core.backends.torch.devices import parse_device
-from numstab_core.backends.torch.memory import Effort
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.schemes import USUAL_SCHEMES
 from numstab_core.files.sources.file_versions import unchanged
-from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.subject import Subject
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe
@@ -27,8 +27,8 @@ def trace_schemes(answer: Answer, step: TraceSchemes, access: Access, progress: 
     """A model may have no layer to quantise. For the usual schemes, that is part of its answer, and no failure."""
     assert isinstance(answer.request, Trace)
     asked = [candidate_of(name, Recipe.CAST, step.activations, step.kv_cache, step.keep) for name in step.formats]
-    effort = Effort(parse_device(answer.request.device), candidates=len(asked), traces=len(asked))
-    subject = _subject(answer, Prompt(), effort, access, progress)
+    effort = RunOptions(parse_device(answer.request.device), candidates=len(asked), traces=len(asked))
+    subject = _subject(answer, InputOptions(), effort, access, progress)
     try:
         runs = trace_each(subject, asked, effort, Thresholds(), progress)
     except NumstabError as error:
@@ -42,7 +42,7 @@ def score(answer: Answer, step: ScoreLayers, access: Access, progress: Progress)
     from numstab_core.analyses.quantize import quantize  # the examples start seconds sooner without transformers
 
     try:
-        subject = _subject(answer, Prompt(apart=True), quantize.QUANTISING, access, progress)
+        subject = _subject(answer, InputOptions(apart=True), quantize.QUANTISING, access, progress)
         scores = quantize.score_subject(subject, step.settings, access.uploads, progress)
     except NumstabError as error:
         if answer.scores or step.settings.keep:
@@ -54,7 +54,7 @@ def score(answer: Answer, step: ScoreLayers, access: Access, progress: Progress)
 def quantise(answer: Answer, step: Quantise, access: Access, progress: Progress) -> Answer:
     from numstab_core.analyses.quantize import quantize
 
-    subject = _subject(answer, Prompt(apart=True), quantize.QUANTISING, access, progress)
+    subject = _subject(answer, InputOptions(apart=True), quantize.QUANTISING, access, progress)
     name = re.sub(r"[^\w.-]+", "-", subject.label.rpartition("/")[2], flags=re.ASCII).strip(".-")[:80] or "model"
     folder, scores = access.uploads / step.destination.folder / f"{name}-quantised", scores_for(answer, step.settings)
     result = quantize.quantise_subject(subject, step.settings, step.budget, folder, progress, scores)
@@ -64,7 +64,7 @@ def quantise(answer: Answer, step: Quantise, access: Access, progress: Progress)
     return replace(answer, made=(*(replace(earlier, file=None) for earlier in answer.made), made))
 
 
-def _subject(answer: Answer, manner: Prompt, effort: Effort, access: Access, progress: Progress) -> Subject:
+def _subject(answer: Answer, manner: InputOptions, effort: RunOptions, access: Access, progress: Progress) -> Subject:
     assert answer.model
     assert isinstance(answer.request, Open | Trace)
     if not unchanged(answer.files.stamps):

@@ -8,7 +8,7 @@ import numpy as np
 
 from numstab_core.files.quantised.dequantise import SCALE_SUFFIX
 from numstab_core.files.tensor import Tensor, Verbatim
-from numstab_core.files.writers.safetensors_writer import Slot, Spec
+from numstab_core.files.writers.safetensors_writer import Spec, TensorSlot
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.rounding import round_to, widen
@@ -23,7 +23,7 @@ class Cast:
     tensor: Tensor | Verbatim
     format: Target | None  # None to copy it
     peak: float = 0.0
-    slots: tuple[Slot, ...] = ()  # for its values, and for its scales
+    slots: tuple[TensorSlot, ...] = ()  # for its values, and for its scales
 
     @property
     def name(self) -> str:

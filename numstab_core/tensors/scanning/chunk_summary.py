@@ -16,15 +16,15 @@ from numstab_core.numerics.summary import Summary
 
 
 @dataclass(frozen=True)
-class Peak:
+class ChunkPeak:
     value: float
 
-    def __add__(self, other: "Peak") -> "Peak":
-        return Peak(max(self.value, other.value))
+    def __add__(self, other: "ChunkPeak") -> "ChunkPeak":
+        return ChunkPeak(max(self.value, other.value))
 
 
-def peak_chunk(tensor: Tensor, start: int, stop: int) -> Peak:
-    return Peak(peak_of(tensor.read, start, stop))
+def peak_chunk(tensor: Tensor, start: int, stop: int) -> ChunkPeak:
+    return ChunkPeak(peak_of(tensor.read, start, stop))
 
 
 def needs_peak(tensor: Tensor, formats: tuple[Target, ...]) -> bool:

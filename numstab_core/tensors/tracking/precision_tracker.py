@@ -60,7 +60,7 @@ class PrecisionTrackerSettings:
 
 
 @dataclass(frozen=True)
-class Record:
+class TrackedComparison:
     name: str
     op_type: str
     role: str
@@ -96,7 +96,7 @@ class PrecisionTracker:
         """Change some settings. If one is invalid, none is changed."""
         with self._lock:
             self._settings = changed(self._settings, changes)
-            self._records: deque[Record] = deque(self._records, self._settings.max_records)
+            self._records: deque[TrackedComparison] = deque(self._records, self._settings.max_records)
             if "seed" in changes:
                 self._random.seed(self._settings.seed)
 
@@ -118,7 +118,7 @@ class PrecisionTracker:
         *,
         step: int | None = None,
         format: str | None = None,
-    ) -> Record | None:
+    ) -> TrackedComparison | None:
         """Measure `value` against `reference`. Returns None if the role is off or the call is not sampled.
 
         `step` defaults to the name's last step plus one. `format` is what the value was computed in, if it
@@ -142,14 +142,14 @@ class PrecisionTracker:
         row, precision = measured.row, pair.reference.format.precision
         figures = row["bits"], row["bits_lost"], row["bits_lost"] / precision, row["excess_bits"], row["sqnr_db"]
         plain = json.loads(json.dumps({str(key): item for key, item in (metadata or {}).items()}, default=str))
-        record = Record(pair.name, op_type, role, step, time.time(), precision, *figures, plain, measured)
+        record = TrackedComparison(pair.name, op_type, role, step, time.time(), precision, *figures, plain, measured)
         with self._lock:
             self._records.append(record)
         if self._settings.alerts and (finding := self._finding(record)):
             _LOG.warning("%s", finding.message)
         return record
 
-    def try_track(self, name: str, *args: Any, **kwargs: Any) -> Record | None:
+    def try_track(self, name: str, *args: Any, **kwargs: Any) -> TrackedComparison | None:
         """`track` for a training loop: whatever goes wrong is logged, not raised."""
         try:
             return self.track(name, *args, **kwargs)
@@ -160,11 +160,11 @@ class PrecisionTracker:
     def __len__(self) -> int:
         return len(self._records)
 
-    def records(self, name: str | None = None) -> list[Record]:
+    def records(self, name: str | None = None) -> list[TrackedComparison]:
         with self._lock:
             return [record for record in self._records if name in (None, record.name)]
 
-    def problems(self) -> list[Record]:
+    def problems(self) -> list[TrackedComparison]:
         """Records that `compare` would not call safe, under the threshold as it is now."""
         return [record for record in self.records() if self._finding(record)]
 
@@ -173,7 +173,7 @@ class PrecisionTracker:
 
     def timeline(self) -> pd.DataFrame:
         """One row for each record, oldest first."""
-        columns = [each.name for each in fields(Record) if each.name != "_measured"]
+        columns = [each.name for each in fields(TrackedComparison) if each.name != "_measured"]
         return pd.DataFrame([record.as_dict() for record in self.records()], columns=columns)
 
     def statistics(self, by: str = "op_type") -> pd.DataFrame:
@@ -217,7 +217,7 @@ class PrecisionTracker:
         )
         return with_coverage(run)
 
-    def _finding(self, record: Record) -> Finding | None:
+    def _finding(self, record: TrackedComparison) -> Finding | None:
         """The worst of its findings."""
         case = PairCase(
             **vars(record._measured), thresholds=Thresholds(self._settings.max_excess_bits), step=record.step

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.private import number_of
 from numstab_core.engine import op_names
-from numstab_core.results.origins import Cause, Origin
+from numstab_core.results.origins import Cause, NonFiniteOrigin
 from numstab_core.results.vocabulary import OpType
 from numstab_core.training.recording.on_device import local
 from numstab_core.training.recording.replay import ModelCall
@@ -56,7 +56,7 @@ def _in_forward(calls: Sequence[ModelCall]) -> Diagnosis | None:
     return None
 
 
-def _at(phase: str, origin: Origin) -> Fault:
+def _at(phase: str, origin: NonFiniteOrigin) -> Fault:
     suffix = ".output.grad" if phase == "backward" else ".output"
     name = f"{origin.site.module}{suffix}".lstrip(".")
     return {

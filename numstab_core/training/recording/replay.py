@@ -16,7 +16,7 @@ from numstab_core.backends.torch.isolation import generator_of
 from numstab_core.backends.torch.private import eagerly
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch, copied
-from numstab_core.results.origins import Origin
+from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.tensors.comparing.matching import without_wrappers
 
 _UPSTREAM = 1e-3  # the size of a made-up gradient, which must not overflow by itself
@@ -67,7 +67,7 @@ class ModelCall:
         peaks = ((name, float(x.detach().max())) for name, x in data if x.numel())
         return next(((name, peak) for name, peak in peaks if not peak < math.inf), None)
 
-    def origin(self, backward: bool) -> Origin | None:
+    def origin(self, backward: bool) -> NonFiniteOrigin | None:
         """None if it cannot be run alone, as when its weights are sharded, or if the fault does not come back."""
         if _is_sharded(self.module):
             return None

@@ -36,7 +36,7 @@ def sample_of(*tensors: Tensor) -> Tensor:
     return torch.cat([_picked(tensor) for tensor in tensors]).float()
 
 
-class Updates:
+class UpdateSampler:
     """Made just before an optimizer's step, for its parameters that have names."""
 
     def __init__(self, optimizer: Optimizer, names: dict[int, str]) -> None:

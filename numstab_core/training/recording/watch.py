@@ -21,7 +21,7 @@ from numstab_core.training.recording.averages import Averages
 from numstab_core.training.recording.diagnosis import Diagnosis, Fault, diagnose, ops_of_loss, spoilt_weight
 from numstab_core.training.recording.on_device import PartialSummary, collect, measure
 from numstab_core.training.recording.replay import ModelCall
-from numstab_core.training.recording.update_sampling import Updates
+from numstab_core.training.recording.update_sampling import UpdateSampler
 from numstab_core.training.recording.watched_layers import Layers, Place
 
 _MOST_CALLS, _MOST_LOSSES = 256, 100_000  # in a step. They bound the memory if a loop stops calling `step`.
@@ -58,7 +58,7 @@ class StepObservations:
     diagnosis: Diagnosis | None = None
     sentinel: fault_notes.Sentinel = field(default_factory=fault_notes.Sentinel)
     measured: dict[str, _Summarised] = field(default_factory=dict)
-    updates: list[Updates] = field(default_factory=list)
+    updates: list[UpdateSampler] = field(default_factory=list)
 
 
 class Watch:
@@ -197,7 +197,7 @@ class Watch:
         self.now.learning_rate = self._learning_rate()  # a scheduler may have moved it by the time of `step`
         self._diagnose_if_spoilt()
         if self.now.recorded:
-            self.now.updates.append(Updates(optimizer, self._wanted))
+            self.now.updates.append(UpdateSampler(optimizer, self._wanted))
 
     def _learning_rate(self) -> float | None:
         return max((float(rate) for rate in self._settings("lr") if rate is not None), default=None)

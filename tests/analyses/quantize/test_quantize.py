@@ -13,7 +13,7 @@ import numstab_core as ns
 from numstab_core.analyses.quantize import calibration_split, quantize
 from numstab_core.analyses.quantize.quantize_options import Budget, Settings
 from numstab_core.analyses.trace import calibration
-from numstab_core.backends.torch.error_feedback import Side, rounded_with_feedback
+from numstab_core.backends.torch.error_feedback import SecondMoments, rounded_with_feedback
 from numstab_core.engine.schemes import PRESETS
 from numstab_core.exporters.compressed_tensors import folder_loader, folder_writer
 from numstab_core.models.sources.subject import batches_of
@@ -54,7 +54,10 @@ def test_the_folder_loads_and_has_the_error_and_the_size_that_were_promised(llam
 def test_feedback_is_the_published_update_of_the_remaining_weights():
     """Optimal brain surgeon, one weight at a time, with the product of both sides' moments as the Hessian."""
     random = torch.manual_seed(0)
-    sides = [Side.of(torch.randn(300, n, generator=random) @ torch.randn(n, n, generator=random), 0.5) for n in (8, 70)]
+    sides = [
+        SecondMoments.of(torch.randn(300, n, generator=random) @ torch.randn(n, n, generator=random), 0.5)
+        for n in (8, 70)
+    ]
     weight = torch.randn(8, 70, generator=random)
     grid = grid_of(weight.numpy(), parse_target("int4:channel"))
     moments = [side.rows.double().T @ side.rows.double() for side in sides]

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.backends.torch import deferred, devices, torch_model
+from numstab_core.backends.torch import devices, lazy_tensors, torch_model
 from numstab_core.backends.torch.interception import keeping
 from numstab_core.examples.transformer import example_subject
 from tests.models.tiny import FOR_TEXT, SMALL, saved
@@ -76,7 +76,7 @@ CASES = {
 
 def in_mode(monkeypatch, whole):
     monkeypatch.setattr(torch_model, "KEPT_BYTES", math.inf if whole else 0)
-    monkeypatch.setattr(deferred, "FEWEST_DEFERRED", math.inf if whole else 0)
+    monkeypatch.setattr(lazy_tensors, "FEWEST_DEFERRED", math.inf if whole else 0)
     if whole:  # and no experiment starts part of the way through
         monkeypatch.setattr("numstab_core.backends.torch.interception.block_calls.repeated_blocks", lambda model: [])
 

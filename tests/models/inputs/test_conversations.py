@@ -7,8 +7,8 @@ import transformers
 
 import numstab_core as ns
 from numstab_core.models.inputs.data_files import Medium, read_data
-from numstab_core.models.inputs.processors import Companions
-from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.inputs.processors import Processors
+from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.inputs.text_inputs import TextStyle, text_inputs
 from tests.models.tiny import FOR_TEXT, lines, saved
 
@@ -44,8 +44,8 @@ def folder(tmp_path):
 def inputs_from(rows, folder, template):
     (folder / "chat_template.jinja").write_text(template)
     data = read_data(lines(folder.parent / "a.jsonl", map(json.dumps, rows)), Medium.TEXT, "It")
-    companions = Companions(transformers.AutoConfig.from_pretrained(folder), folder, "It")
-    return text_inputs(companions, TextStyle(continues=True), Prompt(), data)
+    companions = Processors(transformers.AutoConfig.from_pretrained(folder), folder, "It")
+    return text_inputs(companions, TextStyle(continues=True), InputOptions(), data)
 
 
 def tokens_of(folder, messages, **options):

@@ -13,8 +13,8 @@ from PIL import Image
 import numstab_core as ns
 from numstab_core.models.inputs.data_files import Medium, read_data
 from numstab_core.models.inputs.pretrained_inputs import prepared_inputs
-from numstab_core.models.inputs.processors import Companions
-from numstab_core.models.inputs.prompt import Prompt
+from numstab_core.models.inputs.processors import Processors
+from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.inputs.text_inputs import TextStyle
 
 RAMP = np.arange(256, dtype=np.uint8).reshape(16, 16)
@@ -23,10 +23,10 @@ TONE = np.sin(np.arange(32_000) / 9) / 2 + np.random.default_rng(0).normal(0, 0.
 
 def read(path, medium):
     """With processors that change nothing."""
-    companions = Companions(label="It")
+    companions = Processors(label="It")
     companions.image_processor = transformers.ViTImageProcessor(do_resize=False, do_rescale=False, do_normalize=False)
     companions.feature_extractor = transformers.Wav2Vec2FeatureExtractor(do_normalize=False)
-    return prepared_inputs(medium, companions, TextStyle(), Prompt(), read_data(path, medium, "It"))
+    return prepared_inputs(medium, companions, TextStyle(), InputOptions(), read_data(path, medium, "It"))
 
 
 def pixels_of(picture, path):

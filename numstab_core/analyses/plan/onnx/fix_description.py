@@ -2,7 +2,7 @@
 
 from numstab_core.analyses.plan.ranking import Description
 from numstab_core.analyses.plan.saved_plan import FixKind
-from numstab_core.backends.onnx.cast_plan import narrowing_of
+from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.onnx_model import OnnxRunner
 from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached
@@ -24,7 +24,7 @@ def describe(graph: Graph, precision: Precision) -> Description:
             f"raise {counted(len(raised), 'epsilon') if raised[1:] else raised[0]} to {edits.constants[raised[0]]:.2g}"
         )
     if wide := edits.wide_nodes:
-        casts = counted(casts_in(graph, narrowing_of(graph, precision)), "cast")
+        casts = counted(casts_in(graph, cast_plan_for(graph, precision)), "cast")
         which = counted(len(wide), "node") if wide[2:] else f"the node{'s' * (len(wide) > 1)} {listed(wide)}"
         steps.append(f"run it in {format} with {which} in fp32, which adds {casts}")
     else:
@@ -35,7 +35,7 @@ def describe(graph: Graph, precision: Precision) -> Description:
 
 def flaw_of(runner: OnnxRunner, precision: Precision) -> str:
     """What no run has shown to be harmless, as a sentence; or empty."""
-    narrowing = narrowing_of(runner.graph, precision)
+    narrowing = cast_plan_for(runner.graph, precision)
     for node, name in lost_epsilons(runner.graph, narrowing):
         return f"The epsilon {name} of {node.name} becomes zero."
     for node in unreached(runner.machine, narrowing):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from itertools import count
 
-from numstab_core.analyses.plan.budget import Budget, budget_for
+from numstab_core.analyses.plan.budget import ErrorBudget, budget_for
 from numstab_core.analyses.plan.onnx.constants import movable
 from numstab_core.analyses.plan.onnx.fix_description import describe, flaw_of
 from numstab_core.analyses.plan.onnx.node_search import NodeSearch
@@ -12,7 +12,7 @@ from numstab_core.analyses.plan.onnx.trials import Trials, edited
 from numstab_core.analyses.plan.ranking import Priced, evidence_for, priced, ranked, why_none
 from numstab_core.analyses.plan.saved_plan import Plan
 from numstab_core.analyses.plan.verifying import Verified, verify
-from numstab_core.backends.onnx.cast_plan import narrowing_of
+from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.onnx_model import OnnxRunner
 from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached
@@ -78,7 +78,7 @@ def _proposals(
     worst: list[OnnxRunner],
     ranges: Ranges,
     format: str,
-    budget: Budget,
+    budget: ErrorBudget,
     progress: Progress,
 ) -> Iterator[tuple[Precision, float]]:
     """Ever more cautious ones, each with its headroom."""
@@ -92,7 +92,7 @@ def _proposals(
 
     if constants := movable(graph, FORMATS[format], lambda moves: used((), moves, trials) > _HARMLESS):
         ranges = Ranges(searched, FORMATS[format], constants)
-    cast = narrowing_of(graph, edited(graph, format, set(graph.nodes.values()), constants))
+    cast = cast_plan_for(graph, edited(graph, format, set(graph.nodes.values()), constants))
     guards = [node for node, _ in lost_epsilons(graph, cast)]
     doubtful = {*unreached(searched.machine, cast), *guards}
     doubtful |= {reader for node in guards for reader in graph.readers.get(node.outputs[0], ())}

@@ -6,7 +6,7 @@ from functools import partial
 
 from numstab_core.backends.onnx.cast_plan import MOVES
 from numstab_core.backends.onnx.graph import Graph, Node
-from numstab_core.engine.group_search import Group, Parts, halved, halves
+from numstab_core.engine.group_search import OpGroup, Parts, halved, halves
 
 Used = Callable[[Collection[Node]], float]  # the share of the budget that it takes to have just these in the format
 
@@ -26,9 +26,9 @@ class NodeSearch:
         weights = {node: sum(graph.weights[n].nbytes for n in graph.weights.keys() & node.inputs) for node in nodes}
         self._costs = {node: size + (fixed / 100 if node.op in MOVES else fixed) for node, size in weights.items()}
         self._heavy = {node for node, size in weights.items() if size > _HEAVY * fixed}
-        self._groups = [Group(nodes, used(self._allowed))]
+        self._groups = [OpGroup(nodes, used(self._allowed))]
 
-    def _cost(self, group: Group[Node]) -> float:
+    def _cost(self, group: OpGroup[Node]) -> float:
         """Of keeping it in fp32."""
         return sum(map(self._costs.__getitem__, group.items))
 
@@ -42,7 +42,7 @@ class NodeSearch:
                 narrow = more if checked(more := narrow | set(group.items)) <= aim else narrow
         return self._with_fewer_casts(narrow)
 
-    def _cheapest(self, groups: Sequence[Group[Node]], aim: float) -> list[Group[Node]]:
+    def _cheapest(self, groups: Sequence[OpGroup[Node]], aim: float) -> list[OpGroup[Node]]:
         """The least harm for each byte first, as many as fit."""
         taken = []
         for group in sorted(groups, key=lambda group: group.harm / max(self._cost(group), 1)):
@@ -51,14 +51,14 @@ class NodeSearch:
                 aim -= group.harm
         return taken
 
-    def _split(self, aim: float, groups: list[Group[Node]]) -> tuple[Group[Node], Parts[Node]] | None:
+    def _split(self, aim: float, groups: list[OpGroup[Node]]) -> tuple[OpGroup[Node], Parts[Node]] | None:
         """The group with most to gain: its own bytes if it is left in fp32, or else those that its harm keeps there."""
         taken = self._cheapest(groups, aim)
         if not (left := [group for group in groups if group not in taken]):
             return None
         price = max(self._cost(group) / group.harm for group in left)
 
-        def gain(group: Group[Node]) -> float:
+        def gain(group: OpGroup[Node]) -> float:
             return min(group.harm * price, self._cost(group)) / 2 if group in taken else self._cost(group)
 
         if not (group := max((each for each in groups if each.items[1:] and gain(each)), key=gain, default=None)):
@@ -87,5 +87,5 @@ class NodeSearch:
         return narrow
 
 
-def _nodes_of(groups: Sequence[Group[Node]]) -> set[Node]:
+def _nodes_of(groups: Sequence[OpGroup[Node]]) -> set[Node]:
     return {node for group in groups for node in group.items}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from numstab_core.analyses.plan.budget import Budget
+from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.onnx_model import OnnxRunner, Watch
 from numstab_core.backends.onnx.running.interpreter import Position, Step
@@ -64,7 +64,7 @@ class Trials:
         run = self._runner.outputs_under(edited(self.graph, self._format, narrow, constants), watch)
         return pooled(tallies_of(self.scorer, run, for_metrics=False))
 
-    def used(self, budget: Budget, narrow: Collection[Node], constants: Mapping[str, float]) -> float:
+    def used(self, budget: ErrorBudget, narrow: Collection[Node], constants: Mapping[str, float]) -> float:
         tips = 0.0
 
         def hold(step: Step) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.backends.onnx.cast_plan import MOVES, Narrowing
+from numstab_core.backends.onnx.cast_plan import MOVES, CastPlan
 from numstab_core.backends.onnx.graph import Body, Graph, Node
 from numstab_core.backends.onnx.library import onnx
 from numstab_core.backends.onnx.running.accumulating import accumulates, added_in_turn
@@ -62,13 +62,13 @@ class Machine:
         return values
 
 
-class Walk:
+class Interpreter:
     """One run. Iterating over it gives its steps and then leaves `outputs`, or raises NodeError."""
 
     def __init__(
-        self, machine: Machine, feeds: Mapping[str, Value], narrowing: Narrowing | None = None, keeps: bool = False
+        self, machine: Machine, feeds: Mapping[str, Value], narrowing: CastPlan | None = None, keeps: bool = False
     ) -> None:
-        self._machine, self._feeds, self._narrowing, self._keeps = machine, feeds, narrowing or Narrowing(), keeps
+        self._machine, self._feeds, self._narrowing, self._keeps = machine, feeds, narrowing or CastPlan(), keeps
         self._constants = ChainMap(dict(self._narrowing.constants), machine.graph.constants)  # type: ignore[arg-type]
         self._seconds = self._allowed = MOST_SECONDS * (1 + machine.graph.bytes / 1e9)
         # Rounding can make a loop endless, and finding the cause takes many runs.

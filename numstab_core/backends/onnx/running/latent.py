@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from numstab_core.backends.onnx.cast_plan import MOVES, Narrowing
+from numstab_core.backends.onnx.cast_plan import MOVES, CastPlan
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.running.interpreter import Machine
 from numstab_core.backends.onnx.running.torch_names import function_of
 from numstab_core.engine import op_names
 
 
-def lost_epsilons(graph: Graph, narrowing: Narrowing) -> Iterator[tuple[Node, str]]:
+def lost_epsilons(graph: Graph, narrowing: CastPlan) -> Iterator[tuple[Node, str]]:
     """Each small number that is added or clamped to, and becomes zero."""
     for node, entering in narrowing.operands.items():
         for place, format in entering.items() if function_of(node) in op_names.EPSILON_USERS else ():
@@ -18,7 +18,7 @@ def lost_epsilons(graph: Graph, narrowing: Narrowing) -> Iterator[tuple[Node, st
                 yield node, name
 
 
-def unreached(machine: Machine, narrowing: Narrowing) -> list[Node]:
+def unreached(machine: Machine, narrowing: CastPlan) -> list[Node]:
     """The nodes in 16 bits that compute something, in branches and loops that no run has entered."""
     graph = machine.graph
     bodies = (body for node in graph.nodes.values() for body in node.bodies.values() if body not in machine.entered)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.backends.onnx.cast_plan import Narrowing, peak_of
+from numstab_core.backends.onnx.cast_plan import CastPlan, peak_of
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.running.accumulating import accumulates
-from numstab_core.backends.onnx.running.interpreter import Machine, Step, Walk
+from numstab_core.backends.onnx.running.interpreter import Interpreter, Machine, Step
 from numstab_core.backends.onnx.running.kernels import Value, is_random
 from numstab_core.backends.onnx.running.recurrent import RECURRENT
 from numstab_core.backends.onnx.running.torch_names import function_of, op_type_of
@@ -22,18 +22,18 @@ from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.masks import fill_of
 
 
-class Tracer:
+class NodeTracer:
     """Leaves an `OpRecord` in `records` for each float that a node gives, and for whatever rounding it takes in."""
 
-    def __init__(self, machine: Machine, narrowing: Narrowing) -> None:
+    def __init__(self, machine: Machine, narrowing: CastPlan) -> None:
         self._machine, self._graph, self._narrowing = machine, machine.graph, narrowing
         self.records: list[OpRecord] = []
         self._makers: dict[str, OpRecord] = {}
         self._calls = Counter[Node]()
 
-    def steps(self, walk: Walk, feeds: Mapping[str, Value]) -> Iterator[Step]:
+    def steps(self, walk: Interpreter, feeds: Mapping[str, Value]) -> Iterator[Step]:
         """`walk` is the candidate's, and keeps its unrounded results."""
-        reference = iter(Walk(self._machine, feeds))
+        reference = iter(Interpreter(self._machine, feeds))
         expected = next(reference, None)
         for step in walk:
             while expected and expected.position < step.position:
@@ -41,7 +41,7 @@ class Tracer:
             self._measure(walk, step, expected.results if expected and expected.position == step.position else None)
             yield step
 
-    def _measure(self, walk: Walk, step: Step, expected: list[Value] | None) -> None:
+    def _measure(self, walk: Interpreter, step: Step, expected: list[Value] | None) -> None:
         node, entering = step.node, self._narrowing.operands.get(step.node, {})
         self._calls[node] += 1
         exact = (

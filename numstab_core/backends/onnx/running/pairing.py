@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from numstab_core.backends.onnx.graph import Graph, Node
-from numstab_core.backends.onnx.running.interpreter import Walk
+from numstab_core.backends.onnx.running.interpreter import Interpreter
 from numstab_core.backends.onnx.running.kernels import Value
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
@@ -48,7 +48,9 @@ def partners(reference: Graph, candidate: Graph, renames: Mapping[str, str]) -> 
     return {name: ours[key] for key, name in by_key(candidate).items() if key in ours}
 
 
-def forced(reference: Walk, candidate: Walk, names: Mapping[str, str]) -> Iterator[tuple[str, PairedValue]]:
+def forced(
+    reference: Interpreter, candidate: Interpreter, names: Mapping[str, str]
+) -> Iterator[tuple[str, PairedValue]]:
     """The reference runs only as far ahead as it must, and a value is kept only until it is used."""
     steps, wanted, ready = iter(reference), set(names.values()), dict[str, Value]()
     for step in candidate:

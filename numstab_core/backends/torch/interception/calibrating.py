@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.interception.products import CacheUses, WeightUse, WeightUses
 from numstab_core.engine import op_names
-from numstab_core.engine.precision import Form
+from numstab_core.engine.precision import WeightLayout
 from numstab_core.numerics.scaled.grid import Range
 
 
 class Calibrator(Interceptor):
     def __init__(self) -> None:
         super().__init__()
-        self.forms: dict[str, Form] = {}  # of the weights that went into a product
+        self.forms: dict[str, WeightLayout] = {}  # of the weights that went into a product
         self.computed: dict[str, Tensor] = {}  # weights that are made from parameters, without their values
         self.inputs: dict[str, Range] = {}
         self.caches: dict[tuple[str, int], Range] = {}  # by module, and 0 for keys or 1 for values
@@ -66,12 +66,12 @@ def _is_factor(call: Call, use: WeightUse) -> bool:
     return use.inputs is not None and (call.op in op_names.CONVOLUTIONS or use.weight.dim() in (2, 3))
 
 
-def _form(call: Call, use: WeightUse) -> Form:
+def _form(call: Call, use: WeightUse) -> WeightLayout:
     if call.op in op_names.CONVOLUTIONS:
-        return Form.COLUMNS if "transpose" in call.op else Form.ROWS
+        return WeightLayout.COLUMNS if "transpose" in call.op else WeightLayout.ROWS
     is_right = use.inputs is not None and use.inputs.place < use.place and call.op != "linear"
     operand = call.operands[use.place]
     sums_along_rows = operand.stride(-min(1 + is_right, operand.dim())) == use.weight.stride(-1)
     if use.weight.dim() == 3:
-        return Form.STACKED_ROWS if sums_along_rows else Form.STACKED_COLUMNS
-    return Form.ROWS if sums_along_rows else Form.COLUMNS
+        return WeightLayout.STACKED_ROWS if sums_along_rows else WeightLayout.STACKED_COLUMNS
+    return WeightLayout.ROWS if sums_along_rows else WeightLayout.COLUMNS

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.deferred import extremes
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.block_calls import BlockCall
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import generator_of, tf32_set
+from numstab_core.backends.torch.lazy_tensors import extremes
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.operand_rounding import LayerRounder
 from numstab_core.backends.torch.workload import Batch
@@ -22,7 +22,7 @@ from numstab_core.numerics.formats import TF32
 from numstab_core.results.vocabulary import Recipe
 
 
-class Rounding(Interceptor):
+class RoundOnly(Interceptor):
     def __init__(self, precision: Precision, device: torch.device, ops: Iterable[OpRecord], clip: bool = False) -> None:
         super().__init__()
         self._precision, self._clip = precision, clip

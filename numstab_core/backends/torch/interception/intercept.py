@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from numstab_core.backends.torch.deferred import storage_of
 from numstab_core.backends.torch.interception.function_names import PASSIVE, describe
+from numstab_core.backends.torch.lazy_tensors import storage_of
 from numstab_core.backends.torch.private import is_inside_vmap, run_body, tree_map
 from numstab_core.backends.torch.tree import is_complex, is_real, tensors_in
 from numstab_core.engine import op_names

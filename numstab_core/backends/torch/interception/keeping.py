@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from numstab_core.backends.torch.deferred import Deferred, storage_of
 from numstab_core.backends.torch.interception.block_calls import BlockCall, Boundary, ReferenceValue
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import generator_of
+from numstab_core.backends.torch.lazy_tensors import LazyTensor, storage_of
 from numstab_core.backends.torch.private import next_node_number, tree_leaves, version_of
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
@@ -65,7 +65,7 @@ class ValueKeeper(Interceptor):
             value = call.real_or_complex_value(result)
             if value is None or (call.is_view(value) and call.op not in op_names.CASTS):
                 return result
-            is_weight = isinstance(value, Deferred) and call.op in op_names.CASTS
+            is_weight = isinstance(value, LazyTensor) and call.op in op_names.CASTS
             if self._differentiate and not value.requires_grad and not call.is_view(value) and not is_weight:
                 result = call.with_value(result, lambda tensor: tensor + self._zero)
                 value = call.real_or_complex_value(result)
@@ -128,4 +128,4 @@ def _asks_for_whole_numbers(call: Call) -> bool:
 
 
 def _takes_memory(value: Tensor | None) -> TypeGuard[Tensor]:
-    return value is not None and value.layout == torch.strided and not isinstance(value, Deferred)
+    return value is not None and value.layout == torch.strided and not isinstance(value, LazyTensor)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from numstab_core.backends.torch.deferred import extremes, in_memory
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.layer_discovery import by_token, rows_first
+from numstab_core.backends.torch.lazy_tensors import extremes, in_memory
 from numstab_core.backends.torch.precision.operand_rounding import RoundedCall
 from numstab_core.engine.op_records import LayerRecord, RoundedSide
 from numstab_core.engine.precision import LayerFormats, Operand, Precision

@@ -17,7 +17,7 @@ from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.private import is_collective
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.engine import op_names
-from numstab_core.results.origins import Cause, Origin
+from numstab_core.results.origins import Cause, NonFiniteOrigin
 
 _NARROW = dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64)
 _REMEMBERED = 32  # ops, among which the one that made a zero is looked for
@@ -36,7 +36,7 @@ class OriginFinder(Interceptor):
 
     def __init__(self) -> None:
         super().__init__()
-        self.in_backward: Origin | None = None
+        self.in_backward: NonFiniteOrigin | None = None
         self._origins = WeakIdKeyDictionary()  # of each tensor that is not finite: how bad, when, and from where
         self._recent: deque[tuple[Call, Tensor]] = deque(maxlen=_REMEMBERED)
         self._count = 0
@@ -46,7 +46,7 @@ class OriginFinder(Interceptor):
             raise RuntimeError("the other ranks would not join in")
         return super().__torch_function__(func, types, args, kwargs)
 
-    def origin_of(self, output: Any) -> Origin | None:
+    def origin_of(self, output: Any) -> NonFiniteOrigin | None:
         found = [self._origins[tensor] for tensor in tensors_in(output) if tensor in self._origins]
         return max(found, key=lambda each: (each[0], -each[1]))[2] if found else None
 
@@ -65,20 +65,20 @@ class OriginFinder(Interceptor):
                     value.grad_fn.register_hook(partial(self._on_the_way_back, before))
         return result
 
-    def _note(self, call: Call, value: Tensor, inherited: tuple[int, int, Origin] | None) -> None:
+    def _note(self, call: Call, value: Tensor, inherited: tuple[int, int, NonFiniteOrigin] | None) -> None:
         self._count += 1
         if not (badness := _badness(value)):
             self._origins.pop(value, None)
         else:
             own = None if inherited and inherited[0] > _BELOW else self._own_origin(call, value, badness)
-            found = own or (inherited[2] if inherited else Origin(call.key.site, Cause.GIVEN))
+            found = own or (inherited[2] if inherited else NonFiniteOrigin(call.key.site, Cause.GIVEN))
             # A -inf that an op then cannot take is its own fault only if nothing but a mask put it there.
             if inherited and own and own.cause is Cause.MASKED and inherited[2].cause is not Cause.FILLED:
                 found = inherited[2]
             self._origins[value] = badness, self._count if own or not inherited else inherited[1], found
         self._recent.append((call, value.detach()))
 
-    def _own_origin(self, call: Call, value: Tensor, badness: int) -> Origin | None:
+    def _own_origin(self, call: Call, value: Tensor, badness: int) -> NonFiniteOrigin | None:
         """None if it only hands on what it was given."""
         site, format, given = (
             call.key.site,
@@ -89,25 +89,27 @@ class OriginFinder(Interceptor):
             return None
         if (true := _in_float64(call, value)) is not None and (beyond := ~value.isfinite() & true.isfinite()).any():
             beyond |= true.isposinf() & (call.op in op_names.GROWING)
-            return Origin(site, Cause.OVERFLOW, format, float(true[beyond].abs().max()))
+            return NonFiniteOrigin(site, Cause.OVERFLOW, format, float(true[beyond].abs().max()))
         if given:
-            return Origin(site, Cause.MASKED, format) if badness > _BELOW else None
+            return NonFiniteOrigin(site, Cause.MASKED, format) if badness > _BELOW else None
         if not all(map(math.isfinite, call.constants)):
-            return Origin(site, Cause.FILLED, format)
+            return NonFiniteOrigin(site, Cause.FILLED, format)
         if true is not None and true.isinf().any() and call.op in op_names.GROWING:
-            return Origin(site, Cause.OVERFLOW, format, math.inf)
+            return NonFiniteOrigin(site, Cause.OVERFLOW, format, math.inf)
         return self._outside_its_domain(call, format, lambda x: ~value.isfinite() if x.shape == value.shape else None)
 
-    def _outside_its_domain(self, call: Call, format: str, spoilt: Callable[[Tensor], Tensor | None]) -> Origin:
+    def _outside_its_domain(
+        self, call: Call, format: str, spoilt: Callable[[Tensor], Tensor | None]
+    ) -> NonFiniteOrigin:
         operands = call.operands[-1:] if call.op in op_names.DIVISIONS else call.operands[:1]
         if not operands or not operands[0].numel():
-            return Origin(call.key.site, Cause.DOMAIN, format)
+            return NonFiniteOrigin(call.key.site, Cause.DOMAIN, format)
         operand = operands[0]
         where = spoilt(operand)
         near = operand.flatten() if where is None or not where.any() else operand[where]
         value = float(near[near.abs().argmin()] if where is None else near[0])
         maker = self._rounded_to(operand, value) if abs(value) in (0, 1) else None
-        return Origin(call.key.site, Cause.DOMAIN, format, value, maker)
+        return NonFiniteOrigin(call.key.site, Cause.DOMAIN, format, value, maker)
 
     def _rounded_to(self, operand: Tensor, value: float) -> Any:
         """The op before it that gave exactly this value, where float64 gives another."""

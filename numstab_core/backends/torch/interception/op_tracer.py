@@ -43,7 +43,7 @@ def _tensors(workload: Workload) -> Iterator[tuple[Any, Tensor]]:
     yield from enumerate(tensors_in(workload.batches))
 
 
-class Tracer(UnderPrecision):
+class OpTracer(UnderPrecision):
     """Leaves an `OpRecord` in `records` for each op that computes something. `wide` is the reference's type."""
 
     def __init__(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.deferred import offset_of, storage_of
 from numstab_core.backends.torch.interception.intercept import Call
+from numstab_core.backends.torch.lazy_tensors import offset_of, storage_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.engine import op_names
 

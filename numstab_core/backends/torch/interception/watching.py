@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from numstab_core.backends.torch.deferred import Deferred
 from numstab_core.backends.torch.interception.intercept import Call
+from numstab_core.backends.torch.lazy_tensors import LazyTensor
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.engine import op_names
 from numstab_core.engine.precision import Precision
 from numstab_core.results.sites import Site
 
 
-class Watcher(UnderPrecision):
+class PeakWatcher(UnderPrecision):
     def __init__(self, precision: Precision, device: torch.device) -> None:
         super().__init__(precision, device)
         self.peaks: dict[Site, float] = {}  # of results in the format; infinite where one is
@@ -28,7 +28,7 @@ class Watcher(UnderPrecision):
         if (
             value is not None
             and value.dtype == self.narrow != torch.float32
-            and not (call.is_view(value) or isinstance(value, Deferred))
+            and not (call.is_view(value) or isinstance(value, LazyTensor))
         ):
             self.peaks[call.key.site] = max(self.peaks.get(call.key.site, 0.0), _peak(value))
         return result

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from numstab_core.backends.torch.deferred import in_memory
+from numstab_core.backends.torch.lazy_tensors import in_memory
 from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.spill import Spill
 from numstab_core.backends.torch.tree import is_real, tensors_in
@@ -110,7 +110,7 @@ def _results(result: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(result) if is_real(tensor) and tensor.numel()]
 
 
-class Tape(ModuleHooks):
+class ActivationCache(ModuleHooks):
     def __init__(self, results_of: Callable[[Any], list[Tensor]]) -> None:
         super().__init__(results_of)
         self.recorded: dict[CallKey, ModuleCall] = {}  # in the order in which they end

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from numstab_core.backends.torch.deferred import in_memory
 from numstab_core.backends.torch.devices import format_of_dtype
+from numstab_core.backends.torch.lazy_tensors import in_memory
 from numstab_core.backends.torch.pairing.activation_cache import (
+    ActivationCache,
     CallKey,
     ModuleCall,
     ModuleHooks,
-    Tape,
     likeness_db,
     sample_of,
 )
@@ -89,10 +89,12 @@ class Partners:
     skippable: Collection[CallKey] = ()  # the reference's calls whose results can stand in for the candidate's
 
 
-class Forcer(ModuleHooks):
+class ActivationPatcher(ModuleHooks):
     """`pairings` are by the reference's call, and in the order in which they end, which is innermost first."""
 
-    def __init__(self, tape: Tape, partners: Partners, mask: Tensor | None, until: Collection[CallKey] = ()) -> None:
+    def __init__(
+        self, tape: ActivationCache, partners: Partners, mask: Tensor | None, until: Collection[CallKey] = ()
+    ) -> None:
         super().__init__(tape.results_of)
         self.pairings: dict[CallKey, Pairing] = {}
         self.found: dict[CallKey, CallKey] = {}

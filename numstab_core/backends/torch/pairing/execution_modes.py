@@ -14,7 +14,7 @@ from numstab_core.base.extras import check_versions
 # From a tensor of the plain run and one of this run, to the parts of each that stand for the same, if any do.
 Window = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
 # Calls the model, once or several times. Before each call, it says how that call's tensors line up.
-Way = Callable[[nn.Module, Batch, Callable[[Window], None]], Any]
+ExecutionMode = Callable[[nn.Module, Batch, Callable[[Window], None]], Any]
 
 _PADDING, _DECODED = 7, 4  # tokens
 

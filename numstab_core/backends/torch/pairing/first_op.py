@@ -27,7 +27,7 @@ class Op:
     number: int
 
 
-class Widening(Interceptor):
+class ForceWide(Interceptor):
     """Without 16 bits, what is left of a difference is mathematics. The ops inside `followed` are kept."""
 
     def __init__(self, wide: torch.dtype, followed: Collection[str] = ()) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.deferred import Deferred
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import tf32_set
+from numstab_core.backends.torch.lazy_tensors import LazyTensor
 from numstab_core.backends.torch.precision import cuda_kernels
 from numstab_core.backends.torch.precision.autocast import autocast
 from numstab_core.backends.torch.precision.operand_rounding import LayerRounder, RoundedCall
@@ -118,6 +118,6 @@ class Decoding(UnderPrecision):
     """For one token at a time. A CPU's kernel for a single row sums in fp32 too, and need not widen the weights."""
 
     def needs_widening(self, call: Call) -> bool:
-        if call.op not in ("linear", "addmm") or any(isinstance(operand, Deferred) for operand in call.operands):
+        if call.op not in ("linear", "addmm") or any(isinstance(operand, LazyTensor) for operand in call.operands):
             return super().needs_widening(call)
         return call.operands[call.op == "addmm"].shape[:-1].numel() > 1 and super().needs_widening(call)

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.deferred import Deferred, in_memory, offset_of
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.interception.products import CacheUses, Factor, WeightUse, WeightUses
 from numstab_core.backends.torch.layer_discovery import by_token, rows_first
-from numstab_core.engine.precision import Form, LayerFormats, Operand, Precision
+from numstab_core.backends.torch.lazy_tensors import LazyTensor, in_memory, offset_of
+from numstab_core.engine.precision import LayerFormats, Operand, Precision, WeightLayout
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import FORMATS
@@ -53,7 +53,7 @@ class LayerRounder:
         if use.is_computed:
             return rounded_weight(use.weight.contiguous(), formats)
         if use.name not in self._held:
-            if isinstance(use.weight, Deferred):
+            if isinstance(use.weight, LazyTensor):
                 self._held = dict(list(self._held.items())[1 - _MOST_HELD :])
             self._held[use.name] = rounded_weight(use.weight, formats)
         view = call.operands[use.place]
@@ -82,7 +82,7 @@ def rounded_weight(weight: Tensor, formats: LayerFormats) -> Tensor:
     """In the weight's own type, and laid out as it is."""
     assert formats.weights
     result = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device)
-    if formats.form == Form.AS_STORED:
+    if formats.form == WeightLayout.AS_STORED:
         return result.copy_(torch.from_numpy(cast(in_memory(weight.detach()), formats.weights.format)))
     for index, place in enumerate(rows_first(result, formats.form)):
         if formats.rounded_in:

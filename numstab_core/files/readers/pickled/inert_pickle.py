@@ -16,7 +16,7 @@ from numstab_core.files.storage.mapped import Region, part_of, size_of
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Node:
+class PickledObject:
     """An object that the pickle would make by calling `name(*args)` and then filling in."""
 
     name: str  # such as "collections.OrderedDict"
@@ -29,7 +29,7 @@ class Node:
 @dataclass(frozen=True)
 class Pickle:
     root: Any  # made of Nodes, tuples, strings, numbers, and bytes, which stay in their file as Regions
-    references: list[Node]  # to data outside it
+    references: list[PickledObject]  # to data outside it
     end: int
 
 
@@ -89,12 +89,12 @@ def _length_ahead(stream: IO[bytes], width: int) -> int:
 
 def short_name(value: Any) -> str:
     """A Node's name without its module, and nothing for any other value."""
-    return value.name.rpartition(".")[2] if isinstance(value, Node) else ""
+    return value.name.rpartition(".")[2] if isinstance(value, PickledObject) else ""
 
 
 def bytes_in(value: Any) -> Region | bytes | None:
     """Python 2 and protocol 2 have no type for bytes, and spell them as text."""
-    if isinstance(value, Node) and value.name == "_codecs.encode":
+    if isinstance(value, PickledObject) and value.name == "_codecs.encode":
         value = value.args[0]
     if isinstance(value, str):
         return value.encode("latin-1")
@@ -107,7 +107,7 @@ class _Machine:
         self.stack: list[Any] = []
         self.outer: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
-        self.references: list[Node] = []
+        self.references: list[PickledObject] = []
 
     def since_mark(self) -> list[Any]:
         marked, self.stack = self.stack, self.outer.pop()
@@ -152,21 +152,21 @@ class _Machine:
                 if callee.name == _JOBLIB_ARRAY:
                     raise NumstabError(f"{self.source} was written by joblib. Save its arrays with `np.savez`.")
                 # Legacy files refer to a module's class by a persistent id.
-                return Node("object" if callee.name == PERSISTENT else callee.name, args)
+                return PickledObject("object" if callee.name == PERSISTENT else callee.name, args)
             case "GLOBAL":
-                return Node(argument.replace(" ", "."))
+                return PickledObject(argument.replace(" ", "."))
             case "STACK_GLOBAL":
-                return Node(".".join(self.take(2)))
+                return PickledObject(".".join(self.take(2)))
             case "BINPERSID":
-                self.references.append(Node(PERSISTENT, self.stack.pop()))
+                self.references.append(PickledObject(PERSISTENT, self.stack.pop()))
                 return self.references[-1]
             case "LIST":
-                return Node("list", items=self.since_mark())
+                return PickledObject("list", items=self.since_mark())
             case "DICT":
-                return Node("dict", pairs=self.since_mark())
+                return PickledObject("dict", pairs=self.since_mark())
             case "INST" | "OBJ":
-                return Node("object", tuple(self.since_mark()))
+                return PickledObject("object", tuple(self.since_mark()))
             case "DUP":
                 return self.stack[-1]
             case _:
-                return _CONSTANTS[code] if code in _CONSTANTS else Node(_EMPTY.get(code, "object"))
+                return _CONSTANTS[code] if code in _CONSTANTS else PickledObject(_EMPTY.get(code, "object"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from numstab_core.files.readers.arrays.numpy_types import array_entry, column_major
 from numstab_core.files.readers.leftovers import FEWEST_NUMBERS
-from numstab_core.files.readers.pickled.inert_pickle import Node, bytes_in, short_name
+from numstab_core.files.readers.pickled.inert_pickle import PickledObject, bytes_in, short_name
 from numstab_core.files.storage.mapped import whole_numbers
 from numstab_core.files.storage.stored import row_major, stored_tensor
 from numstab_core.files.tensor import Entry, ReadOptions, unread_tensor, unread_type
@@ -18,17 +18,17 @@ _MAKERS = {"_reconstruct", "_frombuffer", "_mareconstruct"}
 OTHER_ARRAYS = ("array.array", "array._array_reconstructor", "pyarrow.lib._restore_array")
 
 
-def is_array(node: Node) -> bool:
+def is_array(node: PickledObject) -> bool:
     return short_name(node) in _MAKERS and "numpy" in node.name and bool(node.args)
 
 
-def objects_in(array: Node) -> list[Any] | None:
+def objects_in(array: PickledObject) -> list[Any] | None:
     """The elements of an array of Python objects, and None for any other array."""
     data = array.state[4] if isinstance(array.state, tuple) else None
     return data.items if data and short_name(data) == "list" else None
 
 
-def array(name: str, node: Node, options: ReadOptions) -> Entry:
+def array(name: str, node: PickledObject, options: ReadOptions) -> Entry:
     if short_name(node) == "_frombuffer":  # pickle protocol 5
         data, dtype, shape, order, *axes = node.args
     else:
@@ -48,7 +48,7 @@ def array(name: str, node: Node, options: ReadOptions) -> Entry:
     return unread_type(name, type_name, math.prod(shape))
 
 
-def other_array(name: str, node: Node) -> Entry:
+def other_array(name: str, node: PickledObject) -> Entry:
     """Python's and Arrow's arrays are not read, and count as unknown if they may hold floats."""
     if node.name.startswith("array."):
         code = next(argument for argument in node.args if isinstance(argument, str))

@@ -10,7 +10,7 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.files.param_groups import ParamGroup, adam_group
 from numstab_core.files.readers.leftovers import FEWEST_BYTES, unread_bytes
 from numstab_core.files.readers.pickled import pickled_arrays, torch_storages
-from numstab_core.files.readers.pickled.inert_pickle import Node, bytes_in, short_name
+from numstab_core.files.readers.pickled.inert_pickle import PickledObject, bytes_in, short_name
 from numstab_core.files.storage.mapped import Region, size_of, whole_numbers
 from numstab_core.files.storage.nesting import Children, leaves
 from numstab_core.files.storage.stored import stored_tensor
@@ -72,7 +72,7 @@ def _key_text(key: Any, index: int) -> str:
     return str(key if isinstance(key, str | int | float) else index)
 
 
-def _group(node: Node, name: str = "") -> ParamGroup | None:
+def _group(node: PickledObject, name: str = "") -> ParamGroup | None:
     if node.name != "dict" or "betas" not in node.pairs[:64:2]:
         return None
     pairs = zip(node.pairs[::2], node.pairs[1::2], strict=False)
@@ -94,7 +94,7 @@ def _children(value: Any, with_lists: bool) -> Children | None:
         return None if size_of(content) >= FEWEST_BYTES and not is_json else ()
     if isinstance(value, tuple):
         return _numbered(value, with_lists)
-    if not isinstance(value, Node):
+    if not isinstance(value, PickledObject):
         return ()
     kind, args = short_name(value), value.args if isinstance(value.args, tuple) else ()
     if pickled_arrays.is_array(value):
@@ -106,13 +106,13 @@ def _children(value: Any, with_lists: bool) -> Children | None:
     if value.name in pickled_arrays.OTHER_ARRAYS:
         return None
     if value.name.startswith("jax") and kind == "_reconstruct_array":  # it wraps the parts of a NumPy array
-        return [(None, Node(args[0].name, args[1], args[2]))]
+        return [(None, PickledObject(args[0].name, args[1], args[2]))]
     if args and kind in _WRAPPERS:
         own = (_children(args[3], with_lists) or ()) if kind.endswith("_with_state") else ()
         return [(None, args[0]), *(child for child in own if child[0] != "data")]  # which is the tensor again
     if kind == _SUBCLASS and len(args) == 4:  # a tensor subclass, or a tensor with attributes
-        return [(None, Node(getattr(args[0], "name", ""), args[2])), (None, args[3])]
-    if kind == "OrderedDict" and args and isinstance(args[0], Node):  # as Python 2 pickled it
+        return [(None, PickledObject(getattr(args[0], "name", ""), args[2])), (None, args[3])]
+    if kind == "OrderedDict" and args and isinstance(args[0], PickledObject):  # as Python 2 pickled it
         return [(_key_text(pair.items[0], i), pair.items[1]) for i, pair in enumerate(args[0].items)]
     pairs = zip(value.pairs[::2], value.pairs[1::2], strict=False)
     states = value.state if isinstance(value.state, tuple) and len(value.state) == 2 else (value.state,)  # __slots__
@@ -140,7 +140,7 @@ def _entry(name: str, leaf: Any, storages: Storages, big_endian: bool, options: 
     return _group(leaf, name) or _unread_tensor(name, leaf, storages)
 
 
-def _storage(reference: Node, storages: Storages) -> tuple[Region | bytes | None, str, int]:
+def _storage(reference: PickledObject, storages: Storages) -> tuple[Region | bytes | None, str, int]:
     """A storage's bytes, element type and length."""
     if short_name(reference) == _INLINE_STORAGE:
         reference, storages, _ = torch_storages.read_legacy(bytes_in(reference.args[0]) or b"")
@@ -148,11 +148,11 @@ def _storage(reference: Node, storages: Storages) -> tuple[Region | bytes | None
     return storages.get(key), type_name, count
 
 
-def _dense_tensor(name: str, node: Node, storages: Storages, big_endian: bool) -> Entry:
+def _dense_tensor(name: str, node: PickledObject, storages: Storages, big_endian: bool) -> Entry:
     reference, offset, shape, strides, *rest = node.args
     data, type_name, _ = _storage(reference, storages)
     shape, strides = whole_numbers(shape, f"the shape of {name}"), whole_numbers(strides, f"the strides of {name}")
-    if len(rest) > 2 and isinstance(rest[2], Node):
+    if len(rest) > 2 and isinstance(rest[2], PickledObject):
         if "neg" in rest[2].pairs:
             reason = "a lazily negated view; save it with .resolve_neg() to scan it"
             return unread_tensor(name, reason, type_name, math.prod(shape))
@@ -165,11 +165,11 @@ def _dense_tensor(name: str, node: Node, storages: Storages, big_endian: bool) -
     return stored_tensor(name, data, dtype, shape, strides, offset, big_endian)
 
 
-def _unread_tensor(name: str, node: Node, storages: Storages) -> Skipped:
+def _unread_tensor(name: str, node: PickledObject, storages: Storages) -> Skipped:
     def count(shape: Any) -> int:
         return math.prod(whole_numbers(shape, f"the shape of {name}"))
 
-    def unread(reason: str, values: Node) -> Skipped:
+    def unread(reason: str, values: PickledObject) -> Skipped:
         return unread_tensor(name, reason, _storage(values.args[0], storages)[1], count(values.args[2]))
 
     kind = short_name(node)

@@ -4,7 +4,7 @@ from typing import Any
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.files.readers.pickled import inert_pickle
-from numstab_core.files.readers.pickled.inert_pickle import Node, short_name
+from numstab_core.files.readers.pickled.inert_pickle import PickledObject, short_name
 from numstab_core.files.storage.mapped import Region, part_of
 
 # Element type and width for each typed storage. Newer types use an untyped one and name the type apart.
@@ -16,7 +16,7 @@ _STORAGES = {
 _COUNT_BYTES = 8
 
 
-def described(reference: Node) -> tuple[str, str, int, int]:
+def described(reference: PickledObject) -> tuple[str, str, int, int]:
     """A storage's key, element type, element width and length."""
     _, kind, key, _device, count, *_ = reference.args
     if not isinstance(key, str) or not isinstance(count, int):
@@ -25,7 +25,7 @@ def described(reference: Node) -> tuple[str, str, int, int]:
 
 
 def is_storage(value: Any) -> bool:
-    is_reference = isinstance(value, Node) and value.name == inert_pickle.PERSISTENT
+    is_reference = isinstance(value, PickledObject) and value.name == inert_pickle.PERSISTENT
     return is_reference and isinstance(value.args, tuple) and value.args[:1] == ("storage",)
 
 

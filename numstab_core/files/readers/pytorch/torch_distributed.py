@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from numstab_core.base.damaged import DamagedError, blaming
 from numstab_core.files import limits
 from numstab_core.files.readers.pickled import inert_pickle
-from numstab_core.files.readers.pickled.inert_pickle import Node
+from numstab_core.files.readers.pickled.inert_pickle import PickledObject
 from numstab_core.files.readers.pytorch import torch_save
 from numstab_core.files.storage.mapped import Region, whole_numbers
 from numstab_core.files.storage.nesting import prefixed
@@ -41,15 +41,15 @@ class _Piece:
             return entry
 
 
-def _pairs(node: Node) -> Iterator[tuple[Any, Any]]:
+def _pairs(node: PickledObject) -> Iterator[tuple[Any, Any]]:
     return zip(node.pairs[::2], node.pairs[1::2], strict=True)
 
 
-def _fields(node: Node) -> dict[str, Any]:
+def _fields(node: PickledObject) -> dict[str, Any]:
     return {key: value for key, value in _pairs(node.state) if isinstance(key, str)}
 
 
-def _size(node: Node) -> tuple[int, ...]:
+def _size(node: PickledObject) -> tuple[int, ...]:
     return whole_numbers(node.args[0], "a shape")
 
 

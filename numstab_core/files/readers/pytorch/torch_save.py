@@ -7,7 +7,7 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.files import limits
 from numstab_core.files.readers import leftovers
 from numstab_core.files.readers.pickled import inert_pickle, torch_storages
-from numstab_core.files.readers.pickled.inert_pickle import Node
+from numstab_core.files.readers.pickled.inert_pickle import PickledObject
 from numstab_core.files.readers.pickled.pickled_tensors import tensors_in
 from numstab_core.files.storage import archive
 from numstab_core.files.storage.mapped import Region
@@ -34,7 +34,7 @@ def read_archive(members: dict[str, Region], options: ReadOptions) -> Iterator[E
             pickled.check_size(limits.HEADER_BYTES)
             storages = {name.removeprefix(f"{folder}{part}/"): region for name, region in members.items()}
             root = inert_pickle.load(pickled).root
-            root = root if part == "data" else Node("dict", pairs=[part, root])
+            root = root if part == "data" else PickledObject("dict", pairs=[part, root])
             yield from tensors_in(root, storages, pickled, options, big_endian)
     for name, member in members.items():
         is_own = name.startswith(folder) and _OWN_MEMBER.fullmatch(name, len(folder))

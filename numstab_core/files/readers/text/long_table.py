@@ -19,7 +19,7 @@ _BLOCK_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
-class Form:
+class TableLayout:
     lines_before: int  # the first row of data
     separator: str
     decimal_mark: str
@@ -37,7 +37,7 @@ def start_of(text: str) -> str | None:
     return text[:end] if 0 < 2 * end <= len(text) else None
 
 
-def parse(text: str, form: Form) -> NDArray[np.float64] | None:
+def parse(text: str, form: TableLayout) -> NDArray[np.float64] | None:
     """A row for each of the table's, or None if any needs a closer look."""
     body = _body(text, form)
     if not form.has_fractions and form.width > 1 and re.search(r"[^-+\d\s,;]|" + re.escape(form.decimal_mark), body):
@@ -64,7 +64,7 @@ def parse(text: str, form: Form) -> NDArray[np.float64] | None:
     return np.stack([column.to_numpy() for column in columns], 1)
 
 
-def _body(text: str, form: Form) -> str:
+def _body(text: str, form: TableLayout) -> str:
     start = 0
     for _ in range(form.lines_before):
         line = _LINE.match(text, start)

@@ -79,7 +79,7 @@ def _like_its_start(text: str) -> Numbers | None:
         return None  # the whole may settle what its start left open
     if numbers.blanks or len(body) < 3 or len(body[0].cells) != width or not any(body[-1].cells):
         return None
-    form = long_table.Form(
+    form = long_table.TableLayout(
         lines_before=body[0].line - 1,
         separator=separator,
         decimal_mark=decimal_mark,

@@ -23,7 +23,7 @@ _OFTEN_A_LABEL = "source"  # of where a row came from. Only in translation is it
 _MOST_NAMED = 12
 
 
-class Record(NamedTuple):
+class DataRow(NamedTuple):
     """One row of a table, or one JSON object."""
 
     values: dict[str, Any]  # by column
@@ -45,11 +45,11 @@ def is_known_column(name: str) -> bool:
     return name.strip().lower() in (*_TEXT, *_CONVERSATION)
 
 
-def examples_from(records: Sequence[Record]) -> list[Example]:
+def examples_from(records: Sequence[DataRow]) -> list[Example]:
     """Make an example of each record. Records with the same columns are read in the same way."""
-    records = [Record({name.strip().lower(): value for name, value in row.items()}, origin) for row, origin in records]
+    records = [DataRow({name.strip().lower(): value for name, value in row.items()}, origin) for row, origin in records]
     examples = [_conversation(record) for record in records]
-    alike: dict[frozenset[str], list[Record]] = defaultdict(list)
+    alike: dict[frozenset[str], list[DataRow]] = defaultdict(list)
     for record, conversation in zip(records, examples, strict=True):
         if conversation is None:
             alike[frozenset(record.values)].append(record)
@@ -60,7 +60,7 @@ def examples_from(records: Sequence[Record]) -> list[Example]:
     ]
 
 
-def _conversation(record: Record) -> Example | None:
+def _conversation(record: DataRow) -> Example | None:
     """The record as a conversation, or None if it holds none."""
     values, origin = record
     turns_by_column = {name: conversations.turns_in(values.get(name)) for name in (*_CONVERSATION, *_REPLY)}
@@ -84,7 +84,7 @@ def _conversation(record: Record) -> Example | None:
     return Example(messages=tuple(messages), tools=tools, origin=origin, columns=tuple(columns))
 
 
-def _text_columns(records: Sequence[Record]) -> _TextColumns:
+def _text_columns(records: Sequence[DataRow]) -> _TextColumns:
     """The likeliest columns that hold the real text of these records, which all have the same columns."""
     names = list(records[0].values)
     candidates = [name for name in _TEXT if name in names]
@@ -107,7 +107,7 @@ def _text_columns(records: Sequence[Record]) -> _TextColumns:
     )
 
 
-def _holds_the_text(columns: _TextColumns, records: Sequence[Record]) -> bool:
+def _holds_the_text(columns: _TextColumns, records: Sequence[DataRow]) -> bool:
     """False if the prompts look like labels or ids, while a column that would be ignored has more to say."""
     prompts = [_joined([values[columns.text], values.get(columns.second or "")]) for values, _ in records]
     is_label = not _has_phrases(prompts) or 2 * len(set(prompts)) <= len(prompts)
@@ -137,7 +137,7 @@ def _strings_in(value: Any) -> Iterator[str]:
             yield from _strings_in(item)
 
 
-def _text_example(record: Record, columns: _TextColumns) -> Example:
+def _text_example(record: DataRow, columns: _TextColumns) -> Example:
     def cell(column: str | None) -> str:
         value = record.values[column] if column else None
         if not isinstance(value, str | None):

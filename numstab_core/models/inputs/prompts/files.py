@@ -13,7 +13,7 @@ from numstab_core.files import text as text_files
 from numstab_core.files.storage.mapped import Region
 from numstab_core.files.text import Row, read_rows, separator_in, split_lines
 from numstab_core.models.inputs.prompt import MOST_EXAMPLES, Example, check_count
-from numstab_core.models.inputs.prompts.columns import Record, examples_from, is_known_column
+from numstab_core.models.inputs.prompts.columns import DataRow, examples_from, is_known_column
 
 MOST_TEXT_BYTES = 100_000_000
 _MOST_TITLE_LINES = 10  # above a table's header
@@ -47,7 +47,7 @@ def _lines(text: str, name: str) -> Iterator[tuple[str, str]]:
             yield f"Line {number:,} of {name}", line
 
 
-def _json_records(text: str, name: str) -> Iterator[Record]:
+def _json_records(text: str, name: str) -> Iterator[DataRow]:
     """A .json file is a list of examples, or has one on each line as a .jsonl file does."""
     if name.lower().endswith(".json"):
         try:
@@ -66,13 +66,13 @@ def _json_records(text: str, name: str) -> Iterator[Record]:
         yield _record(value, origin)
 
 
-def _record(value: Any, origin: str) -> Record:
+def _record(value: Any, origin: str) -> DataRow:
     if isinstance(value, dict):
-        return Record(value, origin)
-    return Record({"messages" if isinstance(value, list) else "text": value}, origin)
+        return DataRow(value, origin)
+    return DataRow({"messages" if isinstance(value, list) else "text": value}, origin)
 
 
-def _table_records(text: str, name: str) -> Iterator[Record]:
+def _table_records(text: str, name: str) -> Iterator[DataRow]:
     lines = split_lines(text)
     start = _header_index(lines)
     # With one column, a comma or a semicolon in a cell need not be quoted.
@@ -88,7 +88,7 @@ def _table_records(text: str, name: str) -> Iterator[Record]:
         cells = ["\t".join(row.cells)] if width == 1 else row.cells + [""] * (width - len(row.cells))
         if any(cells[width:]):
             raise NumstabError(f"{origin} has more cells than the header. Put quotes around text with {separator!r}.")
-        yield Record(dict(zip(header.cells, cells, strict=False)), origin)
+        yield DataRow(dict(zip(header.cells, cells, strict=False)), origin)
 
 
 def _header_index(lines: list[str]) -> int:

@@ -22,18 +22,18 @@ _VIEWS = {
 Step = torch.dtype | Callable[[Tensor], Tensor]  # a cast, or a product with a positive number
 
 
-class Deferred(Tensor):
+class LazyTensor(Tensor):
     """To a model this is an ordinary weight. It holds no values: they are those of `source`, after `steps`.
 
     `source` may be mapped from a file or belong to the caller, and is never written to. Casts and views give another
-    Deferred, so `model.to(dtype)` and a fix's code cost no memory, and autograd saves no widened copy.
+    LazyTensor, so `model.to(dtype)` and a fix's code cost no memory, and autograd saves no widened copy.
     """
 
     source: Tensor
     steps: list[Step]  # views share the list
 
     @staticmethod
-    def __new__(cls, source: Tensor, steps: list[Step]) -> "Deferred":
+    def __new__(cls, source: Tensor, steps: list[Step]) -> "LazyTensor":
         made = empty_wrapper(cls, source, _dtype_after(source, steps))
         made.source, made.steps = source, steps
         return made
@@ -44,15 +44,15 @@ class Deferred(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        new = value if isinstance(value, Deferred) else Deferred(value.detach(), [])
+        new = value if isinstance(value, LazyTensor) else LazyTensor(value.detach(), [])
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.source, self.steps = new.source, new.steps
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Deferred({list(self.shape)}, {self.source.dtype}, {self.steps})"
+        return f"LazyTensor({list(self.shape)}, {self.source.dtype}, {self.steps})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = Deferred(self.source, list(self.steps))
+        copy = LazyTensor(self.source, list(self.steps))
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     def converted(self, part: Tensor) -> Tensor:
@@ -61,16 +61,16 @@ class Deferred(Tensor):
             part = part.to(step) if isinstance(step, torch.dtype) else step(part)
         return part
 
-    def cast(self, dtype: torch.dtype) -> "Deferred":
+    def cast(self, dtype: torch.dtype) -> "LazyTensor":
         steps = list(self.steps)
         if steps and isinstance(steps[-1], torch.dtype) and _holds(steps[-1], _dtype_after(self.source, steps[:-1])):
             steps.pop()  # widening changed no value
-        return Deferred(self.source, steps if dtype == _dtype_after(self.source, steps) else [*steps, dtype])
+        return LazyTensor(self.source, steps if dtype == _dtype_after(self.source, steps) else [*steps, dtype])
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if any(isinstance(value, Deferred) for value in written_arguments(func, args, kwargs)):
+        if any(isinstance(value, LazyTensor) for value in written_arguments(func, args, kwargs)):
             raise NumstabError(
                 "The model modifies its own weights in place during this run, which numstab cannot follow."
             )
@@ -80,40 +80,40 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
 
-def deferred(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def lazy_tensor(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The weight in `dtype`. A small one, or one that is no plain array on the CPU, is copied."""
     if not weight.is_floating_point():
         return weight.clone()
-    if isinstance(weight, Deferred):
+    if isinstance(weight, LazyTensor):
         return weight.cast(dtype)
     plain = type(weight) is Tensor and weight.is_cpu and weight.layout == torch.strided and _is_dense(weight)
     if plain and weight.numel() >= FEWEST_DEFERRED:
-        return Deferred(weight, []).cast(dtype)
+        return LazyTensor(weight, []).cast(dtype)
     return weight.to("cpu", dtype, copy=True)
 
 
 def in_memory(value: Any, copy: bool = False) -> Any:
-    """A Deferred's values as a plain tensor, which without `copy` may be its source. All else is left as it is."""
-    if not isinstance(value, Deferred):
+    """A LazyTensor's values as a plain tensor, which without `copy` may be its source. All else is left as it is."""
+    if not isinstance(value, LazyTensor):
         return value
     return value.converted(value.source.clone() if copy and not value.steps else value.source)
 
 
 def extremes(tensor: Tensor) -> Tensor:
     """Its lowest and highest value. No step changes the order of values, so only those two are converted."""
-    if isinstance(tensor, Deferred):
+    if isinstance(tensor, LazyTensor):
         return tensor.converted(extremes(tensor.source))
     return torch.stack(tensor.detach().aminmax())
 
 
 def storage_of(tensor: Tensor) -> int:
     """Equal for a tensor and its views."""
-    return id(tensor.steps) if isinstance(tensor, Deferred) else tensor.untyped_storage().data_ptr()
+    return id(tensor.steps) if isinstance(tensor, LazyTensor) else tensor.untyped_storage().data_ptr()
 
 
 def offset_of(tensor: Tensor) -> int:
     """Where it starts in that storage."""
-    return int((tensor.source if isinstance(tensor, Deferred) else tensor).storage_offset())
+    return int((tensor.source if isinstance(tensor, LazyTensor) else tensor).storage_offset())
 
 
 def _dtype_after(source: Tensor, steps: Sequence[Step]) -> torch.dtype:
@@ -133,18 +133,18 @@ def _without_a_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     if func in (ATEN.mm.default, ATEN.addmm.default) and not kwargs:
         bias, x, matrix = in_memory(args[0]) if len(args) == 3 else None, in_memory(args[-2]), args[-1]
         # Pieces of a sum must not be rounded one by one.
-        in_pieces = isinstance(matrix, Deferred) and matrix.steps and x.dtype == matrix.dtype and x.itemsize >= 4
+        in_pieces = isinstance(matrix, LazyTensor) and matrix.steps and x.dtype == matrix.dtype and x.itemsize >= 4
         return _product(bias, x, matrix) if in_pieces and (bias is None or bias.dtype == x.dtype) else None
     if func in (ATEN.cat.default, ATEN.stack.default):  # as transformers joins a layer's experts
         parts, first = args[0], args[0][0]
         alike = all(
-            isinstance(p, Deferred) and (p.source.dtype, p.steps) == (first.source.dtype, first.steps) for p in parts
+            isinstance(p, LazyTensor) and (p.source.dtype, p.steps) == (first.source.dtype, first.steps) for p in parts
         )
-        return Deferred(func([p.source for p in parts], *args[1:], **kwargs), list(first.steps)) if alike else None
-    if not isinstance(weight := args[0], Deferred):
+        return LazyTensor(func([p.source for p in parts], *args[1:], **kwargs), list(first.steps)) if alike else None
+    if not isinstance(weight := args[0], LazyTensor):
         return None
     if func in _VIEWS:
-        return tree_map(lambda view: Deferred(view, weight.steps), func(weight.source, *args[1:], **kwargs))
+        return tree_map(lambda view: LazyTensor(view, weight.steps), func(weight.source, *args[1:], **kwargs))
     if func is ATEN.embedding.default:
         return weight.converted(func(weight.source, *args[1:], **kwargs))
     if not _is_dense(weight.source):
@@ -153,11 +153,11 @@ def _without_a_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
         dtype = kwargs.get("dtype", weight.dtype)
         return weight.cast(dtype) if dtype.is_floating_point and "memory_format" not in kwargs else None
     if func in (ATEN.mul.Tensor, ATEN.div.Tensor) and isinstance(args[1], int | float) and args[1] > 0:
-        return Deferred(weight.source, [*weight.steps, lambda part: func(part, args[1])])
+        return LazyTensor(weight.source, [*weight.steps, lambda part: func(part, args[1])])
     return None
 
 
-def _product(bias: Tensor | None, x: Tensor, matrix: Deferred) -> Tensor:
+def _product(bias: Tensor | None, x: Tensor, matrix: LazyTensor) -> Tensor:
     result = x.new_empty(len(x), matrix.shape[1])
     if matrix.stride(0) == 1:  # its columns lie together
         for place, piece in _pieces(matrix, matrix.source.T):
@@ -169,7 +169,7 @@ def _product(bias: Tensor | None, x: Tensor, matrix: Deferred) -> Tensor:
     return result
 
 
-def _pieces(matrix: Deferred, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _pieces(matrix: LazyTensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
     count = max(_PIECE // max(rows.shape[1], 1), 256)  # fewer rows would starve the matmul
     for start in range(0, len(rows), count):
         yield slice(start, start + count), matrix.converted(rows[start : start + count])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.backends.torch.deferred import Deferred, deferred, extremes, in_memory
+from numstab_core.backends.torch.lazy_tensors import LazyTensor, extremes, in_memory, lazy_tensor
 
 X = torch.randn(5, 600, generator=torch.manual_seed(0))
 USES = {
@@ -25,15 +25,15 @@ USES = {
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 def test_an_op_gives_what_it_would_on_a_copy(stored, use):
     source = torch.randn(1800, 600, generator=torch.manual_seed(1)).to(stored)
-    weight, copy = ((each / 8).half().float() for each in (deferred(source, torch.float32), source.float()))
-    assert isinstance(weight, Deferred)
+    weight, copy = ((each / 8).half().float() for each in (lazy_tensor(source, torch.float32), source.float()))
+    assert isinstance(weight, LazyTensor)
     assert weight.source.data_ptr() == source.data_ptr()
     torch.testing.assert_close(in_memory(use(weight)), use(copy), rtol=1e-5, atol=5e-5)
 
 
 def test_a_narrow_cast_is_never_forgotten_and_the_extremes_follow_it():
     source = torch.linspace(-3, 70_000, 1 << 16)
-    weight = deferred(source, torch.float32)
+    weight = lazy_tensor(source, torch.float32)
     assert torch.equal(in_memory(weight.bfloat16().float().half().double()), source.bfloat16().half().double())
     assert extremes(weight.half()).tolist() == [-3, torch.inf]
 
