@@ -121,7 +121,7 @@ def fused_groups(layers: Iterable[Layer], with_experts: bool = True) -> dict[str
 
 def formats_of(layer: Layer, scheme: Scheme, calibration: Calibration, scale_type: Format = FP32) -> LayerFormats:
     """`scale_type` is that of the scales that are stored."""
-    is_nv = isinstance(scheme.weights, Scaled) and scheme.weights.rule == "nv"
+    is_nv = isinstance(scheme.weights, Scaled) and scheme.weights.rule.has_tensor_scale
     fused = calibration.weights.get(layer.weight) if is_nv else None
     inputs = None
     if scheme.activations and layer.part not in (LayerKind.EMBEDDING, LayerKind.NORM):

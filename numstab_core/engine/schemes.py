@@ -85,4 +85,4 @@ def activations_name(format: Target) -> str:
 
 def is_calibrated(format: Target | None) -> bool:
     """Whether activations in it have a scale that is fixed before the model runs."""
-    return isinstance(format, Scaled) and (format.span == "tensor" or format.rule == "nv")
+    return isinstance(format, Scaled) and (format.span == "tensor" or format.rule.has_tensor_scale)

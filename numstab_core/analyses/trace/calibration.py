@@ -120,7 +120,7 @@ def calibrated(runner: TorchRunner, schemes: Sequence[Scheme]) -> tuple[list[Lay
 
 def fused_ranges(model: Any, layers: Sequence[Layer], formats: Iterable[Target]) -> dict[str, Range]:
     """A fused kernel has one of NVFP4's outer scales for all its layers. For other formats, no weight is read."""
-    if not any(isinstance(format, Scaled) and format.rule == "nv" for format in formats):
+    if not any(isinstance(format, Scaled) and format.rule.has_tensor_scale for format in formats):
         return {}
     found: dict[str, Range] = {}
     for group in fused_groups(layers, with_experts=False).values():

@@ -119,6 +119,6 @@ def _finer(format: Target) -> Target | None:
     if isinstance(format, Format):
         return parse_activations("fp8_e4m3:token") if format.bits == 8 else None
     if format.bits < 8:
-        return parse_activations("int8:token" if format.rule == "peak" else "fp8_e4m3:token")
+        return parse_activations("int8:token" if format.rule.has_free_scales else "fp8_e4m3:token")
     span = {"tensor": "token", "channel": "block32"}.get(str(format.span))
     return parse_activations(f"{format.element.name}:{span}") if span else None

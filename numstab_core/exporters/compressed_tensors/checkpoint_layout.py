@@ -21,7 +21,8 @@ from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf1
 from numstab_core.models.sources.stored_weights import as_stored
 from numstab_core.models.sources.subject import StoredModel
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled.targets import Scaled, Target, bytes_in, fitted, is_integer
+from numstab_core.numerics.scaled.scale_rules import is_integer
+from numstab_core.numerics.scaled.targets import Scaled, Target, bytes_in, fitted
 
 EXPERTS = "*.experts"  # transformers loads all of a model's stacked experts with one scheme
 ALL = "all layers"

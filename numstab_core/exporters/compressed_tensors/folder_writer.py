@@ -27,9 +27,9 @@ from numstab_core.files.sources.companions import CONFIG
 from numstab_core.files.writers.carrying import Notes, copy_companions, rewrite_config
 from numstab_core.models.sources.stored_weights import weight_files
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.scaled.blocks import E4M3, outer_scale
 from numstab_core.numerics.scaled.grid import Grid, grid_of
-from numstab_core.numerics.scaled.targets import is_integer, parse_scaled
+from numstab_core.numerics.scaled.scale_rules import E4M3, is_integer, outer_scale
+from numstab_core.numerics.scaled.targets import parse_scaled
 
 _SHARD_BYTES = 500_000_000  # one shard is in memory at a time
 
@@ -73,15 +73,16 @@ def _arguments(operand: Operand, of_inputs: bool) -> QuantizationArgs:
     arguments: dict[str, Any] = {"num_bits": format.bits, "type": "int" if is_integer(format.element) else "float"}
     if format.height > 1:
         arguments |= {"strategy": "block", "block_structure": [format.height, format.span]}
-    elif format.rule == "nv":
-        arguments |= {"strategy": "tensor_group", "group_size": format.span, "scale_dtype": torch.float8_e4m3fn}
+    elif format.rule.has_tensor_scale:
+        arguments |= {"strategy": "tensor_group", "group_size": format.span}
     elif isinstance(format.span, int):
         arguments |= {"strategy": "group", "group_size": format.span}
-        arguments |= {} if format.rule == "peak" else {"scale_dtype": torch.uint8}
     else:
         arguments |= {"strategy": "token" if of_inputs and format.span == "channel" else format.span}
+    if format.rule.scale_dtype:
+        arguments["scale_dtype"] = getattr(torch, format.rule.scale_dtype)
     if of_inputs:
-        arguments["dynamic"] = "local" if format.rule == "nv" else format.span != "tensor"
+        arguments["dynamic"] = "local" if format.rule.has_tensor_scale else format.span != "tensor"
     return QuantizationArgs(symmetric=not format.asymmetric, **arguments)
 
 
@@ -104,7 +105,7 @@ def _packed(contents: CheckpointLayout, layer: Layer, formats: LayerFormats) -> 
         if layer.part is LayerKind.EXPERTS:
             scales = {name: own[piece.rows] for name, own in scales.items()}
         tensors = compressor.compress({"weight": values[piece.rows], **scales}, scheme)
-        if grid.format.rule == "peak":
+        if grid.format.rule.has_free_scales:
             tensors["weight_scale"] = tensors["weight_scale"].to(dtype_of(FORMATS[formats.weights.scales]))
         tensors |= _fixed_scale(formats.inputs) if formats.inputs and formats.inputs.range else {}
         yield from ((f"{piece.module}.{name}", tensor) for name, tensor in tensors.items())
@@ -112,7 +113,7 @@ def _packed(contents: CheckpointLayout, layer: Layer, formats: LayerFormats) -> 
 
 def _scales(grid: Grid, operand: Operand) -> dict[str, Tensor]:
     scales = torch.tensor(grid.scales)
-    if grid.format.rule == "nv":
+    if grid.format.rule.has_tensor_scale:
         outer = _outer(operand)
         inner = (scales / outer).to(torch.float8_e4m3fn).float().clamp(min=E4M3.smallest)  # the library divides by it
         return {"weight_scale": inner, "weight_global_scale": 1 / outer}
@@ -127,7 +128,7 @@ def _outer(operand: Operand) -> Tensor:
 
 def _fixed_scale(inputs: Operand) -> dict[str, Tensor]:
     format, scale_type = parse_scaled(inputs.format), FORMATS[inputs.scales]
-    if format.rule == "nv":
+    if format.rule.has_tensor_scale:
         return {"input_global_scale": 1 / _outer(inputs)}
     grid = grid_of(np.zeros((1, 1), np.float32), format, inputs.range, scale_type)
     return {"input_scale": torch.tensor(grid.scales).view(1).to(dtype_of(scale_type))}

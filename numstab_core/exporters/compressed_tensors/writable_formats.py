@@ -14,7 +14,7 @@ def is_writable(format: Target) -> bool:
         return False
     if format.element.name in ("int4", "int8"):
         return format.height == 1
-    return format.element.name == "e2m1" or (format.element.name == "fp8_e4m3" and format.rule == "peak")
+    return format.element.name == "e2m1" or (format.element.name == "fp8_e4m3" and format.rule.has_free_scales)
 
 
 def needs_bf16(format: Target) -> bool:

@@ -22,8 +22,7 @@ from numstab_core.files.sources.checkpoint import Checkpoint, Source
 from numstab_core.files.sources.llama_cpp import as_in_transformers
 from numstab_core.models.sources import configs, stored_weights
 from numstab_core.numerics.rounding import widen
-from numstab_core.numerics.scaled.blocks import E4M3
-from numstab_core.numerics.scaled.targets import Scaled, is_integer, parse_scaled
+from numstab_core.numerics.scaled.targets import Scaled, parse_scaled
 from numstab_core.results.run import Skipped
 
 _SCALES = re.compile(r"\.(input_(?:global_)?scale|input_zero_point|[kv]_scale|[kv]_zero_point|activation_scale)$")
@@ -140,8 +139,7 @@ def _operand(layer: Layer, name: str, scales: dict[str, Tensor], module: str) ->
         format = parse_scaled(name)
     except NumstabError:
         raise NumstabError(f"they are declared as {name:.60}, which numstab cannot round to") from None
-    top = format.element.largest + is_integer(format.element) / 2
-    top *= E4M3.largest if format.rule == "nv" else 1
+    top = format.rule.peak_per_scale(format.element)
     inverse, scale = (
         scales.get(f"{module}.input_global_scale"),
         scales.get(f"{module}.input_scale", scales.get(f"{module}.activation_scale")),

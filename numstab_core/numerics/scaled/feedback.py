@@ -14,7 +14,8 @@ from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.machine import add, kernel
 from numstab_core.numerics.scaled.blocks import element_limits
 from numstab_core.numerics.scaled.grid import Grid, Range, grid_of, on_grid
-from numstab_core.numerics.scaled.targets import Scaled, is_integer
+from numstab_core.numerics.scaled.scale_rules import is_integer
+from numstab_core.numerics.scaled.targets import Scaled
 
 _INTEGER_REACHES = (1.0, 0.94, 0.88, 0.82, 0.75, 0.68)
 _FP4_REACHES = (1.0, 0.9, 1.2, 1.5)  # at 1.5 the peak lands on 4, and the wide gap from 4 to 6 goes unused

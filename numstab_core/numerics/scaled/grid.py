@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from numstab_core.numerics.formats import FORMATS, FP32, Format
 from numstab_core.numerics.kernels.machine import RUN, fill_run, frozen, kernel
 from numstab_core.numerics.rounding import round_to
-from numstab_core.numerics.scaled.blocks import block_peaks, block_scales, element_limits, nearest_element
+from numstab_core.numerics.scaled.blocks import block_peaks, element_limits, nearest_element
 from numstab_core.numerics.scaled.targets import Scaled, Target
 
 Range = tuple[float, float]  # the lowest and the highest value of a tensor
@@ -117,8 +117,10 @@ def grid_of(
         scales = _stored((high / 2 - low / 2) / (top + 0.5), scale_type).astype(matrix.dtype)
         return Grid(format, sides, scales, np.rint((-top - 1 - low / scales).clip(-top - 1, top)))
     peaks = peaks_of(source, format)
-    scales = block_scales(peaks * reach, format, max(map(abs, known)) if known else float(peaks.max()))
-    scales = _stored(scales, scale_type) if format.rule == "peak" else scales
+    scales = format.rule.block_scales(
+        peaks * reach, format.element, max(map(abs, known)) if known else float(peaks.max())
+    )
+    scales = _stored(scales, scale_type) if format.rule.has_free_scales else scales
     return Grid(format, sides, scales, np.empty((0, 0), matrix.dtype))
 
 

@@ -21,8 +21,9 @@ from numstab_core.numerics.kernels.machine import (
     widest_vectors,
 )
 from numstab_core.numerics.rounding import widen
-from numstab_core.numerics.scaled.blocks import E4M3, block_peaks, block_scales, element_limits, nearest_element
+from numstab_core.numerics.scaled.blocks import block_peaks, element_limits, nearest_element
 from numstab_core.numerics.scaled.grid import grid_of
+from numstab_core.numerics.scaled.scale_rules import E4M3
 from numstab_core.numerics.scaled.targets import Scaled
 from numstab_core.numerics.summary import Damage, Squares
 
@@ -192,12 +193,14 @@ def pieces(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, star
             top = peak if whole else peak_of(read, at, end)
             for first in range(at, end, _PIECE):
                 values = _wide(read, first, min(first + _PIECE, end))
-                scale = block_scales(np.array([top], values.dtype), format, peak).astype(values.dtype)
+                scale = format.rule.block_scales(np.array([top], values.dtype), format.element, peak).astype(
+                    values.dtype
+                )
                 yield Piece(first, values, scale, (0, values.size, values.size), format)
         else:
             values, geometry = _wide(read, at, end), (at % width, width, block)
             peaks = block_peaks(values, *geometry, element_limits(format.element, values.dtype))
-            scales = block_scales(peaks, format, peak).astype(values.dtype, copy=False)
+            scales = format.rule.block_scales(peaks, format.element, peak).astype(values.dtype, copy=False)
             yield Piece(at, values, scales, geometry, format)
         at = end
 
@@ -240,12 +243,14 @@ def _damage(values: NDArray[Any], shape: tuple[int, ...], format: Scaled) -> Dam
 
 def stack_damage(stack: NDArray[np.float32], shape: tuple[int, ...], format: Scaled) -> NDArray[np.float64]:
     """For small tensors of one shape, each a row of `stack`. The result has a row for each field of Damage."""
-    if format.needs_rows or format.rule == "nv":
+    if format.needs_rows or format.rule.has_tensor_scale:
         each = [_damage(values, shape, format) for values in stack]
         found = [(d.underflow, d.max_abs_error, d.max_rel_error, d.noise.total, d.noise.unit) for d in each]
     else:  # no block reaches past a row, so the stack's scales are those of its tensors
         geometry, limits = (0, *format.blocks(shape)), element_limits(format.element, stack.dtype)
-        scales = block_scales(block_peaks(stack.reshape(-1), *geometry, limits), format, 0.0).reshape(len(stack), -1)
+        scales = format.rule.block_scales(
+            block_peaks(stack.reshape(-1), *geometry, limits), format.element, 0.0
+        ).reshape(len(stack), -1)
         found = [_errors(values, own, geometry, limits) for values, own in zip(stack, scales, strict=True)]
     underflow, worst, ratio, noise, unit = np.array(found).T
     return np.array([np.zeros(len(stack)), underflow, worst, ratio, noise * unit**2])

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled.blocks import E4M3, outer_scale
 from numstab_core.numerics.scaled.grid import Range, grid_of, rounded_matrix
-from numstab_core.numerics.scaled.targets import Target, is_integer
+from numstab_core.numerics.scaled.scale_rules import is_integer
+from numstab_core.numerics.scaled.targets import Target
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,6 @@ def _out_of_range(values: NDArray[Any], format: Target, known: Range | None) -> 
     grid, element = grid_of(values, format, known), format.element
     scales = np.broadcast_to(grid.of_each(grid.scales, values.shape), values.shape)
     reach = (element.largest * (1 + 2.0**-element.precision) + is_integer(element)) * (1 + format.asymmetric)
-    if format.rule == "nv":
-        outer = outer_scale(max(map(abs, known)) if known else float(abs(values).max()), element)
-        small = scales < outer * E4M3.smallest_normal
-    else:
-        small = abs(values) < scales * element.smallest_normal * (element.bits == 8 and not is_integer(element))
+    tensor_peak = max(map(abs, known)) if known else float(abs(values).max())
+    small = format.rule.underflows(values, scales, element, tensor_peak)
     return (abs(values) > reach * scales) & ~small, small

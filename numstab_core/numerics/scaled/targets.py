@@ -9,22 +9,24 @@ from typing import Literal
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import as_matrix
-from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, parse_format
+from numstab_core.numerics.formats import FORMATS, FP64, Format, parse_format
+from numstab_core.numerics.scaled.scale_rules import PeakScale, PowerOfTwoScale, ScaleRule, TwoLevelScale, is_integer
 
 # A symmetric integer is a float whose values are all subnormal, or in its lowest binade.
 _INTEGERS = {f"int{n}": Format(f"int{n}", n, n - 1, n - 2, 2.0 ** (n - 1) - 1, None) for n in range(2, 9)}
 E2M1 = Format("e2m1", 4, 2, 0, 6.0, None)
+_PEAK_SCALE, _MX_SCALE = PeakScale(), PowerOfTwoScale()
 _BLOCK_SIZES = [2**power for power in range(3, 13)]
 
 
 @dataclass(frozen=True)
 class Scaled:
-    """Its elements saturate. Under the `peak` rule, an fp32 scale maps each block's peak to the largest element."""
+    """A format in which each block of narrow elements is multiplied by a scale. Its elements saturate."""
 
     name: str
     element: Format
     span: int | Literal["channel", "tensor"]  # what shares a scale: that many elements along the last axis, or more
-    rule: Literal["peak", "mx", "mx_up", "mx_near", "nv"] = "peak"
+    rule: ScaleRule = _PEAK_SCALE
     height: int = 1  # how many rows a block covers
     asymmetric: bool = False  # integers with a zero point, which span a block from its lowest value to its highest
 
@@ -40,7 +42,7 @@ class Scaled:
 
     @property
     def largest(self) -> float:
-        return self.element.largest * (2.0**127 if self.rule.startswith("mx") else FP32.largest)
+        return self.element.largest * self.rule.largest_scale
 
     def blocks(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """The length of a row, and of the blocks that it is cut into. Its last may be shorter."""
@@ -66,7 +68,7 @@ class Scaled:
 
     def needs_peak(self, shape: tuple[int, ...]) -> bool:
         """Whether the whole tensor's peak must be known before any of it can be rounded."""
-        return self.rule == "nv" or self.scale_count(shape) == 1
+        return self.rule.has_tensor_scale or self.scale_count(shape) == 1
 
 
 Target = Format | Scaled  # what a stored tensor can be converted to
@@ -74,12 +76,12 @@ Target = Format | Scaled  # what a stored tensor can be converted to
 _NAMED = {
     format.name: format
     for format in (
-        Scaled("mxfp8", FORMATS["fp8_e4m3"], 32, "mx"),
-        Scaled("mxfp8_e5m2", FORMATS["fp8_e5m2"], 32, "mx"),
-        Scaled("mxfp6_e2m3", Format("e2m3", 6, 4, 0, 7.5, None), 32, "mx"),
-        Scaled("mxfp6_e3m2", Format("e3m2", 6, 3, -2, 28.0, None), 32, "mx"),
-        Scaled("mxfp4", E2M1, 32, "mx"),
-        Scaled("nvfp4", E2M1, 16, "nv"),
+        Scaled("mxfp8", FORMATS["fp8_e4m3"], 32, _MX_SCALE),
+        Scaled("mxfp8_e5m2", FORMATS["fp8_e5m2"], 32, _MX_SCALE),
+        Scaled("mxfp6_e2m3", Format("e2m3", 6, 4, 0, 7.5, None), 32, _MX_SCALE),
+        Scaled("mxfp6_e3m2", Format("e3m2", 6, 3, -2, 28.0, None), 32, _MX_SCALE),
+        Scaled("mxfp4", E2M1, 32, _MX_SCALE),
+        Scaled("nvfp4", E2M1, 16, TwoLevelScale()),
     )
 }
 _SPELLINGS = {"mxfp8_e4m3": "mxfp8", "mxfp4_e2m1": "mxfp4"}
@@ -98,8 +100,10 @@ def parse_target(name: str) -> Target:
     if named := _NAMED.get(_SPELLINGS.get(base, base)):
         if not options:
             return named
-        if options in (["up"], ["near"]) and named.rule == "mx":
-            return replace(named, name=f"{named.name}:{options[0]}", rule="mx_up" if "up" in options else "mx_near")
+        if options in (["up"], ["near"]) and named.rule == _MX_SCALE:
+            return replace(
+                named, name=f"{named.name}:{options[0]}", rule=PowerOfTwoScale("up" if "up" in options else "near")
+            )
     with suppress(NumstabError):
         element = _INTEGERS.get(base) or parse_format(base)
         if not options and base not in _INTEGERS:
@@ -131,7 +135,12 @@ def _with_span(element: Format, option: str) -> Scaled | None:
 
 def fitted(format: Target, columns: int) -> Target:
     """Kernels take only groups that divide a row, so this gives the nearest size that does, or else the whole row."""
-    if isinstance(format, Format) or format.rule != "peak" or format.height > 1 or not isinstance(format.span, int):
+    if (
+        isinstance(format, Format)
+        or not format.rule.has_free_scales
+        or format.height > 1
+        or not isinstance(format.span, int)
+    ):
         return format
     wanted, sizes = format.span, [size for size in _BLOCK_SIZES if columns % size == 0]
     nearest = min(sizes, key=lambda size: abs(math.log2(size / wanted)), default=None)
@@ -170,10 +179,5 @@ def bytes_in(format: Target, shape: tuple[int, ...], scale_bytes: int = 4) -> in
     elements = -(-math.prod(shape) * format.bits // 8)
     if isinstance(format, Format):
         return elements
-    bits = 8 * (scale_bytes if format.rule == "peak" else 1) + format.asymmetric * format.bits
-    return elements + -(-format.scale_count(shape) * bits // 8) + 4 * (format.rule == "nv")
-
-
-def is_integer(element: Format) -> bool:
-    """Such an element has one more code below zero than above it."""
-    return element.name in _INTEGERS
+    bits = format.rule.scale_bits(scale_bytes) + format.asymmetric * format.bits
+    return elements + -(-format.scale_count(shape) * bits // 8) + (4 if format.rule.has_tensor_scale else 0)

@@ -14,7 +14,7 @@ KEEP = "keep"  # in place of a format: leave the tensor as it is
 def _is_writable(format: Target) -> bool:
     if isinstance(format, Format):
         return format.scalar is not None
-    return format.rule == "peak" and format.element.scalar is not None and not format.needs_rows
+    return format.rule.has_free_scales and format.element.scalar is not None and not format.needs_rows
 
 
 def parse_choice(name: str) -> Target | None:
