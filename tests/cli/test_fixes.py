@@ -57,7 +57,12 @@ def test_a_fix_or_a_plan_is_replaced_only_if_nobody_has_edited_it(tmp_path):
     code, plan = tmp_path / "fix.py", tmp_path / "plan.json"
     arguments = "plan", f"{script}:build", "--code", code, "-o", plan
     assert [numstab(*arguments).exit_code for _ in range(2)] == [0, 0]
-    for path, old, new in ((code, "import torch\n", "import torch  # mine\n"), (plan, '"fp16"', '"bf16"')):
+    checksum = json.loads(plan.read_text())["checksum"]
+    for path, old, new in (
+        (code, "import torch\n", "import torch  # mine\n"),
+        (plan, '"fp16"', '"bf16"'),
+        (plan, f',\n "checksum": "{checksum}"', ""),
+    ):
         original = path.read_text()
         path.write_text(edited := original.replace(old, new, 1))
         result = numstab(*arguments)

@@ -15,7 +15,7 @@ import numstab_core as ns
 from numstab_core.files.writers.destination import drafting
 from tests.analyses.onnx import building
 from tests.files.reading import sample
-from tests.models.tiny import FOR_TEXT, lines, saved, words
+from tests.models.tiny import FOR_TEXT, lines, saved, tokenizer, words
 
 
 class Tied(torch.nn.Module):
@@ -80,7 +80,8 @@ def test_the_draft_of_a_killed_conversion_is_removed_and_a_running_ones_is_not(t
 
 
 PRIVATE = (".secrets/gcp.json", ".env", "hf_token.txt", "train_data.json", "train.py", "params.json", "license_key.txt",
-           "wandb/run-1/files/config.json", "notes/README.md")  # fmt: skip
+           "wandb/run-1/files/config.json", "notes/README.md", "configuration.py", "license_server.txt",
+           "01_Data/config.json")  # fmt: skip
 
 
 @pytest.fixture
@@ -191,3 +192,23 @@ def test_a_graph_with_external_data_keeps_its_name_in_another_folder(tmp_path, m
     ns.convert("model.onnx", "out/model.onnx", "fp32", inputs=inputs)
     assert names_in(tmp_path / "out") == {"model.onnx", "model.onnx.data"}
     np.testing.assert_equal(*(building.evaluated(path, inputs[0]) for path in (graph, tmp_path / "out/model.onnx")))
+
+
+def test_a_processors_second_tokenizer_and_a_steps_code_are_carried(llama, tmp_path):
+    tokenizer().save_pretrained(llama / "qformer_tokenizer")
+    (llama / "modules.json").write_text('[{"path": "", "type": "custom_st.Transformer"}]')
+    for name in ("custom_st.py", "MODEL_LICENSE", "LICENSE.rst"):
+        (llama / name).touch()
+    ns.convert(llama, tmp_path / "out", "bf16")
+    assert names_in(tmp_path / "out") == names_in(llama)
+
+
+def test_data_beside_a_model_without_a_config_stays_behind(tmp_path):
+    (tmp_path / "run/data").mkdir(parents=True)
+    for name in ("model.pt", "optimizer.pt"):
+        torch.save({name: sample(4, 4)}, tmp_path / "run" / name)
+    np.savez(tmp_path / "run/data/train.npz", x=np.ones(3))
+    assert "data/ and optimizer.pt" in " ".join(ns.convert(tmp_path / "run", tmp_path / "out").notes).replace(
+        ",", " and"
+    )
+    assert names_in(tmp_path / "out") == {"model.safetensors"}

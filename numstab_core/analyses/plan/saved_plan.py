@@ -16,6 +16,7 @@ import msgspec
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.base.saving import write_file
+from numstab_core.engine.code_checksum import CHECKSUM_COMMENT
 from numstab_core.engine.precision import Precision
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.showing.export import strict_json
@@ -198,9 +199,11 @@ def _checksum(text: str | bytes) -> str:
 
 
 def _is_unchanged(values: dict[str, Any], content: bytes) -> bool:
-    """Whether a plan matches its checksum. One without must have no key that could be the remains of it."""
+    """Whether a plan matches its checksum. One without must show no sign of having had one."""
     if _CHECKSUM_KEY in values:
         return bool(values[_CHECKSUM_KEY] == _checksum(content))
+    if CHECKSUM_COMMENT.encode() in content:  # a fix's code has had a checksum for as long as plans have
+        return False
     return values.keys() <= {_VERSION_KEY, "met", "bytes", "held_out", *(field.name for field in fields(Plan))}
 
 

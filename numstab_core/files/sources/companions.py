@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from numstab_core.files.readers.dispatch import ARRAY_SUFFIXES
 from numstab_core.files.sources import folders, loader_files, variants
 from numstab_core.files.sources.shards import Part
 
@@ -36,14 +37,18 @@ def stray_parts(parts: list[Part]) -> list[Part]:
     """
     loaded = [part for part in parts if _is_loaded(part)]
     homes = {home_of(part) for part in loaded}
-    return [part for part in parts if part not in loaded and home_of(part) in homes]
+    return [part for part in parts if part not in loaded and (home_of(part) in homes or part.root in homes)]
 
 
 def _is_loaded(part: Part) -> bool:
     """Whether these are the weights of the model in their home, or of one of its components."""
     home, folder = home_of(part), part.files[0].parent
     settings = _SETTINGS_FOR_WEIGHTS.get(Path(part.label).name.lower().partition(".")[0])
-    if home is None or settings is None or not (folder / settings).is_file():
+    if home is None or settings is None:
+        return False
+    if not _is_marked(home):  # the weights of a model that has no config
+        return folder == part.root and not part.label.lower().endswith(ARRAY_SUFFIXES)
+    if not (folder / settings).is_file():
         return False
     if folder == home or folder in loader_files.component_folders(home):
         return True

@@ -2,10 +2,13 @@
 
 import glob
 import io
+import json
 import mimetypes
 import re
+import threading
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -125,23 +128,40 @@ class _Listing:
 
 def _listing(address: Address) -> _Listing:
     """Ask the Hub for a repository's files. Whatever keeps it from answering, the cache is asked instead."""
-    import huggingface_hub
     from huggingface_hub import constants, errors
 
     cached = _cached_snapshot(address)
     if cached and time.monotonic() < _retry_after.get(address.repo, 0):
         return _Listing(_cached_sizes(address), cached)
     try:
-        # The listing has no time limit, and retries for half a minute. This request has a limit, and fails at once.
         seconds = min(constants.HF_HUB_ETAG_TIMEOUT, _WAIT_IF_CACHED if cached else _LONGEST_WAIT)
-        commit = huggingface_hub.model_info(address.repo, revision=address.revision, timeout=seconds).sha
-        sizes = _cached_sizes(Address(address.repo, commit))
-        return _Listing(sizes or _sizes(huggingface_hub.list_repo_tree(address.repo, revision=commit, recursive=True)))
+        return _Listing(_sizes_on_the_hub(address, seconds))
     except Exception as error:
         if not cached or isinstance(error, errors.RevisionNotFoundError) or not _is_from_fetching(error):
             raise
     _retry_after[address.repo] = time.monotonic() + _RETRY_SECONDS
     return _Listing(_cached_sizes(address), cached)
+
+
+def _sizes_on_the_hub(address: Address, seconds: float) -> dict[str, int]:
+    """The size of each file. The library would wait for ever, so it asks in a thread that can be left behind."""
+    import huggingface_hub
+
+    answer: Future[dict[str, int]] = Future()
+
+    def ask() -> None:
+        try:
+            # This request fails at once on a busy Hub, where the listing would retry for half a minute.
+            commit = huggingface_hub.model_info(address.repo, revision=address.revision, timeout=seconds).sha
+            known = _cached_sizes(Address(address.repo, commit))
+            answer.set_result(
+                known or _sizes(huggingface_hub.list_repo_tree(address.repo, revision=commit, recursive=True))
+            )
+        except Exception as error:  # which is raised again below
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    return answer.result(seconds)
 
 
 def _cached_snapshot(address: Address) -> Path | None:
@@ -185,8 +205,13 @@ def _check_cached(text: str, folder: Path, wanted: list[str]) -> None:
 
 
 def _is_from_fetching(error: Exception) -> bool:
-    """By its release, huggingface_hub uses requests, whose errors are OSErrors, or httpx or httpx2."""
-    return isinstance(error, OSError) or any(kind.__name__ == "HTTPError" for kind in type(error).__mro__)
+    """By its release, huggingface_hub uses requests, whose errors are OSErrors, or httpx or httpx2.
+
+    A proxy may also answer with a page of its own, which is not JSON.
+    """
+    return isinstance(error, OSError | json.JSONDecodeError) or any(
+        kind.__name__ == "HTTPError" for kind in type(error).__mro__
+    )
 
 
 def _unlisted(address: Address, cached: Path) -> HubSnapshot:

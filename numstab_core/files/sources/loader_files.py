@@ -26,13 +26,14 @@ _TOKENIZER = re.compile(
     r"|\w+\.tiktoken|chat_template\.(jinja|json)"
 )
 _TEMPLATES_FOLDER = "additional_chat_templates"
-_CODE = re.compile(r"(modeling|configuration|tokenization|((image|video)_)?processing|feature_extraction)(_\w+)?\.py")
+_MODEL_CODE = re.compile(r"modeling(_\w+)?\.py")
+# Only in capitals may these names say more, as LICENSE-APACHE does. license_server.txt is no licence.
 _LICENCE_OR_CARD = re.compile(
-    r"(licen[cs]e|notice|copying|use_policy)([-_](?!key)[a-z0-9]+(\.\d)?)*(\.txt|\.md)?"
-    r"|readme([._](original|[a-z]{2}))?(\.md|\.txt)?",
-    re.IGNORECASE,
+    r"((?i:licen[cs]e|notice|copying|readme)|README[._](original|[a-z]{2})|USE_POLICY"
+    r"|([A-Z]+[-_])?(LICEN[CS]E|NOTICE)([-_](?!KEY)[A-Z0-9]+(\.\d)?)*)(\.txt|\.md|\.rst)?"
 )
-_STEP_FOLDER = re.compile(r"([a-z]+_)?\d{1,2}_[A-Z]\w+")  # as sentence-transformers names them: 1_Pooling
+# What a processor keeps in a subfolder, and the steps of sentence-transformers, which a router does not list.
+_COMPONENT_FOLDER = re.compile(r"\w+_(tokenizer|processor)|(\w+_)?\d+_(Transformer|Pooling|Dense|Normalize)")
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)|\s+import\s+(\w+))", re.MULTILINE)
 
 
@@ -53,13 +54,9 @@ def files_to_publish(folder: Path) -> list[Path]:
 
 def component_folders(folder: Path) -> list[Path]:
     """The subfolders that the model's loader goes into: a pipeline's components, or sentence-transformers' steps."""
-    names = set(_object_in(folder / "model_index.json"))
-    steps = _json_in(folder / "modules.json")
-    if isinstance(steps, list):
-        names.update(str(step.get("path")) for step in steps if isinstance(step, dict))
-    return sorted(
-        path for path in folder.iterdir() if path.is_dir() and (path.name in names or _STEP_FOLDER.fullmatch(path.name))
-    )
+    names = {*_object_in(folder / "model_index.json"), *(str(step.get("path")) for step in _steps_in(folder))}
+    subfolders = filter(Path.is_dir, folder.iterdir())
+    return sorted(path for path in subfolders if path.name in names or _COMPONENT_FOLDER.fullmatch(path.name))
 
 
 def model_type_in(config: Path) -> str | None:
@@ -79,11 +76,14 @@ def is_hub_blob(path: Path) -> bool:
 
 
 def _code(folder: Path, settings_files: list[Path]) -> set[Path]:
-    """The model's own Python files: those with transformers' usual names or in an `auto_map`, and what they import."""
-    waiting = [path for path in folder.iterdir() if _CODE.fullmatch(path.name)]
+    """The model's own Python files: its definition, those that its settings name, and what they import."""
+    waiting = [path for path in folder.iterdir() if _MODEL_CODE.fullmatch(path.name)]
+    waiting += (
+        folder / f"{module}.py" for module in _modules_named_in([step.get("type") for step in _steps_in(folder)])
+    )
     for path in settings_files:
         if path.name.endswith("config.json"):
-            waiting += (folder / f"{module}.py" for module in _modules_in_auto_map(path))
+            waiting += (folder / f"{module}.py" for module in _modules_named_in(_object_in(path).get("auto_map")))
     code: set[Path] = set()
     while waiting:
         path = waiting.pop()
@@ -94,10 +94,15 @@ def _code(folder: Path, settings_files: list[Path]) -> set[Path]:
     return code
 
 
-def _modules_in_auto_map(settings_file: Path) -> Iterator[str]:
-    """Each class is named as "module.Class". One from another repository has "org/name--" in front, and is skipped."""
-    auto_map = json.dumps(_object_in(settings_file).get("auto_map"))
-    return (match[1] for match in re.finditer(r'"([\w-]+)\.\w+"', auto_map))
+def _modules_named_in(classes: Any) -> Iterator[str]:
+    """The modules in a JSON value that names classes as "module.Class". Those of other repositories are skipped."""
+    return (match[1] for match in re.finditer(r'"([\w-]+)\.\w+"', json.dumps(classes)))
+
+
+def _steps_in(folder: Path) -> list[dict[str, Any]]:
+    """The steps of a sentence-transformers model."""
+    steps = _json_in(folder / "modules.json")
+    return [step for step in steps if isinstance(step, dict)] if isinstance(steps, list) else []
 
 
 def _object_in(path: Path) -> dict[str, Any]:

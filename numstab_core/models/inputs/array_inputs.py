@@ -16,6 +16,7 @@ from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
 from numstab_core.models.inputs.data_files import Data
 from numstab_core.models.inputs.prompt import PreparedInputs, blank_note, check_count
+from numstab_core.numerics.masks import names_a_mask
 
 
 def array_inputs(model: nn.Module, data: Data) -> PreparedInputs:
@@ -32,7 +33,8 @@ def without_zeros(examples: Sequence[tuple[str, dict[str, Tensor]]], note: str) 
     """The labelled examples as inputs, but for those whose arrays hold nothing but zeros."""
     batches, labels, blank = [], [], []
     for label, arrays in examples:
-        if all(array.numel() and not array.any() for array in arrays.values()):
+        values = [array for name, array in arrays.items() if not names_a_mask(name)]
+        if values and all(array.numel() and not array.any() for array in values):
             blank.append(label)
         else:
             batches.append(arrays)

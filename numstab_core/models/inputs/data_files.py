@@ -1,6 +1,7 @@
 """Reads the files and folders of `--data` as examples. See docs/data.md."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -10,6 +11,8 @@ from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.models.inputs.prompt import Example, Place, check_count
 from numstab_core.models.inputs.prompts.files import read_prompts
+
+_MOST_COLUMNS_NAMED = 8
 
 
 class Medium(StrEnum):
@@ -25,6 +28,10 @@ SUFFIXES = {
     Medium.SOUND: (".wav", ".flac", ".ogg", ".opus", ".mp3"),
     Medium.ARRAYS: (".npz", ".safetensors", ".npy"),
 }
+
+_ABOUT_THE_DATA = re.compile(
+    r"(licen[cs]e|readme|notice)\b.*|(dataset_\w+|state|metadata|\w*config)\.json", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,9 @@ def read_data(places: Place | Sequence[Place], wanted: Medium, label: str) -> Da
     count = counted(len(examples), "example" if medium is Medium.TEXT else "file")
     columns = list(dict.fromkeys(repr(column) for example in examples for column in example.columns))
     notes = [f"The inputs are {count} from {name}" + (f", with the text of {listed(columns)}." if columns else ".")]
+    ignored = list(dict.fromkeys(repr(column[:30]) for example in examples for column in example.ignored_columns))
+    if ignored:
+        notes.append(f"Not read: {listed(ignored[:_MOST_COLUMNS_NAMED])}.")
     notes += remarks[:1]
     others = sorted(set(files) - set(usable))
     if others:
@@ -74,9 +84,9 @@ def read_data(places: Place | Sequence[Place], wanted: Medium, label: str) -> Da
 
 
 def _usable(files: list[Path], wanted: Medium) -> tuple[Medium, list[Path]]:
-    """The files to read, and their medium. A .json file beside other data is taken for a description of that data."""
-    without_json = [file for file in files if file.suffix.lower() != ".json"]
-    for medium, candidates in ((wanted, without_json), (Medium.ARRAYS, files), (wanted, files)):
+    """The files to read, and their medium. Among several files, a data set's licence and description are no data."""
+    candidates = [file for file in files if len(files) == 1 or not _ABOUT_THE_DATA.fullmatch(file.name)]
+    for medium in (wanted, Medium.ARRAYS):
         usable = [file for file in candidates if file.suffix.lower() in SUFFIXES[medium]]
         if usable:
             return medium, usable

@@ -23,6 +23,8 @@ from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import InputOptions, Place, PreparedInputs, blank_note
 
 _MOST_VALUES = 1 << 26
+_NEARLY_ALL = 0.999  # of the pixels. The rest may be a sensor's hot pixels, or dust.
+_FEWEST_GREYS = 16  # from black to white, below which a picture shows next to nothing
 _NEARLY_WHITE = 224  # of 255
 _SENSOR_BITS = (8, 10, 12, 14, 16)  # that cameras and scanners put into 16-bit files
 
@@ -51,7 +53,8 @@ def picture_inputs(companions: Processors, prompt: InputOptions, data: Data | No
 
 
 def _is_one_colour(picture: Image.Image) -> bool:
-    return picture.getcolors(maxcolors=1) is not None
+    colours = picture.getcolors(maxcolors=256)
+    return colours is not None and max(count for count, _ in colours) >= _NEARLY_ALL * picture.width * picture.height
 
 
 def _is_flat(pixel_values: torch.Tensor) -> bool:
@@ -98,9 +101,17 @@ def _picture(path: Path) -> Image.Image:
 
 
 def _in_8_bits(grey: NDArray[Any]) -> Image.Image:
-    """Narrow 16-bit grey. White is the largest value of the narrowest usual sensor that could have made it."""
-    bits = next(bits for bits in _SENSOR_BITS if grey.max() < 2**bits)
-    return Image.fromarray((grey >> (bits - 8)).astype(np.uint8))
+    """Narrow 16-bit grey, with white at the largest value of the narrowest usual sensor that could have made it.
+
+    Values that would then all look alike, as a thermal camera's do, are stretched from black to white.
+    """
+    darkest, brightest = np.quantile(grey, [1 - _NEARLY_ALL, _NEARLY_ALL], method="nearest").tolist()
+    step = 2 ** (next(bits for bits in _SENSOR_BITS if brightest < 2**bits) - 8)
+    if 0 < brightest - darkest < _FEWEST_GREYS * step:
+        levels = (grey.astype(np.float32) - darkest) * 255 / (brightest - darkest)
+    else:
+        levels = grey // step
+    return Image.fromarray(levels.clip(0, 255).astype(np.uint8))
 
 
 def _opaque(picture: Image.Image) -> Image.Image:
@@ -108,11 +119,10 @@ def _opaque(picture: Image.Image) -> Image.Image:
     if not picture.has_transparency_data:
         return picture.convert("RGB")
     ink = picture.convert("RGBA")
-    on_white, on_black = (
-        Image.alpha_composite(Image.new("RGBA", ink.size, paper), ink).convert("RGB") for paper in ("white", "black")
-    )
-    is_white_ink = np.asarray(on_white).min() >= _NEARLY_WHITE
-    return on_black if is_white_ink else on_white
+    brightness, opacity = np.moveaxis(np.asarray(ink.convert("LA"), np.float32), -1, 0)
+    is_white_ink = (brightness * opacity).sum() >= _NEARLY_WHITE * opacity.sum()
+    paper = Image.new("RGBA", ink.size, "black" if is_white_ink else "white")
+    return Image.alpha_composite(paper, ink).convert("RGB")
 
 
 def _stored_pixels(file: Path) -> torch.Tensor:

@@ -26,6 +26,13 @@ class Example:
     file: Path | None = None
     origin: str = "The text"  # as the subject of a message, such as "Line 3 of prompts.txt"
     columns: tuple[str, ...] = ()  # from which its texts were taken
+    ignored_columns: tuple[str, ...] = ()  # that hold text too
+
+    @property
+    def as_messages(self) -> tuple[dict[str, Any], ...]:
+        """Its conversation, or else its text as the user's turn and its target as the answer."""
+        turns = {"user": "\n\n".join(filter(None, (self.text, self.second))), "assistant": self.target}
+        return self.messages or tuple({"role": role, "content": said} for role, said in turns.items() if said)
 
     @property
     def label(self) -> str:

@@ -21,6 +21,9 @@ MOST_HOURS = 2
 _PIECE_SECONDS = 30  # Whisper hears no more at once, and other models' pipelines cut about there
 _SILENCE = 2.0**-15  # the standard deviation of one step of 16 bits, which a silent recording's dither stays under
 _UNKNOWN_LENGTH = 2**31 - 2**16  # or more bytes, which is what a program claims when it writes to a pipe
+_UNKNOWN_FRAMES = 2**62
+_ESTIMATE_ERROR = 0.02  # of the length that libsndfile gives for an MP3 file which does not state one
+_MARKS_OF_A_CUT = ("lacks an end-of-stream", "does not match value from 'ds64'")  # for Ogg, and for RF64
 _CLAIMED_BYTES = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")  # in libsndfile's log
 
 
@@ -49,12 +52,14 @@ def _samples(file: Path, rate: int, most_seconds: float) -> NDArray[Any]:
     soundfile, soxr = (extra_library(name, "audio", "Reading sound") for name in ("soundfile", "soxr"))
     try:
         header = soundfile.info(file)
+        if header.frames >= _UNKNOWN_FRAMES:
+            raise NumstabError(f"{file.name} does not say how long it is, as if written to a pipe. Save it again.")
         if header.duration > most_seconds:
             raise NumstabError(f"With {file.name}, the sound passes {MOST_HOURS} hours, which is the limit.")
         samples, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
     except soundfile.LibsndfileError as error:
         raise NumstabError(f"{file.name} cannot be read as sound: {error.error_string}") from error
-    if len(samples) < header.frames or _is_cut_off(header.extra_info):
+    if len(samples) < (1 - _ESTIMATE_ERROR) * header.frames or _is_cut_off(header.extra_info):
         raise NumstabError(f"{file.name} is cut off: it ends before its header says. Copy or download it again.")
     if len(samples) < own_rate / 10:
         raise NumstabError(f"{file.name} is shorter than a tenth of a second.")
@@ -69,7 +74,9 @@ def _samples(file: Path, rate: int, most_seconds: float) -> NDArray[Any]:
 def _is_cut_off(log: str) -> bool:
     """libsndfile reads what there is of a file that was cut off, and says so only in its log."""
     claim = _CLAIMED_BYTES.search(log)
-    return bool(claim and int(claim[2]) + 1 < int(claim[1]) < _UNKNOWN_LENGTH) or "lacks an end-of-stream" in log
+    return bool(claim and int(claim[2]) + 1 < int(claim[1]) < _UNKNOWN_LENGTH) or any(
+        mark in log for mark in _MARKS_OF_A_CUT
+    )
 
 
 def _mono(samples: NDArray[Any]) -> NDArray[Any]:

@@ -14,6 +14,7 @@ from numstab_core.models.inputs.data_files import Data
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import Example, InputOptions, PreparedInputs, blank_note
 from numstab_core.models.inputs.prompts import chat_template
+from numstab_core.models.inputs.prompts.chat_template import Conversation
 
 _MOST_CHARACTERS = 1_000_000  # of one example. Tokenising takes about 250 bytes of memory for each.
 _RANDOM_TOKENS = 32
@@ -139,10 +140,9 @@ def _model_texts(companions: Processors, style: TextStyle, examples: list[Exampl
     if not has_template:
         return texts, ""
     places = [place for place, text in enumerate(texts) if not _is_templated(tokenizer, text.first)]
+    conversations = [Conversation(examples[place].as_messages, examples[place].tools) for place in places]
     try:
-        rendered = chat_template.render(
-            tokenizer, [_conversation(examples[place]) for place in places], _MOST_CHARACTERS
-        )
+        rendered = chat_template.render(tokenizer, conversations, _MOST_CHARACTERS)
     except chat_template.TemplateError as error:
         where = "" if error.index is None else f" on {examples[places[error.index]].origin}"
         raise NumstabError(f"The chat template of {companions.label} fails{where}: {error}") from error
@@ -160,11 +160,11 @@ def _plain_text(style: TextStyle, example: Example, has_template: bool) -> _Mode
     first, second = example.text, example.second
     if style.cut_at:
         first, second = first[: _MOST_CHARACTERS // 2], second[: _MOST_CHARACTERS // 2]
-    parts = [first, second, example.target, *(message["content"] for message in example.messages)]
-    length = sum(map(len, parts))
+    in_messages = sum(len(message["content"]) for message in example.messages)
+    length = max(len(first) + len(second) + len(example.target), in_messages)
     if length > _MOST_CHARACTERS:
         raise NumstabError(f"{example.origin} has {length:,} characters, and the limit is {_MOST_CHARACTERS:,}.")
-    if example.messages and not has_template:
+    if not first and not has_template:
         raise NumstabError(f"{example.origin} holds a conversation, and this model has no chat template. Give text.")
     if style.takes_pairs and not second:
         first, _, second = first.partition("\t")
@@ -176,13 +176,6 @@ def _plain_text(style: TextStyle, example: Example, has_template: bool) -> _Mode
     if style.answers:
         return _ModelText(example, prompt)
     return _ModelText(example, " ".join(filter(None, (prompt, example.target))))
-
-
-def _conversation(example: Example) -> chat_template.Conversation:
-    if example.messages:
-        return chat_template.Conversation(example.messages, example.tools)
-    turns = {"user": "\n\n".join(filter(None, (example.text, example.second))), "assistant": example.target}
-    return chat_template.Conversation([{"role": role, "content": said} for role, said in turns.items() if said])
 
 
 def _is_templated(tokenizer: Any, text: str) -> bool:

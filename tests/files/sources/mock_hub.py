@@ -14,7 +14,7 @@ COMMIT = "a" * 40
 
 
 class MockHub(ThreadingHTTPServer):
-    """Set `failure` to a status code, or to "silence" for a server that never answers."""
+    """Set `failure` to a status code, to "silence" for no answer at all, or to "portal" for a page of HTML."""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -49,6 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
         mock.requests += 1
         if mock.failure == "silence":
             return mock.closing.wait()
+        if mock.failure == "portal":
+            return self._send(b"<html>Sign in to the wifi</html>")
         if mock.failure:
             return self._send(b"{}", mock.failure)
         files = mock.files()

@@ -77,7 +77,7 @@ def test_a_file_that_was_not_fetched_holds_the_verdict_back(hub, tmp_path):
     assert "vae.weights" not in hub()
 
 
-@pytest.mark.parametrize("failure", [429, 503, 401, "silence"])
+@pytest.mark.parametrize("failure", [429, 503, 401, "silence", "portal"])
 def test_a_cached_model_opens_whole_while_the_hub_fails_and_others_say_why_not(hub, mock, failure, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 1)
     expected = ns.scan("org/pipeline", ["fp16", "bf16"])

@@ -60,6 +60,10 @@ def test_the_usual_layouts_give_the_same_tokens(folder):
         {"conversations": SHARE_GPT, "system": "be brief", "source": "chats"},
         {"conversation": json.dumps(CHAT)},
         {"prompt": CHAT[:2], "completion": CHAT[2:]},
+        {"prompt": CHAT[:2], "completion": "yo"},
+        {"conversations": SHARE_GPT[:1], "chosen": SHARE_GPT[1], "system": "be brief"},
+        {"question": "hi", "response": "yo", "system_prompt": "be brief"},
+        {"messages": repr(CHAT)},
         {"prompt": "hi", "chosen": CHAT, "rejected": CHAT[:2]},
         {"messages": [{"role": m["role"], "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]},
     ]
@@ -113,3 +117,12 @@ def test_text_of_which_the_tokenizer_knows_nothing_is_no_evidence(folder, tmp_pa
     assert (run.details["data"]["batches"], "does not know: Line 2 of a.txt" in run.evidence) == (1, True)
     with pytest.raises(ns.NumstabError, match="says nothing about a model"):
         ns.trace(folder, "今天 天气")
+
+
+def test_alpacas_history_comes_before_its_instruction(folder):
+    row = {"instruction": "and now", "history": [["hi", "yo"]], "system": "be brief", "notes": "one two three four"}
+    inputs = inputs_from([row], folder, PLAIN)
+    assert inputs.batches[0]["input_ids"][0].tolist() == tokens_of(
+        folder, [*CHAT, {"role": "user", "content": "and now"}]
+    )
+    assert "Not read: 'notes'" in inputs.note

@@ -89,6 +89,9 @@ def test_a_source_with_its_translation_and_a_question_with_a_long_answer_are_tex
 def test_columns_give_pairs_and_targets(tmp_path):
     assert examples(tmp_path / "a.csv", 'context,question\n"two\nlines",why\n') == [("why", "two\nlines", "")]
     assert examples(tmp_path / "a.jsonl", '{"instruction": "a", "input": "b", "output": "c"}') == [("a", "b", "c")]
+    alpaca = '{"instruction": "a", "input": "b", "output": "c", "text": "a b c"}'
+    assert examples(tmp_path / "a.jsonl", alpaca) == [("a", "b", "c")]
+    assert examples(tmp_path / "a.jsonl", '{"text": "a", "target": 0}') == [("a", "", "")]
     assert examples(tmp_path / "a.csv", "source,document,summary\nbbc,a,b\n") == [("a", "", "b")]
     assert "with the text of 'document' and 'summary'" in read_data(tmp_path / "a.csv", Medium.TEXT, "It").note
     assert examples(tmp_path / "a.tsv", 'text\n"Go," he said\n') == [('"Go," he said', "", "")]
@@ -98,6 +101,12 @@ def test_columns_give_pairs_and_targets(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.txt", "Сегодня хорошая погода".encode("cp1251"), "Save it as UTF-8"),
+        ("a.txt", "Café\nCafé".encode()[:-1], "or is damaged"),
+        ("a.csv", "text,Text\na,b\n", "two columns called 'text'"),
+        ("a.csv", "utterance,intent\nwhy,question\nhello,greeting\n", "it has 'utterance' and 'intent'"),
+        ("a.tsv", 'id\ttext\tnote\n1\t"a\tx\n2\tb"\n', "one text or several"),
+        ("a.jsonl", '{"article": "Apollo 3", "body": "It was a flight to the moon and back."}', "Which column"),
+        ("a.jsonl", '{"input": "seq3", "sequence": "MKTAYIAKQRQISFVKSHFSRQ"}', "Which column"),
         ("a.txt", np.arange(9.0).tobytes(), "Save it as UTF-8"),
         ("a.tsv", 'text\n"It was late\nor so he said"\n', "Line 2 opens a quote.*one text or several"),
         ("a.txt", " \n\n", "no text in a.txt"),
@@ -122,11 +131,11 @@ def test_what_is_wrong_with_a_file_is_named(tmp_path, name, content, cause):
 
 def test_a_folder_is_read_to_any_depth_and_what_is_left_out_is_said(tmp_path):
     (tmp_path / "more").mkdir()
-    for name in ("b.txt", "more/a.txt", "._b.txt", "cat.png"):
+    for name in ("b.txt", "more/a.txt", "._b.txt", "cat.png", "more/LICENSE.txt", "more/dataset_info.json"):
         (tmp_path / name).write_text(name)
     data = read_data(tmp_path, Medium.TEXT, "It")
     assert [each.text for each in data.examples] == ["b.txt", "more/a.txt"]
-    assert "1 file, such as cat.png" in data.note
+    assert "3 files, such as cat.png" in data.note
 
 
 class TwoInputs(nn.Module):

@@ -64,9 +64,9 @@ def test_stereo_in_opposite_phase_is_heard(tmp_path):
     np.testing.assert_allclose(read(tmp_path / "a.wav", Medium.SOUND).batches[0]["input_values"][0], TONE, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.ogg", "a.mp3"])
+@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.ogg", "a.mp3", "a.rf64.wav"])
 def test_a_recording_that_was_cut_off_is_refused(tmp_path, name):
-    soundfile.write(path := tmp_path / name, np.tile(TONE, 5), 16_000)
+    soundfile.write(path := tmp_path / name, np.tile(TONE, 5), 16_000, format="RF64" if "rf64" in name else None)
     assert read(path, Medium.SOUND).batches[0]["input_values"].shape == (1, 160_000)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(ns.NumstabError, match=f"{name} (is cut off|cannot be read)"):
@@ -101,3 +101,11 @@ def test_arrays_of_zeros_are_no_evidence(tmp_path):
     np.save(tmp_path / "x.npy", np.zeros((4, 8), np.float32))
     with pytest.raises(ns.NumstabError, match="is all zeros"):
         ns.trace(torch.nn.Linear(8, 2), data=tmp_path)
+
+
+def test_a_hot_pixel_darkens_no_picture_and_a_thermal_one_is_stretched(tmp_path):
+    ramp = np.tile(RAMP, (8, 8))
+    hot = ramp.astype(np.uint16)
+    hot[-1, -1] = 65_535
+    for values in (hot, ramp.astype(np.uint16) + 29_440):
+        np.testing.assert_equal(pixels_of(Image.fromarray(values), tmp_path / "a.png"), ramp)

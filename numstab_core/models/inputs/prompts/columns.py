@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from numstab_core.base.errors import NumstabError
@@ -14,11 +14,14 @@ from numstab_core.models.inputs.prompts import conversations
 # The names that public data sets give their columns, the likeliest first.
 _TEXT = """query question problem sentence1 premise prompt instruction text sentence input inputs content document
     article source""".split()
-_SECOND = "passage context document article sentence2 hypothesis text_pair text input".split()
+_SECOND = "passage context document article sentence2 hypothesis text_pair input text".split()
 _TARGET = "target targets completion response output summary".split()
 _CONVERSATION = "messages conversations conversation chat dialogue dialog prompt chosen".split()
-_REPLY = ("completion", "chosen")  # the turns that follow a `prompt` of turns
+_REPLY = ("completion", "chosen")  # what follows a conversation that ends with the user's turn
 _SYSTEM = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
+_IDENTIFIER = re.compile(r"(.*[_ ])?(id|uuid|hash|url|path)")  # columns that are long without being text
+_MOST_WORDS_IN_A_LABEL = 3  # such as "Report 3.pdf"
 _OFTEN_A_LABEL = "source"  # of where a row came from. Only in translation is it the text.
 _MOST_NAMED = 12
 
@@ -67,21 +70,44 @@ def _conversation(record: DataRow) -> Example | None:
     column = next((name for name in _CONVERSATION if turns_by_column[name]), None)
     if column is None:
         return None
-    columns, turns = [column], turns_by_column[column]
-    reply = next((name for name in _REPLY if turns_by_column[name]), None)
-    if column == "prompt" and reply:
+    columns = [column]
+    messages = conversations.messages_from(turns_by_column[column], origin)
+    reply = next((name for name in _REPLY if name != column and values.get(name)), None)
+    if reply and messages[-1]["role"] != "assistant":
         columns.append(reply)
-        turns = turns + turns_by_column[reply]
-    messages = conversations.messages_from(turns, origin)
+        messages += conversations.messages_from(turns_by_column[reply] or [_as_turn(values[reply])], origin)
     if column == "chosen" and messages[0]["role"] == "assistant" and isinstance(values.get("prompt"), str):
         columns.insert(0, "prompt")
         messages.insert(0, {"role": "user", "content": values["prompt"]})
+    return _with_context(Example(messages=tuple(messages), origin=origin, columns=tuple(columns)), record)
+
+
+def _as_turn(reply: Any) -> Any:
+    return {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
+
+
+def _with_context(example: Example, record: DataRow) -> Example:
+    """Add the system prompt, the earlier turns and the tools that a record keeps in columns of their own."""
+    values = record.values
+    columns, earlier = list(example.columns), []
     system = next((name for name in _SYSTEM if values.get(name) and isinstance(values[name], str)), None)
-    if system and messages[0]["role"] != "system":
+    if system and not any(message["role"] == "system" for message in example.messages):
         columns.append(system)
-        messages.insert(0, {"role": "system", "content": values[system]})
-    tools = conversations.tools_from(values.get("tools"), origin)
-    return Example(messages=tuple(messages), tools=tools, origin=origin, columns=tuple(columns))
+        earlier.append({"role": "system", "content": values[system]})
+    history = conversations.history_from(values.get("history"), record.origin)
+    if history:
+        columns.append("history")
+        earlier += history
+    tools_column = next((name for name in _TOOLS if values.get(name)), None)
+    tools = conversations.tools_from(values[tools_column], record.origin) if tools_column else ()
+    columns += filter(None, [tools_column])
+    ignored = [name for name, value in values.items() if name not in columns and _has_words(_joined(value))]
+    example = replace(example, tools=tools, columns=tuple(columns), ignored_columns=tuple(ignored))
+    if not earlier and not tools:
+        return example
+    # A model without a chat template gets the earlier turns in front of the text.
+    text = "\n\n".join([*(message["content"] for message in earlier), example.text]) if example.text else ""
+    return replace(example, text=text, messages=(*earlier, *example.as_messages))
 
 
 def _text_columns(records: Sequence[DataRow]) -> _TextColumns:
@@ -110,19 +136,24 @@ def _text_columns(records: Sequence[DataRow]) -> _TextColumns:
 def _holds_the_text(columns: _TextColumns, records: Sequence[DataRow]) -> bool:
     """False if the prompts look like labels or ids, while a column that would be ignored has more to say."""
     prompts = [_joined([values[columns.text], values.get(columns.second or "")]) for values, _ in records]
-    is_label = not _has_phrases(prompts) or 2 * len(set(prompts)) <= len(prompts)
+    is_repeated = 2 * len(set(prompts)) <= len(prompts)
+    is_label = is_repeated or sum(map(_word_count, prompts)) <= _MOST_WORDS_IN_A_LABEL * len(prompts)
     if columns.text == _OFTEN_A_LABEL and is_label and not columns.target:
         return False
     if columns.text != _OFTEN_A_LABEL and not is_label:
         return True
-    ignored = records[0].values.keys() - set(columns.names)
-    rivals = ([_joined(values[name]) for values, _ in records] for name in ignored)
-    return not any(_has_phrases(texts) and sum(map(len, texts)) > sum(map(len, prompts)) for texts in rivals)
+    ignored = (name for name in records[0].values if name not in columns.names and not _IDENTIFIER.fullmatch(name))
+    rival_lengths = (sum(len(_joined(values[name])) for values, _ in records) for name in ignored)
+    return max(rival_lengths, default=0) <= 2 * sum(map(len, prompts))
 
 
-def _has_phrases(texts: Sequence[str]) -> bool:
-    """Whether most are more than one word. Some scripts have no spaces, so anything beyond ASCII counts."""
-    return 2 * sum(re.search(r"\S\s+\S|[^\0-\x7f]", text) is not None for text in texts) >= len(texts)
+def _word_count(text: str) -> int:
+    """Count words roughly. In scripts that have no spaces, two characters count as a word."""
+    return max(len(text.split(maxsplit=100)), len(re.findall(r"[\u0e00-\uffff]", text[:200])) // 2)
+
+
+def _has_words(text: str) -> bool:
+    return _word_count(text) > _MOST_WORDS_IN_A_LABEL
 
 
 def _joined(value: Any) -> str:
@@ -144,7 +175,9 @@ def _text_example(record: DataRow, columns: _TextColumns) -> Example:
             raise NumstabError(f"{record.origin} has a {type(value).__name__} where its {column} should be a string.")
         return (value or "").strip()
 
-    text, second, target = cell(columns.text), cell(columns.second), cell(columns.target)
+    text, second = cell(columns.text), cell(columns.second)
+    is_class_number = isinstance(record.values.get(columns.target or ""), int | float)
+    target = "" if is_class_number else cell(columns.target)
     if not text:
         raise NumstabError(f"{record.origin} has an empty text.")
-    return Example(text, second, target, origin=record.origin, columns=columns.names)
+    return _with_context(Example(text, second, target, origin=record.origin, columns=columns.names), record)

@@ -1,5 +1,6 @@
 """Turns a conversation in OpenAI's or ShareGPT's layout into messages for a chat template."""
 
+import ast
 import json
 from contextlib import suppress
 from typing import Any
@@ -38,6 +39,17 @@ def messages_from(turns: list[Any], origin: str) -> list[Message]:
     if not any(message["content"].strip() or "tool_calls" in message for message in messages):
         raise NumstabError(f"{origin} has an empty conversation.")
     return messages
+
+
+def history_from(value: Any, origin: str) -> list[Message]:
+    """The earlier turns of Alpaca's layout, which are pairs of a question and its answer."""
+    history = _parsed(value)
+    if not isinstance(history, list) or not history:
+        return []
+    if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        roles = ("user", "assistant")
+        history = [{"role": role, "content": said} for pair in history for role, said in zip(roles, pair, strict=True)]
+    return messages_from(history, origin)
 
 
 def tools_from(value: Any, origin: str) -> tuple[dict[str, Any], ...]:
@@ -97,8 +109,11 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _parsed(value: Any) -> Any:
-    """The value that a string of JSON stands for. Anything else stays as it is."""
+    """The value that a string spells, as JSON or as the Python literal that pandas writes. All else stays as it is."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
+    if isinstance(value, str) and value.startswith(("[{'", "[['")):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return json.loads(json.dumps(ast.literal_eval(value)))
     return value

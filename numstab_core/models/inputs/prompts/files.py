@@ -17,8 +17,8 @@ from numstab_core.models.inputs.prompts.columns import DataRow, examples_from, i
 
 MOST_TEXT_BYTES = 100_000_000
 _MOST_TITLE_LINES = 10  # above a table's header
-# What Cyrillic, Chinese or a binary file looks like when it is read as Windows-1252.
-_GIBBERISH = re.compile(r"[\0\x80-\x9f]|[^\0-\x7f]{6}")
+# What Cyrillic, Chinese, damaged UTF-8 or a binary file looks like when it is read as Windows-1252.
+_GIBBERISH = re.compile(r"[\0\x80-\x9f]|[^\0-\x7f]{6}|[ÂÃ][\xa0-\xbf]|â€")
 
 
 def read_prompts(file: Path) -> tuple[list[Example], str]:
@@ -27,7 +27,9 @@ def read_prompts(file: Path) -> tuple[list[Example], str]:
         text, encoding = text_files.decode(Region.whole(file).whole_content(MOST_TEXT_BYTES))
     is_unicode = encoding.startswith("utf")
     if "\0" in text or (not is_unicode and _GIBBERISH.search(text)):
-        raise NumstabError(f"{file.name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+        raise NumstabError(
+            f"{file.name} is not text in UTF-8, UTF-16 or Windows-1252, or is damaged. Save it as UTF-8."
+        )
     remark = "" if is_unicode else f"{file.name} is not Unicode, and was read as Windows-1252."
 
     suffix = file.suffix.lower()
@@ -83,6 +85,10 @@ def _table_records(text: str, name: str) -> Iterator[DataRow]:
     except NumstabError as error:
         raise NumstabError(f"{name}: {error}") from error
     width = len(header.cells)
+    names = [cell.lower() for cell in header.cells]
+    repeated = next((cell for cell in names if names.count(cell) > 1 and is_known_column(cell)), None)
+    if repeated:
+        raise NumstabError(f"{name} has two columns called {repeated!r}. Keep the one that holds the prompts.")
     for row in rows:
         origin = f"Line {row.line:,} of {name}"
         cells = ["\t".join(row.cells)] if width == 1 else row.cells + [""] * (width - len(row.cells))
@@ -92,12 +98,16 @@ def _table_records(text: str, name: str) -> Iterator[DataRow]:
 
 
 def _header_index(lines: list[str]) -> int:
-    """The first line that names a known column, below any titles. Without one, the first that is not blank."""
+    """Find the header: the first line that is not blank, or a later one with known names, if it is wider than that."""
     filled = list(islice((index for index, line in enumerate(lines) if line.strip(" \t,;")), _MOST_TITLE_LINES))
+    widest_title = 0
     for index in filled:
-        cells = lines[index].split(separator_in(lines[index]) or "\t")
-        if any(is_known_column(cell.strip(' "')) for cell in cells):
+        cells = [cell.strip(' "') for cell in lines[index].split(separator_in(lines[index]) or "\t")]
+        width = sum(map(bool, cells))
+        if any(map(is_known_column, cells)) and (width > widest_title or widest_title == 1):
             return index
+        separator = separator_in(lines[filled[-1]]) or "\t"  # of the data, since a title may hold any punctuation
+        widest_title = max(widest_title, sum(bool(cell.strip()) for cell in lines[index].split(separator)))
     return filled[0] if filled else 0
 
 
@@ -123,9 +133,11 @@ def _rows(text: str, separator: str, first_line: int, is_csv: bool) -> list[Row]
     if joined is None:
         return with_quotes
     width = len(as_written[0].cells)
-    if width == 1:
+    if width > 1 and all(len(row.cells) == width for row in as_written):
+        return as_written
+    if width == 1 or any("\n" in cell and "\t" in cell for row in with_quotes for cell in row.cells):
         raise NumstabError(
             f"Line {joined.line:,} opens a quote that a later line closes, so they could be one text or several. "
-            "End the file's name in .csv if they are one, or in .txt, without the header, if they are several."
+            "Save the prompts as .jsonl or .csv, which leave no doubt."
         )
-    return as_written if all(len(row.cells) == width for row in as_written) else with_quotes
+    return with_quotes
