@@ -120,9 +120,14 @@ def test_text_of_which_the_tokenizer_knows_nothing_is_no_evidence(folder, tmp_pa
 
 
 def test_alpacas_history_comes_before_its_instruction(folder):
-    row = {"instruction": "and now", "history": [["hi", "yo"]], "system": "be brief", "notes": "one two three four"}
+    row = {
+        "instruction": "and now what is next",
+        "history": [["hi", "yo"]],
+        "system": "be brief",
+        "notes": "one two three four",
+    }
     inputs = inputs_from([row], folder, PLAIN)
     assert inputs.batches[0]["input_ids"][0].tolist() == tokens_of(
-        folder, [*CHAT, {"role": "user", "content": "and now"}]
+        folder, [*CHAT, {"role": "user", "content": "and now what is next"}]
     )
     assert "Not read: 'notes'" in inputs.note

@@ -142,7 +142,8 @@ def _holds_the_text(columns: _TextColumns, records: Sequence[DataRow]) -> bool:
         return False
     if columns.text != _OFTEN_A_LABEL and not is_label:
         return True
-    ignored = (name for name in records[0].values if name not in columns.names and not _IDENTIFIER.fullmatch(name))
+    no_rivals = (*columns.names, *_SYSTEM, *_TOOLS, "history", _OFTEN_A_LABEL)
+    ignored = (name for name in records[0].values if name not in no_rivals and not _IDENTIFIER.fullmatch(name))
     rival_lengths = (sum(len(_joined(values[name])) for values, _ in records) for name in ignored)
     return max(rival_lengths, default=0) <= 2 * sum(map(len, prompts))
 
