@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from numstab_core.backends.torch.pairing.activation_cache import (
     sample_of,
 )
 from numstab_core.backends.torch.pairing.execution_modes import Window, whole
+from numstab_core.backends.torch.pairing.sample_index import SampleIndex
 from numstab_core.backends.torch.private import tree_map, version_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
@@ -87,6 +88,34 @@ class Partners:
     found: Mapping[CallKey, CallKey] = field(default_factory=dict)  # calls that were paired by their values
     searches: bool = False  # for more of those
     skippable: Collection[CallKey] = ()  # the reference's calls whose results can stand in for the candidate's
+
+
+class _SampledCall(NamedTuple):
+    call: ModuleCall
+    input_sample: Tensor | None
+    result_sample: Tensor
+
+
+class _UnpairedCalls:
+    """Calls of the reference that no name pairs, to be looked up by their values."""
+
+    def __init__(self, calls: list[ModuleCall]) -> None:
+        self._calls: list[_SampledCall] = []
+        inputs, results = {}, {}
+        for number, call in enumerate(calls):
+            if call.given is not None:
+                inputs[number] = sample_of(call.given)
+            results[number] = sample_of(call.results[0])
+            self._calls.append(_SampledCall(call, inputs.get(number), results[number]))
+        self._inputs = SampleIndex(inputs, _ALIKE_DB)
+        self._results = SampleIndex(results, _ALIKE_DB)
+
+    def near(self, input_sample: Tensor | None, result_sample: Tensor) -> list[_SampledCall]:
+        """The calls that may have had this input or this result, in the order in which they ended."""
+        numbers = self._results.near(result_sample)
+        if input_sample is not None:
+            numbers |= self._inputs.near(input_sample)
+        return [self._calls[number] for number in sorted(numbers)]
 
 
 class ActivationPatcher(ModuleHooks):
@@ -211,21 +240,21 @@ class ActivationPatcher(ModuleHooks):
         return tensor.masked_fill(~mask.view(*mask.shape, *[1] * (tensor.dim() - 2)), 0)
 
     @cached_property
-    def _free(self) -> dict[int, list[tuple[ModuleCall, Tensor | None, Tensor]]]:
-        """The reference's calls that no name pairs, by their result's size, with samples of their input and result."""
-        taken, free = set(self._partners.known.values()), defaultdict(list)
+    def _unpaired(self) -> dict[int, _UnpairedCalls]:
+        """The reference's calls that no name pairs, by the size of their result."""
+        paired_by_name = set(self._partners.known.values())
+        calls_by_size = defaultdict(list)
         for call in self._tape.recorded.values():
-            if call.results and call.key[0] not in taken:
-                given = None if call.given is None else sample_of(call.given)
-                free[call.results[0].numel()].append((call, given, sample_of(call.results[0])))
-        return free
+            if call.results and call.key[0] not in paired_by_name:
+                calls_by_size[call.results[0].numel()].append(call)
+        return {size: _UnpairedCalls(calls) for size, calls in calls_by_size.items()}
 
     def _by_values(self, call: ModuleCall) -> ModuleCall | None:
         """One with the same result. Or else, as its faulty twin, one of its kind and size with the same input."""
-        if not call.results:
+        if not call.results or call.results[0].numel() not in self._unpaired:
             return None
         result, ranked = sample_of(call.results[0]), []
-        for ours, given, expected in self._free[call.results[0].numel()]:
+        for ours, given, expected in self._unpaired[call.results[0].numel()].near(call.given, result):
             if ours.key in self.pairings or not self._fits(ours, call) or not _of_like_size(ours, call):
                 continue
             likeness, same_input = likeness_db(expected, result), _are_alike(given, call.given)
