@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import CellType, FunctionType
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -129,11 +128,15 @@ def is_collective(function: Callable[..., Any]) -> bool:
 @contextmanager
 def cuda_autocast_allowed() -> Iterator[None]:
     """Without a GPU, torch turns a model's own `autocast("cuda")` into one that is off, which is the opposite."""
-    with (
-        patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
-        patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True),
-    ):
+    amp: Any = torch.cuda.amp.common
+    cuda: Any = torch.cuda
+    originals = amp.amp_definitely_not_available, cuda.is_bf16_supported
+    amp.amp_definitely_not_available = lambda: False
+    cuda.is_bf16_supported = lambda *_, **__: True
+    try:
         yield
+    finally:
+        amp.amp_definitely_not_available, cuda.is_bf16_supported = originals
 
 
 def eagerly() -> AbstractContextManager[Any]:

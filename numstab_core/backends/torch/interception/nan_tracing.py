@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -140,8 +139,9 @@ def _in_float64(call: Call, like: Tensor) -> Tensor | None:
     """None if the op, or the device, has no such form."""
     if call.op in op_names.RANDOM:
         return None
-    with suppress(Exception):
+    try:
         wide = call.mapped(lambda tensor: tensor.to(torch.float64, copy=True), _NARROW)
         true = wide.operands[0] if call.op in op_names.CASTS and wide.operands else wide.value(wide.run())
-        return true if true is not None and true.shape == like.shape else None
-    return None
+    except (RuntimeError, TypeError, ValueError):  # how torch refuses a type, or a size that does not fit in memory
+        return None
+    return true if true is not None and true.shape == like.shape else None
