@@ -9,9 +9,11 @@ from numstab_core.engine.op_records import OpKey, OpRecord
 def counterpart_of(
     key: OpKey, shape: tuple[int, ...], first_input: OpRecord | None, reference: Mapping[OpKey, tuple[int, ...]]
 ) -> OpKey | None:
-    """The op that gave the same value in the reference, whose results have these shapes."""
-    found: OpKey | None = key
+    """The reference's op that gave the same value, if any. `reference` has the shape of each of its ops' results."""
+    counterpart: OpKey | None = key
     # A cast or a clamp that only the candidate has stands for the value that went into it.
     if key not in reference and key.site.op in op_names.CASTS | op_names.CLAMPS:
-        found = first_input.counterpart if first_input else None
-    return found if found and reference.get(found) == shape else None
+        counterpart = first_input.counterpart if first_input else None
+    if counterpart and reference.get(counterpart) == shape:
+        return counterpart
+    return None

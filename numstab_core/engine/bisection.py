@@ -8,13 +8,16 @@ Fails = Callable[[Sequence[Op]], bool]  # whether rounding just these ops brings
 
 
 def tipping_op(ops: Sequence[Op], fails: Fails[Op]) -> Op | None:
-    """The op that brings the failure back, when added to all before it."""
+    """The first op that brings the failure back when it is rounded together with all before it, if any does."""
     if not ops or not fails(ops):
         return None
     clean, failing = 0, len(ops)
     while failing - clean > 1:
         middle = (clean + failing) // 2
-        clean, failing = (clean, middle) if fails(ops[:middle]) else (middle, failing)
+        if fails(ops[:middle]):
+            failing = middle
+        else:
+            clean = middle
     return ops[failing - 1]
 
 
@@ -24,4 +27,5 @@ def failing_alone(ops: Sequence[Op], fails: Fails[Op]) -> list[Op]:
         return []
     if len(ops) == 1:
         return list(ops)
-    return failing_alone(ops[: len(ops) // 2], fails) + failing_alone(ops[len(ops) // 2 :], fails)
+    middle = len(ops) // 2
+    return failing_alone(ops[:middle], fails) + failing_alone(ops[middle:], fails)

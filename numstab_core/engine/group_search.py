@@ -14,6 +14,8 @@ _NEGLIGIBLE = 0.05  # of a group's harm. If one half has less, the other has the
 
 @dataclass(frozen=True, eq=False)
 class OpGroup(Generic[Item]):
+    """Ops, sites or nodes that are rounded together in one run, and the harm that this does to the output."""
+
     items: Sequence[Item]  # in the order in which they run
     harm: float  # with only these rounded
 
@@ -22,7 +24,7 @@ Parts = tuple[Sequence[Item], Sequence[Item]]
 
 
 def halves(items: Sequence[Item], size_of: Callable[[Item], float]) -> Parts[Item]:
-    """Neighbours stay together."""
+    """Cuts the items into a first and a second part of about the same total size. Neither is empty."""
     sizes = list(accumulate(map(size_of, items)))
     middle = min(max(bisect.bisect(sizes, sizes[-1] / 2), 1), len(sizes) - 1)
     return items[:middle], items[middle:]
@@ -34,13 +36,25 @@ def halved(
     harm_of: Callable[[Sequence[Item]], float],
     most_runs: int,
 ) -> list[OpGroup[Item]]:
-    """The same items in more groups. `split` picks the next group, and gives its two parts."""
-    groups, runs = list(groups), 0
-    while runs < most_runs and (chosen := split(groups)):
-        group, (some, rest) = chosen
-        first = OpGroup(some, harm_of(some))
-        is_known = len(rest) > 1 and first.harm < _NEGLIGIBLE * group.harm < math.inf
-        second = OpGroup(rest, group.harm - first.harm if is_known else harm_of(rest))
-        groups[(place := groups.index(group)) : place + 1] = first, second
-        runs += 2 - is_known
+    """Splits groups and measures their parts, until `split` gives None or the runs are used up.
+
+    `split` picks the next group and gives its two parts. `harm_of` runs the model with only some items rounded.
+    Returns the same items in more groups.
+    """
+    groups = list(groups)
+    runs = 0
+    while runs < most_runs:
+        chosen = split(groups)
+        if chosen is None:
+            break
+        group, (first_items, second_items) = chosen
+        first_harm = harm_of(first_items)
+        runs += 1
+        if len(second_items) > 1 and first_harm < _NEGLIGIBLE * group.harm < math.inf:
+            second_harm = group.harm - first_harm
+        else:
+            second_harm = harm_of(second_items)
+            runs += 1
+        index = groups.index(group)
+        groups[index : index + 1] = [OpGroup(first_items, first_harm), OpGroup(second_items, second_harm)]
     return groups

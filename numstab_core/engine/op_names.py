@@ -1,10 +1,12 @@
 """What ops are, by name. The names are torch's, and any other back end translates its own."""
 
+from numstab_core.engine import name_guesses
 from numstab_core.results import origins
 from numstab_core.results.vocabulary import OpType
 
 
 def names(text: str) -> frozenset[str]:
+    """The set of the words in the text."""
     return frozenset(text.split())
 
 
@@ -27,10 +29,9 @@ RUNNING_SUMS = names("cumsum index_add index_put scatter_add scatter_reduce put"
 STEPS = names("ceil floor round")
 SUMS = names("add sub rsub addcmul addcdiv lerp")
 EPSILON_USERS = CLAMPS | {"add"}
+# The constants of these ops may keep a value from 0 or 1.
+GUARDS = CLAMPS | SUMS | names("where masked_fill full full_like tensor")
 
-GUARDS = (
-    CLAMPS | SUMS | names("where masked_fill full full_like tensor")
-)  # their constants may keep a value from 0 or 1
 _TYPES = {
     OpType.MATMUL: MATMULS,
     OpType.ATTENTION: ATTENTION,
@@ -54,11 +55,10 @@ _TYPE_OF = {name: op_type for op_type, group in _TYPES.items() for name in group
 
 
 def op_type(op: str, module_class: str) -> OpType:
-    """The steps of a hand-written norm, activation or attention count as that, by their module's class."""
+    """The type of an op. The steps of a hand-written norm, activation or attention count as that, by their module."""
     if "loss" in op or "cross_entropy" in op:
         return OpType.LOSS
-    own = OpType.REDUCTION if "pool" in op else _TYPE_OF.get(op, OpType.ELEMENTWISE)
-    if own in (OpType.OTHER, OpType.EMBEDDING, OpType.CONV, OpType.NORM) or op in ("linear", "addmm"):
-        return own
-    by_class = (OpType.NORM, OpType.ATTENTION, OpType.ACTIVATION, OpType.LOSS)
-    return next((found for found in by_class if found in module_class.lower()), own)
+    by_name = OpType.REDUCTION if "pool" in op else _TYPE_OF.get(op, OpType.ELEMENTWISE)
+    if by_name in (OpType.OTHER, OpType.EMBEDDING, OpType.CONV, OpType.NORM) or op in ("linear", "addmm"):
+        return by_name
+    return name_guesses.op_type_of_class(module_class) or by_name

@@ -43,17 +43,24 @@ class LayerRecord:
 
     @property
     def harms(self) -> tuple[float, float]:
+        """The estimated harm of rounding the weights, and that of rounding the inputs."""
         return self.weights.harm if self.weights else 0.0, self.inputs.harm if self.inputs else 0.0
 
     def split(self, share: float) -> tuple[float, float]:
-        """The op's share of the error, between its weights and its inputs."""
+        """Divides the op's share of the output's error between its weights and its inputs."""
         weights, inputs = self.harms
-        return (share * weights / total, share * inputs / total) if (total := weights + inputs) else (0.0, 0.0)
+        total = weights + inputs
+        if not total:
+            return 0.0, 0.0
+        return share * weights / total, share * inputs / total
 
 
 @dataclass(eq=False)
 class OpRecord:
-    """One execution of an op in the candidate's run, measured. A `Runner` makes it, and it holds no values."""
+    """One execution of an op in the candidate's run, measured. It holds figures, and no values.
+
+    A back end's tracer makes one for each op. Blame, the searches for a fix, findings and rows all read them.
+    """
 
     key: OpKey
     op_type: OpType
@@ -65,19 +72,19 @@ class OpRecord:
     sensitive: bool  # whether `own` was weighed by real gradients
     counterpart: OpKey | None  # in the reference
     rounded_operands: tuple[bool, ...]  # weights and inputs that were rounded on their way in
-    inputs: list["OpRecord"] = field(repr=False)
+    inputs: list["OpRecord"] = field(repr=False)  # the ops that made its operands
     constants: tuple[float, ...]  # plain numbers among its arguments
-    from_integers: bool
+    from_integers: bool  # it turns whole numbers, such as positions, into floats
     absorbed: float  # the share of a sum's results that equal an operand, though the true sum does not
     peak_score: float = 0.0  # inside fused attention, which holds its scores in fp32
     layer: LayerRecord | None = None
     constant_names: tuple[str, ...] = ()  # where the model has names for its `constants`
     function_name: str = ""  # torch's for the op, where its back end has another
-    epsilons: dict[float, float] = field(default_factory=dict)  # the reference's, each with the other one used here
+    epsilons: dict[float, float] = field(default_factory=dict)  # the reference's, each with what replaces it here
 
     @property
     def function(self) -> str:
-        """As op_names.py has it."""
+        """torch's name for the op, which is what op_names.py knows it by."""
         return self.function_name or self.site.op
 
     @property
@@ -86,19 +93,23 @@ class OpRecord:
 
     @property
     def sqnr_db(self) -> float:
+        """The SQNR of its result. For an op that the reference lacks, it is at most that of its inputs."""
         if self.accumulated.mismatched:
             return math.nan
-        found = sqnr_db(self.accumulated.signal, self.accumulated.noise)
-        return found if self.counterpart else min(found, self.sqnr_in_db)
+        result_db = sqnr_db(self.accumulated.signal, self.accumulated.noise)
+        return result_db if self.counterpart else min(result_db, self.sqnr_in_db)
 
     @property
     def sqnr_in_db(self) -> float:
-        """That of its worst input."""
-        known = [sqnr_db(each.accumulated.signal, each.accumulated.noise) for each in self.inputs if each.counterpart]
-        return math.nan if any(each.accumulated.mismatched for each in self.inputs) else min(known, default=math.inf)
+        """The SQNR of its worst input."""
+        if any(source.accumulated.mismatched for source in self.inputs):
+            return math.nan
+        errors = [source.accumulated for source in self.inputs if source.counterpart]
+        return min((sqnr_db(error.signal, error.noise) for error in errors), default=math.inf)
 
     @property
     def inexact(self) -> bool:
+        """Whether the op's own rounding changed anything: its result, an operand or an epsilon."""
         return bool(self.own.changed or self.epsilons or any(self.rounded_operands))
 
     @property
@@ -134,6 +145,7 @@ class GradientRecord:
 
 
 def by_site(records: Iterable[OpRecord]) -> dict[Site, list[OpRecord]]:
+    """Groups the executions of ops by the place in the model's code at which they ran."""
     sites: dict[Site, list[OpRecord]] = {}
     for record in records:
         sites.setdefault(record.site, []).append(record)
@@ -141,20 +153,23 @@ def by_site(records: Iterable[OpRecord]) -> dict[Site, list[OpRecord]]:
 
 
 def row_names(records: Iterable[OpRecord]) -> dict[OpKey, str]:
-    """What findings and rows call each: `module.op`, then `module.op#2` and so on."""
+    """What findings and rows call each op: `module.op`, then `module.op#2` and so on."""
     seen: Counter[str] = Counter()
     names = {}
     for record in records:
         name = f"{record.site.module}.{record.site.op}" if record.site.module else record.site.op
         seen[name] += 1
-        names[record.key] = name + (f"#{seen[name]}" if seen[name] > 1 else "")
+        names[record.key] = name if seen[name] == 1 else f"{name}#{seen[name]}"
     return names
 
 
 def gradient_name(gradient: GradientRecord, names: dict[OpKey, str]) -> str:
-    return f"{gradient.key if isinstance(gradient.key, str) else names.get(gradient.key, gradient.site.op)}.grad"
+    """What findings and rows call a gradient. `names` are those of the ops, from `row_names`."""
+    if isinstance(gradient.key, str):
+        return f"{gradient.key}.grad"
+    return f"{names.get(gradient.key, gradient.site.op)}.grad"
 
 
 def leaf_difference(gradients: Iterable[GradientRecord]) -> Difference:
-    """Over all parameters and inputs."""
+    """The error of all the parameters' and inputs' gradients together."""
     return sum((gradient.accumulated for gradient in gradients if gradient.is_leaf), Difference())

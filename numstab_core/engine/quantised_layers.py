@@ -1,7 +1,6 @@
 """The layers of a model that can be quantised: which are chosen, which belong together, and their formats."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from fnmatch import fnmatchcase
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
+from numstab_core.engine import name_guesses
 from numstab_core.engine.module_names import lineage
 from numstab_core.engine.precision import LayerFormats, Operand, Precision, WeightLayout
 from numstab_core.engine.schemes import Scheme, is_calibrated
@@ -18,15 +18,7 @@ from numstab_core.numerics.scaled.targets import Scaled, Target, fitted
 from numstab_core.results.vocabulary import Word
 from numstab_core.results.wording import agreeing
 
-# Runtimes multiply by each of these sets in one kernel.
-_FUSED = [
-    names.split()
-    for names in (
-        *("q_proj k_proj v_proj", "query key value", "q_lin k_lin v_lin", "q k v", "wq wk wv"),
-        *("gate_proj up_proj", "w1 w3", "wi_0 wi_1", "q_a_proj kv_a_proj_with_mqa", "in_proj_qkv in_proj_z"),
-        "in_proj_b in_proj_a",
-    )
-]
+_OUTPUT_AXES = {WeightLayout.COLUMNS: 1, WeightLayout.STACKED_ROWS: 1, WeightLayout.STACKED_COLUMNS: 2}  # else 0
 
 
 class LayerKind(Word):
@@ -48,6 +40,8 @@ class LayerKind(Word):
 
 @dataclass(frozen=True)
 class Layer:
+    """A weight that can be quantised, with what it is and how it is laid out. A back end lists them for a model."""
+
     weight: str  # the parameter's name
     module_class: str
     part: LayerKind
@@ -56,7 +50,7 @@ class Layer:
 
     @property
     def name(self) -> str:
-        """What users call it."""
+        """What users call the layer: its weight's name without `.weight`."""
         return self.weight.removesuffix(".weight")
 
     @property
@@ -65,19 +59,17 @@ class Layer:
 
     @property
     def matrices(self) -> tuple[int, int, int]:
-        """How many it has, and the outputs and the inputs of each."""
+        """How many matrices the weight holds, and the number of outputs and of inputs of each."""
         count = self.shape[0] if self.form in (WeightLayout.STACKED_ROWS, WeightLayout.STACKED_COLUMNS) else 1
-        axis = {WeightLayout.COLUMNS: 1, WeightLayout.STACKED_ROWS: 1, WeightLayout.STACKED_COLUMNS: 2}.get(
-            self.form, 0
-        )
-        outputs = self.shape[axis] if len(self.shape) > 1 else 1
+        outputs = self.shape[_OUTPUT_AXES.get(self.form, 0)] if len(self.shape) > 1 else 1
         return count, outputs, self.size // (count * outputs)
 
     def format_in(self, format: Target) -> Target:
+        """The format as this layer gets it, with groups that divide its rows."""
         return fitted(format, self.matrices[2])
 
     def matches(self, pattern: str) -> bool:
-        """A pattern may name the layer or any module round it, in full or by the end of its name."""
+        """Whether the pattern names the layer or any module round it, in full or by the end of its name."""
         names = filter(None, lineage(self.weight))
         return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for name in names)
 
@@ -92,73 +84,96 @@ class Calibration:
 
 
 def chosen_layers(layers: Sequence[Layer], keep: Iterable[str]) -> list[Layer]:
-    """A pattern keeps layers wide, and one that starts with ! quantises them. The last that matches decides."""
-    chosen = {layer: layer.part.is_usually_quantised for layer in layers}
+    """The layers to quantise: the usual ones, as changed by the patterns in `keep`.
+
+    A pattern keeps layers wide, and one that starts with ! quantises them. The last that matches decides. Raises
+    NumstabError for a pattern that matches no layer.
+    """
+    is_chosen = {layer: layer.part.is_usually_quantised for layer in layers}
     for pattern in keep:
-        if not (matches := [layer for layer in layers if layer.matches(pattern.removeprefix("!"))]):
+        matches = [layer for layer in layers if layer.matches(pattern.removeprefix("!"))]
+        if not matches:
             example = f" A layer's name looks like {layers[len(layers) // 2].name}." if layers else ""
             raise NumstabError(f"No layer matches {pattern}. In a pattern, * stands for any text.{example}")
-        chosen |= dict.fromkeys(matches, pattern.startswith("!"))
-    return [layer for layer in layers if chosen[layer]]
+        is_chosen |= dict.fromkeys(matches, pattern.startswith("!"))
+    return [layer for layer in layers if is_chosen[layer]]
 
 
 def fused_groups(layers: Iterable[Layer], with_experts: bool = True) -> dict[str, list[Layer]]:
-    """Those that a runtime needs in one format, under a name such as `attention.{q,k,v}`."""
-    groups: dict[tuple[str, object], list[Layer]] = defaultdict(list)
+    """Groups the layers that a runtime needs in one format, under names such as `attention.{q,k,v}`.
+
+    `with_experts`, all the layers in one list of experts are a group too.
+    """
+    groups: dict[tuple[str, tuple[str, ...] | None], list[Layer]] = defaultdict(list)
     for layer in layers:
-        parent, _, leaf = layer.name.rpartition(".")
-        experts = re.match(r"(.*\bexperts)\.", layer.name) if with_experts else None
-        fused = next((index for index, names in enumerate(_FUSED) if leaf in names), leaf)
-        groups[(experts[1], None) if experts else (parent, fused)].append(layer)
+        experts = name_guesses.experts_holding(layer.name) if with_experts else None
+        if experts is not None:
+            groups[experts, None].append(layer)
+        else:
+            parent, _, last_part = layer.name.rpartition(".")
+            groups[parent, name_guesses.fused_siblings(last_part)].append(layer)
 
-    def name(parent: str, fused: object, members: list[Layer]) -> str:
-        if fused is None or len(members) == 1:
-            return members[0].name if fused is not None else parent
-        return f"{parent}.{{{','.join(layer.name.rpartition('.')[2] for layer in members)}}}".lstrip(".")
-
-    return {name(parent, fused, members): members for (parent, fused), members in groups.items()}
+    named = {}
+    for (parent, siblings), members in groups.items():
+        if siblings is None:
+            name = parent
+        elif len(members) == 1:
+            name = members[0].name
+        else:
+            last_parts = ",".join(layer.name.rpartition(".")[2] for layer in members)
+            name = f"{parent}.{{{last_parts}}}".lstrip(".")
+        named[name] = members
+    return named
 
 
 def formats_of(layer: Layer, scheme: Scheme, calibration: Calibration, scale_type: Format = FP32) -> LayerFormats:
-    """`scale_type` is that of the scales that are stored."""
-    is_nv = isinstance(scheme.weights, Scaled) and scheme.weights.rule.has_tensor_scale
-    fused = calibration.weights.get(layer.weight) if is_nv else None
+    """The formats of a layer's weights and inputs under a scheme. `scale_type` is that of the stored scales."""
+    weight_range = None
+    if isinstance(scheme.weights, Scaled) and scheme.weights.rule.has_tensor_scale:
+        weight_range = calibration.weights.get(layer.weight)
+    weights = Operand(layer.format_in(scheme.weights).name, weight_range, scale_type.name)
     inputs = None
     if scheme.activations and layer.part not in (LayerKind.EMBEDDING, LayerKind.NORM):
         format = scheme.activations if layer.part is LayerKind.CONVOLUTION else layer.format_in(scheme.activations)
-        inputs = _calibrated(format, calibration.inputs.get(layer.weight), scale_type)
-    return LayerFormats(Operand(layer.format_in(scheme.weights).name, fused, scale_type.name), inputs, layer.form.value)
+        inputs = _activation_operand(format, calibration.inputs.get(layer.weight), scale_type)
+    return LayerFormats(weights=weights, inputs=inputs, form=layer.form.value)
 
 
-def _calibrated(format: Target, seen: Range | None, scale_type: Format = FP32) -> Operand:
+def _activation_operand(format: Target, seen: Range | None, scale_type: Format = FP32) -> Operand:
+    """Activations in a format, with the range that was seen if the format's scale is fixed beforehand."""
     return Operand(format.name, seen, scale_type.name) if is_calibrated(format) else Operand(format.name)
 
 
 def precision_of(scheme: Scheme, layers: Iterable[Layer], calibration: Calibration, rest: Precision) -> Precision:
-    """`rest` is how all else is held and computed. Weights that it already holds in the format need no rounding."""
-    formats = {layer.weight: formats_of(layer, scheme, calibration) for layer in layers}
-    if scheme.weights.name == rest.format:
-        formats = {name: replace(own, weights=None) for name, own in formats.items() if own.inputs}
+    """The Precision that applies a scheme to these layers. `rest` is how all else is held and computed."""
+    by_weight = {layer.weight: formats_of(layer, scheme, calibration) for layer in layers}
+    if scheme.weights.name == rest.format:  # the weights are in the format already
+        by_weight = {name: replace(formats, weights=None) for name, formats in by_weight.items() if formats.inputs}
     caches = {}
-    if format := scheme.kv_cache:
-        caches = {name: (_calibrated(format, k), _calibrated(format, v)) for name, (k, v) in calibration.caches.items()}
-    return replace(rest, layers=formats, caches=caches, scheme=scheme.name)
+    if scheme.kv_cache:
+        for module, (key_range, value_range) in calibration.caches.items():
+            keys = _activation_operand(scheme.kv_cache, key_range)
+            values = _activation_operand(scheme.kv_cache, value_range)
+            caches[module] = keys, values
+    return replace(rest, layers=by_weight, caches=caches, scheme=scheme.name)
 
 
 def refitted_notes(wanted: Iterable[tuple[Layer, Target]]) -> list[str]:
     """Sentences on the formats whose groups do not divide some layer's rows."""
-    changes: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
-    for (asked, got), count in Counter((format.name, layer.format_in(format).name) for layer, format in wanted).items():
-        changes[count] += [(asked, got)] * (asked != got)
+    layer_counts = Counter((format.name, layer.format_in(format).name) for layer, format in wanted)
+    by_count: dict[int, list[tuple[str, str]]] = {count: [] for count in layer_counts.values()}
+    for (asked, used), count in layer_counts.items():
+        if asked != used:
+            by_count[count].append((asked, used))
     return [
-        f"The groups of {listed(asked for asked, _ in own)} do not divide the rows of {counted(count, 'layer')}, so "
-        f"{listed(got for _, got in own)} {agreeing(len(own), 'is', 'are')} used there."
-        for count, own in changes.items()
-        if own
+        f"The groups of {listed(asked for asked, _ in changes)} do not divide the rows of {counted(count, 'layer')}, "
+        f"so {listed(used for _, used in changes)} {agreeing(len(changes), 'is', 'are')} used there."
+        for count, changes in by_count.items()
+        if changes
     ]
 
 
 def parts_text(layers: Iterable[Layer]) -> str:
-    """Such as "12 linear layers and 1 convolution"."""
+    """Counts the layers of each kind, as in "12 linear layers and 1 convolution"."""
     counts: Mapping[LayerKind, int] = Counter(layer.part for layer in layers)
-    return listed(counted(count, part) for part, count in counts.items())
+    return listed(counted(count, kind) for kind, count in counts.items())

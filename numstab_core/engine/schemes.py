@@ -21,16 +21,19 @@ PRESETS: dict[str, tuple[str, str | None]] = {
 }
 USUAL_SCHEMES = ("W8A16", "FP8_DYNAMIC", "W8A8", "W4A16", "NVFP4", "MXFP4")
 OFFERED_ACTIVATIONS = (
-    *("int8:token", "int8:tensor", "int8:group32", "fp8_e4m3:token", "fp8_e4m3:tensor", "fp8_e4m3:block128"),
-    *("nvfp4", "mxfp4:near", "mxfp8"),
-)
+    "int8:token", "int8:tensor", "int8:group32", "fp8_e4m3:token", "fp8_e4m3:tensor", "fp8_e4m3:block128",
+    "nvfp4", "mxfp4:near", "mxfp8",
+)  # fmt: skip
 OFFERED_CACHES = ("fp8_e4m3", "fp8_e5m2", "fp8_e4m3:tensor", "int8:token", "int4:group32:asym")
 ALSO_FORMATS = ("FP8", "NVFP4", "MXFP4")  # in small letters, these are formats of weights alone
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """`precision_of` in layers.py makes a Precision of it, for the layers of one model."""
+    """The formats that a user asks for: of the weights, the activations and the KV cache.
+
+    `parse_scheme` makes it, and `precision_of` in quantised_layers.py applies it to the layers of one model.
+    """
 
     name: str  # a preset's, or else that of the weights' format
     weights: Target
@@ -39,47 +42,60 @@ class Scheme:
 
     @property
     def title(self) -> str:
-        """Its name, with what that does not say."""
-        usual = parse_scheme(self.name).activations
-        inputs = (
-            [f"{activations_name(self.activations)} activations"]
-            if self.activations and self.activations != usual
-            else []
-        )
-        cache = [f"{activations_name(self.kv_cache)} KV cache"] if self.kv_cache else []
-        return " + ".join([self.name, *inputs, *cache])
+        """The scheme's name, followed by the formats that the name does not imply."""
+        parts = [self.name]
+        implied_activations = parse_scheme(self.name).activations
+        if self.activations and self.activations != implied_activations:
+            parts.append(f"{activations_name(self.activations)} activations")
+        if self.kv_cache:
+            parts.append(f"{activations_name(self.kv_cache)} KV cache")
+        return " + ".join(parts)
 
 
 def parse_scheme(format: str, activations: str | None = None, kv_cache: str | None = None) -> Scheme:
-    """`format` is a preset, or any format that a scan takes."""
+    """The scheme that the user's words stand for. Raises NumstabError if one of them is unknown.
+
+    `format` is a preset, or any format that a scan takes. `activations` overrides a preset's.
+    """
     word = str(format).strip().replace("-", "_")
-    is_preset = word in PRESETS or (word.upper() in PRESETS and word.upper() not in ALSO_FORMATS)
-    weights, usual = PRESETS[word.upper()] if is_preset else (format, None)
+    preset = word.upper()
+    is_preset = word in PRESETS or (preset in PRESETS and preset not in ALSO_FORMATS)
+    weights_name, preset_activations = PRESETS[preset] if is_preset else (format, None)
     try:
-        target = parse_target(weights)
+        weights = parse_target(weights_name)
     except NumstabError as error:
         raise NumstabError(f"{error} Or name a scheme: {', '.join(PRESETS)}.") from None
-    inputs, cache = (None if name is None else parse_activations(name) for name in (activations or usual, kv_cache))
-    return Scheme(word.upper() if is_preset else target.name, target, inputs, cache)
+    activations = activations or preset_activations
+    return Scheme(
+        name=preset if is_preset else weights.name,
+        weights=weights,
+        activations=None if activations is None else parse_activations(activations),
+        kv_cache=None if kv_cache is None else parse_activations(kv_cache),
+    )
 
 
 def parse_activations(name: str) -> Target:
-    """A row of activations is a token. Integers need a scale, and get one for each token unless told otherwise."""
+    """The format for activations that has this name. Raises NumstabError if there is none.
+
+    A row of activations is a token. Integers need a scale, and get one for each token unless told otherwise.
+    """
     word = str(name).strip().lower()
-    word += ":token" * (word.startswith("int") and ":" not in word)
+    if word.startswith("int") and ":" not in word:
+        word += ":token"
     try:
-        found = parse_target(word.replace(":token", ":channel"))
+        format = parse_target(word.replace(":token", ":channel"))
     except NumstabError:
-        found = None
-    if found is None or (isinstance(found, Scaled) and found.height > 1):
+        format = None
+    if format is None or (isinstance(format, Scaled) and format.height > 1):
         raise NumstabError(
             f"{name!r} is not a format for activations. Give fp8 or int2 to int8 with :token, :tensor or :blockN; "
             "or a plain, MX or NVFP4 format."
         )
-    return found
+    return format
 
 
 def activations_name(format: Target) -> str:
+    """A format's name where it holds activations, whose rows are tokens."""
     return format.name.replace(":channel", ":token")
 
 

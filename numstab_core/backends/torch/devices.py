@@ -15,6 +15,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def parse_device(name: str) -> torch.device:
+    """The device called cpu, cuda or cuda:N. Raises NumstabError for any other name, or if it is not there."""
     kind, _, index = str(name).lower().partition(":")
     if kind == "cpu":
         return torch.device("cpu")
@@ -33,6 +34,6 @@ def dtype_of(format: Format) -> torch.dtype:
 
 
 def format_of_dtype(dtype: torch.dtype) -> Format:
-    """Anything wider than fp32 counts as fp32, since a reference may be no wider."""
+    """The format of a torch type. Anything wider than fp32 counts as fp32, since a reference may be no wider."""
     dtype = dtype.to_real()
     return FP32 if dtype.itemsize >= 4 else _FORMAT_OF.get(dtype, FP32)

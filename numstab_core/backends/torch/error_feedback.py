@@ -1,5 +1,6 @@
-"""Rounds a matrix so that its errors cancel in the model's output. numerics/feedback.py has the inner loop."""
+"""Rounds a matrix so that its errors cancel in the model's output. numerics/scaled/feedback.py has the inner loop."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,10 +12,14 @@ from numstab_core.numerics.scaled.feedback import ColumnRounder
 from numstab_core.numerics.scaled.grid import Grid
 
 FEWEST_TOKENS = 16  # with fewer, a matrix is rounded to nearest
-_COLUMNS_AT_ONCE, _RUNS_OF_ROWS = 64, 8  # the errors of a run reach the others in one product
+# Columns and rows are rounded in runs, and the errors of a run reach the later ones in one product.
+_COLUMNS_AT_ONCE = 64
+_RUNS_OF_ROWS = 8
 
 # A few thousand tokens give a rough picture of the moments, so it is drawn towards independent channels.
-_INPUT_DAMPING, _OUTPUT_DAMPING = 1.0, 3.0  # of the median channel's energy. The mean is ruled by massive values.
+# Damping is added to each channel's energy, in multiples of the median channel's. The mean is ruled by massive values.
+_INPUT_DAMPING = 1.0
+_OUTPUT_DAMPING = 3.0
 _SHRINKING = 0.15  # of each channel's own energy, where there are as many tokens as channels
 _LEAST_SHRINKING = 0.01  # so that fp32 can factor it
 
@@ -34,16 +39,21 @@ class SecondMoments:
 
 
 def _importance(sample: Sample) -> Tensor:
-    """A token's squared error counts by the size of its gradient. By that size's square, a few tokens would rule."""
+    """A weight for each token, so that its squared error counts by the size of its gradient.
+
+    By the square of that size, a few tokens would rule.
+    """
     sizes: Tensor = sample.gradients.norm(dim=1, keepdim=True)
     return (sizes / sizes.max()).nan_to_num_(1).sqrt_()
 
 
 def inputs_of(sample: Sample) -> SecondMoments:
+    """The second moments of a matrix's inputs."""
     return SecondMoments.of(sample.inputs * _importance(sample), _INPUT_DAMPING)
 
 
 def outputs_of(sample: Sample) -> SecondMoments:
+    """The second moments of the gradients of a matrix's outputs."""
     return SecondMoments.of(
         torch.nn.functional.normalize(sample.gradients, eps=1e-30) * _importance(sample), _OUTPUT_DAMPING
     )
@@ -51,11 +61,14 @@ def outputs_of(sample: Sample) -> SecondMoments:
 
 @dataclass(frozen=True)
 class Feedback:
-    """One side's second moments, in `order`, are `unit @ D @ unit.T` for a diagonal D."""
+    """How the channels on one side of a matrix can make up for each other's rounding errors, as in GPTQ.
+
+    That side's second moments, in `order`, are `unit @ D @ unit.T` for a diagonal D.
+    """
 
     order: Tensor  # of its channels, by falling energy
     unit: Tensor  # upper triangular, with ones on its diagonal
-    _spreads: dict[int, Tensor] = field(default_factory=dict)
+    _spreads: dict[int, Tensor] = field(default_factory=dict)  # the inverse of each run's block of `unit`, by its start
 
     @staticmethod
     def of(side: SecondMoments) -> "Feedback":
@@ -69,13 +82,13 @@ class Feedback:
     def left_over(self, rows: Tensor) -> Tensor:
         """What each channel's own rounding error is multiplied by, once later ones have made up for it."""
         ordered = rows.index_select(1, self.order)
-        found: Tensor = torch.linalg.solve_triangular(self.unit, ordered.T, upper=True, unitriangular=True)
-        return found.T
+        solved: Tensor = torch.linalg.solve_triangular(self.unit, ordered.T, upper=True, unitriangular=True)
+        return solved.T
 
     def in_runs(self, lines: Tensor, length: int, round_in_place: Callable[[Tensor, Tensor, Tensor], None]) -> Tensor:
-        """`lines` has a row for each channel. A few at a time are moved to make up for those before, then rounded.
+        """Rounds `lines`, which has a row for each channel, in runs that first make up for the errors before them.
 
-        `round_in_place` gets those, their places, and the share of each one's error that each later one can take on.
+        `round_in_place` gets a run, its channels, and the share of each one's error that each later one can take on.
         """
         lines = lines.index_select(0, self.order)
         changes = lines.clone()  # the weights, and once they are rounded, how far they have moved
@@ -90,15 +103,18 @@ class Feedback:
 
 
 def rounded_with_feedback(matrix: Tensor, grid: Grid, inputs: SecondMoments, outputs: SecondMoments) -> Tensor:
-    """Later columns make up for earlier ones by the inputs' moments, and later rows by the gradients'."""
-    of_rows, of_columns = Feedback.of(outputs), Feedback.of(inputs)
+    """Rounds a matrix to its grid, so that later columns and rows make up for the errors of earlier ones.
 
-    def round_rows(rows: Tensor, places: Tensor, _: Tensor) -> None:
-        rounder = ColumnRounder(grid, places.numpy())
+    Columns do so by the moments of the inputs, and rows by those of the outputs' gradients.
+    """
+    row_feedback, column_feedback = Feedback.of(outputs), Feedback.of(inputs)
 
-        def round_columns(*run: Tensor) -> None:
-            rounder.round_in_place(*(each.numpy() for each in run))
+    def round_rows(rows: Tensor, row_numbers: Tensor, _spread: Tensor) -> None:
+        rounder = ColumnRounder(grid, row_numbers.numpy())
 
-        rows.copy_(of_columns.in_runs(rows.T.contiguous(), _COLUMNS_AT_ONCE, round_columns).T)
+        def round_columns(columns: Tensor, column_numbers: Tensor, spread: Tensor) -> None:
+            rounder.round_in_place(columns.numpy(), column_numbers.numpy(), spread.numpy())
 
-    return of_rows.in_runs(matrix, -(-len(matrix) // _RUNS_OF_ROWS), round_rows)
+        rows.copy_(column_feedback.in_runs(rows.T.contiguous(), _COLUMNS_AT_ONCE, round_columns).T)
+
+    return row_feedback.in_runs(matrix, math.ceil(len(matrix) / _RUNS_OF_ROWS), round_rows)

@@ -13,6 +13,8 @@ _DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "expo
 
 
 class InFloat64(TorchFunctionMode):
+    """While it is active, every op runs in float64. `was_needed` then says whether any had to be widened."""
+
     def __init__(self) -> None:
         super().__init__()
         self.was_needed = False
@@ -34,17 +36,19 @@ class InFloat64(TorchFunctionMode):
         if name in ("__get__", "__set__", "view"):
             return func(*args, **(kwargs or {}))
         # What an op writes to must stay the same tensor.
-        written = args[:1] if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) else ()
+        is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        written = args[:1] if is_in_place else ()
         operands, options = tree_map(self._widen, (tuple(args[len(written) :]), kwargs or {}))
         result = func(*written, *operands, **options)
         return result if written else tree_map(self._widen, result)
 
 
 class DrawsInFloat32(TorchFunctionMode):
-    """From one seed, torch draws other numbers in float64 than in float32. This gives a float64 run the latter."""
+    """Gives a float64 run the random numbers of a float32 run. From one seed, torch would draw others."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name.rstrip("_") not in _DRAWS or "out" in kwargs or not any(map(_is_float64, (*args, *kwargs.values()))):
             return func(*args, **kwargs)
         drawn = func(*map(_narrowed, args), **{key: _narrowed(value) for key, value in kwargs.items()})
@@ -56,4 +60,7 @@ def _is_float64(value: Any) -> bool:
 
 
 def _narrowed(value: Any) -> Any:
-    return value if not _is_float64(value) else value.float() if isinstance(value, Tensor) else torch.float32
+    """A float64 tensor, or that type itself, in float32. Any other value stays as it is."""
+    if not _is_float64(value):
+        return value
+    return value.float() if isinstance(value, Tensor) else torch.float32

@@ -26,7 +26,7 @@ def reseed(device: torch.device) -> None:
 
 @contextmanager
 def seeded(device: torch.device) -> Iterator[None]:
-    """The same random numbers for every run, and the caller's own back afterwards."""
+    """Gives every run the same random numbers, and the caller its own random state back afterwards."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         reseed(device)
         yield
@@ -34,11 +34,16 @@ def seeded(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def tf32_set(allowed: bool) -> Iterator[None]:
-    """torch has older and newer switches, and `cudnn.flags()` raises unless both agree. The older ones set both."""
+    """Allows or forbids TF32 for a while.
+
+    torch has older and newer switches, and `cudnn.flags()` raises unless both agree. The older ones set both.
+    """
     cudnn: Any = torch.backends.cudnn
     matmul: Any = torch.backends.cuda.matmul
-    before = [(each, each.fp32_precision) for each in (matmul, cudnn.conv, cudnn.rnn, torch.backends.mkldnn.matmul)]  # type: ignore[attr-defined]
-    level = "high" if before[0][1] == "tf32" else "highest"
+    mkldnn: Any = torch.backends.mkldnn
+    before = [(backend, backend.fp32_precision) for backend in (matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul)]
+    cudnn_had_tf32 = cudnn.conv.fp32_precision == "tf32"
+    level = "high" if matmul.fp32_precision == "tf32" else "highest"
     with suppress(RuntimeError):  # the caller has set the newer ones alone
         level = torch.get_float32_matmul_precision()
     cudnn.allow_tf32 = matmul.allow_tf32 = allowed
@@ -46,14 +51,14 @@ def tf32_set(allowed: bool) -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(level)
-        cudnn.allow_tf32 = before[1][1] == "tf32"
+        cudnn.allow_tf32 = cudnn_had_tf32
         for backend, setting in before:
             backend.fp32_precision = setting
 
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Apart from other threads, and from the caller's random state, autocast, grad mode and TF32 settings."""
+    """Shields a run from other threads, and from the caller's random state, autocast, grad mode and TF32 settings."""
     with (
         ONE_AT_A_TIME,
         seeded(device),
@@ -72,7 +77,7 @@ def isolated(device: torch.device) -> Iterator[None]:
 
 
 def copy_of(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
-    """A deep copy. `replacements` stand in for the objects with those ids."""
+    """A deep copy of the model, or NumstabError. `replacements` stand in for the objects with those ids."""
     memo: dict[int, Any] = {}
     for module in model.modules():
         for value in vars(module).values():
@@ -80,7 +85,7 @@ def copy_of(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.
                 memo[id(value)] = value.detach().clone()
     try:
         return copy.deepcopy(model, memo | (replacements or {}))
-    except Exception as error:
+    except Exception as error:  # copying runs the model's own code, which may raise anything
         raise NumstabError(
             f"The model cannot be copied, and numstab only works on copies: {one_line(error)}"
         ) from error

@@ -5,86 +5,108 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from numstab_core.engine import name_guesses
 from numstab_core.engine.module_names import inside
 from numstab_core.engine.precision import WeightLayout
 from numstab_core.engine.quantised_layers import Layer, LayerKind
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_HEADS = ("lm_head", "head", "classifier")  # for a module that cannot say where its head is
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_STACKED = (WeightLayout.STACKED_ROWS, WeightLayout.STACKED_COLUMNS)
 
 
 def layers_of(
     model: nn.Module, used: Mapping[str, WeightLayout] | None = None, computed: Mapping[str, Tensor] | None = None
 ) -> list[Layer]:
-    """By their modules' classes. `used` adds the weights of other classes that a run has multiplied by.
+    """The model's layers that can be quantised, as their modules' classes show them.
 
-    `computed` adds those that are no parameters, as under weight norm or pruning.
+    `used` adds the weights of other classes that a run has multiplied by. `computed` adds the weights that are no
+    parameters, as under weight norm or pruning.
     """
-    modules, found = dict(model.named_modules()), []
+    used = used or {}
+    computed = computed or {}
+    modules = dict(model.named_modules())
     heads = set(_heads(model, modules))
-    for name, module in modules.items():
+    layers = []
+    for module_name, module in modules.items():
         weights: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
-        if (made := (computed or {}).get(f"{name}.weight".lstrip("."))) is not None:
-            weights["weight"] = made
-        for own, weight in weights.items():
-            path = f"{name}.{own}".lstrip(".")
-            known = _by_class(module, own, weight)
-            part, form = known or (
-                LayerKind.CONVOLUTION if weight.dim() > 2 else LayerKind.LINEAR,
-                (used or {}).get(path),
-            )
-            if form and weight.is_floating_point() and weight.numel():
-                part = LayerKind.EXPERTS if form in (WeightLayout.STACKED_ROWS, WeightLayout.STACKED_COLUMNS) else part
-                if part.is_usually_quantised:
-                    part = LayerKind.HEAD if name in heads else _by_place(name, modules) or part
-                found.append(Layer(path, type(module).__name__, part, form, tuple(weight.shape)))
-    return found
+        computed_weight = computed.get(f"{module_name}.weight".lstrip("."))
+        if computed_weight is not None:
+            weights["weight"] = computed_weight
+        for weight_name, weight in weights.items():
+            path = f"{module_name}.{weight_name}".lstrip(".")
+            recognised = _by_class(module, weight_name, weight) or _by_use(weight, used.get(path))
+            if recognised is None or not weight.is_floating_point() or not weight.numel():
+                continue
+            kind, layout = recognised
+            if kind.is_usually_quantised:
+                kind = LayerKind.HEAD if module_name in heads else _by_path(module_name, modules) or kind
+            module_class = type(module).__name__
+            shape = tuple(weight.shape)
+            layers.append(Layer(weight=path, module_class=module_class, part=kind, form=layout, shape=shape))
+    return layers
 
 
 def _by_class(module: nn.Module, name: str, weight: Tensor) -> tuple[LayerKind, WeightLayout] | None:
-    kind = type(module).__name__
-    if "Experts" in kind and weight.dim() == 3 and hasattr(module, "is_transposed"):
+    """The kind and layout of the module's weight of this name, if its class is a known one."""
+    module_class = type(module).__name__
+    if name_guesses.is_experts_class(module_class) and weight.dim() == 3 and hasattr(module, "is_transposed"):
         return LayerKind.EXPERTS, WeightLayout.STACKED_COLUMNS if module.is_transposed else WeightLayout.STACKED_ROWS
     if isinstance(module, nn.MultiheadAttention) and name.endswith("weight"):
         return LayerKind.LINEAR, WeightLayout.ROWS
     if name != "weight":
         return None
-    if isinstance(module, nn.Linear) or kind == "Conv1D":
-        return LayerKind.LINEAR, WeightLayout.COLUMNS if kind == "Conv1D" else WeightLayout.ROWS
-    if isinstance(module, _CONVOLUTIONS + _TRANSPOSED):
-        return LayerKind.CONVOLUTION, WeightLayout.COLUMNS if isinstance(module, _TRANSPOSED) else WeightLayout.ROWS
+    if module_class == "Conv1D":  # GPT-2's linear layer
+        return LayerKind.LINEAR, WeightLayout.COLUMNS
+    if isinstance(module, nn.Linear):
+        return LayerKind.LINEAR, WeightLayout.ROWS
+    if isinstance(module, _TRANSPOSED):
+        return LayerKind.CONVOLUTION, WeightLayout.COLUMNS
+    if isinstance(module, _CONVOLUTIONS):
+        return LayerKind.CONVOLUTION, WeightLayout.ROWS
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return LayerKind.EMBEDDING, WeightLayout.ROWS
-    return (LayerKind.NORM, WeightLayout.ROWS) if "Norm" in kind else None
+    if name_guesses.is_norm_class(module_class):
+        return LayerKind.NORM, WeightLayout.ROWS
+    return None
+
+
+def _by_use(weight: Tensor, layout: WeightLayout | None) -> tuple[LayerKind, WeightLayout] | None:
+    """The kind and layout of a weight, if a run has multiplied by it in some layout."""
+    if layout is None:
+        return None
+    if layout in _STACKED:
+        return LayerKind.EXPERTS, layout
+    return LayerKind.CONVOLUTION if weight.dim() > 2 else LayerKind.LINEAR, layout
 
 
 def _heads(model: Any, modules: Mapping[str, nn.Module]) -> Iterator[str]:
-    """In a Hugging Face model, all that lies outside its base model."""
+    """The names of the modules in the model's head. In a Hugging Face model, that is all outside its base model."""
     if not hasattr(model, "get_output_embeddings"):
-        yield from (name for name in modules if name.partition(".")[0] in _HEADS)
+        yield from filter(name_guesses.is_in_head, modules)
         return
-    owner = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper
-    base = next((name for name, module in modules.items() if module is owner.base_model), "")
-    output = owner.get_output_embeddings()
+    unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper
+    base_name = next((name for name, module in modules.items() if module is unwrapped.base_model), "")
+    output_layer = unwrapped.get_output_embeddings()
     for name, module in modules.items():
-        is_timms = name.partition("timm_model.")[2].partition(".")[0] in (*_HEADS, "fc")
-        if module is output or is_timms or not inside(name, base):
+        if module is output_layer or name_guesses.is_in_timm_head(name) or not inside(name, base_name):
             yield name
 
 
-def _by_place(name: str, modules: Mapping[str, nn.Module]) -> LayerKind | None:
-    path = name.split(".")
-    if any(step.startswith("lora_") for step in path):
+def _by_path(name: str, modules: Mapping[str, nn.Module]) -> LayerKind | None:
+    """Whether the module is part of an adapter or of a router, as the modules round it show. None if neither."""
+    if name_guesses.is_in_adapter(name):
         return LayerKind.ADAPTER
-    routes = (step in _ROUTERS and hasattr(modules[".".join(path[:at])], "experts") for at, step in enumerate(path))
-    return LayerKind.ROUTER if any(routes) or "Router" in type(modules[name]).__name__ else None
+    parts = name.split(".")
+    for depth, part in enumerate(parts):
+        if name_guesses.may_be_router(part) and hasattr(modules[".".join(parts[:depth])], "experts"):
+            return LayerKind.ROUTER
+    return LayerKind.ROUTER if name_guesses.is_router_class(type(modules[name]).__name__) else None
 
 
 def rows_first(weight: Tensor, form: str) -> Tensor:
-    """A view with three axes or more: the matrix, the output, and then the inputs."""
-    if form in (WeightLayout.STACKED_ROWS, WeightLayout.STACKED_COLUMNS):
+    """A view of a weight with three axes or more: the matrix, the output, and then the inputs."""
+    if form in _STACKED:
         return weight.mT if form == WeightLayout.STACKED_COLUMNS else weight
     if weight.dim() < 2:
         return weight.view(1, 1, -1)
@@ -92,5 +114,5 @@ def rows_first(weight: Tensor, form: str) -> Tensor:
 
 
 def by_token(activations: Tensor, axis: int) -> Tensor:
-    """A row for each token or place, where `axis` has the channels."""
+    """The activations as a matrix, with a row for each token or pixel. `axis` has the channels."""
     return activations.movedim(axis, -1).reshape(-1, activations.shape[axis])

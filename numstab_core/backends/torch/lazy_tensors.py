@@ -11,32 +11,33 @@ from numstab_core.base.errors import NumstabError
 
 FEWEST_DEFERRED = 1 << 16  # elements; a smaller weight is cheaper to copy once
 _PIECE = 1 << 19  # elements; in fp32 they stay in the cache, and the allocator reuses their memory
+_FEWEST_ROWS = 256  # in a piece; fewer would starve the matmul
 
 ATEN = torch.ops.aten
 _VIEWS = {
-    *(ATEN.alias.default, ATEN.detach.default, ATEN.view.default, ATEN.expand.default, ATEN.t.default),
-    *(ATEN.transpose.int, ATEN.permute.default, ATEN.select.int, ATEN.slice.Tensor, ATEN.unsqueeze.default),
-    *(ATEN.squeeze.dim, ATEN.split.Tensor, ATEN.split_with_sizes.default, ATEN.unbind.int),
-}
+    ATEN.alias.default, ATEN.detach.default, ATEN.view.default, ATEN.expand.default, ATEN.t.default,
+    ATEN.transpose.int, ATEN.permute.default, ATEN.select.int, ATEN.slice.Tensor, ATEN.unsqueeze.default,
+    ATEN.squeeze.dim, ATEN.split.Tensor, ATEN.split_with_sizes.default, ATEN.unbind.int,
+}  # fmt: skip
 
-Step = torch.dtype | Callable[[Tensor], Tensor]  # a cast, or a product with a positive number
+Conversion = torch.dtype | Callable[[Tensor], Tensor]  # a cast, or a product with a positive number
 
 
 class LazyTensor(Tensor):
-    """To a model this is an ordinary weight. It holds no values: they are those of `source`, after `steps`.
+    """A weight that holds no values: they are those of `source`, after `steps`. To a model it is an ordinary one.
 
     `source` may be mapped from a file or belong to the caller, and is never written to. Casts and views give another
     LazyTensor, so `model.to(dtype)` and a fix's code cost no memory, and autograd saves no widened copy.
     """
 
     source: Tensor
-    steps: list[Step]  # views share the list
+    steps: list[Conversion]  # views share the list
 
     @staticmethod
-    def __new__(cls, source: Tensor, steps: list[Step]) -> "LazyTensor":
-        made = empty_wrapper(cls, source, _dtype_after(source, steps))
-        made.source, made.steps = source, steps
-        return made
+    def __new__(cls, source: Tensor, steps: list[Conversion]) -> "LazyTensor":
+        tensor = empty_wrapper(cls, source, _dtype_after(source, steps))
+        tensor.source, tensor.steps = source, steps
+        return tensor
 
     @property
     def data(self) -> Tensor:
@@ -56,7 +57,7 @@ class LazyTensor(Tensor):
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     def converted(self, part: Tensor) -> Tensor:
-        """What any of the source's values stand for."""
+        """Applies the steps to some of the source's values."""
         for step in self.steps:
             part = part.to(step) if isinstance(step, torch.dtype) else step(part)
         return part
@@ -65,7 +66,9 @@ class LazyTensor(Tensor):
         steps = list(self.steps)
         if steps and isinstance(steps[-1], torch.dtype) and _holds(steps[-1], _dtype_after(self.source, steps[:-1])):
             steps.pop()  # widening changed no value
-        return LazyTensor(self.source, steps if dtype == _dtype_after(self.source, steps) else [*steps, dtype])
+        if dtype != _dtype_after(self.source, steps):
+            steps.append(dtype)
+        return LazyTensor(self.source, steps)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -74,7 +77,8 @@ class LazyTensor(Tensor):
             raise NumstabError(
                 "The model modifies its own weights in place during this run, which numstab cannot follow."
             )
-        if (result := _without_a_copy(func, args, kwargs)) is not None:
+        result = _without_a_copy(func, args, kwargs)
+        if result is not None:
             return result
         args, kwargs = tree_map(lambda value: in_memory(value, func.is_view), (args, kwargs))
         return func(*args, **kwargs)
@@ -100,27 +104,28 @@ def in_memory(value: Any, copy: bool = False) -> Any:
 
 
 def extremes(tensor: Tensor) -> Tensor:
-    """Its lowest and highest value. No step changes the order of values, so only those two are converted."""
+    """The tensor's lowest and highest value. No step changes the order of values, so only those two are converted."""
     if isinstance(tensor, LazyTensor):
         return tensor.converted(extremes(tensor.source))
     return torch.stack(tensor.detach().aminmax())
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Equal for a tensor and its views."""
+    """An id of the tensor's memory, which is the same for all its views."""
     return id(tensor.steps) if isinstance(tensor, LazyTensor) else tensor.untyped_storage().data_ptr()
 
 
 def offset_of(tensor: Tensor) -> int:
-    """Where it starts in that storage."""
+    """Where the tensor starts in its memory, in elements."""
     return int((tensor.source if isinstance(tensor, LazyTensor) else tensor).storage_offset())
 
 
-def _dtype_after(source: Tensor, steps: Sequence[Step]) -> torch.dtype:
+def _dtype_after(source: Tensor, steps: Sequence[Conversion]) -> torch.dtype:
     return next((step for step in reversed(steps) if isinstance(step, torch.dtype)), source.dtype)
 
 
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether every value of `narrow` is also one of `wide`."""
     return wide.itemsize >= 4 and wide.itemsize >= narrow.itemsize
 
 
@@ -129,19 +134,17 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _without_a_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """None if the op needs all of a weight in memory at once."""
+    """Runs an op without converting a whole weight, and gives its result. None if the op cannot be run so."""
     if func in (ATEN.mm.default, ATEN.addmm.default) and not kwargs:
-        bias, x, matrix = in_memory(args[0]) if len(args) == 3 else None, in_memory(args[-2]), args[-1]
-        # Pieces of a sum must not be rounded one by one.
-        in_pieces = isinstance(matrix, LazyTensor) and matrix.steps and x.dtype == matrix.dtype and x.itemsize >= 4
-        return _product(bias, x, matrix) if in_pieces and (bias is None or bias.dtype == x.dtype) else None
+        bias = in_memory(args[0]) if len(args) == 3 else None
+        return _product_in_pieces(bias, in_memory(args[-2]), args[-1])
     if func in (ATEN.cat.default, ATEN.stack.default):  # as transformers joins a layer's experts
-        parts, first = args[0], args[0][0]
-        alike = all(
-            isinstance(p, LazyTensor) and (p.source.dtype, p.steps) == (first.source.dtype, first.steps) for p in parts
-        )
-        return LazyTensor(func([p.source for p in parts], *args[1:], **kwargs), list(first.steps)) if alike else None
-    if not isinstance(weight := args[0], LazyTensor):
+        parts = args[0]
+        if not _convert_alike(parts):
+            return None
+        return LazyTensor(func([part.source for part in parts], *args[1:], **kwargs), list(parts[0].steps))
+    weight = args[0]
+    if not isinstance(weight, LazyTensor):
         return None
     if func in _VIEWS:
         return tree_map(lambda view: LazyTensor(view, weight.steps), func(weight.source, *args[1:], **kwargs))
@@ -157,19 +160,37 @@ def _without_a_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     return None
 
 
-def _product(bias: Tensor | None, x: Tensor, matrix: LazyTensor) -> Tensor:
+def _convert_alike(tensors: Sequence[Any]) -> bool:
+    """Whether all are LazyTensors with the same stored type and the same steps."""
+    if not all(isinstance(tensor, LazyTensor) for tensor in tensors):
+        return False
+    first = tensors[0]
+    return all(tensor.source.dtype == first.source.dtype and tensor.steps == first.steps for tensor in tensors)
+
+
+def _product_in_pieces(bias: Tensor | None, x: Tensor, matrix: Tensor) -> Tensor | None:
+    """`x @ matrix + bias`, with the matrix converted a piece at a time. None if that is needless or inexact."""
+    if not isinstance(matrix, LazyTensor) or not matrix.steps:
+        return None
+    has_one_type = x.dtype == matrix.dtype and (bias is None or bias.dtype == x.dtype)
+    if not has_one_type or x.itemsize < 4:  # the pieces of a sum must not be rounded one by one
+        return None
     result = x.new_empty(len(x), matrix.shape[1])
     if matrix.stride(0) == 1:  # its columns lie together
-        for place, piece in _pieces(matrix, matrix.source.T):
-            torch.mm(x, piece.T, out=result[:, place])
+        for columns, piece in _pieces(matrix, matrix.source.T):
+            torch.mm(x, piece.T, out=result[:, columns])
         return result if bias is None else result.add_(bias)
-    result.zero_() if bias is None else result.copy_(bias)
-    for place, piece in _pieces(matrix, matrix.source):
-        result.addmm_(x[:, place], piece)
+    if bias is None:
+        result.zero_()
+    else:
+        result.copy_(bias)
+    for rows, piece in _pieces(matrix, matrix.source):
+        result.addmm_(x[:, rows], piece)
     return result
 
 
 def _pieces(matrix: LazyTensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    count = max(_PIECE // max(rows.shape[1], 1), 256)  # fewer rows would starve the matmul
+    """Converts the rows of the matrix's source a few at a time. Gives each piece with the rows that it covers."""
+    count = max(_PIECE // max(rows.shape[1], 1), _FEWEST_ROWS)
     for start in range(0, len(rows), count):
         yield slice(start, start + count), matrix.converted(rows[start : start + count])

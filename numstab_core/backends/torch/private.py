@@ -33,7 +33,7 @@ def tree_map(change: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises whenever the tensor, or a view of it, is written to."""
+    """A counter that rises whenever the tensor, or a view of it, is written to."""
     return tensor._version
 
 
@@ -43,20 +43,22 @@ def empty_wrapper(kind: type[Wrapper], like: Tensor, dtype: torch.dtype) -> Wrap
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Those that one of the dispatcher's ops writes to."""
+    """The arguments that one of the dispatcher's ops writes to."""
     if not op._schema.is_mutable:
         return []
     declared = op._schema.arguments
-    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-    return tree_leaves([given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    written = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
+    return tree_leaves([given.get(name) for name in written])
 
 
 def next_node_number() -> int:
-    """Autograd numbers the nodes of its graph as it makes them."""
+    """The number that autograd will give to the next node of its graph."""
     return torch._C._autograd._get_sequence_nr()
 
 
 def number_of(node: Any) -> int:
+    """The number that autograd gave to a node of its graph. Later nodes have higher ones."""
     number: int = node._sequence_nr()
     return number
 
@@ -87,22 +89,23 @@ def run_unchecked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def is_inside_vmap() -> bool:
-    """Or another of torch.func's transforms, which hide their tensors' values."""
+    """Whether vmap or another of torch.func's transforms is running. They hide their tensors' values."""
     return torch._C._functorch.maybe_current_level() is not None
 
 
 def backward_pass_id() -> int | None:
-    """Of the backward pass that is running, if one is."""
-    return None if (found := torch._C._current_graph_task_id()) == -1 else found
+    """The id of the backward pass that is running, if one is."""
+    task_id = torch._C._current_graph_task_id()
+    return None if task_id == -1 else task_id
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
-    """Call it when the running backward pass ends, after those that were queued before it."""
+    """Has the callback called when the running backward pass ends, after those that were queued before it."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def norms_of(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    """In one kernel launch for each device."""
+    """The L2 norm of each tensor, in one kernel launch for each device."""
     return torch._foreach_norm(list(tensors), 2, dtype=dtype)
 
 
@@ -116,18 +119,18 @@ def is_dropout(module: nn.Module) -> bool:
 
 
 def scaler_is_on(scaler: Any) -> bool:
-    """A scaler that is not torch's has no switch."""
+    """Whether a loss scaler is enabled. One that is not torch's has no switch, and always is."""
     return bool(getattr(scaler, "_enabled", True))
 
 
 def is_collective(function: Callable[..., Any]) -> bool:
-    """Whether it waits for other ranks."""
+    """Whether the function waits for other ranks."""
     return "distributed" in str(getattr(function, "__module__", "")) or "c10d" in str(getattr(function, "_name", ""))
 
 
 @contextmanager
 def cuda_autocast_allowed() -> Iterator[None]:
-    """Without a GPU, torch turns a model's own `autocast("cuda")` into one that is off, which is the opposite."""
+    """Lets a model turn on `autocast("cuda")` without a GPU, where torch would silently leave it off."""
     amp: Any = torch.cuda.amp.common
     cuda: Any = torch.cuda
     originals = amp.amp_definitely_not_available, cuda.is_bf16_supported
@@ -140,5 +143,5 @@ def cuda_autocast_allowed() -> Iterator[None]:
 
 
 def eagerly() -> AbstractContextManager[Any]:
-    """Whatever was compiled runs as it was written. If nothing was, this does not load the compiler."""
+    """A context in which compiled code runs as it was written. If there is none, the compiler is not loaded."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

@@ -7,14 +7,18 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-_SMALL_BYTES = 1 << 17
+_ROOM_BYTES = 300_000_000  # of copies in memory
+_SMALL_BYTES = 1 << 17  # a smaller tensor is not worth a file
 
 
 class Spill:
-    def __init__(self, room: float = 300_000_000) -> None:
+    """Copies tensors into memory until `room` bytes are used, and from then on into temporary files."""
+
+    def __init__(self, room: float = _ROOM_BYTES) -> None:
         self._room = room
 
     def keep(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy of the tensor."""
         self._room -= tensor.nbytes
         if self._room >= 0 or tensor.nbytes < _SMALL_BYTES:
             return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -13,6 +13,7 @@ _PLAIN = (int, float, str, type(None), torch.dtype)
 
 
 def is_real(value: object) -> TypeGuard[Tensor]:
+    """Whether the value is a dense tensor of real floating-point numbers."""
     return isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
 
 
@@ -21,12 +22,16 @@ def is_complex(value: object) -> TypeGuard[Tensor]:
 
 
 def attributes_of(value: object) -> dict[str, Any]:
+    """An object's attributes by name, both those in slots and those in its dict."""
     slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()) if name[:2] != "__")
     return {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
 
 
 def tensors_in(tree: Any) -> Iterator[Tensor]:
-    """In pytree's order. It takes a class that nobody registered for a leaf, and models do return those."""
+    """Every tensor in a nest of containers, in pytree's order.
+
+    Unlike pytree, it also looks inside mappings and dataclasses that nobody registered, since models return those.
+    """
     if isinstance(tree, Tensor):
         yield tree
     elif type(tree) in (tuple, list, dict):  # as the arguments of nearly every op are, and pytree is slow

@@ -7,12 +7,14 @@ import torch
 
 from numstab_core.backends.torch.interception.intercept import Call
 
+# Autocast runs these ops in 16 bits.
 LOWER = frozenset(
     """convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d prelu addmm addmv
     addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot lstm_cell gru_cell
     rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention linalg_matmul matrix_power linalg_matrix_power
     lstm gru rnn_tanh rnn_relu""".split()  # the last line through cuDNN
 )
+# It runs these in fp32.
 FLOAT32 = frozenset(
     """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow softplus layer_norm
     native_layer_norm rms_norm group_norm frobenius_norm nuclear_norm cosine_similarity poisson_nll_loss
@@ -26,6 +28,7 @@ FLOAT32 = frozenset(
     cumulative_trapezoid special_softmax special_log_softmax special_logsumexp special_expm1 special_log1p
     special_erfinv""".split()  # the last three lines are made of the others
 )
+# It runs these in the widest type among their operands.
 WIDEST = frozenset("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add".split())
 
 

@@ -12,55 +12,63 @@ from numstab_core.engine import op_names
 _FEWEST_FOR_A_PRODUCT = 26  # points, from which cdist multiplies matrices unless it is told otherwise
 
 
-def _argument(call: Call, place: int, name: str, default: Any = None) -> Any:
-    return call.args[place] if place < len(call.args) else call.kwargs.get(name, default)
+def _argument(call: Call, position: int, name: str, default: Any = None) -> Any:
+    """One of the call's arguments, whether it was given by position or by name."""
+    return call.args[position] if position < len(call.args) else call.kwargs.get(name, default)
 
 
 def _cumsum(call: Call, result: Tensor) -> Any:
-    """In sequence along any axis but the last, and as a tree along that."""
-    x, axis = _argument(call, 0, "input").to(result.dtype), _argument(call, 1, "dim", call.kwargs.get("axis"))
+    """cumsum as CUDA rounds it: in sequence along any axis but the last, and as a tree along that."""
+    x = _argument(call, 0, "input").to(result.dtype)
+    axis = _argument(call, 1, "dim", call.kwargs.get("axis"))
     if not x.dim() or x.shape[axis] < 2:
         return result
-    sums, step = x.movedim(axis, 0).clone(), 1
+    sums = x.movedim(axis, 0).clone()
     if axis % x.dim() < x.dim() - 1 and x.numel() > x.shape[axis]:
-        for place in range(1, len(sums)):
-            sums[place] += sums[place - 1]
+        for index in range(1, len(sums)):
+            sums[index] += sums[index - 1]
         return sums.movedim(0, axis)
-    places = torch.arange(len(sums))
+    indices = torch.arange(len(sums))
+    step = 1
     while step < len(sums):
-        upper = places[places & step > 0]
+        upper = indices[indices & step > 0]
         sums[upper] += sums[upper // step * step - 1]
         step *= 2
     return sums.movedim(0, axis)
 
 
 def _added_in_turn(call: Call, result: Tensor) -> Any:
-    """Atomic additions round after each term, as index_put does on a CPU."""
-    if call.op == "scatter_reduce" and (
-        _argument(call, 4, "reduce") != "sum" or not call.kwargs.get("include_self", 1)
-    ):
-        return result
-    start, axis, index = (_argument(call, *each) for each in enumerate(("input", "dim", "index")))
+    """A scattered sum as CUDA's atomic additions round it: after each term, as index_put does on a CPU."""
+    if call.op == "scatter_reduce":
+        is_plain_sum = _argument(call, 4, "reduce") == "sum" and call.kwargs.get("include_self", True)
+        if not is_plain_sum:
+            return result
+    start = _argument(call, 0, "input")
+    axis = _argument(call, 1, "dim")
+    index = _argument(call, 2, "index")
     terms = _argument(call, 3, "source" if call.op == "index_add" else "src")
     if not start.dim() or not index.numel():
         return result
     if call.op == "index_add":
         terms = (terms * call.kwargs.get("alpha", 1)).movedim(axis, 0)
         return start.movedim(axis, 0).index_put((index.long().reshape(-1),), terms, accumulate=True).movedim(0, axis)
-    places = list(torch.meshgrid(*map(torch.arange, index.shape), indexing="ij"))
-    chosen, places[axis] = terms[tuple(places)], index
-    return start.index_put(tuple(places), chosen, accumulate=True)
+    sources = torch.meshgrid(*map(torch.arange, index.shape), indexing="ij")
+    targets = list(sources)
+    targets[axis] = index
+    return start.index_put(tuple(targets), terms[sources], accumulate=True)
 
 
 _KERNELS: dict[str, Callable[[Call, Tensor], Tensor]] = {
     "cumsum": _cumsum,
-    **dict.fromkeys(["index_add", "scatter_add", "scatter_reduce"], _added_in_turn),
+    "index_add": _added_in_turn,
+    "scatter_add": _added_in_turn,
+    "scatter_reduce": _added_in_turn,
 }
-ACCUMULATING = frozenset(_KERNELS)
+ACCUMULATING = frozenset(_KERNELS)  # the ops whose CUDA kernels keep a running total in the op's own type
 
 
 def accumulated(call: Call) -> Any:
-    """Runs one of those ops. In 16 bits, its values are then replaced, which leaves its gradient as it is."""
+    """Runs one of the ACCUMULATING ops. In 16 bits its values are replaced by CUDA's, and its gradient stays."""
     before = call.detached()
     result = call.run()
     if isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16) and not result.is_meta:
@@ -70,12 +78,12 @@ def accumulated(call: Call) -> Any:
 
 
 def keeps_its_scalar_wide(call: Call) -> bool:
-    """CUDA adds a Python number in fp32, where a CPU rounds it first."""
+    """Whether the call adds a Python number, which CUDA does in fp32 where a CPU rounds the number first."""
     return call.op in ("add", "sub", "rsub") and any(type(value) in (int, float) for value in call.args)
 
 
 def uses_tf32(call: Call) -> bool:
-    """Under torch's switches as they now stand, which a model may turn off for a region."""
+    """Whether CUDA would run the call in TF32, under torch's switches as they now stand. A model may change them."""
     backends: Any = torch.backends
     if not call.operands or any(operand.dtype != torch.float32 for operand in call.operands):
         return False
@@ -86,6 +94,7 @@ def uses_tf32(call: Call) -> bool:
 
 
 def _is_distance_by_product(call: Call) -> bool:
+    """Whether the call is a cdist that torch computes as a product of matrices."""
     if call.op != "cdist" or _argument(call, 2, "p", 2) != 2:
         return False
     mode = _argument(call, 3, "compute_mode")
@@ -93,23 +102,30 @@ def _is_distance_by_product(call: Call) -> bool:
 
 
 def _to_tf32(tensor: Tensor) -> Tensor:
-    """To nearest, with the gradient of the identity."""
+    """Rounds to the nearest TF32 value, with the gradient of the identity."""
     exact = tensor.detach().clone()
-    rounded = ((exact.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    rounded = ((exact.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)  # drops 13 bits
     return tensor + torch.where(rounded.isfinite(), rounded - exact, 0)
 
 
 def in_tf32(call: Call) -> Any:
-    """The factors are rounded. Biases, masks and sums stay in fp32."""
+    """Runs a product as CUDA does in TF32: the factors are rounded, and biases, masks and sums stay in fp32."""
     if call.op == "cdist":
         x, y = call.operands
-        x_squared, y_squared = (each.square().sum(-1, keepdim=True) for each in (x, y))
+        x_squared = x.square().sum(-1, keepdim=True)
+        y_squared = y.square().sum(-1, keepdim=True)
         left = torch.cat([-2 * x, x_squared, torch.ones_like(x_squared)], -1)
         right = torch.cat([y, torch.ones_like(y_squared), y_squared], -1)
         return (_to_tf32(left) @ _to_tf32(right).mT).clamp_min(0).sqrt()
-    added = (
-        call.operands[:1]
-        if call.op in ("addmm", "addbmm", "baddbmm")
-        else call.operands[3:] * (call.op in op_names.ATTENTION)
-    )
-    return call.mapped(lambda x: x if x.dim() < 2 or any(x is each for each in added) else _to_tf32(x)).run()
+    terms: list[Tensor] = []
+    if call.op in ("addmm", "addbmm", "baddbmm"):
+        terms = call.operands[:1]
+    elif call.op in op_names.ATTENTION:
+        terms = call.operands[3:]
+
+    def rounded_if_factor(operand: Tensor) -> Tensor:
+        if operand.dim() < 2 or any(operand is term for term in terms):
+            return operand
+        return _to_tf32(operand)
+
+    return call.mapped(rounded_if_factor).run()

@@ -24,7 +24,10 @@ from numstab_core.results.vocabulary import Recipe
 
 @contextmanager
 def switches_for(precision: Precision, device: torch.device) -> Iterator[None]:
-    """torch's own are set even on a CPU, and CUDA's too, so that a model can see them and turn them off."""
+    """Sets torch's switches for autocast and TF32 as the Precision asks.
+
+    CUDA's are set even on a CPU, so that a model can see them and turn them off.
+    """
     enabled = precision.recipe == Recipe.AUTOCAST
     with ExitStack() as stack:
         if precision.narrow is TF32:
@@ -37,15 +40,20 @@ def switches_for(precision: Precision, device: torch.device) -> Iterator[None]:
 
 
 class UnderPrecision(Interceptor):
-    """Does what a Precision asks of single ops. `applied` has seen to the weights and the inputs."""
+    """Runs each op as a Precision asks. Every candidate's run goes through it, or through a subclass.
+
+    It sees only to single ops. applying.py has cast the weights and the inputs before.
+    """
 
     def __init__(self, precision: Precision, device: torch.device) -> None:
         super().__init__()
-        self.precision, self.device, self.narrow = precision, device, dtype_of(precision.narrow)
+        self.precision = precision
+        self.device = device
+        self.narrow = dtype_of(precision.narrow)
         # GPUs accumulate in fp32 and round once. A CPU's own half-precision kernels are also slower than that.
-        self._emulates = emulated = device.type == "cpu" and precision.model.sums == FP32.name
+        self._emulates = device.type == "cpu" and precision.model.sums == FP32.name
         # Random numbers are drawn in fp32 everywhere, so that they are the reference's.
-        self._widened = op_names.RANDOM | (op_names.MATMUL_LIKE if emulated else frozenset())
+        self._widened = op_names.RANDOM | (op_names.MATMUL_LIKE if self._emulates else frozenset())
         self._layers: LayerRounder | None = None
 
     @contextmanager
@@ -57,9 +65,12 @@ class UnderPrecision(Interceptor):
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:
-        """None if it is off. Of the switches for the CPU and for CUDA, the one that the model has changed decides."""
-        usual = self.precision.recipe == Recipe.AUTOCAST
-        changed = (kind for kind in ("cuda", self.device.type) if torch.is_autocast_enabled(kind) != usual)
+        """The type that autocast now casts to, or None if it is off.
+
+        Of the switches for the CPU and for CUDA, the one that the model has changed decides.
+        """
+        was_set_on = self.precision.recipe == Recipe.AUTOCAST
+        changed = (kind for kind in ("cuda", self.device.type) if torch.is_autocast_enabled(kind) != was_set_on)
         kind = next(changed, self.device.type)
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
@@ -76,48 +87,62 @@ class UnderPrecision(Interceptor):
         return self.precision.narrow is TF32 and cuda_kernels.uses_tf32(call)
 
     def needs_widening(self, call: Call) -> bool:
+        """Whether the op has to run in fp32 and be rounded once, to give what a GPU would."""
         if self._emulates and cuda_kernels.keeps_its_scalar_wide(call):
             return True
         return call.op in self._widened and not call.rounds_inside
 
     def quantised(self, call: Call) -> RoundedCall | None:
+        """The call with its quantised operands rounded, or None if it has none."""
         return self._layers.rounded(call) if self._layers else None
 
     def handle(self, call: Call) -> Any:
-        return self.execute(rounded.call if (rounded := self.quantised(call)) else call)
+        rounded = self.quantised(call)
+        return self.execute(rounded.call if rounded else call)
 
     def execute(self, call: Call) -> Any:
+        """Runs a call whose quantised operands are rounded already, and gives the result that a GPU would."""
         if self.device.type != "cpu" and call.op not in self._widened:
             return call.run()
-        low = self.autocast_dtype
+        autocast_dtype = self.autocast_dtype
         with self.without_autocast():
-            call = autocast(call, low) if low else call
+            if autocast_dtype:
+                call = autocast(call, autocast_dtype)
             if self.is_in_tf32(call):
                 return cuda_kernels.in_tf32(call)
             if self._emulates and call.op in cuda_kernels.ACCUMULATING:
                 return cuda_kernels.accumulated(call)
-            if not self.needs_widening(call):
-                return call.run()
-            if any(tensor.layout != torch.strided for tensor in tensors_in(call.args)):
-                return call.run()
-            # With mixed types the op runs as it is, and raises as it would for the user.
-            named = call.kwargs.get("dtype")
-            dtypes = {named} if named else {operand.dtype for operand in call.operands}
-            if dtypes != {self.narrow}:
-                return call.run()
-            wide = call.mapped(Tensor.float, {self.narrow: torch.float32})
-            result = wide.run()
-            if call.target is not None and wide.target is not None:
-                return call.target.copy_(wide.target)
-            if call.op in op_names.RANDOM and wide.operands and result is wide.operands[0]:  # dropout that is off
-                return call.operands[0]
-            return wide.with_value(result, lambda value: value.to(self.narrow))
+            if self.needs_widening(call) and self._can_be_widened(call):
+                return self._run_in_fp32(call)
+            return call.run()
+
+    def _can_be_widened(self, call: Call) -> bool:
+        """Whether the call is dense and all in the format. With mixed types it must raise as it would for the user."""
+        if any(tensor.layout != torch.strided for tensor in tensors_in(call.args)):
+            return False
+        named = call.kwargs.get("dtype")
+        dtypes = {named} if named else {operand.dtype for operand in call.operands}
+        return dtypes == {self.narrow}
+
+    def _run_in_fp32(self, call: Call) -> Any:
+        """Runs the call on widened operands, and rounds its result to the format."""
+        wide = call.mapped(Tensor.float, {self.narrow: torch.float32})
+        result = wide.run()
+        if call.target is not None and wide.target is not None:
+            return call.target.copy_(wide.target)
+        if call.op in op_names.RANDOM and wide.operands and result is wide.operands[0]:  # dropout that is off
+            return call.operands[0]
+        return wide.with_value(result, lambda value: value.to(self.narrow))
 
 
 class Decoding(UnderPrecision):
-    """For one token at a time. A CPU's kernel for a single row sums in fp32 too, and need not widen the weights."""
+    """Runs a model that generates one token at a time, without widening its weights for each token.
+
+    That gives the same values, since a CPU's kernel for a single row sums in fp32 too.
+    """
 
     def needs_widening(self, call: Call) -> bool:
         if call.op not in ("linear", "addmm") or any(isinstance(operand, LazyTensor) for operand in call.operands):
             return super().needs_widening(call)
-        return call.operands[call.op == "addmm"].shape[:-1].numel() > 1 and super().needs_widening(call)
+        inputs = call.operands[1] if call.op == "addmm" else call.operands[0]
+        return inputs.shape[:-1].numel() > 1 and super().needs_widening(call)

@@ -17,16 +17,17 @@ _ADAPTED = re.compile(r"\.(base_layer|original_module)\.")  # where PEFT moves a
 
 
 def is_pretrained(model: nn.Module) -> bool:
-    """Without importing transformers."""
+    """Whether it is a transformers model. This does not import transformers."""
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' warnings and progress bars."""
+    """Hides transformers' warnings and progress bars for a while."""
     from transformers.utils import logging  # it is slow to import
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -34,12 +35,15 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
+        if had_bars:
             logging.enable_progress_bar()
 
 
 def reloaded(model: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """The model's weights as they are now, through the same loader that would read them from disk."""
+    """A copy of the model as `from_pretrained(dtype=...)` would load it, with the weights that it has now.
+
+    Raises NumstabError if it is no transformers model, or no longer matches its config.
+    """
     if not is_pretrained(model):
         raise NumstabError(
             "The load recipe calls from_pretrained(dtype=...), so it needs a Hugging Face model. Use the cast recipe."
@@ -55,7 +59,8 @@ def reloaded(model: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
             attn_implementation=config._attn_implementation,
             output_loading_info=True,
         )
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise NumstabError(
                 f"The load recipe builds the model anew from its config, but this one has been changed and has no "
                 f"{missing[0]}. Use the cast recipe."

@@ -23,33 +23,52 @@ _MOST_HELD = 2  # rounded weights, unless the model is in memory anyway
 
 @dataclass(frozen=True)
 class RoundedCall:
+    """A call of a quantised layer or of attention, with its operands rounded."""
+
     call: Call  # with all that is quantised rounded
-    weights_only: Call
+    weights_only: Call  # with the activations left as they were
     use: WeightUse | None  # None for attention
-    activations: dict[Factor, Operand]
+    activations: dict[Factor, Operand]  # the format of each one that was rounded
 
 
 class LayerRounder:
-    """Does what a Precision's `layers` and `caches` ask. It must be shown every call of the model."""
+    """Rounds the operands that a Precision's `layers` and `caches` name. An interceptor must show it every call."""
 
     def __init__(self, precision: Precision, model: nn.Module) -> None:
-        self._precision, self._weights, self._caches = precision, WeightUses(model, precision.layers), CacheUses()
-        self._held: dict[str, Tensor] = {}
+        self._precision = precision
+        self._weights = WeightUses(model, precision.layers)
+        self._caches = CacheUses()
+        self._held: dict[str, Tensor] = {}  # rounded weights, by name
 
     def rounded(self, call: Call) -> RoundedCall | None:
-        """None if the call has nothing to round."""
+        """The call with its quantised operands rounded, or None if it has none."""
         uses = self._weights.in_call(call)
-        layers = [(use, self._precision.layers[use.name]) for use in uses]
-        weights = {use.place: self._weight(use, call, own) for use, own in layers if own.weights}
-        activations = {use.inputs: own.inputs for use, own in layers if use.inputs and own.inputs}
-        if not uses and (formats := self._precision.caches.get(call.key.site.module)):
-            activations = {factor: formats[side] for side, factor in self._caches.in_call(call).items()}
+        weights: dict[int, Tensor] = {}
+        activations: dict[Factor, Operand] = {}
+        for use in uses:
+            formats = self._precision.layers[use.name]
+            if formats.weights:
+                weights[use.place] = self._weight(use, call, formats)
+            if use.inputs and formats.inputs:
+                activations[use.inputs] = formats.inputs
+        cache_formats = self._precision.caches.get(call.key.site.module)
+        if not uses and cache_formats:
+            activations = {factor: cache_formats[side] for side, factor in self._caches.in_call(call).items()}
         if not uses and not activations:
             return None
-        inputs = {f.place: rounded_activations(call.operands[f.place], f.axis, own) for f, own in activations.items()}
-        return RoundedCall(_with(call, weights | inputs), _with(call, weights), uses[0] if uses else None, activations)
+        inputs = {
+            factor.place: rounded_activations(call.operands[factor.place], factor.axis, operand)
+            for factor, operand in activations.items()
+        }
+        return RoundedCall(
+            call=_with_operands(call, weights | inputs),
+            weights_only=_with_operands(call, weights),
+            use=uses[0] if uses else None,
+            activations=activations,
+        )
 
     def _weight(self, use: WeightUse, call: Call, formats: LayerFormats) -> Tensor:
+        """The same view of the rounded weight as the call has of the weight itself."""
         if use.is_computed:
             return rounded_weight(use.weight.contiguous(), formats)
         if use.name not in self._held:
@@ -61,9 +80,10 @@ class LayerRounder:
         return self._held[use.name].as_strided(view.shape, view.stride(), offset)
 
 
-def _with(call: Call, operands: dict[int, Tensor]) -> Call:
-    places = count()
-    return call.mapped(lambda tensor: operands.get(next(places), tensor))
+def _with_operands(call: Call, replacements: dict[int, Tensor]) -> Call:
+    """The call with the operands at these positions replaced."""
+    positions = count()
+    return call.mapped(lambda tensor: replacements.get(next(positions), tensor))
 
 
 def _rounded(matrix: Tensor, operand: Operand) -> Tensor:
@@ -72,6 +92,7 @@ def _rounded(matrix: Tensor, operand: Operand) -> Tensor:
 
 
 def rounded_activations(values: Tensor, axis: int, operand: Operand) -> Tensor:
+    """The activations rounded to the operand's format, in their own type. `axis` has the channels."""
     if not values.numel():
         return values
     rounded = _rounded(by_token(in_memory(values.detach()), axis), operand)
@@ -79,17 +100,17 @@ def rounded_activations(values: Tensor, axis: int, operand: Operand) -> Tensor:
 
 
 def rounded_weight(weight: Tensor, formats: LayerFormats) -> Tensor:
-    """In the weight's own type, and laid out as it is."""
+    """A copy of the weight that is rounded to its format, in the weight's own type and laid out as it is."""
     assert formats.weights
     result = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device)
     if formats.form == WeightLayout.AS_STORED:
         return result.copy_(torch.from_numpy(cast(in_memory(weight.detach()), formats.weights.format)))
-    for index, place in enumerate(rows_first(result, formats.form)):
+    for index, matrix in enumerate(rows_first(result, formats.form)):
         if formats.rounded_in:
             _, rounded = on_its_grid(weight, formats, index)
         else:
             rounded = _rounded(matrix_of(weight, formats.form, index), formats.weights)
-        place.copy_(rounded.view(place.shape))
+        matrix.copy_(rounded.view(matrix.shape))
     return result
 
 
@@ -100,7 +121,10 @@ def matrix_of(weight: Tensor, form: str, index: int) -> Tensor:
 
 
 def on_its_grid(weight: Tensor, formats: LayerFormats, index: int) -> tuple[Grid, Tensor]:
-    """One of a weight's matrices in a scaled format: its grid, and its values on that."""
+    """Rounds one of a weight's matrices to a scaled format. Returns its grid, and its values on that grid.
+
+    A matrix that `store_rounded` has written to a file is read from there.
+    """
     assert formats.weights
     format = parse_scaled(formats.weights.format)
     if not formats.rounded_in:
@@ -114,7 +138,7 @@ def on_its_grid(weight: Tensor, formats: LayerFormats, index: int) -> tuple[Grid
 
 
 def store_rounded(rounded_in: str, index: int, grid: Grid, rounded: Tensor) -> None:
-    """For `on_its_grid`."""
+    """Writes a rounded matrix and its grid to a file, for `on_its_grid` to read back."""
     steps = torch.from_numpy(grid.steps_of(as_array(rounded))).bfloat16()
     tensors = {"steps": steps, "scales": torch.tensor(grid.scales), "zeros": torch.tensor(grid.zeros)}
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, f"{rounded_in}.{index}")
