@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,11 +21,11 @@ from numstab_core.analyses.gradcheck.one_input import Rounding, check_input, roo
 from numstab_core.analyses.gradcheck.problem import Problem, as_tensor
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.base.errors import NumstabError, one_line
-from numstab_core.base.phrases import counted
+from numstab_core.base.phrases import counted, listed
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
 from numstab_core.numerics.difference import difference
-from numstab_core.numerics.formats import FORMATS, FP64
+from numstab_core.numerics.formats import FORMATS, FP64, Format
 from numstab_core.numerics.measures import difference_measures
 
 EXPRESSION_SECONDS = 300
@@ -151,13 +150,18 @@ class _Check:
             return Rounding(self.settings.rtol)
         rtol, lost = max(step, self.settings.rtol), np.full(dump.size, step * root_mean_square(dump) / _SPREADS)
         unrounded = None
-        with suppress(Exception):  # autograd need not be right, or even there, but what it loses in the format tells
-            narrow, wide = (
-                Problem(self.fn, self.inputs, getattr(torch, own.dtype.name)).gradients(self.upstream)[name].double()
-                for own in (format, FP64)
+        try:  # autograd need not be right, or even there, but what it loses in the format tells
+            narrow = self._problem_in(format).gradients(self.upstream)[name].double()
+            wide = self._problem_in(FP64).gradients(self.upstream)[name].double()
+        except Exception as error:  # from the user's function
+            self.notes.append(
+                f"Autograd gives no gradient of {name} in {format.name} ({one_line(error)}), so what rounding costs it "
+                "is estimated from its size."
             )
+        else:
             if wide.any() and narrow.isfinite().all():
-                lost, unrounded = ((x / self.shown_per).reshape(-1).numpy() for x in (narrow - wide, wide))
+                lost = ((narrow - wide) / self.shown_per).reshape(-1).numpy()
+                unrounded = (wide / self.shown_per).reshape(-1).numpy()
         slack = _SPREADS * root_mean_square(lost) + format.smallest
         self.notes.append(
             f"The gradient of {name} is stored in {format.name}, so its relative tolerance is {rtol:.2g}, and its "
@@ -165,18 +169,29 @@ class _Check:
         )
         return Rounding(rtol, slack, 1.5 * abs(lost), unrounded)
 
+    def _problem_in(self, format: Format) -> Problem:
+        return Problem(self.fn, self.inputs, getattr(torch, format.dtype.name))
+
     def _correct_bits(self, exact: dict[str, Tensor]) -> dict[str, dict[str, float]]:
-        """NaN where the result is not finite. A format is left out if the function cannot be run in it."""
+        """Measure how many bits of each gradient are right when it is computed in fp32, bf16 and fp16.
+
+        The figure is NaN where the result is not finite. A format in which the function fails is left out, with a note.
+        """
         bits: dict[str, dict[str, float]] = {name: {} for name in exact}
-        for format in (FORMATS[name] for name in ("fp32", "bf16", "fp16")):
-            with suppress(Exception):
-                found = self._analytical(
-                    Problem(self.fn, self.inputs, getattr(torch, format.dtype.name)), self.upstream
-                )
-                for name in exact:
-                    if isinstance(self.supplied.get(name), Expression | None):
-                        apart = difference(exact[name].numpy(), found[name].numpy(), format)
-                        bits[name][format.name] = difference_measures(apart, FP64, format)["bits"]
+        errors: dict[str, str] = {}
+        for format in (FORMATS["fp32"], FORMATS["bf16"], FORMATS["fp16"]):
+            try:
+                rounded = self._analytical(self._problem_in(format), self.upstream)
+            except Exception as error:  # from the user's function
+                errors[format.name] = one_line(error)
+                continue
+            for name in exact:
+                if isinstance(self.supplied.get(name), Expression | None):  # a tensor cannot be computed again
+                    apart = difference(exact[name].numpy(), rounded[name].numpy(), format)
+                    bits[name][format.name] = difference_measures(apart, FP64, format)["bits"]
+        if errors:
+            first_error = next(iter(errors.values()))
+            self.notes.append(f"Correct bits were not measured in {listed(errors)}, where it fails ({first_error}).")
         return bits
 
     def report(self) -> GradientReport:
@@ -213,7 +228,7 @@ class _Check:
                 verdict, gradient.shape, checked.elements, notes, bug[0] if bug else None, sweep, bits[name]
             )
         by_autograd = (found for name, found in reports.items() if name not in self.supplied)
-        if culprit := any(found.verdict == "fail" for found in by_autograd) and culprit_of(problem):
+        if culprit := any(found.verdict == "fail" for found in by_autograd) and culprit_of(problem, self.notes):
             self.notes.append(f"The fault is in the backward pass of {culprit}.")
         return GradientReport(reports, tuple(self.notes), settings, str(culprit or ""))
 

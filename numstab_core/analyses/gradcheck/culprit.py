@@ -1,7 +1,7 @@
 """Finds the part of a module whose backward pass is wrong, by checking each call alone on the inputs that it had."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,8 @@ from numstab_core.analyses.gradcheck.problem import Problem, real_outputs
 from numstab_core.backends.torch.float64 import InFloat64
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.base.phrases import listed
+from numstab_core.base.errors import one_line
+from numstab_core.base.phrases import first_of, listed
 
 _STEP, _MISMATCH = 1e-6, 1e-3
 _SMOOTH = 10  # times the gap between the two sides' slopes, which a kink would open
@@ -30,28 +31,67 @@ class WrongModule:
         return " in ".join(filter(None, (functions, self.module)))
 
 
-def culprit_of(problem: Problem) -> WrongModule | None:
-    """The first call to end that is wrong by itself, which is so an innermost one."""
-    calls: list[tuple[str, nn.Module, Batch, Tensor]] = []
-    begun: list[tuple[Batch, Tensor]] = []
+@dataclass(frozen=True)
+class _RecordedCall:
+    """One call of a submodule, with all that is needed to repeat it."""
 
-    def enter(_module: nn.Module, args: Any, kwargs: Any) -> None:
-        begun.append((Batch(args, kwargs).mapped(lambda tensor: tensor.detach().clone()), torch.get_rng_state()))
+    name: str
+    module: nn.Module
+    inputs: Batch
+    random_state: Tensor
 
-    def leave(name: str, module: nn.Module, *_: Any) -> None:
-        calls.append((name, module, *begun.pop()))
 
-    with suppress(Exception), ExitStack() as stack:
-        for name, module in list(problem.module.named_modules())[1:] if problem.module is not None else ():
-            stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            stack.enter_context(module.register_forward_hook(partial(leave, name)))
-        problem.values()
-    for name, module, inputs, random_state in calls:
-        with suppress(Exception):  # a part need not run alone
-            if (functions := _if_wrong(module, inputs, random_state)) is not None:
-                return WrongModule(name, functions)
+def culprit_of(problem: Problem, notes: list[str]) -> WrongModule | None:
+    """Find the innermost submodule whose backward pass is wrong by itself, or else the autograd.Functions in use.
+
+    A submodule is the user's code, and need not run alone. If some do not, a sentence on that is added to `notes`.
+    """
+    calls: list[_RecordedCall] = []
+    try:
+        _record_calls(problem, calls)
+    except Exception as error:  # a scripted module takes no hooks
+        notes.append(f"Not every submodule could be watched to find the fault ({one_line(error)}).")
+
+    culprit = None
+    errors: dict[str, str] = {}
+    for call in calls:
+        try:
+            functions = _if_wrong(call.module, call.inputs, call.random_state)
+        except Exception as error:
+            errors.setdefault(call.name, one_line(error))
+            continue
+        if functions is not None:
+            culprit = WrongModule(call.name, functions)
+            break
+    if errors:
+        first_error = next(iter(errors.values()))
+        notes.append(f"{first_of(list(errors))} could not be checked alone to find the fault ({first_error}).")
+    if culprit:
+        return culprit
     functions = tuple(dict.fromkeys(_functions_behind(problem.graph())))
     return WrongModule("", functions) if functions else None
+
+
+def _record_calls(problem: Problem, calls: list[_RecordedCall]) -> None:
+    """Run the problem, and add each submodule's call to `calls` as it ends, so that inner ones come first."""
+    if problem.module is None:
+        return
+    unfinished: list[tuple[Batch, Tensor]] = []
+
+    def enter(_module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = Batch(args, kwargs).mapped(lambda tensor: tensor.detach().clone())
+        unfinished.append((inputs, torch.get_rng_state()))
+
+    def leave(name: str, module: nn.Module, *_: Any) -> None:
+        inputs, random_state = unfinished.pop()
+        calls.append(_RecordedCall(name, module, inputs, random_state))
+
+    with ExitStack() as stack:
+        for name, module in problem.module.named_modules():
+            if module is not problem.module:
+                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(partial(leave, name)))
+        problem.values()
 
 
 def _if_wrong(module: nn.Module, inputs: Batch, random_state: Tensor) -> tuple[str, ...] | None:

@@ -1,8 +1,9 @@
 """Tells why a step was not finite: its weights, its batch, the forward pass, the loss or the backward pass."""
 
+import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +18,14 @@ from numstab_core.engine import op_names
 from numstab_core.results.origins import Cause, NonFiniteOrigin
 from numstab_core.results.vocabulary import OpType
 from numstab_core.training.recording.on_device import local
-from numstab_core.training.recording.replay import ModelCall
+from numstab_core.training.recording.replay import ModelCall, ReplayError
 from numstab_core.training.recording.watched_layers import Layers
 
 Fault = dict[str, Any]  # as a step's note has it
 
+_LOG = logging.getLogger("numstab")
+
+# The names of autograd's nodes that can turn finite values into NaN or infinity.
 _CAN_FAIL = re.compile(
     "Log(?!Softmax|Sigmoid)|Div|Reciprocal|Sqrt|Rsqrt|Pow|Exp(?!and)|Norm|Acos|Asin|Atanh|Loss|Entropy"
 )
@@ -34,25 +38,53 @@ class Diagnosis:
 
 
 def diagnose(calls: Sequence[ModelCall], side_calls: Sequence[ModelCall] = ()) -> Diagnosis:
-    """While the weights are still those of the step. `side_calls` built no graph, as a teacher's do not."""
-    found = _in_forward(calls)
-    if not (found and found.fault and found.fault["phase"] != "batch"):
-        found = _in_forward(side_calls) or found
-    if found:
-        return found
-    for call in calls:
-        if origin := call.origin(backward=True):
-            return Diagnosis(_at("backward", origin), call)
-    return Diagnosis(None, calls[-1] if calls else None)
+    """Run a step's calls again to find the op at fault. Call it while the weights are still those of the step.
+
+    `side_calls` built no graph, as a teacher's do not. A call that cannot be run again is passed over, since that must
+    not stop the training, and the first such failure is logged.
+    """
+    errors: list[ReplayError] = []
+    diagnosis = _in_forward(calls, errors)
+    # A batch that was not finite may have been made by a side call.
+    if diagnosis is None or (diagnosis.fault and diagnosis.fault["phase"] == "batch"):
+        diagnosis = _in_forward(side_calls, errors) or diagnosis
+    if diagnosis is None:
+        diagnosis = _in_backward(calls, errors)
+    if errors:
+        _LOG.warning("numstab could not run the step again to find the op at fault (%s). Training goes on.", errors[0])
+    return diagnosis or Diagnosis(fault=None, call=calls[-1] if calls else None)
 
 
-def _in_forward(calls: Sequence[ModelCall]) -> Diagnosis | None:
+def _origins(
+    calls: Sequence[ModelCall], errors: list[ReplayError], backward: bool
+) -> Iterator[tuple[ModelCall, NonFiniteOrigin]]:
+    """Yield each call whose fault comes back, with its origin. Those that cannot be run add to `errors`."""
     for call in calls:
-        if (origin := call.origin(backward=False)) and origin.cause is not Cause.FILLED:
-            if origin.cause is Cause.GIVEN and (spoilt := call.spoilt_input()):
-                return Diagnosis({"phase": "batch", "name": spoilt[0], "module": "", "value": spoilt[1]}, call)
-            is_loss = op_names.op_type(origin.site.op, "") is OpType.LOSS or "loss" in origin.site.module.lower()
-            return Diagnosis(_at("loss" if is_loss else "forward", origin), call)
+        try:
+            origin = call.origin(backward)
+        except ReplayError as error:
+            errors.append(error)
+            continue
+        if origin:
+            yield call, origin
+
+
+def _in_backward(calls: Sequence[ModelCall], errors: list[ReplayError]) -> Diagnosis | None:
+    for call, origin in _origins(calls, errors, backward=True):
+        return Diagnosis(_at("backward", origin), call)
+    return None
+
+
+def _in_forward(calls: Sequence[ModelCall], errors: list[ReplayError]) -> Diagnosis | None:
+    for call, origin in _origins(calls, errors, backward=False):
+        if origin.cause is Cause.FILLED:  # the code means that infinity, as for a mask
+            continue
+        bad_input = call.spoilt_input() if origin.cause is Cause.GIVEN else None
+        if bad_input:
+            name, value = bad_input
+            return Diagnosis({"phase": "batch", "name": name, "module": "", "value": value}, call)
+        is_loss = op_names.op_type(origin.site.op, "") is OpType.LOSS or "loss" in origin.site.module.lower()
+        return Diagnosis(_at("loss" if is_loss else "forward", origin), call)
     return None
 
 

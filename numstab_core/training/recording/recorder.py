@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from numstab_core.base.errors import NumstabError
+from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.models.inputs.saved_step import check_step_path, save_step
 from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.rules.training.faults import fault_text
@@ -128,9 +127,10 @@ class Recorder:
     def close(self) -> None:
         """A loop that stops at a NaN has not ended that step, so it is ended here."""
         try:
-            with suppress(RuntimeError):  # as after a device's error, which the loop has raised already
-                if not self._closed and self._watch.is_failing():
-                    self.step(self._watch.seen_loss())
+            if not self._closed and self._watch.is_failing():
+                self.step(self._watch.seen_loss())
+        except RuntimeError as error:  # as after a device's error, which the loop has raised already
+            _LOG.warning("numstab could not check the last, unfinished step (%s).", one_line(error))
         finally:
             self._closed = True
             self._hooks.remove()

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +15,15 @@ from numstab_core.backends.torch.isolation import generator_of
 from numstab_core.backends.torch.private import eagerly
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch, copied
+from numstab_core.base.errors import one_line
 from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.tensors.comparing.matching import without_wrappers
 
 _UPSTREAM = 1e-3  # the size of a made-up gradient, which must not overflow by itself
+
+
+class ReplayError(Exception):
+    """A call could not be run again. Its text is the first line of the error behind that."""
 
 
 @dataclass(frozen=True)
@@ -68,25 +72,56 @@ class ModelCall:
         return next(((name, peak) for name, peak in peaks if not peak < math.inf), None)
 
     def origin(self, backward: bool) -> NonFiniteOrigin | None:
-        """None if it cannot be run alone, as when its weights are sharded, or if the fault does not come back."""
+        """Run the call again, and return the op that gives the first NaN or infinity of its forward or backward pass.
+
+        Returns None if the fault does not come back, or if the weights are sharded, so that one rank cannot run alone.
+        Raises ReplayError for any failure: the user's model can raise anything, and so can a device that is full.
+        """
         if _is_sharded(self.module):
             return None
-        with suppress(Exception), torch.enable_grad(), eagerly(), _without_checkpoints():
-            model, finder = copied(self.module, torch.clone, lambda weight: weight), OriginFinder()
-            inputs = self.inputs.mapped(lambda tensor: tensor.detach().clone())
-            with self.conditions.restored(), finder.watching(model, self.name):
-                output = model(*inputs.args, **inputs.kwargs)
-            with replace(self.conditions, autocast=None).restored():
-                if backward:
-                    _send_back(output, model)
-            if found := finder.in_backward if backward else finder.origin_of(output):
-                return replace(found, site=found.site._replace(module=without_wrappers(f"{found.site.module}.")[:-1]))
-        return None
+        try:
+            with torch.enable_grad(), eagerly(), _without_checkpoints():
+                origin = self._replay(backward)
+        except Exception as error:
+            raise ReplayError(one_line(error)) from error
+        if origin is None:
+            return None
+        module = without_wrappers(f"{origin.site.module}.").removesuffix(".")
+        return replace(origin, site=origin.site._replace(module=module))
+
+    def _replay(self, backward: bool) -> NonFiniteOrigin | None:
+        model = copied(self.module, torch.clone, lambda weight: weight)
+        inputs = self.inputs.mapped(lambda tensor: tensor.detach().clone())
+        finder = OriginFinder()
+        with self.conditions.restored(), finder.watching(model, self.name):
+            output = model(*inputs.args, **inputs.kwargs)
+        if not backward:
+            return finder.origin_of(output)
+        with replace(self.conditions, autocast=None).restored():
+            _send_back(output, model)
+        return finder.in_backward
 
 
-def _without_checkpoints() -> AbstractContextManager[Any]:
-    """The reentrant kind builds its graph during the backward pass, where no op is watched."""
-    return patch.object(CheckpointFunction, "apply", lambda function, _keeps_random_state, *args: function(*args))
+@contextmanager
+def _without_checkpoints() -> Iterator[None]:
+    """Make reentrant activation checkpoints call their function directly.
+
+    They would build their graph during the backward pass, where no op is watched.
+    """
+
+    def call_directly(function: Any, _keeps_random_state: bool, *args: Any) -> Any:
+        return function(*args)
+
+    checkpoint: Any = CheckpointFunction
+    earlier_override = vars(checkpoint).get("apply")  # torch's own is inherited from autograd.Function
+    checkpoint.apply = call_directly
+    try:
+        yield
+    finally:
+        if earlier_override is None:
+            del checkpoint.apply
+        else:
+            checkpoint.apply = earlier_override
 
 
 def _is_sharded(model: nn.Module) -> bool:

@@ -201,3 +201,35 @@ def test_a_module_under_weight_norm_can_be_checked():
 def test_a_steep_output_hides_no_fault_in_another(steep, gentle):
     assert check(lambda x: (x * steep, x.sin() * gentle, x.detach() * 0), X).verdict == "pass"
     assert check(lambda x: (x * steep, x.detach().sin() * gentle), X).verdict == "fail"
+
+
+def test_formats_in_which_the_function_fails_are_named_with_the_error():
+    def wide_only(x):
+        if x.element_size() < 4:
+            raise TypeError("too narrow")
+        return x.sin()
+
+    report = check(wide_only, X)
+    assert (report.verdict, list(report.inputs["x"].correct_bits)) == ("pass", ["fp32"])
+    assert report.notes == ("Correct bits were not measured in bf16 and fp16, where it fails (TypeError: too narrow).",)
+    dumped = check(wide_only, X, gradients={"x": X.cos().half()})
+    assert "Autograd gives no gradient of x in fp16 (TypeError: too narrow)" in str(dumped)
+
+
+def test_a_submodule_that_cannot_be_checked_alone_is_named():
+    class Label(nn.Module):
+        def forward(self, x):
+            return "no tensor"
+
+    class Wrong(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.label = Label()
+
+        def forward(self, x):
+            self.label(x)
+            return x * x.detach()
+
+    report = check(Wrong(), X)
+    assert report.verdict == "fail"
+    assert "label could not be checked alone" in str(report)

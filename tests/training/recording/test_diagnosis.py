@@ -182,3 +182,18 @@ def test_an_average_that_never_moves_is_found(tmp_path):
 def test_the_log_of_a_softmax_whose_zeros_go_unused_is_told_to_use_log_softmax(tmp_path):
     finding, phase = failure(tmp_path, function=lambda h, gain: (h * gain).softmax(-1).log().amax(-1, True) + h)
     assert (phase, finding.op, finding.advice) == ("backward", "log", "Use log_softmax.")
+
+
+def test_a_step_that_cannot_be_run_again_is_logged_once_and_training_goes_on(tmp_path, caplog):
+    calls = []
+
+    def only_once(h, gain):
+        calls.append(gain)
+        if len(calls) > 1:
+            raise KeyError("no second run")
+        return grows(h, gain)
+
+    train(tmp_path / "run.numstab", only_once)
+    assert caplog.text.count("could not run the step again to find the op at fault (KeyError: 'no second run')") == 1
+    assert "non_finite" in [finding.kind for finding in ns.load(tmp_path / "run.numstab").findings]
+    assert "apply" not in vars(torch.utils.checkpoint.CheckpointFunction)
