@@ -1,6 +1,5 @@
 """Finds the part of a module whose backward pass is wrong, by checking each call alone on the inputs that it had."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -10,25 +9,32 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from numstab_core.analyses.gradcheck.problem import Problem, real_outputs
+from numstab_core.analyses.gradcheck.problem import GradientProblem, autograd_nodes, real_outputs
 from numstab_core.backends.torch.float64 import InFloat64
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import one_line
-from numstab_core.base.phrases import first_of, listed
+from numstab_core.base.phrases import first_of
+from numstab_core.rules.gradient_check import Slopes, module_agrees
 
-_STEP, _MISMATCH = 1e-6, 1e-3
-_SMOOTH = 10  # times the gap between the two sides' slopes, which a kink would open
+_STEP = 1e-6  # along the random direction
+_OUTPUT_ROUNDING = 1e-15  # relative, of a submodule's float64 output
 
 
 @dataclass(frozen=True)
 class WrongModule:
+    """The part of a model whose backward pass is wrong."""
+
     module: str  # empty for the model itself, or a plain function
     functions: tuple[str, ...]  # the autograd.Functions in it
 
     def __str__(self) -> str:
-        functions = f"the autograd.Function {listed(self.functions).replace(' and ', ' or ')}" if self.functions else ""
-        return " in ".join(filter(None, (functions, self.module)))
+        if not self.functions:
+            return self.module
+        *others, last = self.functions
+        names = f"{', '.join(others)} or {last}" if others else last
+        functions = f"the autograd.Function {names}"
+        return f"{functions} in {self.module}" if self.module else functions
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class _RecordedCall:
     random_state: Tensor
 
 
-def culprit_of(problem: Problem, notes: list[str]) -> WrongModule | None:
+def culprit_of(problem: GradientProblem, notes: list[str]) -> WrongModule | None:
     """Find the innermost submodule whose backward pass is wrong by itself, or else the autograd.Functions in use.
 
     A submodule is the user's code, and need not run alone. If some do not, a sentence on that is added to `notes`.
@@ -56,23 +62,21 @@ def culprit_of(problem: Problem, notes: list[str]) -> WrongModule | None:
     errors: dict[str, str] = {}
     for call in calls:
         try:
-            functions = _if_wrong(call.module, call.inputs, call.random_state)
+            culprit = _check_alone(call)
         except Exception as error:
             errors.setdefault(call.name, one_line(error))
-            continue
-        if functions is not None:
-            culprit = WrongModule(call.name, functions)
+        if culprit:
             break
     if errors:
         first_error = next(iter(errors.values()))
         notes.append(f"{first_of(list(errors))} could not be checked alone to find the fault ({first_error}).")
     if culprit:
         return culprit
-    functions = tuple(dict.fromkeys(_functions_behind(problem.graph())))
+    functions = _functions_behind(problem.graph())
     return WrongModule("", functions) if functions else None
 
 
-def _record_calls(problem: Problem, calls: list[_RecordedCall]) -> None:
+def _record_calls(problem: GradientProblem, calls: list[_RecordedCall]) -> None:
     """Run the problem, and add each submodule's call to `calls` as it ends, so that inner ones come first."""
     if problem.module is None:
         return
@@ -94,45 +98,52 @@ def _record_calls(problem: Problem, calls: list[_RecordedCall]) -> None:
         problem.values()
 
 
-def _if_wrong(module: nn.Module, inputs: Batch, random_state: Tensor) -> tuple[str, ...] | None:
-    """Along one random direction through its inputs and weights."""
-    leaves = [*filter(is_real, tensors_in(inputs)), *(each for each in module.parameters() if each.requires_grad)]
+def _check_alone(call: _RecordedCall) -> WrongModule | None:
+    """Check one call along a random direction through its inputs and weights. Returns None if its gradient is right."""
+    leaves = [tensor for tensor in tensors_in(call.inputs) if is_real(tensor)]
+    leaves += [parameter for parameter in call.module.parameters() if parameter.requires_grad]
     generator = torch.Generator().manual_seed(0)
 
-    def output() -> Tensor:
-        torch.set_rng_state(random_state)
-        own = inputs.mapped(torch.clone)
+    def random_like(tensor: Tensor) -> Tensor:
+        return torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype)
+
+    def flat_output() -> Tensor:
+        torch.set_rng_state(call.random_state)
+        inputs = call.inputs.mapped(torch.clone)
         with InFloat64():
-            return torch.cat([each.reshape(-1) for each in real_outputs(module(*own.args, **own.kwargs))])
+            outputs = real_outputs(call.module(*inputs.args, **inputs.kwargs))
+            return torch.cat([output.reshape(-1) for output in outputs])
 
     with torch.enable_grad():
         for leaf in leaves:
             leaf.requires_grad_()
-        base = output()
-        functions = tuple(dict.fromkeys(_functions_behind(base)))
-        upstream, *directions = (torch.randn(x.shape, generator=generator, dtype=x.dtype) for x in (base, *leaves))
-        upstream = upstream * base.isfinite()
-        found = torch.autograd.grad(base, leaves, upstream, allow_unused=True) if base.requires_grad else ()
-    analytical = sum(float((g.to_dense() * d).sum()) for g, d in zip(found, directions, strict=False) if g is not None)
-    before, slopes = [leaf.detach().clone() for leaf in leaves], []
+        base = flat_output()
+        functions = _functions_behind(base)
+        upstream = random_like(base) * base.isfinite()
+        directions = [random_like(leaf) for leaf in leaves]
+        gradients = torch.autograd.grad(base, leaves, upstream, allow_unused=True) if base.requires_grad else ()
+    analytical = 0.0
+    for gradient, direction in zip(gradients, directions, strict=False):
+        if gradient is not None:
+            analytical += float((gradient.to_dense() * direction).sum())
+
+    originals = [leaf.detach().clone() for leaf in leaves]
+
+    def slope(step: float) -> float:
+        for leaf, original, direction in zip(leaves, originals, directions, strict=True):
+            leaf.data.copy_(original + step * direction)
+        return float((flat_output() - base).nan_to_num(0, 0, 0) @ upstream) / step
+
+    noise = float(base.nan_to_num(0, 0, 0).norm()) * _OUTPUT_ROUNDING / _STEP
     try:
-        for step in (_STEP, -_STEP):
-            for leaf, start, direction in zip(leaves, before, directions, strict=True):
-                leaf.data.copy_(start + step * direction)
-            slopes.append(float((output() - base).nan_to_num(0, 0, 0) @ upstream) / step)
+        slopes = Slopes(_STEP, forward=slope(_STEP), backward=slope(-_STEP), noise=noise)
     finally:
-        for leaf, start in zip(leaves, before, strict=True):
-            leaf.data.copy_(start)
-    numerical, noise = sum(slopes) / 2, float(base.nan_to_num(0, 0, 0).norm()) * 1e-15 / _STEP
-    allowed = _MISMATCH * abs(numerical) + _SMOOTH * (abs(slopes[0] - slopes[1]) + noise)
-    return None if abs(analytical - numerical) <= allowed else functions
+        for leaf, original in zip(leaves, originals, strict=True):
+            leaf.data.copy_(original)
+    return None if module_agrees(analytical, slopes) else WrongModule(call.name, functions)
 
 
-def _functions_behind(output: Tensor) -> Iterator[str]:
-    seen, pending = set(), [output.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-            if isinstance(node, BackwardCFunction):
-                yield type(node).__name__.removesuffix("Backward")
+def _functions_behind(output: Tensor) -> tuple[str, ...]:
+    """Name the custom autograd.Functions in the graph of `output`, each once."""
+    nodes = (node for node in autograd_nodes(output) if isinstance(node, BackwardCFunction))
+    return tuple(dict.fromkeys(type(node).__name__.removesuffix("Backward") for node in nodes))

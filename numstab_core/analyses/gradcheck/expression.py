@@ -14,8 +14,10 @@ from torch.overrides import TorchFunctionMode
 from numstab_core.analyses.gradcheck.expression_functions import FUNCTIONS, KEYWORDS, NUMPY_KEYWORDS
 from numstab_core.base.errors import NumstabError
 
-MOST_CHARACTERS, MOST_DEPTH = 1000, 40
-MOST_ELEMENTS, MOST_MULTIPLICATIONS = 1 << 24, 1 << 32  # in any one op
+MOST_CHARACTERS = 1000
+MOST_DEPTH = 40
+MOST_ELEMENTS = 1 << 24  # in any one op
+MOST_MULTIPLICATIONS = 1 << 32  # in any one op
 MOST_ELEMENTS_IN_ALL = 1 << 26  # autograd keeps every op's result, in float64: 512 MiB
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -35,16 +37,22 @@ Scope = Mapping[str, Tensor]
 
 
 class ExpressionError(NumstabError):
+    """A mistake in an expression. Its `pointer` is the text, with carets under the mistake."""
+
     def __init__(self, problem: str, text: str, start: int, stop: int) -> None:
         super().__init__(f"{problem} At column {start + 1}: {text[start:stop] or 'the end'}")
         self.pointer = f"{text}\n{' ' * start}{'^' * max(stop - start, 1)}"
 
 
 class Expression:
-    """Called with tensors by name. Its mistakes raise ExpressionError, which points at their place."""
+    """A typed formula, compiled to a function that takes tensors by name.
+
+    `names` are those that it may use, and `uses` those that it does. Its mistakes raise ExpressionError.
+    """
 
     def __init__(self, text: str, names: Collection[str]) -> None:
-        self.text, self._names = " ".join(text.translate(_TYPESET).split()), names
+        self.text = " ".join(text.translate(_TYPESET).split())
+        self._names = names
         self.uses: set[str] = set()
         if not 0 < len(self.text) <= MOST_CHARACTERS:
             raise NumstabError(f"An expression must have 1 to {MOST_CHARACTERS:,} characters, not {len(self.text):,}.")
@@ -67,10 +75,12 @@ class Expression:
             self._evaluate(shapes)
 
     def _refuse(self, node: ast.expr, problem: str) -> NoReturn:
+        """Raise an ExpressionError that points at `node`. Python gives its columns in bytes, not characters."""
         start, stop = (len(self.text.encode()[:at].decode()) for at in (node.col_offset, node.end_col_offset))
         raise ExpressionError(problem, self.text, start, stop)
 
     def _compile(self, node: ast.expr, depth: int) -> Callable[[Scope], Any]:
+        """Turn a node into a function from the named tensors to its value."""
         if depth > MOST_DEPTH:
             self._refuse(node, f"This is nested more than {MOST_DEPTH} deep.")
         if isinstance(node, ast.Name) and node.id in self._names:
@@ -84,12 +94,16 @@ class Expression:
             try:
                 return function(*values)
             except Exception as error:
-                self._refuse(node, next(iter(str(error).splitlines()), type(error).__name__).rstrip(".")[:200] + ".")
+                first_line = next(iter(str(error).splitlines()), type(error).__name__)
+                self._refuse(node, first_line.rstrip(".")[:200] + ".")
 
         return evaluate
 
     def _meaning(self, node: ast.expr) -> tuple[Callable[..., Any], list[ast.expr]]:
-        """What a node does with the values of its children."""
+        """Return the function that a node stands for, and the children whose values it takes.
+
+        This is the whitelist of syntax.
+        """
         match node:
             case ast.Constant(value=bool() | int() | float() | str() | None as value):
                 return lambda: value, []
@@ -113,10 +127,9 @@ class Expression:
                 return operator.getitem, [value, index]
             case ast.Slice(lower, upper, step):
                 return slice, [part or ast.Constant(None, lineno=1, col_offset=0) for part in (lower, upper, step)]
-            case ast.Call(ast.Name(id="max" | "min" as name), [_, second], []) if (
-                axis := _whole_number(second)
-            ) is not None:
-                if axis:
+            case ast.Call(ast.Name(id="max" | "min" as name), [_, second], []) if _whole_number(second) is not None:
+                axis = _whole_number(second)
+                if axis != 0:
                     self._refuse(node, f"This is ambiguous. Write {name}imum(x, {axis}) or {name}(x, dim={axis}).")
                 return self._call(node.func, f"{name}imum", node.args, [])
             case ast.Call(ast.Name(id=name) as callee, args, keywords):
@@ -126,8 +139,8 @@ class Expression:
                 if library not in _LIBRARIES or library.partition(".")[0] in self._names:
                     return self._call(callee, name, [owner, *args], keywords)
                 name = "matmul" if library in _NUMPY and name == "dot" else name
-                by_numpy = {"correction": 0} if library in _NUMPY and name in ("var", "std") else {}
-                return self._call(callee, name, args, keywords, by_numpy)
+                numpy_defaults = {"correction": 0} if library in _NUMPY and name in ("var", "std") else {}
+                return self._call(callee, name, args, keywords, numpy_defaults)
         return self._refuse(node, "This is not allowed in an expression.")
 
     def _call(
@@ -138,21 +151,23 @@ class Expression:
         keywords: list[ast.keyword],
         defaults: Mapping[str, int] = {},
     ) -> tuple[Callable[..., Any], list[ast.expr]]:
+        """Return what `_meaning` does, for the call of a function on the whitelist."""
         if name not in FUNCTIONS:
             guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, FUNCTIONS, 1))
             self._refuse(callee, f"There is no function called {name}.{guess}")
-        options, count = [NUMPY_KEYWORDS.get(str(keyword.arg), str(keyword.arg)) for keyword in keywords], len(args)
+        options = [NUMPY_KEYWORDS.get(str(keyword.arg), str(keyword.arg)) for keyword in keywords]
         for keyword, option in zip(keywords, options, strict=True):
             if option not in KEYWORDS:
                 self._refuse(keyword.value, f"The option {keyword.arg or '**'} is not allowed.")
 
         def call(*values: Any) -> Any:
-            given, named = list(values[:count]), {**defaults, **dict(zip(options, values[count:], strict=True))}
-            if given and isinstance(given[0], int | float) and not any(isinstance(each, Tensor) for each in values):
-                return FUNCTIONS[name](
-                    torch.tensor(given[0], dtype=torch.float64), *given[1:], **named
-                ).item()  # sqrt(2)
-            return FUNCTIONS[name](*given, **named)
+            positional = values[: len(args)]
+            named = {**defaults, **dict(zip(options, values[len(args) :], strict=True))}
+            has_tensor = any(isinstance(value, Tensor) for value in values)
+            if positional and isinstance(positional[0], int | float) and not has_tensor:  # as in sqrt(2)
+                number = torch.tensor(positional[0], dtype=torch.float64)
+                return FUNCTIONS[name](number, *positional[1:], **named).item()
+            return FUNCTIONS[name](*positional, **named)
 
         return call, [*args, *(keyword.value for keyword in keywords)]
 
@@ -167,13 +182,16 @@ def _whole_number(node: ast.expr) -> int | None:
 
 
 def _dotted(node: ast.expr) -> str:
-    """Such as torch.nn.functional; or empty."""
-    if isinstance(node, ast.Attribute) and (owner := _dotted(node.value)):
-        return f"{owner}.{node.attr}"
+    """Return a dotted name such as torch.nn.functional as text, or "" if the node is something else."""
+    if isinstance(node, ast.Attribute):
+        owner = _dotted(node.value)
+        return f"{owner}.{node.attr}" if owner else ""
     return node.id if isinstance(node, ast.Name) else ""
 
 
 def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an operator so that it takes only tensors and numbers. On strings or tuples it could fill the memory."""
+
     def apply(*values: Any) -> Any:
         if not all(isinstance(value, Tensor | int | float) for value in values):
             raise TypeError("Arithmetic needs tensors or numbers")
@@ -185,12 +203,15 @@ def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _SizeGuard(TorchFunctionMode):
+    """Raises at the first op that would be past a limit of size or work."""
+
     elements = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor):
-            name, terms = getattr(func, "__name__", ""), 1
+            name = getattr(func, "__name__", "")
+            terms = 1  # that are summed into each element of the result
             if "matmul" in name or name == "linear":
                 terms = args[0].shape[-1]
             elif name.startswith("conv") and len(args) > 1:

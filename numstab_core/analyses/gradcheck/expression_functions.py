@@ -17,26 +17,28 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool = Fals
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
-    """Typed class numbers arrive as floats."""
+    """Cross-entropy that also takes class numbers as floats, which is how typed ones arrive."""
     return F.cross_entropy(logits, target if target.shape == logits.shape else target.round().long(), **options)
 
 
 def _pairwise(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Either operand may be a number."""
+    """Wrap a function of two tensors so that either operand may be a number."""
 
     def apply(x: Any, y: Any) -> Tensor:
         like = x if isinstance(x, Tensor) else y
-        return function(*(each if isinstance(each, Tensor) else torch.full_like(like, each) for each in (x, y)))
+        return function(
+            *(operand if isinstance(operand, Tensor) else torch.full_like(like, operand) for operand in (x, y))
+        )
 
     return apply
 
 
-def _extreme(whole: Callable[..., Tensor], pairwise: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`max` and `min` give values alone, never indices. A whole number in second place is an axis."""
+def _extreme(reduction: Callable[..., Tensor], pairwise: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Make `max` or `min`, which gives values alone, never indices. A whole number in second place is an axis."""
 
     def apply(x: Any, *rest: Any, **options: Any) -> Tensor:
         is_a_pair = bool(rest) and (isinstance(rest[0], Tensor | float) or not isinstance(x, Tensor))
-        return _pairwise(pairwise)(x, *rest) if is_a_pair else whole(x, *rest, **options)
+        return _pairwise(pairwise)(x, *rest) if is_a_pair else reduction(x, *rest, **options)
 
     return apply
 

@@ -11,12 +11,14 @@ from numstab_core.base.phrases import counted
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.wording import figure_text
 
-VERDICTS = ("pass", "inconclusive", "fail")
+VERDICTS = ("pass", "inconclusive", "fail")  # from best to worst
 _FAILURES_IN_TEXT = 5
 
 
 @dataclass(frozen=True)
 class GradientFailure:
+    """One element whose gradient is wrong."""
+
     index: tuple[int, ...]
     analytical: float
     numerical: float
@@ -24,6 +26,8 @@ class GradientFailure:
 
 @dataclass(frozen=True, eq=False)
 class InputReport:
+    """What the check found for one input or parameter. Each element's status is pass, fail, kink or undecided."""
+
     verdict: str
     shape: tuple[int, ...]
     elements: pd.DataFrame = field(repr=False)  # flat, analytical, numerical, status, abs_error, rel_error
@@ -49,7 +53,7 @@ class InputReport:
 
     @property
     def failures(self) -> list[GradientFailure]:
-        """Worst first."""
+        """The elements that failed, worst first."""
         rows = self.elements.query("status == 'fail'").sort_values("abs_error", ascending=False, na_position="first")
         return [
             GradientFailure(self.index_of(flat), analytical, numerical)
@@ -60,7 +64,10 @@ class InputReport:
         return tuple(map(int, np.unravel_index(flat, self.shape)))
 
     def errors(self, column: str) -> dict[str, float]:
-        """Over the elements that passed or failed: at a kink, an error has no meaning."""
+        """Return the max, mean and std of an error column.
+
+        Kinks and undecided elements are left out, as their error has no meaning.
+        """
         values = self.elements.query("status in ('pass', 'fail')")[column].to_numpy()
         with np.errstate(invalid="ignore"):
             return {
@@ -68,16 +75,21 @@ class InputReport:
             }
 
     def figures(self) -> dict[str, Any]:
-        counts = {"checked": self.checked, "failed": self.failed, "kinks": self.count("kink")}
-        return (
-            {"verdict": self.verdict}
-            | counts
-            | {"undecided": self.count("undecided"), "pass_percent": self.pass_percent}
-        )
+        """Return the verdict and the counts, as the summary and the JSON have them."""
+        return {
+            "verdict": self.verdict,
+            "checked": self.checked,
+            "failed": self.failed,
+            "kinks": self.count("kink"),
+            "undecided": self.count("undecided"),
+            "pass_percent": self.pass_percent,
+        }
 
 
 @dataclass(frozen=True, eq=False)
 class GradientReport:
+    """What `check_gradients` returns: a report for each input and parameter, and the worst of their verdicts."""
+
     inputs: dict[str, InputReport]
     notes: tuple[str, ...]
     settings: GradientSettings
@@ -89,58 +101,67 @@ class GradientReport:
 
     @property
     def headline(self) -> str:
+        if self.verdict == "pass":
+            return "The gradient is right."
         names = [name for name, report in self.inputs.items() if report.verdict == self.verdict]
-        which = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-        texts = (
-            "The gradient is right.",
-            f"The gradient of {which} could not be decided.",
-            f"The gradient of {which} is wrong"
-            + (f", because of the backward pass of {self.culprit}." if self.culprit else "."),
-        )
-        return texts[VERDICTS.index(self.verdict)]
+        which = f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
+        if self.verdict == "inconclusive":
+            return f"The gradient of {which} could not be decided."
+        if self.culprit:
+            return f"The gradient of {which} is wrong, because of the backward pass of {self.culprit}."
+        return f"The gradient of {which} is wrong."
 
     def summary(self) -> pd.DataFrame:
-        return pd.DataFrame(
-            {"input": name}
-            | report.figures()
-            | {
-                f"{key}_{column}": v
-                for column in ("abs_error", "rel_error")
-                for key, v in report.errors(column).items()
-            }
-            for name, report in self.inputs.items()
-        )
+        """Return a table with a row of counts and errors for each input."""
+        rows = []
+        for name, report in self.inputs.items():
+            row = {"input": name, **report.figures()}
+            for column in ("abs_error", "rel_error"):
+                for statistic, value in report.errors(column).items():
+                    row[f"{statistic}_{column}"] = value
+            rows.append(row)
+        return pd.DataFrame(rows)
 
     def to_json(self) -> str:
         inputs = {
-            name: report.figures()
-            | {"shape": report.shape, "bug": report.bug, "notes": report.notes, "correct_bits": report.correct_bits}
-            | {column: report.errors(column) for column in ("abs_error", "rel_error")}
-            | {"failures": [vars(failure) for failure in report.failures]}
+            name: {
+                **report.figures(),
+                "shape": report.shape,
+                "bug": report.bug,
+                "notes": report.notes,
+                "correct_bits": report.correct_bits,
+                "abs_error": report.errors("abs_error"),
+                "rel_error": report.errors("rel_error"),
+                "failures": [vars(failure) for failure in report.failures],
+            }
             for name, report in self.inputs.items()
         }
         return strict_json(
-            {"verdict": self.verdict, "notes": self.notes, "settings": vars(self.settings), "inputs": inputs}
-            | {"culprit": self.culprit or None}
+            {
+                "verdict": self.verdict,
+                "notes": self.notes,
+                "settings": vars(self.settings),
+                "inputs": inputs,
+                "culprit": self.culprit or None,
+            }
         )
 
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.headline}", *self.notes]
         for name, report in self.inputs.items():
-            checked = (
-                f"{counted(report.checked, 'element')} checked, {report.failed:,} failed, "
-                f"{report.pass_percent:.4g}% passed"
-            )
-            lines += ["", f"{name} {list(report.shape)}: {report.verdict}. {checked}."]
-            for label, column in (("absolute", "abs_error"), ("relative", "rel_error")):
-                lines.append(
-                    f"  {label} error: "
-                    + ", ".join(f"{key} {figure_text(value, '.3g')}" for key, value in report.errors(column).items())
-                )
-            lines += [f"  {note}" for note in report.notes]
-            for failure in report.failures[:_FAILURES_IN_TEXT]:
-                lines.append(
-                    f"  at {list(failure.index)}: analytical {failure.analytical:.9g}, numerical "
-                    f"{failure.numerical:.9g}"
-                )
+            lines += ["", *_input_lines(name, report)]
         return "\n".join(lines)
+
+
+def _input_lines(name: str, report: InputReport) -> list[str]:
+    checked = counted(report.checked, "element")
+    counts = f"{checked} checked, {report.failed:,} failed, {report.pass_percent:.4g}% passed"
+    lines = [f"{name} {list(report.shape)}: {report.verdict}. {counts}."]
+    for label, column in (("absolute", "abs_error"), ("relative", "rel_error")):
+        statistics = [f"{key} {figure_text(value, '.3g')}" for key, value in report.errors(column).items()]
+        lines.append(f"  {label} error: {', '.join(statistics)}")
+    lines += [f"  {note}" for note in report.notes]
+    for failure in report.failures[:_FAILURES_IN_TEXT]:
+        values = f"analytical {failure.analytical:.9g}, numerical {failure.numerical:.9g}"
+        lines.append(f"  at {list(failure.index)}: {values}")
+    return lines

@@ -5,16 +5,21 @@ from dataclasses import dataclass
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.settings import changed, check_types
+from numstab_core.rules.gradient_check import DEFAULT_ATOL, DEFAULT_RTOL
 
 VERSION = 1
-METHODS, COMPARISONS = ("central", "forward"), ("elementwise", "norm")
+METHODS = ("central", "forward")
+COMPARISONS = ("elementwise", "norm")
+DISTRIBUTIONS = ("normal", "uniform", "positive", "integers")  # of random inputs
 
 
 @dataclass(frozen=True)
 class GradientSettings:
+    """How a gradient is checked. `check_gradients` takes each field as a keyword."""
+
     step: float = 1e-5  # times |x|, where that is above 1
-    rtol: float = 1e-3
-    atol: float = 1e-5
+    rtol: float = DEFAULT_RTOL
+    atol: float = DEFAULT_ATOL
     method: str = "central"
     elements: int | str = 1000  # checked one by one in each input, or "all"
     comparison: str = "elementwise"
@@ -38,6 +43,7 @@ def to_json(settings: GradientSettings) -> str:
 
 
 def from_json(content: bytes, name: str) -> GradientSettings:
+    """Read the settings that `to_json` wrote. `name` is the file's, for errors."""
     try:
         stored = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -45,6 +51,3 @@ def from_json(content: bytes, name: str) -> GradientSettings:
     if not isinstance(stored, dict) or stored.pop("version", VERSION) != VERSION:
         raise NumstabError(f"{name} does not hold gradient check settings of version {VERSION}.")
     return changed(GradientSettings(), stored)
-
-
-DISTRIBUTIONS = ("normal", "uniform", "positive", "integers")

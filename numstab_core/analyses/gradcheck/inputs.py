@@ -25,16 +25,20 @@ _RANDOM = re.compile(rf"({'|'.join(DISTRIBUTIONS)}|randn)\(([^=]*?)((?:,\s*(?:sc
 
 
 def check_size(shape: tuple[int, ...]) -> None:
+    """Refuse an input that is empty, or too large to check."""
     if not 0 < math.prod(shape) <= MOST_ELEMENTS or len(shape) > 8:
         raise NumstabError(f"An input needs 1 to {MOST_ELEMENTS:,} elements on up to 8 axes, not shape {list(shape)}.")
 
 
 def random_tensor(shape_text: str, distribution: str, scale: float, seed: int) -> Tensor:
-    """Normal with that deviation, uniform in ±scale, positive from 0.1 to 1 times it, or integers below it."""
+    """Draw a tensor: normal with deviation `scale`, uniform in ±scale, positive from 0.1 to 1 times it, or integers
+    below it.
+    """
     sizes = re.split(r"[\s,x*\N{MULTIPLICATION SIGN}]+", shape_text.strip("()[], "))
     if not all(size.isdecimal() and len(size) < 12 for size in filter(None, sizes)):
         raise NumstabError(f"{shape_text!r} is not a shape. Type one such as 4, 8.")
-    check_size(shape := tuple(int(size) for size in sizes if size))
+    shape = tuple(int(size) for size in sizes if size)
+    check_size(shape)
     if not 0 <= scale < (2**31 if distribution == "integers" else 1e300) or seed < 0:
         raise NumstabError(f"A scale of {scale:g} with a seed of {seed} is out of range.")
     random = np.random.default_rng(seed)
@@ -46,10 +50,11 @@ def random_tensor(shape_text: str, distribution: str, scale: float, seed: int) -
 
 
 def typed_tensor(text: str) -> Tensor:
-    """Numbers in nested brackets, as Python, NumPy and torch print them; or a table, with a line for each row."""
+    """Parse numbers in nested brackets, as Python, NumPy and torch print them, or a table with a line for each row."""
     text = normalised(text).strip(" \r\n")
     # On one line, 1,2;3,4 is as likely a matrix as two decimals.
-    if (comma := re.search(r"[-+\d.]{0,20}\d,\d+", text)) and ";" in text and ("\n" not in text or text[0] == "["):
+    comma = re.search(r"[-+\d.]{0,20}\d,\d+", text)
+    if comma and ";" in text and ("\n" not in text or text[0] == "["):
         raise ambiguous_comma(comma[0])
     values = parse_table(text).values
     check_size(values.shape)
@@ -57,7 +62,10 @@ def typed_tensor(text: str) -> Tensor:
 
 
 def loaded_tensor(stored: Stored | Verbatim) -> Tensor:
-    """In its own dtype, so that a kernel's dump is judged by the precision it has. Integers become indices."""
+    """Read a stored tensor in its own dtype, so that a kernel's dump is judged by the precision it has.
+
+    Integers become indices.
+    """
     check_size(stored.shape)
     values = stored.read(0, math.prod(stored.shape))
     if isinstance(stored, Verbatim):
@@ -67,9 +75,11 @@ def loaded_tensor(stored: Stored | Verbatim) -> Tensor:
 
 
 def chosen_tensor(arrays: Mapping[str, Stored | Verbatim], name: str, source: str) -> Tensor:
-    """Without a name, the only one."""
+    """Read the tensor called `name` from a file's arrays, or the only one if the name is empty."""
     if name not in arrays and (name or len(arrays) > 1):
-        raise NumstabError(f"{source} holds {', '.join(list(arrays)[:5])}{', ...' * (len(arrays) > 5)}. Choose one.")
+        names = ", ".join(list(arrays)[:5])
+        more = ", ..." if len(arrays) > 5 else ""
+        raise NumstabError(f"{source} holds {names}{more}. Choose one.")
     return loaded_tensor(arrays[name] if name else next(iter(arrays.values())))
 
 
@@ -78,7 +88,7 @@ def file_tensor(path: Path, name: str = "") -> Tensor:
 
 
 def named_file(text: str) -> Tensor | None:
-    """`file` or `file:tensor`, if there is such a file."""
+    """Read the tensor that `file` or `file:tensor` names. Returns None if there is no such file."""
     file, _, name = text.rpartition(":")
     for path, tensor in ((text, ""), (file, name)):
         if 0 < len(path) < 256 and Path(path).is_file():
@@ -87,13 +97,15 @@ def named_file(text: str) -> Tensor | None:
 
 
 def parse_input(text: str, default_seed: int) -> Tensor:
-    """The command line's `normal(4,8,scale=2,seed=1)`, `dump.npz:name` or numbers."""
-    if random := _RANDOM.fullmatch(text.strip()):
-        options = dict(re.findall(r"(scale|seed)\s*=([^,]+)", random[3]))
+    """Make the tensor that the command line gives as `normal(4,8,scale=2,seed=1)`, `dump.npz:name` or numbers."""
+    random = _RANDOM.fullmatch(text.strip())
+    if random:
+        distribution, shape_text, options_text = random.groups()
+        options = dict(re.findall(r"(scale|seed)\s*=([^,]+)", options_text))
         try:
             scale, seed = float(options.get("scale", 1)), int(options.get("seed", default_seed))
         except ValueError as error:
             raise NumstabError(f"The scale or seed in {text} is not a number.") from error
-        return random_tensor(random[2], random[1], scale, seed)
-    found = named_file(text)
-    return typed_tensor(text) if found is None else found
+        return random_tensor(shape_text, distribution, scale, seed)
+    from_file = named_file(text)
+    return typed_tensor(text) if from_file is None else from_file

@@ -18,22 +18,35 @@ from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import as_array
 
-_SMALL_MOVE = 1e-6
+_SMALL_MOVE = 1e-6  # the deviation of the random move that measures each output's slope
 
 
 def real_outputs(output: Any) -> Iterator[Tensor]:
+    """Yield the floating-point tensors in an output. A complex one becomes its real and imaginary parts."""
     for tensor in tensors_in(output):
         if tensor.is_complex() or tensor.is_floating_point():
             yield torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def autograd_nodes(output: Tensor) -> Iterator[Any]:
+    """Yield each node of the graph behind `output`, once."""
+    seen = set()
+    pending = [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            yield node
+
+
 def as_tensor(value: Any, dtype: torch.dtype) -> Any:
-    """A private copy on the CPU, of `dtype` if it is floating-point. Flags and the like pass as they are."""
+    """Copy a value to a tensor on the CPU, of `dtype` if it is floating-point. Flags and the like pass as they are."""
     if not isinstance(value, Tensor):
         if not (isinstance(value, float | list) or hasattr(value, "__array__")):
             return value
         array = as_array(value)
-        if array.dtype.kind in "OUS":
+        if array.dtype.kind in "OUS":  # objects and strings
             return value
         value = torch.tensor(array if array.dtype.kind in "biu" else array.astype("f8"))
     if value.is_complex():
@@ -43,23 +56,31 @@ def as_tensor(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _takes_by_name(function: Callable[..., Any], names: list[str]) -> bool:
+    """Whether the function should get its inputs as keywords, and not by position."""
     try:
-        (signature := inspect.signature(function)).bind(**dict.fromkeys(names))
+        signature = inspect.signature(function)
+        signature.bind(**dict.fromkeys(names))
     except (TypeError, ValueError):
         return False
     # A wrapper would pass on the name that a lone input is given.
-    is_wrapper = any(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values())
+    is_wrapper = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in signature.parameters.values())
     is_unnamed = is_wrapper and names == ["x"] and "x" not in signature.parameters
     return not is_unnamed and not any(name.isdecimal() for name in names)
 
 
-class Problem:
-    """It owns copies of all it is given. `variables` are perturbed in place, and put back."""
+class GradientProblem:
+    """The function under check, with private copies of its inputs and parameters in one dtype.
+
+    `variables` are the tensors that have a gradient. The finite differences move their elements in place, and put them
+    back. `parameters` names those that belong to a module.
+    """
 
     def __init__(self, function: Any, inputs: Mapping[str, Any], dtype: torch.dtype = torch.float64) -> None:
         self.inputs = {name: as_tensor(value, dtype) for name, value in inputs.items()}
         self.variables = {
-            n: v for n, v in self.inputs.items() if isinstance(v, Tensor) and v.is_floating_point() and v.numel()
+            name: value
+            for name, value in self.inputs.items()
+            if isinstance(value, Tensor) and value.is_floating_point() and value.numel()
         }
         # The function gets its inputs with their axes laid out as they came, since a backward may ignore strides.
         self._strides = {
@@ -71,13 +92,7 @@ class Problem:
         self.module: nn.Module | None = None
         if isinstance(function, nn.Module):
             function = self.module = copy_of(function).to("cpu", dtype)
-            for table in (each for each in function.modules() if isinstance(each, nn.Embedding)):
-                table.padding_idx, table.scale_grad_by_freq = None, False  # these change its gradient alone, on purpose
-            for name, parameter in function.named_parameters():
-                parameter.data = parameter.data.contiguous()
-                if parameter.requires_grad and parameter.numel():
-                    self.parameters.append(name if name not in self.inputs else f"self.{name}")
-                    self.variables[self.parameters[-1]] = parameter
+            self._adopt_parameters(function)
         elif isinstance(function, type) and issubclass(function, torch.autograd.Function):
             function = lambda *values, custom=function: custom.apply(*values)  # noqa: E731
         elif not callable(function):
@@ -92,11 +107,26 @@ class Problem:
         self._copy_inputs = True
         self.widening = InFloat64() if dtype == torch.float64 else None
 
+    def _adopt_parameters(self, module: nn.Module) -> None:
+        for submodule in module.modules():
+            if isinstance(submodule, nn.Embedding):  # these two change its gradient alone, on purpose
+                submodule.padding_idx = None
+                submodule.scale_grad_by_freq = False
+        for name, parameter in module.named_parameters():
+            parameter.data = parameter.data.contiguous()
+            if parameter.requires_grad and parameter.numel():
+                unique_name = f"self.{name}" if name in self.inputs else name
+                self.parameters.append(unique_name)
+                self.variables[unique_name] = parameter
+
     def call(self) -> list[Tensor]:
-        """Dropout gets the same mask each time."""
+        """Run the function, and return its floating-point outputs. Dropout gets the same mask each time."""
         torch.set_rng_state(self._random_state)
-        given = {n: v.clone() if self._copy_inputs and isinstance(v, Tensor) else v for n, v in self.inputs.items()}
-        given |= {n: given[n].new_empty_strided(given[n].shape, s).copy_(given[n]) for n, s in self._strides.items()}
+        given = dict(self.inputs)
+        if self._copy_inputs:  # the function may write to them
+            given = {name: value.clone() if isinstance(value, Tensor) else value for name, value in given.items()}
+        for name, strides in self._strides.items():
+            given[name] = given[name].new_empty_strided(given[name].shape, strides).copy_(given[name])
         with self.widening or nullcontext():
             output = self._function(**given) if self._by_name else self._function(*given.values())
         # Two costly precautions are dropped once a call has shown that they are not needed.
@@ -107,13 +137,14 @@ class Problem:
         return list(real_outputs(output))
 
     def values(self) -> Tensor:
+        """Run the function without a graph, and return all its outputs as one flat tensor."""
         with torch.no_grad():
             return torch.cat([output.reshape(-1) for output in self.call()])
 
     def slopes_of_outputs(self, random: np.random.Generator) -> list[float]:
-        """How far each output moves for a small random move of all variables. NaN if that cannot be told."""
+        """Measure how far each output moves for a small random move of all variables. NaN if that cannot be told."""
         variables = [variable.detach() for variable in self.variables.values()]
-        kept = [variable.clone() for variable in variables]
+        originals = [variable.clone() for variable in variables]
         moves = [torch.as_tensor(random.normal(0, _SMALL_MOVE, variable.shape)) for variable in variables]
         with torch.no_grad():
             before = [output.clone() for output in self.call()]
@@ -123,47 +154,47 @@ class Problem:
                 changes = [
                     float((new - old).nan_to_num(0).norm()) for old, new in zip(before, self.call(), strict=True)
                 ]
-            except Exception:  # outside its domain, a function may raise
+            except Exception:  # outside its domain, the user's function may raise
                 changes = [math.nan] * len(before)
             finally:
-                for variable, values in zip(variables, kept, strict=True):
+                for variable, values in zip(variables, originals, strict=True):
                     variable.copy_(values)
         distance = math.hypot(*(float(move.norm()) for move in moves))
         return [change / distance for change in changes]
 
     def graph(self) -> Tensor:
+        """Run the function with autograd on, and return all its outputs as one flat tensor."""
         with torch.enable_grad():
             for variable in self.variables.values():
                 variable.requires_grad_()
             return torch.cat([output.reshape(-1) for output in self.call()])
 
     def gradients(self, upstream: Tensor, outputs: Tensor | None = None) -> dict[str, Tensor]:
-        """By autograd. What the output is not connected to gets zeros."""
-        outputs, variables = self.graph() if outputs is None else outputs, list(self.variables.values())
-        found: Any = [None] * len(variables)
+        """Return autograd's gradient of each variable. One that the output is not connected to gets zeros."""
+        if outputs is None:
+            outputs = self.graph()
+        variables = list(self.variables.values())
+        gradients: Any = [None] * len(variables)
         if outputs.requires_grad:
-            found = torch.autograd.grad(outputs, variables, upstream.to(outputs.dtype), allow_unused=True)
+            gradients = torch.autograd.grad(outputs, variables, upstream.to(outputs.dtype), allow_unused=True)
         return {
             name: torch.zeros_like(variable) if gradient is None else gradient.to_dense().contiguous()
-            for (name, variable), gradient in zip(self.variables.items(), found, strict=True)
+            for (name, variable), gradient in zip(self.variables.items(), gradients, strict=True)
         }
 
     def first_bad_op(self, upstream: Tensor) -> str | None:
-        """The first step of the backward pass that turns finite gradients into NaN or infinity."""
-        outputs, culprits = self.graph(), list[str]()
+        """Name the first step of the backward pass that turns finite gradients into NaN or infinity."""
+        culprits: list[str] = []
 
-        def finite(gradients: Any) -> bool:
+        def all_finite(gradients: Any) -> bool:
             return all(bool(gradient.isfinite().all()) for gradient in gradients if gradient is not None)
 
-        def note(name: str, made: Any, given: Any) -> None:
-            if finite(given) and not finite(made):
+        def check_node(name: str, produced: Any, received: Any) -> None:
+            if all_finite(received) and not all_finite(produced):
                 culprits.append(name)
 
-        seen, pending = set(), [outputs.grad_fn]
-        while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                seen.add(node)
-                node.register_hook(partial(note, node.name()))
-                pending += [earlier for earlier, _ in node.next_functions]
+        outputs = self.graph()
+        for node in autograd_nodes(outputs):
+            node.register_hook(partial(check_node, node.name()))
         self.gradients(upstream, outputs)
-        return next(iter(culprits), None)
+        return culprits[0] if culprits else None
