@@ -18,6 +18,8 @@ from numstab_core.numerics.summary import Summary
 
 @dataclass(frozen=True)
 class LossScalerSettings:
+    """The arguments of a LossScaler, checked."""
+
     init_scale: float
     growth_factor: float
     backoff_factor: float
@@ -39,7 +41,10 @@ class LossScalerSettings:
 
 
 class LossScaler:
-    """Follows torch's GradScaler step for step, but stays between `min_scale` and `max_scale`."""
+    """A dynamic loss scaler for NumPy or torch.
+
+    It follows torch's GradScaler step for step, but stays between `min_scale` and `max_scale`.
+    """
 
     def __init__(
         self,
@@ -53,28 +58,35 @@ class LossScaler:
         format: str = "fp16",
     ) -> None:
         self.settings = LossScalerSettings(
-            init_scale, growth_factor, backoff_factor, growth_interval, min_scale, max_scale
+            init_scale=init_scale,
+            growth_factor=growth_factor,
+            backoff_factor=backoff_factor,
+            growth_interval=growth_interval,
+            min_scale=min_scale,
+            max_scale=max_scale,
         )
         self._format = parse_format(format)
-        self._scale, self._clean_steps = float(np.float32(init_scale)), 0
+        self._scale = float(np.float32(init_scale))
+        self._clean_steps = 0  # since the scale last changed
 
     def get_scale(self) -> float:
         return self._scale
 
     def scale(self, loss: Any) -> Any:
         """The loss times the scale, in fp32 at least: the default scale is itself past fp16's largest value."""
-        return _map(loss, lambda value: _wide(value) * self._scale)
+        return _map(loss, lambda value: _at_least_fp32(value) * self._scale)
 
     def unscale(self, gradients: Any) -> Any:
         """New gradients, divided by the scale, in fp32 at least: one, or a list or mapping of them."""
-        return _map(gradients, lambda value: _wide(value) * (1 / self._scale))
+        return _map(gradients, lambda value: _at_least_fp32(value) * (1 / self._scale))
 
     def has_overflow(self, gradients: Any) -> bool:
         """Whether any of these scaled gradients is NaN or infinite, or would be once cast to the format."""
-        found = self._summaries(gradients)
-        return any(
-            s.values.nan or s.values.positive_inf or s.values.negative_inf or s.damage[0].overflow for s in found
-        )
+        for summary in self._summaries(gradients):
+            values = summary.values
+            if values.nan or values.positive_inf or values.negative_inf or summary.damage[0].overflow:
+                return True
+        return False
 
     def has_underflow(self, gradients: Any) -> bool:
         """Whether any of these scaled gradients is not zero, and would be once cast to the format."""
@@ -82,7 +94,8 @@ class LossScaler:
 
     def update(self, overflow: bool) -> float:
         """Back off after a step that overflowed, or grow after enough that did not. Returns the new scale."""
-        settings, self._clean_steps = self.settings, 0 if overflow else self._clean_steps + 1
+        settings = self.settings
+        self._clean_steps = 0 if overflow else self._clean_steps + 1
         if overflow or self._clean_steps >= settings.growth_interval:
             scale = self._scale * (settings.backoff_factor if overflow else settings.growth_factor)
             self._scale = float(np.float32(min(max(scale, settings.min_scale), settings.max_scale)))
@@ -93,10 +106,12 @@ class LossScaler:
         return {"scale": self._scale, "clean_steps": self._clean_steps}
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
-        scale, clean_steps = state.get("scale", math.nan), state.get("clean_steps", -1)
+        scale = state.get("scale", math.nan)
+        clean_steps = state.get("clean_steps", -1)
         if not (self.settings.min_scale <= scale <= self.settings.max_scale and clean_steps >= 0):
             raise NumstabError(f"{dict(state)} is not the state of a LossScaler with these bounds.")
-        self._scale, self._clean_steps = float(scale), int(clean_steps)
+        self._scale = float(scale)
+        self._clean_steps = int(clean_steps)
 
     def _summaries(self, gradients: Any) -> Iterator[Summary]:
         values: list[Any] = []
@@ -106,6 +121,7 @@ class LossScaler:
 
 
 def _map(values: Any, change: Any) -> Any:
+    """Apply `change` to each tensor in nested mappings and sequences. None stays None."""
     if isinstance(values, Mapping):
         return {key: _map(item, change) for key, item in values.items()}
     if isinstance(values, list | tuple | Iterator):
@@ -113,7 +129,7 @@ def _map(values: Any, change: Any) -> Any:
     return None if values is None else change(values)
 
 
-def _wide(value: Any) -> Any:
+def _at_least_fp32(value: Any) -> Any:
     if is_torch_tensor(value):
         return value.float() if value.element_size() < 4 else value
     return widen(as_array(value))[()]

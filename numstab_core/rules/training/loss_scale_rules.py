@@ -18,6 +18,13 @@ from numstab_core.rules.training.update_rules import NOTABLE_UPDATES, lost_updat
 
 _AS_GOOD_DB = 0.5  # a scale this near the best is as good, since the sweep is an estimate from histograms
 _HEALTHY_DB = 6.0  # a gradient that falls a bit short of plain rounding counts as damaged, as a stored tensor does
+# The peaks of steps that were not recorded, and of gradients inside a layer, are unseen. They get one bit of headroom.
+_UNSEEN_MARGIN = 2.0
+
+
+def may_overflow(scaled_peaks: "pd.Series[float]", format: Format) -> "pd.Series[bool]":
+    """Whether a run whose largest recorded gradient has each of these scaled peaks must be expected to overflow."""
+    return scaled_peaks >= format.largest / _UNSEEN_MARGIN
 
 
 def scale_window(

@@ -22,6 +22,7 @@ def is_trainer_state(path: Path) -> bool:
 
 
 def read_trainer_state(path: Path) -> Run:
+    """Judge a Trainer's log, as a Run that has curves and no rows."""
     try:
         if path.stat().st_size > limits.HEADER_BYTES:
             raise NumstabError(f"{path.name} is larger than the limit of {limits.HEADER_BYTES:,} bytes.")
@@ -43,20 +44,30 @@ def read_trainer_state(path: Path) -> Run:
         f"The Trainer's log of {counted(len(curves), 'step')}; no layer was checked. The Trainer averages the loss "
         "between logged steps, and by default leaves NaN out of that average."
     )
-    details = TrainingDetails(curve.as_details(curves), None).as_dict()
-    return Run(RunKind.TRAINING, path.name, from_rows([]), verdicts, findings, evidence, details=details)
+    details = TrainingDetails(curve.as_details(curves), eps=None).as_dict()
+    return Run(
+        kind=RunKind.TRAINING,
+        source=path.name,
+        table=from_rows([]),
+        verdicts=verdicts,
+        findings=findings,
+        evidence=evidence,
+        details=details,
+    )
 
 
 def _notes(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Turn the log's entries into the notes that a recording has for its steps."""
     notes: list[dict[str, Any]] = [
         {"step": int(entry["step"])} | {key: float(entry[key]) for key in curve.MEASURED if entry.get(key) is not None}
         for entry in history
         if "loss" in entry
     ]
     # A lone bad norm at the very end is taken for a skip too, and the rules say how sure that is.
-    recovers = _is_sound(notes[-2:-1])
+    recovers = len(notes) > 1 and _non_finite_figure(notes[-2]) is None
     for note in reversed(notes):
-        if name := next((key for key in ("loss", "grad_norm") if not math.isfinite(note.get(key, 0))), None):
+        name = _non_finite_figure(note)
+        if name:
             # A NaN update would be for good, so a finite norm after it shows that a scaler skipped the step.
             note["skipped"] = name == "grad_norm" and recovers
             note["fault"] = {"phase": "unknown", "name": name, "module": "", "value": note[name]}
@@ -65,5 +76,5 @@ def _notes(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return notes
 
 
-def _is_sound(notes: list[dict[str, Any]]) -> bool:
-    return bool(notes) and all(math.isfinite(note.get(key, 0)) for note in notes for key in ("loss", "grad_norm"))
+def _non_finite_figure(note: dict[str, Any]) -> str | None:
+    return next((key for key in ("loss", "grad_norm") if not math.isfinite(note.get(key, 0))), None)

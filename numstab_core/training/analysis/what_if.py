@@ -1,5 +1,6 @@
 """What a mixed-precision setting or a loss scaler would do to the gradients that a Run holds."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,19 +13,20 @@ from numstab_core.results.run import Run
 from numstab_core.results.verdicts import verdict_of
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.training.layer_ranges import LAST_STEPS
-from numstab_core.rules.training.loss_scale_rules import SCALED_STEP, ScaledStep, scale_window
+from numstab_core.rules.training.loss_scale_rules import SCALED_STEP, ScaledStep, may_overflow, scale_window
 from numstab_core.rules.training.update_rules import lost_by_layer, overall
 from numstab_core.tensors.scanning import loss_scale
 from numstab_core.training.loss_scaler import LossScaler
 
 # The format of the passes, and that of the weights which the optimizer updates.
 MODES = {"mixed": ("fp16", "fp32"), "fp16": ("fp16", "fp16"), "bf16": ("bf16", "bf16"), "fp32": ("fp32", "fp32")}
-_SWEPT_STEPS = 6
-_UNSEEN_MARGIN = 2.0  # for the peaks of steps that were not recorded, and of gradients inside a layer
+_SWEPT_STEPS = 6  # from all along a run, since sweeping every step would be slow
 
 
 @dataclass(frozen=True)
 class MixedPrecision:
+    """A setting to try on the Training page: one of MODES, and a fixed loss scale."""
+
     mode: str = "mixed"
     scaling: bool = True
     scale: float = 65536.0
@@ -38,47 +40,52 @@ class MixedPrecision:
 
 @dataclass(frozen=True)
 class Forecast:
+    """What a setting would do to a run's gradients and updates."""
+
     verdict: Verdict
     message: str
-    swept: pd.DataFrame
+    swept: pd.DataFrame  # the SQNR, underflow and overflow at each loss scale
     window: ScaleWindow
 
 
 def _sound_rows(run: Run) -> pd.DataFrame:
-    """Those before any failure."""
-    failure = next((f.step for f in run.findings if f.kind == "non_finite"), None)
+    """Return the rows of the steps before any failure."""
+    failure = next((finding.step for finding in run.findings if finding.kind == "non_finite"), None)
     return run.table if failure is None else run.table[run.table["step"] < failure]
 
 
 def recent_rows(run: Run) -> pd.DataFrame:
-    """The last few steps of those."""
+    """Return the rows of the last few recorded steps before any failure."""
     table = _sound_rows(run)
     steps = np.unique(table["step"].dropna().to_numpy("int64"))
     return table[table["step"].isin(steps[-LAST_STEPS:])] if steps.size else table
 
 
 def _swept(rows: pd.DataFrame, format: Format) -> pd.DataFrame:
+    """Try every loss scale on these rows' gradients. Each has a row in every format, of which one is enough."""
     gradients = rows[(rows["role"] == "gradient") & (rows["format"] == rows["format"].iloc[0])]
     return loss_scale.sweep(gradients[loss_scale.COLUMNS].to_dict("records"), format)
 
 
 def _swept_throughout(run: Run, format: Format) -> pd.DataFrame:
-    """Over the last steps, some from all along the run, and the one with its largest gradient."""
+    """Try every loss scale on the last steps, some from all along the run, and the one with its largest gradient."""
     rows = _sound_rows(run)
     peaks = rows[rows["role"] == "gradient"].groupby("step")["peak"].max()
     if len(peaks) < 2:
         return _swept(rows, format)
-    steps = {*peaks.index[:: -(-len(peaks) // _SWEPT_STEPS)], *peaks.index[-LAST_STEPS:], peaks.idxmax()}
+    stride = math.ceil(len(peaks) / _SWEPT_STEPS)
+    steps = {*peaks.index[::stride], *peaks.index[-LAST_STEPS:], peaks.idxmax()}
     swept = _swept(rows[rows["step"].isin(steps)], format)
     if run.kind != RunKind.TRAINING or swept.empty:
         return swept
     curves = _curves(run)
-    highest = _peaks(run, curves)[
-        (curves["fault"] == "") & (curves["step"] <= rows["step"].max() + len(curves) / len(peaks))
-    ].max()
-    beyond = (swept["scale"] * highest >= format.largest / _UNSEEN_MARGIN) & (swept["overflow"] == 0)
+    recording_interval = len(curves) / len(peaks)
+    is_sound = (curves["fault"] == "") & (curves["step"] <= rows["step"].max() + recording_interval)
+    highest = _peaks(run, curves)[is_sound].max()
+    overflows_unseen = may_overflow(swept["scale"] * highest, format) & (swept["overflow"] == 0)
+    one_value = 1 / rows["count"].sum()
     return swept.assign(
-        sqnr_db=swept["sqnr_db"].mask(beyond), overflow=swept["overflow"].mask(beyond, 1 / rows["count"].sum())
+        sqnr_db=swept["sqnr_db"].mask(overflows_unseen), overflow=swept["overflow"].mask(overflows_unseen, one_value)
     )
 
 
@@ -89,11 +96,12 @@ def _curves(run: Run) -> pd.DataFrame:
 
 
 def _peaks(run: Run, curves: pd.DataFrame) -> "pd.Series[float]":
-    """Each step's largest gradient. Between recorded steps, it is taken to keep its last ratio to the norm."""
+    """Estimate each step's largest gradient. Between recorded steps, it is taken to keep its last ratio to the norm."""
     gradients = run.table.loc[run.table["role"] == "gradient", ["step", "peak"]]
     measured = curves["step"].map(gradients.groupby("step")["peak"].max()).astype(float)
     norm = curves["grad_norm"].where(np.isfinite(curves["grad_norm"]))
-    return measured.fillna(norm * (measured / norm.where(norm > 0)).ffill().bfill()).ffill().bfill()
+    ratio = (measured / norm.where(norm > 0)).ffill().bfill()
+    return measured.fillna(norm * ratio).ffill().bfill()
 
 
 def _traced_scales(run: Run) -> LossScales | None:
@@ -101,13 +109,14 @@ def _traced_scales(run: Run) -> LossScales | None:
 
 
 def modes_for(run: Run) -> list[str]:
-    """Those that the Run can answer for. A trace keeps its gradients' figures for its own format alone."""
+    """List the modes that the Run can answer for. A trace keeps its gradients' figures for its own format alone."""
     if _traced_scales(run):
         return [mode for mode, (passes, _) in MODES.items() if passes in run.verdicts]
     return list(MODES) if (recent_rows(run)["role"] == "gradient").any() else []
 
 
 def _forward_overflow(run: Run, format: str) -> str | None:
+    """Name the first weight or activation that overflows the format, if any does. No loss scale can help then."""
     table = run.table
     beyond = (table["peak"] > FORMATS[format].largest) & (table["max"] > 0)  # a mask's fill is negative
     beyond |= (table["inf"] > 0) & ~table["is_mask"] & (table["dtype"] == format)
@@ -118,35 +127,48 @@ def _forward_overflow(run: Run, format: str) -> str | None:
 
 
 def forecast(run: Run, setting: MixedPrecision) -> Forecast:
+    """Judge one training step under `setting`, and find the loss scales that would be safe."""
     passes, weights = MODES[setting.mode]
-    format, rows, scale = FORMATS[passes], recent_rows(run), setting.scale if setting.scaling else 1.0
+    format = FORMATS[passes]
+    rows = recent_rows(run)
+    traced = _traced_scales(run)
     window: ScaleWindow
-    if traced := _traced_scales(run):
-        window, swept, broken = traced, pd.DataFrame(traced.sweep), traced.forward_overflow
+    if traced:
+        window = traced
+        swept = pd.DataFrame(traced.sweep)
+        forward_overflow = traced.forward_overflow
     else:
-        swept, broken = _swept_throughout(run, format), _forward_overflow(run, passes)
-        window = scale_window(swept, format, broken, lately=_swept(rows, format))
-    if broken is not None or swept.empty:
+        swept = _swept_throughout(run, format)
+        forward_overflow = _forward_overflow(run, passes)
+        window = scale_window(swept, format, forward_overflow, lately=_swept(rows, format))
+    if forward_overflow is not None or swept.empty:
         return Forecast(Verdict.UNSAFE, window.advice, swept, window)
 
-    at = swept[swept["scale"] == scale].iloc[0]
-    lost = overall(lost_by_layer(rows[rows["format"] == weights]), "lost_updates")
-    figures = at["sqnr_db"], at["underflow"], at["overflow"], weights, lost
-    findings = list(
-        SCALED_STEP.findings(ScaledStep(format, scale if setting.scaling else None, run.thresholds, *figures))
+    scale = setting.scale if setting.scaling else None
+    at_scale = swept[swept["scale"] == (scale or 1.0)].iloc[0]
+    step = ScaledStep(
+        format=format,
+        scale=scale,
+        thresholds=run.thresholds,
+        sqnr_db=at_scale["sqnr_db"],
+        underflow=at_scale["underflow"],
+        overflow=at_scale["overflow"],
+        weights=weights,
+        lost_updates=overall(lost_by_layer(rows[rows["format"] == weights]), "lost_updates"),
     )
+    findings = list(SCALED_STEP.findings(step))
     return Forecast(verdict_of(findings), " ".join(finding.message for finding in findings), swept, window)
 
 
 def replay(run: Run, scaler: LossScaler, format: str = "fp16") -> pd.DataFrame:
-    """The scale at each step of a recording, and whether the scaler would skip it."""
+    """Run `scaler` over a recording. Returns its scale at each step, and whether it would skip that step."""
     curves = _curves(run)
     peaks = _peaks(run, curves)
     # The lowest scale that overflows. Of a step that the real scaler skipped, all that is known is that its own did.
     limits = FORMATS[format].largest / peaks.fillna(0)
     faulty = curves["fault"] != ""
-    known = (curves["fault"] == "backward") & curves["skipped"]
-    limits = limits.mask(faulty, 0).mask(known, limits.clip(upper=curves["loss_scale"]))
+    was_skipped = (curves["fault"] == "backward") & curves["skipped"]
+    limits = limits.mask(faulty, 0).mask(was_skipped, limits.clip(upper=curves["loss_scale"]))
     scales = []
     for limit in limits.tolist():
         scales.append(scaler.get_scale())

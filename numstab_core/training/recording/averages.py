@@ -7,33 +7,43 @@ from torch import Tensor
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.private import version_of
-from numstab_core.training.recording.update_sampling import Shares, sample_of
-from numstab_core.training.recording.watched_layers import AVERAGE_NAME, Layers
+from numstab_core.training.recording.update_sampling import LostShares, sample_of
+from numstab_core.training.recording.watched_layers import AVERAGE_NAME, WatchedLayers
 
 
-class Averages:
-    """One is known by being written to, or by its name. A write through `.data` shows only if some value moves."""
+class FrozenAverages:
+    """Measures how many elements of a 16-bit average of weights stand still between two recorded steps.
 
-    def __init__(self, layers: Layers) -> None:
+    An average is known by being written to without a gradient, or by its name. A write through `.data` shows only if
+    some value moves.
+    """
+
+    def __init__(self, layers: WatchedLayers) -> None:
         self._layers = layers
-        self._seen: dict[str, tuple[int, Tensor]] = {}  # each one's version and sample at the last recorded step
-        self._moving: set[str] = set()
+        self._previous: dict[str, tuple[int, Tensor]] = {}  # each one's version and sample at the last recorded step
+        self._known_averages: set[str] = set()
 
-    def shares(self) -> Iterator[Shares]:
-        for place, tensor in self._layers.parameters:
-            if tensor.requires_grad or tensor.element_size() != 2 or not place.wanted or not tensor.numel():
+    def shares(self) -> Iterator[LostShares]:
+        """Yield each average's share of lost updates. Call it once at each recorded step."""
+        for watched, tensor in self._layers.parameters:
+            if tensor.requires_grad or tensor.element_size() != 2 or not watched.included or not tensor.numel():
                 continue
-            version, before = self._seen.get(place.name, (0, None))
-            self._seen[place.name] = version_of(tensor), (now := sample_of(tensor))
+            version, before = self._previous.get(watched.name, (0, None))
+            sample = sample_of(tensor)
+            self._previous[watched.name] = (version_of(tensor), sample)
             if before is None:
                 continue
-            unmoved = float((now == before).float().mean())
-            if unmoved < 1 or version != version_of(tensor) or AVERAGE_NAME.search(place.name):
-                self._moving.add(place.name)
-            if place.name in self._moving and not self._has_arrived(tensor, now):
-                yield (place.name, format_of_dtype(tensor.dtype).name), {"lost_updates": unmoved}
+            unmoved = float((sample == before).float().mean())
+            if unmoved < 1 or version != version_of(tensor) or AVERAGE_NAME.search(watched.name):
+                self._known_averages.add(watched.name)
+            if watched.name in self._known_averages and not self._has_arrived(tensor, sample):
+                yield (watched.name, format_of_dtype(tensor.dtype).name), {"lost_updates": unmoved}
 
     def _has_arrived(self, average: Tensor, sample: Tensor) -> bool:
-        """An average of a frozen weight has nowhere to go."""
-        others = (each for _, each in self._layers.parameters if each is not average and each.shape == average.shape)
-        return any(torch.equal(sample_of(each).to(sample.device, average.dtype).float(), sample) for each in others)
+        """Whether it equals another weight. An average of a frozen weight rightly stands still."""
+        for _, weight in self._layers.parameters:
+            if weight is not average and weight.shape == average.shape:
+                rounded = sample_of(weight).to(sample.device, average.dtype).float()
+                if torch.equal(rounded, sample):
+                    return True
+        return False

@@ -18,19 +18,20 @@ class RecorderCallback(TrainerCallback):
     """
 
     def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
-        self._path, self._options = path, options
+        self._path = path
+        self._options = options
         self._recorder: Recorder | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._close()  # a run that raised has had no end
         options = {"first_step": state.global_step} | self._options
-        self._recorder = record(parts["model"], self._path, _unwrapped(parts.get("optimizer")), **options)
+        self._recorder = record(objects["model"], self._path, _unwrapped(objects.get("optimizer")), **options)
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         if self._recorder:
             self._recorder.step()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._close()
 
     def _close(self) -> None:
@@ -40,7 +41,7 @@ class RecorderCallback(TrainerCallback):
 
 
 def _unwrapped(optimizer: Any) -> Any:
-    """Accelerate wraps it, and torch's hooks name the inner one."""
+    """Return the optimizer inside Accelerate's wrapper, since that is the one which torch's hooks are given."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer

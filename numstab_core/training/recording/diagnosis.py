@@ -17,9 +17,9 @@ from numstab_core.backends.torch.private import number_of
 from numstab_core.engine import op_names
 from numstab_core.results.origins import Cause, NonFiniteOrigin
 from numstab_core.results.vocabulary import OpType
-from numstab_core.training.recording.on_device import local
+from numstab_core.training.recording.on_device import local_values
 from numstab_core.training.recording.replay import ModelCall, ReplayError
-from numstab_core.training.recording.watched_layers import Layers
+from numstab_core.training.recording.watched_layers import WatchedLayers
 
 Fault = dict[str, Any]  # as a step's note has it
 
@@ -33,8 +33,10 @@ _CAN_FAIL = re.compile(
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What running a failing step again has shown."""
+
     fault: Fault | None  # None if the model's own passes are sound, or could not be run again
-    call: ModelCall | None  # that shows it
+    call: ModelCall | None  # the one that shows the fault, or else the last; `save_failure` saves it
 
 
 def diagnose(calls: Sequence[ModelCall], side_calls: Sequence[ModelCall] = ()) -> Diagnosis:
@@ -71,7 +73,7 @@ def _origins(
 
 def _in_backward(calls: Sequence[ModelCall], errors: list[ReplayError]) -> Diagnosis | None:
     for call, origin in _origins(calls, errors, backward=True):
-        return Diagnosis(_at("backward", origin), call)
+        return Diagnosis(_fault_at("backward", origin), call)
     return None
 
 
@@ -79,16 +81,17 @@ def _in_forward(calls: Sequence[ModelCall], errors: list[ReplayError]) -> Diagno
     for call, origin in _origins(calls, errors, backward=False):
         if origin.cause is Cause.FILLED:  # the code means that infinity, as for a mask
             continue
-        bad_input = call.spoilt_input() if origin.cause is Cause.GIVEN else None
+        bad_input = call.non_finite_input() if origin.cause is Cause.GIVEN else None
         if bad_input:
             name, value = bad_input
             return Diagnosis({"phase": "batch", "name": name, "module": "", "value": value}, call)
         is_loss = op_names.op_type(origin.site.op, "") is OpType.LOSS or "loss" in origin.site.module.lower()
-        return Diagnosis(_at("loss" if is_loss else "forward", origin), call)
+        return Diagnosis(_fault_at("loss" if is_loss else "forward", origin), call)
     return None
 
 
-def _at(phase: str, origin: NonFiniteOrigin) -> Fault:
+def _fault_at(phase: str, origin: NonFiniteOrigin) -> Fault:
+    """Describe an op's failure as a step's note holds it."""
     suffix = ".output.grad" if phase == "backward" else ".output"
     name = f"{origin.site.module}{suffix}".lstrip(".")
     return {
@@ -100,30 +103,47 @@ def _at(phase: str, origin: NonFiniteOrigin) -> Fault:
     }
 
 
-def spoilt_weight(layers: Layers, optimizers: Sequence[Optimizer], has_stepped: bool) -> Fault | None:
-    for place, weight in layers.parameters:
-        if (values := local(weight)).numel() and weight.requires_grad and not values.isfinite().all():
-            value = math.nan if values.isnan().any() else math.inf
-            groups = (group for each in optimizers for group in each.param_groups)
-            eps = next((group.get("eps") for group in groups if any(p is weight for p in group["params"])), None)
-            is_lost = isinstance(eps, float) and not torch.tensor(eps, dtype=weight.dtype)
-            facts = {"format": format_of_dtype(weight.dtype).name, "lost_eps": eps if is_lost else None}
-            phase = "optimizer" if has_stepped else "weights"
-            return {"phase": phase, "name": place.name, "module": place.module, "value": value} | facts
+def non_finite_weight(layers: WatchedLayers, optimizers: Sequence[Optimizer], has_stepped: bool) -> Fault | None:
+    """Return the fault of the first trained weight that is not finite. After any step, the optimizer is to blame."""
+    for watched, weight in layers.parameters:
+        values = local_values(weight)
+        if not weight.requires_grad or not values.numel() or values.isfinite().all():
+            continue
+        eps = _eps_of(weight, optimizers)
+        eps_is_lost = isinstance(eps, float) and bool(torch.tensor(eps, dtype=weight.dtype) == 0)
+        return {
+            "phase": "optimizer" if has_stepped else "weights",
+            "name": watched.name,
+            "module": watched.module,
+            "value": math.nan if values.isnan().any() else math.inf,
+            "format": format_of_dtype(weight.dtype).name,
+            "lost_eps": eps if eps_is_lost else None,
+        }
+    return None
+
+
+def _eps_of(weight: Tensor, optimizers: Sequence[Optimizer]) -> Any:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            if any(parameter is weight for parameter in group["params"]):
+                return group.get("eps")
     return None
 
 
 def ops_of_loss(loss: Tensor, first_node: int) -> list[str]:
-    """Those that can fail, among the ops after the model. Only autograd's graph is left of them, without values."""
-    nodes, found = [loss.grad_fn], []
-    for node in nodes:
-        if (
-            node is not None
-            and hasattr(node, "next_functions")
-            and not hasattr(node, "variable")
-            and number_of(node) >= first_node
-        ):
-            nodes += (source for source, _ in node.next_functions if source not in nodes)
-            if _CAN_FAIL.search(name := node.name().partition("Backward")[0]):
-                found.append(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return list(dict.fromkeys(reversed(found)))
+    """Name the ops between the model and the loss that can give NaN or infinity, in the order in which they ran.
+
+    Only autograd's graph is left of them, without values. `first_node` is its first number after the model's call.
+    """
+    nodes = [loss.grad_fn]
+    names = []
+    for node in nodes:  # which grows as it is walked
+        if node is None or not hasattr(node, "next_functions"):
+            continue
+        if hasattr(node, "variable") or number_of(node) < first_node:  # a leaf, or a part of the model
+            continue
+        nodes += (source for source, _ in node.next_functions if source not in nodes)
+        name = node.name().partition("Backward")[0]
+        if _CAN_FAIL.search(name):
+            names.append(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())  # NllLoss becomes nll_loss
+    return list(dict.fromkeys(reversed(names)))

@@ -7,56 +7,63 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.private import norms_of, version_of
-from numstab_core.training.recording.on_device import local
-from numstab_core.training.recording.watched_layers import Layers, Place
+from numstab_core.training.recording.on_device import local_values
+from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor
 
 _MOST_OUTPUTS = 100_000  # bounds the memory if a loop stops calling `step`
 
-Norms = list[tuple[Place, Tensor]]
+Norms = list[tuple[WatchedTensor, Tensor]]
 
 
-def gradient_norms(layers: Layers) -> Norms:
-    found = [(place, local(parameter.grad)) for place, parameter in layers.parameters if parameter.grad is not None]
-    if not found:
+def gradient_norms(layers: WatchedLayers) -> Norms:
+    """Start to compute each gradient's norm on its device. Nothing waits for them until `fetch_norms`."""
+    owners, gradients = [], []
+    for watched, parameter in layers.parameters:
+        if parameter.grad is not None:
+            owners.append(watched)
+            gradients.append(local_values(parameter.grad))
+    if not gradients:
         return []
-    dtype = torch.float64 if any(gradient.dtype == torch.float64 for _, gradient in found) else torch.float32
-    norms = norms_of([gradient for _, gradient in found], dtype)
-    return [(place, norm) for (place, _), norm in zip(found, norms, strict=True)]
+    dtype = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients) else torch.float32
+    return list(zip(owners, norms_of(gradients, dtype), strict=True))
 
 
-def gradients_mark(layers: Layers) -> list[tuple[int, int]]:
-    """It changes when any gradient is written to or replaced."""
-    return [(id(grad), version_of(grad)) for _, weight in layers.parameters if (grad := weight.grad) is not None]
+def gradient_versions(layers: WatchedLayers) -> list[tuple[int, int]]:
+    """Return a value that changes whenever any gradient is written to or replaced."""
+    gradients = (weight.grad for _, weight in layers.parameters)
+    return [(id(gradient), version_of(gradient)) for gradient in gradients if gradient is not None]
 
 
-def fetched(norms: Norms) -> dict[Place, float]:
+def fetch_norms(norms: Norms) -> dict[WatchedTensor, float]:
+    """Copy the norms from their devices, all in one transfer."""
     if not norms:
         return {}
     values = torch.stack([norm.to(norms[0][1].device) for _, norm in norms]).tolist()
-    return {place: value for (place, _), value in zip(norms, values, strict=True)}
+    return {watched: value for (watched, _), value in zip(norms, values, strict=True)}
 
 
 def sum_of(value: Tensor) -> Tensor:
-    """The cheapest thing that a NaN or an infinity spoils."""
-    return local(value).sum(dtype=torch.float32 if value.dtype == torch.float16 else None)
+    """Sum a tensor, which is the cheapest way to learn later whether it held a NaN or an infinity."""
+    return local_values(value).sum(dtype=torch.float32 if value.dtype == torch.float16 else None)
 
 
-class Sentinel:
-    """Keeps one number for each output of a step, on its device. They are looked at only after a fault."""
+class OutputSums:
+    """Keeps the sum of each module's output in a step, on its device. They are read only after a fault."""
 
     def __init__(self) -> None:
-        self._sums: list[tuple[Place, Tensor]] = []
+        self._sums: list[tuple[WatchedTensor, Tensor]] = []
 
-    def note(self, place: Place, value: Tensor) -> None:
+    def note(self, watched: WatchedTensor, value: Tensor) -> None:
         if len(self._sums) < _MOST_OUTPUTS:
-            self._sums.append((place, sum_of(value)))
+            self._sums.append((watched, sum_of(value)))
 
     def latest(self) -> list[Tensor]:
+        """Return the sum of the last output in a list, which is empty if there was none."""
         return [total for _, total in self._sums[-1:]]
 
-    def fault(self, loss: float, norms: dict[Place, float]) -> dict[str, Any] | None:
-        """Where the step first was not finite: in a layer's output, in the loss, or in a gradient."""
-        broken = [place for place, norm in norms.items() if not math.isfinite(norm)]
+    def fault(self, loss: float, norms: dict[WatchedTensor, float]) -> dict[str, Any] | None:
+        """Find where the step first was not finite: in a layer's output, in the loss, or in a gradient."""
+        broken = [watched for watched, norm in norms.items() if not math.isfinite(norm)]
         if math.isfinite(loss) and not broken:
             return None
         sums = [float(total) for _, total in self._sums]
@@ -65,19 +72,19 @@ class Sentinel:
             while first and sums[first - 1] == -math.inf:  # a mask's infinities do not spread; these did
                 first -= 1
         if first < len(sums):
-            place = self._sums[first][0]
-            return {"phase": "forward", "name": place.name, "module": place.module, "value": sums[first]}
+            watched = self._sums[first][0]
+            return {"phase": "forward", "name": watched.name, "module": watched.module, "value": sums[first]}
         if not math.isfinite(loss):
             last = self._sums[-1][0].module if self._sums else ""
             return {"phase": "loss", "name": "", "module": last, "value": loss}
         # The backward pass reaches the layer that ran last first.
-        order = {place.module: index for index, (place, _) in enumerate(self._sums)}
-        place = max(broken, key=lambda place: (_rank_of(place.module, order), place.position))
-        return {"phase": "backward", "name": f"{place.name}.grad", "module": place.module, "value": norms[place]}
+        order = {watched.module: index for index, (watched, _) in enumerate(self._sums)}
+        watched = max(broken, key=lambda watched: (_run_order(watched.module, order), watched.position))
+        return {"phase": "backward", "name": f"{watched.name}.grad", "module": watched.module, "value": norms[watched]}
 
 
-def _rank_of(module: str, order: dict[str, int]) -> int:
-    """A module that is never called, such as attention's out_proj, ran when its parent did."""
+def _run_order(module: str, order: dict[str, int]) -> int:
+    """Return when a module ran. One that is never called, such as attention's out_proj, ran when its parent did."""
     while module and module not in order:
         module = module.rpartition(".")[0]
     return order.get(module, 0) if module else -1

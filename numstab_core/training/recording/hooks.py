@@ -26,19 +26,21 @@ from numstab_core.backends.torch.private import (
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.training.loss_scaler import LossScaler
-from numstab_core.training.recording.fault_notes import gradients_mark
+from numstab_core.training.recording.fault_notes import gradient_versions
 from numstab_core.training.recording.patches import listening
-from numstab_core.training.recording.replay import Conditions, ModelCall
-from numstab_core.training.recording.watched_layers import Layers, Place
+from numstab_core.training.recording.replay import CallConditions, ModelCall
+from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor
 
 
-class Listener(Protocol):
-    def wants_gradient(self, place: Place) -> bool: ...
+class TrainingListener(Protocol):
+    """What Hooks reports to. StepObserver implements it, and says what each call means."""
+
+    def wants_gradient(self, watched: WatchedTensor) -> bool: ...
     def before_call(self) -> None: ...
     def on_call(self, call: ModelCall, losses: list[Tensor]) -> None: ...
     def on_side_call(self, call: ModelCall) -> None: ...
-    def on_output(self, place: Place, value: Tensor) -> None: ...
-    def on_output_gradient(self, place: Place, gradient: Tensor | None) -> None: ...
+    def on_output(self, watched: WatchedTensor, value: Tensor) -> None: ...
+    def on_output_gradient(self, watched: WatchedTensor, gradient: Tensor | None) -> None: ...
     def on_scaler(self, scaler: Any) -> None: ...
     def on_loss(self, loss: Tensor) -> None: ...
     def on_loss_gradient(self, gradient: Tensor | None) -> None: ...
@@ -47,14 +49,19 @@ class Listener(Protocol):
 
 
 class Hooks:
-    def __init__(self, layers: Layers, listener: Listener) -> None:
-        self._layers, self._outputs, self._listener = layers, layers.outputs, listener
-        self._depth = 0
+    """Installs the hooks for one recorder, and passes on the events that concern its model."""
+
+    def __init__(self, layers: WatchedLayers, listener: TrainingListener) -> None:
+        self._layers = layers
+        self._outputs = layers.outputs
+        self._listener = listener
+        self._depth = 0  # how many of the model's modules are being called
         self._training = False  # whether the outermost call builds a graph. Validation does not.
-        self._conditions: Conditions | None = None  # at the start of that call
-        self._last: tuple[Callable[[], Tensor | None], int] = (lambda: None, 0)
-        self._ending: int | None = None  # the backward pass whose end is awaited
-        self._scalers: set[type] = set()
+        self._conditions: CallConditions | None = None  # at the start of that call
+        self._last_output: Callable[[], Tensor | None] = lambda: None  # a weak reference
+        self._last_version = 0  # of that output
+        self._awaited_pass: int | None = None  # the backward pass whose end will be reported
+        self._scaler_classes: set[type] = set()
         stack = self._stack = ExitStack()
         stack.enter_context(register_module_forward_pre_hook(self._enter))
         stack.enter_context(register_module_forward_hook(self._leave, with_kwargs=True, always_call=True))
@@ -66,13 +73,16 @@ class Hooks:
         self._stack.close()
 
     def _listen_to_scalers(self) -> None:
-        """Without the scale, every gradient's figures would be wrong. A subclass may be imported at any time."""
-        kinds: list[type] = [torch.amp.GradScaler, LossScaler]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-            if kind not in self._scalers and "scale" in vars(kind):
-                self._scalers.add(kind)
-                self._stack.enter_context(listening(kind, "scale", self._around_scale))
+        """Wrap the `scale` method of every scaler class, to learn the scale that the gradients carry.
+
+        It is repeated before each call of the model, since a subclass may be imported at any time.
+        """
+        classes: list[type] = [torch.amp.GradScaler, LossScaler]
+        for scaler_class in classes:
+            classes += scaler_class.__subclasses__()
+            if scaler_class not in self._scaler_classes and "scale" in vars(scaler_class):
+                self._scaler_classes.add(scaler_class)
+                self._stack.enter_context(listening(scaler_class, "scale", self._around_scale))
 
     def _around_scale(self, scaler: Any, *_: Any, **__: Any) -> AbstractContextManager[None]:
         if scaler_is_on(scaler):
@@ -81,14 +91,19 @@ class Hooks:
 
     @contextmanager
     def _around_backward(self, tensors: Any = None, *_: Any, **__: Any) -> Iterator[None]:
-        """Inside torch.compile no output is seen, and so nothing else tells that the pass has ended."""
+        """Report a backward pass's loss, and its end if no output's hook has.
+
+        Inside torch.compile, no output is seen.
+        """
         if backward_pass_id() is not None:  # activation checkpointing
             yield
             return
         self._listener.before_call()
-        ending, before = self._ending, gradients_mark(self._layers)
+        awaited_before = self._awaited_pass
+        versions_before = gradient_versions(self._layers)
         yield
-        if (is_unseen := self._ending == ending) and gradients_mark(self._layers) == before:
+        is_unseen = self._awaited_pass == awaited_before
+        if is_unseen and gradient_versions(self._layers) == versions_before:
             return  # it was another model's
         if isinstance(tensors, Tensor) and tensors.numel() == 1:
             self._listener.on_loss(tensors)
@@ -99,55 +114,71 @@ class Hooks:
         return id(module) in self._outputs or id(uncompiled(module)) in self._outputs
 
     def _enter(self, module: nn.Module, _inputs: Any) -> None:
+        """Note the conditions of an outermost call. It runs before the forward of every module in the process."""
         if torch.compiler.is_compiling() or not self._is_ours(module):
             return
         if not self._depth:
-            self._training, self._conditions = torch.is_grad_enabled(), None
+            self._training = torch.is_grad_enabled()
+            self._conditions = None
             if backward_pass_id() is None:
                 if self._training:
                     self._listen_to_scalers()
                     self._listener.before_call()
-                self._conditions = Conditions.now(self._layers.device)
+                self._conditions = CallConditions.now(self._layers.device)
         self._depth += 1
 
     def _leave(self, module: nn.Module, args: Any, *rest: Any) -> None:
-        """`rest` is the keyword arguments and the output, or after an exception only the latter."""
+        """Report a module's output, and the call itself if it is an outermost one.
+
+        `rest` is the keyword arguments and the output, or after an exception only the latter.
+        """
         if torch.compiler.is_compiling() or not self._is_ours(module):
             return
-        self._depth, output, inner = max(self._depth - 1, 0), rest[-1], uncompiled(module)
+        self._depth = max(self._depth - 1, 0)
+        output = rest[-1]
+        inner = uncompiled(module)
         if is_inside_vmap():
             return
-        place = self._outputs[id(module) if id(module) in self._outputs else id(inner)]
-        conditions = self._conditions if not self._depth and rest[1:] else None
-        call = conditions and ModelCall(place.module, inner, Batch(args, rest[0]), conditions)
+        watched = self._outputs[id(module) if id(module) in self._outputs else id(inner)]
+        has_returned = len(rest) > 1
+        call = None
+        if not self._depth and has_returned and self._conditions:
+            inputs = Batch(args, rest[0])
+            call = ModelCall(name=watched.module, module=inner, inputs=inputs, conditions=self._conditions)
         if not self._training:
             if call:
                 self._listener.on_side_call(call)
             return
         values = [tensor for tensor in tensors_in(output) if is_real(tensor) and not tensor.is_nested]
-        self._on_values(place, values)
+        self._on_values(watched, values)
         if call:
             self._listener.on_call(call, [value.detach() for value in values if not value.dim()])
 
-    def _on_values(self, place: Place, values: list[Tensor]) -> None:
-        again = backward_pass_id() is not None  # activation checkpointing, inside the backward pass
-        if not self._depth and not again:
+    def _on_values(self, watched: WatchedTensor, values: list[Tensor]) -> None:
+        """Report the main tensor of a module's output, and hook the gradients that will come back through it."""
+        is_recomputing = backward_pass_id() is not None  # activation checkpointing, inside the backward pass
+        if not self._depth and not is_recomputing:
             for value in values:
                 if value.grad_fn is not None:
                     value.register_hook(self._backward_began)
-        # The first that is more than a loss. A container often passes on just what its last child gave.
-        main = next((value for value in values if value.dim()), values[0] if values else None)
-        if main is None or not main.numel() or (self._last[0]() is main and self._last[1] == version_of(main)):
+        if not values:
             return
-        self._last = weakref.ref(main), version_of(main)
-        if not again:
-            self._listener.on_output(place, main)
-        if main.grad_fn is not None and self._listener.wants_gradient(place):
-            main.register_hook(partial(self._listener.on_output_gradient, place))
+        main_output = next((value for value in values if value.dim()), values[0])  # a scalar is probably a loss
+        # A container often passes on just what its last child gave.
+        is_repeat = self._last_output() is main_output and self._last_version == version_of(main_output)
+        if is_repeat or not main_output.numel():
+            return
+        self._last_output = weakref.ref(main_output)
+        self._last_version = version_of(main_output)
+        if not is_recomputing:
+            self._listener.on_output(watched, main_output)
+        if main_output.grad_fn is not None and self._listener.wants_gradient(watched):
+            main_output.register_hook(partial(self._listener.on_output_gradient, watched))
 
     def _backward_began(self, gradient: Tensor | None) -> None:
         self._listener.on_loss_gradient(gradient)
-        if (running := backward_pass_id()) != self._ending:
-            self._ending = running
+        running = backward_pass_id()
+        if running != self._awaited_pass:
+            self._awaited_pass = running
             # Queued twice over, so that it comes after the callback in which DDP averages the gradients.
             after_backward_pass(lambda: after_backward_pass(self._listener.after_backward))

@@ -22,25 +22,33 @@ lost_updates lost_moments expected_db is_mask first_exponent exponents layer_cla
 
 
 def rank_path(path: Path, rank: int) -> Path:
-    """Rank 0 writes train.numstab, and rank 1 train.rank1.numstab."""
+    """Return the file of one rank: rank 0 writes train.numstab, and rank 1 train.rank1.numstab."""
     return path.with_name(f"{path.stem}.rank{rank}{path.suffix}") if rank else path
 
 
 def first_rank_path(path: Path) -> Path:
+    """Return rank 0's file, given that of any rank."""
     return path.with_name(re.sub(r"\.rank\d+(?=(\.[^.]*)?$)", "", path.name))
 
 
 class Journal:
-    """Continues the recording at `path`, if there is one of the same model. It cuts nothing but a torn last batch."""
+    """The open file of a recording, to which the recorder appends each step.
+
+    It continues the recording at `path` if there is one of the same model, and cuts nothing but a torn last batch. A
+    write that fails gives a warning, and never stops the training.
+    """
 
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
         self.path = path
         self.latest: list[dict[str, Any]] = []  # the notes of the run that the file ended with
-        self._end, self._next_number, self._unwritten = 0, 1, 0
-        self._torn = self._is_gone = False
+        self._end = 0  # of the last whole batch, in bytes
+        self._next_number = 1
+        self._unwritten = 0  # steps since the last that could be written
+        self._torn = False  # whether a part of a batch lies beyond `_end`
+        self._is_gone = False
         self._encoder = container.Encoder(pa.schema([SCHEMA.field(name) for name in _COLUMNS.split()]))
-        first = self._encoder.batch(0, None, {container.HEADER_KEY: header | {"kind": container.RECORDING}})
-        self._opening = self._encoder.opening + first
+        header_batch = self._encoder.batch(0, None, {container.HEADER_KEY: header | {"kind": container.RECORDING}})
+        self._opening = self._encoder.opening + header_batch
         with writing(path):
             check_regular(path)
             self._file = path.open("ab", buffering=0)
@@ -55,32 +63,39 @@ class Journal:
         self._write(b"")
 
     def _resume(self, header: dict[str, Any]) -> None:
-        found = container.read(self.path) if container.is_numstab_file(self.path) else None
-        if found is None or found.header["kind"] != container.RECORDING:
+        existing = container.read(self.path) if container.is_numstab_file(self.path) else None
+        if existing is None or existing.header["kind"] != container.RECORDING:
             raise NumstabError(f"{self.path} exists and is not a recording, so it was left alone. Choose another name.")
-        if found.header["model"] != header["model"]:
+        if existing.header["model"] != header["model"]:
             raise NumstabError(f"{self.path} is the recording of another model. Choose another name.")
-        if found.gaps:
-            lost = counted(sum(gap.batches for gap in found.gaps), "step")
+        if existing.gaps:
+            lost = counted(sum(gap.batches for gap in existing.gaps), "step")
             warnings.warn(
                 f"{self.path} is damaged, which costs at least {lost}. The rest is kept, and continued.", stacklevel=4
             )
-        self._encoder = container.Encoder(found.schema, found.seed)
-        self._end, self._next_number, self._torn = found.end, found.next_number, found.torn
+        self._encoder = container.Encoder(existing.schema, existing.seed)
+        self._end = existing.end
+        self._next_number = existing.next_number
+        self._torn = existing.torn
         with blaming(self.path.name):
-            self.latest = [batch.note for batch in container.runs_in(found.batches)[-1] if batch.note]
+            self.latest = [batch.note for batch in container.runs_in(existing.batches)[-1] if batch.note]
 
     def append(self, rows: list[dict[str, Any]], note: dict[str, Any]) -> None:
+        """Write one step. If earlier ones could not be written, its note says how many."""
         batch = pack(rows, self._encoder.schema) if rows else None
-        gap = {"unwritten": self._unwritten} if self._unwritten else {}
-        if self._write(self._encoder.batch(self._next_number, batch, {container.STEP_KEY: note | gap})):
-            self._next_number, self._unwritten = self._next_number + 1, 0
+        if self._unwritten:
+            note = note | {"unwritten": self._unwritten}
+        if self._write(self._encoder.batch(self._next_number, batch, {container.STEP_KEY: note})):
+            self._next_number += 1
+            self._unwritten = 0
         else:
             self._unwritten += 1
 
     def _write(self, content: bytes) -> bool:
-        """Once this returns, the bytes are with the operating system, and outlive the process."""
-        rest = memoryview(content := content if self._end else self._opening + content)
+        """Append bytes, and return whether that worked. If so, they are with the system, and outlive the process."""
+        if not self._end:
+            content = self._opening + content
+        rest = memoryview(content)
         try:
             self._warn_if_gone()
             if self._torn:
@@ -93,7 +108,8 @@ class Journal:
                 warnings.warn(f"{problem} Training goes on, and so will the recording once it can.", stacklevel=4)
             self._torn = True
             return False
-        self._end, self._torn = self._end + len(content), False
+        self._end += len(content)
+        self._torn = False
         return True
 
     def _warn_if_gone(self) -> None:

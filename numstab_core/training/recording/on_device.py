@@ -18,75 +18,104 @@ from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage
 _CHUNK = 1 << 22  # its float64 temporaries take about 300 MB
 _HOST_CHUNK = 1 << 26
 _WITHOUT_FLOAT64 = ("mps",)  # their tensors are copied to the CPU, whose memory they share
+_COUNTS, _MOMENTS, _PER_FORMAT = 5, 6, 5  # the lengths of the parts of a PendingSummary
 
 
 @dataclass(frozen=True)
-class Queued:
-    """The figures of one chunk, which the device may still be computing."""
+class PendingSummary:
+    """The summary of one chunk as a single vector, which the device may still be computing.
+
+    It holds the counts, the range and moments, the histogram of exponents, and then the damage in each format.
+    """
 
     figures: Tensor
 
     def summary(self) -> Summary:
-        figures = self.figures.cpu().numpy()
-        counts, (low, high, mean, deviation, energy, unit) = figures[:5], figures[5:11].tolist()
+        """Wait for the device, and unpack the vector."""
+        sections = np.cumsum([_COUNTS, _MOMENTS, EXPONENT_BINS])
+        counts, moments, histogram, by_format = np.split(self.figures.cpu().numpy(), sections)
         finite, nan, positive_inf, negative_inf, zeros = map(int, counts)
-        histogram = figures[11 : 11 + EXPONENT_BINS].astype(np.int64)
-        spread, total = Squares(deviation, unit), Squares(energy, unit)
-        return Summary(
-            Values(finite, nan, positive_inf, negative_inf, zeros, low, high, mean, spread, total, histogram),
-            tuple(
-                Damage(int(overflow), int(underflow), worst, worst_ratio, Squares(noise, unit))
-                for overflow, underflow, worst, worst_ratio, noise in figures[11 + EXPONENT_BINS :]
-                .reshape(-1, 5)
-                .tolist()
-            ),
+        low, high, mean, deviation, energy, unit = moments.tolist()
+        values = Values(
+            finite=finite,
+            nan=nan,
+            positive_inf=positive_inf,
+            negative_inf=negative_inf,
+            zeros=zeros,
+            min=low,
+            max=high,
+            mean=mean,
+            deviation=Squares(deviation, unit),
+            energy=Squares(energy, unit),
+            exponents=histogram.astype(np.int64),
         )
+        damage = tuple(
+            Damage(
+                overflow=int(overflow),
+                underflow=int(underflow),
+                max_abs_error=abs_error,
+                max_rel_error=rel_error,
+                noise=Squares(noise, unit),
+            )
+            for overflow, underflow, abs_error, rel_error, noise in by_format.reshape(-1, _PER_FORMAT).tolist()
+        )
+        return Summary(values, damage)
 
 
-PartialSummary = Summary | Queued
+PartialSummary = Summary | PendingSummary
 
 
 def _binade(magnitude: Tensor) -> Tensor:
+    """Round float64 magnitudes down to a power of two."""
     return (magnitude.view(torch.int64) & EXPONENT_FIELD).view(torch.float64)
 
 
-def reduce_on_device(chunk: Tensor, formats: tuple[Format, ...]) -> Queued:
-    """What `summarise` gives, in torch ops whose shapes do not depend on the values."""
+def reduce_on_device(chunk: Tensor, formats: tuple[Format, ...]) -> PendingSummary:
+    """Compute what `summarise` does, in torch ops whose shapes do not depend on the values, so none waits."""
     x = chunk.reshape(-1).double()
-    usable = x.isfinite()
-    counts = [usable.sum(), x.isnan().sum(), x.isposinf().sum(), x.isneginf().sum(), (x == 0).sum()]
-    ends = [x.where(usable, math.inf).min(), x.where(usable, -math.inf).max()]
-    x = x.where(usable, 0.0)
-    size = x.abs()
-    unit = _binade(size.max()).clamp(2.0**-1000, 2.0**1000)
+    is_finite = x.isfinite()
+    counts = [is_finite.sum(), x.isnan().sum(), x.isposinf().sum(), x.isneginf().sum(), (x == 0).sum()]
+    extremes = [x.where(is_finite, math.inf).min(), x.where(is_finite, -math.inf).max()]
+    x = x.where(is_finite, 0.0)
+    magnitude = x.abs()
+    unit = _binade(magnitude.max()).clamp(2.0**-1000, 2.0**1000)  # keeps the squares in range
     scaled = x / unit
     mean = scaled.sum() / counts[0].clamp(min=1)
-    moments = [mean * unit, (scaled - mean).where(usable, 0.0).square().sum(), scaled.square().sum(), unit]
-    bins = (torch.frexp(size).exponent - 1 - LOWEST_EXPONENT).long()
-    histogram = torch.zeros(EXPONENT_BINS, dtype=torch.int64, device=x.device).index_add_(0, bins, (size != 0).long())
+    moments = [mean * unit, (scaled - mean).where(is_finite, 0.0).square().sum(), scaled.square().sum(), unit]
+    bins = (torch.frexp(magnitude).exponent - 1 - LOWEST_EXPONENT).long()
+    histogram = torch.zeros(EXPONENT_BINS, dtype=torch.int64, device=x.device).index_add_(
+        0, bins, (magnitude != 0).long()
+    )
     damage = []
     for format in formats:
-        step = _binade(size).clamp(min=format.smallest_normal) * 2.0 ** (1 - format.precision)
-        rounded = (size / step).round() * step
-        error = (size - rounded.clamp(max=format.largest)).abs()
-        damage += [(rounded > format.largest).sum(), ((rounded == 0) & (size != 0)).sum(), error.max()]
-        damage += [(error / size.where(size != 0, 1.0)).max(), (error / unit).square().sum()]
-    return Queued(torch.cat([part.double().reshape(-1) for part in (*counts, *ends, *moments, histogram, *damage)]))
+        spacing = _binade(magnitude).clamp(min=format.smallest_normal) * 2.0 ** (1 - format.precision)
+        rounded = (magnitude / spacing).round() * spacing
+        error = (magnitude - rounded.clamp(max=format.largest)).abs()
+        damage += [(rounded > format.largest).sum(), ((rounded == 0) & (magnitude != 0)).sum(), error.max()]
+        damage += [(error / magnitude.where(magnitude != 0, 1.0)).max(), (error / unit).square().sum()]
+    return PendingSummary(
+        torch.cat([part.double().reshape(-1) for part in (*counts, *extremes, *moments, histogram, *damage)])
+    )
 
 
-def local(tensor: Tensor) -> Tensor:
-    """The dense values that this process holds, outside any graph."""
+def local_values(tensor: Tensor) -> Tensor:
+    """Return the dense values that this process holds of a tensor, outside any graph."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
     tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return tensor.to_dense() if tensor.is_sparse else tensor
 
 
 def measure(tensor: Tensor, formats: tuple[Format, ...], scale: float = 1.0) -> list[PartialSummary]:
-    """Summaries of the parts of `tensor / scale`."""
-    values, parts = local(tensor), list[PartialSummary]()
-    values = values.cpu() if not values.is_cpu and values.device.type in _WITHOUT_FLOAT64 else values
-    size, length = values.numel(), _HOST_CHUNK if values.is_cpu else _CHUNK
-    for chunk in values.reshape(-1).split(length) if size > length else (values,) if size else ():
+    """Summarise `tensor / scale`, chunk by chunk. `collect` adds the parts up."""
+    values = local_values(tensor)
+    if not values.numel():
+        return []
+    if not values.is_cpu and values.device.type in _WITHOUT_FLOAT64:
+        values = values.cpu()
+    length = _HOST_CHUNK if values.is_cpu else _CHUNK
+    chunks = values.reshape(-1).split(length) if values.numel() > length else (values,)
+    parts: list[PartialSummary] = []
+    for chunk in chunks:
         if scale != 1:  # as GradScaler does it
             chunk = chunk.to(torch.promote_types(chunk.dtype, torch.float32)) * (1 / scale if scale else math.nan)
         if chunk.is_cpu:  # in the order of its memory, which spares a transposed tensor a copy
@@ -97,4 +126,5 @@ def measure(tensor: Tensor, formats: tuple[Format, ...], scale: float = 1.0) -> 
 
 
 def collect(parts: list[PartialSummary]) -> Summary:
-    return reduce(operator.add, (part.summary() if isinstance(part, Queued) else part for part in parts))
+    """Add the parts up to one summary, waiting for any that a device is still computing."""
+    return reduce(operator.add, (part.summary() if isinstance(part, PendingSummary) else part for part in parts))

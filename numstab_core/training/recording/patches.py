@@ -14,11 +14,15 @@ _LISTENERS: dict[tuple[Any, str], tuple[Callable[..., Any], list[Around]]] = {}
 
 @contextmanager
 def listening(owner: Any, name: str, around: Around) -> Iterator[None]:
+    """Within this block, run every call of `owner.name` inside the context manager that `around` gives for it."""
     with _LOCK:
-        if (owner, name) not in _LISTENERS:
-            _LISTENERS[owner, name] = (original := getattr(owner, name)), (listeners := list[Around]())
+        if (owner, name) in _LISTENERS:
+            original, listeners = _LISTENERS[owner, name]
+        else:
+            original = getattr(owner, name)
+            listeners = []
+            _LISTENERS[owner, name] = (original, listeners)
             setattr(owner, name, _wrapped(original, listeners))
-        original, listeners = _LISTENERS[owner, name]
         listeners.append(around)
     try:
         yield

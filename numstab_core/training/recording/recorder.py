@@ -18,9 +18,9 @@ from numstab_core.rules.training.faults import fault_text
 from numstab_core.training.recording.diagnosis import Diagnosis
 from numstab_core.training.recording.hooks import Hooks
 from numstab_core.training.recording.journal import Journal, rank_path
-from numstab_core.training.recording.resuming import mark_of, next_step
-from numstab_core.training.recording.watch import StepObservations, Watch
-from numstab_core.training.recording.watched_layers import Layers, Patterns
+from numstab_core.training.recording.resuming import next_step, weights_checksum
+from numstab_core.training.recording.watch import StepObservations, StepObserver
+from numstab_core.training.recording.watched_layers import Patterns, WatchedLayers
 
 _LOG = logging.getLogger("numstab")
 
@@ -48,48 +48,90 @@ def record(
     The first step that is not finite is run again, to name the op. `save_failure` is a .safetensors file for that
     step, which `trace` takes as its `data`.
     """
-    for name, value, least in (("every", every, 1), ("first_step", 0 if first_step is None else first_step, 0)):
-        if type(value) is not int or value < least:
-            raise NumstabError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    _check_whole_number("every", every, least=1)
+    if first_step is not None:
+        _check_whole_number("first_step", first_step, least=0)
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise NumstabError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise NumstabError(f"scaler must have a get_scale method, and {type(scaler).__name__} has none.")
-    if failure := None if save_failure is None else Path(save_failure).expanduser():
-        check_step_path(failure)
-    layers, targets = Layers(model, include, exclude), parse_formats(formats)
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank, ranks = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
-    header = {"model": layers.fingerprint, "source": layers.label, "rank": rank, "ranks": ranks}
-    journal = Journal(rank_path(Path(path).expanduser(), rank), header | {"formats": [f.name for f in targets]})
-    watch = Watch(layers, targets, optimizer, scaler, optimizer_state)
-    return Recorder(watch, journal, every, rank, first_step, failure and rank_path(failure, rank))
+    failure_path = None
+    if save_failure is not None:
+        failure_path = Path(save_failure).expanduser()
+        check_step_path(failure_path)
+    layers = WatchedLayers(model, include, exclude)
+    parsed_formats = parse_formats(formats)
+    rank, ranks = _rank_and_world_size()
+    header = {
+        "model": layers.fingerprint,
+        "source": layers.label,
+        "rank": rank,
+        "ranks": ranks,
+        "formats": [format.name for format in parsed_formats],
+    }
+    journal = Journal(rank_path(Path(path).expanduser(), rank), header)
+    observer = StepObserver(layers, parsed_formats, optimizer=optimizer, scaler=scaler, with_state=optimizer_state)
+    if failure_path:
+        failure_path = rank_path(failure_path, rank)
+    return Recorder(observer, journal, every=every, rank=rank, first_step=first_step, failure_path=failure_path)
+
+
+def _check_whole_number(name: str, value: object, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise NumstabError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1
 
 
 class Recorder:
-    """What `record` returns."""
+    """A recording in progress, which `record` returns. The training loop calls `step` once a step, and `close` at the
+    end.
+
+    Its Hooks tell a StepObserver what happens, and `step` writes what that has seen to the Journal.
+    """
 
     def __init__(
-        self, watch: Watch, journal: Journal, every: int, rank: int, first_step: int | None, failure: Path | None
+        self,
+        observer: StepObserver,
+        journal: Journal,
+        every: int,
+        rank: int,
+        first_step: int | None,
+        failure_path: Path | None,
     ) -> None:
-        self._watch, self._journal, self._every, self._rank, self._failure = watch, journal, every, rank, failure
-        self._closed, self._step, self._opening = False, 0, dict[str, int]()
-        watch.on_start, watch.on_diagnosis = partial(self._start, first_step), self._save
-        self._hooks = Hooks(watch.layers, watch)
+        self._observer = observer
+        self._journal = journal
+        self._every = every
+        self._rank = rank
+        self._failure_path = failure_path
+        self._closed = False
+        self._step = 0
+        self._first_note: dict[str, int] = {}  # what only the first step's note holds
+        observer.on_start = partial(self._start, first_step)
+        observer.on_diagnosis = self._save_failure
+        self._hooks = Hooks(observer.layers, observer)
 
     def _start(self, first_step: int | None) -> None:
-        """Not before, since a checkpoint may be loaded after the recorder is made."""
-        self._opening = {"first_mark": (mark := mark_of(self._watch.layers))}
-        has_state, notes, self._journal.latest = self._watch.has_optimizer_state, self._journal.latest, []
-        self._step = next_step(notes, mark, has_state) if first_step is None else first_step
-        self._watch.now.recorded = self._step % self._every == 0
+        """Decide the first step's number. That waits for training to begin, as a checkpoint may yet be loaded."""
+        checksum = weights_checksum(self._observer.layers)
+        self._first_note = {"first_mark": checksum}
+        if first_step is None:
+            first_step = next_step(self._journal.latest, checksum, self._observer.has_optimizer_state)
+        self._journal.latest = []  # to free them
+        self._step = first_step
+        self._observer.now.recorded = self._step % self._every == 0
 
-    def _save(self, diagnosis: Diagnosis) -> None:
-        if self._failure and (call := diagnosis.call):
+    def _save_failure(self, diagnosis: Diagnosis) -> None:
+        call = diagnosis.call
+        if self._failure_path and call:
+            phase = diagnosis.fault["phase"] if diagnosis.fault else ""
+            random_state = next(iter(call.conditions.random_states.values()))
             try:
-                phase = diagnosis.fault["phase"] if diagnosis.fault else ""
-                random_state = next(iter(call.conditions.random_states.values()))
-                save_step(self._failure, call.name, call.module, call.inputs, random_state, phase)
+                save_step(self._failure_path, call.name, call.module, call.inputs, random_state, phase)
             except NumstabError as error:
                 _LOG.warning("%s", error)
 
@@ -100,35 +142,43 @@ class Recorder:
         """
         if self._closed:
             raise NumstabError("This recorder is closed.")
-        watch = self._watch
+        observer = self._observer
+        loss_value = self._loss_value(loss)
+        observer.before_call()
+        with torch.no_grad():
+            note = observer.note(loss_value, loss)
+            note |= {"step": self._step, "mark": weights_checksum(observer.layers), **self._first_note}
+            fault = note.get("fault", {})
+            is_scaler_overflow = note["skipped"] and fault.get("phase") == "backward"
+            is_first_failure = bool(fault) and observer.on_diagnosis is not None and not is_scaler_overflow
+            if is_first_failure:
+                _LOG.warning("%s", fault_text(self._step, fault))
+            if is_first_failure or "origin" in fault:
+                observer.on_diagnosis = None
+            rows = observer.rows(note["skipped"]) if observer.now.recorded or is_first_failure else ()
+            self._journal.append([row | {"step": self._step, "rank": self._rank} for row in rows], note)
+        self._step += 1
+        self._first_note = {}
+        observer.now = StepObservations(recorded=self._step % self._every == 0)
+
+    def _loss_value(self, loss: Any) -> float:
         try:
-            given = watch.seen_loss() if loss is None and watch.now.losses else loss
-            value = float(given.detach() if isinstance(given, Tensor) else given)
+            if loss is None and self._observer.now.losses:
+                return self._observer.seen_loss()
+            return float(loss.detach() if isinstance(loss, Tensor) else loss)
         except (TypeError, ValueError, RuntimeError) as error:
             if loss is None:
                 raise NumstabError("No backward pass was seen in this step. Pass the loss to `step`.") from error
             raise NumstabError(f"The loss must be one number, and this {type(loss).__name__} is not.") from error
-        watch.before_call()
-        with torch.no_grad():
-            note: dict[str, Any] = (
-                watch.note(value, loss) | {"step": self._step, "mark": mark_of(watch.layers)} | self._opening
-            )
-            fault = note.get("fault")
-            first_failure = fault and watch.on_diagnosis and not (note["skipped"] and fault["phase"] == "backward")
-            if first_failure:
-                _LOG.warning("%s", fault_text(self._step, note["fault"]))
-            if first_failure or (fault and "origin" in fault):
-                watch.on_diagnosis = None
-            found = watch.rows(note["skipped"]) if watch.now.recorded or first_failure else ()
-            self._journal.append([row | {"step": self._step, "rank": self._rank} for row in found], note)
-        self._step, self._opening = self._step + 1, {}
-        watch.now = StepObservations(self._step % self._every == 0)
 
     def close(self) -> None:
-        """A loop that stops at a NaN has not ended that step, so it is ended here."""
+        """Stop recording, and close the file.
+
+        If the loop stopped at a NaN without ending that step, it is ended here.
+        """
         try:
-            if not self._closed and self._watch.is_failing():
-                self.step(self._watch.seen_loss())
+            if not self._closed and self._observer.is_failing():
+                self.step(self._observer.seen_loss())
         except RuntimeError as error:  # as after a device's error, which the loop has raised already
             _LOG.warning("numstab could not check the last, unfinished step (%s).", one_line(error))
         finally:

@@ -27,22 +27,23 @@ class ReplayError(Exception):
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """What a call depends on beside its model and its inputs."""
+class CallConditions:
+    """What a call depends on beside its model and its inputs: the random states, and autocast."""
 
     random_states: dict[torch.device, Tensor]
     autocast: torch.dtype | None
 
     @staticmethod
-    def now(device: torch.device) -> "Conditions":
-        is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-        states = {each: generator_of(each).get_state() for each in (torch.device("cpu"), device)}
-        return Conditions(states, torch.get_autocast_dtype(device.type) if is_on else None)
+    def now(device: torch.device) -> "CallConditions":
+        has_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        states = {owner: generator_of(owner).get_state() for owner in (torch.device("cpu"), device)}
+        return CallConditions(states, torch.get_autocast_dtype(device.type) if has_autocast else None)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
+        """Run a block under these conditions, and leave the random states as they were before it."""
         device = list(self.random_states)[-1]
-        current = Conditions.now(device)
+        current = CallConditions.now(device)
         try:
             self.put_back_states()
             with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None, cache_enabled=False):
@@ -57,19 +58,26 @@ class Conditions:
 
 @dataclass(frozen=True)
 class ModelCall:
-    """One that the training loop made: of the model, or of one of its parts."""
+    """A call that the training loop made, of the model or of one of its parts, with all that is needed to repeat it."""
 
     name: str
     module: nn.Module
     inputs: Batch
-    conditions: Conditions
+    conditions: CallConditions
 
-    def spoilt_input(self) -> tuple[str, float] | None:
-        """A -inf may be a mask's, and what has a graph comes from another call."""
-        named = [*((f"input {n + 1}", x) for n, x in enumerate(self.inputs.args)), *self.inputs.kwargs.items()]
-        data = ((name, x) for name, value in named for x in tensors_in(value) if is_real(x) and x.grad_fn is None)
-        peaks = ((name, float(x.detach().max())) for name, x in data if x.numel())
-        return next(((name, peak) for name, peak in peaks if not peak < math.inf), None)
+    def non_finite_input(self) -> tuple[str, float] | None:
+        """Return the name and the value of the first input that holds a NaN or +inf.
+
+        A -inf may be a mask's, and a tensor that has a graph comes from another call, so neither counts.
+        """
+        positional = [(f"input {number}", value) for number, value in enumerate(self.inputs.args, 1)]
+        for name, value in (*positional, *self.inputs.kwargs.items()):
+            for tensor in tensors_in(value):
+                if is_real(tensor) and tensor.grad_fn is None and tensor.numel():
+                    peak = float(tensor.detach().max())
+                    if math.isnan(peak) or peak == math.inf:
+                        return name, peak
+        return None
 
     def origin(self, backward: bool) -> NonFiniteOrigin | None:
         """Run the call again, and return the op that gives the first NaN or infinity of its forward or backward pass.
@@ -98,7 +106,7 @@ class ModelCall:
         if not backward:
             return finder.origin_of(output)
         with replace(self.conditions, autocast=None).restored():
-            _send_back(output, model)
+            _run_backward(output, model)
         return finder.in_backward
 
 
@@ -125,13 +133,18 @@ def _without_checkpoints() -> Iterator[None]:
 
 
 def _is_sharded(model: nn.Module) -> bool:
+    """Whether running the model needs the other ranks."""
     parts = (*model.modules(), *model.parameters())
-    return any(isinstance(each, nn.SyncBatchNorm) or "distributed" in type(each).__module__ for each in parts)
+    return any(isinstance(part, nn.SyncBatchNorm) or "distributed" in type(part).__module__ for part in parts)
 
 
-def _send_back(output: Any, model: nn.Module) -> None:
-    """From the model's own loss, if it gives one. A derivative that is not finite shows under any gradient."""
-    ends = [tensor for tensor in tensors_in(output) if is_real(tensor) and tensor.requires_grad]
-    ends = [tensor for tensor in ends if not tensor.dim()] or ends
-    sent = [torch.full_like(tensor, _UPSTREAM if tensor.dim() else 1.0) for tensor in ends]
-    torch.autograd.grad(ends, [each for each in model.parameters() if each.requires_grad], sent, allow_unused=True)
+def _run_backward(output: Any, model: nn.Module) -> None:
+    """Run a backward pass from the model's own loss if it gives one, and else from a made-up gradient.
+
+    A derivative that is not finite shows under any gradient.
+    """
+    outputs = [tensor for tensor in tensors_in(output) if is_real(tensor) and tensor.requires_grad]
+    roots = [tensor for tensor in outputs if not tensor.dim()] or outputs
+    upstream = [torch.full_like(tensor, _UPSTREAM if tensor.dim() else 1.0) for tensor in roots]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    torch.autograd.grad(roots, trained, upstream, allow_unused=True)

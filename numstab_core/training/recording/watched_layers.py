@@ -27,92 +27,140 @@ Patterns = str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
-class Place:
-    """A parameter, or a module's output."""
+class WatchedTensor:
+    """A parameter, a buffer or a module's output, with the labels that its rows get."""
 
     name: str
     module: str
     layer_class: str
     op_type: str
     position: int
-    wanted: bool  # by the filters. What they leave out is still watched for NaN.
+    included: bool  # by the user's filters. What they leave out is still watched for NaN.
 
 
-class Layers:
+class WatchedLayers:
+    """All the tensors of a model that the recorder looks at, listed once when recording starts.
+
+    `parameters` also has the buffers that are named like an average of weights. `outputs` is keyed by the module's id.
+    `fingerprint` tells whether an existing recording is of the same model.
+    """
+
     def __init__(self, model: nn.Module, include: Patterns, exclude: Patterns) -> None:
         if not isinstance(model, nn.Module):
             raise NumstabError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         check_has_shapes(model)
-        while isinstance(model := uncompiled(model), nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        self.label, classes = type(model).__name__, numbered_classes(model)
-        included, excluded = ([p] if isinstance(p, str) else list(p or ()) for p in (include, exclude))
+        model = _unwrapped(model)
+        self.label = type(model).__name__
+        self._classes = numbered_classes(model)
+        self._include = _as_list(include)
+        self._exclude = _as_list(exclude)
+        self.count = 0  # of the watched tensors, and so the position of the next
 
-        def place(name: str, module: str, op_type: str, position: int) -> Place:
-            wanted = (not included or _matches(name, included)) and not _matches(name, excluded)
-            return Place(name, module, classes.get(module.split(".")[0], ""), op_type, position, wanted)
-
-        named: dict[str, Tensor] = {
-            without_wrappers(n): p for n, p in model.named_parameters() if p.is_floating_point()
+        weights: dict[str, Tensor] = {
+            without_wrappers(name): parameter
+            for name, parameter in model.named_parameters()
+            if parameter.is_floating_point()
         }
-        self.fingerprint = hashlib.sha256(repr([(n, tuple(p.shape)) for n, p in named.items()]).encode()).hexdigest()
-        buffers = ((without_wrappers(n), b) for n, b in model.named_buffers() if b.is_floating_point())
-        named |= {name: buffer for name, buffer in buffers if AVERAGE_NAME.search(name)}
-        labels = label_all(
-            [Stored(name, tuple(p.shape), FP32, partial(flat_range, p), name) for name, p in named.items()]
-        )
-        self.parameters = [
-            (place(name, name.rpartition(".")[0], labels[name].op_type, position), parameter)
-            for position, (name, parameter) in enumerate(named.items())
-        ]
-        types = {found.module: found.op_type for found, _ in reversed(self.parameters)}
-        self.outputs: dict[int, Place] = {}  # by the module's id
-        for name, module in _inside_out(model, ""):
-            if id(module) not in self.outputs and not isinstance(module, nn.Identity) and not is_dropout(module):
-                kind, position = type(module).__name__, len(named) + len(self.outputs)
-                by_class = op_names.op_type(kind.lower(), kind).replace("elementwise", "other")
-                self.outputs[id(module)] = place(
-                    f"{name}.output".lstrip("."), name, types.get(name, by_class), position
-                )
-        self._statistics = [
-            (place(name, module, "norm", len(named) + len(self.outputs) + position), holder, key)
-            for position, (name, module, holder, key) in enumerate(_statistics_in(model))
-        ]
-        self.count = len(named) + len(self.outputs) + len(self._statistics)
-        places = [*(found for found, _ in self.parameters), *self.outputs.values()]
-        if not any(found.wanted for found in places):
-            raise NumstabError(f"The filters leave nothing to record. Names look like {places[0].name}.")
+        shapes = [(name, tuple(weight.shape)) for name, weight in weights.items()]
+        self.fingerprint = hashlib.sha256(repr(shapes).encode()).hexdigest()
+        for name, buffer in model.named_buffers():
+            if buffer.is_floating_point() and AVERAGE_NAME.search(without_wrappers(name)):
+                weights[without_wrappers(name)] = buffer
 
-    def spoilt_statistics(self) -> Iterator[tuple[Place, Tensor]]:
-        """A norm's running statistics that are not finite. Training does not use them, so its loss does not show it."""
-        for place, holder, key in self._statistics:
-            if not (values := getattr(holder, key)).isfinite().all():
-                yield place, values
+        self.parameters = self._watch_weights(weights)
+        self.outputs = self._watch_outputs(model)
+        # Moving a model replaces its buffers, so each statistic is kept as its module and attribute.
+        self._statistics = [
+            (self._watch(name, name.rpartition(".")[0], "norm"), module, attribute)
+            for name, module, attribute in _statistics_in(model)
+        ]
+        everything = [*(watched for watched, _ in self.parameters), *self.outputs.values()]
+        if not any(watched.included for watched in everything):
+            raise NumstabError(f"The filters leave nothing to record. Names look like {everything[0].name}.")
+
+    def _watch(self, name: str, module: str, op_type: str) -> WatchedTensor:
+        """Label one more tensor, and give it the next position."""
+        watched = WatchedTensor(
+            name=name,
+            module=module,
+            layer_class=self._classes.get(module.split(".")[0], ""),
+            op_type=op_type,
+            position=self.count,
+            included=(not self._include or _matches(name, self._include)) and not _matches(name, self._exclude),
+        )
+        self.count += 1
+        return watched
+
+    def _watch_weights(self, weights: dict[str, Tensor]) -> list[tuple[WatchedTensor, Tensor]]:
+        labels = label_all(
+            [
+                Stored(name, tuple(weight.shape), FP32, read=partial(flat_range, weight), identity=name)
+                for name, weight in weights.items()
+            ]
+        )
+        return [
+            (self._watch(name, name.rpartition(".")[0], labels[name].op_type), weight)
+            for name, weight in weights.items()
+        ]
+
+    def _watch_outputs(self, model: nn.Module) -> dict[int, WatchedTensor]:
+        """Label each module's output, with the op type of its first weight, or else of its class."""
+        op_types = {watched.module: watched.op_type for watched, _ in reversed(self.parameters)}
+        outputs: dict[int, WatchedTensor] = {}
+        for name, module in _inside_out(model, ""):
+            if id(module) in outputs or isinstance(module, nn.Identity) or is_dropout(module):
+                continue
+            class_name = type(module).__name__
+            by_class = op_names.op_type(class_name.lower(), class_name).replace("elementwise", "other")
+            outputs[id(module)] = self._watch(f"{name}.output".lstrip("."), name, op_types.get(name, by_class))
+        return outputs
+
+    def non_finite_statistics(self) -> Iterator[tuple[WatchedTensor, Tensor]]:
+        """Yield the norms' running statistics that are not finite.
+
+        Training does not use them, so its loss does not show it.
+        """
+        for watched, module, attribute in self._statistics:
+            values = getattr(module, attribute)
+            if not values.isfinite().all():
+                yield watched, values
 
     def first_and_last_trained(self) -> list[Tensor]:
         trained = [weight for _, weight in self.parameters if weight.requires_grad]
-        return trained[:1] + trained[1:][-1:]
+        return [trained[0], trained[-1]] if len(trained) > 1 else trained
 
     @property
     def device(self) -> torch.device:
         return self.parameters[0][1].device if self.parameters else torch.device("cpu")
 
 
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside any layers of torch.compile and data parallelism."""
+    model = uncompiled(model)
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        model = uncompiled(model.module)
+    return model
+
+
+def _as_list(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+
+
 def _matches(name: str, patterns: list[str]) -> bool:
-    """A pattern is any part of a name, with * and ? as wildcards."""
+    """Whether any pattern matches a part of the name, with * and ? as wildcards."""
     return any(fnmatchcase(name, f"*{pattern}*") for pattern in patterns)
 
 
-def _statistics_in(model: nn.Module) -> Iterator[tuple[str, str, nn.Module, str]]:
-    """The name of each, and its module's. Moving a model replaces its buffers, so they are found by module and key."""
-    for name in dict(model.named_buffers()):
-        module, _, key = name.rpartition(".")
-        if key in _STATISTICS:
-            yield without_wrappers(name), without_wrappers(name).rpartition(".")[0], model.get_submodule(module), key
+def _statistics_in(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Yield the name, the module and the attribute of each running statistic."""
+    for name, _ in model.named_buffers():
+        module_name, _dot, attribute = name.rpartition(".")
+        if attribute in _STATISTICS:
+            yield without_wrappers(name), model.get_submodule(module_name), attribute
 
 
 def _inside_out(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """Each module after its children, which is the order in which their outputs are ready."""
+    """Yield each module after its children, which is the order in which their outputs are ready."""
     for key, child in module.named_children():
         yield from _inside_out(child, f"{name}{key}.")
     yield without_wrappers(name).rstrip("."), module
