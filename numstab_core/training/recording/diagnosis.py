@@ -1,8 +1,9 @@
 """Tells why a step was not finite: its weights, its batch, the forward pass, the loss or the backward pass."""
 
+import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +17,15 @@ from numstab_core.backends.torch.private import number_of
 from numstab_core.engine import op_names
 from numstab_core.results.origins import Cause, NonFiniteOrigin
 from numstab_core.results.vocabulary import OpType
-from numstab_core.training.recording.on_device import local
-from numstab_core.training.recording.replay import ModelCall
-from numstab_core.training.recording.watched_layers import Layers
+from numstab_core.training.recording.on_device import local_values
+from numstab_core.training.recording.replay import ModelCall, ReplayError
+from numstab_core.training.recording.watched_layers import WatchedLayers
 
 Fault = dict[str, Any]  # as a step's note has it
 
+_LOG = logging.getLogger("numstab")
+
+# The names of autograd's nodes that can turn finite values into NaN or infinity.
 _CAN_FAIL = re.compile(
     "Log(?!Softmax|Sigmoid)|Div|Reciprocal|Sqrt|Rsqrt|Pow|Exp(?!and)|Norm|Acos|Asin|Atanh|Loss|Entropy"
 )
@@ -29,34 +33,65 @@ _CAN_FAIL = re.compile(
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What running a failing step again has shown."""
+
     fault: Fault | None  # None if the model's own passes are sound, or could not be run again
-    call: ModelCall | None  # that shows it
+    call: ModelCall | None  # the one that shows the fault, or else the last; `save_failure` saves it
 
 
 def diagnose(calls: Sequence[ModelCall], side_calls: Sequence[ModelCall] = ()) -> Diagnosis:
-    """While the weights are still those of the step. `side_calls` built no graph, as a teacher's do not."""
-    found = _in_forward(calls)
-    if not (found and found.fault and found.fault["phase"] != "batch"):
-        found = _in_forward(side_calls) or found
-    if found:
-        return found
-    for call in calls:
-        if origin := call.origin(backward=True):
-            return Diagnosis(_at("backward", origin), call)
-    return Diagnosis(None, calls[-1] if calls else None)
+    """Run a step's calls again to find the op at fault. Call it while the weights are still those of the step.
+
+    `side_calls` built no graph, as a teacher's do not. A call that cannot be run again is passed over, since that must
+    not stop the training, and the first such failure is logged.
+    """
+    errors: list[ReplayError] = []
+    diagnosis = _in_forward(calls, errors)
+    # A batch that was not finite may have been made by a side call.
+    if diagnosis is None or (diagnosis.fault and diagnosis.fault["phase"] == "batch"):
+        diagnosis = _in_forward(side_calls, errors) or diagnosis
+    if diagnosis is None:
+        diagnosis = _in_backward(calls, errors)
+    if errors:
+        _LOG.warning("numstab could not run the step again to find the op at fault (%s). Training goes on.", errors[0])
+    return diagnosis or Diagnosis(fault=None, call=calls[-1] if calls else None)
 
 
-def _in_forward(calls: Sequence[ModelCall]) -> Diagnosis | None:
+def _origins(
+    calls: Sequence[ModelCall], errors: list[ReplayError], backward: bool
+) -> Iterator[tuple[ModelCall, NonFiniteOrigin]]:
+    """Yield each call whose fault comes back, with its origin. Those that cannot be run add to `errors`."""
     for call in calls:
-        if (origin := call.origin(backward=False)) and origin.cause is not Cause.FILLED:
-            if origin.cause is Cause.GIVEN and (spoilt := call.spoilt_input()):
-                return Diagnosis({"phase": "batch", "name": spoilt[0], "module": "", "value": spoilt[1]}, call)
-            is_loss = op_names.op_type(origin.site.op, "") is OpType.LOSS or "loss" in origin.site.module.lower()
-            return Diagnosis(_at("loss" if is_loss else "forward", origin), call)
+        try:
+            origin = call.origin(backward)
+        except ReplayError as error:
+            errors.append(error)
+            continue
+        if origin:
+            yield call, origin
+
+
+def _in_backward(calls: Sequence[ModelCall], errors: list[ReplayError]) -> Diagnosis | None:
+    for call, origin in _origins(calls, errors, backward=True):
+        return Diagnosis(_fault_at("backward", origin), call)
     return None
 
 
-def _at(phase: str, origin: NonFiniteOrigin) -> Fault:
+def _in_forward(calls: Sequence[ModelCall], errors: list[ReplayError]) -> Diagnosis | None:
+    for call, origin in _origins(calls, errors, backward=False):
+        if origin.cause is Cause.FILLED:  # the code means that infinity, as for a mask
+            continue
+        bad_input = call.non_finite_input() if origin.cause is Cause.GIVEN else None
+        if bad_input:
+            name, value = bad_input
+            return Diagnosis({"phase": "batch", "name": name, "module": "", "value": value}, call)
+        is_loss = op_names.op_type(origin.site.op, "") is OpType.LOSS or "loss" in origin.site.module.lower()
+        return Diagnosis(_fault_at("loss" if is_loss else "forward", origin), call)
+    return None
+
+
+def _fault_at(phase: str, origin: NonFiniteOrigin) -> Fault:
+    """Describe an op's failure as a step's note holds it."""
     suffix = ".output.grad" if phase == "backward" else ".output"
     name = f"{origin.site.module}{suffix}".lstrip(".")
     return {
@@ -68,30 +103,47 @@ def _at(phase: str, origin: NonFiniteOrigin) -> Fault:
     }
 
 
-def spoilt_weight(layers: Layers, optimizers: Sequence[Optimizer], has_stepped: bool) -> Fault | None:
-    for place, weight in layers.parameters:
-        if (values := local(weight)).numel() and weight.requires_grad and not values.isfinite().all():
-            value = math.nan if values.isnan().any() else math.inf
-            groups = (group for each in optimizers for group in each.param_groups)
-            eps = next((group.get("eps") for group in groups if any(p is weight for p in group["params"])), None)
-            is_lost = isinstance(eps, float) and not torch.tensor(eps, dtype=weight.dtype)
-            facts = {"format": format_of_dtype(weight.dtype).name, "lost_eps": eps if is_lost else None}
-            phase = "optimizer" if has_stepped else "weights"
-            return {"phase": phase, "name": place.name, "module": place.module, "value": value} | facts
+def non_finite_weight(layers: WatchedLayers, optimizers: Sequence[Optimizer], has_stepped: bool) -> Fault | None:
+    """Return the fault of the first trained weight that is not finite. After any step, the optimizer is to blame."""
+    for watched, weight in layers.parameters:
+        values = local_values(weight)
+        if not weight.requires_grad or not values.numel() or values.isfinite().all():
+            continue
+        eps = _eps_of(weight, optimizers)
+        eps_is_lost = isinstance(eps, float) and bool(torch.tensor(eps, dtype=weight.dtype) == 0)
+        return {
+            "phase": "optimizer" if has_stepped else "weights",
+            "name": watched.name,
+            "module": watched.module,
+            "value": math.nan if values.isnan().any() else math.inf,
+            "format": format_of_dtype(weight.dtype).name,
+            "lost_eps": eps if eps_is_lost else None,
+        }
+    return None
+
+
+def _eps_of(weight: Tensor, optimizers: Sequence[Optimizer]) -> Any:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            if any(parameter is weight for parameter in group["params"]):
+                return group.get("eps")
     return None
 
 
 def ops_of_loss(loss: Tensor, first_node: int) -> list[str]:
-    """Those that can fail, among the ops after the model. Only autograd's graph is left of them, without values."""
-    nodes, found = [loss.grad_fn], []
-    for node in nodes:
-        if (
-            node is not None
-            and hasattr(node, "next_functions")
-            and not hasattr(node, "variable")
-            and number_of(node) >= first_node
-        ):
-            nodes += (source for source, _ in node.next_functions if source not in nodes)
-            if _CAN_FAIL.search(name := node.name().partition("Backward")[0]):
-                found.append(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return list(dict.fromkeys(reversed(found)))
+    """Name the ops between the model and the loss that can give NaN or infinity, in the order in which they ran.
+
+    Only autograd's graph is left of them, without values. `first_node` is its first number after the model's call.
+    """
+    nodes = [loss.grad_fn]
+    names = []
+    for node in nodes:  # which grows as it is walked
+        if node is None or not hasattr(node, "next_functions"):
+            continue
+        if hasattr(node, "variable") or number_of(node) < first_node:  # a leaf, or a part of the model
+            continue
+        nodes += (source for source, _ in node.next_functions if source not in nodes)
+        name = node.name().partition("Backward")[0]
+        if _CAN_FAIL.search(name):
+            names.append(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())  # NllLoss becomes nll_loss
+    return list(dict.fromkeys(reversed(names)))

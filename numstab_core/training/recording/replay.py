@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,29 +15,35 @@ from numstab_core.backends.torch.isolation import generator_of
 from numstab_core.backends.torch.private import eagerly
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch, copied
+from numstab_core.base.errors import one_line
 from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.tensors.comparing.matching import without_wrappers
 
 _UPSTREAM = 1e-3  # the size of a made-up gradient, which must not overflow by itself
 
 
+class ReplayError(Exception):
+    """A call could not be run again. Its text is the first line of the error behind that."""
+
+
 @dataclass(frozen=True)
-class Conditions:
-    """What a call depends on beside its model and its inputs."""
+class CallConditions:
+    """What a call depends on beside its model and its inputs: the random states, and autocast."""
 
     random_states: dict[torch.device, Tensor]
     autocast: torch.dtype | None
 
     @staticmethod
-    def now(device: torch.device) -> "Conditions":
-        is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-        states = {each: generator_of(each).get_state() for each in (torch.device("cpu"), device)}
-        return Conditions(states, torch.get_autocast_dtype(device.type) if is_on else None)
+    def now(device: torch.device) -> "CallConditions":
+        has_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        states = {owner: generator_of(owner).get_state() for owner in (torch.device("cpu"), device)}
+        return CallConditions(states, torch.get_autocast_dtype(device.type) if has_autocast else None)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
+        """Run a block under these conditions, and leave the random states as they were before it."""
         device = list(self.random_states)[-1]
-        current = Conditions.now(device)
+        current = CallConditions.now(device)
         try:
             self.put_back_states()
             with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None, cache_enabled=False):
@@ -53,50 +58,93 @@ class Conditions:
 
 @dataclass(frozen=True)
 class ModelCall:
-    """One that the training loop made: of the model, or of one of its parts."""
+    """A call that the training loop made, of the model or of one of its parts, with all that is needed to repeat it."""
 
     name: str
     module: nn.Module
     inputs: Batch
-    conditions: Conditions
+    conditions: CallConditions
 
-    def spoilt_input(self) -> tuple[str, float] | None:
-        """A -inf may be a mask's, and what has a graph comes from another call."""
-        named = [*((f"input {n + 1}", x) for n, x in enumerate(self.inputs.args)), *self.inputs.kwargs.items()]
-        data = ((name, x) for name, value in named for x in tensors_in(value) if is_real(x) and x.grad_fn is None)
-        peaks = ((name, float(x.detach().max())) for name, x in data if x.numel())
-        return next(((name, peak) for name, peak in peaks if not peak < math.inf), None)
+    def non_finite_input(self) -> tuple[str, float] | None:
+        """Return the name and the value of the first input that holds a NaN or +inf.
 
-    def origin(self, backward: bool) -> NonFiniteOrigin | None:
-        """None if it cannot be run alone, as when its weights are sharded, or if the fault does not come back."""
-        if _is_sharded(self.module):
-            return None
-        with suppress(Exception), torch.enable_grad(), eagerly(), _without_checkpoints():
-            model, finder = copied(self.module, torch.clone, lambda weight: weight), OriginFinder()
-            inputs = self.inputs.mapped(lambda tensor: tensor.detach().clone())
-            with self.conditions.restored(), finder.watching(model, self.name):
-                output = model(*inputs.args, **inputs.kwargs)
-            with replace(self.conditions, autocast=None).restored():
-                if backward:
-                    _send_back(output, model)
-            if found := finder.in_backward if backward else finder.origin_of(output):
-                return replace(found, site=found.site._replace(module=without_wrappers(f"{found.site.module}.")[:-1]))
+        A -inf may be a mask's, and a tensor that has a graph comes from another call, so neither counts.
+        """
+        positional = [(f"input {number}", value) for number, value in enumerate(self.inputs.args, 1)]
+        for name, value in (*positional, *self.inputs.kwargs.items()):
+            for tensor in tensors_in(value):
+                if is_real(tensor) and tensor.grad_fn is None and tensor.numel():
+                    peak = float(tensor.detach().max())
+                    if math.isnan(peak) or peak == math.inf:
+                        return name, peak
         return None
 
+    def origin(self, backward: bool) -> NonFiniteOrigin | None:
+        """Run the call again, and return the op that gives the first NaN or infinity of its forward or backward pass.
 
-def _without_checkpoints() -> AbstractContextManager[Any]:
-    """The reentrant kind builds its graph during the backward pass, where no op is watched."""
-    return patch.object(CheckpointFunction, "apply", lambda function, _keeps_random_state, *args: function(*args))
+        Returns None if the fault does not come back, or if the weights are sharded, so that one rank cannot run alone.
+        Raises ReplayError for any failure: the user's model can raise anything, and so can a device that is full.
+        """
+        if _is_sharded(self.module):
+            return None
+        try:
+            with torch.enable_grad(), eagerly(), _without_checkpoints():
+                origin = self._replay(backward)
+        except Exception as error:
+            raise ReplayError(one_line(error)) from error
+        if origin is None:
+            return None
+        module = without_wrappers(f"{origin.site.module}.").removesuffix(".")
+        return replace(origin, site=origin.site._replace(module=module))
+
+    def _replay(self, backward: bool) -> NonFiniteOrigin | None:
+        model = copied(self.module, torch.clone, lambda weight: weight)
+        inputs = self.inputs.mapped(lambda tensor: tensor.detach().clone())
+        finder = OriginFinder()
+        with self.conditions.restored(), finder.watching(model, self.name):
+            output = model(*inputs.args, **inputs.kwargs)
+        if not backward:
+            return finder.origin_of(output)
+        with replace(self.conditions, autocast=None).restored():
+            _run_backward(output, model)
+        return finder.in_backward
+
+
+@contextmanager
+def _without_checkpoints() -> Iterator[None]:
+    """Make reentrant activation checkpoints call their function directly.
+
+    They would build their graph during the backward pass, where no op is watched.
+    """
+
+    def call_directly(function: Any, _keeps_random_state: bool, *args: Any) -> Any:
+        return function(*args)
+
+    checkpoint: Any = CheckpointFunction
+    earlier_override = vars(checkpoint).get("apply")  # torch's own is inherited from autograd.Function
+    checkpoint.apply = call_directly
+    try:
+        yield
+    finally:
+        if earlier_override is None:
+            del checkpoint.apply
+        else:
+            checkpoint.apply = earlier_override
 
 
 def _is_sharded(model: nn.Module) -> bool:
+    """Whether running the model needs the other ranks."""
     parts = (*model.modules(), *model.parameters())
-    return any(isinstance(each, nn.SyncBatchNorm) or "distributed" in type(each).__module__ for each in parts)
+    return any(isinstance(part, nn.SyncBatchNorm) or "distributed" in type(part).__module__ for part in parts)
 
 
-def _send_back(output: Any, model: nn.Module) -> None:
-    """From the model's own loss, if it gives one. A derivative that is not finite shows under any gradient."""
-    ends = [tensor for tensor in tensors_in(output) if is_real(tensor) and tensor.requires_grad]
-    ends = [tensor for tensor in ends if not tensor.dim()] or ends
-    sent = [torch.full_like(tensor, _UPSTREAM if tensor.dim() else 1.0) for tensor in ends]
-    torch.autograd.grad(ends, [each for each in model.parameters() if each.requires_grad], sent, allow_unused=True)
+def _run_backward(output: Any, model: nn.Module) -> None:
+    """Run a backward pass from the model's own loss if it gives one, and else from a made-up gradient.
+
+    A derivative that is not finite shows under any gradient.
+    """
+    outputs = [tensor for tensor in tensors_in(output) if is_real(tensor) and tensor.requires_grad]
+    roots = [tensor for tensor in outputs if not tensor.dim()] or outputs
+    upstream = [torch.full_like(tensor, _UPSTREAM if tensor.dim() else 1.0) for tensor in roots]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    torch.autograd.grad(roots, trained, upstream, allow_unused=True)
