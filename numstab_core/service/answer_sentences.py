@@ -73,11 +73,10 @@ def inputs_of(request: Request) -> dict[str, str]:
         given |= {f"Gradient of {name}": _tensor_text(value) for name, value in request.gradients.items()}
         return given | ({"Upstream gradient": request.upstream.label} if request.upstream else {})
     inputs: Inputs = getattr(request, "inputs", Inputs())
-    files = inputs.data or inputs.image
     fields = {
         "Text": inputs.text,
         "Target": inputs.target,
-        "Data": files.label if files else "",
+        "Data": inputs.data.label if inputs.data else "",
         "Output": inputs.output_kind,
         "Axes": ", ".join(f"{axis}={size}" for axis, size in inputs.axes),
     }

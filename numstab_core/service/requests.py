@@ -18,8 +18,8 @@ from numstab_core.files.sources.file_versions import Stamps
 from numstab_core.tensors.scanning.error_map import Window
 
 
-class Value(msgspec.Struct, frozen=True, tag=True):
-    """Stored answers name these classes and their fields, so a new field needs a default."""
+class Value(msgspec.Struct, frozen=True):
+    """A request, or a part of one. A new field also needs a place in serving/schema, or it is not kept."""
 
 
 class Upload(Value, frozen=True):
@@ -53,9 +53,8 @@ class Inputs(Value, frozen=True):
 
     text: str = ""
     target: str = ""
-    image: Upload | None = None  # only in answers that were kept before there was `data`
     with_built_in: bool = False  # where each line would be a prompt, the text is one, and the built-in ones follow
-    data: Upload | None = None  # in place of the text and the image
+    data: Upload | None = None  # in place of the text
     output_kind: str | None = None
     axes: tuple[tuple[str, int], ...] = ()  # sizes for the free axes of a graph whose inputs are made up
 

@@ -1,7 +1,8 @@
 """Keeps answers on disk, a folder each, within a bound. Nothing in it is a pickle.
 
-`card.json` is what a list of results shows. Runs are .numstab files, a plan is `plan.json`, and the rest of the
-answer is MessagePack, with its tables in Arrow. `checksums.json` has the CRC-32 of each of those files.
+`card.json` is what a list of results shows. Runs are .numstab files, a plan is `plan.json`, and the rest of the answer
+is `answer.msgpack`. `checksums.json` has the CRC-32 of each of those files. `schema/records.py` defines what the card
+and the MessagePack file hold.
 """
 
 import re
@@ -9,15 +10,14 @@ import shutil
 import threading
 import weakref
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import pandas as pd
 import pyarrow as pa
 
 from numstab_core.analyses.plan.saved_plan import Plan
@@ -26,88 +26,92 @@ from numstab_core.saved_results import load
 from numstab_core.service import answer_sentences
 from numstab_core.service.answers import Answer, new_token
 from numstab_core.service.requests import Request
+from numstab_core.service.serving.schema import from_records, to_records, version1
+from numstab_core.service.serving.schema.records import VERSION, KeptAnswer, KeptCard
 
-MOST_BYTES, MOST_ANSWERS = 10**9, 200
-_VERSION = 2
-_CARD, _CHECKSUMS = "card.json", "checksums.json"  # version 1 has no checksums
+MOST_BYTES = 10**9
+MOST_ANSWERS = 200
+_CARD = "card.json"
+_ANSWER = "answer.msgpack"
+_PLAN = "plan.json"
+_CHECKSUMS = "checksums.json"  # version 1 has none
 _TOKEN = re.compile(r"[0-9a-f]{24}")
+_DAMAGE = (OSError, ValueError, msgspec.DecodeError, pa.ArrowException)  # what reading a damaged answer can raise
 
 
 @dataclass(frozen=True)
 class Card:
-    version: int
+    """What the list of recent results shows of a kept answer. It is read without the answer itself."""
+
     token: str
     request: Request
     subject: str
     sentence: str
-    made: datetime
+    saved_at: datetime
     bytes: int
-    runs: list[str]
-
-
-def _encoded(value: Any) -> Any:
-    if not isinstance(value, pd.DataFrame):
-        return value.item()  # one of NumPy's scalars
-    table, sink = pa.Table.from_pandas(value), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue().to_pybytes()
-
-
-def _decoded(kind: type, content: bytes) -> Any:
-    return pa.ipc.open_stream(content).read_pandas()
 
 
 class Store:
+    """The kept answers, by token. The Service puts each finished answer here, and a tab gets the one in its address."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # answers hold their owner's prompts
-        self.folder, self._lock = folder, threading.RLock()
+        self.folder = folder
+        self._lock = threading.RLock()
         self._in_memory: weakref.WeakValueDictionary[str, Answer] = weakref.WeakValueDictionary()
 
     def get(self, token: str) -> Answer | None:
-        """None if there is no such answer, or if it is damaged."""
-        if (answer := self._in_memory.get(token)) or not _TOKEN.fullmatch(token):
+        """The answer with this token. None if there is none, if it is damaged, or if a later numstab wrote it."""
+        answer = self._in_memory.get(token)
+        if answer or not _TOKEN.fullmatch(token):
             return answer
-        with self._lock, suppress(OSError, ValueError, msgspec.DecodeError, pa.ArrowException):
-            home = self.folder / token
-            card = _card(home)
-            if card and _is_intact(home, card):
-                rest = msgspec.msgpack.decode((home / "answer.msgpack").read_bytes(), type=Answer, dec_hook=_decoded)
-                runs = {name: load(home / f"{index}.numstab") for index, name in enumerate(card.runs)}
-                plan = Plan.load(home / "plan.json") if (home / "plan.json").exists() else None
-                return self.remember(replace(rest, runs=runs, plan=plan))
-        return None
+        with self._lock:
+            try:
+                return self.remember(_read_answer(self.folder / token))
+            except _DAMAGE:
+                return None
 
     def remember(self, answer: Answer) -> Answer:
-        """In memory alone, for as long as something refers to it."""
+        """Keep an answer in memory alone, for as long as something refers to it."""
         self._in_memory[answer.token] = answer
         return answer
 
     def put(self, answer: Answer, spared: Collection[str] = ()) -> None:
-        """The oldest answers make room for it, but for those that are `spared`. If this raises, it is in memory."""
+        """Keep an answer on disk, and delete the oldest ones beyond the bounds, but for the `spared` tokens.
+
+        If this raises NumstabError, the answer is still in memory.
+        """
         self.remember(answer)
-        draft, former = (self.folder / f"draft-{new_token()}" for _ in range(2))
+        draft = self.folder / f"draft-{new_token()}"
+        replaced = self.folder / f"draft-{new_token()}"
         try:
-            _write(answer, draft)
+            _write_answer(answer, draft)
             with self._lock:
                 with suppress(FileNotFoundError):
-                    (self.folder / answer.token).rename(former)
+                    (self.folder / answer.token).rename(replaced)
                 draft.rename(self.folder / answer.token)
         except OSError as error:
             raise NumstabError(f"{self.folder} cannot be written: {error.strerror}.") from error
         finally:
-            for folder in (draft, former):
-                shutil.rmtree(folder, ignore_errors=True)
-        size = 0
+            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(replaced, ignore_errors=True)
+        self._delete_oldest(spared={answer.token, *spared})
+
+    def _delete_oldest(self, spared: Collection[str]) -> None:
+        total_bytes = 0
         for count, card in enumerate(self.cards(), 1):
-            size += card.bytes
-            if (size > MOST_BYTES or count > MOST_ANSWERS) and card.token not in (answer.token, *spared):
+            total_bytes += card.bytes
+            if (total_bytes > MOST_BYTES or count > MOST_ANSWERS) and card.token not in spared:
                 self.delete(card.token)
 
     def cards(self) -> list[Card]:
-        """The newest first."""
-        cards = (_card(home) for home in self.folder.glob("*") if _TOKEN.fullmatch(home.name))
-        return sorted(filter(None, cards), key=lambda card: card.made, reverse=True)
+        """The cards that can be read, the newest first."""
+        cards = []
+        for folder in self.folder.glob("*"):
+            if _TOKEN.fullmatch(folder.name):
+                with suppress(*_DAMAGE):
+                    cards.append(_card_from(_read_card(folder)))
+        return sorted(cards, key=lambda card: card.saved_at, reverse=True)
 
     def delete(self, token: str) -> None:
         if _TOKEN.fullmatch(token):
@@ -115,41 +119,81 @@ class Store:
             shutil.rmtree(self.folder / token, ignore_errors=True)
 
 
-def _card(home: Path) -> Card | None:
-    """Read an answer's card. None if it is damaged, or if a later numstab wrote it."""
-    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        card = msgspec.json.decode((home / _CARD).read_bytes(), type=Card)
-        if card.version == 1 or (card.version == _VERSION and _recorded(home).get(_CARD) == _checksum(home / _CARD)):
-            return card
-    return None
+def _card_from(record: KeptCard) -> Card:
+    return Card(
+        token=record.token,
+        request=from_records.request_from(record.request),
+        subject=record.subject,
+        sentence=record.sentence,
+        saved_at=record.saved_at,
+        bytes=record.bytes,
+    )
 
 
-def _is_intact(home: Path, card: Card) -> bool:
-    """Whether an answer's folder holds the very files that were written to it."""
-    if card.version == 1 and not (home / _CHECKSUMS).exists():
-        return True
-    return all(_checksum(home / Path(name).name) == recorded for name, recorded in _recorded(home).items())
+def _read_card(folder: Path) -> KeptCard:
+    fields = msgspec.json.decode((folder / _CARD).read_bytes(), type=dict[str, Any])
+    if fields.get("version") == 1:
+        fields = _migrated(version1.migrate_card, fields)
+    elif fields.get("version") != VERSION:
+        raise NumstabError(f"{folder} was kept by a later numstab.")
+    elif _recorded_checksums(folder).get(_CARD) != _checksum(folder / _CARD):
+        raise NumstabError(f"{folder / _CARD} is damaged.")
+    return msgspec.convert(fields, KeptCard)
 
 
-def _recorded(home: Path) -> dict[str, int]:
-    return msgspec.json.decode((home / _CHECKSUMS).read_bytes(), type=dict[str, int])
+def _read_answer(folder: Path) -> Answer:
+    card = _read_card(folder)
+    if card.version > 1 or (folder / _CHECKSUMS).exists():
+        _verify_checksums(folder)
+    fields = msgspec.msgpack.decode((folder / _ANSWER).read_bytes(), type=dict[str, Any])
+    if card.version == 1:
+        fields = _migrated(version1.migrate_answer, fields)
+    runs = {name: load(folder / f"{index}.numstab") for index, name in enumerate(card.runs)}
+    plan = Plan.load(folder / _PLAN) if (folder / _PLAN).exists() else None
+    return from_records.answer_from(card, msgspec.convert(fields, KeptAnswer), runs, plan)
+
+
+def _migrated(migrate: Callable[[version1.Fields], version1.Fields], fields: version1.Fields) -> version1.Fields:
+    """Migrate a file of version 1. That has no checksums, so damage first shows here, as a missing or wrong field."""
+    try:
+        return migrate(fields)
+    except (KeyError, TypeError) as error:
+        raise NumstabError("The kept result is damaged.") from error
+
+
+def _verify_checksums(folder: Path) -> None:
+    for name, recorded in _recorded_checksums(folder).items():
+        path = folder / Path(name).name
+        if _checksum(path) != recorded:
+            raise NumstabError(f"{path} is damaged.")
+
+
+def _recorded_checksums(folder: Path) -> dict[str, int]:
+    return msgspec.json.decode((folder / _CHECKSUMS).read_bytes(), type=dict[str, int])
 
 
 def _checksum(path: Path) -> int:
     return zlib.crc32(path.read_bytes())
 
 
-def _write(answer: Answer, home: Path) -> None:
-    home.mkdir(parents=True)
+def _write_answer(answer: Answer, folder: Path) -> None:
+    folder.mkdir(parents=True)
     for index, run in enumerate(answer.runs.values()):
-        run.save(home / f"{index}.numstab")
+        run.save(folder / f"{index}.numstab")
     if answer.plan:
-        answer.plan.save(home / "plan.json")
-    rest = msgspec.msgpack.encode(replace(answer, runs={}, plan=None), enc_hook=_encoded)
-    (home / "answer.msgpack").write_bytes(rest)
-    size, now = sum(path.stat().st_size for path in home.iterdir()), datetime.now().astimezone()
-    sentence = answer_sentences.sentence(answer)
-    card = Card(_VERSION, answer.token, answer.request, answer.subject, sentence, now, size, list(answer.runs))
-    (home / _CARD).write_bytes(msgspec.json.encode(card))
-    checksums = {path.name: _checksum(path) for path in home.iterdir()}
-    (home / _CHECKSUMS).write_bytes(msgspec.json.encode(checksums))
+        answer.plan.save(folder / _PLAN)
+    record = to_records.answer_record(answer)
+    (folder / _ANSWER).write_bytes(msgspec.msgpack.encode(record, enc_hook=to_records.python_scalar))
+    card = KeptCard(
+        version=VERSION,
+        token=answer.token,
+        request=to_records.request_record(answer.request),
+        subject=answer.subject,
+        sentence=answer_sentences.sentence(answer),
+        saved_at=datetime.now().astimezone(),
+        bytes=sum(path.stat().st_size for path in folder.iterdir()),
+        runs=tuple(answer.runs),
+    )
+    (folder / _CARD).write_bytes(msgspec.json.encode(card))
+    checksums = {path.name: _checksum(path) for path in folder.iterdir()}
+    (folder / _CHECKSUMS).write_bytes(msgspec.json.encode(checksums))

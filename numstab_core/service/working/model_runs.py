@@ -154,7 +154,6 @@ def any_subject_for(
         manner,
         text=texts or None,
         target=inputs.target or None,
-        image=access.paths(inputs.image)[0] if inputs.image else None,
         data=access.paths(inputs.data) if inputs.data else None,
         with_built_in=inputs.with_built_in,
         axes=inputs.axes,

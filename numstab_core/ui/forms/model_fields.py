@@ -54,7 +54,7 @@ def fill_inputs(name: str, inputs: Inputs) -> None:
         "output_kind": inputs.output_kind,
     } | {f"axis:{axis}": size for axis, size in inputs.axes}
     st.session_state.update({f"{name}:{field}": value for field, value in fields.items()})
-    uploading.put(f"{name}:data", inputs.data or inputs.image)
+    uploading.put(f"{name}:data", inputs.data)
 
 
 def model_fields(
@@ -120,4 +120,4 @@ def input_fields(name: str, subject: Given, apart: bool) -> Inputs:
         "Prompts as .txt (one on each line), .jsonl or .csv; pictures; sound; or named arrays as .npz or .safetensors."
     )
     data = uploading.upload_field(f"{name}:data", "Or your own data", several=True, folders=True, help=about)
-    return Inputs(text, target, None, with_built_in, data, axes=() if data else free_axes.axis_fields(name, subject))
+    return Inputs(text, target, with_built_in, data, axes=() if data else free_axes.axis_fields(name, subject))

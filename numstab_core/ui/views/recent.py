@@ -46,7 +46,9 @@ def recent_results() -> None:
 def _row(card: Card) -> None:
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         chosen = st.button("Show", key=f"recent:{card.token}", size="small")
-        st.markdown(f"**{plain(card.subject)}:** {plain(card.sentence)}{_inputs(card)} :gray[{card.made:%d %b, %H.%M}]")
+        st.markdown(
+            f"**{plain(card.subject)}:** {plain(card.sentence)}{_inputs(card)} :gray[{card.saved_at:%d %b, %H.%M}]"
+        )
         st.button(
             "",
             icon=":material/delete:",

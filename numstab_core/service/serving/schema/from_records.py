@@ -1,0 +1,265 @@
+"""Turns stored records back into an answer. `to_records.py` is its inverse, function for function."""
+
+import msgspec
+import pandas as pd
+import pyarrow as pa
+
+from numstab_core.analyses.defaults import StabilitySettings
+from numstab_core.analyses.gradcheck.gradient_report import GradientReport, InputReport
+from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
+from numstab_core.analyses.plan.saved_plan import Measured, Plan
+from numstab_core.analyses.quantize.quantisation import HeldOut, Quantisation
+from numstab_core.analyses.quantize.quantize_options import Budget, Settings
+from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
+from numstab_core.analyses.stability.stability_report import LayerFinding, StabilityReport, TestResult
+from numstab_core.results.details import OutputScore
+from numstab_core.results.run import Run
+from numstab_core.results.verdicts import Finding
+from numstab_core.rules.running.scan_with_output import FormatResult
+from numstab_core.service import answers, requests
+from numstab_core.service.serving.schema import records
+from numstab_core.tensors.converting.tradeoffs import Sensitivity
+
+
+def request_from(record: records.KeptRequest) -> requests.Request:
+    match record:
+        case records.KeptOpen():
+            return requests.Open(subject=_source(record.subject), inputs=_inputs(record.inputs))
+        case records.KeptCompare():
+            return requests.Compare(
+                subject=_source(record.subject),
+                candidate=_source(record.candidate),
+                computed_in=record.computed_in,
+                treat_as=record.treat_as,
+                renames=record.renames,
+            )
+        case records.KeptDiff():
+            return requests.Diff(
+                subject=_source(record.subject),
+                candidate=_source(record.candidate) if record.candidate else None,
+                inputs=_inputs(record.inputs),
+                format=record.format,
+                renames=record.renames,
+                itself=record.itself,
+            )
+        case records.KeptTrace():
+            return requests.Trace(
+                subject=_source(record.subject),
+                inputs=_inputs(record.inputs),
+                backward=record.backward,
+                device=record.device,
+            )
+        case records.KeptPlan():
+            return requests.FindFix(
+                subject=_source(record.subject),
+                inputs=_inputs(record.inputs),
+                format=record.format,
+                max_kl=record.max_kl,
+                min_sqnr_db=record.min_sqnr_db,
+            )
+        case records.KeptOpenPlan():
+            return requests.OpenPlan(subject=_source(record.subject))
+        case records.KeptStability():
+            return requests.CheckStability(
+                subject=_source(record.subject),
+                inputs=_inputs(record.inputs),
+                settings=msgspec.convert(record.settings, StabilitySettings),
+            )
+        case records.KeptGradcheck():
+            return requests.CheckGradient(
+                expression=record.expression,
+                inputs={name: _tensor(tensor) for name, tensor in record.inputs.items()},
+                gradients={name: _gradient(tensor) for name, tensor in record.gradients.items()},
+                upstream=_upload(record.upstream) if record.upstream else None,
+                settings=msgspec.convert(record.settings, GradientSettings),
+            )
+
+
+def answer_from(
+    card: records.KeptCard, record: records.KeptAnswer, runs: dict[str, Run], plan: Plan | None
+) -> answers.Answer:
+    return answers.Answer(
+        request=request_from(card.request),
+        subject=card.subject,
+        token=card.token,
+        runs=runs,
+        plan=plan,
+        model=_source(record.model) if record.model else None,
+        files=_files(record.files),
+        is_graph=record.is_graph,
+        parameters=record.parameter_count,
+        stability=_stability_report(record.stability) if record.stability else None,
+        gradients=_gradient_report(record.gradients) if record.gradients else None,
+        weighed=_sensitivity(record.sensitivity) if record.sensitivity else None,
+        unrunnable=record.run_error,
+        measured=tuple(map(_measured_mix, record.measured_mixes)),
+        converted=_conversion(record.converted) if record.converted else None,
+        scores=tuple(map(_layer_scores, record.layer_scores)),
+        made=tuple(map(_quantised_model, record.quantised_models)),
+        unquantisable=record.quantise_error,
+        written=_onnx_fix(record.written_fix) if record.written_fix else None,
+    )
+
+
+def _table(content: records.ArrowTable) -> pd.DataFrame:
+    frame: pd.DataFrame = pa.ipc.open_stream(content).read_pandas()
+    return frame
+
+
+def _upload(record: records.KeptUpload) -> requests.Upload:
+    return requests.Upload(folder=record.folder, names=record.names, label=record.label, is_folder=record.is_folder)
+
+
+def _source(record: records.KeptSource) -> requests.Given:
+    return requests.Given(
+        place=record.location,
+        upload=_upload(record.upload) if record.upload else None,
+        untyped=record.npy_format,
+        as_steps=record.as_steps,
+    )
+
+
+def _inputs(record: records.KeptInputs) -> requests.Inputs:
+    return requests.Inputs(
+        text=record.text,
+        target=record.target,
+        with_built_in=record.with_built_in,
+        data=_upload(record.data) if record.data else None,
+        output_kind=record.output_kind,
+        axes=record.axes,
+    )
+
+
+def _tensor(record: records.KeptTensor) -> requests.TensorInput:
+    match record:
+        case records.KeptRandomTensor():
+            return requests.Random(
+                shape=record.shape, distribution=record.distribution, scale=record.scale, seed=record.seed
+            )
+        case records.KeptCheckpointTensor():
+            subject = _source(record.subject) if record.subject else None
+            return requests.OfSource(subject=subject, variant=record.variant, name=record.name)
+    return _gradient(record)
+
+
+def _gradient(record: records.KeptGradient) -> requests.Typed | requests.Uploaded:
+    if isinstance(record, records.KeptTypedTensor):
+        return requests.Typed(text=record.text)
+    return requests.Uploaded(upload=_upload(record.upload) if record.upload else None, name=record.name)
+
+
+def _files(record: records.KeptFiles) -> answers.Files:
+    return answers.Files(
+        stamps=record.stamps,
+        scanned=record.scanned,
+        opened_as=record.opened_as,
+        joinable=record.joinable,
+        recording=record.recording,
+    )
+
+
+def _stability_report(record: records.KeptStabilityReport) -> StabilityReport:
+    tests = {
+        name: TestResult(passed=test.passed, score=test.score, message=test.message, metrics=test.metrics)
+        for name, test in record.tests.items()
+    }
+    return StabilityReport(
+        source=record.source,
+        tests=tests,
+        findings=msgspec.convert(record.findings, tuple[LayerFinding, ...]),
+        grid=_table(record.grid),
+        layers=_table(record.layers),
+        settings=msgspec.convert(record.settings, StabilitySettings),
+    )
+
+
+def _gradient_report(record: records.KeptGradientReport) -> GradientReport:
+    return GradientReport(
+        inputs={name: _input_report(checked) for name, checked in record.inputs.items()},
+        notes=record.notes,
+        settings=msgspec.convert(record.settings, GradientSettings),
+        culprit=record.culprit,
+    )
+
+
+def _input_report(record: records.KeptInputReport) -> InputReport:
+    return InputReport(
+        verdict=record.verdict,
+        shape=record.shape,
+        elements=_table(record.elements),
+        notes=record.notes,
+        bug=record.bug,
+        step_errors=record.step_errors,
+        correct_bits=record.correct_bits,
+    )
+
+
+def _sensitivity(record: records.KeptSensitivity) -> answers.Weighed:
+    return answers.Weighed(
+        sensitivity=Sensitivity(harms=record.harms, logits=record.logits, evidence=record.evidence),
+        tried={format: _format_result(result) for format, result in record.format_results.items()},
+    )
+
+
+def _format_result(record: records.KeptFormatResult) -> FormatResult:
+    return FormatResult(
+        score=msgspec.convert(record.score, OutputScore),
+        findings=msgspec.convert(record.findings, tuple[Finding, ...]),
+    )
+
+
+def _measured_mix(record: records.KeptMeasuredMix) -> tuple[dict[str, str], Measured]:
+    figures = Measured(
+        sqnr_db=record.sqnr_db, kl=record.kl, top1=record.top1, status=record.status, shortfall=record.shortfall
+    )
+    return record.mix, figures
+
+
+def _conversion(record: records.KeptConversion) -> answers.Converted:
+    return answers.Converted(variant=record.variant, mix=record.mix, file=_upload(record.file), notes=record.notes)
+
+
+def _quantise_settings(record: records.KeptQuantiseSettings) -> Settings:
+    return Settings(formats=record.formats, activations=record.activations, rounding=record.rounding, keep=record.keep)
+
+
+def _layer_scores(record: records.KeptLayerScores) -> LayerScores:
+    groups = {
+        name: LayerGroup(weights=group.weights, sizes=group.sizes, harms=group.harms)
+        for name, group in record.groups.items()
+    }
+    return LayerScores(
+        settings=_quantise_settings(record.settings),
+        groups=groups,
+        other_bytes=record.other_bytes,
+        stored_bytes=record.stored_bytes,
+        dtype=record.dtype,
+        stored_dtype=record.stored_dtype,
+        floor=record.floor,
+        logits=record.logits,
+        notes=record.notes,
+    )
+
+
+def _quantised_model(record: records.KeptQuantisedModel) -> answers.Made:
+    result = Quantisation(
+        destination=record.destination,
+        bytes=record.bytes,
+        bits=record.bits,
+        formats=record.formats,
+        held_out=HeldOut(sqnr_db=record.sqnr_db, kl=record.kl, top1=record.top1),
+        met=record.met,
+        verdict=record.verdict,
+        estimate=record.estimate,
+        notes=record.notes,
+    )
+    return answers.Made(
+        settings=_quantise_settings(record.settings),
+        budget=Budget(bits=record.budget.bits, size=record.budget.size, max_kl=record.budget.max_kl),
+        result=result,
+        file=_upload(record.file) if record.file else None,
+    )
+
+
+def _onnx_fix(record: records.KeptOnnxFix) -> answers.Written:
+    return answers.Written(fix=record.fix_index, file=_upload(record.file), verdict=record.verdict, notes=record.notes)
