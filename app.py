@@ -27,8 +27,8 @@ if view is None:
 run, tab = view.run, this_tab()
 headings.run_heading(view)
 open_form.opened_as(view)
-if view.answer.unrunnable:
-    st.caption(plain(f"Its model could not be run. {view.answer.unrunnable}"))
+if view.answer.run_error:
+    st.caption(plain(f"Its model could not be run. {view.answer.run_error}"))
 verdict_cards.cards(run)
 if page := presentation(run).page:
     st.page_link(

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from numstab_core.analyses.plan.saved_plan import budget_text, headline, is_for_a_graph
-from numstab_core.service.requests import OpenPlan
+from numstab_core.service.requests import OpenPlanRequest
 from numstab_core.ui import shell
 from numstab_core.ui.forms import fix_form, form, graph_fix
 from numstab_core.ui.state.server import this_tab
@@ -34,7 +34,7 @@ if is_for_a_graph(fix):
     graph_fix.take_away(answer, fix)
 
 st.subheader("For other converters" if is_for_a_graph(fix) else "The code", anchor=False)
-if isinstance(answer.request, OpenPlan):
+if isinstance(answer.request, OpenPlanRequest):
     st.warning("This code comes from the uploaded file, and was not verified here. Read it before you run it.")
 elif not is_for_a_graph(fix):
     st.caption("This very file is what was run to get the figures. Use it as `model = fix.apply(model)`.")

@@ -8,7 +8,7 @@ from numstab_core.results.details import TraceDetails
 from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import ranked_ops
 from numstab_core.results.vocabulary import RunKind, Verdict
-from numstab_core.service.requests import Trace
+from numstab_core.service.requests import TraceRequest
 from numstab_core.ui import shell
 from numstab_core.ui.forms import fix_form, form, model_run_form, scheme_form
 from numstab_core.ui.state import address
@@ -30,7 +30,7 @@ if view is None:
 
 run = view.run
 headings.run_heading(view, request)
-if isinstance(view.answer.request, Trace):
+if isinstance(view.answer.request, TraceRequest):
     verdict_cards.grid(view.answer.runs, run)
     if not view.answer.is_graph:
         scheme_form.offer_usual(view.answer)

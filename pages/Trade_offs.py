@@ -5,7 +5,7 @@ import streamlit as st
 from numstab_core.charts.tensors.frontier_chart import tradeoff_chart
 from numstab_core.examples import catalogue
 from numstab_core.results.vocabulary import RunKind
-from numstab_core.service.requests import Open
+from numstab_core.service.requests import OpenRequest
 from numstab_core.service.viewing import has_torch_model
 from numstab_core.tensors.converting.mix_search import formats_needed, parse_pins, search_mixes
 from numstab_core.tensors.converting.tradeoffs import choice_table
@@ -18,8 +18,10 @@ from numstab_core.ui.views import headings, widgets
 view = shell.require("Trade-offs", "Find the smallest mix of formats that stays within an error budget.", weighs=False)
 if view.run.kind != RunKind.SCAN:
     st.write("Trade-offs are between the formats of stored tensors, so they need a checkpoint.")
-    if (model := model_fields.open_model()) and model[0].place not in catalogue.ONLY_RUN:
-        st.button("Open this model's checkpoint", type="primary", on_click=this_tab().ask, args=(Open(model[0]),))
+    if (model := model_fields.open_model()) and model[0].location not in catalogue.ONLY_RUN:
+        st.button(
+            "Open this model's checkpoint", type="primary", on_click=this_tab().ask, args=(OpenRequest(model[0]),)
+        )
     open_form.open_form()
     st.stop()
 
@@ -42,7 +44,7 @@ with opening_sentence:
     headings.out_of_date(view.answer, request)
     if not mixing.is_ready(view, wanted, by_output):
         st.stop()
-sensitivity = view.answer.weighed.sensitivity if by_output and view.answer.weighed else None
+sensitivity = view.answer.sensitivity.estimates if by_output and view.answer.sensitivity else None
 formats = [name for name in wanted if name in view.whole.verdicts]
 search = search_mixes(view.whole.table, formats, mix_from, pins, sensitivity)
 for problem in (*problems, *search.pin_problems):

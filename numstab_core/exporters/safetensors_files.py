@@ -23,7 +23,7 @@ from numstab_core.tensors.naming import label_all
 from numstab_core.tensors.parallel.chunks import reduce_chunks
 
 OVERFLOW_CHOICES = ("refuse", "keep", "saturate")
-_NAMES_SHOWN = 10
+_NAMES_SHOWN = 30
 _FLUSHED = 0.1
 _SCALES_NOTE = "Each scaled tensor must be multiplied by its NAME_scale, so from_pretrained cannot load this."
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl")

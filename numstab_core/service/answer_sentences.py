@@ -8,26 +8,26 @@ from numstab_core.base.phrases import listed
 from numstab_core.results.showing.kinds import headline
 from numstab_core.service import requests
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import CheckGradient, FollowUp, Inputs, Request
+from numstab_core.service.requests import FollowUp, GradcheckRequest, InputSpec, Request
 from numstab_core.service.viewing import view_of
 
 _DOING = {
-    requests.Open: "Opening",
-    requests.Compare: "Comparing",
-    requests.Diff: "Comparing a run with",
-    requests.Trace: "Running",
-    requests.FindFix: "Finding a fix for",
-    requests.OpenPlan: "Opening",
-    requests.CheckStability: "Testing",
-    requests.CheckGradient: "Checking",
-    requests.MoreFormats: "Scanning more formats of",
-    requests.Weigh: "Estimating each tensor's harm in",
+    requests.OpenRequest: "Opening",
+    requests.CompareRequest: "Comparing",
+    requests.DiffRequest: "Comparing a run with",
+    requests.TraceRequest: "Running",
+    requests.PlanRequest: "Finding a fix for",
+    requests.OpenPlanRequest: "Opening",
+    requests.StabilityRequest: "Testing",
+    requests.GradcheckRequest: "Checking",
+    requests.ScanMoreFormats: "Scanning more formats of",
+    requests.MeasureSensitivity: "Estimating each tensor's harm in",
     requests.MeasureMix: "Measuring a mix of",
     requests.ConvertMix: "Converting",
     requests.ScoreLayers: "Scoring the layers of",
-    requests.Quantise: "Quantising",
+    requests.QuantiseToBudget: "Quantising",
     requests.TraceSchemes: "Trying quantised schemes on",
-    requests.WriteFix: "Writing a fix for",
+    requests.WriteOnnxFix: "Writing a fix for",
 }
 
 
@@ -36,7 +36,7 @@ def doing(work: Request | FollowUp, subject: str) -> str:
 
 
 def subject_of(request: Request) -> str:
-    return request.expression if isinstance(request, CheckGradient) else request.subject.label
+    return request.expression if isinstance(request, GradcheckRequest) else request.subject.label
 
 
 def sentence(answer: Answer) -> str:
@@ -44,17 +44,17 @@ def sentence(answer: Answer) -> str:
         return plans.headline(answer.plan)
     if answer.stability:
         return answer.stability.headline
-    if answer.gradients and isinstance(answer.request, CheckGradient):
+    if answer.gradients and isinstance(answer.request, GradcheckRequest):
         return _gradient_sentence(answer.request, answer.gradients)
     return headline(view_of(answer, next(iter(answer.runs))).run)
 
 
-def whose_gradient(request: CheckGradient, name: str) -> str:
+def whose_gradient(request: GradcheckRequest, name: str) -> str:
     given = request.gradients.get(name)
-    return "autograd's" if given is None else "the typed" if isinstance(given, requests.Typed) else "the uploaded"
+    return "autograd's" if given is None else "the typed" if isinstance(given, requests.TypedTensor) else "the uploaded"
 
 
-def _gradient_sentence(request: CheckGradient, report: GradientReport) -> str:
+def _gradient_sentence(request: GradcheckRequest, report: GradientReport) -> str:
     """Of the inputs that have the report's verdict. It always says whose gradient that is."""
     by_source = defaultdict(list)
     for name, found in report.inputs.items():
@@ -68,11 +68,11 @@ def _gradient_sentence(request: CheckGradient, report: GradientReport) -> str:
 
 def inputs_of(request: Request) -> dict[str, str]:
     """What it was run on, by label. It is empty for built-in inputs, which the evidence describes."""
-    if isinstance(request, CheckGradient):
+    if isinstance(request, GradcheckRequest):
         given = {f"Input {name}": _tensor_text(value) for name, value in request.inputs.items()}
         given |= {f"Gradient of {name}": _tensor_text(value) for name, value in request.gradients.items()}
         return given | ({"Upstream gradient": request.upstream.label} if request.upstream else {})
-    inputs: Inputs = getattr(request, "inputs", Inputs())
+    inputs: InputSpec = getattr(request, "inputs", InputSpec())
     fields = {
         "Text": inputs.text,
         "Target": inputs.target,
@@ -85,9 +85,9 @@ def inputs_of(request: Request) -> dict[str, str]:
 
 def _tensor_text(given: requests.TensorInput) -> str:
     match given:
-        case requests.Random():
+        case requests.RandomTensor():
             return f"{given.distribution}({given.shape}, scale={given.scale:g}, seed={given.seed})"
-        case requests.Typed():
+        case requests.TypedTensor():
             return given.text
-    holder = given.upload if isinstance(given, requests.Uploaded) else given.subject
+    holder = given.upload if isinstance(given, requests.UploadedTensor) else given.subject
     return " of ".join(filter(None, (given.name, holder.label if holder else "")))

@@ -12,7 +12,7 @@ from numstab_core.analyses.stability.stability_report import StabilityReport
 from numstab_core.files.sources.file_versions import Stamps
 from numstab_core.results.run import Run
 from numstab_core.rules.running.scan_with_output import FormatResult
-from numstab_core.service.requests import Given, Request, Upload, uploads_in
+from numstab_core.service.requests import Request, SourceSpec, Upload, uploads_in
 from numstab_core.tensors.converting.tradeoffs import Sensitivity
 
 
@@ -22,7 +22,7 @@ def new_token() -> str:
 
 
 @dataclass(frozen=True)
-class Files:
+class SourceFiles:
     """What an answer was read from."""
 
     stamps: Stamps = ()
@@ -33,19 +33,19 @@ class Files:
 
 
 @dataclass(frozen=True)
-class Weighed:
+class SensitivityResults:
     """What running a checkpoint's model has shown."""
 
-    sensitivity: Sensitivity
-    tried: dict[str, FormatResult]
+    estimates: Sensitivity
+    format_results: dict[str, FormatResult]
 
     @property
     def estimated(self) -> set[str]:
-        return set(next(iter(self.sensitivity.harms.values())))
+        return set(next(iter(self.estimates.harms.values())))
 
 
 @dataclass(frozen=True)
-class Converted:
+class ConvertedCheckpoint:
     variant: str
     mix: dict[str, str]
     file: Upload
@@ -53,7 +53,7 @@ class Converted:
 
 
 @dataclass(frozen=True)
-class Made:
+class QuantisedModel:
     """A quantised model that was written and measured."""
 
     settings: Settings
@@ -63,10 +63,10 @@ class Made:
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenOnnxFix:
     """One of a graph's fixes as a file, with what running that file showed."""
 
-    fix: int  # its place in the plan
+    fix_index: int  # its place in the plan
     file: Upload
     verdict: str
     notes: tuple[str, ...]
@@ -79,25 +79,25 @@ class Answer:
     request: Request
     subject: str  # as headings name it
     token: str = ""  # its address, once it is kept
-    model: Given | None = None  # if there is one that can be run
-    files: Files = Files()
+    model: SourceSpec | None = None  # if there is one that can be run
+    files: SourceFiles = SourceFiles()
     runs: dict[str, Run] = field(default_factory=dict)  # by recipe and format, or by file; the worst first
     plan: Plan | None = None
     stability: StabilityReport | None = None
     gradients: GradientReport | None = None
     # What follow-ups add to an opened checkpoint.
-    weighed: Weighed | None = None
-    unrunnable: str = ""  # why its model could not be weighed
-    measured: tuple[tuple[dict[str, str], Measured], ...] = ()  # mixes
-    converted: Converted | None = None
-    scores: tuple[LayerScores, ...] = ()
-    made: tuple[Made, ...] = ()
-    unquantisable: str = ""  # why its layers could not be scored, or traced under a scheme
-    parameters: int = 0  # of a model that was run
+    sensitivity: SensitivityResults | None = None
+    run_error: str = ""  # why its model could not be weighed
+    measured_mixes: tuple[tuple[dict[str, str], Measured], ...] = ()  # mixes
+    converted: ConvertedCheckpoint | None = None
+    layer_scores: tuple[LayerScores, ...] = ()
+    quantised_models: tuple[QuantisedModel, ...] = ()
+    quantise_error: str = ""  # why its layers could not be scored, or traced under a scheme
+    parameter_count: int = 0  # of a model that was run
     is_graph: bool = False  # said of its model, which can then be traced and fixed, but not weighed or quantised
-    written: Written | None = None
+    written_fix: WrittenOnnxFix | None = None
 
     @property
     def uploads(self) -> list[Upload]:
-        files = (each.file for each in (self.converted, self.written, *self.made) if each and each.file)
+        files = (each.file for each in (self.converted, self.written_fix, *self.quantised_models) if each and each.file)
         return [*uploads_in(self.request), *files]

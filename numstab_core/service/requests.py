@@ -18,11 +18,11 @@ from numstab_core.files.sources.file_versions import Stamps
 from numstab_core.tensors.scanning.error_map import Window
 
 
-class Value(msgspec.Struct, frozen=True):
+class RequestPart(msgspec.Struct, frozen=True):
     """A request, or a part of one. A new field also needs a place in serving/schema, or it is not kept."""
 
 
-class Upload(Value, frozen=True):
+class Upload(RequestPart, frozen=True):
     """Files that lie together in one of the server's temporary folders, and never change."""
 
     folder: str  # a token
@@ -31,24 +31,24 @@ class Upload(Value, frozen=True):
     is_folder: bool = False  # the user chose a whole folder, and not files
 
 
-class Given(Value, frozen=True):
+class SourceSpec(RequestPart, frozen=True):
     """A checkpoint, a model or saved results, as the user gave it."""
 
-    place: str = ""  # a path, a Hugging Face id or an example's address
+    location: str = ""  # a path, a Hugging Face id or an example's address
     upload: Upload | None = None
-    untyped: str = ""  # the format of NumPy files that do not record theirs
+    npy_format: str = ""  # the format of NumPy files that do not record theirs
     as_steps: bool = False  # its files are the steps of one run, whatever their names say
 
     @property
     def label(self) -> str:
         if self.upload:
             return self.upload.label
-        if self.place in EXAMPLES:
-            return EXAMPLES[self.place].title
-        return self.place if hub.looks_like_id(self.place) else PurePath(self.place).name or self.place
+        if self.location in EXAMPLES:
+            return EXAMPLES[self.location].title
+        return self.location if hub.looks_like_id(self.location) else PurePath(self.location).name or self.location
 
 
-class Inputs(Value, frozen=True):
+class InputSpec(RequestPart, frozen=True):
     """What a model is run on. Whatever is empty is built in."""
 
     text: str = ""
@@ -59,127 +59,136 @@ class Inputs(Value, frozen=True):
     axes: tuple[tuple[str, int], ...] = ()  # sizes for the free axes of a graph whose inputs are made up
 
 
-class Open(Value, frozen=True):
+class OpenRequest(RequestPart, frozen=True):
     """Scan a checkpoint, or read saved results."""
 
-    subject: Given
-    inputs: Inputs = Inputs()  # for when its model is run
+    subject: SourceSpec
+    inputs: InputSpec = InputSpec()  # for when its model is run
 
 
-class Compare(Value, frozen=True):
-    subject: Given  # the reference
-    candidate: Given
+class CompareRequest(RequestPart, frozen=True):
+    subject: SourceSpec  # the reference
+    candidate: SourceSpec
     computed_in: str | None = None
     treat_as: str | None = None
     renames: str = ""  # OLD=NEW on each line
 
 
-class Diff(Value, frozen=True):
+class DiffRequest(RequestPart, frozen=True):
     """Run two models, or one in two ways."""
 
-    subject: Given  # the reference
-    candidate: Given | None
-    inputs: Inputs = Inputs()
+    subject: SourceSpec  # the reference
+    candidate: SourceSpec | None
+    inputs: InputSpec = InputSpec()
     format: str | None = None
     renames: str = ""
     itself: str | None = None
 
 
-class Trace(Value, frozen=True):
-    subject: Given
-    inputs: Inputs = Inputs()
+class TraceRequest(RequestPart, frozen=True):
+    subject: SourceSpec
+    inputs: InputSpec = InputSpec()
     backward: bool = False
     device: str = "cpu"
 
 
-class FindFix(Value, frozen=True):
-    subject: Given
-    inputs: Inputs = Inputs()
+class PlanRequest(RequestPart, frozen=True):
+    subject: SourceSpec
+    inputs: InputSpec = InputSpec()
     format: str = "fp16"
     max_kl: float = MAX_KL
     min_sqnr_db: float | None = None
 
 
-class OpenPlan(Value, frozen=True):
-    subject: Given
+class OpenPlanRequest(RequestPart, frozen=True):
+    subject: SourceSpec
 
 
-class CheckStability(Value, frozen=True):
-    subject: Given
-    inputs: Inputs
+class StabilityRequest(RequestPart, frozen=True):
+    subject: SourceSpec
+    inputs: InputSpec
     settings: StabilitySettings
 
 
-class Random(Value, frozen=True):
+class RandomTensor(RequestPart, frozen=True):
     shape: str
     distribution: str = "normal"
     scale: float = 1.0
     seed: int = 0
 
 
-class Typed(Value, frozen=True):
+class TypedTensor(RequestPart, frozen=True):
     text: str  # numbers for an input, and an expression for a gradient
 
 
-class Uploaded(Value, frozen=True):
+class UploadedTensor(RequestPart, frozen=True):
     upload: Upload | None
     name: str = ""  # of the array, if there are several
 
 
-class OfSource(Value, frozen=True):
+class CheckpointTensor(RequestPart, frozen=True):
     """A tensor of a checkpoint that was opened."""
 
-    subject: Given | None
+    subject: SourceSpec | None
     variant: str = ""
     name: str = ""
 
 
-TensorInput = Random | Typed | Uploaded | OfSource
+TensorInput = RandomTensor | TypedTensor | UploadedTensor | CheckpointTensor
 
 
-class CheckGradient(Value, frozen=True):
+class GradcheckRequest(RequestPart, frozen=True):
     expression: str
     inputs: dict[str, TensorInput]
-    gradients: dict[str, Typed | Uploaded]  # autograd gives those of the other inputs
+    gradients: dict[str, TypedTensor | UploadedTensor]  # autograd gives those of the other inputs
     upstream: Upload | None
     settings: GradientSettings
 
 
-Request = Open | Compare | Diff | Trace | FindFix | OpenPlan | CheckStability | CheckGradient
+Request = (
+    OpenRequest
+    | CompareRequest
+    | DiffRequest
+    | TraceRequest
+    | PlanRequest
+    | OpenPlanRequest
+    | StabilityRequest
+    | GradcheckRequest
+)
 
 
-class MoreFormats(Value, frozen=True):
+class ScanMoreFormats(RequestPart, frozen=True):
     formats: tuple[str, ...]
 
 
-class Weigh(Value, frozen=True):
+class MeasureSensitivity(RequestPart, frozen=True):
     """Run an opened checkpoint's model, for each tensor's harm in some formats and the output's verdict in others."""
 
-    estimated: tuple[str, ...]
-    tried: tuple[str, ...]
+    estimated_formats: tuple[str, ...]
+    evaluated_formats: tuple[str, ...]
 
 
-class MeasureMix(Value, frozen=True):
+class MeasureMix(RequestPart, frozen=True):
     mix: dict[str, str]
 
 
-class ConvertMix(Value, frozen=True):
+class ConvertMix(RequestPart, frozen=True):
     variant: str
     mix: dict[str, str]
     destination: Upload  # an empty one
 
 
-class ScoreLayers(Value, frozen=True):
+class ScoreLayers(RequestPart, frozen=True):
     settings: Settings
 
 
-class Quantise(Value, frozen=True):
+class QuantiseToBudget(RequestPart, frozen=True):
     settings: Settings
     budget: Budget
     destination: Upload  # an empty one
 
 
-class TraceSchemes(Value, frozen=True):
+class TraceSchemes(RequestPart, frozen=True):
     """Adds to a model's run."""
 
     formats: tuple[str, ...]
@@ -188,21 +197,30 @@ class TraceSchemes(Value, frozen=True):
     keep: tuple[str, ...] = ()
 
 
-class WriteFix(Value, frozen=True):
+class WriteOnnxFix(RequestPart, frozen=True):
     """Adds to a graph's plan."""
 
-    fix: int  # its place
+    fix_index: int  # its place
     destination: Upload  # an empty one
 
 
 # Further work on what is open. It adds to that answer, and changes neither its request nor its address.
-FollowUp = MoreFormats | Weigh | MeasureMix | ConvertMix | ScoreLayers | Quantise | TraceSchemes | WriteFix
+FollowUp = (
+    ScanMoreFormats
+    | MeasureSensitivity
+    | MeasureMix
+    | ConvertMix
+    | ScoreLayers
+    | QuantiseToBudget
+    | TraceSchemes
+    | WriteOnnxFix
+)
 
 
-class MapErrors(Value, frozen=True):
+class ErrorMapRequest(RequestPart, frozen=True):
     """A window on one tensor of an answer. It is quick, and what it finds is not kept."""
 
-    request: Open | Compare
+    request: OpenRequest | CompareRequest
     stamps: Stamps
     variant: str
     name: str
@@ -217,6 +235,6 @@ def uploads_in(value: Any) -> Iterator[Upload]:
     """Those that a request, or any part of one, refers to."""
     if isinstance(value, Upload):
         yield value
-    elif isinstance(value, Value | dict):
+    elif isinstance(value, RequestPart | dict):
         for part in value.values() if isinstance(value, dict) else msgspec.structs.astuple(value):
             yield from uploads_in(part)

@@ -13,7 +13,15 @@ from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.running.scan_with_output import judge_by_output
 from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import FollowUp, Inputs, MoreFormats, Open, Trace, TraceSchemes, Weigh
+from numstab_core.service.requests import (
+    FollowUp,
+    InputSpec,
+    MeasureSensitivity,
+    OpenRequest,
+    ScanMoreFormats,
+    TraceRequest,
+    TraceSchemes,
+)
 from numstab_core.tensors.converting.mix_search import formats_needed
 
 USUAL_FORMATS = ("fp16", "bf16", "fp8_e4m3:channel", "int8:channel", "int4:group64")
@@ -58,9 +66,9 @@ def view_of(answer: Answer, variant: str, formats: Sequence[str] = (), threshold
         run = only_formats(run, [name for name in formats if name in run.verdicts] or usual_formats(answer, variant))
         if thresholds and thresholds != run.thresholds:
             run = judge_tensors(run, thresholds)
-        if answer.weighed:
-            found = answer.weighed.sensitivity
-            run = judge_by_output(run, answer.weighed.tried, found.harms, found.logits, found.evidence)
+        if answer.sensitivity:
+            found = answer.sensitivity.estimates
+            run = judge_by_output(run, answer.sensitivity.format_results, found.harms, found.logits, found.evidence)
     return View(answer, variant, run)
 
 
@@ -69,44 +77,44 @@ def has_torch_model(answer: Answer) -> bool:
 
 
 def can_be_weighed(view: View) -> bool:
-    return view.has_tensors and has_torch_model(view.answer) and not view.answer.unrunnable
+    return view.has_tensors and has_torch_model(view.answer) and not view.answer.run_error
 
 
 def is_weighed_unasked(view: View) -> bool:
     request = view.answer.request
-    has_inputs = isinstance(request, Open) and request.inputs != Inputs()
+    has_inputs = isinstance(request, OpenRequest) and request.inputs != InputSpec()
     return has_inputs or view.whole.coverage.measured <= CHEAP_VALUES
 
 
 def unscanned(view: View, formats: Sequence[str]) -> FollowUp | None:
     missing = tuple(name for name in formats if name not in view.whole.verdicts)
-    return MoreFormats(missing) if missing and view.has_tensors else None
+    return ScanMoreFormats(missing) if missing and view.has_tensors else None
 
 
 def unweighed(view: View, estimated: Sequence[str] = ()) -> FollowUp | None:
     """The run that would give the view's formats their output's verdict, and `estimated` each tensor's harm."""
     if not can_be_weighed(view):
         return None
-    weighed = view.answer.weighed
+    weighed = view.answer.sensitivity
     # Loading the model costs more than a few formats, so the first run covers those that Trade-offs will want.
     wanted = formats_needed([*view.run.verdicts, *estimated], {})
-    step = Weigh(
+    step = MeasureSensitivity(
         tuple(name for name in wanted if not weighed or name not in weighed.estimated),
-        tuple(name for name in view.run.verdicts if not weighed or name not in weighed.tried),
+        tuple(name for name in view.run.verdicts if not weighed or name not in weighed.format_results),
     )
-    return step if step.estimated or step.tried else None
+    return step if step.estimated_formats or step.evaluated_formats else None
 
 
 def can_be_quantised(view: View) -> bool:
     """As far as is known yet. The examples are no Hugging Face models, so nothing could load them."""
     model = view.answer.model if has_torch_model(view.answer) else None
-    return view.has_tensors and model is not None and model.place not in EXAMPLES and not view.answer.unquantisable
+    return view.has_tensors and model is not None and model.location not in EXAMPLES and not view.answer.quantise_error
 
 
 def scores_for(answer: Answer, settings: Settings) -> LayerScores | None:
-    return next((scores for scores in answer.scores if scores.covers(settings)), None)
+    return next((scores for scores in answer.layer_scores if scores.covers(settings)), None)
 
 
 def untried_schemes(answer: Answer) -> FollowUp | None:
-    is_due = isinstance(answer.request, Trace) and not answer.unquantisable
+    is_due = isinstance(answer.request, TraceRequest) and not answer.quantise_error
     return TraceSchemes(USUAL_SCHEMES) if is_due and not answer.runs.keys() >= set(USUAL_SCHEMES) else None

@@ -11,7 +11,7 @@ from numstab_core.results.run import Run
 from numstab_core.results.showing.kinds import presentation
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import Trace
+from numstab_core.service.requests import TraceRequest
 from numstab_core.service.viewing import View, usual_formats, view_of
 from numstab_core.ui.state.choices import linked
 from numstab_core.ui.state.server import this_tab
@@ -59,7 +59,7 @@ def choose_view(answer: Answer) -> tuple[View, list[str]]:
     _switch(answer)
     variant = next(iter(answer.runs))
     if len(answer.runs) > 1:
-        label = "Recipe and format" if isinstance(answer.request, Trace) else "File"
+        label = "Recipe and format" if isinstance(answer.request, TraceRequest) else "File"
         variant = st.selectbox(label, list(answer.runs), **linked("variant", variant, answer.token))
     run = answer.runs[variant]
     if not presentation(run).rejudged:

@@ -75,10 +75,10 @@ def test_a_plan_and_settings_of_format_1_open_whole():
 
 def test_a_kept_quantisation_and_a_kept_onnx_file_keep_their_figures():
     fixed, quantised = (Store(RELEASE_2 / "recent").get(f"{number:024x}") for number in (1, 2))
-    assert fixed.written.verdict == "safe"
-    assert quantised.scores
-    assert quantised.made[0].result.met
-    assert set(quantised.made[0].result.formats.values()) == {"int4:group32", "int8:channel"}
+    assert fixed.written_fix.verdict == "safe"
+    assert quantised.layer_scores
+    assert quantised.quantised_models[0].result.met
+    assert set(quantised.quantised_models[0].result.formats.values()) == {"int4:group32", "int8:channel"}
 
 
 def test_the_earlier_run_of_a_recording_and_its_saved_step_still_show_their_fault():

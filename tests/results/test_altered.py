@@ -16,7 +16,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.models.inputs.saved_step import read_step, save_step
 from numstab_core.results.showing.export import to_csv, to_json
 from numstab_core.results.showing.kinds import headline
-from numstab_core.service.requests import Given, Open
+from numstab_core.service.requests import OpenRequest, SourceSpec
 from numstab_core.service.serving.store import Store
 from tests.analyses.onnx import building
 from tests.runs import KINDS
@@ -117,7 +117,7 @@ def test_an_edited_plan_is_not_applied(tmp_path):
 
 
 def test_a_kept_result_with_a_flipped_bit_is_absent(tmp_path):
-    Store(tmp_path).put(answer := answer_to(Open(Given("example:history"))))
+    Store(tmp_path).put(answer := answer_to(OpenRequest(SourceSpec("example:history"))))
     for path in (tmp_path / answer.token).iterdir():
         whole = path.read_bytes()
         for content in flipped(whole, 100):

@@ -7,14 +7,14 @@ import psutil
 import pytest
 from safetensors.numpy import save
 
-from numstab_core.service.requests import Given, Open
+from numstab_core.service.requests import OpenRequest, SourceSpec
 from numstab_core.service.serving.jobs import CANCELLED
 from numstab_core.service.serving.service import Service
 from numstab_core.service.working import handlers
 from tests.service import stand_ins
 
 WEIGHTS = save({"w": np.float32([7e4])})
-HISTORY = Open(Given("example:history"))
+HISTORY = OpenRequest(SourceSpec("example:history"))
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_however_a_worker_fails_there_is_a_message_and_the_next_job_runs(service
 
 def test_the_uploads_of_a_tab_that_has_gone_are_deleted_and_its_result_stays(service):
     gone, here = (service.upload(tab, [("w.safetensors", WEIGHTS)]) for tab in ("gone", "here"))
-    answer = outcome(service.ask(Open(Given(upload=gone))))
+    answer = outcome(service.ask(OpenRequest(SourceSpec(upload=gone))))
     service.sweep(lambda tab: tab == "here")
     assert service.access.has(gone)  # it may only be reloading
     service.sweep(lambda tab: tab == "here", grace=0)
@@ -71,7 +71,7 @@ def test_the_uploads_of_a_tab_that_has_gone_are_deleted_and_its_result_stays(ser
 
 def test_a_running_job_keeps_its_upload_when_its_tab_goes(service, stall):
     gate, upload = stall("answer"), service.upload("tab", [("w.safetensors", WEIGHTS)])
-    job = service.ask(Open(Given(upload=upload)))
+    job = service.ask(OpenRequest(SourceSpec(upload=upload)))
     service.sweep(lambda _: False, grace=0)
     gate.touch()
     assert outcome(job).subject == "w.safetensors"
@@ -89,7 +89,7 @@ def test_no_name_leads_out_of_an_upload_s_folder(service, name, is_folder):
 
 def test_a_message_holds_no_path_of_the_server(service):
     upload = service.upload("tab", [("mine/notes.md", b"words")], is_folder=True)
-    assert outcome(service.ask(Open(Given(upload=upload)))).message.startswith("mine holds no checkpoint")
+    assert outcome(service.ask(OpenRequest(SourceSpec(upload=upload)))).message.startswith("mine holds no checkpoint")
 
 
 def test_what_a_killed_server_left_is_removed_by_the_next(tmp_path, monkeypatch):

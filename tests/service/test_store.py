@@ -4,7 +4,7 @@ import pytest
 
 from numstab_core.results.showing.export import to_json
 from numstab_core.service import answer_sentences
-from numstab_core.service.requests import Given, Open
+from numstab_core.service.requests import OpenRequest, SourceSpec
 from numstab_core.service.serving import store
 from numstab_core.service.serving.store import Store
 from numstab_core.service.viewing import view_of
@@ -14,7 +14,15 @@ from tests.service.asking import REQUESTS, answer_to
 def all_of(answer):
     reports = [report.to_json() for report in (answer.plan, answer.stability, answer.gradients) if report]
     runs = {name: to_json(view_of(answer, name).run) for name in answer.runs}
-    return answer.request, answer.subject, answer.model, answer.files, answer.measured, reports, list(runs.items())
+    return (
+        answer.request,
+        answer.subject,
+        answer.model,
+        answer.files,
+        answer.measured_mixes,
+        reports,
+        list(runs.items()),
+    )
 
 
 @pytest.mark.parametrize("asked", REQUESTS, ids=lambda request: type(request).__name__)
@@ -26,7 +34,7 @@ def test_every_kind_of_answer_comes_back_whole_after_a_restart(asked, tmp_path):
 
 @pytest.fixture(scope="module")
 def answers():
-    answer = answer_to(Open(Given("example:history")))
+    answer = answer_to(OpenRequest(SourceSpec("example:history")))
     return [replace(answer, token=f"{number:024x}") for number in range(4)]
 
 

@@ -21,15 +21,15 @@ from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.saved_results import load
 from numstab_core.service.access import Access
-from numstab_core.service.answers import Answer, Converted, Files
+from numstab_core.service.answers import Answer, ConvertedCheckpoint, SourceFiles
 from numstab_core.service.requests import (
-    Compare,
+    CompareRequest,
     ConvertMix,
-    Given,
-    MapErrors,
-    MoreFormats,
-    Open,
-    OpenPlan,
+    ErrorMapRequest,
+    OpenPlanRequest,
+    OpenRequest,
+    ScanMoreFormats,
+    SourceSpec,
     Upload,
 )
 from numstab_core.service.viewing import USUAL_FORMATS, view_of
@@ -46,9 +46,9 @@ from numstab_core.training.analysis.recordings import files_of
 SCANNED_AT_ONCE = parse_targets(dict.fromkeys([*FORMATS, *USUAL_FORMATS]))
 
 
-def open_given(request: Open, access: Access, progress: Progress) -> Answer:
+def open_given(request: OpenRequest, access: Access, progress: Progress) -> Answer:
     given = request.subject
-    if given.place == catalogue.HISTORY:
+    if given.location == catalogue.HISTORY:
         return Answer(request, given.label, runs={given.label: example_history()})
     found = find(given, access, progress)
     runs = {path.name: load(path) for path in found.saved}
@@ -60,7 +60,7 @@ def open_given(request: Open, access: Access, progress: Progress) -> Answer:
         runs[label] = scan_source(source, SCANNED_AT_ONCE, Thresholds(), progress=stage)
     may_grow = not given.upload and next(iter(runs.values())).kind == RunKind.TRAINING
     recording = str(found.saved[0].absolute()) if may_grow else ""
-    files = Files(found.stamps, tuple(found.sources), found.opened_as, found.joinable, recording)
+    files = SourceFiles(found.stamps, tuple(found.sources), found.opened_as, found.joinable, recording)
     answer = Answer(request, label_for(list(runs)), model=found.model, files=files, runs=runs, is_graph=found.is_graph)
     return _worst_first(answer) if len(runs) > 1 else answer
 
@@ -77,21 +77,21 @@ def has_grown(answer: Answer) -> bool:
     return bool(answer.files.recording) and stamps_of(files_of(Path(answer.files.recording))) != answer.files.stamps
 
 
-def open_plan(request: OpenPlan, access: Access, progress: Progress) -> Answer:
+def open_plan(request: OpenPlanRequest, access: Access, progress: Progress) -> Answer:
     assert request.subject.upload
     plan = Plan.load(access.paths(request.subject.upload)[0])
     return Answer(request, plan.source, plan=plan)
 
 
-def _side(name: str, given: Given, access: Access, progress: Progress) -> Found:
-    if not given.place and not given.upload:
+def _side(name: str, given: SourceSpec, access: Access, progress: Progress) -> Found:
+    if not given.location and not given.upload:
         raise NumstabError(f"The {name} is missing. Upload it, or give its path or Hugging Face id.")
     if (found := find(given, access, progress, apart=False)).saved:
         raise NumstabError(f"{found.saved[0].name} holds results, not tensors, so it cannot be the {name}.")
     return found
 
 
-def compare(request: Compare, access: Access, progress: Progress) -> Answer:
+def compare(request: CompareRequest, access: Access, progress: Progress) -> Answer:
     sides = (
         _side("reference", request.subject, access, progress),
         _side("candidate", request.candidate, access, progress),
@@ -99,16 +99,16 @@ def compare(request: Compare, access: Access, progress: Progress) -> Answer:
     (reference,), (candidate,) = (side.sources.values() for side in sides)
     manner = manner_of(request.computed_in, request.treat_as, request.renames.splitlines())
     run = compare_sources(reference, candidate, manner, Thresholds(), progress=progress)
-    files = Files(tuple(dict(sides[0].stamps + sides[1].stamps).items()), (run.source,))
+    files = SourceFiles(tuple(dict(sides[0].stamps + sides[1].stamps).items()), (run.source,))
     return Answer(request, run.source, files=files, runs={run.source: run})
 
 
 def sources_of(answer: Answer, access: Access) -> dict[str, Source]:
-    assert isinstance(answer.request, Open)
+    assert isinstance(answer.request, OpenRequest)
     return reopened(answer.request.subject, answer.files.stamps, access)
 
 
-def scan_more(answer: Answer, step: MoreFormats, access: Access, progress: Progress) -> Answer:
+def scan_more(answer: Answer, step: ScanMoreFormats, access: Access, progress: Progress) -> Answer:
     more = {
         label: with_formats(answer.runs[label], source, parse_targets(step.formats), progress)
         for label, source in sources_of(answer, access).items()
@@ -121,7 +121,7 @@ def convert(answer: Answer, step: ConvertMix, access: Access, progress: Progress
     source, formats = sources_of(answer, access)[step.variant], parse_formats_by_pattern(step.mix)
     notes = convert_source(source, folder, formats, "refuse", progress).notes
     return replace(
-        answer, converted=Converted(step.variant, step.mix, packed(folder, step.destination, progress), notes)
+        answer, converted=ConvertedCheckpoint(step.variant, step.mix, packed(folder, step.destination, progress), notes)
     )
 
 
@@ -141,10 +141,10 @@ def array_names(upload: Upload, access: Access, progress: Progress) -> list[str]
     return list(arrays_in(access.paths(upload)))
 
 
-def map_errors(asked: MapErrors, access: Access, progress: Progress) -> ErrorMap:
+def map_errors(asked: ErrorMapRequest, access: Access, progress: Progress) -> ErrorMap:
     request = asked.request
     pairs: Pairs
-    if isinstance(request, Compare):
+    if isinstance(request, CompareRequest):
         sides = (reopened(side, asked.stamps, access, apart=False) for side in (request.subject, request.candidate))
         reference, candidate = (without_bookkeeping(*side.values()).checkpoints[0] for side in sides)
         matched, _ = match(reference, candidate, parse_map(request.renames.splitlines()))

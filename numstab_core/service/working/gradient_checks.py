@@ -9,11 +9,18 @@ from numstab_core.base.progress import Progress
 from numstab_core.files.sources.checkpoint import arrays_in
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import CheckGradient, OfSource, Random, TensorInput, Typed, Uploaded
+from numstab_core.service.requests import (
+    CheckpointTensor,
+    GradcheckRequest,
+    RandomTensor,
+    TensorInput,
+    TypedTensor,
+    UploadedTensor,
+)
 from numstab_core.service.working.sources import find
 
 
-def check_gradient(request: CheckGradient, access: Access, progress: Progress) -> Answer:
+def check_gradient(request: GradcheckRequest, access: Access, progress: Progress) -> Answer:
     def made(label: str, given: TensorInput) -> Tensor:
         try:
             return _tensor(given, access, progress)
@@ -23,10 +30,10 @@ def check_gradient(request: CheckGradient, access: Access, progress: Progress) -
     values = {name: made(f"Input {name}", given) for name, given in request.inputs.items()}
     supplied: dict[str, str | Tensor] = {}
     for name, given in request.gradients.items():
-        if given == Typed(""):
+        if given == TypedTensor(""):
             raise NumstabError(f"Gradient of {name}: Type an expression, or choose autograd's.")
-        supplied[name] = given.text if isinstance(given, Typed) else made(f"Gradient of {name}", given)
-    upstream = made("Upstream gradient", Uploaded(request.upstream)) if request.upstream else None
+        supplied[name] = given.text if isinstance(given, TypedTensor) else made(f"Gradient of {name}", given)
+    upstream = made("Upstream gradient", UploadedTensor(request.upstream)) if request.upstream else None
     settings = vars(request.settings)
     report = check_gradients(request.expression, values, supplied, upstream=upstream, progress=progress, **settings)
     return Answer(request, request.expression, gradients=report)
@@ -34,15 +41,15 @@ def check_gradient(request: CheckGradient, access: Access, progress: Progress) -
 
 def _tensor(given: TensorInput, access: Access, progress: Progress) -> Tensor:
     match given:
-        case Random():
+        case RandomTensor():
             return inputs.random_tensor(given.shape, given.distribution, given.scale, given.seed)
-        case Typed():
+        case TypedTensor():
             return inputs.typed_tensor(given.text)
-        case Uploaded():
+        case UploadedTensor():
             if given.upload is None:
                 raise NumstabError("No file has been uploaded for it.")
             return inputs.chosen_tensor(arrays_in(access.paths(given.upload)), given.name, given.upload.label)
-        case OfSource():
+        case CheckpointTensor():
             if given.subject is None or not given.name:
                 raise NumstabError("No tensor is chosen. Open a file on the home page first.")
             source = find(given.subject, access, progress).sources[given.variant]

@@ -10,39 +10,39 @@ from numstab_core.service.working import checkpoints
 
 
 def runs_a_model(work: Request | FollowUp) -> bool:
-    light = requests.Open | requests.Compare | requests.OpenPlan | requests.CheckGradient
-    return not isinstance(work, light | requests.MoreFormats | requests.ConvertMix)
+    light = requests.OpenRequest | requests.CompareRequest | requests.OpenPlanRequest | requests.GradcheckRequest
+    return not isinstance(work, light | requests.ScanMoreFormats | requests.ConvertMix)
 
 
 def answer(request: Request, access: Access, progress: Progress) -> Answer:
     match request:
-        case requests.Open() if request.subject.place != catalogue.TRAINING:
+        case requests.OpenRequest() if request.subject.location != catalogue.TRAINING:
             return checkpoints.open_given(request, access, progress)
-        case requests.Compare():
+        case requests.CompareRequest():
             return checkpoints.compare(request, access, progress)
-        case requests.OpenPlan():
+        case requests.OpenPlanRequest():
             return checkpoints.open_plan(request, access, progress)
     progress(0, "Loading torch")
     from numstab_core.service.working import gradient_checks, model_diffs, model_runs
 
     match request:
-        case requests.Open():
+        case requests.OpenRequest():
             return model_runs.train_example(request, access, progress)
-        case requests.Diff():
+        case requests.DiffRequest():
             return model_diffs.diff(request, access, progress)
-        case requests.Trace():
+        case requests.TraceRequest():
             return model_runs.trace(request, access, progress)
-        case requests.FindFix():
+        case requests.PlanRequest():
             return model_runs.find_fix(request, access, progress)
-        case requests.CheckStability():
+        case requests.StabilityRequest():
             return model_runs.check_stability(request, access, progress)
-        case requests.CheckGradient():
+        case requests.GradcheckRequest():
             return gradient_checks.check_gradient(request, access, progress)
 
 
 def follow_up(earlier: Answer, step: FollowUp, access: Access, progress: Progress) -> Answer:
     match step:
-        case requests.MoreFormats():
+        case requests.ScanMoreFormats():
             return checkpoints.scan_more(earlier, step, access, progress)
         case requests.ConvertMix():
             return checkpoints.convert(earlier, step, access, progress)
@@ -50,15 +50,15 @@ def follow_up(earlier: Answer, step: FollowUp, access: Access, progress: Progres
     from numstab_core.service.working import model_runs, onnx_fixes, quantised_models
 
     match step:
-        case requests.WriteFix():
+        case requests.WriteOnnxFix():
             return onnx_fixes.write_fix(earlier, step, access, progress)
-        case requests.Weigh():
+        case requests.MeasureSensitivity():
             return model_runs.weigh(earlier, step, access, progress)
         case requests.MeasureMix():
             return model_runs.measure(earlier, step, access, progress)
         case requests.ScoreLayers():
             return quantised_models.score(earlier, step, access, progress)
-        case requests.Quantise():
+        case requests.QuantiseToBudget():
             return quantised_models.quantise(earlier, step, access, progress)
         case requests.TraceSchemes():
             return quantised_models.trace_schemes(earlier, step, access, progress)

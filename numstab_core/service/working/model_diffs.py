@@ -15,22 +15,22 @@ from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.subject import GraphSubject
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import Diff
+from numstab_core.service.requests import DiffRequest
 from numstab_core.service.working.model_runs import any_subject_for, files_of_model
 from numstab_core.service.working.sources import find, pinned
 from numstab_core.tensors.comparing.matching import parse_map
 
 
-def diff(request: Diff, access: Access, progress: Progress) -> Answer:
+def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
     given = request.candidate
     format, renames = (
         check_question(given is not None, request.itself, request.format),
         parse_map(request.renames.splitlines()),
     )
-    if given and not (given.place or given.upload):
+    if given and not (given.location or given.upload):
         raise NumstabError("The candidate is missing. Upload it, or give its path or Hugging Face id.")
-    is_the_port = given is not None and given.place == catalogue.FAULTY_PORT
-    if given and given.place in catalogue.EXAMPLES and not is_the_port:
+    is_the_port = given is not None and given.location == catalogue.FAULTY_PORT
+    if given and given.location in catalogue.EXAMPLES and not is_the_port:
         raise NumstabError("This example can be the reference of a run, but not its candidate.")
     files = files_of_model(request.subject, access)
     subject = any_subject_for(request.subject, request.inputs, InputOptions(apart=True), DIFFING, access, progress)
@@ -41,7 +41,7 @@ def diff(request: Diff, access: Access, progress: Progress) -> Answer:
         found = find(given, access, progress, apart=False)  # which holds it to what the server allows
         files = replace(files, stamps=tuple(dict(files.stamps + found.stamps).items()))
         with isolated(CPU):
-            places = access.paths(given.upload) if given.upload else [access.resolve(given.place)]
+            places = access.paths(given.upload) if given.upload else [access.resolve(given.location)]
             candidate = stored_candidate(places, given.label, subject, progress)
     run = diff_subject(subject, candidate, request.itself, format, renames, progress)
     model, is_graph = pinned(request.subject, access), isinstance(subject, GraphSubject)

@@ -7,13 +7,13 @@ from numstab_core.base.progress import Progress, part_of
 from numstab_core.files.sources.onnx_files import companions_folder
 from numstab_core.models.inputs.processors import has_tokenizer
 from numstab_core.service.access import Access
-from numstab_core.service.answers import Answer, Written
-from numstab_core.service.requests import FindFix, Given, WriteFix
+from numstab_core.service.answers import Answer, WrittenOnnxFix
+from numstab_core.service.requests import PlanRequest, SourceSpec, WriteOnnxFix
 from numstab_core.service.working.checkpoints import packed
 from numstab_core.service.working.sources import graph_of
 
 
-def free_axes(given: Given, access: Access, progress: Progress) -> dict[str, int]:
+def free_axes(given: SourceSpec, access: Access, progress: Progress) -> dict[str, int]:
     """With their usual sizes. There are none to choose if the files beside the graph make its inputs."""
     from numstab_core.backends.onnx.declared import declared_inputs  # they need the onnx extra
     from numstab_core.backends.onnx.reading import read_graph
@@ -26,18 +26,21 @@ def free_axes(given: Given, access: Access, progress: Progress) -> dict[str, int
     return made_up.free_axes(declared_inputs(read_graph(path, given.label)))
 
 
-def write_fix(answer: Answer, step: WriteFix, access: Access, progress: Progress) -> Answer:
+def write_fix(answer: Answer, step: WriteOnnxFix, access: Access, progress: Progress) -> Answer:
     from numstab_core.analyses.convert.onnx_graph import convert_graph  # they load torch
     from numstab_core.models.sources.subject import GraphSubject
     from numstab_core.service.working.model_runs import subject_of_fix
 
     assert answer.plan
-    assert isinstance(answer.request, FindFix)
-    subject, fix = subject_of_fix(answer.request, access, part_of(progress, 0, 0.2)), answer.plan.fixes[step.fix]
+    assert isinstance(answer.request, PlanRequest)
+    subject, fix = subject_of_fix(answer.request, access, part_of(progress, 0, 0.2)), answer.plan.fixes[step.fix_index]
     assert isinstance(subject, GraphSubject)
     folder = access.uploads / step.destination.folder / f"{Path(subject.label).stem}_{fix.format}"
     done = convert_graph(subject, folder / f"{folder.name}.onnx", fix, "refuse", part_of(progress, 0.2, 1))
     assert done.verdict
     return replace(
-        answer, written=Written(step.fix, packed(folder, step.destination, progress), done.verdict, done.notes)
+        answer,
+        written_fix=WrittenOnnxFix(
+            step.fix_index, packed(folder, step.destination, progress), done.verdict, done.notes
+        ),
     )

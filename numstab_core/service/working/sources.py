@@ -22,7 +22,7 @@ from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.saved_results import sort_files
 from numstab_core.service.access import Access
-from numstab_core.service.requests import Given
+from numstab_core.service.requests import SourceSpec
 from numstab_core.training.analysis.recordings import files_of
 
 _EXAMPLE_WEIGHTS = {
@@ -37,35 +37,35 @@ class Found:
     sources: dict[str, Source] = field(default_factory=dict)  # by label
     saved: Sequence[Path] = ()
     stamps: Stamps = ()
-    model: Given | None = None
+    model: SourceSpec | None = None
     opened_as: str = ""
     joinable: bool = False
     is_graph: bool = False
 
 
-def find(given: Given, access: Access, progress: Progress, apart: bool = True) -> Found:
+def find(given: SourceSpec, access: Access, progress: Progress, apart: bool = True) -> Found:
     """With `apart`, uploaded files that do not belong together each become a source. A folder is always one."""
     found = _find(given, access, progress, apart)
     return replace(found, stamps=()) if given.upload else found  # an upload can go, but not change
 
 
-def _find(given: Given, access: Access, progress: Progress, apart: bool) -> Found:
-    options = ReadOptions(parse_formats(given.untyped) if given.untyped else (), progress)
-    if given.place in _EXAMPLE_WEIGHTS:
-        source = replace(open_source(_EXAMPLE_WEIGHTS[given.place](), options), label=given.label)
-        return Found({given.label: source}, model=given if given.place == catalogue.TRANSFORMER else None)
-    place = None if given.upload else access.resolve(given.place)
+def _find(given: SourceSpec, access: Access, progress: Progress, apart: bool) -> Found:
+    options = ReadOptions(parse_formats(given.npy_format) if given.npy_format else (), progress)
+    if given.location in _EXAMPLE_WEIGHTS:
+        source = replace(open_source(_EXAMPLE_WEIGHTS[given.location](), options), label=given.label)
+        return Found({given.label: source}, model=given if given.location == catalogue.TRANSFORMER else None)
+    place = None if given.upload else access.resolve(given.location)
     paths = access.paths(given.upload) if given.upload else [place] if isinstance(place, Path) else []
     saved, rest = sort_files(paths)
     recorded = [file for path in saved for file in files_of(path)]
     if isinstance(place, Path):
-        access.check(given.place, recorded)
+        access.check(given.location, recorded)
     if saved and not rest:
         return Found(saved=saved, stamps=stamps_of(recorded))
 
     rest, files = locate([place] if place else rest, progress)
     if isinstance(place, Path):
-        _check_parts(given.place, files, access)
+        _check_parts(given.location, files, access)
     joined = layout.as_steps(files) if given.as_steps else files
     if apart and given.upload and not given.upload.is_folder:
         sources = list(open_in_groups(rest, joined, options))
@@ -104,28 +104,28 @@ def _has_one_graph(paths: Sequence[Path]) -> bool:
         return False
 
 
-def graph_of(given: Given, access: Access, progress: Progress) -> Path | None:
+def graph_of(given: SourceSpec, access: Access, progress: Progress) -> Path | None:
     """Its file, if the model is an ONNX graph."""
     if given.upload:
         return graph_in(access.paths(given.upload), progress)
-    if (path := graph_at(place := access.resolve(given.place), progress)) and isinstance(place, Path):
-        access.check(given.place, [path, *companions_folder(path).glob("*"), *path.parent.glob("*")])
+    if (path := graph_at(place := access.resolve(given.location), progress)) and isinstance(place, Path):
+        access.check(given.location, [path, *companions_folder(path).glob("*"), *path.parent.glob("*")])
     return path
 
 
-def _model(given: Given, place: Path | str | None, path: Path, access: Access) -> Given | None:
+def _model(given: SourceSpec, place: Path | str | None, path: Path, access: Access) -> SourceSpec | None:
     if given.upload and not given.upload.is_folder:
         return given if "config.json" in given.upload.names else None
     if (folder := model_folder(path)) is None:
         return None
-    return Given(str(folder)) if isinstance(place, str) and folder != path else pinned(given, access)
+    return SourceSpec(str(folder)) if isinstance(place, str) and folder != path else pinned(given, access)
 
 
-def pinned(given: Given, access: Access) -> Given:
+def pinned(given: SourceSpec, access: Access) -> SourceSpec:
     """A relative path would name another file for a server that is started in another folder."""
-    if given.upload or given.place in catalogue.EXAMPLES or access.root or not os.path.exists(given.place):
+    if given.upload or given.location in catalogue.EXAMPLES or access.root or not os.path.exists(given.location):
         return given
-    return with_fields(given, place=os.path.abspath(given.place))
+    return with_fields(given, location=os.path.abspath(given.location))
 
 
 def _look_like_steps(files: layout.Layout) -> bool:
@@ -150,11 +150,11 @@ def _opened_as(parts: Sequence[layout.Part], sources: int) -> str:
 
 
 @lru_cache(maxsize=2)  # the two sides of a comparison, whose error maps are asked for click by click
-def _remembered(given: Given, access: Access, apart: bool, stamps: Stamps) -> Found:
+def _remembered(given: SourceSpec, access: Access, apart: bool, stamps: Stamps) -> Found:
     return find(given, access, silent, apart)
 
 
-def reopened(given: Given, stamps: Stamps, access: Access, apart: bool = True) -> dict[str, Source]:
+def reopened(given: SourceSpec, stamps: Stamps, access: Access, apart: bool = True) -> dict[str, Source]:
     """The sources behind an answer, if their files are still the ones that it read."""
     found = _remembered(given, access, apart, stamps)
     if given.upload:

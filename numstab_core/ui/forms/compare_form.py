@@ -6,7 +6,7 @@ from numstab_core.analyses.diff.diff_options import WAYS
 from numstab_core.examples import catalogue
 from numstab_core.examples.dumping import DUMPING
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
-from numstab_core.service.requests import Compare, Diff, Given
+from numstab_core.service.requests import CompareRequest, DiffRequest, SourceSpec
 from numstab_core.tensors.compare import TREATMENTS
 from numstab_core.ui.forms import model_fields, open_form, uploading
 from numstab_core.ui.forms.form import Form, typed_place
@@ -16,34 +16,34 @@ from numstab_core.ui.state.tab import Slot
 
 _SIDES = ("reference", "candidate")
 _KINDS = ("Stored tensors", "Two models", "One model, two ways")
-_STORED_EXAMPLE = Compare(Given(catalogue.TRANSFORMER), Given(catalogue.FAULTY_EXPORT))
-_RUNNING_EXAMPLE = Diff(Given(catalogue.TRANSFORMER), Given(catalogue.FAULTY_PORT))
+_STORED_EXAMPLE = CompareRequest(SourceSpec(catalogue.TRANSFORMER), SourceSpec(catalogue.FAULTY_EXPORT))
+_RUNNING_EXAMPLE = DiffRequest(SourceSpec(catalogue.TRANSFORMER), SourceSpec(catalogue.FAULTY_PORT))
 
 
-def _fill_side(side: str, given: Given) -> None:
-    st.session_state[side] = given.place
+def _fill_side(side: str, given: SourceSpec) -> None:
+    st.session_state[side] = given.location
     uploading.put(side, given.upload)
 
 
-def _fill_stored(request: Compare) -> None:
+def _fill_stored(request: CompareRequest) -> None:
     _fill_side("reference", request.subject)
     _fill_side("candidate", request.candidate)
     fields = {"computed_in": request.computed_in, "treat_as": request.treat_as, "renames": request.renames}
-    st.session_state.update(fields, compared=_KINDS[0], untyped=request.subject.untyped or None)
+    st.session_state.update(fields, compared=_KINDS[0], untyped=request.subject.npy_format or None)
 
 
-def _fill_running(request: Diff) -> None:
+def _fill_running(request: DiffRequest) -> None:
     model_fields.fill("diff", request.subject, request.inputs)
-    _fill_side("candidate", request.candidate or Given())
+    _fill_side("candidate", request.candidate or SourceSpec())
     fields = {"diff:format": request.format, "diff:itself": request.itself, "renames": request.renames}
     st.session_state.update(fields, compared=_KINDS[1 if request.candidate else 2])
 
 
-def _side(side: str, untyped: str) -> Given:
+def _side(side: str, untyped: str) -> SourceSpec:
     upload = uploading.upload_field(side, f"The {side}", several=True, folders=True)
     typed = "Or a path or a Hugging Face id" if this_tab().service.access.local_paths else "Or a Hugging Face id"
     place = st.text_input(typed, disabled=upload is not None, **kept(side, ""))
-    return Given("" if upload else typed_place(place), upload, untyped)
+    return SourceSpec("" if upload else typed_place(place), upload, untyped)
 
 
 def _renames_field() -> str:
@@ -51,8 +51,8 @@ def _renames_field() -> str:
     return str(st.text_area(label, placeholder="h.=layers.", height=68, **kept("renames", ""))).strip()
 
 
-def compare_form() -> Compare | Diff | None:
-    stored, running = Form(Compare, Slot.SOURCE), Form(Diff, Slot.SOURCE)
+def compare_form() -> CompareRequest | DiffRequest | None:
+    stored, running = Form(CompareRequest, Slot.SOURCE), Form(DiffRequest, Slot.SOURCE)
     if news := stored.news():
         _fill_stored(news)
     if asked := running.news():
@@ -67,7 +67,7 @@ def compare_form() -> Compare | Diff | None:
     return _stored_form(stored) if kind == _KINDS[0] else _running_form(running, has_candidate=kind == _KINDS[1])
 
 
-def _stored_form(form: Form[Compare]) -> Compare | None:
+def _stored_form(form: Form[CompareRequest]) -> CompareRequest | None:
     sides = []
     for column, side in zip(st.columns(2, gap="large"), _SIDES, strict=True):
         with column:
@@ -82,13 +82,13 @@ def _stored_form(form: Form[Compare]) -> Compare | None:
         )
         renames = _renames_field()
     with st.container(horizontal=True, vertical_alignment="center"):
-        request = form.send_button("Compare", Compare(sides[0], sides[1], computed_in, treat_as, renames))
+        request = form.send_button("Compare", CompareRequest(sides[0], sides[1], computed_in, treat_as, renames))
         with st.popover("Dump a model's outputs", type="tertiary"):
             st.code(DUMPING)
     return request
 
 
-def _running_form(form: Form[Diff], has_candidate: bool) -> Diff | None:
+def _running_form(form: Form[DiffRequest], has_candidate: bool) -> DiffRequest | None:
     subject, inputs = model_fields.model_fields("diff", [catalogue.TRANSFORMER], apart=True, title="The reference")
     candidate, itself, renames = None, None, ""
     if has_candidate:
@@ -115,4 +115,4 @@ def _running_form(form: Form[Diff], has_candidate: bool) -> Diff | None:
         format = st.selectbox(
             "Candidate runs in", MODEL_FORMATS, None, placeholder="fp32", width=180, **kept("diff:format", None)
         )
-        return form.send_button("Run both", Diff(subject, candidate, inputs, format, renames, itself))
+        return form.send_button("Run both", DiffRequest(subject, candidate, inputs, format, renames, itself))

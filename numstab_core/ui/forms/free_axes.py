@@ -5,7 +5,7 @@ import streamlit as st
 from numstab_core.base.errors import NumstabError
 from numstab_core.files.sources import hub
 from numstab_core.files.sources.onnx_files import is_graph
-from numstab_core.service.requests import Given
+from numstab_core.service.requests import SourceSpec
 from numstab_core.service.working.onnx_fixes import free_axes
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.choices import kept
@@ -14,19 +14,19 @@ from numstab_core.ui.state.server import this_tab
 _MOST_AXES, _LONGEST_AXIS = 12, 1 << 24
 
 
-def names_a_graph(subject: Given) -> bool:
-    return any(map(is_graph, subject.upload.names if subject.upload else [subject.place]))
+def names_a_graph(subject: SourceSpec) -> bool:
+    return any(map(is_graph, subject.upload.names if subject.upload else [subject.location]))
 
 
 @st.cache_data(max_entries=64, show_spinner=False, ttl=600)
-def _cached_axes(key: str, _subject: Given) -> dict[str, int]:
+def _cached_axes(key: str, _subject: SourceSpec) -> dict[str, int]:
     return this_tab().service.call(free_axes, _subject)
 
 
-def axis_fields(name: str, subject: Given) -> tuple[tuple[str, int], ...]:
+def axis_fields(name: str, subject: SourceSpec) -> tuple[tuple[str, int], ...]:
     """The sizes that the user has changed. A graph on the Hub is not fetched just to show these."""
     try:
-        is_here = subject.upload or not hub.looks_like_id(subject.place)
+        is_here = subject.upload or not hub.looks_like_id(subject.location)
         usual = _cached_axes(repr(subject), subject) if is_here and names_a_graph(subject) else {}
     except NumstabError:  # running it will say why
         return ()

@@ -4,7 +4,7 @@ import streamlit as st
 
 from numstab_core.analyses.plan.saved_plan import Fix
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import FindFix, WriteFix
+from numstab_core.service.requests import PlanRequest, WriteOnnxFix
 from numstab_core.ui.forms.convert_form import MOST_BYTES, download
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.server import this_tab
@@ -14,15 +14,15 @@ from numstab_core.ui.views import verdict_cards, widgets
 
 def _write(answer: Answer, fix: int) -> None:
     tab = this_tab()
-    tab.follow_up(answer, WriteFix(fix, tab.service.upload(tab.id, [])))
+    tab.follow_up(answer, WriteOnnxFix(fix, tab.service.upload(tab.id, [])))
 
 
 def take_away(answer: Answer, fix: Fix) -> None:
     assert answer.plan
-    tab, place, written = this_tab(), answer.plan.fixes.index(fix), answer.written
-    if written and (written.fix != place or not tab.service.access.has(written.file)):
+    tab, place, written = this_tab(), answer.plan.fixes.index(fix), answer.written_fix
+    if written and (written.fix_index != place or not tab.service.access.has(written.file)):
         written = None
-    can_be_written = isinstance(answer.request, FindFix) and fix.format == "fp16" and fix.bytes <= MOST_BYTES
+    can_be_written = isinstance(answer.request, PlanRequest) and fix.format == "fp16" and fix.bytes <= MOST_BYTES
     st.subheader("The model", anchor=False)
     with st.container(horizontal=True):
         if written:

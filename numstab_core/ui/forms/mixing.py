@@ -16,7 +16,7 @@ from numstab_core.results.showing.export import defuse
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import verdict_of
 from numstab_core.results.vocabulary import Verdict
-from numstab_core.service.requests import MeasureMix, Open
+from numstab_core.service.requests import MeasureMix, OpenRequest
 from numstab_core.service.viewing import View, can_be_weighed, is_weighed_unasked, unscanned, unweighed
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
@@ -52,20 +52,20 @@ def choose_pins(view: View) -> list[str]:
     return str(text).splitlines()
 
 
-def inputs_form(view: View) -> Open | None:
+def inputs_form(view: View) -> OpenRequest | None:
     """What the model is weighed on. Other inputs are another request, with an answer of its own."""
-    form, request = Form(Open, Slot.SOURCE), view.answer.request
-    assert isinstance(request, Open)
+    form, request = Form(OpenRequest, Slot.SOURCE), view.answer.request
+    assert isinstance(request, OpenRequest)
     if news := form.news():
         model_fields.fill_inputs("weigh", news.inputs)
     with st.expander("Inputs", icon=":material/notes:"):
         inputs = model_fields.input_fields("weigh", request.subject, apart=True)
-        return form.send_button("Run on these inputs", Open(request.subject, inputs))
+        return form.send_button("Run on these inputs", OpenRequest(request.subject, inputs))
 
 
 def weighed_at_output(view: View) -> bool:
-    if view.answer.unrunnable:
-        st.warning(plain(f"The model could not be run. {view.answer.unrunnable}"))
+    if view.answer.run_error:
+        st.warning(plain(f"The model could not be run. {view.answer.run_error}"))
     return can_be_weighed(view) and widgets.choose_one("Measure the error at the", "basis", _BASES) == "output"
 
 
@@ -141,7 +141,7 @@ def mix_sentence(costs: FormatCosts, mix: Mix, subject: str) -> str:
 
 def warn_of_running(view: View, mix: dict[str, str]) -> None:
     """A mix only rounds weights, but a loader computes in the type that it finds them in."""
-    tried = view.answer.weighed.tried if view.answer.weighed else {}
+    tried = view.answer.sensitivity.format_results if view.answer.sensitivity else {}
     for format in (name for name in MODEL_FORMATS if name in mix.values()):
         if format not in tried:
             st.caption(f"This page only stores weights in {format}. The model has not been run in it.")
@@ -151,7 +151,7 @@ def warn_of_running(view: View, mix: dict[str, str]) -> None:
 
 def measured(view: View, mix: dict[str, str]) -> Measured | None:
     """What the model did with this mix, or else a button that runs it."""
-    found = next((found for tried, found in view.answer.measured if tried == mix), None)
+    found = next((found for tried, found in view.answer.measured_mixes if tried == mix), None)
     if found is None and can_be_weighed(view):
         status.offer(view.answer, MeasureMix(mix), "Measure this mix")
     return found

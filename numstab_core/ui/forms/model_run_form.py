@@ -4,7 +4,7 @@ import streamlit as st
 from msgspec.structs import replace as with_fields
 
 from numstab_core.examples import catalogue
-from numstab_core.service.requests import Given, Trace
+from numstab_core.service.requests import SourceSpec, TraceRequest
 from numstab_core.ui.forms import model_fields
 from numstab_core.ui.forms.form import Form
 from numstab_core.ui.state.choices import is_about, kept, prepare_for
@@ -15,18 +15,18 @@ run = ns.trace(model, inputs, format="fp16", recipe="cast")
 run.save("model.numstab")"""
 
 
-def trace_of_open() -> Trace | None:
+def trace_of_open() -> TraceRequest | None:
     model = model_fields.expected_model()
-    return model and Trace(model[0], with_fields(model[1], with_built_in=False))
+    return model and TraceRequest(model[0], with_fields(model[1], with_built_in=False))
 
 
-def _fill(request: Trace) -> None:
+def _fill(request: TraceRequest) -> None:
     model_fields.fill("run", request.subject, request.inputs)
     st.session_state.update({"run:backward": request.backward, "run:cuda": request.device == "cuda"})
 
 
-def trace_form() -> Trace | None:
-    form = Form(Trace, Slot.SOURCE)
+def trace_form() -> TraceRequest | None:
+    form = Form(TraceRequest, Slot.SOURCE)
     if news := form.news(trace_of_open()):
         _fill(news)
     prepare_for("fp16", {"run:kind": model_fields.TYPED})
@@ -34,13 +34,13 @@ def trace_form() -> Trace | None:
     subject, inputs = model_fields.model_fields("run", [catalogue.TRANSFORMER, *catalogue.ONLY_RUN])
     with st.container(horizontal=True, vertical_alignment="center"):
         button = st.container(width="content")
-        if subject.place not in catalogue.EXAMPLES:
+        if subject.location not in catalogue.EXAMPLES:
             example = catalogue.GRAPH if is_about("onnx") else catalogue.TRANSFORMER
-            form.example_button("Run the example", lambda: _fill(Trace(Given(example))))
+            form.example_button("Run the example", lambda: _fill(TraceRequest(SourceSpec(example))))
         backward = st.checkbox("Gradients too", **kept("run:backward", False))
         device = "cuda" if st.checkbox("On the GPU", **kept("run:cuda", False)) else "cpu"
         with st.popover("Your own module", type="tertiary"):
             st.write("The dashboard runs no code of yours. Run this where the model lives, and open the file on Home.")
             st.code(_SNIPPET)
     with button:
-        return form.send_button("Run", Trace(subject, inputs, backward, device))
+        return form.send_button("Run", TraceRequest(subject, inputs, backward, device))

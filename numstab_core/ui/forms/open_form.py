@@ -6,7 +6,7 @@ from msgspec.structs import replace as with_fields
 from numstab_core.examples import catalogue
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.results.showing.kinds import headline
-from numstab_core.service.requests import Given, Open, Upload
+from numstab_core.service.requests import OpenRequest, SourceSpec, Upload
 from numstab_core.service.viewing import View
 from numstab_core.ui.forms import uploading
 from numstab_core.ui.forms.form import example_button, typed_place
@@ -23,12 +23,12 @@ def untyped() -> str:
 
 
 def _open_upload(upload: Upload) -> None:
-    this_tab().ask(Open(Given(upload=upload, untyped=untyped())))
+    this_tab().ask(OpenRequest(SourceSpec(upload=upload, npy_format=untyped())))
 
 
 def _open_typed() -> None:
     if place := typed_place(st.session_state["typed"]):
-        this_tab().ask(Open(Given(place, untyped=untyped())))
+        this_tab().ask(OpenRequest(SourceSpec(place, npy_format=untyped())))
 
 
 def open_form(example: str = catalogue.TRANSFORMER) -> None:
@@ -52,7 +52,7 @@ def open_form(example: str = catalogue.TRANSFORMER) -> None:
         st.text_input(label, placeholder="distilbert/distilgpt2", key="typed")
         st.form_submit_button("Open", type="primary", on_click=_open_typed)
     with typed.container(horizontal=True):
-        example_button("Open the example", lambda: this_tab().ask(Open(Given(example))))
+        example_button("Open the example", lambda: this_tab().ask(OpenRequest(SourceSpec(example))))
         with st.popover("bf16 or fp8 in .npy", type="tertiary"):
             st.selectbox(
                 "`np.save` does not record bf16 or fp8. Read such files as",
@@ -74,7 +74,7 @@ def opened_as(view: View) -> None:
     """How several files were put together, and the verdict of each if they were not."""
     answer, request = view.answer, view.answer.request
     several = len(answer.runs) > 1
-    if not isinstance(request, Open) or not (answer.files.opened_as or several):
+    if not isinstance(request, OpenRequest) or not (answer.files.opened_as or several):
         return
     with st.container(border=several, gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):

@@ -15,8 +15,8 @@ from numstab_core.engine.schemes import OFFERED_ACTIVATIONS
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.outputs import kl_severity, sqnr_severity
-from numstab_core.service.answers import Made
-from numstab_core.service.requests import Quantise, ScoreLayers
+from numstab_core.service.answers import QuantisedModel
+from numstab_core.service.requests import QuantiseToBudget, ScoreLayers
 from numstab_core.service.viewing import View, can_be_quantised, is_weighed_unasked, scores_for
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import choice_table
@@ -36,8 +36,8 @@ _MORE_FORMATS = ("int4:channel", "fp8_e4m3:tensor", "fp8_e4m3:block128x128")
 
 def is_chosen(view: View) -> bool:
     """A link that makes a choice among stored tensors opens those."""
-    if view.answer.unquantisable:
-        st.caption(plain(f"No quantised model can be made. {view.answer.unquantisable}"))
+    if view.answer.quantise_error:
+        st.caption(plain(f"No quantised model can be made. {view.answer.quantise_error}"))
     if not can_be_quantised(view):
         return False
     if "make" not in (*st.session_state, *st.query_params) and any(key in st.query_params for key in _KEYS_OF_TENSORS):
@@ -54,7 +54,7 @@ def page(view: View) -> None:
         headings.out_of_date(view.answer, request)
         if settings is None or (scores := _scores(view, settings)) is None:
             return
-    made = [each for each in view.answer.made if scores_for(view.answer, each.settings) is scores]
+    made = [each for each in view.answer.quantised_models if scores_for(view.answer, each.settings) is scores]
     correction = scores.correction(made[-1].result.estimate, made[-1].result.harm) if made else 1.0
     search = scores.search(settings.formats, correction)
     with budget_row:
@@ -101,7 +101,7 @@ def _choose_settings(view: View) -> Settings | None:
 def _scores(view: View, settings: Settings) -> LayerScores | None:
     """Only the first scoring starts unasked, so that several settings can be changed before the next."""
     if (scores := scores_for(view.answer, settings)) is None:
-        unasked = is_weighed_unasked(view) and not view.answer.scores
+        unasked = is_weighed_unasked(view) and not view.answer.layer_scores
         why = "The model's layers have not been scored with these settings."
         status.offer(view.answer, ScoreLayers(settings), "Score them", unasked, why)
     return scores
@@ -130,17 +130,17 @@ def _estimated_sentence(scores: LayerScores, search: MixSearch, mix: Mix, budget
     return f"**{subject} takes {size}, with {error}.{warning}** It has {counts}."
 
 
-def _measured_sentence(made: Made) -> str:
+def _measured_sentence(made: QuantisedModel) -> str:
     how = "That was measured with the folder, loaded by `from_pretrained`."
     return f"**{headline(made.result)}** {how} It has {mixing.format_counts(made.result.formats.values(), 'layer')}."
 
 
 def _quantise(view: View, settings: Settings, budget: Budget) -> None:
     tab = this_tab()
-    tab.follow_up(view.answer, Quantise(settings, budget, tab.service.upload(tab.id, [])))
+    tab.follow_up(view.answer, QuantiseToBudget(settings, budget, tab.service.upload(tab.id, [])))
 
 
-def _hand_over(view: View, settings: Settings, budget: Budget, mix: Mix, done: Made | None) -> None:
+def _hand_over(view: View, settings: Settings, budget: Budget, mix: Mix, done: QuantisedModel | None) -> None:
     tab = this_tab()
     if done and done.file and tab.service.access.has(done.file):
         convert_form.download(done.file)

@@ -22,11 +22,11 @@ KEEP_HELP = (
 
 def offer_usual(answer: Answer) -> None:
     """The exhibits are each about one fault in 16 bits, and a large model takes long, so those wait to be asked."""
-    if answer.unquantisable:
-        st.caption(plain(f"No quantised scheme was tried. {answer.unquantisable}"))
+    if answer.quantise_error:
+        st.caption(plain(f"No quantised scheme was tried. {answer.quantise_error}"))
     if (step := untried_schemes(answer)) and Slot.SOURCE not in this_tab().jobs:
-        is_exhibit = answer.model is not None and answer.model.place in catalogue.EXHIBITS
-        unasked = 0 < answer.parameters <= CHEAP_VALUES and not is_exhibit
+        is_exhibit = answer.model is not None and answer.model.location in catalogue.EXHIBITS
+        unasked = 0 < answer.parameter_count <= CHEAP_VALUES and not is_exhibit
         status.offer(answer, step, "Try the usual schemes", unasked, "It has not been run in 8 and 4 bits yet.")
 
 

@@ -8,7 +8,7 @@ from numstab_core.analyses.stability.stability_report import MODES
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.settings import changed
 from numstab_core.examples import catalogue
-from numstab_core.service.requests import CheckStability
+from numstab_core.service.requests import StabilityRequest
 from numstab_core.ui.forms import model_fields, model_run_form
 from numstab_core.ui.forms.form import Form
 from numstab_core.ui.markdown import plain
@@ -21,7 +21,7 @@ _BOUNDS = (
 )  # fmt: skip
 
 
-def _fill(request: CheckStability) -> None:
+def _fill(request: StabilityRequest) -> None:
     model_fields.fill("stability", request.subject, request.inputs)
     settings = request.settings
     mode = next(mode for mode, given in MODES.items() if given.get("random_inputs", 0) == settings.random_inputs)
@@ -49,12 +49,12 @@ def _settings() -> StabilitySettings | None:
         return None
 
 
-def stability_form() -> CheckStability | None:
-    form, run = Form(CheckStability, Slot.STABILITY), model_run_form.trace_of_open()
+def stability_form() -> StabilityRequest | None:
+    form, run = Form(StabilityRequest, Slot.STABILITY), model_run_form.trace_of_open()
     if news := form.news(
-        CheckStability(run.subject, with_fields(run.inputs, output_kind=None), StabilitySettings()) if run else None
+        StabilityRequest(run.subject, with_fields(run.inputs, output_kind=None), StabilitySettings()) if run else None
     ):
         _fill(news)
     subject, inputs = model_fields.model_fields("stability", [catalogue.UNSTABLE, catalogue.TRANSFORMER], judged=False)
     settings = _settings()
-    return form.send_button("Test it", CheckStability(subject, inputs, settings) if settings else None)
+    return form.send_button("Test it", StabilityRequest(subject, inputs, settings) if settings else None)

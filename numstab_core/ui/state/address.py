@@ -7,7 +7,7 @@ from typing import NoReturn
 import streamlit as st
 
 from numstab_core.service.addresses import COMMAND_LINE, TOKEN_PREFIX, address_of, request_at
-from numstab_core.service.requests import Compare, Diff, Open, Trace
+from numstab_core.service.requests import CompareRequest, DiffRequest, OpenRequest, TraceRequest
 from numstab_core.ui.state import polling
 from numstab_core.ui.state.tab import Notice, Slot, Tab, slot_of
 
@@ -24,7 +24,9 @@ def of(tab: Tab) -> dict[str, str]:
         address["source"] = address_of(answer.request, answer.token, access)
         if not address["source"].startswith(TOKEN_PREFIX):
             address[Slot.SOURCE.value] = answer.token
-    elif (job := tab.jobs.get(Slot.SOURCE)) and isinstance(job.work, Open | Compare | Diff | Trace):
+    elif (job := tab.jobs.get(Slot.SOURCE)) and isinstance(
+        job.work, OpenRequest | CompareRequest | DiffRequest | TraceRequest
+    ):
         address["source"] = address_of(job.work, job.token, access)
     address |= {slot.value: found.token for slot in _BESIDE if (found := tab.answer(slot))}
     if access.loopback:  # elsewhere a link is passed on, and must give away no more than it shows

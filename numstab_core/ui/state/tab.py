@@ -6,7 +6,7 @@ from typing import Literal
 
 from numstab_core.service import requests
 from numstab_core.service.answers import Answer, new_token
-from numstab_core.service.requests import FollowUp, Given, Request, Upload, uploads_in
+from numstab_core.service.requests import FollowUp, Request, SourceSpec, Upload, uploads_in
 from numstab_core.service.serving.jobs import CANCELLED, Job
 from numstab_core.service.serving.service import Service
 
@@ -25,13 +25,13 @@ class Slot(StrEnum):
 
 def slot_of(work: Request | FollowUp) -> Slot:
     match work:
-        case requests.Open() | requests.Compare() | requests.Diff() | requests.Trace():
+        case requests.OpenRequest() | requests.CompareRequest() | requests.DiffRequest() | requests.TraceRequest():
             return Slot.SOURCE
-        case requests.FindFix() | requests.OpenPlan():
+        case requests.PlanRequest() | requests.OpenPlanRequest():
             return Slot.PLAN
-        case requests.CheckStability():
+        case requests.StabilityRequest():
             return Slot.STABILITY
-        case requests.CheckGradient():
+        case requests.GradcheckRequest():
             return Slot.GRADIENT
     return Slot.FOLLOW_UP
 
@@ -67,9 +67,9 @@ class Tab:
         self._current = ""
         # A plan or a stability report shows while its own model is open. If it was asked for while something else
         # was, it is a guest there, until the user turns to another source.
-        self._beside: dict[tuple[Slot, Given | None], Answer] = {}
-        self._guests: dict[tuple[Slot, Given | None], Answer] = {}
-        self._asked_beside: dict[Slot, Given | None] = {}
+        self._beside: dict[tuple[Slot, SourceSpec | None], Answer] = {}
+        self._guests: dict[tuple[Slot, SourceSpec | None], Answer] = {}
+        self._asked_beside: dict[Slot, SourceSpec | None] = {}
         self._just_begun: Job | None = None
         self._unasked: Job | None = None
         self._halted: set[tuple[str, type]] = set()  # follow-ups that failed or were cancelled, by answer and kind
@@ -81,7 +81,7 @@ class Tab:
             self.opened[self._current] = self.service.store.get(self._current) or self.opened[self._current]
         return self.opened.get(self._current)
 
-    def _open_subject(self, slot: Slot) -> Given | None:
+    def _open_subject(self, slot: Slot) -> SourceSpec | None:
         if slot is Slot.GRADIENT or (answer := self.opened.get(self._current)) is None:
             return None
         return answer.model or getattr(answer.request, "subject", None)
@@ -89,7 +89,7 @@ class Tab:
     def show(self, answer: Answer) -> None:
         self._show(answer, self._open_subject(slot_of(answer.request)))
 
-    def _show(self, answer: Answer, beside: Given | None) -> None:
+    def _show(self, answer: Answer, beside: SourceSpec | None) -> None:
         if (slot := slot_of(answer.request)) is Slot.SOURCE:
             others = {token: other for token, other in self.opened.items() if other.request != answer.request}
             self.opened = self.opened if answer.token in self.opened else others | {answer.token: answer}

@@ -15,7 +15,7 @@ from numstab_core.numerics.scaled.targets import table_format
 from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import NOT_JUDGED, shown_verdicts, worst_rows
 from numstab_core.results.wording import figure_text
-from numstab_core.service.requests import Compare, MapErrors, Open
+from numstab_core.service.requests import CompareRequest, ErrorMapRequest, OpenRequest
 from numstab_core.service.viewing import View
 from numstab_core.service.working.checkpoints import map_errors
 from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Window, ordinary_error
@@ -79,8 +79,8 @@ def _inspect(view: View, rows: pd.DataFrame) -> None:
     widgets.chart(histogram, "The tensor's exponent histogram")
 
 
-@st.cache_data(max_entries=32, show_spinner="Reading the tensor", hash_funcs={MapErrors: hash})
-def _pooled(asked: MapErrors) -> ErrorMap:
+@st.cache_data(max_entries=32, show_spinner="Reading the tensor", hash_funcs={ErrorMapRequest: hash})
+def _pooled(asked: ErrorMapRequest) -> ErrorMap:
     return this_tab().service.call(map_errors, asked)
 
 
@@ -102,7 +102,7 @@ def _zoom(window: Window) -> None:
 
 def _error_map(view: View, row: "pd.Series[Any]") -> None:
     request = view.answer.request
-    if not view.has_tensors or not isinstance(request, Open | Compare):
+    if not view.has_tensors or not isinstance(request, OpenRequest | CompareRequest):
         st.caption("The error map needs the values themselves, which these results do not hold.")
         return
     matrix = as_matrix(tuple(row["shape"]))
@@ -119,7 +119,9 @@ def _error_map(view: View, row: "pd.Series[Any]") -> None:
     window = Window(*_span(spans[0], matrix[0]), *_span(spans[1], matrix[1]))
     step, peak = None if pd.isna(row["step"]) else int(row["step"]), row["peak"] if row["peak"] > 0 else None
     tensor = view.variant, row["name"], step, peak
-    found = _pooled(MapErrors(request, view.answer.files.stamps, *tensor, row["format"], window, kind == "relative"))
+    found = _pooled(
+        ErrorMapRequest(request, view.answer.files.stamps, *tensor, row["format"], window, kind == "relative")
+    )
 
     worst_row, worst_column = divmod(int(found.element.flat[found.error.argmax()]), matrix[1])
     around_worst = Window(worst_row, worst_row + 1, worst_column, worst_column + 1).grown_to(GRID, matrix)

@@ -12,14 +12,14 @@ from numstab_core.ui.state.tab import Notice
 
 _AT_FIRST, _MOST_CHARACTERS = 6, 40
 _PAGES = {
-    requests.Open: "app.py",
-    requests.Compare: "pages/Compare.py",
-    requests.Diff: "pages/Compare.py",
-    requests.Trace: "pages/Model_run.py",
-    requests.FindFix: "pages/Fix.py",
-    requests.OpenPlan: "pages/Fix.py",
-    requests.CheckStability: "pages/Stability.py",
-    requests.CheckGradient: "pages/Gradient_check.py",
+    requests.OpenRequest: "app.py",
+    requests.CompareRequest: "pages/Compare.py",
+    requests.DiffRequest: "pages/Compare.py",
+    requests.TraceRequest: "pages/Model_run.py",
+    requests.PlanRequest: "pages/Fix.py",
+    requests.OpenPlanRequest: "pages/Fix.py",
+    requests.StabilityRequest: "pages/Stability.py",
+    requests.GradcheckRequest: "pages/Gradient_check.py",
 }
 
 

@@ -88,6 +88,8 @@ def _text_columns(records: Sequence[DataRow]) -> _TextColumns:
     """The likeliest columns that hold the real text of these records, which all have the same columns."""
     names = list(records[0].values)
     candidates = [name for name in _TEXT if name in names]
+    if candidates[1:] and _OFTEN_A_LABEL in candidates:
+        candidates.remove(_OFTEN_A_LABEL)
     for text in candidates:
         others = [name for name in names if name != text]
         second = next((name for name in _SECOND if name in others), None)

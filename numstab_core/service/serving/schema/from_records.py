@@ -24,9 +24,9 @@ from numstab_core.tensors.converting.tradeoffs import Sensitivity
 def request_from(record: records.KeptRequest) -> requests.Request:
     match record:
         case records.KeptOpen():
-            return requests.Open(subject=_source(record.subject), inputs=_inputs(record.inputs))
+            return requests.OpenRequest(subject=_source(record.subject), inputs=_inputs(record.inputs))
         case records.KeptCompare():
-            return requests.Compare(
+            return requests.CompareRequest(
                 subject=_source(record.subject),
                 candidate=_source(record.candidate),
                 computed_in=record.computed_in,
@@ -34,7 +34,7 @@ def request_from(record: records.KeptRequest) -> requests.Request:
                 renames=record.renames,
             )
         case records.KeptDiff():
-            return requests.Diff(
+            return requests.DiffRequest(
                 subject=_source(record.subject),
                 candidate=_source(record.candidate) if record.candidate else None,
                 inputs=_inputs(record.inputs),
@@ -43,14 +43,14 @@ def request_from(record: records.KeptRequest) -> requests.Request:
                 itself=record.itself,
             )
         case records.KeptTrace():
-            return requests.Trace(
+            return requests.TraceRequest(
                 subject=_source(record.subject),
                 inputs=_inputs(record.inputs),
                 backward=record.backward,
                 device=record.device,
             )
         case records.KeptPlan():
-            return requests.FindFix(
+            return requests.PlanRequest(
                 subject=_source(record.subject),
                 inputs=_inputs(record.inputs),
                 format=record.format,
@@ -58,15 +58,15 @@ def request_from(record: records.KeptRequest) -> requests.Request:
                 min_sqnr_db=record.min_sqnr_db,
             )
         case records.KeptOpenPlan():
-            return requests.OpenPlan(subject=_source(record.subject))
+            return requests.OpenPlanRequest(subject=_source(record.subject))
         case records.KeptStability():
-            return requests.CheckStability(
+            return requests.StabilityRequest(
                 subject=_source(record.subject),
                 inputs=_inputs(record.inputs),
                 settings=msgspec.convert(record.settings, StabilitySettings),
             )
         case records.KeptGradcheck():
-            return requests.CheckGradient(
+            return requests.GradcheckRequest(
                 expression=record.expression,
                 inputs={name: _tensor(tensor) for name, tensor in record.inputs.items()},
                 gradients={name: _gradient(tensor) for name, tensor in record.gradients.items()},
@@ -87,17 +87,17 @@ def answer_from(
         model=_source(record.model) if record.model else None,
         files=_files(record.files),
         is_graph=record.is_graph,
-        parameters=record.parameter_count,
+        parameter_count=record.parameter_count,
         stability=_stability_report(record.stability) if record.stability else None,
         gradients=_gradient_report(record.gradients) if record.gradients else None,
-        weighed=_sensitivity(record.sensitivity) if record.sensitivity else None,
-        unrunnable=record.run_error,
-        measured=tuple(map(_measured_mix, record.measured_mixes)),
+        sensitivity=_sensitivity(record.sensitivity) if record.sensitivity else None,
+        run_error=record.run_error,
+        measured_mixes=tuple(map(_measured_mix, record.measured_mixes)),
         converted=_conversion(record.converted) if record.converted else None,
-        scores=tuple(map(_layer_scores, record.layer_scores)),
-        made=tuple(map(_quantised_model, record.quantised_models)),
-        unquantisable=record.quantise_error,
-        written=_onnx_fix(record.written_fix) if record.written_fix else None,
+        layer_scores=tuple(map(_layer_scores, record.layer_scores)),
+        quantised_models=tuple(map(_quantised_model, record.quantised_models)),
+        quantise_error=record.quantise_error,
+        written_fix=_onnx_fix(record.written_fix) if record.written_fix else None,
     )
 
 
@@ -110,17 +110,17 @@ def _upload(record: records.KeptUpload) -> requests.Upload:
     return requests.Upload(folder=record.folder, names=record.names, label=record.label, is_folder=record.is_folder)
 
 
-def _source(record: records.KeptSource) -> requests.Given:
-    return requests.Given(
-        place=record.location,
+def _source(record: records.KeptSource) -> requests.SourceSpec:
+    return requests.SourceSpec(
+        location=record.location,
         upload=_upload(record.upload) if record.upload else None,
-        untyped=record.npy_format,
+        npy_format=record.npy_format,
         as_steps=record.as_steps,
     )
 
 
-def _inputs(record: records.KeptInputs) -> requests.Inputs:
-    return requests.Inputs(
+def _inputs(record: records.KeptInputs) -> requests.InputSpec:
+    return requests.InputSpec(
         text=record.text,
         target=record.target,
         with_built_in=record.with_built_in,
@@ -133,23 +133,23 @@ def _inputs(record: records.KeptInputs) -> requests.Inputs:
 def _tensor(record: records.KeptTensor) -> requests.TensorInput:
     match record:
         case records.KeptRandomTensor():
-            return requests.Random(
+            return requests.RandomTensor(
                 shape=record.shape, distribution=record.distribution, scale=record.scale, seed=record.seed
             )
         case records.KeptCheckpointTensor():
             subject = _source(record.subject) if record.subject else None
-            return requests.OfSource(subject=subject, variant=record.variant, name=record.name)
+            return requests.CheckpointTensor(subject=subject, variant=record.variant, name=record.name)
     return _gradient(record)
 
 
-def _gradient(record: records.KeptGradient) -> requests.Typed | requests.Uploaded:
+def _gradient(record: records.KeptGradient) -> requests.TypedTensor | requests.UploadedTensor:
     if isinstance(record, records.KeptTypedTensor):
-        return requests.Typed(text=record.text)
-    return requests.Uploaded(upload=_upload(record.upload) if record.upload else None, name=record.name)
+        return requests.TypedTensor(text=record.text)
+    return requests.UploadedTensor(upload=_upload(record.upload) if record.upload else None, name=record.name)
 
 
-def _files(record: records.KeptFiles) -> answers.Files:
-    return answers.Files(
+def _files(record: records.KeptFiles) -> answers.SourceFiles:
+    return answers.SourceFiles(
         stamps=record.stamps,
         scanned=record.scanned,
         opened_as=record.opened_as,
@@ -194,10 +194,10 @@ def _input_report(record: records.KeptInputReport) -> InputReport:
     )
 
 
-def _sensitivity(record: records.KeptSensitivity) -> answers.Weighed:
-    return answers.Weighed(
-        sensitivity=Sensitivity(harms=record.harms, logits=record.logits, evidence=record.evidence),
-        tried={format: _format_result(result) for format, result in record.format_results.items()},
+def _sensitivity(record: records.KeptSensitivity) -> answers.SensitivityResults:
+    return answers.SensitivityResults(
+        estimates=Sensitivity(harms=record.harms, logits=record.logits, evidence=record.evidence),
+        format_results={format: _format_result(result) for format, result in record.format_results.items()},
     )
 
 
@@ -215,8 +215,10 @@ def _measured_mix(record: records.KeptMeasuredMix) -> tuple[dict[str, str], Meas
     return record.mix, figures
 
 
-def _conversion(record: records.KeptConversion) -> answers.Converted:
-    return answers.Converted(variant=record.variant, mix=record.mix, file=_upload(record.file), notes=record.notes)
+def _conversion(record: records.KeptConversion) -> answers.ConvertedCheckpoint:
+    return answers.ConvertedCheckpoint(
+        variant=record.variant, mix=record.mix, file=_upload(record.file), notes=record.notes
+    )
 
 
 def _quantise_settings(record: records.KeptQuantiseSettings) -> Settings:
@@ -241,7 +243,7 @@ def _layer_scores(record: records.KeptLayerScores) -> LayerScores:
     )
 
 
-def _quantised_model(record: records.KeptQuantisedModel) -> answers.Made:
+def _quantised_model(record: records.KeptQuantisedModel) -> answers.QuantisedModel:
     result = Quantisation(
         destination=record.destination,
         bytes=record.bytes,
@@ -253,7 +255,7 @@ def _quantised_model(record: records.KeptQuantisedModel) -> answers.Made:
         estimate=record.estimate,
         notes=record.notes,
     )
-    return answers.Made(
+    return answers.QuantisedModel(
         settings=_quantise_settings(record.settings),
         budget=Budget(bits=record.budget.bits, size=record.budget.size, max_kl=record.budget.max_kl),
         result=result,
@@ -261,5 +263,7 @@ def _quantised_model(record: records.KeptQuantisedModel) -> answers.Made:
     )
 
 
-def _onnx_fix(record: records.KeptOnnxFix) -> answers.Written:
-    return answers.Written(fix=record.fix_index, file=_upload(record.file), verdict=record.verdict, notes=record.notes)
+def _onnx_fix(record: records.KeptOnnxFix) -> answers.WrittenOnnxFix:
+    return answers.WrittenOnnxFix(
+        fix_index=record.fix_index, file=_upload(record.file), verdict=record.verdict, notes=record.notes
+    )

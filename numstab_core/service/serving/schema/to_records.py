@@ -18,9 +18,9 @@ from numstab_core.service.serving.schema import records
 
 def request_record(request: requests.Request) -> records.KeptRequest:
     match request:
-        case requests.Open():
+        case requests.OpenRequest():
             return records.KeptOpen(subject=_source(request.subject), inputs=_inputs(request.inputs))
-        case requests.Compare():
+        case requests.CompareRequest():
             return records.KeptCompare(
                 subject=_source(request.subject),
                 candidate=_source(request.candidate),
@@ -28,7 +28,7 @@ def request_record(request: requests.Request) -> records.KeptRequest:
                 treat_as=request.treat_as,
                 renames=request.renames,
             )
-        case requests.Diff():
+        case requests.DiffRequest():
             return records.KeptDiff(
                 subject=_source(request.subject),
                 candidate=_source(request.candidate) if request.candidate else None,
@@ -37,14 +37,14 @@ def request_record(request: requests.Request) -> records.KeptRequest:
                 renames=request.renames,
                 itself=request.itself,
             )
-        case requests.Trace():
+        case requests.TraceRequest():
             return records.KeptTrace(
                 subject=_source(request.subject),
                 inputs=_inputs(request.inputs),
                 backward=request.backward,
                 device=request.device,
             )
-        case requests.FindFix():
+        case requests.PlanRequest():
             return records.KeptPlan(
                 subject=_source(request.subject),
                 inputs=_inputs(request.inputs),
@@ -52,15 +52,15 @@ def request_record(request: requests.Request) -> records.KeptRequest:
                 max_kl=request.max_kl,
                 min_sqnr_db=request.min_sqnr_db,
             )
-        case requests.OpenPlan():
+        case requests.OpenPlanRequest():
             return records.KeptOpenPlan(subject=_source(request.subject))
-        case requests.CheckStability():
+        case requests.StabilityRequest():
             return records.KeptStability(
                 subject=_source(request.subject),
                 inputs=_inputs(request.inputs),
                 settings=_public_json(request.settings),
             )
-        case requests.CheckGradient():
+        case requests.GradcheckRequest():
             return records.KeptGradcheck(
                 expression=request.expression,
                 inputs={name: _tensor(tensor) for name, tensor in request.inputs.items()},
@@ -75,17 +75,17 @@ def answer_record(answer: answers.Answer) -> records.KeptAnswer:
         model=_source(answer.model) if answer.model else None,
         files=_files(answer.files),
         is_graph=answer.is_graph,
-        parameter_count=answer.parameters,
+        parameter_count=answer.parameter_count,
         stability=_stability_report(answer.stability) if answer.stability else None,
         gradients=_gradient_report(answer.gradients) if answer.gradients else None,
-        sensitivity=_sensitivity(answer.weighed) if answer.weighed else None,
-        run_error=answer.unrunnable,
-        measured_mixes=tuple(_measured_mix(mix, figures) for mix, figures in answer.measured),
+        sensitivity=_sensitivity(answer.sensitivity) if answer.sensitivity else None,
+        run_error=answer.run_error,
+        measured_mixes=tuple(_measured_mix(mix, figures) for mix, figures in answer.measured_mixes),
         converted=_conversion(answer.converted) if answer.converted else None,
-        layer_scores=tuple(map(_layer_scores, answer.scores)),
-        quantised_models=tuple(map(_quantised_model, answer.made)),
-        quantise_error=answer.unquantisable,
-        written_fix=_onnx_fix(answer.written) if answer.written else None,
+        layer_scores=tuple(map(_layer_scores, answer.layer_scores)),
+        quantised_models=tuple(map(_quantised_model, answer.quantised_models)),
+        quantise_error=answer.quantise_error,
+        written_fix=_onnx_fix(answer.written_fix) if answer.written_fix else None,
     )
 
 
@@ -111,16 +111,16 @@ def _upload(upload: requests.Upload) -> records.KeptUpload:
     return records.KeptUpload(folder=upload.folder, names=upload.names, label=upload.label, is_folder=upload.is_folder)
 
 
-def _source(source: requests.Given) -> records.KeptSource:
+def _source(source: requests.SourceSpec) -> records.KeptSource:
     return records.KeptSource(
-        location=source.place,
+        location=source.location,
         upload=_upload(source.upload) if source.upload else None,
-        npy_format=source.untyped,
+        npy_format=source.npy_format,
         as_steps=source.as_steps,
     )
 
 
-def _inputs(inputs: requests.Inputs) -> records.KeptInputs:
+def _inputs(inputs: requests.InputSpec) -> records.KeptInputs:
     return records.KeptInputs(
         text=inputs.text,
         target=inputs.target,
@@ -133,23 +133,23 @@ def _inputs(inputs: requests.Inputs) -> records.KeptInputs:
 
 def _tensor(tensor: requests.TensorInput) -> records.KeptTensor:
     match tensor:
-        case requests.Random():
+        case requests.RandomTensor():
             return records.KeptRandomTensor(
                 shape=tensor.shape, distribution=tensor.distribution, scale=tensor.scale, seed=tensor.seed
             )
-        case requests.OfSource():
+        case requests.CheckpointTensor():
             subject = _source(tensor.subject) if tensor.subject else None
             return records.KeptCheckpointTensor(subject=subject, variant=tensor.variant, name=tensor.name)
     return _gradient(tensor)
 
 
-def _gradient(tensor: requests.Typed | requests.Uploaded) -> records.KeptGradient:
-    if isinstance(tensor, requests.Typed):
+def _gradient(tensor: requests.TypedTensor | requests.UploadedTensor) -> records.KeptGradient:
+    if isinstance(tensor, requests.TypedTensor):
         return records.KeptTypedTensor(text=tensor.text)
     return records.KeptUploadedTensor(upload=_upload(tensor.upload) if tensor.upload else None, name=tensor.name)
 
 
-def _files(files: answers.Files) -> records.KeptFiles:
+def _files(files: answers.SourceFiles) -> records.KeptFiles:
     return records.KeptFiles(
         stamps=files.stamps,
         scanned=files.scanned,
@@ -197,12 +197,12 @@ def _input_report(report: InputReport) -> records.KeptInputReport:
     )
 
 
-def _sensitivity(results: answers.Weighed) -> records.KeptSensitivity:
+def _sensitivity(results: answers.SensitivityResults) -> records.KeptSensitivity:
     return records.KeptSensitivity(
-        harms=results.sensitivity.harms,
-        logits=results.sensitivity.logits,
-        evidence=results.sensitivity.evidence,
-        format_results={format: _format_result(result) for format, result in results.tried.items()},
+        harms=results.estimates.harms,
+        logits=results.estimates.logits,
+        evidence=results.estimates.evidence,
+        format_results={format: _format_result(result) for format, result in results.format_results.items()},
     )
 
 
@@ -224,7 +224,7 @@ def _measured_mix(mix: dict[str, str], figures: Measured) -> records.KeptMeasure
     )
 
 
-def _conversion(converted: answers.Converted) -> records.KeptConversion:
+def _conversion(converted: answers.ConvertedCheckpoint) -> records.KeptConversion:
     return records.KeptConversion(
         variant=converted.variant, mix=converted.mix, file=_upload(converted.file), notes=converted.notes
     )
@@ -254,7 +254,7 @@ def _layer_scores(scores: LayerScores) -> records.KeptLayerScores:
     )
 
 
-def _quantised_model(model: answers.Made) -> records.KeptQuantisedModel:
+def _quantised_model(model: answers.QuantisedModel) -> records.KeptQuantisedModel:
     result = model.result
     return records.KeptQuantisedModel(
         settings=_quantise_settings(model.settings),
@@ -274,5 +274,5 @@ def _quantised_model(model: answers.Made) -> records.KeptQuantisedModel:
     )
 
 
-def _onnx_fix(fix: answers.Written) -> records.KeptOnnxFix:
-    return records.KeptOnnxFix(fix_index=fix.fix, file=_upload(fix.file), verdict=fix.verdict, notes=fix.notes)
+def _onnx_fix(fix: answers.WrittenOnnxFix) -> records.KeptOnnxFix:
+    return records.KeptOnnxFix(fix_index=fix.fix_index, file=_upload(fix.file), verdict=fix.verdict, notes=fix.notes)

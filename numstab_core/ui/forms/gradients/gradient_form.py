@@ -10,7 +10,16 @@ from numstab_core.analyses.gradcheck.gradient_settings import DISTRIBUTIONS
 from numstab_core.base.errors import NumstabError
 from numstab_core.examples.gradient_presets import EXAMPLE_BUG, PRESETS
 from numstab_core.results.table import at_step
-from numstab_core.service.requests import CheckGradient, OfSource, Open, Random, TensorInput, Typed, Upload, Uploaded
+from numstab_core.service.requests import (
+    CheckpointTensor,
+    GradcheckRequest,
+    OpenRequest,
+    RandomTensor,
+    TensorInput,
+    TypedTensor,
+    Upload,
+    UploadedTensor,
+)
 from numstab_core.service.viewing import View
 from numstab_core.service.working.checkpoints import array_names
 from numstab_core.ui.forms import uploading
@@ -22,7 +31,12 @@ from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
 _MOST_INPUTS, _MOST_CHOICES = 8, 5000
-_KINDS = {Random: "random", Typed: "typed", Uploaded: "uploaded", OfSource: "from the open file"}
+_KINDS = {
+    RandomTensor: "random",
+    TypedTensor: "typed",
+    UploadedTensor: "uploaded",
+    CheckpointTensor: "from the open file",
+}
 _AUTOGRAD = "autograd's"
 _INPUT_FILES, _UPSTREAM = "gradient inputs", "upstream gradient"
 # A name that is neither called, nor an attribute, nor an option, nor part of a number or a string.
@@ -40,7 +54,7 @@ def _set(name: str, **fields: object) -> None:
 def _fill(
     expression: str,
     inputs: Mapping[str, TensorInput],
-    gradients: Mapping[str, Typed | Uploaded],
+    gradients: Mapping[str, TypedTensor | UploadedTensor],
     upstream: Upload | None,
 ) -> None:
     """Nothing of the check before it stays."""
@@ -50,18 +64,18 @@ def _fill(
     uploading.put(_UPSTREAM, upstream)
     for name, given in inputs.items():
         _set(name, kind=_KINDS[type(given)], whose=_AUTOGRAD, gradient="")
-        if isinstance(given, Random):
+        if isinstance(given, RandomTensor):
             _set(name, shape=given.shape, distribution=given.distribution, scale=given.scale, seed=given.seed)
-        elif isinstance(given, Typed):
+        elif isinstance(given, TypedTensor):
             _set(name, typed=given.text)
-        elif isinstance(given, Uploaded):
+        elif isinstance(given, UploadedTensor):
             uploading.put(_INPUT_FILES, given.upload)
             _set(name, array=given.name or None)
         else:
             _set(name, tensor=given.name or None)
     for name, gradient in gradients.items():
         _set(name, whose=_KINDS[type(gradient)])
-        if isinstance(gradient, Typed):
+        if isinstance(gradient, TypedTensor):
             _set(name, gradient=gradient.text)
         else:
             uploading.put(f"input:{name}:dump", gradient.upload)
@@ -71,10 +85,10 @@ def _fill(
 def _use_preset() -> None:
     preset = PRESETS[st.session_state["preset"]]
     inputs: dict[str, TensorInput] = {
-        name: Typed(given) if isinstance(given, str) else Random(**vars(given), seed=seed)
+        name: TypedTensor(given) if isinstance(given, str) else RandomTensor(**vars(given), seed=seed)
         for seed, (name, given) in enumerate(preset.inputs.items())
     }
-    _fill(preset.expression, inputs, {name: Typed(text) for name, text in preset.gradients.items()}, None)
+    _fill(preset.expression, inputs, {name: TypedTensor(text) for name, text in preset.gradients.items()}, None)
 
 
 def _use_example() -> None:
@@ -104,7 +118,7 @@ def _match_by_name(upload: Upload) -> None:
         raise
     for name in _names_in(st.session_state.get("expression", "")):
         if found := [array for array in arrays if PurePosixPath(array).name == name]:
-            _set(name, kind=_KINDS[Uploaded], array=found[0] if len(found) == 1 else None)
+            _set(name, kind=_KINDS[UploadedTensor], array=found[0] if len(found) == 1 else None)
 
 
 def _choose(label: str, key: str, choices: list[str], usual: str | None, hint: str) -> str:
@@ -116,43 +130,51 @@ def _choose(label: str, key: str, choices: list[str], usual: str | None, hint: s
 
 def _input(name: str, seed: int, files: Upload | None, arrays: list[str], view: View | None) -> TensorInput:
     key = f"input:{name}"
-    kind = st.selectbox(f"Input {code(name)}", list(_KINDS.values()), width=170, **kept(f"{key}:kind", _KINDS[Random]))
-    if kind == _KINDS[Random]:
-        return Random(
+    kind = st.selectbox(
+        f"Input {code(name)}", list(_KINDS.values()), width=170, **kept(f"{key}:kind", _KINDS[RandomTensor])
+    )
+    if kind == _KINDS[RandomTensor]:
+        return RandomTensor(
             st.text_input("Shape", **kept(f"{key}:shape", "8, 16")),
             st.selectbox("Distribution", DISTRIBUTIONS, **kept(f"{key}:distribution", DISTRIBUTIONS[0])),
             st.number_input("Scale", 0.0, format="%g", **kept(f"{key}:scale", 1.0)),
             st.number_input("Seed", 0, **kept(f"{key}:seed", seed)),
         )
-    if kind == _KINDS[Typed]:
-        return Typed(st.text_area("Numbers, a line for each row", height=68, **kept(f"{key}:typed", "")))
-    if kind == _KINDS[Uploaded]:
-        return Uploaded(files, _choose("Array", f"{key}:array", arrays, name, f"Upload {name}.npy below, or choose"))
-    if view is None or not view.has_tensors or not isinstance(request := view.answer.request, Open):
+    if kind == _KINDS[TypedTensor]:
+        return TypedTensor(st.text_area("Numbers, a line for each row", height=68, **kept(f"{key}:typed", "")))
+    if kind == _KINDS[UploadedTensor]:
+        return UploadedTensor(
+            files, _choose("Array", f"{key}:array", arrays, name, f"Upload {name}.npy below, or choose")
+        )
+    if view is None or not view.has_tensors or not isinstance(request := view.answer.request, OpenRequest):
         _choose("Tensor", f"{key}:tensor", [], None, "Open a checkpoint on the home page")
-        return OfSource(None)
+        return CheckpointTensor(None)
     tensors = at_step(view.run.table)["name"].unique()[:_MOST_CHOICES].tolist()
-    return OfSource(request.subject, view.variant, _choose("Tensor", f"{key}:tensor", tensors, name, "Choose one"))
+    return CheckpointTensor(
+        request.subject, view.variant, _choose("Tensor", f"{key}:tensor", tensors, name, "Choose one")
+    )
 
 
-def _gradient(name: str) -> Typed | Uploaded | None:
-    key, sources = f"input:{name}", [_AUTOGRAD, _KINDS[Typed], _KINDS[Uploaded]]
+def _gradient(name: str) -> TypedTensor | UploadedTensor | None:
+    key, sources = f"input:{name}", [_AUTOGRAD, _KINDS[TypedTensor], _KINDS[UploadedTensor]]
     whose = st.selectbox(f"Gradient of {code(name)}", sources, width=170, **kept(f"{key}:whose", _AUTOGRAD))
-    if whose == _KINDS[Typed]:
+    if whose == _KINDS[TypedTensor]:
         hint = "It may use the inputs, `out` for the output, and `upstream` for the output's gradient."
-        return Typed(st.text_input(f"Expression for {code(name)}", help=hint, **kept(f"{key}:gradient", "")).strip())
-    if whose == _KINDS[Uploaded]:
+        return TypedTensor(
+            st.text_input(f"Expression for {code(name)}", help=hint, **kept(f"{key}:gradient", "")).strip()
+        )
+    if whose == _KINDS[UploadedTensor]:
         dump = uploading.upload_field(f"{key}:dump", f"A dump of the gradient of {code(name)}")
         arrays = _arrays(dump)
         if len(arrays) > 1 or (dump and not arrays and st.session_state.get(f"{key}:dumped")):
             # An array called x is as likely the input as its gradient.
-            return Uploaded(dump, _choose("Array", f"{key}:dumped", arrays, f"{name}.grad", "Choose one"))
-        return Uploaded(dump)
+            return UploadedTensor(dump, _choose("Array", f"{key}:dumped", arrays, f"{name}.grad", "Choose one"))
+        return UploadedTensor(dump)
     return None
 
 
-def gradient_form(view: View | None) -> CheckGradient | None:
-    form = Form(CheckGradient, Slot.GRADIENT)
+def gradient_form(view: View | None) -> GradcheckRequest | None:
+    form = Form(GradcheckRequest, Slot.GRADIENT)
     if news := form.news():
         _fill(news.expression, news.inputs, news.gradients, news.upstream)
         settings_fields.fill(news.settings)
@@ -175,15 +197,15 @@ def gradient_form(view: View | None) -> CheckGradient | None:
         with right.container(horizontal=True):
             if gradient := _gradient(name):
                 gradients[name] = gradient
-    used = {given.name for given in inputs.values() if isinstance(given, Uploaded)}
+    used = {given.name for given in inputs.values() if isinstance(given, UploadedTensor)}
     if unused := [array for array in arrays if array not in used]:
         left.caption(f"No input uses {', '.join(map(code, unused[:_MOST_INPUTS]))}.")
     upstream = None
-    if any(isinstance(gradient, Uploaded) for gradient in gradients.values()):
+    if any(isinstance(gradient, UploadedTensor) for gradient in gradients.values()):
         with left:
             upstream = uploading.upload_field(_UPSTREAM, "The upstream gradient of the dump, if it is not all ones")
     settings = settings_fields.settings_fields()
-    request = CheckGradient(expression, inputs, gradients, upstream, settings) if settings else None
+    request = GradcheckRequest(expression, inputs, gradients, upstream, settings) if settings else None
     with st.container(horizontal=True):
         form.send_button("Check the gradient", request)
         form.example_button("Check the example", _use_example)
