@@ -2,8 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from numstab_core.analyses.defaults import StabilitySettings
+from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
 from numstab_core.results.showing.export import to_json
-from numstab_core.service import answer_sentences
+from numstab_core.service import answer_sentences, requests
 from numstab_core.service.requests import OpenRequest, SourceSpec
 from numstab_core.service.serving import store
 from numstab_core.service.serving.store import Store
@@ -61,3 +63,32 @@ def test_an_address_cannot_name_a_folder_outside_the_store(answers, tmp_path):
     inner, outside = Store(tmp_path / "inner"), f"../{answers[0].token}"
     inner.delete(outside)
     assert (inner.get(outside), len(Store(tmp_path).cards())) == (None, 1)
+
+
+UPLOAD = requests.Upload("token", ("a/x.npy",), "a", is_folder=True)
+SOURCE = SourceSpec("somewhere", UPLOAD, npy_format="bf16", as_steps=True)
+INPUTS = requests.InputSpec("text", "target", True, UPLOAD, "scores", (("batch", 3),))
+TENSORS = {
+    "a": requests.RandomTensor("2", "uniform", 3.0, 4),
+    "b": requests.TypedTensor("1 2"),
+    "c": requests.UploadedTensor(UPLOAD, "x"),
+    "kind": requests.CheckpointTensor(SOURCE, "file", "w"),
+}
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        OpenRequest(SOURCE, INPUTS),
+        requests.CompareRequest(SOURCE, SourceSpec("other"), "fp16", "weights", "a=b"),
+        requests.DiffRequest(SOURCE, SourceSpec("other"), INPUTS, "bf16", "a=b", "cached"),
+        requests.TraceRequest(SOURCE, INPUTS, True, "cuda"),
+        requests.PlanRequest(SOURCE, INPUTS, "bf16", 0.5, 30.0),
+        requests.StabilityRequest(SOURCE, INPUTS, StabilitySettings(iterations=7)),
+        requests.GradcheckRequest("a", TENSORS, {"a": TENSORS["c"]}, UPLOAD, GradientSettings(elements="all")),
+    ],
+    ids=lambda request: type(request).__name__,
+)
+def test_every_field_of_a_request_is_kept(answers, asked, tmp_path):
+    Store(tmp_path).put(replace(answers[0], request=asked))
+    assert Store(tmp_path).get(answers[0].token).request == asked
