@@ -23,7 +23,7 @@ def test_from_an_uploaded_graph_to_a_file_that_works(tmp_path):
         app = go_to(app, page)
     app = reloaded(press(press(app, "Find a fix"), "Write the fp16 model"), "Fix")
     assert "The written file is safe" in text_of(app)
-    (file,) = tab_of(app).service.access.paths(tab_of(app).answer(Slot.PLAN).written.file)
+    (file,) = tab_of(app).service.access.paths(tab_of(app).answer(Slot.PLAN).written_fix.file)
     onnx.checker.check_model(file)
     assert sqnr(*(evaluated(each, {"x": normal(4, 16)})[0] for each in (path, file))) > 50
 

@@ -85,7 +85,7 @@ def test_a_model_that_can_be_run_is_weighed_at_its_output_and_measured():
     app = visit("Trade_offs", source="example:transformer")
     assert "an estimated KL" in text_of(app)
     assert "all arithmetic in fp32: KL" in text_of(press(app, "Measure this mix"))
-    assert 1e-3 / 3 < tab_of(app).answer().measured[0][1].kl < 1e-3 * 3  # the budget
+    assert 1e-3 / 3 < tab_of(app).answer().measured_mixes[0][1].kl < 1e-3 * 3  # the budget
     assert "in fp16. Running the model in it is unsafe" in app.warning[0].value
 
 

@@ -61,7 +61,7 @@ def test_the_onnx_example_ends_in_a_file_that_is_finite_in_fp16():
     app = reloaded(example_of(followed(ONNX)), "Model_run")
     assert not [button for button in go_to(app, "Trade_offs").button if "checkpoint" in button.label]
     app = press(press(go_to(app, "Fix"), "Find a fix"), "Write the fp16 model")
-    (file,) = tab_of(app).service.access.paths(tab_of(app).answer(Slot.PLAN).written.file)
+    (file,) = tab_of(app).service.access.paths(tab_of(app).answer(Slot.PLAN).written_fix.file)
     assert onnx.TensorProto.FLOAT16 in {tensor.data_type for tensor in onnx.load(file).graph.initializer}
     (output,) = evaluated(file, {"embeddings": normal(1, 4, 32), "attention_mask": np.array([[1, 1, 1, 0]])})
     assert np.isfinite(output).all()
