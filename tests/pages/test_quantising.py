@@ -22,8 +22,9 @@ def llama(tmp_path):
 def test_a_size_gives_a_download_that_loads_with_the_error_that_the_page_states(llama, tmp_path):
     app = fill(visit("Trade_offs", source=llama[0]), mb=0.11)
     assert "with an estimated KL" in text_of(app)
-    (made,) = tab_of(press(app, "Quantise and measure")).answer().made
+    (made,) = tab_of(press(app, "Quantise and measure")).answer().quantised_models
     assert f"a KL of {made.result.held_out.kl:.3g}" in text_of(visit("Trade_offs", **address_of(app) | {"mb": 0.11}))
+    assert f"which is {made.result.verdict}" in text_of(app)
     (file,) = tab_of(app).service.access.paths(made.file)
     zipfile.ZipFile(io.BytesIO(file.read_bytes())).extractall(tmp_path / "out")
     assert (tmp_path / "out/model.safetensors").stat().st_size <= 110_000
@@ -37,7 +38,8 @@ def test_a_size_gives_a_download_that_loads_with_the_error_that_the_page_states(
 def test_fewer_formats_need_no_new_scores_and_other_settings_wait_to_be_asked(llama):
     app = fill(visit("Trade_offs", source=llama[0]), among=["int4:group32", "int8:channel"], target="bits", bits=3.0)
     assert "No mix meets 3 bits per weight" in text_of(app)
-    assert re.search("That would be (risky|unsafe)", text_of(app))
+    (estimate,) = (element.value for element in app.markdown if "No mix meets" in element.value)
+    assert not re.search("safe|risky", estimate)  # only a measurement has a verdict
     assert "have not been scored" in text_of(fill(app, keep="*.nothing"))
     assert "No layer matches" in press(app, "Score them").error[0].value
 

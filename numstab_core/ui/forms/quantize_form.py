@@ -12,9 +12,6 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.charts.tensors.frontier_chart import tradeoff_chart
 from numstab_core.engine.schemes import OFFERED_ACTIVATIONS
-from numstab_core.results.verdicts import Thresholds
-from numstab_core.results.vocabulary import Severity
-from numstab_core.rules.outputs import kl_severity, sqnr_severity
 from numstab_core.service.answers import QuantisedModel
 from numstab_core.service.requests import QuantiseToBudget, ScoreLayers
 from numstab_core.service.viewing import View, can_be_quantised, is_weighed_unasked, scores_for
@@ -124,10 +121,7 @@ def _estimated_sentence(scores: LayerScores, search: MixSearch, mix: Mix, budget
     size = f"{size_text(mix.bytes)}, at {scores.bits_of(mix.bytes):.2f} bits per quantised weight"
     counts = mixing.format_counts((format for name, format in mix.formats.items() if name != REST), "layer group")
     error = mixing.error_text(search.costs, mix.error)
-    figure, limits = search.costs.shown(mix.error), Thresholds()
-    severity = kl_severity(figure, limits) if scores.logits else sqnr_severity(figure, limits)
-    warning = f" That would be {severity.verdict}." * (severity is not Severity.INFO)
-    return f"**{subject} takes {size}, with {error}.{warning}** It has {counts}."
+    return f"**{subject} takes {size}, with {error}.** It has {counts}."
 
 
 def _measured_sentence(made: QuantisedModel) -> str:
