@@ -33,7 +33,7 @@ def test_there_is_a_sample_of_every_kind_of_request_and_of_every_part_of_an_answ
     assert {type(card.request) for card in Store(VERSION_2).cards()} == set(get_args(Request))
     answers = [stored_fields(folder)["answer"] for folder in VERSION_2.iterdir()]
     never_filled = {key for key in answers[0] if not any(answer[key] for answer in answers)}
-    assert never_filled <= {"run_error", "quantise_error", "is_graph"}
+    assert never_filled <= {"run_error", "quantise_error", "is_graph", "parameter_count"}  # plain scalars
 
 
 @pytest.mark.parametrize("folder", sorted(VERSION_2.iterdir()), ids=lambda folder: folder.name[-2:])
