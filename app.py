@@ -12,7 +12,7 @@ from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.views import headings, recent, verdict_cards, ways_in, widgets
 
-view = shell.begin("Home", weighs=True)
+view = shell.begin("Home", runs_model=True)
 if view is None:
     st.header("Does your model survive in fewer bits?", anchor=False)
     st.write("Open a checkpoint or a tensor dump to see where it breaks, and why. No code in a file is ever run.")
@@ -24,17 +24,20 @@ with form.frame("Open another", "folder_open", view.answer if view else None):
 if view is None:
     st.stop()
 
-run, tab = view.run, this_tab()
+run = view.run
+tab = this_tab()
 headings.run_heading(view)
 open_form.opened_as(view)
 if view.answer.run_error:
     st.caption(plain(f"Its model could not be run. {view.answer.run_error}"))
 verdict_cards.cards(run)
-if page := presentation(run).page:
+page = presentation(run).page
+trace = model_run_form.trace_of_open()
+if page:
     st.page_link(
         f"pages/{page}.py", label="See it in full", icon=":material/arrow_forward:", query_params=address.of(tab)
     )
-elif (trace := model_run_form.trace_of_open()) and st.button("Trace it op by op", icon=":material/play_circle:"):
+elif trace and st.button("Trace it op by op", icon=":material/play_circle:"):
     tab.ask(trace)
     address.go_to("pages/Model_run.py", tab)
 

@@ -26,7 +26,8 @@ with form.frame("Compare others", "difference", view.answer if view else None):
 if view is None:
     st.stop()
 
-run, details = view.run, CompareDetails.of(view.run)
+run = view.run
+details = CompareDetails.of(run)
 headings.run_heading(view, request)
 for remark in presentation(run).remarks(run):
     st.text(remark)
@@ -34,16 +35,20 @@ for remark in presentation(run).remarks(run):
 if len(run.table):  # an export and its torch model are compared at their outputs alone
     with st.container(horizontal=True, vertical_alignment="bottom"):
         measure = widgets.choose_measure("compare_measure", measures_of(run.table, "sqnr_db"))
-        if view.has_tensors and (first := details.first_divergence):
-            link = address.of(this_tab()) | {"tensor": first}
+        if view.has_tensors and details.first_divergence:
+            link = address.of(this_tab()) | {"tensor": details.first_divergence}
             st.page_link("pages/Heatmaps.py", label="See its error map", icon=":material/grid_on:", query_params=link)
     widgets.chart(timeline(run.table, measure, run.thresholds), f"{measure.title} of each tensor, in order")
     exact = int((run.table["sqnr_db"] == float("inf")).sum())
-    share = f"{exact:,} of {counted(len(run.table), 'tensor')} {agreeing(exact, 'agrees', 'agree')}"
-    st.caption(measure.explanation + f" {share} exactly, and may be left out of the chart." * bool(exact))
+    caption = measure.explanation
+    if exact:
+        share = f"{exact:,} of {counted(len(run.table), 'tensor')} {agreeing(exact, 'agrees', 'agree')}"
+        caption += f" {share} exactly, and may be left out of the chart."
+    st.caption(caption)
 
 verdict_cards.findings(run)
-if unmatched := details.unmatched:
+unmatched = details.unmatched
+if unmatched:
     with st.expander(counted(len(unmatched), "unmatched name"), expanded=details.output is None):
         widgets.table(pd.DataFrame(entry.as_dict() for entry in unmatched), "unmatched")
 verdict_cards.skipped(run)

@@ -20,9 +20,10 @@ if answer is None:
 with form.frame("Fix another", "build", answer):
     request = fix_form.plan_form()
     st.caption("For your own module, save `ns.plan(model, inputs)` where it lives, and open that here.")
-if answer is None or (plan := answer.plan) is None:
+if answer is None or answer.plan is None:
     st.stop()
 
+plan = answer.plan
 headings.heading(answer, headline(plan), f"Asked for {plan.format}. {budget_text(plan)} {plan.evidence}", request)
 fix = fixes.choose_fix(plan, answer.token)
 st.caption(
@@ -31,7 +32,7 @@ st.caption(
 )
 
 if is_for_a_graph(fix):
-    graph_fix.take_away(answer, fix)
+    graph_fix.export_buttons(answer, fix)
 
 st.subheader("For other converters" if is_for_a_graph(fix) else "The code", anchor=False)
 if isinstance(answer.request, OpenPlanRequest):

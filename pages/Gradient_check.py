@@ -27,24 +27,25 @@ headings.heading(answer, answer_sentences.sentence(answer), " ".join(report.note
 
 names = sorted(report.inputs, key=lambda name: report.inputs[name].verdict != report.verdict)
 with st.container(horizontal=True, vertical_alignment="bottom"):
-    found = report.inputs[st.selectbox("Input", names, width=170) if len(names) > 1 else names[0]]
-    verdict_cards.badge(found.verdict)
-for note in found.notes:
+    chosen = st.selectbox("Input", names, width=170) if len(names) > 1 else names[0]
+    input_report = report.inputs[chosen]
+    verdict_cards.badge(input_report.verdict)
+for note in input_report.notes:
     st.text(note)
-if found.failures:
+if input_report.failures:
     st.subheader("Wrong elements, worst first", anchor=False)
-    failures = pd.DataFrame(vars(failure) | {"index": str(list(failure.index))} for failure in found.failures)
+    failures = pd.DataFrame(vars(failure) | {"index": str(list(failure.index))} for failure in input_report.failures)
     widgets.table(failures, "failures", "%.9g")
 
 with st.grid(2, min_column_width=380):
     for figure, caption in (
-        (charts.agreement(found), "A right gradient lies on the diagonal."),
-        (charts.error_heatmap(found), "Where the checked elements are, and the worst error in each cell."),
+        (charts.agreement(input_report), "A right gradient lies on the diagonal."),
+        (charts.error_heatmap(input_report), "Where the checked elements are, and the worst error in each cell."),
         (
-            charts.step_sweep(found, report.settings.step),
+            charts.step_sweep(input_report, report.settings.step),
             "A right gradient's error makes a V. A wrong one's levels off.",
         ),
-        (charts.bits_by_format(found), "How many bits of the gradient are correct in each format."),
+        (charts.bits_by_format(input_report), "How many bits of the gradient are correct in each format."),
     ):
         with st.container():
             st.caption(caption)

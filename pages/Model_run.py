@@ -9,6 +9,7 @@ from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import ranked_ops
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.service.requests import TraceRequest
+from numstab_core.service.viewing import narrow_activations
 from numstab_core.ui import shell
 from numstab_core.ui.forms import fix_form, form, model_run_form, scheme_form
 from numstab_core.ui.state import address
@@ -29,18 +30,19 @@ if view is None:
     st.stop()
 
 run = view.run
+details = TraceDetails.of(run)
 headings.run_heading(view, request)
 if isinstance(view.answer.request, TraceRequest):
     verdict_cards.grid(view.answer.runs, run)
     if not view.answer.is_graph:
         scheme_form.offer_usual(view.answer)
-        scheme_form.own_scheme(view.answer)
+        scheme_form.custom_scheme_form(view.answer)
 else:
     verdict_cards.cards(run)
-if generated := TraceDetails.of(run).generated:
-    st.text(f"At full precision it writes: {generated.reference!r}")
-traces = (TraceDetails.of(each) for each in view.answer.runs.values() if each.kind == RunKind.TRACE)
-if any(details.output.kl is not None for details in traces):
+if details.generated:
+    st.text(f"At full precision it writes: {details.generated.reference!r}")
+traces = [variant for variant in view.answer.runs.values() if variant.kind == RunKind.TRACE]
+if any(TraceDetails.of(trace).output.kl is not None for trace in traces):
     st.caption(
         "KL is how far the predicted distribution moves, in nats. Top-1 is the share of tokens with the same first "
         "choice. ± is a standard error."
@@ -49,7 +51,7 @@ trace_inputs.summary(run)
 
 st.subheader("Findings", anchor=False)
 verdict_cards.findings(run)
-fix = None if TraceDetails.of(run).scheme else fix_form.fix_of_open(next(iter(run.verdicts)))
+fix = None if details.scheme else fix_form.fix_of_open(next(iter(run.verdicts)))
 if fix and run.verdict != Verdict.SAFE and st.button("Find a fix", icon=":material/build:", type="primary"):
     this_tab().ask(fix)
     address.go_to("pages/Fix.py", this_tab())
@@ -57,7 +59,7 @@ trace_inputs.inputs_and_tokens(run)
 if run.table.empty:  # it raised in its first op
     st.stop()
 
-narrow = run.table.query("role == 'activation' and dtype == format and dtype != reference")
+narrow = narrow_activations(run)
 if len(narrow):
     st.subheader("Peak along execution", anchor=False)
     st.caption(
@@ -67,7 +69,7 @@ if len(narrow):
     widgets.chart(timeline(narrow, MEASURES["peak"], run.thresholds), "Peak activations")
 
 st.subheader("Ops by their share of the error", anchor=False)
-basis = "rounding groups of nodes" if TraceDetails.of(run).onnx else "gradients"
+basis = "rounding groups of nodes" if details.onnx else "gradients"
 st.caption(f"Estimated shares come from {basis}. Measured ones come from a run in which only that op is rounded.")
 ranked = ranked_ops(run.table)
 with widgets.wide("wide_shares"):

@@ -20,7 +20,8 @@ with st.container(horizontal=True):
     format = widgets.choose_one("Format", "format", list(run.verdicts), worst_formats(run)[0])
     by = widgets.choose_one("Group by", "by", ["op_type", "role"])
     chosen = widgets.choose_step(run.table[run.table["format"] == format])
-    chosen = widgets.choose_role(chosen) if by == "op_type" else chosen
+    if by == "op_type":
+        chosen = widgets.choose_role(chosen)
 
 table = without_exact_masks(measure.rows(chosen))
 statistics = loss_statistics(table, measure, by, run.thresholds)

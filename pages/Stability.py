@@ -19,15 +19,16 @@ if answer is None:
     st.write("Six tests of a model in fp32: its parameters, outputs, activations, precision, loss and gradients.")
 with form.frame("Test another", "health_and_safety", answer):
     request = stability_form()
-if answer is None or (report := answer.stability) is None:
+if answer is None or answer.stability is None:
     st.stop()
 
+report = answer.stability
 evidence = "In eval mode, on CPU. The score is the mean of the six tests' scores."
 headings.heading(answer, report.headline, evidence, request)
 with st.grid(3, min_column_width=220):
     for name, test in report.tests.items():
-        with st.container(border=True, gap="xsmall", height="stretch"):
-            with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+        with verdict_cards.card():
+            with verdict_cards.card_header():
                 st.markdown(f"**{name.capitalize()}** {test.score:.2f}", width="content")
                 verdict_cards.badge("pass" if test.passed else "fail")
             st.caption(plain(test.message))

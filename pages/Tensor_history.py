@@ -33,7 +33,8 @@ with form.frame("Open another", "folder_open", view.answer):
     open_form.open_form(catalogue.HISTORY)
 headings.run_heading(view)
 histories = {history.name: history for history in HistoryDetails.of(run).histories}
-history = histories[st.selectbox("Tensor", list(histories), key="tracked", bind="query-params", width=320)]
+name = st.selectbox("Tensor", list(histories), key="tracked", bind="query-params", width=320)
+history = histories[name]
 operations = pd.DataFrame(history.operations)
 widgets.chart(range_chart(operations), "The tensor's range after each operation")
 st.caption("The range and the mean of the finite values, after each operation.")

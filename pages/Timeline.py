@@ -13,13 +13,17 @@ run = shell.require("Timeline", "See where along the model, or along training, p
 opening_sentence = st.container()
 
 with st.container(horizontal=True):
-    first = st.container(width="content")
+    measure_slot = st.container(width="content")
     along = widgets.choose_one("Along", "along", ["steps", "layers"] if has_steps(run.table) else ["layers"])
-    chosen = widgets.choose_role(with_peak_change(run.table) if along == "steps" else widgets.choose_step(run.table))
-    with first:
-        measure = widgets.choose_measure(
-            "timeline_measure", measures_of(chosen, "peak_change" if along == "steps" else "bits_lost")
-        )
+    if along == "steps":
+        rows = with_peak_change(run.table)
+        usual_measure = "peak_change"
+    else:
+        rows = widgets.choose_step(run.table)
+        usual_measure = "bits_lost"
+    chosen = widgets.choose_role(rows)
+    with measure_slot:
+        measure = widgets.choose_measure("timeline_measure", measures_of(chosen, usual_measure))
 
 table = measure.rows(chosen)
 opening_sentence.markdown(sentences.with_verdicts(sentences.worst_fault(table, measure), run, chosen))

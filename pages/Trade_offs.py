@@ -15,12 +15,15 @@ from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.views import headings, widgets
 
-view = shell.require("Trade-offs", "Find the smallest mix of formats that stays within an error budget.", weighs=False)
+view = shell.require(
+    "Trade-offs", "Find the smallest mix of formats that stays within an error budget.", runs_model=False
+)
 if view.run.kind != RunKind.SCAN:
     st.write("Trade-offs are between the formats of stored tensors, so they need a checkpoint.")
-    if (model := model_fields.open_model()) and model[0].location not in catalogue.ONLY_RUN:
+    model = model_fields.open_model()
+    if model and model.subject.location not in catalogue.ONLY_RUN:
         st.button(
-            "Open this model's checkpoint", type="primary", on_click=this_tab().ask, args=(OpenRequest(model[0]),)
+            "Open this model's checkpoint", type="primary", on_click=this_tab().ask, args=(OpenRequest(model.subject),)
         )
     open_form.open_form()
     st.stop()
@@ -29,12 +32,14 @@ if quantize_form.is_chosen(view):
     quantize_form.page(view)
     st.stop()
 
-opening_sentence, budget_row = st.container(), st.container(horizontal=True, vertical_alignment="bottom")
+opening_sentence = st.container()
+budget_row = st.container(horizontal=True, vertical_alignment="bottom")
 picture = st.container()
 st.subheader("Which tensor gets which format", anchor=False)
 left, right = st.columns(2, gap="large")
 with left:
-    mix_from, by_output = mixing.choose_formats(view), mixing.weighed_at_output(view)
+    mix_from = mixing.choose_formats(view)
+    by_output = mixing.choose_error_at_output(view)
     request = mixing.inputs_form(view) if has_torch_model(view.answer) else None
 with right:
     pins, problems = parse_pins(mixing.choose_pins(view))
@@ -42,31 +47,36 @@ with right:
 wanted = formats_needed([*view.run.verdicts, *mix_from], pins)
 with opening_sentence:
     headings.out_of_date(view.answer, request)
-    if not mixing.is_ready(view, wanted, by_output):
+    if not mixing.prepare_search(view, wanted, by_output):
         st.stop()
 sensitivity = view.answer.sensitivity.estimates if by_output and view.answer.sensitivity else None
-formats = [name for name in wanted if name in view.whole.verdicts]
-search = search_mixes(view.whole.table, formats, mix_from, pins, sensitivity)
+formats = [name for name in wanted if name in view.full_run.verdicts]
+search = search_mixes(view.full_run.table, formats, mix_from, pins, sensitivity)
 for problem in (*problems, *search.pin_problems):
     right.error(plain(problem))
 
 with budget_row:
-    mix, subject = mixing.choose_mix(search)
-    found = mixing.measured(view, mix.formats)
+    mix, opening = mixing.choose_mix(search)
+    measured = mixing.measurement_of(view, mix.formats)
 with opening_sentence:
-    st.markdown(mixing.mix_sentence(search.costs, mix, subject))
-    if found:
-        top1 = "" if found.top1 is None else f", top-1 {found.top1:.1%}"
-        st.markdown(f"**Measured with these weights, and all arithmetic in fp32: {found}{top1}.**")
+    st.markdown(mixing.mix_sentence(search.costs, mix, opening))
+    if measured:
+        top1 = "" if measured.top1 is None else f", top-1 {measured.top1:.1%}"
+        st.markdown(f"**Measured with these weights, and all arithmetic in fp32: {measured}{top1}.**")
     mixing.warn_of_running(view, mix.formats)
-    if found or sensitivity:
+    if measured or sensitivity:
         headings.inputs(view.answer)
 with picture:
-    point = {"kl": found.kl, "output": found.sqnr_db, "weights": None}[search.costs.basis] if found else None
-    points, only = [] if point is None else [(mix.bytes, point)], st.session_state.get("only")
-    widgets.chart(tradeoff_chart(search, mix.choice, points, only), "Size against error")
+    measured_points = []
+    if measured and search.costs.basis == "output":
+        measured_points.append((mix.bytes, measured.sqnr_db))
+    elif measured and search.costs.basis == "kl" and measured.kl is not None:
+        measured_points.append((mix.bytes, measured.kl))
+    widgets.chart(
+        tradeoff_chart(search, mix.choice, measured_points, st.session_state.get("only")), "Size against error"
+    )
     st.caption(plain(sensitivity.evidence) if sensitivity else mixing.WEIGHTS_ONLY)
 table = choice_table(search.costs, mix.choice)
 mixing.editable_table(table.sort_values("share", ascending=False, kind="stable"), search.costs.formats)
 st.subheader("Export", anchor=False)
-convert_form.take_away(view, mix.formats, mix.bytes)
+convert_form.export_buttons(view, mix.formats, mix.bytes)

@@ -7,8 +7,9 @@ from numstab_core.ui import shell
 from numstab_core.ui.forms import form, open_form
 from numstab_core.ui.views import headings, training, widgets
 
-view = shell.begin("Training")
-if view is None or not (parts := training.views_of(view.run)):
+view = shell.begin("Training", follows_recording=True)
+parts = training.views_of(view.run) if view else {}
+if view is None or not parts:
     st.header("Training", anchor=False)
     st.write(
         "Find the step and the layer where a run went wrong. Open a recording, a trainer_state.json, "
@@ -26,6 +27,6 @@ headings.run_heading(view)
 with st.container(horizontal=True, vertical_alignment="bottom"):
     chosen = widgets.choose_one("View", "training_view", list(parts))
     if view.answer.files.recording:
-        st.toggle("Follow the file", True, key="follow", bind="query-params")
+        st.toggle("Follow the file", value=True, key="follow", bind="query-params")
 parts[chosen](view.run)
 widgets.run_downloads(view.run)

@@ -1,23 +1,30 @@
-"""What `?source=` says, to and from a request."""
+"""Converts between a request and the value of `?source=` in a page's address."""
 
 from numstab_core.examples.catalogue import ONLY_RUN
 from numstab_core.service.access import Access
 from numstab_core.service.requests import OpenRequest, Request, SourceSpec, TraceRequest
 
-TOKEN_PREFIX, COMMAND_LINE, RUN_PREFIX = "open:", "command-line:", "run:"
+TOKEN_PREFIX = "open:"  # before the token of a kept answer
+RUN_PREFIX = "run:"  # before a model that is to be traced, and not scanned
+COMMAND_LINE = "command-line:"  # stands for the source that the server was started with
 
 
 def request_at(address: str, access: Access) -> OpenRequest | TraceRequest:
-    place = address.removeprefix(RUN_PREFIX)
-    subject = SourceSpec(access.granted if place == COMMAND_LINE else place)
-    return TraceRequest(subject) if place != address or place in ONLY_RUN else OpenRequest(subject)
+    """The request that an address without a token asks for."""
+    location = address.removeprefix(RUN_PREFIX)
+    subject = SourceSpec(access.granted if location == COMMAND_LINE else location)
+    if address.startswith(RUN_PREFIX) or location in ONLY_RUN:
+        return TraceRequest(subject)
+    return OpenRequest(subject)
 
 
 def address_of(request: Request, token: str, access: Access) -> str:
-    """One that asks the same again, on any server, if there is one. Otherwise it names this answer alone."""
-    if isinstance(request, OpenRequest | TraceRequest) and (place := request.subject.location):
-        place = COMMAND_LINE if place == access.granted else place
-        for address in (place, RUN_PREFIX + place):
+    """The address of an answer: one that asks the same again on any server if there is one, and else its token."""
+    if isinstance(request, OpenRequest | TraceRequest) and request.subject.location:
+        location = request.subject.location
+        if location == access.granted:
+            location = COMMAND_LINE
+        for address in (location, RUN_PREFIX + location):
             if request_at(address, access) == request:
                 return address
     return TOKEN_PREFIX + token

@@ -1,4 +1,4 @@
-"""What an answer says in one sentence, and what it was asked about."""
+"""The words for a job and its answer: a title, a headline, and what the inputs were."""
 
 from collections import defaultdict
 
@@ -8,10 +8,10 @@ from numstab_core.base.phrases import listed
 from numstab_core.results.showing.kinds import headline
 from numstab_core.service import requests
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import FollowUp, GradcheckRequest, InputSpec, Request
+from numstab_core.service.requests import FollowUp, GradcheckRequest, Request
 from numstab_core.service.viewing import view_of
 
-_DOING = {
+_JOB_VERBS = {
     requests.OpenRequest: "Opening",
     requests.CompareRequest: "Comparing",
     requests.DiffRequest: "Comparing a run with",
@@ -31,15 +31,17 @@ _DOING = {
 }
 
 
-def doing(work: Request | FollowUp, subject: str) -> str:
-    return f"{_DOING[type(work)]} {subject}".strip()
+def job_title(work: Request | FollowUp, subject: str) -> str:
+    """The words beside a job's progress bar, such as "Opening model.safetensors"."""
+    return f"{_JOB_VERBS[type(work)]} {subject}".strip()
 
 
-def subject_of(request: Request) -> str:
+def subject_label(request: Request) -> str:
     return request.expression if isinstance(request, GradcheckRequest) else request.subject.label
 
 
 def sentence(answer: Answer) -> str:
+    """The answer's headline. Of several runs, it is that of the first, which is the worst."""
     if answer.plan:
         return plans.headline(answer.plan)
     if answer.stability:
@@ -49,30 +51,36 @@ def sentence(answer: Answer) -> str:
     return headline(view_of(answer, next(iter(answer.runs))).run)
 
 
-def whose_gradient(request: GradcheckRequest, name: str) -> str:
-    given = request.gradients.get(name)
-    return "autograd's" if given is None else "the typed" if isinstance(given, requests.TypedTensor) else "the uploaded"
+def _whose_gradient(request: GradcheckRequest, name: str) -> str:
+    match request.gradients.get(name):
+        case None:
+            return "autograd's"
+        case requests.TypedTensor():
+            return "the typed"
+    return "the uploaded"
 
 
 def _gradient_sentence(request: GradcheckRequest, report: GradientReport) -> str:
-    """Of the inputs that have the report's verdict. It always says whose gradient that is."""
-    by_source = defaultdict(list)
-    for name, found in report.inputs.items():
-        if found.verdict == report.verdict:
-            by_source[whose_gradient(request, name)].append(name)
-    text = listed(f"{whose} gradient of {listed(names)}" for whose, names in by_source.items())
-    verb = "is" if len(by_source) == 1 else "are"
+    """Name the inputs that have the report's verdict, and say for each whose gradient was checked."""
+    names_by_source = defaultdict(list)
+    for name, input_report in report.inputs.items():
+        if input_report.verdict == report.verdict:
+            names_by_source[_whose_gradient(request, name)].append(name)
+    text = listed(f"{whose} gradient of {listed(names)}" for whose, names in names_by_source.items())
+    verb = "is" if len(names_by_source) == 1 else "are"
     ending = {"pass": f"{verb} right", "inconclusive": "could not be decided", "fail": f"{verb} wrong"}[report.verdict]
     return f"{text[0].upper()}{text[1:]} {ending}."
 
 
-def inputs_of(request: Request) -> dict[str, str]:
-    """What it was run on, by label. It is empty for built-in inputs, which the evidence describes."""
+def describe_inputs(request: Request) -> dict[str, str]:
+    """The user's own inputs to a request, by label. Built-in inputs are left out, since the evidence describes them."""
     if isinstance(request, GradcheckRequest):
-        given = {f"Input {name}": _tensor_text(value) for name, value in request.inputs.items()}
-        given |= {f"Gradient of {name}": _tensor_text(value) for name, value in request.gradients.items()}
-        return given | ({"Upstream gradient": request.upstream.label} if request.upstream else {})
-    inputs: InputSpec = getattr(request, "inputs", InputSpec())
+        tensors = {f"Input {name}": _tensor_text(tensor) for name, tensor in request.inputs.items()}
+        tensors |= {f"Gradient of {name}": _tensor_text(tensor) for name, tensor in request.gradients.items()}
+        if request.upstream:
+            tensors["Upstream gradient"] = request.upstream.label
+        return tensors
+    inputs = requests.inputs_of(request)
     fields = {
         "Text": inputs.text,
         "Target": inputs.target,
@@ -83,11 +91,14 @@ def inputs_of(request: Request) -> dict[str, str]:
     return {label: value for label, value in fields.items() if value}
 
 
-def _tensor_text(given: requests.TensorInput) -> str:
-    match given:
+def _tensor_text(tensor: requests.TensorInput) -> str:
+    match tensor:
         case requests.RandomTensor():
-            return f"{given.distribution}({given.shape}, scale={given.scale:g}, seed={given.seed})"
+            return f"{tensor.distribution}({tensor.shape}, scale={tensor.scale:g}, seed={tensor.seed})"
         case requests.TypedTensor():
-            return given.text
-    holder = given.upload if isinstance(given, requests.UploadedTensor) else given.subject
-    return " of ".join(filter(None, (given.name, holder.label if holder else "")))
+            return tensor.text
+    file = tensor.upload if isinstance(tensor, requests.UploadedTensor) else tensor.subject
+    file_label = file.label if file else ""
+    if tensor.name and file_label:
+        return f"{tensor.name} of {file_label}"
+    return tensor.name or file_label

@@ -17,37 +17,39 @@ from numstab_core.tensors.converting.tradeoffs import Sensitivity
 
 
 def new_token() -> str:
-    """Whoever knows a token may see what it names, so it cannot be guessed."""
+    """Make a random id. It cannot be guessed, since whoever knows a token may see what it names."""
     return secrets.token_hex(12)
 
 
 @dataclass(frozen=True)
 class SourceFiles:
-    """What an answer was read from."""
+    """The files that an answer was read from, and how they were opened."""
 
-    stamps: Stamps = ()
+    stamps: Stamps = ()  # their versions at that time
     scanned: tuple[str, ...] = ()  # the runs that were measured here, so that their tensors can be read again
     opened_as: str = ""  # how several files were put together
     joinable: bool = False  # they could be the steps of one run
-    recording: str = ""  # the path of one that may still grow
+    recording: str = ""  # the path of a training recording that may still grow
 
 
 @dataclass(frozen=True)
 class SensitivityResults:
-    """What running a checkpoint's model has shown."""
+    """What running a checkpoint's model has shown: the effect of each tensor, and of each format, on its output."""
 
-    estimates: Sensitivity
-    format_results: dict[str, FormatResult]
+    estimates: Sensitivity  # the harm of rounding each tensor alone
+    format_results: dict[str, FormatResult]  # measured, with the whole model in that format
 
     @property
-    def estimated(self) -> set[str]:
+    def estimated_formats(self) -> set[str]:
         return set(next(iter(self.estimates.harms.values())))
 
 
 @dataclass(frozen=True)
 class ConvertedCheckpoint:
-    variant: str
-    mix: dict[str, str]
+    """A checkpoint that was written in a mix of formats, ready to download."""
+
+    variant: str  # the key of its source among the answer's runs
+    mix: dict[str, str]  # a format for each tensor
     file: Upload
     notes: tuple[str, ...]
 
@@ -64,9 +66,9 @@ class QuantisedModel:
 
 @dataclass(frozen=True)
 class WrittenOnnxFix:
-    """One of a graph's fixes as a file, with what running that file showed."""
+    """One of an ONNX graph's fixes as a file, with what running that file showed."""
 
-    fix_index: int  # its place in the plan
+    fix_index: int  # among the plan's fixes
     file: Upload
     verdict: str
     notes: tuple[str, ...]
@@ -74,30 +76,38 @@ class WrittenOnnxFix:
 
 @dataclass(frozen=True, eq=False)
 class Answer:
-    """It has runs, a plan or one of the two reports, as its request says. Pages only ever draw one of these."""
+    """The finished result of one request. A worker makes it, the Store keeps it, and every page draws from one.
+
+    It has runs, a plan or one of the two reports, as its request says. A follow-up gives a copy with more filled in.
+    A new field also needs a place in serving/schema, or it is not kept.
+    """
 
     request: Request
     subject: str  # as headings name it
     token: str = ""  # its address, once it is kept
     model: SourceSpec | None = None  # if there is one that can be run
+    is_graph: bool = False  # that model is ONNX, so it can be traced and fixed, but not quantised
+    parameter_count: int = 0  # of a model that was traced
     files: SourceFiles = SourceFiles()
     runs: dict[str, Run] = field(default_factory=dict)  # by recipe and format, or by file; the worst first
     plan: Plan | None = None
     stability: StabilityReport | None = None
     gradients: GradientReport | None = None
-    # What follow-ups add to an opened checkpoint.
+    # What follow-ups add.
     sensitivity: SensitivityResults | None = None
-    run_error: str = ""  # why its model could not be weighed
-    measured_mixes: tuple[tuple[dict[str, str], Measured], ...] = ()  # mixes
+    run_error: str = ""  # why its model could not be run
+    measured_mixes: tuple[tuple[dict[str, str], Measured], ...] = ()  # each mix, with its figures
     converted: ConvertedCheckpoint | None = None
     layer_scores: tuple[LayerScores, ...] = ()
     quantised_models: tuple[QuantisedModel, ...] = ()
     quantise_error: str = ""  # why its layers could not be scored, or traced under a scheme
-    parameter_count: int = 0  # of a model that was run
-    is_graph: bool = False  # said of its model, which can then be traced and fixed, but not weighed or quantised
     written_fix: WrittenOnnxFix | None = None
 
     @property
     def uploads(self) -> list[Upload]:
-        files = (each.file for each in (self.converted, self.written_fix, *self.quantised_models) if each and each.file)
-        return [*uploads_in(self.request), *files]
+        """The files that must stay on the server while it is open: the user's, and those written for download."""
+        uploads = list(uploads_in(self.request))
+        for written in (self.converted, self.written_fix, *self.quantised_models):
+            if written and written.file:
+                uploads.append(written.file)
+        return uploads

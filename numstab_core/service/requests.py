@@ -5,7 +5,6 @@ Two requests are equal when they ask the same thing, which is how a page knows t
 
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any
 
 import msgspec
 
@@ -32,7 +31,7 @@ class Upload(RequestPart, frozen=True):
 
 
 class SourceSpec(RequestPart, frozen=True):
-    """A checkpoint, a model or saved results, as the user gave it."""
+    """Where a checkpoint, a model or saved results are, as the user gave it: a location or an upload."""
 
     location: str = ""  # a path, a Hugging Face id or an example's address
     upload: Upload | None = None
@@ -45,11 +44,13 @@ class SourceSpec(RequestPart, frozen=True):
             return self.upload.label
         if self.location in EXAMPLES:
             return EXAMPLES[self.location].title
-        return self.location if hub.looks_like_id(self.location) else PurePath(self.location).name or self.location
+        if hub.looks_like_id(self.location):
+            return self.location
+        return PurePath(self.location).name or self.location
 
 
 class InputSpec(RequestPart, frozen=True):
-    """What a model is run on. Whatever is empty is built in."""
+    """The inputs that a model is run on. Whatever is empty is built in."""
 
     text: str = ""
     target: str = ""
@@ -67,6 +68,8 @@ class OpenRequest(RequestPart, frozen=True):
 
 
 class CompareRequest(RequestPart, frozen=True):
+    """Compare the stored tensors of two checkpoints or dumps."""
+
     subject: SourceSpec  # the reference
     candidate: SourceSpec
     computed_in: str | None = None
@@ -82,10 +85,12 @@ class DiffRequest(RequestPart, frozen=True):
     inputs: InputSpec = InputSpec()
     format: str | None = None
     renames: str = ""
-    itself: str | None = None
+    itself: str | None = None  # in place of a candidate, another way to run the reference
 
 
 class TraceRequest(RequestPart, frozen=True):
+    """Run a model under each recipe and format, op by op."""
+
     subject: SourceSpec
     inputs: InputSpec = InputSpec()
     backward: bool = False
@@ -93,6 +98,8 @@ class TraceRequest(RequestPart, frozen=True):
 
 
 class PlanRequest(RequestPart, frozen=True):
+    """Find the cheapest fix that lets a model run in a format."""
+
     subject: SourceSpec
     inputs: InputSpec = InputSpec()
     format: str = "fp16"
@@ -101,10 +108,14 @@ class PlanRequest(RequestPart, frozen=True):
 
 
 class OpenPlanRequest(RequestPart, frozen=True):
+    """Read an uploaded plan."""
+
     subject: SourceSpec
 
 
 class StabilityRequest(RequestPart, frozen=True):
+    """Run the stability suite on a model."""
+
     subject: SourceSpec
     inputs: InputSpec
     settings: StabilitySettings
@@ -138,6 +149,8 @@ TensorInput = RandomTensor | TypedTensor | UploadedTensor | CheckpointTensor
 
 
 class GradcheckRequest(RequestPart, frozen=True):
+    """Check an expression's gradients against finite differences."""
+
     expression: str
     inputs: dict[str, TensorInput]
     gradients: dict[str, TypedTensor | UploadedTensor]  # autograd gives those of the other inputs
@@ -158,38 +171,48 @@ Request = (
 
 
 class ScanMoreFormats(RequestPart, frozen=True):
+    """Scan an opened checkpoint in formats that it has not been scanned in."""
+
     formats: tuple[str, ...]
 
 
 class MeasureSensitivity(RequestPart, frozen=True):
-    """Run an opened checkpoint's model, for each tensor's harm in some formats and the output's verdict in others."""
+    """Run an opened checkpoint's model, to see what rounding does to its output."""
 
-    estimated_formats: tuple[str, ...]
-    evaluated_formats: tuple[str, ...]
+    estimated_formats: tuple[str, ...]  # each tensor's harm is estimated in these
+    evaluated_formats: tuple[str, ...]  # the whole model is run and judged in these
 
 
 class MeasureMix(RequestPart, frozen=True):
+    """Run an opened checkpoint's model with its tensors rounded to a mix of formats."""
+
     mix: dict[str, str]
 
 
 class ConvertMix(RequestPart, frozen=True):
+    """Write an opened checkpoint in a mix of formats."""
+
     variant: str
     mix: dict[str, str]
     destination: Upload  # an empty one
 
 
 class ScoreLayers(RequestPart, frozen=True):
+    """Estimate the harm of quantising each of a model's layers to each format."""
+
     settings: Settings
 
 
 class QuantiseToBudget(RequestPart, frozen=True):
+    """Write the best quantised model within a budget, and measure it."""
+
     settings: Settings
     budget: Budget
     destination: Upload  # an empty one
 
 
 class TraceSchemes(RequestPart, frozen=True):
-    """Adds to a model's run."""
+    """Add a trace under each of these quantised schemes to a model's run."""
 
     formats: tuple[str, ...]
     activations: str | None = None
@@ -198,9 +221,9 @@ class TraceSchemes(RequestPart, frozen=True):
 
 
 class WriteOnnxFix(RequestPart, frozen=True):
-    """Adds to a graph's plan."""
+    """Write one of the fixes in an ONNX graph's plan as a file, and run that file."""
 
-    fix_index: int  # its place
+    fix_index: int  # among the plan's fixes
     destination: Upload  # an empty one
 
 
@@ -218,7 +241,7 @@ FollowUp = (
 
 
 class ErrorMapRequest(RequestPart, frozen=True):
-    """A window on one tensor of an answer. It is quick, and what it finds is not kept."""
+    """Map the rounding error in a window of one tensor of an answer. It is quick, and its result is not kept."""
 
     request: OpenRequest | CompareRequest
     stamps: Stamps
@@ -231,10 +254,25 @@ class ErrorMapRequest(RequestPart, frozen=True):
     relative: bool
 
 
-def uploads_in(value: Any) -> Iterator[Upload]:
-    """Those that a request, or any part of one, refers to."""
+def inputs_of(request: Request) -> InputSpec:
+    """The inputs of a request that runs a model. For any other, they are the built-in ones."""
+    if isinstance(request, CompareRequest | OpenPlanRequest | GradcheckRequest):
+        return InputSpec()
+    return request.inputs
+
+
+def subject_of(request: Request) -> SourceSpec | None:
+    """The model or file that a request is about. A gradient check has none."""
+    return None if isinstance(request, GradcheckRequest) else request.subject
+
+
+def uploads_in(value: object) -> Iterator[Upload]:
+    """Find the uploads that a request, or any part of one, refers to."""
     if isinstance(value, Upload):
         yield value
-    elif isinstance(value, RequestPart | dict):
-        for part in value.values() if isinstance(value, dict) else msgspec.structs.astuple(value):
+    elif isinstance(value, RequestPart):
+        for part in msgspec.structs.astuple(value):
+            yield from uploads_in(part)
+    elif isinstance(value, dict):
+        for part in value.values():
             yield from uploads_in(part)

@@ -1,18 +1,21 @@
-"""One of an answer's runs under the formats and thresholds that a page has chosen, and what that still lacks."""
+"""What a page shows of an answer under the user's choices, and the follow-ups that would fill its gaps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from numstab_core.analyses.quantize.quantize_options import Settings
+import pandas as pd
+
+from numstab_core.analyses.quantize.quantize_options import WRITABLE, Budget, Settings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.engine.schemes import USUAL_SCHEMES
-from numstab_core.examples.catalogue import EXAMPLES
+from numstab_core.examples.catalogue import EXAMPLES, EXHIBITS
 from numstab_core.results.run import Run, only_formats
 from numstab_core.results.showing.kinds import presentation
-from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.verdicts import Thresholds, verdict_of
+from numstab_core.results.vocabulary import Verdict
 from numstab_core.rules.running.scan_with_output import judge_by_output
 from numstab_core.rules.stored_table import judge_tensors
-from numstab_core.service.answers import Answer
+from numstab_core.service.answers import Answer, QuantisedModel
 from numstab_core.service.requests import (
     FollowUp,
     InputSpec,
@@ -22,32 +25,34 @@ from numstab_core.service.requests import (
     TraceRequest,
     TraceSchemes,
 )
-from numstab_core.tensors.converting.mix_search import formats_needed
+from numstab_core.tensors.converting.mix_search import MixSearch, formats_needed
+from numstab_core.training.analysis import what_if
+from numstab_core.training.loss_scaler import LossScaler
 
 USUAL_FORMATS = ("fp16", "bf16", "fp8_e4m3:channel", "int8:channel", "int4:group64")
-CHEAP_VALUES = 200_000_000  # a model of this size is weighed in about a minute of two cores
+CHEAP_VALUES = 200_000_000  # the sensitivity of a model of this size takes about a minute of two cores
 
 
 @dataclass(frozen=True)
 class View:
-    """What the pages draw."""
+    """One of an answer's runs, judged under the sidebar's formats and thresholds. `shell.begin` gives it to a page."""
 
     answer: Answer
-    variant: str
+    variant: str  # the run's key in `answer.runs`
     run: Run
 
     @property
     def has_tensors(self) -> bool:
-        """Saved results have not, and neither has a model's run."""
+        """Whether the tensors can be read again. Those of saved results, and of a model's run, cannot."""
         return self.variant in self.answer.files.scanned
 
     @property
-    def whole(self) -> Run:
-        """With every format, as it was first judged."""
+    def full_run(self) -> Run:
+        """The run with every format, as it was first judged."""
         return self.answer.runs[self.variant]
 
-    def of(self, variant: str) -> "View":
-        """Another of the answer's runs. Two that were scanned here are judged alike, and saved ones as they were."""
+    def with_variant(self, variant: str) -> "View":
+        """View another of the answer's runs. Two that were scanned here are judged alike, and saved ones as saved."""
         if variant == self.variant:
             return self
         if self.has_tensors and variant in self.answer.files.scanned:
@@ -56,65 +61,156 @@ class View:
 
 
 def usual_formats(answer: Answer, variant: str) -> list[str]:
-    return list(USUAL_FORMATS if variant in answer.files.scanned else answer.runs[variant].verdicts)
+    """The formats that show until the user chooses. For saved results, those are all that were saved."""
+    if variant in answer.files.scanned:
+        return list(USUAL_FORMATS)
+    return list(answer.runs[variant].verdicts)
 
 
 def view_of(answer: Answer, variant: str, formats: Sequence[str] = (), thresholds: Thresholds | None = None) -> View:
-    """By default with the usual formats, or all that were saved, and with the run's own thresholds."""
+    """Judge one of an answer's runs for a page: by default in the usual formats, and by the run's own thresholds."""
     run = answer.runs[variant]
-    if presentation(run).rejudged:
-        run = only_formats(run, [name for name in formats if name in run.verdicts] or usual_formats(answer, variant))
-        if thresholds and thresholds != run.thresholds:
-            run = judge_tensors(run, thresholds)
-        if answer.sensitivity:
-            found = answer.sensitivity.estimates
-            run = judge_by_output(run, answer.sensitivity.format_results, found.harms, found.logits, found.evidence)
+    if not presentation(run).rejudged:
+        return View(answer, variant, run)
+    scanned_formats = [name for name in formats if name in run.verdicts]
+    run = only_formats(run, scanned_formats or usual_formats(answer, variant))
+    if thresholds and thresholds != run.thresholds:
+        run = judge_tensors(run, thresholds)
+    if answer.sensitivity:
+        estimates = answer.sensitivity.estimates
+        run = judge_by_output(
+            run, answer.sensitivity.format_results, estimates.harms, estimates.logits, estimates.evidence
+        )
     return View(answer, variant, run)
+
+
+def running_verdict(answer: Answer, format: str) -> Verdict | None:
+    """The verdict of running an opened checkpoint's whole model in a format. None if it has not been run in it."""
+    if not answer.sensitivity or format not in answer.sensitivity.format_results:
+        return None
+    return verdict_of(answer.sensitivity.format_results[format].findings)
 
 
 def has_torch_model(answer: Answer) -> bool:
     return answer.model is not None and not answer.is_graph
 
 
-def can_be_weighed(view: View) -> bool:
+def can_run_model(view: View) -> bool:
+    """Whether the view is of a checkpoint whose model can be run, as far as is known yet."""
     return view.has_tensors and has_torch_model(view.answer) and not view.answer.run_error
 
 
-def is_weighed_unasked(view: View) -> bool:
+def runs_model_unasked(view: View) -> bool:
+    """Whether a page may run the checkpoint's model without a click: it is small, or the user gave it inputs."""
     request = view.answer.request
     has_inputs = isinstance(request, OpenRequest) and request.inputs != InputSpec()
-    return has_inputs or view.whole.coverage.measured <= CHEAP_VALUES
+    return has_inputs or view.full_run.coverage.measured <= CHEAP_VALUES
 
 
-def unscanned(view: View, formats: Sequence[str]) -> FollowUp | None:
-    missing = tuple(name for name in formats if name not in view.whole.verdicts)
+def missing_scan(view: View, formats: Sequence[str]) -> FollowUp | None:
+    """The follow-up that scans those of `formats` that the view lacks, if there are any."""
+    missing = tuple(name for name in formats if name not in view.full_run.verdicts)
     return ScanMoreFormats(missing) if missing and view.has_tensors else None
 
 
-def unweighed(view: View, estimated: Sequence[str] = ()) -> FollowUp | None:
-    """The run that would give the view's formats their output's verdict, and `estimated` each tensor's harm."""
-    if not can_be_weighed(view):
+def missing_sensitivity(view: View, more_formats: Sequence[str] = ()) -> FollowUp | None:
+    """The follow-up that judges the view's formats by the output, and estimates harms in `more_formats` too."""
+    if not can_run_model(view):
         return None
-    weighed = view.answer.sensitivity
     # Loading the model costs more than a few formats, so the first run covers those that Trade-offs will want.
-    wanted = formats_needed([*view.run.verdicts, *estimated], {})
-    step = MeasureSensitivity(
-        tuple(name for name in wanted if not weighed or name not in weighed.estimated),
-        tuple(name for name in view.run.verdicts if not weighed or name not in weighed.format_results),
-    )
-    return step if step.estimated_formats or step.evaluated_formats else None
+    to_estimate = formats_needed([*view.run.verdicts, *more_formats], {})
+    to_evaluate = list(view.run.verdicts)
+    known = view.answer.sensitivity
+    if known:
+        to_estimate = [name for name in to_estimate if name not in known.estimated_formats]
+        to_evaluate = [name for name in to_evaluate if name not in known.format_results]
+    if not to_estimate and not to_evaluate:
+        return None
+    return MeasureSensitivity(estimated_formats=tuple(to_estimate), evaluated_formats=tuple(to_evaluate))
+
+
+def missing_schemes(answer: Answer) -> FollowUp | None:
+    """The follow-up that adds the usual quantised schemes to a model's run, if it lacks any."""
+    if not isinstance(answer.request, TraceRequest) or answer.quantise_error:
+        return None
+    if all(scheme in answer.runs for scheme in USUAL_SCHEMES):
+        return None
+    return TraceSchemes(USUAL_SCHEMES)
+
+
+def traces_schemes_unasked(answer: Answer) -> bool:
+    """Whether a page may try the usual schemes without a click.
+
+    A large model takes long, and each of the gallery's exhibits is about one fault in 16 bits, so those wait.
+    """
+    is_exhibit = answer.model is not None and answer.model.location in EXHIBITS
+    return 0 < answer.parameter_count <= CHEAP_VALUES and not is_exhibit
 
 
 def can_be_quantised(view: View) -> bool:
-    """As far as is known yet. The examples are no Hugging Face models, so nothing could load them."""
-    model = view.answer.model if has_torch_model(view.answer) else None
-    return view.has_tensors and model is not None and model.location not in EXAMPLES and not view.answer.quantise_error
+    """Whether a quantised model can be written, as far as is known yet. Nothing could load one of an example."""
+    answer = view.answer
+    if answer.model is None or answer.is_graph or answer.model.location in EXAMPLES:
+        return False
+    return view.has_tensors and not answer.quantise_error
+
+
+def usual_quantised_formats(view: View) -> list[str]:
+    """The formats that a quantised model is mixed from, until the user chooses.
+
+    fp4 would turn all else into bf16, so it is among them only for a model that is in bf16.
+    """
+    largest_tensor = view.full_run.table.nlargest(1, "count").iloc[0]
+    return [name for name in WRITABLE if largest_tensor["dtype"] == "bf16" or "fp4" not in name]
 
 
 def scores_for(answer: Answer, settings: Settings) -> LayerScores | None:
+    """The answer's layer scores that serve a search with these settings, if it has any."""
     return next((scores for scores in answer.layer_scores if scores.covers(settings)), None)
 
 
-def untried_schemes(answer: Answer) -> FollowUp | None:
-    is_due = isinstance(answer.request, TraceRequest) and not answer.quantise_error
-    return TraceSchemes(USUAL_SCHEMES) if is_due and not answer.runs.keys() >= set(USUAL_SCHEMES) else None
+@dataclass(frozen=True)
+class QuantisedSearch:
+    """The mixes of a model's layers, with the models that have been written from the same scores."""
+
+    scores: LayerScores
+    mixes: MixSearch
+    models: list[QuantisedModel]  # the latest last
+    correction: float  # the estimates in `mixes` were multiplied by it, to agree with the latest model
+
+    def model_for(self, settings: Settings, budget: Budget) -> QuantisedModel | None:
+        """The latest model that was written with just these settings and this budget."""
+        for model in reversed(self.models):
+            if model.settings == settings and model.budget == budget:
+                return model
+        return None
+
+
+def quantised_search(answer: Answer, settings: Settings) -> QuantisedSearch | None:
+    """Search the mixes that these settings allow. None until the layers have been scored for them."""
+    scores = scores_for(answer, settings)
+    if scores is None:
+        return None
+    models = [model for model in answer.quantised_models if scores_for(answer, model.settings) is scores]
+    correction = 1.0
+    if models:
+        latest = models[-1].result
+        correction = scores.correction(latest.estimate, latest.harm)
+    return QuantisedSearch(
+        scores=scores, mixes=scores.search(settings.formats, correction), models=models, correction=correction
+    )
+
+
+def narrow_activations(run: Run) -> pd.DataFrame:
+    """A trace's rows for the activations that are computed in the traced format, and not in the reference's."""
+    return run.table.query("role == 'activation' and dtype == format and dtype != reference")
+
+
+def replay_dynamic_scaler(run: Run, mode: str, first_scale: float, interval: int) -> tuple[pd.DataFrame, float]:
+    """Replay a recording under a dynamic loss scaler. Returns each step's scale and skip, and the scale at the end."""
+    scaler = LossScaler(
+        first_scale, growth_interval=interval, min_scale=min(first_scale, 1), max_scale=max(first_scale, 2.0**32)
+    )
+    compute_format, _ = what_if.MODES[mode]
+    steps = what_if.replay(run, scaler, compute_format)
+    return steps, scaler.get_scale()

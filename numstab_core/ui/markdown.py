@@ -12,15 +12,19 @@ _WORDS = re.compile(r"(?<!\S)`[\w .-]+`[.,]?(?!\S)|\S+")
 
 
 def code(text: object) -> str:
-    """A code span, inside which nothing is interpreted."""
+    """Put text on one line in a code span, inside which nothing is interpreted."""
     flat = " ".join(str(text).split())
-    fence = "`" * (1 + max(map(len, re.findall("`+", flat)), default=0))
-    return f"{fence} {flat} {fence}" if "`" in flat else f"`{flat}`"
+    if "`" not in flat:
+        return f"`{flat}`"
+    longest_run = max(len(backticks) for backticks in re.findall("`+", flat))
+    fence = "`" * (longest_run + 1)
+    return f"{fence} {flat} {fence}"
 
 
 def plain(text: object) -> str:
-    """A sentence that shows as typed: each word that Markdown might act on becomes a code span."""
-    words = _WORDS.findall(str(text))
-    return " ".join(
-        w if any(kind.fullmatch(w) for kind in (_HARMLESS, _SCALED_FORMAT, _SPAN)) else code(w) for w in words
-    )
+    """Make a sentence show as typed: each word that Markdown might act on becomes a code span."""
+    return " ".join(word if _shows_as_typed(word) else code(word) for word in _WORDS.findall(str(text)))
+
+
+def _shows_as_typed(word: str) -> bool:
+    return any(pattern.fullmatch(word) for pattern in (_HARMLESS, _SCALED_FORMAT, _SPAN))

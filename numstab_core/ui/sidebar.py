@@ -43,10 +43,13 @@ _FORMAT_KEYS = ("format", "shown", "tensor_format")  # of the pages' choices amo
 
 
 def links(address: Mapping[str, str]) -> None:
+    """Draw the links to the pages, two in a row. Each carries the tab's address and the sidebar's choices."""
     carried: dict[str, str | list[str]] = dict(address)
     # Once they are drawn, which is after these links, the widgets carry their choices from page to page themselves.
-    undrawn = (key for key in _OWN_KEYS if this_tab().answer() is None or key not in st.session_state)
-    carried |= {key: st.query_params.get_all(key) for key in undrawn if key in st.query_params}
+    for key in _OWN_KEYS:
+        is_drawn = this_tab().answer() is not None and key in st.session_state
+        if not is_drawn and key in st.query_params:
+            carried[key] = st.query_params.get_all(key)
     for question, pages in _PAGES.items():
         st.caption(question)
         for row in zip(pages[::2], pages[1::2], strict=True):
@@ -55,8 +58,8 @@ def links(address: Mapping[str, str]) -> None:
 
 
 def choose_view(answer: Answer) -> tuple[View, list[str]]:
-    """Also gives the formats that were chosen, some of which may not have been scanned yet."""
-    _switch(answer)
+    """Draw the sidebar's choices. Returns their view, and the chosen formats, some of which may be unscanned."""
+    _source_switch(answer)
     variant = next(iter(answer.runs))
     if len(answer.runs) > 1:
         label = "Recipe and format" if isinstance(answer.request, TraceRequest) else "File"
@@ -65,20 +68,34 @@ def choose_view(answer: Answer) -> tuple[View, list[str]]:
     if not presentation(run).rejudged:
         return view_of(answer, variant), []
     # Saved results open as they were judged. The choices for files that are scanned here carry over among those.
-    owner = None if variant in answer.files.scanned else (answer.token, variant)
-    formats = _formats(list(run.verdicts) if owner else list(OFFERED), usual_formats(answer, variant), owner)
-    thresholds = _thresholds(run, owner)
-    key, kept_view = (variant, formats, thresholds), st.session_state.get("view")
-    if not kept_view or kept_view[0] != key or kept_view[1].answer is not answer:
-        kept_view = st.session_state["view"] = key, view_of(answer, variant, formats, thresholds)
-    return kept_view[1], formats
+    is_scanned_here = variant in answer.files.scanned
+    owner = None if is_scanned_here else (answer.token, variant)
+    offered = list(OFFERED) if is_scanned_here else list(run.verdicts)
+    formats = _choose_formats(offered, usual_formats(answer, variant), owner)
+    thresholds = _choose_thresholds(run, owner)
+    return _cached_view(answer, variant, formats, thresholds), formats
 
 
-def _switch(answer: Answer) -> None:
+def _cached_view(answer: Answer, variant: str, formats: list[str], thresholds: Thresholds) -> View:
+    """Judge the run again only if the answer or a choice has changed since the page was last drawn."""
+    choices = (variant, formats, thresholds)
+    cached: tuple[object, View] | None = st.session_state.get("view")
+    if cached:
+        cached_choices, view = cached
+        if cached_choices == choices and view.answer is answer:
+            return view
+    view = view_of(answer, variant, formats, thresholds)
+    st.session_state["view"] = choices, view
+    return view
+
+
+def _source_switch(answer: Answer) -> None:
+    """Draw the list of all that is open, and the button that closes the current one."""
     tab = this_tab()
     labels: dict[str, str] = {}
-    for token, item in tab.opened.items():  # a select box tells its options apart by their labels
-        name = presentation(next(iter(item.runs.values()))).title.format(source=item.subject)
+    for token, opened in tab.opened.items():  # a select box tells its options apart by their labels
+        first_run = next(iter(opened.runs.values()))
+        name = presentation(first_run).title.format(source=opened.subject)
         labels[token] = f"{name} ({len(labels) + 1})" if name in labels.values() else name
     st.session_state["switch"] = answer.token
     with st.container(horizontal=True, vertical_alignment="bottom", gap="xsmall", wrap=False):
@@ -92,22 +109,29 @@ def _switch(answer: Answer) -> None:
         st.button("", icon=":material/close:", help="Close it", on_click=tab.close, args=(answer.token,), key="close")
 
 
-def _formats(offered: list[str], usual: list[str], owner: object) -> list[str]:
-    """A link that names a format for its page gets that format too."""
+def _choose_formats(offered: list[str], usual: list[str], owner: object) -> list[str]:
+    """Draw the choice of formats. A link that names a format for its page gets that format too."""
     if "formats" not in st.session_state and "formats" not in st.query_params:
         named = [name for key in _FORMAT_KEYS for name in st.query_params.get_all(key) if name in offered]
         if not set(named) <= set(usual):
             st.session_state["formats"] = list(dict.fromkeys([*usual, *named]))
-    return st.multiselect("Formats", offered, usual, wrap=True, **linked("formats", usual, owner))
+    return st.multiselect("Formats", offered, default=usual, wrap=True, **linked("formats", usual, owner))
 
 
-def _thresholds(run: Run, owner: object) -> Thresholds:
+def _choose_thresholds(run: Run, owner: object) -> Thresholds:
     if ScanDetails.of(run).outputs:  # saved with its output's verdicts, which its rows alone cannot give again
         return run.thresholds
     chosen = {}
     with st.container(horizontal=True, gap="xsmall", wrap=False):
         for key, label, meaning in _THRESHOLDS:
-            own = float(getattr(run.thresholds, key))
-            options = linked(key, own, owner)
-            chosen[key] = st.number_input(f"{label} (bits)", 0.0, None, own, 0.5, "%g", help=meaning, **options)
+            default = float(getattr(run.thresholds, key))
+            chosen[key] = st.number_input(
+                f"{label} (bits)",
+                min_value=0.0,
+                value=default,
+                step=0.5,
+                format="%g",
+                help=meaning,
+                **linked(key, default, owner),
+            )
     return replace(run.thresholds, **chosen)

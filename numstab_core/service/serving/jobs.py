@@ -1,39 +1,50 @@
 """One request or follow-up on its way to an answer. It goes on whether or not a tab is watching."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from numstab_core.service.answers import Answer, new_token
 from numstab_core.service.requests import FollowUp, Request
 from numstab_core.service.serving.worker_loop import JobFailure
 from numstab_core.service.serving.workers import Worker
 
-CANCELLED = JobFailure("Cancelled.")
+CANCELLED = JobFailure("Cancelled.", was_cancelled=True)
 
 
 class Job:
+    """The state of one request or follow-up. A thread of the Service writes it, and tabs read it or cancel it."""
+
     def __init__(self, work: Request | FollowUp, title: str, amends: str = "") -> None:
         self.token = new_token()  # for a request, its answer's too
-        self.work, self.title = work, title
-        self.amends = amends  # for a follow-up, the token of its answer
-        self.share, self.activity = 0.0, ""
+        self.work = work
+        self.title = title
+        self.amends = amends  # for a follow-up, the token of the answer that it adds to
+        self.share_done = 0.0
+        self.activity = ""
         self.outcome: Answer | JobFailure | None = None
         self.warning = ""  # about an answer that could not be kept
         self.ended = threading.Event()
+        self.cancelled = False
         self._lock = threading.Lock()
         self._worker: Worker | None = None
-        self.cancelled = False
 
-    def report(self, share: float, activity: str) -> None:
-        self.share, self.activity = share, activity
+    @property
+    def is_over(self) -> bool:
+        """Whether it has ended, or was cancelled and is about to."""
+        return self.cancelled or self.ended.is_set()
 
-    def run_on(self, worker: Worker, call: Callable[[], Answer | JobFailure]) -> Answer | JobFailure:
-        """While `call` waits for the worker, cancelling kills that."""
+    def report(self, share_done: float, activity: str) -> None:
+        self.share_done = share_done
+        self.activity = activity
+
+    def run_on(self, worker: Worker, function: Callable[..., Answer], arguments: Sequence[Any]) -> Answer | JobFailure:
+        """Call a function in a worker, and wait for it. Meanwhile, `cancel` kills that worker."""
         with self._lock:
             if self.cancelled:
                 return CANCELLED
             self._worker = worker
-        outcome = call()
+        outcome = worker.call(function, arguments, self.report)
         with self._lock:
             self._worker = None
             return CANCELLED if self.cancelled else outcome

@@ -11,55 +11,65 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from numstab_core.base.errors import MissingFileError, NumstabError, one_line
 
 _REPORT_SECONDS = 0.05  # between reports of progress; a scan makes one for every tensor
-_MODULES_OF_A_FRAMEWORK = 200
+_MODULES_OF_A_FRAMEWORK = 200  # a call that imports more than this has loaded torch or the like
 
 
-class Report(NamedTuple):
-    share: float
+class ProgressReport(NamedTuple):
+    share_done: float
     activity: str
 
 
 class JobFailure(NamedTuple):
+    """Why a call gave no result, as the page will show it."""
+
     message: str
     pointer: str = ""  # the place of a mistake in an expression
     lacks_a_file: bool = False
+    was_cancelled: bool = False
+
+
+class _Replies:
+    """The pipe to the server. Any thread of the work may report progress on it."""
+
+    def __init__(self, pipe: BinaryIO) -> None:
+        self._pipe = pipe
+        self._lock = threading.Lock()
+        self._next_report_at = 0.0
+
+    def send(self, message: object) -> None:
+        with self._lock:
+            pickle.dump(message, self._pipe)
+            self._pipe.flush()
+
+    def report_progress(self, share_done: float, activity: str) -> None:
+        if share_done == 0 or time.monotonic() >= self._next_report_at:
+            self._next_report_at = time.monotonic() + _REPORT_SECONDS
+            self.send(ProgressReport(share_done, activity))
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
+    """Answer the server's calls, one at a time, until the server closes stdin."""
+    replies = _Replies(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # whatever a library prints goes to the server's log
     with suppress(OSError):  # Linux then kills this process, and not the server, when memory runs out
         Path("/proc/self/oom_score_adj").write_text("1000")
     calls: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=_listen, args=(calls,), daemon=True).start()
-    lock, due = threading.Lock(), 0.0
-
-    def reply(message: Any) -> None:
-        with lock:
-            pickle.dump(message, replies)
-            replies.flush()
-
-    def progress(share: float, activity: str) -> None:
-        nonlocal due
-        if not share or time.monotonic() >= due:
-            due = time.monotonic() + _REPORT_SECONDS
-            reply(Report(share, activity))
-
+    threading.Thread(target=_read_calls, args=(calls,), daemon=True).start()
     while True:
-        modules = len(sys.modules)
-        reply(_outcome(calls.get(), progress))
+        modules_before = len(sys.modules)
+        replies.send(_run_call(calls.get(), replies.report_progress))
         gc.collect()  # a model with its hooks is a cycle, and can be gigabytes
-        if len(sys.modules) > modules + _MODULES_OF_A_FRAMEWORK:
+        if len(sys.modules) > modules_before + _MODULES_OF_A_FRAMEWORK:
             gc.freeze()  # or each later collection would visit them, while the next call waits
 
 
-def _listen(calls: "queue.Queue[bytes]") -> None:
-    """When the server has gone, nobody is waiting for the work in hand either."""
+def _read_calls(calls: "queue.Queue[bytes]") -> None:
+    """Queue the calls from stdin. End the process when that closes, since nobody is waiting for the work in hand."""
     try:
         while True:
             calls.put(pickle.load(sys.stdin.buffer))
@@ -67,12 +77,17 @@ def _listen(calls: "queue.Queue[bytes]") -> None:
         os._exit(0)
 
 
-def _outcome(call: bytes, progress: Callable[[float, str], None]) -> Any:
+def _run_call(call: bytes, progress: Callable[[float, str], None]) -> Any:
+    """Run a pickled call. Returns its result, or a JobFailure for whatever it raised."""
     try:
         function, arguments = pickle.loads(call)
         return function(*arguments, progress)
     except NumstabError as error:
-        return JobFailure(str(error), getattr(error, "pointer", ""), isinstance(error, MissingFileError))
+        return JobFailure(
+            message=str(error),
+            pointer=getattr(error, "pointer", ""),
+            lacks_a_file=isinstance(error, MissingFileError),
+        )
     except MemoryError:
         return JobFailure("The machine ran out of memory.")
     except Exception as error:

@@ -1,1 +1,1 @@
-"""The work behind each request. It is done in a worker process, and only `models` and `gradients` load torch."""
+"""The work behind each request, which a worker process does. `handlers` imports what needs torch only on demand."""

@@ -2,6 +2,7 @@
 
 import shutil
 import zipfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.examples import catalogue
 from numstab_core.examples.tensor_history import example_history
-from numstab_core.files.sources.checkpoint import Source, arrays_in, label_for
-from numstab_core.files.sources.file_versions import stamps_of
+from numstab_core.files.sources.checkpoint import Checkpoint, Source, arrays_in, label_for
+from numstab_core.files.sources.file_versions import Stamps, stamps_of
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.targets import parse_target, parse_targets, table_format
+from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.saved_results import load
@@ -33,7 +35,7 @@ from numstab_core.service.requests import (
     Upload,
 )
 from numstab_core.service.viewing import USUAL_FORMATS, view_of
-from numstab_core.service.working.sources import Found, find, reopened
+from numstab_core.service.working.sources import find, reopen
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.compare import compare_sources, manner_of
 from numstab_core.tensors.comparing.matching import match, parse_map
@@ -46,35 +48,55 @@ from numstab_core.training.analysis.recordings import files_of
 SCANNED_AT_ONCE = parse_targets(dict.fromkeys([*FORMATS, *USUAL_FORMATS]))
 
 
-def open_given(request: OpenRequest, access: Access, progress: Progress) -> Answer:
-    given = request.subject
-    if given.location == catalogue.HISTORY:
-        return Answer(request, given.label, runs={given.label: example_history()})
-    found = find(given, access, progress)
-    runs = {path.name: load(path) for path in found.saved}
-    if len(runs) < len(found.saved):  # they have one name, and each lies in a numbered folder
-        runs = {f"{path.parent.name}/{path.name}": load(path) for path in found.saved}
-    runs = {name: replace(run, source=name) if run.kind == RunKind.TRAINING else run for name, run in runs.items()}
-    for index, (label, source) in enumerate(found.sources.items()):
-        stage = part_of(progress, index / len(found.sources), (index + 1) / len(found.sources))
+def open_files(request: OpenRequest, access: Access, progress: Progress) -> Answer:
+    """Scan each checkpoint that the request names, and load each file of saved results."""
+    spec = request.subject
+    if spec.location == catalogue.HISTORY:
+        return Answer(request, spec.label, runs={spec.label: example_history()})
+    opened = find(spec, access, progress)
+    runs = _load_saved_runs(opened.saved_results)
+    for index, (label, source) in enumerate(opened.sources.items()):
+        stage = part_of(progress, index / len(opened.sources), (index + 1) / len(opened.sources))
         runs[label] = scan_source(source, SCANNED_AT_ONCE, Thresholds(), progress=stage)
-    may_grow = not given.upload and next(iter(runs.values())).kind == RunKind.TRAINING
-    recording = str(found.saved[0].absolute()) if may_grow else ""
-    files = SourceFiles(found.stamps, tuple(found.sources), found.opened_as, found.joinable, recording)
-    answer = Answer(request, label_for(list(runs)), model=found.model, files=files, runs=runs, is_graph=found.is_graph)
-    return _worst_first(answer) if len(runs) > 1 else answer
+    may_grow = not spec.upload and next(iter(runs.values())).kind == RunKind.TRAINING
+    files = SourceFiles(
+        stamps=opened.stamps,
+        scanned=tuple(opened.sources),
+        opened_as=opened.opened_as,
+        joinable=opened.joinable,
+        recording=str(opened.saved_results[0].absolute()) if may_grow else "",
+    )
+    answer = Answer(
+        request, label_for(list(runs)), model=opened.model, files=files, runs=runs, is_graph=opened.is_graph
+    )
+    return _with_worst_run_first(answer) if len(runs) > 1 else answer
 
 
-def _worst_first(answer: Answer) -> Answer:
-    def ranks(name: str) -> list[int]:
-        return sorted((Verdict(found).rank for found in view_of(answer, name).run.verdicts.values()), reverse=True)
+def _load_saved_runs(paths: Sequence[Path]) -> dict[str, Run]:
+    """Load files of results, by name. Uploads that share a name lie in numbered folders, which tell them apart."""
+    names_differ = len({path.name for path in paths}) == len(paths)
+    runs = {}
+    for path in paths:
+        name = path.name if names_differ else f"{path.parent.name}/{path.name}"
+        run = load(path)
+        runs[name] = replace(run, source=name) if run.kind == RunKind.TRAINING else run
+    return runs
 
-    return replace(answer, runs={name: answer.runs[name] for name in sorted(answer.runs, key=ranks, reverse=True)})
+
+def _with_worst_run_first(answer: Answer) -> Answer:
+    def verdict_ranks(name: str) -> list[int]:
+        verdicts = view_of(answer, name).run.verdicts.values()
+        return sorted((Verdict(verdict).rank for verdict in verdicts), reverse=True)
+
+    names = sorted(answer.runs, key=verdict_ranks, reverse=True)
+    return replace(answer, runs={name: answer.runs[name] for name in names})
 
 
 def has_grown(answer: Answer) -> bool:
     """Whether a recording has more steps, or more ranks, than when it was read."""
-    return bool(answer.files.recording) and stamps_of(files_of(Path(answer.files.recording))) != answer.files.stamps
+    if not answer.files.recording:
+        return False
+    return stamps_of(files_of(Path(answer.files.recording))) != answer.files.stamps
 
 
 def open_plan(request: OpenPlanRequest, access: Access, progress: Progress) -> Answer:
@@ -83,55 +105,59 @@ def open_plan(request: OpenPlanRequest, access: Access, progress: Progress) -> A
     return Answer(request, plan.source, plan=plan)
 
 
-def _side(name: str, given: SourceSpec, access: Access, progress: Progress) -> Found:
-    if not given.location and not given.upload:
-        raise NumstabError(f"The {name} is missing. Upload it, or give its path or Hugging Face id.")
-    if (found := find(given, access, progress, apart=False)).saved:
-        raise NumstabError(f"{found.saved[0].name} holds results, not tensors, so it cannot be the {name}.")
-    return found
-
-
 def compare(request: CompareRequest, access: Access, progress: Progress) -> Answer:
-    sides = (
-        _side("reference", request.subject, access, progress),
-        _side("candidate", request.candidate, access, progress),
-    )
-    (reference,), (candidate,) = (side.sources.values() for side in sides)
+    reference, reference_stamps = _open_side("reference", request.subject, access, progress)
+    candidate, candidate_stamps = _open_side("candidate", request.candidate, access, progress)
     manner = manner_of(request.computed_in, request.treat_as, request.renames.splitlines())
     run = compare_sources(reference, candidate, manner, Thresholds(), progress=progress)
-    files = SourceFiles(tuple(dict(sides[0].stamps + sides[1].stamps).items()), (run.source,))
+    stamps_by_path = dict(reference_stamps + candidate_stamps)
+    files = SourceFiles(stamps=tuple(stamps_by_path.items()), scanned=(run.source,))
     return Answer(request, run.source, files=files, runs={run.source: run})
 
 
+def _open_side(side: str, spec: SourceSpec, access: Access, progress: Progress) -> tuple[Source, Stamps]:
+    """Open the reference or the candidate of a comparison, as one source."""
+    if not spec.location and not spec.upload:
+        raise NumstabError(f"The {side} is missing. Upload it, or give its path or Hugging Face id.")
+    opened = find(spec, access, progress, apart=False)
+    if opened.saved_results:
+        raise NumstabError(f"{opened.saved_results[0].name} holds results, not tensors, so it cannot be the {side}.")
+    (source,) = opened.sources.values()
+    return source, opened.stamps
+
+
 def sources_of(answer: Answer, access: Access) -> dict[str, Source]:
+    """Open again the checkpoints that an answer scanned, by the keys of their runs."""
     assert isinstance(answer.request, OpenRequest)
-    return reopened(answer.request.subject, answer.files.stamps, access)
+    return reopen(answer.request.subject, answer.files.stamps, access)
 
 
-def scan_more(answer: Answer, step: ScanMoreFormats, access: Access, progress: Progress) -> Answer:
-    more = {
+def scan_more_formats(answer: Answer, step: ScanMoreFormats, access: Access, progress: Progress) -> Answer:
+    rescanned = {
         label: with_formats(answer.runs[label], source, parse_targets(step.formats), progress)
         for label, source in sources_of(answer, access).items()
     }
-    return replace(answer, runs=answer.runs | more)
+    return replace(answer, runs=answer.runs | rescanned)
 
 
 def convert(answer: Answer, step: ConvertMix, access: Access, progress: Progress) -> Answer:
     folder = access.uploads / step.destination.folder / "converted"
-    source, formats = sources_of(answer, access)[step.variant], parse_formats_by_pattern(step.mix)
-    notes = convert_source(source, folder, formats, "refuse", progress).notes
-    return replace(
-        answer, converted=ConvertedCheckpoint(step.variant, step.mix, packed(folder, step.destination, progress), notes)
-    )
+    source = sources_of(answer, access)[step.variant]
+    conversion = convert_source(source, folder, parse_formats_by_pattern(step.mix), "refuse", progress)
+    download = packed(folder, step.destination, progress)
+    converted = ConvertedCheckpoint(variant=step.variant, mix=step.mix, file=download, notes=conversion.notes)
+    return replace(answer, converted=converted)
 
 
 def packed(folder: Path, upload: Upload, progress: Progress) -> Upload:
-    """For a download: one file as it is, and a folder of several as a zip. The folder lies in that upload's."""
-    file, *others = folder.rglob("*")
-    if others:
+    """Make one file to download of a folder that lies within `upload`: its only file, or else a zip of them all."""
+    paths = list(folder.rglob("*"))
+    file = paths[0]
+    if len(paths) > 1:
         progress(1, "Packing")
-        with zipfile.ZipFile(file := folder.with_name(f"{folder.name}.zip"), "w") as archive:
-            for path in folder.rglob("*"):
+        file = folder.with_name(f"{folder.name}.zip")
+        with zipfile.ZipFile(file, "w") as archive:
+            for path in paths:
                 archive.write(path, path.relative_to(folder))
         shutil.rmtree(folder)
     return with_fields(upload, names=(file.relative_to(folder.parent).as_posix(),), label=file.name)
@@ -141,17 +167,25 @@ def array_names(upload: Upload, access: Access, progress: Progress) -> list[str]
     return list(arrays_in(access.paths(upload)))
 
 
-def map_errors(asked: ErrorMapRequest, access: Access, progress: Progress) -> ErrorMap:
-    request = asked.request
+def map_errors(query: ErrorMapRequest, access: Access, progress: Progress) -> ErrorMap:
+    """Map one tensor's error: the candidate's against the reference in a comparison, and else that of rounding it."""
+    request = query.request
     pairs: Pairs
     if isinstance(request, CompareRequest):
-        sides = (reopened(side, asked.stamps, access, apart=False) for side in (request.subject, request.candidate))
-        reference, candidate = (without_bookkeeping(*side.values()).checkpoints[0] for side in sides)
+        reference = _compared_checkpoint(request.subject, query.stamps, access)
+        candidate = _compared_checkpoint(request.candidate, query.stamps, access)
         matched, _ = match(reference, candidate, parse_map(request.renames.splitlines()))
-        pair = next(pair for pair in matched if pair.name == asked.name)
-        shape, pairs = pair.reference.shape, pair.read
+        pair = next(pair for pair in matched if pair.name == query.name)
+        shape = pair.reference.shape
+        pairs = pair.read
     else:
-        tensor = reopened(request.subject, asked.stamps, access)[asked.variant].tensor(asked.name, asked.step)
+        tensor = reopen(request.subject, query.stamps, access)[query.variant].tensor(query.name, query.step)
         assert tensor
-        shape, pairs = tensor.shape, cast_pairs(replace(tensor, peak=asked.peak), parse_target(asked.format))
-    return error_map(pairs, shape, table_format(asked.format), asked.window, asked.relative)
+        shape = tensor.shape
+        pairs = cast_pairs(replace(tensor, peak=query.peak), parse_target(query.format))
+    return error_map(pairs, shape, table_format(query.format), query.window, query.relative)
+
+
+def _compared_checkpoint(spec: SourceSpec, stamps: Stamps, access: Access) -> Checkpoint:
+    (source,) = reopen(spec, stamps, access, apart=False).values()
+    return without_bookkeeping(source).checkpoints[0]

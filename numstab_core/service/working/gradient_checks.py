@@ -21,36 +21,41 @@ from numstab_core.service.working.sources import find
 
 
 def check_gradient(request: GradcheckRequest, access: Access, progress: Progress) -> Answer:
-    def made(label: str, given: TensorInput) -> Tensor:
+    def load_field(label: str, spec: TensorInput) -> Tensor:
+        """Load a tensor, and name its field of the form in any error."""
         try:
-            return _tensor(given, access, progress)
+            return _load_tensor(spec, access, progress)
         except NumstabError as error:
             raise NumstabError(f"{label}: {error}") from error
 
-    values = {name: made(f"Input {name}", given) for name, given in request.inputs.items()}
-    supplied: dict[str, str | Tensor] = {}
-    for name, given in request.gradients.items():
-        if given == TypedTensor(""):
+    input_tensors = {name: load_field(f"Input {name}", spec) for name, spec in request.inputs.items()}
+    gradients: dict[str, str | Tensor] = {}
+    for name, spec in request.gradients.items():
+        if not isinstance(spec, TypedTensor):
+            gradients[name] = load_field(f"Gradient of {name}", spec)
+        elif spec.text:
+            gradients[name] = spec.text
+        else:
             raise NumstabError(f"Gradient of {name}: Type an expression, or choose autograd's.")
-        supplied[name] = given.text if isinstance(given, TypedTensor) else made(f"Gradient of {name}", given)
-    upstream = made("Upstream gradient", UploadedTensor(request.upstream)) if request.upstream else None
-    settings = vars(request.settings)
-    report = check_gradients(request.expression, values, supplied, upstream=upstream, progress=progress, **settings)
+    upstream = load_field("Upstream gradient", UploadedTensor(request.upstream)) if request.upstream else None
+    report = check_gradients(
+        request.expression, input_tensors, gradients, upstream=upstream, progress=progress, **vars(request.settings)
+    )
     return Answer(request, request.expression, gradients=report)
 
 
-def _tensor(given: TensorInput, access: Access, progress: Progress) -> Tensor:
-    match given:
+def _load_tensor(spec: TensorInput, access: Access, progress: Progress) -> Tensor:
+    match spec:
         case RandomTensor():
-            return inputs.random_tensor(given.shape, given.distribution, given.scale, given.seed)
+            return inputs.random_tensor(spec.shape, spec.distribution, spec.scale, spec.seed)
         case TypedTensor():
-            return inputs.typed_tensor(given.text)
+            return inputs.typed_tensor(spec.text)
         case UploadedTensor():
-            if given.upload is None:
+            if spec.upload is None:
                 raise NumstabError("No file has been uploaded for it.")
-            return inputs.chosen_tensor(arrays_in(access.paths(given.upload)), given.name, given.upload.label)
+            return inputs.chosen_tensor(arrays_in(access.paths(spec.upload)), spec.name, spec.upload.label)
         case CheckpointTensor():
-            if given.subject is None or not given.name:
+            if spec.subject is None or not spec.name:
                 raise NumstabError("No tensor is chosen. Open a file on the home page first.")
-            source = find(given.subject, access, progress).sources[given.variant]
-            return inputs.chosen_tensor(source.checkpoints[-1].tensors, given.name, given.variant)
+            source = find(spec.subject, access, progress).sources[spec.variant]
+            return inputs.chosen_tensor(source.checkpoints[-1].tensors, spec.name, spec.variant)

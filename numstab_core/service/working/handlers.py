@@ -8,16 +8,26 @@ from numstab_core.service.answers import Answer
 from numstab_core.service.requests import FollowUp, Request
 from numstab_core.service.working import checkpoints
 
+_WITHOUT_A_MODEL = (
+    requests.OpenRequest,
+    requests.CompareRequest,
+    requests.OpenPlanRequest,
+    requests.GradcheckRequest,
+    requests.ScanMoreFormats,
+    requests.ConvertMix,
+)
+
 
 def runs_a_model(work: Request | FollowUp) -> bool:
-    light = requests.OpenRequest | requests.CompareRequest | requests.OpenPlanRequest | requests.GradcheckRequest
-    return not isinstance(work, light | requests.ScanMoreFormats | requests.ConvertMix)
+    """Whether the work loads a model, so that few of its kind may run at once."""
+    return not isinstance(work, _WITHOUT_A_MODEL)
 
 
 def answer(request: Request, access: Access, progress: Progress) -> Answer:
+    """Answer a request. Those that need no torch come first, so that they never wait for its import."""
     match request:
         case requests.OpenRequest() if request.subject.location != catalogue.TRAINING:
-            return checkpoints.open_given(request, access, progress)
+            return checkpoints.open_files(request, access, progress)
         case requests.CompareRequest():
             return checkpoints.compare(request, access, progress)
         case requests.OpenPlanRequest():
@@ -41,9 +51,10 @@ def answer(request: Request, access: Access, progress: Progress) -> Answer:
 
 
 def follow_up(earlier: Answer, step: FollowUp, access: Access, progress: Progress) -> Answer:
+    """Do a follow-up, and return the earlier answer with its result added."""
     match step:
         case requests.ScanMoreFormats():
-            return checkpoints.scan_more(earlier, step, access, progress)
+            return checkpoints.scan_more_formats(earlier, step, access, progress)
         case requests.ConvertMix():
             return checkpoints.convert(earlier, step, access, progress)
     progress(0, "Loading torch")

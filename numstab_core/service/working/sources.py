@@ -33,68 +33,95 @@ _MOST_NAMED = 6
 
 
 @dataclass(frozen=True)
-class Found:
+class OpenedFiles:
+    """What a SourceSpec turned out to name: checkpoints, saved results, or both."""
+
     sources: dict[str, Source] = field(default_factory=dict)  # by label
-    saved: Sequence[Path] = ()
-    stamps: Stamps = ()
-    model: SourceSpec | None = None
-    opened_as: str = ""
-    joinable: bool = False
-    is_graph: bool = False
+    saved_results: Sequence[Path] = ()
+    stamps: Stamps = ()  # of every file that was read
+    model: SourceSpec | None = None  # if the files are one model that can be run
+    is_graph: bool = False  # that model is ONNX
+    opened_as: str = ""  # a sentence on how several files were put together
+    joinable: bool = False  # they could be the steps of one run
 
 
-def find(given: SourceSpec, access: Access, progress: Progress, apart: bool = True) -> Found:
-    """With `apart`, uploaded files that do not belong together each become a source. A folder is always one."""
-    found = _find(given, access, progress, apart)
-    return replace(found, stamps=()) if given.upload else found  # an upload can go, but not change
+def find(spec: SourceSpec, access: Access, progress: Progress, apart: bool = True) -> OpenedFiles:
+    """Open what the user gave, without reading any tensor's values.
+
+    With `apart`, uploaded files that do not belong together each become a source. A folder is always one.
+    """
+    options = ReadOptions(parse_formats(spec.npy_format) if spec.npy_format else (), progress)
+    if spec.location in _EXAMPLE_WEIGHTS:
+        source = replace(open_source(_EXAMPLE_WEIGHTS[spec.location](), options), label=spec.label)
+        model = spec if spec.location == catalogue.TRANSFORMER else None
+        return OpenedFiles(sources={spec.label: source}, model=model)
+    opened = _open_files(spec, access, options, progress, apart)
+    return replace(opened, stamps=()) if spec.upload else opened  # an upload can go, but not change
 
 
-def _find(given: SourceSpec, access: Access, progress: Progress, apart: bool) -> Found:
-    options = ReadOptions(parse_formats(given.npy_format) if given.npy_format else (), progress)
-    if given.location in _EXAMPLE_WEIGHTS:
-        source = replace(open_source(_EXAMPLE_WEIGHTS[given.location](), options), label=given.label)
-        return Found({given.label: source}, model=given if given.location == catalogue.TRANSFORMER else None)
-    place = None if given.upload else access.resolve(given.location)
-    paths = access.paths(given.upload) if given.upload else [place] if isinstance(place, Path) else []
-    saved, rest = sort_files(paths)
-    recorded = [file for path in saved for file in files_of(path)]
-    if isinstance(place, Path):
-        access.check(given.location, recorded)
-    if saved and not rest:
-        return Found(saved=saved, stamps=stamps_of(recorded))
-
-    rest, files = locate([place] if place else rest, progress)
-    if isinstance(place, Path):
-        _check_parts(given.location, files, access)
-    joined = layout.as_steps(files) if given.as_steps else files
-    if apart and given.upload and not given.upload.is_folder:
-        sources = list(open_in_groups(rest, joined, options))
+def _open_files(spec: SourceSpec, access: Access, options: ReadOptions, progress: Progress, apart: bool) -> OpenedFiles:
+    location: Path | str | None = None  # a local path, or a hub id; an upload has none
+    if spec.upload:
+        paths = access.paths(spec.upload)
     else:
-        sources = [open_layout(place_label(place) if place else given.label, joined, options)]
-    if given.as_steps:
-        sources = [replace(source, label=given.label) for source in sources]
-    read = [*filter(Path.is_file, rest), *(file for source in sources for file in files_behind(source))]
-    is_one = len(sources) == len(sources[0].checkpoints) == 1 and not saved
-    is_graph = is_one and _has_one_graph(rest)
-    model = pinned(given, access) if is_graph else _model(given, place, rest[0], access) if is_one else None
-    if model and (folder := model_folder(rest[0])):
-        read += model_files(folder)
-    return Found(
-        {source.label: source for source in sources},
-        saved,
-        stamps_of([*recorded, *read]),
-        model,
-        _opened_as(joined.parts, len(sources)),
-        len(sources) > 1 or _look_like_steps(joined),
-        is_graph,
+        location = access.resolve(spec.location)
+        paths = [location] if isinstance(location, Path) else []
+
+    saved_results, tensor_paths = sort_files(paths)
+    result_files = [file for path in saved_results for file in files_of(path)]
+    if isinstance(location, Path):
+        access.check(spec.location, result_files)
+    if saved_results and not tensor_paths:
+        return OpenedFiles(saved_results=saved_results, stamps=stamps_of(result_files))
+
+    tensor_paths, file_layout = locate([location] if location else tensor_paths, progress)
+    if isinstance(location, Path):
+        _check_access_to_parts(spec.location, file_layout, access)
+    if spec.as_steps:
+        file_layout = layout.as_steps(file_layout)
+    if apart and spec.upload and not spec.upload.is_folder:
+        sources = list(open_in_groups(tensor_paths, file_layout, options))
+    else:
+        sources = [open_layout(place_label(location) if location else spec.label, file_layout, options)]
+    if spec.as_steps:
+        sources = [replace(source, label=spec.label) for source in sources]
+
+    is_one_checkpoint = len(sources) == 1 and len(sources[0].checkpoints) == 1 and not saved_results
+    is_graph = is_one_checkpoint and _has_one_graph(tensor_paths)
+    model = None
+    if is_graph:
+        model = pinned(spec, access)
+    elif is_one_checkpoint:
+        model = _torch_model_of(spec, tensor_paths[0], access, is_from_hub=isinstance(location, str))
+    return OpenedFiles(
+        sources={source.label: source for source in sources},
+        saved_results=saved_results,
+        stamps=stamps_of([*result_files, *_files_read(tensor_paths, sources, is_model=model is not None)]),
+        model=model,
+        is_graph=is_graph,
+        opened_as=_opened_as(file_layout.parts, len(sources)),
+        joinable=len(sources) > 1 or _look_like_steps(file_layout),
     )
 
 
-def _check_parts(text: str, files: layout.Layout, access: Access) -> None:
-    on_disk = [part for part in files.parts if not part.owner]
-    access.check(text, (file for part in on_disk for file in part.files))
-    for home in {home for part in on_disk if (home := companions.home_of(part))}:
-        access.check(text, loader_files.settings_and_vocabularies(home))
+def _files_read(paths: Sequence[Path], sources: Sequence[Source], is_model: bool) -> list[Path]:
+    """The files whose change would put an answer out of date. For a model, its config and tokenizer count too."""
+    files = [path for path in paths if path.is_file()]
+    for source in sources:
+        files += files_behind(source)
+    folder = model_folder(paths[0]) if is_model else None
+    if folder:
+        files += model_files(folder)
+    return files
+
+
+def _check_access_to_parts(typed: str, file_layout: layout.Layout, access: Access) -> None:
+    """Refuse a checkpoint if any of its files, or of the settings beside them, is outside the server's root."""
+    parts_on_disk = [part for part in file_layout.parts if not part.owner]
+    access.check(typed, (file for part in parts_on_disk for file in part.files))
+    for folder in {companions.home_of(part) for part in parts_on_disk}:
+        if folder:
+            access.check(typed, loader_files.settings_and_vocabularies(folder))
 
 
 def _has_one_graph(paths: Sequence[Path]) -> bool:
@@ -104,61 +131,76 @@ def _has_one_graph(paths: Sequence[Path]) -> bool:
         return False
 
 
-def graph_of(given: SourceSpec, access: Access, progress: Progress) -> Path | None:
-    """Its file, if the model is an ONNX graph."""
-    if given.upload:
-        return graph_in(access.paths(given.upload), progress)
-    if (path := graph_at(place := access.resolve(given.location), progress)) and isinstance(place, Path):
-        access.check(given.location, [path, *companions_folder(path).glob("*"), *path.parent.glob("*")])
+def graph_of(spec: SourceSpec, access: Access, progress: Progress) -> Path | None:
+    """The model's .onnx file, or None if it is not an ONNX graph."""
+    if spec.upload:
+        return graph_in(access.paths(spec.upload), progress)
+    location = access.resolve(spec.location)
+    path = graph_at(location, progress)
+    if path and isinstance(location, Path):
+        access.check(spec.location, [path, *companions_folder(path).glob("*"), *path.parent.glob("*")])
     return path
 
 
-def _model(given: SourceSpec, place: Path | str | None, path: Path, access: Access) -> SourceSpec | None:
-    if given.upload and not given.upload.is_folder:
-        return given if "config.json" in given.upload.names else None
-    if (folder := model_folder(path)) is None:
+def _torch_model_of(spec: SourceSpec, path: Path, access: Access, is_from_hub: bool) -> SourceSpec | None:
+    """The model that the checkpoint at `path` belongs to, or None if it has no config."""
+    if spec.upload and not spec.upload.is_folder:
+        return spec if "config.json" in spec.upload.names else None
+    folder = model_folder(path)
+    if folder is None:
         return None
-    return SourceSpec(str(folder)) if isinstance(place, str) and folder != path else pinned(given, access)
+    if is_from_hub and folder != path:
+        return SourceSpec(str(folder))
+    return pinned(spec, access)
 
 
-def pinned(given: SourceSpec, access: Access) -> SourceSpec:
-    """A relative path would name another file for a server that is started in another folder."""
-    if given.upload or given.location in catalogue.EXAMPLES or access.root or not os.path.exists(given.location):
-        return given
-    return with_fields(given, location=os.path.abspath(given.location))
+def pinned(spec: SourceSpec, access: Access) -> SourceSpec:
+    """Make a local path absolute. A relative one would name another file for a server started in another folder."""
+    if spec.upload or spec.location in catalogue.EXAMPLES or access.root or not os.path.exists(spec.location):
+        return spec
+    return with_fields(spec, location=os.path.abspath(spec.location))
 
 
-def _look_like_steps(files: layout.Layout) -> bool:
-    labels = {re.sub(r"\d+", "", part.label) for part in files.parts}
-    return len(files.parts) > 1 and files.parts[0].step is None and len(labels) == 1
+def _look_like_steps(file_layout: layout.Layout) -> bool:
+    """Whether several files, which were not taken as steps, have names that differ only in their numbers."""
+    parts = file_layout.parts
+    names_without_numbers = {re.sub(r"\d+", "", part.label) for part in parts}
+    return len(parts) > 1 and parts[0].step is None and len(names_without_numbers) == 1
 
 
-def _opened_as(parts: Sequence[layout.Part], sources: int) -> str:
+def _opened_as(parts: Sequence[layout.Part], source_count: int) -> str:
+    """Say whether several files were opened separately, as one checkpoint, or as the steps of a run."""
     if len(parts) == 1:
         return ""
-    if sources > 1:
-        return f"These {sources:,} files were opened separately, as their names do not say that they belong together."
+    if source_count > 1:
+        return (
+            f"These {source_count:,} files were opened separately, as their names do not say that they belong together."
+        )
     if parts[0].step is None:
         return f"{label_for([part.label for part in parts])} were opened as one checkpoint."
-    home = os.path.commonpath([part.files[0].absolute().parent for part in parts])
-    named = [
-        f"{part.label if part.owner else os.path.relpath(part.files[0], home)} as step {part.step:,}"
-        for part in parts[:_MOST_NAMED]
-    ]
-    more = [counted(len(parts) - _MOST_NAMED, "more file")] * (len(parts) > _MOST_NAMED)
-    return f"Opened as one run: {listed(named + more)}."
+    common_folder = os.path.commonpath([part.files[0].absolute().parent for part in parts])
+    steps = []
+    for part in parts[:_MOST_NAMED]:
+        name = part.label if part.owner else os.path.relpath(part.files[0], common_folder)
+        steps.append(f"{name} as step {part.step:,}")
+    if len(parts) > _MOST_NAMED:
+        steps.append(counted(len(parts) - _MOST_NAMED, "more file"))
+    return f"Opened as one run: {listed(steps)}."
 
 
 @lru_cache(maxsize=2)  # the two sides of a comparison, whose error maps are asked for click by click
-def _remembered(given: SourceSpec, access: Access, apart: bool, stamps: Stamps) -> Found:
-    return find(given, access, silent, apart)
+def _open_cached(spec: SourceSpec, access: Access, apart: bool, stamps: Stamps) -> OpenedFiles:
+    """Open files once for each version of them. `stamps` is only part of the cache's key."""
+    return find(spec, access, silent, apart)
 
 
-def reopened(given: SourceSpec, stamps: Stamps, access: Access, apart: bool = True) -> dict[str, Source]:
-    """The sources behind an answer, if their files are still the ones that it read."""
-    found = _remembered(given, access, apart, stamps)
-    if given.upload:
-        access.paths(given.upload)  # which says so if it has gone since
-    if not set(stamps_of(Path(path) for path, _ in found.stamps)) == set(found.stamps) <= set(stamps):
-        raise NumstabError(f"{given.label} has changed since it was opened. Open it again.")
-    return found.sources
+def reopen(spec: SourceSpec, stamps: Stamps, access: Access, apart: bool = True) -> dict[str, Source]:
+    """Open the sources behind an answer. Raises NumstabError if their files are no longer those in its `stamps`."""
+    opened = _open_cached(spec, access, apart, stamps)
+    if spec.upload:
+        access.paths(spec.upload)  # which raises if it has gone since
+    when_opened = set(opened.stamps)
+    now = set(stamps_of(Path(path) for path, _ in opened.stamps))
+    if now != when_opened or not when_opened <= set(stamps):
+        raise NumstabError(f"{spec.label} has changed since it was opened. Open it again.")
+    return opened.sources

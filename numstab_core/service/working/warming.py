@@ -13,7 +13,7 @@ from numstab_core.tensors.scan import scan_source
 
 
 def warm_up(_nothing: None, _access: Access, _progress: Progress) -> None:
-    """A tensor for each pass: one in fp32, a large one in 16 bits, and many that are small and alike."""
+    """Scan a case for each kernel: a tensor in fp32, a large one in 16 bits, and many small, like ones."""
     values = np.random.default_rng(0).standard_normal((512, 512), np.float32)
     for tensors in (
         {"weight": values},

@@ -9,41 +9,79 @@ from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.service.requests import CompareRequest, DiffRequest, SourceSpec
 from numstab_core.tensors.compare import TREATMENTS
 from numstab_core.ui.forms import model_fields, open_form, uploading
-from numstab_core.ui.forms.form import Form, typed_place
+from numstab_core.ui.forms.form import Form, typed_location
 from numstab_core.ui.state.choices import kept, prepare_for
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
-_SIDES = ("reference", "candidate")
-_KINDS = ("Stored tensors", "Two models", "One model, two ways")
+# What can be compared, as the buttons name it.
+_STORED = "Stored tensors"
+_TWO_MODELS = "Two models"
+_TWO_WAYS = "One model, two ways"
 _STORED_EXAMPLE = CompareRequest(SourceSpec(catalogue.TRANSFORMER), SourceSpec(catalogue.FAULTY_EXPORT))
 _RUNNING_EXAMPLE = DiffRequest(SourceSpec(catalogue.TRANSFORMER), SourceSpec(catalogue.FAULTY_PORT))
 
 
-def _fill_side(side: str, given: SourceSpec) -> None:
-    st.session_state[side] = given.location
-    uploading.put(side, given.upload)
+def compare_form() -> CompareRequest | DiffRequest | None:
+    """Draw the form for the chosen kind of comparison, and return the request that it holds."""
+    stored_form = Form(CompareRequest, Slot.SOURCE)
+    running_form = Form(DiffRequest, Slot.SOURCE)
+    stored_request = stored_form.request_to_fill()
+    if stored_request:
+        _fill_stored(stored_request)
+    running_request = running_form.request_to_fill()
+    if running_request:
+        _fill_running(running_request)
+    prepare_for("port", {"compared": _TWO_MODELS, "diff:kind": model_fields.TYPED})
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        kinds = (_STORED, _TWO_MODELS, _TWO_WAYS)
+        kind = st.segmented_control("Compare", kinds, required=True, **kept("compared", _STORED))
+        if kind == _STORED:
+            stored_form.example_button("Compare the example", lambda: _fill_stored(_STORED_EXAMPLE))
+        elif kind == _TWO_MODELS:
+            running_form.example_button("Compare the example", lambda: _fill_running(_RUNNING_EXAMPLE))
+    if kind == _STORED:
+        return _stored_fields(stored_form)
+    return _running_fields(running_form, has_candidate=kind == _TWO_MODELS)
+
+
+def _fill_side(side: str, spec: SourceSpec) -> None:
+    st.session_state[side] = spec.location
+    uploading.put(side, spec.upload)
 
 
 def _fill_stored(request: CompareRequest) -> None:
     _fill_side("reference", request.subject)
     _fill_side("candidate", request.candidate)
-    fields = {"computed_in": request.computed_in, "treat_as": request.treat_as, "renames": request.renames}
-    st.session_state.update(fields, compared=_KINDS[0], untyped=request.subject.npy_format or None)
+    st.session_state.update(
+        compared=_STORED,
+        computed_in=request.computed_in,
+        treat_as=request.treat_as,
+        renames=request.renames,
+        untyped=request.subject.npy_format or None,
+    )
 
 
 def _fill_running(request: DiffRequest) -> None:
     model_fields.fill("diff", request.subject, request.inputs)
     _fill_side("candidate", request.candidate or SourceSpec())
-    fields = {"diff:format": request.format, "diff:itself": request.itself, "renames": request.renames}
-    st.session_state.update(fields, compared=_KINDS[1 if request.candidate else 2])
+    st.session_state.update(
+        {
+            "compared": _TWO_MODELS if request.candidate else _TWO_WAYS,
+            "diff:format": request.format,
+            "diff:itself": request.itself,
+            "renames": request.renames,
+        }
+    )
 
 
-def _side(side: str, untyped: str) -> SourceSpec:
+def _side_fields(side: str, npy_format: str = "") -> SourceSpec:
+    """Draw the fields for the reference or the candidate: an upload, or else a location."""
     upload = uploading.upload_field(side, f"The {side}", several=True, folders=True)
-    typed = "Or a path or a Hugging Face id" if this_tab().service.access.local_paths else "Or a Hugging Face id"
-    place = st.text_input(typed, disabled=upload is not None, **kept(side, ""))
-    return SourceSpec("" if upload else typed_place(place), upload, untyped)
+    allows_paths = this_tab().service.access.allows_local_paths
+    label = "Or a path or a Hugging Face id" if allows_paths else "Or a Hugging Face id"
+    typed = st.text_input(label, disabled=upload is not None, **kept(side, ""))
+    return SourceSpec(location="" if upload else typed_location(typed), upload=upload, npy_format=npy_format)
 
 
 def _renames_field() -> str:
@@ -51,50 +89,51 @@ def _renames_field() -> str:
     return str(st.text_area(label, placeholder="h.=layers.", height=68, **kept("renames", ""))).strip()
 
 
-def compare_form() -> CompareRequest | DiffRequest | None:
-    stored, running = Form(CompareRequest, Slot.SOURCE), Form(DiffRequest, Slot.SOURCE)
-    if news := stored.news():
-        _fill_stored(news)
-    if asked := running.news():
-        _fill_running(asked)
-    prepare_for("port", {"compared": _KINDS[1], "diff:kind": model_fields.TYPED})
+def _stored_fields(form: Form[CompareRequest]) -> CompareRequest | None:
+    left, right = st.columns(2, gap="large")
+    with left:
+        reference = _side_fields("reference", open_form.npy_format())
+    with right:
+        candidate = _side_fields("candidate", open_form.npy_format())
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        kind = st.segmented_control("Compare", _KINDS, required=True, **kept("compared", _KINDS[0]))
-        if kind == _KINDS[0]:
-            stored.example_button("Compare the example", lambda: _fill_stored(_STORED_EXAMPLE))
-        elif kind == _KINDS[1]:
-            running.example_button("Compare the example", lambda: _fill_running(_RUNNING_EXAMPLE))
-    return _stored_form(stored) if kind == _KINDS[0] else _running_form(running, has_candidate=kind == _KINDS[1])
-
-
-def _stored_form(form: Form[CompareRequest]) -> CompareRequest | None:
-    sides = []
-    for column, side in zip(st.columns(2, gap="large"), _SIDES, strict=True):
-        with column:
-            sides.append(_side(side, open_form.untyped()))
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        computed_in, treat_as = (
-            st.selectbox(label, list(options), index=None, placeholder=hint, width=220, **kept(key, None))
-            for label, options, hint, key in (
-                ("Candidate computed in", FORMATS, "What it is stored in", "computed_in"),
-                ("Treat the tensors as", TREATMENTS, "What their names say", "treat_as"),
-            )
+        computed_in = st.selectbox(
+            "Candidate computed in",
+            list(FORMATS),
+            index=None,
+            placeholder="What it is stored in",
+            width=220,
+            **kept("computed_in", None),
+        )
+        treat_as = st.selectbox(
+            "Treat the tensors as",
+            list(TREATMENTS),
+            index=None,
+            placeholder="What their names say",
+            width=220,
+            **kept("treat_as", None),
         )
         renames = _renames_field()
+    request = CompareRequest(
+        subject=reference, candidate=candidate, computed_in=computed_in, treat_as=treat_as, renames=renames
+    )
     with st.container(horizontal=True, vertical_alignment="center"):
-        request = form.send_button("Compare", CompareRequest(sides[0], sides[1], computed_in, treat_as, renames))
+        form.send_button("Compare", request)
         with st.popover("Dump a model's outputs", type="tertiary"):
             st.code(DUMPING)
     return request
 
 
-def _running_form(form: Form[DiffRequest], has_candidate: bool) -> DiffRequest | None:
-    subject, inputs = model_fields.model_fields("diff", [catalogue.TRANSFORMER], apart=True, title="The reference")
-    candidate, itself, renames = None, None, ""
+def _running_fields(form: Form[DiffRequest], has_candidate: bool) -> DiffRequest | None:
+    subject, inputs = model_fields.model_fields(
+        "diff", [catalogue.TRANSFORMER], prompt_per_line=True, title="The reference"
+    )
+    candidate = None
+    itself = None
+    renames = ""
     if has_candidate:
         left, right = st.columns(2, gap="large")
         with left:
-            candidate = _side("candidate", "")
+            candidate = _side_fields("candidate")
         with right:
             renames = _renames_field()
             st.caption(
@@ -102,17 +141,19 @@ def _running_form(form: Form[DiffRequest], has_candidate: bool) -> DiffRequest |
             )
     with st.container(horizontal=True, vertical_alignment="bottom"):
         if not has_candidate:
-            options = kept("diff:itself", next(iter(WAYS)))
             itself = st.selectbox(
                 "Against itself",
                 list(WAYS),
-                None,
-                WAYS.__getitem__,
+                index=None,
+                format_func=WAYS.__getitem__,
                 placeholder="Only in another format",
                 width=320,
-                **options,
+                **kept("diff:itself", next(iter(WAYS))),
             )
         format = st.selectbox(
-            "Candidate runs in", MODEL_FORMATS, None, placeholder="fp32", width=180, **kept("diff:format", None)
+            "Candidate runs in", MODEL_FORMATS, index=None, placeholder="fp32", width=180, **kept("diff:format", None)
         )
-        return form.send_button("Run both", DiffRequest(subject, candidate, inputs, format, renames, itself))
+        request = DiffRequest(
+            subject=subject, candidate=candidate, inputs=inputs, format=format, renames=renames, itself=itself
+        )
+        return form.send_button("Run both", request)

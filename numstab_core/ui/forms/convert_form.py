@@ -6,6 +6,7 @@ import streamlit as st
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
+from numstab_core.service.answers import ConvertedCheckpoint
 from numstab_core.service.requests import ConvertMix, Upload
 from numstab_core.service.viewing import View
 from numstab_core.tensors.converting.format_patterns import check_writable, parse_choice
@@ -19,32 +20,41 @@ MOST_BYTES = 2 * 10**9  # a download passes through the server's memory
 
 def _convert(view: View, mix: dict[str, str]) -> None:
     tab = this_tab()
-    tab.follow_up(view.answer, ConvertMix(view.variant, mix, tab.service.upload(tab.id, [])))
+    tab.follow_up(view.answer, ConvertMix(view.variant, mix, tab.new_destination()))
 
 
 def download(upload: Upload) -> None:
+    """Draw the button that downloads a file which a follow-up wrote."""
     (file,) = this_tab().service.access.paths(upload)
     label = f"Download {file.name}, {size_text(file.stat().st_size)}"
     widgets.download(plain(label), file.read_bytes, file.name, "application/octet-stream")
 
 
-def take_away(view: View, mix: dict[str, str], size: int) -> None:
+def _converted_to(view: View, mix: dict[str, str]) -> ConvertedCheckpoint | None:
+    """The answer's converted checkpoint, if it is of just this mix and its file is still on the server."""
+    converted = view.answer.converted
+    if converted is None or converted.variant != view.variant or converted.mix != mix:
+        return None
+    return converted if this_tab().service.access.has(converted.file) else None
+
+
+def export_buttons(view: View, mix: dict[str, str], size: int) -> None:
+    """Draw the button that converts the checkpoint to a mix of `size` bytes, or else downloads it, and the command."""
     try:
         check_writable(map(parse_choice, set(mix.values())))
     except NumstabError as error:
         st.info(plain(error))
         return
-    tab, ready = this_tab(), view.answer.converted
-    if ready and ((ready.variant, ready.mix) != (view.variant, mix) or not tab.service.access.has(ready.file)):
-        ready = None
+    converted = _converted_to(view, mix)
     with st.container(horizontal=True):
-        if ready:
-            download(ready.file)
+        if converted:
+            download(converted.file)
         elif view.has_tensors and size <= MOST_BYTES:
-            busy = Slot.FOLLOW_UP in tab.jobs
+            busy = Slot.FOLLOW_UP in this_tab().jobs
             st.button("Convert to safetensors", type="primary", disabled=busy, on_click=_convert, args=(view, mix))
         widgets.download("mix.json", lambda: json.dumps(mix, indent=1), "mix.json", "application/json")
-    for note in ready.notes if ready else ():
-        st.caption(plain(note))
+    if converted:
+        for note in converted.notes:
+            st.caption(plain(note))
     st.caption(f"The page converts up to {size_text(MOST_BYTES)}. With mix.json, this does the same at any size:")
     st.code("numstab convert SOURCE converted --format keep --mix mix.json", language="sh")

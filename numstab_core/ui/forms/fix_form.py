@@ -15,8 +15,12 @@ from numstab_core.ui.state.tab import Slot
 
 
 def fix_of_open(format: str = MODEL_FORMATS[0]) -> PlanRequest | None:
-    """The text of a model's run stays in one piece, so that the search sees what went wrong on it."""
-    answer, model = this_tab().answer(), model_fields.expected_model()
+    """The request for a fix of the model that is open, if one is.
+
+    The text of a model's run stays in one piece, so that the search sees what went wrong on it.
+    """
+    answer = this_tab().answer()
+    model = model_fields.expected_model()
     if model is None:
         return None
     subject, inputs = model
@@ -30,20 +34,28 @@ def _open_plan(upload: Upload) -> None:
     uploading.put("plan_file", None)
 
 
+def _fill(request: PlanRequest) -> None:
+    model_fields.fill("fix", request.subject, request.inputs)
+    st.session_state["fix:format"] = request.format
+    st.session_state["fix:max_kl"] = request.max_kl
+    st.session_state["fix:min_sqnr_db"] = request.min_sqnr_db
+
+
 def plan_form() -> PlanRequest | None:
+    """Draw the form, and return the request that it holds."""
     form = Form(PlanRequest, Slot.PLAN)
-    if news := form.news(fix_of_open()):
-        model_fields.fill("fix", news.subject, news.inputs)
-        st.session_state.update({f"fix:{name}": getattr(news, name) for name in ("format", "max_kl", "min_sqnr_db")})
-    subject, inputs = model_fields.model_fields("fix", [catalogue.TRANSFORMER, catalogue.GRAPH], apart=True)
+    to_fill = form.request_to_fill(suggested=fix_of_open())
+    if to_fill:
+        _fill(to_fill)
+    subject, inputs = model_fields.model_fields("fix", [catalogue.TRANSFORMER, catalogue.GRAPH], prompt_per_line=True)
     with st.container(horizontal=True):
         format = st.selectbox("Format", MODEL_FORMATS, width=120, **kept("fix:format", MODEL_FORMATS[0]))
         max_kl = st.number_input(
-            "KL at most, for logits", 0.0, step=1e-4, format="%g", width=200, **kept("fix:max_kl", MAX_KL)
+            "KL at most, for logits", min_value=0.0, step=1e-4, format="%g", width=200, **kept("fix:max_kl", MAX_KL)
         )
         min_sqnr_db = st.number_input(
             "SQNR at least (dB)",
-            0.0,
+            min_value=0.0,
             value=None,
             step=5.0,
             format="%g",
@@ -51,8 +63,9 @@ def plan_form() -> PlanRequest | None:
             placeholder=f"{MIN_SQNR_DB:g}, if there are no logits",
             **kept("fix:min_sqnr_db", None),
         )
+    request = PlanRequest(subject=subject, inputs=inputs, format=format, max_kl=max_kl, min_sqnr_db=min_sqnr_db)
     with st.container(horizontal=True):
-        request = form.send_button("Find a fix", PlanRequest(subject, inputs, format, max_kl, min_sqnr_db))
+        form.send_button("Find a fix", request)
         with st.popover("Open a saved plan", type="tertiary"):
-            uploading.upload_field("plan_file", "Its JSON file", then=_open_plan)
+            uploading.upload_field("plan_file", "Its JSON file", on_arrival=_open_plan)
     return request

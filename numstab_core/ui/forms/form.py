@@ -11,54 +11,70 @@ from numstab_core.service.requests import Request
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
-Asked = TypeVar("Asked", bound=Request)
+RequestT = TypeVar("RequestT", bound=Request)
 
 
 def frame(label: str, icon: str, answer: Answer | None) -> DeltaGenerator:
-    """Where a form goes: in the open until there is an answer, and folded away whenever a new one arrives."""
-    return st.expander(label, icon=f":material/{icon}:", key=f"frame:{answer.token}") if answer else st.container()
+    """The container for a form: in the open until there is an answer, and folded away whenever a new one arrives."""
+    if answer is None:
+        return st.container()
+    return st.expander(label, icon=f":material/{icon}:", key=f"frame:{answer.token}")
 
 
 def example_button(label: str, on_click: Callable[[], None]) -> None:
     st.button(label, icon=":material/science:", on_click=on_click, key="example")
 
 
-def typed_place(text: str) -> str:
-    return text.strip().strip("\"'")  # "Copy as path" adds quotes
+def typed_location(text: str) -> str:
+    """A typed path or hub id, without the spaces and the quotes that "Copy as path" adds."""
+    return text.strip().strip("\"'")
 
 
-class Form(Generic[Asked]):
-    """Made anew by each run of a page. Its fields are live widgets, so that it always knows what it would send."""
+class Form(Generic[RequestT]):
+    """Ties a page's fields to one kind of request: it says when to fill them in, and sends what they hold.
 
-    def __init__(self, kind: type[Asked], slot: Slot) -> None:
-        self._kind, self._slot, self._key = kind, slot, f"form:{kind.__name__}"
+    Each run of a page makes it anew, calls `request_to_fill`, draws the fields, and ends with `send_button`. The fields
+    are live widgets, not those of an `st.form`, so that the page always knows what it would send.
+    """
 
-    @property
-    def answer(self) -> Answer | None:
-        answer = this_tab().answer(self._slot)
-        return answer if answer and isinstance(answer.request, self._kind) else None
+    def __init__(self, request_type: type[RequestT], slot: Slot) -> None:
+        self._request_type = request_type
+        self._slot = slot
+        self._held_key = f"form:{request_type.__name__}"  # for the request that the fields held when last drawn
+        self._seen_key = f"{self._held_key}:known"  # for the tokens of the answer and the job that were in view then
+        self._pressed_key = f"{self._held_key}:pressed"
 
-    def news(self, suggested: Asked | None = None) -> Asked | None:
+    def request_to_fill(self, suggested: RequestT | None = None) -> RequestT | None:
         """The request to fill the fields from, if one has come into view: after a reload, or from another page.
 
-        Without an answer or a job, that is the one that is `suggested` for what is open.
+        That is the request of this slot's job or answer. Without an answer, it is the one `suggested` for what is open.
         """
-        state, answer, job = st.session_state, self.answer, this_tab().jobs.get(self._slot)
-        in_view: dict[object, object] = {answer.token: answer.request} if answer else {repr(suggested): suggested}
-        in_view |= {job.token: job.work} if job else {}
-        known, state[f"{self._key}:known"] = state.get(f"{self._key}:known", ()), set(in_view)
-        new = [request for token, request in in_view.items() if token not in known and isinstance(request, self._kind)]
-        return new[-1] if new and new[-1] != state.get(self._key) else None
+        tab = this_tab()
+        answer = tab.answer(self._slot)
+        job = tab.jobs.get(self._slot)
+        in_view: dict[str, object] = {}
+        if answer and isinstance(answer.request, self._request_type):
+            in_view[answer.token] = answer.request
+        else:
+            in_view[repr(suggested)] = suggested
+        if job:
+            in_view[job.token] = job.work
+        seen = st.session_state.get(self._seen_key, ())
+        st.session_state[self._seen_key] = set(in_view)
+        for token, request in reversed(in_view.items()):
+            if token not in seen and isinstance(request, self._request_type):
+                return None if request == st.session_state.get(self._held_key) else request
+        return None
 
     def press(self) -> None:
-        """Has the form sent once its fields have been drawn.
+        """Have the form sent once its fields have been drawn.
 
         A button forgets its press if the end of a job restarts the script before it is reached, and this does not.
         """
-        st.session_state[f"{self._key}:pressed"] = True
+        st.session_state[self._pressed_key] = True
 
     def example_button(self, label: str, fill: Callable[[], None]) -> None:
-        """It fills the fields in and sends them, so that the form shows what was asked."""
+        """Draw a button that fills the fields in and sends them, so that the form shows what was asked."""
 
         def send() -> None:
             fill()
@@ -66,11 +82,11 @@ class Form(Generic[Asked]):
 
         example_button(label, send)
 
-    def send_button(self, label: str, request: Asked | None) -> Asked | None:
-        """None stands for fields that are not valid."""
-        st.session_state[self._key] = request
+    def send_button(self, label: str, request: RequestT | None) -> RequestT | None:
+        """Draw the button that sends `request`, and return that. None stands for fields that are not valid."""
+        st.session_state[self._held_key] = request
         st.button(label, type="primary", disabled=request is None, on_click=self.press)
-        if st.session_state.pop(f"{self._key}:pressed", False) and request:
+        if st.session_state.pop(self._pressed_key, False) and request:
             this_tab().ask(request)
             st.rerun()
         return request

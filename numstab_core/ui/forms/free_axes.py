@@ -11,31 +11,38 @@ from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab
 
-_MOST_AXES, _LONGEST_AXIS = 12, 1 << 24
+_MOST_AXES = 12
+_LONGEST_AXIS = 1 << 24
 
 
-def names_a_graph(subject: SourceSpec) -> bool:
-    return any(map(is_graph, subject.upload.names if subject.upload else [subject.location]))
+def axis_fields(prefix: str, subject: SourceSpec) -> tuple[tuple[str, int], ...]:
+    """Draw a field for each free axis, if the model is a graph with any. Returns the sizes that the user changed."""
+    usual_sizes = _usual_sizes(subject)
+    if not usual_sizes:
+        return ()
+    st.caption("Without data, its inputs are made up, with these sizes for the free axes.")
+    changed = []
+    with st.container(horizontal=True):
+        for axis, usual in list(usual_sizes.items())[:_MOST_AXES]:
+            options = kept(f"{prefix}:axis:{axis}", usual)
+            size = st.number_input(plain(axis), min_value=0, max_value=_LONGEST_AXIS, width=160, **options)
+            if size != usual:
+                changed.append((axis, size))
+    return tuple(changed)
+
+
+def _usual_sizes(subject: SourceSpec) -> dict[str, int]:
+    """The size of each free axis of a graph. One on the Hub is not fetched just to show these."""
+    is_on_hub = not subject.upload and hub.looks_like_id(subject.location)
+    names = subject.upload.names if subject.upload else [subject.location]
+    if is_on_hub or not any(is_graph(name) for name in names):
+        return {}
+    try:
+        return _cached_axes(repr(subject), subject)
+    except NumstabError:  # running it will say why
+        return {}
 
 
 @st.cache_data(max_entries=64, show_spinner=False, ttl=600)
 def _cached_axes(key: str, _subject: SourceSpec) -> dict[str, int]:
     return this_tab().service.call(free_axes, _subject)
-
-
-def axis_fields(name: str, subject: SourceSpec) -> tuple[tuple[str, int], ...]:
-    """The sizes that the user has changed. A graph on the Hub is not fetched just to show these."""
-    try:
-        is_here = subject.upload or not hub.looks_like_id(subject.location)
-        usual = _cached_axes(repr(subject), subject) if is_here and names_a_graph(subject) else {}
-    except NumstabError:  # running it will say why
-        return ()
-    if not usual:
-        return ()
-    st.caption("Without data, its inputs are made up, with these sizes for the free axes.")
-    with st.container(horizontal=True):
-        chosen = {
-            axis: st.number_input(plain(axis), 0, _LONGEST_AXIS, width=160, **kept(f"{name}:axis:{axis}", size))
-            for axis, size in list(usual.items())[:_MOST_AXES]
-        }
-    return tuple((axis, size) for axis, size in chosen.items() if size != usual[axis])

@@ -12,15 +12,18 @@ from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.views import verdict_cards, widgets
 
 
-def _write(answer: Answer, fix: int) -> None:
+def _write(answer: Answer, fix_index: int) -> None:
     tab = this_tab()
-    tab.follow_up(answer, WriteOnnxFix(fix, tab.service.upload(tab.id, [])))
+    tab.follow_up(answer, WriteOnnxFix(fix_index, tab.new_destination()))
 
 
-def take_away(answer: Answer, fix: Fix) -> None:
+def export_buttons(answer: Answer, fix: Fix) -> None:
+    """Draw the button that writes the fixed graph, or else downloads it, and the command that does the same."""
     assert answer.plan
-    tab, place, written = this_tab(), answer.plan.fixes.index(fix), answer.written_fix
-    if written and (written.fix_index != place or not tab.service.access.has(written.file)):
+    tab = this_tab()
+    fix_index = answer.plan.fixes.index(fix)
+    written = answer.written_fix
+    if written and (written.fix_index != fix_index or not tab.service.access.has(written.file)):
         written = None
     can_be_written = isinstance(answer.request, PlanRequest) and fix.format == "fp16" and fix.bytes <= MOST_BYTES
     st.subheader("The model", anchor=False)
@@ -29,9 +32,9 @@ def take_away(answer: Answer, fix: Fix) -> None:
             download(written.file)
         elif can_be_written:
             busy = Slot.FOLLOW_UP in tab.jobs
-            st.button("Write the fp16 model", type="primary", disabled=busy, on_click=_write, args=(answer, place))
+            st.button("Write the fp16 model", type="primary", disabled=busy, on_click=_write, args=(answer, fix_index))
         widgets.download(
-            "Nodes in fp32", lambda: "".join(f"{n}\n" for n in fix.modules), "fp32_nodes.txt", "text/plain"
+            "Nodes in fp32", lambda: "".join(f"{node}\n" for node in fix.modules), "fp32_nodes.txt", "text/plain"
         )
     if written:
         with st.container(horizontal=True, vertical_alignment="center", wrap=False):

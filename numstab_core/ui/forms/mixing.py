@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 import pandas as pd
 import streamlit as st
@@ -14,10 +13,16 @@ from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import OFFERED
 from numstab_core.results.showing.export import defuse
 from numstab_core.results.table import at_step
-from numstab_core.results.verdicts import verdict_of
 from numstab_core.results.vocabulary import Verdict
-from numstab_core.service.requests import MeasureMix, OpenRequest
-from numstab_core.service.viewing import View, can_be_weighed, is_weighed_unasked, unscanned, unweighed
+from numstab_core.service.requests import MeasureMix, OpenRequest, subject_of
+from numstab_core.service.viewing import (
+    View,
+    can_run_model,
+    missing_scan,
+    missing_sensitivity,
+    running_verdict,
+    runs_model_unasked,
+)
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import FormatCosts
@@ -33,134 +38,184 @@ WEIGHTS_ONLY = (
     "can differ tenfold or more in harm. For a model that can be run, the error can be measured at its output."
 )
 _USUAL_MIX = ("fp16", "bf16", "fp8_e4m3:channel")
-_BASES = ("output", "weights")
-_LINKED: dict[str, Any] = {"bind": "query-params"}
+_USUAL_BITS_PER_VALUE = 12  # where a budget of size starts: between 16 and 8 bits, so that the mix has both
 
 
 def choose_formats(view: View) -> list[str]:
-    offered = OFFERED if view.has_tensors else list(view.whole.verdicts)
+    """Draw the choice of the formats that the search may use."""
+    offered = OFFERED if view.has_tensors else list(view.full_run.verdicts)
     usual = [name for name in _USUAL_MIX if name in offered]
-    return list(st.multiselect("Mix from", offered, usual, **linked("mix", usual, tuple(offered))))
+    return list(st.multiselect("Mix from", offered, default=usual, **linked("mix", usual, owner=tuple(offered))))
 
 
 def choose_pins(view: View) -> list[str]:
-    """They belong to one checkpoint, whatever it was weighed on."""
-    weights = at_step(view.run.table).nlargest(1, "count")["name"]
-    owner = getattr(view.answer.request, "subject", None), view.variant
+    """Draw the field that pins tensors to formats, and return its lines. They belong to the checkpoint."""
+    largest_tensor = at_step(view.run.table).nlargest(1, "count")["name"].iloc[0]
+    owner = subject_of(view.answer.request), view.variant
     label = "Pins: a name or a pattern, and its format"
-    text = st.text_area(label, placeholder=f"{weights.iloc[0]} = {KEEP}", height=140, **linked("pins", "", owner))
+    text = st.text_area(label, placeholder=f"{largest_tensor} = {KEEP}", height=140, **linked("pins", "", owner))
     return str(text).splitlines()
 
 
 def inputs_form(view: View) -> OpenRequest | None:
-    """What the model is weighed on. Other inputs are another request, with an answer of its own."""
-    form, request = Form(OpenRequest, Slot.SOURCE), view.answer.request
+    """Draw the form for the inputs that the model runs on. Other inputs are another request, with its own answer."""
+    request = view.answer.request
     assert isinstance(request, OpenRequest)
-    if news := form.news():
-        model_fields.fill_inputs("weigh", news.inputs)
+    form = Form(OpenRequest, Slot.SOURCE)
+    to_fill = form.request_to_fill()
+    if to_fill:
+        model_fields.fill_inputs("weigh", to_fill.inputs)
     with st.expander("Inputs", icon=":material/notes:"):
-        inputs = model_fields.input_fields("weigh", request.subject, apart=True)
+        inputs = model_fields.input_fields("weigh", request.subject, prompt_per_line=True)
         return form.send_button("Run on these inputs", OpenRequest(request.subject, inputs))
 
 
-def weighed_at_output(view: View) -> bool:
+def choose_error_at_output(view: View) -> bool:
+    """Draw the choice of where the error is measured. Returns whether that is at the output, and not the weights."""
     if view.answer.run_error:
         st.warning(plain(f"The model could not be run. {view.answer.run_error}"))
-    return can_be_weighed(view) and widgets.choose_one("Measure the error at the", "basis", _BASES) == "output"
+    if not can_run_model(view):
+        return False
+    return widgets.choose_one("Measure the error at the", "basis", ("output", "weights")) == "output"
 
 
-def is_ready(view: View, formats: list[str], by_output: bool) -> bool:
-    """Whether the answer has all that a search among these formats needs. If not, this sees to it."""
-    if step := unscanned(view, formats):
-        status.offer(view.answer, step, "Scan the scaled formats", unasked=True)
-    elif by_output and (step := unweighed(view, formats)):
+def prepare_search(view: View, formats: list[str], by_output: bool) -> bool:
+    """Start or offer the follow-up that a search among these formats lacks. Returns True once it lacks none."""
+    scan = missing_scan(view, formats)
+    if scan:
+        status.offer(view.answer, scan, "Scan the scaled formats", unasked=True)
+        return False
+    model_run = missing_sensitivity(view, formats) if by_output else None
+    if model_run:
         why = "The model has not been run yet, so each tensor's effect on the output is unknown."
-        status.offer(view.answer, step, "Run the model", is_weighed_unasked(view), why)
-    return not step
+        status.offer(view.answer, model_run, "Run the model", unasked=runs_model_unasked(view), why=why)
+        return False
+    return True
 
 
 def error_text(costs: FormatCosts, error: float) -> str:
+    """A mix's error in words, such as "an estimated KL of 0.002"."""
     if not error:
         return "no error"
     if costs.basis == "kl":
         return f"an estimated KL of {error:.2g}"
-    return f"{'a weight' if costs.basis == 'weights' else 'an estimated output'} SQNR of {costs.shown(error):.1f} dB"
+    where = "a weight" if costs.basis == "weights" else "an estimated output"
+    return f"{where} SQNR of {costs.shown(error):.1f} dB"
 
 
-def choose_bytes(usual: float) -> float:
-    megabytes = float(f"{usual / 1e6:.3g}")
-    step = 10 ** (math.floor(math.log10(megabytes)) - 1.0)
-    return 1e6 * float(
-        st.number_input("At most (MB)", 0.0, None, megabytes, step, "%g", width=200, **linked("mb", megabytes))
+def choose_bytes(usual_bytes: float) -> float:
+    """Draw a field for a size in MB, whose buttons change its second digit. Returns that size in bytes."""
+    usual = float(f"{usual_bytes / 1e6:.3g}")
+    step = 10 ** (math.floor(math.log10(usual)) - 1.0)
+    megabytes = st.number_input(
+        "At most (MB)", min_value=0.0, value=usual, step=step, format="%g", width=200, **linked("mb", usual)
     )
+    return 1e6 * float(megabytes)
 
 
 def choose_mix(search: MixSearch) -> tuple[Mix, str]:
-    """The budget's widgets. Gives the best mix within it, and how to begin a sentence about that mix."""
-    costs, budget = (
-        search.costs,
-        widgets.choose_one("Choose by", "budget", ["error", "size", "size in MB", "one format"]),
+    """Draw the budget's widgets. Returns the best mix within it, and the words that begin a sentence about that mix."""
+    budget_kind = widgets.choose_one("Choose by", "budget", ["error", "size", "size in MB", "one format"])
+    if budget_kind == "one format":
+        format = st.selectbox("Format", search.costs.formats[1:], key="only", width=200, bind="query-params")
+        return search.in_one_format(format), "This mix"
+    if budget_kind == "error":
+        mix = search.within_error(_choose_error_limit(search.costs))
+        return mix, "This mix" if mix.met else "With these pins, no mix is that exact. The best"
+    size = _choose_size_limit(search.costs, as_percent=budget_kind == "size")
+    mix = search.within_size(size)
+    return mix, "This mix" if mix.met else f"No mix fits {size_text(size)}. The smallest"
+
+
+def _choose_size_limit(costs: FormatCosts, as_percent: bool) -> float:
+    usual_bytes = _USUAL_BITS_PER_VALUE / 8 * costs.values
+    usual_percent = min(round(100 * usual_bytes / costs.stored_bytes, 1), 100.0)
+    if not as_percent:
+        return choose_bytes(usual_percent * costs.stored_bytes / 100)
+    percent = st.number_input(
+        "At most (% of today)",
+        min_value=0.0,
+        value=usual_percent,
+        step=1.0,
+        format="%g",
+        key="size",
+        width=200,
+        bind="query-params",
     )
-    if budget == "one format":
-        return search.in_one_format(
-            st.selectbox("Format", costs.formats[1:], key="only", width=200, **_LINKED)
-        ), "This mix"
-    if budget != "error":
-        usual = min(round(150 * costs.values / costs.stored_bytes, 1), 100.0)  # 12 bits a value
-        if budget == "size":
-            limit = st.number_input(
-                "At most (% of today)", 0.0, None, usual, 1.0, "%g", key="size", width=200, **_LINKED
-            )
-            size = limit * costs.stored_bytes / 100
-        else:
-            size = choose_bytes(usual * costs.stored_bytes / 100)
-        mix = search.within_size(size)
-        return mix, "This mix" if mix.met else f"No mix fits {size_text(size)}. The smallest"
+    return percent * costs.stored_bytes / 100
+
+
+def _choose_error_limit(costs: FormatCosts) -> float:
     if costs.basis == "kl":
-        limit = st.number_input("KL at most", 0.0, None, 1e-3, 1e-4, "%g", key="max_kl", width=200, **_LINKED)
-    else:
-        limit = st.number_input(
-            "SQNR at least (dB)", 0.0, 400.0, 40.0, 1.0, "%g", key="min_sqnr_db", width=200, **_LINKED
+        return st.number_input(
+            "KL at most",
+            min_value=0.0,
+            value=1e-3,
+            step=1e-4,
+            format="%g",
+            key="max_kl",
+            width=200,
+            bind="query-params",
         )
-    mix = search.within_error(limit)
-    return mix, "This mix" if mix.met else "With these pins, no mix is that exact. The best"
+    return st.number_input(
+        "SQNR at least (dB)",
+        min_value=0.0,
+        max_value=400.0,
+        value=40.0,
+        step=1.0,
+        format="%g",
+        key="min_sqnr_db",
+        width=200,
+        bind="query-params",
+    )
 
 
 def format_counts(formats: Iterable[str], noun: str) -> str:
-    """In Markdown, such as "12 tensors in fp16 and 1 tensor unchanged"."""
-    counts = Counter(formats).most_common()
-    return plain(listed(f"{counted(n, noun)} {'unchanged' if name == KEEP else f'in {name}'}" for name, n in counts))
+    """Count the uses of each format in Markdown, such as "12 tensors in fp16 and 1 tensor unchanged"."""
+    phrases = []
+    for format, count in Counter(formats).most_common():
+        how = "unchanged" if format == KEEP else f"in {format}"
+        phrases.append(f"{counted(count, noun)} {how}")
+    return plain(listed(phrases))
 
 
-def mix_sentence(costs: FormatCosts, mix: Mix, subject: str) -> str:
-    """In Markdown."""
+def mix_sentence(costs: FormatCosts, mix: Mix, opening: str) -> str:
+    """Give a mix's size, error and formats in Markdown. `opening` is the sentence's subject, from `choose_mix`."""
     counts = format_counts(mix.formats.values(), "tensor")
     size = f"{size_text(mix.bytes)}, {mix.bytes / costs.stored_bytes:.1%} of today's size"
-    return f"**{subject} takes {size}, with {error_text(costs, mix.error)}.** It has {counts}."
+    return f"**{opening} takes {size}, with {error_text(costs, mix.error)}.** It has {counts}."
 
 
 def warn_of_running(view: View, mix: dict[str, str]) -> None:
-    """A mix only rounds weights, but a loader computes in the type that it finds them in."""
-    tried = view.answer.sensitivity.format_results if view.answer.sensitivity else {}
-    for format in (name for name in MODEL_FORMATS if name in mix.values()):
-        if format not in tried:
+    """Say if running the model in one of the mix's 16-bit formats is untried, or not safe.
+
+    A mix only rounds weights, but a loader computes in the type that it finds them in.
+    """
+    for format in MODEL_FORMATS:
+        if format not in mix.values():
+            continue
+        verdict = running_verdict(view.answer, format)
+        if verdict is None:
             st.caption(f"This page only stores weights in {format}. The model has not been run in it.")
-        elif (verdict := verdict_of(tried[format].findings)) != Verdict.SAFE:
+        elif verdict != Verdict.SAFE:
             st.warning(f"This page only stores weights in {format}. Running the model in it is {verdict}: see Fix.")
 
 
-def measured(view: View, mix: dict[str, str]) -> Measured | None:
-    """What the model did with this mix, or else a button that runs it."""
-    found = next((found for tried, found in view.answer.measured_mixes if tried == mix), None)
-    if found is None and can_be_weighed(view):
+def measurement_of(view: View, mix: dict[str, str]) -> Measured | None:
+    """The figures of running the model with this mix. If there are none yet, it draws the button that gets them."""
+    for measured_mix, figures in view.answer.measured_mixes:
+        if measured_mix == mix:
+            return figures
+    if can_run_model(view):
         status.offer(view.answer, MeasureMix(mix), "Measure this mix")
-    return found
+    return None
 
 
 def editable_table(table: pd.DataFrame, formats: list[str]) -> None:
-    """Choosing another format in a row adds a pin."""
-    state, shown = st.session_state, table.head(widgets.MOST_ROWS)
-    key = f"mix_table_{state.get('mix_edits', 0)}"
+    """Draw each tensor's format in a table, where choosing another format in a row adds a pin."""
+    state = st.session_state
+    shown = table.head(widgets.MOST_ROWS)
+    key = f"mix_table_{state.get('mix_edits', 0)}"  # a new key after each edit, so that the table forgets it
 
     def pin() -> None:
         edits = state[key]["edited_rows"].items()
@@ -174,6 +229,6 @@ def editable_table(table: pd.DataFrame, formats: list[str]) -> None:
         "bytes": st.column_config.NumberColumn(format="localized"),
         "share": st.column_config.NumberColumn("share of the error", format="percent"),
     }
-    fixed = list(shown.columns.drop("format"))
-    st.data_editor(defuse(shown), hide_index=True, column_config=columns, disabled=fixed, key=key, on_change=pin)
+    read_only = list(shown.columns.drop("format"))
+    st.data_editor(defuse(shown), hide_index=True, column_config=columns, disabled=read_only, key=key, on_change=pin)
     widgets.table_download(table, "mix")

@@ -16,8 +16,11 @@ run.save("model.numstab")"""
 
 
 def trace_of_open() -> TraceRequest | None:
+    """The request to trace the model that is open, if one is."""
     model = model_fields.expected_model()
-    return model and TraceRequest(model[0], with_fields(model[1], with_built_in=False))
+    if model is None:
+        return None
+    return TraceRequest(model.subject, with_fields(model.inputs, with_built_in=False))
 
 
 def _fill(request: TraceRequest) -> None:
@@ -26,14 +29,16 @@ def _fill(request: TraceRequest) -> None:
 
 
 def trace_form() -> TraceRequest | None:
+    """Draw the form, and return the request that it holds."""
     form = Form(TraceRequest, Slot.SOURCE)
-    if news := form.news(trace_of_open()):
-        _fill(news)
+    to_fill = form.request_to_fill(suggested=trace_of_open())
+    if to_fill:
+        _fill(to_fill)
     prepare_for("fp16", {"run:kind": model_fields.TYPED})
     prepare_for("onnx", {"run:kind": model_fields.UPLOADED})
     subject, inputs = model_fields.model_fields("run", [catalogue.TRANSFORMER, *catalogue.ONLY_RUN])
     with st.container(horizontal=True, vertical_alignment="center"):
-        button = st.container(width="content")
+        button_slot = st.container(width="content")
         if subject.location not in catalogue.EXAMPLES:
             example = catalogue.GRAPH if is_about("onnx") else catalogue.TRANSFORMER
             form.example_button("Run the example", lambda: _fill(TraceRequest(SourceSpec(example))))
@@ -42,5 +47,5 @@ def trace_form() -> TraceRequest | None:
         with st.popover("Your own module", type="tertiary"):
             st.write("The dashboard runs no code of yours. Run this where the model lives, and open the file on Home.")
             st.code(_SNIPPET)
-    with button:
-        return form.send_button("Run", TraceRequest(subject, inputs, backward, device))
+    with button_slot:
+        return form.send_button("Run", TraceRequest(subject, inputs, backward=backward, device=device))

@@ -9,49 +9,52 @@ from numstab_core.results.showing.kinds import headline
 from numstab_core.service.requests import OpenRequest, SourceSpec, Upload
 from numstab_core.service.viewing import View
 from numstab_core.ui.forms import uploading
-from numstab_core.ui.forms.form import example_button, typed_place
+from numstab_core.ui.forms.form import example_button, typed_location
 from numstab_core.ui.markdown import code, plain
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
-_FIELD, _MOST_LISTED = "open", 12
+_FIELD = "open"
+_MOST_LISTED = 12
 
 
-def untyped() -> str:
+def npy_format() -> str:
+    """The format that the user chose for NumPy files that do not record theirs, if any."""
     return st.session_state.get("untyped") or ""
 
 
 def _open_upload(upload: Upload) -> None:
-    this_tab().ask(OpenRequest(SourceSpec(upload=upload, npy_format=untyped())))
+    this_tab().ask(OpenRequest(SourceSpec(upload=upload, npy_format=npy_format())))
 
 
 def _open_typed() -> None:
-    if place := typed_place(st.session_state["typed"]):
-        this_tab().ask(OpenRequest(SourceSpec(place, npy_format=untyped())))
+    location = typed_location(st.session_state["typed"])
+    if location:
+        this_tab().ask(OpenRequest(SourceSpec(location, npy_format=npy_format())))
 
 
 def open_form(example: str = catalogue.TRANSFORMER) -> None:
-    """Files open as soon as they have arrived."""
+    """Draw the form. Uploaded files open as soon as they have arrived, without a button."""
     tab = this_tab()
-    upload, typed = st.columns(2, gap="large")
-    with upload:
+    left, right = st.columns(2, gap="large")
+    with left:
         uploading.upload_field(
             _FIELD,
             "Upload files",
             several=True,
             folders=True,
-            then=_open_upload,
+            on_arrival=_open_upload,
             help="safetensors, torch, GGUF, ONNX, HDF5, Keras, Flax, NumPy, CSV, Polygraphy outputs, a zip of dumps, "
             ".numstab files or trainer_state.json. "
             "Choose together a checkpoint's shards, a run's checkpoints, or a model's config, tokenizer and weights.",
         )
-    with typed.form("open", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
-        local = tab.service.access.local_paths
-        label = "Or a path, a folder or a Hugging Face id" if local else "Or a Hugging Face id"
+    with right.form("open", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
+        allows_paths = tab.service.access.allows_local_paths
+        label = "Or a path, a folder or a Hugging Face id" if allows_paths else "Or a Hugging Face id"
         st.text_input(label, placeholder="distilbert/distilgpt2", key="typed")
         st.form_submit_button("Open", type="primary", on_click=_open_typed)
-    with typed.container(horizontal=True):
+    with right.container(horizontal=True):
         example_button("Open the example", lambda: this_tab().ask(OpenRequest(SourceSpec(example))))
         with st.popover("bf16 or fp8 in .npy", type="tertiary"):
             st.selectbox(
@@ -63,16 +66,18 @@ def open_form(example: str = catalogue.TRANSFORMER) -> None:
             )
 
 
-def let_go() -> None:
-    """Files that have been opened, or could not be, leave the field. Those that wait for another stay."""
+def clear_used_files() -> None:
+    """Empty the field once its files have been opened, or could not be. Those that wait for another file stay."""
     tab = this_tab()
-    if (box := tab.boxes.get(_FIELD)) and not box.lacks and Slot.SOURCE not in tab.jobs:
+    held = tab.field_files.get(_FIELD)
+    if held and not held.lacks and Slot.SOURCE not in tab.jobs:
         uploading.put(_FIELD, None)
 
 
 def opened_as(view: View) -> None:
-    """How several files were put together, and the verdict of each if they were not."""
-    answer, request = view.answer, view.answer.request
+    """Say how several files were put together, and the verdict of each if they were not."""
+    answer = view.answer
+    request = answer.request
     several = len(answer.runs) > 1
     if not isinstance(request, OpenRequest) or not (answer.files.opened_as or several):
         return
@@ -84,11 +89,11 @@ def opened_as(view: View) -> None:
                 st.button("Join them as the steps of one run", on_click=this_tab().ask, args=(joined,), size="small")
         if several:
             for name in list(answer.runs)[:_MOST_LISTED]:
-                st.markdown(f"{code(name)} {plain(headline(view.of(name).run))}")
+                st.markdown(f"{code(name)} {plain(headline(view.with_variant(name).run))}")
             st.caption("The worst come first. The sidebar chooses the one that the pages show, and none is run.")
 
 
 def unsuitable(view: View | None, lacks: str) -> None:
-    """For a page that cannot draw what is open."""
+    """Say why a page cannot draw what is open. `lacks` is the end of that sentence."""
     if view:
         st.info(f"{code(view.run.source)} is open, and {lacks}", icon=":material/info:")

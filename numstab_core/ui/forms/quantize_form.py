@@ -13,9 +13,16 @@ from numstab_core.base.phrases import size_text
 from numstab_core.charts.tensors.frontier_chart import tradeoff_chart
 from numstab_core.engine.schemes import OFFERED_ACTIVATIONS
 from numstab_core.service.answers import QuantisedModel
-from numstab_core.service.requests import QuantiseToBudget, ScoreLayers
-from numstab_core.service.viewing import View, can_be_quantised, is_weighed_unasked, scores_for
-from numstab_core.tensors.converting.mix_search import Mix, MixSearch
+from numstab_core.service.requests import QuantiseToBudget, ScoreLayers, subject_of
+from numstab_core.service.viewing import (
+    QuantisedSearch,
+    View,
+    can_be_quantised,
+    quantised_search,
+    runs_model_unasked,
+    usual_quantised_formats,
+)
+from numstab_core.tensors.converting.mix_search import Mix
 from numstab_core.tensors.converting.tradeoffs import choice_table
 from numstab_core.ui.forms import convert_form, mixing
 from numstab_core.ui.forms.scheme_form import KEEP_HELP
@@ -25,50 +32,58 @@ from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.views import headings, status, widgets
 
-_MODES = ("a quantised model", "stored tensors")
-_KEYS_OF_TENSORS = ("basis", "mix", "pins", "budget", "only", "size", "max_kl", "min_sqnr_db")
-_USUAL_BITS, _USUAL_KL = 5.0, 0.05
+_QUANTISED_MODEL = "a quantised model"
+_STORED_TENSORS = "stored tensors"
+_KEYS_OF_TENSORS = ("basis", "mix", "pins", "budget", "only", "size", "max_kl", "min_sqnr_db")  # in the address
+_USUAL_BITS = 5.0
+_USUAL_KL = 0.05
 _MORE_FORMATS = ("int4:channel", "fp8_e4m3:tensor", "fp8_e4m3:block128x128")
+_WIDE = "wide"  # the choice of activations that are not quantised
 
 
 def is_chosen(view: View) -> bool:
-    """A link that makes a choice among stored tensors opens those."""
+    """Draw the choice between a quantised model and stored tensors, and return whether it is the former.
+
+    A link that makes a choice among stored tensors opens those.
+    """
     if view.answer.quantise_error:
         st.caption(plain(f"No quantised model can be made. {view.answer.quantise_error}"))
     if not can_be_quantised(view):
         return False
-    if "make" not in (*st.session_state, *st.query_params) and any(key in st.query_params for key in _KEYS_OF_TENSORS):
-        st.session_state["make"] = _MODES[1]
-    return widgets.choose_one("Choose formats for", "make", _MODES) == _MODES[0]
+    has_chosen = "make" in st.session_state or "make" in st.query_params
+    if not has_chosen and any(key in st.query_params for key in _KEYS_OF_TENSORS):
+        st.session_state["make"] = _STORED_TENSORS
+    return widgets.choose_one("Choose formats for", "make", (_QUANTISED_MODEL, _STORED_TENSORS)) == _QUANTISED_MODEL
 
 
 def page(view: View) -> None:
-    top, budget_row = st.container(), st.container(horizontal=True, vertical_alignment="bottom")
-    result = st.container()
+    """Draw the rest of Trade-offs for a quantised model. What stands at the top is filled in last."""
+    top = st.container()
+    budget_row = st.container(horizontal=True, vertical_alignment="bottom")
+    picture = st.container()
     st.subheader("What to choose from", anchor=False)
-    settings, request = _choose_settings(view), mixing.inputs_form(view)
+    settings = _choose_settings(view)
+    request = mixing.inputs_form(view)
     with top:
         headings.out_of_date(view.answer, request)
-        if settings is None or (scores := _scores(view, settings)) is None:
+        if settings is None:
             return
-    made = [each for each in view.answer.quantised_models if scores_for(view.answer, each.settings) is scores]
-    correction = scores.correction(made[-1].result.estimate, made[-1].result.harm) if made else 1.0
-    search = scores.search(settings.formats, correction)
+        search = quantised_search(view.answer, settings)
+        if search is None:
+            _offer_scoring(view, settings)
+            return
     with budget_row:
-        mix = scores.within(search, budget := _choose_budget(scores))
-        done = next((each for each in reversed(made) if (each.settings, each.budget) == (settings, budget)), None)
-        _hand_over(view, settings, budget, mix, done)
+        budget = _choose_budget(search.scores)
+        mix = search.scores.within(search.mixes, budget)
+        written = search.model_for(settings, budget)
+        _write_or_download(view, settings, budget, mix, written)
     with top:
-        st.markdown(_measured_sentence(done) if done else _estimated_sentence(scores, search, mix, budget))
+        st.markdown(_measured_sentence(written) if written else _estimated_sentence(search, mix, budget))
         headings.inputs(view.answer)
-    with result:
-        points = [(each.result.bytes, search.costs.shown(each.result.harm)) for each in made]
-        widgets.chart(tradeoff_chart(search, mix.choice, points), "Size against error")
-        corrected = f"Estimates were multiplied by {correction:.2g}, to agree with the last measurement. " * bool(made)
-        notes = " ".join(done.result.notes if done else scores.notes)
-        st.caption(plain(f"Hollow marks and the line are estimates, and crosses were measured. {corrected}{notes}"))
+    with picture:
+        _chart(search, mix, written)
     st.subheader("Which layers get which format", anchor=False)
-    table = choice_table(search.costs, mix.choice).drop(columns="pinned")
+    table = choice_table(search.mixes.costs, mix.choice).drop(columns="pinned")
     widgets.table(table.sort_values("share", ascending=False, kind="stable"), "layers")
     st.caption(
         f"The page writes up to {size_text(convert_form.MOST_BYTES)}. This does the same at any size, on your data:"
@@ -77,83 +92,116 @@ def page(view: View) -> None:
 
 
 def _choose_settings(view: View) -> Settings | None:
-    """fp4 would turn all else into bf16, so it is among the usual formats only for a model that is in bf16."""
-    is_bf16 = view.whole.table.nlargest(1, "count")["dtype"].iloc[0] == "bf16"
-    usual = [name for name in WRITABLE if is_bf16 or "fp4" not in name]
-    formats = st.multiselect("Mix from", (*WRITABLE, *_MORE_FORMATS), usual, wrap=True, **linked("among", usual))
+    """Draw the settings' widgets. If they are not valid together, it says why and returns None."""
+    usual = usual_quantised_formats(view)
+    offered = (*WRITABLE, *_MORE_FORMATS)
+    formats = st.multiselect("Mix from", offered, default=usual, wrap=True, **linked("among", usual))
     with st.container(horizontal=True):
-        options = ("wide", *(name for name in OFFERED_ACTIVATIONS if name != "mxfp8"))
-        shown, field = {options[0]: "not quantised"}, linked("activations", options[0])
-        activations = st.selectbox("Activations", options, format_func=lambda o: shown.get(o, o), width=220, **field)
-        owner = getattr(view.answer.request, "subject", None)
+        activations = st.selectbox(
+            "Activations",
+            (_WIDE, *(name for name in OFFERED_ACTIVATIONS if name != "mxfp8")),
+            format_func=lambda name: "not quantised" if name == _WIDE else name,
+            width=220,
+            **linked("activations", _WIDE),
+        )
+        owner = subject_of(view.answer.request)
         keep = st.text_input("Leave unquantised", help=KEEP_HELP, width=280, **linked("keep", "", owner))
         rounding = widgets.choose_one("Rounding", "rounding", ROUNDINGS)
     try:
-        return settings_of(formats, None if activations == options[0] else activations, rounding, tuple(keep.split()))
+        return settings_of(formats, None if activations == _WIDE else activations, rounding, tuple(keep.split()))
     except NumstabError as error:
         st.error(plain(error))
         return None
 
 
-def _scores(view: View, settings: Settings) -> LayerScores | None:
-    """Only the first scoring starts unasked, so that several settings can be changed before the next."""
-    if (scores := scores_for(view.answer, settings)) is None:
-        unasked = is_weighed_unasked(view) and not view.answer.layer_scores
-        why = "The model's layers have not been scored with these settings."
-        status.offer(view.answer, ScoreLayers(settings), "Score them", unasked, why)
-    return scores
+def _offer_scoring(view: View, settings: Settings) -> None:
+    """Start or offer the scoring of the layers. Only the first starts unasked, so several settings can be changed."""
+    unasked = runs_model_unasked(view) and not view.answer.layer_scores
+    why = "The model's layers have not been scored with these settings."
+    status.offer(view.answer, ScoreLayers(settings), "Score them", unasked=unasked, why=why)
 
 
 def _choose_budget(scores: LayerScores) -> Budget:
-    target = widgets.choose_one("Choose by", "target", ["size", "bits", "KL"][: 2 + scores.logits])
+    targets = ["size", "bits", "KL"] if scores.logits else ["size", "bits"]
+    target = widgets.choose_one("Choose by", "target", targets)
     if target == "size":
-        return Budget(size=int(mixing.choose_bytes(scores.other_bytes + _USUAL_BITS * scores.weights / 8)))
+        usual_bytes = scores.other_bytes + _USUAL_BITS * scores.weights / 8
+        return Budget(size=int(mixing.choose_bytes(usual_bytes)))
     if target == "bits":
-        label, field = "Bits per weight, at most", linked("bits", _USUAL_BITS)
-        return Budget(bits=st.number_input(label, 1.0, None, _USUAL_BITS, 0.25, "%g", width=200, **field))
-    return Budget(
-        max_kl=st.number_input("KL at most", 1e-9, None, _USUAL_KL, 0.01, "%g", width=200, **linked("kl", _USUAL_KL))
+        bits = st.number_input(
+            "Bits per weight, at most",
+            min_value=1.0,
+            value=_USUAL_BITS,
+            step=0.25,
+            format="%g",
+            width=200,
+            **linked("bits", _USUAL_BITS),
+        )
+        return Budget(bits=bits)
+    max_kl = st.number_input(
+        "KL at most", min_value=1e-9, value=_USUAL_KL, step=0.01, format="%g", width=200, **linked("kl", _USUAL_KL)
     )
+    return Budget(max_kl=max_kl)
 
 
-def _estimated_sentence(scores: LayerScores, search: MixSearch, mix: Mix, budget: Budget) -> str:
-    subject = "This mix" if mix.met else f"No mix meets {budget}. The nearest"
-    size = f"{size_text(mix.bytes)}, at {scores.bits_of(mix.bytes):.2f} bits per quantised weight"
+def _estimated_sentence(search: QuantisedSearch, mix: Mix, budget: Budget) -> str:
+    """Describe a mix that has not been written yet. Its error is an estimate, so it has no verdict."""
+    opening = "This mix" if mix.met else f"No mix meets {budget}. The nearest"
+    size = f"{size_text(mix.bytes)}, at {search.scores.bits_of(mix.bytes):.2f} bits per quantised weight"
     counts = mixing.format_counts((format for name, format in mix.formats.items() if name != REST), "layer group")
-    error = mixing.error_text(search.costs, mix.error)
-    return f"**{subject} takes {size}, with {error}.** It has {counts}."
+    error = mixing.error_text(search.mixes.costs, mix.error)
+    return f"**{opening} takes {size}, with {error}.** It has {counts}."
 
 
-def _measured_sentence(made: QuantisedModel) -> str:
+def _measured_sentence(model: QuantisedModel) -> str:
     how = "That was measured with the folder, loaded by `from_pretrained`."
-    return f"**{headline(made.result)}** {how} It has {mixing.format_counts(made.result.formats.values(), 'layer')}."
+    return f"**{headline(model.result)}** {how} It has {mixing.format_counts(model.result.formats.values(), 'layer')}."
+
+
+def _chart(search: QuantisedSearch, mix: Mix, written: QuantisedModel | None) -> None:
+    measured_points = [(model.result.bytes, search.mixes.costs.shown(model.result.harm)) for model in search.models]
+    widgets.chart(tradeoff_chart(search.mixes, mix.choice, measured_points), "Size against error")
+    sentences = ["Hollow marks and the line are estimates, and crosses were measured."]
+    if search.models:
+        sentences.append(f"Estimates were multiplied by {search.correction:.2g}, to agree with the last measurement.")
+    sentences += written.result.notes if written else search.scores.notes
+    st.caption(plain(" ".join(sentences)))
 
 
 def _quantise(view: View, settings: Settings, budget: Budget) -> None:
     tab = this_tab()
-    tab.follow_up(view.answer, QuantiseToBudget(settings, budget, tab.service.upload(tab.id, [])))
+    tab.follow_up(view.answer, QuantiseToBudget(settings, budget, tab.new_destination()))
 
 
-def _hand_over(view: View, settings: Settings, budget: Budget, mix: Mix, done: QuantisedModel | None) -> None:
+def _write_or_download(
+    view: View, settings: Settings, budget: Budget, mix: Mix, written: QuantisedModel | None
+) -> None:
     tab = this_tab()
-    if done and done.file and tab.service.access.has(done.file):
-        convert_form.download(done.file)
+    if written and written.file and tab.service.access.has(written.file):
+        convert_form.download(written.file)
     elif mix.bytes <= convert_form.MOST_BYTES:
-        is_off = Slot.FOLLOW_UP in tab.jobs or not (mix.met or budget.max_kl)
+        may_meet_budget = mix.met or budget.max_kl  # a size is known beforehand, but a KL is only estimated
+        is_off = Slot.FOLLOW_UP in tab.jobs or not may_meet_budget
         st.button(
             "Quantise and measure", type="primary", disabled=is_off, on_click=_quantise, args=(view, settings, budget)
         )
 
 
 def _command(settings: Settings, budget: Budget) -> str:
-    options = [
-        ("--formats", ",".join(settings.formats)),
-        ("--bits", budget.bits),
-        ("--size", budget.size and f"{budget.size / 1e6:g}MB"),
-        ("--max-kl", budget.max_kl),
-        ("--activations", settings.activations),
-        ("--rounding", settings.rounding != ROUNDINGS[0] and settings.rounding),
-        *(("--keep", pattern) for pattern in settings.keep),
-    ]
-    given = (word for option, value in options if value for word in (option, str(value)))
-    return shlex.join(["numstab", "quantize", "MODEL", "quantised", *given, "--data", "DATA"])
+    """The `numstab quantize` command that makes the same choices."""
+    words = ["numstab", "quantize", "MODEL", "quantised"]
+    if settings.formats:
+        words += ["--formats", ",".join(settings.formats)]
+    if budget.bits:
+        words += ["--bits", str(budget.bits)]
+    if budget.size:
+        words += ["--size", f"{budget.size / 1e6:g}MB"]
+    if budget.max_kl:
+        words += ["--max-kl", str(budget.max_kl)]
+    if settings.activations:
+        words += ["--activations", settings.activations]
+    if settings.rounding != ROUNDINGS[0]:
+        words += ["--rounding", settings.rounding]
+    for pattern in settings.keep:
+        words += ["--keep", pattern]
+    return shlex.join([*words, "--data", "DATA"])

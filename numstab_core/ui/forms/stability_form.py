@@ -24,37 +24,52 @@ _BOUNDS = (
 def _fill(request: StabilityRequest) -> None:
     model_fields.fill("stability", request.subject, request.inputs)
     settings = request.settings
-    mode = next(mode for mode, given in MODES.items() if given.get("random_inputs", 0) == settings.random_inputs)
-    fields = {"mode": mode} | {name: getattr(settings, name) for name in (*_BOUNDS, "iterations")}
-    st.session_state.update({f"stability:{name}": value for name, value in fields.items()})
-
-
-def _settings() -> StabilitySettings | None:
-    usual, captions = (
-        StabilitySettings(),
-        ["Only the input above", "Plus 5 random inputs in ±1", "Plus 10 in ±5, and inputs of all 0, ±1e6 or ±1e-6"],
+    st.session_state["stability:mode"] = next(
+        mode for mode, changes in MODES.items() if changes.get("random_inputs", 0) == settings.random_inputs
     )
-    given = MODES[
-        st.radio("Inputs", list(MODES), horizontal=True, captions=captions, **kept("stability:mode", "given"))
+    for name in (*_BOUNDS, "iterations"):
+        st.session_state[f"stability:{name}"] = getattr(settings, name)
+
+
+def _settings_fields() -> StabilitySettings | None:
+    """Draw the settings' widgets. If they are not valid, it says why and returns None."""
+    usual = StabilitySettings()
+    captions = [
+        "Only the input above",
+        "Plus 5 random inputs in ±1",
+        "Plus 10 in ±5, and inputs of all 0, ±1e6 or ±1e-6",
     ]
+    mode = st.radio("Inputs", list(MODES), horizontal=True, captions=captions, **kept("stability:mode", "given"))
+    changes = dict(MODES[mode])
     with st.expander("Settings"), st.grid(4):
         for name in _BOUNDS:
-            label, options = name.replace("_", " ").capitalize(), kept(f"stability:{name}", getattr(usual, name))
-            given = given | {name: st.number_input(label, 0.0, format="%g", **options)}
-        iterations = st.number_input("Iterations", 2, 1000, **kept("stability:iterations", usual.iterations))
+            label = name.replace("_", " ").capitalize()
+            options = kept(f"stability:{name}", getattr(usual, name))
+            changes[name] = st.number_input(label, min_value=0.0, format="%g", **options)
+        options = kept("stability:iterations", usual.iterations)
+        changes["iterations"] = st.number_input("Iterations", min_value=2, max_value=1000, **options)
     try:
-        return changed(usual, given | {"iterations": iterations})
+        return changed(usual, changes)
     except NumstabError as error:
         st.error(plain(error))
         return None
 
 
+def _stability_of_open() -> StabilityRequest | None:
+    """The request to test the model that is open, if one is."""
+    trace = model_run_form.trace_of_open()
+    if trace is None:
+        return None
+    return StabilityRequest(trace.subject, with_fields(trace.inputs, output_kind=None), StabilitySettings())
+
+
 def stability_form() -> StabilityRequest | None:
-    form, run = Form(StabilityRequest, Slot.STABILITY), model_run_form.trace_of_open()
-    if news := form.news(
-        StabilityRequest(run.subject, with_fields(run.inputs, output_kind=None), StabilitySettings()) if run else None
-    ):
-        _fill(news)
-    subject, inputs = model_fields.model_fields("stability", [catalogue.UNSTABLE, catalogue.TRANSFORMER], judged=False)
-    settings = _settings()
+    """Draw the form, and return the request that it holds."""
+    form = Form(StabilityRequest, Slot.STABILITY)
+    to_fill = form.request_to_fill(suggested=_stability_of_open())
+    if to_fill:
+        _fill(to_fill)
+    examples = [catalogue.UNSTABLE, catalogue.TRANSFORMER]
+    subject, inputs = model_fields.model_fields("stability", examples, asks_output_kind=False)
+    settings = _settings_fields()
     return form.send_button("Test it", StabilityRequest(subject, inputs, settings) if settings else None)

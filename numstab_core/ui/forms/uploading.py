@@ -14,18 +14,20 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.service.requests import Upload
 from numstab_core.ui.markdown import code
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.state.tab import Box, Notice
+from numstab_core.ui.state.tab import FieldFiles, Notice
 
 _MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
-class _Field:
-    key: str  # a new one empties Streamlit's uploader
+class _DrawnField:
+    """How an upload field was last drawn, which `take_arrivals` needs even when the field's page is away."""
+
+    uploader_key: str  # a new one empties Streamlit's uploader
     several: bool
     is_folder: bool
     collects: bool
-    then: Callable[[Upload], None] | None
+    on_arrival: Callable[[Upload], None] | None
 
 
 def upload_field(
@@ -34,17 +36,23 @@ def upload_field(
     several: bool = False,
     folders: bool = False,
     collects: bool = False,
-    then: Callable[[Upload], None] | None = None,
+    on_arrival: Callable[[Upload], None] | None = None,
     help: str | None = None,
 ) -> Upload | None:
-    """What the field holds. `then` is called when files have arrived, on whichever page is showing by then.
+    """Draw a field for a file, for `several`, or with `folders` for a whole folder too. Returns what it holds.
 
     Several files add up until they are sent, and the next ones take their place, unless the field `collects` them all.
+    `on_arrival` is called when files have arrived, on whichever page is showing by then.
     """
-    state, tab = st.session_state, this_tab()
+    state = st.session_state
     is_folder = folders and bool(state.get(f"{name}:folder"))
-    key = f"{name}:{'folder' if is_folder else 'files'}:{state.get(f'{name}:taken', 0)}"
-    state.setdefault("upload_fields", {})[name] = _Field(key, several, is_folder, collects, then)
+    times_taken = state.get(f"{name}:taken", 0)
+    key = f"{name}:{'folder' if is_folder else 'files'}:{times_taken}"
+    field = _DrawnField(
+        uploader_key=key, several=several, is_folder=is_folder, collects=collects, on_arrival=on_arrival
+    )
+    state.setdefault("upload_fields", {})[name] = field
+    held = this_tab().field_files.get(name)
     with st.container(gap="xsmall"):
         if is_folder:
             st.file_uploader(label, accept_multiple_files="directory", key=key, help=help)
@@ -53,63 +61,88 @@ def upload_field(
         with st.container(horizontal=True, vertical_alignment="center"):
             if folders:
                 st.toggle("A whole folder", key=f"{name}:folder")
-            if box := tab.boxes.get(name):
-                st.caption(_names(box.upload), width="content")
+            if held:
+                st.caption(_file_names(held.upload), width="content")
                 st.button("Remove", type="tertiary", key=f"{name}:remove", on_click=put, args=(name, None))
-    return box.upload if box else None
+    return held.upload if held else None
 
 
 def put(name: str, upload: Upload | None) -> None:
-    """Fills a field with what an earlier request had in it, or empties it."""
-    boxes = this_tab().boxes
+    """Fill a field with what an earlier request had in it, or with None, empty it."""
+    field_files = this_tab().field_files
     if upload is None:
-        boxes.pop(name, None)
-    elif name not in boxes or boxes[name].upload != upload:
-        boxes[name] = Box(upload, sent=True)
+        field_files.pop(name, None)
+    elif name not in field_files or field_files[name].upload != upload:
+        field_files[name] = FieldFiles(upload, sent=True)
 
 
-def _names(upload: Upload) -> str:
+def _file_names(upload: Upload) -> str:
     names = [f"{upload.label}/"] if upload.is_folder else upload.names
-    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
-    return " ".join(map(code, names[:_MOST_NAMED])) + more
+    text = " ".join(map(code, names[:_MOST_NAMED]))
+    if len(names) > _MOST_NAMED:
+        text += f" and {len(names) - _MOST_NAMED:,} more"
+    return text
 
 
 def take_arrivals() -> None:
-    """Before a page draws anything, since the field may be on the page that the user has just left."""
-    state, tab = st.session_state, this_tab()
-    fields: dict[str, _Field] = state.get("upload_fields", {})
+    """Move the files that have arrived in any field from Streamlit's memory to the server's disk.
+
+    The shell calls it before a page draws anything, since the field may be on the page that the user has just left.
+    """
+    state = st.session_state
+    fields: dict[str, _DrawnField] = state.get("upload_fields", {})
     for name, field in list(fields.items()):
-        given = state.get(field.key) or []
-        arrived = given if isinstance(given, list) else [given]
-        if not (files := [file for file in arrived if isinstance(file, UploadedFile)]):
+        value = state.get(field.uploader_key) or []
+        sent = value if isinstance(value, list) else [value]
+        files = [file for file in sent if isinstance(file, UploadedFile)]
+        if not files:
             continue
         del fields[name]
         state[f"{name}:taken"] = state.get(f"{name}:taken", 0) + 1
         try:
-            if len(files) < len(arrived):
+            if len(files) < len(sent):
                 raise NumstabError("The upload was interrupted, and some files did not arrive. Upload them again.")
-            earlier = box.upload if (box := tab.boxes.get(name)) and _joins(files, box, field) else None
-            contents = [(file.name, file.getvalue()) for file in files]
-            tab.boxes[name] = Box(upload := tab.service.upload(tab.id, contents, field.is_folder, earlier))
-            if field.then:
-                field.then(upload)
+            _store_files(name, field, files)
         except NumstabError as error:
-            tab.notices.append(Notice("error", str(error)))
-        _forget(files)
+            this_tab().notices.append(Notice("error", str(error)))
+        _free_memory(files)
 
 
-def _joins(files: Sequence[UploadedFile], box: Box, field: _Field) -> bool:
-    """Files that were sent and failed stay out of the next try, unless it brings what they lacked."""
-    if not field.several or field.is_folder or box.upload.is_folder or not this_tab().service.access.has(box.upload):
+def _store_files(name: str, field: _DrawnField, files: Sequence[UploadedFile]) -> None:
+    tab = this_tab()
+    held = tab.field_files.get(name)
+    added_to = held.upload if held and _adds_to_held(files, held, field) else None
+    contents = [(file.name, file.getvalue()) for file in files]
+    upload = tab.service.upload(tab.id, contents, is_folder=field.is_folder, added_to=added_to)
+    tab.field_files[name] = FieldFiles(upload)
+    if field.on_arrival:
+        field.on_arrival(upload)
+
+
+def _adds_to_held(files: Sequence[UploadedFile], held: FieldFiles, field: _DrawnField) -> bool:
+    """Whether new files join those that the field holds, and do not replace them.
+
+    Files that were sent stay out of the next try, unless they lacked a file, and this brings it or another shard.
+    """
+    if not field.several or field.is_folder or held.upload.is_folder:
         return False
-    if field.collects or not box.sent:
+    if not this_tab().service.access.has(held.upload):
+        return False
+    if field.collects or not held.sent:
         return True
-    kinds = {re.sub(r"\d+", "", PurePosixPath(name).name) for name in box.upload.names}
-    return bool(box.lacks) and any(file.name in box.lacks or re.sub(r"\d+", "", file.name) in kinds for file in files)
+    if not held.lacks:
+        return False
+    shard_patterns = {_without_digits(PurePosixPath(name).name) for name in held.upload.names}
+    return any(file.name in held.lacks or _without_digits(file.name) in shard_patterns for file in files)
 
 
-def _forget(files: Sequence[UploadedFile]) -> None:
-    """Streamlit would keep the bytes in memory until the session ends."""
-    if (context := get_script_run_ctx()) and isinstance(context.uploaded_file_mgr, MemoryUploadedFileManager):
+def _without_digits(name: str) -> str:
+    return re.sub(r"\d+", "", name)
+
+
+def _free_memory(files: Sequence[UploadedFile]) -> None:
+    """Drop Streamlit's copy of the files, which it would keep until the session ends."""
+    context = get_script_run_ctx()
+    if context and isinstance(context.uploaded_file_mgr, MemoryUploadedFileManager):
         for file in files:
             context.uploaded_file_mgr.remove_file(context.session_id, file.file_id)

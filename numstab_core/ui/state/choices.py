@@ -1,4 +1,4 @@
-"""Widgets whose values live in the address, and whose defaults change with what is open."""
+"""Where a widget's value lives: in the address for a page's choices, and in the session for a form's fields."""
 
 from collections.abc import Hashable
 from typing import Any, Literal
@@ -12,17 +12,18 @@ TOPIC_KEY = "about"
 
 
 def linked(key: str, default: Any, owner: Hashable = None) -> dict[str, Any]:
-    """The options for such a widget. One that was left at its default follows the default.
+    """The options for a widget whose value lives in the address, and whose default changes with what is open.
 
-    A choice belongs to its `owner`: another owner starts from its own default, and the choice returns with the first.
+    A widget that was left at its default follows the default. A choice belongs to its `owner`, such as an answer:
+    another owner starts from its own default, and the choice returns with the first.
     """
     state = st.session_state
     earlier_owner, earlier_default = state.get(f"{key}:belongs", (owner, default))
-    put_aside = state.setdefault(f"{key}:aside", {})
+    choice_by_owner = state.setdefault(f"{key}:aside", {})
     if key in state:
-        put_aside[earlier_owner] = state[key]
+        choice_by_owner[earlier_owner] = state[key]
     if earlier_owner != owner:
-        state[key] = put_aside.get(owner, default)
+        state[key] = choice_by_owner.get(owner, default)
     elif earlier_default != default and key in state and state[key] == earlier_default:
         state[key] = default
     state[f"{key}:belongs"] = owner, default
@@ -36,11 +37,12 @@ def kept(key: str, default: Any) -> dict[str, Any]:
 
 
 def is_about(topic: Topic) -> bool:
+    """Whether the user came to this page by Home's question on that topic."""
     return st.query_params.get(TOPIC_KEY) == topic
 
 
 def prepare_for(topic: Topic, fields: dict[str, str]) -> None:
-    """Sets a form's fields as the user arrives with this topic, and leaves them alone from then on."""
+    """Set a form's fields as the user arrives with this topic, and leave them alone from then on."""
     if is_about(topic) and st.session_state.get("topic") != topic:
         st.session_state.update(fields, topic=topic)
 
@@ -50,13 +52,14 @@ def forget_topic() -> None:
 
 
 def carry_to(page: str) -> None:
-    """Brings the last page's linked choices to this one, and keeps them in the address.
+    """Bring the last page's linked choices to this one, and keep them in the address.
 
     Streamlit strips them from the first run of a new page. A second run gets the address whole, and sends it back.
     """
     state = st.session_state
-    earlier, state["page"] = state.get("page", page), page
-    if earlier != page:
+    earlier_page = state.get("page", page)
+    state["page"] = page
+    if earlier_page != page:
         state["page:turned"] = True
         polling.stop()  # first, so that the second run takes the place of any poll that is waiting
         st.rerun()

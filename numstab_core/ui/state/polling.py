@@ -14,23 +14,27 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from numstab_core.service.answers import new_token
 
-_NAME = "polled"
+_FRAGMENT_KEY = "polled"
 
 
 def start(draw: Callable[[], None], seconds: float | None) -> None:
-    """Draws now, and again after every so many seconds, until the page is redrawn."""
+    """Draw now, and again after every so many seconds, until the page is redrawn."""
 
     def fragment() -> None:
         draw()
 
     stop()
-    st.session_state[_NAME] = fragment.__qualname__ = name = new_token()  # a fragment's id is made from its name
+    name = new_token()
+    st.session_state[_FRAGMENT_KEY] = name
+    fragment.__qualname__ = name  # a fragment's id is made from its name
     st.fragment(fragment, run_every=seconds, key=name)()
 
 
 def stop() -> None:
-    """Has Streamlit forget the last drawing's fragment, so that no poll for it is run."""
-    if (context := get_script_run_ctx()) and (name := st.session_state.pop(_NAME, None)):
+    """Have Streamlit forget the last drawing's fragment, so that no poll for it is run."""
+    context = get_script_run_ctx()
+    if context and _FRAGMENT_KEY in st.session_state:
+        name = st.session_state.pop(_FRAGMENT_KEY)
         with suppress(StreamlitAPIException, FragmentStorageKeyError):  # Streamlit never knew it, or has dropped it
             for fragment in context.fragment_storage.resolve_target(name):
                 context.fragment_storage.delete(fragment)

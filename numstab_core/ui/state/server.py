@@ -14,17 +14,28 @@ from numstab_core.service.serving.service import Service
 from numstab_core.ui.state.tab import Tab
 
 _SWEEP_SECONDS = 20
-_sessions: dict[str, str] = {}  # Streamlit's id for each Tab's
+_session_of_tab: dict[str, str] = {}  # Streamlit's id for each Tab's
 
 
 def this_tab() -> Tab:
+    """The Tab of the session whose script is running. The session's first call makes it."""
     if "tab" not in st.session_state:
-        root = Path(given).resolve() if (given := os.environ.get(ROOT_VARIABLE)) else None
-        service = _service(is_loopback(st.get_option("server.address")), root, os.environ.get(SOURCE_VARIABLE, ""))
-        st.session_state["tab"] = made = Tab(service)
-        if context := get_script_run_ctx():
-            _sessions[made.id] = context.session_id
+        st.session_state["tab"] = _new_tab()
     tab: Tab = st.session_state["tab"]
+    return tab
+
+
+def _new_tab() -> Tab:
+    root = os.environ.get(ROOT_VARIABLE)
+    service = _service(
+        loopback=is_loopback(st.get_option("server.address")),
+        root=Path(root).resolve() if root else None,
+        granted=os.environ.get(SOURCE_VARIABLE, ""),
+    )
+    tab = Tab(service)
+    context = get_script_run_ctx()
+    if context:
+        _session_of_tab[tab.id] = context.session_id
     return tab
 
 
@@ -37,7 +48,11 @@ def _service(loopback: bool, root: Path | None, granted: str) -> Service:
 
 
 def _keep_sweeping(service: Service) -> None:
-    """Streamlit drops a closed tab's state only when it next looks at its sessions, which may be never."""
+    """Clean up after closed tabs. Streamlit drops their state only when it next looks at them, which may be never."""
     while True:
         time.sleep(_SWEEP_SECONDS)
-        service.sweep(lambda tab: Runtime.exists() and Runtime.instance().is_active_session(_sessions.get(tab, "")))
+        service.sweep(_is_connected)
+
+
+def _is_connected(tab_id: str) -> bool:
+    return Runtime.exists() and Runtime.instance().is_active_session(_session_of_tab.get(tab_id, ""))

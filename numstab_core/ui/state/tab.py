@@ -9,12 +9,13 @@ from numstab_core.service.answers import Answer, new_token
 from numstab_core.service.requests import FollowUp, Request, SourceSpec, Upload, uploads_in
 from numstab_core.service.serving.jobs import CANCELLED, Job
 from numstab_core.service.serving.service import Service
+from numstab_core.service.serving.worker_loop import JobFailure
 
 _QUICK_SECONDS = 0.7  # work that ends this soon never shows a progress bar
 
 
 class Slot(StrEnum):
-    """A tab has at most one job in each. The value is the key under which the address names the slot's answer."""
+    """A kind of work, of which a tab runs one job at a time. The value is the key of its answer in the address."""
 
     SOURCE = "result"  # what is open, which most pages draw
     PLAN = "plan"
@@ -38,156 +39,200 @@ def slot_of(work: Request | FollowUp) -> Slot:
 
 @dataclass
 class Notice:
-    """It stays until the next request, or until the user leaves the page on which it was shown."""
+    """A message above the page. It stays until the next request, or until the user leaves the page that showed it."""
 
     level: Literal["info", "warning", "error"]
     message: str
     pointer: str = ""  # the place of a mistake in an expression
-    shown_on: str | None = None
+    shown_on: str | None = None  # a page's title
 
 
 @dataclass
-class Box:
-    """The files of one of a form's fields."""
+class FieldFiles:
+    """The files that one of a form's upload fields holds."""
 
     upload: Upload
-    sent: bool = False  # the next files then take the place of these
+    sent: bool = False  # they went with a request, so the next files take their place
     lacks: str = ""  # the message that asked for another file beside these
 
 
+# A slot other than SOURCE, and the model that must be open for its answer to show. None stands for nothing open.
+_SideKey = tuple[Slot, SourceSpec | None]
+
+
 class Tab:
-    """Pages read it, and change it only through its methods. An answer is replaced only by a finished one."""
+    """The state of one browser tab. Pages get it from `this_tab`, read it, and change it only through its methods.
+
+    Several sources can be open, of which one is current. Plans, stability reports and gradient checks are "side
+    answers", which have pages of their own. An answer is replaced only by a finished one.
+    """
 
     def __init__(self, service: Service) -> None:
-        self.id, self.service = new_token(), service
-        self.opened: dict[str, Answer] = {}  # by token
+        self.id = new_token()
+        self.service = service
+        self.opened: dict[str, Answer] = {}  # the answers of Slot.SOURCE, by token
         self.jobs: dict[Slot, Job] = {}
-        self.boxes: dict[str, Box] = {}
+        self.field_files: dict[str, FieldFiles] = {}  # by the field's name
         self.notices: list[Notice] = []
-        self._current = ""
-        # A plan or a stability report shows while its own model is open. If it was asked for while something else
-        # was, it is a guest there, until the user turns to another source.
-        self._beside: dict[tuple[Slot, SourceSpec | None], Answer] = {}
-        self._guests: dict[tuple[Slot, SourceSpec | None], Answer] = {}
-        self._asked_beside: dict[Slot, SourceSpec | None] = {}
+        self._current_token = ""
+        # A side answer shows whenever its own model is open.
+        self._side_answers: dict[_SideKey, Answer] = {}
+        # It also shows with whatever was open when it was asked for, until the user turns to another source.
+        self._guest_answers: dict[_SideKey, Answer] = {}
+        self._open_when_asked: dict[Slot, SourceSpec | None] = {}  # for each slot's job
         self._just_begun: Job | None = None
-        self._unasked: Job | None = None
+        self._automatic_job: Job | None = None  # the latest follow-up that started without a click
         self._halted: set[tuple[str, type]] = set()  # follow-ups that failed or were cancelled, by answer and kind
 
     def answer(self, slot: Slot = Slot.SOURCE) -> Answer | None:
+        """The answer that shows in a slot now."""
         if slot is not Slot.SOURCE:
-            return (self._beside | self._guests).get((slot, self._open_subject(slot)))
-        if self._current in self.opened:  # another tab may have added to it
-            self.opened[self._current] = self.service.store.get(self._current) or self.opened[self._current]
-        return self.opened.get(self._current)
+            key = (slot, self._open_subject(slot))
+            return self._guest_answers.get(key) or self._side_answers.get(key)
+        if self._current_token not in self.opened:
+            return None
+        latest = self.service.store.get(self._current_token)  # another tab may have added to it
+        if latest:
+            self.opened[self._current_token] = latest
+        return self.opened[self._current_token]
 
     def _open_subject(self, slot: Slot) -> SourceSpec | None:
-        if slot is Slot.GRADIENT or (answer := self.opened.get(self._current)) is None:
+        """The model or file that is open, as the key of a side answer. A gradient check belongs to none."""
+        current = self.opened.get(self._current_token)
+        if slot is Slot.GRADIENT or current is None:
             return None
-        return answer.model or getattr(answer.request, "subject", None)
+        return current.model or requests.subject_of(current.request)
 
     def show(self, answer: Answer) -> None:
+        """Make an answer the one that shows in its slot."""
         self._show(answer, self._open_subject(slot_of(answer.request)))
 
-    def _show(self, answer: Answer, beside: SourceSpec | None) -> None:
-        if (slot := slot_of(answer.request)) is Slot.SOURCE:
-            others = {token: other for token, other in self.opened.items() if other.request != answer.request}
-            self.opened = self.opened if answer.token in self.opened else others | {answer.token: answer}
-            self._guests = self._guests if answer.token == self._current else {}
-            self._current = answer.token
-        else:
-            self._beside[slot, answer.model or beside] = self._guests[slot, beside] = answer
+    def _show(self, answer: Answer, open_subject: SourceSpec | None) -> None:
+        slot = slot_of(answer.request)
+        if slot is not Slot.SOURCE:
+            self._side_answers[slot, answer.model or open_subject] = answer
+            self._guest_answers[slot, open_subject] = answer
+            return
+        if answer.token not in self.opened:  # it takes the place of any earlier answer to the same request
+            self.opened = {token: other for token, other in self.opened.items() if other.request != answer.request}
+            self.opened[answer.token] = answer
+        if answer.token != self._current_token:
+            self._guest_answers = {}
+        self._current_token = answer.token
 
     def close(self, token: str) -> None:
+        """Stop showing an answer, and cancel its follow-up. It stays in the store."""
         self.opened.pop(token, None)
-        self._beside, self._guests = (
-            {key: answer for key, answer in answers.items() if answer.token != token}
-            for answers in (self._beside, self._guests)
-        )
-        if (job := self.jobs.get(Slot.FOLLOW_UP)) and job.amends == token:
-            self._abandon(Slot.FOLLOW_UP)
-        if token == self._current:
-            self._current = next(reversed(self.opened), "")
+        self._side_answers = {key: answer for key, answer in self._side_answers.items() if answer.token != token}
+        self._guest_answers = {key: answer for key, answer in self._guest_answers.items() if answer.token != token}
+        follow_up = self.jobs.get(Slot.FOLLOW_UP)
+        if follow_up and follow_up.amends == token:
+            self._cancel_job(Slot.FOLLOW_UP)
+        if token == self._current_token:
+            self._current_token = next(reversed(self.opened), "")
 
     def ask(self, request: Request) -> None:
+        """Start a request, in place of any job in its slot."""
         self.notices.clear()
-        for box in self._boxes_of(request):
-            box.sent, box.lacks = True, ""
+        for files in self._field_files_in(request):
+            files.sent = True
+            files.lacks = ""
         self._begin(self.service.ask(request))
 
     def follow_up(self, answer: Answer, step: FollowUp) -> None:
-        """At the user's word."""
+        """Start a follow-up that the user asked for, in place of any other."""
         self.notices.clear()
         self._halted.discard((answer.token, type(step)))
         self._begin(self.service.follow_up(answer, step))
 
-    def want(self, answer: Answer, step: FollowUp) -> bool:
-        """Starts a follow-up unasked, if it has not just failed and no other is in its way. Says whether it did."""
-        busy = self.jobs.get(Slot.FOLLOW_UP)
+    def follow_up_unasked(self, answer: Answer, step: FollowUp) -> bool:
+        """Start a follow-up without a click, unless it has just failed or another is in its way. Says whether it did.
+
+        The only job that it replaces is one that also started without a click, for another answer.
+        """
         if (answer.token, type(step)) in self._halted:
             return False
-        if busy and (busy is not self._unasked or busy.amends == answer.token):
+        running = self.jobs.get(Slot.FOLLOW_UP)
+        if running and (running is not self._automatic_job or running.amends == answer.token):
             return False
-        self._unasked = self.service.follow_up(answer, step)
-        self._begin(self._unasked)
+        self._automatic_job = self.service.follow_up(answer, step)
+        self._begin(self._automatic_job)
         return True
 
+    def new_destination(self) -> Upload:
+        """An empty folder on the server, for a follow-up to write a download into."""
+        return self.service.upload(self.id, [])
+
     def _begin(self, job: Job) -> None:
-        self._abandon(slot_of(job.work))
+        self._cancel_job(slot_of(job.work))
         self.watch(job)
         self._just_begun = job
 
     def watch(self, job: Job) -> None:
+        """Show a job's progress in this tab, and its outcome when it ends."""
         slot = slot_of(job.work)
-        self.jobs[slot], self._asked_beside[slot] = job, self._open_subject(slot)
+        self.jobs[slot] = job
+        self._open_when_asked[slot] = self._open_subject(slot)
 
-    def _abandon(self, slot: Slot) -> None:
-        if job := self.jobs.pop(slot, None):
+    def _cancel_job(self, slot: Slot) -> None:
+        job = self.jobs.pop(slot, None)
+        if job:
             job.cancel()
 
-    def collect(self) -> None:
-        """Takes in the jobs that have ended, or been cancelled."""
+    def collect_jobs(self) -> None:
+        """Take in the outcomes of the jobs that have ended, or been cancelled."""
         if self._just_begun:
             self._just_begun.ended.wait(_QUICK_SECONDS)
             self._just_begun = None
         for slot, job in list(self.jobs.items()):
-            if job.cancelled or job.ended.is_set():
+            if job.is_over:
                 del self.jobs[slot]
-                self._take(slot, job)
-                self.hold()
+                self._take_outcome(slot, job)
+                self.hold()  # before the job lets go of the same uploads
                 self.service.release(job.token)
 
-    def _take(self, slot: Slot, job: Job) -> None:
+    def _take_outcome(self, slot: Slot, job: Job) -> None:
         outcome = job.outcome or CANCELLED
         if job.warning:
             self.notices.append(Notice("warning", job.warning))
-        if isinstance(outcome, Answer):
-            if not job.amends:
-                self._show(outcome, self._asked_beside[slot])
-            elif job.amends in self.opened:
-                self.opened[job.amends] = outcome
-            for answers in (self._beside, self._guests):
-                answers.update({key: outcome for key, answer in answers.items() if answer.token == job.amends})
-            return
-        self._halted.add((job.amends, type(job.work)))
-        if outcome == CANCELLED:
-            self.notices.append(Notice("info", f"Cancelled: {job.title}."))
+        if not isinstance(outcome, Answer):
+            self._report_failure(job, outcome)
+        elif job.amends:
+            self._replace_answer(outcome)
         else:
-            self.notices.append(Notice("error", outcome.message, outcome.pointer))
-            for box in self._boxes_of(job.work) if outcome.lacks_a_file else ():
-                box.lacks = outcome.message
+            self._show(outcome, self._open_when_asked[slot])
 
-    def _boxes_of(self, work: Request | FollowUp) -> list[Box]:
+    def _replace_answer(self, amended: Answer) -> None:
+        """Put a follow-up's answer wherever the one with its token is."""
+        if amended.token in self.opened:
+            self.opened[amended.token] = amended
+        for answers in (self._side_answers, self._guest_answers):
+            for key, answer in answers.items():
+                if answer.token == amended.token:
+                    answers[key] = amended
+
+    def _report_failure(self, job: Job, failure: JobFailure) -> None:
+        self._halted.add((job.amends, type(job.work)))
+        if failure.was_cancelled:
+            self.notices.append(Notice("info", f"Cancelled: {job.title}."))
+            return
+        self.notices.append(Notice("error", failure.message, failure.pointer))
+        if failure.lacks_a_file:
+            for files in self._field_files_in(job.work):
+                files.lacks = failure.message
+
+    def _field_files_in(self, work: Request | FollowUp) -> list[FieldFiles]:
         uploads = list(uploads_in(work))
-        return [box for box in self.boxes.values() if box.upload in uploads]
+        return [files for files in self.field_files.values() if files.upload in uploads]
 
     def turn_to(self, page: str) -> None:
+        """Drop the notices that another page has shown."""
         self.notices = [notice for notice in self.notices if notice.shown_on in (None, page)]
 
     def hold(self) -> None:
-        """Tells the server which uploads and answers this tab still needs."""
-        answers = [*self.opened.values(), *self._beside.values(), *self._guests.values()]
-        uploads = [box.upload for box in self.boxes.values()]
+        """Tell the server which uploads and answers this tab still needs."""
+        answers = [*self.opened.values(), *self._side_answers.values(), *self._guest_answers.values()]
+        uploads = [files.upload for files in self.field_files.values()]
         uploads += [upload for answer in answers for upload in answer.uploads]
         uploads += [upload for job in self.jobs.values() for upload in uploads_in(job.work)]
-        self.service.hold(self.id, {*(answer.token for answer in answers), *(upload.folder for upload in uploads)})
+        self.service.hold(self.id, {answer.token for answer in answers} | {upload.folder for upload in uploads})

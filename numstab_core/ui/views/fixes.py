@@ -8,13 +8,13 @@ from numstab_core.ui.views import verdict_cards
 
 
 def choose_fix(plan: Plan, token: str) -> Fix:
-    """At first, the one to use."""
+    """Draw a card for each fix, and return the chosen one. Until a click, that is the plan's best."""
     key = f"chosen_fix:{token}"
     chosen: int = st.session_state.get(key, 0)
     with st.grid(4 if len(plan.fixes) == 4 else 3, min_column_width=200):
         for index, fix in enumerate(plan.fixes):
-            with st.container(border=True, gap="xsmall", height="stretch"):
-                with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+            with verdict_cards.card():
+                with verdict_cards.card_header():
                     st.button(
                         plain(f"{fix.kind} {fix.format}"),
                         key=f"fix_{index}",

@@ -16,9 +16,9 @@ _MOST_CHARACTERS = 600
 
 
 def heading(answer: Answer, sentence: str, evidence: str, form: Request | None = None, subject: str = "") -> None:
-    """`form` is what the page's form would send now."""
-    named = code(answer.subject) if answer.gradients else plain(subject or answer.subject)
-    st.header(f"{named}: {plain(sentence)}", anchor=False)
+    """Draw an answer's headline, its warnings, its evidence and its inputs. `form` is what the form would send now."""
+    title = code(answer.subject) if answer.gradients else plain(subject or answer.subject)
+    st.header(f"{title}: {plain(sentence)}", anchor=False)
     out_of_date(answer, form)
     if not answer.runs:  # the shell does this for what is open
         changed_files(answer)
@@ -28,12 +28,15 @@ def heading(answer: Answer, sentence: str, evidence: str, form: Request | None =
 
 
 def inputs(answer: Answer) -> None:
-    for label, value in answer_sentences.inputs_of(answer.request).items():
-        shown = value[:_MOST_CHARACTERS] + " …" * (len(value) > _MOST_CHARACTERS)
-        st.caption(f"{plain(label)}: {' '.join(map(code, filter(str.strip, shown.splitlines())))}")
+    """Show the inputs that the user gave."""
+    for label, value in answer_sentences.describe_inputs(answer.request).items():
+        shown = f"{value[:_MOST_CHARACTERS]} …" if len(value) > _MOST_CHARACTERS else value
+        lines = [code(line) for line in shown.splitlines() if line.strip()]
+        st.caption(f"{plain(label)}: {' '.join(lines)}")
 
 
 def out_of_date(answer: Answer, form: Request | None) -> None:
+    """Warn if the form no longer holds the request that the answer is for."""
     if type(form) is type(answer.request) and form != answer.request:
         st.warning(
             "Out of date: the form now asks something else. What follows answers the earlier request.",
@@ -42,6 +45,7 @@ def out_of_date(answer: Answer, form: Request | None) -> None:
 
 
 def changed_files(answer: Answer) -> None:
+    """Warn if the answer's files have changed since they were read, and offer to ask again."""
     tab = this_tab()
     if slot_of(answer.request) not in tab.jobs and not unchanged(answer.files.stamps):
         with st.container(horizontal=True, vertical_alignment="center"):

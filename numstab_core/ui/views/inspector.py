@@ -34,18 +34,31 @@ def choose(name: str | None, format: str | None = None) -> None:
 
 
 def tensor_picker(view: View, table: pd.DataFrame) -> None:
-    """A search box for the table's tensors, and the inspector if one is chosen there or by a click."""
+    """Draw a search box for the table's tensors, and the inspector if one is chosen there or by a click."""
     names = table["name"].drop_duplicates()
-    box: dict[str, Any] = {"key": "tensor", "bind": "query-params", "width": 320}
-    box |= {"placeholder": "Click a cell, or search by name", "on_change": lambda: choose(st.session_state["tensor"])}
+    options: dict[str, Any] = {
+        "key": "tensor",
+        "bind": "query-params",
+        "width": 320,
+        "placeholder": "Click a cell, or search by name",
+        "on_change": lambda: choose(st.session_state["tensor"]),
+    }
     if len(names) <= _MOST_LISTED:
-        name = st.selectbox("Open a tensor", names.tolist(), index=None, **box)
-    elif (name := st.text_input("Open a tensor", None, **box) or None) and not (names == name).any():
-        name = next(iter(names[names.str.contains(name.strip(), case=False, regex=False)]), None)
-        if name is None:
+        name = st.selectbox("Open a tensor", names.tolist(), index=None, **options)
+    else:
+        typed = st.text_input("Open a tensor", value=None, **options)
+        name = _first_match(names, typed) if typed else None
+        if typed and name is None:
             st.caption("No tensor has that in its name.")
     if name is not None:
         _inspect(view, table[table["name"] == name])
+
+
+def _first_match(names: "pd.Series[str]", typed: str) -> str | None:
+    """The name that was typed, or else the first that contains it."""
+    if (names == typed).any():
+        return typed
+    return next(iter(names[names.str.contains(typed.strip(), case=False, regex=False)]), None)
 
 
 @st.dialog("Tensor", width="large", on_dismiss=lambda: choose(None))
@@ -80,17 +93,18 @@ def _inspect(view: View, rows: pd.DataFrame) -> None:
 
 
 @st.cache_data(max_entries=32, show_spinner="Reading the tensor", hash_funcs={ErrorMapRequest: hash})
-def _pooled(asked: ErrorMapRequest) -> ErrorMap:
-    return this_tab().service.call(map_errors, asked)
+def _cached_error_map(query: ErrorMapRequest) -> ErrorMap:
+    return this_tab().service.call(map_errors, query)
 
 
-def _span(text: str, size: int) -> tuple[int, int]:
-    """A typed range: `12`, `0:64`, `100:` or nothing."""
-    match = re.fullmatch(r"\s*(\d{0,18})\s*(:?)\s*(\d{0,18})\s*", text)
-    if not match or (match[3] and not match[2]):
+def _parse_range(text: str, size: int) -> tuple[int, int]:
+    """The start and the stop of a typed range along an axis: `12`, `0:64`, `100:` or nothing."""
+    match = re.fullmatch(r"\s*(?P<start>\d{0,18})\s*(?P<colon>:?)\s*(?P<stop>\d{0,18})\s*", text)
+    if not match or (match["stop"] and not match["colon"]):
         raise NumstabError(f"{text!r} is not a range. Type one as in Python, such as 0:64, or a single number.")
-    start = int(match[1] or 0)
-    stop = int(match[3] or size) if match[2] or not match[1] else start + 1
+    start = int(match["start"] or 0)
+    is_one_index = match["start"] and not match["colon"]
+    stop = start + 1 if is_one_index else int(match["stop"] or size)
     if start >= min(stop, size):
         raise NumstabError(f"The range {text} is empty: this axis runs from 0 to {size - 1}.")
     return start, stop
@@ -100,50 +114,60 @@ def _zoom(window: Window) -> None:
     st.session_state.update(rows=f"{window.top}:{window.bottom}", columns=f"{window.left}:{window.right}")
 
 
+def _choose_window(name: str, matrix_shape: tuple[int, int]) -> Window:
+    """Draw the fields for the rows and the columns to map, and the button that zooms out."""
+    height, width = matrix_shape
+    rows = st.text_input("Rows", placeholder=f"0:{height}", key="rows", bind="query-params", width=150)
+    columns = st.text_input("Columns", placeholder=f"0:{width}", key="columns", bind="query-params", width=150)
+    st.button("Whole tensor", icon=":material/zoom_out:", on_click=choose, args=(name,), disabled=not (rows or columns))
+    top, bottom = _parse_range(rows, height)
+    left, right = _parse_range(columns, width)
+    return Window(top=top, bottom=bottom, left=left, right=right)
+
+
 def _error_map(view: View, row: "pd.Series[Any]") -> None:
+    """Draw the error map of the tensor in one row of the run's table, with its controls."""
     request = view.answer.request
     if not view.has_tensors or not isinstance(request, OpenRequest | CompareRequest):
         st.caption("The error map needs the values themselves, which these results do not hold.")
         return
-    matrix = as_matrix(tuple(row["shape"]))
+    matrix_shape = as_matrix(tuple(row["shape"]))
     controls = st.container(horizontal=True, vertical_alignment="bottom")
     with controls:
         kind = widgets.choose_one("Error", "error", ["absolute", "relative"])
-        spans = [
-            st.text_input(key.capitalize(), placeholder=f"0:{size}", key=key, bind="query-params", width=150)
-            for key, size in zip(("rows", "columns"), matrix, strict=True)
-        ]
-        st.button(
-            "Whole tensor", icon=":material/zoom_out:", on_click=choose, args=(row["name"],), disabled=not any(spans)
-        )
-    window = Window(*_span(spans[0], matrix[0]), *_span(spans[1], matrix[1]))
-    step, peak = None if pd.isna(row["step"]) else int(row["step"]), row["peak"] if row["peak"] > 0 else None
-    tensor = view.variant, row["name"], step, peak
-    found = _pooled(
-        ErrorMapRequest(request, view.answer.files.stamps, *tensor, row["format"], window, kind == "relative")
+        window = _choose_window(row["name"], matrix_shape)
+    query = ErrorMapRequest(
+        request=request,
+        stamps=view.answer.files.stamps,
+        variant=view.variant,
+        name=row["name"],
+        step=None if pd.isna(row["step"]) else int(row["step"]),
+        peak=row["peak"] if row["peak"] > 0 else None,
+        format=row["format"],
+        window=window,
+        relative=kind == "relative",
     )
+    errors = _cached_error_map(query)
 
-    worst_row, worst_column = divmod(int(found.element.flat[found.error.argmax()]), matrix[1])
-    around_worst = Window(worst_row, worst_row + 1, worst_column, worst_column + 1).grown_to(GRID, matrix)
-    single = found.cell == (1, 1)
+    def zoom_to_cell(cell: int) -> None:
+        cell_row, cell_column = divmod(cell, errors.error.shape[1])
+        _zoom(errors.cell_window(cell_row, cell_column).grown_to(GRID, matrix_shape))
+
+    worst_row, worst_column = divmod(int(errors.element.flat[errors.error.argmax()]), matrix_shape[1])
+    around_worst = Window(worst_row, worst_row + 1, worst_column, worst_column + 1).grown_to(GRID, matrix_shape)
+    shows_elements = errors.cell == (1, 1)
     controls.button(
-        "Go to the worst", icon=":material/my_location:", on_click=_zoom, args=(around_worst,), disabled=single
+        "Go to the worst", icon=":material/my_location:", on_click=_zoom, args=(around_worst,), disabled=shows_elements
     )
-    widgets.clickable_chart(
-        error_map_chart(
-            found,
-            f"{kind.capitalize()} error",
-            ordinary_error(table_format(row["format"]), row["peak"], kind == "relative"),
-        ),
-        "The tensor's error map",
-        "error_map",
-        lambda cell: _zoom(found.cell_window(*divmod(cell, found.error.shape[1])).grown_to(GRID, matrix)),
-    )
-    st.caption(
-        "Each cell is one element."
-        if single
-        else f"Each cell shows the worst of {found.cell[0]:,} by {found.cell[1]:,} elements. Click one to zoom in."
-    )
-    with st.expander("Values before and after, worst first", expanded=single):
-        values = error_cells(found).sort_values("error", ascending=False)[["index", "before", "after", "error"]]
+    usual_error = ordinary_error(table_format(row["format"]), row["peak"], query.relative)
+    figure = error_map_chart(errors, f"{kind.capitalize()} error", usual_error)
+    widgets.clickable_chart(figure, "The tensor's error map", "error_map", zoom_to_cell)
+    if shows_elements:
+        st.caption("Each cell is one element.")
+    else:
+        st.caption(
+            f"Each cell shows the worst of {errors.cell[0]:,} by {errors.cell[1]:,} elements. Click one to zoom in."
+        )
+    with st.expander("Values before and after, worst first", expanded=shows_elements):
+        values = error_cells(errors).sort_values("error", ascending=False)[["index", "before", "after", "error"]]
         widgets.table(values, "elements", "%.9g")

@@ -10,7 +10,8 @@ from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Notice
 
-_AT_FIRST, _MOST_CHARACTERS = 6, 40
+_AT_FIRST = 6  # rows that show before "Show all"
+_MOST_CHARACTERS = 40  # of an input
 _PAGES = {
     requests.OpenRequest: "app.py",
     requests.CompareRequest: "pages/Compare.py",
@@ -24,12 +25,14 @@ _PAGES = {
 
 
 def recent_results() -> None:
-    """Where other machines can reach the server, the results are other people's, and none is listed."""
+    """List the kept results. Where other machines can reach the server they are other people's, so it lists none."""
     service = this_tab().service
-    if not service.access.loopback or not (cards := service.store.cards()):
+    cards = service.store.cards() if service.access.loopback else []
+    if not cards:
         return
     st.subheader("Recent results", anchor=False)
-    for card in cards if st.session_state.get("recent:all") else cards[:_AT_FIRST]:
+    shown = cards if st.session_state.get("recent:all") else cards[:_AT_FIRST]
+    for card in shown:
         _row(card)
     with st.container(horizontal=True, vertical_alignment="center"):
         st.caption(
@@ -47,7 +50,7 @@ def _row(card: Card) -> None:
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         chosen = st.button("Show", key=f"recent:{card.token}", size="small")
         st.markdown(
-            f"**{plain(card.subject)}:** {plain(card.sentence)}{_inputs(card)} :gray[{card.saved_at:%d %b, %H.%M}]"
+            f"**{plain(card.subject)}:** {plain(card.sentence)}{_first_input(card)} :gray[{card.saved_at:%d %b, %H.%M}]"
         )
         st.button(
             "",
@@ -60,16 +63,20 @@ def _row(card: Card) -> None:
         )
     if chosen:
         tab = this_tab()
-        if answer := tab.service.store.get(card.token):
+        answer = tab.service.store.get(card.token)
+        if answer:
             tab.show(answer)
         else:
             tab.notices.append(Notice("error", f"The kept result for {card.subject} is damaged. Ask for it again."))
         address.go_to(_PAGES[type(card.request)] if answer else "app.py", tab)
 
 
-def _inputs(card: Card) -> str:
-    first = next(iter(answer_sentences.inputs_of(card.request).items()), None)
-    return f" {plain(first[0])}: {code(first[1][:_MOST_CHARACTERS])}" if first else ""
+def _first_input(card: Card) -> str:
+    inputs = answer_sentences.describe_inputs(card.request)
+    if not inputs:
+        return ""
+    label, value = next(iter(inputs.items()))
+    return f" {plain(label)}: {code(value[:_MOST_CHARACTERS])}"
 
 
 def _delete(*cards: Card) -> None:

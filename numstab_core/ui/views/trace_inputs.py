@@ -20,7 +20,8 @@ def summary(run: Run) -> None:
 
 
 def inputs_and_tokens(run: Run) -> None:
-    if (data := TraceDetails.of(run).data) is None:
+    data = TraceDetails.of(run).data
+    if data is None:
         return
     if data.batches > 1:
         _worst_inputs(data)
@@ -37,6 +38,9 @@ def inputs_and_tokens(run: Run) -> None:
 def _worst_inputs(data: DataDetails) -> None:
     st.subheader("Worst inputs", anchor=False)
     st.caption(f"The verdict covers all {data.batches:,} inputs. The ops were traced on these.")
-    rows = pd.DataFrame(each.as_dict() for each in data.blamed).rename(columns={"label": "input"})
-    failures = rows.pop("status").str.replace("_", " ")
-    widgets.table(rows.dropna(axis=1, how="all").assign(**{"output": failures} if data.failed else {}), "worst_inputs")
+    rows = pd.DataFrame(batch.as_dict() for batch in data.blamed).rename(columns={"label": "input"})
+    statuses = rows.pop("status").str.replace("_", " ")
+    rows = rows.dropna(axis=1, how="all")
+    if data.failed:
+        rows = rows.assign(output=statuses)
+    widgets.table(rows, "worst_inputs")

@@ -17,9 +17,9 @@ from numstab_core.results.run import Run, formats_of
 from numstab_core.results.showing.shown_measures import measures_of
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.training.update_rules import lost_by_layer, overall
+from numstab_core.service.viewing import replay_dynamic_scaler
 from numstab_core.tensors.scanning.loss_scale import POWERS
 from numstab_core.training.analysis import what_if
-from numstab_core.training.loss_scaler import LossScaler
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.views import verdict_cards, widgets
 
@@ -34,14 +34,17 @@ with ns.record(model, "train.numstab", optimizer=optimizer, every=10) as recorde
 
 
 def views_of(run: Run) -> dict[str, Callable[[Run], None]]:
-    recording = run.kind == RunKind.TRAINING
-    offered = (
-        ("Curves", _curves, recording),
-        ("Layers", _layers, recording and len(run.table) > 0),
-        ("Lost updates", _lost_updates, what_if.recent_rows(run)["lost_updates"].notna().any()),
-        ("Loss scale", _loss_scale, what_if.modes_for(run)),
-    )
-    return {name: view for name, view, possible in offered if possible}
+    """The functions that draw each view for which this run has the data, by title."""
+    views: dict[str, Callable[[Run], None]] = {}
+    if run.kind == RunKind.TRAINING:
+        views["Curves"] = _curves
+        if len(run.table):
+            views["Layers"] = _layers
+    if what_if.recent_rows(run)["lost_updates"].notna().any():
+        views["Lost updates"] = _lost_updates
+    if what_if.modes_for(run):
+        views["Loss scale"] = _loss_scale
+    return views
 
 
 def _curves(run: Run) -> None:
@@ -68,9 +71,10 @@ def _layers(run: Run) -> None:
     st.caption(f"{measure.explanation} A cell that holds several shows the worst. Click one to follow its tensor.")
     names = rows["name"].unique().tolist()
     worst = names.index(rows["name"].iloc[measure.badness(rows).argmax()])
-    own = rows[rows["name"] == st.selectbox("Magnitudes over time", names, worst, key="followed", bind="query-params")]
-    widgets.chart(exponents_over_time(own, FORMATS[format]), "The tensor's exponent histogram at each step")
-    widgets.rows_table(own, "tensor_steps")
+    followed = st.selectbox("Magnitudes over time", names, index=worst, key="followed", bind="query-params")
+    tensor_rows = rows[rows["name"] == followed]
+    widgets.chart(exponents_over_time(tensor_rows, FORMATS[format]), "The tensor's exponent histogram at each step")
+    widgets.rows_table(tensor_rows, "tensor_steps")
 
 
 def _lost_updates(run: Run) -> None:
@@ -89,40 +93,47 @@ def _lost_updates(run: Run) -> None:
 
 
 def _loss_scale(run: Run) -> None:
-    answer = st.container()
+    top = st.container()
     with st.container(horizontal=True, vertical_alignment="bottom"):
         mode = widgets.choose_one("What if it trained in", "mode", what_if.modes_for(run))
         power = st.number_input(
-            "Scale, as a power of 2", int(POWERS[0]), int(POWERS[-1]), 16, key="power", bind="query-params", width=170
+            "Scale, as a power of 2",
+            min_value=int(POWERS[0]),
+            max_value=int(POWERS[-1]),
+            value=16,
+            key="power",
+            bind="query-params",
+            width=170,
         )
-        scaling = st.toggle("Loss scaling", True, key="scaling", bind="query-params")
-    found = what_if.forecast(run, what_if.MixedPrecision(mode, scaling, 2.0**power))
-    answer.markdown(f"**{plain(found.window.advice)}**")
+        is_scaled = st.toggle("Loss scaling", value=True, key="scaling", bind="query-params")
+    scale = 2.0**power
+    forecast = what_if.forecast(run, what_if.MixedPrecision(mode, is_scaled, scale))
+    top.markdown(f"**{plain(forecast.window.advice)}**")
     with st.container(horizontal=True, vertical_alignment="center"):
-        verdict_cards.badge(found.verdict)
-        st.text("At any scale." if found.message == found.window.advice else found.message)
-    if found.swept.empty:
+        verdict_cards.badge(forecast.verdict)
+        st.text("At any scale." if forecast.message == forecast.window.advice else forecast.message)
+    if forecast.swept.empty:
         return
-    widgets.chart(
-        scale_chart(found.swept, found.window, 2.0**power if scaling else 1.0), "Gradients against the loss scale"
-    )
+    figure = scale_chart(forecast.swept, forecast.window, scale if is_scaled else 1.0)
+    widgets.chart(figure, "Gradients against the loss scale")
     st.caption(
         "Mixed is fp16 compute with fp32 master weights and gradients. The figures are estimated from exponent "
         "histograms, which cannot hold what a run had already flushed to zero."
     )
-    if run.kind == RunKind.TRAINING and scaling:
-        st.subheader("A dynamic scaler, replayed", anchor=False)
-        interval = st.number_input(
-            "Steps between doublings", 1, value=2000, key="interval", bind="query-params", width=200
-        )
-        scaler = LossScaler(
-            2.0**power, growth_interval=interval, min_scale=min(2.0**power, 1), max_scale=max(2.0**power, 2.0**32)
-        )
-        replayed = what_if.replay(run, scaler, what_if.MODES[mode][0])
-        st.write(
-            f"It would skip {replayed['skipped'].sum():,} of {counted(len(replayed), 'step')}, and end at a scale of "
-            f"{power_text(scaler.get_scale())}."
-        )
-        widgets.chart(curves_chart(replayed), "The replayed scale, and the steps that it skips")
+    if run.kind == RunKind.TRAINING and is_scaled:
+        _dynamic_scaler(run, mode, scale)
     with st.expander("Each scale"):
-        widgets.table(found.swept, "loss_scales")
+        widgets.table(forecast.swept, "loss_scales")
+
+
+def _dynamic_scaler(run: Run, mode: str, first_scale: float) -> None:
+    st.subheader("A dynamic scaler, replayed", anchor=False)
+    interval = st.number_input(
+        "Steps between doublings", min_value=1, value=2000, key="interval", bind="query-params", width=200
+    )
+    steps, last_scale = replay_dynamic_scaler(run, mode, first_scale, interval)
+    st.write(
+        f"It would skip {steps['skipped'].sum():,} of {counted(len(steps), 'step')}, and end at a scale of "
+        f"{power_text(last_scale)}."
+    )
+    widgets.chart(curves_chart(steps), "The replayed scale, and the steps that it skips")

@@ -4,6 +4,7 @@ from typing import Literal
 
 import pandas as pd
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from numstab_core.base.phrases import counted, size_text
 from numstab_core.numerics.formats import MODEL_FORMATS
@@ -39,28 +40,43 @@ def badge(level: str) -> None:
     st.badge(level, icon=icon, color=colour)
 
 
-def _memory(summary: FormatSummary) -> str:
+def card() -> DeltaGenerator:
+    """The frame of one card in a grid."""
+    return st.container(border=True, gap="xsmall", height="stretch")
+
+
+def card_header() -> DeltaGenerator:
+    """A card's first row, with its title on the left and its badge on the right."""
+    return st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center")
+
+
+def _size_change(summary: FormatSummary) -> str:
     saved = summary.bytes_before - summary.bytes_after
-    return f"saves {size_text(saved)}" if saved > 0 else f"adds {size_text(-saved)}" if saved else "same size"
+    if saved == 0:
+        return "same size"
+    return f"saves {size_text(saved)}" if saved > 0 else f"adds {size_text(-saved)}"
 
 
 def cards(run: Run) -> None:
+    """Draw a card for each format, with its verdict and its size."""
     summaries = format_summaries(run)
     with st.grid(3 if len(summaries) in (5, 6) else 4, min_column_width=180):
         for summary in summaries:
-            with st.container(border=True, gap="xsmall", height="stretch"):
-                with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+            with card():
+                with card_header():
                     st.markdown(f"**{plain(summary.title)}**", width="content")
                     badge(summary.verdict)
                 if summary.bytes_before:
-                    label = f"From {size_text(summary.bytes_before)}, {_memory(summary)}"
+                    label = f"From {size_text(summary.bytes_before)}, {_size_change(summary)}"
                     st.metric(label, size_text(summary.bytes_after))
                 st.caption("  \n".join(presentation(run).card_notes(run, summary)))
 
 
 def findings(run: Run) -> None:
+    """Draw the findings that decide the verdict, and fold the others away."""
     groups = group_findings(run.findings)
-    serious, notes = ([group for group in groups if group[0].is_serious == wanted] for wanted in (True, False))
+    serious = [group for group in groups if group[0].is_serious]
+    notes = [group for group in groups if not group[0].is_serious]
     if not serious:
         st.write("Nothing unsafe or risky was found.")
     for group in serious:
@@ -72,7 +88,7 @@ def findings(run: Run) -> None:
 
 
 def _finding(group: list[Finding]) -> None:
-    """The worst of a group in full, and the rest in a table."""
+    """Draw the worst of a group in full, and the rest in a table."""
     worst = group[0]
     with st.container(border=True, gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):
@@ -87,45 +103,53 @@ def _finding(group: list[Finding]) -> None:
 
 
 def grid(variants: dict[str, Run], chosen: Run) -> None:
-    """A model's verdict under each recipe and format, and each scheme. A button makes one the one that pages show."""
-    keys = [key for format in MODEL_FORMATS for recipe in Recipe if (key := f"{recipe} {format}") in variants]
-    _runs(variants, keys, chosen, max(len(keys) // len(MODEL_FORMATS), 2))
-    if schemes := [key for key in variants if key not in keys]:
-        _runs(variants, schemes, chosen, 3)
+    """Draw a model's verdict under each recipe and format, and each scheme. A card's button makes pages show it."""
+    possible = [f"{recipe} {format}" for format in MODEL_FORMATS for recipe in Recipe]
+    recipes = [key for key in possible if key in variants]
+    _run_cards(variants, recipes, chosen, columns=max(len(recipes) // len(MODEL_FORMATS), 2))
+    schemes = [key for key in variants if key not in recipes]
+    if schemes:
+        _run_cards(variants, schemes, chosen, columns=3)
 
 
-def _meaning(details: TraceDetails) -> str:
+def _how_it_ran(details: TraceDetails) -> str:
+    if details.onnx and details.recipe is Recipe.LOAD:
+        return "With the types that the file has"
     if details.onnx:
-        return (
-            "With the types that the file has" if details.recipe is Recipe.LOAD else "Every node and constant is cast"
-        )
-    if (scheme := details.scheme) is None:
+        return "Every node and constant is cast"
+    scheme = details.scheme
+    if scheme is None:
         return details.recipe.meaning
-    return f"Weights in {scheme.weights}" + (f", and activations in {scheme.activations}" if scheme.activations else "")
+    if scheme.activations:
+        return f"Weights in {scheme.weights}, and activations in {scheme.activations}"
+    return f"Weights in {scheme.weights}"
 
 
-def _runs(variants: dict[str, Run], keys: list[str], chosen: Run, columns: int) -> None:
+def _run_cards(variants: dict[str, Run], keys: list[str], chosen: Run, columns: int) -> None:
     with st.grid(columns, min_column_width=180):
         for key in keys:
-            run, details = variants[key], TraceDetails.of(variants[key])
-            with st.container(border=True, gap="xsmall", height="stretch"):
-                with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+            run = variants[key]
+            details = TraceDetails.of(run)
+            with card():
+                with card_header():
                     st.button(
                         plain(key),
                         type="primary" if run is chosen else "secondary",
-                        help=plain(_meaning(details)),
+                        help=plain(_how_it_ran(details)),
                         on_click=st.session_state.update,
                         args=({"variant": key},),
                         size="small",
                     )
                     badge(run.verdict)
                 st.caption(output_text(run))
-                if generated := details.generated:
+                generated = details.generated
+                if generated:
                     same = generated.candidate == generated.reference
                     st.text("Writes the same text." if same else f"Writes: {generated.candidate!r}")
 
 
 def skipped(run: Run) -> None:
+    """List what was not measured. The list starts open if anything could not be read."""
     if run.skipped:
         with st.expander(
             f"{counted(len(run.skipped), 'item')} not measured", expanded=any(entry.unread for entry in run.skipped)

@@ -10,8 +10,10 @@ from numstab_core.ui.state.server import this_tab
 
 
 class WayIn(NamedTuple):
+    """One of Home's questions, and the page that answers it."""
+
     question: str
-    bring: str
+    bring: str  # what the user needs to have
     page: str
     icon: str
     topic: Topic | None = None  # for a page that answers several questions

@@ -31,15 +31,15 @@ _TWO_DECIMALS = ("excess_bits", "bits_lost", "sqnr_db", "headroom_bits", "bits",
 
 
 def choose_measure(key: str, choices: Sequence[str]) -> Measure:
-    """The first is the default."""
-    label = {name: MEASURES[name].label for name in choices}
-    return MEASURES[
-        st.selectbox("Measure", choices, format_func=label.__getitem__, width=220, **linked(key, choices[0]))
-    ]
+    """Draw a choice among these keys of MEASURES. The first is the default."""
+    chosen = st.selectbox(
+        "Measure", choices, format_func=lambda name: MEASURES[name].label, width=220, **linked(key, choices[0])
+    )
+    return MEASURES[chosen]
 
 
 def choose_one(label: str, key: str, choices: Sequence[str], default: str | None = None) -> str:
-    """A row of buttons, by default with the first chosen."""
+    """Draw a row of buttons, by default with the first chosen. A single choice needs none."""
     if len(choices) == 1:
         return choices[0]
     default = default or choices[0]
@@ -47,21 +47,23 @@ def choose_one(label: str, key: str, choices: Sequence[str], default: str | None
 
 
 def choose_step(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows of one step, by default the last."""
+    """Draw a choice among the table's steps, and return the rows of that step. The last is the default."""
     if not has_steps(table):
         return table
     steps = sorted(map(int, table["step"].dropna().unique()), reverse=True)
-    return at_step(table, st.selectbox("Step", steps, key="step", bind="query-params", width=160))
+    step = st.selectbox("Step", steps, key="step", bind="query-params", width=160)
+    return at_step(table, step)
 
 
 def choose_role(table: pd.DataFrame, with_all: bool = True) -> pd.DataFrame:
+    """Draw a choice among the roles of the table's tensors, and return the rows of that role."""
     present = set(table["role"].unique())
     roles = [role for role in map(str, Role) if role in present]
     roles.sort(key=lambda role: role != "activation")
     if with_all and len(roles) > 1:
-        # Adam's state is two tensors for each weight, and would crowd the weights out.
-        usual = [_NO_OPTIMIZER] * (Role.OPTIMIZER in roles)
-        roles = [*usual, "all", *roles]
+        roles.insert(0, "all")
+        if Role.OPTIMIZER in roles:  # Adam's state is two tensors for each weight, and would crowd the weights out
+            roles.insert(0, _NO_OPTIMIZER)
     role = choose_one("Role", "role", roles)
     if role == _NO_OPTIMIZER:
         return table[table["role"] != Role.OPTIMIZER]
@@ -70,7 +72,7 @@ def choose_role(table: pd.DataFrame, with_all: bool = True) -> pd.DataFrame:
 
 @contextmanager
 def wide(name: str) -> Iterator[None]:
-    """For a chart whose labels need room. On a phone it scrolls sideways, and is not squeezed."""
+    """Give room to a chart whose labels need it. On a phone it scrolls sideways, and is not squeezed."""
     st.html(f"<style>.st-key-{name} {{overflow-x: auto}} .st-key-{name} > div {{min-width: {_ROOMY_PIXELS}px}}</style>")
     with st.container(key=name):
         yield
@@ -81,13 +83,18 @@ def chart(figure: go.Figure, description: str) -> None:
 
 
 def clickable_chart(figure: go.Figure, description: str, name: str, on_click: Callable[[int], None]) -> None:
-    """A chart whose points carry an id. It starts afresh after each click, so the same point can be clicked again."""
-    key = f"{name}_{st.session_state.get(f'{name}_clicks', 0)}"
+    """Draw a chart whose points carry an id, which a click passes to `on_click`.
+
+    It gets a new key after each click, so the same point can be clicked again.
+    """
+    clicks_key = f"{name}_clicks"
+    key = f"{name}_{st.session_state.get(clicks_key, 0)}"
 
     def clicked() -> None:
-        st.session_state[f"{name}_clicks"] = st.session_state.get(f"{name}_clicks", 0) + 1
-        for point in st.session_state[key]["selection"]["points"][:1]:
-            on_click(int(point["customdata"]))
+        st.session_state[clicks_key] = st.session_state.get(clicks_key, 0) + 1
+        points = st.session_state[key]["selection"]["points"]
+        if points:
+            on_click(int(points[0]["customdata"]))
 
     config = {"displayModeBar": False}
     with wide(f"wide_{name}"):
@@ -95,7 +102,7 @@ def clickable_chart(figure: go.Figure, description: str, name: str, on_click: Ca
 
 
 def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g", **columns: Any) -> None:
-    """A table, and a button that downloads it at full precision."""
+    """Draw a table, and a button that downloads it at full precision."""
     _draw_table(frame, number_format, columns)
     table_download(frame, name)
 
@@ -120,12 +127,13 @@ def table_download(frame: pd.DataFrame, name: str) -> None:
 
 
 def rows_table(rows: pd.DataFrame, name: str) -> None:
-    """Rows of a Run's table, with the columns that people look at first."""
+    """Draw rows of a Run's table, with the columns that people look at first."""
     unused = {column for column in _OPTIONAL_COLUMNS if rows[column].isna().all()}
     if not rows["bytes_before"].any():
         unused |= {"bytes_before", "bytes_after"}
-    columns, first = [column for column in _ROW_COLUMNS if column not in unused], rows.head(MOST_ROWS)
-    _draw_table(first.assign(verdict=shown_verdicts(first))[columns], "%.4g", {})
+    columns = [column for column in _ROW_COLUMNS if column not in unused]
+    shown = rows.head(MOST_ROWS)
+    _draw_table(shown.assign(verdict=shown_verdicts(shown))[columns], "%.4g", {})
     table_download(rows[columns], name)
 
 
@@ -140,4 +148,5 @@ def run_downloads(run: Run) -> None:
 
 
 def download(label: str, make: Callable[[], str | bytes], file_name: str, mime: str, key: str | None = None) -> None:
+    """Draw a download button. `make` gives the content, and is called only on a click."""
     st.download_button(label, make, file_name, mime, key=key, on_click="ignore", icon=":material/download:")

@@ -23,28 +23,44 @@ def _load(upload: Upload) -> None:
     fill(stored.from_json(this_tab().service.access.paths(upload)[0].read_bytes(), upload.label))
 
 
+def _fraction_field(label: str, name: str, usual: float) -> float:
+    options = kept(f"setting:{name}", usual)
+    return float(st.number_input(label, min_value=0.0, max_value=1.0, step=1e-6, format="%g", **options))
+
+
+def _parse_elements(typed: str) -> int | str:
+    """A typed count as a number. Any other text is left for GradientSettings to accept, as "all", or to refuse."""
+    text = typed.strip().lower().replace(",", "")
+    return int(text) if text.isdecimal() and len(text) < 18 else text
+
+
 def settings_fields() -> GradientSettings | None:
-    """None if they are not valid, which this says."""
+    """Draw the settings' widgets. If they are not valid, it says why and returns None."""
     usual = GradientSettings()
     with st.expander("Settings"):
         with st.container(horizontal=True):
-            step, rtol, atol = (
-                st.number_input(label, 0.0, 1.0, step=1e-6, format="%g", **kept(f"setting:{name}", vars(usual)[name]))
-                for name, label in (("step", "Step"), ("rtol", "Relative tolerance"), ("atol", "Absolute tolerance"))
-            )
+            step = _fraction_field("Step", "step", usual.step)
+            rtol = _fraction_field("Relative tolerance", "rtol", usual.rtol)
+            atol = _fraction_field("Absolute tolerance", "atol", usual.atol)
             elements = st.text_input("Elements, or all", **kept("setting:elements", str(usual.elements)))
             method = st.selectbox("Differences", stored.METHODS, **kept("setting:method", usual.method))
             comparison = st.selectbox("Comparison", stored.COMPARISONS, **kept("setting:comparison", usual.comparison))
-            seed = st.number_input("Seed", 0, **kept("setting:seed", usual.seed))
-        uploading.upload_field("settings_file", "Load settings", then=_load)
-        saving = st.container()
-    elements = elements.strip().lower().replace(",", "")
+            seed = st.number_input("Seed", min_value=0, **kept("setting:seed", usual.seed))
+        uploading.upload_field("settings_file", "Load settings", on_arrival=_load)
+        save_slot = st.container()
     try:
-        count = int(elements) if elements.isdecimal() and len(elements) < 18 else elements
-        chosen = GradientSettings(step, rtol, atol, method, count, comparison, seed)
+        chosen = GradientSettings(
+            step=step,
+            rtol=rtol,
+            atol=atol,
+            method=method,
+            elements=_parse_elements(elements),
+            comparison=comparison,
+            seed=seed,
+        )
     except NumstabError as error:
         st.error(plain(error))
         return None
-    with saving:
+    with save_slot:
         widgets.download("Save settings", lambda: stored.to_json(chosen), "gradcheck.json", "application/json")
     return chosen
