@@ -3,7 +3,7 @@
 import streamlit as st
 
 from numstab_core.analyses.plan.saved_plan import budget_text, headline, is_for_a_graph
-from numstab_core.service.requests import OpenPlan
+from numstab_core.service.requests import OpenPlanRequest
 from numstab_core.ui import shell
 from numstab_core.ui.forms import fix_form, form, graph_fix
 from numstab_core.ui.state.server import this_tab
@@ -20,9 +20,10 @@ if answer is None:
 with form.frame("Fix another", "build", answer):
     request = fix_form.plan_form()
     st.caption("For your own module, save `ns.plan(model, inputs)` where it lives, and open that here.")
-if answer is None or (plan := answer.plan) is None:
+if answer is None or answer.plan is None:
     st.stop()
 
+plan = answer.plan
 headings.heading(answer, headline(plan), f"Asked for {plan.format}. {budget_text(plan)} {plan.evidence}", request)
 fix = fixes.choose_fix(plan, answer.token)
 st.caption(
@@ -31,10 +32,10 @@ st.caption(
 )
 
 if is_for_a_graph(fix):
-    graph_fix.take_away(answer, fix)
+    graph_fix.export_buttons(answer, fix)
 
 st.subheader("For other converters" if is_for_a_graph(fix) else "The code", anchor=False)
-if isinstance(answer.request, OpenPlan):
+if isinstance(answer.request, OpenPlanRequest):
     st.warning("This code comes from the uploaded file, and was not verified here. Read it before you run it.")
 elif not is_for_a_graph(fix):
     st.caption("This very file is what was run to get the figures. Use it as `model = fix.apply(model)`.")

@@ -5,7 +5,6 @@ Two requests are equal when they ask the same thing, which is how a page knows t
 
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any
 
 import msgspec
 
@@ -18,11 +17,11 @@ from numstab_core.files.sources.file_versions import Stamps
 from numstab_core.tensors.scanning.error_map import Window
 
 
-class Value(msgspec.Struct, frozen=True, tag=True):
-    """Stored answers name these classes and their fields, so a new field needs a default."""
+class RequestPart(msgspec.Struct, frozen=True):
+    """A request, or a part of one. A new field also needs a place in serving/schema, or it is not kept."""
 
 
-class Upload(Value, frozen=True):
+class Upload(RequestPart, frozen=True):
     """Files that lie together in one of the server's temporary folders, and never change."""
 
     folder: str  # a token
@@ -31,157 +30,189 @@ class Upload(Value, frozen=True):
     is_folder: bool = False  # the user chose a whole folder, and not files
 
 
-class Given(Value, frozen=True):
-    """A checkpoint, a model or saved results, as the user gave it."""
+class SourceSpec(RequestPart, frozen=True):
+    """Where a checkpoint, a model or saved results are, as the user gave it: a location or an upload."""
 
-    place: str = ""  # a path, a Hugging Face id or an example's address
+    location: str = ""  # a path, a Hugging Face id or an example's address
     upload: Upload | None = None
-    untyped: str = ""  # the format of NumPy files that do not record theirs
+    npy_format: str = ""  # the format of NumPy files that do not record theirs
     as_steps: bool = False  # its files are the steps of one run, whatever their names say
 
     @property
     def label(self) -> str:
         if self.upload:
             return self.upload.label
-        if self.place in EXAMPLES:
-            return EXAMPLES[self.place].title
-        return self.place if hub.looks_like_id(self.place) else PurePath(self.place).name or self.place
+        if self.location in EXAMPLES:
+            return EXAMPLES[self.location].title
+        if hub.looks_like_id(self.location):
+            return self.location
+        return PurePath(self.location).name or self.location
 
 
-class Inputs(Value, frozen=True):
-    """What a model is run on. Whatever is empty is built in."""
+class InputSpec(RequestPart, frozen=True):
+    """The inputs that a model is run on. Whatever is empty is built in."""
 
     text: str = ""
     target: str = ""
-    image: Upload | None = None  # only in answers that were kept before there was `data`
     with_built_in: bool = False  # where each line would be a prompt, the text is one, and the built-in ones follow
-    data: Upload | None = None  # in place of the text and the image
+    data: Upload | None = None  # in place of the text
     output_kind: str | None = None
     axes: tuple[tuple[str, int], ...] = ()  # sizes for the free axes of a graph whose inputs are made up
 
 
-class Open(Value, frozen=True):
+class OpenRequest(RequestPart, frozen=True):
     """Scan a checkpoint, or read saved results."""
 
-    subject: Given
-    inputs: Inputs = Inputs()  # for when its model is run
+    subject: SourceSpec
+    inputs: InputSpec = InputSpec()  # for when its model is run
 
 
-class Compare(Value, frozen=True):
-    subject: Given  # the reference
-    candidate: Given
+class CompareRequest(RequestPart, frozen=True):
+    """Compare the stored tensors of two checkpoints or dumps."""
+
+    subject: SourceSpec  # the reference
+    candidate: SourceSpec
     computed_in: str | None = None
     treat_as: str | None = None
     renames: str = ""  # OLD=NEW on each line
 
 
-class Diff(Value, frozen=True):
+class DiffRequest(RequestPart, frozen=True):
     """Run two models, or one in two ways."""
 
-    subject: Given  # the reference
-    candidate: Given | None
-    inputs: Inputs = Inputs()
+    subject: SourceSpec  # the reference
+    candidate: SourceSpec | None
+    inputs: InputSpec = InputSpec()
     format: str | None = None
     renames: str = ""
-    itself: str | None = None
+    itself: str | None = None  # in place of a candidate, another way to run the reference
 
 
-class Trace(Value, frozen=True):
-    subject: Given
-    inputs: Inputs = Inputs()
+class TraceRequest(RequestPart, frozen=True):
+    """Run a model under each recipe and format, op by op."""
+
+    subject: SourceSpec
+    inputs: InputSpec = InputSpec()
     backward: bool = False
     device: str = "cpu"
 
 
-class FindFix(Value, frozen=True):
-    subject: Given
-    inputs: Inputs = Inputs()
+class PlanRequest(RequestPart, frozen=True):
+    """Find the cheapest fix that lets a model run in a format."""
+
+    subject: SourceSpec
+    inputs: InputSpec = InputSpec()
     format: str = "fp16"
     max_kl: float = MAX_KL
     min_sqnr_db: float | None = None
 
 
-class OpenPlan(Value, frozen=True):
-    subject: Given
+class OpenPlanRequest(RequestPart, frozen=True):
+    """Read an uploaded plan."""
+
+    subject: SourceSpec
 
 
-class CheckStability(Value, frozen=True):
-    subject: Given
-    inputs: Inputs
+class StabilityRequest(RequestPart, frozen=True):
+    """Run the stability suite on a model."""
+
+    subject: SourceSpec
+    inputs: InputSpec
     settings: StabilitySettings
 
 
-class Random(Value, frozen=True):
+class RandomTensor(RequestPart, frozen=True):
     shape: str
     distribution: str = "normal"
     scale: float = 1.0
     seed: int = 0
 
 
-class Typed(Value, frozen=True):
+class TypedTensor(RequestPart, frozen=True):
     text: str  # numbers for an input, and an expression for a gradient
 
 
-class Uploaded(Value, frozen=True):
+class UploadedTensor(RequestPart, frozen=True):
     upload: Upload | None
     name: str = ""  # of the array, if there are several
 
 
-class OfSource(Value, frozen=True):
+class CheckpointTensor(RequestPart, frozen=True):
     """A tensor of a checkpoint that was opened."""
 
-    subject: Given | None
+    subject: SourceSpec | None
     variant: str = ""
     name: str = ""
 
 
-TensorInput = Random | Typed | Uploaded | OfSource
+TensorInput = RandomTensor | TypedTensor | UploadedTensor | CheckpointTensor
 
 
-class CheckGradient(Value, frozen=True):
+class GradcheckRequest(RequestPart, frozen=True):
+    """Check an expression's gradients against finite differences."""
+
     expression: str
     inputs: dict[str, TensorInput]
-    gradients: dict[str, Typed | Uploaded]  # autograd gives those of the other inputs
+    gradients: dict[str, TypedTensor | UploadedTensor]  # autograd gives those of the other inputs
     upstream: Upload | None
     settings: GradientSettings
 
 
-Request = Open | Compare | Diff | Trace | FindFix | OpenPlan | CheckStability | CheckGradient
+Request = (
+    OpenRequest
+    | CompareRequest
+    | DiffRequest
+    | TraceRequest
+    | PlanRequest
+    | OpenPlanRequest
+    | StabilityRequest
+    | GradcheckRequest
+)
 
 
-class MoreFormats(Value, frozen=True):
+class ScanMoreFormats(RequestPart, frozen=True):
+    """Scan an opened checkpoint in formats that it has not been scanned in."""
+
     formats: tuple[str, ...]
 
 
-class Weigh(Value, frozen=True):
-    """Run an opened checkpoint's model, for each tensor's harm in some formats and the output's verdict in others."""
+class MeasureSensitivity(RequestPart, frozen=True):
+    """Run an opened checkpoint's model, to see what rounding does to its output."""
 
-    estimated: tuple[str, ...]
-    tried: tuple[str, ...]
+    estimated_formats: tuple[str, ...]  # each tensor's harm is estimated in these
+    evaluated_formats: tuple[str, ...]  # the whole model is run and judged in these
 
 
-class MeasureMix(Value, frozen=True):
+class MeasureMix(RequestPart, frozen=True):
+    """Run an opened checkpoint's model with its tensors rounded to a mix of formats."""
+
     mix: dict[str, str]
 
 
-class ConvertMix(Value, frozen=True):
+class ConvertMix(RequestPart, frozen=True):
+    """Write an opened checkpoint in a mix of formats."""
+
     variant: str
     mix: dict[str, str]
     destination: Upload  # an empty one
 
 
-class ScoreLayers(Value, frozen=True):
+class ScoreLayers(RequestPart, frozen=True):
+    """Estimate the harm of quantising each of a model's layers to each format."""
+
     settings: Settings
 
 
-class Quantise(Value, frozen=True):
+class QuantiseToBudget(RequestPart, frozen=True):
+    """Write the best quantised model within a budget, and measure it."""
+
     settings: Settings
     budget: Budget
     destination: Upload  # an empty one
 
 
-class TraceSchemes(Value, frozen=True):
-    """Adds to a model's run."""
+class TraceSchemes(RequestPart, frozen=True):
+    """Add a trace under each of these quantised schemes to a model's run."""
 
     formats: tuple[str, ...]
     activations: str | None = None
@@ -189,21 +220,30 @@ class TraceSchemes(Value, frozen=True):
     keep: tuple[str, ...] = ()
 
 
-class WriteFix(Value, frozen=True):
-    """Adds to a graph's plan."""
+class WriteOnnxFix(RequestPart, frozen=True):
+    """Write one of the fixes in an ONNX graph's plan as a file, and run that file."""
 
-    fix: int  # its place
+    fix_index: int  # among the plan's fixes
     destination: Upload  # an empty one
 
 
 # Further work on what is open. It adds to that answer, and changes neither its request nor its address.
-FollowUp = MoreFormats | Weigh | MeasureMix | ConvertMix | ScoreLayers | Quantise | TraceSchemes | WriteFix
+FollowUp = (
+    ScanMoreFormats
+    | MeasureSensitivity
+    | MeasureMix
+    | ConvertMix
+    | ScoreLayers
+    | QuantiseToBudget
+    | TraceSchemes
+    | WriteOnnxFix
+)
 
 
-class MapErrors(Value, frozen=True):
-    """A window on one tensor of an answer. It is quick, and what it finds is not kept."""
+class ErrorMapRequest(RequestPart, frozen=True):
+    """Map the rounding error in a window of one tensor of an answer. It is quick, and its result is not kept."""
 
-    request: Open | Compare
+    request: OpenRequest | CompareRequest
     stamps: Stamps
     variant: str
     name: str
@@ -214,10 +254,25 @@ class MapErrors(Value, frozen=True):
     relative: bool
 
 
-def uploads_in(value: Any) -> Iterator[Upload]:
-    """Those that a request, or any part of one, refers to."""
+def inputs_of(request: Request) -> InputSpec:
+    """The inputs of a request that runs a model. For any other, they are the built-in ones."""
+    if isinstance(request, CompareRequest | OpenPlanRequest | GradcheckRequest):
+        return InputSpec()
+    return request.inputs
+
+
+def subject_of(request: Request) -> SourceSpec | None:
+    """The model or file that a request is about. A gradient check has none."""
+    return None if isinstance(request, GradcheckRequest) else request.subject
+
+
+def uploads_in(value: object) -> Iterator[Upload]:
+    """Find the uploads that a request, or any part of one, refers to."""
     if isinstance(value, Upload):
         yield value
-    elif isinstance(value, Value | dict):
-        for part in value.values() if isinstance(value, dict) else msgspec.structs.astuple(value):
+    elif isinstance(value, RequestPart):
+        for part in msgspec.structs.astuple(value):
+            yield from uploads_in(part)
+    elif isinstance(value, dict):
+        for part in value.values():
             yield from uploads_in(part)

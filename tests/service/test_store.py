@@ -2,9 +2,11 @@ from dataclasses import replace
 
 import pytest
 
+from numstab_core.analyses.defaults import StabilitySettings
+from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
 from numstab_core.results.showing.export import to_json
-from numstab_core.service import answer_sentences
-from numstab_core.service.requests import Given, Open
+from numstab_core.service import answer_sentences, requests
+from numstab_core.service.requests import OpenRequest, SourceSpec
 from numstab_core.service.serving import store
 from numstab_core.service.serving.store import Store
 from numstab_core.service.viewing import view_of
@@ -14,7 +16,15 @@ from tests.service.asking import REQUESTS, answer_to
 def all_of(answer):
     reports = [report.to_json() for report in (answer.plan, answer.stability, answer.gradients) if report]
     runs = {name: to_json(view_of(answer, name).run) for name in answer.runs}
-    return answer.request, answer.subject, answer.model, answer.files, answer.measured, reports, list(runs.items())
+    return (
+        answer.request,
+        answer.subject,
+        answer.model,
+        answer.files,
+        answer.measured_mixes,
+        reports,
+        list(runs.items()),
+    )
 
 
 @pytest.mark.parametrize("asked", REQUESTS, ids=lambda request: type(request).__name__)
@@ -26,7 +36,7 @@ def test_every_kind_of_answer_comes_back_whole_after_a_restart(asked, tmp_path):
 
 @pytest.fixture(scope="module")
 def answers():
-    answer = answer_to(Open(Given("example:history")))
+    answer = answer_to(OpenRequest(SourceSpec("example:history")))
     return [replace(answer, token=f"{number:024x}") for number in range(4)]
 
 
@@ -53,3 +63,32 @@ def test_an_address_cannot_name_a_folder_outside_the_store(answers, tmp_path):
     inner, outside = Store(tmp_path / "inner"), f"../{answers[0].token}"
     inner.delete(outside)
     assert (inner.get(outside), len(Store(tmp_path).cards())) == (None, 1)
+
+
+UPLOAD = requests.Upload("token", ("a/x.npy",), "a", is_folder=True)
+SOURCE = SourceSpec("somewhere", UPLOAD, npy_format="bf16", as_steps=True)
+INPUTS = requests.InputSpec("text", "target", True, UPLOAD, "scores", (("batch", 3),))
+TENSORS = {
+    "a": requests.RandomTensor("2", "uniform", 3.0, 4),
+    "b": requests.TypedTensor("1 2"),
+    "c": requests.UploadedTensor(UPLOAD, "x"),
+    "kind": requests.CheckpointTensor(SOURCE, "file", "w"),
+}
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        OpenRequest(SOURCE, INPUTS),
+        requests.CompareRequest(SOURCE, SourceSpec("other"), "fp16", "weights", "a=b"),
+        requests.DiffRequest(SOURCE, SourceSpec("other"), INPUTS, "bf16", "a=b", "cached"),
+        requests.TraceRequest(SOURCE, INPUTS, True, "cuda"),
+        requests.PlanRequest(SOURCE, INPUTS, "bf16", 0.5, 30.0),
+        requests.StabilityRequest(SOURCE, INPUTS, StabilitySettings(iterations=7)),
+        requests.GradcheckRequest("a", TENSORS, {"a": TENSORS["c"]}, UPLOAD, GradientSettings(elements="all")),
+    ],
+    ids=lambda request: type(request).__name__,
+)
+def test_every_field_of_a_request_is_kept(answers, asked, tmp_path):
+    Store(tmp_path).put(replace(answers[0], request=asked))
+    assert Store(tmp_path).get(answers[0].token).request == asked

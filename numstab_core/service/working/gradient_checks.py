@@ -9,41 +9,53 @@ from numstab_core.base.progress import Progress
 from numstab_core.files.sources.checkpoint import arrays_in
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import CheckGradient, OfSource, Random, TensorInput, Typed, Uploaded
+from numstab_core.service.requests import (
+    CheckpointTensor,
+    GradcheckRequest,
+    RandomTensor,
+    TensorInput,
+    TypedTensor,
+    UploadedTensor,
+)
 from numstab_core.service.working.sources import find
 
 
-def check_gradient(request: CheckGradient, access: Access, progress: Progress) -> Answer:
-    def made(label: str, given: TensorInput) -> Tensor:
+def check_gradient(request: GradcheckRequest, access: Access, progress: Progress) -> Answer:
+    def load_field(label: str, spec: TensorInput) -> Tensor:
+        """Load a tensor, and name its field of the form in any error."""
         try:
-            return _tensor(given, access, progress)
+            return _load_tensor(spec, access, progress)
         except NumstabError as error:
             raise NumstabError(f"{label}: {error}") from error
 
-    values = {name: made(f"Input {name}", given) for name, given in request.inputs.items()}
-    supplied: dict[str, str | Tensor] = {}
-    for name, given in request.gradients.items():
-        if given == Typed(""):
+    input_tensors = {name: load_field(f"Input {name}", spec) for name, spec in request.inputs.items()}
+    gradients: dict[str, str | Tensor] = {}
+    for name, spec in request.gradients.items():
+        if not isinstance(spec, TypedTensor):
+            gradients[name] = load_field(f"Gradient of {name}", spec)
+        elif spec.text:
+            gradients[name] = spec.text
+        else:
             raise NumstabError(f"Gradient of {name}: Type an expression, or choose autograd's.")
-        supplied[name] = given.text if isinstance(given, Typed) else made(f"Gradient of {name}", given)
-    upstream = made("Upstream gradient", Uploaded(request.upstream)) if request.upstream else None
-    settings = vars(request.settings)
-    report = check_gradients(request.expression, values, supplied, upstream=upstream, progress=progress, **settings)
+    upstream = load_field("Upstream gradient", UploadedTensor(request.upstream)) if request.upstream else None
+    report = check_gradients(
+        request.expression, input_tensors, gradients, upstream=upstream, progress=progress, **vars(request.settings)
+    )
     return Answer(request, request.expression, gradients=report)
 
 
-def _tensor(given: TensorInput, access: Access, progress: Progress) -> Tensor:
-    match given:
-        case Random():
-            return inputs.random_tensor(given.shape, given.distribution, given.scale, given.seed)
-        case Typed():
-            return inputs.typed_tensor(given.text)
-        case Uploaded():
-            if given.upload is None:
+def _load_tensor(spec: TensorInput, access: Access, progress: Progress) -> Tensor:
+    match spec:
+        case RandomTensor():
+            return inputs.random_tensor(spec.shape, spec.distribution, spec.scale, spec.seed)
+        case TypedTensor():
+            return inputs.typed_tensor(spec.text)
+        case UploadedTensor():
+            if spec.upload is None:
                 raise NumstabError("No file has been uploaded for it.")
-            return inputs.chosen_tensor(arrays_in(access.paths(given.upload)), given.name, given.upload.label)
-        case OfSource():
-            if given.subject is None or not given.name:
+            return inputs.chosen_tensor(arrays_in(access.paths(spec.upload)), spec.name, spec.upload.label)
+        case CheckpointTensor():
+            if spec.subject is None or not spec.name:
                 raise NumstabError("No tensor is chosen. Open a file on the home page first.")
-            source = find(given.subject, access, progress).sources[given.variant]
-            return inputs.chosen_tensor(source.checkpoints[-1].tensors, given.name, given.variant)
+            source = find(spec.subject, access, progress).sources[spec.variant]
+            return inputs.chosen_tensor(source.checkpoints[-1].tensors, spec.name, spec.variant)
