@@ -9,6 +9,14 @@ import typer
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
 from numstab_core.cli.model_commands import DataOption, ModelArgument, OutputKindOption, TextOption
 from numstab_core.cli.tensor_commands import MapOption
+from numstab_core.cli.threshold_options import (
+    HeadroomOption,
+    RiskyKlOption,
+    RiskySqnrOption,
+    UnsafeKlOption,
+    UnsafeSqnrOption,
+    thresholds_given,
+)
 
 
 def diff(
@@ -25,6 +33,11 @@ def diff(
     data: DataOption = None,
     text: TextOption = None,
     output_kind: OutputKindOption = None,
+    risky_kl: RiskyKlOption = None,
+    unsafe_kl: UnsafeKlOption = None,
+    risky_sqnr_db: RiskySqnrOption = None,
+    unsafe_sqnr_db: UnsafeSqnrOption = None,
+    min_headroom_bits: HeadroomOption = None,
     as_json: JsonOption = False,
     output: OutputOption = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
@@ -32,6 +45,7 @@ def diff(
     """Run two models on the same inputs, and name each module that computes something else."""
     from numstab_core.cli.printing import print_compare
 
+    thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     with working() as progress, redirect_stdout(sys.stderr):
         from numstab_core.analyses.diff import diff as diffing
 
@@ -45,5 +59,6 @@ def diff(
             data=data or None,
             output_kind=output_kind,
             progress=progress,
+            **thresholds,
         )
     report(run, as_json, output, fail_on, print_compare)

@@ -99,11 +99,18 @@ def _check(
         from numstab_core.backends.torch.memory import RunOptions
         from numstab_core.backends.torch.workload import copied
         from numstab_core.models.inputs.prompt import InputOptions
-        from numstab_core.models.sources.open_model import resolve
+        from numstab_core.models.sources.model_source import ModelSource
+        from numstab_core.models.sources.open_model import open_model
         from numstab_core.models.tasks.registry import OutputOptions
 
-        model = resolve(subject, InputOptions(most_built_in=1), OutputOptions(), RunOptions(whole_copies=1), progress)
-        function, batch = copied(model.model, in_memory), model.batches[0]
+        model = open_model(
+            ModelSource.of(subject),
+            InputOptions(most_built_in=1),
+            OutputOptions(),
+            RunOptions(whole_copies=1),
+            progress,
+        )
+        function, batch = copied(model.module, in_memory), model.batches[0]
         tensors = batch.kwargs or {str(index): value for index, value in enumerate(batch.args)}
     supplied = {name: text if (found := named_file(text)) is None else found for name, text in gradients.items()}
     given = None if upstream is None else parse_input(upstream, len(inputs))

@@ -10,9 +10,17 @@ import typer
 
 from numstab_core.analyses.defaults import MAX_KL, MIN_SQNR_DB, StabilitySettings
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.saving import check_can_save, write_file
+from numstab_core.base.progress import silent
+from numstab_core.base.saving import check_can_save
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, exit_for, report, working
-from numstab_core.results.verdicts import Thresholds
+from numstab_core.cli.threshold_options import (
+    HeadroomOption,
+    RiskyKlOption,
+    RiskySqnrOption,
+    UnsafeKlOption,
+    UnsafeSqnrOption,
+    thresholds_given,
+)
 from numstab_core.results.vocabulary import Verdict
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, an .onnx file, or file.py:function.")]
@@ -52,11 +60,11 @@ def trace(
     backward: Annotated[bool, typer.Option("--backward", help="Trace the gradients too.")] = False,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     reference: Annotated[str, typer.Option(help="fp32 or fp64.")] = "fp32",
-    risky_kl: float = Thresholds.risky_kl,
-    unsafe_kl: float = Thresholds.unsafe_kl,
-    risky_sqnr_db: float = Thresholds.risky_sqnr_db,
-    unsafe_sqnr_db: float = Thresholds.unsafe_sqnr_db,
-    min_headroom_bits: float = Thresholds.min_headroom_bits,
+    risky_kl: RiskyKlOption = None,
+    unsafe_kl: UnsafeKlOption = None,
+    risky_sqnr_db: RiskySqnrOption = None,
+    unsafe_sqnr_db: UnsafeSqnrOption = None,
+    min_headroom_bits: HeadroomOption = None,
     as_json: JsonOption = False,
     output: OutputOption = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
@@ -64,6 +72,7 @@ def trace(
     """Run a model in low precision, and name the op to blame."""
     from numstab_core.cli.printing import print_trace
 
+    thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     with working() as progress, redirect_stdout(sys.stderr):  # a model's own prints must not spoil the JSON
         from numstab_core.analyses.trace import trace as tracing
 
@@ -83,11 +92,7 @@ def trace(
             device=device,
             reference=reference,
             progress=progress,
-            risky_kl=risky_kl,
-            unsafe_kl=unsafe_kl,
-            risky_sqnr_db=risky_sqnr_db,
-            unsafe_sqnr_db=unsafe_sqnr_db,
-            min_headroom_bits=min_headroom_bits,
+            **thresholds,
         )
     report(run, as_json, output, fail_on, print_trace)
 
@@ -158,6 +163,11 @@ def plan(
     output_kind: OutputKindOption = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     code: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Write the fix's code.")] = None,
+    risky_kl: RiskyKlOption = None,
+    unsafe_kl: UnsafeKlOption = None,
+    risky_sqnr_db: RiskySqnrOption = None,
+    unsafe_sqnr_db: UnsafeSqnrOption = None,
+    min_headroom_bits: HeadroomOption = None,
     as_json: JsonOption = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.json", help="Save the plan.")] = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
@@ -167,6 +177,7 @@ def plan(
     from numstab_core.cli.printing import print_plan
     from numstab_core.engine import code_checksum
 
+    thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     if output and code and os.path.realpath(output) == os.path.realpath(code):
         raise NumstabError(f"--code and --output both name {code}. Give each a file of its own.")
     if output:
@@ -188,6 +199,7 @@ def plan(
             image=image,
             device=device,
             progress=progress,
+            **thresholds,
         )
     if as_json:
         typer.echo(found.to_json())
@@ -196,5 +208,8 @@ def plan(
     if output:
         found.save(output)
     if code:
-        write_file(code, found.code, code_checksum.objection_to_replacing)
+        from numstab_core.exporters.python_file import PythonExporter
+
+        assert found.fixes[0].precision
+        PythonExporter().write(found.fixes[0].precision, code, silent)
     exit_for(Verdict.SAFE if found.met else Verdict.UNSAFE, fail_on)

@@ -11,6 +11,15 @@ import typer
 from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS
 from numstab_core.cli.console import JsonOption, printable, working
 from numstab_core.cli.model_commands import ActivationsOption, DataOption, KeepOption, OutputKindOption
+from numstab_core.cli.threshold_options import (
+    HeadroomOption,
+    RiskyKlOption,
+    RiskySqnrOption,
+    UnsafeKlOption,
+    UnsafeSqnrOption,
+    thresholds_given,
+)
+from numstab_core.results.verdicts import Thresholds
 
 
 def quantize(
@@ -29,6 +38,11 @@ def quantize(
     keep: KeepOption = None,
     data: DataOption = None,
     output_kind: OutputKindOption = None,
+    risky_kl: RiskyKlOption = None,
+    unsafe_kl: UnsafeKlOption = None,
+    risky_sqnr_db: RiskySqnrOption = None,
+    unsafe_sqnr_db: UnsafeSqnrOption = None,
+    min_headroom_bits: HeadroomOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write the best mix of formats for a budget, as a folder that from_pretrained loads."""
@@ -38,16 +52,23 @@ def quantize(
     def announce(note: str) -> None:
         print(printable(note), file=sys.stderr)
 
+    thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     with working() as progress, redirect_stdout(sys.stderr):
-        from numstab_core.analyses.quantize import quantize as searching
+        from numstab_core.analyses.quantize.quantize import open_for_quantizing, quantize_loaded
         from numstab_core.analyses.quantize.quantize_options import budget_of, settings_of
         from numstab_core.analyses.trace.calibration import patterns_in
+        from numstab_core.models.inputs.prompt import InputOptions
+        from numstab_core.models.sources.model_source import ModelSource
+        from numstab_core.models.tasks.registry import OutputOptions
 
         settings = settings_of(formats, activations, rounding, patterns_in(keep or ()))
         budget = budget_of(bits, size, max_kl, settings)
-        result = searching.quantise_model(
-            model, destination, settings, budget, None, data or None, output_kind, progress, announce
+        limits = Thresholds(**thresholds)
+        inputs = InputOptions(apart=True, data=data or None)
+        loaded, path = open_for_quantizing(
+            ModelSource.of(model), destination, inputs, OutputOptions(output_kind), progress
         )
+        result = quantize_loaded(loaded, settings, budget, limits, path, progress, announce=announce)
     if as_json:
         typer.echo(result.to_json())
     else:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from numstab_core.engine.baseline import TracedRun
 from numstab_core.engine.bisection import failing_alone, tipping_op
 from numstab_core.engine.group_search import OpGroup, Parts, halved, halves
 from numstab_core.engine.op_records import OpRecord, by_site
+from numstab_core.engine.op_trace import TracedRun
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status
 
@@ -52,7 +52,7 @@ def assign_blame(trial: TracedRun, acceptable: bool, experiment: Experiment) -> 
     ops, outcome = trial.ops, trial.outcome
     if _raised_without_warning(trial) or outcome.status is Status.REFERENCE_NOT_FINITE:
         return Blame()
-    overflows = _harmful_overflows(ops, outcome, experiment)
+    overflows = harmful_overflows(ops, outcome, experiment)
     if not outcome.scored:
         return _blame_for_failure(trial, overflows, experiment)
 
@@ -175,7 +175,7 @@ def _harms_by_halving(
     return harms, measured
 
 
-def _harmful_overflows(ops: list[OpRecord], outcome: Outcome, experiment: Experiment) -> list[OpRecord]:
+def harmful_overflows(ops: list[OpRecord], outcome: Outcome, experiment: Experiment) -> list[OpRecord]:
     """The ops whose overflow changes the output, in the order in which they ran.
 
     Gradients decide most. Where they are zero or missing, an infinity can still do harm, so an experiment decides. It

@@ -1,85 +1,163 @@
-"""Runs candidates on every batch, one batch at a time, and picks the few that are worth tracing op by op."""
+"""Runs a reference and its candidates on the same batches, and scores each candidate against the reference."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from numstab_core.engine.baseline import Scoring, tallies_of
 from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pooled
-from numstab_core.engine.executable import Cost, Runner
-from numstab_core.engine.precision import Precision
+from numstab_core.engine.executable import Cost, Executable, Execution, Generating, Raised, Tokens
+from numstab_core.engine.scoring import Scorer, Scoring, score_execution
 from numstab_core.results.outcome import Outcome, SampleCount
 from numstab_core.results.sites import Site
 
-MOST_BLAMED = 3  # batches
-MOST_POSITIONS = 1024  # tokens or patches in those together, unless one alone has more
-_COMPARABLE = 0.01  # of the worst batch's harm. A sounder batch would only blur the cause.
+
+class Aligned(NamedTuple):
+    """The outputs of two different models for one batch, under the same names."""
+
+    reference: Any
+    candidate: Any
+    missing: Collection[str] = ()  # the names of the outputs that only the reference gives
+
+
+Align = Callable[[Any, Any], Aligned]  # takes the reference's output and the candidate's
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    """What is kept of a candidate's run on one batch. It is small, so there can be thousands."""
+
+    metrics: BatchMetrics
+    raised: Raised | None
+    peaks: dict[Site, float]
+    cost: Cost | None
+    missing_outputs: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The text that each side generated for the first batches, or the exception that stopped it."""
+
+    reference: list[Tokens] | Raised
+    candidate: list[Tokens] | Raised
+
+    def part(self, batches: slice) -> "Generation":
+        reference, candidate = (
+            side if isinstance(side, Raised) else side[batches] for side in (self.reference, self.candidate)
+        )
+        return Generation(reference, candidate)
 
 
 @dataclass
-class Sweep:
-    """One candidate on all the batches so far."""
+class Evaluation:
+    """One candidate's scores against the reference, batch by batch. `evaluate` makes it, and `judge` reads it."""
 
-    precision: Precision
-    tallies: list[BatchMetrics] = field(default_factory=list)
-    peaks: list[dict[Site, float]] = field(default_factory=list)
-    cost: Cost | None = None
+    reference: Executable
+    candidate: Executable
+    task: Scoring
+    batches: Sequence[Any]
+    align: Align | None = None
+    results: list[BatchResult] = field(default_factory=list)  # for the batches that have been run so far
+    generation: Generation | None = None
+
+    @property
+    def batch_metrics(self) -> list[BatchMetrics]:
+        return [result.metrics for result in self.results]
+
+    def outcome(self) -> Outcome:
+        """The scores of all batches pooled, with the task's own metrics."""
+        outcome = self.task.outcome(self.batch_metrics)
+        if self.generation is None or not outcome.scored:
+            return outcome
+        reference, candidate = self.generation.reference, self.generation.candidate
+        if isinstance(reference, Raised) or isinstance(candidate, Raised) or not reference:
+            return outcome
+        return replace(outcome, metrics=outcome.metrics | self.task.generation_metrics(reference, candidate))
+
+    def part(self, batches: slice) -> "Evaluation":
+        """The evaluation of only some batches, such as those that a search has not seen."""
+        generation = self.generation.part(batches) if self.generation else None
+        return replace(self, batches=self.batches[batches], results=self.results[batches], generation=generation)
+
+    def harms(self) -> list[float]:
+        """The harm of each batch by itself."""
+        return [pooled([metrics]).harm for metrics in self.batch_metrics]
+
+    def first_raised(self) -> Raised | None:
+        return next((result.raised for result in self.results if result.raised), None)
+
+    def total_cost(self) -> Cost | None:
+        costs = [result.cost for result in self.results if result.cost]
+        return sum(costs[1:], costs[0]) if costs else None
 
     def highest_peaks(self) -> dict[Site, float]:
+        """Each op's largest value on any batch."""
         highest: dict[Site, float] = {}
-        for peaks in self.peaks:
-            highest |= {site: peak for site, peak in peaks.items() if peak > highest.get(site, 0.0)}
+        for result in self.results:
+            highest |= {site: peak for site, peak in result.peaks.items() if peak > highest.get(site, 0.0)}
         return highest
 
 
-def sweep(
-    runner: Runner,
+def evaluate(
+    reference: Executable,
+    candidates: Sequence[Executable],
     task: Scoring,
-    precisions: Sequence[Precision],
-    after_batch: Callable[[list[Sweep]], None],
-    wider: Runner | None = None,
-) -> list[Sweep]:
-    """The reference runs once for all candidates, on `wider` if that is given. No output outlives its batch."""
-    sweeps, runs = [Sweep(precision) for precision in precisions], list(map(runner.run, precisions))
-    for batch, reference in zip(runner.batches, (wider or runner).run_reference(), strict=True):
-        scorer = task.scorer(reference.outputs, [batch])
-        for swept, executions in zip(sweeps, runs, strict=True):
-            execution = next(executions)
-            swept.tallies += tallies_of(scorer, execution)
-            swept.peaks.append(execution.peaks)
-            swept.cost = swept.cost + execution.cost if swept.cost and execution.cost else execution.cost
-        after_batch(sweeps)
-    for swept in sweeps:
-        check_scorable(sum((tally.extent for tally in swept.tallies), SampleCount()))
-    return sweeps
+    batches: Sequence[Any],
+    *,
+    after_batch: Callable[[list[Evaluation]], None] = lambda evaluations: None,
+    align: Align | None = None,
+    generate: bool = True,
+) -> list[Evaluation]:
+    """Score each candidate against the reference. Every verdict on a running model starts here.
 
-
-def outcome_of(runner: Runner, task: Scoring, precision: Precision) -> Outcome:
-    return task.outcome(sweep(runner, task, [precision], lambda _: None)[0].tallies)
-
-
-def are_few(positions: Sequence[int]) -> bool:
-    """Whether batches of these sizes can all be traced, which makes a sweep needless."""
-    return len(positions) == 1 or (len(positions) <= MOST_BLAMED and sum(positions) <= MOST_POSITIONS)
-
-
-def worst_batches(swept: Sweep, positions: Sequence[int], headroom_bits: float) -> list[int]:
-    """Those with the most harm. Then, for each op that comes near the format's limit anywhere, one where it does.
-
-    Only a trace can tell such a peak from a mask, or from an overflow that does no harm.
+    The reference runs once for all candidates, and no output outlives its batch. `after_batch` sees the evaluations
+    as they grow. `align` is for a candidate that is another model, with outputs of its own. A search, which only
+    wants a figure, can save time by turning `generate` off.
     """
-    harms = [pooled([tally]).harm for tally in swept.tallies]
-    worst, *others = sorted(range(len(harms)), key=lambda index: -harms[index])
-    chosen = [worst]
-    for index in others[: MOST_BLAMED - 1]:
-        if harms[index] >= _COMPARABLE * harms[worst] and are_few([positions[i] for i in (*chosen, index)]):
-            chosen.append(index)
-    if harms[worst] == math.inf:
-        return chosen
-    limit = swept.precision.narrow.largest / 2**headroom_bits
-    near = [{(site, peak == math.inf) for site, peak in peaks.items() if peak >= limit} for peaks in swept.peaks]
-    unseen = set().union(*near).difference(*(near[index] for index in chosen))
-    while unseen:
-        chosen.append(max(range(len(near)), key=lambda index: len(near[index] & unseen)))
-        unseen -= near[chosen[-1]]
-    return chosen
+    evaluations = [Evaluation(reference, candidate, task, batches, align) for candidate in candidates]
+    candidate_runs = [candidate.run(batches) for candidate in candidates]
+    for batch, expected in zip(batches, reference.run(batches), strict=True):
+        scorer = task.scorer(expected.outputs, [batch])
+        for evaluation, executions in zip(evaluations, candidate_runs, strict=True):
+            evaluation.results.append(_score_batch(evaluation, batch, expected, scorer, next(executions)))
+        after_batch(evaluations)
+    del candidate_runs  # each holds a copy of the model
+    for evaluation in evaluations:
+        check_scorable(sum((metrics.extent for metrics in evaluation.batch_metrics), SampleCount()))
+    if generate:
+        _add_generations(reference, evaluations, task, batches[: task.generated_batches])
+    return evaluations
+
+
+def measure(reference: Executable, candidate: Executable, task: Scoring, batches: Sequence[Any]) -> Outcome:
+    """One candidate's figures, for a step of a search or an experiment. They are not a verdict."""
+    (evaluation,) = evaluate(reference, [candidate], task, batches, generate=False)
+    return evaluation.outcome()
+
+
+def _score_batch(
+    evaluation: Evaluation, batch: Any, expected: Execution, scorer: Scorer, execution: Execution
+) -> BatchResult:
+    missing: Collection[str] = ()
+    if evaluation.align and not execution.raised:
+        reference_output, candidate_output, missing = evaluation.align(expected.outputs[0], execution.outputs[0])
+        scorer = evaluation.task.scorer([reference_output], [batch])
+        execution = replace(execution, outputs=[candidate_output])
+    (metrics,) = score_execution(scorer, execution)
+    return BatchResult(metrics, execution.raised, execution.peaks, execution.cost, missing)
+
+
+def _add_generations(
+    reference: Executable, evaluations: Sequence[Evaluation], task: Scoring, batches: Sequence[Any]
+) -> None:
+    """Have the reference generate text once, and then each candidate that can."""
+    if not batches or not isinstance(reference, Generating):
+        return
+    expected = reference.generate(batches, task.generate)
+    if expected is None:
+        return
+    for evaluation in evaluations:
+        if isinstance(expected, Raised):
+            evaluation.generation = Generation(expected, [])
+        elif isinstance(evaluation.candidate, Generating):
+            generated = evaluation.candidate.generate(batches, task.generate)
+            evaluation.generation = None if generated is None else Generation(expected, generated)

@@ -1,8 +1,11 @@
-"""What the engine asks of a back end. A runner only runs: it neither scores nor judges."""
+"""What the engine asks of a back end: to run a model. A back end neither scores nor judges.
+
+`Executable` is all that `evaluate` needs. The other protocols are further abilities that a back end may have.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from numstab_core.base.progress import Progress
 from numstab_core.engine.op_records import GradientKey, GradientRecord, OpRecord
@@ -15,11 +18,13 @@ from numstab_core.results.sites import Site
 Outputs = list[Any]  # what the model returned for each batch, in its back end's own types
 Probe = Callable[[Outputs], list[tuple[Any, Any]]]  # gives parts of the outputs, each with a gradient to send back
 Objective = Callable[[Outputs], Any]  # gives the scalar that a backward pass starts from
+Tokens = list[int]
+Generate = Callable[[Any, Any], Tokens]  # has a back end's own model object generate text for one batch
 
 
 @dataclass(frozen=True)
 class Raised:
-    """An exception of the model's own."""
+    """An exception that the model raised, and the op that raised it."""
 
     site: Site
     text: str
@@ -31,6 +36,8 @@ class Raised:
 
 @dataclass(frozen=True)
 class Cost:
+    """The memory and the arithmetic that a model takes under a Precision."""
+
     bytes: int  # of parameters and buffers
     work: int  # floating-point operations in matmuls, attention and convolutions
     wide_work: int  # those of them that are outside the format
@@ -40,76 +47,95 @@ class Cost:
         return self.wide_work / max(self.work, 1)
 
     def __add__(self, other: "Cost") -> "Cost":
-        """Of one model on two batches."""
+        """The cost of the same model on the batches of both."""
         return Cost(self.bytes, self.work + other.work, self.wide_work + other.wide_work)
 
 
 @dataclass(frozen=True)
 class Execution:
-    """One run of a runner's batches, or of one. What it holds beside the outputs depends on the method that made it."""
+    """The result of running a model on one batch or several."""
 
     outputs: Outputs  # empty if the model raised
     raised: Raised | None = None
-    ops: list[OpRecord] = field(default_factory=list)
-    infinite_tensors: tuple[str, ...] = ()  # weights and buffers that were finite in the reference
-    unmeasured: tuple[Skipped, ...] = ()  # ops that have no record
+    # From `Executable.run`, where the back end can tell:
     peaks: dict[Site, float] = field(default_factory=dict)  # of all results in the format, masks included
     cost: Cost | None = None
+    # From `Recording.trace`:
+    ops: list[OpRecord] = field(default_factory=list)
+    infinite_tensors: tuple[str, ...] = ()  # weights and buffers that a cast to the format has made infinite
+    unmeasured: tuple[Skipped, ...] = ()  # ops that have no record
 
 
-@dataclass(frozen=True)
-class Reference:
-    outputs: Outputs
-    differentiable: bool = False  # whether ops' errors will be weighed by gradients
-    first_non_finite: Callable[[], NonFiniteOrigin | None] = lambda: None
-
-
-class Runner(Protocol):
-    """Runs one model on its batches: as it is for the reference, and under a `Precision` for a candidate.
-
-    Only a reference that fails raises, with a NumstabError. A candidate that fails is an `Execution` that says how.
-    """
+class Executable(Protocol):
+    """A model that runs: a torch module, an ONNX graph, or a file that numstab wrote. `evaluate` compares two."""
 
     @property
-    def batches(self) -> Sequence[Any]: ...
+    def precision(self) -> Precision:
+        """The formats in which it runs."""
 
     @property
-    def reference_format(self) -> Format: ...
+    def traceable(self) -> "Traceable | None":
+        """The model at full precision, which gives this one under `precision`. None if its ops cannot be seen."""
 
-    @property
-    def device_name(self) -> str: ...
+    def run(self, batches: Sequence[Any]) -> Iterator[Execution]:
+        """Run each batch in turn.
 
-    def numbered_classes(self) -> dict[str, str]:
-        """The class of each top module whose name is only a number, which says nothing on a chart's axis."""
-
-    def place(self, precision: Precision) -> str:
-        """Where and how it runs, for the evidence: "on CPU, with ..."."""
-
-    def with_batches(self, batches: Sequence[Any]) -> Self:
-        """A runner of the same model on other inputs."""
-
-    def run_reference(self) -> Iterator[Execution]:
-        """Each batch in turn, plainly."""
-
-    def record_reference(self, probe: Probe) -> Reference:
-        """Keeps what `trace` measures ops against. A back end without gradients ignores the probe."""
-
-    def run(self, precision: Precision) -> Iterator[Execution]:
-        """Each batch in turn, with its peaks and cost."""
-
-    def trace(self, precision: Precision, progress: Progress) -> Execution:
-        """With its ops, those that could not be measured, and its infinite tensors."""
-
-    def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
-        """The reference again, with just these ops rounded. With `clip`, their overflows are clipped."""
+        A model at full precision that fails raises NumstabError. Under a Precision, its Execution says how it failed.
+        """
 
 
 @runtime_checkable
-class BackwardRunner(Runner, Protocol):
-    """A runner that can trace the backward pass too."""
+class Generating(Protocol):
+    """An Executable that may be able to generate text."""
+
+    def generate(self, batches: Sequence[Any], generate: Generate) -> list[Tokens] | Raised | None:
+        """The tokens for each batch, or None if this model does not generate."""
+
+
+@runtime_checkable
+class Traceable(Executable, Protocol):
+    """A model at full precision that can also be run in fewer bits, and measured op by op."""
+
+    @property
+    def reference_format(self) -> Format:
+        """What full precision is: fp32 or fp64."""
+
+    def under(self, precision: Precision) -> Executable:
+        """The same model in those formats."""
+
+    def in_float64(self, batches: Sequence[Any]) -> "Traceable":
+        """The same model with fp64 as its full precision. Raises NumstabError if it cannot run these batches so."""
+
+    def record(self, batches: Sequence[Any], probe: Probe) -> "Recording":
+        """Run the batches and keep what tracing needs. A back end without gradients ignores the probe."""
+
+
+class Recording(Protocol):
+    """A full-precision run of a few batches, against which the ops of the same model in fewer bits are measured."""
+
+    @property
+    def outputs(self) -> Outputs: ...
+
+    @property
+    def why_no_gradients(self) -> str:
+        """A clause that says why the ops' errors cannot be weighed by gradients. It is empty if they can."""
+
+    def first_non_finite(self) -> NonFiniteOrigin | None:
+        """Where the full-precision run stops being finite, if it does."""
+
+    def trace(self, precision: Precision, progress: Progress) -> Execution:
+        """Run the batches under `precision`, and measure every op."""
+
+    def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
+        """Run at full precision again, with just these ops rounded. With `clip`, their overflows are clipped."""
+
+
+@runtime_checkable
+class BackwardRecording(Recording, Protocol):
+    """A Recording that can trace the backward pass too."""
 
     def trace_backward(self, precision: Precision, objective: Objective) -> list[GradientRecord] | Raised:
-        """In the order of the backward pass: the ops from last to first, then the parameters and inputs."""
+        """Measure every gradient: those of the ops from last to first, then those of the parameters and inputs."""
 
     def breaks_gradient(
         self, precision: Precision, objective: Objective, key: GradientKey, ops: Sequence[OpRecord]

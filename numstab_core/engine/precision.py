@@ -80,7 +80,7 @@ class GraphEdits:
 class Precision:
     """All that sets a candidate apart from its reference, as plain data.
 
-    A recipe, a fix and a mix of weight formats are each one of these. A `Runner` runs a model under it, a search
+    A recipe, a fix and a mix of weight formats are each one of these. A back end runs a model under it, a search
     changes it, an exporter writes it as code, and a plan's file stores it.
     """
 
@@ -106,6 +106,11 @@ class Precision:
         return FORMATS[self.format]
 
     @property
+    def keeps_own_types(self) -> bool:
+        """Whether each weight stays in the type that the model came in."""
+        return self.model.weights is None
+
+    @property
     def name(self) -> str:
         """What its verdict is filed under."""
         return self.scheme or self.format
@@ -123,6 +128,11 @@ def expand_recipe(recipe: str, format: str) -> Precision:
         raise NumstabError(f"A model can compute in {' or '.join(MODEL_FORMATS)}, not {name}.")
     held_in = FP32.name if recipe == Recipe.AUTOCAST else name
     return Precision(name, SiteFormats(held_in, held_in, sums=FP32.name), recipe=recipe)
+
+
+def other_16_bit_format(format: str) -> str:
+    """bf16 for fp16, and fp16 for bf16."""
+    return next(name for name in MODEL_FORMATS if name != format)
 
 
 IN_FP32 = Precision(FP32.name, SiteFormats(FP32.name, FP32.name))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from numstab_core.models.sources.subject import Subject, subject_of
+from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 
 
 class Stage(nn.Module):
@@ -23,11 +23,11 @@ class Exhibit:
     inputs: Callable[[], Tensor]
     stages: dict[str, Callable[[Tensor], Tensor]]
 
-    def subject(self, label: str = "Exhibit") -> Subject:
+    def load(self, label: str = "Exhibit") -> LoadedModel:
         model = nn.Sequential()
         for name, function in self.stages.items():
             model.add_module(name, Stage(function))
-        return subject_of(model, self.inputs(), label)
+        return from_module(model, self.inputs(), label)
 
 
 def _normal(*shape: int) -> Tensor:

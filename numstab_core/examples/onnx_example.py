@@ -12,7 +12,7 @@ from numstab_core.backends.onnx.library import FLOAT, onnx
 from numstab_core.base.progress import Progress
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources import onnx_models
-from numstab_core.models.sources.subject import GraphSubject
+from numstab_core.models.sources.loaded_model import LoadedModel
 
 _WIDTH, _TOKENS, _BATCHES = 32, 16, 8
 
@@ -36,7 +36,7 @@ attention (float[batch, tokens, {_WIDTH}] embeddings, int64[batch, tokens] atten
 }}"""
 
 
-def graph_subject(label: str, progress: Progress) -> GraphSubject:
+def load_graph(label: str, progress: Progress) -> LoadedModel:
     """It is written to a file and read back, as a user's own would be. Each input has one more token of padding."""
     random, model = np.random.default_rng(0), onnx.parser.parse_model(_GRAPH)
     floats = {"one": 1.0, "finfo_min": np.finfo(np.float32).min, "root_of_width": _WIDTH**0.5} | {

@@ -17,7 +17,7 @@ from numstab_core.examples.example_checkpoints import (
     example_weights,
 )
 from numstab_core.models.inputs.built_in_texts import TEXTS
-from numstab_core.models.sources.subject import Subject, subject_of
+from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 
 
 class Attention(nn.Module):
@@ -80,11 +80,11 @@ def faulty_port() -> Transformer:
     return model
 
 
-def example_subject(several_batches: bool = False, own: Sequence[str] = ()) -> Subject:
+def load_example(several_batches: bool = False, own: Sequence[str] = ()) -> LoadedModel:
     """`own` are the user's texts, which come before the several built-in ones, or replace the single one."""
     if (longest := max((len(text.encode()) for text in own), default=0)) > CONTEXT:
         raise NumstabError(f"The text has {longest:,} bytes, and the limit for this model is {CONTEXT}.")
     texts = (
         [*own, *TEXTS] if several_batches else own or ["Weights that fit a format can still overflow it when they run."]
     )
-    return subject_of(_example_model(), [torch.tensor([list(text.encode()[:CONTEXT])]) for text in texts], LABEL)
+    return from_module(_example_model(), [torch.tensor([list(text.encode()[:CONTEXT])]) for text in texts], LABEL)

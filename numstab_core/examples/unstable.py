@@ -4,16 +4,16 @@ import torch
 from torch import nn
 
 from numstab_core.backends.torch.isolation import seeded
-from numstab_core.models.sources.subject import Subject, subject_of
+from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 
 _WIDTH, _DEPTH = 64, 16
 
 
-def unstable_subject(label: str) -> Subject:
+def load_unstable(label: str) -> LoadedModel:
     """Its weights are drawn as for a layer of 4 inputs, so each layer makes the values about 3 times as large."""
     with seeded(torch.device("cpu")):
         model = nn.Sequential()
         for _ in range(_DEPTH):
             model.extend([layer := nn.Linear(_WIDTH, _WIDTH), nn.ReLU()])
             nn.init.normal_(layer.weight, std=4**-0.5)
-        return subject_of(model.append(nn.Linear(_WIDTH, 10)).eval(), torch.randn(8, _WIDTH), label)
+        return from_module(model.append(nn.Linear(_WIDTH, 10)).eval(), torch.randn(8, _WIDTH), label)

@@ -1,17 +1,26 @@
 """Writes a graph with the types and casts that a `CastPlan` stands for. Inputs and outputs stay in fp32."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from numstab_core.backends.onnx.cast_plan import CastPlan
+from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for
 from numstab_core.backends.onnx.element_types import ANY_INPUT
 from numstab_core.backends.onnx.graph import Body, Graph, Node, unique
 from numstab_core.backends.onnx.library import FLOAT, FLOAT16, onnx, onnxruntime
+from numstab_core.backends.onnx.onnx_model import OnnxModel
+from numstab_core.backends.onnx.reading import read_graph
 from numstab_core.backends.onnx.running.kernels import cause_of, session_options
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
+from numstab_core.engine.executable import Executable
+from numstab_core.engine.precision import Precision
+from numstab_core.exporters.exporter import WrittenModel
+from numstab_core.files.writers.carrying import Notes
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.rounding import round_to
+from numstab_core.results.vocabulary import Recipe
 
 WRITABLE = ("fp16", "fp32")  # onnxruntime loads few ops in bf16, and ONNX has no bf16 Conv before opset 22
 _MOST_IN_ONE_FILE = 1_900_000_000  # protobuf stops at 2 GiB
@@ -19,13 +28,32 @@ _SMALLEST_EXTERNAL = 1024  # bytes. Shape inference needs small constants in the
 _SUFFIXES = {FLOAT: "fp32", FLOAT16: "fp16"}
 
 
-def write_graph(graph: Graph, narrowing: CastPlan, path: Path) -> None:
+class OnnxExporter:
+    """The `RunnableExporter` for a graph."""
+
+    def __init__(self, model: OnnxModel) -> None:
+        self._model = model
+
+    def write(self, formats: Precision, destination: Path, progress: Progress) -> Notes:
+        progress(0, f"Writing {destination.name}")
+        write_graph(self._model.graph, cast_plan_for(self._model.graph, formats), destination)
+        return {}
+
+    def open(self, precision: Precision, destination: Path) -> Executable:
+        """The file in its own types. Its ranges are traced on the original, which has the values before rounding."""
+        written = OnnxModel(read_graph(destination, destination.name))
+        written.also_scored = self._model.also_scored
+        as_typed = written.under(replace(precision, recipe=Recipe.LOAD))
+        return WrittenModel(as_typed.run, precision, self._model)
+
+
+def write_graph(graph: Graph, cast_plan: CastPlan, path: Path) -> None:
     """A large one has its weights in a file beside it. Raises NumstabError unless ONNX and onnxruntime accept it."""
     model = onnx.ModelProto()
     model.CopyFrom(graph.shell)
     model.ir_version = max(model.ir_version, 4)  # before that, weights had to be inputs too
-    _Writer(graph, narrowing).fill(model.graph, graph.main, {})
-    if narrowing.stored_bytes(graph) > _MOST_IN_ONE_FILE:
+    _Writer(graph, cast_plan).fill(model.graph, graph.main, {})
+    if cast_plan.stored_bytes(graph) > _MOST_IN_ONE_FILE:
         _store_externally(model.graph, f"{path.name}.data")
     onnx.save_model(model, path, "protobuf")
     try:
@@ -50,28 +78,28 @@ def _store_externally(graph: Any, location: str) -> None:
             _store_externally(attribute.g, location)
 
 
-def casts_in(graph: Graph, narrowing: CastPlan) -> int:
+def casts_in(graph: Graph, cast_plan: CastPlan) -> int:
     """How many values cross between the two formats."""
-    entering = {node.inputs[place] for node, places in narrowing.operands.items() for place in places}
-    stored = {name for name in entering if name in graph.weights and narrowing.is_stored_narrow(graph, name)}
-    wide_uses = (name for node in graph.nodes.values() for name, wanted in _wanted(node, narrowing) if wanted == FLOAT)
-    return len(entering - stored) + len(narrowing.results.keys() & {*wide_uses, *graph.returned})
+    entering = {node.inputs[place] for node, places in cast_plan.operands.items() for place in places}
+    stored = {name for name in entering if name in graph.weights and cast_plan.is_stored_narrow(graph, name)}
+    wide_uses = (name for node in graph.nodes.values() for name, wanted in _wanted(node, cast_plan) if wanted == FLOAT)
+    return len(entering - stored) + len(cast_plan.results.keys() & {*wide_uses, *graph.returned})
 
 
-def _wanted(node: Node, narrowing: CastPlan) -> Iterator[tuple[str, int | None]]:
+def _wanted(node: Node, cast_plan: CastPlan) -> Iterator[tuple[str, int | None]]:
     """Each operand with the type in which the node takes it if it is a float, or None for either."""
-    narrow = node.narrowable_inputs if node in narrowing.operands else ()
+    narrow = node.narrowable_inputs if node in cast_plan.operands else ()
     for place, name in enumerate(node.inputs):
         yield name, None if node.op in ANY_INPUT else FLOAT16 if place in narrow else FLOAT
 
 
 class _Writer:
-    def __init__(self, graph: Graph, narrowing: CastPlan) -> None:
-        self._graph, self._narrowing = graph, narrowing
+    def __init__(self, graph: Graph, cast_plan: CastPlan) -> None:
+        self._graph, self._cast_plan = graph, cast_plan
         self._values, self._nodes = set(graph.elements), set(graph.nodes)
         self._narrow = {
-            *narrowing.results,
-            *(name for name in graph.weights if narrowing.is_stored_narrow(graph, name)),
+            *cast_plan.results,
+            *(name for name in graph.weights if cast_plan.is_stored_narrow(graph, name)),
         }
         # An output keeps its name, for its cast.
         self._renamed = {name: unique(f"{name}_fp16", self._values) for name in sorted(self._narrow & graph.returned)}
@@ -84,7 +112,7 @@ class _Writer:
                 target.initializer.append(self._constant(name))
         made = {name for node in body.nodes for name in node.outputs}
         for node in body.nodes:
-            inputs = [self._as(wanted, name, target, casts, made) for name, wanted in _wanted(node, self._narrowing)]
+            inputs = [self._as(wanted, name, target, casts, made) for name, wanted in _wanted(node, self._cast_plan)]
             self._add_node(target, node, inputs, casts)
         for declared in body.outputs:
             name = self._as(FLOAT, declared.name, target, casts, made)
@@ -93,7 +121,7 @@ class _Writer:
             target.output.add(name=name, type=declared.type)
 
     def _constant(self, name: str) -> Any:
-        values = self._narrowing.constants.get(name, self._graph.constants[name])
+        values = self._cast_plan.constants.get(name, self._graph.constants[name])
         if name in self._narrow:
             values = round_to(values, FORMATS["fp16"]).astype("f2")
         return onnx.numpy_helper.from_array(values, name)

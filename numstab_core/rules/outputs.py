@@ -176,6 +176,32 @@ def doubtful_reference(case: DoubtfulReference) -> Words:
     )
 
 
+@dataclass(frozen=True)
+class FailedGeneration:
+    """A candidate that raises in `generate`, where the reference writes its text."""
+
+    site: Site
+    error: str
+    format: str
+
+    @property
+    def location(self) -> Location:
+        return Location(module=self.site.module, op=self.site.op, format=self.format)
+
+
+FAILED_GENERATION: RuleTable[FailedGeneration] = RuleTable()
+
+
+@FAILED_GENERATION.rule(
+    "exception", Severity.UNSAFE, when=lambda _: True, basis="Generating is how such a model is used."
+)
+def failed_generation(case: FailedGeneration) -> Words:
+    return Words(
+        f"The forward pass works, but generating text raises {case.error.rstrip('.')}.",
+        "`generate` calls the encoder and the cache by themselves, so check the types that they are given.",
+    )
+
+
 def by_size_of_error(output: Output) -> Verdict:
     """Without the task's measures. The ops with most of the error need not be those that tie two scores."""
     sizes = {name: metric for name, metric in output.outcome.metrics.items() if name in _OF_SIZE}

@@ -126,7 +126,6 @@ class PortOutput:
     is_explained: bool  # a module is at fault, or the modules could not be judged
     is_quantised: bool
     worst: str  # the module with most of the error
-    other_integers: float  # the share of the whole numbers among the outputs that differ
     clears_all: bool  # every module was compared, and none computes anything else
 
 
@@ -144,16 +143,6 @@ def unusable(port: PortOutput) -> Words:
         f"The candidate gives no output to compare: {port.figures}.",
         "It must take the reference's inputs, and give its main output in the same shape.",
     )
-
-
-@PORT_OUTPUT.rule(
-    "output",
-    lambda port: port.severity.risky_or_worse,
-    when=lambda port: port.other_integers > 0.25 and (port.severity is Severity.INFO or not port.is_explained),
-    basis="Rounding that leaves the other outputs sound changes an index only at a near tie.",
-)
-def other_integers(port: PortOutput) -> Words:
-    return Words(f"{port.other_integers:.0%} of the integer outputs differ.", "Look at the code that picks them.")
 
 
 def _is_left_to_explain(port: PortOutput) -> bool:

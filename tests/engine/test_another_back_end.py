@@ -1,4 +1,6 @@
-"""A back end of forty lines of NumPy, with no gradients, gets its verdict, culprit and rows from the same engine."""
+"""A back end of a few lines of NumPy, with no gradients, is loaded, evaluated and judged like any other."""
+
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -6,67 +8,80 @@ import pytest
 import torch
 
 import numstab_core as ns
-from numstab_core.analyses.trace.trace_result import trace_precision
-from numstab_core.engine.baseline import recorded_baseline
-from numstab_core.engine.executable import Execution, Reference
+from numstab_core.backends.backend import BackendModel
+from numstab_core.engine.executable import Execution
 from numstab_core.engine.op_measures import measure_op
 from numstab_core.engine.op_records import OpKey, OpRecord
-from numstab_core.engine.precision import expand_recipe
-from numstab_core.models.sources.subject import Subject
-from numstab_core.models.tasks.task import Task
-from numstab_core.numerics.formats import FP32
+from numstab_core.engine.precision import IN_FP32, Precision
 from numstab_core.results.sites import Site
-from numstab_core.results.verdicts import Thresholds
 
 STAGES = {"grow": lambda x: x * 100, "square": np.square, "root": np.sqrt}
 X = np.float32([1.137, 2.319, 3, 0.713])  # 300 squared is past fp16's largest value
 
 
-class NumpyRunner:
-    batches, reference_format, device_name = (X,), FP32, "cpu"
+def stages(batch, precision=IN_FP32, rounded=STAGES):
+    """Each stage's name, its result, and that before it was rounded."""
+    x = batch.args[0].numpy()
+    for name, function in STAGES.items():
+        with np.errstate(all="ignore"):
+            x = exact = function(x)
+            if name in rounded:
+                x = x.astype(precision.narrow.dtype).astype("f4")
+        yield name, x, exact
 
-    def _stages(self, precision=None, rounded=()):
-        x = X
-        for name, function in STAGES.items():
-            with np.errstate(all="ignore"):
-                x = exact = function(x)
-                x = x.astype(precision.narrow.dtype).astype("f4") if name in rounded else x
-            yield name, x, exact
 
-    def _outputs(self, *how):
-        return [torch.from_numpy([*self._stages(*how)][-1][1])]
+def output(batch, *how):
+    *_, (_, result, _) = stages(batch, *how)
+    return torch.from_numpy(result)
 
-    def numbered_classes(self):
-        return {}
 
-    def place(self, precision):
+class NumpyModel(BackendModel):
+    def run(self, batches):
+        return (Execution([output(batch)]) for batch in batches)
+
+    def under(self, precision):
+        return NumpyCandidate(self, precision)
+
+    def record(self, batches, probe):
+        return NumpyRecording(batches, [output(batch) for batch in batches])
+
+    def describe_run(self, precision):
         return "in NumPy"
 
-    def record_reference(self, probe):
-        return Reference(self._outputs())
 
-    def run(self, precision):
-        yield Execution(self._outputs(precision, STAGES))
+@dataclass
+class NumpyCandidate:
+    traceable: NumpyModel
+    precision: Precision
+
+    def run(self, batches):
+        return (Execution([output(batch, self.precision)]) for batch in batches)
+
+
+@dataclass
+class NumpyRecording:
+    batches: list
+    outputs: list
+    why_no_gradients = "NumPy has none"
+
+    def first_non_finite(self):
+        return None
 
     def trace(self, precision, progress):
         ops, format = [], precision.narrow
-        for (name, x, exact), (_, true, _) in zip(self._stages(precision, STAGES), self._stages(), strict=True):
-            key, measures = OpKey(Site(name, "map"), 1, 1), measure_op(format, x, exact, true, None)
-            ops.append(OpRecord(key, "elementwise", x.shape, format, *measures, key, (), ops[-1:], (), False, 0))
-        return Execution(self._outputs(precision, STAGES), ops=ops)
+        for number, batch in enumerate(self.batches, 1):
+            for (name, x, exact), (_, true, _) in zip(stages(batch, precision), stages(batch), strict=True):
+                key, measures = OpKey(Site(name, "map"), number, 1), measure_op(format, x, exact, true, None)
+                ops.append(OpRecord(key, "elementwise", x.shape, format, *measures, key, (), ops[-1:], (), False, 0))
+        return Execution([output(batch, precision) for batch in self.batches], ops=ops)
 
     def round_only(self, precision, ops, clip):
-        return Execution(self._outputs(precision, [op.site.module for op in ops]))
-
-
-class Unpadded(Task):
-    def pick(self, outputs, batches):
-        return list(enumerate(outputs))
+        rounded = [op.site.module for op in ops]
+        return Execution([output(batch, precision, rounded) for batch in self.batches])
 
 
 def traced(format, backward=False):
-    subject, baseline = Subject(None, (), "chain", Unpadded()), recorded_baseline(NumpyRunner(), Unpadded())
-    return trace_precision(subject, baseline, expand_recipe("cast", format), Thresholds(), backward)
+    return ns.trace(NumpyModel(), torch.from_numpy(X), format, backward=backward)
 
 
 def test_its_overflow_is_blamed_and_put_into_the_same_words():
@@ -84,6 +99,13 @@ def test_its_output_is_scored_as_numpy_would():
     assert run.verdict == "safe"
     expected = 10 * np.log10(np.sum(true**2) / np.sum((true - low) ** 2))
     assert run.details["output"]["sqnr_db"] == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize(("format", "verdict"), [("bf16", "safe"), ("fp16", "unsafe")])
+def test_it_can_be_the_candidate_for_a_torch_model(format, verdict):
+    reference = torch.nn.Linear(4, 4, bias=False)
+    reference.weight.data = 100 * torch.eye(4)
+    assert ns.diff(reference, NumpyModel(), torch.from_numpy(X), format=format).verdict == verdict
 
 
 def test_gradients_are_optional():

@@ -7,7 +7,7 @@ from torch import nn
 
 import numstab_core as ns
 from numstab_core.examples.gallery import GALLERY
-from numstab_core.examples.transformer import example_subject
+from numstab_core.examples.transformer import load_example
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.training.recording.on_device import collect, measure
 from tests.backends.cuda_cases import AUTOCAST, emulated, sqnr
@@ -18,8 +18,8 @@ GPU = "cuda"
 MODELS = {
     name: case for name, case in vars(failures).items() if callable(case) and "Pass: forward" in str(case.__doc__)
 }
-MODELS |= {name: lambda own=exhibit: (own.subject().model, own.inputs()) for name, exhibit in GALLERY.items()}
-MODELS["transformer"] = lambda: ((subject := example_subject()).model, subject.batches[0].args)
+MODELS |= {name: lambda own=exhibit: (own.load().module, own.inputs()) for name, exhibit in GALLERY.items()}
+MODELS["transformer"] = lambda: ((subject := load_example()).module, subject.batches[0].args)
 MODELS["lstm"] = lambda: (nn.LSTM(16, 16, 2, dropout=0.1).eval(), torch.randn(32, 4, 16))
 
 

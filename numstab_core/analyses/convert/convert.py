@@ -75,17 +75,20 @@ def _fix_or_format(plan: Plan | Place | None, by_pattern: dict[str, Target | Non
 def _convert_graph(
     source: Any, destination: Path, how: Fix | str, overflow: str, prompt: InputOptions, progress: Progress
 ) -> Conversion:
-    if not isinstance(source, str | os.PathLike) or (path := graph_at(as_place(source), progress)) is None:
+    is_place = isinstance(source, str | os.PathLike)
+    graph_file = graph_at(as_place(source), progress) if is_place else None
+    if graph_file is None:
         raise NumstabError("Only an ONNX model can be written as .onnx. Export yours first, as with torch.onnx.export.")
-    from numstab_core.analyses.convert import (
-        onnx_graph,  # it loads torch and onnxruntime  # it loads torch and onnxruntime
-    )
-    from numstab_core.models.sources import onnx_models
+    # These load torch and onnxruntime.
+    from numstab_core.analyses.convert import onnx_graph
+    from numstab_core.backends.torch.memory import RunOptions
+    from numstab_core.models.sources.model_source import ModelSource
+    from numstab_core.models.sources.open_model import open_model
+    from numstab_core.models.tasks.registry import OutputOptions
 
     onnx_graph.check_writable(how)
-    return onnx_graph.convert_graph(
-        onnx_models.load(path, replace(prompt, apart=True), progress), destination, how, overflow, progress
-    )
+    model = open_model(ModelSource((graph_file,)), replace(prompt, apart=True), OutputOptions(), RunOptions(), progress)
+    return onnx_graph.convert_graph(model, destination, how, overflow, progress)
 
 
 def _without_schemes(format: Any) -> Any:
@@ -115,11 +118,12 @@ def convert_source(
         return convert_tensors(source, destination, by_pattern, overflow, progress)
     check_libraries()
     progress(0, "Loading transformers")
-    from numstab_core.analyses.convert import model_folder as model_folder_conversion  # it loads torch
+    from numstab_core.analyses.convert import model_folder as model_folder_conversion  # these load torch
+    from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
 
     try:
         return model_folder_conversion.convert_model(source, folder, destination, by_pattern, overflow, progress)
-    except model_folder_conversion.NotLoadableError as reason:
+    except NotLoadableError as reason:
         try:
             check_writable(scaled)
         except NumstabError:

@@ -1,7 +1,7 @@
 """Converts a model's folder with nearest rounding, in the formats that were asked for its stored tensors."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,13 +14,13 @@ from numstab_core.analyses.trace.calibration import fused_ranges
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.precision.hugging_face import quietly
+from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress, part_of
-from numstab_core.engine.precision import LayerFormats
+from numstab_core.engine.precision import IN_FP32, LayerFormats
 from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of, refitted_notes
 from numstab_core.engine.schemes import Scheme
-from numstab_core.exporters.compressed_tensors import folder_loader
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
     ALL,
     EXPERTS,
@@ -28,7 +28,8 @@ from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
     bytes_of,
     format_for,
 )
-from numstab_core.exporters.compressed_tensors.folder_writer import write_model
+from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
+from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
 from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf16
 from numstab_core.exporters.safetensors_files import (
     Conversion,
@@ -50,10 +51,6 @@ from numstab_core.numerics.scaled.targets import Scaled, Target, parse_scaled
 from numstab_core.tensors.converting.selection import without_parts
 
 
-class NotLoadableError(NumstabError):
-    """transformers could not load this model in the layout of compressed-tensors."""
-
-
 def convert_model(
     source: Source,
     folder: Path,
@@ -72,14 +69,12 @@ def convert_model(
         contents = replace(_contents(folder, source.label), schemes=schemes)
         survey = surveyed(chosen, overflow, part_of(progress, 0, 0.25))
         plan = _Plan(contents, survey)
+        exporter = CompressedTensorsExporter(plan.contents, TorchModel(contents.model), plan.others, components)
+        precision = replace(IN_FP32, layers={layer.weight: formats for layer, formats in plan.formats.items()})
         with output.drafting(destination) as draft:
-            stage = part_of(progress, 0.25, 0.9)
-            stayed_behind = write_model(draft, plan.contents, plan.formats, plan.others(), stage, components)
+            stayed_behind = exporter.write(precision, draft, part_of(progress, 0.25, 0.9))
             progress(0.9, "Loading the folder with from_pretrained")
-            try:
-                folder_loader.loaded(draft, contents)
-            except NumstabError as error:
-                raise NotLoadableError(str(error).removeprefix(folder_loader.NOTHING_WRITTEN)) from error
+            exporter.open(precision, draft)
             written = dict(_written(draft, plan))
     stored = {name: written.get(plan.bare(name)) for name in checkpoint.tensors}
     found = {name: own for name, own in stored.items() if own}
@@ -195,9 +190,9 @@ class _Plan:
         only = plain.pop() if len(plain) == 1 else None
         return only if isinstance(only, Format) and only.name in (FP32.name, *MODEL_FORMATS) else contents.dtype
 
-    def others(self) -> Iterator[tuple[str, Tensor, torch.dtype]]:
-        """What would overflow has been refused or kept by now, or is to saturate."""
-        for name, tensor, dtype in self.contents.others(self.formats):
+    def others(self, quantised: Collection[Layer]) -> Iterator[tuple[str, Tensor, torch.dtype]]:
+        """All other tensors, each with its type. What would overflow has been refused or kept, or else saturates."""
+        for name, tensor, dtype in self.contents.others(quantised):
             if isinstance(format := self._of(name), Format) and tensor.is_floating_point():
                 if format.largest < FORMATS["bf16"].largest:
                     tensor = tensor.clamp(-format.largest, format.largest).where(tensor.isfinite(), tensor)

@@ -1,36 +1,33 @@
 """Runs two models on the same inputs: a verdict from their outputs, and each module that is to blame."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from numstab_core.analyses.diff.diff_options import check_question
-from numstab_core.analyses.diff.diff_result import Explanation, as_run
-from numstab_core.analyses.diff.module_comparison import measure_modules
-from numstab_core.analyses.diff.module_faults import new_tape
-from numstab_core.analyses.diff.module_rows import judged
-from numstab_core.analyses.diff.opening_candidates import Candidate, GraphFile, candidate_from, itself_as_candidate
-from numstab_core.analyses.diff.output_matching import run_both
-from numstab_core.analyses.diff.sides import as_it_is
+from numstab_core.analyses.diff.diff_result import Explanation, diff_result
+from numstab_core.analyses.diff.module_comparison import compare_modules
+from numstab_core.analyses.diff.output_matching import align_outputs
+from numstab_core.analyses.diff.pairs import ModelPair, pair_up
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
-from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import counted, listed
+from numstab_core.backends.torch.precision.hugging_face import is_pretrained, quietly
+from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.progress import Progress, part_of, silent
-from numstab_core.engine.schemes import activations_name
+from numstab_core.base.settings import changed
+from numstab_core.engine.evaluate import Evaluation, evaluate
+from numstab_core.engine.judge import Judgement, judge
 from numstab_core.models.inputs.prompt import InputOptions, Place
-from numstab_core.models.sources.open_model import resolve_any
-from numstab_core.models.sources.subject import GraphSubject, Subject
+from numstab_core.models.sources.candidate_models import open_candidate
+from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
-from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.run import Run
-from numstab_core.results.vocabulary import Severity
-from numstab_core.results.wording import agreeing
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.tensors.comparing.matching import parse_map
 
-DIFFING = RunOptions()
-_SWEEP_SHARE = 0.5  # of the progress bar
+DIFF_RUN_OPTIONS = RunOptions()
 
 
 def diff(
@@ -44,83 +41,65 @@ def diff(
     data: Place | Sequence[Place] | None = None,
     output_kind: str | None = None,
     progress: Progress = silent,
+    **thresholds: float,
 ) -> Run:
     """Run two models on the same inputs, and name each module of the candidate that computes something else.
 
     `reference` and `inputs` are as for `trace`. `candidate` is such a model too, or a quantised checkpoint. It runs in
     its own types, or in `format`. `map` replaces parts of either side's module names. Without a candidate, `itself`
     runs the reference with another "attention" kernel, "batched" with padding, or "cached".
-    Either side may be an .onnx file.
+    Either side may be an .onnx file. `thresholds` are those that `trace` takes.
 
         run = diff(model, port, torch.randn(8, 16))
         print(run.verdict, run.details["first_divergence"])
     """
-    in_format, renames = check_question(candidate is not None, itself, format), parse_map(map)
-    subject = resolve_any(reference, InputOptions(inputs, data=data), OutputOptions(output_kind), DIFFING, progress)
-    with isolated(CPU):
-        other = None if candidate is None else candidate_from(candidate, subject, progress)
-    return diff_subject(subject, other, itself, in_format, renames, progress)
+    candidate_format = check_question(candidate is not None, itself, format)
+    renames = parse_map(map)
+    limits = changed(Thresholds(), thresholds)
+    input_options = InputOptions(inputs, data=data)
+    model = open_model(ModelSource.of(reference), input_options, OutputOptions(output_kind), DIFF_RUN_OPTIONS, progress)
+    other = None if candidate is None else open_candidate(ModelSource.of(candidate), model, progress)
+    return diff_pair(model, pair_up(model, other, itself, candidate_format), renames, limits, progress)
 
 
-def diff_subject(
-    subject: Subject | GraphSubject,
-    candidate: Candidate | GraphFile | None,
-    itself: str | None,
-    format: Format | None,
-    renames: Mapping[str, str],
-    progress: Progress,
+def diff_pair(
+    model: LoadedModel, pair: ModelPair, renames: Mapping[str, str], thresholds: Thresholds, progress: Progress
 ) -> Run:
-    with isolated(CPU):
-        if isinstance(subject, Subject) and not isinstance(candidate, GraphFile):
-            return _diff_modules(subject, candidate, itself, format, renames, progress)
-        if itself:
-            raise NumstabError(
-                "An ONNX graph cannot be run against itself in another way. Give a candidate, or a format."
-            )
-        from numstab_core.analyses.diff.node_comparison import diff_graphs  # it needs the onnx extra
+    """Judge the candidate against the reference, and then look for the modules or nodes in which the two part."""
 
-        return diff_graphs(subject, candidate, format, renames, progress)
+    def report(evaluations: list[Evaluation]) -> None:
+        done, total = len(evaluations[0].results), len(model.batches)
+        progress(0.4 * done / total, f"Running both on input {done:,} of {total:,}")
 
-
-def _diff_modules(
-    subject: Subject,
-    candidate: Candidate | None,
-    itself: str | None,
-    format: Format | None,
-    renames: Mapping[str, str],
-    progress: Progress,
-) -> Run:
-    reference, tape = as_it_is(subject.model).widened(), new_tape() if len(subject.batches) == 1 else None
-    other = (candidate or itself_as_candidate(subject, reference, itself)).in_format(format)
-    swept = run_both(subject, partial(reference.run, hooks=tape), other.side.run, part_of(progress, 0, _SWEEP_SHARE))
-
-    def explain(severity: Severity, worst: int) -> Explanation:
-        progress(_SWEEP_SHARE, "Giving each module the reference's input")
-        measured, unknown = measure_modules(subject, reference, other, subject.batches[worst], renames, tape)
-        rows, findings = judged(measured, other.side.precision.narrow, other.format, severity)
-        pairs = f"{counted(len(rows), 'pair')} of modules {agreeing(len(rows), 'was', 'were')}"
-        evidence = (
-            *_about(other),
-            f"{pairs} compared on input {worst + 1:,}"
-            + f", the worst of {len(swept.tallies):,}" * (len(swept.tallies) > 1)
-            + ". Each module was given what its partner got in the reference.",
-            *filter(None, [other.note]),
+    with isolated(CPU), _without_library_warnings(pair):
+        candidates = [pair.running_candidate()]
+        (evaluation,) = evaluate(
+            pair.reference, candidates, model.task, model.batches, after_batch=report, align=align_outputs
         )
-        unread, is_quantised = (*other.unread, *unknown), bool(other.quantised_in)
-        return Explanation(rows, findings, evidence, unread, measured.unmatched, is_quantised, is_unknown=bool(unknown))
+        stage = part_of(progress, 0.4, 0.6, "Checking the range of the candidate's values")
+        judgement = judge(evaluation, thresholds, unread=(*model.unread, *pair.candidate.unread), progress=stage)
+        judgement = judgement.without_trace()
+        return diff_result(model, pair, judgement, _explain(model, pair, judgement, renames, progress))
 
-    source = f"{other.label} against {subject.label}" if candidate else other.label
-    return as_run(subject, source, other.format, swept, explain)
+
+def _without_library_warnings(pair: ModelPair) -> AbstractContextManager[None]:
+    models = (pair.reference, pair.candidate.executable)
+    uses_transformers = any(isinstance(model, TorchModel) and is_pretrained(model.module) for model in models)
+    return quietly() if uses_transformers else nullcontext()
 
 
-def _about(candidate: Candidate) -> list[str]:
-    precision = candidate.side.precision
-    if not candidate.quantised_in:
-        return [f"The candidate ran in {precision.format}."]
-    declared = {own.inputs.format for own in precision.layers.values() if own.inputs}
-    inputs = sorted(activations_name(parse_target(name)) for name in declared)
-    activations = (
-        f"with the activations in {listed(inputs)} that it declares" if inputs else "with unquantised activations"
-    )
-    formats = listed(candidate.quantised_in)
-    return [f"The candidate's {formats} weights were dequantised and run in {precision.format}, {activations}."]
+def _explain(
+    model: LoadedModel, pair: ModelPair, judgement: Judgement, renames: Mapping[str, str], progress: Progress
+) -> Explanation:
+    """Compare the parts of the two models on the worst batch: their modules, or else the values of their graphs."""
+    harms = judgement.evaluation.harms()
+    worst = max(range(len(harms)), key=lambda index: (harms[index], model.task.size_of(model.batches[index])))
+    if pair.reference.is_graph or pair.candidate.executable.is_graph:
+        from numstab_core.analyses.diff.node_comparison import compare_graphs  # it needs the onnx extra
+
+        progress(0.6, "Giving each node the reference's input")
+        return compare_graphs(model, pair, judgement, worst, renames)
+    if isinstance(pair.reference, TorchModel) and isinstance(pair.candidate.executable, TorchModel):
+        progress(0.6, "Giving each module the reference's input")
+        return compare_modules(model, pair, judgement, worst, renames)
+    return Explanation(evidence=("Only the outputs were compared.",), compared_every_part=False)

@@ -1,89 +1,126 @@
 """Makes the Run of a diff, from its outputs and from what its modules or nodes have shown."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from numstab_core.analyses.diff.output_matching import Swept
-from numstab_core.engine.batch_metrics import pooled
-from numstab_core.models.sources.subject import EvalSet
+from numstab_core.analyses.diff.pairs import ModelPair
+from numstab_core.engine.judge import Judgement
+from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.details import CompareDetails, OutputScore, Unmatched
 from numstab_core.results.run import Run, Skipped
 from numstab_core.results.showing.figures import score_text
 from numstab_core.results.table import from_rows
-from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_verdict
-from numstab_core.results.vocabulary import RunKind, Severity, Status
+from numstab_core.results.verdicts import Finding, verdict_of, worst_verdict
+from numstab_core.results.vocabulary import RunKind, Status
 from numstab_core.results.wording import module_text
 from numstab_core.rules import ports
 from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.outputs import OUTPUT, Output
+from numstab_core.rules.outputs import OUTPUT
 from numstab_core.rules.rule import Location
 from numstab_core.rules.task_measures import beyond_limits
 
-_PARTING = (ports.other_mathematics.kind, ports.fewer_bits.kind, ports.overflows.kind)
+# The kinds of finding that say that the two models part at a module.
+_DIVERGENCES = (ports.other_mathematics.kind, ports.fewer_bits.kind, ports.overflows.kind)
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """What comparing the two models' modules or nodes has shown."""
+
     rows: Sequence[dict[str, Any]] = ()
     findings: Sequence[Finding] = ()
     evidence: tuple[str, ...] = ()
     unread: tuple[Skipped, ...] = ()
     unmatched: Sequence[Unmatched] = ()
-    is_quantised: bool = False
-    is_unknown: bool = False  # the modules could not be judged
-    clears_all: bool = True  # without a finding, it shows that nothing computes anything else
+    has_failed: bool = False  # the modules could not be compared
+    compared_every_part: bool = True  # so that without a finding, nothing computes anything else
 
 
-def as_run(
-    subject: EvalSet, source: str, format: str, swept: Swept, explain: Callable[[Severity, int], Explanation]
-) -> Run:
-    """`explain` gets the output's severity and the place of the worst batch."""
-    outcome, harms = subject.task.outcome(swept.tallies), [pooled([tally]).harm for tally in swept.tallies]
-    output = Output(outcome, Thresholds(), format)
-    severity = Severity.of(OUTPUT.verdict(output))
-    found = explain(severity, max(range(len(harms)), key=lambda place: (harms[place], subject.positions[place])))
-    first = next((finding.name for finding in found.findings if finding.kind in _PARTING), None)
-    findings = (*found.findings, *_of_the_output(output, found, swept, first is not None or found.is_unknown))
-    details = CompareDetails(first, list(found.unmatched), output=OutputScore.of(outcome), made_up=subject.is_made_up)
+def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, explanation: Explanation) -> Run:
+    outcome = judgement.output.outcome
+    first_divergence = next((finding.name for finding in explanation.findings if finding.kind in _DIVERGENCES), None)
+    is_explained = first_divergence is not None or explanation.has_failed
+    findings = (
+        *explanation.findings,
+        *_range_findings(judgement, pair, explanation),
+        *_output_findings(judgement, pair, explanation, is_explained),
+    )
     evidence = (
         f"{outcome.extent}, against the reference in fp32, on CPU.",
-        *found.evidence,
-        *subject.notes,
+        *explanation.evidence,
+        *model.notes,
         "Other inputs were not checked.",
     )
+    details = CompareDetails(
+        first_divergence=first_divergence,
+        unmatched=list(explanation.unmatched),
+        output=OutputScore.of(outcome),
+        made_up=model.has_made_up_inputs,
+    )
     run = Run(
-        RunKind.COMPARE,
-        source,
-        from_rows(found.rows),
-        {format: worst_verdict([severity.verdict, verdict_of(findings)])},
-        findings,
-        " ".join(evidence),
-        (*subject.unread, *found.unread, *swept.skipped),
+        kind=RunKind.COMPARE,
+        source=pair.title,
+        table=from_rows(explanation.rows),
+        verdicts={pair.format: worst_verdict([judgement.verdict, verdict_of(findings)])},
+        findings=findings,
+        evidence=" ".join(evidence),
+        skipped=tuple(dict.fromkeys((*judgement.unread, *explanation.unread))),
+        thresholds=judgement.output.thresholds,
         details=details.as_dict(),
     )
     return with_coverage(run)
 
 
-def _of_the_output(output: Output, found: Explanation, swept: Swept, is_explained: bool) -> list[Finding]:
-    severity, outcome = Severity.of(OUTPUT.verdict(output)), output.outcome
+def _range_findings(judgement: Judgement, pair: ModelPair, explanation: Explanation) -> list[Finding]:
+    """What the judge holds against the candidate, each under the name of its module's row.
+
+    A module that the comparison has found just as bad needs no second finding.
+    """
+    said = {(finding.module, finding.severity) for finding in explanation.findings}
+    return [
+        replace(finding, name=finding.module, format=pair.format)
+        for finding in judgement.findings
+        if finding.is_serious and (finding.module, finding.severity) not in said
+    ]
+
+
+def _output_findings(
+    judgement: Judgement, pair: ModelPair, explanation: Explanation, is_explained: bool
+) -> list[Finding]:
+    """At most one finding, for an output whose error no module accounts for."""
+    outcome = judgement.output.outcome
     if outcome.status is Status.REFERENCE_NOT_FINITE:
-        return [OUTPUT.choose(output)]
-    figures = f"it raises {swept.raised.rstrip('.')}" if swept.raised else score_text(OutputScore.of(outcome), {})
-    figures += ", {} for the reference's {}".format(*outcome.shapes) if outcome.shapes else ""
-    figures += "".join(f". {each.sentence[:-1]}" for each in beyond_limits(outcome.metrics, output.thresholds)[:1])
-    by_harm = sorted(
-        found.rows, key=lambda row: (-row["share"] if row["share"] >= 0 else 0, row["sqnr_db"] >= -1e9, row["sqnr_db"])
-    )
+        return [replace(OUTPUT.choose(judgement.output), format=pair.format)]
+    worst_row = max(explanation.rows, key=_harm_of_row, default=None)
     case = ports.PortOutput(
-        Location(format=output.format),
-        severity,
-        outcome.status,
-        figures,
-        is_explained,
-        found.is_quantised,
-        module_text(by_harm[0]["name"]) if by_harm else "",
-        swept.other_integers / max(swept.integers, 1),
-        found.clears_all,
+        location=Location(format=pair.format),
+        severity=judgement.output_severity,
+        status=outcome.status,
+        figures=_figures_text(judgement),
+        is_explained=is_explained,
+        is_quantised=bool(pair.candidate.quantised_in),
+        worst=module_text(worst_row["name"]) if worst_row else "",
+        clears_all=explanation.compared_every_part,
     )
     return list(ports.PORT_OUTPUT.findings(case))[:1]
+
+
+def _harm_of_row(row: dict[str, Any]) -> tuple[float, float]:
+    """Orders rows by their share of the output's error where that is known, and else by their own error."""
+    share = 0.0 if math.isnan(row["share"]) else row["share"]
+    return share, math.inf if math.isnan(row["sqnr_db"]) else -row["sqnr_db"]
+
+
+def _figures_text(judgement: Judgement) -> str:
+    """What the candidate's output is like, as part of a sentence."""
+    outcome = judgement.output.outcome
+    if raised := judgement.evaluation.first_raised():
+        return f"it raises {raised.text.rstrip('.')}"
+    text = score_text(OutputScore.of(outcome), {})
+    if outcome.shapes:
+        text += ", {} for the reference's {}".format(*outcome.shapes)
+    if beyond := beyond_limits(outcome.metrics, judgement.output.thresholds):
+        text += f". {beyond[0].sentence.rstrip('.')}"
+    return text

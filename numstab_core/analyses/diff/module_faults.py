@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from numstab_core.analyses.diff.hooked_model import HookedModel
 from numstab_core.analyses.diff.quantised_weights import accounted_for
-from numstab_core.analyses.diff.sides import Side
 from numstab_core.analyses.diff.weight_comparison import level, weights_or_code
 from numstab_core.backends.torch.pairing.activation_cache import ActivationCache, CallKey
 from numstab_core.backends.torch.pairing.activation_patching import (
@@ -25,7 +25,6 @@ from numstab_core.backends.torch.pairing.activation_patching import (
 from numstab_core.backends.torch.pairing.execution_modes import plainly
 from numstab_core.backends.torch.pairing.first_op import ForceWide, Op, first_without_a_twin
 from numstab_core.backends.torch.structure import repeated_blocks
-from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import listed
 from numstab_core.engine.module_names import lineage
 from numstab_core.models.tasks.picking import numbers_in, token_mask
@@ -59,10 +58,6 @@ def partners_by_name(reference: nn.Module, candidate: nn.Module, renames: Mappin
     return {a: b for (a, b), (small, large) in sizes.items() if 2 * small >= large} | {"": ""}
 
 
-def new_tape() -> ActivationCache:
-    return ActivationCache(lambda output: [value for _, value in numbers_in(output)])
-
-
 @dataclass(eq=False)
 class Fault:
     pairing: Pairing
@@ -76,22 +71,18 @@ class Isolation:
     """Both sides in fp32, with their weights' rounding taken out, and each module on the reference's input."""
 
     def __init__(
-        self,
-        reference: Side,
-        candidate: Side,
-        batch: Batch,
-        renames: Mapping[str, str],
-        formats: Mapping[str, Scaled],
-        tape: ActivationCache | None,
+        self, reference: HookedModel, candidate: HookedModel, renames: Mapping[str, str], formats: Mapping[str, Scaled]
     ) -> None:
-        self._batch, self._mask = batch, token_mask(batch)
-        self.reference, self.candidate = reference.widened(), candidate.widened()
-        known = partners_by_name(self.reference.model, self.candidate.model, renames)
-        self.accounted = accounted_for(self.reference.model, self.candidate.model, known, formats)
-        self._weights_db = level(self.reference.model, self.candidate.model, known, self.accounted.weights)
-        if tape is None or self._weights_db < math.inf:  # the reference's weights may have changed since
-            self.reference.run(batch, tape := new_tape())
-        self.tape, widening = tape, ForceWide(torch.float32)
+        """`formats` are those of the candidate's quantised weights."""
+        self._mask = token_mask(reference.batch)
+        self.reference = reference.widened()
+        self.candidate = candidate.widened()
+        known = partners_by_name(self.reference.module, self.candidate.module, renames)
+        self.accounted = accounted_for(self.reference.module, self.candidate.module, known, formats)
+        self._weights_db = level(self.reference.module, self.candidate.module, known, self.accounted.weights)
+        self.tape = ActivationCache(lambda output: [value for _, value in numbers_in(output)])
+        self.reference.run(self.tape)
+        widening = ForceWide(torch.float32)
         forcer = self.forced(self.candidate, Partners(known, searches=True), widening)
         if uneven := self._called_unevenly(forcer, known):
             known = {theirs: ours for theirs, ours in known.items() if theirs not in uneven}
@@ -108,12 +99,12 @@ class Isolation:
     def _called_unevenly(self, forcer: ActivationPatcher, known: Mapping[str, str]) -> set[str]:
         """The second call of a shared module need not be the other side's second, if one side has more."""
         counts = Counter(name for name, _ in self.tape.recorded)
-        is_plain = self.candidate.way is plainly
+        is_plain = self.candidate.mode is plainly
         return {name for name, ours in known.items() if is_plain and 0 < forcer.calls[name] != counts[ours] > 0}
 
     def forced(
         self,
-        side: Side,
+        side: HookedModel,
         partners: Partners,
         widening: ForceWide | None = None,
         until: Collection[CallKey] = (),
@@ -122,7 +113,7 @@ class Isolation:
         forcer = ActivationPatcher(self.tape, partners, self._mask, until)
         forcer.maker_of = widening.makers.get if widening else forcer.maker_of
         forcer.gradient_of = gradient_of or forcer.gradient_of
-        side.run(self._batch, forcer, widening)
+        side.run(forcer, widening)
         return forcer
 
     @cached_property
@@ -146,7 +137,7 @@ class Isolation:
         """How far the reference is from itself in fp64. A model that cannot run in that has none."""
         found: dict[CallKey, Pairing] = {}
         if doubtful:
-            with suppress(Exception):
+            with suppress(RuntimeError, TypeError):  # what torch raises for an op that has no fp64, or mixes types
                 until = [each.ours.key for each in doubtful]
                 found = self.forced(self.reference.widened(torch.float64), self.with_itself, until=until).pairings
         checks = (check for pairing in found.values() for check in pairing.checks.values())
@@ -154,8 +145,8 @@ class Isolation:
 
     def _without_what_cancels(self, faults: list[Fault]) -> list[Fault]:
         """A port may permute one layer's outputs and the next one's inputs. Then the block round them is right."""
-        blocks = {id(block) for block in repeated_blocks(self.reference.model)}
-        names = {name for name, module in self.reference.model.named_modules() if id(module) in blocks}
+        blocks = {id(block) for block in repeated_blocks(self.reference.module)}
+        names = {name for name, module in self.reference.module.named_modules() if id(module) in blocks}
         paired = {name for name, _ in self.pairings}
 
         def scope(fault: Fault) -> str:
@@ -195,7 +186,7 @@ class Isolation:
         return right
 
     def _explain(self, faults: list[Fault]) -> None:
-        models = self.reference.model, self.candidate.model
+        models = self.reference.module, self.candidate.module
         paired, kinds = {key[0]: each.theirs[0] for key, each in self.pairings.items()}, dict[object, Fault]()
         for fault in faults:
             pairing, (call, result) = fault.pairing, fault.check.place
@@ -207,8 +198,7 @@ class Isolation:
             if not in_weights and len(kinds) < _MOST_FOLLOWED:
                 kinds.setdefault((pairing.ours.module_class, pairing.module_class), fault)
         if kinds:
-            with suppress(Exception):  # the modules are named all the same
-                self._name_ops(kinds.values())
+            self._name_ops(kinds.values())
 
     def _name_ops(self, faults: Iterable[Fault]) -> None:
         by_key = {fault.pairing.ours.key: fault for fault in faults}
@@ -219,7 +209,8 @@ class Isolation:
             self.forced(self.candidate, self.partners, theirs, by_key),
         )
         for key, fault in by_key.items():
-            last = [check.maker if (check := run.pairings[key].checks.get(fault.check.place)) else None for run in runs]
+            checks = [run.pairings[key].checks.get(fault.check.place) if key in run.pairings else None for run in runs]
+            last = [check.maker if check else None for check in checks]
             same_db = min(fault.floor_db - MATHEMATICS_DB, max(fault.check.sqnr_db + 30, 90.0))
             first = first_without_a_twin(last[0], theirs.ops, same_db), first_without_a_twin(last[1], ours.ops, same_db)
             fault.op = next((op.site.op for op in reversed(first) if op), "")

@@ -10,8 +10,8 @@ from numstab_core.analyses.diff.weight_comparison import agree, partnered_tensor
 from numstab_core.backends.torch.lazy_tensors import extremes, in_memory
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
 from numstab_core.backends.torch.structure import repeated_blocks
-from numstab_core.backends.torch.torch_model import TorchRunner
-from numstab_core.engine.baseline import recorded_baseline
+from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.module_names import inside, lineage
 from numstab_core.engine.op_records import OpKey
 from numstab_core.models.tasks.task import Task
@@ -69,11 +69,10 @@ def _is_near_once_rescaled(expected: Tensor, found: Tensor, format: Scaled) -> b
     return _is_near(x, y, format)
 
 
-def gradients_of_modules(runner: TorchRunner, task: Task) -> Callable[[CallKey], Tensor | None]:
-    """Of the reference, on the runner's one batch. A module's result is that of the last op in it."""
-    recorded_baseline(runner, task)
-    recorded, last = runner.recorded, dict[CallKey, OpKey]()
-    assert recorded
+def gradients_of_modules(reference: TorchModel, batch: Batch, task: Task) -> Callable[[CallKey], Tensor | None]:
+    """Looks up how much each module's result, which is that of the last op in it, matters to the output."""
+    recorded = reference.record([batch], lambda outputs: task.scorer(outputs, [batch]).probe(outputs)).reference
+    last_ops: dict[CallKey, OpKey] = {}
     for key in recorded.ops:
-        last |= {(name, key.call): key for name in lineage(key.site.module)}
-    return lambda call: recorded.gradient(last[call]) if call in last else None
+        last_ops |= {(name, key.call): key for name in lineage(key.site.module)}
+    return lambda call: recorded.gradient(last_ops[call]) if call in last_ops else None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from numstab_core.analyses.gradcheck.problem import GradientProblem, autograd_nodes, real_outputs
-from numstab_core.backends.torch.float64 import InFloat64
+from numstab_core.backends.torch.float64 import HeldWide
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import one_line
@@ -110,7 +110,7 @@ def _check_alone(call: _RecordedCall) -> WrongModule | None:
     def flat_output() -> Tensor:
         torch.set_rng_state(call.random_state)
         inputs = call.inputs.mapped(torch.clone)
-        with InFloat64():
+        with HeldWide():
             outputs = real_outputs(call.module(*inputs.args, **inputs.kwargs))
             return torch.cat([output.reshape(-1) for output in outputs])
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.float64 import InFloat64
+from numstab_core.backends.torch.float64 import HeldWide
 from numstab_core.backends.torch.isolation import copy_of
 from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import tensors_in
@@ -105,7 +105,7 @@ class GradientProblem:
         self._by_name = _takes_by_name(getattr(function, "forward", function), list(self.inputs))
         self._random_state = torch.Generator().manual_seed(0).get_state()
         self._copy_inputs = True
-        self.widening = InFloat64() if dtype == torch.float64 else None
+        self.widening = HeldWide() if dtype == torch.float64 else None
 
     def _adopt_parameters(self, module: nn.Module) -> None:
         for submodule in module.modules():

@@ -1,44 +1,69 @@
 """How much error a fix may leave."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from numstab_core.analyses.defaults import MIN_SQNR_DB
+from numstab_core.analyses.defaults import MAX_KL, MIN_SQNR_DB
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.settings import changed
 from numstab_core.results.outcome import Outcome, SampleCount
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.results.vocabulary import Status
 from numstab_core.rules.task_measures import share_of_limits
+
+_WORST_BELOW_MEAN_DB = 5  # as between the usual budget for the whole output and the usual limit for its worst batch
 
 
 @dataclass(frozen=True)
 class ErrorBudget:
+    """The limits that a fix must keep. Each of the first two is None where it does not apply to the output."""
+
     max_kl: float | None
     min_sqnr_db: float | None
+    thresholds: Thresholds = field(default_factory=Thresholds)  # by which the fixed model must be judged safe
 
-    def used(self, run: Outcome) -> float:
-        """The share of it that this run's error takes. The task's own measures must also stay short of risky."""
-        if run.status != Status.SCORED:
+    def used(self, outcome: Outcome) -> float:
+        """The share of the budget that this error takes. The task's own measures count against their risky limits."""
+        if not outcome.scored:
             return math.inf
-        by_kl = 0.0 if self.max_kl is None else (run.kl or 0.0) / self.max_kl
-        by_sqnr = 0.0 if self.min_sqnr_db is None else 10 ** min((self.min_sqnr_db - run.sqnr_db) / 10, 300)
-        return max(by_kl, by_sqnr, share_of_limits(run.metrics, self._for_worst_cases()))
-
-    def _for_worst_cases(self) -> Thresholds:
-        """A budget that is looser than the usual limits loosens those of the worst tokens and batches too."""
-        usual = Thresholds()
-        return Thresholds(
-            unsafe_kl=usual.unsafe_kl * max((self.max_kl or 0) / usual.risky_kl, 1),
-            risky_sqnr_db=max(min(usual.risky_sqnr_db, (self.min_sqnr_db or math.inf) - 5), 0),
-        )
+        shares = [share_of_limits(outcome.metrics, self.thresholds)]
+        if self.max_kl is not None and outcome.kl:
+            max_kl = min(self.max_kl, self.thresholds.risky_kl)
+            shares.append(outcome.kl / max_kl if max_kl else math.inf)
+        if self.min_sqnr_db is not None:
+            shortfall_db = max(self.min_sqnr_db, self.thresholds.risky_sqnr_db) - outcome.sqnr_db
+            shares.append(10 ** min(shortfall_db / 10, 300))
+        return max(shares)
 
 
-def budget_for(extent: SampleCount, max_kl: float, min_sqnr_db: float | None) -> ErrorBudget:
-    """With the parts that apply to such an output."""
-    return ErrorBudget(max_kl if extent.rows else None, min_sqnr_db or (MIN_SQNR_DB if extent.by_sqnr else None))
+@dataclass(frozen=True)
+class BudgetOptions:
+    """A budget as it is asked for, before the model's output is known. Making one checks it."""
+
+    max_kl: float = MAX_KL
+    min_sqnr_db: float | None = None
+    thresholds: Mapping[str, float] = field(default_factory=dict)  # those that the user has set
+
+    def __post_init__(self) -> None:
+        given = {"max_kl": self.max_kl} | ({} if self.min_sqnr_db is None else {"min_sqnr_db": self.min_sqnr_db})
+        for name, value in given.items():
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise NumstabError(f"{name} must be a number above 0, not {value!r}.")
+        changed(Thresholds(), self.thresholds)
+
+    def for_output(self, extent: SampleCount) -> ErrorBudget:
+        """The budget with the parts that apply to such an output."""
+        max_kl = self.max_kl if extent.rows else None
+        min_sqnr_db = self.min_sqnr_db or (MIN_SQNR_DB if extent.by_sqnr else None)
+        return ErrorBudget(max_kl, min_sqnr_db, changed(_loosened_for(max_kl, min_sqnr_db), self.thresholds))
 
 
-def check_budget(max_kl: float, min_sqnr_db: float | None) -> None:
-    for name, value in (("max_kl", max_kl), ("min_sqnr_db", 1 if min_sqnr_db is None else min_sqnr_db)):
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise NumstabError(f"{name} must be a number above 0, not {value!r}.")
+def _loosened_for(max_kl: float | None, min_sqnr_db: float | None) -> Thresholds:
+    """The usual thresholds, moved as far as it takes for an error within a looser budget to count as safe."""
+    thresholds = Thresholds()
+    if max_kl is not None and max_kl > thresholds.risky_kl:
+        thresholds = replace(thresholds, risky_kl=max_kl, unsafe_kl=thresholds.unsafe_kl * max_kl / thresholds.risky_kl)
+    if min_sqnr_db is not None:
+        risky = max(min(thresholds.risky_sqnr_db, min_sqnr_db - _WORST_BELOW_MEAN_DB), 0)
+        thresholds = replace(thresholds, risky_sqnr_db=risky, unsafe_sqnr_db=min(thresholds.unsafe_sqnr_db, risky))
+    return thresholds

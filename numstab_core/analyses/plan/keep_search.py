@@ -15,9 +15,9 @@ from numstab_core.analyses.plan.pruning import everything, prune
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import Structure
 from numstab_core.engine import op_names
-from numstab_core.engine.baseline import TracedRun
 from numstab_core.engine.module_names import inside, lineage, outermost
 from numstab_core.engine.op_records import OpRecord
+from numstab_core.engine.op_trace import TracedRun
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.verdicts import Thresholds

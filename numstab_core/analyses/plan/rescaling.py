@@ -12,8 +12,8 @@ from torch import nn
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import Structure
 from numstab_core.engine import op_names
-from numstab_core.engine.baseline import TracedRun
 from numstab_core.engine.op_records import OpRecord
+from numstab_core.engine.op_trace import TracedRun
 from numstab_core.engine.precision import Rescale
 
 _LINEAR = op_names.CONVOLUTIONS | {"linear", "addmm"}

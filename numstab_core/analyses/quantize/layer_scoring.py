@@ -16,40 +16,44 @@ from numstab_core.backends.torch.interception.sampling import Sample, Samples
 from numstab_core.backends.torch.precision.operand_rounding import matrix_of, rounded_activations, store_rounded
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer
+from numstab_core.engine.sensitivity import WeightSensitivity
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.feedback import searched_grid
 from numstab_core.numerics.scaled.grid import Grid, grid_of
 from numstab_core.numerics.scaled.targets import parse_scaled
 
 _TOKENS_AT_ONCE = 256
-_LEFT_BY_ROWS = 0.85  # measured on SmolLM2. Estimating it for each layer chose mixes that did worse on other domains.
+# The share of the harm that is left once the feedback between rows has followed that between columns. It is the same
+# for all layers, since an estimate for each follows the data's domain, and chooses mixes that do worse on others.
+_LEFT_BY_ROWS = 0.85
 _CHECKED = 0.25  # of a sample, on which feedback that was fitted to the rest is tried
 
 
 def harms_of(
     layer: Layer, weight: Tensor, samples: Samples, choices: Mapping[str, LayerFormats], with_feedback: bool
 ) -> dict[str, float]:
+    """The estimated harm of each choice of formats, by its name: that of the weights plus that of the inputs."""
     harms = dict.fromkeys(choices, 0.0)
     for _, matrix, sample in _matrices(layer, weight, samples):
         if sample is None:
             continue
-        stakes, energies = _stakes(sample), inputs_of(sample).energies if with_feedback else None
-        gain = _gain(sample) if with_feedback else 1.0
-        inputs = {own.inputs for own in choices.values() if own.inputs}
-        of_inputs = {operand: _harm_of_inputs(matrix, sample, operand) for operand in inputs}
-        of_weights = {}
-        for operand in {own.weights for own in choices.values() if own.weights}:
-            errors = torch.from_numpy(_grid(matrix, operand, energies).rounded(matrix.numpy())).sub_(matrix)
-            of_weights[operand] = gain * float(errors.square_().mul_(stakes).sum())
-        for name, own in choices.items():
-            harms[name] += (of_weights[own.weights] if own.weights else 0) + (
-                of_inputs[own.inputs] if own.inputs else 0
-            )
+        sensitivity = _sensitivity(sample)
+        energies = inputs_of(sample).energies if with_feedback else None
+        share_left = _left_by_feedback(sample) if with_feedback else 1.0
+        weight_harms = {}
+        for operand in {formats.weights for formats in choices.values() if formats.weights}:
+            rounded = torch.from_numpy(_grid(matrix, operand, energies).rounded(matrix.numpy()))
+            weight_harms[operand] = share_left * sensitivity.harm_of(rounded.sub_(matrix))
+        input_operands = {formats.inputs for formats in choices.values() if formats.inputs}
+        input_harms = {operand: _harm_of_inputs(matrix, sample, operand) for operand in input_operands}
+        for name, formats in choices.items():
+            harms[name] += weight_harms[formats.weights] if formats.weights else 0
+            harms[name] += input_harms[formats.inputs] if formats.inputs else 0
     return harms
 
 
 def round_with_feedback(layer: Layer, weight: Tensor, samples: Samples, formats: LayerFormats) -> None:
-    """Into the place that `formats` names."""
+    """Round a layer with error feedback, and store the result in the place that `formats` names."""
     assert formats.weights
     assert formats.rounded_in
     for index, matrix, sample in _matrices(layer, weight, samples):
@@ -57,7 +61,8 @@ def round_with_feedback(layer: Layer, weight: Tensor, samples: Samples, formats:
             grid = _grid(matrix, formats.weights, None)
             rounded = torch.from_numpy(grid.rounded(matrix.numpy()))
         else:
-            grid = _grid(matrix, formats.weights, (inputs := inputs_of(sample)).energies)
+            inputs = inputs_of(sample)
+            grid = _grid(matrix, formats.weights, inputs.energies)
             rounded = rounded_with_feedback(matrix, grid, inputs, outputs_of(sample))
         store_rounded(formats.rounded_in, index, grid, rounded)
 
@@ -75,7 +80,7 @@ def _grid(matrix: Tensor, operand: Operand, energies: Tensor | None) -> Grid:
 
 
 def _parts(sample: Sample) -> Iterator[Sample]:
-    """Whole batches, since a token's error reaches the others of its batch."""
+    """Split a sample into parts of whole batches, since a token's error reaches the others of its batch."""
     start = 0
     for end in sample.batches.unique_consecutive(return_counts=True)[1].cumsum(0).tolist():
         if end - start >= _TOKENS_AT_ONCE or end == len(sample.batches):
@@ -83,22 +88,23 @@ def _parts(sample: Sample) -> Iterator[Sample]:
             start = end
 
 
-def _stakes(sample: Sample) -> Tensor:
-    """For each weight, the harm of an error there, over that error's square."""
-    stakes = torch.zeros(sample.gradients.shape[1], sample.inputs.shape[1])
+def _sensitivity(sample: Sample) -> WeightSensitivity:
+    """The matrix's sensitivity, from the gradients that the sample gives it part by part."""
+    sensitivity = WeightSensitivity()
     for part in _parts(sample):
-        gradient = part.gradients.T @ part.inputs
-        stakes.addcmul_(gradient, gradient)
-    return stakes
+        sensitivity.add(part.gradients.T @ part.inputs)
+    return sensitivity
 
 
-def _gain(sample: Sample) -> float:
-    """The share of the harm that feedback leaves, on tokens that it was not fitted to."""
-    if (fitted := round(len(sample.inputs) * (1 - _CHECKED))) < FEWEST_TOKENS:
+def _left_by_feedback(sample: Sample) -> float:
+    """The share of the harm that error feedback leaves, on tokens that it was not fitted to."""
+    fitted_tokens = round(len(sample.inputs) * (1 - _CHECKED))
+    if fitted_tokens < FEWEST_TOKENS:
         return 1.0
-    seen, rest = sample.rows(slice(fitted)), sample.rows(slice(fitted, None))
-    inputs = Feedback.of(inputs_of(seen)).left_over(rest.inputs)
-    before, after = (float(_stakes(each).sum()) for each in (rest, Sample(inputs, rest.gradients, rest.batches)))
+    fitted, unseen = sample.rows(slice(fitted_tokens)), sample.rows(slice(fitted_tokens, None))
+    left_over = Feedback.of(inputs_of(fitted)).left_over(unseen.inputs)
+    before = _sensitivity(unseen).total
+    after = _sensitivity(Sample(left_over, unseen.gradients, unseen.batches)).total
     return _LEFT_BY_ROWS * after / before if before else 1.0
 
 

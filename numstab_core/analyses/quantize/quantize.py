@@ -5,11 +5,12 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from numstab_core.analyses.defaults import USUAL_FORMATS
+from numstab_core.analyses.quantize.measured_search import MeasuredMix, MeasuredSearch
 from numstab_core.analyses.quantize.model_card import write_card
 from numstab_core.analyses.quantize.quantisation import HeldOut, Quantisation
 from numstab_core.analyses.quantize.quantize_options import Budget, Settings, budget_of, settings_of
@@ -21,26 +22,27 @@ from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.base.saving import writing
-from numstab_core.engine.precision import LayerFormats
-from numstab_core.engine.quantised_layers import Layer
+from numstab_core.base.settings import changed
+from numstab_core.engine.evaluate import Evaluation
+from numstab_core.engine.judge import Judgement, judge
 from numstab_core.exporters.compressed_tensors.writable_formats import check_libraries
+from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.exporters.safetensors_files import sentences
 from numstab_core.files.sources.onnx_files import is_graph
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import Notes
 from numstab_core.models.inputs.prompt import InputOptions, Place
-from numstab_core.models.sources.open_model import resolve
-from numstab_core.models.sources.subject import Subject
+from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.outputs import OUTPUT, Output, too_little_data
-from numstab_core.tensors.converting.mix_search import Mix
+from numstab_core.rules.outputs import too_little_data
+from numstab_core.rules.task_measures import beyond_limits
 
-QUANTISING = RunOptions(candidates=0)
-_MOST_TRIES = 4  # mixes that are measured for one aim
+QUANTIZE_RUN_OPTIONS = RunOptions(candidates=0)
 _AIMS = (0.98, 0.85, 0.6)  # shares of a KL budget. The next is taken if the loaded folder misses what the mix met.
-_NEAR_ENOUGH = 0.85  # of the aim
 _AGREES = 1.5  # a folder's harm is within this factor of the mix's. Rounding in 16 bits alone moves it by a tenth.
 _UNSEEN_HARM = 1e-6
 
@@ -60,12 +62,13 @@ def quantize(
     data: Place | Sequence[Place] | None = None,
     output_kind: str | None = None,
     progress: Progress = silent,
+    **thresholds: float,
 ) -> Quantisation:
     """Write the best mix of `formats` for one budget to a new folder, which from_pretrained loads.
 
     `model` is a Hugging Face id, folder or model. `inputs` are texts or batches, and `data` a file or a folder of them.
     The budget is `bits` for each quantised weight, a `size` such as "4GB", or `max_kl` on held-out inputs. One format
-    needs none. `activations` and `keep` are as for `trace`.
+    needs none. `activations`, `keep` and the `thresholds` for the verdict are as for `trace`.
 
         result = quantize("my-model", "my-model-4bit", "int4:group64,int8:channel", bits=5, data="prompts.txt")
         print(result.held_out.kl, result.met)
@@ -74,170 +77,167 @@ def quantize(
     """
     settings = settings_of(formats, activations, rounding, patterns_in(keep))
     budget = budget_of(bits, size, max_kl, settings)
-    return quantise_model(model, destination, settings, budget, inputs, data, output_kind, progress)
+    limits = changed(Thresholds(), thresholds)
+    input_options = InputOptions(inputs, apart=True, data=data)
+    loaded, path = open_for_quantizing(
+        ModelSource.of(model), destination, input_options, OutputOptions(output_kind), progress
+    )
+    return quantize_loaded(loaded, settings, budget, limits, path, progress)
 
 
-def quantise_model(
-    model: Any,
+def open_for_quantizing(
+    source: ModelSource,
     destination: str | os.PathLike[str],
-    settings: Settings,
-    budget: Budget,
-    inputs: Any = None,
-    data: Place | Sequence[Place] | None = None,
-    output_kind: str | None = None,
-    progress: Progress = silent,
-    announce: Callable[[str], None] = lambda note: None,
-) -> Quantisation:
-    """`announce` is told, before the work, what must stay unquantised."""
+    inputs: InputOptions,
+    outputs: OutputOptions,
+    progress: Progress,
+) -> tuple[LoadedModel, Path]:
+    """Check that a folder can be written at the destination, and only then load the model."""
     path = output.absolute(destination)
     if output.is_one_file(path) or is_graph(path):
         raise NumstabError(f"A quantised model is a folder, with its config. {path.name} is the name of a file.")
     output.check_free(path)
     check_libraries()
-    subject = resolve(
-        model, InputOptions(inputs, apart=True, data=data), OutputOptions(output_kind), QUANTISING, progress
-    )
-    return quantise_subject(subject, settings, budget, path, progress, announce=announce)
+    return open_model(source, inputs, outputs, QUANTIZE_RUN_OPTIONS, progress), path
 
 
-@contextmanager
-def _studying(subject: Subject, settings: Settings, beside: Path) -> Iterator[Quantizer]:
-    check_libraries()
-    with isolated(CPU), output.scratch_in(beside) as scratch:
-        yield Quantizer(subject, settings, scratch)
+def score_layers(model: LoadedModel, settings: Settings, scratch: Path, progress: Progress) -> LayerScores:
+    """Only the first half of the work, for a page that shows the trade-off before anything is written."""
+    with writing(scratch), _quantizer_for(model, settings, scratch) as quantizer:
+        return quantizer.scores(progress)
 
 
-def score_subject(subject: Subject, settings: Settings, scratch: Path, progress: Progress) -> LayerScores:
-    with writing(scratch), _studying(subject, settings, scratch) as study:
-        return study.scores(progress)
-
-
-def quantise_subject(
-    subject: Subject,
+def quantize_loaded(
+    model: LoadedModel,
     settings: Settings,
     budget: Budget,
+    thresholds: Thresholds,
     destination: Path,
     progress: Progress,
     scores: LayerScores | None = None,
     announce: Callable[[str], None] = lambda note: None,
 ) -> Quantisation:
-    """`scores` are from `score_subject`, on the same inputs."""
-    with output.drafting(destination) as draft, _studying(subject, settings, draft.parent) as study:
-        (scores or study.sizes()).check_reachable(settings.formats, budget)
-        for note in study.notes:
+    """`quantize` for a model that is open.
+
+    `scores` are from `score_layers` on the same inputs, if that was run. `announce` is told, before the work, what must
+    stay unquantised.
+    """
+    with output.drafting(destination) as draft, _quantizer_for(model, settings, draft.parent) as quantizer:
+        (scores or quantizer.sizes()).check_reachable(settings.formats, budget)
+        for note in quantizer.notes:
             announce(note)
-        if scores and settings.rounding == "gptq":
-            study.sample(part_of(progress, 0, 0.5))
-        scores = scores or study.scores(part_of(progress, 0, 0.5))
+        if scores is None:
+            scores = quantizer.scores(part_of(progress, 0, 0.5))
+        elif settings.rounding == "gptq":
+            quantizer.sample(part_of(progress, 0, 0.5))
         if budget.max_kl and not scores.logits:
-            raise NumstabError(f"The output of {subject.label} is not logits, so it has no KL. Give bits or size.")
-        search = _Search(study, scores, part_of(progress, 0.5, 0.85))
+            raise NumstabError(f"The output of {model.label} is not logits, so it has no KL. Give bits or size.")
+
+        search = MeasuredSearch(quantizer, scores, part_of(progress, 0.5, 0.8))
         for aim in _AIMS:
-            tried = search.for_kl(aim * budget.max_kl) if budget.max_kl else search.for_size(budget)
-            loaded, stayed_behind = _written(draft, study, tried, part_of(progress, 0.85, 1))
-            if not budget.max_kl or harm_of(loaded) <= budget.max_kl or tried.harm > aim * budget.max_kl:
+            chosen = search.for_kl(aim * budget.max_kl) if budget.max_kl else search.for_size(budget)
+            evaluation, stayed_behind = _write_and_evaluate(draft, quantizer, chosen, part_of(progress, 0.8, 0.95))
+            if not budget.max_kl or harm_of(evaluation.outcome()) <= budget.max_kl or chosen.harm > aim * budget.max_kl:
                 break
-        result = _result(draft, destination, study, scores, tried, loaded, budget)
-        write_card(draft, subject.label, result, settings, budget, scores.dtype)
+        judgement = judge(
+            evaluation, thresholds, progress=part_of(progress, 0.95, 1, "Checking the range of its values")
+        )
+        result = _result(draft, destination, quantizer, scores, chosen, judgement, budget)
+        write_card(draft, model.label, result, settings, budget, scores.dtype)
     # The card gets published, so only the result names the files that stayed behind.
     return replace(result, notes=(*result.notes, *sentences(stayed_behind)))
 
 
-@dataclass(frozen=True)
-class _Tried:
-    mix: Mix  # with its estimate before any correction
-    formats: dict[Layer, LayerFormats]
-    outcome: Outcome
-
-    @property
-    def harm(self) -> float:
-        return harm_of(self.outcome)
+@contextmanager
+def _quantizer_for(model: LoadedModel, settings: Settings, scratch_parent: Path) -> Iterator[Quantizer]:
+    check_libraries()
+    with isolated(CPU), output.scratch_in(scratch_parent) as scratch:
+        yield Quantizer(model, settings, scratch)
 
 
-class _Search:
-    def __init__(self, study: Quantizer, scores: LayerScores, progress: Progress) -> None:
-        self._study, self._scores, self._progress = study, scores, progress
-        self._search, self._tried = scores.search(study.settings.formats), dict[bytes, _Tried]()
+def _write_and_evaluate(
+    draft: Path, quantizer: Quantizer, chosen: MeasuredMix, progress: Progress
+) -> tuple[Evaluation, Notes]:
+    """Write a mix, and load and run the folder. Also returns the notes on the files that stayed behind."""
+    # These need the quantize extra.
+    from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
+    from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
 
-    def _try(self, mix: Mix) -> _Tried:
-        if (key := mix.choice.tobytes()) not in self._tried:
-            stage = part_of(self._progress, 1 - 0.3 ** len(self._tried), 1 - 0.3 ** (len(self._tried) + 1))
-            formats = self._study.rounded(mix.formats, stage)
-            stage(1, "Measuring the mix on held-out inputs")
-            self._tried[key] = _Tried(mix, formats, self._study.measure(formats))
-        return self._tried[key]
-
-    def for_size(self, budget: Budget) -> _Tried:
-        return self._try(self._scores.within(self._search, budget))
-
-    def for_kl(self, aim: float) -> _Tried:
-        """The smallest mix that was measured to be within it, or else the most exact. Each corrects the estimates."""
-        correction, floor = 1.0, self._scores.floor
-        for number in range(_MOST_TRIES):
-            tried = self._try(self._search.within_error(floor + 0.95**number * (aim - floor) / correction))
-            if _NEAR_ENOUGH * aim <= tried.harm <= aim:
-                break
-            correction = min(self._scores.correction(tried.mix.error, tried.harm), 1e6)
-        while not (within := [each for each in self._tried.values() if each.harm <= aim]):
-            closest = min(self._tried.values(), key=lambda each: each.mix.error)
-            if (
-                self._try(self._search.within_error(floor + (closest.mix.error - floor) / 2)).mix.error
-                >= closest.mix.error
-            ):
-                return min(self._tried.values(), key=lambda each: each.harm)
-        return min(within, key=lambda each: each.mix.bytes)
-
-
-def _written(draft: Path, study: Quantizer, tried: _Tried, progress: Progress) -> tuple[Outcome, Notes]:
-    """Write a mix. Returns what the folder computes once it is loaded, and notes on the files that stayed behind."""
-    from numstab_core.exporters.compressed_tensors.folder_loader import (
-        outcome_of_folder,  # these need the quantize extra
-    )
-    from numstab_core.exporters.compressed_tensors.folder_writer import write_model
-
-    if not tried.formats:
+    if not chosen.precision.layers:
         raise NumstabError("Nothing was written, since the best mix for this budget leaves every layer as it is.")
-    if not tried.outcome.scored:
-        raise NumstabError(f"Nothing was written, since this mix gives {tried.outcome.status.summary}.")
+    if not chosen.outcome.scored:
+        raise NumstabError(f"Nothing was written, since this mix gives {chosen.outcome.status.summary}.")
     shutil.rmtree(draft)
     draft.mkdir()
-    others = study.contents.others(tried.formats)
-    stayed_behind = write_model(draft, study.contents, tried.formats, others, part_of(progress, 0, 0.4))
-    progress(0.4, "Loading the folder with from_pretrained, and measuring it")
-    loaded = outcome_of_folder(draft, study.contents, study.held_out, study.subject.task, study.rest)
-    errors = (outcome.errors.get("kl", 0) for outcome in (loaded, tried.outcome))
-    if not harm_of(loaded) <= _AGREES * tried.harm + 3 * math.hypot(*errors) + _UNSEEN_HARM:
-        found = HeldOut.of(loaded) if loaded.scored else loaded.status.summary
+    exporter = CompressedTensorsExporter(quantizer.layout, quantizer.reference)
+    stayed_behind = exporter.write(chosen.precision, draft, part_of(progress, 0, 0.4))
+    try:
+        evaluation = evaluate_written(
+            exporter,
+            chosen.precision,
+            draft,
+            quantizer.reference,
+            quantizer.model.task,
+            quantizer.data.held_out,
+            part_of(progress, 0.4, 1),
+        )
+    except NotLoadableError as error:
+        raise NumstabError(f"Nothing was written, as {error}") from error
+    _check_agrees(evaluation.outcome(), chosen.outcome)
+    return evaluation, stayed_behind
+
+
+def _check_agrees(folder: Outcome, mix: Outcome) -> None:
+    """Raise NumstabError if the loaded folder does worse than the mix that it was written from."""
+    standard_error = math.hypot(folder.errors.get("kl", 0), mix.errors.get("kl", 0))
+    if not harm_of(folder) <= _AGREES * harm_of(mix) + 3 * standard_error + _UNSEEN_HARM:
+        figures = HeldOut.of(folder) if folder.scored else folder.status.summary
         raise NumstabError(
             f"Nothing was written, since transformers computes something else with this model quantised: it has "
-            f"{found}, where the mix has {HeldOut.of(tried.outcome)}."
+            f"{figures}, where the mix has {HeldOut.of(mix)}."
         )
-    return loaded, stayed_behind
 
 
 def _result(
     draft: Path,
     destination: Path,
-    study: Quantizer,
+    quantizer: Quantizer,
     scores: LayerScores,
-    tried: _Tried,
-    loaded: Outcome,
+    chosen: MeasuredMix,
+    judgement: Judgement,
     budget: Budget,
 ) -> Quantisation:
-    from numstab_core.exporters.compressed_tensors.folder_writer import weight_bytes
+    from numstab_core.exporters.compressed_tensors.folder_writer import weight_bytes  # it needs the quantize extra
 
-    judged, size = Output(loaded, Thresholds(), ""), weight_bytes(draft)
-    formats = {layer.name: scores.dtype for layers in study.groups.values() for layer in layers}
-    formats |= {layer.name: own.weights.format for layer, own in tried.formats.items() if own.weights}
-    met = (
-        harm_of(loaded) <= budget.max_kl
-        if budget.max_kl
-        else size <= budget.size
-        if budget.size
-        else tried.mix.met or not budget.bits
-    )
-    notes = [*scores.notes, *(f"More data could change the verdict: {reason}." for reason in too_little_data(judged))]
+    outcome = judgement.output.outcome
+    size = weight_bytes(draft)
+    if budget.max_kl:
+        met = harm_of(outcome) <= budget.max_kl
+    elif budget.size:
+        met = size <= budget.size
+    else:
+        met = chosen.mix.met or not budget.bits
+
+    formats = {}
+    for layers in quantizer.groups.values():
+        for layer in layers:
+            quantised = chosen.precision.layers.get(layer.weight)
+            formats[layer.name] = quantised.weights.format if quantised and quantised.weights else scores.dtype
+
+    notes = [measure.sentence for measure in beyond_limits(outcome.metrics, judgement.output.thresholds)]
+    notes += [finding.message for finding in judgement.objections]
+    notes += scores.notes
+    notes += [f"More data could change the verdict: {reason}." for reason in too_little_data(judgement.output)]
     if not met and budget.max_kl and scores.floor > budget.max_kl / 2:
         notes.append(f"Computing in {scores.dtype}, with nothing quantised, already costs a KL of {scores.floor:.2g}.")
-    figures = size, scores.bits_of(tried.mix.bytes), formats, HeldOut.of(loaded), bool(met)
-    return Quantisation(str(destination), *figures, OUTPUT.verdict(judged).value, tried.mix.error, tuple(notes))
+    return Quantisation(
+        destination=str(destination),
+        bytes=size,
+        bits=scores.bits_of(chosen.mix.bytes),
+        formats=formats,
+        held_out=HeldOut.of(outcome),
+        met=bool(met),
+        verdict=judgement.verdict.value,
+        estimate=chosen.mix.error,
+        notes=tuple(notes),
+    )

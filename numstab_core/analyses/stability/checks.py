@@ -12,15 +12,20 @@ from torch import Tensor, nn
 from numstab_core.analyses.defaults import StabilitySettings
 from numstab_core.analyses.stability.activation_sizes import ActivationSize
 from numstab_core.analyses.stability.stability_report import CheckResult, LayerFinding
-from numstab_core.backends.torch.float64 import DrawsInFloat32, InFloat64
+from numstab_core.backends.torch.float64 import DrawsInFloat32, HeldWide
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
-from numstab_core.backends.torch.memory import CPU
+from numstab_core.backends.torch.memory import CPU, RunOptions
+from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, forward, fresh
+from numstab_core.base.progress import silent
 from numstab_core.engine import op_names
-from numstab_core.models.sources.subject import Subject
+from numstab_core.engine.op_trace import Baseline
+from numstab_core.engine.precision import IN_FP32
 from numstab_core.models.tasks.picking import field
+from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.arrays import as_array
+from numstab_core.numerics.formats import FP64
 from numstab_core.numerics.masks import (
     could_be_fill,
     fill_of,
@@ -42,7 +47,8 @@ _SMALLER = 2.0**-14
 class StabilityCase:
     """A private fp32 copy of the model in eval mode, with one batch."""
 
-    subject: Subject
+    workload: Workload
+    task: Task
     settings: StabilitySettings
     loss: Callable[[Any], Tensor] | None
     magnitude: float = 1.0  # of a pathological input; bounds move with it
@@ -50,7 +56,7 @@ class StabilityCase:
     def vectors(self, outputs: list[Any]) -> list[Tensor]:
         """The values that count as output, in float64, as one vector for each separate output."""
         parts: dict[Any, list[Tensor]] = {}
-        for name, value in self.subject.task.pick(outputs, self.subject.batches):
+        for name, value in self.task.pick(outputs, self.workload.batches):
             parts.setdefault(name, []).append(value.detach().reshape(-1).double())
         return [torch.cat(values) for values in parts.values()]
 
@@ -125,18 +131,6 @@ def _relative_error(value: Tensor, reference: Tensor) -> float:
     return error / (float(reference[reference.isfinite()].norm()) or math.ulp(0)) if error else 0.0
 
 
-class _Keeper(Interceptor):
-    def __init__(self) -> None:
-        super().__init__()
-        self.values: dict[Any, Tensor] = {}
-
-    def handle(self, call: Call) -> Any:
-        result = call.run()
-        if (value := call.value(result)) is not None and not call.is_view(value):
-            self.values[call.key] = value.clone()
-        return result
-
-
 class _NudgingNorms(Interceptor):
     """Moves what enters each of torch's own norms by a few roundings of fp32.
 
@@ -154,7 +148,7 @@ class _NudgingNorms(Interceptor):
 
 def precision(case: StabilityCase, outputs: list[Any], wide: Workload) -> CheckResult:
     def in_float64(interceptor: Interceptor | None = None) -> list[Any]:
-        with DrawsInFloat32(), InFloat64():
+        with DrawsInFloat32(), HeldWide():
             return forward(fresh(wide), CPU, interceptor)
 
     def worst_error(found: list[Any], reference: list[Any]) -> float:
@@ -165,22 +159,23 @@ def precision(case: StabilityCase, outputs: list[Any], wide: Workload) -> CheckR
     if case.magnitude != 1 and error > tolerance:  # a norm of a constant is all noise, in any arithmetic
         tolerance = max(tolerance, 4 * worst_error(in_float64(_NudgingNorms()), true))
     # With the random state moved on, unlike every other run.
-    again, batch = fresh(case.subject), case.subject.batches[0].mapped(torch.clone)
+    again, batch = fresh(case.workload), case.workload.batches[0].mapped(torch.clone)
     torch.rand(1)
     drift = worst_error([again.model(*batch.args, **batch.kwargs)], outputs)
     metrics = {"mean_relative_error": error, "max_relative_error": error, "repeat_error": drift}
     if not rules.precision_loss.when(StabilityMeasure("", error, high=tolerance)):
         return CheckResult(1.0, metrics)
-    narrow, exact, site = _Keeper(), _Keeper(), Site("", "forward", "")
-    forward(fresh(case.subject), CPU, narrow)
-    in_float64(exact)
-    for key, value in narrow.values.items():
-        reference = exact.values.get(key, value)
-        if reference.shape == value.shape and not _relative_error(value, reference) <= tolerance:
-            site = key.site
-            break
+    site = _first_imprecise_op(case, tolerance)
     found = judged(rules.PRECISION, StabilityMeasure(str(site), error, high=tolerance, layer=site.module, op=site.op))
     return CheckResult(tolerance / error if error > 0 else 0.0, metrics, found)
+
+
+def _first_imprecise_op(case: StabilityCase, tolerance: float) -> Site:
+    """The first op whose relative error is past the tolerance, in a trace of fp32 against fp64."""
+    reference = TorchModel(case.workload.model, options=RunOptions(reference=FP64))
+    run = Baseline(reference, case.task, case.workload.batches).trace(IN_FP32, silent)
+    least_db = -20 * math.log10(tolerance) if tolerance else math.inf
+    return next((op.site for op in run.ops if op.counterpart and not op.sqnr_db >= least_db), Site("", "forward", ""))
 
 
 def loss(case: StabilityCase) -> CheckResult:
@@ -190,7 +185,7 @@ def loss(case: StabilityCase) -> CheckResult:
         return tensor * (1 + rules.PERTURBATION * torch.randn(tensor.shape, generator=generator))
 
     for _ in range(case.settings.iterations):
-        copy = fresh(case.subject)
+        copy = fresh(case.workload)
         if (first := next(filter(is_real, tensors_in(copy.batches)), None)) is not None:
             first.copy_(perturbed(first))
         elif embedding := next((m for m in copy.model.modules() if isinstance(m, nn.Embedding)), None):

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,15 +27,16 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
 from numstab_core.engine.batch_metrics import check_scorable
 from numstab_core.models.inputs.prompt import InputOptions, Place
-from numstab_core.models.sources.open_model import resolve
-from numstab_core.models.sources.subject import Subject
+from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.numerics.formats import FP64
 from numstab_core.numerics.masks import is_additive_mask, names_a_mask
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.stability_tests import RAISED, StabilityMeasure
 
-STABILITY = RunOptions(reference=FP64, candidates=8, traces=0, whole_copies=2)
+STABILITY_RUN_OPTIONS = RunOptions(reference=FP64, candidates=8, traces=0, whole_copies=2)
 MOST_BUILT_IN = 3  # inputs, since each is run some fifteen times
 
 # How a metric is combined over the inputs. Any other is the maximum.
@@ -76,19 +76,19 @@ def check_stability(
         raise NumstabError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
     chosen = changed(StabilitySettings(), MODES[mode] | settings)
     prompt = InputOptions(inputs, target, image, with_loss=True, data=data, most_built_in=MOST_BUILT_IN)
-    subject = resolve(model, prompt, OutputOptions(), STABILITY, progress)
-    return run_suite(subject, chosen, loss, progress)
+    loaded = open_model(ModelSource.of(model), prompt, OutputOptions(), STABILITY_RUN_OPTIONS, progress)
+    return run_suite(loaded, chosen, loss, progress)
 
 
 @isolated(CPU)
 def run_suite(
-    subject: Subject, settings: StabilitySettings, loss: Callable[[Any], Tensor] | None, progress: Progress
+    loaded: LoadedModel, settings: StabilitySettings, loss: Callable[[Any], Tensor] | None, progress: Progress
 ) -> StabilityReport:
-    subject.check_whole()
-    checked_forecast(subject.label, subject.model, subject.batches, STABILITY)
+    loaded.check_whole()
+    checked_forecast(loaded.label, loaded.module, loaded.batches, STABILITY_RUN_OPTIONS)
     narrow, wide = converter(torch.float32, CPU), converter(torch.float64, CPU)
-    model, model64 = (copied(subject.model, convert).eval() for convert in (narrow, wide))
-    batches = {f"given {number}": batch.mapped(narrow) for number, batch in enumerate(subject.batches, 1)}
+    model, model64 = (copied(loaded.module, convert).eval() for convert in (narrow, wide))
+    batches = {f"given {number}": batch.mapped(narrow) for number, batch in enumerate(loaded.batches, 1)}
     batches |= made_inputs(batches["given 1"], settings)
 
     of_parameters = tests.parameters(model, settings)
@@ -96,9 +96,7 @@ def run_suite(
     layers: list[tuple[str, str, str, float]] = []
     for label, batch in batches.items():
         progress(len(outcomes) / len(batches), f"Testing on input {label}")
-        case = StabilityCase(
-            replace(subject, model=model, batches=(batch,)), settings, loss, abs(PATHOLOGICAL.get(label, 1.0))
-        )
+        case = StabilityCase(Workload(model, (batch,)), loaded.task, settings, loss, abs(PATHOLOGICAL.get(label, 1.0)))
         outcomes[label], sizes = _run_tests(case, Workload(model64, (batch.mapped(wide),)))
         outcomes[label]["parameters"] = of_parameters
         layers += [(label, *size) for size in sizes]
@@ -123,7 +121,7 @@ def run_suite(
         for label, by_test in outcomes.items()
     )
     table = pd.DataFrame(layers, columns=["input", "layer", "measure", "value"])
-    return StabilityReport(subject.label, results, tuple(findings), grid, table, settings)
+    return StabilityReport(loaded.label, results, tuple(findings), grid, table, settings)
 
 
 def _raised(what: str, error: Exception, module: str | None = None) -> CheckResult:
@@ -147,8 +145,7 @@ def _forward_with_graph(copy: Workload, watcher: Activations | None) -> tuple[li
 
 def _gradient_norms(case: StabilityCase, outputs: list[Any], leaves: Leaves) -> dict[str, tuple[float, int]]:
     with torch.enable_grad():
-        subject = case.subject
-        total = case.loss(outputs[0]).mean() if case.loss else subject.task.objective(outputs, subject.batches)
+        total = case.loss(outputs[0]).mean() if case.loss else case.task.objective(outputs, case.workload.batches)
     found, norms = (
         torch.autograd.grad(total, [leaf for _, leaf in leaves], allow_unused=True),
         dict[str, tuple[float, int]](),
@@ -178,17 +175,17 @@ def _run_tests(case: StabilityCase, wide: Workload) -> tuple[dict[str, CheckResu
     """The five tests that need an input; and each layer's peak activation and gradient norm."""
     watcher = Activations()
     try:
-        outputs, leaves = _forward_with_graph(copy := fresh(case.subject), watcher)
+        outputs, leaves = _forward_with_graph(copy := fresh(case.workload), watcher)
     except Exception as error:
         failed = _raised("The forward pass", error, watcher.failed_module)
         return dict.fromkeys(TESTS, CheckResult(0.0, {}, ran=False)) | {"forward": failed}, []
-    check_scorable(case.subject.task.scorer(outputs, copy.batches).extent)
+    check_scorable(case.task.scorer(outputs, copy.batches).extent)
     norms: dict[str, tuple[float, int]] = {}
 
     def backward() -> CheckResult:
         norms.update(_gradient_norms(case, outputs, leaves))
         starved = [layer for layer, (norm, _) in norms.items() if not norm]
-        if starved and _move_zero_weights(later := fresh(case.subject), norms):
+        if starved and _move_zero_weights(later := fresh(case.workload), norms):
             after_a_step = _gradient_norms(case, *_forward_with_graph(later, None))
             norms.update({layer: after_a_step.get(layer, norms[layer]) for layer in starved})
         return tests.gradients(case, norms, len({layer for layer, _ in leaves} - norms.keys()))

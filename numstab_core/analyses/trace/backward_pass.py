@@ -7,7 +7,8 @@ from functools import partial
 from numstab_core.analyses.trace.gradient_findings import gradient_finding
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine.bisection import tipping_op
-from numstab_core.engine.executable import BackwardRunner, Raised, Runner
+from numstab_core.engine.executable import BackwardRecording, Raised
+from numstab_core.engine.judge import OpTrace
 from numstab_core.engine.op_findings import Explainer
 from numstab_core.engine.op_records import GradientKey, GradientRecord, OpRecord, leaf_difference
 from numstab_core.models.tasks.task import Task
@@ -24,7 +25,7 @@ from numstab_core.tensors.scanning import loss_scale
 
 @dataclass(frozen=True)
 class BackwardPass:
-    """Empty if none was traced."""
+    """The gradients of a trace, with what was found in them. It is empty if none were traced."""
 
     gradients: list[tuple[GradientRecord, OpType]] = field(default_factory=list)
     finding: Finding | None = None
@@ -33,28 +34,37 @@ class BackwardPass:
 
 
 def trace_backward(
-    runner: Runner, task: Task, explainer: Explainer, thresholds: Thresholds, forward_findings: list[Finding]
+    traced: OpTrace, task: Task, thresholds: Thresholds, forward_findings: list[Finding]
 ) -> BackwardPass:
-    if not isinstance(runner, BackwardRunner):
+    """Run the backward pass on the batches of a forward trace, and measure every gradient."""
+    recording = traced.baseline.recording
+    if not isinstance(recording, BackwardRecording):
         raise NumstabError("This kind of model has no backward pass to trace.")
-    trial, format, objective = explainer.trial, explainer.format, partial(task.objective, batches=runner.batches)
-    if isinstance(gradients := runner.trace_backward(trial.precision, objective), Raised):
-        finding = FAILED_BACKWARD.choose(FailedBackward(gradients.text, Location(format=format.name)))
-        return BackwardPass(finding=finding, score=GradientScore(math.nan))
+    run = traced.run
+    format = run.precision.narrow
+    objective = partial(task.objective, batches=traced.baseline.batches)
+    gradients = recording.trace_backward(run.precision, objective)
+    if isinstance(gradients, Raised):
+        failure = FAILED_BACKWARD.choose(FailedBackward(gradients.text, Location(format=format.name)))
+        return BackwardPass(finding=failure, score=GradientScore(math.nan))
 
     def find_trigger(key: GradientKey) -> OpRecord | None:
-        inexact = [op for op in trial.ops if op.inexact]
-        return tipping_op(inexact, partial(runner.breaks_gradient, trial.precision, objective, key))
+        inexact = [op for op in run.ops if op.inexact]
+        return tipping_op(inexact, partial(recording.breaks_gradient, run.precision, objective, key))
 
     # A parameter's gradient has the type of its module's last op.
-    types: dict[GradientKey, OpType] = {key: op.op_type for op in trial.ops for key in (op.site.module, op.key)}
-    typed = [(each, types.get(each.key) or types.get(each.site.module, OpType.OTHER)) for each in gradients]
-    overflow = next((finding.module for finding in forward_findings if finding.kind == "overflow"), None)
+    op_types: dict[GradientKey, OpType] = {key: op.op_type for op in run.ops for key in (op.site.module, op.key)}
+    with_types = [
+        (gradient, op_types.get(gradient.key) or op_types.get(gradient.site.module, OpType.OTHER))
+        for gradient in gradients
+    ]
+    forward_overflow = next((finding.module for finding in forward_findings if finding.kind == "overflow"), None)
+    measures = difference_measures(leaf_difference(gradients), traced.baseline.model.reference_format, format)
     return BackwardPass(
-        typed,
-        gradient_finding(gradients, explainer, thresholds, find_trigger) if trial.outcome.scored else None,
-        GradientScore(difference_measures(leaf_difference(gradients), runner.reference_format, format)["sqnr_db"]),
-        _loss_scales(typed, format, overflow),
+        gradients=with_types,
+        finding=gradient_finding(gradients, Explainer(run), thresholds, find_trigger) if run.outcome.scored else None,
+        score=GradientScore(measures["sqnr_db"]),
+        scales=_loss_scales(with_types, format, forward_overflow),
     )
 
 

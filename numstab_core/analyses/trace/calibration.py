@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.interception.calibrating import Calibrator
 from numstab_core.backends.torch.layer_discovery import layers_of
 from numstab_core.backends.torch.lazy_tensors import extremes
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
-from numstab_core.backends.torch.torch_model import TorchRunner
+from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.engine.module_names import inside
@@ -23,6 +25,7 @@ from numstab_core.engine.quantised_layers import (
     refitted_notes,
 )
 from numstab_core.engine.schemes import Scheme, activations_name, is_calibrated, parse_scheme
+from numstab_core.models.inputs.hold_out import hold_out
 from numstab_core.numerics.formats import MODEL_FORMATS, TF32
 from numstab_core.numerics.scaled.grid import Range
 from numstab_core.numerics.scaled.targets import Scaled, Target
@@ -79,43 +82,65 @@ class CalibratedScheme:
         return precision_of(self.asked.scheme, self.layers, self.calibration, self.asked.rest)
 
 
-def quantised_on(runner: TorchRunner, asked: Sequence[SchemeOptions]) -> list[CalibratedScheme]:
-    """Scales that are fixed beforehand come from the first half of the batches, so that the rest can exceed them."""
-    schemes = [each.scheme for each in asked]
-    is_needed = any(is_calibrated(format) for scheme in schemes for format in (scheme.activations, scheme.kv_cache))
-    count = min(max(len(runner.batches) // 2, 1), _MOST_CALIBRATED) if is_needed else 1
-    layers, calibration = calibrated(runner.with_batches(runner.batches[:count]), schemes)
-    found = []
-    for each in asked:
-        scheme, chosen = each.scheme, chosen_layers(layers, each.keep)
-        if scheme.kv_cache and not calibration.caches:
-            raise NumstabError("The model has no attention that would keep keys and values, so it has no KV cache.")
-        if scheme.kv_cache and getattr(getattr(runner.model, "config", None), "kv_lora_rank", None):
-            raise NumstabError("This model caches a latent in place of keys and values, which numstab cannot round.")
-        if not chosen and not scheme.kv_cache:
-            raise NumstabError(f"No linear layer, convolution or expert is left to put in {scheme.name}.")
-        notes = [_what_is_rounded(each, chosen, layers), *refitted_notes((layer, scheme.weights) for layer in chosen)]
-        if is_calibrated(scheme.activations) or is_calibrated(scheme.kv_cache):
-            source = (
-                f"the first {counted(count, 'input')}"
-                if len(runner.batches) > 1
-                else "this same input, so the result is optimistic"
-            )
-            notes.append(f"Fixed scales were calibrated on {source}.")
-        found.append(CalibratedScheme(each, chosen, calibration, tuple(notes)))
-    return found
+def calibrate_schemes(
+    model: BackendModel, batches: Sequence[Batch], asked: Sequence[SchemeOptions]
+) -> list[CalibratedScheme]:
+    """Find the layers that each scheme quantises, and the scales that it fixes beforehand.
+
+    Such scales come from some of the batches only, so that the rest can exceed them.
+    """
+    if not isinstance(model, TorchModel):
+        raise NumstabError(
+            "An ONNX graph is traced in fp16 or bf16. For fewer bits, quantise it with onnxruntime, and give both "
+            "files to `numstab diff`."
+        )
+    schemes = [options.scheme for options in asked]
+    seen = hold_out(batches, every=2).seen[: _MOST_CALIBRATED if any(map(_has_fixed_scales, schemes)) else 1]
+    layers, calibration = calibrated(model, seen, schemes)
+    calibrated_on = "this same input, so the result is optimistic"
+    if len(batches) > 1:
+        calibrated_on = f"{len(seen):,} of the {counted(len(batches), 'input')}"
+
+    results = []
+    for options in asked:
+        scheme = options.scheme
+        chosen = chosen_layers(layers, options.keep)
+        _check_applies(scheme, model, chosen, calibration)
+        notes = [_what_is_rounded(options, chosen, layers)]
+        notes += refitted_notes((layer, scheme.weights) for layer in chosen)
+        if _has_fixed_scales(scheme):
+            notes.append(f"Fixed scales were calibrated on {calibrated_on}.")
+        results.append(CalibratedScheme(options, chosen, calibration, tuple(notes)))
+    return results
 
 
-def calibrated(runner: TorchRunner, schemes: Sequence[Scheme]) -> tuple[list[Layer], Calibration]:
-    """All of the model's layers, and what these schemes need to know of them."""
-    seen = Calibrator()
-    for _ in runner.run_reference(seen):
+def _has_fixed_scales(scheme: Scheme) -> bool:
+    return is_calibrated(scheme.activations) or is_calibrated(scheme.kv_cache)
+
+
+def _check_applies(scheme: Scheme, model: TorchModel, chosen: list[Layer], calibration: Calibration) -> None:
+    if scheme.kv_cache and not calibration.caches:
+        raise NumstabError("The model has no attention that would keep keys and values, so it has no KV cache.")
+    if scheme.kv_cache and getattr(getattr(model.module, "config", None), "kv_lora_rank", None):
+        raise NumstabError("This model caches a latent in place of keys and values, which numstab cannot round.")
+    if not chosen and not scheme.kv_cache:
+        raise NumstabError(f"No linear layer, convolution or expert is left to put in {scheme.name}.")
+
+
+def calibrated(
+    model: TorchModel, batches: Sequence[Batch], schemes: Sequence[Scheme]
+) -> tuple[list[Layer], Calibration]:
+    """Run the batches, and return all of the model's layers with what these schemes need to know of them."""
+    calibrator = Calibrator()
+    for _ in model.run(batches, calibrator):
         pass
-    layers, model = layers_of(runner.model, seen.forms, seen.computed), runner.model
-    attention = [name for name, side in seen.caches if side and _keeps_a_cache(model, name)]
-    caches = {name: (seen.caches[name, 0], seen.caches[name, 1]) for name in attention}
-    stored = [each for each in layers if each.weight not in seen.computed]
-    return layers, Calibration(seen.inputs, caches, fused_ranges(model, stored, (each.weights for each in schemes)))
+    module = model.wide_module
+    layers = layers_of(module, calibrator.forms, calibrator.computed)
+    attention = [name for name, side in calibrator.caches if side and _keeps_a_cache(module, name)]
+    caches = {name: (calibrator.caches[name, 0], calibrator.caches[name, 1]) for name in attention}
+    stored = [layer for layer in layers if layer.weight not in calibrator.computed]
+    weight_ranges = fused_ranges(module, stored, (scheme.weights for scheme in schemes))
+    return layers, Calibration(calibrator.inputs, caches, weight_ranges)
 
 
 def fused_ranges(model: Any, layers: Sequence[Layer], formats: Iterable[Target]) -> dict[str, Range]:

@@ -1,149 +1,113 @@
-"""Traces a model under any number of Precisions: a verdict from all its batches, and blame from the worst few."""
+"""Traces one model in any number of formats, recipes and schemes, which share the reference's runs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 
-from numstab_core.analyses.trace.calibration import CalibratedScheme, SchemeOptions, quantised_on
-from numstab_core.analyses.trace.graph_precision import on_graph
-from numstab_core.analyses.trace.trace_result import Overall, name_of, trace_precision
+from numstab_core.analyses.trace.calibration import CalibratedScheme, SchemeOptions, calibrate_schemes
+from numstab_core.analyses.trace.trace_result import trace_result
+from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import RunOptions, checked_forecast
-from numstab_core.backends.torch.precision.hugging_face import is_pretrained
-from numstab_core.backends.torch.torch_model import TorchRunner
-from numstab_core.base.errors import NumstabError
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress, part_of
-from numstab_core.engine.baseline import Baseline, overflows_on_both_sides, recorded_baseline
-from numstab_core.engine.evaluate import Sweep, are_few, sweep, worst_batches
-from numstab_core.engine.executable import Runner
+from numstab_core.engine.evaluate import Evaluation, evaluate
+from numstab_core.engine.judge import BaselineCache, judge, verdict_so_far
 from numstab_core.engine.precision import Precision, expand_recipe
-from numstab_core.models.sources.subject import EvalSet, GraphSubject, Subject
-from numstab_core.models.tasks.generated_text import writer_for
-from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS
+from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.run import Run
-from numstab_core.results.sites import Site
-from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_first, worst_verdict
-from numstab_core.results.vocabulary import Recipe, Role, Verdict
-from numstab_core.rules.outputs import DOUBTFUL_REFERENCE, OUTPUT, DoubtfulReference, Output
+from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Recipe, Verdict
 
-SURVEYED = len(Recipe) * len(MODEL_FORMATS)
-_SWEEP_SHARE = 0.6  # of the progress bar
+MOST_RECIPES_AND_FORMATS = len(Recipe) * len(MODEL_FORMATS)
+_EVALUATION_SHARE = 0.6  # of the progress bar
 
 
-def trace_all_recipes(subject: Subject | GraphSubject, effort: RunOptions, progress: Progress) -> dict[str, Run]:
-    """Under every recipe and format that applies, by names such as "cast fp16", the worst first."""
-    precisions = [expand_recipe(recipe, format) for format in MODEL_FORMATS for recipe in _recipes(subject)]
-    return dict(sorted(trace_each(subject, precisions, effort, Thresholds(), progress).items(), key=_badness))
+@dataclass(frozen=True)
+class _Candidate:
+    precision: Precision
+    scheme: CalibratedScheme | None = None  # if it is quantised
+
+    @property
+    def name(self) -> str:
+        """Such as "cast fp16" or "W4A16"."""
+        name = self.scheme.asked.title if self.scheme else self.precision.format
+        return f"{self.precision.recipe} {name}" if self.precision.format in MODEL_FORMATS else name
 
 
-def _recipes(subject: Subject | GraphSubject) -> list[Recipe]:
-    if isinstance(subject, GraphSubject):
-        return [Recipe.CAST]
-    return [recipe for recipe in Recipe if recipe is not Recipe.LOAD or is_pretrained(subject.model)]
-
-
-def _badness(item: tuple[str, Run]) -> int:
-    return -Verdict(item[1].verdict).rank
+def trace_all_recipes(model: LoadedModel, run_options: RunOptions, progress: Progress) -> dict[str, Run]:
+    """Trace under every recipe and format that applies. The worst run comes first."""
+    precisions = [expand_recipe(recipe, format) for format in MODEL_FORMATS for recipe in model.executable.recipes]
+    runs = trace_each(model, precisions, run_options, Thresholds(), progress)
+    worst_first = sorted(runs, key=lambda name: -Verdict(runs[name].verdict).rank)
+    return {name: runs[name] for name in worst_first}
 
 
 def trace_each(
-    subject: Subject | GraphSubject,
-    candidates: Sequence[Precision | SchemeOptions],
-    effort: RunOptions,
+    model: LoadedModel,
+    asked: Sequence[Precision | SchemeOptions],
+    run_options: RunOptions,
     thresholds: Thresholds,
     progress: Progress,
 ) -> dict[str, Run]:
-    """By name, in their order. They share the reference's runs. Gradients are traced too if `effort` allows."""
-    runs = _traced(subject, candidates, effort, thresholds, progress)
-    site = next(filter(None, map(_overflow_in_reference, runs.values())), None)
-    if site is None or not isinstance(subject, Subject) or effort.reference is not FP32:
-        return runs
-    try:
-        return _traced(subject, candidates, replace(effort, reference=FP64), thresholds, progress)
-    except NumstabError as error:  # it does not fit, or cannot run in float64
-        doubt = DOUBTFUL_REFERENCE.choose(DoubtfulReference(site, str(error)))
-        return {name: _with_finding(run, doubt) for name, run in runs.items()}
+    """A Run for each candidate, by names such as "cast fp16". Gradients are traced too if `run_options` allows."""
+    with isolated(run_options.device):
+        reference = model.executable.prepared(run_options, model.batches, progress)
+        candidates = _candidates(reference, model, asked)
+        interim = _InterimVerdicts([candidate.name for candidate in candidates], thresholds, progress)
+        executables = [reference.under(candidate.precision) for candidate in candidates]
+        evaluations = evaluate(reference, executables, model.task, model.batches, after_batch=interim.report)
+
+        progress = part_of(progress, _EVALUATION_SHARE, 1, interim.text)
+        baselines = BaselineCache()
+        runs = {}
+        for index, (candidate, evaluation) in enumerate(zip(candidates, evaluations, strict=True)):
+            stage = part_of(progress, index / len(asked), (index + 1) / len(asked), f"Running {candidate.name}")
+            judgement = judge(
+                evaluation, thresholds, unread=model.unread, explain=True, baselines=baselines, progress=stage
+            )
+            backward = bool(run_options.whole_copies)
+            runs[candidate.name] = trace_result(model, reference, judgement, candidate.scheme, backward, stage)
+            del judgement  # it holds a baseline, and there is only room for one
+    return runs
 
 
-def _overflow_in_reference(run: Run) -> Site | None:
-    """A run that is unsafe needs no second opinion."""
-    ops = run.table[(run.table["role"] == Role.ACTIVATION) & (run.table["inf"] > 0)]
-    for row in ops.to_dict("records") if run.verdict != Verdict.UNSAFE else ():
-        if overflows_on_both_sides(row["op"], row["dtype"], row["max"], row["inf"], row["mismatched"]):
-            return Site(row["module"], row["op"], row["line"])
-    return None
+def _candidates(
+    reference: BackendModel, model: LoadedModel, asked: Sequence[Precision | SchemeOptions]
+) -> list[_Candidate]:
+    """What was asked for, as it applies to this model."""
+    schemes = [options for options in asked if isinstance(options, SchemeOptions)]
+    calibrated = iter(calibrate_schemes(reference, model.batches, schemes) if schemes else ())
+    candidates = []
+    for options in asked:
+        if isinstance(options, SchemeOptions):
+            scheme = next(calibrated)
+            candidates.append(_Candidate(scheme.precision, scheme))
+        else:
+            candidates.append(_Candidate(reference.precision_for(options)))
+    return candidates
 
 
-def _with_finding(run: Run, finding: Finding) -> Run:
-    verdicts = {format: worst_verdict([own, verdict_of([finding])]) for format, own in run.verdicts.items()}
-    return replace(run, findings=worst_first([*run.findings, finding]), verdicts=verdicts)
-
-
-def _traced(
-    subject: Subject | GraphSubject,
-    candidates: Sequence[Precision | SchemeOptions],
-    effort: RunOptions,
-    thresholds: Thresholds,
-    progress: Progress,
-) -> dict[str, Run]:
-    with isolated(effort.device):
-        runner, pairs = _ready(subject, candidates, effort, progress)
-        precisions, names = [precision for precision, _ in pairs], [name_of(*pair) for pair in pairs]
-        interim = _Interim(subject, names, thresholds, progress)
-        overalls: Sequence[Overall | None] = [None] * len(precisions)
-        if not are_few(subject.positions):
-            sweeps = sweep(runner, subject.task, precisions, interim.report)
-            chosen = (worst_batches(swept, subject.positions, thresholds.min_headroom_bits) for swept in sweeps)
-            overalls = list(map(Overall, sweeps, map(sorted, chosen)))
-            progress = part_of(progress, _SWEEP_SHARE, 1, interim.text)
-        writer, runs, baselines = writer_for(runner, subject.task), [], dict[tuple[int, ...], Baseline]()
-        for index, (precision, overall) in enumerate(zip(precisions, overalls, strict=True)):
-            stage = part_of(progress, index / len(precisions), (index + 1) / len(precisions))
-            if (places := tuple(overall.blamed if overall else range(len(subject.batches)))) not in baselines:
-                baselines.clear()  # one at a time is all that was forecast
-                worst = [subject.batches[place] for place in places]
-                baselines[places] = recorded_baseline(runner.with_batches(worst), subject.task)
-            manner = bool(effort.whole_copies), stage, overall, writer, pairs[index][1]
-            runs.append(trace_precision(subject, baselines[places], precision, thresholds, *manner))
-    return dict(zip(names, runs, strict=True))
-
-
-def _ready(
-    subject: Subject | GraphSubject,
-    candidates: Sequence[Precision | SchemeOptions],
-    effort: RunOptions,
-    progress: Progress,
-) -> tuple[Runner, list[tuple[Precision, CalibratedScheme | None]]]:
-    if isinstance(subject, GraphSubject):
-        subject.check_runnable(effort)
-        progress(0, f"Running {subject.label} in fp32")
-        return subject.runner, [(on_graph(subject, each), None) for each in candidates]
-    forecast = checked_forecast(subject.label, subject.model, subject.batches, effort)
-    progress(0, f"Expect {forecast}: running {subject.label} in {effort.reference.name}")
-    runner = TorchRunner(subject, effort.device, effort.reference)
-    asked = [each for each in candidates if isinstance(each, SchemeOptions)]
-    found = iter(quantised_on(runner, asked) if asked else ())
-    made = (next(found) if isinstance(each, SchemeOptions) else each for each in candidates)
-    return runner, [(each.precision, each) if isinstance(each, CalibratedScheme) else (each, None) for each in made]
-
-
-class _Interim:
+class _InterimVerdicts:
     """Reports each candidate's verdict on the batches so far, which comes within seconds and then firms up."""
 
-    def __init__(self, subject: EvalSet, names: list[str], thresholds: Thresholds, progress: Progress) -> None:
-        self._subject, self._names, self._thresholds, self._progress = subject, names, thresholds, progress
-        self._due, self.text = 1, ""
+    def __init__(self, names: list[str], thresholds: Thresholds, progress: Progress) -> None:
+        self.text = ""
+        self._names = names
+        self._thresholds = thresholds
+        self._progress = progress
+        self._next_update = 1  # after this many batches
 
-    def report(self, sweeps: list[Sweep]) -> None:
-        done, total = len(sweeps[0].tallies), len(self._subject.batches)
-        if done >= min(self._due, total):
-            self._due = done + 1 + done // 8  # pooling takes longer as the batches add up
-            by_verdict: dict[Verdict, list[str]] = {}
-            for name, swept in zip(self._names, sweeps, strict=True):
-                output = Output(self._subject.task.outcome(swept.tallies), self._thresholds, name)
-                by_verdict.setdefault(OUTPUT.verdict(output), []).append(name)
-            verdicts = (
-                f"{verdict} in {listed(by_verdict[verdict])}" for verdict in reversed(Verdict) if verdict in by_verdict
-            )
-            self.text = f"So far, on {done:,} of {total:,} inputs, the output is {'; '.join(verdicts)}"
-        self._progress(_SWEEP_SHARE * done / total, self.text)
+    def report(self, evaluations: list[Evaluation]) -> None:
+        done = len(evaluations[0].results)
+        total = len(evaluations[0].batches)
+        if total > 1 and done >= min(self._next_update, total):
+            self._next_update = done + 1 + done // 8  # pooling takes longer as the batches add up
+            self.text = f"So far, on {done:,} of {total:,} inputs, the output is {self._verdicts_text(evaluations)}"
+        self._progress(_EVALUATION_SHARE * done / total, self.text or "Running the model")
+
+    def _verdicts_text(self, evaluations: list[Evaluation]) -> str:
+        names_by_verdict: dict[Verdict, list[str]] = {verdict: [] for verdict in reversed(Verdict)}
+        for name, evaluation in zip(self._names, evaluations, strict=True):
+            names_by_verdict[verdict_so_far(evaluation, self._thresholds)].append(name)
+        return "; ".join(f"{verdict} in {listed(names)}" for verdict, names in names_by_verdict.items() if names)

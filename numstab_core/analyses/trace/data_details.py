@@ -1,60 +1,119 @@
 """What a trace says of its data: how sure its figures are, which inputs were worst, and which tokens moved."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from numstab_core.engine.batch_metrics import BatchMetrics, Choices, pooled, worst_choices
-from numstab_core.models.sources.subject import EvalSet
+from numstab_core.engine.evaluate import Generation
+from numstab_core.engine.executable import Raised, Tokens
+from numstab_core.engine.judge import Judgement
+from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.picking import tokens_of
-from numstab_core.results.details import BlamedBatch, ByPosition, DataDetails, MovedToken
+from numstab_core.models.tasks.task import Task
+from numstab_core.results.details import BlamedBatch, ByPosition, DataDetails, Generated, MovedToken
 from numstab_core.results.vocabulary import Status, Verdict
-from numstab_core.rules.outputs import Output, too_little_data
+from numstab_core.rules.outputs import too_little_data
 
-_MOST_PLACES, _MOST_MOVED, _CONTEXT_TOKENS = 128, 10, 12
+_MOST_GROUPS = 128  # of positions, for the chart
+_MOST_MOVED = 10
+_CONTEXT_TOKENS = 12
 
 
-def data_details(
-    subject: EvalSet, tallies: Sequence[BatchMetrics], blamed: Sequence[int], output: Output, verdict: Verdict
-) -> DataDetails:
-    outcome = output.outcome
-    errors = outcome.errors | {name: m.error for name, m in outcome.metrics.items() if m.error is not None}
-    worst = sorted(((index, pooled([tallies[index]])) for index in blamed), key=lambda each: -each[1].harm)
-    by_batch = {index: own for index, own in enumerate(worst_choices(tallies)) if own and own.positions is not None}
+def data_details(model: LoadedModel, judgement: Judgement, traced_batches: Sequence[int]) -> DataDetails:
+    """What the verdict rests on. `traced_batches` are the indices of those whose ops were traced."""
+    outcome = judgement.output.outcome
+    batch_metrics = judgement.evaluation.batch_metrics
+    metric_errors = {name: metric.error for name, metric in outcome.metrics.items() if metric.error is not None}
+    token_choices = {
+        index: choices
+        for index, choices in enumerate(worst_choices(batch_metrics))
+        if choices and choices.positions is not None
+    }
+    can_name_tokens = bool(token_choices and model.task.companions.tokenizer)
     return DataDetails(
-        len(tallies),
-        sum(tally.status is not Status.SCORED for tally in tallies),
-        errors,
-        [] if verdict is Verdict.UNSAFE else too_little_data(output),
-        [BlamedBatch(index + 1, subject.label_of(index), o.sqnr_db, o.kl, o.status) for index, o in worst],
-        _by_position(list(by_batch.values())) if by_batch else None,
-        _moved(subject, by_batch) if by_batch and subject.task.companions.tokenizer else [],
-        subject.is_made_up,
+        batches=len(batch_metrics),
+        failed=sum(metrics.status is not Status.SCORED for metrics in batch_metrics),
+        errors=outcome.errors | metric_errors,
+        thin=[] if judgement.verdict is Verdict.UNSAFE else too_little_data(judgement.output),
+        blamed=_blamed_batches(model, batch_metrics, traced_batches),
+        by_position=_by_position(list(token_choices.values())) if token_choices else None,
+        moved=_most_moved_tokens(model, token_choices) if can_name_tokens else [],
+        made_up=model.has_made_up_inputs,
     )
 
 
+def generated_text(generation: Generation | None, task: Task) -> Generated | None:
+    """The first pair of generated texts that differ, or else the first pair."""
+    if generation is None or isinstance(generation.reference, Raised):
+        return None
+
+    def text_of(tokens: Tokens) -> str:
+        return str(task.companions.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    if isinstance(generation.candidate, Raised):
+        return Generated(text_of(generation.reference[0]), f"({generation.candidate.text})")
+    pairs = list(zip(generation.reference, generation.candidate, strict=True))
+    expected, generated = next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
+    return Generated(text_of(expected), text_of(generated))
+
+
+def _blamed_batches(
+    model: LoadedModel, batch_metrics: Sequence[BatchMetrics], indices: Sequence[int]
+) -> list[BlamedBatch]:
+    """The figures of these batches, the most harmed first."""
+    outcomes = {index: pooled([batch_metrics[index]]) for index in indices}
+    return [
+        BlamedBatch(index + 1, model.label_of(index), outcome.sqnr_db, outcome.kl, outcome.status)
+        for index, outcome in sorted(outcomes.items(), key=lambda item: -item[1].harm)
+    ]
+
+
 def _by_position(batches: list[Choices]) -> ByPosition:
-    kl, places = np.concatenate([own.kl for own in batches]), np.concatenate([own.positions for own in batches]) + 1
-    width = -(-int(places.max()) // _MOST_PLACES)
-    groups = pd.DataFrame({"kl": kl.clip(0), "place": places}).groupby((places - 1) // width)
-    first, last, tokens = (groups["place"].agg(how).tolist() for how in ("min", "max", "size"))
-    return ByPosition(first, last, tokens, groups["kl"].mean().tolist(), groups["kl"].max().tolist())
+    """The KL of the tokens at each position in their texts. In long texts, neighbouring positions are grouped."""
+    kl = np.concatenate([choices.kl for choices in batches]).clip(0)
+    positions = np.concatenate([choices.positions for choices in batches]) + 1
+    group_width = math.ceil(positions.max() / _MOST_GROUPS)
+    groups = pd.DataFrame({"kl": kl, "position": positions}).groupby((positions - 1) // group_width)
+    return ByPosition(
+        first=groups["position"].min().tolist(),
+        last=groups["position"].max().tolist(),
+        tokens=groups["position"].size().tolist(),
+        mean=groups["kl"].mean().tolist(),
+        highest=groups["kl"].max().tolist(),
+    )
 
 
-def _moved(subject: EvalSet, by_batch: dict[int, Choices]) -> list[MovedToken]:
-    task, found = subject.task, dict[str, MovedToken]()
-    rows = [(index, row) for index, own in by_batch.items() for row in np.argsort(-own.kl)[:_MOST_MOVED].tolist()]
-    for index, row in sorted(rows, key=lambda each: -by_batch[each[0]].kl[each[1]]):
-        own, tokens = by_batch[index], tokens_of(subject.batches[index])
-        if own.positions is None or len(tokens) != len(own.kl) or not own.kl[row] > 0:
+def _most_moved_tokens(model: LoadedModel, choices_by_batch: dict[int, Choices]) -> list[MovedToken]:
+    """The predictions with the highest KL, each with the text that leads up to it."""
+    task = model.task
+    candidates = [
+        (index, row)
+        for index, choices in choices_by_batch.items()
+        for row in np.argsort(-choices.kl)[:_MOST_MOVED].tolist()
+    ]
+    candidates.sort(key=lambda candidate: -choices_by_batch[candidate[0]].kl[candidate[1]])
+    by_context: dict[str, MovedToken] = {}  # a chat template's opening is the same in every prompt, and is listed once
+    for index, row in candidates:
+        choices = choices_by_batch[index]
+        tokens = tokens_of(model.batches[index])
+        if choices.positions is None or len(tokens) != len(choices.kl) or not choices.kl[row] > 0:
             continue
-        place = int(own.positions[row])
-        end = row + ("labels" not in subject.batches[index].kwargs or not task.style.answers)  # labels are one ahead
-        context = task.companions.tokenizer.decode(tokens[max(row - place, end - _CONTEXT_TOKENS) : end])
-        choices = (task.choice_text(int(side[row])) for side in (own.reference, own.candidate))
-        # A chat template's opening is the same in every prompt, and is listed once.
-        found.setdefault(context, MovedToken(index + 1, place + 1, float(own.kl[row]), context, *choices))
-        if len(found) == _MOST_MOVED:
+        position = int(choices.positions[row])
+        are_labels = "labels" in model.batches[index].kwargs and task.style.answers  # those are one token ahead
+        end = row if are_labels else row + 1
+        context = task.companions.tokenizer.decode(tokens[max(row - position, end - _CONTEXT_TOKENS) : end])
+        moved = MovedToken(
+            batch=index + 1,
+            position=position + 1,
+            kl=float(choices.kl[row]),
+            context=context,
+            reference=task.choice_text(int(choices.reference[row])),
+            candidate=task.choice_text(int(choices.candidate[row])),
+        )
+        by_context.setdefault(context, moved)
+        if len(by_context) == _MOST_MOVED:
             break
-    return list(found.values())
+    return list(by_context.values())

@@ -37,7 +37,7 @@ def _broken(
     )
     first = gradients[index]
     # The backward step that made it is that of the last op to use the value, or else of the one just before.
-    users = [op.site for op in explainer.trial.ops if any(each.key == first.key for each in op.inputs)]
+    users = [op.site for op in explainer.run.ops if any(each.key == first.key for each in op.inputs)]
     made_by = (users or [each.site for each in gradients[:index] if not each.is_leaf] or [first.site])[-1]
     about = explainer.about(gradient_name(first, explainer.names), first.site)
     case = rules.BrokenGradient(*about, made_by, in_reference, first.reference.peak)

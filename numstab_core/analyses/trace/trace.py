@@ -11,7 +11,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import changed
 from numstab_core.models.inputs.prompt import InputOptions, Place
-from numstab_core.models.sources.open_model import resolve_any
+from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.models.tasks.scoring import OwnMetric
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS
@@ -51,6 +52,8 @@ def trace(
     It may also be an .onnx file, with `inputs` a dict of arrays or a list of those. Without any, they come from the
     tokenizer or preprocessor beside it, or are made up.
 
+    A module that is partly in `format` already, such as one that `plan` has fixed, is run in the types that it has.
+
     A model computes in "fp16" or "bf16", or with its products in "tf32". Any other format that `scan` takes, or a
     scheme such as "W4A16", quantises its linear layers, convolutions and experts. `activations` and `kv_cache` are
     formats for their inputs, and for attention's keys and values. `keep` has patterns of layers that stay unquantised;
@@ -66,13 +69,14 @@ def trace(
     full precision. What it raises in `format` is a finding.
     """
     candidate = candidate_of(format, recipe, activations, kv_cache, keep)
-    place, limits = parse_device(device), changed(Thresholds(), thresholds)
+    limits = changed(Thresholds(), thresholds)
     if backward and (isinstance(candidate, SchemeOptions) or candidate.format not in MODEL_FORMATS):
         raise NumstabError("Gradients are traced in fp16 or bf16 alone, since rounding to fewer bits has no gradient.")
-    if (reference_format := _REFERENCES.get(str(reference).lower().removeprefix("torch."))) is None:
+    reference_format = _REFERENCES.get(str(reference).lower().removeprefix("torch."))
+    if reference_format is None:
         raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
-    effort = RunOptions(place, reference_format, whole_copies=2 * backward)
-    prompt = InputOptions(inputs, target, image, with_loss=backward, data=data)
-    subject = resolve_any(model, prompt, OutputOptions(output_kind, metric), effort, progress)
-    (run,) = trace_each(subject, [candidate], effort, limits, progress).values()
+    run_options = RunOptions(parse_device(device), reference_format, whole_copies=2 if backward else 0)
+    input_options = InputOptions(inputs, target, image, with_loss=backward, data=data)
+    loaded = open_model(ModelSource.of(model), input_options, OutputOptions(output_kind, metric), run_options, progress)
+    (run,) = trace_each(loaded, [candidate], run_options, limits, progress).values()
     return run

@@ -1,154 +1,136 @@
-"""Traces one candidate op by op on a few batches, and makes its Run."""
+"""Makes a trace's Run from the judge's findings, with advice that was tried, gradients, a table and evidence."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from numstab_core.analyses.trace.backward_pass import BackwardPass, trace_backward
 from numstab_core.analyses.trace.calibration import CalibratedScheme
-from numstab_core.analyses.trace.data_details import data_details
+from numstab_core.analyses.trace.data_details import data_details, generated_text
 from numstab_core.analyses.trace.layer_findings import LayerExplainer
 from numstab_core.analyses.trace.op_table import tabulate
 from numstab_core.analyses.trace.tried_advice import with_tried_advice
+from numstab_core.backends.backend import BackendModel
 from numstab_core.base.phrases import counted
-from numstab_core.base.progress import Progress, part_of, silent
-from numstab_core.engine.baseline import Baseline, TracedRun
-from numstab_core.engine.blame import Blame, assign_blame
-from numstab_core.engine.evaluate import Sweep
-from numstab_core.engine.op_findings import Explainer
-from numstab_core.engine.op_records import OpRecord
-from numstab_core.engine.precision import Precision
+from numstab_core.base.progress import Progress
+from numstab_core.engine.blame import Blame
+from numstab_core.engine.judge import Judgement, OpTrace
 from numstab_core.engine.schemes import activations_name
-from numstab_core.models.sources.subject import EvalSet, GraphSubject
-from numstab_core.models.tasks.generated_text import Writer
-from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.results.details import DataDetails, OutputScore, SchemeDetails, TraceDetails
-from numstab_core.results.outcome import Outcome
+from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.results.details import OutputScore, SchemeDetails, TraceDetails
 from numstab_core.results.run import Run
-from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first, worst_verdict
-from numstab_core.results.vocabulary import Recipe, RunKind, Severity, Verdict
+from numstab_core.results.verdicts import Finding, worst_first
+from numstab_core.results.vocabulary import Recipe, RunKind, Severity
 from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.outputs import OUTPUT, Output, by_size_of_error
+from numstab_core.rules.outputs import by_size_of_error
 from numstab_core.rules.running.layer_causes import of_a_scheme
 
 
-@dataclass(frozen=True)
-class Overall:
-    """The candidate on all of the subject's batches, where the baseline has only some."""
-
-    swept: Sweep
-    blamed: Sequence[int]  # the places of the baseline's batches
-
-
-def trace_precision(
-    subject: EvalSet,
-    baseline: Baseline,
-    precision: Precision,
-    thresholds: Thresholds,
-    backward: bool = False,
-    progress: Progress = silent,
-    overall: Overall | None = None,
-    writer: Writer | None = None,
-    quantised: CalibratedScheme | None = None,
+def trace_result(
+    model: LoadedModel,
+    reference: BackendModel,
+    judgement: Judgement,
+    scheme: CalibratedScheme | None,
+    backward: bool,
+    progress: Progress,
 ) -> Run:
-    """The four stages of a trace: run the candidate, blame its ops, put that into words, and tabulate."""
-    runner, activity = baseline.runner, f"Running {name_of(precision, quantised)}"
+    """The Run for a judgement that was asked to explain. `scheme` is given if the candidate is quantised."""
+    traced = judgement.op_trace
+    assert traced
+    precision = traced.run.precision
+    thresholds = judgement.output.thresholds
 
-    def experiment(ops: Sequence[OpRecord], clip: bool = False) -> Outcome:
-        progress(0.85, f"{activity}: confirming suspects")
-        return baseline.round_only(precision, ops, clip)
+    progress(0.9, "trying remedies")
+    findings = _with_remedies(judgement, traced, scheme)
+    backward = backward and not traced.run.raised
+    gradients = BackwardPass()
+    if backward:
+        progress(0.9, "the backward pass")
+        gradients = trace_backward(traced, model.task, thresholds, findings)
+    if gradients.finding:
+        findings.append(gradients.finding)
+    judgement = replace(judgement, findings=tuple(findings))
 
-    trial = baseline.trace(precision, part_of(progress, 0.1, 0.8, activity))
-    tallies, outcome, generated = trial.tallies, trial.outcome, None
-    if overall:
-        trial, tallies = trial.with_peaks(overall.swept.highest_peaks()), overall.swept.tallies
-        pooled = subject.task.outcome(tallies)
-        outcome = pooled if outcome.scored else replace(outcome, extent=pooled.extent)
-    if writer:
-        progress(0.8, f"{activity}: writing text")
-        outcome, generated = writer.add_to(outcome, precision)
-    output = Output(outcome, thresholds, precision.name, baseline.first_non_finite)
-
-    blame = assign_blame(trial, by_size_of_error(output) is Verdict.SAFE, experiment)
-
-    explainer, back = Explainer(trial), BackwardPass()
-    findings = explainer.forward_findings(blame, output)
-    progress(0.9, f"{activity}: trying remedies")
-    if not quantised:
-        findings = with_tried_advice(findings, baseline, trial, output)
-    else:
-        findings = [of_a_scheme(finding, precision.name) for finding in findings]
-        findings[:0] = LayerExplainer(quantised, trial, blame, baseline.run).findings(
-            Severity.of(by_size_of_error(output))
-        )
-    if backward := backward and not trial.raised:
-        progress(0.9, f"{activity}: the backward pass")
-        back = trace_backward(runner, subject.task, explainer, thresholds, findings)
-        findings += filter(None, [back.finding])
-
-    verdict = worst_verdict([OUTPUT.verdict(output), verdict_of(findings)])
-    data = data_details(subject, tallies, overall.blamed if overall else range(len(tallies)), output, verdict)
-    scheme = _scheme_details(quantised, blame) if quantised else None
-    about, is_graph = (Recipe(precision.recipe), runner.device_name), isinstance(subject, GraphSubject)
+    details = TraceDetails(
+        recipe=Recipe(precision.recipe),
+        device=reference.device_name,
+        output=OutputScore.of(judgement.output.outcome),
+        gradients=gradients.score,
+        loss_scale=gradients.scales,
+        generated=generated_text(judgement.evaluation.generation, model.task),
+        data=data_details(model, judgement, traced.batch_indices),
+        scheme=_scheme_details(scheme, traced.blame) if scheme else None,
+        onnx=reference.is_graph,
+    )
+    reference_format = traced.baseline.model.reference_format
     run = Run(
-        RunKind.TRACE,
-        subject.label,
-        tabulate(trial, blame, back.gradients, findings, runner.reference_format, runner.numbered_classes()),
-        {precision.name: verdict},
-        worst_first(findings),
-        _evidence(subject, baseline, trial, outcome, data, backward, quantised),
-        (*subject.unread, *trial.unmeasured),
+        kind=RunKind.TRACE,
+        source=model.label,
+        table=tabulate(
+            traced.run, traced.blame, gradients.gradients, findings, reference_format, reference.numbered_classes()
+        ),
+        verdicts={precision.name: judgement.verdict},
+        findings=worst_first(findings),
+        evidence=_evidence(model, reference, judgement, scheme, backward),
+        skipped=judgement.unread,
         thresholds=thresholds,
-        details=TraceDetails(
-            *about, OutputScore.of(outcome), back.score, back.scales, generated, data, scheme, is_graph
-        ).as_dict(),
+        details=details.as_dict(),
     )
     return with_coverage(run)
 
 
-def name_of(precision: Precision, quantised: CalibratedScheme | None) -> str:
-    """Such as "cast fp16" or "W4A16"."""
-    name = quantised.asked.title if quantised else precision.format
-    return f"{precision.recipe} {name}" if precision.format in MODEL_FORMATS else name
+def _with_remedies(judgement: Judgement, traced: OpTrace, scheme: CalibratedScheme | None) -> list[Finding]:
+    """The judge's findings with remedies that were run. For a scheme, the layers that do most harm come first."""
+    if scheme is None:
+        return with_tried_advice(list(judgement.findings), traced.baseline, traced.run, judgement.output)
+    layers = LayerExplainer(scheme, traced.run, traced.blame, traced.baseline.measure)
+    severity = Severity.of(by_size_of_error(judgement.output))
+    about_ops = [of_a_scheme(finding, traced.run.precision.name) for finding in judgement.findings]
+    return [*layers.findings(severity), *about_ops]
 
 
-def _scheme_details(quantised: CalibratedScheme, blame: Blame) -> SchemeDetails:
-    scheme, shares = quantised.asked.scheme, Counter[str]()
+def _scheme_details(calibrated: CalibratedScheme, blame: Blame) -> SchemeDetails:
+    scheme = calibrated.asked.scheme
+    shares = Counter[str]()
     for op, share in blame.shares.items():
         if op.layer:
-            weights, inputs = op.layer.split(share)
-            shares.update({"weights": weights, "activations" if op.layer.weights else "kv_cache": inputs})
-    activations, cache = (activations_name(own) if own else None for own in (scheme.activations, scheme.kv_cache))
+            weights_share, inputs_share = op.layer.split(share)
+            shares.update({"weights": weights_share, "activations" if op.layer.weights else "kv_cache": inputs_share})
     return SchemeDetails(
-        quantised.asked.title, scheme.weights.name, activations, cache, list(quantised.asked.keep), dict(+shares)
+        title=calibrated.asked.title,
+        weights=scheme.weights.name,
+        activations=activations_name(scheme.activations) if scheme.activations else None,
+        kv_cache=activations_name(scheme.kv_cache) if scheme.kv_cache else None,
+        keep=list(calibrated.asked.keep),
+        shares={part: share for part, share in shares.items() if share > 0},
     )
 
 
 def _evidence(
-    subject: EvalSet,
-    baseline: Baseline,
-    trial: TracedRun,
-    outcome: Outcome,
-    data: DataDetails,
-    backward: bool,
-    quantised: CalibratedScheme | None,
+    model: LoadedModel, reference: BackendModel, judgement: Judgement, scheme: CalibratedScheme | None, backward: bool
 ) -> str:
-    extent, runner = f"{outcome.extent}, {counted(len(trial.ops), 'op')}", baseline.runner
-    parts = [f"{extent}, against {runner.reference_format.name}, {runner.place(trial.precision)}."]
-    if quantised:
-        idle = trial.precision.layers.keys() - {op.layer.name for op in trial.ops if op.layer}
-        parts += quantised.notes
-        parts += [f"The traced inputs never reach {counted(len(idle), 'layer')}, such as {min(idle)}."] if idle else []
-    if (blamed := len(data.blamed)) < data.batches:
-        traced = "ops and gradients" if backward else "ops"
-        parts.append(f"The verdict and the peaks cover all {data.batches:,} batches.")
-        parts.append(f"The {traced} were traced on the worst {blamed if blamed > 1 else 'one'}.")
-    parts += [*subject.notes, *outcome.extent.notes]
-    if trial.unmeasured:
-        parts.append(
-            f"{counted(len(trial.unmeasured), 'op')} could not be measured, such as {trial.unmeasured[0].name}."
+    """The paragraph that says what the verdict rests on, and what it leaves out."""
+    assert judgement.op_trace
+    run = judgement.op_trace.run
+    baseline = judgement.op_trace.baseline
+    extent = judgement.output.outcome.extent
+    against = f"against {baseline.model.reference_format.name}, {reference.describe_run(run.precision)}"
+    sentences = [f"{extent}, {counted(len(run.ops), 'op')}, {against}."]
+    if scheme:
+        sentences += scheme.notes
+        idle = run.precision.layers.keys() - {op.layer.name for op in run.ops if op.layer}
+        if idle:
+            sentences.append(f"The traced inputs never reach {counted(len(idle), 'layer')}, such as {min(idle)}.")
+    traced_batches = len(baseline.batches)
+    if traced_batches < len(model.batches):
+        what = "ops and gradients" if backward else "ops"
+        sentences.append(f"The verdict and the peaks cover all {len(model.batches):,} batches.")
+        sentences.append(f"The {what} were traced on the worst {traced_batches if traced_batches > 1 else 'one'}.")
+    sentences += [*model.notes, *extent.notes]
+    if run.unmeasured:
+        sentences.append(
+            f"{counted(len(run.unmeasured), 'op')} could not be measured, such as {run.unmeasured[0].name}."
         )
-    if not baseline.differentiable:
-        parts.append("There are no gradients, so the shares come from rounding groups of ops.")
-    parts.append("Other inputs were not checked." if backward else "Gradients and other inputs were not checked.")
-    return " ".join(parts)
+    if reason := baseline.recording.why_no_gradients:
+        sentences.append(f"There are no gradients, since {reason}, so the shares come from rounding groups of ops.")
+    sentences.append("Other inputs were not checked." if backward else "Gradients and other inputs were not checked.")
+    return " ".join(sentences)

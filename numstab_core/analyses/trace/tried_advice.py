@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from numstab_core.engine.baseline import Baseline, TracedRun
 from numstab_core.engine.module_names import inside
-from numstab_core.engine.precision import expand_recipe
+from numstab_core.engine.op_trace import Baseline, TracedRun
+from numstab_core.engine.precision import expand_recipe, other_16_bit_format
 from numstab_core.numerics.formats import MODEL_FORMATS, Format
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.outcome import Outcome
@@ -15,8 +15,8 @@ from numstab_core.rules.running.causes import CAUSES
 from numstab_core.rules.running.remedies import TriedRemedies
 
 
-def with_tried_advice(findings: list[Finding], baseline: Baseline, trial: TracedRun, output: Output) -> list[Finding]:
-    """On the batches that were traced."""
+def with_tried_advice(findings: list[Finding], baseline: Baseline, run: TracedRun, output: Output) -> list[Finding]:
+    """Try the usual remedies on the traced batches, and add what they did to the first serious finding about an op."""
     first = next((finding for finding in findings if finding.is_serious and finding.op), None)
     if first is None or output.outcome.status is Status.REFERENCE_NOT_FINITE:
         return findings
@@ -24,23 +24,23 @@ def with_tried_advice(findings: list[Finding], baseline: Baseline, trial: Traced
     def is_safe(outcome: Outcome) -> bool:
         return by_size_of_error(replace(output, outcome=outcome)) is Verdict.SAFE
 
-    precision, keeping_helps = trial.precision, None
-    if (
-        first.kind in {rule.kind for rule in CAUSES.rules} - {"constant"}
-        and not is_safe(trial.outcome)
-        and first.module
-    ):
-        others = [op for op in trial.ops if op.inexact and not inside(op.site.module, first.module)]
-        keeping_helps = is_safe(baseline.round_only(precision, others))
-    other = None
-    if precision.format in MODEL_FORMATS:
-        swapped = expand_recipe(precision.recipe, next(name for name in MODEL_FORMATS if name != precision.format))
-        other = swapped.format if _has_room(trial, swapped.narrow, output) and is_safe(baseline.run(swapped)) else None
-    tried = replace(first, advice=f"{first.advice} {TriedRemedies(other, keeping_helps).advice}".strip())
+    precision = run.precision
+    keeping_helps = None
+    is_about_rounding = first.kind in {rule.kind for rule in CAUSES.rules} - {"constant"}
+    if is_about_rounding and first.module and not is_safe(run.outcome):
+        other_ops = [op for op in run.ops if op.inexact and not inside(op.site.module, first.module)]
+        keeping_helps = is_safe(baseline.round_only(precision, other_ops))
+    safe_format = None
+    if precision.format in MODEL_FORMATS and not precision.keeps_own_types:
+        swapped = expand_recipe(precision.recipe, other_16_bit_format(precision.format))
+        if _has_room(run, swapped.narrow, output) and is_safe(baseline.measure(swapped)):
+            safe_format = swapped.format
+    tried = replace(first, advice=f"{first.advice} {TriedRemedies(safe_format, keeping_helps).advice}".strip())
     return [tried if finding is first else finding for finding in findings]
 
 
-def _has_room(trial: TracedRun, format: Format, output: Output) -> bool:
-    narrow = trial.precision.narrow
-    peak = max((trial.peak(op) for op in trial.ops if op.format == narrow), default=0.0)
-    return format.largest > narrow.largest or headroom_bits(peak, format) > output.thresholds.min_headroom_bits
+def _has_room(run: TracedRun, format: Format, output: Output) -> bool:
+    """Whether the run's values would fit another format, with the headroom that is asked for."""
+    if format.largest > run.precision.narrow.largest:
+        return True
+    return headroom_bits(run.narrow_peak(), format) > output.thresholds.min_headroom_bits

@@ -1,16 +1,16 @@
-"""The `Runner` for ONNX graphs."""
+"""An ONNX graph as the engine runs it: in fp32, and with some of its nodes rounded."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from numstab_core.backends.backend import AdaptInputs, BackendModel
 from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for, peak_of
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.library import onnx
@@ -20,156 +20,211 @@ from numstab_core.backends.onnx.running.latent import unreached
 from numstab_core.backends.onnx.running.node_tracer import NodeTracer
 from numstab_core.backends.onnx.running.torch_names import work_of
 from numstab_core.backends.onnx.scores_behind_indices import behind_other_outputs
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
-from numstab_core.engine.executable import Cost, Execution, Probe, Raised, Reference
+from numstab_core.engine.executable import Cost, Execution, Outputs, Probe, Raised
 from numstab_core.engine.op_records import OpRecord
-from numstab_core.engine.precision import Precision
+from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.formats import FP32
+from numstab_core.numerics.formats import FP32, MODEL_FORMATS
 from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
 
-Watch = Callable[[Step], None]
+Watch = Callable[[Step], None]  # sees each node once it has run
 
 
-class OnnxRunner:
-    """Its batches and outputs are torch's tensors by the graph's names, since those are what a task reads."""
+class OnnxModel(BackendModel):
+    """An ONNX graph in fp32. Its batches and outputs are torch's tensors by name, since those are what a task reads."""
 
-    reference_format, device_name = FP32, "cpu"
+    is_graph = True
 
-    def __init__(self, graph: Graph, batches: Sequence[Batch] = ()) -> None:
-        self.graph, self.batches, self.machine = graph, batches, Machine(graph)
-        self.also_scored = behind_other_outputs(graph)
+    def __init__(self, graph: Graph, adapt_inputs: AdaptInputs = lambda batch: batch) -> None:
+        self.graph = graph
+        self.machine = Machine(graph)
+        self.adapt_inputs = adapt_inputs
+        self.also_scored = behind_other_outputs(graph)  # values that count as outputs, such as the scores of an ArgMax
 
-    def with_batches(self, batches: Sequence[Batch]) -> Self:
-        other = copy(self)
-        other.batches = batches
-        return other
+    def prepared(self, options: RunOptions, batches: Sequence[Batch], progress: Progress) -> Self:
+        if options.device.type != "cpu" or options.reference is not FP32 or options.whole_copies:
+            raise NumstabError("An ONNX graph is run on the CPU, against fp32, and without gradients.")
+        if not any(node.narrowable for node in self.graph.nodes.values()):
+            raise NumstabError(
+                f"{self.graph.label} has no fp32 node that could run in 16 bits, so there is nothing to test."
+            )
+        progress(0, f"Running {self.graph.label} in fp32")
+        return self
 
-    def numbered_classes(self) -> dict[str, str]:
-        return {}
+    def precision_for(self, asked: Precision) -> Precision:
+        """A graph that computes in the format already is run as it is typed. Any other is cast."""
+        if asked.format not in MODEL_FORMATS:
+            raise NumstabError(f"An ONNX graph is traced in fp16 or bf16, not {asked.format}.")
+        if asked.recipe == Recipe.AUTOCAST:
+            raise NumstabError("An ONNX graph has no autocast. `numstab plan` finds the nodes to keep in fp32.")
+        return replace(asked, recipe=Recipe.LOAD if self.graph.own_format is asked.narrow else Recipe.CAST)
 
-    def place(self, precision: Precision) -> str:
+    def own_precision(self) -> Precision:
+        format = self.graph.own_format or next(iter(self.graph.typed.values()), FP32)
+        return expand_recipe(Recipe.LOAD, format.name) if format.name in MODEL_FORMATS else IN_FP32
+
+    def describe_run(self, precision: Precision) -> str:
         nodes = [node for node in self.graph.nodes.values() if not self.graph.floats.isdisjoint(node.outputs)]
-        results = cast_plan_for(self.graph, precision).results
-        narrow = sum(any(name in results for name in node.outputs) for node in nodes)
+        narrow_values = cast_plan_for(self.graph, precision).results
+        narrow_nodes = sum(any(name in narrow_values for name in node.outputs) for node in nodes)
         how = "as the file has them" if precision.recipe == Recipe.LOAD else "which sum in fp32 as on a GPU"
-        share = f"{narrow:,} of its {counted(len(nodes), 'floating-point node')}"
+        share = f"{narrow_nodes:,} of its {counted(len(nodes), 'floating-point node')}"
         return f"on onnxruntime, with {share} in {precision.format}, {how}"
 
+    def under(self, precision: Precision) -> "OnnxCandidate":
+        return OnnxCandidate(self, precision, cast_plan_for(self.graph, precision))
+
+    def run(self, batches: Sequence[Batch], watch: Watch | None = None) -> Iterator[Execution]:
+        for number, batch in enumerate(batches, 1):
+            try:
+                yield Execution([self.output_of(self.interpreter(batch), watch=watch)])
+            except NodeError as error:
+                which = f"input {number:,} of these {len(batches):,}" if len(batches) > 1 else "this input"
+                raise NumstabError(f"{self.graph.label} cannot be run on {which}: {error}.") from error
+
+    def record(self, batches: Sequence[Batch], probe: Probe) -> "OnnxRecording":
+        return OnnxRecording(self, batches, [execution.outputs[0] for execution in self.run(batches)])
+
+    def interpreter(self, batch: Batch, casts: CastPlan | None = None) -> Interpreter:
+        """An interpreter that is ready to run the batch, node by node."""
+        return Interpreter(self.machine, self.feeds_of(batch), casts)
+
     def feeds_of(self, batch: Batch) -> dict[str, Value]:
-        def fed(name: str, value: Any) -> Value:
+        """The batch as NumPy arrays of the types that the graph declares."""
+
+        def as_feed(name: str, value: Any) -> Value:
             if isinstance(value, list):
-                return [fed(name, each) for each in value]
+                return [as_feed(name, item) for item in value]
             dtype = onnx.helper.tensor_dtype_to_np_dtype(self.graph.elements[name])
             return np.asarray(as_array(value) if isinstance(value, torch.Tensor) else value, dtype, order="C")
 
-        return {name: fed(name, value) for name, value in batch.kwargs.items()}
+        return {name: as_feed(name, value) for name, value in self.adapt_inputs(batch).kwargs.items()}
 
     def output_of(
-        self, walk: Interpreter, steps: Iterable[Step] | None = None, watch: Watch | None = None
+        self, interpreter: Interpreter, steps: Iterable[Step] | None = None, watch: Watch | None = None
     ) -> dict[str, Any]:
-        """Runs it to its end, which may raise NodeError. `steps` are its own, as something else hands them on."""
-        behind: dict[str, Value] = {}
-        for step in walk if steps is None else steps:
+        """Run an interpreter to its end, which may raise NodeError. `steps` are its own, as a tracer hands them on."""
+        scores: dict[str, Value] = {}
+        for step in interpreter if steps is None else steps:
             if watch:
                 watch(step)
             if self.also_scored:
-                behind |= (
-                    pair for pair in zip(step.node.outputs, step.results, strict=False) if pair[0] in self.also_scored
-                )
-        return {name: _as_tensors(value) for name, value in (walk.outputs | behind).items()}
+                results = zip(step.node.outputs, step.results, strict=False)
+                scores |= {name: value for name, value in results if name in self.also_scored}
+        return {name: _as_tensors(value) for name, value in (interpreter.outputs | scores).items()}
 
-    def run_reference(self, watch: Watch | None = None) -> Iterator[Execution]:
-        for number, batch in enumerate(self.batches, 1):
-            try:
-                yield Execution([self.output_of(Interpreter(self.machine, self.feeds_of(batch)), watch=watch)])
-            except NodeError as error:
-                which = f"input {number:,} of these {len(self.batches):,}" if self.batches[1:] else "this input"
-                raise NumstabError(f"{self.graph.label} cannot be run on {which}: {error}.") from error
-
-    def record_reference(self, probe: Probe) -> Reference:
-        return Reference([run.outputs[0] for run in self.run_reference()], False, self._first_non_finite)
-
-    def _first_non_finite(self) -> NonFiniteOrigin | None:
-        spoilt: list[Site] = []
-
-        def watch(step: Step) -> None:
-            if not spoilt and any(np.isnan(top := x.max()) or top == math.inf for _, x in self.floats_of(step)):
-                spoilt.append(step.node.site)
-
-        return next((NonFiniteOrigin(spoilt[0]) for _ in self.run_reference(watch) if spoilt), None)
-
-    def floats_of(self, step: Step) -> Iterator[tuple[str, Any]]:
-        pairs = zip(step.node.outputs, step.results, strict=False)
-        return ((name, x) for name, x in pairs if name in self.graph.floats and x is not None and x.size)
-
-    def _execute(self, narrowing: CastPlan, batches: Sequence[Batch], watch: Watch | None = None) -> Execution:
+    def execute(self, casts: CastPlan, batches: Sequence[Batch], watch: Watch | None = None) -> Execution:
+        """Run all the batches with these casts, and measure nothing. It is the quickest run."""
         try:
-            walks = (Interpreter(self.machine, self.feeds_of(batch), narrowing) for batch in batches)
-            return Execution([self.output_of(walk, watch=watch) for walk in walks])
+            return Execution([self.output_of(self.interpreter(batch, casts), watch=watch) for batch in batches])
         except NodeError as error:
             return Execution([], _raised(error))
 
-    def run(self, precision: Precision) -> Iterator[Execution]:
-        narrowing = cast_plan_for(self.graph, precision)
-        stored, peaks, work = narrowing.stored_bytes(self.graph), dict[Site, float](), Counter[bool]()
+    def floats_of(self, step: Step) -> Iterator[tuple[str, Any]]:
+        """The floating-point results of a node that has run, by name."""
+        for name, values in zip(step.node.outputs, step.results, strict=False):
+            if name in self.graph.floats and values is not None and values.size:
+                yield name, values
 
-        def watch(step: Step) -> None:
-            work[step.node in narrowing.operands] += work_of(step)
-            for name, values in self.floats_of(step):
-                if name in narrowing.results and (peak := peak_of(values)) > peaks.get(step.node.site, 0.0):
-                    peaks[step.node.site] = peak
-
-        for batch in self.batches:
-            peaks, work = {}, Counter()
-            execution = self._execute(narrowing, [batch], watch)
-            yield replace(execution, peaks=peaks, cost=Cost(stored, work.total(), work[False]))
-
-    def outputs_under(self, precision: Precision, watch: Watch | None = None) -> Execution:
-        """All batches, and nothing else. It is the quickest run."""
-        return self._execute(cast_plan_for(self.graph, precision), self.batches, watch)
-
-    def trace(self, precision: Precision, progress: Progress) -> Execution:
-        narrowing, total = cast_plan_for(self.graph, precision), len(self.batches) * len(self.graph.nodes)
-        tracer, done = NodeTracer(self.machine, narrowing), count()
-
-        def report(step: Step) -> None:
-            progress(min(next(done) / total, 1), step.node.name)
-
-        def output(batch: Batch) -> dict[str, Any]:
-            walk = Interpreter(self.machine, feeds := self.feeds_of(batch), narrowing, keeps=True)
-            return self.output_of(walk, tracer.steps(walk, feeds), report)
-
-        try:
-            execution = Execution(list(map(output, self.batches)))
-        except NodeError as error:
-            execution = Execution([], _raised(error))
-        return replace(execution, ops=tracer.records, unmeasured=self.unmeasured(narrowing))
-
-    def unmeasured(self, narrowing: CastPlan) -> tuple[Skipped, ...]:
-        closed = (
-            node for node in self.graph.nodes.values() if any(each.HasField("g") for each in node.proto.attribute)
+    def unmeasured(self, casts: CastPlan) -> tuple[Skipped, ...]:
+        """The nodes that hold a graph which cannot be looked into, and the narrow ones that no run has reached."""
+        opaque = (
+            node
+            for node in self.graph.nodes.values()
+            if any(attribute.HasField("g") for attribute in node.proto.attribute)
         )
-        reasons = dict.fromkeys(closed, "the graph inside it ran as it is")
-        reasons |= dict.fromkeys(unreached(self.machine, narrowing), "no input entered its branch or loop")
+        reasons = dict.fromkeys(opaque, "the graph inside it ran as it is")
+        reasons |= dict.fromkeys(unreached(self.machine, casts), "no input entered its branch or loop")
         return tuple(Skipped(str(node.site), reason, unread=1) for node, reason in reasons.items())
 
+
+@dataclass(frozen=True)
+class OnnxCandidate:
+    """An ONNX graph with some of its values rounded."""
+
+    traceable: OnnxModel
+    precision: Precision
+    casts: CastPlan
+
+    def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
+        stored_bytes = self.casts.stored_bytes(self.traceable.graph)
+        for batch in batches:
+            yield self._run_batch(batch, stored_bytes)
+
+    def _run_batch(self, batch: Batch, stored_bytes: int) -> Execution:
+        peaks: dict[Site, float] = {}
+        work = Counter[bool]()  # by whether it is done in the narrow format
+
+        def watch(step: Step) -> None:
+            work[step.node in self.casts.operands] += work_of(step)
+            for name, values in self.traceable.floats_of(step):
+                if name in self.casts.results and peak_of(values) > peaks.get(step.node.site, 0.0):
+                    peaks[step.node.site] = peak_of(values)
+
+        execution = self.traceable.execute(self.casts, [batch], watch)
+        return replace(execution, peaks=peaks, cost=Cost(bytes=stored_bytes, work=work.total(), wide_work=work[False]))
+
+
+@dataclass(frozen=True)
+class OnnxRecording:
+    """The engine's `Recording` for a graph. It keeps only the outputs, since a tracer runs the fp32 graph alongside."""
+
+    model: OnnxModel
+    batches: Sequence[Batch]
+    outputs: Outputs
+    why_no_gradients = "a graph has none"
+
+    def first_non_finite(self) -> NonFiniteOrigin | None:
+        spoilt: list[Site] = []
+
+        def watch(step: Step) -> None:
+            if not spoilt and any(not values.max() < math.inf for _, values in self.model.floats_of(step)):
+                spoilt.append(step.node.site)
+
+        for _ in self.model.run(self.batches, watch):
+            if spoilt:
+                return NonFiniteOrigin(spoilt[0])
+        return None
+
+    def trace(self, precision: Precision, progress: Progress) -> Execution:
+        model = self.model
+        casts = cast_plan_for(model.graph, precision)
+        tracer = NodeTracer(model.machine, casts)
+        steps_done = count()
+
+        def report(step: Step) -> None:
+            progress(min(next(steps_done) / (len(self.batches) * len(model.graph.nodes)), 1), step.node.name)
+
+        def traced_output(batch: Batch) -> dict[str, Any]:
+            feeds = model.feeds_of(batch)
+            interpreter = Interpreter(model.machine, feeds, casts, keeps=True)
+            return model.output_of(interpreter, tracer.steps(interpreter, feeds), report)
+
+        try:
+            execution = Execution([traced_output(batch) for batch in self.batches])
+        except NodeError as error:
+            execution = Execution([], _raised(error))
+        return replace(execution, ops=tracer.records, unmeasured=model.unmeasured(casts))
+
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
-        chosen = cast_plan_for(self.graph, precision).only(self.graph.nodes[op.site.module] for op in ops)
+        graph = self.model.graph
+        casts = cast_plan_for(graph, precision).only(graph.nodes[op.site.module] for op in ops)
         largest = precision.narrow.largest
 
-        def clipping(step: Step) -> None:
-            for name, values in self.floats_of(step):
-                if name in chosen.results:
+        def clip_results(step: Step) -> None:
+            for name, values in self.model.floats_of(step):
+                if name in casts.results:
                     values.clip(-largest, largest, out=values)
 
-        return self._execute(chosen, self.batches, clipping if clip else None)
+        return self.model.execute(casts, self.batches, clip_results if clip else None)
 
 
 def _raised(error: NodeError) -> Raised:

@@ -1,4 +1,4 @@
-"""Keeps a computation in float64, even where its code asks for less or holds narrower constants."""
+"""Keeps a computation at full precision, even where its code asks for less or holds narrower constants."""
 
 from typing import Any
 
@@ -8,31 +8,36 @@ from torch.overrides import TorchFunctionMode
 
 from numstab_core.backends.torch.private import tree_map
 
-_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}  # by the method that makes them
 _DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "exponential")
 
 
-class InFloat64(TorchFunctionMode):
-    """While it is active, every op runs in float64. `was_needed` then says whether any had to be widened."""
+class HeldWide(TorchFunctionMode):
+    """While it is active, no op runs in a type that is narrower than `dtype`.
 
-    def __init__(self) -> None:
+    `was_needed` then says whether any had to be widened.
+    """
+
+    def __init__(self, dtype: torch.dtype = torch.float64) -> None:
         super().__init__()
         self.was_needed = False
+        self._dtype = dtype
+        self._narrower = [narrow for narrow in _CASTS.values() if narrow.itemsize < dtype.itemsize]
 
     def _widen(self, value: Any) -> Any:
-        if isinstance(value, torch.dtype) and value in _NARROW:
+        if isinstance(value, torch.dtype) and value in self._narrower:
             self.was_needed = True
-            return torch.float64
-        if isinstance(value, Tensor) and value.dtype in _NARROW:
+            return self._dtype
+        if isinstance(value, Tensor) and value.dtype in self._narrower:
             self.was_needed = True
-            return value.double()
+            return value.to(self._dtype)
         return value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in ("float", "half", "bfloat16"):
+        if _CASTS.get(name) in self._narrower:
             self.was_needed = True
-            return args[0].double()
+            return args[0].to(self._dtype)
         if name in ("__get__", "__set__", "view"):
             return func(*args, **(kwargs or {}))
         # What an op writes to must stay the same tensor.

@@ -19,7 +19,7 @@ from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, duration_text, size_text
-from numstab_core.engine.evaluate import MOST_POSITIONS
+from numstab_core.engine.worst_batches import MOST_POSITIONS
 from numstab_core.numerics.formats import FP32, Format
 
 COPIED_BYTES = 2_000_000_000  # a model up to this size is copied where that is quicker

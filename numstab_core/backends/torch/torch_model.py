@@ -1,225 +1,263 @@
-"""The `Runner` for torch modules."""
+"""A torch module as the engine runs it: at full precision, and under a Precision."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from copy import copy
-from dataclasses import replace
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Self, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from numstab_core.backends.backend import AdaptInputs, BackendModel
 from numstab_core.backends.torch.devices import dtype_of
-from numstab_core.backends.torch.interception.backward import gradient_records, gradients_of
-from numstab_core.backends.torch.interception.block_calls import NotRepeatableError, around_blocks
-from numstab_core.backends.torch.interception.experiments import RoundOnly
+from numstab_core.backends.torch.failures import at_full_precision, execute, raised_in
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.interception.keeping import ValueKeeper
-from numstab_core.backends.torch.interception.nan_tracing import OriginFinder
-from numstab_core.backends.torch.interception.op_tracer import OpTracer
-from numstab_core.backends.torch.interception.reference import KEPT_BYTES, Keeping, RecordedReference
+from numstab_core.backends.torch.interception.reference import Keeping
 from numstab_core.backends.torch.interception.watching import PeakWatcher
-from numstab_core.backends.torch.lazy_tensors import LazyTensor, extremes
-from numstab_core.backends.torch.memory import COPIED_BYTES, can_copy
-from numstab_core.backends.torch.precision.applying import applied, batches_applied, model_applied
-from numstab_core.backends.torch.precision.emulation import Decoding, UnderPrecision
+from numstab_core.backends.torch.lazy_tensors import LazyTensor
+from numstab_core.backends.torch.memory import COPIED_BYTES, RunOptions, can_copy, checked_forecast
+from numstab_core.backends.torch.own_types import (
+    has_16_bit_weights,
+    inputs_as_typed,
+    is_in_mixed_types,
+    precision_as_typed,
+    typed_copy,
+)
+from numstab_core.backends.torch.precision.applying import batches_applied, model_applied
+from numstab_core.backends.torch.precision.emulation import Decoding
+from numstab_core.backends.torch.precision.hugging_face import is_pretrained
+from numstab_core.backends.torch.recording import TorchRecording
 from numstab_core.backends.torch.structure import numbered_classes, stored_bytes
-from numstab_core.backends.torch.tree import is_real
-from numstab_core.backends.torch.workload import Batch, Workload, converter, fresh, infer, private_model
-from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.backends.torch.workload import (
+    Batch,
+    CallModel,
+    Workload,
+    call_plainly,
+    converter,
+    fresh,
+    in_its_arithmetic,
+    infer,
+    private_model,
+)
+from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
-from numstab_core.engine.executable import Cost, Execution, Objective, Probe, Raised, Reference
-from numstab_core.engine.op_records import GradientKey, GradientRecord, OpRecord
+from numstab_core.engine.executable import Cost, Execution, Generate, Probe, Raised, Tokens
 from numstab_core.engine.precision import Precision
-from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.formats import FP32, TF32, Format
-from numstab_core.numerics.masks import infinities_are_mask
-from numstab_core.numerics.summarise import summarise
-from numstab_core.results.origins import Cause, NonFiniteOrigin
-from numstab_core.results.sites import Site
-from numstab_core.results.vocabulary import Recipe, Role
+from numstab_core.numerics.formats import FP32, FP64, TF32, Format
+from numstab_core.results.vocabulary import Recipe
 
 Result = TypeVar("Result")
 
 
-class TorchRunner:
-    """Leaves the caller's model and inputs alone. On a CPU it reads their large weights where they lie."""
+class TorchModel(BackendModel):
+    """A torch module at full precision. It works on copies, and leaves the caller's module and inputs alone.
 
-    def __init__(self, workload: Workload, device: torch.device, reference_format: Format = FP32) -> None:
-        self.device, self.reference_format, self.device_name = device, reference_format, str(device)
-        self._wide = dtype_of(reference_format)
-        self.model = private_model(workload.model, self._wide, device, defer=device.type == "cpu")
-        self.batches: Sequence[Batch] = workload.batches  # the caller's, which each run copies
+    On a CPU, a copy's large weights take no memory: they are read where they lie each time that they are used.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        label: str = "The model",
+        options: RunOptions | None = None,
+        stored_in: Format = FP32,
+        adapt_inputs: AdaptInputs = lambda batch: batch,
+    ) -> None:
+        """`stored_in` is the format of the files that the module was loaded from."""
+        self.module = module
+        self.label = label
+        self.options = options or RunOptions()
+        self.stored_in = stored_in
+        self.adapt_inputs = adapt_inputs
+        self.device = self.options.device
+        self.device_name = str(self.device)
+        self.reference_format = self.options.reference
+        self.wide_dtype = dtype_of(self.reference_format)
         self._writes_weights = False
-        self.recorded: RecordedReference | None = None
 
-    def with_batches(self, batches: Sequence[Batch]) -> Self:
-        other = copy(self)
-        other.batches, other.recorded = batches, None
-        return other
+    def with_options(self, options: RunOptions) -> Self:
+        return type(self)(self.module, self.label, options, self.stored_in, self.adapt_inputs)
 
-    def _workload(self, batches: Sequence[Batch] | None = None) -> Workload:
-        convert = converter(self._wide, self.device)
-        copies = tuple(batch.mapped(convert) for batch in (self.batches if batches is None else batches))
-        return Workload(self.model, copies, writes_weights=self._writes_weights)
+    def prepared(self, options: RunOptions, batches: Sequence[Batch], progress: Progress) -> Self:
+        forecast = checked_forecast(self.label, self.module, batches, options)
+        progress(0, f"Expect {forecast}: running {self.label} in {options.reference.name}")
+        return self.with_options(options)
 
-    def _in_memory(self, batches: Sequence[Batch] | None = None) -> Workload:
-        """With plain weights, for work that needs their gradients, or uses them many times over."""
-        return replace(self._workload(batches), model=private_model(self.model, self._wide, self.device, defer=False))
+    def in_float64(self, batches: Sequence[Batch]) -> Self:
+        if self.reference_format is FP64:
+            return self
+        options = replace(self.options, reference=FP64)
+        checked_forecast(self.label, self.module, batches, options)
+        return self.with_options(options)
 
-    def _at_full_precision(self, work: Callable[[], Result], inputs: str = "these inputs") -> Result:
-        """A model that writes to its weights, or hands them to other libraries, is given copies of them."""
-        if any(isinstance(weight, LazyTensor) for weight in self.model.parameters()) and can_copy(self.model):
-            with suppress(Exception):
-                return work()
-            self.model, self._writes_weights = self._in_memory(()).model, True
-        with _explaining(f"The model fails on {inputs}"):
-            return work()
+    @cached_property
+    def wide_module(self) -> nn.Module:
+        """Our own copy of the module, at full precision. Each run takes a further copy of this."""
+        return private_model(self.module, self.wide_dtype, self.device, defer=self.device.type == "cpu")
+
+    @cached_property
+    def _may_narrow_itself(self) -> bool:
+        """Whether its own casts, which are meant for the types that it came in, could spoil the reference."""
+        return self.reference_format is FP64 or has_16_bit_weights(self.module)
+
+    @property
+    def recipes(self) -> tuple[Recipe, ...]:
+        return tuple(recipe for recipe in Recipe if recipe is not Recipe.LOAD or is_pretrained(self.module))
+
+    def precision_for(self, asked: Precision) -> Precision:
+        """A model that is partly in the format already is run as it is typed, since a cast would undo its fix."""
+        if asked.recipe == Recipe.CAST and not asked.layers and is_in_mixed_types(self.module, asked.narrow):
+            return self.own_precision()
+        return asked
+
+    def own_precision(self) -> Precision:
+        return precision_as_typed(self.module)
 
     def numbered_classes(self) -> dict[str, str]:
-        return numbered_classes(self.model)
+        return numbered_classes(self.wide_module)
 
-    def place(self, precision: Precision) -> str:
+    def describe_run(self, precision: Precision) -> str:
         if self.device.type == "cuda":
             return f"on {torch.cuda.get_device_name(self.device)}"
-        rules = " and CUDA's autocast rules" if precision.recipe == Recipe.AUTOCAST else ""
         if precision.narrow is TF32:
             return "on CPU, with the factors of matmuls and convolutions rounded to TF32"
         if precision.narrow is FP32:
             return "on CPU"
-        return f"on CPU, with matmuls accumulated in fp32 as on a GPU{rules}"
+        description = "on CPU, with matmuls accumulated in fp32 as on a GPU"
+        if precision.recipe == Recipe.AUTOCAST:
+            return f"{description} and CUDA's autocast rules"
+        if precision.keeps_own_types:
+            return f"{description}, and each weight in the type that it came in"
+        return description
 
-    def run_reference(self, watcher: Interceptor | None = None) -> Iterator[Execution]:
-        model = None
+    def under(self, precision: Precision, call: CallModel = call_plainly) -> "TorchCandidate":
+        return TorchCandidate(self, precision, call)
 
-        def output(batch: Batch) -> Execution:
-            nonlocal model
-            running, model = model, None  # after a failure, another copy is made
-            running = fresh(self._workload(())).model if running is None else running
-            outputs = infer(replace(self._workload([batch]), model=running), self.device, watcher)
-            model = running
+    def run(self, batches: Sequence[Batch], watcher: Interceptor | None = None) -> Iterator[Execution]:
+        running: nn.Module | None = None
+
+        def run_one(batch: Batch) -> Execution:
+            nonlocal running
+            module = fresh(self.workload(())).model if running is None else running
+            running = None  # a failure may leave the copy in any state
+            outputs = infer(replace(self.workload([batch]), model=module), self.device, watcher)
+            running = module
             return Execution(outputs)
 
-        for number, batch in enumerate(self.batches, 1):
-            which = f"input {number:,} of these {len(self.batches):,}" if len(self.batches) > 1 else "these inputs"
-            yield self._at_full_precision(partial(output, batch), which)
+        for number, batch in enumerate(batches, 1):
+            which = f"input {number:,} of these {len(batches):,}" if len(batches) > 1 else "these inputs"
+            yield self.attempt(partial(run_one, batch), which)
 
-    def record_reference(self, probe: Probe, keeping: Keeping = ValueKeeper) -> Reference:
-        def record(probe: Probe | None) -> RecordedReference:
-            with suppress(NotRepeatableError):
-                return RecordedReference(self._workload(), self.device, probe, KEPT_BYTES, keeping)
-            return RecordedReference(self._workload(), self.device, probe, math.inf, keeping)
+    def record(self, batches: Sequence[Batch], probe: Probe, keeping: Keeping = ValueKeeper) -> TorchRecording:
+        return self.attempt(lambda: TorchRecording(self, batches, probe, keeping))
 
-        def record_somehow() -> RecordedReference:
-            # It may only be that the model cannot be differentiated, as when it calls .numpy().
-            with suppress(Exception):
-                return record(probe)
-            return record(None)
-
-        recorded = self.recorded = self._at_full_precision(record_somehow)
-        return Reference(recorded.outputs, recorded.differentiable, self._first_non_finite)
-
-    def _first_non_finite(self) -> NonFiniteOrigin | None:
-        finders = ((batch, OriginFinder()) for batch in self.batches)
-        runs = ((finder, infer(fresh(self._workload([batch])), self.device, finder)) for batch, finder in finders)
-        found = [origin for finder, output in runs if (origin := finder.origin_of(output))]
-        return min(found, key=lambda origin: origin.cause is Cause.FILLED, default=None)
-
-    def run(self, precision: Precision) -> Iterator[Execution]:
-        model = model_applied(self._workload(()), precision, self.device)
-        for batch in self.batches:
-            watcher = PeakWatcher(precision, self.device)
-            batches = batches_applied(self._workload([batch]).batches, precision, self.device)
-            execution = self._execute(Workload(model, batches), watcher)
-            cost = Cost(stored_bytes(model), watcher.work.total(), watcher.work.total() - watcher.work[watcher.narrow])
-            yield replace(execution, peaks=watcher.peaks, cost=cost)
-
-    def trace(self, precision: Precision, progress: Progress) -> Execution:
-        assert self.recorded
-        workload = self._workload()
-        candidate = applied(workload, precision, self.device)
-        tracer = OpTracer(precision, self.device, candidate, workload, self.recorded, self._wide, progress)
-        execution = self._execute(candidate, tracer)
-        infinite = tuple(_infinite_tensors(self.model, candidate.model, tracer.narrow))
-        return replace(
-            execution, ops=tracer.records, unmeasured=tuple(tracer.unmeasured.values()), infinite_tensors=infinite
-        )
-
-    def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
-        assert self.recorded
-        workload, rounding = fresh(self._workload()), RoundOnly(precision, self.device, ops, clip)
-        with around_blocks(workload.model, rounding.skipping(self.recorded.blocks, self.device)):
-            return self._execute(workload, rounding)
-
-    def _execute(self, candidate: Workload, interceptor: Interceptor) -> Execution:
-        try:
-            return Execution(infer(candidate, self.device, interceptor))
-        except NumstabError:
-            raise
-        except Exception as error:
-            return Execution([], _raised(error, interceptor))
-
-    def trace_backward(self, precision: Precision, objective: Objective) -> list[GradientRecord] | Raised:
-        workload = self._in_memory()
-        with _explaining("The backward pass fails"):
-            expected = gradients_of(workload, self.device, objective, Interceptor())
-        candidate, interceptor = applied(workload, precision, self.device), UnderPrecision(precision, self.device)
-        try:
-            return list(gradient_records(expected, gradients_of(candidate, self.device, objective, interceptor)))
-        except Exception as error:
-            return _raised(error, interceptor)
-
-    def breaks_gradient(
-        self, precision: Precision, objective: Objective, key: GradientKey, ops: Sequence[OpRecord]
-    ) -> bool:
-        gradient = gradients_of(self._in_memory(), self.device, objective, RoundOnly(precision, self.device, ops)).get(
-            key
-        )
-        return gradient is not None and not bool(gradient.isfinite().all())
+    def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Tokens] | Raised | None:
+        if not hasattr(self.module, "generate"):
+            return None
+        with self.generating(batches) as workload:
+            return _generated(workload, generate, Interceptor())
 
     @contextmanager
-    def workload_under(self, precision: Precision | None) -> Iterator[Workload]:
-        """The candidate, or with None the reference, for calls other than its forward pass, such as `generate`."""
-        small = stored_bytes(self.model) <= COPIED_BYTES and can_copy(self.model)
-        workload = self._in_memory() if small else fresh(self._workload())
-        if precision is None:
-            yield workload
-            return
-        workload = applied(workload, precision, self.device)
-        with Decoding(precision, self.device).watching(workload.model):
+    def generating(self, batches: Sequence[Batch]) -> Iterator[Workload]:
+        """A copy for `generate`, which uses each weight many times over, and so holds them in memory if it can."""
+        is_small = stored_bytes(self.wide_module) <= COPIED_BYTES and can_copy(self.wide_module)
+        workload = self.workload_in_memory(batches) if is_small else fresh(self.workload(batches))
+        with in_its_arithmetic(workload):
             yield workload
 
+    def workload(self, batches: Sequence[Batch]) -> Workload:
+        """The full-precision module with copies of these batches. Make it `fresh` before running it."""
+        convert = converter(self.wide_dtype, self.device)
+        return Workload(
+            self.wide_module,
+            tuple(self.adapt_inputs(batch).mapped(convert) for batch in batches),
+            writes_weights=self._writes_weights,
+            held_in=self.wide_dtype if self._may_narrow_itself else None,
+        )
 
-@contextmanager
-def _explaining(problem: str) -> Iterator[None]:
+    def workload_in_memory(self, batches: Sequence[Batch]) -> Workload:
+        """The same with plain weights of its own, for work that needs their gradients or uses them many times."""
+        module = private_model(self.wide_module, self.wide_dtype, self.device, defer=False)
+        return replace(self.workload(batches), model=module)
+
+    def attempt(self, work: Callable[[], Result], inputs: str = "these inputs") -> Result:
+        """Do some work at full precision, and raise NumstabError if the model fails.
+
+        A model that writes to its weights, or hands them to other libraries, fails on weights that are read where they
+        lie. So after a first failure it is given real copies, and the work is tried again.
+        """
+        has_lazy_weights = any(isinstance(weight, LazyTensor) for weight in self.wide_module.parameters())
+        try:
+            with at_full_precision(f"The model fails on {inputs}"):
+                return work()
+        except NumstabError:
+            if not has_lazy_weights or not can_copy(self.wide_module):
+                raise
+        self.wide_module = self.workload_in_memory(()).model
+        self._writes_weights = True
+        return self.attempt(work, inputs)
+
+
+@dataclass(frozen=True)
+class TorchCandidate:
+    """A torch module under a Precision."""
+
+    traceable: TorchModel
+    precision: Precision
+    call: CallModel = call_plainly  # another way to run a batch, such as one token at a time
+
+    def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
+        module = self.build_module()
+        for batch in batches:
+            workload = Workload(module, self.batches_for([batch]), call=self.call)
+            yield run_watching_peaks(workload, self.precision, self.traceable.device)
+
+    def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Tokens] | Raised | None:
+        model = self.traceable
+        if not hasattr(model.module, "generate") or self.call is not call_plainly:
+            return None
+        with nullcontext(None) if self.precision.keeps_own_types else model.generating(()) as full_precision:
+            module = self.build_module(full_precision)
+        return generate_under(Workload(module, self.batches_for(batches)), self.precision, generate, model.device)
+
+    def build_module(self, full_precision: Workload | None = None) -> nn.Module:
+        """A new copy of the module with its weights in their formats, made from `full_precision` if that is given."""
+        model = self.traceable
+        if self.precision.keeps_own_types:
+            return typed_copy(model.module, model.device)
+        return model_applied(full_precision or model.workload(()), self.precision, model.device)
+
+    def batches_for(self, batches: Sequence[Batch]) -> tuple[Batch, ...]:
+        """Copies of the batches, in the type that this candidate takes."""
+        model = self.traceable
+        if self.precision.keeps_own_types:
+            convert: Callable[[Tensor], Tensor] = inputs_as_typed(model.module, model.device)
+            return tuple(model.adapt_inputs(batch).mapped(convert) for batch in batches)
+        return batches_applied(model.workload(batches).batches, self.precision, model.device)
+
+
+def run_watching_peaks(workload: Workload, precision: Precision, device: torch.device) -> Execution:
+    """Run a module that is in its formats already, and note each op's peak and what the run costs."""
+    watcher = PeakWatcher(precision, device)
+    execution = execute(workload, device, watcher)
+    work = watcher.work.total()
+    cost = Cost(bytes=stored_bytes(workload.model), work=work, wide_work=work - watcher.work[watcher.narrow])
+    return replace(execution, peaks=watcher.peaks, cost=cost)
+
+
+def generate_under(
+    workload: Workload, precision: Precision, generate: Generate, device: torch.device
+) -> list[Tokens] | Raised:
+    """Have a module that is in its formats already generate text for each batch."""
+    decoding = Decoding(precision, device)
+    with decoding.watching(workload.model):
+        return _generated(workload, generate, decoding)
+
+
+def _generated(workload: Workload, generate: Generate, interceptor: Interceptor) -> list[Tokens] | Raised:
     try:
-        yield
-    except NumstabError:
-        raise
-    except Exception as error:
-        raise NumstabError(f"{problem} at full precision: {one_line(error)}") from error
-
-
-def _raised(error: Exception, interceptor: Interceptor) -> Raised:
-    call = interceptor.failed[0] if interceptor.failed and interceptor.failed[1] is error else None
-    return Raised(
-        call.key.site if call else Site(interceptor.failed_module or "", "forward"),
-        one_line(error),
-        call.constants if call else (),
-        constant_overflows="converted to type" in str(error) and "without overflow" in str(error),
-        no_kernel="not implemented for" in str(error),
-    )
-
-
-def _infinite_tensors(reference: nn.Module, candidate: nn.Module, narrow: torch.dtype) -> Iterator[str]:
-    """Weights that the cast, or buffers that the run, left infinite."""
-    originals = dict(reference.named_parameters()) | dict(reference.named_buffers())
-    for name, tensor in (*candidate.named_parameters(), *candidate.named_buffers()):
-        if not (is_real(tensor) and tensor.numel() and tensor.dtype == narrow and name in originals):
-            continue
-        if extremes(tensor).isinf().any() and extremes(originals[name]).isfinite().all():
-            role = Role.WEIGHT if isinstance(tensor, nn.Parameter) else Role.BUFFER
-            if not infinities_are_mask(summarise(as_array(tensor)).values, name, role, running=True):
-                yield name
+        return [generate(workload.model, batch) for batch in workload.batches]
+    except Exception as error:  # the model's own, which the judge reports
+        return raised_in(error, interceptor)

@@ -2,15 +2,15 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from numstab_core.backends.torch.float64 import DrawsInFloat32
+from numstab_core.backends.torch.float64 import DrawsInFloat32, HeldWide
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import copy_of, reseed, seeded
 from numstab_core.backends.torch.lazy_tensors import FEWEST_DEFERRED, LazyTensor, in_memory, lazy_tensor
@@ -46,11 +46,23 @@ class _Copying(TorchFunctionMode):
         return self._change(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
+CallModel = Callable[[nn.Module, Batch], Any]  # gives a model's output for a batch
+
+
+def call_plainly(model: nn.Module, batch: Batch) -> Any:
+    return model(*batch.args, **batch.kwargs)
+
+
 @dataclass(frozen=True)
 class Workload:
+    """A module with the batches that it is to run."""
+
     model: nn.Module
     batches: tuple[Batch, ...]
-    writes_weights: bool = field(default=False, kw_only=True)  # so that each run needs its own
+    _: KW_ONLY
+    writes_weights: bool = False  # so that each run needs its own
+    held_in: torch.dtype | None = None  # every op runs in this type or a wider one, whatever the module's code asks for
+    call: CallModel = call_plainly
 
 
 def copied(
@@ -87,14 +99,14 @@ def private_model(model: nn.Module, dtype: torch.dtype, device: torch.device, de
 def fresh(workload: Workload) -> Workload:
     """A copy for one run. Large parameters are shared with `workload`, itself a copy, unless runs write to them."""
 
-    def own(weight: Tensor) -> Tensor:
+    def for_this_run(weight: Tensor) -> Tensor:
         is_shared = isinstance(weight, LazyTensor) or (
             weight.numel() >= FEWEST_DEFERRED and not workload.writes_weights
         )
         return weight if is_shared else weight.clone()
 
     batches = tuple(batch.mapped(torch.clone) for batch in workload.batches)
-    return Workload(copied(workload.model, torch.clone, own), batches, writes_weights=workload.writes_weights)
+    return replace(workload, model=copied(workload.model, torch.clone, for_this_run), batches=batches)
 
 
 def infer(workload: Workload, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
@@ -110,13 +122,19 @@ def forward(workload: Workload, device: torch.device, interceptor: Interceptor |
     with drawing(workload, device), interceptor.watching(workload.model) if interceptor else nullcontext():
         for batch in workload.batches:
             reseed(device)  # so that a batch is the same alone as among others
-            outputs.append(workload.model(*batch.args, **batch.kwargs))
+            outputs.append(workload.call(workload.model, batch))
     return outputs
 
 
 @contextmanager
 def drawing(workload: Workload, device: torch.device) -> Iterator[None]:
-    """Every run draws the same random numbers, in whatever type."""
+    """The context of every run of a workload. Each draws the same random numbers, in whatever type."""
     tensors = (*workload.model.parameters(), *tensors_in(workload.batches))
-    with seeded(device), DrawsInFloat32() if any(t.dtype == torch.float64 for t in tensors) else nullcontext():
+    has_float64 = any(tensor.dtype == torch.float64 for tensor in tensors)
+    with seeded(device), DrawsInFloat32() if has_float64 else nullcontext(), in_its_arithmetic(workload):
         yield
+
+
+def in_its_arithmetic(workload: Workload) -> AbstractContextManager[Any]:
+    """A context in which a reference stays at full precision, though its code or its hooks cast."""
+    return HeldWide(workload.held_in) if workload.held_in else nullcontext()

@@ -18,8 +18,8 @@ from numstab_core.engine.precision import WeightLayout
 from numstab_core.engine.quantised_layers import Layer, LayerKind, fused_groups
 from numstab_core.engine.schemes import Scheme
 from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf16
+from numstab_core.models.sources.loaded_model import StoredModel
 from numstab_core.models.sources.stored_weights import as_stored
-from numstab_core.models.sources.subject import StoredModel
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.scale_rules import is_integer
 from numstab_core.numerics.scaled.targets import Scaled, Target, bytes_in, fitted

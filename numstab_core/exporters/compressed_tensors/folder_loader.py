@@ -1,8 +1,9 @@
-"""Loads a written folder as its user will, and measures it against the original."""
+"""Loads a written folder as its user will, and runs it."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,21 @@ from compressed_tensors.quantization import QuantizationStatus
 from compressed_tensors.utils import get_direct_state_dict, replace_direct_state_dict
 from torch import nn
 
-from numstab_core.backends.torch.memory import COPIED_BYTES, CPU, give_back_memory
+from numstab_core.backends.torch.memory import COPIED_BYTES, CPU
 from numstab_core.backends.torch.precision.applying import batches_applied
-from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.hugging_face import quietly
 from numstab_core.backends.torch.structure import repeated_blocks
-from numstab_core.backends.torch.torch_model import TorchRunner
-from numstab_core.backends.torch.workload import Workload, infer
+from numstab_core.backends.torch.torch_model import TorchModel, generate_under, run_watching_peaks
+from numstab_core.backends.torch.workload import Batch, Workload
 from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.engine.executable import Execution, Generate, Raised, Tokens
 from numstab_core.engine.precision import Precision
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout
 from numstab_core.models.sources import configs
-from numstab_core.models.tasks.task import Task
-from numstab_core.results.outcome import Outcome
 
-NOTHING_WRITTEN = "Nothing was written, as "
+
+class NotLoadableError(NumstabError):
+    """transformers cannot load or run a model in the layout of compressed-tensors."""
 
 
 @contextmanager
@@ -38,9 +39,7 @@ def _loading() -> Iterator[None]:
     except NumstabError:
         raise
     except Exception as error:
-        raise NumstabError(
-            f"{NOTHING_WRITTEN}transformers cannot run this model quantised: {one_line(error)}"
-        ) from error
+        raise NotLoadableError(f"transformers cannot run this model quantised: {one_line(error)}") from error
     finally:
         logger.enable("compressed_tensors")
 
@@ -54,24 +53,36 @@ def loaded(folder: Path, contents: CheckpointLayout) -> Any:
             folder, config=config, generation_config=generation_config, output_loading_info=True
         )
     if wrong := sorted({*report["unexpected_keys"], *report["missing_keys"]} - contents.origin.missing):
-        raise NumstabError(f"{NOTHING_WRITTEN}transformers cannot load this model quantised: it fails at {wrong[0]}.")
+        raise NotLoadableError(f"transformers cannot load this model quantised: it fails at {wrong[0]}.")
     is_large = sum(weight.numel() for weight in contents.model.parameters()) * model.dtype.itemsize > COPIED_BYTES / 2
     if is_large and not contents.unpacks_as_it_loads:
         _unpack_by_block(model)
     return model
 
 
-def outcome_of_folder(
-    folder: Path, contents: CheckpointLayout, runner: TorchRunner, task: Task, rest: Precision
-) -> Outcome:
-    """`rest` is how it computes, so that its matmuls are summed as on a GPU."""
-    give_back_memory()
-    model, tallies = loaded(folder, contents), []
-    for batch, reference in zip(runner.batches, runner.run_reference(), strict=True):
+@dataclass(frozen=True)
+class LoadedFolder:
+    """A written folder as an Executable. transformers rounds its layers, and its matmuls are summed as on a GPU."""
+
+    module: Any
+    precision: Precision  # of the original, which the folder stands for
+    traceable: TorchModel  # the original
+
+    def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
+        arithmetic = replace(self.precision, layers={})
+        for batch in batches:
+            with _loading():
+                execution = run_watching_peaks(self._workload([batch]), arithmetic, CPU)
+            if execution.raised:
+                raise NotLoadableError(f"transformers cannot run this model quantised: {execution.raised.text}")
+            yield execution
+
+    def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Tokens] | Raised:
         with _loading():
-            outputs = infer(Workload(model, batches_applied([batch], rest, CPU)), CPU, UnderPrecision(rest, CPU))
-        tallies += task.scorer(reference.outputs, [batch]).tally(outputs)
-    return task.outcome(tallies)
+            return generate_under(self._workload(batches), replace(self.precision, layers={}), generate, CPU)
+
+    def _workload(self, batches: Sequence[Batch]) -> Workload:
+        return Workload(self.module, batches_applied(batches, self.precision, CPU))
 
 
 def _unpack_by_block(model: Any) -> None:

@@ -1,43 +1,71 @@
-"""Makes a subject of an ONNX file, with the task and the inputs that the files beside it imply."""
+"""Loads an ONNX file, with the task and the inputs that the files beside it imply."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from numstab_core.backends.onnx.declared import declared_inputs
 from numstab_core.backends.onnx.graph import Graph
-from numstab_core.backends.onnx.onnx_model import OnnxRunner
+from numstab_core.backends.onnx.onnx_model import OnnxModel
 from numstab_core.backends.onnx.reading import read_graph, with_finite_constants
+from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.onnx_files import companions_folder
-from numstab_core.models.inputs.graph_inputs import graph_inputs
+from numstab_core.models.inputs.graph_inputs import adapted, graph_inputs
 from numstab_core.models.inputs.processors import Processors, has_tokenizer
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
-from numstab_core.models.sources.subject import GraphSubject, batches_of
+from numstab_core.models.sources.loaded_model import LoadedModel, batches_of
 from numstab_core.models.tasks.embeddings import EmbeddingTask
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
 
+_QUANTISED_OP = re.compile("Quantize|Integer|^QLinear|^QGemm|^QAttention|^QMoE|NBits|Bnb4")
 
-def load(path: Path, prompt: InputOptions, progress: Progress, label: str | None = None) -> GraphSubject:
-    progress(0, f"Loading {(label := label or path.name)}")
+
+def load(path: Path, input_options: InputOptions, progress: Progress, label: str) -> LoadedModel:
+    progress(0, f"Loading {label}")
     graph = read_graph(path, label)
-    task, inputs = _task_and_inputs(graph, companions_folder(path), prompt)
+    task, inputs = _task_and_inputs(graph, companions_folder(path), input_options)
     task.has_float_indices = True
-    runner = OnnxRunner(graph, batches_of(inputs.batches))
-    subject = GraphSubject(tuple(runner.batches), label, task, runner=runner).described_by(inputs)
-    if runner.also_scored:
-        sources = listed(runner.also_scored[:4])
+    executable = OnnxModel(graph)
+    model = LoadedModel(executable, batches_of(inputs.batches), label, task).described_by(inputs)
+    if executable.also_scored:
+        sources = listed(executable.also_scored[:4])
         note = f"Outputs such as indices are also judged by the scores that they are picked from: {sources}."
-        subject = replace(subject, notes=(*subject.notes, note))
+        model = replace(model, notes=(*model.notes, note))
     try:
-        return _with_finite_reference(subject)
+        return _with_finite_reference(model, graph)
     except NumstabError as error:
         if not inputs.is_made_up:
             raise
         raise NumstabError(f"{error} {inputs.note} Give your own as data, or other sizes for the free axes.") from error
+
+
+def load_beside(path: Path, label: str, reference: LoadedModel) -> OnnxModel:
+    """A graph that takes the reference's batches, and is scored on the same inner values if that is a graph too."""
+    graph = read_graph(path, label)
+    declared = declared_inputs(graph)
+    executable = OnnxModel(graph, lambda batch: Batch((), adapted(declared, batch.args, batch.kwargs, label)))
+    if isinstance(reference.executable, OnnxModel):
+        shared = [name for name in reference.executable.also_scored if name in graph.makers]
+        executable.also_scored = shared or executable.also_scored
+    return executable
+
+
+def quantised_formats(graph: Graph) -> tuple[str, ...]:
+    """The narrowest format of the graph's quantised nodes, or nothing if it has none."""
+    nodes = [node for node in graph.nodes.values() if _QUANTISED_OP.search(node.op)]
+    if not nodes:
+        return ()
+    constant_types = {values.dtype.name for values in graph.constants.values()}
+    if any(name.startswith("float8") for name in constant_types):
+        return ("fp8_e4m3",)
+    bits = [attribute.i for node in nodes for attribute in node.proto.attribute if attribute.name == "bits"]
+    bits += [4 for name in constant_types if name.endswith("int4")]
+    return (f"int{min(bits, default=8)}",)
 
 
 def _task_and_inputs(graph: Graph, folder: Path, prompt: InputOptions) -> tuple[Task, PreparedInputs]:
@@ -55,32 +83,35 @@ def _task_and_inputs(graph: Graph, folder: Path, prompt: InputOptions) -> tuple[
     return bare, replace(inputs, note=f"{problem} {inputs.note}")
 
 
-def _with_finite_reference(subject: GraphSubject) -> GraphSubject:
-    """A graph whose mask's constant was cast gives NaN in fp32 too, which would hide that the cast is the cause."""
-    first = subject.runner.with_batches(subject.batches[:2])
-    outputs = [run.outputs[0] for run in first.run_reference()]
-    if subject.task.scorer(outputs, first.batches).finite or not (graph := with_finite_constants(first.graph)):
-        return subject
+def _with_finite_reference(model: LoadedModel, graph: Graph) -> LoadedModel:
+    """Undo the infinite constants of a graph that was cast. They give NaN in fp32 too, which would hide the cause."""
+    batches = model.batches[:2]
+    outputs = [execution.outputs[0] for execution in model.executable.run(batches)]
+    mended = None if model.task.scorer(outputs, batches).finite else with_finite_constants(graph)
+    if mended is None:
+        return model
     note = "The graph has infinite constants. For the fp32 reference, they were replaced by fp32's largest value."
-    return replace(subject, runner=OnnxRunner(graph, subject.batches), notes=(*subject.notes, note))
+    return replace(model, executable=OnnxModel(mended), notes=(*model.notes, note))
 
 
 def _task(graph: Graph, folder: Path) -> Task:
-    """An export need not have the head that its config names, so the outputs' names must bear that out."""
+    """The task that the graph's config implies. An export need not have that head, so its outputs must bear it out."""
     if not (has_tokenizer(folder) or any(folder.glob("*config.json"))):
         return Task(Processors(None, folder, graph.label))
     from transformers import PreTrainedConfig  # it is slow to import
 
-    from numstab_core.models.sources import configs
+    from numstab_core.models.sources import configs, pretrained
 
-    config, outputs = PreTrainedConfig(), {each.name for each in graph.main.outputs}
+    config = PreTrainedConfig()
+    outputs = {output.name for output in graph.main.outputs}
     task: Task | None = None
-    with suppress(Exception):  # the graph runs, whether or not transformers knows its architecture
+    # The graph runs whether or not transformers knows its architecture.
+    with suppress(NumstabError), pretrained.explaining("Its config cannot be used"):
         config = configs.read_config(folder, graph.label, is_quantised=True)
         if outputs & {"logits", "start_logits"} and not config.is_encoder_decoder:
             task = task_for(configs.without_weights(config, graph.label), Processors(config, folder, graph.label))
-    if task is None or isinstance(task, EmbeddingTask):
-        embeds = "last_hidden_state" in outputs and not config.is_encoder_decoder
-        task = (EmbeddingTask if embeds else Task)(Processors(config, folder, graph.label))
-    task.written_batches = 0
-    return task
+    if task is not None and not isinstance(task, EmbeddingTask):
+        return task
+    processors = Processors(config, folder, graph.label)
+    gives_embeddings = "last_hidden_state" in outputs and not config.is_encoder_decoder
+    return EmbeddingTask(processors) if gives_embeddings else Task(processors)

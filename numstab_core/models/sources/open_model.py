@@ -1,118 +1,81 @@
-"""Finds the model that a caller means: a module, `file.py:function`, a Hugging Face id or folder, or an ONNX file."""
+"""The one way to open a model: a module, `file.py:function`, a Hugging Face id or folder, or an ONNX file."""
 
-import importlib.util
-import os
-import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from numstab_core.backends.torch.isolation import isolated, seeded
+from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
-from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
-from numstab_core.files.sources.checkpoint import as_place, place_label
-from numstab_core.files.sources.onnx_files import graph_at
+from numstab_core.files.sources.onnx_files import graph_in
 from numstab_core.models.inputs.array_inputs import array_inputs
 from numstab_core.models.inputs.data_files import Medium, read_data
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.inputs.saved_step import SavedStep, is_saved_step, read_step
-from numstab_core.models.sources.subject import GraphSubject, Subject, batches_of, subject_of
+from numstab_core.models.sources.loaded_model import LoadedModel, batches_of, from_module
+from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.scripts import from_script
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.results.run import Skipped
 
 
-def resolve(
-    model: Any, prompt: InputOptions, judging: OutputOptions, effort: RunOptions, progress: Progress
-) -> Subject:
-    """For an analysis that needs a torch module."""
-    return torch_only(resolve_any(model, prompt, judging, effort, progress))
+def open_model(
+    source: ModelSource, inputs: InputOptions, outputs: OutputOptions, run_options: RunOptions, progress: Progress
+) -> LoadedModel:
+    """Load a model, make its batches and find its task.
 
-
-def torch_only(subject: Subject | GraphSubject) -> Subject:
-    if isinstance(subject, GraphSubject):
-        raise NumstabError(
-            f"{subject.label} is an ONNX graph, but this needs a torch model. Only trace, plan and diff take graphs."
-        )
-    return subject
-
-
-def resolve_any(
-    model: Any, prompt: InputOptions, judging: OutputOptions, effort: RunOptions, progress: Progress
-) -> Subject | GraphSubject:
-    subject: Subject | GraphSubject
-    with isolated(effort.device):
-        places: list[Any] = prompt.data if isinstance(prompt.data, list) else [prompt.data]
-        if len(places) == 1 and is_saved_step(places[0]):
-            subject = _at_a_step(model, read_step(places[0]), effort, progress)
+    `run_options` says what the analysis will ask of it, so that weights are only fetched if that work will fit.
+    """
+    with isolated(run_options.device):
+        data: list[Any] = inputs.data if isinstance(inputs.data, list) else [inputs.data]
+        if len(data) == 1 and is_saved_step(data[0]):
+            model = _at_saved_step(source, read_step(data[0]), run_options, progress)
         else:
-            subject = _subject(model, prompt, effort, progress)
-    return replace(subject, task=judging.applied_to(subject.task))
+            model = _load(source, inputs, run_options, progress)
+    return replace(model, task=outputs.applied_to(model.task))
 
 
-def _subject(model: Any, prompt: InputOptions, effort: RunOptions, progress: Progress) -> Subject | GraphSubject:
-    if not isinstance(model, str | os.PathLike):
-        return _with_data(subject_of(model, prompt.text if prompt.data is None else ()), prompt)
-    if is_script(model):
-        if prompt.text is not None or prompt.target or prompt.image:
-            raise NumstabError(f"{model} brings its own inputs. Text and images are for Hugging Face models.")
-        return _with_data(from_script(str(model)), prompt)
-    if path := graph_at(place := as_place(model), progress):
+def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:
+    if source.script:
+        if inputs.text is not None or inputs.target or inputs.image:
+            raise NumstabError(f"{source.script} brings its own inputs. Text and images are for Hugging Face models.")
+        return _with_array_data(from_script(source.script), inputs)
+    if not source.places:
+        ready_made = inputs.text if inputs.data is None else ()
+        return _with_array_data(from_module(source.module, ready_made, source.label), inputs)
+    if graph_file := graph_in(source.places, progress):
         from numstab_core.models.sources import onnx_models  # it needs the onnx extra
 
-        return onnx_models.load(path, prompt, progress, place_label(place))
+        return onnx_models.load(graph_file, inputs, progress, source.place_label)
+    progress(0, "Loading transformers")
     from numstab_core.models.sources import pretrained  # transformers is slow to import
 
-    return pretrained.load(pretrained.Whereabouts(place), prompt, effort, progress)
+    return pretrained.load(source, inputs, run_options, progress)
 
 
-def _at_a_step(model: Any, step: SavedStep, effort: RunOptions, progress: Progress) -> Subject:
-    is_named = isinstance(model, str | os.PathLike)
-    prompt = InputOptions() if is_named and is_script(model) else InputOptions(step.inputs.kwargs or step.inputs.args)
-    subject = torch_only(_subject(model, prompt, effort, progress))
-    note = f"The weights, the inputs and the random state are those of {step.label}."
-    unread = subject.unread
+def _at_saved_step(source: ModelSource, step: SavedStep, run_options: RunOptions, progress: Progress) -> LoadedModel:
+    """The model with the weights and the inputs of a training step that the recorder saved."""
+    inputs = InputOptions() if source.script else InputOptions(step.inputs.kwargs or step.inputs.args)
+    model = _load(source, inputs, run_options, progress)
+    unread = model.unread
     if not step.phase:
         unread += (Skipped("The step's failure", "it happened after the model ran, for example in the loss", unread=1),)
-    elif step.phase == "backward" and not effort.whole_copies:
+    elif step.phase == "backward" and not run_options.whole_copies:
         unread += (Skipped("The step's failure", "it is in the backward pass, so trace it with --backward", unread=1),)
-    subject = replace(subject, model=step.put_on(subject.model), batches=(step.inputs,), unread=unread)
-    return replace(subject, notes=(note,), labels=(step.label,))
+    return replace(
+        model,
+        executable=TorchModel(step.put_on(model.module), model.label),
+        batches=(step.inputs,),
+        unread=unread,
+        notes=(f"The weights, the inputs and the random state are those of {step.label}.",),
+        batch_labels=(step.label,),
+    )
 
 
-def _with_data(subject: Subject, prompt: InputOptions) -> Subject:
-    """Nothing says how to prepare text or pictures for a bare module, so its data is arrays."""
-    if prompt.data is None:
-        return subject
-    inputs = array_inputs(subject.model, read_data(prompt.data, Medium.ARRAYS, subject.label))
-    return replace(subject, batches=batches_of(inputs.batches)).described_by(inputs)
-
-
-def is_script(model: object) -> bool:
-    if str(model).lower().endswith(".py"):
-        raise NumstabError(f"Name the function that returns (module, inputs): {model}:function")
-    return str(model).rpartition(":")[0].lower().endswith(".py")
-
-
-def from_script(reference: str) -> Subject:
-    """Run `file.py:function`, which returns `(module, inputs)`. The dashboard never calls this."""
-    file, _, name = reference.rpartition(":")
-    path = Path(file).expanduser()
-    specification = importlib.util.spec_from_file_location(f"numstab_model_{path.stem}", path)
-    if not path.is_file() or specification is None or specification.loader is None:
-        raise NumstabError(f"{file} does not exist.")
-    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
-    sys.path.insert(0, str(path.parent.resolve()))  # for the modules beside it, as when it is run
-    try:
-        with seeded(torch.device("cpu")):
-            specification.loader.exec_module(module)
-            built = getattr(module, name)()
-    except Exception as error:
-        raise NumstabError(f"{reference} could not build the model: {one_line(error)}") from error
-    finally:
-        sys.path.remove(str(path.parent.resolve()))
-    if not isinstance(built, tuple) or len(built) != 2:
-        raise NumstabError(f"{reference} must return (module, inputs), not {type(built).__name__}.")
-    return subject_of(built[0], built[1], f"{path.name}:{name}")
+def _with_array_data(model: LoadedModel, inputs: InputOptions) -> LoadedModel:
+    """Read a bare module's data as arrays, since nothing says how to prepare text or pictures for it."""
+    if inputs.data is None:
+        return model
+    prepared = array_inputs(model.module, read_data(inputs.data, Medium.ARRAYS, model.label))
+    return replace(model, batches=batches_of(prepared.batches)).described_by(prepared)

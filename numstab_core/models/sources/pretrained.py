@@ -1,8 +1,8 @@
 """Builds a Hugging Face model with its task and inputs. No code from a model is run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +14,17 @@ from numstab_core.backends.torch.workload import Workload, fresh, infer
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.files.sources import hub
-from numstab_core.files.sources.checkpoint import as_place, open_source, place_label
+from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.sources.grouping import LOADED_NAMES
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.inputs.pretrained_inputs import inputs_for
 from numstab_core.models.inputs.processors import Processors, has_tokenizer
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.sources import adapters, configs, stored_weights
-from numstab_core.models.sources.subject import Subject, batches_of, subject_of
+from numstab_core.models.sources.loaded_model import LoadedModel, batches_of, from_module
+from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
-
-
-@dataclass(frozen=True)
-class Whereabouts:
-    place: Path | str  # a folder, or a hub id
-    label: str | None = None
-    locate: Callable[[str], Path | str] = as_place  # for the base that an adapter names
 
 
 @contextmanager
@@ -44,37 +38,45 @@ def explaining(problem: str) -> Iterator[None]:
         raise NumstabError(f"{problem}: {one_line(error)}") from error
 
 
-def load(where: Whereabouts, prompt: InputOptions, effort: RunOptions, progress: Progress) -> Subject:
-    """As from_pretrained would load it, in fp32. Its weights are fetched only once the work is known to fit."""
-    place, label, adapter = where.place, where.label or place_label(where.place), None
+def load(source: ModelSource, input_options: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:
+    """Load a model as from_pretrained would, in fp32. Its weights are fetched only once the work is known to fit."""
+    label = source.place_label
+    place = source.places[0]
     own_folder = folder = _fetched(place, "config", progress)
+    adapter = None
     with explaining(f"{label} cannot be built"):
         if (folder / adapters.CONFIG).is_file():
             adapter = adapters.Adapter(_fetched(place, "model", progress), label)
             if not any((folder / name).is_file() for name in LOADED_NAMES):
-                folder = _fetched(place := _base_of(adapter, where), "config", progress)
+                place = _base_of(adapter, source)
+                folder = _fetched(place, "config", progress)
         config = configs.read_config(folder, f"{label}'s base, {adapter.base}," if adapter else label)
         if adapter:
             adapter.adapt_config(config)
         empty = configs.without_weights(config, label)
+
     with explaining(f"The inputs for {label} cannot be made"):
         task = task_for(empty, Processors(empty.config, own_folder if has_tokenizer(own_folder) else folder, label))
-        inputs = inputs_for(empty, task.companions, task.style, prompt)
-    progress = part_of(progress, 0, 1, f"Expect {checked_forecast(label, empty, batches_of(inputs.batches), effort)}")
+        inputs = inputs_for(empty, task.companions, task.style, input_options)
+    forecast = checked_forecast(label, empty, batches_of(inputs.batches), run_options)
+    progress = part_of(progress, 0, 1, f"Expect {forecast}")
+
     with explaining(f"{label} cannot be built"):
         open_source(_fetched(place, "model", progress), ReadOptions())  # first, for its messages about damaged files
         progress(0, f"Loading {label}")
-        model, missing, unused, origin = stored_weights.with_weights(empty, folder, label)
-        missing = adapter.put_on(model, missing) if adapter else missing
+        module, missing, unused, origin = stored_weights.with_weights(empty, folder, label)
+        if adapter:
+            missing = adapter.put_on(module, missing)
+
     with explaining(f"The inputs for {label} cannot be made"), torch.no_grad():
-        subject = subject_of(model, _completed(model, task, inputs, prompt, progress), label)
-        idle = stored_weights.idle_weights(model, missing, label, lambda: _is_finite(subject, task))
+        model = from_module(module, _completed(module, task, inputs, input_options, progress), label, origin.dtype)
+        idle = stored_weights.idle_weights(module, missing, label, lambda: _is_finite(model, task))
     head = () if configs.named_class(config) else stored_weights.lost_head(config, unused)
-    return replace(subject.described_by(inputs), task=task, unread=(*head, *task.unread, *idle), origin=origin)
+    return replace(model.described_by(inputs), task=task, unread=(*head, *task.unread, *idle), origin=origin)
 
 
 def loaded_from(folder: Path, label: str) -> stored_weights.Loaded:
-    """Without inputs."""
+    """Load only the model of a folder, without a task or inputs."""
     return stored_weights.with_weights(
         configs.without_weights(configs.read_config(folder, label), label), folder, label
     )
@@ -84,9 +86,9 @@ def _fetched(place: Path | str, scope: hub.Scope, progress: Progress) -> Path:
     return place if isinstance(place, Path) else hub.download(place, progress, scope).path
 
 
-def _base_of(adapter: adapters.Adapter, where: Whereabouts) -> Path | str:
+def _base_of(adapter: adapters.Adapter, source: ModelSource) -> Path | str:
     try:
-        return where.locate(adapter.base)
+        return source.locate_base(adapter.base)
     except NumstabError as error:
         raise NumstabError(f"{adapter.label} is an adapter, and its base cannot be opened. {error}") from error
 
@@ -101,6 +103,6 @@ def _completed(model: Any, task: Task, inputs: PreparedInputs, prompt: InputOpti
     return batches
 
 
-def _is_finite(subject: Subject, task: Task) -> bool:
-    first = fresh(Workload(subject.model, subject.batches[:1]))
+def _is_finite(model: LoadedModel, task: Task) -> bool:
+    first = fresh(Workload(model.module, model.batches[:1]))
     return task.scorer(infer(first, CPU), first.batches).finite

@@ -24,7 +24,7 @@ from numstab_core.files.sources.screening import read_settings
 from numstab_core.files.storage import archive
 from numstab_core.files.storage.mapped import Region
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.models.sources.subject import StoredModel
+from numstab_core.models.sources.loaded_model import StoredModel
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
 from numstab_core.numerics.rounding import widen
 from numstab_core.results.run import Skipped

@@ -20,7 +20,7 @@ from numstab_core.models.tasks.picking import field, token_mask
 from numstab_core.models.tasks.task import Metrics, Task, sides
 from numstab_core.results.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Metric
 
-WRITTEN_TOKENS = 24
+GENERATED_TOKENS = 24
 _ANSWER_TOKENS = 32
 _GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}
 
@@ -30,7 +30,7 @@ class GenerationTask(Task):
         super().__init__(companions)
         self._has_encoder = companions.config.is_encoder_decoder
         self.style = TextStyle(SOURCES_AND_TARGETS, answers=True) if self._has_encoder else TextStyle(continues=True)
-        self.written_batches = int(companions.tokenizer is not None)
+        self.generated_batches = int(companions.tokenizer is not None)
 
     @classmethod
     def serves(cls, model: Any) -> bool:
@@ -71,23 +71,23 @@ class GenerationTask(Task):
             found |= {REFERENCE_PERPLEXITY: Metric(before), PERPLEXITY: Metric(after, change and change * after)}
         return found
 
-    def write(self, model: Any, batch: Batch) -> list[int]:
+    def generate(self, model: Any, batch: Batch) -> list[int]:
         first = {
             name: value[:1] for name, value in batch.kwargs.items() if "labels" not in name and "decoder" not in name
         }
         if self._has_encoder:
-            return list(greedy(model, first, WRITTEN_TOKENS)[0, 1:].tolist())
+            return list(greedy(model, first, GENERATED_TOKENS)[0, 1:].tolist())
         ids, mask = first["input_ids"], first.get("attention_mask")
         prompt = (ids if mask is None else ids[:, mask[0].bool()])[
-            :, : max(context_length(self.companions) - WRITTEN_TOKENS, 1)
+            :, : max(context_length(self.companions) - GENERATED_TOKENS, 1)
         ]
         # Without a template, a prompt that ends in a full stop would often end the text.
-        fewest = 0 if self.companions.tokenizer.chat_template else WRITTEN_TOKENS
+        fewest = 0 if self.companions.tokenizer.chat_template else GENERATED_TOKENS
         given = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), "min_new_tokens": fewest}
-        written = greedy(model, given, WRITTEN_TOKENS)
+        written = greedy(model, given, GENERATED_TOKENS)
         return list(written[0, prompt.shape[1] :].tolist())
 
-    def writing_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
+    def generation_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
         """Two near-equal choices part sound texts too, so this is only reported."""
         pairs = enumerate(zip_longest(reference[0], candidate[0]), 1)
         parting = next((number for number, (expected, found) in pairs if expected != found), None)

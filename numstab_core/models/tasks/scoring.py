@@ -95,9 +95,9 @@ class OutputScorer:
     def unscored(self, status: Status) -> list[BatchMetrics]:
         return [BatchMetrics(status, part.extent) for part in self._parts]
 
-    def tally(self, outputs: Outputs, for_metrics: bool = True) -> list[BatchMetrics]:
+    def score(self, outputs: Outputs, for_metrics: bool = True) -> list[BatchMetrics]:
         pairs = zip(self._parts, outputs, strict=True)
-        return [part.tally(output, self._kl_is_harm, for_metrics) for part, output in pairs]
+        return [part.score(output, self._kl_is_harm, for_metrics) for part, output in pairs]
 
 
 class _Expected:
@@ -125,7 +125,7 @@ class _Expected:
     def _seen(self) -> Any:
         return self._task.observe(self._output, self._batch)
 
-    def tally(self, output: Any, kl_is_harm: bool, for_metrics: bool) -> BatchMetrics:
+    def score(self, output: Any, kl_is_harm: bool, for_metrics: bool) -> BatchMetrics:
         picked = [(name, value.detach()) for name, value in self.pick(output)]
         loss_breaks = _losses_are_finite(self._output) and not _losses_are_finite(output)
         if loss_breaks or not _are_finite([value for _, value in picked]):

@@ -40,7 +40,7 @@ class TranscriptionTask(GenerationTask):
 
     def __init__(self, companions: Processors) -> None:
         super().__init__(companions)
-        self.written_batches = 0 if companions.tokenizer is None else None
+        self.generated_batches = 0 if companions.tokenizer is None else None
 
     @classmethod
     def serves(cls, model: Any) -> bool:
@@ -50,11 +50,11 @@ class TranscriptionTask(GenerationTask):
         places = getattr(model.config, "max_target_positions", None) or 2 * _MOST_TOKENS
         return greedy(model, batch, min(_MOST_TOKENS, places // 2))
 
-    def write(self, model: Any, batch: Batch) -> list[int]:
+    def generate(self, model: Any, batch: Batch) -> list[int]:
         heard = {name: value[:1] for name, value in batch.kwargs.items() if name in (*SOUND_INPUTS, "attention_mask")}
         return list(self._answer(model, heard)[0].tolist())
 
-    def writing_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
+    def generation_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
         decode = self.companions.tokenizer.batch_decode
         return word_error(*(decode(side, skip_special_tokens=True) for side in (reference, candidate)))
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numstab_core.backends.torch.memory import positions_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, pooled, worst_error
 from numstab_core.engine.executable import Outputs
@@ -23,7 +24,7 @@ OWN_METRIC = "metric"
 
 
 class Task:
-    """The task of any module. Every `Subject` has one, or one of a subclass that adds the measures of its kind.
+    """The task of any module. Every `LoadedModel` has one, or one of a subclass that adds the measures of its kind.
 
     A trace, a plan, a mix and the stability suite all see a model's output through it.
     """
@@ -31,7 +32,7 @@ class Task:
     style = TextStyle()  # if the model takes text
     metric: OwnMetric | None = None
     unread: tuple[Skipped, ...] = ()  # steps after the model that belong to it, and are not run
-    written_batches: int | None = 0  # for how many the model writes text, on both sides; None is all
+    generated_batches: int | None = 0  # for how many the model writes text, on both sides; None is all
     has_float_indices = False  # whether large whole floats among its outputs are indices, as a graph's often are
 
     def __init__(self, companions: Processors | None = None) -> None:
@@ -69,12 +70,20 @@ class Task:
         """What one of the logits stands for."""
         return str(self.companions.tokenizer.decode([choice]))
 
-    def write(self, model: Any, batch: Batch) -> list[int]:
-        """The tokens that the model writes for the batch's first example. Only if there are `written_batches`."""
+    def generate(self, model: Any, batch: Batch) -> list[int]:
+        """The tokens that the model writes for the batch's first example. Only if there are `generated_batches`."""
         raise NotImplementedError
 
-    def writing_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
+    def generation_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
         return {}
+
+    def size_of(self, batch: Batch) -> int:
+        """About how many tokens, patches or frames a batch has."""
+        return positions_in(batch)
+
+    def for_any_model(self) -> "Task":
+        """A task that assumes nothing of the outputs, for a model that may name or shape them in its own way."""
+        return Task(self.companions)
 
     def scorer(self, outputs: Outputs, batches: Sequence[Batch]) -> OutputScorer:
         """From the reference's outputs."""

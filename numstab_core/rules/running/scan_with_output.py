@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,6 +34,7 @@ class FormatResult:
 
     score: OutputScore
     findings: tuple[Finding, ...]
+    left_wide: tuple[str, ...] = ()  # the tensors that were not rounded, as no tool would quantise them
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,10 @@ def judge_by_output(run: Run, tried: Mapping[str, FormatResult], harms: Harms, l
     if not (tried := {format: found for format, found in tried.items() if format in run.verdicts}):
         return run
     findings = [finding for found in tried.values() for finding in found.findings]
+    left_wide = {(name, format) for format, result in tried.items() for name in result.left_wide}
     for finding in run.findings:
+        if (finding.name, finding.format) in left_wide:
+            continue
         if finding.severity != Severity.RISKY or finding.format not in tried or finding.name not in harms:
             findings.append(finding)
         elif finding.kind != stored_tensors.coarse.kind:
@@ -87,32 +91,42 @@ def judge_by_output(run: Run, tried: Mapping[str, FormatResult], harms: Harms, l
     outputs = {format: found.score for format, found in tried.items()}
     return replace(
         run,
-        table=_with_harm(run, tried, harms, logits),
+        table=_with_harm(run, tried, harms, logits, left_wide),
         verdicts={format: verdict_of(findings, format) for format in run.verdicts},
         findings=worst_first(findings),
-        evidence=f"{_how(tried)} {evidence} {_NOT_RUN.sub('', run.evidence)}",
+        evidence=f"{_how_it_was_run(tried)} {evidence} {_NOT_RUN.sub('', run.evidence)}",
         details=with_fields(ScanDetails.of(run), outputs=outputs).as_dict(),
     )
 
 
-def _how(tried: Mapping[str, FormatResult]) -> str:
-    cast, rounded = ([name for name in tried if (name in MODEL_FORMATS) == wanted] for wanted in (True, False))
-    how = (("cast whole to", cast), ("in fp32 with only its weights rounded to", rounded))
-    ways = [f"{words} {listed(formats)}" for words, formats in how if formats]
+def _how_it_was_run(tried: Mapping[str, FormatResult]) -> str:
+    ways = []
+    if cast := [format for format in tried if format in MODEL_FORMATS]:
+        ways.append(f"cast whole to {listed(cast)}")
+    if quantised := [format for format in tried if format not in MODEL_FORMATS]:
+        ways.append(f"in fp32 with its layers' weights, but no embedding or head, rounded to {listed(quantised)}")
     return f"The verdicts rest on the model's output: it was run {', and '.join(ways)}. Other inputs were not checked."
 
 
-def _with_harm(run: Run, tried: Mapping[str, FormatResult], harms: Harms, logits: bool) -> pd.DataFrame:
-    """A row is judged by its own harm. That is an estimate, so it is never worse than its format's measured verdict."""
-    measured = {format: verdict_of(found.findings) for format, found in tried.items()}
-    table, own, verdicts = run.table, [], []
-    for name, format, exempt, verdict in table[["name", "format", "exempt", "verdict"]].itertuples(index=False):
-        reached = name in harms and format in tried and not exempt
-        own.append(harm := harms[name][format] if reached else math.nan)
-        if reached and verdict != Verdict.UNSAFE:
-            verdict = min(_verdict_of_harm(harm, logits, run.thresholds), measured[format], key=lambda v: v.rank)
+def _with_harm(
+    run: Run, tried: Mapping[str, FormatResult], harms: Harms, logits: bool, left_wide: Collection[tuple[str, str]]
+) -> pd.DataFrame:
+    """The table with each row's estimated harm, and its verdict by that, which is never worse than its format's."""
+    format_verdicts = {format: verdict_of(result.findings) for format, result in tried.items()}
+    row_harms, verdicts, exemptions = [], [], []
+    for name, format, is_exempt, verdict in run.table[["name", "format", "exempt", "verdict"]].itertuples(index=False):
+        harm = math.nan
+        if (name, format) in left_wide:
+            is_exempt, verdict = True, Verdict.SAFE
+        elif name in harms and format in tried and not is_exempt:
+            harm = harms[name][format]
+            if verdict != Verdict.UNSAFE:
+                by_harm = _verdict_of_harm(harm, logits, run.thresholds)
+                verdict = min(by_harm, format_verdicts[format], key=lambda verdict: verdict.rank)
+        row_harms.append(harm)
         verdicts.append(str(verdict))
-    return table.assign(harm=own, verdict=pd.array(verdicts, "str"))
+        exemptions.append(is_exempt)
+    return run.table.assign(harm=row_harms, verdict=pd.array(verdicts, "str"), exempt=exemptions)
 
 
 def _verdict_of_harm(harm: float, logits: bool, thresholds: Thresholds) -> Verdict:

@@ -64,7 +64,7 @@ def follow_up(earlier: Answer, step: FollowUp, access: Access, progress: Progres
         case requests.WriteOnnxFix():
             return onnx_fixes.write_fix(earlier, step, access, progress)
         case requests.MeasureSensitivity():
-            return model_runs.weigh(earlier, step, access, progress)
+            return model_runs.measure_sensitivity(earlier, step, access, progress)
         case requests.MeasureMix():
             return model_runs.measure(earlier, step, access, progress)
         case requests.ScoreLayers():

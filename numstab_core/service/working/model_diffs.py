@@ -2,47 +2,61 @@
 
 from dataclasses import replace
 
-from numstab_core.analyses.diff.diff import DIFFING, diff_subject
+from numstab_core.analyses.diff.diff import DIFF_RUN_OPTIONS, diff_pair
 from numstab_core.analyses.diff.diff_options import check_question
-from numstab_core.analyses.diff.opening_candidates import Candidate, GraphFile, stored_candidate
-from numstab_core.analyses.diff.sides import as_it_is
-from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU
+from numstab_core.analyses.diff.pairs import pair_up
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.examples import catalogue, transformer
 from numstab_core.models.inputs.prompt import InputOptions
-from numstab_core.models.sources.subject import GraphSubject
+from numstab_core.models.sources.candidate_models import open_candidate
+from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.service.access import Access
-from numstab_core.service.answers import Answer
-from numstab_core.service.requests import DiffRequest
-from numstab_core.service.working.model_runs import any_subject_for, files_of_model
+from numstab_core.service.answers import Answer, SourceFiles
+from numstab_core.service.requests import DiffRequest, SourceSpec
+from numstab_core.service.working.opening_models import files_of_model, open_requested_model
 from numstab_core.service.working.sources import find, pinned
 from numstab_core.tensors.comparing.matching import parse_map
 
 
 def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
-    given = request.candidate
-    format, renames = (
-        check_question(given is not None, request.itself, request.format),
-        parse_map(request.renames.splitlines()),
-    )
-    if given and not (given.location or given.upload):
-        raise NumstabError("The candidate is missing. Upload it, or give its path or Hugging Face id.")
-    is_the_port = given is not None and given.location == catalogue.FAULTY_PORT
-    if given and given.location in catalogue.EXAMPLES and not is_the_port:
-        raise NumstabError("This example can be the reference of a run, but not its candidate.")
+    format = check_question(request.candidate is not None, request.itself, request.format)
+    renames = parse_map(request.renames.splitlines())
+    if request.candidate:
+        _check_candidate(request.candidate)
     files = files_of_model(request.subject, access)
-    subject = any_subject_for(request.subject, request.inputs, InputOptions(apart=True), DIFFING, access, progress)
-    candidate: Candidate | GraphFile | None = None
-    if given and is_the_port:
-        candidate = Candidate(as_it_is(transformer.faulty_port()), given.label)
-    elif given:
-        found = find(given, access, progress, apart=False)  # which holds it to what the server allows
-        files = replace(files, stamps=tuple(dict(files.stamps + found.stamps).items()))
-        with isolated(CPU):
-            places = access.paths(given.upload) if given.upload else [access.resolve(given.location)]
-            candidate = stored_candidate(places, given.label, subject, progress)
-    run = diff_subject(subject, candidate, request.itself, format, renames, progress)
-    model, is_graph = pinned(request.subject, access), isinstance(subject, GraphSubject)
-    return Answer(request, run.source, model=model, files=files, runs={run.source: run}, is_graph=is_graph)
+    batching = InputOptions(apart=True)
+    model = open_requested_model(request.subject, request.inputs, batching, DIFF_RUN_OPTIONS, access, progress)
+    candidate = None
+    if request.candidate:
+        source, files = _candidate_source(request.candidate, files, access, progress)
+        candidate = open_candidate(source, model, progress)
+    run = diff_pair(model, pair_up(model, candidate, request.itself, format), renames, Thresholds(), progress)
+    return Answer(
+        request,
+        run.source,
+        model=pinned(request.subject, access),
+        files=files,
+        runs={run.source: run},
+        is_graph=model.executable.is_graph,
+    )
+
+
+def _check_candidate(candidate: SourceSpec) -> None:
+    if not (candidate.location or candidate.upload):
+        raise NumstabError("The candidate is missing. Upload it, or give its path or Hugging Face id.")
+    if candidate.location in catalogue.EXAMPLES and candidate.location != catalogue.FAULTY_PORT:
+        raise NumstabError("This example can be the reference of a run, but not its candidate.")
+
+
+def _candidate_source(
+    candidate: SourceSpec, files: SourceFiles, access: Access, progress: Progress
+) -> tuple[ModelSource, SourceFiles]:
+    """Where the candidate is, and the reference's files with the candidate's added."""
+    if candidate.location == catalogue.FAULTY_PORT:
+        return ModelSource(module=transformer.faulty_port(), label=candidate.label), files
+    opened = find(candidate, access, progress, apart=False)  # which holds it to what the server allows
+    places = access.paths(candidate.upload) if candidate.upload else [access.resolve(candidate.location)]
+    stamps = dict(files.stamps + opened.stamps)
+    return ModelSource(tuple(places), label=candidate.label), replace(files, stamps=tuple(stamps.items()))

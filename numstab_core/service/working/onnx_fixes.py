@@ -14,7 +14,7 @@ from numstab_core.service.working.sources import graph_of
 
 
 def free_axes(given: SourceSpec, access: Access, progress: Progress) -> dict[str, int]:
-    """With their usual sizes. There are none to choose if the files beside the graph make its inputs."""
+    """A graph's free axes with their usual sizes. There are none to choose if the files beside it make its inputs."""
     from numstab_core.backends.onnx.declared import declared_inputs  # they need the onnx extra
     from numstab_core.backends.onnx.reading import read_graph
     from numstab_core.models.inputs import made_up
@@ -27,20 +27,16 @@ def free_axes(given: SourceSpec, access: Access, progress: Progress) -> dict[str
 
 
 def write_fix(answer: Answer, step: WriteOnnxFix, access: Access, progress: Progress) -> Answer:
+    """Add the graph, converted by one of the plan's fixes, as a file to download."""
     from numstab_core.analyses.convert.onnx_graph import convert_graph  # they load torch
-    from numstab_core.models.sources.subject import GraphSubject
-    from numstab_core.service.working.model_runs import subject_of_fix
+    from numstab_core.service.working.model_runs import open_model_to_fix
 
     assert answer.plan
     assert isinstance(answer.request, PlanRequest)
-    subject, fix = subject_of_fix(answer.request, access, part_of(progress, 0, 0.2)), answer.plan.fixes[step.fix_index]
-    assert isinstance(subject, GraphSubject)
-    folder = access.uploads / step.destination.folder / f"{Path(subject.label).stem}_{fix.format}"
-    done = convert_graph(subject, folder / f"{folder.name}.onnx", fix, "refuse", part_of(progress, 0.2, 1))
-    assert done.verdict
-    return replace(
-        answer,
-        written_fix=WrittenOnnxFix(
-            step.fix_index, packed(folder, step.destination, progress), done.verdict, done.notes
-        ),
-    )
+    model = open_model_to_fix(answer.request, access, part_of(progress, 0, 0.2))
+    fix = answer.plan.fixes[step.fix_index]
+    folder = access.uploads / step.destination.folder / f"{Path(model.label).stem}_{fix.format}"
+    conversion = convert_graph(model, folder / f"{folder.name}.onnx", fix, "refuse", part_of(progress, 0.2, 1))
+    assert conversion.verdict
+    download = packed(folder, step.destination, progress)
+    return replace(answer, written_fix=WrittenOnnxFix(step.fix_index, download, conversion.verdict, conversion.notes))

@@ -12,7 +12,7 @@ from numstab_core.base.progress import Progress
 from numstab_core.engine.schemes import USUAL_SCHEMES
 from numstab_core.files.sources.file_versions import unchanged
 from numstab_core.models.inputs.prompt import InputOptions
-from numstab_core.models.sources.subject import Subject
+from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.service.access import Access
@@ -20,17 +20,17 @@ from numstab_core.service.answers import Answer, QuantisedModel
 from numstab_core.service.requests import OpenRequest, QuantiseToBudget, ScoreLayers, TraceRequest, TraceSchemes
 from numstab_core.service.viewing import scores_for
 from numstab_core.service.working.checkpoints import packed
-from numstab_core.service.working.model_runs import subject_for
+from numstab_core.service.working.opening_models import open_requested_model
 
 
 def trace_schemes(answer: Answer, step: TraceSchemes, access: Access, progress: Progress) -> Answer:
-    """A model may have no layer to quantise. For the usual schemes, that is part of its answer, and no failure."""
+    """Add a trace for each scheme. If the usual schemes find no layer to quantise, that is part of the answer."""
     assert isinstance(answer.request, TraceRequest)
     asked = [candidate_of(name, Recipe.CAST, step.activations, step.kv_cache, step.keep) for name in step.formats]
-    effort = RunOptions(parse_device(answer.request.device), candidates=len(asked), traces=len(asked))
-    subject = _subject(answer, InputOptions(), effort, access, progress)
+    run_options = RunOptions(parse_device(answer.request.device), candidates=len(asked), traces=len(asked))
+    model = _reopen(answer, InputOptions(), run_options, access, progress)
     try:
-        runs = trace_each(subject, asked, effort, Thresholds(), progress)
+        runs = trace_each(model, asked, run_options, Thresholds(), progress)
     except NumstabError as error:
         if step != TraceSchemes(USUAL_SCHEMES):
             raise
@@ -39,11 +39,12 @@ def trace_schemes(answer: Answer, step: TraceSchemes, access: Access, progress: 
 
 
 def score(answer: Answer, step: ScoreLayers, access: Access, progress: Progress) -> Answer:
+    """Add each layer's cost in each format. If the first try shows that it cannot be quantised, the answer says so."""
     from numstab_core.analyses.quantize import quantize  # the examples start seconds sooner without transformers
 
     try:
-        subject = _subject(answer, InputOptions(apart=True), quantize.QUANTISING, access, progress)
-        scores = quantize.score_subject(subject, step.settings, access.uploads, progress)
+        model = _reopen(answer, InputOptions(apart=True), quantize.QUANTIZE_RUN_OPTIONS, access, progress)
+        scores = quantize.score_layers(model, step.settings, access.uploads, progress)
     except NumstabError as error:
         if answer.layer_scores or step.settings.keep:
             raise
@@ -52,23 +53,26 @@ def score(answer: Answer, step: ScoreLayers, access: Access, progress: Progress)
 
 
 def quantise(answer: Answer, step: QuantiseToBudget, access: Access, progress: Progress) -> Answer:
+    """Add a quantised folder to download. Earlier ones keep their figures, and give up their files."""
     from numstab_core.analyses.quantize import quantize
 
-    subject = _subject(answer, InputOptions(apart=True), quantize.QUANTISING, access, progress)
-    name = re.sub(r"[^\w.-]+", "-", subject.label.rpartition("/")[2], flags=re.ASCII).strip(".-")[:80] or "model"
-    folder, scores = access.uploads / step.destination.folder / f"{name}-quantised", scores_for(answer, step.settings)
-    result = quantize.quantise_subject(subject, step.settings, step.budget, folder, progress, scores)
-    made = QuantisedModel(
-        step.settings, step.budget, replace(result, destination=folder.name), packed(folder, step.destination, progress)
-    )
-    return replace(
-        answer, quantised_models=(*(replace(earlier, file=None) for earlier in answer.quantised_models), made)
-    )
+    model = _reopen(answer, InputOptions(apart=True), quantize.QUANTIZE_RUN_OPTIONS, access, progress)
+    name = re.sub(r"[^\w.-]+", "-", model.label.rpartition("/")[2], flags=re.ASCII).strip(".-")[:80] or "model"
+    folder = access.uploads / step.destination.folder / f"{name}-quantised"
+    scores = scores_for(answer, step.settings)
+    result = quantize.quantize_loaded(model, step.settings, step.budget, Thresholds(), folder, progress, scores)
+    download = packed(folder, step.destination, progress)
+    quantised = QuantisedModel(step.settings, step.budget, replace(result, destination=folder.name), download)
+    earlier = (replace(previous, file=None) for previous in answer.quantised_models)
+    return replace(answer, quantised_models=(*earlier, quantised))
 
 
-def _subject(answer: Answer, manner: InputOptions, effort: RunOptions, access: Access, progress: Progress) -> Subject:
+def _reopen(
+    answer: Answer, batching: InputOptions, run_options: RunOptions, access: Access, progress: Progress
+) -> LoadedModel:
+    """The answer's model again, unless its files have changed."""
     assert answer.model
     assert isinstance(answer.request, OpenRequest | TraceRequest)
     if not unchanged(answer.files.stamps):
         raise NumstabError(f"{answer.subject} has changed since it was opened. Open it again.")
-    return subject_for(answer.model, answer.request.inputs, manner, effort, access, progress)
+    return open_requested_model(answer.model, answer.request.inputs, batching, run_options, access, progress)

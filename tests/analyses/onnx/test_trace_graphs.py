@@ -41,8 +41,8 @@ def test_each_exported_failure_is_blamed_on_the_same_module(tmp_path, case, form
 
 
 def test_a_variance_that_cancels_is_named_so(tmp_path):
-    subject = GALLERY["variance"].subject()
-    run = ns.trace(*exported(tmp_path / "model.onnx", subject.model, subject.batches[0].args), "bf16")
+    subject = GALLERY["variance"].load()
+    run = ns.trace(*exported(tmp_path / "model.onnx", subject.module, subject.batches[0].args), "bf16")
     assert (run.findings[0].module.split("/")[1], run.findings[0].kind) == ("variance", "cancellation")
 
 

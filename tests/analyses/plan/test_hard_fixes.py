@@ -24,7 +24,7 @@ CASES |= {
 }
 CASES |= {
     name: (
-        lambda own=exhibit: (own.subject().model, (own.inputs(),)),
+        lambda own=exhibit: (own.load().module, (own.inputs(),)),
         "bf16" if name in ("positions", "sum", "variance") else "fp16",
     )
     for name, exhibit in GALLERY.items()

@@ -11,7 +11,7 @@ from torch import nn
 
 import numstab_core as ns
 from numstab_core.backends.torch.precision.python_code import python_code
-from numstab_core.examples.transformer import example_subject
+from numstab_core.examples.transformer import load_example
 
 
 def applied(code, model):
@@ -67,8 +67,8 @@ def test_distilgpt2_is_fixed_in_bf16_by_its_head(hub_model):
 
 @pytest.fixture(scope="module")
 def example():
-    subject = example_subject(several_batches=True)
-    model, batches = subject.model, [batch.args for batch in subject.batches]
+    subject = load_example(several_batches=True)
+    model, batches = subject.module, [batch.args for batch in subject.batches]
     before, calls = copy.deepcopy(model.state_dict()), []
     hook = model.register_forward_pre_hook(lambda _, args: calls.append(str(args[0].tolist())))
     plan = ns.plan(model, batches)

@@ -10,13 +10,13 @@ import transformers
 from safetensors.torch import load_file
 
 import numstab_core as ns
-from numstab_core.analyses.quantize import calibration_split, quantize
+from numstab_core.analyses.quantize import calibration_data, quantize
 from numstab_core.analyses.quantize.quantize_options import Budget, Settings
 from numstab_core.analyses.trace import calibration
 from numstab_core.backends.torch.error_feedback import SecondMoments, rounded_with_feedback
 from numstab_core.engine.schemes import PRESETS
 from numstab_core.exporters.compressed_tensors import folder_loader, folder_writer
-from numstab_core.models.sources.subject import batches_of
+from numstab_core.models.sources.loaded_model import batches_of
 from numstab_core.numerics.scaled.grid import grid_of
 from numstab_core.numerics.scaled.targets import parse_target
 from tests.analyses.quantize.library import kl, token_batches
@@ -208,7 +208,7 @@ def test_a_folder_that_computes_something_else_is_not_left_behind(llama, tmp_pat
 
 
 def test_held_out_inputs_are_seen_by_nothing_else_even_where_the_data_repeats():
-    split = calibration_split.split(batches_of(BATCHES * 2))
+    split = calibration_data.calibration_data(batches_of(BATCHES * 2))
     seen, held = (
         {tuple(b.kwargs["input_ids"][0].tolist()) for b in side} for side in (split.calibration, split.held_out)
     )

@@ -6,7 +6,7 @@ from numstab_core.analyses.quantize import weight_sensitivity
 from numstab_core.base.progress import silent
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.models.sources.subject import subject_of
+from numstab_core.models.sources.loaded_model import from_module
 
 
 class Classifier(nn.Module):
@@ -24,7 +24,7 @@ def test_estimates_and_measurements_agree_with_rounding_a_layer_by_hand():
     torch.manual_seed(0)
     model, x = Classifier(), torch.randn(200, 64)
     renamed = {f"old.{name[0]}": tensor.clone() for name, tensor in model.state_dict().items()}
-    subject, (checkpoint,) = subject_of(model, x), open_source(renamed, ReadOptions()).checkpoints
+    subject, (checkpoint,) = from_module(model, x), open_source(renamed, ReadOptions()).checkpoints
     found = weight_sensitivity.estimate_harms(subject, checkpoint, ["bf16"], silent)
     assert set(found.harms) == {"old.l", "old.q"}
     for name, layer in (("old.l", model.loud), ("old.q", model.quiet)):

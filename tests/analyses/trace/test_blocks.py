@@ -12,7 +12,7 @@ from torch import nn
 import numstab_core as ns
 from numstab_core.backends.torch import devices, lazy_tensors, torch_model
 from numstab_core.backends.torch.interception import keeping
-from numstab_core.examples.transformer import example_subject
+from numstab_core.examples.transformer import load_example
 from tests.models.tiny import FOR_TEXT, SMALL, saved
 
 IDS = torch.randint(5, 70, (2, 12), generator=torch.manual_seed(0))
@@ -53,7 +53,7 @@ def hugging_face(kind, inputs, **settings):
 
 
 CASES = {
-    "an overflow": lambda: ((subject := example_subject(True)).model, [batch.args for batch in subject.batches[:2]]),
+    "an overflow": lambda: ((subject := load_example(True)).module, [batch.args for batch in subject.batches[:2]]),
     "side channels": lambda: (Stack(Leaky), torch.randn(8, 16)),
     "a block with state": lambda: (Stack(Counting), torch.randn(8, 16)),
     "a cache": hugging_face(transformers.LlamaForCausalLM, IDS, **FOR_TEXT),

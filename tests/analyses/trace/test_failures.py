@@ -7,7 +7,7 @@ from torch import nn
 
 import numstab_core as ns
 from numstab_core.examples.gallery import GALLERY
-from numstab_core.examples.transformer import example_subject
+from numstab_core.examples.transformer import load_example
 from tests.models import failures
 from tests.models.failures import Chain
 
@@ -52,15 +52,15 @@ def test_a_gradient_that_is_nan_in_any_format_says_so():
     ],
 )
 def test_each_exhibit_fails_as_its_story_says(name, format, module, kind):
-    subject = GALLERY[name].subject()
-    assert first(ns.trace(subject.model, subject.batches[0].args, format)) == (module, kind)
+    subject = GALLERY[name].load()
+    assert first(ns.trace(subject.module, subject.batches[0].args, format)) == (module, kind)
 
 
 def test_the_example_overflows_in_fp16_though_its_weights_fit():
-    subject = example_subject()
-    assert ns.scan(subject.model, "fp16").verdict != "unsafe"
-    assert first(ns.trace(subject.model, subject.batches[0].args)) == ("layers.4.mlp.down", "overflow")
-    assert ns.trace(subject.model, subject.batches[0].args, "bf16").verdict == "safe"
+    subject = load_example()
+    assert ns.scan(subject.module, "fp16").verdict != "unsafe"
+    assert first(ns.trace(subject.module, subject.batches[0].args)) == ("layers.4.mlp.down", "overflow")
+    assert ns.trace(subject.module, subject.batches[0].args, "bf16").verdict == "safe"
 
 
 def scaled_linear(scale, size=16):

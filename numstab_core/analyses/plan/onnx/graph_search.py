@@ -1,26 +1,23 @@
-"""Finds the fixes for a graph, from the plain cast up, and stops at the first that holds. See docs/onnx.md."""
+"""Proposes fixes for a graph, from the plain cast up to ever more nodes in fp32. See docs/onnx.md."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count
 
-from numstab_core.analyses.plan.budget import ErrorBudget, budget_for
+from numstab_core.analyses.plan.budget import ErrorBudget
+from numstab_core.analyses.plan.fix_search import Description, Proposal
 from numstab_core.analyses.plan.onnx.constants import movable
-from numstab_core.analyses.plan.onnx.fix_description import describe, flaw_of
+from numstab_core.analyses.plan.onnx.fix_description import describe
 from numstab_core.analyses.plan.onnx.node_search import NodeSearch
 from numstab_core.analyses.plan.onnx.ranges import Ranges
 from numstab_core.analyses.plan.onnx.trials import Trials, edited
-from numstab_core.analyses.plan.ranking import Priced, evidence_for, priced, ranked, why_none
-from numstab_core.analyses.plan.saved_plan import Plan
-from numstab_core.analyses.plan.verifying import Verified, verify
 from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Node
-from numstab_core.backends.onnx.onnx_model import OnnxRunner
+from numstab_core.backends.onnx.onnx_model import OnnxModel
 from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached
-from numstab_core.base.progress import Progress, part_of
-from numstab_core.engine.batch_metrics import pooled
-from numstab_core.engine.evaluate import MOST_BLAMED
+from numstab_core.base.progress import Progress
+from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.precision import Precision
-from numstab_core.models.sources.subject import GraphSubject
+from numstab_core.engine.worst_batches import MOST_TRACED
 from numstab_core.numerics.formats import FORMATS
 
 _HARMLESS = 0.1  # of the budget, for moving constants
@@ -29,79 +26,71 @@ _AIMS = (0.6, 0.36, 0.1, 0.02, 0.002)
 _USUAL_RUNS = 100  # for the progress bar
 
 
-def plan_graph(
-    subject: GraphSubject, format: str, max_kl: float, min_sqnr_db: float | None, progress: Progress
-) -> Plan:
-    graph, half = subject.runner.graph, (len(subject.batches) + 1) // 2
-    searched, unseen = (subject.runner.with_batches(part) for part in (subject.batches[:half], subject.batches[half:]))
-    nodes = {node for node in graph.nodes.values() if node.narrowable}
+class GraphSearch:
+    """The `FixSearch` for ONNX. Each round has one proposal, which is more cautious than the last."""
 
-    def verified(precision: Precision, start: float) -> tuple[Verified, Verified | None]:
-        (first,) = verify(searched, subject.task, [precision], part_of(progress, start, start + 0.05, "Verifying"))
-        held_out = verify(unseen, subject.task, [precision], part_of(progress, start + 0.05, start + 0.1, "Verifying"))
-        return first, next(iter(held_out), None)
+    why_none = ""
+    overflow_in_reference = None
 
-    plain = edited(graph, format, nodes, {})
-    runs = verified(plain, 0)
-    budget, ranges = budget_for(runs[0].outcome.extent, max_kl, min_sqnr_db), Ranges(searched, FORMATS[format], {})
-    flaw = flaw_of(searched, plain)
-    fixes: list[Priced] = [priced(plain, describe(graph, plain), *runs, budget, ranges.headroom_bits(nodes), flaw)]
-    evidence = evidence_for(
-        subject, *runs, "on onnxruntime, with sums in fp32 as on a GPU", "rounded as the written file will be"
-    )
-    if not fixes[0].fix.met:
-        worst = _worst_first(searched, runs[0])
-        for precision, headroom in _proposals(subject, searched, worst, ranges, format, budget, progress):
-            if all(precision != each.fix.precision for each in fixes):
-                checks = *verified(precision, 0.9), budget, headroom, flaw_of(searched, precision)
-                fixes.append(priced(precision, describe(graph, precision), *checks))
-            if fixes[-1].fix.met:
-                break
-    evidence = f"{why_none(format, fixes)} {evidence}".strip()
-    return Plan(subject.label, format, budget.max_kl, budget.min_sqnr_db, graph.bytes, ranked(fixes, format), evidence)
+    def __init__(self, model: OnnxModel, format: str, progress: Progress) -> None:
+        self._model = model
+        self._graph = model.graph
+        self._format = format
+        self._progress = progress
+        self._run_numbers = count(1)
+        self._narrowable = {node for node in model.graph.nodes.values() if node.narrowable}
+        self.plain_cast = edited(model.graph, format, self._narrowable, {})
+        self.fp32_bytes = model.graph.bytes
 
+    def describe(self, precision: Precision) -> Description:
+        return describe(self._graph, precision)
 
-def _worst_first(searched: OnnxRunner, plain: Verified) -> list[OnnxRunner]:
-    """A few, each of one batch. Among those that fail alike, one with padding tries its masks."""
+    def rounds(self, plain_cast: Evaluation, budget: ErrorBudget) -> Iterator[list[Proposal]]:
+        format = FORMATS[self._format]
+        ranges = Ranges(self._model, plain_cast.batches, format, {})
+        yield [Proposal(self.plain_cast, ranges.headroom_bits(self._narrowable))]
 
-    def badness(place: int) -> tuple[float, bool]:
-        mask = searched.batches[place].kwargs.get("attention_mask")
-        return pooled([plain.swept.tallies[place]]).harm, mask is not None and not mask.all()
+        trials = self._trials_on_worst_batches(plain_cast, budget)
+        constants = movable(self._graph, format, lambda moved: self._used(trials, (), moved) > _HARMLESS)
+        if constants:
+            ranges = Ranges(self._model, plain_cast.batches, format, constants)
 
-    places = sorted(range(len(searched.batches)), key=badness, reverse=True)
-    return [searched.with_batches([searched.batches[place]]) for place in places[:MOST_BLAMED]]
+        def proposal(narrow: Collection[Node]) -> Proposal:
+            return Proposal(edited(self._graph, self._format, narrow, constants), ranges.headroom_bits(narrow))
 
+        eligible = self._eligible_nodes(ranges, constants)
+        used = {trial: self._used([trial], set(eligible), constants) for trial in trials}
+        if eligible and sum(used.values()) / len(used) <= 1:
+            yield [proposal(set(eligible))]
+        hardest = max(trials, key=used.__getitem__)
+        search = NodeSearch(self._graph, eligible, lambda narrow: self._used([hardest], narrow, constants))
+        for aim in _AIMS:
+            if narrow := search.narrow(aim, lambda nodes: self._used(trials, nodes, constants)):
+                yield [proposal(narrow)]
 
-def _proposals(
-    subject: GraphSubject,
-    searched: OnnxRunner,
-    worst: list[OnnxRunner],
-    ranges: Ranges,
-    format: str,
-    budget: ErrorBudget,
-    progress: Progress,
-) -> Iterator[tuple[Precision, float]]:
-    """Ever more cautious ones, each with its headroom."""
-    graph, first, numbers = searched.graph, Trials(worst[0], subject.task, format), count(1)
-    trials = [first, *(Trials(runner, subject.task, format, first.deciding) for runner in worst[1:])]
+    def _trials_on_worst_batches(self, plain_cast: Evaluation, budget: ErrorBudget) -> list[Trials]:
+        """Trials for a few batches, the worst first. Among those that fail alike, one with padding tests the masks."""
+        harms = plain_cast.harms()
 
-    def used(narrow: Collection[Node], constants: dict[str, float], on: list[Trials]) -> float:
-        number = next(numbers)
-        progress(0.1 + 0.8 * min(number / _USUAL_RUNS, 1), f"Rounding groups of nodes, run {number}")
-        return sum(each.used(budget, narrow, constants) for each in on) / len(on)
+        def badness(index: int) -> tuple[float, bool]:
+            mask = plain_cast.batches[index].kwargs.get("attention_mask")
+            return harms[index], mask is not None and not mask.all()
 
-    if constants := movable(graph, FORMATS[format], lambda moves: used((), moves, trials) > _HARMLESS):
-        ranges = Ranges(searched, FORMATS[format], constants)
-    cast = cast_plan_for(graph, edited(graph, format, set(graph.nodes.values()), constants))
-    guards = [node for node, _ in lost_epsilons(graph, cast)]
-    doubtful = {*unreached(searched.machine, cast), *guards}
-    doubtful |= {reader for node in guards for reader in graph.readers.get(node.outputs[0], ())}
-    roomy = [node for node in cast.operands if ranges.has_room(node) and node not in doubtful]
-    shares = {each: used(set(roomy), constants, [each]) for each in trials}
-    if roomy and sum(shares.values()) <= len(shares):
-        yield edited(graph, format, set(roomy), constants), ranges.headroom_bits(roomy)
-    hardest = max(trials, key=shares.__getitem__)
-    search = NodeSearch(graph, roomy, lambda narrow: used(narrow, constants, [hardest]))
-    for aim in _AIMS:
-        if narrow := search.narrow(aim, lambda some: used(some, constants, trials)):
-            yield edited(graph, format, narrow, constants), ranges.headroom_bits(narrow)
+        worst, *others = (plain_cast.batches[i] for i in sorted(range(len(harms)), key=badness, reverse=True))
+        first = Trials(self._model, worst, plain_cast.task, self._format, budget)
+        return [first, *(first.on_batch(batch) for batch in others[: MOST_TRACED - 1])]
+
+    def _used(self, trials: Sequence[Trials], narrow: Collection[Node], constants: Mapping[str, float]) -> float:
+        """The mean share of the budget that these batches use, with those nodes narrow and those constants moved."""
+        number = next(self._run_numbers)
+        self._progress(min(number / _USUAL_RUNS, 1), f"Rounding groups of nodes, run {number}")
+        return sum(trial.used(narrow, constants) for trial in trials) / len(trials)
+
+    def _eligible_nodes(self, ranges: Ranges, constants: Mapping[str, float]) -> list[Node]:
+        """The nodes that may leave fp32: their values have room, an input has reached them, and no epsilon is lost."""
+        graph = self._graph
+        casts = cast_plan_for(graph, edited(graph, self._format, self._narrowable, constants))
+        guards = [node for node, _ in lost_epsilons(graph, casts)]
+        guarded = [reader for node in guards for reader in graph.readers.get(node.outputs[0], ())]
+        doubtful = {*unreached(self._model.machine, casts), *guards, *guarded}
+        return [node for node in casts.operands if ranges.has_room(node) and node not in doubtful]

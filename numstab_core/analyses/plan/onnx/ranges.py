@@ -1,6 +1,6 @@
 """How large each node's values get, and so which nodes cannot leave fp32."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from numstab_core.analyses.plan.onnx.trials import edited
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
-from numstab_core.backends.onnx.cast_plan import moved, peak_of
+from numstab_core.backends.onnx.cast_plan import cast_plan_for, moved, peak_of
 from numstab_core.backends.onnx.graph import Node
-from numstab_core.backends.onnx.onnx_model import OnnxRunner
+from numstab_core.backends.onnx.onnx_model import OnnxModel
 from numstab_core.backends.onnx.running.interpreter import Step
+from numstab_core.backends.torch.workload import Batch
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.masks import fill_of
 from numstab_core.numerics.measures import headroom_bits
@@ -19,33 +20,45 @@ from numstab_core.numerics.rounding import round_to
 
 
 class Ranges:
-    """From a run of all the runner's batches in fp32, with these constants moved."""
+    """Each node's largest operand or result, from a run of the batches in fp32 with these constants moved."""
 
-    def __init__(self, runner: OnnxRunner, format: Format, constants: Mapping[str, float]) -> None:
-        graph, self._format = runner.graph, format
-        self._peaks: dict[Node, float] = {}  # of the operands and results that would be in the format
-        made: dict[str, float] = {}
-
-        def watch(step: Step) -> None:
-            node = step.node
-            made.update((name, self._peak(values)) for name, values in runner.floats_of(step))
-            peaks = [made.get(node.outputs[place], 0.0) for place in node.narrowable_outputs]
-            for place in node.narrowable_inputs:
-                if (name := node.inputs[place]) not in graph.weights:
-                    peaks.append(made.get(name, 0.0) if name in graph.makers else self._peak(step.operands[place]))
-            self._peaks[node] = max([self._peaks.get(node, 0.0), *peaks])
-
-        runner.outputs_under(edited(graph, format.name, (), constants), watch)
-        for name, values in graph.weights.items():  # which need no headroom, also in a branch that was not taken
+    def __init__(
+        self, model: OnnxModel, batches: Sequence[Batch], format: Format, constants: Mapping[str, float]
+    ) -> None:
+        self._model = model
+        self._format = format
+        self._node_peaks: dict[Node, float] = {}  # of the operands and results that would be in the format
+        self._value_peaks: dict[str, float] = {}  # of each value, as it was last computed
+        graph = model.graph
+        model.execute(cast_plan_for(graph, edited(graph, format.name, (), constants)), batches, self._watch)
+        # A weight needs no headroom, but must fit, even in a branch that was not taken.
+        for name, values in graph.weights.items():
             peak = self._peak(moved(values, constants[name]) if name in constants else values)
-            for node in graph.readers.get(name, ()) if self._overflows(peak) else ():
-                self._peaks[node] = max(self._peaks.get(node, 0.0), peak)
+            if self._overflows(peak):
+                for node in graph.readers.get(name, ()):
+                    self._raise_peak(node, peak)
+
+    def _watch(self, step: Step) -> None:
+        node, graph = step.node, self._model.graph
+        for name, values in self._model.floats_of(step):
+            self._value_peaks[name] = self._peak(values)
+        for index in node.narrowable_outputs:
+            self._raise_peak(node, self._value_peaks.get(node.outputs[index], 0.0))
+        for index in node.narrowable_inputs:
+            name = node.inputs[index]
+            if name in graph.makers and name not in graph.weights:
+                self._raise_peak(node, self._value_peaks.get(name, 0.0))
+            elif name not in graph.weights:  # an input of the graph
+                self._raise_peak(node, self._peak(step.operands[index]))
+
+    def _raise_peak(self, node: Node, peak: float) -> None:
+        self._node_peaks[node] = max(self._node_peaks.get(node, 0.0), peak)
 
     def _overflows(self, peak: float) -> bool:
         return peak > self._format.largest and bool(np.isinf(round_to(np.array([peak]), self._format)[0]))
 
     def _peak(self, values: NDArray[Any]) -> float:
-        """A mask's fill counts only if it overflows, as other inputs will not make it larger."""
+        """The largest magnitude. A mask's fill counts only if it overflows, as no input makes it larger."""
         if (peak := peak_of(values)) <= self._format.largest / 2**HEADROOM_BITS:
             return peak
         finite = values[np.isfinite(values)]
@@ -56,4 +69,4 @@ class Ranges:
         return self.headroom_bits([node]) >= HEADROOM_BITS
 
     def headroom_bits(self, narrow: Collection[Node]) -> float:
-        return headroom_bits(max((self._peaks.get(node, 0.0) for node in narrow), default=0.0), self._format)
+        return headroom_bits(max((self._node_peaks.get(node, 0.0) for node in narrow), default=0.0), self._format)

@@ -7,16 +7,17 @@ from dataclasses import replace
 import numpy as np
 
 from numstab_core.analyses.plan.budget import ErrorBudget
+from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Graph, Node
-from numstab_core.backends.onnx.onnx_model import OnnxRunner, Watch
+from numstab_core.backends.onnx.onnx_model import OnnxModel, Watch
 from numstab_core.backends.onnx.running.interpreter import Position, Step
 from numstab_core.backends.onnx.running.kernels import Value
 from numstab_core.backends.onnx.running.torch_names import function_of
+from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine import op_names
-from numstab_core.engine.baseline import tallies_of
 from numstab_core.engine.batch_metrics import pooled
 from numstab_core.engine.precision import IN_FP32, GraphEdits, Precision, expand_recipe
-from numstab_core.models.tasks.task import Task
+from numstab_core.engine.scoring import Scoring, score_execution
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Recipe, Status
 
@@ -25,33 +26,63 @@ _TIPS_IN_A_BUDGET = 0.05  # the chance that an input's output changes its shape
 
 
 def edited(graph: Graph, format: str, narrow: Collection[Node], constants: Mapping[str, float]) -> Precision:
+    """The Precision that has these nodes in `format`, all others in fp32, and these constants moved."""
     wide = tuple(name for name, node in graph.nodes.items() if node.narrowable and node not in narrow)
-    return replace(
-        IN_FP32 if format == IN_FP32.format else expand_recipe(Recipe.CAST, format),
-        graph=GraphEdits(wide, dict(constants)),
-    )
+    cast = IN_FP32 if format == IN_FP32.format else expand_recipe(Recipe.CAST, format)
+    return replace(cast, graph=GraphEdits(wide, dict(constants)))
 
 
 class Trials:
-    """On one batch.
+    """Tries sets of narrow nodes on one batch, for the search.
 
     Where a Ceil decides the output's length, any rounding before it tips it now and then, and no single run shows how
     often. So such a node is held at the reference's result, and the error that reaches it counts as that chance.
     """
 
-    def __init__(self, runner: OnnxRunner, task: Task, format: str, deciding: Collection[Node] | None = None) -> None:
-        self.graph, self._runner, self._format = runner.graph, runner, format
-        self._steps: dict[Position, Step] = {}
+    def __init__(
+        self,
+        model: OnnxModel,
+        batch: Batch,
+        task: Scoring,
+        format: str,
+        budget: ErrorBudget,
+        shape_nodes: Collection[Node] | None = None,
+    ) -> None:
+        """`shape_nodes` are those that decide the output's shape, if they are known already."""
+        self._model = model
+        self._batch = batch
+        self._task = task
+        self._format = format
+        self._budget = budget
+        self._reference_steps: dict[Position, Step] = {}
 
         def keep(step: Step) -> None:
-            if step.node in deciding if deciding is not None else function_of(step.node) in op_names.STEPS:
-                self._steps[step.position] = step
+            is_wanted = function_of(step.node) in op_names.STEPS if shape_nodes is None else step.node in shape_nodes
+            if is_wanted:
+                self._reference_steps[step.position] = step
 
-        self.scorer = task.scorer(next(runner.run_reference(keep)).outputs, runner.batches)
-        if deciding is None:
-            nodes = list(dict.fromkeys(step.node for step in self._steps.values()))
-            deciding = list(filter(self._decides_the_shape, nodes[-_MOST_STEPS:]))
-        self.deciding = deciding
+        self._scorer = task.scorer(next(model.run([batch], keep)).outputs, [batch])
+        if shape_nodes is None:
+            step_functions = list(dict.fromkeys(step.node for step in self._reference_steps.values()))
+            shape_nodes = [node for node in step_functions[-_MOST_STEPS:] if self._decides_the_shape(node)]
+        self._shape_nodes = shape_nodes
+
+    def on_batch(self, batch: Batch) -> "Trials":
+        return Trials(self._model, batch, self._task, self._format, self._budget, self._shape_nodes)
+
+    def used(self, narrow: Collection[Node], constants: Mapping[str, float]) -> float:
+        """The share of the budget that the batch uses with these nodes narrow, and these constants moved."""
+        chance_of_tipping = 0.0
+
+        def hold_shapes(step: Step) -> None:
+            nonlocal chance_of_tipping
+            if step.node in self._shape_nodes and (expected := self._reference_steps.get(step.position)):
+                chance_of_tipping += _distance(step.operands[0], expected.operands[0])
+                step.results[0] = expected.results[0]
+
+        used = self._budget.used(self._outcome(narrow, constants, hold_shapes))
+        # Squared, as independent errors add up in their energy.
+        return used + (chance_of_tipping / _TIPS_IN_A_BUDGET) ** 2
 
     def _decides_the_shape(self, node: Node) -> bool:
         def nudge(step: Step) -> None:
@@ -61,20 +92,10 @@ class Trials:
         return self._outcome((), {}, nudge).status in (Status.OTHER_SHAPE, Status.RAISED)
 
     def _outcome(self, narrow: Collection[Node], constants: Mapping[str, float], watch: Watch) -> Outcome:
-        run = self._runner.outputs_under(edited(self.graph, self._format, narrow, constants), watch)
-        return pooled(tallies_of(self.scorer, run, for_metrics=False))
-
-    def used(self, budget: ErrorBudget, narrow: Collection[Node], constants: Mapping[str, float]) -> float:
-        tips = 0.0
-
-        def hold(step: Step) -> None:
-            nonlocal tips
-            if step.node in self.deciding and (expected := self._steps.get(step.position)):
-                tips += _distance(step.operands[0], expected.operands[0])
-                step.results[0] = expected.results[0]
-
-        used = budget.used(self._outcome(narrow, constants, hold))
-        return used + (tips / _TIPS_IN_A_BUDGET) ** 2  # squared, as independent errors add up in their energy
+        graph = self._model.graph
+        casts = cast_plan_for(graph, edited(graph, self._format, narrow, constants))
+        execution = self._model.execute(casts, [self._batch], watch)
+        return pooled(score_execution(self._scorer, execution, for_metrics=False))
 
 
 def _distance(found: Value, expected: Value) -> float:

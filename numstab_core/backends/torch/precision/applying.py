@@ -15,12 +15,6 @@ from numstab_core.numerics.formats import FORMATS
 from numstab_core.results.vocabulary import Recipe
 
 
-def applied(reference: Workload, precision: Precision, device: torch.device) -> Workload:
-    """For one run, as from `fresh`."""
-    model = model_applied(reference, precision, device)
-    return Workload(model, batches_applied(reference.batches, precision, device))
-
-
 def batches_applied(batches: Sequence[Batch], precision: Precision, device: torch.device) -> tuple[Batch, ...]:
     inputs = precision.model.inputs
     convert = converter(dtype_of(FORMATS[inputs]), device) if inputs else torch.clone

@@ -61,6 +61,14 @@ def refuse_saving(*_):
     if not (torch.jit.is_tracing() or torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export()):
         raise RuntimeError("This fix is not all in the weights. Save the original, and apply it after each load.")
 """
+_CAST = """
+
+def apply(model):
+{steps}    cast_inputs(model, DTYPE)
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        cast_inputs(model.get_encoder(), DTYPE)  # generate() calls it directly
+    return model.to(DTYPE)
+"""
 _KEEP = """
 
 def apply(model):
@@ -129,7 +137,7 @@ def _names(comment: str, constant: str, names: Sequence[str]) -> str:
 
 
 def _casting(steps: str = "") -> str:
-    return f"\n\ndef apply(model):\n{steps}    cast_inputs(model, DTYPE)\n    return model.to(DTYPE)\n"
+    return _CAST.format(steps=steps)
 
 
 def _keeping(precision: Precision) -> tuple[str, str]:

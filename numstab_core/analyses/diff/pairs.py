@@ -1,0 +1,103 @@
+"""Sets up the two sides of a diff: the reference at full precision, and the candidate as it is to run."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from numstab_core.analyses.diff.diff_options import WAYS
+from numstab_core.backends.backend import BackendModel
+from numstab_core.backends.torch.memory import CPU
+from numstab_core.backends.torch.own_types import typed_copy
+from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, batched, cached, plainly
+from numstab_core.backends.torch.precision.hugging_face import is_pretrained
+from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.base.errors import NumstabError
+from numstab_core.engine.executable import Executable
+from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
+from numstab_core.models.sources.candidate_models import CandidateModel
+from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.numerics.formats import FP32, Format
+from numstab_core.results.vocabulary import Recipe
+
+_MODES: dict[str, ExecutionMode] = {"attention": plainly, "batched": batched, "cached": cached}
+
+
+@dataclass(frozen=True)
+class ModelPair:
+    """The two models of a diff."""
+
+    title: str
+    reference: BackendModel
+    candidate: CandidateModel
+    precision: Precision  # the candidate's
+    mode: ExecutionMode = plainly  # how the candidate is called
+
+    @property
+    def format(self) -> str:
+        """What the verdict is filed under."""
+        return self.candidate.quantised_in[0] if self.candidate.quantised_in else self.precision.format
+
+    def running_candidate(self) -> Executable:
+        model = self.candidate.executable
+        if self.mode is plainly or not isinstance(model, TorchModel):
+            return model.under(self.precision)
+        return model.under(self.precision, lambda module, batch: self.mode(module, batch, lambda window: None))
+
+
+def pair_up(
+    reference: LoadedModel, candidate: CandidateModel | None, itself: str | None, format: Format | None
+) -> ModelPair:
+    """Without a candidate, the reference is paired with itself, in `format` or in the way that `itself` names."""
+    reference_model = reference.executable
+    if candidate is None:
+        title = f"{reference.label} {WAYS[itself]}" if itself else reference.label
+        candidate = CandidateModel(reference_model, title)
+    else:
+        title = f"{candidate.label} against {reference.label}"
+    for model in (reference_model, candidate.executable):
+        _check_is_not_packed(model)
+    if itself and reference_model.is_graph:
+        raise NumstabError("An ONNX graph cannot be run against itself in another way. Give a candidate, or a format.")
+    if itself == "attention":
+        reference_model = _with_attention_kernel(reference.torch_model, "eager")
+        candidate = replace(candidate, executable=_with_attention_kernel(reference.torch_model, "sdpa"))
+    precision = replace(_precision_of(candidate.executable, format), layers=candidate.activations)
+    return ModelPair(title, reference_model, candidate, precision, _MODES[itself] if itself else plainly)
+
+
+def _precision_of(model: BackendModel, format: Format | None) -> Precision:
+    """The model's own types, or else `format` as the model's library would load it."""
+    if format is None:
+        return model.own_precision()
+    if format is FP32:
+        return IN_FP32
+    recipe = Recipe.LOAD if Recipe.LOAD in model.recipes else Recipe.CAST
+    return model.precision_for(expand_recipe(recipe, format.name))
+
+
+def _check_is_not_packed(model: BackendModel) -> None:
+    for name, module in model.module.named_modules() if isinstance(model, TorchModel) else ():
+        if name and _holds_packed_weights(module):
+            raise NumstabError(f"{name} holds its weights quantised in memory. Save the model, and give its folder.")
+
+
+def _holds_packed_weights(module: nn.Module) -> bool:
+    if type(module).__module__.startswith(("bitsandbytes.", "torch.ao.nn.quantized")):
+        return True
+    return any(weight.itemsize == 1 and weight.dim() > 1 for weight in module.parameters(recurse=False))
+
+
+def _with_attention_kernel(model: TorchModel, kernel: str) -> TorchModel:
+    if not is_pretrained(model.module):
+        raise NumstabError("Only a Hugging Face model has attention kernels to choose from.")
+    copy: Any = typed_copy(model.module, CPU)
+    try:
+        copy.set_attn_implementation(kernel)
+    except ValueError as error:
+        raise NumstabError(
+            f"{model.label} cannot be run with {kernel} attention, so it has only one kernel."
+        ) from error
+    if copy.config._attn_implementation != kernel:
+        raise NumstabError(f"{model.label} cannot change its attention kernel to {kernel}.")
+    return TorchModel(copy, model.label, stored_in=model.stored_in)

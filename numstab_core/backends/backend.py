@@ -1,0 +1,72 @@
+"""The base class of a model as a back end has loaded it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+from numstab_core.backends.torch.memory import RunOptions
+from numstab_core.backends.torch.workload import Batch
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
+from numstab_core.engine.executable import Executable, Execution, Probe, Recording
+from numstab_core.engine.precision import IN_FP32, Precision
+from numstab_core.numerics.formats import FP32, Format
+from numstab_core.results.vocabulary import Recipe
+
+AdaptInputs = Callable[[Batch], Batch]  # turns the reference's batch into one that another model takes
+
+
+class BackendModel(ABC):
+    """A model at full precision, which the analyses run in fewer bits without knowing its back end.
+
+    It is the engine's `Traceable`. A new back end writes the four abstract methods, and a loader in models/sources.
+    """
+
+    precision: Precision = IN_FP32
+    reference_format: Format = FP32
+    device_name = "cpu"
+    is_graph = False  # results say so, since a graph has nodes where other models have modules
+
+    @abstractmethod
+    def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
+        """Run each batch in turn at full precision. Raises NumstabError if the model fails."""
+
+    @abstractmethod
+    def under(self, precision: Precision) -> Executable:
+        """The same model in those formats."""
+
+    @abstractmethod
+    def record(self, batches: Sequence[Batch], probe: Probe) -> Recording:
+        """Run the batches and keep what tracing needs."""
+
+    @abstractmethod
+    def describe_run(self, precision: Precision) -> str:
+        """Where and how it runs, for a result's evidence: "on CPU, with ..."."""
+
+    @property
+    def traceable(self) -> Self:
+        return self
+
+    @property
+    def recipes(self) -> tuple[Recipe, ...]:
+        """The ways in which it can be put in 16 bits."""
+        return (Recipe.CAST,)
+
+    def precision_for(self, asked: Precision) -> Precision:
+        """What a format and a recipe mean for this model. Raises NumstabError if it cannot be run so."""
+        return asked
+
+    def own_precision(self) -> Precision:
+        """The types that the model came in."""
+        return IN_FP32
+
+    def prepared(self, options: RunOptions, batches: Sequence[Batch], progress: Progress) -> Self:
+        """The model, set up for an analysis. Raises NumstabError if that will not fit, or cannot be done."""
+        return self
+
+    def in_float64(self, batches: Sequence[Any]) -> Self:
+        raise NumstabError("This kind of model cannot be run in fp64.")
+
+    def numbered_classes(self) -> dict[str, str]:
+        """The class of each top module whose name is only a number, which says nothing on a chart's axis."""
+        return {}

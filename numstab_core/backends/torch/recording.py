@@ -1,0 +1,131 @@
+"""A torch module's recorded run at full precision, and the traces and experiments that are measured against it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from numstab_core.backends.torch.devices import dtype_of
+from numstab_core.backends.torch.failures import at_full_precision, execute, raised_in
+from numstab_core.backends.torch.interception.backward import gradient_records, gradients_of
+from numstab_core.backends.torch.interception.block_calls import NotRepeatableError, around_blocks
+from numstab_core.backends.torch.interception.experiments import RoundOnly
+from numstab_core.backends.torch.interception.intercept import Interceptor
+from numstab_core.backends.torch.interception.nan_tracing import OriginFinder
+from numstab_core.backends.torch.interception.op_tracer import OpTracer
+from numstab_core.backends.torch.interception.reference import KEPT_BYTES, Keeping, RecordedReference
+from numstab_core.backends.torch.lazy_tensors import extremes, in_memory
+from numstab_core.backends.torch.precision.emulation import UnderPrecision
+from numstab_core.backends.torch.tree import is_real
+from numstab_core.backends.torch.workload import Batch, Workload, copied, fresh, infer
+from numstab_core.base.errors import one_line
+from numstab_core.base.progress import Progress
+from numstab_core.engine.executable import Execution, Objective, Probe, Raised
+from numstab_core.engine.op_records import GradientKey, GradientRecord, OpRecord
+from numstab_core.engine.precision import Precision
+from numstab_core.numerics.arrays import as_array
+from numstab_core.numerics.masks import infinities_are_mask
+from numstab_core.numerics.summarise import summarise
+from numstab_core.results.origins import Cause, NonFiniteOrigin
+from numstab_core.results.vocabulary import Role
+
+if TYPE_CHECKING:
+    from numstab_core.backends.torch.torch_model import TorchModel
+
+
+class TorchRecording:
+    """The engine's `BackwardRecording` for torch. Making one runs the batches forwards and backwards."""
+
+    def __init__(self, model: "TorchModel", batches: Sequence[Batch], probe: Probe, keeping: Keeping) -> None:
+        self._model = model
+        self._batches = batches
+        self._device = model.device
+        self.why_no_gradients = ""
+        try:
+            self.reference = self._record(probe, keeping)
+        except RuntimeError as error:  # autograd's, as when the model calls .numpy(). Any other comes again below.
+            self.why_no_gradients = f"differentiating the model raises {one_line(error).rstrip('.')}"
+        if self.why_no_gradients:
+            self.reference = self._record(None, keeping)
+        elif not self.reference.differentiable:
+            self.why_no_gradients = "the model's output has no gradient"
+        self.outputs = self.reference.outputs
+
+    def _record(self, probe: Probe | None, keeping: Keeping) -> RecordedReference:
+        """Keep all blocks' values in memory only if the blocks cannot be run again when their values are needed."""
+        try:
+            return RecordedReference(self._workload(), self._device, probe, KEPT_BYTES, keeping)
+        except NotRepeatableError:
+            pass
+        return RecordedReference(self._workload(), self._device, probe, math.inf, keeping)
+
+    def _workload(self) -> Workload:
+        return self._model.workload(self._batches)
+
+    def first_non_finite(self) -> NonFiniteOrigin | None:
+        origins = []
+        for batch in self._batches:
+            finder = OriginFinder()
+            outputs = infer(fresh(self._model.workload([batch])), self._device, finder)
+            if origin := finder.origin_of(outputs):
+                origins.append(origin)
+        return min(origins, key=lambda origin: origin.cause is Cause.FILLED, default=None)
+
+    def trace(self, precision: Precision, progress: Progress) -> Execution:
+        candidate = self._model.under(precision)
+        workload = Workload(candidate.build_module(), candidate.batches_for(self._batches))
+        tracer = OpTracer(
+            precision, self._device, workload, self._workload(), self.reference, self._model.wide_dtype, progress
+        )
+        return replace(
+            execute(workload, self._device, tracer),
+            ops=tracer.records,
+            unmeasured=tuple(tracer.unmeasured.values()),
+            infinite_tensors=tuple(self._infinite_tensors(workload.model, precision)),
+        )
+
+    def _infinite_tensors(self, candidate: nn.Module, precision: Precision) -> Iterator[str]:
+        """The names of the weights and buffers that a cast to 16 bits, or the run, has left infinite."""
+        module = self._model.module
+        originals: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
+        for name, tensor in (*candidate.named_parameters(), *candidate.named_buffers()):
+            is_narrow = is_real(tensor) and tensor.dtype == dtype_of(precision.narrow)
+            if not (is_narrow and tensor.numel() and name in originals and extremes(tensor).isinf().any()):
+                continue
+            # An infinity in fp32 was put there on purpose. One that came in 16 bits is the work of an earlier cast.
+            came_in_16_bits = originals[name].itemsize == 2 or self._model.stored_in.bits == 16
+            if not came_in_16_bits and not extremes(originals[name]).isfinite().all():
+                continue
+            role = Role.WEIGHT if isinstance(tensor, nn.Parameter) else Role.BUFFER
+            if not infinities_are_mask(summarise(as_array(tensor)).values, name, role, running=True):
+                yield name
+
+    def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
+        workload = fresh(self._workload())
+        rounding = RoundOnly(precision, self._device, ops, clip)
+        with around_blocks(workload.model, rounding.skipping(self.reference.blocks, self._device)):
+            return execute(workload, self._device, rounding)
+
+    def trace_backward(self, precision: Precision, objective: Objective) -> list[GradientRecord] | Raised:
+        full_precision = self._model.workload_in_memory(self._batches)
+        with at_full_precision("The backward pass fails"):
+            expected = gradients_of(full_precision, self._device, objective, Interceptor())
+        candidate = self._model.under(precision)
+        module = candidate.build_module(full_precision)
+        if precision.keeps_own_types:  # gradients need weights that are in memory
+            module = copied(module, in_memory)
+        workload = Workload(module, candidate.batches_for(self._batches))
+        interceptor = UnderPrecision(precision, self._device)
+        try:
+            return list(gradient_records(expected, gradients_of(workload, self._device, objective, interceptor)))
+        except Exception as error:  # the model's own, which becomes a finding
+            return raised_in(error, interceptor)
+
+    def breaks_gradient(
+        self, precision: Precision, objective: Objective, key: GradientKey, ops: Sequence[OpRecord]
+    ) -> bool:
+        workload = self._model.workload_in_memory(self._batches)
+        gradients = gradients_of(workload, self._device, objective, RoundOnly(precision, self._device, ops))
+        return key in gradients and not bool(gradients[key].isfinite().all())

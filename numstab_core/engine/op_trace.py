@@ -1,0 +1,121 @@
+"""Traces a model op by op on a few batches, against a recorded run of the same model at full precision."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from numstab_core.base.progress import Progress
+from numstab_core.engine import op_names
+from numstab_core.engine.batch_metrics import check_scorable, pooled
+from numstab_core.engine.evaluate import measure
+from numstab_core.engine.executable import Outputs, Raised, Recording, Traceable
+from numstab_core.engine.op_records import OpRecord, by_site
+from numstab_core.engine.precision import Precision
+from numstab_core.engine.scoring import Scorer, Scoring, score_execution
+from numstab_core.results.origins import NonFiniteOrigin
+from numstab_core.results.outcome import Outcome
+from numstab_core.results.run import Skipped
+from numstab_core.results.sites import Site
+
+_NEAR_THE_END_OF_FP32 = 2.0**120
+
+
+@dataclass(frozen=True)
+class TracedRun:
+    """One candidate with a record of each of its ops, and its score on the batches that were traced."""
+
+    precision: Precision
+    outcome: Outcome
+    raised: Raised | None
+    ops: list[OpRecord]
+    unmeasured: tuple[Skipped, ...]
+    infinite_tensors: tuple[str, ...]
+    differentiable: bool
+    higher_peaks: dict[OpRecord, float] = field(default_factory=dict)  # on batches that were not traced
+
+    def peak(self, op: OpRecord) -> float:
+        """The largest of the op's values that reach the output."""
+        if self.differentiable and not op.sensitive and (op.counterpart or op.inputs):
+            return 0.0
+        return math.inf if op.own.broken else self.own_peak(op)
+
+    def own_peak(self, op: OpRecord) -> float:
+        """The largest of the op's values on any batch, whether or not it reaches the output."""
+        return self.higher_peaks.get(op, op.own.peak)
+
+    def narrow_peak(self) -> float:
+        """The largest value in the narrow format that reaches the output."""
+        return max((self.peak(op) for op in self.ops if op.format == self.precision.narrow), default=0.0)
+
+    def overflow_in_reference(self) -> Site | None:
+        """The first op that overflows in the fp32 reference too.
+
+        The two runs can then agree on a finite output that is wrong, and only float64 can tell.
+        """
+        for op in self.ops:
+            grows = op.site.op in op_names.GROWING or op.site.op == "pow" or op.values.max > _NEAR_THE_END_OF_FP32
+            is_infinite_on_both_sides = op.values.positive_inf + op.values.negative_inf > op.accumulated.mismatched
+            if grows and is_infinite_on_both_sides and op.format.name != "fp16":  # fp16 overflows long before fp32
+                return op.site
+        return None
+
+    def counted_sites(self) -> dict[Site, OpRecord]:
+        """The sites whose largest value reaches the output, as a mask's does not, each with its highest execution."""
+        highest = (max(executions, key=lambda op: op.values.peak) for executions in by_site(self.ops).values())
+        finite = (op for op in highest if op.values.finite == math.prod(op.shape))
+        return {op.site: op for op in finite if self.peak(op) >= 0.99 * op.values.peak > 0}
+
+    def with_peaks(self, peaks: Mapping[Site, float]) -> "TracedRun":
+        """This run, told of each site's highest value on any batch."""
+        higher = {
+            op: peaks[site] for site, op in self.counted_sites().items() if op.own.peak < peaks.get(site, 0) < math.inf
+        }
+        return replace(self, higher_peaks=higher)
+
+
+class Baseline:
+    """A model's full-precision run on a few batches. The judge and the searches trace their candidates against it."""
+
+    def __init__(self, model: Traceable, task: Scoring, batches: Sequence[Any]) -> None:
+        self.model = model
+        self.task = task
+        self.batches = batches
+
+        def probe(outputs: Outputs) -> list[tuple[Any, Any]]:
+            return task.scorer(outputs, batches).probe(outputs)
+
+        self.recording: Recording = model.record(batches, probe)
+        self.scorer: Scorer = task.scorer(self.recording.outputs, batches)
+        check_scorable(self.scorer.extent)
+        self.first_non_finite: NonFiniteOrigin | None = None
+        if not self.scorer.finite:
+            self.first_non_finite = self.recording.first_non_finite()
+
+    def trace(self, precision: Precision, progress: Progress) -> TracedRun:
+        execution = self.recording.trace(precision, progress)
+        return TracedRun(
+            precision=precision,
+            outcome=self.task.outcome(score_execution(self.scorer, execution)),
+            raised=execution.raised,
+            ops=execution.ops,
+            unmeasured=(*execution.unmeasured, *_unmatched_overflows(execution.ops)),
+            infinite_tensors=execution.infinite_tensors,
+            differentiable=not self.recording.why_no_gradients,
+        )
+
+    def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool = False) -> Outcome:
+        """The outcome with only these ops rounded. This is how blame tests a suspicion."""
+        execution = self.recording.round_only(precision, ops, clip)
+        return pooled(score_execution(self.scorer, execution, for_metrics=False))
+
+    def measure(self, precision: Precision) -> Outcome:
+        """The outcome on these batches under another Precision, without tracing."""
+        return measure(self.model, self.model.under(precision), self.task, self.batches)
+
+
+def _unmatched_overflows(ops: Sequence[OpRecord]) -> list[Skipped]:
+    """The overflows in ops that the full-precision run lacks. No experiment can show those to be harmless."""
+    sites = dict.fromkeys(op.site for op in ops if op.own.overflow and op.inputs and not op.counterpart)
+    reason = "it overflows, and the full-precision run has no such op to compare it with"
+    return [Skipped(str(site), reason, unread=1) for site in sites]

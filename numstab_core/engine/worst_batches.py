@@ -1,0 +1,45 @@
+"""Picks the few batches that are worth tracing op by op, which costs several runs and much memory."""
+
+import math
+from collections.abc import Sequence
+
+from numstab_core.engine.evaluate import Evaluation
+
+MOST_TRACED = 3  # batches that are picked for their harm
+MOST_POSITIONS = 1024  # tokens or patches in those together, unless one alone has more
+_COMPARABLE = 0.01  # of the worst batch's harm. A sounder batch would only blur the cause.
+
+
+def worst_batches(evaluation: Evaluation, headroom_bits: float) -> list[int]:
+    """The indices of the batches to trace, the most harmful first. If there are few, that is all of them.
+
+    For each op that comes within `headroom_bits` of the format's limit, a batch on which it does is added. Only a trace
+    can tell such a peak from a mask, or from an overflow that does no harm.
+    """
+    sizes = [evaluation.task.size_of(batch) for batch in evaluation.batches]
+    if _fit_in_one_trace(sizes):
+        return list(range(len(sizes)))
+    harms = evaluation.harms()
+    worst, *others = sorted(range(len(harms)), key=lambda index: -harms[index])
+    chosen = [worst]
+    for index in others[: MOST_TRACED - 1]:
+        if harms[index] >= _COMPARABLE * harms[worst] and _fit_in_one_trace([sizes[i] for i in (*chosen, index)]):
+            chosen.append(index)
+    if harms[worst] == math.inf:
+        return chosen
+
+    limit = evaluation.candidate.precision.narrow.largest / 2**headroom_bits
+    near_limit = [
+        {(site, peak == math.inf) for site, peak in result.peaks.items() if peak >= limit}
+        for result in evaluation.results
+    ]
+    uncovered = set().union(*near_limit).difference(*(near_limit[index] for index in chosen))
+    while uncovered:
+        covers_most = max(range(len(near_limit)), key=lambda index: len(near_limit[index] & uncovered))
+        chosen.append(covers_most)
+        uncovered -= near_limit[covers_most]
+    return chosen
+
+
+def _fit_in_one_trace(sizes: Sequence[int]) -> bool:
+    return len(sizes) == 1 or (len(sizes) <= MOST_TRACED and sum(sizes) <= MOST_POSITIONS)

@@ -1,0 +1,117 @@
+"""Opens a second model that is to run on another's inputs: a port, an export or a quantised checkpoint."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import nn
+
+from numstab_core.backends.backend import BackendModel
+from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.memory import CPU
+from numstab_core.backends.torch.precision.hugging_face import is_pretrained
+from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.backends.torch.workload import Batch
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
+from numstab_core.engine.precision import LayerFormats
+from numstab_core.files.sources.checkpoint import locate, open_layout
+from numstab_core.files.sources.grouping import model_folder
+from numstab_core.files.sources.onnx_files import graph_in
+from numstab_core.files.tensor import ReadOptions
+from numstab_core.models.sources.loaded_model import LoadedModel, from_module
+from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.scripts import from_script
+from numstab_core.numerics.scaled.targets import Scaled
+from numstab_core.results.run import Skipped
+
+
+@dataclass(frozen=True)
+class CandidateModel:
+    """A model without inputs or a task of its own, which takes those of its reference."""
+
+    executable: BackendModel
+    label: str
+    quantised_in: Sequence[str] = ()  # the formats of its weights, if they are quantised
+    weight_formats: Mapping[str, Scaled] = field(default_factory=dict)  # the nearest to each quantised weight's own
+    activations: dict[str, LayerFormats] = field(default_factory=dict)  # how it says to round its layers' inputs
+    unread: tuple[Skipped, ...] = ()
+    note: str = ""
+
+
+def open_candidate(source: ModelSource, reference: LoadedModel, progress: Progress) -> CandidateModel:
+    """Open any source that `open_model` takes, or a file with other weights for the reference."""
+    with isolated(CPU):
+        if source.script or not source.places:
+            model = from_script(source.script) if source.script else from_module(source.module, (), source.label)
+            if not isinstance(model.executable, TorchModel):
+                return CandidateModel(model.executable, model.label)
+            return CandidateModel(_taking_inputs_of(reference, model.module, model.label), model.label)
+        if graph_file := graph_in(source.places, progress):
+            from numstab_core.models.sources import onnx_models  # it needs the onnx extra
+
+            executable = onnx_models.load_beside(graph_file, source.place_label, reference)
+            return CandidateModel(executable, source.place_label, onnx_models.quantised_formats(executable.graph))
+        return _stored_candidate(source, reference, progress)
+
+
+def _stored_candidate(source: ModelSource, reference: LoadedModel, progress: Progress) -> CandidateModel:
+    """A Hugging Face model, or only weights, which are then put into the reference's architecture."""
+    from numstab_core.models.sources import pretrained, quantised_checkpoints  # transformers is slow to import
+
+    label = source.place_label
+    paths, layout = locate(source.places, progress)
+    possible_folders = (*paths, *(path.parent for path in paths)) if len(paths) > 1 else paths
+    folder = next(filter(None, map(model_folder, possible_folders)), None)
+    architecture = reference.module if isinstance(reference.executable, TorchModel) else None
+    if folder is None and not (architecture is not None and is_pretrained(architecture)):
+        raise NumstabError(
+            f"{label} has no config.json, and the reference is not a Hugging Face model whose config could be used."
+        )
+    stored = open_layout(label, layout, ReadOptions(progress=progress))
+    progress(0, f"Loading {label}")
+    unused = "tokenizer or processor was" if folder else "settings and tokenizer were"
+    note = f"The candidate's own {unused} neither used nor checked."
+    with pretrained.explaining(f"{label} cannot be built"):
+        if folder and not any(tensor.quantised for tensor in stored.checkpoints[-1].tensors.values()):
+            loaded = pretrained.loaded_from(folder, label)
+            quantised_checkpoints.check_has_all(loaded, architecture, label)
+            executable = _taking_inputs_of(reference, loaded.model, label)
+            executable.stored_in = loaded.origin.dtype
+            return CandidateModel(executable, label, note=note)
+        decoded = quantised_checkpoints.decoded_model(stored, folder, architecture)
+    return CandidateModel(
+        executable=_taking_inputs_of(reference, decoded.model, label),
+        label=label,
+        quantised_in=decoded.formats,
+        weight_formats=decoded.nearest,
+        activations=decoded.inputs,
+        unread=decoded.unread,
+        note=note,
+    )
+
+
+def _taking_inputs_of(reference: LoadedModel, module: nn.Module, label: str) -> TorchModel:
+    adapt = _graph_inputs_for if reference.executable.is_graph else _arguments_for
+    return TorchModel(module, label, adapt_inputs=partial(adapt, module))
+
+
+def _arguments_for(module: nn.Module, batch: Batch) -> Batch:
+    """Fit a batch to a rewritten module, which may take fewer arguments, or have another name for its first."""
+    parameters = inspect.signature(module.forward).parameters
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if takes_any_keyword or batch.kwargs.keys() <= parameters.keys():
+        return batch
+    known = {name: value for name, value in batch.kwargs.items() if name in parameters}
+    is_first_renamed = not batch.args and next(iter(parameters), None) not in known
+    return Batch(tuple(batch.kwargs.values())[:1] if is_first_renamed else batch.args, known)
+
+
+def _graph_inputs_for(module: nn.Module, batch: Batch) -> Batch:
+    """Pass a graph's inputs to a module by name if it has those names, and else in their order."""
+    parameters = inspect.signature(module.forward).parameters
+    known = {name: value for name, value in batch.kwargs.items() if name in parameters}
+    if "input_ids" in known or len(known) == len(batch.kwargs):
+        return Batch((), known)
+    return Batch(tuple(batch.kwargs.values()), {})

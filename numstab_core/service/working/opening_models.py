@@ -1,0 +1,95 @@
+"""Opens the model that a request names, within what the server allows."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from numstab_core.backends.torch.memory import RunOptions
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress, silent
+from numstab_core.examples import catalogue, gallery, transformer, unstable
+from numstab_core.files.sources.file_versions import stamps_of
+from numstab_core.files.sources.grouping import model_files, model_folder
+from numstab_core.models.inputs.prompt import InputOptions
+from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.open_model import open_model
+from numstab_core.models.tasks.registry import OutputOptions
+from numstab_core.service.access import Access
+from numstab_core.service.answers import SourceFiles
+from numstab_core.service.requests import InputSpec, SourceSpec
+from numstab_core.service.working.sources import graph_of
+
+
+def open_requested_model(
+    source: SourceSpec,
+    inputs: InputSpec,
+    batching: InputOptions,
+    run_options: RunOptions,
+    access: Access,
+    progress: Progress,
+) -> LoadedModel:
+    """`batching` says how the analysis wants its inputs. If they are `apart`, each line of the text is a batch."""
+    lines = inputs.text.splitlines() if batching.apart and not inputs.with_built_in else [inputs.text]
+    texts = [line for line in lines if line.strip()]
+    if source.location == catalogue.TRANSFORMER:
+        return transformer.load_example(batching.apart and (inputs.with_built_in or not texts), texts)
+    if source.location == catalogue.UNSTABLE:
+        return unstable.load_unstable(source.label)
+    if source.location == catalogue.GRAPH:
+        from numstab_core.examples.onnx_example import load_graph  # it needs the onnx extra
+
+        return load_graph(source.label, progress)
+    if source.location in catalogue.EXHIBITS:
+        return gallery.GALLERY[source.location.removeprefix(catalogue.GALLERY)].load(source.label)
+    input_options = replace(
+        batching,
+        text=texts or None,
+        target=inputs.target or None,
+        data=access.paths(inputs.data) if inputs.data else None,
+        with_built_in=inputs.with_built_in,
+        axes=inputs.axes,
+    )
+    model_source = _model_source(source, access, progress)
+    return open_model(model_source, input_options, OutputOptions(inputs.output_kind), run_options, progress)
+
+
+def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:
+    """The versions of a model's files. Take them before loading it, so that a change while it runs shows too."""
+    if source.upload or source.location in catalogue.EXAMPLES:  # these never change
+        return SourceFiles()
+    place = _allowed_place(source, access)
+    if not isinstance(place, Path):
+        return SourceFiles()
+    graph_file = graph_of(source, access, silent)
+    return SourceFiles(stamps_of([*model_files(place), graph_file] if graph_file else model_files(place)))
+
+
+def _model_source(source: SourceSpec, access: Access, progress: Progress) -> ModelSource:
+    """It never has a script, so nothing that a browser sends is run as code."""
+    place = _allowed_place(source, access)
+    if graph_file := graph_of(source, access, progress):
+        return ModelSource((graph_file,), label=None if source.upload else source.label)
+    return ModelSource(
+        (place,),
+        label=source.label if source.upload else None,
+        locate_base=lambda base: _allowed_place(SourceSpec(base), access),
+    )
+
+
+def _allowed_place(source: SourceSpec, access: Access) -> Path | str:
+    """The model's folder or hub id. Raises NumstabError if the server may not read it."""
+    if source.upload:
+        first = access.paths(source.upload)[0]
+        return first if source.upload.is_folder else first.parent
+    if not source.location:
+        raise NumstabError(
+            "Give a Hugging Face id or a folder, or upload a model's config and weights, or an .onnx file."
+        )
+    if ".py:" in source.location or source.location.endswith(".py"):
+        raise NumstabError("The dashboard runs no code of yours. Use `numstab trace` for that, and open its results.")
+    place = access.resolve(source.location)
+    if isinstance(place, str):
+        return place
+    folder = model_folder(place) or place
+    access.check(source.location, folder.rglob("*"))
+    return folder
