@@ -11,16 +11,20 @@ from numstab_core.rules import pairs
 from numstab_core.rules.outputs import SQNR_BASIS, sqnr_severity
 from numstab_core.rules.rule import Location, Rule, RuleTable, Words
 
-FALL_DB, _ROW_FALL_DB = 12.0, 18.0  # the worst of many rows varies more
+FALL_DB = 12.0  # below all earlier tensors. Sound runs fall by 7.4 dB at most, and a real fault fell by 16.7.
+_ROW_FALL_DB = 18.0  # the worst of many rows varies more
 _RUINED_ROW_DB = 20.0  # rows of attention's weights fall to 26 dB in sound runs in bf16
-_FEWEST_VALUES, _BY_CHANCE_DB = 64, 12.0  # the SQNR of fewer values can be this much lower by chance
+_FEWEST_VALUES = 64
+_BY_CHANCE_DB = 12.0  # the SQNR of fewer values can be this much lower by chance
 
 
 @dataclass(frozen=True, kw_only=True)
 class Activation(pairs.PairCase):
+    """One tensor of a dump against its reference, with the noise of the tensors before it."""
+
     sqnr_db: float  # that it is judged by
     row_db: float  # of its worst row
-    row_level: float  # the lowest of those before it
+    row_level: float  # the lowest `row_db` before it
     level: float  # the lowest SQNR before it, or what its own format allows
     after_nan: bool  # an earlier tensor holds one
     is_last: bool
@@ -31,15 +35,19 @@ class Activation(pairs.PairCase):
 
     @property
     def falls(self) -> bool:
+        """Whether its SQNR, or its worst row's, is far below that of all before it."""
         row_falls = self.row_db < min(self.row_level - _ROW_FALL_DB, _RUINED_ROW_DB)
         return self.falls_whole or (row_falls and not self.after_nan)
 
     @property
     def falls_whole(self) -> bool:
-        return self.level - self.sqnr_db > FALL_DB + _BY_CHANCE_DB * self.is_small and not self.after_nan
+        """Whether the SQNR of the whole tensor is far below that of all before it."""
+        limit = FALL_DB + _BY_CHANCE_DB if self.is_small else FALL_DB
+        return self.level - self.sqnr_db > limit and not self.after_nan
 
     @property
     def tells_the_noise(self) -> bool:
+        """Whether its SQNR is reliable enough to set the level for the tensors after it."""
         return math.isfinite(self.sqnr_db) and (self.falls or not self.is_small)
 
 
@@ -47,7 +55,7 @@ ACTIVATION: RuleTable[Activation] = RuleTable()
 
 
 def _unless_inherited(rule: Rule[pairs.PairCase]) -> None:
-    """A NaN spreads, and only its first appearance is news."""
+    """Add a rule about pairs to this table, but silent after the first NaN, which spreads."""
     ACTIVATION.rule(
         rule.kind, rule.severity, when=lambda case: rule.when(case) and not case.after_nan, basis=rule.basis
     )(rule.words)
@@ -66,11 +74,10 @@ _unless_inherited(pairs.shared_infinity)
     "A wrong activation in bf16 fell by 16.7.",
 )
 def added_error(case: Activation) -> Words:
-    what, now, before = (
-        ("its SQNR", case.sqnr_db, case.level)
-        if case.falls_whole
-        else ("its worst row's SQNR", case.row_db, case.row_level)
-    )
+    if case.falls_whole:
+        what, now, before = "its SQNR", case.sqnr_db, case.level
+    else:
+        what, now, before = "its worst row's SQNR", case.row_db, case.row_level
     return case.words(
         f"adds error that the run's noise does not explain: {what} falls from {decibels_text(before)} to "
         f"{decibels_text(now)}.",

@@ -26,6 +26,8 @@ class MeasuredPair:
 
 @dataclass(frozen=True)
 class PairCase(MeasuredPair):
+    """A measured pair, with the thresholds that it is judged by."""
+
     thresholds: Thresholds
     step: int | None = None
 
@@ -34,6 +36,7 @@ class PairCase(MeasuredPair):
         return Location(self.row["name"], self.row["module"], self.row["op"], self.format.name, self.step)
 
     def words(self, what: str, advice: str) -> Words:
+        """Make a finding's text, in which `what` follows the tensor's name."""
         when = "" if self.step is None else f", at step {self.step:,},"
         return Words(f"{self.row['name']}{when} {what}", advice)
 
@@ -56,13 +59,16 @@ def mismatch(pair: PairCase) -> Words:
 
 
 def risky_or_worse(pair: PairCase) -> Severity:
+    """Return the severity that the pair's SQNR earns, but at least risky."""
     return sqnr_severity(pair.row["sqnr_db"], pair.thresholds).risky_or_worse
 
 
 def _diverges(pair: PairCase) -> bool:
-    row, step_at_peak = pair.row, pair.row["peak"] * 2.0 ** (1 - pair.format.precision)
+    row = pair.row
+    step_at_peak = row["peak"] * 2.0 ** (1 - pair.format.precision)
     stands_out = row["excess_bits"] > pair.thresholds.max_excess_bits or row["max_abs_error"] > 4 * step_at_peak
-    return stands_out and not row["max_ulp_error"] <= 1
+    is_within_one_step = row["max_ulp_error"] <= 1
+    return stands_out and not is_within_one_step
 
 
 @PAIR.rule(
@@ -75,7 +81,9 @@ def _diverges(pair: PairCase) -> bool:
 )
 def divergence(pair: PairCase) -> Words:
     row = pair.row
-    excess = f", which is {row['excess_bits']:.1f} bits worse than rounding" * math.isfinite(row["excess_bits"])
+    excess = ""
+    if math.isfinite(row["excess_bits"]):
+        excess = f", which is {row['excess_bits']:.1f} bits worse than rounding"
     return pair.words(
         f"differs by more than rounding to {pair.format.name} explains: it has {sqnr_text(row['sqnr_db'])}{excess}, "
         f"and errors of up to {row['max_abs_error']:.3g}.",
@@ -113,9 +121,15 @@ def shared_infinity(pair: PairCase) -> Words:
 def _underflows(pair: PairCase) -> bool:
     if isinstance(pair.format, Scaled) or _diverges(pair):
         return False
-    figures = pair.row["excess_bits"], pair.row["max_rel_error"], pair.rms_error
-    limits = pair.format.precision, pair.format.smallest, pair.thresholds.max_excess_bits
-    return bool(stored_tensors.loses_range(*figures, *limits))
+    loses_range = stored_tensors.loses_range(
+        excess_bits=pair.row["excess_bits"],
+        max_rel_error=pair.row["max_rel_error"],
+        rms_error=pair.rms_error,
+        precision=pair.format.precision,
+        smallest=pair.format.smallest,
+        limit=pair.thresholds.max_excess_bits,
+    )
+    return bool(loses_range)
 
 
 @PAIR.rule("underflow", risky_or_worse, when=_underflows, basis=stored_tensors.underflow.basis)
@@ -142,6 +156,8 @@ def coarse(pair: PairCase) -> Words:
 
 @dataclass(frozen=True)
 class Matching:
+    """The tensors of a comparison that found no partner on the other side."""
+
     unmatched: list[Unmatched]
     location = Location()
 
@@ -150,10 +166,10 @@ OTHER_SHAPE = "its shape is"
 MATCHING: RuleTable[Matching] = RuleTable()
 
 
-@MATCHING.rule("unmatched", Severity.RISKY, when=lambda found: found.unmatched, basis="Unknown is never fine.")
-def unmatched(found: Matching) -> Words:
-    first = min(found.unmatched, key=lambda entry: not entry.reason.startswith(OTHER_SHAPE))
+@MATCHING.rule("unmatched", Severity.RISKY, when=lambda matching: matching.unmatched, basis="Unknown is never fine.")
+def unmatched(matching: Matching) -> Words:
+    first = min(matching.unmatched, key=lambda entry: not entry.reason.startswith(OTHER_SHAPE))
     return Words(
-        f"{counted(len(found.unmatched), 'tensor')} could not be compared, such as {first.name}: {first.reason}.",
+        f"{counted(len(matching.unmatched), 'tensor')} could not be compared, such as {first.name}: {first.reason}.",
         "Check that both hold the same model, under the same names, or map the names.",
     )

@@ -1,4 +1,8 @@
-"""What a rule is. Each file in this folder holds tables of them, and the case that each table is asked about."""
+"""Defines a rule, and a table of rules.
+
+An analysis measures something and describes it as a *case*, a small dataclass. It puts that before a `RuleTable`, which
+gives the findings. Each other file in this folder holds some tables, and the case that each is asked about.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +13,7 @@ from numstab_core.results.vocabulary import Severity, Verdict
 
 
 class Location(NamedTuple):
-    """What a finding is about, as in `Finding`."""
+    """What a finding is about. The fields are those of `Finding`."""
 
     name: str = ""
     module: str = ""
@@ -19,12 +23,16 @@ class Location(NamedTuple):
 
 
 class Words(NamedTuple):
+    """The text of a finding."""
+
     message: str
     advice: str
     location: Location | None = None  # where it is not the case's own
 
 
 class Located(Protocol):
+    """Any case: it must say what its findings are about."""
+
     @property
     def location(self) -> Location: ...
 
@@ -46,8 +54,20 @@ class Rule(Generic[Case]):
         return self.severity if isinstance(self.severity, Severity) else self.severity(case)
 
     def finding(self, case: Case) -> Finding:
+        """Return the finding for this case, without asking whether the rule fires."""
         message, advice, location = self.words(case)
-        return Finding(self.kind, self.severity_for(case), message, advice, *(location or case.location))
+        location = location or case.location
+        return Finding(
+            kind=self.kind,
+            severity=self.severity_for(case),
+            message=message,
+            advice=advice,
+            name=location.name,
+            module=location.module,
+            op=location.op,
+            format=location.format,
+            step=location.step,
+        )
 
 
 class RuleTable(Generic[Case]):
@@ -59,21 +79,23 @@ class RuleTable(Generic[Case]):
     def rule(
         self, kind: str, severity: Severity | Callable[[Case], Severity], *, when: Callable[[Case], Any], basis: str
     ) -> Callable[[Callable[[Case], Words]], Rule[Case]]:
-        """Adds a row. It decorates the function that gives the row's words."""
+        """Return a decorator that adds a rule. The function that it decorates gives the finding's text."""
 
         def add(words: Callable[[Case], Words]) -> Rule[Case]:
-            self.rules.append(Rule(kind, severity, when, words, basis))
-            return self.rules[-1]
+            rule = Rule(kind=kind, severity=severity, when=when, words=words, basis=basis)
+            self.rules.append(rule)
+            return rule
 
         return add
 
     def findings(self, *cases: Case) -> Iterator[Finding]:
-        """From every rule that fires."""
+        """Yield a finding from every rule that fires, for each case."""
         return (rule.finding(case) for case in cases for rule in self.rules if rule.when(case))
 
     def choose(self, case: Case) -> Finding:
-        """From the first rule that fires, for a table in which one always does, and rules out those below it."""
+        """Return the finding of the first rule that fires. Use it on a table in which one always does."""
         return next(self.findings(case))
 
     def verdict(self, case: Case) -> Verdict:
+        """Return the worst verdict of the rules that fire, without making their text."""
         return worst_verdict(rule.severity_for(case).verdict for rule in self.rules if rule.when(case))

@@ -15,7 +15,7 @@ from numstab_core.rules.rule import Location, Rule, RuleTable, Words
 
 
 def takes_narrow(axes: Any, role: Any) -> Any:
-    """Whether a tensor, or each of many, goes below 16 bits unasked. No kernel takes biases, norms or buffers so."""
+    """Whether a tensor, or each of many, goes below 16 bits by default. No kernel takes biases, norms or buffers so."""
     return (axes > 1) & (role != Role.BUFFER) & (role != Role.OPTIMIZER)
 
 
@@ -75,45 +75,48 @@ _COMPUTED = (Role.ACTIVATION, Role.GRADIENT)
 
 
 @VALUES.rule(
-    "nan", Severity.UNSAFE, when=lambda t: t.nan > 0, basis="One NaN spreads through every sum that it enters."
+    "nan",
+    Severity.UNSAFE,
+    when=lambda tensor: tensor.nan > 0,
+    basis="One NaN spreads through every sum that it enters.",
 )
 def nan(tensor: StoredTensor) -> Words:
-    return Words(
-        f"{tensor.name} holds {tensor.nan:,} NaN among {counted(tensor.count, 'value')}.",
-        "No format can repair this. "
-        + (
-            "Look at the op that made it, and at any infinity before that."
-            if tensor.role in _COMPUTED
-            else "Go back to a checkpoint from before the NaN appeared."
-        ),
-    )
+    advice = "Go back to a checkpoint from before the NaN appeared."
+    if tensor.role in _COMPUTED:
+        advice = "Look at the op that made it, and at any infinity before that."
+    message = f"{tensor.name} holds {tensor.nan:,} NaN among {counted(tensor.count, 'value')}."
+    return Words(message, f"No format can repair this. {advice}")
 
 
 @VALUES.rule(
     "inf",
     Severity.UNSAFE,
-    when=lambda t: (t.inf > 0) & ~t.is_mask,
+    when=lambda tensor: (tensor.inf > 0) & ~tensor.is_mask,
     basis="An infinity times 0 is NaN. numerics/masks.py says which infinities are there on purpose.",
 )
 def inf(tensor: StoredTensor) -> Words:
-    return Words(
-        f"{tensor.name} holds {counted(tensor.inf, 'infinite value')} among {tensor.count:,}, and is not a mask.",
-        "If the op that made it overflowed, run that in a wider format, or scale its input down."
-        if tensor.role in _COMPUTED
-        else "Unless it is a placeholder, it overflowed before it was saved: go back to an earlier or a wider copy.",
-    )
+    advice = "Unless it is a placeholder, it overflowed before it was saved: go back to an earlier or a wider copy."
+    if tensor.role in _COMPUTED:
+        advice = "If the op that made it overflowed, run that in a wider format, or scale its input down."
+    message = f"{tensor.name} holds {counted(tensor.inf, 'infinite value')} among {tensor.count:,}, and is not a mask."
+    return Words(message, advice)
 
 
-def _wider(tensor: StoredTensor) -> str:
-    """The cheapest format that holds its peak with a bit of headroom above, and six bits of normal range below."""
-    fp16, bf16 = FORMATS["fp16"], FORMATS["bf16"]
-    in_fp16, in_bf16 = (2**6 * f.smallest_normal < tensor.peak < f.largest / 2 for f in (fp16, bf16))
-    if parse_target(tensor.format).bits <= 8 and in_fp16:
+def _wider_format(tensor: StoredTensor) -> str:
+    """Name the cheapest format that holds its peak, with one bit of headroom above and six of normal range below."""
+
+    def fits(name: str) -> bool:
+        format = FORMATS[name]
+        return bool(2**6 * format.smallest_normal < tensor.peak < format.largest / 2)
+
+    if parse_target(tensor.format).bits <= 8 and fits("fp16"):
         return "fp16 or bf16"
-    return "bf16" if tensor.format != "bf16" and in_bf16 else str(tensor.dtype)
+    if tensor.format != "bf16" and fits("bf16"):
+        return "bf16"
+    return str(tensor.dtype)
 
 
-@CAST.rule("overflow", Severity.UNSAFE, when=lambda t: t.overflow > 0, basis="The format's largest value.")
+@CAST.rule("overflow", Severity.UNSAFE, when=lambda tensor: tensor.overflow > 0, basis="The format's largest value.")
 def overflow(tensor: StoredTensor) -> Words:
     format = parse_target(tensor.format)
     if tensor.max <= 0 and (tensor.role == Role.BUFFER or tensor.zeros):
@@ -121,9 +124,9 @@ def overflow(tensor: StoredTensor) -> Words:
     elif tensor.role == Role.OPTIMIZER:
         advice = "Leave optimizer state out of the cast, and keep it in fp32."
     elif format.bits == 8:
-        advice = f"Scale this tensor into range before the cast, or keep it in {_wider(tensor)}."
+        advice = f"Scale this tensor into range before the cast, or keep it in {_wider_format(tensor)}."
     else:
-        advice = f"Keep this tensor in {_wider(tensor)}, or scale it down and fold the factor into the next op."
+        advice = f"Keep this tensor in {_wider_format(tensor)}, or scale it down and fold the factor into the next op."
     return Words(
         f"{tensor.name} has {counted(tensor.overflow, 'value')} beyond {format.name}'s largest, {format.largest:.6g}: "
         f"it reaches {tensor.peak:.6g}.",
@@ -143,11 +146,18 @@ def loses_range(
     return (excess_bits > limit) & ~np.asarray(by_chance)
 
 
-def _is_lossy(t: StoredTensor) -> Any:
-    rms_error = np.hypot(t.mean, t.std) * 10 ** (-t.sqnr_db / 20)
-    limit = t.thresholds.max_excess_bits
-    lossy = loses_range(t.excess_bits, t.max_rel_error, rms_error, t.precision, t.smallest, limit)
-    return lossy & (t.overflow == 0) & t.small_values_matter
+def _is_lossy(tensor: StoredTensor) -> Any:
+    """Whether the format costs it more than plain rounding would, without an overflow."""
+    rms_error = np.hypot(tensor.mean, tensor.std) * 10 ** (-tensor.sqnr_db / 20)
+    lossy = loses_range(
+        excess_bits=tensor.excess_bits,
+        max_rel_error=tensor.max_rel_error,
+        rms_error=rms_error,
+        precision=tensor.precision,
+        smallest=tensor.smallest,
+        limit=tensor.thresholds.max_excess_bits,
+    )
+    return lossy & (tensor.overflow == 0) & tensor.small_values_matter
 
 
 EXCESS_BASIS = "max_excess_bits. Its default of 1 is twice the error that the format makes on a well-behaved tensor."
@@ -161,23 +171,33 @@ NOT_RUN = "only: activations were not checked, and a model whose weights fit can
 ONLY_A_RUN = "Only a run of the model can clear it, since one SQNR can mean very different harm to the output."
 
 
-def _is_coarse(t: StoredTensor) -> Any:
-    return (t.sqnr_db < CLEARED_DB) & (t.overflow == 0) & (t.small_values_matter | (t.format_bits < 16))
+def _is_coarse(tensor: StoredTensor) -> Any:
+    """Whether its SQNR is too low for stored values alone to show that the format is safe."""
+    return (
+        (tensor.sqnr_db < CLEARED_DB)
+        & (tensor.overflow == 0)
+        & (tensor.small_values_matter | (tensor.format_bits < 16))
+    )
 
 
-def _is_destroyed(t: StoredTensor) -> Any:
-    return _is_coarse(t) & (t.sqnr_db < t.thresholds.unsafe_sqnr_db) & t.can_condemn
+def _is_destroyed(tensor: StoredTensor) -> Any:
+    """Whether its SQNR is so low that the format is unsafe, whatever a run would show."""
+    return _is_coarse(tensor) & (tensor.sqnr_db < tensor.thresholds.unsafe_sqnr_db) & tensor.can_condemn
 
 
-def _sinks(t: StoredTensor) -> Any:
-    return _is_lossy(t) & ~t.scaled
+def _underflows(tensor: StoredTensor) -> Any:
+    """Whether it loses bits because its values lie below the format's normal range."""
+    return _is_lossy(tensor) & ~tensor.scaled
 
 
 def _if_uncleared(tensor: StoredTensor) -> str:
+    """Return the sentence that asks for a run of the model, if only that can settle it."""
     return f" {ONLY_A_RUN}" if _is_coarse(tensor) and not _is_destroyed(tensor) else ""
 
 
-@CAST.rule("underflow", Severity.RISKY, when=lambda t: _sinks(t) & ~_is_destroyed(t), basis=EXCESS_BASIS)
+@CAST.rule(
+    "underflow", Severity.RISKY, when=lambda tensor: _underflows(tensor) & ~_is_destroyed(tensor), basis=EXCESS_BASIS
+)
 def underflow(tensor: StoredTensor) -> Words:
     format = FORMATS[tensor.format]
     if tensor.role == Role.OPTIMIZER:
@@ -186,9 +206,9 @@ def underflow(tensor: StoredTensor) -> Words:
         advice = "Scale the loss up before the backward pass, or train in bf16."
     elif format.bits == 8:
         room = int(tensor.headroom_bits)
-        advice = f"Cast with a scale: it has room to grow by 2^{room}. Or keep it in {_wider(tensor)}."
+        advice = f"Cast with a scale: it has room to grow by 2^{room}. Or keep it in {_wider_format(tensor)}."
     else:
-        advice = f"Keep this tensor in {_wider(tensor)}, or scale it up and fold the factor into the next op."
+        advice = f"Keep this tensor in {_wider_format(tensor)}, or scale it up and fold the factor into the next op."
     flushed = f", and {tensor.flushed:.3g}% of them become zero" if tensor.underflow else ""
     return Words(
         f"{tensor.name} loses {tensor.excess_bits:.1f} bits more than plain rounding in {format.name} "
@@ -199,11 +219,13 @@ def underflow(tensor: StoredTensor) -> Words:
 
 
 total_underflow = CAST.rule(
-    "underflow", Severity.UNSAFE, when=lambda t: _sinks(t) & _is_destroyed(t), basis=DESTROYED_BASIS
+    "underflow", Severity.UNSAFE, when=lambda tensor: _underflows(tensor) & _is_destroyed(tensor), basis=DESTROYED_BASIS
 )(underflow.words)
 
 
-@CAST.rule("coarse", Severity.UNSAFE, when=lambda t: _is_destroyed(t) & ~_sinks(t), basis=DESTROYED_BASIS)
+@CAST.rule(
+    "coarse", Severity.UNSAFE, when=lambda tensor: _is_destroyed(tensor) & ~_underflows(tensor), basis=DESTROYED_BASIS
+)
 def destroyed(tensor: StoredTensor) -> Words:
     return Words(
         f"{tensor.name} has an SQNR of only {tensor.sqnr_db:.1f} dB in {tensor.format}: its error is "
@@ -213,7 +235,10 @@ def destroyed(tensor: StoredTensor) -> Words:
 
 
 @CAST.rule(
-    "coarse", Severity.RISKY, when=lambda t: _is_coarse(t) & ~_is_destroyed(t) & ~_is_lossy(t), basis=CLEARED_BASIS
+    "coarse",
+    Severity.RISKY,
+    when=lambda tensor: _is_coarse(tensor) & ~_is_destroyed(tensor) & ~_is_lossy(tensor),
+    basis=CLEARED_BASIS,
 )
 def coarse(tensor: StoredTensor) -> Words:
     return Words(
@@ -223,11 +248,14 @@ def coarse(tensor: StoredTensor) -> Words:
     )
 
 
-def _is_crowded_out(t: StoredTensor) -> Any:
-    return _is_lossy(t) & t.scaled & ~_is_destroyed(t)
+def _is_crowded_out(tensor: StoredTensor) -> Any:
+    """Whether it loses bits because its largest values set a scale that is coarse for the rest."""
+    return _is_lossy(tensor) & tensor.scaled & ~_is_destroyed(tensor)
 
 
-@CAST.rule("outliers", Severity.RISKY, when=lambda t: _is_crowded_out(t) & _is_coarse(t), basis=EXCESS_BASIS)
+@CAST.rule(
+    "outliers", Severity.RISKY, when=lambda tensor: _is_crowded_out(tensor) & _is_coarse(tensor), basis=EXCESS_BASIS
+)
 def outliers(tensor: StoredTensor) -> Words:
     return Words(
         f"{tensor.name} loses {tensor.excess_bits:.1f} bits more than a well-behaved tensor in {tensor.format} "
@@ -240,7 +268,7 @@ def outliers(tensor: StoredTensor) -> Words:
 mild_outliers = CAST.rule(
     "outliers",
     Severity.INFO,
-    when=lambda t: _is_crowded_out(t) & ~_is_coarse(t),
+    when=lambda tensor: _is_crowded_out(tensor) & ~_is_coarse(tensor),
     basis="More error never gets a better verdict, so a tensor that is nearly exact is safe however it got there.",
 )(outliers.words)
 
@@ -248,7 +276,7 @@ mild_outliers = CAST.rule(
 @CAST.rule(
     "outliers",
     Severity.RISKY,
-    when=lambda t: t.scaled & (t.flushed >= 90) & ~_is_coarse(t) & (t.overflow == 0),
+    when=lambda tensor: tensor.scaled & (tensor.flushed >= 90) & ~_is_coarse(tensor) & (tensor.overflow == 0),
     basis="A few massive values can hold nearly all of a tensor's energy, and so its SQNR, while the rest is erased.",
 )
 def erased(tensor: StoredTensor) -> Words:
@@ -265,7 +293,7 @@ HEADROOM_BASIS = "min_headroom_bits. At its default of 1, the sum of two such va
 @CAST.rule(
     "headroom",
     Severity.RISKY,
-    when=lambda t: (t.headroom_bits <= t.thresholds.min_headroom_bits) & (t.overflow == 0),
+    when=lambda tensor: (tensor.headroom_bits <= tensor.thresholds.min_headroom_bits) & (tensor.overflow == 0),
     basis=HEADROOM_BASIS,
 )
 def headroom(tensor: StoredTensor) -> Words:
@@ -273,11 +301,17 @@ def headroom(tensor: StoredTensor) -> Words:
     return Words(
         f"{tensor.name} reaches {tensor.peak:.6g}, or {tensor.peak / largest:.0%} of {tensor.format}'s largest, "
         f"{largest:.6g}.",
-        f"It fits, but one addition or more training could overflow. Keep it in {_wider(tensor)}, or scale it down.",
+        "It fits, but one addition or more training could overflow. "
+        f"Keep it in {_wider_format(tensor)}, or scale it down.",
     )
 
 
-@CAST.rule("mask", Severity.RISKY, when=lambda t: t.is_mask & ~t.has_infinity, basis="The format has no infinity.")
+@CAST.rule(
+    "mask",
+    Severity.RISKY,
+    when=lambda tensor: tensor.is_mask & ~tensor.has_infinity,
+    basis="The format has no infinity.",
+)
 def lost_mask(tensor: StoredTensor) -> Words:
     return Words(
         f"{tensor.name} is a mask with {counted(tensor.inf, 'infinite value')}, and {tensor.format} has no infinity.",
@@ -288,7 +322,7 @@ def lost_mask(tensor: StoredTensor) -> Words:
 @CAST.rule(
     "underflow",
     Severity.INFO,
-    when=lambda t: (t.flushed >= 1) & ~_is_lossy(t) & ~t.scaled & t.small_values_matter,
+    when=lambda tensor: (tensor.flushed >= 1) & ~_is_lossy(tensor) & ~tensor.scaled & tensor.small_values_matter,
     basis="A few values near 0 vanish from any large tensor, so under 1% is no news.",
 )
 def flushing(tensor: StoredTensor) -> Words:
@@ -302,7 +336,7 @@ def flushing(tensor: StoredTensor) -> Words:
 @CAST.rule(
     "short_blocks",
     Severity.INFO,
-    when=lambda t: t.width <= t.block / 2,
+    when=lambda tensor: tensor.width <= tensor.block / 2,
     basis="A row of half a block or less, such as a convolution's kernel, gets twice the usual scales or more.",
 )
 def short_blocks(tensor: StoredTensor) -> Words:
@@ -316,7 +350,7 @@ def short_blocks(tensor: StoredTensor) -> Words:
 @REMARKS.rule(
     "outlier_channel",
     Severity.INFO,
-    when=lambda t: t.outlier_ratio >= 20,
+    when=lambda tensor: tensor.outlier_ratio >= 20,
     basis="The outlier features in LLM.int8() (Dettmers et al., 2022) are about 20 times the others.",
 )
 def outlier_channel(tensor: StoredTensor) -> Words:
@@ -326,7 +360,7 @@ def outlier_channel(tensor: StoredTensor) -> Words:
     )
 
 
-@REMARKS.rule("all_zero", Severity.INFO, when=lambda t: t.zeros == t.count, basis="It has no threshold.")
+@REMARKS.rule("all_zero", Severity.INFO, when=lambda tensor: tensor.zeros == tensor.count, basis="It has no threshold.")
 def all_zero(tensor: StoredTensor) -> Words:
     return Words(
         f"{tensor.name} is all zeros ({counted(tensor.count, 'value')}).",
@@ -336,11 +370,11 @@ def all_zero(tensor: StoredTensor) -> Words:
 
 # What puts each rule's findings in order: the higher, the worse.
 BADNESS: dict[Rule[StoredTensor], Callable[[StoredTensor], Any]] = {
-    nan: lambda t: t.nan,
-    **dict.fromkeys((inf, lost_mask), lambda t: t.inf),
-    **dict.fromkeys((overflow, headroom), lambda t: -t.headroom_bits),
-    **dict.fromkeys((underflow, total_underflow, outliers, mild_outliers), lambda t: t.excess_bits),
-    **dict.fromkeys((destroyed, coarse), lambda t: -t.sqnr_db),
-    **dict.fromkeys((flushing, erased), lambda t: t.flushed),
-    outlier_channel: lambda t: t.outlier_ratio,
+    nan: lambda tensor: tensor.nan,
+    **dict.fromkeys((inf, lost_mask), lambda tensor: tensor.inf),
+    **dict.fromkeys((overflow, headroom), lambda tensor: -tensor.headroom_bits),
+    **dict.fromkeys((underflow, total_underflow, outliers, mild_outliers), lambda tensor: tensor.excess_bits),
+    **dict.fromkeys((destroyed, coarse), lambda tensor: -tensor.sqnr_db),
+    **dict.fromkeys((flushing, erased), lambda tensor: tensor.flushed),
+    outlier_channel: lambda tensor: tensor.outlier_ratio,
 }

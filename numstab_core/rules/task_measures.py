@@ -19,7 +19,7 @@ _OF_ANSWERS = "One answer in a hundred is the most that a benchmark would not sh
 
 @dataclass(frozen=True)
 class Limit:
-    """`risky` and `unsafe` are distances from `ideal`."""
+    """When one measure becomes risky and unsafe. Both are distances from `ideal`."""
 
     sentence: str  # with a place for the value
     risky: float
@@ -29,72 +29,98 @@ class Limit:
     advice: str = _FIND_A_FIX
 
 
+def _of_answers(sentence: str, ideal: float = 0.0) -> Limit:
+    """Return the limit for a share of a model's answers."""
+    return Limit(sentence, risky=0.01, unsafe=0.1, basis=_OF_ANSWERS, ideal=ideal)
+
+
 LIMITS = {
-    "changed_labels": Limit("{:.1%} of the labels change.", 0.01, 0.1, _OF_ANSWERS),
-    CHANGED_WHOLE: Limit("{:.1%} of the integer outputs change.", 0.01, 0.1, _OF_ANSWERS),
-    "changed_spans": Limit("{:.1%} of the answers' spans change.", 0.01, 0.1, _OF_ANSWERS),
-    "word_error": Limit("{:.1%} of the transcripts' words change.", 0.01, 0.1, _OF_ANSWERS),
-    "lost_boxes": Limit("{:.1%} of the boxes are lost.", 0.01, 0.1, _OF_ANSWERS),
-    "new_boxes": Limit("{:.1%} of the boxes are new.", 0.01, 0.1, _OF_ANSWERS),
+    "changed_labels": _of_answers("{:.1%} of the labels change."),
+    CHANGED_WHOLE: _of_answers("{:.1%} of the integer outputs change."),
+    "changed_spans": _of_answers("{:.1%} of the answers' spans change."),
+    "word_error": _of_answers("{:.1%} of the transcripts' words change."),
+    "lost_boxes": _of_answers("{:.1%} of the boxes are lost."),
+    "new_boxes": _of_answers("{:.1%} of the boxes are new."),
     "box_iou": Limit(
         "Matched boxes overlap by an IoU of {:.3f}.",
-        0.05,
-        0.25,
-        "COCO's strictest IoU is 0.95, and its strict 0.75.",
-        1,
+        risky=0.05,
+        unsafe=0.25,
+        basis="COCO's strictest IoU is 0.95, and its strict 0.75.",
+        ideal=1,
     ),
     "lowest_cosine": Limit(
         "The worst embedding has a cosine of {:.4f} with its reference.",
-        0.002,
-        0.05,
-        "The limits of SQNR, for a single embedding: 24 and 10 dB.",
-        1,
+        risky=0.002,
+        unsafe=0.05,
+        basis="The limits of SQNR, for a single embedding: 24 and 10 dB.",
+        ideal=1,
     ),
     "changed_neighbours": Limit(
         "{:.1%} of the nearest neighbours change.",
-        0.05,
-        0.25,
-        "The two nearest are often as good as equal, so more may change than of labels.",
+        risky=0.05,
+        unsafe=0.25,
+        basis="The two nearest are often as good as equal, so more may change than of labels.",
     ),
-    "rank_agreement": Limit("{:.1%} of the pairs of scores are not reversed.", 0.01, 0.1, _OF_ANSWERS, 1),
+    "rank_agreement": _of_answers("{:.1%} of the pairs of scores are not reversed.", ideal=1),
     NEW_TIES: Limit(
         "{:.1%} of the pairs of scores that differed are now equal, so their order is lost.",
-        0.03,
-        0.25,
-        "A tie is put in the wrong order half the time. And a reranker's rejects crowd together, so that fp16 ties up "
-        "to 2% of them, which does no harm.",
+        risky=0.03,
+        unsafe=0.25,
+        basis="A tie is put in the wrong order half the time. And a reranker's rejects crowd together, so that fp16 "
+        "ties up to 2% of them, which does no harm.",
         advice="Keep the last layer, and the scores that it gives, in fp32.",
     ),
 }
 
 
-class Beyond(NamedTuple):
+class ExceededLimit(NamedTuple):
+    """A measure that is risky or unsafe, in words."""
+
     severity: Severity
     sentence: str
     advice: str
 
 
+def _limit_for(name: str, metric: Metric, thresholds: Thresholds) -> Limit | None:
+    """Return a measure's limit, or None if it is only reported. Some limits follow the user's thresholds."""
+    if metric.ideal is not None:
+        return Limit(
+            f"Your metric is {{:.4g}}, where the reference scores {metric.ideal:.4g} against itself.",
+            risky=thresholds.risky_metric,
+            unsafe=thresholds.unsafe_metric,
+            basis="risky_metric and unsafe_metric.",
+            ideal=metric.ideal,
+        )
+    if name == KL_P99:
+        return Limit(
+            "One token in a hundred moves by a KL of {:.2g} or more.",
+            risky=thresholds.unsafe_kl,
+            unsafe=math.inf,
+            basis="One token in a hundred may not move by what would be unsafe for the mean.",
+        )
+    if name == WORST_ERROR:
+        return Limit(
+            "On the worst input, the error is {:.0%} of the output, or of one part of it.",
+            risky=10 ** (-thresholds.risky_sqnr_db / 20),
+            unsafe=10 ** (-thresholds.unsafe_sqnr_db / 20),
+            basis="The limits of SQNR, so that an input gets the same verdict among others as it does alone.",
+        )
+    return LIMITS.get(name)
+
+
 def _limited(metrics: Mapping[str, Metric], thresholds: Thresholds) -> Iterator[tuple[str, Metric, Limit]]:
+    """Yield each measure that has a limit, with its name and that limit."""
     for name, metric in metrics.items():
-        if metric.ideal is not None:
-            sentence = f"Your metric is {{:.4g}}, where the reference scores {metric.ideal:.4g} against itself."
-            limits = thresholds.risky_metric, thresholds.unsafe_metric
-            yield name, metric, Limit(sentence, *limits, "risky_metric and unsafe_metric.", metric.ideal)
-        elif name == KL_P99:
-            basis = "One token in a hundred may not move by what would be unsafe for the mean."
-            sentence = "One token in a hundred moves by a KL of {:.2g} or more."
-            yield name, metric, Limit(sentence, thresholds.unsafe_kl, math.inf, basis)
-        elif name == WORST_ERROR:
-            basis = "The limits of SQNR, so that an input gets the same verdict among others as it does alone."
-            risky, unsafe = (10 ** (-limit / 20) for limit in (thresholds.risky_sqnr_db, thresholds.unsafe_sqnr_db))
-            sentence = "On the worst input, the error is {:.0%} of the output, or of one part of it."
-            yield name, metric, Limit(sentence, risky, unsafe, basis)
-        elif name in LIMITS:
-            yield name, metric, LIMITS[name]
+        limit = _limit_for(name, metric, thresholds)
+        if limit:
+            yield name, metric, limit
 
 
 def _interval(metric: Metric, limit: Limit) -> tuple[float, float]:
-    """Of its distance from the ideal. For a share that is Wilson's, which also holds for few cases and for none."""
+    """Return the confidence interval of a measure's distance from its ideal.
+
+    For a share it is Wilson's interval, which also holds for few cases and for none.
+    """
     distance = abs(metric.value - limit.ideal)
     if not metric.cases or not distance <= 1:
         return distance - SURE * (metric.error or 0), distance + SURE * (metric.error or 0)
@@ -104,35 +130,39 @@ def _interval(metric: Metric, limit: Limit) -> tuple[float, float]:
 
 
 def _severity(metric: Metric, limit: Limit) -> Severity:
-    """One changed label in five is a warning. It takes more cases to condemn."""
+    """Judge one measure. A share is unsafe only with confidence, so one changed label in five is just risky."""
     distance = abs(metric.value - limit.ideal)
-    if not (_interval(metric, limit)[0] if metric.cases else distance) <= limit.unsafe:
+    least_distance = _interval(metric, limit)[0] if metric.cases else distance
+    if math.isnan(least_distance) or least_distance > limit.unsafe:
         return Severity.UNSAFE
     return Severity.RISKY if distance > limit.risky else Severity.INFO
 
 
-def beyond_limits(metrics: Mapping[str, Metric], thresholds: Thresholds) -> list[Beyond]:
-    """The worst first."""
-    found = (
-        Beyond(_severity(metric, limit), limit.sentence.format(metric.value), limit.advice)
-        for _, metric, limit in _limited(metrics, thresholds)
-    )
-    return sorted((each for each in found if each.severity is not Severity.INFO), key=lambda each: -each.severity.rank)
+def beyond_limits(metrics: Mapping[str, Metric], thresholds: Thresholds) -> list[ExceededLimit]:
+    """List the measures that are risky or unsafe, the worst first."""
+    exceeded = []
+    for _, metric, limit in _limited(metrics, thresholds):
+        severity = _severity(metric, limit)
+        if severity is not Severity.INFO:
+            exceeded.append(ExceededLimit(severity, limit.sentence.format(metric.value), limit.advice))
+    return sorted(exceeded, key=lambda entry: -entry.severity.rank)
 
 
 def share_of_limits(metrics: Mapping[str, Metric], thresholds: Thresholds) -> float:
-    """How near the worst measure comes to being risky, which it is above 1."""
-    shares = (abs(m.value - limit.ideal) / limit.risky for _, m, limit in _limited(metrics, thresholds))
+    """Return the worst measure as a share of its risky limit. Above 1, it is risky."""
+    shares = (abs(metric.value - limit.ideal) / limit.risky for _, metric, limit in _limited(metrics, thresholds))
     return max((math.inf if math.isnan(share) else share for share in shares), default=0.0)
 
 
 def unsure(metrics: Mapping[str, Metric], thresholds: Thresholds) -> Iterator[str]:
+    """Yield a clause for each measure whose confidence interval spans its risky limit."""
     for name, metric, limit in _limited(metrics, thresholds):
         low, high = _interval(metric, limit)
         if low <= limit.risky < high:
             words = name.replace("_", " ")
             if metric.cases and not limit.ideal:
-                cases, share = counted(metric.cases, "case"), f"{max(low, 0):.1%} to {high:.1%}"
+                cases = counted(metric.cases, "case")
+                share = f"{max(low, 0):.1%} to {high:.1%}"
                 yield f"with only {cases}, the true share of {words} may be {share}"
             else:
                 yield f"{words} is too close to a limit to be sure"

@@ -13,7 +13,9 @@ from numstab_core.rules.running.ops import TracedOp
 
 @dataclass(frozen=True)
 class FailedBackward:
-    text: str
+    """A backward pass that raises."""
+
+    text: str  # of the error
     location: Location
 
 
@@ -36,15 +38,16 @@ class BrokenGradient(TracedOp):
 
     @property
     def at_maker(self) -> Location:
+        """The location of the op that made the gradient, in place of that of the op which it belongs to."""
         return self.location._replace(module=self.made_by.module, op=self.made_by.op)
 
 
 BROKEN_GRADIENT: RuleTable[BrokenGradient] = RuleTable()  # the first that fires
 
-_SPOILS = "One update that is not finite spoils the weights for good."
+_RUINS_THE_WEIGHTS = "One update that is not finite spoils the weights for good."
 
 
-@BROKEN_GRADIENT.rule("nan", Severity.UNSAFE, when=lambda gradient: gradient.in_reference, basis=_SPOILS)
+@BROKEN_GRADIENT.rule("nan", Severity.UNSAFE, when=lambda gradient: gradient.in_reference, basis=_RUINS_THE_WEIGHTS)
 def broken_in_reference(gradient: BrokenGradient) -> Words:
     return Words(
         f"The backward step of {gradient.made_by} gives a gradient that is not finite, at full precision too.",
@@ -67,7 +70,7 @@ def gradient_overflow(gradient: BrokenGradient) -> Words:
     )
 
 
-@BROKEN_GRADIENT.rule("nan", Severity.UNSAFE, when=lambda gradient: True, basis=_SPOILS)
+@BROKEN_GRADIENT.rule("nan", Severity.UNSAFE, when=lambda gradient: True, basis=_RUINS_THE_WEIGHTS)
 def broken_in_backward(gradient: BrokenGradient) -> Words:
     return Words(
         f"The backward step of {gradient.made_by} gives a gradient that is not finite.",
@@ -84,6 +87,7 @@ _NOISE_BASIS = (
 
 
 def gradient_severity(sqnr_db: float, thresholds: Thresholds) -> Severity:
+    """Judge a gradient's SQNR by the limits for an output, less an allowance: see _NOISE_BASIS."""
     return sqnr_severity(sqnr_db + _ALLOWANCE_DB, thresholds)
 
 

@@ -35,13 +35,15 @@ class LaterSum(NamedTuple):
 
 @dataclass(frozen=True)
 class Culprit(TracedOp):
+    """An op whose rounding is to blame for the output's error, with all that the rules need to name the cause."""
+
     severity: Severity  # the output's
     effect: str  # a sentence on what it does to the output
-    values: Values
-    own: OwnError
+    values: Values  # of its results
+    own: OwnError  # the error that it adds itself, apart from what its inputs bring
     guards: tuple[float, ...]  # the constants that it adds, fills in or clamps to
-    from_integers: bool
-    absorbed: float
+    from_integers: bool  # whether it converts whole numbers
+    absorbed: float  # the share of a sum's results that equal an operand, though the true sum does not
     rounds_operands: bool
     later_sums: list[LaterSum]
     peak_score: float = 0.0  # of the fused attention whose queries or keys it makes
@@ -55,45 +57,52 @@ class Culprit(TracedOp):
 
     @property
     def spacing(self) -> float:
-        """Between the format's values at the peak."""
-        return (
-            math.ldexp(1, math.frexp(self.peak)[1] - self.format.precision) if self.peak > 0 else self.format.smallest
-        )
+        """The distance between the format's values at the peak."""
+        if not self.peak > 0:
+            return self.format.smallest
+        _, exponent = math.frexp(self.peak)
+        return math.ldexp(1, exponent - self.format.precision)
 
     @cached_property
     def lost_guards(self) -> list[tuple[float, float]]:
+        """The constants that round to exactly 0 or ±1, each with what it becomes."""
         rounded = ((guard, float(cast(guard, self.format.name))) for guard in self.guards)
         return [(guard, value) for guard, value in rounded if value != guard and abs(value) in (0, 1)]
 
     def words(self, what: str, advice: str) -> Words:
+        """Make a finding's text, in which `what` follows the op's name. In a safe run, there is no advice."""
         return Words(f"{self.site} {what} {self.effect}", _NEEDS_NO_FIX if self.severity is Severity.INFO else advice)
 
 
 CAUSES: RuleTable[Culprit] = RuleTable()
 
 
-def _as_the_output(op: Culprit) -> Severity:
+def _output_severity(op: Culprit) -> Severity:
     return op.severity
 
 
-@CAUSES.rule("constant", _as_the_output, when=lambda op: op.epsilons, basis="The two runs do not use the same number.")
+@CAUSES.rule(
+    "constant", _output_severity, when=lambda op: op.epsilons, basis="The two runs do not use the same number."
+)
 def epsilon_of_the_type(op: Culprit) -> Words:
-    true, own = next(iter(op.epsilons.items()))
+    in_reference, in_candidate = next(iter(op.epsilons.items()))
     return op.words(
-        f"uses {own:.3g} where the reference uses {true:.3g}, as when an epsilon comes from finfo of the input's type.",
+        f"uses {in_candidate:.3g} where the reference uses {in_reference:.3g}, as when an epsilon comes from finfo of "
+        "the input's type.",
         "Use a fixed epsilon, or do this step in fp32.",
     )
 
 
 @CAUSES.rule(
     "constant",
-    _as_the_output,
+    _output_severity,
     when=lambda op: op.lost_guards,
     basis="A guard such as 1e-12 or 1 - 1e-6 that rounds to exactly 0 or 1 is the very value that it should keep away.",
 )
 def lost_constant(op: Culprit) -> Words:
     guard, rounded = op.lost_guards[0]
-    if name := op.constant_names.get(guard):
+    name = op.constant_names.get(guard)
+    if name:
         advice = f"{op.keep_wide}, with what uses its result" if rounded else f"Raise it to {op.format.smallest:.2g}"
         return op.words(
             f"uses the constant {name}, where {op.format.name} turns {guard:.7g} into {rounded:g}.",
@@ -107,7 +116,7 @@ def lost_constant(op: Culprit) -> Words:
 
 @CAUSES.rule(
     "collision",
-    _as_the_output,
+    _output_severity,
     when=lambda op: op.from_integers and op.peak > 2**op.format.precision,
     basis="A format of p significand bits holds every whole number up to 2^p, and no further.",
 )
@@ -121,23 +130,24 @@ def collision(op: Culprit) -> Words:
 
 @CAUSES.rule(
     "underflow",
-    _as_the_output,
+    _output_severity,
     when=lambda op: op.own.underflow_harm > op.own.harm / 2 or (op.own.underflow and not op.own.harm),
     basis="Most of its harm comes from below the normal range, or gradients see no harm and yet values became zero.",
 )
 def underflow(op: Culprit) -> Words:
+    advice = f"{op.keep_wide}, with the ops that use its result. Or scale it up by a power of two."
+    if op.site.op.lower() == "softmax":
+        advice = f"If a logarithm follows, use log_softmax. {op.keep_wide} otherwise."
     return op.words(
         f"gives values below {op.format.name}'s smallest normal, {op.format.smallest_normal:.3g}, and loses "
         f"{counted(op.own.underflow, 'value')} to zero.",
-        f"If a logarithm follows, use log_softmax. {op.keep_wide} otherwise."
-        if op.site.op.lower() == "softmax"
-        else f"{op.keep_wide}, with the ops that use its result. Or scale it up by a power of two.",
+        advice,
     )
 
 
 @CAUSES.rule(
     "absorption",
-    _as_the_output,
+    _output_severity,
     when=lambda op: op.absorbed > 0.4,
     basis="Terms of like size almost never leave a sum unchanged. The bar is under a half, so that a sum of which one "
     "half stalls is caught.",
@@ -152,7 +162,7 @@ def absorption(op: Culprit) -> Words:
 
 @CAUSES.rule(
     "absorption",
-    _as_the_output,
+    _output_severity,
     when=lambda op: op.accumulates and op.own.noise > op.own.signal * 2.0 ** (4 - 2 * op.format.precision),
     basis="It has lost over two bits more than rounding its result once would.",
 )
@@ -163,26 +173,27 @@ def long_sum(op: Culprit) -> Words:
     )
 
 
-def _cancelling(op: Culprit) -> list[LaterSum]:
+def _cancelling_sums(op: Culprit) -> list[LaterSum]:
+    """Return the sums near the op whose result has far fewer correct bits than their inputs."""
     return [later for later in op.later_sums if min(later.bits_in, op.format.precision + 1) - later.bits_out > 3]
 
 
 @CAUSES.rule(
     "cancellation",
-    _as_the_output,
-    when=_cancelling,
+    _output_severity,
+    when=_cancelling_sums,
     basis="A sum of unrelated terms costs a bit or less. To lose 3, its result must be an eighth of its terms.",
 )
 def cancellation(op: Culprit) -> Words:
-    site, _, bits = _cancelling(op)[0]
+    first = _cancelling_sums(op)[0]
+    where = f"in {first.site}" if first.site else "here"
     return op.words(
-        f"works on rounded values that nearly cancel {f'in {site}' if site else 'here'}, which leaves "
-        f"{max(bits, 0):.1f} correct bits.",
+        f"works on rounded values that nearly cancel {where}, which leaves {max(first.bits_out, 0):.1f} correct bits.",
         f"{op.keep_wide}, up to the subtraction. Or subtract first, as in (x - mean)**2.",
     )
 
 
-def _rounds(op: Culprit) -> str:
+def _rounding_text(op: Culprit) -> str:
     if op.format is TF32:
         kept = sqnr_db(Squares(op.own.signal), Squares(op.own.noise)) / DB_PER_BIT
         return f"rounds the factors of its products to TF32, which leaves {kept:.1f} correct bits."
@@ -192,7 +203,7 @@ def _rounds(op: Culprit) -> str:
 
 @CAUSES.rule(
     "rounding",
-    _as_the_output,
+    _output_severity,
     when=lambda op: op.peak_score * 2.0**-op.format.precision >= 0.1,
     basis="One rounding can then move a score by a tenth, which softmax turns into a tenth of its weight.",
 )
@@ -206,15 +217,15 @@ def large_scores(op: Culprit) -> Words:
 
 @CAUSES.rule(
     "rounding",
-    _as_the_output,
+    _output_severity,
     when=lambda op: abs(op.values.mean) > 2 * op.values.deviation.root_mean(max(op.values.finite, 1)) > 0,
     basis="An offset of twice the values' spread takes a whole bit from them.",
 )
 def offset(op: Culprit) -> Words:
     advice = f"{op.keep_wide}. Its values sit near {op.values.mean:.3g}, so removing that offset may help too."
-    return op.words(_rounds(op), advice)
+    return op.words(_rounding_text(op), advice)
 
 
-@CAUSES.rule("rounding", _as_the_output, when=lambda op: True, basis="It is what is left when no other cause fits.")
+@CAUSES.rule("rounding", _output_severity, when=lambda op: True, basis="It is what is left when no other cause fits.")
 def rounding(op: Culprit) -> Words:
-    return op.words(_rounds(op), f"{op.keep_wide}.")
+    return op.words(_rounding_text(op), f"{op.keep_wide}.")

@@ -26,6 +26,8 @@ class Remedy(NamedTuple):
 
 @dataclass(frozen=True)
 class HarmfulLayer:
+    """A quantised layer that is to blame for the output's error, with the remedies that were tried on it."""
+
     location: Location
     layer: str
     severity: Severity  # the output's
@@ -38,14 +40,17 @@ class HarmfulLayer:
     remedies: Sequence[Remedy]
 
     def words(self, cause: str) -> Words:
-        working = [each for each in self.remedies if each.outcome.harm < _WORKS * self.before.harm]
-        advice = " ".join(f"{each.words} {_change(self.before, each.outcome)}." for each in working)
-        measured = f"{advice} That was measured on the traced inputs." if working else "No change that was tried helps."
-        search = " `numstab quantize` finds the best mix for a budget, and rounds with error feedback."
-        return Words(f"{self.layer} {cause} {self.effect}", measured + search * (self.side == "weights"))
+        """Make a finding's text. Its advice is the remedies that were seen to work."""
+        working = [remedy for remedy in self.remedies if remedy.outcome.harm < _WORKS * self.before.harm]
+        advice = [f"{remedy.words} {_change(self.before, remedy.outcome)}." for remedy in working]
+        advice.append("That was measured on the traced inputs." if working else "No change that was tried helps.")
+        if self.side == "weights":
+            advice.append("`numstab quantize` finds the best mix for a budget, and rounds with error feedback.")
+        return Words(f"{self.layer} {cause} {self.effect}", " ".join(advice))
 
 
 def _change(before: Outcome, after: Outcome) -> str:
+    """Say what a remedy does to the output, as the end of a sentence."""
     if not before.scored:
         return "gives a usable output again"
     if before.kl is not None and before.kl_is_harm:
@@ -54,7 +59,10 @@ def _change(before: Outcome, after: Outcome) -> str:
 
 
 def of_a_scheme(finding: Finding, name: str) -> Finding:
-    """A finding of the other tables, in a run with quantised layers. What `plan` can mend is no help there."""
+    """Adapt a finding of the other tables to a run with quantised layers, whose scheme is called `name`.
+
+    What `plan` can mend is no help there, so that advice is replaced.
+    """
     advice = "Quantise fewer layers, or use more bits." if finding.kind == worse_at_its_task.kind else finding.advice
     return replace(finding, format=finding.format and name, advice=advice)
 
@@ -62,12 +70,15 @@ def of_a_scheme(finding: Finding, name: str) -> Finding:
 LAYER_CAUSES: RuleTable[HarmfulLayer] = RuleTable()
 
 
-def _as_the_output(layer: HarmfulLayer) -> Severity:
+def _output_severity(layer: HarmfulLayer) -> Severity:
     return layer.severity
 
 
 @LAYER_CAUSES.rule(
-    "clipping", _as_the_output, when=lambda layer: layer.spread.clipped > 0.5, basis="Clipping makes most of the error."
+    "clipping",
+    _output_severity,
+    when=lambda layer: layer.spread.clipped > 0.5,
+    basis="Clipping makes most of the error.",
 )
 def clipping(layer: HarmfulLayer) -> Words:
     return layer.words(
@@ -78,12 +89,13 @@ def clipping(layer: HarmfulLayer) -> Words:
 
 @LAYER_CAUSES.rule(
     "scale_underflow",
-    _as_the_output,
+    _output_severity,
     when=lambda layer: layer.spread.underflow > 0.5,
     basis="Most of the error is where a block's scale, or a value over its scale, is below the normal range.",
 )
 def scale_underflow(layer: HarmfulLayer) -> Words:
-    what, spread = "the scales of their blocks" if layer.format == "nvfp4" else "they", layer.spread
+    spread = layer.spread
+    what = "the scales of their blocks" if layer.format == "nvfp4" else "they"
     return layer.words(
         f"has {layer.side} near {spread.typical:.3g}, with a peak of {spread.peak:,.4g}. In {layer.format}, {what} "
         f"fall below the normal range, which makes {spread.underflow:.0%} of their error."
@@ -92,7 +104,7 @@ def scale_underflow(layer: HarmfulLayer) -> Words:
 
 @LAYER_CAUSES.rule(
     "massive_activation",
-    _as_the_output,
+    _output_severity,
     when=lambda layer: (
         layer.inputs and layer.inputs.row_ratio >= 16 and layer.inputs.peak >= 100 * layer.inputs.typical
     ),
@@ -101,8 +113,10 @@ def scale_underflow(layer: HarmfulLayer) -> Words:
 )
 def massive_activation(layer: HarmfulLayer) -> Words:
     assert layer.inputs
-    harm = f"It magnifies the error of the {layer.format} weights that it multiplies."
-    harm = harm if layer.side == "weights" else f"In {layer.format}, it sets the scale of the small values beside it."
+    if layer.side == "weights":
+        harm = f"It magnifies the error of the {layer.format} weights that it multiplies."
+    else:
+        harm = f"In {layer.format}, it sets the scale of the small values beside it."
     return layer.words(
         f"gets an input of {layer.inputs.peak:,.4g}, which is {layer.inputs.row_ratio:,.0f} times the peak of a usual "
         f"token. {harm}"
@@ -110,30 +124,33 @@ def massive_activation(layer: HarmfulLayer) -> Words:
 
 
 def _with_outliers(layer: HarmfulLayer) -> Spread | None:
-    return next((each for each in (layer.spread, layer.inputs) if each and each.column_ratio >= 8), None)
+    """Return the spread that has an outlier channel: that of the harmful side, or else of the inputs."""
+    return next((spread for spread in (layer.spread, layer.inputs) if spread and spread.column_ratio >= 8), None)
 
 
 @LAYER_CAUSES.rule(
     "outlier_channels",
-    _as_the_output,
+    _output_severity,
     when=_with_outliers,
     basis="A channel that is 8 times the others in most rows takes 3 bits from all that share its scale.",
 )
 def outlier_channels(layer: HarmfulLayer) -> Words:
     spread = _with_outliers(layer)
     assert spread
-    own = spread is layer.spread
-    harm = (
-        f"sets the scale of the rest in {layer.format}" if own else f"magnifies the error of its {layer.format} weights"
-    )
+    if spread is layer.spread:
+        side = layer.side
+        harm = f"sets the scale of the rest in {layer.format}"
+    else:
+        side = "inputs"
+        harm = f"magnifies the error of its {layer.format} weights"
     return layer.words(
-        f"has {layer.side if own else 'inputs'} whose channel {spread.column:,} is {spread.column_ratio:,.0f} times as "
-        f"large as the others, which {harm}."
+        f"has {side} whose channel {spread.column:,} is {spread.column_ratio:,.0f} times as large as the others, "
+        f"which {harm}."
     )
 
 
 @LAYER_CAUSES.rule(
-    "rounding", _as_the_output, when=lambda layer: True, basis="It is what is left when no other cause fits."
+    "rounding", _output_severity, when=lambda layer: True, basis="It is what is left when no other cause fits."
 )
 def rounding(layer: HarmfulLayer) -> Words:
     return layer.words(f"has ordinary {layer.side}, but the output is too sensitive to them for {layer.format}.")

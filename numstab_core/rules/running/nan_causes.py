@@ -13,6 +13,8 @@ _FUSED_LOGS = {"softmax": "log_softmax", "sigmoid": "logsigmoid"}
 
 @dataclass(frozen=True)
 class FirstSpoilt:
+    """The op that gave the first NaN or infinity."""
+
     origin: NonFiniteOrigin
     location: Location
 
@@ -22,11 +24,13 @@ class FirstSpoilt:
 
     @property
     def operand(self) -> str:
-        """What it was given, and what made that so."""
-        value, maker = self.origin.value, self.origin.rounded_in
-        if value is None:
+        """The operand at which the op fails, in words, with the earlier op whose rounding gave it."""
+        origin = self.origin
+        if origin.value is None:
             return "these operands"
-        return f"{value:.4g}" + (f", which {maker} gave by rounding to {self.origin.format}" if maker else "")
+        if origin.rounded_in:
+            return f"{origin.value:.4g}, which {origin.rounded_in} gave by rounding to {origin.format}"
+        return f"{origin.value:.4g}"
 
     @property
     def stable_form(self) -> str:
@@ -38,15 +42,18 @@ class FirstSpoilt:
 
 ORIGIN: RuleTable[FirstSpoilt] = RuleTable()  # the first that fires
 
-_TRIED = "The op was run again on the same operands, in float64."
+_RUN_IN_FLOAT64 = "The op was run again on the same operands, in float64."
 
 
-def _is(cause: Cause, case: FirstSpoilt) -> bool:
+def _has_cause(cause: Cause, case: FirstSpoilt) -> bool:
     return case.origin.cause is cause
 
 
 @ORIGIN.rule(
-    "overflow", Severity.UNSAFE, when=lambda op: _is(Cause.OVERFLOW, op) and op.peak > FP32.largest, basis=_TRIED
+    "overflow",
+    Severity.UNSAFE,
+    when=lambda op: _has_cause(Cause.OVERFLOW, op) and op.peak > FP32.largest,
+    basis=_RUN_IN_FLOAT64,
 )
 def past_fp32(op: FirstSpoilt) -> Words:
     reach = "goes past even float64's largest value" if op.peak == math.inf else f"reaches {op.peak:.3g} in float64"
@@ -57,29 +64,31 @@ def past_fp32(op: FirstSpoilt) -> Words:
     )
 
 
-@ORIGIN.rule("overflow", Severity.UNSAFE, when=lambda op: _is(Cause.OVERFLOW, op), basis=_TRIED)
+@ORIGIN.rule("overflow", Severity.UNSAFE, when=lambda op: _has_cause(Cause.OVERFLOW, op), basis=_RUN_IN_FLOAT64)
 def overflow(op: FirstSpoilt) -> Words:
     format = FORMATS[op.origin.format]
     if op.peak <= format.largest:
         what = f"gives values up to {op.peak:.3g} in float64, but a step inside it leaves the range of {format.name}"
     else:
         what = f"overflows: it reaches {op.peak:.4g}, and {format.name} ends at {format.largest:.6g}"
-    wider = "Compute it in fp32, with whatever takes its result, or b" if format.bits < FP32.bits else "B"
-    return Words(f"{op.origin.site} {what}.", f"{wider}ound its operands. No loss scale can help.")
+    advice = "Bound its operands."
+    if format.bits < FP32.bits:
+        advice = "Compute it in fp32, with whatever takes its result, or bound its operands."
+    return Words(f"{op.origin.site} {what}.", f"{advice} No loss scale can help.")
 
 
-@ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _is(Cause.DOMAIN, op), basis=_TRIED)
+@ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _has_cause(Cause.DOMAIN, op), basis=_RUN_IN_FLOAT64)
 def outside_its_domain(op: FirstSpoilt) -> Words:
     site = op.origin.site
-    what = "divides by" if site.op in DIVISIONS else "has no finite value at"
-    advice = "Keep its operand away from that value, with a clamp or an epsilon that the format can hold."
     if "loss" in site.op or op.origin.value is None:
         advice = "Look for a batch with no labels, or a mean over nothing."
         return Words(f"{site} gives NaN or infinity from finite operands.", advice)
+    what = "divides by" if site.op in DIVISIONS else "has no finite value at"
+    advice = "Keep its operand away from that value, with a clamp or an epsilon that the format can hold."
     return Words(f"{site} {what} {op.operand}.", op.stable_form or advice)
 
 
-@ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _is(Cause.SLOPE, op), basis="It got a finite gradient.")
+@ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _has_cause(Cause.SLOPE, op), basis="It got a finite gradient.")
 def infinite_slope(op: FirstSpoilt) -> Words:
     return Words(
         f"The derivative of {op.origin.site} is not finite at {op.operand}.",
@@ -87,9 +96,18 @@ def infinite_slope(op: FirstSpoilt) -> Words:
     )
 
 
-@ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _is(Cause.MASKED, op) or _is(Cause.FILLED, op), basis=_TRIED)
+@ORIGIN.rule(
+    "nan",
+    Severity.UNSAFE,
+    when=lambda op: _has_cause(Cause.MASKED, op) or _has_cause(Cause.FILLED, op),
+    basis=_RUN_IN_FLOAT64,
+)
 def from_a_mask(op: FirstSpoilt) -> Words:
-    what = "fills in an infinity that reaches the output" if _is(Cause.FILLED, op) else "turns a mask's -inf into NaN"
+    what = (
+        "fills in an infinity that reaches the output"
+        if _has_cause(Cause.FILLED, op)
+        else "turns a mask's -inf into NaN"
+    )
     return Words(f"{op.origin.site} {what}.", "Look for a fully masked row, and mask with a finite value there.")
 
 
@@ -97,7 +115,7 @@ def from_a_mask(op: FirstSpoilt) -> Words:
 def starts_here(op: FirstSpoilt) -> Words:
     what = (
         "is given a weight or an input that is not finite"
-        if _is(Cause.GIVEN, op)
+        if _has_cause(Cause.GIVEN, op)
         else "gives the first NaN or infinity"
     )
     return Words(f"{op.origin.site} {what}.", "No format can help. Check the weights and the inputs.")

@@ -18,7 +18,7 @@ from numstab_core.rules.stored_tensors import HEADROOM_BASIS
 
 @dataclass(frozen=True)
 class TracedOp:
-    """What every rule about a trace knows. Each table's case adds its own figures."""
+    """An op of a trace, as every rule about one knows it. Each table's case adds its own figures."""
 
     name: str  # of its row
     site: Site
@@ -31,7 +31,7 @@ class TracedOp:
 
     @property
     def keep_wide(self) -> str:
-        """How to take it out of the format, under this recipe."""
+        """The advice on how to take this op out of the narrow format under its recipe, without a full stop."""
         subject = module_text(self.site.module, "this op")
         if self.format is TF32:
             return f"Turn TF32 off around {subject}, with allow_tf32 = False in torch.backends.cuda.matmul and .cudnn"
@@ -41,10 +41,11 @@ class TracedOp:
 
     @property
     def limit(self) -> str:
+        """The format's largest value, in words."""
         return f"{self.format.name}'s largest value, {self.format.largest:.6g}"
 
 
-def _large(value: float) -> str:
+def _magnitude_text(value: float) -> str:
     return f"{value:,.0f}" if value < 1e9 else f"{value:.4g}"
 
 
@@ -52,16 +53,17 @@ def _large(value: float) -> str:
 class Overflow(TracedOp):
     """An op that blame has found to change the output by overflowing."""
 
-    own: OwnError
-    size: int
+    own: OwnError  # the error that it adds itself, apart from what its inputs bring
+    size: int  # of its result, in elements
     peak: float  # over all its executions
     adds_mask: bool  # it is a sum with a mask's fill, and overflows downwards alone
 
     @property
     def reach(self) -> str:
-        return (
-            f"reaches {_large(self.peak)}, past" if self.peak > self.format.largest else "goes past"
-        ) + f" {self.limit}"
+        """How far it goes, in words that follow the op's name."""
+        if self.peak > self.format.largest:
+            return f"reaches {_magnitude_text(self.peak)}, past {self.limit}"
+        return f"goes past {self.limit}"
 
     @property
     def advice(self) -> str:
@@ -99,9 +101,9 @@ def inner_overflow(op: Overflow) -> Words:
 
 @dataclass(frozen=True)
 class MuffledOverflow(Overflow):
-    """An overflow that barely changes the output, though it spoils a finite result on the way there."""
+    """An overflow that barely changes the output, though it ruins a finite result on the way there."""
 
-    spoilt: Site
+    spoilt: Site  # the op with that result
     sqnr_db: float  # of that result
 
 
@@ -152,6 +154,8 @@ def infinite_constant(op: LargeConstant) -> Words:
 
 @dataclass(frozen=True)
 class LostEpsilon(TracedOp):
+    """An op of a graph whose epsilon rounds to zero in the format."""
+
     constant: str
     value: float
     others: int  # nodes that lose theirs too
@@ -162,7 +166,7 @@ LOST_EPSILON: RuleTable[LostEpsilon] = RuleTable()
 
 @LOST_EPSILON.rule("constant", Severity.RISKY, when=lambda op: True, basis="The model's author feared a zero there.")
 def lost_epsilon(op: LostEpsilon) -> Words:
-    more = f" The same happens in {counted(op.others, 'other node')}." * bool(op.others)
+    more = f" The same happens in {counted(op.others, 'other node')}." if op.others else ""
     return Words(
         f"{op.site} loses its epsilon {op.constant}, since {op.format.name} turns {op.value:.3g} into 0.{more} "
         "An input that needs it, such as a row of zeros, would give NaN.",
@@ -183,6 +187,8 @@ def infinite_tensor(tensor: TracedOp) -> Words:
 
 @dataclass(frozen=True)
 class Peak(TracedOp):
+    """An op with the largest magnitude that it gives, which may be close to the format's limit."""
+
     peak: float  # of its values that reach the output
     thresholds: Thresholds
 
@@ -198,7 +204,7 @@ PEAK: RuleTable[Peak] = RuleTable()
 )
 def headroom(op: Peak) -> Words:
     return Words(
-        f"{op.site} reaches {_large(op.peak)}, or {op.peak / op.format.largest:.0%} of {op.format.name}'s "
+        f"{op.site} reaches {_magnitude_text(op.peak)}, or {op.peak / op.format.largest:.0%} of {op.format.name}'s "
         "largest value.",
         f"Other inputs may overflow here. {op.keep_wide}, or scale it down by a power of two.",
     )
@@ -215,18 +221,21 @@ FUSED_SCORES: RuleTable[Peak] = RuleTable()  # its peak is that of the scores in
 )
 def scores_near_the_limit(op: Peak) -> Words:
     return Words(
-        f"Inside {op.site}, scores reach {_large(op.peak)}, against {op.limit}. The fused kernel holds them in fp32.",
+        f"Inside {op.site}, scores reach {_magnitude_text(op.peak)}, against {op.limit}. "
+        "The fused kernel holds them in fp32.",
         "Eager attention and an exported graph would not. If you ship the model in such a form, trace that form too.",
     )
 
 
 @dataclass(frozen=True)
 class RaisingOp(TracedOp):
-    text: str
+    """An op that raises in the narrow format, though it runs in the reference."""
+
+    text: str  # of the error
     constants: tuple[float, ...]
-    constant_overflows: bool
-    no_kernel: bool
-    follows_rounding: bool
+    constant_overflows: bool  # the error is that a constant does not fit the format
+    no_kernel: bool  # the error is that the op is not implemented for the format
+    follows_rounding: bool  # the op itself is the reference's, so only its operands can be the cause
 
     @property
     def raises(self) -> str:
@@ -263,7 +272,7 @@ def exception(op: RaisingOp) -> Words:
 
 @dataclass(frozen=True)
 class Drift(TracedOp):
-    """An op of a failure that no rounding brings back, whose cause is a branch on the dtype or inside a kernel."""
+    """An op whose error no rounding explains. The cause is a branch on the dtype, or lies inside a kernel."""
 
     sqnr_db: float
     thresholds: Thresholds

@@ -8,14 +8,17 @@ class TriedRemedies:
     """The remedies that were run for a trace's first finding."""
 
     other_format: str | None  # in which the model is safe as it is
-    keeping_helps: bool | None  # None if the finding does not advise that
+    keeping_helps: bool | None  # whether keeping its module in fp32 is enough; None if the finding does not advise that
 
     @property
     def advice(self) -> str:
-        keeping = {
-            None: "",
-            True: "With that module in fp32 and all other ops still rounded, the output was safe.",
-            False: "Keeping only that module in fp32 was tried, and is not enough. `numstab plan` finds the rest.",
-        }[self.keeping_helps]
-        other = f"Or use {self.other_format}, which was safe on the traced inputs." if self.other_format else ""
-        return " ".join(filter(None, (keeping, other)))
+        sentences = []
+        if self.keeping_helps:
+            sentences.append("With that module in fp32 and all other ops still rounded, the output was safe.")
+        elif self.keeping_helps is not None:
+            sentences.append(
+                "Keeping only that module in fp32 was tried, and is not enough. `numstab plan` finds the rest."
+            )
+        if self.other_format:
+            sentences.append(f"Or use {self.other_format}, which was safe on the traced inputs.")
+        return " ".join(sentences)

@@ -15,7 +15,7 @@ from numstab_core.results.wording import module_text
 from numstab_core.rules.rule import Location, RuleTable, Words
 from numstab_core.rules.running.nan_causes import ORIGIN, FirstSpoilt
 
-Fault = dict[str, Any]
+Fault = dict[str, Any]  # phase, name, module and value; and `origin` if running the step again found the op
 
 _PARTS = {"forward": "the forward pass", "loss": "the loss", "backward": "the backward pass"}
 
@@ -25,18 +25,19 @@ def fault_text(step: int, fault: Fault) -> str:
 
 
 def fault_words(step: int, fault: Fault) -> Words:
+    """Describe a step's fault: by its op if that is known, and else by its phase."""
     location = Location(str(fault["name"]), str(fault["module"]), step=step)
     if "origin" in fault:
         origin = msgspec.convert(fault["origin"], NonFiniteOrigin)
-        found = ORIGIN.choose(FirstSpoilt(origin, location))
-        message = f"At step {step:,}, {_PARTS[fault['phase']]} is at fault. {found.message}"
-        return Words(message, found.advice, location._replace(op=origin.site.op))
+        cause = ORIGIN.choose(FirstSpoilt(origin, location))
+        message = f"At step {step:,}, {_PARTS[fault['phase']]} is at fault. {cause.message}"
+        return Words(message, cause.advice, location._replace(op=origin.site.op))
     what, advice = _PHASES[fault["phase"]](fault, "NaN" if math.isnan(fault["value"]) else "infinite")
     return Words(f"At step {step:,}, {what}", advice, location)
 
 
 @dataclass(frozen=True)
-class Dropped:
+class DroppedBatch:
     """A batch whose output was not finite, and which the loop left out of its step."""
 
     step: int
@@ -44,17 +45,20 @@ class Dropped:
     location: Location = Location()  # noqa: RUF009
 
 
-DROPPED: RuleTable[Dropped] = RuleTable()
+DROPPED: RuleTable[DroppedBatch] = RuleTable()
 
 
 @DROPPED.rule("dropped_batch", Severity.RISKY, when=lambda batch: True, basis="The guard only hides the fault.")
-def dropped_batch(batch: Dropped) -> Words:
+def dropped_batch(batch: DroppedBatch) -> Words:
     words = fault_words(batch.step, batch.fault)
     return words._replace(message=f"{words.message} The loop left that batch out, and may have left out later ones.")
 
 
 def dropped_findings(notes: list[dict[str, Any]]) -> Iterator[Finding]:
-    return DROPPED.findings(*[Dropped(note["step"], note["dropped"]) for note in notes if "dropped" in note][:1])
+    """Yield the finding for the first batch that the loop dropped, if it dropped any."""
+    first = next((note for note in notes if "dropped" in note), None)
+    if first:
+        yield from DROPPED.findings(DroppedBatch(first["step"], first["dropped"]))
 
 
 def _weights(fault: Fault, value: str) -> tuple[str, str]:
@@ -65,7 +69,8 @@ def _weights(fault: Fault, value: str) -> tuple[str, str]:
 
 
 def _optimizer(fault: Fault, value: str) -> tuple[str, str]:
-    if not (eps := fault.get("lost_eps")):
+    eps = fault.get("lost_eps")
+    if not eps:
         return (
             f"{fault['name']} is {value} before the forward pass, though the last gradients were finite. The "
             "optimizer is at fault, or other code that writes to the weights.",
@@ -93,11 +98,10 @@ def _forward(fault: Fault, value: str) -> tuple[str, str]:
 def _loss(fault: Fault, value: str) -> tuple[str, str]:
     if fault.get("in_gradient"):
         what = "the loss is finite, but the gradient that it sends into the model is not."
+    elif fault["module"]:
+        what = f"the loss is {value}, though every layer's output, up to {module_text(fault['module'])}, is finite."
     else:
-        layers = f", though every layer's output, up to {module_text(fault['module'])}, is finite" * bool(
-            fault["module"]
-        )
-        what = f"the loss is {value}{layers}."
+        what = f"the loss is {value}."
     suspects = f" In the loss, {listed(fault['suspects'])} can cause that." if fault.get("suspects") else ""
     return (
         what + suspects,
@@ -119,4 +123,13 @@ def _unknown(fault: Fault, value: str) -> tuple[str, str]:
     return f"the logged {fault['name']} is {value}.", "Record the run with ns.RecorderCallback to find the op."
 
 
-_PHASES = {each.__name__[1:]: each for each in (_weights, _optimizer, _batch, _forward, _loss, _backward, _unknown)}
+# Each gives what happened and the advice, from the fault and "NaN" or "infinite".
+_PHASES = {
+    "weights": _weights,
+    "optimizer": _optimizer,
+    "batch": _batch,
+    "forward": _forward,
+    "loss": _loss,
+    "backward": _backward,
+    "unknown": _unknown,
+}

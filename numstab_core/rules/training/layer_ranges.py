@@ -1,5 +1,6 @@
 """The rules for what a run's layers show over time: headroom that runs out, and gradients that fade."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,25 +17,29 @@ from numstab_core.rules.training.update_rules import update_findings
 
 _FP16 = FORMATS["fp16"]
 LAST_STEPS = 3  # of those recorded, which stand for the run as it is now
-_FEWEST_POINTS, _MOST_POINTS = 5, 200  # to fit a trend to: fewer fit any line, and more only take longer
+_FEWEST_POINTS = 5  # to fit a trend to, since fewer fit any line
+_MOST_POINTS = 200  # more only take longer
 
 
 def layer_findings(
     table: pd.DataFrame, curves: pd.DataFrame, failure: int | None, eps: float | None
 ) -> Iterator[Finding]:
-    """From the steps before the first `failure`."""
+    """Judge the trends of the peaks, the gradients and the updates, over the steps before the first `failure`."""
     steps = np.unique(table["step"].dropna().to_numpy("int64"))
-    if not (steps := steps if failure is None else steps[steps < failure]).size:
+    if failure is not None:
+        steps = steps[steps < failure]
+    if not steps.size:
         return
-    recent = steps[min(len(steps) // 2, max(len(steps) - _FEWEST_POINTS, 0)) :]
-    chosen = table["step"].isin(recent[::-1][:: -(-len(recent) // _MOST_POINTS)])
+    second_half = steps[min(len(steps) // 2, max(len(steps) - _FEWEST_POINTS, 0)) :]
+    stride = math.ceil(len(second_half) / _MOST_POINTS)
+    chosen = table["step"].isin(second_half[::-stride])  # counted from the end, so that the last step is one
     rows = table.loc[chosen, ["step", "name", "module", "role", "format", "peak"]]
     for format in rows["format"].unique():
-        own = rows[(rows["format"] == format) & (rows["role"] != Role.GRADIENT)]
-        yield from PEAK_TREND.findings(*_trends(own, FORMATS[format], int(steps[0])))
+        forward_rows = rows[(rows["format"] == format) & (rows["role"] != Role.GRADIENT)]
+        yield from PEAK_TREND.findings(*_trends(forward_rows, FORMATS[format], int(steps[0])))
     last = table[table["step"].isin(steps[-LAST_STEPS:])]
-    flushed = list(NARROW_GRADIENT.findings(*_narrow_gradients(last, curves)))
-    yield from flushed or LAYER_GRADIENT.findings(*_gradients(last))
+    underflows = list(NARROW_GRADIENT.findings(*_narrow_gradients(last, curves)))
+    yield from underflows or LAYER_GRADIENT.findings(*_gradients(last))
     yield from update_findings(last, eps)
 
 
@@ -56,7 +61,7 @@ class PeakTrend:
 
     @property
     def location(self) -> Location:
-        return Location(self.name, self.module, "", self.format.name, round(self.step + self.steps_left))
+        return Location(self.name, self.module, format=self.format.name, step=round(self.step + self.steps_left))
 
 
 PEAK_TREND: RuleTable[PeakTrend] = RuleTable()
@@ -86,27 +91,35 @@ def headroom_running_out(trend: PeakTrend) -> Words:
 
 
 def _fit(steps: NDArray[np.float64], values: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """For each row of values: the slope of the line through them, and the line."""
+    """Fit a line to each row of values. Returns the slopes, and the lines' values at the steps."""
     centred = steps - steps.mean()
     slope = values @ centred / (centred @ centred)
     return slope, values.mean(1, keepdims=True) + slope[:, None] * centred
 
 
 def _trends(rows: pd.DataFrame, format: Format, first_step: int) -> Iterator[PeakTrend]:
-    """Of the peaks that rise and still fit, the soonest to overflow first."""
-    peaks, largest = rows.groupby(["name", "module", "step"])["peak"].max().unstack(), format.largest
+    """Yield the trend of each peak that rises and still fits the format, the soonest to overflow first."""
+    peaks = rows.groupby(["name", "module", "step"])["peak"].max().unstack()
+    largest = format.largest
     if peaks.shape[1] < _FEWEST_POINTS:
         return
     peaks = peaks[((peaks > 0) & (peaks <= largest)).all(axis=1)]
-    steps, values = peaks.columns.to_numpy(float), peaks.to_numpy()
+    steps = peaks.columns.to_numpy(float)
+    values = peaks.to_numpy()
     logs = np.log2(values)
-    (rate, curve), (slope, line) = _fit(steps, logs), _fit(steps, values)
+    rate, log_line = _fit(steps, logs)
+    slope, line = _fit(steps, values)
     with np.errstate(all="ignore"):
-        misfits = [((logs - fit) ** 2).mean(1) for fit in (curve, np.log2(line.clip(1e-300)))]
-        exponential, unexplained = misfits[0] < misfits[1], np.minimum(*misfits) / logs.var(1)
-        left = np.where(exponential, (np.log2(largest) - curve[:, -1]) / rate, (largest - line[:, -1]) / slope).clip(1)
+        # Both fits are scored on the logarithms, so that they can be compared.
+        exponential_misfit = ((logs - log_line) ** 2).mean(1)
+        linear_misfit = ((logs - np.log2(line.clip(1e-300))) ** 2).mean(1)
+        exponential = exponential_misfit < linear_misfit
+        unexplained = np.minimum(exponential_misfit, linear_misfit) / logs.var(1)
+        left_if_exponential = (np.log2(largest) - log_line[:, -1]) / rate
+        left_if_linear = (largest - line[:, -1]) / slope
+        steps_left = np.where(exponential, left_if_exponential, left_if_linear).clip(1)
     rising = np.flatnonzero((rate > 0) & (slope > 0))
-    for index in rising[np.argsort(left[rising])]:
+    for index in rising[np.argsort(steps_left[rising])]:
         name, module = peaks.index[index]
         yield PeakTrend(
             name=name,
@@ -117,14 +130,16 @@ def _trends(rows: pd.DataFrame, format: Format, first_step: int) -> Iterator[Pea
             step=steps[-1],
             run_length=steps[-1] - first_step,
             exponential=exponential[index],
-            pace=(rate if exponential[index] else slope)[index],
+            pace=rate[index] if exponential[index] else slope[index],
             unexplained=unexplained[index],
-            steps_left=left[index],
+            steps_left=steps_left[index],
         )
 
 
 @dataclass(frozen=True)
 class LayerGradient:
+    """The gradient of one weight matrix, which may have vanished."""
+
     location: Location
     norm: float  # its highest over the last steps
     largest_norm: float  # of any layer
@@ -149,14 +164,18 @@ def vanishing_gradient(layer: LayerGradient) -> Words:
 
 
 def _gradients(last: pd.DataFrame) -> list[LayerGradient]:
-    """Of matrices only, since a bias before a norm or a softmax rightly has no gradient. The smallest come first."""
+    """List the gradients of the weight matrices, the smallest first.
+
+    A bias before a norm or a softmax rightly has none, so vectors are left out.
+    """
     matrices = set(last["name"][(last["role"] == Role.WEIGHT) & (last["shape"].list.len().to_numpy() > 1)])
     weights = last["name"][last["role"] == Role.WEIGHT].unique()
     rows = last[last["name"].isin([f"{name}.grad" for name in weights])]
     if rows["step"].nunique() < 2:  # behind a zero-initialised layer, the first step has no gradient
         return []
     norms = (np.hypot(rows["mean"], rows["std"]) * np.sqrt(rows["count"])).groupby([rows["name"], rows["module"]]).max()
-    step, largest = int(rows["step"].max()), norms.max()  # in a dead network, only the last bias has a gradient
+    step = int(rows["step"].max())
+    largest = norms.max()  # of vectors too, since in a dead network only the last bias has a gradient
     return [
         LayerGradient(Location(name, module, step=step), norm, largest)
         for (name, module), norm in norms.sort_values().items()
@@ -166,7 +185,7 @@ def _gradients(last: pd.DataFrame) -> list[LayerGradient]:
 
 @dataclass(frozen=True)
 class NarrowGradient:
-    """The smallest of those that are really held in fp16."""
+    """The smallest of the gradients that a run really holds in fp16."""
 
     location: Location
     size: float  # the root mean square of its nonzero values, in fp16's smallest steps. Its highest in the last steps.
@@ -191,13 +210,17 @@ def underflow(gradient: NarrowGradient) -> Words:
 
 
 def _narrow_gradients(last: pd.DataFrame, curves: pd.DataFrame) -> Iterator[NarrowGradient]:
-    """Of outputs only, since a bias before a norm or a softmax rightly has no gradient."""
+    """Yield the smallest fp16 gradient of any module's output, if there is one.
+
+    Those of parameters are left out, since a bias before a norm or a softmax rightly has none.
+    """
     is_narrow = (last["role"] == Role.GRADIENT) & (last["dtype"] == _FP16.name) & (last["zeros"] < last["count"])
-    if (rows := last[is_narrow & last["name"].str.endswith("output.grad")]).empty:
+    rows = last[is_narrow & last["name"].str.endswith("output.grad")]
+    if rows.empty:
         return
     scale = rows["step"].map(curves.set_index("step")["loss_scale"]).astype(float)
     size = np.hypot(rows["mean"], rows["std"]) * np.sqrt(rows["count"] / (rows["count"] - rows["zeros"]))
     sizes = (size * scale.fillna(1) / _FP16.smallest).groupby([rows["name"], rows["module"]]).max().dropna()
     for (name, module), least in sizes.nsmallest(1).items():
-        location = Location(name, module, "", _FP16.name, int(rows["step"].max()))
-        yield NarrowGradient(location, least, bool(scale.notna().any()))
+        location = Location(name, module, format=_FP16.name, step=int(rows["step"].max()))
+        yield NarrowGradient(location, size=least, is_scaled=bool(scale.notna().any()))

@@ -30,42 +30,45 @@ def may_overflow(scaled_peaks: "pd.Series[float]", format: Format) -> "pd.Series
 def scale_window(
     swept: pd.DataFrame, format: Format, forward_overflow: str | None = None, lately: pd.DataFrame | None = None
 ) -> ScaleWindow:
-    """The safe scales and the one in their middle, or None for each, with the advice in words.
+    """Find the safe loss scales in a sweep, and the one in their middle, with the advice in words.
 
     `forward_overflow` names where the forward pass overflows, if it does. `lately` is the sweep of a run's last steps.
     """
-    fitting = swept[swept["overflow"] == 0]
     if forward_overflow is not None:
         module = module_text(forward_overflow, "the model")
-        advice = f"No loss scale can help: the forward pass overflows {format.name}, in {module}."
-    elif fitting.empty:
-        advice = "No loss scale can help: the gradients " + (
-            "overflow at every scale." if len(swept) else "are zero or not finite."
+        return _no_window(f"No loss scale can help: the forward pass overflows {format.name}, in {module}.")
+    if swept.empty:
+        return _no_window("No loss scale can help: the gradients are zero or not finite.")
+    fitting = swept[swept["overflow"] == 0]
+    if fitting.empty:
+        return _no_window("No loss scale can help: the gradients overflow at every scale.")
+
+    best_db = fitting["sqnr_db"].max()
+    high = fitting["scale"].max()
+    if lately is not None and best_db < min(plain_rounding_db(format), lately["sqnr_db"].max()) - _HEALTHY_DB:
+        return _no_window(
+            f"No fixed loss scale suits the whole run. Above {power_text(high)} its largest gradients overflow "
+            f"{format.name}, and at that scale its smallest have an SQNR of only {best_db:.0f} dB. Use a dynamic scale."
+        )
+    low = fitting["scale"][fitting["sqnr_db"] >= best_db - _AS_GOOD_DB].min()
+    if low <= 1 and high == swept["scale"].max():
+        return ScaleWindow(min=low, max=high, recommended=1.0, advice=f"No loss scale is needed in {format.name}.")
+    middle = 2.0 ** (math.log2(low * high) // 2)
+    if best_db < plain_rounding_db(format) - _HEALTHY_DB:
+        advice = (
+            f"A loss scale of {power_text(middle)} is the best there is, yet the smallest gradients have an "
+            f"SQNR of only {best_db:.0f} dB: the gradients span a wider range than {format.name} does."
         )
     else:
-        best = fitting["sqnr_db"].max()
-        if lately is not None and best < min(plain_rounding_db(format), lately["sqnr_db"].max()) - _HEALTHY_DB:
-            advice = (
-                f"No fixed loss scale suits the whole run. Above {power_text(fitting['scale'].max())} its largest "
-                f"gradients overflow {format.name}, and at that scale its smallest have an SQNR of only "
-                f"{best:.0f} dB. Use a dynamic scale."
-            )
-            return ScaleWindow(None, None, None, advice)
-        low, high = fitting["scale"][fitting["sqnr_db"] >= best - _AS_GOOD_DB].min(), fitting["scale"].max()
-        if low <= 1 and high == swept["scale"].max():
-            return ScaleWindow(low, high, 1.0, f"No loss scale is needed in {format.name}.")
-        middle = 2.0 ** (math.log2(low * high) // 2)
         advice = (
             f"Use a loss scale of {power_text(middle)}. In {format.name}, scales from {power_text(low)} to "
             f"{power_text(high)} are safe."
         )
-        if best < plain_rounding_db(format) - _HEALTHY_DB:
-            advice = (
-                f"A loss scale of {power_text(middle)} is the best there is, yet the smallest gradients have an "
-                f"SQNR of only {best:.0f} dB: the gradients span a wider range than {format.name} does."
-            )
-        return ScaleWindow(low, high, middle, advice)
-    return ScaleWindow(None, None, None, advice)
+    return ScaleWindow(min=low, max=high, recommended=middle, advice=advice)
+
+
+def _no_window(advice: str) -> ScaleWindow:
+    return ScaleWindow(min=None, max=None, recommended=None, advice=advice)
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ class ScaledStep:
 
     @property
     def setting(self) -> str:
+        """The format and the scale, as the start of a sentence."""
         how = "with no scaling" if self.scale is None else f"at a scale of {power_text(self.scale)}"
         return f"In {self.format.name} {how}"
 

@@ -15,26 +15,26 @@ from numstab_core.rules.rule import Location, RuleTable, Words
 
 
 def lost_by_layer(table: pd.DataFrame) -> pd.DataFrame:
-    """Each weight's shares in each format, as their means over the table's steps."""
+    """Return each weight's shares of lost updates and moments in each format, as means over the table's steps."""
     rows = table[table["lost_updates"].notna() | table["lost_moments"].notna()]
     weights = rows.groupby(["name", "module", "dtype", "format"], sort=False)
     return weights[["count", "lost_updates", "lost_moments"]].mean().reset_index()
 
 
 def overall(layers: pd.DataFrame, column: str) -> float:
-    """Over all elements of the layers that have a figure."""
+    """Return the mean of a share over all elements of the layers that have a figure for it."""
     counts = layers["count"][layers[column].notna()]
     return float((layers[column] * counts).sum() / counts.sum()) if len(counts) else np.nan
 
 
 @dataclass(frozen=True)
-class Updates:
+class UpdateLosses:
     """What one format does to an optimizer's work."""
 
     format: Format
     layers: pd.DataFrame  # from `lost_by_layer`
     eps: float | None
-    real: bool  # whether a run keeps its weights in the format. If not, the rules only say what would happen.
+    is_in_use: bool  # whether the weights are kept in the format. If not, the rules only say what would happen.
 
     @property
     def location(self) -> Location:
@@ -42,10 +42,12 @@ class Updates:
 
     @property
     def severity(self) -> Severity:
-        return Severity.RISKY if self.real else Severity.INFO
+        return Severity.RISKY if self.is_in_use else Severity.INFO
 
     def words(self, column: str, notable: float, where: str, what: str, advice: str) -> Words:
-        layers, worst = self.layers, self.layers.iloc[self.layers[column].argmax()]
+        """Describe one column of the layers. A layer counts as losing if its share is `notable` or more."""
+        layers = self.layers
+        worst = layers.iloc[layers[column].argmax()]
         losing = int((layers[column] >= notable).sum())
         return Words(
             f"{where}, {overall(layers, column):.1%} of {what}. {losing:,} of {counted(len(layers), 'tensor')} "
@@ -56,22 +58,22 @@ class Updates:
         )
 
 
-UPDATES: RuleTable[Updates] = RuleTable()
+UPDATES: RuleTable[UpdateLosses] = RuleTable()
 
 NOTABLE_UPDATES = 0.5
 
 
 @UPDATES.rule(
     "lost_updates",
-    lambda case: Severity.UNSAFE if case.real and overall(case.layers, "lost_updates") >= 0.9 else case.severity,
+    lambda case: Severity.UNSAFE if case.is_in_use and overall(case.layers, "lost_updates") >= 0.9 else case.severity,
     when=lambda case: (case.layers["lost_updates"] >= NOTABLE_UPDATES).any(),
     basis="At a half, a layer loses more updates than it keeps. At nine tenths overall, the model has all but stopped.",
 )
-def lost_updates(case: Updates) -> Words:
+def lost_updates(case: UpdateLosses) -> Words:
     name = case.format.name
-    where = f"In the {name} weights" if case.real else f"If training kept no fp32 copy of {name} weights"
+    where = f"In the {name} weights" if case.is_in_use else f"If training kept no fp32 copy of {name} weights"
     advice = "Keep master weights, and any average of them, in fp32. Or use stochastic rounding or Kahan summation."
-    return case.words("lost_updates", NOTABLE_UPDATES, where, "updates are rounded away", advice)
+    return case.words("lost_updates", NOTABLE_UPDATES, where=where, what="updates are rounded away", advice=advice)
 
 
 _NOTABLE_MOMENTS = 0.01
@@ -83,10 +85,12 @@ _NOTABLE_MOMENTS = 0.01
     when=lambda case: (case.layers["lost_moments"] >= _NOTABLE_MOMENTS).any(),
     basis="A second moment of zero makes its update explode, so the bar is the least that the sample can tell: 1%.",
 )
-def lost_moments(case: Updates) -> Words:
-    where = f"With {case.format.name} state" if case.real else f"If the optimizer's state were in {case.format.name}"
+def lost_moments(case: UpdateLosses) -> Words:
+    where = (
+        f"With {case.format.name} state" if case.is_in_use else f"If the optimizer's state were in {case.format.name}"
+    )
     advice = "Keep the optimizer's state in fp32 or bf16."
-    return case.words("lost_moments", _NOTABLE_MOMENTS, where, "Adam's moments become zero", advice)
+    return case.words("lost_moments", _NOTABLE_MOMENTS, where=where, what="Adam's moments become zero", advice=advice)
 
 
 @UPDATES.rule(
@@ -95,7 +99,7 @@ def lost_moments(case: Updates) -> Words:
     when=lambda case: case.eps is not None and 0 < case.eps <= case.format.smallest / 2,
     basis="Half the format's smallest value, or less, rounds to zero.",
 )
-def eps_underflow(case: Updates) -> Words:
+def eps_underflow(case: UpdateLosses) -> Words:
     name = case.format.name
     return Words(
         f"Adam's eps, {case.eps:g}, is zero in {name}, so with {name} state a zero moment gives a division by zero.",
@@ -104,6 +108,9 @@ def eps_underflow(case: Updates) -> Words:
 
 
 def update_findings(table: pd.DataFrame, eps: float | None, training: bool = True) -> Iterator[Finding]:
+    """Judge the lost updates and moments in each format. Unless it is of `training`, a table gives only forecasts."""
     for name, layers in lost_by_layer(table).groupby("format", sort=False):
-        real = training and bool((is_held := layers["dtype"] == name).any())
-        yield from UPDATES.findings(Updates(FORMATS[str(name)], layers[is_held] if real else layers, eps, real))
+        stored_in_format = layers[layers["dtype"] == name]
+        is_in_use = training and not stored_in_format.empty
+        judged = stored_in_format if is_in_use else layers
+        yield from UPDATES.findings(UpdateLosses(FORMATS[str(name)], judged, eps=eps, is_in_use=is_in_use))
