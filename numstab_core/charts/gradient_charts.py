@@ -12,7 +12,8 @@ from numstab_core.charts.parts.style import ACCENT, FORMAT_COLOURS, NEUTRAL, VER
 from numstab_core.numerics.arrays import as_matrix
 from numstab_core.tensors.scanning.error_map import GRID
 
-_HEIGHT, _MOST_POINTS = 320, 2000
+_HEIGHT = 320
+_MOST_POINTS = 2000  # of each status
 _STATUSES = {
     "pass": (VERDICT_COLOURS["safe"], "circle"),
     "kink": (NEUTRAL, "triangle-up"),
@@ -27,9 +28,10 @@ def _finished(figure: go.Figure) -> go.Figure:
 
 
 def agreement(report: InputReport) -> go.Figure:
-    """Analytical against numerical: a right gradient lies on the diagonal."""
+    """Draw the analytical gradient against the numerical one. A right gradient lies on the diagonal."""
     numerical = report.elements["numerical"]
-    ends = [numerical[np.isfinite(numerical)].min(), numerical[np.isfinite(numerical)].max()]
+    finite = numerical[np.isfinite(numerical)]
+    ends = [finite.min(), finite.max()]
     figure = go.Figure(go.Scatter(x=ends, y=ends, mode="lines", line=_DASHED, showlegend=False, hoverinfo="skip"))
     for status, (colour, symbol) in _STATUSES.items():
         rows = report.elements[report.elements["status"] == status].nlargest(_MOST_POINTS, "abs_error")
@@ -49,17 +51,18 @@ def agreement(report: InputReport) -> go.Figure:
 
 
 def error_cells(report: InputReport) -> pd.DataFrame:
-    """The checked elements in their places, pooled by worst."""
+    """Place the checked elements on a grid over the input. Where several share a cell, the worst is kept."""
     rows, columns = as_matrix(report.shape)
-    height, width = -(-rows // GRID[0]), -(-columns // GRID[1])
+    height = math.ceil(rows / GRID[0])
+    width = math.ceil(columns / GRID[1])
+    flat = report.elements["flat"]
+    top = flat // columns // height * height
+    left = flat % columns // width * width
     elements = report.elements.assign(
-        y=lambda e: e["flat"] // columns // height * height + (height - 1) / 2,
-        x=lambda e: e["flat"] % columns // width * width + (width - 1) / 2,
-        failed=lambda e: e["status"] == "fail",
+        y=top + (height - 1) / 2, x=left + (width - 1) / 2, failed=report.elements["status"] == "fail"
     )
-    cells = elements.sort_values(["failed", "rel_error"], ascending=False, na_position="first").drop_duplicates(
-        ["x", "y"]
-    )
+    worst_first = elements.sort_values(["failed", "rel_error"], ascending=False, na_position="first")
+    cells = worst_first.drop_duplicates(["x", "y"])
     hover = [
         f"{list(report.index_of(flat))}: {status}<br>relative error {error:.3g}"
         for flat, status, error in cells[["flat", "status", "rel_error"]].itertuples(index=False)
@@ -69,6 +72,7 @@ def error_cells(report: InputReport) -> pd.DataFrame:
 
 
 def error_heatmap(report: InputReport) -> go.Figure:
+    """Draw each checked element's relative error at its position in the input."""
     cells = error_cells(report)
     colours, axis = colour_axis(
         cells["rel_error"].clip(lower=1e-8), "Relative error", logarithmic=True, include=(-8, 0)
@@ -79,6 +83,7 @@ def error_heatmap(report: InputReport) -> go.Figure:
 
 
 def step_sweep(report: InputReport, step: float) -> go.Figure:
+    """Draw the error against the step size, with a line at the `step` that the check used."""
     errors = [max(error, 1e-17) for error in report.step_errors.values()]  # an exact result has no logarithm
     figure = go.Figure(go.Scatter(x=list(report.step_errors), y=errors, mode="lines+markers", marker_color=ACCENT))
     figure.add_vline(step, line=_DASHED)
@@ -91,8 +96,9 @@ def step_sweep(report: InputReport, step: float) -> go.Figure:
 
 
 def bits_by_format(report: InputReport) -> go.Figure:
+    """Draw how many bits of the gradient are right when it is computed in each format."""
     formats, bits = list(report.correct_bits), list(report.correct_bits.values())
-    text = [f"{b:.1f}" if math.isfinite(b) else "not finite" for name, b in report.correct_bits.items()]
+    text = [f"{count:.1f}" if math.isfinite(count) else "not finite" for count in bits]
     bars = go.Bar(
         x=formats,
         y=np.nan_to_num(bits),

@@ -10,9 +10,12 @@ from numpy.typing import ArrayLike
 from numstab_core.charts.parts.style import SCALE, mark_traces
 
 
-def _colours(places: ArrayLike) -> list[str]:
-    """The colours at these places, 0 to 1, of the scale. Given numbers, Plotly logs a slow warning for each bar."""
-    channels = (np.interp(np.asarray(places), list(SCALE), channel) for channel in zip(*SCALE.values(), strict=True))
+def _colours(positions: ArrayLike) -> list[str]:
+    """Return the colours at these positions, 0 to 1, of the scale.
+
+    Given numbers, Plotly logs a slow warning for each bar.
+    """
+    channels = (np.interp(np.asarray(positions), list(SCALE), channel) for channel in zip(*SCALE.values(), strict=True))
     return [f"rgba({r:.0f},{g:.0f},{b:.0f},{a:.2f})" for r, g, b, a in zip(*channels, strict=True)]
 
 
@@ -24,7 +27,11 @@ def colour_axis(
     reverse: bool = False,
     include: tuple[float, ...] = (),
 ) -> tuple[list[str], dict[str, Any]]:
-    """Each value's colour on one scale, and the scale. Infinities sit at its ends, NaN at the bad one."""
+    """Return each value's colour, and the Plotly colour axis that explains them.
+
+    Infinities sit at its ends, and NaN at the bad one. `include` are values that the axis must reach, as logarithms if
+    it is logarithmic. With `reverse`, low values are the bad ones.
+    """
     with np.errstate(divide="ignore"):
         shades = pd.Series(np.log10(values), values.index) if logarithmic else values
     ends = [*shades[np.isfinite(shades)], *include] or [0.0]
@@ -37,12 +44,16 @@ def colour_axis(
         bar |= {"tickvals": ticks, "ticktext": [f"{10**tick:.2g}" for tick in ticks]}
     stops = list(zip(SCALE, _colours(list(SCALE)), strict=True))
     axis = {"colorscale": stops, "reversescale": reverse, "cmin": low, "cmax": high, "colorbar": bar}
-    places = ((high - shades if reverse else shades - low) / (high - low)).fillna(1)
-    return _colours(places), axis
+    from_the_good_end = high - shades if reverse else shades - low
+    positions = (from_the_good_end / (high - low)).fillna(1)
+    return _colours(positions), axis
 
 
 def cell_traces(cells: pd.DataFrame, shown: set[str], mark_size: float = 11, gap: float = 0.06) -> list[Any]:
-    """Traces for cells (x, y, colour, mark, hover, id). A click on a cell or its mark sends its id."""
+    """Make the traces for cells (x, y, colour, mark, hover, id). A click on a cell or its mark sends its id.
+
+    `shown` collects the marks that are in the legend already.
+    """
     width, height = cells.get("width", 1.0), cells.get("height", 1.0)
     ones = np.ones(len(cells))
     bars = go.Bar(
@@ -62,6 +73,7 @@ def cell_traces(cells: pd.DataFrame, shown: set[str], mark_size: float = 11, gap
 
 
 def as_grid(figure: go.Figure, axis: dict[str, Any]) -> go.Figure:
+    """Give a figure of cells plain, fixed axes, and the colour bar of `axis`."""
     figure.update_xaxes(showgrid=False, zeroline=False, fixedrange=True, automargin=True)
     figure.update_yaxes(showgrid=False, zeroline=False, fixedrange=True, automargin=True)
     # An empty trace carries the colour bar.

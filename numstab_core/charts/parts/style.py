@@ -13,18 +13,18 @@ from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.targets import OFFERED
 from numstab_core.results.vocabulary import OpType, Role
 
-NEUTRAL, ACCENT = "#8A8F98", "#3D8FD1"
+NEUTRAL = "#8A8F98"
+ACCENT = "#3D8FD1"
 _SERIES = ("#3D8FD1", "#E69F00", "#009E73", "#CC79A7", "#8E6BD8", "#56C4E9", "#999933", "#AA4499", "#CC6677", NEUTRAL)
 _SCALED_SERIES = (
     "#EE99AA", "#CC6677", "#B0487A", "#77AADD", "#009E73", "#66BB44", "#DDAA33", "#E67E22",
     "#BB5500", "#AA77EE", "#6699CC", "#33BBEE", "#0099AA", "#A08050", "#BBBB44", "#EE3377",
 )  # fmt: skip
-FORMAT_COLOURS = dict(
-    zip(FORMATS, cycle((NEUTRAL, "#999933", "#3D8FD1", "#8E6BD8", "#CC79A7", "#44AA99", "#AA4499", "#56C4E9")))
-) | dict(zip(OFFERED[len(FORMATS) :], cycle(_SCALED_SERIES)))
-GROUP_COLOURS: dict[str, str] = dict(
-    zip(Role, (_SERIES[0], _SERIES[2], _SERIES[3], _SERIES[1], _SERIES[4]), strict=True)
-) | dict(zip(OpType, _SERIES, strict=True))
+_PLAIN_SERIES = (NEUTRAL, "#999933", "#3D8FD1", "#8E6BD8", "#CC79A7", "#44AA99", "#AA4499", "#56C4E9")
+_ROLE_SERIES = (_SERIES[0], _SERIES[2], _SERIES[3], _SERIES[1], _SERIES[4])
+_SCALED_FORMATS = OFFERED[len(FORMATS) :]
+FORMAT_COLOURS = dict(zip(FORMATS, cycle(_PLAIN_SERIES))) | dict(zip(_SCALED_FORMATS, cycle(_SCALED_SERIES)))
+GROUP_COLOURS: dict[str, str] = dict(zip(Role, _ROLE_SERIES, strict=True)) | dict(zip(OpType, _SERIES, strict=True))
 VERDICT_COLOURS = {"safe": "#009E73", "risky": "#E69F00", "unsafe": "#D5431B"}
 # Red, green, blue and opacity, from harmless to bad. The low end is translucent, so that it recedes on any background.
 SCALE = {0.0: (110, 150, 190, 0.2), 0.35: (240, 200, 80, 0.85), 0.7: (230, 126, 34, 1.0), 1.0: (161, 29, 75, 1.0)}
@@ -32,6 +32,8 @@ SCALE = {0.0: (110, 150, 190, 0.2), 0.35: (240, 200, 80, 0.85), 0.7: (230, 126, 
 
 @dataclass(frozen=True)
 class Mark:
+    """The symbol that a chart puts on a point with some kind of trouble."""
+
     label: str
     symbol: str
     colour: str
@@ -49,9 +51,10 @@ MARKS = {
 
 
 def mark_ranks(table: pd.DataFrame) -> NDArray[np.int64]:
-    """The place in MARKS of each row's most severe mark, or -1 if the row is safe."""
-    verdict, ranks = table["verdict"], {mark: rank for rank, mark in enumerate(MARKS)} | {"": -1}
-    rules = {
+    """Return the index in MARKS of each row's most severe mark, or -1 if the row is safe."""
+    verdict = table["verdict"]
+    ranks = {mark: rank for rank, mark in enumerate(MARKS)} | {"": -1}
+    conditions = {  # the first that holds gives the mark
         "": verdict == "safe",
         "nan": table["nan"] > 0,
         "inf": (table["inf"] > 0) & ~table["is_mask"] & (table["overflow"] == 0),
@@ -59,14 +62,15 @@ def mark_ranks(table: pd.DataFrame) -> NDArray[np.int64]:
         "unsafe": verdict == "unsafe",
         "underflow": (table["underflow"] > 0) & (table["excess_bits"] > 0.5),
     }
-    return np.select(list(rules.values()), [ranks[mark] for mark in rules], ranks["risky"])
+    return np.select(list(conditions.values()), [ranks[mark] for mark in conditions], ranks["risky"])
 
 
 def mark_traces(points: pd.DataFrame, shown: set[str], size: float = 11) -> list[go.Scatter]:
-    """Markers for the rows of `points` (x, y, mark, hover). `shown` collects those already in the legend."""
+    """Make the markers for `points` (x, y, mark, hover). `shown` collects the marks that are in the legend already."""
     traces = []
     for key, mark in MARKS.items():
-        if len(rows := points[points["mark"] == key]):
+        rows = points[points["mark"] == key]
+        if len(rows):
             style = {"symbol": mark.symbol, "color": mark.colour, "size": size, "line": {"color": "white", "width": 1}}
             traces.append(
                 go.Scatter(
@@ -88,12 +92,13 @@ def mark_traces(points: pd.DataFrame, shown: set[str], size: float = 11) -> list
 
 
 def plain(text: object, longest: int = 120) -> str:
-    """Text from a file as Plotly must be given it, since it reads tags. Long text keeps its end."""
+    """Escape text from a file, since Plotly reads tags in it. Text that is too long keeps its end."""
     text = str(text)
     return html.escape(text if len(text) <= longest else f"…{text[1 - longest :]}", quote=False)
 
 
 def finish(figure: go.Figure, height: int) -> go.Figure:
+    """Give a figure its height, and the margins, legend and hover that all charts share."""
     return figure.update_layout(
         height=height,
         margin={"l": 8, "r": 8, "t": 56, "b": 8},

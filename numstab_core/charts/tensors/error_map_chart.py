@@ -9,20 +9,20 @@ from numstab_core.charts.parts.style import finish
 from numstab_core.tensors.scanning.error_map import MARKS, ErrorMap
 
 _FULL_COLOUR = 16  # times the ordinary error
-_FEW_MARKS = 24
+_FEW_MARKS = 24  # up to this many are drawn large
 
 
-def error_cells(found: ErrorMap) -> pd.DataFrame:
-    """A row for each cell, in row-major order, placed in the tensor's own row and column numbers."""
-    windows = [found.cell_window(row, column) for row, column in np.ndindex(*found.error.shape)]
+def error_cells(error_map: ErrorMap) -> pd.DataFrame:
+    """Return a row for each cell, in row-major order, placed at the tensor's own row and column numbers."""
+    windows = [error_map.cell_window(row, column) for row, column in np.ndindex(*error_map.error.shape)]
     return pd.DataFrame(
         {
             "id": range(len(windows)),
-            "index": [found.index_text(element) for element in found.element.ravel().tolist()],
-            "before": found.before.ravel(),
-            "after": found.after.ravel(),
-            "error": found.error.ravel(),
-            "mark": [MARKS[mark] for mark in found.mark.flat],
+            "index": [error_map.index_text(element) for element in error_map.element.ravel().tolist()],
+            "before": error_map.before.ravel(),
+            "after": error_map.after.ravel(),
+            "error": error_map.error.ravel(),
+            "mark": [MARKS[mark] for mark in error_map.mark.flat],
             "x": [(window.left + window.right - 1) / 2 for window in windows],
             "y": [(window.top + window.bottom - 1) / 2 for window in windows],
             "width": [window.right - window.left for window in windows],
@@ -31,10 +31,14 @@ def error_cells(found: ErrorMap) -> pd.DataFrame:
     )
 
 
-def error_map_chart(found: ErrorMap, title: str, ordinary: float) -> go.Figure:
-    """Colour is scaled by the `ordinary` error, so that plain rounding stays pale and only trouble is strong."""
-    cells, window = error_cells(found), found.window
-    lead = "Element" if found.cell == (1, 1) else "Worst element"
+def error_map_chart(error_map: ErrorMap, title: str, ordinary: float) -> go.Figure:
+    """Draw where in a tensor its error lies.
+
+    Colour is scaled by the `ordinary` error, so that plain rounding stays pale and only trouble is strong.
+    """
+    cells = error_cells(error_map)
+    window = error_map.window
+    lead = "Element" if error_map.cell == (1, 1) else "Worst element"
     hover = [
         f"<b>{lead} {index}</b><br>before: {before:.9g}<br>after: {after:.9g}<br>error: {error:.3g}"
         for index, before, after, error in cells[["index", "before", "after", "error"]].itertuples(index=False)
@@ -51,4 +55,4 @@ def error_map_chart(found: ErrorMap, title: str, ordinary: float) -> go.Figure:
         figure.update_yaxes(dtick=1)
     if window.right - window.left < 8:
         figure.update_xaxes(dtick=1)
-    return finish(as_grid(figure, axis), max(170 + 8 * found.error.shape[0], 230)).update_layout(margin={"t": 30})
+    return finish(as_grid(figure, axis), max(170 + 8 * error_map.error.shape[0], 230)).update_layout(margin={"t": 30})

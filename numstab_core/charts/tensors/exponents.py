@@ -1,6 +1,7 @@
 """A tensor's magnitudes over the ranges in which each format flushes, is subnormal, is normal and overflows."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numstab_core.charts.parts.style import MARKS, NEUTRAL, VERDICT_COLOURS, fin
 from numstab_core.numerics.formats import FORMATS, Format
 
 _MOST_STEPS = 200
+_ALWAYS_LOWEST, _ALWAYS_HIGHEST = -27, 18  # exponents that every chart spans, so that all of fp16 is in view
 _RANGE_COLOURS = {
     "becomes zero": MARKS["underflow"].colour,
     "subnormal": VERDICT_COLOURS["risky"],
@@ -22,20 +24,21 @@ _RANGE_COLOURS = {
 
 
 def format_ranges(format: Format, low: float, high: float) -> dict[str, tuple[float, float]]:
-    """Each range of the format, in log2 of the magnitude, as far as it lies between `low` and `high`."""
-    edges = np.clip(
-        [low, math.log2(format.smallest) - 1, format.min_exponent, math.log2(format.largest), high], low, high
-    )
-    return {name: (float(a), float(b)) for name, a, b in zip(_RANGE_COLOURS, edges, edges[1:], strict=False) if b > a}
+    """Return each range of the format, in log2 of the magnitude, as far as it lies between `low` and `high`."""
+    edges = [low, math.log2(format.smallest) - 1, format.min_exponent, math.log2(format.largest), high]
+    spans = pairwise(np.clip(edges, low, high).tolist())
+    return {name: (start, stop) for name, (start, stop) in zip(_RANGE_COLOURS, spans, strict=True) if stop > start}
 
 
 def exponent_histogram(first_exponent: int, counts: Any, formats: list[str]) -> go.Figure:
+    """Draw how many values have each exponent, above a bar of ranges for each format."""
     exponents = first_exponent + np.arange(len(counts))
-    low, high = min(first_exponent - 2, -27), max(first_exponent + len(counts) + 2, 18)  # all of fp16 is in view
+    low = min(first_exponent - 2, _ALWAYS_LOWEST)
+    high = max(first_exponent + len(counts) + 2, _ALWAYS_HIGHEST)
     figure = make_subplots(2, 1, shared_xaxes=True, row_heights=[150, 22 * len(formats)], vertical_spacing=0.04)
     hover = [
-        f"{counted(count, 'value')} from 2<sup>{e}</sup> up to 2<sup>{e + 1}</sup>"
-        for e, count in zip(exponents, counts, strict=True)
+        f"{counted(count, 'value')} from 2<sup>{exponent}</sup> up to 2<sup>{exponent + 1}</sup>"
+        for exponent, count in zip(exponents, counts, strict=True)
     ]
     figure.add_bar(
         x=exponents + 0.5,
@@ -48,11 +51,11 @@ def exponent_histogram(first_exponent: int, counts: Any, formats: list[str]) -> 
     )
     ranges = {name: format_ranges(FORMATS[name], low, high) for name in formats}
     for kind, colour in _RANGE_COLOURS.items():
-        spans = {name: found[kind] for name, found in ranges.items() if kind in found}
+        spans = {name: of_format[kind] for name, of_format in ranges.items() if kind in of_format}
         figure.add_bar(
             y=list(spans),
-            base=[a for a, _ in spans.values()],
-            x=[b - a for a, b in spans.values()],
+            base=[start for start, _ in spans.values()],
+            x=[stop - start for start, stop in spans.values()],
             orientation="h",
             name=kind,
             marker_color=colour,
@@ -70,23 +73,24 @@ def exponent_histogram(first_exponent: int, counts: Any, formats: list[str]) -> 
 
 
 def exponents_by_step(rows: pd.DataFrame) -> pd.DataFrame:
-    """One tensor's counts, with a row for each exponent. Neighbouring steps, and ranks, are added up."""
+    """Count one tensor's values by exponent (rows) and step (columns). Neighbouring steps, and ranks, are added up."""
     steps, codes = np.unique(rows["step"].to_numpy("int64"), return_inverse=True)
-    size = -(-len(steps) // _MOST_STEPS)
-    live = [
-        (code // size, first, counts)
+    steps_per_column = math.ceil(len(steps) / _MOST_STEPS)
+    histograms = [
+        (code // steps_per_column, first, counts)
         for code, first, counts in zip(codes, rows["first_exponent"], rows["exponents"], strict=True)
         if counts
     ]
-    low = min((first for _, first, _ in live), default=0)
-    high = max((first + len(counts) for _, first, counts in live), default=1)
-    grid = np.zeros((high - low, len(steps[::size])), np.int64)
-    for column, first, counts in live:
+    low = min((first for _, first, _ in histograms), default=0)
+    high = max((first + len(counts) for _, first, counts in histograms), default=1)
+    grid = np.zeros((high - low, len(steps[::steps_per_column])), np.int64)
+    for column, first, counts in histograms:
         grid[first - low : first - low + len(counts), column] += counts
-    return pd.DataFrame(grid, range(low, high), steps[::size])
+    return pd.DataFrame(grid, range(low, high), steps[::steps_per_column])
 
 
 def exponents_over_time(rows: pd.DataFrame, format: Format) -> go.Figure:
+    """Draw how one tensor's exponents move over a run, against the ranges of a format."""
     counts = exponents_by_step(rows)
     shares = (counts / counts.sum()).where(counts > 0)
     cells = go.Heatmap(
@@ -99,13 +103,13 @@ def exponents_over_time(rows: pd.DataFrame, format: Format) -> go.Figure:
         hovertemplate="Step %{x}<br>Values: %{customdata:,}<extra></extra>",
         hoverongaps=False,
     )
-    low, high = min(counts.index[0] - 2, -27), max(counts.index[-1] + 3, 18)
+    low = min(counts.index[0] - 2, _ALWAYS_LOWEST)
+    high = max(counts.index[-1] + 3, _ALWAYS_HIGHEST)
     figure = go.Figure(cells)
     for kind, (bottom, top) in format_ranges(format, low, high).items():
         if kind != "normal":
             label = {"annotation_text": f"{format.name}: {kind}", "annotation_position": "top left"}
             figure.add_hrect(bottom, top, fillcolor=_RANGE_COLOURS[kind], opacity=0.18, line_width=0, **label)
-    figure.update_xaxes(title="Training step").update_yaxes(
-        title="log₂ of the magnitude", range=[low, high], zeroline=False
-    )
+    figure.update_xaxes(title="Training step")
+    figure.update_yaxes(title="log₂ of the magnitude", range=[low, high], zeroline=False)
     return finish(figure, 380).update_layout(margin={"t": 8})

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
@@ -13,26 +14,32 @@ from numstab_core.tensors.converting.tradeoffs import Choice, uniform_table
 
 ERROR_TITLES = {"weights": "Weight SQNR (dB)", "output": "Output SQNR (dB)", "kl": "KL (nats)"}
 _UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3, "bytes": 1}
-_MOST_POINTS, _BEYOND_THE_BEST = 500, 1000
+_MOST_POINTS = 500
+_BEYOND_THE_BEST = 1000  # the frontier is drawn down to an error this many times under that of the best marker
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "star")
 
 
 def tradeoff_chart(
     search: MixSearch, choice: Choice, measured: Sequence[tuple[int, float]] = (), also: str | None = None
 ) -> go.Figure:
-    """Better is down and to the left. Estimates are hollow, and what was `measured`, as bytes and error, is solid.
+    """Draw size against error, where better is down and to the left.
 
-    The formats of the search are drawn alone too, and `also` one more. A point with no error at all is left out.
+    Estimates are hollow, and what was `measured`, as bytes and error, is solid. The formats of the search are drawn
+    alone too, and `also` one more. A point with no error at all is left out.
     """
-    costs, frontier, figure = search.costs, search.frontier, go.Figure()
+    costs, frontier = search.costs, search.frontier
     unit, scale = next((name, size) for name, size in _UNITS.items() if costs.stored_bytes >= 2 * size or size == 1)
-    alone, (size, error) = uniform_table(costs), costs.of(choice)
-    alone, hover = (
-        alone[(alone["error"] > 0) & alone["format"].isin([*search.mix_from, also])],
-        f"%{{x:.4g}} {unit}, %{{y:.3g}}",
-    )
+    hover = f"%{{x:.4g}} {unit}, %{{y:.3g}}"
+    chosen_size, chosen_error = costs.of(choice)
+    alone = uniform_table(costs)
+    alone = alone[(alone["error"] > 0) & alone["format"].isin([*search.mix_from, also])]
+
+    figure = go.Figure()
     # The last steps remove errors so small that they would squeeze all useful mixes into a corner.
-    least = min([*alone["error"], *filter(None, [error])], default=0) / _BEYOND_THE_BEST
+    marked_errors = list(alone["error"])
+    if chosen_error:
+        marked_errors.append(chosen_error)
+    least = min(marked_errors, default=0) / _BEYOND_THE_BEST
     inexact = int(np.count_nonzero(frontier.errors > least))
     drawn = np.unique(np.linspace(0, inexact - 1, min(inexact, _MOST_POINTS)).astype(int))
     figure.add_scatter(
@@ -58,29 +65,28 @@ def tradeoff_chart(
             },
             hovertemplate=f"{size_text(row['bytes'])}, %{{y:.3g}}{wide}",
         )
-    for name, points, symbol, width in (
-        ("chosen", [(size, costs.shown(error))] if error else [], "circle-open-dot", 20),
-        ("measured", measured, "x", 13),
-    ):
-        if points:
-            figure.add_scatter(
-                x=[own / scale for own, _ in points],
-                y=[value for _, value in points],
-                name=name,
-                mode="markers",
-                marker={
-                    "color": VERDICT_COLOURS["unsafe"],
-                    "size": width,
-                    "symbol": symbol,
-                    "line_width": 2 * (name == "chosen"),
-                },
-                hovertemplate=hover,
-            )
+
+    def add_markers(name: str, points: Sequence[tuple[int, float]], **marker: Any) -> None:
+        figure.add_scatter(
+            x=[size / scale for size, _ in points],
+            y=[error for _, error in points],
+            name=name,
+            mode="markers",
+            marker={"color": VERDICT_COLOURS["unsafe"], **marker},
+            hovertemplate=hover,
+        )
+
+    if chosen_error:
+        chosen = (chosen_size, costs.shown(chosen_error))
+        add_markers("chosen", [chosen], size=20, symbol="circle-open-dot", line_width=2)
+    if measured:
+        add_markers("measured", measured, size=13, symbol="x", line_width=0)
+
     figure.update_xaxes(title=f"Size ({unit}); the model takes {size_text(costs.stored_bytes)} today")
-    axis = (
-        {"type": "log", "dtick": "D2", "tickformat": ".1~g", "minorloglabels": "complete"}
-        if costs.basis == "kl"
-        else {"autorange": "reversed"}
-    )
-    finish(figure.update_yaxes(title=ERROR_TITLES[costs.basis], **axis), 420)
+    figure.update_yaxes(title=ERROR_TITLES[costs.basis])
+    if costs.basis == "kl":
+        figure.update_yaxes(type="log", dtick="D2", tickformat=".1~g", minorloglabels="complete")
+    else:
+        figure.update_yaxes(autorange="reversed")
+    finish(figure, 420)
     return figure.update_layout(legend={"orientation": "v", "x": 1.01, "yref": "paper"}, margin={"t": 8})

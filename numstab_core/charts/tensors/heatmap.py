@@ -1,5 +1,6 @@
 """Layer by component for each format, side by side on one scale; layer by format; and layer by step."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,39 +17,51 @@ from numstab_core.results.showing.shown_measures import Measure
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Role
 
-MOST_LAYERS, MOST_COMPONENTS, MOST_STEPS = 40, 24, 60
+# Beyond these, neighbours share a cell, which shows their worst.
+MOST_LAYERS = 40
+MOST_COMPONENTS = 24
+MOST_STEPS = 60
+_MOST_STEP_LABELS = 12
 
 
 @dataclass(frozen=True)
 class CellGrid:
+    """The plain data of a heatmap."""
+
     cells: pd.DataFrame  # see `worst_points`; also x and y
     x_labels: list[str]
     y_labels: list[str]
 
 
 def heatmap_grid(table: pd.DataFrame, measure: Measure) -> CellGrid:
+    """Lay the rows out by component and layer, with a cell for each format."""
     layers, components = layers_and_components(table, MOST_COMPONENTS)
-    (x, x_labels), (y, y_labels) = pooled_axis(components, MOST_COMPONENTS), pooled_axis(layers, MOST_LAYERS)
+    x, x_labels = pooled_axis(components, MOST_COMPONENTS)
+    y, y_labels = pooled_axis(layers, MOST_LAYERS)
     return CellGrid(worst_points(table.assign(x=x, y=y), measure, ["format", "x", "y"]), x_labels, y_labels)
 
 
 def overview_grid(table: pd.DataFrame, measure: Measure) -> CellGrid:
+    """Lay the rows out by layer and format. All the optimizer's state counts as one layer."""
     layers = layers_and_components(table, MOST_COMPONENTS)[0].mask(table["role"] == Role.OPTIMIZER, OPTIMIZER)
-    (x, x_labels), (y, y_labels) = pooled_axis(layers, MOST_LAYERS), pooled_axis(table["format"], MOST_LAYERS)
+    x, x_labels = pooled_axis(layers, MOST_LAYERS)
+    y, y_labels = pooled_axis(table["format"], MOST_LAYERS)
     return CellGrid(worst_points(table.assign(x=x, y=y), measure, ["x", "y"]), x_labels, y_labels)
 
 
 def step_grid(table: pd.DataFrame, measure: Measure) -> CellGrid:
+    """Lay the rows out by step and tensor."""
     steps = table["step"].to_numpy("int64")
     distinct, codes = np.unique(steps, return_inverse=True)
-    size = max(-(-len(distinct) // MOST_STEPS), 1)
+    steps_per_cell = max(math.ceil(len(distinct) / MOST_STEPS), 1)
     y, y_labels = pooled_axis(table["name"].iloc[table["position"].to_numpy().argsort(kind="stable")], MOST_LAYERS)
-    cells = worst_points(table.assign(x=codes // size, y=y), measure, ["x", "y"])
+    cells = worst_points(table.assign(x=codes // steps_per_cell, y=y), measure, ["x", "y"])
     hover = cells["hover"] + [f"<br>step {step:,}" for step in cells["step"]]
-    return CellGrid(cells.assign(hover=hover), [f"{step:,}" for step in distinct[::size]], y_labels)
+    return CellGrid(cells.assign(hover=hover), [f"{step:,}" for step in distinct[::steps_per_cell]], y_labels)
 
 
 def _coloured(grid: CellGrid, measure: Measure, thresholds: Thresholds) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Return the grid's cells with their colours, and the colour axis."""
     # Anchoring the scale keeps a healthy model from being painted in alarming colours.
     anchors = {
         "excess_bits": (0, 2 * thresholds.max_excess_bits),
@@ -60,13 +73,15 @@ def _coloured(grid: CellGrid, measure: Measure, thresholds: Thresholds) -> tuple
         "peak_change": (0, np.log10(16)),
     }
     values = grid.cells["value"]
+    title = measure.title
     if measure.key == "headroom_bits":
         values = values.clip(upper=16)  # else bf16's 120 bits would flatten every other format
+        title += ", capped at 16"
     if measure.key == "harm":
         values = values.clip(lower=thresholds.risky_kl / 100)  # else the negligible would take most of the scale
     colours, axis = colour_axis(
         values,
-        measure.title + (", capped at 16" if measure.key == "headroom_bits" else ""),
+        title,
         logarithmic=measure.logarithmic,
         reverse=not measure.higher_is_worse,
         include=anchors.get(measure.key, ()),
@@ -86,6 +101,7 @@ def _ticks(labels: list[str], reverse: bool = False) -> dict[str, Any]:
 
 
 def heatmap(table: pd.DataFrame, formats: list[str], measure: Measure, thresholds: Thresholds) -> go.Figure:
+    """Draw layers against components, with a panel for each format, all on one colour scale."""
     grid = heatmap_grid(table[table["format"].isin(formats)], measure)
     cells, axis = _coloured(grid, measure, thresholds)
     figure = make_subplots(1, len(formats), shared_yaxes=True, subplot_titles=formats, horizontal_spacing=0.02)
@@ -98,6 +114,7 @@ def heatmap(table: pd.DataFrame, formats: list[str], measure: Measure, threshold
 
 
 def overview(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> go.Figure:
+    """Draw a row of layers for each format."""
     grid = overview_grid(table, measure)
     cells, axis = _coloured(grid, measure, thresholds)
     figure = go.Figure(cell_traces(cells, set()))
@@ -107,10 +124,14 @@ def overview(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> g
 
 
 def step_heatmap(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> go.Figure:
+    """Draw each tensor along the steps of a run."""
     grid = step_grid(table, measure)
     cells, axis = _coloured(grid, measure, thresholds)
-    figure, every = go.Figure(cell_traces(cells, set(), mark_size=8)), -(-len(grid.x_labels) // 12)
+    figure = go.Figure(cell_traces(cells, set(), mark_size=8))
+    every = math.ceil(len(grid.x_labels) / _MOST_STEP_LABELS)
     ticks = _ticks(grid.x_labels)
-    figure.update_xaxes(**ticks | {key: ticks[key][::every] for key in ("tickvals", "ticktext")}, title="Training step")
+    ticks["tickvals"] = ticks["tickvals"][::every]
+    ticks["ticktext"] = ticks["ticktext"][::every]
+    figure.update_xaxes(**ticks, title="Training step")
     figure.update_yaxes(**_ticks(grid.y_labels, reverse=True), tickfont={"size": 11})
     return finish(as_grid(figure, axis), 160 + 15 * max(len(grid.y_labels), 8)).update_layout(margin={"t": 32})

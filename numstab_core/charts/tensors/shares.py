@@ -9,7 +9,7 @@ MOST_OPS = 10
 
 
 def share_chart(ranked: pd.DataFrame) -> go.Figure:
-    """Measured shares are solid, and estimated ones hatched. Each says which it is."""
+    """Draw the ops with the largest shares. Measured shares are solid, and estimated ones hatched."""
     top = ranked[ranked["share"] > 0].head(MOST_OPS)
     bars = go.Bar(
         orientation="h",
@@ -27,9 +27,8 @@ def share_chart(ranked: pd.DataFrame) -> go.Figure:
         ],
         hoverinfo="text",
     )
-    figure = go.Figure(bars).update_xaxes(
-        title="Share of the output's error", tickformat=".0%", range=[0, 1.2], dtick=0.25
-    )
+    figure = go.Figure(bars)
+    figure.update_xaxes(title="Share of the output's error", tickformat=".0%", range=[0, 1.2], dtick=0.25)
     figure.update_yaxes(
         tickvals=list(range(len(top))), ticktext=[plain(name, 56) for name in top["name"]], autorange="reversed"
     )

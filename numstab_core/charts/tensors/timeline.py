@@ -1,5 +1,7 @@
 """A measure along the layers of a model, or along the steps of a run, with a panel for each format, worst first."""
 
+import math
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
@@ -18,37 +20,42 @@ MOST_PLACES = 150  # along the axis; beyond that, neighbours of one op type are 
 def timeline_points(
     table: pd.DataFrame, measure: Measure, thresholds: Thresholds, along: str = "position"
 ) -> pd.DataFrame:
-    """The worst row of each format and op type at each place along `position` or `step`, with x, y and limit."""
+    """Pick the worst row of each format and op type at each point along `position` or `step`, with x, y and limit."""
     x = table[along].astype("int64")
     if along == "position" and table["recipe"].notna().any():  # a trace, in which each batch runs the same ops again
         x = x.groupby([table[column] for column in ("role", "module", "op", "line")], dropna=False).transform("min")
-    place = pd.Series(pd.factorize(x, sort=True)[0], table.index) // max(-(-x.nunique() // MOST_PLACES), 1)
-    points = worst_points(table.assign(x=x, place=place), measure, ["format", "op_type", "place"])
+    pooled = max(math.ceil(x.nunique() / MOST_PLACES), 1)
+    slot = pd.Series(pd.factorize(x, sort=True)[0], table.index) // pooled
+    points = worst_points(table.assign(x=x, place=slot), measure, ["format", "op_type", "place"])
     limit = measure.limit(points, thresholds)
     return points.assign(y=points["value"], limit=np.nan if limit is None else limit).sort_values("x", kind="stable")
 
 
 def _drawable(points: pd.DataFrame, measure: Measure) -> pd.DataFrame:
-    """Marked points that have no place on the axis go to its bad end, and harmless ones are left out.
+    """Deal with the points that the axis cannot show: marked ones go to its bad end, and harmless ones are left out.
 
     So are exact tensors, such as masks, which would squeeze all the others' bits lost into one line.
     """
-    placed = (points["y"].abs() < np.inf) & ((points["y"] > 0) | (not measure.logarithmic))
+    fits_the_axis = (points["y"].abs() < np.inf) & ((points["y"] > 0) | (not measure.logarithmic))
     if measure.key == "bits_lost" and points["y"].dropna().median() > 0:
-        placed &= points["sqnr_db"] < np.inf
-    known = pd.concat([points["y"][placed], points["limit"].dropna()])
-    end = 1.0 if known.empty else known.max() if measure.higher_is_worse else known.min()
-    return points.assign(y=points["y"].where(placed, end))[placed | (points["mark"] != "")]
+        fits_the_axis &= points["sqnr_db"] < np.inf
+    known = pd.concat([points["y"][fits_the_axis], points["limit"].dropna()])
+    bad_end = 1.0
+    if not known.empty:
+        bad_end = known.max() if measure.higher_is_worse else known.min()
+    return points.assign(y=points["y"].where(fits_the_axis, bad_end))[fits_the_axis | (points["mark"] != "")]
 
 
 def timeline(table: pd.DataFrame, measure: Measure, thresholds: Thresholds, along: str = "position") -> go.Figure:
+    """Draw a measure along `position` or `step`, with a panel for each format, the worst first."""
     points = timeline_points(table, measure, thresholds, along)
     formats = list(worst_rows(points, measure)["format"].unique())
     figure = make_subplots(len(formats), 1, shared_xaxes=True, vertical_spacing=0.18 / len(formats))
     shown: set[str] = set()
     for row, format in enumerate(formats, 1):
         panel = points[points["format"] == format]
-        drawn, traces = _drawable(panel, measure), []
+        drawn = _drawable(panel, measure)
+        traces = []
         if panel["limit"].notna().any():
             limits = panel.groupby("x")["limit"].max()
             line = {"color": NEUTRAL, "dash": "dash", "width": 1.5, "shape": "hvh"}
@@ -83,12 +90,14 @@ def timeline(table: pd.DataFrame, measure: Measure, thresholds: Thresholds, alon
 
 
 def _series(name: str, shown: set[str], **style: object) -> go.Scatter:
+    """Make a trace, which joins the legend unless its name is in `shown` already."""
     trace = go.Scatter(name=plain(name), legendgroup=name, showlegend=name not in shown, **style)
     shown.add(name)
     return trace
 
 
 def _x_axis(table: pd.DataFrame, along: str) -> dict[str, object]:
+    """Return the settings of the x axis. Along positions, its ticks are the names of layers."""
     if along == "step":
         return {"title": "Step"}
     rows = table.drop_duplicates("position").sort_values("position")

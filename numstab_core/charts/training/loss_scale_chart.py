@@ -10,22 +10,22 @@ from numstab_core.results.details import ScaleWindow
 
 
 def scale_chart(swept: pd.DataFrame, window: ScaleWindow, chosen: float | None = None) -> go.Figure:
-    powers, figure = (
-        np.log2(swept["scale"].astype(float)),
-        make_subplots(2, 1, shared_xaxes=True, vertical_spacing=0.06),
-    )
+    """Draw a sweep of loss scales, with the safe window shaded and a line at the `chosen` scale."""
+    powers = np.log2(swept["scale"].astype(float))
+    figure = make_subplots(2, 1, shared_xaxes=True, vertical_spacing=0.06)
     figure.add_scatter(
         x=powers, y=swept["sqnr_db"], name="worst gradient", mode="lines+markers", marker_color=ACCENT, row=1, col=1
     )
     for key in ("underflow", "overflow"):
-        marker, seen = {"symbol": MARKS[key].symbol, "color": MARKS[key].colour, "size": 7}, swept[key] > 0
+        marker = {"symbol": MARKS[key].symbol, "color": MARKS[key].colour, "size": 7}
+        occurs = swept[key] > 0
         figure.add_scatter(
-            x=powers[seen], y=100 * swept[key][seen], name=key, mode="lines+markers", marker=marker, row=2, col=1
+            x=powers[occurs], y=100 * swept[key][occurs], name=key, mode="lines+markers", marker=marker, row=2, col=1
         )
     if window.min and window.max:
-        edges = np.log2(window.min) - 0.4, np.log2(window.max) + 0.4
         figure.add_vrect(
-            *edges,
+            x0=np.log2(window.min) - 0.4,
+            x1=np.log2(window.max) + 0.4,
             fillcolor=VERDICT_COLOURS["safe"],
             opacity=0.15,
             line_width=0,

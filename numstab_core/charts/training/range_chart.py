@@ -7,7 +7,9 @@ from numstab_core.charts.parts.style import ACCENT, MARKS, NEUTRAL, VERDICT_COLO
 
 
 def range_chart(operations: pd.DataFrame) -> go.Figure:
-    x, hover = operations["number"], operations["operation"].map(plain)
+    """Draw the minimum, mean and maximum after each operation, with a mark at each NaN or infinity."""
+    x = operations["number"]
+    hover = operations["operation"].map(plain)
     figure = go.Figure()
     for key, colour, fill in (("min", NEUTRAL, None), ("max", NEUTRAL, "tonexty"), ("mean", ACCENT, None)):
         mode = "lines+markers" if len(x) < 100 else "lines"
@@ -22,7 +24,8 @@ def range_chart(operations: pd.DataFrame) -> go.Figure:
             hovertext=hover,
         )
     for key in ("nan", "inf"):
-        if (rows := operations[key] > 0).any():
+        rows = operations[key] > 0
+        if rows.any():
             marker = {"symbol": MARKS[key].symbol, "color": VERDICT_COLOURS["unsafe"], "size": 11}
             figure.add_scatter(
                 x=x[rows],
@@ -34,7 +37,8 @@ def range_chart(operations: pd.DataFrame) -> go.Figure:
             )
     if len(x) <= 30:
         figure.update_xaxes(
-            tickvals=x, ticktext=[f"{n} {plain(name, 18)}" for n, name in zip(x, operations["operation"], strict=True)]
+            tickvals=x,
+            ticktext=[f"{number} {plain(name, 18)}" for number, name in zip(x, operations["operation"], strict=True)],
         )
     figure.update_xaxes(title="Step and operation").update_yaxes(title="Value", exponentformat="power")
     return finish(figure, 360).update_layout(margin={"t": 30})
