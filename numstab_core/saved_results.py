@@ -23,19 +23,24 @@ def load(path: str | os.PathLike[str], run: int | None = None) -> Run:
         return read_trainer_state(path)
     with blaming(path.name):
         content = container.read(path)
-        return (
-            read_recording(path, content, run)
-            if content.header["kind"] == container.RECORDING
-            else from_content(content)
-        )
+        if content.header["kind"] == container.RECORDING:
+            return read_recording(path, content, run)
+        return from_content(content)
 
 
 def is_loadable(path: Path) -> bool:
+    """Whether the file's name says that `load` can open it."""
     return path.name.lower().endswith(container.SUFFIX) or is_trainer_state(path)
 
 
 def sort_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """Files that were given at once: the saved results, one file for all ranks of each, and what holds tensors."""
+    """Split files that were given together into saved results and files of tensors.
+
+    A recording is listed once, however many of its ranks' files were given.
+    """
     saved = [path for path in paths if is_loadable(path)]
-    rest = without_companions([path for path in paths if path not in saved])
-    return list({frozenset(files_of(path)): path for path in saved}.values()), rest if rest or saved else list(paths)
+    tensor_files = without_companions([path for path in paths if path not in saved])
+    if not saved and not tensor_files:  # the scan will say what is wrong with them
+        return [], list(paths)
+    by_recording = {frozenset(files_of(path)): path for path in saved}
+    return list(by_recording.values()), tensor_files

@@ -20,12 +20,16 @@ if TYPE_CHECKING:
 
 
 class FailOn(StrEnum):
+    """The choices of `--fail-on`: the mildest verdict that exits with 1."""
+
     UNSAFE = "unsafe"
     RISKY = "risky"
     NEVER = "never"
 
 
 class FailOnCheck(StrEnum):
+    """The choices of `--fail-on` for a gradient check."""
+
     FAIL = "fail"
     INCONCLUSIVE = "inconclusive"
     NEVER = "never"
@@ -51,8 +55,8 @@ FailOnOption = Annotated[FailOn, typer.Option(case_sensitive=False, help="The mi
 
 
 def printable(text: object) -> str:
-    """Text with its control characters spelled out, so that a name from a file cannot steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    """Spell out the control characters in a text, so that a name from a file cannot steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(text))
 
 
 @contextmanager
@@ -69,7 +73,7 @@ def reporting_errors() -> Iterator[None]:
 
 @contextmanager
 def working() -> Iterator[Progress]:
-    """Shows progress on standard error if that is a terminal."""
+    """Wrap a command's work. Gives a progress callback, which draws a bar if standard error is a terminal."""
     if not gc.isenabled():  # see main.run
         gc.freeze()
         gc.enable()
@@ -90,6 +94,7 @@ def working() -> Iterator[Progress]:
 
 
 def exit_for(verdict: str, fail_on: FailOn) -> None:
+    """Exit with status 1 if the verdict is as bad as `fail_on`, or worse."""
     if fail_on is not FailOn.NEVER and Verdict(verdict).rank >= Verdict(fail_on).rank:
         raise typer.Exit(1)
 
@@ -97,7 +102,10 @@ def exit_for(verdict: str, fail_on: FailOn) -> None:
 def report(
     run: "Run", as_json: bool, output: Path | None, fail_on: FailOn, for_people: Callable[["Run"], None]
 ) -> None:
-    """Print first, so that results are not lost to a file that cannot be written."""
+    """End a command: print its Run, save it if asked, and exit by its verdict.
+
+    It prints first, so that results are not lost to a file that cannot be written.
+    """
     from numstab_core.results.showing.export import to_json
     from numstab_core.rules.coverage import is_mostly_unknown
 

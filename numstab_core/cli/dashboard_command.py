@@ -35,7 +35,12 @@ def dashboard(
     if port:
         command.append(f"--server.port={port}")
     if host not in ("127.0.0.1", "localhost"):
-        # Other machines may know this one by any name.
-        command.append(f"--server.allowedHosts={f'[{host}]' if host == '::1' else host if is_loopback(host) else '*'}")
+        command.append(f"--server.allowedHosts={_allowed_hosts(host)}")
     settings = {ROOT_VARIABLE: str(root.resolve()) if root else "", SOURCE_VARIABLE: source or ""}
     os.execve(sys.executable, command, os.environ | settings)
+
+
+def _allowed_hosts(host: str) -> str:
+    if not is_loopback(host):
+        return "*"  # other machines may know this one by any name
+    return f"[{host}]" if host == "::1" else host

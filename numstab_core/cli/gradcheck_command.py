@@ -48,7 +48,7 @@ def gradcheck(
 
     with working() as progress, redirect_stdout(sys.stderr):
         count = int(elements) if elements and elements.isdecimal() else elements
-        given = {
+        options = {
             "step": step,
             "rtol": rtol,
             "atol": atol,
@@ -57,26 +57,34 @@ def gradcheck(
             "comparison": comparison,
             "seed": seed,
         }
-        chosen = vars(from_json(settings.read_bytes(), settings.name)) if settings else {}
-        chosen = chosen | {name: value for name, value in given.items() if value is not None}
-        report = _check(subject, _by_name(inputs), _by_name(gradients), upstream, chosen, progress)
+        all_settings = vars(from_json(settings.read_bytes(), settings.name)) if settings else {}
+        all_settings = all_settings | {name: value for name, value in options.items() if value is not None}
+        report = _check(
+            subject,
+            inputs=_by_name(inputs),
+            gradients=_by_name(gradients),
+            upstream=upstream,
+            settings=all_settings,
+            progress=progress,
+        )
     if as_json:
         typer.echo(report.to_json())
     else:
         for number, line in enumerate(str(report).splitlines()):
-            say(line, "" if number else "bold")
+            say(line, "bold" if number == 0 else "")
     if fail_on is not FailOnCheck.NEVER and VERDICTS.index(report.verdict) >= VERDICTS.index(fail_on.value):
         raise typer.Exit(1)
 
 
 def _by_name(options: list[str] | None) -> dict[str, str]:
-    found = {}
+    """Parse repeated NAME=VALUES options."""
+    values = {}
     for option in options or ():
         name, equals, text = (part.strip() for part in option.partition("="))
-        if not equals or not name or name in found:
+        if not equals or not name or name in values:
             raise NumstabError(f"{option!r} should be NAME=VALUES, with each name given once.")
-        found[name] = text
-    return found
+        values[name] = text
+    return values
 
 
 def _check(
@@ -87,6 +95,7 @@ def _check(
     settings: dict[str, Any],
     progress: Progress,
 ) -> "GradientReport":
+    """Run the check on an expression with its inputs, or on a model with its first batch."""
     from numstab_core.analyses.gradcheck.check import check_gradients
     from numstab_core.analyses.gradcheck.inputs import named_file, parse_input
 
@@ -103,8 +112,12 @@ def _check(
         from numstab_core.models.tasks.registry import OutputOptions
 
         model = resolve(subject, InputOptions(most_built_in=1), OutputOptions(), RunOptions(whole_copies=1), progress)
-        function, batch = copied(model.model, in_memory), model.batches[0]
+        function = copied(model.model, in_memory)
+        batch = model.batches[0]
         tensors = batch.kwargs or {str(index): value for index, value in enumerate(batch.args)}
-    supplied = {name: text if (found := named_file(text)) is None else found for name, text in gradients.items()}
-    given = None if upstream is None else parse_input(upstream, len(inputs))
-    return check_gradients(function, tensors, supplied, upstream=given, progress=progress, **settings)
+    supplied: dict[str, Any] = {}
+    for name, text in gradients.items():
+        dump = named_file(text)
+        supplied[name] = text if dump is None else dump
+    upstream_tensor = None if upstream is None else parse_input(upstream, default_seed=len(inputs))
+    return check_gradients(function, tensors, supplied, upstream=upstream_tensor, progress=progress, **settings)

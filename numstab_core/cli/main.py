@@ -28,7 +28,10 @@ _USAGE_ERROR: type[Exception] = typer.BadParameter.__bases__[0]  # its own name 
 
 class _Commands(TyperGroup):
     def invoke(self, context: Any) -> Any:
-        """Status 1 means unsafe, so no failure may end with it, as an uncaught error or a closed pipe would."""
+        """Run a command, and end any failure with status 2.
+
+        Status 1 means unsafe, and an uncaught error or a closed pipe would give that.
+        """
         try:
             with reporting_errors():
                 return super().invoke(context)
@@ -68,7 +71,10 @@ def main(context: typer.Context) -> None:
 
 
 def run() -> None:
-    """Loading libraries makes a million objects and no garbage, so the collector waits until the work begins."""
+    """Start the command, as the `numstab` script does.
+
+    Loading libraries makes a million objects and no garbage, so the collector waits until the work begins.
+    """
     gc.disable()
     atexit.register(gc.freeze)  # nor need it visit them all on the way out
     app()

@@ -41,16 +41,18 @@ _ROWS_SHOWN = 6
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit with 1, which means unsafe."""
+        """Raise, where Rich would exit with 1, which means unsafe."""
         self.quiet = True
         raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
 
 def say(text: str = "", style: str = "") -> None:
+    """Print one line, with no markup and no control characters."""
     _Console().print(Text(printable(text), style), soft_wrap=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
+    """Print a table. The first `text_columns` are aligned left, and the others right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
@@ -60,6 +62,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_c
 
 
 def print_findings(findings: Iterable[Finding]) -> None:
+    """Print the findings in groups, with the first few of each and their advice."""
     console = _Console()
     for group in group_findings(findings):
         worst = group[0]
@@ -78,45 +81,46 @@ def print_findings(findings: Iterable[Finding]) -> None:
 
 def print_scan(run: Run) -> None:
     say(f"{run.source}: {headline(run)}", "bold")
-    print_table(
-        ("format", "verdict", "unsafe", "risky", "lowest SQNR", "before", "after"),
+    rows = [
         (
-            (
-                s.format,
-                s.verdict,
-                s.unsafe,
-                s.risky,
-                decibels_text(s.min_sqnr_db),
-                *map(size_text, (s.bytes_before, s.bytes_after)),
-            )
-            for s in format_summaries(run)
-        ),
-        text_columns=2,
-    )
+            summary.format,
+            summary.verdict,
+            summary.unsafe,
+            summary.risky,
+            decibels_text(summary.min_sqnr_db),
+            size_text(summary.bytes_before),
+            size_text(summary.bytes_after),
+        )
+        for summary in format_summaries(run)
+    ]
+    print_table(("format", "verdict", "unsafe", "risky", "lowest SQNR", "before", "after"), rows, text_columns=2)
+    _print_bits_lost(run)
+    print_findings(run.findings)
+    print_evidence(run)
+
+
+def _print_bits_lost(run: Run) -> None:
     last = at_step(run.table)
     by_format = [
         loss_statistics(last[last["format"] == format], MEASURES["bits_lost"], "op_type", run.thresholds)
         for format in run.verdicts
     ]
+    rows = []
+    for index, group in enumerate(by_format[0].to_dict("records")):
+        cells = [group["op_type"], group["count"]]
+        for statistics in by_format:
+            mean = figure_text(statistics["mean"][index], ".1f")
+            worst = figure_text(statistics["max"][index], ".1f")
+            cells.append(f"{mean} / {worst}")
+        rows.append(cells)
     say("Bits lost, mean / worst:")
-    print_table(
-        ("op type", "tensors", *run.verdicts),
-        (
-            (
-                row["op_type"],
-                row["count"],
-                *(" / ".join(figure_text(frame[key][i], ".1f") for key in ("mean", "max")) for frame in by_format),
-            )
-            for i, row in enumerate(by_format[0].to_dict("records"))
-        ),
-    )
-    print_findings(run.findings)
-    print_evidence(run)
+    print_table(("op type", "tensors", *run.verdicts), rows)
 
 
 def print_compare(run: Run) -> None:
     remarks = presentation(run).remarks(run)
-    say(f"{run.source}: {'' if remarks else f'{run.verdict}. '}{headline(run)}", "bold")
+    verdict = "" if remarks else f"{run.verdict}. "  # with an output to remark on, the headline has the verdict
+    say(f"{run.source}: {verdict}{headline(run)}", "bold")
     for remark in remarks:
         say(remark)
     if len(run.table):
@@ -149,63 +153,71 @@ def print_trace(run: Run) -> None:
     say(f"Output: {output_text(run)}.")
     for remark in presentation(run).remarks(run):
         say(remark)
-    ranked = ranked_ops(run.table).query("share > 0").head(_ROWS_SHOWN)
-    split = {"weights_share": "weights", "inputs_share": "inputs"} if "weights_share" in ranked else {}
-    print_table(
-        ("op", "share", "", *(split.values() or ("peak", "bits in", "bits out"))),
-        (
-            (
-                row["name"],
-                f"{row['share']:.1%}",
-                row["share_basis"],
-                *(
-                    [f"{row[column]:.1%}" if row[column] >= 0 else "" for column in split]
-                    or (figure_text(row["peak"], ".5g"), *(figure_text(row[key], ".1f") for key in ("bits_in", "bits")))
-                ),
-            )
-            for row in ranked.to_dict("records")
-        ),
-    )
+    _print_worst_ops(run)
     print_findings(run.findings)
     print_evidence(run)
 
 
+def _print_worst_ops(run: Run) -> None:
+    ranked = ranked_ops(run.table).query("share > 0").head(_ROWS_SHOWN)
+    is_quantised = "weights_share" in ranked
+    rows = []
+    for op in ranked.to_dict("records"):
+        if is_quantised:
+            details = [f"{share:.1%}" if share >= 0 else "" for share in (op["weights_share"], op["inputs_share"])]
+        else:
+            details = [
+                figure_text(op["peak"], ".5g"),
+                figure_text(op["bits_in"], ".1f"),
+                figure_text(op["bits"], ".1f"),
+            ]
+        rows.append([op["name"], f"{op['share']:.1%}", op["share_basis"], *details])
+    headers = ("weights", "inputs") if is_quantised else ("peak", "bits in", "bits out")
+    print_table(("op", "share", "", *headers), rows)
+
+
 def print_stability(report: "StabilityReport") -> None:
     say(f"{report.source}: {report.headline}", "bold")
-    rows = ((name, "pass" if t.passed else "fail", f"{t.score:.2f}", t.message) for name, t in report.tests.items())
+    rows = (
+        (name, "pass" if test.passed else "fail", f"{test.score:.2f}", test.message)
+        for name, test in report.tests.items()
+    )
     print_table(("test", "", "score", ""), rows, text_columns=4)
     print_findings(report.findings)
 
 
 def print_plan(plan: plans.Plan, output: Path | None, code: Path | None) -> None:
+    """Print a plan's fixes, and how to apply the first. `output` and `code` are the files being saved, if any."""
     say(f"{plan.source}: {plans.headline(plan)}", "bold")
     say(plans.budget_text(plan))
 
-    def figures(run: plans.Measured | None) -> str:
-        """Those that the budget is in."""
-        if run is None:
+    def figures(measured: plans.Measured | None) -> str:
+        """Format the figures that the budget is in."""
+        if measured is None:
             return ""
-        if run.status != Status.SCORED:
-            return run.status.replace("_", " ")
-        kl = [f"KL {run.kl:.2g}"] if run.kl is not None else []
-        return ", ".join(kl if kl and plan.min_sqnr_db is None else [*kl, decibels_text(run.sqnr_db)])
+        if measured.status != Status.SCORED:
+            return measured.status.replace("_", " ")
+        if measured.kl is None:
+            return decibels_text(measured.sqnr_db)
+        if plan.min_sqnr_db is None:
+            return f"KL {measured.kl:.2g}"
+        return f"KL {measured.kl:.2g}, {decibels_text(measured.sqnr_db)}"
 
-    print_table(
-        ("fix", "", "searched", "held out", "size", "fp32 matmuls", "headroom"),
+    rows = [
         (
-            (
-                f"{fix.kind} {fix.format}",
-                "pass" if fix.met else "fail",
-                *(figures(run) for run in (fix.searched, fix.held_out)),
-                f"{fix.bytes / plan.fp32_bytes:.1%}" if plan.fp32_bytes else "no weights",
-                f"{fix.fp32_matmul_share:.1%}",
-                "overflows" if fix.headroom_bits < 0 else MEASURES["headroom_bits"].text(fix.headroom_bits, ".1f"),
-            )
-            for fix in plan.fixes
-        ),
-        text_columns=2,
-    )
-    say(f"Sizes are shares of the {size_text(plan.fp32_bytes)} in fp32. " * bool(plan.fp32_bytes) + plan.evidence)
+            f"{fix.kind} {fix.format}",
+            "pass" if fix.met else "fail",
+            figures(fix.searched),
+            figures(fix.held_out),
+            f"{fix.bytes / plan.fp32_bytes:.1%}" if plan.fp32_bytes else "no weights",
+            f"{fix.fp32_matmul_share:.1%}",
+            "overflows" if fix.headroom_bits < 0 else MEASURES["headroom_bits"].text(fix.headroom_bits, ".1f"),
+        )
+        for fix in plan.fixes
+    ]
+    print_table(("fix", "", "searched", "held out", "size", "fp32 matmuls", "headroom"), rows, text_columns=2)
+    sizes = f"Sizes are shares of the {size_text(plan.fp32_bytes)} in fp32. " if plan.fp32_bytes else ""
+    say(sizes + plan.evidence)
     if not plan.met:
         return
     if plans.is_for_a_graph(plan.fixes[0]):
@@ -216,6 +228,7 @@ def print_plan(plan: plans.Plan, output: Path | None, code: Path | None) -> None
 
 
 def print_evidence(run: Run) -> None:
+    """Print what was skipped, and what the verdict rests on."""
     for skipped in unread_first(run)[:_SKIPPED_SHOWN]:
         say(f"Skipped {skipped.name}: {skipped.reason}.", "dim")
     if len(run.skipped) > _SKIPPED_SHOWN:

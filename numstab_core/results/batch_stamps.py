@@ -12,25 +12,29 @@ BLANK = _MARK + b"0" * 24
 
 @dataclass(frozen=True)
 class Stamp:
+    """What a batch's stamp says, and whether its checksum matches the batch."""
+
     number: int  # of the batch in its file
     length: int  # of the batch, in bytes
     is_right: bool
 
 
 def _checksum(message: bytes | memoryview, end: int, seed: int) -> int:
-    """Of all but its own 8 digits, which stop at `end`."""
+    """Checksum a message, less the checksum's own 8 digits, which stop at `end`."""
     return zlib.crc32(message[end:], zlib.crc32(message[: end - 8], seed))
 
 
 def stamped(message: bytes, number: int, seed: int) -> bytes:
-    """An encoded batch with its blank stamp filled in. `seed` is the schema's checksum."""
+    """Fill in the blank stamp of an encoded batch. `seed` is the schema's checksum."""
     end = message.index(BLANK) + len(BLANK)
     filled = message.replace(BLANK, _MARK + b"%08x%08x%08x" % (number, len(message), 0), 1)
     return filled[: end - 8] + b"%08x" % _checksum(filled, end, seed) + filled[end:]
 
 
 def stamp_on(message: memoryview, seed: int) -> Stamp | None:
-    if not (found := _STAMP.search(message)):
+    """Read the stamp of an encoded batch. Returns None if it has none."""
+    match = _STAMP.search(message)
+    if not match:
         return None
-    number, length, checksum = (int(digits, 16) for digits in found.groups())
-    return Stamp(number, length, checksum == _checksum(message, found.end(), seed))
+    number, length, checksum = (int(digits, 16) for digits in match.groups())
+    return Stamp(number, length, is_right=checksum == _checksum(message, match.end(), seed))

@@ -8,7 +8,6 @@ import io
 import json
 import re
 import zlib
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,24 +24,27 @@ VERSION = 2
 SUFFIX = ".numstab"
 RECORDING = "recording"  # the kind in the header of a file that the recorder writes
 MAGIC = b"\xff\xff\xff\xff"  # Arrow's continuation marker, with which each message starts
-HEADER_KEY, STEP_KEY = b"numstab.run", b"numstab.step"
+HEADER_KEY = b"numstab.run"
+STEP_KEY = b"numstab.step"
 _VERSION_KEY = b"numstab.version"
 _HEADER_CHECKSUM_KEY = b"numstab.crc32"  # format 1 has this, and no stamps
 _END = MAGIC + bytes(4)
 _BATCH_START = re.compile(MAGIC + rb"[^\xff].\x00\x00", re.DOTALL)  # its metadata's length follows: under 64 kB
 _BATCH_ROWS = 4096
-_MOST_FALSE_STARTS = 100_000
+_MOST_FALSE_STARTS = 100_000  # bounds the time spent searching a damaged file for its next batch
 
 
 @dataclass(frozen=True)
 class StoredBatch:
+    """One sound batch of a file."""
+
     rows: pa.RecordBatch
     note: dict[str, Any] | None  # of a recording's step
 
 
 @dataclass(frozen=True)
 class Gap:
-    """Where damage cost batches."""
+    """A stretch of a file in which batches were lost to damage."""
 
     after: int  # how many of the sound batches precede it
     batches: int  # at least
@@ -50,7 +52,7 @@ class Gap:
 
 @dataclass
 class Content:
-    """All of a file that can be trusted, and where the rest was."""
+    """All of a file that can be trusted, and where the rest was. `read` returns it."""
 
     schema: pa.Schema
     seed: int  # the schema's checksum, from which each batch's starts
@@ -75,23 +77,24 @@ class Encoder:
         self._writer.write_batch(self._no_rows)  # with which the writer's own copy of the schema is out of the way
 
     def batch(self, number: int, rows: pa.RecordBatch | None, notes: dict[bytes, Any]) -> bytes:
+        """Encode one stamped batch. Each of `notes` is stored as JSON in its metadata."""
         self._sink.seek(0)
         self._sink.truncate()
-        metadata = {key: json.dumps(note).encode() for key, note in notes.items()} | {
-            batch_stamps.KEY: batch_stamps.BLANK
-        }
+        metadata = {key: json.dumps(note).encode() for key, note in notes.items()}
+        metadata[batch_stamps.KEY] = batch_stamps.BLANK
         self._writer.write_batch(self._no_rows if rows is None else rows, custom_metadata=metadata)
         return batch_stamps.stamped(self._sink.getvalue(), number, self._seed)
 
 
 def encode(table: pd.DataFrame, header: dict[str, Any]) -> bytes:
-    """The verdict goes first, so that a cut-off file can never look healthier than the whole."""
+    """Encode a whole file. The header goes first, so that a cut-off file can never look healthier than the whole."""
     encoder = Encoder(SCHEMA)
-    rows = (encoder.batch(n, batch, {}) for n, batch in enumerate(to_arrow(table).to_batches(_BATCH_ROWS), 1))
+    rows = (encoder.batch(number, batch, {}) for number, batch in enumerate(to_arrow(table).to_batches(_BATCH_ROWS), 1))
     return b"".join((encoder.opening, encoder.batch(0, None, {HEADER_KEY: header}), *rows, _END))
 
 
 def objection_to_replacing(path: Path) -> str | None:
+    """Say why an existing file must not be overwritten, or return None if it holds only saved results."""
     if not is_numstab_file(path):
         return f"exists and is not a {SUFFIX} file"
     try:
@@ -109,19 +112,19 @@ def is_numstab_file(path: Path) -> bool:
 
 
 def header_of(path: Path) -> dict[str, Any]:
-    """Without reading the rows."""
+    """Read a file's header, without its rows."""
     _check_openable(path)
     with blaming(path.name), pa.OSFile(str(path)) as file:
-        return _opening(file, path.name).header
+        return _read_opening(file, path.name).header
 
 
 def read(path: Path) -> Content:
-    """Reads on past damage. Only a damaged schema or header is an error."""
+    """Read a whole file, going on past any damage. Only a damaged schema or header is an error."""
     _check_openable(path)
     with blaming(path.name):
         data = path.read_bytes()
-        content = _opening(pa.BufferReader(data), path.name)
-        _Batches(data, content).read_all()
+        content = _read_opening(pa.BufferReader(data), path.name)
+        _BatchReader(data, content).read_all()
         return content
 
 
@@ -136,10 +139,11 @@ def _check_openable(path: Path) -> None:
         raise NumstabError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def _opening(file: pa.NativeFile, name: str) -> Content:
-    """The schema and the header's batch."""
+def _read_opening(file: pa.NativeFile, name: str) -> Content:
+    """Read and check the schema and the header's batch. Returns a Content that has no other batch yet."""
     reader = pa.ipc.open_stream(file)
-    if (version := int(reader.schema.metadata[_VERSION_KEY])) > VERSION:
+    version = int(reader.schema.metadata[_VERSION_KEY])
+    if version > VERSION:
         raise NumstabError(
             f"{name} is damaged, or has format version {version}; this numstab reads up to {VERSION}. Upgrade numstab."
         )
@@ -152,44 +156,56 @@ def _opening(file: pa.NativeFile, name: str) -> Content:
     seed = zlib.crc32(file.read_at(start, 0))
     stamp = batch_stamps.stamp_on(memoryview(file.read_at(end - start, start)), seed)
     checksum = zlib.crc32(notes[HEADER_KEY])
-    if not (stamp.is_right if stamp else version == 1 and int(notes.get(_HEADER_CHECKSUM_KEY, checksum)) == checksum):
+    is_sound_format_1 = not stamp and version == 1 and int(notes.get(_HEADER_CHECKSUM_KEY, checksum)) == checksum
+    if not (is_sound_format_1 or (stamp and stamp.is_right)):
         raise DamagedError("its summary does not match its checksum")
     return Content(reader.schema, seed, dict(json.loads(notes[HEADER_KEY])), end=end, next_number=1)
 
 
-class _Batches:
+class _BatchReader:
     """Adds each sound batch to a Content. After one that is not, it looks for the next that is."""
 
     def __init__(self, data: bytes, content: Content) -> None:
-        self._data, self._content, self._file = memoryview(data), content, pa.BufferReader(data)
+        self._data = memoryview(data)
+        self._content = content
+        self._file = pa.BufferReader(data)
         self._needs_stamps = int(content.schema.metadata[_VERSION_KEY]) > 1
         self._reader: Any = None
 
     def read_all(self) -> None:
-        content, start, false_starts = self._content, self._content.end, 0
+        content = self._content
+        start = content.end
+        false_starts = 0
         while start < len(self._data):
             if self._take(start):
                 start = content.end
-            elif (found := _BATCH_START.search(self._data, start + 1)) and false_starts < _MOST_FALSE_STARTS:
-                start, false_starts = found.start(), false_starts + 1
-            else:
+                continue
+            next_start = _BATCH_START.search(self._data, start + 1)
+            if not next_start or false_starts >= _MOST_FALSE_STARTS:
                 break
-        if (rest := self._data[content.end :]) and rest != _END:
-            content.torn = self._is_begun(rest)
+            start = next_start.start()
+            false_starts += 1
+
+        rest = self._data[content.end :]
+        if rest and rest != _END:
+            content.torn = self._is_partial_batch(rest)
             if not content.torn:
-                content.gaps.append(Gap(len(content.batches), max(bytes(rest).count(STEP_KEY), 1)))
+                content.gaps.append(Gap(after=len(content.batches), batches=max(bytes(rest).count(STEP_KEY), 1)))
                 content.end = len(self._data)
 
     def _take(self, start: int) -> bool:
+        """Add the batch that begins at `start`, if a sound one does. Returns whether it did."""
         content = self._content
-        reader, self._reader = self._reader, None  # one that has failed cannot go on
-        with suppress(StopIteration, OSError, ValueError, TypeError, pa.ArrowException):
+        reader = self._reader
+        self._reader = None  # one that has failed cannot go on
+        try:
             if reader is None:
                 self._file.seek(0)
                 reader = pa.ipc.open_stream(self._file)
             self._file.seek(start)
             rows, metadata = reader.read_next_batch_with_custom_metadata()
-            notes, end = metadata.to_dict() if metadata else {}, self._file.tell()
+            notes = metadata.to_dict() if metadata else {}
+            end = self._file.tell()
             if self._needs_stamps or batch_stamps.KEY in notes:
                 stamp = batch_stamps.stamp_on(self._data[start:end], content.seed)
                 if not (stamp and stamp.is_right and stamp.number >= content.next_number):
@@ -199,40 +215,51 @@ class _Batches:
                 rows.validate(full=True)
                 number = content.next_number
             note = dict(json.loads(notes[STEP_KEY])) if STEP_KEY in notes else None
-            if note is None and content.header["kind"] == RECORDING:
-                return False
-            if lost := max(number - content.next_number, start > content.end):
-                content.gaps.append(Gap(len(content.batches), int(lost)))
-            content.batches.append(StoredBatch(rows, note))
-            content.end, content.next_number, self._reader = end, number + 1, reader
-            return True
-        return False
+        except (StopIteration, OSError, ValueError, TypeError, pa.ArrowException):  # the bytes are damaged
+            return False
+        if note is None and content.header["kind"] == RECORDING:
+            return False
 
-    def _is_begun(self, rest: memoryview) -> bool:
+        if number > content.next_number or start > content.end:
+            content.gaps.append(Gap(after=len(content.batches), batches=max(number - content.next_number, 1)))
+        content.batches.append(StoredBatch(rows, note))
+        content.end = end
+        content.next_number = number + 1
+        self._reader = reader
+        return True
+
+    def _is_partial_batch(self, rest: memoryview) -> bool:
         """Whether these last bytes are the start of one batch, and no more."""
         if len(rest) < len(_END):
             return MAGIC.startswith(rest[: len(MAGIC)])
         if not _BATCH_START.match(rest) or bytes(rest).count(STEP_KEY) > 1:
             return False
-        if stamp := batch_stamps.stamp_on(rest, self._content.seed):
+        stamp = batch_stamps.stamp_on(rest, self._content.seed)
+        if stamp:
             return len(rest) < stamp.length
-        return len(rest) < len(_END) + int.from_bytes(rest[4:8], "little") or not self._needs_stamps
+        metadata_length = int.from_bytes(rest[4:8], "little")
+        return len(rest) < len(_END) + metadata_length or not self._needs_stamps
 
 
-def joined(found: list[StoredBatch], schema: pa.Schema) -> pa.Table:
-    """Their rows in one piece, checked, since Arrow trusts a file's offsets."""
-    table = pa.Table.from_batches([batch.rows for batch in found if batch.rows.num_rows], schema)
+def joined(batches: list[StoredBatch], schema: pa.Schema) -> pa.Table:
+    """Join the batches' rows into one table, and validate it, since Arrow trusts a file's offsets."""
+    table = pa.Table.from_batches([batch.rows for batch in batches if batch.rows.num_rows], schema)
     table.validate(full=True)
     return table.combine_chunks()
 
 
 def runs_in(batches: list[StoredBatch]) -> list[list[StoredBatch]]:
-    """Of a recording, where each step 0 begins a run. One that was resumed from an earlier step overrules the later."""
+    """Split a recording's batches into its runs, each of which begins at a step 0.
+
+    Where a run was resumed from an earlier step, the new steps replace those that it had from there on.
+    """
     runs: list[list[StoredBatch]] = [[]]
     for batch in batches:
-        if (step := batch.note["step"] if batch.note else 0) == 0 and runs[-1]:
+        step = batch.note["step"] if batch.note else 0
+        if step == 0 and runs[-1]:
             runs.append([])
-        while runs[-1] and (last := runs[-1][-1].note) and last["step"] >= step:
-            runs[-1].pop()
-        runs[-1].append(batch)
+        run = runs[-1]
+        while run and run[-1].note and run[-1].note["step"] >= step:
+            run.pop()
+        run.append(batch)
     return runs

@@ -1,4 +1,4 @@
-"""What is known of every step of a run, as a frame with a row for each."""
+"""A run's curves: a frame with a row for each step, which has its loss, gradient norm and the like."""
 
 from typing import Any
 
@@ -7,11 +7,15 @@ import pandas as pd
 from numstab_core.results.details import Curves
 
 MEASURED = ("loss", "grad_norm", "learning_rate", "loss_scale")  # NaN where unknown, too
+# Where a fault can lie, in the order of a step.
 _PHASES = ("weights", "optimizer", "batch", "forward", "loss", "backward", "unknown")
 
 
 def from_notes(notes: list[dict[str, Any]]) -> pd.DataFrame:
-    """Notes on the same step come from several ranks, and are merged."""
+    """Make the curves from the steps' notes. Notes on the same step come from several ranks, and are merged.
+
+    The loss is then their mean, each other figure their largest, and the fault that of the earliest phase.
+    """
     frame = pd.DataFrame(notes, columns=["step", *MEASURED, "skipped", "largest"])
     frame = frame.astype({"step": "int64"} | dict.fromkeys(MEASURED, float))
     frame = frame.assign(skipped=frame["skipped"].eq(True), largest=frame["largest"].astype("string").fillna(""))
@@ -20,26 +24,27 @@ def from_notes(notes: list[dict[str, Any]]) -> pd.DataFrame:
     merged = merged.where(steps[list(MEASURED)].count().eq(steps.size(), axis=0))  # NaN if any rank's is
     merged = merged.assign(skipped=steps["skipped"].any(), largest=steps["largest"].first())
     faults: dict[int, dict[str, Any]] = {}
-    for note in sorted((n for n in notes if n.get("fault")), key=lambda n: _PHASES.index(n["fault"]["phase"])):
+    faulty_notes = [note for note in notes if note.get("fault")]
+    for note in sorted(faulty_notes, key=lambda note: _PHASES.index(note["fault"]["phase"])):
         faults.setdefault(note["step"], note["fault"])
-    return merged.assign(
-        fault=pd.Series([faults.get(step) for step in merged.index], merged.index, object)
-    ).reset_index()
+    fault_column = pd.Series([faults.get(step) for step in merged.index], index=merged.index, dtype=object)
+    return merged.assign(fault=fault_column).reset_index()
 
 
 def as_details(curves: pd.DataFrame) -> Curves:
-    """For a Run's details, without the curves that were never measured."""
+    """Convert the curves for a Run's details, leaving out those that were never measured."""
     known = [key for key in MEASURED if curves[key].notna().any() or (key == "loss" and curves["fault"].any())]
     phases = [fault["phase"] if fault else "" for fault in curves["fault"]]
     return Curves(**{key: curves[key].tolist() for key in ("step", *known, "skipped")}, fault=phases)
 
 
 def failures(curves: pd.DataFrame) -> pd.DataFrame:
-    """The steps that were not finite, less those where only a scaler's gradients overflowed, as they are meant to."""
+    """Return the steps that were not finite, less those where only a scaler's gradients overflowed, as they may."""
     faulty = curves[curves["fault"].notna()]
     by_design = faulty["skipped"] & faulty["fault"].map(lambda fault: fault["phase"]).isin(("backward", "unknown"))
     return faulty[~by_design]
 
 
 def first_failure(curves: pd.DataFrame) -> int | None:
+    """Return the number of the first step that failed, if any did."""
     return next(iter(failures(curves)["step"].tolist()), None)

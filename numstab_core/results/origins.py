@@ -9,6 +9,8 @@ DIVISIONS = frozenset("div rdiv reciprocal divide true_divide".split())  # ops t
 
 
 class Cause(Word):
+    """Why an op gave a NaN or an infinity."""
+
     GIVEN = "given"  # it was in a weight or an input already
     OVERFLOW = "overflow"  # the true value is finite, and too large
     DOMAIN = "domain"  # the op has no finite value there, as for log(0)
@@ -20,6 +22,8 @@ class Cause(Word):
 
 @dataclass(frozen=True)
 class NonFiniteOrigin:
+    """The op that gave the first NaN or infinity of a pass, and why it did."""
+
     site: Site
     cause: Cause = Cause.UNKNOWN
     format: str = "fp32"  # of the op's result

@@ -36,6 +36,8 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Coverage:
+    """How much of what the user gave was measured, counted in values."""
+
     values: int = 0  # that a format could change, in all that the user gave
     measured: int = 0
 
@@ -65,12 +67,14 @@ class Run:
 
     def __post_init__(self) -> None:
         RunKind.store(self, "kind")
-        object.__setattr__(self, "verdicts", {format: Verdict(found).value for format, found in self.verdicts.items()})
+        verdicts = {format: Verdict(verdict).value for format, verdict in self.verdicts.items()}
+        object.__setattr__(self, "verdicts", verdicts)
 
     @property
     def verdict(self) -> str:
         """The worst of the formats' verdicts. Of a training run, only the formats that it uses count."""
-        if unused := self.details.get("unused_formats"):
+        unused = self.details.get("unused_formats")
+        if unused:
             used = (verdict for format, verdict in self.verdicts.items() if format not in unused)
             return worst_verdict([*used, verdict_of(self.findings)]).value
         return worst_verdict(self.verdicts.values()).value
@@ -85,10 +89,12 @@ class Run:
 
 
 def formats_of(run: Run) -> list[str]:
+    """List the formats that a Run has a verdict on."""
     return [format for format in run.verdicts if format != ANY_FORMAT]
 
 
 def only_formats(run: Run, formats: Collection[str]) -> Run:
+    """Narrow a Run to these formats. Findings that hold in every format stay."""
     return replace(
         run,
         table=run.table[run.table["format"].isin(formats)],
@@ -98,7 +104,7 @@ def only_formats(run: Run, formats: Collection[str]) -> Run:
 
 
 def conclusions(run: Run) -> dict[str, Any]:
-    """All of a Run but its table and details, as plain values."""
+    """Return all of a Run but its table and details, as plain values."""
     return {
         "kind": run.kind,
         "source": run.source,
@@ -112,12 +118,19 @@ def conclusions(run: Run) -> dict[str, Any]:
 
 
 def to_bytes(run: Run) -> bytes:
+    """Encode a Run as a .numstab file."""
     return container.encode(run.table, conclusions(run) | {"details": run.details, "rows": len(run.table)})
 
 
 def from_content(content: container.Content) -> Run:
-    """What `to_bytes` wrote. Of a file that is cut off or damaged, the verdict and the sound batches open."""
-    header, table = content.header, from_arrow(container.joined(content.batches, content.schema))
+    """Decode what `to_bytes` wrote. Of a file that is cut off or damaged, the verdict and the sound batches open."""
+    header = content.header
+    table = from_arrow(container.joined(content.batches, content.schema))
+    if "coverage" in header:
+        coverage = Coverage(**header["coverage"])
+    else:
+        values = values_in(table)
+        coverage = Coverage(values=values, measured=values)
     run = Run(
         kind=header["kind"],
         source=str(header["source"]),
@@ -128,18 +141,22 @@ def from_content(content: container.Content) -> Run:
         skipped=tuple(Skipped(**skipped) for skipped in header["skipped"]),
         thresholds=Thresholds(**header["thresholds"]),
         details=dict(header["details"]),
-        coverage=Coverage(**header["coverage"]) if "coverage" in header else Coverage(*[values_in(table)] * 2),
+        coverage=coverage,
     )
     DETAILS[run.kind].of(run)  # raises if they are not of their types
     if {*table["verdict"].unique()} - {*Verdict}:
         raise DamagedError("it holds an unknown verdict")
     if {*table["format"].unique()} - {*run.verdicts}:
         raise DamagedError("it has rows in a format that has no verdict")
-    return _lacking(run, missing) if (missing := header["rows"] - len(table)) > 0 else run
+    missing_rows = header["rows"] - len(table)
+    return _with_missing_rows(run, missing_rows) if missing_rows > 0 else run
 
 
-def _lacking(run: Run, rows: int) -> Run:
-    """Its verdict was reached on all the rows, and stands. Any new verdict on the rest must know what is missing."""
+def _with_missing_rows(run: Run, rows: int) -> Run:
+    """Note in a Run that its file has lost rows.
+
+    Its verdict was reached on all the rows, and stands. Any new verdict on the rest must know what is missing.
+    """
     lost = max(run.coverage.measured - values_in(run.table), 1)
     return replace(
         run,

@@ -13,4 +13,5 @@ class Site(NamedTuple):
     line: str = ""  # "file.py:12"; empty inside the framework's own modules
 
     def __str__(self) -> str:
-        return f"{self.op} in {module_text(self.module)}" + (f" ({self.line})" if self.line else "")
+        where = f"{self.op} in {module_text(self.module)}"
+        return f"{where} ({self.line})" if self.line else where

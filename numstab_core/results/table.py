@@ -47,19 +47,21 @@ _PANDAS_TYPES = {INTEGERS: pd.ArrowDtype(INTEGERS)}
 
 
 def completed(table: pa.Table) -> pa.Table:
-    """With exactly today's columns. Those that it lacked are null."""
+    """Give a table exactly the columns of SCHEMA. Those that it lacked are null."""
     names = set(table.column_names)
-    return pa.table(
-        [table[f.name].cast(f.type) if f.name in names else pa.nulls(len(table), f.type) for f in SCHEMA], SCHEMA.names
-    )
+    columns = [
+        table[field.name].cast(field.type) if field.name in names else pa.nulls(len(table), field.type)
+        for field in SCHEMA
+    ]
+    return pa.table(columns, SCHEMA.names)
 
 
 def from_arrow(table: pa.Table) -> pd.DataFrame:
-    """A frame with exactly today's columns, from a table that may lack some."""
+    """Make a frame with exactly the columns of SCHEMA, from a table that may lack some."""
     columns = {}
     for field, column in zip(SCHEMA, completed(table).columns, strict=True):
-        is_blank = column.null_count and field.name != "step" and field.type in _BLANKS
-        columns[field.name] = column.fill_null(pa.scalar(_BLANKS[field.type], field.type)) if is_blank else column
+        needs_blanks = column.null_count and field.name != "step" and field.type in _BLANKS
+        columns[field.name] = column.fill_null(pa.scalar(_BLANKS[field.type], field.type)) if needs_blanks else column
     frame: pd.DataFrame = pa.table(columns).to_pandas(
         use_threads=False, split_blocks=True, types_mapper=_PANDAS_TYPES.get
     )
@@ -68,21 +70,30 @@ def from_arrow(table: pa.Table) -> pd.DataFrame:
 
 
 def pack(rows: list[dict[str, Any]], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
-    """The rows, with the columns that `schema` has. Arrow would drop a misspelt key, and its column would read as 0."""
-    if unknown := set().union(*rows) - COLUMNS.keys():
+    """Pack rows into a batch with the columns of `schema`.
+
+    An unknown key raises, since Arrow would drop it, and the column that was meant would read as 0.
+    """
+    unknown = set().union(*rows) - COLUMNS.keys()
+    if unknown:
         raise KeyError(f"{min(unknown)!r} is not a column of a Run's table")
     return pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(schema)))
 
 
 def packed(rows: Iterable[dict[str, Any]]) -> pa.Table:
-    """Packed as they come, since a row takes ten times the memory as a dict."""
-    remaining, batches = iter(rows), []
-    while some := list(islice(remaining, _ROWS_AT_ONCE)):
-        batches.append(pack(some))
+    """Pack rows into a table as they come, since a row takes ten times the memory as a dict."""
+    remaining = iter(rows)
+    batches = []
+    while True:
+        chunk = list(islice(remaining, _ROWS_AT_ONCE))
+        if not chunk:
+            break
+        batches.append(pack(chunk))
     return pa.Table.from_batches(batches, SCHEMA).combine_chunks()
 
 
 def from_rows(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
+    """Make a Run's table from dicts, each of which has some of its columns."""
     return from_arrow(packed(rows))
 
 
@@ -91,7 +102,7 @@ def to_arrow(table: pd.DataFrame) -> pa.Table:
 
 
 def values_in(table: pd.DataFrame) -> int:
-    """How many values its rows are about. A tensor has a row in each format, and counts once."""
+    """Count the values that a table's rows are about. A tensor has a row in each format, and counts once."""
     return int(table.drop_duplicates(["step", "rank", "position", "name", "seconds"])["count"].sum())
 
 
@@ -100,7 +111,7 @@ def has_steps(table: pd.DataFrame) -> bool:
 
 
 def at_step(table: pd.DataFrame, step: int | None = None) -> pd.DataFrame:
-    """The rows of one step, by default the last; all rows if the table has no steps."""
+    """Return the rows of one step, by default the last, or all rows if the table has no steps."""
     if not has_steps(table):
         return table
     return table[table["step"] == (table["step"].max() if step is None else step)]

@@ -9,7 +9,7 @@ from numstab_core.results.vocabulary import Severity, Verdict
 
 @dataclass(frozen=True)
 class Thresholds:
-    """The rules that use each of these, in `rules/`, give the reason for its default."""
+    """The limits that a user can set. The rules that use each, in `rules/`, give the reason for its default."""
 
     max_excess_bits: float = 1.0
     min_headroom_bits: float = 1.0
@@ -45,6 +45,7 @@ class Finding:
 
     @property
     def is_serious(self) -> bool:
+        """Whether it affects the verdict."""
         return self.severity != Severity.INFO
 
 
@@ -53,10 +54,11 @@ def worst_verdict(verdicts: Iterable[str]) -> Verdict:
 
 
 def verdict_of(findings: Iterable[Finding], format: str | None = None) -> Verdict:
-    """What these findings add up to: all of them, or those that hold in one format."""
-    return worst_verdict(Severity(f.severity).verdict for f in findings if format is None or f.format in (None, format))
+    """Return the verdict that findings add up to: all of them, or those that hold in one format."""
+    relevant = (finding for finding in findings if format is None or finding.format in (None, format))
+    return worst_verdict(Severity(finding.severity).verdict for finding in relevant)
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Sorted by severity, and otherwise left in order."""
+    """Sort findings by severity, and otherwise leave them in order."""
     return tuple(sorted(findings, key=lambda finding: -Severity(finding.severity).rank))

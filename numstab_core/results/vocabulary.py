@@ -4,11 +4,14 @@ from enum import StrEnum
 
 
 class Word(StrEnum):
-    """A result that users get holds its `value`, since YAML and `torch.load` refuse an enum."""
+    """The base of the enums here.
+
+    A result that users get holds the plain `value`, since YAML and `torch.load` refuse an enum.
+    """
 
     @property
     def rank(self) -> int:
-        """Its place among its kind. Verdicts and severities go from best to worst."""
+        """Its index in its enum. Verdicts and severities go from best to worst."""
         return list(type(self)).index(self)
 
     @classmethod
@@ -18,18 +21,23 @@ class Word(StrEnum):
 
 
 class Verdict(Word):
+    """The answer to whether something survives a format."""
+
     SAFE = "safe"
     RISKY = "risky"
     UNSAFE = "unsafe"
 
 
 class Severity(Word):
+    """How much one finding weighs."""
+
     INFO = "info"  # leaves the verdict alone
     RISKY = "risky"
     UNSAFE = "unsafe"
 
     @property
     def verdict(self) -> Verdict:
+        """The verdict that a finding of this severity gives."""
         return list(Verdict)[self.rank]
 
     @property
@@ -53,6 +61,8 @@ class RunKind(Word):
 
 
 class Role(Word):
+    """What a tensor is to its model."""
+
     WEIGHT = "weight"
     BUFFER = "buffer"
     ACTIVATION = "activation"
@@ -61,6 +71,8 @@ class Role(Word):
 
 
 class OpType(Word):
+    """The family of an op, or of the op that uses a weight. Tables and charts group by it."""
+
     MATMUL = "matmul"
     ATTENTION = "attention"
     NORM = "norm"

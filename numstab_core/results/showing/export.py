@@ -16,6 +16,7 @@ _FORMULA = re.compile(r"""(?:^|(?<=[\r\n\t;]))(?=[ "]*[=+\-@])|^(?=\s+[=+\-@]|[\
 
 
 def _strict(value: Any) -> Any:
+    """Convert a nest of values to what strict JSON can hold."""
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)  # "NaN", "Infinity" or "-Infinity"
     if isinstance(value, dict):
@@ -28,16 +29,17 @@ def _strict(value: Any) -> Any:
 
 
 def strict_json(value: Any) -> str:
-    """JSON that every parser takes: numbers that are not finite become strings."""
+    """Write JSON that every parser takes: numbers that are not finite become strings."""
     return json.dumps(_strict(value), allow_nan=False, indent=1)
 
 
 def to_json(run: Run) -> str:
+    """Write a Run as the JSON that `--json` prints."""
     return strict_json({"verdict": run.verdict} | conclusions(run) | run.details | presentation(run).json_rows(run))
 
 
 def as_text_cells(table: pd.DataFrame) -> pd.DataFrame:
-    """The table with its lists, such as shapes, written out."""
+    """Return the table with its lists, such as shapes, written out as text."""
     lists = [column for column in ("shape", "exponents") if column in table]
     return table.assign(**{column: [str(value) for value in table[column].tolist()] for column in lists})
 
@@ -53,6 +55,7 @@ def _defused(cell: Any) -> Any:
 
 
 def to_csv(table: pd.DataFrame) -> str:
+    """Write a table as CSV, with no cell that a spreadsheet would run."""
     cells = defuse(as_text_cells(table))
     reals = cells.select_dtypes("float").columns
     # A NaN is a result and is spelled out; a missing step or label is left blank.

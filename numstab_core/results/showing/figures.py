@@ -31,12 +31,15 @@ _METRICS = {
 
 
 def _with_error(value: float, error: float | None, spec: str, error_spec: str = "") -> str:
-    """An error too small to show is left out."""
-    shown = format(error or 0, error_spec or spec)
-    return f"{value:{spec}}" + (f" ± {shown}" if shown.strip("0.%") else "")
+    """Format a value ± its standard error. An error that would show as zero is left out."""
+    error_text = format(error or 0, error_spec or spec)
+    if not error_text.strip("0.%"):
+        return format(value, spec)
+    return f"{value:{spec}} ± {error_text}"
 
 
 def score_text(output: OutputScore, errors: Mapping[str, float]) -> str:
+    """Describe an output's KL, top-1 agreement and SQNR, as far as it has them. `errors` are standard errors."""
     if math.isnan(output.sqnr_db):
         return output.status.summary
     sqnr = sqnr_text(output.sqnr_db)
@@ -44,74 +47,81 @@ def score_text(output: OutputScore, errors: Mapping[str, float]) -> str:
         sqnr = f"SQNR {_with_error(output.sqnr_db, errors.get('sqnr_db'), '.1f')} dB"
     if output.kl is None or output.top1 is None:
         return sqnr
-    kl, top1 = (
-        _with_error(output.kl, errors.get("kl"), ".2g", ".1g"),
-        _with_error(output.top1, errors.get("top1"), ".1%"),
-    )
+    kl = _with_error(output.kl, errors.get("kl"), ".2g", error_spec=".1g")
+    top1 = _with_error(output.top1, errors.get("top1"), ".1%")
     return f"KL {kl}, top-1 {top1} of {counted(output.tokens or 0, 'prediction')}, {sqnr}"
 
 
 def _task_figures(details: TraceDetails) -> list[str]:
-    output, errors = details.output, details.data.errors if details.data else {}
+    """Describe each of the task's own measures in a few words."""
+    output = details.output
+    errors = details.data.errors if details.data else {}
     metrics = output.metrics
-    found = [
+    phrases = [
         f"{label} {_with_error(metrics[name], errors.get(name), spec)}"
         for name, (label, spec) in _METRICS.items()
         if name in metrics
     ]
-    if (distinct := metrics.get("distinct_scores", 0)) < (before := metrics.get("reference_distinct_scores", 0)):
-        found.append(f"{before:,.0f} different scores become {distinct:,.0f}")
-    if sides := output.perplexity:
-        after = _with_error(sides.candidate, errors.get(PERPLEXITY), ",.2f")
-        found.append(f"perplexity {sides.reference:,.2f} becomes {after}")
+    scores_before = metrics.get("reference_distinct_scores", 0)
+    scores_after = metrics.get("distinct_scores", 0)
+    if scores_after < scores_before:
+        phrases.append(f"{scores_before:,.0f} different scores become {scores_after:,.0f}")
+    if output.perplexity:
+        after = _with_error(output.perplexity.candidate, errors.get(PERPLEXITY), ",.2f")
+        phrases.append(f"perplexity {output.perplexity.reference:,.2f} becomes {after}")
     if output.kl_p99 is not None:
-        found.append(f"99th percentile of KL {output.kl_p99:.2g}")
+        phrases.append(f"99th percentile of KL {output.kl_p99:.2g}")
     if "greedy_parts_at" in metrics:
-        found.append(f"greedy text diverges at token {metrics['greedy_parts_at']:.0f}")
+        phrases.append(f"greedy text diverges at token {metrics['greedy_parts_at']:.0f}")
     elif "greedy_tokens" in metrics:
-        found.append(f"greedy text the same for {counted(int(metrics['greedy_tokens']), 'token')}")
-    return found
+        phrases.append(f"greedy text the same for {counted(int(metrics['greedy_tokens']), 'token')}")
+    return phrases
 
 
 def task_sentences(details: TraceDetails) -> list[str]:
-    if (data := details.data) and data.failed and data.batches > 1:
+    """Say how the model does at its task, if anything is known of that."""
+    data = details.data
+    if data and data.failed and data.batches > 1:
         return [f"It fails on {data.failed:,} of {data.batches:,} inputs."]
-    return [f"At its task: {'; '.join(found)}."] if (found := _task_figures(details)) else []
+    phrases = _task_figures(details)
+    return [f"At its task: {'; '.join(phrases)}."] if phrases else []
 
 
 def doubts(details: TraceDetails) -> list[str]:
+    """Say that there was too little data to be sure of the verdict, if that is so."""
     thin = details.data.thin if details.data else []
     return [f"The data is thin for this verdict: {'; '.join(thin)}."] if thin else []
 
 
 def input_sentences(details: TraceDetails) -> list[str]:
-    """For the command and the report. The page has tables for these."""
-    if (data := details.data) is None:
+    """Say which inputs were traced, and which prediction moved most. The page has tables for these instead."""
+    data = details.data
+    if data is None:
         return []
-    traced = [
-        f"Traced on input {batch.number:,}" + (f": {batch.label}" if batch.label else ".")
-        for batch in data.blamed
-        if data.batches > 1
-    ]
-    return traced + [
-        f"Moved most, by a KL of {token.kl:.2g}: after {token.context!r}, the first choice "
-        + (
-            f"stays {token.reference!r}."
-            if token.reference == token.candidate
-            else f"{token.reference!r} becomes {token.candidate!r}."
-        )
-        for token in data.moved[:1]
-    ]
+    sentences = []
+    if data.batches > 1:
+        for batch in data.blamed:
+            traced = f"Traced on input {batch.number:,}"
+            sentences.append(f"{traced}: {batch.label}" if batch.label else f"{traced}.")
+    if data.moved:
+        token = data.moved[0]
+        change = f"{token.reference!r} becomes {token.candidate!r}"
+        if token.reference == token.candidate:
+            change = f"stays {token.reference!r}"
+        sentences.append(f"Moved most, by a KL of {token.kl:.2g}: after {token.context!r}, the first choice {change}.")
+    return sentences
 
 
 def moved_table(data: DataDetails) -> pd.DataFrame:
-    """Texts are quoted, so that spaces and line ends show."""
+    """Tabulate the predictions that moved most. Texts are quoted, so that spaces and line ends show."""
     rows = pd.DataFrame(token.as_dict() for token in data.moved).rename(columns={"batch": "input"})
     return rows.assign(**{column: rows[column].map(repr) for column in ("context", "reference", "candidate")})
 
 
 def scheme_sentences(details: TraceDetails) -> list[str]:
-    if not details.scheme or len(shares := details.scheme.shares) < 2:
+    """Say how a quantised run's error splits between weights, activations and the KV cache."""
+    shares = details.scheme.shares if details.scheme else {}
+    if len(shares) < 2:
         return []
     parts = (f"{share:.1%} to the {name.replace('kv_', 'KV ')}" for name, share in shares.items())
     return [f"By estimate, the error is due {listed(parts)}."]

@@ -13,7 +13,7 @@ def has_input_text(run: Run) -> bool:
 
 
 def without_input_text(run: Run) -> Run:
-    """The Run without its prompts, the names of its input files, and any text that the model wrote from them."""
+    """Remove a Run's prompts, the names of its input files, and any text that the model wrote from them."""
     if run.kind != TraceDetails.kind:
         return run
     details = structs.replace(TraceDetails.of(run), generated=None)

@@ -38,7 +38,8 @@ class OwnChart(Enum):
 
 
 def _tensor_notes(run: Run, summary: FormatSummary) -> list[str]:
-    trouble = [f"{n:,} {level}" for n, level in ((summary.unsafe, "unsafe"), (summary.risky, "risky")) if n]
+    """Give the two lines under a format's verdict: how many tensors are in trouble, and the lowest SQNR."""
+    trouble = [f"{count:,} {level}" for count, level in ((summary.unsafe, "unsafe"), (summary.risky, "risky")) if count]
     of_all = counted(summary.tensors, "tensor")
     return [
         f"{', '.join(trouble)} of {of_all}" if trouble else f"No unusual loss in {of_all}",
@@ -47,9 +48,11 @@ def _tensor_notes(run: Run, summary: FormatSummary) -> list[str]:
 
 
 def _worst_tensors(table: pd.DataFrame) -> pd.DataFrame:
-    figures = ["format", "verdict", "sqnr_db", "excess_bits", "headroom_bits", "overflow", "underflow", "nan"]
+    """Return the main columns of a table, with its worst rows first."""
+    columns = ["format", "verdict", "sqnr_db", "excess_bits", "headroom_bits", "overflow", "underflow", "nan"]
     worst = worst_rows(table, MEASURES["excess_bits"])
-    return worst.assign(verdict=shown_verdicts(worst))[["name", *["step"] * has_steps(table), *figures]]
+    labels = ["name", "step"] if has_steps(table) else ["name"]
+    return worst.assign(verdict=shown_verdicts(worst))[labels + columns]
 
 
 @dataclass(frozen=True)
@@ -70,10 +73,12 @@ class Presentation:
 
 
 def _records(key: str, columns: str) -> Callable[[Run], dict[str, Any]]:
+    """Make a `json_rows` that lists these columns of every row under `key`."""
     return lambda run: {key: run.table[columns.split()].to_dict("records")}
 
 
 def _scan_json(run: Run) -> dict[str, Any]:
+    """Give a scan's rows as JSON: a summary of each format, and each tensor once, with its formats inside."""
     per_tensor = """name step shape dtype op_type role count nan inf zeros min max mean std bytes_before first_exponent
         exponents""".split()
     per_format = """verdict sqnr_db expected_db max_abs_error max_rel_error overflow underflow bits bits_lost
@@ -87,7 +92,10 @@ def _scan_json(run: Run) -> dict[str, Any]:
 
 
 def _verdicts_text(verdicts: Mapping[str, str]) -> str:
-    groups = {verdict: [format for format, found in verdicts.items() if found == verdict] for verdict in Verdict}
+    """Group formats by verdict, as in "safe in fp16 and bf16; unsafe in fp8_e4m3"."""
+    groups = {
+        verdict: [format for format, its_verdict in verdicts.items() if its_verdict == verdict] for verdict in Verdict
+    }
     return "; ".join(f"{verdict} in {listed(formats)}" for verdict, formats in groups.items() if formats)
 
 
@@ -98,22 +106,28 @@ def _tensors_headline(run: Run) -> str:
         return text
     # In a training checkpoint it is mostly the optimizer's state that does not fit.
     weights = run.table.loc[is_weight, ["format", "verdict"]].drop_duplicates().groupby("format", sort=False)
-    own = {str(format): worst_verdict(rows["verdict"]) for format, rows in weights}
-    if own == run.verdicts:
+    weight_verdicts = {str(format): worst_verdict(rows["verdict"]) for format, rows in weights}
+    if weight_verdicts == run.verdicts:
         return text
-    all_safe = worst_verdict(own.values()) is Verdict.SAFE
-    return f"{text} The weights alone are {'safe in all' if all_safe else _verdicts_text(own)}."
+    all_safe = worst_verdict(weight_verdicts.values()) is Verdict.SAFE
+    return f"{text} The weights alone are {'safe in all' if all_safe else _verdicts_text(weight_verdicts)}."
 
 
 def _scan_headline(run: Run) -> str:
-    if not (outputs := ScanDetails.of(run).outputs):
+    outputs = ScanDetails.of(run).outputs
+    if not outputs:
         return _tensors_headline(run)
-    tried, others = ({f: v for f, v in run.verdicts.items() if (f in outputs) == wanted} for wanted in (True, False))
-    return f"The model is {_verdicts_text(tried)}." + f" Its weights are {_verdicts_text(others)}." * bool(others)
+    by_output = {format: verdict for format, verdict in run.verdicts.items() if format in outputs}
+    by_weights = {format: verdict for format, verdict in run.verdicts.items() if format not in outputs}
+    text = f"The model is {_verdicts_text(by_output)}."
+    if by_weights:
+        text += f" Its weights are {_verdicts_text(by_weights)}."
+    return text
 
 
 def _scan_notes(run: Run, summary: FormatSummary) -> list[str]:
-    if (output := ScanDetails.of(run).outputs.get(summary.format)) is None:
+    output = ScanDetails.of(run).outputs.get(summary.format)
+    if output is None:
         return _tensor_notes(run, summary)
     return [f"Output: {figures.score_text(output, {})}", _tensor_notes(run, summary)[1]]
 
@@ -123,27 +137,32 @@ _OF_ROUNDING = ("rounding", "quantisation")
 
 
 def _compare_headline(run: Run) -> str:
-    """The worst thing comes first."""
+    """Sum up a comparison, with the worst thing first."""
     details = CompareDetails.of(run)
     serious = [finding for finding in worst_first(run.findings) if finding.is_serious and finding.kind != "unread"]
-    parting = f"They first diverge at {module_text(details.first_divergence)}." if details.first_divergence else ""
+    worst = serious[0] if serious else None
+    divergence = f"They first diverge at {module_text(details.first_divergence)}." if details.first_divergence else ""
     if details.output:
-        agree = "Only rounding sets them apart." if not serious or serious[0].kind in _OF_ROUNDING else ""
-        return f"The candidate is {run.verdict}{_MADE_UP * details.made_up}. {parting or agree}".strip()
-    if not serious:
+        inputs = _MADE_UP if details.made_up else ""
+        cause = divergence
+        if not divergence and (worst is None or worst.kind in _OF_ROUNDING):
+            cause = "Only rounding sets them apart."
+        return f"The candidate is {run.verdict}{inputs}. {cause}".strip()
+    if worst is None:
         return "All that was compared agrees to within rounding."
-    if parting and serious[0].kind in ("mismatch", "divergence", "output"):
-        return parting
-    named = {
-        "nan": f"Both hold NaN, first in {serious[0].name}.",
-        "inf": f"Both are infinite, first in {serious[0].name}.",
-        "output": f"No tensor adds error by itself, but the last, {serious[0].name}, is too far off.",
+    if divergence and worst.kind in ("mismatch", "divergence", "output"):
+        return divergence
+    by_kind = {
+        "nan": f"Both hold NaN, first in {worst.name}.",
+        "inf": f"Both are infinite, first in {worst.name}.",
+        "output": f"No tensor adds error by itself, but the last, {worst.name}, is too far off.",
     }
-    return f"{named.get(serious[0].kind, serious[0].message)} {parting}".strip()
+    return f"{by_kind.get(worst.kind, worst.message)} {divergence}".strip()
 
 
 def _compare_remarks(run: Run) -> list[str]:
-    if (output := CompareDetails.of(run).output) is None:
+    output = CompareDetails.of(run).output
+    if output is None:
         return []
     sides = output.perplexity
     perplexity = f" Perplexity {sides.reference:.4g} becomes {sides.candidate:.4g}." if sides else ""
@@ -151,16 +170,20 @@ def _compare_remarks(run: Run) -> list[str]:
 
 
 def _trace_headline(run: Run) -> str:
-    details, formats = TraceDetails.of(run), listed(run.verdicts)
-    recipe = f" under {details.recipe}" * (formats in MODEL_FORMATS)
+    details = TraceDetails.of(run)
+    formats = listed(run.verdicts)
+    recipe = ""
     if details.onnx:
         recipe = ", as the file has it" if details.recipe is Recipe.LOAD else " after a plain cast"
-    inputs = _MADE_UP * bool(details.data and details.data.made_up)
-    return f"The model is {run.verdict} in {details.scheme.title if details.scheme else formats}{recipe}{inputs}."
+    elif formats in MODEL_FORMATS:
+        recipe = f" under {details.recipe}"
+    inputs = _MADE_UP if details.data and details.data.made_up else ""
+    title = details.scheme.title if details.scheme else formats
+    return f"The model is {run.verdict} in {title}{recipe}{inputs}."
 
 
 def output_text(run: Run) -> str:
-    """How a trace's output compares with the reference's."""
+    """Say how a trace's output compares with the reference's."""
     details = TraceDetails.of(run)
     return figures.score_text(details.output, details.data.errors if details.data else {})
 
@@ -178,32 +201,41 @@ def _trace_remarks(run: Run) -> list[str]:
 
 
 def _history_headline(run: Run) -> str:
-    if failures := [finding for finding in run.findings if finding.kind in ("nan", "inf")]:
+    failures = [finding for finding in run.findings if finding.kind in ("nan", "inf")]
+    if failures:
         failure = min(failures, key=lambda finding: finding.step or 0)
         return f"{failure.name} stops being finite at step {failure.step:,}, in {failure.op}."
     return _tensors_headline(run)
 
 
 def _training_headline(run: Run) -> str:
-    if failure := next((finding for finding in run.findings if finding.kind == "non_finite"), None):
-        where = " of ".join(filter(None, (failure.op, module_text(failure.module, ""))))
-        return f"The run breaks at step {failure.step:,}" + (f", in {where}." if where else ".")
-    if not (steps := TrainingDetails.of(run).curves.step):
+    failure = next((finding for finding in run.findings if finding.kind == "non_finite"), None)
+    if failure:
+        breaks = f"The run breaks at step {failure.step:,}"
+        where = " of ".join(part for part in (failure.op, module_text(failure.module, "")) if part)
+        return f"{breaks}, in {where}." if where else f"{breaks}."
+    details = TrainingDetails.of(run)
+    if not details.curves.step:
         return "The run has not finished a step yet."
-    if (worst := next((finding for finding in run.findings if finding.is_serious), None)) is None:
-        worse = {format: run.verdicts[format] for format in TrainingDetails.of(run).unused_formats}
-        forecast = _verdicts_text({format: verdict for format, verdict in worse.items() if verdict != Verdict.SAFE})
-        return f"Nothing goes wrong up to step {steps[-1]:,}." + f" It would be {forecast}." * bool(forecast)
-    where = f" in {worst.format}" if worst.format else ""
-    return f"The run is {worst.severity}{where}: {worst.kind.replace('_', ' ')}."
+    worst = next((finding for finding in run.findings if finding.is_serious), None)
+    if worst:
+        where = f" in {worst.format}" if worst.format else ""
+        return f"The run is {worst.severity}{where}: {worst.kind.replace('_', ' ')}."
+    text = f"Nothing goes wrong up to step {details.curves.step[-1]:,}."
+    worse = {format: run.verdicts[format] for format in details.unused_formats if run.verdicts[format] != Verdict.SAFE}
+    if worse:
+        text += f" It would be {_verdicts_text(worse)}."
+    return text
 
 
 def _training_notes(run: Run, summary: FormatSummary) -> list[str]:
     if summary.format in TrainingDetails.of(run).unused_formats:
         return ["Not used by this run"]
-    return [counted(sum(f.is_serious and f.format in (None, summary.format) for f in run.findings), "finding")]
+    count = sum(finding.is_serious and finding.format in (None, summary.format) for finding in run.findings)
+    return [counted(count, "finding")]
 
 
+# The columns that each kind's JSON has.
 _ALONG_STEPS = """step name op_type role format verdict count nan inf zeros min max mean std overflow underflow sqnr_db
     excess_bits headroom_bits"""
 _AGAINST_REFERENCE = """name op_type role shape dtype verdict nan inf overflow underflow mismatched sqnr_db bits
@@ -213,7 +245,7 @@ _OP = f"""{_AGAINST_REFERENCE} module op line peak headroom_bits bits_in bits_dr
     weights_share inputs_share"""
 
 _PRESENTATIONS: dict[str, Presentation] = {
-    RunKind.SCAN: Presentation(_scan_headline, _scan_json, _scan_notes, rejudged=True),
+    RunKind.SCAN: Presentation(_scan_headline, _scan_json, card_notes=_scan_notes, rejudged=True),
     RunKind.COMPARE: Presentation(
         _compare_headline,
         _records("tensors", f"{_PAIR} share"),
@@ -255,12 +287,15 @@ def presentation(run: Run) -> Presentation:
 
 
 def coverage_text(coverage: Coverage) -> str:
+    """Say how much could not be measured, or return "" if everything was."""
     if coverage.complete:
         return ""
     share = coverage.measured / coverage.values
     if share > 0.99:
         return f"{counted(coverage.values - coverage.measured, 'value')} could not be measured."
-    return f"{'Under 1%' if share < 0.01 else f'Only {share:.0%}'} of the values could be measured."
+    if share < 0.01:
+        return "Under 1% of the values could be measured."
+    return f"Only {share:.0%} of the values could be measured."
 
 
 def headline(run: Run) -> str:

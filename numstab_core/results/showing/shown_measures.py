@@ -17,13 +17,15 @@ _LEAST_HARM = 1e-12  # that is drawn; less is as good as none, and would stretch
 
 @dataclass(frozen=True)
 class Measure:
+    """One figure that a chart or a table can show for each row of a Run. `key` is its column, if it has one."""
+
     key: str
     label: str
     unit: str
     explanation: str
     higher_is_worse: bool = True
     logarithmic: bool = False
-    infinite: str = "infinite"  # what that means for this measure
+    infinite: str = "infinite"  # the word for an infinite value of it
 
     @property
     def title(self) -> str:
@@ -33,6 +35,7 @@ class Measure:
         return figure_text(value, spec, self.unit, self.infinite)
 
     def of(self, table: pd.DataFrame) -> "pd.Series[float]":
+        """Return each row's value of this measure."""
         if self.key == "underflow_percent":
             return 100 * table["underflow"] / (table["count"] - table["zeros"]).clip(lower=1)
         if self.key == "rms":
@@ -42,17 +45,20 @@ class Measure:
         return table[self.key].astype(float)
 
     def rows(self, table: pd.DataFrame) -> pd.DataFrame:
-        """The rows to draw. A tensor that was not weighed has no harm, and shows only if it has a fault."""
+        """Return the rows to draw. A tensor whose harm was not estimated shows only if it has a fault."""
         if self.key != "harm" or table["harm"].isna().all():
             return table
         return table[table["harm"].notna() | (table["verdict"] != Verdict.SAFE)]
 
     def badness(self, table: pd.DataFrame) -> "pd.Series[float]":
-        """Larger is worse, and NaN is worst of all, so that no sort or maximum drops it."""
+        """Return a key to rank rows by.
+
+        Larger is worse, and NaN is worst of all, so that no sort or maximum drops it.
+        """
         return (self.of(table) * (1 if self.higher_is_worse else -1)).fillna(float("inf"))
 
     def limit(self, table: pd.DataFrame, thresholds: Thresholds) -> "pd.Series[float] | None":
-        """Where each row's threshold lies in this measure, if it has one."""
+        """Return each row's threshold in this measure, or None if the measure has none."""
         if self.key == "headroom_bits":
             return pd.Series(thresholds.min_headroom_bits, table.index)
         if self.key == "peak":  # a limit near 1e38 would flatten the chart, and is no news
@@ -70,9 +76,8 @@ class Measure:
         decibels = table["expected_db"] - DB_PER_BIT * thresholds.max_excess_bits
         if self.key == "sqnr_db":
             return decibels
-        precision = table["reference"].map(
-            {name: stored_format(name).precision for name in table["reference"].unique()}
-        )
+        precisions = {name: stored_format(name).precision for name in table["reference"].unique()}
+        precision = table["reference"].map(precisions)
         return (precision - decibels / DB_PER_BIT).clip(lower=0)
 
 
@@ -140,18 +145,19 @@ MEASURES = {
 
 
 def _is_a_dump(table: pd.DataFrame) -> bool:
+    """Whether the table compares the activations of two runs."""
     return bool(((table["op"] == "compare") & (table["role"] == Role.ACTIVATION)).all())
 
 
 def measures_of(table: pd.DataFrame, first: str) -> list[str]:
-    """The measures that this table has values for. Harm to the output comes first, and then `first`."""
+    """List the keys of the measures that a table has values for. Harm to the output leads, and then `first`."""
     optional = ("harm", "peak_change", "share", "weights_share", "inputs_share", "bits_dropped", "max_ulp_error")
     keys = [key for key in MEASURES if key not in optional or (key in table and table[key].notna().any())]
     return sorted(keys, key=lambda key: (key != "harm", key != first))
 
 
 def with_peak_change(table: pd.DataFrame) -> pd.DataFrame:
-    """A table with steps, and the column for that measure, which needs all of a tensor's steps at once."""
+    """Add the `peak_change` column to a table with steps. It needs all of a tensor's steps at once."""
     peaks = table["peak"].where(table["peak"] > 0)
     by_step = table.sort_values("step", kind="stable")
     first = peaks[by_step.index].groupby([by_step[key] for key in ("name", "format", "rank")]).transform("first")

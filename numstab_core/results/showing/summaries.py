@@ -17,6 +17,8 @@ NOT_JUDGED = "not judged"
 
 @dataclass(frozen=True)
 class FormatSummary:
+    """The figures behind one format's verdict."""
+
     format: str
     verdict: str
     tensors: int  # distinct names; the next two count a tensor once, at its worst step
@@ -38,36 +40,44 @@ def format_summaries(run: Run) -> list[FormatSummary]:
             run.table["format"] == format,
             ["step", "name", "verdict", "sqnr_db", "exempt", "bytes_before", "bytes_after"],
         ]
-        unsafe, risky = (
-            set(rows["name"][rows["verdict"] == level].unique()) for level in (Verdict.UNSAFE, Verdict.RISKY)
-        )
-        before, after = (int(at_step(rows)[column].sum()) for column in ("bytes_before", "bytes_after"))
-        lowest = float(rows["sqnr_db"][~rows["exempt"]].min(skipna=False))
+        unsafe = set(rows["name"][rows["verdict"] == Verdict.UNSAFE].unique())
+        risky = set(rows["name"][rows["verdict"] == Verdict.RISKY].unique())
+        last_step = at_step(rows)
         summaries.append(
             FormatSummary(
-                format, verdict, rows["name"].nunique(), len(unsafe), len(risky - unsafe), lowest, before, after
+                format=format,
+                verdict=verdict,
+                tensors=rows["name"].nunique(),
+                unsafe=len(unsafe),
+                risky=len(risky - unsafe),
+                min_sqnr_db=float(rows["sqnr_db"][~rows["exempt"]].min(skipna=False)),
+                bytes_before=int(last_step["bytes_before"].sum()),
+                bytes_after=int(last_step["bytes_after"].sum()),
             )
         )
     return summaries
 
 
 def shown_verdicts(rows: pd.DataFrame) -> "pd.Series[str]":
-    """An exempt row is stored as safe, since it costs its format nothing, but it was never tried in that format."""
+    """Return the rows' verdicts as people should see them.
+
+    An exempt row is stored as safe, since it costs its format nothing, but it was never tried in that format.
+    """
     return rows["verdict"].mask(rows["exempt"] & (rows["verdict"] == Verdict.SAFE), NOT_JUDGED)
 
 
 def worst_formats(run: Run) -> list[str]:
-    """By their verdicts, and among equals in the run's own order."""
+    """List a Run's formats from the worst verdict to the best, and among equals in the Run's own order."""
     return sorted(run.verdicts, key=lambda format: -Verdict(run.verdicts[format]).rank)
 
 
 def unread_first(run: Run) -> list[Skipped]:
-    """What was skipped, with what leaves most unknown first."""
+    """List what was skipped, with what leaves most unknown first."""
     return sorted(run.skipped, key=lambda entry: -entry.unread)
 
 
 def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """Findings of one kind, severity and format together, keeping the worst first."""
+    """Group the findings of one kind, severity and format, keeping the worst first."""
     groups: dict[tuple[str, str, str | None], list[Finding]] = {}
     for finding in findings:
         groups.setdefault((finding.kind, finding.severity, finding.format), []).append(finding)
@@ -81,26 +91,29 @@ def finding_title(finding: Finding) -> str:
 
 
 def worst_rows(table: pd.DataFrame, measure: Measure, most: int | None = None) -> pd.DataFrame:
-    """The rows from worst to best: by verdict, then by the measure, then by SQNR."""
+    """Sort the rows from worst to best: by verdict, then by the measure, then by SQNR."""
     level = pd.Index(list(Verdict)).get_indexer(pd.Index(table["verdict"]))
     return table.iloc[np.lexsort((table["sqnr_db"].fillna(-np.inf), -measure.badness(table), -level))[:most]]
 
 
 def above_threshold(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> "pd.Series[bool]":
-    """Harm has its own threshold, and every other measure that of excess loss. NaN never passes."""
+    """Mark the rows past the threshold: that of harm for harm, and else that of excess loss. NaN is past it."""
     if measure.key == "harm":
         return ~(table["harm"] <= thresholds.risky_kl)
     return ~(table["excess_bits"] <= thresholds.max_excess_bits)
 
 
 def without_exact_masks(table: pd.DataFrame) -> pd.DataFrame:
-    """Masks and like buffers lose nothing in any format, and would pull every mean down."""
+    """Drop the masks and like buffers, which lose nothing in any format and would pull every mean down."""
     exact = (table["sqnr_db"] == np.inf) & (table["is_mask"] | (table["role"] == Role.BUFFER))
     return table if exact.all() else table[~exact]
 
 
 def loss_statistics(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> pd.DataFrame:
-    """One row for all tensors, then one for each value of the column `by`. A NaN spreads to its group's figures."""
+    """Summarise a measure: one row for all tensors, then one for each value of the column `by`.
+
+    A NaN spreads to its group's figures.
+    """
     above = above_threshold(table, measure, thresholds)
     frame = pd.DataFrame({by: table[by], "value": measure.of(table), "above": above})
     return pd.DataFrame(
@@ -119,7 +132,7 @@ def loss_statistics(table: pd.DataFrame, measure: Measure, by: str, thresholds: 
 
 
 def ranked_ops(table: pd.DataFrame) -> pd.DataFrame:
-    """A trace's ops by their share of the error. One that runs many times is one row, with its worst figures."""
+    """Rank a trace's ops by their share of the error. One that runs many times is one row, with its worst figures."""
     ops = table[table["role"] == "activation"].groupby(["module", "op", "line"], sort=False)
     ranked = ops.agg(
         name=("name", "first"), op_type=("op_type", "first"), share=("share", "sum"), share_basis=("share_basis", "max")
