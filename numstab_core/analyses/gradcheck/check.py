@@ -214,7 +214,7 @@ class _Check:
                     bits[name][format.name] = difference_measures(apart, FP64, format)["bits"]
         if errors:
             first_error = next(iter(errors.values()))
-            self.notes.append(f"Correct bits were not measured in {listed(errors)}, where it fails ({first_error}).")
+            self.notes.append(f"It cannot be run in {listed(errors)} to count the correct bits there ({first_error}).")
         return bits
 
     def report(self) -> GradientReport:

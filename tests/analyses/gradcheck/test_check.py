@@ -211,7 +211,9 @@ def test_formats_in_which_the_function_fails_are_named_with_the_error():
 
     report = check(wide_only, X)
     assert (report.verdict, list(report.inputs["x"].correct_bits)) == ("pass", ["fp32"])
-    assert report.notes == ("Correct bits were not measured in bf16 and fp16, where it fails (TypeError: too narrow).",)
+    assert report.notes == (
+        "It cannot be run in bf16 and fp16 to count the correct bits there (TypeError: too narrow).",
+    )
     dumped = check(wide_only, X, gradients={"x": X.cos().half()})
     assert "Autograd gives no gradient of x in fp16 (TypeError: too narrow)" in str(dumped)
 
