@@ -22,16 +22,16 @@ class RecorderCallback(TrainerCallback):
         self._options = options
         self._recorder: Recorder | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._close()  # a run that raised has had no end
         options = {"first_step": state.global_step} | self._options
-        self._recorder = record(objects["model"], self._path, _unwrapped(objects.get("optimizer")), **options)
+        self._recorder = record(parts["model"], self._path, _unwrapped(parts.get("optimizer")), **options)
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._recorder:
             self._recorder.step()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._close()
 
     def _close(self) -> None:

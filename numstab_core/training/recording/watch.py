@@ -54,9 +54,7 @@ class StepObservations:
     norms: fault_notes.Norms | None = None  # at the end of the last backward pass: still scaled, and not yet clipped
     gradient_versions: list[tuple[int, int]] = field(default_factory=list)  # of the gradients then
     calls: list[ModelCall] = field(default_factory=list)
-    call_results: list[list[Tensor]] = field(
-        default_factory=list
-    )  # of each call: its losses, and the sum of its output
+    call_results: list[list[Tensor]] = field(default_factory=list)  # each call's losses, and its output's sum
     side_calls: list[ModelCall] = field(default_factory=list)  # the last few without a graph
     last_node: int = 0  # autograd's number, at the end of the last call
     losses: list[Tensor] = field(default_factory=list)  # that backward passes began from, and so scaled
