@@ -24,14 +24,15 @@ from numstab_core.numerics.summarise import summarise
 Gradients = dict[GradientKey, Tensor]
 
 
-def _keep(tensor: Tensor) -> tuple[Tensor, int]:
+def _save(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.detach(), version_of(tensor)
 
 
-def _fetch(kept: tuple[Tensor, int]) -> Tensor:
-    if version_of(kept[0]) != kept[1]:  # torch leaves this check to whoever sets hooks
+def _load_saved(saved: tuple[Tensor, int]) -> Tensor:
+    tensor, version = saved
+    if version_of(tensor) != version:  # torch leaves this check to whoever sets hooks
         raise RuntimeError("a tensor that the backward pass needs has been modified in place")
-    return kept[0]
+    return tensor
 
 
 class _Collector(Interceptor):
@@ -44,7 +45,7 @@ class _Collector(Interceptor):
 
     def handle(self, call: Call) -> Any:
         # Saving tensors here overrides activation checkpointing, which would run the op again without `inner`.
-        with saved_tensors_hooks(_keep, _fetch):
+        with saved_tensors_hooks(_save, _load_saved):
             result = self._inner.handle(call)
         value = call.value(result)
         if value is not None and value.grad_fn and not call.is_view(value):
@@ -54,8 +55,12 @@ class _Collector(Interceptor):
 
 
 def gradients_of(workload: Workload, device: torch.device, objective: Objective, inner: Interceptor) -> Gradients:
-    """In the order of the backward pass: the ops from last to first, then the parameters and inputs."""
-    copy, collector = fresh(workload), _Collector(inner)
+    """Runs a forward pass through `inner` and then a backward pass, on a copy, and returns all the gradients.
+
+    They are in the order of the backward pass: the ops from last to first, then the parameters and inputs.
+    """
+    copy = fresh(workload)
+    collector = _Collector(inner)
     if not any(parameter.requires_grad for parameter in copy.model.parameters()):
         copy.model.requires_grad_()
     leaves: dict[str, Tensor] = dict(copy.model.named_parameters())
@@ -66,8 +71,8 @@ def gradients_of(workload: Workload, device: torch.device, objective: Objective,
             outputs = forward(copy, device, collector)
         total = objective(outputs)
     total.backward()
-    found = dict(reversed(collector.gradients.items())) | {name: leaf.grad for name, leaf in leaves.items()}
-    return {key: gradient for key, gradient in found.items() if gradient is not None}
+    gradients = dict(reversed(collector.gradients.items())) | {name: leaf.grad for name, leaf in leaves.items()}
+    return {key: gradient for key, gradient in gradients.items() if gradient is not None}
 
 
 def joined(tensor: Tensor) -> Tensor:
@@ -78,8 +83,18 @@ def joined(tensor: Tensor) -> Tensor:
 
 
 def gradient_records(reference: Gradients, candidate: Gradients) -> Iterator[GradientRecord]:
+    """Measures each of the candidate's gradients against the reference's, where that has one of the same shape."""
     for key, gradient in candidate.items():
-        if key in reference and reference[key].shape == gradient.shape and gradient.numel():
-            x, y = (as_array(each.to_dense()).ravel() for each in (reference[key], gradient))
-            shape, format = tuple(gradient.shape), format_of_dtype(gradient.dtype)
-            yield GradientRecord(key, shape, format, summarise(y).values, summarise(x).values, difference(x, y, format))
+        if key not in reference or reference[key].shape != gradient.shape or not gradient.numel():
+            continue
+        expected = as_array(reference[key].to_dense()).ravel()
+        actual = as_array(gradient.to_dense()).ravel()
+        format = format_of_dtype(gradient.dtype)
+        yield GradientRecord(
+            key=key,
+            shape=tuple(gradient.shape),
+            format=format,
+            values=summarise(actual).values,
+            reference=summarise(expected).values,
+            accumulated=difference(expected, actual, format),
+        )

@@ -60,13 +60,14 @@ class BlockCall:
     arriving: dict[tuple[Node, int], Tensor] = field(default_factory=dict)
 
     def release(self) -> None:
+        """Frees the memory of its values and gradients."""
         for kept in self.kept:
             kept.value = kept.gradient = None
 
 
 @contextmanager
 def around_blocks(model: nn.Module, around: Callable[[Callable[..., Any], Batch], Any]) -> Iterator[None]:
-    """Each call of a repeated block goes to `around`, with the block's own `forward`. The model must be a copy."""
+    """Sends each call of a repeated block to `around`, with the block's own `forward`. The model must be a copy."""
 
     def wrapped(forward: Callable[..., Any]) -> Callable[..., Any]:
         return wraps(forward)(lambda *args, **kwargs: around(forward, Batch(args, kwargs)))
@@ -89,42 +90,60 @@ def follow_exits(
     owners = {number: block for block in blocks for number in range(block.first_node, block.end_node)}
     wanted = []
 
-    def leaves(edge: tuple[Node, int], reader: BlockCall | None) -> BlockCall | None:
-        if (block := owners.get(number_of(edge[0]))) is None or block is reader:
+    def note_exit(edge: tuple[Node, int], reader: BlockCall | None) -> BlockCall | None:
+        """Notes that `reader` uses a value. Returns the block that made it, if that is another one and was dropped."""
+        block = owners.get(number_of(edge[0]))
+        if block is None or block is reader:
             return None
         block.can_be_skipped &= edge in block.returned
-        if block.dropped:
-            wanted.append(GradientEdge(*edge))
-        return block if block.dropped else None
+        if not block.dropped:
+            return None
+        wanted.append(GradientEdge(*edge))
+        return block
 
     for end, gradient in ends:
-        if block := leaves(edge := (end.node, end.output_nr), None):
-            _arrive(block, edge, 0, (gradient,), ())
-    pending = list(seen := {end.node for end, _ in ends})
+        edge = end.node, end.output_nr
+        dropped = note_exit(edge, reader=None)
+        if dropped:
+            _add_arriving(dropped, edge, gradient)
+    seen = {end.node for end, _ in ends}
+    pending = list(seen)
     while pending:
         node = pending.pop()
-        for place, (source, number) in enumerate(node.next_functions):
+        for index, (source, output_number) in enumerate(node.next_functions):
             if source is None:
                 continue
-            if block := leaves((source, number), owners.get(number_of(node))):
-                stack.enter_context(node.register_hook(partial(_arrive, block, (source, number), place)))
+            edge = source, output_number
+            dropped = note_exit(edge, reader=owners.get(number_of(node)))
+            if dropped:
+                stack.enter_context(node.register_hook(partial(_on_backward, dropped, edge, index)))
             if source not in seen:
                 seen.add(source)
                 pending.append(source)
     return wanted
 
 
-def _arrive(block: BlockCall, edge: tuple[Node, int], place: int, sent: tuple[Tensor | None, ...], _: Any) -> None:
-    if (gradient := sent[place]) is not None:
-        block.arriving[edge] = block.arriving[edge] + gradient if edge in block.arriving else gradient
+def _on_backward(
+    block: BlockCall, edge: tuple[Node, int], index: int, sent: tuple[Tensor | None, ...], _received: Any
+) -> None:
+    """A hook on a node whose operand number `index` came out of the block."""
+    gradient = sent[index]
+    if gradient is not None:
+        _add_arriving(block, edge, gradient)
+
+
+def _add_arriving(block: BlockCall, edge: tuple[Node, int], gradient: Tensor) -> None:
+    block.arriving[edge] = block.arriving[edge] + gradient if edge in block.arriving else gradient
 
 
 def differentiate(block: BlockCall) -> None:
-    """Gives each of its ops the gradient that a backward pass through the whole model would."""
+    """Gives each of a restored block's ops the gradient that a backward pass through the whole model would."""
     connected = [kept for kept in block.kept if kept.edge]
     if block.arriving and connected:
         exits: list[Any] = [GradientEdge(*edge) for edge in block.arriving]
         edges: list[Any] = [kept.edge for kept in connected]
-        found = torch.autograd.grad(exits, edges, list(block.arriving.values()), retain_graph=True, allow_unused=True)
-        for kept, gradient in zip(connected, found, strict=True):
+        gradients = torch.autograd.grad(
+            exits, edges, list(block.arriving.values()), retain_graph=True, allow_unused=True
+        )
+        for kept, gradient in zip(connected, gradients, strict=True):
             kept.gradient = gradient

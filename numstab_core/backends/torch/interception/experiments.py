@@ -23,34 +23,45 @@ from numstab_core.results.vocabulary import Recipe
 
 
 class RoundOnly(Interceptor):
+    """Runs the reference with only these ops rounded, as the candidate rounded them. Blame's experiments use it.
+
+    With `clip`, a result that would overflow is held at the format's largest value.
+    """
+
     def __init__(self, precision: Precision, device: torch.device, ops: Iterable[OpRecord], clip: bool = False) -> None:
         super().__init__()
-        self._precision, self._clip = precision, clip
-        self._format, self._dtype = precision.narrow, dtype_of(precision.narrow)
+        self._precision = precision
+        self._clip = clip
+        self._format = precision.narrow
+        self._dtype = dtype_of(precision.narrow)
         self._ops = {op.counterpart: op for op in ops if op.counterpart}
-        self._real = UnderPrecision(replace(precision, recipe=Recipe.CAST), device)
+        self._emulation = UnderPrecision(replace(precision, recipe=Recipe.CAST), device)
         self._changed_batch = 0  # the last in which an op was rounded, counted from 1
         self._layers: LayerRounder | None = None
 
     @contextmanager
     def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
         quantised = {op.layer.name for op in self._ops.values() if op.layer}
-        layers = {name: formats for name, formats in self._precision.layers.items() if name in quantised}
-        caches = {name: formats for name, formats in self._precision.caches.items() if name in quantised}
-        self._layers = (
-            LayerRounder(replace(self._precision, layers=layers, caches=caches), model) if quantised else None
-        )
+        self._layers = None
+        if quantised:
+            layers = {name: formats for name, formats in self._precision.layers.items() if name in quantised}
+            caches = {name: formats for name, formats in self._precision.caches.items() if name in quantised}
+            self._layers = LayerRounder(replace(self._precision, layers=layers, caches=caches), model)
         with super().watching(model, prefix):
             yield
 
     def skipping(self, blocks: Iterable[BlockCall], device: torch.device) -> Callable[[Callable[..., Any], Batch], Any]:
-        """For `around_blocks`. Before a batch's first rounded op, a block only hands on the reference's result."""
+        """A function for `around_blocks` that skips the blocks before a batch's first rounded op.
+
+        Such a block only hands on the result that it had in the reference.
+        """
         unchanged = (block for block in blocks if block.can_be_skipped and block.keys.isdisjoint(self._ops))
         ends = {block.before.position.modules[-1]: block.after for block in unchanged}
 
         def run(forward: Callable[..., Any], arguments: Batch) -> Any:
-            here = self.position
-            if here.batch == self._changed_batch or (end := ends.get(here.modules[-1])) is None:
+            position = self.position
+            end = ends.get(position.modules[-1])
+            if end is None or position.batch == self._changed_batch:
                 return forward(*arguments.args, **arguments.kwargs)
             with self.paused():
                 self.position = end.position
@@ -60,7 +71,7 @@ class RoundOnly(Interceptor):
         return run
 
     def _round(self, tensor: Tensor, may_overflow: bool = True) -> Tensor:
-        """With the gradient of the identity."""
+        """Rounds a tensor to the format and widens it again, with the gradient of the identity."""
         exact = tensor.detach()
         rounded = exact.to(self._dtype).to(tensor.dtype)
         if may_overflow and self._clip:
@@ -74,34 +85,50 @@ class RoundOnly(Interceptor):
 
     def handle(self, call: Call) -> Any:
         quantised = self._layers.rounded(call) if self._layers else None
-        if (op := self._ops.get(call.key)) is None:
+        op = self._ops.get(call.key)
+        if op is None:
             return call.run()
         self._changed_batch = self._calls[""]
         call = (quantised.call if quantised else call).with_constants(op.epsilons)
         if self._format is TF32:
             with tf32_set(True):
-                return self._real.execute(call.mapped(Tensor.float)) if op.inexact else call.run()
+                return self._emulation.execute(call.mapped(Tensor.float)) if op.inexact else call.run()
         if op.format == self._format and op.key == call.key and call.operands and _rounds_many_times(call, op):
-            return self._replayed(call)
+            return self._run_in_format(call)
         if op.key == call.key and any(op.rounded_operands):
-            flags = iter(op.rounded_operands)
-            call = call.mapped(lambda t: self._round(t) if next(flags, False) and t is not call.target else t)
+            call = self._with_rounded_operands(call, op.rounded_operands)
         result = call.run()
         if op.format != self._format:
             return result
         return call.with_value(result, lambda value: self._round(value, op.overflowed))
 
-    def _replayed(self, call: Call) -> Any:
-        """With the candidate's own kernel."""
-        low, wide = call.mapped(lambda tensor: tensor.to(self._dtype)), call.operands[0].dtype
-        result = self._real.execute(low)
-        if call.target is not None and low.target is not None:
-            return call.target.copy_(low.target)
-        return low.with_value(result, lambda value: value.to(wide))
+    def _with_rounded_operands(self, call: Call, are_rounded: tuple[bool, ...]) -> Call:
+        flags = iter(are_rounded)
+
+        def rounded_if_flagged(operand: Tensor) -> Tensor:
+            is_rounded = next(flags, False)
+            return self._round(operand) if is_rounded and operand is not call.target else operand
+
+        return call.mapped(rounded_if_flagged)
+
+    def _run_in_format(self, call: Call) -> Any:
+        """Runs the op with the candidate's own kernel, and widens its result again."""
+        wide = call.operands[0].dtype
+        narrow_call = call.mapped(lambda tensor: tensor.to(self._dtype))
+        result = self._emulation.execute(narrow_call)
+        if call.target is not None and narrow_call.target is not None:
+            return call.target.copy_(narrow_call.target)
+        return narrow_call.with_value(result, lambda value: value.to(wide))
 
 
 def _rounds_many_times(call: Call, op: OpRecord) -> bool:
-    """A chain of kernels does, and so does any op that has lost far more than one rounding of its result explains."""
-    own, step = op.own, 2.0**-op.format.precision
-    is_lossy = own.noise > own.signal * step**2 and not (own.underflow_harm > own.harm / 2 or op.overflowed)
-    return call.rounds_inside or (is_lossy and not any(op.rounded_operands))
+    """Whether rounding the op's result once would not reproduce its error.
+
+    That holds for a chain of kernels, and for any op that has lost far more than one rounding explains.
+    """
+    if call.rounds_inside:
+        return True
+    error = op.own
+    step = 2.0**-op.format.precision
+    has_other_cause = error.underflow_harm > error.harm / 2 or op.overflowed or any(op.rounded_operands)
+    return error.noise > error.signal * step**2 and not has_other_cause

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,24 +23,39 @@ from numstab_core.engine import op_names
 from numstab_core.engine.op_records import OpKey
 from numstab_core.results.sites import Site
 
-_NOT_THE_MODELS = (*(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)), inspect.getfile(run_body))
+# Code in these places is never the model's own: torch, this folder, and the copies of torch's functions.
+_NOT_THE_MODELS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    inspect.getfile(run_body),
+)
 # Functions written in Python out of other ops, such as F.normalize, are looked into.
 _COMPOSITE_MODULES = ("torch.nn.functional", "torch.functional")
+
+
+class RunningModule(NamedTuple):
+    """A call of a module that has begun and not yet ended."""
+
+    name: str
+    module_class: str
+    call: int  # its number, from 1
 
 
 @dataclass(frozen=True)
 class Position:
     """How far a run has come, which is all that the keys of its further ops depend on."""
 
-    modules: tuple[tuple[str, str, int], ...]  # those that are running: name, class and the number of the call
-    calls: Counter[str]
+    modules: tuple[RunningModule, ...]  # the outermost first
+    calls: Counter[str]  # how often each module has been called
 
     @property
     def module(self) -> str:
-        return self.modules[-1][0]
+        """The innermost module that is running."""
+        return self.modules[-1].name
 
     @property
     def batch(self) -> int:
+        """The number of the batch that is running, from 1."""
         return self.calls[""]
 
 
@@ -71,13 +86,15 @@ class Call:
 
     @property
     def constants(self) -> tuple[float, ...]:
+        """The Python floats among the arguments."""
         return tuple(value for value in (*self.args, *self.kwargs.values()) if isinstance(value, float))
 
     def detached(self) -> "Call":
-        """Outside any graph, and with a copy of the operand that it will overwrite."""
+        """The same call outside any autograd graph, with a copy of the operand that it will overwrite."""
         return self.mapped(lambda x: x.detach().clone() if x is self.target else x.detach())
 
     def with_constants(self, swaps: Mapping[float, float]) -> "Call":
+        """The call with each of these Python floats replaced."""
         if not swaps:
             return self
         args, kwargs = tree_map(lambda x: swaps.get(x, x) if isinstance(x, float) else x, (self.args, self.kwargs))
@@ -91,7 +108,7 @@ class Call:
 
     @property
     def target(self) -> Tensor | None:
-        """The same, if it holds floating-point values."""
+        """The tensor that is written to, if the op works in place on floating-point values."""
         return self.written if is_real(self.written) else None
 
     @property
@@ -109,53 +126,66 @@ class Call:
     ) -> "Call":
         """The call with each operand changed, and each of these dtypes, where it names them, replaced."""
 
-        def one(value: Any) -> Any:
+        def changed(value: Any) -> Any:
             if isinstance(value, torch.dtype) and dtypes:
                 return dtypes.get(value, value)
             return change(value) if is_real(value) else value
 
-        args, kwargs = tree_map(one, (self.args, self.kwargs))
+        args, kwargs = tree_map(changed, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def value(self, result: Any) -> Tensor | None:
         """The floating-point values that the op gave, if any."""
-        found = self.target if self.in_place else next(filter(is_real, tensors_in(result)), None)
-        return found if found is not None and found.numel() and not found.is_meta else None
+        value = self.target if self.in_place else next(filter(is_real, tensors_in(result)), None)
+        return _if_it_has_values(value)
 
     def real_or_complex_value(self, result: Any) -> Tensor | None:
-        if (value := self.value(result)) is not None:
+        """The floating-point values that the op gave, or else its complex ones, if any."""
+        value = self.value(result)
+        if value is not None:
             return value
-        found = next(filter(is_complex, tensors_in(self.written if self.in_place else result)), None)
-        return found if found is not None and found.numel() and not found.is_meta else None
+        given = self.written if self.in_place else result
+        return _if_it_has_values(next(filter(is_complex, tensors_in(given)), None))
 
     def is_view(self, value: Tensor) -> bool:
+        """Whether the op's result shares its memory with an operand, so that nothing was computed."""
         return not self.in_place and any(storage_of(value) == storage_of(source) for source in self.sources)
 
     def with_value(self, result: Any, change: Callable[[Tensor], Tensor]) -> Any:
         """The result with its values changed."""
-        if (target := self.target) is not None:
+        target = self.target
+        if target is not None:
             target.copy_(change(target))
             return result
         return tree_map(lambda item: change(item) if is_real(item) else item, result)
 
 
+def _if_it_has_values(tensor: Tensor | None) -> Tensor | None:
+    return tensor if tensor is not None and tensor.numel() and not tensor.is_meta else None
+
+
 class Interceptor(TorchFunctionMode):
-    """Subclasses decide in `handle` how each op is run. Torch functions called from there are not intercepted."""
+    """The base of everything that watches or changes a model's ops: tracers, emulation, experiments.
+
+    Run the model inside `watching`. Each torch function that it calls then goes to `handle` as a `Call`, and the
+    subclass decides how that is run. Torch functions that `handle` itself calls are not intercepted.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._modules = [("", "", 0)]
+        self._modules = [RunningModule("", "", 0)]
         self._calls: Counter[str] = Counter()
         self._occurrences: Counter[tuple[Site, int]] = Counter()
-        self.failed: tuple[Call, Exception] | None = None
-        self.failed_module: str | None = None
+        self.failed: tuple[Call, Exception] | None = None  # the last op that raised
+        self.failed_module: str | None = None  # the innermost module that an exception left
         self._paused = False
 
     def handle(self, call: Call) -> Any:
+        """Runs one op, and returns the result that the model is to get."""
         return call.run()
 
     def missed(self, site: Site, result: Any) -> None:
-        """An op has run inside vmap, where its values cannot be read."""
+        """Is called in place of `handle` after an op has run inside vmap, where its values cannot be read."""
 
     @property
     def position(self) -> Position:
@@ -163,12 +193,14 @@ class Interceptor(TorchFunctionMode):
 
     @position.setter
     def position(self, position: Position) -> None:
-        self._modules, self._calls = list(position.modules), position.calls.copy()
+        self._modules = list(position.modules)
+        self._calls = position.calls.copy()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For numstab's own work between a model's ops."""
-        was_paused, self._paused = self._paused, True
+        """Stops intercepting for a while, for numstab's own work between a model's ops."""
+        was_paused = self._paused
+        self._paused = True
         try:
             yield
         finally:
@@ -176,7 +208,7 @@ class Interceptor(TorchFunctionMode):
 
     @contextmanager
     def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
-        """`prefix` is the name of `model`, if that is a part of the whole."""
+        """Intercepts the model's ops for a while. `prefix` is the name of `model`, if that is a part of the whole."""
         with ExitStack() as stack:
             for name, module in model.named_modules(prefix=prefix):
                 stack.enter_context(module.register_forward_pre_hook(self._entering(name), prepend=True))
@@ -187,14 +219,14 @@ class Interceptor(TorchFunctionMode):
     def _entering(self, name: str) -> Callable[[nn.Module, Any], None]:
         def enter(module: nn.Module, _inputs: Any) -> None:
             self._calls[name] += 1
-            self._modules.append((name, type(module).__name__, self._calls[name]))
+            self._modules.append(RunningModule(name, type(module).__name__, self._calls[name]))
 
         return enter
 
     def _leave(self, _module: nn.Module, _inputs: Any, _output: Any) -> None:
-        name, _, _ = self._modules.pop()
+        ended = self._modules.pop()
         if self.failed_module is None and sys.exception() is not None:
-            self.failed_module = name
+            self.failed_module = ended.name
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
@@ -202,16 +234,23 @@ class Interceptor(TorchFunctionMode):
         if op in PASSIVE or self._paused:
             return func(*args, **kwargs)
         if is_inside_vmap():
-            self.missed(Site(self._modules[-1][0], op), result := func(*args, **kwargs))
+            result = func(*args, **kwargs)
+            self.missed(Site(self._modules[-1].name, op), result)
             return result
         if inspect.isfunction(func) and func.__module__ in _COMPOSITE_MODULES and "pool" not in op:
             with self:
                 return run_body(func, types, args, kwargs)
-        module, module_class, number = self._modules[-1]
-        site = Site(module, op, _calling_line(sys._getframe(1)))
-        self._occurrences[site, number] += 1
-        key = OpKey(site, number, self._occurrences[site, number])
-        call = Call(func, args, kwargs, key, module_class, in_place or kwargs.get("out") is not None)
+        module = self._modules[-1]
+        site = Site(module.name, op, _calling_line(sys._getframe(1)))
+        self._occurrences[site, module.call] += 1
+        call = Call(
+            function=func,
+            args=args,
+            kwargs=kwargs,
+            key=OpKey(site, module.call, self._occurrences[site, module.call]),
+            module_class=module.module_class,
+            in_place=in_place or kwargs.get("out") is not None,
+        )
         try:
             return self.handle(call)
         except Exception as error:

@@ -35,13 +35,15 @@ class ValueKeeper(Interceptor):
         self.ops: dict[OpKey, ReferenceValue] = {}
         self.blocks: list[BlockCall] = []
         self.block: BlockCall | None = None  # that is running
-        self._differentiate, self._room, self._generator = differentiate, room, generator_of(device)
+        self._differentiate = differentiate
+        self._room = room
+        self._generator = generator_of(device)
         self._modules_as_they_are = {id(module): module for module in model.modules()}
-        self._aliases: defaultdict[int, list[weakref.ref[Tensor]]] = defaultdict(list)
-        self._zero = torch.zeros((), requires_grad=True)
+        self._aliases: defaultdict[int, list[weakref.ref[Tensor]]] = defaultdict(list)  # by their storage
+        self._zero = torch.zeros((), requires_grad=True)  # adding it puts a value into autograd's graph
 
     def _alias(self, tensor: Tensor) -> Tensor:
-        """It shares the tensor's memory for as long as nothing writes to that."""
+        """A tensor that shares this one's memory, for as long as nothing writes to that."""
         with self.paused():
             alias = tensor.detach()
             if alias.layout == torch.strided:
@@ -49,16 +51,22 @@ class ValueKeeper(Interceptor):
         return alias
 
     def keep(self, tensor: Tensor) -> ReferenceValue:
+        """Keeps a tensor's present values, as part of the block that is running."""
         kept = ReferenceValue(self._alias(tensor), tuple(tensor.shape), self.block)
         if self.block:
             self.block.kept.append(kept)
         return kept
 
+    def _copy_aliases_of(self, tensor: Tensor) -> None:
+        """Gives all that is kept of a tensor memory of its own, before the tensor is overwritten."""
+        for weak_alias in self._aliases.pop(storage_of(tensor), []):
+            alias = weak_alias()
+            if alias is not None:
+                alias.data = alias.data.clone()
+
     def handle(self, call: Call) -> Any:
         if call.written is not None and call.written.layout == torch.strided:
-            for reference in self._aliases.pop(storage_of(call.written), []):
-                if (alias := reference()) is not None:
-                    alias.data = alias.data.clone()
+            self._copy_aliases_of(call.written)
         # An error travels on through no_grad and detach, so here the gradient does too.
         with torch.set_grad_enabled(self._differentiate and not _asks_for_whole_numbers(call)):
             result = call.args[0].view_as(call.args[0]) if call.op in ("detach", "data") else call.run()
@@ -71,7 +79,8 @@ class ValueKeeper(Interceptor):
                 value = call.real_or_complex_value(result)
                 assert value is not None
         kept = self.ops[call.key] = self.keep(value)
-        kept.edge, kept.constants = get_gradient_edge(value) if value.requires_grad else None, call.constants
+        kept.edge = get_gradient_edge(value) if value.requires_grad else None
+        kept.constants = call.constants
         if self.block:
             self.block.keys.add(call.key)
         return result
@@ -81,13 +90,14 @@ class ValueKeeper(Interceptor):
         for kept in self.ops.values():
             kept.edge = None
         for block in self.blocks:
-            for held in (block.kept, block.returned, block.arriving):
-                held.clear()
+            block.kept.clear()
+            block.returned.clear()
+            block.arriving.clear()
         self.ops.clear()
         self.blocks.clear()
 
     def boundary(self, values: Batch) -> Boundary | None:
-        """None if they hold something that cannot be copied."""
+        """The run's state, with a block's arguments or result. None if they hold something that cannot be copied."""
         with self.paused(), suppress(NumstabError):
             copy = values.mapped(
                 lambda tensor: self._alias(tensor).requires_grad_(tensor.requires_grad), self._modules_as_they_are
@@ -96,24 +106,28 @@ class ValueKeeper(Interceptor):
         return None
 
     def run_block(self, forward: Callable[..., Any], arguments: Batch) -> Any:
-        if self.block or (before := self.boundary(arguments)) is None:
+        """Runs one call of a block for `around_blocks`, and notes what it takes to repeat or to skip that call."""
+        before = None if self.block else self.boundary(arguments)
+        if before is None:
             return forward(*arguments.args, **arguments.kwargs)
         inputs = list(tensors_in(arguments))
         versions = list(map(version_of, inputs))
-        block = self.block = BlockCall(before, next_node_number())
+        block = self.block = BlockCall(before, first_node=next_node_number())
         try:
             result = forward(*arguments.args, **arguments.kwargs)
         finally:
             self.block = None
         with self.paused():
             edges = [get_gradient_edge(tensor) for tensor in tensors_in(result) if tensor.requires_grad]
-            block.end_node, block.after = next_node_number(), self.boundary(Batch((result,), {}))
+            block.end_node = next_node_number()
+            block.after = self.boundary(Batch((result,), {}))
             block.returned = {(edge.node, edge.output_nr) for edge in edges}
             block.writes_to_inputs = versions != list(map(version_of, inputs))
-            plain = all(isinstance(leaf, _PLAIN) for leaf in tree_leaves((arguments.args, arguments.kwargs, result)))
-            block.can_be_skipped = plain and bool(edges) and not block.writes_to_inputs
-            held = {storage_of(kept.value): kept.value.nbytes for kept in block.kept if _takes_memory(kept.value)}
-        self._room -= sum(held.values())
+            leaves = tree_leaves((arguments.args, arguments.kwargs, result))
+            is_plain = all(isinstance(leaf, _PLAIN) for leaf in leaves)  # any other object, such as a cache, may change
+            block.can_be_skipped = is_plain and bool(edges) and not block.writes_to_inputs
+            sizes = {storage_of(kept.value): kept.value.nbytes for kept in block.kept if _takes_memory(kept.value)}
+        self._room -= sum(sizes.values())
         if self._room < 0 and block.after:
             block.dropped = True
             block.release()
@@ -122,7 +136,7 @@ class ValueKeeper(Interceptor):
 
 
 def _asks_for_whole_numbers(call: Call) -> bool:
-    """As cumsum(counts, dtype=torch.int32) does, which autograd refuses."""
+    """Whether the op is to give integers, as cumsum(counts, dtype=torch.int32) is. Autograd refuses that."""
     dtype = call.kwargs.get("dtype")
     return isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex)
 

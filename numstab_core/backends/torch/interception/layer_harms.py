@@ -1,8 +1,11 @@
 """Splits a quantised product's error between its weights and its inputs, and notes what each looks like."""
 
+import math
+
 from torch import Tensor
 
 from numstab_core.backends.torch.interception.intercept import Call
+from numstab_core.backends.torch.interception.products import Factor
 from numstab_core.backends.torch.layer_discovery import by_token, rows_first
 from numstab_core.backends.torch.lazy_tensors import extremes, in_memory
 from numstab_core.backends.torch.precision.operand_rounding import RoundedCall
@@ -12,31 +15,49 @@ from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.scaled.spread import Spread, spread_of
 from numstab_core.numerics.scaled.targets import parse_target
 
-_MOST_ROWS, _MOST_TOKENS = 32, 128  # that are looked at, which is enough as it only chooses the words of a finding
+# So many of a weight's rows and of an input's tokens are looked at. They only choose the words of a finding.
+_MOST_ROWS = 32
+_MOST_TOKENS = 128
 
 
 def layer_record(
-    precision: Precision, call: Call, rounded: RoundedCall, errors: tuple[Tensor, Tensor], gradient: Tensor | None
+    precision: Precision,
+    call: Call,
+    rounded: RoundedCall,
+    error_from_weights: Tensor,
+    error_from_inputs: Tensor,
+    gradient: Tensor | None,
 ) -> LayerRecord:
-    """`errors` are those of the result: from the weights, and from the inputs.
+    """Describes both operands of a quantised product, with the harm of each. The errors are those of its result.
 
     A weight's error is the same for all tokens, so it adds up over them before it is squared. An input's reaches all
     of a token's outputs, and adds up over those.
     """
-    use, harms = rounded.use, [0.0, 0.0]
+    use = rounded.use
+    weights_harm = inputs_harm = 0.0
     if gradient is not None and gradient.dim():
         axis = max(use.output_axis if use else -1, -gradient.dim())
-        parts = (by_token((gradient * error).nan_to_num(0, 0, 0), axis) for error in errors)
-        harms = [float(part.sum(along).double().square().sum()) for along, part in enumerate(parts)]
-    factors = ({use.inputs: None} if use and use.inputs else {}) | rounded.activations
-    tokens = ((by_token(in_memory(call.operands[each.place]), each.axis), own) for each, own in factors.items())
-    sides = [RoundedSide(_name(own), harms[1], _of_tokens(rows, own)) for rows, own in tokens if rows.numel()]
+        weights_harm = _harm(by_token(gradient * error_from_weights, axis), adds_up_along=0)
+        inputs_harm = _harm(by_token(gradient * error_from_inputs, axis), adds_up_along=1)
+
+    input_formats: dict[Factor, Operand | None] = {use.inputs: None} if use and use.inputs else {}
+    input_formats.update(rounded.activations)
+    sides = []
+    for factor, operand in input_formats.items():
+        tokens = by_token(in_memory(call.operands[factor.place]), factor.axis)
+        if tokens.numel():
+            sides.append(RoundedSide(_name(operand), inputs_harm, _spread_of_tokens(tokens, operand)))
     inputs = max(sides, key=lambda side: side.spread.peak, default=None)
     if use is None:
-        return LayerRecord(call.key.site.module, None, inputs)
+        return LayerRecord(call.key.site.module, weights=None, inputs=inputs)
     formats = precision.layers[use.name]
-    weights = RoundedSide(_name(formats.weights), harms[0], _of_weight(use.weight, formats))
-    return LayerRecord(use.name, weights, inputs)
+    weights = RoundedSide(_name(formats.weights), weights_harm, _spread_of_weight(use.weight, formats))
+    return LayerRecord(use.name, weights=weights, inputs=inputs)
+
+
+def _harm(effects: Tensor, adds_up_along: int) -> float:
+    """The harm of errors with these effects on the output, given with a row for each token."""
+    return float(effects.nan_to_num(0, 0, 0).sum(adds_up_along).double().square().sum())
 
 
 def _name(operand: Operand | None) -> str | None:
@@ -44,17 +65,21 @@ def _name(operand: Operand | None) -> str | None:
 
 
 def _spread(rows: Tensor, operand: Operand | None, whole: Tensor) -> Spread:
+    """How the values of some rows of the `whole` tensor lie within the operand's format."""
     low, high = map(float, extremes(whole).nan_to_num(0, 0, 0))
     format = parse_target(operand.format) if operand else None
     return spread_of(as_array(rows.double()), format, (operand and operand.range) or (low, high))
 
 
-def _of_tokens(tokens: Tensor, operand: Operand | None) -> Spread:
-    """Evenly spaced ones, and the largest."""
-    places = [*range(0, len(tokens), -(-len(tokens) // _MOST_TOKENS)), int(tokens.abs().amax(1).argmax())]
-    return _spread(tokens[sorted(set(places))], operand, tokens)
+def _spread_of_tokens(tokens: Tensor, operand: Operand | None) -> Spread:
+    """The spread of some evenly spaced tokens, and of the largest."""
+    spaced = range(0, len(tokens), math.ceil(len(tokens) / _MOST_TOKENS))
+    largest = int(tokens.abs().amax(1).argmax())
+    return _spread(tokens[sorted({*spaced, largest})], operand, tokens)
 
 
-def _of_weight(weight: Tensor, formats: LayerFormats) -> Spread:
+def _spread_of_weight(weight: Tensor, formats: LayerFormats) -> Spread:
+    """The spread of some evenly spaced rows of the weight's first matrix."""
     matrix = rows_first(weight.detach(), formats.form)[0]
-    return _spread(in_memory(matrix[:: -(-len(matrix) // _MOST_ROWS)]).flatten(1), formats.weights, weight)
+    rows = matrix[:: math.ceil(len(matrix) / _MOST_ROWS)]
+    return _spread(in_memory(rows).flatten(1), formats.weights, weight)

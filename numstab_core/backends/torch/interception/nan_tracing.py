@@ -2,10 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
+from enum import IntEnum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,28 +18,55 @@ from numstab_core.backends.torch.private import is_collective
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.engine import op_names
 from numstab_core.results.origins import Cause, NonFiniteOrigin
+from numstab_core.results.sites import Site
 
-_NARROW = dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64)
+_TO_FLOAT64 = dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64)
 _REMEMBERED = 32  # ops, among which the one that made a zero is looked for
-_MOST_STEPS_BACK = 4
-_FINITE, _BELOW, _ABOVE, _NAN = range(4)  # how bad a tensor's worst value is. Masks hold -inf on purpose.
+_MOST_STEPS_BACK = 4  # from an op that fails on a zero, to the op whose rounding made that zero
 
 
-def _badness(tensor: Tensor) -> int:
+class _Badness(IntEnum):
+    """How bad a tensor's worst value is. Masks hold -inf on purpose, so that is the mildest."""
+
+    FINITE = 0
+    NEGATIVE_INFINITY = 1
+    POSITIVE_INFINITY = 2
+    NAN = 3
+
+
+class _Taint(NamedTuple):
+    """What is known of a tensor that is not finite."""
+
+    badness: _Badness
+    made_at: int  # the number of the result in which its NaN or infinity first appeared
+    origin: NonFiniteOrigin
+
+
+def _badness(tensor: Tensor) -> _Badness:
     if not tensor.numel() or bool(tensor.isfinite().all()):
-        return _FINITE
-    return _NAN if tensor.isnan().any() else _ABOVE if tensor.isposinf().any() else _BELOW
+        return _Badness.FINITE
+    if tensor.isnan().any():
+        return _Badness.NAN
+    return _Badness.POSITIVE_INFINITY if tensor.isposinf().any() else _Badness.NEGATIVE_INFINITY
+
+
+def _worst(values: Iterable[Any]) -> _Badness:
+    return max(map(_badness, filter(is_real, values)), default=_Badness.FINITE)
 
 
 class OriginFinder(Interceptor):
-    """Changes no op. After a run, `origin_of` its output; after a backward pass, `in_backward`."""
+    """Watches a run, without changing it, to find the op that made a NaN or an infinity.
+
+    After a forward pass, ask for the `origin_of` its output. After a backward pass, `in_backward` has the origin of
+    the first gradient that was not finite. The training recorder replays a failed step under it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.in_backward: NonFiniteOrigin | None = None
-        self._origins = WeakIdKeyDictionary()  # of each tensor that is not finite: how bad, when, and from where
+        self._taints = WeakIdKeyDictionary()  # a _Taint for each tensor that is not finite
         self._recent: deque[tuple[Call, Tensor]] = deque(maxlen=_REMEMBERED)
-        self._count = 0
+        self._results_seen = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         if is_collective(func):
@@ -46,101 +74,116 @@ class OriginFinder(Interceptor):
         return super().__torch_function__(func, types, args, kwargs)
 
     def origin_of(self, output: Any) -> NonFiniteOrigin | None:
-        found = [self._origins[tensor] for tensor in tensors_in(output) if tensor in self._origins]
-        return max(found, key=lambda each: (each[0], -each[1]))[2] if found else None
+        """Where the output's worst value came from, or the earliest of several. None if the output is finite."""
+        taints: list[_Taint] = [self._taints[tensor] for tensor in tensors_in(output) if tensor in self._taints]
+        if not taints:
+            return None
+        return max(taints, key=lambda taint: (taint.badness, -taint.made_at)).origin
 
     def handle(self, call: Call) -> Any:
         before = call.detached()
-        # Of several spoilt operands the worst counts, and of those the latest, since a mask is made early.
-        inherited = max(
-            (self._origins[x] for x in call.operands if x in self._origins), key=lambda e: e[:2], default=None
-        )
+        # Of several tainted operands the worst counts, and of those the latest, since a mask is made early.
+        taints = [self._taints[operand] for operand in call.operands if operand in self._taints]
+        inherited = max(taints, key=lambda taint: (taint.badness, taint.made_at), default=None)
         result = call.run()
         values = [call.target] if call.target is not None else list(filter(is_real, tensors_in(result)))
         with torch.no_grad(), torch.autocast(values[0].device.type if values else "cpu", enabled=False):
             for value in values:
                 self._note(before, value, inherited)
                 if value.grad_fn is not None:
-                    value.grad_fn.register_hook(partial(self._on_the_way_back, before))
+                    value.grad_fn.register_hook(partial(self._check_gradients, before))
         return result
 
-    def _note(self, call: Call, value: Tensor, inherited: tuple[int, int, NonFiniteOrigin] | None) -> None:
-        self._count += 1
-        if not (badness := _badness(value)):
-            self._origins.pop(value, None)
+    def _note(self, call: Call, value: Tensor, inherited: _Taint | None) -> None:
+        self._results_seen += 1
+        badness = _badness(value)
+        if badness is _Badness.FINITE:
+            self._taints.pop(value, None)
         else:
-            own = None if inherited and inherited[0] > _BELOW else self._own_origin(call, value, badness)
-            found = own or (inherited[2] if inherited else NonFiniteOrigin(call.key.site, Cause.GIVEN))
-            # A -inf that an op then cannot take is its own fault only if nothing but a mask put it there.
-            if inherited and own and own.cause is Cause.MASKED and inherited[2].cause is not Cause.FILLED:
-                found = inherited[2]
-            self._origins[value] = badness, self._count if own or not inherited else inherited[1], found
+            self._taints[value] = self._taint_of(call, value, badness, inherited)
         self._recent.append((call, value.detach()))
 
-    def _own_origin(self, call: Call, value: Tensor, badness: int) -> NonFiniteOrigin | None:
-        """None if it only hands on what it was given."""
-        site, format, given = (
-            call.key.site,
-            format_of_dtype(value.dtype).name,
-            max(map(_badness, call.operands), default=0),
-        )
-        if given > _BELOW:
+    def _taint_of(self, call: Call, value: Tensor, badness: _Badness, inherited: _Taint | None) -> _Taint:
+        """Decides whether a result that is not finite is the op's own doing, or comes from the operand `inherited`."""
+        if inherited and inherited.badness > _Badness.NEGATIVE_INFINITY:
+            return inherited._replace(badness=badness)
+        origin = self._origin_in(call, value, badness)
+        if origin is None:
+            if inherited:
+                return inherited._replace(badness=badness)
+            origin = NonFiniteOrigin(call.key.site, Cause.GIVEN)
+        elif inherited and origin.cause is Cause.MASKED and inherited.origin.cause is not Cause.FILLED:
+            # A -inf that an op then cannot take is its own fault only if nothing but a mask put it there.
+            origin = inherited.origin
+        return _Taint(badness, self._results_seen, origin)
+
+    def _origin_in(self, call: Call, value: Tensor, badness: _Badness) -> NonFiniteOrigin | None:
+        """Why this op gave a result that is not finite. None if it only hands on what it was given."""
+        site = call.key.site
+        format = format_of_dtype(value.dtype).name
+        worst_operand = _worst(call.operands)
+        if worst_operand > _Badness.NEGATIVE_INFINITY:
             return None
-        if (true := _in_float64(call, value)) is not None and (beyond := ~value.isfinite() & true.isfinite()).any():
-            beyond |= true.isposinf() & (call.op in op_names.GROWING)
-            return NonFiniteOrigin(site, Cause.OVERFLOW, format, float(true[beyond].abs().max()))
-        if given:
-            return NonFiniteOrigin(site, Cause.MASKED, format) if badness > _BELOW else None
+        true = _in_float64(call, value)
+        if true is not None:
+            overflowed = ~value.isfinite() & true.isfinite()
+            if overflowed.any():
+                if call.op in op_names.GROWING:
+                    overflowed |= true.isposinf()
+                return NonFiniteOrigin(site, Cause.OVERFLOW, format, value=float(true[overflowed].abs().max()))
+        if worst_operand is _Badness.NEGATIVE_INFINITY:
+            return NonFiniteOrigin(site, Cause.MASKED, format) if badness > worst_operand else None
         if not all(map(math.isfinite, call.constants)):
             return NonFiniteOrigin(site, Cause.FILLED, format)
         if true is not None and true.isinf().any() and call.op in op_names.GROWING:
-            return NonFiniteOrigin(site, Cause.OVERFLOW, format, math.inf)
-        return self._outside_its_domain(call, format, lambda x: ~value.isfinite() if x.shape == value.shape else None)
+            return NonFiniteOrigin(site, Cause.OVERFLOW, format, value=math.inf)
+        return self._outside_its_domain(call, format, [~value.isfinite()])
 
-    def _outside_its_domain(
-        self, call: Call, format: str, spoilt: Callable[[Tensor], Tensor | None]
-    ) -> NonFiniteOrigin:
+    def _outside_its_domain(self, call: Call, format: str, failures: list[Tensor]) -> NonFiniteOrigin:
+        """The origin for an op that cannot take one of its operand's values, with that value.
+
+        `failures` say which elements of the op's results, or of its gradients, are not finite.
+        """
         operands = call.operands[-1:] if call.op in op_names.DIVISIONS else call.operands[:1]
         if not operands or not operands[0].numel():
             return NonFiniteOrigin(call.key.site, Cause.DOMAIN, format)
         operand = operands[0]
-        where = spoilt(operand)
-        near = operand.flatten() if where is None or not where.any() else operand[where]
-        value = float(near[near.abs().argmin()] if where is None else near[0])
-        maker = self._rounded_to(operand, value) if abs(value) in (0, 1) else None
-        return NonFiniteOrigin(call.key.site, Cause.DOMAIN, format, value, maker)
+        failed = next((mask for mask in failures if mask.shape == operand.shape), None)
+        if failed is None:  # the elements cannot be matched up, so the one nearest to 0 is suspected
+            flat = operand.flatten()
+            value = float(flat[flat.abs().argmin()])
+        else:
+            value = float(operand[failed][0])
+        rounded_in = self._rounded_to(operand, value) if abs(value) in (0, 1) else None
+        return NonFiniteOrigin(call.key.site, Cause.DOMAIN, format, value=value, rounded_in=rounded_in)
 
-    def _rounded_to(self, operand: Tensor, value: float) -> Any:
-        """The op before it that gave exactly this value, where float64 gives another."""
+    def _rounded_to(self, operand: Tensor, value: float) -> Site | None:
+        """The earlier op that rounded the operand to exactly this value, where float64 gives another."""
         for _ in range(_MOST_STEPS_BACK):
-            makers = (call for call, made in reversed(self._recent) if made.is_set_to(operand))
-            if (call := next(makers, None)) is None or not call.operands:
+            maker = next((call for call, result in reversed(self._recent) if result.is_set_to(operand)), None)
+            if maker is None or not maker.operands:
                 return None
-            if (true := _in_float64(call, operand)) is not None and ((operand == value) & (true != value)).any():
-                return call.key.site
-            operand = call.operands[0]
+            true = _in_float64(maker, operand)
+            if true is not None and ((operand == value) & (true != value)).any():
+                return maker.key.site
+            operand = maker.operands[0]
         return None
 
-    def _on_the_way_back(self, call: Call, sent: tuple[Any, ...], received: tuple[Any, ...]) -> None:
-        def worst(gradients: tuple[Any, ...]) -> int:
-            return max(map(_badness, filter(is_real, gradients)), default=_FINITE)
-
-        if self.in_backward is None and worst(sent) and not worst(received):
-            spoilt = [~each.isfinite() for each in sent if is_real(each) and _badness(each)]
-            found = self._outside_its_domain(
-                call,
-                format_of_dtype(received[0].dtype).name,
-                lambda x: next((s for s in spoilt if s.shape == x.shape), None),
-            )
-            self.in_backward = replace(found, cause=Cause.SLOPE)
+    def _check_gradients(self, call: Call, sent: tuple[Any, ...], received: tuple[Any, ...]) -> None:
+        """A backward hook. It notes the first op that receives finite gradients and sends on others."""
+        if self.in_backward is not None or _worst(sent) is _Badness.FINITE or _worst(received) > _Badness.FINITE:
+            return
+        failures = [~gradient.isfinite() for gradient in filter(is_real, sent) if _badness(gradient) > _Badness.FINITE]
+        origin = self._outside_its_domain(call, format_of_dtype(received[0].dtype).name, failures)
+        self.in_backward = replace(origin, cause=Cause.SLOPE)
 
 
 def _in_float64(call: Call, like: Tensor) -> Tensor | None:
-    """None if the op, or the device, has no such form."""
+    """The op's result in float64, with the shape of `like`. None if the op, or the device, has no such form."""
     if call.op in op_names.RANDOM:
         return None
     try:
-        wide = call.mapped(lambda tensor: tensor.to(torch.float64, copy=True), _NARROW)
+        wide = call.mapped(lambda tensor: tensor.to(torch.float64, copy=True), _TO_FLOAT64)
         true = wide.operands[0] if call.op in op_names.CASTS and wide.operands else wide.value(wide.run())
     except (RuntimeError, TypeError, ValueError):  # how torch refuses a type, or a size that does not fit in memory
         return None

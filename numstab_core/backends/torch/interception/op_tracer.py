@@ -1,7 +1,7 @@
 """The candidate's run, with each op measured against the reference and against itself at full precision."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -34,17 +34,23 @@ from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 
 _ARITHMETIC = op_names.CASTS | op_names.SUMS | {"mul", "div", "outer"}
-_OTHER_EPSILON, _LARGEST_EPSILON = 64, 0.1  # the root of fp16's eps is 90 times fp32's, and that of bf16's is 0.088
+_OTHER_EPSILON = 64  # times the reference's constant. The root of fp16's eps is 90 times that of fp32's.
+_LARGEST_EPSILON = 0.1  # the root of bf16's eps is 0.088
 
 
-def _tensors(workload: Workload) -> Iterator[tuple[Any, Tensor]]:
+def _weights_and_inputs(workload: Workload) -> Iterator[tuple[Any, Tensor]]:
     yield from workload.model.named_parameters(remove_duplicate=False)
     yield from workload.model.named_buffers(remove_duplicate=False)
     yield from enumerate(tensors_in(workload.batches))
 
 
 class OpTracer(UnderPrecision):
-    """Leaves an `OpRecord` in `records` for each op that computes something. `wide` is the reference's type."""
+    """Runs the candidate, and leaves an `OpRecord` in `records` for each op that computes something.
+
+    Each op is compared with its counterpart in `reference`, and is run a second time in `wide`, the reference's type,
+    to tell its own error from what it was given. `unrounded` is the candidate before its cast. The torch back end makes
+    one for each trace.
+    """
 
     def __init__(
         self,
@@ -64,58 +70,61 @@ class OpTracer(UnderPrecision):
         self._generator = generator_of(device)
         self._makers = WeakIdKeyDictionary()  # the record of the op that made each tensor
         self._originals = WeakIdKeyDictionary()  # what each weight or input was before the cast, and its version
-        originals = dict(_tensors(unrounded))
-        for name, tensor in _tensors(candidate):
+        originals = dict(_weights_and_inputs(unrounded))
+        for name, tensor in _weights_and_inputs(candidate):
             if tensor.dtype == self.narrow != wide and name in originals and originals[name].shape == tensor.shape:
                 self._originals[tensor] = originals[name], version_of(tensor)
 
     def _original(self, tensor: Tensor) -> Tensor | None:
+        """What a weight or an input was before the cast. None for any other tensor, or once it is overwritten."""
         original, version = self._originals.get(tensor, (None, None))
         return original if version == version_of(tensor) else None
 
-    def _exactly(self, call: Call) -> Call:
+    def _at_full_precision(self, call: Call) -> Call:
         """The call on the same activations, but with unrounded weights and at full precision."""
 
         def widen(tensor: Tensor) -> Tensor:
             original = self._original(tensor)
             return (tensor if original is None else original).to(self._wide, copy=tensor is call.target)
 
-        swaps = {own: true for true, own in self._epsilons(call).items()}
+        swaps = {used: true for true, used in self._epsilons(call).items()}
         return call.mapped(widen, {self.narrow: self._wide}).with_constants(swaps)
 
     def _epsilons(self, call: Call) -> dict[float, float]:
-        """Small constants that are far from the reference's, as `finfo(x.dtype).eps` is."""
+        """The reference's small constants, each with the far larger one in the call, as `finfo(dtype).eps` is."""
         kept = self._reference.ops.get(call.key)
         pairs = zip(kept.constants if kept else (), call.constants, strict=False)
-        return {true: own for true, own in pairs if 0 < _OTHER_EPSILON * true < own < _LARGEST_EPSILON}
+        return {true: used for true, used in pairs if 0 < _OTHER_EPSILON * true < used < _LARGEST_EPSILON}
+
+    def _rounded_operands(self, call: Call) -> tuple[bool, ...]:
+        """For each operand, whether it was rounded on its way in: as a weight or an input, or by autocast or TF32."""
+        if (self.autocast_dtype and call.op in autocast.LOWER) or self.is_in_tf32(call):
+            return tuple(format_of_dtype(operand.dtype) is not self.precision.narrow for operand in call.operands)
+        return tuple(self._original(operand) is not None for operand in call.operands)
 
     def handle(self, call: Call) -> Any:
-        rounded = tuple(self._original(operand) is not None for operand in call.operands)
-        if (self.autocast_dtype and call.op in autocast.LOWER) or self.is_in_tf32(call):
-            rounded = tuple(format_of_dtype(operand.dtype) is not self.precision.narrow for operand in call.operands)
-        shadow = self._exactly(call) if call.in_place else None  # before its operand is overwritten
+        rounded = self._rounded_operands(call)
+        exact_call = self._at_full_precision(call) if call.in_place else None  # before its operand is overwritten
         terms = call.operands
-        if shadow is not None and shadow.target is not None and call.op in op_names.SUMS:
-            terms = [shadow.target.clone()]
+        if exact_call is not None and exact_call.target is not None and call.op in op_names.SUMS:
+            terms = [exact_call.target.clone()]
         random_state = self._generator.get_state()
         quantised = self.quantised(call)
         result = self.execute(quantised.call if quantised else call)
-        if (value := call.real_or_complex_value(result)) is None:
+        value = call.real_or_complex_value(result)
+        if value is None:
             if any(tensor.is_floating_point() and tensor.layout != torch.strided for tensor in tensors_in(result)):
                 self._leave_out(call.key.site, "its result is sparse or nested")
             return result
         with self.without_autocast(), torch.no_grad(), self._measuring(call, value):
-            if not quantised and (call.is_view(value) or (call.op in op_names.CASTS and any(rounded[:1]))):
-                self._pass_on(call, result, any(rounded[:1]))
+            takes_weight = bool(rounded) and rounded[0]
+            if not quantised and (call.is_view(value) or (call.op in op_names.CASTS and takes_weight)):
+                self._pass_on(call, result, of_weight=takes_weight)
                 return result
             exact = None
             is_rounded = value.dtype == self.narrow != self._wide or any(rounded) or quantised
             if (is_rounded or self._epsilons(call)) and call.op not in op_names.RANDOM:
-                shadow = shadow or self._exactly(call)
-                self._generator.set_state(random_state)  # attention and RNNs have dropout inside
-                # An op that takes only the low-precision type has no error to find.
-                with suppress(RuntimeError), tf32_set(False) if self.is_in_tf32(call) else nullcontext():
-                    exact = shadow.args[0] if call.op in ("half", "bfloat16") else shadow.value(shadow.run())
+                exact = self._exact_result(call, exact_call or self._at_full_precision(call), random_state)
             record = self._record(call, value, exact, rounded, terms)
             if quantised and exact is not None:
                 self._add_layer(record, call, quantised, value, exact)
@@ -124,14 +133,34 @@ class OpTracer(UnderPrecision):
         self._progress(len(self.records) / max(len(self._shapes), len(self.records), 1), call.key.site.module)
         return result
 
+    def _exact_result(self, call: Call, exact_call: Call, random_state: Tensor) -> Tensor | None:
+        """Runs the op again at full precision. None if it takes only the narrow type, and so has no error to find."""
+        self._generator.set_state(random_state)  # attention and RNNs have dropout inside
+        if call.op in ("half", "bfloat16"):
+            operand: Tensor = exact_call.args[0]
+            return operand
+        try:
+            with tf32_set(False) if self.is_in_tf32(call) else nullcontext():
+                return exact_call.value(exact_call.run())
+        except RuntimeError:
+            return None
+
     def _add_layer(self, record: OpRecord, call: Call, quantised: RoundedCall, value: Tensor, exact: Tensor) -> None:
-        use, between = quantised.use, value
+        """Adds to a quantised product's record how much of its error comes from the weights, and from the inputs."""
+        use = quantised.use
+        with_rounded_weights = value
         if quantised.activations:
-            between = self._exactly(quantised.weights_only).run() if use else exact
+            with_rounded_weights = self._at_full_precision(quantised.weights_only).run() if use else exact
         elif use and self.precision.layers[use.name].inputs:
             self._leave_out(call.key.site, f"the inputs of {use.name} cannot be rounded there", value.numel())
-        gradient = self._reference.gradient(record.counterpart) if record.counterpart else None
-        record.layer = layer_record(self.precision, call, quantised, (between - exact, value - between), gradient)
+        record.layer = layer_record(
+            self.precision,
+            call,
+            quantised,
+            error_from_weights=with_rounded_weights - exact,
+            error_from_inputs=value - with_rounded_weights,
+            gradient=self._reference.gradient(record.counterpart) if record.counterpart else None,
+        )
         record.own = replace(record.own, harm=sum(record.layer.harms))
 
     def missed(self, site: Site, result: Any) -> None:
@@ -139,56 +168,71 @@ class OpTracer(UnderPrecision):
             self._leave_out(site, "it runs inside vmap, which hides its values")
 
     def _leave_out(self, site: Site, reason: str, unknown: int = 0) -> None:
-        """The output still shows what such an op does. Only a failure of ours leaves values `unknown`."""
+        """Lists an op as not measured.
+
+        The output still shows what such an op does. Only a failure of ours leaves values `unknown`.
+        """
         self.unmeasured[site] = Skipped(str(site), reason, unread=unknown)
 
     @contextmanager
     def _measuring(self, call: Call, value: Tensor) -> Iterator[None]:
-        """A failure to measure an op is ours, and must not pass for the model's."""
+        """Reports a failure to measure an op in the result. It is ours, and must not pass for the model's."""
         try:
             yield
         except Exception as error:
             self._leave_out(call.key.site, f"measuring it raised {one_line(error).rstrip('.')}", value.numel())
 
     def _pass_on(self, call: Call, result: Any, of_weight: bool) -> None:
-        """A view has its base's maker. A view or a cast of a weight is still that weight, with an original."""
-        views = list(filter(is_real, tensors_in(result)))
+        """Gives a view its base's maker. A view or a cast of a weight is still that weight, with an original."""
         for view in tensors_in(result):
-            if maker := self._makers.get(call.sources[0]):
+            maker = self._makers.get(call.sources[0])
+            if maker:
                 self._makers[view] = maker
-        if of_weight:
-            shadow = self._exactly(call)
-            originals = shadow.operands[:1] if call.op in op_names.CASTS else filter(is_real, tensors_in(shadow.run()))
-            for view, original in zip(views, originals, strict=False):
-                if view.shape == original.shape:
-                    self._originals[view] = original, version_of(view)
+        if not of_weight:
+            return
+        exact_call = self._at_full_precision(call)
+        if call.op in op_names.CASTS:
+            originals = exact_call.operands[:1]
+        else:
+            originals = list(filter(is_real, tensors_in(exact_call.run())))
+        for view, original in zip(filter(is_real, tensors_in(result)), originals, strict=False):
+            if view.shape == original.shape:
+                self._originals[view] = original, version_of(view)
 
     def _flat(self, tensor: Tensor) -> NDArray[Any]:
-        """A complex number counts as its two parts."""
+        """The values as a flat array in the reference's type. A complex number counts as its two parts."""
         real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
         return as_array(real.to(self._wide)).ravel()
 
     def _record(
         self, call: Call, value: Tensor, exact: Tensor | None, rounded: tuple[bool, ...], terms: list[Tensor]
     ) -> OpRecord:
-        shape, format, result = tuple(value.shape), format_of_dtype(value.dtype), self._flat(value)
+        """Measures an op's result. `exact` is that at full precision, and `terms` are what a sum adds up."""
+        shape = tuple(value.shape)
+        format = format_of_dtype(value.dtype)
+        result = self._flat(value)
         true = result if exact is None or exact.shape != value.shape else self._flat(exact)
         makers = [self._makers.get(operand) for operand in call.sources]
         counterpart = counterpart_of(call.key, shape, makers[0] if makers else None, self._shapes)
         reference = gradient = None
         if counterpart:
             reference = self._flat(self._reference.value(counterpart))
-            gradient = None if (found := self._reference.gradient(counterpart)) is None else self._flat(found)
+            reference_gradient = self._reference.gradient(counterpart)
+            gradient = None if reference_gradient is None else self._flat(reference_gradient)
         absorbed = 0.0
         if call.op in op_names.SUMS and true is not result:
             samples = (self._flat(term.reshape(-1)[:ABSORPTION_SAMPLE]) for term in terms if term.shape == value.shape)
             absorbed = absorbed_share(result[:ABSORPTION_SAMPLE], true[:ABSORPTION_SAMPLE], samples)
+        measures = measure_op(format, result, true, reference, gradient)
         return OpRecord(
-            call.key,
-            op_names.op_type(call.op, call.module_class),
-            shape,
-            format,
-            *measure_op(format, result, true, reference, gradient),
+            key=call.key,
+            op_type=op_names.op_type(call.op, call.module_class),
+            shape=shape,
+            format=format,
+            values=measures.values,
+            accumulated=measures.accumulated,
+            own=measures.own,
+            sensitive=measures.sensitive,
             counterpart=counterpart,
             rounded_operands=rounded,
             inputs=list(filter(None, makers)),
@@ -201,6 +245,7 @@ class OpTracer(UnderPrecision):
 
 
 def _is_from_integers(call: Call) -> bool:
+    """Whether the op turns whole numbers, such as positions, into floats."""
     if call.op not in _ARITHMETIC:
         return call.op == "arange"
     return any(t.numel() > 1 for t in tensors_in(call.args) if not t.is_floating_point() and t.dtype != torch.bool)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +11,15 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.lazy_tensors import offset_of, storage_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
-from numstab_core.engine import op_names
+from numstab_core.engine import name_guesses, op_names
 
 _PRODUCTS = op_names.CONVOLUTIONS | op_names.names("linear matmul mm bmm addmm baddbmm grouped_mm")
 _MAY_BE_VIEWS = op_names.CASTS | op_names.names(
     "t T mT transpose permute movedim view view_as reshape flatten unflatten getitem select narrow split chunk unbind "
     "split_with_sizes expand expand_as unsqueeze squeeze detach data contiguous"
 )
+
+KEYS, VALUES = 0, 1  # their positions in a pair of formats or ranges for a KV cache
 
 
 @dataclass(frozen=True)
@@ -29,42 +32,67 @@ class Factor:
 
 @dataclass(frozen=True)
 class WeightUse:
+    """One use of a layer's weight by an op."""
+
     name: str
     weight: Tensor  # all of it, of which the operand may be a view
-    place: int
+    place: int  # of the weight among the operands
     inputs: Factor | None  # None unless the op is a plain product
-    output_axis: int
-    is_computed: bool = False  # anew for each call
+    output_axis: int  # of the result, that has the layer's outputs
+    is_computed: bool = False  # it is no parameter, and is made anew for each call
+
+
+class _Parameter(NamedTuple):
+    module: str
+    name: str
+    weight: Tensor
 
 
 class WeightUses:
-    """Knows a weight by its memory. One that several modules share counts only in the module that is asked about."""
+    """Finds the uses of the weights with these names in each call.
+
+    It knows a weight by its memory. One that several modules share counts only in the module that is asked about.
+    """
 
     def __init__(self, model: nn.Module, names: Collection[str]) -> None:
-        holders = defaultdict(list)
+        self._names = names
+        self._computed = set(names)  # those that are no parameters
+        by_storage = defaultdict(list)
         for module_name, module in model.named_modules():
             for name, weight in module.named_parameters(module_name, recurse=False):
                 if is_real(weight) and weight.numel():
-                    holders[storage_of(weight)].append((module_name, name, weight))
-        self._holders = {key: own for key, own in holders.items() if any(name in names for _, name, _ in own)}
-        self._names = names
-        self._computed = set(names) - {name for own in holders.values() for _, name, _ in own}
+                    by_storage[storage_of(weight)].append(_Parameter(module_name, name, weight))
+                    self._computed.discard(name)
+        self._by_storage = {
+            storage: sharers for storage, sharers in by_storage.items() if any(p.name in names for p in sharers)
+        }
 
     def in_call(self, call: Call) -> list[WeightUse]:
-        """Empty for an op that only takes a view of a weight."""
+        """The call's uses of the weights. Taking a view of a weight is no use."""
         if not self._names or call.in_place:
             return []
-        found = []
-        for place, operand in enumerate(call.operands):
-            holders = self._holders.get(storage_of(operand), [])
-            own = [each for each in holders if each[0] == call.key.site.module]
-            if not own and all(name in self._names for _, name, _ in holders):
-                own = holders
-            if wanted := [(name, weight) for _, name, weight in own if name in self._names]:
-                found.append(WeightUse(*wanted[0], place, *_other_factor(call, place)))
-        if not found and (name := computed_weight(call)) in self._computed:
-            return [WeightUse(name, call.operands[1], 1, *_other_factor(call, 1), is_computed=True)]
-        return [] if found and _only_views(call, [use.place for use in found]) else found
+        uses = []
+        for position, operand in enumerate(call.operands):
+            parameter = self._parameter_behind(operand, call.key.site.module)
+            if parameter:
+                uses.append(_use(call, parameter.name, parameter.weight, position))
+        if uses:
+            return [] if _only_views(call, [use.place for use in uses]) else uses
+        name = computed_weight(call)
+        return [_use(call, name, call.operands[1], 1, is_computed=True)] if name in self._computed else []
+
+    def _parameter_behind(self, operand: Tensor, module: str) -> _Parameter | None:
+        """The wanted parameter that an operand in this module is a view of, if any."""
+        sharers = self._by_storage.get(storage_of(operand), [])
+        candidates = [parameter for parameter in sharers if parameter.module == module]
+        if not candidates and all(parameter.name in self._names for parameter in sharers):
+            candidates = sharers
+        return next((parameter for parameter in candidates if parameter.name in self._names), None)
+
+
+def _use(call: Call, name: str, weight: Tensor, position: int, is_computed: bool = False) -> WeightUse:
+    inputs, output_axis = _other_factor(call, position)
+    return WeightUse(name, weight, place=position, inputs=inputs, output_axis=output_axis, is_computed=is_computed)
 
 
 def computed_weight(call: Call) -> str:
@@ -73,46 +101,57 @@ def computed_weight(call: Call) -> str:
     return f"{call.key.site.module}.weight".lstrip(".") if is_layer else ""
 
 
-def _only_views(call: Call, places: list[int]) -> bool:
+def _only_views(call: Call, weight_positions: list[int]) -> bool:
+    """Whether the op computes nothing from the weights at these positions: it takes a view, a shape or a type."""
     if call.op not in _MAY_BE_VIEWS:
         return call.op.endswith("_like") or call.op.startswith("new_")
-    takes_its_type = call.op in op_names.CASTS and len(call.operands) > 1 and places == [1]
+    takes_its_type = call.op in op_names.CASTS and len(call.operands) > 1 and weight_positions == [1]
     return takes_its_type or all(map(call.is_view, filter(is_real, tensors_in(call.run()))))
 
 
 def _factors(call: Call) -> tuple[int, int] | None:
-    first = int(call.op in ("addmm", "baddbmm"))
-    return (first, first + 1) if call.op in _PRODUCTS and len(call.operands) > first + 1 else None
+    """The positions of the left and the right factor among the operands. None unless the op is a plain product."""
+    left = 1 if call.op in ("addmm", "baddbmm") else 0
+    return (left, left + 1) if call.op in _PRODUCTS and len(call.operands) > left + 1 else None
 
 
-def _other_factor(call: Call, place: int) -> tuple[Factor | None, int]:
-    """With the axis of the result that has the layer's outputs."""
-    if not (factors := _factors(call)) or place not in factors:
+def _other_factor(call: Call, weight_position: int) -> tuple[Factor | None, int]:
+    """What the weight is multiplied with, if anything, and the axis of the result that has the layer's outputs."""
+    factors = _factors(call)
+    if not factors or weight_position not in factors:
         return None, -1
+    left, right = factors
     if call.op in op_names.CONVOLUTIONS:
-        axis = 1 - call.operands[1].dim()
-        return Factor(0, axis) if place == 1 else None, axis
-    if place == factors[1]:
-        return Factor(factors[0], -1), -1
-    axis = -min(call.operands[factors[1]].dim(), 2)
-    return None if call.op == "linear" else Factor(factors[1], axis), axis
+        axis = 1 - call.operands[right].dim()
+        return (Factor(left, axis) if weight_position == right else None), axis
+    if weight_position == right:
+        return Factor(left, -1), -1
+    axis = -min(call.operands[right].dim(), 2)
+    return (None if call.op == "linear" else Factor(right, axis)), axis
 
 
 class CacheUses:
-    """Attention is fused, or else two products in a module of such a name: with the keys, and then the values."""
+    """Finds attention's keys and values among the operands of each call. It must be shown every call.
+
+    Attention is fused, or else two products in an attention module: the first with the keys, the next with the values.
+    """
 
     def __init__(self) -> None:
-        self._products: Counter[tuple[str, int]] = Counter()
+        self._products: Counter[tuple[str, int]] = Counter()  # so far, in each call of a module
 
     def in_call(self, call: Call) -> dict[int, Factor]:
-        """Under 0 the keys, and under 1 the values. It must be shown every call."""
+        """The operands that a KV cache would hold, under KEYS and VALUES."""
         if call.op in op_names.ATTENTION:
-            return {0: Factor(1, -1), 1: Factor(2, -1)}
+            return {KEYS: Factor(1, -1), VALUES: Factor(2, -1)}
         factors = _factors(call) if call.op in ("matmul", "bmm", "baddbmm") else None
-        if not factors or "attention" not in call.module_class.lower() or call.operands[factors[1]].dim() < 3:
+        if not factors or not name_guesses.is_attention_class(call.module_class):
             return {}
-        self._products[key := (call.key.site.module, call.key.call)] += 1
-        return {0: Factor(factors[1], -2)} if self._products[key] % 2 else {1: Factor(factors[1], -1)}
+        _, right = factors
+        if call.operands[right].dim() < 3:
+            return {}
+        module_call = call.key.site.module, call.key.call
+        self._products[module_call] += 1
+        return {KEYS: Factor(right, -2)} if self._products[module_call] % 2 else {VALUES: Factor(right, -1)}
 
 
 def experts_of(call: Call, use: WeightUse, rows: int) -> Tensor:

@@ -26,8 +26,9 @@ from numstab_core.engine.executable import Outputs, Probe
 from numstab_core.engine.op_records import OpKey
 
 KEPT_BYTES = 400_000_000  # of the blocks' values, and as much again of gradients. Further blocks are run again.
+_REORDERED_SUM = 1e-6  # of a tensor's peak: how far fp32 sums move when their order changes
 
-Keeping = Callable[[nn.Module, torch.device, bool, float], ValueKeeper]
+Keeping = Callable[[nn.Module, torch.device, bool, float], ValueKeeper]  # ValueKeeper's constructor, or a subclass's
 
 
 class RecordedReference:
@@ -40,34 +41,43 @@ class RecordedReference:
     def __init__(
         self, workload: Workload, device: torch.device, probe: Probe | None, room: float, keeping: Keeping = ValueKeeper
     ) -> None:
-        self._copy, self._device, self._probed = fresh(workload), device, probe is not None
-        self._in_memory: BlockCall | None = None
-        self._has_gradients = self._has_ended = False
-        self._repeated: set[BlockCall] = set()
-        self._keeping = keeping
-        keeper = self.keeper = keeping(self._copy.model.requires_grad_(False), device, self._probed, room)
+        self._workload = fresh(workload)
+        self._device = device
+        self._is_probed = probe is not None
+        self._new_keeper = keeping
+        self._restored_block: BlockCall | None = None  # the one dropped block whose values are in memory
+        self._has_gradients = False  # for that block
+        self._repeated: set[BlockCall] = set()  # the blocks that have given the same values a second time
+        self._has_ended = False
+
+        self.keeper = keeping(self._workload.model.requires_grad_(False), device, self._is_probed, room)
         # The graph holds these hooks, and Python's collector cannot see a cycle that runs through it.
-        weakref.finalize(self, keeper.forget)
-        this = weakref.proxy(self)
-        self._unpack = lambda kept: this.value_of(kept)
+        weakref.finalize(self, self.keeper.forget)
+        weak_self = weakref.proxy(self)
+        self._unpack = lambda kept: weak_self.value_of(kept)
         # Saved tensors are kept as values are, so in-place ops that autograd would refuse are fine.
-        with torch.set_grad_enabled(self._probed), saved_tensors_hooks(keeper.keep, self._unpack):
-            with around_blocks(self._copy.model, keeper.run_block):
-                self.outputs: Outputs = forward(self._copy, device, keeper)
-            ends = [
-                (value, gradient) for value, gradient in (probe(self.outputs) if probe else ()) if value.requires_grad
-            ]
-        self.ops, self.blocks, self.differentiable, self._has_ended = keeper.ops, keeper.blocks, bool(ends), True
-        self._send_back(ends)
+        with torch.set_grad_enabled(self._is_probed), saved_tensors_hooks(self.keeper.keep, self._unpack):
+            with around_blocks(self._workload.model, self.keeper.run_block):
+                self.outputs: Outputs = forward(self._workload, device, self.keeper)
+            probed = probe(self.outputs) if probe else ()
+            ends = [(value, gradient) for value, gradient in probed if value.requires_grad]
+        self._has_ended = True
+
+        self.ops = self.keeper.ops
+        self.blocks = self.keeper.blocks
+        self.differentiable = bool(ends)
+        self._backward(ends)
         for block in self.blocks:
             block.can_be_skipped &= self.differentiable  # only gradients show all that leaves a block
             if block.dropped and block not in self._repeated:
                 self._restore(block)
 
     def value(self, key: OpKey) -> Tensor:
+        """The result of one of the reference's ops."""
         return self.value_of(self.ops[key])
 
     def gradient(self, key: OpKey) -> Tensor | None:
+        """What each element of an op's result means to the output. None if no differentiable path leads there."""
         kept = self.ops[key]
         if kept.block and kept.block.dropped:
             self.value_of(kept)
@@ -76,51 +86,58 @@ class RecordedReference:
                 self._has_gradients = True
         return kept.gradient
 
-    def _send_back(self, ends: list[tuple[Tensor, Tensor]]) -> None:
+    def _backward(self, ends: list[tuple[Tensor, Tensor]]) -> None:
+        """Sends these gradients back from the outputs: to each op that is in memory, and to the dropped blocks."""
         connected = [kept for kept in self.ops.values() if kept.edge and not (kept.block and kept.block.dropped)]
         with ExitStack() as stack:
             exits = follow_exits(self.blocks, [(get_gradient_edge(value), sent) for value, sent in ends], stack)
             edges: list[Any] = [kept.edge for kept in connected] + exits
             if ends and edges:
                 values, probes = zip(*ends, strict=True)
-                found = torch.autograd.grad(values, edges, probes, retain_graph=bool(exits), allow_unused=True)
-                for kept, gradient in zip(connected, found, strict=False):
+                gradients = torch.autograd.grad(values, edges, probes, retain_graph=bool(exits), allow_unused=True)
+                for kept, gradient in zip(connected, gradients, strict=False):
                     kept.edge, kept.gradient = None, gradient
 
     def value_of(self, kept: ReferenceValue) -> Tensor:
+        """A kept tensor's values, for which its block is run again if it was dropped."""
         if kept.value is None and kept.block:
             self._restore(kept.block)
         assert kept.value is not None
         return kept.value
 
     def _restore(self, block: BlockCall) -> None:
+        """Brings a dropped block's values back into memory, in place of the last such block's."""
         if not self._has_ended:  # the model differentiates inside its own forward pass
             raise NotRepeatableError
-        if self._in_memory:
-            self._in_memory.release()
-        self._in_memory, self._has_gradients = block, False
+        if self._restored_block:
+            self._restored_block.release()
+        self._restored_block = block
+        self._has_gradients = False
         try:
             again, result = self._run_again(block)
-        except Exception as error:
+        except Exception as error:  # the model's own code may raise anything when it is run out of turn
             raise NotRepeatableError from error
         assert block.after
-        if [kept.shape for kept in again] != [kept.shape for kept in block.kept] or not _same(
-            result, block.after.values
-        ):
+        has_same_ops = [kept.shape for kept in again] == [kept.shape for kept in block.kept]
+        if not has_same_ops or not _are_same(result, block.after.values):
             raise NotRepeatableError
         for kept, new in zip(block.kept, again, strict=True):
-            kept.value, new.value = new.value, None
+            kept.value = new.value
+            new.value = None
         self._repeated.add(block)
 
     def _run_again(self, block: BlockCall) -> tuple[list[ReferenceValue], Any]:
-        model, before = self._copy.model, block.before
-        keeper = self._keeping(model, self._device, self._probed, math.inf)
-        keeper.position, keeper.block = before.position, BlockCall(before, 0)
-        with torch.set_grad_enabled(self._probed), drawing(self._copy, self._device):
+        """Runs a block from its recorded arguments. Returns the values that it kept this time, and its result."""
+        model = self._workload.model
+        before = block.before
+        keeper = self._new_keeper(model, self._device, self._is_probed, math.inf)
+        keeper.position = before.position
+        keeper.block = BlockCall(before, first_node=0)
+        with torch.set_grad_enabled(self._is_probed), drawing(self._workload, self._device):
             generator_of(self._device).set_state(before.random_state)
-            arguments = before.values.mapped(
-                torch.clone if block.writes_to_inputs else lambda tensor: tensor, {id(m): m for m in model.modules()}
-            )
+            protect = torch.clone if block.writes_to_inputs else lambda tensor: tensor
+            modules_as_they_are = {id(module): module for module in model.modules()}
+            arguments = before.values.mapped(protect, modules_as_they_are)
             module = model.get_submodule(before.position.module)
             with saved_tensors_hooks(keeper.keep, self._unpack), keeper.watching(module, before.position.module):
                 result = module.forward(*arguments.args, **arguments.kwargs)
@@ -130,10 +147,16 @@ class RecordedReference:
         return again, result
 
 
-def _same(found: Any, expected: Any) -> bool:
-    """To within the order of a GPU's sums."""
-    first, second = list(tensors_in(found)), list(tensors_in(expected))
-    return [t.shape for t in first] == [t.shape for t in second] and all(
-        torch.equal(x, y) or torch.allclose(x, y, 0, 1e-6 * float(y.detach().nan_to_num(0, 0, 0).abs().max()), True)
-        for x, y in zip(first, second, strict=True)
-    )
+def _are_same(result: Any, expected: Any) -> bool:
+    """Whether two results hold the same tensors, to within the order of a GPU's sums."""
+    first, second = list(tensors_in(result)), list(tensors_in(expected))
+    if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
+        return False
+    return all(map(_are_close, first, second))
+
+
+def _are_close(result: Tensor, expected: Tensor) -> bool:
+    if torch.equal(result, expected):
+        return True
+    peak = float(expected.detach().nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(result, expected, rtol=0, atol=_REORDERED_SUM * peak, equal_nan=True)

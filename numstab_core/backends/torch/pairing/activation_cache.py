@@ -15,79 +15,105 @@ from numstab_core.backends.torch.lazy_tensors import in_memory
 from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.spill import Spill
 from numstab_core.backends.torch.tree import is_real, tensors_in
+from numstab_core.engine import name_guesses
 from numstab_core.numerics.masks import could_be_fill
 
 CallKey = tuple[str, int]  # a module's name, and the number of its call from 1
 Pause = Callable[[], AbstractContextManager[Any]]
 _SAMPLED = 509  # a prime, so that no row's length lines up with it
+_LARGEST_SAMPLED = 1e30  # anything beyond it is a mask's fill, or is not finite
+_STAND_IN = 0.5  # for those. Any ordinary number would do.
 
 
 def sample_of(tensor: Tensor) -> Tensor:
-    """A few of its values, by which it can be known again. A mask's fill counts as one value, whatever its type."""
+    """A few evenly spaced values of a tensor, by which it can be known again.
+
+    A mask's fill counts as one and the same value, whatever its type.
+    """
     flat: Tensor = in_memory(tensor.detach()).reshape(-1)
-    places = torch.arange(_SAMPLED) * len(flat) // _SAMPLED if len(flat) > _SAMPLED else slice(None)
-    values = flat[places].double()
-    return values.masked_fill(~(values.abs() < 1e30), 0.5)
+    if len(flat) > _SAMPLED:
+        flat = flat[torch.arange(_SAMPLED) * len(flat) // _SAMPLED]
+    values = flat.double()
+    return values.masked_fill(~(values.abs() < _LARGEST_SAMPLED), _STAND_IN)
 
 
 def likeness_db(first: Tensor, second: Tensor) -> float:
-    """The SQNR between two samples."""
+    """The SQNR of the second sample against the first."""
     noise = float((first - second).square().sum())
     return float(10 * (first.square().sum() / noise).log10()) if noise else torch.inf
 
 
 def main_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """A module's first tensor argument. None if there is none, or it is sparse, empty or complex."""
     first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-    return (
-        first
-        if first is not None and first.layout == torch.strided and first.numel() and not first.is_complex()
-        else None
-    )
+    if first is None or first.layout != torch.strided or not first.numel() or first.is_complex():
+        return None
+    return first
 
 
 def masked_counts(kwargs: dict[str, Any]) -> dict[tuple[str, torch.Size], int]:
-    """How many places each mask among the arguments closes."""
-    masks = ((name, value) for name, value in kwargs.items() if "mask" in name and isinstance(value, Tensor))
-    return {(n, m.shape): int((could_be_fill(m) if m.is_floating_point() else m == 0).sum()) for n, m in masks}
+    """How many positions each mask among the arguments hides, by the mask's name and shape."""
+    counts = {}
+    for name, value in kwargs.items():
+        if name_guesses.is_mask_input(name) and isinstance(value, Tensor):
+            hidden = could_be_fill(value) if value.is_floating_point() else value == 0
+            counts[name, value.shape] = int(hidden.sum())
+    return counts
 
 
 @dataclass(eq=False)
 class ModuleCall:
+    """One call of a module: what the module is, what it was given, and once it has ended, what it gave."""
+
     key: CallKey
     module_class: str
-    parameters: int
+    parameters: int  # the number of their elements, in its parts too
     is_leaf: bool
     given: Tensor | None  # its first tensor argument
-    masks: dict[tuple[str, torch.Size], int]
+    masks: dict[tuple[str, torch.Size], int]  # from `masked_counts`
     results: list[Tensor] = field(default_factory=list)
     gives_one_tensor: bool = False
 
 
 class ModuleHooks:
-    """Subclasses see each call of a module begin and end, and may change its arguments and its result."""
+    """The base of what watches a model module by module. Subclasses see each call in `enter` and `leave`.
+
+    `results_of` picks the tensors that count from the output of the model itself.
+    """
 
     def __init__(self, results_of: Callable[[Any], list[Tensor]]) -> None:
-        self.results_of, self.calls = results_of, Counter[str]()
-        self.stack: list[ModuleCall] = []
+        self.results_of = results_of
+        self.calls: Counter[str] = Counter()  # how often each module has been called
+        self.stack: list[ModuleCall] = []  # the calls that are running, the outermost first
 
     def enter(self, call: ModuleCall, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Is called as a module begins. It may return other arguments for the module."""
         return None
 
     def leave(self, call: ModuleCall, result: Any) -> Any:
+        """Is called as a module ends. It may return another result for the module."""
         return None
 
     @contextmanager
     def attached(self, model: nn.Module, pause: Pause = nullcontext) -> Iterator[None]:
-        """Outside the model's own hooks, which so count as its code. `pause` hides this work from an interceptor."""
+        """Hooks into every module for a while. `pause` hides the hooks' work from an interceptor.
+
+        These hooks lie outside the model's own, which so count as its code.
+        """
 
         def before(name: str, size: int, module: nn.Module, args: Any, kwargs: Any) -> Any:
             with pause():
                 self.calls[name] += 1
-                about = type(module).__name__, size, not any(True for _ in module.children())
-                self.stack.append(
-                    ModuleCall((name, self.calls[name]), *about, main_input(args, kwargs), masked_counts(kwargs))
+                call = ModuleCall(
+                    key=(name, self.calls[name]),
+                    module_class=type(module).__name__,
+                    parameters=size,
+                    is_leaf=next(module.children(), None) is None,
+                    given=main_input(args, kwargs),
+                    masks=masked_counts(kwargs),
                 )
-                return self.enter(self.stack[-1], args, kwargs)
+                self.stack.append(call)
+                return self.enter(call, args, kwargs)
 
         def after(_module: nn.Module, _args: Any, result: Any) -> Any:
             with pause():
@@ -111,20 +137,27 @@ def _results(result: Any) -> list[Tensor]:
 
 
 class ActivationCache(ModuleHooks):
+    """Records the main input and the results of each of the reference's modules, for an ActivationPatcher."""
+
     def __init__(self, results_of: Callable[[Any], list[Tensor]]) -> None:
         super().__init__(results_of)
         self.recorded: dict[CallKey, ModuleCall] = {}  # in the order in which they end
-        self._spill, self._kept = Spill(), WeakIdKeyDictionary()
+        self._spill = Spill()
+        self._copies = WeakIdKeyDictionary()  # of each tensor: its version when it was copied, and the copy
 
     def _keep(self, tensor: Tensor) -> Tensor:
-        version, kept = self._kept.get(tensor, (None, None))
+        """A copy of the tensor. One that goes unchanged from module to module is copied only once."""
+        version, copy = self._copies.get(tensor, (None, None))
         if version != version_of(tensor):
-            _, kept = self._kept[tensor] = version_of(tensor), self._spill.keep(in_memory(tensor))
-        assert isinstance(kept, Tensor)
-        return kept
+            copy = self._spill.keep(in_memory(tensor))
+            self._copies[tensor] = version_of(tensor), copy
+        assert isinstance(copy, Tensor)
+        return copy
 
     def enter(self, call: ModuleCall, args: Any, kwargs: Any) -> None:
-        call.given = None if call.given is None else self._keep(call.given)
+        if call.given is not None:
+            call.given = self._keep(call.given)
 
     def leave(self, call: ModuleCall, result: Any) -> None:
-        call.results, self.recorded[call.key] = list(map(self._keep, call.results)), call
+        call.results = list(map(self._keep, call.results))
+        self.recorded[call.key] = call

@@ -1,4 +1,4 @@
-"""Runs a model with each module's input and result put right, so that what a module gets wrong is its own doing."""
+"""Runs a candidate with each module's input and result replaced by the reference's, so that no error builds up."""
 
 import math
 from collections import defaultdict
@@ -39,11 +39,14 @@ from numstab_core.rules.patterns import how_it_differs
 SURELY_SAME_DB = 115.0  # between two sound ways to compute a module in fp32, unless it is ill-conditioned
 _ALIKE_DB = 50.0  # two tensors this near are the same one, for the sake of pairing
 _RELATED_DB = 25.0  # the same, in 16 bits
-_MOST_DESCRIBED = 8
+_LOWEST_DB = -200.0  # for a finite error, so that it ranks above a NaN even where the reference is all zeros
+_MOST_DESCRIBED = 8  # differences whose pattern is looked for, which is slow
+_LIKE_SIZE = 0.9  # of the larger of two modules' parameters: the least that its twin can have
+_LEAST_ENERGY, _MOST_ENERGY = 1e-20, 1e30  # between these, fp32 can sum a tensor's squares
 
 
 class EnoughError(Exception):
-    """Ends a run once the last module that was asked about has."""
+    """Ends a run early, once the last module that was asked about has ended."""
 
 
 Place = tuple[CallKey, int | None]  # a call in the reference, and one of its results, or with None its input
@@ -51,31 +54,35 @@ Place = tuple[CallKey, int | None]  # a call in the reference, and one of its re
 
 @dataclass
 class Check:
-    """One tensor against the reference's."""
+    """One of the candidate's tensors, compared with the reference's."""
 
     place: Place
     difference: Difference
-    how: str = ""
+    how: str = ""  # a sentence on the pattern of the difference, if it has one
     maker: Any = None  # the op that made it, if ops are being followed
 
     @property
     def sqnr_db(self) -> float:
-        found = self.difference
-        return -math.inf if found.mismatched else max(sqnr_db(found.signal, found.noise), -200.0)
+        if self.difference.mismatched:
+            return -math.inf
+        return max(sqnr_db(self.difference.signal, self.difference.noise), _LOWEST_DB)
 
 
 @dataclass
 class Pairing:
-    """A call of the candidate's with its partner, and what its own code gave: its results, and its parts' inputs."""
+    """A call of one of the candidate's modules, with its partner in the reference.
+
+    `checks` cover what the module's own code made: its results, and the inputs that it gave to its parts.
+    """
 
     ours: ModuleCall  # the reference's
-    theirs: CallKey
-    module_class: str
-    values: Values
+    theirs: CallKey  # the candidate's
+    module_class: str  # the candidate's
+    values: Values  # of the candidate's first result
     stands_in: bool  # the reference's result can take the place of its own as it is
     checks: dict[Place, Check] = field(default_factory=dict)
     other_masks: list[str] = field(default_factory=list)  # arguments that already differ
-    harm: float = 0.0
+    harm: float = 0.0  # what its error costs the output, estimated, if gradients were given
 
     @property
     def worst(self) -> Check:
@@ -84,9 +91,11 @@ class Pairing:
 
 @dataclass(frozen=True)
 class Partners:
+    """Which of the reference's modules and calls belong to which of the candidate's."""
+
     known: Mapping[str, str]  # modules: the candidate's name, and the reference's
     found: Mapping[CallKey, CallKey] = field(default_factory=dict)  # calls that were paired by their values
-    searches: bool = False  # for more of those
+    searches: bool = False  # whether more calls are to be paired by their values
     skippable: Collection[CallKey] = ()  # the reference's calls whose results can stand in for the candidate's
 
 
@@ -118,157 +127,222 @@ class _UnpairedCalls:
         return [self._calls[number] for number in sorted(numbers)]
 
 
+class _Patch(NamedTuple):
+    check: Check
+    replacement: Tensor  # the candidate's tensor, with the reference's values
+
+
 class ActivationPatcher(ModuleHooks):
-    """`pairings` are by the reference's call, and in the order in which they end, which is innermost first."""
+    """Compares each module's input and results with its partner's in `tape`, and goes on with the partner's.
+
+    What a module then gets wrong is its own doing. `diff` runs a candidate under it, and reads `pairings` afterwards.
+    `mask` says which tokens are no padding. With `until`, the run ends once those calls of the reference are paired.
+    """
 
     def __init__(
         self, tape: ActivationCache, partners: Partners, mask: Tensor | None, until: Collection[CallKey] = ()
     ) -> None:
         super().__init__(tape.results_of)
-        self.pairings: dict[CallKey, Pairing] = {}
-        self.found: dict[CallKey, CallKey] = {}
+        self.pairings: dict[CallKey, Pairing] = {}  # by the reference's call, in the order of ending: innermost first
+        self.found: dict[CallKey, CallKey] = {}  # the reference's call for each one that was paired by its values
         self.maker_of: Callable[[Tensor], Any] = lambda tensor: None
         self.gradient_of: Callable[[CallKey], Tensor | None] = lambda key: None
-        self._tape, self._partners, self._mask, self._until = tape, partners, mask, set(until)
+        self._cache = tape
+        self._partners = partners
+        self._mask = mask
+        self._awaited = set(until)
+        self._needed_modules = {outer for name, _ in until for outer in lineage(name)}
         self._window: Window = whole
-        self._pending: dict[ModuleCall, list[Check]] = {}
+        self._checks_so_far: dict[ModuleCall, list[Check]] = {}  # of each call that is running
         self._described = 0
-        self._needed = {outer for name, _ in until for outer in lineage(name)}
-        self._put_right = WeakIdKeyDictionary()  # each tensor's version then, and what it was made equal to
+        self._replacements = WeakIdKeyDictionary()  # of each one: its version then, and the reference's tensor
 
     def passing_over(self, forward: Callable[..., Any], arguments: Batch) -> Any:
-        """For `around_blocks`. A block that holds nothing that was asked about only hands on the reference's result."""
-        ours = self._partner(self.stack[-1]) if self._needed and self._window is whole else None
-        if ours is None or ours.key[0] in self._needed or ours.key not in self._partners.skippable:
+        """Runs a block for `around_blocks`. One that holds nothing in `until` only hands on the reference's result."""
+        partner = self._partner(self.stack[-1]) if self._needed_modules and self._window is whole else None
+        if partner is None or partner.key[0] in self._needed_modules or partner.key not in self._partners.skippable:
             return forward(*arguments.args, **arguments.kwargs)
-        return ours.results[0].to(next(filter(is_real, tensors_in(arguments)), ours.results[0]).dtype, copy=True)
+        result = partner.results[0]
+        dtype = next(filter(is_real, tensors_in(arguments)), result).dtype
+        return result.to(dtype, copy=True)
 
     def line_up(self, window: Window) -> None:
+        """Starts another pass of the candidate, which covers this window of the reference's tensors."""
         self._window = window
         self.calls.clear()
 
     def _partner(self, call: ModuleCall) -> ModuleCall | None:
+        """The reference's call that is known to belong to this one, by earlier values or by name."""
         name, number = call.key
-        key = (self._partners.known[name], number) if name in self._partners.known else None
-        return self._tape.recorded.get(self._partners.found.get(call.key) or key or ("", 0))
+        if call.key in self._partners.found:
+            return self._cache.recorded.get(self._partners.found[call.key])
+        if name in self._partners.known:
+            return self._cache.recorded.get((self._partners.known[name], number))
+        return None
 
     def enter(self, call: ModuleCall, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        self._pending[call], given, ours = [], call.given, self._partner(call)
-        if given is not None and self._partners.searches:
+        self._checks_so_far[call] = []
+        given = call.given
+        if given is None:
+            return None
+        if self._partners.searches:
             call.given = sample_of(given)  # the module may write to it
-        if given is None or ours is None or ours.given is None or len(self.stack) == 1:
+        partner = self._partner(call)
+        if partner is None or partner.given is None or len(self.stack) == 1:
+            return None
+        if given.is_floating_point() != partner.given.is_floating_point():
             return None
         # A pair that was found by its result may have got there from another input.
-        is_meant = call.key not in self._partners.found or _are_alike(
-            sample_of(ours.given), sample_of(given), _RELATED_DB
-        )
-        if not is_meant or given.is_floating_point() != ours.given.is_floating_point():
+        if call.key in self._partners.found and not _are_alike(sample_of(partner.given), sample_of(given), _RELATED_DB):
             return None
-        if not (checked := self._checked((ours.key, None), ours.given, given)):
+        patch = self._patch((partner.key, None), partner.given, given)
+        if patch is None:
             return None
-        self._pending[self.stack[-2]].append(checked[0])
-        return tree_map(lambda value: checked[1] if value is given else value, (args, kwargs))  # type: ignore[no-any-return]
+        caller = self.stack[-2]
+        self._checks_so_far[caller].append(patch.check)
+        args, kwargs = tree_map(lambda value: patch.replacement if value is given else value, (args, kwargs))
+        return args, kwargs
 
     def leave(self, call: ModuleCall, result: Any) -> Any:
-        pending, ours = self._pending.pop(call), self._partner(call)
-        if not self._fits(ours, call) and self._partners.searches and (ours := self._by_values(call)):
-            self.found[call.key] = ours.key
-        if ours is None or not self._fits(ours, call):
+        checks = self._checks_so_far.pop(call)
+        partner = self._partner(call)
+        if partner is not None and not self._fits(partner, call):
+            partner = None
+        if partner is None and self._partners.searches:
+            partner = self._partner_by_values(call)
+            if partner is not None:
+                self.found[call.key] = partner.key
+        if partner is None:
             if self.stack:  # what it does counts as its parent's code
-                self._pending[self.stack[-1]] += pending
+                self._checks_so_far[self.stack[-1]] += checks
             return None
-        right = {}
-        for place, (expected, own) in enumerate(zip(ours.results, call.results, strict=False)):
-            if checked := self._checked((ours.key, place), expected, own):
-                pending.append(checked[0])
-                right[id(own)] = checked[1]
-        self._note(ours, call, pending)
-        if ours.key in self._until:
-            self._until.remove(ours.key)
-            if not self._until and self._window is whole:
+
+        replacements = {}
+        for index, (expected, actual) in enumerate(zip(partner.results, call.results, strict=False)):
+            patch = self._patch((partner.key, index), expected, actual)
+            if patch is not None:
+                checks.append(patch.check)
+                replacements[id(actual)] = patch.replacement
+        self._note(partner, call, checks)
+        if partner.key in self._awaited:
+            self._awaited.remove(partner.key)
+            if not self._awaited and self._window is whole:
                 raise EnoughError
-        return tree_map(lambda value: right.get(id(value), value), result) if self.stack else None
+        return tree_map(lambda value: replacements.get(id(value), value), result) if self.stack else None
 
-    def _fits(self, ours: ModuleCall | None, call: ModuleCall) -> bool:
-        return bool(ours and ours.results and call.results and self._window(ours.results[0], call.results[0]))
+    def _fits(self, partner: ModuleCall, call: ModuleCall) -> bool:
+        """Whether the first results of the two calls can be lined up."""
+        return bool(partner.results and call.results and self._window(partner.results[0], call.results[0]))
 
-    def _note(self, ours: ModuleCall, call: ModuleCall, checks: list[Check]) -> None:
-        own = call.results[0]
-        if (pairing := self.pairings.get(ours.key)) is None:
-            values = summarise(as_array(in_memory(own))).values
-            stands_in = ours.gives_one_tensor and call.gives_one_tensor and ours.results[0].shape == own.shape
-            pairing = self.pairings[ours.key] = Pairing(ours, call.key, call.module_class, values, stands_in)
-        for check in checks:
-            if earlier := pairing.checks.get(check.place):  # as when it decodes token by token
-                worse = min(earlier, check, key=lambda each: each.sqnr_db)
-                check = Check(check.place, earlier.difference + check.difference, worse.how, worse.maker)
-            pairing.checks[check.place] = check
-        pairing.other_masks += [key[0] for key, count in call.masks.items() if ours.masks.get(key, count) != count]
-        if (gradient := self.gradient_of(ours.key)) is not None and gradient.numel() == own.numel():
-            stakes = gradient.reshape(own.shape) * (own - ours.results[0].view(own.shape))
-            pairing.harm = float(stakes.nan_to_num(0, 0, 0).reshape(-1, *own.shape[-1:]).sum(0).square().sum())
-
-    def _checked(self, place: Place, expected: Tensor, found: Tensor) -> tuple[Check, Tensor] | None:
-        """With the tensor put right."""
-        version, source = self._put_right.get(found, (None, None))
-        if source is expected and version == version_of(found) and self._window is whole:  # it was only handed on
-            return Check(place, Difference()), found
-        right = in_memory(found.detach()).clone()
-        if (parts := self._window(expected, right)) is None:
-            return None
-        x, y = (self._unpadded(part).float().reshape(-1) for part in parts)
-        found_difference, fill = _quick_difference(x, y), None
-        if found_difference is None:
-            fill = shared_fill(
-                as_array(x), as_array(y), (FP32, format_of_dtype(found.dtype) if found.is_floating_point() else FP32)
+    def _note(self, partner: ModuleCall, call: ModuleCall, checks: list[Check]) -> None:
+        """Adds the checks of a call that has ended to its pairing."""
+        expected, actual = partner.results[0], call.results[0]
+        if partner.key not in self.pairings:
+            self.pairings[partner.key] = Pairing(
+                ours=partner,
+                theirs=call.key,
+                module_class=call.module_class,
+                values=summarise(as_array(in_memory(actual))).values,
+                stands_in=partner.gives_one_tensor and call.gives_one_tensor and expected.shape == actual.shape,
             )
-            found_difference = difference(as_array(x), as_array(y), FP32, None if fill is None else ~fill)
-        check = Check(place, found_difference, maker=self.maker_of(found))
+        pairing = self.pairings[partner.key]
+        for check in checks:
+            earlier = pairing.checks.get(check.place)  # as when it decodes token by token
+            pairing.checks[check.place] = _merged(earlier, check) if earlier else check
+        for (name, shape), hidden in call.masks.items():
+            if partner.masks.get((name, shape), hidden) != hidden:
+                pairing.other_masks.append(name)
+        gradient = self.gradient_of(partner.key)
+        if gradient is not None and gradient.numel() == actual.numel():
+            effects = gradient.reshape(actual.shape) * (actual - expected.view(actual.shape))
+            by_channel = effects.nan_to_num(0, 0, 0).reshape(-1, *actual.shape[-1:]).sum(0)
+            pairing.harm = float(by_channel.square().sum())
+
+    def _patch(self, place: Place, expected: Tensor, actual: Tensor) -> _Patch | None:
+        """Compares a tensor with the reference's, and makes its replacement. None if the two cannot be lined up."""
+        version, source = self._replacements.get(actual, (None, None))
+        if source is expected and version == version_of(actual) and self._window is whole:  # it was only handed on
+            return _Patch(Check(place, Difference()), actual)
+        replacement = in_memory(actual.detach()).clone()
+        parts = self._window(expected, replacement)
+        if parts is None:
+            return None
+        expected_part, replaced_part = parts
+        x = self._unpadded(expected_part).float().reshape(-1)
+        y = self._unpadded(replaced_part).float().reshape(-1)
+
+        fill = None
+        error = _quick_difference(x, y)
+        if error is None:
+            format = format_of_dtype(actual.dtype) if actual.is_floating_point() else FP32
+            fill = shared_fill(as_array(x), as_array(y), (FP32, format))
+            error = difference(as_array(x), as_array(y), FP32, None if fill is None else ~fill)
+        check = Check(place, error, maker=self.maker_of(actual))
         if check.sqnr_db < SURELY_SAME_DB and self._partners.searches and self._described < _MOST_DESCRIBED:
-            check.how = how_it_differs(*(as_array(each).reshape(parts[0].shape) for each in (x, y)))
+            shape = expected_part.shape
+            check.how = how_it_differs(as_array(x).reshape(shape), as_array(y).reshape(shape))
             self._described += 1
-        # The reference's mask may hold a number that the candidate's type cannot.
-        lowest = None if fill is None or not found.is_floating_point() else torch.finfo(found.dtype).min
-        parts[1].copy_(parts[0] if lowest is None else parts[0].clamp(min=lowest).where(parts[0].isfinite(), parts[0]))
-        self._put_right[right] = version_of(right), expected
-        return check, right
+
+        if fill is not None and actual.is_floating_point():
+            # The reference's mask may hold a number that the candidate's type cannot.
+            clamped = expected_part.clamp(min=torch.finfo(actual.dtype).min)
+            expected_part = clamped.where(expected_part.isfinite(), expected_part)
+        replaced_part.copy_(expected_part)
+        self._replacements[replacement] = version_of(replacement), expected
+        return _Patch(check, replacement)
 
     def _unpadded(self, tensor: Tensor) -> Tensor:
+        """The tensor with zeros at the padded tokens, if it has a row for each token."""
         mask = self._mask
         if mask is None or tensor.shape[:2] != mask.shape:
             return tensor
-        return tensor.masked_fill(~mask.view(*mask.shape, *[1] * (tensor.dim() - 2)), 0)
+        further_axes = (1,) * (tensor.dim() - 2)
+        return tensor.masked_fill(~mask.view(mask.shape + further_axes), 0)
 
     @cached_property
     def _unpaired(self) -> dict[int, _UnpairedCalls]:
         """The reference's calls that no name pairs, by the size of their result."""
         paired_by_name = set(self._partners.known.values())
         calls_by_size = defaultdict(list)
-        for call in self._tape.recorded.values():
+        for call in self._cache.recorded.values():
             if call.results and call.key[0] not in paired_by_name:
                 calls_by_size[call.results[0].numel()].append(call)
         return {size: _UnpairedCalls(calls) for size, calls in calls_by_size.items()}
 
-    def _by_values(self, call: ModuleCall) -> ModuleCall | None:
-        """One with the same result. Or else, as its faulty twin, one of its kind and size with the same input."""
-        if not call.results or call.results[0].numel() not in self._unpaired:
+    def _partner_by_values(self, call: ModuleCall) -> ModuleCall | None:
+        """A call of the reference with the same result. Or else, as its faulty twin, one with the same input."""
+        unpaired = self._unpaired.get(call.results[0].numel()) if call.results else None
+        if unpaired is None:
             return None
-        result, ranked = sample_of(call.results[0]), []
-        for ours, given, expected in self._unpaired[call.results[0].numel()].near(call.given, result):
-            if ours.key in self.pairings or not self._fits(ours, call) or not _of_like_size(ours, call):
+        input_sample = call.given  # `enter` has left a sample there
+        result_sample = sample_of(call.results[0])
+        changes_nothing = _are_alike(input_sample, result_sample)
+        likenesses = {}
+        for other in unpaired.near(input_sample, result_sample):
+            if other.call.key in self.pairings or not self._fits(other.call, call):
                 continue
-            likeness, same_input = likeness_db(expected, result), _are_alike(given, call.given)
-            passes_on = _are_alike(given, expected), _are_alike(call.given, result)
-            if passes_on[0] == passes_on[1] and (same_input or (likeness > _ALIKE_DB and not passes_on[0])):
-                ranked.append((likeness, ours))
-        return max(ranked, key=lambda each: min(each[0], SURELY_SAME_DB))[1] if ranked else None
+            if not _of_like_size(other.call, call):
+                continue
+            # A module that only hands its input on, as dropout does, has the same result as the one before it.
+            if _are_alike(other.input_sample, other.result_sample) != changes_nothing:
+                continue
+            likeness = likeness_db(other.result_sample, result_sample)
+            if _are_alike(other.input_sample, input_sample) or (likeness > _ALIKE_DB and not changes_nothing):
+                likenesses[other.call] = min(likeness, SURELY_SAME_DB)
+        return max(likenesses, key=likenesses.__getitem__, default=None)
+
+
+def _merged(earlier: Check, later: Check) -> Check:
+    """Two checks of parts of one tensor as one, which is described as the worse of them is."""
+    worse = min(earlier, later, key=lambda check: check.sqnr_db)
+    return Check(later.place, earlier.difference + later.difference, how=worse.how, maker=worse.maker)
 
 
 def _quick_difference(x: Tensor, y: Tensor) -> Difference | None:
-    """None unless all values are of an ordinary size, and so no mask's fill. It leaves out the relative errors."""
-    errors, low = y - x, x.min()
-    signal, energy, noise = (float(each.norm()) ** 2 for each in (x, y, errors))
-    if not (low > MILDEST_FILL and 1e-20 < signal < 1e30 and energy < 1e30):
+    """The difference of y from x, without relative errors. None if a value is extreme, or could be a mask's fill."""
+    errors = y - x
+    signal, energy, noise = (float(values.norm()) ** 2 for values in (x, y, errors))
+    if not (x.min() > MILDEST_FILL and _LEAST_ENERGY < signal < _MOST_ENERGY and energy < _MOST_ENERGY):
         return None
     return Difference(Squares(signal), Squares(energy), Squares(noise), float(errors.abs_().max()), math.nan, math.nan)
 
@@ -279,8 +353,9 @@ def _are_alike(first: Tensor | None, second: Tensor | None, least_db: float = _A
     return first.shape == second.shape and likeness_db(first, second) > least_db
 
 
-def _of_like_size(ours: ModuleCall, theirs: ModuleCall) -> bool:
-    """A bias may be missing, which in a norm is half of its parameters."""
-    small, large = sorted((ours.parameters, theirs.parameters))
-    is_norm = ours.is_leaf and theirs.is_leaf and large == 2 * small == 2 * ours.results[0].shape[-1:].numel()
-    return small >= 0.9 * large or is_norm
+def _of_like_size(partner: ModuleCall, call: ModuleCall) -> bool:
+    """Whether two modules have about as many parameters. A bias may be missing, which in a norm is half of them."""
+    small, large = sorted((partner.parameters, call.parameters))
+    channels = partner.results[0].shape[-1:].numel()
+    is_norm_without_bias = partner.is_leaf and call.is_leaf and small == channels and large == 2 * channels
+    return small >= _LIKE_SIZE * large or is_norm_without_bias
