@@ -13,7 +13,7 @@ from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.results.vocabulary import Recipe
 
-# Their results are some of their operands, unchanged.
+# The ops that only move values: their results are some of their operands, unchanged.
 MOVES = frozenset(
     """Concat ConstantOfShape Expand Flatten Gather GatherElements GatherND Identity Reshape Slice Split Squeeze Tile
     Transpose Unsqueeze Where""".split()
@@ -22,10 +22,13 @@ MOVES = frozenset(
 
 @dataclass(frozen=True)
 class CastPlan:
-    """The default is the reference. Each node sums in fp32, whatever its operands and results are rounded to."""
+    """Which values of a graph are rounded, and to what. The Interpreter and the ONNX exporter both follow it.
+
+    The default rounds nothing, and is the reference. Each node sums in fp32, whatever its operands and results are.
+    """
 
     results: Mapping[str, Format] = field(default_factory=dict)  # the values that are made in 16 bits
-    # For each node in 16 bits, the operands that are not made so, by place: constants, inputs and wide results.
+    # For each node in 16 bits, the operands that are not made so, by position: constants, inputs and wide results.
     operands: Mapping[Node, Mapping[int, Format]] = field(default_factory=dict)
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # those that are changed
 
@@ -36,46 +39,62 @@ class CastPlan:
         return replace(self, results=results, operands=operands)
 
     def is_stored_narrow(self, graph: Graph, constant: str) -> bool:
-        """A constant that any node needs in fp32 is stored so, and cast for the others."""
-        uses = ((node, place) for node in graph.readers.get(constant, ()) for place in _places(node, constant))
-        needs = [place in self.operands.get(node, ()) for node, place in uses if node.op not in ANY_INPUT - {"Cast"}]
-        return bool(needs) and all(needs) and constant not in graph.returned
+        """Whether a file stores the constant in 16 bits. One that any node needs in fp32 is stored so, and cast."""
+        if constant in graph.returned:
+            return False
+        is_rounded_for = [
+            position in self.operands.get(node, ())
+            for node in graph.readers.get(constant, ())
+            if node.op not in ANY_INPUT - {"Cast"}
+            for position in _positions(node, constant)
+        ]
+        return bool(is_rounded_for) and all(is_rounded_for)
 
     def stored_bytes(self, graph: Graph) -> int:
+        """The size of the graph's constants in a file that is written by this plan."""
         narrow = (values for name, values in graph.weights.items() if self.is_stored_narrow(graph, name))
         return graph.bytes - sum(values.nbytes for values in narrow) // 2
 
 
-def _places(node: Node, name: str) -> Iterable[int]:
-    return (place for place, own in enumerate(node.inputs) if own == name)
+def _positions(node: Node, value: str) -> Iterable[int]:
+    """Where the value stands among the node's inputs."""
+    return (position for position, name in enumerate(node.inputs) if name == value)
 
 
 def cast_plan_for(graph: Graph, precision: Precision) -> CastPlan:
+    """The plan that takes every node that can be to the Precision's format, but for those that it keeps wide."""
     if precision.recipe == Recipe.LOAD:
         return _as_typed(graph)
-    edits, format = precision.graph, precision.narrow
+    edits = precision.graph
+    format = precision.narrow
     wide: Collection[str] = frozenset(edits.wide_nodes) if edits else ()
     nodes = [node for node in graph.nodes.values() if node.narrowable and node.name not in wide and format is not FP32]
-    results = {node.outputs[place]: format for node in nodes for place in node.narrowable_outputs}
-    operands = {node: {at: format for at in node.narrowable_inputs if node.inputs[at] not in results} for node in nodes}
-    moves = edits.constants if edits else {}
-    return CastPlan(results, operands, {name: moved(graph.weights[name], to) for name, to in moves.items()})
+    results = {node.outputs[position]: format for node in nodes for position in node.narrowable_outputs}
+    operands = {
+        node: {position: format for position in node.narrowable_inputs if node.inputs[position] not in results}
+        for node in nodes
+    }
+    bounds = edits.constants if edits else {}
+    constants = {name: moved(graph.weights[name], bound) for name, bound in bounds.items()}
+    return CastPlan(results=results, operands=operands, constants=constants)
 
 
 def _as_typed(graph: Graph) -> CastPlan:
+    """The plan that rounds each value to the type that it has in the file."""
     results = {name: format for name, format in graph.typed.items() if name in graph.makers}
 
-    def entering(node: Node) -> dict[int, Format]:
-        """A stored constant is exact already, unless it stands for an infinity."""
-        typed = ((place, name) for place, name in enumerate(node.inputs) if name in graph.typed and name not in results)
-        return {
-            place: graph.typed[name]
-            for place, name in typed
-            if name not in graph.weights or peak_of(graph.weights[name]) == FP32.largest
-        }
+    def needs_rounding(name: str) -> bool:
+        if name not in graph.typed or name in results:
+            return False
+        # A stored constant is exact already, unless it stands for an infinity.
+        return name not in graph.weights or peak_of(graph.weights[name]) == FP32.largest
 
-    touching = (node for node in graph.nodes.values() if not graph.typed.keys().isdisjoint(node.inputs + node.outputs))
-    return CastPlan(results, {node: entering(node) for node in touching})
+    operands = {
+        node: {position: graph.typed[name] for position, name in enumerate(node.inputs) if needs_rounding(name)}
+        for node in graph.nodes.values()
+        if not graph.typed.keys().isdisjoint(node.inputs + node.outputs)
+    }
+    return CastPlan(results=results, operands=operands)
 
 
 def moved(values: NDArray[Any], to: float) -> NDArray[Any]:
@@ -86,5 +105,5 @@ def moved(values: NDArray[Any], to: float) -> NDArray[Any]:
 
 
 def peak_of(values: NDArray[Any]) -> float:
-    """NaN if any value is."""
+    """The largest absolute value, or NaN if any value is NaN."""
     return max(float(values.max()), -float(values.min())) if values.size else 0.0

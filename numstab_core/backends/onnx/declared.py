@@ -6,44 +6,63 @@ from typing import Any
 import numpy as np
 
 from numstab_core.backends.onnx.cast_plan import MOVES
-from numstab_core.backends.onnx.graph import Graph
+from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.library import onnx
 
 
 @dataclass(frozen=True)
 class Declared:
+    """One input of a graph, as the file declares it. Inputs are checked against it, or made up from it."""
+
     name: str
     dtype: np.dtype[Any] | None  # None for a sequence or an optional
     shape: tuple[int | str, ...] | None  # with a name for each free axis; None if not even the rank is given
     rows: int | None  # of the smallest table that it is an index into
 
     def __str__(self) -> str:
-        return self.name + (f" [{', '.join(map(str, self.shape))}]" if self.shape is not None else "")
+        if self.shape is None:
+            return self.name
+        return f"{self.name} [{', '.join(map(str, self.shape))}]"
 
 
 def declared_inputs(graph: Graph) -> list[Declared]:
-    found = []
-    for each in graph.main.inputs:
-        tensor = each.type.tensor_type
+    inputs = []
+    for value in graph.main.inputs:
+        tensor = value.type.tensor_type
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
-        shape = tuple(_axis(each.name, *pair) for pair in enumerate(tensor.shape.dim))
-        found.append(Declared(each.name, dtype, shape if tensor.HasField("shape") else None, _rows(graph, each.name)))
-    return found
+        shape = None
+        if tensor.HasField("shape"):
+            shape = tuple(_axis(value.name, index, axis) for index, axis in enumerate(tensor.shape.dim))
+        inputs.append(Declared(value.name, dtype, shape, rows=_fewest_rows(graph, value.name)))
+    return inputs
 
 
-def _axis(name: str, place: int, axis: Any) -> int | str:
-    return int(axis.dim_value) if axis.dim_value > 0 else str(axis.dim_param or f"{name}[{place}]")
+def _axis(input_name: str, index: int, axis: Any) -> int | str:
+    """An axis's size if that is fixed, and else its name."""
+    return int(axis.dim_value) if axis.dim_value > 0 else str(axis.dim_param or f"{input_name}[{index}]")
 
 
-def _rows(graph: Graph, name: str) -> int | None:
-    carriers, sizes = [name], list[int]()
+def _fewest_rows(graph: Graph, input_name: str) -> int | None:
+    """The rows of the smallest constant table that the input indexes, directly or after reshapes and casts."""
+    carriers = [input_name]  # the values that hold the input's numbers. The list grows as it is walked.
+    row_counts: list[int] = []
     for value in carriers:
         for node in graph.readers.get(value, ()):
-            if node.op == "Gather" and node.inputs[1] == value and node.inputs[0] in graph.constants:
-                sizes += graph.constants[node.inputs[0]].shape[:1]
-            elif node.op in ("EmbedLayerNormalization", "GatherBlockQuantized") and node.inputs.index(value) < 2:
-                table = node.inputs[2 + node.inputs.index(value) if node.op.startswith("Embed") else 0]
-                sizes += graph.constants[table].shape[:1] if table in graph.constants else ()
+            table = _table_indexed(node, value)
+            if table in graph.constants:
+                row_counts += graph.constants[table].shape[:1]
             elif (node.op in MOVES or node.op == "Cast") and node.inputs[0] == value:
-                carriers += (each for each in node.outputs if each not in carriers)
-    return min(sizes, default=None)
+                carriers += [output for output in node.outputs if output not in carriers]
+    return min(row_counts, default=None)
+
+
+def _table_indexed(node: Node, value: str) -> str:
+    """The name of the table in which the node looks the value up. Empty if it does not."""
+    if node.op == "Gather":
+        return node.inputs[0] if node.inputs[1] == value else ""
+    position = node.inputs.index(value)
+    if node.op == "GatherBlockQuantized" and position < 2:
+        return node.inputs[0]
+    if node.op == "EmbedLayerNormalization" and position < 2:  # two kinds of ids, and then a table for each
+        return node.inputs[position + 2]
+    return ""

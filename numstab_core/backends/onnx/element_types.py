@@ -18,94 +18,135 @@ _WIDE_OPERANDS = frozenset(["roi"])  # Resize's schema allows it in fp16, and it
 
 
 class Type(NamedTuple):
+    """The type of one of a graph's values, without its shape."""
+
     element: int  # a TensorProto.DataType
     is_tensor: bool = True  # else a sequence, an optional or a map
 
 
 class Typing(NamedTuple):
+    """The types of a node's outputs, and the positions of the inputs and outputs that follow it to 16 bits."""
+
     outputs: list[Type]
     narrowable_inputs: tuple[int, ...]
     narrowable_outputs: tuple[int, ...]
 
 
 class _Signature(NamedTuple):
+    """What an op's schema says of types."""
+
     inputs: list[str]  # each operand's type variable, or its fixed type
     outputs: list[str]
-    allowed: dict[str, list[Type]]
-    narrowable: frozenset[str]
+    allowed: dict[str, list[Type]]  # for each of those variables
+    narrowable: frozenset[str]  # the variables that may be fp16
 
 
 def declared_type(proto: Any) -> Type | None:
-    """Of a TypeProto."""
-    if (kind := proto.WhichOneof("value")) == "tensor_type":
+    """The type that a TypeProto declares, if any."""
+    kind = proto.WhichOneof("value")
+    if not kind:
+        return None
+    if kind == "tensor_type":
         return Type(proto.tensor_type.elem_type) if proto.tensor_type.elem_type else None
     inner = declared_type(getattr(proto, kind).elem_type) if kind in ("sequence_type", "optional_type") else None
-    return Type(inner.element if inner else 0, False) if kind else None
+    return Type(inner.element if inner else onnx.TensorProto.UNDEFINED, is_tensor=False)
 
 
 @cache
 def _parsed(text: str) -> Type:
-    """Such as "tensor(float16)" or "seq(tensor(int64))"."""
+    """The type that a schema writes as, say, "tensor(float16)" or "seq(tensor(int64))"."""
     name = text.rpartition("(")[2].rstrip(")").upper()
     return Type(getattr(onnx.TensorProto, name, 0), text.startswith("tensor("))
 
 
 @cache
 def _schemas() -> dict[tuple[str, str], list[Any]]:
-    found: dict[tuple[str, str], list[Any]] = {}
+    """All versions of each op's schema, by domain and name."""
+    schemas: dict[tuple[str, str], list[Any]] = {}
     for schema in onnxruntime.capi.onnxruntime_pybind11_state.get_all_operator_schema():
-        found.setdefault((schema.domain, schema.name), []).append(schema)
-    return found
+        schemas.setdefault((schema.domain, schema.name), []).append(schema)
+    return schemas
 
 
 @cache
 def _signature(domain: str, op: str, version: int) -> _Signature | None:
-    versions = (schema for schema in _schemas().get((domain, op), ()) if schema.since_version <= version)
-    if (schema := max(versions, key=lambda each: each.since_version, default=None)) is None:
+    """The op's signature in this version of its opset. None if onnxruntime does not have it."""
+    old_enough = [schema for schema in _schemas().get((domain, op), ()) if schema.since_version <= version]
+    if not old_enough:
         return None
-    inputs, outputs = ([each.typeStr for each in side] for side in (schema.inputs, schema.outputs))
-    allowed = {each.type_param_str: list(map(_parsed, each.allowed_type_strs)) for each in schema.type_constraints}
-    allowed = {name: allowed.get(name) or [_parsed(name)] for name in (*inputs, *outputs)}
-    wide = {each.typeStr for each in schema.inputs if each.name in _WIDE_OPERANDS}
-    narrowable = {name for name, types in allowed.items() if Type(FLOAT16) in types} - wide
-    return _Signature(inputs, outputs, allowed, frozenset(() if op in _ALWAYS_WIDE else narrowable))
+    schema = max(old_enough, key=lambda schema: schema.since_version)
+    inputs = [parameter.typeStr for parameter in schema.inputs]
+    outputs = [parameter.typeStr for parameter in schema.outputs]
+    constraints = {rule.type_param_str: list(map(_parsed, rule.allowed_type_strs)) for rule in schema.type_constraints}
+    allowed = {variable: constraints.get(variable) or [_parsed(variable)] for variable in (*inputs, *outputs)}
+    narrowable = set()
+    if op not in _ALWAYS_WIDE:
+        wide = {parameter.typeStr for parameter in schema.inputs if parameter.name in _WIDE_OPERANDS}
+        narrowable = {variable for variable, types in allowed.items() if Type(FLOAT16) in types} - wide
+    return _Signature(inputs=inputs, outputs=outputs, allowed=allowed, narrowable=frozenset(narrowable))
 
 
 def is_known(node: Any, versions: Mapping[str, int]) -> bool:
+    """Whether onnxruntime has a NodeProto's op. `versions` are the model's opsets, by domain."""
     return _signature(node.domain, node.op_type, versions.get(node.domain, 1)) is not None
 
 
 def typing_of(
     node: Any, versions: Mapping[str, int], inputs: Sequence[Type | None], declared: Sequence[Type | None]
 ) -> Typing:
-    """`declared` has what the file says of each output. It is often stale, so it counts only as a last resort."""
+    """Works out the Typing of a NodeProto from its op's schema and the types of its inputs.
+
+    `declared` has what the file says of each output. It is often stale, so it counts only as a last resort.
+    """
     signature = _signature(node.domain, node.op_type, versions.get(node.domain, 1))
     assert signature
-    ins, outs = (
-        [names[min(place, len(names) - 1)] for place in range(len(side))]  # the last may be variadic
-        for names, side in ((signature.inputs, inputs), (signature.outputs, declared))
-    )
-    bound = {name: found for name, found in zip(ins, inputs, strict=True) if found}
-    named = [each.i for each in node.attribute if each.name in TYPE_ATTRIBUTES and each.i]
-    named += [each.t.data_type for each in node.attribute if each.name == "value" and each.HasField("t")]
-    elements = [*named, *(each.element for each in (*declared[:1], *inputs) if each), FLOAT]
+    input_variables = _variables(signature.inputs, len(inputs))
+    output_variables = _variables(signature.outputs, len(declared))
+    bound = {variable: type for variable, type in zip(input_variables, inputs, strict=True) if type}
+    likely = _likely_elements(node, [*declared[:1], *inputs])
+    outputs = [
+        bound.get(variable) or _first_allowed(likely, signature.allowed[variable]) for variable in output_variables
+    ]
 
-    def unbound(allowed: list[Type]) -> Type:
-        return next((each for element in elements for each in allowed if each.element == element), allowed[0])
-
-    outputs = [bound.get(name) or unbound(signature.allowed[name]) for name in outs]
     # An output whose type no input decides can be changed only where an attribute does.
-    variables = signature.narrowable.intersection(outs if node.op_type == "Cast" else bound)
-    if node.op_type in ANY_INPUT - {"Cast"} or not all(each.is_tensor for each in (*bound.values(), *outputs)):
-        variables = frozenset()
+    narrowable = signature.narrowable.intersection(output_variables if node.op_type == "Cast" else bound)
+    if node.op_type in ANY_INPUT - {"Cast"} or not all(type.is_tensor for type in (*bound.values(), *outputs)):
+        narrowable = frozenset()
 
-    def places(names: list[str], types: Sequence[Type | None]) -> tuple[int, ...]:
-        pairs = enumerate(zip(names, types, strict=True))
-        return tuple(place for place, (name, found) in pairs if name in variables and found and is_float(found))
+    def narrowable_positions(variables: list[str], types: Sequence[Type | None]) -> tuple[int, ...]:
+        return tuple(
+            position
+            for position, (variable, type) in enumerate(zip(variables, types, strict=True))
+            if variable in narrowable and type and is_float(type)
+        )
 
-    return Typing(outputs, places(ins, inputs), places(outs, outputs))
+    return Typing(
+        outputs=outputs,
+        narrowable_inputs=narrowable_positions(input_variables, inputs),
+        narrowable_outputs=narrowable_positions(output_variables, outputs),
+    )
 
 
-def is_float(found: Type) -> bool:
-    """Of 32 bits or 16. A float64 is left as it is."""
-    return found.is_tensor and found.element in (FLOAT, FLOAT16, onnx.TensorProto.BFLOAT16)
+def _variables(in_schema: list[str], count: int) -> list[str]:
+    """The type variable of each of a node's inputs or outputs. The schema's last one may be variadic."""
+    return [in_schema[min(position, len(in_schema) - 1)] for position in range(count)]
+
+
+def _likely_elements(node: Any, nearby: Sequence[Type | None]) -> list[int]:
+    """The element types that an output may have if no input decides it, the likeliest first."""
+    attributes = node.attribute
+    elements = [attribute.i for attribute in attributes if attribute.name in TYPE_ATTRIBUTES and attribute.i]
+    elements += [
+        attribute.t.data_type for attribute in attributes if attribute.name == "value" and attribute.HasField("t")
+    ]
+    elements += [type.element for type in nearby if type]
+    return [*elements, FLOAT]
+
+
+def _first_allowed(elements: list[int], allowed: list[Type]) -> Type:
+    return next((type for element in elements for type in allowed if type.element == element), allowed[0])
+
+
+def is_float(type: Type) -> bool:
+    """Whether it is a tensor of 32-bit or 16-bit floats. A float64 is left as it is, and so does not count."""
+    return type.is_tensor and type.element in (FLOAT, FLOAT16, onnx.TensorProto.BFLOAT16)

@@ -14,12 +14,14 @@ from numstab_core.results.sites import Site
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One op of a graph. Its inputs and outputs are the names of values."""
+
     name: str
     op: str  # its type in the file
     proto: Any = field(repr=False)  # the op that is run and written, without inputs, outputs and `bodies`
     inputs: tuple[str, ...]  # an optional one that is left out is empty, as is such an output
     outputs: tuple[str, ...]
-    # The places among those that hold floats, and that follow the node if it is taken to 16 bits.
+    # The positions among those that hold floats, and that follow the node if it is taken to 16 bits.
     narrowable_inputs: tuple[int, ...] = ()
     narrowable_outputs: tuple[int, ...] = ()
     bodies: Mapping[str, "Body"] = field(default_factory=dict, repr=False)  # of an If, a Loop or a Scan, by attribute
@@ -31,11 +33,12 @@ class Node:
 
     @property
     def narrowable(self) -> bool:
+        """Whether the node can be taken to 16 bits."""
         return bool(self.narrowable_inputs or self.narrowable_outputs)
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
-        """Its inputs, and what its bodies take from outside."""
+        """The values that the node needs: its inputs, and what its bodies take from outside."""
         captured = (name for body in self.bodies.values() for name in body.captured)
         return tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
 
@@ -52,21 +55,25 @@ class Body:
 
     @cached_property
     def captured(self) -> tuple[str, ...]:
-        own = {*self.constants, *(each.name for each in self.inputs), *(n for node in self.nodes for n in node.outputs)}
-        read = (*(name for node in self.nodes for name in node.reads), *(each.name for each in self.outputs))
-        return tuple(dict.fromkeys(name for name in read if name not in own))
+        """The values that the body reads or returns, and that are made outside it."""
+        defined = set(self.constants)
+        defined.update(value.name for value in self.inputs)
+        defined.update(name for node in self.nodes for name in node.outputs)
+        needed = [name for node in self.nodes for name in node.reads]
+        needed += [value.name for value in self.outputs]
+        return tuple(dict.fromkeys(name for name in needed if name not in defined))
 
     @cached_property
     def last_uses(self) -> list[list[str]]:
         """For each node, the values that nothing needs after it."""
-        last = {name: place for place, node in enumerate(self.nodes) for name in (*node.outputs, *node.reads)}
+        last_user = {name: index for index, node in enumerate(self.nodes) for name in (*node.outputs, *node.reads)}
         spent: list[list[str]] = [[] for _ in self.nodes]
-        for name in last.keys() - {each.name for each in self.outputs}:
-            spent[last[name]].append(name)
+        for name in last_user.keys() - {value.name for value in self.outputs}:
+            spent[last_user[name]].append(name)
         return spent
 
     def all_nodes(self) -> Iterator[Node]:
-        """Each after those of its own bodies."""
+        """The body's nodes, each after the nodes in its own branches or loop."""
         for node in self.nodes:
             for body in node.bodies.values():
                 yield from body.all_nodes()
@@ -75,7 +82,10 @@ class Body:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """reading.py makes it. Run as it is, it is the reference."""
+    """A whole ONNX model, which is never changed. `read_graph` makes it, and an Interpreter runs it.
+
+    Run as it is, it is the reference. A CastPlan says where a candidate rounds it.
+    """
 
     label: str
     shell: Any = field(repr=False)  # the ModelProto without its graph: versions and metadata
@@ -87,25 +97,28 @@ class Graph:
 
     @cached_property
     def nodes(self) -> dict[str, Node]:
+        """All nodes by name, those in branches and loops included."""
         return {node.name: node for node in self.main.all_nodes()}
 
     @cached_property
     def makers(self) -> dict[str, Node]:
+        """The node that gives each value. Inputs and constants have none."""
         return {name: node for node in self.nodes.values() for name in node.outputs if name}
 
     @cached_property
     def readers(self) -> dict[str, list[Node]]:
-        found: dict[str, list[Node]] = {}
+        """The nodes that take each value as an input."""
+        readers: dict[str, list[Node]] = {}
         for node in self.nodes.values():
             for name in dict.fromkeys(filter(None, node.inputs)):
-                found.setdefault(name, []).append(node)
-        return found
+                readers.setdefault(name, []).append(node)
+        return readers
 
     @cached_property
     def returned(self) -> frozenset[str]:
         """The outputs of all its bodies."""
         bodies = (self.main, *(body for node in self.nodes.values() for body in node.bodies.values()))
-        return frozenset(each.name for body in bodies for each in body.outputs)
+        return frozenset(value.name for body in bodies for value in body.outputs)
 
     @cached_property
     def weights(self) -> dict[str, NDArray[np.float32]]:
@@ -124,7 +137,7 @@ class Graph:
 
 
 def unique(name: str, taken: set[str]) -> str:
-    """This name, or one made from it, which is then taken too."""
+    """Gives this name, or one made from it if it is taken, and adds that to `taken`."""
     while name in taken:
         name = f"{name}_{len(taken)}"
     taken.add(name)

@@ -4,7 +4,7 @@ import copy
 import heapq
 import importlib
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,18 +31,23 @@ from numstab_core.files.readers.dispatch import check_is_no_impostor
 from numstab_core.files.storage.mapped import Region
 from numstab_core.numerics.formats import FORMATS, FP32
 
-Scope = MutableMapping[str, str]  # the file's name for each value in sight, and ours
+Scope = ChainMap[str, str]  # the file's name for each value in sight, and ours
 
 _NARROW = {FLOAT16: FORMATS["fp16"], BFLOAT16: FORMATS["bf16"]}
 _CONTROL_FLOW = ("If", "Loop", "Scan")
-_OLDEST_OPSET = 7  # onnxruntime's
+_OLDEST_OPSET = 7  # that onnxruntime runs
+_MODERN_OPSET = 9  # it brought ConstantOfShape, and Scan as it is now
 _MOST_FOLDED = 16  # elements of a constant whose cast is a constant too, so that a finding can name its value
 
 
 def read_graph(path: Path, label: str) -> Graph:
-    """Raises NumstabError if the file is damaged, names a file outside its folder, or has an op that is unknown."""
+    """Reads an .onnx file, with its external data. `label` is what messages call it.
+
+    Raises NumstabError if the file is damaged, names a file outside its folder, or has an op that is unknown.
+    """
     with blaming(label):
-        check_is_no_impostor(file := Region.whole(path))
+        file = Region.whole(path)
+        check_is_no_impostor(file)
         model = onnx_model.parsed(file.whole_content(limits.WHOLE_FILE_BYTES))
         if model.functions:
             model = _inlined(model)
@@ -50,192 +55,272 @@ def read_graph(path: Path, label: str) -> Graph:
         main = reader.body(model.graph, ChainMap())
     model.ClearField("graph")
     shell = onnx.ModelProto.FromString(model.SerializeToString())  # the original would keep the weights' memory
-    floats = frozenset(name for name, found in reader.types.items() if is_float(found))
-    typed = {name: _NARROW[reader.types[name].element] for name in floats if reader.types[name].element in _NARROW}
-    elements = {name: FLOAT if found.element in _NARROW else found.element for name, found in reader.types.items()}
-    return Graph(label, shell, main, reader.constants, floats, elements, typed)
+    floats = frozenset(name for name, type in reader.types.items() if is_float(type))
+    file_elements = {name: type.element for name, type in reader.types.items()}
+    return Graph(
+        label=label,
+        shell=shell,
+        main=main,
+        constants=reader.constants,
+        floats=floats,
+        elements={name: FLOAT if element in _NARROW else element for name, element in file_elements.items()},
+        typed={name: _NARROW[file_elements[name]] for name in floats if file_elements[name] in _NARROW},
+    )
 
 
 def with_finite_constants(graph: Graph) -> Graph | None:
-    """With fp32's largest value for each infinity among the 16-bit constants, which an earlier cast may have made."""
-    stored = ((name, values) for name, values in graph.weights.items() if name in graph.typed)
-    finite = {name: np.asarray(x.clip(-FP32.largest, FP32.largest)) for name, x in stored if np.isinf(x).any()}
+    """The graph with fp32's largest value for each infinity among its 16-bit constants. None if there is none.
+
+    An earlier cast may have made those infinities.
+    """
+    finite = {
+        name: np.asarray(values.clip(-FP32.largest, FP32.largest))
+        for name, values in graph.weights.items()
+        if name in graph.typed and np.isinf(values).any()
+    }
     return replace(graph, constants={**graph.constants, **finite}) if finite else None
 
 
 def _inlined(model: Any) -> Any:
+    """The model with each call of one of its own functions replaced by that function's nodes."""
+    inliner = importlib.import_module("onnx.inliner")
     try:
-        return importlib.import_module("onnx.inliner").inline_local_functions(model, convert_version=True)
-    except Exception as error:
+        return inliner.inline_local_functions(model, convert_version=True)
+    except Exception as error:  # onnx's C++ raises errors of many types for a damaged file
         raise DamagedError("its functions cannot be expanded") from error
 
 
-def _subgraphs(node: Any) -> Iterator[Any]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-
-
 def _needs(node: Any) -> set[str]:
-    inner = (name for graph in _subgraphs(node) for each in graph.node for name in _needs(each) - set(each.output))
-    own = {name for graph in _subgraphs(node) for each in graph.node for name in each.output}
-    returned = (each.name for graph in _subgraphs(node) for each in graph.output)
-    return {*node.input, *({*inner, *returned} - own)} - {""}
+    """The values that a NodeProto reads: its inputs, and what its subgraphs take from outside."""
+    read_inside = set()
+    made_inside = set()
+    for subgraph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        read_inside.update(value.name for value in subgraph.output)
+        for inner in subgraph.node:
+            read_inside |= _needs(inner)
+            made_inside.update(inner.output)
+    return (set(node.input) | (read_inside - made_inside)) - {""}
 
 
 def _in_order(nodes: Sequence[Any]) -> Iterator[Any]:
-    """As near to the file's order as runs. Converters often put their casts at the end."""
-    makers = {name: place for place, node in enumerate(nodes) for name in node.output}
-    waiting = [{makers[name] for name in _needs(node) if name in makers} - {place} for place, node in enumerate(nodes)]
+    """The nodes in an order that runs, and as near to the file's as can be. Converters often put casts at the end."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    waiting_for = [
+        {makers[name] for name in _needs(node) if name in makers} - {index} for index, node in enumerate(nodes)
+    ]
     readers: list[list[int]] = [[] for _ in nodes]
-    for place, sources in enumerate(waiting):
+    for index, sources in enumerate(waiting_for):
         for source in sources:
-            readers[source].append(place)
-    ready = [place for place, sources in enumerate(waiting) if not sources]
+            readers[source].append(index)
+    ready = [index for index, sources in enumerate(waiting_for) if not sources]
     while ready:
-        yield nodes[done := heapq.heappop(ready)]
-        for place in readers[done]:
-            waiting[place].remove(done)
-            if not waiting[place]:
-                heapq.heappush(ready, place)
-    if any(waiting):
+        index = heapq.heappop(ready)
+        yield nodes[index]
+        for reader in readers[index]:
+            waiting_for[reader].remove(index)
+            if not waiting_for[reader]:
+                heapq.heappush(ready, reader)
+    if any(waiting_for):
         raise DamagedError("its nodes form a cycle")
 
 
 class _Reader:
+    """Turns one model's GraphProtos into Bodies, and collects the constants and the types of all of them."""
+
     def __init__(self, file: Region, label: str, model: Any) -> None:
-        self._file, self._label = file, label
-        self._versions = {each.domain.removesuffix("ai.onnx"): each.version for each in model.opset_import}
-        if (version := self._versions.get("", _OLDEST_OPSET)) < _OLDEST_OPSET:
+        self._file = file
+        self._label = label
+        self._versions = {opset.domain.removesuffix("ai.onnx"): opset.version for opset in model.opset_import}
+        version = self._versions.get("", _OLDEST_OPSET)
+        if version < _OLDEST_OPSET:
             raise NumstabError(f"{label} uses opset {version}, and onnxruntime runs none before {_OLDEST_OPSET}.")
+        self._is_modern = version >= _MODERN_OPSET
         self.constants: dict[str, NDArray[Any]] = {}
         self.types: dict[str, Type] = {}  # as the file has them
-        self._values, self._nodes = set[str](), set[str]()
+        self._value_names: set[str] = set()
+        self._node_names: set[str] = set()
 
-    def body(self, graph: Any, outer: "ChainMap[str, str]", given: Sequence[Type | None] = ()) -> Body:
-        """`given` has the types of its inputs, for those that declare none."""
+    def body(self, graph: Any, outer: Scope, given: Sequence[Type | None] = ()) -> Body:
+        """Reads the main graph or a subgraph. `given` has the types of its inputs, for those that declare none."""
         if graph.sparse_initializer:
             raise NumstabError(f"{self._label} has sparse weights, which numstab cannot run.")
-        scope, earlier = outer.new_child(), set(self.constants)
+        scope = outer.new_child()
+        earlier_constants = set(self.constants)
         if not outer:  # whatever its bodies call theirs, the model's outputs keep their names
-            self._values.update(each.name for each in graph.output)
-            scope.update({each.name: each.name for each in graph.output})
+            self._value_names.update(value.name for value in graph.output)
+            scope.update({value.name: value.name for value in graph.output})
         for tensor in graph.initializer:
             self._add_constant(self._define(tensor.name, scope), self._array(tensor))
-        stored = {tensor.name for tensor in graph.initializer}
-        inputs = [each for each in graph.input if each.name not in stored]
-        for place, each in enumerate(inputs):
-            name = self._define(each.name, scope)
-            if found := declared_type(each.type) or next(iter(given[place:]), None):
-                self.types[name] = found
-        declared = {each.name: declared_type(each.type) for each in (*graph.value_info, *graph.output)}
+        initialized = {tensor.name for tensor in graph.initializer}
+        inputs = [value for value in graph.input if value.name not in initialized]
+        for position, value in enumerate(inputs):
+            name = self._define(value.name, scope)
+            type = declared_type(value.type)
+            if type is None and position < len(given):
+                type = given[position]
+            if type:
+                self.types[name] = type
+        declared = {value.name: declared_type(value.type) for value in (*graph.value_info, *graph.output)}
         nodes = tuple(filter(None, (self._node(node, scope, declared) for node in _in_order(graph.node))))
-        inner = {name for node in nodes for name in _constants_within(node)}
-        own = tuple(name for name in self.constants if name not in earlier and name not in inner)
-        sides = (tuple(self._widened(each, scope) for each in side) for side in (inputs, graph.output))
-        return Body(graph.name or "graph", next(sides), next(sides), own, nodes)
+        other_constants = earlier_constants | {name for node in nodes for name in _constants_within(node)}
+        return Body(
+            name=graph.name or "graph",
+            inputs=tuple(self._widened(value, scope) for value in inputs),
+            outputs=tuple(self._widened(value, scope) for value in graph.output),
+            constants=tuple(name for name in self.constants if name not in other_constants),
+            nodes=nodes,
+        )
 
-    def _define(self, name: str, scope: "ChainMap[str, str]") -> str:
-        if name and name not in scope.maps[0]:
-            scope[name] = unique(name, self._values)
-        return name and scope[name]
+    def _define(self, name: str, scope: Scope) -> str:
+        """Our name for a value that this body makes. An output that is left out keeps its empty name."""
+        if not name:
+            return ""
+        if name not in scope.maps[0]:
+            scope[name] = unique(name, self._value_names)
+        return scope[name]
 
     def _find(self, name: str, scope: Scope) -> str:
-        if name and scope.get(name) not in self.types:
+        """Our name for a value that is read. An input that is left out keeps its empty name."""
+        if not name:
+            return ""
+        if scope.get(name) not in self.types:
             raise DamagedError(f"nothing gives the value {name}")
-        return name and scope[name]
+        return scope[name]
 
     def _widened(self, declared: Any, scope: Scope) -> Any:
-        info = onnx.ValueInfoProto(name=self._find(declared.name, scope), type=declared.type)
-        holder = info.type
-        while (kind := holder.WhichOneof("value")) in ("sequence_type", "optional_type"):
-            holder = getattr(holder, kind).elem_type
-        if holder.tensor_type.elem_type in _NARROW:
-            holder.tensor_type.elem_type = FLOAT
-        return info
+        """A copy of a ValueInfoProto, under our name and with fp32 for a 16-bit type."""
+        value = onnx.ValueInfoProto(name=self._find(declared.name, scope), type=declared.type)
+        type = value.type
+        while type.WhichOneof("value") in ("sequence_type", "optional_type"):
+            type = getattr(type, type.WhichOneof("value")).elem_type
+        if type.tensor_type.elem_type in _NARROW:
+            type.tensor_type.elem_type = FLOAT
+        return value
 
     def _array(self, tensor: Any) -> NDArray[Any]:
         if tensor.data_location:
-            self._take_in(tensor := copy.copy(tensor))  # the model would hold on to the bytes
+            tensor = copy.copy(tensor)  # the model would hold on to the bytes
+            self._load_external_data(tensor)
         values: NDArray[Any] = onnx.numpy_helper.to_array(tensor)
         return values
 
-    def _take_in(self, tensor: Any) -> None:
-        if (region := onnx_model.external_region(self._file, tensor)) is not None:
+    def _load_external_data(self, tensor: Any) -> None:
+        """Puts a TensorProto's values into it, if another file has them. That must be in the model's folder."""
+        region = onnx_model.external_region(self._file, tensor)
+        if region is not None:
             tensor.raw_data = region.read()
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
 
     def _add_constant(self, name: str, values: NDArray[Any]) -> None:
-        self.types[name] = Type(element := onnx.helper.np_dtype_to_tensor_dtype(values.dtype))
+        element = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
+        self.types[name] = Type(element)
         self.constants[name] = values.astype(np.float32) if element in _NARROW else values
 
     def _constant_of(self, node: Any, inputs: tuple[str, ...]) -> NDArray[Any] | None:
+        """The node's result, if it is a Constant or casts a small constant to fp32."""
         if node.op_type == "Constant":
             (attribute,) = node.attribute
-            if attribute.name == "sparse_value":
-                raise NumstabError(f"{self._label} has sparse weights, which numstab cannot run.")
-            kind = np.float32 if "float" in attribute.name else np.int64 if "int" in attribute.name else object
-            value = onnx.helper.get_attribute_value(attribute)
-            return self._array(value) if attribute.name == "value" else np.array(value, kind)
+            return self._constant_in(attribute)
         values = self.constants.get(inputs[0]) if node.op_type in ("Cast", "CastLike") else None
         if values is None or values.size > _MOST_FOLDED or values.dtype.kind not in "fi":
             return None
-        target = self.types[inputs[1]].element if inputs[1:] else onnx.helper.get_node_attr_value(node, "to")
+        target = self.types[inputs[1]].element if len(inputs) > 1 else onnx.helper.get_node_attr_value(node, "to")
         with np.errstate(over="ignore"):
             return values.astype(np.float32) if target == FLOAT else None
 
-    def _node(self, node: Any, scope: "ChainMap[str, str]", declared: dict[str, Type | None]) -> Node | None:
-        """None for one that only holds a constant."""
+    def _constant_in(self, attribute: Any) -> NDArray[Any]:
+        """The values in a Constant's one attribute, whose name says what they are."""
+        if attribute.name == "sparse_value":
+            raise NumstabError(f"{self._label} has sparse weights, which numstab cannot run.")
+        value = onnx.helper.get_attribute_value(attribute)
+        if attribute.name == "value":
+            return self._array(value)
+        if "float" in attribute.name:
+            return np.array(value, np.float32)
+        return np.array(value, np.int64 if "int" in attribute.name else object)
+
+    def _node(self, node: Any, scope: Scope, declared: dict[str, Type | None]) -> Node | None:
+        """Reads a NodeProto. One that only holds a constant becomes that, and gives None."""
         node.domain = node.domain.removesuffix("ai.onnx")
-        op, inputs = node.op_type, tuple(self._find(name, scope) for name in node.input)
-        if not node.domain and (values := self._constant_of(node, inputs)) is not None:
-            self._add_constant(self._define(node.output[0], scope), values)
+        op = node.op_type
+        inputs = tuple(self._find(name, scope) for name in node.input)
+        constant = None if node.domain else self._constant_of(node, inputs)
+        if constant is not None:
+            self._add_constant(self._define(node.output[0], scope), constant)
             return None
-        name = unique(node.name or f"{op}_{next(filter(None, node.output), '')}", self._nodes)
+        first_output = next(filter(None, node.output), "")
+        name = unique(node.name or f"{op}_{first_output}", self._node_names)
         if not is_known(node, self._versions):
+            full_op = f"{node.domain}.{op}" if node.domain else op
             raise NumstabError(
-                f"{self._label} cannot be run: onnxruntime has no op {'.'.join(filter(None, (node.domain, op)))}, "
+                f"{self._label} cannot be run: onnxruntime has no op {full_op}, "
                 f"which the node {name} needs. numstab loads no library of custom ops."
             )
-        if op == "ConstantOfShape" and self._versions.get("", 0) >= 9:
+        if op == "ConstantOfShape" and self._is_modern:
             inputs = self._as_expand(node, inputs)
-        types = [self.types.get(each) for each in inputs]
+
+        input_types = [self.types.get(value) for value in inputs]
         if op in _CONTROL_FLOW and not node.domain:
-            bodies = self._bodies(node, scope, types)
-            returned = [self.types[each.name] for each in next(iter(bodies.values())).outputs]
-            typing = Typing(returned[op == "Loop" :], (), ())
+            bodies = self._bodies(node, scope, input_types)
+            typing = self._typing_of_control_flow(op, next(iter(bodies.values())))
         else:
-            bodies, typing = {}, typing_of(node, self._versions, types, [declared.get(each) for each in node.output])
-        outputs = tuple(self._define(each, scope) for each in node.output)
-        self.types.update(pair for pair in zip(outputs, typing.outputs, strict=False) if pair[0])
-        narrowable = typing.narrowable_inputs, tuple(place for place in typing.narrowable_outputs if outputs[place])
-        return Node(name, op, self._bare(node, bodies), inputs, outputs, *narrowable, bodies, _scope_of(node))
+            bodies = {}
+            typing = typing_of(node, self._versions, input_types, [declared.get(value) for value in node.output])
+        outputs = tuple(self._define(value, scope) for value in node.output)
+        self.types.update((value, type) for value, type in zip(outputs, typing.outputs, strict=False) if value)
+        return Node(
+            name=name,
+            op=op,
+            proto=self._bare(node, bodies),
+            inputs=inputs,
+            outputs=outputs,
+            narrowable_inputs=typing.narrowable_inputs,
+            narrowable_outputs=tuple(position for position in typing.narrowable_outputs if outputs[position]),
+            bodies=bodies,
+            scope=_scope_of(node),
+        )
+
+    def _typing_of_control_flow(self, op: str, body: Body) -> Typing:
+        returned = [self.types[value.name] for value in body.outputs]
+        outputs = returned[1:] if op == "Loop" else returned  # a loop's body gives its condition first
+        return Typing(outputs, narrowable_inputs=(), narrowable_outputs=())
 
     def _as_expand(self, node: Any, inputs: tuple[str, ...]) -> tuple[str, ...]:
-        """A float to fill with is a constant like any other, which can overflow and be clamped."""
+        """Turns a ConstantOfShape that fills with a float into an Expand, and gives the node's inputs.
+
+        The float is then a constant like any other, which can overflow and be clamped.
+        """
         value = self._array(node.attribute[0].t) if node.attribute else np.zeros(1, np.float32)
         if not is_float(Type(onnx.helper.np_dtype_to_tensor_dtype(value.dtype))):
             return inputs
-        self._add_constant(name := unique(f"{node.output[0]}_value", self._values), value.reshape(()))
+        name = unique(f"{node.output[0]}_value", self._value_names)
+        self._add_constant(name, value.reshape(()))
         node.op_type = "Expand"
         node.ClearField("attribute")
         return name, *inputs
 
-    def _bodies(self, node: Any, scope: "ChainMap[str, str]", types: list[Type | None]) -> dict[str, Body]:
-        if node.op_type == "Scan" and self._versions.get("", 0) < 9:
+    def _bodies(self, node: Any, scope: Scope, input_types: list[Type | None]) -> dict[str, Body]:
+        """Reads the subgraphs of an If, a Loop or a Scan, by their attributes' names."""
+        if node.op_type == "Scan" and not self._is_modern:
             raise NumstabError(f"{self._label} has a Scan of opset 8, which numstab cannot run. Export it again.")
-        counters = [Type(onnx.TensorProto.INT64), Type(onnx.TensorProto.BOOL)]
-        given = [*counters, *types[2:]] if node.op_type == "Loop" else types
-        return {each.name: self.body(each.g, scope, given) for each in node.attribute if each.HasField("g")}
+        given = input_types
+        if node.op_type == "Loop":  # its body takes the number of the iteration and the condition first
+            given = [Type(onnx.TensorProto.INT64), Type(onnx.TensorProto.BOOL), *input_types[2:]]
+        subgraphs = {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
+        return {name: self.body(subgraph, scope, given) for name, subgraph in subgraphs.items()}
 
     def _bare(self, node: Any, bodies: dict[str, Body]) -> Any:
-        attributes = [each for each in node.attribute if each.name not in bodies]
-        for each in attributes:
-            if each.name in TYPE_ATTRIBUTES and each.i in _NARROW:
-                each.i = FLOAT
+        """A copy of a NodeProto without its name, inputs, outputs and bodies, and with fp32 for any 16-bit type."""
+        attributes = [attribute for attribute in node.attribute if attribute.name not in bodies]
+        for attribute in attributes:
+            if attribute.name in TYPE_ATTRIBUTES and attribute.i in _NARROW:
+                attribute.i = FLOAT
         for tensor in onnx_model.tensors_within(attributes):
-            self._take_in(tensor)
-        kept = {"op_type": node.op_type, "domain": node.domain, "metadata_props": node.metadata_props}
-        return onnx.NodeProto(attribute=attributes, **kept)
+            self._load_external_data(tensor)
+        return onnx.NodeProto(
+            op_type=node.op_type, domain=node.domain, attribute=attributes, metadata_props=node.metadata_props
+        )
 
 
 def _constants_within(node: Node) -> Iterator[str]:
@@ -246,6 +331,10 @@ def _constants_within(node: Node) -> Iterator[str]:
 
 
 def _scope_of(node: Any) -> str:
-    """torch's exporter lists the modules round each node, as in "['', 'layers.0', 'layers.0.mlp', 'linear']"."""
-    listed = next((each.value for each in node.metadata_props if each.key == "pkg.torch.onnx.name_scopes"), "")
-    return next(iter(listed.split("'")[1::2][-2:-1]), "")
+    """The torch module that a NodeProto was exported from, if it says.
+
+    torch's exporter lists the modules round a node and then its op, as in "['', 'layers.0', 'layers.0.mlp', 'linear']".
+    """
+    listed = next((entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"), "")
+    names: list[str] = listed.split("'")[1::2]
+    return names[-2] if len(names) > 1 else ""

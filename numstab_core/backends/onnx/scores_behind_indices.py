@@ -1,4 +1,4 @@
-"""Which of a graph's values are scored."""
+"""Finds the floats that are scored in place of a graph's integer outputs."""
 
 from numstab_core.backends.onnx.graph import Graph
 
@@ -8,15 +8,21 @@ def behind_other_outputs(graph: Graph) -> list[str]:
 
     Whole numbers have no SQNR. Without these, a model could change all its labels and pass.
     """
-    outputs = [each.name for each in graph.main.outputs]
-    pending, found, top = [name for name in outputs if name not in graph.floats], list[str](), set(graph.main.nodes)
+    outputs = [value.name for value in graph.main.outputs]
+    main_nodes = set(graph.main.nodes)
     seen = set(outputs)
+    pending = [name for name in outputs if name not in graph.floats]  # it grows as it is walked
+    scores = []
     for name in pending:
         node = graph.makers.get(name)
-        if node not in top or node is None or node.op in ("Shape", "Size") or node.op.startswith("Sequence"):
+        if node is None or node not in main_nodes or node.op in ("Shape", "Size") or node.op.startswith("Sequence"):
             continue
         for source in node.inputs:
-            if source in graph.makers and source not in seen:
-                seen.add(source)
-                (found if source in graph.floats else pending).append(source)
-    return found
+            if source not in graph.makers or source in seen:
+                continue
+            seen.add(source)
+            if source in graph.floats:
+                scores.append(source)
+            else:
+                pending.append(source)
+    return scores

@@ -13,7 +13,11 @@ from numstab_core.numerics.formats import Format
 
 
 def _setting(node: Node, name: str) -> Any:
-    return next((onnx.helper.get_attribute_value(each) for each in node.proto.attribute if each.name == name), 0)
+    """The value of one of the node's attributes, or 0 if it does not have it."""
+    for attribute in node.proto.attribute:
+        if attribute.name == name:
+            return onnx.helper.get_attribute_value(attribute)
+    return 0
 
 
 def accumulates(node: Node) -> bool:
@@ -22,7 +26,7 @@ def accumulates(node: Node) -> bool:
 
 
 def added_in_turn(node: Node, operands: Sequence[Value], format: Format) -> NDArray[np.float32]:
-    """The node's one result."""
+    """The result of a node that `accumulates`, with its total rounded to the format after each term."""
     with np.errstate(all="ignore"):
         totals = operands[0].astype(format.dtype)
         if node.op == "CumSum":
@@ -33,18 +37,20 @@ def added_in_turn(node: Node, operands: Sequence[Value], format: Format) -> NDAr
 
 
 def _cumulate(node: Node, terms: NDArray[Any]) -> None:
-    """In place, along the first axis."""
+    """Replaces the terms by their running sums along the first axis."""
     terms = terms[::-1] if _setting(node, "reverse") else terms
     sums = np.cumsum(terms, 0, terms.dtype)
     if _setting(node, "exclusive"):
-        terms[:1], terms[1:] = 0, sums[:-1]
+        terms[:1] = 0
+        terms[1:] = sums[:-1]
     else:
         terms[...] = sums
 
 
 def _targets(node: Node, indices: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    """A scatter's indices as NumPy takes them, with an array for each axis."""
     if node.op == "ScatterND":
         return tuple(np.moveaxis(indices, -1, 0))
-    places: list[NDArray[Any]] = list(np.indices(indices.shape, sparse=True))
-    places[_setting(node, "axis")] = indices
-    return tuple(places)
+    by_axis: list[NDArray[Any]] = list(np.indices(indices.shape, sparse=True))
+    by_axis[_setting(node, "axis")] = indices
+    return tuple(by_axis)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import ChainMap
-from collections.abc import Generator, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -24,6 +24,10 @@ from numstab_core.numerics.rounding import round_to
 MOST_SECONDS = 120.0  # for the nodes of one run, and as long again for each gigabyte of weights
 MOST_ITERATIONS = 100_000  # of all the loops of one run
 _MOST_CACHED = 2_000_000_000  # bytes of weights, for which a rounded copy is kept between runs
+# Rounding can make a loop endless, and finding the cause takes many runs. So a candidate's loops may go on only for
+# this many times the reference's iterations, and a few more.
+_ITERATIONS_FACTOR = 4
+_SPARE_ITERATIONS = 1000
 
 Position = tuple[float, ...]  # in a run. Those of two runs of one graph sort alike, whichever branches they take.
 
@@ -36,26 +40,30 @@ class Step:
     position: Position
     operands: list[Value]  # before any was rounded on its way in
     results: list[Value]
-    unrounded: list[Value]  # the results before they were rounded, if the walk keeps those
+    unrounded: list[Value]  # the results before they were rounded, if the Interpreter keeps those
 
 
 Steps = Generator[Step, None, list[Value]]
 
 
 class Machine:
-    """What all runs of one graph share."""
+    """What all runs of one graph share: its kernels, its rounded weights, and what earlier runs have shown."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.kernels = graph, Kernels(graph)
+        self.graph = graph
+        self.kernels = Kernels(graph)
         self.longest = 0  # of the reference's runs so far, in iterations
         self.entered: set[Body] = set()  # by any run
         self._rounded: dict[str, NDArray[Any]] = {}
         self._format: Format | None = None
 
     def rounded_weight(self, name: str, format: Format) -> NDArray[Any]:
+        """A constant rounded to a format. It is cached for the format that was asked for last."""
         if format is not self._format:
-            self._rounded, self._format = {}, format
-        if (values := self._rounded.get(name)) is None:
+            self._rounded = {}
+            self._format = format
+        values = self._rounded.get(name)
+        if values is None:
             values = round_to(self.graph.weights[name], format)
             if self.graph.bytes <= _MOST_CACHED:
                 self._rounded[name] = values
@@ -63,129 +71,165 @@ class Machine:
 
 
 class Interpreter:
-    """One run. Iterating over it gives its steps and then leaves `outputs`, or raises NodeError."""
+    """One run of a graph. Iterating over it gives its steps and then leaves `outputs`, or raises NodeError.
+
+    Every run of an ONNX model goes through it. `cast_plan` says where values are rounded, and without one this is the
+    reference. With `keeps`, each step also has its results as they were before rounding, for a tracer.
+    """
 
     def __init__(
-        self, machine: Machine, feeds: Mapping[str, Value], narrowing: CastPlan | None = None, keeps: bool = False
+        self, machine: Machine, feeds: Mapping[str, Value], cast_plan: CastPlan | None = None, keeps: bool = False
     ) -> None:
-        self._machine, self._feeds, self._narrowing, self._keeps = machine, feeds, narrowing or CastPlan(), keeps
-        self._constants = ChainMap(dict(self._narrowing.constants), machine.graph.constants)  # type: ignore[arg-type]
-        self._seconds = self._allowed = MOST_SECONDS * (1 + machine.graph.bytes / 1e9)
-        # Rounding can make a loop endless, and finding the cause takes many runs.
-        self._most = min(MOST_ITERATIONS, 1000 + 4 * machine.longest) if narrowing else MOST_ITERATIONS
-        self._iterations, self._draws, self._is_reference = 0, count(1), narrowing is None
         self.outputs: dict[str, Value] = {}
+        self._machine = machine
+        self._feeds = feeds
+        self._plan = cast_plan or CastPlan()
+        self._is_reference = cast_plan is None
+        self._keeps_unrounded = keeps
+        self._constants = ChainMap(dict(self._plan.constants), machine.graph.constants)  # type: ignore[arg-type]
+        self._seeds = count(1)
+        self._seconds_allowed = MOST_SECONDS * (1 + machine.graph.bytes / 1e9)
+        self._seconds_left = self._seconds_allowed
+        self._iterations = 0
+        self._most_iterations = MOST_ITERATIONS
+        if not self._is_reference:
+            self._most_iterations = min(MOST_ITERATIONS, _ITERATIONS_FACTOR * machine.longest + _SPARE_ITERATIONS)
 
     def __iter__(self) -> Iterator[Step]:
         main = self._machine.graph.main
-        found = yield from self._body(main, [self._feeds.get(each.name) for each in main.inputs], self._constants, ())
-        self.outputs = dict(zip((each.name for each in main.outputs), found, strict=True))
+        inputs = [self._feeds.get(value.name) for value in main.inputs]
+        results = yield from self._body(main, inputs, self._constants, ())
+        self.outputs = dict(zip((value.name for value in main.outputs), results, strict=True))
         if self._is_reference:
             self._machine.longest = max(self._machine.longest, self._iterations)
 
     def compute(self, node: Node, operands: Sequence[Value]) -> list[Value]:
-        """The nth random node of any run draws the same numbers."""
+        """A node's results in fp32, within the run's time limit. The nth random node of any run draws alike."""
+        seed = next(self._seeds) if is_random(node) else 0
         start = time.perf_counter()
         try:
-            return self._machine.kernels.compute(node, operands, self._seconds, is_random(node) and next(self._draws))
+            return self._machine.kernels.compute(node, operands, self._seconds_left, seed)
         except TimeoutError:
-            raise NodeError(
-                node, f"takes longer than {duration_text(self._allowed)}, the limit for one run of this graph"
-            ) from None
+            limit = duration_text(self._seconds_allowed)
+            raise NodeError(node, f"takes longer than {limit}, the limit for one run of this graph") from None
         finally:
-            self._seconds -= time.perf_counter() - start
+            self._seconds_left -= time.perf_counter() - start
 
     def _body(self, body: Body, inputs: Sequence[Value], outer: Mapping[str, Value], start: Position) -> Steps:
+        """Runs a body's nodes, and returns its outputs. `outer` has the values that are in sight from outside it."""
         self._machine.entered.add(body)
-        values = {name: outer[name] for name in body.captured} | {
-            name: self._constants[name] for name in body.constants
-        }
-        values |= zip((each.name for each in body.inputs), inputs, strict=False)
-        values[""] = None
-        for place, (node, spent) in enumerate(zip(body.nodes, body.last_uses, strict=True)):
-            operands = [values[name] for name in node.inputs]
+        values = {name: outer[name] for name in body.captured}
+        values |= {name: self._constants[name] for name in body.constants}
+        values |= zip((value.name for value in body.inputs), inputs, strict=False)
+        for index, (node, spent) in enumerate(zip(body.nodes, body.last_uses, strict=True)):
+            operands = [values[name] if name else None for name in node.inputs]
+            position = (*start, index)
             if node.bodies:
-                results = yield from self._control(node, operands, values, (*start, place))
-                step = Step(node, (*start, place, math.inf), operands, results, list(results))
+                results = yield from self._control_flow(node, operands, values, position)
+                after_its_bodies = (*position, math.inf)
+                step = Step(node, after_its_bodies, operands, results, unrounded=list(results))
             else:
-                step = self._step(node, operands, (*start, place))
+                step = self._step(node, operands, position)
             yield step
             values.update(zip(node.outputs, step.results, strict=False))
+            values[""] = None  # an output that was left out
             for name in spent:
                 del values[name]
-            values[""] = None
-        return [values[each.name] for each in body.outputs]
+        return [values[value.name] for value in body.outputs]
 
     def _step(self, node: Node, operands: list[Value], position: Position) -> Step:
-        if (entering := self._narrowing.operands.get(node)) is None:
+        """Runs a node that has no bodies, with its operands and results rounded as the plan says."""
+        operand_formats = self._plan.operands.get(node)
+        if operand_formats is None:
             results = self.compute(node, operands)
-            return Step(node, position, operands, results, list(results))
-        rounded = list(operands)
-        for place, format in entering.items():
-            is_stored = (name := node.inputs[place]) in self._machine.graph.weights
-            if is_stored and name not in self._narrowing.constants:
-                rounded[place] = self._machine.rounded_weight(name, format)
-            else:
-                rounded[place] = round_to(operands[place], format)
-        made_in = next(filter(None, map(self._narrowing.results.get, node.outputs)), None)
-        if made_in and node.op in RECURRENT:
-            results = stepwise(node, rounded, made_in, self.compute)
+            return Step(node, position, operands, results, unrounded=list(results))
+        rounded = self._rounded_operands(node, operands, operand_formats)
+        node_format = next(filter(None, map(self._plan.results.get, node.outputs)), None)
+        if node_format and node.op in RECURRENT:
+            results = stepwise(node, rounded, node_format, self.compute)
         else:
             results = self.compute(node, rounded)  # which also refuses bad operands
-            if made_in and accumulates(node):
-                results = [added_in_turn(node, rounded, made_in)]
-        step = Step(node, position, operands, results, list(results))
-        for place, name in enumerate(() if node.op in MOVES else node.outputs):
-            if (held_in := self._narrowing.results.get(name)) and results[place] is not None:
-                results[place] = round_to(results[place], held_in, in_place=not self._keeps)
-        return step
+            if node_format and accumulates(node):
+                results = [added_in_turn(node, rounded, node_format)]
+        unrounded = list(results)
+        if node.op not in MOVES:
+            for index, name in enumerate(node.outputs):
+                format = self._plan.results.get(name)
+                if format and results[index] is not None:
+                    results[index] = round_to(results[index], format, in_place=not self._keeps_unrounded)
+        return Step(node, position, operands, results, unrounded)
 
-    def _control(self, node: Node, operands: list[Value], values: MutableMapping[str, Value], start: Position) -> Steps:
+    def _rounded_operands(self, node: Node, operands: list[Value], formats: Mapping[int, Format]) -> list[Value]:
+        rounded = list(operands)
+        for index, format in formats.items():
+            name = node.inputs[index]
+            if name in self._machine.graph.weights and name not in self._plan.constants:
+                rounded[index] = self._machine.rounded_weight(name, format)
+            else:
+                rounded[index] = round_to(operands[index], format)
+        return rounded
+
+    def _control_flow(self, node: Node, operands: list[Value], values: Mapping[str, Value], start: Position) -> Steps:
+        """Runs an If, a Loop or a Scan, and returns its results."""
         try:
             if node.op == "If":
-                branch = "then_branch" if (taken := bool(operands[0])) else "else_branch"
-                return (yield from self._body(node.bodies[branch], (), values, (*start, taken)))
-            return (yield from (self._loop if node.op == "Loop" else self._scan)(node, operands, values, start))
+                condition = bool(operands[0])
+                branch = node.bodies["then_branch" if condition else "else_branch"]
+                return (yield from self._body(branch, (), values, (*start, condition)))
+            if node.op == "Loop":
+                return (yield from self._loop(node, operands, values, start))
+            return (yield from self._scan(node, operands, values, start))
         except (ValueError, LookupError, TypeError, MemoryError) as error:
             raise NodeError(node, f"fails: {error}") from error
 
     def _iteration(self, node: Node, inputs: list[Value], values: Mapping[str, Value], start: Position) -> Steps:
         self._iterations += 1
-        if self._iterations > self._most:
-            raise NodeError(node, f"has not ended after {self._most:,} iterations, the limit for one run")
+        if self._iterations > self._most_iterations:
+            raise NodeError(node, f"has not ended after {self._most_iterations:,} iterations, the limit for one run")
         return (yield from self._body(node.bodies["body"], inputs, values, start))
 
     def _loop(self, node: Node, operands: list[Value], values: Mapping[str, Value], start: Position) -> Steps:
         trips, condition, *carried = operands
-        is_counted, done, rows = condition is None, 0, []
-        condition = np.array(True) if is_counted else condition
-        while (trips is None or done < trips.item()) and (is_counted or condition):
-            inputs = [np.array(done, np.int64), condition, *carried]
-            condition, *results = yield from self._iteration(node, inputs, values, (*start, done))
-            carried, done = results[: len(carried)], done + 1
+        ignores_condition = condition is None
+        if ignores_condition:
+            condition = np.array(True)
+        iteration = 0
+        rows = []
+        while (trips is None or iteration < trips.item()) and (ignores_condition or condition):
+            inputs = [np.array(iteration, np.int64), condition, *carried]
+            condition, *results = yield from self._iteration(node, inputs, values, (*start, iteration))
+            carried = results[: len(carried)]
             rows.append(results[len(carried) :])
-        return [*carried, *self._stacked(node, rows, len(carried))]
+            iteration += 1
+        return [*carried, *self._stacked(node, rows, 1 + len(carried))]
 
     def _scan(self, node: Node, operands: list[Value], values: Mapping[str, Value], start: Position) -> Steps:
-        settings = {each.name: onnx.helper.get_attribute_value(each) for each in node.proto.attribute}
+        settings = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.proto.attribute}
 
-        def along(side: str, arrays: Sequence[Value]) -> Iterator[tuple[Value, int, slice]]:
-            axes, directions = (settings.get(f"scan_{side}_{key}", [0] * len(arrays)) for key in ("axes", "directions"))
-            return zip(arrays, axes, (slice(None, None, -1 if back else 1) for back in directions), strict=True)
+        def with_axis_and_order(side: str, arrays: Sequence[Value]) -> Iterator[tuple[Value, int, slice]]:
+            axes = settings.get(f"scan_{side}_axes", [0] * len(arrays))
+            directions = settings.get(f"scan_{side}_directions", [0] * len(arrays))
+            orders = [slice(None, None, -1 if is_reversed else 1) for is_reversed in directions]
+            return zip(arrays, axes, orders, strict=True)
 
-        states, rows = operands[: -settings["num_scan_inputs"]], []
-        sequences = [np.moveaxis(x, axis, 0)[order] for x, axis, order in along("input", operands[len(states) :])]
-        for done, slices in enumerate(zip(*sequences, strict=True)):
-            results = yield from self._iteration(node, [*states, *map(np.array, slices)], values, (*start, done))
+        states = operands[: -settings["num_scan_inputs"]]
+        scanned = with_axis_and_order("input", operands[len(states) :])
+        sequences = [np.moveaxis(array, axis, 0)[order] for array, axis, order in scanned]
+        rows = []
+        for iteration, slices in enumerate(zip(*sequences, strict=True)):
+            results = yield from self._iteration(node, [*states, *map(np.array, slices)], values, (*start, iteration))
             states = results[: len(states)]
             rows.append(results[len(states) :])
-        stacked = along("output", self._stacked(node, rows, len(states)))
-        return [*states, *(np.moveaxis(x[order], 0, axis).copy() for x, axis, order in stacked)]
+        stacked = with_axis_and_order("output", self._stacked(node, rows, len(states)))
+        return [*states, *(np.moveaxis(array[order], 0, axis).copy() for array, axis, order in stacked)]
 
-    def _stacked(self, node: Node, rows: list[list[Value]], carried: int) -> list[Value]:
+    def _stacked(self, node: Node, rows: list[list[Value]], first: int) -> list[Value]:
+        """Stacks what each iteration added to a loop's outputs. Those are its body's outputs from number `first` on."""
         if rows:
             return [np.stack(column) for column in zip(*rows, strict=True)]
-        declared = node.bodies["body"].outputs[carried + (node.op == "Loop") :]
-        shapes = ([0, *(axis.dim_value for axis in each.type.tensor_type.shape.dim)] for each in declared)
-        types = (onnx.helper.tensor_dtype_to_np_dtype(self._machine.graph.elements[each.name]) for each in declared)
-        return list(map(np.zeros, shapes, types))
+        empty = []
+        for value in node.bodies["body"].outputs[first:]:
+            shape = [0, *(axis.dim_value for axis in value.type.tensor_type.shape.dim)]
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(self._machine.graph.elements[value.name])
+            empty.append(np.zeros(shape, dtype))
+        return empty

@@ -28,7 +28,10 @@ _QUICK_BYTES = 1 << 20  # of operands. A simple op on less is over before a dead
 _SLOW = re.compile("Conv|Pool|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN|Search|Sampling|Map|FT$|Resize|Align|Ensemble")
 # onnxruntime's codes, and the places in its own source.
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ ([^(]*\(.*?\)( const)?( \[with .*?\])? )?")
-_FATAL_ONLY = 4
+_FATAL_ONLY = 4  # onnxruntime's level of logging
+_MOST_CAUSE = 300  # characters of an error's message
+_OLDEST_IR = 4  # the first in which a constant need not be an input too
+_USER_DEFINED = 2  # what NumPy's `isbuiltin` says of ml_dtypes' types
 
 
 class NodeError(Exception):
@@ -36,119 +39,133 @@ class NodeError(Exception):
 
     def __init__(self, node: Node, text: str) -> None:
         super().__init__(f"{node.site} {text}")
-        self.node, self.text = node, text
+        self.node = node
+        self.text = text
 
 
 @cache
 def memory_limit() -> int:
-    """All sessions here take their results and working space from one arena of this size."""
+    """Sets up the one arena from which all sessions take their memory, and gives its size in bytes."""
     limit = int(_MEMORY_SHARE * psutil.virtual_memory().available)
-    kind = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    allocator = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = onnxruntime.OrtMemoryInfo("Cpu", allocator, 0, onnxruntime.OrtMemType.DEFAULT)
     arena = onnxruntime.OrtArenaCfg({"max_mem": limit, "arena_extend_strategy": 0})
-    onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", *kind), arena)
+    onnxruntime.create_and_register_allocator(memory, arena)
     return limit
 
 
 class _Kernel(NamedTuple):
+    """An onnxruntime session that computes one node."""
+
     session: Any
-    fed: list[tuple[str, int]]  # the session's name for each operand that it is given, and that one's place
+    fed: list[tuple[str, int]]  # the session's name for each operand that it is given, and that one's position
     results: list[str]
     is_slow: bool
 
 
 class Kernels:
-    """Those of one graph, built as they are first needed."""
+    """Computes the nodes of one graph for its Interpreters. Each node's session is built when it is first needed."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._options = graph, _run_options()
+        self._graph = graph
+        self._options = _run_options()
         self._by_node: dict[Node, _Kernel] = {}
-        self._by_model: dict[bytes, Any] = {}
+        self._sessions: dict[bytes, Any] = {}  # by their model of one op
 
     def compute(self, node: Node, operands: Sequence[Value], seconds: float, seed: int = 0) -> list[Value]:
-        """Raises NodeError, or TimeoutError after so many seconds."""
+        """A node's results, with None for one that is left out. Raises NodeError, or TimeoutError after `seconds`."""
         if seconds <= 0:
             raise TimeoutError
         try:
-            if (kernel := self._by_node.get(node)) is None:
-                kernel = self._built(node, operands, seed)
-            feeds = {name: operands[place] for name, place in kernel.fed}
-            if kernel.is_slow or sum(getattr(each, "nbytes", 0) for each in operands) > _QUICK_BYTES:
-                found = _helper().run(kernel, feeds, seconds)
+            kernel = self._by_node.get(node) or self._built(node, operands, seed)
+            feeds = {name: operands[position] for name, position in kernel.fed}
+            if kernel.is_slow or sum(getattr(operand, "nbytes", 0) for operand in operands) > _QUICK_BYTES:
+                results = _kernel_thread().run(kernel, feeds, seconds)
             else:
-                found = kernel.session.run(kernel.results, feeds, self._options)
+                results = kernel.session.run(kernel.results, feeds, self._options)
         except TimeoutError:
             raise
-        except Exception as error:
+        except Exception as error:  # onnxruntime's errors have no base class of their own
             if "Available memory of" in str(error) or isinstance(error, MemoryError):
                 limit = size_text(memory_limit())
                 raise NodeError(node, f"needs more than {limit}, the limit for a graph on this machine") from error
             raise NodeError(node, f"fails: {cause_of(error)}") from error
-        if len(found) == len(node.outputs):
-            return list(found)
-        return [found.pop(0) if name else None for name in node.outputs]
+        if len(results) == len(node.outputs):
+            return list(results)
+        return [results.pop(0) if name else None for name in node.outputs]
 
     def _built(self, node: Node, operands: Sequence[Value], seed: int) -> _Kernel:
-        helper, proto = onnx.helper, onnx.NodeProto()
-        proto.CopyFrom(node.proto)
-        proto.ClearField("metadata_props")
-        proto.input.extend(name and f"x{place}" for place, name in enumerate(node.inputs))
-        proto.output.extend(name and f"y{place}" for place, name in enumerate(node.outputs))
-        if draws := is_random(node):
-            attributes = [each for each in proto.attribute if each.name != "seed"]
-            proto.ClearField("attribute")
-            proto.attribute.extend(
-                [*attributes, helper.make_attribute("seed", seed if node.op == "Dropout" else 1.0 * seed)]
-            )
-        given = [(name, place) for place, name in enumerate(proto.input) if name]
-        # NumPy has no 4-bit or 8-bit floats and no 4-bit integers that onnxruntime takes, so those are built in.
-        packed = [
-            pair for pair in given if node.inputs[pair[1]] in self._graph.constants and _is_packed(operands[pair[1]])
-        ]
-        fed, results = [pair for pair in given if pair not in packed], list(filter(None, proto.output))
-        graph = helper.make_graph(
-            [proto],
-            "node",
-            [helper.make_value_info(name, self._type_of(node, place, operands[place])) for name, place in fed],
-            list(map(helper.make_empty_tensor_value_info, results)),
-            [onnx.numpy_helper.from_array(operands[place], name) for name, place in packed],
-        )
+        """Builds the kernel for a node, and keeps it if it will do for the node's later executions."""
+        proto = _anonymous(node, seed)
+        fed = []
+        built_in = []
+        for position, name in enumerate(proto.input):
+            if not name:
+                continue
+            # NumPy has no 4-bit or 8-bit floats and no 4-bit integers that onnxruntime takes, so those are built in.
+            if node.inputs[position] in self._graph.constants and operands[position].dtype.isbuiltin == _USER_DEFINED:
+                built_in.append(onnx.numpy_helper.from_array(operands[position], name))
+            else:
+                fed.append((name, position))
+        results = list(filter(None, proto.output))
+
+        helper = onnx.helper
+        inputs = [helper.make_value_info(name, self._type_of(node, at, operands[at])) for name, at in fed]
+        outputs = list(map(helper.make_empty_tensor_value_info, results))
+        graph = helper.make_graph([proto], "node", inputs, outputs, initializer=built_in)
         shell = self._graph.shell
-        model = helper.make_model(graph, opset_imports=shell.opset_import, ir_version=max(shell.ir_version, 4))
-        content, is_slow = model.SerializeToString(), bool(_SLOW.search(node.op))
-        if draws or packed:
-            session = _session(content, is_slow)
-        elif (session := self._by_model.get(content)) is None:
-            session = self._by_model[content] = _session(content, is_slow)
-        kernel = _Kernel(session, fed, results, is_slow)
-        if not draws and all(operands[place] is not None for _, place in fed):
+        model = helper.make_model(graph, opset_imports=shell.opset_import, ir_version=max(shell.ir_version, _OLDEST_IR))
+        content = model.SerializeToString()
+
+        is_slow = bool(_SLOW.search(node.op))
+        if is_random(node) or built_in:
+            session = _session(content, threaded=is_slow)
+        else:
+            if content not in self._sessions:
+                self._sessions[content] = _session(content, threaded=is_slow)
+            session = self._sessions[content]
+        kernel = _Kernel(session=session, fed=fed, results=results, is_slow=is_slow)
+        if not is_random(node) and all(operands[position] is not None for _, position in fed):
             self._by_node[node] = kernel
         return kernel
 
-    def _type_of(self, node: Node, place: int, value: Value) -> Any:
-        """Without a shape, so that one session serves all."""
+    def _type_of(self, node: Node, position: int, value: Value) -> Any:
+        """The TypeProto of one of a node's operands. It has no shape, so that one session serves all shapes."""
         helper = onnx.helper
         if isinstance(value, np.ndarray):
-            found = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), None)
+            element = helper.np_dtype_to_tensor_dtype(value.dtype)
         else:
-            element = self._graph.elements[node.inputs[place]]
-            found = helper.make_tensor_type_proto(element, None)
-            found = helper.make_sequence_type_proto(found) if isinstance(value, list) else found
-        return (
-            helper.make_optional_type_proto(found)
-            if node.op.startswith("Optional") and node.op != "Optional"
-            else found
-        )
+            element = self._graph.elements[node.inputs[position]]
+        type = helper.make_tensor_type_proto(element, None)
+        if isinstance(value, list):
+            type = helper.make_sequence_type_proto(type)
+        if node.op.startswith("Optional") and node.op != "Optional":  # these take an optional, and that one makes it
+            type = helper.make_optional_type_proto(type)
+        return type
+
+
+def _anonymous(node: Node, seed: int) -> Any:
+    """The node as a NodeProto with numbered inputs and outputs, so that nodes that are alike give the same one."""
+    proto = onnx.NodeProto()
+    proto.CopyFrom(node.proto)
+    proto.ClearField("metadata_props")
+    proto.input.extend(f"x{position}" if name else "" for position, name in enumerate(node.inputs))
+    proto.output.extend(f"y{position}" if name else "" for position, name in enumerate(node.outputs))
+    if is_random(node):
+        attributes = [attribute for attribute in proto.attribute if attribute.name != "seed"]
+        attributes.append(onnx.helper.make_attribute("seed", seed if node.op == "Dropout" else float(seed)))
+        proto.ClearField("attribute")
+        proto.attribute.extend(attributes)
+    return proto
 
 
 def is_random(node: Node) -> bool:
+    """Whether the node draws random numbers. Dropout can only with its third input, which turns training on."""
     return node.op in RANDOM or (node.op == "Dropout" and len(node.inputs) == 3)
 
 
-def _is_packed(value: Value) -> bool:
-    return bool(value.dtype.isbuiltin == 2)  # one of ml_dtypes'
-
-
 def session_options() -> Any:
+    """Options under which onnxruntime runs a graph as it is written, and logs nothing."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _FATAL_ONLY
@@ -172,11 +189,12 @@ def _run_options() -> Any:
 
 
 def cause_of(error: Exception) -> str:
+    """The part of an onnxruntime error's message that means something to a user."""
     text = " ".join(str(error).split()).rpartition("Status Message: ")[2]
-    return _NOISE.sub("", text).strip(" .")[:300]
+    return _NOISE.sub("", text).strip(" .")[:_MOST_CAUSE]
 
 
-class _Helper:
+class _KernelThread:
     """A thread for long kernels, since one that has begun cannot be stopped, only left behind."""
 
     def __init__(self) -> None:
@@ -185,25 +203,27 @@ class _Helper:
         threading.Thread(target=self._serve, daemon=True).start()
 
     def run(self, kernel: _Kernel, feeds: dict[str, Value], seconds: float) -> list[Value]:
-        self._work.put((future := Future[Any](), kernel, feeds))
+        """Runs a kernel on the thread. After a TimeoutError this thread is left behind, for a new one."""
+        future = Future[Any]()
+        self._work.put((future, kernel, feeds))
         try:
             return list(future.result(seconds))
         finally:
             if not future.done():
                 self._options.terminate = True  # which an op with a graph of its own heeds
                 self._work.put(None)
-                _helper.cache_clear()
+                _kernel_thread.cache_clear()
 
     def _serve(self) -> None:
-        while work := self._work.get():
+        for work in iter(self._work.get, None):
             future, kernel, feeds = work
             try:
                 future.set_result(kernel.session.run(kernel.results, feeds, self._options))
             except Exception as error:
                 future.set_exception(error)
-            del work, future, feeds
+            del work, future, feeds  # or they would stay in memory while the thread waits
 
 
 @cache
-def _helper() -> _Helper:
-    return _Helper()
+def _kernel_thread() -> _KernelThread:
+    return _KernelThread()

@@ -9,18 +9,21 @@ from numstab_core.backends.onnx.running.torch_names import function_of
 from numstab_core.engine import op_names
 
 
-def lost_epsilons(graph: Graph, narrowing: CastPlan) -> Iterator[tuple[Node, str]]:
-    """Each small number that is added or clamped to, and becomes zero."""
-    for node, entering in narrowing.operands.items():
-        for place, format in entering.items() if function_of(node) in op_names.EPSILON_USERS else ():
-            values = narrowing.constants.get(name := node.inputs[place], graph.weights.get(name))
+def lost_epsilons(graph: Graph, cast_plan: CastPlan) -> Iterator[tuple[Node, str]]:
+    """Each small constant that a node adds or clamps to and that is rounded to zero, by name and with that node."""
+    for node, operand_formats in cast_plan.operands.items():
+        if function_of(node) not in op_names.EPSILON_USERS:
+            continue
+        for position, format in operand_formats.items():
+            name = node.inputs[position]
+            values = cast_plan.constants.get(name, graph.weights.get(name))
             if values is not None and values.size == 1 and 0 < values.item() <= format.smallest / 2:
                 yield node, name
 
 
-def unreached(machine: Machine, narrowing: CastPlan) -> list[Node]:
+def unreached(machine: Machine, cast_plan: CastPlan) -> list[Node]:
     """The nodes in 16 bits that compute something, in branches and loops that no run has entered."""
     graph = machine.graph
     bodies = (body for node in graph.nodes.values() for body in node.bodies.values() if body not in machine.entered)
     nodes = dict.fromkeys(node for body in bodies for node in body.nodes)
-    return [node for node in nodes if node in narrowing.operands and node.op not in MOVES | {"Cast", "Shape", "Size"}]
+    return [node for node in nodes if node in cast_plan.operands and node.op not in MOVES | {"Cast", "Shape", "Size"}]

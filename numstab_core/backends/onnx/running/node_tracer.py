@@ -23,71 +23,97 @@ from numstab_core.numerics.masks import fill_of
 
 
 class NodeTracer:
-    """Leaves an `OpRecord` in `records` for each float that a node gives, and for whatever rounding it takes in."""
+    """Leaves an `OpRecord` in `records` for each float that a node gives, and for whatever rounding it takes in.
 
-    def __init__(self, machine: Machine, narrowing: CastPlan) -> None:
-        self._machine, self._graph, self._narrowing = machine, machine.graph, narrowing
+    It is to a graph what OpTracer is to a torch model. The ONNX back end makes one for each trace.
+    """
+
+    def __init__(self, machine: Machine, cast_plan: CastPlan) -> None:
         self.records: list[OpRecord] = []
-        self._makers: dict[str, OpRecord] = {}
+        self._machine = machine
+        self._graph = machine.graph
+        self._plan = cast_plan
+        self._makers: dict[str, OpRecord] = {}  # the latest record for each value
         self._calls = Counter[Node]()
 
-    def steps(self, walk: Interpreter, feeds: Mapping[str, Value]) -> Iterator[Step]:
-        """`walk` is the candidate's, and keeps its unrounded results."""
+    def steps(self, candidate: Interpreter, feeds: Mapping[str, Value]) -> Iterator[Step]:
+        """Hands on the candidate's steps, measuring each. The candidate must keep its unrounded results."""
         reference = iter(Interpreter(self._machine, feeds))
-        expected = next(reference, None)
-        for step in walk:
-            while expected and expected.position < step.position:
-                expected = next(reference, None)
-            self._measure(walk, step, expected.results if expected and expected.position == step.position else None)
+        reference_step = next(reference, None)
+        for step in candidate:
+            while reference_step and reference_step.position < step.position:
+                reference_step = next(reference, None)
+            expected = reference_step.results if reference_step and reference_step.position == step.position else None
+            self._measure(candidate, step, expected)
             yield step
 
-    def _measure(self, walk: Interpreter, step: Step, expected: list[Value] | None) -> None:
-        node, entering = step.node, self._narrowing.operands.get(step.node, {})
+    def _measure(self, candidate: Interpreter, step: Step, expected: list[Value] | None) -> None:
+        """Adds the records of one step. `expected` are the reference's results, if it took that step too."""
+        node = step.node
         self._calls[node] += 1
-        exact = (
-            walk.compute(node, step.operands)
-            if (entering or node.op in RECURRENT or accumulates(node)) and not is_random(node)
-            else step.unrounded
-        )
+        operand_formats = self._plan.operands.get(node, {})
+        exact = step.unrounded
+        if (operand_formats or node.op in RECURRENT or accumulates(node)) and not is_random(node):
+            exact = candidate.compute(node, step.operands)
         sources = [self._makers[name] for name in node.inputs if name in self._makers]
-        cast = [step.operands[at] for at in entering if node.inputs[at] not in self._graph.weights]
-        cast = [x[np.isfinite(x) & ~fill_of(x)] for x in cast]
-        peak_in, is_whole = max(map(peak_of, cast), default=0.0), any(x.size and (x == x.round()).all() for x in cast)
-        for place, (name, result) in enumerate(zip(node.outputs, step.results, strict=False)):
+        cast_values = self._cast_activations(step, operand_formats)
+        cast_peak = max(map(peak_of, cast_values), default=0.0)
+        casts_whole_numbers = any(values.size and (values == values.round()).all() for values in cast_values)
+
+        for index, (name, result) in enumerate(zip(node.outputs, step.results, strict=False)):
             self._makers.pop(name, None)
-            if not isinstance(result, np.ndarray) or not result.size or not (name in self._graph.floats or entering):
+            if not isinstance(result, np.ndarray) or not result.size:
                 continue
-            key, format = OpKey(node.site, self._calls[node], place + 1), self._narrowing.results.get(name, FP32)
-            values, reference = _flat(result), _flat_if_alike(expected[place] if expected else None, result)
-            true = values if (own := _flat_if_alike(exact[place], result)) is None else own
-            function, constants = function_of(node), dict(self._constants(step, entering))
-            measures = measure_op(format, values, true, reference, None)
-            measures = measures._replace(own=replace(measures.own, peak=max(measures.own.peak, peak_in)))
-            self._makers[name] = record = OpRecord(
-                key,
-                op_type_of(node, self._graph),
-                result.shape,
-                format,
-                *measures,
+            if name not in self._graph.floats and not operand_formats:
+                continue
+            key = OpKey(node.site, call=self._calls[node], occurrence=index + 1)
+            format = self._plan.results.get(name, FP32)
+            values = _flat(result)
+            reference = _flat_if_alike(expected[index] if expected else None, result)
+            true = _flat_if_alike(exact[index], result)
+            if true is None:
+                true = values
+            function = function_of(node)
+            constants = dict(self._constants(step, operand_formats))
+            measures = measure_op(format, values, true, reference, gradient=None)
+            record = OpRecord(
+                key=key,
+                op_type=op_type_of(node, self._graph),
+                shape=result.shape,
+                format=format,
+                values=measures.values,
+                accumulated=measures.accumulated,
+                own=replace(measures.own, peak=max(measures.own.peak, cast_peak)),
+                sensitive=measures.sensitive,
                 counterpart=None if reference is None else key,
-                rounded_operands=tuple(at in entering for at in range(len(node.inputs))),
+                rounded_operands=tuple(position in operand_formats for position in range(len(node.inputs))),
                 inputs=sources,
                 constants=tuple(constants.values()),
-                from_integers=is_whole or (node.op == "Cast" and step.operands[0].dtype.kind in "iu"),
+                from_integers=casts_whole_numbers or (node.op == "Cast" and step.operands[0].dtype.kind in "iu"),
                 absorbed=_absorbed(step, values, true, result.shape) if function in op_names.SUMS else 0.0,
                 constant_names=tuple(constants),
                 function_name=function,
             )
+            self._makers[name] = record
             self.records.append(record)
 
-    def _constants(self, step: Step, entering: Mapping[int, Format]) -> Iterator[tuple[str, float]]:
+    def _cast_activations(self, step: Step, operand_formats: Mapping[int, Format]) -> list[NDArray[Any]]:
+        """The ordinary values, so no mask's fill, of each operand that is rounded here and is no constant."""
+        names = step.node.inputs
+        operands = [step.operands[index] for index in operand_formats if names[index] not in self._graph.weights]
+        return [values[np.isfinite(values) & ~fill_of(values)] for values in operands]
+
+    def _constants(self, step: Step, operand_formats: Mapping[int, Format]) -> Iterator[tuple[str, float]]:
         """Each single number that is rounded here, and the farthest value of any larger constant that overflows."""
-        for place, format in entering.items():
-            if (name := step.node.inputs[place]) in self._graph.weights and (values := step.operands[place]).size:
-                finite = values[np.isfinite(values)] if not np.isfinite(values).all() else values
-                farthest = float(max(finite.max(initial=0), finite.min(initial=0), key=abs))
-                if values.size == 1 or abs(farthest) > format.largest:
-                    yield name, farthest
+        for index, format in operand_formats.items():
+            name = step.node.inputs[index]
+            values = step.operands[index]
+            if name not in self._graph.weights or not values.size:
+                continue
+            finite = values if np.isfinite(values).all() else values[np.isfinite(values)]
+            farthest = float(max(finite.max(initial=0), finite.min(initial=0), key=abs))
+            if values.size == 1 or abs(farthest) > format.largest:
+                yield name, farthest
 
 
 def _flat(values: NDArray[Any]) -> NDArray[np.float32]:

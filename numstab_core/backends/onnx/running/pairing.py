@@ -1,4 +1,4 @@
-"""Lines up two graphs by their values' names, and measures each value of one with those before it put right."""
+"""Lines up two graphs by their values' names, and measures each value of one with the other's before it."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -21,6 +21,8 @@ _NUMBERED = re.compile(r"(val_|input\.|onnx::\w+_)?\d+")  # two exports give suc
 
 @dataclass(frozen=True)
 class PairedValue:
+    """One of the candidate's values, compared with the reference's."""
+
     node: Node  # the candidate's
     shape: tuple[int, ...]
     values: Values
@@ -35,32 +37,50 @@ def partners(reference: Graph, candidate: Graph, renames: Mapping[str, str]) -> 
     """The reference's name for each float of the candidate's main graph that both make."""
 
     def by_key(graph: Graph) -> dict[str, str]:
-        found = {}
+        names = {}
         for node in graph.main.nodes:
-            for name in filter(graph.floats.__contains__, node.outputs):
+            for name in node.outputs:
+                if name not in graph.floats:
+                    continue
                 key = f"{node.name} {name}" if _NUMBERED.fullmatch(name) else name
                 for old, new in renames.items():
                     key = key.replace(old, new)
-                found[key] = name
-        return found
+                names[key] = name
+        return names
 
-    ours = by_key(reference)
-    return {name: ours[key] for key, name in by_key(candidate).items() if key in ours}
+    in_reference = by_key(reference)
+    return {name: in_reference[key] for key, name in by_key(candidate).items() if key in in_reference}
 
 
 def forced(
     reference: Interpreter, candidate: Interpreter, names: Mapping[str, str]
 ) -> Iterator[tuple[str, PairedValue]]:
-    """The reference runs only as far ahead as it must, and a value is kept only until it is used."""
-    steps, wanted, ready = iter(reference), set(names.values()), dict[str, Value]()
+    """Measures each of the candidate's values that has a partner, and lets its run go on with the partner's.
+
+    `names` come from `partners`. The reference runs only as far ahead as it must, and a value is kept until it is used.
+    """
+    reference_steps = iter(reference)
+    wanted = set(names.values())
+    ready: dict[str, Value] = {}
+
+    def reference_value(name: str) -> Value:
+        while name not in ready:
+            step = next(reference_steps, None)
+            if step is None:
+                return None
+            results = zip(step.node.outputs, step.results, strict=False)
+            ready.update((output, result) for output, result in results if output in wanted)
+        return ready.pop(name)
+
     for step in candidate:
-        for place, name in enumerate(step.node.outputs):
-            while name in names and names[name] not in ready and (ahead := next(steps, None)):
-                ready |= (pair for pair in zip(ahead.node.outputs, ahead.results, strict=False) if pair[0] in wanted)
-            expected, found = ready.pop(names.get(name, ""), None), step.results[place]
-            if expected is None or found is None or expected.shape != found.shape or not found.size:
+        for index, name in enumerate(step.node.outputs):
+            if name not in names:
                 continue
-            masked = fill_of(expected) & could_be_fill(found)  # a converter makes a mask's fill milder
-            measured = difference(expected, found, FP32, ~masked)
-            yield name, PairedValue(step.node, found.shape, summarise(found.ravel()).values, measured)
-            step.results[place] = np.where(masked, found, expected)
+            expected = reference_value(names[name])
+            actual = step.results[index]
+            if expected is None or actual is None or expected.shape != actual.shape or not actual.size:
+                continue
+            masked = fill_of(expected) & could_be_fill(actual)  # a converter makes a mask's fill milder
+            error = difference(expected, actual, FP32, ~masked)
+            yield name, PairedValue(step.node, actual.shape, values=summarise(actual.ravel()).values, difference=error)
+            step.results[index] = np.where(masked, actual, expected)

@@ -6,13 +6,28 @@ import re
 from numstab_core.backends.onnx.cast_plan import MOVES
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.running.interpreter import Step
-from numstab_core.engine import op_names
+from numstab_core.engine import name_guesses, op_names
 from numstab_core.results.vocabulary import OpType
 
-_EXACT = {"Cast": "to", "CastLike": "to", "Max": "clamp_min", "Min": "clamp_max", "Sum": "add", "Where": "where"}
-_EXACT |= {"ConstantOfShape": "full", "RNN": "rnn_tanh", "Range": "arange", "LeakyRelu": "leaky_relu"}
-_EXACT |= {"LogSoftmax": "log_softmax", "ReduceL1": "norm", "ReduceL2": "norm", "ReduceSumSquare": "norm"}
-_EXACT |= dict.fromkeys(["If", "Loop", "Scan"], "clone")
+_EXACT = {
+    "Cast": "to",
+    "CastLike": "to",
+    "ConstantOfShape": "full",
+    "If": "clone",
+    "LeakyRelu": "leaky_relu",
+    "LogSoftmax": "log_softmax",
+    "Loop": "clone",
+    "Max": "clamp_min",
+    "Min": "clamp_max",
+    "Range": "arange",
+    "ReduceL1": "norm",
+    "ReduceL2": "norm",
+    "ReduceSumSquare": "norm",
+    "RNN": "rnn_tanh",
+    "Scan": "clone",
+    "Sum": "add",
+    "Where": "where",
+}
 # onnxruntime has many fused and quantised forms of each.
 _FAMILIES = {
     "MatMul|Gemm": "matmul",
@@ -24,27 +39,40 @@ _FAMILIES = {
 
 
 def function_of(node: Node) -> str:
-    families = (name for pattern, name in _FAMILIES.items() if re.search(pattern, node.op))
-    otherwise = "reshape" if node.op in MOVES else node.op.removeprefix("Reduce").lower()
-    return _EXACT.get(node.op) or next(families, otherwise)
+    """The name of the torch function that does what the node does."""
+    if node.op in _EXACT:
+        return _EXACT[node.op]
+    for pattern, function in _FAMILIES.items():
+        if re.search(pattern, node.op):
+            return function
+    return "reshape" if node.op in MOVES else node.op.removeprefix("Reduce").lower()
 
 
 def op_type_of(node: Node, graph: Graph) -> OpType:
-    """Exporters name a node after its module, as in /layer.0/LayerNorm/Sqrt."""
-    weights = [graph.weights[name] for name in node.inputs if name in graph.weights]
-    function, has_matrix = function_of(node), any(values.ndim == 2 for values in weights)
-    if has_matrix and (node.op == "Gather" or function == "matmul"):
-        return OpType.EMBEDDING if node.op == "Gather" else OpType.MATMUL
-    module = node.scope.rpartition(".")[2] or "/".join(node.name.split("/")[:-1][-2:])
-    return op_names.op_type(function, module.replace("attn", "attention"))
+    """The type of a node's op, from what it does and the module that it came from."""
+    function = function_of(node)
+    has_matrix = any(graph.weights[name].ndim == 2 for name in node.inputs if name in graph.weights)
+    if has_matrix and node.op == "Gather":
+        return OpType.EMBEDDING
+    if has_matrix and function == "matmul":
+        return OpType.MATMUL
+    # Exporters name a node after its modules, as in /layer.0/LayerNorm/Sqrt. The innermost two count.
+    modules_in_name = node.name.split("/")[:-1]
+    module = node.scope.rpartition(".")[2] or "/".join(modules_in_name[-2:])
+    return op_names.op_type(function, name_guesses.class_suggested_by(module))
 
 
 def work_of(step: Step) -> int:
-    """About how many floating-point operations it took, if it is a product or a convolution."""
-    function, (first, *others), result = function_of(step.node), step.operands or [None], step.results[0]
-    if function not in op_names.MATMUL_LIKE or first is None or result is None:
+    """About how many floating-point operations a step took, if it is a product or a convolution. Else 0."""
+    function = function_of(step.node)
+    if function not in op_names.MATMUL_LIKE or not step.operands:
+        return 0
+    inputs, *others = step.operands
+    result = step.results[0]
+    if inputs is None or result is None:
         return 0
     if function != "convolution":
-        return int(2 * result.size * math.prod(first.shape[-1:]))
-    kernel = max((each for each in others if each is not None), key=lambda each: each.ndim)
-    return int(2 * (first if "Transpose" in step.node.op else result).size * math.prod(kernel.shape[1:]))
+        return int(2 * result.size * math.prod(inputs.shape[-1:]))
+    kernel = max((operand for operand in others if operand is not None), key=lambda operand: operand.ndim)
+    applications = inputs.size if "Transpose" in step.node.op else result.size
+    return int(2 * applications * math.prod(kernel.shape[1:]))
