@@ -1,5 +1,6 @@
 """A quantised candidate: which of its weights quantisation accounts for, and what each module costs the output."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -19,11 +20,14 @@ from numstab_core.numerics.scaled.grid import rounded_matrix
 from numstab_core.numerics.scaled.targets import Scaled
 
 _MOST_ERROR = 10.0  # times the energy of nearest rounding's. Error feedback and clipping move weights further.
-_SAMPLED_ROWS, _BF16_STEP = 64, 2.0**-7
+_SAMPLED_ROWS = 64  # of a matrix, which are rounded to learn that energy
+_BF16_STEP = 2.0**-7  # relative. What is not quantised may still have been through bf16.
 
 
 @dataclass(frozen=True)
 class Accounted:
+    """The differences between two models' weights that quantising one of them explains."""
+
     weights: frozenset[str] = frozenset()  # by the reference's names
     folded: frozenset[str] = frozenset()  # blocks in which scales were moved from layers into norms, as AWQ does
 
@@ -31,41 +35,54 @@ class Accounted:
 def accounted_for(
     reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str], formats: Mapping[str, Scaled]
 ) -> Accounted:
-    """`formats` are by stored name. A matrix that has another name by now counts as in the coarsest of them."""
+    """Finds the candidate's weights that are no further from the reference's than their format explains.
+
+    `formats` are by stored name. A matrix that has another name by now counts as in the coarsest of them.
+    """
     if not formats:
         return Accounted()
-    coarsest, tensors = (
-        min(formats.values(), key=lambda each: each.bits),
-        list(partnered_tensors(reference, candidate, partners)),
-    )
-    matrices = {name: (x, y, formats.get(name, coarsest)) for name, x, y in tensors if x.dim() > 1}
-    sound = {name for name, (x, y, format) in matrices.items() if _is_near(x, y, format)}
-    changed = {name for name, x, y in tensors if x.dim() == 1 and not agree(x, y, _BF16_STEP)}
-    blocks, folded = set(map(id, repeated_blocks(reference))), set()
-    for block in (name for name, module in reference.named_modules() if id(module) in blocks):
-        far, vectors = ({name for name in names if inside(name, block)} for names in (matrices.keys() - sound, changed))
-        if far and vectors and all(_is_near_once_rescaled(*matrices[name]) for name in far):
+    coarsest = min(formats.values(), key=lambda format: format.bits)
+    explained = set()
+    far_matrices = {}
+    changed_vectors = set()
+    for name, expected, actual in partnered_tensors(reference, candidate, partners):
+        if expected.dim() > 1 and _is_near(expected, actual, formats.get(name, coarsest)):
+            explained.add(name)
+        elif expected.dim() > 1:
+            far_matrices[name] = expected, actual, formats.get(name, coarsest)
+        elif expected.dim() == 1 and not agree(expected, actual, _BF16_STEP):
+            changed_vectors.add(name)
+
+    block_ids = set(map(id, repeated_blocks(reference)))
+    blocks = [name for name, module in reference.named_modules() if id(module) in block_ids]
+    folded = set()
+    for block in blocks:
+        matrices = {name for name in far_matrices if inside(name, block)} - explained
+        vectors = {name for name in changed_vectors if inside(name, block)}
+        if matrices and vectors and all(_is_near_once_rescaled(*far_matrices[name]) for name in matrices):
             folded.add(block)
-            sound |= far | vectors
-    return Accounted(frozenset(sound), frozenset(folded))
+            explained |= matrices | vectors
+    return Accounted(weights=frozenset(explained), folded=frozenset(folded))
 
 
-def _is_near(expected: Tensor, found: Tensor, format: Scaled) -> bool:
+def _is_near(expected: Tensor, actual: Tensor, format: Scaled) -> bool:
+    """Whether a matrix's error is one that quantising it to the format could have made."""
     matrix = expected.detach()[0] if expected.dim() == 3 else expected.detach()
-    rows = in_memory(matrix[:: -(-len(matrix) // _SAMPLED_ROWS)]).flatten(1)
+    rows = in_memory(matrix[:: math.ceil(len(matrix) / _SAMPLED_ROWS)]).flatten(1)
     low, high = map(float, extremes(expected))
-    usual = float(
-        (torch.from_numpy(rounded_matrix(rows.contiguous().numpy(), format, (low, high))) - rows).square().mean()
-    )
-    error = sum(float((y - x).square().sum()) for x, y in zip(pieces_of(expected), pieces_of(found), strict=True))
-    return error / expected.numel() <= _MOST_ERROR * usual + (_BF16_STEP * float(rows.std())) ** 2
+    nearest = torch.from_numpy(rounded_matrix(rows.contiguous().numpy(), format, (low, high)))
+    usual_error = float((nearest - rows).square().mean())
+    error = sum(float((y - x).square().sum()) for x, y in zip(pieces_of(expected), pieces_of(actual), strict=True))
+    return error / expected.numel() <= _MOST_ERROR * usual_error + (_BF16_STEP * float(rows.std())) ** 2
 
 
-def _is_near_once_rescaled(expected: Tensor, found: Tensor, format: Scaled) -> bool:
-    """With a factor for each row and each column."""
-    x, y = in_memory(expected.detach(), copy=True), in_memory(found.detach())
-    for axis in (-2, -1, -2, -1):
-        x = x * ((x * y).sum(axis, keepdim=True) / x.square().sum(axis, keepdim=True)).nan_to_num(1, 1, 1).abs()
+def _is_near_once_rescaled(expected: Tensor, actual: Tensor, format: Scaled) -> bool:
+    """Whether a matrix is near the reference's once each column and row of that has been given its best factor."""
+    x = in_memory(expected.detach(), copy=True)
+    y = in_memory(actual.detach())
+    for axis in (-2, -1, -2, -1):  # by least squares, twice in turn
+        factors = (x * y).sum(axis, keepdim=True) / x.square().sum(axis, keepdim=True)
+        x = x * factors.nan_to_num(1, 1, 1).abs()
     return _is_near(x, y, format)
 
 

@@ -14,58 +14,69 @@ from numstab_core.numerics.arrays import as_array
 from numstab_core.rules.patterns import MOST_VALUES, how_it_differs
 
 _NARROW = (torch.bfloat16, torch.float16)
-_AT_ONCE = 1 << 20
+_AT_ONCE = 1 << 20  # elements of a weight that are converted and compared
+_SAMPLED_WEIGHTS = 3  # the largest ones show which type a model has been through
+_FP16_SMALLEST = 2.0**-24
+_FINER_THAN_16_BITS = 1e-4  # a relative tolerance. Under it, rounding to fp16 or bf16 counts as a difference.
+_SAME_IN_FP32 = 1e-6  # a relative tolerance
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """A module's floating-point parameters and buffers, without those of its parts."""
     named = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
     return {name: tensor for name, tensor in named if tensor.is_floating_point() and tensor.numel()}
 
 
-def _held_in(model: nn.Module) -> torch.dtype | None:
-    """The 16-bit type that its matrices have been through, if any."""
-    samples = [sample_of(weight) for weight in sorted(model.parameters(), key=Tensor.numel)[-3:] if weight.numel()]
-    return next((d for d in _NARROW if samples and all(torch.equal(s.to(d).double(), s) for s in samples)), None)
+def _rounded_to(model: nn.Module) -> torch.dtype | None:
+    """The 16-bit type that the model's matrices have been through, if any."""
+    largest = sorted(model.parameters(), key=Tensor.numel)[-_SAMPLED_WEIGHTS:]
+    samples = [sample_of(weight) for weight in largest if weight.numel()]
+    for dtype in _NARROW:
+        if samples and all(torch.equal(sample.to(dtype).double(), sample) for sample in samples):
+            return dtype
+    return None
 
 
 def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
-    parts = (
-        tensor.detach().split(max(_AT_ONCE * len(tensor) // tensor.numel(), 1)) if tensor.dim() else [tensor.detach()]
-    )
-    return map(in_memory, parts)
+    """The tensor's values, brought into memory a few rows at a time."""
+    if not tensor.dim():
+        return iter([in_memory(tensor.detach())])
+    rows = max(_AT_ONCE * len(tensor) // tensor.numel(), 1)
+    return map(in_memory, tensor.detach().split(rows))
 
 
 def agree(first: Tensor, second: Tensor, within: float) -> bool:
-    """`within` is relative, and beside it stands fp16's smallest step."""
+    """Whether two weights are equal to within a relative tolerance, and fp16's smallest step unless that is 0."""
     if first.shape != second.shape:
         return False
-    if (
-        isinstance(first, LazyTensor)
-        and isinstance(second, LazyTensor)
-        and first.source.is_set_to(second.source)
-        and first.steps == second.steps
-    ):
-        return True
-    stored = second.source if isinstance(second, LazyTensor) and second.steps == [torch.float32] else second
-    pairs = (
-        (x, y)
-        for x, y in zip(pieces_of(first), pieces_of(stored), strict=True)
-        if not torch.equal(x.to(y.dtype) if within > 1e-4 else x, y)
-    )
-    return all(torch.allclose(y.float(), x, within, 2.0**-24 * bool(within), True) for x, y in pairs)
+    if isinstance(second, LazyTensor):
+        if isinstance(first, LazyTensor) and first.source.is_set_to(second.source) and first.steps == second.steps:
+            return True
+        if second.steps == [torch.float32]:  # it was only widened, and is quicker to compare as it is stored
+            second = second.source
+    absolute = _FP16_SMALLEST if within else 0.0
+    for x, y in zip(pieces_of(first), pieces_of(second), strict=True):
+        if torch.equal(x.to(y.dtype) if within > _FINER_THAN_16_BITS else x, y):
+            continue
+        if not torch.allclose(y.float(), x, rtol=within, atol=absolute, equal_nan=True):
+            return False
+    return True
 
 
 def partnered_tensors(
     reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str]
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Those of one name and shape in paired modules, each once, with the reference's name for it."""
+    """The tensors of one name and shape in paired modules, each once: the reference's name, its tensor, and the other.
+
+    `partners` has the reference's name for each of the candidate's modules.
+    """
     seen = set[Tensor]()
-    for theirs, ours in partners.items():
-        expected = _own_tensors(reference.get_submodule(ours))
-        for name, tensor in _own_tensors(candidate.get_submodule(theirs)).items():
+    for candidate_module, reference_module in partners.items():
+        expected = _own_tensors(reference.get_submodule(reference_module))
+        for name, tensor in _own_tensors(candidate.get_submodule(candidate_module)).items():
             if name in expected and tensor.shape == expected[name].shape and tensor not in seen:
                 seen.add(tensor)
-                yield f"{ours}.{name}".lstrip("."), expected[name], tensor
+                yield f"{reference_module}.{name}".lstrip("."), expected[name], tensor
 
 
 def level(reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str], quantised: Collection[str]) -> float:
@@ -74,8 +85,9 @@ def level(reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str
     A candidate's weight becomes its partner if it is that, rounded, or is among the `quantised`. Weights without such a
     partner are rounded as the other side's were.
     """
-    narrow = _held_in(reference), _held_in(candidate)
-    within = max((torch.finfo(dtype).eps for dtype in (*narrow, *_NARROW * bool(quantised)) if dtype), default=0.0)
+    reference_type, candidate_type = _rounded_to(reference), _rounded_to(candidate)
+    types = _NARROW if quantised else (reference_type, candidate_type)
+    within = max((torch.finfo(dtype).eps for dtype in types if dtype), default=0.0)
     if not within:
         return math.inf
     partnered = set[Tensor]()
@@ -83,25 +95,28 @@ def level(reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str
         if name in quantised or agree(expected, tensor, within):
             tensor.data = expected.data
             partnered |= {tensor, expected}
-    models = (reference, candidate)
-    lone = [
-        [each for each in model.parameters() if each not in partnered and each.is_floating_point()] for model in models
-    ]
-    for weights, dtype in zip(lone, reversed(narrow), strict=True):
-        for weight in weights if dtype and not quantised and narrow[0] != narrow[1] else ():
-            weight.data = weight.data.to(dtype).to(torch.float32)
-    return -20 * math.log10(within / 4) if any(lone) else math.inf
+
+    has_lone_weights = False
+    for model, other_type in ((reference, candidate_type), (candidate, reference_type)):
+        for weight in model.parameters():
+            if weight in partnered or not weight.is_floating_point():
+                continue
+            has_lone_weights = True
+            if other_type and not quantised and reference_type != candidate_type:
+                weight.data = weight.data.to(other_type).to(torch.float32)
+    typical_error = within / 4  # of rounding to nearest, whose worst is half a step
+    return -20 * math.log10(typical_error) if has_lone_weights else math.inf
 
 
-def _owned(model: nn.Module, name: str, paired: Collection[str]) -> dict[str, Tensor]:
-    """Its tensors, with those of its parts that have no partner."""
-    found: dict[str, Tensor] = {}
+def _tensors_with_unpaired_parts(model: nn.Module, name: str, paired: Collection[str]) -> dict[str, Tensor]:
+    """A module's tensors and those of its parts that have no partner, by their names within the module."""
+    tensors = {}
     for path, module in model.get_submodule(name).named_modules(prefix=name):
-        if next(outer for outer in lineage(path) if outer == name or outer in paired) == name:
-            found |= {
-                f"{path}.{own}".removeprefix(name).lstrip("."): each for own, each in _own_tensors(module).items()
-            }
-    return found
+        owner = next(outer for outer in lineage(path) if outer == name or outer in paired)
+        if owner == name:
+            for tensor_name, tensor in _own_tensors(module).items():
+                tensors[f"{path}.{tensor_name}".removeprefix(name).lstrip(".")] = tensor
+    return tensors
 
 
 def _is_changed_by_training(module: nn.Module) -> bool:
@@ -111,24 +126,36 @@ def _is_changed_by_training(module: nn.Module) -> bool:
 def weights_or_code(
     models: tuple[nn.Module, nn.Module], names: tuple[str, str], paired: Mapping[str, str]
 ) -> tuple[bool, str]:
-    """Whether the weights of a pair of modules differ, and a sentence. `paired` has the reference's names as keys."""
-    modes = [model.get_submodule(name).training for model, name in zip(models, names, strict=True)]
-    if modes[0] != modes[1] and _is_changed_by_training(models[0].get_submodule(names[0])):
-        return True, f"The {'reference' if modes[0] else 'candidate'} is in training mode there. Call eval() on it."
-    ours, theirs = _owned(models[0], names[0], paired), _owned(models[1], names[1], set(paired.values()))
-    if ours.keys() != theirs.keys() and [each.shape for each in ours.values()] == [
-        each.shape for each in theirs.values()
-    ]:
-        theirs = dict(zip(ours, theirs.values(), strict=True))
-    if not (ours.keys() <= theirs.keys() or theirs.keys() <= ours.keys()):
+    """Says why two paired modules differ: whether their weights or their mode explain it, and a sentence.
+
+    `models` and `names` are the reference's and the candidate's. `paired` has the reference's names as keys.
+    """
+    reference, candidate = models
+    reference_name, candidate_name = names
+    module = reference.get_submodule(reference_name)
+    if module.training != candidate.get_submodule(candidate_name).training and _is_changed_by_training(module):
+        side = "reference" if module.training else "candidate"
+        return True, f"The {side} is in training mode there. Call eval() on it."
+
+    expected = _tensors_with_unpaired_parts(reference, reference_name, paired)
+    actual = _tensors_with_unpaired_parts(candidate, candidate_name, set(paired.values()))
+    has_same_shapes = [tensor.shape for tensor in expected.values()] == [tensor.shape for tensor in actual.values()]
+    if expected.keys() != actual.keys() and has_same_shapes:  # they were only renamed
+        actual = dict(zip(expected, actual.values(), strict=True))
+    if not (expected.keys() <= actual.keys() or actual.keys() <= expected.keys()):
         return False, "Its weights are laid out in another way, so either they or its code may differ."
-    if lacking := sorted(name for name in ours.keys() ^ theirs.keys() if name.endswith("bias")):
-        return (
-            True,
-            f"The weights differ: the {'candidate' if lacking[0] in ours else 'reference'} has no {lacking[0]}.",
-        )
-    for name in (name for name in ours if name in theirs and not agree(ours[name], theirs[name], 1e-6)):
-        small = ours[name].numel() <= MOST_VALUES
-        how = how_it_differs(*(as_array(in_memory(side[name].detach())) for side in (ours, theirs))) if small else ""
-        return True, f"The weights differ, in {name}. {how}".strip()
-    return False, "The weights are the same, so the code differs." if ours else "The code differs."
+    missing_bias = min((name for name in expected.keys() ^ actual.keys() if name.endswith("bias")), default=None)
+    if missing_bias:
+        side = "candidate" if missing_bias in expected else "reference"
+        return True, f"The weights differ: the {side} has no {missing_bias}."
+    for name in expected:
+        if name in actual and not agree(expected[name], actual[name], _SAME_IN_FP32):
+            return True, f"The weights differ, in {name}. {_pattern_of(expected[name], actual[name])}".strip()
+    return False, "The weights are the same, so the code differs." if expected else "The code differs."
+
+
+def _pattern_of(expected: Tensor, actual: Tensor) -> str:
+    """A sentence on how two weights differ. Empty if there is no pattern, or they are too large to look for one."""
+    if expected.numel() > MOST_VALUES:
+        return ""
+    return how_it_differs(as_array(in_memory(expected.detach())), as_array(in_memory(actual.detach())))

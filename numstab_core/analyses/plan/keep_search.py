@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -26,28 +26,28 @@ from numstab_core.rules.task_measures import NEW_TIES, share_of_limits
 
 AIM = 0.4  # of the budget, since other batches will differ
 _AIM_OF_A_ROUND = 0.3  # lower, since estimates are rough and each round is a run
-_FAR_OVER = 30.0  # times the budget
-_ONE_TYPE_OPS = op_names.MATMUL_LIKE | {
-    "layer_norm",
-    "batch_norm",
-    "group_norm",
-    "prelu",
-    "lerp",
-    "setitem",
-    "index_put",
-}
+_FAR_OVER = 30.0  # times the budget: from here on, culprits are found by experiments, not by gradients
+# These ops raise if their operands have different types, where others would promote the narrower.
+_ONE_TYPE_OPS = op_names.MATMUL_LIKE | op_names.names("layer_norm batch_norm group_norm prelu lerp setitem index_put")
 _FIXED_COST = 1024  # elements that any change counts as, so that the code stays short
 
 
 @dataclass(frozen=True)
 class Move:
+    """One step of the search: a module is kept in fp32, or is given its input in fp32."""
+
     module: str
     keep: bool  # else only its input is widened
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether it takes a module's parts and weights to fp32. Of the model itself, only its own ops can be."""
+        return self.keep and self.module != ""
 
 
 @dataclass(frozen=True)
 class Searching:
-    """What a search may ask."""
+    """What the search needs from `plan`: the model's modules, the budget, and ways to try a Precision."""
 
     structure: Structure
     budget: ErrorBudget
@@ -57,211 +57,290 @@ class Searching:
 
 
 class Kept(NamedTuple):
+    """The result of the search: the run of the best fix that it found, if any."""
+
     trial: TracedRun | None
     ending: str = ""  # if keeping everything in fp32 was tried and led to no fix, a clause that says why
 
 
+class _Attempt(NamedTuple):
+    fix: Fp32BlockList
+    trial: TracedRun
+
+
 def best_keeping(asked: Searching, plain: TracedRun, rounds: int, prunings: int, last_resort: int) -> Kept:
-    """The smallest fix that was found to work, or else the nearest. The numbers are of runs, for each stage."""
+    """Finds the smallest set of modules in fp32 that makes the model pass, or else the one that comes nearest.
+
+    `plain` is the run of the plain cast. The fix grows for up to `rounds` runs, and is then pruned for up to
+    `prunings`. If no round passes, pruning starts from all modules in fp32, and may take `last_resort` runs.
+    """
+
+    def fails(trial: TracedRun) -> bool:
+        return asked.shortfall(trial)[0]
+
     search = _Search(asked.structure, plain)
-    tried = [(fix, trial) for fix, trial in islice(search.rounds(asked, plain), rounds) if trial.outcome.scored]
-    best = min(tried, key=lambda pair: asked.shortfall(pair[1]), default=None)
-    if last_resort and asked.shortfall(plain)[0] and (best is None or asked.shortfall(best[1])[0]):
-        trial = asked.trace(search.precision(widest := everything(asked.structure)))
-        if asked.shortfall(trial)[0]:
-            return Kept(best[1] if best else None, "the model misses the budget even with all its modules in fp32")
-        best, prunings = (widest, trial), last_resort
-    if best is None or asked.shortfall(best[1])[0]:
-        return Kept(best[1] if best else None)
-    found, aim, runs = best[1], max(AIM, asked.shortfall(best[1])[1]), iter(range(prunings))
+    attempts = [attempt for attempt in islice(search.rounds(asked, plain), rounds) if attempt.trial.outcome.scored]
+    nearest = min(attempts, key=lambda attempt: asked.shortfall(attempt.trial), default=None)
+    nearest_trial = nearest.trial if nearest else None
+    if nearest and not fails(nearest.trial):
+        start = nearest
+        pruning_runs = prunings
+    elif last_resort and fails(plain):
+        widest = everything(asked.structure)
+        start = _Attempt(widest, asked.trace(search.precision(widest)))
+        pruning_runs = last_resort
+        if fails(start.trial):
+            return Kept(nearest_trial, "the model misses the budget even with all its modules in fp32")
+    else:
+        return Kept(nearest_trial)
+
+    smallest, is_finished = _pruned(asked, search, start, pruning_runs)
+    if search.uses_the_format(smallest):
+        return Kept(smallest)
+    back = f"back to {search.format.name}"
+    if is_finished:
+        ending = f"but nothing that the search then took {back} stayed within the budget"
+    else:
+        ending = f"but the search ran out of runs before it had tried taking each one {back}, so a fix may still exist"
+    return Kept(nearest_trial, f"the model passes with all its modules in fp32, {ending}")
+
+
+def _pruned(asked: Searching, search: "_Search", start: _Attempt, most_runs: int) -> tuple[TracedRun, bool]:
+    """Prunes a fix that works. Returns the run of the smallest one, and whether the runs sufficed to try all."""
+    smallest = start.trial
+    _, used_at_start = asked.shortfall(start.trial)
+    aim = max(AIM, used_at_start)
+    runs_left = most_runs
 
     def works(fix: Fp32BlockList) -> bool | None:
-        nonlocal found
+        nonlocal smallest, runs_left
         if not fix.modules:
             return False
-        if next(runs, None) is None:
+        if runs_left <= 0:
             return None
-        fails, used = asked.shortfall(trial := asked.trace(search.precision(fix)))
-        found = found if fails or used > (aim if search.uses_the_format(found) else 1) else trial
-        return found is trial
+        runs_left -= 1
+        trial = asked.trace(search.precision(fix))
+        fails, used = asked.shortfall(trial)
+        # While all is in fp32 there is no fix yet, so the first step may take the whole budget.
+        allowed = aim if search.uses_the_format(smallest) else 1
+        if fails or used > allowed:
+            return False
+        smallest = trial
+        return True
 
-    is_finished = prune(asked.structure, best[0], works)
-    if search.uses_the_format(found):
-        return Kept(found)
-    back = f"back to {search.format.name}"
-    ending = (
-        f"but nothing that the search then took {back} stayed within the budget"
-        if is_finished
-        else f"but the search ran out of runs before it had tried taking each one {back}, so a fix may still exist"
-    )
-    nearest = min((trial for _, trial in tried), key=asked.shortfall, default=None)
-    return Kept(nearest, f"the model passes with all its modules in fp32, {ending}")
+    is_finished = prune(asked.structure, start.fix, works)
+    return smallest, is_finished
 
 
 class _Search:
+    """A fix as it grows. Each `for_` method reads a run, and proposes the moves that would mend one kind of fault."""
+
     def __init__(self, structure: Structure, plain: TracedRun) -> None:
-        self.structure, self.format = structure, plain.precision.narrow
+        self.structure = structure
+        self.format = plain.precision.narrow
         self.limit = self.format.largest / 2**HEADROOM_BITS
-        self.kept: set[str] = set()
-        self.widened: set[str] = set()
+        self.kept: set[str] = set()  # modules in fp32. For the model itself, that means its own ops.
+        self.widened: set[str] = set()  # modules whose input is in fp32
         self.large: set[str] = set()  # modules that give values near the limit
-        self.graph = plain.ops
+        self.graph = plain.ops  # of the latest run, or of a longer one if that raised
+
+    @property
+    def _kept_whole(self) -> set[str]:
+        """The kept modules but for the model itself, which cannot be kept whole."""
+        return self.kept - {""}
 
     @property
     def fix(self) -> Fp32BlockList:
-        """The model itself cannot be kept whole, but its own ops can."""
-        return Fp32BlockList(frozenset(self.kept - {""}), frozenset(self.widened), frozenset(self.kept & {""}))
+        return Fp32BlockList(
+            kept=frozenset(self._kept_whole), inputs=frozenset(self.widened), own_ops=frozenset(self.kept & {""})
+        )
 
-    def rounds(self, asked: Searching, trial: TracedRun) -> Iterator[tuple[Fp32BlockList, TracedRun]]:
-        """Ever larger fixes, until one is good enough or nothing is left in the format."""
-        culprits: Callable[[TracedRun], list[OpRecord]] | None = asked.culprits
+    def rounds(self, asked: Searching, trial: TracedRun) -> Iterator[_Attempt]:
+        """Tries ever larger fixes, until one is good enough or nothing is left in the format."""
+        has_asked_for_culprits = False
         while True:
             moves = self.for_range(trial) or self.for_failure(trial) or self.for_ties(trial)
-            if not moves and culprits and _FAR_OVER < asked.budget.used(trial.outcome) < math.inf:
+            if not moves and not has_asked_for_culprits and _FAR_OVER < asked.budget.used(trial.outcome) < math.inf:
                 # Gradients misjudge so large an error, and miss one that passes through an index.
-                moves, culprits = [self._move_for(op, whole=True) for op in culprits(trial)], None
+                moves = [self._move_for(op, whole=True) for op in asked.culprits(trial)]
+                has_asked_for_culprits = True
             if not self.make(moves or self.for_precision(trial, asked.budget)):
                 return
             trial = asked.trace(self.precision(self.fix))
             if trial.outcome.scored and not self.uses_the_format(trial):
                 return
-            yield self.fix, trial
+            yield _Attempt(self.fix, trial)
 
     def uses_the_format(self, trial: TracedRun) -> bool:
-        """A model with no float input and no matrix has nothing else to keep in it."""
+        """Whether anything is left in the format. A model with no float input and no matrix has nothing to leave."""
         is_bare = not self.structure.matrices("") and trial.precision.modules[""].inputs != FP32.name
-        return is_bare or any(map(self.is_low, trial.ops))
+        return is_bare or any(map(self.is_narrow, trial.ops))
 
-    def is_low(self, op: OpRecord) -> bool:
+    def is_narrow(self, op: OpRecord) -> bool:
         return op.format == self.format
 
     def _narrows(self, name: str) -> bool:
-        """Whether it casts its inputs to the format."""
-        return name in self.structure.owners and name not in self.widened and outermost(name, self.kept - {""}) is None
+        """Whether the module casts its inputs to the format."""
+        return name in self.structure.owners and name not in self.widened and outermost(name, self._kept_whole) is None
 
     def _crosses_a_cast(self, source: OpRecord, op: OpRecord) -> bool:
+        """Whether a value is cast to the format on its way from one op to the other."""
         return any(map(self._narrows, _entered(source, op)))
 
     def _move_for(self, op: OpRecord, whole: bool = False) -> Move:
-        """The least that takes this op into fp32, or with `whole`, its module."""
+        """The least move that takes this op into fp32, or with `whole`, its module."""
         name = op.site.module
-        if (root := outermost(name, self.kept - {""})) is not None:  # then this is the cast of its result
-            return Move(self.structure.caller(root), True)
+        kept_module = outermost(name, self._kept_whole)
+        if kept_module is not None:  # then this op is the cast of that module's result
+            return Move(self.structure.caller(kept_module), keep=True)
         if whole or (name and self.structure.is_leaf(name)):
-            return Move(name, True)
-        from_outside = not op.inputs or any(not inside(s.site.module, name) for s in op.inputs)
-        from_outside |= op.site.op in op_names.SUMS | op_names.CASTS
-        return Move(name, name in self.widened or op.site.op in _ONE_TYPE_OPS or not from_outside)
+            return Move(name, keep=True)
+        takes_module_input = (
+            not op.inputs
+            or any(not inside(source.site.module, name) for source in op.inputs)
+            or op.site.op in op_names.SUMS | op_names.CASTS
+        )
+        can_widen_input = takes_module_input and name not in self.widened and op.site.op not in _ONE_TYPE_OPS
+        return Move(name, keep=not can_widen_input)
 
     def for_range(self, trial: TracedRun) -> list[Move]:
-        """A large value stays in fp32 from where it is made to where it shrinks."""
+        """The moves that keep each large value in fp32, from where it is made to where it shrinks."""
         self.graph = max(self.graph, trial.ops, key=len) if trial.raised else trial.ops
         large = {op for op in trial.ops if trial.peak(op) > self.limit}
         self.large |= {op.site.module for op in large}
-        moves, promoted = [], set()
-        for op in filter(self.is_low, trial.ops):
-            name, sources = op.site.module, [source for source in op.inputs if source in promoted]
-            if entering := [s for s in sources if s in large and self._crosses_a_cast(s, op)]:
-                outer = [n for n in lineage(name) if self._narrows(n) and not inside(entering[0].site.module, n)]
-                moves += [Move(owner, self.structure.is_leaf(owner)) for owner in outer]
-            elif sources and not any(self._crosses_a_cast(source, op) for source in sources):
-                pass  # torch will promote it
-            elif op in large:
+        moves = []
+        promoted = set()  # the large results that will be in fp32 after those moves
+        for op in filter(self.is_narrow, trial.ops):
+            wide_sources = [source for source in op.inputs if source in promoted]
+            cast_sources = [source for source in wide_sources if self._crosses_a_cast(source, op)]
+            if cast_sources:
+                casting = filter(self._narrows, _entered(cast_sources[0], op))
+                moves += [Move(module, keep=self.structure.is_leaf(module)) for module in casting]
+            elif op in large and not wide_sources:  # with a wide operand, torch promotes the op by itself
                 moves.append(self._move_for(op))
-            else:
-                continue
             if op in large:
                 promoted.add(op)
         return moves
 
     def for_failure(self, trial: TracedRun) -> list[Move]:
+        """The move for a run that raised, or that gave NaN or infinity without an overflow."""
         if trial.raised:
-            root = outermost(trial.raised.site.module, self.kept - {""})
-            return [Move(trial.raised.site.module if root is None else self.structure.caller(root), True)]
-        if trial.outcome.scored:
+            name = trial.raised.site.module
+            kept_module = outermost(name, self._kept_whole)
+            return [Move(name if kept_module is None else self.structure.caller(kept_module), keep=True)]
+        first_broken = next((op for op in trial.ops if op.accumulated.mismatched), None)
+        if trial.outcome.scored or first_broken is None:
             return []
         # No overflow, so a value was rounded to one, such as 0, that an op cannot take. Widen the nearest before it.
-        pending = [op for op in trial.ops if op.accumulated.mismatched][:1]
+        pending = [first_broken]
         for op in pending:
-            if self.is_low(op) and op.own.changed:
+            if self.is_narrow(op) and op.own.changed:
                 return [self._move_for(op)]
             pending += [source for source in op.inputs if source not in pending]
-        return [self._move_for(op) for op in pending[:1]]
+        return [self._move_for(first_broken)]
 
     def for_ties(self, trial: TracedRun) -> list[Move]:
-        """Scores become equal where they are last rounded, however little of the error that makes."""
+        """The move for scores that become equal. They do where they are last rounded, however small that error is."""
         ties = {name: metric for name, metric in trial.outcome.metrics.items() if name == NEW_TIES}
-        if share_of_limits(ties, Thresholds()) <= AIM or not trial.ops or not self.is_low(trial.ops[-1]):
+        if share_of_limits(ties, Thresholds()) <= AIM or not trial.ops or not self.is_narrow(trial.ops[-1]):
             return []
         last = next((op for op in reversed(trial.ops) if op.own.changed), trial.ops[-1])
         return [self._move_for(last)]
 
     def for_precision(self, trial: TracedRun, budget: ErrorBudget) -> list[Move]:
-        """The most harm removed for each byte, until the estimate meets the aim; then whatever was not needed goes."""
-        if (used := budget.used(trial.outcome)) <= AIM or used == math.inf:
+        """The cheapest moves that, by the ops' estimated harms, bring the error within the aim."""
+        used = budget.used(trial.outcome)
+        if used <= AIM or used == math.inf:
             return []
-        harms = {op: harm for op in trial.ops if (harm := _harm(op, trial.differentiable))}
-        by_move: defaultdict[Move, set[OpRecord]] = defaultdict(set)
+        all_harms = {op: _harm(op, trial.differentiable) for op in trial.ops}
+        harms = {op: harm for op, harm in all_harms.items() if harm}
+        mended: defaultdict[Move, set[OpRecord]] = defaultdict(set)
         for op in harms:
-            by_move[self._move_for(op)].add(op)
-        for move, ops in by_move.items():
-            ops.update(op for op in harms if move.keep and move.module and inside(op.site.module, move.module))
-        held: set[Tensor] = set().union(*map(self.structure.tensors, self.kept - {""}))
-        costs = {
-            m: _FIXED_COST + bool(m.keep and m.module) * sum(map(Tensor.numel, self.structure.tensors(m.module) - held))
-            for m in by_move
-        }
-        gains = {move: sum(map(harms.__getitem__, ops)) for move, ops in by_move.items()}
+            mended[self._move_for(op)].add(op)
+        for move, ops in mended.items():
+            if move.keeps_weights:
+                ops.update(op for op in harms if inside(op.site.module, move.module))
 
-        spare = sum(harms.values()) * (_AIM_OF_A_ROUND / used - 1)  # the harm that is allowed, less what is left
-        chosen, covered = [], Counter[OpRecord]()
-        for move in sorted(by_move, key=lambda move: -gains[move] / costs[move]):
-            if spare < 0:
-                spare += sum(harms[op] for op in by_move[move] if not covered[op])
-                chosen.append(move)
-                covered.update(by_move[move])
-        for move in sorted(chosen, key=lambda move: (-costs[move], gains[move])):
-            if (loss := sum(harms[op] for op in by_move[move] if covered[op] == 1)) <= spare:
-                spare -= loss
-                chosen.remove(move)
-                covered.subtract(by_move[move])
-        return chosen
+        already_wide: set[Tensor] = set().union(*map(self.structure.tensors, self._kept_whole))
+        costs = dict.fromkeys(mended, _FIXED_COST)
+        for move in mended:
+            if move.keeps_weights:
+                costs[move] += sum(map(Tensor.numel, self.structure.tensors(move.module) - already_wide))
+        excess = sum(harms.values()) * (1 - _AIM_OF_A_ROUND / used)
+        return _cheapest_moves(mended, harms, costs, excess)
 
     def make(self, moves: list[Move]) -> bool:
-        """Whether that changed anything."""
+        """Adds the moves to the fix, and says whether that changed it."""
         before = set(self.kept), set(self.widened)
         self.kept |= {move.module for move in moves if move.keep}
         self.widened |= {move.module for move in moves if not move.keep}
         return before != (self.kept, self.widened)
 
     def precision(self, fix: Fp32BlockList) -> Precision:
-        kept = set(fix.kept)
-        while tied := {other for name in kept for other in self.structure.tied_to(name)} - kept - {""}:
-            kept |= tied
+        """The Precision that carries out a fix, with the tied modules and the casts back that it needs to run."""
+        kept = self._with_tied_modules(fix.kept)
         kept = {name for name in kept if outermost(name, kept) == name}
         own_ops = {name for name in fix.own_ops if outermost(name, kept) is None}
         widened = {name for name in fix.inputs - own_ops if outermost(name, kept) is None}
+
+        # These modules cast their results back to the format.
+        only_tied = kept - fix.kept
         # An embedding's type is often taken for the model's, and masks are then built in it.
-        lookups = {op.site.module for op in self.graph if op.op_type is OpType.EMBEDDING} - self.large
-        narrowed = kept & ((kept - fix.kept) | lookups) | self._meeting_narrow_operands(kept, own_ops, widened)
+        embeddings = {op.site.module for op in self.graph if op.op_type is OpType.EMBEDDING} - self.large
+        narrowed = only_tied | (kept & embeddings) | self._meeting_narrow_operands(kept, own_ops, widened)
         narrowed = {name for name in narrowed if name and self.structure.caller(name) not in own_ops}
         return keeping_wide(self.format.name, self.structure.modules, kept, narrowed, widened, own_ops)
 
+    def _with_tied_modules(self, modules: frozenset[str]) -> set[str]:
+        """These modules, and all that share a tensor with them, directly or through others."""
+        closure = set(modules)
+        while True:
+            tied = {other for name in closure for other in self.structure.tied_to(name)} - closure - {""}
+            if not tied:
+                return closure
+            closure |= tied
+
     def _meeting_narrow_operands(self, kept: set[str], own_ops: set[str], widened: set[str]) -> set[str]:
         """The modules in fp32 whose result would reach an op that refuses mixed types."""
-        origins: dict[OpRecord, set[str]] = {}
-        found, narrowing = set(), self.structure.owners - own_ops - widened
+        casting_modules = self.structure.owners - own_ops - widened
+        wide_because_of: dict[OpRecord, set[str]] = {}  # for each op, the modules whose fp32 reaches its result
+        meeting = set()
         for op in self.graph:
             name = op.site.module
-            if (root := name if name in own_ops else outermost(name, kept)) is not None:
-                origins[op] = {root}
+            wide_module = name if name in own_ops else outermost(name, kept)
+            if wide_module is not None:
+                wide_because_of[op] = {wide_module}
                 continue
-            uncast = (source for source in op.inputs if narrowing.isdisjoint(_entered(source, op)))
-            origins[op] = set().union(*(origins[source] for source in uncast))
+            uncast = (source for source in op.inputs if casting_modules.isdisjoint(_entered(source, op)))
+            wide_because_of[op] = set().union(*(wide_because_of[source] for source in uncast))
             if op.site.op in _ONE_TYPE_OPS:
-                found |= origins[op]
-                origins[op] = set()
-        return found
+                meeting |= wide_because_of[op]
+                wide_because_of[op] = set()
+        return meeting
+
+
+def _cheapest_moves(
+    mended: Mapping[Move, set[OpRecord]], harms: Mapping[OpRecord, float], costs: Mapping[Move, int], excess: float
+) -> list[Move]:
+    """Chooses moves that remove `excess` harm. `mended` has the ops whose harm each move removes.
+
+    It takes those that remove the most for their cost, and then drops whichever turned out not to be needed.
+    """
+    gains = {move: sum(harms[op] for op in ops) for move, ops in mended.items()}
+    chosen = []
+    times_mended = Counter[OpRecord]()
+    for move in sorted(mended, key=lambda move: -gains[move] / costs[move]):
+        if excess > 0:
+            excess -= sum(harms[op] for op in mended[move] if not times_mended[op])
+            chosen.append(move)
+            times_mended.update(mended[move])
+    for move in sorted(chosen, key=lambda move: (-costs[move], gains[move])):
+        loss = sum(harms[op] for op in mended[move] if times_mended[op] == 1)
+        if excess + loss <= 0:
+            excess += loss
+            chosen.remove(move)
+            times_mended.subtract(mended[move])
+    return chosen
 
 
 def _entered(source: OpRecord, op: OpRecord) -> Iterator[str]:
@@ -270,7 +349,9 @@ def _entered(source: OpRecord, op: OpRecord) -> Iterator[str]:
 
 
 def _harm(op: OpRecord, differentiable: bool) -> float:
-    """Without gradients, as for the model's inputs, an op's own relative error stands in."""
-    if op.sensitive or (differentiable and (op.counterpart or op.inputs)):
-        return op.own.harm if op.sensitive else 0.0
+    """An op's estimated harm. Without gradients, as for the model's inputs, its own relative error stands in."""
+    if op.sensitive:
+        return op.own.harm
+    if differentiable and (op.counterpart or op.inputs):  # no gradient reaches it, so it does not reach the output
+        return 0.0
     return op.own.noise / op.own.signal if op.own.signal else 0.0

@@ -10,38 +10,47 @@ from numstab_core.backends.torch.structure import Structure
 
 
 def everything(structure: Structure) -> Fp32BlockList:
-    """As wide as can be, for pruning to start from where a search has found nothing."""
+    """The fix that keeps all in fp32, for pruning to start from where a search has found nothing."""
     return Fp32BlockList(frozenset(structure.callees("")), own_ops=frozenset([""]))
 
 
 def prune(structure: Structure, start: Fp32BlockList, works: Callable[[Fp32BlockList], bool | None]) -> bool:
-    """Says whether it tried every module.
+    """Tries ever smaller fixes than `start`, a module at a time. Returns whether it got through all the modules.
 
-    `works` runs a fix, or gives None once there are no runs left. The last that worked is the smallest.
+    `works` runs a fix, or gives None once there are no runs left. The last fix that worked is the smallest.
     """
-    current, settled = start, set[str]()
-    while names := sorted(current.modules - settled, key=lambda name: (-_cost(structure, current, name), name)):
-        settled.add(names[0])
-        for smaller in _smaller(structure, current, names[0]):
-            if (verdict := works(smaller)) is None:
+    current = start
+    tried: set[str] = set()
+    while not current.modules <= tried:
+        dearest = min(current.modules - tried, key=lambda name: (-_cost(structure, current, name), name))
+        tried.add(dearest)
+        for smaller in _smaller(structure, current, dearest):
+            has_worked = works(smaller)
+            if has_worked is None:
                 return False
-            if verdict:
+            if has_worked:
                 current = smaller
                 break
     return True
 
 
 def _cost(structure: Structure, fix: Fp32BlockList, name: str) -> int:
+    """How many weights the fix holds in fp32 for this module."""
     return sum(map(Tensor.numel, structure.tensors(name))) if name in fix.kept else 0
 
 
 def _smaller(structure: Structure, fix: Fp32BlockList, name: str) -> Iterator[Fp32BlockList]:
-    """Without the module; with its own ops alone; or with its parts listed apart, so that each can then go."""
-    rest = Fp32BlockList(fix.kept - {name}, fix.inputs - {name}, fix.own_ops - {name})
-    if name not in fix.kept or not structure.tied_to(name) & rest.kept:  # else it would be kept all the same
-        yield rest
+    """The fixes to try for one module, the smallest first.
+
+    They are: without the module; with its own ops alone; and with its parts listed apart, so that each can then go.
+    """
+    without = Fp32BlockList(kept=fix.kept - {name}, inputs=fix.inputs - {name}, own_ops=fix.own_ops - {name})
+    if name not in fix.kept or not structure.tied_to(name) & without.kept:  # else it would be kept all the same
+        yield without
     if name not in fix.kept or structure.is_torchs_own(name) or not structure.matrices(name):
         return
-    yield (own := replace(rest, own_ops=rest.own_ops | {name}))
-    if parts := structure.callees(name):
-        yield replace(own, kept=own.kept.union(parts))
+    with_own_ops = replace(without, own_ops=without.own_ops | {name})
+    yield with_own_ops
+    parts = structure.callees(name)
+    if parts:
+        yield replace(with_own_ops, kept=with_own_ops.kept.union(parts))

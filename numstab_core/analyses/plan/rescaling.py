@@ -11,108 +11,173 @@ from torch import nn
 
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import Structure
-from numstab_core.engine import op_names
+from numstab_core.engine import name_guesses, op_names
 from numstab_core.engine.baseline import TracedRun
 from numstab_core.engine.op_records import OpRecord
 from numstab_core.engine.precision import Rescale
 
 _LINEAR = op_names.CONVOLUTIONS | {"linear", "addmm"}
-_OF_FIRST_INPUT = (
+_SCALED_BY_WEIGHTS = _LINEAR | {"embedding", "layer_norm", "rms_norm"}  # dividing their weights divides their results
+# The results of these ops are scaled if their first input is, or else if all their inputs are.
+_SCALED_BY_FIRST_INPUT = (
     op_names.CASTS
     | op_names.CLAMPS
-    | frozenset("dropout relu leaky_relu neg mean sum clone contiguous reshape flatten getitem div".split())
+    | op_names.names("dropout relu leaky_relu neg mean sum clone contiguous reshape flatten getitem div")
 )
-_OF_ALL_INPUTS = frozenset("add sub cat stack".split())
-_EPSILON_NAMES = ("eps", "variance_epsilon", "epsilon")
-_MOST_POWER = 24
+_SCALED_BY_ALL_INPUTS = op_names.names("add sub cat stack")
+_MOST_POWER = 24  # of two. Dividing by more would take a value of 1 below fp16's smallest.
 
 
 def find_rescale(structure: Structure, plain: TracedRun) -> tuple[Rescale, float] | None:
-    """With the headroom that it leaves. It is only a proposal: a constant term would spoil it, so it must be run."""
+    """A Rescale that brings the plain cast's large values into range, and the bits of headroom that it leaves.
+
+    None if there is none. It is only a proposal: a constant term would spoil it, so it must be run.
+    """
     return _rescale(structure, plain, through_ties=True) or _rescale(structure, plain, through_ties=False)
 
 
 def _rescale(structure: Structure, plain: TracedRun, through_ties: bool) -> tuple[Rescale, float] | None:
-    """`through_ties`, an embedding that is shared only with others is divided itself, and so scales what they feed."""
-    ops, format = plain.ops, plain.precision.narrow
+    format = plain.precision.narrow
     limit = format.largest / 2**HEADROOM_BITS
-    readers_of: defaultdict[OpRecord, list[OpRecord]] = defaultdict(list)
-    in_module: defaultdict[str, list[OpRecord]] = defaultdict(list)
-    for op in ops:
-        in_module[op.site.module].append(op)
-        for source in op.inputs:
-            readers_of[source].append(op)
-
-    def epsilon(op: OpRecord) -> str | None:
-        name = op.site.module
-        found = (a for a in _EPSILON_NAMES if isinstance(getattr(structure.modules[name], a, None), float))
-        return next((f"{name}.{attribute}" for attribute in found), None) if name and structure.is_leaf(name) else None
-
-    def is_layer(op: OpRecord, kinds: frozenset[str]) -> bool:
-        name = op.site.module
-        return op.site.op in kinds and structure.is_leaf(name) and hasattr(structure.modules[name], "weight")
-
-    def sharers(name: str) -> set[str]:
-        others = structure.tied_to(name) if through_ties else set()
-        return others if all(isinstance(structure.modules[other], nn.Embedding) for other in others) else set()
-
-    # Inside a norm, it is the square that overflows.
-    peaks = {op: plain.peak(op) for op in ops if op.format == format}
-    degrees = {op: 2 if epsilon(op) else 1 for op, peak in peaks.items() if limit < peak < math.inf}
+    region = _ScaledRegion(structure, plain.ops, through_ties)
+    peaks = {op: plain.peak(op) for op in plain.ops if op.format == format}
+    # How many times over the scale divides each op's peak. Inside a norm, it is the square that overflows.
+    degrees = {op: 2 if region.epsilon_of(op) else 1 for op, peak in peaks.items() if limit < peak < math.inf}
     power = max((math.ceil(math.log2(peaks[op] / limit) / degree) for op, degree in degrees.items()), default=0)
-    pending = [op for op, degree in degrees.items() if degree == 1]
-    pending += [s for op in degrees if epsilon(op) for s in in_module[op.site.module][0].inputs]
 
-    scaled: set[OpRecord] = set()
-    writers, readers, epsilons = set(), set(), {}
-    while pending:
-        if (op := pending.pop()) in scaled:
-            continue
-        scaled.add(op)
-        op_name, name = op.site.op, op.site.module
-        if is_layer(op, _LINEAR | {"embedding", "layer_norm", "rms_norm"}):
-            writers.add(name)
-            pending += [other for other in in_module[name] if other.site == op.site]
-            pending += [each for other in sharers(name) for each in in_module[other]]
-        elif op_name in _OF_ALL_INPUTS:
-            pending += op.inputs
-        elif op_name in _OF_FIRST_INPUT | {"mul"} and op.inputs:
-            factors = op.inputs if op_name == "mul" else op.inputs[:1]
-            pending.append(max(factors, key=lambda factor: (factor in scaled, is_layer(factor, _LINEAR))))
-        else:
-            return None
-        for reader in readers_of[op]:
-            if (found := epsilon(reader)) and reader.site.module != name:
-                epsilons[reader.site.module] = found
-            elif is_layer(reader, _LINEAR):
-                readers.add(reader.site.module)
-            else:
-                pending.append(reader)
-
-    tied = {name for name in writers if structure.tied_to(name) and not sharers(name)}
-    if not writers or not 0 < power <= _MOST_POWER or any(map(structure.tied_to, readers)):
+    too_large = [op for op, degree in degrees.items() if degree == 1]
+    norm_inputs = [source for op, degree in degrees.items() if degree == 2 for source in region.module_inputs(op)]
+    if not region.grow_from(too_large + norm_inputs):
         return None
-    degrees |= {op: int(op.site.module not in tied) for op in scaled}
-    peak = max(peak / 2 ** (power * degrees.get(op, 0)) for op, peak in peaks.items() if peak < math.inf)
-    attributes = tuple(epsilons[norm] for norm in structure.in_order(epsilons))
-    groups = map(structure.in_order, (writers - tied, tied, readers))
-    rescale = Rescale(power, next(groups), next(groups), next(groups), attributes, _settings(structure, attributes))
-    return rescale, math.log2(format.largest / peak)
+    if not region.writers or not 0 < power <= _MOST_POWER or any(map(structure.tied_to, region.readers)):
+        return None
+
+    tied_writers = {name for name in region.writers if structure.tied_to(name) and not region.tied_embeddings(name)}
+    # A tied writer's result is divided only after it has been made.
+    degrees |= {op: 0 if op.site.module in tied_writers else 1 for op in region.scaled}
+    new_peak = max(peak / 2 ** (power * degrees.get(op, 0)) for op, peak in peaks.items() if peak < math.inf)
+    epsilons = tuple(region.epsilons[norm] for norm in structure.in_order(region.epsilons))
+    rescale = Rescale(
+        power=power,
+        writers=structure.in_order(region.writers - tied_writers),
+        tied_writers=structure.in_order(tied_writers),
+        readers=structure.in_order(region.readers),
+        epsilons=epsilons,
+        settings=_config_settings(structure, epsilons),
+    )
+    return rescale, math.log2(format.largest / new_peak)
 
 
-def _settings(structure: Structure, epsilons: tuple[str, ...]) -> tuple[str, ...]:
-    """A config's setting can be changed only if every norm that has its value is scaled."""
-    held = {
-        f"{name}.{attribute}": value
-        for name, module in structure.modules.items()
-        for attribute in _EPSILON_NAMES
-        if isinstance(value := getattr(module, attribute, None), float)
-    }
-    values, config = {held[name] for name in epsilons}, getattr(structure.modules[""], "config", None)
-    named = {
+class _ScaledRegion:
+    """The ops whose results must all be scaled together, and the layers through which the scale enters and leaves.
+
+    `through_ties`, an embedding that is shared only with others is divided itself, and so scales what they feed.
+    """
+
+    def __init__(self, structure: Structure, ops: list[OpRecord], through_ties: bool) -> None:
+        self.scaled: set[OpRecord] = set()
+        self.writers: set[str] = set()  # the layers through which the scale enters
+        self.readers: set[str] = set()  # the linear layers through which it leaves
+        self.epsilons: dict[str, str] = {}  # the norms through which it leaves, each with its epsilon's full name
+        self._structure = structure
+        self._through_ties = through_ties
+        self._users_of: defaultdict[OpRecord, list[OpRecord]] = defaultdict(list)
+        self._ops_in: defaultdict[str, list[OpRecord]] = defaultdict(list)
+        for op in ops:
+            self._ops_in[op.site.module].append(op)
+            for source in op.inputs:
+                self._users_of[source].append(op)
+
+    def grow_from(self, ops: list[OpRecord]) -> bool:
+        """Adds these ops and all that must be scaled with them. False if one of those cannot pass a scale on."""
+        pending = list(ops)
+        while pending:
+            op = pending.pop()
+            if op in self.scaled:
+                continue
+            self.scaled.add(op)
+            sources = self._follow_back(op)
+            if sources is None:
+                return False
+            pending += sources
+            pending += self._follow_forward(op)
+        return True
+
+    def _follow_back(self, op: OpRecord) -> list[OpRecord] | None:
+        """The other ops that are scaled if this one is to be. None if nothing can scale it."""
+        module = op.site.module
+        if self._is_layer(op, _SCALED_BY_WEIGHTS):
+            self.writers.add(module)
+            repeats = [other for other in self._ops_in[module] if other.site == op.site]
+            return repeats + [other for tied in self.tied_embeddings(module) for other in self._ops_in[tied]]
+        if op.site.op in _SCALED_BY_ALL_INPUTS:
+            return op.inputs
+        if op.site.op in _SCALED_BY_FIRST_INPUT and op.inputs:
+            return op.inputs[:1]
+        if op.site.op == "mul" and op.inputs:  # one factor is enough
+            return [max(op.inputs, key=lambda factor: (factor in self.scaled, self._is_layer(factor, _LINEAR)))]
+        return None
+
+    def _follow_forward(self, op: OpRecord) -> list[OpRecord]:
+        """Notes the norms and layers that take the scale out of this op's result. Returns its other users."""
+        passing_on = []
+        for user in self._users_of[op]:
+            epsilon = self.epsilon_of(user)
+            if epsilon and user.site.module != op.site.module:
+                self.epsilons[user.site.module] = epsilon
+            elif self._is_layer(user, _LINEAR):
+                self.readers.add(user.site.module)
+            else:
+                passing_on.append(user)
+        return passing_on
+
+    def epsilon_of(self, op: OpRecord) -> str | None:
+        """The full name of the epsilon of the op's module, if that is a norm."""
+        name = op.site.module
+        if not name or not self._structure.is_leaf(name):
+            return None
+        return next(iter(_epsilons_in(name, self._structure.modules[name])), None)
+
+    def module_inputs(self, op: OpRecord) -> list[OpRecord]:
+        """The ops that feed the first op of this op's module."""
+        return self._ops_in[op.site.module][0].inputs
+
+    def tied_embeddings(self, name: str) -> set[str]:
+        """The modules that are divided along with this one, since they share its weight and are all embeddings."""
+        tied = self._structure.tied_to(name) if self._through_ties else set()
+        return tied if all(isinstance(self._structure.modules[other], nn.Embedding) for other in tied) else set()
+
+    def _is_layer(self, op: OpRecord, kinds: frozenset[str]) -> bool:
+        """Whether it is one of these ops, in a module that has a weight and no parts."""
+        name = op.site.module
+        return (
+            op.site.op in kinds and self._structure.is_leaf(name) and hasattr(self._structure.modules[name], "weight")
+        )
+
+
+def _epsilons_in(name: str, module: nn.Module) -> dict[str, float]:
+    """The epsilons among a module's attributes, by their full names."""
+    values = {attribute: getattr(module, attribute, None) for attribute in name_guesses.EPSILON_ATTRIBUTES}
+    return {f"{name}.{attribute}": value for attribute, value in values.items() if isinstance(value, float)}
+
+
+def _config_settings(structure: Structure, epsilons: tuple[str, ...]) -> tuple[str, ...]:
+    """The keys of the model's config that these epsilons come from.
+
+    Empty unless all of them come from there and no other norm's does, since only then can the config be changed.
+    """
+    in_model: dict[str, float] = {}
+    for name, module in structure.modules.items():
+        in_model |= _epsilons_in(name, module)
+    values = {in_model[name] for name in epsilons}
+    config = getattr(structure.modules[""], "config", None)
+    in_config = {
         key: value
         for key, value in getattr(config, "__dict__", {}).items()
-        if "eps" in key and isinstance(value, float)
+        if name_guesses.is_epsilon_setting(key) and isinstance(value, float)
     }
-    is_whole = values <= set(named.values()) and all(name in epsilons for name, own in held.items() if own in values)
-    return tuple(key for key, value in named.items() if value in values) if is_whole else ()
+    if not values <= set(in_config.values()):
+        return ()
+    if any(value in values and name not in epsilons for name, value in in_model.items()):
+        return ()
+    return tuple(key for key, value in in_config.items() if value in values)

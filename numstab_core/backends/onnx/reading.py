@@ -92,8 +92,8 @@ def _inlined(model: Any) -> Any:
 
 def _needs(node: Any) -> set[str]:
     """The values that a NodeProto reads: its inputs, and what its subgraphs take from outside."""
-    read_inside = set()
-    made_inside = set()
+    read_inside: set[str] = set()
+    made_inside: set[str] = set()
     for subgraph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         read_inside.update(value.name for value in subgraph.output)
         for inner in subgraph.node:

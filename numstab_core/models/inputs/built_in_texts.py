@@ -110,7 +110,8 @@ SOURCES_AND_TARGETS = (
     *(Example(source, target=target) for source, target in _TRANSLATIONS),
     *(Example(f"summarize: {passage}", target=passage.partition(". ")[0]) for passage in _PASSAGES),
 )
-QUESTIONS = tuple(Example(*pair) for pair in _ANSWERED)
+QUESTIONS = tuple(Example(question, passage) for question, passage in _ANSWERED)
+# For a reranker: each query with the passage that answers it, and then with the next few, which do not.
 QUERIES = tuple(
     Example(query, _ANSWERED[(index + step) % len(_ANSWERED)][1])
     for index, (query, _) in enumerate(_ANSWERED)

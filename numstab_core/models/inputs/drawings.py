@@ -12,16 +12,17 @@ _SIDE = 384
 
 
 def drawings() -> Iterator[tuple[str, Image.Image]]:
-    clouds = _clouds(0, 1.3)
+    """Each built-in picture, with what to call it."""
+    clouds = _clouds(seed=0, slope=1.3)
     fractal = Image.effect_mandelbrot((_SIDE, _SIDE), (-2, -1.5, 1, 1.5), 40)
     yield "a street", _street(clouds)
     yield "a fractal", ImageOps.colorize(fractal, "navy", "white", "orange")
     yield "clouds", clouds
     yield "a page of text", _page()
-    yield "a street at night", ImageEnhance.Brightness(_street(_clouds(1, 1.3))).enhance(0.15)
-    yield "gravel", _clouds(2, 0.6)
+    yield "a street at night", ImageEnhance.Brightness(_street(_clouds(seed=1, slope=1.3))).enhance(0.15)
+    yield "gravel", _clouds(seed=2, slope=0.6)
     yield "a chessboard", _chessboard()
-    yield "a bright sky", ImageEnhance.Brightness(_clouds(3, 2.0)).enhance(1.8)
+    yield "a bright sky", ImageEnhance.Brightness(_clouds(seed=3, slope=2.0)).enhance(1.8)
 
 
 def _clouds(seed: int, slope: float) -> Image.Image:
@@ -34,7 +35,9 @@ def _clouds(seed: int, slope: float) -> Image.Image:
 
 
 def _street(sky: Image.Image) -> Image.Image:
-    pen = ImageDraw.Draw(picture := ImageOps.colorize(sky.convert("L"), "steelblue", "white"))
+    """A road, a house with a clock, and a stop sign, so that a classifier or a detector has something to find."""
+    picture = ImageOps.colorize(sky.convert("L"), "steelblue", "white")
+    pen = ImageDraw.Draw(picture)
     pen.rectangle((0, 290, _SIDE, _SIDE), "dimgray")
     pen.rectangle((20, 150, 150, 290), "tan")
     pen.polygon([(5, 150), (85, 85), (165, 150)], "brown")

@@ -17,24 +17,31 @@ _ENDINGS = ("Classification", "ClassificationWithTeacher", "ForSemanticSegmentat
 
 
 class ClassificationTask(Task):
+    """Measures how many of a classifier's labels change."""
+
     @classmethod
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, *_ENDINGS) and model.config.num_labels > 1
 
     @property
-    def _kind(self) -> str | None:
+    def _problem_type(self) -> str | None:
         return getattr(self.companions.config, "problem_type", None)
 
     def reading(self, picked: Picked) -> LogitsSpec:
-        """Only where the labels exclude one another is there a distribution for KL."""
-        exclusive = self._kind not in ("regression", "multi_label_classification")
-        return LogitsSpec(frozenset(["logits"] * exclusive))
+        """The output counts as logits only where the labels exclude one another, since KL needs a distribution."""
+        if self._problem_type in ("regression", "multi_label_classification"):
+            return LogitsSpec(frozenset())
+        return LogitsSpec(frozenset(["logits"]))
 
     def observe(self, output: Any, batch: Batch) -> NDArray[Any] | None:
-        if self._kind == "regression":
+        """A row for each prediction: its label, or whether each label applies if several can."""
+        if self._problem_type == "regression":
             return None
-        logits = classes_last(self.pick([output], [batch])[0][1]).detach().flatten(0, -2)
-        return as_array(logits > 0 if self._kind == "multi_label_classification" else logits.argmax(-1, keepdim=True))
+        _, first_output = self.pick([output], [batch])[0]
+        logits = classes_last(first_output).detach().flatten(0, -2)
+        if self._problem_type == "multi_label_classification":
+            return as_array(logits > 0)
+        return as_array(logits.argmax(-1, keepdim=True))
 
     def choice_text(self, choice: int) -> str:
         return str(self.companions.config.id2label[choice])

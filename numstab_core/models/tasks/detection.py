@@ -20,7 +20,7 @@ MATCHED_IOU = 0.5  # as in PASCAL VOC
 
 
 class Boxes(NamedTuple):
-    """Those of one picture, the surest first."""
+    """The boxes that a detector found in one picture, the surest first."""
 
     scores: NDArray[Any]
     labels: NDArray[Any]
@@ -28,6 +28,8 @@ class Boxes(NamedTuple):
 
 
 class DetectionTask(Task):
+    """Measures how many of a detector's boxes are lost or new, and how far the others move."""
+
     @classmethod
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, "ForObjectDetection")
@@ -36,7 +38,9 @@ class DetectionTask(Task):
         return LogitsSpec(super().reading(picked).names, unit="prediction")
 
     def observe(self, output: Any, batch: Batch) -> list[Boxes] | None:
-        logits, centred = field(output, "logits"), field(output, "pred_boxes")
+        """The boxes of each picture in the batch."""
+        logits = field(output, "logits")
+        centred = field(output, "pred_boxes")
         if logits is None or centred is None:
             return None
         # DETR has a last class for "no object". Its successors score each class by itself.
@@ -46,34 +50,43 @@ class DetectionTask(Task):
 
     def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
         reference, candidate = ([picture for batch in side for picture in batch] for side in sides(tallies))
-        kept, known = list(map(_overlaps, reference, candidate)), list(map(_overlaps, candidate, reference))
-        found = {"boxes": Metric(sum(map(len, kept)))}
-        for name, overlaps in (("lost_boxes", kept), ("new_boxes", known)):
-            if any(map(len, overlaps)):
-                found[name] = share_of([each == 0 for each in overlaps])
-        if matched := [each[each > 0] for each in kept if each.any()]:
-            found["box_iou"] = mean_of(matched)
-        return found
+        of_reference = list(map(_overlaps, reference, candidate))
+        of_candidate = list(map(_overlaps, candidate, reference))
+        metrics = {"boxes": Metric(sum(map(len, of_reference)))}
+        for name, pictures in (("lost_boxes", of_reference), ("new_boxes", of_candidate)):
+            if any(map(len, pictures)):
+                metrics[name] = share_of([overlaps == 0 for overlaps in pictures])
+        matched = [overlaps[overlaps > 0] for overlaps in of_reference if overlaps.any()]
+        if matched:
+            metrics["box_iou"] = mean_of(matched)
+        return metrics
 
 
 def _boxes(scores: NDArray[Any], centred: NDArray[Any]) -> Boxes:
-    best = scores.max(1)
-    order = np.argsort(-best, kind="stable")[: (best > MATCHED_SCORE).sum()]
-    centres, halves = centred[order, :2], centred[order, 2:] / 2
-    return Boxes(best[order], scores.argmax(1)[order], np.hstack([centres - halves, centres + halves]))
+    """The boxes that score enough to be matched. `centred` has each one's centre, width and height."""
+    best_scores = scores.max(1)
+    order = np.argsort(-best_scores, kind="stable")[: (best_scores > MATCHED_SCORE).sum()]
+    centres = centred[order, :2]
+    half_sizes = centred[order, 2:] / 2
+    corners = np.hstack([centres - half_sizes, centres + half_sizes])
+    return Boxes(scores=best_scores[order], labels=scores.argmax(1)[order], corners=corners)
 
 
-def _overlaps(shown: Boxes, others: Boxes) -> NDArray[np.float64]:
+def _overlaps(boxes: Boxes, others: Boxes) -> NDArray[np.float64]:
     """For each box that would be shown, its IoU with its match among the others, or 0. No box is matched twice."""
-    free, found = np.ones(len(others.scores), bool), np.zeros((shown.scores > SHOWN_SCORE).sum())
-    for index in range(len(found)):
-        ious = _iou(shown.corners[index], others.corners) * (free & (others.labels == shown.labels[index]))
+    is_unmatched = np.ones(len(others.scores), bool)
+    overlaps = np.zeros((boxes.scores > SHOWN_SCORE).sum())
+    for index in range(len(overlaps)):
+        can_match = is_unmatched & (others.labels == boxes.labels[index])
+        ious = _iou(boxes.corners[index], others.corners) * can_match
         if ious.max(initial=0) >= MATCHED_IOU:
-            found[index], free[ious.argmax()] = ious.max(), False
-    return found
+            overlaps[index] = ious.max()
+            is_unmatched[ious.argmax()] = False
+    return overlaps
 
 
 def _iou(box: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
+    """A box's intersection over union with each of the others."""
     shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(1)
     union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1) - shared
     return np.asarray(shared / union.clip(1e-300))

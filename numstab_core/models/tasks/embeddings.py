@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
+from numstab_core.engine import name_guesses
 from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, share_of
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.processors import Processors
@@ -22,10 +23,11 @@ from numstab_core.results.outcome import Metric
 from numstab_core.results.run import Skipped
 
 _MOST_NEIGHBOURS = 10_000  # embeddings among which the nearest are found
+_ROWS_AT_ONCE = 500  # of the table of their cosines
 _SAME_COSINE = 1e-6  # as between two copies of one text
 
 
-def _by_place(states: Tensor) -> Tensor:
+def _mean_weighted_by_position(states: Tensor) -> Tensor:
     weights = torch.arange(1, len(states) + 1).to(states)
     return weights @ states / weights.sum()
 
@@ -36,23 +38,30 @@ _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "max": lambda states: states.amax(0),
     "mean": lambda states: states.mean(0),
     "mean_sqrt_len": lambda states: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": _by_place,
+    "weightedmean": _mean_weighted_by_position,
     "lasttoken": lambda states: states[-1],
 }
 
 
 class EmbeddingTask(Task):
-    """A sentence-transformers model's output is its pooled vector. Of any other, all outputs count too."""
+    """Measures how far a model's vectors turn, and how many get another nearest neighbour.
+
+    A sentence-transformers model's output is its pooled vector. Of any other, all outputs count too.
+    """
 
     def __init__(self, companions: Processors) -> None:
         super().__init__(companions)
         steps = {step["type"].rpartition(".")[2]: step["path"] for step in companions.settings("modules.json") or ()}
-        pooling = (
-            companions.settings(f"{PurePosixPath(steps['Pooling']).name}/config.json") if "Pooling" in steps else None
-        )
-        self._poolings, self._normalises = _modes(pooling or {}), "Normalize" in steps
-        self.style = TextStyle(cut_at=(companions.settings("sentence_bert_config.json") or {}).get("max_seq_length"))
-        known = {"Transformer", "Normalize", *["Pooling"] * bool(self._poolings)}
+        pooling_settings = None
+        if "Pooling" in steps:
+            pooling_settings = companions.settings(f"{PurePosixPath(steps['Pooling']).name}/config.json")
+        self._poolings = _pooling_modes(pooling_settings or {})
+        self._normalises = "Normalize" in steps
+        text_settings = companions.settings("sentence_bert_config.json") or {}
+        self.style = TextStyle(cut_at=text_settings.get("max_seq_length"))
+        known = {"Transformer", "Normalize"}
+        if self._poolings:
+            known.add("Pooling")
         self.unread = tuple(
             Skipped(f"The model's {step} step", f"numstab could not run it from {path or 'its folder'}", unread=1)
             for step, path in steps.items()
@@ -66,63 +75,74 @@ class EmbeddingTask(Task):
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked:
         if not self._poolings:
             return super().pick(outputs, batches)
-        return [("embedding", self._embeddings(*pair)) for pair in zip(outputs, batches, strict=True)]
+        return [("embedding", self._embeddings(output, batch)) for output, batch in zip(outputs, batches, strict=True)]
 
     def reading(self, picked: Picked) -> LogitsSpec:
-        return super().reading([(name, value) for name, value in picked if "logits" in name])
+        return super().reading([(name, value) for name, value in picked if name_guesses.is_logits_output(name)])
 
     def _embeddings(self, output: Any, batch: Batch) -> Tensor:
-        own = (field(output, name) for name in ("text_embeds", "image_embeds", "pooler_output"))
-        # BERT's pooler was trained to tell whether two sentences follow each other, and is nobody's embedding.
-        is_pooled_here = self._poolings or ("input_ids" in batch.kwargs and field(output, "text_embeds") is None)
-        values = None if is_pooled_here else next((value for value in own if value is not None), None)
-        values = numbers_in(output)[0][1] if values is None else values
+        """A row for each text or picture in the batch. Tokens are pooled as the model's settings say, or by mean."""
+        values = self._pooled_by_model(output, batch)
+        if values is None:
+            _, values = numbers_in(output)[0]
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         if values.dim() != 3:
             return values.flatten(1) if values.dim() > 1 else values.reshape(1, -1)
+        texts = list(values)
         mask = token_mask(batch)
-        texts = (
-            [row[kept] for row, kept in zip(values, mask, strict=True)]
-            if mask is not None and mask.shape == values.shape[:2]
-            else values
-        )
-        pooled = torch.stack(
-            [torch.cat([_POOLINGS[mode](text) for mode in self._poolings or ["mean"]]) for text in texts]
-        )
+        if mask is not None and mask.shape == values.shape[:2]:
+            texts = [tokens[is_real] for tokens, is_real in zip(texts, mask, strict=True)]
+        modes = self._poolings or ["mean"]
+        pooled = torch.stack([torch.cat([_POOLINGS[mode](text) for mode in modes]) for text in texts])
         return torch.nn.functional.normalize(pooled) if self._normalises else pooled
+
+    def _pooled_by_model(self, output: Any, batch: Batch) -> Tensor | None:
+        """The vectors that the model itself has pooled, if those are its embeddings."""
+        # BERT's pooler was trained to tell whether two sentences follow each other, and is nobody's embedding.
+        if self._poolings or ("input_ids" in batch.kwargs and field(output, "text_embeds") is None):
+            return None
+        fields = (field(output, name) for name in ("text_embeds", "image_embeds", "pooler_output"))
+        return next((value for value in fields if value is not None), None)
 
     def observe(self, output: Any, batch: Batch) -> NDArray[Any]:
         return as_array(self._embeddings(output, batch)).copy()
 
     def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
-        reference, candidate = ([_unit(vectors) for vectors in side] for side in sides(tallies))
+        reference, candidate = ([_unit_vectors(vectors) for vectors in side] for side in sides(tallies))
         cosines = [1 - np.square(x - y).sum(1) / 2 for x, y in zip(reference, candidate, strict=True)]
-        found = {"cosine": mean_of(cosines), "lowest_cosine": Metric(float(np.concatenate(cosines).min()))}
-        if len({vectors.shape[1] for vectors in reference}) == 1 and sum(map(len, reference)) > 2:
+        metrics = {"cosine": mean_of(cosines), "lowest_cosine": Metric(float(np.concatenate(cosines).min()))}
+        has_one_width = len({vectors.shape[1] for vectors in reference}) == 1
+        if has_one_width and sum(map(len, reference)) > 2:
             x, y = (np.concatenate(side)[:_MOST_NEIGHBOURS] for side in (reference, candidate))
-            found["changed_neighbours"] = share_of([_changed_neighbours(x, y)])
-        return found
+            metrics["changed_neighbours"] = share_of([_changed_neighbours(x, y)])
+        return metrics
 
 
-def _modes(settings: dict[str, Any]) -> list[str]:
-    named = settings.get("pooling_mode") or [
+def _pooling_modes(settings: dict[str, Any]) -> list[str]:
+    """The poolings that a sentence-transformers config asks for, by name or with a flag for each."""
+    asked = settings.get("pooling_mode") or [
         key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
-        for key, chosen in settings.items()
-        if key.startswith("pooling_mode_") and chosen
+        for key, is_on in settings.items()
+        if key.startswith("pooling_mode_") and is_on
     ]
-    return [mode for mode in _POOLINGS if mode in ([named] if isinstance(named, str) else named)]
+    if isinstance(asked, str):
+        asked = [asked]
+    return [mode for mode in _POOLINGS if mode in asked]
 
 
-def _unit(vectors: NDArray[Any]) -> NDArray[np.float64]:
+def _unit_vectors(vectors: NDArray[Any]) -> NDArray[np.float64]:
     wide = np.nan_to_num(vectors.astype(np.float64), neginf=0)
     return np.asarray(wide / np.linalg.norm(wide, axis=1, keepdims=True).clip(1e-300))
 
 
 def _changed_neighbours(reference: NDArray[Any], candidate: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each, whether the candidate's nearest is one that the reference has further away than its own."""
+    """For each unit vector, whether the candidate's nearest neighbour is not among the nearest in the reference."""
     changed = []
-    for rows in np.array_split(np.arange(len(reference)), len(reference) // 500 + 1):
-        expected, found, each = reference[rows] @ reference.T, candidate[rows] @ candidate.T, np.arange(len(rows))
-        expected[each, rows] = found[each, rows] = -np.inf
-        changed.append(expected[each, found.argmax(1)] < expected.max(1) - _SAME_COSINE)
+    for rows in np.array_split(np.arange(len(reference)), len(reference) // _ROWS_AT_ONCE + 1):
+        reference_cosines = reference[rows] @ reference.T
+        candidate_cosines = candidate[rows] @ candidate.T
+        within = np.arange(len(rows))
+        reference_cosines[within, rows] = candidate_cosines[within, rows] = -np.inf  # none is its own neighbour
+        chosen_cosines = reference_cosines[within, candidate_cosines.argmax(1)]
+        changed.append(chosen_cosines < reference_cosines.max(1) - _SAME_COSINE)
     return np.concatenate(changed)

@@ -15,27 +15,34 @@ from numstab_core.numerics.kernels.divergence import near_divergences
 _BLOCK_ELEMENTS = 1 << 18  # copies of this many stay in the cache
 
 
-def _rows(logits: Tensor) -> int:
+def _rows_in_a_block(logits: Tensor) -> int:
     return max(_BLOCK_ELEMENTS // logits.shape[-1], 1)
 
 
 def _blocks(*values: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*(value.detach().reshape(-1, value.shape[-1]).split(_rows(value)) for value in values), strict=True)
+    """The same few rows of each tensor, block after block."""
+    matrices = [value.detach().reshape(-1, value.shape[-1]) for value in values]
+    return zip(*(matrix.split(_rows_in_a_block(matrix)) for matrix in matrices), strict=True)
 
 
 def compared(reference: Tensor, candidate: Tensor) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
-    """For each row: KL(reference, candidate), and each side's first choice."""
-    columns = []
-    for first, second in _blocks(reference, candidate):
-        first = first if first.itemsize >= 4 else first.float()
-        x, y = as_array(first), as_array(second := second.to(first.dtype))
-        kl = near_divergences(x, y, as_array(first.softmax(-1)))
-        if far := np.flatnonzero(np.isnan(kl)).tolist():
-            log_p, log_q = first[far].log_softmax(-1, torch.float64), second[far].log_softmax(-1, torch.float64)
-            kl[far] = as_array((log_p.exp() * (log_p - log_q)).nansum(-1))  # a masked choice gives 0 * NaN
-        columns.append((kl, x.argmax(-1), y.argmax(-1)))
-    kl, chosen, other = map(np.concatenate, zip(*columns, strict=True))
-    return kl, chosen, other
+    """Compares logits row by row. Returns KL(reference, candidate), the reference's first choice, and the other's."""
+    divergences, reference_choices, candidate_choices = [], [], []
+    for expected, actual in _blocks(reference, candidate):
+        if expected.itemsize < 4:
+            expected = expected.float()
+        actual = actual.to(expected.dtype)
+        x, y = as_array(expected), as_array(actual)
+        kl = near_divergences(x, y, as_array(expected.softmax(-1)))
+        far_rows = np.flatnonzero(np.isnan(kl)).tolist()  # which that kernel leaves to the plain formula
+        if far_rows:
+            log_p = expected[far_rows].log_softmax(-1, torch.float64)
+            log_q = actual[far_rows].log_softmax(-1, torch.float64)
+            kl[far_rows] = as_array((log_p.exp() * (log_p - log_q)).nansum(-1))  # a masked choice gives 0 * NaN
+        divergences.append(kl)
+        reference_choices.append(x.argmax(-1))
+        candidate_choices.append(y.argmax(-1))
+    return np.concatenate(divergences), np.concatenate(reference_choices), np.concatenate(candidate_choices)
 
 
 def shape_as_kl(noise: Tensor, logits: Tensor, rows: int) -> Tensor:
@@ -48,16 +55,23 @@ def shape_as_kl(noise: Tensor, logits: Tensor, rows: int) -> Tensor:
 
 
 def kl_for_each_noise(logits: Tensor) -> float:
-    """The KL that an even error costs, over that error's energy as a share of the signal's."""
-    doubt = energy = 0.0
+    """The mean KL that noise spread evenly over the logits costs, for each unit of its noise-to-signal ratio.
+
+    Noise of variance v costs a row v / 2 * (1 - sum(p**2)), where p are the row's probabilities.
+    """
+    impurity = 0.0  # 1 - sum(p**2), summed over the rows
+    energy = 0.0
     for (values,) in _blocks(logits):
-        doubt += len(values) - float(values.float().softmax(-1).square().sum())
+        impurity += len(values) - float(values.float().softmax(-1).square().sum())
         energy += float(values.float().nan_to_num(0, 0, 0).square().sum())
-    return doubt * logits.shape[-1] / logits.numel() / 2 * energy / logits.numel()
+    mean_impurity = impurity * logits.shape[-1] / logits.numel()
+    return mean_impurity / 2 * energy / logits.numel()
 
 
 def surprises(logits: Tensor, tokens: Tensor) -> NDArray[np.float64]:
     """Each row's negative log-probability for its token."""
-    blocks = zip(_blocks(logits), tokens.split(_rows(logits)), strict=True)
-    found = [cross_entropy(values.float(), own.to(values.device), reduction="none") for (values,), own in blocks]
-    return as_array(torch.cat(found).double())
+    losses = [
+        cross_entropy(values.float(), targets.to(values.device), reduction="none")
+        for (values,), targets in zip(_blocks(logits), tokens.split(_rows_in_a_block(logits)), strict=True)
+    ]
+    return as_array(torch.cat(losses).double())

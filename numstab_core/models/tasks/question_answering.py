@@ -20,6 +20,8 @@ _LONGEST_ANSWER = 30  # tokens, as in BERT's own script for SQuAD
 
 
 class QuestionAnsweringTask(Task):
+    """Measures how many of the answers that a model marks get another start or end."""
+
     style = TextStyle(QUESTIONS, takes_pairs=True, needs_pairs=True)
 
     @classmethod
@@ -30,7 +32,9 @@ class QuestionAnsweringTask(Task):
         """Two rows of logits for each example, over its unpadded tokens."""
         if any(field(output, name) is None for output in outputs for name in _ENDS):
             return super().pick(outputs, batches)
-        return [("logits", ends) for pair in zip(outputs, batches, strict=True) for ends in _ends(*pair)]
+        return [
+            ("logits", ends) for output, batch in zip(outputs, batches, strict=True) for ends in _ends(output, batch)
+        ]
 
     def reading(self, picked: Picked) -> LogitsSpec:
         return LogitsSpec(super().reading(picked).names, unit="prediction")
@@ -39,15 +43,28 @@ class QuestionAnsweringTask(Task):
         """Each example's best span, as one number."""
         if any(field(output, name) is None for name in _ENDS):
             return None
-        spans = (ends[0, :, None].double() + ends[1] for ends in _ends(output, batch))
-        allowed = ((each, torch.ones_like(each, dtype=torch.bool).triu().tril(_LONGEST_ANSWER - 1)) for each in spans)
-        return [int(each.masked_fill(~mask, -torch.inf).argmax()) for each, mask in allowed]
+        return [_best_span(ends) for ends in _ends(output, batch)]
 
     def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
-        changed = [list(map(int.__ne__, *pair)) for pair in zip(*sides(tallies), strict=True)]
+        changed = [
+            [before != after for before, after in zip(reference, candidate, strict=False)]
+            for reference, candidate in zip(*sides(tallies), strict=True)
+        ]
         return {"changed_spans": share_of(changed)} if changed else {}
 
 
 def _ends(output: Any, batch: Batch) -> list[Tensor]:
-    both, mask = torch.stack([output[name] for name in _ENDS], 1), token_mask(batch)
-    return list(both) if mask is None else [ends[:, kept] for ends, kept in zip(both, mask, strict=True)]
+    """For each example, its logits for the start and for the end as two rows, without the padded tokens."""
+    stacked = torch.stack([output[name] for name in _ENDS], 1)
+    mask = token_mask(batch)
+    if mask is None:
+        return list(stacked)
+    return [ends[:, is_real] for ends, is_real in zip(stacked, mask, strict=True)]
+
+
+def _best_span(ends: Tensor) -> int:
+    """The index of the best answer in the flattened table of all starts by all ends."""
+    start_logits, end_logits = ends
+    scores = start_logits[:, None].double() + end_logits
+    is_allowed = torch.ones_like(scores, dtype=torch.bool).triu().tril(_LONGEST_ANSWER - 1)
+    return int(scores.masked_fill(~is_allowed, -torch.inf).argmax())

@@ -1,5 +1,6 @@
 """Models that give one score to a pair of texts, by which passages are put in order."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ _MOST_SCORES = 10_000  # that are compared in one group
 
 
 class RerankingTask(ValuesTask):
+    """Measures how many pairs of passages a reranker puts in the other order, or can no longer tell apart."""
+
     style = TextStyle(QUERIES, takes_pairs=True)
 
     @classmethod
@@ -28,44 +31,62 @@ class RerankingTask(ValuesTask):
 
     def observe(self, output: Any, batch: Batch) -> list[tuple[Hashable, float]]:
         """Each score, with its query: the tokens before the first separator."""
-        scores = as_array(self.pick([output], [batch])[0][1].detach().double()).ravel().tolist()
-        ids, separator = batch.kwargs.get("input_ids"), getattr(self.companions.tokenizer, "sep_token_id", None)
+        _, first_output = self.pick([output], [batch])[0]
+        scores = as_array(first_output.detach().double()).ravel().tolist()
+        ids = batch.kwargs.get("input_ids")
+        separator = getattr(self.companions.tokenizer, "sep_token_id", None)
         if ids is None or len(ids) != len(scores):
             return [(None, score) for score in scores]
         queries = [tuple(row[: row.index(separator)]) if separator in row else None for row in ids.tolist()]
         return list(zip(queries, scores, strict=True))
 
     def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
-        reference, candidate = ([each for batch in side for each in batch] for side in sides(tallies))
-        x, y = (np.array([score for _, score in side]) for side in (reference, candidate))
-        by_query = defaultdict(list)
-        for index, (query, _) in enumerate(reference):
-            by_query[query].append(index)
-        groups = list(by_query.values())
-        if sum(len(group) * (len(group) - 1) // 2 for group in groups) < _FEWEST_PAIRS:
-            groups = [list(range(len(x)))]
-        ordered, reversed_, tied = np.hstack([_pairs(x[g[:_MOST_SCORES]], y[g[:_MOST_SCORES]]) for g in groups])
+        reference, candidate = ([scored for batch in side for scored in batch] for side in sides(tallies))
+        x = np.array([score for _, score in reference])
+        y = np.array([score for _, score in candidate])
+        groups = _compared_groups([query for query, _ in reference])
+        ordered, swapped, tied = np.hstack([_pair_counts(x[group], y[group]) for group in groups])
         if not ordered.any():
             return {}
         return {
-            "rank_agreement": _share(ordered - reversed_, ordered),
-            "new_ties": _share(tied, ordered),
+            "rank_agreement": _share_of_pairs(ordered - swapped, ordered),
+            "new_ties": _share_of_pairs(tied, ordered),
             "distinct_scores": Metric(len(np.unique(y))),
             "reference_distinct_scores": Metric(len(np.unique(x))),
         }
 
 
-def _pairs(reference: NDArray[Any], candidate: NDArray[Any]) -> NDArray[np.int64]:
-    """For each score: how many others differ from it in the reference, and how many of those are reversed, and tied."""
+def _compared_groups(queries: Sequence[Hashable]) -> list[list[int]]:
+    """The indices of the scores that are ranked against each other: by query, or all at once if that gives too few."""
+    by_query = defaultdict(list)
+    for index, query in enumerate(queries):
+        by_query[query].append(index)
+    groups = list(by_query.values())
+    if sum(math.comb(len(group), 2) for group in groups) < _FEWEST_PAIRS:
+        groups = [list(range(len(queries)))]
+    return [group[:_MOST_SCORES] for group in groups]
+
+
+def _pair_counts(reference: NDArray[Any], candidate: NDArray[Any]) -> NDArray[np.int64]:
+    """Counts the pairs that each score is in, as three rows.
+
+    They are the pairs that the reference puts in order, and of those, the ones that the candidate swaps, and ties.
+    """
     counts = []
     for x, y in zip(reference, candidate, strict=True):
         below, above = reference < x, reference > x
-        swapped = below & (candidate > y) | above & (candidate < y)
-        counts.append(((below | above).sum(), swapped.sum(), ((below | above) & (candidate == y)).sum()))
+        ordered = below | above
+        swapped = (below & (candidate > y)) | (above & (candidate < y))
+        tied = ordered & (candidate == y)
+        counts.append((ordered.sum(), swapped.sum(), tied.sum()))
     return np.array(counts).T
 
 
-def _share(some: NDArray[Any], ordered: NDArray[Any]) -> Metric:
-    """Each pair is counted from both of its ends, which doubles the error that single scores would give."""
-    found = ratio_of(some, ordered)
-    return Metric(found.value, found.error and 2 * found.error, int(ordered.sum()) // 2)
+def _share_of_pairs(counts: NDArray[Any], ordered: NDArray[Any]) -> Metric:
+    """The share of the ordered pairs that `counts` make up. Both have a count for each score.
+
+    Each pair is counted from both of its ends, which doubles the error that single scores would give.
+    """
+    share = ratio_of(counts, ordered)
+    error = None if share.error is None else 2 * share.error
+    return Metric(share.value, error, int(ordered.sum()) // 2)

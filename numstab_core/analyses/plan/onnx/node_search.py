@@ -8,84 +8,103 @@ from numstab_core.backends.onnx.cast_plan import MOVES
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.engine.group_search import OpGroup, Parts, halved, halves
 
-Used = Callable[[Collection[Node]], float]  # the share of the budget that it takes to have just these in the format
+BudgetUse = Callable[[Collection[Node]], float]  # the share of the budget that is used with just these in the format
 
-_FIRST_RUNS, _LATER_RUNS = 56, 8
-_NODES_SHARE = 0.1  # of the weights' bytes: what all nodes together count as, for the time that they take in fp32
-_LEAST_COST = 64
-_HEAVY = 8  # times that cost, for the weights of a node that is worth two casts
+_FIRST_RUNS = 56  # for the first aim
+_LATER_RUNS = 8  # for each further aim, which starts from the groups that are measured already
+# Keeping a node in fp32 costs the bytes of its weights, and a base cost in bytes that stands for its time.
+_NODES_SHARE = 0.1  # of the weights' bytes: the base costs of all nodes together
+_LEAST_COST = 64  # is added to each base cost, for a graph that has no weights
+_MOVES_CHEAPER = 100  # times, for a node that only moves values
+_HEAVY = 8  # times the base cost, for the weights of a node that is worth two casts
 
 
 class NodeSearch:
-    """The harms of groups that are rounded alone add up, so the runs for one aim serve for the next too."""
+    """Finds which of a graph's `nodes` can take the format within a share of the budget. `used` runs the graph.
 
-    def __init__(self, graph: Graph, nodes: Sequence[Node], used: Used) -> None:
-        """`nodes` are those that may take the format."""
-        self._graph, self._allowed, self._used, self._runs = graph, set(nodes), used, _FIRST_RUNS
-        fixed = _LEAST_COST + _NODES_SHARE * graph.bytes / max(len(nodes), 1)
-        weights = {node: sum(graph.weights[n].nbytes for n in graph.weights.keys() & node.inputs) for node in nodes}
-        self._costs = {node: size + (fixed / 100 if node.op in MOVES else fixed) for node, size in weights.items()}
-        self._heavy = {node for node, size in weights.items() if size > _HEAVY * fixed}
-        self._groups = [OpGroup(nodes, used(self._allowed))]
+    It measures groups of nodes, each rounded alone. Their harms add up, so the runs for one aim serve for the next too.
+    """
+
+    def __init__(self, graph: Graph, nodes: Sequence[Node], used: BudgetUse) -> None:
+        self._graph = graph
+        self._allowed = set(nodes)
+        self._used = used
+        self._most_runs = _FIRST_RUNS
+        self._costs: dict[Node, float] = {}
+        self._heavy: set[Node] = set()
+        base_cost = _LEAST_COST + _NODES_SHARE * graph.bytes / max(len(nodes), 1)
+        for node in nodes:
+            weight_bytes = sum(graph.weights[name].nbytes for name in graph.weights.keys() & node.inputs)
+            self._costs[node] = weight_bytes + (base_cost / _MOVES_CHEAPER if node.op in MOVES else base_cost)
+            if weight_bytes > _HEAVY * base_cost:
+                self._heavy.add(node)
+        self._groups = [OpGroup(nodes, harm=used(self._allowed))]
 
     def _cost(self, group: OpGroup[Node]) -> float:
-        """Of keeping it in fp32."""
-        return sum(map(self._costs.__getitem__, group.items))
+        """What it costs to keep the group in fp32."""
+        return sum(self._costs[node] for node in group.items)
 
-    def narrow(self, aim: float, checked: Used) -> set[Node]:
-        """The most that stays within this share of the budget, as `checked` finds it."""
-        self._groups = halved(self._groups, partial(self._split, aim), lambda some: self._used(set(some)), self._runs)
-        taken, self._runs = self._cheapest(self._groups, aim), _LATER_RUNS
-        if checked(narrow := _nodes_of(taken)) > aim:  # estimates are rough, and harmless groups can fail together
+    def narrow(self, aim: float, checked: BudgetUse) -> set[Node]:
+        """The most nodes that can take the format and use no more of the budget than `aim`, as `checked` finds it."""
+        split = partial(self._split, aim)
+        self._groups = halved(self._groups, split, lambda nodes: self._used(set(nodes)), self._most_runs)
+        self._most_runs = _LATER_RUNS
+        taken = self._affordable(self._groups, aim)
+        narrow = {node for group in taken for node in group.items}
+        if checked(narrow) > aim:  # estimates are rough, and harmless groups can fail together
             narrow = set()
             for group in sorted(taken, key=self._cost, reverse=True):
-                narrow = more if checked(more := narrow | set(group.items)) <= aim else narrow
+                with_group = narrow.union(group.items)
+                if checked(with_group) <= aim:
+                    narrow = with_group
         return self._with_fewer_casts(narrow)
 
-    def _cheapest(self, groups: Sequence[OpGroup[Node]], aim: float) -> list[OpGroup[Node]]:
-        """The least harm for each byte first, as many as fit."""
+    def _affordable(self, groups: Sequence[OpGroup[Node]], aim: float) -> list[OpGroup[Node]]:
+        """As many groups as fit the aim together, those with the least harm for each byte first."""
         taken = []
+        room = aim
         for group in sorted(groups, key=lambda group: group.harm / max(self._cost(group), 1)):
-            if group.harm <= aim:
+            if group.harm <= room:
                 taken.append(group)
-                aim -= group.harm
+                room -= group.harm
         return taken
 
     def _split(self, aim: float, groups: list[OpGroup[Node]]) -> tuple[OpGroup[Node], Parts[Node]] | None:
-        """The group with most to gain: its own bytes if it is left in fp32, or else those that its harm keeps there."""
-        taken = self._cheapest(groups, aim)
-        if not (left := [group for group in groups if group not in taken]):
+        """Picks the group whose splitting may save the most bytes, and gives its two parts. None if there is none."""
+        taken = self._affordable(groups, aim)
+        left_wide = [group for group in groups if group not in taken]
+        if not left_wide:
             return None
-        price = max(self._cost(group) / group.harm for group in left)
+        bytes_for_each_harm = max(self._cost(group) / group.harm for group in left_wide)
 
         def gain(group: OpGroup[Node]) -> float:
-            return min(group.harm * price, self._cost(group)) / 2 if group in taken else self._cost(group)
+            """A group's own bytes if it is left in fp32, or else some of those that its harm keeps there."""
+            if group not in taken:
+                return self._cost(group)
+            return min(group.harm * bytes_for_each_harm, self._cost(group)) / 2
 
-        if not (group := max((each for each in groups if each.items[1:] and gain(each)), key=gain, default=None)):
+        best = max((group for group in groups if len(group.items) > 1 and gain(group)), key=gain, default=None)
+        if best is None:
             return None
         # Where the harm is everywhere, the few nodes with weights save most of the bytes for little of it.
-        heavy, light = ([node for node in group.items if (node in self._heavy) == wanted] for wanted in (True, False))
-        is_everywhere = sum(aim < each.harm < math.inf for each in groups) > 1 and group.harm < math.inf
-        return group, (heavy, light) if heavy and light and is_everywhere else halves(
-            group.items, self._costs.__getitem__
-        )
+        is_everywhere = sum(aim < group.harm < math.inf for group in groups) > 1 and best.harm < math.inf
+        heavy = [node for node in best.items if node in self._heavy]
+        light = [node for node in best.items if node not in self._heavy]
+        if is_everywhere and heavy and light:
+            return best, (heavy, light)
+        return best, halves(best.items, self._costs.__getitem__)
 
     def _with_fewer_casts(self, narrow: set[Node]) -> set[Node]:
-        """A node that only moves values takes the format of its neighbours. Neither step adds any rounding."""
+        """Gives each node that only moves values the format of its neighbours. That adds no rounding."""
         graph = self._graph
         moves = [node for node in graph.nodes.values() if node.op in MOVES and node in self._allowed]
         for node in reversed(moves):
-            sources = (node.inputs[place] for place in node.narrowable_inputs)
-            readers = [each for name in node.outputs for each in graph.readers.get(name, ()) if each.narrowable]
-            if not narrow.intersection(readers) and all(
-                name in graph.makers and graph.makers[name] not in narrow for name in sources
-            ):
+            makers = [graph.makers.get(node.inputs[position]) for position in node.narrowable_inputs]
+            readers = [reader for name in node.outputs for reader in graph.readers.get(name, ()) if reader.narrowable]
+            has_wide_inputs = all(maker is not None and maker not in narrow for maker in makers)
+            if has_wide_inputs and narrow.isdisjoint(readers):
                 narrow.discard(node)
         for node in moves:
-            if all(graph.makers.get(node.inputs[place]) in narrow for place in node.narrowable_inputs):
+            if all(graph.makers.get(node.inputs[position]) in narrow for position in node.narrowable_inputs):
                 narrow.add(node)
         return narrow
-
-
-def _nodes_of(groups: Sequence[OpGroup[Node]]) -> set[Node]:
-    return {node for group in groups for node in group.items}
