@@ -1,12 +1,18 @@
 """The one exception that numstab raises on purpose."""
 
+from collections.abc import Sequence
+
 
 class NumstabError(ValueError):
     """Bad input. The message names the cause and is fit to show to a user as it is."""
 
 
 class MissingFileError(NumstabError):
-    """What was given may be sound, but needs another file beside it."""
+    """What was given may be sound, but needs another file beside it. `names` are the files that would help."""
+
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = tuple(names)
 
 
 def one_line(error: BaseException) -> str:

@@ -126,6 +126,7 @@ class PortOutput:
     is_explained: bool  # a module is at fault, or the modules could not be judged
     is_quantised: bool
     worst: str  # the module with most of the error
+    only_integers_differ: bool  # such as labels and indices, while all other outputs are within their limits
     clears_all: bool  # every module was compared, and none computes anything else
 
 
@@ -147,6 +148,19 @@ def unusable(port: PortOutput) -> Words:
 
 def _is_left_to_explain(port: PortOutput) -> bool:
     return port.severity is not Severity.INFO and not port.is_explained
+
+
+@PORT_OUTPUT.rule(
+    "output",
+    lambda port: port.severity,
+    when=lambda port: _is_left_to_explain(port) and port.only_integers_differ,
+    basis="The limits for changed integers in any model's output.",
+)
+def other_integers(port: PortOutput) -> Words:
+    return Words(
+        f"Only the candidate's integer outputs are too far from the reference's: {port.figures}.",
+        "Rounding changes an index only at a near tie. If that does not explain it, look at the code that picks them.",
+    )
 
 
 @PORT_OUTPUT.rule(

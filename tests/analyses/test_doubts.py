@@ -10,6 +10,8 @@ from numstab_core.analyses.trace import candidates
 from numstab_core.backends.torch import memory
 from tests.analyses.onnx.building import normal, rms_norm, written
 from tests.models.failures import Chain
+from numstab_core.backends.torch import torch_model
+from numstab_core.analyses.plan import module_search
 
 BATCHES = [torch.from_numpy(normal(8, 16, seed=seed)) for seed in range(2)]
 
@@ -26,8 +28,7 @@ def no_room_for_fp64(monkeypatch):
             raise ns.NumstabError("It does not fit.")
         return memory.checked_forecast(label, model, batches, effort)
 
-    for module in (candidates, plan):
-        monkeypatch.setattr(module, "checked_forecast", forecast)
+    monkeypatch.setattr(torch_model, "checked_forecast", forecast)
 
 
 def test_a_reference_that_overflows_holds_a_trace_at_risky_if_fp64_does_not_fit(no_room_for_fp64):
@@ -51,7 +52,7 @@ def test_no_fix_passes_against_a_reference_that_overflows_if_fp64_does_not_fit(n
 
 @pytest.mark.parametrize(("runs", "words"), [(1, "ran out of runs"), (40, "nothing that the search then took back")])
 def test_a_search_that_runs_out_of_runs_does_not_claim_to_have_tried_everything(runs, words, monkeypatch):
-    monkeypatch.setattr(plan, "_RUNS_IN_ASKED_FORMAT", (0, 0, runs))
+    monkeypatch.setattr(module_search, "_IN_ASKED_FORMAT", module_search._RunLimits(0, 0, runs))
     torch.manual_seed(0)
     found = ns.plan(nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))), BATCHES, min_sqnr_db=120)
     assert (found.met, words in found.evidence) == (False, True)

@@ -287,3 +287,13 @@ def test_all_that_is_open_outlasts_a_reload():
 
 def test_a_link_to_a_job_of_a_server_that_has_stopped_says_so():
     assert "no longer running" in visit("Fix", job="0" * 24).info[0].value
+
+
+def test_an_index_waits_for_its_shard_but_not_for_a_file_whose_name_is_only_part_of_the_message():
+    index = {"model.safetensors.index.json": b'{"weight_map": {"fc.weight": "first.safetensors"}}'}
+    app = upload(upload(visit(), "open", index), "open", {"model.safetensors": BIG})
+    assert app.header[0].value.startswith("model.safetensors")
+    app = upload(app, "open", index)
+    assert "first.safetensors is missing" in app.error[0].value
+    upload(app, "open", {"first.safetensors": BIG})
+    assert set(app.session_state["tab"].answer().request.subject.upload.names) == {*index, "first.safetensors"}

@@ -20,6 +20,8 @@ from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.outputs import OUTPUT
 from numstab_core.rules.rule import Location
 from numstab_core.rules.task_measures import beyond_limits
+from numstab_core.results.outcome import CHANGED_WHOLE
+from numstab_core.results.vocabulary import Verdict
 
 # The kinds of finding that say that the two models part at a module.
 _DIVERGENCES = (ports.other_mathematics.kind, ports.fewer_bits.kind, ports.overflows.kind)
@@ -94,6 +96,8 @@ def _output_findings(
     if outcome.status is Status.REFERENCE_NOT_FINITE:
         return [replace(OUTPUT.choose(judgement.output), format=pair.format)]
     worst_row = max(explanation.rows, key=_harm_of_row, default=None)
+    other_metrics = {name: metric for name, metric in outcome.metrics.items() if name != CHANGED_WHOLE}
+    without_integers = replace(outcome, metrics=other_metrics)
     case = ports.PortOutput(
         location=Location(format=pair.format),
         severity=judgement.output_severity,
@@ -102,6 +106,7 @@ def _output_findings(
         is_explained=is_explained,
         is_quantised=bool(pair.candidate.quantised_in),
         worst=module_text(worst_row["name"]) if worst_row else "",
+        only_integers_differ=OUTPUT.verdict(replace(judgement.output, outcome=without_integers)) is Verdict.SAFE,
         clears_all=explanation.compared_every_part,
     )
     return list(ports.PORT_OUTPUT.findings(case))[:1]

@@ -19,6 +19,7 @@ from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.torch_model import TorchCandidate
 from numstab_core.backends.torch.workload import Batch, Workload, converter, drawing, private_model
 from numstab_core.engine.precision import IN_FP32, Precision
+from numstab_core.backends.torch.workload import in_its_arithmetic
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,10 @@ class HookedModel:
         if interceptor is None and self.precision != IN_FP32:
             interceptor = UnderPrecision(self.precision, CPU)
         batch = self.batch.mapped(torch.clone)
+        workload = Workload(self.module, (batch,), held_in=self.held_in)
         line_up: Callable[[Any], None] = hooks.line_up if isinstance(hooks, ActivationPatcher) else lambda window: None
         with ExitStack() as stack, suppress(EnoughError):
-            stack.enter_context(drawing(Workload(self.module, (batch,), held_in=self.held_in), CPU))
+            stack.enter_context(drawing(workload, CPU))
             if interceptor:
                 stack.enter_context(interceptor.watching(self.module))
             if self.autocast:
@@ -64,5 +66,6 @@ class HookedModel:
             stack.enter_context(hooks.attached(self.module, interceptor.paused if interceptor else nullcontext))
             if isinstance(hooks, ActivationPatcher):
                 stack.enter_context(around_blocks(self.module, hooks.passing_over))
+            stack.enter_context(in_its_arithmetic(workload))
             reseed(CPU)
             self.mode(self.module, batch, line_up)

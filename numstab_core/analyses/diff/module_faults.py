@@ -34,28 +34,43 @@ from numstab_core.rules.ports import FLOOR_DB, MATHEMATICS_DB
 from numstab_core.tensors.comparing.matching import check_renames, mapped_names, without_wrappers
 
 _NO_ROUNDING_DB = 60.0  # fp32 would have to lose all but three digits
+_MOST_WRAPPERS = 8  # top modules of each model that are tried as the wrapped model
 _MOST_FOLLOWED = 4  # kinds of module whose ops are looked into
 
 
 def partners_by_name(reference: nn.Module, candidate: nn.Module, renames: Mapping[str, str]) -> dict[str, str]:
-    """The reference's name for each of the candidate's modules that has one of like size. One may wrap the other."""
-    ours, theirs = (
-        {without_wrappers(f"{n}.")[:-1]: n for n, _ in reversed(list(m.named_modules()))}
-        for m in (reference, candidate)
-    )
-    check_renames(renames, [*ours, *theirs])
-    wrappers = ({f"{name}.": ""} for model in (reference, candidate) for name, _ in model.named_children())
-    found = max((mapped_names(theirs, ours, own) for own in (renames, *({**renames, **w} for w in wrappers))), key=len)
+    """The reference's name for each of the candidate's modules that has a namesake of about its size.
 
-    def size(model: nn.Module, name: str) -> int:
-        return sum(weight.numel() for weight in model.get_submodule(name).parameters())
+    Either model may wrap the other, so the names are also tried without those of the largest top modules.
+    """
+    reference_names, candidate_names = _names_without_wrappers(reference), _names_without_wrappers(candidate)
+    check_renames(renames, [*reference_names, *candidate_names])
+    wrappers = [*_largest_children(reference), *_largest_children(candidate)]
+    ways_to_rename = [renames, *({**renames, f"{wrapper}.": ""} for wrapper in wrappers)]
+    matches = max((mapped_names(candidate_names, reference_names, way) for way in ways_to_rename), key=len)
+    partners = {}
+    for candidate_match, reference_match in matches.items():
+        if candidate_match and reference_match:
+            candidate_name, reference_name = candidate_names[candidate_match], reference_names[reference_match]
+            smaller, larger = sorted((_size(candidate, candidate_name), _size(reference, reference_name)))
+            if 2 * smaller >= larger:
+                partners[candidate_name] = reference_name
+    return partners | {"": ""}
 
-    sizes = {
-        (theirs[a], ours[b]): sorted((size(candidate, theirs[a]), size(reference, ours[b])))
-        for a, b in found.items()
-        if a and b
-    }
-    return {a: b for (a, b), (small, large) in sizes.items() if 2 * small >= large} | {"": ""}
+
+def _names_without_wrappers(model: nn.Module) -> dict[str, str]:
+    """Each module's real name, under that name without what DDP, torch.compile and the like add to it."""
+    outermost_last = reversed([name for name, _ in model.named_modules()])
+    return {without_wrappers(f"{name}.").removesuffix("."): name for name in outermost_last}
+
+
+def _largest_children(model: nn.Module) -> list[str]:
+    sizes = {name: len(list(child.modules())) for name, child in model.named_children()}
+    return sorted(sizes, key=lambda name: -sizes[name])[:_MOST_WRAPPERS]
+
+
+def _size(model: nn.Module, name: str) -> int:
+    return sum(weight.numel() for weight in model.get_submodule(name).parameters())
 
 
 @dataclass(eq=False)

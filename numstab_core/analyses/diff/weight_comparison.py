@@ -15,7 +15,7 @@ from numstab_core.rules.patterns import MOST_VALUES, how_it_differs
 
 _NARROW = (torch.bfloat16, torch.float16)
 _AT_ONCE = 1 << 20  # elements of a weight that are converted and compared
-_SAMPLED_WEIGHTS = 3  # the largest ones show which type a model has been through
+_FEWEST_DISTINCT = 16  # values of a weight. With fewer, as in a norm's ones, all may fit 16 bits by chance.
 _FP16_SMALLEST = 2.0**-24
 _FINER_THAN_16_BITS = 1e-4  # a relative tolerance. Under it, rounding to fp16 or bf16 counts as a difference.
 _SAME_IN_FP32 = 1e-6  # a relative tolerance
@@ -28,11 +28,11 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _rounded_to(model: nn.Module) -> torch.dtype | None:
-    """The 16-bit type that the model's matrices have been through, if any."""
-    largest = sorted(model.parameters(), key=Tensor.numel)[-_SAMPLED_WEIGHTS:]
-    samples = [sample_of(weight) for weight in largest if weight.numel()]
+    """The 16-bit type that some or all of the model's weights have been through, if any."""
+    samples = [sample_of(weight) for weight in model.parameters() if weight.is_floating_point() and weight.numel()]
     for dtype in _NARROW:
-        if samples and all(torch.equal(sample.to(dtype).double(), sample) for sample in samples):
+        exact = [sample for sample in samples if torch.equal(sample.to(dtype).double(), sample)]
+        if exact and (len(exact) == len(samples) or any(len(sample.unique()) > _FEWEST_DISTINCT for sample in exact)):
             return dtype
     return None
 

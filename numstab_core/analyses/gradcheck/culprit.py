@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from numstab_core.analyses.gradcheck.problem import GradientProblem, autograd_nodes, real_outputs
-from numstab_core.backends.torch.float64 import HeldWide
+from numstab_core.backends.torch.interception.full_precision import HeldWide
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import one_line

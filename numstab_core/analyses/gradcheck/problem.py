@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.float64 import HeldWide
+from numstab_core.backends.torch.interception.full_precision import HeldWide
 from numstab_core.backends.torch.isolation import copy_of
 from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import tensors_in

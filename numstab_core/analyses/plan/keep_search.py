@@ -204,11 +204,11 @@ class _Search:
         return Move(name, keep=not can_widen_input)
 
     def for_range(self, trial: TracedRun) -> list[Move]:
-        """The moves that keep each large value in fp32, from where it is made to where it shrinks."""
+        """The moves that keep in fp32 each tensor that overflows, and each large value until it shrinks."""
         self.graph = max(self.graph, trial.ops, key=len) if trial.raised else trial.ops
         large = {op for op in trial.ops if trial.peak(op) > self.limit}
         self.large |= {op.site.module for op in large}
-        moves = []
+        moves = [Move(name.rpartition(".")[0], keep=True) for name in trial.infinite_tensors]
         promoted = set()  # the large results that will be in fp32 after those moves
         for op in filter(self.is_narrow, trial.ops):
             wide_sources = [source for source in op.inputs if source in promoted]

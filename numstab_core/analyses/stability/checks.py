@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from numstab_core.analyses.defaults import StabilitySettings
 from numstab_core.analyses.stability.activation_sizes import ActivationSize
 from numstab_core.analyses.stability.stability_report import CheckResult, LayerFinding
-from numstab_core.backends.torch.float64 import DrawsInFloat32, HeldWide
+from numstab_core.backends.torch.interception.full_precision import DrawsInFloat32, HeldWide
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel

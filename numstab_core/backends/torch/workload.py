@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from numstab_core.backends.torch.float64 import DrawsInFloat32, HeldWide
+from numstab_core.backends.torch.interception.full_precision import DrawsInFloat32, HeldWide
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import copy_of, reseed, seeded
 from numstab_core.backends.torch.lazy_tensors import FEWEST_DEFERRED, LazyTensor, in_memory, lazy_tensor
@@ -110,16 +110,17 @@ def fresh(workload: Workload) -> Workload:
 
 
 def infer(workload: Workload, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
-    """`forward` with no graph, unless the model asks for one to differentiate inside its own forward pass."""
+    """Run `forward` without building a graph, unless the model asks for one to differentiate inside its own forward pass."""
     workload.model.requires_grad_(False)
     with torch.enable_grad():
         return forward(workload, device, interceptor)
 
 
 def forward(workload: Workload, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
-    """Each batch's output."""
+    """Run the batches, and return the output of each."""
     outputs = []
-    with drawing(workload, device), interceptor.watching(workload.model) if interceptor else nullcontext():
+    watching = interceptor.watching(workload.model) if interceptor else nullcontext()
+    with drawing(workload, device), watching, in_its_arithmetic(workload):
         for batch in workload.batches:
             reseed(device)  # so that a batch is the same alone as among others
             outputs.append(workload.call(workload.model, batch))
@@ -131,10 +132,13 @@ def drawing(workload: Workload, device: torch.device) -> Iterator[None]:
     """The context of every run of a workload. Each draws the same random numbers, in whatever type."""
     tensors = (*workload.model.parameters(), *tensors_in(workload.batches))
     has_float64 = any(tensor.dtype == torch.float64 for tensor in tensors)
-    with seeded(device), DrawsInFloat32() if has_float64 else nullcontext(), in_its_arithmetic(workload):
+    with seeded(device), DrawsInFloat32() if has_float64 else nullcontext():
         yield
 
 
 def in_its_arithmetic(workload: Workload) -> AbstractContextManager[Any]:
-    """A context in which a reference stays at full precision, though its code or its hooks cast."""
+    """A context in which a reference stays at full precision, though its code or its hooks cast.
+
+    Enter it after any interceptor, whose own rounding it must not undo.
+    """
     return HeldWide(workload.held_in) if workload.held_in else nullcontext()

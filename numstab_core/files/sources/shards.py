@@ -40,7 +40,7 @@ def joined(files: list[Path], whole: bool) -> list[Part]:
     for folder in dict.fromkeys(path.parent for path in ranks):
         if not (folder / METADATA).is_file():
             raise MissingFileError(
-                f"The hidden file {METADATA} is missing. The {DATA_SUFFIX} files need it beside them."
+                f"The hidden file {METADATA} is missing. The {DATA_SUFFIX} files need it beside them.", names=[METADATA]
             )
         parts.append(Part(f"model{DATA_SUFFIX}", (folder / METADATA,)))
     taken = {*ranks, *(path for part in parts for path in part.files)}
@@ -65,7 +65,9 @@ def _numbered_shards(files: list[Path], whole: bool) -> list[Part]:
         elif whole:
             missing = next(number for number in range(0 if 0 in shards else 1, total + 1) if number not in shards)
             name = re.sub(r"\d+(?=-of-)", lambda old, n=missing: str(n).zfill(len(old[0])), first.name, flags=re.I)  # type: ignore[misc]
-            raise MissingFileError(f"The shard {name} is missing: {len(shards)} of {total} are here. Add the rest.")
+            raise MissingFileError(
+                f"The shard {name} is missing: {len(shards)} of {total} are here. Add the rest.", names=[name]
+            )
         else:
             parts.append(Part(first.name, (first,), note=f"This is one shard of {total}; the others were not checked."))
     return parts
@@ -99,7 +101,7 @@ def _indexed_shards(index: Path) -> tuple[Path, ...]:
     if missing := [name for key, name in names if key not in neighbours]:
         others = f", and so are {len(missing) - 1} more" if len(missing) > 1 else ""
         raise MissingFileError(
-            f"The shard {missing[0]} is missing{others}. {index.name} needs all its shards beside it."
+            f"The shard {missing[0]} is missing{others}. {index.name} needs all its shards beside it.", names=missing
         )
     if not names:
         raise NumstabError(f"{index.name} lists no shards.")

@@ -146,7 +146,7 @@ class Region:
         if os.path.isabs(name) or ".." in Path(name).parts or not any(map(path.resolve().is_relative_to, folders)):
             raise NumstabError(f"{self.path.name} names {name}, which is outside its folder and so is not read.")
         if not path.is_file():
-            raise MissingFileError(f"{name} is missing. {self.path.name} needs it beside it.")
+            raise MissingFileError(f"{name} is missing. {self.path.name} needs it beside it.", names=[path.name])
         return Region.whole(path, self.owner)
 
 

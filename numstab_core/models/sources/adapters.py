@@ -40,7 +40,7 @@ class Adapter:
     @cached_property
     def weights(self) -> dict[str, Tensor]:
         if (file := next((self.folder / name for name in _WEIGHTS if (self.folder / name).is_file()), None)) is None:
-            raise MissingFileError(f"{self.label} has an {CONFIG}, but no {_WEIGHTS[0]}.")
+            raise MissingFileError(f"{self.label} has an {CONFIG}, but no {_WEIGHTS[0]}.", names=_WEIGHTS)
         return {_as_in_the_model(name): tensor for name, tensor in read_weights(file).items()}
 
     @property

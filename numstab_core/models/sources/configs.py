@@ -21,7 +21,8 @@ def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
             "has no config.json" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
         )
         raise MissingFileError(
-            f"{label} {problem}. A model is a Hugging Face id or folder, an .onnx file or file.py:function."
+            f"{label} {problem}. A model is a Hugging Face id or folder, an .onnx file or file.py:function.",
+            names=["config.json"],
         )
     settings = read_settings(folder, "config.json")
     if settings.get("quantization_config") == UNLOADABLE:  # its scales are applied as it is read

@@ -101,7 +101,9 @@ def _with_scales_applied(stored: dict[str, Tensor], folder: Path) -> dict[str, T
 def weight_files(folder: Path, label: str) -> list[Path]:
     """The files that from_pretrained would read."""
     if (main := next((folder / name for name in LOADED_NAMES if (folder / name).is_file()), None)) is None:
-        raise MissingFileError(f"{label} has neither {LOADED_NAMES[0]} nor {LOADED_NAMES[2]}, nor an index of shards.")
+        raise MissingFileError(
+            f"{label} has neither {LOADED_NAMES[0]} nor {LOADED_NAMES[2]}, nor an index of shards.", names=LOADED_NAMES
+        )
     if main.suffix != ".json":
         return [main]
     return [folder / Path(name).name for name in sorted(set(json.loads(main.read_bytes())["weight_map"].values()))]

@@ -29,7 +29,7 @@ class JobFailure(NamedTuple):
 
     message: str
     pointer: str = ""  # the place of a mistake in an expression
-    lacks_a_file: bool = False
+    missing_files: tuple[str, ...] = ()  # names of files that would help, if they were added to the upload
     was_cancelled: bool = False
 
 
@@ -86,7 +86,7 @@ def _run_call(call: bytes, progress: Callable[[float, str], None]) -> Any:
         return JobFailure(
             message=str(error),
             pointer=getattr(error, "pointer", ""),
-            lacks_a_file=isinstance(error, MissingFileError),
+            missing_files=error.names if isinstance(error, MissingFileError) else (),
         )
     except MemoryError:
         return JobFailure("The machine ran out of memory.")

@@ -46,6 +46,7 @@ class Forecast:
     message: str
     swept: pd.DataFrame  # the SQNR, underflow and overflow at each loss scale
     window: ScaleWindow
+    fails_at_any_scale: bool = False
 
 
 def _sound_rows(run: Run) -> pd.DataFrame:
@@ -142,7 +143,7 @@ def forecast(run: Run, setting: MixedPrecision) -> Forecast:
         forward_overflow = _forward_overflow(run, passes)
         window = scale_window(swept, format, forward_overflow, lately=_swept(rows, format))
     if forward_overflow is not None or swept.empty:
-        return Forecast(Verdict.UNSAFE, window.advice, swept, window)
+        return Forecast(Verdict.UNSAFE, window.advice, swept, window, fails_at_any_scale=True)
 
     scale = setting.scale if setting.scaling else None
     at_scale = swept[swept["scale"] == (scale or 1.0)].iloc[0]

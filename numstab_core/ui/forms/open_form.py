@@ -70,7 +70,7 @@ def clear_used_files() -> None:
     """Empty the field once its files have been opened, or could not be. Those that wait for another file stay."""
     tab = this_tab()
     held = tab.field_files.get(_FIELD)
-    if held and not held.lacks and Slot.SOURCE not in tab.jobs:
+    if held and not held.missing_files and Slot.SOURCE not in tab.jobs:
         uploading.put(_FIELD, None)
 
 

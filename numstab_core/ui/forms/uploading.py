@@ -130,10 +130,10 @@ def _adds_to_held(files: Sequence[UploadedFile], held: FieldFiles, field: _Drawn
         return False
     if field.collects or not held.sent:
         return True
-    if not held.lacks:
+    if not held.missing_files:
         return False
     shard_patterns = {_without_digits(PurePosixPath(name).name) for name in held.upload.names}
-    return any(file.name in held.lacks or _without_digits(file.name) in shard_patterns for file in files)
+    return any(file.name in held.missing_files or _without_digits(file.name) in shard_patterns for file in files)
 
 
 def _without_digits(name: str) -> str:

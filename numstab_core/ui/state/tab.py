@@ -53,7 +53,7 @@ class FieldFiles:
 
     upload: Upload
     sent: bool = False  # they went with a request, so the next files take their place
-    lacks: str = ""  # the message that asked for another file beside these
+    missing_files: tuple[str, ...] = ()  # the names of those that the request needed beside these
 
 
 # A slot other than SOURCE, and the model that must be open for its answer to show. None stands for nothing open.
@@ -136,7 +136,7 @@ class Tab:
         self.notices.clear()
         for files in self._field_files_in(request):
             files.sent = True
-            files.lacks = ""
+            files.missing_files = ()
         self._begin(self.service.ask(request))
 
     def follow_up(self, answer: Answer, step: FollowUp) -> None:
@@ -217,9 +217,9 @@ class Tab:
             self.notices.append(Notice("info", f"Cancelled: {job.title}."))
             return
         self.notices.append(Notice("error", failure.message, failure.pointer))
-        if failure.lacks_a_file:
+        if failure.missing_files:
             for files in self._field_files_in(job.work):
-                files.lacks = failure.message
+                files.missing_files = failure.missing_files
 
     def _field_files_in(self, work: Request | FollowUp) -> list[FieldFiles]:
         uploads = list(uploads_in(work))

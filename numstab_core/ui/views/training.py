@@ -111,7 +111,7 @@ def _loss_scale(run: Run) -> None:
     top.markdown(f"**{plain(forecast.window.advice)}**")
     with st.container(horizontal=True, vertical_alignment="center"):
         verdict_cards.badge(forecast.verdict)
-        st.text("At any scale." if forecast.message == forecast.window.advice else forecast.message)
+        st.text("At any scale." if forecast.fails_at_any_scale else forecast.message)
     if forecast.swept.empty:
         return
     figure = scale_chart(forecast.swept, forecast.window, scale if is_scaled else 1.0)

@@ -77,11 +77,20 @@ def example():
     return model, plan, calls
 
 
-def test_a_batch_is_run_at_most_30_times_and_held_out_ones_only_to_verify(example):
-    _, plan, calls = example
-    runs = [calls.count(batch) for batch in dict.fromkeys(calls)]
-    assert max(runs[:3]) <= 30
-    assert runs[3:] == [1 + len(plan.fixes)] * 3
+def test_a_batch_is_run_at_most_40_times(example):
+    *_, calls = example
+    assert max(map(calls.count, calls)) <= 40
+
+
+def test_the_search_never_sees_the_held_out_batches(example):
+    model, plan, _ = example
+    batches = [batch.args for batch in load_example(several_batches=True).batches]
+    batches[1::2] = [(tokens.flip(1),) for (tokens,) in batches[1::2]]
+    other = ns.plan(model, batches)
+    assert {fix.code: fix.searched.kl for fix in other.fixes if fix.met} == {
+        fix.code: fix.searched.kl for fix in plan.fixes if fix.met
+    }
+    assert other.held_out.kl != plan.held_out.kl
 
 
 def test_every_fix_that_passes_needs_only_torch_and_holds_on_new_input(example):

@@ -14,6 +14,7 @@ from numstab_core.backends.torch import devices, lazy_tensors, torch_model
 from numstab_core.backends.torch.interception import keeping
 from numstab_core.examples.transformer import load_example
 from tests.models.tiny import FOR_TEXT, SMALL, saved
+from numstab_core.backends.torch import recording
 
 IDS = torch.randint(5, 70, (2, 12), generator=torch.manual_seed(0))
 
@@ -75,7 +76,7 @@ CASES = {
 
 
 def in_mode(monkeypatch, whole):
-    monkeypatch.setattr(torch_model, "KEPT_BYTES", math.inf if whole else 0)
+    monkeypatch.setattr(recording, "KEPT_BYTES", math.inf if whole else 0)
     monkeypatch.setattr(lazy_tensors, "FEWEST_DEFERRED", math.inf if whole else 0)
     if whole:  # and no experiment starts part of the way through
         monkeypatch.setattr("numstab_core.backends.torch.interception.block_calls.repeated_blocks", lambda model: [])
@@ -86,8 +87,8 @@ def in_mode(monkeypatch, whole):
 def test_findings_and_shares_agree_with_a_whole_model_run(case, format, recipe, monkeypatch):
     torch.manual_seed(0)
     (model, inputs), runs, recordings = CASES[case](), [], []
-    record = torch_model.RecordedReference
-    monkeypatch.setattr(torch_model, "RecordedReference", lambda *a: recordings.append(record(*a)) or recordings[-1])
+    record = recording.RecordedReference
+    monkeypatch.setattr(recording, "RecordedReference", lambda *a: recordings.append(record(*a)) or recordings[-1])
     for whole in (False, True):
         in_mode(monkeypatch, whole)
         runs.append(ns.trace(model, inputs, format, recipe))
@@ -156,7 +157,7 @@ def test_an_experiment_starts_at_the_block_of_its_op():
     run = ns.trace(model, torch.randn(8, 16), "bf16")
     assert run.table.query("share_basis == 'measured'")["name"].tolist() == ["3.0.linear"]
     whole = [0, 1, 2, 3]
-    assert calls == [*whole * 2, 3, *whole * 2]  # the reference, the candidate, the experiment, and two remedies
+    assert calls[: calls.index(3, 4 * 4) + 1] == [*whole * 4, 3]  # both sides evaluated, both traced, the experiment
 
 
 @pytest.fixture

@@ -264,4 +264,8 @@ def _calling_line(frame: FrameType | None) -> str:
         if frame.f_code.co_name == "forward":
             return ""
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    if frame is None:
+        return ""
+    # torch.fx numbers the code that it generates anew for each copy of a module, and the line must not depend on that.
+    file = "graph" if frame.f_code.co_filename.startswith("<eval_with_key>") else frame.f_code.co_filename
+    return f"{os.path.basename(file)}:{frame.f_lineno}"

@@ -24,6 +24,7 @@ from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Workload, drawing, forward, fresh
 from numstab_core.engine.executable import Outputs, Probe
 from numstab_core.engine.op_records import OpKey
+from numstab_core.backends.torch.workload import in_its_arithmetic
 
 KEPT_BYTES = 400_000_000  # of the blocks' values, and as much again of gradients. Further blocks are run again.
 _REORDERED_SUM = 1e-6  # of a tensor's peak: how far fp32 sums move when their order changes
@@ -139,7 +140,11 @@ class RecordedReference:
             modules_as_they_are = {id(module): module for module in model.modules()}
             arguments = before.values.mapped(protect, modules_as_they_are)
             module = model.get_submodule(before.position.module)
-            with saved_tensors_hooks(keeper.keep, self._unpack), keeper.watching(module, before.position.module):
+            with (
+                saved_tensors_hooks(keeper.keep, self._unpack),
+                keeper.watching(module, before.position.module),
+                in_its_arithmetic(self._workload),
+            ):
                 result = module.forward(*arguments.args, **arguments.kwargs)
         again = list(keeper.block.kept)
         keeper.blocks.append(keeper.block)

@@ -28,14 +28,9 @@ def whole(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def plainly(model: nn.Module, batch: Batch, line_up: Callable[[Window], None]) -> Any:
-    """A rewritten model may take fewer arguments than the reference, or have another name for its first."""
+    """Call the model once, on the batch as it is."""
     line_up(whole)
-    taken = inspect.signature(model.forward).parameters
-    if batch.kwargs.keys() <= taken.keys() or any(each.kind is each.VAR_KEYWORD for each in taken.values()):
-        return model(*batch.args, **batch.kwargs)
-    kwargs = {name: value for name, value in batch.kwargs.items() if name in taken}
-    is_renamed = not batch.args and next(iter(taken), None) not in kwargs
-    return model(*([next(iter(batch.kwargs.values()))] if is_renamed else batch.args), **kwargs)
+    return model(*batch.args, **batch.kwargs)
 
 
 def batched(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:

@@ -205,6 +205,7 @@ def _format_result(record: records.KeptFormatResult) -> FormatResult:
     return FormatResult(
         score=msgspec.convert(record.score, OutputScore),
         findings=msgspec.convert(record.findings, tuple[Finding, ...]),
+        left_wide=record.left_wide,
     )
 
 

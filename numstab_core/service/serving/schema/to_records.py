@@ -210,6 +210,7 @@ def _format_result(result: FormatResult) -> records.KeptFormatResult:
     return records.KeptFormatResult(
         score=_public_json(result.score),
         findings=tuple(map(_public_json, result.findings)),
+        left_wide=result.left_wide,
     )
 
 
