@@ -8,7 +8,7 @@ from numstab_core.base.damaged import blaming
 from numstab_core.files.sources.grouping import without_companions
 from numstab_core.results import container
 from numstab_core.results.run import Run, from_content
-from numstab_core.training.analysis.recordings import files_of, read_recording
+from numstab_core.training.analysis.recordings import rank_files, read_recording
 from numstab_core.training.analysis.trainer_state import is_trainer_state, read_trainer_state
 
 
@@ -33,7 +33,7 @@ def is_loadable(path: Path) -> bool:
     return path.name.lower().endswith(container.SUFFIX) or is_trainer_state(path)
 
 
-def sort_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+def split_results_and_tensors(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """Split files that were given together into saved results and files of tensors.
 
     A recording is listed once, however many of its ranks' files were given.
@@ -42,5 +42,5 @@ def sort_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     tensor_files = without_companions([path for path in paths if path not in saved])
     if not saved and not tensor_files:  # the scan will say what is wrong with them
         return [], list(paths)
-    by_recording = {frozenset(files_of(path)): path for path in saved}
+    by_recording = {frozenset(rank_files(path)): path for path in saved}
     return list(by_recording.values()), tensor_files

@@ -9,7 +9,7 @@ from numstab_core.results.details import CompareDetails
 from numstab_core.results.showing.kinds import presentation
 from numstab_core.results.showing.shown_measures import measures_of
 from numstab_core.results.vocabulary import RunKind
-from numstab_core.results.wording import agreeing
+from numstab_core.results.wording import verb_for_count
 from numstab_core.ui import shell
 from numstab_core.ui.forms import compare_form, form
 from numstab_core.ui.state import address
@@ -42,7 +42,7 @@ if len(run.table):  # an export and its torch model are compared at their output
     exact = int((run.table["sqnr_db"] == float("inf")).sum())
     caption = measure.explanation
     if exact:
-        share = f"{exact:,} of {counted(len(run.table), 'tensor')} {agreeing(exact, 'agrees', 'agree')}"
+        share = f"{exact:,} of {counted(len(run.table), 'tensor')} {verb_for_count(exact, 'agrees', 'agree')}"
         caption += f" {share} exactly, and may be left out of the chart."
     st.caption(caption)
 

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from numstab_core.files.sources import layout
 from numstab_core.files.sources.grouping import open_in_groups
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.saved_results import sort_files
+from numstab_core.saved_results import split_results_and_tensors
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_files_group_by_their_names(names, steps_of_each, tmp_path, saved_runs):
             save_file({f"w{index}": np.ones(2, "f4")}, path)
         else:
             np.save(path, np.ones(2)) if path.suffix == ".npy" else path.write_text("{}")
-    saved, rest = sort_files([saved_runs["trace"], *paths])
+    saved, rest = split_results_and_tensors([saved_runs["trace"], *paths])
     assert saved == [saved_runs["trace"]]
     sources = open_in_groups(rest, layout.find(rest), ReadOptions())
     assert [[checkpoint.step for checkpoint in source.checkpoints] for source in sources] == steps_of_each

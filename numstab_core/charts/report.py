@@ -22,7 +22,7 @@ from numstab_core.charts.training.range_chart import range_chart
 from numstab_core.results.details import HistoryDetails, TraceDetails, TrainingDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing.input_text import without_input_text
-from numstab_core.results.showing.kinds import OwnChart, headline, presentation
+from numstab_core.results.showing.kinds import ExtraChart, headline, presentation
 from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import (
     finding_title,
@@ -136,11 +136,11 @@ def _shares(run: Run) -> Iterator[Chart]:
 
 
 _OWN_CHARTS = {
-    OwnChart.CURVES: _curves,
-    OwnChart.RANGES: _ranges,
-    OwnChart.POSITIONS: _positions,
-    OwnChart.PEAKS: _peaks,
-    OwnChart.SHARES: _shares,
+    ExtraChart.CURVES: _curves,
+    ExtraChart.RANGES: _ranges,
+    ExtraChart.POSITIONS: _positions,
+    ExtraChart.PEAKS: _peaks,
+    ExtraChart.SHARES: _shares,
 }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from numstab_core.engine.bisection import failing_alone, tipping_op
-from numstab_core.engine.group_search import OpGroup, Parts, halved, halves
+from numstab_core.engine.group_search import OpGroup, Parts, halves, split_groups
 from numstab_core.engine.op_records import OpRecord, by_site
 from numstab_core.engine.op_trace import TracedRun
 from numstab_core.results.outcome import Outcome
@@ -163,7 +163,7 @@ def _harms_by_halving(
     most_runs = _RUNS_IF_ACCEPTABLE if acceptable else _MOST_RUNS
     harms: dict[OpRecord, float] = {}
     measured: dict[OpRecord, float] = {}
-    for group in halved([all_sites], split_worst, harm_of, most_runs):
+    for group in split_groups([all_sites], split_worst, harm_of, most_runs):
         if not group.harm:
             continue
         members = [op for site in group.items for op in site]

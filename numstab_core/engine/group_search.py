@@ -30,7 +30,7 @@ def halves(items: Sequence[Item], size_of: Callable[[Item], float]) -> Parts[Ite
     return items[:middle], items[middle:]
 
 
-def halved(
+def split_groups(
     groups: Sequence[OpGroup[Item]],
     split: Callable[[list[OpGroup[Item]]], tuple[OpGroup[Item], Parts[Item]] | None],
     harm_of: Callable[[Sequence[Item]], float],

@@ -23,27 +23,27 @@ from numstab_core.rules.running.causes import (
     CAUSES,
     DOMINANT_SHARE,
     NOTABLE_SHARE,
-    Culprit,
+    HarmfulOp,
     LaterSum,
 )
 from numstab_core.rules.running.ops import (
+    CONCEALED_OVERFLOW,
     DRIFT,
     FUSED_SCORES,
     INFINITE_TENSOR,
     LARGE_CONSTANT,
     LOST_EPSILON,
-    MUFFLED_OVERFLOW,
     OVERFLOW,
     PEAK,
     RAISING,
-    Drift,
+    ConcealedOverflow,
     LargeConstant,
     LostEpsilon,
-    MuffledOverflow,
+    OpPeak,
     Overflow,
-    Peak,
     RaisingOp,
     TracedOp,
+    UnexplainedDivergence,
 )
 
 _MOSTLY_UNEXPLAINED = 0.25  # an estimate can be off by a factor of two, and this is twice that
@@ -117,7 +117,10 @@ class Explainer:
             yield from self._culprits(blame, severity)
             yield from self._near_overflows(output)
         if severity is not Severity.INFO and not blame.shares:
-            drifts = (Drift(*self._about_op(op), op.sqnr_db, output.thresholds, severity) for op in self.run.ops)
+            drifts = (
+                UnexplainedDivergence(*self._about_op(op), op.sqnr_db, output.thresholds, severity)
+                for op in self.run.ops
+            )
             yield next(DRIFT.findings(*drifts), None) or worst_first(OUTPUT.findings(output))[0]
 
     def _overflows(self, blame: Blame) -> list[Finding]:
@@ -173,8 +176,8 @@ class Explainer:
         for op, *_ in by_site(op for op in matters if op.own.overflow and op.sqnr_in_db >= limit).values():
             wrong = (later for later in self._finite_after(op) if later.sqnr_db < limit)
             if first := next(filter(self._is_above_underflow, wrong), None):
-                yield MUFFLED_OVERFLOW.choose(
-                    MuffledOverflow(
+                yield CONCEALED_OVERFLOW.choose(
+                    ConcealedOverflow(
                         *self._about_op(op), op.own, math.prod(op.shape), op.own.peak, False, first.site, first.sqnr_db
                     )
                 )
@@ -205,11 +208,11 @@ class Explainer:
         )
         peak = self.run.own_peak
         highest = (max(executions, key=peak) for executions in by_site(fitting).values())
-        return PEAK.findings(*(Peak(*self._about_op(op), peak(op), output.thresholds) for op in highest))
+        return PEAK.findings(*(OpPeak(*self._about_op(op), peak(op), output.thresholds) for op in highest))
 
     def _fused_scores(self, output: Output) -> Iterator[Finding]:
         highest = sorted((op for op in self.run.ops if op.peak_score), key=lambda op: -op.peak_score)[:1]
-        return FUSED_SCORES.findings(*(Peak(*self._about_op(op), op.peak_score, output.thresholds) for op in highest))
+        return FUSED_SCORES.findings(*(OpPeak(*self._about_op(op), op.peak_score, output.thresholds) for op in highest))
 
     def _culprits(self, blame: Blame, severity: Severity) -> Iterator[Finding]:
         """The ops with most of the error. A run that is not safe always has one, or else a quantised layer."""
@@ -233,7 +236,7 @@ class Explainer:
             yield self.cause(op, severity, effect)
 
     def cause(self, op: OpRecord, severity: Severity, effect: str) -> Finding:
-        culprit = Culprit(
+        culprit = HarmfulOp(
             *self._about_op(op),
             severity=severity,
             effect=effect,

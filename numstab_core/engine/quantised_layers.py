@@ -16,7 +16,7 @@ from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.scaled.grid import Range
 from numstab_core.numerics.scaled.targets import Scaled, Target, fitted
 from numstab_core.results.vocabulary import Word
-from numstab_core.results.wording import agreeing
+from numstab_core.results.wording import verb_for_count
 
 _OUTPUT_AXES = {WeightLayout.COLUMNS: 1, WeightLayout.STACKED_ROWS: 1, WeightLayout.STACKED_COLUMNS: 2}  # else 0
 
@@ -167,7 +167,7 @@ def refitted_notes(wanted: Iterable[tuple[Layer, Target]]) -> list[str]:
             by_count[count].append((asked, used))
     return [
         f"The groups of {listed(asked for asked, _ in changes)} do not divide the rows of {counted(count, 'layer')}, "
-        f"so {listed(used for _, used in changes)} {agreeing(len(changes), 'is', 'are')} used there."
+        f"so {listed(used for _, used in changes)} {verb_for_count(len(changes), 'is', 'are')} used there."
         for count, changes in by_count.items()
         if changes
     ]

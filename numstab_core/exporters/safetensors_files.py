@@ -15,7 +15,7 @@ from numstab_core.files.writers.safetensors_writer import reserve
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.targets import Scaled, Target
 from numstab_core.numerics.summary import Summary
-from numstab_core.rules.stored_tensors import takes_narrow
+from numstab_core.rules.stored_tensors import is_quantised_by_default
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.converting.chunk_cast import Cast, survey_chunk, write_chunk
 from numstab_core.tensors.converting.format_patterns import check_writable, matching_patterns
@@ -147,7 +147,10 @@ def chosen_casts(checkpoint: Checkpoint, by_pattern: dict[str, Target | None]) -
     for name in sorted(patterns, key=lambda name: order[patterns[name]]):
         tensor, format = tensors[name], by_pattern[patterns[name]]
         allowed = (
-            not format or format.bits >= 16 or name in by_pattern or takes_narrow(len(tensor.shape), labels[name].role)
+            not format
+            or format.bits >= 16
+            or name in by_pattern
+            or is_quantised_by_default(len(tensor.shape), labels[name].role)
         )
         formats.setdefault(tensor.identity, format if allowed else None)
     return [Cast(tensor, formats.get(tensor.identity)) for tensor in tensors.values()]

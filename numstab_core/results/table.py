@@ -46,7 +46,7 @@ _BLANKS = {TEXT: "", INTEGER: 0, pa.bool_(): False, INTEGERS: []}
 _PANDAS_TYPES = {INTEGERS: pd.ArrowDtype(INTEGERS)}
 
 
-def completed(table: pa.Table) -> pa.Table:
+def with_all_columns(table: pa.Table) -> pa.Table:
     """Give a table exactly the columns of SCHEMA. Those that it lacked are null."""
     names = set(table.column_names)
     columns = [
@@ -59,7 +59,7 @@ def completed(table: pa.Table) -> pa.Table:
 def from_arrow(table: pa.Table) -> pd.DataFrame:
     """Make a frame with exactly the columns of SCHEMA, from a table that may lack some."""
     columns = {}
-    for field, column in zip(SCHEMA, completed(table).columns, strict=True):
+    for field, column in zip(SCHEMA, with_all_columns(table).columns, strict=True):
         needs_blanks = column.null_count and field.name != "step" and field.type in _BLANKS
         columns[field.name] = column.fill_null(pa.scalar(_BLANKS[field.type], field.type)) if needs_blanks else column
     frame: pd.DataFrame = pa.table(columns).to_pandas(
@@ -80,7 +80,7 @@ def pack(rows: list[dict[str, Any]], schema: pa.Schema = SCHEMA) -> pa.RecordBat
     return pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(schema)))
 
 
-def packed(rows: Iterable[dict[str, Any]]) -> pa.Table:
+def pack_table(rows: Iterable[dict[str, Any]]) -> pa.Table:
     """Pack rows into a table as they come, since a row takes ten times the memory as a dict."""
     remaining = iter(rows)
     batches = []
@@ -94,7 +94,7 @@ def packed(rows: Iterable[dict[str, Any]]) -> pa.Table:
 
 def from_rows(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
     """Make a Run's table from dicts, each of which has some of its columns."""
-    return from_arrow(packed(rows))
+    return from_arrow(pack_table(rows))
 
 
 def to_arrow(table: pd.DataFrame) -> pa.Table:

@@ -22,7 +22,7 @@ def sqnr_text(sqnr_db: float, label: str = "an SQNR of") -> str:
     return "an exact match" if sqnr_db > 0 else "no finite SQNR"
 
 
-def agreeing(number: float, singular: str, plural: str) -> str:
+def verb_for_count(number: float, singular: str, plural: str) -> str:
     """Pick the form of a verb for a subject of this many."""
     return singular if number == 1 else plural
 

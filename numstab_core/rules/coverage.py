@@ -7,7 +7,7 @@ from numstab_core.results.run import Coverage, Run, Skipped
 from numstab_core.results.table import values_in
 from numstab_core.results.verdicts import worst_first, worst_verdict
 from numstab_core.results.vocabulary import Severity
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ UNREAD: RuleTable[Unread] = RuleTable()
 
 
 @UNREAD.rule("unread", Severity.RISKY, when=lambda case: case.entries, basis="Unknown is never fine.")
-def unread(case: Unread) -> Words:
+def unread(case: Unread) -> FindingText:
     largest, others = max(case.entries, key=lambda entry: entry.unread), len(case.entries) - 1
     more = f" Nor {'was' if others == 1 else 'were'} {counted(others, 'other item')}." if others else ""
-    return Words(
+    return FindingText(
         f"{largest.name} was not measured: {largest.reason}.{more}",
         "The verdict says nothing of what was not measured. Open that by itself, in a form that numstab reads, or "
         "give only the files that you mean.",

@@ -9,7 +9,7 @@ from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import decibels_text, sqnr_text
 from numstab_core.rules import pairs
 from numstab_core.rules.outputs import SQNR_BASIS, sqnr_severity
-from numstab_core.rules.rule import Location, Rule, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, Rule, RuleTable
 
 FALL_DB = 12.0  # below all earlier tensors. Sound runs fall by 7.4 dB at most, and a real fault fell by 16.7.
 _ROW_FALL_DB = 18.0  # the worst of many rows varies more
@@ -19,7 +19,7 @@ _BY_CHANCE_DB = 12.0  # the SQNR of fewer values can be this much lower by chanc
 
 
 @dataclass(frozen=True, kw_only=True)
-class Activation(pairs.PairCase):
+class ActivationCase(pairs.PairCase):
     """One tensor of a dump against its reference, with the noise of the tensors before it."""
 
     sqnr_db: float  # that it is judged by
@@ -51,7 +51,7 @@ class Activation(pairs.PairCase):
         return math.isfinite(self.sqnr_db) and (self.falls or not self.is_small)
 
 
-ACTIVATION: RuleTable[Activation] = RuleTable()
+ACTIVATION: RuleTable[ActivationCase] = RuleTable()
 
 
 def _unless_inherited(rule: Rule[pairs.PairCase]) -> None:
@@ -73,7 +73,7 @@ _unless_inherited(pairs.shared_infinity)
     basis="In sound runs of three models, in fp32, fp16 and bf16, no tensor fell more than 7.4 dB below all before it. "
     "A wrong activation in bf16 fell by 16.7.",
 )
-def added_error(case: Activation) -> Words:
+def added_error(case: ActivationCase) -> FindingText:
     if case.falls_whole:
         what, now, before = "its SQNR", case.sqnr_db, case.level
     else:
@@ -92,7 +92,7 @@ def added_error(case: Activation) -> Words:
     when=lambda case: case.is_last and case.row["sqnr_db"] < case.thresholds.risky_sqnr_db and not case.falls,
     basis=SQNR_BASIS,
 )
-def far_output(case: Activation) -> Words:
+def far_output(case: ActivationCase) -> FindingText:
     return case.words(
         f"comes last, and is too far off: it has {sqnr_text(case.row['sqnr_db'])}.",
         "If no tensor adds error by itself, the error has built up from rounding, and a wider format will help.",
@@ -107,7 +107,7 @@ def far_output(case: Activation) -> Words:
     ),
     basis="One wrong token in a thousand hardly shows in the whole, and may be the one that is sampled from.",
 )
-def far_row(case: Activation) -> Words:
+def far_row(case: ActivationCase) -> FindingText:
     return case.words(
         f"comes last, and one of its rows is too far off: that row has {sqnr_text(case.row_db)}.",
         "If that row is padding, leave it out of the dumps.",
@@ -115,21 +115,21 @@ def far_row(case: Activation) -> Words:
 
 
 @dataclass(frozen=True)
-class Aftermath:
+class InheritedErrors:
     """The tensors that are off only because an earlier one is."""
 
     names: Sequence[str]
     location: Location  # of the first fault
 
 
-AFTERMATH: RuleTable[Aftermath] = RuleTable()
+INHERITED_ERRORS: RuleTable[InheritedErrors] = RuleTable()
 
 
-@AFTERMATH.rule(
+@INHERITED_ERRORS.rule(
     "inherited", Severity.INFO, when=lambda case: case.names, basis="They say nothing that the fault does not."
 )
-def inherited(case: Aftermath) -> Words:
-    return Words(
+def inherited(case: InheritedErrors) -> FindingText:
+    return FindingText(
         f"The error of {case.location.name} carries on into {counted(len(case.names), 'later tensor')}, from "
         f"{case.names[0]} on.",
         "A smaller fault among those would be hidden, so compare again once that is fixed.",

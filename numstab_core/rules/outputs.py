@@ -8,9 +8,9 @@ from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity, Status, Verdict
 from numstab_core.results.wording import sqnr_text
-from numstab_core.rules.rule import Location, RuleTable, Words
-from numstab_core.rules.running.nan_causes import ORIGIN, FirstSpoilt
-from numstab_core.rules.task_measures import SURE, beyond_limits, unsure
+from numstab_core.rules.rule import FindingText, Location, RuleTable
+from numstab_core.rules.running.nan_causes import ORIGIN, FirstNonFinite
+from numstab_core.rules.task_measures import CONFIDENT_STANDARD_ERRORS, beyond_limits, unsure
 
 _OF_SIZE = (KL_P99, WORST_ERROR, CHANGED_WHOLE)  # the metrics that blame accounts for
 _FEWEST_TOKENS = 300  # that many miss, one time in twenty, what goes wrong at one token in a hundred
@@ -40,13 +40,13 @@ LOOK_OUTSIDE = "Look for code that branches on the dtype, or for work done outsi
     when=lambda output: output.outcome.status is Status.REFERENCE_NOT_FINITE,
     basis="There is nothing to compare with, and unknown is never fine.",
 )
-def broken_reference(output: Output) -> Words:
+def broken_reference(output: Output) -> FindingText:
     problem = "The output is not finite at full precision either."
     if (origin := output.first_non_finite) is None:
-        return Words(problem, "No format can help. Check the weights and the inputs.")
+        return FindingText(problem, "No format can help. Check the weights and the inputs.")
     location = Location("", origin.site.module, origin.site.op, output.format)
-    found = ORIGIN.choose(FirstSpoilt(origin, location))
-    return Words(f"{problem} {found.message}", found.advice, location)
+    found = ORIGIN.choose(FirstNonFinite(origin, location))
+    return FindingText(f"{problem} {found.message}", found.advice, location)
 
 
 def failure_text(outcome: Outcome) -> str:
@@ -66,8 +66,10 @@ def failure_text(outcome: Outcome) -> str:
     when=lambda output: output.outcome.status not in (Status.SCORED, Status.REFERENCE_NOT_FINITE),
     basis="An output that cannot be scored cannot stand in for the reference's.",
 )
-def unscored(output: Output) -> Words:
-    return Words(f"No single op diverges, yet something is enough to {failure_text(output.outcome)}.", LOOK_OUTSIDE)
+def unscored(output: Output) -> FindingText:
+    return FindingText(
+        f"No single op diverges, yet something is enough to {failure_text(output.outcome)}.", LOOK_OUTSIDE
+    )
 
 
 def kl_severity(kl: float, thresholds: Thresholds) -> Severity:
@@ -87,8 +89,8 @@ def _by_kl(output: Output) -> Severity:
     basis="risky_kl and unsafe_kl. On the reference's own samples, a KL of k raises perplexity by about k of itself, "
     "so the defaults are half a percent and a tenth.",
 )
-def far_logits(output: Output) -> Words:
-    return Words(
+def far_logits(output: Output) -> FindingText:
+    return FindingText(
         f"No single op diverges from the reference, yet the logits do, by a KL of {output.outcome.kl:.2g}.",
         LOOK_OUTSIDE,
     )
@@ -114,8 +116,8 @@ def sqnr_severity(sqnr_db: float, thresholds: Thresholds) -> Severity:
     ),
     basis=SQNR_BASIS,
 )
-def noisy_output(output: Output) -> Words:
-    return Words(
+def noisy_output(output: Output) -> FindingText:
+    return FindingText(
         f"No single op diverges from the reference, yet the output has {sqnr_text(output.outcome.sqnr_db)}.",
         LOOK_OUTSIDE,
     )
@@ -130,8 +132,8 @@ def noisy_output(output: Output) -> Words:
     ),
     basis="The same limits as for logits, since a verdict must not hang on what an output is called.",
 )
-def far_if_logits(output: Output) -> Words:
-    return Words(
+def far_if_logits(output: Output) -> FindingText:
+    return FindingText(
         f"The output could be logits, and read as logits it moves by a KL of {output.outcome.kl:.2g}.",
         'If it is not, say what it is: output_kind="values" in Python, or --output-kind values.',
     )
@@ -143,9 +145,9 @@ def far_if_logits(output: Output) -> Words:
     when=lambda output: beyond_limits(output.outcome.metrics, output.thresholds),
     basis="Each measure's limits have their reasons in task_measures.py.",
 )
-def worse_at_its_task(output: Output) -> Words:
+def worse_at_its_task(output: Output) -> FindingText:
     beyond = beyond_limits(output.outcome.metrics, output.thresholds)
-    return Words(" ".join(each.sentence for each in beyond), beyond[0].advice)
+    return FindingText(" ".join(each.sentence for each in beyond), beyond[0].advice)
 
 
 ALWAYS_SAID = {far_if_logits.kind, worse_at_its_task.kind}
@@ -167,8 +169,8 @@ DOUBTFUL_REFERENCE: RuleTable[DoubtfulReference] = RuleTable()
 
 
 @DOUBTFUL_REFERENCE.rule("overflow", Severity.RISKY, when=lambda _: True, basis="Unknown is never fine.")
-def doubtful_reference(case: DoubtfulReference) -> Words:
-    return Words(
+def doubtful_reference(case: DoubtfulReference) -> FindingText:
+    return FindingText(
         f"{case.site} overflows in the fp32 reference too, so both outputs may be wrong in the same way. Checking "
         f"that in fp64 failed: {case.reason.rstrip('.')}.",
         "Scale that op's operand down, or try again where the model can run in fp64, such as with fewer or shorter "
@@ -195,8 +197,8 @@ FAILED_GENERATION: RuleTable[FailedGeneration] = RuleTable()
 @FAILED_GENERATION.rule(
     "exception", Severity.UNSAFE, when=lambda _: True, basis="Generating is how such a model is used."
 )
-def failed_generation(case: FailedGeneration) -> Words:
-    return Words(
+def failed_generation(case: FailedGeneration) -> FindingText:
+    return FindingText(
         f"The forward pass works, but generating text raises {case.error.rstrip('.')}.",
         "`generate` calls the encoder and the cache by themselves, so check the types that they are given.",
     )
@@ -213,7 +215,7 @@ def too_little_data(output: Output) -> list[str]:
     outcome, limits, reasons = output.outcome, output.thresholds, []
     if not outcome.scored:
         return []
-    extent, reach = outcome.extent, {name: SURE * error for name, error in outcome.errors.items()}
+    extent, reach = outcome.extent, {name: CONFIDENT_STANDARD_ERRORS * error for name, error in outcome.errors.items()}
     if extent.unit == "token" and 0 < extent.rows < _FEWEST_TOKENS and not extent.guessed:
         reasons.append(f"a sample of {extent} says little about a model's rare cases")
     kl, kl_reach = outcome.kl or 0, reach.get("kl", 0)

@@ -12,7 +12,7 @@ from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import sqnr_text
 from numstab_core.rules import stored_tensors
 from numstab_core.rules.outputs import sqnr_severity
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class PairCase(MeasuredPair):
     def location(self) -> Location:
         return Location(self.row["name"], self.row["module"], self.row["op"], self.format.name, self.step)
 
-    def words(self, what: str, advice: str) -> Words:
+    def words(self, what: str, advice: str) -> FindingText:
         """Make a finding's text, in which `what` follows the tensor's name."""
         when = "" if self.step is None else f", at step {self.step:,},"
-        return Words(f"{self.row['name']}{when} {what}", advice)
+        return FindingText(f"{self.row['name']}{when} {what}", advice)
 
 
 PAIR: RuleTable[PairCase] = RuleTable()
@@ -50,7 +50,7 @@ PAIR: RuleTable[PairCase] = RuleTable()
     when=lambda pair: pair.row["mismatched"],
     basis="No rounding makes a NaN or an infinity, or takes one away.",
 )
-def mismatch(pair: PairCase) -> Words:
+def mismatch(pair: PairCase) -> FindingText:
     overflow = f" ({pair.row['overflow']:,} overflowed)" if pair.row["overflow"] else ""
     return pair.words(
         f"has {counted(pair.row['mismatched'], 'value')} that only one side holds as NaN or infinite{overflow}.",
@@ -79,7 +79,7 @@ def _diverges(pair: PairCase) -> bool:
     "the sums, by max_excess_bits, or in one element, by four steps at the peak. It is unsafe below unsafe_sqnr_db, "
     "as a model's output is.",
 )
-def divergence(pair: PairCase) -> Words:
+def divergence(pair: PairCase) -> FindingText:
     row = pair.row
     excess = ""
     if math.isfinite(row["excess_bits"]):
@@ -101,7 +101,7 @@ _BOTH_BROKEN = "The reference is broken too."
     when=lambda pair: pair.row["nan"] and not mismatch.when(pair),
     basis=stored_tensors.nan.basis,
 )
-def shared_nan(pair: PairCase) -> Words:
+def shared_nan(pair: PairCase) -> FindingText:
     return pair.words(f"holds {pair.row['nan']:,} NaN on both sides.", _BOTH_BROKEN)
 
 
@@ -111,7 +111,7 @@ def shared_nan(pair: PairCase) -> Words:
     when=lambda pair: pair.row["inf"] and not pair.row["is_mask"] and not mismatch.when(pair),
     basis=stored_tensors.inf.basis,
 )
-def shared_infinity(pair: PairCase) -> Words:
+def shared_infinity(pair: PairCase) -> FindingText:
     return pair.words(
         f"is infinite on both sides, in {counted(pair.row['inf'], 'value')}.",
         f"{_BOTH_BROKEN} If it is -inf that masks, put mask, scores or logits in the tensor's name.",
@@ -133,7 +133,7 @@ def _underflows(pair: PairCase) -> bool:
 
 
 @PAIR.rule("underflow", risky_or_worse, when=_underflows, basis=stored_tensors.underflow.basis)
-def underflow(pair: PairCase) -> Words:
+def underflow(pair: PairCase) -> FindingText:
     return pair.words(
         f"is rounded correctly, but its values are subnormal, so it loses {pair.row['excess_bits']:.1f} bits more "
         "than plain rounding would.",
@@ -147,15 +147,15 @@ def underflow(pair: PairCase) -> Words:
     when=lambda pair: pair.row["sqnr_db"] < stored_tensors.CLEARED_DB and not _diverges(pair) and not _underflows(pair),
     basis=stored_tensors.CLEARED_BASIS,
 )
-def coarse(pair: PairCase) -> Words:
+def coarse(pair: PairCase) -> FindingText:
     return pair.words(
         f"is as close as rounding to {pair.format.name} allows, but its SQNR is only {pair.row['sqnr_db']:.1f} dB.",
-        stored_tensors.ONLY_A_RUN if risky_or_worse(pair) is Severity.RISKY else "Use a format with more bits.",
+        stored_tensors.NEEDS_A_RUN_ADVICE if risky_or_worse(pair) is Severity.RISKY else "Use a format with more bits.",
     )
 
 
 @dataclass(frozen=True)
-class Matching:
+class UnmatchedTensors:
     """The tensors of a comparison that found no partner on the other side."""
 
     unmatched: list[Unmatched]
@@ -163,13 +163,13 @@ class Matching:
 
 
 OTHER_SHAPE = "its shape is"
-MATCHING: RuleTable[Matching] = RuleTable()
+MATCHING: RuleTable[UnmatchedTensors] = RuleTable()
 
 
 @MATCHING.rule("unmatched", Severity.RISKY, when=lambda matching: matching.unmatched, basis="Unknown is never fine.")
-def unmatched(matching: Matching) -> Words:
+def unmatched(matching: UnmatchedTensors) -> FindingText:
     first = min(matching.unmatched, key=lambda entry: not entry.reason.startswith(OTHER_SHAPE))
-    return Words(
+    return FindingText(
         f"{counted(len(matching.unmatched), 'tensor')} could not be compared, such as {first.name}: {first.reason}.",
         "Check that both hold the same model, under the same names, or map the names.",
     )

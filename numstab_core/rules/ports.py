@@ -7,7 +7,7 @@ from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import plain_rounding_db
 from numstab_core.results.vocabulary import Severity, Status
 from numstab_core.results.wording import sqnr_text
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 
 FLOOR_DB = 130.0  # what is taken for the rounding of a module in fp32, unless less is measured
 MATHEMATICS_DB = 15.0  # below the reference's own rounding
@@ -56,8 +56,8 @@ def _figure(decibels: float) -> str:
     basis="Two orders of summing differ by a few dB more than either does from fp64. On other inputs, other "
     "mathematics can do any harm, so it is never safe.",
 )
-def other_mathematics(module: PortedModule) -> Words:
-    return Words(
+def other_mathematics(module: PortedModule) -> FindingText:
+    return FindingText(
         f"{module.subject} computes something else. On the reference's input, with both in fp32, it gives "
         f"{_figure(module.wide_db)}, where rounding alone would give {module.floor_db:.0f} dB. {module.about}".strip(),
         "The computation itself differs, so no format will fix it. Make it match the reference's.",
@@ -71,8 +71,8 @@ def other_mathematics(module: PortedModule) -> Words:
     basis="Its inputs were the reference's, and finite, so the infinity or the NaN is its own. It can ruin one row of "
     "thousands, which the output's SQNR does not show, so it is never safe.",
 )
-def overflows(node: PortedModule) -> Words:
-    return Words(
+def overflows(node: PortedModule) -> FindingText:
+    return FindingText(
         f"{node.subject} gives values that are not finite in {node.location.format}, on the reference's input. "
         f"{node.about}".strip(),
         "Run `numstab plan` on the original, and convert it by that plan.",
@@ -91,9 +91,9 @@ def _rounds_worse(module: PortedModule) -> bool:
     when=_rounds_worse,
     basis="It loses a whole bit more than the reference does in the same format, and more than a few roundings cost.",
 )
-def fewer_bits(module: PortedModule) -> Words:
+def fewer_bits(module: PortedModule) -> FindingText:
     assert module.narrow_db is not None
-    return Words(
+    return FindingText(
         f"{module.subject} computes the same function, but rounds more. On the reference's input it gives "
         f"{_figure(module.narrow_db)}, where the reference in {module.location.format} gives "
         f"{min(module.own_narrow_db or 0, module.floor_db):.1f} dB. {module.about}".strip(),
@@ -107,8 +107,8 @@ def fewer_bits(module: PortedModule) -> Words:
     when=lambda module: module.share >= COSTLY_SHARE,
     basis="Quantisation spreads its error over hundreds of layers, so this is many times a fair share.",
 )
-def costly(module: PortedModule) -> Words:
-    return Words(
+def costly(module: PortedModule) -> FindingText:
+    return FindingText(
         f"{module.subject} makes {module.share:.0%} of the output's error, by estimate. On the reference's input it "
         f"gives {_figure(module.narrow_db or 0)}.",
         "Keep it wider, or have `numstab quantize` choose a mix from the original.",
@@ -139,8 +139,8 @@ PORT_OUTPUT: RuleTable[PortOutput] = RuleTable()  # the first that fires
     when=lambda port: port.status is not Status.SCORED and (port.status is not Status.NOT_FINITE or not port.worst),
     basis="An output that cannot be scored cannot stand in for the reference's.",
 )
-def unusable(port: PortOutput) -> Words:
-    return Words(
+def unusable(port: PortOutput) -> FindingText:
+    return FindingText(
         f"The candidate gives no output to compare: {port.figures}.",
         "It must take the reference's inputs, and give its main output in the same shape.",
     )
@@ -156,8 +156,8 @@ def _is_left_to_explain(port: PortOutput) -> bool:
     when=lambda port: _is_left_to_explain(port) and port.only_integers_differ,
     basis="The limits for changed integers in any model's output.",
 )
-def other_integers(port: PortOutput) -> Words:
-    return Words(
+def other_integers(port: PortOutput) -> FindingText:
+    return FindingText(
         f"Only the candidate's integer outputs are too far from the reference's: {port.figures}.",
         "Rounding changes an index only at a near tie. If that does not explain it, look at the code that picks them.",
     )
@@ -169,9 +169,9 @@ def other_integers(port: PortOutput) -> Words:
     when=lambda port: _is_left_to_explain(port) and not port.clears_all,
     basis="The rules for any model's output.",
 )
-def too_far(port: PortOutput) -> Words:
+def too_far(port: PortOutput) -> FindingText:
     worst = f" By itself, {port.worst} loses most, but it may not be the cause." * bool(port.worst)
-    return Words(
+    return FindingText(
         f"The candidate's output is too far from the reference's: {port.figures}.{worst}",
         "Quantise fewer nodes, or use a scale for each channel."
         if port.is_quantised
@@ -185,13 +185,15 @@ def too_far(port: PortOutput) -> Words:
     when=lambda port: _is_left_to_explain(port) and port.is_quantised,
     basis="The rules for any model's output.",
 )
-def too_few_bits(port: PortOutput) -> Words:
-    return Words(f"Every module computes the same function. Quantisation alone gives {port.figures}.", "Use more bits.")
+def too_few_bits(port: PortOutput) -> FindingText:
+    return FindingText(
+        f"Every module computes the same function. Quantisation alone gives {port.figures}.", "Use more bits."
+    )
 
 
 @PORT_OUTPUT.rule("rounding", lambda port: port.severity, when=_is_left_to_explain, basis=too_few_bits.basis)
-def built_up(port: PortOutput) -> Words:
-    return Words(
+def built_up(port: PortOutput) -> FindingText:
+    return FindingText(
         f"Every module computes the same function. Rounding alone gives {port.figures}. The worst is {port.worst}.",
         "`numstab trace` finds the op that is to blame, and `numstab plan` finds a fix.",
     )

@@ -22,7 +22,7 @@ class Location(NamedTuple):
     step: int | None = None
 
 
-class Words(NamedTuple):
+class FindingText(NamedTuple):
     """The text of a finding."""
 
     message: str
@@ -47,7 +47,7 @@ class Rule(Generic[Case]):
     kind: str  # of its findings
     severity: Severity | Callable[[Case], Severity]
     when: Callable[[Case], Any]  # whether it fires
-    words: Callable[[Case], Words]
+    words: Callable[[Case], FindingText]
     basis: str  # why it fires there and not elsewhere: the source of its threshold
 
     def severity_for(self, case: Case) -> Severity:
@@ -78,10 +78,10 @@ class RuleTable(Generic[Case]):
 
     def rule(
         self, kind: str, severity: Severity | Callable[[Case], Severity], *, when: Callable[[Case], Any], basis: str
-    ) -> Callable[[Callable[[Case], Words]], Rule[Case]]:
+    ) -> Callable[[Callable[[Case], FindingText]], Rule[Case]]:
         """Return a decorator that adds a rule. The function that it decorates gives the finding's text."""
 
-        def add(words: Callable[[Case], Words]) -> Rule[Case]:
+        def add(words: Callable[[Case], FindingText]) -> Rule[Case]:
             rule = Rule(kind=kind, severity=severity, when=when, words=words, basis=basis)
             self.rules.append(rule)
             return rule

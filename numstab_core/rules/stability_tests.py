@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from numstab_core.base.phrases import counted
 from numstab_core.results.vocabulary import Severity
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 
 PASSING_SCORE = 0.8  # the mean of six scores, so that one test that scores 0 is about all that can be lost
 
@@ -51,44 +51,46 @@ PARAMETER: RuleTable[StabilityMeasure] = RuleTable()  # the first that fires; `v
 
 
 @PARAMETER.rule("invalid_values", Severity.UNSAFE, when=lambda tensor: tensor.invalid, basis=_INVALID)
-def invalid_parameter(tensor: StabilityMeasure) -> Words:
-    return Words(f"{tensor.subject} holds {tensor.nan:,} NaN and {counted(tensor.inf, 'infinite value')}.", _GUARD)
+def invalid_parameter(tensor: StabilityMeasure) -> FindingText:
+    return FindingText(
+        f"{tensor.subject} holds {tensor.nan:,} NaN and {counted(tensor.inf, 'infinite value')}.", _GUARD
+    )
 
 
 @PARAMETER.rule("extreme_parameters", Severity.RISKY, when=lambda tensor: tensor.value > tensor.high, basis=_LARGE)
-def extreme_parameter(tensor: StabilityMeasure) -> Words:
+def extreme_parameter(tensor: StabilityMeasure) -> FindingText:
     advice = "Check the initialisation and the learning rate, or add weight decay."
-    return Words(f"{tensor.subject} reaches {tensor.value:.3g}.", advice)
+    return FindingText(f"{tensor.subject} reaches {tensor.value:.3g}.", advice)
 
 
 RAISED: RuleTable[StabilityMeasure] = RuleTable()  # `subject` says what raised what
 
 
 @RAISED.rule("exception", Severity.UNSAFE, when=lambda _: True, basis="A test that cannot run has not passed.")
-def exception(test: StabilityMeasure) -> Words:
-    return Words(f"{test.subject}.", "Check the inputs' shapes and types against what the model takes.")
+def exception(test: StabilityMeasure) -> FindingText:
+    return FindingText(f"{test.subject}.", "Check the inputs' shapes and types against what the model takes.")
 
 
 FORWARD: RuleTable[StabilityMeasure] = RuleTable()
 
 
 @FORWARD.rule("invalid_values", Severity.UNSAFE, when=lambda output: output.invalid, basis=_INVALID)
-def invalid_output(output: StabilityMeasure) -> Words:
-    return Words(f"{output.subject} holds {counted(output.invalid, 'NaN or infinite value')}.", _GUARD)
+def invalid_output(output: StabilityMeasure) -> FindingText:
+    return FindingText(f"{output.subject} holds {counted(output.invalid, 'NaN or infinite value')}.", _GUARD)
 
 
 ACTIVATION: RuleTable[StabilityMeasure] = RuleTable()  # `value` is an op's peak
 
 
 @ACTIVATION.rule("invalid_values", Severity.UNSAFE, when=lambda op: op.invalid, basis=_INVALID)
-def invalid_activation(op: StabilityMeasure) -> Words:
-    return Words(f"{op.subject} gives {counted(op.invalid, 'NaN or infinite value')}.", _GUARD)
+def invalid_activation(op: StabilityMeasure) -> FindingText:
+    return FindingText(f"{op.subject} gives {counted(op.invalid, 'NaN or infinite value')}.", _GUARD)
 
 
 @ACTIVATION.rule("activation_overflow", Severity.UNSAFE, when=lambda op: op.value > op.high, basis=_LARGE)
-def activation_overflow(op: StabilityMeasure) -> Words:
+def activation_overflow(op: StabilityMeasure) -> FindingText:
     advice = "Normalise before this layer, or scale its weights down."
-    return Words(f"{op.subject} reaches {op.value:.3g}, above {op.high:g}.", advice)
+    return FindingText(f"{op.subject} reaches {op.value:.3g}, above {op.high:g}.", advice)
 
 
 @ACTIVATION.rule(
@@ -97,9 +99,9 @@ def activation_overflow(op: StabilityMeasure) -> Words:
     when=lambda op: 0 < op.value < op.low,
     basis="underflow_threshold. Its default of 1e-10 vanishes in fp32 beside any value above 0.002.",
 )
-def activation_underflow(op: StabilityMeasure) -> Words:
+def activation_underflow(op: StabilityMeasure) -> FindingText:
     advice = "Scale this layer's weights up, or work with logarithms."
-    return Words(f"{op.subject} peaks at {op.value:.3g}, below {op.low:g}.", advice)
+    return FindingText(f"{op.subject} peaks at {op.value:.3g}, below {op.low:g}.", advice)
 
 
 PRECISION: RuleTable[StabilityMeasure] = (
@@ -113,8 +115,8 @@ PRECISION: RuleTable[StabilityMeasure] = (
     when=lambda error: not error.value <= error.high,
     basis="precision_tolerance. At its default of 1e-4, some 11 of fp32's 24 bits are lost.",
 )
-def precision_loss(error: StabilityMeasure) -> Words:
-    return Words(
+def precision_loss(error: StabilityMeasure) -> FindingText:
+    return FindingText(
         f"The fp32 output differs from float64 by {error.value:.3g} of its norm, starting at {error.subject}.",
         "Avoid adding and subtracting values of very different sizes, or compute this step in float64.",
     )
@@ -125,8 +127,8 @@ LOSS: RuleTable[StabilityMeasure] = RuleTable()  # `value` is its variation unde
 
 
 @LOSS.rule("invalid_values", Severity.UNSAFE, when=lambda loss: not math.isfinite(loss.value), basis=_INVALID)
-def invalid_loss(loss: StabilityMeasure) -> Words:
-    return Words(f"{loss.subject} is not finite.", _GUARD)
+def invalid_loss(loss: StabilityMeasure) -> FindingText:
+    return FindingText(f"{loss.subject} is not finite.", _GUARD)
 
 
 @LOSS.rule(
@@ -135,8 +137,8 @@ def invalid_loss(loss: StabilityMeasure) -> Words:
     when=lambda loss: loss.high < loss.value < math.inf,
     basis="max_loss_variation. Its default of 1% is a hundred times the perturbation.",
 )
-def loss_instability(loss: StabilityMeasure) -> Words:
-    return Words(
+def loss_instability(loss: StabilityMeasure) -> FindingText:
+    return FindingText(
         f"Moving the input by {PERTURBATION:.2%} moves the loss by {loss.value:.1%}.",
         "Look for steep or discontinuous steps, such as a division by a small number.",
     )
@@ -146,8 +148,8 @@ GRADIENT: RuleTable[StabilityMeasure] = RuleTable()  # the first that fires; `va
 
 
 @GRADIENT.rule("invalid_values", Severity.UNSAFE, when=lambda layer: not math.isfinite(layer.value), basis=_INVALID)
-def invalid_gradient(layer: StabilityMeasure) -> Words:
-    return Words(f"{layer.subject} is not finite.", _GUARD)
+def invalid_gradient(layer: StabilityMeasure) -> FindingText:
+    return FindingText(f"{layer.subject} is not finite.", _GUARD)
 
 
 @GRADIENT.rule(
@@ -156,9 +158,9 @@ def invalid_gradient(layer: StabilityMeasure) -> Words:
     when=lambda layer: layer.per_element > layer.high,
     basis="max_gradient_norm. At its default of 100, a step at a learning rate of 0.01 moves each weight by 1.",
 )
-def gradient_overflow(layer: StabilityMeasure) -> Words:
+def gradient_overflow(layer: StabilityMeasure) -> FindingText:
     advice = "Clip the gradients, lower the initial scale, or add normalisation."
-    return Words(f"{layer.subject} is {layer.per_element:.3g} per element, above {layer.high:g}.", advice)
+    return FindingText(f"{layer.subject} is {layer.per_element:.3g} per element, above {layer.high:g}.", advice)
 
 
 @GRADIENT.rule(
@@ -167,8 +169,8 @@ def gradient_overflow(layer: StabilityMeasure) -> Words:
     when=lambda layer: layer.value < layer.low,
     basis="min_gradient_norm. Below its default of 1e-8, which is Adam's usual eps, updates shrink with the gradient.",
 )
-def gradient_underflow(layer: StabilityMeasure) -> Words:
-    return Words(
+def gradient_underflow(layer: StabilityMeasure) -> FindingText:
+    return FindingText(
         f"{layer.subject} has a norm of {layer.value:.3g}, below {layer.low:g}.",
         "Add residual connections or normalisation, or use activations that do not saturate. "
         "A norm of 0 before a zero-initialised layer, as in a fresh adapter, is harmless.",

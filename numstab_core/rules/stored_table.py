@@ -18,7 +18,7 @@ from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Role, RunKind, Verdict
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.rule import Location, Rule
-from numstab_core.rules.stored_tensors import BADNESS, CAST, REMARKS, VALUES, StoredTensor, takes_narrow
+from numstab_core.rules.stored_tensors import BADNESS, CAST, REMARKS, VALUES, StoredTensor, is_quantised_by_default
 from numstab_core.rules.training.update_rules import update_findings
 
 _SHARED = [field.name for field in fields(StoredTensor) if field.name in COLUMNS]
@@ -78,7 +78,7 @@ def _exempt(table: pd.DataFrame, bits: NDArray[Any]) -> NDArray[np.bool_]:
     if not (narrow := bits < 16).any():
         return narrow
     computed = table["role"].isin([Role.ACTIVATION, Role.GRADIENT])
-    taken = (takes_narrow(table["shape"].list.len().to_numpy(), table["role"]) | computed).to_numpy(bool)
+    taken = (is_quantised_by_default(table["shape"].list.len().to_numpy(), table["role"]) | computed).to_numpy(bool)
     return np.asarray(narrow & ~taken & taken.any())
 
 

@@ -11,10 +11,10 @@ from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Role, Severity
-from numstab_core.rules.rule import Location, Rule, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, Rule, RuleTable
 
 
-def takes_narrow(axes: Any, role: Any) -> Any:
+def is_quantised_by_default(axes: Any, role: Any) -> Any:
     """Whether a tensor, or each of many, goes below 16 bits by default. No kernel takes biases, norms or buffers so."""
     return (axes > 1) & (role != Role.BUFFER) & (role != Role.OPTIMIZER)
 
@@ -80,12 +80,12 @@ _COMPUTED = (Role.ACTIVATION, Role.GRADIENT)
     when=lambda tensor: tensor.nan > 0,
     basis="One NaN spreads through every sum that it enters.",
 )
-def nan(tensor: StoredTensor) -> Words:
+def nan(tensor: StoredTensor) -> FindingText:
     advice = "Go back to a checkpoint from before the NaN appeared."
     if tensor.role in _COMPUTED:
         advice = "Look at the op that made it, and at any infinity before that."
     message = f"{tensor.name} holds {tensor.nan:,} NaN among {counted(tensor.count, 'value')}."
-    return Words(message, f"No format can repair this. {advice}")
+    return FindingText(message, f"No format can repair this. {advice}")
 
 
 @VALUES.rule(
@@ -94,12 +94,12 @@ def nan(tensor: StoredTensor) -> Words:
     when=lambda tensor: (tensor.inf > 0) & ~tensor.is_mask,
     basis="An infinity times 0 is NaN. numerics/masks.py says which infinities are there on purpose.",
 )
-def inf(tensor: StoredTensor) -> Words:
+def inf(tensor: StoredTensor) -> FindingText:
     advice = "Unless it is a placeholder, it overflowed before it was saved: go back to an earlier or a wider copy."
     if tensor.role in _COMPUTED:
         advice = "If the op that made it overflowed, run that in a wider format, or scale its input down."
     message = f"{tensor.name} holds {counted(tensor.inf, 'infinite value')} among {tensor.count:,}, and is not a mask."
-    return Words(message, advice)
+    return FindingText(message, advice)
 
 
 def _wider_format(tensor: StoredTensor) -> str:
@@ -117,7 +117,7 @@ def _wider_format(tensor: StoredTensor) -> str:
 
 
 @CAST.rule("overflow", Severity.UNSAFE, when=lambda tensor: tensor.overflow > 0, basis="The format's largest value.")
-def overflow(tensor: StoredTensor) -> Words:
+def overflow(tensor: StoredTensor) -> FindingText:
     format = parse_target(tensor.format)
     if tensor.max <= 0 and (tensor.role == Role.BUFFER or tensor.zeros):
         advice = "This looks like a mask's fill value. Build it from torch.finfo(dtype).min of the dtype in use."
@@ -127,7 +127,7 @@ def overflow(tensor: StoredTensor) -> Words:
         advice = f"Scale this tensor into range before the cast, or keep it in {_wider_format(tensor)}."
     else:
         advice = f"Keep this tensor in {_wider_format(tensor)}, or scale it down and fold the factor into the next op."
-    return Words(
+    return FindingText(
         f"{tensor.name} has {counted(tensor.overflow, 'value')} beyond {format.name}'s largest, {format.largest:.6g}: "
         f"it reaches {tensor.peak:.6g}.",
         advice,
@@ -168,7 +168,7 @@ CLEARED_BASIS = (
 )
 DESTROYED_BASIS = "unsafe_sqnr_db. At its default, the error is a third of the values themselves."
 NOT_RUN = "only: activations were not checked, and a model whose weights fit can still overflow as it runs."
-ONLY_A_RUN = "Only a run of the model can clear it, since one SQNR can mean very different harm to the output."
+NEEDS_A_RUN_ADVICE = "Only a run of the model can clear it, since one SQNR can mean very different harm to the output."
 
 
 def _is_coarse(tensor: StoredTensor) -> Any:
@@ -192,13 +192,13 @@ def _underflows(tensor: StoredTensor) -> Any:
 
 def _if_uncleared(tensor: StoredTensor) -> str:
     """Return the sentence that asks for a run of the model, if only that can settle it."""
-    return f" {ONLY_A_RUN}" if _is_coarse(tensor) and not _is_destroyed(tensor) else ""
+    return f" {NEEDS_A_RUN_ADVICE}" if _is_coarse(tensor) and not _is_destroyed(tensor) else ""
 
 
 @CAST.rule(
     "underflow", Severity.RISKY, when=lambda tensor: _underflows(tensor) & ~_is_destroyed(tensor), basis=EXCESS_BASIS
 )
-def underflow(tensor: StoredTensor) -> Words:
+def underflow(tensor: StoredTensor) -> FindingText:
     format = FORMATS[tensor.format]
     if tensor.role == Role.OPTIMIZER:
         advice = "Keep optimizer state in fp32: a second moment that becomes zero makes the update explode."
@@ -210,7 +210,7 @@ def underflow(tensor: StoredTensor) -> Words:
     else:
         advice = f"Keep this tensor in {_wider_format(tensor)}, or scale it up and fold the factor into the next op."
     flushed = f", and {tensor.flushed:.3g}% of them become zero" if tensor.underflow else ""
-    return Words(
+    return FindingText(
         f"{tensor.name} loses {tensor.excess_bits:.1f} bits more than plain rounding in {format.name} "
         f"({tensor.sqnr_db:.1f} dB, not {tensor.expected_db:.1f}): its values sink below the smallest normal, "
         f"{format.smallest_normal:.3g}{flushed}.",
@@ -226,8 +226,8 @@ total_underflow = CAST.rule(
 @CAST.rule(
     "coarse", Severity.UNSAFE, when=lambda tensor: _is_destroyed(tensor) & ~_underflows(tensor), basis=DESTROYED_BASIS
 )
-def destroyed(tensor: StoredTensor) -> Words:
-    return Words(
+def destroyed(tensor: StoredTensor) -> FindingText:
+    return FindingText(
         f"{tensor.name} has an SQNR of only {tensor.sqnr_db:.1f} dB in {tensor.format}: its error is "
         f"{10 ** (-tensor.sqnr_db / 20):.0%} of its own size.",
         "Use a format with more bits.",
@@ -240,11 +240,11 @@ def destroyed(tensor: StoredTensor) -> Words:
     when=lambda tensor: _is_coarse(tensor) & ~_is_destroyed(tensor) & ~_is_lossy(tensor),
     basis=CLEARED_BASIS,
 )
-def coarse(tensor: StoredTensor) -> Words:
-    return Words(
+def coarse(tensor: StoredTensor) -> FindingText:
+    return FindingText(
         f"{tensor.name} has an SQNR of {tensor.sqnr_db:.1f} dB in {tensor.format}. Below {CLEARED_DB:g} dB, stored "
         "values alone cannot show that a format is safe.",
-        ONLY_A_RUN,
+        NEEDS_A_RUN_ADVICE,
     )
 
 
@@ -256,8 +256,8 @@ def _is_crowded_out(tensor: StoredTensor) -> Any:
 @CAST.rule(
     "outliers", Severity.RISKY, when=lambda tensor: _is_crowded_out(tensor) & _is_coarse(tensor), basis=EXCESS_BASIS
 )
-def outliers(tensor: StoredTensor) -> Words:
-    return Words(
+def outliers(tensor: StoredTensor) -> FindingText:
+    return FindingText(
         f"{tensor.name} loses {tensor.excess_bits:.1f} bits more than a well-behaved tensor in {tensor.format} "
         f"({tensor.sqnr_db:.1f} dB, not {tensor.expected_db:.1f}): its largest values set a scale that is "
         "coarse for the rest.",
@@ -279,8 +279,8 @@ mild_outliers = CAST.rule(
     when=lambda tensor: tensor.scaled & (tensor.flushed >= 90) & ~_is_coarse(tensor) & (tensor.overflow == 0),
     basis="A few massive values can hold nearly all of a tensor's energy, and so its SQNR, while the rest is erased.",
 )
-def erased(tensor: StoredTensor) -> Words:
-    return Words(
+def erased(tensor: StoredTensor) -> FindingText:
+    return FindingText(
         f"{tensor.flushed:.3g}% of the nonzero values of {tensor.name} become zero in {tensor.format}. Its "
         f"SQNR of {tensor.sqnr_db:.1f} dB reflects only the few large values that set the scale.",
         "Use smaller blocks, or keep this tensor in a wider format.",
@@ -296,9 +296,9 @@ HEADROOM_BASIS = "min_headroom_bits. At its default of 1, the sum of two such va
     when=lambda tensor: (tensor.headroom_bits <= tensor.thresholds.min_headroom_bits) & (tensor.overflow == 0),
     basis=HEADROOM_BASIS,
 )
-def headroom(tensor: StoredTensor) -> Words:
+def headroom(tensor: StoredTensor) -> FindingText:
     largest = parse_target(tensor.format).largest
-    return Words(
+    return FindingText(
         f"{tensor.name} reaches {tensor.peak:.6g}, or {tensor.peak / largest:.0%} of {tensor.format}'s largest, "
         f"{largest:.6g}.",
         "It fits, but one addition or more training could overflow. "
@@ -312,8 +312,8 @@ def headroom(tensor: StoredTensor) -> Words:
     when=lambda tensor: tensor.is_mask & ~tensor.has_infinity,
     basis="The format has no infinity.",
 )
-def lost_mask(tensor: StoredTensor) -> Words:
-    return Words(
+def lost_mask(tensor: StoredTensor) -> FindingText:
+    return FindingText(
         f"{tensor.name} is a mask with {counted(tensor.inf, 'infinite value')}, and {tensor.format} has no infinity.",
         "A cast gives NaN or a finite fill. Keep the mask in a wider format, or store it as booleans.",
     )
@@ -325,8 +325,8 @@ def lost_mask(tensor: StoredTensor) -> Words:
     when=lambda tensor: (tensor.flushed >= 1) & ~_is_lossy(tensor) & ~tensor.scaled & tensor.small_values_matter,
     basis="A few values near 0 vanish from any large tensor, so under 1% is no news.",
 )
-def flushing(tensor: StoredTensor) -> Words:
-    return Words(
+def flushing(tensor: StoredTensor) -> FindingText:
+    return FindingText(
         f"{tensor.flushed:.3g}% of the nonzero values of {tensor.name} become zero in {tensor.format}, "
         f"though they carry little of its energy: its SQNR is {tensor.sqnr_db:.1f} dB.",
         "Usually harmless in a matmul. It matters if these values are divided by, or if their logarithm is taken.",
@@ -339,8 +339,8 @@ def flushing(tensor: StoredTensor) -> Words:
     when=lambda tensor: tensor.width <= tensor.block / 2,
     basis="A row of half a block or less, such as a convolution's kernel, gets twice the usual scales or more.",
 )
-def short_blocks(tensor: StoredTensor) -> Words:
-    return Words(
+def short_blocks(tensor: StoredTensor) -> FindingText:
+    return FindingText(
         f"The last axis of {tensor.name} is too short for the blocks of {tensor.format}, so it gets many more scales "
         "than usual: its error is smaller, and its size larger.",
         "Use a scale for each channel, or store it with a long axis last.",
@@ -353,16 +353,16 @@ def short_blocks(tensor: StoredTensor) -> Words:
     when=lambda tensor: tensor.outlier_ratio >= 20,
     basis="The outlier features in LLM.int8() (Dettmers et al., 2022) are about 20 times the others.",
 )
-def outlier_channel(tensor: StoredTensor) -> Words:
-    return Words(
+def outlier_channel(tensor: StoredTensor) -> FindingText:
+    return FindingText(
         f"In {tensor.name}, {tensor.outlier_channel} peaks at {tensor.outlier_ratio:.3g} times the typical peak.",
         "A plain cast is not affected. One scale for the whole tensor would be, so scale it per channel or block.",
     )
 
 
 @REMARKS.rule("all_zero", Severity.INFO, when=lambda tensor: tensor.zeros == tensor.count, basis="It has no threshold.")
-def all_zero(tensor: StoredTensor) -> Words:
-    return Words(
+def all_zero(tensor: StoredTensor) -> FindingText:
+    return FindingText(
         f"{tensor.name} is all zeros ({counted(tensor.count, 'value')}).",
         "Expected of a fresh bias or adapter. Otherwise it never trained, or was flushed by an earlier cast.",
     )

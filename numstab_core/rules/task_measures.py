@@ -10,7 +10,7 @@ from numstab_core.results.outcome import CHANGED_WHOLE, KL_P99, WORST_ERROR, Met
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 
-SURE = 2.0  # standard errors, for about 95%
+CONFIDENT_STANDARD_ERRORS = 2.0  # standard errors, for about 95%
 NEW_TIES = "new_ties"
 
 _FIND_A_FIX = "Run `numstab plan`, or use the Fix page, to find what must stay in fp32."
@@ -123,8 +123,10 @@ def _interval(metric: Metric, limit: Limit) -> tuple[float, float]:
     """
     distance = abs(metric.value - limit.ideal)
     if not metric.cases or not distance <= 1:
-        return distance - SURE * (metric.error or 0), distance + SURE * (metric.error or 0)
-    pull = SURE**2 / metric.cases
+        return distance - CONFIDENT_STANDARD_ERRORS * (metric.error or 0), distance + CONFIDENT_STANDARD_ERRORS * (
+            metric.error or 0
+        )
+    pull = CONFIDENT_STANDARD_ERRORS**2 / metric.cases
     reach = math.sqrt(pull * distance * (1 - distance) + pull**2 / 4)
     return (distance + pull / 2 - reach) / (1 + pull), (distance + pull / 2 + reach) / (1 + pull)
 

@@ -105,7 +105,7 @@ def compare_sources(
     )
     first = next((f.name for f in findings if f.kind in (rules.mismatch.kind, rules.divergence.kind)), None)
     findings = described(findings, by_name)
-    findings += rules.MATCHING.findings(rules.Matching(unmatched))
+    findings += rules.MATCHING.findings(rules.UnmatchedTensors(unmatched))
     verdicts = {name: verdict_of(findings, name) for name in dict.fromkeys(row["format"] for row in rows)}
     size = f"{counted(sum(pair.size for pair in pairs), 'value')} of {counted(len(pairs), 'tensor')}"
     skipped = _skipped((reference, left), (candidate, right), {entry.name for entry in unmatched})

@@ -5,13 +5,10 @@ import torch
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.analyses.plan import plan
-from numstab_core.analyses.trace import candidates
-from numstab_core.backends.torch import memory
+from numstab_core.analyses.plan import module_search
+from numstab_core.backends.torch import memory, torch_model
 from tests.analyses.onnx.building import normal, rms_norm, written
 from tests.models.failures import Chain
-from numstab_core.backends.torch import torch_model
-from numstab_core.analyses.plan import module_search
 
 BATCHES = [torch.from_numpy(normal(8, 16, seed=seed)) for seed in range(2)]
 

@@ -9,7 +9,7 @@ import numstab_core as ns
 from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.reading import read_graph
 from numstab_core.backends.onnx.running import interpreter
-from numstab_core.backends.onnx.running.interpreter import Interpreter, Machine
+from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpreter
 from numstab_core.engine.precision import expand_recipe
 from numstab_core.exporters.onnx_file import write_graph
 from tests.analyses.onnx.building import evaluated, normal, rms_norm, sqnr, written
@@ -41,7 +41,7 @@ GRAPHS = {
 
 
 def outputs(graph, x, precision=None):
-    walk = Interpreter(Machine(graph), {"x": x}, precision and cast_plan_for(graph, precision))
+    walk = Interpreter(GraphRuntime(graph), {"x": x}, precision and cast_plan_for(graph, precision))
     list(walk)
     return walk.outputs["y"]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy.special import rel_entr, softmax
 
-from numstab_core.models.tasks.logits import compared
+from numstab_core.models.tasks.logits import compare_logits
 from numstab_core.numerics.difference import difference
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.kernels.op_pass import finite_op
@@ -20,7 +20,7 @@ def test_kl_is_scipys_for_any_size_of_error_and_with_masks(noise):
     x, y = 3 * x - 80, 3 * x - 70 + noise * error
     x[0, :100] = y[0, :100] = -torch.inf
     expected = rel_entr(*(softmax(side.double().numpy(), -1) for side in (x, y))).sum(-1)
-    kl, first, second = compared(x, y)
+    kl, first, second = compare_logits(x, y)
     np.testing.assert_allclose(kl, expected, rtol=1e-5)
     assert (first.tolist(), second.tolist()) == (x.argmax(-1).tolist(), y.argmax(-1).tolist())
 

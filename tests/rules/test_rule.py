@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from numstab_core import rules
 from numstab_core.results.vocabulary import Severity
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 
 
 @dataclass
@@ -15,9 +15,11 @@ class Reading:
 
 def test_a_table_gives_its_findings_in_order_and_the_worst_as_its_verdict():
     table = RuleTable()
-    table.rule("warm", Severity.INFO, when=lambda case: case.value > 1, basis="")(lambda case: Words("Warm.", "Wait."))
+    table.rule("warm", Severity.INFO, when=lambda case: case.value > 1, basis="")(
+        lambda case: FindingText("Warm.", "Wait.")
+    )
     table.rule("hot", lambda case: list(Severity)[case.value - 2], when=lambda case: case.value > 2, basis="")(
-        lambda case: Words(f"At {case.value}.", "Stop.", Location("core"))
+        lambda case: FindingText(f"At {case.value}.", "Stop.", Location("core"))
     )
     assert [table.verdict(Reading(value)) for value in (1, 2, 3, 4)] == ["safe", "safe", "risky", "unsafe"]
     assert [(f.kind, f.message, f.name) for f in table.findings(Reading(4))] == [

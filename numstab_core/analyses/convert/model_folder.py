@@ -13,7 +13,7 @@ from numstab_core.analyses.quantize.writable_groups import EXPERTS_TAKE, ONE_FOR
 from numstab_core.analyses.trace.calibration import fused_ranges
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
-from numstab_core.backends.torch.precision.hugging_face import quietly
+from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
@@ -111,7 +111,7 @@ def _contents(folder: Path, label: str) -> CheckpointLayout:
     if (folder / ADAPTER_CONFIG).is_file():
         raise NotLoadableError(f"{label} has an adapter. Merge it into its base, and convert the result.")
     try:
-        with quietly():
+        with transformers_silenced():
             loaded = pretrained.loaded_from(folder, label)
     except Exception as error:
         raise NotLoadableError(str(error) if isinstance(error, NumstabError) else one_line(error)) from error

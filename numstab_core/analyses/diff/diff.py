@@ -11,7 +11,7 @@ from numstab_core.analyses.diff.output_matching import align_outputs
 from numstab_core.analyses.diff.pairs import ModelPair, pair_up
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
-from numstab_core.backends.torch.precision.hugging_face import is_pretrained, quietly
+from numstab_core.backends.torch.precision.hugging_face import is_pretrained, transformers_silenced
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.progress import Progress, part_of, silent
 from numstab_core.base.settings import changed
@@ -85,7 +85,7 @@ def diff_pair(
 def _without_library_warnings(pair: ModelPair) -> AbstractContextManager[None]:
     models = (pair.reference, pair.candidate.executable)
     uses_transformers = any(isinstance(model, TorchModel) and is_pretrained(model.module) for model in models)
-    return quietly() if uses_transformers else nullcontext()
+    return transformers_silenced() if uses_transformers else nullcontext()
 
 
 def _explain(

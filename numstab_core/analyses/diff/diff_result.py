@@ -9,19 +9,18 @@ from numstab_core.analyses.diff.pairs import ModelPair
 from numstab_core.engine.judge import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.details import CompareDetails, OutputScore, Unmatched
+from numstab_core.results.outcome import CHANGED_WHOLE
 from numstab_core.results.run import Run, Skipped
 from numstab_core.results.showing.figures import score_text
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, verdict_of, worst_verdict
-from numstab_core.results.vocabulary import RunKind, Status
+from numstab_core.results.vocabulary import RunKind, Status, Verdict
 from numstab_core.results.wording import module_text
 from numstab_core.rules import ports
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.outputs import OUTPUT
 from numstab_core.rules.rule import Location
 from numstab_core.rules.task_measures import beyond_limits
-from numstab_core.results.outcome import CHANGED_WHOLE
-from numstab_core.results.vocabulary import Verdict
 
 # The kinds of finding that say that the two models part at a module.
 _DIVERGENCES = (ports.other_mathematics.kind, ports.fewer_bits.kind, ports.overflows.kind)

@@ -13,13 +13,12 @@ from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import reseed
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.pairing.activation_cache import ModuleHooks
-from numstab_core.backends.torch.pairing.activation_patching import ActivationPatcher, EnoughError
+from numstab_core.backends.torch.pairing.activation_patching import ActivationPatcher, EarlyStopError
 from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, plainly
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.torch_model import TorchCandidate
-from numstab_core.backends.torch.workload import Batch, Workload, converter, drawing, private_model
+from numstab_core.backends.torch.workload import Batch, Workload, converter, drawing, in_its_arithmetic, private_model
 from numstab_core.engine.precision import IN_FP32, Precision
-from numstab_core.backends.torch.workload import in_its_arithmetic
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class HookedModel:
         batch = self.batch.mapped(torch.clone)
         workload = Workload(self.module, (batch,), held_in=self.held_in)
         line_up: Callable[[Any], None] = hooks.line_up if isinstance(hooks, ActivationPatcher) else lambda window: None
-        with ExitStack() as stack, suppress(EnoughError):
+        with ExitStack() as stack, suppress(EarlyStopError):
             stack.enter_context(drawing(workload, CPU))
             if interceptor:
                 stack.enter_context(interceptor.watching(self.module))

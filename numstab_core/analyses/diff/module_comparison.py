@@ -10,7 +10,7 @@ from numstab_core.analyses.diff.module_rows import ModuleMeasurements, judged, n
 from numstab_core.analyses.diff.pairs import ModelPair
 from numstab_core.analyses.diff.quantised_weights import gradients_of_modules
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
-from numstab_core.backends.torch.pairing.activation_patching import Pairing, Partners
+from numstab_core.backends.torch.pairing.activation_patching import ModulePair, Partners
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
@@ -26,7 +26,7 @@ from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.details import Unmatched
 from numstab_core.results.run import Skipped
 from numstab_core.results.vocabulary import Recipe
-from numstab_core.results.wording import agreeing
+from numstab_core.results.wording import verb_for_count
 from numstab_core.rules import ports
 
 
@@ -48,7 +48,7 @@ def compare_modules(
     if len(model.batches) > 1:
         which += f", the worst of {len(model.batches):,}"
     compared = (
-        f"{counted(len(rows), 'pair')} of modules {agreeing(len(rows), 'was', 'were')} compared on {which}. "
+        f"{counted(len(rows), 'pair')} of modules {verb_for_count(len(rows), 'was', 'were')} compared on {which}. "
         "Each module was given what its partner got in the reference."
     )
     evidence = tuple(filter(None, (_how_it_ran(pair), compared, pair.candidate.note)))
@@ -126,8 +126,8 @@ class _Comparison:
 
 
 def _floors(
-    isolation: Isolation, narrow_reference: HookedModel, partners: Partners, lossy: dict[CallKey, Pairing]
-) -> dict[CallKey, Pairing]:
+    isolation: Isolation, narrow_reference: HookedModel, partners: Partners, lossy: dict[CallKey, ModulePair]
+) -> dict[CallKey, ModulePair]:
     """How the reference fares in those modules. The worst of each class stands for the rest, unless it does better."""
     best_first = sorted(lossy, key=lambda key: -lossy[key].worst.sqnr_db)
     worst_of_each_class = list({lossy[key].module_class: key for key in best_first}.values())

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.analyses.diff.hooked_model import HookedModel
-from numstab_core.analyses.diff.quantised_weights import accounted_for
-from numstab_core.analyses.diff.weight_comparison import level, weights_or_code
+from numstab_core.analyses.diff.quantised_weights import explained_by_quantisation
+from numstab_core.analyses.diff.weight_comparison import remove_weight_rounding, weights_or_code
 from numstab_core.backends.torch.pairing.activation_cache import ActivationCache, CallKey
 from numstab_core.backends.torch.pairing.activation_patching import (
     SURELY_SAME_DB,
     ActivationPatcher,
-    Check,
-    Pairing,
+    ModulePair,
     Partners,
+    TensorComparison,
 )
 from numstab_core.backends.torch.pairing.execution_modes import plainly
 from numstab_core.backends.torch.pairing.first_op import ForceWide, Op, first_without_a_twin
@@ -75,8 +75,8 @@ def _size(model: nn.Module, name: str) -> int:
 
 @dataclass(eq=False)
 class Fault:
-    pairing: Pairing
-    check: Check  # the first of its tensors that is wrong
+    pairing: ModulePair
+    check: TensorComparison  # the first of its tensors that is wrong
     floor_db: float
     about: list[str] = field(default_factory=list)
     op: str = ""
@@ -93,8 +93,10 @@ class Isolation:
         self.reference = reference.widened()
         self.candidate = candidate.widened()
         known = partners_by_name(self.reference.module, self.candidate.module, renames)
-        self.accounted = accounted_for(self.reference.module, self.candidate.module, known, formats)
-        self._weights_db = level(self.reference.module, self.candidate.module, known, self.accounted.weights)
+        self.accounted = explained_by_quantisation(self.reference.module, self.candidate.module, known, formats)
+        self._weights_db = remove_weight_rounding(
+            self.reference.module, self.candidate.module, known, self.accounted.weights
+        )
         self.tape = ActivationCache(lambda output: [value for _, value in numbers_in(output)])
         self.reference.run(self.tape)
         widening = ForceWide(torch.float32)
@@ -108,7 +110,7 @@ class Isolation:
             widening.has_narrowed,
         )
         self.autocast = widening.autocast
-        self.unforced: dict[CallKey, Pairing] = {}  # of modules whose parts differ, and yet give the same
+        self.unforced: dict[CallKey, ModulePair] = {}  # of modules whose parts differ, and yet give the same
         self.their_calls = dict(forcer.calls)
 
     def _called_unevenly(self, forcer: ActivationPatcher, known: Mapping[str, str]) -> set[str]:
@@ -148,9 +150,9 @@ class Isolation:
         self._explain(faults)
         return faults
 
-    def _floors(self, doubtful: list[Pairing]) -> dict[Any, float]:
+    def _floors(self, doubtful: list[ModulePair]) -> dict[Any, float]:
         """How far the reference is from itself in fp64. A model that cannot run in that has none."""
-        found: dict[CallKey, Pairing] = {}
+        found: dict[CallKey, ModulePair] = {}
         if doubtful:
             with suppress(RuntimeError, TypeError):  # what torch raises for an op that has no fp64, or mixes types
                 until = [each.ours.key for each in doubtful]

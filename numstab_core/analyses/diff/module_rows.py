@@ -7,7 +7,7 @@ from typing import Any
 
 from numstab_core.analyses.diff.module_faults import Fault
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
-from numstab_core.backends.torch.pairing.activation_patching import Pairing
+from numstab_core.backends.torch.pairing.activation_patching import ModulePair
 from numstab_core.engine import op_names
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.measures import difference_measures, headroom_bits, plain_rounding_db, value_measures
@@ -26,10 +26,10 @@ MODEL = "the model itself"
 class ModuleMeasurements:
     """Each pair of modules, in the runs that it took to judge them."""
 
-    wide: Mapping[CallKey, Pairing] = field(default_factory=dict)
+    wide: Mapping[CallKey, ModulePair] = field(default_factory=dict)
     faults: Mapping[CallKey, Fault] = field(default_factory=dict)
-    as_it_is: Mapping[CallKey, Pairing] = field(default_factory=dict)
-    reference_as_narrow: Mapping[CallKey, Pairing] = field(default_factory=dict)
+    as_it_is: Mapping[CallKey, ModulePair] = field(default_factory=dict)
+    reference_as_narrow: Mapping[CallKey, ModulePair] = field(default_factory=dict)
     unmatched: list[Unmatched] = field(default_factory=list)
 
 
@@ -70,7 +70,7 @@ def judged(
     return rows, sorted(findings, key=lambda f: -shares[f.name] if f.kind == "quantisation" else -math.inf)
 
 
-def _row(pairing: Pairing, format: Format, fault: Fault | None) -> dict[str, Any]:
+def _row(pairing: ModulePair, format: Format, fault: Fault | None) -> dict[str, Any]:
     module, check = pairing.ours, fault.check if fault else pairing.worst
     by_class = op_names.op_type("linear" if "Linear" in module.module_class else "", module.module_class)
     op_type = OpType.EMBEDDING if "Embedding" in module.module_class else by_class

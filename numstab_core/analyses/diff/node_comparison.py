@@ -12,7 +12,7 @@ from numstab_core.analyses.diff.pairs import ModelPair
 from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for
 from numstab_core.backends.onnx.onnx_model import OnnxCandidate, OnnxModel
 from numstab_core.backends.onnx.running.kernels import NodeError
-from numstab_core.backends.onnx.running.pairing import PairedValue, forced, partners
+from numstab_core.backends.onnx.running.pairing import PairedValue, partners, patched_values
 from numstab_core.backends.onnx.running.torch_names import op_type_of
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import counted
@@ -108,7 +108,7 @@ class _NodeComparison:
         def measured(casts: CastPlan | None) -> dict[str, PairedValue]:
             values: dict[str, PairedValue] = {}
             with suppress(NodeError):  # the output's finding says so
-                values.update(forced(reference.interpreter(batch), candidate.interpreter(batch, casts), names))
+                values.update(patched_values(reference.interpreter(batch), candidate.interpreter(batch, casts), names))
             return values
 
         self._in_fp32 = measured(None)

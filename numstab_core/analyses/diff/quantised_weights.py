@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from numstab_core.analyses.diff.weight_comparison import agree, partnered_tensors, pieces_of
+from numstab_core.analyses.diff.weight_comparison import partnered_tensors, pieces_of, weights_agree
 from numstab_core.backends.torch.lazy_tensors import extremes, in_memory
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
 from numstab_core.backends.torch.structure import repeated_blocks
@@ -25,22 +25,22 @@ _BF16_STEP = 2.0**-7  # relative. What is not quantised may still have been thro
 
 
 @dataclass(frozen=True)
-class Accounted:
+class ExplainedWeights:
     """The differences between two models' weights that quantising one of them explains."""
 
     weights: frozenset[str] = frozenset()  # by the reference's names
     folded: frozenset[str] = frozenset()  # blocks in which scales were moved from layers into norms, as AWQ does
 
 
-def accounted_for(
+def explained_by_quantisation(
     reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str], formats: Mapping[str, Scaled]
-) -> Accounted:
+) -> ExplainedWeights:
     """Finds the candidate's weights that are no further from the reference's than their format explains.
 
     `formats` are by stored name. A matrix that has another name by now counts as in the coarsest of them.
     """
     if not formats:
-        return Accounted()
+        return ExplainedWeights()
     coarsest = min(formats.values(), key=lambda format: format.bits)
     explained = set()
     far_matrices = {}
@@ -50,7 +50,7 @@ def accounted_for(
             explained.add(name)
         elif expected.dim() > 1:
             far_matrices[name] = expected, actual, formats.get(name, coarsest)
-        elif expected.dim() == 1 and not agree(expected, actual, _BF16_STEP):
+        elif expected.dim() == 1 and not weights_agree(expected, actual, _BF16_STEP):
             changed_vectors.add(name)
 
     block_ids = set(map(id, repeated_blocks(reference)))
@@ -62,7 +62,7 @@ def accounted_for(
         if matrices and vectors and all(_is_near_once_rescaled(*far_matrices[name]) for name in matrices):
             folded.add(block)
             explained |= matrices | vectors
-    return Accounted(weights=frozenset(explained), folded=frozenset(folded))
+    return ExplainedWeights(weights=frozenset(explained), folded=frozenset(folded))
 
 
 def _is_near(expected: Tensor, actual: Tensor, format: Scaled) -> bool:

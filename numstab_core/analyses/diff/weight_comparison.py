@@ -45,7 +45,7 @@ def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
     return map(in_memory, tensor.detach().split(rows))
 
 
-def agree(first: Tensor, second: Tensor, within: float) -> bool:
+def weights_agree(first: Tensor, second: Tensor, within: float) -> bool:
     """Whether two weights are equal to within a relative tolerance, and fp16's smallest step unless that is 0."""
     if first.shape != second.shape:
         return False
@@ -79,7 +79,9 @@ def partnered_tensors(
                 yield f"{reference_module}.{name}".lstrip("."), expected[name], tensor
 
 
-def level(reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str], quantised: Collection[str]) -> float:
+def remove_weight_rounding(
+    reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str], quantised: Collection[str]
+) -> float:
     """Changes two fp32 copies so that their weights no longer differ by rounding. Gives the SQNR of what is left.
 
     A candidate's weight becomes its partner if it is that, rounded, or is among the `quantised`. Weights without such a
@@ -92,7 +94,7 @@ def level(reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str
         return math.inf
     partnered = set[Tensor]()
     for name, expected, tensor in list(partnered_tensors(reference, candidate, partners)):
-        if name in quantised or agree(expected, tensor, within):
+        if name in quantised or weights_agree(expected, tensor, within):
             tensor.data = expected.data
             partnered |= {tensor, expected}
 
@@ -149,7 +151,7 @@ def weights_or_code(
         side = "candidate" if missing_bias in expected else "reference"
         return True, f"The weights differ: the {side} has no {missing_bias}."
     for name in expected:
-        if name in actual and not agree(expected[name], actual[name], _SAME_IN_FP32):
+        if name in actual and not weights_agree(expected[name], actual[name], _SAME_IN_FP32):
             return True, f"The weights differ, in {name}. {_pattern_of(expected[name], actual[name])}".strip()
     return False, "The weights are the same, so the code differs." if expected else "The code differs."
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.analyses.plan.fix_kinds import Fp32BlockList, keeping_wide
-from numstab_core.analyses.plan.pruning import everything, prune
+from numstab_core.analyses.plan.pruning import all_in_fp32, prune
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
-from numstab_core.backends.torch.structure import Structure
+from numstab_core.backends.torch.structure import ModuleTree
 from numstab_core.engine import op_names
 from numstab_core.engine.module_names import inside, lineage, outermost
 from numstab_core.engine.op_records import OpRecord
@@ -46,17 +46,17 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Searching:
+class SearchContext:
     """What the search needs from `plan`: the model's modules, the budget, and ways to try a Precision."""
 
-    structure: Structure
+    structure: ModuleTree
     budget: ErrorBudget
     trace: Callable[[Precision], TracedRun]
     culprits: Callable[[TracedRun], list[OpRecord]]  # as a trace would name them, which takes several runs
     shortfall: Callable[[TracedRun], tuple[bool, float]]  # whether it fails, and the share of the budget that it uses
 
 
-class Kept(NamedTuple):
+class Fp32SearchResult(NamedTuple):
     """The result of the search: the run of the best fix that it found, if any."""
 
     trial: TracedRun | None
@@ -68,7 +68,9 @@ class _Attempt(NamedTuple):
     trial: TracedRun
 
 
-def best_keeping(asked: Searching, plain: TracedRun, rounds: int, prunings: int, last_resort: int) -> Kept:
+def search_fp32_modules(
+    asked: SearchContext, plain: TracedRun, rounds: int, prunings: int, last_resort: int
+) -> Fp32SearchResult:
     """Finds the smallest set of modules in fp32 that makes the model pass, or else the one that comes nearest.
 
     `plain` is the run of the plain cast. The fix grows for up to `rounds` runs, and is then pruned for up to
@@ -86,26 +88,26 @@ def best_keeping(asked: Searching, plain: TracedRun, rounds: int, prunings: int,
         start = nearest
         pruning_runs = prunings
     elif last_resort and fails(plain):
-        widest = everything(asked.structure)
+        widest = all_in_fp32(asked.structure)
         start = _Attempt(widest, asked.trace(search.precision(widest)))
         pruning_runs = last_resort
         if fails(start.trial):
-            return Kept(nearest_trial, "the model misses the budget even with all its modules in fp32")
+            return Fp32SearchResult(nearest_trial, "the model misses the budget even with all its modules in fp32")
     else:
-        return Kept(nearest_trial)
+        return Fp32SearchResult(nearest_trial)
 
     smallest, is_finished = _pruned(asked, search, start, pruning_runs)
     if search.uses_the_format(smallest):
-        return Kept(smallest)
+        return Fp32SearchResult(smallest)
     back = f"back to {search.format.name}"
     if is_finished:
         ending = f"but nothing that the search then took {back} stayed within the budget"
     else:
         ending = f"but the search ran out of runs before it had tried taking each one {back}, so a fix may still exist"
-    return Kept(nearest_trial, f"the model passes with all its modules in fp32, {ending}")
+    return Fp32SearchResult(nearest_trial, f"the model passes with all its modules in fp32, {ending}")
 
 
-def _pruned(asked: Searching, search: "_Search", start: _Attempt, most_runs: int) -> tuple[TracedRun, bool]:
+def _pruned(asked: SearchContext, search: "_Search", start: _Attempt, most_runs: int) -> tuple[TracedRun, bool]:
     """Prunes a fix that works. Returns the run of the smallest one, and whether the runs sufficed to try all."""
     smallest = start.trial
     _, used_at_start = asked.shortfall(start.trial)
@@ -135,7 +137,7 @@ def _pruned(asked: Searching, search: "_Search", start: _Attempt, most_runs: int
 class _Search:
     """A fix as it grows. Each `for_` method reads a run, and proposes the moves that would mend one kind of fault."""
 
-    def __init__(self, structure: Structure, plain: TracedRun) -> None:
+    def __init__(self, structure: ModuleTree, plain: TracedRun) -> None:
         self.structure = structure
         self.format = plain.precision.narrow
         self.limit = self.format.largest / 2**HEADROOM_BITS
@@ -155,7 +157,7 @@ class _Search:
             kept=frozenset(self._kept_whole), inputs=frozenset(self.widened), own_ops=frozenset(self.kept & {""})
         )
 
-    def rounds(self, asked: Searching, trial: TracedRun) -> Iterator[_Attempt]:
+    def rounds(self, asked: SearchContext, trial: TracedRun) -> Iterator[_Attempt]:
         """Tries ever larger fixes, until one is good enough or nothing is left in the format."""
         has_asked_for_culprits = False
         while True:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from numstab_core.analyses.plan import fix_kinds
 from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.analyses.plan.fix_search import Description, Proposal
-from numstab_core.analyses.plan.keep_search import Searching, best_keeping
+from numstab_core.analyses.plan.keep_search import SearchContext, search_fp32_modules
 from numstab_core.analyses.plan.rescaling import find_rescale
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
-from numstab_core.backends.torch.structure import Structure, stored_bytes
+from numstab_core.backends.torch.structure import ModuleTree, stored_bytes
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.progress import Progress, part_of
 from numstab_core.engine.blame import assign_blame
@@ -49,7 +49,7 @@ class ModuleSearch:
         self.why_none = ""
         self.overflow_in_reference: Site | None = None
         self._model = model
-        self._structure = Structure(model.wide_module)
+        self._structure = ModuleTree(model.wide_module)
         self._progress = progress
 
     def describe(self, precision: Precision) -> Description:
@@ -81,8 +81,8 @@ class ModuleSearch:
             outcome = trials.baseline.measure(rescaled)
             if outcome.harm < plain.outcome.harm or trials.budget.used(outcome) <= 1:
                 proposals.append(Proposal(rescaled, headroom, frozenset(plain.counted_sites())))
-        searching = Searching(self._structure, trials.budget, trials.trace, trials.culprits, trials.shortfall)
-        keeping, why_none = best_keeping(searching, plain, *trials.limits)
+        searching = SearchContext(self._structure, trials.budget, trials.trace, trials.culprits, trials.shortfall)
+        keeping, why_none = search_fp32_modules(searching, plain, *trials.limits)
         if keeping:
             proposals.append(_proposal(keeping))
         return proposals, why_none

@@ -6,15 +6,15 @@ from dataclasses import replace
 from torch import Tensor
 
 from numstab_core.analyses.plan.fix_kinds import Fp32BlockList
-from numstab_core.backends.torch.structure import Structure
+from numstab_core.backends.torch.structure import ModuleTree
 
 
-def everything(structure: Structure) -> Fp32BlockList:
+def all_in_fp32(structure: ModuleTree) -> Fp32BlockList:
     """The fix that keeps all in fp32, for pruning to start from where a search has found nothing."""
     return Fp32BlockList(frozenset(structure.callees("")), own_ops=frozenset([""]))
 
 
-def prune(structure: Structure, start: Fp32BlockList, works: Callable[[Fp32BlockList], bool | None]) -> bool:
+def prune(structure: ModuleTree, start: Fp32BlockList, works: Callable[[Fp32BlockList], bool | None]) -> bool:
     """Tries ever smaller fixes than `start`, a module at a time. Returns whether it got through all the modules.
 
     `works` runs a fix, or gives None once there are no runs left. The last fix that worked is the smallest.
@@ -34,12 +34,12 @@ def prune(structure: Structure, start: Fp32BlockList, works: Callable[[Fp32Block
     return True
 
 
-def _cost(structure: Structure, fix: Fp32BlockList, name: str) -> int:
+def _cost(structure: ModuleTree, fix: Fp32BlockList, name: str) -> int:
     """How many weights the fix holds in fp32 for this module."""
     return sum(map(Tensor.numel, structure.tensors(name))) if name in fix.kept else 0
 
 
-def _smaller(structure: Structure, fix: Fp32BlockList, name: str) -> Iterator[Fp32BlockList]:
+def _smaller(structure: ModuleTree, fix: Fp32BlockList, name: str) -> Iterator[Fp32BlockList]:
     """The fixes to try for one module, the smallest first.
 
     They are: without the module; with its own ops alone; and with its parts listed apart, so that each can then go.

@@ -10,7 +10,7 @@ from collections import defaultdict
 from torch import nn
 
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
-from numstab_core.backends.torch.structure import Structure
+from numstab_core.backends.torch.structure import ModuleTree
 from numstab_core.engine import name_guesses, op_names
 from numstab_core.engine.op_records import OpRecord
 from numstab_core.engine.op_trace import TracedRun
@@ -28,7 +28,7 @@ _SCALED_BY_ALL_INPUTS = op_names.names("add sub cat stack")
 _MOST_POWER = 24  # of two. Dividing by more would take a value of 1 below fp16's smallest.
 
 
-def find_rescale(structure: Structure, plain: TracedRun) -> tuple[Rescale, float] | None:
+def find_rescale(structure: ModuleTree, plain: TracedRun) -> tuple[Rescale, float] | None:
     """A Rescale that brings the plain cast's large values into range, and the bits of headroom that it leaves.
 
     None if there is none. It is only a proposal: a constant term would spoil it, so it must be run.
@@ -36,7 +36,7 @@ def find_rescale(structure: Structure, plain: TracedRun) -> tuple[Rescale, float
     return _rescale(structure, plain, through_ties=True) or _rescale(structure, plain, through_ties=False)
 
 
-def _rescale(structure: Structure, plain: TracedRun, through_ties: bool) -> tuple[Rescale, float] | None:
+def _rescale(structure: ModuleTree, plain: TracedRun, through_ties: bool) -> tuple[Rescale, float] | None:
     format = plain.precision.narrow
     limit = format.largest / 2**HEADROOM_BITS
     region = _ScaledRegion(structure, plain.ops, through_ties)
@@ -74,7 +74,7 @@ class _ScaledRegion:
     `through_ties`, an embedding that is shared only with others is divided itself, and so scales what they feed.
     """
 
-    def __init__(self, structure: Structure, ops: list[OpRecord], through_ties: bool) -> None:
+    def __init__(self, structure: ModuleTree, ops: list[OpRecord], through_ties: bool) -> None:
         self.scaled: set[OpRecord] = set()
         self.writers: set[str] = set()  # the layers through which the scale enters
         self.readers: set[str] = set()  # the linear layers through which it leaves
@@ -161,7 +161,7 @@ def _epsilons_in(name: str, module: nn.Module) -> dict[str, float]:
     return {f"{name}.{attribute}": value for attribute, value in values.items() if isinstance(value, float)}
 
 
-def _config_settings(structure: Structure, epsilons: tuple[str, ...]) -> tuple[str, ...]:
+def _config_settings(structure: ModuleTree, epsilons: tuple[str, ...]) -> tuple[str, ...]:
     """The keys of the model's config that these epsilons come from.
 
     Empty unless all of them come from there and no other norm's does, since only then can the config be changed.

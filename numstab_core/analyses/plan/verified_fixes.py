@@ -22,7 +22,7 @@ from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status, Verdict
 from numstab_core.rules.outputs import OUTPUT
 from numstab_core.rules.rule import Location
-from numstab_core.rules.running.nan_causes import ORIGIN, FirstSpoilt
+from numstab_core.rules.running.nan_causes import ORIGIN, FirstNonFinite
 
 _MOSTLY_FP32 = 0.5  # of the matmul work; beyond it, a fix has lost the point of the format
 
@@ -78,7 +78,7 @@ class Verifier:
     def _why_not_finite(self, batch_index: int) -> str:
         problem = "The output is not finite in fp32 either, so no choice of formats can help."
         origin = Baseline(self._reference, self._task, [self._batches[batch_index]]).first_non_finite
-        return f"{problem} {ORIGIN.choose(FirstSpoilt(origin, Location())).message}" if origin else problem
+        return f"{problem} {ORIGIN.choose(FirstNonFinite(origin, Location())).message}" if origin else problem
 
     def verify(
         self, proposals: Sequence[Proposal], search: FixSearch, budget: ErrorBudget, doubt: str, progress: Progress

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from numstab_core.backends.torch.error_feedback import (
     FEWEST_TOKENS,
-    Feedback,
-    inputs_of,
-    outputs_of,
+    ErrorFeedback,
+    input_moments,
+    output_moments,
     rounded_with_feedback,
 )
-from numstab_core.backends.torch.interception.sampling import Sample, Samples
+from numstab_core.backends.torch.interception.sampling import LayerSample, LayerSamples
 from numstab_core.backends.torch.precision.operand_rounding import matrix_of, rounded_activations, store_rounded
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer
@@ -30,7 +30,7 @@ _CHECKED = 0.25  # of a sample, on which feedback that was fitted to the rest is
 
 
 def harms_of(
-    layer: Layer, weight: Tensor, samples: Samples, choices: Mapping[str, LayerFormats], with_feedback: bool
+    layer: Layer, weight: Tensor, samples: LayerSamples, choices: Mapping[str, LayerFormats], with_feedback: bool
 ) -> dict[str, float]:
     """The estimated harm of each choice of formats, by its name: that of the weights plus that of the inputs."""
     harms = dict.fromkeys(choices, 0.0)
@@ -38,7 +38,7 @@ def harms_of(
         if sample is None:
             continue
         sensitivity = _sensitivity(sample)
-        energies = inputs_of(sample).energies if with_feedback else None
+        energies = input_moments(sample).energies if with_feedback else None
         share_left = _left_by_feedback(sample) if with_feedback else 1.0
         weight_harms = {}
         for operand in {formats.weights for formats in choices.values() if formats.weights}:
@@ -52,7 +52,7 @@ def harms_of(
     return harms
 
 
-def round_with_feedback(layer: Layer, weight: Tensor, samples: Samples, formats: LayerFormats) -> None:
+def round_with_feedback(layer: Layer, weight: Tensor, samples: LayerSamples, formats: LayerFormats) -> None:
     """Round a layer with error feedback, and store the result in the place that `formats` names."""
     assert formats.weights
     assert formats.rounded_in
@@ -61,13 +61,13 @@ def round_with_feedback(layer: Layer, weight: Tensor, samples: Samples, formats:
             grid = _grid(matrix, formats.weights, None)
             rounded = torch.from_numpy(grid.rounded(matrix.numpy()))
         else:
-            inputs = inputs_of(sample)
+            inputs = input_moments(sample)
             grid = _grid(matrix, formats.weights, inputs.energies)
-            rounded = rounded_with_feedback(matrix, grid, inputs, outputs_of(sample))
+            rounded = rounded_with_feedback(matrix, grid, inputs, output_moments(sample))
         store_rounded(formats.rounded_in, index, grid, rounded)
 
 
-def _matrices(layer: Layer, weight: Tensor, samples: Samples) -> Iterator[tuple[int, Tensor, Sample | None]]:
+def _matrices(layer: Layer, weight: Tensor, samples: LayerSamples) -> Iterator[tuple[int, Tensor, LayerSample | None]]:
     for index in range(layer.matrices[0]):
         yield index, matrix_of(weight, layer.form, index).float().contiguous(), samples.of(layer.weight, index)
 
@@ -79,7 +79,7 @@ def _grid(matrix: Tensor, operand: Operand, energies: Tensor | None) -> Grid:
     return searched_grid(matrix.numpy(), format, (energies / energies.max()).numpy(), operand.range, scale_type)
 
 
-def _parts(sample: Sample) -> Iterator[Sample]:
+def _parts(sample: LayerSample) -> Iterator[LayerSample]:
     """Split a sample into parts of whole batches, since a token's error reaches the others of its batch."""
     start = 0
     for end in sample.batches.unique_consecutive(return_counts=True)[1].cumsum(0).tolist():
@@ -88,7 +88,7 @@ def _parts(sample: Sample) -> Iterator[Sample]:
             start = end
 
 
-def _sensitivity(sample: Sample) -> WeightSensitivity:
+def _sensitivity(sample: LayerSample) -> WeightSensitivity:
     """The matrix's sensitivity, from the gradients that the sample gives it part by part."""
     sensitivity = WeightSensitivity()
     for part in _parts(sample):
@@ -96,18 +96,18 @@ def _sensitivity(sample: Sample) -> WeightSensitivity:
     return sensitivity
 
 
-def _left_by_feedback(sample: Sample) -> float:
+def _left_by_feedback(sample: LayerSample) -> float:
     """The share of the harm that error feedback leaves, on tokens that it was not fitted to."""
     fitted_tokens = round(len(sample.inputs) * (1 - _CHECKED))
     if fitted_tokens < FEWEST_TOKENS:
         return 1.0
     fitted, unseen = sample.rows(slice(fitted_tokens)), sample.rows(slice(fitted_tokens, None))
-    left_over = Feedback.of(inputs_of(fitted)).left_over(unseen.inputs)
+    left_over = ErrorFeedback.of(input_moments(fitted)).left_over(unseen.inputs)
     before = _sensitivity(unseen).total
-    after = _sensitivity(Sample(left_over, unseen.gradients, unseen.batches)).total
+    after = _sensitivity(LayerSample(left_over, unseen.gradients, unseen.batches)).total
     return _LEFT_BY_ROWS * after / before if before else 1.0
 
 
-def _harm_of_inputs(matrix: Tensor, sample: Sample, operand: Operand) -> float:
+def _harm_of_inputs(matrix: Tensor, sample: LayerSample, operand: Operand) -> float:
     errors = rounded_activations(sample.inputs, -1, operand).sub_(sample.inputs)
     return float(errors.mul_(sample.gradients @ matrix).sum(1).square().sum())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from numstab_core.backends.torch.isolation import seeded
-from numstab_core.backends.torch.precision.hugging_face import quietly
+from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.executable import Tokens
@@ -36,7 +36,7 @@ def own_text(model: TorchModel, like: Batch) -> list[Batch]:
         texts = module.generate(prompts, attention_mask=torch.ones_like(prompts), **lengths, **_AS_IT_PREDICTS)
         return list(texts.flatten().tolist())
 
-    with seeded(model.device), quietly():
+    with seeded(model.device), transformers_silenced():
         generated = model.generate([like], sample)
     if not isinstance(generated, list):
         return []

@@ -17,7 +17,7 @@ from numstab_core.analyses.quantize.quantize_options import Settings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.analyses.quantize.writable_groups import writable_groups
 from numstab_core.analyses.trace.calibration import calibrated, fused_ranges
-from numstab_core.backends.torch.interception.sampling import BYTES_OF_A_VALUE, ProductKeeper, Samples
+from numstab_core.backends.torch.interception.sampling import BYTES_OF_A_VALUE, LayerSamples, ProductKeeper
 from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.workload import Batch
@@ -66,7 +66,7 @@ class Quantizer:
         self._arithmetic = IN_FP32 if dtype is FP32 else expand_recipe(Recipe.LOAD, dtype.name)
         self.groups, self.notes = writable_groups(self.layout, settings, model.label)
         self.data = calibration_data(model.batches, self._most_tokens())
-        self._samples = Samples(scratch, [layer.weight for layer in self._all_layers()])
+        self._samples = LayerSamples(scratch, [layer.weight for layer in self._all_layers()])
         self._own_text: list[Batch] = []
         self._rounded: dict[tuple[Layer, str], LayerFormats] = {}
 

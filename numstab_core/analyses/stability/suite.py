@@ -16,7 +16,7 @@ from numstab_core.analyses.stability.activation_sizes import Activations
 from numstab_core.analyses.stability.checks import StabilityCase
 from numstab_core.analyses.stability.made_inputs import PATHOLOGICAL, made_inputs
 from numstab_core.analyses.stability.stability_report import MODES, TESTS, CheckResult, StabilityReport, TestResult
-from numstab_core.backends.torch.interception.backward import joined
+from numstab_core.backends.torch.interception.backward import leaf_behind
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions, checked_forecast
 from numstab_core.backends.torch.tree import is_real, tensors_in
@@ -139,7 +139,7 @@ def _forward_with_graph(copy: Workload, watcher: Activations | None) -> tuple[li
     masks = {id(value) for name, value in copy.batches[0].kwargs.items() if names_a_mask(name)}
     inputs = [t for t in tensors_in(copy.batches) if is_real(t) and id(t) not in masks and not is_additive_mask(t)]
     with torch.enable_grad():
-        leaves += [("input", joined(tensor)) for tensor in inputs]
+        leaves += [("input", leaf_behind(tensor)) for tensor in inputs]
         return forward(copy, CPU, watcher), leaves
 
 

@@ -19,7 +19,7 @@ from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import Location
 from numstab_core.rules.running.causes import DOMINANT_SHARE
-from numstab_core.rules.running.layer_causes import LAYER_CAUSES, WORTH_NAMING, HarmfulLayer, Remedy
+from numstab_core.rules.running.layer_causes import LAYER_CAUSES, NOTABLE_LAYER_SHARE, HarmfulLayer, Remedy
 
 _MOST_NAMED = 3
 _WORST_SHARE = 0.1  # of the layers, which one remedy makes wider
@@ -44,7 +44,7 @@ class LayerExplainer:
         """A run that is not safe has at least one, unless an op that is not quantised does more harm."""
         leads = sum(self._shares.values()) >= DOMINANT_SHARE
         for rank, (name, share) in enumerate(list(self._shares.items())[:_MOST_NAMED]):
-            least = DOMINANT_SHARE if severity is Severity.INFO else WORTH_NAMING if rank or not leads else 0
+            least = DOMINANT_SHARE if severity is Severity.INFO else NOTABLE_LAYER_SHARE if rank or not leads else 0
             if share >= least and (case := self._case(name, severity, is_first=not rank)):
                 yield LAYER_CAUSES.choose(case)
 

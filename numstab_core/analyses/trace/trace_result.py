@@ -22,7 +22,7 @@ from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import Recipe, RunKind, Severity
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.outputs import by_size_of_error
-from numstab_core.rules.running.layer_causes import of_a_scheme
+from numstab_core.rules.running.layer_causes import for_quantised_run
 
 
 def trace_result(
@@ -84,7 +84,7 @@ def _with_remedies(judgement: Judgement, traced: OpTrace, scheme: CalibratedSche
         return with_tried_advice(list(judgement.findings), traced.baseline, traced.run, judgement.output)
     layers = LayerExplainer(scheme, traced.run, traced.blame, traced.baseline.measure)
     severity = Severity.of(by_size_of_error(judgement.output))
-    about_ops = [of_a_scheme(finding, traced.run.precision.name) for finding in judgement.findings]
+    about_ops = [for_quantised_run(finding, traced.run.precision.name) for finding in judgement.findings]
     return [*layers.findings(severity), *about_ops]
 
 

@@ -75,7 +75,7 @@ def cast_plan_for(graph: Graph, precision: Precision) -> CastPlan:
         for node in nodes
     }
     bounds = edits.constants if edits else {}
-    constants = {name: moved(graph.weights[name], bound) for name, bound in bounds.items()}
+    constants = {name: clamped_constant(graph.weights[name], bound) for name, bound in bounds.items()}
     return CastPlan(results=results, operands=operands, constants=constants)
 
 
@@ -97,7 +97,7 @@ def _as_typed(graph: Graph) -> CastPlan:
     return CastPlan(results=results, operands=operands)
 
 
-def moved(values: NDArray[Any], to: float) -> NDArray[Any]:
+def clamped_constant(values: NDArray[Any], to: float) -> NDArray[Any]:
     """Clamps the values that are past a large number, on its side of zero; or lifts those below a small one."""
     if abs(to) < 1:
         return np.where(values == 0, values, np.copysign(np.maximum(abs(values), to), values)).astype(np.float32)

@@ -11,7 +11,7 @@ from numstab_core.backends.onnx.library import onnx
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredInput:
     """One input of a graph, as the file declares it. Inputs are checked against it, or made up from it."""
 
     name: str
@@ -25,7 +25,7 @@ class Declared:
         return f"{self.name} [{', '.join(map(str, self.shape))}]"
 
 
-def declared_inputs(graph: Graph) -> list[Declared]:
+def declared_inputs(graph: Graph) -> list[DeclaredInput]:
     inputs = []
     for value in graph.main.inputs:
         tensor = value.type.tensor_type
@@ -33,7 +33,7 @@ def declared_inputs(graph: Graph) -> list[Declared]:
         shape = None
         if tensor.HasField("shape"):
             shape = tuple(_axis(value.name, index, axis) for index, axis in enumerate(tensor.shape.dim))
-        inputs.append(Declared(value.name, dtype, shape, rows=_fewest_rows(graph, value.name)))
+        inputs.append(DeclaredInput(value.name, dtype, shape, rows=_fewest_rows(graph, value.name)))
     return inputs
 
 

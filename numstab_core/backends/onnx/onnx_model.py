@@ -14,12 +14,12 @@ from numstab_core.backends.backend import AdaptInputs, BackendModel
 from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for, peak_of
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.library import onnx
-from numstab_core.backends.onnx.running.interpreter import Interpreter, Machine, Step
+from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpreter, NodeStep
 from numstab_core.backends.onnx.running.kernels import NodeError, Value
-from numstab_core.backends.onnx.running.latent import unreached
+from numstab_core.backends.onnx.running.latent import unreached_nodes
 from numstab_core.backends.onnx.running.node_tracer import NodeTracer
-from numstab_core.backends.onnx.running.torch_names import work_of
-from numstab_core.backends.onnx.scores_behind_indices import behind_other_outputs
+from numstab_core.backends.onnx.running.torch_names import flops_of
+from numstab_core.backends.onnx.scores_behind_indices import scores_behind_integer_outputs
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
@@ -35,7 +35,7 @@ from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
 
-Watch = Callable[[Step], None]  # sees each node once it has run
+Watch = Callable[[NodeStep], None]  # sees each node once it has run
 
 
 class OnnxModel(BackendModel):
@@ -45,9 +45,11 @@ class OnnxModel(BackendModel):
 
     def __init__(self, graph: Graph, adapt_inputs: AdaptInputs = lambda batch: batch) -> None:
         self.graph = graph
-        self.machine = Machine(graph)
+        self.machine = GraphRuntime(graph)
         self.adapt_inputs = adapt_inputs
-        self.also_scored = behind_other_outputs(graph)  # values that count as outputs, such as the scores of an ArgMax
+        self.also_scored = scores_behind_integer_outputs(
+            graph
+        )  # values that count as outputs, such as the scores of an ArgMax
 
     def prepared(self, options: RunOptions, batches: Sequence[Batch], progress: Progress) -> Self:
         if options.device.type != "cpu" or options.reference is not FP32 or options.whole_copies:
@@ -109,7 +111,7 @@ class OnnxModel(BackendModel):
         return {name: as_feed(name, value) for name, value in self.adapt_inputs(batch).kwargs.items()}
 
     def output_of(
-        self, interpreter: Interpreter, steps: Iterable[Step] | None = None, watch: Watch | None = None
+        self, interpreter: Interpreter, steps: Iterable[NodeStep] | None = None, watch: Watch | None = None
     ) -> dict[str, Any]:
         """Run an interpreter to its end, which may raise NodeError. `steps` are its own, as a tracer hands them on."""
         scores: dict[str, Value] = {}
@@ -128,7 +130,7 @@ class OnnxModel(BackendModel):
         except NodeError as error:
             return Execution([], _raised(error))
 
-    def floats_of(self, step: Step) -> Iterator[tuple[str, Any]]:
+    def floats_of(self, step: NodeStep) -> Iterator[tuple[str, Any]]:
         """The floating-point results of a node that has run, by name."""
         for name, values in zip(step.node.outputs, step.results, strict=False):
             if name in self.graph.floats and values is not None and values.size:
@@ -142,7 +144,7 @@ class OnnxModel(BackendModel):
             if any(attribute.HasField("g") for attribute in node.proto.attribute)
         )
         reasons = dict.fromkeys(opaque, "the graph inside it ran as it is")
-        reasons |= dict.fromkeys(unreached(self.machine, casts), "no input entered its branch or loop")
+        reasons |= dict.fromkeys(unreached_nodes(self.machine, casts), "no input entered its branch or loop")
         return tuple(Skipped(str(node.site), reason, unread=1) for node, reason in reasons.items())
 
 
@@ -163,8 +165,8 @@ class OnnxCandidate:
         peaks: dict[Site, float] = {}
         work = Counter[bool]()  # by whether it is done in the narrow format
 
-        def watch(step: Step) -> None:
-            work[step.node in self.casts.operands] += work_of(step)
+        def watch(step: NodeStep) -> None:
+            work[step.node in self.casts.operands] += flops_of(step)
             for name, values in self.traceable.floats_of(step):
                 if name in self.casts.results and peak_of(values) > peaks.get(step.node.site, 0.0):
                     peaks[step.node.site] = peak_of(values)
@@ -185,7 +187,7 @@ class OnnxRecording:
     def first_non_finite(self) -> NonFiniteOrigin | None:
         spoilt: list[Site] = []
 
-        def watch(step: Step) -> None:
+        def watch(step: NodeStep) -> None:
             if not spoilt and any(not values.max() < math.inf for _, values in self.model.floats_of(step)):
                 spoilt.append(step.node.site)
 
@@ -200,7 +202,7 @@ class OnnxRecording:
         tracer = NodeTracer(model.machine, casts)
         steps_done = count()
 
-        def report(step: Step) -> None:
+        def report(step: NodeStep) -> None:
             progress(min(next(steps_done) / (len(self.batches) * len(model.graph.nodes)), 1), step.node.name)
 
         def traced_output(batch: Batch) -> dict[str, Any]:
@@ -219,7 +221,7 @@ class OnnxRecording:
         casts = cast_plan_for(graph, precision).only(graph.nodes[op.site.module] for op in ops)
         largest = precision.narrow.largest
 
-        def clip_results(step: Step) -> None:
+        def clip_results(step: NodeStep) -> None:
             for name, values in self.model.floats_of(step):
                 if name in casts.results:
                     values.clip(-largest, largest, out=values)

@@ -3,7 +3,7 @@
 from numstab_core.backends.onnx.graph import Graph
 
 
-def behind_other_outputs(graph: Graph) -> list[str]:
+def scores_behind_integer_outputs(graph: Graph) -> list[str]:
     """For each output that is no float, such as a label, the nearest floats from which it is picked.
 
     Whole numbers have no SQNR. Without these, a model could change all its labels and pass.

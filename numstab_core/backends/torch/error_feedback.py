@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.interception.sampling import Sample
+from numstab_core.backends.torch.interception.sampling import LayerSample
 from numstab_core.numerics.scaled.feedback import ColumnRounder
 from numstab_core.numerics.scaled.grid import Grid
 
@@ -38,7 +38,7 @@ class SecondMoments:
         return SecondMoments(rows, energies + (damping * live.median() if len(live) else 1))
 
 
-def _importance(sample: Sample) -> Tensor:
+def _importance(sample: LayerSample) -> Tensor:
     """A weight for each token, so that its squared error counts by the size of its gradient.
 
     By the square of that size, a few tokens would rule.
@@ -47,12 +47,12 @@ def _importance(sample: Sample) -> Tensor:
     return (sizes / sizes.max()).nan_to_num_(1).sqrt_()
 
 
-def inputs_of(sample: Sample) -> SecondMoments:
+def input_moments(sample: LayerSample) -> SecondMoments:
     """The second moments of a matrix's inputs."""
     return SecondMoments.of(sample.inputs * _importance(sample), _INPUT_DAMPING)
 
 
-def outputs_of(sample: Sample) -> SecondMoments:
+def output_moments(sample: LayerSample) -> SecondMoments:
     """The second moments of the gradients of a matrix's outputs."""
     return SecondMoments.of(
         torch.nn.functional.normalize(sample.gradients, eps=1e-30) * _importance(sample), _OUTPUT_DAMPING
@@ -60,7 +60,7 @@ def outputs_of(sample: Sample) -> SecondMoments:
 
 
 @dataclass(frozen=True)
-class Feedback:
+class ErrorFeedback:
     """How the channels on one side of a matrix can make up for each other's rounding errors, as in GPTQ.
 
     That side's second moments, in `order`, are `unit @ D @ unit.T` for a diagonal D.
@@ -71,13 +71,13 @@ class Feedback:
     _spreads: dict[int, Tensor] = field(default_factory=dict)  # the inverse of each run's block of `unit`, by its start
 
     @staticmethod
-    def of(side: SecondMoments) -> "Feedback":
+    def of(side: SecondMoments) -> "ErrorFeedback":
         sizes, order = side.energies.sqrt().sort(stable=True)  # rising, and flipped below
         scaled = side.rows.index_select(1, order).div_(sizes).numpy()
         moments = torch.from_numpy(scaled.T @ scaled)  # NumPy computes only one triangle
         moments.diagonal().fill_(1 + _SHRINKING * len(order) / len(scaled) + _LEAST_SHRINKING)
         lower = torch.linalg.cholesky(moments, out=moments).mul_(sizes[:, None])
-        return Feedback(order.flip(0), lower.div_(lower.diagonal().clone()).flip(0, 1))
+        return ErrorFeedback(order.flip(0), lower.div_(lower.diagonal().clone()).flip(0, 1))
 
     def left_over(self, rows: Tensor) -> Tensor:
         """What each channel's own rounding error is multiplied by, once later ones have made up for it."""
@@ -107,7 +107,7 @@ def rounded_with_feedback(matrix: Tensor, grid: Grid, inputs: SecondMoments, out
 
     Columns do so by the moments of the inputs, and rows by those of the outputs' gradients.
     """
-    row_feedback, column_feedback = Feedback.of(outputs), Feedback.of(inputs)
+    row_feedback, column_feedback = ErrorFeedback.of(outputs), ErrorFeedback.of(inputs)
 
     def round_rows(rows: Tensor, row_numbers: Tensor, _spread: Tensor) -> None:
         rounder = ColumnRounder(grid, row_numbers.numpy())

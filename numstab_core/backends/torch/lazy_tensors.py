@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.private import COPY_OP, empty_wrapper, tree_map, written_arguments
 from numstab_core.base.errors import NumstabError
 
-FEWEST_DEFERRED = 1 << 16  # elements; a smaller weight is cheaper to copy once
+FEWEST_LAZY_ELEMENTS = 1 << 16  # elements; a smaller weight is cheaper to copy once
 _PIECE = 1 << 19  # elements; in fp32 they stay in the cache, and the allocator reuses their memory
 _FEWEST_ROWS = 256  # in a piece; fewer would starve the matmul
 
@@ -91,7 +91,7 @@ def lazy_tensor(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, LazyTensor):
         return weight.cast(dtype)
     plain = type(weight) is Tensor and weight.is_cpu and weight.layout == torch.strided and _is_dense(weight)
-    if plain and weight.numel() >= FEWEST_DEFERRED:
+    if plain and weight.numel() >= FEWEST_LAZY_ELEMENTS:
         return LazyTensor(weight, []).cast(dtype)
     return weight.to("cpu", dtype, copy=True)
 

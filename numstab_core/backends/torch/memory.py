@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import free_bytes
 from numstab_core.backends.torch.interception.reference import KEPT_BYTES
-from numstab_core.backends.torch.lazy_tensors import FEWEST_DEFERRED
+from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS
 from numstab_core.backends.torch.structure import repeated_blocks, stored_bytes
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
@@ -121,8 +121,8 @@ def _weight_bytes(model: nn.Module, effort: RunOptions) -> int:
         return sum(sizes) * copied * max(effort.whole_copies, 1)
     # transformers joins a layer's experts as it loads them, in their stored type, and multiplies by all at once.
     experts = [each.numel() for name, each in model.named_parameters() if "experts" in name and each.dim() == 3]
-    largest = max((size for size in sizes if size >= FEWEST_DEFERRED), default=0)
-    small = sum(size for size in sizes if size < FEWEST_DEFERRED)
+    largest = max((size for size in sizes if size >= FEWEST_LAZY_ELEMENTS), default=0)
+    small = sum(size for size in sizes if size < FEWEST_LAZY_ELEMENTS)
     return copied * (small + max(experts, default=0)) + 2 * (sum(experts) + largest)
 
 

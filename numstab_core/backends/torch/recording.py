@@ -13,7 +13,7 @@ from numstab_core.backends.torch.interception.backward import gradient_records, 
 from numstab_core.backends.torch.interception.block_calls import NotRepeatableError, around_blocks
 from numstab_core.backends.torch.interception.experiments import RoundOnly
 from numstab_core.backends.torch.interception.intercept import Interceptor
-from numstab_core.backends.torch.interception.nan_tracing import OriginFinder
+from numstab_core.backends.torch.interception.nan_tracing import NanTracer
 from numstab_core.backends.torch.interception.op_tracer import OpTracer
 from numstab_core.backends.torch.interception.reference import KEPT_BYTES, Keeping, RecordedReference
 from numstab_core.backends.torch.lazy_tensors import extremes, in_memory
@@ -67,7 +67,7 @@ class TorchRecording:
     def first_non_finite(self) -> NonFiniteOrigin | None:
         origins = []
         for batch in self._batches:
-            finder = OriginFinder()
+            finder = NanTracer()
             outputs = infer(fresh(self._model.workload([batch])), self._device, finder)
             if origin := finder.origin_of(outputs):
                 origins.append(origin)

@@ -11,7 +11,7 @@ _ROOM_BYTES = 300_000_000  # of copies in memory
 _SMALL_BYTES = 1 << 17  # a smaller tensor is not worth a file
 
 
-class Spill:
+class SpillingStore:
     """Copies tensors into memory until `room` bytes are used, and from then on into temporary files."""
 
     def __init__(self, room: float = _ROOM_BYTES) -> None:

@@ -21,7 +21,7 @@ def stored_bytes(model: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-class Structure:
+class ModuleTree:
     """Answers questions about a model's modules by their names. The searches for a fix ask them."""
 
     def __init__(self, model: nn.Module) -> None:

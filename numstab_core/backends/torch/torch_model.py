@@ -26,7 +26,7 @@ from numstab_core.backends.torch.own_types import (
     typed_copy,
 )
 from numstab_core.backends.torch.precision.applying import batches_applied, model_applied
-from numstab_core.backends.torch.precision.emulation import Decoding
+from numstab_core.backends.torch.precision.emulation import DecodingUnderPrecision
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.recording import TorchRecording
 from numstab_core.backends.torch.structure import numbered_classes, stored_bytes
@@ -251,7 +251,7 @@ def generate_under(
     workload: Workload, precision: Precision, generate: Generate, device: torch.device
 ) -> list[Tokens] | Raised:
     """Have a module that is in its formats already generate text for each batch."""
-    decoding = Decoding(precision, device)
+    decoding = DecodingUnderPrecision(precision, device)
     with decoding.watching(workload.model):
         return _generated(workload, generate, decoding)
 

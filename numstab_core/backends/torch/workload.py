@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from numstab_core.backends.torch.interception.full_precision import DrawsInFloat32, HeldWide
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import copy_of, reseed, seeded
-from numstab_core.backends.torch.lazy_tensors import FEWEST_DEFERRED, LazyTensor, in_memory, lazy_tensor
+from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS, LazyTensor, in_memory, lazy_tensor
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError, one_line
 
@@ -101,7 +101,7 @@ def fresh(workload: Workload) -> Workload:
 
     def for_this_run(weight: Tensor) -> Tensor:
         is_shared = isinstance(weight, LazyTensor) or (
-            weight.numel() >= FEWEST_DEFERRED and not workload.writes_weights
+            weight.numel() >= FEWEST_LAZY_ELEMENTS and not workload.writes_weights
         )
         return weight if is_shared else weight.clone()
 
@@ -110,7 +110,7 @@ def fresh(workload: Workload) -> Workload:
 
 
 def infer(workload: Workload, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
-    """Run `forward` without building a graph, unless the model asks for one to differentiate inside its own forward pass."""
+    """Run `forward` without building a graph, unless the model differentiates inside its own forward pass."""
     workload.model.requires_grad_(False)
     with torch.enable_grad():
         return forward(workload, device, interceptor)

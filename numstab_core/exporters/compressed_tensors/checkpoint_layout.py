@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.layer_discovery import layers_of
 from numstab_core.backends.torch.lazy_tensors import LazyTensor, in_memory
-from numstab_core.backends.torch.precision.hugging_face import quietly
+from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.engine.precision import WeightLayout
 from numstab_core.engine.quantised_layers import Layer, LayerKind, fused_groups
 from numstab_core.engine.schemes import Scheme
@@ -147,7 +147,7 @@ def _is_packed(scheme: Scheme) -> bool:
 
 
 def _can_be_built_packed(model: Any) -> bool:
-    with quietly(), torch.device("meta"):
+    with transformers_silenced(), torch.device("meta"):
         empty = type(model)(copy.deepcopy(model.config))
     for layer in layers_of(empty):
         module = empty.get_submodule(layer.weight.rpartition(".")[0])

@@ -15,7 +15,7 @@ from torch import nn
 
 from numstab_core.backends.torch.memory import COPIED_BYTES, CPU
 from numstab_core.backends.torch.precision.applying import batches_applied
-from numstab_core.backends.torch.precision.hugging_face import quietly
+from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.backends.torch.torch_model import TorchModel, generate_under, run_watching_peaks
 from numstab_core.backends.torch.workload import Batch, Workload
@@ -34,7 +34,7 @@ class NotLoadableError(NumstabError):
 def _loading() -> Iterator[None]:
     logger.disable("compressed_tensors")
     try:
-        with quietly(), redirect_stderr(io.StringIO()):  # the library's own progress bars
+        with transformers_silenced(), redirect_stderr(io.StringIO()):  # the library's own progress bars
             yield
     except NumstabError:
         raise

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import dtype_of
-from numstab_core.backends.torch.precision.operand_rounding import on_its_grid
+from numstab_core.backends.torch.precision.operand_rounding import rounded_with_grid
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer, LayerKind
@@ -100,7 +100,7 @@ def _packed(contents: CheckpointLayout, layer: Layer, formats: LayerFormats) -> 
     scheme, weight = _scheme(formats, []), contents.model.get_parameter(layer.weight)
     compressor = BaseCompressor.get_value_from_registry(scheme.format)
     for piece in contents.pieces[layer]:
-        grid, values = on_its_grid(weight, formats, piece.matrix)
+        grid, values = rounded_with_grid(weight, formats, piece.matrix)
         scales = _scales(grid, formats.weights)
         if layer.part is LayerKind.EXPERTS:
             scales = {name: own[piece.rows] for name, own in scales.items()}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from numstab_core.backends.onnx.declared import Declared
+from numstab_core.backends.onnx.declared import DeclaredInput
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.engine import name_guesses
@@ -30,7 +30,7 @@ _MOST_LISTED = 6  # inputs in a message
 
 
 def graph_inputs(
-    declared: Sequence[Declared], processors: Processors, style: TextStyle, options: InputOptions
+    declared: Sequence[DeclaredInput], processors: Processors, style: TextStyle, options: InputOptions
 ) -> PreparedInputs:
     """The batches to run a graph on, each with all its inputs by name. Those that nothing supplies are made up.
 
@@ -43,7 +43,7 @@ def graph_inputs(
         raise NumstabError(f"{processors.label} has no free axis called {min(unknown_axes)}.")
     labels = inputs.labels or [f"batch {number:,}" for number in range(1, len(inputs.batches) + 1)]
     given = [_checked(declared, batch, label) for batch, label in zip(inputs.batches, labels, strict=True)]
-    batches = [made_up.completed(declared, batch, axes, seed) for seed, batch in enumerate(given)]
+    batches = [made_up.completed_inputs(declared, batch, axes, seed) for seed, batch in enumerate(given)]
     for batch, label in zip(batches, labels, strict=True):
         _check_not_empty(batch, label)
 
@@ -61,7 +61,7 @@ def graph_inputs(
     return PreparedInputs(tensors, labels, note.strip(), is_made_up=bool(invented))
 
 
-def adapted(declared: Sequence[Declared], args: tuple[Any, ...], kwargs: Arrays, label: str) -> Arrays:
+def adapted_batch(declared: Sequence[DeclaredInput], args: tuple[Any, ...], kwargs: Arrays, label: str) -> Arrays:
     """Turns another model's batch into this graph's: by name if any name is shared, and else in their order.
 
     Raises NumstabError if the graph needs an input that the batch does not have.
@@ -76,11 +76,11 @@ def adapted(declared: Sequence[Declared], args: tuple[Any, ...], kwargs: Arrays,
     lacking = [spec.name for spec in unnamed if spec.name not in given and not name_guesses.is_implied_input(spec.name)]
     if lacking:
         raise NumstabError(f"{label} takes {listed(lacking)}, which the reference does not.")
-    return made_up.completed(declared, given, axes={}, seed=0)
+    return made_up.completed_inputs(declared, given, axes={}, seed=0)
 
 
 def _given(
-    declared: Sequence[Declared], processors: Processors, style: TextStyle, options: InputOptions
+    declared: Sequence[DeclaredInput], processors: Processors, style: TextStyle, options: InputOptions
 ) -> PreparedInputs:
     """The inputs that come from the user or from the graph's processors. A batch may lack some, or all."""
     if options.is_ready_made:
@@ -111,12 +111,12 @@ def _given(
     return replace(inputs, batches=[_only_declared(declared, batch) for batch in renamed])
 
 
-def _only_declared(declared: Sequence[Declared], batch: Arrays) -> Arrays:
+def _only_declared(declared: Sequence[DeclaredInput], batch: Arrays) -> Arrays:
     names = {spec.name for spec in declared}
     return {name: value for name, value in batch.items() if name in names}
 
 
-def _medium(declared: Sequence[Declared], processors: Processors) -> Medium:
+def _medium(declared: Sequence[DeclaredInput], processors: Processors) -> Medium:
     """What the processors beside the graph can make its inputs from. Arrays, if they cannot make them."""
     names = {spec.name for spec in declared}
     if "input_ids" in names:
@@ -140,7 +140,7 @@ def _has_tokens(batch: Arrays) -> bool:
     return "input_ids" in batch and batch["input_ids"].dim() == 2
 
 
-def _padded(declared: Sequence[Declared], batch: Arrays, wants_padding: bool) -> Arrays:
+def _padded(declared: Sequence[DeclaredInput], batch: Arrays, wants_padding: bool) -> Arrays:
     """A batch of text at the length that the graph fixes. Without one, it is padded a little if that is wanted."""
     if not _has_tokens(batch):
         return batch
@@ -159,7 +159,7 @@ def _mask_last_tokens(batch: Arrays) -> None:
         batch["attention_mask"][..., -_PADDING:] = 0
 
 
-def _stored(declared: Sequence[Declared], data: Data) -> PreparedInputs:
+def _stored(declared: Sequence[DeclaredInput], data: Data) -> PreparedInputs:
     """The inputs in the user's files of arrays."""
     examples: list[tuple[str, Arrays]] = []
     for example in data.examples:
@@ -168,7 +168,7 @@ def _stored(declared: Sequence[Declared], data: Data) -> PreparedInputs:
     return without_zeros(examples, data.note)
 
 
-def _examples(declared: Sequence[Declared], arrays: Arrays, label: str) -> Iterator[tuple[str, Arrays]]:
+def _examples(declared: Sequence[DeclaredInput], arrays: Arrays, label: str) -> Iterator[tuple[str, Arrays]]:
     """The examples in one file, with their labels. It is split along its first axis, if that counts examples."""
     shapes = {spec.name: spec.shape for spec in declared}
     counts = {_example_count(values, shapes.get(name)) for name, values in arrays.items()}
@@ -187,7 +187,7 @@ def _example_count(values: torch.Tensor, shape: tuple[int | str, ...] | None) ->
     return 1
 
 
-def _named(declared: Sequence[Declared], batch: Any) -> Arrays:
+def _named(declared: Sequence[DeclaredInput], batch: Any) -> Arrays:
     """A batch by the inputs' names. A tuple has them in order, and a lone array with no such name is the first."""
     names = [spec.name for spec in declared]
     if isinstance(batch, Mapping):
@@ -201,7 +201,7 @@ def _named(declared: Sequence[Declared], batch: Any) -> Arrays:
     return dict(zip(names, values, strict=False))
 
 
-def _checked(declared: Sequence[Declared], batch: Arrays, label: str) -> Arrays:
+def _checked(declared: Sequence[DeclaredInput], batch: Arrays, label: str) -> Arrays:
     """The batch with each input in its declared type. Raises NumstabError for one that the graph cannot take."""
     specs = {spec.name: spec for spec in declared}
     checked = {}
@@ -224,7 +224,7 @@ def _check_not_empty(batch: Arrays, label: str) -> None:
         raise NumstabError(f"In {label}, {name} is empty: its shape is {list(main[name].shape)}. Give it some values.")
 
 
-def _fitted(wanted: Declared, value: Any, label: str) -> Any:
+def _fitted(wanted: DeclaredInput, value: Any, label: str) -> Any:
     """One input as an array of its declared type, with a batch axis added if it lacks that."""
     assert wanted.dtype is not None
     values = as_array(value) if isinstance(value, torch.Tensor) else np.asarray(value)
@@ -250,7 +250,7 @@ def _fitted(wanted: Declared, value: Any, label: str) -> Any:
     return converted
 
 
-def _listed(declared: Sequence[Declared]) -> str:
+def _listed(declared: Sequence[DeclaredInput]) -> str:
     names = [str(spec) for spec in declared[:_MOST_LISTED]]
     if len(declared) > _MOST_LISTED:
         names.append("more")

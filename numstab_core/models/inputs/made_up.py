@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.backends.onnx.declared import Declared
+from numstab_core.backends.onnx.declared import DeclaredInput
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine import name_guesses
 
@@ -25,7 +25,7 @@ _MOST_SETTINGS = 4  # a float input this small, beside others, is a speed or a s
 _SMALL_INTEGERS = 10  # how many values an integer input takes, if nothing tells its range
 
 
-def free_axes(declared: Sequence[Declared]) -> dict[str, int]:
+def free_axes(declared: Sequence[DeclaredInput]) -> dict[str, int]:
     """The axes whose size the graph leaves open, by name, each with the size that it gets unless the user gives one."""
     sizes: dict[str, int] = {}
     for spec in sorted(declared, key=lambda spec: name_guesses.is_implied_input(spec.name)):
@@ -35,7 +35,7 @@ def free_axes(declared: Sequence[Declared]) -> dict[str, int]:
     return sizes
 
 
-def _usual_size(spec: Declared, position: int, axis: str) -> int:
+def _usual_size(spec: DeclaredInput, position: int, axis: str) -> int:
     shape = spec.shape or ()
     may_count_examples = position == 0 and (len(shape) > 1 or name_guesses.is_length_input(spec.name))
     if name_guesses.is_batch_axis(axis) or (may_count_examples and not name_guesses.is_time_axis(axis)):
@@ -50,7 +50,7 @@ def _usual_size(spec: Declared, position: int, axis: str) -> int:
     return _SAMPLE_RATE if name_guesses.is_sound_axis(spec.name, axis) else _FRAMES
 
 
-def completed(declared: Sequence[Declared], given: Arrays, axes: Mapping[str, int], seed: int) -> Arrays:
+def completed_inputs(declared: Sequence[DeclaredInput], given: Arrays, axes: Mapping[str, int], seed: int) -> Arrays:
     """All the graph's inputs: those that are `given`, and made-up ones for the rest.
 
     `axes` are the user's sizes for free axes. Raises NumstabError for an input that cannot be made up.
@@ -69,11 +69,11 @@ def completed(declared: Sequence[Declared], given: Arrays, axes: Mapping[str, in
     return {spec.name: arrays[spec.name] for spec in declared}
 
 
-def _follows_from_others(spec: Declared) -> bool:
+def _follows_from_others(spec: DeclaredInput) -> bool:
     return name_guesses.is_implied_input(spec.name) or name_guesses.is_length_input(spec.name)
 
 
-def _shape(spec: Declared, sizes: Mapping[str, int]) -> tuple[int, ...]:
+def _shape(spec: DeclaredInput, sizes: Mapping[str, int]) -> tuple[int, ...]:
     """The shape to make an input up in. Raises NumstabError if it cannot be made up, or would be too large."""
     if spec.dtype is None or spec.shape is None or spec.dtype.kind not in "biuf":
         what = "has no declared shape" if spec.dtype and spec.shape is None else "is not a tensor of numbers"
@@ -85,7 +85,7 @@ def _shape(spec: Declared, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 
 def _values(
-    spec: Declared, shape: tuple[int, ...], others: Arrays, is_alone: bool, random: np.random.Generator
+    spec: DeclaredInput, shape: tuple[int, ...], others: Arrays, is_alone: bool, random: np.random.Generator
 ) -> NDArray[Any]:
     """Plausible values for an input, by its name and type. `others` are the inputs that exist so far."""
     assert spec.dtype is not None
@@ -107,7 +107,7 @@ def _values(
     return _integers(spec, shape, others, random)
 
 
-def _integers(spec: Declared, shape: tuple[int, ...], others: Arrays, random: np.random.Generator) -> NDArray[Any]:
+def _integers(spec: DeclaredInput, shape: tuple[int, ...], others: Arrays, random: np.random.Generator) -> NDArray[Any]:
     if name_guesses.is_length_input(spec.name):
         sequence = next((array for array in others.values() if np.ndim(array) > 1), None)
         if sequence is not None:

@@ -14,7 +14,7 @@ from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.onnx_files import companions_folder
-from numstab_core.models.inputs.graph_inputs import adapted, graph_inputs
+from numstab_core.models.inputs.graph_inputs import adapted_batch, graph_inputs
 from numstab_core.models.inputs.processors import Processors, has_tokenizer
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of
@@ -48,7 +48,7 @@ def load_beside(path: Path, label: str, reference: LoadedModel) -> OnnxModel:
     """A graph that takes the reference's batches, and is scored on the same inner values if that is a graph too."""
     graph = read_graph(path, label)
     declared = declared_inputs(graph)
-    executable = OnnxModel(graph, lambda batch: Batch((), adapted(declared, batch.args, batch.kwargs, label)))
+    executable = OnnxModel(graph, lambda batch: Batch((), adapted_batch(declared, batch.args, batch.kwargs, label)))
     if isinstance(reference.executable, OnnxModel):
         shared = [name for name in reference.executable.also_scored if name in graph.makers]
         executable.also_scored = shared or executable.also_scored

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from numstab_core.backends.torch.memory import CPU, RunOptions, checked_forecast
-from numstab_core.backends.torch.precision.hugging_face import quietly
+from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.workload import Workload, fresh, infer
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress, part_of
@@ -30,7 +30,7 @@ from numstab_core.models.tasks.task import Task
 @contextmanager
 def explaining(problem: str) -> Iterator[None]:
     try:
-        with quietly():
+        with transformers_silenced():
             yield
     except NumstabError:
         raise

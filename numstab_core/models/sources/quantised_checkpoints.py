@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.layer_discovery import layers_of
-from numstab_core.backends.torch.spill import Spill
+from numstab_core.backends.torch.spill import SpillingStore
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import check_versions
 from numstab_core.base.phrases import first_of
@@ -55,7 +55,7 @@ def decoded_model(source: Source, folder: Path | None, like: Any) -> Dequantised
     checkpoint = as_in_transformers(source.checkpoints[-1], [*own, *stored_weights.as_stored(empty, own)])
     if unread := next((entry for entry in checkpoint.skipped if entry.unread), None):
         raise NumstabError(f"{source.label} cannot be run, since {unread.name} cannot be read: {unread.reason}.")
-    spill, stored = Spill(), dict[str, Tensor]()
+    spill, stored = SpillingStore(), dict[str, Tensor]()
     for name, tensor in (checkpoint.tensors | checkpoint.ties).items():
         stored[name] = spill.keep(torch.tensor(widen(tensor.read(0, tensor.size))).view(tensor.shape).float())
     scales = {name: stored.pop(name) for name in list(stored) if _SCALES.search(name)}

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from numstab_core.backends.torch.precision.hugging_face import quietly
+from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, worst_choices
 from numstab_core.models.inputs.built_in_texts import SOURCES_AND_TARGETS
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle, context_length
-from numstab_core.models.tasks.logits import surprises
+from numstab_core.models.tasks.logits import token_losses
 from numstab_core.models.tasks.picking import field, token_mask
 from numstab_core.models.tasks.task import Metrics, Task, sides
 from numstab_core.results.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Metric
@@ -58,7 +58,7 @@ class GenerationTask(Task):
         if not self._has_encoder:
             given, known = given.roll(-1, -1), known & known.roll(-1, -1)
             known[..., -1] = False
-        return surprises(logits.flatten(0, -2), given.clamp(min=0).flatten()).compress(known.flatten().tolist())
+        return token_losses(logits.flatten(0, -2), given.clamp(min=0).flatten()).compress(known.flatten().tolist())
 
     def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
         found = {}
@@ -95,7 +95,7 @@ class GenerationTask(Task):
 
 
 def greedy(model: Any, inputs: dict[str, Any], most_tokens: int) -> Any:
-    with quietly():
+    with transformers_silenced():
         return model.generate(**inputs, max_new_tokens=most_tokens, return_dict_in_generate=True, **_GREEDY).sequences
 
 

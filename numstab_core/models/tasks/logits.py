@@ -25,7 +25,9 @@ def _blocks(*values: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(matrix.split(_rows_in_a_block(matrix)) for matrix in matrices), strict=True)
 
 
-def compared(reference: Tensor, candidate: Tensor) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
+def compare_logits(
+    reference: Tensor, candidate: Tensor
+) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
     """Compares logits row by row. Returns KL(reference, candidate), the reference's first choice, and the other's."""
     divergences, reference_choices, candidate_choices = [], [], []
     for expected, actual in _blocks(reference, candidate):
@@ -54,7 +56,7 @@ def shape_as_kl(noise: Tensor, logits: Tensor, rows: int) -> Tensor:
     return noise
 
 
-def kl_for_each_noise(logits: Tensor) -> float:
+def kl_per_unit_noise(logits: Tensor) -> float:
     """The mean KL that noise spread evenly over the logits costs, for each unit of its noise-to-signal ratio.
 
     Noise of variance v costs a row v / 2 * (1 - sum(p**2)), where p are the row's probabilities.
@@ -68,7 +70,7 @@ def kl_for_each_noise(logits: Tensor) -> float:
     return mean_impurity / 2 * energy / logits.numel()
 
 
-def surprises(logits: Tensor, tokens: Tensor) -> NDArray[np.float64]:
+def token_losses(logits: Tensor, tokens: Tensor) -> NDArray[np.float64]:
     """Each row's negative log-probability for its token."""
     losses = [
         cross_entropy(values.float(), targets.to(values.device), reduction="none")

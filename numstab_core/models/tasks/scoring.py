@@ -71,7 +71,7 @@ class OutputScorer:
     def _kl_is_harm(self) -> bool:
         guesses = (value for part in self._parts for name, value in part.picked if name in part.reading.names)
         return not self.extent.guessed or any(
-            logits.kl_for_each_noise(classes_last(value)) > _KL_IS_STRICTER for value in guesses
+            logits.kl_per_unit_noise(classes_last(value)) > _KL_IS_STRICTER for value in guesses
         )
 
     def probe(self, outputs: Outputs, seed: int = 0, kl_alone: bool = False) -> list[tuple[Tensor, Tensor]]:
@@ -150,7 +150,8 @@ class _Expected:
                 small += _sqnrs_of_parts(pairs)
             if name in self.reading.names:
                 kl, first, second = map(
-                    np.concatenate, zip(*(logits.compared(*map(classes_last, pair)) for pair in pairs), strict=True)
+                    np.concatenate,
+                    zip(*(logits.compare_logits(*map(classes_last, pair)) for pair in pairs), strict=True),
                 )
                 by_token = len(pairs) == 1 and self.extent.unit == "token"
                 choices[name] = Choices(kl, first, second, positions_of(pairs[0][0], self._batch) if by_token else None)

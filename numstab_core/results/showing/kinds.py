@@ -27,7 +27,7 @@ from numstab_core.results.vocabulary import Recipe, Role, RunKind, Verdict
 from numstab_core.results.wording import decibels_text, module_text
 
 
-class OwnChart(Enum):
+class ExtraChart(Enum):
     """A chart that only some kinds have. charts/report.py draws them."""
 
     CURVES = auto()
@@ -64,7 +64,7 @@ class Presentation:
     card_notes: Callable[[Run, FormatSummary], list[str]] = _tensor_notes  # the figures behind one verdict
     worst: Callable[[pd.DataFrame], pd.DataFrame] = _worst_tensors  # the table in brief, worst first
     measure: Measure = MEASURES["excess_bits"]  # that heatmaps open on
-    charts: tuple[OwnChart, ...] = ()
+    charts: tuple[ExtraChart, ...] = ()
     remarks: Callable[[Run], list[str]] = lambda run: []  # advice that is no finding
     unmatched: Callable[[Run], list[str]] = lambda run: []
     page: str | None = None  # that shows it in full, if the home page does not
@@ -259,7 +259,7 @@ _PRESENTATIONS: dict[str, Presentation] = {
         card_notes=lambda run, _: [output_text(run)],
         worst=lambda table: ranked_ops(table)[["name", "share", "share_basis", "line", "peak", "bits_in", "bits"]],
         measure=MEASURES["share"],
-        charts=(OwnChart.POSITIONS, OwnChart.PEAKS, OwnChart.SHARES),
+        charts=(ExtraChart.POSITIONS, ExtraChart.PEAKS, ExtraChart.SHARES),
         remarks=_trace_remarks,
         page="Model_run",
         title="Run of {source}",
@@ -268,7 +268,7 @@ _PRESENTATIONS: dict[str, Presentation] = {
     RunKind.HISTORY: Presentation(
         _history_headline,
         _records("tensors", f"{_ALONG_STEPS} op seconds"),
-        charts=(OwnChart.RANGES,),
+        charts=(ExtraChart.RANGES,),
         page="Tensor_history",
     ),
     RunKind.TRAINING: Presentation(
@@ -276,7 +276,7 @@ _PRESENTATIONS: dict[str, Presentation] = {
         _records("tensors", f"{_ALONG_STEPS} rank lost_updates lost_moments"),
         card_notes=_training_notes,
         measure=MEASURES["headroom_bits"],
-        charts=(OwnChart.CURVES,),
+        charts=(ExtraChart.CURVES,),
         page="Training",
     ),
 }

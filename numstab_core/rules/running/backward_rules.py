@@ -7,7 +7,7 @@ from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import module_text, sqnr_text
 from numstab_core.rules.outputs import sqnr_severity
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.running.ops import TracedOp
 
 
@@ -23,9 +23,9 @@ FAILED_BACKWARD: RuleTable[FailedBackward] = RuleTable()
 
 
 @FAILED_BACKWARD.rule("exception", Severity.UNSAFE, when=lambda _: True, basis="It leaves no gradient to train with.")
-def exception(backward: FailedBackward) -> Words:
+def exception(backward: FailedBackward) -> FindingText:
     message = f"The backward pass raises {backward.text.rstrip('.')}."
-    return Words(message, "Look for a hand-written backward that assumes fp32.")
+    return FindingText(message, "Look for a hand-written backward that assumes fp32.")
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ _RUINS_THE_WEIGHTS = "One update that is not finite spoils the weights for good.
 
 
 @BROKEN_GRADIENT.rule("nan", Severity.UNSAFE, when=lambda gradient: gradient.in_reference, basis=_RUINS_THE_WEIGHTS)
-def broken_in_reference(gradient: BrokenGradient) -> Words:
-    return Words(
+def broken_in_reference(gradient: BrokenGradient) -> FindingText:
+    return FindingText(
         f"The backward step of {gradient.made_by} gives a gradient that is not finite, at full precision too.",
         "No format can help. Keep the op's input inside its domain, also in a branch that is not taken.",
         gradient.at_maker,
@@ -62,8 +62,8 @@ def broken_in_reference(gradient: BrokenGradient) -> Words:
     when=lambda gradient: gradient.reference_peak > gradient.format.largest,
     basis="The format's largest value.",
 )
-def gradient_overflow(gradient: BrokenGradient) -> Words:
-    return Words(
+def gradient_overflow(gradient: BrokenGradient) -> FindingText:
+    return FindingText(
         f"The gradient of {gradient.site} reaches {gradient.reference_peak:,.6g}, past {gradient.format.name}'s "
         "largest value.",
         "Scale the loss down, or use bf16.",
@@ -71,8 +71,8 @@ def gradient_overflow(gradient: BrokenGradient) -> Words:
 
 
 @BROKEN_GRADIENT.rule("nan", Severity.UNSAFE, when=lambda gradient: True, basis=_RUINS_THE_WEIGHTS)
-def broken_in_backward(gradient: BrokenGradient) -> Words:
-    return Words(
+def broken_in_backward(gradient: BrokenGradient) -> FindingText:
+    return FindingText(
         f"The backward step of {gradient.made_by} gives a gradient that is not finite.",
         f"Keep {module_text(gradient.made_by.module, 'this op')} in fp32.",
         gradient.at_maker,
@@ -99,8 +99,8 @@ class NoisyGradient(TracedOp):
     reference_peak: float
     thresholds: Thresholds
 
-    def words(self, advice: str) -> Words:
-        return Words(
+    def words(self, advice: str) -> FindingText:
+        return FindingText(
             f"Gradients have {sqnr_text(self.lowest_sqnr_db, 'an SQNR as low as')}. The first that is too noisy is "
             f"that of {self.site}, which peaks at {self.reference_peak:.3g}.",
             advice,
@@ -116,7 +116,7 @@ NOISY_GRADIENT: RuleTable[NoisyGradient] = RuleTable()  # the first that fires
     when=lambda gradient: gradient.reference_peak < 16 * gradient.format.smallest_normal,
     basis="Most values lie a few bits under the peak, so a peak 4 bits into the normal range leaves them below it.",
 )
-def gradient_underflow(gradient: NoisyGradient) -> Words:
+def gradient_underflow(gradient: NoisyGradient) -> FindingText:
     return gradient.words("Scale the loss up, or use bf16.")
 
 
@@ -126,5 +126,5 @@ def gradient_underflow(gradient: NoisyGradient) -> Words:
     when=lambda gradient: True,
     basis=_NOISE_BASIS,
 )
-def gradient_rounding(gradient: NoisyGradient) -> Words:
+def gradient_rounding(gradient: NoisyGradient) -> FindingText:
     return gradient.words("Keep the ops that follow it in fp32.")

@@ -14,7 +14,7 @@ from numstab_core.numerics.measures import DB_PER_BIT, sqnr_db
 from numstab_core.numerics.summary import Squares, Values
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Severity
-from numstab_core.rules.rule import RuleTable, Words
+from numstab_core.rules.rule import FindingText, RuleTable
 from numstab_core.rules.running.ops import TracedOp
 
 NOTABLE_SHARE = 0.2  # of the error: at most five ops can have as much, so each is worth naming
@@ -34,7 +34,7 @@ class LaterSum(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Culprit(TracedOp):
+class HarmfulOp(TracedOp):
     """An op whose rounding is to blame for the output's error, with all that the rules need to name the cause."""
 
     severity: Severity  # the output's
@@ -69,22 +69,24 @@ class Culprit(TracedOp):
         rounded = ((guard, float(cast(guard, self.format.name))) for guard in self.guards)
         return [(guard, value) for guard, value in rounded if value != guard and abs(value) in (0, 1)]
 
-    def words(self, what: str, advice: str) -> Words:
+    def words(self, what: str, advice: str) -> FindingText:
         """Make a finding's text, in which `what` follows the op's name. In a safe run, there is no advice."""
-        return Words(f"{self.site} {what} {self.effect}", _NEEDS_NO_FIX if self.severity is Severity.INFO else advice)
+        return FindingText(
+            f"{self.site} {what} {self.effect}", _NEEDS_NO_FIX if self.severity is Severity.INFO else advice
+        )
 
 
-CAUSES: RuleTable[Culprit] = RuleTable()
+CAUSES: RuleTable[HarmfulOp] = RuleTable()
 
 
-def _output_severity(op: Culprit) -> Severity:
+def _output_severity(op: HarmfulOp) -> Severity:
     return op.severity
 
 
 @CAUSES.rule(
     "constant", _output_severity, when=lambda op: op.epsilons, basis="The two runs do not use the same number."
 )
-def epsilon_of_the_type(op: Culprit) -> Words:
+def epsilon_of_the_type(op: HarmfulOp) -> FindingText:
     in_reference, in_candidate = next(iter(op.epsilons.items()))
     return op.words(
         f"uses {in_candidate:.3g} where the reference uses {in_reference:.3g}, as when an epsilon comes from finfo of "
@@ -99,7 +101,7 @@ def epsilon_of_the_type(op: Culprit) -> Words:
     when=lambda op: op.lost_guards,
     basis="A guard such as 1e-12 or 1 - 1e-6 that rounds to exactly 0 or 1 is the very value that it should keep away.",
 )
-def lost_constant(op: Culprit) -> Words:
+def lost_constant(op: HarmfulOp) -> FindingText:
     guard, rounded = op.lost_guards[0]
     name = op.constant_names.get(guard)
     if name:
@@ -120,7 +122,7 @@ def lost_constant(op: Culprit) -> Words:
     when=lambda op: op.from_integers and op.peak > 2**op.format.precision,
     basis="A format of p significand bits holds every whole number up to 2^p, and no further.",
 )
-def collision(op: Culprit) -> Words:
+def collision(op: HarmfulOp) -> FindingText:
     return op.words(
         f"turns whole numbers up to {op.peak:,.0f} into {op.format.name}, where they lie {op.spacing:g} apart, so "
         "neighbours collide.",
@@ -134,7 +136,7 @@ def collision(op: Culprit) -> Words:
     when=lambda op: op.own.underflow_harm > op.own.harm / 2 or (op.own.underflow and not op.own.harm),
     basis="Most of its harm comes from below the normal range, or gradients see no harm and yet values became zero.",
 )
-def underflow(op: Culprit) -> Words:
+def underflow(op: HarmfulOp) -> FindingText:
     advice = f"{op.keep_wide}, with the ops that use its result. Or scale it up by a power of two."
     if op.site.op.lower() == "softmax":
         advice = f"If a logarithm follows, use log_softmax. {op.keep_wide} otherwise."
@@ -152,7 +154,7 @@ def underflow(op: Culprit) -> Words:
     basis="Terms of like size almost never leave a sum unchanged. The bar is under a half, so that a sum of which one "
     "half stalls is caught.",
 )
-def absorption(op: Culprit) -> Words:
+def absorption(op: HarmfulOp) -> FindingText:
     return op.words(
         f"adds terms too small to change values near {op.peak:.4g}, which lie {op.spacing:.3g} apart in "
         f"{op.format.name}: {op.absorbed:.0%} of the rounded sums stall.",
@@ -166,14 +168,14 @@ def absorption(op: Culprit) -> Words:
     when=lambda op: op.accumulates and op.own.noise > op.own.signal * 2.0 ** (4 - 2 * op.format.precision),
     basis="It has lost over two bits more than rounding its result once would.",
 )
-def long_sum(op: Culprit) -> Words:
+def long_sum(op: HarmfulOp) -> FindingText:
     return op.words(
         f"rounds its running total after each term, so that terms are lost once it nears {op.peak:.4g}.",
         "Accumulate in fp32, and cast the result.",
     )
 
 
-def _cancelling_sums(op: Culprit) -> list[LaterSum]:
+def _cancelling_sums(op: HarmfulOp) -> list[LaterSum]:
     """Return the sums near the op whose result has far fewer correct bits than their inputs."""
     return [later for later in op.later_sums if min(later.bits_in, op.format.precision + 1) - later.bits_out > 3]
 
@@ -184,7 +186,7 @@ def _cancelling_sums(op: Culprit) -> list[LaterSum]:
     when=_cancelling_sums,
     basis="A sum of unrelated terms costs a bit or less. To lose 3, its result must be an eighth of its terms.",
 )
-def cancellation(op: Culprit) -> Words:
+def cancellation(op: HarmfulOp) -> FindingText:
     first = _cancelling_sums(op)[0]
     where = f"in {first.site}" if first.site else "here"
     return op.words(
@@ -193,7 +195,7 @@ def cancellation(op: Culprit) -> Words:
     )
 
 
-def _rounding_text(op: Culprit) -> str:
+def _rounding_text(op: HarmfulOp) -> str:
     if op.format is TF32:
         kept = sqnr_db(Squares(op.own.signal), Squares(op.own.noise)) / DB_PER_BIT
         return f"rounds the factors of its products to TF32, which leaves {kept:.1f} correct bits."
@@ -207,7 +209,7 @@ def _rounding_text(op: Culprit) -> str:
     when=lambda op: op.peak_score * 2.0**-op.format.precision >= 0.1,
     basis="One rounding can then move a score by a tenth, which softmax turns into a tenth of its weight.",
 )
-def large_scores(op: Culprit) -> Words:
+def large_scores(op: HarmfulOp) -> FindingText:
     return op.words(
         f"rounds the queries or keys of fused attention, whose scores reach {op.peak_score:,.0f}. Softmax turns their "
         f"absolute error, up to {op.peak_score * 2.0**-op.format.precision:.2g}, into a relative one.",
@@ -221,11 +223,11 @@ def large_scores(op: Culprit) -> Words:
     when=lambda op: abs(op.values.mean) > 2 * op.values.deviation.root_mean(max(op.values.finite, 1)) > 0,
     basis="An offset of twice the values' spread takes a whole bit from them.",
 )
-def offset(op: Culprit) -> Words:
+def offset(op: HarmfulOp) -> FindingText:
     advice = f"{op.keep_wide}. Its values sit near {op.values.mean:.3g}, so removing that offset may help too."
     return op.words(_rounding_text(op), advice)
 
 
 @CAUSES.rule("rounding", _output_severity, when=lambda op: True, basis="It is what is left when no other cause fits.")
-def rounding(op: Culprit) -> Words:
+def rounding(op: HarmfulOp) -> FindingText:
     return op.words(_rounding_text(op), f"{op.keep_wide}.")

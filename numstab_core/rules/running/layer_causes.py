@@ -10,10 +10,10 @@ from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import decibels_text
 from numstab_core.rules.outputs import worse_at_its_task
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 
 # Of the error. Quantisation spreads it over hundreds of layers, so this is many times a fair share.
-WORTH_NAMING = 0.05
+NOTABLE_LAYER_SHARE = 0.05
 _WORKS = 0.97  # a remedy leaves at most this much of the harm, so that the change shows in two digits
 
 
@@ -39,14 +39,14 @@ class HarmfulLayer:
     before: Outcome  # on the batches that the remedies were run on
     remedies: Sequence[Remedy]
 
-    def words(self, cause: str) -> Words:
+    def words(self, cause: str) -> FindingText:
         """Make a finding's text. Its advice is the remedies that were seen to work."""
         working = [remedy for remedy in self.remedies if remedy.outcome.harm < _WORKS * self.before.harm]
         advice = [f"{remedy.words} {_change(self.before, remedy.outcome)}." for remedy in working]
         advice.append("That was measured on the traced inputs." if working else "No change that was tried helps.")
         if self.side == "weights":
             advice.append("`numstab quantize` finds the best mix for a budget, and rounds with error feedback.")
-        return Words(f"{self.layer} {cause} {self.effect}", " ".join(advice))
+        return FindingText(f"{self.layer} {cause} {self.effect}", " ".join(advice))
 
 
 def _change(before: Outcome, after: Outcome) -> str:
@@ -58,7 +58,7 @@ def _change(before: Outcome, after: Outcome) -> str:
     return f"takes the SQNR from {decibels_text(before.sqnr_db)} to {decibels_text(after.sqnr_db)}"
 
 
-def of_a_scheme(finding: Finding, name: str) -> Finding:
+def for_quantised_run(finding: Finding, name: str) -> Finding:
     """Adapt a finding of the other tables to a run with quantised layers, whose scheme is called `name`.
 
     What `plan` can mend is no help there, so that advice is replaced.
@@ -80,7 +80,7 @@ def _output_severity(layer: HarmfulLayer) -> Severity:
     when=lambda layer: layer.spread.clipped > 0.5,
     basis="Clipping makes most of the error.",
 )
-def clipping(layer: HarmfulLayer) -> Words:
+def clipping(layer: HarmfulLayer) -> FindingText:
     return layer.words(
         f"has {layer.side} up to {layer.spread.peak:,.4g}, past what their scale reaches in {layer.format}. "
         f"Clipping makes {layer.spread.clipped:.0%} of their error."
@@ -93,7 +93,7 @@ def clipping(layer: HarmfulLayer) -> Words:
     when=lambda layer: layer.spread.underflow > 0.5,
     basis="Most of the error is where a block's scale, or a value over its scale, is below the normal range.",
 )
-def scale_underflow(layer: HarmfulLayer) -> Words:
+def scale_underflow(layer: HarmfulLayer) -> FindingText:
     spread = layer.spread
     what = "the scales of their blocks" if layer.format == "nvfp4" else "they"
     return layer.words(
@@ -111,7 +111,7 @@ def scale_underflow(layer: HarmfulLayer) -> Words:
     basis="A token with 16 times the usual peak takes 4 bits from all that share its scale. Sun and others (2024) "
     "find such values at hundreds of times the typical one.",
 )
-def massive_activation(layer: HarmfulLayer) -> Words:
+def massive_activation(layer: HarmfulLayer) -> FindingText:
     assert layer.inputs
     if layer.side == "weights":
         harm = f"It magnifies the error of the {layer.format} weights that it multiplies."
@@ -134,7 +134,7 @@ def _with_outliers(layer: HarmfulLayer) -> Spread | None:
     when=_with_outliers,
     basis="A channel that is 8 times the others in most rows takes 3 bits from all that share its scale.",
 )
-def outlier_channels(layer: HarmfulLayer) -> Words:
+def outlier_channels(layer: HarmfulLayer) -> FindingText:
     spread = _with_outliers(layer)
     assert spread
     if spread is layer.spread:
@@ -152,5 +152,5 @@ def outlier_channels(layer: HarmfulLayer) -> Words:
 @LAYER_CAUSES.rule(
     "rounding", _output_severity, when=lambda layer: True, basis="It is what is left when no other cause fits."
 )
-def rounding(layer: HarmfulLayer) -> Words:
+def rounding(layer: HarmfulLayer) -> FindingText:
     return layer.words(f"has ordinary {layer.side}, but the output is too sensitive to them for {layer.format}.")

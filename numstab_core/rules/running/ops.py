@@ -12,7 +12,7 @@ from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe, Severity
 from numstab_core.results.wording import module_text, sqnr_text
 from numstab_core.rules.outputs import LOOK_OUTSIDE, SQNR_BASIS
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.stored_tensors import HEADROOM_BASIS
 
 
@@ -80,19 +80,19 @@ _LARGEST = "The format's largest value."
 
 
 @OVERFLOW.rule("overflow", Severity.UNSAFE, when=lambda op: op.own.overflow, basis=_LARGEST)
-def overflow(op: Overflow) -> Words:
-    return Words(f"{op.site} {op.reach}. Overflowing values: {op.own.overflow:,} of {op.size:,}.", op.advice)
+def overflow(op: Overflow) -> FindingText:
+    return FindingText(f"{op.site} {op.reach}. Overflowing values: {op.own.overflow:,} of {op.size:,}.", op.advice)
 
 
 @OVERFLOW.rule("overflow", Severity.UNSAFE, when=lambda op: op.own.hidden_overflow, basis=_LARGEST)
-def hidden_overflow(op: Overflow) -> Words:
+def hidden_overflow(op: Overflow) -> FindingText:
     later = "It will overflow once the failure before it is fixed."
-    return Words(f"{op.site} {op.reach}, in the reference. {later}", op.advice)
+    return FindingText(f"{op.site} {op.reach}, in the reference. {later}", op.advice)
 
 
 @OVERFLOW.rule("overflow", Severity.UNSAFE, when=lambda op: op.own.broken, basis=_LARGEST)
-def inner_overflow(op: Overflow) -> Words:
-    return Words(
+def inner_overflow(op: Overflow) -> FindingText:
+    return FindingText(
         f"{op.site} gives {counted(op.own.broken, 'non-finite value')}, though its true results fit: a weight, an "
         f"input or a step inside it is past {op.limit}.",
         op.advice,
@@ -100,24 +100,24 @@ def inner_overflow(op: Overflow) -> Words:
 
 
 @dataclass(frozen=True)
-class MuffledOverflow(Overflow):
+class ConcealedOverflow(Overflow):
     """An overflow that barely changes the output, though it ruins a finite result on the way there."""
 
     spoilt: Site  # the op with that result
     sqnr_db: float  # of that result
 
 
-MUFFLED_OVERFLOW: RuleTable[MuffledOverflow] = RuleTable()
+CONCEALED_OVERFLOW: RuleTable[ConcealedOverflow] = RuleTable()
 
 
-@MUFFLED_OVERFLOW.rule(
+@CONCEALED_OVERFLOW.rule(
     "overflow",
     Severity.RISKY,
     when=lambda op: True,
     basis="The output's error is relative to its size, so a few huge values can hide a whole branch that is wrong.",
 )
-def muffled_overflow(op: MuffledOverflow) -> Words:
-    return Words(
+def muffled_overflow(op: ConcealedOverflow) -> FindingText:
+    return FindingText(
         f"{op.site} {op.reach}, which leaves {op.spoilt} with {sqnr_text(op.sqnr_db)}. On these inputs, larger values "
         "hide that in the output.",
         op.advice,
@@ -142,10 +142,10 @@ LARGE_CONSTANT: RuleTable[LargeConstant] = RuleTable()
     when=lambda op: True,
     basis="An infinite fill gives NaN in a row that is masked throughout, which other inputs may have.",
 )
-def infinite_constant(op: LargeConstant) -> Words:
+def infinite_constant(op: LargeConstant) -> FindingText:
     harmless = "It does no harm on these inputs, but a row that it masks completely would become NaN."
     mend = "Clamp the constant, for example to -1e4 if it is a mask value" if op.value < 0 else op.keep_wide
-    return Words(
+    return FindingText(
         f"{op.site} uses the constant {op.constant}, where {op.format.name} turns {op.value:.4g} into "
         f"{math.copysign(math.inf, op.value)}. {op.effect or harmless}",
         f"{mend}. `numstab plan` finds such a fix, and verifies it.",
@@ -165,9 +165,9 @@ LOST_EPSILON: RuleTable[LostEpsilon] = RuleTable()
 
 
 @LOST_EPSILON.rule("constant", Severity.RISKY, when=lambda op: True, basis="The model's author feared a zero there.")
-def lost_epsilon(op: LostEpsilon) -> Words:
+def lost_epsilon(op: LostEpsilon) -> FindingText:
     more = f" The same happens in {counted(op.others, 'other node')}." if op.others else ""
-    return Words(
+    return FindingText(
         f"{op.site} loses its epsilon {op.constant}, since {op.format.name} turns {op.value:.3g} into 0.{more} "
         "An input that needs it, such as a row of zeros, would give NaN.",
         f"Raise it to {op.format.smallest:.2g}. `numstab plan` finds such a fix, and verifies it.",
@@ -180,20 +180,20 @@ INFINITE_TENSOR: RuleTable[TracedOp] = RuleTable()  # its site is a weight or a 
 @INFINITE_TENSOR.rule(
     "overflow", Severity.UNSAFE, when=lambda tensor: True, basis="Other inputs may use it, though these did not."
 )
-def infinite_tensor(tensor: TracedOp) -> Words:
+def infinite_tensor(tensor: TracedOp) -> FindingText:
     advice = f"Keep {module_text(tensor.site.module, 'it')} in fp32, or scale it down."
-    return Words(f"{tensor.name} goes past {tensor.limit}, and is infinite.", advice)
+    return FindingText(f"{tensor.name} goes past {tensor.limit}, and is infinite.", advice)
 
 
 @dataclass(frozen=True)
-class Peak(TracedOp):
+class OpPeak(TracedOp):
     """An op with the largest magnitude that it gives, which may be close to the format's limit."""
 
     peak: float  # of its values that reach the output
     thresholds: Thresholds
 
 
-PEAK: RuleTable[Peak] = RuleTable()
+PEAK: RuleTable[OpPeak] = RuleTable()
 
 
 @PEAK.rule(
@@ -202,15 +202,15 @@ PEAK: RuleTable[Peak] = RuleTable()
     when=lambda op: headroom_bits(op.peak, op.format) <= op.thresholds.min_headroom_bits,
     basis=HEADROOM_BASIS,
 )
-def headroom(op: Peak) -> Words:
-    return Words(
+def headroom(op: OpPeak) -> FindingText:
+    return FindingText(
         f"{op.site} reaches {_magnitude_text(op.peak)}, or {op.peak / op.format.largest:.0%} of {op.format.name}'s "
         "largest value.",
         f"Other inputs may overflow here. {op.keep_wide}, or scale it down by a power of two.",
     )
 
 
-FUSED_SCORES: RuleTable[Peak] = RuleTable()  # its peak is that of the scores inside fused attention
+FUSED_SCORES: RuleTable[OpPeak] = RuleTable()  # its peak is that of the scores inside fused attention
 
 
 @FUSED_SCORES.rule(
@@ -219,8 +219,8 @@ FUSED_SCORES: RuleTable[Peak] = RuleTable()  # its peak is that of the scores in
     when=lambda op: headroom_bits(op.peak, op.format) <= op.thresholds.min_headroom_bits,
     basis="The verdict is of the model as it is loaded. But an export, or a change of one setting, opens attention up.",
 )
-def scores_near_the_limit(op: Peak) -> Words:
-    return Words(
+def scores_near_the_limit(op: OpPeak) -> FindingText:
+    return FindingText(
         f"Inside {op.site}, scores reach {_magnitude_text(op.peak)}, against {op.limit}. "
         "The fused kernel holds them in fp32.",
         "Eager attention and an exported graph would not. If you ship the model in such a form, trace that form too.",
@@ -248,30 +248,30 @@ _NO_OUTPUT = "A model that raises has no output."
 
 
 @RAISING.rule("constant", Severity.UNSAFE, when=lambda op: op.constant_overflows, basis=_NO_OUTPUT)
-def constant_too_large(op: RaisingOp) -> Words:
+def constant_too_large(op: RaisingOp) -> FindingText:
     which = f" The constant {op.constants[0]:g} does not fit {op.format.name}." if op.constants else ""
-    return Words(
+    return FindingText(
         op.raises + which, "Take the constant from torch.finfo of the dtype in use, such as finfo(x.dtype).min."
     )
 
 
 @RAISING.rule("exception", Severity.UNSAFE, when=lambda op: op.no_kernel, basis=_NO_OUTPUT)
-def no_kernel(op: RaisingOp) -> Words:
-    return Words(op.raises, f"torch has no such kernel on this device; another may have one. {op.keep_wide}.")
+def no_kernel(op: RaisingOp) -> FindingText:
+    return FindingText(op.raises, f"torch has no such kernel on this device; another may have one. {op.keep_wide}.")
 
 
 @RAISING.rule("exception", Severity.UNSAFE, when=lambda op: op.follows_rounding, basis=_NO_OUTPUT)
-def fails_on_rounded_values(op: RaisingOp) -> Words:
-    return Words(f"{op.site} {op.text}.", "It runs in fp32, so keep in fp32 whatever computes its operands.")
+def fails_on_rounded_values(op: RaisingOp) -> FindingText:
+    return FindingText(f"{op.site} {op.text}.", "It runs in fp32, so keep in fp32 whatever computes its operands.")
 
 
 @RAISING.rule("exception", Severity.UNSAFE, when=lambda op: True, basis=_NO_OUTPUT)
-def exception(op: RaisingOp) -> Words:
-    return Words(op.raises, f"{op.keep_wide}, or cast its operands to one dtype.")
+def exception(op: RaisingOp) -> FindingText:
+    return FindingText(op.raises, f"{op.keep_wide}, or cast its operands to one dtype.")
 
 
 @dataclass(frozen=True)
-class Drift(TracedOp):
+class UnexplainedDivergence(TracedOp):
     """An op whose error no rounding explains. The cause is a branch on the dtype, or lies inside a kernel."""
 
     sqnr_db: float
@@ -279,7 +279,7 @@ class Drift(TracedOp):
     severity: Severity  # the output's
 
 
-DRIFT: RuleTable[Drift] = RuleTable()
+DRIFT: RuleTable[UnexplainedDivergence] = RuleTable()
 
 
 @DRIFT.rule(
@@ -288,5 +288,5 @@ DRIFT: RuleTable[Drift] = RuleTable()
     when=lambda op: not op.sqnr_db >= op.thresholds.risky_sqnr_db,
     basis=SQNR_BASIS,
 )
-def astray(op: Drift) -> Words:
-    return Words(f"{op.site} is the first op to diverge from the reference.", LOOK_OUTSIDE)
+def astray(op: UnexplainedDivergence) -> FindingText:
+    return FindingText(f"{op.site} is the first op to diverge from the reference.", LOOK_OUTSIDE)

@@ -19,7 +19,7 @@ from numstab_core.results.vocabulary import Severity, Status, Verdict
 from numstab_core.results.wording import sqnr_text
 from numstab_core.rules import stored_tensors
 from numstab_core.rules.outputs import OUTPUT, Output, failure_text
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.task_measures import beyond_limits
 
 Harms = Mapping[str, Mapping[str, float]]  # by tensor and format
@@ -58,7 +58,7 @@ ROUNDED: RuleTable[Rounded] = RuleTable()
     when=lambda case: OUTPUT.verdict(case.output) is not Verdict.SAFE,
     basis="The rules for any model's output.",
 )
-def harmed_output(case: Rounded) -> Words:
+def harmed_output(case: Rounded) -> FindingText:
     outcome, format = case.output.outcome, case.output.format
     if not outcome.scored:
         effect = f"is enough to {failure_text(outcome)}"
@@ -68,7 +68,7 @@ def harmed_output(case: Rounded) -> Words:
         effect = f"moves the predictions by a KL of {outcome.kl:.2g}, and changes {1 - (outcome.top1 or 0):.0%} of them"
     beyond = "".join(f" {each.sentence}" for each in beyond_limits(outcome.metrics, case.output.thresholds))
     worst = sorted(case.harms, key=lambda name: -case.harms[name][format])[:_MOST_NAMED]
-    return Words(
+    return FindingText(
         f"Rounding the weights to {format} {effect}.{beyond} By estimate, most harm comes from {listed(worst)}.",
         "Try a mix that keeps those wider, and measure it.",
     )
@@ -86,7 +86,7 @@ def judge_by_output(run: Run, tried: Mapping[str, FormatResult], harms: Harms, l
         if finding.severity != Severity.RISKY or finding.format not in tried or finding.name not in harms:
             findings.append(finding)
         elif finding.kind != stored_tensors.coarse.kind:
-            advice = finding.advice.removesuffix(stored_tensors.ONLY_A_RUN).strip()
+            advice = finding.advice.removesuffix(stored_tensors.NEEDS_A_RUN_ADVICE).strip()
             findings.append(replace(finding, severity=Severity.INFO, advice=advice))
     outputs = {format: found.score for format, found in tried.items()}
     return replace(

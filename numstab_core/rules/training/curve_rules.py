@@ -14,7 +14,7 @@ from numstab_core.results.curves import failures, first_failure
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import module_text
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.training.faults import fault_text, fault_words
 
 # What is usual at a step is the median of up to 50 before it, which no short spike can move. It takes 8 to say.
@@ -66,7 +66,7 @@ CURVES: RuleTable[TrainingCurves] = RuleTable()
     when=lambda run: len(run.failed),
     basis="One step that is not finite spoils the weights for good, unless a loss scaler skips it.",
 )
-def non_finite(run: TrainingCurves) -> Words:
+def non_finite(run: TrainingCurves) -> FindingText:
     step = int(run.failed["step"].iloc[0])
     fault = run.failed["fault"].iloc[0]
     more = f" {counted(len(run.failed) - 1, 'later step')} went the same way." if len(run.failed) > 1 else ""
@@ -81,10 +81,10 @@ def non_finite(run: TrainingCurves) -> Words:
     basis="GradScaler skips some 16 steps at most to find its level, then one in 2,000. 100 steps and a tenth of the "
     "run are far beyond both.",
 )
-def skipped_steps(run: TrainingCurves) -> Words:
+def skipped_steps(run: TrainingCurves) -> FindingText:
     step = int(run.skipped["step"].iloc[0])
     fault = run.skipped["fault"].iloc[0]
-    return Words(
+    return FindingText(
         f"The loss scaler skipped {len(run.skipped):,} of {counted(len(run.curves), 'step')}. "
         f"{fault_text(step, fault)}",
         "A few skips are normal while a dynamic scale settles. If they keep coming, lower the scale or use bf16.",
@@ -104,8 +104,8 @@ def _ends_in_doubt(run: TrainingCurves) -> bool:
 
 
 @CURVES.rule("last_step", Severity.RISKY, when=_ends_in_doubt, basis="Unknown is never fine.")
-def ends_in_doubt(run: TrainingCurves) -> Words:
-    return Words(
+def ends_in_doubt(run: TrainingCurves) -> FindingText:
+    return FindingText(
         "The last logged gradient norm is NaN, and no later step shows whether a loss scaler skipped that update.",
         "In fp16 with a scaler, it did no harm. Otherwise scan the checkpoint for NaN.",
         Location(step=int(run.curves["step"].iloc[-1])),
@@ -135,10 +135,10 @@ def _has_collapsed(run: TrainingCurves) -> "pd.Series[bool]":
     basis="A healthy scale moves a halving or two about its level, so six are a collapse. Gradients that overflow at a "
     "scale of 1 are beyond any scaling.",
 )
-def loss_scale_collapse(run: TrainingCurves) -> Words:
+def loss_scale_collapse(run: TrainingCurves) -> FindingText:
     fallen = run.scaled[_has_collapsed(run)]
     step = int(fallen["step"].iloc[0])
-    return Words(
+    return FindingText(
         f"The loss scale collapses: by step {step:,} it has fallen from {power_text(run.scaled['loss_scale'].max())}, "
         f"and it reaches {power_text(fallen['loss_scale'].min())}.",
         "Gradients keep overflowing, or are NaN for another reason. Look at the first layer that is not finite.",
@@ -167,10 +167,10 @@ def _exploded(run: TrainingCurves) -> pd.DataFrame:
     when=lambda run: run.early_norm and len(_exploded(run)),
     basis="A hard batch can raise the norm tenfold, so the bar is another tenfold above that.",
 )
-def exploding_gradient(run: TrainingCurves) -> Words:
+def exploding_gradient(run: TrainingCurves) -> FindingText:
     first = _exploded(run).iloc[0]
     layer = f" Its largest part is in {module_text(first['largest'])}." if first["largest"] else ""
-    return Words(
+    return FindingText(
         f"The gradient norm explodes at step {first['step']:,}: {first['grad_norm']:.3g}, where "
         f"{first['usual']:.3g} was usual. It reaches {run.with_norm['grad_norm'].max():.3g}.{layer}",
         "Clip the gradients, or lower the learning rate.",
@@ -194,10 +194,10 @@ def _has_converged(run: TrainingCurves) -> bool:
     when=lambda run: run.early_norm and _vanished(run).iloc[-_SHORTEST_WINDOW:].all() and not _has_converged(run),
     basis="A millionth of the first norms is near their fp32 rounding. Only a loss under 1% of its start earns it.",
 )
-def vanishing_gradient(run: TrainingCurves) -> Words:
+def vanishing_gradient(run: TrainingCurves) -> FindingText:
     stays_vanished = _vanished(run)[::-1].cummin()[::-1]
     step = int(run.with_norm["step"][stays_vanished].iloc[0])
-    return Words(
+    return FindingText(
         f"The gradient norm vanishes from step {step:,} on: {run.with_norm['grad_norm'].iloc[-1]:.3g}, after "
         f"{run.early_norm:.3g} at first.",
         "Unless the run has converged, look for saturated or dead activations, or for underflow in fp16.",
@@ -229,9 +229,9 @@ SPIKES: RuleTable[LossRise] = RuleTable()
     basis="Ten deviations are not noise, even with heavy tails. A quarter of the usual loss, and a tenth of the early "
     "one, keep the jitter of a smooth or converged run out.",
 )
-def loss_spike(rise: LossRise) -> Words:
+def loss_spike(rise: LossRise) -> FindingText:
     outcome = "It has not come back." if rise.back_by is None else f"It is back by step {rise.back_by:,}."
-    return Words(
+    return FindingText(
         f"The loss spikes to {rise.loss:.4g} at step {rise.location.step:,}, from about {rise.usual:.4g}. {outcome}",
         "Look at that step's batch. If spikes recur, lower the learning rate or Adam's beta2, or clip the gradients.",
     )
@@ -291,12 +291,12 @@ TREND: RuleTable[TrainingCurves] = RuleTable()
     when=lambda run: _limit_passed(run) is not None,
     basis="An untrained model's loss is about the worst that a healthy run sees, so three times that is no phase.",
 )
-def diverging_loss(run: TrainingCurves) -> Words:
+def diverging_loss(run: TrainingCurves) -> FindingText:
     loss = run.with_loss["loss"]
     limit = _limit_passed(run)
     assert limit is not None
     step = int(run.with_loss["step"][loss > limit].iloc[0])
-    return Words(
+    return FindingText(
         f"The loss diverges: from {loss.iloc[0]:.4g} at first, it passes {limit:.4g} at step {step:,}, reaches "
         f"{loss.max():.4g} and ends at {loss.iloc[-1]:.4g}.",
         "Lower the learning rate, or warm it up.",

@@ -12,8 +12,8 @@ from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import module_text
-from numstab_core.rules.rule import Location, RuleTable, Words
-from numstab_core.rules.running.nan_causes import ORIGIN, FirstSpoilt
+from numstab_core.rules.rule import FindingText, Location, RuleTable
+from numstab_core.rules.running.nan_causes import ORIGIN, FirstNonFinite
 
 Fault = dict[str, Any]  # phase, name, module and value; and `origin` if running the step again found the op
 
@@ -24,16 +24,16 @@ def fault_text(step: int, fault: Fault) -> str:
     return fault_words(step, fault).message
 
 
-def fault_words(step: int, fault: Fault) -> Words:
+def fault_words(step: int, fault: Fault) -> FindingText:
     """Describe a step's fault: by its op if that is known, and else by its phase."""
     location = Location(str(fault["name"]), str(fault["module"]), step=step)
     if "origin" in fault:
         origin = msgspec.convert(fault["origin"], NonFiniteOrigin)
-        cause = ORIGIN.choose(FirstSpoilt(origin, location))
+        cause = ORIGIN.choose(FirstNonFinite(origin, location))
         message = f"At step {step:,}, {_PARTS[fault['phase']]} is at fault. {cause.message}"
-        return Words(message, cause.advice, location._replace(op=origin.site.op))
+        return FindingText(message, cause.advice, location._replace(op=origin.site.op))
     what, advice = _PHASES[fault["phase"]](fault, "NaN" if math.isnan(fault["value"]) else "infinite")
-    return Words(f"At step {step:,}, {what}", advice, location)
+    return FindingText(f"At step {step:,}, {what}", advice, location)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ DROPPED: RuleTable[DroppedBatch] = RuleTable()
 
 
 @DROPPED.rule("dropped_batch", Severity.RISKY, when=lambda batch: True, basis="The guard only hides the fault.")
-def dropped_batch(batch: DroppedBatch) -> Words:
+def dropped_batch(batch: DroppedBatch) -> FindingText:
     words = fault_words(batch.step, batch.fault)
     return words._replace(message=f"{words.message} The loop left that batch out, and may have left out later ones.")
 

@@ -12,7 +12,7 @@ from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FORMATS, Format
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Role, Severity
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.training.update_rules import update_findings
 
 _FP16 = FORMATS["fp16"]
@@ -79,11 +79,11 @@ PEAK_TREND: RuleTable[PeakTrend] = RuleTable()
     basis="Peaks grow early in any run and then settle. So the peak must be within 10 bits of the limit and have grown "
     "by a quarter, the trend must explain nine tenths of that, and it is not followed beyond 4 times the run so far.",
 )
-def headroom_running_out(trend: PeakTrend) -> Words:
+def headroom_running_out(trend: PeakTrend) -> FindingText:
     pace = f"grows by {trend.pace:.3g} per step"
     if trend.exponential:
         pace = f"doubles every {counted(max(round(1 / trend.pace), 1), 'step')}"
-    return Words(
+    return FindingText(
         f"{trend.name} is running out of headroom in {trend.format.name}. Its peak is {trend.peak:.4g} at step "
         f"{trend.step:,.0f} and {pace}: at that pace it overflows near step {trend.location.step:,}.",
         "Slow its growth with weight decay or a norm, or keep this layer in a format with more range.",
@@ -155,8 +155,8 @@ LAYER_GRADIENT: RuleTable[LayerGradient] = RuleTable()
     basis="Below Adam's usual eps of 1e-8, updates shrink with the gradient. A millionth of the largest layer's tells "
     "that from a run that has converged.",
 )
-def vanishing_gradient(layer: LayerGradient) -> Words:
-    return Words(
+def vanishing_gradient(layer: LayerGradient) -> FindingText:
+    return FindingText(
         f"{layer.location.name} has vanished: its norm stays under {layer.norm:.3g}, while the largest layer's is "
         f"{layer.largest_norm:.3g}.",
         "This layer is not learning. Look for saturated or dead activations after it, or add a residual path.",
@@ -201,8 +201,8 @@ NARROW_GRADIENT: RuleTable[NarrowGradient] = RuleTable()
     when=lambda gradient: gradient.size < 5,
     basis="Five steps leave 25 dB, the limit for an output. Under two, much of the gradient has become zero.",
 )
-def underflow(gradient: NarrowGradient) -> Words:
-    return Words(
+def underflow(gradient: NarrowGradient) -> FindingText:
+    return FindingText(
         f"{gradient.location.name} underflows in fp16: what is left of it is only {gradient.size:.1f} times the "
         f"smallest value, {_FP16.smallest:.2g}.",
         "Raise the loss scale, or train in bf16." if gradient.is_scaled else "Use a GradScaler, or train in bf16.",

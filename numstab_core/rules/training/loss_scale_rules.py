@@ -12,7 +12,7 @@ from numstab_core.results.details import ScaleWindow
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import module_text, sqnr_text
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.stored_tensors import EXCESS_BASIS
 from numstab_core.rules.training.update_rules import NOTABLE_UPDATES, lost_updates
 
@@ -103,8 +103,8 @@ SCALED_STEP: RuleTable[ScaledStep] = RuleTable()
 
 
 @SCALED_STEP.rule("overflow", Severity.UNSAFE, when=lambda step: step.overflow, basis="The format's largest value.")
-def overflow(step: ScaledStep) -> Words:
-    return Words(f"{step.setting}, the gradients overflow, and the step is lost.", "Lower the scale.")
+def overflow(step: ScaledStep) -> FindingText:
+    return FindingText(f"{step.setting}, the gradients overflow, and the step is lost.", "Lower the scale.")
 
 
 @SCALED_STEP.rule(
@@ -113,8 +113,8 @@ def overflow(step: ScaledStep) -> Words:
     when=lambda step: not step.overflow,
     basis=EXCESS_BASIS,
 )
-def underflow(step: ScaledStep) -> Words:
-    return Words(
+def underflow(step: ScaledStep) -> FindingText:
+    return FindingText(
         f"{step.setting}, the worst gradient has {sqnr_text(step.sqnr_db)}, which is {step.excess_bits:.1f} bits short "
         f"of plain rounding, and {step.underflow:.1%} of all values become zero.",
         "Raise the scale.",
@@ -127,11 +127,11 @@ def underflow(step: ScaledStep) -> Words:
     when=lambda step: True,
     basis=lost_updates.basis,
 )
-def updates(step: ScaledStep) -> Words:
+def updates(step: ScaledStep) -> FindingText:
     if step.weights == "fp32":
         message = "The fp32 weights keep their updates."
     elif math.isnan(step.lost_updates):
         message = f"What {step.weights} weights do to the updates was not measured."
     else:
         message = f"{step.weights} weights round away {step.lost_updates:.1%} of the updates."
-    return Words(message, "Keep fp32 master weights.")
+    return FindingText(message, "Keep fp32 master weights.")

@@ -10,8 +10,8 @@ from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FORMATS, Format
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
-from numstab_core.results.wording import agreeing
-from numstab_core.rules.rule import Location, RuleTable, Words
+from numstab_core.results.wording import verb_for_count
+from numstab_core.rules.rule import FindingText, Location, RuleTable
 
 
 def lost_by_layer(table: pd.DataFrame) -> pd.DataFrame:
@@ -21,7 +21,7 @@ def lost_by_layer(table: pd.DataFrame) -> pd.DataFrame:
     return weights[["count", "lost_updates", "lost_moments"]].mean().reset_index()
 
 
-def overall(layers: pd.DataFrame, column: str) -> float:
+def overall_share(layers: pd.DataFrame, column: str) -> float:
     """Return the mean of a share over all elements of the layers that have a figure for it."""
     counts = layers["count"][layers[column].notna()]
     return float((layers[column] * counts).sum() / counts.sum()) if len(counts) else np.nan
@@ -44,14 +44,14 @@ class UpdateLosses:
     def severity(self) -> Severity:
         return Severity.RISKY if self.is_in_use else Severity.INFO
 
-    def words(self, column: str, notable: float, where: str, what: str, advice: str) -> Words:
+    def words(self, column: str, notable: float, where: str, what: str, advice: str) -> FindingText:
         """Describe one column of the layers. A layer counts as losing if its share is `notable` or more."""
         layers = self.layers
         worst = layers.iloc[layers[column].argmax()]
         losing = int((layers[column] >= notable).sum())
-        return Words(
-            f"{where}, {overall(layers, column):.1%} of {what}. {losing:,} of {counted(len(layers), 'tensor')} "
-            f"{agreeing(losing, 'loses', 'lose')} {notable:.0%} or more. The worst, {worst['name']}, loses "
+        return FindingText(
+            f"{where}, {overall_share(layers, column):.1%} of {what}. {losing:,} of {counted(len(layers), 'tensor')} "
+            f"{verb_for_count(losing, 'loses', 'lose')} {notable:.0%} or more. The worst, {worst['name']}, loses "
             f"{worst[column]:.1%}.",
             advice,
             Location(str(worst["name"]), str(worst["module"]), format=self.format.name),
@@ -65,11 +65,13 @@ NOTABLE_UPDATES = 0.5
 
 @UPDATES.rule(
     "lost_updates",
-    lambda case: Severity.UNSAFE if case.is_in_use and overall(case.layers, "lost_updates") >= 0.9 else case.severity,
+    lambda case: (
+        Severity.UNSAFE if case.is_in_use and overall_share(case.layers, "lost_updates") >= 0.9 else case.severity
+    ),
     when=lambda case: (case.layers["lost_updates"] >= NOTABLE_UPDATES).any(),
     basis="At a half, a layer loses more updates than it keeps. At nine tenths overall, the model has all but stopped.",
 )
-def lost_updates(case: UpdateLosses) -> Words:
+def lost_updates(case: UpdateLosses) -> FindingText:
     name = case.format.name
     where = f"In the {name} weights" if case.is_in_use else f"If training kept no fp32 copy of {name} weights"
     advice = "Keep master weights, and any average of them, in fp32. Or use stochastic rounding or Kahan summation."
@@ -85,7 +87,7 @@ _NOTABLE_MOMENTS = 0.01
     when=lambda case: (case.layers["lost_moments"] >= _NOTABLE_MOMENTS).any(),
     basis="A second moment of zero makes its update explode, so the bar is the least that the sample can tell: 1%.",
 )
-def lost_moments(case: UpdateLosses) -> Words:
+def lost_moments(case: UpdateLosses) -> FindingText:
     where = (
         f"With {case.format.name} state" if case.is_in_use else f"If the optimizer's state were in {case.format.name}"
     )
@@ -99,9 +101,9 @@ def lost_moments(case: UpdateLosses) -> Words:
     when=lambda case: case.eps is not None and 0 < case.eps <= case.format.smallest / 2,
     basis="Half the format's smallest value, or less, rounds to zero.",
 )
-def eps_underflow(case: UpdateLosses) -> Words:
+def eps_underflow(case: UpdateLosses) -> FindingText:
     name = case.format.name
-    return Words(
+    return FindingText(
         f"Adam's eps, {case.eps:g}, is zero in {name}, so with {name} state a zero moment gives a division by zero.",
         f"Keep the optimizer's state in fp32, or raise eps to {case.format.smallest_normal:.0e}.",
     )

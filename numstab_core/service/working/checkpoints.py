@@ -35,14 +35,14 @@ from numstab_core.service.requests import (
     Upload,
 )
 from numstab_core.service.viewing import USUAL_FORMATS, view_of
-from numstab_core.service.working.sources import find, reopen
+from numstab_core.service.working.sources import open_source_spec, reopen
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.compare import compare_sources, manner_of
 from numstab_core.tensors.comparing.matching import match, parse_map
 from numstab_core.tensors.converting.format_patterns import parse_formats_by_pattern
 from numstab_core.tensors.scan import scan_source, with_formats
 from numstab_core.tensors.scanning.error_map import ErrorMap, Pairs, cast_pairs, error_map
-from numstab_core.training.analysis.recordings import files_of
+from numstab_core.training.analysis.recordings import rank_files
 
 # The plain formats cost little more than one does, and choosing among them later then needs no second read.
 SCANNED_AT_ONCE = parse_targets(dict.fromkeys([*FORMATS, *USUAL_FORMATS]))
@@ -53,7 +53,7 @@ def open_files(request: OpenRequest, access: Access, progress: Progress) -> Answ
     spec = request.subject
     if spec.location == catalogue.HISTORY:
         return Answer(request, spec.label, runs={spec.label: example_history()})
-    opened = find(spec, access, progress)
+    opened = open_source_spec(spec, access, progress)
     runs = _load_saved_runs(opened.saved_results)
     for index, (label, source) in enumerate(opened.sources.items()):
         stage = part_of(progress, index / len(opened.sources), (index + 1) / len(opened.sources))
@@ -96,7 +96,7 @@ def has_grown(answer: Answer) -> bool:
     """Whether a recording has more steps, or more ranks, than when it was read."""
     if not answer.files.recording:
         return False
-    return stamps_of(files_of(Path(answer.files.recording))) != answer.files.stamps
+    return stamps_of(rank_files(Path(answer.files.recording))) != answer.files.stamps
 
 
 def open_plan(request: OpenPlanRequest, access: Access, progress: Progress) -> Answer:
@@ -119,14 +119,14 @@ def _open_side(side: str, spec: SourceSpec, access: Access, progress: Progress) 
     """Open the reference or the candidate of a comparison, as one source."""
     if not spec.location and not spec.upload:
         raise NumstabError(f"The {side} is missing. Upload it, or give its path or Hugging Face id.")
-    opened = find(spec, access, progress, apart=False)
+    opened = open_source_spec(spec, access, progress, apart=False)
     if opened.saved_results:
         raise NumstabError(f"{opened.saved_results[0].name} holds results, not tensors, so it cannot be the {side}.")
     (source,) = opened.sources.values()
     return source, opened.stamps
 
 
-def sources_of(answer: Answer, access: Access) -> dict[str, Source]:
+def reopen_sources(answer: Answer, access: Access) -> dict[str, Source]:
     """Open again the checkpoints that an answer scanned, by the keys of their runs."""
     assert isinstance(answer.request, OpenRequest)
     return reopen(answer.request.subject, answer.files.stamps, access)
@@ -135,21 +135,21 @@ def sources_of(answer: Answer, access: Access) -> dict[str, Source]:
 def scan_more_formats(answer: Answer, step: ScanMoreFormats, access: Access, progress: Progress) -> Answer:
     rescanned = {
         label: with_formats(answer.runs[label], source, parse_targets(step.formats), progress)
-        for label, source in sources_of(answer, access).items()
+        for label, source in reopen_sources(answer, access).items()
     }
     return replace(answer, runs=answer.runs | rescanned)
 
 
 def convert(answer: Answer, step: ConvertMix, access: Access, progress: Progress) -> Answer:
     folder = access.uploads / step.destination.folder / "converted"
-    source = sources_of(answer, access)[step.variant]
+    source = reopen_sources(answer, access)[step.variant]
     conversion = convert_source(source, folder, parse_formats_by_pattern(step.mix), "refuse", progress)
-    download = packed(folder, step.destination, progress)
+    download = pack_for_download(folder, step.destination, progress)
     converted = ConvertedCheckpoint(variant=step.variant, mix=step.mix, file=download, notes=conversion.notes)
     return replace(answer, converted=converted)
 
 
-def packed(folder: Path, upload: Upload, progress: Progress) -> Upload:
+def pack_for_download(folder: Path, upload: Upload, progress: Progress) -> Upload:
     """Make one file to download of a folder that lies within `upload`: its only file, or else a zip of them all."""
     paths = list(folder.rglob("*"))
     file = paths[0]

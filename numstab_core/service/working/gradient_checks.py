@@ -17,7 +17,7 @@ from numstab_core.service.requests import (
     TypedTensor,
     UploadedTensor,
 )
-from numstab_core.service.working.sources import find
+from numstab_core.service.working.sources import open_source_spec
 
 
 def check_gradient(request: GradcheckRequest, access: Access, progress: Progress) -> Answer:
@@ -57,5 +57,5 @@ def _load_tensor(spec: TensorInput, access: Access, progress: Progress) -> Tenso
         case CheckpointTensor():
             if spec.subject is None or not spec.name:
                 raise NumstabError("No tensor is chosen. Open a file on the home page first.")
-            source = find(spec.subject, access, progress).sources[spec.variant]
+            source = open_source_spec(spec.subject, access, progress).sources[spec.variant]
             return inputs.chosen_tensor(source.checkpoints[-1].tensors, spec.name, spec.variant)

@@ -16,7 +16,7 @@ from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer, SourceFiles
 from numstab_core.service.requests import DiffRequest, SourceSpec
 from numstab_core.service.working.opening_models import files_of_model, open_requested_model
-from numstab_core.service.working.sources import find, pinned
+from numstab_core.service.working.sources import open_source_spec, with_absolute_path
 from numstab_core.tensors.comparing.matching import parse_map
 
 
@@ -36,7 +36,7 @@ def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
     return Answer(
         request,
         run.source,
-        model=pinned(request.subject, access),
+        model=with_absolute_path(request.subject, access),
         files=files,
         runs={run.source: run},
         is_graph=model.executable.is_graph,
@@ -56,7 +56,7 @@ def _candidate_source(
     """Where the candidate is, and the reference's files with the candidate's added."""
     if candidate.location == catalogue.FAULTY_PORT:
         return ModelSource(module=transformer.faulty_port(), label=candidate.label), files
-    opened = find(candidate, access, progress, apart=False)  # which holds it to what the server allows
+    opened = open_source_spec(candidate, access, progress, apart=False)  # which holds it to what the server allows
     places = access.paths(candidate.upload) if candidate.upload else [access.resolve(candidate.location)]
     stamps = dict(files.stamps + opened.stamps)
     return ModelSource(tuple(places), label=candidate.label), replace(files, stamps=tuple(stamps.items()))

@@ -31,9 +31,9 @@ from numstab_core.service.requests import (
     StabilityRequest,
     TraceRequest,
 )
-from numstab_core.service.working.checkpoints import sources_of
+from numstab_core.service.working.checkpoints import reopen_sources
 from numstab_core.service.working.opening_models import files_of_model, open_requested_model
-from numstab_core.service.working.sources import pinned
+from numstab_core.service.working.sources import with_absolute_path
 
 
 def trace(request: TraceRequest, access: Access, progress: Progress) -> Answer:
@@ -47,7 +47,7 @@ def trace(request: TraceRequest, access: Access, progress: Progress) -> Answer:
     batching = InputOptions(with_loss=request.backward)
     model = open_requested_model(request.subject, request.inputs, batching, run_options, access, progress)
     runs = trace_all_recipes(model, run_options, progress)
-    answer = Answer(request, model.label, model=pinned(request.subject, access), files=files, runs=runs)
+    answer = Answer(request, model.label, model=with_absolute_path(request.subject, access), files=files, runs=runs)
     if model.executable.is_graph:
         return replace(answer, is_graph=True)
     return replace(answer, parameter_count=sum(weight.numel() for weight in model.module.parameters()))
@@ -58,7 +58,7 @@ def find_fix(request: PlanRequest, access: Access, progress: Progress) -> Answer
     files = files_of_model(request.subject, access)
     model = open_model_to_fix(request, access, progress)
     plan = plan_for(model, request.format, budget, plan_run_options("cpu"), progress)
-    return Answer(request, model.label, model=pinned(request.subject, access), files=files, plan=plan)
+    return Answer(request, model.label, model=with_absolute_path(request.subject, access), files=files, plan=plan)
 
 
 def open_model_to_fix(request: PlanRequest, access: Access, progress: Progress) -> LoadedModel:
@@ -71,7 +71,9 @@ def check_stability(request: StabilityRequest, access: Access, progress: Progres
     batching = InputOptions(with_loss=True, most_built_in=MOST_BUILT_IN)
     model = open_requested_model(request.subject, request.inputs, batching, STABILITY_RUN_OPTIONS, access, progress)
     report = run_suite(model, request.settings, None, progress)
-    return Answer(request, model.label, model=pinned(request.subject, access), files=files, stability=report)
+    return Answer(
+        request, model.label, model=with_absolute_path(request.subject, access), files=files, stability=report
+    )
 
 
 def train_example(request: OpenRequest, access: Access, progress: Progress) -> Answer:
@@ -122,7 +124,7 @@ def measure(answer: Answer, step: MeasureMix, access: Access, progress: Progress
 
 
 def _checkpoint(answer: Answer, access: Access) -> Checkpoint:
-    (source,) = sources_of(answer, access).values()
+    (source,) = reopen_sources(answer, access).values()
     return source.checkpoints[-1]
 
 

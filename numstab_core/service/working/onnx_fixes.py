@@ -9,8 +9,8 @@ from numstab_core.models.inputs.processors import has_tokenizer
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer, WrittenOnnxFix
 from numstab_core.service.requests import PlanRequest, SourceSpec, WriteOnnxFix
-from numstab_core.service.working.checkpoints import packed
-from numstab_core.service.working.sources import graph_of
+from numstab_core.service.working.checkpoints import pack_for_download
+from numstab_core.service.working.sources import onnx_file_of
 
 
 def free_axes(given: SourceSpec, access: Access, progress: Progress) -> dict[str, int]:
@@ -19,7 +19,7 @@ def free_axes(given: SourceSpec, access: Access, progress: Progress) -> dict[str
     from numstab_core.backends.onnx.reading import read_graph
     from numstab_core.models.inputs import made_up
 
-    if (path := graph_of(given, access, progress)) is None:
+    if (path := onnx_file_of(given, access, progress)) is None:
         return {}
     if has_tokenizer(folder := companions_folder(path)) or (folder / "preprocessor_config.json").is_file():
         return {}
@@ -38,5 +38,5 @@ def write_fix(answer: Answer, step: WriteOnnxFix, access: Access, progress: Prog
     folder = access.uploads / step.destination.folder / f"{Path(model.label).stem}_{fix.format}"
     conversion = convert_graph(model, folder / f"{folder.name}.onnx", fix, "refuse", part_of(progress, 0.2, 1))
     assert conversion.verdict
-    download = packed(folder, step.destination, progress)
+    download = pack_for_download(folder, step.destination, progress)
     return replace(answer, written_fix=WrittenOnnxFix(step.fix_index, download, conversion.verdict, conversion.notes))

@@ -17,7 +17,7 @@ from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.service.access import Access
 from numstab_core.service.answers import SourceFiles
 from numstab_core.service.requests import InputSpec, SourceSpec
-from numstab_core.service.working.sources import graph_of
+from numstab_core.service.working.sources import onnx_file_of
 
 
 def open_requested_model(
@@ -60,14 +60,14 @@ def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:
     place = _allowed_place(source, access)
     if not isinstance(place, Path):
         return SourceFiles()
-    graph_file = graph_of(source, access, silent)
+    graph_file = onnx_file_of(source, access, silent)
     return SourceFiles(stamps_of([*model_files(place), graph_file] if graph_file else model_files(place)))
 
 
 def _model_source(source: SourceSpec, access: Access, progress: Progress) -> ModelSource:
     """It never has a script, so nothing that a browser sends is run as code."""
     place = _allowed_place(source, access)
-    if graph_file := graph_of(source, access, progress):
+    if graph_file := onnx_file_of(source, access, progress):
         return ModelSource((graph_file,), label=None if source.upload else source.label)
     return ModelSource(
         (place,),

@@ -19,7 +19,7 @@ from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer, QuantisedModel
 from numstab_core.service.requests import OpenRequest, QuantiseToBudget, ScoreLayers, TraceRequest, TraceSchemes
 from numstab_core.service.viewing import scores_for
-from numstab_core.service.working.checkpoints import packed
+from numstab_core.service.working.checkpoints import pack_for_download
 from numstab_core.service.working.opening_models import open_requested_model
 
 
@@ -61,7 +61,7 @@ def quantise(answer: Answer, step: QuantiseToBudget, access: Access, progress: P
     folder = access.uploads / step.destination.folder / f"{name}-quantised"
     scores = scores_for(answer, step.settings)
     result = quantize.quantize_loaded(model, step.settings, step.budget, Thresholds(), folder, progress, scores)
-    download = packed(folder, step.destination, progress)
+    download = pack_for_download(folder, step.destination, progress)
     quantised = QuantisedModel(step.settings, step.budget, replace(result, destination=folder.name), download)
     earlier = (replace(previous, file=None) for previous in answer.quantised_models)
     return replace(answer, quantised_models=(*earlier, quantised))

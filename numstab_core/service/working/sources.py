@@ -20,10 +20,10 @@ from numstab_core.files.sources.grouping import model_files, model_folder, open_
 from numstab_core.files.sources.onnx_files import companions_folder, graph_at, graph_in
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.scaled.targets import parse_formats
-from numstab_core.saved_results import sort_files
+from numstab_core.saved_results import split_results_and_tensors
 from numstab_core.service.access import Access
 from numstab_core.service.requests import SourceSpec
-from numstab_core.training.analysis.recordings import files_of
+from numstab_core.training.analysis.recordings import rank_files
 
 _EXAMPLE_WEIGHTS = {
     catalogue.TRANSFORMER: example_checkpoints.example_weights,
@@ -45,7 +45,7 @@ class OpenedFiles:
     joinable: bool = False  # they could be the steps of one run
 
 
-def find(spec: SourceSpec, access: Access, progress: Progress, apart: bool = True) -> OpenedFiles:
+def open_source_spec(spec: SourceSpec, access: Access, progress: Progress, apart: bool = True) -> OpenedFiles:
     """Open what the user gave, without reading any tensor's values.
 
     With `apart`, uploaded files that do not belong together each become a source. A folder is always one.
@@ -67,8 +67,8 @@ def _open_files(spec: SourceSpec, access: Access, options: ReadOptions, progress
         location = access.resolve(spec.location)
         paths = [location] if isinstance(location, Path) else []
 
-    saved_results, tensor_paths = sort_files(paths)
-    result_files = [file for path in saved_results for file in files_of(path)]
+    saved_results, tensor_paths = split_results_and_tensors(paths)
+    result_files = [file for path in saved_results for file in rank_files(path)]
     if isinstance(location, Path):
         access.check(spec.location, result_files)
     if saved_results and not tensor_paths:
@@ -90,7 +90,7 @@ def _open_files(spec: SourceSpec, access: Access, options: ReadOptions, progress
     is_graph = is_one_checkpoint and _has_one_graph(tensor_paths)
     model = None
     if is_graph:
-        model = pinned(spec, access)
+        model = with_absolute_path(spec, access)
     elif is_one_checkpoint:
         model = _torch_model_of(spec, tensor_paths[0], access, is_from_hub=isinstance(location, str))
     return OpenedFiles(
@@ -131,7 +131,7 @@ def _has_one_graph(paths: Sequence[Path]) -> bool:
         return False
 
 
-def graph_of(spec: SourceSpec, access: Access, progress: Progress) -> Path | None:
+def onnx_file_of(spec: SourceSpec, access: Access, progress: Progress) -> Path | None:
     """The model's .onnx file, or None if it is not an ONNX graph."""
     if spec.upload:
         return graph_in(access.paths(spec.upload), progress)
@@ -151,10 +151,10 @@ def _torch_model_of(spec: SourceSpec, path: Path, access: Access, is_from_hub: b
         return None
     if is_from_hub and folder != path:
         return SourceSpec(str(folder))
-    return pinned(spec, access)
+    return with_absolute_path(spec, access)
 
 
-def pinned(spec: SourceSpec, access: Access) -> SourceSpec:
+def with_absolute_path(spec: SourceSpec, access: Access) -> SourceSpec:
     """Make a local path absolute. A relative one would name another file for a server started in another folder."""
     if spec.upload or spec.location in catalogue.EXAMPLES or access.root or not os.path.exists(spec.location):
         return spec
@@ -191,7 +191,7 @@ def _opened_as(parts: Sequence[layout.Part], source_count: int) -> str:
 @lru_cache(maxsize=2)  # the two sides of a comparison, whose error maps are asked for click by click
 def _open_cached(spec: SourceSpec, access: Access, apart: bool, stamps: Stamps) -> OpenedFiles:
     """Open files once for each version of them. `stamps` is only part of the cache's key."""
-    return find(spec, access, silent, apart)
+    return open_source_spec(spec, access, silent, apart)
 
 
 def reopen(spec: SourceSpec, stamps: Stamps, access: Access, apart: bool = True) -> dict[str, Source]:

@@ -11,7 +11,7 @@ from numstab_core.numerics.masks import MILDEST_FILL
 from numstab_core.numerics.rounding import round_to, widen
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Role
-from numstab_core.rules.dumps import Activation
+from numstab_core.rules.dumps import ActivationCase
 from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.comparing.matching import Pair
 from numstab_core.tensors.naming import is_parameter, role_of
@@ -70,7 +70,7 @@ def rows_db(pair: Pair) -> tuple[float, float]:
 
 def along_the_run(
     measured: Sequence[MeasuredPair], pairs: Mapping[str, Pair], thresholds: Thresholds
-) -> Iterator[Activation]:
+) -> Iterator[ActivationCase]:
     """Each tensor, with the worst SQNR of all before it, and the worst of any of their rows."""
     level = row_level = math.inf
     broken, inexact = False, 0
@@ -83,7 +83,7 @@ def along_the_run(
         sqnr = each.row["sqnr_db"]
         if is_routed:
             sqnr, worst_row = math.inf if "experts." in name or usual_row == math.inf else usual_row, math.inf
-        case = Activation(
+        case = ActivationCase(
             **vars(each),
             thresholds=thresholds,
             sqnr_db=sqnr,

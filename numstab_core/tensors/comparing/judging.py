@@ -32,7 +32,9 @@ def judge_activations(measured: list[MeasuredPair], pairs: Mapping[str, Pair], t
         heirs += [case.row["name"]] * inherits
         rows.append(case.row | {"position": len(rows), "verdict": Verdict.RISKY if inherits else verdict_of(own)})
         fault = fault or (case if own else None)
-    return rows, findings + list(dumps.AFTERMATH.findings(dumps.Aftermath(heirs, fault.location)) if fault else ())
+    return rows, findings + list(
+        dumps.INHERITED_ERRORS.findings(dumps.InheritedErrors(heirs, fault.location)) if fault else ()
+    )
 
 
 def described(findings: list[Finding], pairs: Mapping[str, Pair]) -> list[Finding]:

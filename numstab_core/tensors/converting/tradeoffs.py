@@ -13,7 +13,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import stored_format
 from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.table import at_step
-from numstab_core.rules.stored_tensors import takes_narrow
+from numstab_core.rules.stored_tensors import is_quantised_by_default
 from numstab_core.tensors.converting.format_patterns import KEEP, matching_patterns
 
 Choice = NDArray[np.int64]  # for each tensor, the index of its format
@@ -76,7 +76,7 @@ def format_costs(table: pd.DataFrame, formats: Collection[str], sensitivity: Sen
     first = table[table["format"] == formats[0]]
     names, count = first["name"].tolist(), first["count"].to_numpy()
     widths = {name: stored_format(name).bits // 8 for name in first["reference"].unique()}
-    narrow = takes_narrow(first["shape"].list.len().to_numpy(), first["role"])
+    narrow = is_quantised_by_default(first["shape"].list.len().to_numpy(), first["role"])
     sizes, errors = [count * first["reference"].map(widths).to_numpy()], [np.zeros(len(names))]
     offered = [np.ones(len(names), bool)]
     for name in formats:

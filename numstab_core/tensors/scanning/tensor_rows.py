@@ -16,7 +16,7 @@ from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.numerics.scaled.targets import Target, bytes_in
 from numstab_core.numerics.summary import Summary
-from numstab_core.results.table import completed, packed
+from numstab_core.results.table import pack_table, with_all_columns
 from numstab_core.tensors.naming import Label
 from numstab_core.tensors.parallel import chunks
 from numstab_core.tensors.parallel.chunks import Compute, reduce_chunks
@@ -35,7 +35,7 @@ def measure(
     stacks = stacks_of(tensors)
     share = sum(stack.size for stack in stacks) / sum(tensor.size for tensor in tensors)
     found = reduce_chunks(stacks, partial(measure_stack, formats), part_of(progress, 0, share), compute)
-    tables = [completed(pa.concat_tables(chain.from_iterable(found)))] if stacks else []
+    tables = [with_all_columns(pa.concat_tables(chain.from_iterable(found)))] if stacks else []
 
     is_left = np.ones(len(tensors), bool)
     for table in tables:
@@ -48,7 +48,7 @@ def measure(
         for position, tensor, summary in zip(positions, left, summaries, strict=True)
         for row in _rows(tensor, labels[tensor.name], summary, formats)
     )
-    return pa.concat_tables([*tables, packed(rows)]).sort_by("position")  # which keeps the order of the formats
+    return pa.concat_tables([*tables, pack_table(rows)]).sort_by("position")  # which keeps the order of the formats
 
 
 def _with_peaks(

@@ -46,7 +46,7 @@ def read_recording(path: Path, content: container.Content, run: int | None = Non
     """
     header = content.header
     ranks = {header["rank"]: content}
-    for file in files_of(path)[1:]:
+    for file in rank_files(path)[1:]:
         other_rank = container.read(file)
         if other_rank.header.get("model") != header["model"]:
             raise NumstabError(f"{file.name} and {path.name} are not recordings of the same model.")
@@ -58,7 +58,7 @@ def read_recording(path: Path, content: container.Content, run: int | None = Non
     return _judged(header, dict(sorted(ranks.items())), runs_back)
 
 
-def files_of(path: Path) -> list[Path]:
+def rank_files(path: Path) -> list[Path]:
     """List the file, and then those of its other ranks that lie beside it."""
     if is_trainer_state(path):
         return [path]

@@ -14,7 +14,7 @@ from numstab_core.results.verdicts import verdict_of
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.training.layer_ranges import LAST_STEPS
 from numstab_core.rules.training.loss_scale_rules import SCALED_STEP, ScaledStep, may_overflow, scale_window
-from numstab_core.rules.training.update_rules import lost_by_layer, overall
+from numstab_core.rules.training.update_rules import lost_by_layer, overall_share
 from numstab_core.tensors.scanning import loss_scale
 from numstab_core.training.loss_scaler import LossScaler
 
@@ -155,7 +155,7 @@ def forecast(run: Run, setting: MixedPrecision) -> Forecast:
         underflow=at_scale["underflow"],
         overflow=at_scale["overflow"],
         weights=weights,
-        lost_updates=overall(lost_by_layer(rows[rows["format"] == weights]), "lost_updates"),
+        lost_updates=overall_share(lost_by_layer(rows[rows["format"] == weights]), "lost_updates"),
     )
     findings = list(SCALED_STEP.findings(step))
     return Forecast(verdict_of(findings), " ".join(finding.message for finding in findings), swept, window)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from numstab_core.backends.torch.interception.nan_tracing import OriginFinder
+from numstab_core.backends.torch.interception.nan_tracing import NanTracer
 from numstab_core.backends.torch.isolation import generator_of
 from numstab_core.backends.torch.private import eagerly
 from numstab_core.backends.torch.tree import is_real, tensors_in
@@ -100,7 +100,7 @@ class ModelCall:
     def _replay(self, backward: bool) -> NonFiniteOrigin | None:
         model = copied(self.module, torch.clone, lambda weight: weight)
         inputs = self.inputs.mapped(lambda tensor: tensor.detach().clone())
-        finder = OriginFinder()
+        finder = NanTracer()
         with self.conditions.restored(), finder.watching(model, self.name):
             output = model(*inputs.args, **inputs.kwargs)
         if not backward:

@@ -10,7 +10,7 @@ from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Verdict
-from numstab_core.results.wording import agreeing
+from numstab_core.results.wording import verb_for_count
 from numstab_core.ui.markdown import code, plain
 
 
@@ -34,7 +34,7 @@ def worst_fault(rows: pd.DataFrame, measure: Measure) -> str:
 
 def _tensors_are(count: int, total: int) -> str:
     """A share of the tensors with its verb, as in "1 of 12 tensors is"."""
-    return f"{count:,} of {counted(total, 'tensor')} {agreeing(count, 'is', 'are')}"
+    return f"{count:,} of {counted(total, 'tensor')} {verb_for_count(count, 'is', 'are')}"
 
 
 def _at_step(step: int, rows: pd.DataFrame) -> str:
@@ -51,7 +51,7 @@ def worst_group(statistics: pd.DataFrame, measure: Measure, format: str, thresho
         threshold = f"a harm of {thresholds.risky_kl:g}"
     else:
         bits = thresholds.max_excess_bits
-        threshold = f"an excess loss of {bits:g} {agreeing(bits, 'bit', 'bits')}"
+        threshold = f"an excess loss of {bits:g} {verb_for_count(bits, 'bit', 'bits')}"
     above = f"above the threshold, {threshold}"
     if overall["above_threshold"]:
         in_group = _tensors_are(worst["above_threshold"], worst["count"])

@@ -16,7 +16,7 @@ from numstab_core.results.details import TrainingDetails
 from numstab_core.results.run import Run, formats_of
 from numstab_core.results.showing.shown_measures import measures_of
 from numstab_core.results.vocabulary import RunKind
-from numstab_core.rules.training.update_rules import lost_by_layer, overall
+from numstab_core.rules.training.update_rules import lost_by_layer, overall_share
 from numstab_core.service.viewing import replay_dynamic_scaler
 from numstab_core.tensors.scanning.loss_scale import POWERS
 from numstab_core.training.analysis import what_if
@@ -79,7 +79,7 @@ def _layers(run: Run) -> None:
 
 def _lost_updates(run: Run) -> None:
     layers = lost_by_layer(what_if.recent_rows(run))
-    shares = {format: overall(rows, "lost_updates") for format, rows in layers.groupby("format", sort=False)}
+    shares = {format: overall_share(rows, "lost_updates") for format, rows in layers.groupby("format", sort=False)}
     lost = listed(f"{share:.1%} in {plain(format)}" for format, share in shares.items() if not math.isnan(share))
     st.markdown(f"**Without an fp32 copy of the weights, the share of updates that is rounded away is {lost}.**")
     widgets.chart(lost_chart(layers, "lost_updates", "Updates rounded away"), "Lost updates by layer")

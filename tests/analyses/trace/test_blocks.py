@@ -10,11 +10,10 @@ import transformers
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.backends.torch import devices, lazy_tensors, torch_model
+from numstab_core.backends.torch import devices, lazy_tensors, recording, torch_model
 from numstab_core.backends.torch.interception import keeping
 from numstab_core.examples.transformer import load_example
 from tests.models.tiny import FOR_TEXT, SMALL, saved
-from numstab_core.backends.torch import recording
 
 IDS = torch.randint(5, 70, (2, 12), generator=torch.manual_seed(0))
 
@@ -77,7 +76,7 @@ CASES = {
 
 def in_mode(monkeypatch, whole):
     monkeypatch.setattr(recording, "KEPT_BYTES", math.inf if whole else 0)
-    monkeypatch.setattr(lazy_tensors, "FEWEST_DEFERRED", math.inf if whole else 0)
+    monkeypatch.setattr(lazy_tensors, "FEWEST_LAZY_ELEMENTS", math.inf if whole else 0)
     if whole:  # and no experiment starts part of the way through
         monkeypatch.setattr("numstab_core.backends.torch.interception.block_calls.repeated_blocks", lambda model: [])
 

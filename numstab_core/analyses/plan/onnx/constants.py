@@ -16,7 +16,9 @@ from numstab_core.numerics.masks import fill_of
 _FILLS = {"fp16": -1e4, "bf16": -(2.0**120)}
 
 
-def movable(graph: Graph, format: Format, does_harm: Callable[[dict[str, float]], bool]) -> dict[str, float]:
+def clampable_constants(
+    graph: Graph, format: Format, does_harm: Callable[[dict[str, float]], bool]
+) -> dict[str, float]:
     """The constants that can safely be clamped into the format's range, each with its bound, for `GraphEdits`.
 
     `does_harm` tries some of them in fp32, since a large number need not be a mask's.

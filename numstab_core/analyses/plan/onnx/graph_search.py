@@ -5,7 +5,7 @@ from itertools import count
 
 from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.analyses.plan.fix_search import Description, Proposal
-from numstab_core.analyses.plan.onnx.constants import movable
+from numstab_core.analyses.plan.onnx.constants import clampable_constants
 from numstab_core.analyses.plan.onnx.fix_description import describe
 from numstab_core.analyses.plan.onnx.node_search import NodeSearch
 from numstab_core.analyses.plan.onnx.ranges import Ranges
@@ -13,7 +13,7 @@ from numstab_core.analyses.plan.onnx.trials import Trials, edited
 from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.onnx_model import OnnxModel
-from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached
+from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached_nodes
 from numstab_core.base.progress import Progress
 from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.precision import Precision
@@ -51,7 +51,7 @@ class GraphSearch:
         yield [Proposal(self.plain_cast, ranges.headroom_bits(self._narrowable))]
 
         trials = self._trials_on_worst_batches(plain_cast, budget)
-        constants = movable(self._graph, format, lambda moved: self._used(trials, (), moved) > _HARMLESS)
+        constants = clampable_constants(self._graph, format, lambda moved: self._used(trials, (), moved) > _HARMLESS)
         if constants:
             ranges = Ranges(self._model, plain_cast.batches, format, constants)
 
@@ -92,5 +92,5 @@ class GraphSearch:
         casts = cast_plan_for(graph, edited(graph, self._format, self._narrowable, constants))
         guards = [node for node, _ in lost_epsilons(graph, casts)]
         guarded = [reader for node in guards for reader in graph.readers.get(node.outputs[0], ())]
-        doubtful = {*unreached(self._model.machine, casts), *guards, *guarded}
+        doubtful = {*unreached_nodes(self._model.machine, casts), *guards, *guarded}
         return [node for node in casts.operands if ranges.has_room(node) and node not in doubtful]

@@ -6,7 +6,7 @@ from functools import partial
 
 from numstab_core.backends.onnx.cast_plan import MOVES
 from numstab_core.backends.onnx.graph import Graph, Node
-from numstab_core.engine.group_search import OpGroup, Parts, halved, halves
+from numstab_core.engine.group_search import OpGroup, Parts, halves, split_groups
 
 BudgetUse = Callable[[Collection[Node]], float]  # the share of the budget that is used with just these in the format
 
@@ -47,7 +47,7 @@ class NodeSearch:
     def narrow(self, aim: float, checked: BudgetUse) -> set[Node]:
         """The most nodes that can take the format and use no more of the budget than `aim`, as `checked` finds it."""
         split = partial(self._split, aim)
-        self._groups = halved(self._groups, split, lambda nodes: self._used(set(nodes)), self._most_runs)
+        self._groups = split_groups(self._groups, split, lambda nodes: self._used(set(nodes)), self._most_runs)
         self._most_runs = _LATER_RUNS
         taken = self._affordable(self._groups, aim)
         narrow = {node for group in taken for node in group.items}

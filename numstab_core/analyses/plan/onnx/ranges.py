@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from numstab_core.analyses.plan.onnx.trials import edited
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
-from numstab_core.backends.onnx.cast_plan import cast_plan_for, moved, peak_of
+from numstab_core.backends.onnx.cast_plan import cast_plan_for, clamped_constant, peak_of
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.onnx_model import OnnxModel
-from numstab_core.backends.onnx.running.interpreter import Step
+from numstab_core.backends.onnx.running.interpreter import NodeStep
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.masks import fill_of
@@ -33,12 +33,12 @@ class Ranges:
         model.execute(cast_plan_for(graph, edited(graph, format.name, (), constants)), batches, self._watch)
         # A weight needs no headroom, but must fit, even in a branch that was not taken.
         for name, values in graph.weights.items():
-            peak = self._peak(moved(values, constants[name]) if name in constants else values)
+            peak = self._peak(clamped_constant(values, constants[name]) if name in constants else values)
             if self._overflows(peak):
                 for node in graph.readers.get(name, ()):
                     self._raise_peak(node, peak)
 
-    def _watch(self, step: Step) -> None:
+    def _watch(self, step: NodeStep) -> None:
         node, graph = step.node, self._model.graph
         for name, values in self._model.floats_of(step):
             self._value_peaks[name] = self._peak(values)

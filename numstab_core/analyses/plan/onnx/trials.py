@@ -10,7 +10,7 @@ from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.onnx_model import OnnxModel, Watch
-from numstab_core.backends.onnx.running.interpreter import Position, Step
+from numstab_core.backends.onnx.running.interpreter import NodeStep, StepPosition
 from numstab_core.backends.onnx.running.kernels import Value
 from numstab_core.backends.onnx.running.torch_names import function_of
 from numstab_core.backends.torch.workload import Batch
@@ -54,9 +54,9 @@ class Trials:
         self._task = task
         self._format = format
         self._budget = budget
-        self._reference_steps: dict[Position, Step] = {}
+        self._reference_steps: dict[StepPosition, NodeStep] = {}
 
-        def keep(step: Step) -> None:
+        def keep(step: NodeStep) -> None:
             is_wanted = function_of(step.node) in op_names.STEPS if shape_nodes is None else step.node in shape_nodes
             if is_wanted:
                 self._reference_steps[step.position] = step
@@ -74,7 +74,7 @@ class Trials:
         """The share of the budget that the batch uses with these nodes narrow, and these constants moved."""
         chance_of_tipping = 0.0
 
-        def hold_shapes(step: Step) -> None:
+        def hold_shapes(step: NodeStep) -> None:
             nonlocal chance_of_tipping
             if step.node in self._shape_nodes and (expected := self._reference_steps.get(step.position)):
                 chance_of_tipping += _distance(step.operands[0], expected.operands[0])
@@ -85,7 +85,7 @@ class Trials:
         return used + (chance_of_tipping / _TIPS_IN_A_BUDGET) ** 2
 
     def _decides_the_shape(self, node: Node) -> bool:
-        def nudge(step: Step) -> None:
+        def nudge(step: NodeStep) -> None:
             if step.node is node:
                 step.results[0] = np.asarray(step.results[0] + 1)
 

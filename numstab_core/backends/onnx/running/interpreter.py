@@ -29,24 +29,24 @@ _MOST_CACHED = 2_000_000_000  # bytes of weights, for which a rounded copy is ke
 _ITERATIONS_FACTOR = 4
 _SPARE_ITERATIONS = 1000
 
-Position = tuple[float, ...]  # in a run. Those of two runs of one graph sort alike, whichever branches they take.
+StepPosition = tuple[float, ...]  # in a run. Those of two runs of one graph sort alike, whichever branches they take.
 
 
 @dataclass(slots=True)
-class Step:
+class NodeStep:
     """One execution of a node. Whoever gets it may put other values into `results`, and the run goes on with those."""
 
     node: Node
-    position: Position
+    position: StepPosition
     operands: list[Value]  # before any was rounded on its way in
     results: list[Value]
     unrounded: list[Value]  # the results before they were rounded, if the Interpreter keeps those
 
 
-Steps = Generator[Step, None, list[Value]]
+Steps = Generator[NodeStep, None, list[Value]]
 
 
-class Machine:
+class GraphRuntime:
     """What all runs of one graph share: its kernels, its rounded weights, and what earlier runs have shown."""
 
     def __init__(self, graph: Graph) -> None:
@@ -78,7 +78,7 @@ class Interpreter:
     """
 
     def __init__(
-        self, machine: Machine, feeds: Mapping[str, Value], cast_plan: CastPlan | None = None, keeps: bool = False
+        self, machine: GraphRuntime, feeds: Mapping[str, Value], cast_plan: CastPlan | None = None, keeps: bool = False
     ) -> None:
         self.outputs: dict[str, Value] = {}
         self._machine = machine
@@ -95,7 +95,7 @@ class Interpreter:
         if not self._is_reference:
             self._most_iterations = min(MOST_ITERATIONS, _ITERATIONS_FACTOR * machine.longest + _SPARE_ITERATIONS)
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[NodeStep]:
         main = self._machine.graph.main
         inputs = [self._feeds.get(value.name) for value in main.inputs]
         results = yield from self._body(main, inputs, self._constants, ())
@@ -115,7 +115,7 @@ class Interpreter:
         finally:
             self._seconds_left -= time.perf_counter() - start
 
-    def _body(self, body: Body, inputs: Sequence[Value], outer: Mapping[str, Value], start: Position) -> Steps:
+    def _body(self, body: Body, inputs: Sequence[Value], outer: Mapping[str, Value], start: StepPosition) -> Steps:
         """Runs a body's nodes, and returns its outputs. `outer` has the values that are in sight from outside it."""
         self._machine.entered.add(body)
         values = {name: outer[name] for name in body.captured}
@@ -127,7 +127,7 @@ class Interpreter:
             if node.bodies:
                 results = yield from self._control_flow(node, operands, values, position)
                 after_its_bodies = (*position, math.inf)
-                step = Step(node, after_its_bodies, operands, results, unrounded=list(results))
+                step = NodeStep(node, after_its_bodies, operands, results, unrounded=list(results))
             else:
                 step = self._step(node, operands, position)
             yield step
@@ -137,12 +137,12 @@ class Interpreter:
                 del values[name]
         return [values[value.name] for value in body.outputs]
 
-    def _step(self, node: Node, operands: list[Value], position: Position) -> Step:
+    def _step(self, node: Node, operands: list[Value], position: StepPosition) -> NodeStep:
         """Runs a node that has no bodies, with its operands and results rounded as the plan says."""
         operand_formats = self._plan.operands.get(node)
         if operand_formats is None:
             results = self.compute(node, operands)
-            return Step(node, position, operands, results, unrounded=list(results))
+            return NodeStep(node, position, operands, results, unrounded=list(results))
         rounded = self._rounded_operands(node, operands, operand_formats)
         node_format = next(filter(None, map(self._plan.results.get, node.outputs)), None)
         if node_format and node.op in RECURRENT:
@@ -157,7 +157,7 @@ class Interpreter:
                 format = self._plan.results.get(name)
                 if format and results[index] is not None:
                     results[index] = round_to(results[index], format, in_place=not self._keeps_unrounded)
-        return Step(node, position, operands, results, unrounded)
+        return NodeStep(node, position, operands, results, unrounded)
 
     def _rounded_operands(self, node: Node, operands: list[Value], formats: Mapping[int, Format]) -> list[Value]:
         rounded = list(operands)
@@ -169,7 +169,9 @@ class Interpreter:
                 rounded[index] = round_to(operands[index], format)
         return rounded
 
-    def _control_flow(self, node: Node, operands: list[Value], values: Mapping[str, Value], start: Position) -> Steps:
+    def _control_flow(
+        self, node: Node, operands: list[Value], values: Mapping[str, Value], start: StepPosition
+    ) -> Steps:
         """Runs an If, a Loop or a Scan, and returns its results."""
         try:
             if node.op == "If":
@@ -182,13 +184,13 @@ class Interpreter:
         except (ValueError, LookupError, TypeError, MemoryError) as error:
             raise NodeError(node, f"fails: {error}") from error
 
-    def _iteration(self, node: Node, inputs: list[Value], values: Mapping[str, Value], start: Position) -> Steps:
+    def _iteration(self, node: Node, inputs: list[Value], values: Mapping[str, Value], start: StepPosition) -> Steps:
         self._iterations += 1
         if self._iterations > self._most_iterations:
             raise NodeError(node, f"has not ended after {self._most_iterations:,} iterations, the limit for one run")
         return (yield from self._body(node.bodies["body"], inputs, values, start))
 
-    def _loop(self, node: Node, operands: list[Value], values: Mapping[str, Value], start: Position) -> Steps:
+    def _loop(self, node: Node, operands: list[Value], values: Mapping[str, Value], start: StepPosition) -> Steps:
         trips, condition, *carried = operands
         ignores_condition = condition is None
         if ignores_condition:
@@ -203,7 +205,7 @@ class Interpreter:
             iteration += 1
         return [*carried, *self._stacked(node, rows, 1 + len(carried))]
 
-    def _scan(self, node: Node, operands: list[Value], values: Mapping[str, Value], start: Position) -> Steps:
+    def _scan(self, node: Node, operands: list[Value], values: Mapping[str, Value], start: StepPosition) -> Steps:
         settings = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.proto.attribute}
 
         def with_axis_and_order(side: str, arrays: Sequence[Value]) -> Iterator[tuple[Value, int, slice]]:

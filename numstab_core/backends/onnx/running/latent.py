@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from numstab_core.backends.onnx.cast_plan import MOVES, CastPlan
 from numstab_core.backends.onnx.graph import Graph, Node
-from numstab_core.backends.onnx.running.interpreter import Machine
+from numstab_core.backends.onnx.running.interpreter import GraphRuntime
 from numstab_core.backends.onnx.running.torch_names import function_of
 from numstab_core.engine import op_names
 
@@ -21,7 +21,7 @@ def lost_epsilons(graph: Graph, cast_plan: CastPlan) -> Iterator[tuple[Node, str
                 yield node, name
 
 
-def unreached(machine: Machine, cast_plan: CastPlan) -> list[Node]:
+def unreached_nodes(machine: GraphRuntime, cast_plan: CastPlan) -> list[Node]:
     """The nodes in 16 bits that compute something, in branches and loops that no run has entered."""
     graph = machine.graph
     bodies = (body for node in graph.nodes.values() for body in node.bodies.values() if body not in machine.entered)

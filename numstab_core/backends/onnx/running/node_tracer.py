@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from numstab_core.backends.onnx.cast_plan import CastPlan, peak_of
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.running.accumulating import accumulates
-from numstab_core.backends.onnx.running.interpreter import Interpreter, Machine, Step
+from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpreter, NodeStep
 from numstab_core.backends.onnx.running.kernels import Value, is_random
 from numstab_core.backends.onnx.running.recurrent import RECURRENT
 from numstab_core.backends.onnx.running.torch_names import function_of, op_type_of
@@ -28,7 +28,7 @@ class NodeTracer:
     It is to a graph what OpTracer is to a torch model. The ONNX back end makes one for each trace.
     """
 
-    def __init__(self, machine: Machine, cast_plan: CastPlan) -> None:
+    def __init__(self, machine: GraphRuntime, cast_plan: CastPlan) -> None:
         self.records: list[OpRecord] = []
         self._machine = machine
         self._graph = machine.graph
@@ -36,7 +36,7 @@ class NodeTracer:
         self._makers: dict[str, OpRecord] = {}  # the latest record for each value
         self._calls = Counter[Node]()
 
-    def steps(self, candidate: Interpreter, feeds: Mapping[str, Value]) -> Iterator[Step]:
+    def steps(self, candidate: Interpreter, feeds: Mapping[str, Value]) -> Iterator[NodeStep]:
         """Hands on the candidate's steps, measuring each. The candidate must keep its unrounded results."""
         reference = iter(Interpreter(self._machine, feeds))
         reference_step = next(reference, None)
@@ -47,7 +47,7 @@ class NodeTracer:
             self._measure(candidate, step, expected)
             yield step
 
-    def _measure(self, candidate: Interpreter, step: Step, expected: list[Value] | None) -> None:
+    def _measure(self, candidate: Interpreter, step: NodeStep, expected: list[Value] | None) -> None:
         """Adds the records of one step. `expected` are the reference's results, if it took that step too."""
         node = step.node
         self._calls[node] += 1
@@ -97,13 +97,13 @@ class NodeTracer:
             self._makers[name] = record
             self.records.append(record)
 
-    def _cast_activations(self, step: Step, operand_formats: Mapping[int, Format]) -> list[NDArray[Any]]:
+    def _cast_activations(self, step: NodeStep, operand_formats: Mapping[int, Format]) -> list[NDArray[Any]]:
         """The ordinary values, so no mask's fill, of each operand that is rounded here and is no constant."""
         names = step.node.inputs
         operands = [step.operands[index] for index in operand_formats if names[index] not in self._graph.weights]
         return [values[np.isfinite(values) & ~fill_of(values)] for values in operands]
 
-    def _constants(self, step: Step, operand_formats: Mapping[int, Format]) -> Iterator[tuple[str, float]]:
+    def _constants(self, step: NodeStep, operand_formats: Mapping[int, Format]) -> Iterator[tuple[str, float]]:
         """Each single number that is rounded here, and the farthest value of any larger constant that overflows."""
         for index, format in operand_formats.items():
             name = step.node.inputs[index]
@@ -124,6 +124,6 @@ def _flat_if_alike(values: Value, like: NDArray[Any]) -> NDArray[np.float32] | N
     return _flat(values) if isinstance(values, np.ndarray) and values.shape == like.shape else None
 
 
-def _absorbed(step: Step, values: NDArray[Any], true: NDArray[Any], shape: tuple[int, ...]) -> float:
+def _absorbed(step: NodeStep, values: NDArray[Any], true: NDArray[Any], shape: tuple[int, ...]) -> float:
     terms = (_flat(term)[:ABSORPTION_SAMPLE] for term in step.operands if term.shape == shape)
     return absorbed_share(values[:ABSORPTION_SAMPLE], true[:ABSORPTION_SAMPLE], terms)

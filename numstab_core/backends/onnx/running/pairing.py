@@ -52,7 +52,7 @@ def partners(reference: Graph, candidate: Graph, renames: Mapping[str, str]) -> 
     return {name: in_reference[key] for key, name in by_key(candidate).items() if key in in_reference}
 
 
-def forced(
+def patched_values(
     reference: Interpreter, candidate: Interpreter, names: Mapping[str, str]
 ) -> Iterator[tuple[str, PairedValue]]:
     """Measures each of the candidate's values that has a partner, and lets its run go on with the partner's.

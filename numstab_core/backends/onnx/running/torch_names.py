@@ -5,7 +5,7 @@ import re
 
 from numstab_core.backends.onnx.cast_plan import MOVES
 from numstab_core.backends.onnx.graph import Graph, Node
-from numstab_core.backends.onnx.running.interpreter import Step
+from numstab_core.backends.onnx.running.interpreter import NodeStep
 from numstab_core.engine import name_guesses, op_names
 from numstab_core.results.vocabulary import OpType
 
@@ -62,7 +62,7 @@ def op_type_of(node: Node, graph: Graph) -> OpType:
     return op_names.op_type(function, name_guesses.class_suggested_by(module))
 
 
-def work_of(step: Step) -> int:
+def flops_of(step: NodeStep) -> int:
     """About how many floating-point operations a step took, if it is a product or a convolution. Else 0."""
     function = function_of(step.node)
     if function not in op_names.MATMUL_LIKE or not step.operands:

@@ -66,7 +66,7 @@ def gradients_of(workload: Workload, device: torch.device, objective: Objective,
     leaves: dict[str, Tensor] = dict(copy.model.named_parameters())
     with torch.enable_grad():
         for index, tensor in enumerate(filter(is_real, tensors_in(copy.batches))):
-            leaves[f"input {index}"] = joined(tensor)
+            leaves[f"input {index}"] = leaf_behind(tensor)
         with switches_for(inner.precision, device) if isinstance(inner, UnderPrecision) else nullcontext():
             outputs = forward(copy, device, collector)
         total = objective(outputs)
@@ -75,7 +75,7 @@ def gradients_of(workload: Workload, device: torch.device, objective: Objective,
     return {key: gradient for key, gradient in gradients.items() if gradient is not None}
 
 
-def joined(tensor: Tensor) -> Tensor:
+def leaf_behind(tensor: Tensor) -> Tensor:
     """Puts an input into the autograd graph behind a leaf, since the model may not modify a leaf itself."""
     leaf = tensor.detach().clone().requires_grad_()
     tensor.copy_(leaf)

@@ -54,7 +54,7 @@ def _worst(values: Iterable[Any]) -> _Badness:
     return max(map(_badness, filter(is_real, values)), default=_Badness.FINITE)
 
 
-class OriginFinder(Interceptor):
+class NanTracer(Interceptor):
     """Watches a run, without changing it, to find the op that made a NaN or an infinity.
 
     After a forward pass, ask for the `origin_of` its output. After a backward pass, `in_backward` has the origin of

@@ -22,16 +22,16 @@ BYTES_OF_A_VALUE = 2  # bf16, whose own error is far below that of any format th
 
 
 @dataclass(frozen=True)
-class Sample:
+class LayerSample:
     """What went into one matrix, and the gradients of what came out, with a row for each token that met it."""
 
     inputs: Tensor
     gradients: Tensor
     batches: Tensor  # the number of each row's batch, in rising order
 
-    def rows(self, chosen: slice | Tensor) -> "Sample":
+    def rows(self, chosen: slice | Tensor) -> "LayerSample":
         """The sample with only these tokens."""
-        return Sample(self.inputs[chosen], self.gradients[chosen], self.batches[chosen])
+        return LayerSample(self.inputs[chosen], self.gradients[chosen], self.batches[chosen])
 
 
 class _Rows(NamedTuple):
@@ -42,7 +42,7 @@ class _Rows(NamedTuple):
     input_width: int  # the columns after these hold the gradients
 
 
-class Samples:
+class LayerSamples:
     """The samples of all layers, in a file for each. The quantizer adds them by batch, and reads them by layer."""
 
     def __init__(self, folder: Path, names: Collection[str]) -> None:
@@ -75,7 +75,7 @@ class Samples:
         with self._files[name].open("ab") as file:
             file.write(rows.cpu().view(torch.int16).numpy().data)
 
-    def of(self, name: str, matrix: int) -> Sample | None:
+    def of(self, name: str, matrix: int) -> LayerSample | None:
         """Reads the sample of one of a weight's matrices. None if no input has reached it."""
         calls = self._rows.get(name)
         if not calls:
@@ -89,7 +89,7 @@ class Samples:
         width = calls[0].input_width
         shares = torch.tensor(self.shares)[batches, None] / sum(self.shares)
         gradients = rows[:, width:].float().mul_(shares.sqrt())
-        return Sample(inputs=rows[:, :width].float(), gradients=gradients, batches=batches)
+        return LayerSample(inputs=rows[:, :width].float(), gradients=gradients, batches=batches)
 
 
 class ProductKeeper(ValueKeeper):

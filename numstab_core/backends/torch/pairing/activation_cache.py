@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from numstab_core.backends.torch.lazy_tensors import in_memory
 from numstab_core.backends.torch.private import version_of
-from numstab_core.backends.torch.spill import Spill
+from numstab_core.backends.torch.spill import SpillingStore
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.engine import name_guesses
 from numstab_core.numerics.masks import could_be_fill
@@ -142,7 +142,7 @@ class ActivationCache(ModuleHooks):
     def __init__(self, results_of: Callable[[Any], list[Tensor]]) -> None:
         super().__init__(results_of)
         self.recorded: dict[CallKey, ModuleCall] = {}  # in the order in which they end
-        self._spill = Spill()
+        self._spill = SpillingStore()
         self._copies = WeakIdKeyDictionary()  # of each tensor: its version when it was copied, and the copy
 
     def _keep(self, tensor: Tensor) -> Tensor:

@@ -45,18 +45,18 @@ _LIKE_SIZE = 0.9  # of the larger of two modules' parameters: the least that its
 _LEAST_ENERGY, _MOST_ENERGY = 1e-20, 1e30  # between these, fp32 can sum a tensor's squares
 
 
-class EnoughError(Exception):
+class EarlyStopError(Exception):
     """Ends a run early, once the last module that was asked about has ended."""
 
 
-Place = tuple[CallKey, int | None]  # a call in the reference, and one of its results, or with None its input
+TensorPlace = tuple[CallKey, int | None]  # a call in the reference, and one of its results, or with None its input
 
 
 @dataclass
-class Check:
+class TensorComparison:
     """One of the candidate's tensors, compared with the reference's."""
 
-    place: Place
+    place: TensorPlace
     difference: Difference
     how: str = ""  # a sentence on the pattern of the difference, if it has one
     maker: Any = None  # the op that made it, if ops are being followed
@@ -69,7 +69,7 @@ class Check:
 
 
 @dataclass
-class Pairing:
+class ModulePair:
     """A call of one of the candidate's modules, with its partner in the reference.
 
     `checks` cover what the module's own code made: its results, and the inputs that it gave to its parts.
@@ -80,12 +80,12 @@ class Pairing:
     module_class: str  # the candidate's
     values: Values  # of the candidate's first result
     stands_in: bool  # the reference's result can take the place of its own as it is
-    checks: dict[Place, Check] = field(default_factory=dict)
+    checks: dict[TensorPlace, TensorComparison] = field(default_factory=dict)
     other_masks: list[str] = field(default_factory=list)  # arguments that already differ
     harm: float = 0.0  # what its error costs the output, estimated, if gradients were given
 
     @property
-    def worst(self) -> Check:
+    def worst(self) -> TensorComparison:
         return min(self.checks.values(), key=lambda check: check.sqnr_db)
 
 
@@ -128,7 +128,7 @@ class _UnpairedCalls:
 
 
 class _Patch(NamedTuple):
-    check: Check
+    check: TensorComparison
     replacement: Tensor  # the candidate's tensor, with the reference's values
 
 
@@ -143,7 +143,9 @@ class ActivationPatcher(ModuleHooks):
         self, tape: ActivationCache, partners: Partners, mask: Tensor | None, until: Collection[CallKey] = ()
     ) -> None:
         super().__init__(tape.results_of)
-        self.pairings: dict[CallKey, Pairing] = {}  # by the reference's call, in the order of ending: innermost first
+        self.pairings: dict[
+            CallKey, ModulePair
+        ] = {}  # by the reference's call, in the order of ending: innermost first
         self.found: dict[CallKey, CallKey] = {}  # the reference's call for each one that was paired by its values
         self.maker_of: Callable[[Tensor], Any] = lambda tensor: None
         self.gradient_of: Callable[[CallKey], Tensor | None] = lambda key: None
@@ -153,7 +155,7 @@ class ActivationPatcher(ModuleHooks):
         self._awaited = set(until)
         self._needed_modules = {outer for name, _ in until for outer in lineage(name)}
         self._window: Window = whole
-        self._checks_so_far: dict[ModuleCall, list[Check]] = {}  # of each call that is running
+        self._checks_so_far: dict[ModuleCall, list[TensorComparison]] = {}  # of each call that is running
         self._described = 0
         self._replacements = WeakIdKeyDictionary()  # of each one: its version then, and the reference's tensor
 
@@ -227,18 +229,18 @@ class ActivationPatcher(ModuleHooks):
         if partner.key in self._awaited:
             self._awaited.remove(partner.key)
             if not self._awaited and self._window is whole:
-                raise EnoughError
+                raise EarlyStopError
         return tree_map(lambda value: replacements.get(id(value), value), result) if self.stack else None
 
     def _fits(self, partner: ModuleCall, call: ModuleCall) -> bool:
         """Whether the first results of the two calls can be lined up."""
         return bool(partner.results and call.results and self._window(partner.results[0], call.results[0]))
 
-    def _note(self, partner: ModuleCall, call: ModuleCall, checks: list[Check]) -> None:
+    def _note(self, partner: ModuleCall, call: ModuleCall, checks: list[TensorComparison]) -> None:
         """Adds the checks of a call that has ended to its pairing."""
         expected, actual = partner.results[0], call.results[0]
         if partner.key not in self.pairings:
-            self.pairings[partner.key] = Pairing(
+            self.pairings[partner.key] = ModulePair(
                 ours=partner,
                 theirs=call.key,
                 module_class=call.module_class,
@@ -258,11 +260,11 @@ class ActivationPatcher(ModuleHooks):
             by_channel = effects.nan_to_num(0, 0, 0).reshape(-1, *actual.shape[-1:]).sum(0)
             pairing.harm = float(by_channel.square().sum())
 
-    def _patch(self, place: Place, expected: Tensor, actual: Tensor) -> _Patch | None:
+    def _patch(self, place: TensorPlace, expected: Tensor, actual: Tensor) -> _Patch | None:
         """Compares a tensor with the reference's, and makes its replacement. None if the two cannot be lined up."""
         version, source = self._replacements.get(actual, (None, None))
         if source is expected and version == version_of(actual) and self._window is whole:  # it was only handed on
-            return _Patch(Check(place, Difference()), actual)
+            return _Patch(TensorComparison(place, Difference()), actual)
         replacement = in_memory(actual.detach()).clone()
         parts = self._window(expected, replacement)
         if parts is None:
@@ -277,7 +279,7 @@ class ActivationPatcher(ModuleHooks):
             format = format_of_dtype(actual.dtype) if actual.is_floating_point() else FP32
             fill = shared_fill(as_array(x), as_array(y), (FP32, format))
             error = difference(as_array(x), as_array(y), FP32, None if fill is None else ~fill)
-        check = Check(place, error, maker=self.maker_of(actual))
+        check = TensorComparison(place, error, maker=self.maker_of(actual))
         if check.sqnr_db < SURELY_SAME_DB and self._partners.searches and self._described < _MOST_DESCRIBED:
             shape = expected_part.shape
             check.how = how_it_differs(as_array(x).reshape(shape), as_array(y).reshape(shape))
@@ -332,10 +334,10 @@ class ActivationPatcher(ModuleHooks):
         return max(likenesses, key=likenesses.__getitem__, default=None)
 
 
-def _merged(earlier: Check, later: Check) -> Check:
+def _merged(earlier: TensorComparison, later: TensorComparison) -> TensorComparison:
     """Two checks of parts of one tensor as one, which is described as the worse of them is."""
     worse = min(earlier, later, key=lambda check: check.sqnr_db)
-    return Check(later.place, earlier.difference + later.difference, how=worse.how, maker=worse.maker)
+    return TensorComparison(later.place, earlier.difference + later.difference, how=worse.how, maker=worse.maker)
 
 
 def _quick_difference(x: Tensor, y: Tensor) -> Difference | None:

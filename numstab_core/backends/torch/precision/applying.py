@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from numstab_core.backends.torch.devices import dtype_of
-from numstab_core.backends.torch.precision.hugging_face import reloaded
+from numstab_core.backends.torch.precision.hugging_face import reloaded_in_dtype
 from numstab_core.backends.torch.precision.python_code import compiled, python_code
 from numstab_core.backends.torch.workload import Batch, Workload, converter, fresh
 from numstab_core.engine.precision import Precision
@@ -33,7 +33,7 @@ def _held(model: nn.Module, precision: Precision, device: torch.device) -> nn.Mo
         return model
     dtype = dtype_of(FORMATS[precision.model.weights])
     if precision.recipe == Recipe.LOAD:
-        return reloaded(model, dtype, device)
+        return reloaded_in_dtype(model, dtype, device)
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype)

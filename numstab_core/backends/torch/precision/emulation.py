@@ -135,7 +135,7 @@ class UnderPrecision(Interceptor):
         return wide.with_value(result, lambda value: value.to(self.narrow))
 
 
-class Decoding(UnderPrecision):
+class DecodingUnderPrecision(UnderPrecision):
     """Runs a model that generates one token at a time, without widening its weights for each token.
 
     That gives the same values, since a CPU's kernel for a single row sums in fp32 too.

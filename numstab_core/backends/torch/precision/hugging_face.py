@@ -22,7 +22,7 @@ def is_pretrained(model: nn.Module) -> bool:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def transformers_silenced() -> Iterator[None]:
     """Hides transformers' warnings and progress bars for a while."""
     from transformers.utils import logging  # it is slow to import
 
@@ -39,7 +39,7 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def reloaded(model: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
+def reloaded_in_dtype(model: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
     """A copy of the model as `from_pretrained(dtype=...)` would load it, with the weights that it has now.
 
     Raises NumstabError if it is no transformers model, or no longer matches its config.
@@ -50,7 +50,7 @@ def reloaded(model: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
         )
     config = copy.deepcopy(model.config)
     weights = model.state_dict()
-    with quietly():
+    with transformers_silenced():
         loaded, report = type(model).from_pretrained(
             None,
             config=config,

@@ -107,7 +107,7 @@ def rounded_weight(weight: Tensor, formats: LayerFormats) -> Tensor:
         return result.copy_(torch.from_numpy(cast(in_memory(weight.detach()), formats.weights.format)))
     for index, matrix in enumerate(rows_first(result, formats.form)):
         if formats.rounded_in:
-            _, rounded = on_its_grid(weight, formats, index)
+            _, rounded = rounded_with_grid(weight, formats, index)
         else:
             rounded = _rounded(matrix_of(weight, formats.form, index), formats.weights)
         matrix.copy_(rounded.view(matrix.shape))
@@ -120,7 +120,7 @@ def matrix_of(weight: Tensor, form: str, index: int) -> Tensor:
     return matrix.flatten(1)
 
 
-def on_its_grid(weight: Tensor, formats: LayerFormats, index: int) -> tuple[Grid, Tensor]:
+def rounded_with_grid(weight: Tensor, formats: LayerFormats, index: int) -> tuple[Grid, Tensor]:
     """Rounds one of a weight's matrices to a scaled format. Returns its grid, and its values on that grid.
 
     A matrix that `store_rounded` has written to a file is read from there.
@@ -138,7 +138,7 @@ def on_its_grid(weight: Tensor, formats: LayerFormats, index: int) -> tuple[Grid
 
 
 def store_rounded(rounded_in: str, index: int, grid: Grid, rounded: Tensor) -> None:
-    """Writes a rounded matrix and its grid to a file, for `on_its_grid` to read back."""
+    """Writes a rounded matrix and its grid to a file, for `rounded_with_grid` to read back."""
     steps = torch.from_numpy(grid.steps_of(as_array(rounded))).bfloat16()
     tensors = {"steps": steps, "scales": torch.tensor(grid.scales), "zeros": torch.tensor(grid.zeros)}
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, f"{rounded_in}.{index}")
