@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.float64_pass import unit_for
-from numstab_core.numerics.kernels.machine import add, add_square, bits_of, float_of, frozen, kernel, widest_vectors
+from numstab_core.numerics.kernels.machine import add, add_square, bits_of, float_of, frozen, kernel
 from numstab_core.numerics.rounding import EXPONENT_FIELD, widen
 from numstab_core.numerics.summary import NOTHING, Squares
 
@@ -95,7 +95,6 @@ def _compare_finite(
 
     The largest errors are found in float32, where twice as many fit a vector. One that it cannot hold is infinite.
     """
-    widest_vectors()
     signal = energy = noise = 0.0
     worst = worst_ratio = worst_steps = underflow = np.int32(0)
     floor = bits_of(np.float32(smallest_normal))

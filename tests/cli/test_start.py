@@ -34,10 +34,12 @@ def test_after_the_dashboard_s_warm_up_opening_a_checkpoint_loads_no_further_ker
     save_file(tensors, tmp_path / "x.safetensors")
     program = """
 import sys, numstab_core as ns
-from numstab_core.numerics.kernels.machine import _QuickCache
 from numstab_core.service.working import warming
 warming.warm_up(None, None, None)
-_QuickCache.load_overload = lambda cache, *_: print(cache._name)
+print("warmed up")
 ns.scan(sys.argv[1], [format.name for format in warming.SCANNED_AT_ONCE])
 """
-    assert python(program, tmp_path / "x.safetensors") == ""
+    printed = python(program, tmp_path / "x.safetensors", NUMBA_DEBUG_CACHE="1")  # a line for each load and each save
+    while_warming, while_scanning = printed.split("warmed up\n")
+    assert "[cache] data" in while_warming
+    assert while_scanning == ""

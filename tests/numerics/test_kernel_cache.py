@@ -11,7 +11,15 @@ def test_a_scan_runs_where_no_kernel_cache_can_be_written():
     assert done.stdout == "unsafe\n", done.stderr
 
 
-def test_cached_kernels_load_without_numba_s_compiler():
-    code = "import sys, numpy as np, numstab_core as ns; ns.scan({'w': np.float32([1])}); print(*sys.modules)"
-    _, second = (subprocess.check_output([sys.executable, "-c", code], text=True).split() for _ in range(2))
-    assert ("numba" in second, "numba.np.linalg" in second) == (True, False)
+def test_a_second_process_compiles_no_kernel():
+    code = """
+import numpy as np, numstab_core as ns
+from numba.core import event
+with event.install_recorder("numba:compile") as compilations:
+    ns.scan({"w": np.float32([1])})
+print("compiled", len(compilations.buffer))
+"""
+    settings = os.environ | {"NUMBA_DEBUG_CACHE": "1"}
+    _, second = (subprocess.check_output([sys.executable, "-c", code], env=settings, text=True) for _ in range(2))
+    assert "data loaded" in second
+    assert second.splitlines()[-1] == "compiled 0"

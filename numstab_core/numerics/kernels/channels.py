@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.kernels.machine import kernel, widest_vectors
+from numstab_core.numerics.kernels.machine import kernel
 
 _FEWEST_CHANNELS = 16  # fewer have no typical size to stand out from
 _MOST_CHANNELS = 1 << 20  # bounds the memory; the largest vocabularies have a quarter of this
@@ -38,7 +38,6 @@ def channels_for(format: Format, matrix: tuple[int, int], start: int) -> Channel
 @kernel
 def raise_peaks(bits: NDArray[Any], offset: int, channels: Channels) -> None:
     """Take in the values that lie `offset` elements after the start."""
-    widest_vectors()
     rows, columns, narrow = channels.rows, channels.columns, bits.dtype.type
     if not columns.size:
         return

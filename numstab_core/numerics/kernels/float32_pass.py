@@ -24,7 +24,6 @@ from numstab_core.numerics.kernels.machine import (
     float_of,
     kernel,
     prefetch,
-    widest_vectors,
 )
 from numstab_core.numerics.rounding import round_to
 from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage, Squares, StackSummary, Summary, Values
@@ -61,7 +60,6 @@ def _survey(
     Returns the peak, one less than the least nonzero magnitude, whether no value is zero or a power of two,
     the minimum and the maximum.
     """
-    widest_vectors()
     least_fraction = np.int32(1)
     least = np.uint32(_MAGNITUDE)
     low, high = np.int32(_MAGNITUDE), np.int32(-_MAGNITUDE)
@@ -81,7 +79,6 @@ def _survey(
 @kernel
 def _moments(block: Floats) -> tuple[float, float]:
     """The mean and the squared deviations from it. Sums are about the first value, so a large mean costs nothing."""
-    widest_vectors()
     pivot = np.float64(block[0])
     total = squares = 0.0
     for i in range(block.size):
@@ -118,7 +115,6 @@ def _count_exponents(
 
 @kernel
 def _count_above(magnitudes: Integers, limit: np.int32) -> np.int32:
-    widest_vectors()
     count = np.int32(0)
     for i in range(magnitudes.size):
         count = np.int32(count + (magnitudes[i] > limit))
@@ -130,7 +126,6 @@ def _round_block(
     magnitudes: Integers, limits: Integers, relative: bool, scale: np.float32
 ) -> tuple[float, float, float]:
     """The sum of (error * scale)**2, the largest error and, if asked, the largest relative error."""
-    widest_vectors()
     shift, smallest_normal, largest = limits[0], limits[1], limits[2]
     noise: Any = np.float32(0)
     worst = worst_ratio = np.int32(0)

@@ -5,7 +5,6 @@ call, delete `__pycache__` here.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -13,34 +12,22 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class _QuickCache(FunctionCache):  # type: ignore[misc]
-    """Numba's own first imports its whole compiler, which takes half a second, and which cached code does not need."""
-
-    def load_overload(self, signature: Any, target_context: Any) -> Any:
-        rtsys.initialize(target_context)
-        target_context.refresh = lambda: None
-        try:
-            return super().load_overload(signature, target_context)
-        finally:
-            del target_context.refresh
-
-
 def kernel(function: Function) -> Function:
-    """Compile with strict IEEE arithmetic, to run serially in a thread pool.
+    """Compile a function with Numba, with strict IEEE arithmetic, to run serially in a thread pool.
 
     Numba's own `parallel=True` can abort the process when several threads call it.
     """
-    compiled = numba.njit(nogil=True, error_model="numpy", fastmath=False)(function)
-    with suppress(RuntimeError):  # no folder can be written to, as in a container: then each process compiles it anew
-        compiled._cache = _QuickCache(function)
+    options = {"nogil": True, "error_model": "numpy", "fastmath": False}
+    try:
+        compiled = numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # no folder can be written to, as in a container: then each process compiles it anew
+        compiled = numba.njit(**options)(function)
     return cast(Function, compiled)
 
 
@@ -130,15 +117,6 @@ def _prefetch(_context: Any, array: Any, _index: Any) -> Any:
     return types.void(array, types.intp), generate
 
 
-def _widest_vectors(_context: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own add knows only flags
-
-    return types.void(), generate
-
-
-# widest_vectors(): let the calling kernel's loops use all of AVX-512. On Intel, LLVM would stop at half.
-widest_vectors = intrinsic(_widest_vectors)
 # count_below(bytes, limit): how many signed bytes are below `limit`, in up to 255 whole lines.
 # A loop would vectorise too, but into counters a quarter as dense.
 count_below = intrinsic(_count_below)

@@ -18,7 +18,6 @@ from numstab_core.numerics.kernels.machine import (
     float_of,
     frozen,
     kernel,
-    widest_vectors,
 )
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.scaled.blocks import block_peaks, element_limits, nearest_element
@@ -66,7 +65,6 @@ def _tile_errors(
     tile: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any], factor: Any, relative: bool
 ) -> tuple[Any, Any, Any, Any]:
     """How many become zero, the largest error and, if asked, relative error, and the sum of (error * factor)**2."""
-    widest_vectors()
     narrow, real = constants.dtype.type, tile.dtype.type
     finite, field, normal, largest, shift = constants[0], constants[1], constants[2], constants[3], constants[4]
     noise, flushed, worst, worst_ratio = real(0), narrow(0), narrow(0), narrow(0)
