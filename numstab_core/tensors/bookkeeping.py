@@ -26,11 +26,12 @@ _MODEL_KEYS = {"model", "net", "network", "ema", "model_ema", "ema_model"}
 
 
 def without_bookkeeping(source: Source) -> Source:
+    """The source with its counters and scores moved from the tensors that are measured to those that are copied."""
     return replace(source, checkpoints=tuple(map(_set_aside, source.checkpoints)))
 
 
 def _set_aside(checkpoint: Checkpoint) -> Checkpoint:
-    names = _bookkeeping(checkpoint.tensors | checkpoint.ties)
+    names = _bookkeeping_names(checkpoint.tensors | checkpoint.ties)
     if not names or names >= checkpoint.tensors.keys():
         return checkpoint
     copied = {
@@ -44,20 +45,27 @@ def _set_aside(checkpoint: Checkpoint) -> Checkpoint:
         ties={name: tensor for name, tensor in checkpoint.ties.items() if name not in names},
         skipped=(
             *(entry for entry in checkpoint.skipped if entry.name not in names),
-            *(Skipped(n, _REASON) for n in copied),
+            *(Skipped(name, _REASON) for name in copied),
         ),
         verbatim=checkpoint.verbatim | copied,
     )
 
 
-def _bookkeeping(tensors: dict[str, Tensor]) -> set[str]:
-    suspects = {n: t for n, t in tensors.items() if t.size == 1 or (len(t.shape) == 1 and _RECORD.search(n.lower()))}
+def _bookkeeping_names(tensors: dict[str, Tensor]) -> set[str]:
+    """The names of the tensors that are a trainer's counters or scores."""
+    suspects = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if tensor.size == 1 or (len(tensor.shape) == 1 and _RECORD.search(name.lower()))
+    }
     if not suspects:
         return set()
     roles = {name: role_of(tensor) for name, tensor in tensors.items()}
     # In a dump of activations there is no model, and a loss is a result.
-    models = {_top(name) for name, role in roles.items() if role is Role.WEIGHT and _is_parameter(name, tensors[name])}
-    parameters = {tensor.identity for name, tensor in tensors.items() if _top(name) in models}
+    model_keys = {
+        _top_key(name) for name, role in roles.items() if role is Role.WEIGHT and _is_parameter(name, tensors[name])
+    }
+    parameters = {tensor.identity for name, tensor in tensors.items() if _top_key(name) in model_keys}
     is_training_state = Role.OPTIMIZER in roles.values() or any(map(_STATE.search, tensors))
 
     def is_bookkeeping(name: str, tensor: Tensor) -> bool:
@@ -67,14 +75,16 @@ def _bookkeeping(tensors: dict[str, Tensor]) -> set[str]:
             return True
         if roles[name] is Role.OPTIMIZER:
             return tensor.size == 1 and not is_moment(name)
-        if not models or _top(name) in models or tensor.identity in parameters:
+        if not model_keys or _top_key(name) in model_keys or tensor.identity in parameters:
             return False
         if roles[name] is Role.GRADIENT or "weight" in name.lower():
             return False
         if is_training_state:
             return bool(_RECORD.search(name.lower())) or roles[name] is Role.WEIGHT
         # Else it may be a bare state dict or a dump, in which a loss or a score is a value like any other.
-        return bool(_RECORD.search(name.lower())) and (models <= _MODEL_KEYS or (tensor.size == 1 and "best" in name))
+        return bool(_RECORD.search(name.lower())) and (
+            model_keys <= _MODEL_KEYS or (tensor.size == 1 and "best" in name)
+        )
 
     return {name for name, tensor in suspects.items() if is_bookkeeping(name, tensor)}
 
@@ -83,6 +93,6 @@ def _is_parameter(name: str, tensor: Tensor) -> bool:
     return (len(tensor.shape) > 1 and tensor.size > 1) or name.endswith(("weight", "bias"))
 
 
-def _top(name: str) -> str:
+def _top_key(name: str) -> str:
     """The first key, after the file's name if several were joined."""
     return name.partition(".")[0]

@@ -19,10 +19,11 @@ from numstab_core.results.verdicts import Thresholds, verdict_of
 from numstab_core.results.vocabulary import Role, RunKind
 from numstab_core.rules import pairs as rules
 from numstab_core.rules.coverage import with_coverage
+from numstab_core.rules.dump_thresholds import ONE_ROUNDING_ULP
 from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.bookkeeping import without_bookkeeping
-from numstab_core.tensors.comparing.activations import are_activations, held_in
-from numstab_core.tensors.comparing.judging import described, judge_activations, judge_weights
+from numstab_core.tensors.comparing.activations import are_activations, detect_compute_format
+from numstab_core.tensors.comparing.judging import describe_divergences, judge_activations, judge_weights
 from numstab_core.tensors.comparing.matching import Pair, match, parse_map
 from numstab_core.tensors.comparing.ordering import inferred_order, keeps_its_order
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
@@ -38,12 +39,15 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Manner:
-    computed_in: Format | None
-    treat_as: str | None
-    renames: dict[str, str]
+    """The checked options of a comparison, as `manner_of` makes them from what the user gave."""
+
+    computed_in: Format | None  # the candidate's format while it ran, if it is stored wider
+    treat_as: str | None  # one of TREATMENTS, or None to tell from the tensors
+    renames: dict[str, str]  # parts of names to replace before the two sides are matched
 
 
 def manner_of(format: str | None, treat_as: str | None, renames: Mapping[str, str] | Iterable[str] | None) -> Manner:
+    """Check and parse the options of a comparison. Raises NumstabError for a bad one."""
     if treat_as not in (None, *TREATMENTS):
         raise NumstabError(f"treat_as must be {' or '.join(TREATMENTS)}, not {treat_as!r}.")
     return Manner(parse_format(format) if format else None, treat_as, parse_map(renames))
@@ -68,10 +72,13 @@ def compare(
     `treat_as` says that they are "weights", which may differ by one rounding, or "activations", in which error builds
     up; by default their names and shapes tell. `map` replaces parts of either side's names.
     """
-    manner, thresholds = manner_of(format, treat_as, map), Thresholds(max_excess_bits)
-    compute, options = Compute(workers, scheduler), ReadOptions(parse_formats(untyped) if untyped else (), progress)
-    sources = open_source(reference, options), open_source(candidate, options)
-    return compare_sources(*sources, manner, thresholds, compute, progress)
+    manner = manner_of(format, treat_as, map)
+    thresholds = Thresholds(max_excess_bits=max_excess_bits)
+    compute = Compute(workers, scheduler)
+    read_options = ReadOptions(parse_formats(untyped) if untyped else (), progress)
+    reference_source = open_source(reference, read_options)
+    candidate_source = open_source(candidate, read_options)
+    return compare_sources(reference_source, candidate_source, manner, thresholds, compute, progress)
 
 
 def compare_sources(
@@ -82,6 +89,7 @@ def compare_sources(
     compute: Compute = HERE,
     progress: Progress = silent,
 ) -> Run:
+    """Compare two sources that are already open: pair their tensors, measure each pair, and judge them in order."""
     for source in (reference, candidate):
         compute.check(source)
         if len(source.checkpoints) > 1:
@@ -93,78 +101,111 @@ def compare_sources(
             f"{reference.label} and {candidate.label} have no tensor of the same name and shape. "
             f"For example, {unmatched[0].name}: {unmatched[0].reason}; {unmatched[-1].name}: {unmatched[-1].reason}."
         )
-    treated_as = manner.treat_as or TREATMENTS[are_activations(pairs)]
-    of_a_run = treated_as == "activations"
-    measured = _measured(pairs, manner.computed_in, of_a_run, compute, progress)
-    order, is_inferred = _order(measured, of_a_run, left, right, pairs)
-    if of_a_run and not manner.treat_as and _is_a_cast(pairs, measured):  # no run made it, so nothing has built up
-        of_a_run, treated_as = False, "weights"
-    in_order, by_name = [measured[name] for name in order], {pair.name: pair for pair in pairs}
-    rows, findings = (
-        judge_activations(in_order, by_name, thresholds) if of_a_run else judge_weights(in_order, thresholds)
-    )
-    first = next((f.name for f in findings if f.kind in (rules.mismatch.kind, rules.divergence.kind)), None)
-    findings = described(findings, by_name)
+    as_activations = manner.treat_as == "activations" if manner.treat_as else are_activations(pairs)
+    measured = _measure_pairs(pairs, manner.computed_in, as_activations, compute, progress)
+    order, is_order_inferred = _order(measured, as_activations, left, right, pairs)
+    if as_activations and not manner.treat_as and _is_a_cast(pairs, measured):
+        as_activations = False  # no run made the candidate, so no error has built up
+    treated_as = "activations" if as_activations else "weights"
+
+    in_order = [measured[name] for name in order]
+    pairs_by_name = {pair.name: pair for pair in pairs}
+    if as_activations:
+        rows, findings = judge_activations(in_order, pairs_by_name, thresholds)
+    else:
+        rows, findings = judge_weights(in_order, thresholds)
+    fault_kinds = (rules.mismatch.kind, rules.divergence.kind)
+    first_fault = next((finding.name for finding in findings if finding.kind in fault_kinds), None)
+    findings = describe_divergences(findings, pairs_by_name)
     findings += rules.MATCHING.findings(rules.Matching(unmatched))
-    verdicts = {name: verdict_of(findings, name) for name in dict.fromkeys(row["format"] for row in rows)}
-    size = f"{counted(sum(pair.size for pair in pairs), 'value')} of {counted(len(pairs), 'tensor')}"
+    format_names = dict.fromkeys(row["format"] for row in rows)
+
     skipped = _skipped((reference, left), (candidate, right), {entry.name for entry in unmatched})
-    read = f"Compared {'' if unmatched or any(entry.unread for entry in skipped) else 'all '}{size}."
-    scope = "Stored values only: no model was run, and integer tensors were not compared."
-    inferred = ["Neither side keeps their order, so that was inferred from their names and errors."] * is_inferred
-    assumed = f"They were {'judged as' if manner.treat_as else 'taken for'} {_MEANINGS[treated_as]}."
-    evidence = " ".join(dict.fromkeys((read, assumed, *inferred, scope, *reference.notes, *candidate.notes)))
-    label, details = (
-        f"{candidate.label} against {reference.label}",
-        CompareDetails(first, unmatched, treated_as, is_inferred).as_dict(),
-    )
+    is_complete = not unmatched and not any(entry.unread for entry in skipped)
+    sentences = _evidence(pairs, treated_as, manner, is_complete=is_complete, is_order_inferred=is_order_inferred)
     run = Run(
-        RunKind.COMPARE, label, from_rows(rows), verdicts, tuple(findings), evidence, skipped, thresholds, details
+        kind=RunKind.COMPARE,
+        source=f"{candidate.label} against {reference.label}",
+        table=from_rows(rows),
+        verdicts={name: verdict_of(findings, name) for name in format_names},
+        findings=tuple(findings),
+        evidence=" ".join(dict.fromkeys((*sentences, *reference.notes, *candidate.notes))),
+        skipped=skipped,
+        thresholds=thresholds,
+        details=CompareDetails(first_fault, unmatched, treated_as, is_order_inferred).as_dict(),
     )
     tensors = right.tensors | right.ties | left.tensors | left.ties
-    return with_coverage(run, sum(tensors[entry.name].size if entry.name in tensors else 1 for entry in unmatched))
+    unmatched_values = sum(tensors[entry.name].size if entry.name in tensors else 1 for entry in unmatched)
+    return with_coverage(run, unmatched_values)
 
 
-def _measured(
-    pairs: list[Pair], computed_in: Format | None, of_a_run: bool, compute: Compute, progress: Progress
+def _evidence(
+    pairs: list[Pair], treated_as: str, manner: Manner, *, is_complete: bool, is_order_inferred: bool
+) -> list[str]:
+    """The sentences that say what was compared, and what was assumed."""
+    size = f"{counted(sum(pair.size for pair in pairs), 'value')} of {counted(len(pairs), 'tensor')}"
+    sentences = [
+        f"Compared {'all ' if is_complete else ''}{size}.",
+        f"They were {'judged as' if manner.treat_as else 'taken for'} {_MEANINGS[treated_as]}.",
+    ]
+    if is_order_inferred:
+        sentences.append("Neither side keeps their order, so that was inferred from their names and errors.")
+    sentences.append("Stored values only: no model was run, and integer tensors were not compared.")
+    return sentences
+
+
+def _measure_pairs(
+    pairs: list[Pair], computed_in: Format | None, as_activations: bool, compute: Compute, progress: Progress
 ) -> dict[str, MeasuredPair]:
-    """In layer order. A run's values may show what they were computed in."""
-    labels = label_all(
-        [replace(pair.reference, role=Role.ACTIVATION) if of_a_run else pair.reference for pair in pairs]
-    )
-    held = {pair.name: computed_in or (held_in(pair) if of_a_run else None) for pair in pairs}
-    compared = reduce_chunks(pairs, partial(compare_chunk, computed_in), progress, compute)
-    found = {
-        p.name: measured_pair(p, own, held[p.name], labels[p.name]) for p, own in zip(pairs, compared, strict=True)
+    """Measure each pair, and return them by name in layer order."""
+    references = [pair.reference for pair in pairs]
+    if as_activations:
+        references = [replace(tensor, role=Role.ACTIVATION) for tensor in references]
+    labels = label_all(references)
+    run_formats = {pair.name: computed_in for pair in pairs}
+    if as_activations and not computed_in:  # the values themselves may show what they were computed in
+        run_formats = {pair.name: detect_compute_format(pair) for pair in pairs}
+    comparisons = reduce_chunks(pairs, partial(compare_chunk, computed_in), progress, compute)
+    measured = {
+        pair.name: measured_pair(pair, comparison, run_formats[pair.name], labels[pair.name])
+        for pair, comparison in zip(pairs, comparisons, strict=True)
     }
-    return {name: found[name] for name in labels}
+    return {name: measured[name] for name in labels}
 
 
 def _is_a_cast(pairs: list[Pair], measured: dict[str, MeasuredPair]) -> bool:
-    is_narrower = all(pair.candidate.format != pair.reference.format for pair in pairs)
-    return is_narrower and all(each.row["max_ulp_error"] <= 0.5 for each in measured.values())
+    """Whether the candidate is just the reference, rounded once to another format."""
+    formats_differ = all(pair.candidate.format != pair.reference.format for pair in pairs)
+    return formats_differ and all(pair.row["max_ulp_error"] <= ONE_ROUNDING_ULP for pair in measured.values())
 
 
 def _order(
-    measured: dict[str, MeasuredPair], of_a_run: bool, left: Checkpoint, right: Checkpoint, pairs: list[Pair]
+    measured: dict[str, MeasuredPair], as_activations: bool, left: Checkpoint, right: Checkpoint, pairs: list[Pair]
 ) -> tuple[list[str], bool]:
-    """The reference's names, and whether a run's order had to be inferred."""
-    for side, ours in ((left, {p.name: p.name for p in pairs}), (right, {p.candidate.name: p.name for p in pairs})):
-        stored = [name for name in side.tensors | side.ties if name in ours]
-        if len(stored) == len(pairs) and keeps_its_order(side, stored) and (of_a_run or side is left):
-            return [ours[name] for name in stored], False
-    if of_a_run:
-        return inferred_order({name: each.row["sqnr_db"] for name, each in measured.items()}), len(pairs) > 1
+    """Choose the order in which the pairs are judged. Returns the reference's names, and whether it was inferred."""
+    left_names = {pair.name: pair.name for pair in pairs}
+    right_names = {pair.candidate.name: pair.name for pair in pairs}
+    for side, reference_names in ((left, left_names), (right, right_names)):
+        stored = [name for name in side.tensors | side.ties if name in reference_names]
+        if len(stored) == len(pairs) and keeps_its_order(side, stored) and (as_activations or side is left):
+            return [reference_names[name] for name in stored], False
+    if as_activations:
+        return inferred_order({name: pair.row["sqnr_db"] for name, pair in measured.items()}), len(pairs) > 1
     return list(measured), False
 
 
 def _skipped(
     reference: tuple[Source, Checkpoint], candidate: tuple[Source, Checkpoint], unmatched: set[str]
 ) -> tuple[Skipped, ...]:
-    """Each name once. What one side could not read is already counted, if the other side has it as unmatched."""
-    found: dict[str, Skipped] = {}
+    """List what either side skipped, each name once.
+
+    What one side could not read is already counted, if the other side has it as unmatched.
+    """
+    by_name: dict[str, Skipped] = {}
     for source, checkpoint in (reference, candidate):
         for entry in (*source.left_out, *checkpoint.skipped):
-            if entry.name not in checkpoint.ties and entry.unread >= found.setdefault(entry.name, entry).unread:
-                found[entry.name] = entry
-    return tuple(replace(entry, unread=0) if entry.name in unmatched else entry for entry in found.values())
+            if entry.name in checkpoint.ties:
+                continue
+            if entry.name not in by_name or entry.unread >= by_name[entry.name].unread:
+                by_name[entry.name] = entry
+    return tuple(replace(entry, unread=0) if entry.name in unmatched else entry for entry in by_name.values())

@@ -57,43 +57,59 @@ _STAGES = (
 
 @dataclass(frozen=True)
 class Label:
+    """What a tensor is in its model: the module that holds it, the kind of op that uses it, and its role."""
+
     module: str
     op_type: OpType
     role: Role
 
 
-class _Kind(NamedTuple):
-    name: str
+class _NamePattern(NamedTuple):
+    """What is known of all tensors whose names differ only in their numbers."""
+
+    name: str  # in lower case, as is the module
     module: str
-    leaf: int  # how many characters of the name follow the module's
+    leaf_length: int  # how many characters of the name follow the module's
     rank: int
-    has_several: bool
+    has_several_values: bool
     role: Role
 
 
 @lru_cache(maxsize=4096)
-def _kind(name: str, rank: int, has_several: bool, given_role: str) -> _Kind:
-    module, role = _module(name), Role(given_role) if given_role else _role(name.lower(), rank)
-    return _Kind(name.lower(), module.lower(), len(name) - len(module), rank, has_several, role)
+def _name_pattern(name: str, rank: int, has_several: bool, given_role: str) -> _NamePattern:
+    module = _module(name)
+    return _NamePattern(
+        name=name.lower(),
+        module=module.lower(),
+        leaf_length=len(name) - len(module),
+        rank=rank,
+        has_several_values=has_several,
+        role=Role(given_role) if given_role else _role(name.lower(), rank),
+    )
 
 
 @collector_paused()
 def label_all(tensors: Collection[Tensor]) -> dict[str, Label]:
     """Each tensor's label, in layer order. A bias takes its op type from the weight beside it."""
     # Names that differ only in their numbers, as those of layers and experts do, are read once.
-    kinds = [_kind(_NUMBER.sub(".0", t.name), len(t.shape), t.size > 1, t.role) for t in tensors]
-    modules = [t.name[: len(t.name) - kind.leaf] for t, kind in zip(tensors, kinds, strict=True)]
-    ranks: dict[str, int] = {}
-    for module, kind in zip(modules, kinds, strict=True):
-        if kind.rank >= ranks.get(module, 0):
-            ranks[module] = kind.rank
+    patterns = [
+        _name_pattern(_NUMBER.sub(".0", tensor.name), len(tensor.shape), tensor.size > 1, tensor.role)
+        for tensor in tensors
+    ]
+    modules = [
+        tensor.name[: len(tensor.name) - pattern.leaf_length] for tensor, pattern in zip(tensors, patterns, strict=True)
+    ]
+    highest_ranks: dict[str, int] = {}
+    for module, pattern in zip(modules, patterns, strict=True):
+        if pattern.rank >= highest_ranks.get(module, 0):
+            highest_ranks[module] = pattern.rank
     labels = {
-        tensor.name: Label(module, _op_type(kind, ranks[module]), kind.role)
-        for tensor, module, kind in zip(tensors, modules, kinds, strict=True)
+        tensor.name: Label(module, _op_type(pattern, highest_ranks[module]), pattern.role)
+        for tensor, module, pattern in zip(tensors, modules, patterns, strict=True)
     }
     # Weights and buffers belong to one model; gradients and optimizer state follow it.
-    parts = {role: max(role.rank, 1) for role in Role}
-    order = sorted(labels, key=lambda name: (parts[labels[name].role], *layer_order(name)))
+    section_of = {role: max(role.rank, 1) for role in Role}
+    order = sorted(labels, key=lambda name: (section_of[labels[name].role], *layer_order(name)))
     return {name: labels[name] for name in order}
 
 
@@ -121,12 +137,14 @@ def is_moment(name: str) -> bool:
 
 
 def is_parameter(name: str) -> bool:
+    """Whether a name ends as that of a model's parameter does, in torch, Keras or Flax."""
     return (
         re.search(rf"(?:^|[./_])(?:{_PARAMETER.pattern}|embedding|[wb]\d*|w[qkvo])(?::0)?$", name.lower()) is not None
     )
 
 
 def role_of(tensor: Tensor) -> Role:
+    """The role that the tensor's file gives it, or else the one that its name suggests."""
     return Role(tensor.role) if tensor.role else _role(tensor.name.lower(), len(tensor.shape))
 
 
@@ -143,26 +161,28 @@ def _role(name: str, rank: int) -> Role:
 
 
 @lru_cache(maxsize=4096)
-def _op_type(kind: _Kind, rank: int) -> OpType:
-    """`rank` is the highest among the module's tensors."""
-    name, role = kind.name, kind.role
+def _op_type(pattern: _NamePattern, rank: int) -> OpType:
+    """Guess the kind of op that a tensor belongs to. `rank` is the highest among its module's tensors."""
+    name, role = pattern.name, pattern.role
     # The module's own name decides before its parents' do: attention.output.LayerNorm is a norm.
-    own = next((part for part in reversed(re.split(r"[./]", kind.module)) if not part.isdigit()), "")
+    innermost = next((part for part in reversed(re.split(r"[./]", pattern.module)) if not part.isdigit()), "")
     shape_tells = role is not Role.ACTIVATION  # an activation's rank says nothing of the op that made it
-    if (_NORM.search(own) and (rank <= 1 or not shape_tells)) or "running_" in name:
+    if (_NORM.search(innermost) and (rank <= 1 or not shape_tells)) or "running_" in name:
         return OpType.NORM
-    if _EMBEDDING.search(own) and not (rank > 3 and shape_tells):
+    if _EMBEDDING.search(innermost) and not (rank > 3 and shape_tells):
         return OpType.EMBEDDING
     if _ATTENTION.search(name):
         return OpType.ATTENTION
-    if "conv" in own or (shape_tells and rank >= 3 and role is not Role.BUFFER and "expert" not in name):
+    if "conv" in innermost or (shape_tells and rank >= 3 and role is not Role.BUFFER and "expert" not in name):
         return OpType.CONV
-    if rank <= 1 or not shape_tells:
-        if found := next((op_type for op_type, pattern in _BY_LAST_WORD.items() if pattern.search(own)), None):
-            return found
-        if _LINEAR.search(own) or (not shape_tells and _LINEAR.search(name)):
-            return OpType.MATMUL
-        return (
-            OpType.NORM if shape_tells and re.search(r"\d\.(weight|bias)$", name) and kind.has_several else OpType.OTHER
-        )
-    return OpType.OTHER if role is Role.BUFFER else OpType.MATMUL
+    if rank > 1 and shape_tells:
+        return OpType.OTHER if role is Role.BUFFER else OpType.MATMUL
+    for op_type, words in _BY_LAST_WORD.items():
+        if words.search(innermost):
+            return op_type
+    if _LINEAR.search(innermost) or (not shape_tells and _LINEAR.search(name)):
+        return OpType.MATMUL
+    # In a Sequential, a layer that has only vectors is a norm.
+    if shape_tells and re.search(r"\d\.(weight|bias)$", name) and pattern.has_several_values:
+        return OpType.NORM
+    return OpType.OTHER

@@ -28,6 +28,8 @@ from numstab_core.tensors.scanning.tensor_rows import measure
 
 _EXEMPT = "Below 16 bits, vectors, buffers and optimizer state are not judged, since no tool converts them."
 
+_ScannedTensor = tuple[int | None, int, Tensor]  # the checkpoint's step, the position in layer order, the tensor
+
 
 def scan(
     source: Any,
@@ -46,7 +48,8 @@ def scan(
     run; or a module, or arrays and tensors in a mapping. `untyped` names the format of NumPy files that
     do not record theirs. Raises NumstabError if the source cannot be read.
     """
-    targets, thresholds = parse_targets(formats), Thresholds(max_excess_bits, min_headroom_bits)
+    targets = parse_targets(formats)
+    thresholds = Thresholds(max_excess_bits=max_excess_bits, min_headroom_bits=min_headroom_bits)
     compute = Compute(workers, scheduler)
     opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
     return scan_source(opened, targets, thresholds, compute, progress)
@@ -59,52 +62,83 @@ def scan_source(
     compute: Compute = HERE,
     progress: Progress = silent,
 ) -> Run:
-    compute.check(source := without_bookkeeping(source))
-    # Over all steps, so that a tensor keeps its position when others come and go.
-    labels = label_all(
-        {name: t for checkpoint in source.checkpoints for name, t in checkpoint.tensors.items()}.values()
-    )
-    work = [
+    """Scan a source that is already open: measure each tensor in each format, then judge the table."""
+    source = without_bookkeeping(source)
+    compute.check(source)
+    # Labelled over all steps, so that a tensor keeps its position when others come and go.
+    all_tensors = {name: tensor for checkpoint in source.checkpoints for name, tensor in checkpoint.tensors.items()}
+    labels = label_all(all_tensors.values())
+    scanned = [
         (checkpoint.step, position, checkpoint.tensors[name])
         for checkpoint in source.checkpoints
         for position, name in enumerate(labels)
         if name in checkpoint.tensors
     ]
-    measured = measure([tensor for *_, tensor in work], labels, formats, compute, progress)
-    owners = {name: own for checkpoint in source.checkpoints for name, own in owners_of(checkpoint, labels).items()}
-    labels |= {name: replace(labels[own], role=labels[name].role) for name, own in owners.items()}
+    measured = measure([tensor for _, _, tensor in scanned], labels, formats, compute, progress)
+
+    # An optimizer's state takes the module and the op type of the parameter that it belongs to.
+    owners: dict[str, str] = {}
+    for checkpoint in source.checkpoints:
+        owners |= owners_of(checkpoint, labels)
+    labels |= {name: replace(labels[owner], role=labels[name].role) for name, owner in owners.items()}
     lost = {checkpoint.step: lost_updates.estimate(checkpoint, labels, owners) for checkpoint in source.checkpoints}
-    each = measured["position"]
-    columns = {name: values.take(each) for name, values in _descriptions(work, labels, owners).items()}
+
+    columns = dict(zip(measured.column_names, measured.columns, strict=True))
+    for name, values in _descriptions(scanned, labels, owners).items():
+        columns[name] = values.take(measured["position"])
     if any(shares for shares, _ in lost.values()):
-        own = [lost[step][0].get((t.name, format.name), {}) for step, _, t in work for format in formats]
-        columns |= {name: pa.array([row.get(name) for row in own], REAL) for name in ("lost_updates", "lost_moments")}
-    table = from_arrow(pa.table(dict(zip(measured.column_names, measured.columns, strict=True)) | columns))
-    skipped = dict.fromkeys((*source.left_out, *(entry for c in source.checkpoints for entry in c.skipped)))
-    evidence = _evidence(source, {label.role for label in labels.values()}, any(entry.unread for entry in skipped))
+        shares_by_step = {step: shares for step, (shares, _) in lost.items()}
+        columns |= _lost_update_columns(scanned, formats, shares_by_step)
+
+    skipped = dict.fromkeys(source.left_out)
+    for checkpoint in source.checkpoints:
+        skipped |= dict.fromkeys(checkpoint.skipped)
+    roles: set[str] = {label.role for label in labels.values()}
+    evidence = _evidence(source, roles, incomplete=any(entry.unread for entry in skipped))
     last = source.checkpoints[-1]
-    shares, note = lost[last.step]
-    details = ScanDetails(min(group.eps for group in last.groups) if shares else None).as_dict()
-    run = Run(RunKind.SCAN, source.label, table, {}, (), f"{evidence} {note}".strip(), tuple(skipped), details=details)
+    last_shares, lost_updates_note = lost[last.step]
+    adam_eps = min(group.eps for group in last.groups) if last_shares else None
+    run = Run(
+        kind=RunKind.SCAN,
+        source=source.label,
+        table=from_arrow(pa.table(columns)),
+        verdicts={},
+        findings=(),
+        evidence=f"{evidence} {lost_updates_note}".strip(),
+        skipped=tuple(skipped),
+        details=ScanDetails(adam_eps).as_dict(),
+    )
     run = judge_tensors(run, thresholds)
-    return replace(run, evidence=f"{run.evidence} {_EXEMPT}") if run.table["exempt"].any() else run
+    if run.table["exempt"].any():
+        return replace(run, evidence=f"{run.evidence} {_EXEMPT}")
+    return run
+
+
+def _lost_update_columns(
+    scanned: list[_ScannedTensor], formats: tuple[Target, ...], shares_by_step: dict[int | None, lost_updates.Shares]
+) -> dict[str, pa.Array]:
+    """Lay out the estimates of lost updates as columns, which are null for a tensor that has none."""
+    rows = [
+        shares_by_step[step].get((tensor.name, format.name), {}) for step, _, tensor in scanned for format in formats
+    ]
+    return {column: pa.array([row.get(column) for row in rows], REAL) for column in ("lost_updates", "lost_moments")}
 
 
 def _descriptions(
-    work: list[tuple[int | None, int, Tensor]], labels: dict[str, Label], owners: dict[str, str]
+    scanned: list[_ScannedTensor], labels: dict[str, Label], owners: dict[str, str]
 ) -> dict[str, pa.Array]:
     """The columns that say which tensor a row is about."""
-    steps, positions, tensors = zip(*work, strict=True)
-    own = [labels[tensor.name] for tensor in tensors]
+    steps, positions, tensors = zip(*scanned, strict=True)
+    tensor_labels = [labels[tensor.name] for tensor in tensors]
     columns: dict[str, Any] = {
         "step": steps,
         "position": positions,
         "name": [tensor.name for tensor in tensors],
         "parameter": [owners.get(tensor.name, "") for tensor in tensors],
-        "module": [label.module for label in own],
-        "op_type": [label.op_type for label in own],
-        "role": [label.role for label in own],
-        "op": ["cast"] * len(work),
+        "module": [label.module for label in tensor_labels],
+        "op_type": [label.op_type for label in tensor_labels],
+        "role": [label.role for label in tensor_labels],
+        "op": ["cast"] * len(scanned),
         "dtype": [tensor.stored_as for tensor in tensors],
         "reference": [tensor.format.name for tensor in tensors],
         "shape": [tensor.shape for tensor in tensors],
@@ -114,14 +148,14 @@ def _descriptions(
 
 
 def with_formats(run: Run, source: Source, formats: tuple[Target, ...], progress: Progress) -> Run:
-    """A scan of `source`, with further formats."""
-    table = pd.concat([run.table, scan_source(source, formats, run.thresholds, progress=progress).table])
-    return judge_tensors(
-        replace(run, table=table.sort_values(["step", "position"], kind="stable", ignore_index=True)), run.thresholds
-    )
+    """Add further formats to an earlier scan of `source`, and judge it again."""
+    added = scan_source(source, formats, run.thresholds, progress=progress)
+    table = pd.concat([run.table, added.table]).sort_values(["step", "position"], kind="stable", ignore_index=True)
+    return judge_tensors(replace(run, table=table), run.thresholds)
 
 
 def _evidence(source: Source, roles: set[str], incomplete: bool) -> str:
+    """Say what the scan read, and what it could not check."""
     tensors = source.checkpoints[-1].tensors.values()
     steps = f" at each of {len(source.checkpoints)} steps" if len(source.checkpoints) > 1 else ""
     values = counted(sum(tensor.size for tensor in tensors), "value")

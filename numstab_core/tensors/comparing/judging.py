@@ -9,35 +9,56 @@ from numstab_core.results.vocabulary import Verdict
 from numstab_core.rules import dumps
 from numstab_core.rules import pairs as rules
 from numstab_core.rules.pairs import MeasuredPair
-from numstab_core.tensors.comparing.activations import along_the_run
+from numstab_core.tensors.comparing.activations import activation_cases
 from numstab_core.tensors.comparing.matching import Pair
 
 _MOST_DESCRIBED = 5  # tensors, each of which is read whole for it
 
-Judged = tuple[list[dict[str, Any]], list[Finding]]
+RowsAndFindings = tuple[list[dict[str, Any]], list[Finding]]
 
 
-def judge_weights(measured: list[MeasuredPair], thresholds: Thresholds) -> Judged:
-    found = [list(rules.PAIR.findings(rules.PairCase(**vars(each), thresholds=thresholds))) for each in measured]
-    rows = [each.row | {"position": at, "verdict": verdict_of(found[at])} for at, each in enumerate(measured)]
-    return rows, [finding for own in found for finding in own]
+def judge_weights(measured: list[MeasuredPair], thresholds: Thresholds) -> RowsAndFindings:
+    """Judge each pair by itself, as weights that may differ by one rounding."""
+    rows = []
+    findings: list[Finding] = []
+    for position, pair in enumerate(measured):
+        pair_findings = list(rules.PAIR.findings(rules.PairCase(**vars(pair), thresholds=thresholds)))
+        rows.append(pair.row | {"position": position, "verdict": verdict_of(pair_findings)})
+        findings += pair_findings
+    return rows, findings
 
 
-def judge_activations(measured: list[MeasuredPair], pairs: Mapping[str, Pair], thresholds: Thresholds) -> Judged:
-    rows, findings, heirs = list[dict[str, Any]](), list[Finding](), []
-    fault = None
-    for case in along_the_run(measured, pairs, thresholds):
-        findings += (own := list(dumps.ACTIVATION.findings(case)))
-        inherits = fault is not None and not own and not case.row["sqnr_db"] >= fault.level - dumps.FALL_DB
-        heirs += [case.row["name"]] * inherits
-        rows.append(case.row | {"position": len(rows), "verdict": Verdict.RISKY if inherits else verdict_of(own)})
-        fault = fault or (case if own else None)
-    return rows, findings + list(dumps.AFTERMATH.findings(dumps.Aftermath(heirs, fault.location)) if fault else ())
+def judge_activations(
+    measured: list[MeasuredPair], pairs: Mapping[str, Pair], thresholds: Thresholds
+) -> RowsAndFindings:
+    """Judge the pairs in the order of their run. A tensor that only inherits an earlier fault's error is risky."""
+    rows = []
+    findings: list[Finding] = []
+    inheriting = []
+    first_fault = None
+    for position, case in enumerate(activation_cases(measured, pairs, thresholds)):
+        case_findings = list(dumps.ACTIVATION.findings(case))
+        findings += case_findings
+        verdict = verdict_of(case_findings)
+        if first_fault and not case_findings:
+            has_recovered = case.row["sqnr_db"] >= first_fault.level - dumps.FALL_DB  # never, if it is NaN
+            if not has_recovered:
+                inheriting.append(case.row["name"])
+                verdict = Verdict.RISKY
+        rows.append(case.row | {"position": position, "verdict": verdict})
+        if case_findings and not first_fault:
+            first_fault = case
+    if first_fault:
+        findings += dumps.AFTERMATH.findings(dumps.Aftermath(inheriting, first_fault.location))
+    return rows, findings
 
 
-def described(findings: list[Finding], pairs: Mapping[str, Pair]) -> list[Finding]:
-    first = [finding for finding in findings if finding.kind == rules.divergence.kind][:_MOST_DESCRIBED]
-    return [
-        replace(f, message=f"{f.message} {pairs[f.name].how_it_differs()}".strip()) if f in first else f
-        for f in findings
-    ]
+def describe_divergences(findings: list[Finding], pairs: Mapping[str, Pair]) -> list[Finding]:
+    """Add to the first few divergences a sentence on how the two tensors differ."""
+    to_describe = [finding for finding in findings if finding.kind == rules.divergence.kind][:_MOST_DESCRIBED]
+    described = []
+    for finding in findings:
+        if finding in to_describe:
+            finding = replace(finding, message=f"{finding.message} {pairs[finding.name].how_it_differs()}".strip())
+        described.append(finding)
+    return described

@@ -25,6 +25,8 @@ _OTHER_COPY = re.compile(r"(?<![a-z])(?:ema|swa|teacher)(?![a-z])")  # which los
 
 @dataclass(frozen=True)
 class Pair:
+    """A reference tensor and the candidate's tensor that it is compared with."""
+
     reference: Tensor
     candidate: Tensor
 
@@ -38,38 +40,42 @@ class Pair:
 
     @property
     def nbytes(self) -> int:
-        """Of both sides, and as much again for the copies that a mask needs."""
+        """The memory that comparing them takes: both sides, and as much again for the copies that a mask needs."""
         return 2 * (self.reference.nbytes + self.candidate.nbytes)
 
     def read(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any]]:
         return widen(self.reference.read(start, stop)), widen(self.candidate.read(start, stop))
 
     def how_it_differs(self) -> str:
-        if not self.size == self.candidate.size <= patterns.MOST_VALUES:
+        """Describe a pattern in the difference, such as a transpose. Empty if there is none, or they are too large."""
+        if self.size != self.candidate.size or self.size > patterns.MOST_VALUES:
             return ""
-        same = _without_a_batch(self.reference.shape) == _without_a_batch(self.candidate.shape)
-        x, y = self.read(0, self.size)
-        return patterns.how_it_differs(
-            x.reshape(self.reference.shape), y.reshape((self.reference if same else self.candidate).shape)
-        )
+        same_shape = _without_a_batch(self.reference.shape) == _without_a_batch(self.candidate.shape)
+        candidate_shape = self.reference.shape if same_shape else self.candidate.shape
+        reference, candidate = self.read(0, self.size)
+        return patterns.how_it_differs(reference.reshape(self.reference.shape), candidate.reshape(candidate_shape))
 
 
 def parse_map(given: Mapping[str, str] | Iterable[str] | None) -> dict[str, str]:
-    """From a mapping, or from lines such as `h.=layers.`."""
+    """Parse the replacements for parts of names, from a mapping or from lines such as `h.=layers.`."""
     if isinstance(given, Mapping):
-        pairs = [(str(old), "=", str(new)) for old, new in given.items()]
+        replacements = [(str(old), "=", str(new)) for old, new in given.items()]
     else:
-        pairs = [line.partition("=") for line in ([given] if isinstance(given, str) else given or ()) if line.strip()]
-    if wrong := next((pair for pair in pairs if not pair[1] or not (pair[0] + pair[2]).strip()), None):
-        raise NumstabError(
-            f"{''.join(wrong)!r} should be OLD=NEW: a part of one side's names, and what the other has there."
-        )
-    return {old.strip(): new.strip() for old, _, new in pairs}
+        lines = [given] if isinstance(given, str) else given
+        replacements = [line.partition("=") for line in lines or () if line.strip()]
+    for old, equals, new in replacements:
+        if not equals or not (old + new).strip():
+            raise NumstabError(
+                f"{old + equals + new!r} should be OLD=NEW: a part of one side's names, and what the other has there."
+            )
+    return {old.strip(): new.strip() for old, _, new in replacements}
 
 
 def check_renames(renames: Mapping[str, str], names: Collection[str]) -> None:
-    if idle := [old for old in renames if not any(old in name for name in names)]:
-        raise NumstabError(f"The map replaces {idle[0]!r}, which is in no name on either side.")
+    """Raise NumstabError if a replacement applies to none of the names."""
+    for old in renames:
+        if not any(old in name for name in names):
+            raise NumstabError(f"The map replaces {old!r}, which is in no name on either side.")
 
 
 def mapped_names(ours: Iterable[str], theirs: Collection[str], renames: Mapping[str, str]) -> dict[str, str]:
@@ -82,31 +88,23 @@ def mapped_names(ours: Iterable[str], theirs: Collection[str], renames: Mapping[
 
     forwards = {name: renamed(name) for name in ours}
     backwards = {renamed(name): name for name in theirs}
-    found = (
-        {n: new for n, new in forwards.items() if new in theirs},
-        {n: backwards[n] for n in forwards if n in backwards},
-    )
-    return max(found, key=len)
+    by_renaming_ours = {name: new for name, new in forwards.items() if new in theirs}
+    by_renaming_theirs = {name: backwards[name] for name in forwards if name in backwards}
+    return max(by_renaming_ours, by_renaming_theirs, key=len)
 
 
 def match(
     reference: Checkpoint, candidate: Checkpoint, renames: Mapping[str, str]
 ) -> tuple[list[Pair], list[Unmatched]]:
-    """By the same name, after `renames`; then without wrappers; then without the leading parts that pair up most."""
+    """Pair up the tensors of two checkpoints.
+
+    Returns the pairs, and the tensors that have no partner of their shape.
+    """
     reference = as_in_transformers(reference, candidate.tensors)
     candidate = as_in_transformers(candidate, reference.tensors)
     left, right = reference.tensors | reference.ties, candidate.tensors | candidate.ties
     check_renames(renames, [*left, *right])
-    partners = mapped_names(left, right, renames)
-    for prefixes in (False, True):
-        taken = set(partners.values())
-        ours, theirs = _unwrapped(n for n in left if n not in partners), _unwrapped(n for n in right if n not in taken)
-        choices = product(_prefixes(ours), _prefixes(theirs)) if prefixes and not partners else [("", "")]
-        in_order = sorted(choices, key=lambda choice: _OTHER_COPY.search("".join(choice)) is not None)
-        best = max([_partners(ours, theirs, *choice) for choice in in_order], key=len)
-        partners |= best
-    if len(left) == len(right) == 1:
-        partners = dict(zip(left, right, strict=True))
+    partners = _match_names(left, right, renames)
 
     pairs: dict[object, Pair] = {}
     unmatched = []
@@ -128,11 +126,31 @@ def match(
     return list(pairs.values()), unmatched
 
 
+def _match_names(left: Collection[str], right: Collection[str], renames: Mapping[str, str]) -> dict[str, str]:
+    """Match by the same name after `renames`, then without wrappers, then without the prefixes that pair up most."""
+    if len(left) == len(right) == 1:
+        return dict(zip(left, right, strict=True))
+    partners = mapped_names(left, right, renames)
+    for may_drop_prefixes in (False, True):
+        taken = set(partners.values())
+        ours = _unwrapped(name for name in left if name not in partners)
+        theirs = _unwrapped(name for name in right if name not in taken)
+        prefix_pairs = [("", "")]
+        if may_drop_prefixes and not partners:
+            prefix_pairs = list(product(_prefixes(ours), _prefixes(theirs)))
+            prefix_pairs.sort(key=lambda prefixes: _OTHER_COPY.search("".join(prefixes)) is not None)
+        matchings = [_partners(ours, theirs, our_prefix, their_prefix) for our_prefix, their_prefix in prefix_pairs]
+        partners |= max(matchings, key=len)
+    return partners
+
+
 def _without_a_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape without its leading axes of length 1."""
     return _without_a_batch(shape[1:]) if shape[:1] == (1,) else shape
 
 
 def without_wrappers(name: str) -> str:
+    """The name without the parts that DDP, FSDP, `torch.compile` and activation checkpointing add."""
     return _WRAPPERS.sub("", name)
 
 
@@ -145,11 +163,14 @@ def _unwrapped(names: Iterable[str]) -> dict[str, str]:
 
 def _prefixes(names: dict[str, str]) -> list[str]:
     """The commonest leading parts, such as `state_dict.model.`. A number ends them: layer 0 is not layer 1."""
-    found = (re.match(rf"(?:(?!\d+\.)[^./]+[./]){{{depth}}}(?=[^.]+\.)", name) for name in names for depth in (1, 2, 3))
-    return ["", *(prefix for prefix, _ in Counter(start[0] for start in found if start).most_common(_PREFIXES_TRIED))]
+    starts = (
+        re.match(rf"(?:(?!\d+\.)[^./]+[./]){{{depth}}}(?=[^.]+\.)", name) for name in names for depth in (1, 2, 3)
+    )
+    return ["", *(prefix for prefix, _ in Counter(start[0] for start in starts if start).most_common(_PREFIXES_TRIED))]
 
 
 def _partners(ours: dict[str, str], theirs: dict[str, str], our_prefix: str, their_prefix: str) -> dict[str, str]:
+    """Pair the names that are the same once our prefix is swapped for theirs."""
     renamed = {
         their_prefix + short.removeprefix(our_prefix): name
         for short, name in ours.items()

@@ -1,7 +1,6 @@
 """Measures a candidate tensor against its reference, as a row of a Run's table."""
 
 import math
-import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,70 +24,98 @@ _AT_ONCE = 1 << 18  # values: their widened copies stay in the cache, and thread
 
 
 @dataclass(frozen=True)
-class Compared:
+class ChunkComparison:
+    """What comparing a range of a pair found. Those of a pair's chunks add up to that of the whole."""
+
     values: Values  # of the candidate
     difference: Difference
     peak: float  # without a mask's fill
-    # Of the fill, what is -inf on one side only: in the candidate, in the reference; and what is finite on both.
-    fill_counts: tuple[int, ...] = (0, 0, 0)
+    # Elements of a mask's fill that are -inf in the candidate alone, -inf in the reference alone, or finite in both.
+    fill_overflowed: int = 0
+    fill_clamped: int = 0
+    fill_finite: int = 0
 
-    def __add__(self, other: "Compared") -> "Compared":
-        counts = tuple(map(operator.add, self.fill_counts, other.fill_counts))
-        return Compared(
-            self.values + other.values, self.difference + other.difference, max(self.peak, other.peak), counts
+    def __add__(self, other: "ChunkComparison") -> "ChunkComparison":
+        return ChunkComparison(
+            values=self.values + other.values,
+            difference=self.difference + other.difference,
+            peak=max(self.peak, other.peak),
+            fill_overflowed=self.fill_overflowed + other.fill_overflowed,
+            fill_clamped=self.fill_clamped + other.fill_clamped,
+            fill_finite=self.fill_finite + other.fill_finite,
         )
 
 
-def yardstick(pair: Pair, computed_in: Format | None) -> Format:
+def expected_rounding(pair: Pair, computed_in: Format | None) -> Format:
     """The rounding to expect between the two: the coarsest of their precisions, and the narrowest of their ranges."""
-    formats = [pair.candidate.format, pair.reference.format, *filter(None, [computed_in])]
+    formats = [pair.candidate.format, pair.reference.format]
+    if computed_in:
+        formats.append(computed_in)
     coarsest = min(formats, key=lambda format: format.precision)
     return replace(coarsest, min_exponent=max(format.min_exponent for format in formats))
 
 
-def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int) -> Compared:
+def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int) -> ChunkComparison:
+    """Compare the elements of a pair from `start` to `stop`, leaving out the fill of a mask that both share."""
     reference, candidate = pair.reference.read(start, stop), pair.candidate.read(start, stop)
-    values, format = summarise(candidate).values, yardstick(pair, computed_in)
-    narrowest = min(format, pair.candidate.format, key=lambda each: each.largest)
-    formats, found = (pair.reference.format, narrowest), Difference()
-    for at in range(0, stop - start, _AT_ONCE):
-        part = widen(reference[at : at + _AT_ONCE])
-        if may_have_fill(part, formats[0]):
-            return _compare_masked(widen(reference), widen(candidate), values, format, formats)
-        found += difference(part, candidate[at : at + _AT_ONCE], format)
-    return Compared(values, found, values.peak if values.finite else 0.0)
+    values = summarise(candidate).values
+    format = expected_rounding(pair, computed_in)
+    narrowest = format if format.largest <= pair.candidate.format.largest else pair.candidate.format
+    total = Difference()
+    for offset in range(0, stop - start, _AT_ONCE):
+        part = widen(reference[offset : offset + _AT_ONCE])
+        if may_have_fill(part, pair.reference.format):
+            return _compare_masked(
+                widen(reference), widen(candidate), values, format, (pair.reference.format, narrowest)
+            )
+        total += difference(part, candidate[offset : offset + _AT_ONCE], format)
+    return ChunkComparison(values, total, peak=values.peak if values.finite else 0.0)
 
 
 def _compare_masked(
     reference: NDArray[Any], candidate: NDArray[Any], values: Values, format: Format, formats: tuple[Format, Format]
-) -> Compared:
+) -> ChunkComparison:
     fill = shared_fill(reference, candidate, formats)
     assert fill is not None
     peak = float(abs(candidate[~fill & np.isfinite(candidate)]).max(initial=0))
-    x, y = np.isfinite(reference[fill]), np.isfinite(candidate[fill])
-    counts = tuple(int(where.sum()) for where in (x & ~y, y & ~x, x & y))
-    return Compared(values, difference(reference, candidate, format, ~fill), peak, counts)
-
-
-def measured_pair(pair: Pair, found: Compared, computed_in: Format | None, label: Label) -> MeasuredPair:
-    """If a side is quantised, that sets how much error to expect, and steps of the format mean nothing."""
-    format: Target = yardstick(pair, computed_in)
-    reference, shape = pair.reference.format, pair.reference.shape
-    overflowed, clamped, finite = found.fill_counts
-    if may_hold_mask(pair.name, label.role):
-        # A run that adds scores to its own finfo.min takes some to -inf, and they still mask. A cast takes them all.
-        overflowed, clamped = overflowed * (not finite), 0
-    overflow = Difference(overflow=overflowed, mismatched=overflowed + clamped)
-    row = value_measures(found.values)
-    row |= difference_measures(found.difference + overflow, reference, yardstick(pair, computed_in))
-    is_mask = 0 < found.fill_counts[0] == row["inf"] or infinities_are_mask(
-        found.values, pair.name, label.role, label.op_type
+    reference_finite, candidate_finite = np.isfinite(reference[fill]), np.isfinite(candidate[fill])
+    return ChunkComparison(
+        values=values,
+        difference=difference(reference, candidate, format, ~fill),
+        peak=peak,
+        fill_overflowed=int((reference_finite & ~candidate_finite).sum()),
+        fill_clamped=int((candidate_finite & ~reference_finite).sum()),
+        fill_finite=int((reference_finite & candidate_finite).sum()),
     )
-    for like in (side.quantised.like for side in (pair.candidate, pair.reference) if side.quantised):
-        if (expected := expected_db(like, shape)) < row["expected_db"]:
-            format = like
-            row |= bit_measures(row["sqnr_db"], reference, expected) | {"max_ulp_error": math.nan}
-    peak = found.peak if found.values.finite else math.nan
+
+
+def measured_pair(pair: Pair, comparison: ChunkComparison, computed_in: Format | None, label: Label) -> MeasuredPair:
+    """Turn the comparison of a whole pair into its row of the table.
+
+    If a side is quantised, that sets how much error to expect, and steps of the format mean nothing.
+    """
+    rounding = expected_rounding(pair, computed_in)
+    reference, shape = pair.reference.format, pair.reference.shape
+    overflowed, clamped = comparison.fill_overflowed, comparison.fill_clamped
+    if may_hold_mask(pair.name, label.role):
+        clamped = 0
+        # A run that adds scores to its own finfo.min takes some to -inf, and they still mask. A cast takes them all.
+        if comparison.fill_finite:
+            overflowed = 0
+    fill_difference = Difference(overflow=overflowed, mismatched=overflowed + clamped)
+    row = value_measures(comparison.values)
+    row |= difference_measures(comparison.difference + fill_difference, reference, rounding)
+    only_fill_is_infinite = 0 < comparison.fill_overflowed == row["inf"]
+    is_mask = only_fill_is_infinite or infinities_are_mask(comparison.values, pair.name, label.role, label.op_type)
+
+    format: Target = rounding
+    for side in (pair.candidate, pair.reference):
+        if side.quantised:
+            quantised_db = expected_db(side.quantised.like, shape)
+            if quantised_db < row["expected_db"]:
+                format = side.quantised.like
+                row |= bit_measures(row["sqnr_db"], reference, quantised_db) | {"max_ulp_error": math.nan}
+    peak = comparison.peak if comparison.values.finite else math.nan
     row |= {
         **vars(label),
         "name": pair.name,
@@ -101,4 +128,4 @@ def measured_pair(pair: Pair, found: Compared, computed_in: Format | None, label
         "peak": peak,
         "is_mask": is_mask and not row["mismatched"],
     }
-    return MeasuredPair(row, format, found.difference.noise.root_mean(max(found.values.finite, 1)))
+    return MeasuredPair(row, format, comparison.difference.noise.root_mean(max(comparison.values.finite, 1)))

@@ -20,6 +20,8 @@ from numstab_core.numerics.summary import Summary
 
 @dataclass(frozen=True)
 class Cast:
+    """One tensor of a conversion: the format that it gets, and where in the new file it is written."""
+
     tensor: Tensor | Verbatim
     format: Target | None  # None to copy it
     peak: float = 0.0
@@ -35,11 +37,12 @@ class Cast:
 
     @property
     def nbytes(self) -> int:
-        """Of its working copies."""
+        """The memory that its working copies take, which sets the size of its chunks."""
         return self.size * 8
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type that its values are written in."""
         if self.format:
             return (self.format.element if isinstance(self.format, Scaled) else self.format).dtype
         return self.tensor.dtype if isinstance(self.tensor, Verbatim) else self.tensor.format.dtype
@@ -49,6 +52,7 @@ class Cast:
         return sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.specs("").values())
 
     def specs(self, name: str) -> dict[str, Spec]:
+        """The type and shape of each array that is written for it under `name`: its values, and any scales."""
         specs: dict[str, Spec] = {name: (self.dtype, self.tensor.shape)}
         if isinstance(self.format, Scaled):
             specs[name + SCALE_SUFFIX] = np.dtype(np.float32), _scale_shape(self.format, self.tensor.shape)
@@ -56,7 +60,10 @@ class Cast:
 
 
 def _scale_shape(format: Scaled, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """It broadcasts against the tensor, once each block's scale is repeated along the last axis."""
+    """The shape of a tensor's scales.
+
+    It broadcasts against the tensor, once each block's scale is repeated along the last axis.
+    """
     if format.span == "tensor" or not shape:
         return ()
     if format.span == "channel":
@@ -66,18 +73,24 @@ def _scale_shape(format: Scaled, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def survey_chunk(cast: Cast, start: int, stop: int) -> Summary:
+    """Summarise a chunk before anything is written, with what a plain format would do to it."""
     return summarise(cast.tensor.read(start, stop), (cast.format,) if isinstance(cast.format, Format) else ())
 
 
 def write_chunk(cast: Cast, start: int, stop: int) -> int:
-    """Returns how many elements that was. What overflows saturates, but an infinity stays one where it can."""
+    """Round a chunk and write it, and return how many elements that was.
+
+    What overflows saturates, but an infinity stays one where it can.
+    """
     format, shape = cast.format, cast.tensor.shape
     if isinstance(format, Scaled):
-        (width, block), largest = format.blocks(shape), format.element.largest
+        width, block = format.blocks(shape)
+        blocks_per_row = -(-width // block)
+        largest = format.element.largest
         for piece in pieces(cast.tensor.read, shape, format, cast.peak, start, stop):
             row, column = divmod(piece.start, width)
             cast.slots[0].write(piece.start, piece.elements().clip(-largest, largest))
-            cast.slots[1].write(row * -(-width // block) + column // block, piece.scales)
+            cast.slots[1].write(row * blocks_per_row + column // block, piece.scales)
         return stop - start
     values = cast.tensor.read(start, stop)
     if format:

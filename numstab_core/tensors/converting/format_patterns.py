@@ -18,14 +18,16 @@ def _is_writable(format: Target) -> bool:
 
 
 def parse_choice(name: str) -> Target | None:
+    """Parse a format's name. Returns None for `keep`."""
     return None if str(name).strip().lower() == KEEP else parse_target(name)
 
 
 def parse_patterns(lines: Iterable[str]) -> dict[str, str]:
-    """From lines such as `*.lm_head.* = fp32`."""
+    """Parse lines such as `*.lm_head.* = fp32` into a format's name for each pattern."""
     by_pattern: dict[str, str] = {}
     for line in filter(None, map(str.strip, lines)):
-        if not (parts := re.fullmatch(r"(.*\S)\s*=\s*(\S+)", line)):
+        parts = re.fullmatch(r"(.*\S)\s*=\s*(\S+)", line)
+        if not parts:
             raise NumstabError(f"{line!r} should be a tensor's name or a pattern, then = and a format.")
         format = parse_choice(parts[2])
         by_pattern.setdefault(parts[1], format.name if format else KEEP)
@@ -35,15 +37,17 @@ def parse_patterns(lines: Iterable[str]) -> dict[str, str]:
 def matching_patterns(names: Iterable[str], patterns: Iterable[str]) -> dict[str, str]:
     """Each name that a pattern covers, with that pattern: its own name, or else the first that matches."""
     names, patterns = dict.fromkeys(names), list(patterns)
-    found = {pattern: pattern for pattern in patterns if pattern in names}
+    pattern_by_name = {pattern: pattern for pattern in patterns if pattern in names}
     for pattern in (pattern for pattern in patterns if pattern not in names):
-        if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
+        matches = [name for name in names if fnmatchcase(name, pattern)]
+        if not matches:
             raise NumstabError(f"No tensor is called {pattern}. In a pattern, * stands for any text.")
-        found = dict.fromkeys(matches, pattern) | found
-    return found
+        pattern_by_name = dict.fromkeys(matches, pattern) | pattern_by_name
+    return pattern_by_name
 
 
 def parse_formats_by_pattern(format: str | Mapping[str, str]) -> dict[str, Target | None]:
+    """Parse the `format` argument of `convert`: one name for all tensors, or a name for each pattern."""
     if not isinstance(format, str | Mapping) or not format:
         raise NumstabError("format must be a format's name, or a mapping from tensors' names or patterns to those.")
     given = {"*": format} if isinstance(format, str) else format
@@ -52,8 +56,9 @@ def parse_formats_by_pattern(format: str | Mapping[str, str]) -> dict[str, Targe
 
 
 def check_writable(formats: Iterable[Target | None]) -> None:
-    """As tensors by themselves, with no model round them."""
-    if unwritable := next((found for found in formats if found and not _is_writable(found)), None):
+    """Raise NumstabError for a format that cannot be written as bare tensors, with no model round them."""
+    unwritable = next((format for format in formats if format and not _is_writable(format)), None)
+    if unwritable:
         raise NumstabError(
             f"numstab can analyse {unwritable.name}, but not write it here: safetensors has no agreed layout for it. "
             "It writes fp32, fp16, bf16 and fp8, which may be scaled as in fp8_e4m3:channel. From a Hugging Face "

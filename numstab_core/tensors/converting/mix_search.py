@@ -10,12 +10,14 @@ from numstab_core.tensors.converting import tradeoffs
 from numstab_core.tensors.converting.format_patterns import KEEP, parse_patterns
 from numstab_core.tensors.converting.tradeoffs import Choice, FormatCosts, Frontier, Sensitivity
 
-_YARDSTICKS = ("fp8_e4m3:channel", "int8:channel", "int4:group64", "mxfp4", "nvfp4")  # to see any mix against
-_ROUNDING = 1e-9  # of a sum of errors
+_BASELINE_FORMATS = ("fp8_e4m3:channel", "int8:channel", "int4:group64", "mxfp4", "nvfp4")  # to see any mix against
+_SUM_TOLERANCE = 1e-9  # of a sum of errors
 
 
 @dataclass(frozen=True)
 class Mix:
+    """A format for each tensor, with the size and the error that they add up to."""
+
     choice: Choice
     formats: dict[str, str]  # by tensor, as `convert` takes them
     bytes: int
@@ -33,21 +35,25 @@ class MixSearch:
     pin_problems: list[str]
 
     def within_size(self, size: float) -> Mix:
+        """The mix with the least error that fits in `size` bytes."""
         choice = tradeoffs.within_size(self.costs, self.frontier, self.mix_from, size)
-        return self._mix(choice, self.costs.of(choice)[0] <= size)
+        mix_size, _ = self.costs.of(choice)
+        return self._mix(choice, met=mix_size <= size)
 
     def within_error(self, limit: float) -> Mix:
-        """`limit` is a KL or an SQNR in dB, as `costs.basis` says."""
+        """The smallest mix that is exact enough. `limit` is a KL or an SQNR in dB, as `costs.basis` says."""
         error = self.costs.error_at(limit)
         choice = tradeoffs.within_error(self.costs, self.frontier, self.mix_from, error)
-        return self._mix(choice, self.costs.of(choice)[1] <= error * (1 + _ROUNDING))
+        _, mix_error = self.costs.of(choice)
+        return self._mix(choice, met=mix_error <= error * (1 + _SUM_TOLERANCE))
 
     def in_one_format(self, format: str) -> Mix:
-        return self._mix(tradeoffs.uniform(self.costs, format), True)
+        return self._mix(tradeoffs.uniform(self.costs, format), met=True)
 
     def _mix(self, choice: Choice, met: bool) -> Mix:
         formats = {name: self.costs.formats[index] for name, index in zip(self.costs.names, choice, strict=True)}
-        return Mix(choice, formats, *self.costs.of(choice), met)
+        size, error = self.costs.of(choice)
+        return Mix(choice=choice, formats=formats, bytes=size, error=error, met=met)
 
 
 def parse_pins(lines: Iterable[str]) -> tuple[dict[str, str], list[str]]:
@@ -66,7 +72,7 @@ def parse_pins(lines: Iterable[str]) -> tuple[dict[str, str], list[str]]:
 
 def formats_needed(chosen: Iterable[str], pins: Mapping[str, str]) -> list[str]:
     """What a scan must cover for a search among these formats, with these pins."""
-    return [name for name in dict.fromkeys([*chosen, *_YARDSTICKS, *pins.values()]) if name != KEEP]
+    return [name for name in dict.fromkeys([*chosen, *_BASELINE_FORMATS, *pins.values()]) if name != KEEP]
 
 
 def search_mixes(
@@ -76,9 +82,10 @@ def search_mixes(
     pins: Mapping[str, str],
     sensitivity: Sensitivity | None = None,
 ) -> MixSearch:
-    """`formats` are those of the table to cost, and `pins` maps names or patterns to formats.
+    """Find the best mixes of the `mix_from` formats for a scan's table.
 
-    With a sensitivity, error is weighed at the model's output. A pin that cannot hold is left out, and named.
+    `formats` are those of the table to cost, and `pins` maps names or patterns to formats. With a sensitivity, error is
+    weighed at the model's output. A pin that cannot hold is left out, and named.
     """
     costs = tradeoffs.format_costs(table, formats, sensitivity)
     usable, problems = tradeoffs.usable_pins(costs, pins)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -43,6 +43,7 @@ class FormatCosts:
     basis: Literal["weights", "output", "kl"] = "weights"
 
     def of(self, choice: Choice) -> tuple[int, float]:
+        """The total bytes and the total error of a choice of formats."""
         rows = np.arange(len(choice))
         return int(self.sizes[rows, choice].sum()), float(self.errors[rows, choice].sum())
 
@@ -52,12 +53,16 @@ class FormatCosts:
             return error if self.basis == "kl" else -10 * np.log10(error)
 
     def error_at(self, shown: float) -> float:
+        """The error behind a figure as people read it: the inverse of `shown`."""
         return shown if self.basis == "kl" else 10 ** (-shown / 10)
 
 
 @dataclass(frozen=True)
 class Frontier:
-    """From the smallest mix to the most exact. Each step moves one tensor to a larger format, the best buy first."""
+    """The best mixes, from the smallest to the most exact.
+
+    Each step moves one tensor to a larger format, and the steps that remove most error per byte come first.
+    """
 
     start: Choice
     steps: pd.DataFrame  # tensor, before, after, bytes, gain
@@ -65,19 +70,28 @@ class Frontier:
     errors: NDArray[np.float64]
 
     def after(self, count: int) -> Choice:
-        choice, taken = self.start.copy(), self.steps[:count].drop_duplicates("tensor", keep="last")
-        choice[taken["tensor"]] = taken["after"]
+        """The choice of formats after the first `count` steps."""
+        last_steps = self.steps[:count].drop_duplicates("tensor", keep="last")
+        choice = self.start.copy()
+        choice[last_steps["tensor"]] = last_steps["after"]
         return choice
 
 
 def format_costs(table: pd.DataFrame, formats: Collection[str], sensitivity: Sensitivity | None = None) -> FormatCosts:
-    """From a scan's table. Without a sensitivity, a tensor's error is its relative error times its share of values."""
-    table, formats = at_step(table), list(formats)
-    first = table[table["format"] == formats[0]]
-    names, count = first["name"].tolist(), first["count"].to_numpy()
-    widths = {name: stored_format(name).bits // 8 for name in first["reference"].unique()}
-    narrow = takes_narrow(first["shape"].list.len().to_numpy(), first["role"])
-    sizes, errors = [count * first["reference"].map(widths).to_numpy()], [np.zeros(len(names))]
+    """Work out each tensor's size and error in each format, from a scan's table.
+
+    Without a sensitivity, a tensor's error is its relative error times its share of all values.
+    """
+    table = at_step(table)
+    formats = list(formats)
+    tensors = table[table["format"] == formats[0]]
+    names = tensors["name"].tolist()
+    count = tensors["count"].to_numpy()
+    widths = {name: stored_format(name).bits // 8 for name in tensors["reference"].unique()}
+    narrow = takes_narrow(tensors["shape"].list.len().to_numpy(), tensors["role"])
+    # A column for each format. The first leaves the tensor as it is.
+    sizes = [count * tensors["reference"].map(widths).to_numpy()]
+    errors = [np.zeros(len(names))]
     offered = [np.ones(len(names), bool)]
     for name in formats:
         format = parse_target(name)
@@ -90,19 +104,31 @@ def format_costs(table: pd.DataFrame, formats: Collection[str], sensitivity: Sen
         sizes.append(rows["bytes_after"].to_numpy())
         errors.append(np.where(lost | np.isnan(error), math.inf, error))
         offered.append(np.isfinite(errors[-1]) & (narrow | (format.bits >= 16)))
-    matrices: list[Any] = [np.column_stack(columns) for columns in (sizes, errors, offered)]
-    totals = int(first["bytes_before"].sum()), int(count.sum())
     costs = FormatCosts(
-        names, [KEEP, *formats], matrices[0], matrices[1], matrices[2], np.full(len(names), -1), *totals
+        names=names,
+        formats=[KEEP, *formats],
+        sizes=np.column_stack(sizes),
+        errors=np.column_stack(errors),
+        offered=np.column_stack(offered),
+        pins=np.full(len(names), -1),
+        stored_bytes=int(tensors["bytes_before"].sum()),
+        values=int(count.sum()),
     )
-    return replace(costs, basis="kl" if sensitivity.logits else "output") if sensitivity else costs
+    if not sensitivity:
+        return costs
+    return replace(costs, basis="kl" if sensitivity.logits else "output")
 
 
 def pinned(costs: FormatCosts, by_pattern: Mapping[str, str]) -> FormatCosts:
-    """A pattern leaves alone the tensors that its format is not offered for. A full name overrides that."""
-    if unknown := set(by_pattern.values()) - set(costs.formats):
+    """The costs with some tensors pinned to a format, by name or by pattern.
+
+    A pattern leaves alone the tensors that its format is not offered for. A full name overrides that.
+    """
+    unknown = set(by_pattern.values()) - set(costs.formats)
+    if unknown:
         raise NumstabError(f"These results do not cover {min(unknown)}. Choose from {', '.join(costs.formats)}.")
-    pins, patterns = costs.pins.copy(), matching_patterns(costs.names, by_pattern)
+    pins = costs.pins.copy()
+    patterns = matching_patterns(costs.names, by_pattern)
     for row, name in enumerate(costs.names):
         if name in patterns:
             column = costs.formats.index(by_pattern[patterns[name]])
@@ -116,7 +142,7 @@ def pinned(costs: FormatCosts, by_pattern: Mapping[str, str]) -> FormatCosts:
 
 
 def usable_pins(costs: FormatCosts, by_pattern: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
-    """Those that can hold, and a sentence on each that cannot, or that has no effect."""
+    """Sort out the pins. Returns those that can hold, and a sentence on each that cannot or that has no effect."""
     usable, problems = {}, []
     for pattern, format in by_pattern.items():
         try:
@@ -124,12 +150,13 @@ def usable_pins(costs: FormatCosts, by_pattern: Mapping[str, str]) -> tuple[dict
             usable[pattern] = format
         except NumstabError as error:
             problems.append(f"{error} This pin was left out.")
-    owners, pins = matching_patterns(costs.names, usable), pinned(costs, usable).pins
+    pattern_by_name = matching_patterns(costs.names, usable)
+    pins = pinned(costs, usable).pins
     for pattern, format in usable.items():
-        own = pins[[owners.get(name) == pattern for name in costs.names]]
-        if not own.size:
+        pinned_columns = pins[[pattern_by_name.get(name) == pattern for name in costs.names]]
+        if not pinned_columns.size:
             problems.append(f"The pin {pattern} has no effect: other pins come first for all that it matches.")
-        elif costs.formats.index(format) not in own:
+        elif costs.formats.index(format) not in pinned_columns:
             problems.append(
                 f"The pin {pattern} puts nothing in {format}. What it matches stays as it is, being a vector or a "
                 "buffer, or overflowing, or of unknown error. A full name can pin a vector or a buffer."
@@ -138,65 +165,99 @@ def usable_pins(costs: FormatCosts, by_pattern: Mapping[str, str]) -> tuple[dict
 
 
 def uniform(costs: FormatCosts, format: str) -> Choice:
-    """That format wherever it is offered and nothing is pinned."""
+    """The choice that uses one format wherever it is offered and nothing is pinned."""
     column = costs.formats.index(format)
     return np.where(costs.pins >= 0, costs.pins, column * costs.offered[:, column])
 
 
 def uniform_table(costs: FormatCosts) -> pd.DataFrame:
+    """A row for each format used alone: its bytes, its error, and how many tensors cannot take it."""
     points = [costs.of(uniform(costs, format)) for format in costs.formats[1:]]
     frame = pd.DataFrame(points, columns=["bytes", "error"]).assign(format=costs.formats[1:])
     return frame.assign(left_wide=np.isinf(costs.errors[:, 1:]).sum(0))
 
 
 def frontier_of(costs: FormatCosts, formats: Collection[str]) -> Frontier:
-    """Walks the lower convex hull of each tensor's choices, so that no mix beats any point that it passes."""
+    """Find the best mixes of these formats.
+
+    It walks the lower convex hull of each tensor's choices, so that no mix beats any point that it passes.
+    """
     rows, columns = np.arange(len(costs.names)), np.arange(len(costs.formats))
     free = costs.offered & np.isin(costs.formats, [KEEP, *formats])
     allowed = np.where(costs.pins[:, None] >= 0, columns == costs.pins[:, None], free)
     sizes, errors = np.where(allowed, costs.sizes, math.inf), np.where(allowed, costs.errors, math.inf)
-    now = start = np.where(sizes == sizes.min(1, keepdims=True), errors, math.inf).argmin(1)
-    rounds, ceiling = [], np.full(len(rows), math.inf)
+    start = np.where(sizes == sizes.min(1, keepdims=True), errors, math.inf).argmin(1)
+    current = start
+    rounds = []
+    best_rate = np.full(len(rows), math.inf)
     for _ in range(len(formats) + 1):
-        extra, gain = costs.sizes - costs.sizes[rows, now, None], errors[rows, now, None] - errors
-        worth = np.where((extra > 0) & (gain > 0), gain / extra.clip(1), 0)
-        best = worth.argmax(1)
-        ceiling = np.minimum(ceiling, worth[rows, best])  # so that rounding cannot reorder one tensor's steps
-        step = {"tensor": rows, "before": now, "after": best, "bytes": extra[rows, best], "gain": gain[rows, best]}
-        rounds.append(pd.DataFrame(step | {"worth": ceiling})[ceiling > 0])
-        now = np.where(ceiling > 0, best, now)
-    steps = pd.concat(rounds).sort_values("worth", ascending=False, kind="stable").drop(columns="worth")
+        extra_bytes = costs.sizes - costs.sizes[rows, current, None]
+        gain = errors[rows, current, None] - errors
+        gain_per_byte = np.where((extra_bytes > 0) & (gain > 0), gain / extra_bytes.clip(1), 0)
+        best = gain_per_byte.argmax(1)
+        # A tensor's rate never rises, so that rounding cannot reorder its steps.
+        best_rate = np.minimum(best_rate, gain_per_byte[rows, best])
+        step = {
+            "tensor": rows,
+            "before": current,
+            "after": best,
+            "bytes": extra_bytes[rows, best],
+            "gain": gain[rows, best],
+            "rate": best_rate,
+        }
+        rounds.append(pd.DataFrame(step)[best_rate > 0])
+        current = np.where(best_rate > 0, best, current)
+    steps = pd.concat(rounds).sort_values("rate", ascending=False, kind="stable").drop(columns="rate")
+    least_size, _ = costs.of(start)
+    _, least_error = costs.of(current)
     # Summed from the exact end, where subtracting from the total would cancel.
-    left = np.append(steps["gain"].to_numpy()[::-1].cumsum()[::-1], 0) + costs.of(now)[1]
-    return Frontier(start, steps, costs.of(start)[0] + np.append(0, steps["bytes"].cumsum()), left)
+    errors_left = np.append(steps["gain"].to_numpy()[::-1].cumsum()[::-1], 0) + least_error
+    return Frontier(
+        start=start, steps=steps, sizes=least_size + np.append(0, steps["bytes"].cumsum()), errors=errors_left
+    )
 
 
-def _with_uniform(costs: FormatCosts, formats: Collection[str], choice: Choice) -> list[tuple[int, float, Choice]]:
-    """Between two points of the frontier, one format can beat the mix."""
-    return [(*costs.of(found), found) for found in (choice, *(uniform(costs, format) for format in formats))]
+class _CostedChoice(NamedTuple):
+    size: int
+    error: float
+    choice: Choice
+
+
+def _with_uniform(costs: FormatCosts, formats: Collection[str], mix: Choice) -> list[_CostedChoice]:
+    """Cost a mix and each format alone, since between two points of the frontier one format can beat the mix."""
+    costed = []
+    for choice in (mix, *(uniform(costs, format) for format in formats)):
+        size, error = costs.of(choice)
+        costed.append(_CostedChoice(size, error, choice))
+    return costed
 
 
 def within_size(costs: FormatCosts, frontier: Frontier, formats: Collection[str], size: float) -> Choice:
     """The least error that fits, or the smallest mix if none does."""
     count = max(int(np.searchsorted(frontier.sizes, size, "right")) - 1, 0)
-    choice, spare = frontier.after(count), size - frontier.sizes[count]
+    choice = frontier.after(count)
+    spare = size - frontier.sizes[count]
     for tensor, before, after, extra, _ in frontier.steps[count:].query("bytes <= @spare").itertuples(False):
         if extra <= spare and choice[tensor] == before:
             choice[tensor], spare = after, spare - extra
-    return min(_with_uniform(costs, formats, choice), key=lambda found: (max(found[0], size), found[1], found[0]))[2]
+    options = _with_uniform(costs, formats, choice)
+    return min(options, key=lambda option: (max(option.size, size), option.error, option.size)).choice
 
 
 def within_error(costs: FormatCosts, frontier: Frontier, formats: Collection[str], error: float) -> Choice:
     """The least size that is exact enough, or the most exact mix if none is."""
     count = min(int(np.count_nonzero(frontier.errors > error)), len(frontier.steps))
-    choice, spare = frontier.after(count), error - frontier.errors[count]
+    choice = frontier.after(count)
+    spare = error - frontier.errors[count]
     for tensor, before, after, _, gain in frontier.steps[:count][::-1].query("gain <= @spare").itertuples(False):
         if gain <= spare and choice[tensor] == after:
             choice[tensor], spare = before, spare - gain
-    return min(_with_uniform(costs, formats, choice), key=lambda found: (max(found[1], error), found[0], found[1]))[2]
+    options = _with_uniform(costs, formats, choice)
+    return min(options, key=lambda option: (max(option.error, error), option.size, option.error)).choice
 
 
 def choice_table(costs: FormatCosts, choice: Choice) -> pd.DataFrame:
+    """A row for each tensor: its chosen format, its bytes, and its share of the error."""
     rows = np.arange(len(choice))
     errors = costs.errors[rows, choice]
     return pd.DataFrame(

@@ -18,10 +18,13 @@ from numstab_core.tensors.parallel.cluster import Cluster
 CHUNK_BYTES = 1 << 24
 _MOST_PER_CHUNK = 32  # small tensors that together count as one
 _WORTH_A_THREAD = 1 << 19  # values; with fewer, the work is mostly Python's, and threads only get in each other's way
+_TASKS_AHEAD = 4  # for each thread, so that none idles while the results are taken in order
 _MOST_WORKERS = 16  # by default; more only wait for memory, and each may hold a few chunks
 
 
 class Mergeable(Protocol):
+    """A result for a part of a tensor, which `+` joins with the result for the next part."""
+
     def __add__(self, other: Self, /) -> Self: ...
 
 
@@ -58,6 +61,7 @@ class Compute:
             raise NumstabError("workers counts threads on this machine, so it cannot go with a scheduler.")
 
     def check(self, source: Source) -> None:
+        """Raise NumstabError if the work on this source cannot be done there."""
         if self.scheduler and not source.checkpoints[0].shards:
             raise NumstabError("A cluster's workers read files, and these tensors are in memory. Save them first.")
 
@@ -66,6 +70,8 @@ HERE = Compute()
 
 
 class _Threads:
+    """Runs tasks on this machine's threads. `Cluster` has the same methods."""
+
     chunks_per_batch = 1
 
     def __init__(self, count: int | None) -> None:
@@ -74,7 +80,7 @@ class _Threads:
         self._pool = ThreadPoolExecutor(self.threads, "numstab-scan")
 
     def start(self, work: Callable[[], Any], values: int) -> Callable[[], Any]:
-        """Gives a function that waits for the result."""
+        """Start the work on so many values, and return a function that waits for its result."""
         return self._pool.submit(work).result if values >= _WORTH_A_THREAD else work
 
     def close(self) -> None:
@@ -82,17 +88,21 @@ class _Threads:
 
 
 def _batches(tensors: Sequence[Item], chunks: int) -> Iterator[list[Span[Item]]]:
-    """Small tensors go together, since each task has a fixed cost."""
+    """Cut the tensors into chunks, and group those into tasks.
+
+    Small tensors go together, since each task has a fixed cost.
+    """
     batch: list[Span[Item]] = []
-    weight = 0
+    batch_bytes = 0
     for tensor in tensors:
         length = CHUNK_BYTES * tensor.size // tensor.nbytes
         for start in range(0, tensor.size, length):
-            batch.append((tensor, start, stop := min(start + length, tensor.size)))
-            weight += max(CHUNK_BYTES * (stop - start) // length, CHUNK_BYTES // _MOST_PER_CHUNK)
-            if weight >= chunks * CHUNK_BYTES:
+            stop = min(start + length, tensor.size)
+            batch.append((tensor, start, stop))
+            batch_bytes += max(CHUNK_BYTES * (stop - start) // length, CHUNK_BYTES // _MOST_PER_CHUNK)
+            if batch_bytes >= chunks * CHUNK_BYTES:
                 yield batch
-                batch, weight = [], 0
+                batch, batch_bytes = [], 0
     if batch:
         yield batch
 
@@ -110,18 +120,21 @@ def reduce_chunks(
     """
     if not tensors:
         return
-    total, finished, merged = sum(tensor.size for tensor in tensors), 0, None
+    total = sum(tensor.size for tensor in tensors)
+    finished = 0
+    merged = None
     with closing(Cluster(compute.scheduler) if compute.scheduler else _Threads(compute.workers)) as pool:
         started = (
             (batch, pool.start(partial(_run_batch, chunk_work, batch), sum(stop - start for _, start, stop in batch)))
             for batch in _batches(tensors, pool.chunks_per_batch)
         )
-        running = deque(islice(started, 4 * pool.threads))
+        running = deque(islice(started, _TASKS_AHEAD * pool.threads))
         while running:
             running.extend(islice(started, 1))
             batch, results = running.popleft()
             for (tensor, start, stop), result in zip(batch, results(), strict=True):
-                merged, finished = result if merged is None else merged + result, finished + stop - start
+                merged = result if merged is None else merged + result
+                finished += stop - start
                 progress(finished / total, f"Reading {tensor.name}")
                 if stop == tensor.size:
                     yield merged

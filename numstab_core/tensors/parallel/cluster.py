@@ -16,7 +16,10 @@ _POLL_SECONDS = 1
 
 
 def _has_numstab() -> Callable[[], bool]:
-    """A local function travels as its code, so a worker without numstab can run it."""
+    """Make the function that asks a worker whether it has numstab.
+
+    A local function travels as its code, so a worker without numstab can run it.
+    """
 
     def check() -> bool:
         from importlib.util import find_spec
@@ -27,10 +30,13 @@ def _has_numstab() -> Callable[[], bool]:
 
 
 class Cluster:
+    """A connection to a Dask scheduler, which `reduce_chunks` uses in place of local threads."""
+
     chunks_per_batch = 16  # a task costs the scheduler about as much as one chunk costs a worker
 
     def __init__(self, address: str) -> None:
-        self._dask, self._address = extra_library("distributed", "dask", "A scheduler"), address
+        self._dask = extra_library("distributed", "dask", "A scheduler")
+        self._address = address
         try:
             self._client = self._dask.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -40,22 +46,28 @@ class Cluster:
             ) from error
         self.threads = max(sum(self._client.nthreads().values()), 1)
         answers = self._client.run(_has_numstab(), on_error="ignore")
-        if lacking := [worker for worker, found in answers.items() if not found]:
+        lacking = [worker for worker, has_numstab in answers.items() if not has_numstab]
+        if lacking:
             self.close()
             raise NumstabError(f"numstab is not installed on the worker at {lacking[0]}. Install it on every worker.")
 
     def start(self, work: Callable[[], Any], values: int) -> Callable[[], Any]:
+        """Submit the work, and return a function that waits for its result."""
         return partial(self._result, self._client.submit(work, pure=False))
 
     def _result(self, future: Any) -> Any:
-        """Dask runs a task again if its worker dies, but would wait for ever if none is left."""
-        seen = time.monotonic()
+        """Wait for a task's result.
+
+        Dask runs a task again if its worker dies, but would wait for ever if none is left.
+        """
+        workers_last_seen = time.monotonic()
         try:
-            while time.monotonic() - seen < WORKERLESS_SECONDS:
+            while time.monotonic() - workers_last_seen < WORKERLESS_SECONDS:
                 try:
                     return future.result(_POLL_SECONDS)
                 except TimeoutError:
-                    seen = time.monotonic() if self._client.nthreads() else seen
+                    if self._client.nthreads():
+                        workers_last_seen = time.monotonic()
         except UnreadableError as error:
             raise NumstabError(
                 f"A worker cannot see the same file as this machine does. {error} Every worker needs it at the same "

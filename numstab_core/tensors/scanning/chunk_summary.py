@@ -1,7 +1,6 @@
 """The scan's work on one chunk of one tensor."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -17,6 +16,8 @@ from numstab_core.numerics.summary import Summary
 
 @dataclass(frozen=True)
 class ChunkPeak:
+    """The largest finite magnitude in a chunk, in a form that `reduce_chunks` can merge."""
+
     value: float
 
     def __add__(self, other: "ChunkPeak") -> "ChunkPeak":
@@ -32,13 +33,23 @@ def needs_peak(tensor: Tensor, formats: tuple[Target, ...]) -> bool:
 
 
 def summarise_chunk(formats: tuple[Target, ...], tensor: Tensor, start: int, stop: int) -> Summary:
-    """A tensor of several chunks must know its peak, if a format needs it."""
+    """Summarise a chunk, with the damage that each format does to it.
+
+    A tensor of several chunks must know its peak, if a format needs it.
+    """
     values = tensor.read(start, stop)
-    summary = summarise(values, tuple(f for f in formats if isinstance(f, Format)), as_matrix(tensor.shape), start)
-    plain, peak = iter(summary.damage), tensor.peak or (summary.values.peak if summary.values.finite else 0.0)
+    plain_formats = tuple(format for format in formats if isinstance(format, Format))
+    summary = summarise(values, plain_formats, as_matrix(tensor.shape), start)
+    peak = tensor.peak or (summary.values.peak if summary.values.finite else 0.0)
 
     def read(first: int, last: int) -> NDArray[Any]:  # the last block may reach into the next chunk
         return values[first - start : last - start] if last <= stop else tensor.read(first, last)
 
-    scaled = partial(range_damage, read, tensor.shape, peak=peak, start=start, stop=stop)
-    return replace(summary, damage=tuple(scaled(f) if isinstance(f, Scaled) else next(plain) for f in formats))
+    plain_damage = iter(summary.damage)
+    damage = []
+    for format in formats:
+        if isinstance(format, Scaled):
+            damage.append(range_damage(read, tensor.shape, format, peak, start, stop))
+        else:
+            damage.append(next(plain_damage))
+    return replace(summary, damage=tuple(damage))

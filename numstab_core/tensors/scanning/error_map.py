@@ -53,7 +53,10 @@ class Window:
 
 @dataclass(frozen=True)
 class ErrorMap:
-    """Each array has one entry for each cell, which describes the cell's worst element."""
+    """A tensor's error as a grid, for the heat map.
+
+    Each array has one entry for each cell, which describes the cell's worst element.
+    """
 
     shape: tuple[int, ...]
     window: Window
@@ -83,6 +86,7 @@ def ordinary_error(format: Target, peak: float, relative: bool) -> float:
 
 
 def cast_pairs(tensor: Tensor, format: Target) -> Pairs:
+    """Make the function that reads a range of a tensor before and after its cast to `format`."""
     peak = cache(lambda: tensor.peak or peak_of(tensor.read, 0, tensor.size))
 
     def read(start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -104,14 +108,19 @@ def _pool(
     relative: bool,
     largest_value: float,
     worst: NDArray[np.float64],
-    places: NDArray[np.int64],
+    worst_at: NDArray[np.int64],
 ) -> None:
+    """Merge a range of elements into the grid.
+
+    For each cell, `worst` holds the largest error and the values before and after. `worst_at` holds that element's
+    index and the cell's mark.
+    """
     width, top, left, right, cell_rows, cell_columns = geometry
     for row in range(start // width, (start + before.size - 1) // width + 1):
         i, base = (row - top) // cell_rows, row * width - start
         first, last = max(left, -base), min(right, before.size - base)
         for j in range((first - left) // cell_columns, (last - 1 - left) // cell_columns + 1):
-            largest, mark = worst[0, i, j], places[1, i, j]
+            largest, mark = worst[0, i, j], worst_at[1, i, j]
             for column in range(max(first, left + j * cell_columns), min(last, left + (j + 1) * cell_columns)):
                 x, y = np.float64(before[base + column]), np.float64(after[base + column])
                 error = 0.0 if x == y else abs(x - y) / (abs(x) if relative else 1.0)
@@ -124,8 +133,8 @@ def _pool(
                 elif y == 0 and x != 0:
                     mark = max(mark, 1)
                 if error > largest:
-                    largest, worst[1, i, j], worst[2, i, j], places[0, i, j] = error, x, y, row * width + column
-            worst[0, i, j], places[1, i, j] = largest, mark
+                    largest, worst[1, i, j], worst[2, i, j], worst_at[0, i, j] = error, x, y, row * width + column
+            worst[0, i, j], worst_at[1, i, j] = largest, mark
 
 
 def _ranges(window: Window, width: int) -> Iterator[tuple[int, int]]:
@@ -150,15 +159,13 @@ def error_map(
     height, width = window.bottom - window.top, window.right - window.left
     cell = -(-height // GRID[0]), -(-width // GRID[1])
     grid = -(-height // cell[0]), -(-width // cell[1])
-    worst, places = np.full((3, *grid), -1.0), np.zeros((2, *grid), np.int64)
+    worst, worst_at = np.full((3, *grid), -1.0), np.zeros((2, *grid), np.int64)
     for start, stop in _ranges(window, matrix[1]):
-        _pool(
-            *pairs(start, stop),
-            start,
-            (matrix[1], window.top, window.left, window.right, *cell),
-            relative,
-            format.largest,
-            worst,
-            places,
-        )
-    return ErrorMap(shape, window, cell, worst[0], places[0], worst[1], worst[2], places[1])
+        values, rounded = pairs(start, stop)
+        geometry = (matrix[1], window.top, window.left, window.right, cell[0], cell[1])
+        _pool(values, rounded, start, geometry, relative, format.largest, worst, worst_at)
+    error, before, after = worst
+    element, mark = worst_at
+    return ErrorMap(
+        shape=shape, window=window, cell=cell, error=error, element=element, before=before, after=after, mark=mark
+    )

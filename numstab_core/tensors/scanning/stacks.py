@@ -27,7 +27,10 @@ _STACK_VALUES, _STACK_TENSORS = 1 << 21, 4096
 
 @dataclass(frozen=True)
 class Stack:
-    """It is read like one tensor, whose values are those of its members in turn."""
+    """Small tensors of one shape and format, which are measured together.
+
+    It is read like one tensor, whose values are those of its members in turn.
+    """
 
     positions: list[int]  # of its members, among all that are scanned
     tensors: list[Tensor]
@@ -46,6 +49,7 @@ class Stack:
 
 
 def stacks_of(tensors: Sequence[Tensor]) -> list[Stack]:
+    """Group the tensors that are small and have many others like them. The rest are in no stack."""
     alike = defaultdict(list)
     for position, tensor in enumerate(tensors):
         alike[tensor.shape, tensor.format.name].append(position)
@@ -64,7 +68,8 @@ def measure_stack(formats: tuple[Target, ...], stack: Stack, start: int, stop: i
 
     A member with an infinity, a NaN or a value near the largest of float32 is left out, for the general pass.
     """
-    size, shape, source = stack.tensors[0].size, stack.tensors[0].shape, stack.tensors[0].format
+    first = stack.tensors[0]
+    size, shape = first.size, first.shape
     members = slice(-(-start // size), -(-stop // size))
     if not stack.tensors[members]:
         return []
@@ -81,21 +86,17 @@ def measure_stack(formats: tuple[Target, ...], stack: Stack, start: int, stop: i
         "outlier_ratio": ratios,
         "outlier_channel": pa.array(channels),
     }
-    return [
-        pa.table(
-            shared
-            | stack_measures(summary, source, format, shape)
-            | {
-                "format": pa.repeat(format.name, len(values)),
-                "bytes_after": np.full(len(values), bytes_in(format, shape)),
-            }
-        ).filter(summary.is_ordinary)
-        for format in formats
-    ]
+    tables = []
+    for format in formats:
+        columns = shared | stack_measures(summary, first.format, format, shape)
+        columns["format"] = pa.repeat(format.name, len(values))
+        columns["bytes_after"] = np.full(len(values), bytes_in(format, shape))
+        tables.append(pa.table(columns).filter(summary.is_ordinary))
+    return tables
 
 
 def _histograms(counts: Any) -> dict[str, Any]:
-    """Each from its first exponent in use to its last."""
+    """Lay out exponent histograms as the table's two columns, each cut to the range of exponents in use."""
     used = counts != 0
     first, bins = used.argmax(1), np.arange(counts.shape[1])
     lengths = (counts.shape[1] - used[:, ::-1].argmax(1) - first) * used.any(1)

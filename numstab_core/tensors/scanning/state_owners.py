@@ -10,36 +10,47 @@ from numstab_core.tensors.naming import Label
 _STATE = re.compile(r"((?:.*[./])?)state\.(.+)\.(\w+)", re.DOTALL)  # the optimizer, the parameter's key, the part
 
 
+_StateKey = tuple[str, str]  # the optimizer's prefix, and the parameter's key in its state
+
+
 def owners_of(checkpoint: Checkpoint, labels: dict[str, Label]) -> dict[str, str]:
-    """A saved optimizer mostly numbers its parameters, so then states and weights are matched by shape and order."""
+    """Map the name of each tensor of optimizer state to the name of its weight, where that can be known."""
     weights = {name: tensor.shape for name, tensor in checkpoint.tensors.items() if labels[name].role is Role.WEIGHT}
-    parts: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    states: defaultdict[_StateKey, list[str]] = defaultdict(list)
     for name in checkpoint.tensors:
-        if labels[name].role is Role.OPTIMIZER and (found := _STATE.fullmatch(name)):
-            parts[found[1], found[2]].append(name)
-    if not parts:
+        match = _STATE.fullmatch(name) if labels[name].role is Role.OPTIMIZER else None
+        if match:
+            states[match[1], match[2]].append(name)
+    if not states:
         return {}
 
-    groups, own_names = dict[tuple[str, str], str](), dict[tuple[str, str], str]()
+    group_of: dict[_StateKey, str] = {}
+    parameter_names: dict[_StateKey, str] = {}
     for group in checkpoint.groups:
         keys = [(group.name.rpartition("param_groups")[0], member) for member in group.members]
-        groups |= dict.fromkeys(keys, group.name)
-        own_names |= dict(zip(keys, group.member_names, strict=False))
-    by_ending = {ending: name for name in reversed(weights) for ending in _endings(name)}
-    owners = {key: by_ending[own] for key in parts if (own := own_names.get(key, key[1])) in by_ending}
+        group_of |= dict.fromkeys(keys, group.name)
+        parameter_names |= dict(zip(keys, group.member_names, strict=False))
+    weight_by_ending = {ending: name for name in reversed(weights) for ending in _endings(name)}
+    owners = {}
+    for key in states:
+        parameter_name = parameter_names.get(key, key[1])
+        if parameter_name in weight_by_ending:
+            owners[key] = weight_by_ending[parameter_name]
 
+    # A saved optimizer mostly numbers its parameters, and then states and weights are matched by shape and order.
     numbered = defaultdict(list)
-    for key in sorted((key for key in parts if key not in owners and key[1].isdecimal()), key=_by_number):
-        numbered[key[0], checkpoint.tensors[parts[key][0]].shape].append(key)
-    by_shape = defaultdict(list)
+    for key in sorted((key for key in states if key not in owners and key[1].isdecimal()), key=_by_number):
+        numbered[key[0], checkpoint.tensors[states[key][0]].shape].append(key)
+    weights_by_shape = defaultdict(list)
     for name, shape in weights.items():
-        by_shape[shape].append(name)
-    in_order = list(weights) != sorted(weights)  # safetensors sorts the names, which loses the model's order
+        weights_by_shape[shape].append(name)
+    in_model_order = list(weights) != sorted(weights)  # safetensors sorts the names, which loses the model's order
     for (_, shape), keys in numbered.items():
-        alike = by_shape[shape]
-        if len(alike) == len(keys) and (len(keys) == 1 or (in_order and len({groups.get(key) for key in keys}) == 1)):
-            owners |= dict(zip(keys, alike, strict=True))
-    return {name: owner for key, owner in owners.items() for name in parts[key]}
+        candidates = weights_by_shape[shape]
+        in_one_group = len({group_of.get(key) for key in keys}) == 1
+        if len(candidates) == len(keys) and (len(keys) == 1 or (in_model_order and in_one_group)):
+            owners |= dict(zip(keys, candidates, strict=True))
+    return {name: owner for key, owner in owners.items() for name in states[key]}
 
 
 def _by_number(key: tuple[str, str]) -> tuple[int, str]:
@@ -47,6 +58,9 @@ def _by_number(key: tuple[str, str]) -> tuple[int, str]:
 
 
 def _endings(name: str) -> list[str]:
-    """Without the keys that a checkpoint puts before a model's own names. A bare number is never a name."""
-    starts = [0, *(found.end() for found in re.finditer(r"[./]", name))]
+    """The name with each number of its leading keys dropped, since a checkpoint puts keys before a model's own names.
+
+    A bare number is never a name.
+    """
+    starts = [0, *(separator.end() for separator in re.finditer(r"[./]", name))]
     return [name[start:] for start in starts if not name[start:].isdecimal()]

@@ -31,21 +31,25 @@ def measure(
     compute: Compute,
     progress: Progress,
 ) -> pa.Table:
-    """For each tensor in turn, a row for each format. `position` is its place in `tensors`."""
-    stacks = stacks_of(tensors)
-    share = sum(stack.size for stack in stacks) / sum(tensor.size for tensor in tensors)
-    found = reduce_chunks(stacks, partial(measure_stack, formats), part_of(progress, 0, share), compute)
-    tables = [completed(pa.concat_tables(chain.from_iterable(found)))] if stacks else []
+    """Measure each tensor in each format: small ones in stacks, and the rest chunk by chunk.
 
-    is_left = np.ones(len(tensors), bool)
+    The table has, for each tensor in turn, a row for each format. `position` is the tensor's index in `tensors`.
+    """
+    stacks = stacks_of(tensors)
+    stacked_share = sum(stack.size for stack in stacks) / sum(tensor.size for tensor in tensors)
+    stack_tables = reduce_chunks(stacks, partial(measure_stack, formats), part_of(progress, 0, stacked_share), compute)
+    tables = [completed(pa.concat_tables(chain.from_iterable(stack_tables)))] if stacks else []
+
+    is_unmeasured = np.ones(len(tensors), bool)
     for table in tables:
-        is_left[table["position"].to_numpy()] = False
-    positions, progress = np.flatnonzero(is_left).tolist(), part_of(progress, share, 1)
-    left = _with_peaks([tensors[position] for position in positions], formats, compute, progress)
-    summaries = reduce_chunks(left, partial(summarise_chunk, formats), progress, compute)
+        is_unmeasured[table["position"].to_numpy()] = False
+    positions = np.flatnonzero(is_unmeasured).tolist()
+    progress = part_of(progress, stacked_share, 1)
+    remaining = _with_peaks([tensors[position] for position in positions], formats, compute, progress)
+    summaries = reduce_chunks(remaining, partial(summarise_chunk, formats), progress, compute)
     rows = (
         row | {"position": position}
-        for position, tensor, summary in zip(positions, left, summaries, strict=True)
+        for position, tensor, summary in zip(positions, remaining, summaries, strict=True)
         for row in _rows(tensor, labels[tensor.name], summary, formats)
     )
     return pa.concat_tables([*tables, packed(rows)]).sort_by("position")  # which keeps the order of the formats
@@ -54,9 +58,15 @@ def measure(
 def _with_peaks(
     tensors: list[Tensor], formats: tuple[Target, ...], compute: Compute, progress: Progress
 ) -> list[Tensor]:
-    """A first pass, over the tensors that need it."""
-    chosen = [index for index, t in enumerate(tensors) if t.nbytes > chunks.CHUNK_BYTES and needs_peak(t, formats)]
-    peaks = dict(zip(chosen, reduce_chunks([tensors[i] for i in chosen], peak_chunk, progress, compute), strict=True))
+    """Find the peak of each large tensor whose scale depends on it, in a first pass."""
+    chosen = [
+        index
+        for index, tensor in enumerate(tensors)
+        if tensor.nbytes > chunks.CHUNK_BYTES and needs_peak(tensor, formats)
+    ]
+    peaks = dict(
+        zip(chosen, reduce_chunks([tensors[index] for index in chosen], peak_chunk, progress, compute), strict=True)
+    )
     return [
         replace(tensor, peak=peaks[index].value) if index in peaks else tensor for index, tensor in enumerate(tensors)
     ]

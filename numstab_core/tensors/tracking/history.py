@@ -14,7 +14,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import difference
-from numstab_core.numerics.formats import FP64, Format, format_of
+from numstab_core.numerics.formats import FP64, format_of
 from numstab_core.numerics.measures import cast_measures, difference_measures, value_measures
 from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.numerics.summarise import summarise
@@ -32,6 +32,8 @@ _DIFFERENCES = ("sqnr_db", "max_abs_error", "max_rel_error", "cosine", "mismatch
 
 @dataclass(frozen=True)
 class Operation:
+    """One thing that was done to a tracked tensor, with statistics of its result."""
+
     number: int  # from 1; 0 stands for the start of tracking
     name: str
     parameters: dict[str, Any]  # as plain values; a tensor is described, not kept
@@ -45,6 +47,8 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
+    """A copy of a tracked tensor's value at one moment."""
+
     label: str
     after: int  # the number of the last operation before it
     automatic: bool
@@ -57,46 +61,67 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(getattr(value, "shape", None) or np.shape(value))
 
 
-def _measured(value: Any) -> tuple[NDArray[Any], Format, list[dict[str, Any]]]:
+def _measure(value: Any) -> tuple[NDArray[Any], list[dict[str, Any]]]:
+    """The value as an array, and its rows of a scan's table: one for each 16-bit format."""
     array = as_array(value)
-    if (format := format_of(array.dtype)) is None and array.dtype.kind not in "biu":
+    stored = format_of(array.dtype)
+    if stored is None and array.dtype.kind not in "biu":
         raise NumstabError(f"Only real numbers can be tracked, and this {type(value).__name__} holds {array.dtype}.")
-    format, summary = format or FP64, summarise(array if array.size else np.zeros(0, np.float32), _FORMATS)
-    shared = value_measures(summary.values) | {"dtype": format.name, "reference": format.name, "shape": array.shape}
-    casts = zip(_FORMATS, summary.damage, strict=True)
-    return array, format, [shared | cast_measures(summary.values, d, format, f) | {"format": f.name} for f, d in casts]
+    stored = stored or FP64
+    summary = summarise(array if array.size else np.zeros(0, np.float32), _FORMATS)
+    shared = value_measures(summary.values) | {"dtype": stored.name, "reference": stored.name, "shape": array.shape}
+    rows = [
+        shared | cast_measures(summary.values, damage, stored, format) | {"format": format.name}
+        for format, damage in zip(_FORMATS, summary.damage, strict=True)
+    ]
+    return array, rows
+
+
+def _statistics(rows: list[dict[str, Any]]) -> dict[str, float]:
+    return {key: rows[0][key] for key in _STATISTICS}
 
 
 def _plain(value: Any) -> Any:
+    """A parameter as JSON can hold it. A tensor is described, not kept."""
     if isinstance(value, bool | int | float | None):
         return value
-    return (
-        f"tensor {list(value.shape)}" if getattr(value, "ndim", 0) and not isinstance(value, type) else str(value)[:200]
-    )
+    if getattr(value, "ndim", 0) and not isinstance(value, type):
+        return f"tensor {list(value.shape)}"
+    return str(value)[:200]
 
 
 def operation(
     number: int, name: str, parameters: dict[Any, Any], duration: float, before: tuple[int, ...], result: Any
 ) -> Operation:
-    array, _, rows = _measured(result)
-    plain, statistics = (
-        {str(key): _plain(v) for key, v in parameters.items()},
-        {key: rows[0][key] for key in _STATISTICS},
-    )
+    """Measure an operation's result, and make its record. `before` is the shape of its input."""
+    array, rows = _measure(result)
     return Operation(
-        number, name, plain, time.time(), duration, before if number else array.shape, array.shape, statistics, rows
+        number=number,
+        name=name,
+        parameters={str(key): _plain(value) for key, value in parameters.items()},
+        time=time.time(),
+        duration=duration,
+        shape_before=before if number else array.shape,
+        shape_after=array.shape,
+        statistics=_statistics(rows),
+        _rows=rows,
     )
 
 
 def snapshot(label: str, after: int, automatic: bool, value: Any) -> Snapshot:
-    array, _, rows = _measured(value)
+    """Copy a value, and measure it."""
+    array, rows = _measure(value)
     copy = array.copy()
     copy.flags.writeable = False
-    return Snapshot(label, after, automatic, time.time(), copy, {key: rows[0][key] for key in _STATISTICS})
+    return Snapshot(
+        label=label, after=after, automatic=automatic, time=time.time(), values=copy, statistics=_statistics(rows)
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class History:
+    """All that is known of one tracked tensor, as `TensorTracker.get` returns it. It prints as a report."""
+
     id: int
     label: str
     value: Any = field(repr=False)  # the current one, not a copy
@@ -107,32 +132,31 @@ class History:
 
     @property
     def statistics(self) -> dict[str, float]:
-        """Of the current value, as in a scan."""
-        row = _measured(self.value)[2][0]
-        return {key: row[key] for key in _STATISTICS}
+        """The statistics of the current value, as in a scan."""
+        _, rows = _measure(self.value)
+        return _statistics(rows)
 
     def difference(self, first: str | int, second: str | int) -> dict[str, float]:
         """How the second snapshot differs from the first. Each is a label (the latest that has it) or an index."""
-        a, b = self._snapshot(first), self._snapshot(second)
-        if a.values.shape != b.values.shape:
-            raise NumstabError(
-                f"{a.label!r} has shape {list(a.values.shape)}, but {b.label!r} has {list(b.values.shape)}."
-            )
-        reference, format = (format_of(each.values.dtype) or FP64 for each in (a, b))
-        measures = difference_measures(difference(a.values, b.values, format), reference, format)
+        earlier, later = self._snapshot(first), self._snapshot(second)
+        if earlier.values.shape != later.values.shape:
+            shape, later_shape = list(earlier.values.shape), list(later.values.shape)
+            raise NumstabError(f"{earlier.label!r} has shape {shape}, but {later.label!r} has {later_shape}.")
+        reference, format = (format_of(side.values.dtype) or FP64 for side in (earlier, later))
+        measures = difference_measures(difference(earlier.values, later.values, format), reference, format)
         return {key: measures[key] for key in _DIFFERENCES}
 
     def _snapshot(self, key: str | int) -> Snapshot:
         if isinstance(key, int) and -len(self.snapshots) <= key < len(self.snapshots):
             return self.snapshots[key]
-        if found := next((each for each in reversed(self.snapshots) if each.label == key), None):
-            return found
-        raise NumstabError(
-            f"{self.label} has no snapshot {key!r}. It has {[each.label for each in self.snapshots][-8:]}."
-        )
+        for kept in reversed(self.snapshots):
+            if kept.label == key:
+                return kept
+        labels = [kept.label for kept in self.snapshots]
+        raise NumstabError(f"{self.label} has no snapshot {key!r}. It has {labels[-8:]}.")
 
     def _differences(self) -> Iterator[dict[str, Any]]:
-        """Of each snapshot from the first and the latest before it that have its shape."""
+        """Compare each snapshot with the first and the latest before it that have its shape."""
         earlier: dict[tuple[int, ...], list[int]] = {}
         for index, later in enumerate(self.snapshots):
             alike = earlier.setdefault(later.values.shape, [])
@@ -141,22 +165,22 @@ class History:
             alike.append(index)
 
     def __str__(self) -> str:
-        dropped = (
-            f", of which the first {lost:,} were dropped" if (lost := self.recorded - len(self.operations)) else ""
-        )
         lines = [f"{self.label} (id {self.id}): {list(shape_of(self.value))}, {_range_text(self.statistics)}"]
-        lines.append(f"{counted(self.recorded, 'operation')}{dropped}")
-        for each in self.operations:
-            given = ", ".join(str(v) if key.isdigit() else f"{key}={v}" for key, v in each.parameters.items())
-            took = "" if math.isnan(each.duration) else f" in {each.duration * 1e3:.3g} ms"
-            shapes = f"{list(each.shape_before)} -> {list(each.shape_after)}"
-            lines.append(f"  {each.number}. {each.name}({given}){took}: {shapes}, {_range_text(each.statistics)}")
+        heading = counted(self.recorded, "operation")
+        dropped = self.recorded - len(self.operations)
+        if dropped:
+            heading += f", of which the first {dropped:,} were dropped"
+        lines.append(heading)
+        for op in self.operations:
+            given = ", ".join(str(value) if key.isdigit() else f"{key}={value}" for key, value in op.parameters.items())
+            took = "" if math.isnan(op.duration) else f" in {op.duration * 1e3:.3g} ms"
+            shapes = f"{list(op.shape_before)} -> {list(op.shape_after)}"
+            lines.append(f"  {op.number}. {op.name}({given}){took}: {shapes}, {_range_text(op.statistics)}")
         lines.append(counted(len(self.snapshots), "snapshot"))
-        lines += [f"  {each.label}: {_range_text(each.statistics)}" for each in self.snapshots]
-        lines += [
-            f"  {d['from']} -> {d['to']}: SQNR {d['sqnr_db']:.1f} dB, largest change {d['max_abs_error']:.4g}"
-            for d in self._differences()
-        ]
+        lines += [f"  {kept.label}: {_range_text(kept.statistics)}" for kept in self.snapshots]
+        for change in self._differences():
+            figures = f"SQNR {change['sqnr_db']:.1f} dB, largest change {change['max_abs_error']:.4g}"
+            lines.append(f"  {change['from']} -> {change['to']}: {figures}")
         return "\n".join(lines)
 
 
@@ -167,36 +191,45 @@ def _range_text(statistics: dict[str, float]) -> str:
     return "from {min:.4g} to {max:.4g}, mean {mean:.4g}, std {std:.4g}".format(**statistics) + special
 
 
+def _operation_details(op: Operation) -> dict[str, Any]:
+    return {
+        "number": op.number,
+        "operation": op.name,
+        "parameters": json.dumps(op.parameters),
+        "duration": op.duration,
+        "shape_before": str(list(op.shape_before)),
+        "shape_after": str(list(op.shape_after)),
+        **op.statistics,
+    }
+
+
 def to_run(histories: Sequence[History]) -> Run:
-    """A row's `step` is its operation's number."""
+    """Make one judged Run of several histories. A row's `step` is its operation's number."""
     labels = [history.label for history in histories]
     rows, described = [], []
     for position, history in enumerate(histories):
         name = history.label if labels.count(history.label) == 1 else f"{history.label} (id {history.id})"
-        operations = [*filter(None, [history._start]), *history.operations]
-        for each in operations:
-            own = {"step": each.number, "op": each.name, "seconds": each.time - operations[0].time}
-            shared = {"name": name, "module": name, "position": position, "op_type": "other", "role": "activation"}
-            rows += [
-                row | own | shared | {"metadata": json.dumps(each.parameters)} for row in each._rows if row["count"]
-            ]
-        listed = [
-            {
-                "number": each.number,
-                "operation": each.name,
-                "parameters": json.dumps(each.parameters),
-                "duration": each.duration,
+        operations = list(history.operations)
+        if history._start:
+            operations.insert(0, history._start)
+        tensor_columns = {"name": name, "module": name, "position": position, "op_type": "other", "role": "activation"}
+        for op in operations:
+            op_columns = {
+                "step": op.number,
+                "op": op.name,
+                "seconds": op.time - operations[0].time,
+                "metadata": json.dumps(op.parameters),
             }
-            | {"shape_before": str(list(each.shape_before)), "shape_after": str(list(each.shape_after))}
-            | each.statistics
-            for each in operations
-        ]
-        snapshots = [{"label": each.label, "after": each.after} | each.statistics for each in history.snapshots]
+            rows += [row | op_columns | tensor_columns for row in op._rows if row["count"]]
+        listed = [_operation_details(op) for op in operations]
+        snapshots = [{"label": kept.label, "after": kept.after} | kept.statistics for kept in history.snapshots]
         if operations:
             described.append(TensorHistory(name, listed, snapshots, list(history._differences())))
     if not rows:
         raise NumstabError("Nothing has been tracked yet.")
     count = counted(sum(len(history.operations) for history in histories), "operation")
     evidence = f"{count} on {counted(len(described), 'tensor')}, from a TensorTracker. A step is an operation's number."
-    run = Run(RunKind.HISTORY, "TensorTracker", from_rows(rows), {}, (), evidence)
+    run = Run(
+        kind=RunKind.HISTORY, source="TensorTracker", table=from_rows(rows), verdicts={}, findings=(), evidence=evidence
+    )
     return replace(judge_tensors(run, Thresholds()), details=HistoryDetails(described).as_dict())

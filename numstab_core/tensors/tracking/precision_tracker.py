@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import pandas as pd
@@ -42,6 +42,8 @@ _KINDS = {"mismatch": "nan"} | dict.fromkeys(("divergence", "underflow", "coarse
 
 @dataclass(frozen=True)
 class PrecisionTrackerSettings:
+    """The keywords that `PrecisionTracker` and its `configure` take."""
+
     track_gradients: bool = True
     track_activations: bool = True
     track_weights: bool = True
@@ -61,6 +63,8 @@ class PrecisionTrackerSettings:
 
 @dataclass(frozen=True)
 class TrackedComparison:
+    """The record of one call of `PrecisionTracker.track`."""
+
     name: str
     op_type: str
     role: str
@@ -127,25 +131,41 @@ class PrecisionTracker:
         for what, given, choices in (("op_type", op_type, list(OpType)), ("role", role, list(Role))):
             if given not in choices:
                 raise NumstabError(f"{what} must be one of {', '.join(choices)}, not {given!r}.")
-        pair, computed_in = _pair(str(name), reference, value), parse_format(format) if format else None
+        pair = _pair(str(name), reference, value)
+        computed_in = parse_format(format) if format else None
         with self._lock:
             step = self._next_steps.get(pair.name, 0) if step is None else operator.index(step)
             self._next_steps[pair.name] = step + 1
-            if (
-                not getattr(self._settings, f"track_{role}s", True)
-                or self._random.random() >= self._settings.sample_rate
-            ):
+            is_role_tracked = getattr(self._settings, f"track_{role}s", True)
+            if not is_role_tracked or self._random.random() >= self._settings.sample_rate:
                 return None
-        chunk = partial(compare_chunk, computed_in, pair)
-        found = reduce(operator.add, (chunk(at, min(at + _CHUNK, pair.size)) for at in range(0, pair.size, _CHUNK)))
-        measured = measured_pair(pair, found, computed_in, Label(pair.name, OpType(op_type), Role(role)))
-        row, precision = measured.row, pair.reference.format.precision
-        figures = row["bits"], row["bits_lost"], row["bits_lost"] / precision, row["excess_bits"], row["sqnr_db"]
-        plain = json.loads(json.dumps({str(key): item for key, item in (metadata or {}).items()}, default=str))
-        record = TrackedComparison(pair.name, op_type, role, step, time.time(), precision, *figures, plain, measured)
+        chunks = (
+            compare_chunk(computed_in, pair, start, min(start + _CHUNK, pair.size))
+            for start in range(0, pair.size, _CHUNK)
+        )
+        comparison = reduce(operator.add, chunks)
+        measured = measured_pair(pair, comparison, computed_in, Label(pair.name, OpType(op_type), Role(role)))
+        precision = pair.reference.format.precision
+        metadata_json = json.dumps({str(key): item for key, item in (metadata or {}).items()}, default=str)
+        record = TrackedComparison(
+            name=pair.name,
+            op_type=op_type,
+            role=role,
+            step=step,
+            time=time.time(),
+            input_bits=precision,
+            output_bits=measured.row["bits"],
+            bits_lost=measured.row["bits_lost"],
+            relative_loss=measured.row["bits_lost"] / precision,
+            excess_bits=measured.row["excess_bits"],
+            sqnr_db=measured.row["sqnr_db"],
+            metadata=json.loads(metadata_json),
+            _measured=measured,
+        )
         with self._lock:
             self._records.append(record)
-        if self._settings.alerts and (finding := self._finding(record)):
+        finding = self._finding(record) if self._settings.alerts else None
+        if finding:
             _LOG.warning("%s", finding.message)
         return record
 
@@ -173,7 +193,7 @@ class PrecisionTracker:
 
     def timeline(self) -> pd.DataFrame:
         """One row for each record, oldest first."""
-        columns = [each.name for each in fields(TrackedComparison) if each.name != "_measured"]
+        columns = [column.name for column in fields(TrackedComparison) if column.name != "_measured"]
         return pd.DataFrame([record.as_dict() for record in self.records()], columns=columns)
 
     def statistics(self, by: str = "op_type") -> pd.DataFrame:
@@ -190,35 +210,37 @@ class PrecisionTracker:
 
     def to_run(self) -> Run:
         """The records as a Run, to save and open in the dashboard."""
-        if not (records := self.records()):
+        records = self.records()
+        if not records:
             raise NumstabError("Nothing has been tracked yet.")
         positions = {name: position for position, name in enumerate(dict.fromkeys(record.name for record in records))}
-        found = [self._finding(record) for record in records]
+        record_findings = [self._finding(record) for record in records]
         table = from_rows(
             record._measured.row
             | {"step": record.step, "position": positions[record.name], "seconds": record.time - records[0].time}
             | {"metadata": json.dumps(record.metadata)}
             | {"verdict": Severity(finding.severity).verdict if finding else Verdict.SAFE}
-            for record, finding in zip(records, found, strict=True)
+            for record, finding in zip(records, record_findings, strict=True)
         )
         verdicts = {str(name): worst_verdict(rows) for name, rows in table.groupby("format", sort=False)["verdict"]}
-        firsts = {(finding.name, finding.kind): finding for finding in reversed(found) if finding}
+        first_of_each_kind = {(finding.name, finding.kind): finding for finding in reversed(record_findings) if finding}
         evidence = f"{counted(len(records), 'record')} from a PrecisionTracker. What was not tracked was not checked."
-        findings = worst_first(sorted(firsts.values(), key=lambda finding: (finding.step, positions[finding.name])))
+        findings = worst_first(
+            sorted(first_of_each_kind.values(), key=lambda finding: (finding.step, positions[finding.name]))
+        )
         run = Run(
-            RunKind.TRACKER,
-            "PrecisionTracker",
-            table,
-            verdicts,
-            findings,
-            evidence,
-            (),
-            Thresholds(self._settings.max_excess_bits),
+            kind=RunKind.TRACKER,
+            source="PrecisionTracker",
+            table=table,
+            verdicts=verdicts,
+            findings=findings,
+            evidence=evidence,
+            thresholds=Thresholds(self._settings.max_excess_bits),
         )
         return with_coverage(run)
 
     def _finding(self, record: TrackedComparison) -> Finding | None:
-        """The worst of its findings."""
+        """Judge a record, and return its worst finding, if it has any."""
         case = PairCase(
             **vars(record._measured), thresholds=Thresholds(self._settings.max_excess_bits), step=record.step
         )
@@ -227,6 +249,7 @@ class PrecisionTracker:
 
 
 def _pair(name: str, reference: Any, value: Any) -> Pair:
+    """Wrap two arrays as a Pair. Raises NumstabError unless both are floating-point and of one shape."""
     tensors = []
     for side, given in (("reference", reference), ("value", value)):
         entry = entry_for(name, given if is_torch_tensor(given) else as_array(given))

@@ -26,6 +26,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class TensorTrackerSettings:
+    """The keywords that `TensorTracker` and its `configure` take."""
+
     enabled: bool = True
     max_operations: int = 1000  # of each tensor; the oldest are dropped
     max_snapshots: int = 100  # likewise, but automatic ones go before labelled ones
@@ -63,7 +65,7 @@ class TensorTracker:
 
     @classmethod
     def preset(cls, name: str, **settings: Any) -> Self:
-        """`minimal`, `comprehensive`, or `filtered`, which needs `operations`."""
+        """Make a tracker with the settings `minimal`, `comprehensive`, or `filtered`, which needs `operations`."""
         if name not in _PRESETS:
             raise NumstabError(f"{name!r} is not a preset. Choose from {', '.join(_PRESETS)}.")
         if name == "filtered" and settings.get("operations") is None:
@@ -85,7 +87,8 @@ class TensorTracker:
         """Start to follow a tensor. Returns its id, which is never used again."""
         start = histories.operation(0, "track", {}, math.nan, (), tensor) if self._settings.enabled else None
         with self._lock:
-            self._tracked[id := next(self._ids)] = _Tracked(str(label), tensor, start)
+            id = next(self._ids)
+            self._tracked[id] = _Tracked(str(label), tensor, start)
         return id
 
     def untrack(self, id: int) -> None:
@@ -105,15 +108,25 @@ class TensorTracker:
     def get(self, id: int) -> History:
         """What is known of a tensor now. It prints as a report."""
         with self._lock:
-            t = self._find(id)
-            return History(id, t.label, t.value, t.start, tuple(t.operations), tuple(t.snapshots), t.recorded)
+            tracked = self._find(id)
+            return History(
+                id=id,
+                label=tracked.label,
+                value=tracked.value,
+                _start=tracked.start,
+                operations=tuple(tracked.operations),
+                snapshots=tuple(tracked.snapshots),
+                recorded=tracked.recorded,
+            )
 
     def apply(self, id: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Time `function(value, *args, **kwargs)`, make its result the current value, and return it."""
-        before, name = self._find(id).value, getattr(function, "__name__", type(function).__name__)
+        before = self._find(id).value
+        name = getattr(function, "__name__", type(function).__name__)
         if not self._wants(name):
             return self.record(id, name, function(before, *args, **kwargs))
-        shape, started = histories.shape_of(before), _clock(before)
+        shape = histories.shape_of(before)
+        started = _clock(before)
         result = function(before, *args, **kwargs)
         return self._add(id, name, result, dict(enumerate(args)) | kwargs, _clock(result) - started, shape)
 
@@ -133,13 +146,13 @@ class TensorTracker:
     def to_run(self) -> Run:
         """The histories as a Run, to save and open in the dashboard."""
         with self._lock:
-            found = [self.get(id) for id in self._tracked]
-        return histories.to_run(found)
+            all_histories = [self.get(id) for id in self._tracked]
+        return histories.to_run(all_histories)
 
     def _find(self, id: int) -> _Tracked:
-        if not isinstance(id, int) or (tracked := self._tracked.get(id)) is None:
+        if not isinstance(id, int) or self._tracked.get(id) is None:
             raise NumstabError(f"No tensor is tracked under the id {id!r:.60}. Use the id that `track` returned.")
-        return tracked
+        return self._tracked[id]
 
     def _wants(self, name: str) -> bool:
         return self._settings.enabled and (self._settings.operations is None or name in self._settings.operations)
@@ -148,22 +161,26 @@ class TensorTracker:
         self, id: int, name: str, result: Any, parameters: dict[Any, Any], seconds: float, before: tuple[int, ...]
     ) -> Any:
         with self._lock:
-            tracked, value = self._find(id), _without_indices(result)
+            tracked = self._find(id)
+            value = _without_indices(result)
             tracked.operations.append(
                 histories.operation(tracked.recorded + 1, name, parameters, seconds, before, value)
             )
-            tracked.value, tracked.recorded = value, tracked.recorded + 1
+            tracked.value = value
+            tracked.recorded += 1
             if self._settings.auto_snapshots:
                 self._keep(tracked, f"after {name} ({tracked.recorded})", automatic=True)
             self._trim(tracked)
         return result
 
     def _keep(self, tracked: _Tracked, label: str, automatic: bool) -> Snapshot:
-        tracked.snapshots.append(snapshot := histories.snapshot(label, tracked.recorded, automatic, tracked.value))
+        snapshot = histories.snapshot(label, tracked.recorded, automatic, tracked.value)
+        tracked.snapshots.append(snapshot)
         self._trim(tracked)
         return snapshot
 
     def _trim(self, tracked: _Tracked) -> None:
+        """Drop the oldest operations and snapshots that are past the limits. Automatic snapshots go first."""
         while len(tracked.operations) > self._settings.max_operations:
             tracked.operations.popleft()
         while len(tracked.snapshots) > self._settings.max_snapshots:
@@ -171,7 +188,7 @@ class TensorTracker:
 
 
 def _without_indices(result: Any) -> Any:
-    """Ops such as max, sort and unique give whole numbers beside their values."""
+    """The values of an op's result. Ops such as max, sort and unique give whole numbers beside them."""
     if not isinstance(result, tuple) or len(result) < 2 or not all(hasattr(part, "dtype") for part in result):
         return result
     are_indices = all("int" in str(part.dtype) for part in result[1:])
