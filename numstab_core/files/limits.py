@@ -23,5 +23,6 @@ CLAIMED_ALLOWANCE = 4 * 2**30
 
 
 def check_count(entries: int, source: str) -> None:
+    """Raise NumstabError if a source has more tensors or files than the limit."""
     if entries > TENSORS:
         raise NumstabError(f"{source} has more tensors or files than the limit of {TENSORS:,}.")

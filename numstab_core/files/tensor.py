@@ -34,7 +34,10 @@ class Quantised:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Floating-point values that stay where they are until a range of them is read."""
+    """Floating-point values that stay where they are until a range of them is read.
+
+    Every reader yields these, and `scan`, `compare` and `convert` work on them a chunk at a time, through `read`.
+    """
 
     name: str  # empty for a file that is one bare tensor
     shape: tuple[int, ...]
@@ -80,11 +83,13 @@ class Metadata:
     name: str = ""
 
 
-Entry = Tensor | Skipped | ParamGroup | Metadata
+Entry = Tensor | Skipped | ParamGroup | Metadata  # anything that a reader yields
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """What every reader is told, beside its file."""
+
     untyped: tuple[Format, ...] = ()  # what NumPy's typeless V1 and V2 arrays hold
     progress: Progress = silent
 
@@ -95,11 +100,12 @@ def holds_floats(type_name: str) -> bool:
 
 
 def unread_tensor(name: str, reason: str, type_name: str, count: int) -> Skipped:
+    """The entry for `count` values that are skipped. They count as unread only if they may be floats."""
     return Skipped(name, reason, unread=count if holds_floats(type_name) else 0)
 
 
 def unread_type(name: str, type_name: str, count: int) -> Skipped:
-    """For `count` values of a type that is not scanned."""
+    """The entry for `count` values of a type that is not scanned."""
     if _WHOLE.fullmatch(type_name):
         reason = f"integer or boolean values ({type_name}), which a cast leaves alone"
     elif type_name.startswith(("qint", "quint")):
@@ -116,10 +122,11 @@ def unread_meta(name: str, type_name: str, count: int) -> Skipped:
 def lazy_entry(
     name: str, shape: tuple[int, ...], dtype: np.dtype[Any], read: Read, identity: Hashable
 ) -> Tensor | Skipped:
-    """The entry for values of any type."""
+    """Make the entry for values of any type: a Tensor for floats, else a Verbatim if they can be copied, or Skipped."""
     if 0 in shape:
         return Verbatim(name, f"empty: its shape is {list(shape)}", shape, dtype, read)
-    if format := format_of(dtype):
+    format = format_of(dtype)
+    if format:
         return Tensor(name, shape, format, read, identity)
     skipped = unread_type(name, dtype.name, math.prod(shape))
     if dtype.name not in WHOLE_DTYPES:
@@ -128,7 +135,7 @@ def lazy_entry(
 
 
 def layout_identity(shape: Sequence[int], strides: Sequence[int]) -> Hashable:
-    """The same for every view that covers the same elements from the same start, transposed or reshaped."""
+    """A key that is the same for every view of the same elements from the same start, transposed or reshaped."""
     axes: list[tuple[int, int]] = []
     for stride, size in sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if size != 1):
         if axes and axes[-1][0] * axes[-1][1] == stride:

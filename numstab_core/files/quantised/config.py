@@ -12,13 +12,18 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class Config:
+    """The quantisation settings of a checkpoint, in the terms of the tool that wrote it."""
+
     method: str = ""  # its quant_method; empty if there is no config
     settings: Settings = field(default_factory=dict)
     model_type: str = ""
 
 
 def config_in(folder: Path) -> Config:
-    """A file that is missing or is not JSON says nothing, so weights that depend on it are left unread."""
+    """Read a folder's quantisation settings.
+
+    A file that is missing or is not JSON says nothing, so weights that depend on it are left unread.
+    """
     model = _json_object(folder / "config.json")
     model_type = str(model.get("model_type", ""))
     settings = (
@@ -29,28 +34,31 @@ def config_in(folder: Path) -> Config:
     method = str(settings.get("quant_method", "")).lower()
     if method.startswith("modelopt") or not method:
         # ModelOpt's own file lists each layer's algorithm, which config.json may leave out.
-        if own := section(_json_object(folder / "hf_quant_config.json"), "quantization"):
-            return Config("modelopt", own, model_type)
+        modelopt = section(_json_object(folder / "hf_quant_config.json"), "quantization")
+        if modelopt:
+            return Config("modelopt", modelopt, model_type)
         if "quant_algo" in settings:
             return Config("modelopt", settings, model_type)
-    if method in ("", "gptq") and (own := _json_object(folder / "quantize_config.json")):
-        return Config(method or str(own.get("quant_method", "gptq")).lower(), own | settings, model_type)
+    gptq = _json_object(folder / "quantize_config.json") if method in ("", "gptq") else {}
+    if gptq:
+        return Config(method or str(gptq.get("quant_method", "gptq")).lower(), gptq | settings, model_type)
     return Config(method, settings, model_type)
 
 
 def section(settings: Settings, key: str) -> Settings:
-    found = settings.get(key)
-    return found if isinstance(found, dict) else {}
+    """The object under a key. Empty if there is none, or something else is there."""
+    value = settings.get(key)
+    return value if isinstance(value, dict) else {}
 
 
 def sections(settings: Settings, key: str) -> list[Settings]:
     """The objects within an object, such as the settings of each group of layers."""
-    return [found for found in section(settings, key).values() if isinstance(found, dict)]
+    return [value for value in section(settings, key).values() if isinstance(value, dict)]
 
 
 def _json_object(path: Path) -> Settings:
     try:
-        found = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size <= limits.HEADER_BYTES else {}
+        value = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size <= limits.HEADER_BYTES else {}
     except (OSError, ValueError, RecursionError):
         return {}
-    return found if isinstance(found, dict) else {}
+    return value if isinstance(value, dict) else {}

@@ -22,9 +22,9 @@ from numstab_core.files.tensor import Tensor
 
 SCALE_SUFFIX = "_scale"  # under which `convert` writes a scale
 
-Layout = Callable[[StoredWeight, Config], Decoded]
+Decoder = Callable[[StoredWeight, Config], Decoded]
 
-_BY_METHOD: dict[str, Layout] = {
+_BY_METHOD: dict[str, Decoder] = {
     "compressed-tensors": compressed_tensors.decode,
     "modelopt": modelopt.decode,
     "gptq": gptq.decode,
@@ -41,7 +41,8 @@ def dequantised(entries: Entries, config: Config) -> Entries:
 
     A decoded tensor's own name is that of the original weight. What cannot be decoded is kept whole, as unread.
     """
-    result, weights = dict(entries), list(finding.stored_weights(entries))
+    result = dict(entries)
+    weights = list(finding.stored_weights(entries))
     if not weights and not config.method:
         return result
     names: set[str] = set()
@@ -50,7 +51,7 @@ def dequantised(entries: Entries, config: Config) -> Entries:
         try:
             if weight.name in names or (weight.name != codes and weight.name in entries):
                 raise UnknownLayoutError(f"{weight.name} is stored as well")
-            tensor = decoded_tensor(weight.name, _decoded(weight, config), list(weight.parts.values()))
+            tensor = decoded_tensor(weight.name, _decode(weight, config), list(weight.parts.values()))
         except UnknownLayoutError as error:
             result |= {part.name: left_unread(part, unknown_layout(str(error))) for part in weight.parts.values()}
             continue
@@ -71,17 +72,21 @@ def dequantised(entries: Entries, config: Config) -> Entries:
     return result
 
 
-def _decoded(weight: StoredWeight, config: Config) -> Decoded:
-    layout = _layout(weight, config)
-    decoded = layout(weight, config)
+def _decode(weight: StoredWeight, config: Config) -> Decoded:
+    decoder = _choose_decoder(weight, config)
+    decoded = decoder(weight, config)
     is_conv1d = config.model_type in _CONV1D_MODELS and weight.name.removesuffix(".weight").endswith(_CONV1D_LAYERS)
-    if is_conv1d and layout in _PACKING_AS_LINEAR and len(decoded.values.shape) == 2:
+    if is_conv1d and decoder in _PACKING_AS_LINEAR and len(decoded.values.shape) == 2:
         return replace(decoded, values=decoded.values.transposed())
     return decoded
 
 
-def _layout(weight: StoredWeight, config: Config) -> Layout:
-    """Some tensors say all that is needed themselves. Others look alike in layouts that differ."""
+def _choose_decoder(weight: StoredWeight, config: Config) -> Decoder:
+    """Choose the layout that decodes a weight.
+
+    Some tensors say all that is needed themselves. Others look alike in layouts that differ, and then the config
+    decides.
+    """
     codes = weight.parts[weight.codes]
     if isinstance(codes, Tensor) and codes.quantised:
         return gguf_nvfp4.decode

@@ -13,12 +13,21 @@ from numstab_core.results.run import Skipped
 
 
 def decoded_tensor(name: str, decoded: Decoded, parts: Sequence[Tensor | Skipped]) -> Tensor:
-    """`parts` begins with the codes."""
+    """Make the tensor that reads as a quantised weight's values. `parts` begins with the codes."""
     quantised = Quantised(decoded.stored_as, decoded.like, sum(map(_stored_bytes, parts)))
     identity = tuple(part.identity if isinstance(part, Tensor) else part.name for part in parts)
     role = parts[0].role if isinstance(parts[0], Tensor) else ""
     values = decoded.values
-    return Tensor(name, values.shape, FP32, values.read, identity, role, decoded.assumption, quantised=quantised)
+    return Tensor(
+        name=name,
+        shape=values.shape,
+        format=FP32,
+        read=values.read,
+        identity=identity,
+        role=role,
+        assumption=decoded.assumption,
+        quantised=quantised,
+    )
 
 
 def unknown_layout(cause: str) -> str:
@@ -26,14 +35,20 @@ def unknown_layout(cause: str) -> str:
 
 
 def left_unread(part: Tensor | Skipped, reason: str) -> Skipped:
-    """It can still be copied. Packed integers hold an unknown number of values, so their bytes are counted."""
+    """Mark a part of a weight as unread.
+
+    It can still be copied. Packed integers hold an unknown number of values, so their bytes are counted.
+    """
     if isinstance(part, Tensor):
         return Verbatim(part.name, reason, part.shape, part.format.dtype, part.read, unread=part.size)
     return replace(part, reason=reason, unread=max(_stored_bytes(part), part.unread, 1))
 
 
 def for_activations(scale: Tensor) -> Skipped:
-    """It gets no verdict, since no format applies to it. But one NaN in it would spoil every output."""
+    """Set aside a scale for activations.
+
+    It gets no verdict, since no format applies to it. But one NaN in it would spoil every output.
+    """
     if not np.isfinite(scale.read(0, scale.size).astype(np.float64)).all():
         return left_unread(scale, "it is a scale for activations, and is NaN or infinite")
     reason = "a scale for quantising activations, which stays as it is"

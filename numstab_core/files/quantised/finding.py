@@ -30,14 +30,22 @@ _FOR_A_WEIGHT = re.compile(r"\w*weight_(?:global_)?(?:scale(?:_inv|_2)?|zero_poi
 
 def stored_weights(entries: Entries) -> Iterator[StoredWeight]:
     """Each tensor of codes, with the entries that say what they stand for."""
-    weights = {name: _named(name, entry) for name, entry in entries.items() if _may_be_codes(name, entry, entries)}
+    weights = {
+        name: _weight_from_codes(name, entry) for name, entry in entries.items() if _may_be_codes(name, entry, entries)
+    }
     stems = {weight.name: weight for weight in weights.values()}
     modules = {
-        name.removesuffix(_leaf(name)): w for name, w in weights.items() if _MODULE_WEIGHT.fullmatch(_leaf(name))
+        name.removesuffix(_leaf(name)): weight
+        for name, weight in weights.items()
+        if _MODULE_WEIGHT.fullmatch(_leaf(name))
     }
-    for name, entry in entries.items() if weights else ():
-        if name not in weights and (found := _owner(name, stems, modules)):
-            found[0].parts[found[1]] = entry
+    if not weights:
+        return iter(())
+    for name, entry in entries.items():
+        owner = None if name in weights else _owner(name, stems, modules)
+        if owner:
+            weight, part_name = owner
+            weight.parts[part_name] = entry
     return (weight for weight in weights.values() if _is_quantised(weight))
 
 
@@ -55,10 +63,12 @@ def _leaf(name: str) -> str:
 
 
 def _is_part(name: str) -> bool:
+    """Whether a name is that of a weight's scale, zero point or the like."""
     return bool(_SCALE.search(name) or _OTHER_PART.search(name)) and not is_for_activations(name)
 
 
 def _may_be_codes(name: str, entry: Tensor | Skipped, entries: Entries) -> bool:
+    """Whether an entry's type and name allow that it holds a quantised weight's codes."""
     if isinstance(entry, Tensor) and entry.quantised:
         return entry.quantised.name == "NVFP4"  # the one GGUF type whose scale lies outside it
     leaf = _leaf(name)
@@ -74,7 +84,8 @@ def _may_be_codes(name: str, entry: Tensor | Skipped, entries: Entries) -> bool:
     return leaf in _ONLY_CODES or f"{name}.absmax" in entries or f"{name}.quant_state.absmax" in entries
 
 
-def _named(name: str, entry: Tensor | Skipped) -> StoredWeight:
+def _weight_from_codes(name: str, entry: Tensor | Skipped) -> StoredWeight:
+    """Start a StoredWeight from its codes, under the name that the original weight had."""
     leaf = _leaf(name)
     if leaf == "blocks" or leaf.endswith("_blocks"):
         return StoredWeight(name[: -len(".blocks")] or name, "blocks", {"blocks": entry})
@@ -86,9 +97,13 @@ def _named(name: str, entry: Tensor | Skipped) -> StoredWeight:
 def _owner(
     name: str, stems: dict[str, StoredWeight], modules: dict[str, StoredWeight]
 ) -> tuple[StoredWeight, str] | None:
-    """The weight whose name is the longest start of this one, or else that of its module."""
+    """Find the weight that an entry is a part of, and the part's name within it.
+
+    That is the weight whose name is the longest start of this one, or else that of its module.
+    """
     for cut in reversed([match.start() for match in re.finditer(r"[._]", name)]):
-        weight, rest = stems.get(name[:cut]), name[cut + 1 :]
+        weight = stems.get(name[:cut])
+        rest = name[cut + 1 :]
         if weight and _is_part(rest) and ("." not in rest or rest.startswith("quant_state.")):
             return weight, "weight" + name[cut:]
     leaf = _leaf(name)
@@ -97,7 +112,7 @@ def _owner(
 
 
 def _is_quantised(weight: StoredWeight) -> bool:
-    """Plain integers and plainly cast fp8 are not."""
+    """Whether codes stand for other values. Plain integers and plainly cast fp8 do not."""
     codes = weight.parts[weight.codes]
     if weight.codes in _ONLY_CODES or any(map(_SCALE.search, weight.parts)):
         return True

@@ -22,6 +22,8 @@ _BAND = 1 << 22  # elements that are read at once, when only some columns of eac
 
 @dataclass(frozen=True)
 class LazyArray:
+    """An array of which any rectangular block can be computed on request. Layouts chain these to decode a weight."""
+
     shape: Shape
     block: Callable[[Slices], NDArray[Any]]
 
@@ -44,6 +46,7 @@ class LazyArray:
 
 
 def row_major(read: Read, shape: Shape) -> LazyArray:
+    """View flat values as an array of this shape."""
     return LazyArray(shape, partial(_row_major, read, shape, 0))
 
 
@@ -54,7 +57,8 @@ def _sizes(slices: Slices) -> Shape:
 def _row_major(read: Read, shape: Shape, offset: int, slices: Slices) -> NDArray[Any]:
     if not shape:
         return read(offset, offset + 1).reshape(())
-    inner, first, last = math.prod(shape[1:]), slices[0].start, slices[0].stop
+    inner = math.prod(shape[1:])
+    first, last = slices[0].start, slices[0].stop
     if _sizes(slices[1:]) == shape[1:]:
         return read(offset + first * inner, offset + last * inner).reshape(_sizes(slices))
     if last - first == 1 or inner > _BAND:
@@ -69,7 +73,7 @@ def _transposed(array: LazyArray, slices: Slices) -> NDArray[Any]:
 
 
 def elementwise(function: Callable[..., NDArray[Any]], *arrays: LazyArray) -> LazyArray:
-    """Of arrays of one shape. A scale that overflows gives infinities, which a scan reports."""
+    """Apply a function to arrays of one shape. A scale that overflows gives infinities, which a scan reports."""
     return LazyArray(arrays[0].shape, partial(_elementwise, function, arrays))
 
 
@@ -79,6 +83,7 @@ def _elementwise(function: Callable[..., NDArray[Any]], arrays: Sequence[LazyArr
 
 
 def looked_up(codes: LazyArray, table: NDArray[Any]) -> LazyArray:
+    """Replace each code by its entry in `table`."""
     return elementwise(table.take, codes)
 
 

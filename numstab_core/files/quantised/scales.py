@@ -33,6 +33,7 @@ MX_BLOCK, NV_BLOCK = 32, 16
 
 
 def scale_of(weight: StoredWeight, key: str, types: tuple[str, ...] = WIDE_FLOATS + POWERS_OF_TWO) -> LazyArray:
+    """Read a weight's scales as floats. An MX scale is stored as its exponent."""
     stored = weight.array(key, types)
     is_exponent = type_name(weight.parts[key]) in POWERS_OF_TWO
     return as_floats(elementwise(_as_e8m0, stored) if is_exponent else stored)
@@ -48,11 +49,15 @@ def along_rows(shape: Shape, length: int) -> Shape:
 
 
 def grid_of(shape: Shape, lengths: Shape) -> Shape:
+    """How many blocks with sides of `lengths` a weight has along each axis."""
     return tuple(-(-size // length) for size, length in zip(shape, lengths, strict=True))
 
 
 def per_block(grid: LazyArray, shape: Shape, lengths: Shape) -> LazyArray:
-    """One of `grid` for each element of a weight. Writers differ in which axes of length 1 they keep."""
+    """Repeat each block's scale or zero point over the block's elements.
+
+    Writers differ in which axes of length 1 they keep.
+    """
     wanted = grid_of(shape, lengths)
     if [size for size in grid.shape if size != 1] != [size for size in wanted if size != 1]:
         raise UnknownLayoutError(
@@ -63,7 +68,9 @@ def per_block(grid: LazyArray, shape: Shape, lengths: Shape) -> LazyArray:
 
 
 def per_group(grid: LazyArray, groups: LazyArray) -> LazyArray:
-    """The same, where `groups` names the group of each column, as it does if they were quantised out of order."""
+    """Give each column the scale or zero point of its group, as `groups` names it where they were quantised out of
+    order.
+    """
     indices = groups.whole()
     if indices.min() < 0 or indices.max() >= grid.shape[-1]:
         raise UnknownLayoutError("g_idx names a group that has no scale")
@@ -77,17 +84,18 @@ def scaled(codes: LazyArray, scales: LazyArray, zeros: LazyArray | None = None) 
 
 
 def less(codes: LazyArray, offset: int) -> LazyArray:
+    """Subtract `offset` from the codes, in fp32."""
     return elementwise(partial(np.add, np.float32(-offset)), codes)
 
 
 def signed(fields: LazyArray, bits: int) -> LazyArray:
-    """Fields in two's complement."""
+    """Read fields of `bits` bits as two's complement."""
     half = 1 << bits - 1
     return looked_up(fields, np.r_[0:half, -half:0].astype(np.float32))
 
 
 def fp4_values(packed: LazyArray) -> LazyArray:
-    """Two to a byte along each row, low nibble first."""
+    """Unpack fp4 values, which lie two to a byte along each row, low nibble first."""
     return looked_up(unpacked(packed, 8, 4, 2 * packed.shape[-1]), E2M1)
 
 
@@ -96,10 +104,12 @@ def in_named_format(values: LazyArray, name: str) -> Decoded:
 
 
 def in_blocks(values: LazyArray, element: str, lengths: Shape, assumption: str = "") -> Decoded:
-    """Named as numstab names its own formats, such as int4:group128."""
+    """Describe values that were stored in blocks, named as numstab names its own formats, such as int4:group128."""
     cut = [length for length, size in zip(lengths, values.shape, strict=True) if 1 < length < size]
     is_whole = all(length >= size for length, size in zip(lengths, values.shape, strict=True))
-    span = f"{'group' if 'int' in element else 'block'}{cut[-1]}" if cut else "tensor" if is_whole else "channel"
+    span = "tensor" if is_whole else "channel"
+    if cut:
+        span = f"group{cut[-1]}" if "int" in element else f"block{cut[-1]}"
     nearest = element if element.startswith("fp8") else f"int{min(max(_bits_in(element), 2), 8)}"
     try:
         like = parse_scaled(f"{nearest}:{span}")

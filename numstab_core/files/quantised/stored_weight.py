@@ -24,6 +24,8 @@ class UnknownLayoutError(Exception):
 
 @dataclass(frozen=True)
 class Decoded:
+    """What a layout's `decode` returns: a weight's values, and how they were stored."""
+
     values: LazyArray  # in fp32, in the shape of the original weight
     stored_as: str
     like: Scaled
@@ -43,13 +45,18 @@ class StoredWeight:
         return type_name(self.parts[self.codes])
 
     def allow_only(self, *keys: str) -> None:
-        """A part that a layout does not use may change what the others mean."""
-        if extra := [key for key in self.parts if key not in keys]:
+        """Raise UnknownLayoutError if there is any other part, since it may change what these mean."""
+        extra = [key for key in self.parts if key not in keys]
+        if extra:
             raise UnknownLayoutError(f"numstab does not know what {extra[0]} does here")
 
     def array(
         self, key: str, types: Collection[str], shape: Shape | None = None, *, rank: int | None = None
     ) -> LazyArray:
+        """Fetch a part.
+
+        Raises UnknownLayoutError unless it is there, with one of `types` and any shape or rank given.
+        """
         part = self.parts.get(key)
         if part is None:
             raise UnknownLayoutError(f"{key} is missing")
@@ -70,14 +77,17 @@ def type_name(entry: Tensor | Skipped) -> str:
 
 
 def positive(value: Any, key: str, most: int = 2**31) -> int:
-    """A number from a config, checked."""
+    """Check that a value from a config is a whole number from 1 to `most`."""
     if type(value) is not int or not 0 < value <= most:
         raise UnknownLayoutError(f"its config gives {key} as {value!r:.40}")
     return value
 
 
 def by_the_scheme_that_fits(schemes: Iterable[Scheme], decode: Callable[[Scheme], Decoded]) -> Decoded:
-    """Configs assign schemes to layers by regular expressions, which are never run. The shapes tell which applies."""
+    """Decode a weight by whichever of a config's schemes fits its shapes.
+
+    Configs assign schemes to layers by regular expressions, which are never run.
+    """
     fitting, errors = [], []
     for scheme in schemes:
         try:
@@ -86,6 +96,6 @@ def by_the_scheme_that_fits(schemes: Iterable[Scheme], decode: Callable[[Scheme]
             errors.append(error)
     if not fitting:
         raise errors[0] if errors else UnknownLayoutError("its config has no scheme for weights")
-    if len({(found.stored_as, found.values.shape) for found in fitting}) > 1:
+    if len({(decoded.stored_as, decoded.values.shape) for decoded in fitting}) > 1:
         raise UnknownLayoutError("several schemes of its config fit its shapes")
     return fitting[0]

@@ -55,11 +55,14 @@ ReadFirst = Callable[[Region, ReadOptions], tuple[list[Entry], Region]]
 
 
 def read_file(path: Path, options: ReadOptions, owner: object = None) -> list[Entry]:
-    """`owner` keeps the file from being deleted, if it is a temporary one."""
+    """Read the entries of one file, in any format. Raises NumstabError, which names the file, if it cannot be read.
+
+    `owner` keeps the file from being deleted, if it is a temporary one.
+    """
     with blaming(path.name):
         file = Region.whole(path, owner)
         try:
-            entries = list(islice(_entries(_plain(file, options), options), limits.TENSORS + 2))
+            entries = list(islice(_entries(_decompressed(file, options), options), limits.TENSORS + 2))
         finally:
             file.check_unchanged()  # which is the true cause, if the file seemed damaged
     limits.check_count(len(entries) - 1, path.name)  # one may be its metadata
@@ -72,10 +75,10 @@ def is_raw(path: Path) -> bool:
         return False
     with blaming(path.name):
         file = Region.whole(path)
-        return not unpacking.is_compressed(file) and _reader(file, ReadOptions()) is None
+        return not unpacking.is_compressed(file) and _choose_reader(file, ReadOptions()) is None
 
 
-def _plain(file: Region, options: ReadOptions) -> Region:
+def _decompressed(file: Region, options: ReadOptions) -> Region:
     if not unpacking.is_compressed(file):
         return file
     is_text = unpacking.plain_name(file.path.name).lower().endswith(text_table.SUFFIXES)
@@ -84,7 +87,8 @@ def _plain(file: Region, options: ReadOptions) -> Region:
 
 def _entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
     name = file.path.name
-    if read := _reader(file, options):
+    read = _choose_reader(file, options)
+    if read:
         return read(file)
     if unpacking.plain_name(name).lower().endswith(_RAW_SUFFIXES):
         raise NumstabError(
@@ -96,8 +100,10 @@ def _entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
     raise NumstabError(f"{name} is in an unknown format. {_READABLE}.")
 
 
-def _reader(file: Region, options: ReadOptions) -> Callable[[Region], Iterator[Entry]] | None:
-    name, head = file.path.name, file.read(0, _HEAD_BYTES)
+def _choose_reader(file: Region, options: ReadOptions) -> Callable[[Region], Iterator[Entry]] | None:
+    """Choose the function that reads this file. None if its format is unknown. A new format is added here."""
+    name = file.path.name
+    head = file.read(0, _HEAD_BYTES)
     ending = unpacking.plain_name(name).lower()
     if not head:
         raise NumstabError(f"{name} is empty (0 bytes). Copy or download it again.")
@@ -108,7 +114,7 @@ def _reader(file: Region, options: ReadOptions) -> Callable[[Region], Iterator[E
     if torch_distributed.MARK in head:
         return torch_distributed.read
     if head.startswith(archive.MAGIC) or _reader_of_first(file):
-        return partial(_every_save, options=options)
+        return partial(_read_every_save, options=options)
     if hdf5.is_hdf5(file):
         return hdf5.read
     if head.startswith((arrow_table.PARQUET_MAGIC, arrow_table.FEATHER_MAGIC)):
@@ -126,6 +132,7 @@ def _reader(file: Region, options: ReadOptions) -> Callable[[Region], Iterator[E
 
 
 def check_is_no_impostor(file: Region) -> None:
+    """Raise NumstabError if the file is a Git LFS pointer, a web page or saved results, in place of weights."""
     text = file.read(0, _HEAD_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for starts, cause in _IMPOSTORS.items():
         if text.startswith(starts):
@@ -133,6 +140,7 @@ def check_is_no_impostor(file: Region) -> None:
 
 
 def _reader_of_first(file: Region) -> ReadFirst | None:
+    """Choose the reader for a file that starts with an .npy array, a pickle or a legacy `torch.save`."""
     head = file.read(0, _HEAD_BYTES)
     if head.startswith(npy.MAGIC):
         return npy.read_first
@@ -144,14 +152,19 @@ def _reader_of_first(file: Region) -> ReadFirst | None:
     return None
 
 
-def _every_save(file: Region, options: ReadOptions) -> Iterator[Entry]:
-    """`np.save`, `pickle.dump` and `torch.save` can be called several times on one open file."""
+def _read_every_save(file: Region, options: ReadOptions) -> Iterator[Entry]:
+    """Read all that was saved to a file.
+
+    `np.save`, `pickle.dump` and `torch.save` can be called several times on one open file.
+    """
     saves: list[list[Entry]] = []
     rest = file
-    while read_first := _reader_of_first(rest):
+    read_first = _reader_of_first(rest)
+    while read_first:
         entries, rest = read_first(rest, options)
         saves.append(entries)
         limits.check_count(len(saves), file.path.name)
+        read_first = _reader_of_first(rest)
     if rest.read(0, _HEAD_BYTES).startswith(archive.MAGIC):
         archives, rest = archive.split(rest)
         saves += [list(_archive_entries(zipped, options)) for zipped in archives]
@@ -162,12 +175,14 @@ def _every_save(file: Region, options: ReadOptions) -> Iterator[Entry]:
 
 
 def _archive_entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
+    """Read a zip archive as what its members show it to be: a .pt2, a torch checkpoint, a .keras or an .npz."""
     members = archive.members(file, options.progress)
     if torch_export.holds_program(members):
         return torch_export.read(file, members, options)
     if torch_save.pickle_member(members):
         return torch_save.read_archive(members, options)
-    if weights := members.pop(hdf5.KERAS_MEMBER, None):
+    weights = members.pop(hdf5.KERAS_MEMBER, None)
+    if weights:
         others = (leftovers.other_member(name, member) for name, member in members.items())
         return chain(hdf5.read(weights), (other for other in others if other.unread))
     if "xl/workbook.xml" in members:

@@ -39,20 +39,24 @@ class _Array:
 
 
 class _Cursor:
+    """Walks a msgpack file from its start, and keeps the position in `at`."""
+
     def __init__(self, file: Region) -> None:
         self._msgpack = extra_library("msgpack", "flax", "Reading Flax msgpack")
-        self._file, self._stream, self._items = file, file.stream(), 0
+        self._file = file
+        self._stream = file.stream()
+        self._items = 0
         self.at = 0
 
     def _unpacked(self, method: str = "unpack") -> Any:
         self._stream.seek(self.at)
         unpacker = self._msgpack.Unpacker(self._stream, read_size=128, max_buffer_size=limits.HEADER_BYTES)
         try:
-            found = getattr(unpacker, method)()
+            value = getattr(unpacker, method)()
         except self._msgpack.UnpackException as error:
             raise DamagedError(f"its msgpack breaks off after byte {self.at:,}") from error
         self.at += unpacker.tell()
-        return found
+        return value
 
     def _number(self, width: int) -> int:
         self._stream.seek(self._file.part(self.at, width).offset - self._file.offset)
@@ -60,10 +64,12 @@ class _Cursor:
         return int.from_bytes(self._stream.read(width))
 
     def value(self, depth: int = 0) -> Any:
+        """Read the next value. Maps and lists become dicts, and arrays stay in the file."""
         self._items += 1
         if depth > limits.NESTING or self._items > 8 * limits.TENSORS:
             raise DamagedError("it has more entries, or nests them deeper, than the limit")
-        if (kind := self._number(1)) in _LENGTH_BYTES | _FIXED_LENGTHS:
+        kind = self._number(1)
+        if kind in _LENGTH_BYTES | _FIXED_LENGTHS:
             return self._extension(_FIXED_LENGTHS.get(kind) or self._number(_LENGTH_BYTES[kind]))
         if kind in _BINARY_LENGTH_BYTES:
             return self._raw(self._number(_BINARY_LENGTH_BYTES[kind]))
@@ -85,8 +91,9 @@ class _Cursor:
         self._unpacked("read_array_header")
         shape, type_name = self._unpacked(), self._unpacked()
         size = self._number(_BINARY_LENGTH_BYTES[self._number(1)])
-        found, self.at = _Array(shape, type_name, self._file.part(self.at, size)), end
-        return found
+        array = _Array(shape, type_name, self._file.part(self.at, size))
+        self.at = end
+        return array
 
 
 def _children(value: Any) -> Children | None:
@@ -97,16 +104,16 @@ def _children(value: Any) -> Children | None:
 
 def read(file: Region) -> Iterator[Entry]:
     cursor = _Cursor(file)
-    for keys, found in leaves(cursor.value(), _children, file.path.name):
+    for keys, leaf in leaves(cursor.value(), _children, file.path.name):
         name = ".".join(keys)
-        if isinstance(found, Skipped):
-            yield replace(found, name=name)
+        if isinstance(leaf, Skipped):
+            yield replace(leaf, name=name)
             continue
-        if isinstance(found, _Array):
-            yield _entry(name, found)
+        if isinstance(leaf, _Array):
+            yield _entry(name, leaf)
             continue
-        parts: list[Any] = [_entry(name, part) for part in found["chunks"].values()]
-        shape = whole_numbers(list(found["shape"].values()), f"the shape of {name}")
+        parts: list[Any] = [_entry(name, part) for part in leaf["chunks"].values()]
+        shape = whole_numbers(list(leaf["shape"].values()), f"the shape of {name}")
         if not isinstance(parts[0], Tensor | Verbatim):
             yield replace(parts[0], unread=sum(part.unread for part in parts))
         elif sum(part.shape[0] for part in parts) != math.prod(shape):
@@ -118,7 +125,8 @@ def read(file: Region) -> Iterator[Entry]:
 
 def _entry(name: str, array: _Array) -> Entry:
     shape = whole_numbers(array.shape, f"the shape of {name}")
-    if (dtype := (DTYPES | WHOLE_DTYPES).get(array.type_name)) is None:
+    dtype = (DTYPES | WHOLE_DTYPES).get(array.type_name)
+    if dtype is None:
         return unread_type(name, str(array.type_name), math.prod(shape))
     if math.prod(shape) * dtype.itemsize != array.data.size:
         raise DamagedError(f"{name} has {array.data.size:,} bytes, which does not fit its shape")

@@ -37,7 +37,9 @@ _UINT32, _STRING, _ARRAY = 4, 8, 9
 _WIDTHS = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 
 
-class _Listed(NamedTuple):
+class _TensorInfo(NamedTuple):
+    """What the header says of one tensor. `kind` is the code of its GGML type."""
+
     name: str
     shape: tuple[int, ...]
     kind: int
@@ -45,8 +47,12 @@ class _Listed(NamedTuple):
 
 
 class _Header:
+    """Reads a header's fields one after another, within the limit on its size."""
+
     def __init__(self, file: Region) -> None:
-        self._stream, self._end, self.position = file.stream(), min(file.size, limits.HEADER_BYTES), 0
+        self._stream = file.stream()
+        self._end = min(file.size, limits.HEADER_BYTES)
+        self.position = 0
 
     def take(self, size: int) -> bytes:
         self.position += size
@@ -72,10 +78,12 @@ class _Header:
         else:
             raise DamagedError(f"its header has a value of unknown type {kind}")
 
-    def tensor(self) -> _Listed:
-        name, (rank,) = self.text().decode(), self.numbers("I")
+    def tensor(self) -> _TensorInfo:
+        name = self.text().decode()
+        (rank,) = self.numbers("I")
         shape = whole_numbers(self.numbers(f"{rank}Q")[::-1], f"the shape of {name}")
-        return _Listed(name, shape, *self.numbers("IQ"))
+        kind, offset = self.numbers("IQ")
+        return _TensorInfo(name, shape, kind, offset)
 
 
 def _library() -> Any:
@@ -83,51 +91,61 @@ def _library() -> Any:
 
 
 def read(file: Region) -> Iterator[Entry]:
-    header, name, alignment = _Header(file), file.path.name, _DEFAULT_ALIGNMENT
-    _, version, tensors, settings = header.numbers("IIQQ")
+    header = _Header(file)
+    name = file.path.name
+    alignment = _DEFAULT_ALIGNMENT
+    _, version, tensor_count, setting_count = header.numbers("IIQQ")
     if version and not version & 0xFFFF:
         raise NumstabError(f"{name} is big-endian. Run gguf-convert-endian on it first.")
     if version not in _VERSIONS:
         raise NumstabError(f"{name} is of GGUF version {version}, which is not supported. numstab reads 2 and 3.")
-    limits.check_count(max(tensors, settings), name)
-    kept = {}  # what it takes to undo the layout of llama.cpp
-    for _ in range(settings):
-        key, (kind,) = header.text(), header.numbers("I")
+    limits.check_count(max(tensor_count, setting_count), name)
+    settings = {}  # what it takes to undo the layout of llama.cpp
+    for _ in range(setting_count):
+        key = header.text()
+        (kind,) = header.numbers("I")
         if (key, kind) == (b"general.alignment", _UINT32):
             (alignment,) = header.numbers("I")
         elif (key, kind) == (ARCHITECTURE.encode(), _STRING):
-            kept[ARCHITECTURE] = header.text().decode()
+            settings[ARCHITECTURE] = header.text().decode()
         elif kind == _UINT32 and b".attention.head_count" in key:
-            kept[key.decode()] = str(header.numbers("I")[0])
+            settings[key.decode()] = str(header.numbers("I")[0])
         else:
             header.skip(kind)
     if alignment.bit_count() != 1:
         raise DamagedError(f"its alignment, {alignment}, is not a power of two")
-    listed = [header.tensor() for _ in range(tensors)]
+    infos = [header.tensor() for _ in range(tensor_count)]
     start = header.position + -header.position % alignment
-    entries = within_view_limit((_entry(file, start, *found) for found in listed), file.size, name)
-    return chain(entries, [Metadata(kept)] if kept else [])
+    entries = within_view_limit((_entry(file, start, info) for info in infos), file.size, name)
+    return chain(entries, [Metadata(settings)] if settings else [])
 
 
-def _entry(file: Region, start: int, name: str, shape: tuple[int, ...], code: int, offset: int) -> Entry:
-    gguf, size = _library(), math.prod(shape)
+def _entry(file: Region, start: int, info: _TensorInfo) -> Entry:
+    """Make a tensor's entry. `start` is where the file's data begins."""
+    name, shape, code, offset = info
+    gguf = _library()
+    size = math.prod(shape)
     if code not in gguf.GGML_QUANT_SIZES:
         return _unsupported(name, str(code), size)
-    kind, (length, width) = gguf.GGMLQuantizationType(code), gguf.GGML_QUANT_SIZES[code]
-    if (shape and shape[-1] % length) or size % length:
-        raise DamagedError(f"the rows of {name} are not whole blocks of {length}")
-    data = file.part(start + offset, size // length * width) if size else b""
-    if length == 1 or not size:
-        dtype = FORMATS["bf16"].dtype if kind.name == "BF16" or length > 1 else f"{kind.name[0].lower()}{width}"
+    kind = gguf.GGMLQuantizationType(code)
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[code]
+    if (shape and shape[-1] % block_values) or size % block_values:
+        raise DamagedError(f"the rows of {name} are not whole blocks of {block_values}")
+    data = file.part(start + offset, size // block_values * block_bytes) if size else b""
+    if block_values == 1 or not size:
+        dtype = (
+            FORMATS["bf16"].dtype if kind.name == "BF16" or block_values > 1 else f"{kind.name[0].lower()}{block_bytes}"
+        )
         return stored_tensor(name, data, np.dtype(dtype), shape)
     try:
-        gguf.dequantize(np.zeros(width, np.uint8), kind)
+        gguf.dequantize(np.zeros(block_bytes, np.uint8), kind)
     except NotImplementedError:
         return _unsupported(name, kind.name, size)
     assert isinstance(data, Region)
     bits = max(int(re.findall(r"\d", kind.name)[0]), 2)
     like = parse_scaled(kind.name if kind.name.endswith("FP4") else f"int{bits}:group32")
-    return Tensor(name, shape, FP32, partial(_read, data, code), data, quantised=Quantised(kind.name, like, data.size))
+    quantised = Quantised(kind.name, like, data.size)
+    return Tensor(name, shape, FP32, read=partial(_read, data, code), identity=data, quantised=quantised)
 
 
 def _unsupported(name: str, kind: str, size: int) -> Skipped:
@@ -136,10 +154,11 @@ def _unsupported(name: str, kind: str, size: int) -> Skipped:
 
 
 def _read(data: Region, kind: int, start: int, stop: int) -> NDArray[Any]:
+    """Dequantise the blocks that hold the elements `start` to `stop`, and return those elements."""
     gguf = _library()
-    length, width = gguf.GGML_QUANT_SIZES[kind]
-    first, last = start // length, -(-stop // length)
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    first, last = start // block_values, -(-stop // block_values)
     with np.errstate(all="ignore"):
-        blocks = np.frombuffer(data.read(first * width, last * width), np.uint8)
+        blocks = np.frombuffer(data.read(first * block_bytes, last * block_bytes), np.uint8)
         values: NDArray[Any] = gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind))
-    return values[start - first * length : stop - first * length]
+    return values[start - first * block_values : stop - first * block_values]

@@ -29,13 +29,14 @@ def _library() -> Any:
 
 
 def is_hdf5(file: Region) -> bool:
-    """A user block may come first, of 512 bytes or a higher power of two."""
+    """Whether the file has HDF5's signature. A user block may come first, of 512 bytes or a higher power of two."""
     starts = (0, *(2**power for power in range(9, file.size.bit_length())))
     return any(file.read(start, start + len(MAGIC)) == MAGIC for start in starts)
 
 
 def read(file: Region) -> Iterator[Entry]:
-    h5py, links = _library(), list[tuple[str, Any]]()
+    h5py = _library()
+    links: list[tuple[str, Any]] = []
     entries: list[Entry] = []
     try:
         with h5py.File(file.stream()) as root:
@@ -48,28 +49,33 @@ def read(file: Region) -> Iterator[Entry]:
                 elif isinstance(link, h5py.SoftLink):
                     entries.append(Skipped(name, f"a link to {link.path}, which is counted there"))
                 else:
-                    if isinstance(found := root[path], h5py.Dataset):
-                        entries.append(_entry(file, path, found))
-                    entries += _attributes(f"{name}.", found)
+                    item = root[path]
+                    if isinstance(item, h5py.Dataset):
+                        entries.append(_entry(file, path, item))
+                    entries += _attributes(f"{name}.", item)
     except (OSError, SystemError) as error:
         raise DamagedError(str(error)) from error
     return within_view_limit(entries, file.size, file.path.name)
 
 
 def _attributes(prefix: str, owner: Any) -> Iterator[Skipped]:
+    """List the attributes that are long enough to be data, which are not read."""
     for key in owner.attrs:
-        about = owner.attrs.get_id(key)
-        if about.dtype.kind in "fc" and (count := math.prod(about.shape or ())) >= FEWEST_NUMBERS:
+        attribute = owner.attrs.get_id(key)
+        count = math.prod(attribute.shape or ())
+        if attribute.dtype.kind in "fc" and count >= FEWEST_NUMBERS:
             yield Skipped(f"{prefix}{key}", "an attribute; save it as a dataset to scan it", unread=count)
 
 
 def _entry(file: Region, path: str, dataset: Any) -> Entry:
-    name, shape = path.replace("/", "."), dataset.shape
+    name = path.replace("/", ".")
+    shape = dataset.shape
     type_name = "str" if _library().check_string_dtype(dataset.dtype) else dataset.dtype.name
     if dataset.is_virtual or dataset.external:
         return unread_tensor(name, _ELSEWHERE, type_name, dataset.size)
     is_bf16 = dataset.dtype.itemsize == 2 and str(dataset.attrs.get("dtype")) == "bfloat16"  # as Keras marks it
-    if (dtype := (DTYPES | WHOLE_DTYPES).get("bfloat16" if is_bf16 else type_name)) is None or shape is None:
+    dtype = (DTYPES | WHOLE_DTYPES).get("bfloat16" if is_bf16 else type_name)
+    if dtype is None or shape is None:
         return unread_type(name, type_name, dataset.size or 0)
     offset = dataset.id.get_offset()
     if offset is not None and dataset.id.get_storage_size() == dataset.nbytes:
@@ -82,7 +88,7 @@ def _entry(file: Region, path: str, dataset: Any) -> Entry:
 
 
 def _read(file: Region, path: str, dtype: np.dtype[Any], slices: Slices) -> NDArray[Any]:
-    """Of a dataset that is stored in chunks, which may be compressed."""
+    """Read a block of a dataset that is stored in chunks, which may be compressed."""
     with blaming(file.path.name), _library().File(file.stream()) as root:
         values = np.asarray(root[path][slices])
     return values.astype(values.dtype.newbyteorder("="), copy=False).view(dtype)

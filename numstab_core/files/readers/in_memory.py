@@ -53,6 +53,7 @@ def _group(value: Any, name: str = "") -> ParamGroup | None:
 
 
 def _children(value: Any) -> Children | None:
+    """What is inside a container, by key. None for a leaf, such as an array, and nothing for any other value."""
     if isinstance(value, type):
         return ()
     if isinstance(value, np.ndarray) and value.dtype == object and not any(isinstance(x, float) for x in value.flat):
@@ -73,7 +74,7 @@ def _children(value: Any) -> Children | None:
 
 
 def entry_for(name: str, value: Any) -> Tensor | Skipped:
-    """One array or tensor. One on an accelerator stays there, and is copied a chunk at a time."""
+    """Make the entry for one array or tensor. One on an accelerator stays there, and is copied a chunk at a time."""
     if is_torch_tensor(value):
         return _torch_entry(name, value)
     if hasattr(type(value), "nnz"):  # of SciPy
@@ -96,7 +97,8 @@ def _torch_entry(name: str, tensor: Any) -> Tensor | Skipped:
     if tensor.is_nested or str(tensor.layout) != "torch.strided":
         return unread_tensor(name, "a sparse or nested tensor; pass a dense one to scan it", type_name, tensor.numel())
     shape = tuple(tensor.shape)
-    if (dtype := (DTYPES | WHOLE_DTYPES).get(type_name)) is None:
+    dtype = (DTYPES | WHOLE_DTYPES).get(type_name)
+    if dtype is None:
         return unread_type(name, type_name, math.prod(shape))
     if is_wrapper(tensor):  # it has no memory of its own to be known by, and may not be sliced
         try:
@@ -110,5 +112,8 @@ def _torch_entry(name: str, tensor: Any) -> Tensor | Skipped:
 
 
 def _read_wrapped(tensor: Any, start: int, stop: int) -> NDArray[Any]:
-    """Unwrapped for each read, so that a quantised model is never held whole in full precision."""
+    """Read a range of a wrapper tensor.
+
+    It is unwrapped for each read, so that a quantised model is never held whole in full precision.
+    """
     return flat_range(unwrapped(tensor), start, stop, as_array)

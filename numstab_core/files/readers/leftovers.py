@@ -28,7 +28,7 @@ def unread_bytes(name: str, size: int) -> Skipped:
 
 
 def trailing(rest: Region) -> Iterator[Skipped]:
-    """For what follows the end of a file's content, unless that is padding."""
+    """List what follows the end of a file's content as unread, unless that is padding."""
     if rest.size > _SAMPLE_BYTES or (rest.size and rest.read().strip(b"\0\r\n ")):
         reason = f"{size_text(rest.size)} follow what could be read, and are in no known format"
         yield Skipped(f"the end of {rest.path.name}", reason, unread=rest.size)
@@ -56,8 +56,12 @@ def _is_binary(head: bytes) -> bool:
 
 
 def could_hold_values(name: str, file: Region) -> bool:
-    """Of a file that no reader takes. Pictures, logs, code, configs and tokenizers could not."""
-    if _NEVER_VALUES.fullmatch(name := plain_name(name).lower().rpartition("/")[2]):
+    """Whether a file that no reader takes might hold a model's values.
+
+    Pictures, logs, code, configs and tokenizers could not.
+    """
+    name = plain_name(name).lower().rpartition("/")[2]
+    if _NEVER_VALUES.fullmatch(name):
         return False
     head = plain_head(file, _SAMPLE_BYTES)
     if name.endswith(".model") and head.startswith(b"\n"):  # as a SentencePiece model does
@@ -67,12 +71,16 @@ def could_hold_values(name: str, file: Region) -> bool:
     text = decode(head).text
     if _RUN_OF_FRACTIONS.search(text):
         return True
-    # Indented JSON puts even Adam's two betas on lines of their own.
-    numbers = text if is_numeric(head) else "" if name.endswith(".json") else " ".join(_LINE_OF_NUMBERS.findall(text))
+    if is_numeric(head):
+        numbers = text
+    elif name.endswith(".json"):
+        return False  # indented JSON puts even Adam's two betas on lines of their own
+    else:
+        numbers = " ".join(_LINE_OF_NUMBERS.findall(text))
     return len(re.findall(_FRACTION, numbers, re.IGNORECASE)) > 1
 
 
 def other_member(name: str, member: Region) -> Skipped:
-    """For a member that is no part of its archive's format."""
+    """The entry for a member that is no part of its archive's format."""
     unread = member.size if could_hold_values(name, member) else 0
     return Skipped(name, "left out: a member of the archive that its format does not know", unread=unread)

@@ -30,6 +30,7 @@ def _library() -> Any:
 
 
 def parsed(content: bytes) -> Any:
+    """Parse a file's content as an ONNX model. Raises DamagedError if it is not one."""
     model = _library().ModelProto()
     try:
         model.ParseFromString(content)
@@ -40,12 +41,20 @@ def parsed(content: bytes) -> Any:
     return model
 
 
+def _held(attribute: Any, single: str, repeated: str) -> list[Any]:
+    """All values of one type in an attribute, which has a field for a single one and a field for a list."""
+    values = list(getattr(attribute, repeated))
+    if attribute.HasField(single):
+        values.insert(0, getattr(attribute, single))
+    return values
+
+
 def _graphs(model: Any) -> Iterator[Any]:
     """The main graph and the bodies of functions, each after the branches and loops within it."""
 
     def within(graph: Any) -> Iterator[Any]:
         for attribute in (attribute for node in graph.node for attribute in node.attribute):
-            for inner in (*[attribute.g] * attribute.HasField("g"), *attribute.graphs):
+            for inner in _held(attribute, "g", "graphs"):
                 yield from within(inner)
         yield graph
 
@@ -53,7 +62,10 @@ def _graphs(model: Any) -> Iterator[Any]:
 
 
 def _tensors(graph: Any) -> Iterator[tuple[str, Any, bool]]:
-    """In the file's order, each with whether it is the graph's own arithmetic, such as a mask's value or an epsilon."""
+    """Yield a graph's stored tensors in the file's order, each with its name.
+
+    With each comes whether it is the graph's own arithmetic, such as a mask's value or an epsilon.
+    """
     for node in graph.node:
         is_constant = node.op_type in ("Constant", "ConstantOfShape")
         for attribute in node.attribute if node.output else ():  # ONNX-ML keeps a model's weights in these
@@ -79,10 +91,12 @@ def _external(tensor: Any) -> dict[str, str]:
 
 
 def external_region(file: Region, tensor: Any) -> Region | None:
-    """Where its bytes lie, if that is in another file. Raises NumstabError unless that is in this one's folder."""
-    if not (external := _external(tensor)):
+    """Find a tensor's bytes, if they are in another file. Raises NumstabError unless that is in this one's folder."""
+    external = _external(tensor)
+    if not external:
         return None
-    whole, offset = file.neighbour(external["location"]), int(external.get("offset", 0))
+    whole = file.neighbour(external["location"])
+    offset = int(external.get("offset", 0))
     with blaming(whole.path.name):
         return whole.part(offset, int(external.get("length", whole.size - offset)))
 
@@ -90,40 +104,50 @@ def external_region(file: Region, tensor: Any) -> Region | None:
 def tensors_within(attributes: Iterable[Any]) -> Iterator[Any]:
     """Every tensor of a node's attributes, at any depth."""
     for attribute in attributes:
-        sparse = [*[attribute.sparse_tensor] * attribute.HasField("sparse_tensor"), *attribute.sparse_tensors]
-        yield from (*[attribute.t] * attribute.HasField("t"), *attribute.tensors)
-        for graph in (*[attribute.g] * attribute.HasField("g"), *attribute.graphs):
-            sparse += graph.sparse_initializer
-            yield from (*graph.initializer, *tensors_within(each for node in graph.node for each in node.attribute))
-        yield from (part for each in sparse for part in (each.values, each.indices))
+        sparse_tensors = _held(attribute, "sparse_tensor", "sparse_tensors")
+        yield from _held(attribute, "t", "tensors")
+        for graph in _held(attribute, "g", "graphs"):
+            sparse_tensors += graph.sparse_initializer
+            yield from graph.initializer
+            for node in graph.node:
+                yield from tensors_within(node.attribute)
+        for sparse in sparse_tensors:
+            yield sparse.values
+            yield sparse.indices
 
 
 def data_files(path: Path) -> set[Path]:
+    """The files in which the ONNX model at this path keeps its external data."""
     with blaming(path.name):
         model = parsed(Region.whole(path).whole_content(limits.WHOLE_FILE_BYTES))
-        places = (_external(tensor) for graph in _graphs(model) for _, tensor, _ in _tensors(graph))
-        return {path.parent / place["location"] for place in places if place}
+        externals = (_external(tensor) for graph in _graphs(model) for _, tensor, _ in _tensors(graph))
+        return {path.parent / external["location"] for external in externals if external}
 
 
 class _Storage:
     """Finds where each tensor's bytes lie."""
 
     def __init__(self, file: Region) -> None:
-        self.files, self.content, self._position = {"": file}, file.whole_content(limits.WHOLE_FILE_BYTES), 0
+        self.files = {"": file}  # the model's own, and by their paths those of its external data
+        self.content = file.whole_content(limits.WHOLE_FILE_BYTES)
+        self._position = 0
 
     def constant(self, name: str, tensor: Any) -> Constant:
         dtype = _library().helper.tensor_dtype_to_np_dtype(tensor.data_type)
         shape = whole_numbers(list(tensor.dims), name)
-        if bits := PACKED_BITS.get(dtype.name):
+        bits = PACKED_BITS.get(dtype.name)
+        if bits:
             entry = stored_tensor(name, self._bytes(tensor), np.dtype("u1"), (-(-math.prod(shape) * bits // 8),))
         elif dtype.name in DTYPES | WHOLE_DTYPES:
             entry = stored_tensor(name, self._bytes(tensor), dtype, shape)
         else:
-            entry = unread_type(name, dtype.name, math.prod(shape) * (dtype.kind != "O"))
+            is_text = dtype.kind == "O"
+            entry = unread_type(name, dtype.name, 0 if is_text else math.prod(shape))
         return Constant(entry, dtype.name, shape)
 
     def _bytes(self, tensor: Any) -> Region | bytes:
-        if (region := external_region(self.files[""], tensor)) is not None:
+        region = external_region(self.files[""], tensor)
+        if region is not None:
             self.files.setdefault(str(region.path), Region.whole(region.path))
             return region
         helper = _library().numpy_helper
@@ -131,17 +155,22 @@ class _Storage:
         if len(raw) < _WORTH_FINDING or not tensor.HasField("raw_data"):
             return raw
         # The library does not say where the bytes lie. Finding them lets its copy go, and workers read them.
-        if (found := self.content.find(raw, self._position)) < 0 and (found := self.content.find(raw)) < 0:
+        offset = self.content.find(raw, self._position)
+        if offset < 0:
+            offset = self.content.find(raw)
+        if offset < 0:
             return raw
-        self._position = found + len(raw)
-        return self.files[""].part(found, len(raw))
+        self._position = offset + len(raw)
+        return self.files[""].part(offset, len(raw))
 
 
 def read(file: Region) -> Iterator[Entry]:
     storage = _Storage(file)
     graphs = list(_graphs(parsed(storage.content)))
-    constants, arithmetic, uses = dict[str, Constant](), set(), Counter[str]()
-    for name, tensor, is_arithmetic in (found for graph in graphs for found in _tensors(graph)):
+    constants: dict[str, Constant] = {}
+    arithmetic = set()
+    uses = Counter[str]()
+    for name, tensor, is_arithmetic in (stored for graph in graphs for stored in _tensors(graph)):
         uses[name] += 1  # branches and functions may each use a name
         unique = str(name) if uses[name] == 1 else f"{name} ({uses[name]})"
         constants[unique] = storage.constant(unique, tensor)
@@ -159,6 +188,7 @@ def read(file: Region) -> Iterator[Entry]:
 
 
 def _as_arithmetic(tensor: Tensor) -> Entry:
+    """Mark a constant of the graph's arithmetic as a buffer. An infinite one is only copied."""
     if tensor.size == 1 and np.isinf(tensor.read(0, 1)).all():
         reason = "an infinite constant, as for a mask, which a cast leaves as it is"
         return Verbatim(tensor.name, reason, tensor.shape, tensor.format.dtype, tensor.read)

@@ -21,17 +21,17 @@ START = re.compile(rb'\W*\{\s*"(?:lst"|polygraphy_class":\s*"RunResults)')
 
 
 def read(file: Region, options: ReadOptions) -> Iterator[Entry]:
-    """An output's name gets its runner and its iteration in front, if there are several."""
+    """Read every saved output. Its name gets its runner and its iteration in front, if there are several."""
     try:
         runners = json.loads(file.whole_content(limits.WHOLE_FILE_BYTES))["lst"]
     except json.JSONDecodeError as error:
         raise DamagedError(f"its JSON breaks off in line {error.lineno:,}") from error
-    outputs = [
-        (f"{runner}/" * (len(runners) > 1) + f"{index}/" * (len(iterations) > 1) + name, output["values"])
-        for runner, iterations in runners
-        for index, iteration in enumerate(iterations)
-        for name, output in iteration["outputs"].items()
-    ]
+    outputs = []
+    for runner, iterations in runners:
+        runner_prefix = f"{runner}/" if len(runners) > 1 else ""
+        for index, iteration in enumerate(iterations):
+            prefix = f"{runner_prefix}{index}/" if len(iterations) > 1 else runner_prefix
+            outputs += [(prefix + name, output["values"]) for name, output in iteration["outputs"].items()]
     contents = ([base64.b64decode(values.get("array") or values["tensor"], validate=True)] for _, values in outputs)
     for (name, values), data in zip(outputs, scratch_regions(file.path.name, contents), strict=True):
         entries = npy.read_named(data, options, "") if "array" in values else torch_save.read_nested(data, options)

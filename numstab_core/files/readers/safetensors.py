@@ -42,9 +42,7 @@ def read(file: Region) -> Iterator[Entry]:
     try:
         header = json.loads(text)
         metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
-        described = [
-            (name, str(about["dtype"]), about["shape"], about["data_offsets"]) for name, about in header.items()
-        ]
+        described = [(name, str(info["dtype"]), info["shape"], info["data_offsets"]) for name, info in header.items()]
         claimed = sum(end - begin for *_, (begin, end) in described)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise DamagedError("its header is not the JSON that safetensors writes") from error
@@ -55,7 +53,8 @@ def read(file: Region) -> Iterator[Entry]:
         yield Metadata(metadata)
     for name, type_name, sizes, offsets in described:
         shape = whole_numbers(sizes, f"the shape of {name}")
-        if (dtype := DTYPE_OF.get(type_name)) is None:
+        dtype = DTYPE_OF.get(type_name)
+        if dtype is None:
             yield unread_type(name, type_name, math.prod(shape))
             continue
         begin, end = whole_numbers(offsets, f"the position of {name}")

@@ -38,6 +38,8 @@ class Shard:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The tensors of a model or a dump at one step, by name, with all that its files hold beside them."""
+
     tensors: dict[str, Tensor]
     ties: dict[str, Tensor]  # further names of the same memory, which may view it in another shape
     skipped: tuple[Skipped, ...]
@@ -49,114 +51,138 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Source:
+    """Whatever the user gave, opened. `open_source` makes it, and `scan`, `compare` and `convert` start from it."""
+
     label: str
     checkpoints: tuple[Checkpoint, ...]  # one, or the steps of a run in order
     notes: tuple[str, ...] = ()  # what was assumed or left out, for the evidence
     left_out: tuple[Skipped, ...] = ()
 
     def tensor(self, name: str, step: int | None) -> Tensor | None:
-        return next((c.tensors.get(name) for c in self.checkpoints if c.step == step), None)
+        """The tensor of this name at this step, if there is one."""
+        for checkpoint in self.checkpoints:
+            if checkpoint.step == step:
+                return checkpoint.tensors.get(name)
+        return None
 
 
 def open_source(source: Any, options: ReadOptions) -> Source:
-    """A path, folder or hub id, a list of those, or arrays and tensors in memory."""
-    places = [source] if isinstance(source, str | os.PathLike) else source
-    if isinstance(places, list | tuple) and places and all(isinstance(place, str | os.PathLike) for place in places):
-        found = [as_place(place) for place in places]
-        _, located = locate(found, options.progress)
-        return open_layout(label_for([place_label(place) for place in found]), located, options)
+    """Open a path, folder or hub id, a list of those, or arrays and tensors in memory.
+
+    The values stay where they are. Raises NumstabError if the source cannot be read, or has no floating-point tensor.
+    """
+    given = [source] if isinstance(source, str | os.PathLike) else source
+    if isinstance(given, list | tuple) and given and all(isinstance(item, str | os.PathLike) for item in given):
+        locations = [as_place(item) for item in given]
+        _, source_layout = locate(locations, options.progress)
+        label = label_for([place_label(location) for location in locations])
+        return open_layout(label, source_layout, options)
     entries = ((entry.name or "tensor", entry, None) for entry in in_memory.read(source))
     return _checked(Source("tensors in memory", (_checkpoint(entries),)))
 
 
-def locate(places: Sequence[Path | str], progress: Progress) -> tuple[list[Path], Layout]:
-    """Where each place is on disk, once those on the Hub are fetched, and the files that they hold."""
+def locate(locations: Sequence[Path | str], progress: Progress) -> tuple[list[Path], Layout]:
+    """Fetch the locations that are on the Hub. Returns the path of each on disk, and the files that they hold."""
     snapshots = [
-        hub.HubSnapshot(place) if isinstance(place, Path) else hub.download(place, progress) for place in places
+        hub.HubSnapshot(location) if isinstance(location, Path) else hub.download(location, progress)
+        for location in locations
     ]
     paths = [snapshot.path for snapshot in snapshots]
-    found = layout.find(paths, progress)
+    source_layout = layout.find(paths, progress)
     not_fetched = (entry for snapshot in snapshots for entry in snapshot.left_out)
-    return paths, replace(found, left_out=(*found.left_out, *not_fetched))
+    return paths, replace(source_layout, left_out=(*source_layout.left_out, *not_fetched))
 
 
-def as_place(place: str | os.PathLike[str]) -> Path | str:
-    """A path, or a hub id as a string. What exists here wins over a model of the same name."""
-    if not str(place).strip():
+def as_place(location: str | os.PathLike[str]) -> Path | str:
+    """Tell a path from a hub id, which stays a string. What exists here wins over a model of the same name."""
+    if not str(location).strip():
         raise NumstabError("No source was given. Name a file, a folder or a Hugging Face model id.")
-    path = Path(os.path.expanduser(place))
-    return place if isinstance(place, str) and hub.looks_like_id(place) and not os.path.exists(path) else path
+    path = Path(os.path.expanduser(location))
+    return location if isinstance(location, str) and hub.looks_like_id(location) and not os.path.exists(path) else path
 
 
-def place_label(place: Path | str) -> str:
-    return Path(os.path.abspath(place)).name if isinstance(place, Path) else place
+def place_label(location: Path | str) -> str:
+    """The name by which a path or a hub id is shown."""
+    return Path(os.path.abspath(location)).name if isinstance(location, Path) else location
 
 
 def label_for(names: Sequence[str]) -> str:
+    """One label for several sources, such as "a.pt and 2 more"."""
     return _printable(names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more")
 
 
-def open_layout(label: str, found: Layout, options: ReadOptions) -> Source:
-    checkpoints = tuple(
-        _checkpoint(_joined(list(parts), options), step) for step, parts in groupby(found.parts, lambda part: part.step)
-    )
-    return _checked(Source(label, checkpoints, tuple(part.note for part in found.parts), found.left_out))
+def open_layout(label: str, source_layout: Layout, options: ReadOptions) -> Source:
+    """Read the files of a layout, as one checkpoint for each step."""
+    checkpoints = []
+    for step, parts in groupby(source_layout.parts, lambda part: part.step):
+        checkpoints.append(_checkpoint(_read_parts(list(parts), options), step))
+    notes = tuple(part.note for part in source_layout.parts)
+    return _checked(Source(label, tuple(checkpoints), notes, source_layout.left_out))
 
 
 def arrays_in(paths: Sequence[Path]) -> dict[str, Tensor | Verbatim]:
     """Every array of these files by its name, integers and tied ones too."""
-    found = _checkpoint(_joined(list(layout.find(paths).parts), ReadOptions()))
-    whole = {name: entry for name, entry in found.verbatim.items() if not entry.unread}
-    if not (arrays := found.tensors | found.ties | whole):
+    checkpoint = _checkpoint(_read_parts(list(layout.find(paths).parts), ReadOptions()))
+    integers = {name: entry for name, entry in checkpoint.verbatim.items() if not entry.unread}
+    arrays = checkpoint.tensors | checkpoint.ties | integers
+    if not arrays:
         raise NumstabError(f"There is no array of numbers in {label_for([path.name for path in paths])}.")
     return dict(arrays)
 
 
-Named = tuple[str, Entry, Shard | None]  # an entry with its name in the checkpoint, and its file
+NamedEntry = tuple[str, Entry, Shard | None]  # an entry with its name in the checkpoint, and its file
 
 
-def _joined(parts: list[Part], options: ReadOptions) -> Iterable[Named]:
-    """The entries of several parts. If any names clash, each name gets its part's label in front."""
+def _read_parts(parts: list[Part], options: ReadOptions) -> Iterable[NamedEntry]:
+    """Read the entries of several parts. If any names clash, each name gets its part's label in front."""
     contents = [[(Shard(part, path), read_file(path, options, part.owner)) for path in part.files] for part in parts]
-    owners = Counter(name for files in contents for name in {e.name for _, entries in files for e in entries} if name)
-    clash = any(count > 1 for count in owners.values())
+    parts_with_name = Counter[str]()
+    for files in contents:
+        parts_with_name.update({entry.name for _, entries in files for entry in entries if entry.name})
+    names_clash = any(count > 1 for count in parts_with_name.values())
     for part, files in zip(parts, contents, strict=True):
         label = layout.stem(part.label) or "tensor"
+        prefix = f"{label}/" if names_clash else ""
         if not any(entries for _, entries in files):
             yield part.label, Skipped("", "this file holds no tensors"), None
         for shard, entries in files:
             for entry in entries:
-                yield label if not entry.name else f"{label}/{entry.name}" if clash else entry.name, entry, shard
+                name = prefix + entry.name if entry.name else label
+                yield name, entry, shard
 
 
 def _printable(name: str) -> str:
-    """A lone surrogate cannot be stored or shown."""
+    """Escape any lone surrogates in a name, which could be neither stored nor shown."""
     return name if name.isascii() else name.encode("utf-8", "backslashreplace").decode()
 
 
-def _decoded(named: dict[str, Tensor | Skipped], shards: list[Shard]) -> dict[str, Tensor | Skipped]:
+def _dequantise_by_folder(named: dict[str, Tensor | Skipped], shards: list[Shard]) -> dict[str, Tensor | Skipped]:
     """The entries with each quantised weight in place of its codes, led by the config in the folder that holds it."""
-    homes = {name: shard for shard in shards for name in shard.names}
+    shard_of = {name: shard for shard in shards for name in shard.names}
     by_folder: dict[Path | None, dict[str, Tensor | Skipped]] = {}
     for shard in shards:
         by_folder.setdefault(shard.path.parent, {}).update({name: named[name] for name in shard.names})
-    if in_no_file := {name: entry for name, entry in named.items() if name not in homes}:
+    in_no_file = {name: entry for name, entry in named.items() if name not in shard_of}
+    if in_no_file:
         by_folder[None] = in_no_file
     decoded: dict[str, Tensor | Skipped] = {}
     for folder, entries in by_folder.items():
         decoded |= dequantised(entries, config_in(folder) if folder else Config())
-    for stored, entry in decoded.items():
-        if entry.name != stored and (home := homes.get(stored)):
-            prefix = stored.removesuffix(home.names.pop(stored))
-            home.names[entry.name] = entry.name.removeprefix(prefix)
+    for stored_name, entry in decoded.items():
+        if entry.name != stored_name and stored_name in shard_of:
+            shard = shard_of[stored_name]
+            prefix = stored_name.removesuffix(shard.names.pop(stored_name))
+            shard.names[entry.name] = entry.name.removeprefix(prefix)
     return {decoded[name].name: decoded[name] for name in named if name in decoded}
 
 
 @collector_paused()
-def _checkpoint(entries: Iterable[Named], step: int | None = None) -> Checkpoint:
+def _checkpoint(entries: Iterable[NamedEntry], step: int | None = None) -> Checkpoint:
+    """Gather entries into a checkpoint: make their names unique, decode quantised weights, and set ties aside."""
     named: dict[str, Tensor | Skipped] = {}
     shards: dict[str, Shard] = {}
-    groups, uses = [], Counter[str]()
+    groups = []
+    uses = Counter[str]()
     for name, entry, shard in entries:
         if isinstance(entry, ParamGroup):
             groups.append(replace(entry, name=name))
@@ -174,20 +200,30 @@ def _checkpoint(entries: Iterable[Named], step: int | None = None) -> Checkpoint
 
     first_names: dict[Hashable, str] = {}
     tensors, ties, skipped = {}, {}, []
-    named = _decoded(named, list(shards.values()))
+    named = _dequantise_by_folder(named, list(shards.values()))
     verbatim = {name: entry for name, entry in named.items() if isinstance(entry, Verbatim)}
     for name, entry in named.items():
         if isinstance(entry, Skipped):
             skipped.append(Skipped(name, entry.reason, unread=entry.unread))
-        elif (first := first_names.setdefault(entry.identity, name)) != name:
+        elif entry.identity in first_names:
             ties[name] = entry
-            skipped.append(Skipped(name, f"tied to {first}: the same memory, counted once"))
+            skipped.append(Skipped(name, f"tied to {first_names[entry.identity]}: the same memory, counted once"))
         else:
+            first_names[entry.identity] = name
             tensors[name] = entry
-    return Checkpoint(tensors, ties, tuple(skipped), step, tuple(groups), verbatim, tuple(shards.values()))
+    return Checkpoint(
+        tensors=tensors,
+        ties=ties,
+        skipped=tuple(skipped),
+        step=step,
+        groups=tuple(groups),
+        verbatim=verbatim,
+        shards=tuple(shards.values()),
+    )
 
 
 def _checked(source: Source) -> Source:
+    """Refuse a source with too many tensors or with none, and add to its notes what the readers assumed."""
     for checkpoint in source.checkpoints:
         limits.check_count(len(checkpoint.tensors), source.label)
         if not checkpoint.tensors:

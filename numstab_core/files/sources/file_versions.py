@@ -11,7 +11,7 @@ Stamps = tuple[tuple[str, tuple[int, ...]], ...]  # each file's path, and its ve
 
 
 def stamps_of(paths: Iterable[Path]) -> Stamps:
-    """A file that cannot be found has none."""
+    """Note the version of each file, for `unchanged` to check later. A file that cannot be found has none."""
     stamps = {}
     for path in paths:
         with suppress(OSError):
@@ -24,5 +24,5 @@ def unchanged(stamps: Stamps) -> bool:
 
 
 def files_behind(source: Source) -> list[Path]:
-    """Not those that were unpacked from an archive, which are temporary."""
+    """The paths of a source's files, but for those that were unpacked from an archive, which are temporary."""
     return [shard.path for checkpoint in source.checkpoints for shard in checkpoint.shards if not shard.part.owner]

@@ -25,32 +25,35 @@ _SAMPLE_BYTES = 1 << 14
 
 def sort_out(folder: Path) -> tuple[list[Path], list[Skipped]]:
     """The files to read, at any depth, and what is left out, named by its path within the folder."""
-    found: dict[str, Path] = {}
+    paths_by_name: dict[str, Path] = {}
     for path in walk(folder):
-        found[path.relative_to(folder).as_posix()] = path
-        limits.check_count(len(found), folder.name)
-    choice = variants.choose(found)
-    files = [found[name] for name in choice.chosen]
+        paths_by_name[path.relative_to(folder).as_posix()] = path
+        limits.check_count(len(paths_by_name), folder.name)
+    choice = variants.choose(paths_by_name)
+    files = [paths_by_name[name] for name in choice.chosen]
     has_model = any(not plain_name(path.name).lower().endswith(dispatch.ARRAY_SUFFIXES) for path in files)
-    needed = shards.external_data(files) if len(found) > 1 else set()
-    files = [path for path in files if path not in needed]
+    onnx_data = shards.external_data(files) if len(paths_by_name) > 1 else set()
+    files = [path for path in files if path not in onnx_data]
     left_out = [
         Skipped(name, "left out: the folder has the same model in another file")
-        for name in _by_folder(choice.copies, found)
+        for name in _sizes_by_folder(choice.copies, paths_by_name)
     ] + [
         Skipped(name, "left out: a training checkpoint beside the final model; open it by itself", unread=size)
-        for name, size in _by_folder(choice.earlier, found).items()
+        for name, size in _sizes_by_folder(choice.earlier, paths_by_name).items()
     ]
-    for name in sorted(found.keys() - {*choice.chosen, *choice.copies, *choice.earlier}):
-        if (path := found[name]) in needed:
+    for name in sorted(paths_by_name.keys() - {*choice.chosen, *choice.copies, *choice.earlier}):
+        path = paths_by_name[name]
+        if path in onnx_data:
             continue
         if not has_model and not _is_hidden(name) and is_table(path):
             files.append(path)
-        elif entry := _left_out(name, path):
+            continue
+        entry = _left_out(name, path)
+        if entry:
             left_out.append(entry)
     raw = set(filter(dispatch.is_raw, files))
     if len(raw) < len(files):  # else reading them says what they lack
-        left_out += [leftovers.unread_bytes(name, _size(path)) for name, path in found.items() if path in raw]
+        left_out += [leftovers.unread_bytes(name, _size(path)) for name, path in paths_by_name.items() if path in raw]
         files = [path for path in files if path not in raw]
     return sorted(files), left_out
 
@@ -74,7 +77,10 @@ def could_hold_values(path: Path) -> bool:
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """Files, and the folders that lie too deep. A folder that links lead to again is walked once."""
+    """Yield a folder's files, and the subfolders that lie too deep.
+
+    A folder that links lead to again is walked once.
+    """
     return _walk(folder, limits.FOLDER_DEPTH, set())
 
 
@@ -89,18 +95,18 @@ def _walk(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
             yield from _walk(path, depth - 1, seen)
 
 
-def _by_folder(names: list[str], found: dict[str, Path]) -> Counter[str]:
-    """Their sizes. A subfolder that holds nothing else stands for its files."""
-    mixed = {PurePosixPath(name).parent for name in found.keys() - set(names)} | {PurePosixPath()}
+def _sizes_by_folder(names: list[str], paths_by_name: dict[str, Path]) -> Counter[str]:
+    """The bytes of these files, by name. A subfolder that holds nothing else stands for its files."""
+    mixed = {PurePosixPath(name).parent for name in paths_by_name.keys() - set(names)} | {PurePosixPath()}
     sizes = Counter[str]()
     for name in names:
         parent = PurePosixPath(name).parent
-        sizes[name if parent in mixed else f"{parent}/"] += _size(found[name])
+        sizes[name if parent in mixed else f"{parent}/"] += _size(paths_by_name[name])
     return sizes
 
 
 def _left_out(name: str, path: Path) -> Skipped | None:
-    """Nothing for a config, a tokenizer or the like."""
+    """Say why a file is left out, and how much that leaves unread. None for a config, a tokenizer or the like."""
     if path.is_dir():
         return Skipped(f"{name}/", f"left out: more than {limits.FOLDER_DEPTH} folders deep", unread=1)
     if not path.is_file():
@@ -131,4 +137,5 @@ def _head(path: Path) -> bytes:
 
 
 def _size(path: Path) -> int:
+    """A file's bytes, but at least 1, so that leaving it out always counts as something unread."""
     return max(path.stat().st_size, 1) if path.is_file() else 1

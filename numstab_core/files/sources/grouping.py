@@ -35,7 +35,7 @@ _ONE_ARRAY = (".npy", *text_table.SUFFIXES)
 
 
 def without_companions(paths: Sequence[Path]) -> list[Path]:
-    """A model's config and tokenizer often come along with its weights."""
+    """Drop the config, tokenizer and the like, which often come along with a model's weights."""
     return [path for path in paths if not _holds_no_values(path)]
 
 
@@ -45,13 +45,18 @@ def _holds_no_values(path: Path) -> bool:
     return companions.is_companion(path) and not folders.could_hold_values(path)
 
 
-def open_in_groups(paths: Sequence[Path], found: Layout, options: ReadOptions) -> Iterator[Source]:
-    """Shards, ranks, the steps of a run and loose arrays each open as one source; other files each as their own."""
-    together = _belong_together(found.parts)
-    for parts in [found.parts] if together else [(part,) for part in found.parts]:
+def open_in_groups(paths: Sequence[Path], source_layout: Layout, options: ReadOptions) -> Iterator[Source]:
+    """Open files that were given at once as one source or several.
+
+    Shards, ranks, the steps of a run and loose arrays each open as one source; other files each as their own.
+    """
+    groups = [source_layout.parts]
+    if not _belong_together(source_layout.parts):
+        groups = [(part,) for part in source_layout.parts]
+    for parts in groups:
         names = [part.files[0].name if len(parts) > 1 else part.label for part in parts]
         label = label_for([path.name for path in paths] if parts[0].owner else names)
-        yield open_layout(label, replace(found, parts=parts), options)
+        yield open_layout(label, replace(source_layout, parts=parts), options)
 
 
 def _belong_together(parts: Sequence[Part]) -> bool:
@@ -68,5 +73,5 @@ def model_folder(path: Path) -> Path | None:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Those that decide what its model does, and not the logs that may lie beside them."""
+    """The files of a folder that decide what its model does, and not the logs that may lie beside them."""
     return sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})

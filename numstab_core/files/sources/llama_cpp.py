@@ -25,38 +25,47 @@ _CONV1D = re.compile(r"blk\.\d+\.(?:attn_qkv|attn_output|ffn_up|ffn_down)\.weigh
 
 
 def settings_of(checkpoint: Checkpoint) -> dict[str, str]:
-    """Empty unless it is GGUF."""
+    """The settings from a GGUF file's header. Empty for any other checkpoint."""
     return next((shard.metadata for shard in checkpoint.shards if ARCHITECTURE in shard.metadata), {})
 
 
 def as_in_transformers(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
-    """`names` are those of the other side's tensors. What has no name among those stays as it is."""
-    if not (settings := settings_of(checkpoint)) or checkpoint.tensors.keys() & set(names):
+    """Rename a GGUF checkpoint's tensors to match `names`, those of the other side, and undo llama.cpp's layout.
+
+    What has no name among those stays as it is, and so does any other checkpoint.
+    """
+    settings = settings_of(checkpoint)
+    if not settings or checkpoint.tensors.keys() & set(names):
         return checkpoint
     gguf = extra_library("gguf", "gguf", "Reading GGUF")
-    kind = next((kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == settings[ARCHITECTURE]), None)
-    if kind not in gguf.MODEL_TENSORS:
+    architecture = next((kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == settings[ARCHITECTURE]), None)
+    if architecture not in gguf.MODEL_TENSORS:
         return checkpoint
-    blocks = {found[1] for name in checkpoint.tensors if (found := re.match(r"blk\.(\d+)", name))}
-    known, ours = gguf.get_tensor_name_map(kind, len(blocks)), dict[str, str]()
+    matches = (re.match(r"blk\.(\d+)", name) for name in checkpoint.tensors)
+    blocks = {match[1] for match in matches if match}
+    name_map = gguf.get_tensor_name_map(architecture, len(blocks))
+    by_gguf_name: dict[str, str] = {}
     for name in names:
         spellings = (name, f"model.{name}", f"transformer.{name}", name.partition(".")[2])
-        ours.setdefault(
-            next(filter(None, (known.get_name(each, (".weight", ".bias")) for each in spellings)), ""), name
-        )
+        gguf_names = (name_map.get_name(spelling, (".weight", ".bias")) for spelling in spellings)
+        by_gguf_name.setdefault(next(filter(None, gguf_names), ""), name)
     tensors = (
-        _laid_out(tensor, settings, ours[name]) if name in ours else tensor
+        _laid_out(tensor, settings, by_gguf_name[name]) if name in by_gguf_name else tensor
         for name, tensor in checkpoint.tensors.items()
     )
     return replace(checkpoint, tensors={tensor.name: tensor for tensor in tensors})
 
 
 def _laid_out(tensor: Tensor, settings: Mapping[str, str], name: str) -> Tensor:
-    architecture, part, renamed = settings[ARCHITECTURE], tensor.name.split(".")[-2:][0], replace(tensor, name=name)
+    """The tensor under its name in transformers, with what llama.cpp's converter did to its values undone."""
+    architecture = settings[ARCHITECTURE]
+    part = tensor.name.split(".")[-2:][0]
+    renamed = replace(tensor, name=name)
     if architecture in _INTERLEAVED and part in _HEADS:
         counts = (settings.get(f"{architecture}.{key}") for key in (_HEADS[part], _HEADS["attn_q"]))
-        if (heads := int(next(filter(None, counts), 0))) and tensor.shape[0] % (2 * heads) == 0:
-            return replace(renamed, read=partial(_read, tensor, partial(_in_halves, heads)))
+        heads = int(next(filter(None, counts), 0))
+        if heads and tensor.shape[0] % (2 * heads) == 0:
+            return replace(renamed, read=partial(_read, tensor, partial(_deinterleave, heads)))
     if architecture == "gpt2" and _CONV1D.fullmatch(tensor.name):
         return replace(renamed, shape=tensor.shape[::-1], read=partial(_read, tensor, np.transpose))
     if re.fullmatch(r"gemma[23]?", architecture) and tensor.name.endswith("norm.weight"):  # it has the one added in
@@ -64,7 +73,7 @@ def _laid_out(tensor: Tensor, settings: Mapping[str, str], name: str) -> Tensor:
     return renamed
 
 
-def _in_halves(heads: int, values: NDArray[Any]) -> NDArray[Any]:
+def _deinterleave(heads: int, values: NDArray[Any]) -> NDArray[Any]:
     return values.reshape(heads, -1, 2, *values.shape[1:]).swapaxes(1, 2)
 
 

@@ -17,7 +17,7 @@ _KERAS_SHARD = re.compile(r"(.*)_(\d{5})(\.weights\.h5)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Part:
-    """One file, or the shards of one."""
+    """One saved thing within a source: a file, or all the shards of one."""
 
     label: str
     files: tuple[Path, ...]
@@ -34,7 +34,10 @@ def external_data(files: list[Path]) -> set[Path]:
 
 
 def joined(files: list[Path], whole: bool) -> list[Part]:
-    """Shards are joined by their index, or else by their names. With `whole`, a missing shard is an error."""
+    """Group files into parts: shards by their index, or else by their names.
+
+    With `whole`, a missing shard is an error.
+    """
     parts = [Part(indexed_name(path.name), _indexed_shards(path)) for path in files if is_index(path.name)]
     ranks = [path for path in files if path.name.lower().endswith((DATA_SUFFIX, METADATA))]
     for folder in dict.fromkeys(path.parent for path in ranks):
@@ -51,11 +54,14 @@ def joined(files: list[Path], whole: bool) -> list[Part]:
 
 
 def _numbered_shards(files: list[Path], whole: bool) -> list[Part]:
+    """Group files with names such as model-00001-of-00003.safetensors. Any other file is a part by itself."""
     parts: list[Part] = []
     sets: dict[tuple[Path, str, int], dict[int, Path]] = {}
     for path in files:
-        if shard := _SHARD.fullmatch(path.name):
-            sets.setdefault((path.parent, shard[1] + shard[4], int(shard[3])), {})[int(shard[2])] = path
+        shard = _SHARD.fullmatch(path.name)
+        if shard:
+            stem, digits, total_digits, suffix = shard.groups()
+            sets.setdefault((path.parent, stem + suffix, int(total_digits)), {})[int(digits)] = path
         else:
             parts.append(Part(path.name, (path,)))
     for (_, label, total), shards in sets.items():
@@ -64,19 +70,26 @@ def _numbered_shards(files: list[Path], whole: bool) -> list[Part]:
             parts.append(Part(label, tuple(shards[number] for number in sorted(shards))))
         elif whole:
             missing = next(number for number in range(0 if 0 in shards else 1, total + 1) if number not in shards)
-            name = re.sub(r"\d+(?=-of-)", lambda old, n=missing: str(n).zfill(len(old[0])), first.name, flags=re.I)  # type: ignore[misc]
+            name = _shard_name(first.name, missing)
             raise MissingFileError(f"The shard {name} is missing: {len(shards)} of {total} are here. Add the rest.")
         else:
             parts.append(Part(first.name, (first,), note=f"This is one shard of {total}; the others were not checked."))
     return parts
 
 
+def _shard_name(sibling: str, number: int) -> str:
+    """The name of the shard with this number, given that of another."""
+    return re.sub(r"\d+(?=-of-)", lambda old: str(number).zfill(len(old[0])), sibling, flags=re.IGNORECASE)
+
+
 def _keras_shards(files: list[Path]) -> list[Part]:
-    """Keras numbers shards from 0, and the checkpoints of epochs from 1."""
+    """Group Keras's shards. It numbers those from 0, and the checkpoints of epochs from 1."""
     sets: dict[tuple[Path, str], dict[int, Path]] = {}
     for path in sorted(files):
-        if shard := _KERAS_SHARD.fullmatch(path.name):
-            sets.setdefault((path.parent, shard[1] + shard[3]), {})[int(shard[2])] = path
+        shard = _KERAS_SHARD.fullmatch(path.name)
+        if shard:
+            stem, digits, suffix = shard.groups()
+            sets.setdefault((path.parent, stem + suffix), {})[int(digits)] = path
     note = "These Keras shards came without their .weights.json, so whether any is missing was not checked."
     return [
         Part(label, tuple(shards.values()), note=note)
@@ -86,17 +99,21 @@ def _keras_shards(files: list[Path]) -> list[Part]:
 
 
 def _indexed_shards(index: Path) -> tuple[Path, ...]:
-    """Shards are looked up among the index's neighbours, so an index can name nothing outside its folder."""
+    """Find the shards that an index lists.
+
+    They are looked up among its neighbours, so an index can name nothing outside its folder.
+    """
     if index.stat().st_size > limits.HEADER_BYTES:
         raise NumstabError(f"{index.name} is larger than the limit of {limits.HEADER_BYTES:,} bytes for an index.")
     try:
-        places = json.loads(index.read_bytes())["weight_map"].values()  # Keras lists several files for a layer
-        listed = (name for place in places for name in (place if isinstance(place, list) else [place]))
+        mapped = json.loads(index.read_bytes())["weight_map"].values()  # Keras lists several files for a layer
+        listed = (name for files in mapped for name in (files if isinstance(files, list) else [files]))
         names = sorted({folded(name): name for name in listed}.items())
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise NumstabError(f"{index.name} is not a shard index: it should be JSON with a `weight_map`.") from error
     neighbours = {folded(path.name): path for path in index.parent.iterdir() if path.is_file()}
-    if missing := [name for key, name in names if key not in neighbours]:
+    missing = [name for key, name in names if key not in neighbours]
+    if missing:
         others = f", and so are {len(missing) - 1} more" if len(missing) > 1 else ""
         raise MissingFileError(
             f"The shard {missing[0]} is missing{others}. {index.name} needs all its shards beside it."

@@ -50,7 +50,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class _Form:
+class _Variant:
     """One way in which a model is stored. Its shards and their index share it."""
 
     stem: str
@@ -67,21 +67,25 @@ class _Form:
 
     @property
     def rank(self) -> tuple[bool, int, bool, int, str]:
-        """The lowest is preferred: the widest values first, since a narrower copy has already lost what we measure."""
+        """A sort key, of which the lowest is preferred.
+
+        The widest values come first, since a narrower copy has already lost what we measure.
+        """
         width = _WIDEST_FIRST.index(self.variant) if self.variant in _WIDEST_FIRST else len(_WIDEST_FIRST)
         name = _HUB_NAMES.index(self.stem) if self.stem in _HUB_NAMES else -1
         return self.is_export, width, self.suffix != ".safetensors", name, self.variant
 
     @property
     def is_standard(self) -> bool:
-        return self.stem in (*_HUB_NAMES, "adapter_model") or (self.stem, self.suffix, "ema" in self.variant) == (
-            "model",
-            ".safetensors",
-            False,
-        )
+        """Whether the Hub's conventions say that a file of this name is its folder's one model."""
+        if self.stem in (*_HUB_NAMES, "adapter_model"):
+            return True
+        return self.stem == "model" and self.suffix == ".safetensors" and "ema" not in self.variant
 
-    def repeats(self, other: "_Form") -> bool:
-        """Only by the Hub's conventions. model.pt beside model.safetensors may well hold other values."""
+    def repeats(self, other: "_Variant") -> bool:
+        """Whether this is a less preferred copy of the other, by the Hub's conventions. model.pt beside
+        model.safetensors may well hold other values.
+        """
         if self.is_export:
             return other.rank < self.rank and (other.is_standard or other.suffix in (".safetensors", self.suffix))
         return other.rank < self.rank and self.is_standard and other.is_standard
@@ -94,26 +98,31 @@ def choose(names: Iterable[str]) -> Choice:
     """
     paths = {name: PurePosixPath(folded(name)) for name in sorted(names)}
     visible = {name: path for name, path in paths.items() if not any(part.startswith(".") for part in path.parts)}
-    forms = {name: form for name, path in visible.items() if (form := _form(plain_name(path.name)))}
+    parsed = {name: _variant_of(plain_name(path.name)) for name, path in visible.items()}
+    variants = {name: variant for name, variant in parsed.items() if variant}
     # The folders of models in the Hub's style, which is what gives the names of their subfolders a meaning.
-    homes = {paths[name].parent for name, form in forms.items() if form.suffix == ".safetensors"}
-    homes |= {paths[name].parent for name, form in forms.items() if form.stem in _HUB_NAMES}
-    homes |= {path.parent for path in visible.values() if path.name == "model_index.json"}  # of a diffusers pipeline
+    model_folders = {paths[name].parent for name, variant in variants.items() if variant.suffix == ".safetensors"}
+    model_folders |= {paths[name].parent for name, variant in variants.items() if variant.stem in _HUB_NAMES}
+    model_folders |= {
+        path.parent for path in visible.values() if path.name == "model_index.json"
+    }  # of a diffusers pipeline
 
-    def beside_a_model(path: PurePosixPath) -> list[str]:
-        return [folder.name for folder in path.parents[:-1] if folder.parent in homes]
+    def subfolders_of_a_model(path: PurePosixPath) -> list[str]:
+        return [folder.name for folder in path.parents[:-1] if folder.parent in model_folders]
 
-    earlier = {name for name, path in visible.items() if any(map(_STEP_FOLDER.fullmatch, beside_a_model(path)))}
-    copies = {name for name, path in visible.items() if _EXPORT_FOLDERS.intersection(beside_a_model(path))} - earlier
-    rivals: dict[tuple[PurePosixPath, str], set[_Form]] = {}
-    for name, form in forms.items():
-        rivals.setdefault((paths[name].parent, form.model), set()).add(form)
+    earlier = {name for name, path in visible.items() if any(map(_STEP_FOLDER.fullmatch, subfolders_of_a_model(path)))}
+    copies = {
+        name for name, path in visible.items() if _EXPORT_FOLDERS.intersection(subfolders_of_a_model(path))
+    } - earlier
+    rivals: dict[tuple[PurePosixPath, str], set[_Variant]] = {}
+    for name, variant in variants.items():
+        rivals.setdefault((paths[name].parent, variant.model), set()).add(variant)
     copies |= {
         name
-        for name, form in forms.items()
-        if name not in earlier and any(map(form.repeats, rivals[paths[name].parent, form.model]))
+        for name, variant in variants.items()
+        if name not in earlier and any(map(variant.repeats, rivals[paths[name].parent, variant.model]))
     }
-    chosen = {name for name, form in forms.items() if form.suffix in MODEL_SUFFIXES}
+    chosen = {name for name, variant in variants.items() if variant.suffix in MODEL_SUFFIXES}
     chosen |= {name for name, path in visible.items() if plain_name(path.name).endswith(ARRAY_SUFFIXES)}
     chosen -= copies | earlier
     chosen |= _needed_by({paths[name] for name in chosen}, paths)
@@ -124,10 +133,14 @@ def choose(names: Iterable[str]) -> Choice:
 def with_its_parts(file: str, names: Iterable[str]) -> list[str]:
     """A file, with its shards if it is an index and its external data if it is a graph."""
     paths = {name: PurePosixPath(folded(name)) for name in names}
-    own = paths[file]
-    beside = [name for name, path in paths.items() if path.parent == own.parent]
-    shards = [name for name in beside if is_index(own.name) and _form(paths[name].name) == _form(own.name)]
-    return sorted({file, *shards, *_needed_by({own}, paths)})
+    file_path = paths[file]
+    beside = [name for name, path in paths.items() if path.parent == file_path.parent]
+    shards = [
+        name
+        for name in beside
+        if is_index(file_path.name) and _variant_of(paths[name].name) == _variant_of(file_path.name)
+    ]
+    return sorted({file, *shards, *_needed_by({file_path}, paths)})
 
 
 def is_companion(name: str) -> bool:
@@ -151,16 +164,20 @@ def indexed_name(index: str) -> str:
     return name if name != index else f"{index[: -len('.json')]}.h5"
 
 
-def _form(name: str) -> _Form | None:
-    variant = found[1] if (found := _VARIANT.search(name)) else ""
+def _variant_of(name: str) -> _Variant | None:
+    """Parse a file's name as that of a stored model. None if it is not."""
+    match = _VARIANT.search(name)
+    variant = match[1] if match else ""
     whole = _VARIANT.sub("", _SHARD_NUMBER.sub("", indexed_name(name) if is_index(name) else name))
     suffix = max(filter(whole.endswith, (*MODEL_SUFFIXES, *_EXPORT_SUFFIXES)), key=len, default="")
     if name == TRAINER_SETTINGS or not (suffix or is_index(name)):
         return None
     stem = whole.removesuffix(suffix).removesuffix(suffix)  # some shards are named model.safetensors-1-of-2.safetensors
-    if suffix in _QUANTISED_VARIANT and (found := _QUANTISED_VARIANT[suffix].search(stem)):
-        stem, variant = stem[: found.start()], found[1]
-    return _Form(stem, variant, suffix or ".safetensors")
+    match = _QUANTISED_VARIANT[suffix].search(stem) if suffix in _QUANTISED_VARIANT else None
+    if match:
+        stem = stem[: match.start()]
+        variant = match[1]
+    return _Variant(stem, variant, suffix or ".safetensors")
 
 
 def _needed_by(files: set[PurePosixPath], paths: dict[str, PurePosixPath]) -> set[str]:

@@ -28,7 +28,10 @@ class UnreadableError(NumstabError):
 
 
 def version_of(status: os.stat_result) -> tuple[int, ...]:
-    """A writer can set the time of modification back, as `cp -p` does, but not the time of change."""
+    """What changes when a file is written: its size and its times.
+
+    A writer can set the time of modification back, as `cp -p` does, but not the time of change.
+    """
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -44,7 +47,10 @@ class Checksum:
 
 @dataclass(frozen=True)
 class Region:
-    """A run of bytes in a file."""
+    """A run of bytes in a file. Readers get one in place of an open file, and cut parts from it for their tensors.
+
+    Each read opens the file anew, and raises UnreadableError if it has changed.
+    """
 
     path: Path
     offset: int
@@ -63,6 +69,7 @@ class Region:
         return vars(self) | {"owner": None}
 
     def part(self, offset: int, size: int) -> "Region":
+        """The region of `size` bytes from `offset` within this one. Raises DamagedError if it does not fit."""
         if offset < 0 or size < 0 or offset + size > self.size:
             raise DamagedError(f"data should reach byte {offset + size:,} of {self.size:,}")
         return Region(self.path, self.offset + offset, size, self.version, self.owner, self.checksum)
@@ -71,7 +78,7 @@ class Region:
         return self.part(offset, max(self.size - offset, 0))
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
-        """Like a slice, this ends early where the region does."""
+        """Read the bytes from `start` to `stop`. Like a slice, this ends early where the region does."""
         self.verify()
         size = max(min(self.size if stop is None else stop, self.size) - start, 0)
         with self._opened() as file:
@@ -89,7 +96,8 @@ class Region:
             def fill(start: int, buffer: memoryview) -> None:
                 file.seek(self.offset + start)
                 while buffer.nbytes:
-                    if not (count := file.readinto(buffer)):
+                    count = file.readinto(buffer)
+                    if not count:
                         raise self._changed()
                     buffer = buffer[count:]
 
@@ -112,7 +120,9 @@ class Region:
 
     @contextmanager
     def _opened(self) -> Iterator[io.FileIO]:
-        """The file is checked afterwards, since a write stamps its time before it changes any byte."""
+        """Open the file, and check afterwards that it is unchanged, since a write stamps its time before it changes any
+        byte.
+        """
         try:
             with io.FileIO(self.path) as file:
                 yield file
@@ -128,7 +138,7 @@ class Region:
         )
 
     def stream(self) -> IO[bytes]:
-        """For libraries that want a file. It need not be closed."""
+        """The region as a file object, for libraries that want one. It need not be closed."""
         self.verify()
         return _Stream(self)
 
@@ -141,8 +151,12 @@ class Region:
         return self.read()
 
     def neighbour(self, name: str) -> "Region":
-        """A file that this one names. The Hub's cache links both into another folder, which counts as their own."""
-        path, folders = self.path.parent / name, (self.path.parent.resolve(), self.path.resolve().parent)
+        """Open a file that this one names, if it lies in the same folder.
+
+        The Hub's cache links both into another folder, which counts as their own.
+        """
+        path = self.path.parent / name
+        folders = (self.path.parent.resolve(), self.path.resolve().parent)
         if os.path.isabs(name) or ".." in Path(name).parts or not any(map(path.resolve().is_relative_to, folders)):
             raise NumstabError(f"{self.path.name} names {name}, which is outside its folder and so is not read.")
         if not path.is_file():
@@ -152,7 +166,8 @@ class Region:
 
 @lru_cache(maxsize=1024)  # many tensors can be views of one member
 def _crc_of(region: Region) -> int:
-    crc, buffer = 0, memoryview(bytearray(min(region.size, _CHECKSUM_BUFFER)))
+    crc = 0
+    buffer = memoryview(bytearray(min(region.size, _CHECKSUM_BUFFER)))
     with region.reading() as fill:
         for start in range(0, region.size, _CHECKSUM_BUFFER):
             piece = buffer[: region.size - start]
@@ -163,7 +178,8 @@ def _crc_of(region: Region) -> int:
 
 class _RawStream(io.RawIOBase):
     def __init__(self, region: Region) -> None:
-        self._region, self._position = region, 0
+        self._region = region
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -172,7 +188,9 @@ class _RawStream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._region.size)[whence]) < 0:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._region.size}
+        position = origins[whence] + offset
+        if position < 0:
             raise OSError("a position lies before the start of the file")
         self._position = position
         return position
@@ -191,19 +209,23 @@ class _Stream(io.BufferedReader):
         self._size = region.size
 
     def read(self, size: int | None = -1) -> bytes:
-        """Memory is taken before anything is read, and a damaged file can ask for any size."""
+        """Read at most the region's size.
+
+        Memory is taken before anything is read, and a damaged file can ask for any size.
+        """
         return super().read(self._size if size is None or size < 0 else min(size, self._size))
 
 
 def scratch_regions(name: str, contents: Iterable[Iterable[bytes]]) -> list[Region]:
-    """Each content, given in pieces, in a scratch file that goes when the regions do."""
+    """Write each content, given in pieces, to a scratch file that goes when the regions do."""
     folder = tempfile.TemporaryDirectory(prefix="numstab-")
-    path, regions = Path(folder.name, name), []
+    path = Path(folder.name, name)
+    regions = []
     with path.open("wb") as scratch:
         for pieces in contents:
             start = scratch.tell()
             scratch.writelines(pieces)
-            regions.append(Region(path, start, scratch.tell() - start, None, folder))
+            regions.append(Region(path, offset=start, size=scratch.tell() - start, version=None, owner=folder))
     return regions
 
 
@@ -220,8 +242,10 @@ def part_of(data: Region | bytes, offset: int, size: int) -> Region | bytes:
 
 
 def whole_numbers(values: Any, what: str) -> tuple[int, ...]:
-    """A shape, strides or offsets as a file gave them, checked."""
-    for number in values if isinstance(values, (list, tuple)) else [None]:
+    """Check a shape, strides or offsets as a file gave them. `what` names them in the DamagedError."""
+    if not isinstance(values, (list, tuple)):
+        raise DamagedError(f"{what} is not a list of whole numbers")
+    for number in values:
         if type(number) is not int or not 0 <= number < 2**63:
             raise DamagedError(f"{what} is not a list of whole numbers")
     if len(values) > limits.RANK:

@@ -18,6 +18,8 @@ TOO_MANY_NAMES = Skipped("", "further names of tensors that are listed already, 
 
 @dataclass(slots=True)
 class _Visit:
+    """A container that has been entered, and where its leaves lie among all that were found."""
+
     container: Any  # holding it keeps its id its own
     depth: int  # how many keys lead to it
     first: int  # its leaves are those from here to `end`
@@ -31,38 +33,44 @@ def leaves(root: Any, children: Callable[[Any], Children | None], source: str) -
     `TOO_MANY_NAMES` is. A reference back to a container from inside it gives nothing.
     """
     visits: dict[int, _Visit] = {}
-    found: list[Leaf] = []
+    all_leaves: list[Leaf] = []
     keys: list[str] = []
     repeated = 0
     pending: list[tuple[_Visit, Iterator[tuple[str | None, Any]]]] = [(_Visit(None, 0, 0), iter([(None, root)]))]
     while pending:
         parent, siblings = pending[-1]
-        if (child := next(siblings, None)) is None:
-            parent.end = len(found)
+        child = next(siblings, None)
+        if child is None:
+            parent.end = len(all_leaves)
             pending.pop()
             continue
         key, value = child
         keys[parent.depth :] = [] if key is None else [key]
-        new: list[Leaf] = []
-        if visit := visits.get(id(value)):
+        new_leaves: list[Leaf] = []
+        visit = visits.get(id(value))
+        if visit:
             count = 0 if visit.end is None else visit.end - visit.first
-            if repeated + count <= limits.NAMES_PER_TENSOR * (len(found) - repeated) + limits.NAMES_ALLOWANCE:
-                new = [(keys + path[visit.depth :], leaf) for path, leaf in found[visit.first : visit.first + count]]
+            if repeated + count <= limits.NAMES_PER_TENSOR * (len(all_leaves) - repeated) + limits.NAMES_ALLOWANCE:
+                new_leaves = [
+                    (keys + path[visit.depth :], leaf) for path, leaf in all_leaves[visit.first : visit.first + count]
+                ]
             elif count:
-                new = [(list(keys), TOO_MANY_NAMES)]
-            repeated += len(new)
-        elif (inside := children(value)) is None:
-            new = [(list(keys), value)]
-        elif inside != ():
-            visits[id(value)] = _Visit(value, len(keys), len(found))
-            pending.append((visits[id(value)], iter(inside)))
-        for path, _ in new:
+                new_leaves = [(list(keys), TOO_MANY_NAMES)]
+            repeated += len(new_leaves)
+        else:
+            inside = children(value)
+            if inside is None:
+                new_leaves = [(list(keys), value)]
+            elif inside != ():
+                visits[id(value)] = _Visit(value, depth=len(keys), first=len(all_leaves))
+                pending.append((visits[id(value)], iter(inside)))
+        for path, _ in new_leaves:
             if len(path) > limits.NESTING:
                 raise NumstabError(f"{source} nests a tensor {len(path):,} levels deep; the limit is {limits.NESTING}.")
-        found += new
-        yield from new
+        all_leaves += new_leaves
+        yield from new_leaves
 
 
 def prefixed(name: str, entries: Iterable[Entry]) -> list[Entry]:
-    """The entries of something that itself has a name."""
+    """Put `name` in front of the name of each entry."""
     return [replace(entry, name=".".join(filter(None, (name, entry.name)))) for entry in entries]

@@ -11,7 +11,7 @@ Slices = tuple[slice, ...]  # one slice for each axis
 
 
 def slices_of(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Slices]:
-    """At most two blocks an axis that, in order, hold just the elements `start` to `stop` in row-major order."""
+    """Cut the elements `start` to `stop`, in row-major order, into rectangular blocks: at most two for each axis."""
     if not shape:
         yield ()
         return
@@ -30,15 +30,16 @@ def slices_of(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Slices]
 def read_in_slices(
     shape: tuple[int, ...], read: Callable[[Slices], NDArray[Any]], start: int, stop: int
 ) -> NDArray[Any]:
+    """Read the elements `start` to `stop`, through a function that reads rectangular blocks."""
     parts = [np.ravel(read(slices)) for slices in slices_of(shape, start, stop)]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def read_in_parts(parts: Sequence[Any], start: int, stop: int) -> NDArray[Any]:
-    """Of flat tensors that follow one another."""
-    found = []
+    """Read the elements `start` to `stop` of flat tensors that follow one another."""
+    pieces = []
     for part in parts:
         if start < part.shape[0] and stop > 0:
-            found.append(part.read(max(start, 0), min(stop, part.shape[0])))
+            pieces.append(part.read(max(start, 0), min(stop, part.shape[0])))
         start, stop = start - part.shape[0], stop - part.shape[0]
-    return found[0] if len(found) == 1 else np.concatenate(found)
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)

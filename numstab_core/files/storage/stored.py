@@ -17,7 +17,7 @@ from numstab_core.files.tensor import Tensor, flat_range, layout_identity, lazy_
 from numstab_core.results.run import Skipped
 
 
-class _Layout(NamedTuple):
+class _ByteLayout(NamedTuple):
     """How a tensor lies in its bytes. Thousands of a checkpoint's tensors can share one."""
 
     dtype: np.dtype[Any]
@@ -31,21 +31,23 @@ class _Layout(NamedTuple):
 
 
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides, in elements, of a contiguous tensor of this shape."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @lru_cache(maxsize=1024)
 def _layout(
     dtype: np.dtype[Any], shape: tuple[int, ...], given: tuple[int, ...] | None, offset: int, big_endian: bool
-) -> _Layout:
-    strides, width = row_major(shape) if given is None else given, dtype.itemsize
+) -> _ByteLayout:
+    strides = row_major(shape) if given is None else given
+    width = dtype.itemsize
     axes = list(zip(shape, strides, strict=True))
-    return _Layout(
-        dtype,
-        shape,
-        tuple(stride * width if size > 1 else 0 for size, stride in axes),
-        offset * width,
-        big_endian,
+    return _ByteLayout(
+        dtype=dtype,
+        shape=shape,
+        strides=tuple(stride * width if size > 1 else 0 for size, stride in axes),
+        offset=offset * width,
+        big_endian=big_endian,
         needed=0 if 0 in shape else width * (offset + 1 + sum((size - 1) * stride for size, stride in axes)),
         is_plain=strides == row_major(shape) and not big_endian and np.little_endian,
         identity=(offset, dtype.name, layout_identity(shape, strides)),
@@ -54,8 +56,10 @@ def _layout(
 
 @dataclass(slots=True, eq=False)
 class _Reader:
+    """A stored tensor's `read`. It is a class so that it can be sent to a worker, and `read_stack` can look inside."""
+
     data: Region | bytes
-    layout: _Layout
+    layout: _ByteLayout
 
     def __call__(self, start: int, stop: int) -> NDArray[Any]:
         dtype, shape, strides, offset, big_endian, *_ = self.layout
@@ -78,32 +82,35 @@ def stored_tensor(
     offset: int = 0,
     big_endian: bool = False,
 ) -> Tensor | Skipped:
-    """A tensor over raw bytes. `strides` and `offset` count elements."""
+    """Make the entry for a tensor over raw bytes. `strides` and `offset` count elements."""
     layout = _layout(dtype, shape, strides, offset, big_endian)
     if layout.needed > size_of(data):
         raise DamagedError(f"{name or 'its tensor'} needs {layout.needed:,} bytes, but {size_of(data):,} are stored")
-    place = (str(data.path), data.offset, data.size, data.version) if isinstance(data, Region) else id(data)
-    entry = lazy_entry(name, shape, dtype, _Reader(data, layout), (place, layout.identity))
+    data_identity = (str(data.path), data.offset, data.size, data.version) if isinstance(data, Region) else id(data)
+    entry = lazy_entry(name, shape, dtype, _Reader(data, layout), (data_identity, layout.identity))
     if isinstance(data, Region) and not isinstance(entry, Tensor):  # nothing may ever read it
         data.verify()
     return entry
 
 
 def read_stack(tensors: Sequence[Tensor]) -> NDArray[Any]:
-    """Tensors of one size and format, a row for each. A file is opened once for all that it holds."""
+    """Read tensors of one size and format into a row each. A file is opened once for all that it holds."""
     size = tensors[0].size
     stack = np.empty((len(tensors), size), tensors[0].format.dtype)
     in_files = []
     for row, tensor in enumerate(tensors):
-        if isinstance(read := tensor.read, _Reader) and isinstance(read.data, Region) and read.layout.is_plain:
+        read = tensor.read
+        if isinstance(read, _Reader) and isinstance(read.data, Region) and read.layout.is_plain:
             read.data.verify()
             in_files.append((row, read.data, read.layout.offset))
         else:
             stack[row] = read(0, size)
-    memory, length = stack.reshape(-1).view(np.uint8).data, size * stack.itemsize
-    for _, group in groupby(in_files, lambda place: (place[1].path, place[1].version)):
-        places = list(group)
-        with replace(places[0][1], offset=0).reading() as fill:
-            for row, region, offset in places:
-                fill(region.offset + offset, memory[row * length : (row + 1) * length])
+    memory = stack.reshape(-1).view(np.uint8).data
+    row_bytes = size * stack.itemsize
+    for _, group in groupby(in_files, lambda member: (member[1].path, member[1].version)):
+        members = list(group)
+        _, first_region, _ = members[0]
+        with replace(first_region, offset=0).reading() as fill:
+            for row, region, offset in members:
+                fill(region.offset + offset, memory[row * row_bytes : (row + 1) * row_bytes])
     return stack

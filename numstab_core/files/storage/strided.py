@@ -33,27 +33,33 @@ def read_strided(
     for slices in slices_of(shape, start, stop):
         block = tuple(axis.stop - axis.start for axis in slices)
         corner = offset + sum(axis.start * stride for axis, stride in zip(slices, strides, strict=True))
-        _gather(fill, values[done : (done := done + math.prod(block))].reshape(block), strides, corner)
+        count = math.prod(block)
+        _gather(fill, values[done : done + count].reshape(block), strides, corner)
+        done += count
     return values
 
 
 def _gather(fill: Fill, block: NDArray[Any], strides: tuple[int, ...], offset: int) -> None:
-    """Cuts the block along the axis whose steps in the file are longest. Each step is one run of bytes."""
+    """Fill a block from the file, cut along the axis whose steps in the file are longest.
+
+    Each step is one run of bytes.
+    """
     axis = max(range(block.ndim), key=lambda axis: strides[axis] if block.shape[axis] > 1 else -1)
-    count, stride, before = block.shape[axis], strides[axis], (slice(None),) * axis
-    run = block.itemsize + sum((n - 1) * strides[other] for other, n in enumerate(block.shape) if other != axis)
-    if run > min(_SLAB_BYTES, _GAP_BYTES + 4 * block.nbytes // count):
+    count, stride = block.shape[axis], strides[axis]
+    earlier_axes = (slice(None),) * axis
+    run_bytes = block.itemsize + sum((n - 1) * strides[other] for other, n in enumerate(block.shape) if other != axis)
+    if run_bytes > min(_SLAB_BYTES, _GAP_BYTES + 4 * block.nbytes // count):
         for index in range(count):
-            _gather(fill, block[*before, index : index + 1], strides, offset + index * stride)
+            _gather(fill, block[*earlier_axes, index : index + 1], strides, offset + index * stride)
         return
-    step = stride if stride - run <= _GAP_BYTES else run
-    at_once = _SLAB_BYTES // max(step, 1) or 1
-    for first in range(0, count, at_once):
-        part = block[*before, first : first + at_once]
-        slab = np.empty((part.shape[axis] - 1) * step + run, np.uint8).data
+    step = stride if stride - run_bytes <= _GAP_BYTES else run_bytes
+    runs_per_slab = _SLAB_BYTES // max(step, 1) or 1
+    for first in range(0, count, runs_per_slab):
+        part = block[*earlier_axes, first : first + runs_per_slab]
+        slab = np.empty((part.shape[axis] - 1) * step + run_bytes, np.uint8).data
         if step == stride:
             fill(offset + first * stride, slab)
         else:
             for index in range(part.shape[axis]):
-                fill(offset + (first + index) * stride, slab[index * run : (index + 1) * run])
+                fill(offset + (first + index) * stride, slab[index * run_bytes : (index + 1) * run_bytes])
         part[...] = np.ndarray(part.shape, part.dtype, slab, 0, (*strides[:axis], step, *strides[axis + 1 :]))

@@ -17,7 +17,10 @@ def is_tar(file: Region) -> bool:
 
 
 def extract(file: Region, folder: Path, progress: Progress) -> tuple[list[str], list[str]]:
-    """Only plain files are written. Returns their names, and those of the symbolic links, which are never followed."""
+    """Unpack the plain files into `folder`.
+
+    Returns their names, and those of the symbolic links, which are never followed.
+    """
     name = file.path.name
     if unpacking.is_compressed(file):
         file = unpacking.decompressed(file, progress)
@@ -41,5 +44,5 @@ def extract(file: Region, folder: Path, progress: Progress) -> tuple[list[str], 
 
 def _pieces(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:
     content = archive.extractfile(member)
-    while content and (piece := content.read(unpacking.COPY_BYTES)):
-        yield piece
+    if content:
+        yield from iter(lambda: content.read(unpacking.COPY_BYTES), b"")

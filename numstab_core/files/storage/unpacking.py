@@ -29,10 +29,12 @@ _DECODING_ERRORS = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
 
 
 class Room:
-    """What one file may still unpack to."""
+    """Counts the bytes that one file unpacks to, and refuses more than the limit or the temporary folder allows."""
 
     def __init__(self, name: str, limit: int | None = None) -> None:
-        self._name, self._limit, self._taken = name, limit or limits.UNPACKED_BYTES, 0
+        self._name = name
+        self._limit = limit or limits.UNPACKED_BYTES
+        self._taken = 0
         self._free = shutil.disk_usage(tempfile.gettempdir()).free
 
     def take(self, size: int) -> None:
@@ -66,7 +68,10 @@ def plain_head(file: Region, size: int) -> bytes:
 
 
 def decompressed(file: Region, progress: Progress, limit: int | None = None) -> Region:
-    """These formats do not record the whole size, so the limit holds as the bytes come."""
+    """Decompress a file into a scratch file.
+
+    These formats do not record the whole size, so the limit holds as the bytes come.
+    """
     room = Room(file.path.name, limit)
 
     def pieces() -> Iterator[bytes]:
@@ -78,11 +83,12 @@ def decompressed(file: Region, progress: Progress, limit: int | None = None) -> 
 
 
 def _pieces(file: Region, size: int, progress: Progress | None = None) -> Iterator[bytes]:
-    packed, opener = file.stream(), _opener(file)
+    packed = file.stream()
+    opener = _opener(file)
     assert opener
     try:
         with opener(packed) as plain:
-            while piece := plain.read(size):
+            for piece in iter(lambda: plain.read(size), b""):
                 if progress:
                     progress(packed.tell() / file.size, f"Unpacking {file.path.name}")
                 yield piece
@@ -91,16 +97,22 @@ def _pieces(file: Region, size: int, progress: Progress | None = None) -> Iterat
 
 
 def write_member(folder: Path, member: str, pieces: Iterable[bytes], archive: str) -> None:
-    """A name that comes twice, as appending to an archive makes it, keeps both files."""
+    """Write one member of an archive into `folder`.
+
+    A name that comes twice, as appending to an archive makes it, keeps both files.
+    """
     parts = PureWindowsPath(member)  # which splits at either slash
     if parts.anchor or ".." in parts.parts or not parts.parts:
         raise NumstabError(f"{archive} names {member}, which is outside its folder.")
-    (path := folder.joinpath(*parts.parts)).parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(unused_name(path.name, lambda name: path.with_name(name).exists())).open("xb") as target:
+    path = folder.joinpath(*parts.parts)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    free_name = unused_name(path.name, lambda name: path.with_name(name).exists())
+    with path.with_name(free_name).open("xb") as target:
         target.writelines(pieces)
 
 
 def unused_name(name: str, is_used: Callable[[str], bool]) -> str:
+    """The name itself if it is free, or else the first such as "name (2).npy" that is."""
     stem, dot, suffix = name.rpartition(".") if "." in name else (name, "", "")
     copy = 1
     while is_used(name):

@@ -9,6 +9,7 @@ from numstab_core.files.tensor import Entry, Tensor
 
 
 def within_view_limit(entries: Iterable[Entry], stored: int, source: str) -> Iterator[Entry]:
+    """Pass the entries on, then raise NumstabError if they claim far more than the `stored` bytes."""
     claimed: dict[object, Tensor] = {}
     for entry in entries:
         if isinstance(entry, Tensor):

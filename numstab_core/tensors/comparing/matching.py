@@ -140,7 +140,8 @@ def _match_names(left: Collection[str], right: Collection[str], renames: Mapping
             prefix_pairs = list(product(_prefixes(ours), _prefixes(theirs)))
             prefix_pairs.sort(key=lambda prefixes: _OTHER_COPY.search("".join(prefixes)) is not None)
         matchings = [_partners(ours, theirs, our_prefix, their_prefix) for our_prefix, their_prefix in prefix_pairs]
-        partners |= max(matchings, key=len)
+        best = max(matchings, key=len)
+        partners |= best
     return partners
 
 

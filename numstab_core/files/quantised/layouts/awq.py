@@ -20,9 +20,11 @@ _NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 
 def decode(weight: StoredWeight, config: Config) -> Decoded:
     weight.allow_only("qweight", "qzeros", "scales")
-    for key in ("version", "format", "checkpoint_format") if config.method == "awq" else ():
-        if (packing := str(config.settings.get(key) or "gemm").lower()) != "gemm":
-            raise UnknownLayoutError(f"numstab does not read AWQ packed as {packing:.40}")
+    if config.method == "awq":
+        for key in ("version", "format", "checkpoint_format"):
+            packing = str(config.settings.get(key) or "gemm").lower()
+            if packing != "gemm":
+                raise UnknownLayoutError(f"numstab does not read AWQ packed as {packing:.40}")
     return by_the_scheme_that_fits(schemes_in(config), partial(_decode, weight))
 
 

@@ -26,6 +26,7 @@ _LONGEST_STATE = 1 << 12
 
 
 def wrote(weight: StoredWeight) -> bool:
+    """Whether bitsandbytes wrote this weight."""
     return "SCB" in weight.parts or any(key in weight.parts for key in _STATES)
 
 
@@ -38,19 +39,26 @@ def _int8(weight: StoredWeight) -> Decoded:
     if "weight_format" in weight.parts and weight.array("weight_format", ["uint8"], ()).whole():
         raise UnknownLayoutError("its values are tiled for one kind of GPU")
     codes = weight.array("weight", ["int8"], rank=2)
-    peaks, lengths = as_floats(weight.array("SCB", WIDE_FLOATS)), (1, codes.shape[1])
+    peaks = as_floats(weight.array("SCB", WIDE_FLOATS))
+    lengths = (1, codes.shape[1])
     scales = elementwise(partial(np.multiply, np.float32(1 / 127)), peaks)
     return in_blocks(scaled(codes, per_block(scales, codes.shape, lengths)), "int8", lengths)
 
 
 def _four_bits(weight: StoredWeight) -> Decoded:
-    """The whole tensor is one stream, high nibble first, and its blocks run on from one row into the next."""
+    """Decode NF4 or FP4.
+
+    The whole tensor is one stream, high nibble first, and its blocks run on from one row into the next.
+    """
     key = next(key for key in _STATES if key in weight.parts)
     state = _state(weight.array(key, ["uint8"], rank=1))
     is_nested = "nested_blocksize" in state
-    weight.allow_only("weight", key, "weight.absmax", "weight.quant_map", *_NESTED * is_nested)
-    shape, length = tuple(positive(size, "shape") for size in state["shape"]), _length(state, "blocksize")
-    size, words = math.prod(shape), weight.array("weight", _STORAGE)
+    nested_parts = _NESTED if is_nested else ()
+    weight.allow_only("weight", key, "weight.absmax", "weight.quant_map", *nested_parts)
+    shape = tuple(positive(size, "shape") for size in state["shape"])
+    length = _length(state, "blocksize")
+    size = math.prod(shape)
+    words = weight.array("weight", _STORAGE)
     word_bits = 8 * np.dtype(weight.codes_type).itemsize
     if words.size != -(-4 * size // word_bits):
         raise UnknownLayoutError(f"weight does not have the bytes of a tensor of shape {list(shape)}")
@@ -80,8 +88,9 @@ def _table(weight: StoredWeight, key: str, size: int) -> Any:
 
 
 def _nested_peaks(weight: StoredWeight, state: Settings) -> LazyArray:
-    """Double quantisation keeps the blocks' peaks, less their mean, in 8 bits."""
-    if not isinstance(mean := state.get("nested_offset"), float):
+    """Decode the blocks' peaks, which double quantisation keeps in 8 bits, less their mean."""
+    mean = state.get("nested_offset")
+    if not isinstance(mean, float):
         raise UnknownLayoutError("its quant_state has no nested_offset")
     codes = looked_up(weight.array("weight.absmax", ["uint8"], rank=1), _table(weight, "weight.nested_quant_map", 256))
     scales = as_floats(weight.array("weight.nested_absmax", WIDE_FLOATS))

@@ -52,17 +52,20 @@ def decode(weight: StoredWeight, config: Config) -> Decoded:
 
 
 def _decode(weight: StoredWeight, scheme: Settings) -> Decoded:
-    kind, bits = scheme.get("type", "int"), positive(scheme.get("num_bits", 8), "num_bits", 8)
+    kind = scheme.get("type", "int")
+    bits = positive(scheme.get("num_bits", 8), "num_bits", most=8)
     if scheme["format"] not in _FORMATS:
         raise UnknownLayoutError(f"numstab does not read the format {scheme['format']!s:.40}")
     if (kind, bits) == ("float", 4):
         return _fp4(weight, scheme)
     weight.allow_only(weight.codes, "weight_scale", "weight_shape", _ZEROS, _GROUPS)
     if (kind, bits) == ("float", 8):
-        codes, element = weight.array("weight", FP8), element_of(weight)
+        codes = weight.array("weight", FP8)
+        element = element_of(weight)
     elif kind == "int":
         is_packed = scheme["format"] == "pack-quantized"
-        codes, element = _packed(weight, bits) if is_packed else weight.array("weight", ["int8"]), f"int{bits}"
+        codes = _packed(weight, bits) if is_packed else weight.array("weight", ["int8"])
+        element = f"int{bits}"
     else:
         raise UnknownLayoutError(f"numstab does not read {bits}-bit weights of type {kind!s:.40}")
 
@@ -70,7 +73,8 @@ def _decode(weight: StoredWeight, scheme: Settings) -> Decoded:
     grid = grid_of(codes.shape, lengths)
     scales = scale_of(weight, "weight_scale")
     zeros = _zeros(weight, bits, grid) if _ZEROS in weight.parts or not scheme.get("symmetric", True) else None
-    if groups := _groups(weight, scheme, codes.shape):
+    groups = _groups(weight, scheme, codes.shape)
+    if groups:
         if any(array and array.shape != grid for array in (scales, zeros)) or grid[:-1] != codes.shape[:-1]:
             raise UnknownLayoutError(f"its scales do not have the shape {list(grid)} that its config implies")
         spread = partial(per_group, groups=groups)
@@ -80,6 +84,7 @@ def _decode(weight: StoredWeight, scheme: Settings) -> Decoded:
 
 
 def _lengths(shape: Shape, scheme: Settings) -> Shape:
+    """The sides of the block that one scale covers."""
     strategy = scheme.get("strategy")
     if strategy == "tensor":
         return shape
@@ -93,7 +98,7 @@ def _lengths(shape: Shape, scheme: Settings) -> Shape:
 
 
 def _packed(weight: StoredWeight, bits: int) -> LazyArray:
-    """Each row is a stream of bits, in which the lowest code is stored as 0."""
+    """Unpack integer codes. Each row is a stream of bits, in which the lowest code is stored as 0."""
     rank = max(len(weight.array("weight_packed", ["int32"]).shape), 1)
     *rows, columns = weight.array("weight_shape", ["int64", "int32"], (rank,)).whole().tolist()
     words = weight.array("weight_packed", ["int32"], (*rows, -(-columns * bits // 32)))
@@ -101,7 +106,7 @@ def _packed(weight: StoredWeight, bits: int) -> LazyArray:
 
 
 def _zeros(weight: StoredWeight, bits: int, grid: Shape) -> LazyArray:
-    """Beside packed codes they are packed too, but down each column."""
+    """Read the zero points. Beside packed codes they are packed too, but down each column."""
     if _ZEROS not in weight.parts or type_name(weight.parts[_ZEROS]) != "int32" or len(grid) < 2:
         return as_floats(weight.array(_ZEROS, ("int8", *FP8, *WIDE_FLOATS)))
     words = weight.array(_ZEROS, ["int32"], (*grid[:-2], -(-grid[-2] * bits // 32), grid[-1]))

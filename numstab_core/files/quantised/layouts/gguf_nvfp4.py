@@ -8,6 +8,7 @@ from numstab_core.numerics.scaled.targets import parse_scaled
 
 def decode(weight: StoredWeight, _config: Config) -> Decoded:
     weight.allow_only("weight", "scale")
-    values, scales = weight.array("weight", ["float32"]), scale_of(weight, "scale", WIDE_FLOATS)
+    values = weight.array("weight", ["float32"])
+    scales = scale_of(weight, "scale", WIDE_FLOATS)
     lengths = (1, *values.shape[1:]) if len(values.shape) == 3 and scales.size > 1 else values.shape
     return Decoded(scaled(values, per_block(scales, values.shape, lengths)), "NVFP4", parse_scaled("nvfp4"))

@@ -34,7 +34,7 @@ def decode(weight: StoredWeight, config: Config) -> Decoded:
 def schemes_in(config: Config) -> list[Settings]:
     """The settings for the model, and each different one for some of its layers."""
     overrides = [{}, *sections(config.settings, "dynamic"), *sections(config.settings, "extra_config")]
-    schemes = [{key: own.get(key, config.settings.get(key)) for key in _SCHEME_KEYS} for own in overrides]
+    schemes = [{key: override.get(key, config.settings.get(key)) for key in _SCHEME_KEYS} for override in overrides]
     return list({repr(scheme): scheme for scheme in schemes}.values())
 
 
@@ -43,7 +43,8 @@ def group_length(scheme: Settings, inputs: int) -> int:
 
 
 def _decode(weight: StoredWeight, zero_offset: int, scheme: Settings) -> Decoded:
-    bits, words = positive(scheme["bits"], "bits", 8), weight.array("qweight", ["int32"], rank=2)
+    bits = positive(scheme["bits"], "bits", most=8)
+    words = weight.array("qweight", ["int32"], rank=2)
     inputs, outputs = words.shape[0] * 32 // bits, words.shape[1]
     length = group_length(scheme, inputs)
     groups = -(-inputs // length)

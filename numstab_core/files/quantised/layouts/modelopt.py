@@ -45,16 +45,19 @@ def decode(weight: StoredWeight, config: Config) -> Decoded:
 
 
 def _settings_for(name: str, settings: Settings) -> Settings:
-    """A mixed checkpoint lists each layer, or a module that holds several, such as a layer's experts."""
-    layers, module = section(settings, "quantized_layers"), name.rpartition("/")[2]
-    while module := module.rpartition(".")[0]:
-        if own := section(layers, module):
-            return own
+    """The settings for one weight. A mixed checkpoint lists each layer, or a module that holds several."""
+    layers = section(settings, "quantized_layers")
+    module = name.rpartition("/")[2].rpartition(".")[0]
+    while module:
+        layer_settings = section(layers, module)
+        if layer_settings:
+            return layer_settings
+        module = module.rpartition(".")[0]
     return settings
 
 
 def _group_size(settings: Settings, default: int | None = None) -> int:
-    """config.json keeps it where compressed-tensors would."""
+    """The length of a group. config.json keeps it where compressed-tensors would."""
     weights = section(section(section(settings, "config_groups"), "group_0"), "weights")
     return positive(settings.get("group_size") or weights.get("group_size") or default, "group_size")
 
@@ -76,9 +79,10 @@ def _int8(weight: StoredWeight, _settings: Settings) -> Decoded:
 
 
 def _int4(weight: StoredWeight, settings: Settings) -> Decoded:
-    """Each byte holds two rows' values in one column."""
+    """Decode int4, of which each byte holds two rows' values in one column."""
     weight.allow_only("weight", "weight_scale")
-    packed, lengths = weight.array("weight", ["uint8"], rank=2), (1, _group_size(settings))
+    packed = weight.array("weight", ["uint8"], rank=2)
+    lengths = (1, _group_size(settings))
     codes = signed(unpacked(packed.transposed(), 8, 4, 2 * packed.shape[0]), 4).transposed()
     scales = per_block(scale_of(weight, "weight_scale", WIDE_FLOATS), codes.shape, lengths)
     return in_blocks(scaled(codes, scales), "int4", lengths)

@@ -22,6 +22,8 @@ _SAMPLE = 1 << 16
 
 @dataclass(frozen=True)
 class Constant:
+    """A tensor that an ONNX file stores, with the type and the shape that the graph gives it."""
+
     entry: Tensor | Skipped  # for a packed type, its bytes
     type: str
     shape: Shape
@@ -30,7 +32,8 @@ class Constant:
         if not isinstance(self.entry, Tensor | Verbatim) or 0 in self.shape:
             raise UnknownLayoutError(f"{self.entry.name} cannot be read")
         stored = row_major(self.entry.read, self.entry.shape)
-        if not (bits := PACKED_BITS.get(self.type)):
+        bits = PACKED_BITS.get(self.type)
+        if not bits:
             return stored
         fields = unpacked(stored, 8, bits, math.prod(self.shape))
         if self.type.startswith("float"):
@@ -64,7 +67,7 @@ def dequantised(constants: dict[str, Constant], nodes: Sequence[Any]) -> list[Te
             result[codes] = decoded_tensor(name, _decoded(use, constants), parts)
         except UnknownLayoutError as error:
             result |= {part.name: left_unread(part, unknown_layout(str(error))) for part in parts}
-    for name in {name for found in uses.values() for use in found for name in use.parts[1:]}:
+    for name in {name for code_uses in uses.values() for use in code_uses for name in use.parts[1:]}:
         if name in constants and result[name] is constants[name].entry:
             del result[name]
 
@@ -73,9 +76,9 @@ def dequantised(constants: dict[str, Constant], nodes: Sequence[Any]) -> list[Te
         if any(_is_codes(name, constants[name], node) for name in inputs):
             reason = unknown_layout(f"numstab does not read the weights of {node.op_type:.40}")
             result |= {name: left_unread(result[name], reason) for name in inputs}
-        elif "QuantizeLinear".lower() in node.op_type.lower() or node.op_type.startswith("QLinear"):
-            floats = (entry for name in inputs if name != node.input[0] and isinstance(entry := result[name], Tensor))
-            result |= {scale.name: for_activations(scale) for scale in floats}
+        elif "quantizelinear" in node.op_type.lower() or node.op_type.startswith("QLinear"):
+            operands = [result[name] for name in inputs if name != node.input[0]]
+            result |= {scale.name: for_activations(scale) for scale in operands if isinstance(scale, Tensor)}
     return list(result.values())
 
 
@@ -87,13 +90,20 @@ def _dequantize_nodes(constants: dict[str, Constant], nodes: Sequence[Any]) -> I
 
 
 def _by_name(constants: dict[str, Constant], nodes: Sequence[Any]) -> Iterator[_Use]:
-    """Here the op that takes the codes says along which axis their scales run."""
+    """Find quantised weights by ONNX Runtime's names.
+
+    The op that takes the codes says along which axis their scales run.
+    """
     takers = {name: node.op_type for node in nodes for name in node.input}
     for name in constants:
         stem = name.removesuffix(_SUFFIX)
         if stem != name and f"{stem}_scale" in constants and f"{stem}_zero_point" in constants:
             op = takers.get(name, "")
-            axis = -1 if "MatMul" in op or "Attention" in op else 0 if "Conv" in op else None
+            axis = None
+            if "MatMul" in op or "Attention" in op:
+                axis = -1
+            elif "Conv" in op:
+                axis = 0
             yield _Use((name, f"{stem}_scale", f"{stem}_zero_point"), axis)
 
 
@@ -103,7 +113,8 @@ def _decoded(use: _Use, constants: dict[str, Constant]) -> Decoded:
     codes, scale, *zeros = (constants[name] for name in use.parts)
     if codes.type not in (*_NARROW, *FP8, "int32") or scale.type not in (*WIDE_FLOATS, "float8_e8m0fnu"):
         raise UnknownLayoutError(f"it has {codes.type} codes with a {scale.type} scale")
-    values, lengths = codes.values(), _lengths(use, codes.shape, scale.shape)
+    values = codes.values()
+    lengths = _lengths(use, codes.shape, scale.shape)
     factors, *offsets = (scales.per_block(part.values(), codes.shape, lengths) for part in (scale, *zeros[:1]))
     element = _ELEMENTS.get(codes.type, codes.type.replace("float8", "fp8"))
     return scales.in_blocks(scales.scaled(values, factors, *offsets), element, lengths)
@@ -122,7 +133,7 @@ def _lengths(use: _Use, shape: Shape, scale_shape: Shape) -> Shape:
 
 
 def _is_codes(name: str, constant: Constant, node: Any) -> bool:
-    """Zero points and masks of 0 and 1 are narrow integers too."""
+    """Whether a node's input is a quantised weight. Zero points and masks of 0 and 1 are narrow integers too."""
     size = math.prod(constant.shape)
     if name.endswith(_SUFFIX) or (constant.type in PACKED_BITS and size > 1 and name == node.input[0]):
         return True

@@ -17,8 +17,10 @@ def decode(weight: StoredWeight, config: Config) -> Decoded:
     codes, scales = weight.array("weight", FP8), scale_of(weight, key)
     if len(codes.shape) == 2 and len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):  # as ModelOpt has them
         scales = scales.reshaped(scales.shape[::2])
-    if (sides := config.settings.get("weight_block_size")) and scales.size > 1:
-        lengths, assumption = block_sides(codes.shape, sides), ""
+    sides = config.settings.get("weight_block_size")
+    if sides and scales.size > 1:
+        lengths = block_sides(codes.shape, sides)
+        assumption = ""
     else:
         lengths, assumption = _lengths_from(codes.shape, scales)
     return in_blocks(scaled(codes, per_block(scales, codes.shape, lengths)), element_of(weight), lengths, assumption)
@@ -31,13 +33,14 @@ def element_of(weight: StoredWeight) -> str:
 
 
 def block_sides(shape: Shape, sides: object) -> Shape:
-    """For a config's height and width of a block."""
+    """Turn a config's height and width of a block into a side for each axis of the weight."""
     if not isinstance(sides, list) or len(sides) != 2 or len(shape) < 2:
         raise UnknownLayoutError(f"blocks of {sides!r:.40} do not fit a weight of shape {list(shape)}")
     return (*(1 for _ in shape[2:]), *(positive(side, "a block's side") for side in sides))
 
 
 def _lengths_from(shape: Shape, scales: LazyArray) -> tuple[Shape, str]:
+    """Infer the sides of a block from the shape of the scales. Returns them, and what had to be assumed."""
     if scales.size == 1:
         return shape, ""
     rank = len(scales.shape)
@@ -52,9 +55,16 @@ def _lengths_from(shape: Shape, scales: LazyArray) -> tuple[Shape, str]:
 
 
 def _block_lengths(size: int, blocks: int) -> list[int]:
-    """A power of two, with a partial block at the edge, and an even cut, where each gives that many blocks."""
+    """The lengths that cut `size` into so many blocks: a power of two, with a partial block at the edge, and an even
+    cut.
+    """
     if blocks == 1:
         return [size]
     even = -(-size // blocks)
     power = 1 << (even - 1).bit_length()
-    return list(dict.fromkeys([power] * (-(-size // power) == blocks) + [even] * (size % blocks == 0)))
+    lengths = []
+    if -(-size // power) == blocks:
+        lengths.append(power)
+    if size % blocks == 0 and even not in lengths:
+        lengths.append(even)
+    return lengths

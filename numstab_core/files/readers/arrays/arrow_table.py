@@ -33,9 +33,13 @@ class _Column:
 
 
 def read(file: Region, options: ReadOptions) -> Iterator[Entry]:
-    """The columns are encoded or compressed, so they are unpacked into a scratch file a batch at a time."""
+    """Read a table's columns.
+
+    They are encoded or compressed, so they are unpacked into a scratch file a batch at a time.
+    """
     columns: dict[tuple[int, str], _Column] = {}
-    room, rows = Room(file.path.name), 0
+    room = Room(file.path.name)
+    rows = 0
 
     def pieces(batches: Iterable[tuple[Any, float]]) -> Iterator[list[Any]]:
         nonlocal rows
@@ -64,17 +68,19 @@ def read(file: Region, options: ReadOptions) -> Iterator[Entry]:
 
 
 def _parquet_batches(file: Region) -> Iterator[tuple[Any, float]]:
+    """Yield each batch of rows, with the share of the file that is done."""
     from pyarrow import parquet  # imported here, as it takes longer than a small scan
 
     table = parquet.ParquetFile(file.stream(), pre_buffer=False, page_checksum_verification=True)
-    about = table.metadata
-    limits.check_count(about.num_columns, file.path.name)
-    groups = [about.row_group(index) for index in range(about.num_row_groups)]
+    metadata = table.metadata
+    limits.check_count(metadata.num_columns, file.path.name)
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
     Room(file.path.name).take(2 * values)  # which they would fill even in fp16
     rows = 0
-    for batch in table.iter_batches(max(_BATCH_VALUES * about.num_rows // max(values, 1), 1), use_threads=False):
-        yield batch, min((rows := rows + batch.num_rows) / max(about.num_rows, 1), 1)
+    for batch in table.iter_batches(max(_BATCH_VALUES * metadata.num_rows // max(values, 1), 1), use_threads=False):
+        rows += batch.num_rows
+        yield batch, min(rows / max(metadata.num_rows, 1), 1)
 
 
 def _feather_batches(file: Region) -> Iterator[tuple[Any, float]]:
@@ -95,8 +101,8 @@ def _innermost(name: str, array: Any, lengths: list[set[int]]) -> Iterator[tuple
     elif isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) and not pa.types.is_map(
         array.type
     ):
-        found = set(array.value_lengths().fill_null(0).unique().to_pylist())
-        yield from _innermost(name, array.flatten(), [*lengths, found])
+        list_lengths = set(array.value_lengths().fill_null(0).unique().to_pylist())
+        yield from _innermost(name, array.flatten(), [*lengths, list_lengths])
     else:
         yield name, array, lengths
 

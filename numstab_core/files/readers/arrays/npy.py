@@ -34,7 +34,8 @@ def read_first(file: Region, options: ReadOptions) -> tuple[list[Entry], Region]
     length = int.from_bytes(head[8:start], "little")
     if length > _HEADER_BYTES:
         raise DamagedError(f"its header claims {length:,} bytes, and the limit is {_HEADER_BYTES:,}")
-    text, data = unverified.part(start, length).read().decode("latin-1"), file.after(start + length)
+    text = unverified.part(start, length).read().decode("latin-1")
+    data = file.after(start + length)
     try:
         header = ast.literal_eval(text)
         descriptor, shape, fortran = header["descr"], header["shape"], header["fortran_order"]
@@ -55,6 +56,7 @@ def read_first(file: Region, options: ReadOptions) -> tuple[list[Entry], Region]
 
 
 def read_named(file: Region, options: ReadOptions, name: str) -> list[Entry]:
+    """Read one .npy file that lies inside another file, and give its entries this name."""
     entries, rest = read_first(file, options)
     return prefixed(name, (*entries, *leftovers.trailing(rest)))
 

@@ -28,11 +28,12 @@ def array_entry(
     strides: tuple[int, ...] | None,
     options: ReadOptions,
 ) -> Entry:
-    code, assumption = descriptor.lstrip("<>|="), ""
+    code = descriptor.lstrip("<>|=")
+    assumption = ""
     if code in _FORMAT_NAMES:
         dtype = stored_format(_FORMAT_NAMES[code]).dtype
     elif code in _LIKELIEST:
-        format = next((f for f in options.untyped if f.bits == _LIKELIEST[code].bits), _LIKELIEST[code])
+        format = next((named for named in options.untyped if named.bits == _LIKELIEST[code].bits), _LIKELIEST[code])
         dtype = format.dtype
         assumption = f"NumPy arrays of type {code} do not record their format, and were read as {format.name}."
         if format not in options.untyped:

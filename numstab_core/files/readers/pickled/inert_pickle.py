@@ -28,12 +28,14 @@ class PickledObject:
 
 @dataclass(frozen=True)
 class Pickle:
-    root: Any  # made of Nodes, tuples, strings, numbers, and bytes, which stay in their file as Regions
+    """One pickle as `load` describes it, and the position at which it ends."""
+
+    root: Any  # made of PickledObjects, tuples, strings, numbers, and bytes, which stay in their file as Regions
     references: list[PickledObject]  # to data outside it
     end: int
 
 
-PERSISTENT = "persistent id"  # the name of a Node that refers to data outside the pickle
+PERSISTENT = "persistent id"  # the name of a PickledObject that refers to data outside the pickle
 _JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"  # raw values follow it, in the midst of the pickle
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -52,13 +54,17 @@ _LONG = _BYTES | {"BINUNICODE": 4, "BINUNICODE8": 8, "BINSTRING": 4, "LONG4": 4}
 
 def load(data: Region | bytes, start: int = 0) -> Pickle:
     """The pickle that begins at `start`. The bytes of its arrays are stepped over, and no limit counts them."""
-    source, stream = (data.path.name, data.stream()) if isinstance(data, Region) else ("A storage", io.BytesIO(data))
-    machine = _Machine(source)
+    source = data.path.name if isinstance(data, Region) else "A storage"
+    stream = data.stream() if isinstance(data, Region) else io.BytesIO(data)
+    machine = _StackMachine(source)
     stream.seek(start)
     last = start + limits.HEADER_BYTES
     try:
         argument: Any
-        while (opcode := _OPCODES[stream.read(1)]).name != "STOP":
+        while True:
+            opcode = _OPCODES[stream.read(1)]
+            if opcode.name == "STOP":
+                break
             length = _length_ahead(stream, _LONG[opcode.name]) if opcode.name in _LONG else 0
             if opcode.name in _BYTES:
                 argument = part_of(data, stream.seek(_BYTES[opcode.name], io.SEEK_CUR), length)
@@ -88,12 +94,15 @@ def _length_ahead(stream: IO[bytes], width: int) -> int:
 
 
 def short_name(value: Any) -> str:
-    """A Node's name without its module, and nothing for any other value."""
+    """A PickledObject's name without its module, and nothing for any other value."""
     return value.name.rpartition(".")[2] if isinstance(value, PickledObject) else ""
 
 
 def bytes_in(value: Any) -> Region | bytes | None:
-    """Python 2 and protocol 2 have no type for bytes, and spell them as text."""
+    """The bytes that a pickled value stands for, if any.
+
+    Python 2 and protocol 2 have no type for bytes, and spell them as text.
+    """
     if isinstance(value, PickledObject) and value.name == "_codecs.encode":
         value = value.args[0]
     if isinstance(value, str):
@@ -101,7 +110,9 @@ def bytes_in(value: Any) -> Region | bytes | None:
     return value if isinstance(value, Region | bytes) else None
 
 
-class _Machine:
+class _StackMachine:
+    """Carries out a pickle's opcodes as Python's unpickler would, but makes a PickledObject in place of each call."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self.stack: list[Any] = []
@@ -135,13 +146,16 @@ class _Machine:
         elif code == "BUILD":
             state = self.stack.pop()
             self.stack[-1].state = state
+        elif code == "POP" and self.stack:
+            self.stack.pop()
         elif code in ("POP", "POP_MARK"):
-            self.take(1) if code == "POP" and self.stack else self.since_mark()
+            self.since_mark()
         elif code not in _IGNORED:
             value = self.make(code, argument)
             self.stack.append(value)
 
     def make(self, code: str, argument: Any) -> Any:
+        """Make the value that an opcode pushes, from its argument and what it takes from the stack."""
         match code:
             case "TUPLE" | "FROZENSET":
                 return tuple(self.since_mark())

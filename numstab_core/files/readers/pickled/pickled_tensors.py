@@ -46,7 +46,10 @@ def tensors_in(
     big_endian: bool = False,
     with_lists: bool = False,
 ) -> Iterator[Entry]:
-    """`with_lists` takes long lists of floats for tensors too. In a torch checkpoint they are logs."""
+    """Yield an entry for each tensor and array in a loaded pickle.
+
+    `with_lists` takes long lists of floats for tensors too. In a torch checkpoint they are logs.
+    """
     # So that every name of a tensor has the same identity. Each leaf is held, or its id could be used again.
     made: dict[int, tuple[Any, Entry]] = {}
 
@@ -81,24 +84,29 @@ def _group(node: PickledObject, name: str = "") -> ParamGroup | None:
 
 
 def _numbered(items: list[Any] | tuple[Any, ...], with_floats: bool) -> list[tuple[str | None, Any]]:
-    found: list[tuple[str | None, Any]] = [(str(index), item) for index, item in enumerate(items)]
+    """A sequence's items under their indices, after one leaf for all its floats if they are taken for a tensor."""
+    children: list[tuple[str | None, Any]] = [(str(index), item) for index, item in enumerate(items)]
     floats = pickled_arrays.floats_in(items) if with_floats else []
-    return [(None, _Floats(floats)), *found] if floats else found
+    return [(None, _Floats(floats)), *children] if floats else children
 
 
 def _children(value: Any, with_lists: bool) -> Children | None:
+    """What is inside a pickled value, by key. None for a leaf, such as a tensor, and nothing for any other value."""
     if isinstance(value, _Floats):
         return None
-    if (content := bytes_in(value) if not isinstance(value, str) else None) is not None:
+    content = None if isinstance(value, str) else bytes_in(value)
+    if content is not None:
         is_json = (content.read(0, 1) if isinstance(content, Region) else content[:1]) == b"{"  # as tokenizers pickle
         return None if size_of(content) >= FEWEST_BYTES and not is_json else ()
     if isinstance(value, tuple):
         return _numbered(value, with_lists)
     if not isinstance(value, PickledObject):
         return ()
-    kind, args = short_name(value), value.args if isinstance(value.args, tuple) else ()
+    kind = short_name(value)
+    args = value.args if isinstance(value.args, tuple) else ()
     if pickled_arrays.is_array(value):
-        if (objects := pickled_arrays.objects_in(value)) is None:
+        objects = pickled_arrays.objects_in(value)
+        if objects is None:
             return None
         return [(None, objects[0])] if value.state[1] == () else _numbered(objects, with_floats=True)
     if (args and kind in _TORCH_LEAVES) or torch_storages.is_storage(value) or _group(value):
@@ -108,8 +116,8 @@ def _children(value: Any, with_lists: bool) -> Children | None:
     if value.name.startswith("jax") and kind == "_reconstruct_array":  # it wraps the parts of a NumPy array
         return [(None, PickledObject(args[0].name, args[1], args[2]))]
     if args and kind in _WRAPPERS:
-        own = (_children(args[3], with_lists) or ()) if kind.endswith("_with_state") else ()
-        return [(None, args[0]), *(child for child in own if child[0] != "data")]  # which is the tensor again
+        attributes = (_children(args[3], with_lists) or ()) if kind.endswith("_with_state") else ()
+        return [(None, args[0]), *(child for child in attributes if child[0] != "data")]  # which is the tensor again
     if kind == _SUBCLASS and len(args) == 4:  # a tensor subclass, or a tensor with attributes
         return [(None, PickledObject(getattr(args[0], "name", ""), args[2])), (None, args[3])]
     if kind == "OrderedDict" and args and isinstance(args[0], PickledObject):  # as Python 2 pickled it
@@ -129,7 +137,8 @@ def _entry(name: str, leaf: Any, storages: Storages, big_endian: bool, options: 
         return leaf
     if isinstance(leaf, _Floats):
         return pickled_arrays.float_list(name, leaf.values)
-    if (content := bytes_in(leaf)) is not None:
+    content = bytes_in(leaf)
+    if content is not None:
         return unread_bytes(name, size_of(content))
     if pickled_arrays.is_array(leaf):
         return pickled_arrays.array(name, leaf, options)
@@ -144,7 +153,7 @@ def _storage(reference: PickledObject, storages: Storages) -> tuple[Region | byt
     """A storage's bytes, element type and length."""
     if short_name(reference) == _INLINE_STORAGE:
         reference, storages, _ = torch_storages.read_legacy(bytes_in(reference.args[0]) or b"")
-    key, type_name, _, count = torch_storages.described(reference)
+    key, type_name, _, count = torch_storages.describe_storage(reference)
     return storages.get(key), type_name, count
 
 
@@ -157,7 +166,8 @@ def _dense_tensor(name: str, node: PickledObject, storages: Storages, big_endian
             reason = "a lazily negated view; save it with .resolve_neg() to scan it"
             return unread_tensor(name, reason, type_name, math.prod(shape))
         type_name = short_name(rest[2]) if rest[2].name.startswith("torch.") else type_name
-    if (dtype := (DTYPES | WHOLE_DTYPES).get(type_name)) is None:
+    dtype = (DTYPES | WHOLE_DTYPES).get(type_name)
+    if dtype is None:
         return unread_type(name, type_name, math.prod(shape))
     if data is None:
         raise DamagedError(f"the data of {name or 'its tensor'} is missing")
@@ -166,6 +176,8 @@ def _dense_tensor(name: str, node: PickledObject, storages: Storages, big_endian
 
 
 def _unread_tensor(name: str, node: PickledObject, storages: Storages) -> Skipped:
+    """Make the entry for a torch tensor that is not dense, or for a bare storage, with how many values it has."""
+
     def count(shape: Any) -> int:
         return math.prod(whole_numbers(shape, f"the shape of {name}"))
 

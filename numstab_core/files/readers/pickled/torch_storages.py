@@ -16,12 +16,13 @@ _STORAGES = {
 _COUNT_BYTES = 8
 
 
-def described(reference: PickledObject) -> tuple[str, str, int, int]:
+def describe_storage(reference: PickledObject) -> tuple[str, str, int, int]:
     """A storage's key, element type, element width and length."""
     _, kind, key, _device, count, *_ = reference.args
     if not isinstance(key, str) or not isinstance(count, int):
         raise DamagedError("a storage has no proper key or length")
-    return key, *_STORAGES.get(short_name(kind).removesuffix("Storage"), ("uint8", 1)), count
+    type_name, width = _STORAGES.get(short_name(kind).removesuffix("Storage"), ("uint8", 1))
+    return key, type_name, width, count
 
 
 def is_storage(value: Any) -> bool:
@@ -38,8 +39,9 @@ def read_legacy(data: Region | bytes) -> tuple[Any, dict[str, Region | bytes], i
     while len(pickles) < 5:
         pickles.append(inert_pickle.load(data, pickles[-1].end))
     *_, saved, keys = pickles
-    sizes = {key: count * width for key, _, width, count in map(described, filter(is_storage, saved.references))}
-    storages, position = {}, keys.end
+    sizes = {key: count * width for key, _, width, count in map(describe_storage, filter(is_storage, saved.references))}
+    storages = {}
+    position = keys.end
     for key in keys.root.items:
         storages[key] = part_of(data, position + _COUNT_BYTES, sizes[key])
         position += _COUNT_BYTES + sizes[key]

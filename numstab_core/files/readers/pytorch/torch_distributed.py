@@ -28,12 +28,17 @@ MARK = b"torch.distributed.checkpoint"
 
 @dataclass(frozen=True)
 class _Piece:
+    """The block of a tensor that one rank saved. `corner` is the index of its first element."""
+
     corner: tuple[int, ...]
     shape: tuple[int, ...]
     data: Region
 
     def opened(self) -> Entry:
-        """Only when it is needed: a thousand ranks make a million pieces."""
+        """Read the piece's own header.
+
+        That is put off until it is needed, since a thousand ranks make a million pieces.
+        """
         with blaming(self.data.path.name):
             (entry,) = torch_save.read_nested(self.data, ReadOptions())
             if getattr(entry, "shape", self.shape) != self.shape:
@@ -56,29 +61,37 @@ def _size(node: PickledObject) -> tuple[int, ...]:
 def read(file: Region) -> Iterator[Entry]:
     file.check_size(limits.HEADER_BYTES)
     metadata = _fields(inert_pickle.load(file).root)
-    neighbour, stored, objects = cache(file.neighbour), {}, list[Entry]()
-    for index, place in (map(_fields, pair) for pair in _pairs(metadata["storage_data"])):
-        data = neighbour(str(place["relative_path"]))
+    neighbour = cache(file.neighbour)
+    stored = {}
+    objects: list[Entry] = []
+    for key, value in _pairs(metadata["storage_data"]):
+        index, location = _fields(key), _fields(value)
+        data = neighbour(str(location["relative_path"]))
         with blaming(data.path.name):
-            data = data.part(*whole_numbers([place["offset"], place["length"]], "a piece's position"))
+            data = data.part(*whole_numbers([location["offset"], location["length"]], "a piece's position"))
             if index.get("offset") is not None:
                 stored[str(index["fqn"]), _size(index["offset"])] = data
             else:  # any other object, which may hold arrays
                 objects += prefixed(str(index["fqn"]), torch_save.read_nested(data, ReadOptions()))
-    described = ((name, about) for name, about in _pairs(metadata["state_dict_metadata"]) if "Tensor" in about.name)
-    entries = (_tensor(str(name), _fields(about), stored) for name, about in described)
+    described = ((name, info) for name, info in _pairs(metadata["state_dict_metadata"]) if "Tensor" in info.name)
+    entries = (_tensor(str(name), _fields(info), stored) for name, info in described)
     return within_view_limit(chain(entries, objects), sum(region.size for region in stored.values()), file.path.name)
 
 
-def _tensor(name: str, about: dict[str, Any], stored: dict[tuple[str, tuple[int, ...]], Region]) -> Entry:
-    shape = _size(about["size"])
-    spans = [(_size(chunk["offsets"]), _size(chunk["sizes"])) for chunk in map(_fields, about["chunks"].items)]
+def _tensor(name: str, info: dict[str, Any], stored: dict[tuple[str, tuple[int, ...]], Region]) -> Entry:
+    shape = _size(info["size"])
+    spans = [(_size(chunk["offsets"]), _size(chunk["sizes"])) for chunk in map(_fields, info["chunks"].items)]
     if 0 in shape:
         return Skipped(name, f"empty: its shape is {list(shape)}")
     pieces = tuple(
-        _Piece(corner, size, stored[name, corner]) for corner, size in dict(s for s in spans if 0 not in s[1]).items()
+        _Piece(corner, size, stored[name, corner])
+        for corner, size in dict(span for span in spans if 0 not in span[1]).items()
     )
-    inside = all(a + n <= end for piece in pieces for a, n, end in zip(piece.corner, piece.shape, shape, strict=True))
+    inside = all(
+        start + length <= end
+        for piece in pieces
+        for start, length, end in zip(piece.corner, piece.shape, shape, strict=True)
+    )
     if not inside or sum(math.prod(piece.shape) for piece in pieces) != math.prod(shape):
         raise DamagedError(f"the pieces of {name} do not make up its shape, {list(shape)}")
     first = pieces[0].opened()
@@ -90,7 +103,10 @@ def _tensor(name: str, about: dict[str, Any], stored: dict[tuple[str, tuple[int,
 
 
 def _read(pieces: tuple[_Piece, ...], dtype: np.dtype[Any], slices: Slices) -> NDArray[Any]:
-    """The block is one run of the tensor's elements, so what a piece has of it is one run of the piece's."""
+    """Assemble a block from the pieces that overlap it.
+
+    The block is one run of the tensor's elements, so what a piece has of it is one run of the piece's.
+    """
     low, high = (np.array([getattr(axis, end) for axis in slices], np.int64) for end in ("start", "stop"))
     values = np.zeros(high - low, dtype)
     for piece in pieces:
@@ -100,6 +116,6 @@ def _read(pieces: tuple[_Piece, ...], dtype: np.dtype[Any], slices: Slices) -> N
             entry: Any = piece.opened()
             first = int(np.ravel_multi_index(tuple(start - piece.corner), piece.shape)) if slices else 0
             with blaming(piece.data.path.name):
-                found = entry.read(first, first + int(np.prod(stop - start)))
-                values[tuple(map(slice, start - low, stop - low))] = found.reshape(stop - start)
+                overlap = entry.read(first, first + int(np.prod(stop - start)))
+                values[tuple(map(slice, start - low, stop - low))] = overlap.reshape(stop - start)
     return values

@@ -46,29 +46,38 @@ def _entries(members: dict[str, Region], options: ReadOptions) -> Iterator[Entry
         if path.endswith(_SAVED_WHOLE) and member.size:
             yield from torch_save.read_nested(member, options)
         elif path.endswith(_CONFIGS):
-            for name, about in json.loads(member.whole_content(limits.HEADER_BYTES))["config"].items():
-                data = members[f"{path.rpartition('/')[0]}/{about['path_name']}"]
-                if about["tensor_meta"] is None:
-                    yield Skipped(name, "a pickled object, which is never loaded", unread=data.size)
-                elif not about["use_pickle"]:
-                    entry = _tensor(name, data, about["tensor_meta"], big_endian)
-                    yield (
-                        replace(entry, role="buffer") if isinstance(entry, Tensor) and not about["is_param"] else entry
-                    )
-                else:  # a subclass, which may wrap several tensors
-                    yield from prefixed(name, torch_save.read_nested(data, options))
-        elif not _OWN_MEMBER.search(path) and (other := other_member(path, member)).unread:
-            yield other
+            for name, info in json.loads(member.whole_content(limits.HEADER_BYTES))["config"].items():
+                data = members[f"{path.rpartition('/')[0]}/{info['path_name']}"]
+                yield from _listed_entries(name, info, data, big_endian, options)
+        elif not _OWN_MEMBER.search(path):
+            other = other_member(path, member)
+            if other.unread:
+                yield other
 
 
-def _tensor(name: str, data: Region, about: dict[str, Any], big_endian: bool) -> Entry:
+def _listed_entries(
+    name: str, info: dict[str, Any], data: Region, big_endian: bool, options: ReadOptions
+) -> list[Entry]:
+    """The entries for one weight or constant that the archive's config lists."""
+    if info["tensor_meta"] is None:
+        return [Skipped(name, "a pickled object, which is never loaded", unread=data.size)]
+    if info["use_pickle"]:  # a subclass, which may wrap several tensors
+        return prefixed(name, torch_save.read_nested(data, options))
+    entry = _tensor(name, data, info["tensor_meta"], big_endian)
+    if isinstance(entry, Tensor) and not info["is_param"]:
+        entry = replace(entry, role="buffer")
+    return [entry]
+
+
+def _tensor(name: str, data: Region, tensor_meta: dict[str, Any], big_endian: bool) -> Entry:
     shape, strides, (offset,) = (
         whole_numbers([number["as_int"] for number in numbers], f"the layout of {name}")
-        for numbers in (about["sizes"], about["strides"], [about["storage_offset"]])
+        for numbers in (tensor_meta["sizes"], tensor_meta["strides"], [tensor_meta["storage_offset"]])
     )
-    type_name = _TYPE_NAMES.get(about["dtype"], f"number {about['dtype']}")
-    if about["device"]["type"] == "meta":
+    type_name = _TYPE_NAMES.get(tensor_meta["dtype"], f"number {tensor_meta['dtype']}")
+    if tensor_meta["device"]["type"] == "meta":
         return unread_meta(name, type_name, math.prod(shape))
-    if (dtype := (DTYPES | WHOLE_DTYPES).get(type_name)) is None:
+    dtype = (DTYPES | WHOLE_DTYPES).get(type_name)
+    if dtype is None:
         return unread_type(name, type_name, math.prod(shape))
     return stored_tensor(name, data, dtype, shape, strides, offset, big_endian)

@@ -24,21 +24,30 @@ def pickle_member(names: Iterable[str]) -> str | None:
 
 
 def read_archive(members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:
-    """TorchScript archives are the same, with a second pickle for constants, which is all a frozen one has."""
-    if (pickle_name := pickle_member(members)) is None:
+    """Read the members of a zip that `torch.save` wrote.
+
+    TorchScript archives are the same, with a second pickle for constants, which is all a frozen one has.
+    """
+    pickle_name = pickle_member(members)
+    if pickle_name is None:
         raise DamagedError("it has no data.pkl")
     folder = pickle_name.removesuffix("data.pkl")
-    big_endian = (order := members.get(f"{folder}byteorder")) is not None and order.read(0, 4) == b"big"
+    byte_order = members.get(f"{folder}byteorder")
+    big_endian = byte_order is not None and byte_order.read(0, 4) == b"big"
     for part in ("data", "constants"):
-        if pickled := members.get(f"{folder}{part}.pkl"):
+        pickled = members.get(f"{folder}{part}.pkl")
+        if pickled:
             pickled.check_size(limits.HEADER_BYTES)
             storages = {name.removeprefix(f"{folder}{part}/"): region for name, region in members.items()}
             root = inert_pickle.load(pickled).root
-            root = root if part == "data" else PickledObject("dict", pairs=[part, root])
+            if part == "constants":
+                root = PickledObject("dict", pairs=[part, root])
             yield from tensors_in(root, storages, pickled, options, big_endian)
     for name, member in members.items():
-        is_own = name.startswith(folder) and _OWN_MEMBER.fullmatch(name, len(folder))
-        if not is_own and (other := leftovers.other_member(name, member)).unread:
+        if name.startswith(folder) and _OWN_MEMBER.fullmatch(name, len(folder)):
+            continue
+        other = leftovers.other_member(name, member)
+        if other.unread:
             yield other
 
 
@@ -48,6 +57,6 @@ def read_nested(file: Region, options: ReadOptions) -> Iterator[Entry]:
 
 
 def read_legacy(file: Region, options: ReadOptions) -> tuple[list[Entry], Region]:
-    """What one call wrote, and the rest of the file."""
+    """Read what one call of the legacy `torch.save` wrote. Returns its entries, and the rest of the file."""
     root, storages, end = torch_storages.read_legacy(file)
     return list(tensors_in(root, storages, file.part(0, 0), options)), file.after(end)

@@ -20,6 +20,8 @@ _BLOCK_BYTES = 1 << 22
 
 @dataclass(frozen=True)
 class TableLayout:
+    """The form that a table's first lines show, and that all its other rows must keep to."""
+
     lines_before: int  # the first row of data
     separator: str
     decimal_mark: str
@@ -30,50 +32,61 @@ class TableLayout:
 
 
 def start_of(text: str) -> str | None:
-    """Whole lines, enough to show a table's form. None if there is little else."""
+    """The first whole lines, enough to show a table's form. None if the text has little else."""
     end = lines = 0
-    while (lines < _FEWEST_LINES or end < _START_CHARACTERS) and (line := _LINE.match(text, end)):
-        end, lines = line.end(), lines + 1
+    while lines < _FEWEST_LINES or end < _START_CHARACTERS:
+        line = _LINE.match(text, end)
+        if not line:
+            break
+        end = line.end()
+        lines += 1
     return text[:end] if 0 < 2 * end <= len(text) else None
 
 
-def parse(text: str, form: TableLayout) -> NDArray[np.float64] | None:
-    """A row for each of the table's, or None if any needs a closer look."""
-    body = _body(text, form)
-    if not form.has_fractions and form.width > 1 and re.search(r"[^-+\d\s,;]|" + re.escape(form.decimal_mark), body):
+def parse(text: str, layout: TableLayout) -> NDArray[np.float64] | None:
+    """Parse the table's data as a matrix. Returns None if any row needs a closer look."""
+    body = _body(text, layout)
+    if (
+        not layout.has_fractions
+        and layout.width > 1
+        and re.search(r"[^-+\d\s,;]|" + re.escape(layout.decimal_mark), body)
+    ):
         return None
-    names, first = [str(column) for column in range(form.width)], len(form.index)
+    names = [str(column) for column in range(layout.width)]
+    index_width = len(layout.index)
     try:
         table = csv.read_csv(
             pa.py_buffer(body.encode(errors="replace")),
             csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES),
-            csv.ParseOptions(delimiter=form.separator),
+            csv.ParseOptions(delimiter=layout.separator),
             csv.ConvertOptions(
-                column_types=dict.fromkeys(names[:first], pa.string()) | dict.fromkeys(names[first:], pa.float64()),
-                null_values=[""] * form.has_header,
-                decimal_point=form.decimal_mark,
+                column_types=dict.fromkeys(names[:index_width], pa.string())
+                | dict.fromkeys(names[index_width:], pa.float64()),
+                null_values=[""] if layout.has_header else [],
+                decimal_point=layout.decimal_mark,
             ),
         )
     except pa.ArrowInvalid:
         return None
-    columns = table.columns[first:]
-    if form.width > 1 and all(column.null_count for column in columns) and _has_an_empty_row(table):
+    columns = table.columns[index_width:]
+    if layout.width > 1 and all(column.null_count for column in columns) and _has_an_empty_row(table):
         return None
-    if not all(map(_goes_on_alike, form.index, table.columns)):
+    if not all(map(_is_index_throughout, layout.index, table.columns)):
         return None
     return np.stack([column.to_numpy() for column in columns], 1)
 
 
-def _body(text: str, form: TableLayout) -> str:
+def _body(text: str, layout: TableLayout) -> str:
+    """The rows of data alone, without comments, and with single spaces where those separate the cells."""
     start = 0
-    for _ in range(form.lines_before):
+    for _ in range(layout.lines_before):
         line = _LINE.match(text, start)
         assert line
         start = line.end()
     body = text[start:]
     if "#" in body or "`" in body:
         body = "\n".join(line for line in split_lines(body) if not COMMENT.match(line))
-    if form.separator == " " and (
+    if layout.separator == " " and (
         body.startswith(" ") or any(padding in body for padding in ("  ", " \n", " \r", "\n "))
     ):
         body = "\n".join(" ".join(filter(None, line.split(" "))) for line in split_lines(body))
@@ -85,8 +98,8 @@ def _has_an_empty_row(table: pa.Table) -> bool:
     return bool(np.logical_and.reduce([empty.to_numpy() for empty in cells]).any())
 
 
-def _goes_on_alike(start: list[str], column: pa.ChunkedArray) -> bool:
-    """An index that begins with whole numbers, by counting or with labels, must stay so."""
+def _is_index_throughout(start: list[str], column: pa.ChunkedArray) -> bool:
+    """Whether an index column goes on as it starts: with labels, with whole numbers, or by counting."""
     if not all(cell.isdecimal() for cell in start):
         labels = (normalised(label).strip() for label in column.unique().to_pylist())
         return all(

@@ -21,16 +21,17 @@ def brackets_in(text: str) -> tuple[str, str] | None:
     if "[" not in text:
         return None
     bare = _OPTIONS.sub("", _CALL.sub("", text)).strip()
-    title = found[0] if (found := _TITLE.match(bare)) else ""
+    match = _TITLE.match(bare)
+    title = match[0] if match else ""
     if not _OPENING.match(bare, len(title)) or (title and not bare.endswith("]")):
         return None
     return title.strip(), "\n" * title.count("\n") + bare[len(title) :]
 
 
 def parse_brackets(text: str) -> NDArray[np.float64]:
-    """Several arrays of one shape, as a loop prints them, are stacked."""
+    """Parse numbers in nested brackets as an array. Several arrays of one shape, as a loop prints them, are stacked."""
     for line_number, line in enumerate(text.splitlines(), 1):
-        word = next((w for w in re.split(r"[\s,\[\]]+", line) if w and not NUMBER.fullmatch(w)), None)
+        word = next((token for token in re.split(r"[\s,\[\]]+", line) if token and not NUMBER.fullmatch(token)), None)
         if word == "...":
             raise NumstabError(
                 f"The ... on line {line_number:,} stands for values that were not printed. Save the array with "

@@ -21,6 +21,8 @@ _SAMPLE_LINES = 50
 
 
 class Cut(NamedTuple):
+    """A text cut into rows of cells, with the marks that it turned out to use."""
+
     rows: list[Row]
     separator: str
     decimal_mark: str  # as it was written
@@ -34,7 +36,10 @@ def ambiguous_comma(cell: str) -> NumstabError:
 
 
 def check_cell_count(text: str) -> None:
-    """The first two tests are quick, and settle it unless spaces or old line ends part the cells."""
+    """Raise NumstabError if the text has more cells than the limit.
+
+    The first two tests are quick, and settle it unless spaces or old line ends part the cells.
+    """
     certain = sum(text.count(mark) for mark in ",;\t\n" if mark in text)
     if certain + sum(text.count(mark) for mark in " \r" if mark in text) <= limits.TEXT_CELLS:
         return
@@ -44,36 +49,40 @@ def check_cell_count(text: str) -> None:
 
 
 def cut(text: str) -> Cut:
-    """Of normalised text: without blank lines and comments, and with decimal points."""
+    """Cut normalised text into cells, without blank lines and comments, and with decimal points."""
     numbered = enumerate(split_lines(text), 1)
     lines = {number: line for number, line in numbered if line.strip(" \x1a") and not COMMENT.match(line)}
-    sample = _telling_line(list(lines.values()))
+    sample = _line_with_separator(list(lines.values()))
     separator = separator_in(sample) or (" " if " " in sample.strip() else ",")
     if separator == "," and _is_one_column(list(lines.values())):
         separator = ";"
-    elif separator == "," and (found := re.search(r"[-+\d.]*\d,\d+(?= +[-+\d])", sample)):
-        raise ambiguous_comma(found[0])
+    elif separator == ",":
+        before_a_space = re.search(r"[-+\d.]*\d,\d+(?= +[-+\d])", sample)
+        if before_a_space:
+            raise ambiguous_comma(before_a_space[0])
     rows = [next(read_rows(line.strip(" "), separator, number)) for number, line in lines.items()]
     _ungroup(rows)
     return Cut(rows, separator, _use_points(rows, separator))
 
 
-def _telling_line(lines: list[str]) -> str:
+def _line_with_separator(lines: list[str]) -> str:
     """The line that shows the separator: the last, since titles come first, unless that is a lone number."""
     lines = [re.sub(r'"[^"]*"', '""', line) for line in lines[-_SAMPLE_LINES:]]
     *earlier, last = [line for line in lines if re.search(r'\d|"|nan|inf', line, re.IGNORECASE)] or [""]
     if not NUMBER.fullmatch(last.strip()):
         return last
-    several = (
-        line
-        for line in earlier
-        if len(cells := re.split(r"[\t;, ]+", line.strip())) > 1 and all(map(NUMBER.fullmatch, cells))
-    )
-    return next(several, last)
+    for line in earlier:
+        cells = re.split(r"[\t;, ]+", line.strip())
+        if len(cells) > 1 and all(map(NUMBER.fullmatch, cells)):
+            return line
+    return last
 
 
 def _is_one_column(lines: list[str]) -> bool:
-    """Lines such as 1,5 are two whole numbers or one decimal. A header, or a line without a comma, tells which."""
+    """Whether lines such as 1,5 are one decimal each, rather than two whole numbers.
+
+    A header, or a line without a comma, tells which.
+    """
     lines = ["nan" if line.strip() == '""' else line.strip() for line in lines]  # which is how pandas writes NaN
     start = next(
         (i for i, line in enumerate(lines) if _WITH_COMMA.fullmatch(line) or NUMBER.fullmatch(line)), len(lines)
@@ -94,21 +103,28 @@ def _is_one_column(lines: list[str]) -> bool:
 
 
 def _ungroup(rows: list[Row]) -> None:
-    """One cell such as 1.234,5 shows which mark is which. Without it, 1.234 is a fraction."""
+    """Remove the thousands marks, in place.
+
+    One cell such as 1.234,5 shows which mark is which. Without it, 1.234 is a fraction.
+    """
     cells = [cell for row in rows for cell in row.cells if not NUMBER.fullmatch(cell)]
     for decimal, grouped in _GROUPED.items():
-        if any((found := grouped.fullmatch(cell)) and found[1] for cell in cells):
+        if any(match and match[1] for match in map(grouped.fullmatch, cells)):
             for row in rows:
-                row.cells = [re.sub(rf"[^-+\d{decimal}]", "", c) if grouped.fullmatch(c) else c for c in row.cells]
+                row.cells = [
+                    re.sub(rf"[^-+\d{decimal}]", "", cell) if grouped.fullmatch(cell) else cell for cell in row.cells
+                ]
             return
 
 
 def _use_points(rows: list[Row], separator: str) -> str:
+    """Turn decimal commas into points, in place. Returns the mark that was written."""
     commas = [cell for row in rows for cell in row.cells if "," in cell and _WITH_COMMA.fullmatch(cell)]
     if not commas:
         return "."
     points = ((cell, row.line) for row in rows for cell in row.cells if "." in cell and NUMBER.fullmatch(cell))
-    if point := next(points, None):
+    point = next(points, None)
+    if point:
         line = next(row.line for row in rows if commas[0] in row.cells)
         raise NumstabError(
             f"{commas[0][:40]} on line {line:,} has a comma, but {point[0][:40]} on line {point[1]:,} has a point. "

@@ -29,6 +29,8 @@ _INDEX_NAME = re.compile(r"|unnamed: \d+|level_\d|index|idx|id|row|step|epoch|#|
 
 
 class Numbers(NamedTuple):
+    """The values that a text holds, and what else was in it."""
+
     values: NDArray[np.float64]
     left_out: list[str]  # what was not read as data, in words
     blanks: int = 0  # empty cells around the table, which may stand for NaN
@@ -40,7 +42,8 @@ def read(file: Region) -> Iterator[Entry]:
         values, left_out, blanks = parse_table(text)
     except NumstabError as error:
         raise NumstabError(f"{file.path.name}: {error}") from error
-    if values.ndim == 1 and (line := _first_gap(text)):
+    line = _first_gap(text) if values.ndim == 1 else None
+    if line:
         left_out = [*left_out, f"blank lines between the values, such as line {line:,}"]
     entry = stored_tensor("", values.astype("<f8", copy=False).tobytes(), values.dtype, values.shape)
     note = f"In {file.path.name}, not read as data: {listed(left_out)}." if left_out else ""
@@ -58,37 +61,43 @@ def _first_gap(text: str) -> int | None:
 
 
 def parse_table(text: str) -> Numbers:
-    """A printed array keeps its shape. A table of one row or column is a vector."""
+    """Parse the numbers in a text. A printed array keeps its shape, and a table of one row or column is a vector."""
     check_cell_count(text)
-    if long := _like_its_start(text):
-        return long
-    if printed := brackets_in(text := normalised(text)):
-        return Numbers(parse_brackets(printed[1]), ["the title"] if printed[0] else [])
-    return _cell_by_cell(cut(text).rows)[0]
+    numbers = _parse_long_table(text)
+    if numbers:
+        return numbers
+    text = normalised(text)
+    printed = brackets_in(text)
+    if printed:
+        title, brackets = printed
+        return Numbers(parse_brackets(brackets), ["the title"] if title else [])
+    numbers, _, _, _ = _parse_cells(cut(text).rows)
+    return numbers
 
 
-def _like_its_start(text: str) -> Numbers | None:
-    """The first lines of a long table show its form, and Arrow parses the rest. None if the rest departs from it."""
-    if (start := long_table.start_of(text)) is None or brackets_in(normalised(start)):
+def _parse_long_table(text: str) -> Numbers | None:
+    """Have Arrow parse a long table, in the form that its first lines show. None if the rest departs from it."""
+    start = long_table.start_of(text)
+    if start is None or brackets_in(normalised(start)):
         return None
     try:
         rows, separator, decimal_mark = cut(normalised(start))
         width = len(rows[-1].cells) if rows else 0
-        numbers, header, body, first = _cell_by_cell(rows)
+        numbers, header, body, index_width = _parse_cells(rows)
     except NumstabError:
         return None  # the whole may settle what its start left open
     if numbers.blanks or len(body) < 3 or len(body[0].cells) != width or not any(body[-1].cells):
         return None
-    form = long_table.TableLayout(
+    layout = long_table.TableLayout(
         lines_before=body[0].line - 1,
         separator=separator,
         decimal_mark=decimal_mark,
         width=width,
-        index=[[row.cells[column] for row in body] for column in range(first)],
+        index=[[row.cells[column] for row in body] for column in range(index_width)],
         has_header=header is not None,
-        has_fractions=_has_fractions(body, min(first + 1, width - 1)),
+        has_fractions=_has_fractions(body, min(index_width + 1, width - 1)),
     )
-    values = long_table.parse(text, form)
+    values = long_table.parse(text, layout)
     return None if values is None else numbers._replace(values=_as_vector_or_matrix(values))
 
 
@@ -96,8 +105,11 @@ def _as_vector_or_matrix(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return values.ravel() if 1 in values.shape else values
 
 
-def _cell_by_cell(rows: list[Row]) -> tuple[Numbers, Row | None, list[Row], int]:
-    """With the numbers come the header, the rows of data, and how many columns are an index."""
+def _parse_cells(rows: list[Row]) -> tuple[Numbers, Row | None, list[Row], int]:
+    """Parse a table cell by cell.
+
+    Returns its numbers, its header, its rows of data, and how many columns are an index.
+    """
     left_out = []
     blanks = _blanks_around(rows)
     while rows and len(rows[-1].cells) > 1 and not any(rows[-1].cells):
@@ -107,21 +119,25 @@ def _cell_by_cell(rows: list[Row]) -> tuple[Numbers, Row | None, list[Row], int]
             raise _not_a_number(rows[-1], max(rows[-1].cells))
         raise NumstabError("No numbers were given.")
     _drop_margins(rows)
-    header, body = _split(rows)
+    header, body = _split_header(rows)
     titles = [row for row in rows[: len(rows) - len(body)] if row is not header and any(row.cells)]
     if len(body) < len(rows):
         left_out.append("the header" if header and not titles else f"the text above line {body[0].line:,}")
-    if odd := next((row for row in body if len(row.cells) != len(body[0].cells)), None):
+    odd = next((row for row in body if len(row.cells) != len(body[0].cells)), None)
+    if odd:
         raise NumstabError(
             f"The rows are not all of one length: line {body[0].line:,} has {len(body[0].cells):,} cells, and line "
             f"{odd.line:,} has {len(odd.cells):,}."
         )
-    if first := _index_columns(header, body):
-        left_out.append("the index column" + "s" * (first > 1))
-    values = np.array([_numbers(row, first, header is not None) for row in body])
+    index_width = _index_columns(header, body)
+    if index_width:
+        left_out.append("the index columns" if index_width > 1 else "the index column")
+    values = np.array([_numbers(row, index_width, header is not None) for row in body])
     # pandas writes no titles, and under a header it would have named a column of NaN.
-    doubtful = 0 if titles else blanks.in_rows + (0 if header else blanks.in_columns)
-    return Numbers(_as_vector_or_matrix(values), left_out, doubtful), header, body, first
+    doubtful = 0
+    if not titles:
+        doubtful = blanks.in_rows if header else blanks.in_rows + blanks.in_columns
+    return Numbers(_as_vector_or_matrix(values), left_out, doubtful), header, body, index_width
 
 
 class _Blanks(NamedTuple):
@@ -156,7 +172,7 @@ def _has_fractions(rows: list[Row], first: int = 0) -> bool:
 
 
 def _drop_margins(rows: list[Row]) -> None:
-    """Columns at either side that are empty from top to bottom, but for a title on the left."""
+    """Drop the columns at either side that are empty from top to bottom, but for a title on the left."""
     full = [row for row in rows if sum(map(bool, row.cells)) > 1 or any(map(NUMBER.fullmatch, row.cells))]
     left = min(next(index for index, cell in enumerate(row.cells) if cell) for row in full)
     right = max(index for row in rows for index, cell in enumerate(row.cells) if cell)
@@ -164,24 +180,25 @@ def _drop_margins(rows: list[Row]) -> None:
         row.cells = row.cells[left : right + 1] or [""]
 
 
-def _split(rows: list[Row]) -> tuple[Row | None, list[Row]]:
+def _split_header(rows: list[Row]) -> tuple[Row | None, list[Row]]:
     """The header, if there is one, and the rows of data."""
-    width, labelled = len(rows[-1].cells), len(rows[-1].cells) > 1 and _is_word(rows[-1].cells[0])
+    width = len(rows[-1].cells)
+    label_columns = 1 if width > 1 and _is_word(rows[-1].cells[0]) else 0
     header = None
-    for at, row in enumerate(rows):
-        cells = row.cells[labelled:]
+    for position, row in enumerate(rows):
+        cells = row.cells[label_columns:]
         numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
-        if at + 1 < len(rows) and header is None and _numbers_the_columns(row, rows[at + 1 :]):
+        if position + 1 < len(rows) and header is None and _numbers_the_columns(row, rows[position + 1 :]):
             header = row
         elif not any(map(_is_word, cells)) and (
             numbers or (header and len(row.cells) == width and (row.cells[0] or width == 1))
         ):
-            return header, rows[at:]
+            return header, rows[position:]
         elif _is_flawed_data(row, cells, width):
             break
         elif sum(map(bool, row.cells)) >= width - 1 and any(cells) and len(row.cells) <= width:
             header = row if width < 3 or sum(map(bool, row.cells)) > 1 else header
-    raise _not_a_number(row, next(filter(_is_word, row.cells[labelled:] + row.cells), ""))
+    raise _not_a_number(row, next(filter(_is_word, row.cells[label_columns:] + row.cells), ""))
 
 
 def _is_flawed_data(row: Row, cells: list[str], width: int) -> bool:
@@ -195,11 +212,12 @@ def _is_flawed_data(row: Row, cells: list[str], width: int) -> bool:
 
 
 def _numbers_the_columns(row: Row, below: list[Row]) -> bool:
-    """pandas heads the columns of an array with 0, 1, 2 and so on."""
-    cells, corner = row.cells, not NUMBER.fullmatch(row.cells[0])
+    """Whether a row is the header 0, 1, 2 and so on, with which pandas heads the columns of an array."""
+    cells = row.cells
+    has_corner = not NUMBER.fullmatch(row.cells[0])
     if not cells[0] and all(cells[1:]) and len(below) > 1 and _counts_from(0, [other.cells[0] for other in below]):
         return True  # whatever they are called, above its index
-    if corner and _counts_from(0, cells[1:]):
+    if has_corner and _counts_from(0, cells[1:]):
         return not cells[0] or not _is_word(below[0].cells[0]) or len(cells) > 3
     if not _counts_from(0, cells) or len(cells) != len(below[0].cells) or not _has_fractions(below):
         return False
@@ -214,38 +232,40 @@ def _numbers_the_columns(row: Row, below: list[Row]) -> bool:
 
 
 def _index_columns(header: Row | None, body: list[Row]) -> int:
+    """Count the columns on the left that are an index, and not data. Raises NumstabError if that is in doubt."""
     width = len(body[0].cells)
     names = [""] * (width - len(header.cells)) + header.cells if header else None  # R leaves out the corner
-    for first in range(width - 1):
-        cells = [row.cells[first] for row in body]
+    for column in range(width - 1):
+        cells = [row.cells[column] for row in body]
         whole = all(map(_WHOLE.fullmatch, cells))
         # A heading that is left out, and not blank, may as well be a title's: then only counting shows an index.
-        headed = header is not None and first >= width - len(header.cells)
-        named = headed and names and _INDEX_NAME.fullmatch(names[first]) and (whole or not names[first])
+        headed = header is not None and column >= width - len(header.cells)
+        named = headed and names and _INDEX_NAME.fullmatch(names[column]) and (whole or not names[column])
         counting = _counts_from(0, cells) or _counts_from(1, cells)
         if not header and any(_ASSIGNMENT.fullmatch(cell) for cell in cells):
-            return first
-        if named or (header and not headed and counting) or all(_is_word(c) and not is_slip(c) for c in cells):
+            return column
+        if named or (header and not headed and counting) or all(_is_word(cell) and not is_slip(cell) for cell in cells):
             continue
-        if not whole or not _has_fractions(body, first + 1):
-            return first
+        if not whole or not _has_fractions(body, column + 1):
+            return column
         if names and counting and len(cells) > 1:
             continue
         rising = len(cells) > 2 and all(int(a) < int(b) for a, b in pairwise(cells))
         if rising or (len(cells) > 1 and _counts_from(0, cells)):
             raise NumstabError(
-                f"Column {first + 1} counts up from {cells[0]}, so it could be an index. If it is, delete it or "
+                f"Column {column + 1} counts up from {cells[0]}, so it could be an index. If it is, delete it or "
                 f"head it with the word index. If it is data, write {cells[0]} as {cells[0]}.0."
             )
-        return first
+        return column
     return width - 1
 
 
-def _numbers(row: Row, first: int, has_header: bool) -> list[float]:
-    """pandas writes NaN as nothing. Without a header, an empty cell is more likely a slip."""
-    cells = row.cells[first:]
+def _numbers(row: Row, index_width: int, has_header: bool) -> list[float]:
+    """Parse a row's data. pandas writes NaN as nothing, but without a header an empty cell is more likely a slip."""
+    cells = row.cells[index_width:]
     if not all(map(NUMBER.fullmatch, cells)):
-        if word := next(filter(_is_word, cells), None):
+        word = next(filter(_is_word, cells), None)
+        if word:
             raise _not_a_number(row, word)
         if not has_header or (len(row.cells) > 1 and not any(row.cells)):
             raise NumstabError(f"Line {row.line:,} has an empty cell. Write nan if that is meant, or else delete it.")
