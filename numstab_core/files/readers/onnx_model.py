@@ -32,9 +32,10 @@ def _library() -> Any:
 def parsed(content: bytes) -> Any:
     """Parse a file's content as an ONNX model. Raises DamagedError if it is not one."""
     model = _library().ModelProto()
+    protobuf = extra_library("google.protobuf.message", "onnx", "Reading ONNX")
     try:
         model.ParseFromString(content)
-    except Exception as error:
+    except (protobuf.DecodeError, UnicodeDecodeError) as error:
         raise DamagedError("it is not a whole ONNX model") from error
     if not model.HasField("graph"):
         raise DamagedError("it holds no graph")
