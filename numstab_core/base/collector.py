@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """It would visit each new object many times over, which doubles the cost of listing many tensors."""
+    """Switch the cycle collector off within a block or a function.
+
+    It would visit each new object many times over, which doubles the cost of listing many tensors.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -19,6 +19,7 @@ class DamagedError(Exception):
 
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
+    """Turn any error that a file's content causes within the block into a NumstabError that names the file."""
     try:
         yield
     except NumstabError:

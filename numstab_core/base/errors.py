@@ -10,4 +10,7 @@ class MissingFileError(NumstabError):
 
 
 def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
+    """An exception's type and the start of its first line, to quote in a message."""
+    lines = str(error).strip().splitlines()
+    first_line = lines[0] if lines else ""
+    return f"{type(error).__name__}: {first_line[:300]}"

@@ -13,6 +13,7 @@ RECENT = {"compressed-tensors": "0.21.0", "peft": "0.22.0", "torch": "2.13.0", "
 
 
 def extra_library(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional library. If it is missing, raise NumstabError with the `extra` that `purpose` needs."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -24,10 +25,11 @@ def extra_library(module: str, extra: str, purpose: str) -> Any:
 
 def check_versions(feature: str, *libraries: str) -> None:
     """Raises NumstabError unless each library is installed, in its `RECENT` release or a later one."""
-    found = {name: _installed_version(name) for name in libraries}
-    if lacking := [name for name, version in found.items() if _numbers(version) < _numbers(RECENT[name])]:
+    installed = {name: _installed_version(name) for name in libraries}
+    lacking = [name for name, version in installed.items() if _numbers(version) < _numbers(RECENT[name])]
+    if lacking:
         needed = listed(f"{name} {RECENT[name]} or newer" for name in lacking)
-        present = listed(f"{name} {found[name]}" if found[name] else f"no {name}" for name in lacking)
+        present = listed(f"{name} {installed[name]}" if installed[name] else f"no {name}" for name in lacking)
         arguments = " ".join(f'"{name}>={RECENT[name]}"' for name in lacking)
         raise NumstabError(
             f"{feature} needs {needed}, but this environment has {present}. Run `pip install {arguments}`, "
@@ -43,5 +45,8 @@ def _installed_version(name: str) -> str:
 
 
 def _numbers(version: str) -> list[int]:
-    """A build such as 2.10.0a0+nv25 counts as the release that it leads to."""
+    """A version as numbers that can be compared.
+
+    A build such as 2.10.0a0+nv25 counts as the release that it leads to.
+    """
     return [int(number) for number in re.findall(r"\d+", version)[:3]]

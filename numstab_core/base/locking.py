@@ -9,7 +9,10 @@ if sys.platform != "win32":
 
 
 def claim(file: IO[Any]) -> bool:
-    """False if somebody else has. Where files cannot be locked, as on some network drives, every claim succeeds."""
+    """Lock an open file, without waiting. Returns False if another writer holds it.
+
+    Where files cannot be locked, as on some network drives, every claim succeeds.
+    """
     try:
         if sys.platform != "win32":
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -19,7 +22,10 @@ def claim(file: IO[Any]) -> bool:
 
 
 def release(file: IO[Any]) -> None:
-    """And close it. Closing alone would leave the claim with any process that was forked, such as a data loader."""
+    """Unlock a file, and close it.
+
+    Closing alone would leave the claim with any process that was forked, such as a data loader.
+    """
     with suppress(OSError, ValueError), file:  # ValueError: it is closed already
         if sys.platform != "win32":
             fcntl.flock(file, fcntl.LOCK_UN)

@@ -11,5 +11,10 @@ def silent(share: float, activity: str) -> None:
 
 
 def part_of(progress: Progress, start: float, stop: float, prefix: str = "") -> Progress:
-    """Reports a stage that takes the whole from `start` to `stop`."""
-    return lambda share, activity: progress(start + share * (stop - start), ": ".join(filter(None, (prefix, activity))))
+    """Make the Progress for one stage of the work, which takes the whole from `start` to `stop`."""
+
+    def report(share: float, activity: str) -> None:
+        text = f"{prefix}: {activity}" if prefix and activity else prefix or activity
+        progress(start + share * (stop - start), text)
+
+    return report

@@ -9,7 +9,7 @@ RESULTS_VARIABLE = "NUMSTAB_RESULTS"  # the folder of recent results, in place o
 
 
 def app_script() -> Path:
-    """A wheel carries the pages inside the package; a checkout has them beside it."""
+    """The path of the dashboard's app.py. A wheel carries it inside the package, and a checkout beside it."""
     package = Path(__file__).parents[1]
     return next(path for path in (package / "_app" / "app.py", package.parent / "app.py") if path.exists())
 

@@ -11,22 +11,24 @@ AnySettings = TypeVar("AnySettings")
 
 
 def changed(settings: AnySettings, changes: Mapping[str, Any]) -> AnySettings:
+    """A copy of the settings with these fields changed. Raises NumstabError for a name that is no field."""
     anything: Any = settings
     known = [field.name for field in fields(anything)]
-    if unknown := [name for name in changes if name not in known]:
+    unknown = [name for name in changes if name not in known]
+    if unknown:
         raise NumstabError(f"{unknown[0]!r} is not an option. The settings are {', '.join(known)}.")
     result: AnySettings = replace(anything, **changes)
     return result
 
 
 def check_types(settings: Any) -> None:
-    """Each flag must be a bool, each count a whole number, and each number finite and not negative."""
+    """Raise NumstabError unless each flag is a bool, each count whole, and each number finite and not negative."""
     for field in fields(settings):
         value = getattr(settings, field.name)
         if field.type is bool and not isinstance(value, bool):
             raise NumstabError(f"{field.name} must be true or false, not {value!r}.")
         if field.type in (int, float):
-            number = isinstance(value, int if field.type is int else int | float) and not isinstance(value, bool)
-            if not number or not 0 <= value < math.inf:
+            is_number = isinstance(value, int if field.type is int else int | float) and not isinstance(value, bool)
+            if not is_number or not 0 <= value < math.inf:
                 kind = "whole" if field.type is int else "finite"
                 raise NumstabError(f"{field.name} must be a {kind} number, 0 or more, not {value!r}.")

@@ -18,6 +18,8 @@ WHOLE_DTYPES = {
     for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 complex64 float8_e8m0fnu".split()
 }
 
+_WIDEST_KERNEL = 16  # of a convolution; a longer last axis is taken for features
+
 
 def is_torch_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")  # whoever holds a tensor has imported it already
@@ -36,15 +38,16 @@ def is_wrapper(tensor: Any) -> bool:
 
 def unwrapped(tensor: Any) -> Any:
     """A plain tensor of the values that a wrapper stands for, found by asking it to compute them."""
-    torch, kind = sys.modules["torch"], type(tensor)
-    if hasattr(kind, "placements"):  # gathering a DTensor would hang unless every rank asked at once
+    torch = sys.modules["torch"]
+    tensor_class = type(tensor)
+    if hasattr(tensor_class, "placements"):  # gathering a DTensor would hang unless every rank asked at once
         values = tensor.to_local().detach()
         if values.shape != tensor.shape or any(placement.is_partial() for placement in tensor.placements):
             raise NumstabError("This DTensor is split over ranks. Call .full_tensor() on every rank, and pass that.")
         return values
     try:
         with torch.no_grad():
-            if kind.dequantize is not torch.Tensor.dequantize:
+            if tensor_class.dequantize is not torch.Tensor.dequantize:
                 values = tensor.dequantize().to(tensor.dtype)
             else:
                 values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
@@ -52,9 +55,9 @@ def unwrapped(tensor: Any) -> Any:
                     values.fill_(math.nan)  # so that a class that ignores the copy cannot pass for healthy
                 values.copy_(tensor)
     except (TypeError, ValueError, RuntimeError, AssertionError, AttributeError) as error:
-        raise NumstabError(f"This {kind.__name__} does not give up its values. Pass a plain tensor.") from error
+        raise NumstabError(f"This {tensor_class.__name__} does not give up its values. Pass a plain tensor.") from error
     if is_wrapper(values) or values.shape != tensor.shape:
-        raise NumstabError(f"This {kind.__name__} does not give up its values. Pass a plain tensor.")
+        raise NumstabError(f"This {tensor_class.__name__} does not give up its values. Pass a plain tensor.")
     return values
 
 
@@ -64,7 +67,8 @@ def as_array(value: Any) -> NDArray[Any]:
         if not is_torch_tensor(value):
             return np.asarray(value)
         tensor = unwrapped(value) if is_wrapper(value) else value
-        dtype = DTYPES.get(name := torch_type_name(tensor), WHOLE_DTYPES.get(name))
+        name = torch_type_name(tensor)
+        dtype = DTYPES.get(name, WHOLE_DTYPES.get(name))
         if dtype is None or dtype.kind == "c" or name in ("float32", "float64"):
             return np.asarray(tensor.numpy(force=True))
         # torch cannot export bf16 or fp8, but it can export their bits.
@@ -78,5 +82,6 @@ def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     """Rows and columns to view a tensor by. A convolution's small kernel axes join its columns."""
     if len(shape) < 2:
         return 1, math.prod(shape)
-    split = 1 if len(shape) > 2 and shape[-1] <= 16 and shape[0] > 1 else len(shape) - 1
+    is_convolution = len(shape) > 2 and shape[-1] <= _WIDEST_KERNEL and shape[0] > 1
+    split = 1 if is_convolution else len(shape) - 1
     return math.prod(shape[:split]), math.prod(shape[split:])

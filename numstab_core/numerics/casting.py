@@ -27,7 +27,8 @@ def cast(values: Any, format: str, overflow: Literal["ieee", "saturate"] = "ieee
     array = as_array(values)
     if format_of(array.dtype) is None and array.dtype.kind not in "biu":
         raise NumstabError(f"Only real numbers of up to 64 bits can be cast, not {array.dtype}.")
-    target, wide = parse_target(format), widen(array)
+    target = parse_target(format)
+    wide = widen(array)
     if not isinstance(target, Scaled):
         return round_to(wide, target, saturate=overflow == "saturate")
     flat = wide.ravel()

@@ -19,7 +19,10 @@ _FLOAT32_EXPONENT = 0xFF << 23
 
 @dataclass(frozen=True)
 class Difference:
-    """Sums and maxima cover the elements that are finite on both sides."""
+    """How a candidate's values differ from a reference's.
+
+    Sums and maxima cover the elements that are finite on both sides.
+    """
 
     signal: Squares = NOTHING  # of the reference
     energy: Squares = NOTHING  # of the candidate
@@ -33,20 +36,20 @@ class Difference:
 
     def __add__(self, other: "Difference") -> "Difference":
         return Difference(
-            self.signal + other.signal,
-            self.energy + other.energy,
-            self.noise + other.noise,
-            max(self.max_abs_error, other.max_abs_error),
-            max(self.max_rel_error, other.max_rel_error),
-            max(self.max_ulp_error, other.max_ulp_error),
-            self.overflow + other.overflow,
-            self.underflow + other.underflow,
-            self.mismatched + other.mismatched,
+            signal=self.signal + other.signal,
+            energy=self.energy + other.energy,
+            noise=self.noise + other.noise,
+            max_abs_error=max(self.max_abs_error, other.max_abs_error),
+            max_rel_error=max(self.max_rel_error, other.max_rel_error),
+            max_ulp_error=max(self.max_ulp_error, other.max_ulp_error),
+            overflow=self.overflow + other.overflow,
+            underflow=self.underflow + other.underflow,
+            mismatched=self.mismatched + other.mismatched,
         )
 
     @property
     def cosine(self) -> float:
-        """From the three norms, by the law of cosines."""
+        """The cosine similarity of the two sides, from the three norms by the law of cosines."""
         if self.mismatched:
             return math.nan
         if not self.noise or not self.signal or not self.energy:
@@ -64,13 +67,21 @@ def _compare(
     scales: NDArray[np.float64],
     smallest_normal: float,
 ) -> tuple[tuple[float, float, float], tuple[float, float, float, float, float], tuple[int, int, int]]:
+    """Compare any two arrays where `counts` is not zero.
+
+    Returns the sums of squares of the reference, the candidate and the error, each multiplied by its `scales` first;
+    the peaks of those three, then the largest relative error and the largest error over its binade; and the counts of
+    overflow, underflow and mismatches.
+    """
     signal = energy = noise = 0.0
     zero = np.float64(0)
-    x_peak = y_peak = worst = worst_ratio = worst_steps = 0
+    x_peak = y_peak = max_error = max_relative = max_in_binades = 0
     overflow = underflow = mismatched = 0
-    x_scale, y_scale, error_scale, floor = scales[0], scales[1], scales[2], bits_of(smallest_normal)
+    x_scale, y_scale, error_scale = scales[0], scales[1], scales[2]
+    floor = bits_of(smallest_normal)
     for i in range(reference.size):
-        x, y, counted = np.float64(reference[i]), np.float64(candidate[i]), counts[i] != 0
+        x, y = np.float64(reference[i]), np.float64(candidate[i])
+        counted = counts[i] != 0
         x_finite, y_finite = abs(x) <= _FLOAT64_MAX, abs(y) <= _FLOAT64_MAX
         usable = counted & x_finite & y_finite
         overflow += counted & x_finite & (abs(y) > _FLOAT64_MAX)
@@ -80,10 +91,14 @@ def _compare(
         underflow += (y == 0) & (x != 0)
         signal, energy = add_square(signal, x * x_scale), add_square(energy, y * y_scale)
         noise = add(noise, (error * error_scale) ** 2)
-        x_peak, y_peak, worst = max(x_peak, bits_of(abs(x))), max(y_peak, bits_of(abs(y))), max(worst, bits_of(error))
-        worst_ratio = max(worst_ratio, bits_of(error / (abs(x) if x != 0 else np.inf)))
-        worst_steps = max(worst_steps, bits_of(error / float_of(max(bits_of(x) & EXPONENT_FIELD, floor))))
-    maxima = float_of(x_peak), float_of(y_peak), float_of(worst), float_of(worst_ratio), float_of(worst_steps)
+        x_peak, y_peak, max_error = (
+            max(x_peak, bits_of(abs(x))),
+            max(y_peak, bits_of(abs(y))),
+            max(max_error, bits_of(error)),
+        )
+        max_relative = max(max_relative, bits_of(error / (abs(x) if x != 0 else np.inf)))
+        max_in_binades = max(max_in_binades, bits_of(error / float_of(max(bits_of(x) & EXPONENT_FIELD, floor))))
+    maxima = float_of(x_peak), float_of(y_peak), float_of(max_error), float_of(max_relative), float_of(max_in_binades)
     return (signal, energy, noise), maxima, (overflow, underflow, mismatched)
 
 
@@ -96,7 +111,7 @@ def _compare_finite(
     The largest errors are found in float32, where twice as many fit a vector. One that it cannot hold is infinite.
     """
     signal = energy = noise = 0.0
-    worst = worst_ratio = worst_steps = underflow = np.int32(0)
+    max_error = max_relative = max_in_binades = underflow = np.int32(0)
     floor = bits_of(np.float32(smallest_normal))
     for i in range(reference.size):
         x, y = reference[i], candidate[i]
@@ -104,11 +119,15 @@ def _compare_finite(
         signal, energy = add_square(signal, wide_x), add_square(energy, wide_y)
         noise = add_square(noise, wide_x - wide_y)
         underflow = np.int32(underflow + ((y == 0) & (x != 0)))
-        worst = max(worst, bits_of(error))
-        worst_ratio = max(worst_ratio, bits_of(error / (abs(x) if x != 0 else np.float32(np.inf))))
+        max_error = max(max_error, bits_of(error))
+        max_relative = max(max_relative, bits_of(error / (abs(x) if x != 0 else np.float32(np.inf))))
         binade = float_of(max(np.int32(bits_of(x) & _FLOAT32_EXPONENT), floor))
-        worst_steps = max(worst_steps, bits_of(error / binade))
-    return (signal, energy, noise), (float_of(worst), float_of(worst_ratio), float_of(worst_steps)), int(underflow)
+        max_in_binades = max(max_in_binades, bits_of(error / binade))
+    return (
+        (signal, energy, noise),
+        (float_of(max_error), float_of(max_relative), float_of(max_in_binades)),
+        int(underflow),
+    )
 
 
 def difference(
@@ -117,22 +136,41 @@ def difference(
     """Compare two arrays of one size, leaving out the elements where `counts` is zero."""
     reference, candidate = widen(reference), widen(candidate)
     dtype = np.result_type(reference, candidate)
-    steps = 2.0 ** (format.precision - 1)
+    steps_per_binade = 2.0 ** (format.precision - 1)
+    reference, candidate = frozen(reference, dtype), frozen(candidate, dtype)
     if counts is None and dtype == np.float32:
-        squares, errors, underflow = _compare_finite(
-            frozen(reference, dtype), frozen(candidate, dtype), format.smallest_normal
-        )
-        if math.isfinite(squares[2] + sum(errors)):
-            signal, energy, noise = map(Squares, squares)
-            return Difference(signal, energy, noise, errors[0], errors[1], errors[2] * steps, underflow=underflow)
-    arrays = [
-        frozen(values, dtype)
-        for values in (reference, candidate, np.ones(reference.size, dtype) if counts is None else counts)
-    ]
+        (signal, energy, noise), errors, underflow = _compare_finite(reference, candidate, format.smallest_normal)
+        if math.isfinite(noise + sum(errors)):
+            max_error, max_relative, max_in_binades = errors
+            return Difference(
+                signal=Squares(signal),
+                energy=Squares(energy),
+                noise=Squares(noise),
+                max_abs_error=max_error,
+                max_rel_error=max_relative,
+                max_ulp_error=max_in_binades * steps_per_binade,
+                underflow=underflow,
+            )
+
+    counts = frozen(np.ones(reference.size, dtype) if counts is None else counts, dtype)
     units = np.ones(3)
-    sums, maxima, tallies = _compare(arrays[0], arrays[1], arrays[2], units, format.smallest_normal)
-    if any(peak and not 1e-140 < peak < 1e140 for peak in maxima[:3]):  # its squares do not fit float64
-        units = np.array([unit_for(peak) for peak in maxima[:3]])
-        sums, _, _ = _compare(arrays[0], arrays[1], arrays[2], 1 / units, format.smallest_normal)
-    signal, energy, noise = map(Squares, sums, units.tolist())
-    return Difference(signal, energy, noise, maxima[2], maxima[3], maxima[4] * steps, *tallies)
+    sums, maxima, (overflow, underflow, mismatched) = _compare(
+        reference, candidate, counts, units, format.smallest_normal
+    )
+    reference_peak, candidate_peak, max_error, max_relative, max_in_binades = maxima
+    peaks = reference_peak, candidate_peak, max_error
+    if any(peak and not 1e-140 < peak < 1e140 for peak in peaks):  # its squares do not fit float64
+        units = np.array([unit_for(peak) for peak in peaks])
+        sums, _, _ = _compare(reference, candidate, counts, 1 / units, format.smallest_normal)
+    signal_squares, energy_squares, noise_squares = map(Squares, sums, units.tolist())
+    return Difference(
+        signal=signal_squares,
+        energy=energy_squares,
+        noise=noise_squares,
+        max_abs_error=max_error,
+        max_rel_error=max_relative,
+        max_ulp_error=max_in_binades * steps_per_binade,
+        overflow=overflow,
+        underflow=underflow,
+        mismatched=mismatched,
+    )

@@ -20,7 +20,7 @@ class Format:
     min_exponent: int  # of the smallest normal value
     largest: float
     scalar: type[Any] | None  # the NumPy type that stores it, if there is one
-    spellings: str = ""
+    spellings: str = ""  # other names that are accepted for it, with spaces between them
     has_infinity: bool = True
     has_negative_zero: bool = True
 
@@ -45,14 +45,35 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
+        # Name, bits, precision, least exponent, largest value, NumPy's type, other spellings.
         Format("fp32", 32, 24, -126, (2 - 2**-23) * 2**127, np.float32, "float32 f32 float single"),
         Format("tf32", 32, 11, -126, (2 - 2**-10) * 2**127, None, "tensorfloat32"),
         Format("fp16", 16, 11, -14, 65504.0, np.float16, "float16 f16 half"),
         Format("bf16", 16, 8, -126, (2 - 2**-7) * 2**127, ml_dtypes.bfloat16, "bfloat16"),
-        Format("fp8_e4m3", 8, 4, -6, 448.0, ml_dtypes.float8_e4m3fn, "fp8 e4m3 e4m3fn", False),
+        Format("fp8_e4m3", 8, 4, -6, 448.0, ml_dtypes.float8_e4m3fn, "fp8 e4m3 e4m3fn", has_infinity=False),
         Format("fp8_e5m2", 8, 3, -14, 57344.0, ml_dtypes.float8_e5m2, "e5m2"),
-        Format("fp8_e4m3fnuz", 8, 4, -7, 240.0, ml_dtypes.float8_e4m3fnuz, "e4m3fnuz", False, False),
-        Format("fp8_e5m2fnuz", 8, 3, -15, 57344.0, ml_dtypes.float8_e5m2fnuz, "e5m2fnuz", False, False),
+        Format(
+            "fp8_e4m3fnuz",
+            8,
+            4,
+            -7,
+            240.0,
+            ml_dtypes.float8_e4m3fnuz,
+            "e4m3fnuz",
+            has_infinity=False,
+            has_negative_zero=False,
+        ),
+        Format(
+            "fp8_e5m2fnuz",
+            8,
+            3,
+            -15,
+            57344.0,
+            ml_dtypes.float8_e5m2fnuz,
+            "e5m2fnuz",
+            has_infinity=False,
+            has_negative_zero=False,
+        ),
     )
 }
 FP32, TF32 = FORMATS["fp32"], FORMATS["tf32"]

@@ -30,54 +30,66 @@ def names_a_mask(name: str) -> bool:
 
 
 def could_be_fill(values: Any) -> Any:
-    """Of one number, or of each element of an array or a torch tensor."""
+    """Whether a number, or each element of an array or a torch tensor, is low enough to be a mask's fill."""
     return values <= MILDEST_FILL
 
 
 def is_additive_mask(values: Any) -> bool:
-    """It leaves something unmasked, at 0. A tensor that is all fill is just large."""
+    """Whether the values have both a fill and something unmasked, at 0. A tensor that is all fill is just large."""
     return bool(could_be_fill(values).any() and (values == 0).any())
 
 
 def fill_of(values: NDArray[Any]) -> NDArray[np.bool_]:
-    """Where they hold -inf, or a very negative number that is far from the others, and common or beyond all reach."""
+    """Mark the elements that are a mask's fill.
+
+    Those are -inf, or a very negative number that is far from the others, and either common or beyond all reach.
+    """
     if values.size and values.min() > MILDEST_FILL:
         return np.zeros(values.shape, bool)
-    finite, fill = np.isfinite(values), values == -np.inf
-    beyond = finite & (values <= CERTAIN_FILL)
-    real, lowest = finite & ~beyond, values[beyond]
-    if abs(values[real]).max(initial=0) >= -CERTAIN_FILL / _GAP or (not real.any() and np.unique(lowest).size > 1):
+    finite = np.isfinite(values)
+    fill = values == -np.inf
+    extreme = finite & (values <= CERTAIN_FILL)
+    ordinary = finite & ~extreme
+    others_come_near = abs(values[ordinary]).max(initial=0) >= -CERTAIN_FILL / _GAP
+    if others_come_near or (not ordinary.any() and np.unique(values[extreme]).size > 1):
         return np.asarray(fill)  # its real values are that large
-    fill |= beyond
-    if could_be_fill(floor := float(values[real].min(initial=0))):
-        filled = real & (values <= (1 - _SPREAD) * floor)
-        others = abs(values[real & ~filled])
-        is_common = filled.sum() >= max(2, _FEWEST_SHARE * values.size)
-        if others.size and others.max() < -floor / _GAP and (is_common or not others.any()):
-            fill |= filled
+    fill |= extreme
+    lowest = float(values[ordinary].min(initial=0))
+    if could_be_fill(lowest):
+        near_lowest = ordinary & (values <= (1 - _SPREAD) * lowest)
+        others = abs(values[ordinary & ~near_lowest])
+        is_common = near_lowest.sum() >= max(2, _FEWEST_SHARE * values.size)
+        if others.size and others.max() < -lowest / _GAP and (is_common or not others.any()):
+            fill |= near_lowest
     return np.asarray(fill)
 
 
 def may_have_fill(values: NDArray[Any], format: Format) -> bool:
+    """A quick test of whether any value is low enough to be a fill, or is the lowest of its format."""
     return bool(np.fmin.reduce(values, None) <= max(MILDEST_FILL, -format.largest))
 
 
 def shared_fill(
     reference: NDArray[Any], candidate: NDArray[Any], formats: tuple[Format, Format] = (FP32, FP32)
 ) -> NDArray[np.bool_] | None:
-    """Where both are masked: by one fill, or the first by its lowest value and the second by any. None if nowhere."""
-    if not may_have_fill(reference, formats[0]):
+    """Mark the elements that are masked on both sides. Returns None if the reference can have no fill.
+
+    Either both have the same fill, or the reference has its format's lowest value and the candidate any fill.
+    """
+    reference_format, candidate_format = formats
+    if not may_have_fill(reference, reference_format):
         return None
-    x, y = reference.astype(np.float64), candidate.astype(np.float64)
-    fill = fill_of(x)
-    at_lowest = (fill & (x <= CERTAIN_FILL)) | (x == -formats[0].largest)
+    reference, candidate = reference.astype(np.float64), candidate.astype(np.float64)
+    fill = fill_of(reference)
+    at_lowest = (fill & (reference <= CERTAIN_FILL)) | (reference == -reference_format.largest)
     with np.errstate(invalid="ignore", over="ignore"):
-        same = fill & np.isfinite(x) & (abs(x - y) <= -_AGREEMENT * x)
-    return np.asarray(same | (at_lowest & (fill_of(y) | (y <= (_SPREAD - 1) * formats[1].largest))))
+        same_fill = fill & np.isfinite(reference) & (abs(reference - candidate) <= -_AGREEMENT * reference)
+    candidate_fill = fill_of(candidate) | (candidate <= (_SPREAD - 1) * candidate_format.largest)
+    return np.asarray(same_fill | (at_lowest & candidate_fill))
 
 
 def is_finite_or_masked(highest: float) -> bool:
-    """Of a running model's outputs, from their highest value: -inf among finite values masks a choice."""
+    """Whether a model's outputs are sound, given their highest value. -inf among finite values masks a choice."""
     return math.isfinite(highest)
 
 

@@ -17,6 +17,7 @@ _PLAIN_ROUNDING_DB = 7.44
 
 
 def plain_rounding_db(format: Format) -> float:
+    """The SQNR that rounding to this format gives when nothing overflows or underflows."""
     return _PLAIN_ROUNDING_DB + DB_PER_BIT * format.precision
 
 
@@ -34,10 +35,11 @@ def headroom_bits(peak: float, format: Target) -> float:
 
 
 def bit_measures(sqnr: float, reference: Format, expected_db: float) -> dict[str, float]:
-    """`expected_db` is what a well-behaved tensor gets."""
+    """The table's columns that restate an SQNR in bits. `expected_db` is what a well-behaved tensor gets."""
     if math.isnan(sqnr):
         return dict.fromkeys(("sqnr_db", "bits", "bits_lost", "excess_bits"), math.nan) | {"expected_db": expected_db}
-    bits, excess = min(max(sqnr / DB_PER_BIT, 0.0), reference.precision), max((expected_db - sqnr) / DB_PER_BIT, 0.0)
+    bits = min(max(sqnr / DB_PER_BIT, 0.0), reference.precision)
+    excess = max((expected_db - sqnr) / DB_PER_BIT, 0.0)
     return {
         "sqnr_db": sqnr,
         "expected_db": expected_db,
@@ -78,12 +80,15 @@ def cast_measures(
 
 
 def stack_measures(stack: StackSummary, source: Format, format: Target, shape: tuple[int, ...]) -> dict[str, Any]:
-    """`value_measures`, but for the histogram, and `cast_measures`, as whole columns."""
-    count, expected, peak = math.prod(shape), _expected_db(format, shape), np.maximum(-stack.min, stack.max)
-    overflow, underflow, worst, worst_ratio, noise = stack.damage[format]
+    """The columns of `value_measures` and `cast_measures` for a whole stack of tensors, without the histogram."""
+    count = math.prod(shape)
+    expected = _expected_db(format, shape)
+    peak = np.maximum(-stack.min, stack.max)
+    overflow, underflow, max_error, max_relative, noise = stack.damage[format]
     with np.errstate(all="ignore"):
-        gain = 10 * np.log10(stack.deviation + count * stack.mean**2) - 10 * np.log10(noise)
-        sqnr, headroom = np.where(noise > 0, gain.clip(0), np.inf), math.log2(format.largest) - np.log2(peak)
+        ratio_db = 10 * np.log10(stack.deviation + count * stack.mean**2) - 10 * np.log10(noise)
+        sqnr = np.where(noise > 0, ratio_db.clip(0), np.inf)
+        headroom = math.log2(format.largest) - np.log2(peak)
     bits = (sqnr / DB_PER_BIT).clip(0, source.precision)
     return {
         "count": np.full(len(peak), count),
@@ -100,19 +105,18 @@ def stack_measures(stack: StackSummary, source: Format, format: Target, shape: t
         "excess_bits": ((expected - sqnr) / DB_PER_BIT).clip(0),
         "overflow": overflow,
         "underflow": underflow,
-        "max_abs_error": worst,
-        "max_rel_error": worst_ratio,
+        "max_abs_error": max_error,
+        "max_rel_error": max_relative,
         "headroom_bits": headroom,
     }
 
 
-def difference_measures(found: Difference, reference: Format, format: Format) -> dict[str, Any]:
+def difference_measures(difference: Difference, reference: Format, format: Format) -> dict[str, Any]:
     """The table's error columns for two arrays. If they disagree on a NaN or an infinity, the errors are NaN."""
-    errors = {key: getattr(found, key) for key in ("max_abs_error", "max_rel_error", "max_ulp_error", "cosine")}
-    return (
-        bit_measures(
-            math.nan if found.mismatched else sqnr_db(found.signal, found.noise), reference, plain_rounding_db(format)
-        )
-        | (dict.fromkeys(errors, math.nan) if found.mismatched else errors)
-        | {"overflow": found.overflow, "underflow": found.underflow, "mismatched": found.mismatched}
-    )
+    errors = {key: getattr(difference, key) for key in ("max_abs_error", "max_rel_error", "max_ulp_error", "cosine")}
+    sqnr = sqnr_db(difference.signal, difference.noise)
+    if difference.mismatched:
+        sqnr = math.nan
+        errors = dict.fromkeys(errors, math.nan)
+    counts = {"overflow": difference.overflow, "underflow": difference.underflow, "mismatched": difference.mismatched}
+    return bit_measures(sqnr, reference, plain_rounding_db(format)) | errors | counts

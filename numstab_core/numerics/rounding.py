@@ -10,7 +10,8 @@ from numstab_core.numerics.kernels.machine import bits_of, float_of, frozen, ker
 
 EXPONENT_FIELD = 0x7FF << 52
 _BEYOND_EVERY_FORMAT = 2.0**200
-_BFLOAT16, _WORTH_A_KERNEL = FORMATS["bf16"].dtype, 1 << 14
+_BFLOAT16 = FORMATS["bf16"].dtype
+_WORTH_A_KERNEL = 1 << 14  # values; with fewer, the call costs more than it saves
 
 
 @kernel
@@ -27,6 +28,7 @@ def round_magnitude(magnitude: float, precision: int, smallest_normal: float) ->
 
 @kernel
 def _round_all(values: NDArray[Any], precision: int, smallest_normal: float, largest: float, beyond: float) -> None:
+    """Round float32 or float64 values in place. What rounds past `largest` becomes `beyond`."""
     for i in range(values.size):
         value = np.float64(values[i])
         rounded = round_magnitude(abs(value), precision, smallest_normal)
@@ -35,22 +37,27 @@ def _round_all(values: NDArray[Any], precision: int, smallest_normal: float, lar
 
 @kernel
 def _round_float32(values: NDArray[Any], dropped: int, smallest: float, largest: float, beyond: float) -> None:
-    """In place, and in 32 bits throughout, so that the loop vectorises."""
-    shift, half, kept = np.int32(dropped), np.int32((1 << dropped - 1) - 1), np.int32(-1 << dropped)
-    shifter, normal = np.float32(smallest * 2**23), np.float32(smallest * 2.0 ** (23 - dropped))
+    """Round float32 values in place by `dropped` bits. It works in 32 bits throughout, so that the loop vectorises."""
+    shift = np.int32(dropped)
+    half = np.int32((1 << dropped - 1) - 1)  # just under half a step; the last kept bit breaks a tie
+    kept_bits = np.int32(-1 << dropped)
+    shifter = np.float32(smallest * 2**23)  # its last place is the step of the subnormal values
+    smallest_normal = np.float32(smallest * 2.0 ** (23 - dropped))
     limit, past = np.float32(largest), np.float32(beyond)
     for i in range(values.size):
         magnitude = abs(values[i])
         bits = bits_of(magnitude)
-        rounded = float_of(np.int32(np.int32(bits + half + (np.int32(bits >> shift) & 1)) & kept))
-        rounded = (magnitude + shifter) - shifter if magnitude < normal else rounded
+        rounded = float_of(np.int32(np.int32(bits + half + (np.int32(bits >> shift) & 1)) & kept_bits))
+        rounded = (magnitude + shifter) - shifter if magnitude < smallest_normal else rounded
         rounded = np.copysign(past if rounded > limit else rounded, values[i])
         values[i] = rounded if magnitude == magnitude else values[i]
 
 
 def round_to(values: NDArray[Any], format: Format, *, saturate: bool = False, in_place: bool = False) -> NDArray[Any]:
-    """`cast` for a float32 or float64 array, keeping its type."""
-    beyond = format.largest if saturate else np.inf if format.has_infinity else np.nan
+    """Round a float32 or float64 array to a plain format, keeping its type. Special values go as in `cast`."""
+    beyond = np.inf if format.has_infinity else np.nan
+    if saturate:
+        beyond = format.largest
     out = values if in_place and values.flags.c_contiguous else np.array(values, order="C")
     if values.dtype == np.float32 and format.precision < FP32.precision:
         _round_float32(out.reshape(-1), FP32.precision - format.precision, format.smallest, format.largest, beyond)

@@ -36,7 +36,10 @@ def _count_patterns(bits: NDArray[Any], counts: NDArray[np.uint32], channels: Ch
 
 
 def _by_counting(values: NDArray[Any], formats: tuple[Format, ...], channels: Channels) -> Summary:
-    """A narrow type has few bit patterns, and every measure follows exactly from how often each occurs."""
+    """Summarise a type of 8 or 16 bits by counting its bit patterns.
+
+    Every measure follows exactly from how often each occurs.
+    """
     counts = np.zeros(256**values.itemsize, np.uint32)
     _count_patterns(values.view(channels.masks.dtype), counts, channels)
     seen = np.flatnonzero(counts != 0)
@@ -68,11 +71,16 @@ def summarise(
     If they are the elements of a `matrix` from `start` on, the peaks of its rows and columns come too.
     """
     with np.errstate(invalid="ignore"):  # signalling NaNs
-        counted = values.itemsize <= 2 and values.size >= _WORTH_COUNTING
-        values = values if counted else widen(values)
+        is_worth_counting = values.itemsize <= 2 and values.size >= _WORTH_COUNTING
+        if not is_worth_counting:
+            values = widen(values)
         values = frozen(values, values.dtype)
         channels = channels_for(format_of(values.dtype) or FP64, matrix, start)
-        method = _by_counting if counted else _in_float32 if values.itemsize == 4 else _in_float64
-        summary = method(values, formats, channels)
+        if is_worth_counting:
+            summary = _by_counting(values, formats, channels)
+        elif values.itemsize == 4:
+            summary = _in_float32(values, formats, channels)
+        else:
+            summary = _in_float64(values, formats, channels)
     rows, columns = (widen(peaks.view(values.dtype)) for peaks in (channels.rows, channels.columns))
     return Summary(summary.values, summary.damage, rows, columns)

@@ -60,18 +60,18 @@ class Values:
         weight = other.finite / max(finite, 1)
         half_gap = other.mean / 2 - self.mean / 2  # the whole gap could overflow
         return Values(
-            finite,
-            self.nan + other.nan,
-            self.positive_inf + other.positive_inf,
-            self.negative_inf + other.negative_inf,
-            self.zeros + other.zeros,
-            min(self.min, other.min),
-            max(self.max, other.max),
-            self.mean + half_gap * weight + half_gap * weight,
+            finite=finite,
+            nan=self.nan + other.nan,
+            positive_inf=self.positive_inf + other.positive_inf,
+            negative_inf=self.negative_inf + other.negative_inf,
+            zeros=self.zeros + other.zeros,
+            min=min(self.min, other.min),
+            max=max(self.max, other.max),
+            mean=self.mean + half_gap * weight + half_gap * weight,
             # Chan, Golub and LeVeque's pairwise update.
-            self.deviation + other.deviation + Squares(4 * self.finite * weight, abs(half_gap)),
-            self.energy + other.energy,
-            self.exponents + other.exponents,
+            deviation=self.deviation + other.deviation + Squares(4 * self.finite * weight, abs(half_gap)),
+            energy=self.energy + other.energy,
+            exponents=self.exponents + other.exponents,
         )
 
     @property
@@ -91,17 +91,20 @@ class Damage:
 
     def __add__(self, other: "Damage") -> "Damage":
         return Damage(
-            self.overflow + other.overflow,
-            self.underflow + other.underflow,
-            max(self.max_abs_error, other.max_abs_error),
-            max(self.max_rel_error, other.max_rel_error),
-            self.noise + other.noise,
+            overflow=self.overflow + other.overflow,
+            underflow=self.underflow + other.underflow,
+            max_abs_error=max(self.max_abs_error, other.max_abs_error),
+            max_rel_error=max(self.max_rel_error, other.max_rel_error),
+            noise=self.noise + other.noise,
         )
 
 
 @dataclass(frozen=True)
 class Summary:
-    """It is small, merges with `+` in any order, and can be sent between machines."""
+    """What `summarise` finds in some values: their statistics, and what each format would do to them.
+
+    It is small, merges with `+` in any order, and can be sent between machines.
+    """
 
     values: Values
     damage: tuple[Damage, ...]  # one for each format asked for, in order

@@ -32,7 +32,8 @@ _BY_METHOD: dict[str, Decoder] = {
 }
 _ALWAYS_SCALED = ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8")  # these store no plainly cast fp8
 # GPT-2's layers hold [inputs, outputs], and these tools pack them as the linear layer that does the same.
-_CONV1D_MODELS, _CONV1D_LAYERS = ("gpt2", "openai-gpt", "imagegpt"), ("c_attn", "q_attn", "c_proj", "c_fc")
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
+_CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 _PACKING_AS_LINEAR = (gptq.decode, awq.decode, bitsandbytes.decode)
 
 

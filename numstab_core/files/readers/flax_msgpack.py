@@ -33,6 +33,8 @@ _CHUNKED = "__msgpack_chunked_array__"  # marks an array of over 1 GiB, stored f
 
 @dataclass(frozen=True)
 class _Array:
+    """An array as the file describes it, not yet checked."""
+
     shape: Any
     type_name: Any
     data: Region

@@ -24,7 +24,7 @@ _STEPS = [
 ]
 
 # A part with the folder that the user knows it by, which for an archive is not where it lies.
-Located = tuple[Path, Part]
+_LocatedPart = tuple[Path, Part]
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _is_archive(path: Path) -> bool:
         return tar.is_tar(file)
 
 
-def _located(files: list[Path], whole: bool) -> list[Located]:
+def _located(files: list[Path], whole: bool) -> list[_LocatedPart]:
     return [(part.files[0].absolute().parent, part) for part in shards.joined(files, whole)]
 
 
@@ -89,7 +89,7 @@ def _within(folder: str, entries: list[Skipped]) -> list[Skipped]:
     return [replace(entry, name=f"{folder}/{entry.name}") for entry in entries]
 
 
-def _in_folder(folder: Path, progress: Progress, is_unpacked: bool = False) -> tuple[list[Located], list[Skipped]]:
+def _in_folder(folder: Path, progress: Progress, is_unpacked: bool = False) -> tuple[list[_LocatedPart], list[Skipped]]:
     """List a folder's parts, and what is left out. Archives in it are unpacked, unless it came from one itself."""
     files, left_out = folders.sort_out(folder)
     archives = [path for path in files if path.is_file() and _is_archive(path)]
@@ -106,7 +106,7 @@ def _in_folder(folder: Path, progress: Progress, is_unpacked: bool = False) -> t
     return parts, left_out
 
 
-def _in_archive(path: Path, progress: Progress) -> tuple[list[Located], list[Skipped]]:
+def _in_archive(path: Path, progress: Progress) -> tuple[list[_LocatedPart], list[Skipped]]:
     """Unpack an archive into a temporary folder, which lasts as long as its parts do, and list those."""
     scratch = TemporaryDirectory(prefix="numstab-")
     folder = Path(scratch.name).absolute()
@@ -130,7 +130,7 @@ def _in_archive(path: Path, progress: Progress) -> tuple[list[Located], list[Ski
     return [(shown / parent.relative_to(folder), replace(part, owner=scratch)) for parent, part in parts], left_out
 
 
-def _labelled(parts: list[Located]) -> list[Part]:
+def _labelled(parts: list[_LocatedPart]) -> list[Part]:
     """Put in front of each label the folders that the parts do not share."""
     folder_paths = [parent.parts for parent, _ in parts]
     shared = next(

@@ -16,7 +16,7 @@ from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.rounding import widen
 
-Change = Callable[[NDArray[Any]], NDArray[Any]]
+_Transform = Callable[[NDArray[Any]], NDArray[Any]]
 
 # llama.cpp rotates neighbouring channels in these, so its converter interleaves the rows of queries and keys.
 _INTERLEAVED = ("llama", "granite", "granitemoe", "olmo", "minicpm", "internlm2", "baichuan", "deepseek", "smollm3")
@@ -82,9 +82,9 @@ def _less_one(values: NDArray[Any]) -> NDArray[Any]:
 
 
 @lru_cache(maxsize=2)  # its chunks are read one after another
-def _changed(tensor: Tensor, change: Change) -> NDArray[Any]:
+def _changed(tensor: Tensor, change: _Transform) -> NDArray[Any]:
     return change(tensor.read(0, tensor.size).reshape(tensor.shape)).ravel()
 
 
-def _read(tensor: Tensor, change: Change, start: int, stop: int) -> NDArray[Any]:
+def _read(tensor: Tensor, change: _Transform, start: int, stop: int) -> NDArray[Any]:
     return _changed(tensor, change)[start:stop]

@@ -177,6 +177,8 @@ def _crc_of(region: Region) -> int:
 
 
 class _RawStream(io.RawIOBase):
+    """A Region as an unbuffered file object."""
+
     def __init__(self, region: Region) -> None:
         self._region = region
         self._position = 0

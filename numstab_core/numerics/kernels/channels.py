@@ -29,7 +29,7 @@ def _masks(format: Format) -> NDArray[Any]:
 
 
 def channels_for(format: Format, matrix: tuple[int, int], start: int) -> Channels:
-    """Zeroed peaks; none at all for a matrix whose shape is out of range."""
+    """Start the peaks of a matrix at zero. A matrix with too few or too many channels gets none."""
     rows, columns = matrix if min(matrix) >= _FEWEST_CHANNELS and max(matrix) <= _MOST_CHANNELS else (0, 0)
     masks = _masks(format)
     return Channels(np.zeros(rows, masks.dtype), np.zeros(columns, masks.dtype), start, masks)
@@ -37,7 +37,7 @@ def channels_for(format: Format, matrix: tuple[int, int], start: int) -> Channel
 
 @kernel
 def raise_peaks(bits: NDArray[Any], offset: int, channels: Channels) -> None:
-    """Take in the values that lie `offset` elements after the start."""
+    """Update the peaks of rows and columns with the values that lie `offset` elements after the start."""
     rows, columns, narrow = channels.rows, channels.columns, bits.dtype.type
     if not columns.size:
         return
@@ -46,35 +46,37 @@ def raise_peaks(bits: NDArray[Any], offset: int, channels: Channels) -> None:
     done = 0
     while done < bits.size:
         piece = bits[done : done + columns.size - column]
-        above = columns[column:]
-        peak = rows[row]
+        column_peaks = columns[column:]
+        row_peak = rows[row]
         for i in range(piece.size):
             magnitude = narrow(piece[i] & without_sign)
             magnitude = magnitude if magnitude <= largest else narrow(0)
-            peak, above[i] = max(peak, magnitude), max(above[i], magnitude)
-        rows[row] = peak
+            row_peak, column_peaks[i] = max(row_peak, magnitude), max(column_peaks[i], magnitude)
+        rows[row] = row_peak
         row, column, done = row + 1, 0, done + piece.size
 
 
 def find_outliers(rows: NDArray[Any], columns: NDArray[Any]) -> tuple[NDArray[np.float64], list[str]]:
-    """From the peaks of several matrices, a row for each: the channel that stands out most, such as "row 12".
+    """Find the channel that stands out most in each of several matrices, from their peaks, a row for each.
 
-    With it comes its peak over the median peak of the nonzero channels. That is NaN where too few are nonzero.
+    Returns each one's peak over the median peak of the nonzero channels, and its name, such as "row 12". Where too few
+    channels are nonzero, those are NaN and empty.
     """
     if not rows.size:
         return np.full(len(rows), np.nan), [""] * len(rows)
     by_row, by_column = _peak_over_median(rows), _peak_over_median(columns)
     ratios = np.fmax(by_row, by_column)
-    places = zip((ratios == by_row).tolist(), rows.argmax(1).tolist(), columns.argmax(1).tolist(), strict=True)
-    names = [f"row {row}" if is_row else f"column {column}" for is_row, row, column in places]
-    return ratios, [
-        name if is_known else "" for name, is_known in zip(names, (~np.isnan(ratios)).tolist(), strict=True)
-    ]
+    highest = zip((ratios == by_row).tolist(), rows.argmax(1).tolist(), columns.argmax(1).tolist(), strict=True)
+    names = [f"row {row}" if is_row else f"column {column}" for is_row, row, column in highest]
+    for index in np.flatnonzero(np.isnan(ratios)).tolist():
+        names[index] = ""
+    return ratios, names
 
 
 def _peak_over_median(peaks: NDArray[Any]) -> NDArray[np.float64]:
-    falling, live = np.sort(peaks)[:, ::-1].astype(np.float64), np.count_nonzero(peaks, 1)
-    below, above = (falling[np.arange(len(peaks)), middle] for middle in (live // 2, (live - 1) // 2))
+    descending = np.sort(peaks)[:, ::-1].astype(np.float64)
+    nonzero = np.count_nonzero(peaks, 1)
+    below, above = (descending[np.arange(len(peaks)), middle] for middle in (nonzero // 2, (nonzero - 1) // 2))
     median = below / 2 + above / 2
     with np.errstate(all="ignore"):
-        return np.where(live >= _FEWEST_CHANNELS, falling[:, 0] / np.where(median > 0, median, below), np.nan)
+        return np.where(nonzero >= _FEWEST_CHANNELS, descending[:, 0] / np.where(median > 0, median, below), np.nan)

@@ -12,24 +12,31 @@ _SERIES_UP_TO = 1.0  # where ten terms of the exponential's series are right to 
 
 
 @kernel
-def _by_series(x: NDArray[Any], y: NDArray[Any], p: NDArray[Any], found: NDArray[np.float64]) -> None:
-    classes = x.size // found.size
-    for row in range(found.size):
+def _by_series(
+    reference: NDArray[Any], candidate: NDArray[Any], probabilities: NDArray[Any], divergences: NDArray[np.float64]
+) -> None:
+    """Fill `divergences` with the KL of each row of flat logits, by the series of exp(z) - 1 - z."""
+    classes = reference.size // divergences.size
+    for row in range(divergences.size):
         start = row * classes
-        first, second, weights = x[start : start + classes], y[start : start + classes], p[start : start + classes]
-        total = moved = 0.0
+        before, after, weights = (
+            reference[start : start + classes],
+            candidate[start : start + classes],
+            probabilities[start : start + classes],
+        )
+        total = weighted_change = 0.0
         for i in range(classes):
             total = add(total, np.float64(weights[i]))
-            moved = add(moved, weights[i] * (np.float64(second[i]) - np.float64(first[i])))
-        mean, remainder, outside = moved / total, 0.0, 0
+            weighted_change = add(weighted_change, weights[i] * (np.float64(after[i]) - np.float64(before[i])))
+        mean, remainder, outside = weighted_change / total, 0.0, 0
         for i in range(classes):
-            z = np.float64(second[i]) - np.float64(first[i]) - mean
+            z = np.float64(after[i]) - np.float64(before[i]) - mean
             outside += int(not abs(z) <= _SERIES_UP_TO)
             tail = 1 / 720 + z * (1 / 5040 + z * (1 / 40320 + z * (1 / 362880 + z * (1 / 3628800))))
             remainder = add(
                 remainder, weights[i] * z * z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120 + z * tail))))
             )
-        found[row] = np.nan if outside else math.log1p(remainder / total)
+        divergences[row] = np.nan if outside else math.log1p(remainder / total)
 
 
 def near_divergences(
@@ -39,7 +46,7 @@ def near_divergences(
 
     It is NaN for a row in which a logit moves too far for the series, or is not finite.
     """
-    found = np.empty(len(reference))
+    divergences = np.empty(len(reference))
     x, y, p = (frozen(values, reference.dtype) for values in (reference, candidate, probabilities))
-    _by_series(x, y, p, found)
-    return found
+    _by_series(x, y, p, divergences)
+    return divergences

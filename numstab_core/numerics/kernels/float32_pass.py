@@ -41,6 +41,7 @@ _MAGNITUDE = 0x7FFFFFFF
 _FRACTION = 0x007FFFFF
 _EXPONENT_FIELD = 0x7F800000  # also the bits of infinity
 _LEVELS_WORTH_COUNTING = 48  # with more distinct exponents than this, one scalar loop is faster
+_OVERFLOW, _UNDERFLOW, _MAX_ABS_ERROR, _MAX_REL_ERROR, _NOISE = range(5)  # a row of `damage`, in the order of Damage
 
 
 @kernel
@@ -52,7 +53,7 @@ def _scratch(dtype: type[Any]) -> NDArray[Any]:
 
 
 @kernel
-def _survey(
+def _split_block(
     block: Floats, magnitudes: Integers, levels: NDArray[np.int8]
 ) -> tuple[np.int32, np.int32, bool, float, float]:
     """Fill `magnitudes` and `levels`, their exponent fields less 128.
@@ -89,6 +90,7 @@ def _moments(block: Floats) -> tuple[float, float]:
 
 @kernel
 def _unorder(ordered: np.int32) -> float:
+    """The float behind a signed magnitude, in which form `_split_block` compares values as integers."""
     return math.copysign(float_of(np.int32(abs(ordered))), ordered)
 
 
@@ -101,6 +103,7 @@ def _count_below(levels: NDArray[np.int8], level: int) -> int:
 def _count_exponents(
     magnitudes: Integers, levels: NDArray[np.int8], lowest: int, highest: int, histogram: NDArray[np.int64]
 ) -> None:
+    """Add a block to the histogram of exponents. `lowest` and `highest` are the exponent fields that it spans."""
     if lowest == 0 or highest - lowest > _LEVELS_WORTH_COUNTING:
         for magnitude in magnitudes:
             if magnitude:  # widening makes subnormals normal
@@ -128,7 +131,7 @@ def _round_block(
     """The sum of (error * scale)**2, the largest error and, if asked, the largest relative error."""
     shift, smallest_normal, largest = limits[0], limits[1], limits[2]
     noise: Any = np.float32(0)
-    worst = worst_ratio = np.int32(0)
+    max_error = max_relative = np.int32(0)
     for i in range(magnitudes.size):
         value = float_of(magnitudes[i])
         clipped = min(magnitudes[i], largest)
@@ -136,37 +139,48 @@ def _round_block(
         shifter = float_of(np.int32(max(np.int32(clipped & _EXPONENT_FIELD), smallest_normal) + shift))
         error = abs(value - ((float_of(clipped) + shifter) - shifter))
         noise = add_square(noise, error if scale == 1 else error * scale)
-        worst = max(worst, bits_of(error))
+        max_error = max(max_error, bits_of(error))
         if relative:
-            worst_ratio = max(worst_ratio, bits_of(error / float_of(max(magnitudes[i], np.int32(1)))))
-    return noise, float_of(worst), float_of(worst_ratio)
+            max_relative = max(max_relative, bits_of(error / float_of(max(magnitudes[i], np.int32(1)))))
+    return noise, float_of(max_error), float_of(max_relative)
 
 
 @kernel
 def _block_errors(magnitudes: Integers, limits: Integers, relative: bool) -> tuple[float, float, float]:
-    """Squares cannot cancel, so one block's float32 sum is good to 1e-5 dB, once scaled to stay in range."""
-    noise, worst, worst_ratio = _round_block(magnitudes, limits, relative, np.float32(1))
-    if worst == 0 or 2.0**-45 < worst < 2.0**45:
-        return np.float64(noise), worst, worst_ratio
-    scale = 2.0**110 if worst < 2.0**-100 else 2.0**65 if worst < 1 else 2.0**-70
-    return _round_block(magnitudes, limits, False, np.float32(scale))[0] / scale**2, worst, worst_ratio
+    """The result of `_round_block`, rescaled if need be so that the squares stay in range.
+
+    Squares cannot cancel, so one block's float32 sum is good to 1e-5 dB.
+    """
+    noise, max_error, max_relative = _round_block(magnitudes, limits, relative, np.float32(1))
+    if max_error == 0 or 2.0**-45 < max_error < 2.0**45:
+        return np.float64(noise), max_error, max_relative
+    if max_error < 2.0**-100:
+        scale = 2.0**110
+    elif max_error < 1:
+        scale = 2.0**65
+    else:
+        scale = 2.0**-70
+    return _round_block(magnitudes, limits, False, np.float32(scale))[0] / scale**2, max_error, max_relative
 
 
 @kernel
 def _keep_finite(block: Floats, kept: Floats, special: NDArray[np.int64]) -> Floats:
+    """Copy a block's finite values into `kept`, and count NaN, +inf and -inf in `special`."""
     size = 0
     for value in block:
         if np.isfinite(value):
             kept[size] = value
             size += 1
+        elif np.isnan(value):
+            special[0] += 1
         else:
-            special[0 if np.isnan(value) else 1 if value > 0 else 2] += 1
+            special[1 if value > 0 else 2] += 1
     return kept[:size]
 
 
 @kernel
 def _fetch_part(values: Floats, start: int, part: int, parts: int) -> None:
-    """The next block arrives while this one is worked on, a part of it during each stage."""
+    """Prefetch one of `parts` parts of the block at `start`, so that it arrives while the one before is worked on."""
     for ahead in range(_BLOCK * part // parts, _BLOCK * (part + 1) // parts, LINE // 4):
         prefetch(values, start + ahead)
 
@@ -180,6 +194,11 @@ def _scan(
     special: NDArray[np.int64],
     damage: NDArray[np.float64],
 ) -> tuple[int, int, float, float, float, float]:
+    """Make the pass over one tensor, and add to `channels`, `histogram`, `special` and `damage`.
+
+    `limits` and `damage` have a row for each format. Returns the counts of finite values and of zeros, the minimum, the
+    maximum, the mean, and the sum of squared deviations from it.
+    """
     all_magnitudes, all_levels = _scratch(np.int32), _scratch(np.int8)
     floats = _scratch(np.float32)
     finite = all_zeros = 0
@@ -187,14 +206,14 @@ def _scan(
     for start in range(0, values.size, _BLOCK):
         block = values[start : start + _BLOCK]
         size = block.size
-        peak, least, between_powers, low, high = _survey(block, all_magnitudes, all_levels)
+        peak, least, between_powers, low, high = _split_block(block, all_magnitudes, all_levels)
         raise_peaks(all_magnitudes[:size].view(np.uint32), start, channels)
         if peak >= _EXPONENT_FIELD:
             rest = _keep_finite(block, floats, special)
             size = rest.size
             if size == 0:
                 continue
-            peak, least, between_powers, low, high = _survey(rest, all_magnitudes, all_levels)
+            peak, least, between_powers, low, high = _split_block(rest, all_magnitudes, all_levels)
             block_mean, block_deviation = _moments(rest)
         else:
             block_mean, block_deviation = _moments(block)
@@ -217,16 +236,19 @@ def _scan(
             _fetch_part(values, start + _BLOCK, f + 1, len(limits) + 1)
             last_flushed, last_fitting, row = limits[f, 3], limits[f, 4], damage[f]
             if peak > last_fitting:
-                row[0] += _count_above(magnitudes, last_fitting)
+                row[_OVERFLOW] += _count_above(magnitudes, last_fitting)
             if least < last_flushed:
                 if between_powers and last_flushed > _FRACTION:  # then the exponents alone decide
-                    row[1] += _count_below(all_levels, int(last_flushed) >> 23)
+                    row[_UNDERFLOW] += _count_below(all_levels, int(last_flushed) >> 23)
                 else:
-                    row[1] += size - zeros - _count_above(magnitudes, last_flushed)
-                row[3] = 1.0  # no relative error is larger, so the divisions can stop
-            noise, worst, worst_ratio = _block_errors(magnitudes, limits[f], row[3] < 1)
-            row[2], row[3] = max(row[2], worst), max(row[3], worst_ratio)
-            row[4] += noise
+                    row[_UNDERFLOW] += size - zeros - _count_above(magnitudes, last_flushed)
+                row[_MAX_REL_ERROR] = 1.0  # no relative error is larger, so the divisions can stop
+            noise, max_error, max_relative = _block_errors(magnitudes, limits[f], row[_MAX_REL_ERROR] < 1)
+            row[_MAX_ABS_ERROR], row[_MAX_REL_ERROR] = (
+                max(row[_MAX_ABS_ERROR], max_error),
+                max(row[_MAX_REL_ERROR], max_relative),
+            )
+            row[_NOISE] += noise
     return finite, all_zeros, minimum, maximum, mean, deviation
 
 
@@ -234,20 +256,25 @@ def _scan(
 def _scan_each(
     stack: Floats, peaks: Channels, limits: Integers, histograms: Integers, damage: NDArray[np.float64]
 ) -> NDArray[np.float64]:
+    """Run `_scan` on each row of a stack. Returns a row of its six figures for each."""
     histogram, special = np.zeros(EXPONENT_BINS, np.int64), np.zeros(3, np.int64)
-    figures, window = np.empty((len(stack), 6)), histogram[LOWEST_FLOAT32 - LOWEST_EXPONENT :]
+    figures = np.empty((len(stack), 6))
+    float32_bins = histogram[LOWEST_FLOAT32 - LOWEST_EXPONENT :]
     for row in range(len(stack)):
         channels = Channels(peaks.rows[row], peaks.columns[row], 0, peaks.masks)
-        found = _scan(stack[row], channels, limits, histogram, special, damage[row])
-        figures[row, 0], figures[row, 1], figures[row, 2], figures[row, 3], figures[row, 4], figures[row, 5] = found
+        scanned = _scan(stack[row], channels, limits, histogram, special, damage[row])
+        figures[row, 0], figures[row, 1], figures[row, 2], figures[row, 3], figures[row, 4], figures[row, 5] = scanned
         for level in range(histograms.shape[1]):
-            histograms[row, level], window[level] = window[level], 0
+            histograms[row, level], float32_bins[level] = float32_bins[level], 0
     return figures
 
 
 @cache
 def _limits(formats: tuple[Format, ...]) -> Integers:
-    """A row for each format: its rounding shift, then four float32 magnitudes as bits."""
+    """A row for each format: its rounding shift, then four float32 magnitudes as bits.
+
+    Those are its smallest normal value, its largest, the last that becomes zero, and the last that does not overflow.
+    """
     rows = []
     for format in formats:
         step = math.ldexp(1, math.frexp(format.largest)[1] - format.precision)
@@ -264,18 +291,34 @@ def summarise_float32(values: Floats, formats: tuple[Format, ...], channels: Cha
     damage = np.zeros((len(formats), 5))
     finite, zeros, low, high, mean, deviation = _scan(values, channels, _limits(formats), histogram, special, damage)
     nan, positive_inf, negative_inf = special.tolist()
-    spread, energy = Squares(deviation), Squares(deviation + finite * mean**2)
-    return Summary(
-        Values(finite, nan, positive_inf, negative_inf, zeros, low, high, mean, spread, energy, histogram),
-        tuple(
-            Damage(int(overflow), int(underflow), worst, worst_ratio, Squares(noise))
-            for overflow, underflow, worst, worst_ratio, noise in damage.tolist()
-        ),
+    statistics = Values(
+        finite=finite,
+        nan=nan,
+        positive_inf=positive_inf,
+        negative_inf=negative_inf,
+        zeros=zeros,
+        min=low,
+        max=high,
+        mean=mean,
+        deviation=Squares(deviation),
+        energy=Squares(deviation + finite * mean**2),
+        exponents=histogram,
     )
+    by_format = tuple(
+        Damage(
+            overflow=int(overflow),
+            underflow=int(underflow),
+            max_abs_error=max_error,
+            max_rel_error=max_relative,
+            noise=Squares(noise),
+        )
+        for overflow, underflow, max_error, max_relative, noise in damage.tolist()
+    )
+    return Summary(statistics, by_format)
 
 
 def summarise_stack(stack: Floats, formats: tuple[Format, ...], matrix: tuple[int, int]) -> StackSummary:
-    """The same for each row of `stack`, which is a tensor, in one call."""
+    """Summarise each row of `stack`, which is a tensor, as `summarise_float32` would, in one call."""
     one = channels_for(FP32, matrix, 0)
     rows, columns = (np.zeros((len(stack), peaks.size), peaks.dtype) for peaks in (one.rows, one.columns))
     histograms = np.empty((len(stack), 128 - LOWEST_FLOAT32), np.int32)
@@ -283,6 +326,15 @@ def summarise_stack(stack: Floats, formats: tuple[Format, ...], matrix: tuple[in
     figures = _scan_each(stack, one._replace(rows=rows, columns=columns), _limits(formats), histograms, damage)
     finite, zeros, low, high, mean, deviation = figures.T
     is_ordinary = (finite == stack.shape[1]) & (np.maximum(-low, high) < PEAK_LIMIT)
-    peaks = rows.view(np.float32), columns.view(np.float32)
-    by_format = dict(zip(formats, damage.transpose(1, 2, 0), strict=True))
-    return StackSummary(is_ordinary, zeros, low, high, mean, deviation, histograms, by_format, *peaks)
+    return StackSummary(
+        is_ordinary=is_ordinary,
+        zeros=zeros,
+        min=low,
+        max=high,
+        mean=mean,
+        deviation=deviation,
+        exponents=histograms,
+        damage=dict(zip(formats, damage.transpose(1, 2, 0), strict=True)),
+        row_peaks=rows.view(np.float32),
+        column_peaks=columns.view(np.float32),
+    )

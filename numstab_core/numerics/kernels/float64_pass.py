@@ -23,10 +23,13 @@ def unit_for(peak: float) -> float:
 
 
 @kernel
-def _survey(
+def _count_values(
     values: Floats, counts: Floats, histogram: NDArray[np.int64]
 ) -> tuple[Floats, Floats, int, int, int, int, float, float]:
-    """Count what is special. In the copies returned, a value that is not finite is a zero that never occurs."""
+    """Fill the histogram. Returns copies of the values and counts, the counts of NaN, +inf, -inf and 0, and the range.
+
+    In the copies, a value that is not finite is a zero that never occurs.
+    """
     finite_values, finite_counts = np.zeros(values.size), np.zeros(values.size)
     nan = positive_inf = negative_inf = zeros = 0
     low, high = np.inf, -np.inf
@@ -63,40 +66,67 @@ def _sums_about(values: Floats, counts: Floats, centre: float, unit: float) -> t
 def _damage(
     values: Floats, counts: Floats, precision: int, smallest_normal: float, largest: float
 ) -> tuple[float, float, float, float, float, float]:
+    """What a format does to the values: the fields of Damage, with the noise as a sum of squares and its unit."""
     errors = np.empty(values.size)
     overflow = underflow = 0.0
-    worst = worst_ratio = 0
+    max_error = max_relative = 0
     for i in range(values.size):
         magnitude = abs(values[i])
         rounded = round_magnitude(magnitude, precision, smallest_normal)
         errors[i] = error = abs(magnitude - min(rounded, largest))
         overflow = add(overflow, counts[i] * (rounded > largest))
         underflow = add(underflow, counts[i] * ((rounded == 0) & (magnitude != 0)))
-        worst = max(worst, bits_of(error))
-        worst_ratio = max(worst_ratio, bits_of(error / (magnitude if magnitude else 1.0)))
-    unit = unit_for(float_of(worst))
-    return overflow, underflow, float_of(worst), float_of(worst_ratio), _sums_about(errors, counts, 0.0, unit)[1], unit
+        max_error = max(max_error, bits_of(error))
+        max_relative = max(max_relative, bits_of(error / (magnitude if magnitude else 1.0)))
+    unit = unit_for(float_of(max_error))
+    return (
+        overflow,
+        underflow,
+        float_of(max_error),
+        float_of(max_relative),
+        _sums_about(errors, counts, 0.0, unit)[1],
+        unit,
+    )
 
 
 def summarise_float64(values: Floats, counts: Floats, formats: tuple[Format, ...]) -> Summary:
     """Summarise a tensor in which `values[i]` occurs `counts[i]` times, at least once."""
     histogram = np.zeros(EXPONENT_BINS, np.int64)
-    values, counts, nan, positive_inf, negative_inf, zeros, low, high = _survey(values, counts, histogram)
+    values, counts, nan, positive_inf, negative_inf, zeros, low, high = _count_values(values, counts, histogram)
     finite = int(counts.sum())
     mean, spread, energy = 0.0, Squares(), Squares()
     if finite:
         unit = unit_for(max(-low, high))
         total, squares = _sums_about(values, counts, 0.0, unit)
-        mean, energy = min(max(total / finite * unit, low), high), Squares(squares, unit)
+        mean = min(max(total / finite * unit, low), high)
+        energy = Squares(squares, unit)
         residual, squares = _sums_about(values, counts, mean, unit)  # the residual corrects the mean's rounding
         spread = Squares(max(squares - residual**2 / finite, 0.0), unit)
     damage = []
     for format in formats:
-        overflow, underflow, worst, worst_ratio, noise, unit = _damage(
+        overflow, underflow, max_error, max_relative, noise, unit = _damage(
             values, counts, format.precision, format.smallest_normal, format.largest
         )
-        damage.append(Damage(int(overflow), int(underflow), worst, worst_ratio, Squares(noise, unit)))
-    return Summary(
-        Values(finite, nan, positive_inf, negative_inf, zeros, low, high, mean, spread, energy, histogram),
-        tuple(damage),
+        damage.append(
+            Damage(
+                overflow=int(overflow),
+                underflow=int(underflow),
+                max_abs_error=max_error,
+                max_rel_error=max_relative,
+                noise=Squares(noise, unit),
+            )
+        )
+    statistics = Values(
+        finite=finite,
+        nan=nan,
+        positive_inf=positive_inf,
+        negative_inf=negative_inf,
+        zeros=zeros,
+        min=low,
+        max=high,
+        mean=mean,
+        deviation=spread,
+        energy=energy,
+        exponents=histogram,
     )
+    return Summary(statistics, tuple(damage))

@@ -32,7 +32,7 @@ def kernel(function: Function) -> Function:
 
 
 def frozen(values: NDArray[Any], dtype: Any) -> NDArray[Any]:
-    """Flat and read-only, so that a kernel is compiled for one kind of array."""
+    """The values as a flat, read-only array of this type, so that a kernel is compiled for one kind of array."""
     flat = np.ascontiguousarray(values, dtype).reshape(-1).view()
     flat.flags.writeable = False
     return flat
@@ -54,6 +54,8 @@ def add_square(total: float, term: float) -> float:
 
 
 def _reinterpret(casts: dict[Any, Any]) -> Any:
+    """Make an intrinsic that reads a number's bits as another type of the same width."""
+
     def typer(_context: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
@@ -76,24 +78,24 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 
 
 def _repeated(builder: Any, value: Any, lanes: int) -> Any:
+    """Emit a vector with `value` in each of its lanes."""
     first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)([0] * lanes))
 
 
 def _count_below(_context: Any, array: Any, _limit: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector, data = ir.VectorType(ir.IntType(8), LINE), context.make_array(array)(context, builder, arguments[0])
+        vector = ir.VectorType(ir.IntType(8), LINE)
+        data = context.make_array(array)(context, builder, arguments[0])
         limit = _repeated(builder, arguments[1], LINE)
-        lines, counts = (
-            builder.bitcast(data.data, vector.as_pointer()),
-            cgutils.alloca_once_value(builder, vector(None)),
-        )
+        lines = builder.bitcast(data.data, vector.as_pointer())
+        counts = cgutils.alloca_once_value(builder, vector(None))
         with cgutils.for_range(builder, builder.udiv(data.nitems, data.nitems.type(LINE))) as loop:
             below = builder.icmp_signed("<", builder.load(builder.gep(lines, [loop.index]), align=1), limit)
             builder.store(builder.add(builder.load(counts), builder.zext(below, vector)), counts)
         wide = ir.VectorType(ir.IntType(32), LINE)
-        kind = ir.FunctionType(ir.IntType(32), [wide])
-        total = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.add.v{LINE}i32")
+        function_type = ir.FunctionType(ir.IntType(32), [wide])
+        total = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.vector.reduce.add.v{LINE}i32")
         return builder.call(total, [builder.zext(builder.load(counts), wide)])
 
     return types.int32(array, types.int8), generate
@@ -101,7 +103,8 @@ def _count_below(_context: Any, array: Any, _limit: Any) -> Any:
 
 def _fill_run(_context: Any, array: Any, _start: Any, _value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        run, address = _repeated(builder, arguments[2], RUN), _address(context, builder, signature, arguments)
+        run = _repeated(builder, arguments[2], RUN)
+        address = _address(context, builder, signature, arguments)
         builder.store(run, builder.bitcast(address, run.type.as_pointer()), align=1)
 
     return types.void(array, types.intp, array.dtype), generate
@@ -109,9 +112,10 @@ def _fill_run(_context: Any, array: Any, _start: Any, _value: Any) -> Any:
 
 def _prefetch(_context: Any, array: Any, _index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word, address = ir.IntType(32), _address(context, builder, signature, arguments)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        word = ir.IntType(32)
+        address = _address(context, builder, signature, arguments)
+        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
         builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), word(0), word(2), word(1)])
 
     return types.void(array, types.intp), generate

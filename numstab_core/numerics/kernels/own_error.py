@@ -13,7 +13,11 @@ from numstab_core.numerics.masks import CERTAIN_FILL
 
 @dataclass(frozen=True)
 class OwnError:
-    """With e an element's own error and g its gradient. The sums and the peak leave out elements with g = 0."""
+    """The error that one op adds by itself, apart from what its inputs bring.
+
+    Below, e is an element's own error, x its exact value and g its gradient. The sums and the peak leave out elements
+    with g = 0.
+    """
 
     signal: float
     noise: float
@@ -37,6 +41,7 @@ def _weigh(
     smallest_normal: float,
     largest: float,
 ) -> tuple[float, float, float, float, float, float, int, int, int, int, int]:
+    """Compute the fields of OwnError, in their order."""
     signal = noise = harm = underflow_harm = stake = 0.0
     peak = changed = underflow = overflow = hidden = broken = 0
     for i in range(low.size):
@@ -46,7 +51,9 @@ def _weigh(
         # The reference's finfo.min is no overflow, since the candidate puts its own in that place.
         size = abs(true) if (abs(true) < np.inf) & (known | (true > CERTAIN_FILL)) else 0.0
         beyond = lost & (size > largest)
-        error = (size - largest if beyond else size if lost else y - x) if known & matters else 0.0
+        error = size if lost else y - x
+        error = size - largest if beyond else error
+        error = error if known & matters else 0.0
         g = g if abs(g) < np.inf else np.float64(0)
         signal, noise = add_square(signal, size if known & matters else 0.0), add_square(noise, error)
         harm = add_square(harm, g * error)
@@ -64,9 +71,10 @@ def _weigh(
 def own_error(
     low: NDArray[Any], exact: NDArray[Any], reference: NDArray[Any], gradient: NDArray[Any], format: Format
 ) -> OwnError:
-    """`exact` is the op on the same inputs at full precision; `reference` is its value in the independent run.
+    """Measure the error that an op's own rounding adds to its result `low`.
 
-    An element that overflows counts as clipped, so that its error stays finite.
+    `exact` is the op on the same inputs at full precision; `reference` is its value in the independent run. An element
+    that overflows counts as clipped, so that its error stays finite.
     """
     y, x, r, g = (frozen(values, reference.dtype) for values in (low, exact, reference, gradient))
     return OwnError(*_weigh(y, x, r, g, format.smallest_normal, format.largest))

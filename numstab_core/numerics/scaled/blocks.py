@@ -10,10 +10,22 @@ from numstab_core.numerics.formats import FP64, Format, format_of
 from numstab_core.numerics.kernels.machine import bits_of, float_of, kernel
 from numstab_core.numerics.scaled.scale_rules import is_integer
 
+# What `element_limits` holds, by index. All but SHIFT and WITHOUT_SIGN are the bits of a magnitude.
+LARGEST_FINITE = 0  # of the values' own type
+EXPONENT_MASK = 1  # its infinity
+SMALLEST_NORMAL = 2  # of the element
+LARGEST = 3
+SHIFT = 4  # added to a binade, it gives the power of two whose last place is the element's step
+WITHOUT_SIGN = 5
+MOST_NEGATIVE = 6
+
 
 @cache
 def element_limits(element: Format, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """As integers of the values' width, since one wider number in a loop would halve its lanes."""
+    """The constants with which kernels round values of `dtype` to an element.
+
+    They are integers of the values' width, since one wider number in a loop would halve its lanes.
+    """
     source = format_of(dtype) or FP64
     lowest = element.largest + is_integer(element)  # the magnitude of the most negative element
     limits = [source.largest, np.inf, element.smallest_normal, element.largest, lowest]
@@ -23,10 +35,12 @@ def element_limits(element: Format, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 @kernel
-def block_peaks(values: NDArray[Any], column: int, width: int, block: int, constants: NDArray[Any]) -> NDArray[Any]:
-    narrow, finite, without_sign = constants.dtype.type, constants[0], constants[5]
-    bits = values.view(constants.dtype)
-    peaks = np.empty(values.size // block + values.size // width + 2, constants.dtype)
+def block_peaks(values: NDArray[Any], column: int, width: int, block: int, limits: NDArray[Any]) -> NDArray[Any]:
+    """The largest finite magnitude of each block, in flat values that start at `column` of rows of `width`."""
+    narrow = limits.dtype.type
+    finite, without_sign = limits[LARGEST_FINITE], limits[WITHOUT_SIGN]
+    bits = values.view(limits.dtype)
+    peaks = np.empty(values.size // block + values.size // width + 2, limits.dtype)
     at = count = 0
     while at < values.size:
         size = min(block, width - column, values.size - at)
@@ -35,7 +49,9 @@ def block_peaks(values: NDArray[Any], column: int, width: int, block: int, const
             magnitude = narrow(bits[i] & without_sign)
             peak = max(peak, magnitude if magnitude <= finite else narrow(0))
         peaks[count] = peak
-        at, count, column = at + size, count + 1, 0 if column + size == width else column + size
+        at += size
+        count += 1
+        column = 0 if column + size == width else column + size
     result: NDArray[Any] = peaks[:count].view(values.dtype)
     return result
 

@@ -17,14 +17,17 @@ from numstab_core.numerics.scaled.grid import Grid, Range, grid_of, on_grid
 from numstab_core.numerics.scaled.scale_rules import is_integer
 from numstab_core.numerics.scaled.targets import Scaled
 
+# The shares of a block's range that its scale may cover. Less than 1 clips the peak, for finer steps.
 _INTEGER_REACHES = (1.0, 0.94, 0.88, 0.82, 0.75, 0.68)
 _FP4_REACHES = (1.0, 0.9, 1.2, 1.5)  # at 1.5 the peak lands on 4, and the wide gap from 4 to 6 goes unused
 
 
 @kernel
 def _weighed_errors(matrix: NDArray[Any], rounded: NDArray[Any], energies: NDArray[Any], block: int) -> NDArray[Any]:
+    """The squared error of each block, where a column counts by the energy of its input."""
     rows, width = matrix.shape
-    out, squares = np.empty((rows, -(-width // block)), np.float32), np.empty(width, np.float32)
+    out = np.empty((rows, -(-width // block)), np.float32)
+    squares = np.empty(width, np.float32)
     for row in range(rows):
         for i in range(width):
             squares[i] = (rounded[row, i] - matrix[row, i]) ** 2 * energies[i]
@@ -39,7 +42,10 @@ def _weighed_errors(matrix: NDArray[Any], rounded: NDArray[Any], energies: NDArr
 def searched_grid(
     matrix: NDArray[np.float32], format: Scaled, energies: NDArray[np.float32], known: Range | None, scale_type: Format
 ) -> Grid:
-    """Each block gets the scale with the least error, where a column counts by the energy of its input."""
+    """Try several scales for each block, and keep the one with the least error.
+
+    A column counts by the energy of its input.
+    """
     reaches = _INTEGER_REACHES if is_integer(format.element) else _FP4_REACHES
     if format.bits >= 8 or format.span == "tensor" or format.height > 1:
         return grid_of(matrix, format, known, scale_type)
@@ -57,6 +63,7 @@ def _round_run(
     zeros: NDArray[Any],
     limits: tuple[Any, ...],
 ) -> None:
+    """Round each column in place, and take its error off the later ones in the shares that `spread` gives."""
     error = np.empty(columns.shape[1], columns.dtype)
     for first in range(len(columns)):
         column, scale, zero = columns[first], scales[blocks[first]], zeros[blocks[first]]
@@ -74,10 +81,10 @@ class ColumnRounder:
     """Rounds a few columns at a time. The caller hands their errors on to the others, which is one matrix product."""
 
     grid: Grid
-    rows: NDArray[Any]  # the places of those that are being rounded
+    rows: NDArray[Any]  # the indices of the weight's rows that are being rounded
 
     def round_in_place(self, columns: NDArray[Any], places: NDArray[Any], spread: NDArray[Any]) -> None:
-        """Each row of `columns` is the weight's column at one of `places`.
+        """Round some of the weight's columns. Each row of `columns` is the column at one of the indices `places`.
 
         `spread[i, j]` is the share of column i's error that column j makes up for.
         """
@@ -90,5 +97,6 @@ class ColumnRounder:
     def _by_block(self) -> list[NDArray[Any]]:
         """The scales and the zeros, with a row for each block of columns."""
         grid = self.grid
-        both = grid.scales, grid.zeros if grid.zeros.size else np.zeros_like(grid.scales)
-        return [np.ascontiguousarray(each[self.rows // grid.sides[0]].T, np.float32) for each in both]
+        zeros = grid.zeros if grid.zeros.size else np.zeros_like(grid.scales)
+        block_rows = self.rows // grid.sides[0]
+        return [np.ascontiguousarray(by_block[block_rows].T, np.float32) for by_block in (grid.scales, zeros)]

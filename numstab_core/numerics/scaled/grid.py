@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 from numstab_core.numerics.formats import FORMATS, FP32, Format
 from numstab_core.numerics.kernels.machine import RUN, fill_run, frozen, kernel
 from numstab_core.numerics.rounding import round_to
-from numstab_core.numerics.scaled.blocks import block_peaks, element_limits, nearest_element
+from numstab_core.numerics.scaled.blocks import (
+    EXPONENT_MASK,
+    LARGEST,
+    MOST_NEGATIVE,
+    SHIFT,
+    SMALLEST_NORMAL,
+    block_peaks,
+    element_limits,
+    nearest_element,
+)
 from numstab_core.numerics.scaled.targets import Scaled, Target
 
 Range = tuple[float, float]  # the lowest and the highest value of a tensor
@@ -19,12 +28,14 @@ Range = tuple[float, float]  # the lowest and the highest value of a tensor
 def on_grid(value: Any, scale: Any, zero: Any, limits: tuple[Any, ...]) -> Any:
     """The multiple of `scale` that stands for the value. `limits` are a tuple, so that they stay in registers."""
     ratio = value / scale + zero
-    limit = limits[6] if ratio < 0 else limits[3]
-    return np.copysign(nearest_element(ratio, limits[1], limits[2], limit, limits[4]), ratio) - zero
+    limit = limits[MOST_NEGATIVE] if ratio < 0 else limits[LARGEST]
+    magnitude = nearest_element(ratio, limits[EXPONENT_MASK], limits[SMALLEST_NORMAL], limit, limits[SHIFT])
+    return np.copysign(magnitude, ratio) - zero
 
 
 @kernel
 def _spread_row(by_block: NDArray[Any], block: int, width: int, out: NDArray[Any]) -> None:
+    """Repeat each block's scale or zero over its columns. `out` needs room for RUN more."""
     for index in range(by_block.size):
         for run in range(index * block, min((index + 1) * block, width), RUN):
             fill_run(out, run, by_block[index])
@@ -34,8 +45,9 @@ def _spread_row(by_block: NDArray[Any], block: int, width: int, out: NDArray[Any
 def _round_rows(
     matrix: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any], sides: tuple[int, int], limits: tuple[Any, ...]
 ) -> NDArray[Any]:
-    """`zeros` is empty without zero points."""
-    (height, block), width = sides, matrix.shape[1]
+    """Round a matrix onto its blocks' grids. `zeros` is empty without zero points."""
+    height, block = sides
+    width = matrix.shape[1]
     out = np.empty(matrix.shape, matrix.dtype)
     scale, zero = np.empty(width + RUN, matrix.dtype), np.zeros(width + RUN, matrix.dtype)
     for row in range(len(matrix)):
@@ -45,14 +57,17 @@ def _round_rows(
                 _spread_row(zeros[row // height], block, width, zero)
         values, rounded = matrix[row], out[row]
         for i in range(width):
-            found = on_grid(values[i], scale[i], zero[i], limits) * scale[i]
-            rounded[i] = found if abs(values[i]) < np.inf else values[i]
+            nearest = on_grid(values[i], scale[i], zero[i], limits) * scale[i]
+            rounded[i] = nearest if abs(values[i]) < np.inf else values[i]
     return out
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Each block holds (element - zero) * scale, for every element of the format."""
+    """The values that a matrix can take in a scaled format: in each block, (element - zero) * scale for any element.
+
+    `grid_of` fits one to a matrix. Quantisers round onto it, and exporters write its scales.
+    """
 
     format: Scaled
     sides: tuple[int, int]  # of a block, in rows and columns
@@ -60,17 +75,18 @@ class Grid:
     zeros: NDArray[Any]  # the same, or empty in a symmetric format
 
     def rounded(self, matrix: NDArray[Any]) -> NDArray[Any]:
-        """To nearest. NaN and infinities stay as they are."""
+        """Round a matrix to the nearest values of the grid. NaN and infinities stay as they are."""
         limits = tuple(element_limits(self.format.element, matrix.dtype))
         values, scales, zeros = (
-            frozen(each, matrix.dtype).reshape(each.shape) for each in (matrix, self.scales, self.zeros)
+            frozen(array, matrix.dtype).reshape(array.shape) for array in (matrix, self.scales, self.zeros)
         )
         return _round_rows(values, scales, zeros, self.sides, limits)
 
     def of_each(self, by_block: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-        """Scales or zeros, in a shape that broadcasts against a matrix."""
+        """Repeat the scales or zeros of the blocks into a shape that broadcasts against a matrix."""
         for axis, side in enumerate(self.sides):
-            by_block = by_block.repeat(side, axis) if side > 1 and by_block.shape[axis] > 1 else by_block
+            if side > 1 and by_block.shape[axis] > 1:
+                by_block = by_block.repeat(side, axis)
         return by_block[: shape[0], : shape[1]]
 
     def steps_of(self, rounded: NDArray[Any]) -> NDArray[Any]:
@@ -79,22 +95,32 @@ class Grid:
         return round_to(np.divide(rounded, scales, np.zeros_like(rounded), where=scales > 0), FORMATS["bf16"])
 
     def values_of(self, steps: NDArray[Any]) -> NDArray[Any]:
+        """Multiply steps by their scales: the inverse of `steps_of`."""
         return np.asarray(steps * self.of_each(self.scales, steps.shape))
 
 
 def block_sides(format: Scaled, shape: tuple[int, ...]) -> tuple[int, int]:
+    """The rows and columns of one block of a matrix of this shape."""
     rows, columns = shape
-    return rows if format.span == "tensor" else format.height, format.span if isinstance(format.span, int) else columns
+    height = rows if format.span == "tensor" else format.height
+    width = format.span if isinstance(format.span, int) else columns
+    return height, width
 
 
 def over_blocks(reduce: np.ufunc, matrix: NDArray[Any], sides: tuple[int, int]) -> NDArray[Any]:
-    along = reduce.reduceat(matrix, np.arange(0, matrix.shape[1], sides[1]), 1) if sides[1] > 1 else matrix
-    return np.asarray(reduce.reduceat(along, np.arange(0, len(matrix), sides[0]), 0) if sides[0] > 1 else along)
+    """Reduce each block of a matrix to one value, as with `np.maximum`."""
+    height, width = sides
+    if width > 1:
+        matrix = reduce.reduceat(matrix, np.arange(0, matrix.shape[1], width), 1)
+    if height > 1:
+        matrix = reduce.reduceat(matrix, np.arange(0, len(matrix), height), 0)
+    return np.asarray(matrix)
 
 
 def peaks_of(matrix: NDArray[Any], format: Scaled) -> NDArray[Any]:
     """The largest finite magnitude of each block."""
-    (height, block), flat = block_sides(format, matrix.shape), frozen(matrix, matrix.dtype)
+    height, block = block_sides(format, matrix.shape)
+    flat = frozen(matrix, matrix.dtype)
     along = block_peaks(flat, 0, matrix.shape[1], block, element_limits(format.element, matrix.dtype))
     return over_blocks(np.maximum, along.reshape(len(matrix), -1), (height, 1))
 
@@ -102,12 +128,13 @@ def peaks_of(matrix: NDArray[Any], format: Scaled) -> NDArray[Any]:
 def grid_of(
     matrix: NDArray[Any], format: Scaled, known: Range | None = None, scale_type: Format = FP32, reach: Any = 1.0
 ) -> Grid:
-    """For a float32 or float64 matrix.
+    """Choose the scales and zero points of a format for a float32 or float64 matrix.
 
     A `known` range stands in for the matrix's own wherever a scale covers the whole tensor. Scales that a format leaves
     open are rounded to `scale_type`. `reach` is the share of each block's range that its scale should cover.
     """
-    sides, is_fixed = block_sides(format, matrix.shape), known is not None and format.span == "tensor"
+    sides = block_sides(format, matrix.shape)
+    is_fixed = known is not None and format.span == "tensor"
     source = np.array([known], matrix.dtype) if is_fixed else matrix
     if format.asymmetric:
         finite = np.where(np.isfinite(source), source, 0)
@@ -117,14 +144,15 @@ def grid_of(
         scales = _stored((high / 2 - low / 2) / (top + 0.5), scale_type).astype(matrix.dtype)
         return Grid(format, sides, scales, np.rint((-top - 1 - low / scales).clip(-top - 1, top)))
     peaks = peaks_of(source, format)
-    scales = format.rule.block_scales(
-        peaks * reach, format.element, max(map(abs, known)) if known else float(peaks.max())
-    )
-    scales = _stored(scales, scale_type) if format.rule.has_free_scales else scales
+    tensor_peak = max(map(abs, known)) if known else float(peaks.max())
+    scales = format.rule.block_scales(peaks * reach, format.element, tensor_peak)
+    if format.rule.has_free_scales:
+        scales = _stored(scales, scale_type)
     return Grid(format, sides, scales, np.empty((0, 0), matrix.dtype))
 
 
 def _stored(scales: NDArray[Any], scale_type: Format) -> NDArray[Any]:
+    """The scales as they would be stored in `scale_type`, kept above zero and finite."""
     kept = scales.clip(max(scale_type.smallest, FP32.smallest_normal), scale_type.largest).astype(np.float32)
     return kept if scale_type is FP32 else round_to(kept, scale_type)
 
@@ -132,7 +160,7 @@ def _stored(scales: NDArray[Any], scale_type: Format) -> NDArray[Any]:
 def rounded_matrix(
     matrix: NDArray[Any], format: Target, known: Range | None = None, scale_type: Format = FP32
 ) -> NDArray[Any]:
-    """As a GPU's kernels round: 8 bits and fewer saturate."""
+    """Round a matrix to any format as a GPU's kernels do, where formats of 8 bits and fewer saturate."""
     if isinstance(format, Format):
         return round_to(matrix, format, saturate=format.bits <= 8)
     return grid_of(matrix, format, known, scale_type).rounded(matrix)

@@ -20,7 +20,17 @@ from numstab_core.numerics.kernels.machine import (
     kernel,
 )
 from numstab_core.numerics.rounding import widen
-from numstab_core.numerics.scaled.blocks import block_peaks, element_limits, nearest_element
+from numstab_core.numerics.scaled.blocks import (
+    EXPONENT_MASK,
+    LARGEST,
+    LARGEST_FINITE,
+    MOST_NEGATIVE,
+    SHIFT,
+    SMALLEST_NORMAL,
+    block_peaks,
+    element_limits,
+    nearest_element,
+)
 from numstab_core.numerics.scaled.grid import grid_of
 from numstab_core.numerics.scaled.scale_rules import E4M3
 from numstab_core.numerics.scaled.targets import Scaled
@@ -30,8 +40,8 @@ Read = Callable[[int, int], NDArray[Any]]
 
 Geometry = tuple[int, int, int]  # the first value's column, and the lengths of a row and of a block
 
-_PIECE = 1 << 20
-_SIMULATED = 1 << 16
+_PIECE = 1 << 20  # values that are widened and rounded at a time
+_SIMULATED = 1 << 16  # random values from which a format's expected SQNR is measured
 _TILE = 2048  # its scales and values stay in the first-level cache
 
 
@@ -40,19 +50,25 @@ def _spread(scales: NDArray[Any], start: int, size: int, geometry: Geometry, out
     """Write the scale of each of `size` elements from `start`. `out` needs room for RUN more."""
     first_column, width, block = geometry
     row, column = divmod(first_column + start, width)
-    index, at = row * -(-width // block) + column // block - first_column // block, 0
+    blocks_per_row = -(-width // block)
+    index = row * blocks_per_row + column // block - first_column // block
+    at = 0
     length = min(block - column % block, width - column)
     while at < size:
         for run in range(at, min(at + length, size), RUN):
             fill_run(out, run, scales[np.uint64(index)])
-        at, index, column = at + length, index + 1, 0 if column + length == width else column + length
+        at += length
+        index += 1
+        column = 0 if column + length == width else column + length
         length = min(block, width - column)
 
 
 @kernel
-def _elements(values: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any]) -> NDArray[Any]:
-    out, field, normal, largest, shift = np.empty_like(scales), constants[1], constants[2], constants[3], constants[4]
-    lowest = constants[6]
+def _elements(values: NDArray[Any], scales: NDArray[Any], limits: NDArray[Any]) -> NDArray[Any]:
+    """Round each value over its scale to the nearest element. NaN and infinities stay as they are."""
+    out = np.empty_like(scales)
+    field, normal, shift = limits[EXPONENT_MASK], limits[SMALLEST_NORMAL], limits[SHIFT]
+    largest, lowest = limits[LARGEST], limits[MOST_NEGATIVE]
     for i in range(values.size):
         limit = lowest if values[i] < 0 else largest
         rounded = np.copysign(nearest_element(values[i] / scales[i], field, normal, limit, shift), values[i])
@@ -62,13 +78,14 @@ def _elements(values: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any
 
 @kernel
 def _tile_errors(
-    tile: NDArray[Any], scales: NDArray[Any], constants: NDArray[Any], factor: Any, relative: bool
+    tile: NDArray[Any], scales: NDArray[Any], limits: NDArray[Any], factor: Any, relative: bool
 ) -> tuple[Any, Any, Any, Any]:
     """How many become zero, the largest error and, if asked, relative error, and the sum of (error * factor)**2."""
-    narrow, real = constants.dtype.type, tile.dtype.type
-    finite, field, normal, largest, shift = constants[0], constants[1], constants[2], constants[3], constants[4]
-    noise, flushed, worst, worst_ratio = real(0), narrow(0), narrow(0), narrow(0)
-    lowest = constants[6]
+    narrow, real = limits.dtype.type, tile.dtype.type
+    field, normal, shift = limits[EXPONENT_MASK], limits[SMALLEST_NORMAL], limits[SHIFT]
+    finite, largest, lowest = limits[LARGEST_FINITE], limits[LARGEST], limits[MOST_NEGATIVE]
+    noise = real(0)
+    flushed = worst = worst_ratio = narrow(0)
     for i in range(tile.size):
         size = abs(tile[i]) if bits_of(abs(tile[i])) <= finite else real(0)
         limit = lowest if tile[i] < 0 else largest
@@ -83,21 +100,24 @@ def _tile_errors(
 
 @kernel
 def _errors(
-    values: NDArray[Any], scales: NDArray[Any], geometry: Geometry, constants: NDArray[Any]
+    values: NDArray[Any], scales: NDArray[Any], geometry: Geometry, limits: NDArray[Any]
 ) -> tuple[int, float, float, float, float]:
-    """The same over all tiles, and the unit of the squares."""
-    spread, real = np.empty(_TILE + RUN, values.dtype), values.dtype.type
+    """The figures of `_tile_errors` over all tiles, and the unit in which the squares are summed."""
+    spread = np.empty(_TILE + RUN, values.dtype)
+    real = values.dtype.type
     underflow, worst, worst_ratio, noise, unit = 0, 0.0, 0.0, 0.0, 1.0
     for start in range(0, values.size, _TILE):
         tile = values[start : start + _TILE]
         _spread(scales, start, tile.size, geometry, spread)
-        flushed, error, ratio, squares = _tile_errors(tile, spread, constants, real(1 / unit), worst_ratio < 1)
+        flushed, error, ratio, squares = _tile_errors(tile, spread, limits, real(1 / unit), worst_ratio < 1)
         # The unit follows the largest error, so that no square that matters overflows or vanishes.
         if error > worst and not 2.0**-30 < error / unit < 2.0**30:
-            old, unit = unit, max(unit_for(np.float64(error)), 2.0**-120 if values.itemsize == 4 else 0.0)
-            noise = noise * (old / unit) ** 2 if noise else 0.0
-            squares = _tile_errors(tile, spread, constants, real(1 / unit), False)[3]
-        underflow, noise = underflow + int(flushed), noise + np.float64(squares)
+            old_unit = unit
+            unit = max(unit_for(np.float64(error)), 2.0**-120 if values.itemsize == 4 else 0.0)
+            noise = noise * (old_unit / unit) ** 2 if noise else 0.0
+            squares = _tile_errors(tile, spread, limits, real(1 / unit), False)[3]
+        underflow += int(flushed)
+        noise += np.float64(squares)
         worst, worst_ratio = max(worst, np.float64(error)), max(worst_ratio, np.float64(ratio))
     return underflow, worst, worst_ratio, noise, unit
 
@@ -130,14 +150,19 @@ class Piece:
             )
 
     def damage(self) -> Damage:
-        """Clipping is part of a scale rule. Only what no scale can reach counts as overflow."""
-        underflow, worst, ratio, noise, unit = _errors(
-            self.values, self.scales, self.geometry, element_limits(self.format.element, self.values.dtype)
+        """What rounding does to these values. Only what no scale can reach overflows: clipping is part of the rule."""
+        limits = element_limits(self.format.element, self.values.dtype)
+        underflow, max_error, max_relative, noise, unit = _errors(self.values, self.scales, self.geometry, limits)
+        overflow = 0
+        if self.values.itemsize == 8:
+            overflow = int(np.sum(abs(self.values[np.isfinite(self.values)]) > self.format.largest))
+        return Damage(
+            overflow=overflow,
+            underflow=underflow,
+            max_abs_error=max_error,
+            max_rel_error=max_relative,
+            noise=Squares(noise, unit),
         )
-        beyond = (
-            abs(self.values[np.isfinite(self.values)]) > self.format.largest if self.values.itemsize == 8 else False
-        )
-        return Damage(int(np.sum(beyond)), underflow, worst, ratio, Squares(noise, unit))
 
 
 @dataclass(frozen=True)
@@ -157,9 +182,13 @@ class RoundedRows:
         before, after = self.values[counted].astype(np.float64), self.after[counted]
         errors = abs(after - before)
         unit = unit_for(errors.max()) if errors.any() else 1.0
-        counts = int(np.sum(abs(before) > self.format.largest)), int(np.sum(after == 0))
-        noise = Squares(float(np.square(errors / unit).sum()), unit)
-        return Damage(*counts, float(errors.max(initial=0.0)), float((errors / abs(before)).max(initial=0.0)), noise)
+        return Damage(
+            overflow=int(np.sum(abs(before) > self.format.largest)),
+            underflow=int(np.sum(after == 0)),
+            max_abs_error=float(errors.max(initial=0.0)),
+            max_rel_error=float((errors / abs(before)).max(initial=0.0)),
+            noise=Squares(float(np.square(errors / unit).sum()), unit),
+        )
 
 
 def _wide(read: Read, start: int, stop: int) -> NDArray[Any]:
@@ -178,20 +207,21 @@ def pieces(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, star
 
     Unless one scale serves the whole tensor, each end moves up to the start of a block, so that ranges still tile.
     """
-    (width, block), whole = format.blocks(shape), format.scale_count(shape) == 1
+    width, block = format.blocks(shape)
+    has_one_scale = format.scale_count(shape) == 1
 
-    def edge(index: int) -> int:
+    def next_block_start(index: int) -> int:
         row, column = divmod(index, width)
-        return index if whole else row * width + min(-(-column // block) * block, width)
+        return index if has_one_scale else row * width + min(-(-column // block) * block, width)
 
-    at, stop = edge(start), edge(stop)
+    at, stop = next_block_start(start), next_block_start(stop)
     while at < stop:
-        end = stop if whole else min(edge(at + (1 if block > _PIECE else _PIECE)), stop)
-        if whole or block > _PIECE:
-            top = peak if whole else peak_of(read, at, end)
+        end = stop if has_one_scale else min(next_block_start(at + (1 if block > _PIECE else _PIECE)), stop)
+        if has_one_scale or block > _PIECE:
+            block_peak = peak if has_one_scale else peak_of(read, at, end)
             for first in range(at, end, _PIECE):
                 values = _wide(read, first, min(first + _PIECE, end))
-                scale = format.rule.block_scales(np.array([top], values.dtype), format.element, peak).astype(
+                scale = format.rule.block_scales(np.array([block_peak], values.dtype), format.element, peak).astype(
                     values.dtype
                 )
                 yield Piece(first, values, scale, (0, values.size, values.size), format)
@@ -204,16 +234,17 @@ def pieces(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, star
 
 
 def _rows(read: Read, shape: tuple[int, ...], format: Scaled, start: int, stop: int) -> Iterator[RoundedRows]:
-    """Each end moves up to the first row of a block."""
-    width, rows = format.blocks(shape)[0], format.rows_of_a_matrix(shape)
+    """Round the values from `start` to `stop` in whole rows. Each end moves up to the first row of a block."""
+    width, _ = format.blocks(shape)
+    rows = format.rows_of_a_matrix(shape)
 
-    def edge(index: int) -> int:
+    def next_block_start(index: int) -> int:
         matrix, row = divmod(-(-index // width), rows)
         return (matrix * rows + min(-(-row // format.height) * format.height, rows)) * width
 
-    at, stop = edge(start), edge(stop)
+    at, stop = next_block_start(start), next_block_start(stop)
     while at < stop:
-        end = min(edge(at + _PIECE), stop, (at // (rows * width) + 1) * rows * width)
+        end = min(next_block_start(at + _PIECE), stop, (at // (rows * width) + 1) * rows * width)
         matrix = _wide(read, at, end).reshape(-1, width)
         yield RoundedRows(at, matrix.ravel(), grid_of(matrix, format).rounded(matrix).ravel(), format)
         at = end
@@ -223,12 +254,13 @@ def rounded_parts(
     read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int
 ) -> Iterator[Piece | RoundedRows]:
     """As `pieces`, for any scaled format."""
-    return (
-        _rows(read, shape, format, start, stop) if format.needs_rows else pieces(read, shape, format, peak, start, stop)
-    )
+    if format.needs_rows:
+        return _rows(read, shape, format, start, stop)
+    return pieces(read, shape, format, peak, start, stop)
 
 
 def range_damage(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int) -> Damage:
+    """What a scaled format does to the blocks that begin from `start` up to `stop`."""
     return sum((part.damage() for part in rounded_parts(read, shape, format, peak, start, stop)), Damage())
 
 
@@ -240,24 +272,30 @@ def _damage(values: NDArray[Any], shape: tuple[int, ...], format: Scaled) -> Dam
 
 
 def stack_damage(stack: NDArray[np.float32], shape: tuple[int, ...], format: Scaled) -> NDArray[np.float64]:
-    """For small tensors of one shape, each a row of `stack`. The result has a row for each field of Damage."""
+    """What a format does to each row of `stack`, a small tensor. The result has a row for each field of Damage."""
     if format.needs_rows or format.rule.has_tensor_scale:
-        each = [_damage(values, shape, format) for values in stack]
-        found = [(d.underflow, d.max_abs_error, d.max_rel_error, d.noise.total, d.noise.unit) for d in each]
+        damages = (_damage(values, shape, format) for values in stack)
+        figures = [
+            (damage.underflow, damage.max_abs_error, damage.max_rel_error, damage.noise.total, damage.noise.unit)
+            for damage in damages
+        ]
     else:  # no block reaches past a row, so the stack's scales are those of its tensors
-        geometry, limits = (0, *format.blocks(shape)), element_limits(format.element, stack.dtype)
-        scales = format.rule.block_scales(
-            block_peaks(stack.reshape(-1), *geometry, limits), format.element, 0.0
-        ).reshape(len(stack), -1)
-        found = [_errors(values, own, geometry, limits) for values, own in zip(stack, scales, strict=True)]
-    underflow, worst, ratio, noise, unit = np.array(found).T
-    return np.array([np.zeros(len(stack)), underflow, worst, ratio, noise * unit**2])
+        width, block = format.blocks(shape)
+        limits = element_limits(format.element, stack.dtype)
+        peaks = block_peaks(stack.reshape(-1), 0, width, block, limits)
+        all_scales = format.rule.block_scales(peaks, format.element, 0.0).reshape(len(stack), -1)
+        figures = [
+            _errors(values, scales, (0, width, block), limits) for values, scales in zip(stack, all_scales, strict=True)
+        ]
+    underflow, max_error, max_relative, noise, unit = np.array(figures).T
+    overflow = np.zeros(len(stack))
+    return np.array([overflow, underflow, max_error, max_relative, noise * unit**2])
 
 
 def rounded_range(
     read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int
 ) -> NDArray[Any]:
-    """Exactly these elements, after the round trip."""
+    """Round just the elements `start` to `stop` to the format and back, with the scales of their whole blocks."""
     width, block = format.blocks(shape)
     first = start if format.scale_count(shape) == 1 else start - start % width % block
     if format.needs_rows:
@@ -272,12 +310,15 @@ def rounded_range(
 
 def expected_db(format: Scaled, shape: tuple[int, ...]) -> float:
     """The SQNR of normally distributed values in blocks of this tensor's length."""
-    return _simulated_db(format, min(max(round(math.log2(format.blocks(shape)[1] * format.height)), 3), 18))
+    _, block = format.blocks(shape)
+    log_length = round(math.log2(block * format.height))
+    return _simulated_db(format, min(max(log_length, 3), 18))
 
 
 @cache
 def _simulated_db(format: Scaled, log_length: int) -> float:
-    random, shape = np.random.default_rng(0), (max(_SIMULATED >> log_length, 1), 1 << log_length)
+    random = np.random.default_rng(0)
+    shape = max(_SIMULATED >> log_length, 1), 1 << log_length
     # Sizes all over an octave, since a power-of-two scale suits some better than others.
     values = (random.normal(size=shape) * 2 ** random.uniform(size=(shape[0], 1))).astype(np.float32).ravel()
     blocked = replace(format, span=shape[1], height=1)

@@ -1,6 +1,6 @@
 """How a matrix's magnitudes are spread, and so why a scaled format fails it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from numstab_core.numerics.scaled.targets import Target
 
 @dataclass(frozen=True)
 class Spread:
+    """The figures that explain a matrix's rounding error: its outliers, and what is clipped or underflows."""
+
     peak: float
     typical: float  # the root mean square of the median row
     row_ratio: float  # the highest peak of a row, over the median row's
@@ -24,17 +26,28 @@ class Spread:
 
 
 def spread_of(matrix: NDArray[Any], format: Target | None, known: Range | None) -> Spread:
+    """Measure a matrix's spread. Without a format, the shares of the error are left at 0."""
     values = np.nan_to_num(matrix.astype(np.float64), nan=0, posinf=0, neginf=0)
-    sizes = abs(values)
-    peaks, squares, usual = sizes.max(1), np.square(sizes), np.median(sizes, 0)
-    row_ratio = _ratio(peaks.max(), np.median(peaks[peaks > 0])) if peaks.any() else 0.0
-    column_ratio = _ratio(usual.max(), np.sqrt(np.median(squares.mean(0))))
-    found = float(peaks.max()), float(np.sqrt(np.median(squares.mean(1)))), row_ratio, int(usual.argmax()), column_ratio
+    magnitudes = abs(values)
+    squares = np.square(magnitudes)
+    row_peaks = magnitudes.max(1)
+    column_medians = np.median(magnitudes, 0)
+    spread = Spread(
+        peak=float(row_peaks.max()),
+        typical=float(np.sqrt(np.median(squares.mean(1)))),
+        row_ratio=_ratio(row_peaks.max(), np.median(row_peaks[row_peaks > 0])) if row_peaks.any() else 0.0,
+        column=int(column_medians.argmax()),
+        column_ratio=_ratio(column_medians.max(), np.sqrt(np.median(squares.mean(0)))),
+    )
     if format is None:
-        return Spread(*found)
+        return spread
     errors = np.square(rounded_matrix(values, format, known) - values)
-    shares = (_ratio(errors[where].sum(), errors.sum()) for where in _out_of_range(values, format, known))
-    return Spread(*found, *shares)
+    clipped, underflowing = _out_of_range(values, format, known)
+    return replace(
+        spread,
+        clipped=_ratio(errors[clipped].sum(), errors.sum()),
+        underflow=_ratio(errors[underflowing].sum(), errors.sum()),
+    )
 
 
 def _ratio(above: float, below: float) -> float:
@@ -45,9 +58,14 @@ def _out_of_range(values: NDArray[Any], format: Target, known: Range | None) -> 
     """Where values are clipped, and where they or their scales underflow."""
     if isinstance(format, Format):
         return abs(values) > format.largest, abs(values) < format.smallest_normal
-    grid, element = grid_of(values, format, known), format.element
+    grid = grid_of(values, format, known)
+    element = format.element
     scales = np.broadcast_to(grid.of_each(grid.scales, values.shape), values.shape)
-    reach = (element.largest * (1 + 2.0**-element.precision) + is_integer(element)) * (1 + format.asymmetric)
+    reach = element.largest * (1 + 2.0**-element.precision)  # with what ordinary rounding would bring back
+    if is_integer(element):
+        reach += 1  # the extra code below zero
+    if format.asymmetric:
+        reach *= 2
     tensor_peak = max(map(abs, known)) if known else float(abs(values).max())
     small = format.rule.underflows(values, scales, element, tensor_peak)
     return (abs(values) > reach * scales) & ~small, small

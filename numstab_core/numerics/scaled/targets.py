@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -53,12 +52,16 @@ class Scaled:
         return width, width
 
     def scale_count(self, shape: tuple[int, ...]) -> int:
+        """How many block scales a tensor of this shape has."""
         width, block = self.blocks(shape)
         rows = self.rows_of_a_matrix(shape)
         return math.prod(shape) // (rows * width) * -(-rows // self.height) * -(-width // block)
 
     def rows_of_a_matrix(self, shape: tuple[int, ...]) -> int:
-        """A block never reaches from one matrix of a stack into the next."""
+        """How many rows there are to cut into blocks.
+
+        A block never reaches from one matrix of a stack into the next.
+        """
         return shape[-2] if self.height > 1 and len(shape) > 1 else max(math.prod(shape) // self.blocks(shape)[0], 1)
 
     @property
@@ -97,22 +100,10 @@ OFFERED = (
 def parse_target(name: str) -> Target:
     """A plain format in any usual spelling, or a scaled one such as `fp8_e4m3:block128` or `int4:group64:asym`."""
     base, *options = (part.strip() for part in str(name).lower().replace("-", "_").split(":"))
-    if named := _NAMED.get(_SPELLINGS.get(base, base)):
-        if not options:
-            return named
-        if options in (["up"], ["near"]) and named.rule == _MX_SCALE:
-            return replace(
-                named, name=f"{named.name}:{options[0]}", rule=PowerOfTwoScale("up" if "up" in options else "near")
-            )
-    with suppress(NumstabError):
-        element = _INTEGERS.get(base) or parse_format(base)
-        if not options and base not in _INTEGERS:
-            return element
-        if options and element.bits <= 8 and (scaled := _with_span(element, options[0])):
-            if not options[1:]:
-                return scaled
-            if options[1:] == ["asym"] and base in _INTEGERS and scaled.span != "tensor" and scaled.height == 1:
-                return replace(scaled, name=f"{scaled.name}:asym", asymmetric=True)
+    named = _NAMED.get(_SPELLINGS.get(base, base))
+    target = _with_rounding(named, options) if named else _from_element(base, options)
+    if target:
+        return target
     if base in _INTEGERS and not options:
         raise NumstabError(f"{name!r} is not a known format without a scale. Try {base}:channel or {base}:group64.")
     raise NumstabError(
@@ -122,6 +113,33 @@ def parse_target(name: str) -> Target:
     )
 
 
+def _with_rounding(named: Scaled, options: list[str]) -> Scaled | None:
+    """An MX format or NVFP4, with any option for how its scales are rounded. None if the options do not fit it."""
+    if not options:
+        return named
+    if options in (["up"], ["near"]) and named.rule == _MX_SCALE:
+        rule = PowerOfTwoScale("up" if options == ["up"] else "near")
+        return replace(named, name=f"{named.name}:{options[0]}", rule=rule)
+    return None
+
+
+def _from_element(base: str, options: list[str]) -> Target | None:
+    """A plain format, or an element with a span and perhaps `asym`. None if there is no such format."""
+    try:
+        element = _INTEGERS.get(base) or parse_format(base)
+    except NumstabError:
+        return None
+    if not options:
+        return None if base in _INTEGERS else element
+    span, *rest = options
+    scaled = _with_span(element, span) if element.bits <= 8 else None
+    if not scaled or not rest:
+        return scaled
+    if rest == ["asym"] and base in _INTEGERS and scaled.span != "tensor" and scaled.height == 1:
+        return replace(scaled, name=f"{scaled.name}:asym", asymmetric=True)
+    return None
+
+
 def _with_span(element: Format, option: str) -> Scaled | None:
     if option in ("tensor", "channel"):
         return Scaled(f"{element.name}:{option}", element, "tensor" if option == "tensor" else "channel")
@@ -129,12 +147,17 @@ def _with_span(element: Format, option: str) -> Scaled | None:
     if not sized or any(int(side) not in _BLOCK_SIZES for side in sized.groups() if side):
         return None
     height, width = int(sized[1] or 1), int(sized[2])
-    span = f"block{height}x{width}" if height > 1 else f"{'group' if is_integer(element) else 'block'}{width}"
+    span = f"group{width}" if is_integer(element) else f"block{width}"
+    if height > 1:
+        span = f"block{height}x{width}"
     return Scaled(f"{element.name}:{span}", element, width, height=height)
 
 
 def fitted(format: Target, columns: int) -> Target:
-    """Kernels take only groups that divide a row, so this gives the nearest size that does, or else the whole row."""
+    """The format with the nearest size of group that divides a row, or else by channel.
+
+    Kernels take no other groups.
+    """
     if (
         isinstance(format, Format)
         or not format.rule.has_free_scales
@@ -142,11 +165,12 @@ def fitted(format: Target, columns: int) -> Target:
         or not isinstance(format.span, int)
     ):
         return format
-    wanted, sizes = format.span, [size for size in _BLOCK_SIZES if columns % size == 0]
+    wanted = format.span
+    sizes = [size for size in _BLOCK_SIZES if columns % size == 0]
     nearest = min(sizes, key=lambda size: abs(math.log2(size / wanted)), default=None)
-    return parse_target(
-        f"{format.element.name}:{f'group{nearest}' if nearest else 'channel'}{':asym' * format.asymmetric}"
-    )
+    span = f"group{nearest}" if nearest else "channel"
+    suffix = ":asym" if format.asymmetric else ""
+    return parse_target(f"{format.element.name}:{span}{suffix}")
 
 
 def table_format(name: str) -> Target:
@@ -155,9 +179,10 @@ def table_format(name: str) -> Target:
 
 
 def parse_scaled(name: str) -> Scaled:
-    found = parse_target(name)
-    assert isinstance(found, Scaled)
-    return found
+    """Parse a name that the caller knows to be that of a scaled format."""
+    target = parse_target(name)
+    assert isinstance(target, Scaled)
+    return target
 
 
 def parse_targets(names: str | Iterable[str]) -> tuple[Target, ...]:
@@ -170,14 +195,21 @@ def parse_targets(names: str | Iterable[str]) -> tuple[Target, ...]:
 
 
 def parse_formats(names: str | Iterable[str]) -> tuple[Format, ...]:
-    """The same, where only plain casts make sense."""
+    """Parse several formats as `parse_targets` does, where only plain ones make sense."""
     return tuple(parse_format(target.name) for target in parse_targets(names))
 
 
 def bytes_in(format: Target, shape: tuple[int, ...], scale_bytes: int = 4) -> int:
-    """With the scales and zero points. MX and NVFP4 have scales of their own type."""
+    """The bytes of a tensor in this format, with its scales and zero points.
+
+    MX and NVFP4 have scales of their own type.
+    """
     elements = -(-math.prod(shape) * format.bits // 8)
     if isinstance(format, Format):
         return elements
-    bits = format.rule.scale_bits(scale_bytes) + format.asymmetric * format.bits
-    return elements + -(-format.scale_count(shape) * bits // 8) + (4 if format.rule.has_tensor_scale else 0)
+    bits_per_block = format.rule.scale_bits(scale_bytes)
+    if format.asymmetric:
+        bits_per_block += format.bits  # the zero point
+    block_scales = -(-format.scale_count(shape) * bits_per_block // 8)
+    tensor_scale = 4 if format.rule.has_tensor_scale else 0
+    return elements + block_scales + tensor_scale

@@ -18,6 +18,7 @@ from numstab_core.numerics.scaled.targets import Target
 
 GRID = (32, 48)
 MARKS = ("", "underflow", "overflow", "inf", "nan")  # from least to most severe
+_UNDERFLOW, _OVERFLOW, _INF, _NAN = range(1, len(MARKS))
 
 _READ_ELEMENTS = 1 << 20
 
@@ -125,15 +126,22 @@ def _pool(
                 x, y = np.float64(before[base + column]), np.float64(after[base + column])
                 error = 0.0 if x == y else abs(x - y) / (abs(x) if relative else 1.0)
                 if not np.isfinite(y) or not np.isfinite(x):
-                    # A format without infinities overflows to NaN.
-                    kind = 3 if np.isinf(x) else 2 if np.isinf(y) or abs(x) > largest_value else 4
+                    if np.isinf(x):
+                        kind = _INF
+                    elif np.isinf(y) or abs(x) > largest_value:  # a format without infinities overflows to NaN
+                        kind = _OVERFLOW
+                    else:
+                        kind = _NAN
                     error = 0.0 if x == y else np.inf
                     if kind > mark:  # of several kinds in a cell, show the most severe
-                        largest, mark = (-1.0 if error >= largest else largest), kind
+                        largest = -1.0 if error >= largest else largest
+                        mark = kind
                 elif y == 0 and x != 0:
-                    mark = max(mark, 1)
+                    mark = max(mark, _UNDERFLOW)
                 if error > largest:
-                    largest, worst[1, i, j], worst[2, i, j], worst_at[0, i, j] = error, x, y, row * width + column
+                    largest = error
+                    worst[1, i, j], worst[2, i, j] = x, y
+                    worst_at[0, i, j] = row * width + column
             worst[0, i, j], worst_at[1, i, j] = largest, mark
 
 

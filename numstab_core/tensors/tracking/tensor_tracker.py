@@ -46,6 +46,8 @@ class TensorTrackerSettings:
 
 @dataclass
 class _Tracked:
+    """The changing state of one tracked tensor. A History is a frozen view of it."""
+
     label: str
     value: Any
     start: Operation | None

@@ -164,7 +164,7 @@ LONG_TEXTS = {
 
 @pytest.mark.parametrize("kind", LONG_TEXTS)
 def test_a_long_table_is_parsed_by_the_library_to_the_last_bit(kind):
-    np.testing.assert_array_equal(text_table._like_its_start(LONG_TEXTS[kind]).values, LONG, strict=True)
+    np.testing.assert_array_equal(text_table._parse_long_table(LONG_TEXTS[kind]).values, LONG, strict=True)
 
 
 def outcome(text):

@@ -35,6 +35,8 @@ _MODULE_PARTS = ("_parameters", "_buffers", "_modules")  # left out of names, as
 
 @dataclass(frozen=True)
 class _Floats:
+    """The floats of a long list, as one leaf."""
+
     values: list[float]
 
 
