@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from numstab_core.base.damaged import blaming
+from numstab_core.base.damaged import reading_file
 from numstab_core.files.sources.grouping import without_companions
 from numstab_core.results import container
 from numstab_core.results.run import Run, from_content
@@ -21,7 +21,7 @@ def load(path: str | os.PathLike[str], run: int | None = None) -> Run:
     path = Path(path).expanduser()
     if is_trainer_state(path):
         return read_trainer_state(path)
-    with blaming(path.name):
+    with reading_file(path.name):
         content = container.read(path)
         if content.header["kind"] == container.RECORDING:
             return read_recording(path, content, run)

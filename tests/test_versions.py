@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import numstab_core as ns
-from numstab_core.base.extras import RECENT, check_versions
+from numstab_core.base.extras import TESTED_VERSIONS, check_versions
 from tests import floors
 from tests.cli.driving import numstab
 from tests.models.tiny import FOR_TEXT, saved
@@ -55,7 +55,7 @@ FEATURES = {
 def test_a_refusal_names_the_feature_both_versions_and_the_command(model, feature, use):
     with pytest.raises(ns.NumstabError) as refusal:
         use(model)
-    needed, found = RECENT["transformers"], OLDEST["transformers"]
+    needed, found = TESTED_VERSIONS["transformers"], OLDEST["transformers"]
     parts = (
         feature,
         f"transformers {needed} or newer",
@@ -78,7 +78,7 @@ def test_the_command_refuses_too(model):
 )
 def test_versions_are_compared_as_numbers(monkeypatch, version, found):
     pretend(monkeypatch, {"torch": version})
-    monkeypatch.setitem(RECENT, "torch", "2.13.0")
+    monkeypatch.setitem(TESTED_VERSIONS, "torch", "2.13.0")
     if found:
         with pytest.raises(ns.NumstabError, match=f"this environment has {found}"):
             check_versions("It", "torch")
@@ -88,10 +88,16 @@ def test_versions_are_compared_as_numbers(monkeypatch, version, found):
 
 def test_the_extras_install_what_the_refusals_ask_for():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert dict(own.partition(",")[0].split(">=") for name in floors.RECENT_EXTRAS for own in extras[name]) == RECENT
+    assert (
+        dict(own.partition(",")[0].split(">=") for name in floors.RECENT_EXTRAS for own in extras[name])
+        == TESTED_VERSIONS
+    )
 
 
 def test_the_manual_states_each_floor():
     text = (ROOT / "docs/installing.md").read_text()
-    stated = [f"{name} {version}" for name, version in (*(pin.split("==") for pin in floors.floors()), *RECENT.items())]
+    stated = [
+        f"{name} {version}"
+        for name, version in (*(pin.split("==") for pin in floors.floors()), *TESTED_VERSIONS.items())
+    ]
     assert [each for each in stated if each not in text] == []

@@ -14,11 +14,11 @@ _LIBRARIES_ERRORS = pa.ArrowException, SafetensorError
 
 
 class DamagedError(Exception):
-    """A file contradicts its own format. `blaming` adds the file's name."""
+    """A file contradicts its own format. `reading_file` adds the file's name."""
 
 
 @contextmanager
-def blaming(name: str) -> Iterator[None]:
+def reading_file(name: str) -> Iterator[None]:
     """Turn any error that a file's content causes within the block into a NumstabError that names the file."""
     try:
         yield

@@ -9,10 +9,10 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
 
 # The oldest releases on which the features that call `check_versions` have been tested.
-RECENT = {"compressed-tensors": "0.21.0", "peft": "0.22.0", "torch": "2.13.0", "transformers": "5.27.1"}
+TESTED_VERSIONS = {"compressed-tensors": "0.21.0", "peft": "0.22.0", "torch": "2.13.0", "transformers": "5.27.1"}
 
 
-def extra_library(module: str, extra: str, purpose: str) -> Any:
+def import_extra(module: str, extra: str, purpose: str) -> Any:
     """Import an optional library. If it is missing, raise NumstabError with the `extra` that `purpose` needs."""
     try:
         return importlib.import_module(module)
@@ -24,13 +24,13 @@ def extra_library(module: str, extra: str, purpose: str) -> Any:
 
 
 def check_versions(feature: str, *libraries: str) -> None:
-    """Raises NumstabError unless each library is installed, in its `RECENT` release or a later one."""
+    """Raises NumstabError unless each library is installed, in its `TESTED_VERSIONS` release or a later one."""
     installed = {name: _installed_version(name) for name in libraries}
-    lacking = [name for name, version in installed.items() if _numbers(version) < _numbers(RECENT[name])]
+    lacking = [name for name, version in installed.items() if _numbers(version) < _numbers(TESTED_VERSIONS[name])]
     if lacking:
-        needed = listed(f"{name} {RECENT[name]} or newer" for name in lacking)
+        needed = listed(f"{name} {TESTED_VERSIONS[name]} or newer" for name in lacking)
         present = listed(f"{name} {installed[name]}" if installed[name] else f"no {name}" for name in lacking)
-        arguments = " ".join(f'"{name}>={RECENT[name]}"' for name in lacking)
+        arguments = " ".join(f'"{name}>={TESTED_VERSIONS[name]}"' for name in lacking)
         raise NumstabError(
             f"{feature} needs {needed}, but this environment has {present}. Run `pip install {arguments}`, "
             "or install numstab in an environment of its own."

@@ -8,7 +8,7 @@ if sys.platform != "win32":
     import fcntl
 
 
-def claim(file: IO[Any]) -> bool:
+def try_lock(file: IO[Any]) -> bool:
     """Lock an open file, without waiting. Returns False if another writer holds it.
 
     Where files cannot be locked, as on some network drives, every claim succeeds.
@@ -21,7 +21,7 @@ def claim(file: IO[Any]) -> bool:
     return True
 
 
-def release(file: IO[Any]) -> None:
+def unlock_and_close(file: IO[Any]) -> None:
     """Unlock a file, and close it.
 
     Closing alone would leave the claim with any process that was forked, such as a data loader.

@@ -10,7 +10,7 @@ def silent(share: float, activity: str) -> None:
     """The default: report nothing."""
 
 
-def part_of(progress: Progress, start: float, stop: float, prefix: str = "") -> Progress:
+def stage_progress(progress: Progress, start: float, stop: float, prefix: str = "") -> Progress:
     """Make the Progress for one stage of the work, which takes the whole from `start` to `stop`."""
 
     def report(share: float, activity: str) -> None:

@@ -10,7 +10,7 @@ from numstab_core.base.errors import NumstabError
 AnySettings = TypeVar("AnySettings")
 
 
-def changed(settings: AnySettings, changes: Mapping[str, Any]) -> AnySettings:
+def with_changes(settings: AnySettings, changes: Mapping[str, Any]) -> AnySettings:
     """A copy of the settings with these fields changed. Raises NumstabError for a name that is no field."""
     anything: Any = settings
     known = [field.name for field in fields(anything)]

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from numstab_core.analyses.gradcheck.gradient_report import InputReport
 from numstab_core.charts.parts.cells import as_grid, cell_traces, colour_axis
 from numstab_core.charts.parts.style import ACCENT, FORMAT_COLOURS, NEUTRAL, VERDICT_COLOURS, finish
-from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.tensors.scanning.error_map import GRID
 
 _HEIGHT = 320
@@ -52,7 +52,7 @@ def agreement(report: InputReport) -> go.Figure:
 
 def error_cells(report: InputReport) -> pd.DataFrame:
     """Place the checked elements on a grid over the input. Where several share a cell, the worst is kept."""
-    rows, columns = as_matrix(report.shape)
+    rows, columns = matrix_shape(report.shape)
     height = math.ceil(rows / GRID[0])
     width = math.ceil(columns / GRID[1])
     flat = report.elements["flat"]

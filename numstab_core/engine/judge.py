@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress, part_of, silent
+from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.engine.blame import Blame, assign_blame, harmful_overflows
 from numstab_core.engine.evaluate import Evaluation, evaluate
 from numstab_core.engine.executable import Executable, Raised, Traceable
@@ -186,7 +186,7 @@ def _with_op_trace(
     """Trace the candidate on the baseline's batches, and add what that shows."""
     evaluation = judgement.evaluation
     precision = evaluation.candidate.precision
-    run = baseline.trace(precision, part_of(progress, 0.1, 0.8)).with_peaks(evaluation.highest_peaks())
+    run = baseline.trace(precision, stage_progress(progress, 0.1, 0.8)).with_peaks(evaluation.highest_peaks())
     output = replace(judgement.output, first_non_finite=baseline.first_non_finite)
     if not run.outcome.scored:
         output = replace(output, outcome=replace(run.outcome, extent=output.outcome.extent))

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.kernels.op_pass import finite_op
+from numstab_core.numerics.kernels.op_pass import measure_finite_op
 from numstab_core.numerics.kernels.own_error import OwnError, own_error
 from numstab_core.numerics.masks import could_be_fill, fill_of
 from numstab_core.numerics.summarise import summarise
-from numstab_core.numerics.summary import Values
+from numstab_core.numerics.summary import ValueStatistics
 
 ABSORPTION_SAMPLE = 4096  # elements, which is enough as it only chooses the words of a finding
 _FIRST_FEW = 64  # elements of a gradient. One of them is nearly always nonzero, which saves a pass over the rest.
@@ -20,7 +20,7 @@ _FIRST_FEW = 64  # elements of a gradient. One of them is nearly always nonzero,
 class OpMeasures(NamedTuple):
     """The figures of one op, which become the fields of the same names in its `OpRecord`."""
 
-    values: Values
+    values: ValueStatistics
     accumulated: Difference
     own: OwnError
     sensitive: bool
@@ -50,7 +50,7 @@ def measure_op(
     weights = counted if gradient is None else gradient
     errors = None
     if counted is weights:  # then one pass gives both errors, unless a value is not finite
-        errors = finite_op(result, exact, reference, weights, format)
+        errors = measure_finite_op(result, exact, reference, weights, format)
     if errors is None:
         accumulated = difference(reference, result, format, counted)
         own = own_error(result, exact, reference, weights, format)

@@ -10,8 +10,8 @@ from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.own_error import OwnError
 from numstab_core.numerics.measures import sqnr_db
-from numstab_core.numerics.scaled.spread import Spread
-from numstab_core.numerics.summary import Values
+from numstab_core.numerics.scaled.spread import MagnitudeSpread
+from numstab_core.numerics.summary import ValueStatistics
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import OpType
 
@@ -30,7 +30,7 @@ class RoundedSide:
 
     format: str | None  # None if it stays as it is
     harm: float  # of rounding it alone, estimated
-    spread: Spread
+    spread: MagnitudeSpread
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class OpRecord:
     op_type: OpType
     shape: tuple[int, ...]
     format: Format  # of its result, which is fp32 where the model or the Precision keeps it so
-    values: Values
+    values: ValueStatistics
     accumulated: Difference  # from the reference, with all the error that came before it
     own: OwnError  # from itself at full precision, on the same inputs
     sensitive: bool  # whether `own` was weighed by real gradients
@@ -127,8 +127,8 @@ class GradientRecord:
     key: GradientKey
     shape: tuple[int, ...]
     format: Format
-    values: Values
-    reference: Values
+    values: ValueStatistics
+    reference: ValueStatistics
     accumulated: Difference
 
     @property

@@ -14,7 +14,7 @@ from numstab_core.engine.precision import LayerFormats, Operand, Precision, Weig
 from numstab_core.engine.schemes import Scheme, is_calibrated
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.scaled.grid import Range
-from numstab_core.numerics.scaled.targets import Scaled, Target, fitted
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target, fitted_to_row
 from numstab_core.results.vocabulary import Word
 from numstab_core.results.wording import verb_for_count
 
@@ -66,7 +66,7 @@ class Layer:
 
     def format_in(self, format: Target) -> Target:
         """The format as this layer gets it, with groups that divide its rows."""
-        return fitted(format, self.matrices[2])
+        return fitted_to_row(format, self.matrices[2])
 
     def matches(self, pattern: str) -> bool:
         """Whether the pattern names the layer or any module round it, in full or by the end of its name."""
@@ -129,7 +129,7 @@ def fused_groups(layers: Iterable[Layer], with_experts: bool = True) -> dict[str
 def formats_of(layer: Layer, scheme: Scheme, calibration: Calibration, scale_type: Format = FP32) -> LayerFormats:
     """The formats of a layer's weights and inputs under a scheme. `scale_type` is that of the stored scales."""
     weight_range = None
-    if isinstance(scheme.weights, Scaled) and scheme.weights.rule.has_tensor_scale:
+    if isinstance(scheme.weights, ScaledFormat) and scheme.weights.rule.has_tensor_scale:
         weight_range = calibration.weights.get(layer.weight)
     weights = Operand(layer.format_in(scheme.weights).name, weight_range, scale_type.name)
     inputs = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.numerics.scaled.targets import Scaled, Target, parse_target
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target, parse_target
 
 # As compressed-tensors defines them: the weights, and the activations.
 PRESETS: dict[str, tuple[str, str | None]] = {
@@ -86,7 +86,7 @@ def parse_activations(name: str) -> Target:
         format = parse_target(word.replace(":token", ":channel"))
     except NumstabError:
         format = None
-    if format is None or (isinstance(format, Scaled) and format.height > 1):
+    if format is None or (isinstance(format, ScaledFormat) and format.height > 1):
         raise NumstabError(
             f"{name!r} is not a format for activations. Give fp8 or int2 to int8 with :token, :tensor or :blockN; "
             "or a plain, MX or NVFP4 format."
@@ -101,4 +101,4 @@ def activations_name(format: Target) -> str:
 
 def is_calibrated(format: Target | None) -> bool:
     """Whether activations in it have a scale that is fixed before the model runs."""
-    return isinstance(format, Scaled) and (format.span == "tensor" or format.rule.has_tensor_scale)
+    return isinstance(format, ScaledFormat) and (format.span == "tensor" or format.rule.has_tensor_scale)

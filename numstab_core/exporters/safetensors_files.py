@@ -6,18 +6,18 @@ from pathlib import Path
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.files.readers.dispatch import MODEL_SUFFIXES
 from numstab_core.files.sources.checkpoint import Checkpoint, Source
 from numstab_core.files.writers import carrying
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.safetensors_writer import reserve
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.scaled.targets import Scaled, Target
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target
 from numstab_core.numerics.summary import Summary
 from numstab_core.rules.stored_tensors import is_quantised_by_default
 from numstab_core.tensors.bookkeeping import without_bookkeeping
-from numstab_core.tensors.converting.chunk_cast import Cast, survey_chunk, write_chunk
+from numstab_core.tensors.converting.chunk_cast import TensorCast, survey_chunk, write_chunk
 from numstab_core.tensors.converting.format_patterns import check_writable, matching_patterns
 from numstab_core.tensors.naming import label_all
 from numstab_core.tensors.parallel.chunks import reduce_chunks
@@ -47,7 +47,7 @@ class Conversion:
 class Surveyed:
     """The cast of each tensor, and the names of those that something is to be said of."""
 
-    casts: dict[str, Cast]
+    casts: dict[str, TensorCast]
     overflowed: list[str]
     broken: list[str]  # with NaN
     notes: dict[str, list[str]]
@@ -59,14 +59,14 @@ def only_checkpoint(source: Source) -> Checkpoint:
     return without_bookkeeping(source).checkpoints[0]
 
 
-def surveyed(chosen: list[Cast], overflow: str, progress: Progress) -> Surveyed:
+def surveyed(chosen: list[TensorCast], overflow: str, progress: Progress) -> Surveyed:
     """Reads each tensor once. Raises NumstabError if one overflows, and that is to be refused."""
     summaries = reduce_chunks(chosen, survey_chunk, progress)
     casts, overflowed, broken, flushed = {}, [], [], []
     for cast, summary in zip(chosen, summaries, strict=True):
         if _overflows(cast.format, summary):
             overflowed.append(cast.name)
-            cast = Cast(cast.tensor, None) if overflow == "keep" else cast
+            cast = TensorCast(cast.tensor, None) if overflow == "keep" else cast
         flushed += [cast.name] * _is_flushed(cast.format, summary)
         broken += [cast.name] * bool(summary.values.nan)
         casts[cast.name] = replace(cast, peak=summary.values.peak if summary.values.finite else 0.0)
@@ -97,11 +97,11 @@ def convert_tensors(
     files = output.output_files(checkpoint, destination)
     wanted = {name for file in files for name in file.names}
     chosen = [cast for cast in chosen_casts(checkpoint, by_pattern) if cast.name in wanted]
-    casts = (survey := surveyed(chosen, overflow, part_of(progress, 0, 0.25))).casts
-    everything = casts | {name: Cast(entry, None) for name, entry in checkpoint.verbatim.items()}
-    scaled = {name for name, cast in casts.items() if isinstance(cast.format, Scaled)}
+    casts = (survey := surveyed(chosen, overflow, stage_progress(progress, 0, 0.25))).casts
+    everything = casts | {name: TensorCast(entry, None) for name, entry in checkpoint.verbatim.items()}
+    scaled = {name for name, cast in casts.items() if isinstance(cast.format, ScaledFormat)}
     with output.drafting(destination) as draft:
-        _write(draft, files, everything, part_of(progress, 0.25, 1))
+        _write(draft, files, everything, stage_progress(progress, 0.25, 1))
         used = {cast.dtype for cast in casts.values()}
         dtype = next((found.name for found in used if len(used) == 1 and found.itemsize > 1), None)
         is_file = output.is_one_file(destination)
@@ -138,7 +138,7 @@ def convert_tensors(
     )
 
 
-def chosen_casts(checkpoint: Checkpoint, by_pattern: dict[str, Target | None]) -> list[Cast]:
+def chosen_casts(checkpoint: Checkpoint, by_pattern: dict[str, Target | None]) -> list[TensorCast]:
     """A tied tensor gets one format under all its names: that of the first pattern to cover any of them."""
     tensors = checkpoint.tensors | checkpoint.ties
     labels, patterns = label_all(tensors.values()), matching_patterns(tensors, by_pattern)
@@ -153,13 +153,13 @@ def chosen_casts(checkpoint: Checkpoint, by_pattern: dict[str, Target | None]) -
             or is_quantised_by_default(len(tensor.shape), labels[name].role)
         )
         formats.setdefault(tensor.identity, format if allowed else None)
-    return [Cast(tensor, formats.get(tensor.identity)) for tensor in tensors.values()]
+    return [TensorCast(tensor, formats.get(tensor.identity)) for tensor in tensors.values()]
 
 
 def _overflows(format: Target | None, summary: Summary) -> bool:
     """An infinity counts too, if the format has none."""
     infinite = summary.values.positive_inf + summary.values.negative_inf
-    if isinstance(format, Scaled):
+    if isinstance(format, ScaledFormat):
         return bool(infinite) or summary.values.peak > format.largest
     return format is not None and bool(summary.damage[0].overflow or (infinite and not format.has_infinity))
 
@@ -169,7 +169,7 @@ def _is_flushed(format: Target | None, summary: Summary) -> bool:
     return isinstance(format, Format) and bool(summary.damage[0].underflow >= max(_FLUSHED * nonzero, 1))
 
 
-def _write(folder: Path, files: list[output.OutputFile], casts: dict[str, Cast], progress: Progress) -> None:
+def _write(folder: Path, files: list[output.OutputFile], casts: dict[str, TensorCast], progress: Progress) -> None:
     written, work = [], []
     for file in files:
         specs = {own: casts[name].specs(own) for name, own in file.names.items()}

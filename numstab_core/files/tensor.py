@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from numstab_core.base.progress import Progress, silent
 from numstab_core.files.param_groups import ParamGroup
-from numstab_core.numerics.arrays import WHOLE_DTYPES
+from numstab_core.numerics.arrays import UNMEASURED_DTYPES
 from numstab_core.numerics.formats import Format, format_of
-from numstab_core.numerics.scaled.targets import Scaled
+from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.results.run import Skipped
 
 Read = Callable[[int, int], NDArray[Any]]  # elements start to stop in row-major order, flat and native
@@ -24,11 +24,11 @@ _TEXT_OR_TIME = re.compile(r"(str|bytes)\d*|(large_)?string.*|(date|time|duratio
 
 
 @dataclass(frozen=True)
-class Quantised:
+class QuantisedStorage:
     """How a tensor that is read as fp32 is really stored."""
 
     name: str  # in its file's own terms, such as Q4_K
-    like: Scaled  # the nearest format that numstab knows, which says how much error to expect
+    like: ScaledFormat  # the nearest format that numstab knows, which says how much error to expect
     nbytes: int  # with its scales
 
 
@@ -47,7 +47,7 @@ class Tensor:
     role: str = ""  # if the file says so; else the name decides
     assumption: str = ""  # what had to be assumed to read it
     peak: float | None = None  # its largest finite magnitude, once that is known
-    quantised: Quantised | None = None
+    quantised: QuantisedStorage | None = None
 
     @property
     def size(self) -> int:
@@ -67,7 +67,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Verbatim(Skipped):
+class VerbatimTensor(Skipped):
     """A tensor that is not measured but can be copied: integers, an empty one, or part of an unknown layout."""
 
     shape: tuple[int, ...]
@@ -124,14 +124,14 @@ def lazy_entry(
 ) -> Tensor | Skipped:
     """Make the entry for values of any type: a Tensor for floats, else a Verbatim if they can be copied, or Skipped."""
     if 0 in shape:
-        return Verbatim(name, f"empty: its shape is {list(shape)}", shape, dtype, read)
+        return VerbatimTensor(name, f"empty: its shape is {list(shape)}", shape, dtype, read)
     format = format_of(dtype)
     if format:
         return Tensor(name, shape, format, read, identity)
     skipped = unread_type(name, dtype.name, math.prod(shape))
-    if dtype.name not in WHOLE_DTYPES:
+    if dtype.name not in UNMEASURED_DTYPES:
         return skipped
-    return Verbatim(name, skipped.reason, shape, dtype, read, unread=skipped.unread)
+    return VerbatimTensor(name, skipped.reason, shape, dtype, read, unread=skipped.unread)
 
 
 def layout_identity(shape: Sequence[int], strides: Sequence[int]) -> Hashable:

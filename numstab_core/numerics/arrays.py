@@ -13,7 +13,7 @@ from numstab_core.numerics.formats import FORMATS, FP64
 # NumPy and torch spell these types alike.
 DTYPES = {format.dtype.name: format.dtype for format in (*FORMATS.values(), FP64)}
 # Those that are never measured, but that a conversion carries over.
-WHOLE_DTYPES = {
+UNMEASURED_DTYPES = {
     name: np.dtype(name)
     for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 complex64 float8_e8m0fnu".split()
 }
@@ -68,7 +68,7 @@ def as_array(value: Any) -> NDArray[Any]:
             return np.asarray(value)
         tensor = unwrapped(value) if is_wrapper(value) else value
         name = torch_type_name(tensor)
-        dtype = DTYPES.get(name, WHOLE_DTYPES.get(name))
+        dtype = DTYPES.get(name, UNMEASURED_DTYPES.get(name))
         if dtype is None or dtype.kind == "c" or name in ("float32", "float64"):
             return np.asarray(tensor.numpy(force=True))
         # torch cannot export bf16 or fp8, but it can export their bits.
@@ -78,7 +78,7 @@ def as_array(value: Any) -> NDArray[Any]:
         raise NumstabError(f"This {type(value).__name__} cannot be read as an array: {error}") from error
 
 
-def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """Rows and columns to view a tensor by. A convolution's small kernel axes join its columns."""
     if len(shape) < 2:
         return 1, math.prod(shape)

@@ -9,7 +9,7 @@ from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import format_of
 from numstab_core.numerics.rounding import round_to, widen
 from numstab_core.numerics.scaled.scaling import peak_of, rounded_range
-from numstab_core.numerics.scaled.targets import Scaled, parse_target
+from numstab_core.numerics.scaled.targets import ScaledFormat, parse_target
 
 
 def cast(values: Any, format: str, overflow: Literal["ieee", "saturate"] = "ieee") -> NDArray[Any]:
@@ -29,7 +29,7 @@ def cast(values: Any, format: str, overflow: Literal["ieee", "saturate"] = "ieee
         raise NumstabError(f"Only real numbers of up to 64 bits can be cast, not {array.dtype}.")
     target = parse_target(format)
     wide = widen(array)
-    if not isinstance(target, Scaled):
+    if not isinstance(target, ScaledFormat):
         return round_to(wide, target, saturate=overflow == "saturate")
     flat = wide.ravel()
 

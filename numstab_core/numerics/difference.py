@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.float64_pass import unit_for
-from numstab_core.numerics.kernels.machine import add, add_square, bits_of, float_of, frozen, kernel
+from numstab_core.numerics.kernels.machine import add, add_square, bits_of, flat_readonly, float_of, kernel
 from numstab_core.numerics.rounding import EXPONENT_FIELD, widen
-from numstab_core.numerics.summary import NOTHING, Squares
+from numstab_core.numerics.summary import NO_SQUARES, SumOfSquares
 
 _FLOAT64_MAX = float(np.finfo(np.float64).max)
 _FLOAT32_EXPONENT = 0xFF << 23
@@ -24,9 +24,9 @@ class Difference:
     Sums and maxima cover the elements that are finite on both sides.
     """
 
-    signal: Squares = NOTHING  # of the reference
-    energy: Squares = NOTHING  # of the candidate
-    noise: Squares = NOTHING
+    signal: SumOfSquares = NO_SQUARES  # of the reference
+    energy: SumOfSquares = NO_SQUARES  # of the candidate
+    noise: SumOfSquares = NO_SQUARES
     max_abs_error: float = 0.0
     max_rel_error: float = 0.0  # where the reference is not zero
     max_ulp_error: float = 0.0  # in the format's steps at the reference's size
@@ -137,22 +137,22 @@ def difference(
     reference, candidate = widen(reference), widen(candidate)
     dtype = np.result_type(reference, candidate)
     steps_per_binade = 2.0 ** (format.precision - 1)
-    reference, candidate = frozen(reference, dtype), frozen(candidate, dtype)
+    reference, candidate = flat_readonly(reference, dtype), flat_readonly(candidate, dtype)
     if counts is None and dtype == np.float32:
         (signal, energy, noise), errors, underflow = _compare_finite(reference, candidate, format.smallest_normal)
         if math.isfinite(noise + sum(errors)):
             max_error, max_relative, max_in_binades = errors
             return Difference(
-                signal=Squares(signal),
-                energy=Squares(energy),
-                noise=Squares(noise),
+                signal=SumOfSquares(signal),
+                energy=SumOfSquares(energy),
+                noise=SumOfSquares(noise),
                 max_abs_error=max_error,
                 max_rel_error=max_relative,
                 max_ulp_error=max_in_binades * steps_per_binade,
                 underflow=underflow,
             )
 
-    counts = frozen(np.ones(reference.size, dtype) if counts is None else counts, dtype)
+    counts = flat_readonly(np.ones(reference.size, dtype) if counts is None else counts, dtype)
     units = np.ones(3)
     sums, maxima, (overflow, underflow, mismatched) = _compare(
         reference, candidate, counts, units, format.smallest_normal
@@ -162,7 +162,7 @@ def difference(
     if any(peak and not 1e-140 < peak < 1e140 for peak in peaks):  # its squares do not fit float64
         units = np.array([unit_for(peak) for peak in peaks])
         sums, _, _ = _compare(reference, candidate, counts, 1 / units, format.smallest_normal)
-    signal_squares, energy_squares, noise_squares = map(Squares, sums, units.tolist())
+    signal_squares, energy_squares, noise_squares = map(SumOfSquares, sums, units.tolist())
     return Difference(
         signal=signal_squares,
         energy=energy_squares,

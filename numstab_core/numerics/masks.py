@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FP32, Format
-from numstab_core.numerics.summary import Values
+from numstab_core.numerics.summary import ValueStatistics
 
 MILDEST_FILL = -9e3  # -1e4, with a score added and rounded. Massive activations go lower, so it takes more evidence.
 CERTAIN_FILL = -1e30  # no model means a value this low: it is finfo.min, or stands for it
@@ -97,7 +97,9 @@ def may_hold_mask(name: str, role: str) -> bool:
     return role not in ("gradient", "optimizer") and not name.endswith(".weight")
 
 
-def infinities_are_mask(values: Values, name: str, role: str, op_type: str = "", running: bool = False) -> bool:
+def infinities_are_mask(
+    values: ValueStatistics, name: str, role: str, op_type: str = "", running: bool = False
+) -> bool:
     """Whether a tensor has infinities, and they are there on purpose.
 
     In a model that is `running`, any harm that they do shows in what follows them. Of a stored tensor, only its other

@@ -8,8 +8,8 @@ import numpy as np
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.scaling import expected_db
-from numstab_core.numerics.scaled.targets import Scaled, Target
-from numstab_core.numerics.summary import LOWEST_EXPONENT, Damage, Squares, StackSummary, Values
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target
+from numstab_core.numerics.summary import LOWEST_EXPONENT, RoundingDamage, StackSummary, SumOfSquares, ValueStatistics
 
 DB_PER_BIT = 6.02
 # Rounding log-uniform values to p bits gives 7.44 + 6.02 p dB (Widrow and Kollár, Quantization Noise).
@@ -22,10 +22,10 @@ def plain_rounding_db(format: Format) -> float:
 
 
 def _expected_db(format: Target, shape: tuple[int, ...]) -> float:
-    return expected_db(format, shape) if isinstance(format, Scaled) else plain_rounding_db(format)
+    return expected_db(format, shape) if isinstance(format, ScaledFormat) else plain_rounding_db(format)
 
 
-def sqnr_db(signal: Squares, noise: Squares) -> float:
+def sqnr_db(signal: SumOfSquares, noise: SumOfSquares) -> float:
     return signal.decibels - noise.decibels if noise else math.inf
 
 
@@ -49,7 +49,7 @@ def bit_measures(sqnr: float, reference: Format, expected_db: float) -> dict[str
     }
 
 
-def value_measures(values: Values) -> dict[str, Any]:
+def value_measures(values: ValueStatistics) -> dict[str, Any]:
     """The table's value columns. Without a finite value, the range and the moments are NaN."""
     inf = values.positive_inf + values.negative_inf
     used = np.flatnonzero(values.exponents != 0)
@@ -64,7 +64,7 @@ def value_measures(values: Values) -> dict[str, Any]:
 
 
 def cast_measures(
-    values: Values, damage: Damage, source: Format, format: Target, shape: tuple[int, ...] = ()
+    values: ValueStatistics, damage: RoundingDamage, source: Format, format: Target, shape: tuple[int, ...] = ()
 ) -> dict[str, Any]:
     """The table's error columns for a cast. Without a finite value there is no error to state, so it is NaN."""
     measured = values.finite > 0

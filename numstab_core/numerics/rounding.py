@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS, FP32, FP64, Format, format_of
-from numstab_core.numerics.kernels.machine import bits_of, float_of, frozen, kernel
+from numstab_core.numerics.kernels.machine import bits_of, flat_readonly, float_of, kernel
 
 EXPONENT_FIELD = 0x7FF << 52
 _BEYOND_EVERY_FORMAT = 2.0**200
@@ -80,7 +80,7 @@ def widen(values: NDArray[Any]) -> NDArray[Any]:
         return values
     if values.dtype == _BFLOAT16 and values.size >= _WORTH_A_KERNEL and values.flags.c_contiguous:
         out = np.empty(values.shape, np.float32)  # ml_dtypes takes four times as long
-        _shift_up(frozen(values.view(np.uint16), np.uint16), out.reshape(-1).view(np.uint32))
+        _shift_up(flat_readonly(values.view(np.uint16), np.uint16), out.reshape(-1).view(np.uint32))
         return out
     with np.errstate(invalid="ignore"):  # signalling NaNs
         return values.astype(np.float64 if format_of(values.dtype) in (FP64, None) else np.float32, copy=False)

@@ -11,9 +11,9 @@ from numstab_core.numerics.formats import FP32, FP64, Format, format_of
 from numstab_core.numerics.kernels.channels import Channels, channels_for, raise_peaks
 from numstab_core.numerics.kernels.float32_pass import PEAK_LIMIT, summarise_float32
 from numstab_core.numerics.kernels.float64_pass import summarise_float64
-from numstab_core.numerics.kernels.machine import frozen, kernel, prefetch
+from numstab_core.numerics.kernels.machine import flat_readonly, kernel, prefetch
 from numstab_core.numerics.rounding import widen
-from numstab_core.numerics.summary import Damage, Summary
+from numstab_core.numerics.summary import RoundingDamage, Summary
 
 _FLOAT64_BLOCK = 1 << 15  # small enough for the pass's copies to stay in the second-level cache
 _COUNTING_BLOCK = 1 << 13
@@ -60,7 +60,9 @@ def _in_float32(values: NDArray[Any], formats: tuple[Format, ...], channels: Cha
     if lossy and summary.values.peak >= PEAK_LIMIT:
         return _in_float64(values, formats, channels)
     damage = iter(summary.damage)
-    return Summary(summary.values, tuple(Damage() if format.holds(FP32) else next(damage) for format in formats))
+    return Summary(
+        summary.values, tuple(RoundingDamage() if format.holds(FP32) else next(damage) for format in formats)
+    )
 
 
 def summarise(
@@ -74,7 +76,7 @@ def summarise(
         is_worth_counting = values.itemsize <= 2 and values.size >= _WORTH_COUNTING
         if not is_worth_counting:
             values = widen(values)
-        values = frozen(values, values.dtype)
+        values = flat_readonly(values, values.dtype)
         channels = channels_for(format_of(values.dtype) or FP64, matrix, start)
         if is_worth_counting:
             summary = _by_counting(values, formats, channels)

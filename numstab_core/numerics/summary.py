@@ -13,17 +13,17 @@ EXPONENT_BINS = 1024 - LOWEST_EXPONENT
 
 
 @dataclass(frozen=True)
-class Squares:
+class SumOfSquares:
     """A sum of squares, held as `total * unit**2` so that it can neither overflow nor vanish."""
 
     total: float = 0.0
     unit: float = 1.0
 
-    def __add__(self, other: "Squares") -> "Squares":
+    def __add__(self, other: "SumOfSquares") -> "SumOfSquares":
         if not self or not other:
             return self or other
         unit = max(self.unit, other.unit)
-        return Squares(self.total * (self.unit / unit) ** 2 + other.total * (other.unit / unit) ** 2, unit)
+        return SumOfSquares(self.total * (self.unit / unit) ** 2 + other.total * (other.unit / unit) ** 2, unit)
 
     def __bool__(self) -> bool:
         return self.total != 0 and self.unit != 0
@@ -36,11 +36,11 @@ class Squares:
         return math.sqrt(self.total / count) * self.unit
 
 
-NOTHING = Squares()
+NO_SQUARES = SumOfSquares()
 
 
 @dataclass(frozen=True)
-class Values:
+class ValueStatistics:
     """Statistics of the values themselves. The range and the moments cover the finite ones."""
 
     finite: int
@@ -51,15 +51,15 @@ class Values:
     min: float
     max: float
     mean: float
-    deviation: Squares  # about the mean
-    energy: Squares  # about zero
+    deviation: SumOfSquares  # about the mean
+    energy: SumOfSquares  # about zero
     exponents: NDArray[np.int64]  # finite nonzero values per bin
 
-    def __add__(self, other: "Values") -> "Values":
+    def __add__(self, other: "ValueStatistics") -> "ValueStatistics":
         finite = self.finite + other.finite
         weight = other.finite / max(finite, 1)
         half_gap = other.mean / 2 - self.mean / 2  # the whole gap could overflow
-        return Values(
+        return ValueStatistics(
             finite=finite,
             nan=self.nan + other.nan,
             positive_inf=self.positive_inf + other.positive_inf,
@@ -69,7 +69,7 @@ class Values:
             max=max(self.max, other.max),
             mean=self.mean + half_gap * weight + half_gap * weight,
             # Chan, Golub and LeVeque's pairwise update.
-            deviation=self.deviation + other.deviation + Squares(4 * self.finite * weight, abs(half_gap)),
+            deviation=self.deviation + other.deviation + SumOfSquares(4 * self.finite * weight, abs(half_gap)),
             energy=self.energy + other.energy,
             exponents=self.exponents + other.exponents,
         )
@@ -80,17 +80,17 @@ class Values:
 
 
 @dataclass(frozen=True)
-class Damage:
+class RoundingDamage:
     """What one format does to the finite values."""
 
     overflow: int = 0
     underflow: int = 0
     max_abs_error: float = 0.0
     max_rel_error: float = 0.0
-    noise: Squares = NOTHING
+    noise: SumOfSquares = NO_SQUARES
 
-    def __add__(self, other: "Damage") -> "Damage":
-        return Damage(
+    def __add__(self, other: "RoundingDamage") -> "RoundingDamage":
+        return RoundingDamage(
             overflow=self.overflow + other.overflow,
             underflow=self.underflow + other.underflow,
             max_abs_error=max(self.max_abs_error, other.max_abs_error),
@@ -106,8 +106,8 @@ class Summary:
     It is small, merges with `+` in any order, and can be sent between machines.
     """
 
-    values: Values
-    damage: tuple[Damage, ...]  # one for each format asked for, in order
+    values: ValueStatistics
+    damage: tuple[RoundingDamage, ...]  # one for each format asked for, in order
     row_peaks: NDArray[Any] = field(default_factory=lambda: np.zeros(0))  # the largest finite magnitudes
     column_peaks: NDArray[Any] = field(default_factory=lambda: np.zeros(0))
 

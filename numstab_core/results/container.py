@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from numstab_core.base.damaged import DamagedError, blaming
+from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.results import batch_stamps
 from numstab_core.results.table import SCHEMA, to_arrow
@@ -114,14 +114,14 @@ def is_numstab_file(path: Path) -> bool:
 def header_of(path: Path) -> dict[str, Any]:
     """Read a file's header, without its rows."""
     _check_openable(path)
-    with blaming(path.name), pa.OSFile(str(path)) as file:
+    with reading_file(path.name), pa.OSFile(str(path)) as file:
         return _read_opening(file, path.name).header
 
 
 def read(path: Path) -> Content:
     """Read a whole file, going on past any damage. Only a damaged schema or header is an error."""
     _check_openable(path)
-    with blaming(path.name):
+    with reading_file(path.name):
         data = path.read_bytes()
         content = _read_opening(pa.BufferReader(data), path.name)
         _BatchReader(data, content).read_all()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numstab_core.base.phrases import counted
-from numstab_core.numerics.scaled.targets import Scaled, Target
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target
 from numstab_core.results.details import Unmatched
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
@@ -119,7 +119,7 @@ def shared_infinity(pair: PairCase) -> FindingText:
 
 
 def _underflows(pair: PairCase) -> bool:
-    if isinstance(pair.format, Scaled) or _diverges(pair):
+    if isinstance(pair.format, ScaledFormat) or _diverges(pair):
         return False
     loses_range = stored_tensors.loses_range(
         excess_bits=pair.row["excess_bits"],

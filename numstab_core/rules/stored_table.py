@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from numstab_core.numerics.scaled.targets import Scaled, Target, parse_target
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target, parse_target
 from numstab_core.results.details import ScanDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing.shown_measures import MEASURES
@@ -94,11 +94,11 @@ def _cancelled_biases(table: pd.DataFrame, is_gradient: NDArray[np.bool_]) -> ND
 
 def _of_formats(table: pd.DataFrame, formats: list[Target], format_index: NDArray[Any]) -> Arrays:
     each = {
-        "scaled": np.array([isinstance(f, Scaled) for f in formats], bool),
-        "block": np.array([f.span if isinstance(f, Scaled) and isinstance(f.span, int) else 0 for f in formats]),
+        "scaled": np.array([isinstance(f, ScaledFormat) for f in formats], bool),
+        "block": np.array([f.span if isinstance(f, ScaledFormat) and isinstance(f.span, int) else 0 for f in formats]),
         "format_bits": np.array([f.bits for f in formats]),
         "precision": np.array([f.precision for f in formats]),
-        "smallest": np.array([math.inf if isinstance(f, Scaled) else f.smallest for f in formats]),
+        "smallest": np.array([math.inf if isinstance(f, ScaledFormat) else f.smallest for f in formats]),
         "has_infinity": np.array([f.has_infinity for f in formats], bool),
     }
     arrays = {name: values[format_index] for name, values in each.items()} | {"width": np.full(len(table), math.inf)}

@@ -9,7 +9,7 @@ from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.analyses.quantize.quantize_options import Budget, Settings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.stability.stability_report import StabilityReport
-from numstab_core.files.sources.file_versions import Stamps
+from numstab_core.files.sources.file_versions import FileVersions
 from numstab_core.results.run import Run
 from numstab_core.rules.running.scan_with_output import FormatResult
 from numstab_core.service.requests import Request, SourceSpec, Upload, uploads_in
@@ -25,7 +25,7 @@ def new_token() -> str:
 class SourceFiles:
     """The files that an answer was read from, and how they were opened."""
 
-    stamps: Stamps = ()  # their versions at that time
+    stamps: FileVersions = ()  # their versions at that time
     scanned: tuple[str, ...] = ()  # the runs that were measured here, so that their tensors can be read again
     opened_as: str = ""  # how several files were put together
     joinable: bool = False  # they could be the steps of one run

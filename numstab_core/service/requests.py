@@ -13,8 +13,8 @@ from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
 from numstab_core.analyses.quantize.quantize_options import Budget, Settings
 from numstab_core.examples.catalogue import EXAMPLES
 from numstab_core.files.sources import hub
-from numstab_core.files.sources.file_versions import Stamps
-from numstab_core.tensors.scanning.error_map import Window
+from numstab_core.files.sources.file_versions import FileVersions
+from numstab_core.tensors.scanning.error_map import MatrixWindow
 
 
 class RequestPart(msgspec.Struct, frozen=True):
@@ -244,13 +244,13 @@ class ErrorMapRequest(RequestPart, frozen=True):
     """Map the rounding error in a window of one tensor of an answer. It is quick, and its result is not kept."""
 
     request: OpenRequest | CompareRequest
-    stamps: Stamps
+    stamps: FileVersions
     variant: str
     name: str
     step: int | None
     peak: float | None
     format: str
-    window: Window
+    window: MatrixWindow
     relative: bool
 
 

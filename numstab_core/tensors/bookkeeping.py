@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from numstab_core.files.sources.checkpoint import Checkpoint, Source
-from numstab_core.files.tensor import Tensor, Verbatim
+from numstab_core.files.tensor import Tensor, VerbatimTensor
 from numstab_core.results.run import Skipped
 from numstab_core.results.vocabulary import Role
 from numstab_core.tensors.naming import is_moment, role_of
@@ -35,7 +35,7 @@ def _set_aside(checkpoint: Checkpoint) -> Checkpoint:
     if not names or names >= checkpoint.tensors.keys():
         return checkpoint
     copied = {
-        name: Verbatim(name, _REASON, tensor.shape, tensor.format.dtype, tensor.read)
+        name: VerbatimTensor(name, _REASON, tensor.shape, tensor.format.dtype, tensor.read)
         for name, tensor in (checkpoint.tensors | checkpoint.ties).items()
         if name in names
     }

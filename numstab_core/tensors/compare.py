@@ -24,11 +24,11 @@ from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.comparing.activations import are_activations, detect_compute_format
 from numstab_core.tensors.comparing.judging import describe_divergences, judge_activations, judge_weights
-from numstab_core.tensors.comparing.matching import Pair, match, parse_map
+from numstab_core.tensors.comparing.matching import TensorPair, match_tensors, parse_map
 from numstab_core.tensors.comparing.ordering import inferred_order, keeps_its_order
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
 from numstab_core.tensors.naming import label_all
-from numstab_core.tensors.parallel.chunks import HERE, Compute, reduce_chunks
+from numstab_core.tensors.parallel.chunks import LOCAL_THREADS, ComputeOptions, reduce_chunks
 
 TREATMENTS = ("weights", "activations")
 _MEANINGS = {
@@ -38,19 +38,21 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True)
-class Manner:
-    """The checked options of a comparison, as `manner_of` makes them from what the user gave."""
+class CompareOptions:
+    """The checked options of a comparison, as `parse_compare_options` makes them from what the user gave."""
 
     computed_in: Format | None  # the candidate's format while it ran, if it is stored wider
     treat_as: str | None  # one of TREATMENTS, or None to tell from the tensors
     renames: dict[str, str]  # parts of names to replace before the two sides are matched
 
 
-def manner_of(format: str | None, treat_as: str | None, renames: Mapping[str, str] | Iterable[str] | None) -> Manner:
+def parse_compare_options(
+    format: str | None, treat_as: str | None, renames: Mapping[str, str] | Iterable[str] | None
+) -> CompareOptions:
     """Check and parse the options of a comparison. Raises NumstabError for a bad one."""
     if treat_as not in (None, *TREATMENTS):
         raise NumstabError(f"treat_as must be {' or '.join(TREATMENTS)}, not {treat_as!r}.")
-    return Manner(parse_format(format) if format else None, treat_as, parse_map(renames))
+    return CompareOptions(parse_format(format) if format else None, treat_as, parse_map(renames))
 
 
 def compare(
@@ -72,9 +74,9 @@ def compare(
     `treat_as` says that they are "weights", which may differ by one rounding, or "activations", in which error builds
     up; by default their names and shapes tell. `map` replaces parts of either side's names.
     """
-    manner = manner_of(format, treat_as, map)
+    manner = parse_compare_options(format, treat_as, map)
     thresholds = Thresholds(max_excess_bits=max_excess_bits)
-    compute = Compute(workers, scheduler)
+    compute = ComputeOptions(workers, scheduler)
     read_options = ReadOptions(parse_formats(untyped) if untyped else (), progress)
     reference_source = open_source(reference, read_options)
     candidate_source = open_source(candidate, read_options)
@@ -84,9 +86,9 @@ def compare(
 def compare_sources(
     reference: Source,
     candidate: Source,
-    manner: Manner,
+    manner: CompareOptions,
     thresholds: Thresholds,
-    compute: Compute = HERE,
+    compute: ComputeOptions = LOCAL_THREADS,
     progress: Progress = silent,
 ) -> Run:
     """Compare two sources that are already open: pair their tensors, measure each pair, and judge them in order."""
@@ -95,7 +97,7 @@ def compare_sources(
         if len(source.checkpoints) > 1:
             raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Choose one to compare.")
     left, right = (without_bookkeeping(source).checkpoints[0] for source in (reference, candidate))
-    pairs, unmatched = match(left, right, manner.renames)
+    pairs, unmatched = match_tensors(left, right, manner.renames)
     if not pairs:
         raise NumstabError(
             f"{reference.label} and {candidate.label} have no tensor of the same name and shape. "
@@ -140,7 +142,7 @@ def compare_sources(
 
 
 def _evidence(
-    pairs: list[Pair], treated_as: str, manner: Manner, *, is_complete: bool, is_order_inferred: bool
+    pairs: list[TensorPair], treated_as: str, manner: CompareOptions, *, is_complete: bool, is_order_inferred: bool
 ) -> list[str]:
     """The sentences that say what was compared, and what was assumed."""
     size = f"{counted(sum(pair.size for pair in pairs), 'value')} of {counted(len(pairs), 'tensor')}"
@@ -155,7 +157,11 @@ def _evidence(
 
 
 def _measure_pairs(
-    pairs: list[Pair], computed_in: Format | None, as_activations: bool, compute: Compute, progress: Progress
+    pairs: list[TensorPair],
+    computed_in: Format | None,
+    as_activations: bool,
+    compute: ComputeOptions,
+    progress: Progress,
 ) -> dict[str, MeasuredPair]:
     """Measure each pair, and return them by name in layer order."""
     references = [pair.reference for pair in pairs]
@@ -173,14 +179,18 @@ def _measure_pairs(
     return {name: measured[name] for name in labels}
 
 
-def _is_a_cast(pairs: list[Pair], measured: dict[str, MeasuredPair]) -> bool:
+def _is_a_cast(pairs: list[TensorPair], measured: dict[str, MeasuredPair]) -> bool:
     """Whether the candidate is just the reference, rounded once to another format."""
     formats_differ = all(pair.candidate.format != pair.reference.format for pair in pairs)
     return formats_differ and all(pair.row["max_ulp_error"] <= ONE_ROUNDING_ULP for pair in measured.values())
 
 
 def _order(
-    measured: dict[str, MeasuredPair], as_activations: bool, left: Checkpoint, right: Checkpoint, pairs: list[Pair]
+    measured: dict[str, MeasuredPair],
+    as_activations: bool,
+    left: Checkpoint,
+    right: Checkpoint,
+    pairs: list[TensorPair],
 ) -> tuple[list[str], bool]:
     """Choose the order in which the pairs are judged. Returns the reference's names, and whether it was inferred."""
     left_names = {pair.name: pair.name for pair in pairs}

@@ -56,7 +56,7 @@ _STAGES = (
 
 
 @dataclass(frozen=True)
-class Label:
+class TensorLabel:
     """What a tensor is in its model: the module that holds it, the kind of op that uses it, and its role."""
 
     module: str
@@ -89,7 +89,7 @@ def _name_pattern(name: str, rank: int, has_several: bool, given_role: str) -> _
 
 
 @collector_paused()
-def label_all(tensors: Collection[Tensor]) -> dict[str, Label]:
+def label_all(tensors: Collection[Tensor]) -> dict[str, TensorLabel]:
     """Each tensor's label, in layer order. A bias takes its op type from the weight beside it."""
     # Names that differ only in their numbers, as those of layers and experts do, are read once.
     patterns = [
@@ -104,7 +104,7 @@ def label_all(tensors: Collection[Tensor]) -> dict[str, Label]:
         if pattern.rank >= highest_ranks.get(module, 0):
             highest_ranks[module] = pattern.rank
     labels = {
-        tensor.name: Label(module, _op_type(pattern, highest_ranks[module]), pattern.role)
+        tensor.name: TensorLabel(module, _op_type(pattern, highest_ranks[module]), pattern.role)
         for tensor, module, pattern in zip(tensors, modules, patterns, strict=True)
     }
     # Weights and buffers belong to one model; gradients and optimizer state follow it.

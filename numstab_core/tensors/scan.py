@@ -20,11 +20,11 @@ from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.rules.stored_tensors import NOT_RUN
 from numstab_core.tensors.bookkeeping import without_bookkeeping
-from numstab_core.tensors.naming import Label, label_all
-from numstab_core.tensors.parallel.chunks import HERE, Compute
+from numstab_core.tensors.naming import TensorLabel, label_all
+from numstab_core.tensors.parallel.chunks import LOCAL_THREADS, ComputeOptions
 from numstab_core.tensors.scanning import lost_updates
 from numstab_core.tensors.scanning.state_owners import owners_of
-from numstab_core.tensors.scanning.tensor_rows import measure
+from numstab_core.tensors.scanning.tensor_rows import measure_tensors
 
 _EXEMPT = "Below 16 bits, vectors, buffers and optimizer state are not judged, since no tool converts them."
 
@@ -50,7 +50,7 @@ def scan(
     """
     targets = parse_targets(formats)
     thresholds = Thresholds(max_excess_bits=max_excess_bits, min_headroom_bits=min_headroom_bits)
-    compute = Compute(workers, scheduler)
+    compute = ComputeOptions(workers, scheduler)
     opened = open_source(source, ReadOptions(parse_formats(untyped) if untyped else (), progress))
     return scan_source(opened, targets, thresholds, compute, progress)
 
@@ -59,7 +59,7 @@ def scan_source(
     source: Source,
     formats: tuple[Target, ...],
     thresholds: Thresholds,
-    compute: Compute = HERE,
+    compute: ComputeOptions = LOCAL_THREADS,
     progress: Progress = silent,
 ) -> Run:
     """Scan a source that is already open: measure each tensor in each format, then judge the table."""
@@ -74,7 +74,7 @@ def scan_source(
         for position, name in enumerate(labels)
         if name in checkpoint.tensors
     ]
-    measured = measure([tensor for _, _, tensor in scanned], labels, formats, compute, progress)
+    measured = measure_tensors([tensor for _, _, tensor in scanned], labels, formats, compute, progress)
 
     # An optimizer's state takes the module and the op type of the parameter that it belongs to.
     owners: dict[str, str] = {}
@@ -115,7 +115,9 @@ def scan_source(
 
 
 def _lost_update_columns(
-    scanned: list[_ScannedTensor], formats: tuple[Target, ...], shares_by_step: dict[int | None, lost_updates.Shares]
+    scanned: list[_ScannedTensor],
+    formats: tuple[Target, ...],
+    shares_by_step: dict[int | None, lost_updates.LostUpdateShares],
 ) -> dict[str, pa.Array]:
     """Lay out the estimates of lost updates as columns, which are null for a tensor that has none."""
     rows = [
@@ -125,7 +127,7 @@ def _lost_update_columns(
 
 
 def _descriptions(
-    scanned: list[_ScannedTensor], labels: dict[str, Label], owners: dict[str, str]
+    scanned: list[_ScannedTensor], labels: dict[str, TensorLabel], owners: dict[str, str]
 ) -> dict[str, pa.Array]:
     """The columns that say which tensor a row is about."""
     steps, positions, tensors = zip(*scanned, strict=True)

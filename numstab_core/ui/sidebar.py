@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import streamlit as st
 
-from numstab_core.numerics.scaled.targets import OFFERED
+from numstab_core.numerics.scaled.targets import OFFERED_FORMATS
 from numstab_core.results.details import ScanDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing.kinds import presentation
@@ -70,7 +70,7 @@ def choose_view(answer: Answer) -> tuple[View, list[str]]:
     # Saved results open as they were judged. The choices for files that are scanned here carry over among those.
     is_scanned_here = variant in answer.files.scanned
     owner = None if is_scanned_here else (answer.token, variant)
-    offered = list(OFFERED) if is_scanned_here else list(run.verdicts)
+    offered = list(OFFERED_FORMATS) if is_scanned_here else list(run.verdicts)
     formats = _choose_formats(offered, usual_formats(answer, variant), owner)
     thresholds = _choose_thresholds(run, owner)
     return _cached_view(answer, variant, formats, thresholds), formats

@@ -10,7 +10,7 @@ from scipy.special import rel_entr, softmax
 from numstab_core.models.tasks.logits import compare_logits
 from numstab_core.numerics.difference import difference
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.kernels.op_pass import finite_op
+from numstab_core.numerics.kernels.op_pass import measure_finite_op
 from numstab_core.numerics.kernels.own_error import own_error
 
 
@@ -39,9 +39,9 @@ def test_one_pass_over_a_finite_op_agrees_with_the_two_general_ones():
     exact = (rng.standard_normal(5000) * 10.0 ** rng.uniform(-10, 3, 5000)).astype("f4")
     low, reference = exact.astype("f2").astype("f4"), exact * rng.uniform(0.99, 1.01, 5000).astype("f4")
     gradient = (rng.standard_normal(5000) * (rng.random(5000) > 0.2)).astype("f4")
-    accumulated, own = finite_op(low, exact, reference, gradient, fp16)
+    accumulated, own = measure_finite_op(low, exact, reference, gradient, fp16)
     expected = astuple(difference(reference, low, fp16, gradient))
     assert np.hstack(astuple(accumulated)) == pytest.approx(np.hstack(expected), 1e-6, 0)
     assert astuple(own) == pytest.approx(astuple(own_error(low, exact, reference, gradient, fp16)), 1e-6, 0)
     low[4999] = np.inf
-    assert finite_op(low, exact, reference, gradient, fp16) is None
+    assert measure_finite_op(low, exact, reference, gradient, fp16) is None

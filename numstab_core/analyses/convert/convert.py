@@ -20,7 +20,7 @@ from numstab_core.files.sources.onnx_files import graph_at, is_graph
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.files.writers import destination as output
 from numstab_core.models.inputs.prompt import InputOptions, Place
-from numstab_core.numerics.scaled.targets import Scaled, Target, parse_formats
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target, parse_formats
 from numstab_core.tensors.converting.format_patterns import check_writable, parse_formats_by_pattern
 from numstab_core.tensors.converting.selection import without_parts
 
@@ -109,7 +109,7 @@ def convert_source(
 ) -> Conversion:
     strays = stray_parts([shard.part for shard in only_checkpoint(source).shards])
     source, by_pattern = without_parts(source, by_pattern, strays)
-    scaled = [format for format in by_pattern.values() if isinstance(format, Scaled)]
+    scaled = [format for format in by_pattern.values() if isinstance(format, ScaledFormat)]
     folder = _model_in(source) if scaled and not output.is_one_file(destination) else None
     if folder is None or not all(map(is_writable, scaled)):
         if folder and any(is_writable(format) and not format.element.scalar for format in scaled):

@@ -17,7 +17,7 @@ from numstab_core.backends.torch.precision.hugging_face import transformers_sile
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.precision import IN_FP32, LayerFormats
 from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of, refitted_notes
 from numstab_core.engine.schemes import Scheme
@@ -47,7 +47,7 @@ from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import UNLOADABLE
 from numstab_core.models.sources import configs, pretrained
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format, format_of
-from numstab_core.numerics.scaled.targets import Scaled, Target, parse_scaled
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target, parse_scaled
 from numstab_core.tensors.converting.selection import without_parts
 
 
@@ -65,14 +65,16 @@ def convert_model(
     checkpoint = only_checkpoint(source)
     chosen = chosen_casts(checkpoint, by_pattern)
     with isolated(CPU):
-        schemes = tuple(Scheme(format.name, format) for format in by_pattern.values() if isinstance(format, Scaled))
+        schemes = tuple(
+            Scheme(format.name, format) for format in by_pattern.values() if isinstance(format, ScaledFormat)
+        )
         contents = replace(_contents(folder, source.label), schemes=schemes)
-        survey = surveyed(chosen, overflow, part_of(progress, 0, 0.25))
+        survey = surveyed(chosen, overflow, stage_progress(progress, 0, 0.25))
         plan = _Plan(contents, survey)
         exporter = CompressedTensorsExporter(plan.contents, TorchModel(contents.model), plan.others, components)
         precision = replace(IN_FP32, layers={layer.weight: formats for layer, formats in plan.formats.items()})
         with output.drafting(destination) as draft:
-            stayed_behind = exporter.write(precision, draft, part_of(progress, 0.25, 0.9))
+            stayed_behind = exporter.write(precision, draft, stage_progress(progress, 0.25, 0.9))
             progress(0.9, "Loading the folder with from_pretrained")
             exporter.open(precision, draft)
             written = dict(_written(draft, plan))
@@ -83,7 +85,7 @@ def convert_model(
         "Left unquantised, since transformers cannot load them in this format": [
             name
             for name, (format, _) in found.items()
-            if isinstance(survey.casts[name].format, Scaled) and format in FORMATS
+            if isinstance(survey.casts[name].format, ScaledFormat) and format in FORMATS
         ],
         "Left out as not part of the model": [n for n, own in stored.items() if not own and plan.bare(n) not in tied],
         "vLLM needs one format for each of": plan.mixed,
@@ -127,11 +129,11 @@ class _Plan:
         self._prefix = f"{contents.model.base_model_prefix}."
         self._wanted = {self.bare(name): cast.format for name, cast in survey.casts.items()}
         self._wanted |= {
-            self.bare(name): None for name in survey.broken if isinstance(survey.casts[name].format, Scaled)
+            self.bare(name): None for name in survey.broken if isinstance(survey.casts[name].format, ScaledFormat)
         }
         self.asked: dict[Layer, Target] = {}
         self.mixed: list[str] = []
-        fitted: dict[Layer, Scaled] = {}
+        fitted: dict[Layer, ScaledFormat] = {}
         for name, group in contents.groups(
             layer for layer in contents.pieces if layer.part.is_usually_quantised
         ).items():
@@ -141,7 +143,7 @@ class _Plan:
             self.mixed += [name] * (len(set().union(*wanted.values())) > 1 and name not in (ALL, EXPERTS))
             for layers in self._sharing(name, group, wanted):
                 format, *others = set().union(*(wanted[layer] for layer in layers))
-                if isinstance(format, Scaled) and not others and (found := format_for(layers, format)):
+                if isinstance(format, ScaledFormat) and not others and (found := format_for(layers, format)):
                     fitted |= dict.fromkeys(layers, found)
                     self.asked |= dict.fromkeys(layers, format)
         self._check_most_is_loadable(contents, fitted)
@@ -157,7 +159,9 @@ class _Plan:
     def _sharing(name: str, group: list[Layer], wanted: Mapping[Layer, set[Target | None]]) -> list[list[Layer]]:
         """The layers that transformers itself needs in one format."""
         if name == ALL:
-            return list(filter(None, [[layer for layer in group if any(isinstance(f, Scaled) for f in wanted[layer])]]))
+            return list(
+                filter(None, [[layer for layer in group if any(isinstance(f, ScaledFormat) for f in wanted[layer])]])
+            )
         return [group] if name == EXPERTS else [[layer] for layer in group]
 
     def bare(self, name: str) -> str:
@@ -167,13 +171,13 @@ class _Plan:
     def _of(self, name: str) -> Target | None:
         return self._wanted.get(self.bare(name))
 
-    def _check_most_is_loadable(self, contents: CheckpointLayout, fitted: Mapping[Layer, Scaled]) -> None:
+    def _check_most_is_loadable(self, contents: CheckpointLayout, fitted: Mapping[Layer, ScaledFormat]) -> None:
         left = [layer for layer in contents.layers if layer.part.is_usually_quantised and layer not in fitted]
         names = {layer: [layer.name, *(piece.module for piece in contents.pieces.get(layer, ()))] for layer in left}
         left = [
             layer
             for layer in left
-            if any(isinstance(self._of(f"{name}.weight") or self._of(name), Scaled) for name in names[layer])
+            if any(isinstance(self._of(f"{name}.weight") or self._of(name), ScaledFormat) for name in names[layer])
         ]
         if sum(layer.size for layer in left) < sum(layer.size for layer in fitted):
             return
@@ -186,7 +190,7 @@ class _Plan:
 
     def _type_of_rest(self, contents: CheckpointLayout) -> Format:
         """One format that is asked for all that is not scaled, or else the source's."""
-        plain = {format for format in self._wanted.values() if not isinstance(format, Scaled)}
+        plain = {format for format in self._wanted.values() if not isinstance(format, ScaledFormat)}
         only = plain.pop() if len(plain) == 1 else None
         return only if isinstance(only, Format) and only.name in (FP32.name, *MODEL_FORMATS) else contents.dtype
 

@@ -13,7 +13,7 @@ from numstab_core.backends.onnx.onnx_model import OnnxModel
 from numstab_core.backends.onnx.running.torch_names import function_of
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine import op_names
 from numstab_core.engine.judge import Judgement, judge
 from numstab_core.engine.precision import IN_FP32, GraphEdits, Precision, expand_recipe
@@ -62,10 +62,10 @@ def convert_graph(
     exporter = OnnxExporter(original)
     with drafting(destination) as draft:
         file = draft / destination.name
-        exporter.write(precision, file, part_of(progress, 0.1, 0.3))
-        stage = part_of(progress, 0.3, 0.7)
+        exporter.write(precision, file, stage_progress(progress, 0.1, 0.3))
+        stage = stage_progress(progress, 0.3, 0.7)
         evaluation = evaluate_written(exporter, precision, file, original, model.task, model.batches, stage)
-        judgement = judge(evaluation, Thresholds(), unread=model.unread, progress=part_of(progress, 0.7, 1))
+        judgement = judge(evaluation, Thresholds(), unread=model.unread, progress=stage_progress(progress, 0.7, 1))
 
     casts = cast_plan_for(graph, precision)
     formats = {name: precision.format if casts.is_stored_narrow(graph, name) else FP32.name for name in graph.weights}

@@ -13,8 +13,8 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained, transformers_silenced
 from numstab_core.backends.torch.torch_model import TorchModel
-from numstab_core.base.progress import Progress, part_of, silent
-from numstab_core.base.settings import changed
+from numstab_core.base.progress import Progress, silent, stage_progress
+from numstab_core.base.settings import with_changes
 from numstab_core.engine.evaluate import Evaluation, evaluate
 from numstab_core.engine.judge import Judgement, judge
 from numstab_core.models.inputs.prompt import InputOptions, Place
@@ -55,7 +55,7 @@ def diff(
     """
     candidate_format = check_question(candidate is not None, itself, format)
     renames = parse_map(map)
-    limits = changed(Thresholds(), thresholds)
+    limits = with_changes(Thresholds(), thresholds)
     input_options = InputOptions(inputs, data=data)
     model = open_model(ModelSource.of(reference), input_options, OutputOptions(output_kind), DIFF_RUN_OPTIONS, progress)
     other = None if candidate is None else open_candidate(ModelSource.of(candidate), model, progress)
@@ -76,7 +76,7 @@ def diff_pair(
         (evaluation,) = evaluate(
             pair.reference, candidates, model.task, model.batches, after_batch=report, align=align_outputs
         )
-        stage = part_of(progress, 0.4, 0.6, "Checking the range of the candidate's values")
+        stage = stage_progress(progress, 0.4, 0.6, "Checking the range of the candidate's values")
         judgement = judge(evaluation, thresholds, unread=(*model.unread, *pair.candidate.unread), progress=stage)
         judgement = judgement.without_trace()
         return diff_result(model, pair, judgement, _explain(model, pair, judgement, renames, progress))

@@ -28,7 +28,7 @@ from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.base.phrases import listed
 from numstab_core.engine.module_names import lineage
 from numstab_core.models.tasks.picking import numbers_in, token_mask
-from numstab_core.numerics.scaled.targets import Scaled
+from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.results.wording import module_text
 from numstab_core.rules.ports import FLOOR_DB, MATHEMATICS_DB
 from numstab_core.tensors.comparing.matching import check_renames, mapped_names, without_wrappers
@@ -86,7 +86,11 @@ class Isolation:
     """Both sides in fp32, with their weights' rounding taken out, and each module on the reference's input."""
 
     def __init__(
-        self, reference: HookedModel, candidate: HookedModel, renames: Mapping[str, str], formats: Mapping[str, Scaled]
+        self,
+        reference: HookedModel,
+        candidate: HookedModel,
+        renames: Mapping[str, str],
+        formats: Mapping[str, ScaledFormat],
     ) -> None:
         """`formats` are those of the candidate's quantised weights."""
         self._mask = token_mask(reference.batch)

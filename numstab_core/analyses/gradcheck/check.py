@@ -24,7 +24,7 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import counted, listed
 from numstab_core.base.progress import Progress, silent
-from numstab_core.base.settings import changed
+from numstab_core.base.settings import with_changes
 from numstab_core.numerics.difference import difference
 from numstab_core.numerics.formats import FORMATS, FP64, Format
 from numstab_core.numerics.measures import difference_measures
@@ -53,7 +53,7 @@ def check_gradients(
     all ones if a supplied gradient cannot take it into account. GradientSettings: step, rtol, atol, method, elements,
     comparison, seed. `fn` and the inputs are left as they were.
     """
-    checked_settings = changed(GradientSettings(), settings)
+    checked_settings = with_changes(GradientSettings(), settings)
     if isinstance(inputs, tuple):
         inputs = {str(index): value for index, value in enumerate(inputs)}
     elif not isinstance(inputs, Mapping):

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.settings import changed, check_types
+from numstab_core.base.settings import check_types, with_changes
 from numstab_core.rules.gradient_check import DEFAULT_ATOL, DEFAULT_RTOL
 
 VERSION = 1
@@ -50,4 +50,4 @@ def from_json(content: bytes, name: str) -> GradientSettings:
         raise NumstabError(f"{name} is not JSON: {error}.") from error
     if not isinstance(stored, dict) or stored.pop("version", VERSION) != VERSION:
         raise NumstabError(f"{name} does not hold gradient check settings of version {VERSION}.")
-    return changed(GradientSettings(), stored)
+    return with_changes(GradientSettings(), stored)

@@ -16,7 +16,7 @@ from numstab_core.files.readers.text.text_cells import ambiguous_comma
 from numstab_core.files.readers.text.text_table import parse_table
 from numstab_core.files.sources.checkpoint import arrays_in
 from numstab_core.files.tensor import Tensor as Stored
-from numstab_core.files.tensor import Verbatim
+from numstab_core.files.tensor import VerbatimTensor
 from numstab_core.numerics.arrays import as_array
 
 MOST_ELEMENTS = 1 << 22
@@ -61,20 +61,20 @@ def typed_tensor(text: str) -> Tensor:
     return torch.from_numpy(values)
 
 
-def loaded_tensor(stored: Stored | Verbatim) -> Tensor:
+def loaded_tensor(stored: Stored | VerbatimTensor) -> Tensor:
     """Read a stored tensor in its own dtype, so that a kernel's dump is judged by the precision it has.
 
     Integers become indices.
     """
     check_size(stored.shape)
     values = stored.read(0, math.prod(stored.shape))
-    if isinstance(stored, Verbatim):
+    if isinstance(stored, VerbatimTensor):
         return torch.tensor(values if values.dtype == bool else values.astype(np.int64)).reshape(stored.shape)
     bits = as_array(values).view(f"i{stored.format.bits // 8}")
     return torch.tensor(bits).view(getattr(torch, stored.format.dtype.name)).reshape(stored.shape)
 
 
-def chosen_tensor(arrays: Mapping[str, Stored | Verbatim], name: str, source: str) -> Tensor:
+def chosen_tensor(arrays: Mapping[str, Stored | VerbatimTensor], name: str, source: str) -> Tensor:
     """Read the tensor called `name` from a file's arrays, or the only one if the name is empty."""
     if name not in arrays and (name or len(arrays) > 1):
         names = ", ".join(list(arrays)[:5])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from numstab_core.analyses.defaults import MAX_KL, MIN_SQNR_DB
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.settings import changed
+from numstab_core.base.settings import with_changes
 from numstab_core.results.outcome import Outcome, SampleCount
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.task_measures import share_of_limits
@@ -49,13 +49,13 @@ class BudgetOptions:
         for name, value in given.items():
             if not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise NumstabError(f"{name} must be a number above 0, not {value!r}.")
-        changed(Thresholds(), self.thresholds)
+        with_changes(Thresholds(), self.thresholds)
 
     def for_output(self, extent: SampleCount) -> ErrorBudget:
         """The budget with the parts that apply to such an output."""
         max_kl = self.max_kl if extent.rows else None
         min_sqnr_db = self.min_sqnr_db or (MIN_SQNR_DB if extent.by_sqnr else None)
-        return ErrorBudget(max_kl, min_sqnr_db, changed(_loosened_for(max_kl, min_sqnr_db), self.thresholds))
+        return ErrorBudget(max_kl, min_sqnr_db, with_changes(_loosened_for(max_kl, min_sqnr_db), self.thresholds))
 
 
 def _loosened_for(max_kl: float | None, min_sqnr_db: float | None) -> Thresholds:

@@ -14,7 +14,7 @@ from numstab_core.analyses.plan.rescaling import find_rescale
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import ModuleTree, stored_bytes
 from numstab_core.backends.torch.torch_model import TorchModel
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.blame import assign_blame
 from numstab_core.engine.evaluate import Evaluation, measure
 from numstab_core.engine.op_records import OpRecord, by_site
@@ -64,8 +64,8 @@ class ModuleSearch:
         worst = [plain_cast.batches[index] for index in worst_batches(plain_cast, HEADROOM_BITS)]
         baseline = Baseline(self._model, plain_cast.task, worst)
         format = self.plain_cast.format
-        asked = _Trials(baseline, plain_cast, budget, _IN_ASKED_FORMAT, part_of(self._progress, 0, 0.7))
-        other = _Trials(baseline, plain_cast, budget, _IN_OTHER_FORMAT, part_of(self._progress, 0.7, 1))
+        asked = _Trials(baseline, plain_cast, budget, _IN_ASKED_FORMAT, stage_progress(self._progress, 0, 0.7))
+        other = _Trials(baseline, plain_cast, budget, _IN_OTHER_FORMAT, stage_progress(self._progress, 0.7, 1))
         proposals, self.why_none = self._in_format(format, asked)
         alternatives, _ = self._in_format(other_16_bit_format(format), other)
         return proposals + alternatives
@@ -109,7 +109,7 @@ class _Trials:
         usual_runs = self.limits.growing + self.limits.pruning + 1
         start, stop = min(number / usual_runs, 1), min((number + 1) / usual_runs, 1)
         run = self.baseline.trace(
-            precision, part_of(self._progress, start, stop, f"{precision.format}, run {number + 1}")
+            precision, stage_progress(self._progress, start, stop, f"{precision.format}, run {number + 1}")
         )
         if not self._needs_all_batches:
             return run

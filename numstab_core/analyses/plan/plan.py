@@ -15,7 +15,7 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress, part_of, silent
+from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.engine.judge import doubt_about_reference
 from numstab_core.engine.precision import expand_recipe
 from numstab_core.models.inputs.hold_out import Split, hold_out
@@ -81,10 +81,12 @@ def plan_for(
     model.check_whole()
     with isolated(run_options.device):
         reference = model.executable.prepared(run_options, model.batches, progress)
-        search = _search_for(reference, format, part_of(progress, 0.1, 0.8))
+        search = _search_for(reference, format, stage_progress(progress, 0.1, 0.8))
         split = hold_out(model.batches, every=2)
         verifier = Verifier(reference, model.task, split)
-        (plain_cast,) = verifier.evaluations_of([search.plain_cast], part_of(progress, 0, 0.1, "Trying a plain cast"))
+        (plain_cast,) = verifier.evaluations_of(
+            [search.plain_cast], stage_progress(progress, 0, 0.1, "Trying a plain cast")
+        )
         plain_cast = plain_cast.part(verifier.searched)
         budget = budget_options.for_output(plain_cast.outcome().extent)
 
@@ -95,7 +97,9 @@ def plan_for(
                 about_reference, doubt = _second_opinion(verifier, search.overflow_in_reference)
             tried = [verified.fix.precision for verified in fixes]
             new = [proposal for proposal in proposals if proposal.precision not in tried]
-            fixes += verifier.verify(new, search, budget, doubt, part_of(progress, 0.8, 1, "Verifying the fixes"))
+            fixes += verifier.verify(
+                new, search, budget, doubt, stage_progress(progress, 0.8, 1, "Verifying the fixes")
+            )
             if any(verified.fix.met for verified in fixes):
                 break
 

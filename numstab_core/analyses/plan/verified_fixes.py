@@ -9,7 +9,7 @@ from numstab_core.analyses.plan.fix_search import FixSearch, Proposal
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS, Fix, Measured
 from numstab_core.backends.backend import BackendModel
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import Evaluation, evaluate
 from numstab_core.engine.judge import BaselineCache, judge
 from numstab_core.engine.op_trace import Baseline
@@ -84,7 +84,9 @@ class Verifier:
         self, proposals: Sequence[Proposal], search: FixSearch, budget: ErrorBudget, doubt: str, progress: Progress
     ) -> list[VerifiedFix]:
         """A `doubt` is a sentence about the reference, which fails every fix."""
-        evaluations = self.evaluations_of([proposal.precision for proposal in proposals], part_of(progress, 0, 0.5))
+        evaluations = self.evaluations_of(
+            [proposal.precision for proposal in proposals], stage_progress(progress, 0, 0.5)
+        )
         fixes = []
         for index, (proposal, evaluation) in enumerate(zip(proposals, evaluations, strict=True)):
             progress(0.5 + 0.5 * index / len(proposals), "checking the range of their values")

@@ -8,7 +8,7 @@ from numstab_core.analyses.trace.calibration import SchemeOptions, calibrate_sch
 from numstab_core.analyses.trace.candidates import trace_each
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import evaluate
 from numstab_core.engine.judge import judge
 from numstab_core.engine.precision import Precision
@@ -30,12 +30,14 @@ def try_formats(
     share_of_casts = len(casts) / len(formats)
     results = {}
     if casts:
-        runs = trace_each(model, list(casts.values()), RunOptions(), Thresholds(), part_of(progress, 0, share_of_casts))
+        runs = trace_each(
+            model, list(casts.values()), RunOptions(), Thresholds(), stage_progress(progress, 0, share_of_casts)
+        )
         for format, run in zip(casts, runs.values(), strict=True):
             results[format] = FormatResult(TraceDetails.of(run).output, run.findings)
     if schemes:
         with isolated(CPU):
-            results |= _try_schemes(model, checkpoint, schemes, harms, part_of(progress, share_of_casts, 1))
+            results |= _try_schemes(model, checkpoint, schemes, harms, stage_progress(progress, share_of_casts, 1))
     return {format: results[format] for format in formats}
 
 

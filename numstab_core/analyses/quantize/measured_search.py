@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numstab_core.analyses.quantize.quantize_options import Budget
 from numstab_core.analyses.quantize.quantizer import Quantizer, harm_of
 from numstab_core.analyses.quantize.scores import LayerScores
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.precision import Precision
 from numstab_core.results.outcome import Outcome
 from numstab_core.tensors.converting.mix_search import Mix
@@ -64,7 +64,7 @@ class MeasuredSearch:
         key = mix.choice.tobytes()
         if key not in self._measured:
             left = 0.3 ** len(self._measured)  # of the progress bar. Later mixes share most of their layers.
-            stage = part_of(self._progress, 1 - left, 1 - 0.3 * left)
+            stage = stage_progress(self._progress, 1 - left, 1 - 0.3 * left)
             precision = self._quantizer.rounded(mix.formats, stage)
             stage(1, "Measuring the mix on held-out inputs")
             self._measured[key] = MeasuredMix(mix, precision, self._quantizer.measure(precision))

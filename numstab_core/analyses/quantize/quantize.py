@@ -20,9 +20,9 @@ from numstab_core.analyses.trace.calibration import patterns_in
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress, part_of, silent
+from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.base.saving import writing
-from numstab_core.base.settings import changed
+from numstab_core.base.settings import with_changes
 from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.judge import Judgement, judge
 from numstab_core.exporters.compressed_tensors.writable_formats import check_libraries
@@ -77,7 +77,7 @@ def quantize(
     """
     settings = settings_of(formats, activations, rounding, patterns_in(keep))
     budget = budget_of(bits, size, max_kl, settings)
-    limits = changed(Thresholds(), thresholds)
+    limits = with_changes(Thresholds(), thresholds)
     input_options = InputOptions(inputs, apart=True, data=data)
     loaded, path = open_for_quantizing(
         ModelSource.of(model), destination, input_options, OutputOptions(output_kind), progress
@@ -127,20 +127,22 @@ def quantize_loaded(
         for note in quantizer.notes:
             announce(note)
         if scores is None:
-            scores = quantizer.scores(part_of(progress, 0, 0.5))
+            scores = quantizer.scores(stage_progress(progress, 0, 0.5))
         elif settings.rounding == "gptq":
-            quantizer.sample(part_of(progress, 0, 0.5))
+            quantizer.sample(stage_progress(progress, 0, 0.5))
         if budget.max_kl and not scores.logits:
             raise NumstabError(f"The output of {model.label} is not logits, so it has no KL. Give bits or size.")
 
-        search = MeasuredSearch(quantizer, scores, part_of(progress, 0.5, 0.8))
+        search = MeasuredSearch(quantizer, scores, stage_progress(progress, 0.5, 0.8))
         for aim in _AIMS:
             chosen = search.for_kl(aim * budget.max_kl) if budget.max_kl else search.for_size(budget)
-            evaluation, stayed_behind = _write_and_evaluate(draft, quantizer, chosen, part_of(progress, 0.8, 0.95))
+            evaluation, stayed_behind = _write_and_evaluate(
+                draft, quantizer, chosen, stage_progress(progress, 0.8, 0.95)
+            )
             if not budget.max_kl or harm_of(evaluation.outcome()) <= budget.max_kl or chosen.harm > aim * budget.max_kl:
                 break
         judgement = judge(
-            evaluation, thresholds, progress=part_of(progress, 0.95, 1, "Checking the range of its values")
+            evaluation, thresholds, progress=stage_progress(progress, 0.95, 1, "Checking the range of its values")
         )
         result = _result(draft, destination, quantizer, scores, chosen, judgement, budget)
         write_card(draft, model.label, result, settings, budget, scores.dtype)
@@ -170,7 +172,7 @@ def _write_and_evaluate(
     shutil.rmtree(draft)
     draft.mkdir()
     exporter = CompressedTensorsExporter(quantizer.layout, quantizer.reference)
-    stayed_behind = exporter.write(chosen.precision, draft, part_of(progress, 0, 0.4))
+    stayed_behind = exporter.write(chosen.precision, draft, stage_progress(progress, 0, 0.4))
     try:
         evaluation = evaluate_written(
             exporter,
@@ -179,7 +181,7 @@ def _write_and_evaluate(
             quantizer.reference,
             quantizer.model.task,
             quantizer.data.held_out,
-            part_of(progress, 0.4, 1),
+            stage_progress(progress, 0.4, 1),
         )
     except NotLoadableError as error:
         raise NumstabError(f"Nothing was written, as {error}") from error

@@ -12,7 +12,7 @@ from numstab_core.base.phrases import size_text
 from numstab_core.engine.schemes import Scheme, activations_name, parse_scheme
 from numstab_core.exporters.compressed_tensors.writable_formats import is_writable, needs_bf16
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS
-from numstab_core.numerics.scaled.targets import Scaled, parse_target
+from numstab_core.numerics.scaled.targets import ScaledFormat, parse_target
 from numstab_core.tensors.converting.format_patterns import KEEP
 
 # What forms offer: each kind that can be written, in the sizes that runtimes have kernels for.
@@ -42,7 +42,7 @@ class Settings:
 def _scheme(name: str, activations: str | None) -> Scheme:
     """At run time, the library picks the scales of MXFP4 activations by its own rule."""
     scheme = parse_scheme(name, activations)
-    is_mx = isinstance(scheme.activations, Scaled) and scheme.activations.name.startswith("mxfp4")
+    is_mx = isinstance(scheme.activations, ScaledFormat) and scheme.activations.name.startswith("mxfp4")
     return replace(scheme, activations=parse_target("mxfp4:near")) if is_mx else scheme
 
 

@@ -23,7 +23,7 @@ from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import measure
 from numstab_core.engine.executable import Outputs
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision, expand_recipe
@@ -130,7 +130,7 @@ class Quantizer:
 
     def scores(self, progress: Progress) -> LayerScores:
         """Each group's size and estimated harm in each format."""
-        self.sample(part_of(progress, 0, 0.5))
+        self.sample(stage_progress(progress, 0, 0.5))
         sized = self.sizes()
         groups = {}
         idle = []

@@ -13,7 +13,7 @@ from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.backends.torch.workload import Batch, Workload, forward, fresh, private_model
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import measure
 from numstab_core.engine.precision import rounding_weights
 from numstab_core.engine.sensitivity import WeightSensitivity
@@ -36,7 +36,7 @@ def estimate_harms(
     """Estimate what rounding each stored tensor to each format, and nothing else, would do to the output."""
     with isolated(CPU):
         module = private_model(model.module, torch.float32, CPU, defer=False).requires_grad_(True)
-        sensitivities, extent = _sensitivities(model, module, part_of(progress, 0, 0.5))
+        sensitivities, extent = _sensitivities(model, module, stage_progress(progress, 0, 0.5))
         # A tensor that these inputs never reach, such as an idle expert, is not harmless but unknown.
         names = parameter_names(model.module, checkpoint)
         reached = {stored: name for stored, name in names.items() if sensitivities[name].total}

@@ -24,7 +24,7 @@ from numstab_core.backends.torch.workload import Workload, converter, copied, fo
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, silent
-from numstab_core.base.settings import changed
+from numstab_core.base.settings import with_changes
 from numstab_core.engine.batch_metrics import check_scorable
 from numstab_core.models.inputs.prompt import InputOptions, Place
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -74,7 +74,7 @@ def check_stability(
     """
     if mode not in MODES:
         raise NumstabError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
-    chosen = changed(StabilitySettings(), MODES[mode] | settings)
+    chosen = with_changes(StabilitySettings(), MODES[mode] | settings)
     prompt = InputOptions(inputs, target, image, with_loss=True, data=data, most_built_in=MOST_BUILT_IN)
     loaded = open_model(ModelSource.of(model), prompt, OutputOptions(), STABILITY_RUN_OPTIONS, progress)
     return run_suite(loaded, chosen, loss, progress)

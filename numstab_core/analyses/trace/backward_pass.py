@@ -76,6 +76,6 @@ def _loss_scales(gradients: list[tuple[GradientRecord, OpType]], format: Format,
         for gradient, op_type in gradients
         if gradient.format == format or (gradient.is_leaf and op_type in (OpType.MATMUL, OpType.CONV))
     )
-    swept = loss_scale.sweep(narrow, format)
+    swept = loss_scale.try_loss_scales(narrow, format)
     sweep = {column: swept[column].tolist() for column in swept.columns}
     return LossScales(**scale_window(swept, format, overflow).as_dict(), forward_overflow=overflow, sweep=sweep)

@@ -28,7 +28,7 @@ from numstab_core.engine.schemes import Scheme, activations_name, is_calibrated,
 from numstab_core.models.inputs.hold_out import hold_out
 from numstab_core.numerics.formats import MODEL_FORMATS, TF32
 from numstab_core.numerics.scaled.grid import Range
-from numstab_core.numerics.scaled.targets import Scaled, Target
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target
 from numstab_core.results.vocabulary import Recipe
 
 _MOST_CALIBRATED = 64  # batches
@@ -145,7 +145,7 @@ def calibrated(
 
 def fused_ranges(model: Any, layers: Sequence[Layer], formats: Iterable[Target]) -> dict[str, Range]:
     """A fused kernel has one of NVFP4's outer scales for all its layers. For other formats, no weight is read."""
-    if not any(isinstance(format, Scaled) and format.rule.has_tensor_scale for format in formats):
+    if not any(isinstance(format, ScaledFormat) and format.rule.has_tensor_scale for format in formats):
         return {}
     found: dict[str, Range] = {}
     for group in fused_groups(layers, with_experts=False).values():

@@ -9,7 +9,7 @@ from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.phrases import listed
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import Evaluation, evaluate
 from numstab_core.engine.judge import BaselineCache, judge, verdict_so_far
 from numstab_core.engine.precision import Precision, expand_recipe
@@ -58,11 +58,11 @@ def trace_each(
         executables = [reference.under(candidate.precision) for candidate in candidates]
         evaluations = evaluate(reference, executables, model.task, model.batches, after_batch=interim.report)
 
-        progress = part_of(progress, _EVALUATION_SHARE, 1, interim.text)
+        progress = stage_progress(progress, _EVALUATION_SHARE, 1, interim.text)
         baselines = BaselineCache()
         runs = {}
         for index, (candidate, evaluation) in enumerate(zip(candidates, evaluations, strict=True)):
-            stage = part_of(progress, index / len(asked), (index + 1) / len(asked), f"Running {candidate.name}")
+            stage = stage_progress(progress, index / len(asked), (index + 1) / len(asked), f"Running {candidate.name}")
             judgement = judge(
                 evaluation, thresholds, unread=model.unread, explain=True, baselines=baselines, progress=stage
             )

@@ -6,7 +6,7 @@ from numstab_core.engine.op_findings import Explainer
 from numstab_core.engine.op_records import GradientKey, GradientRecord, OpRecord, gradient_name, leaf_difference
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
-from numstab_core.numerics.summary import Values
+from numstab_core.numerics.summary import ValueStatistics
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.running import backward_rules as rules
@@ -25,7 +25,7 @@ def gradient_finding(
     return _noisy(gradients, explainer, thresholds)
 
 
-def _is_finite(values: Values) -> bool:
+def _is_finite(values: ValueStatistics) -> bool:
     return not (values.nan or values.positive_inf or values.negative_inf)
 
 

@@ -20,7 +20,7 @@ from numstab_core.numerics.measures import (
 )
 from numstab_core.numerics.scaled import scaling
 from numstab_core.numerics.scaled.targets import parse_target
-from numstab_core.numerics.summary import Squares
+from numstab_core.numerics.summary import SumOfSquares
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import OpType, Role, Severity, Verdict
@@ -68,7 +68,7 @@ def _op_row(op: OpRecord, trial: TracedRun, blame: Blame, reference: Format) -> 
     row |= bit_measures(op.sqnr_db, reference, expected_db)
     bits_in = bit_measures(op.sqnr_in_db, reference, expected_db)["bits"]
     peak = trial.own_peak(op) if op.sensitive or not trial.differentiable else 0.0  # nothing of it reaches the output
-    own_sqnr = sqnr_db(Squares(own.signal), Squares(own.noise))
+    own_sqnr = sqnr_db(SumOfSquares(own.signal), SumOfSquares(own.noise))
     is_mask = infinities_are_mask(op.values, op.site.module, Role.ACTIVATION, running=True)
     if op.layer:
         row |= zip(("weights_share", "inputs_share"), op.layer.split(blame.shares.get(op, 0.0)), strict=True)

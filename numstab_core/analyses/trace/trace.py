@@ -9,7 +9,7 @@ from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
-from numstab_core.base.settings import changed
+from numstab_core.base.settings import with_changes
 from numstab_core.models.inputs.prompt import InputOptions, Place
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
@@ -69,7 +69,7 @@ def trace(
     full precision. What it raises in `format` is a finding.
     """
     candidate = candidate_of(format, recipe, activations, kv_cache, keep)
-    limits = changed(Thresholds(), thresholds)
+    limits = with_changes(Thresholds(), thresholds)
     if backward and (isinstance(candidate, SchemeOptions) or candidate.format not in MODEL_FORMATS):
         raise NumstabError("Gradients are traced in fp16 or bf16 alone, since rounding to fewer bits has no gradient.")
     reference_format = _REFERENCES.get(str(reference).lower().removeprefix("torch."))

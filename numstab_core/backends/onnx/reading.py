@@ -23,12 +23,12 @@ from numstab_core.backends.onnx.element_types import (
 )
 from numstab_core.backends.onnx.graph import Body, Graph, Node, unique
 from numstab_core.backends.onnx.library import BFLOAT16, FLOAT, FLOAT16, onnx
-from numstab_core.base.damaged import DamagedError, blaming
+from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
 from numstab_core.files.readers import onnx_model
 from numstab_core.files.readers.dispatch import check_is_no_impostor
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.numerics.formats import FORMATS, FP32
 
 Scope = ChainMap[str, str]  # the file's name for each value in sight, and ours
@@ -45,10 +45,10 @@ def read_graph(path: Path, label: str) -> Graph:
 
     Raises NumstabError if the file is damaged, names a file outside its folder, or has an op that is unknown.
     """
-    with blaming(label):
-        file = Region.whole(path)
+    with reading_file(label):
+        file = FileRegion.whole(path)
         check_is_no_impostor(file)
-        model = onnx_model.parsed(file.whole_content(limits.WHOLE_FILE_BYTES))
+        model = onnx_model.parse_onnx_model(file.whole_content(limits.WHOLE_FILE_BYTES))
         if model.functions:
             model = _inlined(model)
         reader = _Reader(file, label, model)
@@ -127,7 +127,7 @@ def _in_order(nodes: Sequence[Any]) -> Iterator[Any]:
 class _Reader:
     """Turns one model's GraphProtos into Bodies, and collects the constants and the types of all of them."""
 
-    def __init__(self, file: Region, label: str, model: Any) -> None:
+    def __init__(self, file: FileRegion, label: str, model: Any) -> None:
         self._file = file
         self._label = label
         self._versions = {opset.domain.removesuffix("ai.onnx"): opset.version for opset in model.opset_import}

@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.scaled.targets import OFFERED
+from numstab_core.numerics.scaled.targets import OFFERED_FORMATS
 from numstab_core.results.vocabulary import OpType, Role
 
 NEUTRAL = "#8A8F98"
@@ -22,7 +22,7 @@ _SCALED_SERIES = (
 )  # fmt: skip
 _PLAIN_SERIES = (NEUTRAL, "#999933", "#3D8FD1", "#8E6BD8", "#CC79A7", "#44AA99", "#AA4499", "#56C4E9")
 _ROLE_SERIES = (_SERIES[0], _SERIES[2], _SERIES[3], _SERIES[1], _SERIES[4])
-_SCALED_FORMATS = OFFERED[len(FORMATS) :]
+_SCALED_FORMATS = OFFERED_FORMATS[len(FORMATS) :]
 FORMAT_COLOURS = dict(zip(FORMATS, cycle(_PLAIN_SERIES))) | dict(zip(_SCALED_FORMATS, cycle(_SCALED_SERIES)))
 GROUP_COLOURS: dict[str, str] = dict(zip(Role, _ROLE_SERIES, strict=True)) | dict(zip(OpType, _SERIES, strict=True))
 VERDICT_COLOURS = {"safe": "#009E73", "risky": "#E69F00", "unsafe": "#D5431B"}

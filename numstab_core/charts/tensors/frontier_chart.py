@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from numstab_core.base.phrases import counted, size_text
 from numstab_core.charts.parts.style import FORMAT_COLOURS, NEUTRAL, VERDICT_COLOURS, finish, plain
 from numstab_core.tensors.converting.mix_search import MixSearch
-from numstab_core.tensors.converting.tradeoffs import Choice, uniform_table
+from numstab_core.tensors.converting.tradeoffs import FormatIndices, uniform_table
 
 ERROR_TITLES = {"weights": "Weight SQNR (dB)", "output": "Output SQNR (dB)", "kl": "KL (nats)"}
 _UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3, "bytes": 1}
@@ -20,7 +20,7 @@ _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "star
 
 
 def tradeoff_chart(
-    search: MixSearch, choice: Choice, measured: Sequence[tuple[int, float]] = (), also: str | None = None
+    search: MixSearch, choice: FormatIndices, measured: Sequence[tuple[int, float]] = (), also: str | None = None
 ) -> go.Figure:
     """Draw size against error, where better is down and to the left.
 

@@ -22,7 +22,7 @@ from numstab_core.models.sources.loaded_model import StoredModel
 from numstab_core.models.sources.stored_weights import as_stored
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.scale_rules import is_integer
-from numstab_core.numerics.scaled.targets import Scaled, Target, bytes_in, fitted
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target, bytes_in, fitted_to_row
 
 EXPERTS = "*.experts"  # transformers loads all of a model's stacked experts with one scheme
 ALL = "all layers"
@@ -166,11 +166,11 @@ def _entry(name: str) -> int:
     return _HEADER_BYTES + len(name)
 
 
-def format_for(group: list[Layer], format: Target) -> Scaled | None:
+def format_for(group: list[Layer], format: Target) -> ScaledFormat | None:
     """What the group is written in if it is given this format. None if it could not be loaded in it."""
     columns = math.gcd(*(layer.matrices[2] for layer in group))
-    found = fitted(format, columns)
-    assert isinstance(found, Scaled)
+    found = fitted_to_row(format, columns)
+    assert isinstance(found, ScaledFormat)
     if needs_bf16(found) and columns % int(found.span):
         return None
     if any(layer.part is LayerKind.EXPERTS for layer in group):
@@ -181,7 +181,7 @@ def format_for(group: list[Layer], format: Target) -> Scaled | None:
     return found
 
 
-def bytes_of(layer: Layer, format: Scaled, scale_type: Format) -> int:
+def bytes_of(layer: Layer, format: ScaledFormat, scale_type: Format) -> int:
     """Integers are packed into words of 32 bits."""
     count, rows, columns = layer.matrices
     padding = -columns % (32 // format.bits) if is_integer(format.element) else 0

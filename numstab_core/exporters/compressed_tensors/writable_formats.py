@@ -1,7 +1,7 @@
 """Which formats compressed-tensors can hold. Nothing here loads torch."""
 
 from numstab_core.base.extras import check_versions
-from numstab_core.numerics.scaled.targets import Scaled, Target
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target
 
 
 def check_libraries() -> None:
@@ -10,7 +10,7 @@ def check_libraries() -> None:
 
 def is_writable(format: Target) -> bool:
     """Whether compressed-tensors has a layout for weights in it."""
-    if not isinstance(format, Scaled):
+    if not isinstance(format, ScaledFormat):
         return False
     if format.element.name in ("int4", "int8"):
         return format.height == 1
@@ -19,4 +19,4 @@ def is_writable(format: Target) -> bool:
 
 def needs_bf16(format: Target) -> bool:
     """The library unpacks fp4 to bf16, and nothing else."""
-    return isinstance(format, Scaled) and format.element.name == "e2m1"
+    return isinstance(format, ScaledFormat) and format.element.name == "e2m1"

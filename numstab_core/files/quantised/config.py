@@ -7,19 +7,19 @@ from typing import Any
 
 from numstab_core.files import limits
 
-Settings = dict[str, Any]
+ConfigSection = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Config:
+class QuantisationConfig:
     """The quantisation settings of a checkpoint, in the terms of the tool that wrote it."""
 
     method: str = ""  # its quant_method; empty if there is no config
-    settings: Settings = field(default_factory=dict)
+    settings: ConfigSection = field(default_factory=dict)
     model_type: str = ""
 
 
-def config_in(folder: Path) -> Config:
+def config_in(folder: Path) -> QuantisationConfig:
     """Read a folder's quantisation settings.
 
     A file that is missing or is not JSON says nothing, so weights that depend on it are left unread.
@@ -36,27 +36,27 @@ def config_in(folder: Path) -> Config:
         # ModelOpt's own file lists each layer's algorithm, which config.json may leave out.
         modelopt = section(_json_object(folder / "hf_quant_config.json"), "quantization")
         if modelopt:
-            return Config("modelopt", modelopt, model_type)
+            return QuantisationConfig("modelopt", modelopt, model_type)
         if "quant_algo" in settings:
-            return Config("modelopt", settings, model_type)
+            return QuantisationConfig("modelopt", settings, model_type)
     gptq = _json_object(folder / "quantize_config.json") if method in ("", "gptq") else {}
     if gptq:
-        return Config(method or str(gptq.get("quant_method", "gptq")).lower(), gptq | settings, model_type)
-    return Config(method, settings, model_type)
+        return QuantisationConfig(method or str(gptq.get("quant_method", "gptq")).lower(), gptq | settings, model_type)
+    return QuantisationConfig(method, settings, model_type)
 
 
-def section(settings: Settings, key: str) -> Settings:
+def section(settings: ConfigSection, key: str) -> ConfigSection:
     """The object under a key. Empty if there is none, or something else is there."""
     value = settings.get(key)
     return value if isinstance(value, dict) else {}
 
 
-def sections(settings: Settings, key: str) -> list[Settings]:
+def sections(settings: ConfigSection, key: str) -> list[ConfigSection]:
     """The objects within an object, such as the settings of each group of layers."""
     return [value for value in section(settings, key).values() if isinstance(value, dict)]
 
 
-def _json_object(path: Path) -> Settings:
+def _json_object(path: Path) -> ConfigSection:
     try:
         value = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size <= limits.HEADER_BYTES else {}
     except (OSError, ValueError, RecursionError):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from numstab_core.files.quantised import finding
-from numstab_core.files.quantised.config import Config
+from numstab_core.files.quantised.config import QuantisationConfig
 from numstab_core.files.quantised.entries import decoded_tensor, for_activations, left_unread, unknown_layout
 from numstab_core.files.quantised.finding import Entries
 from numstab_core.files.quantised.layouts import (
@@ -17,12 +17,12 @@ from numstab_core.files.quantised.layouts import (
     mxfp4_blocks,
     scaled_fp8,
 )
-from numstab_core.files.quantised.stored_weight import FP8, Decoded, StoredWeight, UnknownLayoutError, type_name
+from numstab_core.files.quantised.stored_weight import FP8, DecodedWeight, StoredWeight, UnknownLayoutError, type_name
 from numstab_core.files.tensor import Tensor
 
 SCALE_SUFFIX = "_scale"  # under which `convert` writes a scale
 
-Decoder = Callable[[StoredWeight, Config], Decoded]
+Decoder = Callable[[StoredWeight, QuantisationConfig], DecodedWeight]
 
 _BY_METHOD: dict[str, Decoder] = {
     "compressed-tensors": compressed_tensors.decode,
@@ -37,7 +37,7 @@ _CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 _PACKING_AS_LINEAR = (gptq.decode, awq.decode, bitsandbytes.decode)
 
 
-def dequantised(entries: Entries, config: Config) -> Entries:
+def dequantised(entries: Entries, config: QuantisationConfig) -> Entries:
     """The same entries under the same keys, but each weight's codes hold its values, and its scales are gone.
 
     A decoded tensor's own name is that of the original weight. What cannot be decoded is kept whole, as unread.
@@ -73,7 +73,7 @@ def dequantised(entries: Entries, config: Config) -> Entries:
     return result
 
 
-def _decode(weight: StoredWeight, config: Config) -> Decoded:
+def _decode(weight: StoredWeight, config: QuantisationConfig) -> DecodedWeight:
     decoder = _choose_decoder(weight, config)
     decoded = decoder(weight, config)
     is_conv1d = config.model_type in _CONV1D_MODELS and weight.name.removesuffix(".weight").endswith(_CONV1D_LAYERS)
@@ -82,7 +82,7 @@ def _decode(weight: StoredWeight, config: Config) -> Decoded:
     return decoded
 
 
-def _choose_decoder(weight: StoredWeight, config: Config) -> Decoder:
+def _choose_decoder(weight: StoredWeight, config: QuantisationConfig) -> Decoder:
     """Choose the layout that decodes a weight.
 
     Some tensors say all that is needed themselves. Others look alike in layouts that differ, and then the config

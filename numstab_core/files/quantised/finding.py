@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from numstab_core.files.quantised.stored_weight import StoredWeight, type_name
-from numstab_core.files.tensor import Tensor, Verbatim
+from numstab_core.files.tensor import Tensor, VerbatimTensor
 from numstab_core.results.run import Skipped
 
 Entries = dict[str, Tensor | Skipped]
@@ -74,7 +74,7 @@ def _may_be_codes(name: str, entry: Tensor | Skipped, entries: Entries) -> bool:
     leaf = _leaf(name)
     if isinstance(entry, Tensor):
         narrow = entry.format.bits == 8
-    elif isinstance(entry, Verbatim):
+    elif isinstance(entry, VerbatimTensor):
         narrow = type_name(entry) in _CONTAINERS and 0 not in entry.shape and not entry.unread
     else:
         narrow = entry.unread > 0
@@ -118,4 +118,4 @@ def _is_quantised(weight: StoredWeight) -> bool:
         return True
     leaf = _leaf(codes.name)
     is_named_so = _WEIGHT_LIKE.fullmatch(leaf) or leaf in ("W_q", "trellis")
-    return isinstance(codes, Verbatim) and len(codes.shape) > 1 and bool(is_named_so)
+    return isinstance(codes, VerbatimTensor) and len(codes.shape) > 1 and bool(is_named_so)

@@ -38,14 +38,14 @@ class LazyArray:
         return self.read(0, self.size).reshape(self.shape)
 
     def reshaped(self, shape: Shape) -> "LazyArray":
-        return self if shape == self.shape else row_major(self.read, shape)
+        return self if shape == self.shape else from_flat(self.read, shape)
 
     def transposed(self) -> "LazyArray":
         """With its last two axes swapped."""
         return LazyArray((*self.shape[:-2], self.shape[-1], self.shape[-2]), partial(_transposed, self))
 
 
-def row_major(read: Read, shape: Shape) -> LazyArray:
+def from_flat(read: Read, shape: Shape) -> LazyArray:
     """View flat values as an array of this shape."""
     return LazyArray(shape, partial(_row_major, read, shape, 0))
 
@@ -134,7 +134,7 @@ def _fields_of_bytes(bits: int) -> NDArray[Any]:
     return fields.astype(np.uint8).view(f"u{8 // bits}").ravel()
 
 
-def spread(grid: LazyArray, shape: Shape, lengths: Shape) -> LazyArray:
+def repeat_over_blocks(grid: LazyArray, shape: Shape, lengths: Shape) -> LazyArray:
     """Each element of `grid` repeated over a block with sides of `lengths`. Blocks at the edges may be partial."""
     return LazyArray(shape, partial(_spread, grid, lengths))
 

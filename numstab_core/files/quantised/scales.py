@@ -15,13 +15,13 @@ from numstab_core.files.quantised.lazy_array import (
     elementwise,
     gathered,
     looked_up,
-    spread,
+    repeat_over_blocks,
     unpacked,
 )
 from numstab_core.files.quantised.stored_weight import (
     POWERS_OF_TWO,
     WIDE_FLOATS,
-    Decoded,
+    DecodedWeight,
     StoredWeight,
     UnknownLayoutError,
     type_name,
@@ -48,7 +48,7 @@ def along_rows(shape: Shape, length: int) -> Shape:
     return (*(1 for _ in shape[1:]), length)
 
 
-def grid_of(shape: Shape, lengths: Shape) -> Shape:
+def block_counts(shape: Shape, lengths: Shape) -> Shape:
     """How many blocks with sides of `lengths` a weight has along each axis."""
     return tuple(-(-size // length) for size, length in zip(shape, lengths, strict=True))
 
@@ -58,13 +58,13 @@ def per_block(grid: LazyArray, shape: Shape, lengths: Shape) -> LazyArray:
 
     Writers differ in which axes of length 1 they keep.
     """
-    wanted = grid_of(shape, lengths)
+    wanted = block_counts(shape, lengths)
     if [size for size in grid.shape if size != 1] != [size for size in wanted if size != 1]:
         raise UnknownLayoutError(
             f"a weight of shape {list(shape)} in blocks of {list(lengths)} needs {list(wanted)} scales or zero points, "
             f"and has {list(grid.shape)}"
         )
-    return spread(grid.reshaped(wanted), shape, lengths)
+    return repeat_over_blocks(grid.reshaped(wanted), shape, lengths)
 
 
 def per_group(grid: LazyArray, groups: LazyArray) -> LazyArray:
@@ -83,7 +83,7 @@ def scaled(codes: LazyArray, scales: LazyArray, zeros: LazyArray | None = None) 
     return elementwise(np.multiply, elementwise(np.subtract, values, zeros) if zeros else values, scales)
 
 
-def less(codes: LazyArray, offset: int) -> LazyArray:
+def minus_offset(codes: LazyArray, offset: int) -> LazyArray:
     """Subtract `offset` from the codes, in fp32."""
     return elementwise(partial(np.add, np.float32(-offset)), codes)
 
@@ -99,11 +99,11 @@ def fp4_values(packed: LazyArray) -> LazyArray:
     return looked_up(unpacked(packed, 8, 4, 2 * packed.shape[-1]), E2M1)
 
 
-def in_named_format(values: LazyArray, name: str) -> Decoded:
-    return Decoded(values, name, parse_scaled(name))
+def in_named_format(values: LazyArray, name: str) -> DecodedWeight:
+    return DecodedWeight(values, name, parse_scaled(name))
 
 
-def in_blocks(values: LazyArray, element: str, lengths: Shape, assumption: str = "") -> Decoded:
+def in_blocks(values: LazyArray, element: str, lengths: Shape, assumption: str = "") -> DecodedWeight:
     """Describe values that were stored in blocks, named as numstab names its own formats, such as int4:group128."""
     cut = [length for length, size in zip(lengths, values.shape, strict=True) if 1 < length < size]
     is_whole = all(length >= size for length, size in zip(lengths, values.shape, strict=True))
@@ -115,7 +115,7 @@ def in_blocks(values: LazyArray, element: str, lengths: Shape, assumption: str =
         like = parse_scaled(f"{nearest}:{span}")
     except NumstabError:  # a block of an unusual length
         like = parse_scaled(f"{nearest}:channel")
-    return Decoded(values, f"{element}:{span}", like, assumption)
+    return DecodedWeight(values, f"{element}:{span}", like, assumption)
 
 
 def _bits_in(element: str) -> int:

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numstab_core.files.quantised.lazy_array import LazyArray, Shape, row_major
-from numstab_core.files.tensor import Tensor, Verbatim
-from numstab_core.numerics.scaled.targets import Scaled
+from numstab_core.files.quantised.lazy_array import LazyArray, Shape, from_flat
+from numstab_core.files.tensor import Tensor, VerbatimTensor
+from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.results.run import Skipped
 
 WIDE_FLOATS = ("float64", "float32", "float16", "bfloat16")
@@ -23,12 +23,12 @@ class UnknownLayoutError(Exception):
 
 
 @dataclass(frozen=True)
-class Decoded:
+class DecodedWeight:
     """What a layout's `decode` returns: a weight's values, and how they were stored."""
 
     values: LazyArray  # in fp32, in the shape of the original weight
     stored_as: str
-    like: Scaled
+    like: ScaledFormat
     assumption: str = ""
 
 
@@ -60,20 +60,20 @@ class StoredWeight:
         part = self.parts.get(key)
         if part is None:
             raise UnknownLayoutError(f"{key} is missing")
-        if not isinstance(part, Tensor | Verbatim) or type_name(part) not in types:
+        if not isinstance(part, Tensor | VerbatimTensor) or type_name(part) not in types:
             raise UnknownLayoutError(f"{key} is not of type {' or '.join(types)}")
         if 0 in part.shape or shape not in (None, part.shape) or rank not in (None, len(part.shape)):
             wanted = f", not {list(shape)}" if shape is not None else ""
             raise UnknownLayoutError(f"{key} has shape {list(part.shape)}{wanted}")
-        return row_major(part.read, part.shape)
+        return from_flat(part.read, part.shape)
 
 
-def dtype_of(entry: Tensor | Verbatim) -> np.dtype[Any]:
+def dtype_of(entry: Tensor | VerbatimTensor) -> np.dtype[Any]:
     return entry.format.dtype if isinstance(entry, Tensor) else entry.dtype
 
 
 def type_name(entry: Tensor | Skipped) -> str:
-    return dtype_of(entry).name if isinstance(entry, Tensor | Verbatim) else ""
+    return dtype_of(entry).name if isinstance(entry, Tensor | VerbatimTensor) else ""
 
 
 def positive(value: Any, key: str, most: int = 2**31) -> int:
@@ -83,7 +83,7 @@ def positive(value: Any, key: str, most: int = 2**31) -> int:
     return value
 
 
-def by_the_scheme_that_fits(schemes: Iterable[Scheme], decode: Callable[[Scheme], Decoded]) -> Decoded:
+def by_the_scheme_that_fits(schemes: Iterable[Scheme], decode: Callable[[Scheme], DecodedWeight]) -> DecodedWeight:
     """Decode a weight by whichever of a config's schemes fits its shapes.
 
     Configs assign schemes to layers by regular expressions, which are never run.

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
-from numstab_core.base.damaged import DamagedError, blaming
+from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
 from numstab_core.files.readers import (
@@ -23,7 +23,7 @@ from numstab_core.files.readers.pickled import plain_pickle
 from numstab_core.files.readers.pytorch import torch_distributed, torch_export, torch_save
 from numstab_core.files.readers.text import text_table
 from numstab_core.files.storage import archive, unpacking
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.tensor import Entry, ReadOptions
 from numstab_core.results import container
@@ -51,7 +51,7 @@ _IMPOSTORS = {
 }
 
 # Reads what one call of a library's `save` wrote, and gives the rest of the file too.
-ReadFirst = Callable[[Region, ReadOptions], tuple[list[Entry], Region]]
+ReadFirst = Callable[[FileRegion, ReadOptions], tuple[list[Entry], FileRegion]]
 
 
 def read_file(path: Path, options: ReadOptions, owner: object = None) -> list[Entry]:
@@ -59,8 +59,8 @@ def read_file(path: Path, options: ReadOptions, owner: object = None) -> list[En
 
     `owner` keeps the file from being deleted, if it is a temporary one.
     """
-    with blaming(path.name):
-        file = Region.whole(path, owner)
+    with reading_file(path.name):
+        file = FileRegion.whole(path, owner)
         try:
             entries = list(islice(_entries(_decompressed(file, options), options), limits.TENSORS + 2))
         finally:
@@ -73,19 +73,19 @@ def is_raw(path: Path) -> bool:
     """Whether a file is named as raw values are, and is in no format that says more."""
     if not path.name.lower().endswith(_RAW_SUFFIXES) or not path.is_file():
         return False
-    with blaming(path.name):
-        file = Region.whole(path)
+    with reading_file(path.name):
+        file = FileRegion.whole(path)
         return not unpacking.is_compressed(file) and _choose_reader(file, ReadOptions()) is None
 
 
-def _decompressed(file: Region, options: ReadOptions) -> Region:
+def _decompressed(file: FileRegion, options: ReadOptions) -> FileRegion:
     if not unpacking.is_compressed(file):
         return file
     is_text = unpacking.plain_name(file.path.name).lower().endswith(text_table.SUFFIXES)
     return unpacking.decompressed(file, options.progress, limits.TEXT_BYTES if is_text else None)
 
 
-def _entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
+def _entries(file: FileRegion, options: ReadOptions) -> Iterator[Entry]:
     name = file.path.name
     read = _choose_reader(file, options)
     if read:
@@ -100,7 +100,7 @@ def _entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
     raise NumstabError(f"{name} is in an unknown format. {_READABLE}.")
 
 
-def _choose_reader(file: Region, options: ReadOptions) -> Callable[[Region], Iterator[Entry]] | None:
+def _choose_reader(file: FileRegion, options: ReadOptions) -> Callable[[FileRegion], Iterator[Entry]] | None:
     """Choose the function that reads this file. None if its format is unknown. A new format is added here."""
     name = file.path.name
     head = file.read(0, _HEAD_BYTES)
@@ -131,7 +131,7 @@ def _choose_reader(file: Region, options: ReadOptions) -> Callable[[Region], Ite
     return flax_msgpack.read if ending.endswith(".msgpack") or flax_msgpack.START.match(head) else None
 
 
-def check_is_no_impostor(file: Region) -> None:
+def check_is_no_impostor(file: FileRegion) -> None:
     """Raise NumstabError if the file is a Git LFS pointer, a web page or saved results, in place of weights."""
     text = file.read(0, _HEAD_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for starts, cause in _IMPOSTORS.items():
@@ -139,7 +139,7 @@ def check_is_no_impostor(file: Region) -> None:
             raise NumstabError(f"{file.path.name} {cause}.")
 
 
-def _reader_of_first(file: Region) -> ReadFirst | None:
+def _reader_of_first(file: FileRegion) -> ReadFirst | None:
     """Choose the reader for a file that starts with an .npy array, a pickle or a legacy `torch.save`."""
     head = file.read(0, _HEAD_BYTES)
     if head.startswith(npy.MAGIC):
@@ -152,7 +152,7 @@ def _reader_of_first(file: Region) -> ReadFirst | None:
     return None
 
 
-def _read_every_save(file: Region, options: ReadOptions) -> Iterator[Entry]:
+def _read_every_save(file: FileRegion, options: ReadOptions) -> Iterator[Entry]:
     """Read all that was saved to a file.
 
     `np.save`, `pickle.dump` and `torch.save` can be called several times on one open file.
@@ -174,7 +174,7 @@ def _read_every_save(file: Region, options: ReadOptions) -> Iterator[Entry]:
     return chain(*saves, leftovers.trailing(rest))
 
 
-def _archive_entries(file: Region, options: ReadOptions) -> Iterator[Entry]:
+def _archive_entries(file: FileRegion, options: ReadOptions) -> Iterator[Entry]:
     """Read a zip archive as what its members show it to be: a .pt2, a torch checkpoint, a .keras or an .npz."""
     members = archive.members(file, options.progress)
     if torch_export.holds_program(members):

@@ -11,15 +11,15 @@ from functools import partial
 from typing import Any
 
 from numstab_core.base.damaged import DamagedError
-from numstab_core.base.extras import extra_library
+from numstab_core.base.extras import import_extra
 from numstab_core.files import limits
 from numstab_core.files.readers.leftovers import FEWEST_BYTES, trailing, unread_bytes
-from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.mapped import FileRegion, whole_numbers
 from numstab_core.files.storage.nesting import Children, leaves
 from numstab_core.files.storage.slices import read_in_parts
 from numstab_core.files.storage.stored import stored_tensor
-from numstab_core.files.tensor import Entry, Tensor, Verbatim, lazy_entry, unread_type
-from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
+from numstab_core.files.tensor import Entry, Tensor, VerbatimTensor, lazy_entry, unread_type
+from numstab_core.numerics.arrays import DTYPES, UNMEASURED_DTYPES
 from numstab_core.results.run import Skipped
 
 START = re.compile(rb"(?:[\x81-\x8f]|\xde..)[\xa1-\xbf\xd9][ -~]", re.DOTALL)  # a map whose first key is text
@@ -37,14 +37,14 @@ class _Array:
 
     shape: Any
     type_name: Any
-    data: Region
+    data: FileRegion
 
 
 class _Cursor:
     """Walks a msgpack file from its start, and keeps the position in `at`."""
 
-    def __init__(self, file: Region) -> None:
-        self._msgpack = extra_library("msgpack", "flax", "Reading Flax msgpack")
+    def __init__(self, file: FileRegion) -> None:
+        self._msgpack = import_extra("msgpack", "flax", "Reading Flax msgpack")
         self._file = file
         self._stream = file.stream()
         self._items = 0
@@ -104,7 +104,7 @@ def _children(value: Any) -> Children | None:
     return None if isinstance(value, _Array | Skipped) else ()
 
 
-def read(file: Region) -> Iterator[Entry]:
+def read(file: FileRegion) -> Iterator[Entry]:
     cursor = _Cursor(file)
     for keys, leaf in leaves(cursor.value(), _children, file.path.name):
         name = ".".join(keys)
@@ -116,7 +116,7 @@ def read(file: Region) -> Iterator[Entry]:
             continue
         parts: list[Any] = [_entry(name, part) for part in leaf["chunks"].values()]
         shape = whole_numbers(list(leaf["shape"].values()), f"the shape of {name}")
-        if not isinstance(parts[0], Tensor | Verbatim):
+        if not isinstance(parts[0], Tensor | VerbatimTensor):
             yield replace(parts[0], unread=sum(part.unread for part in parts))
         elif sum(part.shape[0] for part in parts) != math.prod(shape):
             raise DamagedError(f"the parts of {name} do not make up its shape")
@@ -127,7 +127,7 @@ def read(file: Region) -> Iterator[Entry]:
 
 def _entry(name: str, array: _Array) -> Entry:
     shape = whole_numbers(array.shape, f"the shape of {name}")
-    dtype = (DTYPES | WHOLE_DTYPES).get(array.type_name)
+    dtype = (DTYPES | UNMEASURED_DTYPES).get(array.type_name)
     if dtype is None:
         return unread_type(name, str(array.type_name), math.prod(shape))
     if math.prod(shape) * dtype.itemsize != array.data.size:

@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.extras import extra_library
+from numstab_core.base.extras import import_extra
 from numstab_core.files import limits
-from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.mapped import FileRegion, whole_numbers
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
-from numstab_core.files.tensor import Entry, Metadata, Quantised, Tensor
+from numstab_core.files.tensor import Entry, Metadata, QuantisedStorage, Tensor
 from numstab_core.numerics.formats import FORMATS, FP32
 from numstab_core.numerics.scaled.targets import parse_scaled
 from numstab_core.results.run import Skipped
@@ -49,7 +49,7 @@ class _TensorInfo(NamedTuple):
 class _Header:
     """Reads a header's fields one after another, within the limit on its size."""
 
-    def __init__(self, file: Region) -> None:
+    def __init__(self, file: FileRegion) -> None:
         self._stream = file.stream()
         self._end = min(file.size, limits.HEADER_BYTES)
         self.position = 0
@@ -87,10 +87,10 @@ class _Header:
 
 
 def _library() -> Any:
-    return extra_library("gguf", "gguf", "Reading GGUF")
+    return import_extra("gguf", "gguf", "Reading GGUF")
 
 
-def read(file: Region) -> Iterator[Entry]:
+def read(file: FileRegion) -> Iterator[Entry]:
     header = _Header(file)
     name = file.path.name
     alignment = _DEFAULT_ALIGNMENT
@@ -120,7 +120,7 @@ def read(file: Region) -> Iterator[Entry]:
     return chain(entries, [Metadata(settings)] if settings else [])
 
 
-def _entry(file: Region, start: int, info: _TensorInfo) -> Entry:
+def _entry(file: FileRegion, start: int, info: _TensorInfo) -> Entry:
     """Make a tensor's entry. `start` is where the file's data begins."""
     name, shape, code, offset = info
     gguf = _library()
@@ -141,10 +141,10 @@ def _entry(file: Region, start: int, info: _TensorInfo) -> Entry:
         gguf.dequantize(np.zeros(block_bytes, np.uint8), kind)
     except NotImplementedError:
         return _unsupported(name, kind.name, size)
-    assert isinstance(data, Region)
+    assert isinstance(data, FileRegion)
     bits = max(int(re.findall(r"\d", kind.name)[0]), 2)
     like = parse_scaled(kind.name if kind.name.endswith("FP4") else f"int{bits}:group32")
-    quantised = Quantised(kind.name, like, data.size)
+    quantised = QuantisedStorage(kind.name, like, data.size)
     return Tensor(name, shape, FP32, read=partial(_read, data, code), identity=data, quantised=quantised)
 
 
@@ -153,7 +153,7 @@ def _unsupported(name: str, kind: str, size: int) -> Skipped:
     return Skipped(name, reason, unread=size)
 
 
-def _read(data: Region, kind: int, start: int, stop: int) -> NDArray[Any]:
+def _read(data: FileRegion, kind: int, start: int, stop: int) -> NDArray[Any]:
     """Dequantise the blocks that hold the elements `start` to `stop`, and return those elements."""
     gguf = _library()
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]

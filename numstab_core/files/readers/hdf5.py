@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.base.damaged import DamagedError, blaming
-from numstab_core.base.extras import extra_library
+from numstab_core.base.damaged import DamagedError, reading_file
+from numstab_core.base.extras import import_extra
 from numstab_core.files.readers.leftovers import FEWEST_NUMBERS
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.storage.slices import Slices, read_in_slices
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, lazy_entry, unread_tensor, unread_type
-from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
+from numstab_core.numerics.arrays import DTYPES, UNMEASURED_DTYPES
 from numstab_core.results.run import Skipped
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -25,16 +25,16 @@ _ELSEWHERE = "its values lie in another file, which is never followed"
 
 
 def _library() -> Any:
-    return extra_library("h5py", "hdf5", "Reading HDF5")
+    return import_extra("h5py", "hdf5", "Reading HDF5")
 
 
-def is_hdf5(file: Region) -> bool:
+def is_hdf5(file: FileRegion) -> bool:
     """Whether the file has HDF5's signature. A user block may come first, of 512 bytes or a higher power of two."""
     starts = (0, *(2**power for power in range(9, file.size.bit_length())))
     return any(file.read(start, start + len(MAGIC)) == MAGIC for start in starts)
 
 
-def read(file: Region) -> Iterator[Entry]:
+def read(file: FileRegion) -> Iterator[Entry]:
     h5py = _library()
     links: list[tuple[str, Any]] = []
     entries: list[Entry] = []
@@ -67,14 +67,14 @@ def _attributes(prefix: str, owner: Any) -> Iterator[Skipped]:
             yield Skipped(f"{prefix}{key}", "an attribute; save it as a dataset to scan it", unread=count)
 
 
-def _entry(file: Region, path: str, dataset: Any) -> Entry:
+def _entry(file: FileRegion, path: str, dataset: Any) -> Entry:
     name = path.replace("/", ".")
     shape = dataset.shape
     type_name = "str" if _library().check_string_dtype(dataset.dtype) else dataset.dtype.name
     if dataset.is_virtual or dataset.external:
         return unread_tensor(name, _ELSEWHERE, type_name, dataset.size)
     is_bf16 = dataset.dtype.itemsize == 2 and str(dataset.attrs.get("dtype")) == "bfloat16"  # as Keras marks it
-    dtype = (DTYPES | WHOLE_DTYPES).get("bfloat16" if is_bf16 else type_name)
+    dtype = (DTYPES | UNMEASURED_DTYPES).get("bfloat16" if is_bf16 else type_name)
     if dtype is None or shape is None:
         return unread_type(name, type_name, dataset.size or 0)
     offset = dataset.id.get_offset()
@@ -87,8 +87,8 @@ def _entry(file: Region, path: str, dataset: Any) -> Entry:
     )
 
 
-def _read(file: Region, path: str, dtype: np.dtype[Any], slices: Slices) -> NDArray[Any]:
+def _read(file: FileRegion, path: str, dtype: np.dtype[Any], slices: Slices) -> NDArray[Any]:
     """Read a block of a dataset that is stored in chunks, which may be compressed."""
-    with blaming(file.path.name), _library().File(file.stream()) as root:
+    with reading_file(file.path.name), _library().File(file.stream()) as root:
         values = np.asarray(root[path][slices])
     return values.astype(values.dtype.newbyteorder("="), copy=False).view(dtype)

@@ -27,7 +27,7 @@ from numstab_core.files.tensor import (
 )
 from numstab_core.numerics.arrays import (
     DTYPES,
-    WHOLE_DTYPES,
+    UNMEASURED_DTYPES,
     as_array,
     is_torch_tensor,
     is_wrapper,
@@ -97,7 +97,7 @@ def _torch_entry(name: str, tensor: Any) -> Tensor | Skipped:
     if tensor.is_nested or str(tensor.layout) != "torch.strided":
         return unread_tensor(name, "a sparse or nested tensor; pass a dense one to scan it", type_name, tensor.numel())
     shape = tuple(tensor.shape)
-    dtype = (DTYPES | WHOLE_DTYPES).get(type_name)
+    dtype = (DTYPES | UNMEASURED_DTYPES).get(type_name)
     if dtype is None:
         return unread_type(name, type_name, math.prod(shape))
     if is_wrapper(tensor):  # it has no memory of its own to be known by, and may not be sliced

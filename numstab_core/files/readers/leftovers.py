@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from numstab_core.base.phrases import size_text
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.storage.unpacking import plain_head, plain_name
 from numstab_core.files.text import decode
 from numstab_core.results.run import Skipped
@@ -27,7 +27,7 @@ def unread_bytes(name: str, size: int) -> Skipped:
     return Skipped(name, f"{size_text(size)} of raw bytes, which do not say what they hold", unread=size)
 
 
-def trailing(rest: Region) -> Iterator[Skipped]:
+def trailing(rest: FileRegion) -> Iterator[Skipped]:
     """List what follows the end of a file's content as unread, unless that is padding."""
     if rest.size > _SAMPLE_BYTES or (rest.size and rest.read().strip(b"\0\r\n ")):
         reason = f"{size_text(rest.size)} follow what could be read, and are in no known format"
@@ -47,7 +47,7 @@ def has_fractions(head: bytes) -> bool:
     return _is_binary(head) or bool(re.search(rf"(?im){_FRACTION}|^[^,\n]*\d,\d+(?:[;\t]|\r?$)", decode(head).text))
 
 
-def is_binary(file: Region) -> bool:
+def is_binary(file: FileRegion) -> bool:
     return _is_binary(file.read(0, _SAMPLE_BYTES))
 
 
@@ -55,7 +55,7 @@ def _is_binary(head: bytes) -> bool:
     return not head.startswith((b"\xff\xfe", b"\xfe\xff")) and re.search(rb"[\0-\x06\x0e-\x19]", head) is not None
 
 
-def could_hold_values(name: str, file: Region) -> bool:
+def could_hold_values(name: str, file: FileRegion) -> bool:
     """Whether a file that no reader takes might hold a model's values.
 
     Pictures, logs, code, configs and tokenizers could not.
@@ -80,7 +80,7 @@ def could_hold_values(name: str, file: Region) -> bool:
     return len(re.findall(_FRACTION, numbers, re.IGNORECASE)) > 1
 
 
-def other_member(name: str, member: Region) -> Skipped:
+def other_member(name: str, member: FileRegion) -> Skipped:
     """The entry for a member that is no part of its archive's format."""
     unread = member.size if could_hold_values(name, member) else 0
     return Skipped(name, "left out: a member of the archive that its format does not know", unread=unread)

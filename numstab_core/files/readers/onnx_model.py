@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from numstab_core.base.damaged import DamagedError, blaming
-from numstab_core.base.extras import extra_library
+from numstab_core.base.damaged import DamagedError, reading_file
+from numstab_core.base.extras import import_extra
 from numstab_core.files import limits
 from numstab_core.files.quantised.layouts.onnx_qdq import PACKED_BITS, Constant, dequantised
-from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.mapped import FileRegion, whole_numbers
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
-from numstab_core.files.tensor import Entry, Tensor, Verbatim, unread_type
-from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
+from numstab_core.files.tensor import Entry, Tensor, VerbatimTensor, unread_type
+from numstab_core.numerics.arrays import DTYPES, UNMEASURED_DTYPES
 from numstab_core.results.run import Skipped
 from numstab_core.results.vocabulary import Role
 
@@ -26,13 +26,13 @@ _WORTH_FINDING = 64  # bytes; less may stay in memory
 
 
 def _library() -> Any:
-    return extra_library("onnx", "onnx", "Reading ONNX")
+    return import_extra("onnx", "onnx", "Reading ONNX")
 
 
-def parsed(content: bytes) -> Any:
+def parse_onnx_model(content: bytes) -> Any:
     """Parse a file's content as an ONNX model. Raises DamagedError if it is not one."""
     model = _library().ModelProto()
-    protobuf = extra_library("google.protobuf.message", "onnx", "Reading ONNX")
+    protobuf = import_extra("google.protobuf.message", "onnx", "Reading ONNX")
     try:
         model.ParseFromString(content)
     except (protobuf.DecodeError, UnicodeDecodeError) as error:
@@ -91,14 +91,14 @@ def _external(tensor: Any) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data} if tensor.data_location else {}
 
 
-def external_region(file: Region, tensor: Any) -> Region | None:
+def external_region(file: FileRegion, tensor: Any) -> FileRegion | None:
     """Find a tensor's bytes, if they are in another file. Raises NumstabError unless that is in this one's folder."""
     external = _external(tensor)
     if not external:
         return None
     whole = file.neighbour(external["location"])
     offset = int(external.get("offset", 0))
-    with blaming(whole.path.name):
+    with reading_file(whole.path.name):
         return whole.part(offset, int(external.get("length", whole.size - offset)))
 
 
@@ -119,8 +119,8 @@ def tensors_within(attributes: Iterable[Any]) -> Iterator[Any]:
 
 def data_files(path: Path) -> set[Path]:
     """The files in which the ONNX model at this path keeps its external data."""
-    with blaming(path.name):
-        model = parsed(Region.whole(path).whole_content(limits.WHOLE_FILE_BYTES))
+    with reading_file(path.name):
+        model = parse_onnx_model(FileRegion.whole(path).whole_content(limits.WHOLE_FILE_BYTES))
         externals = (_external(tensor) for graph in _graphs(model) for _, tensor, _ in _tensors(graph))
         return {path.parent / external["location"] for external in externals if external}
 
@@ -128,7 +128,7 @@ def data_files(path: Path) -> set[Path]:
 class _Storage:
     """Finds where each tensor's bytes lie."""
 
-    def __init__(self, file: Region) -> None:
+    def __init__(self, file: FileRegion) -> None:
         self.files = {"": file}  # the model's own, and by their paths those of its external data
         self.content = file.whole_content(limits.WHOLE_FILE_BYTES)
         self._position = 0
@@ -139,17 +139,17 @@ class _Storage:
         bits = PACKED_BITS.get(dtype.name)
         if bits:
             entry = stored_tensor(name, self._bytes(tensor), np.dtype("u1"), (-(-math.prod(shape) * bits // 8),))
-        elif dtype.name in DTYPES | WHOLE_DTYPES:
+        elif dtype.name in DTYPES | UNMEASURED_DTYPES:
             entry = stored_tensor(name, self._bytes(tensor), dtype, shape)
         else:
             is_text = dtype.kind == "O"
             entry = unread_type(name, dtype.name, 0 if is_text else math.prod(shape))
         return Constant(entry, dtype.name, shape)
 
-    def _bytes(self, tensor: Any) -> Region | bytes:
+    def _bytes(self, tensor: Any) -> FileRegion | bytes:
         region = external_region(self.files[""], tensor)
         if region is not None:
-            self.files.setdefault(str(region.path), Region.whole(region.path))
+            self.files.setdefault(str(region.path), FileRegion.whole(region.path))
             return region
         helper = _library().numpy_helper
         raw: bytes = tensor.raw_data or helper.from_array(helper.to_array(tensor)).raw_data
@@ -165,9 +165,9 @@ class _Storage:
         return self.files[""].part(offset, len(raw))
 
 
-def read(file: Region) -> Iterator[Entry]:
+def read(file: FileRegion) -> Iterator[Entry]:
     storage = _Storage(file)
-    graphs = list(_graphs(parsed(storage.content)))
+    graphs = list(_graphs(parse_onnx_model(storage.content)))
     constants: dict[str, Constant] = {}
     arithmetic = set()
     uses = Counter[str]()
@@ -192,5 +192,5 @@ def _as_arithmetic(tensor: Tensor) -> Entry:
     """Mark a constant of the graph's arithmetic as a buffer. An infinite one is only copied."""
     if tensor.size == 1 and np.isinf(tensor.read(0, 1)).all():
         reason = "an infinite constant, as for a mask, which a cast leaves as it is"
-        return Verbatim(tensor.name, reason, tensor.shape, tensor.format.dtype, tensor.read)
+        return VerbatimTensor(tensor.name, reason, tensor.shape, tensor.format.dtype, tensor.read)
     return replace(tensor, role=Role.BUFFER.value)

@@ -13,14 +13,14 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.files import limits
 from numstab_core.files.readers.arrays import npy
 from numstab_core.files.readers.pytorch import torch_save
-from numstab_core.files.storage.mapped import Region, scratch_regions
+from numstab_core.files.storage.mapped import FileRegion, scratch_regions
 from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor
 
 START = re.compile(rb'\W*\{\s*"(?:lst"|polygraphy_class":\s*"RunResults)')
 
 
-def read(file: Region, options: ReadOptions) -> Iterator[Entry]:
+def read(file: FileRegion, options: ReadOptions) -> Iterator[Entry]:
     """Read every saved output. Its name gets its runner and its iteration in front, if there are several."""
     try:
         runners = json.loads(file.whole_content(limits.WHOLE_FILE_BYTES))["lst"]

@@ -12,14 +12,14 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
 from numstab_core.files.readers.leftovers import trailing
-from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.mapped import FileRegion, whole_numbers
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.tensor import Entry, Metadata, unread_type
-from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
+from numstab_core.numerics.arrays import DTYPES, UNMEASURED_DTYPES
 
 START = re.compile(rb".{7}\0\{", re.DOTALL)
 DTYPE_OF = {
-    code: (DTYPES | WHOLE_DTYPES)[name]
+    code: (DTYPES | UNMEASURED_DTYPES)[name]
     for code, name in {
         "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
         "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
@@ -31,7 +31,7 @@ DTYPE_OF = {
 }  # fmt: skip
 
 
-def read(file: Region) -> Iterator[Entry]:
+def read(file: FileRegion) -> Iterator[Entry]:
     length = int.from_bytes(file.read(0, 8), "little")
     if length > limits.HEADER_BYTES:
         raise NumstabError(

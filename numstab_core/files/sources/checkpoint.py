@@ -14,13 +14,13 @@ from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
 from numstab_core.files import limits
 from numstab_core.files.param_groups import ParamGroup
-from numstab_core.files.quantised.config import Config, config_in
+from numstab_core.files.quantised.config import QuantisationConfig, config_in
 from numstab_core.files.quantised.dequantise import dequantised
 from numstab_core.files.readers import in_memory
 from numstab_core.files.readers.dispatch import read_file
 from numstab_core.files.sources import hub, layout
-from numstab_core.files.sources.layout import Layout, Part
-from numstab_core.files.tensor import Entry, Metadata, ReadOptions, Tensor, Verbatim
+from numstab_core.files.sources.layout import Part, SourceLayout
+from numstab_core.files.tensor import Entry, Metadata, ReadOptions, Tensor, VerbatimTensor
 from numstab_core.results.run import Skipped
 
 _MOST_NOTES = 6  # a folder of text dumps can have one for each
@@ -45,7 +45,7 @@ class Checkpoint:
     skipped: tuple[Skipped, ...]
     step: int | None = None
     groups: tuple[ParamGroup, ...] = ()
-    verbatim: dict[str, Verbatim] = field(default_factory=dict)
+    verbatim: dict[str, VerbatimTensor] = field(default_factory=dict)
     shards: tuple[Shard, ...] = ()  # none for tensors in memory
 
 
@@ -81,7 +81,7 @@ def open_source(source: Any, options: ReadOptions) -> Source:
     return _checked(Source("tensors in memory", (_checkpoint(entries),)))
 
 
-def locate(locations: Sequence[Path | str], progress: Progress) -> tuple[list[Path], Layout]:
+def locate(locations: Sequence[Path | str], progress: Progress) -> tuple[list[Path], SourceLayout]:
     """Fetch the locations that are on the Hub. Returns the path of each on disk, and the files that they hold."""
     snapshots = [
         hub.HubSnapshot(location) if isinstance(location, Path) else hub.download(location, progress)
@@ -111,7 +111,7 @@ def label_for(names: Sequence[str]) -> str:
     return _printable(names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more")
 
 
-def open_layout(label: str, source_layout: Layout, options: ReadOptions) -> Source:
+def open_layout(label: str, source_layout: SourceLayout, options: ReadOptions) -> Source:
     """Read the files of a layout, as one checkpoint for each step."""
     checkpoints = []
     for step, parts in groupby(source_layout.parts, lambda part: part.step):
@@ -120,7 +120,7 @@ def open_layout(label: str, source_layout: Layout, options: ReadOptions) -> Sour
     return _checked(Source(label, tuple(checkpoints), notes, source_layout.left_out))
 
 
-def arrays_in(paths: Sequence[Path]) -> dict[str, Tensor | Verbatim]:
+def arrays_in(paths: Sequence[Path]) -> dict[str, Tensor | VerbatimTensor]:
     """Every array of these files by its name, integers and tied ones too."""
     checkpoint = _checkpoint(_read_parts(list(layout.find(paths).parts), ReadOptions()))
     integers = {name: entry for name, entry in checkpoint.verbatim.items() if not entry.unread}
@@ -167,7 +167,7 @@ def _dequantise_by_folder(named: dict[str, Tensor | Skipped], shards: list[Shard
         by_folder[None] = in_no_file
     decoded: dict[str, Tensor | Skipped] = {}
     for folder, entries in by_folder.items():
-        decoded |= dequantised(entries, config_in(folder) if folder else Config())
+        decoded |= dequantised(entries, config_in(folder) if folder else QuantisationConfig())
     for stored_name, entry in decoded.items():
         if entry.name != stored_name and stored_name in shard_of:
             shard = shard_of[stored_name]
@@ -201,7 +201,7 @@ def _checkpoint(entries: Iterable[NamedEntry], step: int | None = None) -> Check
     first_names: dict[Hashable, str] = {}
     tensors, ties, skipped = {}, {}, []
     named = _dequantise_by_folder(named, list(shards.values()))
-    verbatim = {name: entry for name, entry in named.items() if isinstance(entry, Verbatim)}
+    verbatim = {name: entry for name, entry in named.items() if isinstance(entry, VerbatimTensor)}
     for name, entry in named.items():
         if isinstance(entry, Skipped):
             skipped.append(Skipped(name, entry.reason, unread=entry.unread))

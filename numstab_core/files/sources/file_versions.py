@@ -7,10 +7,10 @@ from pathlib import Path
 from numstab_core.files.sources.checkpoint import Source
 from numstab_core.files.storage.mapped import version_of
 
-Stamps = tuple[tuple[str, tuple[int, ...]], ...]  # each file's path, and its version
+FileVersions = tuple[tuple[str, tuple[int, ...]], ...]  # each file's path, and its version
 
 
-def stamps_of(paths: Iterable[Path]) -> Stamps:
+def versions_of(paths: Iterable[Path]) -> FileVersions:
     """Note the version of each file, for `unchanged` to check later. A file that cannot be found has none."""
     stamps = {}
     for path in paths:
@@ -19,8 +19,8 @@ def stamps_of(paths: Iterable[Path]) -> Stamps:
     return tuple(stamps.items())
 
 
-def unchanged(stamps: Stamps) -> bool:
-    return stamps_of(Path(path) for path, _ in stamps) == stamps
+def unchanged(stamps: FileVersions) -> bool:
+    return versions_of(Path(path) for path, _ in stamps) == stamps
 
 
 def files_behind(source: Source) -> list[Path]:

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from numstab_core.base.damaged import blaming
+from numstab_core.base.damaged import reading_file
 from numstab_core.files import limits
 from numstab_core.files.readers import dispatch, leftovers, polygraphy_outputs
 from numstab_core.files.readers.arrays import arrow_table
 from numstab_core.files.sources import shards, variants
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.storage.unpacking import plain_head, plain_name
 from numstab_core.results.run import Skipped
 
@@ -72,8 +72,8 @@ def is_clutter(name: str) -> bool:
 
 
 def could_hold_values(path: Path) -> bool:
-    with blaming(path.name):
-        return leftovers.could_hold_values(path.name, Region.whole(path))
+    with reading_file(path.name):
+        return leftovers.could_hold_values(path.name, FileRegion.whole(path))
 
 
 def walk(folder: Path) -> Iterator[Path]:
@@ -132,8 +132,8 @@ def _is_hidden(name: str) -> bool:
 
 
 def _head(path: Path) -> bytes:
-    with blaming(path.name):
-        return plain_head(Region.whole(path), _SAMPLE_BYTES)
+    with reading_file(path.name):
+        return plain_head(FileRegion.whole(path), _SAMPLE_BYTES)
 
 
 def _size(path: Path) -> int:

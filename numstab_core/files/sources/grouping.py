@@ -7,7 +7,7 @@ from pathlib import Path
 from numstab_core.files.readers.text import text_table
 from numstab_core.files.sources import companions, folders, variants
 from numstab_core.files.sources.checkpoint import Source, label_for, open_layout
-from numstab_core.files.sources.layout import Layout
+from numstab_core.files.sources.layout import SourceLayout
 from numstab_core.files.sources.shards import Part
 from numstab_core.files.storage.unpacking import plain_name
 from numstab_core.files.tensor import ReadOptions
@@ -45,7 +45,7 @@ def _holds_no_values(path: Path) -> bool:
     return companions.is_companion(path) and not folders.could_hold_values(path)
 
 
-def open_in_groups(paths: Sequence[Path], source_layout: Layout, options: ReadOptions) -> Iterator[Source]:
+def open_in_groups(paths: Sequence[Path], source_layout: SourceLayout, options: ReadOptions) -> Iterator[Source]:
     """Open files that were given at once as one source or several.
 
     Shards, ranks, the steps of a run and loose arrays each open as one source; other files each as their own.

@@ -244,7 +244,7 @@ def _wanted(text: str, sizes: dict[str, int], file: str | None, scope: Scope) ->
     ]
 
 
-def _not_fetched(folder: Path, sizes: dict[str, int], choice: variants.Choice) -> Iterator[Skipped]:
+def _not_fetched(folder: Path, sizes: dict[str, int], choice: variants.FileChoice) -> Iterator[Skipped]:
     copies = set(choice.copies)
     for name, size in sizes.items():
         is_media = (mimetypes.guess_type(name)[0] or "").startswith(_MEDIA)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from numstab_core.base.damaged import blaming
+from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.files.readers.dispatch import PLAIN_SUFFIXES, SUFFIXES
@@ -14,7 +14,7 @@ from numstab_core.files.readers.pytorch import torch_save
 from numstab_core.files.sources import folders, shards
 from numstab_core.files.sources.shards import Part as Part
 from numstab_core.files.storage import archive, tar
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.results.run import Skipped
 
 # In order of preference: "epoch=3-step=1200" is step 1200.
@@ -28,14 +28,14 @@ _LocatedPart = tuple[Path, Part]
 
 
 @dataclass(frozen=True)
-class Layout:
+class SourceLayout:
     """The files that make up a source, before any is read. `find` makes it, and `open_layout` reads it."""
 
     parts: tuple[Part, ...]  # either all have a step or none has
     left_out: tuple[Skipped, ...]
 
 
-def find(paths: Sequence[Path], progress: Progress = silent) -> Layout:
+def find(paths: Sequence[Path], progress: Progress = silent) -> SourceLayout:
     """Find the parts behind these files, folders and archives, and label them by what tells them apart."""
     paths = list(dict.fromkeys(paths))
     left_out: list[Skipped] = []
@@ -58,7 +58,7 @@ def find(paths: Sequence[Path], progress: Progress = silent) -> Layout:
             left_out += _within(container.name, inner_left_out) if len(paths) > 1 else inner_left_out
     except OSError as error:
         raise NumstabError(f"{error.filename} cannot be read: {error.strerror}.") from error
-    return Layout(_with_steps(_labelled(parts)), tuple(left_out))
+    return SourceLayout(_with_steps(_labelled(parts)), tuple(left_out))
 
 
 def stem(name: str) -> str:
@@ -74,15 +74,15 @@ def _nothing_in(given: Path, left_out: list[Skipped]) -> str:
 
 def _is_archive(path: Path) -> bool:
     """Whether a file is a packed folder. Torch's own files are zips, and are often called .tar."""
-    with blaming(path.name):
-        file = Region.whole(path)
+    with reading_file(path.name):
+        file = FileRegion.whole(path)
         if path.suffix.lower() == ".zip" and file.read(0, 4) in archive.MAGIC:
             return not torch_save.pickle_member(archive.member_names(file))
         return tar.is_tar(file)
 
 
 def _located(files: list[Path], whole: bool) -> list[_LocatedPart]:
-    return [(part.files[0].absolute().parent, part) for part in shards.joined(files, whole)]
+    return [(part.files[0].absolute().parent, part) for part in shards.group_into_parts(files, whole)]
 
 
 def _within(folder: str, entries: list[Skipped]) -> list[Skipped]:
@@ -111,8 +111,8 @@ def _in_archive(path: Path, progress: Progress) -> tuple[list[_LocatedPart], lis
     scratch = TemporaryDirectory(prefix="numstab-")
     folder = Path(scratch.name).absolute()
     links: list[str] = []
-    with blaming(path.name):
-        file = Region.whole(path)
+    with reading_file(path.name):
+        file = FileRegion.whole(path)
         if tar.is_tar(file):
             names, links = tar.extract(file, folder, progress)
         else:
@@ -154,7 +154,7 @@ def _with_steps(parts: list[Part]) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-def as_steps(source_layout: Layout) -> Layout:
+def as_steps(source_layout: SourceLayout) -> SourceLayout:
     """Make each part one step of a run: by the last number that tells all their labels apart, or else in order."""
     numbers = [re.findall(r"\d{1,15}", stem(part.label))[::-1] for part in source_layout.parts]
     columns = ([int(number) for number in column] for column in zip(*numbers, strict=False))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.base.extras import extra_library
+from numstab_core.base.extras import import_extra
 from numstab_core.files.readers.gguf_model import ARCHITECTURE
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import Tensor
@@ -37,7 +37,7 @@ def as_in_transformers(checkpoint: Checkpoint, names: Collection[str]) -> Checkp
     settings = settings_of(checkpoint)
     if not settings or checkpoint.tensors.keys() & set(names):
         return checkpoint
-    gguf = extra_library("gguf", "gguf", "Reading GGUF")
+    gguf = import_extra("gguf", "gguf", "Reading GGUF")
     architecture = next((kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == settings[ARCHITECTURE]), None)
     if architecture not in gguf.MODEL_TENSORS:
         return checkpoint

@@ -33,7 +33,7 @@ def external_data(files: list[Path]) -> set[Path]:
     return set().union(*map(onnx_model.data_files, graphs))
 
 
-def joined(files: list[Path], whole: bool) -> list[Part]:
+def group_into_parts(files: list[Path], whole: bool) -> list[Part]:
     """Group files into parts: shards by their index, or else by their names.
 
     With `whole`, a missing shard is an error.

@@ -41,7 +41,7 @@ _ONNX_DATA = re.compile(r"weights\.pb|onnx__\w+|.*(\.weight|\.bias|_attr__value)
 
 
 @dataclass(frozen=True)
-class Choice:
+class FileChoice:
     """A listing, sorted out. What is in none of the three is not known by its name to hold weights."""
 
     chosen: list[str]
@@ -91,7 +91,7 @@ class _Variant:
         return other.rank < self.rank and self.is_standard and other.is_standard
 
 
-def choose(names: Iterable[str]) -> Choice:
+def choose(names: Iterable[str]) -> FileChoice:
     """Of these relative POSIX paths, those to read: one variant of each model, folder by folder.
 
     Shards come with their index, and an ONNX graph with its external data. Configs and tokenizers are not included.
@@ -127,7 +127,7 @@ def choose(names: Iterable[str]) -> Choice:
     chosen -= copies | earlier
     chosen |= _needed_by({paths[name] for name in chosen}, paths)
     copies |= _needed_by({paths[name] for name in copies}, paths) - chosen
-    return Choice(sorted(chosen), sorted(copies), sorted(earlier))
+    return FileChoice(sorted(chosen), sorted(copies), sorted(earlier))
 
 
 def with_its_parts(file: str, names: Iterable[str]) -> list[str]:

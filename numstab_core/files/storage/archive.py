@@ -14,7 +14,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.files import limits
 from numstab_core.files.storage import unpacking
-from numstab_core.files.storage.mapped import Checksum, Region, scratch_regions
+from numstab_core.files.storage.mapped import Checksum, FileRegion, scratch_regions
 from numstab_core.files.storage.strided import Fill
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of the name and the extra field
@@ -26,7 +26,7 @@ _LONGEST_COMMENT = 0xFFFF
 
 
 @contextmanager
-def _opened(file: Region) -> Iterator[tuple[zipfile.ZipFile, list[zipfile.ZipInfo]]]:
+def _opened(file: FileRegion) -> Iterator[tuple[zipfile.ZipFile, list[zipfile.ZipInfo]]]:
     try:
         if file.size < _SMALLEST:
             raise DamagedError("the zip directory at its end is missing")
@@ -43,9 +43,9 @@ def _opened(file: Region) -> Iterator[tuple[zipfile.ZipFile, list[zipfile.ZipInf
         raise DamagedError(reason) from error
 
 
-def split(file: Region) -> tuple[list[Region], Region]:
+def split(file: FileRegion) -> tuple[list[FileRegion], FileRegion]:
     """The archives that were written one after another into a file, and the bytes that follow the last."""
-    archives: list[Region] = []
+    archives: list[FileRegion] = []
     rest = file
     while not archives or rest.size:
         with _opened(rest) as (archive, _):  # which finds the last
@@ -59,12 +59,12 @@ def split(file: Region) -> tuple[list[Region], Region]:
     return archives[::-1], file.after(archives[0].offset - file.offset + archives[0].size)
 
 
-def member_names(file: Region) -> list[str]:
+def member_names(file: FileRegion) -> list[str]:
     with _opened(file) as (_, infos):
         return [info.filename for info in infos]
 
 
-def members(file: Region, progress: Progress) -> dict[str, Region]:
+def members(file: FileRegion, progress: Progress) -> dict[str, FileRegion]:
     """Stored members stay in place. Compressed ones are unpacked into a scratch file that goes when they do."""
     with _opened(file) as (archive, infos):
         packed = [info for info in infos if info.compress_type != zipfile.ZIP_STORED]
@@ -74,7 +74,7 @@ def members(file: Region, progress: Progress) -> dict[str, Region]:
         unpacked = dict(zip(packed, regions, strict=True))
         # torch.save can be told to write zeros in place of all checksums.
         has_checksums = len(infos) == 1 or any(info.CRC for info in infos)
-        found: dict[str, Region] = {}
+        found: dict[str, FileRegion] = {}
         with file.reading() as fill:
             for info in infos:
                 name = unpacking.unused_name(info.filename, found.__contains__)
@@ -82,14 +82,14 @@ def members(file: Region, progress: Progress) -> dict[str, Region]:
         return found
 
 
-def verify_checksums(file: Region) -> None:
+def verify_checksums(file: FileRegion) -> None:
     """Read all of a file, if it is a zip archive, and raise unless each member matches its checksum."""
     if file.read(0, len(_END_RECORD)) in MAGIC:
         for member in members(file, silent).values():
             member.verify()
 
 
-def extract(file: Region, folder: Path, progress: Progress) -> None:
+def extract(file: FileRegion, folder: Path, progress: Progress) -> None:
     archives, rest = split(file)
     if len(archives) > 1 or rest.size:
         raise DamagedError("other data follows its zip directory")
@@ -102,7 +102,7 @@ def _is_clutter(name: str) -> bool:
     return PurePosixPath(name).name.startswith("._")  # macOS adds one for each real member
 
 
-def _in_place(file: Region, fill: Fill, info: zipfile.ZipInfo, has_checksum: bool) -> Region:
+def _in_place(file: FileRegion, fill: Fill, info: zipfile.ZipInfo, has_checksum: bool) -> FileRegion:
     """The bytes of a member that is not compressed."""
 
     def read(offset: int, size: int) -> bytearray:
@@ -125,7 +125,7 @@ def _contents(
     archive: zipfile.ZipFile, infos: list[zipfile.ZipInfo], name: str, progress: Progress
 ) -> Iterator[Iterator[bytes]]:
     total = sum(info.file_size for info in infos)
-    unpacking.Room(name).take(total)
+    unpacking.UnpackBudget(name).take(total)
     done = 0
 
     def pieces(info: zipfile.ZipInfo) -> Iterator[bytes]:

@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
-from numstab_core.base.damaged import DamagedError, blaming
+from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.files import limits
 from numstab_core.files.storage.strided import Fill
@@ -46,7 +46,7 @@ class Checksum:
 
 
 @dataclass(frozen=True)
-class Region:
+class FileRegion:
     """A run of bytes in a file. Readers get one in place of an open file, and cut parts from it for their tensors.
 
     Each read opens the file anew, and raises UnreadableError if it has changed.
@@ -60,7 +60,7 @@ class Region:
     checksum: Checksum | None = field(default=None, compare=False)  # of the archive's member that it lies in
 
     @classmethod
-    def whole(cls, path: Path, owner: object = None) -> "Region":
+    def whole(cls, path: Path, owner: object = None) -> "FileRegion":
         status = path.stat()
         return cls(path.absolute(), 0, status.st_size, version_of(status), owner)
 
@@ -68,13 +68,13 @@ class Region:
         """A copy that goes to a worker does not own the scratch file."""
         return vars(self) | {"owner": None}
 
-    def part(self, offset: int, size: int) -> "Region":
+    def part(self, offset: int, size: int) -> "FileRegion":
         """The region of `size` bytes from `offset` within this one. Raises DamagedError if it does not fit."""
         if offset < 0 or size < 0 or offset + size > self.size:
             raise DamagedError(f"data should reach byte {offset + size:,} of {self.size:,}")
-        return Region(self.path, self.offset + offset, size, self.version, self.owner, self.checksum)
+        return FileRegion(self.path, self.offset + offset, size, self.version, self.owner, self.checksum)
 
-    def after(self, offset: int) -> "Region":
+    def after(self, offset: int) -> "FileRegion":
         return self.part(offset, max(self.size - offset, 0))
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
@@ -110,8 +110,8 @@ class Region:
         `stream` call this by themselves. Whoever uses `reading` must call it.
         """
         checksum = self.checksum
-        if checksum and _crc_of(Region(self.path, checksum.offset, checksum.size, self.version)) != checksum.crc:
-            with blaming(self.path.name):
+        if checksum and _crc_of(FileRegion(self.path, checksum.offset, checksum.size, self.version)) != checksum.crc:
+            with reading_file(self.path.name):
                 raise DamagedError(f"{checksum.member} does not match its checksum")
 
     def check_unchanged(self) -> None:
@@ -150,7 +150,7 @@ class Region:
         self.check_size(limit)
         return self.read()
 
-    def neighbour(self, name: str) -> "Region":
+    def neighbour(self, name: str) -> "FileRegion":
         """Open a file that this one names, if it lies in the same folder.
 
         The Hub's cache links both into another folder, which counts as their own.
@@ -161,11 +161,11 @@ class Region:
             raise NumstabError(f"{self.path.name} names {name}, which is outside its folder and so is not read.")
         if not path.is_file():
             raise MissingFileError(f"{name} is missing. {self.path.name} needs it beside it.", names=[path.name])
-        return Region.whole(path, self.owner)
+        return FileRegion.whole(path, self.owner)
 
 
 @lru_cache(maxsize=1024)  # many tensors can be views of one member
-def _crc_of(region: Region) -> int:
+def _crc_of(region: FileRegion) -> int:
     crc = 0
     buffer = memoryview(bytearray(min(region.size, _CHECKSUM_BUFFER)))
     with region.reading() as fill:
@@ -179,7 +179,7 @@ def _crc_of(region: Region) -> int:
 class _RawStream(io.RawIOBase):
     """A Region as an unbuffered file object."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: FileRegion) -> None:
         self._region = region
         self._position = 0
 
@@ -206,7 +206,7 @@ class _RawStream(io.RawIOBase):
 
 
 class _Stream(io.BufferedReader):
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: FileRegion) -> None:
         super().__init__(_RawStream(region), _STREAM_BUFFER)
         self._size = region.size
 
@@ -218,7 +218,7 @@ class _Stream(io.BufferedReader):
         return super().read(self._size if size is None or size < 0 else min(size, self._size))
 
 
-def scratch_regions(name: str, contents: Iterable[Iterable[bytes]]) -> list[Region]:
+def scratch_regions(name: str, contents: Iterable[Iterable[bytes]]) -> list[FileRegion]:
     """Write each content, given in pieces, to a scratch file that goes when the regions do."""
     folder = tempfile.TemporaryDirectory(prefix="numstab-")
     path = Path(folder.name, name)
@@ -227,16 +227,16 @@ def scratch_regions(name: str, contents: Iterable[Iterable[bytes]]) -> list[Regi
         for pieces in contents:
             start = scratch.tell()
             scratch.writelines(pieces)
-            regions.append(Region(path, offset=start, size=scratch.tell() - start, version=None, owner=folder))
+            regions.append(FileRegion(path, offset=start, size=scratch.tell() - start, version=None, owner=folder))
     return regions
 
 
-def size_of(data: Region | bytes) -> int:
-    return data.size if isinstance(data, Region) else len(data)
+def size_of(data: FileRegion | bytes) -> int:
+    return data.size if isinstance(data, FileRegion) else len(data)
 
 
-def part_of(data: Region | bytes, offset: int, size: int) -> Region | bytes:
-    if isinstance(data, Region):
+def part_of(data: FileRegion | bytes, offset: int, size: int) -> FileRegion | bytes:
+    if isinstance(data, FileRegion):
         return data.part(offset, size)
     if not 0 <= offset <= offset + size <= len(data):
         raise DamagedError(f"data should reach byte {offset + size:,} of {len(data):,}")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.base.damaged import DamagedError
-from numstab_core.files.storage.mapped import Region, size_of
+from numstab_core.files.storage.mapped import FileRegion, size_of
 from numstab_core.files.storage.strided import read_strided
 from numstab_core.files.tensor import Tensor, flat_range, layout_identity, lazy_entry
 from numstab_core.results.run import Skipped
@@ -58,7 +58,7 @@ def _layout(
 class _Reader:
     """A stored tensor's `read`. It is a class so that it can be sent to a worker, and `read_stack` can look inside."""
 
-    data: Region | bytes
+    data: FileRegion | bytes
     layout: _ByteLayout
 
     def __call__(self, start: int, stop: int) -> NDArray[Any]:
@@ -75,7 +75,7 @@ class _Reader:
 
 def stored_tensor(
     name: str,
-    data: Region | bytes,
+    data: FileRegion | bytes,
     dtype: np.dtype[Any],
     shape: tuple[int, ...],
     strides: tuple[int, ...] | None = None,
@@ -86,9 +86,9 @@ def stored_tensor(
     layout = _layout(dtype, shape, strides, offset, big_endian)
     if layout.needed > size_of(data):
         raise DamagedError(f"{name or 'its tensor'} needs {layout.needed:,} bytes, but {size_of(data):,} are stored")
-    data_identity = (str(data.path), data.offset, data.size, data.version) if isinstance(data, Region) else id(data)
+    data_identity = (str(data.path), data.offset, data.size, data.version) if isinstance(data, FileRegion) else id(data)
     entry = lazy_entry(name, shape, dtype, _Reader(data, layout), (data_identity, layout.identity))
-    if isinstance(data, Region) and not isinstance(entry, Tensor):  # nothing may ever read it
+    if isinstance(data, FileRegion) and not isinstance(entry, Tensor):  # nothing may ever read it
         data.verify()
     return entry
 
@@ -100,7 +100,7 @@ def read_stack(tensors: Sequence[Tensor]) -> NDArray[Any]:
     in_files = []
     for row, tensor in enumerate(tensors):
         read = tensor.read
-        if isinstance(read, _Reader) and isinstance(read.data, Region) and read.layout.is_plain:
+        if isinstance(read, _Reader) and isinstance(read.data, FileRegion) and read.layout.is_plain:
             read.data.verify()
             in_files.append((row, read.data, read.layout.offset))
         else:

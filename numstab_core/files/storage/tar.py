@@ -9,14 +9,14 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.base.progress import Progress
 from numstab_core.files import limits
 from numstab_core.files.storage import unpacking
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 
 
-def is_tar(file: Region) -> bool:
+def is_tar(file: FileRegion) -> bool:
     return unpacking.plain_head(file, tarfile.BLOCKSIZE)[257:265] in (tarfile.GNU_MAGIC, tarfile.POSIX_MAGIC)
 
 
-def extract(file: Region, folder: Path, progress: Progress) -> tuple[list[str], list[str]]:
+def extract(file: FileRegion, folder: Path, progress: Progress) -> tuple[list[str], list[str]]:
     """Unpack the plain files into `folder`.
 
     Returns their names, and those of the symbolic links, which are never followed.
@@ -33,7 +33,7 @@ def extract(file: Region, folder: Path, progress: Progress) -> tuple[list[str], 
             if not end or end.strip(b"\0"):
                 raise DamagedError(f"its list of files breaks off at byte {archive.offset:,}")
             files = [member for member in members if member.isfile()]
-            unpacking.Room(name).take(sum(member.size for member in files))
+            unpacking.UnpackBudget(name).take(sum(member.size for member in files))
             for member in files:
                 progress(member.offset / file.size, f"Unpacking {name}")
                 unpacking.write_member(folder, member.name, _pieces(archive, member), name)

@@ -16,7 +16,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.base.progress import Progress
 from numstab_core.files import limits
-from numstab_core.files.storage.mapped import Region, scratch_regions
+from numstab_core.files.storage.mapped import FileRegion, scratch_regions
 
 COPY_BYTES = 1 << 23
 SUFFIXES = (".gz", ".bz2", ".xz")
@@ -28,7 +28,7 @@ _OPENERS: dict[bytes, Callable[..., Any]] = {
 _DECODING_ERRORS = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
 
 
-class Room:
+class UnpackBudget:
     """Counts the bytes that one file unpacks to, and refuses more than the limit or the temporary folder allows."""
 
     def __init__(self, name: str, limit: int | None = None) -> None:
@@ -53,26 +53,26 @@ def plain_name(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
 
 
-def _opener(file: Region) -> Callable[..., Any] | None:
+def _opener(file: FileRegion) -> Callable[..., Any] | None:
     head = file.read(0, 9)
     return next((opener for start, opener in _OPENERS.items() if re.match(start, head, re.DOTALL)), None)
 
 
-def is_compressed(file: Region) -> bool:
+def is_compressed(file: FileRegion) -> bool:
     return _opener(file) is not None
 
 
-def plain_head(file: Region, size: int) -> bytes:
+def plain_head(file: FileRegion, size: int) -> bytes:
     """The first bytes of what a file holds, compressed or not."""
     return next(_pieces(file, size), b"") if is_compressed(file) else file.read(0, size)
 
 
-def decompressed(file: Region, progress: Progress, limit: int | None = None) -> Region:
+def decompressed(file: FileRegion, progress: Progress, limit: int | None = None) -> FileRegion:
     """Decompress a file into a scratch file.
 
     These formats do not record the whole size, so the limit holds as the bytes come.
     """
-    room = Room(file.path.name, limit)
+    room = UnpackBudget(file.path.name, limit)
 
     def pieces() -> Iterator[bytes]:
         for piece in _pieces(file, COPY_BYTES, progress):
@@ -82,7 +82,7 @@ def decompressed(file: Region, progress: Progress, limit: int | None = None) -> 
     return scratch_regions(file.path.name, [pieces()])[0]
 
 
-def _pieces(file: Region, size: int, progress: Progress | None = None) -> Iterator[bytes]:
+def _pieces(file: FileRegion, size: int, progress: Progress | None = None) -> Iterator[bytes]:
     packed = file.stream()
     opener = _opener(file)
     assert opener

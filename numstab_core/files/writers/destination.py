@@ -108,7 +108,7 @@ def _is_empty_folder(path: Path) -> bool:
 def scratch_in(folder: Path) -> Iterator[Path]:
     """An empty folder. If its process is killed, the next one that is made there removes it."""
     with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as scratch, Path(scratch, "lock").open("wb") as lock:
-        if locking.claim(lock) and _is_in_use(Path(scratch)):  # so locks work here
+        if locking.try_lock(lock) and _is_in_use(Path(scratch)):  # so locks work here
             _remove_abandoned(folder)
         (draft := Path(scratch, "draft")).mkdir()
         yield draft
@@ -161,4 +161,4 @@ def _remove_abandoned(folder: Path) -> None:
 
 def _is_in_use(scratch: Path) -> bool:
     with (scratch / "lock").open("r+b") as lock:
-        return not locking.claim(lock)
+        return not locking.try_lock(lock)

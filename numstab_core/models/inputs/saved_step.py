@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.isolation import copy_of
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.base.damaged import DamagedError, blaming
+from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.saving import check_regular, replacing
 
@@ -118,7 +118,7 @@ class SavedStep:
 
 def read_step(place: str | os.PathLike[str]) -> SavedStep:
     path = Path(place).expanduser()
-    with blaming(path.name), safe_open(path, "pt") as file:
+    with reading_file(path.name), safe_open(path, "pt") as file:
         metadata, tensors = file.metadata(), load_file(path)
         about = json.loads(metadata[_KEY])
         if about["version"] > _VERSION:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.extras import extra_library
+from numstab_core.base.extras import import_extra
 from numstab_core.models.inputs.data_files import Data
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs, blank_note
@@ -49,7 +49,7 @@ def sound_inputs(companions: Processors, prompt: InputOptions, data: Data | None
 
 
 def _samples(file: Path, rate: int, most_seconds: float) -> NDArray[Any]:
-    soundfile, soxr = (extra_library(name, "audio", "Reading sound") for name in ("soundfile", "soxr"))
+    soundfile, soxr = (import_extra(name, "audio", "Reading sound") for name in ("soundfile", "soxr"))
     try:
         header = soundfile.info(file)
         if header.frames >= _UNKNOWN_FRAMES:

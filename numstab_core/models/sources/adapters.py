@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from numstab_core.base.errors import MissingFileError, NumstabError
-from numstab_core.base.extras import check_versions, extra_library
+from numstab_core.base.extras import check_versions, import_extra
 from numstab_core.files.sources.screening import read_settings, read_unscreened
 from numstab_core.models.sources.stored_weights import read_weights
 
@@ -53,7 +53,7 @@ class Adapter:
 
     @cached_property
     def config(self) -> Any:
-        peft = extra_library("peft", "peft", f"The adapter {self.label}")
+        peft = import_extra("peft", "peft", f"The adapter {self.label}")
         if isinstance(start := self.settings.get("init_lora_weights"), str) and start not in ("gaussian", "eva"):
             raise NumstabError(
                 f"{self.label} was initialised with {start}, which changes the base model's weights too. "

@@ -23,7 +23,7 @@ from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.scripts import from_script
-from numstab_core.numerics.scaled.targets import Scaled
+from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.results.run import Skipped
 
 
@@ -34,7 +34,9 @@ class CandidateModel:
     executable: BackendModel
     label: str
     quantised_in: Sequence[str] = ()  # the formats of its weights, if they are quantised
-    weight_formats: Mapping[str, Scaled] = field(default_factory=dict)  # the nearest to each quantised weight's own
+    weight_formats: Mapping[str, ScaledFormat] = field(
+        default_factory=dict
+    )  # the nearest to each quantised weight's own
     activations: dict[str, LayerFormats] = field(default_factory=dict)  # how it says to round its layers' inputs
     unread: tuple[Skipped, ...] = ()
     note: str = ""

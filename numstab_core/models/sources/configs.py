@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from numstab_core.base.errors import MissingFileError, NumstabError
-from numstab_core.base.extras import check_versions, extra_library
+from numstab_core.base.extras import check_versions, import_extra
 from numstab_core.files.sources.screening import read_settings
 from numstab_core.files.writers.carrying import UNLOADABLE
 
@@ -73,7 +73,7 @@ def _builds_backbone_by_name(settings: dict[str, Any]) -> bool:
 
 def _check_timm_name(name: Any, label: str) -> None:
     """Refuse any name but one of timm's architectures. transformers and timm would look for others on the Hub."""
-    if not (re.fullmatch(r"[\w.]+", str(name)) and extra_library("timm", "timm", label).is_model(name)):
+    if not (re.fullmatch(r"[\w.]+", str(name)) and import_extra("timm", "timm", label).is_model(name)):
         raise NumstabError(
             f"{label} names {name!r}, which is not one of timm's own architectures, and numstab fetches nothing that "
             "a config names. Load the model yourself, and pass it to ns.trace."
@@ -91,7 +91,7 @@ def without_weights(config: Any, label: str) -> Any:
         # transformers 4 would fetch whatever the config names as its backbone.
         check_versions("Opening a model with a separate backbone", "transformers")
     if getattr(getattr(config, "backbone_config", None), "model_type", None) == "timm_backbone":
-        extra_library("timm", "timm", label)
+        import_extra("timm", "timm", label)
     with torch.device("meta"):
         kind = named_class(config)
         return kind(config) if kind else transformers.AutoModel.from_config(config, trust_remote_code=False)

@@ -12,7 +12,7 @@ from numstab_core.backends.torch.memory import CPU, RunOptions, checked_forecast
 from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.workload import Workload, fresh, infer
 from numstab_core.base.errors import NumstabError, one_line
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.files.sources import hub
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.sources.grouping import LOADED_NAMES
@@ -59,7 +59,7 @@ def load(source: ModelSource, input_options: InputOptions, run_options: RunOptio
         task = task_for(empty, Processors(empty.config, own_folder if has_tokenizer(own_folder) else folder, label))
         inputs = inputs_for(empty, task.companions, task.style, input_options)
     forecast = checked_forecast(label, empty, batches_of(inputs.batches), run_options)
-    progress = part_of(progress, 0, 1, f"Expect {forecast}")
+    progress = stage_progress(progress, 0, 1, f"Expect {forecast}")
 
     with explaining(f"{label} cannot be built"):
         open_source(_fetched(place, "model", progress), ReadOptions())  # first, for its messages about damaged files

@@ -17,12 +17,12 @@ from numstab_core.base.extras import check_versions
 from numstab_core.base.phrases import first_of
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer
-from numstab_core.files.quantised.config import Config, Settings, config_in, section, sections
+from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig, config_in, section, sections
 from numstab_core.files.sources.checkpoint import Checkpoint, Source
 from numstab_core.files.sources.llama_cpp import as_in_transformers
 from numstab_core.models.sources import configs, stored_weights
 from numstab_core.numerics.rounding import widen
-from numstab_core.numerics.scaled.targets import Scaled, parse_scaled
+from numstab_core.numerics.scaled.targets import ScaledFormat, parse_scaled
 from numstab_core.results.run import Skipped
 
 _SCALES = re.compile(r"\.(input_(?:global_)?scale|input_zero_point|[kv]_scale|[kv]_zero_point|activation_scale)$")
@@ -40,7 +40,7 @@ _MODELOPT_INPUTS = {
 class DequantisedModel:
     model: Any  # in fp32
     formats: list[str]  # that its weights are stored in, the commonest first; empty if none is quantised
-    nearest: dict[str, Scaled]  # for each quantised weight, the nearest format that numstab knows
+    nearest: dict[str, ScaledFormat]  # for each quantised weight, the nearest format that numstab knows
     inputs: dict[str, LayerFormats]  # by weight
     unread: tuple[Skipped, ...]
 
@@ -63,7 +63,7 @@ def decoded_model(source: Source, folder: Path | None, like: Any) -> Dequantised
     check_has_all(loaded, like, source.label)
     kinds = [tensor.quantised.name for tensor in checkpoint.tensors.values() if tensor.quantised]
     nearest = {name: tensor.quantised.like for name, tensor in checkpoint.tensors.items() if tensor.quantised}
-    settings = config_in(folder) if folder else Config()
+    settings = config_in(folder) if folder else QuantisationConfig()
     inputs, undeclared = _declared_inputs(loaded.model, checkpoint, settings, scales)
     return DequantisedModel(
         loaded.model, sorted(set(kinds), key=lambda kind: -kinds.count(kind)), nearest, inputs, undeclared
@@ -78,7 +78,7 @@ def check_has_all(loaded: stored_weights.Loaded, like: Any, label: str) -> None:
 
 
 def _declared_inputs(
-    model: Any, checkpoint: Checkpoint, config: Config, scales: dict[str, Tensor]
+    model: Any, checkpoint: Checkpoint, config: QuantisationConfig, scales: dict[str, Tensor]
 ) -> tuple[dict[str, LayerFormats], tuple[Skipped, ...]]:
     """A layer whose weights are quantised has its inputs rounded too, if the config says so."""
     prefix, found, unread = f"{model.base_model_prefix}.", {}, {}
@@ -98,7 +98,7 @@ def _declared_inputs(
     return found, tuple(Skipped(name, reason, unread=1) for name, reason in unread.items())
 
 
-def _format_of_inputs(config: Config, layer: Layer, module: nn.Module) -> str | None:
+def _format_of_inputs(config: QuantisationConfig, layer: Layer, module: nn.Module) -> str | None:
     settings = config.settings
     if config.method == "modelopt":
         own = section(section(settings, "quantized_layers"), layer.name) or settings
@@ -120,7 +120,7 @@ def _is_named(target: str, name: str) -> bool:
     return bool(re.match(target[3:], name)) if target.startswith("re:") else target == name
 
 
-def _in_compressed_tensors(arguments: Settings) -> str | None:
+def _in_compressed_tensors(arguments: ConfigSection) -> str | None:
     if not arguments:
         return None
     bits, strategy, size = (arguments.get(key) for key in ("num_bits", "strategy", "group_size"))

@@ -14,7 +14,7 @@ from transformers.modeling_utils import load_state_dict
 
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.lazy_tensors import lazy_tensor
-from numstab_core.base.damaged import blaming
+from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import first_of
 from numstab_core.files.quantised.dequantise import SCALE_SUFFIX
@@ -22,7 +22,7 @@ from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.sources.grouping import LOADED_NAMES
 from numstab_core.files.sources.screening import read_settings
 from numstab_core.files.storage import archive
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.sources.loaded_model import StoredModel
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
@@ -44,8 +44,8 @@ def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
 
 def read_weights(file: Path) -> dict[str, Tensor]:
     """Map a safetensors or torch file. torch's loader ignores the checksums in its files, so they are checked here."""
-    with blaming(file.name):
-        archive.verify_checksums(Region.whole(file))
+    with reading_file(file.name):
+        archive.verify_checksums(FileRegion.whole(file))
     weights: dict[str, Tensor] = load_state_dict(str(file))
     return weights
 

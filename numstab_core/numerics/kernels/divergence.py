@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.kernels.machine import add, frozen, kernel
+from numstab_core.numerics.kernels.machine import add, flat_readonly, kernel
 
 _SERIES_UP_TO = 1.0  # where ten terms of the exponential's series are right to 1e-7 of its remainder
 
@@ -47,6 +47,6 @@ def near_divergences(
     It is NaN for a row in which a logit moves too far for the series, or is not finite.
     """
     divergences = np.empty(len(reference))
-    x, y, p = (frozen(values, reference.dtype) for values in (reference, candidate, probabilities))
+    x, y, p = (flat_readonly(values, reference.dtype) for values in (reference, candidate, probabilities))
     _by_series(x, y, p, divergences)
     return divergences

@@ -26,7 +26,15 @@ from numstab_core.numerics.kernels.machine import (
     prefetch,
 )
 from numstab_core.numerics.rounding import round_to
-from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage, Squares, StackSummary, Summary, Values
+from numstab_core.numerics.summary import (
+    EXPONENT_BINS,
+    LOWEST_EXPONENT,
+    RoundingDamage,
+    StackSummary,
+    Summary,
+    SumOfSquares,
+    ValueStatistics,
+)
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int32]
@@ -291,7 +299,7 @@ def summarise_float32(values: Floats, formats: tuple[Format, ...], channels: Cha
     damage = np.zeros((len(formats), 5))
     finite, zeros, low, high, mean, deviation = _scan(values, channels, _limits(formats), histogram, special, damage)
     nan, positive_inf, negative_inf = special.tolist()
-    statistics = Values(
+    statistics = ValueStatistics(
         finite=finite,
         nan=nan,
         positive_inf=positive_inf,
@@ -300,17 +308,17 @@ def summarise_float32(values: Floats, formats: tuple[Format, ...], channels: Cha
         min=low,
         max=high,
         mean=mean,
-        deviation=Squares(deviation),
-        energy=Squares(deviation + finite * mean**2),
+        deviation=SumOfSquares(deviation),
+        energy=SumOfSquares(deviation + finite * mean**2),
         exponents=histogram,
     )
     by_format = tuple(
-        Damage(
+        RoundingDamage(
             overflow=int(overflow),
             underflow=int(underflow),
             max_abs_error=max_error,
             max_rel_error=max_relative,
-            noise=Squares(noise),
+            noise=SumOfSquares(noise),
         )
         for overflow, underflow, max_error, max_relative, noise in damage.tolist()
     )

@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.machine import add, bits_of, float_of, kernel
 from numstab_core.numerics.rounding import round_magnitude
-from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage, Squares, Summary, Values
+from numstab_core.numerics.summary import (
+    EXPONENT_BINS,
+    LOWEST_EXPONENT,
+    RoundingDamage,
+    Summary,
+    SumOfSquares,
+    ValueStatistics,
+)
 
 Floats = NDArray[np.float64]
 
@@ -94,29 +101,29 @@ def summarise_float64(values: Floats, counts: Floats, formats: tuple[Format, ...
     histogram = np.zeros(EXPONENT_BINS, np.int64)
     values, counts, nan, positive_inf, negative_inf, zeros, low, high = _count_values(values, counts, histogram)
     finite = int(counts.sum())
-    mean, spread, energy = 0.0, Squares(), Squares()
+    mean, spread, energy = 0.0, SumOfSquares(), SumOfSquares()
     if finite:
         unit = unit_for(max(-low, high))
         total, squares = _sums_about(values, counts, 0.0, unit)
         mean = min(max(total / finite * unit, low), high)
-        energy = Squares(squares, unit)
+        energy = SumOfSquares(squares, unit)
         residual, squares = _sums_about(values, counts, mean, unit)  # the residual corrects the mean's rounding
-        spread = Squares(max(squares - residual**2 / finite, 0.0), unit)
+        spread = SumOfSquares(max(squares - residual**2 / finite, 0.0), unit)
     damage = []
     for format in formats:
         overflow, underflow, max_error, max_relative, noise, unit = _damage(
             values, counts, format.precision, format.smallest_normal, format.largest
         )
         damage.append(
-            Damage(
+            RoundingDamage(
                 overflow=int(overflow),
                 underflow=int(underflow),
                 max_abs_error=max_error,
                 max_rel_error=max_relative,
-                noise=Squares(noise, unit),
+                noise=SumOfSquares(noise, unit),
             )
         )
-    statistics = Values(
+    statistics = ValueStatistics(
         finite=finite,
         nan=nan,
         positive_inf=positive_inf,

@@ -31,7 +31,7 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
-def frozen(values: NDArray[Any], dtype: Any) -> NDArray[Any]:
+def flat_readonly(values: NDArray[Any], dtype: Any) -> NDArray[Any]:
     """The values as a flat, read-only array of this type, so that a kernel is compiled for one kind of array."""
     flat = np.ascontiguousarray(values, dtype).reshape(-1).view()
     flat.flags.writeable = False

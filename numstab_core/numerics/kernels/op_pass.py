@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.kernels.machine import add_square, bits_of, float_of, frozen, kernel
+from numstab_core.numerics.kernels.machine import add_square, bits_of, flat_readonly, float_of, kernel
 from numstab_core.numerics.kernels.own_error import OwnError
-from numstab_core.numerics.summary import Squares
+from numstab_core.numerics.summary import SumOfSquares
 
 _BLOCK = 2048  # elements of four arrays, which stay in the first-level cache for the second loop
 _EXPONENT = 0x7F800000
@@ -20,7 +20,7 @@ _HIGHEST = int(np.float32(1e30).view(np.int32))  # above it, a difference or a r
 def _measure(
     low: NDArray[Any], exact: NDArray[Any], reference: NDArray[Any], gradient: NDArray[Any], smallest_normal: np.float32
 ) -> tuple[NDArray[np.float64], NDArray[np.int32], NDArray[np.int64]]:
-    """Gather the sums, maxima and counts that `finite_op` unpacks.
+    """Gather the sums, maxima and counts that `measure_finite_op` unpacks.
 
     y is the op's result in low precision, x its exact result on the same inputs, r the reference and g the gradient.
     Maxima are taken of the values' bits, which rise with them, and put NaN above all.
@@ -62,7 +62,7 @@ def _measure(
     return sums, maxima, counts
 
 
-def finite_op(
+def measure_finite_op(
     low: NDArray[Any], exact: NDArray[Any], reference: NDArray[Any], gradient: NDArray[Any], format: Format
 ) -> tuple[Difference, OwnError] | None:
     """Compute what `difference` and `own_error` would, to fp32's precision.
@@ -71,7 +71,7 @@ def finite_op(
     """
     if reference.dtype != np.float32:
         return None
-    y, x, r, g = (frozen(values, np.float32) for values in (low, exact, reference, gradient))
+    y, x, r, g = (flat_readonly(values, np.float32) for values in (low, exact, reference, gradient))
     sums, maxima, counts = _measure(y, x, r, g, np.float32(format.smallest_normal))
     if maxima.max() > _HIGHEST or not np.isfinite(sums).all():
         return None
@@ -79,9 +79,9 @@ def finite_op(
     _, peak, max_error, max_relative, max_in_binades = maxima.view(np.float32).tolist()
     changed, op_underflow, underflow = counts.tolist()
     total_error = Difference(
-        signal=Squares(signal),
-        energy=Squares(energy),
-        noise=Squares(noise),
+        signal=SumOfSquares(signal),
+        energy=SumOfSquares(energy),
+        noise=SumOfSquares(noise),
         max_abs_error=max_error,
         max_rel_error=max_relative,
         max_ulp_error=max_in_binades * 2.0 ** (format.precision - 1),

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import Format
-from numstab_core.numerics.kernels.machine import add, add_square, bits_of, float_of, frozen, kernel
+from numstab_core.numerics.kernels.machine import add, add_square, bits_of, flat_readonly, float_of, kernel
 from numstab_core.numerics.masks import CERTAIN_FILL
 
 
@@ -76,5 +76,5 @@ def own_error(
     `exact` is the op on the same inputs at full precision; `reference` is its value in the independent run. An element
     that overflows counts as clipped, so that its error stays finite.
     """
-    y, x, r, g = (frozen(values, reference.dtype) for values in (low, exact, reference, gradient))
+    y, x, r, g = (flat_readonly(values, reference.dtype) for values in (low, exact, reference, gradient))
     return OwnError(*_weigh(y, x, r, g, format.smallest_normal, format.largest))

@@ -15,7 +15,7 @@ from numstab_core.numerics.kernels.machine import add, kernel
 from numstab_core.numerics.scaled.blocks import element_limits
 from numstab_core.numerics.scaled.grid import Grid, Range, grid_of, on_grid
 from numstab_core.numerics.scaled.scale_rules import is_integer
-from numstab_core.numerics.scaled.targets import Scaled
+from numstab_core.numerics.scaled.targets import ScaledFormat
 
 # The shares of a block's range that its scale may cover. Less than 1 clips the peak, for finer steps.
 _INTEGER_REACHES = (1.0, 0.94, 0.88, 0.82, 0.75, 0.68)
@@ -40,7 +40,11 @@ def _weighed_errors(matrix: NDArray[Any], rounded: NDArray[Any], energies: NDArr
 
 
 def searched_grid(
-    matrix: NDArray[np.float32], format: Scaled, energies: NDArray[np.float32], known: Range | None, scale_type: Format
+    matrix: NDArray[np.float32],
+    format: ScaledFormat,
+    energies: NDArray[np.float32],
+    known: Range | None,
+    scale_type: Format,
 ) -> Grid:
     """Try several scales for each block, and keep the one with the least error.
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS, FP32, Format
-from numstab_core.numerics.kernels.machine import RUN, fill_run, frozen, kernel
+from numstab_core.numerics.kernels.machine import RUN, fill_run, flat_readonly, kernel
 from numstab_core.numerics.rounding import round_to
 from numstab_core.numerics.scaled.blocks import (
     EXPONENT_MASK,
@@ -19,7 +19,7 @@ from numstab_core.numerics.scaled.blocks import (
     element_limits,
     nearest_element,
 )
-from numstab_core.numerics.scaled.targets import Scaled, Target
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target
 
 Range = tuple[float, float]  # the lowest and the highest value of a tensor
 
@@ -69,7 +69,7 @@ class Grid:
     `grid_of` fits one to a matrix. Quantisers round onto it, and exporters write its scales.
     """
 
-    format: Scaled
+    format: ScaledFormat
     sides: tuple[int, int]  # of a block, in rows and columns
     scales: NDArray[Any]  # one for each block
     zeros: NDArray[Any]  # the same, or empty in a symmetric format
@@ -78,7 +78,7 @@ class Grid:
         """Round a matrix to the nearest values of the grid. NaN and infinities stay as they are."""
         limits = tuple(element_limits(self.format.element, matrix.dtype))
         values, scales, zeros = (
-            frozen(array, matrix.dtype).reshape(array.shape) for array in (matrix, self.scales, self.zeros)
+            flat_readonly(array, matrix.dtype).reshape(array.shape) for array in (matrix, self.scales, self.zeros)
         )
         return _round_rows(values, scales, zeros, self.sides, limits)
 
@@ -99,7 +99,7 @@ class Grid:
         return np.asarray(steps * self.of_each(self.scales, steps.shape))
 
 
-def block_sides(format: Scaled, shape: tuple[int, ...]) -> tuple[int, int]:
+def block_sides(format: ScaledFormat, shape: tuple[int, ...]) -> tuple[int, int]:
     """The rows and columns of one block of a matrix of this shape."""
     rows, columns = shape
     height = rows if format.span == "tensor" else format.height
@@ -117,16 +117,16 @@ def over_blocks(reduce: np.ufunc, matrix: NDArray[Any], sides: tuple[int, int]) 
     return np.asarray(matrix)
 
 
-def peaks_of(matrix: NDArray[Any], format: Scaled) -> NDArray[Any]:
+def peaks_of(matrix: NDArray[Any], format: ScaledFormat) -> NDArray[Any]:
     """The largest finite magnitude of each block."""
     height, block = block_sides(format, matrix.shape)
-    flat = frozen(matrix, matrix.dtype)
+    flat = flat_readonly(matrix, matrix.dtype)
     along = block_peaks(flat, 0, matrix.shape[1], block, element_limits(format.element, matrix.dtype))
     return over_blocks(np.maximum, along.reshape(len(matrix), -1), (height, 1))
 
 
 def grid_of(
-    matrix: NDArray[Any], format: Scaled, known: Range | None = None, scale_type: Format = FP32, reach: Any = 1.0
+    matrix: NDArray[Any], format: ScaledFormat, known: Range | None = None, scale_type: Format = FP32, reach: Any = 1.0
 ) -> Grid:
     """Choose the scales and zero points of a format for a float32 or float64 matrix.
 

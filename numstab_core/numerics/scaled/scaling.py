@@ -15,8 +15,8 @@ from numstab_core.numerics.kernels.machine import (
     add_square,
     bits_of,
     fill_run,
+    flat_readonly,
     float_of,
-    frozen,
     kernel,
 )
 from numstab_core.numerics.rounding import widen
@@ -33,8 +33,8 @@ from numstab_core.numerics.scaled.blocks import (
 )
 from numstab_core.numerics.scaled.grid import grid_of
 from numstab_core.numerics.scaled.scale_rules import E4M3
-from numstab_core.numerics.scaled.targets import Scaled
-from numstab_core.numerics.summary import Damage, Squares
+from numstab_core.numerics.scaled.targets import ScaledFormat
+from numstab_core.numerics.summary import RoundingDamage, SumOfSquares
 
 Read = Callable[[int, int], NDArray[Any]]
 
@@ -130,7 +130,7 @@ class Piece:
     values: NDArray[Any]
     scales: NDArray[Any]  # of its blocks
     geometry: Geometry
-    format: Scaled
+    format: ScaledFormat
 
     @cached_property
     def _each_scale(self) -> NDArray[Any]:
@@ -149,19 +149,19 @@ class Piece:
                 np.isfinite(self.values), (self.elements() * self._each_scale).clip(-largest, largest), self.values
             )
 
-    def damage(self) -> Damage:
+    def damage(self) -> RoundingDamage:
         """What rounding does to these values. Only what no scale can reach overflows: clipping is part of the rule."""
         limits = element_limits(self.format.element, self.values.dtype)
         underflow, max_error, max_relative, noise, unit = _errors(self.values, self.scales, self.geometry, limits)
         overflow = 0
         if self.values.itemsize == 8:
             overflow = int(np.sum(abs(self.values[np.isfinite(self.values)]) > self.format.largest))
-        return Damage(
+        return RoundingDamage(
             overflow=overflow,
             underflow=underflow,
             max_abs_error=max_error,
             max_rel_error=max_relative,
-            noise=Squares(noise, unit),
+            noise=SumOfSquares(noise, unit),
         )
 
 
@@ -172,28 +172,28 @@ class RoundedRows:
     start: int
     values: NDArray[Any]
     after: NDArray[Any]
-    format: Scaled
+    format: ScaledFormat
 
     def rounded(self) -> NDArray[Any]:
         return self.after
 
-    def damage(self) -> Damage:
+    def damage(self) -> RoundingDamage:
         counted = np.isfinite(self.values) & (self.values != 0)
         before, after = self.values[counted].astype(np.float64), self.after[counted]
         errors = abs(after - before)
         unit = unit_for(errors.max()) if errors.any() else 1.0
-        return Damage(
+        return RoundingDamage(
             overflow=int(np.sum(abs(before) > self.format.largest)),
             underflow=int(np.sum(after == 0)),
             max_abs_error=float(errors.max(initial=0.0)),
             max_rel_error=float((errors / abs(before)).max(initial=0.0)),
-            noise=Squares(float(np.square(errors / unit).sum()), unit),
+            noise=SumOfSquares(float(np.square(errors / unit).sum()), unit),
         )
 
 
 def _wide(read: Read, start: int, stop: int) -> NDArray[Any]:
     values = widen(read(start, stop))
-    return frozen(values, values.dtype)
+    return flat_readonly(values, values.dtype)
 
 
 def peak_of(read: Read, start: int, stop: int) -> float:
@@ -202,7 +202,9 @@ def peak_of(read: Read, start: int, stop: int) -> float:
     return max(float(block_peaks(part, 0, part.size, part.size, element_limits(E4M3, part.dtype))[0]) for part in parts)
 
 
-def pieces(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int) -> Iterator[Piece]:
+def scaled_pieces(
+    read: Read, shape: tuple[int, ...], format: ScaledFormat, peak: float, start: int, stop: int
+) -> Iterator[Piece]:
     """The values from `start` to `stop` with their scales. `peak` is the whole tensor's, if the format needs it.
 
     Unless one scale serves the whole tensor, each end moves up to the start of a block, so that ranges still tile.
@@ -233,7 +235,7 @@ def pieces(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, star
         at = end
 
 
-def _rows(read: Read, shape: tuple[int, ...], format: Scaled, start: int, stop: int) -> Iterator[RoundedRows]:
+def _rows(read: Read, shape: tuple[int, ...], format: ScaledFormat, start: int, stop: int) -> Iterator[RoundedRows]:
     """Round the values from `start` to `stop` in whole rows. Each end moves up to the first row of a block."""
     width, _ = format.blocks(shape)
     rows = format.rows_of_a_matrix(shape)
@@ -251,27 +253,29 @@ def _rows(read: Read, shape: tuple[int, ...], format: Scaled, start: int, stop: 
 
 
 def rounded_parts(
-    read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int
+    read: Read, shape: tuple[int, ...], format: ScaledFormat, peak: float, start: int, stop: int
 ) -> Iterator[Piece | RoundedRows]:
-    """As `pieces`, for any scaled format."""
+    """As `scaled_pieces`, for any scaled format."""
     if format.needs_rows:
         return _rows(read, shape, format, start, stop)
-    return pieces(read, shape, format, peak, start, stop)
+    return scaled_pieces(read, shape, format, peak, start, stop)
 
 
-def range_damage(read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int) -> Damage:
+def range_damage(
+    read: Read, shape: tuple[int, ...], format: ScaledFormat, peak: float, start: int, stop: int
+) -> RoundingDamage:
     """What a scaled format does to the blocks that begin from `start` up to `stop`."""
-    return sum((part.damage() for part in rounded_parts(read, shape, format, peak, start, stop)), Damage())
+    return sum((part.damage() for part in rounded_parts(read, shape, format, peak, start, stop)), RoundingDamage())
 
 
-def _damage(values: NDArray[Any], shape: tuple[int, ...], format: Scaled) -> Damage:
+def _damage(values: NDArray[Any], shape: tuple[int, ...], format: ScaledFormat) -> RoundingDamage:
     def read(start: int, stop: int) -> NDArray[Any]:
         return values[start:stop]
 
     return range_damage(read, shape, format, peak_of(read, 0, values.size), 0, values.size)
 
 
-def stack_damage(stack: NDArray[np.float32], shape: tuple[int, ...], format: Scaled) -> NDArray[np.float64]:
+def stack_damage(stack: NDArray[np.float32], shape: tuple[int, ...], format: ScaledFormat) -> NDArray[np.float64]:
     """What a format does to each row of `stack`, a small tensor. The result has a row for each field of Damage."""
     if format.needs_rows or format.rule.has_tensor_scale:
         damages = (_damage(values, shape, format) for values in stack)
@@ -293,7 +297,7 @@ def stack_damage(stack: NDArray[np.float32], shape: tuple[int, ...], format: Sca
 
 
 def rounded_range(
-    read: Read, shape: tuple[int, ...], format: Scaled, peak: float, start: int, stop: int
+    read: Read, shape: tuple[int, ...], format: ScaledFormat, peak: float, start: int, stop: int
 ) -> NDArray[Any]:
     """Round just the elements `start` to `stop` to the format and back, with the scales of their whole blocks."""
     width, block = format.blocks(shape)
@@ -308,7 +312,7 @@ def rounded_range(
     return np.concatenate(parts)
 
 
-def expected_db(format: Scaled, shape: tuple[int, ...]) -> float:
+def expected_db(format: ScaledFormat, shape: tuple[int, ...]) -> float:
     """The SQNR of normally distributed values in blocks of this tensor's length."""
     _, block = format.blocks(shape)
     log_length = round(math.log2(block * format.height))
@@ -316,7 +320,7 @@ def expected_db(format: Scaled, shape: tuple[int, ...]) -> float:
 
 
 @cache
-def _simulated_db(format: Scaled, log_length: int) -> float:
+def _simulated_db(format: ScaledFormat, log_length: int) -> float:
     random = np.random.default_rng(0)
     shape = max(_SIMULATED >> log_length, 1), 1 << log_length
     # Sizes all over an octave, since a power-of-two scale suits some better than others.

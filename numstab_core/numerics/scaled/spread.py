@@ -13,7 +13,7 @@ from numstab_core.numerics.scaled.targets import Target
 
 
 @dataclass(frozen=True)
-class Spread:
+class MagnitudeSpread:
     """The figures that explain a matrix's rounding error: its outliers, and what is clipped or underflows."""
 
     peak: float
@@ -25,14 +25,14 @@ class Spread:
     underflow: float = 0.0  # and from scales or values below the normal range
 
 
-def spread_of(matrix: NDArray[Any], format: Target | None, known: Range | None) -> Spread:
+def spread_of(matrix: NDArray[Any], format: Target | None, known: Range | None) -> MagnitudeSpread:
     """Measure a matrix's spread. Without a format, the shares of the error are left at 0."""
     values = np.nan_to_num(matrix.astype(np.float64), nan=0, posinf=0, neginf=0)
     magnitudes = abs(values)
     squares = np.square(magnitudes)
     row_peaks = magnitudes.max(1)
     column_medians = np.median(magnitudes, 0)
-    spread = Spread(
+    spread = MagnitudeSpread(
         peak=float(row_peaks.max()),
         typical=float(np.sqrt(np.median(squares.mean(1)))),
         row_ratio=_ratio(row_peaks.max(), np.median(row_peaks[row_peaks > 0])) if row_peaks.any() else 0.0,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.formats import FORMATS, FP64, Format, parse_format
 from numstab_core.numerics.scaled.scale_rules import PeakScale, PowerOfTwoScale, ScaleRule, TwoLevelScale, is_integer
 
@@ -19,7 +19,7 @@ _BLOCK_SIZES = [2**power for power in range(3, 13)]
 
 
 @dataclass(frozen=True)
-class Scaled:
+class ScaledFormat:
     """A format in which each block of narrow elements is multiplied by a scale. Its elements saturate."""
 
     name: str
@@ -48,7 +48,7 @@ class Scaled:
         if isinstance(self.span, int):
             width = shape[-1] if shape else 1
             return width, min(self.span, width)
-        width = as_matrix(shape)[1] if self.span == "channel" else math.prod(shape)
+        width = matrix_shape(shape)[1] if self.span == "channel" else math.prod(shape)
         return width, width
 
     def scale_count(self, shape: tuple[int, ...]) -> int:
@@ -74,22 +74,22 @@ class Scaled:
         return self.rule.has_tensor_scale or self.scale_count(shape) == 1
 
 
-Target = Format | Scaled  # what a stored tensor can be converted to
+Target = Format | ScaledFormat  # what a stored tensor can be converted to
 
 _NAMED = {
     format.name: format
     for format in (
-        Scaled("mxfp8", FORMATS["fp8_e4m3"], 32, _MX_SCALE),
-        Scaled("mxfp8_e5m2", FORMATS["fp8_e5m2"], 32, _MX_SCALE),
-        Scaled("mxfp6_e2m3", Format("e2m3", 6, 4, 0, 7.5, None), 32, _MX_SCALE),
-        Scaled("mxfp6_e3m2", Format("e3m2", 6, 3, -2, 28.0, None), 32, _MX_SCALE),
-        Scaled("mxfp4", E2M1, 32, _MX_SCALE),
-        Scaled("nvfp4", E2M1, 16, TwoLevelScale()),
+        ScaledFormat("mxfp8", FORMATS["fp8_e4m3"], 32, _MX_SCALE),
+        ScaledFormat("mxfp8_e5m2", FORMATS["fp8_e5m2"], 32, _MX_SCALE),
+        ScaledFormat("mxfp6_e2m3", Format("e2m3", 6, 4, 0, 7.5, None), 32, _MX_SCALE),
+        ScaledFormat("mxfp6_e3m2", Format("e3m2", 6, 3, -2, 28.0, None), 32, _MX_SCALE),
+        ScaledFormat("mxfp4", E2M1, 32, _MX_SCALE),
+        ScaledFormat("nvfp4", E2M1, 16, TwoLevelScale()),
     )
 }
 _SPELLINGS = {"mxfp8_e4m3": "mxfp8", "mxfp4_e2m1": "mxfp4"}
 # What forms offer.
-OFFERED = (
+OFFERED_FORMATS = (
     *FORMATS,
     *"""fp8_e4m3:tensor fp8_e4m3:channel fp8_e4m3:block128 fp8_e5m2:tensor int8:channel int8:group64 int4:channel
     int4:group64 int4:group128 mxfp8 mxfp8:up mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxfp4:up nvfp4 int4:group32
@@ -113,7 +113,7 @@ def parse_target(name: str) -> Target:
     )
 
 
-def _with_rounding(named: Scaled, options: list[str]) -> Scaled | None:
+def _with_rounding(named: ScaledFormat, options: list[str]) -> ScaledFormat | None:
     """An MX format or NVFP4, with any option for how its scales are rounded. None if the options do not fit it."""
     if not options:
         return named
@@ -140,9 +140,9 @@ def _from_element(base: str, options: list[str]) -> Target | None:
     return None
 
 
-def _with_span(element: Format, option: str) -> Scaled | None:
+def _with_span(element: Format, option: str) -> ScaledFormat | None:
     if option in ("tensor", "channel"):
-        return Scaled(f"{element.name}:{option}", element, "tensor" if option == "tensor" else "channel")
+        return ScaledFormat(f"{element.name}:{option}", element, "tensor" if option == "tensor" else "channel")
     sized = re.fullmatch(r"(?:block|group)(?:(\d{1,9})x)?(\d{1,9})", option)
     if not sized or any(int(side) not in _BLOCK_SIZES for side in sized.groups() if side):
         return None
@@ -150,10 +150,10 @@ def _with_span(element: Format, option: str) -> Scaled | None:
     span = f"group{width}" if is_integer(element) else f"block{width}"
     if height > 1:
         span = f"block{height}x{width}"
-    return Scaled(f"{element.name}:{span}", element, width, height=height)
+    return ScaledFormat(f"{element.name}:{span}", element, width, height=height)
 
 
-def fitted(format: Target, columns: int) -> Target:
+def fitted_to_row(format: Target, columns: int) -> Target:
     """The format with the nearest size of group that divides a row, or else by channel.
 
     Kernels take no other groups.
@@ -178,10 +178,10 @@ def table_format(name: str) -> Target:
     return FP64 if name == FP64.name else parse_target(name)
 
 
-def parse_scaled(name: str) -> Scaled:
+def parse_scaled(name: str) -> ScaledFormat:
     """Parse a name that the caller knows to be that of a scaled format."""
     target = parse_target(name)
-    assert isinstance(target, Scaled)
+    assert isinstance(target, ScaledFormat)
     return target
 
 
@@ -190,7 +190,7 @@ def parse_targets(names: str | Iterable[str]) -> tuple[Target, ...]:
     words = names.replace(",", " ").split() if isinstance(names, str) else names or ()
     targets = tuple(dict.fromkeys(map(parse_target, words)))
     if not targets:
-        raise NumstabError(f"No format was chosen. Choose from {', '.join(OFFERED)}.")
+        raise NumstabError(f"No format was chosen. Choose from {', '.join(OFFERED_FORMATS)}.")
     return targets
 
 

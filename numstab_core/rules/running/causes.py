@@ -11,7 +11,7 @@ from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import TF32
 from numstab_core.numerics.kernels.own_error import OwnError
 from numstab_core.numerics.measures import DB_PER_BIT, sqnr_db
-from numstab_core.numerics.summary import Squares, Values
+from numstab_core.numerics.summary import SumOfSquares, ValueStatistics
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import FindingText, RuleTable
@@ -39,7 +39,7 @@ class HarmfulOp(TracedOp):
 
     severity: Severity  # the output's
     effect: str  # a sentence on what it does to the output
-    values: Values  # of its results
+    values: ValueStatistics  # of its results
     own: OwnError  # the error that it adds itself, apart from what its inputs bring
     guards: tuple[float, ...]  # the constants that it adds, fills in or clamps to
     from_integers: bool  # whether it converts whole numbers
@@ -197,7 +197,7 @@ def cancellation(op: HarmfulOp) -> FindingText:
 
 def _rounding_text(op: HarmfulOp) -> str:
     if op.format is TF32:
-        kept = sqnr_db(Squares(op.own.signal), Squares(op.own.noise)) / DB_PER_BIT
+        kept = sqnr_db(SumOfSquares(op.own.signal), SumOfSquares(op.own.noise)) / DB_PER_BIT
         return f"rounds the factors of its products to TF32, which leaves {kept:.1f} correct bits."
     what = "its weights or inputs, and results" if op.rounds_operands else "results"
     return f"rounds {what} as large as {op.peak:.4g}, which lie {op.spacing:.3g} apart in {op.format.name}."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from numstab_core.numerics.scaled.spread import Spread
+from numstab_core.numerics.scaled.spread import MagnitudeSpread
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
@@ -34,8 +34,8 @@ class HarmfulLayer:
     effect: str  # a sentence on what it does to the output
     side: str  # what does most of that: its "weights", its "inputs", or its "keys or values"
     format: str  # of that side
-    spread: Spread  # of that side
-    inputs: Spread | None
+    spread: MagnitudeSpread  # of that side
+    inputs: MagnitudeSpread | None
     before: Outcome  # on the batches that the remedies were run on
     remedies: Sequence[Remedy]
 
@@ -123,7 +123,7 @@ def massive_activation(layer: HarmfulLayer) -> FindingText:
     )
 
 
-def _with_outliers(layer: HarmfulLayer) -> Spread | None:
+def _with_outliers(layer: HarmfulLayer) -> MagnitudeSpread | None:
     """Return the spread that has an outlier channel: that of the harmful side, or else of the inputs."""
     return next((spread for spread in (layer.spread, layer.inputs) if spread and spread.column_ratio >= 8), None)
 

@@ -11,11 +11,11 @@ from msgspec.structs import replace as with_fields
 from numstab_core.analyses.convert.convert import convert_source
 from numstab_core.analyses.plan.saved_plan import Plan
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.examples import catalogue
 from numstab_core.examples.tensor_history import example_history
 from numstab_core.files.sources.checkpoint import Checkpoint, Source, arrays_in, label_for
-from numstab_core.files.sources.file_versions import Stamps, stamps_of
+from numstab_core.files.sources.file_versions import FileVersions, versions_of
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.targets import parse_target, parse_targets, table_format
 from numstab_core.results.run import Run
@@ -37,11 +37,11 @@ from numstab_core.service.requests import (
 from numstab_core.service.viewing import USUAL_FORMATS, view_of
 from numstab_core.service.working.sources import open_source_spec, reopen
 from numstab_core.tensors.bookkeeping import without_bookkeeping
-from numstab_core.tensors.compare import compare_sources, manner_of
-from numstab_core.tensors.comparing.matching import match, parse_map
+from numstab_core.tensors.compare import compare_sources, parse_compare_options
+from numstab_core.tensors.comparing.matching import match_tensors, parse_map
 from numstab_core.tensors.converting.format_patterns import parse_formats_by_pattern
 from numstab_core.tensors.scan import scan_source, with_formats
-from numstab_core.tensors.scanning.error_map import ErrorMap, Pairs, cast_pairs, error_map
+from numstab_core.tensors.scanning.error_map import ErrorMap, ReadBeforeAndAfter, cast_pairs, error_map
 from numstab_core.training.analysis.recordings import rank_files
 
 # The plain formats cost little more than one does, and choosing among them later then needs no second read.
@@ -56,7 +56,7 @@ def open_files(request: OpenRequest, access: Access, progress: Progress) -> Answ
     opened = open_source_spec(spec, access, progress)
     runs = _load_saved_runs(opened.saved_results)
     for index, (label, source) in enumerate(opened.sources.items()):
-        stage = part_of(progress, index / len(opened.sources), (index + 1) / len(opened.sources))
+        stage = stage_progress(progress, index / len(opened.sources), (index + 1) / len(opened.sources))
         runs[label] = scan_source(source, SCANNED_AT_ONCE, Thresholds(), progress=stage)
     may_grow = not spec.upload and next(iter(runs.values())).kind == RunKind.TRAINING
     files = SourceFiles(
@@ -96,7 +96,7 @@ def has_grown(answer: Answer) -> bool:
     """Whether a recording has more steps, or more ranks, than when it was read."""
     if not answer.files.recording:
         return False
-    return stamps_of(rank_files(Path(answer.files.recording))) != answer.files.stamps
+    return versions_of(rank_files(Path(answer.files.recording))) != answer.files.stamps
 
 
 def open_plan(request: OpenPlanRequest, access: Access, progress: Progress) -> Answer:
@@ -108,14 +108,14 @@ def open_plan(request: OpenPlanRequest, access: Access, progress: Progress) -> A
 def compare(request: CompareRequest, access: Access, progress: Progress) -> Answer:
     reference, reference_stamps = _open_side("reference", request.subject, access, progress)
     candidate, candidate_stamps = _open_side("candidate", request.candidate, access, progress)
-    manner = manner_of(request.computed_in, request.treat_as, request.renames.splitlines())
+    manner = parse_compare_options(request.computed_in, request.treat_as, request.renames.splitlines())
     run = compare_sources(reference, candidate, manner, Thresholds(), progress=progress)
     stamps_by_path = dict(reference_stamps + candidate_stamps)
     files = SourceFiles(stamps=tuple(stamps_by_path.items()), scanned=(run.source,))
     return Answer(request, run.source, files=files, runs={run.source: run})
 
 
-def _open_side(side: str, spec: SourceSpec, access: Access, progress: Progress) -> tuple[Source, Stamps]:
+def _open_side(side: str, spec: SourceSpec, access: Access, progress: Progress) -> tuple[Source, FileVersions]:
     """Open the reference or the candidate of a comparison, as one source."""
     if not spec.location and not spec.upload:
         raise NumstabError(f"The {side} is missing. Upload it, or give its path or Hugging Face id.")
@@ -170,11 +170,11 @@ def array_names(upload: Upload, access: Access, progress: Progress) -> list[str]
 def map_errors(query: ErrorMapRequest, access: Access, progress: Progress) -> ErrorMap:
     """Map one tensor's error: the candidate's against the reference in a comparison, and else that of rounding it."""
     request = query.request
-    pairs: Pairs
+    pairs: ReadBeforeAndAfter
     if isinstance(request, CompareRequest):
         reference = _compared_checkpoint(request.subject, query.stamps, access)
         candidate = _compared_checkpoint(request.candidate, query.stamps, access)
-        matched, _ = match(reference, candidate, parse_map(request.renames.splitlines()))
+        matched, _ = match_tensors(reference, candidate, parse_map(request.renames.splitlines()))
         pair = next(pair for pair in matched if pair.name == query.name)
         shape = pair.reference.shape
         pairs = pair.read
@@ -186,6 +186,6 @@ def map_errors(query: ErrorMapRequest, access: Access, progress: Progress) -> Er
     return error_map(pairs, shape, table_format(query.format), query.window, query.relative)
 
 
-def _compared_checkpoint(spec: SourceSpec, stamps: Stamps, access: Access) -> Checkpoint:
+def _compared_checkpoint(spec: SourceSpec, stamps: FileVersions, access: Access) -> Checkpoint:
     (source,) = reopen(spec, stamps, access, apart=False).values()
     return without_bookkeeping(source).checkpoints[0]

@@ -16,7 +16,7 @@ from numstab_core.analyses.trace.candidates import MOST_RECIPES_AND_FORMATS, tra
 from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.examples import training_run
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.inputs.prompt import InputOptions
@@ -85,7 +85,7 @@ def measure_sensitivity(answer: Answer, step: MeasureSensitivity, access: Access
     """Run a scanned checkpoint's model. Many have a config and still cannot be run, which is part of their answer."""
     checkpoint = _checkpoint(answer, access)
     try:
-        model = _open_scanned_model(answer, access, part_of(progress, 0, 0.1))
+        model = _open_scanned_model(answer, access, stage_progress(progress, 0, 0.1))
         return replace(answer, sensitivity=_sensitivity(model, checkpoint, answer.sensitivity, step, progress))
     except NumstabError as error:
         if answer.sensitivity:
@@ -105,7 +105,7 @@ def _sensitivity(
         estimates = earlier.estimates
     else:
         check_is_its_checkpoint(model, checkpoint)
-        estimates = estimate_harms(model, checkpoint, step.estimated_formats, part_of(progress, 0.1, 0.5))
+        estimates = estimate_harms(model, checkpoint, step.estimated_formats, stage_progress(progress, 0.1, 0.5))
         if not estimates.harms:
             raise NumstabError(f"None of the weights of {model.label} reaches its output.")
         if earlier:
@@ -113,7 +113,9 @@ def _sensitivity(
             estimates = replace(estimates, harms=merged)
     results = dict(earlier.format_results) if earlier else {}
     if step.evaluated_formats:
-        results |= try_formats(model, checkpoint, step.evaluated_formats, estimates.harms, part_of(progress, 0.5, 1))
+        results |= try_formats(
+            model, checkpoint, step.evaluated_formats, estimates.harms, stage_progress(progress, 0.5, 1)
+        )
     return SensitivityResults(estimates, results)
 
 

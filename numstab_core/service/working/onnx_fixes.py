@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.files.sources.onnx_files import companions_folder
 from numstab_core.models.inputs.processors import has_tokenizer
 from numstab_core.service.access import Access
@@ -33,10 +33,10 @@ def write_fix(answer: Answer, step: WriteOnnxFix, access: Access, progress: Prog
 
     assert answer.plan
     assert isinstance(answer.request, PlanRequest)
-    model = open_model_to_fix(answer.request, access, part_of(progress, 0, 0.2))
+    model = open_model_to_fix(answer.request, access, stage_progress(progress, 0, 0.2))
     fix = answer.plan.fixes[step.fix_index]
     folder = access.uploads / step.destination.folder / f"{Path(model.label).stem}_{fix.format}"
-    conversion = convert_graph(model, folder / f"{folder.name}.onnx", fix, "refuse", part_of(progress, 0.2, 1))
+    conversion = convert_graph(model, folder / f"{folder.name}.onnx", fix, "refuse", stage_progress(progress, 0.2, 1))
     assert conversion.verdict
     download = pack_for_download(folder, step.destination, progress)
     return replace(answer, written_fix=WrittenOnnxFix(step.fix_index, download, conversion.verdict, conversion.notes))

@@ -7,7 +7,7 @@ from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.examples import catalogue, gallery, transformer, unstable
-from numstab_core.files.sources.file_versions import stamps_of
+from numstab_core.files.sources.file_versions import versions_of
 from numstab_core.files.sources.grouping import model_files, model_folder
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -61,7 +61,7 @@ def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:
     if not isinstance(place, Path):
         return SourceFiles()
     graph_file = onnx_file_of(source, access, silent)
-    return SourceFiles(stamps_of([*model_files(place), graph_file] if graph_file else model_files(place)))
+    return SourceFiles(versions_of([*model_files(place), graph_file] if graph_file else model_files(place)))
 
 
 def _model_source(source: SourceSpec, access: Access, progress: Progress) -> ModelSource:

@@ -15,7 +15,7 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.examples import catalogue, example_checkpoints
 from numstab_core.files.sources import companions, layout, loader_files
 from numstab_core.files.sources.checkpoint import Source, label_for, locate, open_layout, open_source, place_label
-from numstab_core.files.sources.file_versions import Stamps, files_behind, stamps_of
+from numstab_core.files.sources.file_versions import FileVersions, files_behind, versions_of
 from numstab_core.files.sources.grouping import model_files, model_folder, open_in_groups
 from numstab_core.files.sources.onnx_files import companions_folder, graph_at, graph_in
 from numstab_core.files.tensor import ReadOptions
@@ -38,7 +38,7 @@ class OpenedFiles:
 
     sources: dict[str, Source] = field(default_factory=dict)  # by label
     saved_results: Sequence[Path] = ()
-    stamps: Stamps = ()  # of every file that was read
+    stamps: FileVersions = ()  # of every file that was read
     model: SourceSpec | None = None  # if the files are one model that can be run
     is_graph: bool = False  # that model is ONNX
     opened_as: str = ""  # a sentence on how several files were put together
@@ -72,7 +72,7 @@ def _open_files(spec: SourceSpec, access: Access, options: ReadOptions, progress
     if isinstance(location, Path):
         access.check(spec.location, result_files)
     if saved_results and not tensor_paths:
-        return OpenedFiles(saved_results=saved_results, stamps=stamps_of(result_files))
+        return OpenedFiles(saved_results=saved_results, stamps=versions_of(result_files))
 
     tensor_paths, file_layout = locate([location] if location else tensor_paths, progress)
     if isinstance(location, Path):
@@ -96,7 +96,7 @@ def _open_files(spec: SourceSpec, access: Access, options: ReadOptions, progress
     return OpenedFiles(
         sources={source.label: source for source in sources},
         saved_results=saved_results,
-        stamps=stamps_of([*result_files, *_files_read(tensor_paths, sources, is_model=model is not None)]),
+        stamps=versions_of([*result_files, *_files_read(tensor_paths, sources, is_model=model is not None)]),
         model=model,
         is_graph=is_graph,
         opened_as=_opened_as(file_layout.parts, len(sources)),
@@ -115,7 +115,7 @@ def _files_read(paths: Sequence[Path], sources: Sequence[Source], is_model: bool
     return files
 
 
-def _check_access_to_parts(typed: str, file_layout: layout.Layout, access: Access) -> None:
+def _check_access_to_parts(typed: str, file_layout: layout.SourceLayout, access: Access) -> None:
     """Refuse a checkpoint if any of its files, or of the settings beside them, is outside the server's root."""
     parts_on_disk = [part for part in file_layout.parts if not part.owner]
     access.check(typed, (file for part in parts_on_disk for file in part.files))
@@ -161,7 +161,7 @@ def with_absolute_path(spec: SourceSpec, access: Access) -> SourceSpec:
     return with_fields(spec, location=os.path.abspath(spec.location))
 
 
-def _look_like_steps(file_layout: layout.Layout) -> bool:
+def _look_like_steps(file_layout: layout.SourceLayout) -> bool:
     """Whether several files, which were not taken as steps, have names that differ only in their numbers."""
     parts = file_layout.parts
     names_without_numbers = {re.sub(r"\d+", "", part.label) for part in parts}
@@ -189,18 +189,18 @@ def _opened_as(parts: Sequence[layout.Part], source_count: int) -> str:
 
 
 @lru_cache(maxsize=2)  # the two sides of a comparison, whose error maps are asked for click by click
-def _open_cached(spec: SourceSpec, access: Access, apart: bool, stamps: Stamps) -> OpenedFiles:
+def _open_cached(spec: SourceSpec, access: Access, apart: bool, stamps: FileVersions) -> OpenedFiles:
     """Open files once for each version of them. `stamps` is only part of the cache's key."""
     return open_source_spec(spec, access, silent, apart)
 
 
-def reopen(spec: SourceSpec, stamps: Stamps, access: Access, apart: bool = True) -> dict[str, Source]:
+def reopen(spec: SourceSpec, stamps: FileVersions, access: Access, apart: bool = True) -> dict[str, Source]:
     """Open the sources behind an answer. Raises NumstabError if their files are no longer those in its `stamps`."""
     opened = _open_cached(spec, access, apart, stamps)
     if spec.upload:
         access.paths(spec.upload)  # which raises if it has gone since
     when_opened = set(opened.stamps)
-    now = set(stamps_of(Path(path) for path, _ in opened.stamps))
+    now = set(versions_of(Path(path) for path, _ in opened.stamps))
     if now != when_opened or not when_opened <= set(stamps):
         raise NumstabError(f"{spec.label} has changed since it was opened. Open it again.")
     return opened.sources

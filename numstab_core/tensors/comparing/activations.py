@@ -14,7 +14,7 @@ from numstab_core.results.vocabulary import Role
 from numstab_core.rules import dump_thresholds
 from numstab_core.rules.dumps import ActivationCase
 from numstab_core.rules.pairs import MeasuredPair
-from numstab_core.tensors.comparing.matching import Pair
+from numstab_core.tensors.comparing.matching import TensorPair
 from numstab_core.tensors.naming import is_parameter, role_of
 
 _SAMPLE_VALUES = 4096  # from the middle of a tensor, to tell what it was computed in
@@ -22,7 +22,7 @@ _VALUES_PER_READ = 1 << 20
 _LARGEST_TO_SQUARE = 1e100  # so that a row's sum of squares stays finite
 
 
-def are_activations(pairs: Sequence[Pair]) -> bool:
+def are_activations(pairs: Sequence[TensorPair]) -> bool:
     """Guess whether the pairs are a dump of activations, rather than a checkpoint.
 
     Activations are not named as parameters are, and share the axis of their batch, as matrices of weights do not.
@@ -43,7 +43,7 @@ def are_activations(pairs: Sequence[Pair]) -> bool:
     return in_one_batch >= max(dump_thresholds.FEWEST_IN_ONE_BATCH, dump_thresholds.SHARE_IN_ONE_BATCH * len(tensors))
 
 
-def detect_compute_format(pair: Pair) -> Format | None:
+def detect_compute_format(pair: TensorPair) -> Format | None:
     """Find a 16-bit format that either side was computed in, and widened from for saving."""
     for side in (pair.candidate, pair.reference):
         start = max(side.size - _SAMPLE_VALUES, 0) // 2
@@ -58,7 +58,7 @@ def detect_compute_format(pair: Pair) -> Format | None:
     return None
 
 
-def row_sqnrs(pair: Pair) -> tuple[float, float]:
+def row_sqnrs(pair: TensorPair) -> tuple[float, float]:
     """The SQNR of the worst row, such as a token, and of the median one. A small row counts as of the usual size."""
     width = pair.reference.shape[-1] if pair.reference.shape else 1
     if width < dump_thresholds.FEWEST_VALUES_IN_A_ROW or pair.size < dump_thresholds.FEWEST_ROWS * width:
@@ -81,7 +81,7 @@ def row_sqnrs(pair: Pair) -> tuple[float, float]:
 
 
 def activation_cases(
-    measured: Sequence[MeasuredPair], pairs: Mapping[str, Pair], thresholds: Thresholds
+    measured: Sequence[MeasuredPair], pairs: Mapping[str, TensorPair], thresholds: Thresholds
 ) -> Iterator[ActivationCase]:
     """Yield each tensor as a case for the rules, with the worst SQNR of all tensors before it and of their rows."""
     level = row_level = math.inf

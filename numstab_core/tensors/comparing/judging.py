@@ -10,7 +10,7 @@ from numstab_core.rules import dumps
 from numstab_core.rules import pairs as rules
 from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.comparing.activations import activation_cases
-from numstab_core.tensors.comparing.matching import Pair
+from numstab_core.tensors.comparing.matching import TensorPair
 
 _MOST_DESCRIBED = 5  # tensors, each of which is read whole for it
 
@@ -29,7 +29,7 @@ def judge_weights(measured: list[MeasuredPair], thresholds: Thresholds) -> RowsA
 
 
 def judge_activations(
-    measured: list[MeasuredPair], pairs: Mapping[str, Pair], thresholds: Thresholds
+    measured: list[MeasuredPair], pairs: Mapping[str, TensorPair], thresholds: Thresholds
 ) -> RowsAndFindings:
     """Judge the pairs in the order of their run. A tensor that only inherits an earlier fault's error is risky."""
     rows = []
@@ -53,7 +53,7 @@ def judge_activations(
     return rows, findings
 
 
-def describe_divergences(findings: list[Finding], pairs: Mapping[str, Pair]) -> list[Finding]:
+def describe_divergences(findings: list[Finding], pairs: Mapping[str, TensorPair]) -> list[Finding]:
     """Add to the first few divergences a sentence on how the two tensors differ."""
     to_describe = [finding for finding in findings if finding.kind == rules.divergence.kind][:_MOST_DESCRIBED]
     described = []

@@ -24,7 +24,7 @@ _OTHER_COPY = re.compile(r"(?<![a-z])(?:ema|swa|teacher)(?![a-z])")  # which los
 
 
 @dataclass(frozen=True)
-class Pair:
+class TensorPair:
     """A reference tensor and the candidate's tensor that it is compared with."""
 
     reference: Tensor
@@ -93,9 +93,9 @@ def mapped_names(ours: Iterable[str], theirs: Collection[str], renames: Mapping[
     return max(by_renaming_ours, by_renaming_theirs, key=len)
 
 
-def match(
+def match_tensors(
     reference: Checkpoint, candidate: Checkpoint, renames: Mapping[str, str]
-) -> tuple[list[Pair], list[Unmatched]]:
+) -> tuple[list[TensorPair], list[Unmatched]]:
     """Pair up the tensors of two checkpoints.
 
     Returns the pairs, and the tensors that have no partner of their shape.
@@ -106,10 +106,10 @@ def match(
     check_renames(renames, [*left, *right])
     partners = _match_names(left, right, renames)
 
-    pairs: dict[object, Pair] = {}
+    pairs: dict[object, TensorPair] = {}
     unmatched = []
     for name in filter(partners.__contains__, left):
-        pair = Pair(left[name], right[partners[name]])
+        pair = TensorPair(left[name], right[partners[name]])
         if _without_a_batch(pair.reference.shape) == _without_a_batch(pair.candidate.shape):
             pairs.setdefault((pair.reference.identity, pair.candidate.identity), pair)  # tied on both sides: once
         else:

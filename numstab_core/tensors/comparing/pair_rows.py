@@ -15,10 +15,10 @@ from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.scaled.scaling import expected_db
 from numstab_core.numerics.scaled.targets import Target
 from numstab_core.numerics.summarise import summarise
-from numstab_core.numerics.summary import Values
+from numstab_core.numerics.summary import ValueStatistics
 from numstab_core.rules.pairs import MeasuredPair
-from numstab_core.tensors.comparing.matching import Pair
-from numstab_core.tensors.naming import Label
+from numstab_core.tensors.comparing.matching import TensorPair
+from numstab_core.tensors.naming import TensorLabel
 
 _AT_ONCE = 1 << 18  # values: their widened copies stay in the cache, and threads seldom wait for each other
 
@@ -27,7 +27,7 @@ _AT_ONCE = 1 << 18  # values: their widened copies stay in the cache, and thread
 class ChunkComparison:
     """What comparing a range of a pair found. Those of a pair's chunks add up to that of the whole."""
 
-    values: Values  # of the candidate
+    values: ValueStatistics  # of the candidate
     difference: Difference
     peak: float  # without a mask's fill
     # Elements of a mask's fill that are -inf in the candidate alone, -inf in the reference alone, or finite in both.
@@ -46,7 +46,7 @@ class ChunkComparison:
         )
 
 
-def expected_rounding(pair: Pair, computed_in: Format | None) -> Format:
+def expected_rounding(pair: TensorPair, computed_in: Format | None) -> Format:
     """The rounding to expect between the two: the coarsest of their precisions, and the narrowest of their ranges."""
     formats = [pair.candidate.format, pair.reference.format]
     if computed_in:
@@ -55,7 +55,7 @@ def expected_rounding(pair: Pair, computed_in: Format | None) -> Format:
     return replace(coarsest, min_exponent=max(format.min_exponent for format in formats))
 
 
-def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int) -> ChunkComparison:
+def compare_chunk(computed_in: Format | None, pair: TensorPair, start: int, stop: int) -> ChunkComparison:
     """Compare the elements of a pair from `start` to `stop`, leaving out the fill of a mask that both share."""
     reference, candidate = pair.reference.read(start, stop), pair.candidate.read(start, stop)
     values = summarise(candidate).values
@@ -73,7 +73,11 @@ def compare_chunk(computed_in: Format | None, pair: Pair, start: int, stop: int)
 
 
 def _compare_masked(
-    reference: NDArray[Any], candidate: NDArray[Any], values: Values, format: Format, formats: tuple[Format, Format]
+    reference: NDArray[Any],
+    candidate: NDArray[Any],
+    values: ValueStatistics,
+    format: Format,
+    formats: tuple[Format, Format],
 ) -> ChunkComparison:
     fill = shared_fill(reference, candidate, formats)
     assert fill is not None
@@ -89,7 +93,9 @@ def _compare_masked(
     )
 
 
-def measured_pair(pair: Pair, comparison: ChunkComparison, computed_in: Format | None, label: Label) -> MeasuredPair:
+def measured_pair(
+    pair: TensorPair, comparison: ChunkComparison, computed_in: Format | None, label: TensorLabel
+) -> MeasuredPair:
     """Turn the comparison of a whole pair into its row of the table.
 
     If a side is quantised, that sets how much error to expect, and steps of the format mean nothing.

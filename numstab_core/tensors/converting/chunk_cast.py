@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 
 from numstab_core.files.quantised.dequantise import SCALE_SUFFIX
-from numstab_core.files.tensor import Tensor, Verbatim
+from numstab_core.files.tensor import Tensor, VerbatimTensor
 from numstab_core.files.writers.safetensors_writer import Spec, TensorSlot
-from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.rounding import round_to, widen
-from numstab_core.numerics.scaled.scaling import pieces
-from numstab_core.numerics.scaled.targets import Scaled, Target
+from numstab_core.numerics.scaled.scaling import scaled_pieces
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Summary
 
 
 @dataclass(frozen=True)
-class Cast:
+class TensorCast:
     """One tensor of a conversion: the format that it gets, and where in the new file it is written."""
 
-    tensor: Tensor | Verbatim
+    tensor: Tensor | VerbatimTensor
     format: Target | None  # None to copy it
     peak: float = 0.0
     slots: tuple[TensorSlot, ...] = ()  # for its values, and for its scales
@@ -44,8 +44,8 @@ class Cast:
     def dtype(self) -> np.dtype[Any]:
         """The type that its values are written in."""
         if self.format:
-            return (self.format.element if isinstance(self.format, Scaled) else self.format).dtype
-        return self.tensor.dtype if isinstance(self.tensor, Verbatim) else self.tensor.format.dtype
+            return (self.format.element if isinstance(self.format, ScaledFormat) else self.format).dtype
+        return self.tensor.dtype if isinstance(self.tensor, VerbatimTensor) else self.tensor.format.dtype
 
     @property
     def bytes_after(self) -> int:
@@ -54,12 +54,12 @@ class Cast:
     def specs(self, name: str) -> dict[str, Spec]:
         """The type and shape of each array that is written for it under `name`: its values, and any scales."""
         specs: dict[str, Spec] = {name: (self.dtype, self.tensor.shape)}
-        if isinstance(self.format, Scaled):
+        if isinstance(self.format, ScaledFormat):
             specs[name + SCALE_SUFFIX] = np.dtype(np.float32), _scale_shape(self.format, self.tensor.shape)
         return specs
 
 
-def _scale_shape(format: Scaled, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _scale_shape(format: ScaledFormat, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape of a tensor's scales.
 
     It broadcasts against the tensor, once each block's scale is repeated along the last axis.
@@ -67,27 +67,27 @@ def _scale_shape(format: Scaled, shape: tuple[int, ...]) -> tuple[int, ...]:
     if format.span == "tensor" or not shape:
         return ()
     if format.span == "channel":
-        row_axes = next(axes for axes in range(len(shape)) if math.prod(shape[:axes]) == as_matrix(shape)[0])
+        row_axes = next(axes for axes in range(len(shape)) if math.prod(shape[:axes]) == matrix_shape(shape)[0])
         return shape[:row_axes] + (1,) * (len(shape) - row_axes)
     return *shape[:-1], -(-shape[-1] // format.span)
 
 
-def survey_chunk(cast: Cast, start: int, stop: int) -> Summary:
+def survey_chunk(cast: TensorCast, start: int, stop: int) -> Summary:
     """Summarise a chunk before anything is written, with what a plain format would do to it."""
     return summarise(cast.tensor.read(start, stop), (cast.format,) if isinstance(cast.format, Format) else ())
 
 
-def write_chunk(cast: Cast, start: int, stop: int) -> int:
+def write_chunk(cast: TensorCast, start: int, stop: int) -> int:
     """Round a chunk and write it, and return how many elements that was.
 
     What overflows saturates, but an infinity stays one where it can.
     """
     format, shape = cast.format, cast.tensor.shape
-    if isinstance(format, Scaled):
+    if isinstance(format, ScaledFormat):
         width, block = format.blocks(shape)
         blocks_per_row = -(-width // block)
         largest = format.element.largest
-        for piece in pieces(cast.tensor.read, shape, format, cast.peak, start, stop):
+        for piece in scaled_pieces(cast.tensor.read, shape, format, cast.peak, start, stop):
             row, column = divmod(piece.start, width)
             cast.slots[0].write(piece.start, piece.elements().clip(-largest, largest))
             cast.slots[1].write(row * blocks_per_row + column // block, piece.scales)

@@ -8,7 +8,7 @@ import pandas as pd
 from numstab_core.base.errors import NumstabError
 from numstab_core.tensors.converting import tradeoffs
 from numstab_core.tensors.converting.format_patterns import KEEP, parse_patterns
-from numstab_core.tensors.converting.tradeoffs import Choice, FormatCosts, Frontier, Sensitivity
+from numstab_core.tensors.converting.tradeoffs import FormatCosts, FormatIndices, Frontier, Sensitivity
 
 _BASELINE_FORMATS = ("fp8_e4m3:channel", "int8:channel", "int4:group64", "mxfp4", "nvfp4")  # to see any mix against
 _SUM_TOLERANCE = 1e-9  # of a sum of errors
@@ -18,7 +18,7 @@ _SUM_TOLERANCE = 1e-9  # of a sum of errors
 class Mix:
     """A format for each tensor, with the size and the error that they add up to."""
 
-    choice: Choice
+    choice: FormatIndices
     formats: dict[str, str]  # by tensor, as `convert` takes them
     bytes: int
     error: float
@@ -50,7 +50,7 @@ class MixSearch:
     def in_one_format(self, format: str) -> Mix:
         return self._mix(tradeoffs.uniform(self.costs, format), met=True)
 
-    def _mix(self, choice: Choice, met: bool) -> Mix:
+    def _mix(self, choice: FormatIndices, met: bool) -> Mix:
         formats = {name: self.costs.formats[index] for name, index in zip(self.costs.names, choice, strict=True)}
         size, error = self.costs.of(choice)
         return Mix(choice=choice, formats=formats, bytes=size, error=error, met=met)

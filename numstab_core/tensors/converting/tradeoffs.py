@@ -16,7 +16,7 @@ from numstab_core.results.table import at_step
 from numstab_core.rules.stored_tensors import is_quantised_by_default
 from numstab_core.tensors.converting.format_patterns import KEEP, matching_patterns
 
-Choice = NDArray[np.int64]  # for each tensor, the index of its format
+FormatIndices = NDArray[np.int64]  # for each tensor, the index of its format
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class FormatCosts:
     sizes: NDArray[np.int64]
     errors: NDArray[np.float64]  # infinite where the format is out of the question
     offered: NDArray[np.bool_]  # what may be chosen unasked
-    pins: Choice  # -1 where there is none
+    pins: FormatIndices  # -1 where there is none
     stored_bytes: int
     values: int
     basis: Literal["weights", "output", "kl"] = "weights"
 
-    def of(self, choice: Choice) -> tuple[int, float]:
+    def of(self, choice: FormatIndices) -> tuple[int, float]:
         """The total bytes and the total error of a choice of formats."""
         rows = np.arange(len(choice))
         return int(self.sizes[rows, choice].sum()), float(self.errors[rows, choice].sum())
@@ -64,12 +64,12 @@ class Frontier:
     Each step moves one tensor to a larger format, and the steps that remove most error per byte come first.
     """
 
-    start: Choice
+    start: FormatIndices
     steps: pd.DataFrame  # tensor, before, after, bytes, gain
     sizes: NDArray[np.int64]  # before the first step, and after each
     errors: NDArray[np.float64]
 
-    def after(self, count: int) -> Choice:
+    def after(self, count: int) -> FormatIndices:
         """The choice of formats after the first `count` steps."""
         last_steps = self.steps[:count].drop_duplicates("tensor", keep="last")
         choice = self.start.copy()
@@ -164,7 +164,7 @@ def usable_pins(costs: FormatCosts, by_pattern: Mapping[str, str]) -> tuple[dict
     return usable, problems
 
 
-def uniform(costs: FormatCosts, format: str) -> Choice:
+def uniform(costs: FormatCosts, format: str) -> FormatIndices:
     """The choice that uses one format wherever it is offered and nothing is pinned."""
     column = costs.formats.index(format)
     return np.where(costs.pins >= 0, costs.pins, column * costs.offered[:, column])
@@ -220,10 +220,10 @@ def frontier_of(costs: FormatCosts, formats: Collection[str]) -> Frontier:
 class _CostedChoice(NamedTuple):
     size: int
     error: float
-    choice: Choice
+    choice: FormatIndices
 
 
-def _with_uniform(costs: FormatCosts, formats: Collection[str], mix: Choice) -> list[_CostedChoice]:
+def _with_uniform(costs: FormatCosts, formats: Collection[str], mix: FormatIndices) -> list[_CostedChoice]:
     """Cost a mix and each format alone, since between two points of the frontier one format can beat the mix."""
     costed = []
     for choice in (mix, *(uniform(costs, format) for format in formats)):
@@ -232,7 +232,7 @@ def _with_uniform(costs: FormatCosts, formats: Collection[str], mix: Choice) -> 
     return costed
 
 
-def within_size(costs: FormatCosts, frontier: Frontier, formats: Collection[str], size: float) -> Choice:
+def within_size(costs: FormatCosts, frontier: Frontier, formats: Collection[str], size: float) -> FormatIndices:
     """The least error that fits, or the smallest mix if none does."""
     count = max(int(np.searchsorted(frontier.sizes, size, "right")) - 1, 0)
     choice = frontier.after(count)
@@ -244,7 +244,7 @@ def within_size(costs: FormatCosts, frontier: Frontier, formats: Collection[str]
     return min(options, key=lambda option: (max(option.size, size), option.error, option.size)).choice
 
 
-def within_error(costs: FormatCosts, frontier: Frontier, formats: Collection[str], error: float) -> Choice:
+def within_error(costs: FormatCosts, frontier: Frontier, formats: Collection[str], error: float) -> FormatIndices:
     """The least size that is exact enough, or the most exact mix if none is."""
     count = min(int(np.count_nonzero(frontier.errors > error)), len(frontier.steps))
     choice = frontier.after(count)
@@ -256,7 +256,7 @@ def within_error(costs: FormatCosts, frontier: Frontier, formats: Collection[str
     return min(options, key=lambda option: (max(option.error, error), option.size, option.error)).choice
 
 
-def choice_table(costs: FormatCosts, choice: Choice) -> pd.DataFrame:
+def choice_table(costs: FormatCosts, choice: FormatIndices) -> pd.DataFrame:
     """A row for each tensor: its chosen format, its bytes, and its share of the error."""
     rows = np.arange(len(choice))
     errors = costs.errors[rows, choice]

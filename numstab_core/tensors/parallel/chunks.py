@@ -48,7 +48,7 @@ ChunkWork = Callable[[Item, int, int], Partial]
 
 
 @dataclass(frozen=True)
-class Compute:
+class ComputeOptions:
     """Where the work is done: on this many threads here, or on the workers of a Dask scheduler."""
 
     workers: int | None = None
@@ -66,7 +66,7 @@ class Compute:
             raise NumstabError("A cluster's workers read files, and these tensors are in memory. Save them first.")
 
 
-HERE = Compute()
+LOCAL_THREADS = ComputeOptions()
 
 
 class _Threads:
@@ -112,7 +112,10 @@ def _run_batch(chunk_work: ChunkWork[Item, Partial], batch: list[Span[Item]]) ->
 
 
 def reduce_chunks(
-    tensors: Sequence[Item], chunk_work: ChunkWork[Item, Partial], progress: Progress, compute: Compute = HERE
+    tensors: Sequence[Item],
+    chunk_work: ChunkWork[Item, Partial],
+    progress: Progress,
+    compute: ComputeOptions = LOCAL_THREADS,
 ) -> Iterator[Partial]:
     """For each tensor, the sum of `chunk_work(tensor, start, stop)` over its chunks.
 

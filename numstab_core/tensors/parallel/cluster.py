@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.extras import extra_library
+from numstab_core.base.extras import import_extra
 from numstab_core.files.storage.mapped import UnreadableError
 
 CONNECT_SECONDS = 10
@@ -35,7 +35,7 @@ class Cluster:
     chunks_per_batch = 16  # a task costs the scheduler about as much as one chunk costs a worker
 
     def __init__(self, address: str) -> None:
-        self._dask = extra_library("distributed", "dask", "A scheduler")
+        self._dask = import_extra("distributed", "dask", "A scheduler")
         self._address = address
         try:
             self._client = self._dask.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)

@@ -6,10 +6,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from numstab_core.files.tensor import Tensor
-from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.scaling import peak_of, range_damage
-from numstab_core.numerics.scaled.targets import Scaled, Target
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import Summary
 
@@ -29,7 +29,7 @@ def peak_chunk(tensor: Tensor, start: int, stop: int) -> ChunkPeak:
 
 
 def needs_peak(tensor: Tensor, formats: tuple[Target, ...]) -> bool:
-    return any(isinstance(format, Scaled) and format.needs_peak(tensor.shape) for format in formats)
+    return any(isinstance(format, ScaledFormat) and format.needs_peak(tensor.shape) for format in formats)
 
 
 def summarise_chunk(formats: tuple[Target, ...], tensor: Tensor, start: int, stop: int) -> Summary:
@@ -39,7 +39,7 @@ def summarise_chunk(formats: tuple[Target, ...], tensor: Tensor, start: int, sto
     """
     values = tensor.read(start, stop)
     plain_formats = tuple(format for format in formats if isinstance(format, Format))
-    summary = summarise(values, plain_formats, as_matrix(tensor.shape), start)
+    summary = summarise(values, plain_formats, matrix_shape(tensor.shape), start)
     peak = tensor.peak or (summary.values.peak if summary.values.finite else 0.0)
 
     def read(first: int, last: int) -> NDArray[Any]:  # the last block may reach into the next chunk
@@ -48,7 +48,7 @@ def summarise_chunk(formats: tuple[Target, ...], tensor: Tensor, start: int, sto
     plain_damage = iter(summary.damage)
     damage = []
     for format in formats:
-        if isinstance(format, Scaled):
+        if isinstance(format, ScaledFormat):
             damage.append(range_damage(read, tensor.shape, format, peak, start, stop))
         else:
             damage.append(next(plain_damage))

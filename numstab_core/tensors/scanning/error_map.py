@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.files.tensor import Tensor
-from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.machine import kernel
 from numstab_core.numerics.rounding import round_to, widen
@@ -23,11 +23,11 @@ _UNDERFLOW, _OVERFLOW, _INF, _NAN = range(1, len(MARKS))
 _READ_ELEMENTS = 1 << 20
 
 # The values before and after, for a range of elements.
-Pairs = Callable[[int, int], tuple[NDArray[Any], NDArray[Any]]]
+ReadBeforeAndAfter = Callable[[int, int], tuple[NDArray[Any], NDArray[Any]]]
 
 
 @dataclass(frozen=True)
-class Window:
+class MatrixWindow:
     """Rows `top` up to `bottom` and columns `left` up to `right` of a tensor viewed as a matrix."""
 
     top: int
@@ -35,12 +35,14 @@ class Window:
     left: int
     right: int
 
-    def within(self, matrix: tuple[int, int]) -> "Window":
+    def within(self, matrix: tuple[int, int]) -> "MatrixWindow":
         """The nearest window that is inside the matrix and not empty."""
         top, left = min(max(self.top, 0), matrix[0] - 1), min(max(self.left, 0), matrix[1] - 1)
-        return Window(top, min(max(self.bottom, top + 1), matrix[0]), left, min(max(self.right, left + 1), matrix[1]))
+        return MatrixWindow(
+            top, min(max(self.bottom, top + 1), matrix[0]), left, min(max(self.right, left + 1), matrix[1])
+        )
 
-    def grown_to(self, size: tuple[int, int], matrix: tuple[int, int]) -> "Window":
+    def grown_to(self, size: tuple[int, int], matrix: tuple[int, int]) -> "MatrixWindow":
         """At least `size`, about the same centre, as far as the matrix allows."""
         edges = []
         for low, high, wanted, limit in zip(
@@ -49,7 +51,7 @@ class Window:
             length = min(max(high - low, wanted), limit)
             start = min(max((low + high - length) // 2, 0), limit - length)
             edges += [start, start + length]
-        return Window(*edges)
+        return MatrixWindow(*edges)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class ErrorMap:
     """
 
     shape: tuple[int, ...]
-    window: Window
+    window: MatrixWindow
     cell: tuple[int, int]  # rows and columns of elements in a cell
     error: NDArray[np.float64]
     element: NDArray[np.int64]  # its flat index in the tensor
@@ -68,9 +70,9 @@ class ErrorMap:
     after: NDArray[np.float64]
     mark: NDArray[np.int64]  # into MARKS: the most severe in the cell
 
-    def cell_window(self, row: int, column: int) -> Window:
+    def cell_window(self, row: int, column: int) -> MatrixWindow:
         top, left = self.window.top + row * self.cell[0], self.window.left + column * self.cell[1]
-        return Window(
+        return MatrixWindow(
             top, min(top + self.cell[0], self.window.bottom), left, min(left + self.cell[1], self.window.right)
         )
 
@@ -86,7 +88,7 @@ def ordinary_error(format: Target, peak: float, relative: bool) -> float:
     return float(2.0**-format.precision * top) if top > 0 else 1.0
 
 
-def cast_pairs(tensor: Tensor, format: Target) -> Pairs:
+def cast_pairs(tensor: Tensor, format: Target) -> ReadBeforeAndAfter:
     """Make the function that reads a range of a tensor before and after its cast to `format`."""
     peak = cache(lambda: tensor.peak or peak_of(tensor.read, 0, tensor.size))
 
@@ -145,7 +147,7 @@ def _pool(
             worst[0, i, j], worst_at[1, i, j] = largest, mark
 
 
-def _ranges(window: Window, width: int) -> Iterator[tuple[int, int]]:
+def _ranges(window: MatrixWindow, width: int) -> Iterator[tuple[int, int]]:
     """Flat ranges that cover the window: bands of whole rows, or pieces of rows that are too long for that."""
     if width <= _READ_ELEMENTS:
         band = _READ_ELEMENTS // width
@@ -159,11 +161,15 @@ def _ranges(window: Window, width: int) -> Iterator[tuple[int, int]]:
 
 
 def error_map(
-    pairs: Pairs, shape: tuple[int, ...], format: Target, window: Window | None = None, relative: bool = False
+    pairs: ReadBeforeAndAfter,
+    shape: tuple[int, ...],
+    format: Target,
+    window: MatrixWindow | None = None,
+    relative: bool = False,
 ) -> ErrorMap:
     """Pool a window, by default the whole tensor. An element that ends up NaN or newly infinite has infinite error."""
-    matrix = as_matrix(shape)
-    window = (window or Window(0, matrix[0], 0, matrix[1])).within(matrix)
+    matrix = matrix_shape(shape)
+    window = (window or MatrixWindow(0, matrix[0], 0, matrix[1])).within(matrix)
     height, width = window.bottom - window.top, window.right - window.left
     cell = -(-height // GRID[0]), -(-width // GRID[1])
     grid = -(-height // cell[0]), -(-width // cell[1])

@@ -14,7 +14,7 @@ COLUMNS = ["first_exponent", "exponents", "count", "mean", "std", "peak", "shape
 _MEAN_SQUARE = 3 / math.log(4)  # of values that are log-uniform from 1 to 2
 
 
-def sweep(gradients: Iterable[Mapping[Any, Any]], format: Format) -> pd.DataFrame:
+def try_loss_scales(gradients: Iterable[Mapping[Any, Any]], format: Format) -> pd.DataFrame:
     """Try each loss scale: the worst tensor's SQNR, and the shares of all values that become zero or overflow.
 
     Each gradient has the COLUMNS of a table. The result is empty if all are zero.

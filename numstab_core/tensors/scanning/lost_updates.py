@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from numstab_core.base.phrases import counted
 from numstab_core.files.param_groups import ParamGroup
 from numstab_core.files.sources.checkpoint import Checkpoint
-from numstab_core.files.tensor import Tensor, Verbatim
+from numstab_core.files.tensor import Tensor, VerbatimTensor
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.rounding import round_to
 from numstab_core.numerics.updates import MOMENTS, SAMPLE, flushed_moments, rounded_away
-from numstab_core.tensors.naming import Label
+from numstab_core.tensors.naming import TensorLabel
 
 _PIECES = 16  # evenly spaced runs that make up a tensor's sample
 _MOST_POOLED = 8  # states that are tried with a weight whose own is not known
 
-Shares = dict[tuple[str, str], dict[str, float]]  # the table's two columns, by weight and format
+LostUpdateShares = dict[tuple[str, str], dict[str, float]]  # the table's two columns, by weight and format
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _AdamState:
 
     group: ParamGroup
     moments: tuple[Tensor, Tensor]
-    step: Verbatim | None
+    step: VerbatimTensor | None
 
     def next_update(self) -> list[NDArray[Any]]:
         """Adam's next step if the gradient stays as it has been, and the two moments."""
@@ -62,7 +62,9 @@ def _states(checkpoint: Checkpoint) -> Iterator[_AdamState]:
                 yield _AdamState(group, (first, second), step)
 
 
-def estimate(checkpoint: Checkpoint, labels: dict[str, Label], owners: dict[str, str]) -> tuple[Shares, str]:
+def estimate(
+    checkpoint: Checkpoint, labels: dict[str, TensorLabel], owners: dict[str, str]
+) -> tuple[LostUpdateShares, str]:
     """Estimate the share of each weight's updates that a 16-bit format would lose. Returns them with a note for the
     evidence.
 
@@ -77,7 +79,7 @@ def estimate(checkpoint: Checkpoint, labels: dict[str, Label], owners: dict[str,
             owned[owner] = state
         else:
             unowned[state.moments[0].shape].append(state)
-    shares: Shares = {}
+    shares: LostUpdateShares = {}
     pooled = 0
     for name, weight in checkpoint.tensors.items():
         if name in owned:
@@ -98,9 +100,9 @@ def estimate(checkpoint: Checkpoint, labels: dict[str, Label], owners: dict[str,
     return shares, note
 
 
-def _shares(weight: Tensor, states: list[_AdamState]) -> Shares:
+def _shares(weight: Tensor, states: list[_AdamState]) -> LostUpdateShares:
     """For each 16-bit format, the shares of this weight's updates and of its moments that would be lost."""
-    shares: Shares = {}
+    shares: LostUpdateShares = {}
     with np.errstate(all="ignore"):
         updates, first, second = np.concatenate([state.next_update() for state in states], axis=1)
         weights = np.tile(_sample(weight), len(states))

@@ -10,15 +10,15 @@ import pyarrow as pa
 
 from numstab_core.files.storage.stored import read_stack
 from numstab_core.files.tensor import Tensor
-from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.kernels.channels import find_outliers
 from numstab_core.numerics.kernels.float32_pass import LOWEST_FLOAT32, summarise_stack
-from numstab_core.numerics.kernels.machine import frozen
+from numstab_core.numerics.kernels.machine import flat_readonly
 from numstab_core.numerics.measures import stack_measures
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.scaled.scaling import stack_damage
-from numstab_core.numerics.scaled.targets import Scaled, Target, bytes_in
+from numstab_core.numerics.scaled.targets import ScaledFormat, Target, bytes_in
 
 _MOST_VALUES = 1 << 16  # in a tensor; with more, its fixed cost no longer matters
 _FEWEST = 16  # tensors; a stack has a fixed cost of its own
@@ -73,12 +73,12 @@ def measure_stack(formats: tuple[Target, ...], stack: Stack, start: int, stop: i
     members = slice(-(-start // size), -(-stop // size))
     if not stack.tensors[members]:
         return []
-    values = frozen(widen(read_stack(stack.tensors[members])), np.float32).reshape(-1, size)
+    values = flat_readonly(widen(read_stack(stack.tensors[members])), np.float32).reshape(-1, size)
     lossy = tuple(format for format in formats if isinstance(format, Format) and not format.holds(FP32))
-    summary = summarise_stack(values, lossy, as_matrix(shape))
+    summary = summarise_stack(values, lossy, matrix_shape(shape))
     for format in set(formats) - set(lossy):
         summary.damage[format] = (
-            stack_damage(values, shape, format) if isinstance(format, Scaled) else np.zeros((5, len(values)))
+            stack_damage(values, shape, format) if isinstance(format, ScaledFormat) else np.zeros((5, len(values)))
         )
     ratios, channels = find_outliers(summary.row_peaks, summary.column_peaks)
     shared = _histograms(summary.exponents) | {

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.results.vocabulary import Role
-from numstab_core.tensors.naming import Label
+from numstab_core.tensors.naming import TensorLabel
 
 _STATE = re.compile(r"((?:.*[./])?)state\.(.+)\.(\w+)", re.DOTALL)  # the optimizer, the parameter's key, the part
 
@@ -13,7 +13,7 @@ _STATE = re.compile(r"((?:.*[./])?)state\.(.+)\.(\w+)", re.DOTALL)  # the optimi
 _StateKey = tuple[str, str]  # the optimizer's prefix, and the parameter's key in its state
 
 
-def owners_of(checkpoint: Checkpoint, labels: dict[str, Label]) -> dict[str, str]:
+def owners_of(checkpoint: Checkpoint, labels: dict[str, TensorLabel]) -> dict[str, str]:
     """Map the name of each tensor of optimizer state to the name of its weight, where that can be known."""
     weights = {name: tensor.shape for name, tensor in checkpoint.tensors.items() if labels[name].role is Role.WEIGHT}
     states: defaultdict[_StateKey, list[str]] = defaultdict(list)

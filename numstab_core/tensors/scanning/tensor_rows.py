@@ -9,26 +9,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from numstab_core.base.progress import Progress, part_of
+from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.kernels.channels import find_outliers
 from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.numerics.scaled.targets import Target, bytes_in
 from numstab_core.numerics.summary import Summary
-from numstab_core.results.table import packed, with_all_columns
-from numstab_core.tensors.naming import Label
+from numstab_core.results.table import pack_table, with_all_columns
+from numstab_core.tensors.naming import TensorLabel
 from numstab_core.tensors.parallel import chunks
-from numstab_core.tensors.parallel.chunks import Compute, reduce_chunks
+from numstab_core.tensors.parallel.chunks import ComputeOptions, reduce_chunks
 from numstab_core.tensors.scanning.chunk_summary import needs_peak, peak_chunk, summarise_chunk
 from numstab_core.tensors.scanning.stacks import measure_stack, stacks_of
 
 
-def measure(
+def measure_tensors(
     tensors: Sequence[Tensor],
-    labels: dict[str, Label],
+    labels: dict[str, TensorLabel],
     formats: tuple[Target, ...],
-    compute: Compute,
+    compute: ComputeOptions,
     progress: Progress,
 ) -> pa.Table:
     """Measure each tensor in each format: small ones in stacks, and the rest chunk by chunk.
@@ -37,14 +37,16 @@ def measure(
     """
     stacks = stacks_of(tensors)
     stacked_share = sum(stack.size for stack in stacks) / sum(tensor.size for tensor in tensors)
-    stack_tables = reduce_chunks(stacks, partial(measure_stack, formats), part_of(progress, 0, stacked_share), compute)
+    stack_tables = reduce_chunks(
+        stacks, partial(measure_stack, formats), stage_progress(progress, 0, stacked_share), compute
+    )
     tables = [with_all_columns(pa.concat_tables(chain.from_iterable(stack_tables)))] if stacks else []
 
     is_unmeasured = np.ones(len(tensors), bool)
     for table in tables:
         is_unmeasured[table["position"].to_numpy()] = False
     positions = np.flatnonzero(is_unmeasured).tolist()
-    progress = part_of(progress, stacked_share, 1)
+    progress = stage_progress(progress, stacked_share, 1)
     remaining = _with_peaks([tensors[position] for position in positions], formats, compute, progress)
     summaries = reduce_chunks(remaining, partial(summarise_chunk, formats), progress, compute)
     rows = (
@@ -52,11 +54,11 @@ def measure(
         for position, tensor, summary in zip(positions, remaining, summaries, strict=True)
         for row in _rows(tensor, labels[tensor.name], summary, formats)
     )
-    return pa.concat_tables([*tables, packed(rows)]).sort_by("position")  # which keeps the order of the formats
+    return pa.concat_tables([*tables, pack_table(rows)]).sort_by("position")  # which keeps the order of the formats
 
 
 def _with_peaks(
-    tensors: list[Tensor], formats: tuple[Target, ...], compute: Compute, progress: Progress
+    tensors: list[Tensor], formats: tuple[Target, ...], compute: ComputeOptions, progress: Progress
 ) -> list[Tensor]:
     """Find the peak of each large tensor whose scale depends on it, in a first pass."""
     chosen = [
@@ -72,7 +74,9 @@ def _with_peaks(
     ]
 
 
-def _rows(tensor: Tensor, label: Label, summary: Summary, formats: tuple[Target, ...]) -> Iterator[dict[str, Any]]:
+def _rows(
+    tensor: Tensor, label: TensorLabel, summary: Summary, formats: tuple[Target, ...]
+) -> Iterator[dict[str, Any]]:
     values = summary.values
     (ratio,), (channel,) = find_outliers(summary.row_peaks[None], summary.column_peaks[None])
     shared = value_measures(values) | {

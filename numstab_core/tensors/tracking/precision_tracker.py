@@ -16,7 +16,7 @@ import pandas as pd
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
-from numstab_core.base.settings import changed, check_types
+from numstab_core.base.settings import check_types, with_changes
 from numstab_core.files.readers.in_memory import entry_for
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.arrays import as_array, is_torch_tensor
@@ -30,9 +30,9 @@ from numstab_core.results.verdicts import Finding, Thresholds, worst_first, wors
 from numstab_core.results.vocabulary import OpType, Role, RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.pairs import PAIR, MeasuredPair, PairCase
-from numstab_core.tensors.comparing.matching import Pair
+from numstab_core.tensors.comparing.matching import TensorPair
 from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
-from numstab_core.tensors.naming import Label
+from numstab_core.tensors.naming import TensorLabel
 
 _LOG = logging.getLogger("numstab")
 _CHUNK = 1 << 20
@@ -99,7 +99,7 @@ class PrecisionTracker:
     def configure(self, **changes: Any) -> None:
         """Change some settings. If one is invalid, none is changed."""
         with self._lock:
-            self._settings = changed(self._settings, changes)
+            self._settings = with_changes(self._settings, changes)
             self._records: deque[TrackedComparison] = deque(self._records, self._settings.max_records)
             if "seed" in changes:
                 self._random.seed(self._settings.seed)
@@ -144,7 +144,7 @@ class PrecisionTracker:
             for start in range(0, pair.size, _CHUNK)
         )
         comparison = reduce(operator.add, chunks)
-        measured = measured_pair(pair, comparison, computed_in, Label(pair.name, OpType(op_type), Role(role)))
+        measured = measured_pair(pair, comparison, computed_in, TensorLabel(pair.name, OpType(op_type), Role(role)))
         precision = pair.reference.format.precision
         metadata_json = json.dumps({str(key): item for key, item in (metadata or {}).items()}, default=str)
         record = TrackedComparison(
@@ -248,7 +248,7 @@ class PrecisionTracker:
         return worst and replace(worst, kind=_KINDS.get(worst.kind, worst.kind))
 
 
-def _pair(name: str, reference: Any, value: Any) -> Pair:
+def _pair(name: str, reference: Any, value: Any) -> TensorPair:
     """Wrap two arrays as a Pair. Raises NumstabError unless both are floating-point and of one shape."""
     tensors = []
     for side, given in (("reference", reference), ("value", value)):
@@ -260,4 +260,4 @@ def _pair(name: str, reference: Any, value: Any) -> Pair:
         raise NumstabError(
             f"{name} has shape {list(tensors[1].shape)}, but its reference has {list(tensors[0].shape)}."
         )
-    return Pair(*tensors)
+    return TensorPair(*tensors)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.settings import changed, check_types
+from numstab_core.base.settings import check_types, with_changes
 from numstab_core.numerics.arrays import is_torch_tensor
 from numstab_core.results.run import Run
 from numstab_core.tensors.tracking import history as histories
@@ -61,7 +61,7 @@ class TensorTracker:
 
     def __init__(self, **settings: Any) -> None:
         self._lock = threading.RLock()
-        self._settings = changed(TensorTrackerSettings(), settings)
+        self._settings = with_changes(TensorTrackerSettings(), settings)
         self._tracked: dict[int, _Tracked] = {}
         self._ids = itertools.count()
 
@@ -81,7 +81,7 @@ class TensorTracker:
     def configure(self, **changes: Any) -> None:
         """Change some settings. If one is invalid, none is changed."""
         with self._lock:
-            self._settings = changed(self._settings, changes)
+            self._settings = with_changes(self._settings, changes)
             for tracked in self._tracked.values():
                 self._trim(tracked)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 import pyarrow as pa
 
-from numstab_core.base.damaged import blaming
+from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results import container
@@ -62,7 +62,7 @@ def rank_files(path: Path) -> list[Path]:
     """List the file, and then those of its other ranks that lie beside it."""
     if is_trainer_state(path):
         return [path]
-    with blaming(path.name):
+    with reading_file(path.name):
         header = container.header_of(path)
         count = min(header["ranks"], _MOST_RANKS) if header["kind"] == container.RECORDING else 0
         others = (rank_path(first_rank_path(path), rank) for rank in range(count) if rank != header["rank"])

@@ -65,7 +65,7 @@ def recent_rows(run: Run) -> pd.DataFrame:
 def _swept(rows: pd.DataFrame, format: Format) -> pd.DataFrame:
     """Try every loss scale on these rows' gradients. Each has a row in every format, of which one is enough."""
     gradients = rows[(rows["role"] == "gradient") & (rows["format"] == rows["format"].iloc[0])]
-    return loss_scale.sweep(gradients[loss_scale.COLUMNS].to_dict("records"), format)
+    return loss_scale.try_loss_scales(gradients[loss_scale.COLUMNS].to_dict("records"), format)
 
 
 def _swept_throughout(run: Run, format: Format) -> pd.DataFrame:

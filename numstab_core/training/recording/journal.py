@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from numstab_core.base.damaged import blaming
+from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.locking import claim, release
+from numstab_core.base.locking import try_lock, unlock_and_close
 from numstab_core.base.phrases import counted
 from numstab_core.base.saving import check_regular, writing
 from numstab_core.results import container
@@ -53,7 +53,7 @@ class Journal:
             check_regular(path)
             self._file = path.open("ab", buffering=0)
         try:
-            if not claim(self._file):
+            if not try_lock(self._file):
                 raise NumstabError(f"Another recorder is writing {path}. Close that one first, or choose another name.")
             if os.fstat(self._file.fileno()).st_size:
                 self._resume(header)
@@ -77,7 +77,7 @@ class Journal:
         self._end = existing.end
         self._next_number = existing.next_number
         self._torn = existing.torn
-        with blaming(self.path.name):
+        with reading_file(self.path.name):
             self.latest = [batch.note for batch in container.runs_in(existing.batches)[-1] if batch.note]
 
     def append(self, rows: list[dict[str, Any]], note: dict[str, Any]) -> None:
@@ -120,4 +120,4 @@ class Journal:
             warnings.warn(f"{problem} Training goes on, but its later steps cannot be opened.", stacklevel=5)
 
     def close(self) -> None:
-        release(self._file)
+        unlock_and_close(self._file)

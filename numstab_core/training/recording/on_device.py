@@ -13,7 +13,14 @@ from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.rounding import EXPONENT_FIELD
 from numstab_core.numerics.summarise import summarise
-from numstab_core.numerics.summary import EXPONENT_BINS, LOWEST_EXPONENT, Damage, Squares, Summary, Values
+from numstab_core.numerics.summary import (
+    EXPONENT_BINS,
+    LOWEST_EXPONENT,
+    RoundingDamage,
+    Summary,
+    SumOfSquares,
+    ValueStatistics,
+)
 
 _CHUNK = 1 << 22  # its float64 temporaries take about 300 MB
 _HOST_CHUNK = 1 << 26
@@ -36,7 +43,7 @@ class PendingSummary:
         counts, moments, histogram, by_format = np.split(self.figures.cpu().numpy(), sections)
         finite, nan, positive_inf, negative_inf, zeros = map(int, counts)
         low, high, mean, deviation, energy, unit = moments.tolist()
-        values = Values(
+        values = ValueStatistics(
             finite=finite,
             nan=nan,
             positive_inf=positive_inf,
@@ -45,17 +52,17 @@ class PendingSummary:
             min=low,
             max=high,
             mean=mean,
-            deviation=Squares(deviation, unit),
-            energy=Squares(energy, unit),
+            deviation=SumOfSquares(deviation, unit),
+            energy=SumOfSquares(energy, unit),
             exponents=histogram.astype(np.int64),
         )
         damage = tuple(
-            Damage(
+            RoundingDamage(
                 overflow=int(overflow),
                 underflow=int(underflow),
                 max_abs_error=abs_error,
                 max_rel_error=rel_error,
-                noise=Squares(noise, unit),
+                noise=SumOfSquares(noise, unit),
             )
             for overflow, underflow, abs_error, rel_error, noise in by_format.reshape(-1, _PER_FORMAT).tolist()
         )

@@ -10,7 +10,7 @@ import streamlit as st
 from numstab_core.analyses.plan.saved_plan import Measured
 from numstab_core.base.phrases import counted, listed, size_text
 from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.numerics.scaled.targets import OFFERED
+from numstab_core.numerics.scaled.targets import OFFERED_FORMATS
 from numstab_core.results.showing.export import defuse
 from numstab_core.results.table import at_step
 from numstab_core.results.vocabulary import Verdict
@@ -43,7 +43,7 @@ _USUAL_BITS_PER_VALUE = 12  # where a budget of size starts: between 16 and 8 bi
 
 def choose_formats(view: View) -> list[str]:
     """Draw the choice of the formats that the search may use."""
-    offered = OFFERED if view.has_tensors else list(view.full_run.verdicts)
+    offered = OFFERED_FORMATS if view.has_tensors else list(view.full_run.verdicts)
     usual = [name for name in _USUAL_MIX if name in offered]
     return list(st.multiselect("Mix from", offered, default=usual, **linked("mix", usual, owner=tuple(offered))))
 

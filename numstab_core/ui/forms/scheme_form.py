@@ -4,7 +4,7 @@ import streamlit as st
 
 from numstab_core.engine.schemes import OFFERED_ACTIVATIONS, OFFERED_CACHES, PRESETS
 from numstab_core.numerics.formats import FP32
-from numstab_core.numerics.scaled.targets import OFFERED
+from numstab_core.numerics.scaled.targets import OFFERED_FORMATS
 from numstab_core.service.answers import Answer
 from numstab_core.service.requests import TraceSchemes
 from numstab_core.service.viewing import missing_schemes, traces_schemes_unasked
@@ -33,7 +33,7 @@ def custom_scheme_form(answer: Answer) -> None:
     """Draw the form that adds a trace under a scheme of the user's choice."""
     with st.expander("Try another scheme", icon=":material/tune:"):
         with st.container(horizontal=True):
-            formats = [*PRESETS, *(name for name in OFFERED if name != FP32.name)]
+            formats = [*PRESETS, *(name for name in OFFERED_FORMATS if name != FP32.name)]
             format = st.selectbox("Weights, or a scheme", formats, width=240, **kept("scheme:format", "int4:group64"))
             activations = st.selectbox(
                 "Activations",

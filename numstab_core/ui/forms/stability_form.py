@@ -6,7 +6,7 @@ from msgspec.structs import replace as with_fields
 from numstab_core.analyses.defaults import StabilitySettings
 from numstab_core.analyses.stability.stability_report import MODES
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.settings import changed
+from numstab_core.base.settings import with_changes
 from numstab_core.examples import catalogue
 from numstab_core.service.requests import StabilityRequest
 from numstab_core.ui.forms import model_fields, model_run_form
@@ -49,7 +49,7 @@ def _settings_fields() -> StabilitySettings | None:
         options = kept("stability:iterations", usual.iterations)
         changes["iterations"] = st.number_input("Iterations", min_value=2, max_value=1000, **options)
     try:
-        return changed(usual, changes)
+        return with_changes(usual, changes)
     except NumstabError as error:
         st.error(plain(error))
         return None

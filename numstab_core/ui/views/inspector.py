@@ -9,7 +9,7 @@ import streamlit as st
 from numstab_core.base.errors import NumstabError
 from numstab_core.charts.tensors.error_map_chart import error_cells, error_map_chart
 from numstab_core.charts.tensors.exponents import exponent_histogram
-from numstab_core.numerics.arrays import as_matrix
+from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import table_format
 from numstab_core.results.showing.shown_measures import MEASURES
@@ -18,7 +18,7 @@ from numstab_core.results.wording import figure_text
 from numstab_core.service.requests import CompareRequest, ErrorMapRequest, OpenRequest
 from numstab_core.service.viewing import View
 from numstab_core.service.working.checkpoints import map_errors
-from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, Window, ordinary_error
+from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, MatrixWindow, ordinary_error
 from numstab_core.ui.markdown import code, plain
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.views import verdict_cards, widgets
@@ -110,11 +110,11 @@ def _parse_range(text: str, size: int) -> tuple[int, int]:
     return start, stop
 
 
-def _zoom(window: Window) -> None:
+def _zoom(window: MatrixWindow) -> None:
     st.session_state.update(rows=f"{window.top}:{window.bottom}", columns=f"{window.left}:{window.right}")
 
 
-def _choose_window(name: str, matrix_shape: tuple[int, int]) -> Window:
+def _choose_window(name: str, rows_and_columns: tuple[int, int]) -> MatrixWindow:
     """Draw the fields for the rows and the columns to map, and the button that zooms out."""
     height, width = matrix_shape
     rows = st.text_input("Rows", placeholder=f"0:{height}", key="rows", bind="query-params", width=150)
@@ -122,7 +122,7 @@ def _choose_window(name: str, matrix_shape: tuple[int, int]) -> Window:
     st.button("Whole tensor", icon=":material/zoom_out:", on_click=choose, args=(name,), disabled=not (rows or columns))
     top, bottom = _parse_range(rows, height)
     left, right = _parse_range(columns, width)
-    return Window(top=top, bottom=bottom, left=left, right=right)
+    return MatrixWindow(top=top, bottom=bottom, left=left, right=right)
 
 
 def _error_map(view: View, row: "pd.Series[Any]") -> None:
@@ -131,11 +131,11 @@ def _error_map(view: View, row: "pd.Series[Any]") -> None:
     if not view.has_tensors or not isinstance(request, OpenRequest | CompareRequest):
         st.caption("The error map needs the values themselves, which these results do not hold.")
         return
-    matrix_shape = as_matrix(tuple(row["shape"]))
+    rows_and_columns = matrix_shape(tuple(row["shape"]))
     controls = st.container(horizontal=True, vertical_alignment="bottom")
     with controls:
         kind = widgets.choose_one("Error", "error", ["absolute", "relative"])
-        window = _choose_window(row["name"], matrix_shape)
+        window = _choose_window(row["name"], rows_and_columns)
     query = ErrorMapRequest(
         request=request,
         stamps=view.answer.files.stamps,
@@ -151,10 +151,12 @@ def _error_map(view: View, row: "pd.Series[Any]") -> None:
 
     def zoom_to_cell(cell: int) -> None:
         cell_row, cell_column = divmod(cell, errors.error.shape[1])
-        _zoom(errors.cell_window(cell_row, cell_column).grown_to(GRID, matrix_shape))
+        _zoom(errors.cell_window(cell_row, cell_column).grown_to(GRID, rows_and_columns))
 
-    worst_row, worst_column = divmod(int(errors.element.flat[errors.error.argmax()]), matrix_shape[1])
-    around_worst = Window(worst_row, worst_row + 1, worst_column, worst_column + 1).grown_to(GRID, matrix_shape)
+    worst_row, worst_column = divmod(int(errors.element.flat[errors.error.argmax()]), rows_and_columns[1])
+    around_worst = MatrixWindow(worst_row, worst_row + 1, worst_column, worst_column + 1).grown_to(
+        GRID, rows_and_columns
+    )
     shows_elements = errors.cell == (1, 1)
     controls.button(
         "Go to the worst", icon=":material/my_location:", on_click=_zoom, args=(around_worst,), disabled=shows_elements

@@ -4,7 +4,7 @@ import pytest
 from numstab_core.files.readers.in_memory import entry_for
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.tensors.scanning import error_map as module
-from numstab_core.tensors.scanning.error_map import GRID, MARKS, Window, cast_pairs, error_map
+from numstab_core.tensors.scanning.error_map import GRID, MARKS, MatrixWindow, cast_pairs, error_map
 
 
 def pooled(values, window=None, relative=False, format=FORMATS["fp16"]):
@@ -12,7 +12,7 @@ def pooled(values, window=None, relative=False, format=FORMATS["fp16"]):
 
 
 @pytest.mark.parametrize("read_elements", [100, 1000, 1 << 20])
-@pytest.mark.parametrize("window", [None, Window(5, 90, 17, 201)])
+@pytest.mark.parametrize("window", [None, MatrixWindow(5, 90, 17, 201)])
 @pytest.mark.parametrize("relative", [False, True])
 def test_each_cell_holds_its_worst_element(read_elements, window, relative, monkeypatch):
     monkeypatch.setattr(module, "_READ_ELEMENTS", read_elements)
@@ -47,4 +47,4 @@ def test_an_overflow_that_becomes_nan_is_marked_as_an_overflow():
 
 def test_a_scalar_and_a_window_past_the_edge_work():
     assert pooled(np.array(0.1)).after.tolist() == [[float(np.float16(0.1))]]
-    assert pooled(np.ones((4, 4)), Window(2, 99, 7, 9)).window == Window(2, 4, 3, 4)
+    assert pooled(np.ones((4, 4)), MatrixWindow(2, 99, 7, 9)).window == MatrixWindow(2, 4, 3, 4)

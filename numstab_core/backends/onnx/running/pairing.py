@@ -14,7 +14,7 @@ from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import could_be_fill, fill_of
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.summarise import summarise
-from numstab_core.numerics.summary import Values
+from numstab_core.numerics.summary import ValueStatistics
 
 _NUMBERED = re.compile(r"(val_|input\.|onnx::\w+_)?\d+")  # two exports give such a name to unrelated values
 
@@ -25,7 +25,7 @@ class PairedValue:
 
     node: Node  # the candidate's
     shape: tuple[int, ...]
-    values: Values
+    values: ValueStatistics
     difference: Difference
 
     @property

@@ -12,7 +12,7 @@ from numstab_core.backends.torch.precision.operand_rounding import RoundedCall
 from numstab_core.engine.op_records import LayerRecord, RoundedSide
 from numstab_core.engine.precision import LayerFormats, Operand, Precision
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.scaled.spread import Spread, spread_of
+from numstab_core.numerics.scaled.spread import MagnitudeSpread, spread_of
 from numstab_core.numerics.scaled.targets import parse_target
 
 # So many of a weight's rows and of an input's tokens are looked at. They only choose the words of a finding.
@@ -64,21 +64,21 @@ def _name(operand: Operand | None) -> str | None:
     return operand.format if operand else None
 
 
-def _spread(rows: Tensor, operand: Operand | None, whole: Tensor) -> Spread:
+def _spread(rows: Tensor, operand: Operand | None, whole: Tensor) -> MagnitudeSpread:
     """How the values of some rows of the `whole` tensor lie within the operand's format."""
     low, high = map(float, extremes(whole).nan_to_num(0, 0, 0))
     format = parse_target(operand.format) if operand else None
     return spread_of(as_array(rows.double()), format, (operand and operand.range) or (low, high))
 
 
-def _spread_of_tokens(tokens: Tensor, operand: Operand | None) -> Spread:
+def _spread_of_tokens(tokens: Tensor, operand: Operand | None) -> MagnitudeSpread:
     """The spread of some evenly spaced tokens, and of the largest."""
     spaced = range(0, len(tokens), math.ceil(len(tokens) / _MOST_TOKENS))
     largest = int(tokens.abs().amax(1).argmax())
     return _spread(tokens[sorted({*spaced, largest})], operand, tokens)
 
 
-def _spread_of_weight(weight: Tensor, formats: LayerFormats) -> Spread:
+def _spread_of_weight(weight: Tensor, formats: LayerFormats) -> MagnitudeSpread:
     """The spread of some evenly spaced rows of the weight's first matrix."""
     matrix = rows_first(weight.detach(), formats.form)[0]
     rows = matrix[:: math.ceil(len(matrix) / _MOST_ROWS)]

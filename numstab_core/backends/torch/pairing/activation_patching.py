@@ -33,7 +33,7 @@ from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import MILDEST_FILL, shared_fill
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.summarise import summarise
-from numstab_core.numerics.summary import Squares, Values
+from numstab_core.numerics.summary import SumOfSquares, ValueStatistics
 from numstab_core.rules.patterns import how_it_differs
 
 SURELY_SAME_DB = 115.0  # between two sound ways to compute a module in fp32, unless it is ill-conditioned
@@ -78,7 +78,7 @@ class ModulePair:
     ours: ModuleCall  # the reference's
     theirs: CallKey  # the candidate's
     module_class: str  # the candidate's
-    values: Values  # of the candidate's first result
+    values: ValueStatistics  # of the candidate's first result
     stands_in: bool  # the reference's result can take the place of its own as it is
     checks: dict[TensorPlace, TensorComparison] = field(default_factory=dict)
     other_masks: list[str] = field(default_factory=list)  # arguments that already differ
@@ -346,7 +346,9 @@ def _quick_difference(x: Tensor, y: Tensor) -> Difference | None:
     signal, energy, noise = (float(values.norm()) ** 2 for values in (x, y, errors))
     if not (x.min() > MILDEST_FILL and _LEAST_ENERGY < signal < _MOST_ENERGY and energy < _MOST_ENERGY):
         return None
-    return Difference(Squares(signal), Squares(energy), Squares(noise), float(errors.abs_().max()), math.nan, math.nan)
+    return Difference(
+        SumOfSquares(signal), SumOfSquares(energy), SumOfSquares(noise), float(errors.abs_().max()), math.nan, math.nan
+    )
 
 
 def _are_alike(first: Tensor | None, second: Tensor | None, least_db: float = _ALIKE_DB) -> bool:

@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from numstab_core.files.quantised.config import Config, Settings
+from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig
 from numstab_core.files.quantised.layouts.gptq import group_length, schemes_in
 from numstab_core.files.quantised.lazy_array import as_floats, unpacked
 from numstab_core.files.quantised.scales import in_blocks, per_block, scaled
 from numstab_core.files.quantised.stored_weight import (
     WIDE_FLOATS,
-    Decoded,
+    DecodedWeight,
     StoredWeight,
     UnknownLayoutError,
     by_the_scheme_that_fits,
@@ -18,7 +18,7 @@ AUTO_ROUND_PACKING = "auto_round:auto_awq"
 _NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
-def decode(weight: StoredWeight, config: Config) -> Decoded:
+def decode(weight: StoredWeight, config: QuantisationConfig) -> DecodedWeight:
     weight.allow_only("qweight", "qzeros", "scales")
     if config.method == "awq":
         for key in ("version", "format", "checkpoint_format"):
@@ -28,7 +28,7 @@ def decode(weight: StoredWeight, config: Config) -> Decoded:
     return by_the_scheme_that_fits(schemes_in(config), partial(_decode, weight))
 
 
-def _decode(weight: StoredWeight, scheme: Settings) -> Decoded:
+def _decode(weight: StoredWeight, scheme: ConfigSection) -> DecodedWeight:
     if scheme["bits"] != 4:
         raise UnknownLayoutError("numstab reads AWQ only in 4 bits")
     words = weight.array("qweight", ["int32"], rank=2)

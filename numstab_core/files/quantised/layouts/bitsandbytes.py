@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from numstab_core.files.limits import RANK
-from numstab_core.files.quantised.config import Config, Settings
+from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig
 from numstab_core.files.quantised.lazy_array import LazyArray, as_floats, elementwise, looked_up, unpacked
 from numstab_core.files.quantised.scales import in_blocks, per_block, scaled
 from numstab_core.files.quantised.stored_weight import (
     WIDE_FLOATS,
-    Decoded,
+    DecodedWeight,
     StoredWeight,
     UnknownLayoutError,
     positive,
@@ -30,11 +30,11 @@ def wrote(weight: StoredWeight) -> bool:
     return "SCB" in weight.parts or any(key in weight.parts for key in _STATES)
 
 
-def decode(weight: StoredWeight, _config: Config) -> Decoded:
+def decode(weight: StoredWeight, _config: QuantisationConfig) -> DecodedWeight:
     return _int8(weight) if "SCB" in weight.parts else _four_bits(weight)
 
 
-def _int8(weight: StoredWeight) -> Decoded:
+def _int8(weight: StoredWeight) -> DecodedWeight:
     weight.allow_only("weight", "SCB", "weight_format")
     if "weight_format" in weight.parts and weight.array("weight_format", ["uint8"], ()).whole():
         raise UnknownLayoutError("its values are tiled for one kind of GPU")
@@ -45,7 +45,7 @@ def _int8(weight: StoredWeight) -> Decoded:
     return in_blocks(scaled(codes, per_block(scales, codes.shape, lengths)), "int8", lengths)
 
 
-def _four_bits(weight: StoredWeight) -> Decoded:
+def _four_bits(weight: StoredWeight) -> DecodedWeight:
     """Decode NF4 or FP4.
 
     The whole tensor is one stream, high nibble first, and its blocks run on from one row into the next.
@@ -66,10 +66,10 @@ def _four_bits(weight: StoredWeight) -> Decoded:
     codes = looked_up(fields, _table(weight, "weight.quant_map", 16))
     peaks = _nested_peaks(weight, state) if is_nested else as_floats(weight.array("weight.absmax", WIDE_FLOATS))
     flat = in_blocks(scaled(codes, per_block(peaks, (size,), (length,))), _STATES[key], (length,))
-    return Decoded(flat.values.reshaped(shape), flat.stored_as, flat.like)
+    return DecodedWeight(flat.values.reshaped(shape), flat.stored_as, flat.like)
 
 
-def _state(text: LazyArray) -> Settings:
+def _state(text: LazyArray) -> ConfigSection:
     try:
         state = json.loads(text.whole().tobytes()) if text.size <= _LONGEST_STATE else None
     except (ValueError, RecursionError):
@@ -79,7 +79,7 @@ def _state(text: LazyArray) -> Settings:
     return state
 
 
-def _length(state: Settings, key: str) -> int:
+def _length(state: ConfigSection, key: str) -> int:
     return positive(state.get(key), key)
 
 
@@ -87,7 +87,7 @@ def _table(weight: StoredWeight, key: str, size: int) -> Any:
     return as_floats(weight.array(key, WIDE_FLOATS, (size,))).whole()
 
 
-def _nested_peaks(weight: StoredWeight, state: Settings) -> LazyArray:
+def _nested_peaks(weight: StoredWeight, state: ConfigSection) -> LazyArray:
     """Decode the blocks' peaks, which double quantisation keeps in 8 bits, less their mean."""
     mean = state.get("nested_offset")
     if not isinstance(mean, float):

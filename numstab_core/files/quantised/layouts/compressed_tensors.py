@@ -4,18 +4,18 @@ from functools import partial
 
 import numpy as np
 
-from numstab_core.files.quantised.config import Config, Settings, section, sections
+from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig, section, sections
 from numstab_core.files.quantised.layouts.scaled_fp8 import block_sides, element_of
 from numstab_core.files.quantised.lazy_array import LazyArray, Shape, as_floats, elementwise, unpacked
 from numstab_core.files.quantised.scales import (
     MX_BLOCK,
     NV_BLOCK,
     along_rows,
+    block_counts,
     fp4_values,
-    grid_of,
     in_blocks,
     in_named_format,
-    less,
+    minus_offset,
     per_block,
     per_group,
     scale_of,
@@ -25,7 +25,7 @@ from numstab_core.files.quantised.stored_weight import (
     FP8,
     POWERS_OF_TWO,
     WIDE_FLOATS,
-    Decoded,
+    DecodedWeight,
     StoredWeight,
     UnknownLayoutError,
     by_the_scheme_that_fits,
@@ -40,7 +40,7 @@ _FORMATS = (
 _ZEROS, _GROUPS = "weight_zero_point", "weight_g_idx"
 
 
-def decode(weight: StoredWeight, config: Config) -> Decoded:
+def decode(weight: StoredWeight, config: QuantisationConfig) -> DecodedWeight:
     if section(config.settings, "transform_config"):
         raise UnknownLayoutError("its config rotates the weights, which numstab does not undo")
     schemes = [
@@ -51,7 +51,7 @@ def decode(weight: StoredWeight, config: Config) -> Decoded:
     return by_the_scheme_that_fits(schemes, partial(_decode, weight))
 
 
-def _decode(weight: StoredWeight, scheme: Settings) -> Decoded:
+def _decode(weight: StoredWeight, scheme: ConfigSection) -> DecodedWeight:
     kind = scheme.get("type", "int")
     bits = positive(scheme.get("num_bits", 8), "num_bits", most=8)
     if scheme["format"] not in _FORMATS:
@@ -70,7 +70,7 @@ def _decode(weight: StoredWeight, scheme: Settings) -> Decoded:
         raise UnknownLayoutError(f"numstab does not read {bits}-bit weights of type {kind!s:.40}")
 
     lengths = _lengths(codes.shape, scheme)
-    grid = grid_of(codes.shape, lengths)
+    grid = block_counts(codes.shape, lengths)
     scales = scale_of(weight, "weight_scale")
     zeros = _zeros(weight, bits, grid) if _ZEROS in weight.parts or not scheme.get("symmetric", True) else None
     groups = _groups(weight, scheme, codes.shape)
@@ -83,7 +83,7 @@ def _decode(weight: StoredWeight, scheme: Settings) -> Decoded:
     return in_blocks(scaled(codes, spread(scales), zeros and spread(zeros)), element, lengths)
 
 
-def _lengths(shape: Shape, scheme: Settings) -> Shape:
+def _lengths(shape: Shape, scheme: ConfigSection) -> Shape:
     """The sides of the block that one scale covers."""
     strategy = scheme.get("strategy")
     if strategy == "tensor":
@@ -102,7 +102,7 @@ def _packed(weight: StoredWeight, bits: int) -> LazyArray:
     rank = max(len(weight.array("weight_packed", ["int32"]).shape), 1)
     *rows, columns = weight.array("weight_shape", ["int64", "int32"], (rank,)).whole().tolist()
     words = weight.array("weight_packed", ["int32"], (*rows, -(-columns * bits // 32)))
-    return less(unpacked(words, 32, bits, columns), 1 << bits - 1)
+    return minus_offset(unpacked(words, 32, bits, columns), 1 << bits - 1)
 
 
 def _zeros(weight: StoredWeight, bits: int, grid: Shape) -> LazyArray:
@@ -110,10 +110,10 @@ def _zeros(weight: StoredWeight, bits: int, grid: Shape) -> LazyArray:
     if _ZEROS not in weight.parts or type_name(weight.parts[_ZEROS]) != "int32" or len(grid) < 2:
         return as_floats(weight.array(_ZEROS, ("int8", *FP8, *WIDE_FLOATS)))
     words = weight.array(_ZEROS, ["int32"], (*grid[:-2], -(-grid[-2] * bits // 32), grid[-1]))
-    return less(unpacked(words.transposed(), 32, bits, grid[-2]), 1 << bits - 1).transposed()
+    return minus_offset(unpacked(words.transposed(), 32, bits, grid[-2]), 1 << bits - 1).transposed()
 
 
-def _groups(weight: StoredWeight, scheme: Settings, shape: Shape) -> LazyArray | None:
+def _groups(weight: StoredWeight, scheme: ConfigSection, shape: Shape) -> LazyArray | None:
     """The group of each column. Where the columns are in order, it is absent or all -1."""
     if _GROUPS not in weight.parts and scheme.get("actorder") not in ("group", "dynamic", True):
         return None
@@ -121,7 +121,7 @@ def _groups(weight: StoredWeight, scheme: Settings, shape: Shape) -> LazyArray |
     return None if (groups.whole() == -1).all() else groups
 
 
-def _fp4(weight: StoredWeight, scheme: Settings) -> Decoded:
+def _fp4(weight: StoredWeight, scheme: ConfigSection) -> DecodedWeight:
     codes = fp4_values(weight.array("weight_packed", ["uint8"], rank=2))
     if scheme.get("group_size") == MX_BLOCK:
         weight.allow_only("weight_packed", "weight_scale")

@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 
-from numstab_core.files.quantised.config import Config, Settings, sections
+from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig, sections
 from numstab_core.files.quantised.lazy_array import as_floats, looked_up, unpacked
 from numstab_core.files.quantised.scales import in_blocks, per_block, per_group, scaled
 from numstab_core.files.quantised.stored_weight import (
     WIDE_FLOATS,
-    Decoded,
+    DecodedWeight,
     StoredWeight,
     UnknownLayoutError,
     by_the_scheme_that_fits,
@@ -21,7 +21,7 @@ _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0, "auto_round:auto_gptq": 1, "auto_round
 _SCHEME_KEYS = ("bits", "group_size", "desc_act")
 
 
-def decode(weight: StoredWeight, config: Config) -> Decoded:
+def decode(weight: StoredWeight, config: QuantisationConfig) -> DecodedWeight:
     weight.allow_only("qweight", "qzeros", "scales", "g_idx")
     keys = ["packing_format"] if config.method == "auto-round" else ["checkpoint_format", "format"]
     named = next((config.settings[key] for key in keys if config.settings.get(key)), config.method)
@@ -31,18 +31,18 @@ def decode(weight: StoredWeight, config: Config) -> Decoded:
     return by_the_scheme_that_fits(schemes_in(config), partial(_decode, weight, _ZERO_OFFSETS[packing]))
 
 
-def schemes_in(config: Config) -> list[Settings]:
+def schemes_in(config: QuantisationConfig) -> list[ConfigSection]:
     """The settings for the model, and each different one for some of its layers."""
     overrides = [{}, *sections(config.settings, "dynamic"), *sections(config.settings, "extra_config")]
     schemes = [{key: override.get(key, config.settings.get(key)) for key in _SCHEME_KEYS} for override in overrides]
     return list({repr(scheme): scheme for scheme in schemes}.values())
 
 
-def group_length(scheme: Settings, inputs: int) -> int:
+def group_length(scheme: ConfigSection, inputs: int) -> int:
     return inputs if scheme["group_size"] == -1 else min(positive(scheme["group_size"], "group_size"), inputs)
 
 
-def _decode(weight: StoredWeight, zero_offset: int, scheme: Settings) -> Decoded:
+def _decode(weight: StoredWeight, zero_offset: int, scheme: ConfigSection) -> DecodedWeight:
     bits = positive(scheme["bits"], "bits", most=8)
     words = weight.array("qweight", ["int32"], rank=2)
     inputs, outputs = words.shape[0] * 32 // bits, words.shape[1]

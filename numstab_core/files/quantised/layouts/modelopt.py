@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from numstab_core.files.quantised.config import Config, Settings, section
+from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig, section
 from numstab_core.files.quantised.layouts import scaled_fp8
 from numstab_core.files.quantised.lazy_array import unpacked
 from numstab_core.files.quantised.scales import (
@@ -20,7 +20,7 @@ from numstab_core.files.quantised.stored_weight import (
     FP8,
     POWERS_OF_TWO,
     WIDE_FLOATS,
-    Decoded,
+    DecodedWeight,
     StoredWeight,
     UnknownLayoutError,
     positive,
@@ -29,7 +29,7 @@ from numstab_core.files.quantised.stored_weight import (
 _SMOOTHING = "pre_quant_scale"
 
 
-def decode(weight: StoredWeight, config: Config) -> Decoded:
+def decode(weight: StoredWeight, config: QuantisationConfig) -> DecodedWeight:
     settings = _settings_for(weight.name, config.settings)
     algorithm = str(settings.get("quant_algo")).upper()
     if algorithm not in _BY_ALGORITHM:
@@ -44,7 +44,7 @@ def decode(weight: StoredWeight, config: Config) -> Decoded:
     return replace(decoded, values=scaled(decoded.values, columns))
 
 
-def _settings_for(name: str, settings: Settings) -> Settings:
+def _settings_for(name: str, settings: ConfigSection) -> ConfigSection:
     """The settings for one weight. A mixed checkpoint lists each layer, or a module that holds several."""
     layers = section(settings, "quantized_layers")
     module = name.rpartition("/")[2].rpartition(".")[0]
@@ -56,21 +56,23 @@ def _settings_for(name: str, settings: Settings) -> Settings:
     return settings
 
 
-def _group_size(settings: Settings, default: int | None = None) -> int:
+def _group_size(settings: ConfigSection, default: int | None = None) -> int:
     """The length of a group. config.json keeps it where compressed-tensors would."""
     weights = section(section(section(settings, "config_groups"), "group_0"), "weights")
     return positive(settings.get("group_size") or weights.get("group_size") or default, "group_size")
 
 
-def _fp8(weight: StoredWeight, _settings: Settings) -> Decoded:
-    return scaled_fp8.decode(weight, Config())
+def _fp8(weight: StoredWeight, _settings: ConfigSection) -> DecodedWeight:
+    return scaled_fp8.decode(weight, QuantisationConfig())
 
 
-def _fp8_blocks(weight: StoredWeight, settings: Settings) -> Decoded:
-    return scaled_fp8.decode(weight, Config(settings={"weight_block_size": [_group_size(settings, 128)] * 2}))
+def _fp8_blocks(weight: StoredWeight, settings: ConfigSection) -> DecodedWeight:
+    return scaled_fp8.decode(
+        weight, QuantisationConfig(settings={"weight_block_size": [_group_size(settings, 128)] * 2})
+    )
 
 
-def _int8(weight: StoredWeight, _settings: Settings) -> Decoded:
+def _int8(weight: StoredWeight, _settings: ConfigSection) -> DecodedWeight:
     weight.allow_only("weight", "weight_scale")
     codes = weight.array("weight", ["int8"], rank=2)
     lengths = 1, codes.shape[1]
@@ -78,7 +80,7 @@ def _int8(weight: StoredWeight, _settings: Settings) -> Decoded:
     return in_blocks(scaled(codes, scales), "int8", lengths)
 
 
-def _int4(weight: StoredWeight, settings: Settings) -> Decoded:
+def _int4(weight: StoredWeight, settings: ConfigSection) -> DecodedWeight:
     """Decode int4, of which each byte holds two rows' values in one column."""
     weight.allow_only("weight", "weight_scale")
     packed = weight.array("weight", ["uint8"], rank=2)
@@ -88,7 +90,7 @@ def _int4(weight: StoredWeight, settings: Settings) -> Decoded:
     return in_blocks(scaled(codes, scales), "int4", lengths)
 
 
-def _nvfp4(weight: StoredWeight, settings: Settings) -> Decoded:
+def _nvfp4(weight: StoredWeight, settings: ConfigSection) -> DecodedWeight:
     weight.allow_only("weight", "weight_scale", "weight_scale_2")
     codes = fp4_values(weight.array("weight", ["uint8"], rank=2))
     inner, outer = scale_of(weight, "weight_scale", FP8[:1]), scale_of(weight, "weight_scale_2", WIDE_FLOATS)
@@ -96,7 +98,7 @@ def _nvfp4(weight: StoredWeight, settings: Settings) -> Decoded:
     return in_named_format(scaled(codes, per_block(scales, codes.shape, (1, _group_size(settings, NV_BLOCK)))), "nvfp4")
 
 
-def _mxfp4(weight: StoredWeight, _settings: Settings) -> Decoded:
+def _mxfp4(weight: StoredWeight, _settings: ConfigSection) -> DecodedWeight:
     weight.allow_only("weight", "weight_scale")
     codes = fp4_values(weight.array("weight", ["uint8"], rank=2))
     scales = per_block(scale_of(weight, "weight_scale", POWERS_OF_TWO), codes.shape, (1, MX_BLOCK))

@@ -1,6 +1,6 @@
 """MXFP4 as gpt-oss stores it: NAME_blocks with 32 values in each 16 bytes, and NAME_scales."""
 
-from numstab_core.files.quantised.config import Config
+from numstab_core.files.quantised.config import QuantisationConfig
 from numstab_core.files.quantised.scales import (
     MX_BLOCK,
     along_rows,
@@ -10,13 +10,13 @@ from numstab_core.files.quantised.scales import (
     scale_of,
     scaled,
 )
-from numstab_core.files.quantised.stored_weight import POWERS_OF_TWO, Decoded, StoredWeight, UnknownLayoutError
+from numstab_core.files.quantised.stored_weight import POWERS_OF_TWO, DecodedWeight, StoredWeight, UnknownLayoutError
 
 # transformers packs each expert's matrix as the transpose of the one that its other checkpoints hold.
 _PACKED_TRANSPOSED = ("experts.gate_up_proj_blocks", "experts.down_proj_blocks")
 
 
-def decode(weight: StoredWeight, _config: Config) -> Decoded:
+def decode(weight: StoredWeight, _config: QuantisationConfig) -> DecodedWeight:
     key = "weight_scales" if "weight_scales" in weight.parts else "weight.scales"
     weight.allow_only("blocks", key)
     scales = scale_of(weight, key, POWERS_OF_TWO)

@@ -7,9 +7,9 @@ from typing import Any
 
 from numstab_core.files.quantised import scales
 from numstab_core.files.quantised.entries import decoded_tensor, for_activations, left_unread, unknown_layout
-from numstab_core.files.quantised.lazy_array import LazyArray, Shape, looked_up, row_major, unpacked
-from numstab_core.files.quantised.stored_weight import FP8, WIDE_FLOATS, Decoded, UnknownLayoutError
-from numstab_core.files.tensor import Tensor, Verbatim
+from numstab_core.files.quantised.lazy_array import LazyArray, Shape, from_flat, looked_up, unpacked
+from numstab_core.files.quantised.stored_weight import FP8, WIDE_FLOATS, DecodedWeight, UnknownLayoutError
+from numstab_core.files.tensor import Tensor, VerbatimTensor
 from numstab_core.results.run import Skipped
 
 PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2, "float4_e2m1fn": 4}
@@ -29,9 +29,9 @@ class Constant:
     shape: Shape
 
     def values(self) -> LazyArray:
-        if not isinstance(self.entry, Tensor | Verbatim) or 0 in self.shape:
+        if not isinstance(self.entry, Tensor | VerbatimTensor) or 0 in self.shape:
             raise UnknownLayoutError(f"{self.entry.name} cannot be read")
-        stored = row_major(self.entry.read, self.entry.shape)
+        stored = from_flat(self.entry.read, self.entry.shape)
         bits = PACKED_BITS.get(self.type)
         if not bits:
             return stored
@@ -107,7 +107,7 @@ def _by_name(constants: dict[str, Constant], nodes: Sequence[Any]) -> Iterator[_
             yield _Use((name, f"{stem}_scale", f"{stem}_zero_point"), axis)
 
 
-def _decoded(use: _Use, constants: dict[str, Constant]) -> Decoded:
+def _decoded(use: _Use, constants: dict[str, Constant]) -> DecodedWeight:
     if len(use.parts) < 2 or any(name not in constants for name in use.parts):
         raise UnknownLayoutError("its scale or zero point is computed by the graph")
     codes, scale, *zeros = (constants[name] for name in use.parts)

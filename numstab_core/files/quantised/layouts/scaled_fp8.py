@@ -1,9 +1,9 @@
 """fp8 with one scale for the tensor, for each channel or for each block."""
 
-from numstab_core.files.quantised.config import Config
+from numstab_core.files.quantised.config import QuantisationConfig
 from numstab_core.files.quantised.lazy_array import LazyArray, Shape
 from numstab_core.files.quantised.scales import in_blocks, per_block, scale_of, scaled
-from numstab_core.files.quantised.stored_weight import FP8, Decoded, StoredWeight, UnknownLayoutError, positive
+from numstab_core.files.quantised.stored_weight import FP8, DecodedWeight, StoredWeight, UnknownLayoutError, positive
 from numstab_core.files.tensor import Tensor
 
 # All multiply, whatever the first is called.
@@ -11,7 +11,7 @@ _SCALES = ("weight_scale_inv", "weight_scale", "weight.scale", "scale", "scale_w
 _GUESSED = "Some fp8 scales fit blocks of two sizes and no config says which, so a power of two was assumed."
 
 
-def decode(weight: StoredWeight, config: Config) -> Decoded:
+def decode(weight: StoredWeight, config: QuantisationConfig) -> DecodedWeight:
     key = next((key for key in _SCALES if key in weight.parts), "weight_scale")
     weight.allow_only("weight", key)
     codes, scales = weight.array("weight", FP8), scale_of(weight, key)

@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.files import limits
-from numstab_core.files.storage.mapped import Region, scratch_regions
+from numstab_core.files.storage.mapped import FileRegion, scratch_regions
 from numstab_core.files.storage.slices import read_in_parts
 from numstab_core.files.storage.stored import stored_tensor
-from numstab_core.files.storage.unpacking import Room
+from numstab_core.files.storage.unpacking import UnpackBudget
 from numstab_core.files.tensor import Entry, ReadOptions, lazy_entry, unread_type
 
 PARQUET_MAGIC, FEATHER_MAGIC = b"PAR1", b"ARROW1"
@@ -32,13 +32,13 @@ class _Column:
     pieces: list[int] = field(default_factory=list)  # which regions of the scratch file hold it
 
 
-def read(file: Region, options: ReadOptions) -> Iterator[Entry]:
+def read(file: FileRegion, options: ReadOptions) -> Iterator[Entry]:
     """Read a table's columns.
 
     They are encoded or compressed, so they are unpacked into a scratch file a batch at a time.
     """
     columns: dict[tuple[int, str], _Column] = {}
-    room = Room(file.path.name)
+    room = UnpackBudget(file.path.name)
     rows = 0
 
     def pieces(batches: Iterable[tuple[Any, float]]) -> Iterator[list[Any]]:
@@ -67,7 +67,7 @@ def read(file: Region, options: ReadOptions) -> Iterator[Entry]:
         yield _entry(name, column, rows, [regions[index] for index in column.pieces])
 
 
-def _parquet_batches(file: Region) -> Iterator[tuple[Any, float]]:
+def _parquet_batches(file: FileRegion) -> Iterator[tuple[Any, float]]:
     """Yield each batch of rows, with the share of the file that is done."""
     from pyarrow import parquet  # imported here, as it takes longer than a small scan
 
@@ -76,14 +76,14 @@ def _parquet_batches(file: Region) -> Iterator[tuple[Any, float]]:
     limits.check_count(metadata.num_columns, file.path.name)
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
-    Room(file.path.name).take(2 * values)  # which they would fill even in fp16
+    UnpackBudget(file.path.name).take(2 * values)  # which they would fill even in fp16
     rows = 0
     for batch in table.iter_batches(max(_BATCH_VALUES * metadata.num_rows // max(values, 1), 1), use_threads=False):
         rows += batch.num_rows
         yield batch, min(rows / max(metadata.num_rows, 1), 1)
 
 
-def _feather_batches(file: Region) -> Iterator[tuple[Any, float]]:
+def _feather_batches(file: FileRegion) -> Iterator[tuple[Any, float]]:
     table = pa.ipc.open_file(file.stream(), options=pa.ipc.IpcReadOptions(use_threads=False))
     for index in range(table.num_record_batches):
         yield table.get_batch(index), (index + 1) / table.num_record_batches
@@ -107,7 +107,7 @@ def _innermost(name: str, array: Any, lengths: list[set[int]]) -> Iterator[tuple
         yield name, array, lengths
 
 
-def _entry(name: str, column: _Column, rows: int, regions: list[Region]) -> Entry:
+def _entry(name: str, column: _Column, rows: int, regions: list[FileRegion]) -> Entry:
     if not regions:
         return unread_type(name, str(column.type), column.count)
     dtype = np.dtype(f"f{column.type.bit_width // 8}")

@@ -15,7 +15,7 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.files.readers import leftovers
 from numstab_core.files.readers.arrays.numpy_types import array_entry, column_major
 from numstab_core.files.readers.pickled import plain_pickle
-from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.mapped import FileRegion, whole_numbers
 from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, unread_type
 
@@ -24,7 +24,7 @@ MAGIC = b"\x93NUMPY"
 _HEADER_BYTES = 10_000  # NumPy's own limit
 
 
-def read_first(file: Region, options: ReadOptions) -> tuple[list[Entry], Region]:
+def read_first(file: FileRegion, options: ReadOptions) -> tuple[list[Entry], FileRegion]:
     """What one call of `np.save` wrote, and the rest of the file. An array of objects may hold many tensors."""
     unverified = replace(file, checksum=None)  # a tensor's member is verified when its values are read
     head = unverified.read(0, 12)
@@ -55,13 +55,13 @@ def read_first(file: Region, options: ReadOptions) -> tuple[list[Entry], Region]
     return [entry], data.after(math.prod(shape) * dtype.itemsize)
 
 
-def read_named(file: Region, options: ReadOptions, name: str) -> list[Entry]:
+def read_named(file: FileRegion, options: ReadOptions, name: str) -> list[Entry]:
     """Read one .npy file that lies inside another file, and give its entries this name."""
     entries, rest = read_first(file, options)
     return prefixed(name, (*entries, *leftovers.trailing(rest)))
 
 
-def read_archive(members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:
+def read_archive(members: dict[str, FileRegion], options: ReadOptions) -> Iterator[Entry]:
     for name, member in members.items():
         if name.lower().endswith(".npy"):
             yield from read_named(member, options, name[: -len(".npy")])

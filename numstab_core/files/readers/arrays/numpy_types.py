@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.storage.stored import row_major, stored_tensor
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, unread_type
 from numstab_core.numerics.formats import FORMATS, stored_format
@@ -22,7 +22,7 @@ def column_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def array_entry(
     name: str,
-    data: Region | bytes,
+    data: FileRegion | bytes,
     descriptor: str,
     shape: tuple[int, ...],
     strides: tuple[int, ...] | None,

@@ -12,7 +12,7 @@ from typing import IO, Any
 from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
-from numstab_core.files.storage.mapped import Region, part_of, size_of
+from numstab_core.files.storage.mapped import FileRegion, part_of, size_of
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -52,10 +52,10 @@ _BYTES = {"BINBYTES": 4, "BINBYTES8": 8, "BYTEARRAY8": 8}  # each with the width
 _LONG = _BYTES | {"BINUNICODE": 4, "BINUNICODE8": 8, "BINSTRING": 4, "LONG4": 4}
 
 
-def load(data: Region | bytes, start: int = 0) -> Pickle:
+def load(data: FileRegion | bytes, start: int = 0) -> Pickle:
     """The pickle that begins at `start`. The bytes of its arrays are stepped over, and no limit counts them."""
-    source = data.path.name if isinstance(data, Region) else "A storage"
-    stream = data.stream() if isinstance(data, Region) else io.BytesIO(data)
+    source = data.path.name if isinstance(data, FileRegion) else "A storage"
+    stream = data.stream() if isinstance(data, FileRegion) else io.BytesIO(data)
     machine = _StackMachine(source)
     stream.seek(start)
     last = start + limits.HEADER_BYTES
@@ -98,7 +98,7 @@ def short_name(value: Any) -> str:
     return value.name.rpartition(".")[2] if isinstance(value, PickledObject) else ""
 
 
-def bytes_in(value: Any) -> Region | bytes | None:
+def bytes_in(value: Any) -> FileRegion | bytes | None:
     """The bytes that a pickled value stands for, if any.
 
     Python 2 and protocol 2 have no type for bytes, and spell them as text.
@@ -107,7 +107,7 @@ def bytes_in(value: Any) -> Region | bytes | None:
         value = value.args[0]
     if isinstance(value, str):
         return value.encode("latin-1")
-    return value if isinstance(value, Region | bytes) else None
+    return value if isinstance(value, FileRegion | bytes) else None
 
 
 class _StackMachine:

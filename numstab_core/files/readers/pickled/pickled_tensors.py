@@ -11,15 +11,15 @@ from numstab_core.files.param_groups import ParamGroup, adam_group
 from numstab_core.files.readers.leftovers import FEWEST_BYTES, unread_bytes
 from numstab_core.files.readers.pickled import pickled_arrays, torch_storages
 from numstab_core.files.readers.pickled.inert_pickle import PickledObject, bytes_in, short_name
-from numstab_core.files.storage.mapped import Region, size_of, whole_numbers
+from numstab_core.files.storage.mapped import FileRegion, size_of, whole_numbers
 from numstab_core.files.storage.nesting import Children, leaves
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, unread_meta, unread_tensor, unread_type
-from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
+from numstab_core.numerics.arrays import DTYPES, UNMEASURED_DTYPES
 from numstab_core.results.run import Skipped
 
-Storages = Mapping[str, Region | bytes]
+Storages = Mapping[str, FileRegion | bytes]
 
 _DENSE = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"}
 _WRAPPERS = {
@@ -43,7 +43,7 @@ class _Floats:
 def tensors_in(
     root: Any,
     storages: Storages,
-    file: Region,
+    file: FileRegion,
     options: ReadOptions,
     big_endian: bool = False,
     with_lists: bool = False,
@@ -98,7 +98,9 @@ def _children(value: Any, with_lists: bool) -> Children | None:
         return None
     content = None if isinstance(value, str) else bytes_in(value)
     if content is not None:
-        is_json = (content.read(0, 1) if isinstance(content, Region) else content[:1]) == b"{"  # as tokenizers pickle
+        is_json = (
+            content.read(0, 1) if isinstance(content, FileRegion) else content[:1]
+        ) == b"{"  # as tokenizers pickle
         return None if size_of(content) >= FEWEST_BYTES and not is_json else ()
     if isinstance(value, tuple):
         return _numbered(value, with_lists)
@@ -151,7 +153,7 @@ def _entry(name: str, leaf: Any, storages: Storages, big_endian: bool, options: 
     return _group(leaf, name) or _unread_tensor(name, leaf, storages)
 
 
-def _storage(reference: PickledObject, storages: Storages) -> tuple[Region | bytes | None, str, int]:
+def _storage(reference: PickledObject, storages: Storages) -> tuple[FileRegion | bytes | None, str, int]:
     """A storage's bytes, element type and length."""
     if short_name(reference) == _INLINE_STORAGE:
         reference, storages, _ = torch_storages.read_legacy(bytes_in(reference.args[0]) or b"")
@@ -168,7 +170,7 @@ def _dense_tensor(name: str, node: PickledObject, storages: Storages, big_endian
             reason = "a lazily negated view; save it with .resolve_neg() to scan it"
             return unread_tensor(name, reason, type_name, math.prod(shape))
         type_name = short_name(rest[2]) if rest[2].name.startswith("torch.") else type_name
-    dtype = (DTYPES | WHOLE_DTYPES).get(type_name)
+    dtype = (DTYPES | UNMEASURED_DTYPES).get(type_name)
     if dtype is None:
         return unread_type(name, type_name, math.prod(shape))
     if data is None:

@@ -5,7 +5,7 @@ from typing import Any
 from numstab_core.base.damaged import DamagedError
 from numstab_core.files.readers.pickled import inert_pickle
 from numstab_core.files.readers.pickled.inert_pickle import PickledObject, short_name
-from numstab_core.files.storage.mapped import Region, part_of
+from numstab_core.files.storage.mapped import FileRegion, part_of
 
 # Element type and width for each typed storage. Newer types use an untyped one and name the type apart.
 _STORAGES = {
@@ -30,7 +30,7 @@ def is_storage(value: Any) -> bool:
     return is_reference and isinstance(value.args, tuple) and value.args[:1] == ("storage",)
 
 
-def read_legacy(data: Region | bytes) -> tuple[Any, dict[str, Region | bytes], int]:
+def read_legacy(data: FileRegion | bytes) -> tuple[Any, dict[str, FileRegion | bytes], int]:
     """The object that a legacy `torch.save` wrote, its storages, and where it ends.
 
     There are three pickles of preamble, the object, the storages' keys, then each storage after its element count.

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.base.damaged import DamagedError, blaming
+from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.files import limits
 from numstab_core.files.readers.pickled import inert_pickle
 from numstab_core.files.readers.pickled.inert_pickle import PickledObject
 from numstab_core.files.readers.pytorch import torch_save
-from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.mapped import FileRegion, whole_numbers
 from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.storage.slices import Slices, read_in_slices
 from numstab_core.files.storage.view_limit import within_view_limit
-from numstab_core.files.tensor import Entry, ReadOptions, Tensor, Verbatim, lazy_entry
+from numstab_core.files.tensor import Entry, ReadOptions, Tensor, VerbatimTensor, lazy_entry
 from numstab_core.results.run import Skipped
 
 METADATA, DATA_SUFFIX = ".metadata", ".distcp"
@@ -32,14 +32,14 @@ class _Piece:
 
     corner: tuple[int, ...]
     shape: tuple[int, ...]
-    data: Region
+    data: FileRegion
 
     def opened(self) -> Entry:
         """Read the piece's own header.
 
         That is put off until it is needed, since a thousand ranks make a million pieces.
         """
-        with blaming(self.data.path.name):
+        with reading_file(self.data.path.name):
             (entry,) = torch_save.read_nested(self.data, ReadOptions())
             if getattr(entry, "shape", self.shape) != self.shape:
                 raise DamagedError(f"a piece does not have the shape that {METADATA} gives it")
@@ -58,7 +58,7 @@ def _size(node: PickledObject) -> tuple[int, ...]:
     return whole_numbers(node.args[0], "a shape")
 
 
-def read(file: Region) -> Iterator[Entry]:
+def read(file: FileRegion) -> Iterator[Entry]:
     file.check_size(limits.HEADER_BYTES)
     metadata = _fields(inert_pickle.load(file).root)
     neighbour = cache(file.neighbour)
@@ -67,7 +67,7 @@ def read(file: Region) -> Iterator[Entry]:
     for key, value in _pairs(metadata["storage_data"]):
         index, location = _fields(key), _fields(value)
         data = neighbour(str(location["relative_path"]))
-        with blaming(data.path.name):
+        with reading_file(data.path.name):
             data = data.part(*whole_numbers([location["offset"], location["length"]], "a piece's position"))
             if index.get("offset") is not None:
                 stored[str(index["fqn"]), _size(index["offset"])] = data
@@ -78,7 +78,7 @@ def read(file: Region) -> Iterator[Entry]:
     return within_view_limit(chain(entries, objects), sum(region.size for region in stored.values()), file.path.name)
 
 
-def _tensor(name: str, info: dict[str, Any], stored: dict[tuple[str, tuple[int, ...]], Region]) -> Entry:
+def _tensor(name: str, info: dict[str, Any], stored: dict[tuple[str, tuple[int, ...]], FileRegion]) -> Entry:
     shape = _size(info["size"])
     spans = [(_size(chunk["offsets"]), _size(chunk["sizes"])) for chunk in map(_fields, info["chunks"].items)]
     if 0 in shape:
@@ -95,7 +95,7 @@ def _tensor(name: str, info: dict[str, Any], stored: dict[tuple[str, tuple[int, 
     if not inside or sum(math.prod(piece.shape) for piece in pieces) != math.prod(shape):
         raise DamagedError(f"the pieces of {name} do not make up its shape, {list(shape)}")
     first = pieces[0].opened()
-    if not isinstance(first, Tensor | Verbatim):
+    if not isinstance(first, Tensor | VerbatimTensor):
         is_known = isinstance(first, Skipped) and not first.unread
         return Skipped(name, getattr(first, "reason", "not a tensor"), unread=0 if is_known else math.prod(shape))
     dtype = first.format.dtype if isinstance(first, Tensor) else first.dtype
@@ -115,7 +115,7 @@ def _read(pieces: tuple[_Piece, ...], dtype: np.dtype[Any], slices: Slices) -> N
         if (start < stop).all():
             entry: Any = piece.opened()
             first = int(np.ravel_multi_index(tuple(start - piece.corner), piece.shape)) if slices else 0
-            with blaming(piece.data.path.name):
+            with reading_file(piece.data.path.name):
                 overlap = entry.read(first, first + int(np.prod(stop - start)))
                 values[tuple(map(slice, start - low, stop - low))] = overlap.reshape(stop - start)
     return values

@@ -10,12 +10,12 @@ from typing import Any
 from numstab_core.files import limits
 from numstab_core.files.readers.leftovers import other_member
 from numstab_core.files.readers.pytorch import torch_save
-from numstab_core.files.storage.mapped import Region, whole_numbers
+from numstab_core.files.storage.mapped import FileRegion, whole_numbers
 from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, unread_meta, unread_type
-from numstab_core.numerics.arrays import DTYPES, WHOLE_DTYPES
+from numstab_core.numerics.arrays import DTYPES, UNMEASURED_DTYPES
 from numstab_core.results.run import Skipped
 
 # torch._export.serde.schema.ScalarType
@@ -34,13 +34,13 @@ def holds_program(names: Iterable[str]) -> bool:
     return any(name.endswith((*_CONFIGS, *_SAVED_WHOLE)) for name in names)
 
 
-def read(file: Region, members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:
+def read(file: FileRegion, members: dict[str, FileRegion], options: ReadOptions) -> Iterator[Entry]:
     return within_view_limit(
         _entries(members, options), sum(member.size for member in members.values()), file.path.name
     )
 
 
-def _entries(members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:
+def _entries(members: dict[str, FileRegion], options: ReadOptions) -> Iterator[Entry]:
     big_endian = any(name.endswith("/byteorder") and region.read(0, 4) == b"big" for name, region in members.items())
     for path, member in members.items():
         if path.endswith(_SAVED_WHOLE) and member.size:
@@ -56,7 +56,7 @@ def _entries(members: dict[str, Region], options: ReadOptions) -> Iterator[Entry
 
 
 def _listed_entries(
-    name: str, info: dict[str, Any], data: Region, big_endian: bool, options: ReadOptions
+    name: str, info: dict[str, Any], data: FileRegion, big_endian: bool, options: ReadOptions
 ) -> list[Entry]:
     """The entries for one weight or constant that the archive's config lists."""
     if info["tensor_meta"] is None:
@@ -69,7 +69,7 @@ def _listed_entries(
     return [entry]
 
 
-def _tensor(name: str, data: Region, tensor_meta: dict[str, Any], big_endian: bool) -> Entry:
+def _tensor(name: str, data: FileRegion, tensor_meta: dict[str, Any], big_endian: bool) -> Entry:
     shape, strides, (offset,) = (
         whole_numbers([number["as_int"] for number in numbers], f"the layout of {name}")
         for numbers in (tensor_meta["sizes"], tensor_meta["strides"], [tensor_meta["storage_offset"]])
@@ -77,7 +77,7 @@ def _tensor(name: str, data: Region, tensor_meta: dict[str, Any], big_endian: bo
     type_name = _TYPE_NAMES.get(tensor_meta["dtype"], f"number {tensor_meta['dtype']}")
     if tensor_meta["device"]["type"] == "meta":
         return unread_meta(name, type_name, math.prod(shape))
-    dtype = (DTYPES | WHOLE_DTYPES).get(type_name)
+    dtype = (DTYPES | UNMEASURED_DTYPES).get(type_name)
     if dtype is None:
         return unread_type(name, type_name, math.prod(shape))
     return stored_tensor(name, data, dtype, shape, strides, offset, big_endian)

@@ -10,7 +10,7 @@ from numstab_core.files.readers.pickled import inert_pickle, torch_storages
 from numstab_core.files.readers.pickled.inert_pickle import PickledObject
 from numstab_core.files.readers.pickled.pickled_tensors import tensors_in
 from numstab_core.files.storage import archive
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.tensor import Entry, ReadOptions
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -23,7 +23,7 @@ def pickle_member(names: Iterable[str]) -> str | None:
     return min((name for name in names if name.rpartition("/")[2] == "data.pkl"), key=len, default=None)
 
 
-def read_archive(members: dict[str, Region], options: ReadOptions) -> Iterator[Entry]:
+def read_archive(members: dict[str, FileRegion], options: ReadOptions) -> Iterator[Entry]:
     """Read the members of a zip that `torch.save` wrote.
 
     TorchScript archives are the same, with a second pickle for constants, which is all a frozen one has.
@@ -51,12 +51,12 @@ def read_archive(members: dict[str, Region], options: ReadOptions) -> Iterator[E
             yield other
 
 
-def read_nested(file: Region, options: ReadOptions) -> Iterator[Entry]:
+def read_nested(file: FileRegion, options: ReadOptions) -> Iterator[Entry]:
     """What `torch.save` wrote into a part of another file."""
     return read_archive(archive.members(file, options.progress), options)
 
 
-def read_legacy(file: Region, options: ReadOptions) -> tuple[list[Entry], Region]:
+def read_legacy(file: FileRegion, options: ReadOptions) -> tuple[list[Entry], FileRegion]:
     """Read what one call of the legacy `torch.save` wrote. Returns its entries, and the rest of the file."""
     root, storages, end = torch_storages.read_legacy(file)
     return list(tensors_in(root, storages, file.part(0, 0), options)), file.after(end)

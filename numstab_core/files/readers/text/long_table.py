@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
-from numstab_core.files.readers.text.spellings import NUMBER, is_slip, normalised
+from numstab_core.files.readers.text.spellings import NUMBER, is_malformed_number, normalised
 from numstab_core.files.readers.text.text_cells import COMMENT
 from numstab_core.files.text import split_lines
 
@@ -103,7 +103,8 @@ def _is_index_throughout(start: list[str], column: pa.ChunkedArray) -> bool:
     if not all(cell.isdecimal() for cell in start):
         labels = (normalised(label).strip() for label in column.unique().to_pylist())
         return all(
-            label and "\n" not in label and not NUMBER.fullmatch(label) and not is_slip(label) for label in labels
+            label and "\n" not in label and not NUMBER.fullmatch(label) and not is_malformed_number(label)
+            for label in labels
         )
     if not pc.all(pc.and_(pc.ascii_is_decimal(column), pc.less(pc.binary_length(column), 19))).as_py():
         return False

@@ -40,6 +40,6 @@ def normalised(text: str) -> str:
     return text
 
 
-def is_slip(cell: str) -> bool:
+def is_malformed_number(cell: str) -> bool:
     """Whether a cell that is no number was meant as one, and so must never pass for a heading or a label."""
     return _SLIP.fullmatch(cell) is not None

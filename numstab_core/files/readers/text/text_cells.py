@@ -48,7 +48,7 @@ def check_cell_count(text: str) -> None:
         raise NumstabError(f"There are more cells than the limit of {limits.TEXT_CELLS:,}. Save them as .npy.")
 
 
-def cut(text: str) -> Cut:
+def cut_into_cells(text: str) -> Cut:
     """Cut normalised text into cells, without blank lines and comments, and with decimal points."""
     numbered = enumerate(split_lines(text), 1)
     lines = {number: line for number, line in numbered if line.strip(" \x1a") and not COMMENT.match(line)}

@@ -14,9 +14,9 @@ from numstab_core.base.phrases import listed
 from numstab_core.files import limits
 from numstab_core.files.readers.text import long_table
 from numstab_core.files.readers.text.printed_array import brackets_in, parse_brackets
-from numstab_core.files.readers.text.spellings import NUMBER, is_slip, normalised
-from numstab_core.files.readers.text.text_cells import check_cell_count, cut
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.readers.text.spellings import NUMBER, is_malformed_number, normalised
+from numstab_core.files.readers.text.text_cells import check_cell_count, cut_into_cells
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.tensor import Entry, Tensor
 from numstab_core.files.text import Row, decode
@@ -36,7 +36,7 @@ class Numbers(NamedTuple):
     blanks: int = 0  # empty cells around the table, which may stand for NaN
 
 
-def read(file: Region) -> Iterator[Entry]:
+def read(file: FileRegion) -> Iterator[Entry]:
     text = decode(file.whole_content(limits.TEXT_BYTES)).text
     try:
         values, left_out, blanks = parse_table(text)
@@ -71,7 +71,7 @@ def parse_table(text: str) -> Numbers:
     if printed:
         title, brackets = printed
         return Numbers(parse_brackets(brackets), ["the title"] if title else [])
-    numbers, _, _, _ = _parse_cells(cut(text).rows)
+    numbers, _, _, _ = _parse_cells(cut_into_cells(text).rows)
     return numbers
 
 
@@ -81,7 +81,7 @@ def _parse_long_table(text: str) -> Numbers | None:
     if start is None or brackets_in(normalised(start)):
         return None
     try:
-        rows, separator, decimal_mark = cut(normalised(start))
+        rows, separator, decimal_mark = cut_into_cells(normalised(start))
         width = len(rows[-1].cells) if rows else 0
         numbers, header, body, index_width = _parse_cells(rows)
     except NumstabError:
@@ -203,7 +203,7 @@ def _split_header(rows: list[Row]) -> tuple[Row | None, list[Row]]:
 
 def _is_flawed_data(row: Row, cells: list[str], width: int) -> bool:
     """Whether a row with words among its `cells` was meant as numbers, and so must not pass for a title."""
-    if all(is_slip(cell) for cell in cells if _is_word(cell)):
+    if all(is_malformed_number(cell) for cell in cells if _is_word(cell)):
         return any(map(_is_word, cells))
     if len(row.cells) == width + 1 and all(map(NUMBER.fullmatch, row.cells[1:])) and _has_fractions([row]):
         return True  # a row of data behind a label
@@ -244,7 +244,11 @@ def _index_columns(header: Row | None, body: list[Row]) -> int:
         counting = _counts_from(0, cells) or _counts_from(1, cells)
         if not header and any(_ASSIGNMENT.fullmatch(cell) for cell in cells):
             return column
-        if named or (header and not headed and counting) or all(_is_word(cell) and not is_slip(cell) for cell in cells):
+        if (
+            named
+            or (header and not headed and counting)
+            or all(_is_word(cell) and not is_malformed_number(cell) for cell in cells)
+        ):
             continue
         if not whole or not _has_fractions(body, column + 1):
             return column

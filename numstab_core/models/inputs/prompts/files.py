@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from numstab_core.base.damaged import blaming
+from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import text as text_files
-from numstab_core.files.storage.mapped import Region
+from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.text import Row, read_rows, separator_in, split_lines
 from numstab_core.models.inputs.prompt import MOST_EXAMPLES, Example, check_count
 from numstab_core.models.inputs.prompts.columns import DataRow, examples_from, is_known_column
@@ -23,8 +23,8 @@ _GIBBERISH = re.compile(r"[\0\x80-\x9f]|[^\0-\x7f]{6}|[ÂÃ][\xa0-\xbf]|â€")
 
 def read_prompts(file: Path) -> tuple[list[Example], str]:
     """Read a file's examples. With them comes a sentence on anything that had to be assumed, or an empty string."""
-    with blaming(file.name):
-        text, encoding = text_files.decode(Region.whole(file).whole_content(MOST_TEXT_BYTES))
+    with reading_file(file.name):
+        text, encoding = text_files.decode(FileRegion.whole(file).whole_content(MOST_TEXT_BYTES))
     is_unicode = encoding.startswith("utf")
     if "\0" in text or (not is_unicode and _GIBBERISH.search(text)):
         raise NumstabError(
