@@ -46,7 +46,10 @@ class Perplexity(Record, frozen=True):
 
 
 class OutputScore(Record, frozen=True):
-    """`kl`, `top1` and `tokens` are None unless the output is logits."""
+    """An Outcome as every result reports and stores it. `kl`, `top1` and `tokens` are None without logits.
+
+    A plan's fixes and a mix have a brief one, with only the first three figures, the status and the shortfall.
+    """
 
     sqnr_db: float
     kl: float | None
@@ -56,14 +59,30 @@ class OutputScore(Record, frozen=True):
     kl_p99: float | None = None  # this and the next are for a model that writes text
     perplexity: Perplexity | None = None
     metrics: dict[str, float] = {}
+    shortfall: str = ""  # in a brief score, which has no metrics: sentences on those that are risky or worse
 
     @staticmethod
     def of(outcome: Outcome) -> "OutputScore":
         metrics = {name: metric.value for name, metric in outcome.metrics.items()}
-        sides = metrics.pop(REFERENCE_PERPLEXITY, None), metrics.pop(PERPLEXITY, None)
-        perplexity = None if sides[0] is None or sides[1] is None else Perplexity(sides[0], sides[1])
-        figures = outcome.sqnr_db, outcome.kl, outcome.top1, outcome.extent.rows or None, outcome.status
-        return OutputScore(*figures, metrics.pop(KL_P99, None), perplexity, metrics)
+        perplexity = None
+        if PERPLEXITY in metrics:
+            perplexity = Perplexity(reference=metrics.pop(REFERENCE_PERPLEXITY), candidate=metrics.pop(PERPLEXITY))
+        kl_p99 = metrics.pop(KL_P99, None)
+        return OutputScore(
+            sqnr_db=outcome.sqnr_db,
+            kl=outcome.kl,
+            top1=outcome.top1,
+            tokens=outcome.extent.rows or None,
+            status=outcome.status,
+            kl_p99=kl_p99,
+            perplexity=perplexity,
+            metrics=metrics,
+        )
+
+    def brief_json(self) -> dict[str, Any]:
+        """The keys that a brief score has in JSON, whatever their values are."""
+        figures = {"sqnr_db": self.sqnr_db, "kl": self.kl, "top1": self.top1}
+        return figures | {"status": self.status.value, "shortfall": self.shortfall}
 
 
 class CompareDetails(Details, frozen=True):

@@ -158,17 +158,16 @@ def coarse(pair: PairCase) -> FindingText:
 class UnmatchedTensors:
     """The tensors of a comparison that found no partner on the other side."""
 
-    unmatched: list[Unmatched]
+    unmatched: list[Unmatched]  # those whose shapes differ come first, as they say most
     location = Location()
 
 
-OTHER_SHAPE = "its shape is"
 MATCHING: RuleTable[UnmatchedTensors] = RuleTable()
 
 
 @MATCHING.rule("unmatched", Severity.RISKY, when=lambda matching: matching.unmatched, basis="Unknown is never fine.")
 def unmatched(matching: UnmatchedTensors) -> FindingText:
-    first = min(matching.unmatched, key=lambda entry: not entry.reason.startswith(OTHER_SHAPE))
+    first = matching.unmatched[0]
     return FindingText(
         f"{counted(len(matching.unmatched), 'tensor')} could not be compared, such as {first.name}: {first.reason}.",
         "Check that both hold the same model, under the same names, or map the names.",

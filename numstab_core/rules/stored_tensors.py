@@ -167,7 +167,6 @@ CLEARED_BASIS = (
     "every layer scores 31.5 dB, while the harm that they do to a model's output varies 18-fold."
 )
 DESTROYED_BASIS = "unsafe_sqnr_db. At its default, the error is a third of the values themselves."
-NOT_RUN = "only: activations were not checked, and a model whose weights fit can still overflow as it runs."
 NEEDS_A_RUN_ADVICE = "Only a run of the model can clear it, since one SQNR can mean very different harm to the output."
 
 

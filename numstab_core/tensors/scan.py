@@ -18,7 +18,6 @@ from numstab_core.results.table import COLUMNS, REAL, from_arrow
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.stored_table import judge_tensors
-from numstab_core.rules.stored_tensors import NOT_RUN
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.naming import TensorLabel, label_all
 from numstab_core.tensors.parallel.chunks import LOCAL_THREADS, ComputeOptions
@@ -166,5 +165,5 @@ def _evidence(source: Source, roles: set[str], incomplete: bool) -> str:
         scope = "Stored tensors only: no model was run, so other activations were not checked."
     else:
         what = "Weights" if roles <= {"weight", "buffer"} else "Stored tensors"
-        scope = f"{what} {NOT_RUN}"
+        scope = f"{what} alone say nothing of activations: a model whose weights fit can still overflow as it runs."
     return " ".join((read, scope, *source.notes))

@@ -124,12 +124,7 @@ def convert_source(
     try:
         return model_folder_conversion.convert_model(source, folder, destination, by_pattern, overflow, progress)
     except NotLoadableError as reason:
-        try:
-            check_writable(scaled)
-        except NumstabError:
-            raise NumstabError(f"{source.label} cannot be written in {scaled[0].name}. {reason}") from reason
-        done = convert_tensors(source, destination, by_pattern, overflow, progress)
-        return replace(done, notes=(*done.notes, str(reason)))
+        raise NumstabError(f"{source.label} cannot be written in {scaled[0].name}. {reason}") from reason
 
 
 def _model_in(source: Source) -> Path | None:

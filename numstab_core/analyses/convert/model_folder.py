@@ -44,7 +44,6 @@ from numstab_core.files.readers.safetensors import DTYPE_OF
 from numstab_core.files.sources.checkpoint import Source
 from numstab_core.files.sources.companions import ADAPTER_CONFIG
 from numstab_core.files.writers import destination as output
-from numstab_core.files.writers.carrying import UNLOADABLE
 from numstab_core.models.sources import configs, pretrained
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format, format_of
 from numstab_core.numerics.scaled.targets import ScaledFormat, Target, parse_scaled
@@ -108,7 +107,7 @@ def convert_model(
 
 
 def _contents(folder: Path, label: str) -> CheckpointLayout:
-    if config_in(folder).method not in ("", UNLOADABLE["quant_method"]):
+    if config_in(folder).method:
         raise NotLoadableError(f"{label} is already quantised. Convert it to bf16 first, or start from the original.")
     if (folder / ADAPTER_CONFIG).is_file():
         raise NotLoadableError(f"{label} has an adapter. Merge it into its base, and convert the result.")

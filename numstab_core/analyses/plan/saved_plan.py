@@ -18,42 +18,15 @@ from numstab_core.base.phrases import size_text
 from numstab_core.base.saving import write_file
 from numstab_core.engine.code_checksum import CHECKSUM_COMMENT
 from numstab_core.engine.precision import Precision
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.details import OutputScore
 from numstab_core.results.showing.export import strict_json
-from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status, Word
-from numstab_core.results.wording import figure_text, sqnr_text
-from numstab_core.rules.task_measures import beyond_limits
+from numstab_core.results.wording import figure_text
 
 VERSION = 1
 HEADROOM_BITS = 2.0  # a module that comes nearer than this on one prompt overflows on another
 _VERSION_KEY, _CHECKSUM_KEY = "numstab_plan", "checksum"
 _LARGEST_BYTES = 100_000_000  # anything larger is no plan, and is not read
-
-
-@dataclass(frozen=True)
-class Measured:
-    """A run's output against that of fp32. NaN unless it was scored; `kl` and `top1` are None without logits."""
-
-    sqnr_db: float
-    kl: float | None
-    top1: float | None
-    status: str  # a Status
-    shortfall: str = ""  # what is risky or worse by the task's own measures
-
-    def __post_init__(self) -> None:
-        Status.store(self, "status")
-
-    @staticmethod
-    def of(outcome: Outcome) -> Measured:
-        shortfall = " ".join(each.sentence for each in beyond_limits(outcome.metrics, Thresholds()))
-        return Measured(outcome.sqnr_db, outcome.kl, outcome.top1, outcome.status, shortfall)
-
-    def __str__(self) -> str:
-        if self.status != Status.SCORED:
-            return Status(self.status).summary
-        figures = ("" if self.kl is None else f"KL {self.kl:.2g}, ") + sqnr_text(self.sqnr_db, "SQNR")
-        return f"{figures}, but {self.shortfall[0].lower()}{self.shortfall[1:-1]}" if self.shortfall else figures
 
 
 class FixKind(Word):
@@ -74,8 +47,8 @@ class Fix:
     bytes: int  # of parameters and buffers
     fp32_matmul_share: float
     headroom_bits: float  # of the activations that stay in the format, on the batches searched
-    searched: Measured
-    held_out: Measured | None
+    searched: OutputScore = field(hash=False)
+    held_out: OutputScore | None = field(hash=False)
     modules: tuple[str, ...]  # those that it changes; of a graph, the nodes that stay in fp32
     code: str  # written from `precision`
     precision: Precision | None = field(hash=False)  # None in a plan from a numstab that did not store it
@@ -109,7 +82,7 @@ class Plan:
         return self.fixes[0].bytes
 
     @property
-    def held_out(self) -> Measured | None:
+    def held_out(self) -> OutputScore | None:
         """None if there was only one batch."""
         return self.fixes[0].held_out
 
@@ -119,9 +92,9 @@ class Plan:
         return self.fixes[0].code
 
     def to_json(self) -> str:
-        whole = asdict(self)
-        chosen = {key: whole["fixes"][0][key] for key in ("met", "bytes", "held_out")}
-        values = {_VERSION_KEY: VERSION} | chosen | whole
+        fixes = [_fix_json(fix) for fix in self.fixes]
+        of_first_fix = {key: fixes[0][key] for key in ("met", "bytes", "held_out")}
+        values = {_VERSION_KEY: VERSION} | of_first_fix | vars(self) | {"fixes": fixes}
         return strict_json(values | {_CHECKSUM_KEY: _checksum(strict_json(values))})
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -166,14 +139,25 @@ def headline(plan: Plan) -> str:
     return f"No fix in {plan.format} {'is worth its cost' if costly else 'meets the budget'}. {fix.summary}"
 
 
+def _fix_json(fix: Fix) -> dict[str, Any]:
+    held_out = fix.held_out.brief_json() if fix.held_out else None
+    return asdict(fix) | {"searched": fix.searched.brief_json(), "held_out": held_out}
+
+
 def _number(value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-def _measured(values: dict[str, Any]) -> Measured:
+def _score(values: dict[str, Any]) -> OutputScore:
     sqnr_db = float(values["sqnr_db"])
-    status = Status(values.get("status", Status.NOT_FINITE if math.isnan(sqnr_db) else Status.SCORED))
-    return Measured(sqnr_db, _number(values["kl"]), _number(values["top1"]), status, str(values.get("shortfall", "")))
+    return OutputScore(
+        sqnr_db=sqnr_db,
+        kl=_number(values["kl"]),
+        top1=_number(values["top1"]),
+        tokens=None,
+        status=Status(values.get("status", Status.NOT_FINITE if math.isnan(sqnr_db) else Status.SCORED)),
+        shortfall=str(values.get("shortfall", "")),
+    )
 
 
 def _fix(values: dict[str, Any]) -> Fix:
@@ -185,8 +169,8 @@ def _fix(values: dict[str, Any]) -> Fix:
         bytes=int(values["bytes"]),
         fp32_matmul_share=float(values["fp32_matmul_share"]),
         headroom_bits=float(values["headroom_bits"]),
-        searched=_measured(values["searched"]),
-        held_out=_measured(values["held_out"]) if values["held_out"] else None,
+        searched=_score(values["searched"]),
+        held_out=_score(values["held_out"]) if values["held_out"] else None,
         modules=tuple(map(str, values["modules"])),
     )
 

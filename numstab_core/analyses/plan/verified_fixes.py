@@ -6,7 +6,7 @@ from typing import Any
 
 from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.analyses.plan.fix_search import FixSearch, Proposal
-from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS, Fix, Measured
+from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS, Fix
 from numstab_core.backends.backend import BackendModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
@@ -23,6 +23,7 @@ from numstab_core.results.vocabulary import Status, Verdict
 from numstab_core.rules.outputs import OUTPUT
 from numstab_core.rules.rule import Location
 from numstab_core.rules.running.nan_causes import ORIGIN, FirstNonFinite
+from numstab_core.rules.task_measures import brief_score
 
 _MOSTLY_FP32 = 0.5  # of the matmul work; beyond it, a fix has lost the point of the format
 
@@ -119,8 +120,8 @@ class Verifier:
             bytes=cost.bytes,
             fp32_matmul_share=cost.wide_matmul_share,
             headroom_bits=headroom,
-            searched=Measured.of(searched),
-            held_out=Measured.of(held_out) if held_out else None,
+            searched=brief_score(searched, budget.thresholds),
+            held_out=brief_score(held_out, budget.thresholds) if held_out else None,
             modules=description.modules,
             code=PythonExporter().code(precision),
             precision=precision,

@@ -3,27 +3,10 @@
 from dataclasses import asdict, dataclass
 
 from numstab_core.base.phrases import size_text
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.details import OutputScore
 from numstab_core.results.showing.export import strict_json
+from numstab_core.results.vocabulary import Status
 from numstab_core.results.wording import sqnr_text
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """The output against the original's in fp32. `kl` and `top1` are None unless it is logits."""
-
-    kl: float | None
-    top1: float | None
-    sqnr_db: float
-
-    @staticmethod
-    def of(outcome: Outcome) -> "HeldOut":
-        return HeldOut(outcome.kl, outcome.top1, outcome.sqnr_db)
-
-    def __str__(self) -> str:
-        if self.kl is None or self.top1 is None:
-            return sqnr_text(self.sqnr_db)
-        return f"a KL of {self.kl:.3g}, and the same first choice {self.top1:.1%} of the time"
 
 
 @dataclass(frozen=True)
@@ -34,7 +17,7 @@ class Quantisation:
     bytes: int  # of its files of weights
     bits: float  # for each weight of the layers in `formats`, scales included
     formats: dict[str, str]  # by module
-    held_out: HeldOut  # on inputs that neither scoring nor rounding saw
+    held_out: OutputScore  # on inputs that neither scoring nor rounding saw
     met: bool  # the budget
     verdict: str  # of that output, by the rules of a trace
     estimate: float  # before any measurement: the KL, or without logits, the error's energy over the output's
@@ -42,16 +25,25 @@ class Quantisation:
 
     @property
     def harm(self) -> float:
-        """What was measured, in the terms of `estimate`."""
+        """The measured error, in the terms of `estimate`."""
         return 10 ** (-self.held_out.sqnr_db / 10) if self.held_out.kl is None else self.held_out.kl
 
     def to_json(self) -> str:
-        return strict_json(asdict(self))
+        return strict_json(asdict(self) | {"held_out": self.held_out.brief_json()})
+
+
+def figures_text(score: OutputScore) -> str:
+    """An output's figures, as the object of "it has"."""
+    if score.status is not Status.SCORED:
+        return score.status.summary
+    if score.kl is None or score.top1 is None:
+        return sqnr_text(score.sqnr_db)
+    return f"a KL of {score.kl:.3g}, and the same first choice {score.top1:.1%} of the time"
 
 
 def headline(result: Quantisation) -> str:
     missed = "" if result.met else " It misses its budget."
     return (
         f"It takes {size_text(result.bytes)}, at {result.bits:.2f} bits per quantised weight. On held-out inputs "
-        f"it has {result.held_out}, which is {result.verdict}.{missed}"
+        f"it has {figures_text(result.held_out)}, which is {result.verdict}.{missed}"
     )

@@ -12,7 +12,7 @@ from typing import Any
 from numstab_core.analyses.defaults import USUAL_FORMATS
 from numstab_core.analyses.quantize.measured_search import MeasuredMix, MeasuredSearch
 from numstab_core.analyses.quantize.model_card import write_card
-from numstab_core.analyses.quantize.quantisation import HeldOut, Quantisation
+from numstab_core.analyses.quantize.quantisation import Quantisation, figures_text
 from numstab_core.analyses.quantize.quantize_options import Budget, Settings, budget_of, settings_of
 from numstab_core.analyses.quantize.quantizer import Quantizer, harm_of
 from numstab_core.analyses.quantize.scores import LayerScores
@@ -36,10 +36,11 @@ from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
+from numstab_core.results.details import OutputScore
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import too_little_data
-from numstab_core.rules.task_measures import beyond_limits
+from numstab_core.rules.task_measures import beyond_limits, brief_score
 
 QUANTIZE_RUN_OPTIONS = RunOptions(candidates=0)
 _AIMS = (0.98, 0.85, 0.6)  # shares of a KL budget. The next is taken if the loaded folder misses what the mix met.
@@ -193,10 +194,9 @@ def _check_agrees(folder: Outcome, mix: Outcome) -> None:
     """Raise NumstabError if the loaded folder does worse than the mix that it was written from."""
     standard_error = math.hypot(folder.errors.get("kl", 0), mix.errors.get("kl", 0))
     if not harm_of(folder) <= _AGREES * harm_of(mix) + 3 * standard_error + _UNSEEN_HARM:
-        figures = HeldOut.of(folder) if folder.scored else folder.status.summary
         raise NumstabError(
             f"Nothing was written, since transformers computes something else with this model quantised: it has "
-            f"{figures}, where the mix has {HeldOut.of(mix)}."
+            f"{figures_text(OutputScore.of(folder))}, where the mix has {figures_text(OutputScore.of(mix))}."
         )
 
 
@@ -237,7 +237,7 @@ def _result(
         bytes=size,
         bits=scores.bits_of(chosen.mix.bytes),
         formats=formats,
-        held_out=HeldOut.of(outcome),
+        held_out=brief_score(outcome, judgement.output.thresholds),
         met=bool(met),
         verdict=judgement.verdict.value,
         estimate=chosen.mix.error,

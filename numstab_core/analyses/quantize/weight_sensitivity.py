@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from numstab_core.analyses.plan.saved_plan import Measured
 from numstab_core.analyses.quantize.parameter_matching import parameter_names, with_ties
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
@@ -20,8 +19,11 @@ from numstab_core.engine.sensitivity import WeightSensitivity
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.casting import cast
+from numstab_core.results.details import OutputScore
 from numstab_core.results.outcome import SampleCount
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status
+from numstab_core.rules.task_measures import brief_score
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.tradeoffs import Sensitivity
 
@@ -54,7 +56,9 @@ def estimate_harms(
     return Sensitivity(harms, extent.are_logits, " ".join(evidence))
 
 
-def measure_mix(model: LoadedModel, checkpoint: Checkpoint, formats: Mapping[str, str], progress: Progress) -> Measured:
+def measure_mix(
+    model: LoadedModel, checkpoint: Checkpoint, formats: Mapping[str, str], progress: Progress
+) -> OutputScore:
     """Run the model in fp32 with each stored tensor rounded to its format, against the model as it is."""
     with isolated(CPU):
         names = parameter_names(model.module, checkpoint)
@@ -63,7 +67,7 @@ def measure_mix(model: LoadedModel, checkpoint: Checkpoint, formats: Mapping[str
         candidate = model.executable.under(rounding_weights(with_ties(model.module, rounded)))
         outcome = measure(model.executable, candidate, model.task, model.batches)
     _check_usable(outcome.status is not Status.REFERENCE_NOT_FINITE, model)
-    return Measured.of(outcome)
+    return brief_score(outcome, Thresholds())
 
 
 def _sensitivities(

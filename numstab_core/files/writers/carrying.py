@@ -15,10 +15,11 @@ Notes = dict[str, list[str]]  # each with the names that it is about
 
 _STAYED_BEHIND = "These stayed behind, since no loader needs them"
 _LINKS_OUT = "These stayed behind, since they are links that lead out of the model's folder"
-_QUANTISATION_KEYS = ("quantization_config", "compression_config")
-# transformers skips a method that it does not know, so a config with this also names weights that do not exist.
-UNLOADABLE = {"quant_method": "numstab", "note": "Multiply each fp8 tensor by its NAME_scale."}
-_NO_WEIGHTS = "these-weights-need-their-scales-which-from_pretrained-would-ignore.safetensors"
+_QUANTISATION_KEYS = ("quantization_config", "compression_config", "transformers_weights")
+SCALES_WOULD_BE_IGNORED = (
+    "from_pretrained would ignore scales that are stored beside the weights, and give a wrong model. To get those "
+    "tensors without a config, end the destination's name in .safetensors."
+)
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
@@ -37,8 +38,8 @@ def carry_over(
 ) -> Notes:
     """Put the companions of the converted `files` into `folder`, and return notes on what was left or changed.
 
-    Each config names `dtype`, if there is one, and no quantisation that was undone. Beside `scaled` tensors, it keeps
-    from_pretrained from loading them.
+    Each config names `dtype`, if there is one, and no quantisation that was undone. Raises NumstabError if `scaled`
+    tensors would lie beside a config that from_pretrained loads.
     """
     converted = {file for shard in checkpoint.shards for file in shard.part.files}
     notes: Notes = {}
@@ -113,7 +114,7 @@ def _homes(files: Sequence[OutputFile]) -> dict[Path, tuple[Path, set[Path]]]:
 
 
 def rewrite_config(folder: Path, dtype: str | None, is_decoded: bool, has_scales: bool = False) -> list[str]:
-    """Returns the settings that it removed."""
+    """Make a folder's config fit its converted weights, and return the names of the settings that were removed."""
     removed = [name for name in _QUANTISATION_FILES if is_decoded and (folder / name).is_file()]
     for name in removed:
         (folder / name).unlink()
@@ -124,9 +125,9 @@ def rewrite_config(folder: Path, dtype: str | None, is_decoded: bool, has_scales
     except (ValueError, TypeError, RecursionError) as error:
         raise NumstabError(f"{CONFIG} is not a JSON object, so it cannot be carried over.") from error
     dropped = [key for key in _QUANTISATION_KEYS if is_decoded and key in config]
-    changed = {key: value for key, value in config.items() if key not in dropped and value != _NO_WEIGHTS}
+    changed = {key: value for key, value in config.items() if key not in dropped}
     if has_scales and "model_type" in config:
-        changed |= {"quantization_config": UNLOADABLE, "transformers_weights": _NO_WEIGHTS}
+        raise NumstabError(f"Nothing was written. {SCALES_WOULD_BE_IGNORED}")
     if dtype:  # other loaders pass every key to a constructor, which would refuse a new one
         keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"] * ("model_type" in config)
         changed |= dict.fromkeys(keys, dtype)

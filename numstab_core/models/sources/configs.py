@@ -10,7 +10,6 @@ import transformers
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.extras import check_versions, import_extra
 from numstab_core.files.sources.screening import read_settings
-from numstab_core.files.writers.carrying import UNLOADABLE
 
 _MOST_LAYERS = 10_000
 
@@ -25,8 +24,6 @@ def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
             names=["config.json"],
         )
     settings = read_settings(folder, "config.json")
-    if settings.get("quantization_config") == UNLOADABLE:  # its scales are applied as it is read
-        del settings["quantization_config"]
     if settings.get("quantization_config") and not is_quantised:
         raise NumstabError(f"{label} is already quantised, so there is no full-precision model to compare with.")
     if _is_timms(settings):

@@ -1,31 +1,28 @@
 """A scan's verdicts once its model has been run: the output decides for every tensor that reaches it."""
 
 import math
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pandas as pd
 from msgspec.structs import replace as with_fields
 
 from numstab_core.base.phrases import listed
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.details import OutputScore, ScanDetails
-from numstab_core.results.outcome import Outcome
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_first
-from numstab_core.results.vocabulary import Severity, Status, Verdict
+from numstab_core.results.vocabulary import Severity, Verdict
 from numstab_core.results.wording import sqnr_text
 from numstab_core.rules import stored_tensors
-from numstab_core.rules.outputs import OUTPUT, Output, failure_text
+from numstab_core.rules.outputs import OUTPUT, Output, failure_text, kl_severity, sqnr_severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.task_measures import beyond_limits
 
 Harms = Mapping[str, Mapping[str, float]]  # by tensor and format
 
 _MOST_NAMED = 3
-_NOT_RUN = re.compile(rf" (?:Weights|Stored tensors) {re.escape(stored_tensors.NOT_RUN)}")
+_SETTLED_BY_THE_RUN = "The model was run in this format, so go by its output."
 
 
 @dataclass(frozen=True)
@@ -59,42 +56,46 @@ ROUNDED: RuleTable[Rounded] = RuleTable()
     basis="The rules for any model's output.",
 )
 def harmed_output(case: Rounded) -> FindingText:
-    outcome, format = case.output.outcome, case.output.format
+    outcome = case.output.outcome
+    format = case.output.format
     if not outcome.scored:
         effect = f"is enough to {failure_text(outcome)}"
     elif outcome.kl is None:
         effect = f"leaves the output with {sqnr_text(outcome.sqnr_db)}"
     else:
         effect = f"moves the predictions by a KL of {outcome.kl:.2g}, and changes {1 - (outcome.top1 or 0):.0%} of them"
-    beyond = "".join(f" {each.sentence}" for each in beyond_limits(outcome.metrics, case.output.thresholds))
-    worst = sorted(case.harms, key=lambda name: -case.harms[name][format])[:_MOST_NAMED]
-    return FindingText(
-        f"Rounding the weights to {format} {effect}.{beyond} By estimate, most harm comes from {listed(worst)}.",
-        "Try a mix that keeps those wider, and measure it.",
-    )
+    sentences = [f"Rounding the weights to {format} {effect}."]
+    sentences += [measure.sentence for measure in beyond_limits(outcome.metrics, case.output.thresholds)]
+    if worst := sorted(case.harms, key=lambda name: -case.harms[name][format])[:_MOST_NAMED]:
+        sentences.append(f"By estimate, most harm comes from {listed(worst)}.")
+    return FindingText(" ".join(sentences), "Try a mix that keeps those wider, and measure it.")
 
 
 def judge_by_output(run: Run, tried: Mapping[str, FormatResult], harms: Harms, logits: bool, evidence: str) -> Run:
-    """What stored values condemn stays condemned, and so does any doubt about a tensor that the run never reached."""
-    if not (tried := {format: found for format, found in tried.items() if format in run.verdicts}):
+    """Give a scan the verdicts of its model's output, in the formats that were `tried`.
+
+    What stored values condemn stays condemned, and so does any doubt about a tensor that the run never reached.
+    """
+    tried = {format: result for format, result in tried.items() if format in run.verdicts}
+    if not tried:
         return run
-    findings = [finding for found in tried.values() for finding in found.findings]
     left_wide = {(name, format) for format, result in tried.items() for name in result.left_wide}
+    findings = [finding for result in tried.values() for finding in result.findings]
     for finding in run.findings:
         if (finding.name, finding.format) in left_wide:
             continue
-        if finding.severity != Severity.RISKY or finding.format not in tried or finding.name not in harms:
+        is_settled = finding.severity == Severity.RISKY and finding.format in tried and finding.name in harms
+        if not is_settled:
             findings.append(finding)
-        elif finding.kind != stored_tensors.coarse.kind:
-            advice = finding.advice.removesuffix(stored_tensors.NEEDS_A_RUN_ADVICE).strip()
-            findings.append(replace(finding, severity=Severity.INFO, advice=advice))
-    outputs = {format: found.score for format, found in tried.items()}
+        elif finding.kind != stored_tensors.coarse.kind:  # which only said that a run was needed
+            findings.append(replace(finding, severity=Severity.INFO, advice=_SETTLED_BY_THE_RUN))
+    outputs = {format: result.score for format, result in tried.items()}
     return replace(
         run,
         table=_with_harm(run, tried, harms, logits, left_wide),
         verdicts={format: verdict_of(findings, format) for format in run.verdicts},
         findings=worst_first(findings),
-        evidence=f"{_how_it_was_run(tried)} {evidence} {_NOT_RUN.sub('', run.evidence)}",
+        evidence=f"{_how_it_was_run(tried)} {evidence} {run.evidence}",
         details=with_fields(ScanDetails.of(run), outputs=outputs).as_dict(),
     )
 
@@ -130,6 +131,7 @@ def _with_harm(
 
 
 def _verdict_of_harm(harm: float, logits: bool, thresholds: Thresholds) -> Verdict:
-    with np.errstate(divide="ignore"):
-        outcome = Outcome(Status.SCORED, -10 * np.log10(harm), harm if logits else None, noise=None if logits else harm)
-    return OUTPUT.verdict(Output(outcome, thresholds, ""))
+    """The verdict on an output with this much harm, which is a KL for logits, and else the error's relative energy."""
+    if logits:
+        return kl_severity(harm, thresholds).verdict
+    return sqnr_severity(-10 * math.log10(harm) if harm else math.inf, thresholds).verdict

@@ -16,7 +16,6 @@ from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.rounding import widen
 from numstab_core.results.details import Unmatched
 from numstab_core.rules import patterns
-from numstab_core.rules.pairs import OTHER_SHAPE
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES_TRIED = 8
@@ -114,7 +113,7 @@ def match_tensors(
             pairs.setdefault((pair.reference.identity, pair.candidate.identity), pair)  # tied on both sides: once
         else:
             shapes = f"{list(pair.reference.shape)} in the reference, {list(pair.candidate.shape)} in the candidate"
-            unmatched.append(Unmatched(name, f"{OTHER_SHAPE} {shapes}. {pair.how_it_differs()}".strip(". ")))
+            unmatched.append(Unmatched(name, f"its shape is {shapes}. {pair.how_it_differs()}".strip(". ")))
     for side, tensors, matched, other in (
         ("reference", left, partners, candidate),
         ("candidate", right, partners.values(), reference),

@@ -116,7 +116,7 @@ def _zoom(window: MatrixWindow) -> None:
 
 def _choose_window(name: str, rows_and_columns: tuple[int, int]) -> MatrixWindow:
     """Draw the fields for the rows and the columns to map, and the button that zooms out."""
-    height, width = matrix_shape
+    height, width = rows_and_columns
     rows = st.text_input("Rows", placeholder=f"0:{height}", key="rows", bind="query-params", width=150)
     columns = st.text_input("Columns", placeholder=f"0:{width}", key="columns", bind="query-params", width=150)
     st.button("Whole tensor", icon=":material/zoom_out:", on_click=choose, args=(name,), disabled=not (rows or columns))

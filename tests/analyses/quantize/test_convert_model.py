@@ -51,23 +51,33 @@ def test_a_mix_by_stored_names_is_written_as_it_was_asked(llama, tmp_path):
     assert "vLLM needs one format" in " ".join(done.notes)
 
 
-def test_conv1d_is_written_as_it_always_was_but_fails_to_load_and_converts_back(gpt2, tmp_path):
-    done = ns.convert(gpt2[0], tmp_path / "out", "fp8_e4m3:channel")
-    assert "transformer.h.0.mlp.c_fc.weight_scale" in load_file(tmp_path / "out/model.safetensors")
-    assert "Conv1D" in done.notes[-1]
-    with pytest.raises(OSError, match="need-their-scales"):
-        load(tmp_path / "out")
+@pytest.mark.parametrize("format", ["fp8_e4m3:channel", "int8:channel"])
+def test_a_folder_that_from_pretrained_would_load_wrongly_is_not_written(gpt2, tmp_path, format):
+    with pytest.raises(ns.NumstabError, match=f"cannot be written in {format}.*Conv1D"):
+        ns.convert(gpt2[0], tmp_path / "out", format)
+    assert list(tmp_path.iterdir()) == []
+
+
+def with_scales_beside(gpt2, folder, **settings):
+    """The fp8 folder of an earlier release: its tensors, and the config with these settings."""
+    folder.mkdir()
+    done = ns.convert(gpt2[0], folder / "model.safetensors", "fp8_e4m3:channel")
+    assert "transformer.h.0.mlp.c_fc.weight_scale" in load_file(folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(json.loads((gpt2[0] / "config.json").read_text()) | settings))
+    return done
+
+
+def test_the_unloadable_folder_of_release_2_scans_and_converts_back(gpt2, tmp_path):
+    weights = "these-weights-need-their-scales-which-from_pretrained-would-ignore.safetensors"
+    settings = {"quantization_config": {"quant_method": "numstab"}, "transformers_weights": weights}
+    done = with_scales_beside(gpt2, tmp_path / "out", **settings)
+    assert ns.scan(tmp_path / "out", "bf16").coverage.complete
     ns.convert(tmp_path / "out", tmp_path / "back", "fp32")
     assert kl(by_hand(gpt2[1], done.formats), load(tmp_path / "back"), BATCHES) < 1e-9
-    with pytest.raises(ns.NumstabError, match=r"cannot be written in int8:channel.*Conv1D"):
-        ns.convert(gpt2[0], tmp_path / "integers", "int8:channel")
 
 
-@pytest.mark.parametrize("is_from_release_1", [True, False])
-def test_fp8_with_its_scales_beside_it_traces_with_them_applied(gpt2, tmp_path, is_from_release_1):
-    done = ns.convert(gpt2[0], tmp_path / "out", "fp8_e4m3:channel")
-    if is_from_release_1:
-        shutil.copyfile(gpt2[0] / "config.json", tmp_path / "out/config.json")
+def test_fp8_with_its_scales_beside_it_traces_with_them_applied(gpt2, tmp_path):
+    done = with_scales_beside(gpt2, tmp_path / "out")
     found, expected = (
         ns.trace(model, BATCHES, "bf16").details["output"]
         for model in (tmp_path / "out", by_hand(gpt2[1], done.formats))

@@ -7,14 +7,15 @@ import pyarrow as pa
 from numstab_core.analyses.defaults import StabilitySettings
 from numstab_core.analyses.gradcheck.gradient_report import GradientReport, InputReport
 from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
-from numstab_core.analyses.plan.saved_plan import Measured, Plan
-from numstab_core.analyses.quantize.quantisation import HeldOut, Quantisation
+from numstab_core.analyses.plan.saved_plan import Plan
+from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.analyses.quantize.quantize_options import Budget, Settings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.analyses.stability.stability_report import LayerFinding, StabilityReport, TestResult
 from numstab_core.results.details import OutputScore
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding
+from numstab_core.results.vocabulary import Status
 from numstab_core.rules.running.scan_with_output import FormatResult
 from numstab_core.service import answers, requests
 from numstab_core.service.serving.schema import records
@@ -209,9 +210,14 @@ def _format_result(record: records.KeptFormatResult) -> FormatResult:
     )
 
 
-def _measured_mix(record: records.KeptMeasuredMix) -> tuple[dict[str, str], Measured]:
-    figures = Measured(
-        sqnr_db=record.sqnr_db, kl=record.kl, top1=record.top1, status=record.status, shortfall=record.shortfall
+def _measured_mix(record: records.KeptMeasuredMix) -> tuple[dict[str, str], OutputScore]:
+    figures = OutputScore(
+        sqnr_db=record.sqnr_db,
+        kl=record.kl,
+        top1=record.top1,
+        tokens=None,
+        status=Status(record.status),
+        shortfall=record.shortfall,
     )
     return record.mix, figures
 
@@ -250,7 +256,7 @@ def _quantised_model(record: records.KeptQuantisedModel) -> answers.QuantisedMod
         bytes=record.bytes,
         bits=record.bits,
         formats=record.formats,
-        held_out=HeldOut(sqnr_db=record.sqnr_db, kl=record.kl, top1=record.top1),
+        held_out=OutputScore(record.sqnr_db, record.kl, record.top1, tokens=None, shortfall=record.shortfall),
         met=record.met,
         verdict=record.verdict,
         estimate=record.estimate,

@@ -263,6 +263,7 @@ class KeptQuantisedModel(msgspec.Struct, frozen=True):
     verdict: str
     estimate: float
     notes: tuple[str, ...]
+    shortfall: str = ""
 
 
 class KeptOnnxFix(msgspec.Struct, frozen=True):

@@ -7,10 +7,10 @@ import pandas as pd
 import pyarrow as pa
 
 from numstab_core.analyses.gradcheck.gradient_report import GradientReport, InputReport
-from numstab_core.analyses.plan.saved_plan import Measured
 from numstab_core.analyses.quantize.quantize_options import Settings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.stability.stability_report import StabilityReport
+from numstab_core.results.details import OutputScore
 from numstab_core.rules.running.scan_with_output import FormatResult
 from numstab_core.service import answers, requests
 from numstab_core.service.serving.schema import records
@@ -214,13 +214,13 @@ def _format_result(result: FormatResult) -> records.KeptFormatResult:
     )
 
 
-def _measured_mix(mix: dict[str, str], figures: Measured) -> records.KeptMeasuredMix:
+def _measured_mix(mix: dict[str, str], figures: OutputScore) -> records.KeptMeasuredMix:
     return records.KeptMeasuredMix(
         mix=mix,
         sqnr_db=figures.sqnr_db,
         kl=figures.kl,
         top1=figures.top1,
-        status=figures.status,
+        status=figures.status.value,
         shortfall=figures.shortfall,
     )
 
@@ -268,6 +268,7 @@ def _quantised_model(model: answers.QuantisedModel) -> records.KeptQuantisedMode
         sqnr_db=result.held_out.sqnr_db,
         kl=result.held_out.kl,
         top1=result.held_out.top1,
+        shortfall=result.held_out.shortfall,
         met=result.met,
         verdict=result.verdict,
         estimate=result.estimate,
