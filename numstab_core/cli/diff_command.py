@@ -17,6 +17,7 @@ from numstab_core.cli.threshold_options import (
     UnsafeSqnrOption,
     thresholds_given,
 )
+from numstab_core.results.verdicts import Thresholds
 
 
 def diff(
@@ -33,11 +34,11 @@ def diff(
     data: DataOption = None,
     text: TextOption = None,
     output_kind: OutputKindOption = None,
-    risky_kl: RiskyKlOption = None,
-    unsafe_kl: UnsafeKlOption = None,
-    risky_sqnr_db: RiskySqnrOption = None,
-    unsafe_sqnr_db: UnsafeSqnrOption = None,
-    min_headroom_bits: HeadroomOption = None,
+    risky_kl: RiskyKlOption = Thresholds.risky_kl,
+    unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
+    risky_sqnr_db: RiskySqnrOption = Thresholds.risky_sqnr_db,
+    unsafe_sqnr_db: UnsafeSqnrOption = Thresholds.unsafe_sqnr_db,
+    min_headroom_bits: HeadroomOption = Thresholds.min_headroom_bits,
     as_json: JsonOption = False,
     output: OutputOption = None,
     fail_on: FailOnOption = FailOn.UNSAFE,

@@ -21,6 +21,7 @@ from numstab_core.cli.threshold_options import (
     UnsafeSqnrOption,
     thresholds_given,
 )
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Verdict
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, an .onnx file, or file.py:function.")]
@@ -60,11 +61,11 @@ def trace(
     backward: Annotated[bool, typer.Option("--backward", help="Trace the gradients too.")] = False,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     reference: Annotated[str, typer.Option(help="fp32 or fp64.")] = "fp32",
-    risky_kl: RiskyKlOption = None,
-    unsafe_kl: UnsafeKlOption = None,
-    risky_sqnr_db: RiskySqnrOption = None,
-    unsafe_sqnr_db: UnsafeSqnrOption = None,
-    min_headroom_bits: HeadroomOption = None,
+    risky_kl: RiskyKlOption = Thresholds.risky_kl,
+    unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
+    risky_sqnr_db: RiskySqnrOption = Thresholds.risky_sqnr_db,
+    unsafe_sqnr_db: UnsafeSqnrOption = Thresholds.unsafe_sqnr_db,
+    min_headroom_bits: HeadroomOption = Thresholds.min_headroom_bits,
     as_json: JsonOption = False,
     output: OutputOption = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
@@ -163,11 +164,11 @@ def plan(
     output_kind: OutputKindOption = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     code: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Write the fix's code.")] = None,
-    risky_kl: RiskyKlOption = None,
-    unsafe_kl: UnsafeKlOption = None,
-    risky_sqnr_db: RiskySqnrOption = None,
-    unsafe_sqnr_db: UnsafeSqnrOption = None,
-    min_headroom_bits: HeadroomOption = None,
+    risky_kl: RiskyKlOption = Thresholds.risky_kl,
+    unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
+    risky_sqnr_db: RiskySqnrOption = Thresholds.risky_sqnr_db,
+    unsafe_sqnr_db: UnsafeSqnrOption = Thresholds.unsafe_sqnr_db,
+    min_headroom_bits: HeadroomOption = Thresholds.min_headroom_bits,
     as_json: JsonOption = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.json", help="Save the plan.")] = None,
     fail_on: FailOnOption = FailOn.UNSAFE,

@@ -38,11 +38,11 @@ def quantize(
     keep: KeepOption = None,
     data: DataOption = None,
     output_kind: OutputKindOption = None,
-    risky_kl: RiskyKlOption = None,
-    unsafe_kl: UnsafeKlOption = None,
-    risky_sqnr_db: RiskySqnrOption = None,
-    unsafe_sqnr_db: UnsafeSqnrOption = None,
-    min_headroom_bits: HeadroomOption = None,
+    risky_kl: RiskyKlOption = Thresholds.risky_kl,
+    unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
+    risky_sqnr_db: RiskySqnrOption = Thresholds.risky_sqnr_db,
+    unsafe_sqnr_db: UnsafeSqnrOption = Thresholds.unsafe_sqnr_db,
+    min_headroom_bits: HeadroomOption = Thresholds.min_headroom_bits,
     as_json: JsonOption = False,
 ) -> None:
     """Write the best mix of formats for a budget, as a folder that from_pretrained loads."""

@@ -7,31 +7,21 @@ import typer
 from numstab_core.results.verdicts import Thresholds
 
 
-def _option(meaning: str, default: float) -> Any:
-    return typer.Option(help=meaning, show_default=f"{default:g}", rich_help_panel="Thresholds")
+def _option(meaning: str) -> Any:
+    return typer.Option(help=meaning, rich_help_panel="Thresholds")
 
 
-RiskyKlOption = Annotated[float | None, _option("Logits with a higher KL are risky.", Thresholds.risky_kl)]
-UnsafeKlOption = Annotated[float | None, _option("Logits with a higher KL are unsafe.", Thresholds.unsafe_kl)]
-RiskySqnrOption = Annotated[
-    float | None, _option("Other outputs with a lower SQNR are risky.", Thresholds.risky_sqnr_db)
-]
-UnsafeSqnrOption = Annotated[
-    float | None, _option("Other outputs with a lower SQNR are unsafe.", Thresholds.unsafe_sqnr_db)
-]
-HeadroomOption = Annotated[
-    float | None, _option("An op that comes nearer to overflowing is risky.", Thresholds.min_headroom_bits)
-]
+RiskyKlOption = Annotated[float, _option("Logits with a higher KL are risky.")]
+UnsafeKlOption = Annotated[float, _option("Logits with a higher KL are unsafe.")]
+RiskySqnrOption = Annotated[float, _option("Other outputs with a lower SQNR are risky.")]
+UnsafeSqnrOption = Annotated[float, _option("Other outputs with a lower SQNR are unsafe.")]
+HeadroomOption = Annotated[float, _option("An op that comes nearer to overflowing is risky.")]
 
 
 def thresholds_given(
-    risky_kl: float | None,
-    unsafe_kl: float | None,
-    risky_sqnr_db: float | None,
-    unsafe_sqnr_db: float | None,
-    min_headroom_bits: float | None,
+    risky_kl: float, unsafe_kl: float, risky_sqnr_db: float, unsafe_sqnr_db: float, min_headroom_bits: float
 ) -> dict[str, Any]:
-    """Those that the user has set, as keywords for the command's Python function."""
+    """Those that the user has changed, as keywords for the command's Python function."""
     values = {
         "risky_kl": risky_kl,
         "unsafe_kl": unsafe_kl,
@@ -39,4 +29,4 @@ def thresholds_given(
         "unsafe_sqnr_db": unsafe_sqnr_db,
         "min_headroom_bits": min_headroom_bits,
     }
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if value != getattr(Thresholds, name)}

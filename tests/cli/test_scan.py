@@ -19,7 +19,7 @@ def test_people_get_the_verdict_the_findings_and_the_evidence(dump):
     assert result.exit_code == 0
     assert result.stdout.startswith("dump.npz: The weights are safe in bf16; risky in fp16.")
     assert "[red]fc\\x1b[2J.weight reaches 40000" in result.stdout
-    assert "activations were not checked" in result.stdout
+    assert "say nothing of activations" in result.stdout
 
 
 def test_programs_get_json_and_the_dashboard_a_file(dump, tmp_path):

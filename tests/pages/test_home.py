@@ -44,7 +44,7 @@ def test_an_upload_gives_cards_with_the_memory_saved_and_findings():
     assert app.header[0].value.endswith("; unsafe in fp16.")
     assert (app.metric[1].label, app.metric[1].value) == ("From 1 MB, saves 500 kB", "500 kB")
     assert "fc.weight has 250,000 values beyond fp16's largest" in text_of(app)
-    assert "activations were not checked" in text_of(app)
+    assert "say nothing of activations" in text_of(app)
     assert app.multiselect(key="formats").value == ["fp16", "bf16", "fp8_e4m3:channel", "int8:channel", "int4:group64"]
 
 
@@ -52,7 +52,7 @@ def test_a_model_that_can_be_run_is_run_unasked_and_its_output_decides():
     app = visit(source=EXAMPLE, formats="fp16", max_excess_bits=9)  # by which its weights alone are safe
     assert app.header[0].value == "Example transformer: The model is unsafe in fp16."
     assert "linear in layers.4.mlp.down reaches" in text_of(app)
-    assert "activations were not checked" not in text_of(app)
+    assert "The verdicts rest on the model's output" in text_of(app).replace("\\", "")
 
 
 def test_the_cards_have_the_kl_that_plain_torch_gives(tmp_path):
@@ -62,7 +62,7 @@ def test_the_cards_have_the_kl_that_plain_torch_gives(tmp_path):
     model, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.arange(1, 8)[None]
     with torch.no_grad():
         before = model(ids).logits.double().log_softmax(-1)
-        for matrix in (parameter for parameter in model.parameters() if parameter.dim() == 2):
+        for matrix in (parameter for parameter in model.transformer.h.parameters() if parameter.dim() == 2):
             matrix.copy_(matrix.to(torch.float8_e5m2))
         kl = float((before.exp() * (before - model(ids).logits.double().log_softmax(-1))).sum(-1).mean())
     assert ScanDetails.of(app.session_state["view"][1].run).outputs["fp8_e5m2"].kl == pytest.approx(kl, rel=1e-2)

@@ -1,6 +1,7 @@
 """The two promises: programs keep working, and what was stored opens whole."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,11 @@ def assert_has_all_of(found, expected):
         assert found == expected
 
 
+def figures_in(sentence):
+    """Its numbers and its verdicts. The words around them may change."""
+    return re.findall(r"\d[\d,.]*\d|\d|\b(?:unsafe|risky|safe)\b", sentence)
+
+
 def test_the_public_surface_is_the_one_listed():
     listed, found = set((HERE / "surface.txt").read_text().splitlines()), set(surface())
     assert listed - found == set(), "this breaks programs that were written against a release"
@@ -63,7 +69,8 @@ def test_the_dashboard_s_kept_results_open_whole(folder, count):
     assert len(store.cards()) == count
     for card in store.cards():
         answer = store.get(card.token)
-        assert (answer.request, answer_sentences.sentence(answer)) == (card.request, card.sentence)
+        assert answer.request == card.request
+        assert figures_in(answer_sentences.sentence(answer)) == figures_in(card.sentence)
 
 
 def test_a_plan_and_settings_of_format_1_open_whole():

@@ -30,7 +30,7 @@ def kinds(run):
 def test_healthy_weights_are_safe_and_the_evidence_says_what_was_not_checked():
     run = ns.scan({"fc.weight": healthy(256, 256)})
     assert (run.verdict, run.verdicts, run.findings) == ("safe", {"fp16": "safe", "bf16": "safe"}, ())
-    assert "activations were not checked" in run.evidence
+    assert "say nothing of activations" in run.evidence
     assert run.table["sqnr_db"].tolist() == pytest.approx([73.7, 55.6], abs=0.2)
 
 

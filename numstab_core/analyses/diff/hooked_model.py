@@ -38,7 +38,7 @@ class HookedModel:
         return HookedModel(
             module=candidate.build_module().requires_grad_(False),
             batch=candidate.batches_for([batch])[0],
-            original_batch=candidate.traceable.adapt_inputs(batch),
+            original_batch=candidate.model.adapt_inputs(batch),
             precision=candidate.precision,
             mode=mode,
         )

@@ -204,18 +204,27 @@ class TorchModel(BackendModel):
 class TorchCandidate:
     """A torch module under a Precision."""
 
-    traceable: TorchModel
+    model: TorchModel
     precision: Precision
     call: CallModel = call_plainly  # another way to run a batch, such as one token at a time
+
+    @cached_property
+    def traceable(self) -> TorchModel:
+        """A rescaling changes the values inside the model, so its ops are traced against the rescaled model."""
+        if self.precision.rescale is None:
+            return self.model
+        in_fp32 = replace(self.precision, format=FP32.name)
+        rescaled = model_applied(self.model.workload(()), in_fp32, self.model.device)
+        return _RescaledModel(rescaled, self.model.label, self.model.options, self.model.stored_in)
 
     def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
         module = self.build_module()
         for batch in batches:
             workload = Workload(module, self.batches_for([batch]), call=self.call)
-            yield run_watching_peaks(workload, self.precision, self.traceable.device)
+            yield run_watching_peaks(workload, self.precision, self.model.device)
 
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Tokens] | Raised | None:
-        model = self.traceable
+        model = self.model
         if not hasattr(model.module, "generate") or self.call is not call_plainly:
             return None
         with nullcontext(None) if self.precision.keeps_own_types else model.generating(()) as full_precision:
@@ -224,18 +233,25 @@ class TorchCandidate:
 
     def build_module(self, full_precision: Workload | None = None) -> nn.Module:
         """A new copy of the module with its weights in their formats, made from `full_precision` if that is given."""
-        model = self.traceable
+        model = self.model
         if self.precision.keeps_own_types:
             return typed_copy(model.module, model.device)
         return model_applied(full_precision or model.workload(()), self.precision, model.device)
 
     def batches_for(self, batches: Sequence[Batch]) -> tuple[Batch, ...]:
         """Copies of the batches, in the type that this candidate takes."""
-        model = self.traceable
+        model = self.model
         if self.precision.keeps_own_types:
             convert: Callable[[Tensor], Tensor] = inputs_as_typed(model.module, model.device)
             return tuple(model.adapt_inputs(batch).mapped(convert) for batch in batches)
         return batches_applied(model.workload(batches).batches, self.precision, model.device)
+
+
+class _RescaledModel(TorchModel):
+    """A model at full precision that has had a fix's rescaling already."""
+
+    def under(self, precision: Precision, call: CallModel = call_plainly) -> TorchCandidate:
+        return super().under(replace(precision, rescale=None), call)
 
 
 def run_watching_peaks(workload: Workload, precision: Precision, device: torch.device) -> Execution:

@@ -61,4 +61,5 @@ def test_an_overflow_in_one_row_of_thousands_is_not_safe(tmp_path):
     x[7] *= 600
     run = ns.diff(path, half, {"x": x}, output_kind="values")
     assert run.details["output"]["sqnr_db"] > 30
-    assert (run.verdict, run.details["first_divergence"]) == ("risky", "square")
+    assert (run.verdict, run.details["first_divergence"]) == ("unsafe", "square")
+    assert ns.trace(path, {"x": x}, output_kind="values").verdict == "unsafe"

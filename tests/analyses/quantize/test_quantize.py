@@ -14,11 +14,16 @@ from numstab_core.analyses.quantize import calibration_data, quantize
 from numstab_core.analyses.quantize.quantize_options import Budget, Settings
 from numstab_core.analyses.trace import calibration
 from numstab_core.backends.torch.error_feedback import SecondMoments, rounded_with_feedback
+from numstab_core.base.progress import silent
 from numstab_core.engine.schemes import PRESETS
 from numstab_core.exporters.compressed_tensors import folder_loader, folder_writer
+from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.loaded_model import batches_of
+from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.numerics.scaled.grid import grid_of
 from numstab_core.numerics.scaled.targets import parse_target
+from numstab_core.results.verdicts import Thresholds
 from tests.analyses.quantize.library import kl, token_batches
 from tests.cli.driving import numstab
 from tests.models import tiny
@@ -160,9 +165,10 @@ def test_a_convolution_is_said_to_stay_wide_before_the_work_and_a_bf16_model_sta
     model = tiny.saved(tmp_path / "model", kind, lambda own: own.bfloat16(), **sizes).float()
     pictures = torch.randn(32, 3, 16, 16, generator=torch.manual_seed(0))
     np.savez(tmp_path / "pictures.npz", pixel_values=pictures.numpy())
-    found = quantize.quantise_model(
-        *(tmp_path / "model", tmp_path / "out", Settings(("int4:group32",)), Budget()),
-        data=tmp_path / "pictures.npz",
+    source, inputs = ModelSource.of(tmp_path / "model"), InputOptions(apart=True, data=tmp_path / "pictures.npz")
+    opened, path = quantize.open_for_quantizing(source, tmp_path / "out", inputs, OutputOptions(), silent)
+    found = quantize.quantize_loaded(
+        *(opened, Settings(("int4:group32",)), Budget(), Thresholds(), path),
         progress=lambda _, text: events.append(text),
         announce=events.append,
     )
