@@ -52,6 +52,11 @@ class BackendModel(ABC):
         """The ways in which it can be put in 16 bits."""
         return (Recipe.CAST,)
 
+    @property
+    def usual_recipe(self) -> Recipe:
+        """How it is put in 16 bits where only a format is given, as in a diff."""
+        return Recipe.CAST
+
     def precision_for(self, asked: Precision) -> Precision:
         """What a format and a recipe mean for this model. Raises NumstabError if it cannot be run so."""
         return asked

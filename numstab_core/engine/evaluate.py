@@ -128,6 +128,18 @@ def evaluate(
     return evaluations
 
 
+def evaluate_while_tracing(
+    reference: Executable, candidates: Sequence[Executable], task: Scoring, batches: Sequence[Any]
+) -> list[Evaluation]:
+    """Like `evaluate`, for batches so few that the judge will trace them all against this same reference.
+
+    The evaluations have no results until the judge takes them from its trace, which saves running both sides twice.
+    """
+    evaluations = [Evaluation(reference, candidate, task, batches) for candidate in candidates]
+    _add_generations(reference, evaluations, task, batches[: task.generated_batches])
+    return evaluations
+
+
 def measure(reference: Executable, candidate: Executable, task: Scoring, batches: Sequence[Any]) -> Outcome:
     """One candidate's figures, for a step of a search or an experiment. They are not a verdict."""
     (evaluation,) = evaluate(reference, [candidate], task, batches, generate=False)

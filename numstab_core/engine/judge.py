@@ -7,7 +7,7 @@ from functools import partial
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.engine.blame import Blame, assign_blame, harmful_overflows
-from numstab_core.engine.evaluate import Evaluation, evaluate
+from numstab_core.engine.evaluate import BatchResult, Evaluation, evaluate
 from numstab_core.engine.executable import Executable, Raised, Traceable
 from numstab_core.engine.op_findings import Explainer
 from numstab_core.engine.op_trace import Baseline, TracedRun
@@ -108,16 +108,16 @@ def judge(
 
     With `explain`, the findings also name the ops that cause the output's error. The verdict is the same either way.
     """
-    judge_on = partial(_judge_once, thresholds, tuple(unread), explain, baselines or BaselineCache(), progress)
+    judging = _Judging(thresholds, tuple(unread), explain, baselines or BaselineCache(), progress)
     model = evaluation.candidate.traceable
-    judgement = judge_on(evaluation, model)
+    judgement = judging.judge(evaluation, model)
     if not model or not judgement.op_trace or model.reference_format is not FP32 or judgement.verdict is Verdict.UNSAFE:
         return judgement
     site = judgement.op_trace.run.overflow_in_reference()
     if site is None:
         return judgement
     try:
-        return judge_on(*_against_float64(evaluation, model))
+        return judging.judge(*_against_float64(evaluation, model))
     except NumstabError as error:
         return replace(judgement, findings=(*judgement.findings, doubt_about_reference(site, error)))
 
@@ -144,68 +144,84 @@ def _against_float64(evaluation: Evaluation, model: Traceable) -> tuple[Evaluati
     return again, wide_model
 
 
-def _judge_once(
-    thresholds: Thresholds,
-    unread: tuple[Skipped, ...],
-    explain: bool,
-    baselines: BaselineCache,
-    progress: Progress,
-    evaluation: Evaluation,
-    model: Traceable | None,
-) -> Judgement:
-    precision = evaluation.candidate.precision
-    judgement = Judgement(
-        evaluation=evaluation,
-        output=Output(evaluation.outcome(), thresholds, precision.name),
-        findings=_generation_findings(evaluation),
-        unread=(*unread, *_unmeasured_outputs(evaluation)),
-    )
-    # Without `explain`, a trace is only run where it could change the verdict.
-    if not explain and (precision.narrow is FP32 or judgement.verdict is Verdict.UNSAFE):
-        return judgement
-    if model is None:
-        return _with_unknown_ranges(judgement, "its ops cannot be seen")
-    batch_indices = sorted(worst_batches(evaluation, thresholds.min_headroom_bits))
-    try:
-        baseline = baselines.baseline_for(model, evaluation, batch_indices)
-    except NumstabError as error:
-        if model is evaluation.reference:
-            raise
-        return _with_unknown_ranges(judgement, str(error).rstrip("."))
-    return _with_op_trace(judgement, baseline, batch_indices, explain, progress)
+@dataclass(frozen=True)
+class _Judging:
+    """The arguments of `judge`, which may have to rule twice: against fp32, and then against fp64."""
+
+    thresholds: Thresholds
+    unread: tuple[Skipped, ...]
+    explain: bool
+    baselines: BaselineCache
+    progress: Progress
+
+    def judge(self, evaluation: Evaluation, model: Traceable | None) -> Judgement:
+        """Rule on an evaluation. `model` is its candidate at full precision."""
+        if model and not evaluation.results:
+            return self._by_tracing_all(evaluation, model)
+        judgement = self._by_the_output(evaluation)
+        # Without `explain`, a trace is only run where it could change the verdict.
+        is_in_fp32 = evaluation.candidate.precision.narrow is FP32
+        if not self.explain and (is_in_fp32 or judgement.verdict is Verdict.UNSAFE):
+            return judgement
+        if model is None:
+            return _with_unknown_ranges(judgement, "its ops cannot be seen")
+        batch_indices = sorted(worst_batches(evaluation, self.thresholds.min_headroom_bits))
+        try:
+            baseline = self.baselines.baseline_for(model, evaluation, batch_indices)
+        except NumstabError as error:
+            if model is evaluation.reference:
+                raise
+            return _with_unknown_ranges(judgement, str(error).rstrip("."))
+        run = self._trace(baseline, evaluation).with_peaks(evaluation.highest_peaks())
+        return self._with_trace(judgement, baseline, run, batch_indices)
+
+    def _by_tracing_all(self, evaluation: Evaluation, model: Traceable) -> Judgement:
+        """Rule on an evaluation from `evaluate_while_tracing`, whose scores are the trace's own."""
+        batch_indices = list(range(len(evaluation.batches)))
+        baseline = self.baselines.baseline_for(model, evaluation, batch_indices)
+        run = self._trace(baseline, evaluation)
+        results = [BatchResult(metrics, run.raised, peaks={}, cost=None) for metrics in run.batch_metrics]
+        return self._with_trace(self._by_the_output(replace(evaluation, results=results)), baseline, run, batch_indices)
+
+    def _by_the_output(self, evaluation: Evaluation) -> Judgement:
+        return Judgement(
+            evaluation=evaluation,
+            output=Output(evaluation.outcome(), self.thresholds, evaluation.candidate.precision.name),
+            findings=_generation_findings(evaluation),
+            unread=(*self.unread, *_unmeasured_outputs(evaluation)),
+        )
+
+    def _trace(self, baseline: Baseline, evaluation: Evaluation) -> TracedRun:
+        return baseline.trace(evaluation.candidate.precision, stage_progress(self.progress, 0.1, 0.8))
+
+    def _with_trace(
+        self, judgement: Judgement, baseline: Baseline, run: TracedRun, batch_indices: list[int]
+    ) -> Judgement:
+        """Add what a trace of those batches shows."""
+        output = replace(judgement.output, first_non_finite=baseline.first_non_finite)
+        if not run.outcome.scored:
+            output = replace(output, outcome=replace(run.outcome, extent=output.outcome.extent))
+
+        self.progress(0.85, "confirming suspects")
+        experiment = partial(baseline.round_only, run.precision)
+        if self.explain:
+            blame = assign_blame(run, by_size_of_error(output) is Verdict.SAFE, experiment)
+            findings = Explainer(run).all_findings(blame, output)
+        else:
+            blame = Blame(overflows=harmful_overflows(run.ops, run.outcome, experiment))
+            findings = Explainer(run).range_findings(blame, output)
+        return replace(
+            judgement,
+            output=output,
+            findings=(*findings, *judgement.findings),
+            unread=(*judgement.unread, *run.unmeasured),
+            op_trace=OpTrace(batch_indices, baseline, run, blame),
+        )
 
 
 def _with_unknown_ranges(judgement: Judgement, reason: str) -> Judgement:
     unknown = Skipped("The range of the candidate's values", reason, unread=1)
     return replace(judgement, unread=(*judgement.unread, unknown))
-
-
-def _with_op_trace(
-    judgement: Judgement, baseline: Baseline, batch_indices: list[int], explain: bool, progress: Progress
-) -> Judgement:
-    """Trace the candidate on the baseline's batches, and add what that shows."""
-    evaluation = judgement.evaluation
-    precision = evaluation.candidate.precision
-    run = baseline.trace(precision, stage_progress(progress, 0.1, 0.8)).with_peaks(evaluation.highest_peaks())
-    output = replace(judgement.output, first_non_finite=baseline.first_non_finite)
-    if not run.outcome.scored:
-        output = replace(output, outcome=replace(run.outcome, extent=output.outcome.extent))
-
-    progress(0.85, "confirming suspects")
-    experiment = partial(baseline.round_only, precision)
-    if explain:
-        blame = assign_blame(run, by_size_of_error(output) is Verdict.SAFE, experiment)
-        findings = Explainer(run).all_findings(blame, output)
-    else:
-        blame = Blame(overflows=harmful_overflows(run.ops, run.outcome, experiment))
-        findings = Explainer(run).range_findings(blame, output)
-    return replace(
-        judgement,
-        output=output,
-        findings=(*findings, *judgement.findings),
-        unread=(*judgement.unread, *run.unmeasured),
-        op_trace=OpTrace(batch_indices, baseline, run, blame),
-    )
 
 
 def _generation_findings(evaluation: Evaluation) -> tuple[Finding, ...]:

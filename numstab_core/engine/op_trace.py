@@ -1,17 +1,17 @@
 """Traces a model op by op on a few batches, against a recorded run of the same model at full precision."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numstab_core.base.progress import Progress
 from numstab_core.engine import op_names
-from numstab_core.engine.batch_metrics import check_scorable, pooled
+from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pooled
 from numstab_core.engine.evaluate import measure
-from numstab_core.engine.executable import Outputs, Raised, Recording, Traceable
+from numstab_core.engine.executable import Execution, Outputs, Raised, Recording, Traceable
 from numstab_core.engine.op_records import OpRecord, by_site
-from numstab_core.engine.precision import Precision
+from numstab_core.engine.precision import IN_FP32, Precision
 from numstab_core.engine.scoring import Scorer, Scoring, score_execution
 from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.results.outcome import Outcome
@@ -27,6 +27,7 @@ class TracedRun:
 
     precision: Precision
     outcome: Outcome
+    batch_metrics: list[BatchMetrics]
     raised: Raised | None
     ops: list[OpRecord]
     unmeasured: tuple[Skipped, ...]
@@ -94,9 +95,11 @@ class Baseline:
 
     def trace(self, precision: Precision, progress: Progress) -> TracedRun:
         execution = self.recording.trace(precision, progress)
+        batch_metrics = score_execution(self.scorer, execution)
         return TracedRun(
             precision=precision,
-            outcome=self.task.outcome(score_execution(self.scorer, execution)),
+            outcome=self.task.outcome(batch_metrics),
+            batch_metrics=batch_metrics,
             raised=execution.raised,
             ops=execution.ops,
             unmeasured=(*execution.unmeasured, *_unmatched_overflows(execution.ops)),
@@ -111,7 +114,19 @@ class Baseline:
 
     def measure(self, precision: Precision) -> Outcome:
         """The outcome on these batches under another Precision, without tracing."""
-        return measure(self.model, self.model.under(precision), self.task, self.batches)
+        return measure(_Replay(self.recording.outputs), self.model.under(precision), self.task, self.batches)
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """Stands in for the reference on the batches that were recorded, which saves running it again."""
+
+    outputs: Outputs
+    precision = IN_FP32
+    traceable = None
+
+    def run(self, batches: Sequence[Any]) -> Iterator[Execution]:
+        return (Execution([output]) for output in self.outputs)
 
 
 def _unmatched_overflows(ops: Sequence[OpRecord]) -> list[Skipped]:

@@ -17,13 +17,13 @@ def worst_batches(evaluation: Evaluation, headroom_bits: float) -> list[int]:
     can tell such a peak from a mask, or from an overflow that does no harm.
     """
     sizes = [evaluation.task.size_of(batch) for batch in evaluation.batches]
-    if _fit_in_one_trace(sizes):
+    if fit_in_one_trace(sizes):
         return list(range(len(sizes)))
     harms = evaluation.harms()
     worst, *others = sorted(range(len(harms)), key=lambda index: -harms[index])
     chosen = [worst]
     for index in others[: MOST_TRACED - 1]:
-        if harms[index] >= _COMPARABLE * harms[worst] and _fit_in_one_trace([sizes[i] for i in (*chosen, index)]):
+        if harms[index] >= _COMPARABLE * harms[worst] and fit_in_one_trace([sizes[i] for i in (*chosen, index)]):
             chosen.append(index)
     if harms[worst] == math.inf:
         return chosen
@@ -41,5 +41,6 @@ def worst_batches(evaluation: Evaluation, headroom_bits: float) -> list[int]:
     return chosen
 
 
-def _fit_in_one_trace(sizes: Sequence[int]) -> bool:
+def fit_in_one_trace(sizes: Sequence[int]) -> bool:
+    """Whether batches of these sizes can all be traced together."""
     return len(sizes) == 1 or (len(sizes) <= MOST_TRACED and sum(sizes) <= MOST_POSITIONS)

@@ -188,7 +188,7 @@ class FailedGeneration:
 
     @property
     def location(self) -> Location:
-        return Location(module=self.site.module, op=self.site.op, format=self.format)
+        return Location(module=self.site.module, format=self.format)
 
 
 FAILED_GENERATION: RuleTable[FailedGeneration] = RuleTable()

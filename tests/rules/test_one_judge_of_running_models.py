@@ -246,6 +246,14 @@ def test_t5_does_not_differ_from_itself_though_it_keeps_some_layers_in_fp32(tmp_
     assert (run.verdict, run.findings) == ("safe", ())
 
 
+def test_a_change_that_was_made_to_a_port_in_memory_is_not_lost_in_a_format(tmp_path):
+    model = transformers.LlamaForCausalLM.from_pretrained(llama(tmp_path))
+    port = copy.deepcopy(model)
+    port.model.layers[1].mlp.act_fn = nn.Tanh()
+    run = ns.diff(model, port, {"input_ids": torch.randint(3, 20, (1, 12))}, format="bf16")
+    assert run.details["first_divergence"] == "model.layers.1.mlp.act_fn"
+
+
 @pytest.mark.parametrize("way", ["cached", "batched", "attention"])
 def test_a_bf16_module_is_run_against_itself_in_bf16(way, tmp_path):
     model = transformers.LlamaForCausalLM.from_pretrained(llama(tmp_path), dtype=torch.bfloat16)

@@ -18,7 +18,6 @@ from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
 from numstab_core.models.sources.candidate_models import CandidateModel
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import FP32, Format
-from numstab_core.results.vocabulary import Recipe
 
 _MODES: dict[str, ExecutionMode] = {"attention": plainly, "batched": batched, "cached": cached}
 
@@ -67,13 +66,12 @@ def pair_up(
 
 
 def _precision_of(model: BackendModel, format: Format | None) -> Precision:
-    """The model's own types, or else `format` as the model's library would load it."""
+    """The model's own types, or else `format` by its usual recipe."""
     if format is None:
         return model.own_precision()
     if format is FP32:
         return IN_FP32
-    recipe = Recipe.LOAD if Recipe.LOAD in model.recipes else Recipe.CAST
-    return model.precision_for(expand_recipe(recipe, format.name))
+    return model.precision_for(expand_recipe(model.usual_recipe, format.name))
 
 
 def _check_is_not_packed(model: BackendModel) -> None:

@@ -10,9 +10,10 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.engine.evaluate import Evaluation, evaluate
+from numstab_core.engine.evaluate import Evaluation, evaluate, evaluate_while_tracing
 from numstab_core.engine.judge import BaselineCache, judge, verdict_so_far
 from numstab_core.engine.precision import Precision, expand_recipe
+from numstab_core.engine.worst_batches import fit_in_one_trace
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.run import Run
@@ -54,11 +55,14 @@ def trace_each(
     with isolated(run_options.device):
         reference = model.executable.prepared(run_options, model.batches, progress)
         candidates = _candidates(reference, model, asked)
-        interim = _InterimVerdicts([candidate.name for candidate in candidates], thresholds, progress)
         executables = [reference.under(candidate.precision) for candidate in candidates]
-        evaluations = evaluate(reference, executables, model.task, model.batches, after_batch=interim.report)
+        if fit_in_one_trace([model.task.size_of(batch) for batch in model.batches]):
+            evaluations = evaluate_while_tracing(reference, executables, model.task, model.batches)
+        else:
+            interim = _InterimVerdicts([candidate.name for candidate in candidates], thresholds, progress)
+            evaluations = evaluate(reference, executables, model.task, model.batches, after_batch=interim.report)
+            progress = stage_progress(progress, _EVALUATION_SHARE, 1, interim.text)
 
-        progress = stage_progress(progress, _EVALUATION_SHARE, 1, interim.text)
         baselines = BaselineCache()
         runs = {}
         for index, (candidate, evaluation) in enumerate(zip(candidates, evaluations, strict=True)):
@@ -101,10 +105,10 @@ class _InterimVerdicts:
     def report(self, evaluations: list[Evaluation]) -> None:
         done = len(evaluations[0].results)
         total = len(evaluations[0].batches)
-        if total > 1 and done >= min(self._next_update, total):
+        if done >= min(self._next_update, total):
             self._next_update = done + 1 + done // 8  # pooling takes longer as the batches add up
             self.text = f"So far, on {done:,} of {total:,} inputs, the output is {self._verdicts_text(evaluations)}"
-        self._progress(_EVALUATION_SHARE * done / total, self.text or "Running the model")
+        self._progress(_EVALUATION_SHARE * done / total, self.text)
 
     def _verdicts_text(self, evaluations: list[Evaluation]) -> str:
         names_by_verdict: dict[Verdict, list[str]] = {verdict: [] for verdict in reversed(Verdict)}

@@ -95,7 +95,8 @@ class TorchRecording:
             if not (is_narrow and tensor.numel() and name in originals and extremes(tensor).isinf().any()):
                 continue
             # An infinity in fp32 was put there on purpose. One that came in 16 bits is the work of an earlier cast.
-            came_in_16_bits = originals[name].itemsize == 2 or self._model.stored_in.bits == 16
+            stored_in = self._model.stored_in
+            came_in_16_bits = (stored_in.bits if stored_in else 8 * originals[name].itemsize) == 16
             if not came_in_16_bits and not extremes(originals[name]).isfinite().all():
                 continue
             role = Role.WEIGHT if isinstance(tensor, nn.Parameter) else Role.BUFFER

@@ -62,10 +62,10 @@ class TorchModel(BackendModel):
         module: nn.Module,
         label: str = "The model",
         options: RunOptions | None = None,
-        stored_in: Format = FP32,
+        stored_in: Format | None = None,
         adapt_inputs: AdaptInputs = lambda batch: batch,
     ) -> None:
-        """`stored_in` is the format of the files that the module was loaded from."""
+        """`stored_in` is the format of the files that the module was loaded from, if it was."""
         self.module = module
         self.label = label
         self.options = options or RunOptions()
@@ -105,6 +105,11 @@ class TorchModel(BackendModel):
     @property
     def recipes(self) -> tuple[Recipe, ...]:
         return tuple(recipe for recipe in Recipe if recipe is not Recipe.LOAD or is_pretrained(self.module))
+
+    @property
+    def usual_recipe(self) -> Recipe:
+        """Loading builds a model anew from its config, which would lose any change that was made to it in memory."""
+        return Recipe.LOAD if self.stored_in else Recipe.CAST
 
     def precision_for(self, asked: Precision) -> Precision:
         """A model that is partly in the format already is run as it is typed, since a cast would undo its fix."""

@@ -23,6 +23,7 @@ from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.scripts import from_script
+from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.results.run import Skipped
 
@@ -79,12 +80,11 @@ def _stored_candidate(source: ModelSource, reference: LoadedModel, progress: Pro
         if folder and not any(tensor.quantised for tensor in stored.checkpoints[-1].tensors.values()):
             loaded = pretrained.loaded_from(folder, label)
             quantised_checkpoints.check_has_all(loaded, architecture, label)
-            executable = _taking_inputs_of(reference, loaded.model, label)
-            executable.stored_in = loaded.origin.dtype
+            executable = _taking_inputs_of(reference, loaded.model, label, loaded.origin.dtype)
             return CandidateModel(executable, label, note=note)
         decoded = quantised_checkpoints.decoded_model(stored, folder, architecture)
     return CandidateModel(
-        executable=_taking_inputs_of(reference, decoded.model, label),
+        executable=_taking_inputs_of(reference, decoded.model, label, stored_in=FP32),
         label=label,
         quantised_in=decoded.formats,
         weight_formats=decoded.nearest,
@@ -94,9 +94,11 @@ def _stored_candidate(source: ModelSource, reference: LoadedModel, progress: Pro
     )
 
 
-def _taking_inputs_of(reference: LoadedModel, module: nn.Module, label: str) -> TorchModel:
+def _taking_inputs_of(
+    reference: LoadedModel, module: nn.Module, label: str, stored_in: Format | None = None
+) -> TorchModel:
     adapt = _graph_inputs_for if reference.executable.is_graph else _arguments_for
-    return TorchModel(module, label, adapt_inputs=partial(adapt, module))
+    return TorchModel(module, label, stored_in=stored_in, adapt_inputs=partial(adapt, module))
 
 
 def _arguments_for(module: nn.Module, batch: Batch) -> Batch:

@@ -18,7 +18,7 @@ from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import PreparedInputs
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
-from numstab_core.numerics.formats import FP32, Format
+from numstab_core.numerics.formats import Format
 from numstab_core.results.run import Skipped
 
 
@@ -75,7 +75,7 @@ class LoadedModel:
                 raise NumstabError(f"{part.name} cannot be run: {part.reason}.")
 
 
-def from_module(module: Any, inputs: Any, label: str | None = None, stored_in: Format = FP32) -> LoadedModel:
+def from_module(module: Any, inputs: Any, label: str | None = None, stored_in: Format | None = None) -> LoadedModel:
     """Pair a module that is in memory with its inputs, which are as `batches_of` takes them."""
     if isinstance(module, BackendModel):
         return LoadedModel(module, batches_of(inputs), label or type(module).__name__)

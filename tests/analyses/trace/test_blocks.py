@@ -156,7 +156,7 @@ def test_an_experiment_starts_at_the_block_of_its_op():
     run = ns.trace(model, torch.randn(8, 16), "bf16")
     assert run.table.query("share_basis == 'measured'")["name"].tolist() == ["3.0.linear"]
     whole = [0, 1, 2, 3]
-    assert calls[: calls.index(3, 4 * 4) + 1] == [*whole * 4, 3]  # both sides evaluated, both traced, the experiment
+    assert calls == [*whole * 2, 3, *whole * 2]  # the reference, the candidate, the experiment, and two remedies
 
 
 @pytest.fixture
