@@ -51,22 +51,22 @@ def check_scorable(extent: SampleCount) -> None:
         )
 
 
-def pooled(tallies: Sequence[BatchMetrics]) -> Outcome:
+def pooled(batch_metrics: Sequence[BatchMetrics]) -> Outcome:
     """Without a task's metrics. One batch that cannot be scored leaves the whole unscored."""
-    extent = sum((tally.extent for tally in tallies), SampleCount())
-    if failed := [tally for tally in tallies if tally.status is not Status.SCORED]:
-        first = min(failed, key=lambda tally: tally.status is not Status.REFERENCE_NOT_FINITE)
+    extent = sum((batch.extent for batch in batch_metrics), SampleCount())
+    if failed := [batch for batch in batch_metrics if batch.status is not Status.SCORED]:
+        first = min(failed, key=lambda batch: batch.status is not Status.REFERENCE_NOT_FINITE)
         of_logits = math.nan if extent.rows else None
         return Outcome(first.status, math.nan, of_logits, of_logits, shapes=first.shapes, extent=extent)
-    names = dict.fromkeys(name for tally in tallies for name in tally.differences)
-    others = [name for name in names if any(name in t.differences and name not in t.logits for t in tallies)]
-    sqnrs = [_sqnr([t.differences[name] for t in tallies if name in t.differences]) for name in others or names]
+    names = dict.fromkeys(name for batch in batch_metrics for name in batch.differences)
+    others = [name for name in names if any(name in t.differences and name not in t.logits for t in batch_metrics)]
+    sqnrs = [_sqnr([t.differences[name] for t in batch_metrics if name in t.differences]) for name in others or names]
     lowest = min(sqnrs, key=lambda found: found.value, default=Metric(math.inf))
     noise = sum(10 ** min(-found.value / 10, 300) for found in sqnrs) if others else None
     kl = top1 = None
-    if choices := [own for own in worst_choices(tallies) if own]:
+    if choices := [own for own in worst_choices(batch_metrics) if own]:
         kl, top1 = mean_of([c.kl for c in choices]), mean_of([c.reference == c.candidate for c in choices])
-    changed, whole = ([tally.whole_numbers[side] for tally in tallies] for side in (0, 1))
+    changed, whole = ([batch.whole_numbers[side] for batch in batch_metrics] for side in (0, 1))
     figures = {"sqnr_db": lowest, "kl": kl, "top1": top1}
     return Outcome(
         Status.SCORED,
@@ -77,22 +77,22 @@ def pooled(tallies: Sequence[BatchMetrics]) -> Outcome:
         extent=extent,
         metrics={CHANGED_WHOLE: replace(ratio_of(changed, whole), cases=sum(whole))} if any(whole) else {},
         errors={name: found.error for name, found in figures.items() if found and found.error is not None},
-        kl_is_harm=any(tally.kl_is_harm for tally in tallies),
+        kl_is_harm=any(batch.kl_is_harm for batch in batch_metrics),
     )
 
 
-def worst_error(tallies: Sequence[BatchMetrics]) -> float | None:
+def worst_error(batch_metrics: Sequence[BatchMetrics]) -> float | None:
     """A pooled SQNR lets large batches, or large parts of one, hide the ruin of small ones. None if there are none.
 
     An output of a few values can be near zero by chance, so among those the median batch stands for the worst.
     """
     wide, narrow = list[float](), list[float]()
-    for tally in tallies:
-        parts = (part for name, part in tally.differences.items() if name not in tally.logits and part.signal)
+    for batch in batch_metrics:
+        parts = (part for name, part in batch.differences.items() if name not in batch.logits and part.signal)
         if sqnrs := [sqnr_db(part.signal, part.noise) for part in parts]:
-            (wide if tally.extent.values >= FEWEST_VALUES else narrow).append(_as_share(min(sqnrs)))
-    batches = wide + ([float(np.median(narrow))] if narrow else []) if len(tallies) > 1 else []
-    small = [_as_share(tally.worst_part_db) for tally in tallies if tally.worst_part_db is not None]
+            (wide if batch.extent.values >= FEWEST_VALUES else narrow).append(_as_share(min(sqnrs)))
+    batches = wide + ([float(np.median(narrow))] if narrow else []) if len(batch_metrics) > 1 else []
+    small = [_as_share(batch.worst_part_db) for batch in batch_metrics if batch.worst_part_db is not None]
     return max(batches + small, default=None)
 
 
@@ -100,11 +100,11 @@ def _as_share(decibels: float) -> float:
     return 10 ** min(-decibels / 20, 300)
 
 
-def worst_choices(tallies: Sequence[BatchMetrics]) -> list[Choices | None]:
+def worst_choices(batch_metrics: Sequence[BatchMetrics]) -> list[Choices | None]:
     """Each batch's, for the one output that has the highest KL."""
-    names = dict.fromkeys(name for tally in tallies for name in tally.choices)
-    by_name = ([tally.choices.get(name) for tally in tallies] for name in names)
-    return max(by_name, key=lambda own: mean_of([c.kl for c in own if c]).value, default=[None] * len(tallies))
+    names = dict.fromkeys(name for batch in batch_metrics for name in batch.choices)
+    by_name = ([batch.choices.get(name) for batch in batch_metrics] for name in names)
+    return max(by_name, key=lambda own: mean_of([c.kl for c in own if c]).value, default=[None] * len(batch_metrics))
 
 
 def mean_of(batches: Sequence[ArrayLike]) -> Metric:

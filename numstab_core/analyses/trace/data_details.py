@@ -32,7 +32,7 @@ def data_details(model: LoadedModel, judgement: Judgement, traced_batches: Seque
         for index, choices in enumerate(worst_choices(batch_metrics))
         if choices and choices.positions is not None
     }
-    can_name_tokens = bool(token_choices and model.task.companions.tokenizer)
+    can_name_tokens = bool(token_choices and model.task.processors.tokenizer)
     return DataDetails(
         batches=len(batch_metrics),
         failed=sum(metrics.status is not Status.SCORED for metrics in batch_metrics),
@@ -51,7 +51,7 @@ def generated_text(generation: Generation | None, task: Task) -> Generated | Non
         return None
 
     def text_of(tokens: Tokens) -> str:
-        return str(task.companions.tokenizer.decode(tokens, skip_special_tokens=True))
+        return str(task.processors.tokenizer.decode(tokens, skip_special_tokens=True))
 
     if isinstance(generation.candidate, Raised):
         return Generated(text_of(generation.reference[0]), f"({generation.candidate.text})")
@@ -104,7 +104,7 @@ def _most_moved_tokens(model: LoadedModel, choices_by_batch: dict[int, Choices])
         position = int(choices.positions[row])
         are_labels = "labels" in model.batches[index].kwargs and task.style.answers  # those are one token ahead
         end = row if are_labels else row + 1
-        context = task.companions.tokenizer.decode(tokens[max(row - position, end - _CONTEXT_TOKENS) : end])
+        context = task.processors.tokenizer.decode(tokens[max(row - position, end - _CONTEXT_TOKENS) : end])
         moved = MovedToken(
             batch=index + 1,
             position=position + 1,

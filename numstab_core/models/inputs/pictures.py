@@ -29,16 +29,16 @@ _NEARLY_WHITE = 224  # of 255
 _SENSOR_BITS = (8, 10, 12, 14, 16)  # that cameras and scanners put into 16-bit files
 
 
-def picture_inputs(companions: Processors, prompt: InputOptions, data: Data | None) -> PreparedInputs:
+def picture_inputs(processors: Processors, prompt: InputOptions, data: Data | None) -> PreparedInputs:
     if prompt.texts or prompt.target:
-        raise NumstabError(f"{companions.label} takes an image, not text.")
+        raise NumstabError(f"{processors.label} takes an image, not text.")
     if prompt.image and str(prompt.image).lower().endswith(SUFFIXES):
         return PreparedInputs([{"pixel_values": _stored_pixels(Path(prompt.image))}], [Path(prompt.image).name])
     files = [Path(prompt.image)] if prompt.image else [each.file for each in data.examples if each.file] if data else []
     pictures: Iterator[tuple[str, Image.Image]] = ((file.name, _picture(file)) for file in files)
     batches, labels, blank = [], [], []
     for label, picture in pictures if files else islice(drawings(), prompt.most_built_in):
-        prepared = companions.image_processor(picture, return_tensors="pt")
+        prepared = processors.image_processor(picture, return_tensors="pt")
         # The processor may crop away all that a picture shows.
         if files and (_is_one_colour(picture) or _is_flat(prepared["pixel_values"])):
             blank.append(label)

@@ -16,7 +16,7 @@ from numstab_core.models.inputs.text_inputs import TextStyle, text_inputs
 _MEDIA = {"input_ids": Medium.TEXT, "pixel_values": Medium.PICTURES} | dict.fromkeys(SOUND_INPUTS, Medium.SOUND)
 
 
-def inputs_for(model: Any, companions: Processors, style: TextStyle, prompt: InputOptions) -> PreparedInputs:
+def inputs_for(model: Any, processors: Processors, style: TextStyle, prompt: InputOptions) -> PreparedInputs:
     """The model need not have its weights. Raises NumstabError if the prompt is not of the kind that it takes."""
     if prompt.is_ready_made:
         return PreparedInputs(prompt.text if isinstance(prompt.text, list) else [prompt.text], [])
@@ -27,7 +27,7 @@ def inputs_for(model: Any, companions: Processors, style: TextStyle, prompt: Inp
         medium = Medium.ARRAYS
     if medium is Medium.PICTURES and (file := lone_tensor_file(prompt.data)):
         prompt = replace(prompt, image=file, data=None)
-    data = None if prompt.data is None else read_data(prompt.data, medium, companions.label)
+    data = None if prompt.data is None else read_data(prompt.data, medium, processors.label)
     if data and data.medium is Medium.ARRAYS:
         return array_inputs(model, data)
     if medium is Medium.ARRAYS:
@@ -35,13 +35,13 @@ def inputs_for(model: Any, companions: Processors, style: TextStyle, prompt: Inp
             f"numstab cannot make the inputs of a {type(model).__name__}. Save what its processor gives as an .npz "
             "file, and give that as data."
         )
-    return prepared_inputs(medium, companions, style, prompt, data)
+    return prepared_inputs(medium, processors, style, prompt, data)
 
 
 def prepared_inputs(
-    medium: Medium, companions: Processors, style: TextStyle, prompt: InputOptions, data: Data | None
+    medium: Medium, processors: Processors, style: TextStyle, prompt: InputOptions, data: Data | None
 ) -> PreparedInputs:
     """By the model's own tokenizer or preprocessor."""
     if medium is Medium.TEXT:
-        return text_inputs(companions, style, prompt, data)
-    return (picture_inputs if medium is Medium.PICTURES else sound_inputs)(companions, prompt, data)
+        return text_inputs(processors, style, prompt, data)
+    return (picture_inputs if medium is Medium.PICTURES else sound_inputs)(processors, prompt, data)

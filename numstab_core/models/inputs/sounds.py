@@ -27,11 +27,11 @@ _MARKS_OF_A_CUT = ("lacks an end-of-stream", "does not match value from 'ds64'")
 _CLAIMED_BYTES = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")  # in libsndfile's log
 
 
-def sound_inputs(companions: Processors, prompt: InputOptions, data: Data | None) -> PreparedInputs:
+def sound_inputs(processors: Processors, prompt: InputOptions, data: Data | None) -> PreparedInputs:
     if prompt.texts or prompt.target or prompt.image:
-        raise NumstabError(f"{companions.label} takes sound. Give a file or a folder of it as data.")
+        raise NumstabError(f"{processors.label} takes sound. Give a file or a folder of it as data.")
     built_in = sorted(Path(__file__).with_name("speech").glob("*.ogg"))[: prompt.most_built_in]
-    extractor, batches, labels, seconds = companions.feature_extractor, [], [], 0.0
+    extractor, batches, labels, seconds = processors.feature_extractor, [], [], 0.0
     rate, silent = extractor.sampling_rate, []
     for file in [example.file for example in data.examples if example.file] if data else built_in:
         samples = _samples(file, rate, MOST_HOURS * 3600 - seconds)

@@ -42,18 +42,18 @@ class _ModelText(NamedTuple):
     second: str = ""  # of a pair
 
 
-def context_length(companions: Processors) -> int:
+def context_length(processors: Processors) -> int:
     """RoBERTa's config counts two positions that no token gets, and its tokenizer does not."""
-    limit = getattr(companions.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    stated = getattr(companions.tokenizer, "model_max_length", None)
+    limit = getattr(processors.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    stated = getattr(processors.tokenizer, "model_max_length", None)
     return int(stated if stated == limit - 2 else limit if limit > 0 else sys.maxsize)
 
 
-def text_inputs(companions: Processors, style: TextStyle, prompt: InputOptions, data: Data | None) -> PreparedInputs:
+def text_inputs(processors: Processors, style: TextStyle, prompt: InputOptions, data: Data | None) -> PreparedInputs:
     if prompt.image or (prompt.target and not style.answers):
-        raise NumstabError(f"{companions.label} takes no {'image' if prompt.image else 'target'}, only text.")
-    if companions.tokenizer is None:
-        return _random_ids(companions, style, bool(prompt.texts or prompt.target or data))
+        raise NumstabError(f"{processors.label} takes no {'image' if prompt.image else 'target'}, only text.")
+    if processors.tokenizer is None:
+        return _random_ids(processors, style, bool(prompt.texts or prompt.target or data))
     if prompt.texts is not None and not (prompt.texts and all("".join(text).strip() for text in prompt.texts)):
         raise NumstabError("The text is empty.")
     typed = [Example(text) if isinstance(text, str) else Example(*text) for text in prompt.texts or ()]
@@ -62,20 +62,20 @@ def text_inputs(companions: Processors, style: TextStyle, prompt: InputOptions, 
     if not own or prompt.with_built_in:
         target = None if own else prompt.target
         built_in = [replace(each, target=target or each.target) for each in style.built_in[: prompt.most_built_in]]
-    texts, template_note = _model_texts(companions, style, own + built_in)
+    texts, template_note = _model_texts(processors, style, own + built_in)
     own_texts, built_in_texts = texts[: len(own)], texts[len(own) :]
 
     batches, labels, blank = [], [], []
     for group in [[text] for text in own_texts] if data or prompt.apart or not own else [own_texts]:
-        batch = _batch(companions, style, group, cut=False)
-        if all(_is_blank(companions.tokenizer, text.example) for text in group):
+        batch = _batch(processors, style, group, cut=False)
+        if all(_is_blank(processors.tokenizer, text.example) for text in group):
             blank.append(group[0].example.origin)
         else:
             batches.append(batch)
             labels.append(group[0].example.label)
     left_out = blank_note(blank, len(batches), "only characters that the model's tokenizer does not know")
     for text in built_in_texts:
-        batch = _batch(companions, style, [text], cut=True)
+        batch = _batch(processors, style, [text], cut=True)
         if batch["input_ids"].numel():  # else the tokenizer does not know its script
             batches.append(batch)
             labels.append(text.example.label)
@@ -91,18 +91,18 @@ def text_inputs(companions: Processors, style: TextStyle, prompt: InputOptions, 
     return PreparedInputs(batches, labels, " ".join(notes))
 
 
-def _random_ids(companions: Processors, style: TextStyle, has_text: bool) -> PreparedInputs:
+def _random_ids(processors: Processors, style: TextStyle, has_text: bool) -> PreparedInputs:
     if has_text:
-        raise NumstabError(f"{companions.label} has no tokenizer files, so it cannot take text. Add tokenizer.json.")
-    shape, generator = (1, min(_RANDOM_TOKENS, context_length(companions))), torch.Generator().manual_seed(0)
-    ids = torch.randint(companions.config.get_text_config().vocab_size, shape, generator=generator)
+        raise NumstabError(f"{processors.label} has no tokenizer files, so it cannot take text. Add tokenizer.json.")
+    shape, generator = (1, min(_RANDOM_TOKENS, context_length(processors))), torch.Generator().manual_seed(0)
+    ids = torch.randint(processors.config.get_text_config().vocab_size, shape, generator=generator)
     note = "There was no tokenizer, so the input is random token ids, which may hide what real text would show."
     return PreparedInputs([{"input_ids": ids} | ({"labels": ids} if style.answers else {})], ["random token ids"], note)
 
 
-def _batch(companions: Processors, style: TextStyle, texts: list[_ModelText], cut: bool) -> dict[str, Any]:
+def _batch(processors: Processors, style: TextStyle, texts: list[_ModelText], cut: bool) -> dict[str, Any]:
     """Padded, if there are several examples. With `cut`, what is past the model's limit is dropped and not refused."""
-    tokenizer, limit = companions.tokenizer, context_length(companions)
+    tokenizer, limit = processors.tokenizer, context_length(processors)
     examples, firsts, seconds = zip(*texts, strict=True)
     most = style.cut_at or (limit if cut and limit < sys.maxsize else None)
 
@@ -132,9 +132,9 @@ def _is_blank(tokenizer: Any, example: Example) -> bool:
     return not tokenizer.decode([token for token in ids if token != tokenizer.unk_token_id]).strip()
 
 
-def _model_texts(companions: Processors, style: TextStyle, examples: list[Example]) -> tuple[list[_ModelText], str]:
+def _model_texts(processors: Processors, style: TextStyle, examples: list[Example]) -> tuple[list[_ModelText], str]:
     """Lay each example out as its model takes it. With them come sentences on what a chat template did, if any."""
-    tokenizer = companions.tokenizer
+    tokenizer = processors.tokenizer
     has_template = style.continues and bool(tokenizer.chat_template)
     texts = [_plain_text(style, example, has_template) for example in examples]
     if not has_template:
@@ -145,7 +145,7 @@ def _model_texts(companions: Processors, style: TextStyle, examples: list[Exampl
         rendered = chat_template.render(tokenizer, conversations, _MOST_CHARACTERS)
     except chat_template.TemplateError as error:
         where = "" if error.index is None else f" on {examples[places[error.index]].origin}"
-        raise NumstabError(f"The chat template of {companions.label} fails{where}: {error}") from error
+        raise NumstabError(f"The chat template of {processors.label} fails{where}: {error}") from error
     for place, chat in zip(places, rendered, strict=True):
         texts[place] = _ModelText(examples[place], chat.text)
     note = "Each prompt went through the model's chat template."

@@ -72,14 +72,14 @@ def _task_and_inputs(graph: Graph, folder: Path, prompt: InputOptions) -> tuple[
     """Where the files beside the graph cannot be used, made-up inputs still can, unless the user has given text."""
     declared, bare = declared_inputs(graph), Task(Processors(label=graph.label))
     try:
-        return (task := _task(graph, folder)), graph_inputs(declared, task.companions, task.style, prompt)
+        return (task := _task(graph, folder)), graph_inputs(declared, task.processors, task.style, prompt)
     except NumstabError:
         raise
     except Exception as error:
         problem = f"The tokenizer or preprocessor beside {graph.label} cannot be used: {one_line(error).rstrip('.')}."
         if prompt.text is not None or prompt.data is not None or prompt.image:
             raise NumstabError(f"{problem} Give its inputs as arrays, in an .npz file.") from error
-    inputs = graph_inputs(declared, bare.companions, bare.style, prompt)
+    inputs = graph_inputs(declared, bare.processors, bare.style, prompt)
     return bare, replace(inputs, note=f"{problem} {inputs.note}")
 
 

@@ -57,7 +57,7 @@ def load(source: ModelSource, input_options: InputOptions, run_options: RunOptio
 
     with explaining(f"The inputs for {label} cannot be made"):
         task = task_for(empty, Processors(empty.config, own_folder if has_tokenizer(own_folder) else folder, label))
-        inputs = inputs_for(empty, task.companions, task.style, input_options)
+        inputs = inputs_for(empty, task.processors, task.style, input_options)
     forecast = checked_forecast(label, empty, batches_of(inputs.batches), run_options)
     progress = stage_progress(progress, 0, 1, f"Expect {forecast}")
 

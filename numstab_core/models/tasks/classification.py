@@ -25,9 +25,9 @@ class ClassificationTask(Task):
 
     @property
     def _problem_type(self) -> str | None:
-        return getattr(self.companions.config, "problem_type", None)
+        return getattr(self.processors.config, "problem_type", None)
 
-    def reading(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: Picked) -> LogitsSpec:
         """The output counts as logits only where the labels exclude one another, since KL needs a distribution."""
         if self._problem_type in ("regression", "multi_label_classification"):
             return LogitsSpec(frozenset())
@@ -44,8 +44,10 @@ class ClassificationTask(Task):
         return as_array(logits.argmax(-1, keepdim=True))
 
     def choice_text(self, choice: int) -> str:
-        return str(self.companions.config.id2label[choice])
+        return str(self.processors.config.id2label[choice])
 
-    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
-        changed = [np.any(reference != candidate, -1) for reference, candidate in zip(*sides(tallies), strict=True)]
+    def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
+        changed = [
+            np.any(reference != candidate, -1) for reference, candidate in zip(*sides(batch_metrics), strict=True)
+        ]
         return {"changed_labels": share_of(changed)} if changed else {}

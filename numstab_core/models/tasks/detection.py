@@ -34,8 +34,8 @@ class DetectionTask(Task):
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, "ForObjectDetection")
 
-    def reading(self, picked: Picked) -> LogitsSpec:
-        return LogitsSpec(super().reading(picked).names, unit="prediction")
+    def logits_spec(self, picked: Picked) -> LogitsSpec:
+        return LogitsSpec(super().logits_spec(picked).names, unit="prediction")
 
     def observe(self, output: Any, batch: Batch) -> list[Boxes] | None:
         """The boxes of each picture in the batch."""
@@ -44,12 +44,12 @@ class DetectionTask(Task):
         if logits is None or centred is None:
             return None
         # DETR has a last class for "no object". Its successors score each class by itself.
-        has_no_object = logits.shape[-1] > self.companions.config.num_labels
+        has_no_object = logits.shape[-1] > self.processors.config.num_labels
         scores = logits.double().softmax(-1)[..., :-1] if has_no_object else logits.double().sigmoid()
         return list(map(_boxes, as_array(scores), as_array(centred.double())))
 
-    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
-        reference, candidate = ([picture for batch in side for picture in batch] for side in sides(tallies))
+    def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
+        reference, candidate = ([picture for batch in side for picture in batch] for side in sides(batch_metrics))
         of_reference = list(map(_overlaps, reference, candidate))
         of_candidate = list(map(_overlaps, candidate, reference))
         metrics = {"boxes": Metric(sum(map(len, of_reference)))}

@@ -49,15 +49,15 @@ class EmbeddingTask(Task):
     A sentence-transformers model's output is its pooled vector. Of any other, all outputs count too.
     """
 
-    def __init__(self, companions: Processors) -> None:
-        super().__init__(companions)
-        steps = {step["type"].rpartition(".")[2]: step["path"] for step in companions.settings("modules.json") or ()}
+    def __init__(self, processors: Processors) -> None:
+        super().__init__(processors)
+        steps = {step["type"].rpartition(".")[2]: step["path"] for step in processors.settings("modules.json") or ()}
         pooling_settings = None
         if "Pooling" in steps:
-            pooling_settings = companions.settings(f"{PurePosixPath(steps['Pooling']).name}/config.json")
+            pooling_settings = processors.settings(f"{PurePosixPath(steps['Pooling']).name}/config.json")
         self._poolings = _pooling_modes(pooling_settings or {})
         self._normalises = "Normalize" in steps
-        text_settings = companions.settings("sentence_bert_config.json") or {}
+        text_settings = processors.settings("sentence_bert_config.json") or {}
         self.style = TextStyle(cut_at=text_settings.get("max_seq_length"))
         known = {"Transformer", "Normalize"}
         if self._poolings:
@@ -77,8 +77,8 @@ class EmbeddingTask(Task):
             return super().pick(outputs, batches)
         return [("embedding", self._embeddings(output, batch)) for output, batch in zip(outputs, batches, strict=True)]
 
-    def reading(self, picked: Picked) -> LogitsSpec:
-        return super().reading([(name, value) for name, value in picked if name_guesses.is_logits_output(name)])
+    def logits_spec(self, picked: Picked) -> LogitsSpec:
+        return super().logits_spec([(name, value) for name, value in picked if name_guesses.is_logits_output(name)])
 
     def _embeddings(self, output: Any, batch: Batch) -> Tensor:
         """A row for each text or picture in the batch. Tokens are pooled as the model's settings say, or by mean."""
@@ -107,8 +107,8 @@ class EmbeddingTask(Task):
     def observe(self, output: Any, batch: Batch) -> NDArray[Any]:
         return as_array(self._embeddings(output, batch)).copy()
 
-    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
-        reference, candidate = ([_unit_vectors(vectors) for vectors in side] for side in sides(tallies))
+    def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
+        reference, candidate = ([_unit_vectors(vectors) for vectors in side] for side in sides(batch_metrics))
         cosines = [1 - np.square(x - y).sum(1) / 2 for x, y in zip(reference, candidate, strict=True)]
         metrics = {"cosine": mean_of(cosines), "lowest_cosine": Metric(float(np.concatenate(cosines).min()))}
         has_one_width = len({vectors.shape[1] for vectors in reference}) == 1

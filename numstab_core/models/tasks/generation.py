@@ -26,11 +26,11 @@ _GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}
 
 
 class GenerationTask(Task):
-    def __init__(self, companions: Processors) -> None:
-        super().__init__(companions)
-        self._has_encoder = companions.config.is_encoder_decoder
+    def __init__(self, processors: Processors) -> None:
+        super().__init__(processors)
+        self._has_encoder = processors.config.is_encoder_decoder
         self.style = TextStyle(SOURCES_AND_TARGETS, answers=True) if self._has_encoder else TextStyle(continues=True)
-        self.generated_batches = int(companions.tokenizer is not None)
+        self.generated_batches = int(processors.tokenizer is not None)
 
     @classmethod
     def serves(cls, model: Any) -> bool:
@@ -60,11 +60,11 @@ class GenerationTask(Task):
             known[..., -1] = False
         return token_losses(logits.flatten(0, -2), given.clamp(min=0).flatten()).compress(known.flatten().tolist())
 
-    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
+    def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
         found = {}
-        if kls := [choices.kl for choices in worst_choices(tallies) if choices]:
+        if kls := [choices.kl for choices in worst_choices(batch_metrics) if choices]:
             found[KL_P99] = Metric(float(np.quantile(np.concatenate(kls), 0.99)))
-        reference, candidate = sides(tallies)
+        reference, candidate = sides(batch_metrics)
         if sum(map(len, reference)):
             before, after = (math.exp(min(mean_of(side).value, 700)) for side in (reference, candidate))
             change = mean_of(list(map(np.subtract, candidate, reference))).error  # both sides saw the same text
@@ -79,10 +79,10 @@ class GenerationTask(Task):
             return list(greedy(model, first, GENERATED_TOKENS)[0, 1:].tolist())
         ids, mask = first["input_ids"], first.get("attention_mask")
         prompt = (ids if mask is None else ids[:, mask[0].bool()])[
-            :, : max(context_length(self.companions) - GENERATED_TOKENS, 1)
+            :, : max(context_length(self.processors) - GENERATED_TOKENS, 1)
         ]
         # Without a template, a prompt that ends in a full stop would often end the text.
-        fewest = 0 if self.companions.tokenizer.chat_template else GENERATED_TOKENS
+        fewest = 0 if self.processors.tokenizer.chat_template else GENERATED_TOKENS
         given = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), "min_new_tokens": fewest}
         written = greedy(model, given, GENERATED_TOKENS)
         return list(written[0, prompt.shape[1] :].tolist())

@@ -36,8 +36,8 @@ class QuestionAnsweringTask(Task):
             ("logits", ends) for output, batch in zip(outputs, batches, strict=True) for ends in _ends(output, batch)
         ]
 
-    def reading(self, picked: Picked) -> LogitsSpec:
-        return LogitsSpec(super().reading(picked).names, unit="prediction")
+    def logits_spec(self, picked: Picked) -> LogitsSpec:
+        return LogitsSpec(super().logits_spec(picked).names, unit="prediction")
 
     def observe(self, output: Any, batch: Batch) -> list[int] | None:
         """Each example's best span, as one number."""
@@ -45,10 +45,10 @@ class QuestionAnsweringTask(Task):
             return None
         return [_best_span(ends) for ends in _ends(output, batch)]
 
-    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
+    def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
         changed = [
             [before != after for before, after in zip(reference, candidate, strict=False)]
-            for reference, candidate in zip(*sides(tallies), strict=True)
+            for reference, candidate in zip(*sides(batch_metrics), strict=True)
         ]
         return {"changed_spans": share_of(changed)} if changed else {}
 

@@ -36,8 +36,8 @@ _OF_KIND: dict[str, type[Task]] = {
 }
 
 
-def task_for(model: Any, companions: Processors) -> Task:
-    return next(task for task in TASKS if task.serves(model))(companions)
+def task_for(model: Any, processors: Processors) -> Task:
+    return next(task for task in TASKS if task.serves(model))(processors)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class OutputOptions:
 
     def applied_to(self, task: Task) -> Task:
         if self.output_kind:
-            has_them, task = task.has_float_indices, _OF_KIND[self.output_kind](task.companions)
+            has_them, task = task.has_float_indices, _OF_KIND[self.output_kind](task.processors)
             task.has_float_indices = has_them
         task.metric = self.metric
         return task

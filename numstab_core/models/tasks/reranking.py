@@ -34,14 +34,14 @@ class RerankingTask(ValuesTask):
         _, first_output = self.pick([output], [batch])[0]
         scores = as_array(first_output.detach().double()).ravel().tolist()
         ids = batch.kwargs.get("input_ids")
-        separator = getattr(self.companions.tokenizer, "sep_token_id", None)
+        separator = getattr(self.processors.tokenizer, "sep_token_id", None)
         if ids is None or len(ids) != len(scores):
             return [(None, score) for score in scores]
         queries = [tuple(row[: row.index(separator)]) if separator in row else None for row in ids.tolist()]
         return list(zip(queries, scores, strict=True))
 
-    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
-        reference, candidate = ([scored for batch in side for scored in batch] for side in sides(tallies))
+    def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
+        reference, candidate = ([scored for batch in side for scored in batch] for side in sides(batch_metrics))
         x = np.array([score for _, score in reference])
         y = np.array([score for _, score in candidate])
         groups = _compared_groups([query for query, _ in reference])

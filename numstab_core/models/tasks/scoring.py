@@ -51,7 +51,7 @@ class Reader(Protocol):
 
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked: ...
 
-    def reading(self, picked: Picked) -> LogitsSpec: ...
+    def logits_spec(self, picked: Picked) -> LogitsSpec: ...
 
     def observe(self, output: Any, batch: Batch) -> Any: ...
 
@@ -106,7 +106,7 @@ class _Expected:
     def __init__(self, output: Any, batch: Batch, task: Reader) -> None:
         self._output, self._batch, self._task = output, batch, task
         self.picked = [(name, value.detach()) for name, value in self.pick(output)]
-        self.reading = task.reading(self.picked)
+        self.reading = task.logits_spec(self.picked)
         self.logits = frozenset() if self.reading.guessed else self.reading.names
         read = next((_named(self.picked, name) for name, _ in self.picked if name in self.reading.names), [])
         are_tokens = bool(read) and positions_of(read[0], batch) is not None

@@ -24,23 +24,23 @@ class CtcTask(Task):
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, "ForCTC")
 
-    def reading(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: Picked) -> LogitsSpec:
         return LogitsSpec(frozenset(["logits"]), unit="frame")
 
     def observe(self, output: Any, batch: Batch) -> str | None:
-        tokenizer = self.companions.tokenizer
+        tokenizer = self.processors.tokenizer
         return None if tokenizer is None else " ".join(tokenizer.batch_decode(output["logits"].argmax(-1)))
 
-    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
-        return word_error(*sides(tallies))
+    def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
+        return word_error(*sides(batch_metrics))
 
 
 class TranscriptionTask(GenerationTask):
     """Each side writes its own transcript of every clip, since one wrong word can lead a decoder astray."""
 
-    def __init__(self, companions: Processors) -> None:
-        super().__init__(companions)
-        self.generated_batches = 0 if companions.tokenizer is None else None
+    def __init__(self, processors: Processors) -> None:
+        super().__init__(processors)
+        self.generated_batches = 0 if processors.tokenizer is None else None
 
     @classmethod
     def serves(cls, model: Any) -> bool:
@@ -55,7 +55,7 @@ class TranscriptionTask(GenerationTask):
         return list(self._answer(model, heard)[0].tolist())
 
     def generation_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
-        decode = self.companions.tokenizer.batch_decode
+        decode = self.processors.tokenizer.batch_decode
         return word_error(*(decode(side, skip_special_tokens=True) for side in (reference, candidate)))
 
 

@@ -35,8 +35,8 @@ class Task:
     generated_batches: int | None = 0  # for how many the model writes text, on both sides; None is all
     has_float_indices = False  # whether large whole floats among its outputs are indices, as a graph's often are
 
-    def __init__(self, companions: Processors | None = None) -> None:
-        self.companions = companions or Processors()
+    def __init__(self, processors: Processors | None = None) -> None:
+        self.processors = processors or Processors()
 
     @classmethod
     def serves(cls, model: Any) -> bool:
@@ -51,7 +51,7 @@ class Task:
         """The tensors that count as output."""
         return pick(outputs, batches)
 
-    def reading(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: Picked) -> LogitsSpec:
         if named := [value for name, value in picked if name == "logits" and _has_classes(value)]:
             return LogitsSpec(
                 frozenset(["logits"]), guessed=named[0].dim() > 3
@@ -62,13 +62,13 @@ class Task:
     def observe(self, output: Any, batch: Batch) -> Any:
         """The little that `metrics` needs of one side's output for a batch. It gets both in `BatchMetrics.seen`."""
 
-    def metrics(self, tallies: Sequence[BatchMetrics]) -> Metrics:
+    def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
         """The task's own measures, over batches that were all scored. rules/task_measures.py judges them."""
         return {}
 
     def choice_text(self, choice: int) -> str:
         """What one of the logits stands for."""
-        return str(self.companions.tokenizer.decode([choice]))
+        return str(self.processors.tokenizer.decode([choice]))
 
     def generate(self, model: Any, batch: Batch) -> list[int]:
         """The tokens that the model writes for the batch's first example. Only if there are `generated_batches`."""
@@ -83,19 +83,19 @@ class Task:
 
     def for_any_model(self) -> "Task":
         """A task that assumes nothing of the outputs, for a model that may name or shape them in its own way."""
-        return Task(self.companions)
+        return Task(self.processors)
 
     def scorer(self, outputs: Outputs, batches: Sequence[Batch]) -> OutputScorer:
         """From the reference's outputs."""
         return OutputScorer(outputs, batches, self)
 
-    def outcome(self, tallies: Sequence[BatchMetrics]) -> Outcome:
-        if not (outcome := pooled(tallies)).scored:
+    def outcome(self, batch_metrics: Sequence[BatchMetrics]) -> Outcome:
+        if not (outcome := pooled(batch_metrics)).scored:
             return outcome
-        metrics = outcome.metrics | self.metrics(tallies)
-        if (worst := worst_error(tallies)) is not None:
+        metrics = outcome.metrics | self.metrics(batch_metrics)
+        if (worst := worst_error(batch_metrics)) is not None:
             metrics[WORST_ERROR] = Metric(worst)
-        if own := [tally.own_metric for tally in tallies if tally.own_metric]:
+        if own := [batch.own_metric for batch in batch_metrics if batch.own_metric]:
             ideal, found = (mean_of([side]) for side in zip(*own, strict=True))
             metrics[OWN_METRIC] = replace(found, ideal=ideal.value)
         return replace(outcome, metrics=metrics)
@@ -115,14 +115,14 @@ class Task:
 class LogitsTask(Task):
     """The caller says that the first output is logits."""
 
-    def reading(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: Picked) -> LogitsSpec:
         return LogitsSpec(frozenset(name for name, value in picked[:1] if _has_classes(value)))
 
 
 class ValuesTask(Task):
     """No output is logits, whatever it is called."""
 
-    def reading(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: Picked) -> LogitsSpec:
         return LogitsSpec()
 
 
@@ -135,7 +135,7 @@ def class_ends_with(model: Any, *endings: str) -> bool:
     return type(model).__module__.startswith("transformers.") and type(model).__name__.endswith(endings)
 
 
-def sides(tallies: Sequence[BatchMetrics]) -> tuple[list[Any], list[Any]]:
+def sides(batch_metrics: Sequence[BatchMetrics]) -> tuple[list[Any], list[Any]]:
     """What was observed of the reference in each batch, and of the candidate."""
-    seen = [tally.seen for tally in tallies if tally.seen and tally.seen[0] is not None]
+    seen = [batch.seen for batch in batch_metrics if batch.seen and batch.seen[0] is not None]
     return [reference for reference, _ in seen], [candidate for _, candidate in seen]

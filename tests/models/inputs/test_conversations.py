@@ -44,8 +44,8 @@ def folder(tmp_path):
 def inputs_from(rows, folder, template):
     (folder / "chat_template.jinja").write_text(template)
     data = read_data(lines(folder.parent / "a.jsonl", map(json.dumps, rows)), Medium.TEXT, "It")
-    companions = Processors(transformers.AutoConfig.from_pretrained(folder), folder, "It")
-    return text_inputs(companions, TextStyle(continues=True), InputOptions(), data)
+    processors = Processors(transformers.AutoConfig.from_pretrained(folder), folder, "It")
+    return text_inputs(processors, TextStyle(continues=True), InputOptions(), data)
 
 
 def tokens_of(folder, messages, **options):

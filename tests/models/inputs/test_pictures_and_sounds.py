@@ -23,10 +23,10 @@ TONE = np.sin(np.arange(32_000) / 9) / 2 + np.random.default_rng(0).normal(0, 0.
 
 def read(path, medium):
     """With processors that change nothing."""
-    companions = Processors(label="It")
-    companions.image_processor = transformers.ViTImageProcessor(do_resize=False, do_rescale=False, do_normalize=False)
-    companions.feature_extractor = transformers.Wav2Vec2FeatureExtractor(do_normalize=False)
-    return prepared_inputs(medium, companions, TextStyle(), InputOptions(), read_data(path, medium, "It"))
+    processors = Processors(label="It")
+    processors.image_processor = transformers.ViTImageProcessor(do_resize=False, do_rescale=False, do_normalize=False)
+    processors.feature_extractor = transformers.Wav2Vec2FeatureExtractor(do_normalize=False)
+    return prepared_inputs(medium, processors, TextStyle(), InputOptions(), read_data(path, medium, "It"))
 
 
 def pixels_of(picture, path):
