@@ -37,6 +37,11 @@ _POSITION_INPUT = re.compile("position_ids|cache_position")
 _ZERO_INPUT = re.compile("token_type|segment_ids|^past|use_cache|padding_mask")
 _IMPLIED_INPUT = re.compile("attention_mask|token_type_ids|position_ids|^past|use_cache|cache_position|pixel_mask")
 
+# The fields of a model's output, as transformers names them.
+_LOSS_OUTPUT = re.compile(r"(?<![a-z])loss(?:es)?(?![a-z])")
+_AUXILIARY_OUTPUT = re.compile("hidden_state|attentions|past_key_values|^cache(?:_params)?$|router_logits")
+_NEVER_LOGITS_OUTPUT = re.compile("hidden_state|pooler_output|embed|boxes|wav|audio|mel|depth")
+
 
 # Modules, by their path
 
@@ -58,6 +63,11 @@ def is_in_adapter(module: str) -> bool:
 def may_be_router(last_part: str) -> bool:
     """Whether a module with this last part of a path is a router, provided that it stands beside experts."""
     return last_part in _ROUTERS
+
+
+def belongs_to_experts(path: str) -> bool:
+    """Whether a module or a weight is part of the experts of a mixture-of-experts layer."""
+    return "experts" in path
 
 
 def experts_holding(layer: str) -> str | None:
@@ -85,6 +95,14 @@ def is_attention_class(module_class: str) -> bool:
 
 def is_norm_class(module_class: str) -> bool:
     return "Norm" in module_class
+
+
+def is_linear_class(module_class: str) -> bool:
+    return "Linear" in module_class
+
+
+def is_embedding_class(module_class: str) -> bool:
+    return "Embedding" in module_class
 
 
 def is_router_class(module_class: str) -> bool:
@@ -157,3 +175,17 @@ def is_time_axis(axis: str) -> bool:
 
 def is_logits_output(name: str) -> bool:
     return "logits" in name
+
+
+def is_never_logits_output(name: str) -> bool:
+    """Whether the output is something else than logits, whatever its shape: embeddings, boxes or sound, say."""
+    return _NEVER_LOGITS_OUTPUT.search(name) is not None
+
+
+def is_loss_output(name: str) -> bool:
+    return _LOSS_OUTPUT.search(name) is not None
+
+
+def is_auxiliary_output(name: str) -> bool:
+    """Whether the output only comes beside a model's main one, as a cache, attention weights or a loss do."""
+    return _AUXILIARY_OUTPUT.search(name) is not None or is_loss_output(name)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,24 +20,33 @@ from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, duration_text, size_text
+from numstab_core.engine import name_guesses
 from numstab_core.engine.worst_batches import MOST_POSITIONS
 from numstab_core.numerics.formats import FP32, Format
 
 COPIED_BYTES = 2_000_000_000  # a model up to this size is copied where that is quicker
 CPU = torch.device("cpu")
 
-_VALUES_IN_A_PATCH, _SAMPLES_IN_A_FRAME = 3 * 16 * 16, 320  # as in ViT and wav2vec2
-# Fitted to benchmarks/bench_size.py.
-_OPS_FOR_EACH_SIDE = 2  # a block's values, for each row and column of its matrices
-_HELD_OF_A_BLOCK, _HELD_OF_THE_HEAD, _HELD_OF_SCORES = 4, 5, 12  # copies at once: reference, gradient, candidate, exact
-_SLACK = 1.25  # what the allocator keeps back
-_PASSES_FOR_THE_REFERENCE, _PASSES_IN_A_TRACE = 4, 5
+_VALUES_IN_A_PATCH = 3 * 16 * 16  # as in ViT
+_SAMPLES_IN_A_FRAME = 320  # as in wav2vec2
+_WIDTH_OF_A_VOCABULARY = 10_000  # a wider head is taken to predict tokens
+_FEWEST_TIMED_PARAMETERS = 10_000_000  # a smaller model gets no forecast of its time
+
+# These are fitted to benchmarks/bench_size.py.
+_VALUES_PER_FEATURE = 2  # that a block's ops make at one position, for each input and output feature of its layers
+# A trace holds activations several times over: the reference's, its gradient, the candidate's and the exact result.
+_COPIES_OF_A_BLOCK = 4
+_COPIES_OF_THE_HEAD = 5
+_COPIES_OF_SCORES = 12  # of unfused attention
+_SLACK = 1.25  # for what the allocator keeps back
+_PASSES_FOR_THE_REFERENCE = 4  # preparing it for traces takes as long as this many forward passes
+_PASSES_IN_A_TRACE = 5
 _POSITIONS_IN_A_WIDENING = 50  # converting every weight once takes as long as this many more tokens
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """What an analysis asks of a model."""
+    """What an analysis will do with a model, as far as its memory and time depend on that."""
 
     device: torch.device = CPU
     reference: Format = FP32
@@ -47,117 +57,168 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class ResourceForecast:
+    """The memory and the time that an analysis is expected to take."""
+
     bytes: int  # beside mapped files and the libraries themselves
     seconds: float | None  # only for a CPU
 
     def __str__(self) -> str:
-        return f"about {size_text(self.bytes)}" + (f" and {duration_text(self.seconds)}" if self.seconds else "")
+        if self.seconds:
+            return f"about {size_text(self.bytes)} and {duration_text(self.seconds)}"
+        return f"about {size_text(self.bytes)}"
 
 
 def positions_in(batch: Batch) -> int:
-    """About how many tokens, patches or frames of sound it comes to."""
+    """About how many tokens, patches or frames of sound a batch has, in its largest input that is no mask."""
+    inputs = [(name, value) for name, value in batch.kwargs.items() if not name_guesses.is_mask_input(name)]
+    inputs.append(("", batch.args))
+    return max((_positions_of(name, tensor) for name, value in inputs for tensor in tensors_in(value)), default=0)
 
-    def of(name: str, tensor: Tensor) -> int:
-        if name == "input_values":
-            return tensor.numel() // _SAMPLES_IN_A_FRAME
-        if name == "input_features":
-            return len(tensor) * max(tensor.shape) // 2
-        if tensor.dim() >= 4:
-            return tensor.numel() // _VALUES_IN_A_PATCH
-        return tensor.shape[:-1].numel() if tensor.is_floating_point() else tensor.numel()
 
-    named = [("", batch.args), *((name, value) for name, value in batch.kwargs.items() if "mask" not in name)]
-    return max((of(name, tensor) for name, value in named for tensor in tensors_in(value)), default=0)
+def _positions_of(input_name: str, tensor: Tensor) -> int:
+    if input_name == "input_values":  # a waveform
+        return tensor.numel() // _SAMPLES_IN_A_FRAME
+    if input_name == "input_features":  # a spectrogram, whose frames Whisper halves
+        return len(tensor) * max(tensor.shape) // 2
+    if tensor.dim() >= 4:  # pictures
+        return tensor.numel() // _VALUES_IN_A_PATCH
+    return tensor.shape[:-1].numel() if tensor.is_floating_point() else tensor.numel()
 
 
 def give_back_memory() -> None:
-    """glibc keeps what is freed between allocations that live on, which over a model's layers comes to gigabytes."""
+    """Return freed memory to the system.
+
+    glibc keeps what is freed between allocations that live on, which over a model's layers comes to gigabytes.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def can_copy(model: nn.Module) -> bool:
+    """Whether there is ample free memory for a copy of the model's weights."""
     return 3 * stored_bytes(model) < free_bytes(CPU)
 
 
 def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], effort: RunOptions) -> ResourceForecast:
-    """The model may be on the meta device. Raises NumstabError, with what would fit, if this will not."""
-    positions, free = list(map(positions_in, batches)), free_bytes(effort.device)
-    parameters, weights = sum(map(Tensor.numel, model.parameters())), _weight_bytes(model, effort)
-    room = f"{size_text(free)} is free on {effort.device}"
-    if weights > free:
-        lighter = _weight_bytes(model, RunOptions())
-        instead = (
-            f"A trace on the CPU, without gradients, takes {size_text(lighter)} and its activations."
-            if lighter < free_bytes(CPU)
-            else "A scan of its weights needs almost no memory."
-        )
-        raise NumstabError(
-            f"{label} has {parameters:,} parameters. Running it takes at least {size_text(weights)}, and {room}. "
-            + instead
-        )
+    """Forecast what running the model on these batches takes. The model may be on the meta device.
+
+    Raises NumstabError, which says what would fit, if there is not enough free memory.
+    """
+    positions = [positions_in(batch) for batch in batches]
     longest = max(positions, default=0)
+    _check_fits(label, model, longest, effort)
     traced = max(longest, min(sum(positions), MOST_POSITIONS))
-    if (needed := weights + _activation_bytes(model, longest, effort)) > free:
-        fits = bisect.bisect(range(1, longest), free - weights, key=lambda n: _activation_bytes(model, n, effort))
-        instead = f"Batches of up to {counted(fits, 'token')} would fit." if fits else "No batch would fit."
+    return ResourceForecast(
+        bytes=_weight_bytes(model, effort) + _activation_bytes(model, traced, effort),
+        seconds=_seconds(model, positions, traced, effort),
+    )
+
+
+def _parameter_count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _check_fits(label: str, model: nn.Module, longest: int, options: RunOptions) -> None:
+    """Raise NumstabError unless the weights fit, and beside them the activations of a batch of `longest` positions."""
+    free = free_bytes(options.device)
+    free_text = f"{size_text(free)} is free on {options.device}"
+    weight_bytes = _weight_bytes(model, options)
+    if weight_bytes > free:
+        least_bytes = _weight_bytes(model, RunOptions())
+        if least_bytes < free_bytes(CPU):
+            advice = f"A trace on the CPU, without gradients, takes {size_text(least_bytes)} and its activations."
+        else:
+            advice = "A scan of its weights needs almost no memory."
+        raise NumstabError(
+            f"{label} has {_parameter_count(model):,} parameters. Running it takes at least "
+            f"{size_text(weight_bytes)}, and {free_text}. {advice}"
+        )
+    needed = weight_bytes + _activation_bytes(model, longest, options)
+    if needed > free:
+        fitting = bisect.bisect(
+            range(1, longest), free - weight_bytes, key=lambda positions: _activation_bytes(model, positions, options)
+        )
+        advice = f"Batches of up to {counted(fitting, 'token')} would fit." if fitting else "No batch would fit."
         raise NumstabError(
             f"The largest batch for {label} has {counted(longest, 'token')} (a patch counts as one). Running it "
-            f"takes about {size_text(needed)}, and {room}. {instead}"
+            f"takes about {size_text(needed)}, and {free_text}. {advice}"
         )
-    # A token meets every weight once, except those of an embedding.
-    looked_up = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Embedding))
-    met = parameters - (0 if _head_width(model) > 10_000 else looked_up)
-    work = (1 + effort.candidates) * (sum(positions) + _POSITIONS_IN_A_WIDENING * len(positions))
-    work += (_PASSES_FOR_THE_REFERENCE + effort.traces * _PASSES_IN_A_TRACE) * (traced + _POSITIONS_IN_A_WIDENING)
-    seconds = 2 * met * work / _matmul_speed() if effort.device.type == "cpu" and parameters > 1e7 else None
-    return ResourceForecast(weights + _activation_bytes(model, traced, effort), seconds)
 
 
-def _weight_bytes(model: nn.Module, effort: RunOptions) -> int:
-    """A copied weight is held as the reference, in the format, and in working space."""
-    copied, sizes = effort.reference.bits // 8 + 2 + 1, [parameter.numel() for parameter in model.parameters()]
-    if effort.whole_copies or effort.device.type != "cpu":
-        return sum(sizes) * copied * max(effort.whole_copies, 1)
+def _seconds(model: nn.Module, positions: list[int], traced: int, options: RunOptions) -> float | None:
+    """The time to evaluate batches of these sizes, and to trace `traced` positions. None if it is not forecast."""
+    parameters = _parameter_count(model)
+    if options.device.type != "cpu" or parameters <= _FEWEST_TIMED_PARAMETERS:
+        return None
+    # A token is multiplied by every weight once, except those of an embedding that is not also the head.
+    if _features_outside_blocks(model) <= _WIDTH_OF_A_VOCABULARY:
+        parameters -= sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Embedding))
+    evaluating = (1 + options.candidates) * (sum(positions) + _POSITIONS_IN_A_WIDENING * len(positions))
+    passes = _PASSES_FOR_THE_REFERENCE + options.traces * _PASSES_IN_A_TRACE
+    tracing = passes * (traced + _POSITIONS_IN_A_WIDENING)
+    return 2 * parameters * (evaluating + tracing) / _matmul_speed()
+
+
+def _weight_bytes(model: nn.Module, options: RunOptions) -> int:
+    """The memory for the weights. In a plain trace on a CPU, the large ones stay mapped from their files."""
+    # A copied weight is held as the reference, in the 16-bit format, and in working space.
+    bytes_per_copied = options.reference.bits // 8 + 2 + 1
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    if options.whole_copies or options.device.type != "cpu":
+        return sum(sizes) * bytes_per_copied * max(options.whole_copies, 1)
     # transformers joins a layer's experts as it loads them, in their stored type, and multiplies by all at once.
-    experts = [each.numel() for name, each in model.named_parameters() if "experts" in name and each.dim() == 3]
-    largest = max((size for size in sizes if size >= FEWEST_LAZY_ELEMENTS), default=0)
-    small = sum(size for size in sizes if size < FEWEST_LAZY_ELEMENTS)
-    return copied * (small + max(experts, default=0)) + 2 * (sum(experts) + largest)
+    expert_sizes = [
+        parameter.numel()
+        for name, parameter in model.named_parameters()
+        if name_guesses.belongs_to_experts(name) and parameter.dim() == 3
+    ]
+    largest_mapped = max((size for size in sizes if size >= FEWEST_LAZY_ELEMENTS), default=0)
+    copied = sum(size for size in sizes if size < FEWEST_LAZY_ELEMENTS) + max(expert_sizes, default=0)
+    return bytes_per_copied * copied + 2 * (sum(expert_sizes) + largest_mapped)
 
 
-def _sides(module: nn.Module) -> int:
+def _features(module: nn.Module) -> int:
+    """The input and output features of all the module's layers, which its activations grow with."""
     layers = (layer for layer in module.modules() if not isinstance(layer, nn.Embedding))
     weights = (weight for layer in layers for weight in layer.parameters(recurse=False) if weight.dim() > 1)
     return sum(weight.shape[0] + weight.shape[1] for weight in weights)
 
 
-def _head_width(model: nn.Module) -> int:
-    """Of all the layers that are in no block."""
-    return max(_sides(model) - sum(map(_sides, repeated_blocks(model))), 0)
+def _features_outside_blocks(model: nn.Module) -> int:
+    """The features of the layers that are in no repeated block, which is mostly the head."""
+    return max(_features(model) - sum(map(_features, repeated_blocks(model))), 0)
 
 
-def _activation_bytes(model: nn.Module, positions: int, effort: RunOptions) -> int:
-    config, width = getattr(model, "config", None), effort.reference.bits // 8
-    blocks = [_OPS_FOR_EACH_SIDE * _sides(block) * positions for block in repeated_blocks(model)]
-    is_unfused = getattr(config, "_attn_implementation", None) == "eager"
-    heads, hidden = (getattr(config, name, 0) for name in ("num_attention_heads", "hidden_size"))
-    heads, hidden = (size if isinstance(size, int) else 0 for size in (heads, hidden))  # Swin has one for each stage
-    scores = is_unfused * heads * positions**2 * _HELD_OF_SCORES
-    held = _HELD_OF_THE_HEAD * _head_width(model) * positions + _HELD_OF_A_BLOCK * max(blocks, default=0) + scores
-    between = 2 * len(blocks) * positions * hidden
-    kept = 2 * min(sum(blocks), KEPT_BYTES // width) + 2 * effort.whole_copies * (
-        sum(blocks) + len(blocks) * scores // 3
-    )
-    return int(_SLACK * width * (held + between + kept))
+def _activation_bytes(model: nn.Module, positions: int, options: RunOptions) -> int:
+    """The memory for the activations in a trace of this many positions."""
+    config = getattr(model, "config", None)
+    bytes_per_value = options.reference.bits // 8
+    block_values = [_VALUES_PER_FEATURE * _features(block) * positions for block in repeated_blocks(model)]
+    scores = 0
+    if getattr(config, "_attn_implementation", None) == "eager":
+        scores = _COPIES_OF_SCORES * _size_setting(config, "num_attention_heads") * positions**2
+
+    in_head = _COPIES_OF_THE_HEAD * _features_outside_blocks(model) * positions
+    in_one_block = _COPIES_OF_A_BLOCK * max(block_values, default=0) + scores
+    between_blocks = 2 * len(block_values) * positions * _size_setting(config, "hidden_size")
+    kept_for_reuse = 2 * min(sum(block_values), KEPT_BYTES // bytes_per_value)
+    for_backward = 2 * options.whole_copies * (sum(block_values) + len(block_values) * scores // 3)
+    return int(_SLACK * bytes_per_value * (in_head + in_one_block + between_blocks + kept_for_reuse + for_backward))
+
+
+def _size_setting(config: Any, name: str) -> int:
+    """A size from the config, or 0 if it has no single one. Swin has one for each stage."""
+    size = getattr(config, name, 0)
+    return size if isinstance(size, int) else 0
 
 
 @cache
 def _matmul_speed() -> float:
     """Floating-point operations a second, at the half of this machine's best that a model's layers reach."""
-    matrix, best = torch.ones(512, 512), 1.0
+    matrix = torch.ones(512, 512)
+    best_seconds = 1.0
     for _ in range(12):
         start = time.perf_counter()
         matrix @ matrix
-        best = min(best, time.perf_counter() - start)
-    return 512**3 / best
+        best_seconds = min(best_seconds, time.perf_counter() - start)
+    return 512**3 / best_seconds

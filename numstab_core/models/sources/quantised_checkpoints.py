@@ -1,9 +1,9 @@
-"""Builds somebody's quantised checkpoint as the values that it stands for, with what it declares of its activations."""
+"""Loads a quantised checkpoint as an fp32 model of its decoded values, and reads how its activations are quantised."""
 
 import copy
 import re
+from collections import Counter
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from numstab_core.backends.torch.spill import SpillingStore
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import check_versions
 from numstab_core.base.phrases import first_of
+from numstab_core.engine import name_guesses
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer
 from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig, config_in, section, sections
@@ -25,9 +26,11 @@ from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.scaled.targets import ScaledFormat, parse_scaled
 from numstab_core.results.run import Skipped
 
-_SCALES = re.compile(r"\.(input_(?:global_)?scale|input_zero_point|[kv]_scale|[kv]_zero_point|activation_scale)$")
-_SMOOTHED = ("W8A8_SQ_PER_CHANNEL", "NVFP4_AWQ")
-_MODELOPT_INPUTS = {
+_ACTIVATION_SCALE = re.compile(
+    r"\.(input_(?:global_)?scale|input_zero_point|[kv]_scale|[kv]_zero_point|activation_scale)$"
+)
+_SMOOTHING_ALGORITHMS = ("W8A8_SQ_PER_CHANNEL", "NVFP4_AWQ")
+_MODELOPT_INPUT_FORMATS = {
     **dict.fromkeys(("FP8", "W4A8_MXFP4_FP8"), "fp8_e4m3:tensor"),
     "NVFP4": "nvfp4",
     "FP8_PER_CHANNEL_PER_TOKEN": "fp8_e4m3:channel",
@@ -38,111 +41,156 @@ _MODELOPT_INPUTS = {
 
 @dataclass(frozen=True)
 class DequantisedModel:
+    """A quantised checkpoint as a model that runs, with what a diff needs to know of its quantisation."""
+
     model: Any  # in fp32
     formats: list[str]  # that its weights are stored in, the commonest first; empty if none is quantised
     nearest: dict[str, ScaledFormat]  # for each quantised weight, the nearest format that numstab knows
-    inputs: dict[str, LayerFormats]  # by weight
-    unread: tuple[Skipped, ...]
+    inputs: dict[str, LayerFormats]  # how each layer's inputs are rounded, by the name of its weight
+    unread: tuple[Skipped, ...]  # quantisation that its config declares, and numstab does not emulate
 
 
 def decoded_model(source: Source, folder: Path | None, like: Any) -> DequantisedModel:
-    """With the config in `folder`, or for a bare file of weights, with that of the model `like`."""
+    """Build the model of a checkpoint that may be quantised.
+
+    Its config is the one in `folder`, or for a bare file of weights, that of the model `like`.
+    """
     check_versions("Running a quantised checkpoint, or weights without their config,", "transformers")
     config = configs.read_config(folder, source.label, is_quantised=True) if folder else copy.deepcopy(like.config)
     vars(config).pop("quantization_config", None)
     empty = configs.without_weights(config, source.label)
-    own = empty.state_dict()
-    checkpoint = as_in_transformers(source.checkpoints[-1], [*own, *stored_weights.as_stored(empty, own)])
-    if unread := next((entry for entry in checkpoint.skipped if entry.unread), None):
-        raise NumstabError(f"{source.label} cannot be run, since {unread.name} cannot be read: {unread.reason}.")
-    spill, stored = SpillingStore(), dict[str, Tensor]()
-    for name, tensor in (checkpoint.tensors | checkpoint.ties).items():
-        stored[name] = spill.keep(torch.tensor(widen(tensor.read(0, tensor.size))).view(tensor.shape).float())
-    scales = {name: stored.pop(name) for name in list(stored) if _SCALES.search(name)}
-    loaded = stored_weights.from_stored(empty, stored, folder, source.label)
+    expected = empty.state_dict()
+    checkpoint = as_in_transformers(source.checkpoints[-1], [*expected, *stored_weights.as_stored(empty, expected)])
+    weights = _decoded_tensors(checkpoint, source.label)
+    scales = {name: weights.pop(name) for name in list(weights) if _ACTIVATION_SCALE.search(name)}
+    loaded = stored_weights.from_stored(empty, weights, folder, source.label)
     check_has_all(loaded, like, source.label)
-    kinds = [tensor.quantised.name for tensor in checkpoint.tensors.values() if tensor.quantised]
-    nearest = {name: tensor.quantised.like for name, tensor in checkpoint.tensors.items() if tensor.quantised}
-    settings = config_in(folder) if folder else QuantisationConfig()
-    inputs, undeclared = _declared_inputs(loaded.model, checkpoint, settings, scales)
+
+    storages = {name: tensor.quantised for name, tensor in checkpoint.tensors.items() if tensor.quantised}
+    format_counts = Counter(storage.name for storage in storages.values())
+    quantisation = config_in(folder) if folder else QuantisationConfig()
+    inputs, unread = _declared_inputs(loaded.model, checkpoint, quantisation, scales)
     return DequantisedModel(
-        loaded.model, sorted(set(kinds), key=lambda kind: -kinds.count(kind)), nearest, inputs, undeclared
+        model=loaded.model,
+        formats=[name for name, _ in format_counts.most_common()],
+        nearest={name: storage.like for name, storage in storages.items()},
+        inputs=inputs,
+        unread=unread,
     )
 
 
+def _decoded_tensors(checkpoint: Checkpoint, label: str) -> dict[str, Tensor]:
+    """All of the checkpoint's tensors in fp32. Raises NumstabError if any cannot be read."""
+    for entry in checkpoint.skipped:
+        if entry.unread:
+            raise NumstabError(f"{label} cannot be run, since {entry.name} cannot be read: {entry.reason}.")
+    store = SpillingStore()
+    return {
+        name: store.keep(torch.tensor(widen(tensor.read(0, tensor.size))).view(tensor.shape).float())
+        for name, tensor in (checkpoint.tensors | checkpoint.ties).items()
+    }
+
+
 def check_has_all(loaded: stored_weights.Loaded, like: Any, label: str) -> None:
-    """Of the weights that the model `like` was given. Those that it lacks too are zero there."""
-    given = {} if like is None else dict(like.named_parameters())
-    if missing := [name for name in loaded.missing if name in given and given[name].any()]:
+    """Raise NumstabError if the files lack a weight that the model `like` has. One that `like` lacks too is zero."""
+    expected = {} if like is None else dict(like.named_parameters())
+    missing = [name for name in loaded.missing if name in expected and expected[name].any()]
+    if missing:
         raise NumstabError(f"{label} lacks {first_of(missing)}, which its model needs.")
 
 
 def _declared_inputs(
     model: Any, checkpoint: Checkpoint, config: QuantisationConfig, scales: dict[str, Tensor]
 ) -> tuple[dict[str, LayerFormats], tuple[Skipped, ...]]:
-    """A layer whose weights are quantised has its inputs rounded too, if the config says so."""
-    prefix, found, unread = f"{model.base_model_prefix}.", {}, {}
+    """How the config has each quantised layer's inputs rounded, and what it declares that cannot be emulated."""
+    prefix = f"{model.base_model_prefix}."
     quantised = {name.removeprefix(prefix) for name, tensor in checkpoint.tensors.items() if tensor.quantised}
     scales = {name.removeprefix(prefix): scale for name, scale in scales.items()}
-    has_experts = any("experts" in name for name in quantised)
+    has_quantised_experts = any(name_guesses.belongs_to_experts(name) for name in quantised)
+    inputs: dict[str, LayerFormats] = {}
+    unread_reasons: dict[str, str] = {}
     for layer in layers_of(model):
         name = layer.name.removeprefix(prefix)
-        if f"{name}.weight" in quantised or (has_experts and len(layer.shape) == 3):
-            try:
-                if format := _format_of_inputs(config, layer, model.get_submodule(layer.weight.rpartition(".")[0])):
-                    found[layer.weight] = LayerFormats(None, _operand(layer, format, scales, name), layer.form.value)
-            except NumstabError as error:
-                unread["Its activations"] = str(error)
+        is_quantised = f"{name}.weight" in quantised or (has_quantised_experts and len(layer.shape) == 3)
+        if not is_quantised:
+            continue
+        module = model.get_submodule(layer.weight.rpartition(".")[0])
+        try:
+            format_name = _format_of_inputs(config, layer, module)
+            if format_name:
+                operand = _input_operand(layer, format_name, scales, name)
+                inputs[layer.weight] = LayerFormats(weights=None, inputs=operand, form=layer.form.value)
+        except NumstabError as error:
+            unread_reasons["Its activations"] = str(error)
     if config.settings.get("kv_cache_scheme") or config.settings.get("kv_cache_quant_algo"):
-        unread["Its KV cache"] = "the config says that it is quantised; test that with `numstab trace --kv-cache`"
-    return found, tuple(Skipped(name, reason, unread=1) for name, reason in unread.items())
+        unread_reasons["Its KV cache"] = (
+            "the config says that it is quantised; test that with `numstab trace --kv-cache`"
+        )
+    return inputs, tuple(Skipped(name, reason, unread=1) for name, reason in unread_reasons.items())
 
 
 def _format_of_inputs(config: QuantisationConfig, layer: Layer, module: nn.Module) -> str | None:
+    """The name of the format that the config gives this layer's inputs. None if they are not quantised."""
     settings = config.settings
     if config.method == "modelopt":
-        own = section(section(settings, "quantized_layers"), layer.name) or settings
-        if (algorithm := str(own.get("quant_algo")).upper()) in _SMOOTHED:
+        layer_settings = section(section(settings, "quantized_layers"), layer.name) or settings
+        algorithm = str(layer_settings.get("quant_algo")).upper()
+        if algorithm in _SMOOTHING_ALGORITHMS:
             raise NumstabError(f"{algorithm} smooths them before it rounds them, which numstab does not do")
-        return _MODELOPT_INPUTS.get(algorithm)
+        return _MODELOPT_INPUT_FORMATS.get(algorithm)
     if config.method in ("fp8", "fbgemm_fp8"):
         if settings.get("activation_scheme") == "static":
             return "fp8_e4m3:tensor"
         block = settings.get("weight_block_size")
         return f"fp8_e4m3:block{block[-1]}" if isinstance(block, list) else "fp8_e4m3:channel"
+    return _compressed_tensors_format(section(_config_group_of(settings, layer, module), "input_activations"))
+
+
+def _config_group_of(settings: ConfigSection, layer: Layer, module: nn.Module) -> ConfigSection:
+    """The group of a compressed-tensors config that targets the layer: by its name, or else by its class."""
     groups = sections(settings, "config_groups")
-    named = (g for g in groups if any(_is_named(str(target), layer.name) for target in g.get("targets", ())))
-    by_class = (g for g in groups if "Linear" in g.get("targets", ()) and isinstance(module, nn.Linear))
-    return _in_compressed_tensors(section(next(chain(named, by_class), {}), "input_activations"))
+    for group in groups:
+        if any(_target_matches(str(target), layer.name) for target in group.get("targets", ())):
+            return group
+    for group in groups:
+        if "Linear" in group.get("targets", ()) and isinstance(module, nn.Linear):
+            return group
+    return {}
 
 
-def _is_named(target: str, name: str) -> bool:
-    return bool(re.match(target[3:], name)) if target.startswith("re:") else target == name
+def _target_matches(target: str, name: str) -> bool:
+    return bool(re.match(target.removeprefix("re:"), name)) if target.startswith("re:") else target == name
 
 
-def _in_compressed_tensors(arguments: ConfigSection) -> str | None:
+def _compressed_tensors_format(arguments: ConfigSection) -> str | None:
+    """numstab's name for the format that compressed-tensors' quantisation arguments describe."""
     if not arguments:
         return None
-    bits, strategy, size = (arguments.get(key) for key in ("num_bits", "strategy", "group_size"))
-    if arguments.get("type") == "float" and bits == 4:
+    bits = arguments.get("num_bits")
+    strategy = arguments.get("strategy")
+    is_float = arguments.get("type") == "float"
+    if is_float and bits == 4:
         return "nvfp4" if strategy == "tensor_group" else "mxfp4:near"
     if "uint8" in str(arguments.get("scale_dtype")):
         return "mxfp8:near"
-    span = {"token": "channel", "tensor": "tensor", "group": f"block{size}"}.get(str(strategy), strategy)
-    element = "fp8_e4m3" if arguments.get("type") == "float" else f"int{bits}"
-    return f"{element}:{span}{':asym' * (arguments.get('symmetric') is False)}"
+    spans = {"token": "channel", "tensor": "tensor", "group": f"block{arguments.get('group_size')}"}
+    element = "fp8_e4m3" if is_float else f"int{bits}"
+    name = f"{element}:{spans.get(str(strategy), strategy)}"
+    return f"{name}:asym" if arguments.get("symmetric") is False else name
 
 
-def _operand(layer: Layer, name: str, scales: dict[str, Tensor], module: str) -> Operand:
-    """A stored scale is turned back into the range that it covers."""
+def _input_operand(layer: Layer, format_name: str, scales: dict[str, Tensor], module: str) -> Operand:
+    """How the layer's inputs are rounded. A stored scale is turned back into the range that it covers."""
     try:
-        format = parse_scaled(name)
+        format = parse_scaled(format_name)
     except NumstabError:
-        raise NumstabError(f"they are declared as {name:.60}, which numstab cannot round to") from None
-    top = format.rule.peak_per_scale(format.element)
-    inverse, scale = (
-        scales.get(f"{module}.input_global_scale"),
-        scales.get(f"{module}.input_scale", scales.get(f"{module}.activation_scale")),
-    )
-    peak = top / float(inverse.min()) if inverse is not None else None if scale is None else top * float(scale.max())
-    return Operand(layer.format_in(format).name, (-peak, peak) if peak else None)
+        raise NumstabError(f"they are declared as {format_name:.60}, which numstab cannot round to") from None
+    peak_per_scale = format.rule.peak_per_scale(format.element)
+    inverse_scale = scales.get(f"{module}.input_global_scale")
+    scale = scales.get(f"{module}.input_scale", scales.get(f"{module}.activation_scale"))
+    peak = None
+    if inverse_scale is not None:
+        peak = peak_per_scale / float(inverse_scale.min())
+    elif scale is not None:
+        peak = peak_per_scale * float(scale.max())
+    return Operand(layer.format_in(format).name, range=(-peak, peak) if peak else None)

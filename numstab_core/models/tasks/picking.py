@@ -1,6 +1,5 @@
-"""Picks what counts of whatever a model returns."""
+"""Picks the tensors to compare out of whatever a model returns, and leaves out padding and auxiliary outputs."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -12,21 +11,22 @@ from torch import Tensor
 
 from numstab_core.backends.torch.tree import attributes_of, is_real
 from numstab_core.backends.torch.workload import Batch
+from numstab_core.engine import name_guesses
 from numstab_core.engine.executable import Outputs
 
 Picked = list[tuple[str, Tensor]]  # each tensor with the name of the output that it is part of
 
-# As transformers names them.
-_LOSS = re.compile(r"(?<![a-z])loss(?:es)?(?![a-z])")
-_BY_PRODUCT = re.compile(f"hidden_state|attentions|past_key_values|^cache(?:_params)?$|router_logits|{_LOSS.pattern}")
-_NO_LOGITS = re.compile("hidden_state|pooler_output|embed|boxes|wav|audio|mel|depth")
-_LARGE_INDEX, _LARGEST_INDEX = 256, 2**20  # bf16 holds all up to the first. Far beyond, any float is whole.
-_FEWEST_IN_ONE_ROW = 999
-_MOST_ASPECT = 8  # of a picture. A vocabulary is usually far longer than that beside a text.
+IGNORED_LABEL = -100  # transformers' label for a position that has no target
+
+_LARGEST_EXACT_IN_BF16 = 256  # bf16 holds every integer up to this
+_LARGEST_INDEX = 2**20  # far beyond this any float is whole, so being whole says nothing
+_FEWEST_CLASSES_IN_A_VECTOR = 1000  # as ImageNet has. A shorter vector is more likely a score for each example.
+_COLOUR_CHANNELS = (3, 4)
+_LARGEST_ASPECT_RATIO = 8  # of a picture. A vocabulary is usually more times longer than a text.
 
 
 def pick(outputs: Outputs, batches: Sequence[Batch]) -> Picked:
-    """All real numbers in each batch's output, without padded tokens and what comes beside the main output."""
+    """The real-valued tensors in each batch's output, without padded tokens and auxiliary outputs."""
     return [
         (name, _unpadded(value, batch))
         for output, batch in zip(outputs, batches, strict=True)
@@ -35,48 +35,60 @@ def pick(outputs: Outputs, batches: Sequence[Batch]) -> Picked:
 
 
 def numbers_in(output: Any) -> Picked:
-    """With the padding. Logits or hidden states come first."""
-    return list(_numbers(_without_by_products(output), "", frozenset()))
+    """The real-valued tensors in one output, with their padding. Logits or hidden states come first."""
+    return list(_real_tensors(_without_auxiliary(output), "", frozenset()))
 
 
 def whole_numbers_in(output: Any, other: Any, as_floats: bool) -> tuple[Picked, Picked]:
     """The parts of `output` that are labels or indices, and the same parts of `other`.
 
-    With `as_floats`, so are whole floats that are large enough for 16 bits to merge them.
+    With `as_floats`, whole floats count too, if they are large enough for 16 bits to merge them.
     """
-    own, others = (dict(_tensors(_without_by_products(x), "", frozenset())) for x in (output, other))
-    is_whole = {name: not (x.is_floating_point() or x.is_complex()) for name, x in own.items() if name in others}
-    names = [name for name, is_so in is_whole.items() if is_so or (as_floats and _holds_indices(own[name]))]
-    return [(name, own[name]) for name in names], [(name, others[name]) for name in names]
+    tensors = dict(_tensors(_without_auxiliary(output), "", frozenset()))
+    other_tensors = dict(_tensors(_without_auxiliary(other), "", frozenset()))
+
+    def is_whole(tensor: Tensor) -> bool:
+        has_integer_type = not (tensor.is_floating_point() or tensor.is_complex())
+        return has_integer_type or (as_floats and _holds_indices(tensor))
+
+    names = [name for name, tensor in tensors.items() if name in other_tensors and is_whole(tensor)]
+    return [(name, tensors[name]) for name in names], [(name, other_tensors[name]) for name in names]
 
 
 def _tensors(value: Any, name: str, outer: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
-    """Each under a name of its own, however deep it lies."""
+    """Yield every tensor in `value` under its own path. `outer` has the containers' ids, to stop at a cycle."""
     if isinstance(value, Tensor):
         yield name, value
     elif id(value) not in outer:
-        for key, item in _parts(value).items():
+        for key, item in _children(value).items():
             yield from _tensors(item, f"{name}.{key}", outer | {id(value)})
 
 
 def _holds_indices(value: Tensor) -> bool:
-    return bool(value.numel() and value.equal(value.round()) and _LARGE_INDEX < value.abs().max() < _LARGEST_INDEX)
+    if not value.numel() or not value.equal(value.round()):
+        return False
+    return bool(_LARGEST_EXACT_IN_BF16 < value.abs().max() < _LARGEST_INDEX)
 
 
 def losses_in(outputs: Outputs) -> list[Tensor]:
-    named = (item for output in outputs for item in _parts(output).items())
-    return [value for name, value in named if _LOSS.search(str(name)) and is_real(value)]
+    """The top-level fields of the outputs that are named as losses."""
+    fields = (item for output in outputs for item in _children(output).items())
+    return [value for name, value in fields if name_guesses.is_loss_output(str(name)) and is_real(value)]
 
 
-def _without_by_products(output: Any) -> Any:
-    for main in ("logits", "last_hidden_state"):
-        if (value := field(output, main)) is not None:
-            others = {name: item for name, item in _parts(output).items() if not _BY_PRODUCT.search(str(name))}
-            return {main: value} | others
+def _without_auxiliary(output: Any) -> Any:
+    """Drop caches, losses and the like from an output that has logits or a last hidden state, and put that first."""
+    for main_name in ("logits", "last_hidden_state"):
+        main_output = field(output, main_name)
+        if main_output is not None:
+            fields = _children(output).items()
+            others = {name: item for name, item in fields if not name_guesses.is_auxiliary_output(str(name))}
+            return {main_name: main_output} | others
     return output
 
 
-def _parts(value: Any) -> dict[Any, Any]:
+def _children(value: Any) -> dict[Any, Any]:
+    """What a container or an object holds, by key, index or attribute."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, tuple | list):
@@ -87,21 +99,25 @@ def _parts(value: Any) -> dict[Any, Any]:
     return {name: item for name, item in attributes_of(value).items() if not isinstance(item, float)}
 
 
-def _numbers(value: Any, name: str, outer: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
-    """Each part is an output of its own, however deep it lies, except that the items of a list count as one."""
+def _real_tensors(value: Any, name: str, outer: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the numbers in `value` as dense real tensors, each under its path. The items of a list share one name."""
     if isinstance(value, float) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc"):
         value = torch.tensor(np.array(value))
     if isinstance(value, Tensor):
-        dense = value.to_dense() if value.is_sparse else value
-        if is_real(real := torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense) and real.numel():
-            yield name, real
+        if value.is_sparse:
+            value = value.to_dense()
+        if value.is_complex():
+            value = torch.view_as_real(value.resolve_conj())
+        if is_real(value) and value.numel():
+            yield name, value
     elif id(value) not in outer:
-        for key, item in _parts(value).items():
-            inner = name if isinstance(value, list) else f"{name}.{key}".removeprefix(".")
-            yield from _numbers(item, inner, outer | {id(value)})
+        for key, item in _children(value).items():
+            item_name = name if isinstance(value, list) else f"{name}.{key}".removeprefix(".")
+            yield from _real_tensors(item, item_name, outer | {id(value)})
 
 
 def field(output: Any, name: str) -> Tensor | None:
+    """The output's key or attribute of that name, if it is a real-valued tensor."""
     value = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
     return value if is_real(value) else None
 
@@ -113,8 +129,9 @@ def token_mask(batch: Batch) -> Tensor | None:
         mask = inputs.get("decoder_attention_mask")
     else:
         mask = inputs.get("attention_mask")
-    if isinstance(labels := inputs.get("labels"), Tensor) and (mask is None or labels.shape != mask.shape):
-        mask = labels != -100
+    labels = inputs.get("labels")
+    if isinstance(labels, Tensor) and (mask is None or labels.shape != mask.shape):
+        mask = labels != IGNORED_LABEL
     return mask.bool() if isinstance(mask, Tensor) and mask.dim() == 2 else None
 
 
@@ -126,8 +143,8 @@ def _unpadded(value: Tensor, batch: Batch) -> Tensor:
 
 
 def positions_of(picked: Tensor, batch: Batch) -> NDArray[np.int64] | None:
-    """For each row of a picked output, its place in its sequence. None unless it has a row for each token."""
-    if _is_a_map(picked):
+    """The position in its sequence of each row of a picked output. None unless it has a row for each token."""
+    if _is_feature_map(picked):
         return None
     if picked.dim() > 2:
         return np.arange(picked.shape[:-1].numel()) % picked.shape[-2]
@@ -138,25 +155,33 @@ def positions_of(picked: Tensor, batch: Batch) -> NDArray[np.int64] | None:
 
 
 def tokens_of(batch: Batch) -> list[int]:
-    """Those for which the output has a row, without the padding: the decoder's, if there is one."""
-    given = (batch.kwargs.get(name) for name in ("decoder_input_ids", "labels", "input_ids"))
-    if (ids := next((each for each in given if isinstance(each, Tensor)), None)) is None:
-        return []
-    mask = token_mask(batch)
-    return (ids[mask] if mask is not None and mask.shape == ids.shape else ids).flatten().tolist()
+    """The ids of the tokens for which the output has a row, without padding. They are the decoder's, if any."""
+    for name in ("decoder_input_ids", "labels", "input_ids"):
+        ids = batch.kwargs.get(name)
+        if isinstance(ids, Tensor):
+            mask = token_mask(batch)
+            if mask is not None and mask.shape == ids.shape:
+                ids = ids[mask]
+            return ids.flatten().tolist()
+    return []
 
 
 def could_be_logits(name: str, value: Tensor) -> bool:
-    """By its shape, unless its name says that it is something else. One axis alone is more likely a batch's scores."""
-    if value.dim() < 2 or _NO_LOGITS.search(name):
-        return value.numel() > _FEWEST_IN_ONE_ROW and not _NO_LOGITS.search(name)
-    return classes_last(value).shape[-1] not in ((1, 3, 4) if _is_a_map(value) else (1,))  # 3 or 4 are colours
+    """Guess from an output's name and shape whether it may be logits."""
+    if name_guesses.is_never_logits_output(name):
+        return False
+    if value.dim() < 2:
+        return value.numel() >= _FEWEST_CLASSES_IN_A_VECTOR
+    classes = classes_last(value).shape[-1]
+    is_picture = _is_feature_map(value) and classes in _COLOUR_CHANNELS
+    return classes != 1 and not is_picture
 
 
 def classes_last(logits: Tensor) -> Tensor:
-    return logits.movedim(1, -1) if _is_a_map(logits) else logits
+    """The logits with their classes on the last axis, where a segmentation has them on the second."""
+    return logits.movedim(1, -1) if _is_feature_map(logits) else logits
 
 
-def _is_a_map(value: Tensor) -> bool:
+def _is_feature_map(value: Tensor) -> bool:
     """Whether it looks like (batch, channels, height, width), as a segmentation does."""
-    return value.dim() > 3 and max(value.shape[-2:]) <= _MOST_ASPECT * min(value.shape[-2:])
+    return value.dim() > 3 and max(value.shape[-2:]) <= _LARGEST_ASPECT_RATIO * min(value.shape[-2:])
