@@ -16,6 +16,8 @@ _MOST_COLUMNS_NAMED = 8
 
 
 class Medium(StrEnum):
+    """The kind of input that a model takes, or that a file holds."""
+
     TEXT = "text"
     PICTURES = "pictures"
     SOUND = "sound"
@@ -36,23 +38,25 @@ _ABOUT_THE_DATA = re.compile(
 
 @dataclass(frozen=True)
 class Data:
+    """The examples that were read from the user's files."""
+
     medium: Medium
     examples: list[Example]
-    note: str
+    note: str  # what was read and what was left out, for the evidence
 
 
-def read_data(places: Place | Sequence[Place], wanted: Medium, label: str) -> Data:
+def read_data(locations: Place | Sequence[Place], wanted: Medium, label: str) -> Data:
     """Read files and folders as examples for the model called `label`, which takes the `wanted` medium.
 
     Arrays suit any model, and are read if there is nothing else.
     """
-    given = [places] if isinstance(places, str | os.PathLike) else places
-    if not isinstance(given, Sequence) or not all(isinstance(place, str | os.PathLike) for place in given):
-        raise NumstabError(f"data must be the path of a file or a folder, not {type(places).__name__}.")
-    paths = [Path(place).expanduser() for place in given]
-    files = [file for path in paths for file in _files(path)]
+    given = [locations] if isinstance(locations, str | os.PathLike) else locations
+    if not isinstance(given, Sequence) or not all(isinstance(path, str | os.PathLike) for path in given):
+        raise NumstabError(f"data must be the path of a file or a folder, not {type(locations).__name__}.")
+    paths = [Path(path).expanduser() for path in given]
+    files = [file for path in paths for file in _files_at(path)]
     name = paths[0].name if len(paths) == 1 else "the data"
-    medium, usable = _usable(files, wanted)
+    medium, usable = _usable_files(files, wanted)
     if not usable:
         kinds = ", ".join(dict.fromkeys((*SUFFIXES[wanted], *SUFFIXES[Medium.ARRAYS])))
         raise NumstabError(f"{label} takes {wanted}, and there is no such file in {name}. numstab reads {kinds}.")
@@ -63,27 +67,34 @@ def read_data(places: Place | Sequence[Place], wanted: Medium, label: str) -> Da
         if medium is Medium.TEXT:
             prompts, remark = read_prompts(file)
             examples += prompts
-            remarks += [remark] if remark else []
+            remarks.append(remark)
         else:
             examples.append(Example(file=file, origin=file.name))
         check_count(len(examples), name)
     if not examples:
         raise NumstabError(f"There is no text in {name}.")
 
-    count = counted(len(examples), "example" if medium is Medium.TEXT else "file")
-    columns = list(dict.fromkeys(repr(column) for example in examples for column in example.columns))
-    notes = [f"The inputs are {count} from {name}" + (f", with the text of {listed(columns)}." if columns else ".")]
-    ignored = list(dict.fromkeys(repr(column[:30]) for example in examples for column in example.ignored_columns))
-    if ignored:
-        notes.append(f"Not read: {listed(ignored[:_MOST_COLUMNS_NAMED])}.")
-    notes += remarks[:1]
+    notes = _notes_on_examples(examples, medium, name)
+    notes += [remark for remark in remarks if remark][:1]
     others = sorted(set(files) - set(usable))
     if others:
         notes.append(f"Left out as not {medium}: {counted(len(others), 'file')}, such as {others[0].name}.")
     return Data(medium, examples, " ".join(notes))
 
 
-def _usable(files: list[Path], wanted: Medium) -> tuple[Medium, list[Path]]:
+def _notes_on_examples(examples: list[Example], medium: Medium, name: str) -> list[str]:
+    """Sentences on how many examples were read, and from which columns."""
+    count = counted(len(examples), "example" if medium is Medium.TEXT else "file")
+    columns = list(dict.fromkeys(repr(column) for example in examples for column in example.columns))
+    from_columns = f", with the text of {listed(columns)}" if columns else ""
+    notes = [f"The inputs are {count} from {name}{from_columns}."]
+    ignored = list(dict.fromkeys(repr(column[:30]) for example in examples for column in example.ignored_columns))
+    if ignored:
+        notes.append(f"Not read: {listed(ignored[:_MOST_COLUMNS_NAMED])}.")
+    return notes
+
+
+def _usable_files(files: list[Path], wanted: Medium) -> tuple[Medium, list[Path]]:
     """The files to read, and their medium. Among several files, a data set's licence and description are no data."""
     candidates = [file for file in files if len(files) == 1 or not _ABOUT_THE_DATA.fullmatch(file.name)]
     for medium in (wanted, Medium.ARRAYS):
@@ -93,10 +104,11 @@ def _usable(files: list[Path], wanted: Medium) -> tuple[Medium, list[Path]]:
     return wanted, []
 
 
-def _files(path: Path) -> list[Path]:
+def _files_at(path: Path) -> list[Path]:
+    """The file itself, or all files under a folder that are not hidden."""
     if path.is_file():
         return [path]
     if not path.is_dir():
         raise MissingFileError(f"{path} does not exist.")
-    shown = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-    return sorted(filter(Path.is_file, shown))
+    visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
+    return sorted(filter(Path.is_file, visible))

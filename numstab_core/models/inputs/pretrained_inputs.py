@@ -17,16 +17,17 @@ _MEDIA = {"input_ids": Medium.TEXT, "pixel_values": Medium.PICTURES} | dict.from
 
 
 def inputs_for(model: Any, processors: Processors, style: TextStyle, prompt: InputOptions) -> PreparedInputs:
-    """The model need not have its weights. Raises NumstabError if the prompt is not of the kind that it takes."""
+    """Make the inputs of a Hugging Face model, which need not have its weights.
+
+    Raises NumstabError if the prompt is not of the kind that the model takes.
+    """
     if prompt.is_ready_made:
-        return PreparedInputs(prompt.text if isinstance(prompt.text, list) else [prompt.text], [])
-    medium = _MEDIA.get(model.main_input_name, Medium.ARRAYS)
-    arguments = inspect.signature(model.forward).parameters
-    takes_both = {"input_ids", "pixel_values"} <= arguments.keys() and "return_loss" in arguments  # as CLIP does
-    if takes_both or type(model).__name__.endswith("ForMultipleChoice"):
-        medium = Medium.ARRAYS
-    if medium is Medium.PICTURES and (file := lone_tensor_file(prompt.data)):
-        prompt = replace(prompt, image=file, data=None)
+        return PreparedInputs(prompt.text if isinstance(prompt.text, list) else [prompt.text], labels=[])
+    medium = _medium_of(model)
+    if medium is Medium.PICTURES:
+        tensor_file = lone_tensor_file(prompt.data)
+        if tensor_file:
+            prompt = replace(prompt, image=tensor_file, data=None)
     data = None if prompt.data is None else read_data(prompt.data, medium, processors.label)
     if data and data.medium is Medium.ARRAYS:
         return array_inputs(model, data)
@@ -38,10 +39,21 @@ def inputs_for(model: Any, processors: Processors, style: TextStyle, prompt: Inp
     return prepared_inputs(medium, processors, style, prompt, data)
 
 
+def _medium_of(model: Any) -> Medium:
+    """What the model takes. It is arrays for a model whose inputs numstab cannot make."""
+    arguments = inspect.signature(model.forward).parameters
+    pairs_text_with_pictures = {"input_ids", "pixel_values", "return_loss"} <= arguments.keys()  # as CLIP does
+    if pairs_text_with_pictures or type(model).__name__.endswith("ForMultipleChoice"):
+        return Medium.ARRAYS
+    return _MEDIA.get(model.main_input_name, Medium.ARRAYS)
+
+
 def prepared_inputs(
     medium: Medium, processors: Processors, style: TextStyle, prompt: InputOptions, data: Data | None
 ) -> PreparedInputs:
-    """By the model's own tokenizer or preprocessor."""
+    """Make batches of text, pictures or sound with the model's own tokenizer or preprocessor."""
     if medium is Medium.TEXT:
         return text_inputs(processors, style, prompt, data)
-    return (picture_inputs if medium is Medium.PICTURES else sound_inputs)(processors, prompt, data)
+    if medium is Medium.PICTURES:
+        return picture_inputs(processors, prompt, data)
+    return sound_inputs(processors, prompt, data)

@@ -11,10 +11,15 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 
 
 class Processors:
-    """Each is loaded when it is first needed. A model that was passed as a module has no folder, and so none."""
+    """A model's config, tokenizer, image processor and feature extractor. Its task and its inputs use them.
+
+    Each is loaded when it is first needed. A model that was passed as a module has no folder, and so has none.
+    """
 
     def __init__(self, config: Any = None, folder: Path | None = None, label: str = "") -> None:
-        self.config, self.folder, self.label = config, folder, label
+        self.config = config
+        self.folder = folder
+        self.label = label  # what messages call the model
 
     def settings(self, name: str) -> Any:
         """A JSON file's content, or None if there is no such file."""
@@ -27,6 +32,7 @@ class Processors:
 
     @cached_property
     def tokenizer(self) -> Any:
+        """The tokenizer, or None if the folder has no files for one."""
         if not (self.folder and has_tokenizer(self.folder)):
             return None
         from transformers import AutoTokenizer
@@ -41,17 +47,17 @@ class Processors:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         if self.config.model_type != "timm_wrapper":  # which has these settings in its config
-            self._need_preprocessor("an image", "a tensor")
+            self._check_has_preprocessor("an image", "a tensor")
         return self._load(AutoImageProcessor)
 
     @cached_property
     def feature_extractor(self) -> Any:
         from transformers import AutoFeatureExtractor
 
-        self._need_preprocessor("a sound", "arrays")
+        self._check_has_preprocessor("a sound", "arrays")
         return self._load(AutoFeatureExtractor)
 
-    def _need_preprocessor(self, what: str, instead: str) -> None:
+    def _check_has_preprocessor(self, what: str, instead: str) -> None:
         if not (self.settings("preprocessor_config.json") or self.settings("processor_config.json")):
             raise NumstabError(f"There is no preprocessor_config.json to prepare {what} by. Add it, or give {instead}.")
 

@@ -36,6 +36,7 @@ class Example:
 
     @property
     def label(self) -> str:
+        """A short name for tables: its file's name, or the start of its text or of its last message."""
         if self.file:
             return self.file.name
         texts = [message["content"] for message in self.messages if message["content"]]
@@ -52,7 +53,7 @@ class InputOptions:
     image: Place | None = None
     with_loss: bool = False
     apart: bool = False  # each text is a batch of its own
-    with_built_in: bool = False  # those follow the texts
+    with_built_in: bool = False  # the built-in inputs are run too, after the texts
     data: Place | Sequence[Place] | None = None  # files or folders
     most_built_in: int | None = None  # for an analysis that runs each batch many times
     axes: tuple[tuple[str, int], ...] = ()  # sizes for a graph's free axes, where its inputs are made up
@@ -68,6 +69,7 @@ class InputOptions:
 
     @property
     def is_ready_made(self) -> bool:
+        """Whether `text` holds the model's own arguments, such as tensors, and no texts or pairs."""
         texts = self.texts
         return texts is not None and not (isinstance(texts, list) and all(map(_is_text, texts)))
 
@@ -79,13 +81,16 @@ def _is_text(item: Any) -> bool:
 
 @dataclass(frozen=True)
 class PreparedInputs:
-    batches: list[Any]  # as `subject_of` takes them
+    """The batches that a model is run on, with what a report says of them."""
+
+    batches: list[Any]  # each a tensor, a tuple of arguments or a dict of keyword arguments
     labels: list[str]  # one for each batch
     note: str = ""  # where they come from, for the evidence
     is_made_up: bool = False  # some or all of them, from a graph's declared shapes
 
 
 def check_count(examples: int, name: str) -> None:
+    """Raise NumstabError if the file or folder `name` has too many examples."""
     if examples > MOST_EXAMPLES:
         raise NumstabError(f"There are more than {MOST_EXAMPLES:,} examples in {name}, which is the limit.")
 

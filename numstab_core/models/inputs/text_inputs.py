@@ -1,4 +1,4 @@
-"""From text to tokens."""
+"""Turns texts, pairs and conversations into batches of tokens, with the model's own tokenizer and chat template."""
 
 import sys
 from collections.abc import Sequence
@@ -43,30 +43,29 @@ class _ModelText(NamedTuple):
 
 
 def context_length(processors: Processors) -> int:
-    """RoBERTa's config counts two positions that no token gets, and its tokenizer does not."""
-    limit = getattr(processors.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    stated = getattr(processors.tokenizer, "model_max_length", None)
-    return int(stated if stated == limit - 2 else limit if limit > 0 else sys.maxsize)
+    """The most tokens that the model takes. It is `sys.maxsize` if the config sets no limit."""
+    positions = getattr(processors.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    # RoBERTa's config counts two positions that no token gets, and its tokenizer does not.
+    if getattr(processors.tokenizer, "model_max_length", None) == positions - 2:
+        return int(positions - 2)
+    return int(positions) if positions > 0 else sys.maxsize
 
 
 def text_inputs(processors: Processors, style: TextStyle, prompt: InputOptions, data: Data | None) -> PreparedInputs:
+    """Tokenise the user's texts or data, and the built-in texts if there are none or those are asked for too."""
     if prompt.image or (prompt.target and not style.answers):
         raise NumstabError(f"{processors.label} takes no {'image' if prompt.image else 'target'}, only text.")
     if processors.tokenizer is None:
-        return _random_ids(processors, style, bool(prompt.texts or prompt.target or data))
-    if prompt.texts is not None and not (prompt.texts and all("".join(text).strip() for text in prompt.texts)):
-        raise NumstabError("The text is empty.")
-    typed = [Example(text) if isinstance(text, str) else Example(*text) for text in prompt.texts or ()]
-    own = [replace(each, target=each.target or prompt.target or "") for each in (data.examples if data else typed)]
-    built_in = []
-    if not own or prompt.with_built_in:
-        target = None if own else prompt.target
-        built_in = [replace(each, target=target or each.target) for each in style.built_in[: prompt.most_built_in]]
-    texts, template_note = _model_texts(processors, style, own + built_in)
-    own_texts, built_in_texts = texts[: len(own)], texts[len(own) :]
+        return _random_ids(processors, style, has_text=bool(prompt.texts or prompt.target or data))
+    given = _given_examples(prompt, data)
+    built_in = _built_in_examples(style, prompt, has_given=bool(given))
+    texts, template_note = _model_texts(processors, style, given + built_in)
+    given_texts, built_in_texts = texts[: len(given)], texts[len(given) :]
 
     batches, labels, blank = [], [], []
-    for group in [[text] for text in own_texts] if data or prompt.apart or not own else [own_texts]:
+    is_one_batch = given and not data and not prompt.apart
+    groups = [given_texts] if is_one_batch else [[text] for text in given_texts]
+    for group in groups:
         batch = _batch(processors, style, group, cut=False)
         if all(_is_blank(processors.tokenizer, text.example) for text in group):
             blank.append(group[0].example.origin)
@@ -82,7 +81,7 @@ def text_inputs(processors: Processors, style: TextStyle, prompt: InputOptions, 
 
     notes = [data.note] if data else []
     if built_in:
-        notes = ["The inputs are your text, then built-in ones." if own else _BUILT_IN_NOTE]
+        notes = ["The inputs are your text, then built-in ones." if given else _BUILT_IN_NOTE]
     notes += filter(None, (left_out.strip(), template_note))
     if style.answers and any("labels" not in batch for batch in batches):
         notes.append("The target is the model's own greedy answer.")
@@ -91,34 +90,64 @@ def text_inputs(processors: Processors, style: TextStyle, prompt: InputOptions, 
     return PreparedInputs(batches, labels, " ".join(notes))
 
 
+def _given_examples(prompt: InputOptions, data: Data | None) -> list[Example]:
+    """The user's examples, from files or as typed. Those without a target get the prompt's."""
+    if prompt.texts is not None and not (prompt.texts and all("".join(text).strip() for text in prompt.texts)):
+        raise NumstabError("The text is empty.")
+    typed = [Example(text) if isinstance(text, str) else Example(*text) for text in prompt.texts or ()]
+    examples = data.examples if data else typed
+    return [replace(example, target=example.target or prompt.target or "") for example in examples]
+
+
+def _built_in_examples(style: TextStyle, prompt: InputOptions, has_given: bool) -> list[Example]:
+    """The built-in examples to run. The prompt's target goes to them only if the user gave no text for it."""
+    if has_given and not prompt.with_built_in:
+        return []
+    target = None if has_given else prompt.target
+    return [replace(example, target=target or example.target) for example in style.built_in[: prompt.most_built_in]]
+
+
 def _random_ids(processors: Processors, style: TextStyle, has_text: bool) -> PreparedInputs:
+    """The input of a model that has no tokenizer."""
     if has_text:
         raise NumstabError(f"{processors.label} has no tokenizer files, so it cannot take text. Add tokenizer.json.")
-    shape, generator = (1, min(_RANDOM_TOKENS, context_length(processors))), torch.Generator().manual_seed(0)
+    shape = (1, min(_RANDOM_TOKENS, context_length(processors)))
+    generator = torch.Generator().manual_seed(0)
     ids = torch.randint(processors.config.get_text_config().vocab_size, shape, generator=generator)
     note = "There was no tokenizer, so the input is random token ids, which may hide what real text would show."
-    return PreparedInputs([{"input_ids": ids} | ({"labels": ids} if style.answers else {})], ["random token ids"], note)
+    batch = {"input_ids": ids}
+    if style.answers:
+        batch["labels"] = ids
+    return PreparedInputs([batch], labels=["random token ids"], note=note)
 
 
 def _batch(processors: Processors, style: TextStyle, texts: list[_ModelText], cut: bool) -> dict[str, Any]:
-    """Padded, if there are several examples. With `cut`, what is past the model's limit is dropped and not refused."""
-    tokenizer, limit = processors.tokenizer, context_length(processors)
-    examples, firsts, seconds = zip(*texts, strict=True)
-    most = style.cut_at or (limit if cut and limit < sys.maxsize else None)
+    """Tokenise the texts as one padded batch. With `cut`, what is past the model's limit is dropped, not refused."""
+    tokenizer = processors.tokenizer
+    limit = context_length(processors)
+    max_length = style.cut_at
+    if not max_length:
+        max_length = limit if cut and limit < sys.maxsize else None
 
-    def encoded(what: str, **text: Any) -> dict[str, Any]:
-        options = {"return_tensors": "pt", "padding": len(examples) > 1, "truncation": bool(most), "max_length": most}
-        found = dict(tokenizer(**text, **options))
-        length = found["input_ids"].shape[1]
+    def tokenised(subject: str, **arguments: Any) -> dict[str, Any]:
+        encoding = tokenizer(
+            **arguments, return_tensors="pt", padding=len(texts) > 1, truncation=bool(max_length), max_length=max_length
+        )
+        length = encoding["input_ids"].shape[1]
         if length > limit:
-            raise NumstabError(f"{what} has {length:,} tokens, and the limit for this model is {limit:,}.")
-        return found
+            raise NumstabError(f"{subject} has {length:,} tokens, and the limit for this model is {limit:,}.")
+        return dict(encoding)
 
-    has_its_own = style.continues and tokenizer.chat_template  # special tokens, that is
-    pair = list(seconds) if any(seconds) else None
-    batch = encoded(examples[0].origin, text=list(firsts), text_pair=pair, add_special_tokens=not has_its_own)
+    examples, firsts, seconds = zip(*texts, strict=True)
+    template_adds_special_tokens = style.continues and tokenizer.chat_template
+    batch = tokenised(
+        examples[0].origin,
+        text=list(firsts),
+        text_pair=list(seconds) if any(seconds) else None,
+        add_special_tokens=not template_adds_special_tokens,
+    )
     if style.answers and all(example.target for example in examples):
-        labels = encoded("The target", text_target=[example.target for example in examples])
+        labels = tokenised("The target", text_target=[example.target for example in examples])
         batch["labels"] = labels["input_ids"].masked_fill(labels["attention_mask"] == 0, -100)
     return batch
 
@@ -139,15 +168,15 @@ def _model_texts(processors: Processors, style: TextStyle, examples: list[Exampl
     texts = [_plain_text(style, example, has_template) for example in examples]
     if not has_template:
         return texts, ""
-    places = [place for place, text in enumerate(texts) if not _is_templated(tokenizer, text.first)]
-    conversations = [Conversation(examples[place].as_messages, examples[place].tools) for place in places]
+    untemplated = [index for index, text in enumerate(texts) if not _is_templated(tokenizer, text.first)]
+    conversations = [Conversation(examples[index].as_messages, examples[index].tools) for index in untemplated]
     try:
         rendered = chat_template.render(tokenizer, conversations, _MOST_CHARACTERS)
     except chat_template.TemplateError as error:
-        where = "" if error.index is None else f" on {examples[places[error.index]].origin}"
+        where = "" if error.index is None else f" on {examples[untemplated[error.index]].origin}"
         raise NumstabError(f"The chat template of {processors.label} fails{where}: {error}") from error
-    for place, chat in zip(places, rendered, strict=True):
-        texts[place] = _ModelText(examples[place], chat.text)
+    for index, chat in zip(untemplated, rendered, strict=True):
+        texts[index] = _ModelText(examples[index], chat.text)
     note = "Each prompt went through the model's chat template."
     without_tools = sum(chat.drops_tools for chat in rendered)
     if without_tools:
@@ -179,4 +208,5 @@ def _plain_text(style: TextStyle, example: Example, has_template: bool) -> _Mode
 
 
 def _is_templated(tokenizer: Any, text: str) -> bool:
+    """Whether the user has put the text through a chat template already, so that it starts with a special token."""
     return text.startswith(tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special))

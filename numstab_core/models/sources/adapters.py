@@ -14,19 +14,21 @@ from numstab_core.files.sources.screening import read_settings, read_unscreened
 from numstab_core.models.sources.stored_weights import read_weights
 
 CONFIG = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_CLASSES: dict[str, Any] = {
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_CLASSES_BY_TASK_TYPE: dict[str, Any] = {
     "CAUSAL_LM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     "TOKEN_CLS": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
     "QUESTION_ANS": modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
     "FEATURE_EXTRACTION": modeling_auto.MODEL_MAPPING_NAMES,
 }
-_HEADS = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
+_HEAD_WEIGHTS = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """A folder with a PEFT adapter. Each of its files is read when it is first needed."""
+
     folder: Path
     label: str
 
@@ -39,9 +41,12 @@ class Adapter:
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
-        if (file := next((self.folder / name for name in _WEIGHTS if (self.folder / name).is_file()), None)) is None:
-            raise MissingFileError(f"{self.label} has an {CONFIG}, but no {_WEIGHTS[0]}.", names=_WEIGHTS)
-        return {_as_in_the_model(name): tensor for name, tensor in read_weights(file).items()}
+        """The adapter's tensors, by the names that they have in the model."""
+        for file_name in _WEIGHT_FILES:
+            file = self.folder / file_name
+            if file.is_file():
+                return {_name_in_the_model(name): tensor for name, tensor in read_weights(file).items()}
+        raise MissingFileError(f"{self.label} has an {CONFIG}, but no {_WEIGHT_FILES[0]}.", names=_WEIGHT_FILES)
 
     @property
     def base(self) -> str:
@@ -53,13 +58,16 @@ class Adapter:
 
     @cached_property
     def config(self) -> Any:
+        """PEFT's config. Raises NumstabError for a kind of adapter that cannot simply be put on its base."""
         peft = import_extra("peft", "peft", f"The adapter {self.label}")
-        if isinstance(start := self.settings.get("init_lora_weights"), str) and start not in ("gaussian", "eva"):
+        initialisation = self.settings.get("init_lora_weights")
+        if isinstance(initialisation, str) and initialisation not in ("gaussian", "eva"):
             raise NumstabError(
-                f"{self.label} was initialised with {start}, which changes the base model's weights too. "
+                f"{self.label} was initialised with {initialisation}, which changes the base model's weights too. "
                 "Merge it into its base, and open the merged model."
             )
-        if (config := peft.get_peft_config(self.settings)).is_prompt_learning:
+        config = peft.get_peft_config(self.settings)
+        if config.is_prompt_learning:
             raise NumstabError(
                 f"{self.label} is a prompt-tuning adapter, which numstab cannot load. "
                 "Load it yourself, and pass it to ns.trace."
@@ -67,21 +75,26 @@ class Adapter:
         return config
 
     def adapt_config(self, config: Any) -> None:
-        """The adapter may have been trained under another head than its base's."""
-        if name := _CLASSES.get(self.config.task_type, {}).get(config.model_type):
-            config.architectures = [name] if isinstance(name, str) else list(name)
-        if head := next((name for name in _HEADS if name in self.weights), None):
+        """Give the base's config the class and the number of labels that the adapter was trained with."""
+        class_names = _CLASSES_BY_TASK_TYPE.get(self.config.task_type, {}).get(config.model_type)
+        if class_names:
+            config.architectures = [class_names] if isinstance(class_names, str) else list(class_names)
+        head = next((name for name in _HEAD_WEIGHTS if name in self.weights), None)
+        if head:
             config.num_labels = len(self.weights[head])
 
     def put_on(self, model: Any, missing: list[str]) -> list[str]:
-        """Returns those of the base's missing weights that the adapter does not bring."""
+        """Load the adapter into the model. Returns those of the base's `missing` weights that it does not bring."""
         report = model.load_adapter(peft_config=self.config, adapter_state_dict=dict(self.weights))
-        if wrong := sorted(report.unexpected_keys) or sorted(report.missing_keys):
-            raise NumstabError(f"{self.label} does not fit {self.base}: only one of them has {wrong[0]}.")
+        unmatched = sorted(report.unexpected_keys) or sorted(report.missing_keys)
+        if unmatched:
+            raise NumstabError(f"{self.label} does not fit {self.base}: only one of them has {unmatched[0]}.")
         model.eval()
         return [name for name in missing if name not in self.weights]
 
 
-def _as_in_the_model(name: str) -> str:
-    """PEFT saves DoRA's magnitudes without the last part of their name."""
-    return name.removeprefix("base_model.model.") + ".weight" * name.endswith("lora_magnitude_vector")
+def _name_in_the_model(saved_name: str) -> str:
+    name = saved_name.removeprefix("base_model.model.")
+    if name.endswith("lora_magnitude_vector"):  # PEFT saves DoRA's magnitudes without the last part of their name
+        return f"{name}.weight"
+    return name

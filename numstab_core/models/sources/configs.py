@@ -11,14 +11,21 @@ from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.extras import check_versions, import_extra
 from numstab_core.files.sources.screening import read_settings
 
-_MOST_LAYERS = 10_000
+_MOST_LAYERS = 10_000  # building even an empty model takes time and memory for each
 
 
 def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
+    """Read and check a folder's config.json, and return it as transformers' config with its cache turned off.
+
+    Raises NumstabError if the model needs code of its own, or is quantised and `is_quantised` does not allow that.
+    """
     if not (folder / "config.json").is_file():
-        problem = (
-            "has no config.json" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
-        )
+        if folder.is_dir():
+            problem = "has no config.json"
+        elif folder.exists():
+            problem = "is not a folder"
+        else:
+            problem = "does not exist"
         raise MissingFileError(
             f"{label} {problem}. A model is a Hugging Face id or folder, an .onnx file or file.py:function.",
             names=["config.json"],
@@ -26,9 +33,10 @@ def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
     settings = read_settings(folder, "config.json")
     if settings.get("quantization_config") and not is_quantised:
         raise NumstabError(f"{label} is already quantised, so there is no full-precision model to compare with.")
-    if _is_timms(settings):
+    if _is_timm_config(settings):
         settings = {"model_type": "timm_wrapper", "architectures": ["TimmWrapperForImageClassification"]} | settings
-    if (model_type := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+    model_type = settings.get("model_type")
+    if model_type not in transformers.CONFIG_MAPPING:
         raise NumstabError(
             f"transformers has no model of type {model_type!r}, and numstab never runs a model's own code. "
             "Build it yourself, and pass it to ns.trace."
@@ -38,7 +46,7 @@ def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
     return config
 
 
-def _is_timms(settings: dict[str, Any]) -> bool:
+def _is_timm_config(settings: dict[str, Any]) -> bool:
     return "architecture" in settings and "pretrained_cfg" in settings
 
 
@@ -52,7 +60,7 @@ def _checked(value: Any, label: str) -> Any:
         return float(value["__float__"])
     if any("layer" in key and type(count) is int and count > _MOST_LAYERS for key, count in value.items()):
         raise NumstabError(f"{label} claims more than {_MOST_LAYERS:,} layers, which is the limit.")
-    if _is_timms(value) or value.get("model_type") == "timm_wrapper":
+    if _is_timm_config(value) or value.get("model_type") == "timm_wrapper":
         _check_timm_name(value.get("architecture"), label)
     if _builds_backbone_by_name(value):
         _check_timm_name(value["backbone"], label)
@@ -60,6 +68,7 @@ def _checked(value: Any, label: str) -> Any:
 
 
 def _builds_backbone_by_name(settings: dict[str, Any]) -> bool:
+    """Whether transformers would build a backbone from the name that these settings give it."""
     if not isinstance(settings.get("backbone"), str) or settings.get("backbone_config"):
         return False
     model_type = str(settings.get("model_type"))
@@ -79,16 +88,22 @@ def _check_timm_name(name: Any, label: str) -> None:
 
 def named_class(config: Any) -> Any:
     """The class in the config's `architectures`, or None if transformers has none of those."""
-    named = (getattr(transformers, name, None) for name in config.architectures or ())
-    return next((c for c in named if isinstance(c, type) and issubclass(c, transformers.PreTrainedModel)), None)
+    for name in config.architectures or ():
+        model_class = getattr(transformers, name, None)
+        if isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
+            return model_class
+    return None
 
 
 def without_weights(config: Any, label: str) -> Any:
+    """Build the config's model on the meta device. Without a known class, that is only the base model."""
     if getattr(config, "backbone", None) or getattr(config, "backbone_config", None):
         # transformers 4 would fetch whatever the config names as its backbone.
         check_versions("Opening a model with a separate backbone", "transformers")
     if getattr(getattr(config, "backbone_config", None), "model_type", None) == "timm_backbone":
         import_extra("timm", "timm", label)
     with torch.device("meta"):
-        kind = named_class(config)
-        return kind(config) if kind else transformers.AutoModel.from_config(config, trust_remote_code=False)
+        model_class = named_class(config)
+        return (
+            model_class(config) if model_class else transformers.AutoModel.from_config(config, trust_remote_code=False)
+        )

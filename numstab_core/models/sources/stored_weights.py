@@ -31,6 +31,8 @@ from numstab_core.results.run import Skipped
 
 
 class Loaded(NamedTuple):
+    """A model with its weights, and what did not match between it and its files."""
+
     model: Any  # in fp32 and eval mode
     missing: list[str]  # weights that the files lack
     unused: dict[str, int]  # those that the model has no place for, with their sizes
@@ -38,6 +40,7 @@ class Loaded(NamedTuple):
 
 
 def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
+    """Build a model like `empty`, which is on the meta device, with the weights in the folder."""
     stored = {name: tensor for file in weight_files(folder, label) for name, tensor in read_weights(file).items()}
     return from_stored(empty, _with_scales_applied(stored, folder), folder, label)
 
@@ -59,6 +62,7 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, label: str) -> Loaded:
+    """Build a model like `empty` with these weights. Each large one is widened to fp32 only when it is used."""
     model, report = type(empty).from_pretrained(
         None,
         config=empty.config,
@@ -66,18 +70,19 @@ def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, labe
         dtype=torch.float32,
         output_loading_info=True,
     )
-    if beyond := _further_layers(model, report["unexpected_keys"]):
-        raise NumstabError(f"{label}'s weights do not fit its config, which has too few layers for {beyond[0]}.")
+    surplus = _weights_of_surplus_layers(model, report["unexpected_keys"])
+    if surplus:
+        raise NumstabError(f"{label}'s weights do not fit its config, which has too few layers for {surplus[0]}.")
     generation_settings = read_settings(folder, "generation_config.json") if folder and model.can_generate() else None
     if generation_settings is not None:
         model.generation_config = transformers.GenerationConfig.from_dict(generation_settings)
     unused = {name: stored[name].numel() if name in stored else 0 for name in report["unexpected_keys"]}
-    origin = StoredModel(folder, main_format(stored.values()), frozenset(report["missing_keys"]))
-    return Loaded(model.eval(), sorted(report["missing_keys"]), unused, origin)
+    origin = StoredModel(folder, dtype=main_format(stored.values()), missing=frozenset(report["missing_keys"]))
+    return Loaded(model.eval(), missing=sorted(report["missing_keys"]), unused=unused, origin=origin)
 
 
 def main_format(tensors: Iterable[Tensor]) -> Format:
-    """The type of most of their values, of those that a model can compute in."""
+    """The format that most of the tensors' values are stored in: fp32, fp16 or bf16."""
     sizes = Counter[torch.dtype]()
     for tensor in tensors:
         sizes[tensor.dtype] += tensor.numel()
@@ -85,42 +90,55 @@ def main_format(tensors: Iterable[Tensor]) -> Format:
 
 
 def _with_scales_applied(stored: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
-    """from_pretrained would take fp8 elements for the weights themselves, and drop the scales beside them."""
+    """Replace each fp8 weight and its scale by the values that they stand for.
+
+    from_pretrained would take the fp8 elements for the weights themselves, and drop the scales beside them.
+    """
     if not any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in stored.values()):
         return stored
     checkpoint = open_source(folder, ReadOptions()).checkpoints[-1]
-    if unread := next((entry for entry in checkpoint.skipped if entry.unread), None):
-        raise NumstabError(f"{unread.name} cannot be read: {unread.reason}.")
-    read = (checkpoint.tensors | checkpoint.ties).items()
-    decoded = {name: own.read(0, own.size).reshape(own.shape) for name, own in read if own.quantised and name in stored}
-    scales = {name + SCALE_SUFFIX for name in decoded}
-    kept = {name: tensor for name, tensor in stored.items() if name not in scales}
-    return kept | {name: torch.tensor(widen(values)) for name, values in decoded.items()}
+    for entry in checkpoint.skipped:
+        if entry.unread:
+            raise NumstabError(f"{entry.name} cannot be read: {entry.reason}.")
+    decoded = {
+        name: tensor.read(0, tensor.size).reshape(tensor.shape)
+        for name, tensor in (checkpoint.tensors | checkpoint.ties).items()
+        if tensor.quantised and name in stored
+    }
+    scale_names = {name + SCALE_SUFFIX for name in decoded}
+    without_scales = {name: tensor for name, tensor in stored.items() if name not in scale_names}
+    return without_scales | {name: torch.tensor(widen(values)) for name, values in decoded.items()}
 
 
 def weight_files(folder: Path, label: str) -> list[Path]:
     """The files that from_pretrained would read."""
-    if (main := next((folder / name for name in LOADED_NAMES if (folder / name).is_file()), None)) is None:
+    main_file = next((folder / name for name in LOADED_NAMES if (folder / name).is_file()), None)
+    if main_file is None:
         raise MissingFileError(
             f"{label} has neither {LOADED_NAMES[0]} nor {LOADED_NAMES[2]}, nor an index of shards.", names=LOADED_NAMES
         )
-    if main.suffix != ".json":
-        return [main]
-    return [folder / Path(name).name for name in sorted(set(json.loads(main.read_bytes())["weight_map"].values()))]
+    if main_file.suffix != ".json":
+        return [main_file]
+    shard_names = set(json.loads(main_file.read_bytes())["weight_map"].values())
+    return [folder / Path(name).name for name in sorted(shard_names)]
 
 
-def _further_layers(model: Any, unused: Collection[str]) -> list[str]:
+def _weights_of_surplus_layers(model: Any, unused: Collection[str]) -> list[str]:
     """Weights that were not loaded, and whose names differ from a loaded one's only in a number or a prefix."""
 
-    def kind(name: str) -> str:
+    def pattern(name: str) -> str:
         return re.sub(r"\d+", "#", name.removeprefix(f"{model.base_model_prefix}."))
 
-    loaded = {kind(name) for name, _ in model.named_parameters()}
-    return sorted(name for name in unused if "#" in kind(name) and kind(name) in loaded)
+    loaded = {pattern(name) for name, _ in model.named_parameters()}
+    return sorted(name for name in unused if "#" in pattern(name) and pattern(name) in loaded)
 
 
 def idle_weights(model: Any, missing: list[str], label: str, is_finite: Callable[[], bool]) -> tuple[Skipped, ...]:
-    """A checkpoint may lack what only training uses. To be sure of that, the model is run with NaN in its place."""
+    """Check that the output does not depend on the `missing` weights, set them to zero, and list them as skipped.
+
+    A checkpoint may lack what only training uses. To be sure of that, the model is run with NaN in their place, and
+    `is_finite` says whether its output stays finite. Raises NumstabError if it does not.
+    """
     tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
     floats = [tensors[name] for name in missing if tensors[name].is_floating_point()]
     for tensor in floats:
@@ -133,11 +151,14 @@ def idle_weights(model: Any, missing: list[str], label: str, is_finite: Callable
 
 
 def lost_head(config: Any, unused: dict[str, int]) -> tuple[Skipped, ...]:
-    """Without a class that transformers knows, only the base model is built. A tied head leaves no weight unused."""
+    """Report the head as unread, for a model that was built without it because its class is unknown.
+
+    A tied head leaves no weight unused, so a config that names a class is reason enough.
+    """
     if not config.architectures and not unused:
         return ()
-    named = (
-        f"transformers has no class {config.architectures[0]}" if config.architectures else "its config names no class"
-    )
-    reason = f"{named}, so only the base model was built. Set `architectures` in config.json to a known class"
+    cause = "its config names no class"
+    if config.architectures:
+        cause = f"transformers has no class {config.architectures[0]}"
+    reason = f"{cause}, so only the base model was built. Set `architectures` in config.json to a known class"
     return (Skipped("The model's head", reason, unread=max(sum(unused.values()), 1)),)

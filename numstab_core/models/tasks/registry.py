@@ -28,7 +28,7 @@ TASKS: tuple[type[Task], ...] = (
     EmbeddingTask,
     Task,
 )
-_OF_KIND: dict[str, type[Task]] = {
+_TASK_OF_OUTPUT_KIND: dict[str, type[Task]] = {
     OutputKind.LOGITS: LogitsTask,
     OutputKind.VALUES: ValuesTask,
     OutputKind.EMBEDDINGS: EmbeddingTask,
@@ -37,6 +37,7 @@ _OF_KIND: dict[str, type[Task]] = {
 
 
 def task_for(model: Any, processors: Processors) -> Task:
+    """The task of a Hugging Face model, which need not have its weights yet."""
     return next(task for task in TASKS if task.serves(model))(processors)
 
 
@@ -54,8 +55,10 @@ class OutputOptions:
             raise NumstabError("metric must be a function from the reference's and the candidate's output to a number.")
 
     def applied_to(self, task: Task) -> Task:
+        """The task to use in place of the guessed one, which may be that one with its metric set."""
         if self.output_kind:
-            has_them, task = task.has_float_indices, _OF_KIND[self.output_kind](task.processors)
-            task.has_float_indices = has_them
+            guessed_task = task
+            task = _TASK_OF_OUTPUT_KIND[self.output_kind](guessed_task.processors)
+            task.has_float_indices = guessed_task.has_float_indices
         task.metric = self.metric
         return task

@@ -30,8 +30,10 @@ from numstab_core.results.outcome import SampleCount
 from numstab_core.results.vocabulary import Status
 
 OwnMetric = Callable[[Any, Any], Any]  # the caller's: from the reference's and the candidate's output to a number
-_FIRST_SEED = 0x5EED_0000  # with a usual one, a probe could be the very numbers that a weight was drawn from
-_KL_IS_STRICTER = 10.0  # from here on, KL condemns an even error long before SQNR does, so the blame follows it
+_TensorPairs = list[tuple[Tensor, Tensor]]  # the reference's and the candidate's, for each tensor of one output
+
+_FIRST_SEED = 0x5EED_0000  # with a common seed, a probe could repeat the numbers that a weight was drawn from
+_STRICTER_KL_PER_NOISE = 10.0  # above this, KL condemns an even error long before SQNR does, so the blame follows KL
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class LogitsSpec:
     unit: str | None = None  # what a row is, unless its shape tells
 
 
-class Reader(Protocol):
+class ScoredTask(Protocol):
     """What scoring needs of a task."""
 
     metric: OwnMetric | None
@@ -57,120 +59,163 @@ class Reader(Protocol):
 
 
 class OutputScorer:
-    """The engine's `Scorer` for tensors."""
+    """Holds the reference's outputs, and scores candidates against them. It is the engine's `Scorer` for tensors."""
 
-    def __init__(self, outputs: Outputs, batches: Sequence[Batch], task: Reader) -> None:
-        self._parts = [_Expected(output, batch, task) for output, batch in zip(outputs, batches, strict=True)]
-        self.extent = sum((part.extent for part in self._parts), SampleCount())
+    def __init__(self, outputs: Outputs, batches: Sequence[Batch], task: ScoredTask) -> None:
+        self._batches = [_BatchScorer(output, batch, task) for output, batch in zip(outputs, batches, strict=True)]
+        self.extent = sum((batch.extent for batch in self._batches), SampleCount())
 
     @cached_property
     def finite(self) -> bool:
-        return all(_are_finite([value for _, value in part.picked]) for part in self._parts)
+        """Whether the reference's outputs are finite, apart from masks."""
+        return all(_are_finite(batch.picked) for batch in self._batches)
 
     @cached_property
     def _kl_is_harm(self) -> bool:
-        guesses = (value for part in self._parts for name, value in part.picked if name in part.reading.names)
-        return not self.extent.guessed or any(
-            logits.kl_per_unit_noise(classes_last(value)) > _KL_IS_STRICTER for value in guesses
-        )
+        """Whether KL counts towards an error's harm. For guessed logits, it does only if it is stricter than SQNR."""
+        if not self.extent.guessed:
+            return True
+        guesses = (value for batch in self._batches for name, value in batch.picked if name in batch.spec.names)
+        return any(logits.kl_per_unit_noise(classes_last(value)) > _STRICTER_KL_PER_NOISE for value in guesses)
 
     def probe(self, outputs: Outputs, seed: int = 0, kl_alone: bool = False) -> list[tuple[Tensor, Tensor]]:
-        """Random gradients for the outputs, scaled so that the mean of (gradient . error)**2 is the error's harm."""
-        generator, ends = torch.Generator().manual_seed(_FIRST_SEED + seed), []
+        """Pair each output tensor with a random gradient, from which a backward pass can start.
+
+        The gradients are scaled so that the mean of (gradient . error)**2 is the error's harm.
+        """
+        generator = torch.Generator().manual_seed(_FIRST_SEED + seed)
+        norms = self._output_norms()
+        probes = []
+        for batch, output in zip(self._batches, outputs, strict=True):
+            for (name, reference), (_, tensor) in zip(batch.picked, batch.pick(output), strict=True):
+                if name not in batch.known_logits and not kl_alone:
+                    probes.append((tensor, _noise(reference, generator).div_(norms[name] or 1)))
+                if name in batch.spec.names and (kl_alone or self._kl_is_harm):
+                    rows = classes_last(reference)
+                    gradient = logits.shape_as_kl(_noise(rows, generator), rows, self.extent.rows)
+                    probes.append((classes_last(tensor), gradient))
+        return probes
+
+    def _output_norms(self) -> defaultdict[str, float]:
+        """The norm of each of the reference's outputs over all batches. It is 0 for those that KL alone judges."""
         norms: defaultdict[str, float] = defaultdict(float)
-        for part in self._parts:
-            for name, value in part.picked:
-                norms[name] = 0.0 if name in part.logits else math.hypot(norms[name], _norm(value))
-        for part, output in zip(self._parts, outputs, strict=True):
-            for (name, value), (_, live) in zip(part.picked, part.pick(output), strict=True):
-                if name not in part.logits and not kl_alone:
-                    ends.append((live, _noise(value, generator).div_(norms[name] or 1)))
-                if name in part.reading.names and (kl_alone or self._kl_is_harm):
-                    rows = classes_last(value)
-                    ends.append(
-                        (classes_last(live), logits.shape_as_kl(_noise(rows, generator), rows, self.extent.rows))
-                    )
-        return ends
+        for batch in self._batches:
+            for name, value in batch.picked:
+                norms[name] = 0.0 if name in batch.known_logits else math.hypot(norms[name], _norm(value))
+        return norms
 
     def unscored(self, status: Status) -> list[BatchMetrics]:
-        return [BatchMetrics(status, part.extent) for part in self._parts]
+        """What stands for each batch's figures when a run fails with this status."""
+        return [BatchMetrics(status, batch.extent) for batch in self._batches]
 
     def score(self, outputs: Outputs, for_metrics: bool = True) -> list[BatchMetrics]:
-        pairs = zip(self._parts, outputs, strict=True)
-        return [part.score(output, self._kl_is_harm, for_metrics) for part, output in pairs]
+        """Score a candidate's output for each batch. Without `for_metrics`, only what the harm needs is computed."""
+        pairs = zip(self._batches, outputs, strict=True)
+        return [batch.score(output, self._kl_is_harm, for_metrics) for batch, output in pairs]
 
 
-class _Expected:
-    """The reference's output for one batch."""
+class _BatchScorer:
+    """Holds the reference's output for one batch, and scores a candidate's output against it."""
 
-    def __init__(self, output: Any, batch: Batch, task: Reader) -> None:
-        self._output, self._batch, self._task = output, batch, task
+    def __init__(self, output: Any, batch: Batch, task: ScoredTask) -> None:
+        self._reference_output = output
+        self._batch = batch
+        self._task = task
         self.picked = [(name, value.detach()) for name, value in self.pick(output)]
-        self.reading = task.logits_spec(self.picked)
-        self.logits = frozenset() if self.reading.guessed else self.reading.names
-        read = next((_named(self.picked, name) for name, _ in self.picked if name in self.reading.names), [])
-        are_tokens = bool(read) and positions_of(read[0], batch) is not None
-        self.extent = SampleCount(
-            sum(value.numel() for _, value in self.picked),
-            sum(classes_last(value).shape[:-1].numel() for value in read),
-            self.reading.unit or ("token" if are_tokens else "prediction"),
-            self.reading.guessed,
-            len({name for name, _ in self.picked} - self.logits),
+        self.spec = task.logits_spec(self.picked)
+        self.known_logits = frozenset() if self.spec.guessed else self.spec.names  # KL alone judges these
+        self.extent = self._sample_count()
+
+    def _sample_count(self) -> SampleCount:
+        logits_names = [name for name, _ in self.picked if name in self.spec.names]
+        first_logits = _tensors_named(self.picked, logits_names[0]) if logits_names else []
+        rows_are_tokens = bool(first_logits) and positions_of(first_logits[0], self._batch) is not None
+        return SampleCount(
+            values=sum(value.numel() for _, value in self.picked),
+            rows=sum(classes_last(value).shape[:-1].numel() for value in first_logits),
+            unit=self.spec.unit or ("token" if rows_are_tokens else "prediction"),
+            guessed=self.spec.guessed,
+            by_sqnr=len({name for name, _ in self.picked} - self.known_logits),
         )
 
     def pick(self, output: Any) -> Picked:
         return self._task.pick([output], [self._batch])
 
     @cached_property
-    def _seen(self) -> Any:
-        return self._task.observe(self._output, self._batch)
+    def _reference_observation(self) -> Any:
+        return self._task.observe(self._reference_output, self._batch)
 
     def score(self, output: Any, kl_is_harm: bool, for_metrics: bool) -> BatchMetrics:
         picked = [(name, value.detach()) for name, value in self.pick(output)]
-        loss_breaks = _losses_are_finite(self._output) and not _losses_are_finite(output)
-        if loss_breaks or not _are_finite([value for _, value in picked]):
+        loss_breaks = _losses_are_finite(self._reference_output) and not _losses_are_finite(output)
+        if loss_breaks or not _are_finite(picked):
             return BatchMetrics(Status.NOT_FINITE, self.extent)
-        whole, found = whole_numbers_in(self._output, output, self._task.has_float_indices)
-        if shapes := _other_shapes(picked, self.picked) or _other_shapes(found, whole):
-            return BatchMetrics(Status.OTHER_SHAPE, self.extent, shapes)
-        differences, choices, small = {}, {}, list[float]()
-        for name in dict.fromkeys(name for name, _ in picked):
-            pairs = list(zip(_named(self.picked, name), _named(picked, name), strict=True))
-            # An experiment wants only the harm, and the KL is that of logits, unless one side masks a choice.
-            if (
-                for_metrics
-                or name not in self.logits
-                or any(side.min() == -math.inf for pair in pairs for side in pair)
-            ):
-                differences[name] = sum((_difference(x, y, name in self.logits) for x, y in pairs), Difference())
-            if differences.get(name, Difference()).mismatched:  # by now, only a -inf on one side can be a mismatch
-                masks = any(x.isneginf().any() for x, _ in pairs)
-                return BatchMetrics(Status.OTHER_MASK if masks else Status.NOT_FINITE, self.extent)
-            if for_metrics and name not in self.logits:
-                small += _sqnrs_of_parts(pairs)
-            if name in self.reading.names:
-                kl, first, second = map(
-                    np.concatenate,
-                    zip(*(logits.compare_logits(*map(classes_last, pair)) for pair in pairs), strict=True),
-                )
-                by_token = len(pairs) == 1 and self.extent.unit == "token"
-                choices[name] = Choices(kl, first, second, positions_of(pairs[0][0], self._batch) if by_token else None)
-        seen = (self._seen, self._task.observe(output, self._batch)) if for_metrics else None
-        own = self._own_metric(self._task.metric, output) if for_metrics and self._task.metric else None
-        parts = [(int((x != y).sum()), x.numel()) for (_, x), (_, y) in zip(whole, found, strict=True) if x.numel()]
-        counts = max(parts, key=lambda part: (part[0] / part[1], -part[1]), default=(0, 0))  # a mask must not dilute it
-        rest = self.logits, kl_is_harm, seen, own, counts, min(small, default=None)
-        return BatchMetrics(Status.SCORED, self.extent, None, differences, choices, *rest)
+        reference_integers, integers = whole_numbers_in(self._reference_output, output, self._task.has_float_indices)
+        shapes = _first_shape_mismatch(picked, self.picked) or _first_shape_mismatch(integers, reference_integers)
+        if shapes:
+            return BatchMetrics(Status.OTHER_SHAPE, self.extent, shapes=shapes)
 
-    def _own_metric(self, metric: OwnMetric, output: Any) -> tuple[float, float]:
-        """It gets copies in one type, so that it neither rounds by itself nor changes what is kept."""
+        differences: dict[str, Difference] = {}
+        choices: dict[str, Choices] = {}
+        part_sqnrs: list[float] = []
+        for name in dict.fromkeys(name for name, _ in picked):
+            pairs = list(zip(_tensors_named(self.picked, name), _tensors_named(picked, name), strict=True))
+            are_logits = name in self.known_logits
+            # The harm to logits is their KL. Their difference is needed only to see whether the masks agree.
+            if for_metrics or not are_logits or _either_masks(pairs):
+                differences[name] = sum((_difference(*pair, are_logits) for pair in pairs), Difference())
+                if differences[name].mismatched:  # by now, only a -inf on one side can be a mismatch
+                    reference_masks = any(reference.isneginf().any() for reference, _ in pairs)
+                    return BatchMetrics(Status.OTHER_MASK if reference_masks else Status.NOT_FINITE, self.extent)
+            if for_metrics and not are_logits:
+                part_sqnrs += _sqnrs_of_parts(pairs)
+            if name in self.spec.names:
+                choices[name] = self._choices(pairs)
+
+        observations = None
+        callers_values = None
+        if for_metrics:
+            observations = (self._reference_observation, self._task.observe(output, self._batch))
+            if self._task.metric:
+                callers_values = self._callers_metric(self._task.metric, output)
+        return BatchMetrics(
+            status=Status.SCORED,
+            extent=self.extent,
+            differences=differences,
+            choices=choices,
+            logits=self.known_logits,
+            kl_is_harm=kl_is_harm,
+            seen=observations,
+            own_metric=callers_values,
+            whole_numbers=_changed_integers(reference_integers, integers),
+            worst_part_db=min(part_sqnrs, default=None),
+        )
+
+    def _choices(self, pairs: _TensorPairs) -> Choices:
+        """Compare the tensors of one output as logits, row by row."""
+        compared = [
+            logits.compare_logits(classes_last(reference), classes_last(candidate)) for reference, candidate in pairs
+        ]
+        kl, reference_choices, candidate_choices = map(np.concatenate, zip(*compared, strict=True))
+        positions = None
+        if len(pairs) == 1 and self.extent.unit == "token":
+            positions = positions_of(pairs[0][0], self._batch)
+        return Choices(kl=kl, reference=reference_choices, candidate=candidate_choices, positions=positions)
+
+    def _callers_metric(self, metric: OwnMetric, output: Any) -> tuple[float, float]:
+        """Call the caller's metric for the reference against itself, and against the candidate.
+
+        It gets copies in at least fp32, so that it neither rounds by itself nor changes what is kept.
+        """
 
         def copy(value: Any) -> Any:
-            return Batch((value,), {}).mapped(lambda t: t.detach().to(_wide(t), copy=True)).args[0]
+            wrapped = Batch((value,), {})
+            return wrapped.mapped(lambda tensor: tensor.detach().to(_at_least_fp32(tensor), copy=True)).args[0]
 
         try:
-            ideal, found = (float(metric(copy(self._output), copy(side))) for side in (self._output, output))
-        except Exception as error:
+            ideal = float(metric(copy(self._reference_output), copy(self._reference_output)))
+            measured = float(metric(copy(self._reference_output), copy(output)))
+        except Exception as error:  # the caller's code can raise anything
             raise NumstabError(
                 f"metric(reference_output, candidate_output) must give one number, but: {one_line(error)}"
             ) from error
@@ -178,33 +223,52 @@ class _Expected:
             raise NumstabError(
                 f"metric gives {ideal} for the reference against itself. Use one that stays finite there."
             )
-        return ideal, found
+        return ideal, measured
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
+def _either_masks(pairs: _TensorPairs) -> bool:
+    return any(tensor.min() == -math.inf for pair in pairs for tensor in pair)
+
+
+def _changed_integers(reference: Picked, candidate: Picked) -> tuple[int, int]:
+    """How many integers changed, and how many there are, in the output where the largest share did.
+
+    Outputs are not pooled, since a large mask would dilute the changes in a few labels.
+    """
+    counts = [
+        (int((expected != actual).sum()), expected.numel())
+        for (_, expected), (_, actual) in zip(reference, candidate, strict=True)
+        if expected.numel()
+    ]
+    return max(counts, key=lambda count: (count[0] / count[1], -count[1]), default=(0, 0))
+
+
+def _at_least_fp32(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
 
 
-def _named(picked: Picked, name: str) -> list[Tensor]:
-    return [value for own, value in picked if own == name]
+def _tensors_named(picked: Picked, name: str) -> list[Tensor]:
+    return [value for output_name, value in picked if output_name == name]
 
 
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(like.shape, generator=generator).to(like.device, like.dtype)
 
 
-def _other_shapes(picked: Picked, expected: Picked) -> tuple[str, str] | None:
-    """The candidate's and the reference's, for the first output in which they differ."""
-    for name in dict.fromkeys(name for name, _ in (*expected, *picked)):
-        sides = ([str(list(value.shape)) for value in _named(side, name)] for side in (picked, expected))
-        for found, wanted in zip_longest(*sides, fillvalue="empty"):
-            if found != wanted:
-                return found, wanted
+def _first_shape_mismatch(candidate: Picked, reference: Picked) -> tuple[str, str] | None:
+    """The candidate's shape and the reference's, as text, for the first output in which they differ."""
+    for name in dict.fromkeys(name for name, _ in (*reference, *candidate)):
+        candidate_shapes = [str(list(value.shape)) for value in _tensors_named(candidate, name)]
+        reference_shapes = [str(list(value.shape)) for value in _tensors_named(reference, name)]
+        for candidate_shape, reference_shape in zip_longest(candidate_shapes, reference_shapes, fillvalue="empty"):
+            if candidate_shape != reference_shape:
+                return candidate_shape, reference_shape
     return None
 
 
-def _are_finite(values: list[Tensor]) -> bool:
-    return not values or is_finite_or_masked(float(np.max([float(value.max()) for value in values])))
+def _are_finite(picked: Picked) -> bool:
+    """Whether the tensors have no NaN and no +inf. A -inf can be a mask."""
+    return not picked or is_finite_or_masked(float(np.max([float(value.max()) for _, value in picked])))
 
 
 def _losses_are_finite(output: Any) -> bool:
@@ -212,18 +276,28 @@ def _losses_are_finite(output: Any) -> bool:
 
 
 def _difference(reference: Tensor, candidate: Tensor, are_logits: bool) -> Difference:
-    x, y = widen(as_array(reference)), as_array(candidate.to(reference.dtype))
-    if (fill := shared_fill(x, y, (FP32, format_of_dtype(candidate.dtype)))) is None:
-        return difference(x, y, FP32)
-    # KL says how much a choice matters that only the reference masks.
-    return difference(x, y, FP32, ~(fill | fill_of(x) if are_logits else fill))
+    """The difference of two tensors, without the elements that both fill with a mask's value."""
+    expected = widen(as_array(reference))
+    actual = as_array(candidate.to(reference.dtype))
+    masked = shared_fill(expected, actual, (FP32, format_of_dtype(candidate.dtype)))
+    if masked is None:
+        return difference(expected, actual, FP32)
+    if are_logits:  # KL says how much a choice matters that only the reference masks
+        masked = masked | fill_of(expected)
+    return difference(expected, actual, FP32, ~masked)
 
 
-def _sqnrs_of_parts(pairs: list[tuple[Tensor, Tensor]]) -> list[float]:
-    """Of each item of one output, if it is a list, and of each item's small columns."""
-    parts = [*(pairs if len(pairs) > 1 else ()), *(part for pair in pairs for part in small_columns(*pair))]
-    apart = (_difference(x, y, are_logits=False) for x, y in parts if x.numel() >= FEWEST_VALUES)
-    return [sqnr_db(each.signal, each.noise) for each in apart if each.signal]
+def _sqnrs_of_parts(pairs: _TensorPairs) -> list[float]:
+    """The SQNR of the parts that one output's total could hide: each item of a list, and the small columns."""
+    parts = list(pairs) if len(pairs) > 1 else []
+    for reference, candidate in pairs:
+        parts += small_columns(reference, candidate)
+    differences = (
+        _difference(reference, candidate, are_logits=False)
+        for reference, candidate in parts
+        if reference.numel() >= FEWEST_VALUES
+    )
+    return [sqnr_db(part.signal, part.noise) for part in differences if part.signal]
 
 
 def _norm(value: Tensor) -> float:

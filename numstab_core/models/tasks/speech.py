@@ -20,6 +20,8 @@ _MOST_TOKENS = 200  # for half a minute of speech
 
 
 class CtcTask(Task):
+    """The task of a speech model with a CTC head, such as wav2vec2. It adds the word error between the two sides."""
+
     @classmethod
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, "ForCTC")
@@ -36,7 +38,10 @@ class CtcTask(Task):
 
 
 class TranscriptionTask(GenerationTask):
-    """Each side writes its own transcript of every clip, since one wrong word can lead a decoder astray."""
+    """The task of a speech model with a decoder, such as Whisper. It adds the word error between the two sides.
+
+    Each side writes its own transcript of every clip, since one wrong word can lead a decoder astray.
+    """
 
     def __init__(self, processors: Processors) -> None:
         super().__init__(processors)
@@ -47,32 +52,43 @@ class TranscriptionTask(GenerationTask):
         return super().serves(model) and model.main_input_name in SOUND_INPUTS
 
     def _answer(self, model: Any, batch: dict[str, Any]) -> Any:
-        places = getattr(model.config, "max_target_positions", None) or 2 * _MOST_TOKENS
-        return greedy(model, batch, min(_MOST_TOKENS, places // 2))
+        positions = getattr(model.config, "max_target_positions", None) or 2 * _MOST_TOKENS
+        return greedy(model, batch, min(_MOST_TOKENS, positions // 2))
 
     def generate(self, model: Any, batch: Batch) -> list[int]:
-        heard = {name: value[:1] for name, value in batch.kwargs.items() if name in (*SOUND_INPUTS, "attention_mask")}
-        return list(self._answer(model, heard)[0].tolist())
+        audio_inputs = {
+            name: value[:1] for name, value in batch.kwargs.items() if name in (*SOUND_INPUTS, "attention_mask")
+        }
+        return list(self._answer(model, audio_inputs)[0].tolist())
 
     def generation_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
         decode = self.processors.tokenizer.batch_decode
-        return word_error(*(decode(side, skip_special_tokens=True) for side in (reference, candidate)))
+        return word_error(decode(reference, skip_special_tokens=True), decode(candidate, skip_special_tokens=True))
 
 
 def word_error(reference: Sequence[str], candidate: Sequence[str]) -> Metrics:
     """Words changed, dropped or added, over the reference's words. Case and punctuation do not count."""
-    expected, found = ([re.findall(r"[\w']+", text.casefold()) for text in side] for side in (reference, candidate))
-    edits, words = list(map(_edits, expected, found)), list(map(len, expected))
+    reference_words = [_words(text) for text in reference]
+    candidate_words = [_words(text) for text in candidate]
+    edits = list(map(_edit_distance, reference_words, candidate_words))
     if not edits:
         return {}
-    error = ratio_of(edits, words if any(words) else [1] * len(words))
-    return {"word_error": replace(error, cases=max(sum(words), 1))}
+    lengths = [len(words) for words in reference_words]
+    rate = ratio_of(edits, lengths if any(lengths) else [1] * len(lengths))
+    return {"word_error": replace(rate, cases=max(sum(lengths), 1))}
 
 
-def _edits(expected: list[str], found: list[str]) -> int:
-    """Levenshtein's distance."""
-    row = places = np.arange(len(found) + 1)
-    for done, word in enumerate(expected, 1):
-        row = np.append(done, np.minimum(row[1:] + 1, row[:-1] + [word != other for other in found]))
-        row = np.minimum.accumulate(row - places) + places
+def _words(text: str) -> list[str]:
+    return re.findall(r"[\w']+", text.casefold())
+
+
+def _edit_distance(expected: list[str], actual: list[str]) -> int:
+    """Levenshtein's distance between two lists of words, computed a row of its table at a time."""
+    columns = np.arange(len(actual) + 1)
+    row = columns
+    for row_number, word in enumerate(expected, 1):
+        by_deletion = row[1:] + 1
+        by_substitution = row[:-1] + [word != other for other in actual]
+        row = np.append(row_number, np.minimum(by_deletion, by_substitution))
+        row = np.minimum.accumulate(row - columns) + columns  # by insertions
     return int(row[-1])

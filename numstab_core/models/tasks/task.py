@@ -24,15 +24,16 @@ OWN_METRIC = "metric"
 
 
 class Task:
-    """The task of any module. Every `LoadedModel` has one, or one of a subclass that adds the measures of its kind.
+    """Says which of a model's outputs matter and how they are scored. This base class suits any module.
 
-    A trace, a plan, a mix and the stability suite all see a model's output through it.
+    Every `LoadedModel` has a task, and `evaluate` scores each candidate through it. A subclass adds the measures of
+    one kind of model, such as perplexity or word error, and is listed in registry.py.
     """
 
-    style = TextStyle()  # if the model takes text
-    metric: OwnMetric | None = None
+    style = TextStyle()  # how its text is laid out, if the model takes text
+    metric: OwnMetric | None = None  # the caller's own measure, if any
     unread: tuple[Skipped, ...] = ()  # steps after the model that belong to it, and are not run
-    generated_batches: int | None = 0  # for how many the model writes text, on both sides; None is all
+    generated_batches: int | None = 0  # how many batches each side generates text for; None is all
     has_float_indices = False  # whether large whole floats among its outputs are indices, as a graph's often are
 
     def __init__(self, processors: Processors | None = None) -> None:
@@ -44,7 +45,7 @@ class Task:
         return True
 
     def completed(self, model: Any, batch: dict[str, Any], with_loss: bool) -> dict[str, Any]:
-        """The keyword arguments, with what only the model itself can add to them."""
+        """Add to a batch's keyword arguments what needs the model itself, such as labels for its decoder."""
         return batch
 
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked:
@@ -52,29 +53,33 @@ class Task:
         return pick(outputs, batches)
 
     def logits_spec(self, picked: Picked) -> LogitsSpec:
-        if named := [value for name, value in picked if name == "logits" and _has_classes(value)]:
-            return LogitsSpec(
-                frozenset(["logits"]), guessed=named[0].dim() > 3
-            )  # which axis has the classes is a guess
-        names = frozenset(name for name, value in picked if not self.metric and could_be_logits(str(name), value))
+        """Decide which of the picked outputs are logits: the one that is named so, or else those that could be."""
+        for name, value in picked:
+            if name == "logits" and _has_classes(value):
+                class_axis_is_unknown = value.dim() > 3
+                return LogitsSpec(frozenset(["logits"]), guessed=class_axis_is_unknown)
+        if self.metric:
+            return LogitsSpec()
+        names = frozenset(name for name, value in picked if could_be_logits(str(name), value))
         return LogitsSpec(names, guessed=bool(names))
 
     def observe(self, output: Any, batch: Batch) -> Any:
-        """The little that `metrics` needs of one side's output for a batch. It gets both in `BatchMetrics.seen`."""
+        """Reduce one side's output for a batch to what `metrics` needs. That finds it in `BatchMetrics.seen`."""
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
         """The task's own measures, over batches that were all scored. rules/task_measures.py judges them."""
         return {}
 
     def choice_text(self, choice: int) -> str:
-        """What one of the logits stands for."""
+        """The token or label that a logit's index stands for."""
         return str(self.processors.tokenizer.decode([choice]))
 
     def generate(self, model: Any, batch: Batch) -> list[int]:
-        """The tokens that the model writes for the batch's first example. Only if there are `generated_batches`."""
+        """Generate tokens for the batch's first example. Called only if there are `generated_batches`."""
         raise NotImplementedError
 
     def generation_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
+        """Compare the tokens that the two sides generated, given as one list for each batch."""
         return {}
 
     def size_of(self, batch: Batch) -> int:
@@ -86,41 +91,53 @@ class Task:
         return Task(self.processors)
 
     def scorer(self, outputs: Outputs, batches: Sequence[Batch]) -> OutputScorer:
-        """From the reference's outputs."""
+        """Make the scorer that compares any candidate's outputs with these outputs of the reference."""
         return OutputScorer(outputs, batches, self)
 
     def outcome(self, batch_metrics: Sequence[BatchMetrics]) -> Outcome:
-        if not (outcome := pooled(batch_metrics)).scored:
+        """Pool the batches' figures, and add the task's measures and the caller's."""
+        outcome = pooled(batch_metrics)
+        if not outcome.scored:
             return outcome
         metrics = outcome.metrics | self.metrics(batch_metrics)
-        if (worst := worst_error(batch_metrics)) is not None:
+        worst = worst_error(batch_metrics)
+        if worst is not None:
             metrics[WORST_ERROR] = Metric(worst)
-        if own := [batch.own_metric for batch in batch_metrics if batch.own_metric]:
-            ideal, found = (mean_of([side]) for side in zip(*own, strict=True))
-            metrics[OWN_METRIC] = replace(found, ideal=ideal.value)
+        callers_values = [batch.own_metric for batch in batch_metrics if batch.own_metric]
+        if callers_values:
+            ideal_values, candidate_values = zip(*callers_values, strict=True)
+            metrics[OWN_METRIC] = replace(mean_of([candidate_values]), ideal=mean_of([ideal_values]).value)
         return replace(outcome, metrics=metrics)
 
     def objective(self, outputs: Outputs, batches: Sequence[Batch]) -> Tensor:
-        """What a backward pass starts from: the model's own loss, or else a fixed random direction of unit length."""
+        """The scalar that a backward pass starts from.
+
+        It is the model's own loss, or else the output's projection on a fixed random direction of unit length.
+        """
         losses = [field(output, "loss") for output in outputs]
         if all(loss is not None for loss in losses):
             return torch.stack([loss.float().mean() for loss in losses if loss is not None]).mean()
-        values, generator = [value for _, value in self.pick(outputs, batches)], torch.Generator().manual_seed(0)
-        if (size := sum(value.numel() for value in values)) == 1:
-            return values[0].sum()
-        directions = (torch.randn(v.shape, generator=generator).to(v.device) / math.sqrt(size) for v in values)
-        return torch.stack([(v * direction).sum() for v, direction in zip(values, directions, strict=True)]).sum()
+        tensors = [tensor for _, tensor in self.pick(outputs, batches)]
+        size = sum(tensor.numel() for tensor in tensors)
+        if size == 1:
+            return tensors[0].sum()
+        generator = torch.Generator().manual_seed(0)
+        projections = []
+        for tensor in tensors:
+            direction = torch.randn(tensor.shape, generator=generator).to(tensor.device) / math.sqrt(size)
+            projections.append((tensor * direction).sum())
+        return torch.stack(projections).sum()
 
 
 class LogitsTask(Task):
-    """The caller says that the first output is logits."""
+    """The task of a model whose first output is logits, because the caller says so."""
 
     def logits_spec(self, picked: Picked) -> LogitsSpec:
         return LogitsSpec(frozenset(name for name, value in picked[:1] if _has_classes(value)))
 
 
 class ValuesTask(Task):
-    """No output is logits, whatever it is called."""
+    """The task of a model none of whose outputs is logits, whatever they are called."""
 
     def logits_spec(self, picked: Picked) -> LogitsSpec:
         return LogitsSpec()
@@ -131,11 +148,14 @@ def _has_classes(value: Tensor) -> bool:
 
 
 def class_ends_with(model: Any, *endings: str) -> bool:
-    """Only transformers' own classes are known to return what their names say."""
+    """Whether the model's class is one of transformers' own, with a name that ends in one of these.
+
+    Only those classes are known to return what their names say.
+    """
     return type(model).__module__.startswith("transformers.") and type(model).__name__.endswith(endings)
 
 
 def sides(batch_metrics: Sequence[BatchMetrics]) -> tuple[list[Any], list[Any]]:
-    """What was observed of the reference in each batch, and of the candidate."""
+    """What `Task.observe` gave for each batch: a list for the reference, and one for the candidate."""
     seen = [batch.seen for batch in batch_metrics if batch.seen and batch.seen[0] is not None]
     return [reference for reference, _ in seen], [candidate for _, candidate in seen]
