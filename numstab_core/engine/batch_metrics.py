@@ -11,10 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
+from numstab_core.numerics.summary import SumOfSquares
 from numstab_core.results.outcome import CHANGED_WHOLE, Metric, Outcome, SampleCount
 from numstab_core.results.vocabulary import Status
 
 FEWEST_VALUES = 8  # in a batch's outputs, or in a part of them, for its SQNR to mean something by itself
+_LARGEST_POWER_OF_TEN = 300  # a float overflows soon after
 
 
 class Choices(NamedTuple):
@@ -28,22 +30,26 @@ class Choices(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchMetrics:
-    """It is small beside the outputs, so that there can be one for each of thousands of batches."""
+    """The figures of one candidate on one batch. A `Scorer` makes them, and a task pools them into an `Outcome`.
+
+    They are small beside the outputs, so that those of thousands of batches can be kept.
+    """
 
     status: Status
     extent: SampleCount
-    shapes: tuple[str, str] | None = None
+    shapes: tuple[str, str] | None = None  # the candidate's and the reference's, if they differ
     differences: dict[str, Difference] = field(default_factory=dict)  # by the output's name, as are the next two
     choices: dict[str, Choices] = field(default_factory=dict)
-    logits: frozenset[str] = frozenset()  # those that KL alone judges
-    kl_is_harm: bool = True
+    logits: frozenset[str] = frozenset()  # the outputs that KL alone judges
+    kl_is_harm: bool = True  # whether KL counts towards the harm that ops are blamed for
     seen: tuple[Any, Any] | None = None  # what the task observed of the reference and of the candidate
-    own_metric: tuple[float, float] | None = None  # the caller's, for the reference itself and for the candidate
+    own_metric: tuple[float, float] | None = None  # the caller's metric, for the reference and for the candidate
     whole_numbers: tuple[int, int] = (0, 0)  # how many have changed, and how many there are
     worst_part_db: float | None = None  # the lowest SQNR of a list's items, or of an output's small columns
 
 
 def check_scorable(extent: SampleCount) -> None:
+    """Raise NumstabError if the reference's output has no values to compare."""
     if not extent.values:
         raise NumstabError(
             "The model returns no floating-point tensor, or only empty ones, so there is nothing to compare. If it "
@@ -52,63 +58,106 @@ def check_scorable(extent: SampleCount) -> None:
 
 
 def pooled(batch_metrics: Sequence[BatchMetrics]) -> Outcome:
-    """Without a task's metrics. One batch that cannot be scored leaves the whole unscored."""
+    """Pool the batches into one outcome, without a task's metrics. It is unscored if any batch is."""
     extent = sum((batch.extent for batch in batch_metrics), SampleCount())
-    if failed := [batch for batch in batch_metrics if batch.status is not Status.SCORED]:
-        first = min(failed, key=lambda batch: batch.status is not Status.REFERENCE_NOT_FINITE)
-        of_logits = math.nan if extent.rows else None
-        return Outcome(first.status, math.nan, of_logits, of_logits, shapes=first.shapes, extent=extent)
+    failed = [batch for batch in batch_metrics if batch.status is not Status.SCORED]
+    if failed:
+        return _unscored(failed, extent)
+
     names = dict.fromkeys(name for batch in batch_metrics for name in batch.differences)
-    others = [name for name in names if any(name in t.differences and name not in t.logits for t in batch_metrics)]
-    sqnrs = [_sqnr([t.differences[name] for t in batch_metrics if name in t.differences]) for name in others or names]
-    lowest = min(sqnrs, key=lambda found: found.value, default=Metric(math.inf))
-    noise = sum(10 ** min(-found.value / 10, 300) for found in sqnrs) if others else None
+    judged_by_sqnr = [
+        name for name in names if any(name in batch.differences and name not in batch.logits for batch in batch_metrics)
+    ]
+    sqnrs = [
+        _pooled_sqnr([batch.differences[name] for batch in batch_metrics if name in batch.differences])
+        for name in judged_by_sqnr or names
+    ]
+    lowest_sqnr = min(sqnrs, key=lambda sqnr: sqnr.value, default=Metric(math.inf))
+    noise = None
+    if judged_by_sqnr:
+        noise = sum(10 ** min(-sqnr.value / 10, _LARGEST_POWER_OF_TEN) for sqnr in sqnrs)
+
     kl = top1 = None
-    if choices := [own for own in worst_choices(batch_metrics) if own]:
-        kl, top1 = mean_of([c.kl for c in choices]), mean_of([c.reference == c.candidate for c in choices])
-    changed, whole = ([batch.whole_numbers[side] for batch in batch_metrics] for side in (0, 1))
-    figures = {"sqnr_db": lowest, "kl": kl, "top1": top1}
+    batch_choices = [choices for choices in worst_choices(batch_metrics) if choices]
+    if batch_choices:
+        kl = mean_of([choices.kl for choices in batch_choices])
+        top1 = mean_of([choices.reference == choices.candidate for choices in batch_choices])
+    figures = {"sqnr_db": lowest_sqnr, "kl": kl, "top1": top1}
     return Outcome(
-        Status.SCORED,
-        lowest.value,
-        max(kl.value, 0.0) if kl else None,
-        top1.value if top1 else None,
-        noise,
+        status=Status.SCORED,
+        sqnr_db=lowest_sqnr.value,
+        kl=max(kl.value, 0.0) if kl else None,
+        top1=top1.value if top1 else None,
+        noise=noise,
         extent=extent,
-        metrics={CHANGED_WHOLE: replace(ratio_of(changed, whole), cases=sum(whole))} if any(whole) else {},
-        errors={name: found.error for name, found in figures.items() if found and found.error is not None},
+        metrics=_integer_metrics(batch_metrics),
+        errors={name: figure.error for name, figure in figures.items() if figure and figure.error is not None},
         kl_is_harm=any(batch.kl_is_harm for batch in batch_metrics),
     )
 
 
+def _unscored(failed: list[BatchMetrics], extent: SampleCount) -> Outcome:
+    """The outcome of a run with these failed batches. A failure of the reference goes before the candidate's."""
+    first = next((batch for batch in failed if batch.status is Status.REFERENCE_NOT_FINITE), failed[0])
+    unknown = math.nan if extent.rows else None  # None says that there are no logits
+    return Outcome(first.status, sqnr_db=math.nan, kl=unknown, top1=unknown, shapes=first.shapes, extent=extent)
+
+
+def _integer_metrics(batch_metrics: Sequence[BatchMetrics]) -> dict[str, Metric]:
+    """The share of the output's labels or indices that changed, if it has any."""
+    changed = [batch.whole_numbers[0] for batch in batch_metrics]
+    totals = [batch.whole_numbers[1] for batch in batch_metrics]
+    if not any(totals):
+        return {}
+    return {CHANGED_WHOLE: replace(ratio_of(changed, totals), cases=sum(totals))}
+
+
 def worst_error(batch_metrics: Sequence[BatchMetrics]) -> float | None:
-    """A pooled SQNR lets large batches, or large parts of one, hide the ruin of small ones. None if there are none.
+    """The largest relative error of any one batch, or of any part of an output. None if there are no such parts.
 
-    An output of a few values can be near zero by chance, so among those the median batch stands for the worst.
+    A pooled SQNR lets large batches, or large parts of one, hide the ruin of small ones. An output of a few values
+    can be near zero by chance, so among those the median batch stands for the worst.
     """
-    wide, narrow = list[float](), list[float]()
+    errors: list[float] = []
+    errors_of_few_values: list[float] = []
     for batch in batch_metrics:
-        parts = (part for name, part in batch.differences.items() if name not in batch.logits and part.signal)
-        if sqnrs := [sqnr_db(part.signal, part.noise) for part in parts]:
-            (wide if batch.extent.values >= FEWEST_VALUES else narrow).append(_as_share(min(sqnrs)))
-    batches = wide + ([float(np.median(narrow))] if narrow else []) if len(batch_metrics) > 1 else []
-    small = [_as_share(batch.worst_part_db) for batch in batch_metrics if batch.worst_part_db is not None]
-    return max(batches + small, default=None)
+        sqnrs = [
+            sqnr_db(difference.signal, difference.noise)
+            for name, difference in batch.differences.items()
+            if name not in batch.logits and difference.signal
+        ]
+        if not sqnrs or len(batch_metrics) == 1:  # a lone batch's error is the pooled one
+            continue
+        if batch.extent.values >= FEWEST_VALUES:
+            errors.append(_relative_error(min(sqnrs)))
+        else:
+            errors_of_few_values.append(_relative_error(min(sqnrs)))
+    if errors_of_few_values:
+        errors.append(float(np.median(errors_of_few_values)))
+    errors += [_relative_error(batch.worst_part_db) for batch in batch_metrics if batch.worst_part_db is not None]
+    return max(errors, default=None)
 
 
-def _as_share(decibels: float) -> float:
-    return 10 ** min(-decibels / 20, 300)
+def _relative_error(decibels: float) -> float:
+    return 10 ** min(-decibels / 20, _LARGEST_POWER_OF_TEN)
 
 
 def worst_choices(batch_metrics: Sequence[BatchMetrics]) -> list[Choices | None]:
-    """Each batch's, for the one output that has the highest KL."""
+    """Each batch's choices in the one output that has the highest mean KL. None for a batch without that output."""
+
+    def mean_kl(batch_choices: list[Choices | None]) -> float:
+        return mean_of([choices.kl for choices in batch_choices if choices]).value
+
     names = dict.fromkeys(name for batch in batch_metrics for name in batch.choices)
-    by_name = ([batch.choices.get(name) for batch in batch_metrics] for name in names)
-    return max(by_name, key=lambda own: mean_of([c.kl for c in own if c]).value, default=[None] * len(batch_metrics))
+    by_output = ([batch.choices.get(name) for batch in batch_metrics] for name in names)
+    return max(by_output, key=mean_kl, default=[None] * len(batch_metrics))
 
 
 def mean_of(batches: Sequence[ArrayLike]) -> Metric:
-    """Over all their values. Those of one batch are alike, so with several the error is taken between them."""
+    """The mean of all the batches' values, with its standard error.
+
+    The values of one batch are correlated, so with several batches the error is taken between them.
+    """
     parts = [np.asarray(batch, np.float64).ravel() for batch in batches]
     if len(parts) == 1:
         return ratio_of(parts[0], np.ones(parts[0].size))
@@ -129,12 +178,17 @@ def ratio_of(above: ArrayLike, below: ArrayLike) -> Metric:
     return Metric(float(ratio), float(error) if np.isfinite(error) else None)
 
 
-def _sqnr(parts: list[Difference]) -> Metric:
-    total = sum(parts, Difference())
-    value = sqnr_db(total.signal, total.noise)
-    if not math.isfinite(value):
-        return Metric(value)
-    noises = [10 ** ((part.noise.decibels - total.noise.decibels) / 10) if part.noise else 0 for part in parts]
-    signals = [10 ** ((part.signal.decibels - total.signal.decibels) / 10) if part.signal else 0 for part in parts]
-    relative = ratio_of(noises, signals).error
-    return Metric(value, relative and relative * 10 / math.log(10))
+def _pooled_sqnr(differences: list[Difference]) -> Metric:
+    """The SQNR of one output over all batches, with its standard error in dB."""
+    total = sum(differences, Difference())
+    decibels = sqnr_db(total.signal, total.noise)
+    if not math.isfinite(decibels):
+        return Metric(decibels)
+    noise_shares = [_share_of_energy(batch.noise, total.noise) for batch in differences]
+    signal_shares = [_share_of_energy(batch.signal, total.signal) for batch in differences]
+    relative_error = ratio_of(noise_shares, signal_shares).error
+    return Metric(decibels, error=relative_error and relative_error * 10 / math.log(10))
+
+
+def _share_of_energy(part: SumOfSquares, total: SumOfSquares) -> float:
+    return 10 ** ((part.decibels - total.decibels) / 10) if part else 0.0

@@ -1,8 +1,9 @@
-"""Puts a trial and its blame before the rules, which give the words."""
+"""Turns a traced run and its blame into findings. It gathers the facts, and rules/running judges and words them."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypedDict
 
 import numpy as np
 
@@ -46,21 +47,37 @@ from numstab_core.rules.running.ops import (
     UnexplainedDivergence,
 )
 
-_MOSTLY_UNEXPLAINED = 0.25  # an estimate can be off by a factor of two, and this is twice that
+# Where single ops explain less than this share of the output's error, a finding says so. An estimate can be off by a
+# factor of two, and this allows twice that.
+_MOSTLY_UNEXPLAINED = 0.25
+
+
+class TracedOpFields(TypedDict):
+    """The fields of `TracedOp`, which every case of the rules for ops starts with."""
+
+    name: str
+    site: Site
+    format: Format
+    recipe: Recipe
 
 
 class Explainer:
-    """Makes the rules' cases from the ops of one trial."""
+    """Makes the findings about the ops of one traced run.
+
+    `judge` calls it for the forward pass, and a trace's `gradient_finding` for the backward pass.
+    """
 
     def __init__(self, run: TracedRun) -> None:
-        self.run, self.format, self.names = run, run.precision.narrow, row_names(run.ops)
+        self.run = run
+        self.format = run.precision.narrow
+        self.names = row_names(run.ops)
 
-    def about(self, name: str, site: Site) -> tuple[str, Site, Format, Recipe]:
-        """The fields of a `TracedOp`."""
-        return name, site, self.format, Recipe(self.run.precision.recipe)
+    def case_fields(self, name: str, site: Site) -> TracedOpFields:
+        """The common fields of a case about the table's row `name`."""
+        return TracedOpFields(name=name, site=site, format=self.format, recipe=Recipe(self.run.precision.recipe))
 
-    def _about_op(self, op: OpRecord) -> tuple[str, Site, Format, Recipe]:
-        return self.about(self.names[op.key], op.site)
+    def _fields_of(self, op: OpRecord) -> TracedOpFields:
+        return self.case_fields(self.names[op.key], op.site)
 
     def all_findings(self, blame: Blame, output: Output) -> list[Finding]:
         """Everything that is wrong with the forward pass: its values' range, and the causes of the output's error."""
@@ -75,7 +92,7 @@ class Explainer:
         return self._assembled(about_ops, [], output)
 
     def _assembled(self, about_ops: list[Finding], about_output: list[Finding], output: Output) -> list[Finding]:
-        """These findings in their order, among those that need no blame."""
+        """Add the findings that need no blame to these, and put them all in order without repeats."""
         about_tensors = list(self._infinite_tensors())
         explained = {finding.module for finding in about_tensors}  # an infinite weight or buffer is cause enough
         about_ops = [op for op in about_ops if op.module not in explained or op.kind in ("overflow", "nan")]
@@ -91,25 +108,37 @@ class Explainer:
         return list(dict.fromkeys(findings))
 
     def _infinite_tensors(self) -> Iterator[Finding]:
+        """The weights and buffers that the cast makes infinite."""
         for name in self.run.infinite_tensors:
-            module, _, leaf = name.rpartition(".")
-            yield from INFINITE_TENSOR.findings(TracedOp(*self.about(name, Site(module, leaf))))
+            module, _, attribute = name.rpartition(".")
+            yield from INFINITE_TENSOR.findings(TracedOp(**self.case_fields(name, Site(module, attribute))))
 
     def _exception(self) -> Iterator[Finding]:
-        if raised := self.run.raised:
-            facts = raised.text, raised.constants, raised.constant_overflows, raised.no_kernel
-            yield RAISING.choose(RaisingOp(*self.about("", raised.site), *facts, raised.follows_rounding))
+        """The op that raised, if one did."""
+        raised = self.run.raised
+        if raised:
+            case = RaisingOp(
+                **self.case_fields("", raised.site),
+                text=raised.text,
+                constants=raised.constants,
+                constant_overflows=raised.constant_overflows,
+                no_kernel=raised.no_kernel,
+                follows_rounding=raised.follows_rounding,
+            )
+            yield RAISING.choose(case)
 
     def _causes_and_ranges(self, blame: Blame, output: Output) -> Iterator[Finding]:
-        outcome, severity = self.run.outcome, Severity.of(by_size_of_error(output))
+        """The ops that break the output or overflow. Only if there are none, those that cause its error."""
+        outcome = self.run.outcome
+        severity = Severity.of(by_size_of_error(output))
         if outcome.status is Status.REFERENCE_NOT_FINITE:
             origin = output.first_non_finite
-            yield replace(
-                OUTPUT.choose(output), kind="overflow" if origin and origin.cause is Cause.OVERFLOW else "nan"
-            )
+            kind = "overflow" if origin and origin.cause is Cause.OVERFLOW else "nan"
+            yield replace(OUTPUT.choose(output), kind=kind)
             return
         if not outcome.scored and blame.trigger and not blame.trigger.layer:
-            yield self.cause(blame.trigger, severity, f"That is enough to {failure_text(outcome)}.{self._tipped()}")
+            effect = f"That is enough to {failure_text(outcome)}.{self._changed_integer_note()}"
+            yield self.cause(blame.trigger, severity, effect)
         yield from self._overflows(blame)
         if blame.overflows or self.run.raised:
             return
@@ -117,11 +146,17 @@ class Explainer:
             yield from self._culprits(blame, severity)
             yield from self._near_overflows(output)
         if severity is not Severity.INFO and not blame.shares:
-            drifts = (
-                UnexplainedDivergence(*self._about_op(op), op.sqnr_db, output.thresholds, severity)
-                for op in self.run.ops
+            yield self._unexplained_divergence(output, severity)
+
+    def _unexplained_divergence(self, output: Output, severity: Severity) -> Finding:
+        """Where no op can be blamed: the first op whose result has drifted too far, or else the output itself."""
+        cases = (
+            UnexplainedDivergence(
+                **self._fields_of(op), sqnr_db=op.sqnr_db, thresholds=output.thresholds, severity=severity
             )
-            yield next(DRIFT.findings(*drifts), None) or worst_first(OUTPUT.findings(output))[0]
+            for op in self.run.ops
+        )
+        return next(DRIFT.findings(*cases), None) or worst_first(OUTPUT.findings(output))[0]
 
     def _overflows(self, blame: Blame) -> list[Finding]:
         """The constants and the ops that overflow. A module whose constant does needs no second finding."""
@@ -132,112 +167,153 @@ class Explainer:
 
     def _near_overflows(self, output: Output) -> list[Finding]:
         """The overflows that the output hardly shows, and the ops that come close to one."""
-        return [*self._muffled_overflows(output), *self._headroom(output)]
+        return [*self._concealed_overflows(output), *self._low_headroom(output)]
 
-    def _tipped(self) -> str:
-        steps = (op for op in self.run.ops if op.function in op_names.STEPS and op.accumulated.noise)
-        op = next(steps, None) if self.run.outcome.status is Status.OTHER_SHAPE else None
-        return f" It makes {op.site} give another whole number, which any earlier rounding could do." if op else ""
+    def _changed_integer_note(self) -> str:
+        """A sentence on the op, such as a floor, whose changed result gave the output another shape, if any."""
+        if self.run.outcome.status is Status.OTHER_SHAPE:
+            for op in self.run.ops:
+                if op.function in op_names.STEPS and op.accumulated.noise:
+                    return f" It makes {op.site} give another whole number, which any earlier rounding could do."
+        return ""
 
     def _large_constants(self, blame: Blame) -> Iterator[Finding]:
-        """A bound that becomes infinite bounds no less than the format does."""
-        outcome, harmful = self.run.outcome, {op.site for op in blame.overflows}
-        effect = "That changes the output." if outcome.scored else f"That is enough to {failure_text(outcome)}."
+        """The constants in the code that are infinite in the format."""
+        outcome = self.run.outcome
+        harmful_sites = {op.site for op in blame.overflows}
+        harm = "That changes the output." if outcome.scored else f"That is enough to {failure_text(outcome)}."
         for op, *_ in by_site(op for op in self.run.ops if op.constant_names).values():
+            is_harmful = op.site in harmful_sites
+            # A clamp's bound that becomes infinite bounds no less than the format does.
+            if not is_harmful and (op.function in op_names.CLAMPS or op.format != self.format):
+                continue
+            effect = harm if is_harmful else ""
             for name, value in zip(op.constant_names, op.constants, strict=True):
-                is_idle = op.site not in harmful and (op.function in op_names.CLAMPS or op.format != self.format)
-                if np.isinf(cast(value, self.format.name)) and not is_idle:
-                    case = LargeConstant(*self._about_op(op), name, value, effect * (op.site in harmful))
+                if np.isinf(cast(value, self.format.name)):
+                    case = LargeConstant(**self._fields_of(op), constant=name, value=value, effect=effect)
                     yield LARGE_CONSTANT.choose(case)
 
-    def _lost_epsilons(self, named: set[str]) -> Iterator[Finding]:
-        """One finding stands for all."""
-        users = (op for op in self.run.ops if op.function in op_names.EPSILON_USERS and op.site.module not in named)
-        lost = {
-            op.site: (op, name, value)
-            for op in reversed(list(users))
-            for name, value in zip(op.constant_names, op.constants, strict=False)
-            if 0 < value <= self.format.smallest / 2
-        }
-        for op, name, value in list(lost.values())[-1:]:
-            yield LOST_EPSILON.choose(LostEpsilon(*self._about_op(op), name, value, len(lost) - 1))
+    def _lost_epsilons(self, reported_modules: set[str]) -> Iterator[Finding]:
+        """One finding for all the epsilons that round to zero, outside the modules that are already reported."""
+        lost: dict[Site, tuple[OpRecord, str, float]] = {}
+        for op in reversed(self.run.ops):  # so that a site's earliest execution is the one that is kept
+            if op.function in op_names.EPSILON_USERS and op.site.module not in reported_modules:
+                for name, value in zip(op.constant_names, op.constants, strict=False):
+                    if 0 < value <= self.format.smallest / 2:
+                        lost[op.site] = (op, name, value)
+        if lost:
+            op, name, value = list(lost.values())[-1]
+            case = LostEpsilon(**self._fields_of(op), constant=name, value=value, others=len(lost) - 1)
+            yield LOST_EPSILON.choose(case)
 
     def _overflow(self, executions: list[OpRecord]) -> Finding:
-        op, peak = executions[0], max(each.own.peak for each in executions)
-        downwards = op.values.negative_inf and not op.values.positive_inf and op.function in op_names.SUMS
-        masked = any(each.values.max <= 0 and each.values.min < -self.format.largest / 2 for each in op.inputs)
-        return OVERFLOW.choose(
-            Overflow(*self._about_op(op), op.own, math.prod(op.shape), peak, bool(downwards and masked))
+        """The finding for one site, from its executions that overflow."""
+        op = executions[0]
+        sums_downwards = op.values.negative_inf and not op.values.positive_inf and op.function in op_names.SUMS
+        takes_mask = any(
+            operand.values.max <= 0 and operand.values.min < -self.format.largest / 2 for operand in op.inputs
         )
+        case = Overflow(
+            **self._fields_of(op),
+            own=op.own,
+            size=math.prod(op.shape),
+            peak=max(execution.own.peak for execution in executions),
+            adds_mask=bool(sums_downwards and takes_mask),
+        )
+        return OVERFLOW.choose(case)
 
-    def _muffled_overflows(self, output: Output) -> Iterator[Finding]:
-        limit, weighed = output.thresholds.risky_sqnr_db, self.run.differentiable
-        matters = (op for op in self.run.ops if op.own.overflow_stake and (op.sensitive or not weighed))
-        for op, *_ in by_site(op for op in matters if op.own.overflow and op.sqnr_in_db >= limit).values():
-            wrong = (later for later in self._finite_after(op) if later.sqnr_db < limit)
-            if first := next(filter(self._is_above_underflow, wrong), None):
-                yield CONCEALED_OVERFLOW.choose(
-                    ConcealedOverflow(
-                        *self._about_op(op), op.own, math.prod(op.shape), op.own.peak, False, first.site, first.sqnr_db
-                    )
+    def _concealed_overflows(self, output: Output) -> Iterator[Finding]:
+        """The overflows that a later op turns into finite but wrong values."""
+        limit_db = output.thresholds.risky_sqnr_db
+        overflowing = (
+            op
+            for op in self.run.ops
+            if op.own.overflow_stake
+            and (op.sensitive or not self.run.differentiable)
+            and op.own.overflow
+            and op.sqnr_in_db >= limit_db
+        )
+        for op, *_ in by_site(overflowing).values():
+            wrong_ops = (later for later in self._finite_after(op) if later.sqnr_db < limit_db)
+            first_wrong = next(filter(self._is_above_underflow, wrong_ops), None)
+            if first_wrong:
+                case = ConcealedOverflow(
+                    **self._fields_of(op),
+                    own=op.own,
+                    size=math.prod(op.shape),
+                    peak=op.own.peak,
+                    adds_mask=False,
+                    spoilt=first_wrong.site,
+                    sqnr_db=first_wrong.sqnr_db,
                 )
+                yield CONCEALED_OVERFLOW.choose(case)
 
     def _is_above_underflow(self, op: OpRecord) -> bool:
-        """Else zero is near enough, as for a saturated sigmoid."""
-        least = math.prod(op.shape) * self.format.smallest_normal**2
-        return op.accumulated.signal.decibels > 10 * math.log10(least)
+        """Whether the op's true result is in the format's normal range. If not, zero is near enough to it."""
+        least_energy = math.prod(op.shape) * self.format.smallest_normal**2
+        return op.accumulated.signal.decibels > 10 * math.log10(least_energy)
+
+    def _ops_after(self, op: OpRecord) -> list[OpRecord]:
+        return self.run.ops[self.run.ops.index(op) + 1 :]
 
     def _finite_after(self, op: OpRecord) -> Iterator[OpRecord]:
-        """The ops that swallow its infinities, and those that take their results."""
-        infinite, swallowing = {op}, set[OpRecord]()
-        for later in self.run.ops[self.run.ops.index(op) + 1 :]:
+        """The ops that turn this op's infinities into finite values, and those that take their results."""
+        infinite = {op}
+        finite_again: set[OpRecord] = set()
+        for later in self._ops_after(op):
             if infinite.intersection(later.inputs):
-                (infinite if later.accumulated.mismatched else swallowing).add(later)
-            if later in swallowing or swallowing.intersection(later.inputs):
+                if later.accumulated.mismatched:
+                    infinite.add(later)
+                else:
+                    finite_again.add(later)
+            if later in finite_again or finite_again.intersection(later.inputs):
                 yield later
 
-    def _headroom(self, output: Output) -> Iterator[Finding]:
-        weighed = any(op.sensitive for op in self.run.ops)
+    def _low_headroom(self, output: Output) -> Iterator[Finding]:
+        """The sites whose peak fits the format, but comes close to its largest value."""
+        knows_sensitivity = any(op.sensitive for op in self.run.ops)
         fitting = (
             op
             for op in self.run.ops
             if op.format == self.format
-            and (op.sensitive or not weighed)
+            and (op.sensitive or not knows_sensitivity)
             and not op.own.overflow  # which was found harmless
             and op.own.peak <= self.format.largest
         )
-        peak = self.run.own_peak
-        highest = (max(executions, key=peak) for executions in by_site(fitting).values())
-        return PEAK.findings(*(OpPeak(*self._about_op(op), peak(op), output.thresholds) for op in highest))
+        for executions in by_site(fitting).values():
+            op = max(executions, key=self.run.own_peak)
+            case = OpPeak(**self._fields_of(op), peak=self.run.own_peak(op), thresholds=output.thresholds)
+            yield from PEAK.findings(case)
 
     def _fused_scores(self, output: Output) -> Iterator[Finding]:
-        highest = sorted((op for op in self.run.ops if op.peak_score), key=lambda op: -op.peak_score)[:1]
-        return FUSED_SCORES.findings(*(OpPeak(*self._about_op(op), op.peak_score, output.thresholds) for op in highest))
+        """The fused attention with the highest scores, if an unfused one would not hold them."""
+        op = max((op for op in self.run.ops if op.peak_score), key=lambda op: op.peak_score, default=None)
+        if op:
+            case = OpPeak(**self._fields_of(op), peak=op.peak_score, thresholds=output.thresholds)
+            yield from FUSED_SCORES.findings(case)
 
     def _culprits(self, blame: Blame, severity: Severity) -> Iterator[Finding]:
         """The ops with most of the error. A run that is not safe always has one, or else a quantised layer."""
-        sites, has_layers = by_site(op for op in blame.shares if not op.layer), any(op.layer for op in blame.shares)
+        sites = by_site(op for op in blame.shares if not op.layer)
+        has_layers = any(op.layer for op in blame.shares)
         shares = {site: sum(blame.shares[op] for op in executions) for site, executions in sites.items()}
         for rank, site in enumerate(sorted(shares, key=lambda site: -shares[site])):
-            if shares[site] < (
-                DOMINANT_SHARE if severity is Severity.INFO else NOTABLE_SHARE if rank or has_layers else 0
-            ):
+            if severity is Severity.INFO:
+                least_share = DOMINANT_SHARE
+            elif rank or has_layers:
+                least_share = NOTABLE_SHARE
+            else:
+                least_share = 0.0
+            if shares[site] < least_share:
                 return
-            op = max(sites[site], key=lambda each: blame.shares[each])
-            basis = "measured" if op in blame.measured else "estimated"
-            times = f", over {len(sites[site]):,} executions" if len(sites[site]) > 1 else ""
-            spread = " No one op dominates, so a fix must cover several." if shares[site] < NOTABLE_SHARE else ""
-            effect = f"It makes {shares[site]:.0%} of the output's error ({basis}{times}).{spread}"
-            if blame.explained < _MOSTLY_UNEXPLAINED and severity is not Severity.INFO:
-                effect = (
-                    f"It makes {shares[site]:.0%} of the error that single ops explain, but that is only "
-                    f"{blame.explained:.0%} of the output's. The rest comes from ops acting together, or elsewhere."
-                )
+            op = max(sites[site], key=lambda execution: blame.shares[execution])
+            effect = _share_text(op, shares[site], len(sites[site]), blame, severity)
             yield self.cause(op, severity, effect)
 
     def cause(self, op: OpRecord, severity: Severity, effect: str) -> Finding:
+        """The finding that says why this op does harm. `effect` is a sentence on what that harm is."""
         culprit = HarmfulOp(
-            *self._about_op(op),
+            **self._fields_of(op),
             severity=severity,
             effect=effect,
             values=op.values,
@@ -257,21 +333,39 @@ class Explainer:
     def _score_made_by(self, op: OpRecord) -> float:
         """The peak score of the next fused attention, if the op's result becomes its queries or keys."""
         carriers = {op}
-        for later in self.run.ops[self.run.ops.index(op) + 1 :]:
+        for later in self._ops_after(op):
             if later.peak_score:
-                return later.peak_score if carriers.intersection(later.inputs[:2]) else 0.0
+                queries_and_keys = later.inputs[:2]
+                return later.peak_score if carriers.intersection(queries_and_keys) else 0.0
             if carriers.intersection(later.inputs) and later.op_type is not OpType.NORM:
                 carriers.add(later)
         return 0.0
 
     def _later_sums(self, op: OpRecord) -> Iterator[LaterSum]:
-        distance = {op: 0.0}
-        for later in self.run.ops[self.run.ops.index(op) :]:
+        """The sums at or a few steps after this op, where a cancellation could magnify its error."""
+        steps_from_op = {op: 0.0}
+        for later in (op, *self._ops_after(op)):
             if later is not op:
-                nearest = min((distance.get(each, math.inf) for each in later.inputs), default=math.inf)
+                nearest = min((steps_from_op.get(operand, math.inf) for operand in later.inputs), default=math.inf)
                 if nearest >= CANCELLATION_REACH:
                     continue
-                distance[later] = nearest + 1
+                steps_from_op[later] = nearest + 1
             if later.function in op_names.SUMS or later.op_type in (OpType.NORM, OpType.REDUCTION):
                 site = None if later is op else later.site
-                yield LaterSum(site, later.sqnr_in_db / DB_PER_BIT, later.sqnr_db / DB_PER_BIT)
+                yield LaterSum(site, bits_in=later.sqnr_in_db / DB_PER_BIT, bits_out=later.sqnr_db / DB_PER_BIT)
+
+
+def _share_text(op: OpRecord, share: float, executions: int, blame: Blame, severity: Severity) -> str:
+    """Say how much of the output's error comes from all executions of the op's site."""
+    if blame.explained < _MOSTLY_UNEXPLAINED and severity is not Severity.INFO:
+        return (
+            f"It makes {share:.0%} of the error that single ops explain, but that is only "
+            f"{blame.explained:.0%} of the output's. The rest comes from ops acting together, or elsewhere."
+        )
+    basis = "measured" if op in blame.measured else "estimated"
+    if executions > 1:
+        basis += f", over {executions:,} executions"
+    text = f"It makes {share:.0%} of the output's error ({basis})."
+    if share < NOTABLE_SHARE:
+        text += " No one op dominates, so a fix must cover several."
+    return text

@@ -30,11 +30,12 @@ class Rescale:
     writers: tuple[str, ...]  # modules whose weights and biases are divided
     tied_writers: tuple[str, ...]  # modules whose results are, since their weights are shared
     readers: tuple[str, ...]  # modules whose weights are multiplied
-    epsilons: tuple[str, ...]  # norms' attributes, as module.name, which are divided twice over
+    epsilons: tuple[str, ...]  # norms' attributes, as module.name, which are divided by the square
     settings: tuple[str, ...] = ()  # those of a Hugging Face config that all these epsilons, and no others, come from
 
     @property
     def survives_saving(self) -> bool:
+        """Whether the fix lies wholly in the weights and the config, so that `save_pretrained` keeps it."""
         return not self.tied_writers and bool(self.settings or not self.epsilons)
 
 
@@ -59,11 +60,14 @@ class Operand:
 
 @dataclass(frozen=True)
 class LayerFormats:
-    """A layer's operands are rounded on their way in. The arithmetic, and the result, are those of its module."""
+    """How a quantised layer's weights and inputs are rounded on their way into its product.
+
+    The arithmetic and the result keep the format of its module.
+    """
 
     weights: Operand | None
     inputs: Operand | None = None
-    form: str = WeightLayout.ROWS.value
+    form: str = WeightLayout.ROWS.value  # how its weight is laid out
     rounded_in: str | None = None  # where its rounded weights are kept, if they are not simply the nearest
 
 
@@ -95,7 +99,7 @@ class Precision:
     rescale: Rescale | None = None
     layers: dict[str, LayerFormats] = field(default_factory=dict)  # by the name of the weight
     caches: dict[str, tuple[Operand, Operand]] = field(default_factory=dict)  # keys and values, by attention module
-    scheme: str | None = None  # what to call it, if it is those two that are on trial
+    scheme: str | None = None  # its name, if `layers` and `caches` are what is on trial
     graph: GraphEdits | None = None  # in place of `modules`, in a fix for ONNX
 
     def __post_init__(self) -> None:
@@ -103,6 +107,7 @@ class Precision:
 
     @property
     def narrow(self) -> Format:
+        """The format that is on trial."""
         return FORMATS[self.format]
 
     @property
@@ -117,17 +122,21 @@ class Precision:
 
 
 def expand_recipe(recipe: str, format: str) -> Precision:
-    """Raises NumstabError unless both are names that a model can be run under."""
+    """The precision of a whole model that is cast, autocast or loaded in a 16-bit format.
+
+    Raises NumstabError unless both are names that a model can be run under.
+    """
     if recipe not in list(Recipe):
         raise NumstabError(f"{recipe!r} is not a recipe. Choose from {', '.join(Recipe)}.")
-    if (name := parse_format(format).name) == TF32.name:
+    name = parse_format(format).name
+    if name == TF32.name:
         raise NumstabError(
             "TF32 is a switch, so its fix is to turn it off around the module that a trace in tf32 names."
         )
     if name not in MODEL_FORMATS:
         raise NumstabError(f"A model can compute in {' or '.join(MODEL_FORMATS)}, not {name}.")
     held_in = FP32.name if recipe == Recipe.AUTOCAST else name
-    return Precision(name, SiteFormats(held_in, held_in, sums=FP32.name), recipe=recipe)
+    return Precision(name, SiteFormats(weights=held_in, inputs=held_in, sums=FP32.name), recipe=recipe)
 
 
 def other_16_bit_format(format: str) -> str:
@@ -135,12 +144,12 @@ def other_16_bit_format(format: str) -> str:
     return next(name for name in MODEL_FORMATS if name != format)
 
 
-IN_FP32 = Precision(FP32.name, SiteFormats(FP32.name, FP32.name))
+IN_FP32 = Precision(FP32.name, SiteFormats(weights=FP32.name, inputs=FP32.name))
 IN_TF32 = replace(IN_FP32, format=TF32.name)  # all is held in fp32, and products round their factors
 
 
 def rounding_weights(formats: dict[str, str]) -> Precision:
-    """These parameters in these formats, as a scan rounds them, and all arithmetic in fp32."""
+    """The precision that rounds each named parameter to its format, as a scan does, and computes in fp32."""
     layers = {
         name: LayerFormats(Operand(format), form=WeightLayout.AS_STORED.value) for name, format in formats.items()
     }

@@ -1,9 +1,9 @@
-"""What a diff can be asked for. Nothing here loads torch."""
+"""Checks the options of a diff. Nothing here loads torch."""
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import MODEL_FORMATS, Format, parse_format
 
-# A model against itself: what the candidate is then called.
+# The execution modes in which a model can be compared with itself, and what the candidate is then called.
 WAYS = {
     "attention": "with sdpa, not eager attention",
     "batched": "padded in a batch",
@@ -11,7 +11,7 @@ WAYS = {
 }
 
 
-def _name_of(format: str) -> str:
+def _canonical_name(format: str) -> str:
     try:
         return parse_format(format).name
     except NumstabError:
@@ -19,13 +19,13 @@ def _name_of(format: str) -> str:
 
 
 def check_question(has_candidate: bool, itself: str | None, format: str | None) -> Format | None:
-    """Before anything is loaded. Gives the format to run the candidate in."""
+    """Check a diff's options before anything is loaded, and return the format to run the candidate in, if any."""
     if itself not in (None, *WAYS):
         raise NumstabError(f"itself must be one of {', '.join(WAYS)}, not {itself!r}.")
     if has_candidate and itself:
         raise NumstabError("Give either a candidate, or a way to run the model against itself, not both.")
     if not (has_candidate or itself or format):
         raise NumstabError(f"Give a candidate, a format, or a way to run the model against itself: {', '.join(WAYS)}.")
-    if format and _name_of(format) not in ("fp32", *MODEL_FORMATS):
+    if format and _canonical_name(format) not in ("fp32", *MODEL_FORMATS):
         raise NumstabError(f"A candidate runs in fp32, fp16 or bf16, not {format}. `numstab trace` takes fewer bits.")
     return parse_format(format) if format else None

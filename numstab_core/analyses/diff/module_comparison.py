@@ -89,22 +89,22 @@ class _Comparison:
         # First both sides in fp32, where any difference is mathematics.
         isolation = Isolation(reference, candidate, renames, pair.candidate.weight_formats)
         faults = {fault.pairing.ours.key: fault for fault in isolation.faults()}
-        cancelling = {name for name, _ in isolation.unforced}
+        cancelling = {name for name, _ in isolation.right_as_a_whole}
         candidate_partners = isolation.outside(cancelling, isolation.partners)
         reference_partners = isolation.outside(cancelling, isolation.with_itself)
         wide = {key: pairing for key, pairing in isolation.pairings.items() if key[0] in reference_partners.known}
-        self.measured = ModuleMeasurements(wide | isolation.unforced, faults, unmatched=_unmatched(isolation))
+        self.measured = ModuleMeasurements(wide | isolation.right_as_a_whole, faults, unmatched=_unmatched(isolation))
 
         # Then the candidate as it really runs.
         if pair.candidate.quantised_in:
             gradients = gradients_of_modules(self._reference, self._batch, self._task)
             partners = isolation.outside(isolation.accounted.folded, candidate_partners)
-            as_it_is = isolation.forced(candidate, partners, gradient_of=gradients).pairings
+            as_it_is = isolation.run_patched(candidate, partners, gradient_of=gradients).pairings
             self.measured = replace(self.measured, as_it_is=as_it_is)
             return
         if format is FP32 and not isolation.has_narrowed:
             return
-        as_it_is = isolation.forced(candidate, candidate_partners).pairings
+        as_it_is = isolation.run_patched(candidate, candidate_partners).pairings
         self.measured = replace(self.measured, as_it_is=as_it_is)
 
         # Where a module loses more than a few roundings explain, see whether the reference's would too.
@@ -131,10 +131,10 @@ def _floors(
     """How the reference fares in those modules. The worst of each class stands for the rest, unless it does better."""
     best_first = sorted(lossy, key=lambda key: -lossy[key].worst.sqnr_db)
     worst_of_each_class = list({lossy[key].module_class: key for key in best_first}.values())
-    pairings = isolation.forced(narrow_reference, partners, until=worst_of_each_class).pairings
+    pairings = isolation.run_patched(narrow_reference, partners, until=worst_of_each_class).pairings
     floors = {key: pairings[key] for key in worst_of_each_class if key in pairings}
     if any(floor.worst.sqnr_db - lossy[key].worst.sqnr_db > ports.WORSE_DB for key, floor in floors.items()):
-        return isolation.forced(narrow_reference, partners, until=lossy).pairings
+        return isolation.run_patched(narrow_reference, partners, until=lossy).pairings
     return floors
 
 
@@ -143,10 +143,10 @@ def _unmatched(isolation: Isolation) -> list[Unmatched]:
     paired = {pairing.theirs[0] for pairing in isolation.pairings.values()}
     only_in_reference = [
         name_of(key)
-        for key, call in isolation.tape.recorded.items()
+        for key, call in isolation.activations.recorded.items()
         if key[0] and call.results and key not in isolation.pairings
     ]
-    only_in_candidate = [name for name in isolation.their_calls if name and name not in paired]
+    only_in_candidate = [name for name in isolation.candidate_calls if name and name not in paired]
     return [
         *(Unmatched(name, "only in the reference") for name in only_in_reference),
         *(Unmatched(name, "only in the candidate") for name in only_in_candidate),

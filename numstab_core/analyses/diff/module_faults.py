@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -33,7 +32,10 @@ from numstab_core.results.wording import module_text
 from numstab_core.rules.ports import FLOOR_DB, MATHEMATICS_DB
 from numstab_core.tensors.comparing.matching import check_renames, mapped_names, without_wrappers
 
-_NO_ROUNDING_DB = 60.0  # fp32 would have to lose all but three digits
+_NO_ROUNDING_DB = 60.0  # a larger error is never rounding: fp32 would have to lose all but three digits
+# Two ops count as the same if they agree far better than their faulty module does, and nearly as well as fp32 allows.
+_SAME_OP_MARGIN_DB = 30.0
+_SAME_OP_LEAST_DB = 90.0
 _MOST_WRAPPERS = 8  # top modules of each model that are tried as the wrapped model
 _MOST_FOLLOWED = 4  # kinds of module whose ops are looked into
 
@@ -75,15 +77,21 @@ def _size(model: nn.Module, name: str) -> int:
 
 @dataclass(eq=False)
 class Fault:
+    """A module of the candidate that computes something else than its partner, even in fp32."""
+
     pairing: ModulePair
     check: TensorComparison  # the first of its tensors that is wrong
-    floor_db: float
-    about: list[str] = field(default_factory=list)
-    op: str = ""
+    floor_db: float  # the SQNR that fp32's own rounding leaves that tensor
+    explanation: list[str] = field(default_factory=list)  # sentences for its finding
+    op: str = ""  # the first op that differs, if that was looked for
 
 
 class Isolation:
-    """Both sides in fp32, with their weights' rounding taken out, and each module on the reference's input."""
+    """Compares two models module by module, each module by itself. `compare_modules` makes one for a diff.
+
+    Both sides run in fp32, with their weights' rounding taken out. Each of the candidate's modules is fed the
+    reference's input by activation patching, so that a fault shows only where it arises.
+    """
 
     def __init__(
         self,
@@ -92,38 +100,47 @@ class Isolation:
         renames: Mapping[str, str],
         formats: Mapping[str, ScaledFormat],
     ) -> None:
-        """`formats` are those of the candidate's quantised weights."""
+        """Run both sides and pair their modules. `formats` are those of the candidate's quantised weights."""
         self._mask = token_mask(reference.batch)
         self.reference = reference.widened()
         self.candidate = candidate.widened()
-        known = partners_by_name(self.reference.module, self.candidate.module, renames)
-        self.accounted = explained_by_quantisation(self.reference.module, self.candidate.module, known, formats)
+        namesakes = partners_by_name(self.reference.module, self.candidate.module, renames)
+        self.accounted = explained_by_quantisation(self.reference.module, self.candidate.module, namesakes, formats)
         self._weights_db = remove_weight_rounding(
-            self.reference.module, self.candidate.module, known, self.accounted.weights
+            self.reference.module, self.candidate.module, namesakes, self.accounted.weights
         )
-        self.tape = ActivationCache(lambda output: [value for _, value in numbers_in(output)])
-        self.reference.run(self.tape)
+        self.activations = ActivationCache(lambda output: [value for _, value in numbers_in(output)])
+        self.reference.run(self.activations)
+
         widening = ForceWide(torch.float32)
-        forcer = self.forced(self.candidate, Partners(known, searches=True), widening)
-        if uneven := self._called_unevenly(forcer, known):
-            known = {theirs: ours for theirs, ours in known.items() if theirs not in uneven}
-            forcer = self.forced(self.candidate, Partners(known, searches=True), ForceWide(torch.float32))
-        self.partners, self.pairings, self.has_narrowed = (
-            Partners(known, forcer.found, skippable={key for key, own in forcer.pairings.items() if own.stands_in}),
-            forcer.pairings,
-            widening.has_narrowed,
-        )
+        patcher = self.run_patched(self.candidate, Partners(namesakes, searches=True), widening)
+        uneven = self._called_unevenly(patcher, namesakes)
+        if uneven:
+            namesakes = {name: partner for name, partner in namesakes.items() if name not in uneven}
+            patcher = self.run_patched(self.candidate, Partners(namesakes, searches=True), ForceWide(torch.float32))
+        self.pairings = patcher.pairings
+        skippable = {key for key, pairing in self.pairings.items() if pairing.stands_in}
+        self.partners = Partners(known=namesakes, found=patcher.found, skippable=skippable)
+        self.candidate_calls = dict(patcher.calls)
+        self.has_narrowed = widening.has_narrowed  # whether the candidate's own code goes to 16 bits
         self.autocast = widening.autocast
-        self.unforced: dict[CallKey, ModulePair] = {}  # of modules whose parts differ, and yet give the same
-        self.their_calls = dict(forcer.calls)
+        self.right_as_a_whole: dict[CallKey, ModulePair] = {}  # modules whose parts differ, and yet give the same
 
-    def _called_unevenly(self, forcer: ActivationPatcher, known: Mapping[str, str]) -> set[str]:
-        """The second call of a shared module need not be the other side's second, if one side has more."""
-        counts = Counter(name for name, _ in self.tape.recorded)
-        is_plain = self.candidate.mode is plainly
-        return {name for name, ours in known.items() if is_plain and 0 < forcer.calls[name] != counts[ours] > 0}
+    def _called_unevenly(self, patcher: ActivationPatcher, namesakes: Mapping[str, str]) -> set[str]:
+        """The candidate's modules that both sides call, but not equally often.
 
-    def forced(
+        The second call of such a module need not be the other side's second, so its name cannot pair it.
+        """
+        if self.candidate.mode is not plainly:
+            return set()
+        reference_calls = Counter(name for name, _ in self.activations.recorded)
+        return {
+            name
+            for name, partner in namesakes.items()
+            if patcher.calls[name] and reference_calls[partner] and patcher.calls[name] != reference_calls[partner]
+        }
+
+    def run_patched(
         self,
         side: HookedModel,
         partners: Partners,
@@ -131,139 +148,193 @@ class Isolation:
         until: Collection[CallKey] = (),
         gradient_of: Callable[[CallKey], Tensor | None] | None = None,
     ) -> ActivationPatcher:
-        forcer = ActivationPatcher(self.tape, partners, self._mask, until)
-        forcer.maker_of = widening.makers.get if widening else forcer.maker_of
-        forcer.gradient_of = gradient_of or forcer.gradient_of
-        side.run(forcer, widening)
-        return forcer
+        """Run a model with the reference's activations patched in. The result has the comparison of each pair."""
+        patcher = ActivationPatcher(self.activations, partners, self._mask, until)
+        if widening:
+            patcher.maker_of = widening.makers.get
+        if gradient_of:
+            patcher.gradient_of = gradient_of
+        side.run(patcher, widening)
+        return patcher
 
     @cached_property
     def with_itself(self) -> Partners:
-        """For the reference, with just the modules that have a partner."""
+        """Pairs the reference with itself, in just those modules that have a partner in the candidate."""
         return Partners({name: name for name, _ in self.pairings}, skippable=self.partners.skippable)
 
     def faults(self) -> list[Fault]:
-        suspects = [each for each in self.pairings.values() if each.worst.sqnr_db < SURELY_SAME_DB]
-        floors = self._floors([each for each in suspects if each.worst.sqnr_db > _NO_ROUNDING_DB])
+        """The modules that differ by more than fp32's rounding explains, each with an explanation."""
+        suspects = [pairing for pairing in self.pairings.values() if pairing.worst.sqnr_db < SURELY_SAME_DB]
+        floors = self._floors([pairing for pairing in suspects if pairing.worst.sqnr_db > _NO_ROUNDING_DB])
         faults = []
         for pairing in suspects:
-            limits = ((check, floors.get(place, FLOOR_DB)) for place, check in pairing.checks.items())
-            wrong = (Fault(pairing, check, floor) for check, floor in limits if check.sqnr_db < floor - MATHEMATICS_DB)
-            faults += [first] if (first := next(wrong, None)) else []
+            for place, check in pairing.checks.items():
+                floor_db = floors.get(place, FLOOR_DB)
+                if check.sqnr_db < floor_db - MATHEMATICS_DB:
+                    faults.append(Fault(pairing, check, floor_db))
+                    break
         faults = self._without_what_cancels(faults)
         self._explain(faults)
         return faults
 
     def _floors(self, doubtful: list[ModulePair]) -> dict[Any, float]:
-        """How far the reference is from itself in fp64. A model that cannot run in that has none."""
-        found: dict[CallKey, ModulePair] = {}
-        if doubtful:
-            with suppress(RuntimeError, TypeError):  # what torch raises for an op that has no fp64, or mixes types
-                until = [each.ours.key for each in doubtful]
-                found = self.forced(self.reference.widened(torch.float64), self.with_itself, until=until).pairings
-        checks = (check for pairing in found.values() for check in pairing.checks.values())
+        """The SQNR of the reference's tensors against fp64, up to these modules. Empty if it cannot run in fp64."""
+        if not doubtful:
+            return {}
+        until = [pairing.ours.key for pairing in doubtful]
+        try:
+            pairings = self.run_patched(self.reference.widened(torch.float64), self.with_itself, until=until).pairings
+        except (RuntimeError, TypeError):  # what torch raises for an op that has no fp64, or mixes types
+            return {}
+        checks = (check for pairing in pairings.values() for check in pairing.checks.values())
         return {check.place: min(check.sqnr_db, FLOOR_DB) for check in checks if check.sqnr_db > _NO_ROUNDING_DB}
 
     def _without_what_cancels(self, faults: list[Fault]) -> list[Fault]:
-        """A port may permute one layer's outputs and the next one's inputs. Then the block round them is right."""
-        blocks = {id(block) for block in repeated_blocks(self.reference.module)}
-        names = {name for name, module in self.reference.module.named_modules() if id(module) in blocks}
-        paired = {name for name, _ in self.pairings}
+        """Drop the faults that cancel each other within a block, and then those that do within the whole model.
 
-        def scope(fault: Fault) -> str:
-            return next((name for name in lineage(fault.pairing.ours.key[0]) if name in names & paired), "")
+        A port may permute one layer's outputs and the next one's inputs. Then the block round them is right.
+        """
+        block_ids = {id(block) for block in repeated_blocks(self.reference.module)}
+        blocks = {name for name, module in self.reference.module.named_modules() if id(module) in block_ids}
+        paired_blocks = blocks & {name for name, _ in self.pairings}
 
-        for widest in (False, True):
-            gross = [fault for fault in faults if fault.check.sqnr_db < _NO_ROUNDING_DB]
-            counts = Counter("" if widest else scope(fault) for fault in gross)
-            scopes = {name for name, count in counts.items() if count > 1 and (name or widest)}
-            if scopes and not (widest and all(map(scope, gross))):
-                right = self._right_unforced(scopes)
-                faults = [f for f in faults if ("" if widest else scope(f)) not in right or self._is_subtle(f)]
+        def block_of(fault: Fault) -> str:
+            """Empty for a fault that is in no block."""
+            return next((name for name in lineage(fault.pairing.ours.key[0]) if name in paired_blocks), "")
+
+        counts = Counter(map(block_of, _gross(faults)))
+        blocks_with_several = {block for block, count in counts.items() if block and count > 1}
+        if blocks_with_several:
+            right_blocks = self._right_without_patching(blocks_with_several)
+            faults = [fault for fault in faults if block_of(fault) not in right_blocks or self._is_subtle(fault)]
+
+        remaining = _gross(faults)
+        some_are_in_no_block = not all(map(block_of, remaining))
+        if len(remaining) > 1 and some_are_in_no_block and self._right_without_patching({""}):
+            faults = [fault for fault in faults if self._is_subtle(fault)]
         return faults
 
     def _is_subtle(self, fault: Fault) -> bool:
-        """Too small for a right block to clear it, and not explained by weights that were changed, then rounded."""
+        """Whether a fault is too small for a right block to clear it, and no rounding of weights can explain it."""
         return fault.check.sqnr_db >= _NO_ROUNDING_DB and self._weights_db == math.inf
 
     def outside(self, scopes: Collection[str], partners: Partners) -> Partners:
-        """Without the pairs inside those modules."""
+        """The partners without those that lie inside the modules `scopes`. Those modules themselves stay."""
 
         def is_outside(name: str) -> bool:
             return not any(outer in scopes for outer in list(lineage(name))[1:])
 
-        known = {theirs: ours for theirs, ours in partners.known.items() if is_outside(ours)}
-        found = {theirs: ours for theirs, ours in partners.found.items() if is_outside(ours[0])}
-        return replace(partners, known=known, found=found)
+        modules = {name: partner for name, partner in partners.known.items() if is_outside(partner)}
+        calls = {call: partner for call, partner in partners.found.items() if is_outside(partner[0])}
+        return replace(partners, known=modules, found=calls)
 
-    def _right_unforced(self, scopes: Collection[str]) -> set[str]:
-        until = [key for key in self.pairings if key[0] in scopes]
-        again = self.forced(
-            self.candidate, self.outside(scopes, self.partners), ForceWide(torch.float32), until
-        ).pairings
-        least = min(SURELY_SAME_DB, self._weights_db) - MATHEMATICS_DB  # rounding builds up inside it
-        right = set(scopes) - {key[0] for key in until if key not in again or again[key].worst.sqnr_db < least}
-        self.unforced |= {key: again[key] for key in until if key[0] in right}
+    def _right_without_patching(self, scopes: Collection[str]) -> set[str]:
+        """Those of the modules `scopes` that give the reference's result when nothing inside them is patched."""
+        calls = [key for key in self.pairings if key[0] in scopes]
+        partners = self.outside(scopes, self.partners)
+        pairings = self.run_patched(self.candidate, partners, ForceWide(torch.float32), until=calls).pairings
+        least_db = min(SURELY_SAME_DB, self._weights_db) - MATHEMATICS_DB  # rounding builds up inside it
+        wrong = {key[0] for key in calls if key not in pairings or pairings[key].worst.sqnr_db < least_db}
+        right = set(scopes) - wrong
+        self.right_as_a_whole |= {key: pairings[key] for key in calls if key[0] in right}
         return right
 
     def _explain(self, faults: list[Fault]) -> None:
+        """Give each fault its explanation. For a few whose weights are right, that names the op that differs."""
         models = self.reference.module, self.candidate.module
-        paired, kinds = {key[0]: each.theirs[0] for key, each in self.pairings.items()}, dict[object, Fault]()
+        partner_names = {key[0]: pairing.theirs[0] for key, pairing in self.pairings.items()}
+        first_of_each_class: dict[tuple[str, str], Fault] = {}
         for fault in faults:
-            pairing, (call, result) = fault.pairing, fault.check.place
-            in_weights, sentence = weights_or_code(models, (pairing.ours.key[0], pairing.theirs[0]), paired)
-            subject = "Its result" if result is not None else f"What it passes to {module_text(call[0])}"
-            how = fault.check.how.replace("It ", f"{subject} ", 1) or f"{subject} is wrong." * (result is None)
-            masks = [f"Its argument {name} already differs." for name in pairing.other_masks[:1]]
-            fault.about = [*filter(None, [how]), *masks, sentence]
-            if not in_weights and len(kinds) < _MOST_FOLLOWED:
-                kinds.setdefault((pairing.ours.module_class, pairing.module_class), fault)
-        if kinds:
-            self._name_ops(kinds.values())
+            pairing = fault.pairing
+            names = pairing.ours.key[0], pairing.theirs[0]
+            is_in_weights, cause = weights_or_code(models, names, partner_names)
+            fault.explanation = [*_symptoms(fault), cause]
+            if not is_in_weights and len(first_of_each_class) < _MOST_FOLLOWED:
+                first_of_each_class.setdefault((pairing.ours.module_class, pairing.module_class), fault)
+        if first_of_each_class:
+            self._name_ops(first_of_each_class.values())
 
     def _name_ops(self, faults: Iterable[Fault]) -> None:
-        by_key = {fault.pairing.ours.key: fault for fault in faults}
-        followed = [key[0] for key in by_key], [fault.pairing.theirs[0] for fault in by_key.values()]
-        ours, theirs = (ForceWide(torch.float32, names) for names in followed)
-        runs = (
-            self.forced(self.reference, self.with_itself, ours, by_key),
-            self.forced(self.candidate, self.partners, theirs, by_key),
-        )
-        for key, fault in by_key.items():
-            checks = [run.pairings[key].checks.get(fault.check.place) if key in run.pairings else None for run in runs]
-            last = [check.maker if check else None for check in checks]
-            same_db = min(fault.floor_db - MATHEMATICS_DB, max(fault.check.sqnr_db + 30, 90.0))
-            first = first_without_a_twin(last[0], theirs.ops, same_db), first_without_a_twin(last[1], ours.ops, same_db)
-            fault.op = next((op.site.op for op in reversed(first) if op), "")
-            fault.about += filter(None, [_ops_text(*first, *last)])
+        """Run both sides again, recording the ops in these modules, and add the first that differs to each fault."""
+        by_call = {fault.pairing.ours.key: fault for fault in faults}
+        reference_recorder = ForceWide(torch.float32, followed=[name for name, _ in by_call])
+        candidate_recorder = ForceWide(torch.float32, followed=[fault.pairing.theirs[0] for fault in by_call.values()])
+        reference_run = self.run_patched(self.reference, self.with_itself, reference_recorder, until=by_call)
+        candidate_run = self.run_patched(self.candidate, self.partners, candidate_recorder, until=by_call)
+        for fault in by_call.values():
+            reference_last = _op_that_made(fault, reference_run)
+            candidate_last = _op_that_made(fault, candidate_run)
+            same_db = max(fault.check.sqnr_db + _SAME_OP_MARGIN_DB, _SAME_OP_LEAST_DB)
+            same_db = min(fault.floor_db - MATHEMATICS_DB, same_db)
+            reference_op = first_without_a_twin(reference_last, candidate_recorder.ops, same_db)
+            candidate_op = first_without_a_twin(candidate_last, reference_recorder.ops, same_db)
+            differing_op = candidate_op or reference_op
+            if differing_op:
+                fault.op = differing_op.site.op
+                fault.explanation.append(_ops_text(reference_op, candidate_op, reference_last, candidate_last))
+
+
+def _gross(faults: list[Fault]) -> list[Fault]:
+    """The faults that are too large for any rounding to explain."""
+    return [fault for fault in faults if fault.check.sqnr_db < _NO_ROUNDING_DB]
+
+
+def _symptoms(fault: Fault) -> list[str]:
+    """Sentences on which of the module's tensors is wrong, and how."""
+    call, result_index = fault.check.place
+    is_result = result_index is not None
+    subject = "Its result" if is_result else f"What it passes to {module_text(call[0])}"
+    sentences = []
+    if fault.check.how:
+        sentences.append(fault.check.how.replace("It ", f"{subject} ", 1))
+    elif not is_result:
+        sentences.append(f"{subject} is wrong.")
+    if fault.pairing.other_masks:
+        sentences.append(f"Its argument {fault.pairing.other_masks[0]} already differs.")
+    return sentences
+
+
+def _op_that_made(fault: Fault, run: ActivationPatcher) -> Op | None:
+    """The op that made the fault's wrong tensor in this run, if the run got that far."""
+    pairing = run.pairings.get(fault.pairing.ours.key)
+    check = pairing.checks.get(fault.check.place) if pairing else None
+    op: Op | None = check.maker if check else None
+    return op
 
 
 def _op_text(op: Op, other: Op | None = None) -> str:
-    """With its constants, and the settings that the same op on the other side does not have."""
-    own = [f"{each:.6g}" for each in op.constants if each and math.isfinite(each)]
-    own += [each for each in op.settings if each not in other.settings] if other and other.site.op == op.site.op else []
-    return f"{op.site.op}{f' with {listed(own)}' if own else ''} ({op.site.line or 'inside torch'})"
+    """Describe an op with its constants, and with the settings that the same op on the other side does not have."""
+    details = [f"{constant:.6g}" for constant in op.constants if constant and math.isfinite(constant)]
+    if other and other.site.op == op.site.op:
+        details += [setting for setting in op.settings if setting not in other.settings]
+    text = f"{op.site.op} with {listed(details)}" if details else op.site.op
+    return f"{text} ({op.site.line or 'inside torch'})"
 
 
 def _counterpart(op: Op, other: Op) -> Op:
-    """An op that adds a tiny epsilon passes for the twin of its own input, so the search ends one op too late."""
-    return next((each for each in (op, *op.inputs) if each.site.op == other.site.op and each.constants), op)
+    """The op, or one of its inputs, that is the same function as `other` and has constants. Failing that, `op`.
+
+    An op that adds a tiny epsilon passes for the twin of its own input, so the search ends one op too late.
+    """
+    return next((near for near in (op, *op.inputs) if near.site.op == other.site.op and near.constants), op)
 
 
-def _ops_text(ours: Op | None, theirs: Op | None, our_last: Op | None, their_last: Op | None) -> str:
-    if ours and theirs:
-        if ours.site.op != theirs.site.op:
-            ours = _counterpart(ours, theirs)
-            theirs = _counterpart(theirs, ours)
-        first, second = _op_text(theirs, ours), _op_text(ours, theirs)
-        other = (
-            "which gets other values than in the reference" if first == second else f"where the reference has {second}"
-        )
-        return f"The first op that differs is {first}, {other}."
-    if theirs:
-        return f"It adds {_op_text(theirs)}" + (f" after the reference's {_op_text(our_last)}." if our_last else ".")
-    if ours:
-        return f"It lacks the reference's {_op_text(ours)}" + (
-            f", after {_op_text(their_last)}." if their_last else "."
-        )
-    return ""
+def _ops_text(
+    reference_op: Op | None, candidate_op: Op | None, reference_last: Op | None, candidate_last: Op | None
+) -> str:
+    """Say how the two sides' first unmatched ops differ. A side that has none is placed by its last op."""
+    if reference_op and candidate_op:
+        if reference_op.site.op != candidate_op.site.op:
+            reference_op = _counterpart(reference_op, candidate_op)
+            candidate_op = _counterpart(candidate_op, reference_op)
+        candidate_text = _op_text(candidate_op, reference_op)
+        reference_text = _op_text(reference_op, candidate_op)
+        if candidate_text == reference_text:
+            return f"The first op that differs is {candidate_text}, which gets other values than in the reference."
+        return f"The first op that differs is {candidate_text}, where the reference has {reference_text}."
+    if candidate_op:
+        after = f" after the reference's {_op_text(reference_last)}" if reference_last else ""
+        return f"It adds {_op_text(candidate_op)}{after}."
+    assert reference_op
+    after = f", after {_op_text(candidate_last)}" if candidate_last else ""
+    return f"It lacks the reference's {_op_text(reference_op)}{after}."

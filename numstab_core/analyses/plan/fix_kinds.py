@@ -1,4 +1,4 @@
-"""The three kinds of fix as Precisions, and how each is described. A fixed model casts its own inputs."""
+"""Builds and describes the three kinds of fix: a plain cast, a rescale, and keeping some modules in fp32."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -12,11 +12,11 @@ from numstab_core.results.wording import module_text
 
 @dataclass(frozen=True)
 class Fp32BlockList:
-    """What a fix takes out of the format, by the modules' names."""
+    """The modules that a fix leaves in fp32, wholly or in part, by their names."""
 
-    kept: frozenset[str] = frozenset()  # whole
-    inputs: frozenset[str] = frozenset()  # the main one; for the model itself, all
-    own_ops: frozenset[str] = frozenset()
+    kept: frozenset[str] = frozenset()  # with their weights and all their ops
+    inputs: frozenset[str] = frozenset()  # only their main input; for the model itself, all its inputs
+    own_ops: frozenset[str] = frozenset()  # only the ops of their own forward, between their layers
 
     @property
     def modules(self) -> frozenset[str]:
@@ -24,10 +24,14 @@ class Fp32BlockList:
 
 
 def casting(format: str) -> Precision:
-    return Precision(format, SiteFormats(weights=format, sums=FP32.name), {"": SiteFormats(inputs=format)})
+    """The fix that casts the whole model. Like every fixed model, it then casts its own inputs."""
+    return Precision(
+        format, model=SiteFormats(weights=format, sums=FP32.name), modules={"": SiteFormats(inputs=format)}
+    )
 
 
 def rescaling(format: str, rescale: Rescale) -> Precision:
+    """The fix that scales large activations down, and then casts the whole model."""
     return replace(casting(format), rescale=rescale)
 
 
@@ -39,9 +43,11 @@ def keeping_wide(
     widened: Collection[str],
     own_ops: Collection[str] = (),
 ) -> Precision:
-    """The `kept` modules are in fp32, and the `narrowed` among them cast their result back.
+    """The fix that casts the model, but leaves some modules in fp32.
 
-    The `widened` get their main input in fp32, or for the model itself all inputs. `order` has every module's name.
+    The `kept` modules are wholly in fp32, and those in `own_ops` do the ops of their own forward in it. The `narrowed`
+    among both cast their result back. The `widened` get their main input in fp32, or for the model itself all inputs.
+    `order` has every module's name.
     """
     modules = {"": SiteFormats(inputs=FP32.name if "" in widened else format)}
     for name in order:
@@ -49,29 +55,45 @@ def keeping_wide(
         if name in own_ops:
             modules[name] = SiteFormats(inputs=FP32.name, result=result, own_ops=FP32.name)
         elif name in kept:
-            modules[name] = SiteFormats(FP32.name, FP32.name, result=result)
+            modules[name] = SiteFormats(weights=FP32.name, inputs=FP32.name, result=result)
         elif name and name in widened:
             modules[name] = SiteFormats(main_input=FP32.name)
     return replace(casting(format), modules=modules)
 
 
 def describe(precision: Precision) -> tuple[FixKind, str, set[str]]:
-    """Its kind, its summary, and the modules that it changes."""
+    """Return a fix's kind, its summary for the user, and the modules that it changes."""
     format = precision.format
-    if rescale := precision.rescale:
+    rescale = precision.rescale
+    if rescale:
         writers = {*rescale.writers, *rescale.tied_writers}
         summary = (
             f"Divide the results of {counted(len(writers), 'layer')} by {2**rescale.power}, and run it all in {format}."
         )
-        summary += "" if rescale.survives_saving else " The result cannot be saved, so apply it after each load."
+        if not rescale.survives_saving:
+            summary += " The result cannot be saved, so apply it after each load."
         return FixKind.RESCALE, summary, writers | set(rescale.readers)
-    wide = {name for name, formats in precision.modules.items() if FP32.name in (formats.inputs, formats.main_input)}
-    if not wide:
-        return FixKind.CAST, f"Cast it to {format} as it is.", wide
-    kept = sorted(name for name in wide if precision.modules[name].weights)
+    in_fp32 = {
+        name: formats
+        for name, formats in precision.modules.items()
+        if FP32.name in (formats.inputs, formats.main_input)
+    }
+    if not in_fp32:
+        return FixKind.CAST, f"Cast it to {format} as it is.", set()
+    return FixKind.KEEP, f"Run it in {format}, with {_fp32_parts_text(in_fp32)} in fp32.", set(in_fp32)
+
+
+def _fp32_parts_text(modules: dict[str, SiteFormats]) -> str:
+    """List what stays in fp32: whole modules, the ops between layers, and inputs."""
+    kept = sorted(name for name, formats in modules.items() if formats.weights)
+    with_own_ops = [name for name, formats in modules.items() if formats.own_ops]
+    widened_inputs = len(modules) - len(kept) - len(with_own_ops)
+
     parts = list(map(module_text, kept)) if len(kept) <= 2 else [counted(len(kept), "module")]
-    if own := sorted(module_text(name) for name in wide if precision.modules[name].own_ops):
-        parts = [*parts, f"the ops between the layers of {counted(len(own), 'module') if own[1:] else own[0]}"]
-    if widened := len(wide) - len(kept) - len(own):
-        parts = [*parts, f"the input{'s' * (widened > 1)} of {counted(widened, 'block')}"]
-    return FixKind.KEEP, f"Run it in {format}, with {listed(parts)} in fp32.", wide
+    if with_own_ops:
+        owners = counted(len(with_own_ops), "module") if len(with_own_ops) > 1 else module_text(with_own_ops[0])
+        parts.append(f"the ops between the layers of {owners}")
+    if widened_inputs:
+        noun = "inputs" if widened_inputs > 1 else "input"
+        parts.append(f"the {noun} of {counted(widened_inputs, 'block')}")
+    return listed(parts)

@@ -1,4 +1,4 @@
-"""Turns a scheme into the Precision of one model, which takes a look at how that model runs."""
+"""Turns a quantisation scheme into the Precision of one model, by running it to find its layers and their ranges."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -39,19 +39,25 @@ class SchemeOptions:
     """A scheme as it is asked for, before anything is known of the model."""
 
     scheme: Scheme
-    keep: tuple[str, ...] = ()
-    rest: Precision = IN_FP32
+    keep: tuple[str, ...] = ()  # patterns for the layers that stay unquantised
+    rest: Precision = IN_FP32  # how all that the scheme does not quantise is run
 
     @property
     def title(self) -> str:
-        return self.scheme.title + f" (keep {', '.join(self.keep)})" * bool(self.keep)
+        if self.keep:
+            return f"{self.scheme.title} (keep {', '.join(self.keep)})"
+        return self.scheme.title
 
 
 def candidate_of(
     format: str, recipe: str, activations: str | None = None, kv_cache: str | None = None, keep: Sequence[str] = ()
 ) -> Precision | SchemeOptions:
-    """What a trace's options ask for. A model computes in fp16 or bf16, and in any other format it is quantised."""
-    scheme, patterns = parse_scheme(format, activations, kv_cache), patterns_in(keep)
+    """Turn a trace's options into its candidate. A model computes in fp16 or bf16, and is quantised otherwise.
+
+    A scheme has yet to be calibrated on the model, so it comes back as `SchemeOptions`.
+    """
+    scheme = parse_scheme(format, activations, kv_cache)
+    patterns = patterns_in(keep)
     if scheme.name == TF32.name and not (patterns or scheme.activations or scheme.kv_cache):
         return IN_TF32
     if scheme.name not in MODEL_FORMATS:
@@ -65,7 +71,9 @@ def candidate_of(
 
 
 def patterns_in(keep: str | Sequence[str]) -> tuple[str, ...]:
-    return tuple(str(pattern).strip() for pattern in ([keep] if isinstance(keep, str) else keep or ()))
+    """The patterns of a `keep` argument, which may be a single one."""
+    patterns = [keep] if isinstance(keep, str) else keep or ()
+    return tuple(str(pattern).strip() for pattern in patterns)
 
 
 @dataclass(frozen=True)
@@ -144,20 +152,23 @@ def calibrated(
 
 
 def fused_ranges(model: Any, layers: Sequence[Layer], formats: Iterable[Target]) -> dict[str, Range]:
-    """A fused kernel has one of NVFP4's outer scales for all its layers. For other formats, no weight is read."""
+    """For each weight, the range of its values together with those of the layers that a runtime fuses it with.
+
+    A fused kernel has one of NVFP4's outer scales for all its layers. For other formats, no weight is read.
+    """
     if not any(isinstance(format, ScaledFormat) and format.rule.has_tensor_scale for format in formats):
         return {}
-    found: dict[str, Range] = {}
+    ranges: dict[str, Range] = {}
     for group in fused_groups(layers, with_experts=False).values():
-        ends = [
-            float(end) for layer in group for end in extremes(model.get_parameter(layer.weight)).nan_to_num(0, 0, 0)
-        ]
-        found |= {layer.weight: (min(ends), max(ends)) for layer in group}
-    return found
+        bounds: list[float] = []
+        for layer in group:
+            bounds += map(float, extremes(model.get_parameter(layer.weight)).nan_to_num(0, 0, 0))
+        ranges |= {layer.weight: (min(bounds), max(bounds)) for layer in group}
+    return ranges
 
 
 def _keeps_a_cache(model: Any, attention: str) -> bool:
-    """Of a bare module nothing is known, so all its attention counts."""
+    """Whether this attention module is in a decoder. Nothing is known of a bare module, so there all count."""
     if not is_pretrained(model):
         return True
     decoder = next((name for name, module in model.named_modules() if module is model.get_decoder()), "")
@@ -165,16 +176,20 @@ def _keeps_a_cache(model: Any, attention: str) -> bool:
 
 
 def _what_is_rounded(asked: SchemeOptions, chosen: list[Layer], layers: list[Layer]) -> str:
-    scheme, parts = asked.scheme, []
+    """A note for the evidence, on what the scheme rounded and what it left."""
+    scheme = asked.scheme
+    sentences = []
     if chosen and scheme.name != asked.rest.format:
         inputs = f", and their inputs to {activations_name(scheme.activations)}" if scheme.activations else ""
-        parts.append(f"The weights of {parts_text(chosen)} were rounded to the nearest {scheme.weights.name}{inputs}.")
+        sentences.append(
+            f"The weights of {parts_text(chosen)} were rounded to the nearest {scheme.weights.name}{inputs}."
+        )
     elif chosen and scheme.activations:
-        parts.append(f"The inputs of {parts_text(chosen)} were rounded to {activations_name(scheme.activations)}.")
+        sentences.append(f"The inputs of {parts_text(chosen)} were rounded to {activations_name(scheme.activations)}.")
     if scheme.kv_cache:
-        parts.append(f"Keys and values were rounded to {activations_name(scheme.kv_cache)}.")
+        sentences.append(f"Keys and values were rounded to {activations_name(scheme.kv_cache)}.")
     if asked.rest is IN_FP32:
         wide = sorted(set(layers) - set(chosen), key=lambda layer: layer.part.rank)
         including = f", including {parts_text(wide)}" if wide else ""
-        parts.append(f"All else stayed in fp32{including}. Computing in fp16 or bf16 needs a separate trace.")
-    return " ".join(parts)
+        sentences.append(f"All else stayed in fp32{including}. Computing in fp16 or bf16 needs a separate trace.")
+    return " ".join(sentences)

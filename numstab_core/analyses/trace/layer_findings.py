@@ -1,4 +1,4 @@
-"""Puts the quantised layers with most of the error before the rules, each with remedies that were run."""
+"""Makes findings of the quantised layers that cause most of the error, each with remedies that were measured."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -21,101 +21,154 @@ from numstab_core.rules.rule import Location
 from numstab_core.rules.running.causes import DOMINANT_SHARE
 from numstab_core.rules.running.layer_causes import LAYER_CAUSES, NOTABLE_LAYER_SHARE, HarmfulLayer, Remedy
 
-_MOST_NAMED = 3
-_WORST_SHARE = 0.1  # of the layers, which one remedy makes wider
-_WIDER = "int8:channel"
+_MOST_NAMED_LAYERS = 3
+_WIDENED_SHARE = 0.1  # one remedy widens this share of the layers, the worst ones
+_WIDER_FORMAT = "int8:channel"
 
-Change = tuple[str, Precision]  # in words, and as it is run
+_Change = tuple[str, Precision]  # a remedy to try: in words, and as it is run
 
 
 class LayerExplainer:
+    """Makes the findings about the layers in a trace of a quantisation scheme, as `Explainer` does for other ops.
+
+    `measure` runs the model under another precision, which is how each remedy is tried.
+    """
+
     def __init__(
-        self, quantised: CalibratedScheme, trial: TracedRun, blame: Blame, run: Callable[[Precision], Outcome]
+        self, calibrated: CalibratedScheme, run: TracedRun, blame: Blame, measure: Callable[[Precision], Outcome]
     ) -> None:
-        self._quantised, self._trial, self._blame, self._run = quantised, trial, blame, run
-        self._ops: dict[str, list[OpRecord]] = defaultdict(list)
+        self._calibrated = calibrated
+        self._run = run
+        self._blame = blame
+        self._measure = measure
+        self._executions: dict[str, list[OpRecord]] = defaultdict(list)  # by the layer's name
         for op in blame.shares:
             if op.layer:
-                self._ops[op.layer.name].append(op)
-        shares = {name: sum(blame.shares[op] for op in ops) for name, ops in self._ops.items()}
-        self._shares = dict(sorted(shares.items(), key=lambda each: -each[1]))
+                self._executions[op.layer.name].append(op)
+        shares = {name: sum(blame.shares[op] for op in ops) for name, ops in self._executions.items()}
+        self._shares = dict(sorted(shares.items(), key=lambda item: -item[1]))  # the worst layer first
 
     def findings(self, severity: Severity) -> Iterator[Finding]:
-        """A run that is not safe has at least one, unless an op that is not quantised does more harm."""
-        leads = sum(self._shares.values()) >= DOMINANT_SHARE
-        for rank, (name, share) in enumerate(list(self._shares.items())[:_MOST_NAMED]):
-            least = DOMINANT_SHARE if severity is Severity.INFO else NOTABLE_LAYER_SHARE if rank or not leads else 0
-            if share >= least and (case := self._case(name, severity, is_first=not rank)):
-                yield LAYER_CAUSES.choose(case)
+        """Yield a finding for each of the worst layers.
 
-    def _case(self, name: str, severity: Severity, is_first: bool) -> HarmfulLayer | None:
-        op = max(self._ops[name], key=self._blame.shares.__getitem__)
+        A run that is not safe has at least one, unless an op that is not quantised does more harm.
+        """
+        layers_dominate = sum(self._shares.values()) >= DOMINANT_SHARE
+        for rank, (name, share) in enumerate(list(self._shares.items())[:_MOST_NAMED_LAYERS]):
+            if severity is Severity.INFO:
+                least_share = DOMINANT_SHARE
+            elif rank or not layers_dominate:
+                least_share = NOTABLE_LAYER_SHARE
+            else:
+                least_share = 0.0
+            if share >= least_share:
+                case = self._case(name, severity, is_worst=rank == 0)
+                if case:
+                    yield LAYER_CAUSES.choose(case)
+
+    def _case(self, name: str, severity: Severity, is_worst: bool) -> HarmfulLayer | None:
+        """The facts about one layer's more harmful operand. None if neither of its operands was rounded."""
+        op = max(self._executions[name], key=lambda execution: self._blame.shares[execution])
         layer = op.layer
         assert layer
-        weights, inputs = (sum(each.layer.harms[side] for each in self._ops[name] if each.layer) for side in (0, 1))
-        sides = [layer.weights, layer.inputs] if weights >= inputs else [layer.inputs, layer.weights]
-        if not (side := next((each for each in sides if each and each.format), None)) or not side.format:
+        harms = [execution.layer.harms for execution in self._executions[name] if execution.layer]
+        weights_harm = sum(harm[0] for harm in harms)
+        inputs_harm = sum(harm[1] for harm in harms)
+        operands = [layer.weights, layer.inputs] if weights_harm >= inputs_harm else [layer.inputs, layer.weights]
+        operand = next((operand for operand in operands if operand and operand.format), None)
+        if not operand or not operand.format:
             return None
-        is_weights = side is layer.weights
-        changes = [*self._of_the_scheme(layer, is_weights)] * is_first + [*self._of_one(layer)]
-        return HarmfulLayer(
-            Location(row_names(self._trial.ops)[op.key], op.site.module, op.site.op, self._trial.precision.name),
-            f"Layer {own}" if (own := name.removesuffix("weight").rstrip(".")).isdecimal() else own or "The model",
-            severity,
-            self._effect(name, op, weights, inputs),
-            "weights" if is_weights else "inputs" if layer.weights else "keys or values",
-            side.format if is_weights else activations_name(parse_target(side.format)),
-            side.spread,
-            layer.inputs.spread if layer.inputs else None,
-            self._trial.outcome,
-            [Remedy(words, self._run(precision)) for words, precision in changes],
-        )
 
-    def _effect(self, name: str, op: OpRecord, weights: float, inputs: float) -> str:
-        if not self._trial.outcome.scored:
-            return "That alone breaks the output."
-        basis = "measured" if op in self._blame.measured else "estimated"
-        split = f", {weights / (weights + inputs):.0%} of that through its weights" if weights and inputs else ""
-        text = f"It makes {self._shares[name]:.0%} of the output's error ({basis}){split}."
-        if name != next(iter(self._shares)) or self._shares[name] >= DOMINANT_SHARE:
-            return text
-        half = 1 + sum(total < 0.5 * sum(self._shares.values()) for total in accumulate(self._shares.values()))
-        return f"{text} Half of the error comes from {half:,} of {counted(len(self._shares), 'layer')}."
-
-    def _of_one(self, layer: LayerRecord) -> Iterator[Change]:
-        if layer.weights:
-            words = f"Leaving it unquantised, with --keep {layer.name.removesuffix('.weight')},"
-            yield words, _without(self._trial.precision, [layer.name])
-
-    def _of_the_scheme(self, layer: LayerRecord, is_weights: bool) -> Iterator[Change]:
-        precision, asked = self._trial.precision, self._quantised.asked
+        is_weights = operand is layer.weights
         if is_weights:
-            worst = [name for name in self._shares if name in precision.layers]
-            worst = worst[: max(round(_WORST_SHARE * len(worst)), 1)]
-            which = f"the {len(worst):,} worst layers" if len(worst) > 1 else "it"
-            if asked.scheme.weights.name != _WIDER and (asked.scheme.weights.bits < 8 or len(worst) == 1):
-                wider = {name: replace(precision.layers[name], weights=Operand(_WIDER)) for name in worst}
-                yield f"Putting {which} in {_WIDER}", replace(precision, layers=precision.layers | wider)
-            elif len(worst) > 1:
-                yield f"Leaving {which} unquantised", _without(precision, worst)
-            return
-        field, option = ("activations", "--activations") if layer.weights else ("kv_cache", "--kv-cache")
-        finer = _finer(getattr(asked.scheme, field))
-        scheme = replace(asked.scheme, activations=finer) if layer.weights else replace(asked.scheme, kv_cache=finer)
-        words = (
-            f"Using {option} {activations_name(finer)}"
-            if finer
-            else f"Leaving the {field.replace('kv_', 'KV ')} unquantised"
+            side, format = "weights", operand.format
+        else:
+            side = "inputs" if layer.weights else "keys or values"
+            format = activations_name(parse_target(operand.format))
+        changes: list[_Change] = []
+        if is_worst:
+            changes += self._wider_weights() if is_weights else [self._finer_activations(layer)]
+        if layer.weights:
+            changes.append(self._layer_unquantised(layer))
+        row_name = row_names(self._run.ops)[op.key]
+        return HarmfulLayer(
+            location=Location(row_name, module=op.site.module, op=op.site.op, format=self._run.precision.name),
+            layer=_layer_subject(name),
+            severity=severity,
+            effect=self._effect(name, op, weights_harm, inputs_harm),
+            side=side,
+            format=format,
+            spread=operand.spread,
+            inputs=layer.inputs.spread if layer.inputs else None,
+            before=self._run.outcome,
+            remedies=[Remedy(words, self._measure(precision)) for words, precision in changes],
         )
-        yield words, replace(self._quantised, asked=replace(asked, scheme=scheme)).precision
+
+    def _effect(self, name: str, op: OpRecord, weights_harm: float, inputs_harm: float) -> str:
+        """Say how much of the output's error comes from the layer."""
+        if not self._run.outcome.scored:
+            return "That alone breaks the output."
+        share = self._shares[name]
+        basis = "measured" if op in self._blame.measured else "estimated"
+        text = f"It makes {share:.0%} of the output's error ({basis})"
+        if weights_harm and inputs_harm:
+            text += f", {weights_harm / (weights_harm + inputs_harm):.0%} of that through its weights"
+        is_worst = name == next(iter(self._shares))
+        if not is_worst or share >= DOMINANT_SHARE:
+            return f"{text}."
+        half = 0.5 * sum(self._shares.values())
+        layers_for_half = 1 + sum(so_far < half for so_far in accumulate(self._shares.values()))
+        return f"{text}. Half of the error comes from {layers_for_half:,} of {counted(len(self._shares), 'layer')}."
+
+    def _layer_unquantised(self, layer: LayerRecord) -> _Change:
+        words = f"Leaving it unquantised, with --keep {layer.name.removesuffix('.weight')},"
+        return words, _without_layers(self._run.precision, [layer.name])
+
+    def _wider_weights(self) -> list[_Change]:
+        """Give the worst layers' weights a wider format, or none. Empty if that is `_layer_unquantised` again."""
+        precision = self._run.precision
+        weights_format = self._calibrated.asked.scheme.weights
+        worst_first = [name for name in self._shares if name in precision.layers]
+        worst = worst_first[: max(round(_WIDENED_SHARE * len(worst_first)), 1)]
+        which = f"the {len(worst):,} worst layers" if len(worst) > 1 else "it"
+        if weights_format.name != _WIDER_FORMAT and (weights_format.bits < 8 or len(worst) == 1):
+            wider = {name: replace(precision.layers[name], weights=Operand(_WIDER_FORMAT)) for name in worst}
+            return [(f"Putting {which} in {_WIDER_FORMAT}", replace(precision, layers=precision.layers | wider))]
+        if len(worst) > 1:
+            return [(f"Leaving {which} unquantised", _without_layers(precision, worst))]
+        return []
+
+    def _finer_activations(self, layer: LayerRecord) -> _Change:
+        """Give all activations a finer format, or none. For an attention layer, do so to the KV cache."""
+        options = self._calibrated.asked
+        current = options.scheme.activations if layer.weights else options.scheme.kv_cache
+        assert current
+        finer = _finer_format(current)
+        if layer.weights:
+            scheme = replace(options.scheme, activations=finer)
+            flag, operands = "--activations", "activations"
+        else:
+            scheme = replace(options.scheme, kv_cache=finer)
+            flag, operands = "--kv-cache", "KV cache"
+        words = f"Using {flag} {activations_name(finer)}" if finer else f"Leaving the {operands} unquantised"
+        return words, replace(self._calibrated, asked=replace(options, scheme=scheme)).precision
 
 
-def _without(precision: Precision, names: Sequence[str]) -> Precision:
-    return replace(precision, layers={name: own for name, own in precision.layers.items() if name not in names})
+def _layer_subject(weight_name: str) -> str:
+    """What a sentence about the layer with this weight starts with."""
+    path = weight_name.removesuffix("weight").rstrip(".")
+    if path.isdecimal():
+        return f"Layer {path}"
+    return path or "The model"
 
 
-def _finer(format: Target) -> Target | None:
-    """The next step that runtimes offer for activations, if there is one."""
+def _without_layers(precision: Precision, names: Sequence[str]) -> Precision:
+    layers = {name: formats for name, formats in precision.layers.items() if name not in names}
+    return replace(precision, layers=layers)
+
+
+def _finer_format(format: Target) -> Target | None:
+    """The next finer format that runtimes offer for activations, if there is one."""
     if isinstance(format, Format):
         return parse_activations("fp8_e4m3:token") if format.bits == 8 else None
     if format.bits < 8:

@@ -1,4 +1,4 @@
-"""A trace's ops and gradients as a Run's table."""
+"""Builds a trace's table, with a row for each op and for each gradient."""
 
 import math
 from typing import Any
@@ -25,7 +25,8 @@ from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import OpType, Role, Severity, Verdict
 
-_USUAL_SHAPE = (1024, 1024)
+_USUAL_SHAPE = (1024, 1024)  # of a matrix, for the error that is expected of a scaled format
+_NOISE_WITHOUT_ROUNDING = 1e-15  # relative to the signal; about that of fp32
 
 
 def tabulate(
@@ -36,51 +37,59 @@ def tabulate(
     reference: Format,
     classes: dict[str, str],
 ) -> pd.DataFrame:
-    """A row has the verdict of its worst finding. In a run that has any, so has what a NaN has reached."""
+    """Build the table of a traced run. `classes` has the class of each top module, by its name.
+
+    A row has the verdict of its worst finding. If any finding is serious, every row that a NaN has reached is unsafe.
+    """
     names = row_names(trial.ops)
     rows = [_op_row(op, trial, blame, reference) | {"name": names[op.key]} for op in trial.ops]
-    rows += [
-        _gradient_row(each, op_type, reference) | {"name": gradient_name(each, names)} for each, op_type in gradients
-    ]
-    flagged = {
-        finding.name: Severity(finding.severity).verdict
-        for finding in reversed(worst_first(findings))
-        if finding.is_serious
-    }
-    shared = {"format": trial.precision.name, "recipe": trial.precision.recipe, "reference": reference.name}
+    for gradient, op_type in gradients:
+        rows.append(_gradient_row(gradient, op_type, reference) | {"name": gradient_name(gradient, names)})
+    verdicts: dict[str, Verdict] = {}
+    for finding in worst_first(findings):
+        if finding.is_serious:
+            verdicts.setdefault(finding.name, Severity(finding.severity).verdict)
 
-    def verdict(row: dict[str, Any]) -> Verdict:
-        return flagged.get(row["name"], Verdict.UNSAFE if row["mismatched"] and flagged else Verdict.SAFE)
-
-    return from_rows(
-        row
-        | shared
-        | {"position": place, "verdict": verdict(row), "layer_class": classes.get(row["module"].split(".")[0])}
-        for place, row in enumerate(rows)
-    )
+    for position, row in enumerate(rows):
+        without_finding = Verdict.UNSAFE if row["mismatched"] and verdicts else Verdict.SAFE
+        row.update(
+            format=trial.precision.name,
+            recipe=trial.precision.recipe,
+            reference=reference.name,
+            position=position,
+            verdict=verdicts.get(row["name"], without_finding),
+            layer_class=classes.get(row["module"].split(".")[0]),
+        )
+    return from_rows(rows)
 
 
 def _op_row(op: OpRecord, trial: TracedRun, blame: Blame, reference: Format) -> dict[str, Any]:
-    own, harmful = op.own, op in blame.overflows
-    in_tf32 = trial.precision.narrow is TF32 and op.inexact
-    expected_db = _expected_db(op.layer) if op.layer else plain_rounding_db(TF32 if in_tf32 else op.format)
+    op_error = op.own
+    overflows_harmfully = op in blame.overflows
+    if op.layer:
+        expected_db = _expected_db(op.layer)
+    elif trial.precision.narrow is TF32 and op.inexact:
+        expected_db = plain_rounding_db(TF32)
+    else:
+        expected_db = plain_rounding_db(op.format)
     row = value_measures(op.values) | difference_measures(op.accumulated, reference, op.format)
     row |= bit_measures(op.sqnr_db, reference, expected_db)
     bits_in = bit_measures(op.sqnr_in_db, reference, expected_db)["bits"]
-    peak = trial.own_peak(op) if op.sensitive or not trial.differentiable else 0.0  # nothing of it reaches the output
-    own_sqnr = sqnr_db(SumOfSquares(own.signal), SumOfSquares(own.noise))
+    may_reach_output = op.sensitive or not trial.differentiable
+    peak = trial.own_peak(op) if may_reach_output else 0.0
+    own_sqnr = sqnr_db(SumOfSquares(op_error.signal), SumOfSquares(op_error.noise))
     is_mask = infinities_are_mask(op.values, op.site.module, Role.ACTIVATION, running=True)
     if op.layer:
-        row |= zip(("weights_share", "inputs_share"), op.layer.split(blame.shares.get(op, 0.0)), strict=True)
+        row["weights_share"], row["inputs_share"] = op.layer.split(blame.shares.get(op, 0.0))
     return row | {
         **op.site._asdict(),
         "op_type": op.op_type,
         "role": Role.ACTIVATION,
         "dtype": op.format.name,
         "shape": op.shape,
-        "overflow": own.overflow + own.hidden_overflow if harmful else 0,
-        "underflow": own.underflow,
-        "is_mask": is_mask and not op.accumulated.mismatched and not harmful,
+        "overflow": op_error.overflow + op_error.hidden_overflow if overflows_harmfully else 0,
+        "underflow": op_error.underflow,
+        "is_mask": is_mask and not op.accumulated.mismatched and not overflows_harmfully,
         "peak": peak,
         "headroom_bits": headroom_bits(peak, op.format),
         "bits_in": bits_in,
@@ -92,18 +101,30 @@ def _op_row(op: OpRecord, trial: TracedRun, blame: Blame, reference: Format) -> 
 
 
 def _expected_db(layer: LayerRecord) -> float:
-    """What its formats cost a product of well-behaved operands."""
-    formats = (parse_target(side.format) for side in (layer.weights, layer.inputs) if side and side.format)
-    each = (plain_rounding_db(f) if isinstance(f, Format) else scaling.expected_db(f, _USUAL_SHAPE) for f in formats)
-    return -10 * math.log10(sum(10 ** (-decibels / 10) for decibels in each) or 1e-15)
+    """The SQNR that the layer's formats would leave of a product of well-behaved operands."""
+    relative_noise = 0.0
+    for operand in (layer.weights, layer.inputs):
+        if operand and operand.format:
+            format = parse_target(operand.format)
+            if isinstance(format, Format):
+                decibels = plain_rounding_db(format)
+            else:
+                decibels = scaling.expected_db(format, _USUAL_SHAPE)
+            relative_noise += 10 ** (-decibels / 10)
+    return -10 * math.log10(relative_noise or _NOISE_WITHOUT_ROUNDING)
 
 
 def _gradient_row(gradient: GradientRecord, op_type: OpType, reference: Format) -> dict[str, Any]:
     peak = gradient.reference.peak
-    return (
-        value_measures(gradient.values)
-        | difference_measures(gradient.accumulated, reference, gradient.format)
-        | gradient.site._asdict()
-        | {"op_type": op_type, "role": Role.GRADIENT, "dtype": gradient.format.name, "shape": gradient.shape}
-        | {"peak": peak, "headroom_bits": headroom_bits(peak, gradient.format), "share": 0.0}
-    )
+    return {
+        **value_measures(gradient.values),
+        **difference_measures(gradient.accumulated, reference, gradient.format),
+        **gradient.site._asdict(),
+        "op_type": op_type,
+        "role": Role.GRADIENT,
+        "dtype": gradient.format.name,
+        "shape": gradient.shape,
+        "peak": peak,
+        "headroom_bits": headroom_bits(peak, gradient.format),
+        "share": 0.0,
+    }
