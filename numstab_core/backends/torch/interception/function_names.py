@@ -1,4 +1,4 @@
-"""From torch's functions to the names of ops."""
+"""Gives each of torch's functions the name of its op."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,13 +21,14 @@ _IN_PLACE_OPERATORS = op_names.names(
 
 
 def describe(function: Callable[..., Any]) -> tuple[str, bool]:
-    """A function's plain name, the same for `x + y`, `x.add(y)` and `x += y`, and whether it works in place."""
+    """Return a function's op name, the same for `x + y`, `x.add(y)` and `x += y`, and whether it works in place."""
     name = getattr(function, "__name__", type(function).__name__).partition(".")[0]
     if name == "__get__":  # a property; few of them give tensors
-        prop = getattr(getattr(function, "__self__", None), "__name__", "")
-        return (prop if prop in ("T", "mT", "data") else "get"), False
+        attribute = getattr(getattr(function, "__self__", None), "__name__", "")
+        return (attribute if attribute in ("T", "mT", "data") else "get"), False
     if name in _IN_PLACE_OPERATORS:
-        plain = name.strip("_").removeprefix("i")
-        return _ALIASES.get(plain, plain), True
-    plain = name.strip("_")
-    return _ALIASES.get(plain, plain), name.endswith("_") and not name.endswith("__") and plain != "requires_grad"
+        op = name.strip("_").removeprefix("i")
+        return _ALIASES.get(op, op), True
+    op = name.strip("_")
+    in_place = name.endswith("_") and not name.endswith("__") and op != "requires_grad"
+    return _ALIASES.get(op, op), in_place

@@ -1,4 +1,4 @@
-"""What is noted of a candidate on every batch: each op's peak, and how much matmul work is outside the format."""
+"""Notes each op's peak, and how much matmul work is done in each type, while a candidate runs."""
 
 import math
 from collections import Counter
@@ -17,26 +17,28 @@ from numstab_core.results.sites import Site
 
 
 class PeakWatcher(UnderPrecision):
+    """Runs a candidate under its precision, and notes peaks and work. Unlike a trace, it is cheap on every batch."""
+
     def __init__(self, precision: Precision, device: torch.device) -> None:
         super().__init__(precision, device)
         self.peaks: dict[Site, float] = {}  # of results in the format; infinite where one is
-        self.work: Counter[torch.dtype] = Counter()  # floating-point operations
+        self.work: Counter[torch.dtype] = Counter()  # floating-point operations, by the type of the first operand
 
     def handle(self, call: Call) -> Any:
-        result = self._counted(call) if call.op in op_names.MATMUL_LIKE and call.operands else super().handle(call)
+        is_product = call.op in op_names.MATMUL_LIKE and call.operands
+        result = self._run_and_count(call) if is_product else super().handle(call)
         value = call.value(result)
-        if (
-            value is not None
-            and value.dtype == self.narrow != torch.float32
-            and not (call.is_view(value) or isinstance(value, LazyTensor))
-        ):
+        if value is None or value.dtype != self.narrow or self.narrow == torch.float32:
+            return result
+        if not call.is_view(value) and not isinstance(value, LazyTensor):
             self.peaks[call.key.site] = max(self.peaks.get(call.key.site, 0.0), _peak(value))
         return result
 
-    def _counted(self, call: Call) -> Any:
+    def _run_and_count(self, call: Call) -> Any:
         if call.op in ("linear", "addmm", "grouped_mm"):  # the counter costs as much as a small one of these
             result = super().handle(call)
-            work = 2 * result.numel() * call.operands[call.op == "addmm"].shape[-1]
+            left_factor = call.operands[1 if call.op == "addmm" else 0]  # addmm takes its bias first
+            work = 2 * result.numel() * left_factor.shape[-1]
         else:
             with FlopCounterMode(display=False) as counter:
                 result = super().handle(call)
@@ -46,13 +48,15 @@ class PeakWatcher(UnderPrecision):
 
 
 def _peak(value: Tensor) -> float:
-    """A NaN is the mark of an earlier failure, and no peak."""
+    """The largest magnitude in a tensor. NaNs are left out, since they only mark an earlier failure."""
     peak = float(value.detach().abs().max())
-    return float(value.detach().nan_to_num(0, math.inf, math.inf).abs().max()) if math.isnan(peak) else peak
+    if math.isnan(peak):
+        return float(value.detach().nan_to_num(nan=0, posinf=math.inf, neginf=math.inf).abs().max())
+    return peak
 
 
 def _uncounted_work(call: Call) -> int:
-    """torch has no count for fused attention and recurrent layers on a CPU."""
+    """The floating-point operations of fused attention or a recurrent layer, which torch does not count on a CPU."""
     first, *others = call.operands
     if call.op in op_names.ATTENTION:
         return 4 * first.numel() * others[0].shape[-2]

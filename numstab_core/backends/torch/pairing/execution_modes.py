@@ -1,7 +1,9 @@
 """The ways to run a model on a batch that should all give the same: plainly, padded among others, and with a cache."""
 
 import inspect
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,15 +18,21 @@ Window = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
 # Calls the model, once or several times. Before each call, it says how that call's tensors line up.
 ExecutionMode = Callable[[nn.Module, Batch, Callable[[Window], None]], Any]
 
-_PADDING, _DECODED = 7, 4  # tokens
+_MOST_PADDING = 7  # tokens that `batched` adds to an input
+_RESERVED_POSITIONS = 2  # RoBERTa's config counts two positions that no token gets
+_DECODED_TOKENS = 4  # that `cached` feeds one at a time
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_CACHE_OUTPUTS = ("cache", "past_key_values", "cache_params")
 
 
 def whole(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Axes of one may come and go, and the tokens of a batch may be flattened."""
-    first, second = ([size for size in each.shape if size > 1] for each in (reference, candidate))
-    flattened = min(reference.dim(), candidate.dim()) == 2 and first[-1:] == second[-1:]
-    fits = reference.numel() == candidate.numel() and (first == second or flattened)
-    return (reference.reshape(candidate.shape), candidate) if fits else None
+    """The window that lines up two whole tensors. Axes of size one may differ, and tokens may be flattened."""
+    reference_axes = [size for size in reference.shape if size > 1]
+    candidate_axes = [size for size in candidate.shape if size > 1]
+    is_flattened = min(reference.dim(), candidate.dim()) == 2 and reference_axes[-1:] == candidate_axes[-1:]
+    if reference.numel() == candidate.numel() and (reference_axes == candidate_axes or is_flattened):
+        return reference.reshape(candidate.shape), candidate
+    return None
 
 
 def plainly(model: nn.Module, batch: Batch, line_up: Callable[[Window], None]) -> Any:
@@ -33,73 +41,129 @@ def plainly(model: nn.Module, batch: Batch, line_up: Callable[[Window], None]) -
     return model(*batch.args, **batch.kwargs)
 
 
-def batched(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:
-    """Beside a longer input. A model that continues text is padded on the left, as it is for `generate`."""
-    given, rows = dict(batch.kwargs), len(next(iter((*batch.args, *batch.kwargs.values()))))
-    length = given["input_ids"].shape[1] if "input_ids" in given else 0
-    config = getattr(model, "config", None)
-    room = getattr(config, "max_position_embeddings", None) or length + _PADDING + 2
-    padding = max(min(_PADDING, room - length - 2), 0) if length and config else 0
-    on_the_left = bool(padding) and model.can_generate() and not model.config.is_encoder_decoder
-    given |= (
-        {"attention_mask": torch.ones(rows, length, dtype=torch.long)}
-        if padding and "attention_mask" not in given
-        else {}
-    )
+@dataclass(frozen=True)
+class _PaddedBatch:
+    """Where a batch lies in one with twice the rows, whose added rows are `padding` tokens longer."""
 
-    def joined(name: str, value: Any) -> Any:
+    rows: int
+    length: int  # in tokens; 0 if the model takes none
+    padding: int
+    on_the_left: bool
+    pad_token_id: int
+
+    def enlarged(self, name: str, value: Any) -> Any:
+        """An input with the added rows, which are made from its own values."""
         if not isinstance(value, Tensor) or not value.dim():
             return value
-        if not padding or name not in ("input_ids", "attention_mask", "token_type_ids"):
+        if not self.padding or name not in _TOKEN_INPUTS:
             return torch.cat([value, value.flip(-1) if value.is_floating_point() else value])
-        fill = (getattr(config, "pad_token_id", None) or 0) if name == "input_ids" else 0
-        own = nn.functional.pad(value, (padding, 0) if on_the_left else (0, padding), value=fill)
-        return torch.cat([own, value.repeat(1, 1 + -(-padding // length))[:, : length + padding]])
+        left_and_right = (self.padding, 0) if self.on_the_left else (0, self.padding)
+        padded = nn.functional.pad(value, left_and_right, value=self.pad_token_id if name == "input_ids" else 0)
+        repeats = 1 + math.ceil(self.padding / self.length)
+        longer = value.repeat(1, repeats)[:, : self.length + self.padding]
+        return torch.cat([padded, longer])
 
-    def own_part(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:
-        part = candidate[:rows] if candidate.dim() and len(candidate) == 2 * rows else candidate
-        if padding and part.dim() > 1 and part.shape[1] == length + padding and part.shape != reference.shape:
-            part = part.narrow(1, padding * on_the_left, length)
+    def original_rows(self, tensor: Tensor) -> Tensor:
+        return tensor[: self.rows] if tensor.dim() and len(tensor) == 2 * self.rows else tensor
+
+    def without_padding(self, tensor: Tensor) -> Tensor:
+        if self.padding and tensor.dim() > 1 and tensor.shape[1] == self.length + self.padding:
+            return tensor.narrow(1, self.padding if self.on_the_left else 0, self.length)
+        return tensor
+
+    def window(self, reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:
+        part = self.original_rows(candidate)
+        if part.shape != reference.shape:
+            part = self.without_padding(part)
         return (reference, part) if part.shape == reference.shape else None
 
-    kwargs = {name: joined(name, value) for name, value in given.items()}
-    if on_the_left and "position_ids" in inspect.signature(model.forward).parameters:
+
+def _padded_batch(model: Any, batch: Batch) -> _PaddedBatch:
+    first_input = next(iter((*batch.args, *batch.kwargs.values())))
+    length = batch.kwargs["input_ids"].shape[1] if "input_ids" in batch.kwargs else 0
+    config = getattr(model, "config", None)
+    padding = _MOST_PADDING if length and config else 0
+    positions = getattr(config, "max_position_embeddings", None)
+    if padding and positions:
+        padding = max(min(padding, positions - length - _RESERVED_POSITIONS), 0)
+    return _PaddedBatch(
+        rows=len(first_input),
+        length=length,
+        padding=padding,
+        on_the_left=bool(padding) and model.can_generate() and not model.config.is_encoder_decoder,
+        pad_token_id=getattr(config, "pad_token_id", None) or 0,
+    )
+
+
+def batched(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:
+    """Call the model on the batch padded beside longer inputs, and return the batch's own part of the output.
+
+    A model that continues text is padded on the left, as it is for `generate`.
+    """
+    layout = _padded_batch(model, batch)
+    inputs = dict(batch.kwargs)
+    if layout.padding and "attention_mask" not in inputs:
+        inputs["attention_mask"] = torch.ones(layout.rows, layout.length, dtype=torch.long)
+    args = [layout.enlarged("", value) for value in batch.args]
+    kwargs = {name: layout.enlarged(name, value) for name, value in inputs.items()}
+    if layout.on_the_left and "position_ids" in inspect.signature(model.forward).parameters:
         kwargs["position_ids"] = (kwargs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    line_up(own_part)
-    output = model(*(joined("", value) for value in batch.args), **kwargs)
+    line_up(layout.window)
+    output = model(*args, **kwargs)
 
-    def cut(value: Tensor) -> Tensor:
-        part = value[:rows] if value.dim() and len(value) == 2 * rows else value
-        is_padded = padding and part.dim() > 1 and part.shape[1] == length + padding and "labels" not in given
-        return part.narrow(1, padding * on_the_left, length) if is_padded else part
+    def original_part(tensor: Tensor) -> Tensor:
+        rows = layout.original_rows(tensor)
+        return rows if "labels" in inputs else layout.without_padding(rows)  # labels are not padded
 
-    return Batch((output,), {}).mapped(cut).args[0]
+    return Batch((output,), {}).mapped(original_part).args[0]
 
 
 def cached(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:
-    """All but the last few tokens in one call, and then one at a time."""
+    """Decode with a cache: all but the last few tokens in one call, and then one at a time."""
     if not hasattr(model, "can_generate") or not model.can_generate():
         raise NumstabError("Decoding with a cache needs a Hugging Face model that generates text.")
     check_versions("Decoding with a cache", "transformers")  # older state-space models need to be told their position
-    given, name = dict(batch.kwargs), "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
-    if (labels := given.pop("labels", None)) is not None and name not in given:
-        start = torch.full_like(labels[:, :1], model.config.decoder_start_token_id)
-        given[name] = torch.cat([start, labels[:, :-1].masked_fill(labels[:, :-1] < 0, model.config.pad_token_id)], 1)
-    ids, logits, state = given.pop(name), [], dict[str, Any]()
-    length, mask = ids.shape[1], given.pop("attention_mask", None) if name == "input_ids" else None
-    ends = range(max(length - _DECODED, 1), length + 1)
-    for first, end in zip((0, *ends), ends, strict=False):
+    has_encoder = model.config.is_encoder_decoder
+    ids_name = "decoder_input_ids" if has_encoder else "input_ids"
+    inputs = dict(batch.kwargs)
+    labels = inputs.pop("labels", None)
+    if labels is not None and ids_name not in inputs:
+        inputs[ids_name] = _decoder_inputs(labels, model.config)
+    ids = inputs.pop(ids_name)
+    length = ids.shape[1]
+    mask = None if has_encoder else inputs.pop("attention_mask", None)
 
-        def these_tokens(reference: Tensor, candidate: Tensor, first: int = first, end: int = end) -> Any:
-            part = reference[:, first:end] if reference.dim() > 1 and reference.shape[1] == length else reference
-            return (part, candidate) if part.shape == candidate.shape else None
-
-        own = {"attention_mask": mask[:, :end]} if mask is not None and not mask.all() else {}
-        line_up(these_tokens)
-        output = model(**given | own | state | {name: ids[:, first:end], "use_cache": True})
-        state = {key: output[key] for key in ("cache", "past_key_values", "cache_params") if key in output}
-        state |= {"encoder_outputs": (output.encoder_last_hidden_state,)} if name != "input_ids" else {}
-        if not state.keys() - {"encoder_outputs"}:
+    logits = []
+    start = 0
+    carried: dict[str, Any] = {}  # what one call hands to the next
+    for end in range(max(length - _DECODED_TOKENS, 1), length + 1):
+        step_inputs = inputs | carried | {ids_name: ids[:, start:end], "use_cache": True}
+        if mask is not None and not mask.all():
+            step_inputs["attention_mask"] = mask[:, :end]
+        line_up(_token_window(start, end, length))
+        output = model(**step_inputs)
+        carried = {name: output[name] for name in _CACHE_OUTPUTS if name in output}
+        if not carried:
             raise NumstabError("The model returns no cache, so it cannot decode with one.")
+        if has_encoder:
+            carried["encoder_outputs"] = (output.encoder_last_hidden_state,)
         logits.append(output.logits)
+        start = end
     return {"logits": torch.cat(logits, 1)}
+
+
+def _decoder_inputs(labels: Tensor, config: Any) -> Tensor:
+    """The labels shifted right, behind the token that starts the decoder."""
+    first = torch.full_like(labels[:, :1], config.decoder_start_token_id)
+    previous = labels[:, :-1]
+    return torch.cat([first, previous.masked_fill(previous < 0, config.pad_token_id)], 1)
+
+
+def _token_window(start: int, end: int, length: int) -> Window:
+    """The window for a call that gets only the tokens from `start` to `end`, of `length` in all."""
+
+    def window(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:
+        part = reference[:, start:end] if reference.dim() > 1 and reference.shape[1] == length else reference
+        return (part, candidate) if part.shape == candidate.shape else None
+
+    return window

@@ -19,82 +19,113 @@ _NARROW = (torch.float16, torch.bfloat16)
 
 @dataclass(eq=False)
 class Op:
+    """One op that ran inside a followed module, with enough of its result to find the same values elsewhere."""
+
     site: Site
     constants: tuple[float, ...]
     settings: tuple[str, ...]  # its other plain arguments, and the shape of its result
     samples: list[tuple[int, Tensor]]  # of its result and of the views that were taken of that, each with its size
     inputs: list["Op"]
-    number: int
+    number: int  # in the order of execution
 
 
 class ForceWide(Interceptor):
-    """Without 16 bits, what is left of a difference is mathematics. The ops inside `followed` are kept."""
+    """Runs every op in the `wide` type, even where the model's code asks for 16 bits.
+
+    Any difference that is left between two models is then one of mathematics. It also records the ops inside the
+    modules `followed`, for `first_without_a_twin`.
+    """
 
     def __init__(self, wide: torch.dtype, followed: Collection[str] = ()) -> None:
         super().__init__()
-        self.has_narrowed = False
+        self.has_narrowed = False  # whether the model's code has asked for 16 bits
         self.autocast: torch.dtype | None = None  # if the model turns that on
         self.ops: list[Op] = []
-        self.makers = WeakIdKeyDictionary()
-        self._wide, self._followed = wide, followed
+        self.makers = WeakIdKeyDictionary()  # from a tensor to the recorded op that made it
+        self._wide = wide
+        self._followed = followed
 
     def handle(self, call: Call) -> Any:
-        named = any(value in _NARROW for value in (*call.args, *call.kwargs.values()) if isinstance(value, torch.dtype))
-        narrows = named or call.op in ("half", "bfloat16") or any(each.dtype in _NARROW for each in call.operands)
+        arguments = (*call.args, *call.kwargs.values())
+        names_narrow_type = any(value in _NARROW for value in arguments if isinstance(value, torch.dtype))
+        is_narrow_cast = call.op in ("half", "bfloat16")
+        narrows = names_narrow_type or is_narrow_cast or any(operand.dtype in _NARROW for operand in call.operands)
         self.has_narrowed |= narrows or torch.is_autocast_enabled("cpu")
         if narrows and not call.in_place:
-            call = call.mapped(
-                lambda t: t.to(self._wide) if t.dtype in _NARROW else t, dict.fromkeys(_NARROW, self._wide)
-            )
+            call = call.mapped(self._widened, dict.fromkeys(_NARROW, self._wide))
         if torch.is_autocast_enabled("cpu"):
             self.autocast = torch.get_autocast_dtype("cpu")
             with torch.autocast("cpu", enabled=False):
                 result = call.run()
+        elif is_narrow_cast:
+            result = call.args[0].to(self._wide)
         else:
-            result = call.args[0].to(self._wide) if call.op in ("half", "bfloat16") else call.run()
+            result = call.run()
         if any(inside(call.key.site.module, name) for name in self._followed):
-            self._follow(call, result)
+            self._record(call, result)
         return result
 
-    def _follow(self, call: Call, result: Any) -> None:
-        if (value := call.value(result)) is None:
+    def _widened(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._wide) if tensor.dtype in _NARROW else tensor
+
+    def _record(self, call: Call, result: Any) -> None:
+        """Note the call as an `Op`. A view is no op of its own, so its values count as those of its source's op."""
+        value = call.value(result)
+        if value is None:
             return
-        inputs = [maker for operand in call.operands if (maker := self.makers.get(operand))]
+        inputs = [self.makers[operand] for operand in call.operands if operand in self.makers]
         if not call.is_view(value):
-            inputs = [
-                Op(
-                    call.key.site,
-                    call.constants,
-                    (*_settings(call), f"a result of {list(value.shape)}"),
-                    [],
-                    inputs,
-                    len(self.ops),
-                )
-            ]
-            self.ops += inputs
-        for tensor in {value, *filter(is_real, tensors_in(result))} if inputs else ():
-            self.makers[tensor] = inputs[0]
-            inputs[0].samples.append((tensor.numel(), sample_of(tensor)))
+            op = Op(
+                site=call.key.site,
+                constants=call.constants,
+                settings=(*_settings(call), f"a result of {list(value.shape)}"),
+                samples=[],
+                inputs=inputs,
+                number=len(self.ops),
+            )
+            self.ops.append(op)
+        elif inputs:
+            op = inputs[0]
+        else:
+            return
+        for tensor in {value, *filter(is_real, tensors_in(result))}:
+            self.makers[tensor] = op
+            op.samples.append((tensor.numel(), sample_of(tensor)))
 
 
 def _settings(call: Call) -> list[str]:
+    """The call's integer and string arguments, as text."""
     plain = (int, str)
     named = [f"{name}={value!r:.40}" for name, value in call.kwargs.items() if isinstance(value, plain)]
     return [f"{value!r:.40}" for value in call.args if isinstance(value, plain)] + named
 
 
 def first_without_a_twin(last: Op | None, others: Iterable[Op], same_db: float) -> Op | None:
-    """Of the ops that lead to `last`, the earliest whose values no op of the other side has, nor any op between."""
-    by_size: dict[int, list[Tensor]] = {}
-    for size, sample in (each for op in others for each in op.samples):
-        by_size.setdefault(size, []).append(sample)
-    lone, seen, pending = [], set(), [last] if last else []
+    """Walk back from `last` through the ops that have no twin among `others`, and return the earliest of them.
+
+    An op's twin is one on the other side whose values agree with its own to `same_db`.
+    """
+    others_by_size: dict[int, list[Tensor]] = {}
+    for other in others:
+        for size, sample in other.samples:
+            others_by_size.setdefault(size, []).append(sample)
+
+    def has_twin(op: Op) -> bool:
+        return any(
+            likeness_db(other_sample, sample) >= same_db
+            for size, sample in op.samples
+            for other_sample in others_by_size.get(size, ())
+        )
+
+    without_twin = []
+    visited = set()
+    pending = [last] if last else []
     while pending:
-        if (op := pending.pop()) not in seen:
-            seen.add(op)
-            if not any(
-                likeness_db(other, own) >= same_db for size, own in op.samples for other in by_size.get(size, ())
-            ):
-                lone.append(op)
-                pending += op.inputs
-    return min(lone, key=lambda op: op.number, default=None)
+        op = pending.pop()
+        if op in visited:
+            continue
+        visited.add(op)
+        if not has_twin(op):
+            without_twin.append(op)
+            pending += op.inputs
+    return min(without_twin, key=lambda op: op.number, default=None)

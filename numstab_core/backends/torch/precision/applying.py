@@ -16,17 +16,21 @@ from numstab_core.results.vocabulary import Recipe
 
 
 def batches_applied(batches: Sequence[Batch], precision: Precision, device: torch.device) -> tuple[Batch, ...]:
+    """Copies of the batches, with their floats in the type that the precision gives the model's inputs."""
     inputs = precision.model.inputs
     convert = converter(dtype_of(FORMATS[inputs]), device) if inputs else torch.clone
     return tuple(batch.mapped(convert) for batch in batches)
 
 
 def model_applied(reference: Workload, precision: Precision, device: torch.device) -> nn.Module:
-    """It shares the parameters that need no change, and never writes to them."""
-    return _held(fresh(replace(reference, batches=())).model, precision, device)
+    """A copy of the reference's model under this precision.
+
+    It shares the parameters that need no change, and never writes to them.
+    """
+    return _convert_in_place(fresh(replace(reference, batches=())).model, precision, device)
 
 
-def _held(model: nn.Module, precision: Precision, device: torch.device) -> nn.Module:
+def _convert_in_place(model: nn.Module, precision: Precision, device: torch.device) -> nn.Module:
     if precision.modules or precision.rescale:  # by the code that users get, so that it is what gets verified
         return compiled(python_code(precision))(model)
     if precision.model.weights is None:

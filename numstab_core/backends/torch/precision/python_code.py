@@ -9,6 +9,7 @@ from numstab_core.engine.code_checksum import with_checksum
 from numstab_core.engine.precision import CODE_OPENING, Precision, Rescale
 from numstab_core.numerics.formats import FP32
 
+# The pieces of the file. Those with fields in braces go through str.format.
 _HEAD = """\
 {opening} apply(model) takes the fp32 model, changes it to run in {name}, and returns it.\"\"\"
 
@@ -119,53 +120,65 @@ _RESCALE = {
 
 
 def python_code(precision: Precision) -> str:
-    """A file with `apply(model) -> model`, which takes the fp32 model. Each module may be in fp32 or in the format."""
+    """The text of a file with `apply(model) -> model`, which takes the fp32 model and applies this precision.
+
+    Each module may be in fp32 or in the format.
+    """
     if precision.rescale:
-        constants, body = _rescaling(precision.rescale)
+        constants, body = _rescaling_code(precision.rescale)
     elif precision.modules.keys() - {""} or precision.modules[""].inputs != precision.format:
-        constants, body = _keeping(precision)
+        constants, body = _keeping_code(precision)
     else:
-        constants, body = "", _casting()
+        constants, body = "", _casting_body()
     format = precision.narrow
     head = _HEAD.format(opening=CODE_OPENING, name=format.name, dtype=format.dtype.name, constants=constants)
     return with_checksum(head + body)
 
 
-def _names(comment: str, constant: str, names: Sequence[str]) -> str:
+def _list_constant(comment: str, constant: str, names: Sequence[str]) -> str:
+    """The code of a commented list of names. Empty if there are none."""
     listed = "".join(f"    {name!a},\n" for name in names)
     return f"\n# {comment}\n{constant} = [\n{listed}]\n" if names else ""
 
 
-def _casting(steps: str = "") -> str:
+def _casting_body(steps: str = "") -> str:
     return _CAST.format(steps=steps)
 
 
-def _keeping(precision: Precision) -> tuple[str, str]:
+def _keeping_code(precision: Precision) -> tuple[str, str]:
+    """The constants and the functions of a fix that keeps some modules in fp32."""
     modules = precision.modules.items()
     kept = [name for name, formats in modules if formats.weights == FP32.name]
     narrowed = [name for name, formats in modules if formats.result == precision.format]
     widened = [name for name, formats in modules if formats.main_input == FP32.name]
     own_ops = [name for name, formats in modules if formats.own_ops]
-    constants = (
-        (_names("These keep their weights, and do their arithmetic, in fp32.", "IN_FP32", kept) or "IN_FP32 = []\n")
-        + _names(
-            "These do the ops of their own forward in fp32. Their layers and matrices are in DTYPE.",
-            "FP32_OPS",
-            own_ops,
-        )
-        + _names("Of those, these hand on their result in DTYPE.", "CAST_BACK", narrowed)
-        + _names("These get their main input, such as the residual stream, in fp32.", "FP32_INPUT", widened)
+
+    constants = "IN_FP32 = []\n"
+    if kept:
+        constants = _list_constant("These keep their weights, and do their arithmetic, in fp32.", "IN_FP32", kept)
+    constants += _list_constant(
+        "These do the ops of their own forward in fp32. Their layers and matrices are in DTYPE.", "FP32_OPS", own_ops
     )
-    body = _KEEP.format(
+    constants += _list_constant("Of those, these hand on their result in DTYPE.", "CAST_BACK", narrowed)
+    constants += _list_constant(
+        "These get their main input, such as the residual stream, in fp32.", "FP32_INPUT", widened
+    )
+
+    functions = _WIDEN if widened else ""
+    if own_ops:
+        functions += _OWN_OPS
+    wide_lists = "IN_FP32 + FP32_OPS + FP32_INPUT" if widened else "IN_FP32 + FP32_OPS"
+    functions += _KEEP.format(
         input_dtype="torch.float32" if precision.modules[""].inputs == FP32.name else "DTYPE",
-        own_ops=_KEEP_OWN_OPS.format(wide="IN_FP32 + FP32_OPS" + " + FP32_INPUT" * bool(widened)) * bool(own_ops),
-        widen=_KEEP_WIDEN * bool(widened),
-        narrow=_KEEP_NARROW * bool(narrowed),
+        own_ops=_KEEP_OWN_OPS.format(wide=wide_lists) if own_ops else "",
+        widen=_KEEP_WIDEN if widened else "",
+        narrow=_KEEP_NARROW if narrowed else "",
     )
-    return constants, _WIDEN * bool(widened) + _OWN_OPS * bool(own_ops) + body
+    return constants, functions
 
 
-def _rescaling(rescale: Rescale) -> tuple[str, str]:
+def _rescaling_code(rescale: Rescale) -> tuple[str, str]:
+    """The constants and the functions of a fix that scales activations down."""
     groups = {
         "WRITERS": ("These write the activations that are too large.", rescale.writers),
         "TIED_WRITERS": ("So do these, but their weights are shared.", rescale.tied_writers),
@@ -174,16 +187,16 @@ def _rescaling(rescale: Rescale) -> tuple[str, str]:
         "SETTINGS": ("The config has those epsilons, so that save_pretrained keeps the fix.", rescale.settings),
     }
     constants = f"SCALE = {2**rescale.power}  # a power of two, so that dividing by it is exact\n"
-    constants += "".join(_names(comment, key, names) for key, (comment, names) in groups.items())
+    constants += "".join(_list_constant(comment, key, names) for key, (comment, names) in groups.items())
     steps = "".join(f"    for name in {key}:\n{_RESCALE[key]}" for key, (_, names) in groups.items() if names)
     if rescale.survives_saving:
-        return constants, _casting(f"    divided = set()\n{steps}")
+        return constants, _casting_body(f"    divided = set()\n{steps}")
     steps = f"    divided = set()\n{steps}    model.register_state_dict_pre_hook(refuse_saving)\n"
-    return constants, _REFUSE_SAVING + _casting(steps)
+    return constants, _REFUSE_SAVING + _casting_body(steps)
 
 
 def compiled(code: str) -> Callable[[nn.Module], nn.Module]:
-    """The `apply` of code from `python_code`, and never of any other."""
+    """Run the text of a fix, and return its `apply`. Pass only code from `python_code`, never any other."""
     namespace: dict[str, Any] = {}
     exec(compile(code, "fix.py", "exec"), namespace)  # noqa: S102
     apply: Callable[[nn.Module], nn.Module] = namespace["apply"]
