@@ -16,7 +16,7 @@ from numstab_core.cli.tensor_commands import UntypedOption
 from numstab_core.results.vocabulary import Verdict
 
 if TYPE_CHECKING:
-    from numstab_core.exporters.safetensors_files import Conversion
+    from numstab_core.analyses.convert.conversion import Conversion
 
 _NODES_SHOWN = 10
 

@@ -10,10 +10,10 @@ import torch
 import typer
 
 import numstab_core as ns
+from numstab_core.analyses.convert.conversion import Conversion
 from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.base.serving import RESULTS_VARIABLE
 from numstab_core.cli.main import app
-from numstab_core.exporters.safetensors_files import Conversion
 from numstab_core.results.details import DETAILS
 from numstab_core.results.table import SCHEMA
 from numstab_core.ui.state import address, choices

@@ -1,112 +1,92 @@
-"""Converts a model's folder with nearest rounding, in the formats that were asked for its stored tensors."""
+"""Converts a Hugging Face model's folder to compressed-tensors, with its weights rounded to nearest."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
 from safetensors import safe_open
-from torch import Tensor
 
-from numstab_core.analyses.quantize.writable_groups import EXPERTS_TAKE, ONE_FOR_ALL
-from numstab_core.analyses.trace.calibration import fused_ranges
+from numstab_core.analyses.convert.cast_choice import choose_casts, only_checkpoint
+from numstab_core.analyses.convert.cast_survey import CastSurvey, survey_casts
+from numstab_core.analyses.convert.conversion import Conversion
+from numstab_core.analyses.convert.folder_formats import FolderFormats
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError, one_line
-from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.engine.precision import IN_FP32, LayerFormats
-from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of, refitted_notes
+from numstab_core.engine.precision import IN_FP32
+from numstab_core.engine.quantised_layers import LayerKind, refitted_notes
 from numstab_core.engine.schemes import Scheme
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
-    ALL,
-    EXPERTS,
-    CheckpointLayout,
-    bytes_of,
-    format_for,
-)
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout, bytes_of
 from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
 from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
-from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf16
-from numstab_core.exporters.safetensors_files import (
-    Conversion,
-    Surveyed,
-    chosen_casts,
-    only_checkpoint,
-    sentences,
-    surveyed,
-)
 from numstab_core.files.quantised.config import config_in
 from numstab_core.files.readers.safetensors import DTYPE_OF
-from numstab_core.files.sources.checkpoint import Source
+from numstab_core.files.sources.checkpoint import Checkpoint, Source
 from numstab_core.files.sources.companions import ADAPTER_CONFIG
-from numstab_core.files.writers import destination as output
+from numstab_core.files.writers.carrying import Notes
+from numstab_core.files.writers.destination import drafting
+from numstab_core.files.writers.notes import sentences
 from numstab_core.models.sources import configs, pretrained
-from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format, format_of
-from numstab_core.numerics.scaled.targets import ScaledFormat, Target, parse_scaled
-from numstab_core.tensors.converting.selection import without_parts
+from numstab_core.numerics.formats import FORMATS, format_of
+from numstab_core.numerics.scaled.targets import ScaledFormat, parse_scaled
+from numstab_core.tensors.converting.selection import FormatsByPattern, without_parts
+
+
+class _WrittenTensor(NamedTuple):
+    format: str
+    bytes: int
 
 
 def convert_model(
-    source: Source,
-    folder: Path,
-    destination: Path,
-    by_pattern: dict[str, Target | None],
-    overflow: str,
-    progress: Progress,
+    source: Source, folder: Path, destination: Path, by_pattern: FormatsByPattern, overflow: str, progress: Progress
 ) -> Conversion:
+    """Write the model in `folder`, whose tensors `source` holds, and check that from_pretrained loads the result.
+
+    Raises NotLoadableError if it does not, and then nothing is written.
+    """
     in_subfolders = [shard for shard in only_checkpoint(source).shards if shard.path.parent != folder]
-    source, by_pattern = without_parts(source, by_pattern, [shard.part for shard in in_subfolders])
     components = [shard.path for shard in in_subfolders]
+    source, by_pattern = without_parts(source, by_pattern, [shard.part for shard in in_subfolders])
     checkpoint = only_checkpoint(source)
-    chosen = chosen_casts(checkpoint, by_pattern)
+    casts = choose_casts(checkpoint, by_pattern)
+    schemes = tuple(Scheme(format.name, format) for format in by_pattern.values() if isinstance(format, ScaledFormat))
     with isolated(CPU):
-        schemes = tuple(
-            Scheme(format.name, format) for format in by_pattern.values() if isinstance(format, ScaledFormat)
+        layout = replace(_load_layout(folder, source.label), schemes=schemes)
+        survey = survey_casts(casts, overflow, stage_progress(progress, 0, 0.25))
+        formats = FolderFormats(layout, survey)
+        exporter = CompressedTensorsExporter(
+            formats.layout, TorchModel(layout.model), other_tensors=formats.other_tensors, components=components
         )
-        contents = replace(_contents(folder, source.label), schemes=schemes)
-        survey = surveyed(chosen, overflow, stage_progress(progress, 0, 0.25))
-        plan = _Plan(contents, survey)
-        exporter = CompressedTensorsExporter(plan.contents, TorchModel(contents.model), plan.others, components)
-        precision = replace(IN_FP32, layers={layer.weight: formats for layer, formats in plan.formats.items()})
-        with output.drafting(destination) as draft:
+        by_weight = {layer.weight: layer_formats for layer, layer_formats in formats.quantised.items()}
+        precision = replace(IN_FP32, layers=by_weight)
+        with drafting(destination) as draft:
             stayed_behind = exporter.write(precision, draft, stage_progress(progress, 0.25, 0.9))
             progress(0.9, "Loading the folder with from_pretrained")
             exporter.open(precision, draft)
-            written = dict(_written(draft, plan))
-    stored = {name: written.get(plan.bare(name)) for name in checkpoint.tensors}
-    found = {name: own for name, own in stored.items() if own}
-    tied = {plan.bare(name) for name in contents.model.all_tied_weights_keys}
-    notes = survey.notes | {
-        "Left unquantised, since transformers cannot load them in this format": [
-            name
-            for name, (format, _) in found.items()
-            if isinstance(survey.casts[name].format, ScaledFormat) and format in FORMATS
-        ],
-        "Left out as not part of the model": [n for n, own in stored.items() if not own and plan.bare(n) not in tied],
-        "vLLM needs one format for each of": plan.mixed,
-        "Copied as they are": [path.relative_to(folder).as_posix() for path in components],
-        **stayed_behind,
-    }
+            written = _written_tensors(draft, formats, checkpoint)
+
+    names_by_note = survey.notes | _notes_on_tensors(checkpoint, survey, formats, written)
+    names_by_note["Copied as they are"] = [path.relative_to(folder).as_posix() for path in components]
+    notes = [*sentences(names_by_note | stayed_behind), *refitted_notes(formats.asked.items())]
+    if formats.has_fp4:
+        notes.append("fp4 loads only in bf16, so everything else is stored in bf16.")
+    notes.append("from_pretrained loads it, with compressed-tensors.")
     return Conversion(
-        str(destination),
-        sum(checkpoint.tensors[name].stored_bytes for name in found),
-        sum(size for _, size in found.values()),
-        {name: format for name, (format, _) in found.items()},
-        tuple(survey.overflowed),
-        (
-            *sentences(notes),
-            *refitted_notes(plan.asked.items()),
-            *["fp4 loads only in bf16, so everything else is stored in bf16."] * plan.has_fp4,
-            "from_pretrained loads it, with compressed-tensors.",
-        ),
+        destination=str(destination),
+        bytes_before=sum(checkpoint.tensors[name].stored_bytes for name in written),
+        bytes_after=sum(tensor.bytes for tensor in written.values()),
+        formats={name: tensor.format for name, tensor in written.items()},
+        overflowed=tuple(survey.overflowed),
+        notes=tuple(notes),
     )
 
 
-def _contents(folder: Path, label: str) -> CheckpointLayout:
+def _load_layout(folder: Path, label: str) -> CheckpointLayout:
+    """Load the folder's model. Raises NotLoadableError unless it is a whole model that is not yet quantised."""
     if config_in(folder).method:
         raise NotLoadableError(f"{label} is already quantised. Convert it to bf16 first, or start from the original.")
     if (folder / ADAPTER_CONFIG).is_file():
@@ -114,113 +94,72 @@ def _contents(folder: Path, label: str) -> CheckpointLayout:
     try:
         with transformers_silenced():
             loaded = pretrained.loaded_from(folder, label)
-    except Exception as error:
-        raise NotLoadableError(str(error) if isinstance(error, NumstabError) else one_line(error)) from error
+    except NumstabError as error:
+        raise NotLoadableError(str(error)) from error
+    except Exception as error:  # a model's class may raise anything
+        raise NotLoadableError(one_line(error)) from error
     if not configs.named_class(loaded.model.config) and loaded.unused:
         raise NotLoadableError(f"transformers has no class for all of {label}.")
-    return CheckpointLayout(loaded.model, loaded.origin, loaded.origin.dtype)
+    return CheckpointLayout(loaded.model, loaded.origin, dtype=loaded.origin.dtype)
 
 
-class _Plan:
-    """From formats by stored name to formats by layer."""
-
-    def __init__(self, contents: CheckpointLayout, survey: Surveyed) -> None:
-        self._prefix = f"{contents.model.base_model_prefix}."
-        self._wanted = {self.bare(name): cast.format for name, cast in survey.casts.items()}
-        self._wanted |= {
-            self.bare(name): None for name in survey.broken if isinstance(survey.casts[name].format, ScaledFormat)
-        }
-        self.asked: dict[Layer, Target] = {}
-        self.mixed: list[str] = []
-        fitted: dict[Layer, ScaledFormat] = {}
-        for name, group in contents.groups(
-            layer for layer in contents.pieces if layer.part.is_usually_quantised
-        ).items():
-            wanted = {
-                layer: {self._of(f"{piece.module}.weight") for piece in contents.pieces[layer]} for layer in group
-            }
-            self.mixed += [name] * (len(set().union(*wanted.values())) > 1 and name not in (ALL, EXPERTS))
-            for layers in self._sharing(name, group, wanted):
-                format, *others = set().union(*(wanted[layer] for layer in layers))
-                if isinstance(format, ScaledFormat) and not others and (found := format_for(layers, format)):
-                    fitted |= dict.fromkeys(layers, found)
-                    self.asked |= dict.fromkeys(layers, format)
-        self._check_most_is_loadable(contents, fitted)
-        self.has_fp4 = any(map(needs_bf16, fitted.values()))
-        self.contents = replace(contents, dtype=FORMATS["bf16"] if self.has_fp4 else self._type_of_rest(contents))
-        ranges = Calibration(weights=fused_ranges(contents.model, list(fitted), fitted.values()))
-        self.formats: dict[Layer, LayerFormats] = {
-            layer: formats_of(layer, Scheme(format.name, format), ranges, self.contents.dtype)
-            for layer, format in fitted.items()
-        }
-
-    @staticmethod
-    def _sharing(name: str, group: list[Layer], wanted: Mapping[Layer, set[Target | None]]) -> list[list[Layer]]:
-        """The layers that transformers itself needs in one format."""
-        if name == ALL:
-            return list(
-                filter(None, [[layer for layer in group if any(isinstance(f, ScaledFormat) for f in wanted[layer])]])
-            )
-        return [group] if name == EXPERTS else [[layer] for layer in group]
-
-    def bare(self, name: str) -> str:
-        """Files may lack the base model's prefix, or have old names for a norm's weights."""
-        return name.removeprefix(self._prefix).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-
-    def _of(self, name: str) -> Target | None:
-        return self._wanted.get(self.bare(name))
-
-    def _check_most_is_loadable(self, contents: CheckpointLayout, fitted: Mapping[Layer, ScaledFormat]) -> None:
-        left = [layer for layer in contents.layers if layer.part.is_usually_quantised and layer not in fitted]
-        names = {layer: [layer.name, *(piece.module for piece in contents.pieces.get(layer, ()))] for layer in left}
-        left = [
-            layer
-            for layer in left
-            if any(isinstance(self._of(f"{name}.weight") or self._of(name), ScaledFormat) for name in names[layer])
-        ]
-        if sum(layer.size for layer in left) < sum(layer.size for layer in fitted):
-            return
-        if any(layer.part is LayerKind.EXPERTS and layer in contents.pieces for layer in left):
-            raise NotLoadableError(EXPERTS_TAKE)
-        if contents.unpacks_as_it_loads and any(layer in contents.pieces for layer in left):
-            raise NotLoadableError(ONE_FOR_ALL)
-        classes = f", such as its {listed(sorted({layer.module_class for layer in left}))}" if left else ""
-        raise NotLoadableError(f"transformers cannot load most of these layers quantised{classes}.")
-
-    def _type_of_rest(self, contents: CheckpointLayout) -> Format:
-        """One format that is asked for all that is not scaled, or else the source's."""
-        plain = {format for format in self._wanted.values() if not isinstance(format, ScaledFormat)}
-        only = plain.pop() if len(plain) == 1 else None
-        return only if isinstance(only, Format) and only.name in (FP32.name, *MODEL_FORMATS) else contents.dtype
-
-    def others(self, quantised: Collection[Layer]) -> Iterator[tuple[str, Tensor, torch.dtype]]:
-        """All other tensors, each with its type. What would overflow has been refused or kept, or else saturates."""
-        for name, tensor, dtype in self.contents.others(quantised):
-            if isinstance(format := self._of(name), Format) and tensor.is_floating_point():
-                if format.largest < FORMATS["bf16"].largest:
-                    tensor = tensor.clamp(-format.largest, format.largest).where(tensor.isfinite(), tensor)
-                dtype = getattr(torch, format.dtype.name)
-            yield name, tensor, dtype
+def _written_tensors(draft: Path, formats: FolderFormats, checkpoint: Checkpoint) -> dict[str, _WrittenTensor]:
+    """The format and size of each of the checkpoint's tensors that is in the written folder."""
+    in_folder = _floats_in_files(draft) | _layers_as_stored_matrices(formats)
+    by_canonical_name = {formats.canonical_name(name): tensor for name, tensor in in_folder.items()}
+    return {
+        name: by_canonical_name[formats.canonical_name(name)]
+        for name in checkpoint.tensors
+        if formats.canonical_name(name) in by_canonical_name
+    }
 
 
-def _written(draft: Path, plan: _Plan) -> Iterator[tuple[str, tuple[str, int]]]:
-    """The format and the bytes of each tensor of floats, under its bare name."""
+def _floats_in_files(draft: Path) -> dict[str, _WrittenTensor]:
+    """The floating-point tensors that the headers of the written files list."""
+    written = {}
     for file in draft.glob("model*.safetensors"):
         with safe_open(file, "pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118
-                own = tensors.get_slice(name)
-                if format := format_of(DTYPE_OF[own.get_dtype()]):
-                    yield plan.bare(name), (format.name, math.prod(own.get_shape()) * format.bits // 8)
-    for layer, pieces in plan.contents.pieces.items():
-        if layer.part is LayerKind.EXPERTS and layer not in plan.formats:  # these are written as one stack
-            size = layer.size * plan.contents.dtype.bits // 8 // len(pieces)
-            yield from ((plan.bare(f"{piece.module}.weight"), (plan.contents.dtype.name, size)) for piece in pieces)
-    for layer, formats in plan.formats.items():
-        assert formats.weights
-        size, pieces = (
-            bytes_of(layer, parse_scaled(formats.weights.format), plan.contents.dtype),
-            plan.contents.pieces[layer],
-        )
-        yield from (
-            (plan.bare(f"{piece.module}.weight"), (formats.weights.format, size // len(pieces))) for piece in pieces
-        )
+                tensor = tensors.get_slice(name)
+                format = format_of(DTYPE_OF[tensor.get_dtype()])
+                if format:
+                    written[name] = _WrittenTensor(format.name, math.prod(tensor.get_shape()) * format.bits // 8)
+    return written
+
+
+def _layers_as_stored_matrices(formats: FolderFormats) -> dict[str, _WrittenTensor]:
+    """The weights that the new files do not list as the source's did: packed layers, and stacks of experts."""
+    dtype = formats.layout.dtype
+    written = {}
+    for layer, matrices in formats.layout.stored_matrices.items():
+        if layer in formats.quantised:
+            weights = formats.quantised[layer].weights
+            assert weights
+            format = weights.format
+            layer_bytes = bytes_of(layer, parse_scaled(format), dtype)
+        elif layer.part is LayerKind.EXPERTS:
+            format = dtype.name
+            layer_bytes = layer.size * dtype.bits // 8
+        else:
+            continue
+        for matrix in matrices:
+            written[f"{matrix.module}.weight"] = _WrittenTensor(format, layer_bytes // len(matrices))
+    return written
+
+
+def _notes_on_tensors(
+    checkpoint: Checkpoint, survey: CastSurvey, formats: FolderFormats, written: dict[str, _WrittenTensor]
+) -> Notes:
+    """The tensors that were not written as asked, or that another runtime will refuse."""
+    unquantised = [
+        name
+        for name, tensor in written.items()
+        if isinstance(survey.casts[name].format, ScaledFormat) and tensor.format in FORMATS
+    ]
+    tied = {formats.canonical_name(name) for name in formats.layout.model.all_tied_weights_keys}
+    left_out = [name for name in checkpoint.tensors if name not in written and formats.canonical_name(name) not in tied]
+    return {
+        "Left unquantised, since transformers cannot load them in this format": unquantised,
+        "Left out as not part of the model": left_out,
+        "vLLM needs one format for each of": formats.mixed_groups,
+    }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from numstab_core.analyses.convert.conversion import Conversion
 from numstab_core.analyses.plan.saved_plan import Fix, is_for_a_graph
 from numstab_core.backends.onnx.cast_plan import cast_plan_for, peak_of
 from numstab_core.backends.onnx.graph import Graph
@@ -19,7 +20,6 @@ from numstab_core.engine.judge import Judgement, judge
 from numstab_core.engine.precision import IN_FP32, GraphEdits, Precision, expand_recipe
 from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.exporters.onnx_file import WRITABLE, OnnxExporter
-from numstab_core.exporters.safetensors_files import Conversion
 from numstab_core.files.writers.destination import drafting
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.casting import cast

@@ -27,10 +27,10 @@ from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.judge import Judgement, judge
 from numstab_core.exporters.compressed_tensors.writable_formats import check_libraries
 from numstab_core.exporters.exporter import evaluate_written
-from numstab_core.exporters.safetensors_files import sentences
 from numstab_core.files.sources.onnx_files import is_graph
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import Notes
+from numstab_core.files.writers.notes import sentences
 from numstab_core.models.inputs.prompt import InputOptions, Place
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource

@@ -8,57 +8,78 @@ from numstab_core.base.phrases import counted, listed
 from numstab_core.engine.quantised_layers import Layer, chosen_layers, refitted_notes
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import ALL, EXPERTS, CheckpointLayout, format_for
 
+_NOTED_UNQUANTISED_SHARE = 0.01  # of the weights; less is not worth a note
 EXPERTS_TAKE = "All experts must share one format: fp8_e4m3:channel, or int4 or int8 without :asym."
 ONE_FOR_ALL = "transformers must unpack this kind of model as it loads, so all layers get one format."
 
 
 def writable_groups(
-    contents: CheckpointLayout, settings: Settings, label: str
+    layout: CheckpointLayout, settings: Settings, label: str
 ) -> tuple[dict[str, list[Layer]], list[str]]:
-    """The groups that can be written in one of the formats, and a sentence on each kind of layer that cannot."""
-    chosen, formats = chosen_layers(contents.layers, settings.keep), [scheme.weights for scheme in contents.schemes]
-    if contents.unpacks_as_it_loads and any(scheme.activations for scheme in contents.schemes):
+    """Return the groups of layers that can be written in one of the formats, and notes on those that cannot.
+
+    Raises NumstabError if there is no such group. `label` names the model in that message.
+    """
+    chosen = chosen_layers(layout.layers, settings.keep)
+    if layout.unpacks_as_it_loads and any(scheme.activations for scheme in layout.schemes):
         raise NumstabError(f"{ONE_FOR_ALL} It would not round their activations, so give formats for weights alone.")
-    notes = list(_of_the_unloadable(contents, [layer for layer in chosen if layer not in contents.pieces]))
-    loadable = [layer for layer in contents.pieces if layer in chosen or not contents.unpacks_as_it_loads]
-    groups, partly, unfit = {}, list[str](), list[str]()
-    for name, layers in contents.groups(loadable).items():
+
+    # A layer that the user keeps stays in its group, and holds that back, unless the group is the whole model.
+    loadable = [layer for layer in layout.stored_matrices if layer in chosen or not layout.unpacks_as_it_loads]
+    writable = {}
+    partly_kept = []
+    without_a_format = []
+    for name, layers in layout.groups(loadable).items():
         if not set(layers) <= set(chosen):
-            partly += [name] * any(layer in chosen for layer in layers)
-        elif any(format_for(layers, format) for format in formats):
-            groups[name] = layers
+            if any(layer in chosen for layer in layers):
+                partly_kept.append(name)
+        elif any(format_for(layers, scheme.weights) for scheme in layout.schemes):
+            writable[name] = layers
         else:
-            unfit.append(name)
-    if partly:
-        notes.append(f"Runtimes need one format for all of {partly[0]}, so keeping one part keeps them all.")
-    if EXPERTS in unfit:
-        notes.append(f"The experts stay unquantised. {EXPERTS_TAKE}")
-    if others := [name for name in unfit if name != EXPERTS]:
-        notes.append(f"Layers that no format's block size divides stay unquantised, such as {others[0]}.")
-    if not groups:
-        raise NumstabError(
-            " ".join([f"No layer of {label} can be written quantised.", *notes, "`trace` shows the harm."])
+            without_a_format.append(name)
+
+    notes = [
+        *_notes_on_unloadable_layers(layout, [layer for layer in chosen if layer not in layout.stored_matrices]),
+        *_notes_on_unwritable_groups(partly_kept, without_a_format),
+    ]
+    if not writable:
+        refusal = [f"No layer of {label} can be written quantised.", *notes, "`trace` shows the harm."]
+        raise NumstabError(" ".join(refusal))
+    return writable, [*notes, *_notes_on_writable_groups(layout, writable)]
+
+
+def _notes_on_unloadable_layers(layout: CheckpointLayout, layers: list[Layer]) -> Iterator[str]:
+    tied = [layer for layer in layers if layer.weight in layout.tied]
+    if tied:
+        yield f"Layers with tied weights stay unquantised, such as {tied[0].name}."
+    untied = [layer for layer in layers if layer.weight not in layout.tied]
+    if untied:
+        classes = listed(sorted({layer.module_class for layer in untied}))
+        yield (
+            f"transformers cannot load {classes} quantised, which leaves {counted(len(untied), 'layer')} "
+            f"unquantised, such as {untied[0].name}."
         )
-    return groups, notes + list(_of_the_rest(contents, groups))
 
 
-def _of_the_unloadable(contents: CheckpointLayout, layers: list[Layer]) -> Iterator[str]:
-    if shared := [layer.name for layer in layers if layer.weight in contents.tied]:
-        yield f"Layers with tied weights stay unquantised, such as {shared[0]}."
-    if others := [layer for layer in layers if layer.weight not in contents.tied]:
-        classes = listed(sorted({layer.module_class for layer in others}))
-        which = f"{counted(len(others), 'layer')} unquantised, such as {others[0].name}"
-        yield f"transformers cannot load {classes} quantised, which leaves {which}."
+def _notes_on_unwritable_groups(partly_kept: list[str], without_a_format: list[str]) -> Iterator[str]:
+    if partly_kept:
+        yield f"Runtimes need one format for all of {partly_kept[0]}, so keeping one part keeps them all."
+    if EXPERTS in without_a_format:
+        yield f"The experts stay unquantised. {EXPERTS_TAKE}"
+    indivisible = [name for name in without_a_format if name != EXPERTS]
+    if indivisible:
+        yield f"Layers that no format's block size divides stay unquantised, such as {indivisible[0]}."
 
 
-def _of_the_rest(contents: CheckpointLayout, groups: dict[str, list[Layer]]) -> Iterator[str]:
+def _notes_on_writable_groups(layout: CheckpointLayout, groups: dict[str, list[Layer]]) -> Iterator[str]:
     layers = [layer for group in groups.values() for layer in group]
-    if (wide := contents.wide_share(layers)) >= 0.01:
-        yield f"In all, {wide:.0%} of the weights of linear layers, convolutions and experts stay unquantised."
+    share = layout.unquantised_share(layers)
+    if share >= _NOTED_UNQUANTISED_SHARE:
+        yield f"In all, {share:.0%} of the weights of linear layers, convolutions and experts stay unquantised."
     if ALL in groups:
         yield ONE_FOR_ALL
-    yield from refitted_notes((layer, scheme.weights) for layer in layers for scheme in contents.schemes)
-    if contents.dtype != contents.origin.dtype:
+    yield from refitted_notes((layer, scheme.weights) for layer in layers for scheme in layout.schemes)
+    if layout.dtype != layout.origin.dtype:
         yield "fp4 is among the formats, and loads only in bf16, so all that is not quantised is stored in bf16."
-    if any(scheme.activations for scheme in contents.schemes) and EXPERTS in groups:
+    if any(scheme.activations for scheme in layout.schemes) and EXPERTS in groups:
         yield "transformers does not round the inputs of experts, so only their weights are quantised."

@@ -24,9 +24,13 @@ from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.scale_rules import is_integer
 from numstab_core.numerics.scaled.targets import ScaledFormat, Target, bytes_in, fitted_to_row
 
+# The names of two groups of layers that must share a format. The other groups are named after their layers.
 EXPERTS = "*.experts"  # transformers loads all of a model's stacked experts with one scheme
-ALL = "all layers"
-_HEADER_BYTES = 100  # for each tensor, beside its name
+ALL = "all layers"  # of a model that is unpacked as it is loaded
+
+_HEADER_BYTES = 100  # at most, for each tensor in a safetensors header, beside its name
+_MOST_TENSORS_PER_MATRIX = 5  # once it is packed: its values, its shape, and its scales and zero points
+_WORD_BITS = 32  # integers are packed into words of this size
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,17 @@ class StoredMatrix:
     """A matrix as the files have it. A stack of experts is stored as a linear layer for each projection of each."""
 
     module: str
-    matrix: int
-    rows: slice
+    index: int  # of the matrix in the layer's stack, which is the expert's number
+    rows: slice  # of that matrix, which may hold several projections
 
 
 @dataclass(frozen=True)
 class CheckpointLayout:
+    """Says how a Hugging Face model is laid out in a quantised folder, and what transformers can load from one.
+
+    `quantize` and `convert` ask it which layers may get which formats, and the writer asks it for names and types.
+    """
+
     model: Any
     origin: StoredModel
     dtype: Format  # that the folder's model computes in
@@ -47,9 +56,10 @@ class CheckpointLayout:
 
     @cached_property
     def unpacks_as_it_loads(self) -> bool:
-        """transformers otherwise unpacks weights at the model's first call. Then all layers need one format.
+        """Whether transformers must unpack the weights while it loads them, for which all layers need one format.
 
-        `generate` runs an encoder before that call, and some classes read their layers' weights as they are built.
+        It otherwise unpacks them at the model's first call. But `generate` runs an encoder before that call, and some
+        classes read their layers' weights as they are built.
         """
         if self.model.config.is_encoder_decoder and self.model.can_generate():
             return True
@@ -65,55 +75,69 @@ class CheckpointLayout:
         return {name for pair in self.model.all_tied_weights_keys.items() for name in pair}
 
     @cached_property
-    def pieces(self) -> dict[Layer, list[StoredMatrix]]:
-        """Of each layer that can be loaded quantised."""
-        own = (layer for layer in self.layers if layer.weight not in self.tied | self.origin.missing)
-        return {layer: pieces for layer in own if (pieces := self._pieces(layer))}
+    def stored_matrices(self) -> dict[Layer, list[StoredMatrix]]:
+        """Each layer that can be loaded quantised, with the matrices that the files hold for it."""
+        excluded = self.tied | self.origin.missing
+        by_layer = {layer: self._stored_matrices_of(layer) for layer in self.layers if layer.weight not in excluded}
+        return {layer: matrices for layer, matrices in by_layer.items() if matrices}
 
-    def _pieces(self, layer: Layer) -> list[StoredMatrix]:
-        """Row numbers are put through transformers' own renaming and splitting, to see where they end up."""
-        count, rows, _ = layer.matrices
+    def _stored_matrices_of(self, layer: Layer) -> list[StoredMatrix]:
+        """The matrices that a layer is stored as, or none if it cannot be loaded quantised.
+
+        A weight that holds its own row numbers is put through transformers' renaming and splitting, to see where each
+        row ends up.
+        """
         module = self.model.get_submodule(layer.weight.rpartition(".")[0])
+        # The class that is left out is MultiheadAttention's projection, whose weight is read without a call.
         is_linear = isinstance(module, nn.Linear) and "NonDynamically" not in layer.module_class
-        if not (is_linear or (layer.form is WeightLayout.STACKED_ROWS and hasattr(module, "is_transposed"))):
+        is_stack_of_experts = layer.form is WeightLayout.STACKED_ROWS and hasattr(module, "is_transposed")
+        if not (is_linear or is_stack_of_experts):
             return []
-        numbers = torch.arange(count * rows, dtype=torch.float64).view(*layer.shape[:-1], 1)
+
+        count, rows, _ = layer.matrices
+        row_numbers = torch.arange(count * rows, dtype=torch.float64).view(*layer.shape[:-1], 1)
         try:
-            stored = as_stored(self.model, {layer.weight: numbers})
-        except Exception:  # it needs the real shape, or other tensors too
+            stored = as_stored(self.model, {layer.weight: row_numbers})
+        except Exception:  # transformers needs the real shape, or other tensors too. The layer is reported as left out.
             return []
-        pieces = []
-        for name, own in stored.items():
-            matrix, first = divmod(int(own.flatten()[0]), rows)
-            if not name.endswith(".weight") or not torch.equal(
-                own, numbers.view(count, rows, 1)[matrix, first:][: len(own)]
-            ):
+
+        matrices = []
+        for name, stored_numbers in stored.items():
+            index, first_row = divmod(int(stored_numbers.flatten()[0]), rows)
+            span = slice(first_row, first_row + len(stored_numbers))
+            rows_stay_in_order = torch.equal(stored_numbers, row_numbers.view(count, rows, 1)[index, span])
+            if not name.endswith(".weight") or not rows_stay_in_order:
                 return []
-            pieces.append(StoredMatrix(name.removesuffix(".weight"), matrix, slice(first, first + len(own))))
-        return pieces if len(pieces) == 1 or not is_linear else []
+            matrices.append(StoredMatrix(module=name.removesuffix(".weight"), index=index, rows=span))
+        if is_linear and len(matrices) != 1:
+            return []
+        return matrices
 
     def groups(self, layers: Iterable[Layer]) -> dict[str, list[Layer]]:
-        """Those that must share a format."""
+        """Split the layers into named groups, each of which must have one format."""
         layers = list(layers)
         if self.unpacks_as_it_loads:
             return {ALL: layers} if layers else {}
-        stacks = [layer for layer in layers if layer.part is LayerKind.EXPERTS]
-        return fused_groups(layer for layer in layers if layer not in stacks) | ({EXPERTS: stacks} if stacks else {})
+        groups = fused_groups(layer for layer in layers if layer.part is not LayerKind.EXPERTS)
+        experts = [layer for layer in layers if layer.part is LayerKind.EXPERTS]
+        if experts:
+            groups[EXPERTS] = experts
+        return groups
 
-    def wide_share(self, quantised: Iterable[Layer]) -> float:
-        """Of the weights of all linear layers, convolutions and experts."""
-        whole = sum(layer.size for layer in self.layers if layer.part.is_usually_quantised)
-        return max(1 - sum(layer.size for layer in quantised) / max(whole, 1), 0.0)
+    def unquantised_share(self, quantised: Iterable[Layer]) -> float:
+        """The share of the weights of all linear layers, convolutions and experts that is not in these layers."""
+        total = sum(layer.size for layer in self.layers if layer.part.is_usually_quantised)
+        return max(1 - sum(layer.size for layer in quantised) / max(total, 1), 0.0)
 
-    def others(self, quantised: Iterable[Layer]) -> Iterator[tuple[str, Tensor, torch.dtype]]:
-        """All other tensors, with the type that each is stored in."""
+    def other_tensors(self, quantised: Iterable[Layer]) -> Iterator[tuple[str, Tensor, torch.dtype]]:
+        """Yield each tensor that is stored beside these layers' weights, with its name and the type to store it in."""
         skipped = {layer.weight for layer in quantised} | self.model.all_tied_weights_keys.keys() | self.origin.missing
         for name, tensor in self.model.state_dict().items():
             if name not in skipped:
                 yield name, tensor, self.type_of(tensor)
 
     def type_of(self, tensor: Tensor) -> torch.dtype:
-        """What the source kept wider than the rest stays so."""
+        """The type to store an unquantised tensor in. What the source kept wider than the rest stays so."""
         dtype = dtype_of(self.dtype)
         if not tensor.is_floating_point():
             return tensor.dtype
@@ -121,32 +145,50 @@ class CheckpointLayout:
             return dtype
         if isinstance(tensor, LazyTensor):
             return torch.promote_types(tensor.source.dtype, dtype) if tensor.source.itemsize > 1 else dtype
-        return dtype if torch.equal(tensor.to(dtype).to(tensor.dtype), tensor) else torch.float32
+        fits_exactly = torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
+        return dtype if fits_exactly else torch.float32
 
-    def stored(self, tensors: Iterable[tuple[str, Tensor, torch.dtype]]) -> Iterator[tuple[str, Tensor]]:
-        """Under the names that files have. Wide experts keep their stacks, which a quantised model's loader needs."""
-        stacks, named = {layer.weight for layer in self.layers if layer.part is LayerKind.EXPERTS}, {}
+    def under_stored_names(self, tensors: Iterable[tuple[str, Tensor, torch.dtype]]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors in their types, under the names that files have.
+
+        Unquantised experts keep their stacks, which a quantised model's loader needs.
+        """
+        stacks = {layer.weight for layer in self.layers if layer.part is LayerKind.EXPERTS}
+        to_rename = {}
         for name, tensor, dtype in tensors:
             if name in stacks:
                 yield name, in_memory(tensor.to(dtype))
             else:
-                named[name] = tensor.to(dtype)
-        for name, tensor in as_stored(self.model, named).items():
+                to_rename[name] = tensor.to(dtype)
+        for name, tensor in as_stored(self.model, to_rename).items():
             yield name, in_memory(tensor)
 
     def other_bytes(self, quantised: list[Layer]) -> int:
-        """At most this is in the files beside those layers' elements and scales."""
-        others = sum(tensor.numel() * dtype.itemsize + _entry(name) for name, tensor, dtype in self.others(quantised))
-        return others + sum(5 * _entry(f"{p.module}.weight_packed") for layer in quantised for p in self.pieces[layer])
+        """An upper bound on the bytes that the files hold beside these layers' elements and scales."""
+        total = 0
+        for name, tensor, dtype in self.other_tensors(quantised):
+            total += tensor.numel() * dtype.itemsize + _header_bytes(name)
+        for layer in quantised:
+            for matrix in self.stored_matrices[layer]:
+                total += _MOST_TENSORS_PER_MATRIX * _header_bytes(f"{matrix.module}.weight_packed")
+        return total
 
 
 def _is_packed(scheme: Scheme) -> bool:
-    """Whether a layer in it has no `weight` until it is unpacked."""
-    kinds: list[Any] = [getattr(format, "element", format) for format in (scheme.weights, scheme.activations)]
-    return scheme.weights.bits < 8 or (kinds[0].name == "int8" and kinds[0] != kinds[1])
+    """Whether a layer in this scheme lacks `weight` until it is unpacked. int8 is packed unless inputs are int8."""
+    if scheme.weights.bits < 8:
+        return True
+    weights = _element_of(scheme.weights)
+    inputs = _element_of(scheme.activations) if scheme.activations else None
+    return weights.name == "int8" and weights != inputs
+
+
+def _element_of(format: Target) -> Format:
+    return format.element if isinstance(format, ScaledFormat) else format
 
 
 def _can_be_built_packed(model: Any) -> bool:
+    """Whether the model's class can initialise itself while its linear layers have no `weight`."""
     with transformers_silenced(), torch.device("meta"):
         empty = type(model)(copy.deepcopy(model.config))
     for layer in layers_of(empty):
@@ -157,32 +199,37 @@ def _can_be_built_packed(model: Any) -> bool:
         for module in empty.modules():
             if type(module) is not nn.Linear:
                 empty._init_weights(module)
-    except Exception as error:  # any other comes of the meta device
-        return not isinstance(error, AttributeError)
+    except AttributeError:
+        return False
+    except Exception:  # the class's own code, which need not work on the meta device
+        return True
     return True
 
 
-def _entry(name: str) -> int:
+def _header_bytes(name: str) -> int:
     return _HEADER_BYTES + len(name)
 
 
 def format_for(group: list[Layer], format: Target) -> ScaledFormat | None:
-    """What the group is written in if it is given this format. None if it could not be loaded in it."""
+    """The format with its blocks fitted to the group's rows, or None if the group could not be loaded in it."""
     columns = math.gcd(*(layer.matrices[2] for layer in group))
-    found = fitted_to_row(format, columns)
-    assert isinstance(found, ScaledFormat)
-    if needs_bf16(found) and columns % int(found.span):
+    fitted = fitted_to_row(format, columns)
+    assert isinstance(fitted, ScaledFormat)
+    if needs_bf16(fitted) and columns % int(fitted.span):
         return None
-    if any(layer.part is LayerKind.EXPERTS for layer in group):
-        loads = (
-            not found.asymmetric and found.span != "tensor" if is_integer(found.element) else found.span == "channel"
-        )
-        return found if loads else None
-    return found
+    if any(layer.part is LayerKind.EXPERTS for layer in group) and not _experts_load_in(fitted):
+        return None
+    return fitted
+
+
+def _experts_load_in(format: ScaledFormat) -> bool:
+    if is_integer(format.element):
+        return not format.asymmetric and format.span != "tensor"
+    return format.span == "channel"
 
 
 def bytes_of(layer: Layer, format: ScaledFormat, scale_type: Format) -> int:
-    """Integers are packed into words of 32 bits."""
+    """The bytes that a layer's elements and scales take in the files. Rows of integers are padded to whole words."""
     count, rows, columns = layer.matrices
-    padding = -columns % (32 // format.bits) if is_integer(format.element) else 0
+    padding = -columns % (_WORD_BITS // format.bits) if is_integer(format.element) else 0
     return count * bytes_in(format, (rows, columns + padding), scale_type.bits // 8)

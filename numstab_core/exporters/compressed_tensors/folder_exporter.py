@@ -13,7 +13,7 @@ from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.quantised_layers import Layer
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout
-from numstab_core.exporters.compressed_tensors.folder_loader import LoadedFolder, loaded
+from numstab_core.exporters.compressed_tensors.folder_loader import LoadedFolder, load_folder
 from numstab_core.exporters.compressed_tensors.folder_writer import write_model
 from numstab_core.files.writers.carrying import Notes
 
@@ -33,9 +33,9 @@ class CompressedTensorsExporter:
     def write(self, formats: Precision, destination: Path, progress: Progress) -> Notes:
         by_weight = {layer.weight: layer for layer in self.layout.layers}
         quantised = {by_weight[name]: layer_formats for name, layer_formats in formats.layers.items()}
-        others = (self.other_tensors or self.layout.others)(quantised)
-        return write_model(destination, self.layout, quantised, others, progress, self.components)
+        other_tensors = self.other_tensors or self.layout.other_tensors
+        return write_model(destination, self.layout, quantised, other_tensors(quantised), progress, self.components)
 
     def open(self, precision: Precision, destination: Path) -> LoadedFolder:
         give_back_memory()
-        return LoadedFolder(loaded(destination, self.layout), precision, self.original)
+        return LoadedFolder(load_folder(destination, self.layout), precision, self.original)

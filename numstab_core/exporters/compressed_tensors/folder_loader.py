@@ -31,7 +31,8 @@ class NotLoadableError(NumstabError):
 
 
 @contextmanager
-def _loading() -> Iterator[None]:
+def _inside_transformers() -> Iterator[None]:
+    """Keep the libraries quiet, and report whatever they raise as a NotLoadableError."""
     logger.disable("compressed_tensors")
     try:
         with transformers_silenced(), redirect_stderr(io.StringIO()):  # the library's own progress bars
@@ -44,18 +45,23 @@ def _loading() -> Iterator[None]:
         logger.enable("compressed_tensors")
 
 
-def loaded(folder: Path, contents: CheckpointLayout) -> Any:
-    """Load a written folder with from_pretrained, which takes only the weights from it. The settings are screened."""
-    with _loading():
+def load_folder(folder: Path, layout: CheckpointLayout) -> Any:
+    """Load a written folder with from_pretrained. Raises NotLoadableError if a tensor is missing or left over.
+
+    from_pretrained takes only the weights from the folder. The config is read here, where its settings are screened.
+    """
+    with _inside_transformers():
         config = configs.read_config(folder, folder.name, is_quantised=True)
-        generation_config = getattr(contents.model, "generation_config", None)
-        model, report = type(contents.model).from_pretrained(
+        generation_config = getattr(layout.model, "generation_config", None)
+        model, report = type(layout.model).from_pretrained(
             folder, config=config, generation_config=generation_config, output_loading_info=True
         )
-    if wrong := sorted({*report["unexpected_keys"], *report["missing_keys"]} - contents.origin.missing):
-        raise NotLoadableError(f"transformers cannot load this model quantised: it fails at {wrong[0]}.")
-    is_large = sum(weight.numel() for weight in contents.model.parameters()) * model.dtype.itemsize > COPIED_BYTES / 2
-    if is_large and not contents.unpacks_as_it_loads:
+    mismatched = sorted({*report["unexpected_keys"], *report["missing_keys"]} - layout.origin.missing)
+    if mismatched:
+        raise NotLoadableError(f"transformers cannot load this model quantised: it fails at {mismatched[0]}.")
+    unpacked_bytes = sum(weight.numel() for weight in layout.model.parameters()) * model.dtype.itemsize
+    is_large = unpacked_bytes > COPIED_BYTES / 2
+    if is_large and not layout.unpacks_as_it_loads:
         _unpack_by_block(model)
     return model
 
@@ -69,34 +75,38 @@ class LoadedFolder:
     traceable: TorchModel  # the original
 
     def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
-        arithmetic = replace(self.precision, layers={})
         for batch in batches:
-            with _loading():
-                execution = run_watching_peaks(self._workload([batch]), arithmetic, CPU)
+            with _inside_transformers():
+                execution = run_watching_peaks(self._workload([batch]), self._arithmetic, CPU)
             if execution.raised:
                 raise NotLoadableError(f"transformers cannot run this model quantised: {execution.raised.text}")
             yield execution
 
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Tokens] | Raised:
-        with _loading():
-            return generate_under(self._workload(batches), replace(self.precision, layers={}), generate, CPU)
+        with _inside_transformers():
+            return generate_under(self._workload(batches), self._arithmetic, generate, CPU)
+
+    @property
+    def _arithmetic(self) -> Precision:
+        """The precision without its layers' formats, which transformers applies."""
+        return replace(self.precision, layers={})
 
     def _workload(self, batches: Sequence[Batch]) -> Workload:
         return Workload(self.module, batches_applied(batches, self.precision, CPU))
 
 
 def _unpack_by_block(model: Any) -> None:
-    """The library would unpack all layers at the first call. Here a block is unpacked only while it runs."""
+    """Keep each block unpacked only while it runs. The library would unpack all layers at the first call."""
     model.hf_quantizer.compressor.remove_decompression_hook(model)
     packed: dict[nn.Module, Any] = {}
 
-    def unpack(outer: nn.Module, *_: Any) -> None:
-        for module in outer.modules():
+    def unpack(parent: nn.Module, *_: Any) -> None:
+        for module in parent.modules():
             if getattr(module, "quantization_status", None) == QuantizationStatus.COMPRESSED:
                 packed[module] = get_direct_state_dict(module)
                 decompress_module(module)
 
-    def pack(*_: Any) -> None:
+    def repack(*_: Any) -> None:
         while packed:
             module, tensors = packed.popitem()
             replace_direct_state_dict(module, tensors)
@@ -107,7 +117,7 @@ def _unpack_by_block(model: Any) -> None:
     for module in model.modules():
         if module not in in_blocks and isinstance(module, nn.Linear):
             unpack(module)
-    packed.clear()
+    packed.clear()  # so that the layers outside the blocks stay unpacked
     for block in blocks:
         block.register_forward_pre_hook(unpack)
-        block.register_forward_hook(pack)
+        block.register_forward_hook(repack)

@@ -32,32 +32,33 @@ from numstab_core.numerics.scaled.scale_rules import E4M3, is_integer, outer_sca
 from numstab_core.numerics.scaled.targets import parse_scaled
 
 _SHARD_BYTES = 500_000_000  # one shard is in memory at a time
+_ANY_EXPERT = r"re:.*\.experts\..*"
 
 
 def write_model(
     folder: Path,
-    contents: CheckpointLayout,
+    layout: CheckpointLayout,
     formats: Mapping[Layer, LayerFormats],
-    others: Iterable[tuple[str, Tensor, torch.dtype]],
+    other_tensors: Iterable[tuple[str, Tensor, torch.dtype]],
     progress: Progress,
     components: Sequence[Path] = (),
 ) -> Notes:
     """Write the model into `folder`, and return notes on the files that stayed behind.
 
-    `others` are as `Contents.others` gives them. `components` are weights in the model's subfolders, such as a
-    sentence-transformers Dense step, which are copied as they are.
+    `formats` has the quantised layers, and `other_tensors` all else, as `CheckpointLayout.other_tensors` gives it.
+    `components` are weights in the model's subfolders, such as a sentence-transformers Dense step, which are copied.
     """
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        for index, (layer, own) in enumerate(formats.items()):
+        for index, (layer, layer_formats) in enumerate(formats.items()):
             progress(index / len(formats), f"Writing {layer.name}")
-            yield from _packed(contents, layer, own)
-        yield from contents.stored(others)
+            yield from _packed_tensors(layout, layer, layer_formats)
+        yield from layout.under_stored_names(other_tensors)
 
     _write_shards(folder, tensors())
-    notes = _write_companions(folder, contents, components)
-    ModelCompressor(quantization_config=_config(contents, formats)).update_config(str(folder))
-    if contents.unpacks_as_it_loads:
+    notes = _write_companions(folder, layout, components)
+    ModelCompressor(quantization_config=_quantization_config(layout, formats)).update_config(str(folder))
+    if layout.unpacks_as_it_loads:
         config = json.loads((folder / CONFIG).read_bytes())
         config["quantization_config"]["dequantize"] = True
         (folder / CONFIG).write_text(json.dumps(config, indent=2))
@@ -65,10 +66,12 @@ def write_model(
 
 
 def weight_bytes(folder: Path) -> int:
+    """The size of a written folder's files of weights."""
     return sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
 
 
-def _arguments(operand: Operand, of_inputs: bool) -> QuantizationArgs:
+def _quantization_args(operand: Operand, *, of_inputs: bool) -> QuantizationArgs:
+    """The format of a layer's weights or inputs, in the library's terms."""
     format = parse_scaled(operand.format)
     arguments: dict[str, Any] = {"num_bits": format.bits, "type": "int" if is_integer(format.element) else "float"}
     if format.height > 1:
@@ -86,120 +89,171 @@ def _arguments(operand: Operand, of_inputs: bool) -> QuantizationArgs:
     return QuantizationArgs(symmetric=not format.asymmetric, **arguments)
 
 
-def _scheme(formats: LayerFormats, targets: list[str]) -> QuantizationScheme:
-    """Weights are packed as they would be alone, unless their inputs are of their own kind."""
+def _quantization_scheme(formats: LayerFormats, targets: list[str]) -> QuantizationScheme:
+    """A layer's formats in the library's terms, for the modules that `targets` match."""
     assert formats.weights
-    weights, inputs = _arguments(formats.weights, False), _arguments(formats.inputs, True) if formats.inputs else None
-    alike = inputs if inputs and inputs.type == weights.type else None
-    layout = infer_module_format(nn.Linear, QuantizationScheme(targets=[], weights=weights, input_activations=alike))
-    return QuantizationScheme(targets=targets, weights=weights, input_activations=inputs, format=layout)
+    weights = _quantization_args(formats.weights, of_inputs=False)
+    inputs = _quantization_args(formats.inputs, of_inputs=True) if formats.inputs else None
+    # Weights are packed as they would be alone, unless they and their inputs are both integers or both floats.
+    inputs_of_same_kind = inputs if inputs and inputs.type == weights.type else None
+    packing = infer_module_format(
+        nn.Linear, QuantizationScheme(targets=[], weights=weights, input_activations=inputs_of_same_kind)
+    )
+    return QuantizationScheme(targets=targets, weights=weights, input_activations=inputs, format=packing)
 
 
-def _packed(contents: CheckpointLayout, layer: Layer, formats: LayerFormats) -> Iterator[tuple[str, Tensor]]:
+def _packed_tensors(layout: CheckpointLayout, layer: Layer, formats: LayerFormats) -> Iterator[tuple[str, Tensor]]:
+    """Round and pack a layer's weight, and yield each tensor that the files hold for it, with its name."""
     assert formats.weights
-    scheme, weight = _scheme(formats, []), contents.model.get_parameter(layer.weight)
+    scheme = _quantization_scheme(formats, targets=[])
     compressor = BaseCompressor.get_value_from_registry(scheme.format)
-    for piece in contents.pieces[layer]:
-        grid, values = rounded_with_grid(weight, formats, piece.matrix)
-        scales = _scales(grid, formats.weights)
+    weight = layout.model.get_parameter(layer.weight)
+    for matrix in layout.stored_matrices[layer]:
+        grid, values = rounded_with_grid(weight, formats, matrix.index)
+        scales = _weight_scales(grid, formats.weights)
         if layer.part is LayerKind.EXPERTS:
-            scales = {name: own[piece.rows] for name, own in scales.items()}
-        tensors = compressor.compress({"weight": values[piece.rows], **scales}, scheme)
+            scales = {name: by_row[matrix.rows] for name, by_row in scales.items()}
+        tensors = compressor.compress({"weight": values[matrix.rows], **scales}, scheme)
         if grid.format.rule.has_free_scales:
             tensors["weight_scale"] = tensors["weight_scale"].to(dtype_of(FORMATS[formats.weights.scales]))
-        tensors |= _fixed_scale(formats.inputs) if formats.inputs and formats.inputs.range else {}
-        yield from ((f"{piece.module}.{name}", tensor) for name, tensor in tensors.items())
+        if formats.inputs and formats.inputs.range:
+            tensors |= _static_input_scale(formats.inputs)
+        for name, tensor in tensors.items():
+            yield f"{matrix.module}.{name}", tensor
 
 
-def _scales(grid: Grid, operand: Operand) -> dict[str, Tensor]:
+def _weight_scales(grid: Grid, weights: Operand) -> dict[str, Tensor]:
+    """A matrix's scales and any zero points, under the library's names."""
     scales = torch.tensor(grid.scales)
     if grid.format.rule.has_tensor_scale:
-        outer = _outer(operand)
-        inner = (scales / outer).to(torch.float8_e4m3fn).float().clamp(min=E4M3.smallest)  # the library divides by it
-        return {"weight_scale": inner, "weight_global_scale": 1 / outer}
-    zeros = {"weight_zero_point": torch.tensor(grid.zeros).to(torch.int8)} if grid.format.asymmetric else {}
-    return {"weight_scale": scales.view(1) if grid.format.span == "tensor" else scales} | zeros
+        tensor_scale = _tensor_scale(weights)
+        block_scales = (scales / tensor_scale).to(torch.float8_e4m3fn).float()
+        block_scales = block_scales.clamp(min=E4M3.smallest)  # the library divides by them
+        return {"weight_scale": block_scales, "weight_global_scale": 1 / tensor_scale}
+    tensors = {"weight_scale": scales.view(1) if grid.format.span == "tensor" else scales}
+    if grid.format.asymmetric:
+        tensors["weight_zero_point"] = torch.tensor(grid.zeros).to(torch.int8)
+    return tensors
 
 
-def _outer(operand: Operand) -> Tensor:
+def _tensor_scale(operand: Operand) -> Tensor:
+    """The scale of the whole tensor, which NVFP4 has beside those of its blocks."""
     assert operand.range
-    return torch.tensor([outer_scale(max(map(abs, operand.range)), parse_scaled(operand.format).element)])
+    peak = max(map(abs, operand.range))
+    return torch.tensor([outer_scale(peak, parse_scaled(operand.format).element)])
 
 
-def _fixed_scale(inputs: Operand) -> dict[str, Tensor]:
-    format, scale_type = parse_scaled(inputs.format), FORMATS[inputs.scales]
+def _static_input_scale(inputs: Operand) -> dict[str, Tensor]:
+    """The scale that a layer's inputs get from their calibrated range, under the library's name."""
+    format = parse_scaled(inputs.format)
     if format.rule.has_tensor_scale:
-        return {"input_global_scale": 1 / _outer(inputs)}
+        return {"input_global_scale": 1 / _tensor_scale(inputs)}
+    scale_type = FORMATS[inputs.scales]
     grid = grid_of(np.zeros((1, 1), np.float32), format, inputs.range, scale_type)
     return {"input_scale": torch.tensor(grid.scales).view(1).to(dtype_of(scale_type))}
 
 
-def _config(contents: CheckpointLayout, formats: Mapping[Layer, LayerFormats]) -> QuantizationConfig:
-    """transformers takes the first scheme that names experts for all of them."""
-    alike = defaultdict(list)
-    for layer in sorted(formats, key=lambda layer: layer.part is not LayerKind.EXPERTS):
-        alike[tuple(side and side.format for side in (formats[layer].weights, formats[layer].inputs))].append(layer)
-    prefix = f"{contents.model.base_model_prefix}."
+def _quantization_config(layout: CheckpointLayout, formats: Mapping[Layer, LayerFormats]) -> QuantizationConfig:
+    """The `quantization_config` of config.json: a scheme for each pair of formats, and the layers to leave alone."""
+    prefix = f"{layout.model.base_model_prefix}."
+    groups = _layers_by_formats(formats)
+    schemes = {}
+    for number, layers in enumerate(groups):
+        targets = ["Linear"] if len(groups) == 1 else _target_patterns(layers, prefix)
+        schemes[f"group_{number}"] = _quantization_scheme(formats[layers[0]], targets)
 
-    def target(name: str) -> str:
-        """It must match with any head, and with none."""
-        return f"re:({re.escape(prefix)})?{re.escape(name.removeprefix(prefix))}$"
-
-    def targets(layers: list[Layer]) -> list[str]:
-        names = [target(layer.name) for layer in layers if layer.part is not LayerKind.EXPERTS]
-        return ["Linear"] if len(alike) == 1 else [r"re:.*\.experts\..*"] * (len(names) < len(layers)) + names
-
-    schemes = {f"group_{n}": _scheme(formats[own[0]], targets(own)) for n, own in enumerate(alike.values())}
-    quantised, layouts = {layer.name for layer in formats}, {scheme.format for scheme in schemes.values()}
-    linear = (name for name, module in contents.model.named_modules() if isinstance(module, nn.Linear))
+    quantised = {layer.name for layer in formats}
+    ignored = [
+        _target_pattern(name, prefix) if name.startswith(prefix) else name
+        for name, module in layout.model.named_modules()
+        if isinstance(module, nn.Linear) and name not in quantised
+    ]
+    packings = {scheme.format for scheme in schemes.values()}
     return QuantizationConfig(
         config_groups=schemes,
-        ignore=[target(name) if name.startswith(prefix) else name for name in linear if name not in quantised],
-        format=layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        ignore=ignored,
+        format=packings.pop() if len(packings) == 1 else "mixed-precision",
         quantization_status="compressed",
     )
 
 
-def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = size = 0
+def _layers_by_formats(formats: Mapping[Layer, LayerFormats]) -> list[list[Layer]]:
+    """Group the layers whose weights and inputs have the same formats.
 
-    def flush() -> None:
-        save_file(held, folder / str(len(shards)), {"format": "pt"})
-        shards.append(list(held))
-        held.clear()
+    Experts come first, since transformers takes the first scheme that names experts for all of them.
+    """
+    groups = defaultdict(list)
+    for layer in sorted(formats, key=lambda layer: layer.part is not LayerKind.EXPERTS):
+        operands = (formats[layer].weights, formats[layer].inputs)
+        groups[tuple(operand.format if operand else None for operand in operands)].append(layer)
+    return list(groups.values())
+
+
+def _target_patterns(layers: list[Layer], prefix: str) -> list[str]:
+    patterns = [_target_pattern(layer.name, prefix) for layer in layers if layer.part is not LayerKind.EXPERTS]
+    if any(layer.part is LayerKind.EXPERTS for layer in layers):
+        return [_ANY_EXPERT, *patterns]
+    return patterns
+
+
+def _target_pattern(name: str, prefix: str) -> str:
+    """A pattern for one module, with or without the base model's prefix, so that it matches under any head or none."""
+    return f"re:({re.escape(prefix)})?{re.escape(name.removeprefix(prefix))}$"
+
+
+def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write the tensors as one safetensors file, or as several with an index."""
+    names_by_shard: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    pending_bytes = 0
+    total_bytes = 0
+
+    def write_pending() -> None:
+        # A shard's real name has the number of shards in it, which is not known yet.
+        save_file(pending, folder / str(len(names_by_shard)), {"format": "pt"})
+        names_by_shard.append(list(pending))
+        pending.clear()
 
     for name, tensor in tensors:
-        if held and size + tensor.nbytes > _SHARD_BYTES:
-            flush()
-            size = 0
-        held[name], size, total = tensor.detach().contiguous(), size + tensor.nbytes, total + tensor.nbytes
-    flush()
-    count = len(shards)
-    files = (
-        [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else ["model.safetensors"]
-    )
-    for number, file in enumerate(files):
-        (folder / str(number)).rename(folder / file)
-    if count > 1:
-        places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        if pending and pending_bytes + tensor.nbytes > _SHARD_BYTES:
+            write_pending()
+            pending_bytes = 0
+        pending[name] = tensor.detach().contiguous()
+        pending_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+    write_pending()
+    _name_shards(folder, names_by_shard, total_bytes)
 
 
-def _write_companions(folder: Path, contents: CheckpointLayout, components: Sequence[Path]) -> Notes:
+def _name_shards(folder: Path, names_by_shard: list[list[str]], total_bytes: int) -> None:
+    """Give the files, which are numbered from 0, the names that transformers looks for, and index them if several."""
+    count = len(names_by_shard)
+    if count == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(names_by_shard):
+        file_name = f"model-{number + 1:05}-of-{count:05}.safetensors"
+        (folder / str(number)).rename(folder / file_name)
+        weight_map |= dict.fromkeys(names, file_name)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _write_companions(folder: Path, layout: CheckpointLayout, components: Sequence[Path]) -> Notes:
+    """Copy the config, the tokenizer and the like. A model that has no folder gets a config made from its own."""
     notes: Notes = {}
-    home = contents.origin.folder
+    home = layout.origin.folder
     if home:
         weights = [*weight_files(home, home.name), *components]
-        notes = copy_companions(home, folder, weights, {path.parent for path in components})
+        notes = copy_companions(home, folder, converted=weights, weight_folders={path.parent for path in components})
         for path in components:
-            (folder / path.relative_to(home)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / path.relative_to(home))
+            copied = folder / path.relative_to(home)
+            copied.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copied)
     if not (folder / CONFIG).is_file():
-        config = copy.deepcopy(contents.model.config)
-        config.architectures = [type(contents.model).__name__]
+        config = copy.deepcopy(layout.model.config)
+        config.architectures = [type(layout.model).__name__]
         config.to_json_file(folder / CONFIG)
-    rewrite_config(folder, contents.dtype.dtype.name, is_decoded=True)
+    rewrite_config(folder, layout.dtype.dtype.name, is_decoded=True)
     return notes

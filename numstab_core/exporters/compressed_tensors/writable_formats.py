@@ -5,11 +5,12 @@ from numstab_core.numerics.scaled.targets import ScaledFormat, Target
 
 
 def check_libraries() -> None:
+    """Raise NumstabError unless the libraries that write a quantised folder are installed and recent enough."""
     check_versions("Writing a quantised model", "compressed-tensors", "torch", "transformers")
 
 
 def is_writable(format: Target) -> bool:
-    """Whether compressed-tensors has a layout for weights in it."""
+    """Whether compressed-tensors has a layout for weights in this format."""
     if not isinstance(format, ScaledFormat):
         return False
     if format.element.name in ("int4", "int8"):
@@ -18,5 +19,5 @@ def is_writable(format: Target) -> bool:
 
 
 def needs_bf16(format: Target) -> bool:
-    """The library unpacks fp4 to bf16, and nothing else."""
+    """Whether a model with weights in this format must compute in bf16. The library unpacks fp4 to nothing else."""
     return isinstance(format, ScaledFormat) and format.element.name == "e2m1"
