@@ -9,19 +9,21 @@ from numstab_core.rules.rule import FindingText, Location, RuleTable
 
 PASSING_SCORE = 0.8  # the mean of six scores, so that one test that scores 0 is about all that can be lost
 
+_INVALID_VALUES = "invalid_values"  # the kind of finding for NaN and infinities, in every test
+
 
 @dataclass(frozen=True)
 class StabilityMeasure:
-    """One figure of one layer, on one input."""
+    """One figure of one layer on one input, with its bounds. It is the case that every table here is asked about."""
 
-    subject: str  # as a sentence about it begins
+    subject: str  # what was measured, in the words that a sentence about it begins with
     value: float
     low: float = 0.0
     high: float = math.inf
     layer: str = ""
     op: str = ""
-    nan: int = 0
-    inf: int = 0  # without those that mask
+    nan: int = 0  # how many of its values are NaN
+    inf: int = 0  # how many are infinite, without those that mask
     size: int = 1  # of a gradient, in elements
 
     @property
@@ -34,36 +36,41 @@ class StabilityMeasure:
 
     @property
     def per_element(self) -> float:
+        """The root mean square of a gradient whose norm is `value`."""
         return self.value / math.sqrt(self.size)
 
     def figure(self, kind: str) -> float:
-        """What is out of bounds, for a finding of this kind."""
-        if kind == "invalid_values" and self.invalid:
+        """The figure that is out of bounds, for a finding of this kind."""
+        if kind == _INVALID_VALUES and self.invalid:
             return self.invalid
-        return self.per_element if kind == "gradient_overflow" else self.value
+        return self.per_element if kind == gradient_overflow.kind else self.value
 
 
-_GUARD = "Find where the NaN or infinity first arises, and guard that op's domain or reload the weights."
-_INVALID = "Nothing that follows a NaN or an infinity can be trusted."
-_LARGE = "overflow_threshold. At its default of a million, fp32's own steps are a sixteenth apart."
+_GUARD_ADVICE = "Find where the NaN or infinity first arises, and guard that op's domain or reload the weights."
+_INVALID_BASIS = "Nothing that follows a NaN or an infinity can be trusted."
+_OVERFLOW_BASIS = "overflow_threshold. At its default of a million, fp32's own steps are a sixteenth apart."
 
-PARAMETER: RuleTable[StabilityMeasure] = RuleTable()  # the first that fires; `value` is its peak
+# For a parameter or a buffer, whose peak is `value`. Only the first rule that fires counts.
+PARAMETER: RuleTable[StabilityMeasure] = RuleTable()
 
 
-@PARAMETER.rule("invalid_values", Severity.UNSAFE, when=lambda tensor: tensor.invalid, basis=_INVALID)
+@PARAMETER.rule(_INVALID_VALUES, Severity.UNSAFE, when=lambda tensor: tensor.invalid, basis=_INVALID_BASIS)
 def invalid_parameter(tensor: StabilityMeasure) -> FindingText:
     return FindingText(
-        f"{tensor.subject} holds {tensor.nan:,} NaN and {counted(tensor.inf, 'infinite value')}.", _GUARD
+        f"{tensor.subject} holds {tensor.nan:,} NaN and {counted(tensor.inf, 'infinite value')}.", _GUARD_ADVICE
     )
 
 
-@PARAMETER.rule("extreme_parameters", Severity.RISKY, when=lambda tensor: tensor.value > tensor.high, basis=_LARGE)
+@PARAMETER.rule(
+    "extreme_parameters", Severity.RISKY, when=lambda tensor: tensor.value > tensor.high, basis=_OVERFLOW_BASIS
+)
 def extreme_parameter(tensor: StabilityMeasure) -> FindingText:
     advice = "Check the initialisation and the learning rate, or add weight decay."
     return FindingText(f"{tensor.subject} reaches {tensor.value:.3g}.", advice)
 
 
-RAISED: RuleTable[StabilityMeasure] = RuleTable()  # `subject` says what raised what
+# For a test that raised. `subject` says which, and what it raised.
+RAISED: RuleTable[StabilityMeasure] = RuleTable()
 
 
 @RAISED.rule("exception", Severity.UNSAFE, when=lambda _: True, basis="A test that cannot run has not passed.")
@@ -71,23 +78,25 @@ def exception(test: StabilityMeasure) -> FindingText:
     return FindingText(f"{test.subject}.", "Check the inputs' shapes and types against what the model takes.")
 
 
+# For the model's output.
 FORWARD: RuleTable[StabilityMeasure] = RuleTable()
 
 
-@FORWARD.rule("invalid_values", Severity.UNSAFE, when=lambda output: output.invalid, basis=_INVALID)
+@FORWARD.rule(_INVALID_VALUES, Severity.UNSAFE, when=lambda output: output.invalid, basis=_INVALID_BASIS)
 def invalid_output(output: StabilityMeasure) -> FindingText:
-    return FindingText(f"{output.subject} holds {counted(output.invalid, 'NaN or infinite value')}.", _GUARD)
+    return FindingText(f"{output.subject} holds {counted(output.invalid, 'NaN or infinite value')}.", _GUARD_ADVICE)
 
 
-ACTIVATION: RuleTable[StabilityMeasure] = RuleTable()  # `value` is an op's peak
+# For an op's result, whose peak is `value`.
+ACTIVATION: RuleTable[StabilityMeasure] = RuleTable()
 
 
-@ACTIVATION.rule("invalid_values", Severity.UNSAFE, when=lambda op: op.invalid, basis=_INVALID)
+@ACTIVATION.rule(_INVALID_VALUES, Severity.UNSAFE, when=lambda op: op.invalid, basis=_INVALID_BASIS)
 def invalid_activation(op: StabilityMeasure) -> FindingText:
-    return FindingText(f"{op.subject} gives {counted(op.invalid, 'NaN or infinite value')}.", _GUARD)
+    return FindingText(f"{op.subject} gives {counted(op.invalid, 'NaN or infinite value')}.", _GUARD_ADVICE)
 
 
-@ACTIVATION.rule("activation_overflow", Severity.UNSAFE, when=lambda op: op.value > op.high, basis=_LARGE)
+@ACTIVATION.rule("activation_overflow", Severity.UNSAFE, when=lambda op: op.value > op.high, basis=_OVERFLOW_BASIS)
 def activation_overflow(op: StabilityMeasure) -> FindingText:
     advice = "Normalise before this layer, or scale its weights down."
     return FindingText(f"{op.subject} reaches {op.value:.3g}, above {op.high:g}.", advice)
@@ -104,9 +113,12 @@ def activation_underflow(op: StabilityMeasure) -> FindingText:
     return FindingText(f"{op.subject} peaks at {op.value:.3g}, below {op.low:g}.", advice)
 
 
-PRECISION: RuleTable[StabilityMeasure] = (
-    RuleTable()
-)  # `value` is the output's relative error, and `subject` where it starts
+# On a constant input, the tolerance is at least this many times what a few roundings before each norm do to the output.
+# No fp32 model could avoid that error, and the estimate of it rests on one random draw.
+UNAVOIDABLE_ERROR_MARGIN = 4
+
+# For fp32 against fp64. `value` is the output's relative error, and `subject` is the op at which that starts.
+PRECISION: RuleTable[StabilityMeasure] = RuleTable()
 
 
 @PRECISION.rule(
@@ -123,12 +135,14 @@ def precision_loss(error: StabilityMeasure) -> FindingText:
 
 
 PERTURBATION = 1e-4  # of each input, relative
-LOSS: RuleTable[StabilityMeasure] = RuleTable()  # `value` is its variation under the perturbations
+
+# For the loss. `value` is its relative variation under the perturbations, or the loss itself if that is not finite.
+LOSS: RuleTable[StabilityMeasure] = RuleTable()
 
 
-@LOSS.rule("invalid_values", Severity.UNSAFE, when=lambda loss: not math.isfinite(loss.value), basis=_INVALID)
+@LOSS.rule(_INVALID_VALUES, Severity.UNSAFE, when=lambda loss: not math.isfinite(loss.value), basis=_INVALID_BASIS)
 def invalid_loss(loss: StabilityMeasure) -> FindingText:
-    return FindingText(f"{loss.subject} is not finite.", _GUARD)
+    return FindingText(f"{loss.subject} is not finite.", _GUARD_ADVICE)
 
 
 @LOSS.rule(
@@ -144,12 +158,15 @@ def loss_instability(loss: StabilityMeasure) -> FindingText:
     )
 
 
-GRADIENT: RuleTable[StabilityMeasure] = RuleTable()  # the first that fires; `value` is a layer's norm
+# For a layer's gradient, whose norm is `value`. Only the first rule that fires counts.
+GRADIENT: RuleTable[StabilityMeasure] = RuleTable()
 
 
-@GRADIENT.rule("invalid_values", Severity.UNSAFE, when=lambda layer: not math.isfinite(layer.value), basis=_INVALID)
+@GRADIENT.rule(
+    _INVALID_VALUES, Severity.UNSAFE, when=lambda layer: not math.isfinite(layer.value), basis=_INVALID_BASIS
+)
 def invalid_gradient(layer: StabilityMeasure) -> FindingText:
-    return FindingText(f"{layer.subject} is not finite.", _GUARD)
+    return FindingText(f"{layer.subject} is not finite.", _GUARD_ADVICE)
 
 
 @GRADIENT.rule(

@@ -1,4 +1,4 @@
-"""The stability suite's settings and results."""
+"""The stability suite's tests and modes, and its results."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.stability_tests import PASSING_SCORE
 
 TESTS = ("parameters", "forward", "activations", "precision", "loss", "gradients")
+# The settings that each mode changes.
 MODES: dict[str, dict[str, Any]] = {
     "given": {},
     "quick": {"random_inputs": 5, "input_range": 1.0},
@@ -22,17 +23,19 @@ MODES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class LayerFinding(Finding):
+    """A finding of the stability suite."""
+
     value: float = float("nan")  # the figure that is out of bounds
 
 
 @dataclass(frozen=True)
 class CheckResult:
-    """One test on one input."""
+    """The result of one test on one input."""
 
-    score: float
+    score: float  # from 0 to 1
     metrics: dict[str, float]
     findings: list[LayerFinding] = field(default_factory=list)
-    ran: bool = True
+    ran: bool = True  # False if the forward pass that it needs raised
 
     @property
     def passed(self) -> bool:
@@ -41,6 +44,8 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class TestResult:
+    """The result of one test over all inputs."""
+
     passed: bool
     score: float
     message: str
@@ -49,6 +54,8 @@ class TestResult:
 
 @dataclass(frozen=True, eq=False)
 class StabilityReport:
+    """What `check_stability` returns: whether a model is sound in fp32, test by test and layer by layer."""
+
     source: str
     tests: dict[str, TestResult]
     findings: tuple[LayerFinding, ...]  # worst first
@@ -62,8 +69,10 @@ class StabilityReport:
 
     @property
     def passed(self) -> bool:
-        unsafe = any(finding.severity == Severity.UNSAFE for finding in self.findings)
-        return self.score >= PASSING_SCORE and all(test.passed for test in self.tests.values()) and not unsafe
+        has_unsafe_finding = any(finding.severity == Severity.UNSAFE for finding in self.findings)
+        return (
+            self.score >= PASSING_SCORE and all(test.passed for test in self.tests.values()) and not has_unsafe_finding
+        )
 
     @property
     def advice(self) -> list[str]:
@@ -72,7 +81,12 @@ class StabilityReport:
     @property
     def headline(self) -> str:
         failed = [name for name, test in self.tests.items() if not test.passed]
-        outcome = "passes" if self.passed else f"fails on {listed(failed)}" if failed else "fails"
+        if self.passed:
+            outcome = "passes"
+        elif failed:
+            outcome = f"fails on {listed(failed)}"
+        else:
+            outcome = "fails"
         return f"The model {outcome}, with a score of {self.score:.2f}."
 
     def to_json(self) -> str:
