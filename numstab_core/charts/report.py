@@ -1,10 +1,11 @@
-"""Any Run as one HTML file that needs no network. All text goes through `escape`."""
+"""Makes any Run into one HTML file that needs no network. All text goes through `escape`."""
 
 from collections.abc import Iterator
 from functools import partial
 from html import escape
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -36,16 +37,33 @@ from numstab_core.results.table import at_step, has_steps
 from numstab_core.results.wording import figure_text
 
 _OPENING = "<!doctype html>\n<!-- Written by numstab. -->"
-_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
-_MOST_LISTED, _MOST_ROWS, _MOST_CHARTS = 200, 25, 8
-_AXIS = {"gridcolor": "rgba(128,128,128,0.2)", "zerolinecolor": "rgba(128,128,128,0.4)", "automargin": True}
-_CLEAR = "rgba(0,0,0,0)"
-_LOOK = {"font_color": "#7A7F89", "paper_bgcolor": _CLEAR, "plot_bgcolor": _CLEAR, "xaxis": _AXIS, "yaxis": _AXIS}
+_CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+)
+_MOST_LISTED = 200  # lines of a folded list
+_MOST_ROWS = 25  # of the table
+_MOST_HISTORY_CHARTS = 8
 
-Chart = tuple[str, str, go.Figure]  # with its title and caption
+# Greys and transparency, which suit both a light and a dark page.
+_AXIS = {"gridcolor": "rgba(128,128,128,0.2)", "zerolinecolor": "rgba(128,128,128,0.4)", "automargin": True}
+_TRANSPARENT = "rgba(0,0,0,0)"
+_CHART_LAYOUT = {
+    "font_color": "#7A7F89",
+    "paper_bgcolor": _TRANSPARENT,
+    "plot_bgcolor": _TRANSPARENT,
+    "xaxis": _AXIS,
+    "yaxis": _AXIS,
+}
+
+
+class _ReportChart(NamedTuple):
+    title: str
+    caption: str
+    figure: go.Figure
 
 
 def objection_to_replacing(path: Path) -> str | None:
+    """Why a report must not be written over this file, or None if the file is an earlier report."""
     with path.open("rb") as file:
         is_report = file.read(len(_OPENING)) == _OPENING.encode()
     return None if is_report else "exists and is not a report from numstab"
@@ -58,127 +76,159 @@ def report_html(run: Run, include_text: bool = False) -> str:
     style = files(__package__).joinpath("report.css").read_text("utf-8")
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"{_text('title', f'{run.source} · numstab')}<style>{style}</style><script>{get_plotlyjs()}</script>"
+        f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">'
+        f"{_element('title', f'{run.source} · numstab')}<style>{style}</style><script>{get_plotlyjs()}</script>"
     )
     body = (
-        _text("h1", headline(run)),
-        f"<p>{_text('code', run.source)} · {escape(run.evidence)}</p>",
-        f"<div class='cards'>{''.join(_cards(run))}</div>",
+        _element("h1", headline(run)),
+        f"<p>{_element('code', run.source)} · {escape(run.evidence)}</p>",
+        f"<div class='cards'>{''.join(_format_cards(run))}</div>",
         *_findings(run),
-        *(_chart(index, *chart) for index, chart in enumerate(_charts(run))),
+        *(_chart_html(index, chart) for index, chart in enumerate(_charts(run))),
         *_tables(run),
     )
     return "\n".join((_OPENING, f'<html lang="en"><head>{head}</head><body>', *body, "</body></html>\n"))
 
 
-def _text(tag: str, text: object) -> str:
+def _element(tag: str, text: object) -> str:
+    """An HTML element that holds this text, escaped."""
     return f"<{tag}>{escape(str(text))}</{tag}>"
 
 
 def _card(title: str, level: str, content: str) -> str:
+    """A box with a title and a badge for a verdict or a severity. `content` is HTML."""
     badge = f"<span class='badge' style='--colour: {VERDICT_COLOURS.get(level, NEUTRAL)}'>{escape(level)}</span>"
-    return f"<section><header>{_text('b', title)}{badge}</header>{content}</section>"
+    return f"<section><header>{_element('b', title)}{badge}</header>{content}</section>"
 
 
-def _folded(summary: str, lines: list[str]) -> str:
-    rest = [f"And {len(lines) - _MOST_LISTED:,} more."] * (len(lines) > _MOST_LISTED)
-    items = "".join(_text("li", line) for line in (*lines[:_MOST_LISTED], *rest))
-    return f"<details>{_text('summary', f'{summary} ({len(lines):,})')}<ul>{items}</ul></details>" if lines else ""
+def _folded_list(summary: str, lines: list[str]) -> str:
+    """A list that opens on a click, or nothing if there are no lines."""
+    if not lines:
+        return ""
+    shown = lines[:_MOST_LISTED]
+    if len(lines) > _MOST_LISTED:
+        shown.append(f"And {len(lines) - _MOST_LISTED:,} more.")
+    heading = _element("summary", f"{summary} ({len(lines):,})")
+    items = "".join(_element("li", line) for line in shown)
+    return f"<details>{heading}<ul>{items}</ul></details>"
 
 
-def _cards(run: Run) -> Iterator[str]:
-    for found in format_summaries(run):
-        lines = presentation(run).card_notes(run, found)
-        if found.bytes_before:
-            lines.append(f"{size_text(found.bytes_after)}, from {size_text(found.bytes_before)}")
-        yield _card(found.title, found.verdict, "".join(_text("small", line) for line in lines))
+def _format_cards(run: Run) -> Iterator[str]:
+    for summary in format_summaries(run):
+        lines = presentation(run).card_notes(run, summary)
+        if summary.bytes_before:
+            lines.append(f"{size_text(summary.bytes_after)}, from {size_text(summary.bytes_before)}")
+        yield _card(summary.title, summary.verdict, "".join(_element("small", line) for line in lines))
 
 
 def _findings(run: Run) -> Iterator[str]:
-    yield _text("h2", "Findings")
+    yield _element("h2", "Findings")
     if not any(finding.is_serious for finding in run.findings):
-        yield _text("p", "Nothing unsafe or risky was found.")
+        yield _element("p", "Nothing unsafe or risky was found.")
     for worst, *others in group_findings(run.findings):
-        more = _folded("More like it", [finding.message for finding in others])
-        yield _card(
-            finding_title(worst), worst.severity, _text("p", worst.message) + _text("small", worst.advice) + more
-        )
+        similar = _folded_list("More like it", [finding.message for finding in others])
+        content = _element("p", worst.message) + _element("small", worst.advice) + similar
+        yield _card(finding_title(worst), worst.severity, content)
     for remark in presentation(run).remarks(run):
-        yield _text("p", remark)
+        yield _element("p", remark)
 
 
-def _curves(run: Run) -> Iterator[Chart]:
-    if len(curves := TrainingDetails.of(run).curves.frame()):
-        yield "Curves", "Dotted lines mark the findings.", curves_chart(curves, run.findings)
+def _curve_charts(run: Run) -> Iterator[_ReportChart]:
+    curves = TrainingDetails.of(run).curves.frame()
+    if len(curves):
+        yield _ReportChart("Curves", "Dotted lines mark the findings.", curves_chart(curves, run.findings))
 
 
-def _ranges(run: Run) -> Iterator[Chart]:
-    for history in HistoryDetails.of(run).histories[:_MOST_CHARTS]:
-        chart = range_chart(pd.DataFrame(history.operations))
-        yield history.name, "The range and the mean of the finite values, after each operation.", chart
+def _range_charts(run: Run) -> Iterator[_ReportChart]:
+    caption = "The range and the mean of the finite values, after each operation."
+    for history in HistoryDetails.of(run).histories[:_MOST_HISTORY_CHARTS]:
+        yield _ReportChart(history.name, caption, range_chart(pd.DataFrame(history.operations)))
 
 
-def _positions(run: Run) -> Iterator[Chart]:
-    if (data := TraceDetails.of(run).data) and data.by_position:
-        yield "Error by position", positions.CAPTION, positions.position_chart(data.by_position, run.thresholds)
+def _position_charts(run: Run) -> Iterator[_ReportChart]:
+    data = TraceDetails.of(run).data
+    if data and data.by_position:
+        figure = positions.position_chart(data.by_position, run.thresholds)
+        yield _ReportChart("Error by position", positions.CAPTION, figure)
 
 
-def _peaks(run: Run) -> Iterator[Chart]:
-    if len(narrow := run.table.query("role == 'activation' and dtype == format")):
+def _peak_charts(run: Run) -> Iterator[_ReportChart]:
+    narrow_ops = run.table.query("role == 'activation' and dtype == format")
+    if len(narrow_ops):
         caption = "The largest value that reaches the output, for each op that runs in this format."
-        yield "Peak along execution", caption, timeline(narrow, MEASURES["peak"], run.thresholds)
+        yield _ReportChart("Peak along execution", caption, timeline(narrow_ops, MEASURES["peak"], run.thresholds))
 
 
-def _shares(run: Run) -> Iterator[Chart]:
+def _share_charts(run: Run) -> Iterator[_ReportChart]:
     if len(run.table):
-        yield "Ops by their share of the error", MEASURES["share"].explanation, share_chart(ranked_ops(run.table))
+        figure = share_chart(ranked_ops(run.table))
+        yield _ReportChart("Ops by their share of the error", MEASURES["share"].explanation, figure)
 
 
-_OWN_CHARTS = {
-    ExtraChart.CURVES: _curves,
-    ExtraChart.RANGES: _ranges,
-    ExtraChart.POSITIONS: _positions,
-    ExtraChart.PEAKS: _peaks,
-    ExtraChart.SHARES: _shares,
+_EXTRA_CHARTS = {
+    ExtraChart.CURVES: _curve_charts,
+    ExtraChart.RANGES: _range_charts,
+    ExtraChart.POSITIONS: _position_charts,
+    ExtraChart.PEAKS: _peak_charts,
+    ExtraChart.SHARES: _share_charts,
 }
 
 
-def _charts(run: Run) -> Iterator[Chart]:
-    table, limits, measure = run.table, run.thresholds, presentation(run).measure
-    for chart in presentation(run).charts:
-        yield from _OWN_CHARTS[chart](run)
-    if table.empty:
-        return
-    caption = f"{measure.explanation} A cell that holds several shows the worst."
+def _charts(run: Run) -> Iterator[_ReportChart]:
+    """The charts that only this kind of Run has, and then those of its table."""
+    for extra_chart in presentation(run).charts:
+        yield from _EXTRA_CHARTS[extra_chart](run)
+    if not run.table.empty:
+        yield from _table_charts(run)
+
+
+def _table_charts(run: Run) -> Iterator[_ReportChart]:
+    """An overview of all steps or formats, and then the last step in detail."""
+    table = run.table
+    thresholds = run.thresholds
+    measure = presentation(run).measure
+    heatmap_caption = f"{measure.explanation} A cell that holds several shows the worst."
     if has_steps(table):
-        yield "Layer by step", caption, step_heatmap(table, measure, limits)
+        yield _ReportChart("Layer by step", heatmap_caption, step_heatmap(table, measure, thresholds))
     elif len(run.verdicts) > 1:
-        yield "Layer by format", caption, overview(table, measure, limits)
-    last, lost = at_step(table), MEASURES["bits_lost"]
-    worst = worst_rows(last, measure, 1)["format"].iloc[0]
-    when = f", at step {last['step'].iloc[0]:,}" if has_steps(table) else ""
-    yield f"Layer by component{when}", caption, heatmap(last, [worst], measure, limits)
-    yield f"Timeline{when}", lost.explanation, timeline(last, lost, limits)
-    caption = f"{lost.explanation} Boxes span the quartiles, and whiskers the extremes."
-    yield f"Op types in {worst}{when}", caption, box_plot(last[last["format"] == worst], lost, "op_type", limits)
+        yield _ReportChart("Layer by format", heatmap_caption, overview(table, measure, thresholds))
+
+    last_step = at_step(table)
+    when = f", at step {last_step['step'].iloc[0]:,}" if has_steps(table) else ""
+    worst_format = worst_rows(last_step, measure, 1)["format"].iloc[0]
+    by_component = heatmap(last_step, [worst_format], measure, thresholds)
+    yield _ReportChart(f"Layer by component{when}", heatmap_caption, by_component)
+
+    bits_lost = MEASURES["bits_lost"]
+    yield _ReportChart(f"Timeline{when}", bits_lost.explanation, timeline(last_step, bits_lost, thresholds))
+    box_caption = f"{bits_lost.explanation} Boxes span the quartiles, and whiskers the extremes."
+    by_op_type = box_plot(last_step[last_step["format"] == worst_format], bits_lost, "op_type", thresholds)
+    yield _ReportChart(f"Op types in {worst_format}{when}", box_caption, by_op_type)
 
 
-def _chart(index: int, title: str, caption: str, figure: go.Figure) -> str:
-    figure.layout.template = go.layout.Template(layout=_LOOK)
-    drawn = figure.to_html({"displaylogo": False}, include_plotlyjs=False, full_html=False, div_id=f"chart{index}")
-    return f"{_text('h2', title)}{_text('small', caption)}{drawn}"
+def _chart_html(index: int, chart: _ReportChart) -> str:
+    chart.figure.layout.template = go.layout.Template(layout=_CHART_LAYOUT)
+    figure_html = chart.figure.to_html(
+        config={"displaylogo": False}, include_plotlyjs=False, full_html=False, div_id=f"chart{index}"
+    )
+    return f"{_element('h2', chart.title)}{_element('small', chart.caption)}{figure_html}"
 
 
 def _tables(run: Run) -> Iterator[str]:
     if len(run.table):
         rows = presentation(run).worst(run.table).head(_MOST_ROWS)
-        yield _text("h2", "The worst rows")
-        yield _text("small", " ".join(f"{key}: {MEASURES[key].explanation}" for key in rows if key in MEASURES))
-        shown = {
-            str(key): partial(figure_text, spec=".4g", infinite=MEASURES[key].infinite if key in MEASURES else "inf")
-            for key in rows.select_dtypes("float")
-        }
-        yield f"<div class='wide'>{rows.to_html(index=False, border=0, formatters=shown, na_rep='undefined')}</div>"
-    yield _folded("Unmatched", presentation(run).unmatched(run))
-    yield _folded("Not measured", [f"{entry.name}: {entry.reason}" for entry in unread_first(run)])
+        legend = " ".join(f"{column}: {MEASURES[column].explanation}" for column in rows if column in MEASURES)
+        yield _element("h2", "The worst rows")
+        yield _element("small", legend)
+        yield f"<div class='wide'>{_table_html(rows)}</div>"
+    yield _folded_list("Unmatched", presentation(run).unmatched(run))
+    yield _folded_list("Not measured", [f"{entry.name}: {entry.reason}" for entry in unread_first(run)])
+
+
+def _table_html(rows: pd.DataFrame) -> str:
+    formatters = {}
+    for column in map(str, rows.select_dtypes("float")):
+        infinite = MEASURES[column].infinite if column in MEASURES else "inf"
+        formatters[column] = partial(figure_text, spec=".4g", infinite=infinite)
+    html: str = rows.to_html(index=False, border=0, formatters=formatters, na_rep="undefined")
+    return html

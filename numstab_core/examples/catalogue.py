@@ -4,13 +4,19 @@ from typing import NamedTuple
 
 from numstab_core.examples.example_checkpoints import LABEL
 
-TRANSFORMER, FAULTY_EXPORT, UNSTABLE = "example:transformer", "example:faulty-export", "example:unstable"
-TRAINING, HISTORY = "example:training", "example:history"
-FAULTY_PORT, GRAPH = "example:faulty-port", "example:onnx"
-GALLERY = "gallery:"
+TRANSFORMER = "example:transformer"
+FAULTY_EXPORT = "example:faulty-export"
+FAULTY_PORT = "example:faulty-port"
+GRAPH = "example:onnx"
+UNSTABLE = "example:unstable"
+TRAINING = "example:training"
+HISTORY = "example:history"
+GALLERY = "gallery:"  # the start of the address of each model in gallery.py
 
 
 class CatalogueEntry(NamedTuple):
+    """What the pages show of an example: its title, and a sentence on what goes wrong in it."""
+
     title: str
     story: str
 
@@ -53,4 +59,4 @@ EXAMPLES = {
     ),
 }
 EXHIBITS = [address for address in EXAMPLES if address.startswith(GALLERY)]
-ONLY_RUN = [GRAPH, *EXHIBITS]  # they have no checkpoint to open
+ONLY_RUN = [GRAPH, *EXHIBITS]  # these can be run, but have no checkpoint to scan

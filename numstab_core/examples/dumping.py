@@ -1,4 +1,4 @@
-"""Plain torch that dumps a model's module outputs in the order in which they are made, for `compare`."""
+"""The code that the Compare page offers: plain torch that saves each module's output, in the order of execution."""
 
 DUMPING = """import torch
 

@@ -11,34 +11,40 @@ from numpy.typing import NDArray
 from numstab_core.numerics.formats import FORMATS
 
 LABEL = "Example transformer"
-VOCABULARY, WIDTH, HIDDEN, LAYERS, HEADS, CONTEXT = 256, 64, 192, 6, 4, 128
+VOCABULARY = 256  # a token is a byte
+CONTEXT = 128  # tokens
+WIDTH = 64
+HIDDEN = 192  # the width inside each MLP
+LAYERS = 6
+HEADS = 4
 
 
 def example_weights() -> dict[str, NDArray[np.float32]]:
+    """The example's weights by name, which are the same at every call."""
     random = np.random.default_rng(0)
 
     def matrix(rows: int, columns: int, std: float | None = None) -> NDArray[np.float32]:
         return random.normal(0, std or columns**-0.5, (rows, columns)).astype(np.float32)
 
-    def gain() -> NDArray[np.float32]:
+    def norm_gain() -> NDArray[np.float32]:
         return random.lognormal(0, 0.25, WIDTH).astype(np.float32)
 
     weights = {
-        "embed_tokens.weight": matrix(VOCABULARY, WIDTH, 1),
-        "embed_positions.weight": matrix(CONTEXT, WIDTH, 0.3),
+        "embed_tokens.weight": matrix(VOCABULARY, WIDTH, std=1),
+        "embed_positions.weight": matrix(CONTEXT, WIDTH, std=0.3),
     }
     for layer in range(LAYERS):
         block = {
-            "attn_norm.weight": gain(),
+            "attn_norm.weight": norm_gain(),
             "attn.qkv.weight": matrix(3 * WIDTH, WIDTH),
             "attn.out.weight": matrix(WIDTH, WIDTH),
-            "mlp_norm.weight": gain(),
+            "mlp_norm.weight": norm_gain(),
             "mlp.up.weight": matrix(HIDDEN, WIDTH),
-            "mlp.up.bias": matrix(1, HIDDEN, 0.05)[0],
+            "mlp.up.bias": matrix(1, HIDDEN, std=0.05)[0],
             "mlp.down.weight": matrix(WIDTH, HIDDEN),
         }
         weights |= {f"layers.{layer}.{name}": values for name, values in block.items()}
-    weights |= {"norm.weight": gain(), "lm_head.weight": matrix(VOCABULARY, WIDTH)}
+    weights |= {"norm.weight": norm_gain(), "lm_head.weight": matrix(VOCABULARY, WIDTH)}
 
     # A bias that was frozen at its initial value.
     weights["layers.0.mlp.up.bias"][:] = 0

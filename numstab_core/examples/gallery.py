@@ -10,6 +10,8 @@ from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 
 
 class Stage(nn.Module):
+    """A function as a module, so that findings can name it."""
+
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.function = function
@@ -20,6 +22,8 @@ class Stage(nn.Module):
 
 @dataclass(frozen=True)
 class Exhibit:
+    """One way to fail: a function that makes the input, and the named steps that are applied to it in turn."""
+
     inputs: Callable[[], Tensor]
     stages: dict[str, Callable[[Tensor], Tensor]]
 
@@ -41,6 +45,7 @@ def _running_total(x: Tensor) -> Tensor:
     return total
 
 
+# catalogue.py says what goes wrong in each.
 GALLERY = {
     "square": Exhibit(
         lambda: _normal(4, 32).index_fill(1, torch.tensor(5), 400),

@@ -1,10 +1,12 @@
-"""Ready-made checks for the form: layers, losses and known bugs. Each is only an expression, so it can be edited."""
+"""Ready-made gradient checks for the dashboard: layers, losses and known bugs, as expressions that can be edited."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class RandomValues:
+    """An input that is drawn at random, as the form's fields describe it."""
+
     shape: str
     distribution: str = "normal"
     scale: float = 1.0
@@ -12,12 +14,17 @@ class RandomValues:
 
 @dataclass(frozen=True)
 class Preset:
+    """What the gradient check's form is filled with."""
+
     expression: str
-    inputs: dict[str, RandomValues | str]  # a string is typed numbers
-    gradients: dict[str, str] = field(default_factory=dict)
+    inputs: dict[str, RandomValues | str]  # a string holds the numbers themselves, as a user would type them
+    gradients: dict[str, str] = field(default_factory=dict)  # a hand-written backward, by the input's name
 
 
-_X, _ROW, _HEADS = RandomValues("8, 16"), RandomValues("16"), RandomValues("2, 6, 8")
+_X = RandomValues("8, 16")
+_ROW = RandomValues("16")
+_HEADS = RandomValues("2, 6, 8")
+
 EXAMPLE_BUG = "Bug: softmax without its second term"
 PRESETS = {
     "Log-sum-exp of a product": Preset("logsumexp(x @ w, -1)", {"x": _X, "w": RandomValues("16, 12")}),
@@ -28,7 +35,9 @@ PRESETS = {
     "RMS norm": Preset("rms_norm(x, weight)", {"x": _X, "weight": _ROW}),
     "Causal attention": Preset("attention(q, k, v, is_causal=True)", {"q": _HEADS, "k": _HEADS, "v": _HEADS}),
     "GELU": Preset("gelu(x)", {"x": _X}),
-    "Cross-entropy": Preset("cross_entropy(x, target)", {"x": _X, "target": RandomValues("8", "integers", 16.0)}),
+    "Cross-entropy": Preset(
+        "cross_entropy(x, target)", {"x": _X, "target": RandomValues("8", distribution="integers", scale=16.0)}
+    ),
     "Convolution": Preset(
         "conv2d(x, w, padding=1)", {"x": RandomValues("1, 3, 8, 8"), "w": RandomValues("4, 3, 3, 3")}
     ),

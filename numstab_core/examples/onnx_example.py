@@ -14,7 +14,9 @@ from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources import onnx_models
 from numstab_core.models.sources.loaded_model import LoadedModel
 
-_WIDTH, _TOKENS, _BATCHES = 32, 16, 8
+_WIDTH = 32
+_TOKENS = 16
+_BATCHES = 8
 
 _GRAPH = f"""<ir_version: 10, opset_import: ["": 21]>
 attention (float[batch, tokens, {_WIDTH}] embeddings, int64[batch, tokens] attention_mask)
@@ -37,16 +39,19 @@ attention (float[batch, tokens, {_WIDTH}] embeddings, int64[batch, tokens] atten
 
 
 def load_graph(label: str, progress: Progress) -> LoadedModel:
-    """It is written to a file and read back, as a user's own would be. Each input has one more token of padding."""
-    random, model = np.random.default_rng(0), onnx.parser.parse_model(_GRAPH)
-    floats = {"one": 1.0, "finfo_min": np.finfo(np.float32).min, "root_of_width": _WIDTH**0.5} | {
-        f"{name}_weight": random.normal(0, _WIDTH**-0.5, (_WIDTH, _WIDTH))
-        for name in ("query", "key", "value", "output")
-    }
-    constants = {name: np.asarray(values, np.float32) for name, values in floats.items()} | {
-        "query_axis": np.array([1])
-    }
+    """Build the example with its inputs, each of which has one more token of padding.
+
+    It is written to a file and read back, as a user's own would be.
+    """
+    random = np.random.default_rng(0)
+    floats = {"one": 1.0, "finfo_min": np.finfo(np.float32).min, "root_of_width": _WIDTH**0.5}
+    constants = {name: np.asarray(value, np.float32) for name, value in floats.items()}
+    for name in ("query", "key", "value", "output"):
+        constants[f"{name}_weight"] = random.normal(0, _WIDTH**-0.5, (_WIDTH, _WIDTH)).astype(np.float32)
+
+    model = onnx.parser.parse_model(_GRAPH)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(values, name) for name, values in constants.items())
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1]), "query_axis"))
     for node in model.graph.node:
         node.name = f"attention.{node.output[0]}"
     batches = [
@@ -57,5 +62,6 @@ def load_graph(label: str, progress: Progress) -> LoadedModel:
         for padding in range(_BATCHES)
     ]
     with tempfile.TemporaryDirectory(prefix="numstab-") as folder:
-        onnx.save(model, path := Path(folder, "attention.onnx"))
+        path = Path(folder, "attention.onnx")
+        onnx.save(model, path)
         return onnx_models.load(path, InputOptions(batches), progress, label)

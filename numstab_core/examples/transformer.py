@@ -1,4 +1,4 @@
-"""The example transformer as a module that can be run. Its weights and their flaws are in weights.py."""
+"""The example transformer as a module that can be run. Its weights and their flaws are in example_checkpoints.py."""
 
 from collections.abc import Sequence
 
@@ -19,11 +19,15 @@ from numstab_core.examples.example_checkpoints import (
 from numstab_core.models.inputs.built_in_texts import TEXTS
 from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 
+_NORM_EPS = 1e-5
+_DEFAULT_TEXT = "Weights that fit a format can still overflow it when they run."
+
 
 class Attention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.out = nn.Linear(WIDTH, WIDTH, bias=False)
         self.scale = (WIDTH // HEADS) ** 0.5
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -38,14 +42,13 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.attn_norm, self.attn, self.mlp_norm = nn.RMSNorm(WIDTH, 1e-5), Attention(), nn.RMSNorm(WIDTH, 1e-5)
+        self.attn_norm = nn.RMSNorm(WIDTH, eps=_NORM_EPS)
+        self.attn = Attention()
+        self.mlp_norm = nn.RMSNorm(WIDTH, eps=_NORM_EPS)
         self.mlp = nn.Sequential()
-        for name, layer in {
-            "up": nn.Linear(WIDTH, HIDDEN),
-            "act": nn.GELU(),
-            "down": nn.Linear(HIDDEN, WIDTH, False),
-        }.items():
-            self.mlp.add_module(name, layer)
+        self.mlp.add_module("up", nn.Linear(WIDTH, HIDDEN))
+        self.mlp.add_module("act", nn.GELU())
+        self.mlp.add_module("down", nn.Linear(HIDDEN, WIDTH, bias=False))
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden + self.attn(self.attn_norm(hidden))
@@ -56,9 +59,11 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embed_tokens, self.embed_positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.embed_tokens = nn.Embedding(VOCABULARY, WIDTH)
+        self.embed_positions = nn.Embedding(CONTEXT, WIDTH)
         self.layers = nn.Sequential(*(Block() for _ in range(LAYERS)))
-        self.norm, self.lm_head = nn.RMSNorm(WIDTH, 1e-5), nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.norm = nn.RMSNorm(WIDTH, eps=_NORM_EPS)
+        self.lm_head = nn.Linear(WIDTH, VOCABULARY, bias=False)
 
     def forward(self, tokens: Tensor) -> dict[str, Tensor]:
         hidden = self.embed_tokens(tokens) + self.embed_positions(torch.arange(tokens.shape[1], device=tokens.device))
@@ -72,7 +77,7 @@ def _example_model() -> Transformer:
 
 
 def faulty_port() -> Transformer:
-    """It divides the attention scores by the root of the model's width, where that should be a head's."""
+    """The example with a bug: it divides attention's scores by the root of the model's width, and not a head's."""
     model = _example_model()
     for module in model.modules():
         if isinstance(module, Attention):
@@ -80,11 +85,18 @@ def faulty_port() -> Transformer:
     return model
 
 
-def load_example(several_batches: bool = False, own: Sequence[str] = ()) -> LoadedModel:
-    """`own` are the user's texts, which come before the several built-in ones, or replace the single one."""
-    if (longest := max((len(text.encode()) for text in own), default=0)) > CONTEXT:
+def load_example(several_batches: bool = False, user_texts: Sequence[str] = ()) -> LoadedModel:
+    """The example with a batch for each text.
+
+    With `several_batches`, the built-in texts follow the user's. Without it, one is used only if the user gave none.
+    """
+    longest = max((len(text.encode()) for text in user_texts), default=0)
+    if longest > CONTEXT:
         raise NumstabError(f"The text has {longest:,} bytes, and the limit for this model is {CONTEXT}.")
-    texts = (
-        [*own, *TEXTS] if several_batches else own or ["Weights that fit a format can still overflow it when they run."]
-    )
-    return from_module(_example_model(), [torch.tensor([list(text.encode()[:CONTEXT])]) for text in texts], LABEL)
+    texts = list(user_texts)
+    if several_batches:
+        texts += TEXTS
+    elif not texts:
+        texts = [_DEFAULT_TEXT]
+    batches = [torch.tensor([list(text.encode()[:CONTEXT])]) for text in texts]
+    return from_module(_example_model(), batches, LABEL)

@@ -1,7 +1,7 @@
 """Writes a graph with the types and casts that a `CastPlan` stands for. Inputs and outputs stay in fp32."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ from numstab_core.numerics.rounding import round_to
 from numstab_core.results.vocabulary import Recipe
 
 WRITABLE = ("fp16", "fp32")  # onnxruntime loads few ops in bf16, and ONNX has no bf16 Conv before opset 22
-_MOST_IN_ONE_FILE = 1_900_000_000  # protobuf stops at 2 GiB
+_MOST_IN_ONE_FILE = 1_900_000_000  # bytes. Protobuf stops at 2 GiB.
 _SMALLEST_EXTERNAL = 1024  # bytes. Shape inference needs small constants in the graph itself.
-_SUFFIXES = {FLOAT: "fp32", FLOAT16: "fp16"}
+_OLDEST_IR_VERSION = 4  # before it, weights had to be inputs too
+_TYPE_SUFFIXES = {FLOAT: "fp32", FLOAT16: "fp16"}
 
 
 class OnnxExporter:
@@ -40,7 +41,7 @@ class OnnxExporter:
         return {}
 
     def open(self, precision: Precision, destination: Path) -> Executable:
-        """The file in its own types. Its ranges are traced on the original, which has the values before rounding."""
+        """Load the file, to run in its own types. Ranges are traced on the original, whose values are unrounded."""
         written = OnnxModel(read_graph(destination, destination.name))
         written.also_scored = self._model.also_scored
         as_typed = written.under(replace(precision, recipe=Recipe.LOAD))
@@ -48,11 +49,14 @@ class OnnxExporter:
 
 
 def write_graph(graph: Graph, cast_plan: CastPlan, path: Path) -> None:
-    """A large one has its weights in a file beside it. Raises NumstabError unless ONNX and onnxruntime accept it."""
+    """Write the graph, with a large one's weights in a file beside it.
+
+    Raises NumstabError unless ONNX and onnxruntime accept the result.
+    """
     model = onnx.ModelProto()
     model.CopyFrom(graph.shell)
-    model.ir_version = max(model.ir_version, 4)  # before that, weights had to be inputs too
-    _Writer(graph, cast_plan).fill(model.graph, graph.main, {})
+    model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
+    _GraphWriter(graph, cast_plan).write_body(model.graph, graph.main, outer_casts={})
     if cast_plan.stored_bytes(graph) > _MOST_IN_ONE_FILE:
         _store_externally(model.graph, f"{path.name}.data")
     onnx.save_model(model, path, "protobuf")
@@ -61,7 +65,7 @@ def write_graph(graph: Graph, cast_plan: CastPlan, path: Path) -> None:
         # The checker knows none of the fused ops that onnxruntime has put into ONNX's own domain.
         if all(node.proto.domain or onnx.defs.has(node.proto.op_type) for node in graph.nodes.values()):
             onnx.checker.check_model(path)
-    except Exception as error:
+    except Exception as error:  # onnxruntime's errors have no base class of their own
         raise NumstabError(f"Nothing was written, since the converted graph is refused: {cause_of(error)}") from error
 
 
@@ -79,77 +83,109 @@ def _store_externally(graph: Any, location: str) -> None:
 
 
 def casts_in(graph: Graph, cast_plan: CastPlan) -> int:
-    """How many values cross between the two formats."""
-    entering = {node.inputs[place] for node, places in cast_plan.operands.items() for place in places}
-    stored = {name for name in entering if name in graph.weights and cast_plan.is_stored_narrow(graph, name)}
-    wide_uses = (name for node in graph.nodes.values() for name, wanted in _wanted(node, cast_plan) if wanted == FLOAT)
-    return len(entering - stored) + len(cast_plan.results.keys() & {*wide_uses, *graph.returned})
+    """Count the values that are cast between fp32 and 16 bits when the graph runs."""
+    narrowed = {node.inputs[position] for node, positions in cast_plan.operands.items() for position in positions}
+    stored_narrow = {name for name in narrowed if name in graph.weights and cast_plan.is_stored_narrow(graph, name)}
+    used_in_fp32 = set(graph.returned)
+    for node in graph.nodes.values():
+        used_in_fp32.update(name for name, input_type in _input_types(node, cast_plan) if input_type == FLOAT)
+    widened = cast_plan.results.keys() & used_in_fp32
+    return len(narrowed - stored_narrow) + len(widened)
 
 
-def _wanted(node: Node, cast_plan: CastPlan) -> Iterator[tuple[str, int | None]]:
-    """Each operand with the type in which the node takes it if it is a float, or None for either."""
-    narrow = node.narrowable_inputs if node in cast_plan.operands else ()
-    for place, name in enumerate(node.inputs):
-        yield name, None if node.op in ANY_INPUT else FLOAT16 if place in narrow else FLOAT
+def _input_types(node: Node, cast_plan: CastPlan) -> Iterator[tuple[str, int | None]]:
+    """Yield each input's name, and the type that the node needs it in if it is a float. None stands for either."""
+    narrow_positions = node.narrowable_inputs if node in cast_plan.operands else ()
+    for position, name in enumerate(node.inputs):
+        if node.op in ANY_INPUT:
+            yield name, None
+        else:
+            yield name, FLOAT16 if position in narrow_positions else FLOAT
 
 
-class _Writer:
+@dataclass(frozen=True)
+class _Scope:
+    """The main graph, or the body of an If or a Loop, while it is being written."""
+
+    proto: Any  # the GraphProto that nodes are added to
+    made_here: set[str]  # the values that its own nodes make
+    casts: dict[str, str]  # the name of each value's copy in its other type, if it has one here or further out
+
+
+class _GraphWriter:
+    """Copies a graph into a GraphProto, with a Cast wherever a value is made in one type and used in the other."""
+
     def __init__(self, graph: Graph, cast_plan: CastPlan) -> None:
-        self._graph, self._cast_plan = graph, cast_plan
-        self._values, self._nodes = set(graph.elements), set(graph.nodes)
-        self._narrow = {
-            *cast_plan.results,
-            *(name for name in graph.weights if cast_plan.is_stored_narrow(graph, name)),
+        self._graph = graph
+        self._cast_plan = cast_plan
+        self._taken_value_names = set(graph.elements)
+        self._taken_node_names = set(graph.nodes)
+        narrow_weights = {name for name in graph.weights if cast_plan.is_stored_narrow(graph, name)}
+        self._in_fp16 = {*cast_plan.results, *narrow_weights}
+        # An output that is made in fp16 gets a new name, so that its cast to fp32 can have the old one.
+        self._renamed = {
+            name: unique(f"{name}_fp16", self._taken_value_names) for name in sorted(self._in_fp16 & graph.returned)
         }
-        # An output keeps its name, for its cast.
-        self._renamed = {name: unique(f"{name}_fp16", self._values) for name in sorted(self._narrow & graph.returned)}
 
-    def fill(self, target: Any, body: Body, outer_casts: dict[str, str]) -> None:
-        casts, target.name = dict(outer_casts), body.name  # the name of each value in its other type
-        target.input.extend(body.inputs)
+    def write_body(self, proto: Any, body: Body, outer_casts: dict[str, str]) -> None:
+        """Fill an empty GraphProto. `outer_casts` are those that the enclosing graphs have made so far."""
+        made_here = {name for node in body.nodes for name in node.outputs}
+        scope = _Scope(proto, made_here, casts=dict(outer_casts))
+        proto.name = body.name
+        proto.input.extend(body.inputs)
         for name in body.constants:
             if name in self._graph.readers or name in self._graph.returned:
-                target.initializer.append(self._constant(name))
-        made = {name for node in body.nodes for name in node.outputs}
+                proto.initializer.append(self._initializer(name))
         for node in body.nodes:
-            inputs = [self._as(wanted, name, target, casts, made) for name, wanted in _wanted(node, self._cast_plan)]
-            self._add_node(target, node, inputs, casts)
+            self._write_node(scope, node)
         for declared in body.outputs:
-            name = self._as(FLOAT, declared.name, target, casts, made)
-            if body is not self._graph.main and (declared.name not in made or name in (o.name for o in target.output)):
-                name = self._add(target, "Identity", name, unique(f"{name}_out", self._values))
-            target.output.add(name=name, type=declared.type)
+            name = self._value_in_type(scope, declared.name, FLOAT)
+            # Each output of an inner graph must be a value of its own, made by one of its nodes.
+            is_repeated = any(output.name == name for output in proto.output)
+            if body is not self._graph.main and (declared.name not in made_here or is_repeated):
+                copy_name = unique(f"{name}_out", self._taken_value_names)
+                self._add_unary_node(scope, "Identity", name, copy_name)
+                name = copy_name
+            proto.output.add(name=name, type=declared.type)
 
-    def _constant(self, name: str) -> Any:
+    def _initializer(self, name: str) -> Any:
         values = self._cast_plan.constants.get(name, self._graph.constants[name])
-        if name in self._narrow:
+        if name in self._in_fp16:
             values = round_to(values, FORMATS["fp16"]).astype("f2")
         return onnx.numpy_helper.from_array(values, name)
 
-    def _as(self, wanted: int | None, name: str, target: Any, casts: dict[str, str], made: set[str]) -> str:
-        """Each value is cast once, before its first use in the other type."""
-        own = self._renamed.get(name, name)
-        if name not in self._graph.floats or wanted in (None, FLOAT16 if name in self._narrow else FLOAT):
-            return own
-        assert wanted
-        if name not in casts:
-            other = name if own != name and name in made else unique(f"{name}_{_SUFFIXES[wanted]}", self._values)
-            casts[name] = self._add(target, "Cast", own, other, to=wanted)
-        return casts[name]
+    def _value_in_type(self, scope: _Scope, name: str, needed_type: int | None) -> str:
+        """The name under which a value has this type. If it needs a Cast, that is added once, before its first use."""
+        written_name = self._renamed.get(name, name)
+        written_type = FLOAT16 if name in self._in_fp16 else FLOAT
+        if name not in self._graph.floats or needed_type is None or needed_type == written_type:
+            return written_name
+        if name not in scope.casts:
+            if name in self._renamed and name in scope.made_here:
+                cast_name = name
+            else:
+                cast_name = unique(f"{name}_{_TYPE_SUFFIXES[needed_type]}", self._taken_value_names)
+            self._add_unary_node(scope, "Cast", written_name, cast_name, to=needed_type)
+            scope.casts[name] = cast_name
+        return scope.casts[name]
 
-    def _add(self, target: Any, op: str, source: str, result: str, **attributes: int) -> str:
-        name = unique(f"{result}_{op}", self._nodes)
-        target.node.append(onnx.helper.make_node(op, [source], [result], name, **attributes))
-        return result
+    def _add_unary_node(self, scope: _Scope, op: str, operand: str, result: str, **attributes: int) -> None:
+        node_name = unique(f"{result}_{op}", self._taken_node_names)
+        scope.proto.node.append(onnx.helper.make_node(op, [operand], [result], node_name, **attributes))
 
-    def _add_node(self, target: Any, node: Node, inputs: list[str], casts: dict[str, str]) -> None:
-        written = target.node.add()
+    def _write_node(self, scope: _Scope, node: Node) -> None:
+        """Add the casts that the node's inputs need, and then the node with any graphs inside it."""
+        inputs = [
+            self._value_in_type(scope, name, input_type) for name, input_type in _input_types(node, self._cast_plan)
+        ]
+        written = scope.proto.node.add()
         written.CopyFrom(node.proto)
         written.name = node.name
         written.input.extend(inputs)
         written.output.extend(self._renamed.get(name, name) for name in node.outputs)
         for attribute in written.attribute:
-            if node.op == "Cast" and attribute.name == "to" and node.outputs[0] in self._narrow:
+            if node.op == "Cast" and attribute.name == "to" and node.outputs[0] in self._in_fp16:
                 attribute.i = FLOAT16
         for name, body in node.bodies.items():
-            self.fill(written.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, body, casts)
+            attribute = written.attribute.add(name=name, type=onnx.AttributeProto.GRAPH)
+            self.write_body(attribute.g, body, outer_casts=scope.casts)

@@ -19,12 +19,16 @@ Rows = list[dict[str, Any]]  # a small table that is only ever shown whole
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A typed, frozen value that turns into plain dicts and lists."""
+
     def as_dict(self) -> dict[str, Any]:
         plain: dict[str, Any] = msgspec.to_builtins(self, enc_hook=lambda number: number.item())  # NumPy's scalars
         return plain
 
 
 class Details(Record, frozen=True):
+    """The base of the details of each kind of Run."""
+
     kind: ClassVar[RunKind]
 
     @classmethod
@@ -36,11 +40,15 @@ class Details(Record, frozen=True):
 
 
 class Unmatched(Record, frozen=True):
+    """A tensor or a module that has no partner on the other side of a comparison."""
+
     name: str
     reason: str
 
 
 class Perplexity(Record, frozen=True):
+    """The perplexity of each side on the same text."""
+
     reference: float
     candidate: float
 
@@ -86,6 +94,8 @@ class OutputScore(Record, frozen=True):
 
 
 class CompareDetails(Details, frozen=True):
+    """The details of a comparison of two checkpoints, or of two models that were run."""
+
     kind = RunKind.COMPARE
 
     first_divergence: str | None
@@ -93,10 +103,12 @@ class CompareDetails(Details, frozen=True):
     treated_as: str | None = None  # "weights" or "activations", for stored tensors
     order_inferred: bool = False
     output: OutputScore | None = None  # if two models were run
-    made_up: bool = False  # said of their inputs
+    made_up: bool = False  # whether those models' inputs were made up
 
 
 class ScanDetails(Details, frozen=True):
+    """The details of a scan of stored tensors."""
+
     kind = RunKind.SCAN
 
     eps: float | None = None  # Adam's, if lost updates were estimated from the checkpoint's optimizer state
@@ -104,6 +116,8 @@ class ScanDetails(Details, frozen=True):
 
 
 class GradientScore(Record, frozen=True):
+    """How the candidate's gradients compare with the reference's."""
+
     sqnr_db: float  # over all parameters and inputs
 
 
@@ -117,6 +131,8 @@ class ScaleWindow(Record, frozen=True):
 
 
 class LossScales(ScaleWindow, frozen=True):
+    """The safe loss scales of a traced backward pass, with the figures at each scale that was tried."""
+
     forward_overflow: str | None  # the module in which the forward pass overflows, which no scale can mend
     sweep: dict[str, list[float]]  # the columns of `loss_scale.sweep`
 
@@ -129,7 +145,7 @@ class Generated(Record, frozen=True):
 
 
 class BlamedBatch(Record, frozen=True):
-    """One of those on which the ops were traced."""
+    """One of the batches on which the ops were traced, with its output's figures."""
 
     number: int  # from 1, in the order given
     label: str  # the start of its text, or its file's name
@@ -149,6 +165,8 @@ class ByPosition(Record, frozen=True):
 
 
 class MovedToken(Record, frozen=True):
+    """One of the tokens at which the candidate's prediction is furthest from the reference's."""
+
     batch: int
     position: int
     kl: float
@@ -158,7 +176,7 @@ class MovedToken(Record, frozen=True):
 
 
 class DataDetails(Record, frozen=True):
-    """What the verdict rests on."""
+    """The data that a trace's verdict rests on, and where in it the error is."""
 
     batches: int
     failed: int  # batches whose output could not be scored
@@ -167,21 +185,23 @@ class DataDetails(Record, frozen=True):
     blamed: list[BlamedBatch]
     by_position: ByPosition | None = None
     moved: list[MovedToken] = []
-    made_up: bool = False  # from a graph's declared shapes
+    made_up: bool = False  # whether the inputs were made up from a graph's declared shapes
 
 
 class SchemeDetails(Record, frozen=True):
-    """What was quantised."""
+    """What a trace quantised, and in which formats."""
 
     title: str
     weights: str
     activations: str | None
     kv_cache: str | None
     keep: list[str]
-    shares: dict[str, float]  # of the output's error, under the names of those three
+    shares: dict[str, float]  # of the output's error, under "weights", "activations" and "kv_cache"
 
 
 class TraceDetails(Details, frozen=True):
+    """The details of a trace of a model in one format."""
+
     kind = RunKind.TRACE
 
     recipe: Recipe
@@ -192,14 +212,18 @@ class TraceDetails(Details, frozen=True):
     generated: Generated | None = None
     data: DataDetails | None = None
     scheme: SchemeDetails | None = None
-    onnx: bool = False
+    onnx: bool = False  # whether the model is an ONNX graph
 
 
 class TrackerDetails(Details, frozen=True):
+    """The details of a tracker's Run, which has only its table."""
+
     kind = RunKind.TRACKER
 
 
 class TensorHistory(Record, frozen=True):
+    """What happened to one tracked tensor."""
+
     name: str
     operations: Rows
     snapshots: Rows
@@ -207,13 +231,15 @@ class TensorHistory(Record, frozen=True):
 
 
 class HistoryDetails(Details, frozen=True):
+    """The details of a Run that follows tensors through their operations."""
+
     kind = RunKind.HISTORY
 
     histories: list[TensorHistory]
 
 
 class Curves(Record, frozen=True, kw_only=True):
-    """A value for each step. A curve that was never measured is None."""
+    """The curves of a training run, with a value for each step. One that was never measured is None."""
 
     step: list[int]
     loss: list[float] | None = None
@@ -228,6 +254,8 @@ class Curves(Record, frozen=True, kw_only=True):
 
 
 class TrainingDetails(Details, frozen=True):
+    """The details of a recorded training run."""
+
     kind = RunKind.TRAINING
 
     curves: Curves
@@ -235,4 +263,5 @@ class TrainingDetails(Details, frozen=True):
     unused_formats: list[str] = []  # their verdicts say what would happen, and do not count in the run's
 
 
+# The class of the details of each kind of Run.
 DETAILS: dict[str, type[Details]] = {details.kind: details for details in Details.__subclasses__()}

@@ -7,8 +7,10 @@ from numstab_core.base.phrases import counted
 from numstab_core.results.vocabulary import Status
 
 # Metrics that have keys of their own in a result.
-KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY = "kl_p99", "perplexity", "reference_perplexity"
-CHANGED_WHOLE = "changed_whole_numbers"  # the share of those among the outputs, such as labels and indices
+KL_P99 = "kl_p99"
+PERPLEXITY = "perplexity"
+REFERENCE_PERPLEXITY = "reference_perplexity"
+CHANGED_WHOLE = "changed_whole_numbers"  # the share that changed, of outputs such as labels and indices
 WORST_ERROR = "worst_error"  # of any one batch, as a share of its output or of a small part of that
 
 
@@ -17,8 +19,8 @@ class Metric:
     """One of a task's own measures. rules/task_measures.py has their names and limits."""
 
     value: float
-    error: float | None = None  # the standard error, of a mean
-    cases: int | None = None  # for a share of them
+    error: float | None = None  # its standard error, if it is a mean
+    cases: int | None = None  # how many there are, if it is a share of cases
     ideal: float | None = None  # only for the caller's own metric: what the reference scores against itself
 
 
@@ -33,9 +35,14 @@ class SampleCount:
     by_sqnr: int = 0  # how many outputs are scored by their SQNR
 
     def __add__(self, other: "SampleCount") -> "SampleCount":
-        main = self if self.rows else other
-        values, rows = self.values + other.values, self.rows + other.rows
-        return SampleCount(values, rows, main.unit, main.guessed, max(self.by_sqnr, other.by_sqnr))
+        with_rows = self if self.rows else other
+        return SampleCount(
+            values=self.values + other.values,
+            rows=self.rows + other.rows,
+            unit=with_rows.unit,
+            guessed=with_rows.guessed,
+            by_sqnr=max(self.by_sqnr, other.by_sqnr),
+        )
 
     @property
     def are_logits(self) -> bool:
@@ -46,21 +53,31 @@ class SampleCount:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        beside = self.are_logits
-        which = f"the worst of {self.by_sqnr:,} outputs" if self.by_sqnr > 1 else "that of the output"
-        several = f"The SQNR is {which}{' other than the logits' * beside}." * (self.by_sqnr + beside > 1)
-        guess = "The output could be logits, so it is judged by KL too. If it is not, give the kind of output."
-        return tuple(filter(None, (several, guess * self.guessed)))
+        """Sentences that say which output each figure is of, where that is not obvious."""
+        notes = []
+        scored_outputs = self.by_sqnr + (1 if self.are_logits else 0)
+        if scored_outputs > 1:
+            which = f"the worst of {self.by_sqnr:,} outputs" if self.by_sqnr > 1 else "that of the output"
+            beside_logits = " other than the logits" if self.are_logits else ""
+            notes.append(f"The SQNR is {which}{beside_logits}.")
+        if self.guessed:
+            notes.append(
+                "The output could be logits, so it is judged by KL too. If it is not, give the kind of output."
+            )
+        return tuple(notes)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a task's scorer says of one run. Unless it is scored, its figures are NaN."""
+    """The figures that compare a candidate's output with the reference's, on one batch or on many.
+
+    A task's scorer makes it, and rules/outputs.py judges it. Unless its status is SCORED, its figures are NaN.
+    """
 
     status: Status
     sqnr_db: float  # of the worst output beside the logits, or of the logits if there is no other
     kl: float | None = None  # None without logits, as is `top1`
-    top1: float | None = None
+    top1: float | None = None  # the share of the rows of logits whose first choice is unchanged
     noise: float | None = None  # the error's energy over the signal's, summed over the outputs that are not logits
     shapes: tuple[str, str] | None = None  # the candidate's and the reference's, where they differ
     extent: SampleCount = field(default_factory=SampleCount)
@@ -74,6 +91,9 @@ class Outcome:
 
     @property
     def harm(self) -> float:
-        """One figure in which independent errors add up."""
-        changed = self.metrics[CHANGED_WHOLE].value if CHANGED_WHOLE in self.metrics else 0.0
-        return self.kl_is_harm * (self.kl or 0.0) + (self.noise or 0.0) + changed if self.scored else math.inf
+        """The output's error as one figure, in which independent errors add up. Infinite if it is not scored."""
+        if not self.scored:
+            return math.inf
+        kl = (self.kl or 0.0) if self.kl_is_harm else 0.0
+        changed_share = self.metrics[CHANGED_WHOLE].value if CHANGED_WHOLE in self.metrics else 0.0
+        return kl + (self.noise or 0.0) + changed_share

@@ -12,6 +12,8 @@ from numstab_core.rules.rule import FindingText, Location, RuleTable
 
 @dataclass(frozen=True)
 class Unread:
+    """The files, tensors, ops or outputs that the user gave and that were not measured."""
+
     entries: list[Skipped]
     location = Location()
 
@@ -21,27 +23,36 @@ UNREAD: RuleTable[Unread] = RuleTable()
 
 @UNREAD.rule("unread", Severity.RISKY, when=lambda case: case.entries, basis="Unknown is never fine.")
 def unread(case: Unread) -> FindingText:
-    largest, others = max(case.entries, key=lambda entry: entry.unread), len(case.entries) - 1
-    more = f" Nor {'was' if others == 1 else 'were'} {counted(others, 'other item')}." if others else ""
+    largest = max(case.entries, key=lambda entry: entry.unread)
+    message = f"{largest.name} was not measured: {largest.reason}."
+    others = len(case.entries) - 1
+    if others:
+        verb = "was" if others == 1 else "were"
+        message += f" Nor {verb} {counted(others, 'other item')}."
     return FindingText(
-        f"{largest.name} was not measured: {largest.reason}.{more}",
+        message,
         "The verdict says nothing of what was not measured. Open that by itself, in a form that numstab reads, or "
         "give only the files that you mean.",
     )
 
 
 def is_mostly_unknown(coverage: Coverage) -> bool:
-    """Then a run has checked too little to let a job through, whatever it found in the rest."""
+    """Whether under half of the values were measured. Such a run lets no job through, whatever it found in them."""
     return coverage.measured < coverage.values / 2
 
 
 def with_coverage(run: Run, unmatched: int = 0) -> Run:
-    """The last step of every analysis. `unmatched` counts values that it has a finding of its own for."""
+    """Add the run's coverage, and hold what was not measured against its verdicts. Every analysis ends with this.
+
+    `unmatched` counts further unmeasured values, for which the analysis has a finding of its own.
+    """
     case = Unread([entry for entry in run.skipped if entry.unread])
-    measured, found = values_in(run.table), list(UNREAD.findings(case))
+    measured = values_in(run.table)
+    unmeasured = unmatched + sum(entry.unread for entry in case.entries)
+    other_findings = [finding for finding in run.findings if finding.kind != unread.kind]
     return replace(
         run,
-        coverage=Coverage(measured + unmatched + sum(entry.unread for entry in case.entries), measured),
-        findings=worst_first([*found, *(finding for finding in run.findings if finding.kind != unread.kind)]),
+        coverage=Coverage(values=measured + unmeasured, measured=measured),
+        findings=worst_first([*UNREAD.findings(case), *other_findings]),
         verdicts={format: worst_verdict([verdict, UNREAD.verdict(case)]) for format, verdict in run.verdicts.items()},
     )

@@ -12,23 +12,25 @@ from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.running.nan_causes import ORIGIN, FirstNonFinite
 from numstab_core.rules.task_measures import CONFIDENT_STANDARD_ERRORS, beyond_limits, unsure
 
-_OF_SIZE = (KL_P99, WORST_ERROR, CHANGED_WHOLE)  # the metrics that blame accounts for
+_ERROR_SIZE_METRICS = (KL_P99, WORST_ERROR, CHANGED_WHOLE)  # the metrics that blame accounts for
 _FEWEST_TOKENS = 300  # that many miss, one time in twenty, what goes wrong at one token in a hundred
 
 
 @dataclass(frozen=True)
 class Output:
+    """A candidate's output figures with the limits that apply to them: the case that the OUTPUT rules judge."""
+
     outcome: Outcome
     thresholds: Thresholds
     format: str
-    first_non_finite: NonFiniteOrigin | None = None  # in the reference
+    first_non_finite: NonFiniteOrigin | None = None  # where the reference itself first stops being finite
 
     @property
     def location(self) -> Location:
         return Location(format=self.format)
 
 
-# Their words are for a failure that no op can be blamed for, except for those in ALWAYS_SAID.
+# These rules always decide the verdict. Their findings are shown only if no op is to blame, or if in ALWAYS_SAID.
 OUTPUT: RuleTable[Output] = RuleTable()
 
 LOOK_OUTSIDE = "Look for code that branches on the dtype, or for work done outside torch."
@@ -42,17 +44,19 @@ LOOK_OUTSIDE = "Look for code that branches on the dtype, or for work done outsi
 )
 def broken_reference(output: Output) -> FindingText:
     problem = "The output is not finite at full precision either."
-    if (origin := output.first_non_finite) is None:
+    origin = output.first_non_finite
+    if origin is None:
         return FindingText(problem, "No format can help. Check the weights and the inputs.")
-    location = Location("", origin.site.module, origin.site.op, output.format)
-    found = ORIGIN.choose(FirstNonFinite(origin, location))
-    return FindingText(f"{problem} {found.message}", found.advice, location)
+    location = Location(module=origin.site.module, op=origin.site.op, format=output.format)
+    cause = ORIGIN.choose(FirstNonFinite(origin, location))
+    return FindingText(f"{problem} {cause.message}", cause.advice, location)
 
 
 def failure_text(outcome: Outcome) -> str:
     """What a cause does to an output that could not be scored, as in "That is enough to ..."."""
     if outcome.shapes:
-        return "change the output's shape: it is {}, where the reference's is {}".format(*outcome.shapes)
+        shape, reference_shape = outcome.shapes
+        return f"change the output's shape: it is {shape}, where the reference's is {reference_shape}"
     return {
         Status.NOT_FINITE: "make the output NaN or infinite",
         Status.OTHER_MASK: "change which of the output's logits are masked",
@@ -73,19 +77,20 @@ def unscored(output: Output) -> FindingText:
 
 
 def kl_severity(kl: float, thresholds: Thresholds) -> Severity:
+    """How bad this KL divergence is. NaN passes no comparison, and so is unsafe."""
     if not kl <= thresholds.unsafe_kl:
         return Severity.UNSAFE
     return Severity.RISKY if kl > thresholds.risky_kl else Severity.INFO
 
 
-def _by_kl(output: Output) -> Severity:
+def _severity_by_kl(output: Output) -> Severity:
     return kl_severity(output.outcome.kl or 0, output.thresholds) if output.outcome.scored else Severity.INFO
 
 
 @OUTPUT.rule(
     "divergence",
-    _by_kl,
-    when=lambda output: _by_kl(output) is not Severity.INFO and not output.outcome.extent.guessed,
+    _severity_by_kl,
+    when=lambda output: _severity_by_kl(output) is not Severity.INFO and not output.outcome.extent.guessed,
     basis="risky_kl and unsafe_kl. On the reference's own samples, a KL of k raises perplexity by about k of itself, "
     "so the defaults are half a percent and a tenth.",
 )
@@ -100,19 +105,21 @@ SQNR_BASIS = "risky_sqnr_db and unsafe_sqnr_db. At the defaults, the error is 6%
 
 
 def sqnr_severity(sqnr_db: float, thresholds: Thresholds) -> Severity:
-    """NaN passes no comparison, and so is unsafe."""
+    """How bad this SQNR is. NaN passes no comparison, and so is unsafe."""
     if not sqnr_db >= thresholds.unsafe_sqnr_db:
         return Severity.UNSAFE
     return Severity.RISKY if sqnr_db < thresholds.risky_sqnr_db else Severity.INFO
 
 
+def _severity_by_sqnr(output: Output) -> Severity:
+    return sqnr_severity(output.outcome.sqnr_db, output.thresholds)
+
+
 @OUTPUT.rule(
     "divergence",
-    lambda output: sqnr_severity(output.outcome.sqnr_db, output.thresholds),
+    _severity_by_sqnr,
     when=lambda output: (
-        output.outcome.scored
-        and output.outcome.noise is not None
-        and sqnr_severity(output.outcome.sqnr_db, output.thresholds) is not Severity.INFO
+        output.outcome.scored and output.outcome.noise is not None and _severity_by_sqnr(output) is not Severity.INFO
     ),
     basis=SQNR_BASIS,
 )
@@ -125,11 +132,8 @@ def noisy_output(output: Output) -> FindingText:
 
 @OUTPUT.rule(
     "read_as_logits",
-    _by_kl,
-    when=lambda output: (
-        output.outcome.extent.guessed
-        and _by_kl(output).rank > sqnr_severity(output.outcome.sqnr_db, output.thresholds).rank
-    ),
+    _severity_by_kl,
+    when=lambda output: output.outcome.extent.guessed and _severity_by_kl(output).rank > _severity_by_sqnr(output).rank,
     basis="The same limits as for logits, since a verdict must not hang on what an output is called.",
 )
 def far_if_logits(output: Output) -> FindingText:
@@ -147,9 +151,10 @@ def far_if_logits(output: Output) -> FindingText:
 )
 def worse_at_its_task(output: Output) -> FindingText:
     beyond = beyond_limits(output.outcome.metrics, output.thresholds)
-    return FindingText(" ".join(each.sentence for each in beyond), beyond[0].advice)
+    return FindingText(" ".join(measure.sentence for measure in beyond), beyond[0].advice)
 
 
+# The kinds of finding that are shown even when an op is to blame.
 ALWAYS_SAID = {far_if_logits.kind, worse_at_its_task.kind}
 
 
@@ -158,7 +163,7 @@ class DoubtfulReference:
     """An fp32 reference that overflows and yet gives a finite output, where float64 could not take its place."""
 
     site: Site
-    reason: str  # for which it could not
+    reason: str  # why float64 could not be used
 
     @property
     def location(self) -> Location:
@@ -205,24 +210,33 @@ def failed_generation(case: FailedGeneration) -> FindingText:
 
 
 def by_size_of_error(output: Output) -> Verdict:
-    """Without the task's measures. The ops with most of the error need not be those that tie two scores."""
-    sizes = {name: metric for name, metric in output.outcome.metrics.items() if name in _OF_SIZE}
+    """The verdict by the size of the output's error alone, without the task's measures.
+
+    Blame goes by this, since the ops with most of the error need not be those that tie two scores.
+    """
+    sizes = {name: metric for name, metric in output.outcome.metrics.items() if name in _ERROR_SIZE_METRICS}
     return OUTPUT.verdict(replace(output, outcome=replace(output.outcome, metrics=sizes)))
 
 
 def too_little_data(output: Output) -> list[str]:
-    """Each reason for which more inputs could change the verdict. It is said, and leaves the verdict as it is."""
-    outcome, limits, reasons = output.outcome, output.thresholds, []
+    """The reasons why more inputs could change the verdict. They are shown, and leave the verdict as it is."""
+    outcome = output.outcome
+    thresholds = output.thresholds
     if not outcome.scored:
         return []
-    extent, reach = outcome.extent, {name: CONFIDENT_STANDARD_ERRORS * error for name, error in outcome.errors.items()}
-    if extent.unit == "token" and 0 < extent.rows < _FEWEST_TOKENS and not extent.guessed:
-        reasons.append(f"a sample of {extent} says little about a model's rare cases")
-    kl, kl_reach = outcome.kl or 0, reach.get("kl", 0)
-    if kl_severity(kl - kl_reach, limits) is not kl_severity(kl + kl_reach, limits):
+    reasons = []
+    sample = outcome.extent
+    if sample.unit == "token" and 0 < sample.rows < _FEWEST_TOKENS and not sample.guessed:
+        reasons.append(f"a sample of {sample} says little about a model's rare cases")
+
+    margins = {name: CONFIDENT_STANDARD_ERRORS * error for name, error in outcome.errors.items()}
+    kl = outcome.kl or 0
+    kl_margin = margins.get("kl", 0)
+    if kl_severity(kl - kl_margin, thresholds) is not kl_severity(kl + kl_margin, thresholds):
         reasons.append(f"the KL of {kl:.2g} is too close to a limit to be sure")
-    if outcome.noise is not None and "sqnr_db" in reach:
-        ends = (sqnr_severity(outcome.sqnr_db + side * reach["sqnr_db"], limits) for side in (-1, 1))
-        if len(set(ends)) > 1:
+    if outcome.noise is not None and "sqnr_db" in margins:
+        at_worst = sqnr_severity(outcome.sqnr_db - margins["sqnr_db"], thresholds)
+        at_best = sqnr_severity(outcome.sqnr_db + margins["sqnr_db"], thresholds)
+        if at_worst is not at_best:
             reasons.append(f"the SQNR of {outcome.sqnr_db:.1f} dB is too close to a limit to be sure")
-    return reasons + list(unsure(outcome.metrics, limits))
+    return [*reasons, *unsure(outcome.metrics, thresholds)]

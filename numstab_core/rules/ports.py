@@ -9,43 +9,49 @@ from numstab_core.results.vocabulary import Severity, Status
 from numstab_core.results.wording import sqnr_text
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 
-FLOOR_DB = 130.0  # what is taken for the rounding of a module in fp32, unless less is measured
-MATHEMATICS_DB = 15.0  # below the reference's own rounding
-WORSE_DB, NOTABLE_DB = 6.0, 9.0  # than the reference in the same format, and than one rounding to that
-COSTLY_SHARE = 0.05
-NOISIEST_FLOOR_DB = 85.0  # of a whole model in fp32, where it cannot be measured. A speech synthesiser keeps this.
+# A floor is the SQNR that rounding alone leaves. A module is at fault only if it is well below its floor.
+FLOOR_DB = 130.0  # the floor of a module in fp32, unless a lower one is measured
+NOISIEST_FLOOR_DB = 85.0  # that of a whole model in fp32, where it cannot be measured. A speech synthesiser keeps this.
+
+MATHEMATICS_DB = 15.0  # a module that is this far below its floor in fp32 computes something else
+# A module rounds more than it should if it is below both of these margins:
+WORSE_DB = 6.0  # one bit, below the reference in the same format
+NOTABLE_DB = 9.0  # what a few roundings cost, below one rounding to that format
+
+COSTLY_SHARE = 0.05  # a quantised module that makes this share of the output's error gets a finding
 
 
 def node_floor_db(format: Format) -> float:
-    """What a graph's node keeps with its weights in this format. In fp32, several may have been fused into it."""
+    """The floor of a graph's node whose weights are in this format. In fp32, several may have been fused into it."""
     return min(plain_rounding_db(format) - NOTABLE_DB, FLOOR_DB - MATHEMATICS_DB)
 
 
 @dataclass(frozen=True)
 class PortedModule:
-    """One pair of modules, each on the reference's input."""
+    """A candidate's module against its partner, both run on the reference's input: the case for the PORT rules."""
 
     location: Location
     subject: str  # its name, with the candidate's if that is another
-    severity: Severity  # the output's
+    severity: Severity  # of the whole model's output
     wide_db: float  # its SQNR with both sides in fp32
-    floor_db: float  # that of the reference's own rounding there
+    floor_db: float  # the SQNR that the reference's own rounding leaves in fp32
     narrow_db: float | None = None  # its SQNR as the candidate really runs
-    own_narrow_db: float | None = None  # the reference's, in the same format
-    rounding_db: float = 0.0  # of one rounding to that format
+    own_narrow_db: float | None = None  # the reference's SQNR in the same format
+    rounding_db: float = 0.0  # the SQNR of one rounding to that format
     share: float = 0.0  # of the output's error, in a quantised model
     about: str = ""  # sentences on how it differs, and in which weight or op
-    is_node: bool = False  # of an ONNX graph
+    is_node: bool = False  # whether it is a node of an ONNX graph
 
     @property
     def is_other_mathematics(self) -> bool:
+        """Whether it differs in fp32 by more than rounding can explain."""
         return self.wide_db < self.floor_db - MATHEMATICS_DB
 
 
 PORT: RuleTable[PortedModule] = RuleTable()
 
 
-def _figure(decibels: float) -> str:
+def _sqnr_or_not_finite(decibels: float) -> str:
     return sqnr_text(decibels) if decibels > -math.inf else "values that are not finite"
 
 
@@ -59,7 +65,8 @@ def _figure(decibels: float) -> str:
 def other_mathematics(module: PortedModule) -> FindingText:
     return FindingText(
         f"{module.subject} computes something else. On the reference's input, with both in fp32, it gives "
-        f"{_figure(module.wide_db)}, where rounding alone would give {module.floor_db:.0f} dB. {module.about}".strip(),
+        f"{_sqnr_or_not_finite(module.wide_db)}, where rounding alone would give {module.floor_db:.0f} dB. "
+        f"{module.about}".strip(),
         "The computation itself differs, so no format will fix it. Make it match the reference's.",
     )
 
@@ -95,7 +102,7 @@ def fewer_bits(module: PortedModule) -> FindingText:
     assert module.narrow_db is not None
     return FindingText(
         f"{module.subject} computes the same function, but rounds more. On the reference's input it gives "
-        f"{_figure(module.narrow_db)}, where the reference in {module.location.format} gives "
+        f"{_sqnr_or_not_finite(module.narrow_db)}, where the reference in {module.location.format} gives "
         f"{min(module.own_narrow_db or 0, module.floor_db):.1f} dB. {module.about}".strip(),
         "Look for a step that the reference computes in fp32 and the candidate does not.",
     )
@@ -110,19 +117,19 @@ def fewer_bits(module: PortedModule) -> FindingText:
 def costly(module: PortedModule) -> FindingText:
     return FindingText(
         f"{module.subject} makes {module.share:.0%} of the output's error, by estimate. On the reference's input it "
-        f"gives {_figure(module.narrow_db or 0)}.",
+        f"gives {_sqnr_or_not_finite(module.narrow_db or 0)}.",
         "Keep it wider, or have `numstab quantize` choose a mix from the original.",
     )
 
 
 @dataclass(frozen=True)
 class PortOutput:
-    """What is to be said of the output beside its modules."""
+    """The candidate's whole output, and what its modules explain of it: the case for the PORT_OUTPUT rules."""
 
     location: Location
     severity: Severity
     status: Status
-    figures: str
+    figures: str  # what the output is like, as part of a sentence
     is_explained: bool  # a module is at fault, or the modules could not be judged
     is_quantised: bool
     worst: str  # the module with most of the error
@@ -130,7 +137,7 @@ class PortOutput:
     clears_all: bool  # every module was compared, and none computes anything else
 
 
-PORT_OUTPUT: RuleTable[PortOutput] = RuleTable()  # the first that fires
+PORT_OUTPUT: RuleTable[PortOutput] = RuleTable()  # only the first rule that fires counts
 
 
 @PORT_OUTPUT.rule(
@@ -170,13 +177,12 @@ def other_integers(port: PortOutput) -> FindingText:
     basis="The rules for any model's output.",
 )
 def too_far(port: PortOutput) -> FindingText:
-    worst = f" By itself, {port.worst} loses most, but it may not be the cause." * bool(port.worst)
-    return FindingText(
-        f"The candidate's output is too far from the reference's: {port.figures}.{worst}",
-        "Quantise fewer nodes, or use a scale for each channel."
-        if port.is_quantised
-        else "Run `numstab trace` on the graph to find the cause.",
-    )
+    worst = f" By itself, {port.worst} loses most, but it may not be the cause." if port.worst else ""
+    if port.is_quantised:
+        advice = "Quantise fewer nodes, or use a scale for each channel."
+    else:
+        advice = "Run `numstab trace` on the graph to find the cause."
+    return FindingText(f"The candidate's output is too far from the reference's: {port.figures}.{worst}", advice)
 
 
 @PORT_OUTPUT.rule(

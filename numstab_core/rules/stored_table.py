@@ -1,4 +1,8 @@
-"""Puts a whole table before the rules for stored tensors at once, and collects what they say."""
+"""Judges a whole table of stored tensors by the rules in stored_tensors.py.
+
+Each rule is asked once, about a StoredTensor whose fields are whole columns. Only a row that gets a finding is made
+into a StoredTensor of its own.
+"""
 
 import math
 from collections.abc import Iterator
@@ -21,90 +25,134 @@ from numstab_core.rules.rule import Location, Rule
 from numstab_core.rules.stored_tensors import BADNESS, CAST, REMARKS, VALUES, StoredTensor, is_quantised_by_default
 from numstab_core.rules.training.update_rules import update_findings
 
-_SHARED = [field.name for field in fields(StoredTensor) if field.name in COLUMNS]
-_TEXTS = [name for name in _SHARED if COLUMNS[name] == TEXT]
-_NOISE = 2.0**-14  # of the largest gradient in the same module: what an fp32 sum of a million terms leaves behind
+# The columns that are also fields of a StoredTensor.
+_CASE_COLUMNS = [field.name for field in fields(StoredTensor) if field.name in COLUMNS]
+_TEXT_COLUMNS = [name for name in _CASE_COLUMNS if COLUMNS[name] == TEXT]
+# A gradient is only noise below this share of its module's largest: what an fp32 sum of a million terms leaves behind.
+_GRADIENT_NOISE = 2.0**-14
 
+# The other fields of a StoredTensor, with a value for each row. These are NumPy arrays, since each pandas operation has
+# a fixed cost, and those add up to more than a small scan takes.
 Arrays = dict[str, NDArray[Any]]
 
 
 def judge_tensors(run: Run, thresholds: Thresholds, scaled_gradients: bool = False) -> Run:
-    """The run with each row's verdict, each format's verdict and the findings for these thresholds.
+    """Return the run with each row's verdict, each format's verdict and the findings for these thresholds.
 
     With `scaled_gradients`, a loss scale lifts the gradients, and it is no fault that they would underflow without.
     """
     table = run.table
-    format_index, names = pd.factorize(table["format"])
-    # NumPy arrays, since each pandas operation has a fixed cost that adds up to more than a small scan's.
-    arrays = _figures(table, scaled_gradients) | _of_formats(table, list(map(parse_target, names)), format_index)
-    arrays["exempt"] = _exempt(table, arrays["format_bits"])
+    format_index, format_names = pd.factorize(table["format"])
+    formats = [parse_target(name) for name in format_names]
+    arrays = _measured_fields(table, scaled_gradients) | _format_fields(table, formats, format_index)
+    arrays["exempt"] = _exempt_rows(table, arrays["format_bits"])
     arrays["can_condemn"] = np.full(len(table), run.kind != RunKind.TRAINING)
-    everything = StoredTensor(thresholds, Location(), **arrays, **{name: table[name] for name in _TEXTS})
-    tensors, levels = pd.factorize(table["name"])[0] * len(names), np.zeros(len(table), int)
-    findings: list[Finding] = []
-    for rules in (VALUES, CAST, REMARKS):
-        for rule in rules.rules:
-            if (rows := np.flatnonzero(rule.when(everything) & ~(arrays["exempt"] & (rules is CAST)))).size:
-                levels[rows] = np.maximum(levels[rows], rule.severity_for(everything).rank)
-                # Along steps, a tensor's finding is that of the first step at which the rule fires.
-                subjects = (tensors + format_index * (rules is CAST))[rows]
-                rows = np.sort(rows[np.unique(subjects, return_index=True)[1]])
-                badness = BADNESS[rule](everything) if rule in BADNESS else everything.count
-                rows = rows[np.argsort(-badness[rows], kind="stable")]
-                findings += _findings(rule, table, arrays, rows, thresholds, per_format=rules is CAST)
-    if run.kind == RunKind.SCAN and (eps := ScanDetails.of(run).eps) is not None:
-        findings += update_findings(at_step(table), eps, training=False)
-    verdicts = list(Verdict)
+
+    ranks, findings = _apply_rules(table, arrays, format_index, thresholds)
+    if run.kind == RunKind.SCAN:
+        adam_eps = ScanDetails.of(run).eps
+        if adam_eps is not None:
+            findings += update_findings(at_step(table), adam_eps, training=False)
+
+    by_rank = list(Verdict)
     judged = replace(
         run,
-        table=table.assign(exempt=arrays["exempt"], verdict=pd.array(verdicts, "str").take(levels)),
-        verdicts={name: verdicts[levels[format_index == index].max()] for index, name in enumerate(names)},
+        table=table.assign(exempt=arrays["exempt"], verdict=pd.array(by_rank, "str").take(ranks)),
+        verdicts={name: by_rank[ranks[format_index == index].max()] for index, name in enumerate(format_names)},
         findings=tuple(findings),
         thresholds=thresholds,
     )
     return with_coverage(judged)
 
 
-def _figures(table: pd.DataFrame, scaled_gradients: bool) -> Arrays:
+def _apply_rules(
+    table: pd.DataFrame, arrays: Arrays, format_index: NDArray[Any], thresholds: Thresholds
+) -> tuple[NDArray[Any], list[Finding]]:
+    """Return the rank of each row's worst severity, and the findings of each rule with the worst first."""
+    all_rows = StoredTensor(thresholds, Location(), **arrays, **{name: table[name] for name in _TEXT_COLUMNS})
+    tensor_ids = pd.factorize(table["name"])[0]
+    tensor_and_format_ids = tensor_ids * (format_index.max(initial=0) + 1) + format_index
+    ranks = np.zeros(len(table), int)
+    findings: list[Finding] = []
+    for rule_table in (VALUES, CAST, REMARKS):
+        per_format = rule_table is CAST  # the other tables say the same of a tensor in every format
+        for rule in rule_table.rules:
+            fires = rule.when(all_rows)
+            rows = np.flatnonzero(fires & ~arrays["exempt"] if per_format else fires)
+            if not rows.size:
+                continue
+            ranks[rows] = np.maximum(ranks[rows], rule.severity_for(all_rows).rank)
+            # Along steps, a tensor's finding is that of the first step at which the rule fires.
+            rows = _first_of_each(rows, tensor_and_format_ids if per_format else tensor_ids)
+            badness = BADNESS[rule](all_rows) if rule in BADNESS else all_rows.count
+            rows = rows[np.argsort(-badness[rows], kind="stable")]
+            findings += _findings(rule, table, arrays, rows, thresholds, per_format)
+    return ranks, findings
+
+
+def _first_of_each(rows: NDArray[Any], ids: NDArray[Any]) -> NDArray[Any]:
+    """The first of these rows with each id, in the table's order."""
+    _, first_positions = np.unique(ids[rows], return_index=True)
+    return np.sort(rows[first_positions])
+
+
+def _measured_fields(table: pd.DataFrame, scaled_gradients: bool) -> Arrays:
+    arrays = {name: table[name].to_numpy() for name in _CASE_COLUMNS if name not in _TEXT_COLUMNS}
+    arrays["flushed"] = MEASURES["underflow_percent"].of(table).to_numpy()
     is_gradient = (table["role"] == Role.GRADIENT).to_numpy()
-    return {name: table[name].to_numpy() for name in _SHARED if name not in _TEXTS} | {
-        "flushed": MEASURES["underflow_percent"].of(table).to_numpy(),
-        "small_values_matter": ~(is_gradient if scaled_gradients else _cancelled_biases(table, is_gradient)),
-    }
+    may_underflow = is_gradient if scaled_gradients else _cancelled_biases(table, is_gradient)
+    arrays["small_values_matter"] = ~may_underflow
+    return arrays
 
 
-def _exempt(table: pd.DataFrame, bits: NDArray[Any]) -> NDArray[np.bool_]:
-    """The rows of tensors that no tool would put in that format. If there are no others, they are the question."""
-    if not (narrow := bits < 16).any():
-        return narrow
-    computed = table["role"].isin([Role.ACTIVATION, Role.GRADIENT])
-    taken = (is_quantised_by_default(table["shape"].list.len().to_numpy(), table["role"]) | computed).to_numpy(bool)
-    return np.asarray(narrow & ~taken & taken.any())
+def _exempt_rows(table: pd.DataFrame, bits: NDArray[Any]) -> NDArray[np.bool_]:
+    """Mark the rows of tensors that no tool would put in that format.
+
+    If the table has only such tensors, none is exempt, since the user is then asking about those.
+    """
+    is_under_16_bits = bits < 16
+    if not is_under_16_bits.any():
+        return is_under_16_bits
+    is_computed = table["role"].isin([Role.ACTIVATION, Role.GRADIENT])
+    dimensions = table["shape"].list.len().to_numpy()
+    is_quantised = (is_quantised_by_default(dimensions, table["role"]) | is_computed).to_numpy(bool)
+    return np.asarray(is_under_16_bits & ~is_quantised & is_quantised.any())
 
 
 def _cancelled_biases(table: pd.DataFrame, is_gradient: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Before a batch norm, or of attention's keys, a bias has no gradient. What is computed for it is only noise."""
-    found = np.zeros(len(table), bool)
-    if (rows := np.flatnonzero(is_gradient)).size:
-        own = table[["name", "module", "step", "peak"]].iloc[rows]
-        largest = own.groupby(["module", "step"], dropna=False)["peak"].transform("max")
-        found[rows] = own["name"].str.contains("bias") & (own["peak"] < _NOISE * largest)
-    return found
+    """Mark the biases' gradients that are only noise. Before a batch norm, or on attention's keys, a bias has none."""
+    is_cancelled = np.zeros(len(table), bool)
+    rows = np.flatnonzero(is_gradient)
+    if rows.size:
+        gradients = table[["name", "module", "step", "peak"]].iloc[rows]
+        largest_in_module = gradients.groupby(["module", "step"], dropna=False)["peak"].transform("max")
+        is_noise = gradients["peak"] < _GRADIENT_NOISE * largest_in_module
+        is_cancelled[rows] = gradients["name"].str.contains("bias") & is_noise
+    return is_cancelled
 
 
-def _of_formats(table: pd.DataFrame, formats: list[Target], format_index: NDArray[Any]) -> Arrays:
-    each = {
-        "scaled": np.array([isinstance(f, ScaledFormat) for f in formats], bool),
-        "block": np.array([f.span if isinstance(f, ScaledFormat) and isinstance(f.span, int) else 0 for f in formats]),
-        "format_bits": np.array([f.bits for f in formats]),
-        "precision": np.array([f.precision for f in formats]),
-        "smallest": np.array([math.inf if isinstance(f, ScaledFormat) else f.smallest for f in formats]),
-        "has_infinity": np.array([f.has_infinity for f in formats], bool),
+def _format_fields(table: pd.DataFrame, formats: list[Target], format_index: NDArray[Any]) -> Arrays:
+    """The fields that describe each row's format. `format_index` gives each row's place in `formats`."""
+    by_format = {
+        "scaled": np.array([isinstance(format, ScaledFormat) for format in formats], bool),
+        "block": np.array([_block_size(format) for format in formats]),
+        "format_bits": np.array([format.bits for format in formats]),
+        "precision": np.array([format.precision for format in formats]),
+        "smallest": np.array([math.inf if isinstance(format, ScaledFormat) else format.smallest for format in formats]),
+        "has_infinity": np.array([format.has_infinity for format in formats], bool),
     }
-    arrays = {name: values[format_index] for name, values in each.items()} | {"width": np.full(len(table), math.inf)}
-    if (rows := np.flatnonzero(arrays["block"])).size:
-        arrays["width"][rows] = [shape[-1] if len(shape) > 1 else math.inf for shape in table["shape"].iloc[rows]]
+    arrays = {name: values[format_index] for name, values in by_format.items()}
+    arrays["width"] = np.full(len(table), math.inf)
+    in_blocks = np.flatnonzero(arrays["block"])
+    if in_blocks.size:
+        shapes = table["shape"].iloc[in_blocks]
+        arrays["width"][in_blocks] = [shape[-1] if len(shape) > 1 else math.inf for shape in shapes]
     return arrays
+
+
+def _block_size(format: Target) -> int:
+    """How many elements share a scale, or 0 if the format has no blocks of a fixed size."""
+    return format.span if isinstance(format, ScaledFormat) and isinstance(format.span, int) else 0
 
 
 def _findings(
@@ -115,17 +163,25 @@ def _findings(
     thresholds: Thresholds,
     per_format: bool,
 ) -> Iterator[Finding]:
-    cells = {key: values[rows].tolist() for key, values in arrays.items()}
-    cells |= {
-        key: table[key].array.take(rows).to_numpy().tolist() for key in (*_TEXTS, "name", "module", "op", "parameter")
-    }
-    for step, *values in zip(table["step"].array.take(rows).tolist(), *cells.values(), strict=True):
-        row, step = dict(zip(cells, values, strict=True)), None if step is pd.NA else step
+    """Yield the rule's finding for each of these rows. With `per_format`, it names the row's format."""
+    columns = {name: values[rows].tolist() for name, values in arrays.items()}
+    for name in (*_TEXT_COLUMNS, "name", "module", "op", "parameter"):
+        columns[name] = table[name].array.take(rows).to_numpy().tolist()
+    steps = [None if step is pd.NA else step for step in table["step"].array.take(rows).tolist()]
+
+    for step, *values in zip(steps, *columns.values(), strict=True):
+        row = dict(zip(columns, values, strict=True))
         location = Location(
-            row.pop("name"), row.pop("module"), row.pop("op"), row["format"] if per_format else None, step
+            name=row.pop("name"),
+            module=row.pop("module"),
+            op=row.pop("op"),
+            format=row["format"] if per_format else None,
+            step=step,
         )
         parameter = row.pop("parameter")
         finding = rule.finding(StoredTensor(thresholds, location, **row))
         if parameter:
             finding = replace(finding, message=f"{finding.message} It is the optimizer's state for {parameter}.")
-        yield finding if step is None else replace(finding, message=f"First at step {step:,}: {finding.message}")
+        if step is not None:
+            finding = replace(finding, message=f"First at step {step:,}: {finding.message}")
+        yield finding

@@ -10,41 +10,51 @@ from numstab_core.base.phrases import size_text
 from numstab_core.engine.schemes import activations_name
 from numstab_core.results.wording import decibels_text
 
-_CARD, _ORIGINAL = "README.md", "README.original.md"
+_CARD = "README.md"
+_ORIGINAL_CARD = "README.original.md"
 
 
 def write_card(folder: Path, label: str, result: Quantisation, settings: Settings, budget: Budget, dtype: str) -> None:
-    """The original's card stays beside it, since it may hold the licence."""
+    """Write the folder's README. The original's stays beside it, since it may hold the licence."""
     if (folder / _CARD).is_file():
-        (folder / _CARD).replace(folder / _ORIGINAL)
-    found, counts = result.held_out, Counter(result.formats.values()).most_common()
+        (folder / _CARD).replace(folder / _ORIGINAL_CARD)
+    score = result.held_out
+    layer_counts = Counter(result.formats.values()).most_common()
     rows = {
         "Weights": f"{size_text(result.bytes)}, at {result.bits:.2f} bits for each quantised weight",
-        "Layers": ", ".join(f"{count:,} in {name}" for name, count in counts),
-        "Activations": _activations(settings) or dtype,
+        "Layers": ", ".join(f"{count:,} in {name}" for name, count in layer_counts),
+        "Activations": _activations_text(settings) or dtype,
         "Rounding": "with error feedback (GPTQ)" if settings.rounding == "gptq" else "to nearest",
-        "Budget": "" if budget == Budget() else f"{budget}, {'met' if result.met else 'missed'}",
-        "KL from the original": "" if found.kl is None else f"{found.kl:.3g}",
-        "Same first choice": "" if found.top1 is None else f"{found.top1:.1%}",
-        "SQNR of the output": decibels_text(found.sqnr_db),
-        "Verdict": result.verdict,
     }
+    if budget != Budget():
+        rows["Budget"] = f"{budget}, {'met' if result.met else 'missed'}"
+    if score.kl is not None:
+        rows["KL from the original"] = f"{score.kl:.3g}"
+    if score.top1 is not None:
+        rows["Same first choice"] = f"{score.top1:.1%}"
+    rows["SQNR of the output"] = decibels_text(score.sqnr_db)
+    rows["Verdict"] = result.verdict
+
     lines = [
-        f"# {_as_text(label)}, quantised\n",
+        f"# {_escape_markdown(label)}, quantised\n",
         "numstab wrote this folder. `from_pretrained` loads it once `compressed-tensors` is installed.\n",
         "| | |\n|---|---|",
-        *(f"| {name} | {value} |" for name, value in rows.items() if value),
+        *(f"| {name} | {value} |" for name, value in rows.items()),
         f"\nThe figures are of this folder, loaded with transformers in {dtype}, against the original in fp32. They "
         "come from inputs that neither scoring nor rounding saw. Other runtimes were not run.\n",
-        *(f"- {_as_text(note)}" for note in result.notes),
+        *(f"- {_escape_markdown(note)}" for note in result.notes),
     ]
     (folder / _CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
-def _activations(settings: Settings) -> str:
-    schemes = settings.schemes.values()
-    return ", ".join(f"{activations_name(s.activations)} with {s.weights.name}" for s in schemes if s.activations)
+def _activations_text(settings: Settings) -> str:
+    return ", ".join(
+        f"{activations_name(scheme.activations)} with {scheme.weights.name}"
+        for scheme in settings.schemes.values()
+        if scheme.activations
+    )
 
 
-def _as_text(text: str) -> str:
+def _escape_markdown(text: str) -> str:
+    """The text on one line, in a form that Markdown shows as it is."""
     return re.sub(r"([\\`*\[\]<>|&]|\b_)", r"\\\1", " ".join(text.split()))

@@ -20,18 +20,31 @@ WRITABLE = (
     *("int4:group128", "int4:group64", "int4:group32", "int4:group128:asym", "int4:group64:asym", "int4:group32:asym"),
     *("mxfp4:near", "nvfp4", "fp8_e4m3:channel", "int8:channel", "int8:group128", KEEP),
 )
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_BYTES_PER_UNIT = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
 
 
 @dataclass(frozen=True)
 class Settings:
+    """How `quantize` may quantise a model: everything that the layers' scores depend on."""
+
     formats: tuple[str, ...] = USUAL_FORMATS  # or schemes' names. With KEEP among them, a layer may stay as it is.
     activations: str | None = None
     rounding: str = ROUNDINGS[0]
-    keep: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()  # patterns for the layers that must stay as they are
 
     @property
     def schemes(self) -> dict[str, Scheme]:
+        """The formats of the weights and the activations that each name in `formats` stands for."""
         return {name: _scheme(name, self.activations) for name in self.formats if name != KEEP}
 
     @property
@@ -40,22 +53,30 @@ class Settings:
 
 
 def _scheme(name: str, activations: str | None) -> Scheme:
-    """At run time, the library picks the scales of MXFP4 activations by its own rule."""
+    """Parse a scheme. MXFP4 activations get the rule by which the library picks their scales at run time."""
     scheme = parse_scheme(name, activations)
-    is_mx = isinstance(scheme.activations, ScaledFormat) and scheme.activations.name.startswith("mxfp4")
-    return replace(scheme, activations=parse_target("mxfp4:near")) if is_mx else scheme
+    if isinstance(scheme.activations, ScaledFormat) and scheme.activations.name.startswith("mxfp4"):
+        return replace(scheme, activations=parse_target("mxfp4:near"))
+    return scheme
+
+
+def _format_name(word: str) -> str:
+    """The standard name of a format or a scheme. Any format of 16 bits or more means that a layer is kept."""
+    if word.strip().lower() == KEEP:
+        return KEEP
+    name = parse_scheme(word).name
+    return KEEP if name in (FP32.name, *MODEL_FORMATS) else name
 
 
 def settings_of(
     formats: str | Iterable[str], activations: str | None, rounding: str, keep: tuple[str, ...]
 ) -> Settings:
-    """Raises NumstabError unless all of it can be written."""
+    """Parse the user's options. Raises NumstabError unless a model can be written in each of the formats."""
     if rounding not in ROUNDINGS:
         raise NumstabError(f"rounding must be {' or '.join(ROUNDINGS)}, not {rounding!r}.")
     words = formats.replace(",", " ").split() if isinstance(formats, str) else map(str, formats or ())
-    names = (KEEP if word.strip().lower() == KEEP else parse_scheme(word).name for word in words)
-    wide = (FP32.name, *MODEL_FORMATS)
-    settings = Settings(tuple(dict.fromkeys(KEEP if n in wide else n for n in names)), activations, rounding, keep)
+    names = tuple(dict.fromkeys(map(_format_name, words)))
+    settings = Settings(formats=names, activations=activations, rounding=rounding, keep=keep)
     if not settings.schemes:
         raise NumstabError("Give at least one format of 8 bits or fewer, such as int4:group64.")
     for scheme in settings.schemes.values():
@@ -74,7 +95,7 @@ def settings_of(
 
 @dataclass(frozen=True)
 class Budget:
-    """At most one is set."""
+    """The limit that a mix of formats must meet. At most one field is set."""
 
     bits: float | None = None  # stored for each weight of the layers that are quantised, scales included
     size: int | None = None  # of the files of weights, in bytes
@@ -83,23 +104,29 @@ class Budget:
     def __str__(self) -> str:
         if self.bits is not None:
             return f"{self.bits:g} bits per weight"
-        return size_text(self.size) if self.size is not None else f"a KL of {self.max_kl:g}" if self.max_kl else "none"
+        if self.size is not None:
+            return size_text(self.size)
+        return f"a KL of {self.max_kl:g}" if self.max_kl else "none"
 
 
 def budget_of(bits: Any, size: Any, max_kl: Any, settings: Settings) -> Budget:
+    """Parse the user's budget. Raises NumstabError unless there is one, or none for a single format."""
     given = {name: value for name, value in (("bits", bits), ("size", size), ("max_kl", max_kl)) if value is not None}
     if len(given) > 1:
         raise NumstabError(f"Give one budget, not {' and '.join(given)}.")
     if not given and len(settings.formats) > 1:
         raise NumstabError("A mix of formats needs a budget: give bits, size or max_kl.")
-    size = _bytes_in(size) if isinstance(size, str) else size
-    for name, value in (("bits", bits), ("size", size), ("max_kl", max_kl)):
-        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+    if isinstance(size, str):
+        size = given["size"] = _parse_size(size)
+    for name, value in given.items():
+        if not (isinstance(value, int | float) and 0 < value < math.inf):
             raise NumstabError(f"{name} must be a number above 0, not {value!r}.")
-    return Budget(bits, None if size is None else int(size), max_kl)
+    return Budget(bits=bits, size=None if size is None else int(size), max_kl=max_kl)
 
 
-def _bytes_in(text: str) -> float:
-    if not (parts := re.fullmatch(r"(\d*\.?\d+)\s*((?:[kmgt]i?)?)b?", text.strip().lower())):
+def _parse_size(text: str) -> float:
+    """The bytes in a size such as 4GB or 3.5GiB."""
+    match = re.fullmatch(r"(?P<number>\d*\.?\d+)\s*(?P<unit>(?:[kmgt]i?)?)b?", text.strip().lower())
+    if not match:
         raise NumstabError(f"{text!r} is not a size. Give one such as 4GB, 350MB or 3.5GiB.")
-    return float(parts[1]) * _UNITS[parts[2]]
+    return float(match["number"]) * _BYTES_PER_UNIT[match["unit"]]

@@ -13,20 +13,25 @@ from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import FormatCosts, frontier_of
 
-REST = "everything else"
+REST = "everything else"  # the search's name for all that is not quantised
 
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """Layers that must share a format."""
+    """Layers that must share a format, with their size and harm in each."""
 
-    weights: int
+    weights: int  # how many they have
     sizes: dict[str, int]  # in bytes, in each format that they can be written in, and under KEEP as they are
     harms: dict[str, float]  # estimated, in each of those formats; empty before they are scored
 
 
 @dataclass(frozen=True)
 class LayerScores:
+    """The size and the estimated harm of each group of a model's layers in each format.
+
+    The Quantizer makes it. `quantize` and the dashboard then search it for any budget, without running the model.
+    """
+
     settings: Settings
     groups: dict[str, LayerGroup]
     other_bytes: int  # of all else in the files of weights
@@ -39,45 +44,62 @@ class LayerScores:
 
     @property
     def weights(self) -> int:
+        """How many weights the groups have in all."""
         return sum(group.weights for group in self.groups.values())
 
     def bits_of(self, size: float) -> float:
+        """The bits for each weight of the groups, in a folder whose weights take `size` bytes."""
         return 8 * (size - self.other_bytes) / self.weights
 
     def covers(self, wanted: Settings) -> bool:
-        """Whether a search among these formats needs no other scores."""
-        same_type = self.stored_dtype == "bf16" or wanted.needs_bf16 == self.settings.needs_bf16
-        scored = wanted.schemes.keys() <= self.settings.schemes.keys()
-        return scored and same_type and replace(wanted, formats=()) == replace(self.settings, formats=())
+        """Whether these scores are enough for a search with other settings, so that nothing must be scored again."""
+        has_all_formats = wanted.schemes.keys() <= self.settings.schemes.keys()
+        same_dtype = self.stored_dtype == "bf16" or wanted.needs_bf16 == self.settings.needs_bf16
+        same_otherwise = replace(wanted, formats=()) == replace(self.settings, formats=())
+        return has_all_formats and same_dtype and same_otherwise
 
     def correction(self, estimated: float, measured: float) -> float:
-        """What all estimates must be multiplied by, for one of them to be right."""
-        return (measured - self.floor) / (estimated - self.floor) if min(estimated, measured) > self.floor else 1.0
+        """The factor on all estimates that makes one mix's estimated harm equal to its measured harm."""
+        if min(estimated, measured) > self.floor:
+            return (measured - self.floor) / (estimated - self.floor)
+        return 1.0
 
     def search(self, formats: Sequence[str], correction: float = 1.0) -> MixSearch:
-        names, groups = [KEEP, *(name for name in formats if name != KEEP)], list(self.groups.values())
-        sizes = np.array([[group.sizes.get(name, 0) for name in names] for group in groups])
-        errors = correction * np.array([[group.harms.get(name, 0.0) for name in names] for group in groups])
-        offered = np.array([[name in group.sizes for name in names] for group in groups])
+        """Prepare a search for the best mix of these formats, with each estimated harm multiplied by `correction`."""
+        costs = self._costs(formats, correction)
+        quantised_formats = costs.formats[1:]
+        # A format can be used throughout only if each group either takes it or may stay as it is.
+        may_stay = costs.offered[:, 0]
+        usable_throughout = [
+            name for column, name in enumerate(quantised_formats, 1) if (costs.offered[:, column] | may_stay).all()
+        ]
+        return MixSearch(costs, frontier_of(costs, quantised_formats), mix_from=usable_throughout, pin_problems=[])
+
+    def _costs(self, formats: Sequence[str], correction: float) -> FormatCosts:
+        """The search's table: a row for each group and one for REST, and a column for KEEP and for each format."""
+        columns = [KEEP, *(name for name in formats if name != KEEP)]
+        groups = self.groups.values()
+        sizes = np.array([[group.sizes.get(name, 0) for name in columns] for group in groups])
+        errors = correction * np.array([[group.harms.get(name, 0.0) for name in columns] for group in groups])
+        offered = np.array([[name in group.sizes for name in columns] for group in groups])
         errors[~offered] = math.inf
-        offered[:, 0] = (KEEP in formats) | ~offered[:, 1:].any(1)
-        rest = np.arange(len(names)) == 0
-        costs = FormatCosts(
-            [*self.groups, REST],
-            names,
-            np.vstack([sizes, rest * self.other_bytes]),
-            np.vstack([errors, rest * self.floor]),
-            np.vstack([offered, rest]),
-            np.full(len(groups) + 1, -1),
-            self.stored_bytes,
-            self.weights,
-            "kl" if self.logits else "output",
+        takes_no_format = ~offered[:, 1:].any(1)
+        offered[:, 0] = (KEEP in formats) | takes_no_format
+        is_keep = np.arange(len(columns)) == 0
+        return FormatCosts(
+            names=[*self.groups, REST],
+            formats=columns,
+            sizes=np.vstack([sizes, np.where(is_keep, self.other_bytes, 0)]),
+            errors=np.vstack([errors, np.where(is_keep, self.floor, 0.0)]),
+            offered=np.vstack([offered, is_keep]),
+            pins=np.full(len(groups) + 1, -1),
+            stored_bytes=self.stored_bytes,
+            values=self.weights,
+            basis="kl" if self.logits else "output",
         )
-        # A format that some layers cannot take leaves them wide, which is no mix of these unless that is allowed.
-        whole = [name for name, fits in zip(names[1:], offered.T[1:], strict=True) if (fits | offered[:, 0]).all()]
-        return MixSearch(costs, frontier_of(costs, names[1:]), whole, [])
 
     def within(self, search: MixSearch, budget: Budget) -> Mix:
+        """The best mix for the budget. If none meets it, the one that is returned says so."""
         if budget.max_kl is not None:
             return search.within_error(budget.max_kl)
         if budget.bits is None:
@@ -86,7 +108,7 @@ class LayerScores:
         return replace(mix, met=round(self.bits_of(mix.bytes), 2) <= budget.bits)  # NVFP4's 4.5 bits are a hair more
 
     def check_reachable(self, formats: Sequence[str], budget: Budget) -> None:
-        """It needs no harms, so it comes before the work."""
+        """Raise NumstabError if no mix is small enough for the budget. It needs no harms, so it can precede scoring."""
         smallest = self.within(self.search(formats), budget)
         if (budget.bits or budget.size) and not smallest.met:
             raise NumstabError(

@@ -1,9 +1,10 @@
-"""Carries what a loader needs, with the licence and the card, over to a converted model, and names all else."""
+"""Copies a model's other files, such as its config, tokenizer and licence, to its converted weights."""
 
 import json
 import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.files.sources import folders, loader_files, variants
@@ -11,7 +12,7 @@ from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.sources.companions import CONFIG, home_of
 from numstab_core.files.writers.destination import OutputFile
 
-Notes = dict[str, list[str]]  # each with the names that it is about
+Notes = dict[str, list[str]]  # the text of each note, with the names of the files or tensors that it is about
 
 _STAYED_BEHIND = "These stayed behind, since no loader needs them"
 _LINKS_OUT = "These stayed behind, since they are links that lead out of the model's folder"
@@ -23,12 +24,19 @@ SCALES_WOULD_BE_IGNORED = (
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
+class _ModelFolder(NamedTuple):
+    """One of the models' folders that a source has. A pipeline has several."""
+
+    in_destination: Path  # relative to the destination
+    weight_folders: set[Path]  # in the source: those that hold its converted weights
+
+
 def left_behind(files: Sequence[OutputFile]) -> Notes:
-    """For a destination that is one file."""
+    """A note on the files that a folder would have got, for a destination that is one file."""
     names = [
         path.relative_to(home).as_posix()
-        for home, (_, weight_folders) in _homes(files).items()
-        for path in _needed(home, weight_folders)
+        for home, model in _model_folders(files).items()
+        for path in _files_to_copy(home, model.weight_folders)
     ]
     return {"One file cannot hold what lay beside the weights; convert to a folder to keep": sorted(names)}
 
@@ -36,32 +44,43 @@ def left_behind(files: Sequence[OutputFile]) -> Notes:
 def carry_over(
     folder: Path, files: Sequence[OutputFile], checkpoint: Checkpoint, dtype: str | None, scaled: set[str]
 ) -> Notes:
-    """Put the companions of the converted `files` into `folder`, and return notes on what was left or changed.
+    """Put the companions of the converted `files` into `folder`, and return notes on what was left or new_config.
 
     Each config names `dtype`, if there is one, and no quantisation that was undone. Raises NumstabError if `scaled`
     tensors would lie beside a config that from_pretrained loads.
     """
     converted = {file for shard in checkpoint.shards for file in shard.part.files}
     notes: Notes = {}
-    for home, (place, weight_folders) in _homes(files).items():
-        prefix = "" if place == Path() else f"{place.as_posix()}/"
-        for note, left in copy_companions(home, folder / place, converted, weight_folders).items():
-            notes.setdefault(note, []).extend(prefix + name for name in left)
+    for home, model in _model_folders(files).items():
+        prefix = "" if model.in_destination == Path() else f"{model.in_destination.as_posix()}/"
+        model_notes = copy_companions(home, folder / model.in_destination, converted, model.weight_folders)
+        for note, names in model_notes.items():
+            notes.setdefault(note, []).extend(prefix + name for name in names)
+    return notes | _rewrite_configs(folder, files, checkpoint, dtype, scaled)
 
+
+def _rewrite_configs(
+    folder: Path, files: Sequence[OutputFile], checkpoint: Checkpoint, dtype: str | None, scaled: set[str]
+) -> Notes:
+    """Rewrite the config in each folder that has converted weights, and return notes on what was taken out."""
     decoded = {name for name, tensor in (checkpoint.tensors | checkpoint.ties).items() if tensor.quantised}
-    unread = {entry.name for entry in checkpoint.skipped if entry.unread}
-    undone, mixed = [], []
-    for place in sorted({file.path.parent for file in files}):
-        names = {name for file in files if file.path.parent == place for name in file.names}
-        is_quantised = bool(names & unread)
+    undecodable = {entry.name for entry in checkpoint.skipped if entry.unread}
+    removed_settings = []
+    still_quantised = []
+    for subfolder in sorted({file.path.parent for file in files}):
+        names = {name for file in files if file.path.parent == subfolder for name in file.names}
         removed = rewrite_config(
-            folder / place, None if is_quantised else dtype, bool(names & decoded), bool(names & scaled)
+            folder / subfolder,
+            dtype=None if names & undecodable else dtype,
+            is_decoded=bool(names & decoded),
+            has_scales=bool(names & scaled),
         )
-        undone += [(place / name).as_posix() for name in removed]
-        mixed += sorted(names & unread) if removed else []
-    return notes | {
-        "The weights were decoded, so their old quantisation settings were taken out": undone,
-        "These are still quantised in a layout that is not known, so the model will not load as it is": mixed,
+        if removed:
+            removed_settings += [(subfolder / name).as_posix() for name in removed]
+            still_quantised += sorted(names & undecodable)
+    return {
+        "The weights were decoded, so their old quantisation settings were taken out": removed_settings,
+        "These are still quantised in a layout that is not known, so the model will not load as it is": still_quantised,
     }
 
 
@@ -72,7 +91,7 @@ def copy_companions(
 
     `weight_folders` are the subfolders from which weights were converted.
     """
-    needed = _needed(home, weight_folders)
+    needed = _files_to_copy(home, weight_folders)
     links_out = [path for path in needed if not loader_files.stays_inside(path, home)]
     copied = [path for path in needed if path not in links_out]
     for path in copied:
@@ -85,9 +104,9 @@ def copy_companions(
     }
 
 
-def _needed(home: Path, weight_folders: Collection[Path]) -> list[Path]:
-    places = {home, *loader_files.component_folders(home), *weight_folders}
-    return sorted(path for place in places for path in loader_files.files_to_publish(place))
+def _files_to_copy(home: Path, weight_folders: Collection[Path]) -> list[Path]:
+    searched = {home, *loader_files.component_folders(home), *weight_folders}
+    return sorted(path for folder in searched for path in loader_files.files_to_publish(folder))
 
 
 def _names_of_rest(home: Path, handled: set[Path]) -> list[str]:
@@ -101,36 +120,48 @@ def _names_of_rest(home: Path, handled: set[Path]) -> list[str]:
     )
 
 
-def _homes(files: Sequence[OutputFile]) -> dict[Path, tuple[Path, set[Path]]]:
-    """Each model's folder, with its place in the destination and the folders that hold its converted weights."""
-    homes: dict[Path, tuple[Path, set[Path]]] = {}
+def _model_folders(files: Sequence[OutputFile]) -> dict[Path, _ModelFolder]:
+    """The models' folders that these files come from, by their path in the source."""
+    models: dict[Path, _ModelFolder] = {}
     for file in files:
         for part in file.parts:
-            home, weight_folder = home_of(part), part.files[0].parent
-            if home:
+            home = home_of(part)
+            if not home:
+                continue
+            weight_folder = part.files[0].parent
+            if home not in models:
+                # The written file lies as deep in its model's folder as the source's did, if its path allows.
                 depth = min(len(weight_folder.relative_to(home).parts), len(file.path.parents) - 1)
-                homes.setdefault(home, (file.path.parents[depth], set()))[1].add(weight_folder)
-    return homes
+                models[home] = _ModelFolder(in_destination=file.path.parents[depth], weight_folders=set())
+            models[home].weight_folders.add(weight_folder)
+    return models
 
 
 def rewrite_config(folder: Path, dtype: str | None, is_decoded: bool, has_scales: bool = False) -> list[str]:
-    """Make a folder's config fit its converted weights, and return the names of the settings that were removed."""
-    removed = [name for name in _QUANTISATION_FILES if is_decoded and (folder / name).is_file()]
-    for name in removed:
+    """Make a folder's config fit its converted weights, and return the names of the settings that were removed.
+
+    `dtype` is the type for it to name, if any. With `is_decoded`, its quantisation settings are taken out. With
+    `has_scales`, it raises NumstabError for a config that from_pretrained would load.
+    """
+    removed_files = [name for name in _QUANTISATION_FILES if is_decoded and (folder / name).is_file()]
+    for name in removed_files:
         (folder / name).unlink()
     if not (folder / CONFIG).is_file():
-        return removed
+        return removed_files
     try:
         config = dict(json.loads((folder / CONFIG).read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:
         raise NumstabError(f"{CONFIG} is not a JSON object, so it cannot be carried over.") from error
-    dropped = [key for key in _QUANTISATION_KEYS if is_decoded and key in config]
-    changed = {key: value for key, value in config.items() if key not in dropped}
+    removed_keys = [key for key in _QUANTISATION_KEYS if is_decoded and key in config]
+    new_config = {key: value for key, value in config.items() if key not in removed_keys}
     if has_scales and "model_type" in config:
         raise NumstabError(f"Nothing was written. {SCALES_WOULD_BE_IGNORED}")
-    if dtype:  # other loaders pass every key to a constructor, which would refuse a new one
-        keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"] * ("model_type" in config)
-        changed |= dict.fromkeys(keys, dtype)
-    if changed != config:
-        (folder / CONFIG).write_text(json.dumps(changed, indent=2) + "\n")
-    return removed + [f"{CONFIG}'s {key}" for key in dropped]
+    if dtype:
+        dtype_keys = [key for key in ("dtype", "torch_dtype") if key in config]
+        # Only transformers gets a new key. Other loaders pass every key to a constructor, which would refuse it.
+        if not dtype_keys and "model_type" in config:
+            dtype_keys = ["dtype"]
+        new_config |= dict.fromkeys(dtype_keys, dtype)
+    if new_config != config:
+        (folder / CONFIG).write_text(json.dumps(new_config, indent=2) + "\n")
+    return removed_files + [f"{CONFIG}'s {key}" for key in removed_keys]

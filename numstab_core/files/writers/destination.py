@@ -1,4 +1,4 @@
-"""The files of a converted checkpoint: which tensors go where, and all or nothing."""
+"""Where a conversion writes: which tensors go into which file, and the draft that makes it all or nothing."""
 
 import json
 import os
@@ -20,68 +20,108 @@ from numstab_core.files.sources.shards import Part
 from numstab_core.files.writers.safetensors_writer import TensorSlot
 
 SUFFIX = ".safetensors"
-_DRAFT = "numstab-draft-"
+_DRAFT_PREFIX = "numstab-draft-"
+
+# For each source file, its tensors' names in the checkpoint and in that file. Tensors in memory are under None.
+_NamesByFile = dict[Path | None, dict[str, str]]
 
 
 @dataclass(frozen=True)
 class OutputFile:
+    """One safetensors file that a conversion is to write."""
+
     path: Path  # within the destination
-    names: dict[str, str]  # in the checkpoint, each with the name to write it under
+    names: dict[str, str]  # each tensor's name in the checkpoint, with the name to write it under
     metadata: dict[str, str]
     parts: tuple[Part, ...]  # of the source, that it comes from
-    index: Path | None = None  # that lists it, if it is a shard
+    index: Path | None = None  # the index that lists it, if it is a shard
 
 
 def is_one_file(destination: Path) -> bool:
+    """Whether the destination names a safetensors file, and not a folder."""
     return destination.name.lower().endswith(SUFFIX)
 
 
 def output_files(checkpoint: Checkpoint, destination: Path) -> list[OutputFile]:
-    """One for each of the source's files, unless the destination is itself a file."""
-    present = dict.fromkeys((*checkpoint.tensors, *checkpoint.ties, *checkpoint.verbatim))
-    shards = checkpoint.shards
-    stored_in = {name: shard for shard in checkpoint.shards for name in shard.names}
-    names: dict[Path | None, dict[str, str]] = {}
-    for name in present:
-        shard = stored_in.get(name)
-        names.setdefault(shard.path if shard else None, {})[name] = shard.names[name] if shard else name
-
-    if is_one_file(destination) or not shards:
-        one_part = len({shard.part for shard in shards}) <= 1
-        chosen = [names.get(shard.path, {}) for shard in shards] or [names[None]]
-        merged = {name: own if one_part else name for group in chosen for name, own in group.items()}
-        metadata = {key: value for shard in shards for key, value in shard.metadata.items()}
-        path = Path(destination.name if is_one_file(destination) else f"model{SUFFIX}")
-        return [OutputFile(path, merged, metadata, tuple(dict.fromkeys(shard.part for shard in shards)))]
+    """The files to write: one for each of the source's files, unless the destination is itself a file."""
+    names_by_file = _names_by_source_file(checkpoint)
+    if is_one_file(destination):
+        return [_merged_file(Path(destination.name), checkpoint, names_by_file)]
+    if not checkpoint.shards:
+        return [_merged_file(Path(f"model{SUFFIX}"), checkpoint, names_by_file)]
 
     files = []
-    for part, members in groupby(shards, lambda shard: shard.part):
-        label = _place(part)
-        index = label.with_name(f"{_renamed(label.name)}.index.json") if len(part.files) > 1 else None
-        for shard in members:
-            path = label.with_name(_renamed(shard.path.name if index else label.name))
-            files.append(OutputFile(path, names.get(shard.path, {}), shard.metadata, (part,), index))
+    for part, shards in groupby(checkpoint.shards, lambda shard: shard.part):
+        part_path = _path_in_destination(part)
+        is_sharded = len(part.files) > 1
+        index = part_path.with_name(f"{_as_safetensors(part_path.name)}.index.json") if is_sharded else None
+        for shard in shards:
+            source_name = shard.path.name if is_sharded else part_path.name
+            file = OutputFile(
+                path=part_path.with_name(_as_safetensors(source_name)),
+                names=names_by_file.get(shard.path, {}),
+                metadata=shard.metadata,
+                parts=(part,),
+                index=index,
+            )
+            files.append(file)
     if len({file.path for file in files}) < len(files):
         raise NumstabError(f"Two of the source's files would get the same name. Convert to one {SUFFIX} file instead.")
     return [file for file in files if file.names]
 
 
-def _place(part: Part) -> Path:
-    """Its label, with all the folders that lie between the model's home and the file."""
+def _names_by_source_file(checkpoint: Checkpoint) -> _NamesByFile:
+    shard_of = {name: shard for shard in checkpoint.shards for name in shard.names}
+    names_by_file: _NamesByFile = {}
+    for name in (*checkpoint.tensors, *checkpoint.ties, *checkpoint.verbatim):
+        shard = shard_of.get(name)
+        if shard:
+            names_by_file.setdefault(shard.path, {})[name] = shard.names[name]
+        else:
+            names_by_file.setdefault(None, {})[name] = name
+    return names_by_file
+
+
+def _merged_file(path: Path, checkpoint: Checkpoint, names_by_file: _NamesByFile) -> OutputFile:
+    """One file for all tensors. Those of several parts keep their names in the checkpoint, which cannot clash."""
+    shards = checkpoint.shards
+    if not shards:
+        return OutputFile(path, names=names_by_file[None], metadata={}, parts=())
+    parts = tuple(dict.fromkeys(shard.part for shard in shards))
+    names = {}
+    for shard in shards:
+        for name, name_in_file in names_by_file.get(shard.path, {}).items():
+            names[name] = name_in_file if len(parts) == 1 else name
+    metadata = {key: value for shard in shards for key, value in shard.metadata.items()}
+    return OutputFile(path, names=names, metadata=metadata, parts=parts)
+
+
+def _path_in_destination(part: Part) -> Path:
+    """The part's label as a path, with all the folders that lie between the model's home and the file."""
     label = Path(part.label)
     home = companions.home_of(part)
-    inner = part.files[0].parent.relative_to(home).parts if home else ()
-    return Path(*label.parent.parts[: -len(inner) or None], *inner, label.name)
+    inner_folders = part.files[0].parent.relative_to(home).parts if home else ()
+    if not inner_folders:
+        return label
+    outer_folders = label.parent.parts[: -len(inner_folders)]
+    return Path(*outer_folders, *inner_folders, label.name)
 
 
-def _renamed(name: str) -> str:
-    stem = layout.stem(name)
-    return (stem.removeprefix("pytorch_") if stem.startswith("pytorch_model") else stem or "model") + SUFFIX
+def _as_safetensors(file_name: str) -> str:
+    """The name that loaders look for: pytorch_model.bin becomes model.safetensors."""
+    stem = layout.stem(file_name) or "model"
+    if stem.startswith("pytorch_model"):
+        stem = stem.removeprefix("pytorch_")
+    return stem + SUFFIX
 
 
 def write_indexes(folder: Path, written: Sequence[tuple[OutputFile, Mapping[str, TensorSlot]]]) -> None:
-    for index in {file.index for file, _ in written if file.index}:
-        slots = {name: slot for file, own in written if file.index == index for name, slot in own.items()}
+    """Write the index of each set of shards. `written` has each file with the slots of its tensors."""
+    slots_by_index: dict[Path, dict[str, TensorSlot]] = {}
+    for file, file_slots in written:
+        if file.index:
+            slots_by_index.setdefault(file.index, {}).update(file_slots)
+    for index, slots in slots_by_index.items():
         content = {
             "metadata": {"total_size": sum(slot.nbytes for slot in slots.values())},
             "weight_map": {name: slot.path.name for name, slot in slots.items()},
@@ -101,16 +141,21 @@ def _is_empty_folder(path: Path) -> bool:
     """Whether it is a folder with nothing but drafts in it. One that is named like a file is in that file's way."""
     if not path.is_dir() or is_one_file(path) or is_graph(path):
         return False
-    return all(child.name.startswith(_DRAFT) for child in path.iterdir())
+    return all(child.name.startswith(_DRAFT_PREFIX) for child in path.iterdir())
 
 
 @contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
-    """An empty folder. If its process is killed, the next one that is made there removes it."""
-    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as scratch, Path(scratch, "lock").open("wb") as lock:
-        if locking.try_lock(lock) and _is_in_use(Path(scratch)):  # so locks work here
+    """Give an empty, temporary folder inside `folder`. If its process is killed, the next call there removes it."""
+    with (
+        tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=folder) as scratch,
+        Path(scratch, "lock").open("wb") as lock,
+    ):
+        locks_work_here = locking.try_lock(lock) and _is_in_use(Path(scratch))
+        if locks_work_here:
             _remove_abandoned(folder)
-        (draft := Path(scratch, "draft")).mkdir()
+        draft = Path(scratch, "draft")
+        draft.mkdir()
         yield draft
 
 
@@ -122,8 +167,8 @@ def drafting(destination: Path) -> Iterator[Path]:
     A destination that is an empty folder is filled, so that it keeps its permissions and whoever is in it.
     """
     is_file = is_one_file(destination) or is_graph(destination)
-    is_filled = destination.is_dir() and not is_file
-    folder = destination if is_filled else destination.parent
+    fills_existing_folder = destination.is_dir() and not is_file
+    folder = destination if fills_existing_folder else destination.parent
     with writing(destination):
         folder.mkdir(parents=True, exist_ok=True)
         with scratch_in(folder) as draft:
@@ -148,13 +193,14 @@ def _move_all(paths: list[Path], folder: Path) -> None:
 
 
 def absolute(destination: str | os.PathLike[str]) -> Path:
+    """The destination as an absolute path, with `~` expanded. Links are not followed."""
     return Path(os.path.abspath(os.path.expanduser(destination)))
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """The drafts of conversions that were killed. The system lifts a lock when its process ends."""
-    for scratch in folder.glob(f"{_DRAFT}*"):
-        with suppress(OSError):  # as for another user's
+    """Remove the drafts of conversions that were killed. The system lifts a lock when its process ends."""
+    for scratch in folder.glob(f"{_DRAFT_PREFIX}*"):
+        with suppress(OSError):  # such as for another user's draft
             if (scratch / "draft").is_dir() and not _is_in_use(scratch):
                 shutil.rmtree(scratch)
 
