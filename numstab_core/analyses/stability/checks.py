@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from numstab_core.analyses.defaults import StabilitySettings
 from numstab_core.analyses.stability.activation_sizes import ActivationSize
-from numstab_core.analyses.stability.layer_gradients import LayerGradient
+from numstab_core.analyses.stability.layer_gradients import GradientNorm
 from numstab_core.analyses.stability.stability_case import StabilityCase
 from numstab_core.analyses.stability.stability_report import CheckResult, LayerFinding
 from numstab_core.backends.torch.interception.full_precision import DrawsInFloat32, HeldWide
@@ -251,7 +251,7 @@ def _loss_of(case: StabilityCase, output: Any) -> float:
     return float(torch.as_tensor(loss).double().mean())
 
 
-def check_gradients(case: StabilityCase, gradients: dict[str, LayerGradient], unreached: int) -> CheckResult:
+def check_gradients(case: StabilityCase, gradients: dict[str, GradientNorm], unreached: int) -> CheckResult:
     """Check that each layer's gradient is finite, and neither explodes nor vanishes. `unreached` layers get none."""
     low, high = case.settings.min_gradient_norm, case.settings.max_gradient_norm
     if case.is_pathological:  # saturation is then right, and each norm of a constant gains 1 / sqrt(eps)

@@ -24,7 +24,7 @@ class ForwardPass(NamedTuple):
     leaves: list[tuple[str, Tensor]]  # each parameter with its layer, and each input as the layer "input"
 
 
-class LayerGradient(NamedTuple):
+class GradientNorm(NamedTuple):
     """The gradient of all of a layer's parameters together."""
 
     norm: float
@@ -49,7 +49,7 @@ def forward_with_graph(workload: Workload, interceptor: Interceptor | None = Non
         return ForwardPass(forward(workload, CPU, interceptor), leaves)
 
 
-def layer_gradients(case: StabilityCase, forward_pass: ForwardPass) -> dict[str, LayerGradient]:
+def layer_gradients(case: StabilityCase, forward_pass: ForwardPass) -> dict[str, GradientNorm]:
     """The gradient of each layer that gets one.
 
     A weight that starts at zero, as LoRA's B does, hides the layers before it only until its first update. So where a
@@ -69,23 +69,23 @@ def layer_gradients(case: StabilityCase, forward_pass: ForwardPass) -> dict[str,
     return gradients | {layer: after_update[layer] for layer in without_gradient if layer in after_update}
 
 
-def _backward(case: StabilityCase, forward_pass: ForwardPass) -> dict[str, LayerGradient]:
+def _backward(case: StabilityCase, forward_pass: ForwardPass) -> dict[str, GradientNorm]:
     outputs, leaves = forward_pass
     with torch.enable_grad():
         loss = case.loss(outputs[0]).mean() if case.loss else case.task.objective(outputs, case.workload.batches)
     leaf_gradients = torch.autograd.grad(loss, [leaf for _, leaf in leaves], allow_unused=True)
 
-    by_layer: dict[str, LayerGradient] = {}
+    by_layer: dict[str, GradientNorm] = {}
     for (layer, leaf), gradient in zip(leaves, leaf_gradients, strict=True):
         if gradient is None:
             continue
-        so_far = by_layer.get(layer, LayerGradient(norm=0.0, elements=0))
+        so_far = by_layer.get(layer, GradientNorm(norm=0.0, elements=0))
         norm = float(gradient.to_dense().norm(dtype=torch.float64))
-        by_layer[layer] = LayerGradient(math.hypot(so_far.norm, norm), so_far.elements + max(leaf.numel(), 1))
+        by_layer[layer] = GradientNorm(math.hypot(so_far.norm, norm), so_far.elements + max(leaf.numel(), 1))
     return by_layer
 
 
-def _zero_weights_that_learn(workload: Workload, gradients: dict[str, LayerGradient]) -> list[Tensor]:
+def _zero_weights_that_learn(workload: Workload, gradients: dict[str, GradientNorm]) -> list[Tensor]:
     learning_layers = {layer for layer, gradient in gradients.items() if gradient.norm}
     return [
         parameter

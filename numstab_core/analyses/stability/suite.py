@@ -13,7 +13,7 @@ from numstab_core.analyses.defaults import StabilitySettings
 from numstab_core.analyses.stability import checks
 from numstab_core.analyses.stability.activation_sizes import ActivationMeter
 from numstab_core.analyses.stability.combining import combine_test, distinct_findings
-from numstab_core.analyses.stability.layer_gradients import LayerGradient, forward_with_graph, layer_gradients
+from numstab_core.analyses.stability.layer_gradients import GradientNorm, forward_with_graph, layer_gradients
 from numstab_core.analyses.stability.made_inputs import PATHOLOGICAL, made_inputs
 from numstab_core.analyses.stability.stability_case import StabilityCase
 from numstab_core.analyses.stability.stability_report import MODES, TESTS, CheckResult, StabilityReport
@@ -136,7 +136,7 @@ def _run_tests(case: StabilityCase, in_fp64: Workload) -> tuple[dict[str, CheckR
     outputs = forward_pass.outputs
     check_scorable(case.task.scorer(outputs, workload.batches).extent)
     activations = list(meter.sizes.values())
-    gradients: dict[str, LayerGradient] = {}
+    gradients: dict[str, GradientNorm] = {}
 
     def test_gradients() -> CheckResult:
         gradients.update(layer_gradients(case, forward_pass))
