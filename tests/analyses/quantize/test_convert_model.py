@@ -55,7 +55,7 @@ def test_a_mix_by_stored_names_is_written_as_it_was_asked(llama, tmp_path):
 def test_a_folder_that_from_pretrained_would_load_wrongly_is_not_written(gpt2, tmp_path, format):
     with pytest.raises(ns.NumstabError, match=f"cannot be written in {format}.*Conv1D"):
         ns.convert(gpt2[0], tmp_path / "out", format)
-    assert list(tmp_path.iterdir()) == []
+    assert list(tmp_path.iterdir()) == [gpt2[0]]
 
 
 def with_scales_beside(gpt2, folder, **settings):
@@ -91,10 +91,9 @@ def test_a_bare_file_keeps_its_layout_and_a_model_of_unknown_type_cannot_be_load
     assert load_file(tmp_path / "bare.safetensors")["lm_head.weight"].dtype == torch.float8_e4m3fn
     shutil.copytree(llama[0], tmp_path / "odd")
     (tmp_path / "odd/config.json").write_text('{"model_type": "home-made"}')
-    ns.convert(tmp_path / "odd", tmp_path / "out", "fp8_e4m3:channel")
-    assert not (
-        tmp_path / "out" / json.loads((tmp_path / "out/config.json").read_text())["transformers_weights"]
-    ).exists()
+    with pytest.raises(ns.NumstabError, match=r"cannot be written in fp8_e4m3:channel.*home-made"):
+        ns.convert(tmp_path / "odd", tmp_path / "out", "fp8_e4m3:channel")
+    assert not (tmp_path / "out").exists()
 
 
 def test_experts_that_would_stay_wide_are_refused_with_the_formats_that_they_take(tmp_path):
