@@ -9,8 +9,8 @@ import transformers
 from support.timing import print_table
 
 import numstab_core as ns
-from numstab_core.analyses.plan.fix_kinds import keeping_wide
-from numstab_core.backends.torch.precision.python_code import compiled, python_code
+from numstab_core.analyses.plan.fix_kinds import keep_in_fp32_fix
+from numstab_core.backends.torch.precision.python_code import compile_fix, python_code
 from numstab_core.models.inputs.built_in_texts import SOURCES_AND_TARGETS, TEXTS
 from numstab_core.numerics.formats import FORMATS
 
@@ -28,8 +28,8 @@ UNSEEN = (
 
 def keeping(model, format, names):
     """These modules in fp32, with their results cast back, as people do by hand."""
-    code = python_code(keeping_wide(format, dict(model.named_modules()), names, names, ()))
-    return compiled(code)(copy.deepcopy(model))
+    code = python_code(keep_in_fp32_fix(format, dict(model.named_modules()), names, names, ()))
+    return compile_fix(code)(copy.deepcopy(model))
 
 
 def rules_of_thumb(model):
@@ -69,7 +69,7 @@ def measure(name, kind, format, max_kl):
     fixed = {rule: keeping(model, format, names) for rule, names in rules_of_thumb(model).items()}
     for fix in plan.fixes:
         if fix.met and fix.format == format:
-            fixed[f"plan: {fix.kind}"] = compiled(fix.code)(copy.deepcopy(model))
+            fixed[f"plan: {fix.kind}"] = compile_fix(fix.code)(copy.deepcopy(model))
     rows = [(rule, kl(model, low, unseen), f"{size(low) / size(model):.1%}") for rule, low in fixed.items()]
     rows.insert(3, ("autocast", kl(model, model, unseen, getattr(torch, FORMATS[format].dtype.name)), "100%"))
     print_table(f"{name} in {format}, for a KL of {max_kl:g}", ("fix", "KL", "bytes"), rows)

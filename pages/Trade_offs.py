@@ -22,7 +22,7 @@ view = shell.require(
 if view.run.kind != RunKind.SCAN:
     st.write("Trade-offs are between the formats of stored tensors, so they need a checkpoint.")
     model = model_fields.open_model()
-    if model and model.subject.location not in catalogue.ONLY_RUN:
+    if model and model.subject.location not in catalogue.WITHOUT_CHECKPOINT:
         st.button(
             "Open this model's checkpoint", type="primary", on_click=this_tab().ask, args=(OpenRequest(model.subject),)
         )

@@ -55,14 +55,14 @@ def quantize(
     thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     with working() as progress, redirect_stdout(sys.stderr):
         from numstab_core.analyses.quantize.quantize import open_for_quantizing, quantize_loaded
-        from numstab_core.analyses.quantize.quantize_options import budget_of, settings_of
+        from numstab_core.analyses.quantize.quantize_options import parse_budget, parse_quantize_settings
         from numstab_core.analyses.trace.calibration import patterns_in
         from numstab_core.models.inputs.prompt import InputOptions
         from numstab_core.models.sources.model_source import ModelSource
         from numstab_core.models.tasks.registry import OutputOptions
 
-        settings = settings_of(formats, activations, rounding, patterns_in(keep or ()))
-        budget = budget_of(bits, size, max_kl, settings)
+        settings = parse_quantize_settings(formats, activations, rounding, patterns_in(keep or ()))
+        budget = parse_budget(bits, size, max_kl, settings)
         limits = Thresholds(**thresholds)
         inputs = InputOptions(apart=True, data=data or None)
         loaded, path = open_for_quantizing(

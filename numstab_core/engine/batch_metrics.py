@@ -12,14 +12,14 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.summary import SumOfSquares
-from numstab_core.results.outcome import CHANGED_WHOLE, Metric, Outcome, SampleCount
+from numstab_core.results.outcome import CHANGED_INTEGERS, Metric, Outcome, SampleCount
 from numstab_core.results.vocabulary import Status
 
 FEWEST_VALUES = 8  # in a batch's outputs, or in a part of them, for its SQNR to mean something by itself
 _LARGEST_POWER_OF_TEN = 300  # a float overflows soon after
 
 
-class Choices(NamedTuple):
+class LogitChoices(NamedTuple):
     """An output read as logits, with one element for each row."""
 
     kl: NDArray[np.float64]
@@ -39,7 +39,7 @@ class BatchMetrics:
     extent: SampleCount
     shapes: tuple[str, str] | None = None  # the candidate's and the reference's, if they differ
     differences: dict[str, Difference] = field(default_factory=dict)  # by the output's name, as are the next two
-    choices: dict[str, Choices] = field(default_factory=dict)
+    choices: dict[str, LogitChoices] = field(default_factory=dict)
     logits: frozenset[str] = frozenset()  # the outputs that KL alone judges
     kl_is_harm: bool = True  # whether KL counts towards the harm that ops are blamed for
     seen: tuple[Any, Any] | None = None  # what the task observed of the reference and of the candidate
@@ -57,7 +57,7 @@ def check_scorable(extent: SampleCount) -> None:
         )
 
 
-def pooled(batch_metrics: Sequence[BatchMetrics]) -> Outcome:
+def pool_batches(batch_metrics: Sequence[BatchMetrics]) -> Outcome:
     """Pool the batches into one outcome, without a task's metrics. It is unscored if any batch is."""
     extent = sum((batch.extent for batch in batch_metrics), SampleCount())
     failed = [batch for batch in batch_metrics if batch.status is not Status.SCORED]
@@ -109,7 +109,7 @@ def _integer_metrics(batch_metrics: Sequence[BatchMetrics]) -> dict[str, Metric]
     totals = [batch.whole_numbers[1] for batch in batch_metrics]
     if not any(totals):
         return {}
-    return {CHANGED_WHOLE: replace(ratio_of(changed, totals), cases=sum(totals))}
+    return {CHANGED_INTEGERS: replace(ratio_of(changed, totals), cases=sum(totals))}
 
 
 def worst_error(batch_metrics: Sequence[BatchMetrics]) -> float | None:
@@ -142,10 +142,10 @@ def _relative_error(decibels: float) -> float:
     return 10 ** min(-decibels / 20, _LARGEST_POWER_OF_TEN)
 
 
-def worst_choices(batch_metrics: Sequence[BatchMetrics]) -> list[Choices | None]:
+def worst_choices(batch_metrics: Sequence[BatchMetrics]) -> list[LogitChoices | None]:
     """Each batch's choices in the one output that has the highest mean KL. None for a batch without that output."""
 
-    def mean_kl(batch_choices: list[Choices | None]) -> float:
+    def mean_kl(batch_choices: list[LogitChoices | None]) -> float:
         return mean_of([choices.kl for choices in batch_choices if choices]).value
 
     names = dict.fromkeys(name for batch in batch_metrics for name in batch.choices)

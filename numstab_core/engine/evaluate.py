@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pooled
+from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pool_batches
 from numstab_core.engine.executable import Cost, Executable, Execution, Generating, Raised, Tokens
 from numstab_core.engine.scoring import Scorer, Scoring, score_execution
 from numstab_core.results.outcome import Outcome, SampleCount
@@ -80,7 +80,7 @@ class Evaluation:
 
     def harms(self) -> list[float]:
         """The harm of each batch by itself."""
-        return [pooled([metrics]).harm for metrics in self.batch_metrics]
+        return [pool_batches([metrics]).harm for metrics in self.batch_metrics]
 
     def first_raised(self) -> Raised | None:
         return next((result.raised for result in self.results if result.raised), None)

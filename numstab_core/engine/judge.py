@@ -9,7 +9,7 @@ from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.engine.blame import Blame, assign_blame, harmful_overflows
 from numstab_core.engine.evaluate import BatchResult, Evaluation, evaluate
 from numstab_core.engine.executable import Executable, Raised, Traceable
-from numstab_core.engine.op_findings import Explainer
+from numstab_core.engine.op_findings import OpExplainer
 from numstab_core.engine.op_trace import Baseline, TracedRun
 from numstab_core.engine.worst_batches import worst_batches
 from numstab_core.numerics.formats import FP32
@@ -24,8 +24,8 @@ from numstab_core.rules.outputs import (
     OUTPUT,
     DoubtfulReference,
     FailedGeneration,
-    Output,
-    by_size_of_error,
+    OutputCase,
+    verdict_by_error_size,
 )
 
 
@@ -44,7 +44,7 @@ class Judgement:
     """What the judge says of one candidate."""
 
     evaluation: Evaluation  # against fp64, if the fp32 reference could not be trusted
-    output: Output  # its figures, with the limits that apply to them
+    output: OutputCase  # its figures, with the limits that apply to them
     findings: tuple[Finding, ...]  # beside what the rules for the output say
     unread: tuple[Skipped, ...]  # the parts of the model, the ops and the outputs that were not measured
     op_trace: OpTrace | None = None
@@ -124,7 +124,7 @@ def judge(
 
 def verdict_so_far(evaluation: Evaluation, thresholds: Thresholds) -> Verdict:
     """What the output alone says of an evaluation that is still running. The judge may yet find it worse."""
-    return OUTPUT.verdict(Output(evaluation.outcome(), thresholds, evaluation.candidate.precision.name))
+    return OUTPUT.verdict(OutputCase(evaluation.outcome(), thresholds, evaluation.candidate.precision.name))
 
 
 def doubt_about_reference(site: Site, error: NumstabError) -> Finding:
@@ -186,7 +186,7 @@ class _Judging:
     def _by_the_output(self, evaluation: Evaluation) -> Judgement:
         return Judgement(
             evaluation=evaluation,
-            output=Output(evaluation.outcome(), self.thresholds, evaluation.candidate.precision.name),
+            output=OutputCase(evaluation.outcome(), self.thresholds, evaluation.candidate.precision.name),
             findings=_generation_findings(evaluation),
             unread=(*self.unread, *_unmeasured_outputs(evaluation)),
         )
@@ -205,11 +205,11 @@ class _Judging:
         self.progress(0.85, "confirming suspects")
         experiment = partial(baseline.round_only, run.precision)
         if self.explain:
-            blame = assign_blame(run, by_size_of_error(output) is Verdict.SAFE, experiment)
-            findings = Explainer(run).all_findings(blame, output)
+            blame = assign_blame(run, verdict_by_error_size(output) is Verdict.SAFE, experiment)
+            findings = OpExplainer(run).all_findings(blame, output)
         else:
             blame = Blame(overflows=harmful_overflows(run.ops, run.outcome, experiment))
-            findings = Explainer(run).range_findings(blame, output)
+            findings = OpExplainer(run).range_findings(blame, output)
         return replace(
             judgement,
             output=output,

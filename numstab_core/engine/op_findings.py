@@ -18,7 +18,7 @@ from numstab_core.results.origins import Cause
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import OpType, Recipe, Severity, Status
-from numstab_core.rules.outputs import ALWAYS_SAID, OUTPUT, Output, by_size_of_error, failure_text
+from numstab_core.rules.outputs import ALWAYS_SHOWN_KINDS, OUTPUT, OutputCase, failure_text, verdict_by_error_size
 from numstab_core.rules.running.causes import (
     CANCELLATION_REACH,
     CAUSES,
@@ -61,7 +61,7 @@ class TracedOpFields(TypedDict):
     recipe: Recipe
 
 
-class Explainer:
+class OpExplainer:
     """Makes the findings about the ops of one traced run.
 
     `judge` calls it for the forward pass, and a trace's `gradient_finding` for the backward pass.
@@ -79,19 +79,19 @@ class Explainer:
     def _fields_of(self, op: OpRecord) -> TracedOpFields:
         return self.case_fields(self.names[op.key], op.site)
 
-    def all_findings(self, blame: Blame, output: Output) -> list[Finding]:
+    def all_findings(self, blame: Blame, output: OutputCase) -> list[Finding]:
         """Everything that is wrong with the forward pass: its values' range, and the causes of the output's error."""
-        about_output = [finding for finding in OUTPUT.findings(output) if finding.kind in ALWAYS_SAID]
+        about_output = [finding for finding in OUTPUT.findings(output) if finding.kind in ALWAYS_SHOWN_KINDS]
         return self._assembled(list(self._causes_and_ranges(blame, output)), about_output, output)
 
-    def range_findings(self, blame: Blame, output: Output) -> list[Finding]:
+    def range_findings(self, blame: Blame, output: OutputCase) -> list[Finding]:
         """The findings that can make a run worse than its output's figures say. They need only `blame.overflows`."""
         about_ops = self._overflows(blame)
         if not blame.overflows and self.run.outcome.scored:
             about_ops += self._near_overflows(output)
         return self._assembled(about_ops, [], output)
 
-    def _assembled(self, about_ops: list[Finding], about_output: list[Finding], output: Output) -> list[Finding]:
+    def _assembled(self, about_ops: list[Finding], about_output: list[Finding], output: OutputCase) -> list[Finding]:
         """Add the findings that need no blame to these, and put them all in order without repeats."""
         about_tensors = list(self._infinite_tensors())
         explained = {finding.module for finding in about_tensors}  # an infinite weight or buffer is cause enough
@@ -127,10 +127,10 @@ class Explainer:
             )
             yield RAISING.choose(case)
 
-    def _causes_and_ranges(self, blame: Blame, output: Output) -> Iterator[Finding]:
+    def _causes_and_ranges(self, blame: Blame, output: OutputCase) -> Iterator[Finding]:
         """The ops that break the output or overflow. Only if there are none, those that cause its error."""
         outcome = self.run.outcome
-        severity = Severity.of(by_size_of_error(output))
+        severity = Severity.of(verdict_by_error_size(output))
         if outcome.status is Status.REFERENCE_NOT_FINITE:
             origin = output.first_non_finite
             kind = "overflow" if origin and origin.cause is Cause.OVERFLOW else "nan"
@@ -148,7 +148,7 @@ class Explainer:
         if severity is not Severity.INFO and not blame.shares:
             yield self._unexplained_divergence(output, severity)
 
-    def _unexplained_divergence(self, output: Output, severity: Severity) -> Finding:
+    def _unexplained_divergence(self, output: OutputCase, severity: Severity) -> Finding:
         """Where no op can be blamed: the first op whose result has drifted too far, or else the output itself."""
         cases = (
             UnexplainedDivergence(
@@ -165,7 +165,7 @@ class Explainer:
         overflows = (self._overflow(executions) for executions in by_site(blame.overflows).values())
         return constants + [finding for finding in overflows if finding.module not in explained]
 
-    def _near_overflows(self, output: Output) -> list[Finding]:
+    def _near_overflows(self, output: OutputCase) -> list[Finding]:
         """The overflows that the output hardly shows, and the ops that come close to one."""
         return [*self._concealed_overflows(output), *self._low_headroom(output)]
 
@@ -222,7 +222,7 @@ class Explainer:
         )
         return OVERFLOW.choose(case)
 
-    def _concealed_overflows(self, output: Output) -> Iterator[Finding]:
+    def _concealed_overflows(self, output: OutputCase) -> Iterator[Finding]:
         """The overflows that a later op turns into finite but wrong values."""
         limit_db = output.thresholds.risky_sqnr_db
         overflowing = (
@@ -269,7 +269,7 @@ class Explainer:
             if later in finite_again or finite_again.intersection(later.inputs):
                 yield later
 
-    def _low_headroom(self, output: Output) -> Iterator[Finding]:
+    def _low_headroom(self, output: OutputCase) -> Iterator[Finding]:
         """The sites whose peak fits the format, but comes close to its largest value."""
         knows_sensitivity = any(op.sensitive for op in self.run.ops)
         fitting = (
@@ -285,7 +285,7 @@ class Explainer:
             case = OpPeak(**self._fields_of(op), peak=self.run.own_peak(op), thresholds=output.thresholds)
             yield from PEAK.findings(case)
 
-    def _fused_scores(self, output: Output) -> Iterator[Finding]:
+    def _fused_scores(self, output: OutputCase) -> Iterator[Finding]:
         """The fused attention with the highest scores, if an unfused one would not hold them."""
         op = max((op for op in self.run.ops if op.peak_score), key=lambda op: op.peak_score, default=None)
         if op:

@@ -7,7 +7,7 @@ from typing import Any
 
 from numstab_core.base.progress import Progress
 from numstab_core.engine import op_names
-from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pooled
+from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pool_batches
 from numstab_core.engine.evaluate import measure
 from numstab_core.engine.executable import Execution, Outputs, Raised, Recording, Traceable
 from numstab_core.engine.op_records import OpRecord, by_site
@@ -110,7 +110,7 @@ class Baseline:
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool = False) -> Outcome:
         """The outcome with only these ops rounded. This is how blame tests a suspicion."""
         execution = self.recording.round_only(precision, ops, clip)
-        return pooled(score_execution(self.scorer, execution, for_metrics=False))
+        return pool_batches(score_execution(self.scorer, execution, for_metrics=False))
 
     def measure(self, precision: Precision) -> Outcome:
         """The outcome on these batches under another Precision, without tracing."""

@@ -59,4 +59,4 @@ EXAMPLES = {
     ),
 }
 EXHIBITS = [address for address in EXAMPLES if address.startswith(GALLERY)]
-ONLY_RUN = [GRAPH, *EXHIBITS]  # these can be run, but have no checkpoint to scan
+WITHOUT_CHECKPOINT = [GRAPH, *EXHIBITS]  # these can be run, but have no checkpoint to scan

@@ -1,6 +1,6 @@
 """The code that the Compare page offers: plain torch that saves each module's output, in the order of execution."""
 
-DUMPING = """import torch
+DUMP_OUTPUTS_CODE = """import torch
 
 def dump(model, path, *args, **kwargs):
     outputs = {}

@@ -22,7 +22,7 @@ from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.rounding import round_to
 from numstab_core.results.vocabulary import Recipe
 
-WRITABLE = ("fp16", "fp32")  # onnxruntime loads few ops in bf16, and ONNX has no bf16 Conv before opset 22
+ONNX_FORMATS = ("fp16", "fp32")  # onnxruntime loads few ops in bf16, and ONNX has no bf16 Conv before opset 22
 _MOST_IN_ONE_FILE = 1_900_000_000  # bytes. Protobuf stops at 2 GiB.
 _SMALLEST_EXTERNAL = 1024  # bytes. Shape inference needs small constants in the graph itself.
 _OLDEST_IR_VERSION = 4  # before it, weights had to be inputs too
@@ -82,7 +82,7 @@ def _store_externally(graph: Any, location: str) -> None:
             _store_externally(attribute.g, location)
 
 
-def casts_in(graph: Graph, cast_plan: CastPlan) -> int:
+def count_casts(graph: Graph, cast_plan: CastPlan) -> int:
     """Count the values that are cast between fp32 and 16 bits when the graph runs."""
     narrowed = {node.inputs[position] for node, positions in cast_plan.operands.items() for position in positions}
     stored_narrow = {name for name in narrowed if name in graph.weights and cast_plan.is_stored_narrow(graph, name)}

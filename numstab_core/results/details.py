@@ -137,7 +137,7 @@ class LossScales(ScaleWindow, frozen=True):
     sweep: dict[str, list[float]]  # the columns of `loss_scale.sweep`
 
 
-class Generated(Record, frozen=True):
+class GeneratedTexts(Record, frozen=True):
     """The text that a model writes on each side."""
 
     reference: str
@@ -154,7 +154,7 @@ class BlamedBatch(Record, frozen=True):
     status: Status
 
 
-class ByPosition(Record, frozen=True):
+class KlByPosition(Record, frozen=True):
     """The KL of the tokens at each place in their text, counted from 1. In a long text, places are grouped."""
 
     first: list[int]
@@ -183,7 +183,7 @@ class DataDetails(Record, frozen=True):
     errors: dict[str, float]  # standard errors, by the figure's name
     thin: list[str]  # each reason for which there is too little data to be sure of the verdict
     blamed: list[BlamedBatch]
-    by_position: ByPosition | None = None
+    by_position: KlByPosition | None = None
     moved: list[MovedToken] = []
     made_up: bool = False  # whether the inputs were made up from a graph's declared shapes
 
@@ -209,7 +209,7 @@ class TraceDetails(Details, frozen=True):
     output: OutputScore
     gradients: GradientScore | None = None
     loss_scale: LossScales | None = None
-    generated: Generated | None = None
+    generated: GeneratedTexts | None = None
     data: DataDetails | None = None
     scheme: SchemeDetails | None = None
     onnx: bool = False  # whether the model is an ONNX graph

@@ -10,7 +10,7 @@ from numstab_core.results.vocabulary import Status
 KL_P99 = "kl_p99"
 PERPLEXITY = "perplexity"
 REFERENCE_PERPLEXITY = "reference_perplexity"
-CHANGED_WHOLE = "changed_whole_numbers"  # the share that changed, of outputs such as labels and indices
+CHANGED_INTEGERS = "changed_whole_numbers"  # the share that changed, of outputs such as labels and indices
 WORST_ERROR = "worst_error"  # of any one batch, as a share of its output or of a small part of that
 
 
@@ -95,5 +95,5 @@ class Outcome:
         if not self.scored:
             return math.inf
         kl = (self.kl or 0.0) if self.kl_is_harm else 0.0
-        changed_share = self.metrics[CHANGED_WHOLE].value if CHANGED_WHOLE in self.metrics else 0.0
+        changed_share = self.metrics[CHANGED_INTEGERS].value if CHANGED_INTEGERS in self.metrics else 0.0
         return kl + (self.noise or 0.0) + changed_share

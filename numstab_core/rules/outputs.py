@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from numstab_core.results.origins import NonFiniteOrigin
-from numstab_core.results.outcome import CHANGED_WHOLE, KL_P99, WORST_ERROR, Outcome
+from numstab_core.results.outcome import CHANGED_INTEGERS, KL_P99, WORST_ERROR, Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity, Status, Verdict
@@ -12,12 +12,12 @@ from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.running.nan_causes import ORIGIN, FirstNonFinite
 from numstab_core.rules.task_measures import CONFIDENT_STANDARD_ERRORS, beyond_limits, unsure
 
-_ERROR_SIZE_METRICS = (KL_P99, WORST_ERROR, CHANGED_WHOLE)  # the metrics that blame accounts for
+_ERROR_SIZE_METRICS = (KL_P99, WORST_ERROR, CHANGED_INTEGERS)  # the metrics that blame accounts for
 _FEWEST_TOKENS = 300  # that many miss, one time in twenty, what goes wrong at one token in a hundred
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputCase:
     """A candidate's output figures with the limits that apply to them: the case that the OUTPUT rules judge."""
 
     outcome: Outcome
@@ -31,9 +31,9 @@ class Output:
 
 
 # These rules always decide the verdict. Their findings are shown only if no op is to blame, or if in ALWAYS_SAID.
-OUTPUT: RuleTable[Output] = RuleTable()
+OUTPUT: RuleTable[OutputCase] = RuleTable()
 
-LOOK_OUTSIDE = "Look for code that branches on the dtype, or for work done outside torch."
+NO_CULPRIT_ADVICE = "Look for code that branches on the dtype, or for work done outside torch."
 
 
 @OUTPUT.rule(
@@ -42,7 +42,7 @@ LOOK_OUTSIDE = "Look for code that branches on the dtype, or for work done outsi
     when=lambda output: output.outcome.status is Status.REFERENCE_NOT_FINITE,
     basis="There is nothing to compare with, and unknown is never fine.",
 )
-def broken_reference(output: Output) -> FindingText:
+def broken_reference(output: OutputCase) -> FindingText:
     problem = "The output is not finite at full precision either."
     origin = output.first_non_finite
     if origin is None:
@@ -70,9 +70,9 @@ def failure_text(outcome: Outcome) -> str:
     when=lambda output: output.outcome.status not in (Status.SCORED, Status.REFERENCE_NOT_FINITE),
     basis="An output that cannot be scored cannot stand in for the reference's.",
 )
-def unscored(output: Output) -> FindingText:
+def unscored(output: OutputCase) -> FindingText:
     return FindingText(
-        f"No single op diverges, yet something is enough to {failure_text(output.outcome)}.", LOOK_OUTSIDE
+        f"No single op diverges, yet something is enough to {failure_text(output.outcome)}.", NO_CULPRIT_ADVICE
     )
 
 
@@ -83,7 +83,7 @@ def kl_severity(kl: float, thresholds: Thresholds) -> Severity:
     return Severity.RISKY if kl > thresholds.risky_kl else Severity.INFO
 
 
-def _severity_by_kl(output: Output) -> Severity:
+def _severity_by_kl(output: OutputCase) -> Severity:
     return kl_severity(output.outcome.kl or 0, output.thresholds) if output.outcome.scored else Severity.INFO
 
 
@@ -94,10 +94,10 @@ def _severity_by_kl(output: Output) -> Severity:
     basis="risky_kl and unsafe_kl. On the reference's own samples, a KL of k raises perplexity by about k of itself, "
     "so the defaults are half a percent and a tenth.",
 )
-def far_logits(output: Output) -> FindingText:
+def far_logits(output: OutputCase) -> FindingText:
     return FindingText(
         f"No single op diverges from the reference, yet the logits do, by a KL of {output.outcome.kl:.2g}.",
-        LOOK_OUTSIDE,
+        NO_CULPRIT_ADVICE,
     )
 
 
@@ -111,7 +111,7 @@ def sqnr_severity(sqnr_db: float, thresholds: Thresholds) -> Severity:
     return Severity.RISKY if sqnr_db < thresholds.risky_sqnr_db else Severity.INFO
 
 
-def _severity_by_sqnr(output: Output) -> Severity:
+def _severity_by_sqnr(output: OutputCase) -> Severity:
     return sqnr_severity(output.outcome.sqnr_db, output.thresholds)
 
 
@@ -123,10 +123,10 @@ def _severity_by_sqnr(output: Output) -> Severity:
     ),
     basis=SQNR_BASIS,
 )
-def noisy_output(output: Output) -> FindingText:
+def noisy_output(output: OutputCase) -> FindingText:
     return FindingText(
         f"No single op diverges from the reference, yet the output has {sqnr_text(output.outcome.sqnr_db)}.",
-        LOOK_OUTSIDE,
+        NO_CULPRIT_ADVICE,
     )
 
 
@@ -136,7 +136,7 @@ def noisy_output(output: Output) -> FindingText:
     when=lambda output: output.outcome.extent.guessed and _severity_by_kl(output).rank > _severity_by_sqnr(output).rank,
     basis="The same limits as for logits, since a verdict must not hang on what an output is called.",
 )
-def far_if_logits(output: Output) -> FindingText:
+def far_if_logits(output: OutputCase) -> FindingText:
     return FindingText(
         f"The output could be logits, and read as logits it moves by a KL of {output.outcome.kl:.2g}.",
         'If it is not, say what it is: output_kind="values" in Python, or --output-kind values.',
@@ -149,13 +149,13 @@ def far_if_logits(output: Output) -> FindingText:
     when=lambda output: beyond_limits(output.outcome.metrics, output.thresholds),
     basis="Each measure's limits have their reasons in task_measures.py.",
 )
-def worse_at_its_task(output: Output) -> FindingText:
+def worse_at_its_task(output: OutputCase) -> FindingText:
     beyond = beyond_limits(output.outcome.metrics, output.thresholds)
     return FindingText(" ".join(measure.sentence for measure in beyond), beyond[0].advice)
 
 
 # The kinds of finding that are shown even when an op is to blame.
-ALWAYS_SAID = {far_if_logits.kind, worse_at_its_task.kind}
+ALWAYS_SHOWN_KINDS = {far_if_logits.kind, worse_at_its_task.kind}
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ def failed_generation(case: FailedGeneration) -> FindingText:
     )
 
 
-def by_size_of_error(output: Output) -> Verdict:
+def verdict_by_error_size(output: OutputCase) -> Verdict:
     """The verdict by the size of the output's error alone, without the task's measures.
 
     Blame goes by this, since the ops with most of the error need not be those that tie two scores.
@@ -218,7 +218,7 @@ def by_size_of_error(output: Output) -> Verdict:
     return OUTPUT.verdict(replace(output, outcome=replace(output.outcome, metrics=sizes)))
 
 
-def too_little_data(output: Output) -> list[str]:
+def too_little_data(output: OutputCase) -> list[str]:
     """The reasons why more inputs could change the verdict. They are shown, and leave the verdict as it is."""
     outcome = output.outcome
     thresholds = output.thresholds

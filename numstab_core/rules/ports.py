@@ -13,17 +13,17 @@ from numstab_core.rules.rule import FindingText, Location, RuleTable
 FLOOR_DB = 130.0  # the floor of a module in fp32, unless a lower one is measured
 NOISIEST_FLOOR_DB = 85.0  # that of a whole model in fp32, where it cannot be measured. A speech synthesiser keeps this.
 
-MATHEMATICS_DB = 15.0  # a module that is this far below its floor in fp32 computes something else
+OTHER_FUNCTION_MARGIN_DB = 15.0  # a module that is this far below its floor in fp32 computes something else
 # A module rounds more than it should if it is below both of these margins:
-WORSE_DB = 6.0  # one bit, below the reference in the same format
-NOTABLE_DB = 9.0  # what a few roundings cost, below one rounding to that format
+ONE_BIT_MARGIN_DB = 6.0  # one bit, below the reference in the same format
+FEW_ROUNDINGS_MARGIN_DB = 9.0  # what a few roundings cost, below one rounding to that format
 
 COSTLY_SHARE = 0.05  # a quantised module that makes this share of the output's error gets a finding
 
 
 def node_floor_db(format: Format) -> float:
     """The floor of a graph's node whose weights are in this format. In fp32, several may have been fused into it."""
-    return min(plain_rounding_db(format) - NOTABLE_DB, FLOOR_DB - MATHEMATICS_DB)
+    return min(plain_rounding_db(format) - FEW_ROUNDINGS_MARGIN_DB, FLOOR_DB - OTHER_FUNCTION_MARGIN_DB)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class PortedModule:
     @property
     def is_other_mathematics(self) -> bool:
         """Whether it differs in fp32 by more than rounding can explain."""
-        return self.wide_db < self.floor_db - MATHEMATICS_DB
+        return self.wide_db < self.floor_db - OTHER_FUNCTION_MARGIN_DB
 
 
 PORT: RuleTable[PortedModule] = RuleTable()
@@ -89,7 +89,9 @@ def overflows(node: PortedModule) -> FindingText:
 def _rounds_worse(module: PortedModule) -> bool:
     if module.narrow_db is None or module.own_narrow_db is None or module.is_other_mathematics:
         return False
-    return module.narrow_db < min(module.own_narrow_db - WORSE_DB, module.rounding_db - NOTABLE_DB)
+    return module.narrow_db < min(
+        module.own_narrow_db - ONE_BIT_MARGIN_DB, module.rounding_db - FEW_ROUNDINGS_MARGIN_DB
+    )
 
 
 @PORT.rule(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numstab_core.base.phrases import counted
 from numstab_core.results.details import OutputScore
-from numstab_core.results.outcome import CHANGED_WHOLE, KL_P99, WORST_ERROR, Metric, Outcome
+from numstab_core.results.outcome import CHANGED_INTEGERS, KL_P99, WORST_ERROR, Metric, Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 
@@ -37,7 +37,7 @@ def _of_answers(sentence: str, ideal: float = 0.0) -> Limit:
 
 LIMITS = {
     "changed_labels": _of_answers("{:.1%} of the labels change."),
-    CHANGED_WHOLE: _of_answers("{:.1%} of the integer outputs change."),
+    CHANGED_INTEGERS: _of_answers("{:.1%} of the integer outputs change."),
     "changed_spans": _of_answers("{:.1%} of the answers' spans change."),
     "word_error": _of_answers("{:.1%} of the transcripts' words change."),
     "lost_boxes": _of_answers("{:.1%} of the boxes are lost."),

@@ -1,6 +1,6 @@
 """Converts between a request and the value of `?source=` in a page's address."""
 
-from numstab_core.examples.catalogue import ONLY_RUN
+from numstab_core.examples.catalogue import WITHOUT_CHECKPOINT
 from numstab_core.service.access import Access
 from numstab_core.service.requests import OpenRequest, Request, SourceSpec, TraceRequest
 
@@ -13,7 +13,7 @@ def request_at(address: str, access: Access) -> OpenRequest | TraceRequest:
     """The request that an address without a token asks for."""
     location = address.removeprefix(RUN_PREFIX)
     subject = SourceSpec(access.granted if location == COMMAND_LINE else location)
-    if address.startswith(RUN_PREFIX) or location in ONLY_RUN:
+    if address.startswith(RUN_PREFIX) or location in WITHOUT_CHECKPOINT:
         return TraceRequest(subject)
     return OpenRequest(subject)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from numstab_core.analyses.gradcheck.gradient_report import GradientReport
 from numstab_core.analyses.plan.saved_plan import Plan
 from numstab_core.analyses.quantize.quantisation import Quantisation
-from numstab_core.analyses.quantize.quantize_options import Budget, Settings
+from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.stability.stability_report import StabilityReport
 from numstab_core.files.sources.file_versions import FileVersions
@@ -59,7 +59,7 @@ class ConvertedCheckpoint:
 class QuantisedModel:
     """A quantised model that was written and measured."""
 
-    settings: Settings
+    settings: QuantizeSettings
     budget: Budget
     result: Quantisation
     file: Upload | None  # only the latest is kept

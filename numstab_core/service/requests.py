@@ -10,7 +10,7 @@ import msgspec
 
 from numstab_core.analyses.defaults import MAX_KL, StabilitySettings
 from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
-from numstab_core.analyses.quantize.quantize_options import Budget, Settings
+from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.examples.catalogue import EXAMPLES
 from numstab_core.files.sources import hub
 from numstab_core.files.sources.file_versions import FileVersions
@@ -200,13 +200,13 @@ class ConvertMix(RequestPart, frozen=True):
 class ScoreLayers(RequestPart, frozen=True):
     """Estimate the harm of quantising each of a model's layers to each format."""
 
-    settings: Settings
+    settings: QuantizeSettings
 
 
 class QuantiseToBudget(RequestPart, frozen=True):
     """Write the best quantised model within a budget, and measure it."""
 
-    settings: Settings
+    settings: QuantizeSettings
     budget: Budget
     destination: Upload  # an empty one
 

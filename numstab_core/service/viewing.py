@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from numstab_core.analyses.quantize.quantize_options import WRITABLE, Budget, Settings
+from numstab_core.analyses.quantize.quantize_options import OFFERED_WEIGHT_FORMATS, Budget, QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.engine.schemes import USUAL_SCHEMES
 from numstab_core.examples.catalogue import EXAMPLES, EXHIBITS
@@ -161,10 +161,10 @@ def usual_quantised_formats(view: View) -> list[str]:
     fp4 would turn all else into bf16, so it is among them only for a model that is in bf16.
     """
     largest_tensor = view.full_run.table.nlargest(1, "count").iloc[0]
-    return [name for name in WRITABLE if largest_tensor["dtype"] == "bf16" or "fp4" not in name]
+    return [name for name in OFFERED_WEIGHT_FORMATS if largest_tensor["dtype"] == "bf16" or "fp4" not in name]
 
 
-def scores_for(answer: Answer, settings: Settings) -> LayerScores | None:
+def scores_for(answer: Answer, settings: QuantizeSettings) -> LayerScores | None:
     """The answer's layer scores that serve a search with these settings, if it has any."""
     return next((scores for scores in answer.layer_scores if scores.covers(settings)), None)
 
@@ -178,7 +178,7 @@ class QuantisedSearch:
     models: list[QuantisedModel]  # the latest last
     correction: float  # the estimates in `mixes` were multiplied by it, to agree with the latest model
 
-    def model_for(self, settings: Settings, budget: Budget) -> QuantisedModel | None:
+    def model_for(self, settings: QuantizeSettings, budget: Budget) -> QuantisedModel | None:
         """The latest model that was written with just these settings and this budget."""
         for model in reversed(self.models):
             if model.settings == settings and model.budget == budget:
@@ -186,7 +186,7 @@ class QuantisedSearch:
         return None
 
 
-def quantised_search(answer: Answer, settings: Settings) -> QuantisedSearch | None:
+def quantised_search(answer: Answer, settings: QuantizeSettings) -> QuantisedSearch | None:
     """Search the mixes that these settings allow. None until the layers have been scored for them."""
     scores = scores_for(answer, settings)
     if scores is None:

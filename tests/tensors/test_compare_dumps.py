@@ -9,12 +9,12 @@ import transformers
 from safetensors.torch import save_file
 
 import numstab_core as ns
-from numstab_core.examples.dumping import DUMPING
+from numstab_core.examples.dumping import DUMP_OUTPUTS_CODE
 from numstab_core.results.showing.kinds import headline
 from numstab_core.rules.patterns import how_it_differs
 from tests.analyses.diff import ports
 
-exec(DUMPING, snippet := {})  # noqa: S102
+exec(DUMP_OUTPUTS_CODE, snippet := {})  # noqa: S102
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import numstab_core as ns
-from numstab_core.files.writers.destination import drafting
+from numstab_core.files.writers.destination import draft_for
 from tests.analyses.onnx import building
 from tests.files.reading import sample
 from tests.models.tiny import FOR_TEXT, lines, saved, tokenizer, words
@@ -73,7 +73,7 @@ def test_what_is_not_carried_over_is_named(model, tmp_path):
 def test_the_draft_of_a_killed_conversion_is_removed_and_a_running_ones_is_not(tmp_path):
     (tmp_path / "numstab-draft-killed/draft").mkdir(parents=True)
     (tmp_path / "numstab-draft-killed/lock").touch()
-    with drafting(tmp_path / "running") as draft:
+    with draft_for(tmp_path / "running") as draft:
         (draft / "file").touch()
         ns.convert({"w": sample(4, 4)}, tmp_path / "out", "bf16")
     assert names_in(tmp_path) == {"running/file", "out/model.safetensors"}

@@ -21,8 +21,8 @@ from numstab_core.files.sources.companions import home_of, stray_parts
 from numstab_core.files.sources.grouping import model_folder
 from numstab_core.files.sources.onnx_files import graph_at, is_graph
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.files.writers.destination import absolute, check_free, is_one_file
-from numstab_core.models.inputs.prompt import InputOptions, Place
+from numstab_core.files.writers.destination import absolute_destination, check_free, is_one_file
+from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.numerics.scaled.targets import ScaledFormat, parse_formats
 from numstab_core.tensors.converting.format_patterns import check_writable, parse_formats_by_pattern
 from numstab_core.tensors.converting.selection import FormatsByPattern, without_parts
@@ -35,9 +35,9 @@ def convert(
     *,
     overflow: Literal["refuse", "keep", "saturate"] = "refuse",
     untyped: str | None = None,
-    plan: Plan | Place | None = None,
+    plan: Plan | DataPath | None = None,
     inputs: Any = None,
-    data: Place | Sequence[Place] | None = None,
+    data: DataPath | Sequence[DataPath] | None = None,
     progress: Progress = silent,
 ) -> Conversion:
     """Write `source`, which is anything that `scan` takes, to a new folder or one .safetensors file.
@@ -54,7 +54,7 @@ def convert(
     if overflow not in OVERFLOW_CHOICES:
         raise NumstabError(f"overflow must be {', '.join(OVERFLOW_CHOICES)}, not {overflow!r}.")
     by_pattern = parse_formats_by_pattern(_schemes_as_formats(format))
-    path = absolute(destination)
+    path = absolute_destination(destination)
     check_free(path)
     if is_graph(path):
         fix_or_format = _fix_or_format(plan, by_pattern)
@@ -104,7 +104,7 @@ def convert_source(
         raise NumstabError(f"{source.label} cannot be written in {scaled[0].name}. {reason}") from reason
 
 
-def _fix_or_format(plan: Plan | Place | None, by_pattern: FormatsByPattern) -> Fix | str:
+def _fix_or_format(plan: Plan | DataPath | None, by_pattern: FormatsByPattern) -> Fix | str:
     """What a graph is converted by: the plan's first fix, or without a plan the name of its one format."""
     format = by_pattern.get("*")
     if format is None or len(by_pattern) > 1:

@@ -7,13 +7,18 @@ import torch
 from torch import Tensor
 
 from numstab_core.analyses.convert.cast_survey import CastSurvey
-from numstab_core.analyses.quantize.writable_groups import EXPERTS_TAKE, ONE_FOR_ALL
+from numstab_core.analyses.quantize.writable_groups import EXPERT_FORMATS_NOTE, ONE_FORMAT_NOTE
 from numstab_core.analyses.trace.calibration import fused_ranges
 from numstab_core.base.phrases import listed
 from numstab_core.engine.precision import LayerFormats
 from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of
 from numstab_core.engine.schemes import Scheme
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import ALL, EXPERTS, CheckpointLayout, format_for
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
+    ALL_LAYERS_GROUP,
+    EXPERTS,
+    CheckpointLayout,
+    loadable_format_for,
+)
 from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
 from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf16
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
@@ -80,7 +85,7 @@ class FolderFormats:
             layer: {self._asked_for(f"{matrix.module}.weight") for matrix in layout.stored_matrices[layer]}
             for layer in group
         }
-        if len(set().union(*asked.values())) > 1 and name not in (ALL, EXPERTS):
+        if len(set().union(*asked.values())) > 1 and name not in (ALL_LAYERS_GROUP, EXPERTS):
             self.mixed_groups.append(name)
 
         fitted: dict[Layer, ScaledFormat] = {}
@@ -88,7 +93,7 @@ class FolderFormats:
             format, *other_formats = set().union(*(asked[layer] for layer in layers))
             if other_formats or not isinstance(format, ScaledFormat):
                 continue
-            loadable_format = format_for(layers, format)
+            loadable_format = loadable_format_for(layers, format)
             if loadable_format:
                 fitted |= dict.fromkeys(layers, loadable_format)
                 self.asked |= dict.fromkeys(layers, format)
@@ -109,9 +114,9 @@ class FolderFormats:
             return
         loadable_in_another_format = [layer for layer in unloadable if layer in layout.stored_matrices]
         if any(layer.part is LayerKind.EXPERTS for layer in loadable_in_another_format):
-            raise NotLoadableError(EXPERTS_TAKE)
+            raise NotLoadableError(EXPERT_FORMATS_NOTE)
         if layout.unpacks_as_it_loads and loadable_in_another_format:
-            raise NotLoadableError(ONE_FOR_ALL)
+            raise NotLoadableError(ONE_FORMAT_NOTE)
         classes = sorted({layer.module_class for layer in unloadable})
         examples = f", such as its {listed(classes)}" if classes else ""
         raise NotLoadableError(f"transformers cannot load most of these layers quantised{examples}.")
@@ -128,7 +133,7 @@ class FolderFormats:
 
 def _sharing_a_format(name: str, group: list[Layer], asked: Mapping[Layer, set[Target | None]]) -> list[list[Layer]]:
     """Split a group into the sets of layers that transformers itself needs in one format."""
-    if name == ALL:
+    if name == ALL_LAYERS_GROUP:
         quantised = [layer for layer in group if any(isinstance(format, ScaledFormat) for format in asked[layer])]
         return [quantised] if quantised else []
     if name == EXPERTS:

@@ -20,7 +20,7 @@ from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.precision import IN_FP32
 from numstab_core.engine.quantised_layers import LayerKind, refitted_notes
 from numstab_core.engine.schemes import Scheme
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout, bytes_of
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout, packed_bytes
 from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
 from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
 from numstab_core.files.quantised.config import config_in
@@ -28,8 +28,8 @@ from numstab_core.files.readers.safetensors import DTYPE_OF
 from numstab_core.files.sources.checkpoint import Checkpoint, Source
 from numstab_core.files.sources.companions import ADAPTER_CONFIG
 from numstab_core.files.writers.carrying import Notes
-from numstab_core.files.writers.destination import drafting
-from numstab_core.files.writers.notes import sentences
+from numstab_core.files.writers.destination import draft_for
+from numstab_core.files.writers.notes import note_sentences
 from numstab_core.models.sources import configs, pretrained
 from numstab_core.numerics.formats import FORMATS, format_of
 from numstab_core.numerics.scaled.targets import ScaledFormat, parse_scaled
@@ -63,7 +63,7 @@ def convert_model(
         )
         by_weight = {layer.weight: layer_formats for layer, layer_formats in formats.quantised.items()}
         precision = replace(IN_FP32, layers=by_weight)
-        with drafting(destination) as draft:
+        with draft_for(destination) as draft:
             stayed_behind = exporter.write(precision, draft, stage_progress(progress, 0.25, 0.9))
             progress(0.9, "Loading the folder with from_pretrained")
             exporter.open(precision, draft)
@@ -71,7 +71,7 @@ def convert_model(
 
     names_by_note = survey.notes | _notes_on_tensors(checkpoint, survey, formats, written)
     names_by_note["Copied as they are"] = [path.relative_to(folder).as_posix() for path in components]
-    notes = [*sentences(names_by_note | stayed_behind), *refitted_notes(formats.asked.items())]
+    notes = [*note_sentences(names_by_note | stayed_behind), *refitted_notes(formats.asked.items())]
     if formats.has_fp4:
         notes.append("fp4 loads only in bf16, so everything else is stored in bf16.")
     notes.append("from_pretrained loads it, with compressed-tensors.")
@@ -136,7 +136,7 @@ def _layers_as_stored_matrices(formats: FolderFormats) -> dict[str, _WrittenTens
             weights = formats.quantised[layer].weights
             assert weights
             format = weights.format
-            layer_bytes = bytes_of(layer, parse_scaled(format), dtype)
+            layer_bytes = packed_bytes(layer, parse_scaled(format), dtype)
         elif layer.part is LayerKind.EXPERTS:
             format = dtype.name
             layer_bytes = layer.size * dtype.bits // 8

@@ -19,8 +19,8 @@ from numstab_core.engine import op_names
 from numstab_core.engine.judge import Judgement, judge
 from numstab_core.engine.precision import IN_FP32, GraphEdits, Precision, expand_recipe
 from numstab_core.exporters.exporter import evaluate_written
-from numstab_core.exporters.onnx_file import WRITABLE, OnnxExporter
-from numstab_core.files.writers.destination import drafting
+from numstab_core.exporters.onnx_file import ONNX_FORMATS, OnnxExporter
+from numstab_core.files.writers.destination import draft_for
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import FORMATS, FP32
@@ -38,7 +38,7 @@ def check_writable(how: Fix | str) -> None:
     """Raise NumstabError unless a graph can be written by this fix, or in this format. It loads nothing."""
     if isinstance(how, Fix) and not is_for_a_graph(how):
         raise NumstabError("This plan is for a torch model, and its fix is Python code. Make one from the .onnx file.")
-    if (format := how.format if isinstance(how, Fix) else how) not in WRITABLE:
+    if (format := how.format if isinstance(how, Fix) else how) not in ONNX_FORMATS:
         raise NumstabError(f"A graph is written in fp16 or fp32, which onnxruntime loads, not {format}. Use fp16.")
 
 
@@ -60,7 +60,7 @@ def convert_graph(
         precision = IN_FP32
 
     exporter = OnnxExporter(original)
-    with drafting(destination) as draft:
+    with draft_for(destination) as draft:
         file = draft / destination.name
         exporter.write(precision, file, stage_progress(progress, 0.1, 0.3))
         stage = stage_progress(progress, 0.3, 0.7)

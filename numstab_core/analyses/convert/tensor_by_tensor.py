@@ -10,8 +10,8 @@ from numstab_core.exporters.safetensors_files import SafetensorsExporter
 from numstab_core.files.readers.dispatch import MODEL_SUFFIXES
 from numstab_core.files.sources.checkpoint import Checkpoint, Source
 from numstab_core.files.writers.carrying import Notes
-from numstab_core.files.writers.destination import OutputFile, drafting, is_one_file, output_files
-from numstab_core.files.writers.notes import sentences
+from numstab_core.files.writers.destination import OutputFile, draft_for, is_one_file, output_files
+from numstab_core.files.writers.notes import note_sentences
 from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.tensors.converting.format_patterns import check_writable
 from numstab_core.tensors.converting.selection import FormatsByPattern
@@ -30,14 +30,14 @@ def convert_tensors(
     written_names = {name for file in files for name in file.names}
     casts = [cast for cast in choose_casts(checkpoint, by_pattern) if cast.name in written_names]
     survey = survey_casts(casts, overflow, stage_progress(progress, 0, 0.25))
-    with drafting(destination) as draft:
+    with draft_for(destination) as draft:
         path = draft / destination.name if is_one_file(destination) else draft
         stayed_behind = SafetensorsExporter(checkpoint).write(survey.casts, path, stage_progress(progress, 0.25, 1))
 
     names_by_note = survey.notes | _notes_on_source(source, checkpoint, files, stayed_behind)
     if not is_one_file(destination) and destination.name.lower().endswith(MODEL_SUFFIXES):
         names_by_note["This is a folder of safetensors, whatever its name says"] = [destination.name]
-    notes = sentences(names_by_note | stayed_behind)
+    notes = note_sentences(names_by_note | stayed_behind)
     if any(isinstance(cast.format, ScaledFormat) for cast in survey.casts.values()):
         notes = (*notes, _SCALES_NOTE)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from numstab_core.analyses.diff.diff_options import check_question
+from numstab_core.analyses.diff.diff_options import check_diff_options
 from numstab_core.analyses.diff.diff_result import Explanation, diff_result
 from numstab_core.analyses.diff.module_comparison import compare_modules
 from numstab_core.analyses.diff.output_matching import align_outputs
@@ -17,7 +17,7 @@ from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.base.settings import with_changes
 from numstab_core.engine.evaluate import Evaluation, evaluate
 from numstab_core.engine.judge import Judgement, judge
-from numstab_core.models.inputs.prompt import InputOptions, Place
+from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.models.sources.candidate_models import open_candidate
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
@@ -38,7 +38,7 @@ def diff(
     format: str | None = None,
     map: Mapping[str, str] | Iterable[str] | None = None,
     itself: str | None = None,
-    data: Place | Sequence[Place] | None = None,
+    data: DataPath | Sequence[DataPath] | None = None,
     output_kind: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
@@ -53,7 +53,7 @@ def diff(
         run = diff(model, port, torch.randn(8, 16))
         print(run.verdict, run.details["first_divergence"])
     """
-    candidate_format = check_question(candidate is not None, itself, format)
+    candidate_format = check_diff_options(candidate is not None, itself, format)
     renames = parse_map(map)
     limits = with_changes(Thresholds(), thresholds)
     input_options = InputOptions(inputs, data=data)

@@ -4,7 +4,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import MODEL_FORMATS, Format, parse_format
 
 # The execution modes in which a model can be compared with itself, and what the candidate is then called.
-WAYS = {
+SELF_COMPARISONS = {
     "attention": "with sdpa, not eager attention",
     "batched": "padded in a batch",
     "cached": "decoding with a cache",
@@ -18,14 +18,16 @@ def _canonical_name(format: str) -> str:
         return format
 
 
-def check_question(has_candidate: bool, itself: str | None, format: str | None) -> Format | None:
+def check_diff_options(has_candidate: bool, itself: str | None, format: str | None) -> Format | None:
     """Check a diff's options before anything is loaded, and return the format to run the candidate in, if any."""
-    if itself not in (None, *WAYS):
-        raise NumstabError(f"itself must be one of {', '.join(WAYS)}, not {itself!r}.")
+    if itself not in (None, *SELF_COMPARISONS):
+        raise NumstabError(f"itself must be one of {', '.join(SELF_COMPARISONS)}, not {itself!r}.")
     if has_candidate and itself:
         raise NumstabError("Give either a candidate, or a way to run the model against itself, not both.")
     if not (has_candidate or itself or format):
-        raise NumstabError(f"Give a candidate, a format, or a way to run the model against itself: {', '.join(WAYS)}.")
+        raise NumstabError(
+            f"Give a candidate, a format, or a way to run the model against itself: {', '.join(SELF_COMPARISONS)}."
+        )
     if format and _canonical_name(format) not in ("fp32", *MODEL_FORMATS):
         raise NumstabError(f"A candidate runs in fp32, fp16 or bf16, not {format}. `numstab trace` takes fewer bits.")
     return parse_format(format) if format else None

@@ -9,7 +9,7 @@ from numstab_core.analyses.diff.pairs import ModelPair
 from numstab_core.engine.judge import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.details import CompareDetails, OutputScore, Unmatched
-from numstab_core.results.outcome import CHANGED_WHOLE
+from numstab_core.results.outcome import CHANGED_INTEGERS
 from numstab_core.results.run import Run, Skipped
 from numstab_core.results.showing.figures import score_text
 from numstab_core.results.table import from_rows
@@ -95,7 +95,7 @@ def _output_findings(
     if outcome.status is Status.REFERENCE_NOT_FINITE:
         return [replace(OUTPUT.choose(judgement.output), format=pair.format)]
     worst_row = max(explanation.rows, key=_harm_of_row, default=None)
-    other_metrics = {name: metric for name, metric in outcome.metrics.items() if name != CHANGED_WHOLE}
+    other_metrics = {name: metric for name, metric in outcome.metrics.items() if name != CHANGED_INTEGERS}
     without_integers = replace(outcome, metrics=other_metrics)
     case = ports.PortOutput(
         location=Location(format=pair.format),

@@ -14,7 +14,7 @@ from numstab_core.backends.torch.isolation import reseed
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.pairing.activation_cache import ModuleHooks
 from numstab_core.backends.torch.pairing.activation_patching import ActivationPatcher, EarlyStopError
-from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, plainly
+from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, run_plainly
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.torch_model import TorchCandidate
 from numstab_core.backends.torch.workload import Batch, Workload, converter, drawing, in_its_arithmetic, private_model
@@ -29,12 +29,12 @@ class HookedModel:
     batch: Batch  # in the types that the module takes
     original_batch: Batch
     precision: Precision = IN_FP32  # that the module has been put under
-    mode: ExecutionMode = plainly
+    mode: ExecutionMode = run_plainly
     autocast: torch.dtype | None = None  # as a model's own code would turn it on
     held_in: torch.dtype | None = None  # as in a Workload
 
     @staticmethod
-    def of(candidate: TorchCandidate, batch: Batch, mode: ExecutionMode = plainly) -> "HookedModel":
+    def of(candidate: TorchCandidate, batch: Batch, mode: ExecutionMode = run_plainly) -> "HookedModel":
         return HookedModel(
             module=candidate.build_module().requires_grad_(False),
             batch=candidate.batches_for([batch])[0],

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from numstab_core.analyses.diff.diff_result import Explanation
 from numstab_core.analyses.diff.hooked_model import HookedModel
-from numstab_core.analyses.diff.module_faults import Isolation
-from numstab_core.analyses.diff.module_rows import ModuleMeasurements, judged, name_of
+from numstab_core.analyses.diff.module_faults import ModuleIsolation
+from numstab_core.analyses.diff.module_rows import ModuleMeasurements, call_name, judge_modules
 from numstab_core.analyses.diff.pairs import ModelPair
 from numstab_core.analyses.diff.quantised_weights import gradients_of_modules
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
@@ -42,7 +42,7 @@ def compare_modules(
         raise
     except Exception as error:  # a port can raise anything. What could not be told is unknown, and so never fine.
         unread = (Skipped("Each module by itself", f"running it raised {one_line(error).rstrip('.')}", unread=1),)
-    rows, findings = judged(comparison.measured, pair.precision.narrow, pair.format, judgement.output_severity)
+    rows, findings = judge_modules(comparison.measured, pair.precision.narrow, pair.format, judgement.output_severity)
 
     which = f"input {batch_index + 1:,}"
     if len(model.batches) > 1:
@@ -87,7 +87,7 @@ class _Comparison:
         candidate = HookedModel.of(self._candidate.under(pair.precision), self._batch, pair.mode)
 
         # First both sides in fp32, where any difference is mathematics.
-        isolation = Isolation(reference, candidate, renames, pair.candidate.weight_formats)
+        isolation = ModuleIsolation(reference, candidate, renames, pair.candidate.weight_formats)
         faults = {fault.pairing.ours.key: fault for fault in isolation.faults()}
         cancelling = {name for name, _ in isolation.right_as_a_whole}
         candidate_partners = isolation.outside(cancelling, isolation.partners)
@@ -108,7 +108,7 @@ class _Comparison:
         self.measured = replace(self.measured, as_it_is=as_it_is)
 
         # Where a module loses more than a few roundings explain, see whether the reference's would too.
-        limit = min(plain_rounding_db(format), ports.FLOOR_DB) - ports.NOTABLE_DB
+        limit = min(plain_rounding_db(format), ports.FLOOR_DB) - ports.FEW_ROUNDINGS_MARGIN_DB
         lossy = {
             key: pairing for key, pairing in as_it_is.items() if pairing.worst.sqnr_db < limit and key not in faults
         }
@@ -126,23 +126,23 @@ class _Comparison:
 
 
 def _floors(
-    isolation: Isolation, narrow_reference: HookedModel, partners: Partners, lossy: dict[CallKey, ModulePair]
+    isolation: ModuleIsolation, narrow_reference: HookedModel, partners: Partners, lossy: dict[CallKey, ModulePair]
 ) -> dict[CallKey, ModulePair]:
     """How the reference fares in those modules. The worst of each class stands for the rest, unless it does better."""
     best_first = sorted(lossy, key=lambda key: -lossy[key].worst.sqnr_db)
     worst_of_each_class = list({lossy[key].module_class: key for key in best_first}.values())
     pairings = isolation.run_patched(narrow_reference, partners, until=worst_of_each_class).pairings
     floors = {key: pairings[key] for key in worst_of_each_class if key in pairings}
-    if any(floor.worst.sqnr_db - lossy[key].worst.sqnr_db > ports.WORSE_DB for key, floor in floors.items()):
+    if any(floor.worst.sqnr_db - lossy[key].worst.sqnr_db > ports.ONE_BIT_MARGIN_DB for key, floor in floors.items()):
         return isolation.run_patched(narrow_reference, partners, until=lossy).pairings
     return floors
 
 
-def _unmatched(isolation: Isolation) -> list[Unmatched]:
+def _unmatched(isolation: ModuleIsolation) -> list[Unmatched]:
     """The modules on either side that have no partner."""
     paired = {pairing.theirs[0] for pairing in isolation.pairings.values()}
     only_in_reference = [
-        name_of(key)
+        call_name(key)
         for key, call in isolation.activations.recorded.items()
         if key[0] and call.results and key not in isolation.pairings
     ]

@@ -21,15 +21,15 @@ from numstab_core.backends.torch.pairing.activation_patching import (
     Partners,
     TensorComparison,
 )
-from numstab_core.backends.torch.pairing.execution_modes import plainly
-from numstab_core.backends.torch.pairing.first_op import ForceWide, Op, first_without_a_twin
+from numstab_core.backends.torch.pairing.execution_modes import run_plainly
+from numstab_core.backends.torch.pairing.first_op import ForceWide, RecordedOp, first_without_a_twin
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.base.phrases import listed
 from numstab_core.engine.module_names import lineage
-from numstab_core.models.tasks.picking import numbers_in, token_mask
+from numstab_core.models.tasks.picking import real_tensors_in, token_mask
 from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.results.wording import module_text
-from numstab_core.rules.ports import FLOOR_DB, MATHEMATICS_DB
+from numstab_core.rules.ports import FLOOR_DB, OTHER_FUNCTION_MARGIN_DB
 from numstab_core.tensors.comparing.matching import check_renames, mapped_names, without_wrappers
 
 _NO_ROUNDING_DB = 60.0  # a larger error is never rounding: fp32 would have to lose all but three digits
@@ -76,7 +76,7 @@ def _size(model: nn.Module, name: str) -> int:
 
 
 @dataclass(eq=False)
-class Fault:
+class ModuleFault:
     """A module of the candidate that computes something else than its partner, even in fp32."""
 
     pairing: ModulePair
@@ -86,7 +86,7 @@ class Fault:
     op: str = ""  # the first op that differs, if that was looked for
 
 
-class Isolation:
+class ModuleIsolation:
     """Compares two models module by module, each module by itself. `compare_modules` makes one for a diff.
 
     Both sides run in fp32, with their weights' rounding taken out. Each of the candidate's modules is fed the
@@ -109,7 +109,7 @@ class Isolation:
         self._weights_db = remove_weight_rounding(
             self.reference.module, self.candidate.module, namesakes, self.accounted.weights
         )
-        self.activations = ActivationCache(lambda output: [value for _, value in numbers_in(output)])
+        self.activations = ActivationCache(lambda output: [value for _, value in real_tensors_in(output)])
         self.reference.run(self.activations)
 
         widening = ForceWide(torch.float32)
@@ -131,7 +131,7 @@ class Isolation:
 
         The second call of such a module need not be the other side's second, so its name cannot pair it.
         """
-        if self.candidate.mode is not plainly:
+        if self.candidate.mode is not run_plainly:
             return set()
         reference_calls = Counter(name for name, _ in self.activations.recorded)
         return {
@@ -162,7 +162,7 @@ class Isolation:
         """Pairs the reference with itself, in just those modules that have a partner in the candidate."""
         return Partners({name: name for name, _ in self.pairings}, skippable=self.partners.skippable)
 
-    def faults(self) -> list[Fault]:
+    def faults(self) -> list[ModuleFault]:
         """The modules that differ by more than fp32's rounding explains, each with an explanation."""
         suspects = [pairing for pairing in self.pairings.values() if pairing.worst.sqnr_db < SURELY_SAME_DB]
         floors = self._floors([pairing for pairing in suspects if pairing.worst.sqnr_db > _NO_ROUNDING_DB])
@@ -170,8 +170,8 @@ class Isolation:
         for pairing in suspects:
             for place, check in pairing.checks.items():
                 floor_db = floors.get(place, FLOOR_DB)
-                if check.sqnr_db < floor_db - MATHEMATICS_DB:
-                    faults.append(Fault(pairing, check, floor_db))
+                if check.sqnr_db < floor_db - OTHER_FUNCTION_MARGIN_DB:
+                    faults.append(ModuleFault(pairing, check, floor_db))
                     break
         faults = self._without_what_cancels(faults)
         self._explain(faults)
@@ -189,7 +189,7 @@ class Isolation:
         checks = (check for pairing in pairings.values() for check in pairing.checks.values())
         return {check.place: min(check.sqnr_db, FLOOR_DB) for check in checks if check.sqnr_db > _NO_ROUNDING_DB}
 
-    def _without_what_cancels(self, faults: list[Fault]) -> list[Fault]:
+    def _without_what_cancels(self, faults: list[ModuleFault]) -> list[ModuleFault]:
         """Drop the faults that cancel each other within a block, and then those that do within the whole model.
 
         A port may permute one layer's outputs and the next one's inputs. Then the block round them is right.
@@ -198,7 +198,7 @@ class Isolation:
         blocks = {name for name, module in self.reference.module.named_modules() if id(module) in block_ids}
         paired_blocks = blocks & {name for name, _ in self.pairings}
 
-        def block_of(fault: Fault) -> str:
+        def block_of(fault: ModuleFault) -> str:
             """Empty for a fault that is in no block."""
             return next((name for name in lineage(fault.pairing.ours.key[0]) if name in paired_blocks), "")
 
@@ -214,7 +214,7 @@ class Isolation:
             faults = [fault for fault in faults if self._is_subtle(fault)]
         return faults
 
-    def _is_subtle(self, fault: Fault) -> bool:
+    def _is_subtle(self, fault: ModuleFault) -> bool:
         """Whether a fault is too small for a right block to clear it, and no rounding of weights can explain it."""
         return fault.check.sqnr_db >= _NO_ROUNDING_DB and self._weights_db == math.inf
 
@@ -233,17 +233,17 @@ class Isolation:
         calls = [key for key in self.pairings if key[0] in scopes]
         partners = self.outside(scopes, self.partners)
         pairings = self.run_patched(self.candidate, partners, ForceWide(torch.float32), until=calls).pairings
-        least_db = min(SURELY_SAME_DB, self._weights_db) - MATHEMATICS_DB  # rounding builds up inside it
+        least_db = min(SURELY_SAME_DB, self._weights_db) - OTHER_FUNCTION_MARGIN_DB  # rounding builds up inside it
         wrong = {key[0] for key in calls if key not in pairings or pairings[key].worst.sqnr_db < least_db}
         right = set(scopes) - wrong
         self.right_as_a_whole |= {key: pairings[key] for key in calls if key[0] in right}
         return right
 
-    def _explain(self, faults: list[Fault]) -> None:
+    def _explain(self, faults: list[ModuleFault]) -> None:
         """Give each fault its explanation. For a few whose weights are right, that names the op that differs."""
         models = self.reference.module, self.candidate.module
         partner_names = {key[0]: pairing.theirs[0] for key, pairing in self.pairings.items()}
-        first_of_each_class: dict[tuple[str, str], Fault] = {}
+        first_of_each_class: dict[tuple[str, str], ModuleFault] = {}
         for fault in faults:
             pairing = fault.pairing
             names = pairing.ours.key[0], pairing.theirs[0]
@@ -254,7 +254,7 @@ class Isolation:
         if first_of_each_class:
             self._name_ops(first_of_each_class.values())
 
-    def _name_ops(self, faults: Iterable[Fault]) -> None:
+    def _name_ops(self, faults: Iterable[ModuleFault]) -> None:
         """Run both sides again, recording the ops in these modules, and add the first that differs to each fault."""
         by_call = {fault.pairing.ours.key: fault for fault in faults}
         reference_recorder = ForceWide(torch.float32, followed=[name for name, _ in by_call])
@@ -265,7 +265,7 @@ class Isolation:
             reference_last = _op_that_made(fault, reference_run)
             candidate_last = _op_that_made(fault, candidate_run)
             same_db = max(fault.check.sqnr_db + _SAME_OP_MARGIN_DB, _SAME_OP_LEAST_DB)
-            same_db = min(fault.floor_db - MATHEMATICS_DB, same_db)
+            same_db = min(fault.floor_db - OTHER_FUNCTION_MARGIN_DB, same_db)
             reference_op = first_without_a_twin(reference_last, candidate_recorder.ops, same_db)
             candidate_op = first_without_a_twin(candidate_last, reference_recorder.ops, same_db)
             differing_op = candidate_op or reference_op
@@ -274,12 +274,12 @@ class Isolation:
                 fault.explanation.append(_ops_text(reference_op, candidate_op, reference_last, candidate_last))
 
 
-def _gross(faults: list[Fault]) -> list[Fault]:
+def _gross(faults: list[ModuleFault]) -> list[ModuleFault]:
     """The faults that are too large for any rounding to explain."""
     return [fault for fault in faults if fault.check.sqnr_db < _NO_ROUNDING_DB]
 
 
-def _symptoms(fault: Fault) -> list[str]:
+def _symptoms(fault: ModuleFault) -> list[str]:
     """Sentences on which of the module's tensors is wrong, and how."""
     call, result_index = fault.check.place
     is_result = result_index is not None
@@ -294,15 +294,15 @@ def _symptoms(fault: Fault) -> list[str]:
     return sentences
 
 
-def _op_that_made(fault: Fault, run: ActivationPatcher) -> Op | None:
+def _op_that_made(fault: ModuleFault, run: ActivationPatcher) -> RecordedOp | None:
     """The op that made the fault's wrong tensor in this run, if the run got that far."""
     pairing = run.pairings.get(fault.pairing.ours.key)
     check = pairing.checks.get(fault.check.place) if pairing else None
-    op: Op | None = check.maker if check else None
+    op: RecordedOp | None = check.maker if check else None
     return op
 
 
-def _op_text(op: Op, other: Op | None = None) -> str:
+def _op_text(op: RecordedOp, other: RecordedOp | None = None) -> str:
     """Describe an op with its constants, and with the settings that the same op on the other side does not have."""
     details = [f"{constant:.6g}" for constant in op.constants if constant and math.isfinite(constant)]
     if other and other.site.op == op.site.op:
@@ -311,7 +311,7 @@ def _op_text(op: Op, other: Op | None = None) -> str:
     return f"{text} ({op.site.line or 'inside torch'})"
 
 
-def _counterpart(op: Op, other: Op) -> Op:
+def _counterpart(op: RecordedOp, other: RecordedOp) -> RecordedOp:
     """The op, or one of its inputs, that is the same function as `other` and has constants. Failing that, `op`.
 
     An op that adds a tiny epsilon passes for the twin of its own input, so the search ends one op too late.
@@ -320,7 +320,10 @@ def _counterpart(op: Op, other: Op) -> Op:
 
 
 def _ops_text(
-    reference_op: Op | None, candidate_op: Op | None, reference_last: Op | None, candidate_last: Op | None
+    reference_op: RecordedOp | None,
+    candidate_op: RecordedOp | None,
+    reference_last: RecordedOp | None,
+    candidate_last: RecordedOp | None,
 ) -> str:
     """Say how the two sides' first unmatched ops differ. A side that has none is placed by its last op."""
     if reference_op and candidate_op:

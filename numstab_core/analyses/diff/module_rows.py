@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from numstab_core.analyses.diff.module_faults import Fault
+from numstab_core.analyses.diff.module_faults import ModuleFault
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
 from numstab_core.backends.torch.pairing.activation_patching import ModulePair
 from numstab_core.engine import name_guesses, op_names
@@ -23,17 +23,17 @@ MODEL = "the model itself"
 
 @dataclass(frozen=True)
 class ModuleMeasurements:
-    """What a diff measured of each pair of modules, by the reference's call. `judged` makes the table from it."""
+    """What a diff measured of each pair of modules, by the reference's call. `judge_modules` makes the table from it."""
 
     wide: Mapping[CallKey, ModulePair] = field(default_factory=dict)  # with both sides in fp32
-    faults: Mapping[CallKey, Fault] = field(default_factory=dict)  # the pairs that differ even so
+    faults: Mapping[CallKey, ModuleFault] = field(default_factory=dict)  # the pairs that differ even so
     as_it_is: Mapping[CallKey, ModulePair] = field(default_factory=dict)  # with the candidate in its own formats
     # The reference in the candidate's format, against itself. It shows what rounding alone costs there.
     reference_as_narrow: Mapping[CallKey, ModulePair] = field(default_factory=dict)
     unmatched: list[Unmatched] = field(default_factory=list)  # the modules without a partner
 
 
-def name_of(key: CallKey) -> str:
+def call_name(key: CallKey) -> str:
     """The name of a module's call in the table. A module's second call is `name#2`."""
     module, call_number = key
     return _numbered(module or MODEL, call_number)
@@ -43,7 +43,7 @@ def _numbered(name: str, call_number: int) -> str:
     return f"{name}#{call_number}" if call_number > 1 else name
 
 
-def judged(
+def judge_modules(
     measured: ModuleMeasurements, format: Format, label: str, severity: Severity
 ) -> tuple[list[dict[str, Any]], list[Finding]]:
     """Judge each pair of modules, and return the table's rows and the findings.
@@ -56,7 +56,7 @@ def judged(
     rows: list[dict[str, Any]] = []
     findings: list[Finding] = []
     for key, wide_pair in measured.wide.items():
-        name = name_of(key)
+        name = call_name(key)
         fault = measured.faults.get(key)
         narrow_pair = measured.as_it_is.get(key)
         narrow_reference = measured.reference_as_narrow.get(key)
@@ -92,11 +92,11 @@ def _subject(reference_call: CallKey, candidate_call: CallKey) -> str:
     if subject.replace(".", "").isdecimal():  # as in a Sequential
         subject = f"Module {subject}"
     if candidate_call != reference_call:
-        subject += f" (the candidate's {name_of(candidate_call)})"
+        subject += f" (the candidate's {call_name(candidate_call)})"
     return subject
 
 
-def _row(pair: ModulePair, format: Format, fault: Fault | None) -> dict[str, Any]:
+def _row(pair: ModulePair, format: Format, fault: ModuleFault | None) -> dict[str, Any]:
     """The measures of the pair's faulty tensor, or else of its worst."""
     call = pair.ours
     comparison = fault.check if fault else pair.worst

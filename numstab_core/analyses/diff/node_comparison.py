@@ -52,7 +52,7 @@ def compare_graphs(
     explanation = Explanation(evidence=("Only the outputs were compared.",))
     if isinstance(reference, OnnxModel) and isinstance(candidate, OnnxModel):
         # An output that is as near as rounding leaves it clears every node, whatever two exports call their values.
-        is_near = outcome.sqnr_db >= ports.node_floor_db(format) - ports.MATHEMATICS_DB
+        is_near = outcome.sqnr_db >= ports.node_floor_db(format) - ports.OTHER_FUNCTION_MARGIN_DB
         nodes = _NodeComparison(reference, candidate, pair.precision, batch, renames)
         may_differ = not is_near and not is_quantised
         explanation = nodes.explanation(pair.format, judgement.output_severity, may_differ, batch_index)
@@ -85,7 +85,9 @@ def _fp32_floor_db(model: OnnxModel, batch: Batch, task: Task) -> float:
     outcome = measure(model, OnnxCandidate(model, IN_FP32, rounding), task.for_any_model(), [batch])
     if not outcome.scored:
         return ports.NOISIEST_FLOOR_DB
-    floor_db = outcome.sqnr_db + _BITS_LESS * DB_PER_BIT - ports.NOTABLE_DB  # long sums round more than once
+    floor_db = (
+        outcome.sqnr_db + _BITS_LESS * DB_PER_BIT - ports.FEW_ROUNDINGS_MARGIN_DB
+    )  # long sums round more than once
     return min(floor_db, ports.node_floor_db(FP32))
 
 
@@ -144,7 +146,7 @@ class _NodeComparison:
 
     def _other_constant(self, value: PairedValue) -> str:
         """A sentence on a scalar constant of the node that is not the reference's, if that may explain its error."""
-        if value.sqnr_db > plain_rounding_db(self._format) - ports.NOTABLE_DB:
+        if value.sqnr_db > plain_rounding_db(self._format) - ports.FEW_ROUNDINGS_MARGIN_DB:
             return ""
         for name in value.node.inputs:
             expected, given = self._reference.weights.get(name), self._candidate.weights.get(name)

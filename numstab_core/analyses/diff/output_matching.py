@@ -6,14 +6,14 @@ from torch import Tensor
 
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.engine.evaluate import Aligned
-from numstab_core.models.tasks.picking import Picked, numbers_in
+from numstab_core.models.tasks.picking import NamedTensors, real_tensors_in
 
 _Pairs = dict[str, tuple[Tensor, Tensor]]  # the reference's tensor and the candidate's, by the output's name
 
 
 def align_outputs(reference: Any, candidate: Any) -> Aligned:
     """Pair the outputs by name where both sides have that name, and else in their order."""
-    expected, given = numbers_in(reference), numbers_in(candidate)
+    expected, given = real_tensors_in(reference), real_tensors_in(candidate)
     if not expected or not given:
         return Aligned(reference, () if candidate is None else candidate)
     integers = _paired_integers(reference, candidate)
@@ -30,7 +30,7 @@ def align_outputs(reference: Any, candidate: Any) -> Aligned:
     )
 
 
-def _paired_numbers(expected: Picked, given: Picked) -> _Pairs:
+def _paired_numbers(expected: NamedTensors, given: NamedTensors) -> _Pairs:
     given_by_name = dict(given)
     by_name = {name: (value, given_by_name[name]) for name, value in expected if name and name in given_by_name}
     pairs = dict(by_name)

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from numstab_core.analyses.diff.diff_options import WAYS
+from numstab_core.analyses.diff.diff_options import SELF_COMPARISONS
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.own_types import typed_copy
-from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, batched, cached, plainly
+from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, run_batched, run_cached, run_plainly
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
@@ -19,7 +19,7 @@ from numstab_core.models.sources.candidate_models import CandidateModel
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import FP32, Format
 
-_MODES: dict[str, ExecutionMode] = {"attention": plainly, "batched": batched, "cached": cached}
+_MODES: dict[str, ExecutionMode] = {"attention": run_plainly, "batched": run_batched, "cached": run_cached}
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ModelPair:
     reference: BackendModel
     candidate: CandidateModel
     precision: Precision  # the candidate's
-    mode: ExecutionMode = plainly  # how the candidate is called
+    mode: ExecutionMode = run_plainly  # how the candidate is called
 
     @property
     def format(self) -> str:
@@ -39,7 +39,7 @@ class ModelPair:
 
     def running_candidate(self) -> Executable:
         model = self.candidate.executable
-        if self.mode is plainly or not isinstance(model, TorchModel):
+        if self.mode is run_plainly or not isinstance(model, TorchModel):
             return model.under(self.precision)
         return model.under(self.precision, lambda module, batch: self.mode(module, batch, lambda window: None))
 
@@ -50,7 +50,7 @@ def pair_up(
     """Without a candidate, the reference is paired with itself, in `format` or in the way that `itself` names."""
     reference_model = reference.executable
     if candidate is None:
-        title = f"{reference.label} {WAYS[itself]}" if itself else reference.label
+        title = f"{reference.label} {SELF_COMPARISONS[itself]}" if itself else reference.label
         candidate = CandidateModel(reference_model, title)
     else:
         title = f"{candidate.label} against {reference.label}"
@@ -62,7 +62,7 @@ def pair_up(
         reference_model = _with_attention_kernel(reference.torch_model, "eager")
         candidate = replace(candidate, executable=_with_attention_kernel(reference.torch_model, "sdpa"))
     precision = replace(_precision_of(candidate.executable, format), layers=candidate.activations)
-    return ModelPair(title, reference_model, candidate, precision, _MODES[itself] if itself else plainly)
+    return ModelPair(title, reference_model, candidate, precision, _MODES[itself] if itself else run_plainly)
 
 
 def _precision_of(model: BackendModel, format: Format | None) -> Precision:

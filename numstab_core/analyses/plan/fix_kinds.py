@@ -23,19 +23,19 @@ class Fp32BlockList:
         return self.kept | self.inputs | self.own_ops
 
 
-def casting(format: str) -> Precision:
+def cast_fix(format: str) -> Precision:
     """The fix that casts the whole model. Like every fixed model, it then casts its own inputs."""
     return Precision(
         format, model=SiteFormats(weights=format, sums=FP32.name), modules={"": SiteFormats(inputs=format)}
     )
 
 
-def rescaling(format: str, rescale: Rescale) -> Precision:
+def rescale_fix(format: str, rescale: Rescale) -> Precision:
     """The fix that scales large activations down, and then casts the whole model."""
-    return replace(casting(format), rescale=rescale)
+    return replace(cast_fix(format), rescale=rescale)
 
 
-def keeping_wide(
+def keep_in_fp32_fix(
     format: str,
     order: Iterable[str],
     kept: Collection[str],
@@ -58,10 +58,10 @@ def keeping_wide(
             modules[name] = SiteFormats(weights=FP32.name, inputs=FP32.name, result=result)
         elif name and name in widened:
             modules[name] = SiteFormats(main_input=FP32.name)
-    return replace(casting(format), modules=modules)
+    return replace(cast_fix(format), modules=modules)
 
 
-def describe(precision: Precision) -> tuple[FixKind, str, set[str]]:
+def describe_fix(precision: Precision) -> tuple[FixKind, str, set[str]]:
     """Return a fix's kind, its summary for the user, and the modules that it changes."""
     format = precision.format
     rescale = precision.rescale

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from numstab_core.analyses.plan.budget import ErrorBudget
-from numstab_core.analyses.plan.fix_kinds import Fp32BlockList, keeping_wide
+from numstab_core.analyses.plan.fix_kinds import Fp32BlockList, keep_in_fp32_fix
 from numstab_core.analyses.plan.pruning import all_in_fp32, prune
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import ModuleTree
@@ -291,7 +291,7 @@ class _Search:
         embeddings = {op.site.module for op in self.graph if op.op_type is OpType.EMBEDDING} - self.large
         narrowed = only_tied | (kept & embeddings) | self._meeting_narrow_operands(kept, own_ops, widened)
         narrowed = {name for name in narrowed if name and self.structure.caller(name) not in own_ops}
-        return keeping_wide(self.format.name, self.structure.modules, kept, narrowed, widened, own_ops)
+        return keep_in_fp32_fix(self.format.name, self.structure.modules, kept, narrowed, widened, own_ops)
 
     def _with_tied_modules(self, modules: frozenset[str]) -> set[str]:
         """These modules, and all that share a tensor with them, directly or through others."""

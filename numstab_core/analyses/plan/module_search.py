@@ -44,7 +44,7 @@ class ModuleSearch:
     """The `FixSearch` for torch. It has one round, with fixes in the format that was asked for and in the other."""
 
     def __init__(self, model: TorchModel, format: str, progress: Progress) -> None:
-        self.plain_cast = fix_kinds.casting(format)
+        self.plain_cast = fix_kinds.cast_fix(format)
         self.fp32_bytes = stored_bytes(model.wide_module)
         self.why_none = ""
         self.overflow_in_reference: Site | None = None
@@ -53,7 +53,7 @@ class ModuleSearch:
         self._progress = progress
 
     def describe(self, precision: Precision) -> Description:
-        kind, summary, modules = fix_kinds.describe(precision)
+        kind, summary, modules = fix_kinds.describe_fix(precision)
         return Description(kind, summary, self._structure.in_order(modules))
 
     def rounds(self, plain_cast: Evaluation, budget: ErrorBudget) -> Iterator[list[Proposal]]:
@@ -72,12 +72,12 @@ class ModuleSearch:
 
     def _in_format(self, format: str, trials: "_Trials") -> tuple[list[Proposal], str]:
         """The plain cast and, unless that will do, the other kinds of fix. With them comes why the search gave up."""
-        plain = trials.trace(fix_kinds.casting(format))
+        plain = trials.trace(fix_kinds.cast_fix(format))
         self.overflow_in_reference = self.overflow_in_reference or plain.overflow_in_reference()
         proposals = [_proposal(plain)]
         if found := find_rescale(self._structure, plain):
             rescale, headroom = found
-            rescaled = fix_kinds.rescaling(format, rescale)
+            rescaled = fix_kinds.rescale_fix(format, rescale)
             outcome = trials.baseline.measure(rescaled)
             if outcome.harm < plain.outcome.harm or trials.budget.used(outcome) <= 1:
                 proposals.append(Proposal(rescaled, headroom, frozenset(plain.counted_sites())))

@@ -19,12 +19,12 @@ from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.engine.judge import doubt_about_reference
 from numstab_core.engine.precision import expand_recipe
 from numstab_core.models.inputs.hold_out import Split, hold_out
-from numstab_core.models.inputs.prompt import InputOptions, Place
+from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
-from numstab_core.models.tasks.scoring import OwnMetric
+from numstab_core.models.tasks.scoring import CustomMetric
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
@@ -39,11 +39,11 @@ def plan(
     max_kl: float = MAX_KL,
     *,
     min_sqnr_db: float | None = None,
-    data: Place | Sequence[Place] | None = None,
+    data: DataPath | Sequence[DataPath] | None = None,
     target: str | None = None,
-    image: Place | None = None,
+    image: DataPath | None = None,
     output_kind: str | None = None,
-    metric: OwnMetric | None = None,
+    metric: CustomMetric | None = None,
     device: str = "cpu",
     progress: Progress = silent,
     **thresholds: float,

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from numstab_core.analyses.quantize.quantisation import Quantisation
-from numstab_core.analyses.quantize.quantize_options import Budget, Settings
+from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.base.phrases import size_text
 from numstab_core.engine.schemes import activations_name
 from numstab_core.results.wording import decibels_text
@@ -14,7 +14,9 @@ _CARD = "README.md"
 _ORIGINAL_CARD = "README.original.md"
 
 
-def write_card(folder: Path, label: str, result: Quantisation, settings: Settings, budget: Budget, dtype: str) -> None:
+def write_card(
+    folder: Path, label: str, result: Quantisation, settings: QuantizeSettings, budget: Budget, dtype: str
+) -> None:
     """Write the folder's README. The original's stays beside it, since it may hold the licence."""
     if (folder / _CARD).is_file():
         (folder / _CARD).replace(folder / _ORIGINAL_CARD)
@@ -47,7 +49,7 @@ def write_card(folder: Path, label: str, result: Quantisation, settings: Setting
     (folder / _CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
-def _activations_text(settings: Settings) -> str:
+def _activations_text(settings: QuantizeSettings) -> str:
     return ", ".join(
         f"{activations_name(scheme.activations)} with {scheme.weights.name}"
         for scheme in settings.schemes.values()

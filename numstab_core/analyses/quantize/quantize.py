@@ -13,7 +13,12 @@ from numstab_core.analyses.defaults import USUAL_FORMATS
 from numstab_core.analyses.quantize.measured_search import MeasuredMix, MeasuredSearch
 from numstab_core.analyses.quantize.model_card import write_card
 from numstab_core.analyses.quantize.quantisation import Quantisation, figures_text
-from numstab_core.analyses.quantize.quantize_options import Budget, Settings, budget_of, settings_of
+from numstab_core.analyses.quantize.quantize_options import (
+    Budget,
+    QuantizeSettings,
+    parse_budget,
+    parse_quantize_settings,
+)
 from numstab_core.analyses.quantize.quantizer import Quantizer, harm_of
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.trace.calibration import patterns_in
@@ -30,8 +35,8 @@ from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.files.sources.onnx_files import is_graph
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import Notes
-from numstab_core.files.writers.notes import sentences
-from numstab_core.models.inputs.prompt import InputOptions, Place
+from numstab_core.files.writers.notes import note_sentences
+from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
@@ -60,7 +65,7 @@ def quantize(
     rounding: str = "gptq",
     keep: str | Sequence[str] = (),
     inputs: Any = None,
-    data: Place | Sequence[Place] | None = None,
+    data: DataPath | Sequence[DataPath] | None = None,
     output_kind: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
@@ -76,8 +81,8 @@ def quantize(
 
     Raises NumstabError, and writes nothing, if no mix fits the size, or the folder computes something else.
     """
-    settings = settings_of(formats, activations, rounding, patterns_in(keep))
-    budget = budget_of(bits, size, max_kl, settings)
+    settings = parse_quantize_settings(formats, activations, rounding, patterns_in(keep))
+    budget = parse_budget(bits, size, max_kl, settings)
     limits = with_changes(Thresholds(), thresholds)
     input_options = InputOptions(inputs, apart=True, data=data)
     loaded, path = open_for_quantizing(
@@ -94,7 +99,7 @@ def open_for_quantizing(
     progress: Progress,
 ) -> tuple[LoadedModel, Path]:
     """Check that a folder can be written at the destination, and only then load the model."""
-    path = output.absolute(destination)
+    path = output.absolute_destination(destination)
     if output.is_one_file(path) or is_graph(path):
         raise NumstabError(f"A quantised model is a folder, with its config. {path.name} is the name of a file.")
     output.check_free(path)
@@ -102,7 +107,7 @@ def open_for_quantizing(
     return open_model(source, inputs, outputs, QUANTIZE_RUN_OPTIONS, progress), path
 
 
-def score_layers(model: LoadedModel, settings: Settings, scratch: Path, progress: Progress) -> LayerScores:
+def score_layers(model: LoadedModel, settings: QuantizeSettings, scratch: Path, progress: Progress) -> LayerScores:
     """Only the first half of the work, for a page that shows the trade-off before anything is written."""
     with writing(scratch), _quantizer_for(model, settings, scratch) as quantizer:
         return quantizer.scores(progress)
@@ -110,7 +115,7 @@ def score_layers(model: LoadedModel, settings: Settings, scratch: Path, progress
 
 def quantize_loaded(
     model: LoadedModel,
-    settings: Settings,
+    settings: QuantizeSettings,
     budget: Budget,
     thresholds: Thresholds,
     destination: Path,
@@ -123,7 +128,7 @@ def quantize_loaded(
     `scores` are from `score_layers` on the same inputs, if that was run. `announce` is told, before the work, what must
     stay unquantised.
     """
-    with output.drafting(destination) as draft, _quantizer_for(model, settings, draft.parent) as quantizer:
+    with output.draft_for(destination) as draft, _quantizer_for(model, settings, draft.parent) as quantizer:
         (scores or quantizer.sizes()).check_reachable(settings.formats, budget)
         for note in quantizer.notes:
             announce(note)
@@ -148,13 +153,13 @@ def quantize_loaded(
         result = _result(draft, destination, quantizer, scores, chosen, judgement, budget)
         write_card(draft, model.label, result, settings, budget, scores.dtype)
     # The card gets published, so only the result names the files that stayed behind.
-    return replace(result, notes=(*result.notes, *sentences(stayed_behind)))
+    return replace(result, notes=(*result.notes, *note_sentences(stayed_behind)))
 
 
 @contextmanager
-def _quantizer_for(model: LoadedModel, settings: Settings, scratch_parent: Path) -> Iterator[Quantizer]:
+def _quantizer_for(model: LoadedModel, settings: QuantizeSettings, scratch_parent: Path) -> Iterator[Quantizer]:
     check_libraries()
-    with isolated(CPU), output.scratch_in(scratch_parent) as scratch:
+    with isolated(CPU), output.scratch_folder_in(scratch_parent) as scratch:
         yield Quantizer(model, settings, scratch)
 
 

@@ -16,7 +16,7 @@ from numstab_core.numerics.scaled.targets import ScaledFormat, parse_target
 from numstab_core.tensors.converting.format_patterns import KEEP
 
 # What forms offer: each kind that can be written, in the sizes that runtimes have kernels for.
-WRITABLE = (
+OFFERED_WEIGHT_FORMATS = (
     *("int4:group128", "int4:group64", "int4:group32", "int4:group128:asym", "int4:group64:asym", "int4:group32:asym"),
     *("mxfp4:near", "nvfp4", "fp8_e4m3:channel", "int8:channel", "int8:group128", KEEP),
 )
@@ -34,7 +34,7 @@ _BYTES_PER_UNIT = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class QuantizeSettings:
     """How `quantize` may quantise a model: everything that the layers' scores depend on."""
 
     formats: tuple[str, ...] = USUAL_FORMATS  # or schemes' names. With KEEP among them, a layer may stay as it is.
@@ -68,15 +68,15 @@ def _format_name(word: str) -> str:
     return KEEP if name in (FP32.name, *MODEL_FORMATS) else name
 
 
-def settings_of(
+def parse_quantize_settings(
     formats: str | Iterable[str], activations: str | None, rounding: str, keep: tuple[str, ...]
-) -> Settings:
+) -> QuantizeSettings:
     """Parse the user's options. Raises NumstabError unless a model can be written in each of the formats."""
     if rounding not in ROUNDINGS:
         raise NumstabError(f"rounding must be {' or '.join(ROUNDINGS)}, not {rounding!r}.")
     words = formats.replace(",", " ").split() if isinstance(formats, str) else map(str, formats or ())
     names = tuple(dict.fromkeys(map(_format_name, words)))
-    settings = Settings(formats=names, activations=activations, rounding=rounding, keep=keep)
+    settings = QuantizeSettings(formats=names, activations=activations, rounding=rounding, keep=keep)
     if not settings.schemes:
         raise NumstabError("Give at least one format of 8 bits or fewer, such as int4:group64.")
     for scheme in settings.schemes.values():
@@ -109,7 +109,7 @@ class Budget:
         return f"a KL of {self.max_kl:g}" if self.max_kl else "none"
 
 
-def budget_of(bits: Any, size: Any, max_kl: Any, settings: Settings) -> Budget:
+def parse_budget(bits: Any, size: Any, max_kl: Any, settings: QuantizeSettings) -> Budget:
     """Parse the user's budget. Raises NumstabError unless there is one, or none for a single format."""
     given = {name: value for name, value in (("bits", bits), ("size", size), ("max_kl", max_kl)) if value is not None}
     if len(given) > 1:

@@ -13,10 +13,10 @@ from torch import Tensor
 from numstab_core.analyses.quantize.calibration_data import MOST_CALIBRATED, calibration_data
 from numstab_core.analyses.quantize.layer_scoring import harms_of, round_with_feedback
 from numstab_core.analyses.quantize.own_text import own_text
-from numstab_core.analyses.quantize.quantize_options import Settings
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.analyses.quantize.writable_groups import writable_groups
-from numstab_core.analyses.trace.calibration import calibrated, fused_ranges
+from numstab_core.analyses.trace.calibration import fused_ranges, run_calibration
 from numstab_core.backends.torch.interception.sampling import BYTES_OF_A_VALUE, LayerSamples, ProductKeeper
 from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
@@ -29,7 +29,11 @@ from numstab_core.engine.executable import Outputs
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision, expand_recipe
 from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of
 from numstab_core.engine.schemes import is_calibrated
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout, bytes_of, format_for
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
+    CheckpointLayout,
+    loadable_format_for,
+    packed_bytes,
+)
 from numstab_core.models.sources.loaded_model import LoadedModel, StoredModel
 from numstab_core.models.sources.stored_weights import main_format
 from numstab_core.numerics.formats import FORMATS, FP32
@@ -46,7 +50,7 @@ class Quantizer:
     Making one runs nothing, and raises NumstabError if no folder could come of it. `scratch` is an empty folder.
     """
 
-    def __init__(self, model: LoadedModel, settings: Settings, scratch: Path) -> None:
+    def __init__(self, model: LoadedModel, settings: QuantizeSettings, scratch: Path) -> None:
         if not is_pretrained(model.module):
             raise NumstabError(
                 f"{model.label} is not a Hugging Face model, so nothing could load it quantised. Use `trace` instead."
@@ -96,8 +100,8 @@ class Quantizer:
         weights = {layer: self.layout.model.get_parameter(layer.weight) for layer in layers}
         sizes = {KEEP: sum(layer.size * self.layout.type_of(weight).itemsize for layer, weight in weights.items())}
         for name, scheme in self.settings.schemes.items():
-            if format := format_for(layers, scheme.weights):
-                sizes[name] = sum(bytes_of(layer, format, self._scale_type) for layer in layers)
+            if format := loadable_format_for(layers, scheme.weights):
+                sizes[name] = sum(packed_bytes(layer, format, self._scale_type) for layer in layers)
         return LayerGroup(weights=sum(layer.size for layer in layers), sizes=sizes, harms={})
 
     def sample(self, progress: Progress) -> None:
@@ -172,7 +176,7 @@ class Quantizer:
     def _calibration(self) -> Calibration:
         schemes = list(self.settings.schemes.values())
         if any(is_calibrated(scheme.activations) for scheme in schemes):
-            _, calibration = calibrated(self.reference, self.data.calibration, schemes)
+            _, calibration = run_calibration(self.reference, self.data.calibration, schemes)
             return calibration
         formats = (scheme.weights for scheme in schemes)
         return Calibration(weights=fused_ranges(self.reference.wide_module, self.layout.layers, formats))
@@ -180,7 +184,7 @@ class Quantizer:
     def _formats(self, group_name: str, layer: Layer, scheme_name: str) -> LayerFormats:
         """What a scheme means for one layer of a group, as far as transformers can load it."""
         scheme = self.settings.schemes[scheme_name]
-        weights = format_for(self.groups[group_name], scheme.weights)
+        weights = loadable_format_for(self.groups[group_name], scheme.weights)
         assert weights
         activations = scheme.activations
         lacks_a_scale = is_calibrated(activations) and layer.weight not in self._calibration.inputs

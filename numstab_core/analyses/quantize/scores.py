@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from numstab_core.analyses.quantize.quantize_options import Budget, Settings
+from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.tensors.converting.format_patterns import KEEP
@@ -32,7 +32,7 @@ class LayerScores:
     The Quantizer makes it. `quantize` and the dashboard then search it for any budget, without running the model.
     """
 
-    settings: Settings
+    settings: QuantizeSettings
     groups: dict[str, LayerGroup]
     other_bytes: int  # of all else in the files of weights
     stored_bytes: int  # of the model as it is
@@ -51,7 +51,7 @@ class LayerScores:
         """The bits for each weight of the groups, in a folder whose weights take `size` bytes."""
         return 8 * (size - self.other_bytes) / self.weights
 
-    def covers(self, wanted: Settings) -> bool:
+    def covers(self, wanted: QuantizeSettings) -> bool:
         """Whether these scores are enough for a search with other settings, so that nothing must be scored again."""
         has_all_formats = wanted.schemes.keys() <= self.settings.schemes.keys()
         same_dtype = self.stored_dtype == "bf16" or wanted.needs_bf16 == self.settings.needs_bf16

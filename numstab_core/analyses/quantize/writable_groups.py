@@ -2,19 +2,24 @@
 
 from collections.abc import Iterator
 
-from numstab_core.analyses.quantize.quantize_options import Settings
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.engine.quantised_layers import Layer, chosen_layers, refitted_notes
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import ALL, EXPERTS, CheckpointLayout, format_for
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
+    ALL_LAYERS_GROUP,
+    EXPERTS,
+    CheckpointLayout,
+    loadable_format_for,
+)
 
 _NOTED_UNQUANTISED_SHARE = 0.01  # of the weights; less is not worth a note
-EXPERTS_TAKE = "All experts must share one format: fp8_e4m3:channel, or int4 or int8 without :asym."
-ONE_FOR_ALL = "transformers must unpack this kind of model as it loads, so all layers get one format."
+EXPERT_FORMATS_NOTE = "All experts must share one format: fp8_e4m3:channel, or int4 or int8 without :asym."
+ONE_FORMAT_NOTE = "transformers must unpack this kind of model as it loads, so all layers get one format."
 
 
 def writable_groups(
-    layout: CheckpointLayout, settings: Settings, label: str
+    layout: CheckpointLayout, settings: QuantizeSettings, label: str
 ) -> tuple[dict[str, list[Layer]], list[str]]:
     """Return the groups of layers that can be written in one of the formats, and notes on those that cannot.
 
@@ -22,7 +27,9 @@ def writable_groups(
     """
     chosen = chosen_layers(layout.layers, settings.keep)
     if layout.unpacks_as_it_loads and any(scheme.activations for scheme in layout.schemes):
-        raise NumstabError(f"{ONE_FOR_ALL} It would not round their activations, so give formats for weights alone.")
+        raise NumstabError(
+            f"{ONE_FORMAT_NOTE} It would not round their activations, so give formats for weights alone."
+        )
 
     # A layer that the user keeps stays in its group, and holds that back, unless the group is the whole model.
     loadable = [layer for layer in layout.stored_matrices if layer in chosen or not layout.unpacks_as_it_loads]
@@ -33,7 +40,7 @@ def writable_groups(
         if not set(layers) <= set(chosen):
             if any(layer in chosen for layer in layers):
                 partly_kept.append(name)
-        elif any(format_for(layers, scheme.weights) for scheme in layout.schemes):
+        elif any(loadable_format_for(layers, scheme.weights) for scheme in layout.schemes):
             writable[name] = layers
         else:
             without_a_format.append(name)
@@ -65,7 +72,7 @@ def _notes_on_unwritable_groups(partly_kept: list[str], without_a_format: list[s
     if partly_kept:
         yield f"Runtimes need one format for all of {partly_kept[0]}, so keeping one part keeps them all."
     if EXPERTS in without_a_format:
-        yield f"The experts stay unquantised. {EXPERTS_TAKE}"
+        yield f"The experts stay unquantised. {EXPERT_FORMATS_NOTE}"
     indivisible = [name for name in without_a_format if name != EXPERTS]
     if indivisible:
         yield f"Layers that no format's block size divides stay unquantised, such as {indivisible[0]}."
@@ -76,8 +83,8 @@ def _notes_on_writable_groups(layout: CheckpointLayout, groups: dict[str, list[L
     share = layout.unquantised_share(layers)
     if share >= _NOTED_UNQUANTISED_SHARE:
         yield f"In all, {share:.0%} of the weights of linear layers, convolutions and experts stay unquantised."
-    if ALL in groups:
-        yield ONE_FOR_ALL
+    if ALL_LAYERS_GROUP in groups:
+        yield ONE_FORMAT_NOTE
     yield from refitted_notes((layer, scheme.weights) for layer in layers for scheme in layout.schemes)
     if layout.dtype != layout.origin.dtype:
         yield "fp4 is among the formats, and loads only in bf16, so all that is not quantised is stored in bf16."

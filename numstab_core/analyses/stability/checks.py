@@ -23,7 +23,7 @@ from numstab_core.base.progress import silent
 from numstab_core.engine import op_names
 from numstab_core.engine.op_trace import Baseline
 from numstab_core.engine.precision import IN_FP32
-from numstab_core.models.tasks.picking import field
+from numstab_core.models.tasks.picking import output_field
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP64
 from numstab_core.numerics.masks import could_be_fill, fill_of, is_finite_or_masked, shared_fill
@@ -244,7 +244,7 @@ def _perturbed_loss(case: StabilityCase, generator: torch.Generator) -> float:
 
 def _loss_of(case: StabilityCase, output: Any) -> float:
     """The user's loss, or else the model's own, or else the mean square of the output without its masked elements."""
-    loss = case.loss(output) if case.loss else field(output, "loss")
+    loss = case.loss(output) if case.loss else output_field(output, "loss")
     if loss is None:
         unmasked = [values[torch.from_numpy(~fill_of(as_array(values)))] for values in case.output_vectors([output])]
         loss = torch.cat(unmasked).square()

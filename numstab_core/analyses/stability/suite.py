@@ -24,7 +24,7 @@ from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import with_changes
 from numstab_core.engine.batch_metrics import check_scorable
-from numstab_core.models.inputs.prompt import InputOptions, Place
+from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
@@ -50,9 +50,9 @@ def check_stability(
     *,
     mode: str = "given",
     loss: Callable[[Any], Tensor] | None = None,
-    data: Place | Sequence[Place] | None = None,
+    data: DataPath | Sequence[DataPath] | None = None,
     target: str | None = None,
-    image: Place | None = None,
+    image: DataPath | None = None,
     progress: Progress = silent,
     **settings: Any,
 ) -> StabilityReport:

@@ -104,7 +104,7 @@ def calibrate_schemes(
         )
     schemes = [options.scheme for options in asked]
     seen = hold_out(batches, every=2).seen[: _MOST_CALIBRATED if any(map(_has_fixed_scales, schemes)) else 1]
-    layers, calibration = calibrated(model, seen, schemes)
+    layers, calibration = run_calibration(model, seen, schemes)
     calibrated_on = "this same input, so the result is optimistic"
     if len(batches) > 1:
         calibrated_on = f"{len(seen):,} of the {counted(len(batches), 'input')}"
@@ -135,7 +135,7 @@ def _check_applies(scheme: Scheme, model: TorchModel, chosen: list[Layer], calib
         raise NumstabError(f"No linear layer, convolution or expert is left to put in {scheme.name}.")
 
 
-def calibrated(
+def run_calibration(
     model: TorchModel, batches: Sequence[Batch], schemes: Sequence[Scheme]
 ) -> tuple[list[Layer], Calibration]:
     """Run the batches, and return all of the model's layers with what these schemes need to know of them."""

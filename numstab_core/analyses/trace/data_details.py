@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from numstab_core.engine.batch_metrics import BatchMetrics, Choices, pooled, worst_choices
+from numstab_core.engine.batch_metrics import BatchMetrics, LogitChoices, pool_batches, worst_choices
 from numstab_core.engine.evaluate import Generation
 from numstab_core.engine.executable import Raised, Tokens
 from numstab_core.engine.judge import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.picking import tokens_of
 from numstab_core.models.tasks.task import Task
-from numstab_core.results.details import BlamedBatch, ByPosition, DataDetails, Generated, MovedToken
+from numstab_core.results.details import BlamedBatch, DataDetails, GeneratedTexts, KlByPosition, MovedToken
 from numstab_core.results.vocabulary import Status, Verdict
 from numstab_core.rules.outputs import too_little_data
 
@@ -45,7 +45,7 @@ def data_details(model: LoadedModel, judgement: Judgement, traced_batches: Seque
     )
 
 
-def generated_text(generation: Generation | None, task: Task) -> Generated | None:
+def generated_text(generation: Generation | None, task: Task) -> GeneratedTexts | None:
     """The first pair of generated texts that differ, or else the first pair."""
     if generation is None or isinstance(generation.reference, Raised):
         return None
@@ -54,30 +54,30 @@ def generated_text(generation: Generation | None, task: Task) -> Generated | Non
         return str(task.processors.tokenizer.decode(tokens, skip_special_tokens=True))
 
     if isinstance(generation.candidate, Raised):
-        return Generated(text_of(generation.reference[0]), f"({generation.candidate.text})")
+        return GeneratedTexts(text_of(generation.reference[0]), f"({generation.candidate.text})")
     pairs = list(zip(generation.reference, generation.candidate, strict=True))
     expected, generated = next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
-    return Generated(text_of(expected), text_of(generated))
+    return GeneratedTexts(text_of(expected), text_of(generated))
 
 
 def _blamed_batches(
     model: LoadedModel, batch_metrics: Sequence[BatchMetrics], indices: Sequence[int]
 ) -> list[BlamedBatch]:
     """The figures of these batches, the most harmed first."""
-    outcomes = {index: pooled([batch_metrics[index]]) for index in indices}
+    outcomes = {index: pool_batches([batch_metrics[index]]) for index in indices}
     return [
         BlamedBatch(index + 1, model.label_of(index), outcome.sqnr_db, outcome.kl, outcome.status)
         for index, outcome in sorted(outcomes.items(), key=lambda item: -item[1].harm)
     ]
 
 
-def _by_position(batches: list[Choices]) -> ByPosition:
+def _by_position(batches: list[LogitChoices]) -> KlByPosition:
     """The KL of the tokens at each position in their texts. In long texts, neighbouring positions are grouped."""
     kl = np.concatenate([choices.kl for choices in batches]).clip(0)
     positions = np.concatenate([choices.positions for choices in batches]) + 1
     group_width = math.ceil(positions.max() / _MOST_GROUPS)
     groups = pd.DataFrame({"kl": kl, "position": positions}).groupby((positions - 1) // group_width)
-    return ByPosition(
+    return KlByPosition(
         first=groups["position"].min().tolist(),
         last=groups["position"].max().tolist(),
         tokens=groups["position"].size().tolist(),
@@ -86,7 +86,7 @@ def _by_position(batches: list[Choices]) -> ByPosition:
     )
 
 
-def _most_moved_tokens(model: LoadedModel, choices_by_batch: dict[int, Choices]) -> list[MovedToken]:
+def _most_moved_tokens(model: LoadedModel, choices_by_batch: dict[int, LogitChoices]) -> list[MovedToken]:
     """The predictions with the highest KL, each with the text that leads up to it."""
     task = model.task
     candidates = [

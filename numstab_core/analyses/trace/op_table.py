@@ -29,7 +29,7 @@ _USUAL_SHAPE = (1024, 1024)  # of a matrix, for the error that is expected of a 
 _NOISE_WITHOUT_ROUNDING = 1e-15  # relative to the signal; about that of fp32
 
 
-def tabulate(
+def trace_table(
     trial: TracedRun,
     blame: Blame,
     gradients: list[tuple[GradientRecord, OpType]],

@@ -10,11 +10,11 @@ from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.settings import with_changes
-from numstab_core.models.inputs.prompt import InputOptions, Place
+from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
-from numstab_core.models.tasks.scoring import OwnMetric
+from numstab_core.models.tasks.scoring import CustomMetric
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
@@ -32,11 +32,11 @@ def trace(
     activations: str | None = None,
     kv_cache: str | None = None,
     keep: str | Sequence[str] = (),
-    data: Place | Sequence[Place] | None = None,
+    data: DataPath | Sequence[DataPath] | None = None,
     target: str | None = None,
-    image: Place | None = None,
+    image: DataPath | None = None,
     output_kind: str | None = None,
-    metric: OwnMetric | None = None,
+    metric: CustomMetric | None = None,
     device: str = "cpu",
     reference: str = "fp32",
     progress: Progress = silent,

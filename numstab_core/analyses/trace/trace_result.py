@@ -7,7 +7,7 @@ from numstab_core.analyses.trace.backward_pass import BackwardPass, trace_backwa
 from numstab_core.analyses.trace.calibration import CalibratedScheme
 from numstab_core.analyses.trace.data_details import data_details, generated_text
 from numstab_core.analyses.trace.layer_findings import LayerExplainer
-from numstab_core.analyses.trace.op_table import tabulate
+from numstab_core.analyses.trace.op_table import trace_table
 from numstab_core.analyses.trace.tried_advice import with_tried_advice
 from numstab_core.backends.backend import BackendModel
 from numstab_core.base.phrases import counted
@@ -21,7 +21,7 @@ from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import Recipe, RunKind, Severity
 from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.outputs import by_size_of_error
+from numstab_core.rules.outputs import verdict_by_error_size
 from numstab_core.rules.running.layer_causes import for_quantised_run
 
 
@@ -65,7 +65,7 @@ def trace_result(
     run = Run(
         kind=RunKind.TRACE,
         source=model.label,
-        table=tabulate(
+        table=trace_table(
             traced.run, traced.blame, gradients.gradients, findings, reference_format, reference.numbered_classes()
         ),
         verdicts={precision.name: judgement.verdict},
@@ -83,7 +83,7 @@ def _with_remedies(judgement: Judgement, traced: OpTrace, scheme: CalibratedSche
     if scheme is None:
         return with_tried_advice(list(judgement.findings), traced.baseline, traced.run, judgement.output)
     layers = LayerExplainer(scheme, traced.run, traced.blame, traced.baseline.measure)
-    severity = Severity.of(by_size_of_error(judgement.output))
+    severity = Severity.of(verdict_by_error_size(judgement.output))
     about_ops = [for_quantised_run(finding, traced.run.precision.name) for finding in judgement.findings]
     return [*layers.findings(severity), *about_ops]
 

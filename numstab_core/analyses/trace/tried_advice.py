@@ -10,19 +10,19 @@ from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Status, Verdict
-from numstab_core.rules.outputs import Output, by_size_of_error
+from numstab_core.rules.outputs import OutputCase, verdict_by_error_size
 from numstab_core.rules.running.causes import CAUSES
 from numstab_core.rules.running.remedies import TriedRemedies
 
 
-def with_tried_advice(findings: list[Finding], baseline: Baseline, run: TracedRun, output: Output) -> list[Finding]:
+def with_tried_advice(findings: list[Finding], baseline: Baseline, run: TracedRun, output: OutputCase) -> list[Finding]:
     """Try the usual remedies on the traced batches, and add what they did to the first serious finding about an op."""
     first = next((finding for finding in findings if finding.is_serious and finding.op), None)
     if first is None or output.outcome.status is Status.REFERENCE_NOT_FINITE:
         return findings
 
     def is_safe(outcome: Outcome) -> bool:
-        return by_size_of_error(replace(output, outcome=outcome)) is Verdict.SAFE
+        return verdict_by_error_size(replace(output, outcome=outcome)) is Verdict.SAFE
 
     precision = run.precision
     keeping_helps = None
@@ -39,7 +39,7 @@ def with_tried_advice(findings: list[Finding], baseline: Baseline, run: TracedRu
     return [tried if finding is first else finding for finding in findings]
 
 
-def _has_room(run: TracedRun, format: Format, output: Output) -> bool:
+def _has_room(run: TracedRun, format: Format, output: OutputCase) -> bool:
     """Whether the run's values would fit another format, with the headroom that is asked for."""
     if format.largest > run.precision.narrow.largest:
         return True

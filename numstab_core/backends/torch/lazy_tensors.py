@@ -20,7 +20,7 @@ _VIEWS = {
     ATEN.squeeze.dim, ATEN.split.Tensor, ATEN.split_with_sizes.default, ATEN.unbind.int,
 }  # fmt: skip
 
-Conversion = torch.dtype | Callable[[Tensor], Tensor]  # a cast, or a product with a positive number
+PendingConversion = torch.dtype | Callable[[Tensor], Tensor]  # a cast, or a product with a positive number
 
 
 class LazyTensor(Tensor):
@@ -31,10 +31,10 @@ class LazyTensor(Tensor):
     """
 
     source: Tensor
-    steps: list[Conversion]  # views share the list
+    steps: list[PendingConversion]  # views share the list
 
     @staticmethod
-    def __new__(cls, source: Tensor, steps: list[Conversion]) -> "LazyTensor":
+    def __new__(cls, source: Tensor, steps: list[PendingConversion]) -> "LazyTensor":
         tensor = empty_wrapper(cls, source, _dtype_after(source, steps))
         tensor.source, tensor.steps = source, steps
         return tensor
@@ -120,7 +120,7 @@ def offset_of(tensor: Tensor) -> int:
     return int((tensor.source if isinstance(tensor, LazyTensor) else tensor).storage_offset())
 
 
-def _dtype_after(source: Tensor, steps: Sequence[Conversion]) -> torch.dtype:
+def _dtype_after(source: Tensor, steps: Sequence[PendingConversion]) -> torch.dtype:
     return next((step for step in reversed(steps) if isinstance(step, torch.dtype)), source.dtype)
 
 

@@ -25,7 +25,7 @@ from numstab_core.backends.torch.own_types import (
     precision_as_typed,
     typed_copy,
 )
-from numstab_core.backends.torch.precision.applying import batches_applied, model_applied
+from numstab_core.backends.torch.precision.applying import batches_under_precision, model_under_precision
 from numstab_core.backends.torch.precision.emulation import DecodingUnderPrecision
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.recording import TorchRecording
@@ -219,7 +219,7 @@ class TorchCandidate:
         if self.precision.rescale is None:
             return self.model
         in_fp32 = replace(self.precision, format=FP32.name)
-        rescaled = model_applied(self.model.workload(()), in_fp32, self.model.device)
+        rescaled = model_under_precision(self.model.workload(()), in_fp32, self.model.device)
         return _RescaledModel(rescaled, self.model.label, self.model.options, self.model.stored_in)
 
     def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
@@ -241,7 +241,7 @@ class TorchCandidate:
         model = self.model
         if self.precision.keeps_own_types:
             return typed_copy(model.module, model.device)
-        return model_applied(full_precision or model.workload(()), self.precision, model.device)
+        return model_under_precision(full_precision or model.workload(()), self.precision, model.device)
 
     def batches_for(self, batches: Sequence[Batch]) -> tuple[Batch, ...]:
         """Copies of the batches, in the type that this candidate takes."""
@@ -249,7 +249,7 @@ class TorchCandidate:
         if self.precision.keeps_own_types:
             convert: Callable[[Tensor], Tensor] = inputs_as_typed(model.module, model.device)
             return tuple(model.adapt_inputs(batch).mapped(convert) for batch in batches)
-        return batches_applied(model.workload(batches).batches, self.precision, model.device)
+        return batches_under_precision(model.workload(batches).batches, self.precision, model.device)
 
 
 class _RescaledModel(TorchModel):

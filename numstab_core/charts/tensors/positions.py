@@ -3,13 +3,13 @@
 import plotly.graph_objects as go
 
 from numstab_core.charts.parts.style import ACCENT, NEUTRAL, VERDICT_COLOURS, finish
-from numstab_core.results.details import ByPosition
+from numstab_core.results.details import KlByPosition
 from numstab_core.results.verdicts import Thresholds
 
 CAPTION = "A rise along the text means that longer inputs will do worse. The dashed line is where a mean becomes risky."
 
 
-def position_chart(by_position: ByPosition, thresholds: Thresholds) -> go.Figure:
+def position_chart(by_position: KlByPosition, thresholds: Thresholds) -> go.Figure:
     """Draw the KL along the text. The scale is logarithmic, so a position at which nothing moved has no mark."""
     spans = list(zip(by_position.first, by_position.last, strict=True))
     shared = {

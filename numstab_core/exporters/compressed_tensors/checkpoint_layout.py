@@ -26,7 +26,7 @@ from numstab_core.numerics.scaled.targets import ScaledFormat, Target, bytes_in,
 
 # The names of two groups of layers that must share a format. The other groups are named after their layers.
 EXPERTS = "*.experts"  # transformers loads all of a model's stacked experts with one scheme
-ALL = "all layers"  # of a model that is unpacked as it is loaded
+ALL_LAYERS_GROUP = "all layers"  # of a model that is unpacked as it is loaded
 
 _HEADER_BYTES = 100  # at most, for each tensor in a safetensors header, beside its name
 _MOST_TENSORS_PER_MATRIX = 5  # once it is packed: its values, its shape, and its scales and zero points
@@ -117,7 +117,7 @@ class CheckpointLayout:
         """Split the layers into named groups, each of which must have one format."""
         layers = list(layers)
         if self.unpacks_as_it_loads:
-            return {ALL: layers} if layers else {}
+            return {ALL_LAYERS_GROUP: layers} if layers else {}
         groups = fused_groups(layer for layer in layers if layer.part is not LayerKind.EXPERTS)
         experts = [layer for layer in layers if layer.part is LayerKind.EXPERTS]
         if experts:
@@ -210,7 +210,7 @@ def _header_bytes(name: str) -> int:
     return _HEADER_BYTES + len(name)
 
 
-def format_for(group: list[Layer], format: Target) -> ScaledFormat | None:
+def loadable_format_for(group: list[Layer], format: Target) -> ScaledFormat | None:
     """The format with its blocks fitted to the group's rows, or None if the group could not be loaded in it."""
     columns = math.gcd(*(layer.matrices[2] for layer in group))
     fitted = fitted_to_row(format, columns)
@@ -228,7 +228,7 @@ def _experts_load_in(format: ScaledFormat) -> bool:
     return format.span == "channel"
 
 
-def bytes_of(layer: Layer, format: ScaledFormat, scale_type: Format) -> int:
+def packed_bytes(layer: Layer, format: ScaledFormat, scale_type: Format) -> int:
     """The bytes that a layer's elements and scales take in the files. Rows of integers are padded to whole words."""
     count, rows, columns = layer.matrices
     padding = -columns % (_WORD_BITS // format.bits) if is_integer(format.element) else 0

@@ -14,7 +14,7 @@ from compressed_tensors.utils import get_direct_state_dict, replace_direct_state
 from torch import nn
 
 from numstab_core.backends.torch.memory import COPIED_BYTES, CPU
-from numstab_core.backends.torch.precision.applying import batches_applied
+from numstab_core.backends.torch.precision.applying import batches_under_precision
 from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.backends.torch.torch_model import TorchModel, generate_under, run_watching_peaks
@@ -92,7 +92,7 @@ class LoadedFolder:
         return replace(self.precision, layers={})
 
     def _workload(self, batches: Sequence[Batch]) -> Workload:
-        return Workload(self.module, batches_applied(batches, self.precision, CPU))
+        return Workload(self.module, batches_under_precision(batches, self.precision, CPU))
 
 
 def _unpack_by_block(model: Any) -> None:

@@ -145,7 +145,7 @@ def _is_empty_folder(path: Path) -> bool:
 
 
 @contextmanager
-def scratch_in(folder: Path) -> Iterator[Path]:
+def scratch_folder_in(folder: Path) -> Iterator[Path]:
     """Give an empty, temporary folder inside `folder`. If its process is killed, the next call there removes it."""
     with (
         tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=folder) as scratch,
@@ -160,7 +160,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def drafting(destination: Path) -> Iterator[Path]:
+def draft_for(destination: Path) -> Iterator[Path]:
     """Give a folder to write into, whose content appears at `destination` only if all goes well.
 
     For a destination that is a file, write it under its own name, with any files that must lie beside it.
@@ -171,7 +171,7 @@ def drafting(destination: Path) -> Iterator[Path]:
     folder = destination if fills_existing_folder else destination.parent
     with writing(destination):
         folder.mkdir(parents=True, exist_ok=True)
-        with scratch_in(folder) as draft:
+        with scratch_folder_in(folder) as draft:
             yield draft
             check_free(destination)
             if is_file or destination.is_dir():
@@ -192,7 +192,7 @@ def _move_all(paths: list[Path], folder: Path) -> None:
         undo.pop_all()
 
 
-def absolute(destination: str | os.PathLike[str]) -> Path:
+def absolute_destination(destination: str | os.PathLike[str]) -> Path:
     """The destination as an absolute path, with `~` expanded. Links are not followed."""
     return Path(os.path.abspath(os.path.expanduser(destination)))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 _MOST_NAMES_SHOWN = 30
 
 
-def sentences(notes: Mapping[str, list[str]]) -> tuple[str, ...]:
+def note_sentences(notes: Mapping[str, list[str]]) -> tuple[str, ...]:
     """A sentence for each note, with the names that it is about. A note without names is left out."""
     return tuple(f"{note}: {abridged_list(names)}." for note, names in notes.items() if names)
 

@@ -17,7 +17,7 @@ _LENGTH_BYTES = 8  # a file starts with its header's length
 _ALIGNMENT = 8  # bytes: that of the widest type
 _DTYPE_CODES = {dtype.name: code for code, dtype in DTYPE_OF.items()}
 
-Spec = tuple[np.dtype[Any], tuple[int, ...]]  # a tensor's type and shape
+TensorSpec = tuple[np.dtype[Any], tuple[int, ...]]  # a tensor's type and shape
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class TensorSlot:
             file.write(bits.astype(f"<u{width}", copy=False).data)
 
 
-def reserve(path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> dict[str, TensorSlot]:
+def reserve(path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> dict[str, TensorSlot]:
     """Create a file with its header and with room for these tensors, and return the slot of each."""
     # The widest types come first, so that every tensor is aligned.
     spans = {}

@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
-from numstab_core.models.inputs.data_files import Data
-from numstab_core.models.inputs.prompt import PreparedInputs, blank_note, check_count
+from numstab_core.models.inputs.data_files import DataExamples
+from numstab_core.models.inputs.prompt import PreparedInputs, blank_note, check_example_count
 from numstab_core.numerics.masks import names_a_mask
 
 _UNNAMED = ""  # stands for the name of a lone array, which is passed as the first argument
 _MOST_ARRAYS_NAMED = 6  # in a message
 
 
-def array_inputs(model: nn.Module, data: Data) -> PreparedInputs:
+def array_inputs(model: nn.Module, data: DataExamples) -> PreparedInputs:
     """Read files of arrays as the model's inputs.
 
     A file is one batch. For a Hugging Face model, whose first axis is known to count examples, it is split into those.
@@ -95,6 +95,6 @@ def _split_into_examples(arrays: dict[str, Tensor], name: str) -> Iterator[tuple
     if len(counts) > 1 or counts[0] <= 1:
         yield name, arrays
         return
-    check_count(counts[0], name)
+    check_example_count(counts[0], name)
     for index in range(counts[0]):
         yield f"{name}[{index}]", {key: array[index : index + 1] for key, array in arrays.items()}

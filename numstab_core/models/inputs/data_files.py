@@ -9,7 +9,7 @@ from pathlib import Path
 
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import counted, listed
-from numstab_core.models.inputs.prompt import Example, Place, check_count
+from numstab_core.models.inputs.prompt import DataPath, Example, check_example_count
 from numstab_core.models.inputs.prompts.files import read_prompts
 
 _MOST_COLUMNS_NAMED = 8
@@ -37,7 +37,7 @@ _ABOUT_THE_DATA = re.compile(
 
 
 @dataclass(frozen=True)
-class Data:
+class DataExamples:
     """The examples that were read from the user's files."""
 
     medium: Medium
@@ -45,7 +45,7 @@ class Data:
     note: str  # what was read and what was left out, for the evidence
 
 
-def read_data(locations: Place | Sequence[Place], wanted: Medium, label: str) -> Data:
+def read_data(locations: DataPath | Sequence[DataPath], wanted: Medium, label: str) -> DataExamples:
     """Read files and folders as examples for the model called `label`, which takes the `wanted` medium.
 
     Arrays suit any model, and are read if there is nothing else.
@@ -70,7 +70,7 @@ def read_data(locations: Place | Sequence[Place], wanted: Medium, label: str) ->
             remarks.append(remark)
         else:
             examples.append(Example(file=file, origin=file.name))
-        check_count(len(examples), name)
+        check_example_count(len(examples), name)
     if not examples:
         raise NumstabError(f"There is no text in {name}.")
 
@@ -79,7 +79,7 @@ def read_data(locations: Place | Sequence[Place], wanted: Medium, label: str) ->
     others = sorted(set(files) - set(usable))
     if others:
         notes.append(f"Left out as not {medium}: {counted(len(others), 'file')}, such as {others[0].name}.")
-    return Data(medium, examples, " ".join(notes))
+    return DataExamples(medium, examples, " ".join(notes))
 
 
 def _notes_on_examples(examples: list[Example], medium: Medium, name: str) -> list[str]:

@@ -13,11 +13,11 @@ from numstab_core.base.phrases import counted, listed
 from numstab_core.engine import name_guesses
 from numstab_core.models.inputs import made_up
 from numstab_core.models.inputs.array_inputs import arrays_of, without_zeros
-from numstab_core.models.inputs.data_files import Data, Medium, read_data
+from numstab_core.models.inputs.data_files import DataExamples, Medium, read_data
 from numstab_core.models.inputs.made_up import Arrays
 from numstab_core.models.inputs.pretrained_inputs import prepared_inputs
 from numstab_core.models.inputs.processors import Processors, has_tokenizer
-from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs, check_count
+from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs, check_example_count
 from numstab_core.models.inputs.sounds import SOUND_INPUTS
 from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.numerics.arrays import as_array
@@ -159,7 +159,7 @@ def _mask_last_tokens(batch: Arrays) -> None:
         batch["attention_mask"][..., -_PADDING:] = 0
 
 
-def _stored(declared: Sequence[DeclaredInput], data: Data) -> PreparedInputs:
+def _stored(declared: Sequence[DeclaredInput], data: DataExamples) -> PreparedInputs:
     """The inputs in the user's files of arrays."""
     examples: list[tuple[str, Arrays]] = []
     for example in data.examples:
@@ -176,7 +176,7 @@ def _examples(declared: Sequence[DeclaredInput], arrays: Arrays, label: str) -> 
     if count <= 1:
         yield label, arrays
         return
-    check_count(count, label)
+    check_example_count(count, label)
     for index in range(count):
         yield f"{label}[{index}]", {name: values[index : index + 1] for name, values in arrays.items()}
 

@@ -17,10 +17,10 @@ from numstab_core.files.readers.dispatch import SUFFIXES
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.inputs.data_files import SUFFIXES as DATA_SUFFIXES
-from numstab_core.models.inputs.data_files import Data
+from numstab_core.models.inputs.data_files import DataExamples
 from numstab_core.models.inputs.drawings import drawings
 from numstab_core.models.inputs.processors import Processors
-from numstab_core.models.inputs.prompt import InputOptions, Place, PreparedInputs, blank_note
+from numstab_core.models.inputs.prompt import DataPath, InputOptions, PreparedInputs, blank_note
 
 _MOST_VALUES = 1 << 26
 _NEARLY_ALL = 0.999  # of the pixels. The rest may be a sensor's hot pixels, or dust.
@@ -29,7 +29,7 @@ _NEARLY_WHITE = 224  # of 255
 _SENSOR_BITS = (8, 10, 12, 14, 16)  # that cameras and scanners put into 16-bit files
 
 
-def picture_inputs(processors: Processors, prompt: InputOptions, data: Data | None) -> PreparedInputs:
+def picture_inputs(processors: Processors, prompt: InputOptions, data: DataExamples | None) -> PreparedInputs:
     if prompt.texts or prompt.target:
         raise NumstabError(f"{processors.label} takes an image, not text.")
     if prompt.image and str(prompt.image).lower().endswith(SUFFIXES):
@@ -61,7 +61,7 @@ def _is_flat(pixel_values: torch.Tensor) -> bool:
     return bool((pixel_values == pixel_values[..., :1, :1]).all())
 
 
-def lone_tensor_file(data: Place | Sequence[Place] | None) -> Place | None:
+def lone_tensor_file(data: DataPath | Sequence[DataPath] | None) -> DataPath | None:
     """A file such as pixels.pt, which holds a tensor but is of no kind that data comes in."""
     place = data[0] if isinstance(data, list) and len(data) == 1 else data
     if not isinstance(place, str | Path) or (suffix := Path(place).suffix.lower()) not in SUFFIXES:

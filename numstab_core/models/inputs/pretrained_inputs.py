@@ -6,7 +6,7 @@ from typing import Any
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.array_inputs import array_inputs
-from numstab_core.models.inputs.data_files import Data, Medium, read_data
+from numstab_core.models.inputs.data_files import DataExamples, Medium, read_data
 from numstab_core.models.inputs.pictures import lone_tensor_file, picture_inputs
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
@@ -49,7 +49,7 @@ def _medium_of(model: Any) -> Medium:
 
 
 def prepared_inputs(
-    medium: Medium, processors: Processors, style: TextStyle, prompt: InputOptions, data: Data | None
+    medium: Medium, processors: Processors, style: TextStyle, prompt: InputOptions, data: DataExamples | None
 ) -> PreparedInputs:
     """Make batches of text, pictures or sound with the model's own tokenizer or preprocessor."""
     if medium is Medium.TEXT:

@@ -9,7 +9,7 @@ from typing import Any
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import first_of
 
-Place = str | os.PathLike[str]
+DataPath = str | os.PathLike[str]
 MOST_EXAMPLES = 10_000
 _LABEL_LETTERS = 80
 
@@ -50,11 +50,11 @@ class InputOptions:
 
     text: Any = None  # a string, or a list of them or of pairs for one padded batch; or ready-made inputs
     target: str | None = None
-    image: Place | None = None
+    image: DataPath | None = None
     with_loss: bool = False
     apart: bool = False  # each text is a batch of its own
     with_built_in: bool = False  # the built-in inputs are run too, after the texts
-    data: Place | Sequence[Place] | None = None  # files or folders
+    data: DataPath | Sequence[DataPath] | None = None  # files or folders
     most_built_in: int | None = None  # for an analysis that runs each batch many times
     axes: tuple[tuple[str, int], ...] = ()  # sizes for a graph's free axes, where its inputs are made up
 
@@ -89,7 +89,7 @@ class PreparedInputs:
     is_made_up: bool = False  # some or all of them, from a graph's declared shapes
 
 
-def check_count(examples: int, name: str) -> None:
+def check_example_count(examples: int, name: str) -> None:
     """Raise NumstabError if the file or folder `name` has too many examples."""
     if examples > MOST_EXAMPLES:
         raise NumstabError(f"There are more than {MOST_EXAMPLES:,} examples in {name}, which is the limit.")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import import_extra
-from numstab_core.models.inputs.data_files import Data
+from numstab_core.models.inputs.data_files import DataExamples
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs, blank_note
 
@@ -27,7 +27,7 @@ _MARKS_OF_A_CUT = ("lacks an end-of-stream", "does not match value from 'ds64'")
 _CLAIMED_BYTES = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")  # in libsndfile's log
 
 
-def sound_inputs(processors: Processors, prompt: InputOptions, data: Data | None) -> PreparedInputs:
+def sound_inputs(processors: Processors, prompt: InputOptions, data: DataExamples | None) -> PreparedInputs:
     if prompt.texts or prompt.target or prompt.image:
         raise NumstabError(f"{processors.label} takes sound. Give a file or a folder of it as data.")
     built_in = sorted(Path(__file__).with_name("speech").glob("*.ogg"))[: prompt.most_built_in]

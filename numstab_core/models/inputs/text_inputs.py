@@ -10,7 +10,7 @@ import torch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.models.inputs.built_in_texts import PROSE
-from numstab_core.models.inputs.data_files import Data
+from numstab_core.models.inputs.data_files import DataExamples
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import Example, InputOptions, PreparedInputs, blank_note
 from numstab_core.models.inputs.prompts import chat_template
@@ -51,7 +51,9 @@ def context_length(processors: Processors) -> int:
     return int(positions) if positions > 0 else sys.maxsize
 
 
-def text_inputs(processors: Processors, style: TextStyle, prompt: InputOptions, data: Data | None) -> PreparedInputs:
+def text_inputs(
+    processors: Processors, style: TextStyle, prompt: InputOptions, data: DataExamples | None
+) -> PreparedInputs:
     """Tokenise the user's texts or data, and the built-in texts if there are none or those are asked for too."""
     if prompt.image or (prompt.target and not style.answers):
         raise NumstabError(f"{processors.label} takes no {'image' if prompt.image else 'target'}, only text.")
@@ -90,7 +92,7 @@ def text_inputs(processors: Processors, style: TextStyle, prompt: InputOptions, 
     return PreparedInputs(batches, labels, " ".join(notes))
 
 
-def _given_examples(prompt: InputOptions, data: Data | None) -> list[Example]:
+def _given_examples(prompt: InputOptions, data: DataExamples | None) -> list[Example]:
     """The user's examples, from files or as typed. Those without a target get the prompt's."""
     if prompt.texts is not None and not (prompt.texts and all("".join(text).strip() for text in prompt.texts)):
         raise NumstabError("The text is empty.")

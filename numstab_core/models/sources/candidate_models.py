@@ -79,7 +79,7 @@ def _stored_candidate(source: ModelSource, reference: LoadedModel, progress: Pro
     with pretrained.explaining(f"{label} cannot be built"):
         if folder and not any(tensor.quantised for tensor in stored.checkpoints[-1].tensors.values()):
             loaded = pretrained.loaded_from(folder, label)
-            quantised_checkpoints.check_has_all(loaded, architecture, label)
+            quantised_checkpoints.check_no_weight_missing(loaded, architecture, label)
             executable = _taking_inputs_of(reference, loaded.model, label, loaded.origin.dtype)
             return CandidateModel(executable, label, note=note)
         decoded = quantised_checkpoints.decoded_model(stored, folder, architecture)

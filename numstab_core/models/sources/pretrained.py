@@ -70,12 +70,12 @@ def load(source: ModelSource, input_options: InputOptions, run_options: RunOptio
 
     with explaining(f"The inputs for {label} cannot be made"), torch.no_grad():
         model = from_module(module, _completed(module, task, inputs, input_options, progress), label, origin.dtype)
-        idle = stored_weights.idle_weights(module, missing, label, lambda: _is_finite(model, task))
+        idle = stored_weights.zero_missing_weights(module, missing, label, lambda: _is_finite(model, task))
     head = () if configs.named_class(config) else stored_weights.lost_head(config, unused)
     return replace(model.described_by(inputs), task=task, unread=(*head, *task.unread, *idle), origin=origin)
 
 
-def loaded_from(folder: Path, label: str) -> stored_weights.Loaded:
+def loaded_from(folder: Path, label: str) -> stored_weights.LoadedWeights:
     """Load only the model of a folder, without a task or inputs."""
     return stored_weights.with_weights(
         configs.without_weights(configs.read_config(folder, label), label), folder, label

@@ -64,7 +64,7 @@ def decoded_model(source: Source, folder: Path | None, like: Any) -> Dequantised
     weights = _decoded_tensors(checkpoint, source.label)
     scales = {name: weights.pop(name) for name in list(weights) if _ACTIVATION_SCALE.search(name)}
     loaded = stored_weights.from_stored(empty, weights, folder, source.label)
-    check_has_all(loaded, like, source.label)
+    check_no_weight_missing(loaded, like, source.label)
 
     storages = {name: tensor.quantised for name, tensor in checkpoint.tensors.items() if tensor.quantised}
     format_counts = Counter(storage.name for storage in storages.values())
@@ -91,7 +91,7 @@ def _decoded_tensors(checkpoint: Checkpoint, label: str) -> dict[str, Tensor]:
     }
 
 
-def check_has_all(loaded: stored_weights.Loaded, like: Any, label: str) -> None:
+def check_no_weight_missing(loaded: stored_weights.LoadedWeights, like: Any, label: str) -> None:
     """Raise NumstabError if the files lack a weight that the model `like` has. One that `like` lacks too is zero."""
     expected = {} if like is None else dict(like.named_parameters())
     missing = [name for name in loaded.missing if name in expected and expected[name].any()]

@@ -30,7 +30,7 @@ from numstab_core.numerics.rounding import widen
 from numstab_core.results.run import Skipped
 
 
-class Loaded(NamedTuple):
+class LoadedWeights(NamedTuple):
     """A model with its weights, and what did not match between it and its files."""
 
     model: Any  # in fp32 and eval mode
@@ -39,7 +39,7 @@ class Loaded(NamedTuple):
     origin: StoredModel
 
 
-def with_weights(empty: Any, folder: Path, label: str) -> Loaded:
+def with_weights(empty: Any, folder: Path, label: str) -> LoadedWeights:
     """Build a model like `empty`, which is on the meta device, with the weights in the folder."""
     stored = {name: tensor for file in weight_files(folder, label) for name, tensor in read_weights(file).items()}
     return from_stored(empty, _with_scales_applied(stored, folder), folder, label)
@@ -61,7 +61,7 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return stored
 
 
-def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, label: str) -> Loaded:
+def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, label: str) -> LoadedWeights:
     """Build a model like `empty` with these weights. Each large one is widened to fp32 only when it is used."""
     model, report = type(empty).from_pretrained(
         None,
@@ -78,7 +78,7 @@ def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, labe
         model.generation_config = transformers.GenerationConfig.from_dict(generation_settings)
     unused = {name: stored[name].numel() if name in stored else 0 for name in report["unexpected_keys"]}
     origin = StoredModel(folder, dtype=main_format(stored.values()), missing=frozenset(report["missing_keys"]))
-    return Loaded(model.eval(), missing=sorted(report["missing_keys"]), unused=unused, origin=origin)
+    return LoadedWeights(model.eval(), missing=sorted(report["missing_keys"]), unused=unused, origin=origin)
 
 
 def main_format(tensors: Iterable[Tensor]) -> Format:
@@ -133,7 +133,9 @@ def _weights_of_surplus_layers(model: Any, unused: Collection[str]) -> list[str]
     return sorted(name for name in unused if "#" in pattern(name) and pattern(name) in loaded)
 
 
-def idle_weights(model: Any, missing: list[str], label: str, is_finite: Callable[[], bool]) -> tuple[Skipped, ...]:
+def zero_missing_weights(
+    model: Any, missing: list[str], label: str, is_finite: Callable[[], bool]
+) -> tuple[Skipped, ...]:
     """Check that the output does not depend on the `missing` weights, set them to zero, and list them as skipped.
 
     A checkpoint may lack what only training uses. To be sure of that, the model is run with NaN in their place, and

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics, share_of
-from numstab_core.models.tasks.picking import Picked, classes_last
+from numstab_core.models.tasks.picking import NamedTensors, classes_last
 from numstab_core.models.tasks.scoring import LogitsSpec
-from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
+from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
 
 _ENDINGS = ("Classification", "ClassificationWithTeacher", "ForSemanticSegmentation")
@@ -27,7 +27,7 @@ class ClassificationTask(Task):
     def _problem_type(self) -> str | None:
         return getattr(self.processors.config, "problem_type", None)
 
-    def logits_spec(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
         """The output counts as logits only where the labels exclude one another, since KL needs a distribution."""
         if self._problem_type in ("regression", "multi_label_classification"):
             return LogitsSpec(frozenset())
@@ -48,6 +48,7 @@ class ClassificationTask(Task):
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
         changed = [
-            np.any(reference != candidate, -1) for reference, candidate in zip(*sides(batch_metrics), strict=True)
+            np.any(reference != candidate, -1)
+            for reference, candidate in zip(*observations_by_side(batch_metrics), strict=True)
         ]
         return {"changed_labels": share_of(changed)} if changed else {}

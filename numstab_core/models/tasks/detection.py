@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, share_of
-from numstab_core.models.tasks.picking import Picked, field
+from numstab_core.models.tasks.picking import NamedTensors, output_field
 from numstab_core.models.tasks.scoring import LogitsSpec
-from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
+from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric
 
@@ -34,13 +34,13 @@ class DetectionTask(Task):
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, "ForObjectDetection")
 
-    def logits_spec(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
         return LogitsSpec(super().logits_spec(picked).names, unit="prediction")
 
     def observe(self, output: Any, batch: Batch) -> list[Boxes] | None:
         """The boxes of each picture in the batch."""
-        logits = field(output, "logits")
-        centred = field(output, "pred_boxes")
+        logits = output_field(output, "logits")
+        centred = output_field(output, "pred_boxes")
         if logits is None or centred is None:
             return None
         # DETR has a last class for "no object". Its successors score each class by itself.
@@ -49,7 +49,9 @@ class DetectionTask(Task):
         return list(map(_boxes, as_array(scores), as_array(centred.double())))
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
-        reference, candidate = ([picture for batch in side for picture in batch] for side in sides(batch_metrics))
+        reference, candidate = (
+            [picture for batch in side for picture in batch] for side in observations_by_side(batch_metrics)
+        )
         of_reference = list(map(_overlaps, reference, candidate))
         of_candidate = list(map(_overlaps, candidate, reference))
         metrics = {"boxes": Metric(sum(map(len, of_reference)))}

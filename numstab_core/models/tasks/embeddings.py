@@ -15,9 +15,9 @@ from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, share_of
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle
-from numstab_core.models.tasks.picking import Picked, field, numbers_in, token_mask
+from numstab_core.models.tasks.picking import NamedTensors, output_field, real_tensors_in, token_mask
 from numstab_core.models.tasks.scoring import LogitsSpec
-from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
+from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric
 from numstab_core.results.run import Skipped
@@ -72,19 +72,19 @@ class EmbeddingTask(Task):
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, "Model", "ModelWithProjection") and not model.config.is_encoder_decoder
 
-    def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked:
+    def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> NamedTensors:
         if not self._poolings:
             return super().pick(outputs, batches)
         return [("embedding", self._embeddings(output, batch)) for output, batch in zip(outputs, batches, strict=True)]
 
-    def logits_spec(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
         return super().logits_spec([(name, value) for name, value in picked if name_guesses.is_logits_output(name)])
 
     def _embeddings(self, output: Any, batch: Batch) -> Tensor:
         """A row for each text or picture in the batch. Tokens are pooled as the model's settings say, or by mean."""
         values = self._pooled_by_model(output, batch)
         if values is None:
-            _, values = numbers_in(output)[0]
+            _, values = real_tensors_in(output)[0]
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         if values.dim() != 3:
             return values.flatten(1) if values.dim() > 1 else values.reshape(1, -1)
@@ -99,16 +99,18 @@ class EmbeddingTask(Task):
     def _pooled_by_model(self, output: Any, batch: Batch) -> Tensor | None:
         """The vectors that the model itself has pooled, if those are its embeddings."""
         # BERT's pooler was trained to tell whether two sentences follow each other, and is nobody's embedding.
-        if self._poolings or ("input_ids" in batch.kwargs and field(output, "text_embeds") is None):
+        if self._poolings or ("input_ids" in batch.kwargs and output_field(output, "text_embeds") is None):
             return None
-        fields = (field(output, name) for name in ("text_embeds", "image_embeds", "pooler_output"))
+        fields = (output_field(output, name) for name in ("text_embeds", "image_embeds", "pooler_output"))
         return next((value for value in fields if value is not None), None)
 
     def observe(self, output: Any, batch: Batch) -> NDArray[Any]:
         return as_array(self._embeddings(output, batch)).copy()
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
-        reference, candidate = ([_unit_vectors(vectors) for vectors in side] for side in sides(batch_metrics))
+        reference, candidate = (
+            [_unit_vectors(vectors) for vectors in side] for side in observations_by_side(batch_metrics)
+        )
         cosines = [1 - np.square(x - y).sum(1) / 2 for x, y in zip(reference, candidate, strict=True)]
         metrics = {"cosine": mean_of(cosines), "lowest_cosine": Metric(float(np.concatenate(cosines).min()))}
         has_one_width = len({vectors.shape[1] for vectors in reference}) == 1

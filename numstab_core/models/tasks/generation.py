@@ -17,8 +17,8 @@ from numstab_core.models.inputs.built_in_texts import SOURCES_AND_TARGETS
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle, context_length
 from numstab_core.models.tasks.logits import token_losses
-from numstab_core.models.tasks.picking import IGNORED_LABEL, field, token_mask
-from numstab_core.models.tasks.task import Metrics, Task, sides
+from numstab_core.models.tasks.picking import IGNORED_LABEL, output_field, token_mask
+from numstab_core.models.tasks.task import Metrics, Task, observations_by_side
 from numstab_core.results.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Metric
 
 GENERATED_TOKENS = 24  # that each side writes, to show where their texts part
@@ -54,13 +54,13 @@ class GenerationTask(Task):
 
     def _answer(self, model: Any, batch: dict[str, Any]) -> Any:
         """The model's own greedy answer, including the tokens that start its decoder."""
-        return greedy(model, batch, _ANSWER_TOKENS)
+        return generate_greedily(model, batch, _ANSWER_TOKENS)
 
     def observe(self, output: Any, batch: Batch) -> NDArray[np.float64] | None:
         """The negative log-probability of each token that is known to come next."""
         target_name = "labels" if self._has_encoder else "input_ids"
         targets: Any = batch.kwargs.get(target_name, next(iter(batch.args), None))
-        logits = field(output, "logits")
+        logits = output_field(output, "logits")
         if logits is None or getattr(targets, "shape", None) != logits.shape[:-1]:
             return None
         is_known = targets >= 0
@@ -79,7 +79,7 @@ class GenerationTask(Task):
         kls = [choices.kl for choices in worst_choices(batch_metrics) if choices]
         if kls:
             metrics[KL_P99] = Metric(float(np.quantile(np.concatenate(kls), 0.99)))
-        reference_losses, candidate_losses = sides(batch_metrics)
+        reference_losses, candidate_losses = observations_by_side(batch_metrics)
         if sum(map(len, reference_losses)):
             perplexity = _perplexity(candidate_losses)
             # Both sides saw the same text, so the error is that of the paired differences.
@@ -95,7 +95,7 @@ class GenerationTask(Task):
             if "labels" not in name and not name_guesses.is_decoder_input(name)
         }
         if self._has_encoder:
-            return list(greedy(model, example, GENERATED_TOKENS)[0, 1:].tolist())
+            return list(generate_greedily(model, example, GENERATED_TOKENS)[0, 1:].tolist())
         prompt = example["input_ids"]
         mask = example.get("attention_mask")
         if mask is not None:
@@ -105,7 +105,7 @@ class GenerationTask(Task):
         # Without a template, a prompt that ends in a full stop would often end the text.
         fewest_tokens = 0 if self.processors.tokenizer.chat_template else GENERATED_TOKENS
         inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), "min_new_tokens": fewest_tokens}
-        sequences = greedy(model, inputs, GENERATED_TOKENS)
+        sequences = generate_greedily(model, inputs, GENERATED_TOKENS)
         return list(sequences[0, prompt.shape[1] :].tolist())
 
     def generation_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
@@ -118,7 +118,7 @@ class GenerationTask(Task):
         return metrics
 
 
-def greedy(model: Any, inputs: dict[str, Any], most_tokens: int) -> Any:
+def generate_greedily(model: Any, inputs: dict[str, Any], most_tokens: int) -> Any:
     """Generate by always taking the likeliest token. A causal model's sequences start with their prompts."""
     with transformers_silenced():
         return model.generate(**inputs, max_new_tokens=most_tokens, return_dict_in_generate=True, **_GREEDY).sequences

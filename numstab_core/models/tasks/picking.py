@@ -14,7 +14,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine import name_guesses
 from numstab_core.engine.executable import Outputs
 
-Picked = list[tuple[str, Tensor]]  # each tensor with the name of the output that it is part of
+NamedTensors = list[tuple[str, Tensor]]  # each tensor with the name of the output that it is part of
 
 IGNORED_LABEL = -100  # transformers' label for a position that has no target
 
@@ -25,21 +25,21 @@ _COLOUR_CHANNELS = (3, 4)
 _LARGEST_ASPECT_RATIO = 8  # of a picture. A vocabulary is usually more times longer than a text.
 
 
-def pick(outputs: Outputs, batches: Sequence[Batch]) -> Picked:
+def pick(outputs: Outputs, batches: Sequence[Batch]) -> NamedTensors:
     """The real-valued tensors in each batch's output, without padded tokens and auxiliary outputs."""
     return [
         (name, _unpadded(value, batch))
         for output, batch in zip(outputs, batches, strict=True)
-        for name, value in numbers_in(output)
+        for name, value in real_tensors_in(output)
     ]
 
 
-def numbers_in(output: Any) -> Picked:
+def real_tensors_in(output: Any) -> NamedTensors:
     """The real-valued tensors in one output, with their padding. Logits or hidden states come first."""
     return list(_real_tensors(_without_auxiliary(output), "", frozenset()))
 
 
-def whole_numbers_in(output: Any, other: Any, as_floats: bool) -> tuple[Picked, Picked]:
+def integer_outputs(output: Any, other: Any, as_floats: bool) -> tuple[NamedTensors, NamedTensors]:
     """The parts of `output` that are labels or indices, and the same parts of `other`.
 
     With `as_floats`, whole floats count too, if they are large enough for 16 bits to merge them.
@@ -79,7 +79,7 @@ def losses_in(outputs: Outputs) -> list[Tensor]:
 def _without_auxiliary(output: Any) -> Any:
     """Drop caches, losses and the like from an output that has logits or a last hidden state, and put that first."""
     for main_name in ("logits", "last_hidden_state"):
-        main_output = field(output, main_name)
+        main_output = output_field(output, main_name)
         if main_output is not None:
             fields = _children(output).items()
             others = {name: item for name, item in fields if not name_guesses.is_auxiliary_output(str(name))}
@@ -116,7 +116,7 @@ def _real_tensors(value: Any, name: str, outer: frozenset[int]) -> Iterator[tupl
             yield from _real_tensors(item, item_name, outer | {id(value)})
 
 
-def field(output: Any, name: str) -> Tensor | None:
+def output_field(output: Any, name: str) -> Tensor | None:
     """The output's key or attribute of that name, if it is a real-valued tensor."""
     value = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
     return value if is_real(value) else None

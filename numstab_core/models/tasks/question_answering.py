@@ -11,9 +11,9 @@ from numstab_core.engine.batch_metrics import BatchMetrics, share_of
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.built_in_texts import QUESTIONS
 from numstab_core.models.inputs.text_inputs import TextStyle
-from numstab_core.models.tasks.picking import Picked, field, token_mask
+from numstab_core.models.tasks.picking import NamedTensors, output_field, token_mask
 from numstab_core.models.tasks.scoring import LogitsSpec
-from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
+from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 
 _ENDS = ("start_logits", "end_logits")
 _LONGEST_ANSWER = 30  # tokens, as in BERT's own script for SQuAD
@@ -28,27 +28,27 @@ class QuestionAnsweringTask(Task):
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, "ForQuestionAnswering") and model.main_input_name == "input_ids"
 
-    def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked:
+    def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> NamedTensors:
         """Two rows of logits for each example, over its unpadded tokens."""
-        if any(field(output, name) is None for output in outputs for name in _ENDS):
+        if any(output_field(output, name) is None for output in outputs for name in _ENDS):
             return super().pick(outputs, batches)
         return [
             ("logits", ends) for output, batch in zip(outputs, batches, strict=True) for ends in _ends(output, batch)
         ]
 
-    def logits_spec(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
         return LogitsSpec(super().logits_spec(picked).names, unit="prediction")
 
     def observe(self, output: Any, batch: Batch) -> list[int] | None:
         """Each example's best span, as one number."""
-        if any(field(output, name) is None for name in _ENDS):
+        if any(output_field(output, name) is None for name in _ENDS):
             return None
         return [_best_span(ends) for ends in _ends(output, batch)]
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
         changed = [
             [before != after for before, after in zip(reference, candidate, strict=False)]
-            for reference, candidate in zip(*sides(batch_metrics), strict=True)
+            for reference, candidate in zip(*observations_by_side(batch_metrics), strict=True)
         ]
         return {"changed_spans": share_of(changed)} if changed else {}
 

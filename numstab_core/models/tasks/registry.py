@@ -11,7 +11,7 @@ from numstab_core.models.tasks.embeddings import EmbeddingTask
 from numstab_core.models.tasks.generation import GenerationTask
 from numstab_core.models.tasks.question_answering import QuestionAnsweringTask
 from numstab_core.models.tasks.reranking import RerankingTask
-from numstab_core.models.tasks.scoring import OwnMetric
+from numstab_core.models.tasks.scoring import CustomMetric
 from numstab_core.models.tasks.speech import CtcTask, TranscriptionTask
 from numstab_core.models.tasks.task import LogitsTask, Task, ValuesTask
 from numstab_core.results.vocabulary import OutputKind
@@ -46,7 +46,7 @@ class OutputOptions:
     """What the caller says of the output. Either part replaces a guess."""
 
     output_kind: str | None = None
-    metric: OwnMetric | None = None
+    metric: CustomMetric | None = None
 
     def __post_init__(self) -> None:
         if self.output_kind is not None and self.output_kind not in list(OutputKind):

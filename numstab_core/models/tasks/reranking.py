@@ -12,7 +12,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics, ratio_of
 from numstab_core.models.inputs.built_in_texts import QUERIES
 from numstab_core.models.inputs.text_inputs import TextStyle
-from numstab_core.models.tasks.task import Metrics, ValuesTask, class_ends_with, sides
+from numstab_core.models.tasks.task import Metrics, ValuesTask, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric
 
@@ -41,7 +41,9 @@ class RerankingTask(ValuesTask):
         return list(zip(queries, scores, strict=True))
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
-        reference, candidate = ([scored for batch in side for scored in batch] for side in sides(batch_metrics))
+        reference, candidate = (
+            [scored for batch in side for scored in batch] for side in observations_by_side(batch_metrics)
+        )
         x = np.array([score for _, score in reference])
         y = np.array([score for _, score in candidate])
         groups = _compared_groups([query for query, _ in reference])

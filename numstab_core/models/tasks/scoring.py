@@ -15,10 +15,10 @@ from torch import Tensor
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
-from numstab_core.engine.batch_metrics import FEWEST_VALUES, BatchMetrics, Choices
+from numstab_core.engine.batch_metrics import FEWEST_VALUES, BatchMetrics, LogitChoices
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.tasks import logits
-from numstab_core.models.tasks.picking import Picked, classes_last, losses_in, positions_of, whole_numbers_in
+from numstab_core.models.tasks.picking import NamedTensors, classes_last, integer_outputs, losses_in, positions_of
 from numstab_core.models.tasks.small_parts import small_columns
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import Difference, difference
@@ -29,7 +29,7 @@ from numstab_core.numerics.rounding import widen
 from numstab_core.results.outcome import SampleCount
 from numstab_core.results.vocabulary import Status
 
-OwnMetric = Callable[[Any, Any], Any]  # the caller's: from the reference's and the candidate's output to a number
+CustomMetric = Callable[[Any, Any], Any]  # the caller's: from the reference's and the candidate's output to a number
 _TensorPairs = list[tuple[Tensor, Tensor]]  # the reference's and the candidate's, for each tensor of one output
 
 _FIRST_SEED = 0x5EED_0000  # with a common seed, a probe could repeat the numbers that a weight was drawn from
@@ -48,12 +48,12 @@ class LogitsSpec:
 class ScoredTask(Protocol):
     """What scoring needs of a task."""
 
-    metric: OwnMetric | None
+    metric: CustomMetric | None
     has_float_indices: bool
 
-    def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked: ...
+    def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> NamedTensors: ...
 
-    def logits_spec(self, picked: Picked) -> LogitsSpec: ...
+    def logits_spec(self, picked: NamedTensors) -> LogitsSpec: ...
 
     def observe(self, output: Any, batch: Batch) -> Any: ...
 
@@ -138,7 +138,7 @@ class _BatchScorer:
             by_sqnr=len({name for name, _ in self.picked} - self.known_logits),
         )
 
-    def pick(self, output: Any) -> Picked:
+    def pick(self, output: Any) -> NamedTensors:
         return self._task.pick([output], [self._batch])
 
     @cached_property
@@ -150,13 +150,13 @@ class _BatchScorer:
         loss_breaks = _losses_are_finite(self._reference_output) and not _losses_are_finite(output)
         if loss_breaks or not _are_finite(picked):
             return BatchMetrics(Status.NOT_FINITE, self.extent)
-        reference_integers, integers = whole_numbers_in(self._reference_output, output, self._task.has_float_indices)
+        reference_integers, integers = integer_outputs(self._reference_output, output, self._task.has_float_indices)
         shapes = _first_shape_mismatch(picked, self.picked) or _first_shape_mismatch(integers, reference_integers)
         if shapes:
             return BatchMetrics(Status.OTHER_SHAPE, self.extent, shapes=shapes)
 
         differences: dict[str, Difference] = {}
-        choices: dict[str, Choices] = {}
+        choices: dict[str, LogitChoices] = {}
         part_sqnrs: list[float] = []
         for name in dict.fromkeys(name for name, _ in picked):
             pairs = list(zip(_tensors_named(self.picked, name), _tensors_named(picked, name), strict=True))
@@ -191,7 +191,7 @@ class _BatchScorer:
             worst_part_db=min(part_sqnrs, default=None),
         )
 
-    def _choices(self, pairs: _TensorPairs) -> Choices:
+    def _choices(self, pairs: _TensorPairs) -> LogitChoices:
         """Compare the tensors of one output as logits, row by row."""
         compared = [
             logits.compare_logits(classes_last(reference), classes_last(candidate)) for reference, candidate in pairs
@@ -200,9 +200,9 @@ class _BatchScorer:
         positions = None
         if len(pairs) == 1 and self.extent.unit == "token":
             positions = positions_of(pairs[0][0], self._batch)
-        return Choices(kl=kl, reference=reference_choices, candidate=candidate_choices, positions=positions)
+        return LogitChoices(kl=kl, reference=reference_choices, candidate=candidate_choices, positions=positions)
 
-    def _callers_metric(self, metric: OwnMetric, output: Any) -> tuple[float, float]:
+    def _callers_metric(self, metric: CustomMetric, output: Any) -> tuple[float, float]:
         """Call the caller's metric for the reference against itself, and against the candidate.
 
         It gets copies in at least fp32, so that it neither rounds by itself nor changes what is kept.
@@ -230,7 +230,7 @@ def _either_masks(pairs: _TensorPairs) -> bool:
     return any(tensor.min() == -math.inf for pair in pairs for tensor in pair)
 
 
-def _changed_integers(reference: Picked, candidate: Picked) -> tuple[int, int]:
+def _changed_integers(reference: NamedTensors, candidate: NamedTensors) -> tuple[int, int]:
     """How many integers changed, and how many there are, in the output where the largest share did.
 
     Outputs are not pooled, since a large mask would dilute the changes in a few labels.
@@ -247,7 +247,7 @@ def _at_least_fp32(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
 
 
-def _tensors_named(picked: Picked, name: str) -> list[Tensor]:
+def _tensors_named(picked: NamedTensors, name: str) -> list[Tensor]:
     return [value for output_name, value in picked if output_name == name]
 
 
@@ -255,7 +255,7 @@ def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(like.shape, generator=generator).to(like.device, like.dtype)
 
 
-def _first_shape_mismatch(candidate: Picked, reference: Picked) -> tuple[str, str] | None:
+def _first_shape_mismatch(candidate: NamedTensors, reference: NamedTensors) -> tuple[str, str] | None:
     """The candidate's shape and the reference's, as text, for the first output in which they differ."""
     for name in dict.fromkeys(name for name, _ in (*reference, *candidate)):
         candidate_shapes = [str(list(value.shape)) for value in _tensors_named(candidate, name)]
@@ -266,7 +266,7 @@ def _first_shape_mismatch(candidate: Picked, reference: Picked) -> tuple[str, st
     return None
 
 
-def _are_finite(picked: Picked) -> bool:
+def _are_finite(picked: NamedTensors) -> bool:
     """Whether the tensors have no NaN and no +inf. A -inf can be a mask."""
     return not picked or is_finite_or_masked(float(np.max([float(value.max()) for _, value in picked])))
 

@@ -11,10 +11,10 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics, ratio_of
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.sounds import SOUND_INPUTS
-from numstab_core.models.tasks.generation import GenerationTask, greedy
-from numstab_core.models.tasks.picking import Picked
+from numstab_core.models.tasks.generation import GenerationTask, generate_greedily
+from numstab_core.models.tasks.picking import NamedTensors
 from numstab_core.models.tasks.scoring import LogitsSpec
-from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, sides
+from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 
 _MOST_TOKENS = 200  # for half a minute of speech
 
@@ -26,7 +26,7 @@ class CtcTask(Task):
     def serves(cls, model: Any) -> bool:
         return class_ends_with(model, "ForCTC")
 
-    def logits_spec(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
         return LogitsSpec(frozenset(["logits"]), unit="frame")
 
     def observe(self, output: Any, batch: Batch) -> str | None:
@@ -34,7 +34,7 @@ class CtcTask(Task):
         return None if tokenizer is None else " ".join(tokenizer.batch_decode(output["logits"].argmax(-1)))
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
-        return word_error(*sides(batch_metrics))
+        return word_error(*observations_by_side(batch_metrics))
 
 
 class TranscriptionTask(GenerationTask):
@@ -53,7 +53,7 @@ class TranscriptionTask(GenerationTask):
 
     def _answer(self, model: Any, batch: dict[str, Any]) -> Any:
         positions = getattr(model.config, "max_target_positions", None) or 2 * _MOST_TOKENS
-        return greedy(model, batch, min(_MOST_TOKENS, positions // 2))
+        return generate_greedily(model, batch, min(_MOST_TOKENS, positions // 2))
 
     def generate(self, model: Any, batch: Batch) -> list[int]:
         audio_inputs = {

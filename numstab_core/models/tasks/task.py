@@ -10,12 +10,12 @@ from torch import Tensor
 
 from numstab_core.backends.torch.memory import positions_in
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, pooled, worst_error
+from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, pool_batches, worst_error
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle
-from numstab_core.models.tasks.picking import Picked, classes_last, could_be_logits, field, pick
-from numstab_core.models.tasks.scoring import LogitsSpec, OutputScorer, OwnMetric
+from numstab_core.models.tasks.picking import NamedTensors, classes_last, could_be_logits, output_field, pick
+from numstab_core.models.tasks.scoring import CustomMetric, LogitsSpec, OutputScorer
 from numstab_core.results.outcome import WORST_ERROR, Metric, Outcome
 from numstab_core.results.run import Skipped
 
@@ -31,7 +31,7 @@ class Task:
     """
 
     style = TextStyle()  # how its text is laid out, if the model takes text
-    metric: OwnMetric | None = None  # the caller's own measure, if any
+    metric: CustomMetric | None = None  # the caller's own measure, if any
     unread: tuple[Skipped, ...] = ()  # steps after the model that belong to it, and are not run
     generated_batches: int | None = 0  # how many batches each side generates text for; None is all
     has_float_indices = False  # whether large whole floats among its outputs are indices, as a graph's often are
@@ -48,11 +48,11 @@ class Task:
         """Add to a batch's keyword arguments what needs the model itself, such as labels for its decoder."""
         return batch
 
-    def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> Picked:
+    def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> NamedTensors:
         """The tensors that count as output."""
         return pick(outputs, batches)
 
-    def logits_spec(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
         """Decide which of the picked outputs are logits: the one that is named so, or else those that could be."""
         for name, value in picked:
             if name == "logits" and _has_classes(value):
@@ -96,7 +96,7 @@ class Task:
 
     def outcome(self, batch_metrics: Sequence[BatchMetrics]) -> Outcome:
         """Pool the batches' figures, and add the task's measures and the caller's."""
-        outcome = pooled(batch_metrics)
+        outcome = pool_batches(batch_metrics)
         if not outcome.scored:
             return outcome
         metrics = outcome.metrics | self.metrics(batch_metrics)
@@ -114,7 +114,7 @@ class Task:
 
         It is the model's own loss, or else the output's projection on a fixed random direction of unit length.
         """
-        losses = [field(output, "loss") for output in outputs]
+        losses = [output_field(output, "loss") for output in outputs]
         if all(loss is not None for loss in losses):
             return torch.stack([loss.float().mean() for loss in losses if loss is not None]).mean()
         tensors = [tensor for _, tensor in self.pick(outputs, batches)]
@@ -132,14 +132,14 @@ class Task:
 class LogitsTask(Task):
     """The task of a model whose first output is logits, because the caller says so."""
 
-    def logits_spec(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
         return LogitsSpec(frozenset(name for name, value in picked[:1] if _has_classes(value)))
 
 
 class ValuesTask(Task):
     """The task of a model none of whose outputs is logits, whatever they are called."""
 
-    def logits_spec(self, picked: Picked) -> LogitsSpec:
+    def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
         return LogitsSpec()
 
 
@@ -155,7 +155,7 @@ def class_ends_with(model: Any, *endings: str) -> bool:
     return type(model).__module__.startswith("transformers.") and type(model).__name__.endswith(endings)
 
 
-def sides(batch_metrics: Sequence[BatchMetrics]) -> tuple[list[Any], list[Any]]:
+def observations_by_side(batch_metrics: Sequence[BatchMetrics]) -> tuple[list[Any], list[Any]]:
     """What `Task.observe` gave for each batch: a list for the reference, and one for the candidate."""
     seen = [batch.seen for batch in batch_metrics if batch.seen and batch.seen[0] is not None]
     return [reference for reference, _ in seen], [candidate for _, candidate in seen]

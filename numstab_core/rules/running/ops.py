@@ -11,7 +11,7 @@ from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe, Severity
 from numstab_core.results.wording import module_text, sqnr_text
-from numstab_core.rules.outputs import LOOK_OUTSIDE, SQNR_BASIS
+from numstab_core.rules.outputs import NO_CULPRIT_ADVICE, SQNR_BASIS
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.stored_tensors import HEADROOM_BASIS
 
@@ -289,4 +289,4 @@ DRIFT: RuleTable[UnexplainedDivergence] = RuleTable()
     basis=SQNR_BASIS,
 )
 def astray(op: UnexplainedDivergence) -> FindingText:
-    return FindingText(f"{op.site} is the first op to diverge from the reference.", LOOK_OUTSIDE)
+    return FindingText(f"{op.site} is the first op to diverge from the reference.", NO_CULPRIT_ADVICE)

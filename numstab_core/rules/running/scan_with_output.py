@@ -15,7 +15,7 @@ from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst
 from numstab_core.results.vocabulary import Severity, Verdict
 from numstab_core.results.wording import sqnr_text
 from numstab_core.rules import stored_tensors
-from numstab_core.rules.outputs import OUTPUT, Output, failure_text, kl_severity, sqnr_severity
+from numstab_core.rules.outputs import OUTPUT, OutputCase, failure_text, kl_severity, sqnr_severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.task_measures import beyond_limits
 
@@ -38,7 +38,7 @@ class FormatResult:
 class Rounded:
     """A run in fp32, with the weights rounded to a format."""
 
-    output: Output
+    output: OutputCase
     harms: Harms
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from numstab_core.analyses.diff.diff import DIFF_RUN_OPTIONS, diff_pair
-from numstab_core.analyses.diff.diff_options import check_question
+from numstab_core.analyses.diff.diff_options import check_diff_options
 from numstab_core.analyses.diff.pairs import pair_up
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
@@ -21,7 +21,7 @@ from numstab_core.tensors.comparing.matching import parse_map
 
 
 def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
-    format = check_question(request.candidate is not None, request.itself, request.format)
+    format = check_diff_options(request.candidate is not None, request.itself, request.format)
     renames = parse_map(request.renames.splitlines())
     if request.candidate:
         _check_candidate(request.candidate)

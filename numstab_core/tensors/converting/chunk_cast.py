@@ -8,7 +8,7 @@ import numpy as np
 
 from numstab_core.files.quantised.dequantise import SCALE_SUFFIX
 from numstab_core.files.tensor import Tensor, VerbatimTensor
-from numstab_core.files.writers.safetensors_writer import Spec, TensorSlot
+from numstab_core.files.writers.safetensors_writer import TensorSlot, TensorSpec
 from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.rounding import round_to, widen
@@ -51,9 +51,9 @@ class TensorCast:
     def bytes_after(self) -> int:
         return sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.specs("").values())
 
-    def specs(self, name: str) -> dict[str, Spec]:
+    def specs(self, name: str) -> dict[str, TensorSpec]:
         """The type and shape of each array that is written for it under `name`: its values, and any scales."""
-        specs: dict[str, Spec] = {name: (self.dtype, self.tensor.shape)}
+        specs: dict[str, TensorSpec] = {name: (self.dtype, self.tensor.shape)}
         if isinstance(self.format, ScaledFormat):
             specs[name + SCALE_SUFFIX] = np.dtype(np.float32), _scale_shape(self.format, self.tensor.shape)
         return specs

@@ -2,9 +2,9 @@
 
 import streamlit as st
 
-from numstab_core.analyses.diff.diff_options import WAYS
+from numstab_core.analyses.diff.diff_options import SELF_COMPARISONS
 from numstab_core.examples import catalogue
-from numstab_core.examples.dumping import DUMPING
+from numstab_core.examples.dumping import DUMP_OUTPUTS_CODE
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.service.requests import CompareRequest, DiffRequest, SourceSpec
 from numstab_core.tensors.compare import TREATMENTS
@@ -119,7 +119,7 @@ def _stored_fields(form: Form[CompareRequest]) -> CompareRequest | None:
     with st.container(horizontal=True, vertical_alignment="center"):
         form.send_button("Compare", request)
         with st.popover("Dump a model's outputs", type="tertiary"):
-            st.code(DUMPING)
+            st.code(DUMP_OUTPUTS_CODE)
     return request
 
 
@@ -143,12 +143,12 @@ def _running_fields(form: Form[DiffRequest], has_candidate: bool) -> DiffRequest
         if not has_candidate:
             itself = st.selectbox(
                 "Against itself",
-                list(WAYS),
+                list(SELF_COMPARISONS),
                 index=None,
-                format_func=WAYS.__getitem__,
+                format_func=SELF_COMPARISONS.__getitem__,
                 placeholder="Only in another format",
                 width=320,
-                **kept("diff:itself", next(iter(WAYS))),
+                **kept("diff:itself", next(iter(SELF_COMPARISONS))),
             )
         format = st.selectbox(
             "Candidate runs in", MODEL_FORMATS, index=None, placeholder="fp32", width=180, **kept("diff:format", None)

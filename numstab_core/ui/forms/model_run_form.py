@@ -36,7 +36,7 @@ def trace_form() -> TraceRequest | None:
         _fill(to_fill)
     prepare_for("fp16", {"run:kind": model_fields.TYPED})
     prepare_for("onnx", {"run:kind": model_fields.UPLOADED})
-    subject, inputs = model_fields.model_fields("run", [catalogue.TRANSFORMER, *catalogue.ONLY_RUN])
+    subject, inputs = model_fields.model_fields("run", [catalogue.TRANSFORMER, *catalogue.WITHOUT_CHECKPOINT])
     with st.container(horizontal=True, vertical_alignment="center"):
         button_slot = st.container(width="content")
         if subject.location not in catalogue.EXAMPLES:

@@ -6,7 +6,12 @@ import streamlit as st
 
 from numstab_core.analyses.defaults import ROUNDINGS
 from numstab_core.analyses.quantize.quantisation import headline
-from numstab_core.analyses.quantize.quantize_options import WRITABLE, Budget, Settings, settings_of
+from numstab_core.analyses.quantize.quantize_options import (
+    OFFERED_WEIGHT_FORMATS,
+    Budget,
+    QuantizeSettings,
+    parse_quantize_settings,
+)
 from numstab_core.analyses.quantize.scores import REST, LayerScores
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
@@ -91,10 +96,10 @@ def page(view: View) -> None:
     st.code(_command(settings, budget), language="sh", wrap_lines=True)
 
 
-def _choose_settings(view: View) -> Settings | None:
+def _choose_settings(view: View) -> QuantizeSettings | None:
     """Draw the settings' widgets. If they are not valid together, it says why and returns None."""
     usual = usual_quantised_formats(view)
-    offered = (*WRITABLE, *_MORE_FORMATS)
+    offered = (*OFFERED_WEIGHT_FORMATS, *_MORE_FORMATS)
     formats = st.multiselect("Mix from", offered, default=usual, wrap=True, **linked("among", usual))
     with st.container(horizontal=True):
         activations = st.selectbox(
@@ -108,13 +113,15 @@ def _choose_settings(view: View) -> Settings | None:
         keep = st.text_input("Leave unquantised", help=KEEP_HELP, width=280, **linked("keep", "", owner))
         rounding = widgets.choose_one("Rounding", "rounding", ROUNDINGS)
     try:
-        return settings_of(formats, None if activations == _WIDE else activations, rounding, tuple(keep.split()))
+        return parse_quantize_settings(
+            formats, None if activations == _WIDE else activations, rounding, tuple(keep.split())
+        )
     except NumstabError as error:
         st.error(plain(error))
         return None
 
 
-def _offer_scoring(view: View, settings: Settings) -> None:
+def _offer_scoring(view: View, settings: QuantizeSettings) -> None:
     """Start or offer the scoring of the layers. Only the first starts unasked, so several settings can be changed."""
     unasked = runs_model_unasked(view) and not view.answer.layer_scores
     why = "The model's layers have not been scored with these settings."
@@ -168,13 +175,13 @@ def _chart(search: QuantisedSearch, mix: Mix, written: QuantisedModel | None) ->
     st.caption(plain(" ".join(sentences)))
 
 
-def _quantise(view: View, settings: Settings, budget: Budget) -> None:
+def _quantise(view: View, settings: QuantizeSettings, budget: Budget) -> None:
     tab = this_tab()
     tab.follow_up(view.answer, QuantiseToBudget(settings, budget, tab.new_destination()))
 
 
 def _write_or_download(
-    view: View, settings: Settings, budget: Budget, mix: Mix, written: QuantisedModel | None
+    view: View, settings: QuantizeSettings, budget: Budget, mix: Mix, written: QuantisedModel | None
 ) -> None:
     tab = this_tab()
     if written and written.file and tab.service.access.has(written.file):
@@ -187,7 +194,7 @@ def _write_or_download(
         )
 
 
-def _command(settings: Settings, budget: Budget) -> str:
+def _command(settings: QuantizeSettings, budget: Budget) -> str:
     """The `numstab quantize` command that makes the same choices."""
     words = ["numstab", "quantize", "MODEL", "quantised"]
     if settings.formats:

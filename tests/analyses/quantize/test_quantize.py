@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import numstab_core as ns
 from numstab_core.analyses.quantize import calibration_data, quantize
-from numstab_core.analyses.quantize.quantize_options import Budget, Settings
+from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.analyses.trace import calibration
 from numstab_core.backends.torch.error_feedback import SecondMoments, rounded_with_feedback
 from numstab_core.base.progress import silent
@@ -168,7 +168,7 @@ def test_a_convolution_is_said_to_stay_wide_before_the_work_and_a_bf16_model_sta
     source, inputs = ModelSource.of(tmp_path / "model"), InputOptions(apart=True, data=tmp_path / "pictures.npz")
     opened, path = quantize.open_for_quantizing(source, tmp_path / "out", inputs, OutputOptions(), silent)
     found = quantize.quantize_loaded(
-        *(opened, Settings(("int4:group32",)), Budget(), Thresholds(), path),
+        *(opened, QuantizeSettings(("int4:group32",)), Budget(), Thresholds(), path),
         progress=lambda _, text: events.append(text),
         announce=events.append,
     )

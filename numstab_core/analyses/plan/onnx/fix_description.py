@@ -6,7 +6,7 @@ from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.base.phrases import counted, listed
 from numstab_core.engine.precision import GraphEdits, Precision
-from numstab_core.exporters.onnx_file import casts_in
+from numstab_core.exporters.onnx_file import count_casts
 
 
 def describe(graph: Graph, precision: Precision) -> Description:
@@ -15,7 +15,7 @@ def describe(graph: Graph, precision: Precision) -> Description:
     steps = _changes_to_constants(edits.constants)
     if edits.wide_nodes:
         kind = FixKind.KEEP
-        casts = counted(casts_in(graph, cast_plan_for(graph, precision)), "cast")
+        casts = counted(count_casts(graph, cast_plan_for(graph, precision)), "cast")
         steps.append(f"run it in {format} with {_nodes_text(edits.wide_nodes)} in fp32, which adds {casts}")
     elif edits.constants:
         kind = FixKind.CLAMP

@@ -15,7 +15,7 @@ from numstab_core.backends.onnx.running.kernels import Value
 from numstab_core.backends.onnx.running.torch_names import function_of
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine import op_names
-from numstab_core.engine.batch_metrics import pooled
+from numstab_core.engine.batch_metrics import pool_batches
 from numstab_core.engine.precision import IN_FP32, GraphEdits, Precision, expand_recipe
 from numstab_core.engine.scoring import Scoring, score_execution
 from numstab_core.results.outcome import Outcome
@@ -95,7 +95,7 @@ class Trials:
         graph = self._model.graph
         casts = cast_plan_for(graph, edited(graph, self._format, narrow, constants))
         execution = self._model.execute(casts, [self._batch], watch)
-        return pooled(score_execution(self._scorer, execution, for_metrics=False))
+        return pool_batches(score_execution(self._scorer, execution, for_metrics=False))
 
 
 def _distance(found: Value, expected: Value) -> float:

@@ -20,7 +20,7 @@ _IN_PLACE_OPERATORS = op_names.names(
 )
 
 
-def describe(function: Callable[..., Any]) -> tuple[str, bool]:
+def op_name_of(function: Callable[..., Any]) -> tuple[str, bool]:
     """Return a function's op name, the same for `x + y`, `x.add(y)` and `x += y`, and whether it works in place."""
     name = getattr(function, "__name__", type(function).__name__).partition(".")[0]
     if name == "__get__":  # a property; few of them give tensors

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from numstab_core.backends.torch.interception.function_names import PASSIVE, describe
+from numstab_core.backends.torch.interception.function_names import PASSIVE, op_name_of
 from numstab_core.backends.torch.lazy_tensors import storage_of
 from numstab_core.backends.torch.private import is_inside_vmap, run_body, tree_map
 from numstab_core.backends.torch.tree import is_complex, is_real, tensors_in
@@ -230,7 +230,7 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        op, in_place = describe(func)
+        op, in_place = op_name_of(func)
         if op in PASSIVE or self._paused:
             return func(*args, **kwargs)
         if is_inside_vmap():

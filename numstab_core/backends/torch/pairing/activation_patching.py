@@ -21,7 +21,7 @@ from numstab_core.backends.torch.pairing.activation_cache import (
     likeness_db,
     sample_of,
 )
-from numstab_core.backends.torch.pairing.execution_modes import Window, whole
+from numstab_core.backends.torch.pairing.execution_modes import AlignTensors, align_whole
 from numstab_core.backends.torch.pairing.sample_index import SampleIndex
 from numstab_core.backends.torch.private import tree_map, version_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
@@ -154,21 +154,21 @@ class ActivationPatcher(ModuleHooks):
         self._mask = mask
         self._awaited = set(until)
         self._needed_modules = {outer for name, _ in until for outer in lineage(name)}
-        self._window: Window = whole
+        self._window: AlignTensors = align_whole
         self._checks_so_far: dict[ModuleCall, list[TensorComparison]] = {}  # of each call that is running
         self._described = 0
         self._replacements = WeakIdKeyDictionary()  # of each one: its version then, and the reference's tensor
 
     def passing_over(self, forward: Callable[..., Any], arguments: Batch) -> Any:
         """Runs a block for `around_blocks`. One that holds nothing in `until` only hands on the reference's result."""
-        partner = self._partner(self.stack[-1]) if self._needed_modules and self._window is whole else None
+        partner = self._partner(self.stack[-1]) if self._needed_modules and self._window is align_whole else None
         if partner is None or partner.key[0] in self._needed_modules or partner.key not in self._partners.skippable:
             return forward(*arguments.args, **arguments.kwargs)
         result = partner.results[0]
         dtype = next(filter(is_real, tensors_in(arguments)), result).dtype
         return result.to(dtype, copy=True)
 
-    def line_up(self, window: Window) -> None:
+    def line_up(self, window: AlignTensors) -> None:
         """Starts another pass of the candidate, which covers this window of the reference's tensors."""
         self._window = window
         self.calls.clear()
@@ -228,7 +228,7 @@ class ActivationPatcher(ModuleHooks):
         self._note(partner, call, checks)
         if partner.key in self._awaited:
             self._awaited.remove(partner.key)
-            if not self._awaited and self._window is whole:
+            if not self._awaited and self._window is align_whole:
                 raise EarlyStopError
         return tree_map(lambda value: replacements.get(id(value), value), result) if self.stack else None
 
@@ -263,7 +263,9 @@ class ActivationPatcher(ModuleHooks):
     def _patch(self, place: TensorPlace, expected: Tensor, actual: Tensor) -> _Patch | None:
         """Compares a tensor with the reference's, and makes its replacement. None if the two cannot be lined up."""
         version, source = self._replacements.get(actual, (None, None))
-        if source is expected and version == version_of(actual) and self._window is whole:  # it was only handed on
+        if (
+            source is expected and version == version_of(actual) and self._window is align_whole
+        ):  # it was only handed on
             return _Patch(TensorComparison(place, Difference()), actual)
         replacement = in_memory(actual.detach()).clone()
         parts = self._window(expected, replacement)

@@ -14,18 +14,18 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import check_versions
 
 # From a tensor of the plain run and one of this run, to the parts of each that stand for the same, if any do.
-Window = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
+AlignTensors = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
 # Calls the model, once or several times. Before each call, it says how that call's tensors line up.
-ExecutionMode = Callable[[nn.Module, Batch, Callable[[Window], None]], Any]
+ExecutionMode = Callable[[nn.Module, Batch, Callable[[AlignTensors], None]], Any]
 
-_MOST_PADDING = 7  # tokens that `batched` adds to an input
+_MOST_PADDING = 7  # tokens that `run_batched` adds to an input
 _RESERVED_POSITIONS = 2  # RoBERTa's config counts two positions that no token gets
-_DECODED_TOKENS = 4  # that `cached` feeds one at a time
+_DECODED_TOKENS = 4  # that `run_cached` feeds one at a time
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _CACHE_OUTPUTS = ("cache", "past_key_values", "cache_params")
 
 
-def whole(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:
+def align_whole(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:
     """The window that lines up two whole tensors. Axes of size one may differ, and tokens may be flattened."""
     reference_axes = [size for size in reference.shape if size > 1]
     candidate_axes = [size for size in candidate.shape if size > 1]
@@ -35,9 +35,9 @@ def whole(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-def plainly(model: nn.Module, batch: Batch, line_up: Callable[[Window], None]) -> Any:
+def run_plainly(model: nn.Module, batch: Batch, line_up: Callable[[AlignTensors], None]) -> Any:
     """Call the model once, on the batch as it is."""
-    line_up(whole)
+    line_up(align_whole)
     return model(*batch.args, **batch.kwargs)
 
 
@@ -95,7 +95,7 @@ def _padded_batch(model: Any, batch: Batch) -> _PaddedBatch:
     )
 
 
-def batched(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:
+def run_batched(model: Any, batch: Batch, line_up: Callable[[AlignTensors], None]) -> Any:
     """Call the model on the batch padded beside longer inputs, and return the batch's own part of the output.
 
     A model that continues text is padded on the left, as it is for `generate`.
@@ -118,7 +118,7 @@ def batched(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:
     return Batch((output,), {}).mapped(original_part).args[0]
 
 
-def cached(model: Any, batch: Batch, line_up: Callable[[Window], None]) -> Any:
+def run_cached(model: Any, batch: Batch, line_up: Callable[[AlignTensors], None]) -> Any:
     """Decode with a cache: all but the last few tokens in one call, and then one at a time."""
     if not hasattr(model, "can_generate") or not model.can_generate():
         raise NumstabError("Decoding with a cache needs a Hugging Face model that generates text.")
@@ -159,7 +159,7 @@ def _decoder_inputs(labels: Tensor, config: Any) -> Tensor:
     return torch.cat([first, previous.masked_fill(previous < 0, config.pad_token_id)], 1)
 
 
-def _token_window(start: int, end: int, length: int) -> Window:
+def _token_window(start: int, end: int, length: int) -> AlignTensors:
     """The window for a call that gets only the tokens from `start` to `end`, of `length` in all."""
 
     def window(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -18,14 +18,14 @@ _NARROW = (torch.float16, torch.bfloat16)
 
 
 @dataclass(eq=False)
-class Op:
+class RecordedOp:
     """One op that ran inside a followed module, with enough of its result to find the same values elsewhere."""
 
     site: Site
     constants: tuple[float, ...]
     settings: tuple[str, ...]  # its other plain arguments, and the shape of its result
     samples: list[tuple[int, Tensor]]  # of its result and of the views that were taken of that, each with its size
-    inputs: list["Op"]
+    inputs: list["RecordedOp"]
     number: int  # in the order of execution
 
 
@@ -40,7 +40,7 @@ class ForceWide(Interceptor):
         super().__init__()
         self.has_narrowed = False  # whether the model's code has asked for 16 bits
         self.autocast: torch.dtype | None = None  # if the model turns that on
-        self.ops: list[Op] = []
+        self.ops: list[RecordedOp] = []
         self.makers = WeakIdKeyDictionary()  # from a tensor to the recorded op that made it
         self._wide = wide
         self._followed = followed
@@ -69,13 +69,13 @@ class ForceWide(Interceptor):
         return tensor.to(self._wide) if tensor.dtype in _NARROW else tensor
 
     def _record(self, call: Call, result: Any) -> None:
-        """Note the call as an `Op`. A view is no op of its own, so its values count as those of its source's op."""
+        """Note the call as an `RecordedOp`. A view is no op of its own, so its values count as those of its source's op."""
         value = call.value(result)
         if value is None:
             return
         inputs = [self.makers[operand] for operand in call.operands if operand in self.makers]
         if not call.is_view(value):
-            op = Op(
+            op = RecordedOp(
                 site=call.key.site,
                 constants=call.constants,
                 settings=(*_settings(call), f"a result of {list(value.shape)}"),
@@ -100,7 +100,7 @@ def _settings(call: Call) -> list[str]:
     return [f"{value!r:.40}" for value in call.args if isinstance(value, plain)] + named
 
 
-def first_without_a_twin(last: Op | None, others: Iterable[Op], same_db: float) -> Op | None:
+def first_without_a_twin(last: RecordedOp | None, others: Iterable[RecordedOp], same_db: float) -> RecordedOp | None:
     """Walk back from `last` through the ops that have no twin among `others`, and return the earliest of them.
 
     An op's twin is one on the other side whose values agree with its own to `same_db`.
@@ -110,7 +110,7 @@ def first_without_a_twin(last: Op | None, others: Iterable[Op], same_db: float) 
         for size, sample in other.samples:
             others_by_size.setdefault(size, []).append(sample)
 
-    def has_twin(op: Op) -> bool:
+    def has_twin(op: RecordedOp) -> bool:
         return any(
             likeness_db(other_sample, sample) >= same_db
             for size, sample in op.samples

@@ -195,7 +195,7 @@ def _rescaling_code(rescale: Rescale) -> tuple[str, str]:
     return constants, _REFUSE_SAVING + _casting_body(steps)
 
 
-def compiled(code: str) -> Callable[[nn.Module], nn.Module]:
+def compile_fix(code: str) -> Callable[[nn.Module], nn.Module]:
     """Run the text of a fix, and return its `apply`. Pass only code from `python_code`, never any other."""
     namespace: dict[str, Any] = {}
     exec(compile(code, "fix.py", "exec"), namespace)  # noqa: S102

@@ -12,7 +12,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.files import text as text_files
 from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.text import Row, read_rows, separator_in, split_lines
-from numstab_core.models.inputs.prompt import MOST_EXAMPLES, Example, check_count
+from numstab_core.models.inputs.prompt import MOST_EXAMPLES, Example, check_example_count
 from numstab_core.models.inputs.prompts.columns import DataRow, examples_from, is_known_column
 
 MOST_TEXT_BYTES = 100_000_000
@@ -38,7 +38,7 @@ def read_prompts(file: Path) -> tuple[list[Example], str]:
         return list(islice(examples, MOST_EXAMPLES + 1)), remark
     found = _table_records(text, file.name) if suffix in (".csv", ".tsv") else _json_records(text, file.name)
     records = list(islice(found, MOST_EXAMPLES + 1))
-    check_count(len(records), file.name)
+    check_example_count(len(records), file.name)
     return examples_from(records), remark
 
 

@@ -9,7 +9,7 @@ from numstab_core.analyses.gradcheck.gradient_report import GradientReport, Inpu
 from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
 from numstab_core.analyses.plan.saved_plan import Plan
 from numstab_core.analyses.quantize.quantisation import Quantisation
-from numstab_core.analyses.quantize.quantize_options import Budget, Settings
+from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.analyses.stability.stability_report import LayerFinding, StabilityReport, TestResult
 from numstab_core.results.details import OutputScore
@@ -228,8 +228,10 @@ def _conversion(record: records.KeptConversion) -> answers.ConvertedCheckpoint:
     )
 
 
-def _quantise_settings(record: records.KeptQuantiseSettings) -> Settings:
-    return Settings(formats=record.formats, activations=record.activations, rounding=record.rounding, keep=record.keep)
+def _quantise_settings(record: records.KeptQuantiseSettings) -> QuantizeSettings:
+    return QuantizeSettings(
+        formats=record.formats, activations=record.activations, rounding=record.rounding, keep=record.keep
+    )
 
 
 def _layer_scores(record: records.KeptLayerScores) -> LayerScores:

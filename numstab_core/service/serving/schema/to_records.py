@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from numstab_core.analyses.gradcheck.gradient_report import GradientReport, InputReport
-from numstab_core.analyses.quantize.quantize_options import Settings
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.stability.stability_report import StabilityReport
 from numstab_core.results.details import OutputScore
@@ -231,7 +231,7 @@ def _conversion(converted: answers.ConvertedCheckpoint) -> records.KeptConversio
     )
 
 
-def _quantise_settings(settings: Settings) -> records.KeptQuantiseSettings:
+def _quantise_settings(settings: QuantizeSettings) -> records.KeptQuantiseSettings:
     return records.KeptQuantiseSettings(
         formats=settings.formats, activations=settings.activations, rounding=settings.rounding, keep=settings.keep
     )
