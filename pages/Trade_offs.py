@@ -4,7 +4,6 @@ import streamlit as st
 
 from numstab_core.charts.tensors.frontier_chart import tradeoff_chart
 from numstab_core.examples import catalogue
-from numstab_core.results.showing.figures import brief_text
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.service.requests import OpenRequest
 from numstab_core.service.viewing import has_torch_model
@@ -63,7 +62,7 @@ with opening_sentence:
     st.markdown(mixing.mix_sentence(search.costs, mix, opening))
     if measured:
         top1 = "" if measured.top1 is None else f", top-1 {measured.top1:.1%}"
-        st.markdown(f"**Measured with these weights, and all arithmetic in fp32: {brief_text(measured)}{top1}.**")
+        st.markdown(f"**Measured with these weights, and all arithmetic in fp32: {measured}{top1}.**")
     mixing.warn_of_running(view, mix.formats)
     if measured or sensitivity:
         headings.inputs(view.answer)

@@ -14,7 +14,7 @@ from rich.text import Text
 from numstab_core.analyses.plan import saved_plan as plans
 from numstab_core.base.phrases import size_text
 from numstab_core.cli.console import printable
-from numstab_core.results.details import OutputScore
+from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.run import Run
 from numstab_core.results.showing.kinds import headline, output_text, presentation
 from numstab_core.results.showing.shown_measures import MEASURES
@@ -192,7 +192,7 @@ def print_plan(plan: plans.Plan, output: Path | None, code: Path | None) -> None
     say(f"{plan.source}: {plans.headline(plan)}", "bold")
     say(plans.budget_text(plan))
 
-    def figures(measured: OutputScore | None) -> str:
+    def figures(measured: OutputFigures | None) -> str:
         """Format the figures that the budget is in."""
         if measured is None:
             return ""

@@ -54,10 +54,7 @@ class Perplexity(Record, frozen=True):
 
 
 class OutputScore(Record, frozen=True):
-    """An Outcome as every result reports and stores it. `kl`, `top1` and `tokens` are None without logits.
-
-    A plan's fixes and a mix have a brief one, with only the first three figures, the status and the shortfall.
-    """
+    """An Outcome as a Run stores it. `kl`, `top1` and `tokens` are None without logits."""
 
     sqnr_db: float
     kl: float | None
@@ -67,7 +64,6 @@ class OutputScore(Record, frozen=True):
     kl_p99: float | None = None  # this and the next are for a model that writes text
     perplexity: Perplexity | None = None
     metrics: dict[str, float] = {}
-    shortfall: str = ""  # in a brief score, which has no metrics: sentences on those that are risky or worse
 
     @staticmethod
     def of(outcome: Outcome) -> "OutputScore":
@@ -86,11 +82,6 @@ class OutputScore(Record, frozen=True):
             perplexity=perplexity,
             metrics=metrics,
         )
-
-    def brief_json(self) -> dict[str, Any]:
-        """The keys that a brief score has in JSON, whatever their values are."""
-        figures = {"sqnr_db": self.sqnr_db, "kl": self.kl, "top1": self.top1}
-        return figures | {"status": self.status.value, "shortfall": self.shortfall}
 
 
 class CompareDetails(Details, frozen=True):

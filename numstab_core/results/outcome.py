@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from numstab_core.base.phrases import counted
 from numstab_core.results.vocabulary import Status
+from numstab_core.results.wording import sqnr_text
 
 # Metrics that have keys of their own in a result.
 KL_P99 = "kl_p99"
@@ -97,3 +98,30 @@ class Outcome:
         kl = (self.kl or 0.0) if self.kl_is_harm else 0.0
         changed_share = self.metrics[CHANGED_INTEGERS].value if CHANGED_INTEGERS in self.metrics else 0.0
         return kl + (self.noise or 0.0) + changed_share
+
+
+@dataclass(frozen=True)
+class OutputFigures:
+    """An Outcome's main figures as plain values, for a plan's fixes and for a mix.
+
+    They are NaN unless the output was scored. `kl` and `top1` are None without logits.
+    """
+
+    sqnr_db: float
+    kl: float | None
+    top1: float | None
+    status: str = Status.SCORED  # a Status
+    shortfall: str = ""  # a sentence for each of the task's own measures that is risky or worse
+
+    def __post_init__(self) -> None:
+        Status.store(self, "status")
+
+    def __str__(self) -> str:
+        if self.status != Status.SCORED:
+            return Status(self.status).summary
+        text = sqnr_text(self.sqnr_db, "SQNR")
+        if self.kl is not None:
+            text = f"KL {self.kl:.2g}, {text}"
+        if self.shortfall:
+            text += f", but {self.shortfall[0].lower()}{self.shortfall[1:].removesuffix('.')}"
+        return text

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from numstab_core.base.phrases import counted
-from numstab_core.results.details import OutputScore
-from numstab_core.results.outcome import CHANGED_INTEGERS, KL_P99, WORST_ERROR, Metric, Outcome
+from numstab_core.results.outcome import CHANGED_INTEGERS, KL_P99, WORST_ERROR, Metric, Outcome, OutputFigures
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 
@@ -171,7 +170,7 @@ def unsure(metrics: Mapping[str, Metric], thresholds: Thresholds) -> Iterator[st
                 yield f"{words} is too close to a limit to be sure"
 
 
-def brief_score(outcome: Outcome, thresholds: Thresholds) -> OutputScore:
+def main_figures(outcome: Outcome, thresholds: Thresholds) -> OutputFigures:
     """The outcome's main figures, with a sentence for each of its task's measures that is beyond its limit."""
     shortfall = " ".join(measure.sentence for measure in beyond_limits(outcome.metrics, thresholds))
-    return OutputScore(outcome.sqnr_db, outcome.kl, outcome.top1, None, outcome.status, shortfall=shortfall)
+    return OutputFigures(outcome.sqnr_db, outcome.kl, outcome.top1, outcome.status, shortfall)

@@ -10,7 +10,7 @@ from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSett
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.stability.stability_report import StabilityReport
 from numstab_core.files.sources.file_versions import FileVersions
-from numstab_core.results.details import OutputScore
+from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.run import Run
 from numstab_core.rules.running.scan_with_output import FormatResult
 from numstab_core.service.requests import Request, SourceSpec, Upload, uploads_in
@@ -97,7 +97,7 @@ class Answer:
     # What follow-ups add.
     sensitivity: SensitivityResults | None = None
     run_error: str = ""  # why its model could not be run
-    measured_mixes: tuple[tuple[dict[str, str], OutputScore], ...] = ()  # each mix, with its figures
+    measured_mixes: tuple[tuple[dict[str, str], OutputFigures], ...] = ()  # each mix, with its figures
     converted: ConvertedCheckpoint | None = None
     layer_scores: tuple[LayerScores, ...] = ()
     quantised_models: tuple[QuantisedModel, ...] = ()

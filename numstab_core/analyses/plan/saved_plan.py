@@ -18,7 +18,7 @@ from numstab_core.base.phrases import size_text
 from numstab_core.base.saving import write_file
 from numstab_core.engine.code_checksum import CHECKSUM_COMMENT
 from numstab_core.engine.precision import Precision
-from numstab_core.results.details import OutputScore
+from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.vocabulary import Status, Word
 from numstab_core.results.wording import figure_text
@@ -47,8 +47,8 @@ class Fix:
     bytes: int  # of parameters and buffers
     fp32_matmul_share: float
     headroom_bits: float  # of the activations that stay in the format, on the batches searched
-    searched: OutputScore = field(hash=False)
-    held_out: OutputScore | None = field(hash=False)
+    searched: OutputFigures
+    held_out: OutputFigures | None
     modules: tuple[str, ...]  # those that it changes; of a graph, the nodes that stay in fp32
     code: str  # written from `precision`
     precision: Precision | None = field(hash=False)  # None in a plan from a numstab that did not store it
@@ -82,7 +82,7 @@ class Plan:
         return self.fixes[0].bytes
 
     @property
-    def held_out(self) -> OutputScore | None:
+    def held_out(self) -> OutputFigures | None:
         """None if there was only one batch."""
         return self.fixes[0].held_out
 
@@ -92,9 +92,9 @@ class Plan:
         return self.fixes[0].code
 
     def to_json(self) -> str:
-        fixes = [_fix_json(fix) for fix in self.fixes]
-        of_first_fix = {key: fixes[0][key] for key in ("met", "bytes", "held_out")}
-        values = {_VERSION_KEY: VERSION} | of_first_fix | vars(self) | {"fixes": fixes}
+        plain = asdict(self)
+        of_first_fix = {key: plain["fixes"][0][key] for key in ("met", "bytes", "held_out")}
+        values = {_VERSION_KEY: VERSION} | of_first_fix | plain
         return strict_json(values | {_CHECKSUM_KEY: _checksum(strict_json(values))})
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -139,22 +139,16 @@ def headline(plan: Plan) -> str:
     return f"No fix in {plan.format} {'is worth its cost' if costly else 'meets the budget'}. {fix.summary}"
 
 
-def _fix_json(fix: Fix) -> dict[str, Any]:
-    held_out = fix.held_out.brief_json() if fix.held_out else None
-    return asdict(fix) | {"searched": fix.searched.brief_json(), "held_out": held_out}
-
-
 def _number(value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-def _score(values: dict[str, Any]) -> OutputScore:
+def _score(values: dict[str, Any]) -> OutputFigures:
     sqnr_db = float(values["sqnr_db"])
-    return OutputScore(
+    return OutputFigures(
         sqnr_db=sqnr_db,
         kl=_number(values["kl"]),
         top1=_number(values["top1"]),
-        tokens=None,
         status=Status(values.get("status", Status.NOT_FINITE if math.isnan(sqnr_db) else Status.SCORED)),
         shortfall=str(values.get("shortfall", "")),
     )

@@ -23,7 +23,7 @@ from numstab_core.results.vocabulary import Status, Verdict
 from numstab_core.rules.outputs import OUTPUT
 from numstab_core.rules.rule import Location
 from numstab_core.rules.running.nan_causes import ORIGIN, FirstNonFinite
-from numstab_core.rules.task_measures import brief_score
+from numstab_core.rules.task_measures import main_figures
 
 _MOSTLY_FP32 = 0.5  # of the matmul work; beyond it, a fix has lost the point of the format
 
@@ -120,8 +120,8 @@ class Verifier:
             bytes=cost.bytes,
             fp32_matmul_share=cost.wide_matmul_share,
             headroom_bits=headroom,
-            searched=brief_score(searched, budget.thresholds),
-            held_out=brief_score(held_out, budget.thresholds) if held_out else None,
+            searched=main_figures(searched, budget.thresholds),
+            held_out=main_figures(held_out, budget.thresholds) if held_out else None,
             modules=description.modules,
             code=PythonExporter().code(precision),
             precision=precision,

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from numstab_core.base.phrases import size_text
-from numstab_core.results.details import OutputScore
+from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.vocabulary import Status
 from numstab_core.results.wording import sqnr_text
@@ -17,7 +17,7 @@ class Quantisation:
     bytes: int  # of its files of weights
     bits: float  # for each weight of the layers in `formats`, scales included
     formats: dict[str, str]  # by module
-    held_out: OutputScore  # on inputs that neither scoring nor rounding saw
+    held_out: OutputFigures  # on inputs that neither scoring nor rounding saw
     met: bool  # the budget
     verdict: str  # of that output, by the rules of a trace
     estimate: float  # before any measurement: the KL, or without logits, the error's energy over the output's
@@ -29,13 +29,13 @@ class Quantisation:
         return 10 ** (-self.held_out.sqnr_db / 10) if self.held_out.kl is None else self.held_out.kl
 
     def to_json(self) -> str:
-        return strict_json(asdict(self) | {"held_out": self.held_out.brief_json()})
+        return strict_json(asdict(self))
 
 
-def figures_text(score: OutputScore) -> str:
+def figures_text(score: OutputFigures) -> str:
     """An output's figures, as the object of "it has"."""
-    if score.status is not Status.SCORED:
-        return score.status.summary
+    if score.status != Status.SCORED:
+        return Status(score.status).summary
     if score.kl is None or score.top1 is None:
         return sqnr_text(score.sqnr_db)
     return f"a KL of {score.kl:.3g}, and the same first choice {score.top1:.1%} of the time"

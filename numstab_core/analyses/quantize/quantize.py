@@ -41,11 +41,10 @@ from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
-from numstab_core.results.details import OutputScore
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import too_little_data
-from numstab_core.rules.task_measures import beyond_limits, brief_score
+from numstab_core.rules.task_measures import beyond_limits, main_figures
 
 QUANTIZE_RUN_OPTIONS = RunOptions(candidates=0)
 _AIMS = (0.98, 0.85, 0.6)  # shares of a KL budget. The next is taken if the loaded folder misses what the mix met.
@@ -201,7 +200,7 @@ def _check_agrees(folder: Outcome, mix: Outcome) -> None:
     if not harm_of(folder) <= _AGREES * harm_of(mix) + 3 * standard_error + _UNSEEN_HARM:
         raise NumstabError(
             f"Nothing was written, since transformers computes something else with this model quantised: it has "
-            f"{figures_text(OutputScore.of(folder))}, where the mix has {figures_text(OutputScore.of(mix))}."
+            f"{figures_text(main_figures(folder, Thresholds()))}, where the mix has {figures_text(main_figures(mix, Thresholds()))}."
         )
 
 
@@ -242,7 +241,7 @@ def _result(
         bytes=size,
         bits=scores.bits_of(chosen.mix.bytes),
         formats=formats,
-        held_out=brief_score(outcome, judgement.output.thresholds),
+        held_out=main_figures(outcome, judgement.output.thresholds),
         met=bool(met),
         verdict=judgement.verdict.value,
         estimate=chosen.mix.error,

@@ -19,11 +19,10 @@ from numstab_core.engine.sensitivity import WeightSensitivity
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.casting import cast
-from numstab_core.results.details import OutputScore
-from numstab_core.results.outcome import SampleCount
+from numstab_core.results.outcome import OutputFigures, SampleCount
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status
-from numstab_core.rules.task_measures import brief_score
+from numstab_core.rules.task_measures import main_figures
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.tradeoffs import Sensitivity
 
@@ -58,7 +57,7 @@ def estimate_harms(
 
 def measure_mix(
     model: LoadedModel, checkpoint: Checkpoint, formats: Mapping[str, str], progress: Progress
-) -> OutputScore:
+) -> OutputFigures:
     """Run the model in fp32 with each stored tensor rounded to its format, against the model as it is."""
     with isolated(CPU):
         names = parameter_names(model.module, checkpoint)
@@ -67,7 +66,7 @@ def measure_mix(
         candidate = model.executable.under(rounding_weights(with_ties(model.module, rounded)))
         outcome = measure(model.executable, candidate, model.task, model.batches)
     _check_usable(outcome.status is not Status.REFERENCE_NOT_FINITE, model)
-    return brief_score(outcome, Thresholds())
+    return main_figures(outcome, Thresholds())
 
 
 def _sensitivities(

@@ -8,7 +8,6 @@ import pandas as pd
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results.details import DataDetails, OutputScore, TraceDetails
 from numstab_core.results.outcome import PERPLEXITY, WORST_ERROR
-from numstab_core.results.vocabulary import Status
 from numstab_core.results.wording import sqnr_text
 
 # A label, and the format of the value and of its error.
@@ -51,18 +50,6 @@ def score_text(output: OutputScore, errors: Mapping[str, float]) -> str:
     kl = _with_error(output.kl, errors.get("kl"), ".2g", error_spec=".1g")
     top1 = _with_error(output.top1, errors.get("top1"), ".1%")
     return f"KL {kl}, top-1 {top1} of {counted(output.tokens or 0, 'prediction')}, {sqnr}"
-
-
-def brief_text(score: OutputScore) -> str:
-    """Describe a brief score in a few words, with what falls short at its task."""
-    if score.status is not Status.SCORED:
-        return score.status.summary
-    text = sqnr_text(score.sqnr_db, "SQNR")
-    if score.kl is not None:
-        text = f"KL {score.kl:.2g}, {text}"
-    if score.shortfall:
-        text += f", but {score.shortfall[0].lower()}{score.shortfall[1:].removesuffix('.')}"
-    return text
 
 
 def _task_figures(details: TraceDetails) -> list[str]:

@@ -10,7 +10,7 @@ import streamlit as st
 from numstab_core.base.phrases import counted, listed, size_text
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import OFFERED_FORMATS
-from numstab_core.results.details import OutputScore
+from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.showing.export import defuse
 from numstab_core.results.table import at_step
 from numstab_core.results.vocabulary import Verdict
@@ -201,7 +201,7 @@ def warn_of_running(view: View, mix: dict[str, str]) -> None:
             st.warning(f"This page only stores weights in {format}. Running the model in it is {verdict}: see Fix.")
 
 
-def measurement_of(view: View, mix: dict[str, str]) -> OutputScore | None:
+def measurement_of(view: View, mix: dict[str, str]) -> OutputFigures | None:
     """The figures of running the model with this mix. If there are none yet, it draws the button that gets them."""
     for measured_mix, figures in view.answer.measured_mixes:
         if measured_mix == mix:

@@ -3,7 +3,6 @@
 import streamlit as st
 
 from numstab_core.analyses.plan.saved_plan import Fix, Plan, headroom_text, size_share
-from numstab_core.results.showing.figures import brief_text
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.views import verdict_cards
 
@@ -32,8 +31,8 @@ def choose_fix(plan: Plan, token: str) -> Fix:
 
 def _figures(plan: Plan, fix: Fix) -> list[str]:
     return [
-        f"Searched: {brief_text(fix.searched)}",
-        f"Held out: {brief_text(fix.held_out) if fix.held_out else 'nothing'}",
+        f"Searched: {fix.searched}",
+        f"Held out: {fix.held_out or 'nothing'}",
         size_share(plan, fix),
         f"{fix.fp32_matmul_share:.1%} of matmul work in fp32",
         headroom_text(fix),

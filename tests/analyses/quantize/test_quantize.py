@@ -117,7 +117,7 @@ def test_a_kl_that_no_mix_reaches_is_not_met_and_the_command_fails(llama, tmp_pa
     done = numstab("quantize", llama[0], tmp_path / "out", "--max-kl", 1e-9, "--data", data, "--json")
     found = json.loads(done.stdout)
     assert (done.exit_code, found["met"], set(found["formats"].values())) == (1, False, {"int8:channel"})
-    assert found["held_out"].keys() == {"kl", "top1", "sqnr_db"}
+    assert found["held_out"].keys() == {"kl", "top1", "sqnr_db", "status", "shortfall"}
 
 
 def test_a_size_holds_for_the_files_in_shards_that_are_checked_block_by_block(llama, tmp_path, monkeypatch):

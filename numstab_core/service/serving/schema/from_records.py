@@ -13,9 +13,9 @@ from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSett
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.analyses.stability.stability_report import LayerFinding, StabilityReport, TestResult
 from numstab_core.results.details import OutputScore
+from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding
-from numstab_core.results.vocabulary import Status
 from numstab_core.rules.running.scan_with_output import FormatResult
 from numstab_core.service import answers, requests
 from numstab_core.service.serving.schema import records
@@ -210,13 +210,12 @@ def _format_result(record: records.KeptFormatResult) -> FormatResult:
     )
 
 
-def _measured_mix(record: records.KeptMeasuredMix) -> tuple[dict[str, str], OutputScore]:
-    figures = OutputScore(
+def _measured_mix(record: records.KeptMeasuredMix) -> tuple[dict[str, str], OutputFigures]:
+    figures = OutputFigures(
         sqnr_db=record.sqnr_db,
         kl=record.kl,
         top1=record.top1,
-        tokens=None,
-        status=Status(record.status),
+        status=record.status,
         shortfall=record.shortfall,
     )
     return record.mix, figures
@@ -258,7 +257,7 @@ def _quantised_model(record: records.KeptQuantisedModel) -> answers.QuantisedMod
         bytes=record.bytes,
         bits=record.bits,
         formats=record.formats,
-        held_out=OutputScore(record.sqnr_db, record.kl, record.top1, tokens=None, shortfall=record.shortfall),
+        held_out=OutputFigures(record.sqnr_db, record.kl, record.top1, shortfall=record.shortfall),
         met=record.met,
         verdict=record.verdict,
         estimate=record.estimate,

@@ -10,7 +10,7 @@ from numstab_core.analyses.gradcheck.gradient_report import GradientReport, Inpu
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.stability.stability_report import StabilityReport
-from numstab_core.results.details import OutputScore
+from numstab_core.results.outcome import OutputFigures
 from numstab_core.rules.running.scan_with_output import FormatResult
 from numstab_core.service import answers, requests
 from numstab_core.service.serving.schema import records
@@ -214,13 +214,13 @@ def _format_result(result: FormatResult) -> records.KeptFormatResult:
     )
 
 
-def _measured_mix(mix: dict[str, str], figures: OutputScore) -> records.KeptMeasuredMix:
+def _measured_mix(mix: dict[str, str], figures: OutputFigures) -> records.KeptMeasuredMix:
     return records.KeptMeasuredMix(
         mix=mix,
         sqnr_db=figures.sqnr_db,
         kl=figures.kl,
         top1=figures.top1,
-        status=figures.status.value,
+        status=figures.status,
         shortfall=figures.shortfall,
     )
 
