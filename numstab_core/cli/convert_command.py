@@ -75,7 +75,8 @@ def _print(done: "Conversion", destination: Path) -> None:
 
     say(f"Wrote {destination}: {size_text(done.bytes_after)} of weights, from {size_text(done.bytes_before)}.", "bold")
     print_table(("format", "tensors"), Counter(done.formats.values()).most_common())
-    if nodes := done.fp32_nodes:
+    nodes = done.fp32_nodes
+    if nodes:
         more = f", and {len(nodes) - _NODES_SHOWN:,} more that --json lists" * (len(nodes) > _NODES_SHOWN)
         say(f"In fp32: {', '.join(nodes[:_NODES_SHOWN])}{more}.")
     for note in done.notes:

@@ -120,11 +120,13 @@ def _harm_of_row(row: dict[str, Any]) -> tuple[float, float]:
 def _figures_text(judgement: Judgement) -> str:
     """What the candidate's output is like, as part of a sentence."""
     outcome = judgement.output.outcome
-    if raised := judgement.evaluation.first_raised():
+    raised = judgement.evaluation.first_raised()
+    if raised:
         return f"it raises {raised.text.rstrip('.')}"
     text = score_text(OutputScore.of(outcome), {})
     if outcome.shapes:
         text += ", {} for the reference's {}".format(*outcome.shapes)
-    if beyond := beyond_limits(outcome.metrics, judgement.output.thresholds):
+    beyond = beyond_limits(outcome.metrics, judgement.output.thresholds)
+    if beyond:
         text += f". {beyond[0].sentence.rstrip('.')}"
     return text

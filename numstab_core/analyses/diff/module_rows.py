@@ -23,7 +23,7 @@ MODEL = "the model itself"
 
 @dataclass(frozen=True)
 class ModuleMeasurements:
-    """What a diff measured of each pair of modules, by the reference's call. `judge_modules` makes the table from it."""
+    """What a diff measured of each pair of modules, by the reference's call."""
 
     wide: Mapping[CallKey, ModulePair] = field(default_factory=dict)  # with both sides in fp32
     faults: Mapping[CallKey, ModuleFault] = field(default_factory=dict)  # the pairs that differ even so

@@ -75,7 +75,8 @@ class ModuleSearch:
         plain = trials.trace(fix_kinds.cast_fix(format))
         self.overflow_in_reference = self.overflow_in_reference or plain.overflow_in_reference()
         proposals = [_proposal(plain)]
-        if found := find_rescale(self._structure, plain):
+        found = find_rescale(self._structure, plain)
+        if found:
             rescale, headroom = found
             rescaled = fix_kinds.rescale_fix(format, rescale)
             outcome = trials.baseline.measure(rescaled)

@@ -69,7 +69,8 @@ class Verifier:
             progress(done / len(self._batches), f"input {done:,} of {len(self._batches):,}")
 
         known = [evaluation.candidate.precision for evaluation in self._evaluations]
-        if new := [precision for precision in precisions if precision not in known]:
+        new = [precision for precision in precisions if precision not in known]
+        if new:
             candidates = [self._reference.under(precision) for precision in new]
             self._evaluations += evaluate(
                 self._reference, candidates, self._task, self._batches, after_batch=after_batch

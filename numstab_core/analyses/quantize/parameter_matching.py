@@ -30,7 +30,8 @@ def parameter_names(module: nn.Module, checkpoint: Checkpoint) -> dict[str, str]
         unmatched[_fingerprint(parameter.shape, as_array(in_memory(parameter)))].append(name)
     matches = {}
     for stored_name, tensor in checkpoint.tensors.items():
-        if equal := unmatched[_stored_fingerprint(tensor)]:
+        equal = unmatched[_stored_fingerprint(tensor)]
+        if equal:
             similar_names = (name for name in equal if name.endswith(stored_name) or stored_name.endswith(name))
             matches[stored_name] = next(similar_names, equal[0])
             equal.remove(matches[stored_name])

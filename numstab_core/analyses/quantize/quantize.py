@@ -198,9 +198,10 @@ def _check_agrees(folder: Outcome, mix: Outcome) -> None:
     """Raise NumstabError if the loaded folder does worse than the mix that it was written from."""
     standard_error = math.hypot(folder.errors.get("kl", 0), mix.errors.get("kl", 0))
     if not harm_of(folder) <= _AGREES * harm_of(mix) + 3 * standard_error + _UNSEEN_HARM:
+        loaded, expected = (figures_text(main_figures(outcome, Thresholds())) for outcome in (folder, mix))
         raise NumstabError(
-            f"Nothing was written, since transformers computes something else with this model quantised: it has "
-            f"{figures_text(main_figures(folder, Thresholds()))}, where the mix has {figures_text(main_figures(mix, Thresholds()))}."
+            "Nothing was written, since transformers computes something else with this model quantised: it has "
+            f"{loaded}, where the mix has {expected}."
         )
 
 

@@ -100,7 +100,8 @@ class Quantizer:
         weights = {layer: self.layout.model.get_parameter(layer.weight) for layer in layers}
         sizes = {KEEP: sum(layer.size * self.layout.type_of(weight).itemsize for layer, weight in weights.items())}
         for name, scheme in self.settings.schemes.items():
-            if format := loadable_format_for(layers, scheme.weights):
+            format = loadable_format_for(layers, scheme.weights)
+            if format:
                 sizes[name] = sum(packed_bytes(layer, format, self._scale_type) for layer in layers)
         return LayerGroup(weights=sum(layer.size for layer in layers), sizes=sizes, harms={})
 

@@ -50,7 +50,8 @@ def estimate_harms(
                 for format in formats
             }
     evidence = [f"Each tensor's harm is estimated from the gradients of {extent}.", *model.notes]
-    if unknown := len(checkpoint.tensors) - len(harms):
+    unknown = len(checkpoint.tensors) - len(harms)
+    if unknown:
         evidence.append(f"No harm could be estimated for {counted(unknown, 'tensor')}, so stored values decide there.")
     return Sensitivity(harms, extent.are_logits, " ".join(evidence))
 

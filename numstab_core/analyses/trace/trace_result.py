@@ -130,7 +130,8 @@ def _evidence(
         sentences.append(
             f"{counted(len(run.unmeasured), 'op')} could not be measured, such as {run.unmeasured[0].name}."
         )
-    if reason := baseline.recording.why_no_gradients:
+    reason = baseline.recording.why_no_gradients
+    if reason:
         sentences.append(f"There are no gradients, since {reason}, so the shares come from rounding groups of ops.")
     sentences.append("Other inputs were not checked." if backward else "Gradients and other inputs were not checked.")
     return " ".join(sentences)

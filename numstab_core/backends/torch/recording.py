@@ -69,7 +69,8 @@ class TorchRecording:
         for batch in self._batches:
             finder = NanTracer()
             outputs = infer(fresh(self._model.workload([batch])), self._device, finder)
-            if origin := finder.origin_of(outputs):
+            origin = finder.origin_of(outputs)
+            if origin:
                 origins.append(origin)
         return min(origins, key=lambda origin: origin.cause is Cause.FILLED, default=None)
 

@@ -60,7 +60,8 @@ class HubSnapshot:
 
 def parse(text: str) -> Address | None:
     """Reads `org/name`, `org/name@revision`, or the address of a repository, folder or file as a browser shows it."""
-    if found := _URL.fullmatch(text.strip()):
+    found = _URL.fullmatch(text.strip())
+    if found:
         revision = unquote(found["revision"]) if found["revision"] else None
         return Address(found["repo"], revision, unquote(found["path"] or "").strip("/"))
     if (found := _ID.fullmatch(text)) and not text.lower().endswith((*SUFFIXES, ".json", ".numstab", ".zip")):

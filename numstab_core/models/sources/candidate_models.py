@@ -51,7 +51,8 @@ def open_candidate(source: ModelSource, reference: LoadedModel, progress: Progre
             if not isinstance(model.executable, TorchModel):
                 return CandidateModel(model.executable, model.label)
             return CandidateModel(_taking_inputs_of(reference, model.module, model.label), model.label)
-        if graph_file := graph_in(source.places, progress):
+        graph_file = graph_in(source.places, progress)
+        if graph_file:
             from numstab_core.models.sources import onnx_models  # it needs the onnx extra
 
             executable = onnx_models.load_beside(graph_file, source.place_label, reference)

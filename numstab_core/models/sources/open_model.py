@@ -44,7 +44,8 @@ def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, pr
     if not source.places:
         ready_made = inputs.text if inputs.data is None else ()
         return _with_array_data(from_module(source.module, ready_made, source.label), inputs)
-    if graph_file := graph_in(source.places, progress):
+    graph_file = graph_in(source.places, progress)
+    if graph_file:
         from numstab_core.models.sources import onnx_models  # it needs the onnx extra
 
         return onnx_models.load(graph_file, inputs, progress, source.place_label)

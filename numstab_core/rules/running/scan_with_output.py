@@ -66,7 +66,8 @@ def harmed_output(case: Rounded) -> FindingText:
         effect = f"moves the predictions by a KL of {outcome.kl:.2g}, and changes {1 - (outcome.top1 or 0):.0%} of them"
     sentences = [f"Rounding the weights to {format} {effect}."]
     sentences += [measure.sentence for measure in beyond_limits(outcome.metrics, case.output.thresholds)]
-    if worst := sorted(case.harms, key=lambda name: -case.harms[name][format])[:_MOST_NAMED]:
+    worst = sorted(case.harms, key=lambda name: -case.harms[name][format])[:_MOST_NAMED]
+    if worst:
         sentences.append(f"By estimate, most harm comes from {listed(worst)}.")
     return FindingText(" ".join(sentences), "Try a mix that keeps those wider, and measure it.")
 
@@ -102,9 +103,11 @@ def judge_by_output(run: Run, tried: Mapping[str, FormatResult], harms: Harms, l
 
 def _how_it_was_run(tried: Mapping[str, FormatResult]) -> str:
     ways = []
-    if cast := [format for format in tried if format in MODEL_FORMATS]:
+    cast = [format for format in tried if format in MODEL_FORMATS]
+    if cast:
         ways.append(f"cast whole to {listed(cast)}")
-    if quantised := [format for format in tried if format not in MODEL_FORMATS]:
+    quantised = [format for format in tried if format not in MODEL_FORMATS]
+    if quantised:
         ways.append(f"in fp32 with its layers' weights, but no embedding or head, rounded to {listed(quantised)}")
     return f"The verdicts rest on the model's output: it was run {', and '.join(ways)}. Other inputs were not checked."
 

@@ -67,7 +67,8 @@ def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:
 def _model_source(source: SourceSpec, access: Access, progress: Progress) -> ModelSource:
     """It never has a script, so nothing that a browser sends is run as code."""
     place = _allowed_place(source, access)
-    if graph_file := onnx_file_of(source, access, progress):
+    graph_file = onnx_file_of(source, access, progress)
+    if graph_file:
         return ModelSource((graph_file,), label=None if source.upload else source.label)
     return ModelSource(
         (place,),

@@ -65,7 +65,8 @@ class GraphSearch:
         hardest = max(trials, key=used.__getitem__)
         search = NodeSearch(self._graph, eligible, lambda narrow: self._used([hardest], narrow, constants))
         for aim in _AIMS:
-            if narrow := search.narrow(aim, lambda nodes: self._used(trials, nodes, constants)):
+            narrow = search.narrow(aim, lambda nodes: self._used(trials, nodes, constants))
+            if narrow:
                 yield [proposal(narrow)]
 
     def _trials_on_worst_batches(self, plain_cast: Evaluation, budget: ErrorBudget) -> list[Trials]:

@@ -69,7 +69,7 @@ class ForceWide(Interceptor):
         return tensor.to(self._wide) if tensor.dtype in _NARROW else tensor
 
     def _record(self, call: Call, result: Any) -> None:
-        """Note the call as an `RecordedOp`. A view is no op of its own, so its values count as those of its source's op."""
+        """Record the call. A view is no op of its own, so its values count as those of its source's op."""
         value = call.value(result)
         if value is None:
             return
