@@ -38,7 +38,8 @@ def check_writable(how: Fix | str) -> None:
     """Raise NumstabError unless a graph can be written by this fix, or in this format. It loads nothing."""
     if isinstance(how, Fix) and not is_for_a_graph(how):
         raise NumstabError("This plan is for a torch model, and its fix is Python code. Make one from the .onnx file.")
-    if (format := how.format if isinstance(how, Fix) else how) not in ONNX_FORMATS:
+    format = how.format if isinstance(how, Fix) else how
+    if format not in ONNX_FORMATS:
         raise NumstabError(f"A graph is written in fp16 or fp32, which onnxruntime loads, not {format}. Use fp16.")
 
 

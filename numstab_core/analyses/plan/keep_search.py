@@ -63,7 +63,7 @@ class Fp32SearchResult(NamedTuple):
     ending: str = ""  # if keeping everything in fp32 was tried and led to no fix, a clause that says why
 
 
-class _Attempt(NamedTuple):
+class _TriedFix(NamedTuple):
     fix: Fp32BlockList
     trial: TracedRun
 
@@ -89,7 +89,7 @@ def search_fp32_modules(
         pruning_runs = prunings
     elif last_resort and fails(plain):
         widest = all_in_fp32(asked.structure)
-        start = _Attempt(widest, asked.trace(search.precision(widest)))
+        start = _TriedFix(widest, asked.trace(search.precision(widest)))
         pruning_runs = last_resort
         if fails(start.trial):
             return Fp32SearchResult(nearest_trial, "the model misses the budget even with all its modules in fp32")
@@ -107,7 +107,7 @@ def search_fp32_modules(
     return Fp32SearchResult(nearest_trial, f"the model passes with all its modules in fp32, {ending}")
 
 
-def _pruned(asked: SearchContext, search: "_Search", start: _Attempt, most_runs: int) -> tuple[TracedRun, bool]:
+def _pruned(asked: SearchContext, search: "_Search", start: _TriedFix, most_runs: int) -> tuple[TracedRun, bool]:
     """Prunes a fix that works. Returns the run of the smallest one, and whether the runs sufficed to try all."""
     smallest = start.trial
     _, used_at_start = asked.shortfall(start.trial)
@@ -157,7 +157,7 @@ class _Search:
             kept=frozenset(self._kept_whole), inputs=frozenset(self.widened), own_ops=frozenset(self.kept & {""})
         )
 
-    def rounds(self, asked: SearchContext, trial: TracedRun) -> Iterator[_Attempt]:
+    def rounds(self, asked: SearchContext, trial: TracedRun) -> Iterator[_TriedFix]:
         """Tries ever larger fixes, until one is good enough or nothing is left in the format."""
         has_asked_for_culprits = False
         while True:
@@ -171,7 +171,7 @@ class _Search:
             trial = asked.trace(self.precision(self.fix))
             if trial.outcome.scored and not self.uses_the_format(trial):
                 return
-            yield _Attempt(self.fix, trial)
+            yield _TriedFix(self.fix, trial)
 
     def uses_the_format(self, trial: TracedRun) -> bool:
         """Whether anything is left in the format. A model with no float input and no matrix has nothing to leave."""

@@ -51,7 +51,7 @@ def read_graph(path: Path, label: str) -> Graph:
         model = onnx_model.parse_onnx_model(file.whole_content(limits.WHOLE_FILE_BYTES))
         if model.functions:
             model = _inlined(model)
-        reader = _Reader(file, label, model)
+        reader = _GraphReader(file, label, model)
         main = reader.body(model.graph, ChainMap())
     model.ClearField("graph")
     shell = onnx.ModelProto.FromString(model.SerializeToString())  # the original would keep the weights' memory
@@ -124,7 +124,7 @@ def _in_order(nodes: Sequence[Any]) -> Iterator[Any]:
         raise DamagedError("its nodes form a cycle")
 
 
-class _Reader:
+class _GraphReader:
     """Turns one model's GraphProtos into Bodies, and collects the constants and the types of all of them."""
 
     def __init__(self, file: FileRegion, label: str, model: Any) -> None:

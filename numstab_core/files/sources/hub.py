@@ -64,7 +64,8 @@ def parse(text: str) -> Address | None:
     if found:
         revision = unquote(found["revision"]) if found["revision"] else None
         return Address(found["repo"], revision, unquote(found["path"] or "").strip("/"))
-    if (found := _ID.fullmatch(text)) and not text.lower().endswith((*SUFFIXES, ".json", ".numstab", ".zip")):
+    found = _ID.fullmatch(text)
+    if found and not text.lower().endswith((*SUFFIXES, ".json", ".numstab", ".zip")):
         return Address(found["repo"], found["revision"])
     return None
 

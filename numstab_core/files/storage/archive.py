@@ -132,7 +132,8 @@ def _contents(
         nonlocal done
         with archive.open(info) as member:
             while piece := member.read(unpacking.COPY_BYTES):
-                progress((done := done + len(piece)) / total, f"Unpacking {name}")
+                done += len(piece)
+                progress(done / total, f"Unpacking {name}")
                 yield piece
 
     return map(pieces, infos)

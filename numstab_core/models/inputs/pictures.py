@@ -70,7 +70,8 @@ def lone_tensor_file(data: DataPath | Sequence[DataPath] | None) -> DataPath | N
 
 
 def _check_room(count: int, each: int) -> None:
-    if count * each > (room := free_bytes(torch.device("cpu")) // 2):
+    room = free_bytes(torch.device("cpu")) // 2
+    if count * each > room:
         raise NumstabError(
             f"{count:,} pictures take {size_text(count * each)} once they are prepared. {room // each:,} would fit."
         )

@@ -72,7 +72,8 @@ def _task_and_inputs(graph: Graph, folder: Path, prompt: InputOptions) -> tuple[
     """Where the files beside the graph cannot be used, made-up inputs still can, unless the user has given text."""
     declared, bare = declared_inputs(graph), Task(Processors(label=graph.label))
     try:
-        return (task := _task(graph, folder)), graph_inputs(declared, task.processors, task.style, prompt)
+        task = _task(graph, folder)
+        return task, graph_inputs(declared, task.processors, task.style, prompt)
     except NumstabError:
         raise
     except Exception as error:

@@ -19,9 +19,11 @@ def free_axes(given: SourceSpec, access: Access, progress: Progress) -> dict[str
     from numstab_core.backends.onnx.reading import read_graph
     from numstab_core.models.inputs import made_up
 
-    if (path := onnx_file_of(given, access, progress)) is None:
+    path = onnx_file_of(given, access, progress)
+    if path is None:
         return {}
-    if has_tokenizer(folder := companions_folder(path)) or (folder / "preprocessor_config.json").is_file():
+    folder = companions_folder(path)
+    if has_tokenizer(folder) or (folder / "preprocessor_config.json").is_file():
         return {}
     return made_up.free_axes(declared_inputs(read_graph(path, given.label)))
 

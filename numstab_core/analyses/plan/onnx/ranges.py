@@ -59,7 +59,8 @@ class Ranges:
 
     def _peak(self, values: NDArray[Any]) -> float:
         """The largest magnitude. A mask's fill counts only if it overflows, as no input makes it larger."""
-        if (peak := peak_of(values)) <= self._format.largest / 2**HEADROOM_BITS:
+        peak = peak_of(values)
+        if peak <= self._format.largest / 2**HEADROOM_BITS:
             return peak
         finite = values[np.isfinite(values)]
         peak = peak_of(finite)

@@ -76,7 +76,8 @@ class Trials:
 
         def hold_shapes(step: NodeStep) -> None:
             nonlocal chance_of_tipping
-            if step.node in self._shape_nodes and (expected := self._reference_steps.get(step.position)):
+            expected = self._reference_steps.get(step.position)
+            if expected and step.node in self._shape_nodes:
                 chance_of_tipping += _distance(step.operands[0], expected.operands[0])
                 step.results[0] = expected.results[0]
 
