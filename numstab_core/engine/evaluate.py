@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pool_batches
 from numstab_core.engine.executable import Cost, Executable, Execution, Generating, Raised, Tokens
-from numstab_core.engine.scoring import Scorer, Scoring, score_execution
+from numstab_core.engine.scorer import Scorer, Scoring, score_execution
 from numstab_core.results.outcome import Outcome, SampleCount
 from numstab_core.results.sites import Site
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 from numstab_core.base.progress import Progress
-from numstab_core.engine.op_records import GradientKey, GradientRecord, OpRecord
+from numstab_core.engine.ops.op_records import GradientKey, GradientRecord, OpRecord
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import Format
 from numstab_core.results.origins import NonFiniteOrigin

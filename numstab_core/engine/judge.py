@@ -6,12 +6,12 @@ from functools import partial
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent, stage_progress
-from numstab_core.engine.blame import Blame, assign_blame, harmful_overflows
 from numstab_core.engine.evaluate import BatchResult, Evaluation, evaluate
 from numstab_core.engine.executable import Executable, Raised, Traceable
-from numstab_core.engine.op_findings import OpExplainer
-from numstab_core.engine.op_trace import Baseline, TracedRun
-from numstab_core.engine.worst_batches import worst_batches
+from numstab_core.engine.tracing.blame import Blame, assign_blame, harmful_overflows
+from numstab_core.engine.tracing.op_findings import OpExplainer
+from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
+from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site

@@ -9,7 +9,7 @@ from numstab_core.base.progress import Progress
 from numstab_core.engine.evaluate import Evaluation, evaluate
 from numstab_core.engine.executable import Executable, Execution, Traceable
 from numstab_core.engine.precision import Precision
-from numstab_core.engine.scoring import Scoring
+from numstab_core.engine.scorer import Scoring
 from numstab_core.files.writers.carrying import Notes
 
 Formats = TypeVar("Formats", contravariant=True)

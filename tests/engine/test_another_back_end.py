@@ -10,8 +10,8 @@ import torch
 import numstab_core as ns
 from numstab_core.backends.backend import BackendModel
 from numstab_core.engine.executable import Execution
-from numstab_core.engine.op_measures import measure_op
-from numstab_core.engine.op_records import OpKey, OpRecord
+from numstab_core.engine.ops.op_measures import measure_op
+from numstab_core.engine.ops.op_records import OpKey, OpRecord
 from numstab_core.engine.precision import IN_FP32, Precision
 from numstab_core.results.sites import Site
 

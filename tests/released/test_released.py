@@ -95,6 +95,11 @@ def test_the_earlier_run_of_a_recording_and_its_saved_step_still_show_their_faul
     assert (again.kind, again.module, again.op) == ("overflow", "1", "exp")
 
 
+def test_a_saved_step_of_version_2_still_shows_its_fault():
+    again = ns.trace(stored_models.model(0.0), data=HERE / "steps2/step.safetensors", format="bf16").findings[0]
+    assert (again.kind, again.module, again.op) == ("overflow", "1", "exp")
+
+
 def test_the_plans_of_release_2_open_whole_and_still_fix_their_models(tmp_path):
     for path in (RELEASE_2 / "onnx_plan.json", RELEASE_2 / "torch_plan.json"):
         assert_has_all_of(json.loads(ns.Plan.load(path).to_json()), json.loads(path.read_text()))

@@ -6,9 +6,9 @@ from typing import Any
 
 from numstab_core.analyses.diff.diff_options import check_diff_options
 from numstab_core.analyses.diff.diff_result import Explanation, diff_result
+from numstab_core.analyses.diff.model_pair import ModelPair, pair_up
 from numstab_core.analyses.diff.module_comparison import compare_modules
 from numstab_core.analyses.diff.output_matching import align_outputs
-from numstab_core.analyses.diff.pairs import ModelPair, pair_up
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained, transformers_silenced

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from numstab_core.analyses.diff.pairs import ModelPair
+from numstab_core.analyses.diff.model_pair import ModelPair
 from numstab_core.engine.judge import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.details import CompareDetails, OutputScore, Unmatched

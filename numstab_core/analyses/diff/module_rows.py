@@ -8,7 +8,8 @@ from typing import Any
 from numstab_core.analyses.diff.module_faults import ModuleFault
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
 from numstab_core.backends.torch.pairing.activation_patching import ModulePair
-from numstab_core.engine import name_guesses, op_names
+from numstab_core.engine import name_guesses
+from numstab_core.engine.ops import op_names
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.measures import difference_measures, headroom_bits, plain_rounding_db, value_measures
 from numstab_core.results.details import Unmatched

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from numstab_core.analyses.diff.diff_result import Explanation
+from numstab_core.analyses.diff.model_pair import ModelPair
 from numstab_core.analyses.diff.module_rows import MODEL
-from numstab_core.analyses.diff.pairs import ModelPair
 from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for
 from numstab_core.backends.onnx.onnx_model import OnnxCandidate, OnnxModel
 from numstab_core.backends.onnx.running.kernels import NodeError

@@ -14,7 +14,7 @@ from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.module_names import inside, lineage
-from numstab_core.engine.op_records import OpKey
+from numstab_core.engine.ops.op_records import OpKey
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.scaled.grid import rounded_matrix
 from numstab_core.numerics.scaled.targets import ScaledFormat

@@ -14,11 +14,11 @@ from numstab_core.analyses.plan.fix_kinds import Fp32BlockList, keep_in_fp32_fix
 from numstab_core.analyses.plan.pruning import all_in_fp32, prune
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import ModuleTree
-from numstab_core.engine import op_names
 from numstab_core.engine.module_names import inside, lineage, outermost
-from numstab_core.engine.op_records import OpRecord
-from numstab_core.engine.op_trace import TracedRun
+from numstab_core.engine.ops import op_names
+from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import Precision
+from numstab_core.engine.tracing.op_trace import TracedRun
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import OpType

@@ -15,12 +15,12 @@ from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import ModuleTree, stored_bytes
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.engine.blame import assign_blame
 from numstab_core.engine.evaluate import Evaluation, measure
-from numstab_core.engine.op_records import OpRecord, by_site
-from numstab_core.engine.op_trace import Baseline, TracedRun
+from numstab_core.engine.ops.op_records import OpRecord, by_site
 from numstab_core.engine.precision import Precision, other_16_bit_format
-from numstab_core.engine.worst_batches import worst_batches
+from numstab_core.engine.tracing.blame import assign_blame
+from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
+from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.sites import Site
 from numstab_core.rules.task_measures import LIMITS

@@ -11,10 +11,11 @@ from torch import nn
 
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import ModuleTree
-from numstab_core.engine import name_guesses, op_names
-from numstab_core.engine.op_records import OpRecord
-from numstab_core.engine.op_trace import TracedRun
+from numstab_core.engine import name_guesses
+from numstab_core.engine.ops import op_names
+from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import Rescale
+from numstab_core.engine.tracing.op_trace import TracedRun
 
 _LINEAR = op_names.CONVOLUTIONS | {"linear", "addmm"}
 _SCALED_BY_WEIGHTS = _LINEAR | {"embedding", "layer_norm", "rms_norm"}  # dividing their weights divides their results

@@ -20,9 +20,9 @@ from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, forward, fresh
 from numstab_core.base.progress import silent
-from numstab_core.engine import op_names
-from numstab_core.engine.op_trace import Baseline
+from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import IN_FP32
+from numstab_core.engine.tracing.op_trace import Baseline
 from numstab_core.models.tasks.picking import output_field
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP64

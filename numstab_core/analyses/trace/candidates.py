@@ -13,7 +13,7 @@ from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import Evaluation, evaluate, evaluate_while_tracing
 from numstab_core.engine.judge import BaselineCache, judge, verdict_so_far
 from numstab_core.engine.precision import Precision, expand_recipe
-from numstab_core.engine.worst_batches import fit_in_one_trace
+from numstab_core.engine.tracing.worst_batches import fit_in_one_trace
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.run import Run

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from numstab_core.engine.op_findings import OpExplainer
-from numstab_core.engine.op_records import GradientKey, GradientRecord, OpRecord, gradient_name, leaf_difference
+from numstab_core.engine.ops.op_records import GradientKey, GradientRecord, OpRecord, gradient_name, leaf_difference
+from numstab_core.engine.tracing.op_findings import OpExplainer
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.summary import ValueStatistics

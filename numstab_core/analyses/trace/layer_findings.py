@@ -7,11 +7,11 @@ from itertools import accumulate
 
 from numstab_core.analyses.trace.calibration import CalibratedScheme
 from numstab_core.base.phrases import counted
-from numstab_core.engine.blame import Blame
-from numstab_core.engine.op_records import LayerRecord, OpRecord, row_names
-from numstab_core.engine.op_trace import TracedRun
+from numstab_core.engine.ops.op_records import LayerRecord, OpRecord, row_names
 from numstab_core.engine.precision import Operand, Precision
 from numstab_core.engine.schemes import activations_name, parse_activations
+from numstab_core.engine.tracing.blame import Blame
+from numstab_core.engine.tracing.op_trace import TracedRun
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.targets import Target, parse_target
 from numstab_core.results.outcome import Outcome

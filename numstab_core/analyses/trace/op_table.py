@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from numstab_core.engine.blame import Blame
-from numstab_core.engine.op_records import GradientRecord, LayerRecord, OpRecord, gradient_name, row_names
-from numstab_core.engine.op_trace import TracedRun
+from numstab_core.engine.ops.op_records import GradientRecord, LayerRecord, OpRecord, gradient_name, row_names
+from numstab_core.engine.tracing.blame import Blame
+from numstab_core.engine.tracing.op_trace import TracedRun
 from numstab_core.numerics.formats import TF32, Format
 from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import (

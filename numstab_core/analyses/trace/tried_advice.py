@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from numstab_core.engine.module_names import inside
-from numstab_core.engine.op_trace import Baseline, TracedRun
 from numstab_core.engine.precision import expand_recipe, other_16_bit_format
+from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
 from numstab_core.numerics.formats import MODEL_FORMATS, Format
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.outcome import Outcome

@@ -26,7 +26,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Cost, Execution, Outputs, Probe, Raised
-from numstab_core.engine.op_records import OpRecord
+from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS

@@ -26,7 +26,7 @@ from numstab_core.backends.onnx.library import BFLOAT16, FLOAT, FLOAT16, onnx
 from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
-from numstab_core.files.readers import onnx_model
+from numstab_core.files.readers import onnx_proto
 from numstab_core.files.readers.dispatch import check_is_no_impostor
 from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.numerics.formats import FORMATS, FP32
@@ -48,7 +48,7 @@ def read_graph(path: Path, label: str) -> Graph:
     with reading_file(label):
         file = FileRegion.whole(path)
         check_is_no_impostor(file)
-        model = onnx_model.parse_onnx_model(file.whole_content(limits.WHOLE_FILE_BYTES))
+        model = onnx_proto.parse_onnx_model(file.whole_content(limits.WHOLE_FILE_BYTES))
         if model.functions:
             model = _inlined(model)
         reader = _GraphReader(file, label, model)
@@ -206,7 +206,7 @@ class _GraphReader:
 
     def _load_external_data(self, tensor: Any) -> None:
         """Puts a TensorProto's values into it, if another file has them. That must be in the model's folder."""
-        region = onnx_model.external_region(self._file, tensor)
+        region = onnx_proto.external_region(self._file, tensor)
         if region is not None:
             tensor.raw_data = region.read()
             tensor.ClearField("external_data")
@@ -316,7 +316,7 @@ class _GraphReader:
         for attribute in attributes:
             if attribute.name in TYPE_ATTRIBUTES and attribute.i in _NARROW:
                 attribute.i = FLOAT
-        for tensor in onnx_model.tensors_within(attributes):
+        for tensor in onnx_proto.tensors_within(attributes):
             self._load_external_data(tensor)
         return onnx.NodeProto(
             op_type=node.op_type, domain=node.domain, attribute=attributes, metadata_props=node.metadata_props

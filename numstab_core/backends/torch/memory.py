@@ -21,7 +21,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, duration_text, size_text
 from numstab_core.engine import name_guesses
-from numstab_core.engine.worst_batches import MOST_POSITIONS
+from numstab_core.engine.tracing.worst_batches import MOST_POSITIONS
 from numstab_core.numerics.formats import FP32, Format
 
 COPIED_BYTES = 2_000_000_000  # a model up to this size is copied where that is quicker

@@ -23,7 +23,7 @@ from numstab_core.backends.torch.workload import Batch, Workload, copied, fresh,
 from numstab_core.base.errors import one_line
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Execution, Objective, Probe, Raised
-from numstab_core.engine.op_records import GradientKey, GradientRecord, OpRecord
+from numstab_core.engine.ops.op_records import GradientKey, GradientRecord, OpRecord
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.masks import infinities_are_mask

@@ -14,7 +14,7 @@ from numstab_core.files.readers import (
     gguf_model,
     hdf5,
     leftovers,
-    onnx_model,
+    onnx_proto,
     polygraphy_outputs,
     safetensors,
 )
@@ -30,7 +30,7 @@ from numstab_core.results import container
 
 MODEL_SUFFIXES = (
     ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar", ".tar", ".pt2", ".torchscript", ".gguf",
-    torch_distributed.DATA_SUFFIX, onnx_model.SUFFIX, ".h5", ".hdf5", ".keras", ".msgpack", ".nemo", ".tgz",
+    torch_distributed.DATA_SUFFIX, onnx_proto.SUFFIX, ".h5", ".hdf5", ".keras", ".msgpack", ".nemo", ".tgz",
 )  # fmt: skip
 ARRAY_SUFFIXES = (".npy", ".npz", *plain_pickle.SUFFIXES)
 TABLE_SUFFIXES = (*text_table.SUFFIXES, *arrow_table.SUFFIXES)
@@ -122,8 +122,8 @@ def _choose_reader(file: FileRegion, options: ReadOptions) -> Callable[[FileRegi
     if polygraphy_outputs.START.match(head):
         return partial(polygraphy_outputs.read, options=options)
     check_is_no_impostor(file)
-    if ending.endswith(onnx_model.SUFFIX):
-        return onnx_model.read
+    if ending.endswith(onnx_proto.SUFFIX):
+        return onnx_proto.read
     if ending.endswith(_RAW_SUFFIXES) and leftovers.is_binary(file):
         return None
     if ending.endswith(text_table.SUFFIXES):

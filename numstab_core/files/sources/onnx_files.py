@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress
-from numstab_core.files.readers.onnx_model import SUFFIX
+from numstab_core.files.readers.onnx_proto import SUFFIX
 from numstab_core.files.sources import hub
 from numstab_core.files.sources.grouping import LOADED_NAMES
 

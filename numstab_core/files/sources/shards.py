@@ -7,7 +7,7 @@ from pathlib import Path
 
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.files import limits
-from numstab_core.files.readers import onnx_model
+from numstab_core.files.readers import onnx_proto
 from numstab_core.files.readers.pytorch.torch_distributed import DATA_SUFFIX, METADATA
 from numstab_core.files.sources.variants import folded, indexed_name, is_index
 
@@ -29,8 +29,8 @@ class Part:
 
 def external_data(files: list[Path]) -> set[Path]:
     """The files that the ONNX graphs among these keep their values in."""
-    graphs = (path for path in files if path.name.lower().endswith(onnx_model.SUFFIX))
-    return set().union(*map(onnx_model.data_files, graphs))
+    graphs = (path for path in files if path.name.lower().endswith(onnx_proto.SUFFIX))
+    return set().union(*map(onnx_proto.data_files, graphs))
 
 
 def group_into_parts(files: list[Path], whole: bool) -> list[Part]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from numstab_core.files.readers import onnx_model
+from numstab_core.files.readers import onnx_proto
 from numstab_core.files.readers.dispatch import ARRAY_SUFFIXES, MODEL_SUFFIXES
 from numstab_core.files.readers.pytorch.torch_distributed import DATA_SUFFIX, METADATA
 from numstab_core.files.storage.unpacking import plain_name
@@ -182,14 +182,14 @@ def _variant_of(name: str) -> _Variant | None:
 
 def _needed_by(files: set[PurePosixPath], paths: dict[str, PurePosixPath]) -> set[str]:
     """The external data of the ONNX graphs among these files, and the metadata of distributed checkpoints."""
-    graphs = {file for file in files if file.suffix == onnx_model.SUFFIX}
+    graphs = {file for file in files if file.suffix == onnx_proto.SUFFIX}
     with_graph = {graph.parent for graph in graphs}
     with_ranks = {file.parent for file in files if file.suffix == DATA_SUFFIX}
 
     def is_needed(path: PurePosixPath) -> bool:
         data = re.fullmatch(r"(.+?)(?:\.onnx)?[._]data(?:_\d+)?", path.name)
         return bool(
-            (data and path.with_name(data[1] + onnx_model.SUFFIX) in graphs)
+            (data and path.with_name(data[1] + onnx_proto.SUFFIX) in graphs)
             or (path.parent in with_graph and _ONNX_DATA.fullmatch(path.name))
             or (path.parent in with_ranks and path.name == METADATA)
         )

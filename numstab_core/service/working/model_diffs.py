@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from numstab_core.analyses.diff.diff import DIFF_RUN_OPTIONS, diff_pair
 from numstab_core.analyses.diff.diff_options import check_diff_options
-from numstab_core.analyses.diff.pairs import pair_up
+from numstab_core.analyses.diff.model_pair import pair_up
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.examples import catalogue, transformer

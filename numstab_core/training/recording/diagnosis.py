@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.private import number_of
-from numstab_core.engine import op_names
+from numstab_core.engine.ops import op_names
 from numstab_core.results.origins import Cause, NonFiniteOrigin
 from numstab_core.results.vocabulary import OpType
 from numstab_core.training.recording.on_device import local_values

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.private import is_dropout, uncompiled
 from numstab_core.backends.torch.structure import check_has_shapes, numbered_classes
 from numstab_core.base.errors import NumstabError
-from numstab_core.engine import op_names
+from numstab_core.engine.ops import op_names
 from numstab_core.files.tensor import Tensor as Stored
 from numstab_core.files.tensor import flat_range
 from numstab_core.numerics.formats import FP32

@@ -7,8 +7,8 @@ import numpy as np
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.running.torch_names import function_of
-from numstab_core.engine import op_names
-from numstab_core.engine.bisection import failing_alone
+from numstab_core.engine.ops import op_names
+from numstab_core.engine.tracing.bisection import failing_alone
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.masks import fill_of
 

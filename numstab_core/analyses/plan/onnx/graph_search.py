@@ -17,7 +17,7 @@ from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached_n
 from numstab_core.base.progress import Progress
 from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.precision import Precision
-from numstab_core.engine.worst_batches import MOST_TRACED
+from numstab_core.engine.tracing.worst_batches import MOST_TRACED
 from numstab_core.numerics.formats import FORMATS
 
 _HARMLESS = 0.1  # of the budget, for moving constants

@@ -6,7 +6,7 @@ from functools import partial
 
 from numstab_core.backends.onnx.cast_plan import MOVES
 from numstab_core.backends.onnx.graph import Graph, Node
-from numstab_core.engine.group_search import OpGroup, Parts, halves, split_groups
+from numstab_core.engine.tracing.group_search import OpGroup, Parts, halves, split_groups
 
 BudgetUse = Callable[[Collection[Node]], float]  # the share of the budget that is used with just these in the format
 

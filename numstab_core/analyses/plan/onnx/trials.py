@@ -14,10 +14,10 @@ from numstab_core.backends.onnx.running.interpreter import NodeStep, StepPositio
 from numstab_core.backends.onnx.running.kernels import Value
 from numstab_core.backends.onnx.running.torch_names import function_of
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine import op_names
 from numstab_core.engine.batch_metrics import pool_batches
+from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import IN_FP32, GraphEdits, Precision, expand_recipe
-from numstab_core.engine.scoring import Scoring, score_execution
+from numstab_core.engine.scorer import Scoring, score_execution
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Recipe, Status
 

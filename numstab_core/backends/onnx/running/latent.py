@@ -6,7 +6,7 @@ from numstab_core.backends.onnx.cast_plan import MOVES, CastPlan
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.running.interpreter import GraphRuntime
 from numstab_core.backends.onnx.running.torch_names import function_of
-from numstab_core.engine import op_names
+from numstab_core.engine.ops import op_names
 
 
 def lost_epsilons(graph: Graph, cast_plan: CastPlan) -> Iterator[tuple[Node, str]]:

@@ -15,9 +15,9 @@ from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpr
 from numstab_core.backends.onnx.running.kernels import Value, is_random
 from numstab_core.backends.onnx.running.recurrent import RECURRENT
 from numstab_core.backends.onnx.running.torch_names import function_of, op_type_of
-from numstab_core.engine import op_names
-from numstab_core.engine.op_measures import ABSORPTION_SAMPLE, absorbed_share, measure_op
-from numstab_core.engine.op_records import OpKey, OpRecord
+from numstab_core.engine.ops import op_names
+from numstab_core.engine.ops.op_measures import ABSORPTION_SAMPLE, absorbed_share, measure_op
+from numstab_core.engine.ops.op_records import OpKey, OpRecord
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.masks import fill_of
 

@@ -6,7 +6,8 @@ import re
 from numstab_core.backends.onnx.cast_plan import MOVES
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.running.interpreter import NodeStep
-from numstab_core.engine import name_guesses, op_names
+from numstab_core.engine import name_guesses
+from numstab_core.engine.ops import op_names
 from numstab_core.results.vocabulary import OpType
 
 _EXACT = {

@@ -16,7 +16,7 @@ from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, forward, fresh
 from numstab_core.engine.executable import Objective
-from numstab_core.engine.op_records import GradientKey, GradientRecord
+from numstab_core.engine.ops.op_records import GradientKey, GradientRecord
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import difference
 from numstab_core.numerics.summarise import summarise

@@ -14,7 +14,7 @@ from numstab_core.backends.torch.interception.intercept import Position
 from numstab_core.backends.torch.private import number_of
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.op_records import OpKey
+from numstab_core.engine.ops.op_records import OpKey
 
 
 class NotRepeatableError(Exception):

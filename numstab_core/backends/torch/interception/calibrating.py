@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.interception.products import CacheUses, WeightUse, WeightUses
-from numstab_core.engine import op_names
+from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import WeightLayout
 from numstab_core.numerics.scaled.grid import Range
 

@@ -16,7 +16,7 @@ from numstab_core.backends.torch.lazy_tensors import extremes
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.operand_rounding import LayerRounder
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.op_records import OpRecord
+from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import TF32
 from numstab_core.results.vocabulary import Recipe

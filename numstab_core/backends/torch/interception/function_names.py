@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from numstab_core.engine import op_names
+from numstab_core.engine.ops import op_names
 
 # These compute nothing, or give memory that holds no values yet.
 PASSIVE = op_names.names(

@@ -19,8 +19,8 @@ from numstab_core.backends.torch.interception.function_names import PASSIVE, op_
 from numstab_core.backends.torch.lazy_tensors import storage_of
 from numstab_core.backends.torch.private import is_inside_vmap, run_body, tree_map
 from numstab_core.backends.torch.tree import is_complex, is_real, tensors_in
-from numstab_core.engine import op_names
-from numstab_core.engine.op_records import OpKey
+from numstab_core.engine.ops import op_names
+from numstab_core.engine.ops.op_records import OpKey
 from numstab_core.results.sites import Site
 
 # Code in these places is never the model's own: torch, this folder, and the copies of torch's functions.

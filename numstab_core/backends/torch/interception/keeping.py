@@ -18,8 +18,8 @@ from numstab_core.backends.torch.private import next_node_number, tree_leaves, v
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
-from numstab_core.engine import op_names
-from numstab_core.engine.op_records import OpKey
+from numstab_core.engine.ops import op_names
+from numstab_core.engine.ops.op_records import OpKey
 
 _PLAIN = (Tensor, int, float, str, type(None))
 

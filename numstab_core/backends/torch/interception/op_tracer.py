@@ -24,10 +24,10 @@ from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload
 from numstab_core.base.errors import one_line
 from numstab_core.base.progress import Progress
-from numstab_core.engine import op_names
-from numstab_core.engine.alignment import counterpart_of
-from numstab_core.engine.op_measures import ABSORPTION_SAMPLE, absorbed_share, measure_op
-from numstab_core.engine.op_records import OpRecord
+from numstab_core.engine.ops import op_names
+from numstab_core.engine.ops.alignment import counterpart_of
+from numstab_core.engine.ops.op_measures import ABSORPTION_SAMPLE, absorbed_share, measure_op
+from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.run import Skipped

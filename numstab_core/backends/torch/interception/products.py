@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.lazy_tensors import offset_of, storage_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
-from numstab_core.engine import name_guesses, op_names
+from numstab_core.engine import name_guesses
+from numstab_core.engine.ops import op_names
 
 _PRODUCTS = op_names.CONVOLUTIONS | op_names.names("linear matmul mm bmm addmm baddbmm grouped_mm")
 _MAY_BE_VIEWS = op_names.CASTS | op_names.names(

@@ -23,7 +23,7 @@ from numstab_core.backends.torch.isolation import generator_of
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Workload, drawing, forward, fresh, in_its_arithmetic
 from numstab_core.engine.executable import Outputs, Probe
-from numstab_core.engine.op_records import OpKey
+from numstab_core.engine.ops.op_records import OpKey
 
 KEPT_BYTES = 400_000_000  # of the blocks' values, and as much again of gradients. Further blocks are run again.
 _REORDERED_SUM = 1e-6  # of a tensor's peak: how far fp32 sums move when their order changes

@@ -16,7 +16,7 @@ from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.interception.products import WeightUse, WeightUses, experts_of
 from numstab_core.backends.torch.interception.reference import RecordedReference
 from numstab_core.backends.torch.layer_discovery import by_token
-from numstab_core.engine.op_records import OpKey
+from numstab_core.engine.ops.op_records import OpKey
 
 BYTES_OF_A_VALUE = 2  # bf16, whose own error is far below that of any format that is scored
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.interception.intercept import Call
-from numstab_core.engine import op_names
+from numstab_core.engine.ops import op_names
 
 _FEWEST_FOR_A_PRODUCT = 26  # points, from which cdist multiplies matrices unless it is told otherwise
 

@@ -16,7 +16,7 @@ from numstab_core.backends.torch.precision.autocast import autocast
 from numstab_core.backends.torch.precision.operand_rounding import LayerRounder, RoundedCall
 from numstab_core.backends.torch.private import cuda_autocast_allowed
 from numstab_core.backends.torch.tree import tensors_in
-from numstab_core.engine import op_names
+from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FP32, TF32
 from numstab_core.results.vocabulary import Recipe

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from numstab_core.engine import op_names
-from numstab_core.engine.op_records import OpKey, OpRecord
+from numstab_core.engine.ops import op_names
+from numstab_core.engine.ops.op_records import OpKey, OpRecord
 
 
 def counterpart_of(

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from numstab_core.engine.bisection import failing_alone, tipping_op
-from numstab_core.engine.group_search import OpGroup, Parts, halves, split_groups
-from numstab_core.engine.op_records import OpRecord, by_site
-from numstab_core.engine.op_trace import TracedRun
+from numstab_core.engine.ops.op_records import OpRecord, by_site
+from numstab_core.engine.tracing.bisection import failing_alone, tipping_op
+from numstab_core.engine.tracing.group_search import OpGroup, Parts, halves, split_groups
+from numstab_core.engine.tracing.op_trace import TracedRun
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status
 

@@ -7,10 +7,10 @@ from typing import TypedDict
 
 import numpy as np
 
-from numstab_core.engine import op_names
-from numstab_core.engine.blame import Blame
-from numstab_core.engine.op_records import OpRecord, by_site, row_names
-from numstab_core.engine.op_trace import TracedRun
+from numstab_core.engine.ops import op_names
+from numstab_core.engine.ops.op_records import OpRecord, by_site, row_names
+from numstab_core.engine.tracing.blame import Blame
+from numstab_core.engine.tracing.op_trace import TracedRun
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import DB_PER_BIT

@@ -1,0 +1,1 @@
+"""What the back ends report of each op, and how it is named, lined up and measured."""
