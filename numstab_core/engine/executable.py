@@ -58,7 +58,7 @@ class Execution:
     outputs: Outputs  # empty if the model raised
     raised: Raised | None = None
     # From `Executable.run`, where the back end can tell:
-    peaks: dict[Site, float] = field(default_factory=dict)  # of all results in the format, masks included
+    peaks: dict[Site, float] = field(default_factory=dict)  # of results in the format, and of wider ones that overflow
     cost: Cost | None = None
     # From `Recording.trace`:
     ops: list[OpRecord] = field(default_factory=list)

@@ -160,8 +160,8 @@ class _Judging:
             return self._by_tracing_all(evaluation, model)
         judgement = self._by_the_output(evaluation)
         # Without `explain`, a trace is only run where it could change the verdict.
-        is_in_fp32 = evaluation.candidate.precision.narrow is FP32
-        if not self.explain and (is_in_fp32 or judgement.verdict is Verdict.UNSAFE):
+        is_finite_in_fp32 = evaluation.candidate.precision.narrow is FP32 and not evaluation.highest_peaks()
+        if not self.explain and (is_finite_in_fp32 or judgement.verdict is Verdict.UNSAFE):
             return judgement
         if model is None:
             return _with_unknown_ranges(judgement, "its ops cannot be seen")
@@ -180,7 +180,11 @@ class _Judging:
         batch_indices = list(range(len(evaluation.batches)))
         baseline = self.baselines.baseline_for(model, evaluation, batch_indices)
         run = self._trace(baseline, evaluation)
-        results = [BatchResult(metrics, run.raised, peaks={}, cost=None) for metrics in run.batch_metrics]
+        if run.raised and len(batch_indices) > 1:  # the trace has stopped there, and says nothing of the other batches
+            (separately,) = evaluate(model, [evaluation.candidate], evaluation.task, evaluation.batches, generate=False)
+            results = separately.results
+        else:
+            results = [BatchResult(metrics, run.raised, peaks={}, cost=None) for metrics in run.batch_metrics]
         return self._with_trace(self._by_the_output(replace(evaluation, results=results)), baseline, run, batch_indices)
 
     def _by_the_output(self, evaluation: Evaluation) -> Judgement:
@@ -239,7 +243,11 @@ def _unmeasured_outputs(evaluation: Evaluation) -> list[Skipped]:
     missing = sorted({name for result in evaluation.results for name in result.missing_outputs})
     reason = "only the reference gives this output"
     unmeasured = [Skipped(name, reason, unread=int(name != "pooler_output")) for name in missing]
-    failure = evaluation.generation.reference if evaluation.generation else None
-    if isinstance(failure, Raised) and evaluation.task.generated_batches is None:  # the task is judged by that text
-        unmeasured.append(Skipped("The generated text", f"the reference raises {failure.text.rstrip('.')}", unread=1))
+    if evaluation.task.generated_batches is None:  # the task is judged by the text that both sides generate
+        generation = evaluation.generation
+        if generation is None:
+            unmeasured.append(Skipped("The generated text", "one of the two models cannot generate", unread=1))
+        elif isinstance(generation.reference, Raised):
+            reason = f"the reference raises {generation.reference.text.rstrip('.')}"
+            unmeasured.append(Skipped("The generated text", reason, unread=1))
     return unmeasured

@@ -179,7 +179,7 @@ class _GraphWriter:
             self._value_in_type(scope, name, input_type) for name, input_type in _input_types(node, self._cast_plan)
         ]
         written = scope.proto.node.add()
-        written.CopyFrom(node.proto)
+        written.CopyFrom(node.proto)  # its op and plain attributes. It holds no inputs, outputs or graphs.
         written.name = node.name
         written.input.extend(inputs)
         written.output.extend(self._renamed.get(name, name) for name in node.outputs)

@@ -131,6 +131,6 @@ class StackSummary:
     mean: NDArray[Any]
     deviation: NDArray[Any]
     exponents: NDArray[np.int32]  # from the lowest that float32 has
-    damage: dict[Any, NDArray[Any]]  # by format, with a row for each field of Damage
+    damage: dict[Any, NDArray[Any]]  # by format, with a row for each field of RoundingDamage
     row_peaks: NDArray[Any]
     column_peaks: NDArray[Any]

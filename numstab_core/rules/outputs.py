@@ -30,7 +30,7 @@ class OutputCase:
         return Location(format=self.format)
 
 
-# These rules always decide the verdict. Their findings are shown only if no op is to blame, or if in ALWAYS_SAID.
+# These rules always decide the verdict. A finding is shown if no op is to blame, or if in ALWAYS_SHOWN_KINDS.
 OUTPUT: RuleTable[OutputCase] = RuleTable()
 
 NO_CULPRIT_ADVICE = "Look for code that branches on the dtype, or for work done outside torch."

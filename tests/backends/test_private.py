@@ -25,13 +25,6 @@ def test_tree_map():
     assert (found[0].right, found[1].values.item(), found[1].indices.item()) == ({"a": 4}, 6, 2)
 
 
-def test_has_input_hooks():
-    module = nn.Identity()
-    assert not private.has_input_hooks(module)
-    module.register_forward_pre_hook(lambda *_: None, with_kwargs=True)
-    assert private.has_input_hooks(module)
-
-
 def test_version_of():
     tensor = torch.zeros(4)
     before = private.version_of(tensor)

@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 import numstab_core as ns
 from numstab_core.base.progress import silent
 from numstab_core.cli.main import app
-from numstab_core.models.tasks.speech import TranscriptionTask
 from numstab_core.service import requests, viewing
 from numstab_core.service.access import Access
 from numstab_core.service.working import handlers
@@ -104,7 +103,13 @@ def overflowing_mlp():
     return model, [torch.randn(8, 16) for _ in range(8)]
 
 
-@pytest.mark.parametrize("make", [infinite_buffer, overflowing_mlp, healthy])
+def large_inputs():
+    """Its fix keeps only the input and the first ops in fp32, so every weight is in fp16."""
+    model = nn.Sequential(Normalise(), nn.Linear(16, 16))
+    return model, [1e5 * torch.randn(8, 16) for _ in range(8)]
+
+
+@pytest.mark.parametrize("make", [infinite_buffer, overflowing_mlp, large_inputs, healthy])
 def test_the_model_that_a_plan_has_fixed_is_safe_to_trace(make):
     model, batches = make()
     plan = ns.plan(model, batches, "fp16")
@@ -131,6 +136,44 @@ def test_a_model_in_mixed_types_is_judged_as_it_is_typed():
     assert not Mixed(6e4)(inputs).isfinite().all()
     run = ns.trace(Mixed(6e4), inputs, "fp16")
     assert (run.verdict, run.findings[0].kind, run.findings[0].module) == ("unsafe", "overflow", "narrow")
+
+
+def test_a_typed_module_gets_its_inputs_in_the_types_that_they_are_given_in():
+    class Timed(nn.Linear):
+        def forward(self, x, steps):
+            return super().forward(x + steps.sin().half())
+
+    model, inputs = Timed(16, 16).half(), (torch.randn(8, 16).half(), 3e4 * torch.rand(8, 16))
+    assert ns.trace(model, inputs, "fp16").verdict == "safe"
+    assert ns.diff(copy.deepcopy(model).float(), model, inputs).verdict == "safe"
+
+
+@pytest.mark.parametrize("by_autocast", [False, True])
+def test_a_16_bit_region_inside_an_fp32_module_is_not_part_of_its_reference(by_autocast):
+    def energy(x):
+        with torch.autocast("cpu", torch.float16, enabled=by_autocast):
+            x = x if by_autocast else x.half()
+            return (x[:, None] @ x[:, :, None])[:, 0].float()
+
+    model, inputs = Chain(norm=lambda x: x / energy(x).sqrt()), 100 * torch.randn(8, 64)
+    assert not model(inputs).any()  # the energy is infinite
+    assert ns.trace(model, inputs, "fp16").verdict == "unsafe"
+    assert not plain_cast_passes(ns.plan(model, inputs, "fp16"))
+
+
+@pytest.mark.parametrize("square", [lambda x: x.pow(2), lambda x: x * x, lambda x: x.float() * x.float()])
+def test_an_overflow_that_fp32_shares_is_found_in_one_batch_of_many(square):
+    """The square of 1e20 is infinite on both sides, so both give 1 there, where the true result has a 5."""
+    model = Chain(norm=lambda x: x * square(x).mean(-1, keepdim=True).rsqrt().to(x.dtype) + 1)
+    batches = [torch.randn(8, 16) for _ in range(12)]
+    batches[5][:, 0] = 1e20
+    assert ns.trace(model, batches, "bf16").verdict == "unsafe"
+    assert ns.diff(model, None, batches, format="bf16").verdict == "unsafe"
+    assert not plain_cast_passes(ns.plan(model, batches, "bf16"))
+
+
+def test_a_graph_that_overflows_in_fp32_too_is_not_safe(tmp_path):
+    assert ns.trace(rms_norm(tmp_path / "m.onnx", 1e20), {"x": normal(4, 16)}, "bf16").verdict != "safe"
 
 
 @pytest.mark.parametrize("thresholds", [{"risky_sqnr_db": 90.0}, {"min_headroom_bits": 20.0}])
@@ -275,28 +318,9 @@ def test_every_command_measures_whispers_words(hub_model, tmp_path):
     assert "words change" in result.held_out.shortfall
 
 
-class Words:
-    """A tokenizer that writes each token as a word."""
-
-    chat_template = None
-
-    def decode(self, tokens, **_):
-        return " ".join(f"w{token}" for token in tokens)
-
-    def batch_decode(self, texts, **_):
-        return list(map(self.decode, texts))
-
-
 @pytest.fixture
-def whisper(monkeypatch):
-    """A small Whisper in memory, with a tokenizer, and some sound."""
-    make_task = TranscriptionTask.__init__
-
-    def with_words(task, processors):
-        vars(processors)["tokenizer"] = Words()
-        make_task(task, processors)
-
-    monkeypatch.setattr(TranscriptionTask, "__init__", with_words)
+def whisper():
+    """A small Whisper in memory, which has no tokenizer, and some sound."""
     sizes = dict.fromkeys(["encoder_layers", "decoder_layers"], 1) | dict.fromkeys(
         ["encoder_attention_heads", "decoder_attention_heads"], 2
     )
@@ -340,3 +364,28 @@ def test_an_exception_in_generate_is_named_and_not_scored_as_an_empty_transcript
         assert "no kernel for one token" in run.findings[0].message
         assert "word_error" not in run.details["output"].get("metrics", {})
     assert not plain_cast_passes(ns.plan(model, batches, "fp16"))
+
+
+def test_logits_that_are_nan_only_while_decoding_are_not_safe(whisper):
+    model, batches = whisper
+
+    def spoil_single_tokens(layer, arguments, result):
+        return result * torch.nan if result.dtype == torch.float16 and result.shape[1] == 1 else result
+
+    model.model.decoder.layers[0].fc1.register_forward_hook(spoil_single_tokens)
+    run = ns.trace(model, batches, "fp16")
+    assert (run.verdict, "NaN" in run.findings[0].message) == ("unsafe", True)
+
+
+def test_a_port_that_cannot_generate_leaves_the_words_unmeasured(whisper):
+    class Port(nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, **inputs):
+            return self.model(**inputs)
+
+    model, batches = whisper
+    run = ns.diff(model, Port(copy.deepcopy(model)), batches)
+    assert (run.verdict, [entry.name for entry in run.skipped]) == ("risky", ["The generated text"])

@@ -83,7 +83,7 @@ class _Comparison:
         pair = self._pair
         format = pair.precision.narrow
         reference = HookedModel.of(self._reference.under(IN_FP32), self._batch)
-        reference = replace(reference, held_in=self._reference.workload(()).held_in)
+        reference = replace(reference, held_in=self._reference.wide_dtype)
         candidate = HookedModel.of(self._candidate.under(pair.precision), self._batch, pair.mode)
 
         # First both sides in fp32, where any difference is mathematics.
@@ -114,7 +114,7 @@ class _Comparison:
         }
         if lossy:
             narrow_reference = reference if format is FP32 else self._reference_in_the_format()
-            narrow_reference = replace(narrow_reference, autocast=isolation.autocast)
+            narrow_reference = replace(narrow_reference, autocast=isolation.autocast, held_in=None)
             floors = _floors(isolation, narrow_reference, reference_partners, lossy)
             self.measured = replace(self.measured, reference_as_narrow=floors)
 

@@ -28,10 +28,12 @@ class ErrorBudget:
             return math.inf
         shares = [share_of_limits(outcome.metrics, self.thresholds)]
         if self.max_kl is not None and outcome.kl:
-            max_kl = min(self.max_kl, self.thresholds.risky_kl)
+            max_kl = min(self.max_kl, self.thresholds.risky_kl, self.thresholds.unsafe_kl)
             shares.append(outcome.kl / max_kl if max_kl else math.inf)
         if self.min_sqnr_db is not None:
-            shortfall_db = max(self.min_sqnr_db, self.thresholds.risky_sqnr_db) - outcome.sqnr_db
+            shortfall_db = (
+                max(self.min_sqnr_db, self.thresholds.risky_sqnr_db, self.thresholds.unsafe_sqnr_db) - outcome.sqnr_db
+            )
             shares.append(10 ** min(shortfall_db / 10, 300))
         return max(shares)
 

@@ -134,6 +134,9 @@ class Verifier:
         """Why the judge does not call the fixed model safe. It is empty if the judge does."""
         judgement = judge(evaluation, budget.thresholds, baselines=self._baselines)
         if judgement.verdict is Verdict.SAFE:
+            is_against_fp64 = judgement.evaluation.reference is not evaluation.reference
+            if is_against_fp64 and budget.used(judgement.output.outcome) > 1:
+                return "It misses the budget against fp64, which is the reference since fp32 overflows too."
             return ""
         return (judgement.objections or [OUTPUT.choose(judgement.output)])[0].message
 

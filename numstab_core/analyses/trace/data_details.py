@@ -8,7 +8,7 @@ import pandas as pd
 
 from numstab_core.engine.batch_metrics import BatchMetrics, LogitChoices, pool_batches, worst_choices
 from numstab_core.engine.evaluate import Generation
-from numstab_core.engine.executable import Raised, Tokens
+from numstab_core.engine.executable import Raised
 from numstab_core.engine.judge import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.picking import tokens_of
@@ -49,15 +49,11 @@ def generated_text(generation: Generation | None, task: Task) -> GeneratedTexts 
     """The first pair of generated texts that differ, or else the first pair."""
     if generation is None or isinstance(generation.reference, Raised):
         return None
-
-    def text_of(tokens: Tokens) -> str:
-        return str(task.processors.tokenizer.decode(tokens, skip_special_tokens=True))
-
     if isinstance(generation.candidate, Raised):
-        return GeneratedTexts(text_of(generation.reference[0]), f"({generation.candidate.text})")
+        return GeneratedTexts(task.text_of(generation.reference[0]), f"({generation.candidate.text})")
     pairs = list(zip(generation.reference, generation.candidate, strict=True))
     expected, generated = next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
-    return GeneratedTexts(text_of(expected), text_of(generated))
+    return GeneratedTexts(task.text_of(expected), task.text_of(generated))
 
 
 def _blamed_batches(

@@ -52,7 +52,7 @@ def trace(
     It may also be an .onnx file, with `inputs` a dict of arrays or a list of those. Without any, they come from the
     tokenizer or preprocessor beside it, or are made up.
 
-    A module that is partly in `format` already, such as one that `plan` has fixed, is run in the types that it has.
+    A module that is in `format` already, such as one that `plan` has fixed, is run in the types that it has.
 
     A model computes in "fp16" or "bf16", or with its products in "tf32". Any other format that `scan` takes, or a
     scheme such as "W4A16", quantises its linear layers, convolutions and experts. `activations` and `kv_cache` are

@@ -18,7 +18,7 @@ from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpr
 from numstab_core.backends.onnx.running.kernels import NodeError, Value
 from numstab_core.backends.onnx.running.latent import unreached_nodes
 from numstab_core.backends.onnx.running.node_tracer import NodeTracer
-from numstab_core.backends.onnx.running.torch_names import flops_of
+from numstab_core.backends.onnx.running.torch_names import flops_of, function_of
 from numstab_core.backends.onnx.scores_behind_indices import scores_behind_integer_outputs
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.workload import Batch
@@ -26,6 +26,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Cost, Execution, Outputs, Probe, Raised
+from numstab_core.engine.ops import op_names
 from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
 from numstab_core.numerics.arrays import as_array
@@ -168,8 +169,10 @@ class OnnxCandidate:
         def watch(step: NodeStep) -> None:
             work[step.node in self.casts.operands] += flops_of(step)
             for name, values in self.traceable.floats_of(step):
-                if name in self.casts.results and peak_of(values) > peaks.get(step.node.site, 0.0):
-                    peaks[step.node.site] = peak_of(values)
+                if name in self.casts.results:
+                    peaks[step.node.site] = max(peaks.get(step.node.site, 0.0), peak_of(values))
+                elif function_of(step.node) in op_names.OVERFLOWING and values.max() == math.inf:
+                    peaks[step.node.site] = math.inf
 
         execution = self.traceable.execute(self.casts, [batch], watch)
         return replace(execution, peaks=peaks, cost=Cost(bytes=stored_bytes, work=work.total(), wide_work=work[False]))

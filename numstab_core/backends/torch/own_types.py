@@ -5,12 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.devices import dtype_of, format_of_dtype
+from numstab_core.backends.torch.devices import format_of_dtype
+from numstab_core.backends.torch.failures import execute
 from numstab_core.backends.torch.lazy_tensors import lazy_tensor
-from numstab_core.backends.torch.private import has_input_hooks
-from numstab_core.backends.torch.workload import converter, copied
+from numstab_core.backends.torch.precision.emulation import UnderPrecision
+from numstab_core.backends.torch.workload import Batch, Workload, converter, copied
 from numstab_core.engine.precision import IN_FP32, Precision, SiteFormats
-from numstab_core.numerics.formats import FP32, Format
+from numstab_core.numerics.formats import FP32
 from numstab_core.results.vocabulary import Recipe
 
 _16_BITS = (torch.float16, torch.bfloat16)
@@ -18,16 +19,6 @@ _16_BITS = (torch.float16, torch.bfloat16)
 
 def _floating_weights(module: nn.Module) -> list[Tensor]:
     return [weight for weight in module.parameters() if weight.is_floating_point()]
-
-
-def has_16_bit_weights(module: nn.Module) -> bool:
-    return any(weight.dtype in _16_BITS for weight in module.parameters())
-
-
-def is_in_mixed_types(module: nn.Module, format: Format) -> bool:
-    """Whether its 16-bit weights are in `format`, while some of its weights or buffers are wider."""
-    dtypes = {tensor.dtype for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()}
-    return len(dtypes) > 1 and _narrow_dtype(module) == dtype_of(format)
 
 
 def _narrow_dtype(module: nn.Module) -> torch.dtype | None:
@@ -41,33 +32,35 @@ def precision_as_typed(module: nn.Module) -> Precision:
     narrow = _narrow_dtype(module)
     if narrow is None and all(weight.dtype == torch.float32 for weight in _floating_weights(module)):
         return IN_FP32
-    format = FP32 if narrow is None else format_of_dtype(narrow)
-    return Precision(format.name, SiteFormats(weights=None, sums=FP32.name), recipe=Recipe.LOAD)
+    dtypes = {tensor.dtype for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()}
+    return Precision(
+        format=FP32.name if narrow is None else format_of_dtype(narrow).name,
+        model=SiteFormats(weights=None, sums=FP32.name),
+        recipe=Recipe.CAST if len(dtypes) == 1 else Recipe.LOAD,
+    )
 
 
 def typed_copy(module: nn.Module, device: torch.device) -> nn.Module:
     """A copy with each weight in its own type. On a CPU, its large weights take no memory."""
 
-    def copy_tensor(tensor: Tensor) -> Tensor:
-        return converter(tensor.dtype, device)(tensor)
-
     def share_weight(weight: Tensor) -> Tensor:
         return lazy_tensor(weight, weight.dtype)
 
-    return copied(module, copy_tensor, share_weight if device.type == "cpu" else None).requires_grad_(False)
+    return copied(module, copier(device), share_weight if device.type == "cpu" else None).requires_grad_(False)
 
 
-def inputs_as_typed(module: nn.Module, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """A function that copies an input in the type that the module takes.
+def copier(device: torch.device, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
+    """A function that copies a tensor to the device, in its own type unless `dtype` is given."""
+    return lambda tensor: converter(dtype or tensor.dtype, device)(tensor)
 
-    That is the type of its first weight, unless the caller's input is in its 16-bit type already, or the module casts
-    its inputs by itself, as a fixed one does.
-    """
+
+def runs_on(module: nn.Module, batch: Batch, device: torch.device) -> bool:
+    """Whether the module, in its own types, takes the batch without a cast of its floating-point inputs."""
+    workload = Workload(typed_copy(module, device), (batch.mapped(copier(device)),))
+    return not execute(workload, device, UnderPrecision(precision_as_typed(module), device)).raised
+
+
+def input_dtype(module: nn.Module) -> torch.dtype:
+    """The type of the module's first weight, which is the one that its inputs are likely to meet."""
     weights = _floating_weights(module)
-    dtype = weights[0].dtype if weights and not has_input_hooks(module) else torch.float32
-    narrow = _narrow_dtype(module)
-
-    def convert(tensor: Tensor) -> Tensor:
-        return converter(tensor.dtype if tensor.dtype == narrow else dtype, device)(tensor)
-
-    return convert
+    return weights[0].dtype if weights else torch.float32

@@ -145,8 +145,3 @@ def cuda_autocast_allowed() -> Iterator[None]:
 def eagerly() -> AbstractContextManager[Any]:
     """A context in which compiled code runs as it was written. If there is none, the compiler is not loaded."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-
-
-def has_input_hooks(module: nn.Module) -> bool:
-    """Whether hooks see, and so may cast, the module's inputs before it does."""
-    return bool(module._forward_pre_hooks)

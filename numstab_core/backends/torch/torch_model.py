@@ -1,10 +1,11 @@
 """A torch module as the engine runs it: at full precision, and under a Precision."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +20,10 @@ from numstab_core.backends.torch.interception.watching import PeakWatcher
 from numstab_core.backends.torch.lazy_tensors import LazyTensor
 from numstab_core.backends.torch.memory import COPIED_BYTES, RunOptions, can_copy, checked_forecast
 from numstab_core.backends.torch.own_types import (
-    has_16_bit_weights,
-    inputs_as_typed,
-    is_in_mixed_types,
+    copier,
+    input_dtype,
     precision_as_typed,
+    runs_on,
     typed_copy,
 )
 from numstab_core.backends.torch.precision.applying import batches_under_precision, model_under_precision
@@ -30,6 +31,7 @@ from numstab_core.backends.torch.precision.emulation import DecodingUnderPrecisi
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.recording import TorchRecording
 from numstab_core.backends.torch.structure import numbered_classes, stored_bytes
+from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import (
     Batch,
     CallModel,
@@ -45,7 +47,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Cost, Execution, Generate, Probe, Raised, Tokens
 from numstab_core.engine.precision import Precision
-from numstab_core.numerics.formats import FP32, FP64, TF32, Format
+from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS, TF32, Format
 from numstab_core.results.vocabulary import Recipe
 
 Result = TypeVar("Result")
@@ -76,6 +78,7 @@ class TorchModel(BackendModel):
         self.reference_format = self.options.reference
         self.wide_dtype = dtype_of(self.reference_format)
         self._writes_weights = False
+        self._takes_inputs_as_given: bool | None = None  # in its own types; found by trying
 
     def with_options(self, options: RunOptions) -> Self:
         return type(self)(self.module, self.label, options, self.stored_in, self.adapt_inputs)
@@ -97,11 +100,6 @@ class TorchModel(BackendModel):
         """Our own copy of the module, at full precision. Each run takes a further copy of this."""
         return private_model(self.module, self.wide_dtype, self.device, defer=self.device.type == "cpu")
 
-    @cached_property
-    def _may_narrow_itself(self) -> bool:
-        """Whether its own casts, which are meant for the types that it came in, could spoil the reference."""
-        return self.reference_format is FP64 or has_16_bit_weights(self.module)
-
     @property
     def recipes(self) -> tuple[Recipe, ...]:
         return tuple(recipe for recipe in Recipe if recipe is not Recipe.LOAD or is_pretrained(self.module))
@@ -112,13 +110,28 @@ class TorchModel(BackendModel):
         return Recipe.LOAD if self.stored_in else Recipe.CAST
 
     def precision_for(self, asked: Precision) -> Precision:
-        """A model that is partly in the format already is run as it is typed, since a cast would undo its fix."""
-        if asked.recipe == Recipe.CAST and not asked.layers and is_in_mixed_types(self.module, asked.narrow):
+        """A module that is in the format already is run as it is typed, since a cast could undo its fix."""
+        if (
+            asked.recipe == Recipe.CAST
+            and not asked.layers
+            and asked.format in MODEL_FORMATS
+            and self.own_precision().narrow is asked.narrow
+        ):
             return self.own_precision()
         return asked
 
     def own_precision(self) -> Precision:
         return precision_as_typed(self.module)
+
+    def typed_batches(self, batches: Sequence[Batch]) -> tuple[Batch, ...]:
+        """Copies of the batches for the module in its own types: as they are given, if it runs on those."""
+        batches = [self.adapt_inputs(batch) for batch in batches]
+        dtype = input_dtype(self.module)
+        has_other_types = any(tensor.is_floating_point() and tensor.dtype != dtype for tensor in tensors_in(batches))
+        if has_other_types and self._takes_inputs_as_given is None:
+            self._takes_inputs_as_given = runs_on(self.module, batches[0], self.device)
+        copy = copier(self.device, None if self._takes_inputs_as_given else dtype)
+        return tuple(batch.mapped(copy) for batch in batches)
 
     def numbered_classes(self) -> dict[str, str]:
         return numbered_classes(self.wide_module)
@@ -134,7 +147,10 @@ class TorchModel(BackendModel):
         if precision.recipe == Recipe.AUTOCAST:
             return f"{description} and CUDA's autocast rules"
         if precision.keeps_own_types:
-            return f"{description}, and each weight in the type that it came in"
+            return (
+                f"{description}. It came in {precision.format} and ran in its own types, so what rounding its weights "
+                "and buffers has cost is not measured: for that, diff it against the original"
+            )
         return description
 
     def under(self, precision: Precision, call: CallModel = call_plainly) -> "TorchCandidate":
@@ -179,7 +195,7 @@ class TorchModel(BackendModel):
             self.wide_module,
             tuple(self.adapt_inputs(batch).mapped(convert) for batch in batches),
             writes_weights=self._writes_weights,
-            held_in=self.wide_dtype if self._may_narrow_itself else None,
+            held_in=self.wide_dtype,
         )
 
     def workload_in_memory(self, batches: Sequence[Batch]) -> Workload:
@@ -230,7 +246,7 @@ class TorchCandidate:
 
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Tokens] | Raised | None:
         model = self.model
-        if not hasattr(model.module, "generate") or self.call is not call_plainly:
+        if not hasattr(model.module, "generate"):
             return None
         with nullcontext(None) if self.precision.keeps_own_types else model.generating(()) as full_precision:
             module = self.build_module(full_precision)
@@ -247,8 +263,7 @@ class TorchCandidate:
         """Copies of the batches, in the type that this candidate takes."""
         model = self.model
         if self.precision.keeps_own_types:
-            convert: Callable[[Tensor], Tensor] = inputs_as_typed(model.module, model.device)
-            return tuple(model.adapt_inputs(batch).mapped(convert) for batch in batches)
+            return model.typed_batches(batches)
         return batches_under_precision(model.workload(batches).batches, self.precision, model.device)
 
 
@@ -279,6 +294,14 @@ def generate_under(
 
 def _generated(workload: Workload, generate: Generate, interceptor: Interceptor) -> list[Tokens] | Raised:
     try:
-        return [generate(workload.model, batch) for batch in workload.batches]
+        with workload.model.register_forward_hook(_refuse_nan_logits):
+            return [generate(workload.model, batch) for batch in workload.batches]
     except Exception as error:  # the model's own, which the judge reports
         return raised_in(error, interceptor)
+
+
+def _refuse_nan_logits(module: nn.Module, inputs: Any, output: Any) -> None:
+    """Greedy decoding would pick some token from NaN logits, and go on as if nothing had happened."""
+    logits = getattr(output, "logits", None)
+    if isinstance(logits, Tensor) and logits.dim() == 3 and not logits[:, -1].max() < math.inf:
+        raise FloatingPointError("the next token's logits are NaN or infinite")

@@ -25,6 +25,8 @@ CASTS = names("to type type_as float double half bfloat16")
 CLAMPS = names("clamp clamp_min clamp_max clip nan_to_num")
 DIVISIONS = origins.DIVISIONS  # the rules need them too, and lie below this package
 GROWING = names("exp exp2 expm1 sinh cosh square prod cumprod")  # finite wherever their operands are
+# An infinity in the result of one of these comes of an overflow. A negative one may also come of a mask.
+OVERFLOWING = GROWING | names("pow mul sum mean")
 RUNNING_SUMS = names("cumsum index_add index_put scatter_add scatter_reduce put")
 STEPS = names("ceil floor round")
 SUMS = names("add sub rsub addcmul addcdiv lerp")

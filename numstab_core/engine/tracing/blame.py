@@ -145,7 +145,7 @@ def _harms_by_halving(
     errors = {op: max(op.own.noise / op.own.signal if op.own.signal else 0.0, _LEAST_ERROR) for op in ops}
     mean_error = sum(errors.values()) / len(errors)
 
-    def size_of(site: _Executions) -> float:
+    def split_weight(site: _Executions) -> float:
         return sum(errors[op] + mean_error for op in site)  # an op that lost much is alone sooner
 
     def harm_of(sites: Sequence[_Executions]) -> float:
@@ -156,7 +156,7 @@ def _harms_by_halving(
         divisible = [group for group in groups if len(group.items) > 1]
         worst = max(divisible, key=lambda group: group.harm, default=None)
         if worst and worst.harm > _SUSPECT_SHARE * sum(group.harm for group in groups):
-            return worst, halves(worst.items, size_of)
+            return worst, halves(worst.items, split_weight)
         return None
 
     all_sites = OpGroup(list(by_site(ops).values()), output_harm)

@@ -54,17 +54,13 @@ class TracedRun:
 
         The two runs can then agree on a finite output that is wrong, and only float64 can tell.
         """
-        for op in self.ops:
-            grows = op.site.op in op_names.GROWING or op.site.op == "pow" or op.values.max > _NEAR_THE_END_OF_FP32
-            is_infinite_on_both_sides = op.values.positive_inf + op.values.negative_inf > op.accumulated.mismatched
-            if grows and is_infinite_on_both_sides and op.format.name != "fp16":  # fp16 overflows long before fp32
-                return op.site
-        return None
+        return next((op.site for op in self.ops if _overflows_on_both_sides(op)), None)
 
     def counted_sites(self) -> dict[Site, OpRecord]:
-        """The sites whose largest value reaches the output, as a mask's does not, each with its highest execution."""
+        """The narrow sites whose peak reaches the output, as a mask's does not, with their highest execution."""
         highest = (max(executions, key=lambda op: op.values.peak) for executions in by_site(self.ops).values())
-        finite = (op for op in highest if op.values.finite == math.prod(op.shape))
+        narrow = (op for op in highest if op.format == self.precision.narrow)
+        finite = (op for op in narrow if op.values.finite == math.prod(op.shape))
         return {op.site: op for op in finite if self.peak(op) >= 0.99 * op.values.peak > 0}
 
     def with_peaks(self, peaks: Mapping[Site, float]) -> "TracedRun":
@@ -127,6 +123,17 @@ class _Replay:
 
     def run(self, batches: Sequence[Any]) -> Iterator[Execution]:
         return (Execution([output]) for output in self.outputs)
+
+
+def _overflows_on_both_sides(op: OpRecord) -> bool:
+    if op.format.name == "fp16":  # it overflows long before fp32 does
+        return False
+    infinities = op.values.positive_inf
+    if op.function in op_names.GROWING or op.function == "pow" or op.values.max > _NEAR_THE_END_OF_FP32:
+        infinities += op.values.negative_inf
+    elif op.function not in op_names.OVERFLOWING:
+        return False
+    return infinities > op.accumulated.mismatched
 
 
 def _unmatched_overflows(ops: Sequence[OpRecord]) -> list[Skipped]:

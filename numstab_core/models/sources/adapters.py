@@ -50,7 +50,7 @@ class Adapter:
 
     @property
     def base(self) -> str:
-        """The base model's id or path, which is opened with the same rights as one that the user typed."""
+        """The base model's id or path. Screening would drop it as a path, so open it by `ModelSource.locate_base`."""
         base = read_unscreened(self.folder, CONFIG).get("base_model_name_or_path")
         if not isinstance(base, str) or not base:
             raise NumstabError(f"{self.label} is an adapter, but its {CONFIG} has no base_model_name_or_path.")

@@ -46,7 +46,7 @@ class CandidateModel:
 def open_candidate(source: ModelSource, reference: LoadedModel, progress: Progress) -> CandidateModel:
     """Open any source that `open_model` takes, or a file with other weights for the reference."""
     with isolated(CPU):
-        if source.script or not source.places:
+        if source.script or source.is_in_memory:
             model = from_script(source.script) if source.script else from_module(source.module, (), source.label)
             if not isinstance(model.executable, TorchModel):
                 return CandidateModel(model.executable, model.label)

@@ -32,6 +32,10 @@ class ModelSource:
         return ModelSource(places=(as_place(model),))
 
     @property
+    def is_in_memory(self) -> bool:
+        return not self.places and not self.script
+
+    @property
     def place_label(self) -> str:
         """The label of a model that is in `places`."""
         return self.label or place_label(self.places[0])

@@ -37,11 +37,12 @@ def open_model(
 
 
 def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:
+    """Hand the source to its loader. For a module in memory, `inputs.text` holds its batches as they are."""
     if source.script:
         if inputs.text is not None or inputs.target or inputs.image:
             raise NumstabError(f"{source.script} brings its own inputs. Text and images are for Hugging Face models.")
         return _with_array_data(from_script(source.script), inputs)
-    if not source.places:
+    if source.is_in_memory:
         ready_made = inputs.text if inputs.data is None else ()
         return _with_array_data(from_module(source.module, ready_made, source.label), inputs)
     graph_file = graph_in(source.places, progress)

@@ -29,9 +29,13 @@ class CtcTask(Task):
     def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
         return LogitsSpec(frozenset(["logits"]), unit="frame")
 
-    def observe(self, output: Any, batch: Batch) -> str | None:
-        tokenizer = self.processors.tokenizer
-        return None if tokenizer is None else " ".join(tokenizer.batch_decode(output["logits"].argmax(-1)))
+    def observe(self, output: Any, batch: Batch) -> str:
+        """The transcript. Without a tokenizer, each letter's number stands for a word."""
+        choices = output["logits"].argmax(-1)
+        if self.processors.tokenizer is not None:
+            return " ".join(self.processors.tokenizer.batch_decode(choices))
+        blank = self.processors.config.pad_token_id
+        return " ".join(str(token) for token in choices.flatten().unique_consecutive().tolist() if token != blank)
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
         return word_error(*observations_by_side(batch_metrics))
@@ -45,7 +49,7 @@ class TranscriptionTask(GenerationTask):
 
     def __init__(self, processors: Processors) -> None:
         super().__init__(processors)
-        self.generated_batches = 0 if processors.tokenizer is None else None
+        self.generated_batches = None
 
     @classmethod
     def serves(cls, model: Any) -> bool:
@@ -62,8 +66,9 @@ class TranscriptionTask(GenerationTask):
         return list(self._answer(model, audio_inputs)[0].tolist())
 
     def generation_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
-        decode = self.processors.tokenizer.batch_decode
-        return word_error(decode(reference, skip_special_tokens=True), decode(candidate, skip_special_tokens=True))
+        return word_error(
+            [self.text_of(tokens) for tokens in reference], [self.text_of(tokens) for tokens in candidate]
+        )
 
 
 def word_error(reference: Sequence[str], candidate: Sequence[str]) -> Metrics:

@@ -82,6 +82,12 @@ class Task:
         """Compare the tokens that the two sides generated, given as one list for each batch."""
         return {}
 
+    def text_of(self, tokens: list[int]) -> str:
+        """The text that generated tokens stand for. A model without a tokenizer has their numbers as its words."""
+        if self.processors.tokenizer is None:
+            return " ".join(map(str, tokens))
+        return str(self.processors.tokenizer.decode(tokens, skip_special_tokens=True))
+
     def size_of(self, batch: Batch) -> int:
         """About how many tokens, patches or frames a batch has."""
         return positions_in(batch)

@@ -73,7 +73,7 @@ def _sums_about(values: Floats, counts: Floats, centre: float, unit: float) -> t
 def _damage(
     values: Floats, counts: Floats, precision: int, smallest_normal: float, largest: float
 ) -> tuple[float, float, float, float, float, float]:
-    """What a format does to the values: the fields of Damage, with the noise as a sum of squares and its unit."""
+    """What a format does to the values: RoundingDamage's fields, with the noise as a sum of squares and its unit."""
     errors = np.empty(values.size)
     overflow = underflow = 0.0
     max_error = max_relative = 0

@@ -276,7 +276,7 @@ def _damage(values: NDArray[Any], shape: tuple[int, ...], format: ScaledFormat) 
 
 
 def stack_damage(stack: NDArray[np.float32], shape: tuple[int, ...], format: ScaledFormat) -> NDArray[np.float64]:
-    """What a format does to each row of `stack`, a small tensor. The result has a row for each field of Damage."""
+    """What a format does to each row of `stack`, a small tensor. It gives a row for each field of RoundingDamage."""
     if format.needs_rows or format.rule.has_tensor_scale:
         damages = (_damage(values, shape, format) for values in stack)
         figures = [

@@ -129,6 +129,7 @@ def _offer_scoring(view: View, settings: QuantizeSettings) -> None:
 
 
 def _choose_budget(scores: LayerScores) -> Budget:
+    """Draw the controls for a budget, and return what they are set to. Only a model with logits has a KL."""
     targets = ["size", "bits", "KL"] if scores.logits else ["size", "bits"]
     target = widgets.choose_one("Choose by", "target", targets)
     if target == "size":

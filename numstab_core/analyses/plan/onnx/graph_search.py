@@ -46,12 +46,15 @@ class GraphSearch:
         return describe(self._graph, precision)
 
     def rounds(self, plain_cast: Evaluation, budget: ErrorBudget) -> Iterator[list[Proposal]]:
+        """First the plain cast, then every node that may leave fp32, and then ever fewer of those."""
         format = FORMATS[self._format]
         ranges = Ranges(self._model, plain_cast.batches, format, {})
         yield [Proposal(self.plain_cast, ranges.headroom_bits(self._narrowable))]
 
         trials = self._trials_on_worst_batches(plain_cast, budget)
-        constants = clampable_constants(self._graph, format, lambda moved: self._used(trials, (), moved) > _HARMLESS)
+        constants = clampable_constants(
+            self._graph, format, lambda moved: self._budget_share(trials, (), moved) > _HARMLESS
+        )
         if constants:
             ranges = Ranges(self._model, plain_cast.batches, format, constants)
 
@@ -59,13 +62,13 @@ class GraphSearch:
             return Proposal(edited(self._graph, self._format, narrow, constants), ranges.headroom_bits(narrow))
 
         eligible = self._eligible_nodes(ranges, constants)
-        used = {trial: self._used([trial], set(eligible), constants) for trial in trials}
+        used = {trial: self._budget_share([trial], set(eligible), constants) for trial in trials}
         if eligible and sum(used.values()) / len(used) <= 1:
             yield [proposal(set(eligible))]
         hardest = max(trials, key=used.__getitem__)
-        search = NodeSearch(self._graph, eligible, lambda narrow: self._used([hardest], narrow, constants))
+        search = NodeSearch(self._graph, eligible, lambda narrow: self._budget_share([hardest], narrow, constants))
         for aim in _AIMS:
-            narrow = search.narrow(aim, lambda nodes: self._used(trials, nodes, constants))
+            narrow = search.narrow(aim, lambda nodes: self._budget_share(trials, nodes, constants))
             if narrow:
                 yield [proposal(narrow)]
 
@@ -81,7 +84,9 @@ class GraphSearch:
         first = Trials(self._model, worst, plain_cast.task, self._format, budget)
         return [first, *(first.on_batch(batch) for batch in others[: MOST_TRACED - 1])]
 
-    def _used(self, trials: Sequence[Trials], narrow: Collection[Node], constants: Mapping[str, float]) -> float:
+    def _budget_share(
+        self, trials: Sequence[Trials], narrow: Collection[Node], constants: Mapping[str, float]
+    ) -> float:
         """The mean share of the budget that these batches use, with those nodes narrow and those constants moved."""
         number = next(self._run_numbers)
         self._progress(min(number / _USUAL_RUNS, 1), f"Rounding groups of nodes, run {number}")

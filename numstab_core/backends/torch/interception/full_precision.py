@@ -1,5 +1,6 @@
 """Keeps a computation at full precision, even where its code asks for less or holds narrower constants."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -24,14 +25,21 @@ class HeldWide(TorchFunctionMode):
         self._dtype = dtype
         self._narrower = [narrow for narrow in _CASTS.values() if narrow.itemsize < dtype.itemsize]
 
+    def _is_narrow(self, value: Any) -> bool:
+        """Whether an argument is, or is a list that holds, a narrower tensor or dtype."""
+        if isinstance(value, tuple | list):
+            return any(map(self._is_narrow, value))
+        dtype = value.dtype if isinstance(value, Tensor) else value
+        return isinstance(dtype, torch.dtype) and dtype in self._narrower
+
     def _widen(self, value: Any) -> Any:
-        if isinstance(value, torch.dtype) and value in self._narrower:
-            self.was_needed = True
-            return self._dtype
-        if isinstance(value, Tensor) and value.dtype in self._narrower:
-            self.was_needed = True
-            return value.to(self._dtype)
-        return value
+        if not self._is_narrow(value):
+            return value
+        self.was_needed = True
+        return value.to(self._dtype) if isinstance(value, Tensor) else self._dtype
+
+    def _widen_all(self, values: Any) -> Any:
+        return tree_map(self._widen, values) if self._is_narrow(values) else values
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -43,9 +51,12 @@ class HeldWide(TorchFunctionMode):
         # What an op writes to must stay the same tensor.
         is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         written = args[:1] if is_in_place else ()
-        operands, options = tree_map(self._widen, (tuple(args[len(written) :]), kwargs or {}))
-        result = func(*written, *operands, **options)
-        return result if written else tree_map(self._widen, result)
+        operands = self._widen_all(tuple(args[len(written) :]))
+        options = {key: self._widen_all(value) for key, value in (kwargs or {}).items()}
+        autocasting = next((device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)), None)
+        with torch.autocast(autocasting, enabled=False) if autocasting else nullcontext():
+            result = func(*written, *operands, **options)
+        return result if written else self._widen_all(result)
 
 
 class DrawsInFloat32(TorchFunctionMode):

@@ -21,17 +21,19 @@ class PeakWatcher(UnderPrecision):
 
     def __init__(self, precision: Precision, device: torch.device) -> None:
         super().__init__(precision, device)
-        self.peaks: dict[Site, float] = {}  # of results in the format; infinite where one is
+        self.peaks: dict[Site, float] = {}  # of results in the format, and of wider ones that overflow
         self.work: Counter[torch.dtype] = Counter()  # floating-point operations, by the type of the first operand
 
     def handle(self, call: Call) -> Any:
         is_product = call.op in op_names.MATMUL_LIKE and call.operands
         result = self._run_and_count(call) if is_product else super().handle(call)
         value = call.value(result)
-        if value is None or value.dtype != self.narrow or self.narrow == torch.float32:
+        if value is None or call.is_view(value) or isinstance(value, LazyTensor):
             return result
-        if not call.is_view(value) and not isinstance(value, LazyTensor):
+        if value.dtype == self.narrow and self.narrow != torch.float32:
             self.peaks[call.key.site] = max(self.peaks.get(call.key.site, 0.0), _peak(value))
+        elif call.op in op_names.OVERFLOWING and value.detach().max() == math.inf:
+            self.peaks[call.key.site] = math.inf  # the reference may overflow there too, so this batch needs a trace
         return result
 
     def _run_and_count(self, call: Call) -> Any:

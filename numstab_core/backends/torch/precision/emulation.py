@@ -67,7 +67,7 @@ class UnderPrecision(Interceptor):
     def autocast_dtype(self) -> torch.dtype | None:
         """The type that autocast now casts to, or None if it is off.
 
-        Of the switches for the CPU and for CUDA, the one that the model has changed decides.
+        The switches for the CPU and for CUDA were both set by the recipe. If the model has changed one, that decides.
         """
         was_set_on = self.precision.recipe == Recipe.AUTOCAST
         changed = (kind for kind in ("cuda", self.device.type) if torch.is_autocast_enabled(kind) != was_set_on)

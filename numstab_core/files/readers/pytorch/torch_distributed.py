@@ -34,14 +34,14 @@ class _Piece:
     shape: tuple[int, ...]
     data: FileRegion
 
-    def opened(self) -> Entry:
+    def read_entry(self) -> Entry:
         """Read the piece's own header.
 
         That is put off until it is needed, since a thousand ranks make a million pieces.
         """
         with reading_file(self.data.path.name):
             (entry,) = torch_save.read_nested(self.data, ReadOptions())
-            if getattr(entry, "shape", self.shape) != self.shape:
+            if getattr(entry, "shape", self.shape) != self.shape:  # an entry that was skipped has no shape
                 raise DamagedError(f"a piece does not have the shape that {METADATA} gives it")
             return entry
 
@@ -94,7 +94,7 @@ def _tensor(name: str, info: dict[str, Any], stored: dict[tuple[str, tuple[int, 
     )
     if not inside or sum(math.prod(piece.shape) for piece in pieces) != math.prod(shape):
         raise DamagedError(f"the pieces of {name} do not make up its shape, {list(shape)}")
-    first = pieces[0].opened()
+    first = pieces[0].read_entry()
     if not isinstance(first, Tensor | VerbatimTensor):
         is_known = isinstance(first, Skipped) and not first.unread
         return Skipped(name, getattr(first, "reason", "not a tensor"), unread=0 if is_known else math.prod(shape))
@@ -113,7 +113,7 @@ def _read(pieces: tuple[_Piece, ...], dtype: np.dtype[Any], slices: Slices) -> N
         start = np.maximum(low, piece.corner).astype(int)
         stop = np.minimum(high, np.add(piece.corner, piece.shape)).astype(int)
         if (start < stop).all():
-            entry: Any = piece.opened()
+            entry: Any = piece.read_entry()
             first = int(np.ravel_multi_index(tuple(start - piece.corner), piece.shape)) if slices else 0
             with reading_file(piece.data.path.name):
                 overlap = entry.read(first, first + int(np.prod(stop - start)))

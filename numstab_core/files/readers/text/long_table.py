@@ -26,7 +26,7 @@ class TableLayout:
     separator: str
     decimal_mark: str
     width: int  # with the index
-    index: list[list[str]]  # the first cells of each column that is no data
+    index_columns: list[list[str]]  # the first cells of each column that is no data
     has_header: bool
     has_fractions: bool  # without any, a later one could show that the first column is an index
 
@@ -43,17 +43,17 @@ def start_of(text: str) -> str | None:
     return text[:end] if 0 < 2 * end <= len(text) else None
 
 
+def _has_more_than_whole_numbers(body: str, layout: TableLayout) -> bool:
+    return bool(re.search(r"[^-+\d\s,;]|" + re.escape(layout.decimal_mark), body))
+
+
 def parse(text: str, layout: TableLayout) -> NDArray[np.float64] | None:
     """Parse the table's data as a matrix. Returns None if any row needs a closer look."""
     body = _body(text, layout)
-    if (
-        not layout.has_fractions
-        and layout.width > 1
-        and re.search(r"[^-+\d\s,;]|" + re.escape(layout.decimal_mark), body)
-    ):
+    if not layout.has_fractions and layout.width > 1 and _has_more_than_whole_numbers(body, layout):
         return None
     names = [str(column) for column in range(layout.width)]
-    index_width = len(layout.index)
+    index_width = len(layout.index_columns)
     try:
         table = csv.read_csv(
             pa.py_buffer(body.encode(errors="replace")),
@@ -71,7 +71,7 @@ def parse(text: str, layout: TableLayout) -> NDArray[np.float64] | None:
     columns = table.columns[index_width:]
     if layout.width > 1 and all(column.null_count for column in columns) and _has_an_empty_row(table):
         return None
-    if not all(map(_is_index_throughout, layout.index, table.columns)):
+    if not all(map(_is_index_throughout, layout.index_columns, table.columns)):
         return None
     return np.stack([column.to_numpy() for column in columns], 1)
 

@@ -93,7 +93,7 @@ def _parse_long_table(text: str) -> Numbers | None:
         separator=separator,
         decimal_mark=decimal_mark,
         width=width,
-        index=[[row.cells[column] for row in body] for column in range(index_width)],
+        index_columns=[[row.cells[column] for row in body] for column in range(index_width)],
         has_header=header is not None,
         has_fractions=_has_fractions(body, min(index_width + 1, width - 1)),
     )
