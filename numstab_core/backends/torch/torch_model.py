@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
@@ -177,16 +176,14 @@ class TorchModel(BackendModel):
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Tokens] | Raised | None:
         if not hasattr(self.module, "generate"):
             return None
-        with self.generating(batches) as workload:
+        workload = self.workload_for_generating(batches)
+        with in_its_arithmetic(workload):
             return _generated(workload, generate, Interceptor())
 
-    @contextmanager
-    def generating(self, batches: Sequence[Batch]) -> Iterator[Workload]:
+    def workload_for_generating(self, batches: Sequence[Batch]) -> Workload:
         """A copy for `generate`, which uses each weight many times over, and so holds them in memory if it can."""
         is_small = stored_bytes(self.wide_module) <= COPIED_BYTES and can_copy(self.wide_module)
-        workload = self.workload_in_memory(batches) if is_small else fresh(self.workload(batches))
-        with in_its_arithmetic(workload):
-            yield workload
+        return self.workload_in_memory(batches) if is_small else fresh(self.workload(batches))
 
     def workload(self, batches: Sequence[Batch]) -> Workload:
         """The full-precision module with copies of these batches. Make it `fresh` before running it."""
@@ -248,8 +245,7 @@ class TorchCandidate:
         model = self.model
         if not hasattr(model.module, "generate"):
             return None
-        with nullcontext(None) if self.precision.keeps_own_types else model.generating(()) as full_precision:
-            module = self.build_module(full_precision)
+        module = self.build_module(None if self.precision.keeps_own_types else model.workload_for_generating(()))
         return generate_under(Workload(module, self.batches_for(batches)), self.precision, generate, model.device)
 
     def build_module(self, full_precision: Workload | None = None) -> nn.Module:
