@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file
 from torch import nn
 from typer.testing import CliRunner
 
 import numstab_core as ns
 from numstab_core.base.progress import silent
 from numstab_core.cli.main import app
+from numstab_core.results.showing.summaries import format_summaries
 from numstab_core.service import requests, viewing
 from numstab_core.service.access import Access
 from numstab_core.service.working import handlers
@@ -228,10 +230,13 @@ def ask(tmp_path, request, *follow_ups):
     return answer
 
 
-def verdict_on_home(tmp_path, folder, format):
-    steps = requests.ScanMoreFormats((format,)), requests.MeasureSensitivity((format,), (format,))
-    answer = ask(tmp_path, requests.OpenRequest(requests.SourceSpec(str(folder))), *steps)
-    return viewing.view_of(answer, next(iter(answer.runs)), [format]).run.verdicts[format]
+def card_on_home(tmp_path, folder, format):
+    request = requests.OpenRequest(requests.SourceSpec(str(folder)))
+    is_scanned = format in next(iter(ask(tmp_path, request).runs.values())).verdicts
+    scans = [] if is_scanned else [requests.ScanMoreFormats((format,))]
+    answer = ask(tmp_path, request, *scans, requests.MeasureSensitivity((format,), (format,)))
+    (card,) = format_summaries(viewing.view_of(answer, next(iter(answer.runs)), [format]).run)
+    return card
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(1, "safe"), (3e4, "unsafe")])
@@ -248,7 +253,7 @@ def test_the_commands_and_the_pages_agree_on_a_folder(gain, verdict, tmp_path):
         "diff": command_json("diff", folder, "--format", "fp16")["verdict"],
         "Model run": ask(tmp_path, requests.TraceRequest(source)).runs["cast fp16"].verdict,
         "Compare": next(iter(ask(tmp_path, requests.DiffRequest(source, None, format="fp16")).runs.values())).verdict,
-        "Home": verdict_on_home(tmp_path, folder, "fp16"),
+        "Home": card_on_home(tmp_path, folder, "fp16").verdict,
     }
     assert verdicts == dict.fromkeys(verdicts, verdict)
     best = command_json("plan", folder)["fixes"][0]
@@ -268,7 +273,11 @@ def test_home_leaves_embeddings_wide_as_model_run_does(format, tmp_path):
     request = requests.TraceRequest(requests.SourceSpec(str(folder)))
     model_run = list(ask(tmp_path, request, requests.TraceSchemes((format,))).runs.values())[-1]
     assert model_run.verdicts == {format: "safe"}
-    assert verdict_on_home(tmp_path, folder, format) == "safe"
+    card = card_on_home(tmp_path, folder, format)
+    weights = load_file(folder / "model.safetensors")
+    rounded = sum(weight.size for name, weight in weights.items() if name.endswith("proj.weight"))
+    assert card.verdict == "safe"
+    assert card.bytes_before - card.bytes_after == pytest.approx(3 * rounded, rel=0.03)  # less the scales
 
 
 def test_quantize_diff_and_trace_agree_on_a_quantised_folder(tmp_path):

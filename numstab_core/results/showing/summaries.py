@@ -43,6 +43,8 @@ def format_summaries(run: Run) -> list[FormatSummary]:
         unsafe = set(rows["name"][rows["verdict"] == Verdict.UNSAFE].unique())
         risky = set(rows["name"][rows["verdict"] == Verdict.RISKY].unique())
         last_step = at_step(rows)
+        # A tensor that is not judged in the format is not in it, so the size is that of the model that was judged.
+        sizes_after = last_step["bytes_after"].mask(last_step["exempt"], last_step["bytes_before"])
         summaries.append(
             FormatSummary(
                 format=format,
@@ -52,7 +54,7 @@ def format_summaries(run: Run) -> list[FormatSummary]:
                 risky=len(risky - unsafe),
                 min_sqnr_db=float(rows["sqnr_db"][~rows["exempt"]].min(skipna=False)),
                 bytes_before=int(last_step["bytes_before"].sum()),
-                bytes_after=int(last_step["bytes_after"].sum()),
+                bytes_after=int(sizes_after.sum()),
             )
         )
     return summaries
