@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from numstab_core.results.details import Curves
+from numstab_core.results.origins import Cause
 
 MEASURED = ("loss", "grad_norm", "learning_rate", "loss_scale")  # NaN where unknown, too
 # Where a fault can lie, in the order of a step.
@@ -48,3 +49,9 @@ def failures(curves: pd.DataFrame) -> pd.DataFrame:
 def first_failure(curves: pd.DataFrame) -> int | None:
     """Return the number of the first step that failed, if any did."""
     return next(iter(failures(curves)["step"].tolist()), None)
+
+
+def overflowed_format(curves: pd.DataFrame) -> str | None:
+    """Return the format that an op overflowed at the first step that failed, if that was the cause."""
+    origin = next((fault.get("origin") for fault in failures(curves)["fault"]), None)
+    return origin.get("format") if origin and origin.get("cause") == Cause.OVERFLOW else None

@@ -252,6 +252,7 @@ class TrainingDetails(Details, frozen=True):
     curves: Curves
     eps: float | None  # the optimizer's
     unused_formats: list[str] = []  # their verdicts say what would happen, and do not count in the run's
+    overflowed_format: str | None = None  # if an op's overflow is what first made a step fail
 
 
 # The class of the details of each kind of Run.

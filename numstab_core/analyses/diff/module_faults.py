@@ -285,10 +285,8 @@ def _symptoms(fault: ModuleFault) -> list[str]:
     is_result = result_index is not None
     subject = "Its result" if is_result else f"What it passes to {module_text(call[0])}"
     sentences = []
-    if fault.check.how:
-        sentences.append(fault.check.how.replace("It ", f"{subject} ", 1))
-    elif not is_result:
-        sentences.append(f"{subject} is wrong.")
+    if fault.check.how or not is_result:
+        sentences.append(f"{subject} is wrong. {fault.check.how}".strip())
     if fault.pairing.other_masks:
         sentences.append(f"Its argument {fault.pairing.other_masks[0]} already differs.")
     return sentences

@@ -122,7 +122,7 @@ def _with_findings(unjudged: Run, curves: pd.DataFrame, notes: list[dict[str, An
     verdicts = {format: verdict_of(findings, format) for format in (*unjudged.verdicts, *run.verdicts)}
     used = _formats_used(unjudged.table, curves, notes)
     unused = [format for format in verdicts if format not in used]
-    details = TrainingDetails(curve.as_details(curves), eps, unused_formats=unused).as_dict()
+    details = TrainingDetails(curve.as_details(curves), eps, unused, curve.overflowed_format(curves)).as_dict()
     return replace(run, findings=worst_first(as_forecasts(findings, unused)), verdicts=verdicts, details=details)
 
 

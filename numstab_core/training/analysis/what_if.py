@@ -122,9 +122,12 @@ def _forward_overflow(run: Run, format: str) -> str | None:
     beyond = (table["peak"] > FORMATS[format].largest) & (table["max"] > 0)  # a mask's fill is negative
     beyond |= (table["inf"] > 0) & ~table["is_mask"] & (table["dtype"] == format)
     names = table["name"][beyond & table["role"].isin(["activation", "weight"])]
+    if len(names):
+        return str(names.iloc[0])
     # A step that broke between two recorded ones has no rows of its activations, only its finding.
-    failures = (f.name for f in run.findings if f.kind == "non_finite" and f"{format} ends at" in f.message)
-    return str(names.iloc[0]) if len(names) else next(failures, None)
+    if run.kind == RunKind.TRAINING and TrainingDetails.of(run).overflowed_format == format:
+        return next((finding.name for finding in run.findings if finding.kind == "non_finite"), None)
+    return None
 
 
 def forecast(run: Run, setting: MixedPrecision) -> Forecast:
