@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -320,10 +321,11 @@ def test_a_bf16_module_is_run_against_itself_in_bf16(way, tmp_path):
 @pytest.mark.models
 def test_every_command_measures_whispers_words(hub_model, tmp_path):
     whisper = hub_model("openai/whisper-tiny")
-    plan = ns.plan(whisper, format="fp16")
+    clips = sorted(Path(ns.__path__[0], "models/inputs/speech").glob("*.ogg"))[:2]
+    plan = ns.plan(whisper, format="fp16", data=clips)
     assert (plan.met, plan.fixes[0].format) == (True, "fp16")
-    assert ns.diff(whisper, format="fp16").details["output"]["metrics"]["word_error"] == 0
-    result = ns.quantize(whisper, tmp_path / "out", "int4:channel", rounding="nearest")
+    assert ns.diff(whisper, format="fp16", data=clips[0]).details["output"]["metrics"]["word_error"] == 0
+    result = ns.quantize(whisper, tmp_path / "out", "int4:channel", rounding="nearest", data=clips)
     assert "words change" in result.held_out.shortfall
 
 
