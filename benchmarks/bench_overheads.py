@@ -23,13 +23,13 @@ TODAY = "from numstab_core.cli.main import run; run()"
 BEFORE = "from numstab_core.cli.main import app; app()"
 _FIRST_OPENING = """
 import sys, time
-from numstab_core.service.requests import Given, Open
+from numstab_core.service.requests import OpenRequest, SourceSpec
 from numstab_core.service.serving.service import Service
 service = Service(loopback=True)
 if sys.argv[2] == "warm":
     service.warm_up()
 start = time.perf_counter()
-(job := service.ask(Open(Given(sys.argv[1])))).ended.wait()
+(job := service.ask(OpenRequest(SourceSpec(sys.argv[1])))).ended.wait()
 assert job.outcome.runs
 print(time.perf_counter() - start)
 """
