@@ -110,13 +110,10 @@ class TorchModel(BackendModel):
 
     def precision_for(self, asked: Precision) -> Precision:
         """A module that is in the format already is run as it is typed, since a cast could undo its fix."""
-        if (
-            asked.recipe == Recipe.CAST
-            and not asked.layers
-            and asked.format in MODEL_FORMATS
-            and self.own_precision().narrow is asked.narrow
-        ):
-            return self.own_precision()
+        as_typed = self.own_precision()
+        is_plain_cast = asked.recipe == Recipe.CAST and asked.format in MODEL_FORMATS and not asked.layers
+        if is_plain_cast and as_typed.narrow is asked.narrow:
+            return as_typed
         return asked
 
     def own_precision(self) -> Precision:
