@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -64,21 +65,22 @@ def convert(
             progress=progress,
         )
     if as_json:
-        typer.echo(strict_json(vars(done)))
+        typer.echo(strict_json(asdict(done)))
     else:
         _print(done, destination)
     exit_for(done.verdict or Verdict.SAFE, fail_on)
 
 
 def _print(done: "Conversion", destination: Path) -> None:
-    from numstab_core.cli.printing import print_table, say
+    from numstab_core.cli.printing import print_checks, print_table, say
 
     say(f"Wrote {destination}: {size_text(done.bytes_after)} of weights, from {size_text(done.bytes_before)}.", "bold")
     print_table(("format", "tensors"), Counter(done.formats.values()).most_common())
     nodes = done.fp32_nodes
     if nodes:
-        more = f", and {len(nodes) - _NODES_SHOWN:,} more that --json lists" * (len(nodes) > _NODES_SHOWN)
+        more = f", and {len(nodes) - _NODES_SHOWN:,} more that --json lists" if len(nodes) > _NODES_SHOWN else ""
         say(f"In fp32: {', '.join(nodes[:_NODES_SHOWN])}{more}.")
+    print_checks(done.checks)
     for note in done.notes:
         say(note)
 

@@ -31,6 +31,9 @@ ImageOption = Annotated[Path | None, typer.Option(help="A vision model's input: 
 DataOption = Annotated[
     list[Path] | None, typer.Option(metavar="FILE|FOLDER", help="Your own prompts, images, audio or named arrays.")
 ]
+InputSizeOption = Annotated[
+    int | None, typer.Option(metavar="N", help="The tokens, pixels on a side or seconds of the largest built-in input.")
+]
 ActivationsOption = Annotated[
     str | None, typer.Option(metavar="FORMAT", help="Round the layers' inputs too, as in int8:token or fp8:tensor.")
 ]
@@ -57,6 +60,7 @@ def trace(
     text: TextOption = None,
     target: TargetOption = None,
     image: ImageOption = None,
+    input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
     backward: Annotated[bool, typer.Option("--backward", help="Trace the gradients too.")] = False,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
@@ -90,6 +94,7 @@ def trace(
             output_kind=output_kind,
             target=target,
             image=image,
+            input_size=input_size,
             device=device,
             reference=reference,
             progress=progress,
@@ -161,6 +166,7 @@ def plan(
     ] = None,
     target: TargetOption = None,
     image: ImageOption = None,
+    input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     code: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Write the fix's code.")] = None,
@@ -198,6 +204,7 @@ def plan(
             output_kind=output_kind,
             target=target,
             image=image,
+            input_size=input_size,
             device=device,
             progress=progress,
             **thresholds,

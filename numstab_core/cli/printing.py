@@ -14,6 +14,7 @@ from rich.text import Text
 from numstab_core.analyses.plan import saved_plan as plans
 from numstab_core.base.phrases import size_text
 from numstab_core.cli.console import printable
+from numstab_core.results.checks import Check
 from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.run import Run
 from numstab_core.results.showing.kinds import headline, output_text, presentation
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from numstab_core.analyses.stability.stability_report import StabilityReport
 
 _STYLES = {"safe": "green", "risky": "yellow", "unsafe": "bold red", "info": "dim", "pass": "green", "fail": "bold red"}
+_STYLES |= {"passed": "green", "open": "yellow", "failed": "bold red"}
 _SHOWN_OF_EACH_KIND = 3
 _SKIPPED_SHOWN = 3
 _ROWS_SHOWN = 6
@@ -77,6 +79,16 @@ def print_findings(findings: Iterable[Finding]) -> None:
         if len(group) > len(shown):
             say(f"  And {len(group) - len(shown):,} more like it; --json lists them all.")
         say(f"  {worst.advice}", "italic")
+        say()
+
+
+def print_checks(checks: Sequence[Check]) -> None:
+    """Print each check on a line of its own, with what it found."""
+    console = _Console()
+    for check in checks:
+        status = (f"{check.status:7}", _STYLES[check.status])
+        console.print(Text.assemble(status, (f"{check.name}. ", "bold"), printable(check.text)), soft_wrap=True)
+    if checks:
         say()
 
 
@@ -127,6 +139,7 @@ def print_compare(run: Run) -> None:
     if len(run.table):
         _print_worst_pairs(run)
     print_findings(run.findings)
+    print_checks(run.judged_checks)
     print_evidence(run)
 
 
@@ -156,6 +169,7 @@ def print_trace(run: Run) -> None:
         say(remark)
     _print_worst_ops(run)
     print_findings(run.findings)
+    print_checks(run.checks)
     print_evidence(run)
 
 
@@ -217,6 +231,7 @@ def print_plan(plan: plans.Plan, output: Path | None, code: Path | None) -> None
         for fix in plan.fixes
     ]
     print_table(("fix", "", "searched", "held out", "size", "fp32 matmuls", "headroom"), rows, text_columns=2)
+    print_checks(plan.checks)
     sizes = f"Sizes are shares of the {size_text(plan.fp32_bytes)} in fp32. " if plan.fp32_bytes else ""
     say(sizes + plan.evidence)
     if not plan.met:

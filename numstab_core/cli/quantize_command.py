@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ import typer
 
 from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS
 from numstab_core.cli.console import JsonOption, printable, working
-from numstab_core.cli.model_commands import ActivationsOption, DataOption, KeepOption, OutputKindOption
+from numstab_core.cli.model_commands import ActivationsOption, DataOption, InputSizeOption, KeepOption, OutputKindOption
 from numstab_core.cli.threshold_options import (
     HeadroomOption,
     RiskyKlOption,
@@ -37,6 +38,7 @@ def quantize(
     ] = ROUNDINGS[0],
     keep: KeepOption = None,
     data: DataOption = None,
+    input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
     risky_kl: RiskyKlOption = Thresholds.risky_kl,
     unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
@@ -47,24 +49,23 @@ def quantize(
 ) -> None:
     """Write the best mix of formats for a budget, as a folder that from_pretrained loads."""
     from numstab_core.analyses.quantize.quantisation import headline
-    from numstab_core.cli.printing import print_table, say
+    from numstab_core.cli.printing import print_checks, print_table, say
 
     def announce(note: str) -> None:
         print(printable(note), file=sys.stderr)
 
     thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     with working() as progress, redirect_stdout(sys.stderr):
-        from numstab_core.analyses.quantize.quantize import open_for_quantizing, quantize_loaded
+        from numstab_core.analyses.quantize.quantize import QUANTIZE_INPUTS, open_for_quantizing, quantize_loaded
         from numstab_core.analyses.quantize.quantize_options import parse_budget, parse_quantize_settings
         from numstab_core.analyses.trace.calibration import patterns_in
-        from numstab_core.models.inputs.prompt import InputOptions
         from numstab_core.models.sources.model_source import ModelSource
         from numstab_core.models.tasks.registry import OutputOptions
 
         settings = parse_quantize_settings(formats, activations, rounding, patterns_in(keep or ()))
         budget = parse_budget(bits, size, max_kl, settings)
         limits = Thresholds(**thresholds)
-        inputs = InputOptions(apart=True, data=data or None)
+        inputs = replace(QUANTIZE_INPUTS, data=data or None, input_size=input_size)
         loaded, path = open_for_quantizing(
             ModelSource.of(model), destination, inputs, OutputOptions(output_kind), progress
         )
@@ -74,6 +75,7 @@ def quantize(
     else:
         say(f"Wrote {destination}, and loaded it again. {headline(result)}", "bold")
         print_table(("format", "layers"), Counter(result.formats.values()).most_common())
+        print_checks(result.checks)
         for note in result.notes:
             say(note)
     raise typer.Exit(0 if result.met else 1)

@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.engine.slices.of_values import MeasuredTensor, worst_value_slices
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.summary import SumOfSquares
-from numstab_core.results.outcome import CHANGED_INTEGERS, Metric, Outcome, SampleCount
+from numstab_core.results.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, Metric, Outcome, SampleCount
+from numstab_core.results.slices import OutputSlice, SliceMeasure
 from numstab_core.results.vocabulary import Status
+from numstab_core.rules.slices import allowance, can_be_unsafe
 
-FEWEST_VALUES = 8  # in a batch's outputs, or in a part of them, for its SQNR to mean something by itself
 _LARGEST_POWER_OF_TEN = 300  # a float overflows soon after
 
 
@@ -45,7 +47,10 @@ class BatchMetrics:
     seen: tuple[Any, Any] | None = None  # what the task observed of the reference and of the candidate
     own_metric: tuple[float, float] | None = None  # the caller's metric, for the reference and for the candidate
     whole_numbers: tuple[int, int] = (0, 0)  # how many have changed, and how many there are
-    worst_part_db: float | None = None  # the lowest SQNR of a list's items, or of an output's small columns
+    decisions: tuple[int, int] = (0, 0)  # how many logits have changed their sign, and how many are positive
+    tensors: tuple[MeasuredTensor, ...] = ()  # for the slices of values, which are pooled over the batches
+    slices: tuple[OutputSlice, ...] = ()  # the worst of those of logits and integers
+    focus: OutputSlice | None = None  # the task's, with its error here, if it lies in this batch
 
 
 def check_scorable(extent: SampleCount) -> None:
@@ -82,6 +87,7 @@ def pool_batches(batch_metrics: Sequence[BatchMetrics]) -> Outcome:
     if batch_choices:
         kl = mean_of([choices.kl for choices in batch_choices])
         top1 = mean_of([choices.reference == choices.candidate for choices in batch_choices])
+    focus = tuple(batch.focus for batch in batch_metrics if batch.focus)
     figures = {"sqnr_db": lowest_sqnr, "kl": kl, "top1": top1}
     return Outcome(
         status=Status.SCORED,
@@ -90,9 +96,11 @@ def pool_batches(batch_metrics: Sequence[BatchMetrics]) -> Outcome:
         top1=top1.value if top1 else None,
         noise=noise,
         extent=extent,
-        metrics=_integer_metrics(batch_metrics),
+        metrics=_changed_shares(batch_metrics),
         errors={name: figure.error for name, figure in figures.items() if figure and figure.error is not None},
         kl_is_harm=any(batch.kl_is_harm for batch in batch_metrics),
+        slices=focus,
+        focus_error=sum(part.error for part in focus),
     )
 
 
@@ -103,43 +111,40 @@ def _unscored(failed: list[BatchMetrics], extent: SampleCount) -> Outcome:
     return Outcome(first.status, sqnr_db=math.nan, kl=unknown, top1=unknown, shapes=first.shapes, extent=extent)
 
 
-def _integer_metrics(batch_metrics: Sequence[BatchMetrics]) -> dict[str, Metric]:
-    """The share of the output's labels or indices that changed, if it has any."""
-    changed = [batch.whole_numbers[0] for batch in batch_metrics]
-    totals = [batch.whole_numbers[1] for batch in batch_metrics]
-    if not any(totals):
-        return {}
-    return {CHANGED_INTEGERS: replace(ratio_of(changed, totals), cases=sum(totals))}
+def _changed_shares(batch_metrics: Sequence[BatchMetrics]) -> dict[str, Metric]:
+    """The shares of the output's integers and of its logits' decisions that changed, as far as it has those."""
+    counts = {
+        CHANGED_INTEGERS: [batch.whole_numbers for batch in batch_metrics],
+        CHANGED_DECISIONS: [batch.decisions for batch in batch_metrics],
+    }
+    metrics = {}
+    for name, of_batches in counts.items():
+        changed = [count for count, _ in of_batches]
+        totals = [total for _, total in of_batches]
+        if any(totals):
+            metrics[name] = replace(ratio_of(changed, totals), cases=sum(totals))
+    return metrics
 
 
-def worst_error(batch_metrics: Sequence[BatchMetrics]) -> float | None:
-    """The largest relative error of any one batch, or of any part of an output. None if there are no such parts.
+def pool_slices(batch_metrics: Sequence[BatchMetrics]) -> tuple[OutputSlice, ...]:
+    """The slices of all the batches that are the worst under some thresholds, each with its batch in its name."""
+    parts = [replace(part, batch=index) for index, batch in enumerate(batch_metrics) for part in batch.slices]
+    tensors = [replace(tensor, batch=index) for index, batch in enumerate(batch_metrics) for tensor in batch.tensors]
+    parts += worst_value_slices(tensors)
 
-    A pooled SQNR lets large batches, or large parts of one, hide the ruin of small ones. An output of a few values
-    can be near zero by chance, so among those the median batch stands for the worst.
-    """
-    errors: list[float] = []
-    errors_of_few_values: list[float] = []
-    for batch in batch_metrics:
-        sqnrs = [
-            sqnr_db(difference.signal, difference.noise)
-            for name, difference in batch.differences.items()
-            if name not in batch.logits and difference.signal
-        ]
-        if not sqnrs or len(batch_metrics) == 1:  # a lone batch's error is the pooled one
-            continue
-        if batch.extent.values >= FEWEST_VALUES:
-            errors.append(_relative_error(min(sqnrs)))
-        else:
-            errors_of_few_values.append(_relative_error(min(sqnrs)))
-    if errors_of_few_values:
-        errors.append(float(np.median(errors_of_few_values)))
-    errors += [_relative_error(batch.worst_part_db) for batch in batch_metrics if batch.worst_part_db is not None]
-    return max(errors, default=None)
-
-
-def _relative_error(decibels: float) -> float:
-    return 10 ** min(-decibels / 20, _LARGEST_POWER_OF_TEN)
+    worst = []
+    for measure in SliceMeasure:
+        alike = [part for part in parts if part.measure is measure]
+        examples = [part for part in alike if part.is_example]
+        for group in (alike, examples, list(filter(can_be_unsafe, alike))):
+            if group:
+                worst.append(max(group, key=lambda part: part.error))
+                worst.append(max(group, key=lambda part: part.error / allowance(part.size, part.is_strict)))
+    if len(batch_metrics) == 1:
+        return tuple(worst)
+    return tuple(
+        part if part.is_pooled else replace(part, name=f"{part.name} of input {part.batch + 1:,}") for part in worst
+    )
 
 
 def worst_choices(batch_metrics: Sequence[BatchMetrics]) -> list[LogitChoices | None]:

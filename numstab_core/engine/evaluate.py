@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pool_batches
 from numstab_core.engine.executable import Cost, Executable, Execution, Generating, Raised, Tokens
+from numstab_core.engine.reach import WeightUse
 from numstab_core.engine.scorer import Scorer, Scoring, score_execution
 from numstab_core.results.outcome import Outcome, SampleCount
 from numstab_core.results.sites import Site
@@ -58,6 +59,7 @@ class Evaluation:
     align: Align | None = None
     results: list[BatchResult] = field(default_factory=list)  # for the batches that have been run so far
     generation: Generation | None = None
+    weight_use: WeightUse | None = None  # the candidate's, over all the batches
 
     @property
     def batch_metrics(self) -> list[BatchMetrics]:
@@ -118,7 +120,13 @@ def evaluate(
     for batch, expected in zip(batches, reference.run(batches), strict=True):
         scorer = task.scorer(expected.outputs, [batch])
         for evaluation, executions in zip(evaluations, candidate_runs, strict=True):
-            evaluation.results.append(_score_batch(evaluation, batch, expected, scorer, next(executions)))
+            execution = next(executions)
+            evaluation.results.append(_score_batch(evaluation, batch, expected, scorer, execution))
+            if execution.weight_use:
+                evaluation.weight_use = execution.weight_use.together_with(
+                    evaluation.weight_use or execution.weight_use
+                )
+            del execution  # its outputs can be gigabytes
         after_batch(evaluations)
     del candidate_runs  # each holds a copy of the model
     for evaluation in evaluations:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 from numstab_core.base.progress import Progress
 from numstab_core.engine.ops.op_records import GradientKey, GradientRecord, OpRecord
 from numstab_core.engine.precision import Precision
+from numstab_core.engine.reach import WeightUse
 from numstab_core.numerics.formats import Format
 from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.results.run import Skipped
@@ -57,6 +58,7 @@ class Execution:
 
     outputs: Outputs  # empty if the model raised
     raised: Raised | None = None
+    weight_use: WeightUse | None = None  # of a candidate, if its back end has weights that can stay idle
     # From `Executable.run`, where the back end can tell:
     peaks: dict[Site, float] = field(default_factory=dict)  # of results in the format, and of wider ones that overflow
     cost: Cost | None = None
@@ -90,6 +92,14 @@ class Generating(Protocol):
 
     def generate(self, batches: Sequence[Any], generate: Generate) -> list[Tokens] | Raised | None:
         """The tokens for each batch, or None if this model does not generate."""
+
+
+@runtime_checkable
+class MayBeRounded(Protocol):
+    """A reference whose weights may have been cast to 16 bits before numstab got them."""
+
+    def with_lost_bits_redrawn(self) -> Executable:
+        """The model at full precision, with each such value moved at random to one that would round to it."""
 
 
 @runtime_checkable

@@ -7,6 +7,7 @@ import re
 
 from numstab_core.results.vocabulary import OpType
 
+SMALLEST_VOCABULARY = 10_000  # a head this wide is taken to predict tokens
 EPSILON_ATTRIBUTES = ("eps", "variance_epsilon", "epsilon")  # where a norm holds its epsilon
 
 _HEADS = ("lm_head", "head", "classifier")
@@ -58,6 +59,10 @@ def is_in_timm_head(module: str) -> bool:
 
 def is_in_adapter(module: str) -> bool:
     return any(part.startswith("lora_") for part in module.split("."))
+
+
+def is_pooler(module: str) -> bool:
+    return module.rpartition(".")[2] == "pooler"
 
 
 def may_be_router(last_part: str) -> bool:

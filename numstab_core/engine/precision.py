@@ -116,6 +116,11 @@ class Precision:
         return self.model.weights is None
 
     @property
+    def needs_fp32_inputs(self) -> bool:
+        """Whether it is a fix that leaves the model's own inputs in fp32."""
+        return "" in self.modules and self.modules[""].inputs == FP32.name
+
+    @property
     def name(self) -> str:
         """What its verdict is filed under."""
         return self.scheme or self.format

@@ -1,12 +1,25 @@
 """What the engine asks of a task: to score a candidate's outputs against the reference's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from numstab_core.engine.batch_metrics import BatchMetrics
 from numstab_core.engine.executable import Execution, Outputs, Tokens
 from numstab_core.results.outcome import Metric, Outcome, SampleCount
+from numstab_core.results.slices import OutputSlice
 from numstab_core.results.vocabulary import Status
+
+
+@dataclass(frozen=True)
+class InputAxis:
+    """A way in which one batch could be larger: a text's length, or a picture's sides."""
+
+    size: int
+    unit: str  # such as "tokens"
+    limit: int | None  # the model's own, if it declares one
+    dimensions: int  # how many of the tensor's axes grow together
+    resized: Callable[[int], Any]  # gives the batch cut to a size, or repeated up to it
 
 
 class Scorer(Protocol):
@@ -40,6 +53,15 @@ class Scoring(Protocol):
     def size_of(self, batch: Any) -> int:
         """About how many tokens, patches or frames a batch has."""
 
+    def largest_of(self, batches: Sequence[Any]) -> Any:
+        """The batch with the largest examples."""
+
+    def size_text(self, batch: Any) -> str:
+        """The size of a batch's examples, in words that follow "has"."""
+
+    def axes_of(self, batch: Any) -> Sequence[InputAxis]:
+        """The ways in which a batch may be able to grow."""
+
     def scorer(self, outputs: Outputs, batches: Sequence[Any]) -> Scorer:
         """A scorer for these outputs of the reference."""
 
@@ -49,6 +71,9 @@ class Scoring(Protocol):
     def generate(self, model: Any, batch: Any) -> Tokens: ...
 
     def generation_metrics(self, reference: list[Tokens], candidate: list[Tokens]) -> dict[str, Metric]: ...
+
+    def focused_on(self, part: OutputSlice, batch: Any) -> "Scoring":
+        """The same task with this slice's error added to the harm, so that blame and searches look there."""
 
     def for_any_model(self) -> "Scoring":
         """A task that assumes nothing of the outputs, for a model that may name or shape them in its own way."""

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from numstab_core.base.phrases import counted
+from numstab_core.results.slices import OutputSlice
 from numstab_core.results.vocabulary import Status
 from numstab_core.results.wording import sqnr_text
 
@@ -12,7 +13,8 @@ KL_P99 = "kl_p99"
 PERPLEXITY = "perplexity"
 REFERENCE_PERPLEXITY = "reference_perplexity"
 CHANGED_INTEGERS = "changed_whole_numbers"  # the share that changed, of outputs such as labels and indices
-WORST_ERROR = "worst_error"  # of any one batch, as a share of its output or of a small part of that
+CHANGED_DECISIONS = "changed_decisions"  # the share that flip, of logits that may each go through a sigmoid
+WORST_ERROR = "worst_error"  # of any slice, as a share of its spread
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class SampleCount:
     unit: str = "token"  # what such a row is
     guessed: bool = False  # nothing says that those are logits, but they could be
     by_sqnr: int = 0  # how many outputs are scored by their SQNR
+    maybe_independent: bool = False  # the logits are not known to go through a softmax, and are among those outputs
 
     def __add__(self, other: "SampleCount") -> "SampleCount":
         with_rows = self if self.rows else other
@@ -43,6 +46,7 @@ class SampleCount:
             unit=with_rows.unit,
             guessed=with_rows.guessed,
             by_sqnr=max(self.by_sqnr, other.by_sqnr),
+            maybe_independent=with_rows.maybe_independent,
         )
 
     @property
@@ -56,15 +60,17 @@ class SampleCount:
     def notes(self) -> tuple[str, ...]:
         """Sentences that say which output each figure is of, where that is not obvious."""
         notes = []
-        scored_outputs = self.by_sqnr + (1 if self.are_logits else 0)
-        if scored_outputs > 1:
+        by_kl_alone = self.are_logits and not self.maybe_independent
+        if self.by_sqnr + by_kl_alone > 1:
             which = f"the worst of {self.by_sqnr:,} outputs" if self.by_sqnr > 1 else "that of the output"
-            beside_logits = " other than the logits" if self.are_logits else ""
+            beside_logits = " other than the logits" if by_kl_alone else ""
             notes.append(f"The SQNR is {which}{beside_logits}.")
         if self.guessed:
             notes.append(
                 "The output could be logits, so it is judged by KL too. If it is not, give the kind of output."
             )
+        elif self.maybe_independent:
+            notes.append("Nothing says that the logits go through a softmax, so each is judged as a score too.")
         return tuple(notes)
 
 
@@ -85,6 +91,8 @@ class Outcome:
     metrics: dict[str, Metric] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)  # standard errors of the first three figures, by name
     kl_is_harm: bool = True  # False where the logits are a guess, and SQNR is the stricter judge of them
+    slices: tuple[OutputSlice, ...] = ()  # the worst of each kind
+    focus_error: float = 0.0  # of the slice that a trace or a search is looking at, if any
 
     @property
     def scored(self) -> bool:
@@ -97,7 +105,7 @@ class Outcome:
             return math.inf
         kl = (self.kl or 0.0) if self.kl_is_harm else 0.0
         changed_share = self.metrics[CHANGED_INTEGERS].value if CHANGED_INTEGERS in self.metrics else 0.0
-        return kl + (self.noise or 0.0) + changed_share
+        return kl + (self.noise or 0.0) + changed_share + self.focus_error
 
 
 @dataclass(frozen=True)
@@ -111,7 +119,7 @@ class OutputFigures:
     kl: float | None
     top1: float | None
     status: str = Status.SCORED  # a Status
-    shortfall: str = ""  # a sentence for each of the task's own measures that is risky or worse
+    shortfall: str = ""  # a sentence for each slice or measure of the task that is risky or worse
 
     def __post_init__(self) -> None:
         Status.store(self, "status")

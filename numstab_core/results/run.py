@@ -14,6 +14,7 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.base.phrases import counted
 from numstab_core.base.saving import write_file
 from numstab_core.results import container
+from numstab_core.results.checks import Check, checks_in, checks_of_values
 from numstab_core.results.details import DETAILS
 from numstab_core.results.table import from_arrow, values_in
 from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_verdict
@@ -64,6 +65,7 @@ class Run:
     thresholds: Thresholds = field(default_factory=Thresholds)
     details: dict[str, Any] = field(default_factory=dict)  # particular to `kind`; results/details.py has the types
     coverage: Coverage = field(default_factory=Coverage)
+    judged_checks: tuple[Check, ...] = ()  # the judge's, in a trace or a diff
 
     def __post_init__(self) -> None:
         RunKind.store(self, "kind")
@@ -78,6 +80,16 @@ class Run:
             used = (verdict for format, verdict in self.verdicts.items() if format not in unused)
             return worst_verdict([*used, verdict_of(self.findings)]).value
         return worst_verdict(self.verdicts.values()).value
+
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        """What the verdict rests on. It is safe only if all of these have passed.
+
+        Those of stored values follow from the findings, since their formats and thresholds can be changed afterwards.
+        """
+        if "output" in self.details:
+            return self.judged_checks
+        return checks_of_values(self.findings, self.coverage.measured, list(self.details.get("outputs", ())))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .numstab file, which `load` and the dashboard open."""
@@ -109,6 +121,7 @@ def conclusions(run: Run) -> dict[str, Any]:
         "kind": run.kind,
         "source": run.source,
         "verdicts": run.verdicts,
+        "checks": [vars(check) for check in run.checks],
         "evidence": run.evidence,
         "coverage": vars(run.coverage),
         "thresholds": vars(run.thresholds),
@@ -142,6 +155,7 @@ def from_content(content: container.Content) -> Run:
         thresholds=Thresholds(**header["thresholds"]),
         details=dict(header["details"]),
         coverage=coverage,
+        judged_checks=checks_in(header),
     )
     DETAILS[run.kind].of(run)  # raises if they are not of their types
     if {*table["verdict"].unique()} - {*Verdict}:

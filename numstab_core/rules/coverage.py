@@ -1,11 +1,12 @@
 """Was all of it measured? A verdict covers everything that the user gave, so what is unknown counts against it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from numstab_core.base.phrases import counted
 from numstab_core.results.run import Coverage, Run, Skipped
 from numstab_core.results.table import values_in
-from numstab_core.results.verdicts import worst_first, worst_verdict
+from numstab_core.results.verdicts import Finding, worst_first, worst_verdict
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 
@@ -34,6 +35,11 @@ def unread(case: Unread) -> FindingText:
         "The verdict says nothing of what was not measured. Open that by itself, in a form that numstab reads, or "
         "give only the files that you mean.",
     )
+
+
+def unknown_findings(skipped: Iterable[Skipped]) -> list[Finding]:
+    """The finding for those of the skipped items that leave something unknown, if any do."""
+    return list(UNREAD.findings(Unread([entry for entry in skipped if entry.unread])))
 
 
 def is_mostly_unknown(coverage: Coverage) -> bool:

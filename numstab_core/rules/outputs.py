@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass, replace
 
+from numstab_core.base.phrases import listed
 from numstab_core.results.origins import NonFiniteOrigin
-from numstab_core.results.outcome import CHANGED_INTEGERS, KL_P99, WORST_ERROR, Outcome
+from numstab_core.results.outcome import CHANGED_INTEGERS, Outcome, OutputFigures
 from numstab_core.results.sites import Site
-from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.slices import OutputSlice
+from numstab_core.results.verdicts import Thresholds, worst_first
 from numstab_core.results.vocabulary import Severity, Status, Verdict
 from numstab_core.results.wording import sqnr_text
+from numstab_core.rules import slices
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.running.nan_causes import ORIGIN, FirstNonFinite
-from numstab_core.rules.task_measures import CONFIDENT_STANDARD_ERRORS, beyond_limits, unsure
+from numstab_core.rules.task_measures import CONFIDENT_STANDARD_ERRORS, beyond_limits, too_few_cases, unsure
 
-_ERROR_SIZE_METRICS = (KL_P99, WORST_ERROR, CHANGED_INTEGERS)  # the metrics that blame accounts for
+_ERROR_SIZE_METRICS = (CHANGED_INTEGERS,)  # the metrics that blame accounts for
 _FEWEST_TOKENS = 300  # that many miss, one time in twenty, what goes wrong at one token in a hundred
 
 
@@ -28,6 +31,21 @@ class OutputCase:
     @property
     def location(self) -> Location:
         return Location(format=self.format)
+
+    @property
+    def worst_slice(self) -> OutputSlice | None:
+        return slices.worst_slice(self.outcome.slices, self.thresholds)
+
+    @property
+    def hidden_slice(self) -> OutputSlice | None:
+        """The worst slice, if its verdict is worse than the means over the whole output give."""
+        part = self.worst_slice
+        if part is None:
+            return None
+        by_means = [_severity_by_kl(self)]
+        if self.outcome.noise is not None:
+            by_means.append(_severity_by_sqnr(self))
+        return part if _severity_of_worst_slice(self).rank > max(severity.rank for severity in by_means) else None
 
 
 # These rules always decide the verdict. A finding is shown if no op is to blame, or if in ALWAYS_SHOWN_KINDS.
@@ -143,6 +161,50 @@ def far_if_logits(output: OutputCase) -> FindingText:
     )
 
 
+def _severity_of_worst_slice(output: OutputCase) -> Severity:
+    part = output.worst_slice
+    return slices.slice_severity(part, output.thresholds) if part else Severity.INFO
+
+
+@OUTPUT.rule(
+    "slice",
+    _severity_of_worst_slice,
+    when=lambda output: output.hidden_slice,
+    basis="The limits of slices have their reasons in slices.py.",
+)
+def ruined_slice(output: OutputCase) -> FindingText:
+    assert output.worst_slice
+    return FindingText(
+        f"The {slices.slice_text(output.worst_slice)}, which the figures for the whole output hide.",
+        "A trace looks for the cause in that slice, and `numstab plan` for a fix that mends it.",
+    )
+
+
+def _unsure_means(output: OutputCase) -> list[str]:
+    """A clause for the KL or the SQNR, if it is within its limit but its confidence interval is not."""
+    outcome = output.outcome
+    thresholds = output.thresholds
+    margins = {name: CONFIDENT_STANDARD_ERRORS * error for name, error in outcome.errors.items()}
+    clauses = []
+    kl = outcome.kl or 0
+    if not outcome.extent.guessed and kl <= thresholds.risky_kl < kl + margins.get("kl", 0):
+        clauses.append(f"the KL of {kl:.2g} is too close to its limit of {thresholds.risky_kl:g} to be sure")
+    sqnr_db = outcome.sqnr_db
+    if outcome.noise is not None and sqnr_db >= thresholds.risky_sqnr_db > sqnr_db - margins.get("sqnr_db", 0):
+        limit = f"{thresholds.risky_sqnr_db:g} dB"
+        clauses.append(f"the SQNR of {sqnr_db:.1f} dB is too close to its limit of {limit} to be sure")
+    return clauses
+
+
+_INTERVAL_BASIS = "A figure whose 95% confidence interval includes its limit has not been shown to be within it."
+_MORE_DATA = "Give more inputs, which narrows the interval."
+
+
+@OUTPUT.rule("uncertain", Severity.RISKY, when=_unsure_means, basis=_INTERVAL_BASIS)
+def unsure_mean(output: OutputCase) -> FindingText:
+    return FindingText(f"On these inputs, {listed(_unsure_means(output))}.", _MORE_DATA)
+
+
 @OUTPUT.rule(
     "task_measure",
     lambda output: beyond_limits(output.outcome.metrics, output.thresholds)[0].severity,
@@ -154,8 +216,30 @@ def worse_at_its_task(output: OutputCase) -> FindingText:
     return FindingText(" ".join(measure.sentence for measure in beyond), beyond[0].advice)
 
 
-# The kinds of finding that are shown even when an op is to blame.
-ALWAYS_SHOWN_KINDS = {far_if_logits.kind, worse_at_its_task.kind}
+@OUTPUT.rule(
+    "uncertain_task",
+    Severity.RISKY,
+    when=lambda output: any(unsure(output.outcome.metrics, output.thresholds)),
+    basis=_INTERVAL_BASIS,
+)
+def unsure_at_its_task(output: OutputCase) -> FindingText:
+    return FindingText(f"On these inputs, the {listed(unsure(output.outcome.metrics, output.thresholds))}.", _MORE_DATA)
+
+
+# The kinds of finding that a mean over the output does not show. They are given even when an op is to blame.
+BEYOND_THE_MEANS = {rule.kind for rule in (ruined_slice, unsure_mean, worse_at_its_task, unsure_at_its_task)}
+ALWAYS_SHOWN_KINDS = BEYOND_THE_MEANS | {far_if_logits.kind}
+
+
+def shortfalls(output: OutputCase) -> list[str]:
+    """A sentence for each thing that is held against an output, beside its mean KL and SQNR."""
+    return [finding.message for finding in worst_first(OUTPUT.findings(output)) if finding.kind in BEYOND_THE_MEANS]
+
+
+def main_figures(outcome: Outcome, thresholds: Thresholds) -> OutputFigures:
+    """The outcome's main figures, with what else is held against it."""
+    shortfall = " ".join(shortfalls(OutputCase(outcome, thresholds, format="")))
+    return OutputFigures(outcome.sqnr_db, outcome.kl, outcome.top1, outcome.status, shortfall)
 
 
 @dataclass(frozen=True)
@@ -180,6 +264,31 @@ def doubtful_reference(case: DoubtfulReference) -> FindingText:
         f"that in fp64 failed: {case.reason.rstrip('.')}.",
         "Scale that op's operand down, or try again where the model can run in fp64, such as with fewer or shorter "
         "inputs.",
+    )
+
+
+@dataclass(frozen=True)
+class RoundedReference:
+    """A model that was cast beforehand and is its own reference, run with other guesses at the bits that it lost."""
+
+    redrawn: OutputCase
+    location = Location()
+
+
+ROUNDED_REFERENCE: RuleTable[RoundedReference] = RuleTable()
+
+
+@ROUNDED_REFERENCE.rule(
+    "rounded_reference",
+    Severity.RISKY,
+    when=lambda case: verdict_by_error_size(case.redrawn) is not Verdict.SAFE,
+    basis="The original had other bits there, so its output is about as far away as that of a guess is.",
+)
+def rounded_reference(case: RoundedReference) -> FindingText:
+    return FindingText(
+        f"The model was cast to {case.redrawn.format} beforehand, and its output depends on the bits that its weights "
+        "or buffers lost then. So it may be far from the original's already.",
+        "Trace the model from before the cast, or diff this one against that.",
     )
 
 
@@ -219,24 +328,12 @@ def verdict_by_error_size(output: OutputCase) -> Verdict:
 
 
 def too_little_data(output: OutputCase) -> list[str]:
-    """The reasons why more inputs could change the verdict. They are shown, and leave the verdict as it is."""
+    """The reasons why more inputs could change the verdict."""
     outcome = output.outcome
-    thresholds = output.thresholds
     if not outcome.scored:
         return []
     reasons = []
     sample = outcome.extent
     if sample.unit == "token" and 0 < sample.rows < _FEWEST_TOKENS and not sample.guessed:
         reasons.append(f"a sample of {sample} says little about a model's rare cases")
-
-    margins = {name: CONFIDENT_STANDARD_ERRORS * error for name, error in outcome.errors.items()}
-    kl = outcome.kl or 0
-    kl_margin = margins.get("kl", 0)
-    if kl_severity(kl - kl_margin, thresholds) is not kl_severity(kl + kl_margin, thresholds):
-        reasons.append(f"the KL of {kl:.2g} is too close to a limit to be sure")
-    if outcome.noise is not None and "sqnr_db" in margins:
-        at_worst = sqnr_severity(outcome.sqnr_db - margins["sqnr_db"], thresholds)
-        at_best = sqnr_severity(outcome.sqnr_db + margins["sqnr_db"], thresholds)
-        if at_worst is not at_best:
-            reasons.append(f"the SQNR of {outcome.sqnr_db:.1f} dB is too close to a limit to be sure")
-    return [*reasons, *unsure(outcome.metrics, thresholds)]
+    return [*reasons, *_unsure_means(output), *too_few_cases(outcome.metrics, output.thresholds)]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from numstab_core.base.phrases import counted
-from numstab_core.results.outcome import CHANGED_INTEGERS, KL_P99, WORST_ERROR, Metric, Outcome, OutputFigures
+from numstab_core.numerics.intervals import wilson_interval
+from numstab_core.results.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, Metric
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 
@@ -37,6 +38,7 @@ def _of_answers(sentence: str, ideal: float = 0.0) -> Limit:
 LIMITS = {
     "changed_labels": _of_answers("{:.1%} of the labels change."),
     CHANGED_INTEGERS: _of_answers("{:.1%} of the integer outputs change."),
+    CHANGED_DECISIONS: _of_answers("Read as independent scores, {:.1%} of the logits' positive decisions flip."),
     "changed_spans": _of_answers("{:.1%} of the answers' spans change."),
     "word_error": _of_answers("{:.1%} of the transcripts' words change."),
     "lost_boxes": _of_answers("{:.1%} of the boxes are lost."),
@@ -82,7 +84,7 @@ class ExceededLimit(NamedTuple):
 
 
 def _limit_for(name: str, metric: Metric, thresholds: Thresholds) -> Limit | None:
-    """Return a measure's limit, or None if it is only reported. Some limits follow the user's thresholds."""
+    """Return a measure's limit, or None if it is only reported. The caller's metric has the user's thresholds."""
     if metric.ideal is not None:
         return Limit(
             f"Your metric is {{:.4g}}, where the reference scores {metric.ideal:.4g} against itself.",
@@ -90,20 +92,6 @@ def _limit_for(name: str, metric: Metric, thresholds: Thresholds) -> Limit | Non
             unsafe=thresholds.unsafe_metric,
             basis="risky_metric and unsafe_metric.",
             ideal=metric.ideal,
-        )
-    if name == KL_P99:
-        return Limit(
-            "One token in a hundred moves by a KL of {:.2g} or more.",
-            risky=thresholds.unsafe_kl,
-            unsafe=math.inf,
-            basis="One token in a hundred may not move by what would be unsafe for the mean.",
-        )
-    if name == WORST_ERROR:
-        return Limit(
-            "On the worst input, the error is {:.0%} of the output, or of one part of it.",
-            risky=10 ** (-thresholds.risky_sqnr_db / 20),
-            unsafe=10 ** (-thresholds.unsafe_sqnr_db / 20),
-            basis="The limits of SQNR, so that an input gets the same verdict among others as it does alone.",
         )
     return LIMITS.get(name)
 
@@ -117,27 +105,34 @@ def _limited(metrics: Mapping[str, Metric], thresholds: Thresholds) -> Iterator[
 
 
 def _interval(metric: Metric, limit: Limit) -> tuple[float, float]:
-    """Return the confidence interval of a measure's distance from its ideal.
+    """Return the confidence interval of a measure's distance from its ideal, by its standard error.
 
-    For a share it is Wilson's interval, which also holds for few cases and for none.
+    That error is taken between inputs, since one near tie can change all the words of a transcript after it.
     """
     distance = abs(metric.value - limit.ideal)
-    if not metric.cases or not distance <= 1:
-        return distance - CONFIDENT_STANDARD_ERRORS * (metric.error or 0), distance + CONFIDENT_STANDARD_ERRORS * (
-            metric.error or 0
-        )
-    pull = CONFIDENT_STANDARD_ERRORS**2 / metric.cases
-    reach = math.sqrt(pull * distance * (1 - distance) + pull**2 / 4)
-    return (distance + pull / 2 - reach) / (1 + pull), (distance + pull / 2 + reach) / (1 + pull)
+    margin = CONFIDENT_STANDARD_ERRORS * (metric.error or 0)
+    return distance - margin, distance + margin
+
+
+def _least_distance(metric: Metric, limit: Limit) -> float:
+    """Return how far a measure surely is from its ideal. A share of a few cases is not sure even if they all agree."""
+    distance = abs(metric.value - limit.ideal)
+    if not metric.cases:
+        return distance
+    by_cases, _ = wilson_interval(min(distance, 1), metric.cases, CONFIDENT_STANDARD_ERRORS)
+    return min(by_cases, _interval(metric, limit)[0])
 
 
 def _severity(metric: Metric, limit: Limit) -> Severity:
     """Judge one measure. A share is unsafe only with confidence, so one changed label in five is just risky."""
-    distance = abs(metric.value - limit.ideal)
-    least_distance = _interval(metric, limit)[0] if metric.cases else distance
-    if math.isnan(least_distance) or least_distance > limit.unsafe:
+    if math.isnan(metric.value) or _least_distance(metric, limit) > limit.unsafe:
         return Severity.UNSAFE
-    return Severity.RISKY if distance > limit.risky else Severity.INFO
+    return Severity.RISKY if abs(metric.value - limit.ideal) > limit.risky else Severity.INFO
+
+
+def judged_measures(metrics: Mapping[str, Metric], thresholds: Thresholds) -> list[str]:
+    """Return a sentence for each measure that has a limit."""
+    return [limit.sentence.format(metric.value) for _, metric, limit in _limited(metrics, thresholds)]
 
 
 def beyond_limits(metrics: Mapping[str, Metric], thresholds: Thresholds) -> list[ExceededLimit]:
@@ -157,20 +152,18 @@ def share_of_limits(metrics: Mapping[str, Metric], thresholds: Thresholds) -> fl
 
 
 def unsure(metrics: Mapping[str, Metric], thresholds: Thresholds) -> Iterator[str]:
-    """Yield a clause for each measure whose confidence interval spans its risky limit."""
+    """Yield a clause for each measure that is within its risky limit, but whose confidence interval is not."""
     for name, metric, limit in _limited(metrics, thresholds):
-        low, high = _interval(metric, limit)
-        if low <= limit.risky < high:
-            words = name.replace("_", " ")
-            if metric.cases and not limit.ideal:
+        _, farthest = _interval(metric, limit)
+        if abs(metric.value - limit.ideal) <= limit.risky < farthest:
+            yield f"{name.replace('_', ' ')} of {metric.value:.3g} is too close to its limit to be sure"
+
+
+def too_few_cases(metrics: Mapping[str, Metric], thresholds: Thresholds) -> Iterator[str]:
+    """Yield a clause for each share that has too few cases to show a change as rare as its limit."""
+    for name, metric, limit in _limited(metrics, thresholds):
+        if metric.cases and not limit.ideal and metric.value <= 1:
+            low, high = wilson_interval(metric.value, metric.cases, CONFIDENT_STANDARD_ERRORS)
+            if low <= limit.risky < high:
                 cases = counted(metric.cases, "case")
-                share = f"{max(low, 0):.1%} to {high:.1%}"
-                yield f"with only {cases}, the true share of {words} may be {share}"
-            else:
-                yield f"{words} is too close to a limit to be sure"
-
-
-def main_figures(outcome: Outcome, thresholds: Thresholds) -> OutputFigures:
-    """The outcome's main figures, with a sentence for each of its task's measures that is beyond its limit."""
-    shortfall = " ".join(measure.sentence for measure in beyond_limits(outcome.metrics, thresholds))
-    return OutputFigures(outcome.sqnr_db, outcome.kl, outcome.top1, outcome.status, shortfall)
+                yield f"with only {cases}, the true share of {name.replace('_', ' ')} may be {low:.1%} to {high:.1%}"

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from numstab_core.results.checks import Check
+
 
 @dataclass(frozen=True)
 class Conversion:
@@ -15,3 +17,4 @@ class Conversion:
     notes: tuple[str, ...]
     fp32_nodes: tuple[str, ...] = ()  # of an ONNX graph: those that were kept wide
     verdict: str | None = None  # of a written graph, which was run against the original
+    checks: tuple[Check, ...] = ()  # that this verdict rests on

@@ -28,7 +28,7 @@ from numstab_core.results.details import OutputScore
 from numstab_core.results.showing.figures import score_text
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe
-from numstab_core.rules.task_measures import beyond_limits
+from numstab_core.rules.outputs import shortfalls
 
 _FP16 = FORMATS["fp16"]
 _MOST_OBJECTIONS = 3
@@ -80,6 +80,7 @@ def convert_graph(
         notes=(*_verdict_notes(judgement), *model.notes),
         fp32_nodes=precision.graph.wide_nodes if precision.graph else (),
         verdict=judgement.verdict.value,
+        checks=judgement.checks,
     )
 
 
@@ -89,7 +90,7 @@ def _verdict_notes(judgement: Judgement) -> list[str]:
     figures = f"{score_text(OutputScore.of(outcome), {})}, on {counted(len(judgement.evaluation.batches), 'input')}"
     return [
         f"The written file is {judgement.verdict} when it is rounded as on a GPU: {figures}.",
-        *(measure.sentence for measure in beyond_limits(outcome.metrics, judgement.output.thresholds)),
+        *shortfalls(judgement.output),
         *(finding.message for finding in judgement.objections[:_MOST_OBJECTIONS]),
     ]
 

@@ -6,21 +6,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numstab_core.analyses.diff.model_pair import ModelPair
-from numstab_core.engine.judge import Judgement
+from numstab_core.engine.judge import Judgement, inputs_text
 from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.results.checks import held_against
 from numstab_core.results.details import CompareDetails, OutputScore, Unmatched
 from numstab_core.results.outcome import CHANGED_INTEGERS
 from numstab_core.results.run import Run, Skipped
 from numstab_core.results.showing.figures import score_text
+from numstab_core.results.slices import SliceMeasure
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, verdict_of, worst_verdict
 from numstab_core.results.vocabulary import RunKind, Status, Verdict
 from numstab_core.results.wording import module_text
 from numstab_core.rules import ports
-from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.outputs import OUTPUT
+from numstab_core.rules.coverage import unknown_findings, with_coverage
+from numstab_core.rules.outputs import OUTPUT, shortfalls
 from numstab_core.rules.rule import Location
-from numstab_core.rules.task_measures import beyond_limits
 
 # The kinds of finding that say that the two models part at a module.
 _DIVERGENCES = (ports.other_mathematics.kind, ports.fewer_bits.kind, ports.overflows.kind)
@@ -50,6 +51,7 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
     )
     evidence = (
         f"{outcome.extent}, against the reference in fp32, on CPU.",
+        inputs_text(judgement.evaluation),
         *explanation.evidence,
         *model.notes,
         "Other inputs were not checked.",
@@ -70,6 +72,7 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
         skipped=tuple(dict.fromkeys((*judgement.unread, *explanation.unread))),
         thresholds=judgement.output.thresholds,
         details=details.as_dict(),
+        judged_checks=held_against(judgement.checks, [*explanation.findings, *unknown_findings(explanation.unread)]),
     )
     return with_coverage(run)
 
@@ -96,7 +99,8 @@ def _output_findings(
         return [replace(OUTPUT.choose(judgement.output), format=pair.format)]
     worst_row = max(explanation.rows, key=_harm_of_row, default=None)
     other_metrics = {name: metric for name, metric in outcome.metrics.items() if name != CHANGED_INTEGERS}
-    without_integers = replace(outcome, metrics=other_metrics)
+    other_slices = tuple(part for part in outcome.slices if part.measure is not SliceMeasure.CHANGED)
+    without_integers = replace(outcome, metrics=other_metrics, slices=other_slices)
     case = ports.PortOutput(
         location=Location(format=pair.format),
         severity=judgement.output_severity,
@@ -126,7 +130,7 @@ def _figures_text(judgement: Judgement) -> str:
     text = score_text(OutputScore.of(outcome), {})
     if outcome.shapes:
         text += ", {} for the reference's {}".format(*outcome.shapes)
-    beyond = beyond_limits(outcome.metrics, judgement.output.thresholds)
+    beyond = shortfalls(judgement.output)
     if beyond:
-        text += f". {beyond[0].sentence.rstrip('.')}"
+        text += f". {beyond[0].rstrip('.')}"
     return text

@@ -8,10 +8,14 @@ from numstab_core.analyses.defaults import MAX_KL, MIN_SQNR_DB
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.settings import with_changes
 from numstab_core.results.outcome import Outcome, SampleCount
+from numstab_core.results.slices import OutputSlice
 from numstab_core.results.verdicts import Thresholds
+from numstab_core.rules.slices import share_of_limit, worst_slice
 from numstab_core.rules.task_measures import share_of_limits
 
-_WORST_BELOW_MEAN_DB = 5  # as between the usual budget for the whole output and the usual limit for its worst batch
+# As between the usual budget for the whole output, and the usual limit for its worst example.
+_WORST_BELOW_MEAN_DB = 5
+_WORST_OVER_MEAN_KL = 5
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,18 @@ class ErrorBudget:
     thresholds: Thresholds = field(default_factory=Thresholds)  # by which the fixed model must be judged safe
 
     def used(self, outcome: Outcome) -> float:
-        """The share of the budget that this error takes. The task's own measures count against their risky limits."""
+        """The share of the budget that this error takes. Slices and the task's measures have their risky limits."""
+        of_slices = (share_of_limit(part, self.thresholds) for part in outcome.slices)
+        return max([self._used_by_the_whole(outcome), *of_slices])
+
+    def hidden_slice(self, outcome: Outcome) -> OutputSlice | None:
+        """The slice that is furthest past its limit, if the whole output is nearer to its own."""
+        part = worst_slice(outcome.slices, self.thresholds)
+        if part and share_of_limit(part, self.thresholds) > max(self._used_by_the_whole(outcome), 1):
+            return part
+        return None
+
+    def _used_by_the_whole(self, outcome: Outcome) -> float:
         if not outcome.scored:
             return math.inf
         shares = [share_of_limits(outcome.metrics, self.thresholds)]
@@ -64,7 +79,8 @@ def _loosened_for(max_kl: float | None, min_sqnr_db: float | None) -> Thresholds
     """The usual thresholds, moved as far as it takes for an error within a looser budget to count as safe."""
     thresholds = Thresholds()
     if max_kl is not None and max_kl > thresholds.risky_kl:
-        thresholds = replace(thresholds, risky_kl=max_kl, unsafe_kl=thresholds.unsafe_kl * max_kl / thresholds.risky_kl)
+        risky = _WORST_OVER_MEAN_KL * max_kl
+        thresholds = replace(thresholds, risky_kl=risky, unsafe_kl=thresholds.unsafe_kl * risky / thresholds.risky_kl)
     if min_sqnr_db is not None:
         risky = max(min(thresholds.risky_sqnr_db, min_sqnr_db - _WORST_BELOW_MEAN_DB), 0)
         thresholds = replace(thresholds, risky_sqnr_db=risky, unsafe_sqnr_db=min(thresholds.unsafe_sqnr_db, risky))

@@ -80,7 +80,10 @@ def describe_fix(precision: Precision) -> tuple[FixKind, str, set[str]]:
     }
     if not in_fp32:
         return FixKind.CAST, f"Cast it to {format} as it is.", set()
-    return FixKind.KEEP, f"Run it in {format}, with {_fp32_parts_text(in_fp32)} in fp32.", set(in_fp32)
+    summary = f"Run it in {format}, with {_fp32_parts_text(in_fp32)} in fp32."
+    if precision.needs_fp32_inputs:
+        summary += " Any floating-point inputs must stay in fp32, and it raises on 16-bit ones."
+    return FixKind.KEEP, summary, set(in_fp32)
 
 
 def _fp32_parts_text(modules: dict[str, SiteFormats]) -> str:

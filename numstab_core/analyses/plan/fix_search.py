@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from numstab_core.analyses.plan.budget import ErrorBudget
+from numstab_core.analyses.plan.leads import Leads
 from numstab_core.analyses.plan.saved_plan import FixKind
-from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.precision import Precision
 from numstab_core.results.sites import Site
 
@@ -46,7 +45,7 @@ class FixSearch(Protocol):
     def overflow_in_reference(self) -> Site | None:
         """An op that the search has seen overflow in fp32 too."""
 
-    def rounds(self, plain_cast: Evaluation, budget: ErrorBudget) -> Iterator[list[Proposal]]:
+    def rounds(self, leads: Leads) -> Iterator[list[Proposal]]:
         """Ever more cautious proposals. The plan stops asking after a round in which one is verified."""
 
     def describe(self, precision: Precision) -> Description: ...

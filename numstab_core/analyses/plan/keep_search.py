@@ -176,7 +176,13 @@ class _Search:
     def uses_the_format(self, trial: TracedRun) -> bool:
         """Whether anything is left in the format. A model with no float input and no matrix has nothing to leave."""
         is_bare = not self.structure.matrices("") and trial.precision.modules[""].inputs != FP32.name
-        return is_bare or any(map(self.is_narrow, trial.ops))
+        with_own_ops = (
+            self.structure.modules[name] for name, formats in trial.precision.modules.items() if formats.own_ops
+        )
+        stores_matrices = any(
+            weight.dim() > 1 for module in with_own_ops for weight in module.parameters(recurse=False)
+        )
+        return is_bare or stores_matrices or any(map(self.is_narrow, trial.ops))
 
     def is_narrow(self, op: OpRecord) -> bool:
         return op.format == self.format

@@ -7,20 +7,19 @@ from itertools import count
 from typing import NamedTuple
 
 from numstab_core.analyses.plan import fix_kinds
-from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.analyses.plan.fix_search import Description, Proposal
 from numstab_core.analyses.plan.keep_search import SearchContext, search_fp32_modules
+from numstab_core.analyses.plan.leads import Leads
 from numstab_core.analyses.plan.rescaling import find_rescale
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.torch.structure import ModuleTree, stored_bytes
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.engine.evaluate import Evaluation, measure
+from numstab_core.engine.evaluate import measure
 from numstab_core.engine.ops.op_records import OpRecord, by_site
 from numstab_core.engine.precision import Precision, other_16_bit_format
 from numstab_core.engine.tracing.blame import assign_blame
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
-from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.sites import Site
 from numstab_core.rules.task_measures import LIMITS
@@ -56,16 +55,16 @@ class ModuleSearch:
         kind, summary, modules = fix_kinds.describe_fix(precision)
         return Description(kind, summary, self._structure.in_order(modules))
 
-    def rounds(self, plain_cast: Evaluation, budget: ErrorBudget) -> Iterator[list[Proposal]]:
-        yield self._proposals(plain_cast, budget)
+    def rounds(self, leads: Leads) -> Iterator[list[Proposal]]:
+        yield self._proposals(leads)
 
-    def _proposals(self, plain_cast: Evaluation, budget: ErrorBudget) -> list[Proposal]:
-        """Search on the few batches on which the plain cast does worst."""
-        worst = [plain_cast.batches[index] for index in worst_batches(plain_cast, HEADROOM_BITS)]
-        baseline = Baseline(self._model, plain_cast.task, worst)
+    def _proposals(self, leads: Leads) -> list[Proposal]:
+        """Search on the few batches on which the model has done worst."""
+        worst = [leads.plain_cast.batches[index] for index in leads.worst_batches()]
+        baseline = Baseline(self._model, leads.task, worst)
         format = self.plain_cast.format
-        asked = _Trials(baseline, plain_cast, budget, _IN_ASKED_FORMAT, stage_progress(self._progress, 0, 0.7))
-        other = _Trials(baseline, plain_cast, budget, _IN_OTHER_FORMAT, stage_progress(self._progress, 0.7, 1))
+        asked = _Trials(baseline, leads, _IN_ASKED_FORMAT, stage_progress(self._progress, 0, 0.7))
+        other = _Trials(baseline, leads, _IN_OTHER_FORMAT, stage_progress(self._progress, 0.7, 1))
         proposals, self.why_none = self._in_format(format, asked)
         alternatives, _ = self._in_format(other_16_bit_format(format), other)
         return proposals + alternatives
@@ -92,18 +91,19 @@ class ModuleSearch:
 class _Trials:
     """Runs and rates the fixes that the search for modules to keep wants to try."""
 
-    def __init__(
-        self, baseline: Baseline, plain_cast: Evaluation, budget: ErrorBudget, limits: _RunLimits, progress: Progress
-    ) -> None:
+    def __init__(self, baseline: Baseline, leads: Leads, limits: _RunLimits, progress: Progress) -> None:
         self.baseline = baseline
-        self.budget = budget
+        self.budget = leads.budget
+        self._forecast_peaks = leads.forecast_peaks
         self.limits = limits
         self._progress = progress
         self._run_numbers = count()
-        # A few batches cannot show a share of changed labels, so such metrics are measured on all of them.
+        # A few batches cannot show a share of changed labels or a column's spread, so those are measured on all.
+        plain_cast = leads.plain_cast
         self._all_batches = plain_cast.batches
         has_shares = bool(plain_cast.outcome().metrics.keys() & LIMITS)
-        self._needs_all_batches = has_shares and len(baseline.batches) < len(plain_cast.batches)
+        is_pooled = leads.focus is not None and leads.focus.is_pooled
+        self._needs_all_batches = (has_shares or is_pooled) and len(baseline.batches) < len(plain_cast.batches)
 
     def trace(self, precision: Precision) -> TracedRun:
         number = next(self._run_numbers)
@@ -112,11 +112,12 @@ class _Trials:
         run = self.baseline.trace(
             precision, stage_progress(self._progress, start, stop, f"{precision.format}, run {number + 1}")
         )
+        run = run.with_room_for(self._forecast_peaks)
         if not self._needs_all_batches:
             return run
         model = self.baseline.model
         on_all = measure(model, model.under(precision), self.baseline.task, self._all_batches)
-        return replace(run, outcome=replace(run.outcome, metrics=on_all.metrics))
+        return replace(run, outcome=replace(run.outcome, metrics=on_all.metrics, slices=on_all.slices))
 
     def shortfall(self, run: TracedRun) -> tuple[bool, float]:
         """Whether a fix fails, and the share of the budget that it uses."""

@@ -1,13 +1,16 @@
 """The plan: the cheapest fix that lets a model run in fp16 or bf16, verified by running its code. See docs/fixes.md."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from numstab_core.analyses.defaults import MAX_KL
-from numstab_core.analyses.plan.budget import BudgetOptions
+from numstab_core.analyses.plan.budget import BudgetOptions, ErrorBudget
 from numstab_core.analyses.plan.fix_search import FixSearch
+from numstab_core.analyses.plan.leads import Leads, forecast_peaks
 from numstab_core.analyses.plan.module_search import ModuleSearch
-from numstab_core.analyses.plan.saved_plan import Plan
+from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS, Plan
 from numstab_core.analyses.plan.verified_fixes import VerifiedFix, Verifier, ranked
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.devices import parse_device
@@ -16,8 +19,9 @@ from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent, stage_progress
-from numstab_core.engine.judge import doubt_about_reference
-from numstab_core.engine.precision import expand_recipe
+from numstab_core.engine.judge import doubt_about_reference, inputs_text
+from numstab_core.engine.precision import Precision, expand_recipe
+from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.models.inputs.hold_out import Split, hold_out
 from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -25,6 +29,8 @@ from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.models.tasks.scoring import CustomMetric
+from numstab_core.models.tasks.task import Task
+from numstab_core.results.checks import CheckName, CheckStatus
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Recipe
@@ -42,6 +48,7 @@ def plan(
     data: DataPath | Sequence[DataPath] | None = None,
     target: str | None = None,
     image: DataPath | None = None,
+    input_size: int | None = None,
     output_kind: str | None = None,
     metric: CustomMetric | None = None,
     device: str = "cpu",
@@ -64,7 +71,7 @@ def plan(
     format = expand_recipe(Recipe.CAST, format).format
     budget = BudgetOptions(max_kl, min_sqnr_db, thresholds)
     run_options = plan_run_options(device)
-    input_options = InputOptions(inputs, target, image, apart=True, data=data)
+    input_options = InputOptions(inputs, target, image, apart=True, data=data, input_size=input_size)
     loaded = open_model(ModelSource.of(model), input_options, OutputOptions(output_kind, metric), run_options, progress)
     return plan_for(loaded, format, budget, run_options, progress)
 
@@ -74,51 +81,111 @@ def plan_run_options(device: str) -> RunOptions:
     return RunOptions(parse_device(device), candidates=4, traces=6)
 
 
+@dataclass(frozen=True)
+class _Attempt:
+    """The fixes that one search has found, the best first."""
+
+    split: Split
+    verifier: Verifier
+    budget: ErrorBudget
+    fixes: list[VerifiedFix]
+    about_reference: str  # a sentence for the evidence, if fp32 overflows too
+    doubt: str  # what remains of that
+
+
 def plan_for(
     model: LoadedModel, format: str, budget_options: BudgetOptions, run_options: RunOptions, progress: Progress
 ) -> Plan:
-    """Have the model's search propose fixes, round by round, until one is verified."""
+    """Search for a fix and verify it. If it fails where the search had not looked, search once more, and look there."""
     model.check_whole()
     with isolated(run_options.device):
         reference = model.executable.prepared(run_options, model.batches, progress)
         search = _search_for(reference, format, stage_progress(progress, 0.1, 0.8))
-        split = hold_out(model.batches, every=2)
-        verifier = Verifier(reference, model.task, split)
-        (plain_cast,) = verifier.evaluations_of(
-            [search.plain_cast], stage_progress(progress, 0, 0.1, "Trying a plain cast")
-        )
-        plain_cast = plain_cast.part(verifier.searched)
-        budget = budget_options.for_output(plain_cast.outcome().extent)
-
-        fixes: list[VerifiedFix] = []
-        about_reference = doubt = ""
-        for proposals in search.rounds(plain_cast, budget):
-            if search.overflow_in_reference:
-                about_reference, doubt = _second_opinion(verifier, search.overflow_in_reference)
-            tried = [verified.fix.precision for verified in fixes]
-            new = [proposal for proposal in proposals if proposal.precision not in tried]
-            fixes += verifier.verify(
-                new, search, budget, doubt, stage_progress(progress, 0.8, 1, "Verifying the fixes")
-            )
-            if any(verified.fix.met for verified in fixes):
-                break
+        forecast = forecast_peaks(reference, format, model.task, model.batches)
+        attempt_on = partial(_attempt, search, reference, model.task, budget_options, forecast, progress)
+        attempt = attempt_on(hold_out(model.batches, every=2), None)
+        near_miss = _near_miss(attempt, format)
+        if near_miss:
+            attempt = attempt_on(_split_that_shows(near_miss, attempt), near_miss.fix.precision)
+        best = attempt.fixes[0]
+        checks = attempt.verifier.checks_of(best, attempt.budget)
 
     evidence = [
-        about_reference,
-        "" if doubt else _why_none(format, fixes, search),
-        _what_was_checked(split, fixes[0]),
+        attempt.about_reference,
+        "" if attempt.doubt else _why_none(format, attempt.fixes, search),
+        _what_was_checked(attempt.split, best),
+        inputs_text(best.evaluation),
         f"Run {reference.describe_run(search.plain_cast)}.",
         *model.notes,
-        *fixes[0].searched.extent.notes,
+        *best.searched.extent.notes,
     ]
     return Plan(
         source=model.label,
         format=format,
-        max_kl=budget.max_kl,
-        min_sqnr_db=budget.min_sqnr_db,
+        max_kl=attempt.budget.max_kl,
+        min_sqnr_db=attempt.budget.min_sqnr_db,
         fp32_bytes=search.fp32_bytes,
-        fixes=ranked(fixes, format),
+        fixes=tuple(verified.fix for verified in attempt.fixes),
         evidence=" ".join(filter(None, evidence)),
+        checks=checks,
+    )
+
+
+def _attempt(
+    search: FixSearch,
+    reference: BackendModel,
+    task: Task,
+    budget_options: BudgetOptions,
+    forecast: dict[Site, float],
+    progress: Progress,
+    split: Split,
+    near_miss: Precision | None,
+) -> _Attempt:
+    """Have the search propose fixes, round by round, until one is verified."""
+    verifier = Verifier(reference, task, split)
+    known = [search.plain_cast, *([near_miss] if near_miss else [])]
+    evaluations = verifier.evaluations_of(known, stage_progress(progress, 0, 0.1, "Trying a plain cast"))
+    plain_cast, *missed = (evaluation.part(verifier.searched) for evaluation in evaluations)
+    budget = budget_options.for_output(plain_cast.outcome().extent)
+    fixes: list[VerifiedFix] = []
+    about_reference = doubt = ""
+    for proposals in search.rounds(Leads(plain_cast, next(iter(missed), None), budget, forecast)):
+        if search.overflow_in_reference:
+            about_reference, doubt = _second_opinion(verifier, search.overflow_in_reference)
+        tried = [verified.fix.precision for verified in fixes]
+        new = [proposal for proposal in proposals if proposal.precision not in tried]
+        fixes += verifier.verify(new, search, budget, doubt, stage_progress(progress, 0.8, 1, "Verifying the fixes"))
+        if any(verified.fix.met for verified in fixes):
+            break
+    return _Attempt(split, verifier, budget, ranked(fixes, search.plain_cast.format), about_reference, doubt)
+
+
+def _near_miss(attempt: _Attempt, format: str) -> VerifiedFix | None:
+    """If no fix in the format has passed, the nearest that failed only in inputs or slices that were not searched."""
+    in_format = [verified for verified in attempt.fixes if verified.fix.format == format]
+    if attempt.doubt or any(verified.fix.met for verified in in_format):
+        return None
+    for verified in in_format:
+        is_out_of_range = any(
+            check.name == CheckName.RANGE and check.status == CheckStatus.FAILED for check in verified.checks
+        )
+        can_see_more = len(attempt.split.held_out) > 1  # one must stay held out
+        if can_see_more and (verified.failed_only_held_out or is_out_of_range):
+            return verified
+        if attempt.budget.hidden_slice(verified.searched):
+            return verified
+    return None
+
+
+def _split_that_shows(near_miss: VerifiedFix, attempt: _Attempt) -> Split:
+    """The same batches, with those on which the fix did worst no longer held out. At least one still is."""
+    seen, held_out = attempt.split
+    focus = attempt.budget.hidden_slice(near_miss.evaluation.outcome())
+    worst = [index - len(seen) for index in worst_batches(near_miss.evaluation, HEADROOM_BITS, focus)]
+    moved = [index for index in worst if index >= 0][: len(held_out) // 2]
+    return Split(
+        seen=[*seen, *(held_out[index] for index in moved)],
+        held_out=[batch for index, batch in enumerate(held_out) if index not in moved],
     )
 
 

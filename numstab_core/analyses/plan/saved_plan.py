@@ -18,6 +18,7 @@ from numstab_core.base.phrases import size_text
 from numstab_core.base.saving import write_file
 from numstab_core.engine.code_checksum import CHECKSUM_COMMENT
 from numstab_core.engine.precision import Precision
+from numstab_core.results.checks import Check, checks_in
 from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.vocabulary import Status, Word
@@ -72,6 +73,7 @@ class Plan:
     fp32_bytes: int
     fixes: tuple[Fix, ...]
     evidence: str
+    checks: tuple[Check, ...] = ()  # of the model under the first fix
 
     @property
     def met(self) -> bool:
@@ -195,6 +197,7 @@ def _plan(values: dict[str, Any]) -> Plan:
         fp32_bytes=int(values["fp32_bytes"]),
         fixes=(first, *others),
         evidence=str(values["evidence"]),
+        checks=checks_in(values),
     )
 
 

@@ -11,19 +11,19 @@ from numstab_core.backends.backend import BackendModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import Evaluation, evaluate
-from numstab_core.engine.judge import BaselineCache, judge
+from numstab_core.engine.judge import BaselineCache, Judgement, judge
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.tracing.op_trace import Baseline
 from numstab_core.exporters.python_file import PythonExporter
 from numstab_core.models.inputs.hold_out import Split
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.measures import headroom_bits
+from numstab_core.results.checks import Check
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Status, Verdict
-from numstab_core.rules.outputs import OUTPUT
+from numstab_core.rules.outputs import OUTPUT, main_figures
 from numstab_core.rules.rule import Location
 from numstab_core.rules.running.nan_causes import ORIGIN, FirstNonFinite
-from numstab_core.rules.task_measures import main_figures
 
 _MOSTLY_FP32 = 0.5  # of the matmul work; beyond it, a fix has lost the point of the format
 
@@ -37,6 +37,8 @@ class VerifiedFix:
     failed_only_held_out: bool
     searched: Outcome
     held_out: Outcome | None
+    evaluation: Evaluation  # on the searched batches, and then on the held-out ones
+    checks: tuple[Check, ...]  # empty if it missed the budget, and so was not judged
 
 
 class Verifier:
@@ -108,7 +110,8 @@ class Verifier:
         peak = max((peaks.get(site, 0.0) for site in proposal.counted_sites), default=0.0)
         headroom = min(proposal.headroom_bits, headroom_bits(peak, precision.narrow))
         has_room = headroom >= HEADROOM_BITS
-        objection = doubt or (self._objection(evaluation, budget) if used <= 1 and has_room else "")
+        judgement = self._judged(evaluation, budget) if used <= 1 and has_room and not doubt else None
+        objection = _objection(judgement, evaluation, budget) if judgement else doubt
 
         description = search.describe(precision)
         cost = (unseen if held_out else evaluation).total_cost()
@@ -128,20 +131,27 @@ class Verifier:
             precision=precision,
         )
         failed_only_held_out = budget.used(searched) <= 1 < used and has_room and not doubt
-        return VerifiedFix(fix, used, failed_only_held_out, searched, held_out)
+        checks = judgement.checks if judgement else ()
+        return VerifiedFix(fix, used, failed_only_held_out, searched, held_out, evaluation, checks)
 
-    def _objection(self, evaluation: Evaluation, budget: ErrorBudget) -> str:
-        """Why the judge does not call the fixed model safe. It is empty if the judge does."""
-        judgement = judge(evaluation, budget.thresholds, baselines=self._baselines)
-        if judgement.verdict is Verdict.SAFE:
-            is_against_fp64 = judgement.evaluation.reference is not evaluation.reference
-            if is_against_fp64 and budget.used(judgement.output.outcome) > 1:
-                return "It misses the budget against fp64, which is the reference since fp32 overflows too."
-            return ""
+    def _judged(self, evaluation: Evaluation, budget: ErrorBudget) -> Judgement:
+        return judge(evaluation, budget.thresholds, baselines=self._baselines).without_trace()
+
+    def checks_of(self, verified: VerifiedFix, budget: ErrorBudget) -> tuple[Check, ...]:
+        return verified.checks or self._judged(verified.evaluation, budget).checks
+
+
+def _objection(judgement: Judgement, evaluation: Evaluation, budget: ErrorBudget) -> str:
+    """Why the judge does not call the fixed model safe. It is empty if the judge does."""
+    if judgement.verdict is not Verdict.SAFE:
         return (judgement.objections or [OUTPUT.choose(judgement.output)])[0].message
+    is_against_fp64 = judgement.evaluation.reference is not evaluation.reference
+    if is_against_fp64 and budget.used(judgement.output.outcome) > 1:
+        return "It misses the budget against fp64, which is the reference since fp32 overflows too."
+    return ""
 
 
-def ranked(fixes: Iterable[VerifiedFix], format: str) -> tuple[Fix, ...]:
+def ranked(fixes: Iterable[VerifiedFix], format: str) -> list[VerifiedFix]:
     """The fixes that meet the budget, the cheapest first, and then the others, the nearest first."""
 
     def rank(verified: VerifiedFix) -> tuple[Any, ...]:
@@ -150,4 +160,4 @@ def ranked(fixes: Iterable[VerifiedFix], format: str) -> tuple[Fix, ...]:
             return True, verified.used, fix.format != format
         return False, fix.fp32_matmul_share > _MOSTLY_FP32, fix.format != format, fix.bytes, len(fix.modules)
 
-    return tuple(verified.fix for verified in sorted(fixes, key=rank))
+    return sorted(fixes, key=rank)

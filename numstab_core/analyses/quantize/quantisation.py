@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from numstab_core.base.phrases import size_text
+from numstab_core.results.checks import Check
 from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.vocabulary import Status
@@ -22,6 +23,7 @@ class Quantisation:
     verdict: str  # of that output, by the rules of a trace
     estimate: float  # before any measurement: the KL, or without logits, the error's energy over the output's
     notes: tuple[str, ...]
+    checks: tuple[Check, ...] = ()  # that the verdict rests on
 
     @property
     def harm(self) -> float:

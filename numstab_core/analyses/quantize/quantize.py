@@ -43,10 +43,11 @@ from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.outputs import too_little_data
-from numstab_core.rules.task_measures import beyond_limits, main_figures
+from numstab_core.rules.outputs import main_figures, shortfalls, too_little_data
 
 QUANTIZE_RUN_OPTIONS = RunOptions(candidates=0)
+# The long built-in text repeats the others, so holding it out would prove nothing.
+QUANTIZE_INPUTS = InputOptions(apart=True, with_long_text=False)
 _AIMS = (0.98, 0.85, 0.6)  # shares of a KL budget. The next is taken if the loaded folder misses what the mix met.
 _AGREES = 1.5  # a folder's harm is within this factor of the mix's. Rounding in 16 bits alone moves it by a tenth.
 _UNSEEN_HARM = 1e-6
@@ -65,6 +66,7 @@ def quantize(
     keep: str | Sequence[str] = (),
     inputs: Any = None,
     data: DataPath | Sequence[DataPath] | None = None,
+    input_size: int | None = None,
     output_kind: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
@@ -83,7 +85,7 @@ def quantize(
     settings = parse_quantize_settings(formats, activations, rounding, patterns_in(keep))
     budget = parse_budget(bits, size, max_kl, settings)
     limits = with_changes(Thresholds(), thresholds)
-    input_options = InputOptions(inputs, apart=True, data=data)
+    input_options = replace(QUANTIZE_INPUTS, text=inputs, data=data, input_size=input_size)
     loaded, path = open_for_quantizing(
         ModelSource.of(model), destination, input_options, OutputOptions(output_kind), progress
     )
@@ -147,7 +149,10 @@ def quantize_loaded(
             if not budget.max_kl or harm_of(evaluation.outcome()) <= budget.max_kl or chosen.harm > aim * budget.max_kl:
                 break
         judgement = judge(
-            evaluation, thresholds, progress=stage_progress(progress, 0.95, 1, "Checking the range of its values")
+            evaluation,
+            thresholds,
+            unread=model.unread,
+            progress=stage_progress(progress, 0.95, 1, "Checking the range of its values"),
         )
         result = _result(draft, destination, quantizer, scores, chosen, judgement, budget)
         write_card(draft, model.label, result, settings, budget, scores.dtype)
@@ -231,7 +236,7 @@ def _result(
             quantised = chosen.precision.layers.get(layer.weight)
             formats[layer.name] = quantised.weights.format if quantised and quantised.weights else scores.dtype
 
-    notes = [measure.sentence for measure in beyond_limits(outcome.metrics, judgement.output.thresholds)]
+    notes = shortfalls(judgement.output)
     notes += [finding.message for finding in judgement.objections]
     notes += scores.notes
     notes += [f"More data could change the verdict: {reason}." for reason in too_little_data(judgement.output)]
@@ -247,4 +252,5 @@ def _result(
         verdict=judgement.verdict.value,
         estimate=chosen.mix.error,
         notes=tuple(notes),
+        checks=judgement.checks,
     )

@@ -22,7 +22,7 @@ from numstab_core.numerics.casting import cast
 from numstab_core.results.outcome import OutputFigures, SampleCount
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Status
-from numstab_core.rules.task_measures import main_figures
+from numstab_core.rules.outputs import main_figures
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.tradeoffs import Sensitivity
 

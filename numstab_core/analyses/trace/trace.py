@@ -35,6 +35,7 @@ def trace(
     data: DataPath | Sequence[DataPath] | None = None,
     target: str | None = None,
     image: DataPath | None = None,
+    input_size: int | None = None,
     output_kind: str | None = None,
     metric: CustomMetric | None = None,
     device: str = "cpu",
@@ -47,7 +48,8 @@ def trace(
     `model` is a module, with `inputs` a tensor, a tuple of arguments, a dict of keyword arguments or a list
     of such batches. Or it is "file.py:function", or a Hugging Face id or folder, for which `inputs` and
     `target` are text and `image` a file. `data` is a file or a folder of prompts, pictures, sound or arrays, in place
-    of `inputs`. The model, its gradients and torch's random state are left alone.
+    of `inputs`. With neither, `input_size` sets the tokens, pixels on a side or seconds of the largest built-in input.
+    The model, its gradients and torch's random state are left alone.
 
     It may also be an .onnx file, with `inputs` a dict of arrays or a list of those. Without any, they come from the
     tokenizer or preprocessor beside it, or are made up.
@@ -76,7 +78,7 @@ def trace(
     if reference_format is None:
         raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
     run_options = RunOptions(parse_device(device), reference_format, whole_copies=2 if backward else 0)
-    input_options = InputOptions(inputs, target, image, with_loss=backward, data=data)
+    input_options = InputOptions(inputs, target, image, with_loss=backward, data=data, input_size=input_size)
     loaded = open_model(ModelSource.of(model), input_options, OutputOptions(output_kind, metric), run_options, progress)
     (run,) = trace_each(loaded, [candidate], run_options, limits, progress).values()
     return run

@@ -12,7 +12,7 @@ from numstab_core.analyses.trace.tried_advice import with_tried_advice
 from numstab_core.backends.backend import BackendModel
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
-from numstab_core.engine.judge import Judgement, OpTrace
+from numstab_core.engine.judge import Judgement, OpTrace, inputs_text
 from numstab_core.engine.schemes import activations_name
 from numstab_core.engine.tracing.blame import Blame
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -46,9 +46,10 @@ def trace_result(
     if backward:
         progress(0.9, "the backward pass")
         gradients = trace_backward(traced, model.task, thresholds, findings)
-    if gradients.finding:
-        findings.append(gradients.finding)
     judgement = replace(judgement, findings=tuple(findings))
+    if gradients.finding:
+        judgement = judgement.with_findings(gradients.finding)
+    findings = list(judgement.findings)
 
     details = TraceDetails(
         recipe=Recipe(precision.recipe),
@@ -74,6 +75,7 @@ def trace_result(
         skipped=judgement.unread,
         thresholds=thresholds,
         details=details.as_dict(),
+        judged_checks=judgement.checks,
     )
     return with_coverage(run)
 
@@ -114,16 +116,18 @@ def _evidence(
     baseline = judgement.op_trace.baseline
     extent = judgement.output.outcome.extent
     against = f"against {baseline.model.reference_format.name}, {reference.describe_run(run.precision)}"
-    sentences = [f"{extent}, {counted(len(run.ops), 'op')}, {against}."]
+    sentences = [f"{extent}, {counted(len(run.ops), 'op')}, {against}.", inputs_text(judgement.evaluation)]
     if scheme:
         sentences += scheme.notes
         idle = run.precision.layers.keys() - {op.layer.name for op in run.ops if op.layer}
         if idle:
             sentences.append(f"The traced inputs never reach {counted(len(idle), 'layer')}, such as {min(idle)}.")
+    if judgement.output.hidden_slice:
+        sentences.append(f"The blame is for the {judgement.output.hidden_slice.name}.")
     traced_batches = len(baseline.batches)
     if traced_batches < len(model.batches):
         what = "ops and gradients" if backward else "ops"
-        sentences.append(f"The verdict and the peaks cover all {len(model.batches):,} batches.")
+        sentences.append("The verdict and the peaks cover them all.")
         sentences.append(f"The {what} were traced on the worst {traced_batches if traced_batches > 1 else 'one'}.")
     sentences += [*model.notes, *extent.notes]
     if run.unmeasured:

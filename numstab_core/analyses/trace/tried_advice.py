@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from numstab_core.backends.torch.devices import dtype_of
+from numstab_core.backends.torch.tree import is_real, tensors_in
+from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.module_names import inside
 from numstab_core.engine.precision import expand_recipe, other_16_bit_format
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
@@ -29,14 +32,25 @@ def with_tried_advice(findings: list[Finding], baseline: Baseline, run: TracedRu
     is_about_rounding = first.kind in {rule.kind for rule in CAUSES.rules} - {"constant"}
     if is_about_rounding and first.module and not is_safe(run.outcome):
         other_ops = [op for op in run.ops if op.inexact and not inside(op.site.module, first.module)]
-        keeping_helps = is_safe(baseline.round_only(precision, other_ops))
+        keeping_helps = is_safe(baseline.measure_rounded(precision, other_ops))
     safe_format = None
     if precision.format in MODEL_FORMATS and not precision.keeps_own_types:
         swapped = expand_recipe(precision.recipe, other_16_bit_format(precision.format))
         if _has_room(run, swapped.narrow, output) and is_safe(baseline.measure(swapped)):
             safe_format = swapped.format
-    tried = replace(first, advice=f"{first.advice} {TriedRemedies(safe_format, keeping_helps).advice}".strip())
+    inputs_need_fp32 = False
+    if precision.model.inputs in MODEL_FORMATS and any(map(is_real, tensors_in(baseline.batches))):
+        inputs_need_fp32 = not is_safe(
+            baseline.measure_on([_rounded(batch, precision.narrow) for batch in baseline.batches])
+        )
+    remedies = TriedRemedies(safe_format, keeping_helps, inputs_need_fp32)
+    tried = replace(first, advice=f"{first.advice} {remedies.advice}".strip())
     return [tried if finding is first else finding for finding in findings]
+
+
+def _rounded(batch: Batch, format: Format) -> Batch:
+    """The batch with its floating-point values rounded to the format, in their own types."""
+    return batch.mapped(lambda tensor: tensor.to(dtype_of(format)).to(tensor.dtype) if is_real(tensor) else tensor)
 
 
 def _has_room(run: TracedRun, format: Format, output: OutputCase) -> bool:

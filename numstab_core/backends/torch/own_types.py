@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.failures import execute
-from numstab_core.backends.torch.lazy_tensors import lazy_tensor
+from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS, in_memory, lazy_tensor
+from numstab_core.backends.torch.memory import can_copy
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.workload import Batch, Workload, converter, copied
 from numstab_core.engine.precision import IN_FP32, Precision, SiteFormats
@@ -47,6 +48,27 @@ def typed_copy(module: nn.Module, device: torch.device) -> nn.Module:
         return lazy_tensor(weight, weight.dtype)
 
     return copied(module, copier(device), share_weight if device.type == "cpu" else None).requires_grad_(False)
+
+
+def with_lost_bits_redrawn(module: nn.Module) -> nn.Module:
+    """A copy whose 16-bit values are in fp32, each moved at random within half a step, as the original may have been.
+
+    Zeros and ones stay, since masks are made of them. So do large weights, if there is no room to copy them.
+    """
+    generator = torch.Generator().manual_seed(0)
+    has_room = can_copy(module)
+
+    def redrawn(tensor: Tensor) -> Tensor:
+        if tensor.dtype not in _16_BITS or not (has_room or tensor.numel() < FEWEST_LAZY_ELEMENTS):
+            return tensor
+        values: Tensor = in_memory(tensor).float()
+        limits = torch.finfo(tensor.dtype)
+        steps = values.abs().clamp(min=limits.smallest_normal).log2().floor().exp2() * limits.eps
+        moves = (torch.rand(values.shape, generator=generator).to(values.device) - 0.5) * steps
+        stays = (values == 0) | (values.abs() == 1) | ~values.isfinite()
+        return torch.where(stays, values, values + moves)
+
+    return copied(module, redrawn)
 
 
 def copier(device: torch.device, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:

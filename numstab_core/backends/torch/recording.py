@@ -82,6 +82,7 @@ class TorchRecording:
         )
         return replace(
             execute(workload, self._device, tracer),
+            weight_use=tracer.usage.result(),
             ops=tracer.records,
             unmeasured=tuple(tracer.unmeasured.values()),
             infinite_tensors=tuple(self._infinite_tensors(workload.model, precision)),

@@ -16,6 +16,7 @@ from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.interception.reference import Keeping
 from numstab_core.backends.torch.interception.watching import PeakWatcher
+from numstab_core.backends.torch.interception.weight_usage import WeightUsage
 from numstab_core.backends.torch.lazy_tensors import LazyTensor
 from numstab_core.backends.torch.memory import COPIED_BYTES, RunOptions, can_copy, checked_forecast
 from numstab_core.backends.torch.own_types import (
@@ -24,6 +25,7 @@ from numstab_core.backends.torch.own_types import (
     precision_as_typed,
     runs_on,
     typed_copy,
+    with_lost_bits_redrawn,
 )
 from numstab_core.backends.torch.precision.applying import batches_under_precision, model_under_precision
 from numstab_core.backends.torch.precision.emulation import DecodingUnderPrecision
@@ -119,6 +121,9 @@ class TorchModel(BackendModel):
     def own_precision(self) -> Precision:
         return precision_as_typed(self.module)
 
+    def with_lost_bits_redrawn(self) -> "TorchModel":
+        return TorchModel(with_lost_bits_redrawn(self.module), self.label, self.options, adapt_inputs=self.adapt_inputs)
+
     def typed_batches(self, batches: Sequence[Batch]) -> tuple[Batch, ...]:
         """Copies of the batches for the module in its own types: as they are given, if it runs on those."""
         batches = [self.adapt_inputs(batch) for batch in batches]
@@ -143,10 +148,7 @@ class TorchModel(BackendModel):
         if precision.recipe == Recipe.AUTOCAST:
             return f"{description} and CUDA's autocast rules"
         if precision.keeps_own_types:
-            return (
-                f"{description}. It came in {precision.format} and ran in its own types, so what rounding its weights "
-                "and buffers has cost is not measured: for that, diff it against the original"
-            )
+            return f"{description}. It came in {precision.format}, and ran in its own types"
         return description
 
     def under(self, precision: Precision, call: CallModel = call_plainly) -> "TorchCandidate":
@@ -269,11 +271,12 @@ class _RescaledModel(TorchModel):
 
 def run_watching_peaks(workload: Workload, precision: Precision, device: torch.device) -> Execution:
     """Run a module that is in its formats already, and note each op's peak and what the run costs."""
-    watcher = PeakWatcher(precision, device)
+    usage = WeightUsage(workload.model)
+    watcher = PeakWatcher(precision, device, usage)
     execution = execute(workload, device, watcher)
     work = watcher.work.total()
     cost = Cost(bytes=stored_bytes(workload.model), work=work, wide_work=work - watcher.work[watcher.narrow])
-    return replace(execution, peaks=watcher.peaks, cost=cost)
+    return replace(execution, weight_use=usage.result(), peaks=watcher.peaks, cost=cost)
 
 
 def generate_under(

@@ -31,6 +31,7 @@ from numstab_core.rules.running.ops import (
     CONCEALED_OVERFLOW,
     DRIFT,
     FUSED_SCORES,
+    GROWTH,
     INFINITE_TENSOR,
     LARGE_CONSTANT,
     LOST_EPSILON,
@@ -38,6 +39,7 @@ from numstab_core.rules.running.ops import (
     PEAK,
     RAISING,
     ConcealedOverflow,
+    GrowingPeak,
     LargeConstant,
     LostEpsilon,
     OpPeak,
@@ -93,7 +95,7 @@ class OpExplainer:
 
     def _assembled(self, about_ops: list[Finding], about_output: list[Finding], output: OutputCase) -> list[Finding]:
         """Add the findings that need no blame to these, and put them all in order without repeats."""
-        about_tensors = list(self._infinite_tensors())
+        about_tensors = list(self.infinite_tensors())
         explained = {finding.module for finding in about_tensors}  # an infinite weight or buffer is cause enough
         about_ops = [op for op in about_ops if op.module not in explained or op.kind in ("overflow", "nan")]
         with_bad_constants = {finding.module for finding in about_ops if finding.kind == "constant"}
@@ -107,7 +109,7 @@ class OpExplainer:
         ]
         return list(dict.fromkeys(findings))
 
-    def _infinite_tensors(self) -> Iterator[Finding]:
+    def infinite_tensors(self) -> Iterator[Finding]:
         """The weights and buffers that the cast makes infinite."""
         for name in self.run.infinite_tensors:
             module, _, attribute = name.rpartition(".")
@@ -167,7 +169,25 @@ class OpExplainer:
 
     def _near_overflows(self, output: OutputCase) -> list[Finding]:
         """The overflows that the output hardly shows, and the ops that come close to one."""
-        return [*self._concealed_overflows(output), *self._low_headroom(output)]
+        return [*self._concealed_overflows(output), *self._low_headroom(output), *self._growing_peaks()]
+
+    def _growing_peaks(self) -> Iterator[Finding]:
+        """The op that is on course to overflow at the smallest size, in each module that has one."""
+        largest = self.format.largest
+        ops = self.run.counted_sites() if self.run.growths else {}
+        reported = set()
+        for growth in sorted(self.run.growths, key=lambda growth: growth.size_at(largest)):
+            if growth.site.module not in reported:
+                reported.add(growth.site.module)
+                case = GrowingPeak(
+                    **self._fields_of(ops[growth.site]),
+                    peak=growth.peak,
+                    size=growth.axis.size,
+                    unit=growth.axis.unit,
+                    overflows_at=growth.size_at(largest),
+                    size_limit=growth.axis.limit,
+                )
+                yield GROWTH.choose(case)
 
     def _changed_integer_note(self) -> str:
         """A sentence on the op, such as a floor, whose changed result gave the output another shape, if any."""

@@ -9,9 +9,11 @@ from numstab_core.base.progress import Progress
 from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pool_batches
 from numstab_core.engine.evaluate import measure
 from numstab_core.engine.executable import Execution, Outputs, Raised, Recording, Traceable
+from numstab_core.engine.growth import Growth
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.ops.op_records import OpRecord, by_site
 from numstab_core.engine.precision import IN_FP32, Precision
+from numstab_core.engine.reach import WeightUse
 from numstab_core.engine.scorer import Scorer, Scoring, score_execution
 from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.results.outcome import Outcome
@@ -33,6 +35,8 @@ class TracedRun:
     unmeasured: tuple[Skipped, ...]
     infinite_tensors: tuple[str, ...]
     differentiable: bool
+    weight_use: WeightUse | None = None
+    growths: Sequence[Growth] = ()  # the counted sites that are on course to overflow on a larger input
     higher_peaks: dict[OpRecord, float] = field(default_factory=dict)  # on batches that were not traced
 
     def peak(self, op: OpRecord) -> float:
@@ -70,6 +74,11 @@ class TracedRun:
         }
         return replace(self, higher_peaks=higher)
 
+    def with_room_for(self, peaks: Mapping[Site, float]) -> "TracedRun":
+        """This run, as if these sites reached these peaks."""
+        higher = {op: peaks[op.site] for op in self.ops if op.own.peak < peaks.get(op.site, 0)}
+        return replace(self, higher_peaks=self.higher_peaks | higher)
+
 
 class Baseline:
     """A model's full-precision run on a few batches. The judge and the searches trace their candidates against it."""
@@ -101,6 +110,7 @@ class Baseline:
             unmeasured=(*execution.unmeasured, *_unmatched_overflows(execution.ops)),
             infinite_tensors=execution.infinite_tensors,
             differentiable=not self.recording.why_no_gradients,
+            weight_use=execution.weight_use,
         )
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool = False) -> Outcome:
@@ -108,9 +118,17 @@ class Baseline:
         execution = self.recording.round_only(precision, ops, clip)
         return pool_batches(score_execution(self.scorer, execution, for_metrics=False))
 
+    def measure_rounded(self, precision: Precision, ops: Sequence[OpRecord]) -> Outcome:
+        """The same with all its slices and measures, so that it can be judged."""
+        return self.task.outcome(score_execution(self.scorer, self.recording.round_only(precision, ops, clip=False)))
+
     def measure(self, precision: Precision) -> Outcome:
         """The outcome on these batches under another Precision, without tracing."""
         return measure(_Replay(self.recording.outputs), self.model.under(precision), self.task, self.batches)
+
+    def measure_on(self, batches: Sequence[Any]) -> Outcome:
+        """The outcome at full precision on changed copies of these batches, against that on the batches themselves."""
+        return measure(_Replay(self.recording.outputs), self.model.under(IN_FP32), self.task, batches)
 
 
 @dataclass(frozen=True)

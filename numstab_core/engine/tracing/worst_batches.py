@@ -4,22 +4,25 @@ import math
 from collections.abc import Sequence
 
 from numstab_core.engine.evaluate import Evaluation
+from numstab_core.results.slices import OutputSlice
 
 MOST_TRACED = 3  # batches that are picked for their harm
 MOST_POSITIONS = 1024  # tokens or patches in those together, unless one alone has more
 _COMPARABLE = 0.01  # of the worst batch's harm. A sounder batch would only blur the cause.
 
 
-def worst_batches(evaluation: Evaluation, headroom_bits: float) -> list[int]:
+def worst_batches(evaluation: Evaluation, headroom_bits: float, focus: OutputSlice | None = None) -> list[int]:
     """The indices of the batches to trace, the most harmful first. If there are few, that is all of them.
 
     For each op that comes within `headroom_bits` of the format's limit, a batch on which it does is added. Only a trace
-    can tell such a peak from a mask, or from an overflow that does no harm.
+    can tell such a peak from a mask, or from an overflow that does no harm. The error of the `focus` counts as harm.
     """
     sizes = [evaluation.task.size_of(batch) for batch in evaluation.batches]
     if fit_in_one_trace(sizes):
         return list(range(len(sizes)))
     harms = evaluation.harms()
+    if focus:
+        harms[focus.batch] += focus.error
     worst, *others = sorted(range(len(harms)), key=lambda index: -harms[index])
     chosen = [worst]
     for index in others[: MOST_TRACED - 1]:
@@ -27,6 +30,8 @@ def worst_batches(evaluation: Evaluation, headroom_bits: float) -> list[int]:
             chosen.append(index)
     if harms[worst] == math.inf:
         return chosen
+    if focus and focus.batch not in chosen:
+        chosen.append(focus.batch)
 
     limit = evaluation.candidate.precision.narrow.largest / 2**headroom_bits
     near_limit = [

@@ -117,3 +117,9 @@ QUERIES = tuple(
     for index, (query, _) in enumerate(_ANSWERED)
     for step in range(1 + _OTHER_PASSAGES)
 )
+
+
+def long_text(characters: int) -> str:
+    """The texts one after another, from the last to the first, and round again until there are this many characters."""
+    once = "".join(f"{example.text}\n\n" for example in reversed(PROSE))
+    return (once * (characters // len(once) + 1))[:characters]

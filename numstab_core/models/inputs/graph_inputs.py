@@ -38,6 +38,11 @@ def graph_inputs(
     """
     inputs = _given(declared, processors, style, options)
     axes = dict(options.axes)
+    if options.input_size and not inputs.batches[0]:  # all its inputs are made up
+        long_axes = [axis for axis, usual_size in made_up.free_axes(declared).items() if usual_size > 1]
+        if not long_axes:
+            raise NumstabError(f"{processors.label} takes inputs of one size only, so it has no use for input_size.")
+        axes = dict.fromkeys(long_axes, options.input_size) | axes
     unknown_axes = axes.keys() - made_up.free_axes(declared).keys()
     if unknown_axes:
         raise NumstabError(f"{processors.label} has no free axis called {min(unknown_axes)}.")

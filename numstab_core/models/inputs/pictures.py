@@ -1,5 +1,6 @@
 """From pictures to pixel values."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -47,9 +48,27 @@ def picture_inputs(processors: Processors, prompt: InputOptions, data: DataExamp
         labels.append(label)
         if len(batches) == 1:
             _check_room(len(files), batches[0]["pixel_values"].nbytes)
+    if prompt.input_size:
+        batches.append(_drawing_of_size(processors, prompt.input_size))
+        labels.append(f"a street, {prompt.input_size:,} pixels on a side")
     built_in = "The inputs are built-in drawings, which may hide what photographs would show."
     note = data.note if data else "" if files else built_in
     return PreparedInputs(batches, labels, note + blank_note(blank, len(batches), "all of one colour"))
+
+
+def _drawing_of_size(processors: Processors, side: int) -> dict[str, torch.Tensor]:
+    """The first built-in drawing, which the processor is not allowed to resize."""
+    if 3 * side**2 > _MOST_VALUES:
+        raise NumstabError(
+            f"input_size is {side:,} pixels on a side, and the limit is {math.isqrt(_MOST_VALUES // 3):,}."
+        )
+    _, picture = next(drawings())
+    prepared = processors.image_processor(
+        picture.resize((side, side)), do_resize=False, do_center_crop=False, return_tensors="pt"
+    )
+    if prepared["pixel_values"].shape[-1] < side:
+        raise NumstabError(f"{processors.label} takes pictures of one size only, so it has no use for input_size.")
+    return {name: value for name, value in prepared.items() if isinstance(value, torch.Tensor)}
 
 
 def _is_one_colour(picture: Image.Image) -> bool:

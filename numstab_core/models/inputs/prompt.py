@@ -57,8 +57,15 @@ class InputOptions:
     data: DataPath | Sequence[DataPath] | None = None  # files or folders
     most_built_in: int | None = None  # for an analysis that runs each batch many times
     axes: tuple[tuple[str, int], ...] = ()  # sizes for a graph's free axes, where its inputs are made up
+    input_size: int | None = None  # of the largest built-in input: tokens, pixels on a side, or seconds
+    with_long_text: bool = True  # whether the built-in texts end with a long one, if no `input_size` asks for it
 
     def __post_init__(self) -> None:
+        if self.input_size is not None:
+            if type(self.input_size) is not int or self.input_size < 1:
+                raise NumstabError(f"input_size must be a whole number above 0, not {self.input_size!r}.")
+            if self.data is not None or self.image or (self.text is not None and not self.with_built_in):
+                raise NumstabError("input_size is for the built-in inputs. With your own, give one of that size.")
         if self.data is not None and (self.text is not None or self.image):
             raise NumstabError(f"Give either data or {'an image' if self.image else 'other inputs'}, not both.")
 

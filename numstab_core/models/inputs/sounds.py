@@ -44,8 +44,22 @@ def sound_inputs(processors: Processors, prompt: InputOptions, data: DataExample
             else:
                 batches.append(dict(extractor(piece, sampling_rate=rate, return_tensors="pt")))
                 labels.append(label)
+    if prompt.input_size:
+        batches.append(_speech_of_length(processors, built_in, prompt.input_size))
+        labels.append(f"the built-in clips in one, for {prompt.input_size:,} seconds")
     note = "The inputs are built-in clips of a synthetic voice, which may hide what recordings would show."
     return PreparedInputs(batches, labels, (data.note if data else note) + blank_note(silent, len(batches), "silent"))
+
+
+def _speech_of_length(processors: Processors, clips: list[Path], seconds: int) -> dict[str, Any]:
+    """The clips one after another, and round again, as one input."""
+    extractor = processors.feature_extractor
+    limit = getattr(extractor, "chunk_length", None) or MOST_HOURS * 3600
+    if seconds > limit:
+        raise NumstabError(f"input_size is {seconds:,} seconds, and the limit for this model is {limit:,}.")
+    rate = extractor.sampling_rate
+    speech = np.concatenate([_samples(clip, rate, most_seconds=_PIECE_SECONDS) for clip in clips])
+    return dict(extractor(np.resize(speech, seconds * rate), sampling_rate=rate, return_tensors="pt"))
 
 
 def _samples(file: Path, rate: int, most_seconds: float) -> NDArray[Any]:

@@ -9,7 +9,7 @@ import torch
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
-from numstab_core.models.inputs.built_in_texts import PROSE
+from numstab_core.models.inputs.built_in_texts import PROSE, long_text
 from numstab_core.models.inputs.data_files import DataExamples
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import Example, InputOptions, PreparedInputs, blank_note
@@ -18,6 +18,9 @@ from numstab_core.models.inputs.prompts.chat_template import Conversation
 
 _MOST_CHARACTERS = 1_000_000  # of one example. Tokenising takes about 250 bytes of memory for each.
 _RANDOM_TOKENS = 32
+_LAST_EXACT_IN_FP16 = 2048  # of the positions. The long built-in text goes far enough past it to show their collisions.
+LONG_TEXT_TOKENS = 2200
+_CHARACTERS_IN_A_TOKEN = 6  # at most, in the built-in texts
 _BUILT_IN_NOTE = "The inputs are built in; your own would say more."
 _PAIR_FORM = "Put a tab between the two, or give a table with the columns query and passage, or question and context."
 
@@ -51,6 +54,16 @@ def context_length(processors: Processors) -> int:
     return int(positions) if positions > 0 else sys.maxsize
 
 
+def token_limit(processors: Processors, style: TextStyle) -> int | None:
+    """The most tokens that the model is meant for, if its files say. A model with relative positions takes more."""
+    if processors.config is None:
+        return None
+    limit = min(context_length(processors), style.cut_at or sys.maxsize)
+    if limit == sys.maxsize:
+        limit = getattr(processors.tokenizer, "model_max_length", limit)
+    return limit if limit < sys.maxsize else None
+
+
 def text_inputs(
     processors: Processors, style: TextStyle, prompt: InputOptions, data: DataExamples | None
 ) -> PreparedInputs:
@@ -58,7 +71,7 @@ def text_inputs(
     if prompt.image or (prompt.target and not style.answers):
         raise NumstabError(f"{processors.label} takes no {'image' if prompt.image else 'target'}, only text.")
     if processors.tokenizer is None:
-        return _random_ids(processors, style, has_text=bool(prompt.texts or prompt.target or data))
+        return _random_ids(processors, style, bool(prompt.texts or prompt.target or data), prompt.input_size)
     given = _given_examples(prompt, data)
     built_in = _built_in_examples(style, prompt, has_given=bool(given))
     texts, template_note = _model_texts(processors, style, given + built_in)
@@ -75,11 +88,16 @@ def text_inputs(
             batches.append(batch)
             labels.append(group[0].example.label)
     left_out = blank_note(blank, len(batches), "only characters that the model's tokenizer does not know")
+    long_size = _size_of_long_text(processors, style, prompt) if built_in else None
     for text in built_in_texts:
-        batch = _batch(processors, style, [text], cut=True)
+        batch = _batch(processors, replace(style, cut_at=long_size or style.cut_at), [text], cut=True)
         if batch["input_ids"].numel():  # else the tokenizer does not know its script
             batches.append(batch)
             labels.append(text.example.label)
+
+    if long_size:
+        batches.append(_long_batch(processors, style, long_size))
+        labels.append(f"the built-in texts in one, with {counted(long_size, 'token')}")
 
     notes = [data.note] if data else []
     if built_in:
@@ -109,11 +127,36 @@ def _built_in_examples(style: TextStyle, prompt: InputOptions, has_given: bool) 
     return [replace(example, target=target or example.target) for example in style.built_in[: prompt.most_built_in]]
 
 
-def _random_ids(processors: Processors, style: TextStyle, has_text: bool) -> PreparedInputs:
+def _size_of_long_text(processors: Processors, style: TextStyle, prompt: InputOptions) -> int | None:
+    """How many tokens the last built-in input has. None if there is to be no long one."""
+    if prompt.input_size:
+        return _checked_size(processors, style, prompt.input_size)
+    limit = token_limit(processors, style) or LONG_TEXT_TOKENS
+    is_wanted = prompt.with_long_text and prompt.most_built_in is None
+    return min(LONG_TEXT_TOKENS, limit) if is_wanted and limit > _LAST_EXACT_IN_FP16 else None
+
+
+def _checked_size(processors: Processors, style: TextStyle, tokens: int) -> int:
+    limit = min(context_length(processors), style.cut_at or sys.maxsize, _MOST_CHARACTERS // _CHARACTERS_IN_A_TOKEN)
+    if tokens > limit:
+        raise NumstabError(f"input_size is {tokens:,} tokens, and the limit for this model is {limit:,}.")
+    return tokens
+
+
+def _long_batch(processors: Processors, style: TextStyle, tokens: int) -> dict[str, Any]:
+    """The built-in texts one after another, cut to this many tokens. It takes the place of a question's passage."""
+    text = long_text(tokens * _CHARACTERS_IN_A_TOKEN)
+    first = style.built_in[0]
+    example = replace(first, second=text) if first.second else replace(first, text=text)
+    model_texts, _ = _model_texts(processors, style, [example])
+    return _batch(processors, replace(style, cut_at=tokens), model_texts, cut=True)
+
+
+def _random_ids(processors: Processors, style: TextStyle, has_text: bool, size: int | None) -> PreparedInputs:
     """The input of a model that has no tokenizer."""
     if has_text:
         raise NumstabError(f"{processors.label} has no tokenizer files, so it cannot take text. Add tokenizer.json.")
-    shape = (1, min(_RANDOM_TOKENS, context_length(processors)))
+    shape = (1, _checked_size(processors, style, size) if size else min(_RANDOM_TOKENS, context_length(processors)))
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(processors.config.get_text_config().vocab_size, shape, generator=generator)
     note = "There was no tokenizer, so the input is random token ids, which may hide what real text would show."

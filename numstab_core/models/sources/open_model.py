@@ -38,6 +38,8 @@ def open_model(
 
 def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:
     """Hand the source to its loader. For a module in memory, `inputs.text` holds its batches as they are."""
+    if inputs.input_size and (source.script or source.is_in_memory):
+        raise NumstabError("input_size is for the built-in inputs. With your own, give one of that size.")
     if source.script:
         if inputs.text is not None or inputs.target or inputs.image:
             raise NumstabError(f"{source.script} brings its own inputs. Text and images are for Hugging Face models.")

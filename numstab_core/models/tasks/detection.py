@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, share_of
-from numstab_core.models.tasks.picking import NamedTensors, output_field
+from numstab_core.models.tasks.picking import NamedTensors, output_field, tensors_named
 from numstab_core.models.tasks.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
@@ -35,7 +36,12 @@ class DetectionTask(Task):
         return class_ends_with(model, "ForObjectDetection")
 
     def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
-        return LogitsSpec(super().logits_spec(picked).names, unit="prediction")
+        softmax = all(map(self._has_no_object, tensors_named(picked, "logits")))
+        return LogitsSpec(super().logits_spec(picked).names, unit="prediction", softmax=softmax)
+
+    def _has_no_object(self, logits: Tensor) -> bool:
+        """Whether the last class is "no object", as in DETR. Its successors score each class by itself."""
+        return bool(logits.shape[-1] > self.processors.config.num_labels)
 
     def observe(self, output: Any, batch: Batch) -> list[Boxes] | None:
         """The boxes of each picture in the batch."""
@@ -43,9 +49,7 @@ class DetectionTask(Task):
         centred = output_field(output, "pred_boxes")
         if logits is None or centred is None:
             return None
-        # DETR has a last class for "no object". Its successors score each class by itself.
-        has_no_object = logits.shape[-1] > self.processors.config.num_labels
-        scores = logits.double().softmax(-1)[..., :-1] if has_no_object else logits.double().sigmoid()
+        scores = logits.double().softmax(-1)[..., :-1] if self._has_no_object(logits) else logits.double().sigmoid()
         return list(map(_boxes, as_array(scores), as_array(centred.double())))
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -17,7 +18,8 @@ from numstab_core.models.inputs.built_in_texts import SOURCES_AND_TARGETS
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle, context_length
 from numstab_core.models.tasks.logits import token_losses
-from numstab_core.models.tasks.picking import IGNORED_LABEL, output_field, token_mask
+from numstab_core.models.tasks.picking import IGNORED_LABEL, NamedTensors, output_field, token_mask
+from numstab_core.models.tasks.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, observations_by_side
 from numstab_core.results.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Metric
 
@@ -39,6 +41,10 @@ class GenerationTask(Task):
     @classmethod
     def serves(cls, model: Any) -> bool:
         return bool(model.can_generate())
+
+    def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
+        spec = super().logits_spec(picked)
+        return replace(spec, softmax=not spec.guessed)
 
     def completed(self, model: Any, batch: dict[str, Any], with_loss: bool) -> dict[str, Any]:
         if batch.keys() & {"labels", "decoder_input_ids"}:

@@ -9,10 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from numstab_core.backends.torch.tree import attributes_of, is_real
+from numstab_core.backends.torch.tree import attributes_of, is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine import name_guesses
 from numstab_core.engine.executable import Outputs
+from numstab_core.engine.name_guesses import SMALLEST_VOCABULARY
+from numstab_core.numerics.masks import could_be_fill
 
 NamedTensors = list[tuple[str, Tensor]]  # each tensor with the name of the output that it is part of
 
@@ -21,6 +23,8 @@ IGNORED_LABEL = -100  # transformers' label for a position that has no target
 _LARGEST_EXACT_IN_BF16 = 256  # bf16 holds every integer up to this
 _LARGEST_INDEX = 2**20  # far beyond this any float is whole, so being whole says nothing
 _FEWEST_CLASSES_IN_A_VECTOR = 1000  # as ImageNet has. A shorter vector is more likely a score for each example.
+_WIDEST_SPREAD_OF_LOGITS = 30  # within a row. Beyond it, a softmax would give nothing but zeros and a one.
+_SAMPLED_ROWS = 64  # to tell that spread
 _COLOUR_CHANNELS = (3, 4)
 _LARGEST_ASPECT_RATIO = 8  # of a picture. A vocabulary is usually more times longer than a text.
 
@@ -32,6 +36,10 @@ def pick(outputs: Outputs, batches: Sequence[Batch]) -> NamedTensors:
         for output, batch in zip(outputs, batches, strict=True)
         for name, value in real_tensors_in(output)
     ]
+
+
+def tensors_named(picked: NamedTensors, name: str) -> list[Tensor]:
+    return [value for output_name, value in picked if output_name == name]
 
 
 def real_tensors_in(output: Any) -> NamedTensors:
@@ -167,14 +175,38 @@ def tokens_of(batch: Batch) -> list[int]:
 
 
 def could_be_logits(name: str, value: Tensor) -> bool:
-    """Guess from an output's name and shape whether it may be logits."""
+    """Guess from an output's name, shape and spread whether it may be logits."""
     if name_guesses.is_never_logits_output(name):
         return False
     if value.dim() < 2:
         return value.numel() >= _FEWEST_CLASSES_IN_A_VECTOR
     classes = classes_last(value).shape[-1]
     is_picture = _is_feature_map(value) and classes in _COLOUR_CHANNELS
-    return classes != 1 and not is_picture
+    if classes == 1 or is_picture:
+        return False
+    rows = classes_last(value.detach()).reshape(-1, classes)[:_SAMPLED_ROWS].float()
+    return not rows.masked_fill(could_be_fill(rows), 0).std(-1).median() > _WIDEST_SPREAD_OF_LOGITS
+
+
+def predicts_tokens(value: Tensor, batch: Batch) -> bool:
+    """Whether the output has a score for each word of a vocabulary, at each token of the batch."""
+    if value.dim() < 2 or value.shape[-1] < SMALLEST_VOCABULARY:
+        return False
+    ids = (tensor for tensor in tensors_in(batch) if tensor.dim() == 2 and not tensor.is_floating_point())
+    return positions_of(value, batch) is not None and any(
+        value.dim() == 2 or tensor.shape == value.shape[:-1] for tensor in ids if tensor.shape[1] > 1
+    )
+
+
+def example_lengths(logits: Tensor, batch: Batch) -> NDArray[np.int64]:
+    """How many rows of these logits each example has."""
+    rows = classes_last(logits).shape[:-1].numel()
+    if logits.dim() > 2:
+        return np.full(len(logits), rows // len(logits))
+    positions = positions_of(logits, batch)
+    if positions is None:
+        return np.ones(rows, np.int64)
+    return np.diff([*np.flatnonzero(positions == 0), rows])
 
 
 def classes_last(logits: Tensor) -> Tensor:

@@ -60,5 +60,6 @@ class OutputOptions:
             guessed_task = task
             task = _TASK_OF_OUTPUT_KIND[self.output_kind](guessed_task.processors)
             task.has_float_indices = guessed_task.has_float_indices
+            task.has_fixed_sizes = guessed_task.has_fixed_sizes
         task.metric = self.metric
         return task

@@ -1,4 +1,4 @@
-"""Scores a candidate's output against the reference's: logits by KL, and each other output by its own SQNR."""
+"""Scores a candidate's output against the reference's: logits by KL, other values by SQNR, and the slices of both."""
 
 import math
 from collections import defaultdict
@@ -12,25 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
-from numstab_core.engine.batch_metrics import FEWEST_VALUES, BatchMetrics, LogitChoices
+from numstab_core.engine.batch_metrics import BatchMetrics, LogitChoices
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.tasks import logits
-from numstab_core.models.tasks.picking import NamedTensors, classes_last, integer_outputs, losses_in, positions_of
-from numstab_core.models.tasks.small_parts import small_columns
-from numstab_core.numerics.arrays import as_array
+from numstab_core.models.tasks.focus import Focus
+from numstab_core.models.tasks.picking import (
+    NamedTensors,
+    classes_last,
+    integer_outputs,
+    losses_in,
+    positions_of,
+    predicts_tokens,
+    tensors_named,
+)
+from numstab_core.models.tasks.slicing import Slicer, TensorPairs, comparable_arrays
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
-from numstab_core.numerics.masks import fill_of, is_finite_or_masked, shared_fill
-from numstab_core.numerics.measures import sqnr_db
-from numstab_core.numerics.rounding import widen
+from numstab_core.numerics.masks import fill_of, is_finite_or_masked
 from numstab_core.results.outcome import SampleCount
 from numstab_core.results.vocabulary import Status
 
 CustomMetric = Callable[[Any, Any], Any]  # the caller's: from the reference's and the candidate's output to a number
-_TensorPairs = list[tuple[Tensor, Tensor]]  # the reference's and the candidate's, for each tensor of one output
 
 _FIRST_SEED = 0x5EED_0000  # with a common seed, a probe could repeat the numbers that a weight was drawn from
 _STRICTER_KL_PER_NOISE = 10.0  # above this, KL condemns an even error long before SQNR does, so the blame follows KL
@@ -43,12 +47,14 @@ class LogitsSpec:
     names: frozenset[str] = frozenset()
     guessed: bool = False  # they only could be, so their SQNR counts too
     unit: str | None = None  # what a row is, unless its shape tells
+    softmax: bool = True  # they are known to go through one. If not, each is judged as a score of its own too.
 
 
 class ScoredTask(Protocol):
     """What scoring needs of a task."""
 
     metric: CustomMetric | None
+    focus: Focus | None
     has_float_indices: bool
 
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> NamedTensors: ...
@@ -94,6 +100,8 @@ class OutputScorer:
                     rows = classes_last(reference)
                     gradient = logits.shape_as_kl(_noise(rows, generator), rows, self.extent.rows)
                     probes.append((classes_last(tensor), gradient))
+            if batch.focus:
+                probes.append(batch.focus.probe(batch.picked, batch.pick(output), generator))
         return probes
 
     def _output_norms(self) -> defaultdict[str, float]:
@@ -123,12 +131,16 @@ class _BatchScorer:
         self._task = task
         self.picked = [(name, value.detach()) for name, value in self.pick(output)]
         self.spec = task.logits_spec(self.picked)
-        self.known_logits = frozenset() if self.spec.guessed else self.spec.names  # KL alone judges these
+        named = (value for name, value in self.picked if name in self.spec.names)
+        if self.spec.names and not self.spec.softmax and all(predicts_tokens(value, batch) for value in named):
+            self.spec = LogitsSpec(self.spec.names)
+        self.known_logits = self.spec.names if self.spec.softmax else frozenset()  # KL alone judges these
+        self.focus = task.focus if task.focus and task.focus.lies_in(batch) else None
         self.extent = self._sample_count()
 
     def _sample_count(self) -> SampleCount:
         logits_names = [name for name, _ in self.picked if name in self.spec.names]
-        first_logits = _tensors_named(self.picked, logits_names[0]) if logits_names else []
+        first_logits = tensors_named(self.picked, logits_names[0]) if logits_names else []
         rows_are_tokens = bool(first_logits) and positions_of(first_logits[0], self._batch) is not None
         return SampleCount(
             values=sum(value.numel() for _, value in self.picked),
@@ -136,6 +148,7 @@ class _BatchScorer:
             unit=self.spec.unit or ("token" if rows_are_tokens else "prediction"),
             guessed=self.spec.guessed,
             by_sqnr=len({name for name, _ in self.picked} - self.known_logits),
+            maybe_independent=bool(first_logits) and not self.spec.softmax,
         )
 
     def pick(self, output: Any) -> NamedTensors:
@@ -157,9 +170,9 @@ class _BatchScorer:
 
         differences: dict[str, Difference] = {}
         choices: dict[str, LogitChoices] = {}
-        part_sqnrs: list[float] = []
+        slicer = Slicer(self._batch)
         for name in dict.fromkeys(name for name, _ in picked):
-            pairs = list(zip(_tensors_named(self.picked, name), _tensors_named(picked, name), strict=True))
+            pairs = list(zip(tensors_named(self.picked, name), tensors_named(picked, name), strict=True))
             are_logits = name in self.known_logits
             # The harm to logits is their KL. Their difference is needed only to see whether the masks agree.
             if for_metrics or not are_logits or _either_masks(pairs):
@@ -168,13 +181,16 @@ class _BatchScorer:
                     reference_masks = any(reference.isneginf().any() for reference, _ in pairs)
                     return BatchMetrics(Status.OTHER_MASK if reference_masks else Status.NOT_FINITE, self.extent)
             if for_metrics and not are_logits:
-                part_sqnrs += _sqnrs_of_parts(pairs)
+                slicer.add_values(name, pairs)
             if name in self.spec.names:
                 choices[name] = self._choices(pairs)
+                if for_metrics:
+                    slicer.add_logits(name, pairs, choices[name].kl, self.spec.softmax, self.spec.guessed)
 
         observations = None
         callers_values = None
         if for_metrics:
+            slicer.add_integers(reference_integers, integers)
             observations = (self._reference_observation, self._task.observe(output, self._batch))
             if self._task.metric:
                 callers_values = self._callers_metric(self._task.metric, output)
@@ -188,10 +204,13 @@ class _BatchScorer:
             seen=observations,
             own_metric=callers_values,
             whole_numbers=_changed_integers(reference_integers, integers),
-            worst_part_db=min(part_sqnrs, default=None),
+            decisions=slicer.decisions,
+            tensors=tuple(slicer.tensors),
+            slices=tuple(slicer.slices),
+            focus=self.focus.measured(self.picked, picked) if self.focus else None,
         )
 
-    def _choices(self, pairs: _TensorPairs) -> LogitChoices:
+    def _choices(self, pairs: TensorPairs) -> LogitChoices:
         """Compare the tensors of one output as logits, row by row."""
         compared = [
             logits.compare_logits(classes_last(reference), classes_last(candidate)) for reference, candidate in pairs
@@ -226,7 +245,7 @@ class _BatchScorer:
         return ideal, measured
 
 
-def _either_masks(pairs: _TensorPairs) -> bool:
+def _either_masks(pairs: TensorPairs) -> bool:
     return any(tensor.min() == -math.inf for pair in pairs for tensor in pair)
 
 
@@ -247,10 +266,6 @@ def _at_least_fp32(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
 
 
-def _tensors_named(picked: NamedTensors, name: str) -> list[Tensor]:
-    return [value for output_name, value in picked if output_name == name]
-
-
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(like.shape, generator=generator).to(like.device, like.dtype)
 
@@ -258,8 +273,8 @@ def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
 def _first_shape_mismatch(candidate: NamedTensors, reference: NamedTensors) -> tuple[str, str] | None:
     """The candidate's shape and the reference's, as text, for the first output in which they differ."""
     for name in dict.fromkeys(name for name, _ in (*reference, *candidate)):
-        candidate_shapes = [str(list(value.shape)) for value in _tensors_named(candidate, name)]
-        reference_shapes = [str(list(value.shape)) for value in _tensors_named(reference, name)]
+        candidate_shapes = [str(list(value.shape)) for value in tensors_named(candidate, name)]
+        reference_shapes = [str(list(value.shape)) for value in tensors_named(reference, name)]
         for candidate_shape, reference_shape in zip_longest(candidate_shapes, reference_shapes, fillvalue="empty"):
             if candidate_shape != reference_shape:
                 return candidate_shape, reference_shape
@@ -277,27 +292,12 @@ def _losses_are_finite(output: Any) -> bool:
 
 def _difference(reference: Tensor, candidate: Tensor, are_logits: bool) -> Difference:
     """The difference of two tensors, without the elements that both fill with a mask's value."""
-    expected = widen(as_array(reference))
-    actual = as_array(candidate.to(reference.dtype))
-    masked = shared_fill(expected, actual, (FP32, format_of_dtype(candidate.dtype)))
+    expected, actual, masked = comparable_arrays(reference, candidate)
     if masked is None:
         return difference(expected, actual, FP32)
     if are_logits:  # KL says how much a choice matters that only the reference masks
         masked = masked | fill_of(expected)
     return difference(expected, actual, FP32, ~masked)
-
-
-def _sqnrs_of_parts(pairs: _TensorPairs) -> list[float]:
-    """The SQNR of the parts that one output's total could hide: each item of a list, and the small columns."""
-    parts = list(pairs) if len(pairs) > 1 else []
-    for reference, candidate in pairs:
-        parts += small_columns(reference, candidate)
-    differences = (
-        _difference(reference, candidate, are_logits=False)
-        for reference, candidate in parts
-        if reference.numel() >= FEWEST_VALUES
-    )
-    return [sqnr_db(part.signal, part.noise) for part in differences if part.signal]
 
 
 def _norm(value: Tensor) -> float:

@@ -80,7 +80,9 @@ def word_error(reference: Sequence[str], candidate: Sequence[str]) -> Metrics:
         return {}
     lengths = [len(words) for words in reference_words]
     rate = ratio_of(edits, lengths if any(lengths) else [1] * len(lengths))
-    return {"word_error": replace(rate, cases=max(sum(lengths), 1))}
+    # One near tie can change all of a transcript, so a lone one leaves the rate as uncertain as it is large.
+    error = rate.value if rate.error is None else rate.error
+    return {"word_error": replace(rate, error=error, cases=max(sum(lengths), 1))}
 
 
 def _words(text: str) -> list[str]:

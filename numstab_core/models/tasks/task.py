@@ -1,5 +1,6 @@
 """What numstab must know of a kind of model: which of its outputs matter, and how they are scored."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,14 +11,18 @@ from torch import Tensor
 
 from numstab_core.backends.torch.memory import positions_in
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, pool_batches, worst_error
+from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, pool_batches, pool_slices
 from numstab_core.engine.executable import Outputs
+from numstab_core.engine.scorer import InputAxis
+from numstab_core.models.inputs import input_sizes
 from numstab_core.models.inputs.processors import Processors
-from numstab_core.models.inputs.text_inputs import TextStyle
+from numstab_core.models.inputs.text_inputs import TextStyle, token_limit
+from numstab_core.models.tasks.focus import Focus
 from numstab_core.models.tasks.picking import NamedTensors, classes_last, could_be_logits, output_field, pick
 from numstab_core.models.tasks.scoring import CustomMetric, LogitsSpec, OutputScorer
 from numstab_core.results.outcome import WORST_ERROR, Metric, Outcome
 from numstab_core.results.run import Skipped
+from numstab_core.results.slices import OutputSlice, SliceMeasure
 
 Metrics = dict[str, Metric]
 OWN_METRIC = "metric"
@@ -34,6 +39,8 @@ class Task:
     metric: CustomMetric | None = None  # the caller's own measure, if any
     unread: tuple[Skipped, ...] = ()  # steps after the model that belong to it, and are not run
     generated_batches: int | None = 0  # how many batches each side generates text for; None is all
+    focus: Focus | None = None  # a slice whose error counts as harm, beside the whole output's
+    has_fixed_sizes = False  # whether the model declares that its inputs cannot be larger, as a graph may
     has_float_indices = False  # whether large whole floats among its outputs are indices, as a graph's often are
 
     def __init__(self, processors: Processors | None = None) -> None:
@@ -57,11 +64,12 @@ class Task:
         for name, value in picked:
             if name == "logits" and _has_classes(value):
                 class_axis_is_unknown = value.dim() > 3
-                return LogitsSpec(frozenset(["logits"]), guessed=class_axis_is_unknown)
+                return LogitsSpec(frozenset(["logits"]), guessed=class_axis_is_unknown, softmax=False)
         if self.metric:
             return LogitsSpec()
-        names = frozenset(name for name, value in picked if could_be_logits(str(name), value))
-        return LogitsSpec(names, guessed=bool(names))
+        others = {name for name, value in picked if not could_be_logits(str(name), value)}
+        names = frozenset(name for name, _ in picked) - others
+        return LogitsSpec(names, guessed=bool(names), softmax=False)
 
     def observe(self, output: Any, batch: Batch) -> Any:
         """Reduce one side's output for a batch to what `metrics` needs. That finds it in `BatchMetrics.seen`."""
@@ -92,6 +100,24 @@ class Task:
         """About how many tokens, patches or frames a batch has."""
         return positions_in(batch)
 
+    def largest_of(self, batches: Sequence[Batch]) -> Batch:
+        return input_sizes.largest_of(batches)
+
+    def size_text(self, batch: Batch) -> str:
+        return input_sizes.size_text(batch)
+
+    def axes_of(self, batch: Batch) -> list[InputAxis]:
+        """The ways in which a batch may be able to grow."""
+        if self.has_fixed_sizes:
+            return []
+        return input_sizes.axes_of(batch, token_limit(self.processors, self.style))
+
+    def focused_on(self, part: OutputSlice, batch: Batch) -> "Task":
+        """The same task with this slice's error added to the harm, so that blame and searches look there."""
+        focused = copy.copy(self)
+        focused.focus = Focus(part, batch)
+        return focused
+
     def for_any_model(self) -> "Task":
         """A task that assumes nothing of the outputs, for a model that may name or shape them in its own way."""
         return Task(self.processors)
@@ -101,19 +127,20 @@ class Task:
         return OutputScorer(outputs, batches, self)
 
     def outcome(self, batch_metrics: Sequence[BatchMetrics]) -> Outcome:
-        """Pool the batches' figures, and add the task's measures and the caller's."""
+        """Pool the batches' figures, and add the worst slices, the task's measures and the caller's."""
         outcome = pool_batches(batch_metrics)
         if not outcome.scored:
             return outcome
         metrics = outcome.metrics | self.metrics(batch_metrics)
-        worst = worst_error(batch_metrics)
-        if worst is not None:
-            metrics[WORST_ERROR] = Metric(worst)
+        slices = (*outcome.slices, *pool_slices(batch_metrics))
+        noises = [part.error for part in slices if part.measure is SliceMeasure.NOISE]
+        if noises:
+            metrics[WORST_ERROR] = Metric(math.sqrt(max(noises)))
         callers_values = [batch.own_metric for batch in batch_metrics if batch.own_metric]
         if callers_values:
             ideal_values, candidate_values = zip(*callers_values, strict=True)
             metrics[OWN_METRIC] = replace(mean_of([candidate_values]), ideal=mean_of([ideal_values]).value)
-        return replace(outcome, metrics=metrics)
+        return replace(outcome, metrics=metrics, slices=slices)
 
     def objective(self, outputs: Outputs, batches: Sequence[Batch]) -> Tensor:
         """The scalar that a backward pass starts from.

@@ -13,6 +13,7 @@ from numstab_core.results.wording import sqnr_text
 # A label, and the format of the value and of its error.
 _METRICS = {
     "changed_whole_numbers": ("changed integer outputs", ".1%"),
+    "changed_decisions": ("flipped decisions", ".1%"),
     "changed_labels": ("changed labels", ".1%"),
     "changed_spans": ("changed spans", ".1%"),
     "cosine": ("cosine", ".6f"),
@@ -25,7 +26,7 @@ _METRICS = {
     "box_iou": ("IoU of matched boxes", ".3f"),
     "lost_boxes": ("lost boxes", ".1%"),
     "new_boxes": ("new boxes", ".1%"),
-    WORST_ERROR: ("error on the worst input", ".2%"),
+    WORST_ERROR: ("error in the worst slice", ".2%"),
     "metric": ("your metric", ".4g"),
 }
 

@@ -210,6 +210,34 @@ def headroom(op: OpPeak) -> FindingText:
     )
 
 
+UNLIMITED_GROWTH = 4  # times the largest input, which has to work if the model declares no limit of its own
+LEAST_GROWTH_EXPONENT = 0.25  # the largest of some random values grows more slowly than this power of their number
+
+
+@dataclass(frozen=True)
+class GrowingPeak(TracedOp):
+    """An op whose peak grows with the input's size, and is on course to overflow at a size that has to work."""
+
+    peak: float
+    size: int  # of the largest input
+    unit: str
+    overflows_at: int
+    size_limit: int | None  # the model's own
+
+
+GROWTH: RuleTable[GrowingPeak] = RuleTable()
+
+
+@GROWTH.rule("growth", Severity.RISKY, when=lambda op: True, basis="A model is shipped for all the sizes it accepts.")
+def growing_peak(op: GrowingPeak) -> FindingText:
+    within = f", and the model takes {op.size_limit:,}" if op.size_limit else ""
+    return FindingText(
+        f"{op.site} reaches {_magnitude_text(op.peak)} at {op.size:,} {op.unit}, and grows with the input's size. It "
+        f"will overflow at about {op.overflows_at:,} {op.unit}{within}.",
+        f"{op.keep_wide}, or scale it down by a power of two. Or never give it inputs that large.",
+    )
+
+
 FUSED_SCORES: RuleTable[OpPeak] = RuleTable()  # its peak is that of the scores inside fused attention
 
 

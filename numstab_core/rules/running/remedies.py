@@ -9,6 +9,7 @@ class TriedRemedies:
 
     other_format: str | None  # in which the model is safe as it is
     keeping_helps: bool | None  # whether keeping its module in fp32 is enough; None if the finding does not advise that
+    inputs_need_fp32: bool = False  # rounding the model's inputs alone does too much harm
 
     @property
     def advice(self) -> str:
@@ -19,6 +20,8 @@ class TriedRemedies:
             sentences.append(
                 "Keeping only that module in fp32 was tried, and is not enough. `numstab plan` finds the rest."
             )
+        if self.inputs_need_fp32:
+            sentences.append("The inputs must stay in fp32 too, since rounding only those is already too much.")
         if self.other_format:
             sentences.append(f"Or use {self.other_format}, which was safe on the traced inputs.")
         return " ".join(sentences)

@@ -15,9 +15,8 @@ from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst
 from numstab_core.results.vocabulary import Severity, Verdict
 from numstab_core.results.wording import sqnr_text
 from numstab_core.rules import stored_tensors
-from numstab_core.rules.outputs import OUTPUT, OutputCase, failure_text, kl_severity, sqnr_severity
+from numstab_core.rules.outputs import OUTPUT, OutputCase, failure_text, kl_severity, shortfalls, sqnr_severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
-from numstab_core.rules.task_measures import beyond_limits
 
 Harms = Mapping[str, Mapping[str, float]]  # by tensor and format
 
@@ -65,7 +64,7 @@ def harmed_output(case: Rounded) -> FindingText:
     else:
         effect = f"moves the predictions by a KL of {outcome.kl:.2g}, and changes {1 - (outcome.top1 or 0):.0%} of them"
     sentences = [f"Rounding the weights to {format} {effect}."]
-    sentences += [measure.sentence for measure in beyond_limits(outcome.metrics, case.output.thresholds)]
+    sentences += shortfalls(case.output)
     worst = sorted(case.harms, key=lambda name: -case.harms[name][format])[:_MOST_NAMED]
     if worst:
         sentences.append(f"By estimate, most harm comes from {listed(worst)}.")

@@ -43,7 +43,7 @@ def score(answer: Answer, step: ScoreLayers, access: Access, progress: Progress)
     from numstab_core.analyses.quantize import quantize  # the examples start seconds sooner without transformers
 
     try:
-        model = _reopen(answer, InputOptions(apart=True), quantize.QUANTIZE_RUN_OPTIONS, access, progress)
+        model = _reopen(answer, quantize.QUANTIZE_INPUTS, quantize.QUANTIZE_RUN_OPTIONS, access, progress)
         scores = quantize.score_layers(model, step.settings, access.uploads, progress)
     except NumstabError as error:
         if answer.layer_scores or step.settings.keep:
@@ -56,7 +56,7 @@ def quantise(answer: Answer, step: QuantiseToBudget, access: Access, progress: P
     """Add a quantised folder to download. Earlier ones keep their figures, and give up their files."""
     from numstab_core.analyses.quantize import quantize
 
-    model = _reopen(answer, InputOptions(apart=True), quantize.QUANTIZE_RUN_OPTIONS, access, progress)
+    model = _reopen(answer, quantize.QUANTIZE_INPUTS, quantize.QUANTIZE_RUN_OPTIONS, access, progress)
     name = re.sub(r"[^\w.-]+", "-", model.label.rpartition("/")[2], flags=re.ASCII).strip(".-")[:80] or "model"
     folder = access.uploads / step.destination.folder / f"{name}-quantised"
     scores = scores_for(answer, step.settings)

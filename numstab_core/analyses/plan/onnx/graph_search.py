@@ -1,10 +1,11 @@
 """Proposes fixes for a graph, from the plain cast up to ever more nodes in fp32. See docs/onnx.md."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count
 
-from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.analyses.plan.fix_search import Description, Proposal
+from numstab_core.analyses.plan.leads import Leads
 from numstab_core.analyses.plan.onnx.constants import clampable_constants
 from numstab_core.analyses.plan.onnx.fix_description import describe
 from numstab_core.analyses.plan.onnx.node_search import NodeSearch
@@ -15,7 +16,6 @@ from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.onnx_model import OnnxModel
 from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached_nodes
 from numstab_core.base.progress import Progress
-from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.tracing.worst_batches import MOST_TRACED
 from numstab_core.numerics.formats import FORMATS
@@ -45,13 +45,14 @@ class GraphSearch:
     def describe(self, precision: Precision) -> Description:
         return describe(self._graph, precision)
 
-    def rounds(self, plain_cast: Evaluation, budget: ErrorBudget) -> Iterator[list[Proposal]]:
+    def rounds(self, leads: Leads) -> Iterator[list[Proposal]]:
         """First the plain cast, then every node that may leave fp32, and then ever fewer of those."""
         format = FORMATS[self._format]
+        plain_cast = leads.plain_cast
         ranges = Ranges(self._model, plain_cast.batches, format, {})
         yield [Proposal(self.plain_cast, ranges.headroom_bits(self._narrowable))]
 
-        trials = self._trials_on_worst_batches(plain_cast, budget)
+        trials = self._trials_on_worst_batches(leads)
         constants = clampable_constants(
             self._graph, format, lambda moved: self._budget_share(trials, (), moved) > _HARMLESS
         )
@@ -61,7 +62,8 @@ class GraphSearch:
         def proposal(narrow: Collection[Node]) -> Proposal:
             return Proposal(edited(self._graph, self._format, narrow, constants), ranges.headroom_bits(narrow))
 
-        eligible = self._eligible_nodes(ranges, constants)
+        growing = {site.module for site in leads.forecast_peaks}
+        eligible = [node for node in self._eligible_nodes(ranges, constants) if not self._meets(node, growing)]
         used = {trial: self._budget_share([trial], set(eligible), constants) for trial in trials}
         if eligible and sum(used.values()) / len(used) <= 1:
             yield [proposal(set(eligible))]
@@ -72,16 +74,19 @@ class GraphSearch:
             if narrow:
                 yield [proposal(narrow)]
 
-    def _trials_on_worst_batches(self, plain_cast: Evaluation, budget: ErrorBudget) -> list[Trials]:
+    def _trials_on_worst_batches(self, leads: Leads) -> list[Trials]:
         """Trials for a few batches, the worst first. Among those that fail alike, one with padding tests the masks."""
-        harms = plain_cast.harms()
+        plain_cast = leads.plain_cast
+        harms = (leads.near_miss or plain_cast).harms()
+        if leads.focus:
+            harms[leads.focus.batch] = math.inf
 
         def badness(index: int) -> tuple[float, bool]:
             mask = plain_cast.batches[index].kwargs.get("attention_mask")
             return harms[index], mask is not None and not mask.all()
 
         worst, *others = (plain_cast.batches[i] for i in sorted(range(len(harms)), key=badness, reverse=True))
-        first = Trials(self._model, worst, plain_cast.task, self._format, budget)
+        first = Trials(self._model, worst, leads.task, self._format, leads.budget)
         return [first, *(first.on_batch(batch) for batch in others[: MOST_TRACED - 1])]
 
     def _budget_share(
@@ -91,6 +96,11 @@ class GraphSearch:
         number = next(self._run_numbers)
         self._progress(min(number / _USUAL_RUNS, 1), f"Rounding groups of nodes, run {number}")
         return sum(trial.used(narrow, constants) for trial in trials) / len(trials)
+
+    def _meets(self, node: Node, names: Collection[str]) -> bool:
+        """Whether the node is one of these, or reads a result of one."""
+        makers = filter(None, map(self._graph.makers.get, node.inputs))
+        return any(other.name in names for other in (node, *makers))
 
     def _eligible_nodes(self, ranges: Ranges, constants: Mapping[str, float]) -> list[Node]:
         """The nodes that may leave fp32: their values have room, an input has reached them, and no epsilon is lost."""

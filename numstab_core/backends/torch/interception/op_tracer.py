@@ -15,6 +15,7 @@ from numstab_core.backends.torch.interception.fused import peak_score
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.interception.layer_harms import layer_record
 from numstab_core.backends.torch.interception.reference import RecordedReference
+from numstab_core.backends.torch.interception.weight_usage import WeightUsage
 from numstab_core.backends.torch.isolation import generator_of, tf32_set
 from numstab_core.backends.torch.precision import autocast
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
@@ -65,6 +66,7 @@ class OpTracer(UnderPrecision):
         super().__init__(precision, device)
         self.records: list[OpRecord] = []
         self.unmeasured: dict[Site, Skipped] = {}
+        self.usage = WeightUsage(candidate.model)
         self._reference, self._wide, self._progress = reference, wide, progress
         self._shapes = {key: kept.shape for key, kept in reference.ops.items()}
         self._generator = generator_of(device)
@@ -103,6 +105,7 @@ class OpTracer(UnderPrecision):
         return tuple(self._original(operand) is not None for operand in call.operands)
 
     def handle(self, call: Call) -> Any:
+        self.usage.note(call)
         rounded = self._rounded_operands(call)
         exact_call = self._at_full_precision(call) if call.in_place else None  # before its operand is overwritten
         terms = call.operands

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from numstab_core.backends.torch.interception.intercept import Call
+from numstab_core.backends.torch.interception.weight_usage import WeightUsage
 from numstab_core.backends.torch.lazy_tensors import LazyTensor
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.engine.ops import op_names
@@ -19,12 +20,14 @@ from numstab_core.results.sites import Site
 class PeakWatcher(UnderPrecision):
     """Runs a candidate under its precision, and notes peaks and work. Unlike a trace, it is cheap on every batch."""
 
-    def __init__(self, precision: Precision, device: torch.device) -> None:
+    def __init__(self, precision: Precision, device: torch.device, usage: WeightUsage) -> None:
         super().__init__(precision, device)
+        self._usage = usage
         self.peaks: dict[Site, float] = {}  # of results in the format, and of wider ones that overflow
         self.work: Counter[torch.dtype] = Counter()  # floating-point operations, by the type of the first operand
 
     def handle(self, call: Call) -> Any:
+        self._usage.note(call)
         is_product = call.op in op_names.MATMUL_LIKE and call.operands
         result = self._run_and_count(call) if is_product else super().handle(call)
         value = call.value(result)

@@ -36,6 +36,15 @@ def widen_main_input(_, args, kwargs):
         return (cast(args[0], torch.float32), *args[1:]), kwargs
     return args, kwargs | {key: cast(kwargs[key], torch.float32) for key in list(kwargs)[:1]}
 """
+_REFUSE_NARROW_INPUTS = """
+
+def refuse_narrow_inputs(_, args, kwargs):
+    for value in (*args, *kwargs.values()):
+        if type(value) in (tuple, list, dict):
+            refuse_narrow_inputs(_, value.values() if type(value) is dict else value, {})
+        elif torch.is_tensor(value) and value.dtype in (torch.float16, torch.bfloat16):
+            raise TypeError("This fix needs its inputs in fp32, as 16 bits lose what it keeps. Do not cast them.")
+"""
 _OWN_OPS = """
 
 def called_by(module):
@@ -43,8 +52,20 @@ def called_by(module):
         yield from called_by(child) if isinstance(child, (torch.nn.ModuleList, torch.nn.ModuleDict)) else [child]
 
 
+def lend_wide_matrices(module, _):
+    own = module.named_parameters(recurse=False)
+    vars(module).update({name: cast(weight, torch.float32) for name, weight in own if weight.dim() > 1})
+
+
+def take_back_wide_matrices(module, *_):
+    for name, _ in module.named_parameters(recurse=False):
+        vars(module).pop(name, None)
+
+
 def widen_own_ops(module, wide):
     cast_inputs(module, torch.float32)
+    module.register_forward_pre_hook(lend_wide_matrices)
+    module.register_forward_hook(take_back_wide_matrices, always_call=True)
     for weight in module.parameters(recurse=False):
         weight.data = cast(weight.data, DTYPE) if weight.dim() > 1 else weight.data
     for child in called_by(module):
@@ -85,7 +106,7 @@ def apply(model):
                 cast_inputs(module, {input_dtype})
 {widen}            elif weights:
                 cast_inputs(module, DTYPE)
-{narrow}    return model
+{narrow}{refuse}    return model
 """
 _KEEP_WIDEN = """\
             elif name in FP32_INPUT:
@@ -94,6 +115,9 @@ _KEEP_WIDEN = """\
 _KEEP_NARROW = """\
     for name in CAST_BACK:
         model.get_submodule(name).register_forward_hook(lambda _, args, result: cast(result, DTYPE))
+"""
+_KEEP_REFUSE = """\
+    model.register_forward_pre_hook(refuse_narrow_inputs, with_kwargs=True, prepend=True)
 """
 _RESCALE = {
     "WRITERS": """\
@@ -157,7 +181,9 @@ def _keeping_code(precision: Precision) -> tuple[str, str]:
     if kept:
         constants = _list_constant("These keep their weights, and do their arithmetic, in fp32.", "IN_FP32", kept)
     constants += _list_constant(
-        "These do the ops of their own forward in fp32. Their layers and matrices are in DTYPE.", "FP32_OPS", own_ops
+        "These do the ops of their own forward in fp32. Their layers and stored matrices are in DTYPE.",
+        "FP32_OPS",
+        own_ops,
     )
     constants += _list_constant("Of those, these hand on their result in DTYPE.", "CAST_BACK", narrowed)
     constants += _list_constant(
@@ -167,12 +193,15 @@ def _keeping_code(precision: Precision) -> tuple[str, str]:
     functions = _WIDEN if widened else ""
     if own_ops:
         functions += _OWN_OPS
+    if precision.needs_fp32_inputs:
+        functions += _REFUSE_NARROW_INPUTS
     wide_lists = "IN_FP32 + FP32_OPS + FP32_INPUT" if widened else "IN_FP32 + FP32_OPS"
     functions += _KEEP.format(
-        input_dtype="torch.float32" if precision.modules[""].inputs == FP32.name else "DTYPE",
+        input_dtype="torch.float32" if precision.needs_fp32_inputs else "DTYPE",
         own_ops=_KEEP_OWN_OPS.format(wide=wide_lists) if own_ops else "",
         widen=_KEEP_WIDEN if widened else "",
         narrow=_KEEP_NARROW if narrowed else "",
+        refuse=_KEEP_REFUSE if precision.needs_fp32_inputs else "",
     )
     return constants, functions
 

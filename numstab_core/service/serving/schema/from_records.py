@@ -12,6 +12,7 @@ from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.analyses.stability.stability_report import LayerFinding, StabilityReport, TestResult
+from numstab_core.results.checks import Check
 from numstab_core.results.details import OutputScore
 from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.run import Run
@@ -261,6 +262,7 @@ def _quantised_model(record: records.KeptQuantisedModel) -> answers.QuantisedMod
         met=record.met,
         verdict=record.verdict,
         estimate=record.estimate,
+        checks=tuple(Check(check.name, check.status, check.text) for check in record.checks),
         notes=record.notes,
     )
     return answers.QuantisedModel(

@@ -248,6 +248,12 @@ class KeptBudget(msgspec.Struct, frozen=True):
     max_kl: float | None
 
 
+class KeptCheck(msgspec.Struct, frozen=True):
+    name: str
+    status: str
+    text: str
+
+
 class KeptQuantisedModel(msgspec.Struct, frozen=True):
     settings: KeptQuantiseSettings
     budget: KeptBudget
@@ -264,6 +270,7 @@ class KeptQuantisedModel(msgspec.Struct, frozen=True):
     estimate: float
     notes: tuple[str, ...]
     shortfall: str = ""
+    checks: tuple[KeptCheck, ...] = ()
 
 
 class KeptOnnxFix(msgspec.Struct, frozen=True):

@@ -273,6 +273,7 @@ def _quantised_model(model: answers.QuantisedModel) -> records.KeptQuantisedMode
         verdict=result.verdict,
         estimate=result.estimate,
         notes=result.notes,
+        checks=tuple(records.KeptCheck(check.name, check.status, check.text) for check in result.checks),
     )
 
 

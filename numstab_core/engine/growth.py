@@ -1,0 +1,124 @@
+"""Forecasts the size of input at which an op overflows, for ops whose peak grows with that size."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numstab_core.base.errors import NumstabError
+from numstab_core.engine.executable import Executable
+from numstab_core.engine.scorer import InputAxis, Scoring
+from numstab_core.numerics.formats import FP32, Format
+from numstab_core.results.sites import Site
+from numstab_core.rules.running.ops import LEAST_GROWTH_EXPONENT, UNLIMITED_GROWTH
+
+_SHORTEST = 4  # an axis has to be this long to tell anything
+_MOST_VALUES_TILED = 4  # times those of the largest input, in the run that tests a forecast
+
+
+@dataclass(frozen=True)
+class Growth:
+    """An op whose peak grows as a power of the input's size."""
+
+    site: Site
+    axis: InputAxis  # of the largest input
+    peak: float  # at that size
+    exponent: float
+
+    @property
+    def peak_at_horizon(self) -> float:
+        """The peak at the largest size that has to work."""
+        return _grown(self.peak, _horizon(self.axis) / self.axis.size, self.exponent)
+
+    def size_at(self, peak: float) -> int:
+        """The size of input at which the op reaches this peak."""
+        return math.ceil(self.axis.size * math.pow(peak / self.peak, 1 / self.exponent))
+
+
+def has_less_range(format: Format) -> bool:
+    """Whether values can outgrow the format long before they outgrow the fp32 reference."""
+    return format.largest < FP32.largest / 2
+
+
+def growing_past(
+    ceiling: float,
+    model: Executable,
+    task: Scoring,
+    batches: Sequence[Any],
+    known_peaks: Mapping[Site, float] | None = None,
+) -> list[Growth]:
+    """The ops that are on course to pass `ceiling` at a size that the model accepts.
+
+    The largest input is cut to half its size. A peak can double by chance, so any op that this makes suspect is tried
+    on the input repeated, too. `known_peaks` are those on the batches, for the only ops that matter.
+    """
+    batch = task.largest_of(batches)
+    for axis in task.axes_of(batch):
+        if not _SHORTEST <= axis.size < _horizon(axis):
+            continue
+        half_size = axis.size // 2
+        at_half = _peaks(model, axis.resized(half_size))
+        if not at_half:  # that axis has a fixed size
+            continue
+        peaks = _peaks(model, batch) if known_peaks is None else known_peaks
+        # Exponential growth has twice the exponent over the next doubling.
+        bounds = [
+            Growth(site, axis, peak, 2 * _exponent(at_half[site], peak, axis.size / half_size))
+            for site, peak in peaks.items()
+            if site in at_half
+        ]
+        suspects = [
+            bound for bound in bounds if bound.exponent >= 2 * LEAST_GROWTH_EXPONENT and bound.peak_at_horizon > ceiling
+        ]
+        confirmed = [growth for growth in _confirmed(suspects, model, batch) if growth.peak_at_horizon > ceiling]
+        if confirmed:
+            return confirmed
+    return []
+
+
+def _confirmed(suspects: Sequence[Growth], model: Executable, batch: Any) -> list[Growth]:
+    """Those that go on growing on a larger input, with the exponent that they have there, if that is lower."""
+    if not suspects:
+        return []
+    axis = suspects[0].axis
+    larger_size = min(round(axis.size * _MOST_VALUES_TILED ** (1 / axis.dimensions)), _horizon(axis))
+    at_size = _peaks(model, batch)
+    at_larger_size = _peaks(model, axis.resized(larger_size))
+    if not at_larger_size:  # the model has a limit that it does not declare, which may leave some room
+        larger_size = axis.size + axis.size // 2
+        at_larger_size = _peaks(model, axis.resized(larger_size))
+    growths = []
+    for suspect in suspects:
+        site = suspect.site
+        peak = at_larger_size.get(site, 0.0)
+        exponent = _exponent(at_size.get(site, 0.0), min(peak, model.precision.narrow.largest), larger_size / axis.size)
+        if peak == math.inf:  # that only says how fast it grows at least
+            exponent = max(exponent, suspect.exponent / 2)
+        exponent = min(exponent, suspect.exponent)
+        if exponent >= LEAST_GROWTH_EXPONENT:
+            growths.append(Growth(site, axis, suspect.peak, exponent))
+    return growths
+
+
+def _horizon(axis: InputAxis) -> int:
+    """The largest size that has to work."""
+    return axis.limit or UNLIMITED_GROWTH * axis.size
+
+
+def _peaks(model: Executable, batch: Any) -> Mapping[Site, float]:
+    """Each op's peak on the batch. It is empty if the model does not take that."""
+    try:
+        (execution,) = model.run([batch])
+    except NumstabError:
+        return {}
+    return {} if execution.raised else execution.peaks
+
+
+def _exponent(peak_before: float, peak_after: float, size_ratio: float) -> float:
+    if not 0 < peak_before < peak_after < math.inf:
+        return 0.0
+    return math.log(peak_after / peak_before) / math.log(size_ratio)
+
+
+def _grown(peak: float, size_ratio: float, exponent: float) -> float:
+    return peak * math.exp(min(exponent * math.log(size_ratio), 200))

@@ -1,0 +1,92 @@
+"""Is any part of a model's output ruined? The limits for its slices, and the sizes that engine/slices goes by.
+
+An example is held to the limits of the whole output, so that healthy data beside it cannot improve its verdict. The
+error of a smaller slice scatters more, and gets an allowance for that.
+"""
+
+import math
+from collections.abc import Iterable
+
+from numstab_core.results.slices import OutputSlice, SliceMeasure
+from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Severity
+from numstab_core.results.wording import sqnr_text
+
+# With fewer values, a slice's spread can be small by chance, and its error can be one outlier's.
+ENOUGH_VALUES = 16
+# With this many slices of a kind, they are one quantity, as an embedding's columns are, and no separate fields.
+MANY_SLICES = 32
+# A column this many times smaller than the typical one has a unit of its own, even if it has only a few values.
+OTHER_UNIT = 100.0
+FEWEST_FOR_A_UNIT = 4
+# Of an example's largest value: eight steps of fp32. A smaller error is one that the reference could have made too.
+NEGLIGIBLE_ERROR = 2.0**-20
+# Of a slice's level. A smaller spread is fp32's own rounding, so the slice never varies.
+NEGLIGIBLE_SPREAD = 2.0**-20
+# A single value is lost if it is within the first of these many times its error from zero. Where values cross zero
+# smoothly, that befalls a tenth of those within the second. Surely more than twice that is no chance.
+LOST_WITHIN = 3.0
+NEAR_ZERO_WITHIN = 30.0
+MOST_LOST_BY_CHANCE = 0.2
+SURE_STANDARD_ERRORS = 3.0
+RUN_LENGTHS = (1, 4, 16, 64, 256)  # of positions
+NEAR_TIE = 0.1  # a logit this near to zero gives a probability within 2.5% of a half, so either decision will do
+
+# Times the limit of the whole, for one value or token. In fp16, a language model's worst token has up to a hundred
+# times its mean KL, and that mean is a hundredth of the limit. The allowance falls with the root of a slice's size.
+_ALLOWANCE_OF_ONE = 20.0
+_MOST_CHANGED = 0.5  # of a run of integers. Near ties change one here and there, or swap two.
+
+
+def allowance(size: int, is_strict: bool = False) -> float:
+    """How many times the whole output's risky limit a slice of this size may reach."""
+    return 1.0 if is_strict else max(_ALLOWANCE_OF_ONE / math.sqrt(size), 1.0)
+
+
+def can_be_unsafe(part: OutputSlice) -> bool:
+    """A few values inside an example are at worst risky."""
+    return part.is_example or part.size >= ENOUGH_VALUES
+
+
+def _limits(part: OutputSlice, thresholds: Thresholds) -> tuple[float, float]:
+    """The errors above which the slice is risky and unsafe."""
+    if part.measure is SliceMeasure.CHANGED:
+        return _MOST_CHANGED, _MOST_CHANGED
+    factor = allowance(part.size, part.is_strict)
+    if part.measure is SliceMeasure.KL:
+        unsafe = thresholds.unsafe_kl * (1 if part.is_example else factor)
+        return min(thresholds.risky_kl * factor, unsafe), unsafe
+    unsafe = 10 ** (-thresholds.unsafe_sqnr_db / 10)
+    return min(10 ** (-thresholds.risky_sqnr_db / 10) * factor, unsafe), unsafe
+
+
+def slice_severity(part: OutputSlice, thresholds: Thresholds) -> Severity:
+    risky, unsafe = _limits(part, thresholds)
+    if part.error > unsafe and can_be_unsafe(part):
+        return Severity.UNSAFE
+    return Severity.RISKY if part.error > risky else Severity.INFO
+
+
+def share_of_limit(part: OutputSlice, thresholds: Thresholds) -> float:
+    """The slice's error as a share of its risky limit."""
+    risky, _ = _limits(part, thresholds)
+    if not part.error:
+        return 0.0
+    return part.error / risky if risky else math.inf
+
+
+def worst_slice(parts: Iterable[OutputSlice], thresholds: Thresholds) -> OutputSlice | None:
+    """The slice with the worst verdict, and of those the one that is furthest past its limit."""
+    return max(
+        parts, key=lambda part: (slice_severity(part, thresholds).rank, share_of_limit(part, thresholds)), default=None
+    )
+
+
+def slice_text(part: OutputSlice) -> str:
+    """The slice and its error, as in "column output[:, 3] has an SQNR of 4.2 dB about its level"."""
+    if part.measure is SliceMeasure.KL:
+        return f"{part.name} moves by a KL of {part.error:.2g}"
+    if part.measure is SliceMeasure.CHANGED:
+        return f"{part.name} has {part.error:.0%} of its integers changed"
+    sqnr_db = -10 * math.log10(part.error) if part.error else math.inf
+    return f"{part.name} has {sqnr_text(sqnr_db)}{f', {part.remark}' if part.remark else ' about its level'}"
