@@ -3,7 +3,7 @@ BIN := .venv/bin
 FLOORS ?= .venv-floors
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-browser test-models test-floors test-gpu lint bench screenshots
+.PHONY: run test test-browser test-models test-floors test-gpu audit lint bench screenshots
 
 run: .venv/.installed
 	$(BIN)/numstab dashboard $(ARGS)
@@ -22,6 +22,10 @@ test-floors: $(FLOORS)/.installed
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest tests/gpu $(ARGS)
+
+audit: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit $(ARGS)
+	NUMSTAB_AUDIT_SEED=$$(date +%s) NUMSTAB_AUDIT_CASES=3000 $(PYTEST) tests/audit/test_invariants.py tests/audit/test_stored_values.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from numstab_core.ui import shell
 from numstab_core.ui.forms import fix_form, form, graph_fix
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.views import fixes, headings, widgets
+from numstab_core.ui.views import fixes, headings, verdict_cards, widgets
 
 shell.begin("Fix")
 answer = this_tab().answer(Slot.PLAN)
@@ -30,6 +30,8 @@ st.caption(
     "KL is how far the predicted distribution moves, in nats. Headroom is how many times the largest activation can "
     "double before it overflows."
 )
+if fix is plan.fixes[0]:
+    verdict_cards.checks(plan.checks)
 
 if is_for_a_graph(fix):
     graph_fix.export_buttons(answer, fix)

@@ -55,6 +55,8 @@ fix = None if details.scheme else fix_form.fix_of_open(next(iter(run.verdicts)))
 if fix and run.verdict != Verdict.SAFE and st.button("Find a fix", icon=":material/build:", type="primary"):
     this_tab().ask(fix)
     address.go_to("pages/Fix.py", this_tab())
+verdict_cards.checks(run.checks)
+
 trace_inputs.inputs_and_tokens(run)
 if run.table.empty:  # it raised in its first op
     st.stop()

@@ -84,6 +84,7 @@ def report_html(run: Run, include_text: bool = False) -> str:
         f"<p>{_element('code', run.source)} · {escape(run.evidence)}</p>",
         f"<div class='cards'>{''.join(_format_cards(run))}</div>",
         *_findings(run),
+        *_checks(run),
         *(_chart_html(index, chart) for index, chart in enumerate(_charts(run))),
         *_tables(run),
     )
@@ -131,6 +132,13 @@ def _findings(run: Run) -> Iterator[str]:
         yield _card(finding_title(worst), worst.severity, content)
     for remark in presentation(run).remarks(run):
         yield _element("p", remark)
+
+
+def _checks(run: Run) -> Iterator[str]:
+    if run.judged_checks:
+        yield _element("h2", "Checks")
+        lines = (_element("li", f"{check.name}: {check.status}. {check.text}") for check in run.judged_checks)
+        yield f"<ul>{''.join(lines)}</ul>"
 
 
 def _curve_charts(run: Run) -> Iterator[_ReportChart]:

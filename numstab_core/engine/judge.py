@@ -2,87 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import partial
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent, stage_progress
-from numstab_core.engine.evaluate import BatchResult, Evaluation, evaluate, measure
-from numstab_core.engine.executable import Executable, MayBeRounded, Raised, Traceable
+from numstab_core.engine.checking import conclude
+from numstab_core.engine.evaluate import BatchResult, Evaluation, evaluate
+from numstab_core.engine.executable import Executable, Traceable
 from numstab_core.engine.growth import Growth, growing_past, has_less_range
-from numstab_core.engine.reach import reach_of
+from numstab_core.engine.judgement import Judgement, OpTrace
 from numstab_core.engine.tracing.blame import Blame, assign_blame, harmful_overflows
-from numstab_core.engine.tracing.op_findings import OpExplainer
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
 from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.numerics.formats import FP32
-from numstab_core.results.checks import Check, all_passed, held_against
 from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
 from numstab_core.results.slices import OutputSlice
-from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_first, worst_verdict
-from numstab_core.results.vocabulary import Severity, Verdict
+from numstab_core.results.verdicts import Finding, Thresholds
+from numstab_core.results.vocabulary import Verdict
 from numstab_core.rules import checks
-from numstab_core.rules.coverage import unknown_findings
 from numstab_core.rules.outputs import (
     DOUBTFUL_REFERENCE,
-    FAILED_GENERATION,
     OUTPUT,
-    ROUNDED_REFERENCE,
     DoubtfulReference,
-    FailedGeneration,
     OutputCase,
-    RoundedReference,
     verdict_by_error_size,
 )
-from numstab_core.rules.running.reach import REACH, Reach
-
-
-@dataclass(frozen=True)
-class OpTrace:
-    """The candidate, traced op by op on its worst batches."""
-
-    batch_indices: list[int]
-    baseline: Baseline
-    run: TracedRun
-    blame: Blame
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """What the judge says of one candidate."""
-
-    evaluation: Evaluation  # against fp64, if the fp32 reference could not be trusted
-    output: OutputCase  # its figures, with the limits that apply to them
-    checks: tuple[Check, ...]
-    findings: tuple[Finding, ...]  # beside what the rules for the output say
-    unread: tuple[Skipped, ...]  # the parts of the model, the ops and the outputs that were not measured
-    op_trace: OpTrace | None = None
-
-    @property
-    def verdict(self) -> Verdict:
-        """It is safe only if every check has passed. The findings say whether it is worse than risky."""
-        by_checks = Verdict.SAFE if all_passed(self.checks) else Verdict.RISKY
-        return worst_verdict([by_checks, OUTPUT.verdict(self.output), verdict_of(self.findings)])
-
-    @property
-    def objections(self) -> tuple[Finding, ...]:
-        """The findings that keep it from being safe whatever its output's figures are, the worst first."""
-        serious = (finding for finding in self.findings if finding.is_serious)
-        return worst_first([*serious, *unknown_findings(self.unread)])
-
-    @property
-    def output_severity(self) -> Severity:
-        """How bad the output's figures are by themselves."""
-        return Severity.of(OUTPUT.verdict(self.output))
-
-    def with_findings(self, *findings: Finding) -> "Judgement":
-        """The judgement with an analysis's own findings too, which can only make its checks worse."""
-        return replace(self, checks=held_against(self.checks, findings), findings=(*self.findings, *findings))
-
-    def without_trace(self) -> "Judgement":
-        """The same judgement without the values that its trace keeps in memory."""
-        return replace(self, op_trace=None)
 
 
 class BaselineCache:
@@ -134,15 +79,8 @@ def judge(
     try:
         return judging.judge(*_against_float64(evaluation, model))
     except NumstabError as error:
-        return judging.concluded(
-            judgement.evaluation, judgement.output, judgement.op_trace, doubt=doubt_about_reference(site, error)
-        )
-
-
-def inputs_text(evaluation: Evaluation) -> str:
-    """A sentence on how many inputs an evaluation has, and on the size of the largest."""
-    task = evaluation.task
-    return checks.inputs_text(len(evaluation.batches), task.size_text(task.largest_of(evaluation.batches)))
+        doubts = [doubt_about_reference(site, error)]
+        return conclude(judgement.evaluation, judgement.output, unread, judgement.op_trace, explain, doubts)
 
 
 def verdict_so_far(evaluation: Evaluation, thresholds: Thresholds) -> Verdict:
@@ -182,15 +120,14 @@ class _Judging:
         if model and not evaluation.results:
             return self._by_tracing_all(evaluation, model)
         output = self._output_of(evaluation)
-        # Without `explain`, a trace is only run where it could change the verdict.
-        if not self.explain and evaluation.candidate.precision.narrow is FP32 and not evaluation.highest_peaks():
-            return self.concluded(
-                evaluation, output, _NoTrace.NOT_NEEDED if output.outcome.scored else _NoTrace.TOO_LATE
-            )
-        if not self.explain and OUTPUT.verdict(output) is Verdict.UNSAFE:
-            return self.concluded(evaluation, output, _NoTrace.TOO_LATE)
+        if not self.explain:  # then a trace is only run where it could change the verdict
+            if OUTPUT.verdict(output) is Verdict.UNSAFE:
+                reason = "the output has failed already. A trace would tell"
+                return conclude(evaluation, output, self.unread, checks.range_not_traced(reason))
+            if evaluation.candidate.precision.narrow is FP32 and not evaluation.highest_peaks():
+                return conclude(evaluation, output, self.unread, checks.RANGE_OF_FP32)
         if model is None:
-            return self.concluded(evaluation, output, _unknown_ranges("its ops cannot be seen"))
+            return self._with_unknown_ranges(evaluation, output, "its ops cannot be seen")
         focus = self._focus_for(output)
         batch_indices = sorted(worst_batches(evaluation, self.thresholds.min_headroom_bits, focus))
         try:
@@ -198,7 +135,7 @@ class _Judging:
         except NumstabError as error:
             if model is evaluation.reference:
                 raise
-            return self.concluded(evaluation, output, _unknown_ranges(str(error).rstrip(".")))
+            return self._with_unknown_ranges(evaluation, output, str(error).rstrip("."))
         run = self._trace(baseline, evaluation).with_peaks(evaluation.highest_peaks())
         return self._with_trace(evaluation, output, baseline, run, batch_indices)
 
@@ -218,6 +155,11 @@ class _Judging:
             del baseline, run
             return self.judge(evaluation, model)
         return self._with_trace(evaluation, output, baseline, run, batch_indices)
+
+    def _with_unknown_ranges(self, evaluation: Evaluation, output: OutputCase, reason: str) -> Judgement:
+        judgement = conclude(evaluation, output, self.unread, checks.range_not_traced(reason))
+        unknown = Skipped("The range of the candidate's values", reason, unread=1)
+        return replace(judgement, unread=(*judgement.unread, unknown))
 
     def _output_of(self, evaluation: Evaluation) -> OutputCase:
         return OutputCase(evaluation.outcome(), self.thresholds, evaluation.candidate.precision.name)
@@ -244,73 +186,7 @@ class _Judging:
             blame = Blame(overflows=harmful_overflows(run.ops, run.outcome, experiment))
         if output.outcome.scored and not blame.overflows:
             run = replace(run, growths=_growths(evaluation, run))
-        return self.concluded(evaluation, output, OpTrace(batch_indices, baseline, run, blame))
-
-    def concluded(
-        self,
-        evaluation: Evaluation,
-        output: OutputCase,
-        traced: "OpTrace | _NoTrace | Skipped",
-        doubt: Finding | None = None,
-    ) -> Judgement:
-        """Make the checks and the findings. `traced` is the trace, or why there is none."""
-        op_trace = traced if isinstance(traced, OpTrace) else None
-        raised = evaluation.first_raised()
-        reach = reach_of(evaluation.weight_use) if evaluation.weight_use and not raised else Reach(())
-        unmeasured = (*_unmeasured_outputs(evaluation), *(op_trace.run.unmeasured if op_trace else ()))
-        failed_generation = _generation_findings(evaluation, output)
-        about_ops: list[Finding] = []
-        damage: list[Finding] = []
-        doubts = [doubt] if doubt else []
-        if op_trace:
-            explainer = OpExplainer(op_trace.run)
-            about_ops = explainer.range_findings(op_trace.blame, output)
-            range_check = _range_check(op_trace.run, about_ops)
-            if self.explain:
-                about_ops = explainer.all_findings(op_trace.blame, output)
-            if _is_its_own_reference(evaluation):
-                damage = list(explainer.infinite_tensors())
-                doubts += [] if damage else _doubts_about_an_earlier_cast(evaluation, output)
-        elif traced is _NoTrace.NOT_NEEDED:
-            range_check = checks.range_check((), peak=0.0, format=FP32)
-        else:
-            range_check = checks.range_not_traced(
-                traced.reason if isinstance(traced, Skipped) else _NoTrace.TOO_LATE.value
-            )
-        reference_format = op_trace.baseline.model.reference_format if op_trace else FP32
-        return Judgement(
-            evaluation=evaluation,
-            output=output,
-            checks=(
-                checks.read_check(self.unread),
-                checks.reference_check(output, reference_format, damage, doubts),
-                checks.ran_check(raised.text if raised else None, reach, unmeasured, inputs_text(evaluation)),
-                range_check,
-                checks.output_check(output),
-                checks.task_check(output, failed_generation),
-            ),
-            findings=(*about_ops, *failed_generation, *doubts, *REACH.findings(reach)),
-            unread=(*self.unread, *unmeasured, *([traced] if isinstance(traced, Skipped) else [])),
-            op_trace=op_trace,
-        )
-
-
-class _NoTrace(Enum):
-    """Why the judge has saved itself a trace."""
-
-    NOT_NEEDED = "it computes in fp32, and stays finite"
-    TOO_LATE = "the output has failed already. A trace would tell"
-
-
-def _unknown_ranges(reason: str) -> Skipped:
-    return Skipped("The range of the candidate's values", reason, unread=1)
-
-
-def _range_check(run: TracedRun, findings: Sequence[Finding]) -> Check:
-    about_range = [finding for finding in findings if finding.kind != "exception"]
-    if not run.outcome.scored and not any(finding.is_serious for finding in about_range):
-        return checks.range_not_traced("the run has failed for another reason, which must be mended first")
-    return checks.range_check(about_range, run.narrow_peak(), run.precision.narrow)
+        return conclude(evaluation, output, self.unread, OpTrace(batch_indices, baseline, run, blame), self.explain)
 
 
 def _growths(evaluation: Evaluation, run: TracedRun) -> list[Growth]:
@@ -320,44 +196,3 @@ def _growths(evaluation: Evaluation, run: TracedRun) -> list[Growth]:
         return []
     peaks = {site: run.own_peak(op) for site, op in run.counted_sites().items()}
     return growing_past(format.largest, evaluation.candidate, evaluation.task, evaluation.batches, peaks)
-
-
-def _is_its_own_reference(evaluation: Evaluation) -> bool:
-    """Whether the candidate came in 16 bits, and is compared with those same weights in fp32."""
-    candidate = evaluation.candidate
-    is_narrow = candidate.precision.keeps_own_types and candidate.precision.narrow is not FP32
-    return is_narrow and candidate.traceable is evaluation.reference
-
-
-def _doubts_about_an_earlier_cast(evaluation: Evaluation, output: OutputCase) -> list[Finding]:
-    """A finding if the bits that the reference lost in its cast matter to its output."""
-    reference = evaluation.reference
-    if not isinstance(reference, MayBeRounded) or not output.outcome.scored:
-        return []
-    redrawn = measure(reference, reference.with_lost_bits_redrawn(), evaluation.task, evaluation.batches)
-    return list(ROUNDED_REFERENCE.findings(RoundedReference(replace(output, outcome=redrawn))))
-
-
-def _generation_findings(evaluation: Evaluation, output: OutputCase) -> tuple[Finding, ...]:
-    """A finding if the candidate raises when it generates text, although its forward pass works."""
-    failure = evaluation.generation.candidate if evaluation.generation else None
-    if not isinstance(failure, Raised) or not output.outcome.scored:
-        return ()
-    return (
-        FAILED_GENERATION.choose(FailedGeneration(failure.site, failure.text, evaluation.candidate.precision.name)),
-    )
-
-
-def _unmeasured_outputs(evaluation: Evaluation) -> list[Skipped]:
-    """The outputs that only one side gives. Ports often leave out BERT's pooler, which few use."""
-    missing = sorted({name for result in evaluation.results for name in result.missing_outputs})
-    reason = "only the reference gives this output"
-    unmeasured = [Skipped(name, reason, unread=int(name != "pooler_output")) for name in missing]
-    if evaluation.task.generated_batches is None:  # the task is judged by the text that both sides generate
-        generation = evaluation.generation
-        if generation is None:
-            unmeasured.append(Skipped("The generated text", "one of the two models cannot generate", unread=1))
-        elif isinstance(generation.reference, Raised):
-            reason = f"the reference raises {generation.reference.text.rstrip('.')}"
-            unmeasured.append(Skipped("The generated text", reason, unread=1))
-    return unmeasured

@@ -53,14 +53,16 @@ def ran_check(raised: str | None, reach: Reach, unmeasured: Sequence[Skipped], i
 
 
 def range_check(findings: Sequence[Finding], peak: float, format: Format) -> Check:
-    """Whether every value stays in range, by a trace with these findings. `peak` is its largest value in the format."""
-    serious = [finding for finding in findings if finding.is_serious]
-    if serious:
-        return check_from(CheckName.RANGE, _FAILED, serious)
+    """Whether every value stays in range, by a trace with these serious findings and this `peak`."""
+    if findings:
+        return check_from(CheckName.RANGE, _FAILED, findings)
     text = "Nothing overflows to any effect, comes close to it, or is on course to."
     if 0 < peak <= format.largest:
         text += f" The peak is {peak:,.4g}, which leaves {math.log2(format.largest / peak):.1f} bits of headroom."
     return Check(CheckName.RANGE, _PASSED, text)
+
+
+RANGE_OF_FP32 = Check(CheckName.RANGE, _PASSED, "It computes in fp32, and no op overflows there.")
 
 
 def range_not_traced(reason: str) -> Check:

@@ -35,12 +35,13 @@ NEAR_TIE = 0.1  # a logit this near to zero gives a probability within 2.5% of a
 # Times the limit of the whole, for one value or token. In fp16, a language model's worst token has up to a hundred
 # times its mean KL, and that mean is a hundredth of the limit. The allowance falls with the root of a slice's size.
 _ALLOWANCE_OF_ONE = 20.0
+_LEAST_ALLOWANCE = 3.0  # or 5 dB. However long they are, a healthy model's rows differ by more than chance.
 _MOST_CHANGED = 0.5  # of a run of integers. Near ties change one here and there, or swap two.
 
 
 def allowance(size: int, is_strict: bool = False) -> float:
     """How many times the whole output's risky limit a slice of this size may reach."""
-    return 1.0 if is_strict else max(_ALLOWANCE_OF_ONE / math.sqrt(size), 1.0)
+    return 1.0 if is_strict else max(_ALLOWANCE_OF_ONE / math.sqrt(size), _LEAST_ALLOWANCE)
 
 
 def can_be_unsafe(part: OutputSlice) -> bool:

@@ -75,8 +75,7 @@ def way_in(case, model, batches, folder):
             dict(zip(names, map(torch.Tensor.numpy, batch), strict=True)) for batch in batches
         ]
 
-    # Half of the faulty branches get no input, so that only the oracle runs them.
-    arguments = 1 if case.seed % 2 and not case.is_twin else 2
+    arguments = 1 if case.withholds_an_input else 2
     given = [batch[:arguments] for batch in batches]
     if case.way_in == "script":
         (folder / "model.py").write_text(SCRIPT.format(case=asdict(case), arguments=arguments))

@@ -30,6 +30,12 @@ class Case:
     is_twin: bool = False  # the same model, with the fault too mild to do harm
 
     @property
+    def withholds_an_input(self):
+        """Whether numstab gets no input for the faulty branch, so that only the oracle runs it. Half of them do."""
+        can_be_left_out = self.place == "branch" and self.way_in in ("module", "script", "cast")
+        return can_be_left_out and self.seed % 2 == 1 and not self.is_twin
+
+    @property
     def twin(self):
         return replace(self, is_twin=True)
 

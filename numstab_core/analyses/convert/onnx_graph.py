@@ -15,7 +15,8 @@ from numstab_core.backends.onnx.running.torch_names import function_of
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.engine.judge import Judgement, judge
+from numstab_core.engine.judge import judge
+from numstab_core.engine.judgement import Judgement
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import IN_FP32, GraphEdits, Precision, expand_recipe
 from numstab_core.exporters.exporter import evaluate_written

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numstab_core.analyses.diff.model_pair import ModelPair
-from numstab_core.engine.judge import Judgement, inputs_text
+from numstab_core.engine.checking import inputs_text
+from numstab_core.engine.judgement import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.checks import held_against
 from numstab_core.results.details import CompareDetails, OutputScore, Unmatched

@@ -19,7 +19,8 @@ from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent, stage_progress
-from numstab_core.engine.judge import doubt_about_reference, inputs_text
+from numstab_core.engine.checking import inputs_text
+from numstab_core.engine.judge import doubt_about_reference
 from numstab_core.engine.precision import Precision, expand_recipe
 from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.models.inputs.hold_out import Split, hold_out

@@ -11,7 +11,8 @@ from numstab_core.backends.backend import BackendModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import Evaluation, evaluate
-from numstab_core.engine.judge import BaselineCache, Judgement, judge
+from numstab_core.engine.judge import BaselineCache, judge
+from numstab_core.engine.judgement import Judgement
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.tracing.op_trace import Baseline
 from numstab_core.exporters.python_file import PythonExporter

@@ -29,7 +29,8 @@ from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.base.saving import writing
 from numstab_core.base.settings import with_changes
 from numstab_core.engine.evaluate import Evaluation
-from numstab_core.engine.judge import Judgement, judge
+from numstab_core.engine.judge import judge
+from numstab_core.engine.judgement import Judgement
 from numstab_core.exporters.compressed_tensors.writable_formats import check_libraries
 from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.files.sources.onnx_files import is_graph

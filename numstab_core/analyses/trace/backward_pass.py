@@ -7,7 +7,7 @@ from functools import partial
 from numstab_core.analyses.trace.gradient_findings import gradient_finding
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine.executable import BackwardRecording, Raised
-from numstab_core.engine.judge import OpTrace
+from numstab_core.engine.judgement import OpTrace
 from numstab_core.engine.ops.op_records import GradientKey, GradientRecord, OpRecord, leaf_difference
 from numstab_core.engine.tracing.bisection import tipping_op
 from numstab_core.engine.tracing.op_findings import OpExplainer

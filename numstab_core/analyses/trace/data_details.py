@@ -9,7 +9,7 @@ import pandas as pd
 from numstab_core.engine.batch_metrics import BatchMetrics, LogitChoices, pool_batches, worst_choices
 from numstab_core.engine.evaluate import Generation
 from numstab_core.engine.executable import Raised
-from numstab_core.engine.judge import Judgement
+from numstab_core.engine.judgement import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.picking import tokens_of
 from numstab_core.models.tasks.task import Task

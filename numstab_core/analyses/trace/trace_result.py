@@ -12,7 +12,8 @@ from numstab_core.analyses.trace.tried_advice import with_tried_advice
 from numstab_core.backends.backend import BackendModel
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
-from numstab_core.engine.judge import Judgement, OpTrace, inputs_text
+from numstab_core.engine.checking import inputs_text
+from numstab_core.engine.judgement import Judgement, OpTrace
 from numstab_core.engine.schemes import activations_name
 from numstab_core.engine.tracing.blame import Blame
 from numstab_core.models.sources.loaded_model import LoadedModel

@@ -19,6 +19,11 @@ class DeclaredInput:
     shape: tuple[int | str, ...] | None  # with a name for each free axis; None if not even the rank is given
     rows: int | None  # of the smallest table that it is an index into
 
+    @property
+    def can_grow(self) -> bool:
+        """Whether an example may have another size. The first axis is taken to count examples."""
+        return self.shape is None or any(isinstance(axis, str) for axis in self.shape[1:])
+
     def __str__(self) -> str:
         if self.shape is None:
             return self.name

@@ -188,12 +188,14 @@ def _worst_along(tensors: Sequence[MeasuredTensor], axis: int) -> Iterator[Outpu
     errors = relative(columns.mean_noise, variances)
     dimensions = len(tensors[0].shape)
     is_whole = max(lengths) == 1
-    noun = "whole of" if is_whole else "column" if axis == dimensions - 1 else "slice"
+    noun = "column" if axis == dimensions - 1 else "slice"
     for index in _worst_indices(errors, columns.nonzero):
         tensor = tensors[tensor_of_piece[np.where(index_of_piece == index, pieces.noise, -1).argmax()]]
         region = tuple(index if other == axis else _ALL for other in range(dimensions))
         size = columns.nonzero[index]
         column = _slice(noun, tensor.place, region, errors[index], variances[index], size, tensor.batch)
+        if is_whole:
+            column = replace(column, name=f"whole of {tensor.place.name}")
         yield replace(column, is_strict=is_whole and size >= limits.ENOUGH_VALUES, is_pooled=len(tensors) > 1)
 
     distances = np.concatenate([part.worst_value for part in sums]) - columns.mean[index_of_piece]

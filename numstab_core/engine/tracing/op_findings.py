@@ -88,6 +88,8 @@ class OpExplainer:
 
     def range_findings(self, blame: Blame, output: OutputCase) -> list[Finding]:
         """The findings that can make a run worse than its output's figures say. They need only `blame.overflows`."""
+        if self.run.outcome.status is Status.REFERENCE_NOT_FINITE:  # then no overflow can be shown to matter
+            return self._assembled([], [], output)
         about_ops = self._overflows(blame)
         if not blame.overflows and self.run.outcome.scored:
             about_ops += self._near_overflows(output)

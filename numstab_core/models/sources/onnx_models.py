@@ -30,6 +30,7 @@ def load(path: Path, input_options: InputOptions, progress: Progress, label: str
     graph = read_graph(path, label)
     task, inputs = _task_and_inputs(graph, companions_folder(path), input_options)
     task.has_float_indices = True
+    task.has_fixed_sizes = not any(spec.can_grow for spec in declared_inputs(graph))
     executable = OnnxModel(graph)
     model = LoadedModel(executable, batches_of(inputs.batches), label, task).described_by(inputs)
     if executable.also_scored:

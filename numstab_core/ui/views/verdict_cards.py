@@ -1,5 +1,6 @@
 """A Run's verdict cards and findings."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import pandas as pd
@@ -8,6 +9,7 @@ from streamlit.delta_generator import DeltaGenerator
 
 from numstab_core.base.phrases import counted, size_text
 from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.results.checks import Check
 from numstab_core.results.details import TraceDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing.kinds import output_text, presentation
@@ -31,6 +33,9 @@ _BADGES: dict[str, tuple[Literal["green", "orange", "red", "gray"], str]] = {
     "pass": ("green", ":material/check_circle:"),
     "inconclusive": ("orange", ":material/help:"),
     "fail": ("red", ":material/dangerous:"),
+    "passed": ("green", ":material/check_circle:"),
+    "open": ("orange", ":material/help:"),
+    "failed": ("red", ":material/dangerous:"),
     "info": ("gray", ":material/info:"),
 }
 
@@ -70,6 +75,19 @@ def cards(run: Run) -> None:
                     label = f"From {size_text(summary.bytes_before)}, {_size_change(summary)}"
                     st.metric(label, size_text(summary.bytes_after))
                 st.caption("  \n".join(presentation(run).card_notes(run, summary)))
+
+
+def checks(listed: Sequence[Check]) -> None:
+    """Draw the checks that a verdict rests on, a line for each. A result from before they were listed has none."""
+    if not listed:
+        return
+    st.subheader("Checks", anchor=False)
+    with st.container(border=True, gap="xsmall"):
+        for check in listed:
+            with st.container(horizontal=True, vertical_alignment="top"):
+                with st.container(width=90):
+                    badge(check.status)
+                st.markdown(f"**{plain(check.name)}.** {plain(check.text)}", width="stretch")
 
 
 def findings(run: Run) -> None:
