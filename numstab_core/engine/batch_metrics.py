@@ -139,7 +139,7 @@ def pool_slices(batch_metrics: Sequence[BatchMetrics]) -> tuple[OutputSlice, ...
         for group in (alike, examples, list(filter(can_be_unsafe, alike))):
             if group:
                 worst.append(max(group, key=lambda part: part.error))
-                worst.append(max(group, key=lambda part: part.error / allowance(part.size, part.is_strict)))
+                worst.append(max(group, key=lambda part: part.error / allowance(part)))
     if len(batch_metrics) == 1:
         return tuple(worst)
     return tuple(

@@ -40,7 +40,8 @@ _IMPLIED_INPUT = re.compile("attention_mask|token_type_ids|position_ids|^past|us
 
 # The fields of a model's output, as transformers names them.
 _LOSS_OUTPUT = re.compile(r"(?<![a-z])loss(?:es)?(?![a-z])")
-_AUXILIARY_OUTPUT = re.compile("hidden_state|attentions|past_key_values|^cache(?:_params)?$|router_logits")
+_CACHE_OUTPUT = re.compile("past_key_values|^cache(?:_params)?$")
+_INNER_OUTPUT = re.compile("hidden_state|attentions|router_logits")
 _NEVER_LOGITS_OUTPUT = re.compile("hidden_state|pooler_output|embed|boxes|wav|audio|mel|depth")
 
 
@@ -191,6 +192,10 @@ def is_loss_output(name: str) -> bool:
     return _LOSS_OUTPUT.search(name) is not None
 
 
+def is_cache_or_loss_output(name: str) -> bool:
+    return _CACHE_OUTPUT.search(name) is not None or is_loss_output(name)
+
+
 def is_auxiliary_output(name: str) -> bool:
     """Whether the output only comes beside a model's main one, as a cache, attention weights or a loss do."""
-    return _AUXILIARY_OUTPUT.search(name) is not None or is_loss_output(name)
+    return _INNER_OUTPUT.search(name) is not None or is_cache_or_loss_output(name)

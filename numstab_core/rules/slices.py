@@ -32,16 +32,22 @@ SURE_STANDARD_ERRORS = 3.0
 RUN_LENGTHS = (1, 4, 16, 64, 256)  # of positions
 NEAR_TIE = 0.1  # a logit this near to zero gives a probability within 2.5% of a half, so either decision will do
 
-# Times the limit of the whole, for one value or token. In fp16, a language model's worst token has up to a hundred
-# times its mean KL, and that mean is a hundredth of the limit. The allowance falls with the root of a slice's size.
-_ALLOWANCE_OF_ONE = 20.0
+# Times the limit of the whole, for a single value. The allowance falls with the root of a slice's size.
+_ALLOWANCE_OF_A_VALUE = 20.0
+# The same for a row of logits. KL has a long tail: in fp16, one frame of a healthy speech model has forty times the
+# limit. A short run's mean is all that one row's, so the allowance falls with the size itself.
+_ALLOWANCE_OF_A_ROW = 80.0
 _LEAST_ALLOWANCE = 3.0  # or 5 dB. However long they are, a healthy model's rows differ by more than chance.
 _MOST_CHANGED = 0.5  # of a run of integers. Near ties change one here and there, or swap two.
 
 
-def allowance(size: int, is_strict: bool = False) -> float:
-    """How many times the whole output's risky limit a slice of this size may reach."""
-    return 1.0 if is_strict else max(_ALLOWANCE_OF_ONE / math.sqrt(size), _LEAST_ALLOWANCE)
+def allowance(part: OutputSlice) -> float:
+    """How many times the whole output's risky limit the slice may reach."""
+    if part.is_strict:
+        return 1.0
+    if part.measure is SliceMeasure.KL:
+        return max(_ALLOWANCE_OF_A_ROW / part.size, _LEAST_ALLOWANCE)
+    return max(_ALLOWANCE_OF_A_VALUE / math.sqrt(part.size), _LEAST_ALLOWANCE)
 
 
 def can_be_unsafe(part: OutputSlice) -> bool:
@@ -53,7 +59,7 @@ def _limits(part: OutputSlice, thresholds: Thresholds) -> tuple[float, float]:
     """The errors above which the slice is risky and unsafe."""
     if part.measure is SliceMeasure.CHANGED:
         return _MOST_CHANGED, _MOST_CHANGED
-    factor = allowance(part.size, part.is_strict)
+    factor = allowance(part)
     if part.measure is SliceMeasure.KL:
         unsafe = thresholds.unsafe_kl * (1 if part.is_example else factor)
         return min(thresholds.risky_kl * factor, unsafe), unsafe

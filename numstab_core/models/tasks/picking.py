@@ -85,12 +85,17 @@ def losses_in(outputs: Outputs) -> list[Tensor]:
 
 
 def _without_auxiliary(output: Any) -> Any:
-    """Drop caches, losses and the like from an output that has logits or a last hidden state, and put that first."""
+    """Put an output's logits or last hidden state first, and drop the caches and losses beside those.
+
+    transformers adds hidden states and attention weights for inspection. Any other model's count like all its outputs.
+    """
+    is_from_transformers = type(output).__module__.startswith("transformers.")
+    is_left_out = name_guesses.is_auxiliary_output if is_from_transformers else name_guesses.is_cache_or_loss_output
     for main_name in ("logits", "last_hidden_state"):
         main_output = output_field(output, main_name)
         if main_output is not None:
             fields = _children(output).items()
-            others = {name: item for name, item in fields if not name_guesses.is_auxiliary_output(str(name))}
+            others = {name: item for name, item in fields if not is_left_out(str(name))}
             return {main_name: main_output} | others
     return output
 

@@ -165,3 +165,8 @@ def test_labels_count_however_deep_they_lie():
     changed = float((model(x)[0]["labels"] != model(x.half())[0]["labels"]).float().mean())
     run = ns.trace(model, x, "fp16")
     assert (run.verdict, run.details["output"]["metrics"]["changed_whole_numbers"]) == ("unsafe", changed)
+
+
+def test_an_output_is_not_passed_over_for_its_name():
+    model = Chain(head=lambda x: {"logits": x, "hidden_states": absorbed(x, 30_000)})
+    assert ns.trace(model, normal(64, 16)).verdict == "unsafe"
