@@ -18,6 +18,11 @@ class QuantisationConfig:
     settings: ConfigSection = field(default_factory=dict)
     model_type: str = ""
 
+    @property
+    def is_given(self) -> bool:
+        """Whether the checkpoint has any such settings, even ones that name no method."""
+        return bool(self.method or self.settings)
+
 
 def config_in(folder: Path) -> QuantisationConfig:
     """Read a folder's quantisation settings.

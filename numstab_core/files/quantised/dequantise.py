@@ -17,7 +17,7 @@ from numstab_core.files.quantised.layouts import (
     mxfp4_blocks,
     scaled_fp8,
 )
-from numstab_core.files.quantised.stored_weight import FP8, DecodedWeight, StoredWeight, UnknownLayoutError, type_name
+from numstab_core.files.quantised.stored_weight import FP8, DecodedWeight, StoredWeight, UnknownLayoutError
 from numstab_core.files.tensor import Tensor
 
 SCALE_SUFFIX = "_scale"  # under which `convert` writes a scale
@@ -30,7 +30,7 @@ _BY_METHOD: dict[str, Decoder] = {
     "gptq": gptq.decode,
     "awq": awq.decode,
 }
-_ALWAYS_SCALED = ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8")  # these store no plainly cast fp8
+_MULTIPLYING_FP8 = ("", "fp8", "fbgemm_fp8", "mxfp8")  # another method may divide by its scales, or rotate the weight
 # GPT-2's layers hold [inputs, outputs], and these tools pack them as the linear layer that does the same.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
@@ -43,7 +43,7 @@ def dequantised(entries: Entries, config: QuantisationConfig) -> Entries:
     A decoded tensor's own name is that of the original weight. What cannot be decoded is kept whole, as unread.
     """
     result = dict(entries)
-    weights = list(finding.stored_weights(entries))
+    weights = list(finding.stored_weights(entries, config.is_given))
     if not weights and not config.method:
         return result
     names: set[str] = set()
@@ -68,8 +68,6 @@ def dequantised(entries: Entries, config: QuantisationConfig) -> Entries:
                 result[name] = for_activations(entry)
             elif finding.is_for_a_weight(name):
                 result[name] = left_unread(entry, unknown_layout("this scale has no quantised weight beside it"))
-            elif config.method in _ALWAYS_SCALED and type_name(entry) in FP8 and len(entry.shape) > 1:
-                result[name] = left_unread(entry, unknown_layout("its scale is missing"))
     return result
 
 
@@ -97,7 +95,7 @@ def _choose_decoder(weight: StoredWeight, config: QuantisationConfig) -> Decoder
         return mxfp4_blocks.decode
     if config.method in _BY_METHOD:
         return _BY_METHOD[config.method]
-    if weight.codes_type in FP8:
+    if weight.codes_type in FP8 and config.method in _MULTIPLYING_FP8:
         return scaled_fp8.decode
     if config.method == "auto-round":
         return awq.decode if config.settings.get("packing_format") == awq.AUTO_ROUND_PACKING else gptq.decode

@@ -38,7 +38,14 @@ def left_behind(files: Sequence[OutputFile]) -> Notes:
         for home, model in _model_folders(files).items()
         for path in _files_to_copy(home, model.weight_folders)
     ]
-    return {"One file cannot hold what lay beside the weights; convert to a folder to keep": sorted(names)}
+    return {"One file cannot hold what lay beside the weights; convert to a folder to keep": sorted(names)} | _unread(
+        files
+    )
+
+
+def _unread(files: Sequence[OutputFile]) -> Notes:
+    names = [name for file in files for name in file.unread]
+    return {"These could not be read, so they were copied as they are stored, and not converted": names}
 
 
 def carry_over(
@@ -56,7 +63,7 @@ def carry_over(
         model_notes = copy_companions(home, folder / model.in_destination, converted, model.weight_folders)
         for note, names in model_notes.items():
             notes.setdefault(note, []).extend(prefix + name for name in names)
-    return notes | _rewrite_configs(folder, files, checkpoint, dtype, scaled)
+    return notes | _unread(files) | _rewrite_configs(folder, files, checkpoint, dtype, scaled)
 
 
 def _rewrite_configs(

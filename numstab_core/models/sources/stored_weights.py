@@ -41,8 +41,9 @@ class LoadedWeights(NamedTuple):
 
 def with_weights(empty: Any, folder: Path, label: str) -> LoadedWeights:
     """Build a model like `empty`, which is on the meta device, with the weights in the folder."""
-    stored = {name: tensor for file in weight_files(folder, label) for name, tensor in read_weights(file).items()}
-    return from_stored(empty, _with_scales_applied(stored, folder), folder, label)
+    files = weight_files(folder, label)
+    stored = {name: tensor for file in files for name, tensor in read_weights(file).items()}
+    return from_stored(empty, _with_scales_applied(stored, files), folder, label)
 
 
 def read_weights(file: Path) -> dict[str, Tensor]:
@@ -89,14 +90,15 @@ def main_format(tensors: Iterable[Tensor]) -> Format:
     return max((FP32, *(FORMATS[name] for name in MODEL_FORMATS)), key=lambda format: sizes[dtype_of(format)])
 
 
-def _with_scales_applied(stored: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
+def _with_scales_applied(stored: dict[str, Tensor], files: list[Path]) -> dict[str, Tensor]:
     """Replace each fp8 weight and its scale by the values that they stand for.
 
-    from_pretrained would take the fp8 elements for the weights themselves, and drop the scales beside them.
+    from_pretrained would take the fp8 elements for the weights themselves, and drop the scales beside them. Raises
+    NumstabError for a narrow weight whose values cannot be known.
     """
-    if not any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in stored.values()):
+    if not any(tensor.itemsize == 1 and tensor.dtype != torch.bool for tensor in stored.values()):
         return stored
-    checkpoint = open_source(folder, ReadOptions()).checkpoints[-1]
+    checkpoint = open_source(files, ReadOptions()).checkpoints[-1]
     for entry in checkpoint.skipped:
         if entry.unread:
             raise NumstabError(f"{entry.name} cannot be read: {entry.reason}.")
