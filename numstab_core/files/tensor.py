@@ -48,6 +48,7 @@ class Tensor:
     assumption: str = ""  # what had to be assumed to read it
     peak: float | None = None  # its largest finite magnitude, once that is known
     quantised: QuantisedStorage | None = None
+    is_in_code: bool = False  # a number in the model's code, which no state dict has and no conversion writes
 
     @property
     def size(self) -> int:

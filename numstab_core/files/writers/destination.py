@@ -6,13 +6,14 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
 from numstab_core.base import locking
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.saving import check_takes_files, writing
+from numstab_core.files.quantised.config import config_in
 from numstab_core.files.sources import companions, layout
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.sources.onnx_files import is_graph
@@ -35,6 +36,7 @@ class OutputFile:
     metadata: dict[str, str]
     parts: tuple[Part, ...]  # of the source, that it comes from
     index: Path | None = None  # the index that lists it, if it is a shard
+    unread: tuple[str, ...] = ()  # the tensors that are copied although their values are not known
 
 
 def is_one_file(destination: Path) -> bool:
@@ -43,7 +45,23 @@ def is_one_file(destination: Path) -> bool:
 
 
 def output_files(checkpoint: Checkpoint, destination: Path) -> list[OutputFile]:
-    """The files to write: one for each of the source's files, unless the destination is itself a file."""
+    """The files to write: one for each of the source's files, unless the destination is itself a file.
+
+    Raises NumstabError if one file would part undecoded weights from the config that says that they are quantised.
+    """
+    files = _files_for(checkpoint, destination)
+    unread = {name for name, tensor in checkpoint.verbatim.items() if tensor.unread}
+    for shard in checkpoint.shards if is_one_file(destination) else ():
+        undecoded = sorted(unread.intersection(shard.names))
+        if undecoded and config_in(shard.path.parent).is_given:
+            raise NumstabError(
+                f"{undecoded[0]} cannot be read: {checkpoint.verbatim[undecoded[0]].reason}. In one file, without its "
+                "config, its codes would pass for the weight itself. Convert to a folder instead."
+            )
+    return [replace(file, unread=tuple(sorted(unread.intersection(file.names)))) for file in files]
+
+
+def _files_for(checkpoint: Checkpoint, destination: Path) -> list[OutputFile]:
     names_by_file = _names_by_source_file(checkpoint)
     if is_one_file(destination):
         return [_merged_file(Path(destination.name), checkpoint, names_by_file)]
@@ -73,7 +91,8 @@ def output_files(checkpoint: Checkpoint, destination: Path) -> list[OutputFile]:
 def _names_by_source_file(checkpoint: Checkpoint) -> _NamesByFile:
     shard_of = {name: shard for shard in checkpoint.shards for name in shard.names}
     names_by_file: _NamesByFile = {}
-    for name in (*checkpoint.tensors, *checkpoint.ties, *checkpoint.verbatim):
+    tensors = [name for name, tensor in (checkpoint.tensors | checkpoint.ties).items() if not tensor.is_in_code]
+    for name in (*tensors, *checkpoint.verbatim):
         shard = shard_of.get(name)
         if shard:
             names_by_file.setdefault(shard.path, {})[name] = shard.names[name]

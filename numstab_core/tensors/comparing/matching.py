@@ -102,6 +102,10 @@ def match_tensors(
     reference = as_in_transformers(reference, candidate.tensors)
     candidate = as_in_transformers(candidate, reference.tensors)
     left, right = reference.tensors | reference.ties, candidate.tensors | candidate.ties
+    if not all(any(tensor.is_in_code for tensor in side.values()) for side in (left, right)):  # one is only weights
+        left, right = (
+            {name: tensor for name, tensor in side.items() if not tensor.is_in_code} or side for side in (left, right)
+        )
     check_renames(renames, [*left, *right])
     partners = _match_names(left, right, renames)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.files.param_groups import ParamGroup, adam_group
+from numstab_core.files.readers.code_constants import PythonCode
 from numstab_core.files.readers.leftovers import FEWEST_BYTES, unread_bytes
 from numstab_core.files.readers.pickled import pickled_arrays, torch_storages
 from numstab_core.files.readers.pickled.inert_pickle import PickledObject, bytes_in, short_name
@@ -94,7 +95,7 @@ def _numbered(items: list[Any] | tuple[Any, ...], with_floats: bool) -> list[tup
 
 def _children(value: Any, with_lists: bool) -> Children | None:
     """What is inside a pickled value, by key. None for a leaf, such as a tensor, and nothing for any other value."""
-    if isinstance(value, _Floats):
+    if isinstance(value, _Floats | Tensor | Skipped):
         return None
     content = None if isinstance(value, str) else bytes_in(value)
     if content is not None:
@@ -124,6 +125,10 @@ def _children(value: Any, with_lists: bool) -> Children | None:
         return [(None, args[0]), *(child for child in attributes if child[0] != "data")]  # which is the tensor again
     if kind == _SUBCLASS and len(args) == 4:  # a tensor subclass, or a tensor with attributes
         return [(None, PickledObject(getattr(args[0], "name", ""), args[2])), (None, args[3])]
+    if kind == "reduce_graph_module" and args and isinstance(args[0], PickledObject):  # torch.fx pickles its code
+        fields = zip(args[0].pairs[::2], args[0].pairs[1::2], strict=False)
+        code = PythonCode("code", next((str(item) for key, item in fields if key == "_code"), ""))
+        return [(None, args[0]), *((entry.name, entry) for entry in code.entries)]
     if kind == "OrderedDict" and args and isinstance(args[0], PickledObject):  # as Python 2 pickled it
         return [(_key_text(pair.items[0], i), pair.items[1]) for i, pair in enumerate(args[0].items)]
     pairs = zip(value.pairs[::2], value.pairs[1::2], strict=False)
@@ -137,7 +142,7 @@ def _children(value: Any, with_lists: bool) -> Children | None:
 
 
 def _entry(name: str, leaf: Any, storages: Storages, big_endian: bool, options: ReadOptions) -> Entry:
-    if isinstance(leaf, Skipped):
+    if isinstance(leaf, Tensor | Skipped):
         return leaf
     if isinstance(leaf, _Floats):
         return pickled_arrays.float_list(name, leaf.values)

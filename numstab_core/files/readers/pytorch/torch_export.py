@@ -1,4 +1,4 @@
-"""Reads the weights and constants of a .pt2 archive. `torch.export.load` can run code."""
+"""Reads the weights, constants and numbers in the graph of a .pt2 archive. `torch.export.load` can run code."""
 
 import json
 import math
@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from numstab_core.files import limits
+from numstab_core.files.readers.code_constants import constant, is_arithmetic, is_fused_norm
 from numstab_core.files.readers.leftovers import other_member
 from numstab_core.files.readers.pytorch import torch_save
 from numstab_core.files.storage.mapped import FileRegion, whole_numbers
@@ -27,6 +28,7 @@ _TYPE_NAMES = {
 _CONFIGS = ("_weights_config.json", "_constants_config.json")
 # Before torch 2.9, the weights were one torch.save file.
 _SAVED_WHOLE = ("serialized_state_dict.pt", "serialized_constants.pt", "weights/model.pt", "constants/model.pt")
+_PROGRAM = re.compile(r"(?:^|/)(?:models/[^/]+|serialized_exported_program)\.json$")
 _OWN_MEMBER = re.compile(r"data/(weights|constants|sample_inputs)/|serialized_example_inputs|\.json$")
 
 
@@ -49,10 +51,33 @@ def _entries(members: dict[str, FileRegion], options: ReadOptions) -> Iterator[E
             for name, info in json.loads(member.whole_content(limits.HEADER_BYTES))["config"].items():
                 data = members[f"{path.rpartition('/')[0]}/{info['path_name']}"]
                 yield from _listed_entries(name, info, data, big_endian, options)
+        elif _PROGRAM.search(path):
+            program = json.loads(member.whole_content(limits.WHOLE_FILE_BYTES))
+            yield from _numbers_in(program["graph_module"]["graph"], "graph")
         elif not _OWN_MEMBER.search(path):
             other = other_member(path, member)
             if other.unread:
                 yield other
+
+
+def _numbers_in(graph: dict[str, Any], prefix: str) -> Iterator[Entry]:
+    """Yield the numbers that the nodes of a graph compute with, and those of the branches and loops within it."""
+    for index, node in enumerate(graph["nodes"]):
+        op = node["target"].removeprefix("torch.ops.aten.").partition(".")[0]
+        results = [output["as_tensor"]["name"] for output in node["outputs"] if "as_tensor" in output]
+        types = [_TYPE_NAMES.get(graph["tensor_values"][result]["dtype"], "") for result in results]
+        has_whole_values = is_arithmetic(op) and any("float" in type_name for type_name in types)
+        node_name = results[0] if results else f"{op}_{index}"
+        for argument in node["inputs"]:
+            name = f"{prefix}.{node_name}.{argument['name'] or 'argument'}"
+            ((kind, value),) = argument["arg"].items()
+            if kind == "as_graph":
+                yield from _numbers_in(value["graph"], f"{prefix}.{value['name']}")
+            elif kind == "as_floats":
+                for position, number in enumerate(value):
+                    yield from constant(f"{name}.{position}", float(number))
+            elif (kind == "as_float" and not is_fused_norm(op)) or (kind == "as_int" and has_whole_values):
+                yield from constant(name, float(value))  # an infinity is stored as text
 
 
 def _listed_entries(

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from numstab_core.base.damaged import DamagedError
 from numstab_core.files import limits
 from numstab_core.files.readers import leftovers
+from numstab_core.files.readers.code_constants import PythonCode, constant
 from numstab_core.files.readers.pickled import inert_pickle, torch_storages
 from numstab_core.files.readers.pickled.inert_pickle import PickledObject
 from numstab_core.files.readers.pickled.pickled_tensors import tensors_in
 from numstab_core.files.storage import archive
 from numstab_core.files.storage.mapped import FileRegion
+from numstab_core.files.storage.nesting import Children, leaves
 from numstab_core.files.tensor import Entry, ReadOptions
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -26,7 +29,7 @@ def pickle_member(names: Iterable[str]) -> str | None:
 def read_archive(members: dict[str, FileRegion], options: ReadOptions) -> Iterator[Entry]:
     """Read the members of a zip that `torch.save` wrote.
 
-    TorchScript archives are the same, with a second pickle for constants, which is all a frozen one has.
+    TorchScript archives are the same, with code and a second pickle for constants, which is all a frozen one has.
     """
     pickle_name = pickle_member(members)
     if pickle_name is None:
@@ -34,6 +37,12 @@ def read_archive(members: dict[str, FileRegion], options: ReadOptions) -> Iterat
     folder = pickle_name.removesuffix("data.pkl")
     byte_order = members.get(f"{folder}byteorder")
     big_endian = byte_order is not None and byte_order.read(0, 4) == b"big"
+    sources = [
+        PythonCode(name[len(folder) : -len(".py")].replace("/", "."), member.whole_content(limits.HEADER_BYTES))
+        for name, member in members.items()
+        if name.startswith(f"{folder}code/") and name.endswith(".py")
+    ]
+    used_attributes = {attribute for source in sources for attribute in source.attributes}
     for part in ("data", "constants"):
         pickled = members.get(f"{folder}{part}.pkl")
         if pickled:
@@ -43,12 +52,28 @@ def read_archive(members: dict[str, FileRegion], options: ReadOptions) -> Iterat
             if part == "constants":
                 root = PickledObject("dict", pairs=[part, root])
             yield from tensors_in(root, storages, pickled, options, big_endian)
+            if used_attributes:
+                for keys, number in leaves(root, _attributes, pickled.path.name):
+                    if isinstance(number, float) and used_attributes.intersection(keys[-1:]):
+                        yield from constant(".".join(keys), number)
+    for source in sources:
+        yield from source.entries
     for name, member in members.items():
         if name.startswith(folder) and _OWN_MEMBER.fullmatch(name, len(folder)):
             continue
         other = leftovers.other_member(name, member)
         if other.unread:
             yield other
+
+
+def _attributes(value: Any) -> Children | None:
+    """The attributes of a scripted module, by name. None for a float, which is a leaf."""
+    if not isinstance(value, PickledObject):
+        return None if isinstance(value, float) else ()
+    return [
+        (None, value.state),
+        *((str(key), item) for key, item in zip(value.pairs[::2], value.pairs[1::2], strict=False)),
+    ]
 
 
 def read_nested(file: FileRegion, options: ReadOptions) -> Iterator[Entry]:
