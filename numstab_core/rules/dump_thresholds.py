@@ -18,9 +18,8 @@ ONE_ROUNDING_ULP = 0.5
 # Values that are all exact in 16 bits were computed in 16 bits. A few, such as 0.5 and 0.25, could be so by chance.
 FEWEST_DISTINCT_FRACTIONS = 16
 
-# Rows are judged one by one only in a tensor this large. The SQNR of a shorter row varies too much by chance.
-FEWEST_ROWS = 4
-FEWEST_VALUES_IN_A_ROW = 16
+# A tensor within so many bits of one rounding's error has taken on none from the tensors before it.
+ONE_ROUNDING_EXCESS_BITS = 1.0
 
 # Where a dump's order has to be inferred, a gap this wide parts sound tensors from those after a fault. Sound
 # neighbours lie closer. All SQNRs below RUINED_DB count as the same, so that no gap opens among them.

@@ -10,6 +10,7 @@ from numstab_core.results.wording import decibels_text, sqnr_text
 from numstab_core.rules import pairs
 from numstab_core.rules.outputs import SQNR_BASIS, sqnr_severity
 from numstab_core.rules.rule import FindingText, Location, Rule, RuleTable
+from numstab_core.rules.stored_slices import RUINED_DB, Slice
 
 FALL_DB = 12.0  # below all earlier tensors. Sound runs fall by 7.4 dB at most, and a real fault fell by 16.7.
 _ROW_FALL_DB = 18.0  # the worst of many rows varies more
@@ -18,16 +19,28 @@ _FEWEST_VALUES = 64
 _BY_CHANCE_DB = 12.0  # the SQNR of fewer values can be this much lower by chance
 
 
+@dataclass(frozen=True)
+class SliceInRun:
+    """A tensor's worst row or its worst column, with the worst of that kind before it."""
+
+    worst: Slice
+    level: float
+    is_token: bool  # a long row; columns and short rows vary more
+
+    @property
+    def falls(self) -> bool:
+        return self.worst.sqnr_db < min(self.level - _ROW_FALL_DB, _RUINED_ROW_DB if self.is_token else RUINED_DB)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ActivationCase(pairs.PairCase):
     """One tensor of a dump against its reference, with the noise of the tensors before it."""
 
     sqnr_db: float  # that it is judged by
-    row_db: float  # of its worst row
-    row_level: float  # the lowest `row_db` before it
+    slices: tuple[SliceInRun, ...]
     level: float  # the lowest SQNR before it, or what its own format allows
     after_nan: bool  # an earlier tensor holds one
-    is_last: bool
+    is_output: bool  # no later tensor shows what becomes of its error
 
     @property
     def is_small(self) -> bool:
@@ -35,15 +48,21 @@ class ActivationCase(pairs.PairCase):
 
     @property
     def falls(self) -> bool:
-        """Whether its SQNR, or its worst row's, is far below that of all before it."""
-        row_falls = self.row_db < min(self.row_level - _ROW_FALL_DB, _RUINED_ROW_DB)
-        return self.falls_whole or (row_falls and not self.after_nan)
+        """Whether its SQNR, or that of its worst row or column, is far below that of all before it."""
+        return self.falls_whole or (any(slice.falls for slice in self.slices) and not self.after_nan)
 
     @property
     def falls_whole(self) -> bool:
         """Whether the SQNR of the whole tensor is far below that of all before it."""
         limit = FALL_DB + _BY_CHANCE_DB if self.is_small else FALL_DB
         return self.level - self.sqnr_db > limit and not self.after_nan
+
+    @property
+    def is_far_off(self) -> bool:
+        """Whether it is an output with too much error, or is ruined, which no later tensor can make good."""
+        if self.is_output:
+            return bool(self.row["sqnr_db"] < self.thresholds.risky_sqnr_db)
+        return self.level >= self.thresholds.unsafe_sqnr_db > self.sqnr_db and not self.is_small and not self.after_nan
 
     @property
     def tells_the_noise(self) -> bool:
@@ -77,7 +96,8 @@ def added_error(case: ActivationCase) -> FindingText:
     if case.falls_whole:
         what, now, before = "its SQNR", case.sqnr_db, case.level
     else:
-        what, now, before = "its worst row's SQNR", case.row_db, case.row_level
+        fallen = next(slice for slice in case.slices if slice.falls)
+        what, now, before = f"the SQNR of its {fallen.worst.name}", fallen.worst.sqnr_db, fallen.level
     return case.words(
         f"adds error that the run's noise does not explain: {what} falls from {decibels_text(before)} to "
         f"{decibels_text(now)}.",
@@ -89,29 +109,40 @@ def added_error(case: ActivationCase) -> FindingText:
 @ACTIVATION.rule(
     "output",
     lambda case: sqnr_severity(case.row["sqnr_db"], case.thresholds),
-    when=lambda case: case.is_last and case.row["sqnr_db"] < case.thresholds.risky_sqnr_db and not case.falls,
+    when=lambda case: case.is_far_off and not case.falls,
     basis=SQNR_BASIS,
 )
 def far_output(case: ActivationCase) -> FindingText:
     return case.words(
-        f"comes last, and is too far off: it has {sqnr_text(case.row['sqnr_db'])}.",
+        f"is too far off: it has {sqnr_text(case.row['sqnr_db'])}.",
         "If no tensor adds error by itself, the error has built up from rounding, and a wider format will help.",
     )
+
+
+def _is_fine_output(case: ActivationCase) -> bool:
+    """Whether it is an output that the rules above have passed."""
+    return case.is_output and case.row["sqnr_db"] >= case.thresholds.risky_sqnr_db and not case.falls
 
 
 @ACTIVATION.rule(
     "output",
     Severity.RISKY,
-    when=lambda case: (
-        case.is_last and case.row_db < case.thresholds.unsafe_sqnr_db and not case.falls and not far_output.when(case)
-    ),
+    when=lambda case: _is_fine_output(case) and case.worst_slice.sqnr_db < RUINED_DB,
     basis="One wrong token in a thousand hardly shows in the whole, and may be the one that is sampled from.",
 )
-def far_row(case: ActivationCase) -> FindingText:
+def far_slice(case: ActivationCase) -> FindingText:
     return case.words(
-        f"comes last, and one of its rows is too far off: that row has {sqnr_text(case.row_db)}.",
-        "If that row is padding, leave it out of the dumps.",
+        f"ends the run, and its {case.worst_slice.name} is too far off, with {sqnr_text(case.worst_slice.sqnr_db)}.",
+        "If that is padding, leave it out of the dumps.",
     )
+
+
+ACTIVATION.rule(
+    pairs.flattened.kind,
+    pairs.flattened.severity,
+    when=lambda case: _is_fine_output(case) and pairs.is_flattened(case),
+    basis=pairs.flattened.basis,
+)(pairs.flattened.words)
 
 
 @dataclass(frozen=True)

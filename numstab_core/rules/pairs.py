@@ -1,7 +1,7 @@
 """Does a tensor agree with its reference? The rules for `compare` and for `PrecisionTracker`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numstab_core.base.phrases import counted
@@ -10,9 +10,10 @@ from numstab_core.results.details import Unmatched
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import sqnr_text
-from numstab_core.rules import stored_tensors
+from numstab_core.rules import stored_slices, stored_tensors
 from numstab_core.rules.outputs import sqnr_severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
+from numstab_core.rules.stored_slices import Slice
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class MeasuredPair:
     row: dict[str, Any]  # of a Run's table
     format: Target  # whose rounding is to be expected between the two
     rms_error: float
+    worst_slice: Slice = field(default=Slice(), kw_only=True)  # measured only where one could be ruined
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,40 @@ def coarse(pair: PairCase) -> FindingText:
     )
 
 
+def _looks_fine(pair: PairCase) -> bool:
+    """Whether the figures of the whole tensor show nothing wrong."""
+    return bool(pair.row["sqnr_db"] >= stored_tensors.CLEARED_DB) and not _diverges(pair) and not _underflows(pair)
+
+
+@PAIR.rule(
+    "slice",
+    Severity.RISKY,
+    when=lambda pair: pair.worst_slice.sqnr_db < stored_slices.RUINED_DB and _looks_fine(pair),
+    basis=stored_slices.SLICE_BASIS,
+)
+def ruined_slice(pair: PairCase) -> FindingText:
+    return stored_slices.ruined_slice.words(stored_slices.SliceCase(pair.location, pair.worst_slice))
+
+
+def is_flattened(pair: PairCase) -> bool:
+    """Whether the pair's SQNR is high only because of a level that its values share."""
+    row = pair.row
+    is_constant = row["min"] == row["max"] and math.isclose(pair.rms_error, row["max_abs_error"], rel_tol=1e-6)
+    may_hide_error = stored_slices.level_may_hide_error(row["role"], row["op_type"], row["count"])
+    return bool(may_hide_error and not is_constant and stored_slices.is_flattened(row["std"], pair.rms_error))
+
+
+@PAIR.rule(
+    "flattened",
+    Severity.RISKY,
+    when=lambda pair: is_flattened(pair) and _looks_fine(pair),
+    basis=stored_slices.FLATTENED_BASIS,
+)
+def flattened(pair: PairCase) -> FindingText:
+    text = stored_slices.flattened_text(pair.row["mean"], pair.rms_error, pair.format.name)
+    return pair.words(text.message, text.advice)
+
+
 @dataclass(frozen=True)
 class UnmatchedTensors:
     """The tensors of a comparison that found no partner on the other side."""
@@ -171,4 +207,23 @@ def unmatched(matching: UnmatchedTensors) -> FindingText:
     return FindingText(
         f"{counted(len(matching.unmatched), 'tensor')} could not be compared, such as {first.name}: {first.reason}.",
         "Check that both hold the same model, under the same names, or map the names.",
+    )
+
+
+@dataclass(frozen=True)
+class IntegerPair:
+    """A tensor of integers or booleans that both sides of a comparison have."""
+
+    location: Location
+    differing: int
+
+
+INTEGERS: RuleTable[IntegerPair] = RuleTable()
+
+
+@INTEGERS.rule("integers", Severity.RISKY, when=lambda pair: pair.differing, basis="No cast changes an integer.")
+def integers(pair: IntegerPair) -> FindingText:
+    return FindingText(
+        f"{pair.location.name} holds other integers in the candidate, in {counted(pair.differing, 'place')}.",
+        "If they are inputs, give both sides the same. If they are results, such as labels, a decision has changed.",
     )

@@ -19,9 +19,10 @@ from numstab_core.results.run import Run
 from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.table import COLUMNS, TEXT, at_step
 from numstab_core.results.verdicts import Finding, Thresholds
-from numstab_core.results.vocabulary import Role, RunKind, Verdict
+from numstab_core.results.vocabulary import Role, RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.rule import Location, Rule
+from numstab_core.rules.stored_slices import level_may_hide_error, ruined_slice
 from numstab_core.rules.stored_tensors import BADNESS, CAST, REMARKS, VALUES, StoredTensor, is_quantised_by_default
 from numstab_core.rules.training.update_rules import update_findings
 
@@ -49,6 +50,7 @@ def judge_tensors(run: Run, thresholds: Thresholds, scaled_gradients: bool = Fal
     arrays["can_condemn"] = np.full(len(table), run.kind != RunKind.TRAINING)
 
     ranks, findings = _apply_rules(table, arrays, format_index, thresholds)
+    findings += _slice_findings(run, arrays, ranks)
     if run.kind == RunKind.SCAN:
         adam_eps = ScanDetails.of(run).eps
         if adam_eps is not None:
@@ -90,6 +92,28 @@ def _apply_rules(
     return ranks, findings
 
 
+def _slice_findings(run: Run, arrays: Arrays, ranks: NDArray[Any]) -> list[Finding]:
+    """Return the run's findings of ruined slices that count, and raise the `ranks` of their rows.
+
+    These were made as the tensors were read, since the table has no slices. No threshold of the user's changes them.
+    """
+    by_place = {
+        (finding.name, finding.format, finding.step): finding
+        for finding in run.findings
+        if finding.kind == ruined_slice.kind
+    }
+    if not by_place:
+        return []
+    counts = ~arrays["exempt"] & arrays["small_values_matter"]
+    findings = []
+    for row, (name, format, step) in enumerate(run.table[["name", "format", "step"]].itertuples(index=False)):
+        finding = by_place.get((name, format, None if step is pd.NA else step))
+        if finding and counts[row]:
+            ranks[row] = max(ranks[row], Severity(finding.severity).rank)
+            findings.append(finding)
+    return findings
+
+
 def _first_of_each(rows: NDArray[Any], ids: NDArray[Any]) -> NDArray[Any]:
     """The first of these rows with each id, in the table's order."""
     _, first_positions = np.unique(ids[rows], return_index=True)
@@ -102,6 +126,8 @@ def _measured_fields(table: pd.DataFrame, scaled_gradients: bool) -> Arrays:
     is_gradient = (table["role"] == Role.GRADIENT).to_numpy()
     may_underflow = is_gradient if scaled_gradients else _cancelled_biases(table, is_gradient)
     arrays["small_values_matter"] = ~may_underflow
+    hides_error = level_may_hide_error(table["role"], table["op_type"], arrays["count"])
+    arrays["level_may_hide_error"] = hides_error.to_numpy(bool)
     return arrays
 
 

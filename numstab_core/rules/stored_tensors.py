@@ -12,6 +12,7 @@ from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Role, Severity
 from numstab_core.rules.rule import FindingText, Location, Rule, RuleTable
+from numstab_core.rules.stored_slices import FLATTENED_BASIS, flattened_text, is_flattened
 
 
 def is_quantised_by_default(axes: Any, role: Any) -> Any:
@@ -36,6 +37,7 @@ class StoredTensor:
     inf: Any
     zeros: Any
     is_mask: Any
+    min: Any
     max: Any
     peak: Any
     mean: Any
@@ -53,6 +55,7 @@ class StoredTensor:
     can_condemn: Any  # not in a recording, whose run has a loss to go by
     flushed: Any  # percent of the nonzero values
     small_values_matter: Any  # not where they are noise, or gradients that a loss scale lifts
+    level_may_hide_error: Any  # only the differences between its values are its signal
     width: Any  # of its last axis; infinite for a vector, and unless its format has blocks
     # Of its format.
     scaled: Any
@@ -65,6 +68,10 @@ class StoredTensor:
     @property
     def name(self) -> str:
         return self.location.name
+
+    @property
+    def rms_error(self) -> Any:
+        return np.hypot(self.mean, self.std) * 10 ** (-self.sqnr_db / 20)
 
 
 VALUES: RuleTable[StoredTensor] = RuleTable()  # faults that hold in every format
@@ -148,11 +155,10 @@ def loses_range(
 
 def _is_lossy(tensor: StoredTensor) -> Any:
     """Whether the format costs it more than plain rounding would, without an overflow."""
-    rms_error = np.hypot(tensor.mean, tensor.std) * 10 ** (-tensor.sqnr_db / 20)
     lossy = loses_range(
         excess_bits=tensor.excess_bits,
         max_rel_error=tensor.max_rel_error,
-        rms_error=rms_error,
+        rms_error=tensor.rms_error,
         precision=tensor.precision,
         smallest=tensor.smallest,
         limit=tensor.thresholds.max_excess_bits,
@@ -245,6 +251,18 @@ def coarse(tensor: StoredTensor) -> FindingText:
         "values alone cannot show that a format is safe.",
         NEEDS_A_RUN_ADVICE,
     )
+
+
+def _is_flattened(tensor: StoredTensor) -> Any:
+    """Whether its SQNR is high only because of a level that its values share."""
+    varies = tensor.level_may_hide_error & (tensor.min < tensor.max)
+    return varies & is_flattened(tensor.std, tensor.rms_error) & (tensor.sqnr_db >= CLEARED_DB) & tensor.can_condemn
+
+
+@CAST.rule("flattened", Severity.RISKY, when=_is_flattened, basis=FLATTENED_BASIS)
+def flattened(tensor: StoredTensor) -> FindingText:
+    text = flattened_text(tensor.mean, tensor.rms_error, tensor.format)
+    return text._replace(message=f"{tensor.name} {text.message}")
 
 
 def _is_crowded_out(tensor: StoredTensor) -> Any:

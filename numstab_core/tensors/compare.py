@@ -23,10 +23,11 @@ from numstab_core.rules.dump_thresholds import ONE_ROUNDING_ULP
 from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.comparing.activations import are_activations, detect_compute_format
+from numstab_core.tensors.comparing.beyond_floats import integer_pairs, unmeasured_activations
 from numstab_core.tensors.comparing.judging import describe_divergences, judge_activations, judge_weights
 from numstab_core.tensors.comparing.matching import TensorPair, match_tensors, parse_map
 from numstab_core.tensors.comparing.ordering import inferred_order, keeps_its_order
-from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
+from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair, with_worst_slices
 from numstab_core.tensors.naming import label_all
 from numstab_core.tensors.parallel.chunks import LOCAL_THREADS, ComputeOptions, reduce_chunks
 
@@ -115,14 +116,16 @@ def compare_sources(
     if as_activations:
         rows, findings = judge_activations(in_order, pairs_by_name, thresholds)
     else:
-        rows, findings = judge_weights(in_order, thresholds)
+        rows, findings = judge_weights(with_worst_slices(in_order, pairs_by_name, compute), thresholds)
     fault_kinds = (rules.mismatch.kind, rules.divergence.kind)
     first_fault = next((finding.name for finding in findings if finding.kind in fault_kinds), None)
     findings = describe_divergences(findings, pairs_by_name)
     findings += rules.MATCHING.findings(rules.UnmatchedTensors(unmatched))
+    findings += rules.INTEGERS.findings(*integer_pairs(left, right, manner.renames))
     format_names = dict.fromkeys(row["format"] for row in rows)
 
     skipped = _skipped((reference, left), (candidate, right), {entry.name for entry in unmatched})
+    skipped += unmeasured_activations(left, right)
     is_complete = not unmatched and not any(entry.unread for entry in skipped)
     sentences = _evidence(pairs, treated_as, manner, is_complete=is_complete, is_order_inferred=is_order_inferred)
     run = Run(
@@ -152,7 +155,7 @@ def _evidence(
     ]
     if is_order_inferred:
         sentences.append("Neither side keeps their order, so that was inferred from their names and errors.")
-    sentences.append("Stored values only: no model was run, and integer tensors were not compared.")
+    sentences.append("Stored values only: no model was run.")
     return sentences
 
 

@@ -22,6 +22,7 @@ from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.naming import TensorLabel, label_all
 from numstab_core.tensors.parallel.chunks import LOCAL_THREADS, ComputeOptions
 from numstab_core.tensors.scanning import lost_updates
+from numstab_core.tensors.scanning.ruined_slices import slice_findings
 from numstab_core.tensors.scanning.state_owners import owners_of
 from numstab_core.tensors.scanning.tensor_rows import measure_tensors
 
@@ -97,12 +98,14 @@ def scan_source(
     last = source.checkpoints[-1]
     last_shares, lost_updates_note = lost[last.step]
     adam_eps = min(group.eps for group in last.groups) if last_shares else None
+    table = from_arrow(pa.table(columns))
+    row_tensors = [tensor for _, _, tensor in scanned for _ in formats]
     run = Run(
         kind=RunKind.SCAN,
         source=source.label,
-        table=from_arrow(pa.table(columns)),
+        table=table,
         verdicts={},
-        findings=(),
+        findings=tuple(slice_findings(table, row_tensors, compute)),
         evidence=f"{evidence} {lost_updates_note}".strip(),
         skipped=tuple(skipped),
         details=ScanDetails(adam_eps).as_dict(),
@@ -152,7 +155,7 @@ def with_formats(run: Run, source: Source, formats: tuple[Target, ...], progress
     """Add further formats to an earlier scan of `source`, and judge it again."""
     added = scan_source(source, formats, run.thresholds, progress=progress)
     table = pd.concat([run.table, added.table]).sort_values(["step", "position"], kind="stable", ignore_index=True)
-    return judge_tensors(replace(run, table=table), run.thresholds)
+    return judge_tensors(replace(run, table=table, findings=(*run.findings, *added.findings)), run.thresholds)
 
 
 def _evidence(source: Source, roles: set[str], incomplete: bool) -> str:

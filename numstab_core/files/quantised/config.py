@@ -23,6 +23,19 @@ class QuantisationConfig:
         """Whether the checkpoint has any such settings, even ones that name no method."""
         return bool(self.method or self.settings)
 
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether the settings have the inputs of layers, or the KV cache, quantised as the model runs."""
+        groups = (self.settings, *sections(self.settings, "config_groups"))
+        keys = (
+            "input_activations",
+            "output_activations",
+            "activation_scheme",
+            "kv_cache_scheme",
+            "kv_cache_quant_algo",
+        )
+        return any(group.get(key) for group in groups for key in keys)
+
 
 def config_in(folder: Path) -> QuantisationConfig:
     """Read a folder's quantisation settings.

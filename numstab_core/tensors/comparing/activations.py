@@ -3,23 +3,23 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS, Format
-from numstab_core.numerics.masks import MILDEST_FILL
 from numstab_core.numerics.rounding import round_to, widen
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Role
 from numstab_core.rules import dump_thresholds
-from numstab_core.rules.dumps import ActivationCase
+from numstab_core.rules.dumps import ActivationCase, SliceInRun
 from numstab_core.rules.pairs import MeasuredPair
+from numstab_core.rules.stored_slices import Slice, worst_slice
 from numstab_core.tensors.comparing.matching import TensorPair
 from numstab_core.tensors.naming import is_parameter, role_of
+from numstab_core.tensors.parallel.slice_sums import SliceSums, slice_sums
 
 _SAMPLE_VALUES = 4096  # from the middle of a tensor, to tell what it was computed in
-_VALUES_PER_READ = 1 << 20
-_LARGEST_TO_SQUARE = 1e100  # so that a row's sum of squares stays finite
 
 
 def are_activations(pairs: Sequence[TensorPair]) -> bool:
@@ -58,60 +58,63 @@ def detect_compute_format(pair: TensorPair) -> Format | None:
     return None
 
 
-def row_sqnrs(pair: TensorPair) -> tuple[float, float]:
-    """The SQNR of the worst row, such as a token, and of the median one. A small row counts as of the usual size."""
-    width = pair.reference.shape[-1] if pair.reference.shape else 1
-    if width < dump_thresholds.FEWEST_VALUES_IN_A_ROW or pair.size < dump_thresholds.FEWEST_ROWS * width:
-        return math.inf, math.inf
-    step = max(_VALUES_PER_READ // width, 1) * width
-    signals, noises = [], []
-    for start in range(0, pair.size, step):
-        sides = pair.read(start, min(start + step, pair.size))
-        reference, candidate = (side.astype(np.float64).reshape(-1, width) for side in sides)
-        usable = (
-            (reference > MILDEST_FILL) & (abs(reference) < _LARGEST_TO_SQUARE) & (abs(candidate) < _LARGEST_TO_SQUARE)
-        )
-        reference, candidate = np.where(usable, reference, 0), np.where(usable, candidate, 0)
-        signals.append(np.square(reference).sum(1))
-        noises.append(np.square(candidate - reference).sum(1))
-    signal, noise = np.concatenate(signals), np.concatenate(noises)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        sqnrs = np.where(noise > 0, 10 * np.log10(np.maximum(signal, np.median(signal)) / noise), math.inf)
-    return float(sqnrs.min()), float(np.sort(sqnrs)[len(sqnrs) // 2])
+def _slices_of(pair: TensorPair) -> SliceSums:
+    """Sum each row, such as a token, and each column, such as a feature. A vector has a row for each value."""
+    shape = pair.reference.shape
+    width = shape[-1] if len(shape) > 1 else 1
+    return slice_sums(pair.read, (pair.size // width, width), 0, pair.size)
+
+
+def _first_output(measured: Sequence[MeasuredPair]) -> int:
+    """The position of the last tensor that carries the run's error. That one and all after it are its outputs.
+
+    A later tensor that is as close as one rounding cannot show what became of the error, and so cannot excuse it.
+    """
+    carrying = (
+        position
+        for position, tensor in enumerate(measured)
+        if not tensor.row["excess_bits"] <= dump_thresholds.ONE_ROUNDING_EXCESS_BITS
+    )
+    return max(carrying, default=0)
 
 
 def activation_cases(
     measured: Sequence[MeasuredPair], pairs: Mapping[str, TensorPair], thresholds: Thresholds
 ) -> Iterator[ActivationCase]:
-    """Yield each tensor as a case for the rules, with the worst SQNR of all tensors before it and of their rows."""
-    level = row_level = math.inf
+    """Yield each tensor as a case for the rules, with the worst SQNR of all tensors before it and of their slices."""
+    level = row_level = column_level = math.inf
     after_nan = False
     inexact_so_far = 0
     # In 16 bits, rounding sends some tokens to other experts, and so only the median token says anything.
     has_experts = any("expert" in tensor.row["name"] for tensor in measured)
     routing_may_differ = has_experts and any(tensor.format.bits <= 16 for tensor in measured)
+    first_output = _first_output(measured)
     for position, tensor in enumerate(measured):
         name = tensor.row["name"]
         sqnr = tensor.row["sqnr_db"]
-        worst_row_db, median_row_db = row_sqnrs(pairs[name])
+        sums = _slices_of(pairs[name])
+        row, column = sums.rows.worst_at_usual_size(), sums.columns.worst_at_usual_size()
         if routing_may_differ:
-            sqnr = math.inf if "experts." in name else median_row_db
-            worst_row_db = math.inf
+            sqnr = math.inf if "experts." in name else sums.rows.median_db()
+            row = column = Slice()
         format_level = dump_thresholds.lowest_sound_db(tensor, dump_size=len(measured), inexact_before=inexact_so_far)
         case = ActivationCase(
-            **vars(tensor),
+            **vars(replace(tensor, worst_slice=worst_slice(sums.rows, sums.columns, tensor.row))),
             thresholds=thresholds,
             sqnr_db=sqnr,
             level=min(level, format_level),
-            row_db=worst_row_db,
-            row_level=min(row_level, level, format_level),
+            slices=(
+                SliceInRun(row, min(row_level, level, format_level), is_token=sums.rows.is_long),
+                SliceInRun(column, min(column_level, level, format_level), is_token=False),
+            ),
             after_nan=after_nan,
-            is_last=position == len(measured) - 1,
+            is_output=position >= first_output,
         )
         yield case
         if case.tells_the_noise:
             level = min(level, sqnr)
-            row_level = min(row_level, worst_row_db)
+            row_level = min(row_level, row.sqnr_db)
+            column_level = min(column_level, column.sqnr_db)
             inexact_so_far += 1
         if tensor.row["mismatched"] or tensor.row["nan"]:
             after_nan = True

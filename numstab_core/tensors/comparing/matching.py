@@ -107,7 +107,7 @@ def match_tensors(
             {name: tensor for name, tensor in side.items() if not tensor.is_in_code} or side for side in (left, right)
         )
     check_renames(renames, [*left, *right])
-    partners = _match_names(left, right, renames)
+    partners = match_names(left, right, renames)
 
     pairs: dict[object, TensorPair] = {}
     unmatched = []
@@ -129,7 +129,7 @@ def match_tensors(
     return list(pairs.values()), unmatched
 
 
-def _match_names(left: Collection[str], right: Collection[str], renames: Mapping[str, str]) -> dict[str, str]:
+def match_names(left: Collection[str], right: Collection[str], renames: Mapping[str, str]) -> dict[str, str]:
     """Match by the same name after `renames`, then without wrappers, then without the prefixes that pair up most."""
     if len(left) == len(right) == 1:
         return dict(zip(left, right, strict=True))

@@ -1,12 +1,15 @@
 """Measures a candidate tensor against its reference, as a row of a Run's table."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from numstab_core.base.progress import silent
+from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.masks import infinities_are_mask, may_have_fill, may_hold_mask, shared_fill
@@ -16,9 +19,14 @@ from numstab_core.numerics.scaled.scaling import expected_db
 from numstab_core.numerics.scaled.targets import Target
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import ValueStatistics
+from numstab_core.rules.dump_thresholds import ONE_ROUNDING_ULP
 from numstab_core.rules.pairs import MeasuredPair
+from numstab_core.rules.stored_slices import Slice, rounding_may_ruin_a_slice, worst_slice
+from numstab_core.rules.stored_tensors import CLEARED_DB
 from numstab_core.tensors.comparing.matching import TensorPair
 from numstab_core.tensors.naming import TensorLabel
+from numstab_core.tensors.parallel.chunks import LOCAL_THREADS, ComputeOptions, reduce_chunks
+from numstab_core.tensors.parallel.slice_sums import SliceSums, slice_sums
 
 _AT_ONCE = 1 << 18  # values: their widened copies stay in the cache, and threads seldom wait for each other
 
@@ -135,3 +143,26 @@ def measured_pair(
         "is_mask": is_mask and not row["mismatched"],
     }
     return MeasuredPair(row, format, comparison.difference.noise.root_mean(max(comparison.values.finite, 1)))
+
+
+def with_worst_slices(
+    measured: Sequence[MeasuredPair], pairs: Mapping[str, TensorPair], compute: ComputeOptions = LOCAL_THREADS
+) -> list[MeasuredPair]:
+    """Give each pair its worst row or column. Only those in which one could be ruined are read again."""
+    suspects = [pair.row for pair in measured if _may_have_a_ruined_slice(pair.row)]
+    all_sums = reduce_chunks([pairs[row["name"]] for row in suspects], _sum_slices, silent, compute)
+    worst = {
+        row["name"]: worst_slice(sums.rows, sums.columns, row) for row, sums in zip(suspects, all_sums, strict=True)
+    }
+    return [replace(pair, worst_slice=worst.get(pair.row["name"], Slice())) for pair in measured]
+
+
+def _may_have_a_ruined_slice(row: dict[str, Any]) -> bool:
+    if min(matrix_shape(row["shape"])) == 1 or not CLEARED_DB <= row["sqnr_db"] < math.inf:
+        return False
+    is_only_rounded = row["max_ulp_error"] <= ONE_ROUNDING_ULP
+    return not is_only_rounded or rounding_may_ruin_a_slice(row)
+
+
+def _sum_slices(pair: TensorPair, start: int, stop: int) -> SliceSums:
+    return slice_sums(pair.read, matrix_shape(pair.reference.shape), start, stop)

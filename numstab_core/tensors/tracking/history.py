@@ -3,8 +3,9 @@
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
+from numstab_core.files.tensor import Tensor, flat_range
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.difference import difference
 from numstab_core.numerics.formats import FP64, format_of
@@ -19,13 +21,18 @@ from numstab_core.numerics.measures import cast_measures, difference_measures, v
 from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.numerics.summarise import summarise
 from numstab_core.results.details import HistoryDetails, TensorHistory
-from numstab_core.results.run import Run
+from numstab_core.results.run import Run, Skipped
 from numstab_core.results.table import from_rows
-from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import RunKind
+from numstab_core.rules.rule import Location
+from numstab_core.rules.stored_slices import SLICES, Slice, SliceCase, rounding_may_ruin_a_slice, worst_slice
 from numstab_core.rules.stored_table import judge_tensors
+from numstab_core.rules.stored_tensors import CLEARED_DB
+from numstab_core.tensors.scanning.ruined_slices import RoundedTensor, sum_slices
 
 _FORMATS = parse_formats("fp16 bf16")
+_NOT_LOGGED = "some of its operations were filtered out, or done while the tracker was off"
 _STATISTICS = ("count", "nan", "inf", "zeros", "min", "max", "mean", "std")
 _DIFFERENCES = ("sqnr_db", "max_abs_error", "max_rel_error", "cosine", "mismatched")
 
@@ -43,6 +50,7 @@ class Operation:
     shape_after: tuple[int, ...]
     statistics: dict[str, float]  # of its result
     _rows: list[dict[str, Any]] = field(repr=False, compare=False)
+    _worst_slices: dict[str, Slice] = field(repr=False, compare=False)  # in the formats that could ruin one
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +85,17 @@ def _measure(value: Any) -> tuple[NDArray[Any], list[dict[str, Any]]]:
     return array, rows
 
 
+def _worst_slices(array: NDArray[Any], rows: list[dict[str, Any]]) -> dict[str, Slice]:
+    """The worst row or column of an array in each format that could ruin one. `rows` are those of `_measure`."""
+    worst = {}
+    for format, row in zip(_FORMATS, rows, strict=True):
+        if row["sqnr_db"] >= CLEARED_DB and rounding_may_ruin_a_slice(row):
+            tensor = Tensor("", array.shape, format_of(array.dtype) or FP64, partial(flat_range, array), identity=None)
+            sums = sum_slices(RoundedTensor(tensor, format), 0, array.size)
+            worst[format.name] = worst_slice(sums.rows, sums.columns, row)
+    return worst
+
+
 def _statistics(rows: list[dict[str, Any]]) -> dict[str, float]:
     return {key: rows[0][key] for key in _STATISTICS}
 
@@ -105,6 +124,7 @@ def operation(
         shape_after=array.shape,
         statistics=_statistics(rows),
         _rows=rows,
+        _worst_slices=_worst_slices(array, rows),
     )
 
 
@@ -129,6 +149,8 @@ class History:
     operations: tuple[Operation, ...]
     snapshots: tuple[Snapshot, ...]
     recorded: int  # operations, with those that were dropped
+    _dropped: tuple[Operation, ...] = field(default=(), repr=False)  # at least the `telling_operations` among those
+    _unmeasured: int = field(default=0, repr=False)  # values in the results that were not logged
 
     @property
     def statistics(self) -> dict[str, float]:
@@ -203,33 +225,81 @@ def _operation_details(op: Operation) -> dict[str, Any]:
     }
 
 
+def _table_rows(name: str, position: int, operations: Sequence[Operation]) -> Iterator[dict[str, Any]]:
+    tensor_columns = {"name": name, "module": name, "position": position, "op_type": "other", "role": "activation"}
+    for op in operations:
+        op_columns = {
+            "step": op.number,
+            "op": op.name,
+            "seconds": op.time - operations[0].time,
+            "metadata": json.dumps(op.parameters),
+        }
+        yield from (row | op_columns | tensor_columns for row in op._rows if row["count"])
+
+
+def _judged(
+    rows: list[dict[str, Any]], findings: Iterable[Finding], evidence: str = "", skipped: Iterable[Skipped] = ()
+) -> Run:
+    run = Run(
+        kind=RunKind.HISTORY,
+        source="TensorTracker",
+        table=from_rows(rows),
+        verdicts={},
+        findings=tuple(findings),
+        evidence=evidence,
+        skipped=tuple(skipped),
+    )
+    return judge_tensors(run, Thresholds())
+
+
+def _slice_findings(name: str, operations: Sequence[Operation]) -> list[Finding]:
+    """The first operation's finding, in each format, for a row or column that the format ruins."""
+    first: dict[str, Finding] = {}
+    for op in operations:
+        for format, worst in op._worst_slices.items():
+            for finding in SLICES.findings(SliceCase(Location(name, name, op.name, format, op.number), worst)):
+                first.setdefault(format, finding)
+    return list(first.values())
+
+
+def telling_operations(operations: Sequence[Operation]) -> list[Operation]:
+    """Choose the operations that decide a tensor's verdict: the first with each finding, and those with its extremes.
+
+    The extremes keep the verdict right under other thresholds too.
+    """
+    rows = list(_table_rows("", 0, operations))
+    if not rows:
+        return []
+    run = _judged(rows, _slice_findings("", operations))
+    numbers = {finding.step for finding in run.findings}
+    for _, table in run.table.groupby("format"):
+        for values in (table["max"], -table["min"], table["excess_bits"], -table["sqnr_db"]):
+            numbers.add(int(table["step"].iloc[values.fillna(-math.inf).argmax()]))
+    return [op for op in operations if op.number in numbers]
+
+
 def to_run(histories: Sequence[History]) -> Run:
     """Make one judged Run of several histories. A row's `step` is its operation's number."""
     labels = [history.label for history in histories]
-    rows, described = [], []
+    rows: list[dict[str, Any]] = []
+    findings, described, skipped = [], [], []
     for position, history in enumerate(histories):
         name = history.label if labels.count(history.label) == 1 else f"{history.label} (id {history.id})"
-        operations = list(history.operations)
+        operations = [*telling_operations(history._dropped), *history.operations]
         if history._start:
             operations.insert(0, history._start)
-        tensor_columns = {"name": name, "module": name, "position": position, "op_type": "other", "role": "activation"}
-        for op in operations:
-            op_columns = {
-                "step": op.number,
-                "op": op.name,
-                "seconds": op.time - operations[0].time,
-                "metadata": json.dumps(op.parameters),
-            }
-            rows += [row | op_columns | tensor_columns for row in op._rows if row["count"]]
+        rows += _table_rows(name, position, operations)
+        findings += _slice_findings(name, operations)
+        if history._unmeasured:
+            skipped.append(Skipped(name, _NOT_LOGGED, unread=history._unmeasured))
         listed = [_operation_details(op) for op in operations]
         snapshots = [{"label": kept.label, "after": kept.after} | kept.statistics for kept in history.snapshots]
         if operations:
             described.append(TensorHistory(name, listed, snapshots, list(history._differences())))
     if not rows:
         raise NumstabError("Nothing has been tracked yet.")
-    count = counted(sum(len(history.operations) for history in histories), "operation")
+    count = counted(sum(history.recorded for history in histories), "operation")
     evidence = f"{count} on {counted(len(described), 'tensor')}, from a TensorTracker. A step is an operation's number."
-    run = Run(
-        kind=RunKind.HISTORY, source="TensorTracker", table=from_rows(rows), verdicts={}, findings=(), evidence=evidence
-    )
-    return replace(judge_tensors(run, Thresholds()), details=HistoryDetails(described).as_dict())
+    if any(history.recorded > len(history.operations) for history in histories):
+        evidence += " Of those past max_operations, only each tensor's first faults and its extremes were kept."
+    return replace(_judged(rows, findings, evidence, skipped), details=HistoryDetails(described).as_dict())

@@ -2,11 +2,12 @@
 
 import json
 import logging
+import math
 import operator
 import random
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import reduce
@@ -21,7 +22,7 @@ from numstab_core.files.readers.in_memory import entry_for
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.arrays import as_array, is_torch_tensor
 from numstab_core.numerics.formats import parse_format
-from numstab_core.results.run import Run
+from numstab_core.results.run import Run, Skipped
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import loss_statistics
@@ -31,13 +32,17 @@ from numstab_core.results.vocabulary import OpType, Role, RunKind, Severity, Ver
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.pairs import PAIR, MeasuredPair, PairCase
 from numstab_core.tensors.comparing.matching import TensorPair
-from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair
+from numstab_core.tensors.comparing.pair_rows import compare_chunk, measured_pair, with_worst_slices
 from numstab_core.tensors.naming import TensorLabel
+from numstab_core.tensors.parallel.chunks import ComputeOptions
 
 _LOG = logging.getLogger("numstab")
 _CHUNK = 1 << 20
+_UNSAMPLED = "sample_rate left some of its calls out"
 # The rules for pairs, under the names that a tracker's findings have, and that programs rely on.
-_KINDS = {"mismatch": "nan"} | dict.fromkeys(("divergence", "underflow", "coarse"), "precision_loss")
+_KINDS = {"mismatch": "nan"} | dict.fromkeys(
+    ("divergence", "underflow", "coarse", "slice", "flattened"), "precision_loss"
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class PrecisionTrackerSettings:
     track_activations: bool = True
     track_weights: bool = True
     max_excess_bits: float = Thresholds.max_excess_bits
-    max_records: int = 10_000  # the oldest are dropped
+    max_records: int = 10_000  # the oldest are dropped, but their problems still count
     sample_rate: float = 1.0
     seed: int = 0
     alerts: bool = True  # a warning on the "numstab" logger for each problem
@@ -100,14 +105,18 @@ class PrecisionTracker:
         """Change some settings. If one is invalid, none is changed."""
         with self._lock:
             self._settings = with_changes(self._settings, changes)
-            self._records: deque[TrackedComparison] = deque(self._records, self._settings.max_records)
+            self._trim()
             if "seed" in changes:
                 self._random.seed(self._settings.seed)
 
     def reset(self) -> None:
         """Forget the records, and start the steps and the sampling again."""
         with self._lock:
-            self._records = deque(maxlen=self._settings.max_records)
+            self._records: deque[TrackedComparison] = deque()
+            self._dropped = 0
+            # Of the dropped records of each name and format: the first with each finding, and the worst.
+            self._telling: dict[tuple[str, ...], TrackedComparison] = {}
+            self._unsampled = Counter[str]()  # values, by name
             self._random = random.Random(self._settings.seed)
             self._next_steps: dict[str, int] = {}
 
@@ -136,8 +145,10 @@ class PrecisionTracker:
         with self._lock:
             step = self._next_steps.get(pair.name, 0) if step is None else operator.index(step)
             self._next_steps[pair.name] = step + 1
-            is_role_tracked = getattr(self._settings, f"track_{role}s", True)
-            if not is_role_tracked or self._random.random() >= self._settings.sample_rate:
+            if not getattr(self._settings, f"track_{role}s", True):
+                return None
+            if self._random.random() >= self._settings.sample_rate:
+                self._unsampled[pair.name] += pair.size
                 return None
         chunks = (
             compare_chunk(computed_in, pair, start, min(start + _CHUNK, pair.size))
@@ -145,6 +156,7 @@ class PrecisionTracker:
         )
         comparison = reduce(operator.add, chunks)
         measured = measured_pair(pair, comparison, computed_in, TensorLabel(pair.name, OpType(op_type), Role(role)))
+        (measured,) = with_worst_slices([measured], {pair.name: pair}, ComputeOptions(workers=1))
         precision = pair.reference.format.precision
         metadata_json = json.dumps({str(key): item for key, item in (metadata or {}).items()}, default=str)
         record = TrackedComparison(
@@ -164,6 +176,7 @@ class PrecisionTracker:
         )
         with self._lock:
             self._records.append(record)
+            self._trim()
         finding = self._finding(record) if self._settings.alerts else None
         if finding:
             _LOG.warning("%s", finding.message)
@@ -185,11 +198,14 @@ class PrecisionTracker:
             return [record for record in self._records if name in (None, record.name)]
 
     def problems(self) -> list[TrackedComparison]:
-        """Records that `compare` would not call safe, under the threshold as it is now."""
-        return [record for record in self.records() if self._finding(record)]
+        """Records that `compare` would not call safe, under the threshold as it is now.
+
+        Of those that were dropped, each name's first of each kind and its worst are included.
+        """
+        return [record for record in self._judged_records() if self._finding(record)]
 
     def has_problems(self) -> bool:
-        return any(map(self._finding, self.records()))
+        return any(map(self._finding, self._judged_records()))
 
     def timeline(self) -> pd.DataFrame:
         """One row for each record, oldest first."""
@@ -210,7 +226,7 @@ class PrecisionTracker:
 
     def to_run(self) -> Run:
         """The records as a Run, to save and open in the dashboard."""
-        records = self.records()
+        records = self._judged_records()
         if not records:
             raise NumstabError("Nothing has been tracked yet.")
         positions = {name: position for position, name in enumerate(dict.fromkeys(record.name for record in records))}
@@ -223,8 +239,16 @@ class PrecisionTracker:
             for record, finding in zip(records, record_findings, strict=True)
         )
         verdicts = {str(name): worst_verdict(rows) for name, rows in table.groupby("format", sort=False)["verdict"]}
-        first_of_each_kind = {(finding.name, finding.kind): finding for finding in reversed(record_findings) if finding}
+        first_of_each_kind = {
+            (finding.name, finding.kind, finding.severity, finding.format): finding
+            for finding in reversed(record_findings)
+            if finding
+        }
         evidence = f"{counted(len(records), 'record')} from a PrecisionTracker. What was not tracked was not checked."
+        if self._dropped:
+            evidence += f" Of the first {self._dropped:,}, only each name's first problems and worst record were kept."
+        with self._lock:
+            skipped = tuple(Skipped(name, _UNSAMPLED, unread=count) for name, count in self._unsampled.items())
         findings = worst_first(
             sorted(first_of_each_kind.values(), key=lambda finding: (finding.step, positions[finding.name]))
         )
@@ -235,9 +259,29 @@ class PrecisionTracker:
             verdicts=verdicts,
             findings=findings,
             evidence=evidence,
+            skipped=skipped,
             thresholds=Thresholds(self._settings.max_excess_bits),
         )
         return with_coverage(run)
+
+    def _trim(self) -> None:
+        """Drop the oldest records that are past the limit, and keep those of them that decide a verdict."""
+        while len(self._records) > self._settings.max_records:
+            record = self._records.popleft()
+            self._dropped += 1
+            subject = (record.name, record._measured.format.name)
+            finding = self._finding(record)
+            if finding:
+                self._telling.setdefault((*subject, finding.kind, finding.severity), record)
+            worst = self._telling.setdefault(subject, record)
+            if record.excess_bits > worst.excess_bits or math.isnan(worst.excess_bits):
+                self._telling[subject] = record  # a lower max_excess_bits may yet make it a problem
+
+    def _judged_records(self) -> list[TrackedComparison]:
+        """The records that a verdict rests on, oldest first."""
+        with self._lock:
+            dropped = {id(record): record for record in self._telling.values()}
+            return [*sorted(dropped.values(), key=lambda record: (record.time, record.step)), *self._records]
 
     def _finding(self, record: TrackedComparison) -> Finding | None:
         """Judge a record, and return its worst finding, if it has any."""

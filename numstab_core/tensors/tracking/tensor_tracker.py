@@ -22,6 +22,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "comprehensive": {"max_operations": 10_000, "max_snapshots": 1000, "auto_snapshots": True},
     "filtered": {},
 }
+_MOST_DROPPED = 256  # operations that wait to be thinned out, since judging one costs as much as judging many
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class TensorTrackerSettings:
     """The keywords that `TensorTracker` and its `configure` take."""
 
     enabled: bool = True
-    max_operations: int = 1000  # of each tensor; the oldest are dropped
+    max_operations: int = 1000  # of each tensor; the oldest are dropped, but their faults still count
     max_snapshots: int = 100  # likewise, but automatic ones go before labelled ones
     auto_snapshots: bool = False
     operations: Iterable[str] | None = None  # the names to record; None for all
@@ -54,6 +55,8 @@ class _Tracked:
     operations: deque[Operation] = field(default_factory=deque)
     snapshots: list[Snapshot] = field(default_factory=list)
     recorded: int = 0
+    dropped: list[Operation] = field(default_factory=list)  # thinned out, now and then, to those that tell
+    unmeasured: int = 0  # values in the results that were not logged
 
 
 class TensorTracker:
@@ -90,7 +93,7 @@ class TensorTracker:
         start = histories.operation(0, "track", {}, math.nan, (), tensor) if self._settings.enabled else None
         with self._lock:
             id = next(self._ids)
-            self._tracked[id] = _Tracked(str(label), tensor, start)
+            self._tracked[id] = _Tracked(str(label), tensor, start, unmeasured=0 if start else _size_of(tensor))
         return id
 
     def untrack(self, id: int) -> None:
@@ -119,6 +122,8 @@ class TensorTracker:
                 operations=tuple(tracked.operations),
                 snapshots=tuple(tracked.snapshots),
                 recorded=tracked.recorded,
+                _dropped=tuple(tracked.dropped),
+                _unmeasured=tracked.unmeasured,
             )
 
     def apply(self, id: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -136,14 +141,19 @@ class TensorTracker:
         """Note an operation that has been done already, and so is not timed. Returns `result`."""
         tracked = self._find(id)
         if not self._wants(name):
-            tracked.value = _without_indices(result)
+            with self._lock:
+                tracked.value = _without_indices(result)
+                tracked.unmeasured += _size_of(tracked.value)
             return result
         return self._add(id, str(name), result, parameters, math.nan, histories.shape_of(tracked.value))
 
     def snapshot(self, id: int, label: str) -> Snapshot | None:
         """Keep a copy of the current value. Returns None if the tracker is off."""
         with self._lock:
-            return self._keep(self._find(id), str(label), automatic=False) if self._settings.enabled else None
+            if not self._settings.enabled:
+                return None
+            self._log_change_in_place(id)
+            return self._keep(self._find(id), str(label), automatic=False)
 
     def to_run(self) -> Run:
         """The histories as a Run, to save and open in the dashboard."""
@@ -158,6 +168,13 @@ class TensorTracker:
 
     def _wants(self, name: str) -> bool:
         return self._settings.enabled and (self._settings.operations is None or name in self._settings.operations)
+
+    def _log_change_in_place(self, id: int) -> None:
+        """Log an operation if the value's statistics are no longer those of the last one, so that it is judged."""
+        tracked = self._find(id)
+        last = tracked.operations[-1] if tracked.operations else tracked.start
+        if last and not tracked.unmeasured and repr(last.statistics) != repr(self.get(id).statistics):  # NaN equals NaN
+            self._add(id, "changed in place", tracked.value, {}, math.nan, last.shape_after)
 
     def _add(
         self, id: int, name: str, result: Any, parameters: dict[Any, Any], seconds: float, before: tuple[int, ...]
@@ -184,9 +201,16 @@ class TensorTracker:
     def _trim(self, tracked: _Tracked) -> None:
         """Drop the oldest operations and snapshots that are past the limits. Automatic snapshots go first."""
         while len(tracked.operations) > self._settings.max_operations:
-            tracked.operations.popleft()
+            tracked.dropped.append(tracked.operations.popleft())
+        if len(tracked.dropped) > _MOST_DROPPED:
+            tracked.dropped = histories.telling_operations(tracked.dropped)
         while len(tracked.snapshots) > self._settings.max_snapshots:
             del tracked.snapshots[next((i for i, snapshot in enumerate(tracked.snapshots) if snapshot.automatic), 0)]
+
+
+def _size_of(value: Any) -> int:
+    """How many values a result has. It is not read, so one without a shape counts as a single value."""
+    return math.prod(getattr(value, "shape", ()))
 
 
 def _without_indices(result: Any) -> Any:

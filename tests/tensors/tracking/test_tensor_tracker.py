@@ -94,3 +94,23 @@ def test_indices_that_come_with_the_values_are_not_counted(function):
     result = tracker.apply(id := tracker.track(x, "x"), function, 1)
     assert (tracker.get(id).statistics["max"], int(result.indices.max())) == (1, 99)
     assert torch.equal(tracker.get(id).value, result.values)
+
+
+def test_a_dropped_peak_still_counts_under_a_stricter_threshold():
+    tracker = ns.TensorTracker(max_operations=2)
+    id = tracker.track(np.ones(4), "x")
+    for number in range(1, 600):
+        tracker.record(id, "fill", np.full(4, 9000.0 if number == 7 else 1.0))
+    table = tracker.to_run().table
+    assert (table["peak"].max(), table["step"][table["peak"].idxmax()], len(table) < 20) == (9000, 7, True)
+
+
+def test_a_fault_that_only_a_snapshot_saw_is_judged():
+    tracker, x = ns.TensorTracker(), np.ones(4)
+    id = tracker.track(x, "x")
+    tracker.snapshot(id, "before")
+    x[0] = np.nan
+    tracker.snapshot(id, "after")
+    tracker.snapshot(id, "again")
+    assert [operation.name for operation in tracker.get(id).operations] == ["changed in place"]
+    assert tracker.to_run().verdict == "unsafe"

@@ -1,0 +1,73 @@
+"""Sums the signal and the error of each row and each column of a matrix, a chunk at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numstab_core.numerics.masks import could_be_fill, fill_of
+from numstab_core.rules.stored_slices import AxisSums
+
+ReadBoth = Callable[[int, int], tuple[NDArray[Any], NDArray[Any]]]  # a range of the reference, and of the candidate
+
+_VALUES_PER_READ = 1 << 20
+_MOST_SLICES = 1 << 20  # along an axis, which bounds the memory; beyond it, neighbours are summed together
+_LARGEST_TO_SQUARE = 1e100  # so that a sum of squares stays finite
+
+
+@dataclass(frozen=True)
+class SliceSums:
+    """The sums of a matrix's rows and of its columns. Those of its chunks add up to those of the whole."""
+
+    rows: AxisSums
+    columns: AxisSums
+
+    def __add__(self, other: "SliceSums") -> "SliceSums":
+        return SliceSums(self.rows + other.rows, self.columns + other.columns)
+
+
+def slice_sums(read: ReadBoth, matrix: tuple[int, int], start: int, stop: int) -> SliceSums:
+    """Sum the elements from `start` to `stop`, without a mask's fill and whatever is not finite."""
+    height, width = matrix
+    rows, columns = _no_sums("row", height, width), _no_sums("column", width, height)
+    for first, block_height, block_width in _rectangles(width, start, stop):
+        sides = _measurable(*read(first, first + block_height * block_width))
+        reference, candidate = (side.reshape(block_height, block_width) for side in sides)
+        error = candidate - reference
+        for sums, offset, axis in ((rows, first // width, "i"), (columns, first % width, "j")):
+            signal = np.einsum(f"ij,ij->{axis}", reference, reference)
+            places = (offset + np.arange(len(signal))) // sums.neighbours
+            np.add.at(sums.signal, places, signal)
+            np.add.at(sums.noise, places, np.einsum(f"ij,ij->{axis}", error, error))
+            np.add.at(sums.nonzero, places, np.count_nonzero(reference, 1 if axis == "i" else 0))
+    return SliceSums(rows, columns)
+
+
+def _no_sums(axis: str, count: int, length: int) -> AxisSums:
+    neighbours = -(-count // _MOST_SLICES)
+    size = -(-count // neighbours)
+    return AxisSums(axis, length, neighbours, np.zeros(size), np.zeros(size), np.zeros(size, int))
+
+
+def _rectangles(width: int, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Cut a range into whole rows and parts of one row. Yields the first element, height and width of each piece."""
+    while start < stop:
+        size = min(stop - start, _VALUES_PER_READ)
+        if start % width or size < width:
+            piece_height, piece_width = 1, min(size, width - start % width)
+        else:
+            piece_height, piece_width = size // width, width
+        yield start, piece_height, piece_width
+        start += piece_height * piece_width
+
+
+def _measurable(reference: NDArray[Any], candidate: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Copy both sides to float64, with zeros where they are masked or cannot be squared."""
+    is_masked = fill_of(reference) & could_be_fill(candidate)
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        reference, candidate = reference.astype(np.float64), candidate.astype(np.float64)
+    left_out = is_masked | ~((abs(reference) < _LARGEST_TO_SQUARE) & (abs(candidate) < _LARGEST_TO_SQUARE))
+    reference[left_out] = candidate[left_out] = 0
+    return reference, candidate
