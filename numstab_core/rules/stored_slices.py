@@ -79,7 +79,7 @@ class AxisSums:
 
     def _sqnrs(self, signal: NDArray[np.float64]) -> NDArray[np.float64]:
         with np.errstate(divide="ignore"):
-            return 10 * (np.log10(signal) - np.log10(self.noise))
+            return np.asarray(10 * (np.log10(signal) - np.log10(self.noise)))
 
     def _lowest(self, signal: NDArray[np.float64]) -> Slice:
         sqnrs = self._sqnrs(signal)

@@ -30,7 +30,8 @@ _BY_METHOD: dict[str, Decoder] = {
     "gptq": gptq.decode,
     "awq": awq.decode,
 }
-_MULTIPLYING_FP8 = ("", "fp8", "fbgemm_fp8", "mxfp8")  # another method may divide by its scales, or rotate the weight
+# The methods that multiply fp8 by its scale and do nothing else. Another may divide by it, or rotate the weight.
+_MULTIPLYING_FP8 = ("", "fp8", "fbgemm_fp8", "mxfp8", "numstab")
 # GPT-2's layers hold [inputs, outputs], and these tools pack them as the linear layer that does the same.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")

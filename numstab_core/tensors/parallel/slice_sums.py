@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.masks import could_be_fill, fill_of
+from numstab_core.numerics.masks import MILDEST_FILL, could_be_fill, fill_of
 from numstab_core.rules.stored_slices import AxisSums
 
 ReadBoth = Callable[[int, int], tuple[NDArray[Any], NDArray[Any]]]  # a range of the reference, and of the candidate
 
-_VALUES_PER_READ = 1 << 20
+_VALUES_PER_READ = 1 << 17  # so that their widened copies stay in the cache
 _MOST_SLICES = 1 << 20  # along an axis, which bounds the memory; beyond it, neighbours are summed together
 _LARGEST_TO_SQUARE = 1e100  # so that a sum of squares stays finite
 
@@ -35,13 +35,13 @@ def slice_sums(read: ReadBoth, matrix: tuple[int, int], start: int, stop: int) -
     for first, block_height, block_width in _rectangles(width, start, stop):
         sides = _measurable(*read(first, first + block_height * block_width))
         reference, candidate = (side.reshape(block_height, block_width) for side in sides)
-        error = candidate - reference
+        error, is_nonzero = candidate - reference, reference != 0
         for sums, offset, axis in ((rows, first // width, "i"), (columns, first % width, "j")):
             signal = np.einsum(f"ij,ij->{axis}", reference, reference)
             places = (offset + np.arange(len(signal))) // sums.neighbours
             np.add.at(sums.signal, places, signal)
             np.add.at(sums.noise, places, np.einsum(f"ij,ij->{axis}", error, error))
-            np.add.at(sums.nonzero, places, np.count_nonzero(reference, 1 if axis == "i" else 0))
+            np.add.at(sums.nonzero, places, is_nonzero.sum(1 if axis == "i" else 0, np.int32))
     return SliceSums(rows, columns)
 
 
@@ -65,9 +65,13 @@ def _rectangles(width: int, start: int, stop: int) -> Iterator[tuple[int, int, i
 
 def _measurable(reference: NDArray[Any], candidate: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Copy both sides to float64, with zeros where they are masked or cannot be squared."""
-    is_masked = fill_of(reference) & could_be_fill(candidate)
     with np.errstate(invalid="ignore"):  # signalling NaNs
-        reference, candidate = reference.astype(np.float64), candidate.astype(np.float64)
-    left_out = is_masked | ~((abs(reference) < _LARGEST_TO_SQUARE) & (abs(candidate) < _LARGEST_TO_SQUARE))
-    reference[left_out] = candidate[left_out] = 0
-    return reference, candidate
+        wide_reference, wide_candidate = reference.astype(np.float64), candidate.astype(np.float64)
+    if all(
+        MILDEST_FILL < float(side.min()) and float(side.max()) < _LARGEST_TO_SQUARE for side in (reference, candidate)
+    ):
+        return wide_reference, wide_candidate
+    is_masked = fill_of(reference) & could_be_fill(candidate)
+    left_out = is_masked | ~(np.maximum(abs(wide_reference), abs(wide_candidate)) < _LARGEST_TO_SQUARE)
+    wide_reference[left_out] = wide_candidate[left_out] = 0
+    return wide_reference, wide_candidate

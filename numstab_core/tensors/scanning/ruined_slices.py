@@ -64,7 +64,7 @@ def slice_findings(table: pd.DataFrame, tensors: Sequence[Tensor], compute: Comp
     if not flushing.size:
         return
     suspects, rounded = [], []
-    for index, row in zip(flushing, table[_COLUMNS].iloc[flushing].to_dict("records"), strict=True):
+    for index, row in zip(flushing.tolist(), table[_COLUMNS].iloc[flushing].to_dict("records"), strict=True):
         if rounding_may_ruin_a_slice(row):
             suspects.append(row)
             rounded.append(RoundedTensor(replace(tensors[index], peak=row["peak"]), parse_target(row["format"])))

@@ -11,7 +11,7 @@ import numstab_core as ns
 from tests.models.tiny import FOR_TEXT, saved
 
 VALUES = np.linspace(1, 2, 4096, dtype=np.float32).reshape(64, 64)
-SMALL = {f"small.{n}": VALUES[0] + 9 * n for n in range(1, 20)}  # which are read as one stack
+SMALL = {f"small.{n}": VALUES[0] + n / 9 for n in range(1, 20)}  # which are read as one stack
 
 
 def flip_a_bit(path, marker):
