@@ -19,7 +19,6 @@ from numstab_core.numerics.scaled.scaling import expected_db
 from numstab_core.numerics.scaled.targets import Target
 from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import ValueStatistics
-from numstab_core.rules.dump_thresholds import ONE_ROUNDING_ULP
 from numstab_core.rules.pairs import MeasuredPair
 from numstab_core.rules.stored_slices import Slice, rounding_may_ruin_a_slice, worst_slice
 from numstab_core.rules.stored_tensors import CLEARED_DB
@@ -160,7 +159,7 @@ def with_worst_slices(
 def _may_have_a_ruined_slice(row: dict[str, Any]) -> bool:
     if min(matrix_shape(row["shape"])) == 1 or not CLEARED_DB <= row["sqnr_db"] < math.inf:
         return False
-    is_only_rounded = row["max_ulp_error"] <= ONE_ROUNDING_ULP
+    is_only_rounded = row["max_ulp_error"] <= 1  # once or twice
     return not is_only_rounded or rounding_may_ruin_a_slice(row)
 
 

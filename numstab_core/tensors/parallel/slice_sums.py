@@ -67,9 +67,8 @@ def _measurable(reference: NDArray[Any], candidate: NDArray[Any]) -> tuple[NDArr
     """Copy both sides to float64, with zeros where they are masked or cannot be squared."""
     with np.errstate(invalid="ignore"):  # signalling NaNs
         wide_reference, wide_candidate = reference.astype(np.float64), candidate.astype(np.float64)
-    if all(
-        MILDEST_FILL < float(side.min()) and float(side.max()) < _LARGEST_TO_SQUARE for side in (reference, candidate)
-    ):
+    ranges = [(float(side.min()), float(side.max())) for side in (reference, candidate)]
+    if all(lowest > MILDEST_FILL and highest < _LARGEST_TO_SQUARE for lowest, highest in ranges):
         return wide_reference, wide_candidate
     is_masked = fill_of(reference) & could_be_fill(candidate)
     left_out = is_masked | ~(np.maximum(abs(wide_reference), abs(wide_candidate)) < _LARGEST_TO_SQUARE)

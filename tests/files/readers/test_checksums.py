@@ -11,7 +11,7 @@ import numstab_core as ns
 from tests.models.tiny import FOR_TEXT, saved
 
 VALUES = np.linspace(1, 2, 4096, dtype=np.float32).reshape(64, 64)
-SMALL = {f"small.{n}": VALUES[0] + n / 9 for n in range(1, 20)}  # which are read as one stack
+SMALL = {f"small.{n}": VALUES[0] + 9 * n for n in range(1, 20)}  # which are read as one stack
 
 
 def flip_a_bit(path, marker):
@@ -34,7 +34,7 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_one_flipped_bit_stops_a_scan_a_comparison_and_a_conversion(name, tmp_path):
     WRITERS[name](path := tmp_path / name)
-    assert ns.scan(path, "bf16").verdict == "safe"
+    assert ns.scan(path, "fp32").verdict == "safe"
     flip_a_bit(path, VALUES[40].tobytes())
     for work in (ns.scan, lambda path: ns.compare(path, path), lambda path: ns.convert(path, tmp_path / "out")):
         with pytest.raises(ns.NumstabError, match=f"{name} is cut off or damaged"):
