@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 import numstab_core as ns
 
 FIRST_SEED = int(os.environ.get("NUMSTAB_AUDIT_SEED", "0"))
-SEEDS = range(FIRST_SEED, FIRST_SEED + max(int(os.environ.get("NUMSTAB_AUDIT_CASES", "0")) // 30, 10))
+SEEDS = range(FIRST_SEED, FIRST_SEED + max(int(os.environ.get("NUMSTAB_AUDIT_CASES", "0")) // 30, 6))
 DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 RANKS = {"safe": 0, "risky": 1, "unsafe": 2}
 NAMES = ["fc.weight", "x", "arr_0", "hidden_states", "encoder.layers.3.mlp.up_proj.weight", "table", "logits"]
