@@ -34,7 +34,7 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_one_flipped_bit_stops_a_scan_a_comparison_and_a_conversion(name, tmp_path):
     WRITERS[name](path := tmp_path / name)
-    assert ns.scan(path, "bf16").verdict == "safe"
+    assert ns.scan(path, "fp32").verdict == "safe"
     flip_a_bit(path, VALUES[40].tobytes())
     for work in (ns.scan, lambda path: ns.compare(path, path), lambda path: ns.convert(path, tmp_path / "out")):
         with pytest.raises(ns.NumstabError, match=f"{name} is cut off or damaged"):
