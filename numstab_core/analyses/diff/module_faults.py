@@ -23,6 +23,7 @@ from numstab_core.backends.torch.pairing.activation_patching import (
 )
 from numstab_core.backends.torch.pairing.execution_modes import run_plainly
 from numstab_core.backends.torch.pairing.first_op import ForceWide, RecordedOp, first_without_a_twin
+from numstab_core.backends.torch.pairing.steps import Step, steps_of
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.base.phrases import listed
 from numstab_core.engine.module_names import lineage
@@ -113,18 +114,47 @@ class ModuleIsolation:
         self.reference.run(self.activations)
 
         widening = ForceWide(torch.float32)
-        patcher = self.run_patched(self.candidate, Partners(namesakes, searches=True), widening)
-        uneven = self._called_unevenly(patcher, namesakes)
-        if uneven:
-            namesakes = {name: partner for name, partner in namesakes.items() if name not in uneven}
-            patcher = self.run_patched(self.candidate, Partners(namesakes, searches=True), ForceWide(torch.float32))
+        partners, patcher = self._paired(namesakes, widening)
         self.pairings = patcher.pairings
         skippable = {key for key, pairing in self.pairings.items() if pairing.stands_in}
-        self.partners = Partners(known=namesakes, found=patcher.found, skippable=skippable)
+        self.partners = replace(partners, found=patcher.found, searches=False, skippable=skippable)
         self.candidate_calls = dict(patcher.calls)
         self.has_narrowed = widening.has_narrowed  # whether the candidate's own code goes to 16 bits
         self.autocast = widening.autocast
         self.right_as_a_whole: dict[CallKey, ModulePair] = {}  # modules whose parts differ, and yet give the same
+
+    def _paired(self, namesakes: Mapping[str, str], widening: ForceWide) -> tuple[Partners, ActivationPatcher]:
+        """Run the candidate until its calls are paired, and return the partners with their run."""
+        by_name = Partners(namesakes, searches=True)
+        patcher = self.run_patched(self.candidate, by_name, widening)
+        uneven = self._called_unevenly(patcher, namesakes)
+        if not uneven:
+            return by_name, patcher
+
+        def run_with(steps: Mapping[CallKey, Step]) -> tuple[Partners, ActivationPatcher]:
+            unpaired = uneven - {name for name, _ in steps}
+            known = {name: partner for name, partner in namesakes.items() if name not in unpaired}
+            partners = Partners(known, searches=True, steps=steps)
+            return partners, self.run_patched(self.candidate, partners, ForceWide(torch.float32))
+
+        partners, patcher = run_with(self._steps(patcher, {name: namesakes[name] for name in uneven}))
+        if partners.steps and _differs_grossly(patcher):
+            # Shapes do not show in which order the steps were taken. If their parent is right, it was another one.
+            parents, parents_patcher = run_with({})
+            if not _differs_grossly(parents_patcher):
+                return parents, parents_patcher
+        return partners, patcher
+
+    def _steps(self, patcher: ActivationPatcher, namesakes: Mapping[str, str]) -> dict[CallKey, Step]:
+        """The step that each call covers, in those modules whose calls add up to their partner's only call."""
+        recorded = self.activations.recorded
+        steps = {}
+        for name, partner in namesakes.items():
+            if (partner, 2) not in recorded and recorded[partner, 1].results:
+                whole = recorded[partner, 1].results[0].shape
+                for number, step in enumerate(steps_of(whole, patcher.shapes[name]), 1):
+                    steps[name, number] = step
+        return steps
 
     def _called_unevenly(self, patcher: ActivationPatcher, namesakes: Mapping[str, str]) -> set[str]:
         """The candidate's modules that both sides call, but not equally often.
@@ -249,7 +279,8 @@ class ModuleIsolation:
             names = pairing.ours.key[0], pairing.theirs[0]
             is_in_weights, cause = weights_or_code(models, names, partner_names)
             fault.explanation = [*_symptoms(fault), cause]
-            if not is_in_weights and len(first_of_each_class) < _MOST_FOLLOWED:
+            is_one_call = pairing.calls == 1  # the ops of a step have no twins among those of the whole
+            if not is_in_weights and is_one_call and len(first_of_each_class) < _MOST_FOLLOWED:
                 first_of_each_class.setdefault((pairing.ours.module_class, pairing.module_class), fault)
         if first_of_each_class:
             self._name_ops(first_of_each_class.values())
@@ -272,6 +303,11 @@ class ModuleIsolation:
             if differing_op:
                 fault.op = differing_op.site.op
                 fault.explanation.append(_ops_text(reference_op, candidate_op, reference_last, candidate_last))
+
+
+def _differs_grossly(run: ActivationPatcher) -> bool:
+    """Whether any pair of modules differs by more than any rounding can explain."""
+    return any(pairing.worst.sqnr_db < _NO_ROUNDING_DB for pairing in run.pairings.values())
 
 
 def _gross(faults: list[ModuleFault]) -> list[ModuleFault]:

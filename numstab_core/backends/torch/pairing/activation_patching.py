@@ -23,6 +23,7 @@ from numstab_core.backends.torch.pairing.activation_cache import (
 )
 from numstab_core.backends.torch.pairing.execution_modes import AlignTensors, align_whole
 from numstab_core.backends.torch.pairing.sample_index import SampleIndex
+from numstab_core.backends.torch.pairing.steps import Step
 from numstab_core.backends.torch.private import tree_map, version_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
@@ -82,6 +83,7 @@ class ModulePair:
     stands_in: bool  # the reference's result can take the place of its own as it is
     checks: dict[TensorPlace, TensorComparison] = field(default_factory=dict)
     other_masks: list[str] = field(default_factory=list)  # arguments that already differ
+    calls: int = 0  # of the candidate's module, which has several if it runs step by step
     harm: float = 0.0  # what its error costs the output, estimated, if gradients were given
 
     @property
@@ -97,6 +99,7 @@ class Partners:
     found: Mapping[CallKey, CallKey] = field(default_factory=dict)  # calls that were paired by their values
     searches: bool = False  # whether more calls are to be paired by their values
     skippable: Collection[CallKey] = ()  # the reference's calls whose results can stand in for the candidate's
+    steps: Mapping[CallKey, Step] = field(default_factory=dict)  # calls that cover a part of their partner's only call
 
 
 class _SampledCall(NamedTuple):
@@ -147,6 +150,7 @@ class ActivationPatcher(ModuleHooks):
             CallKey, ModulePair
         ] = {}  # by the reference's call, in the order of ending: innermost first
         self.found: dict[CallKey, CallKey] = {}  # the reference's call for each one that was paired by its values
+        self.shapes: dict[str, list[torch.Size]] = defaultdict(list)  # of each module's first result, call by call
         self.maker_of: Callable[[Tensor], Any] = lambda tensor: None
         self.gradient_of: Callable[[CallKey], Tensor | None] = lambda key: None
         self._cache = tape
@@ -161,7 +165,8 @@ class ActivationPatcher(ModuleHooks):
 
     def passing_over(self, forward: Callable[..., Any], arguments: Batch) -> Any:
         """Runs a block for `around_blocks`. One that holds nothing in `until` only hands on the reference's result."""
-        partner = self._partner(self.stack[-1]) if self._needed_modules and self._window is align_whole else None
+        call = self.stack[-1]
+        partner = self._partner(call) if self._needed_modules and self._window_of(call) is align_whole else None
         if partner is None or partner.key[0] in self._needed_modules or partner.key not in self._partners.skippable:
             return forward(*arguments.args, **arguments.kwargs)
         result = partner.results[0]
@@ -173,13 +178,18 @@ class ActivationPatcher(ModuleHooks):
         self._window = window
         self.calls.clear()
 
+    def _window_of(self, call: ModuleCall) -> AlignTensors:
+        step = self._partners.steps.get(call.key)
+        return step.window if step else self._window
+
     def _partner(self, call: ModuleCall) -> ModuleCall | None:
         """The reference's call that is known to belong to this one, by earlier values or by name."""
         name, number = call.key
         if call.key in self._partners.found:
             return self._cache.recorded.get(self._partners.found[call.key])
         if name in self._partners.known:
-            return self._cache.recorded.get((self._partners.known[name], number))
+            partner_number = 1 if call.key in self._partners.steps else number
+            return self._cache.recorded.get((self._partners.known[name], partner_number))
         return None
 
     def enter(self, call: ModuleCall, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -197,16 +207,20 @@ class ActivationPatcher(ModuleHooks):
         # A pair that was found by its result may have got there from another input.
         if call.key in self._partners.found and not _are_alike(sample_of(partner.given), sample_of(given), _RELATED_DB):
             return None
-        patch = self._patch((partner.key, None), partner.given, given)
+        patch = self._patch((partner.key, None), partner.given, given, self._window_of(call))
         if patch is None:
             return None
         caller = self.stack[-2]
         self._checks_so_far[caller].append(patch.check)
-        args, kwargs = tree_map(lambda value: patch.replacement if value is given else value, (args, kwargs))
+        # Lists and dicts among the arguments stay the same objects, since the module may keep a cache in them.
+        args = tuple(patch.replacement if value is given else value for value in args)
+        kwargs = {name: patch.replacement if value is given else value for name, value in kwargs.items()}
         return args, kwargs
 
     def leave(self, call: ModuleCall, result: Any) -> Any:
         checks = self._checks_so_far.pop(call)
+        if call.results:
+            self.shapes[call.key[0]].append(call.results[0].shape)
         partner = self._partner(call)
         if partner is not None and not self._fits(partner, call):
             partner = None
@@ -221,12 +235,13 @@ class ActivationPatcher(ModuleHooks):
 
         replacements = {}
         for index, (expected, actual) in enumerate(zip(partner.results, call.results, strict=False)):
-            patch = self._patch((partner.key, index), expected, actual)
+            patch = self._patch((partner.key, index), expected, actual, self._window_of(call))
             if patch is not None:
                 checks.append(patch.check)
                 replacements[id(actual)] = patch.replacement
         self._note(partner, call, checks)
-        if partner.key in self._awaited:
+        step = self._partners.steps.get(call.key)
+        if partner.key in self._awaited and (step is None or step.is_last):
             self._awaited.remove(partner.key)
             if not self._awaited and self._window is align_whole:
                 raise EarlyStopError
@@ -234,7 +249,7 @@ class ActivationPatcher(ModuleHooks):
 
     def _fits(self, partner: ModuleCall, call: ModuleCall) -> bool:
         """Whether the first results of the two calls can be lined up."""
-        return bool(partner.results and call.results and self._window(partner.results[0], call.results[0]))
+        return bool(partner.results and call.results and self._window_of(call)(partner.results[0], call.results[0]))
 
     def _note(self, partner: ModuleCall, call: ModuleCall, checks: list[TensorComparison]) -> None:
         """Adds the checks of a call that has ended to its pairing."""
@@ -248,6 +263,7 @@ class ActivationPatcher(ModuleHooks):
                 stands_in=partner.gives_one_tensor and call.gives_one_tensor and expected.shape == actual.shape,
             )
         pairing = self.pairings[partner.key]
+        pairing.calls += 1
         for check in checks:
             earlier = pairing.checks.get(check.place)  # as when it decodes token by token
             pairing.checks[check.place] = _merged(earlier, check) if earlier else check
@@ -260,15 +276,14 @@ class ActivationPatcher(ModuleHooks):
             by_channel = effects.nan_to_num(0, 0, 0).reshape(-1, *actual.shape[-1:]).sum(0)
             pairing.harm = float(by_channel.square().sum())
 
-    def _patch(self, place: TensorPlace, expected: Tensor, actual: Tensor) -> _Patch | None:
+    def _patch(self, place: TensorPlace, expected: Tensor, actual: Tensor, window: AlignTensors) -> _Patch | None:
         """Compares a tensor with the reference's, and makes its replacement. None if the two cannot be lined up."""
         version, source = self._replacements.get(actual, (None, None))
-        if (
-            source is expected and version == version_of(actual) and self._window is align_whole
-        ):  # it was only handed on
+        was_only_handed_on = source is expected and version == version_of(actual)
+        if was_only_handed_on and window is align_whole:
             return _Patch(TensorComparison(place, Difference()), actual)
         replacement = in_memory(actual.detach()).clone()
-        parts = self._window(expected, replacement)
+        parts = window(expected, replacement)
         if parts is None:
             return None
         expected_part, replaced_part = parts
