@@ -15,7 +15,8 @@ from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.processors import Processors
-from numstab_core.models.inputs.prompt import PreparedInputs
+from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
+from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.formats import Format
@@ -44,6 +45,9 @@ class LoadedModel:
     batch_labels: tuple[str, ...] = ()  # if the batches were made from text or files
     has_made_up_inputs: bool = False
     origin: StoredModel | None = None
+    # How the batches were made, so that a diff can make them again with its candidate's files:
+    input_options: InputOptions | None = None
+    input_style: TextStyle = field(default_factory=TextStyle)
 
     @property
     def torch_model(self) -> TorchModel:

@@ -33,6 +33,7 @@ def open_model(
             model = _at_saved_step(source, read_step(data[0]), run_options, progress)
         else:
             model = _load(source, inputs, run_options, progress)
+            model = replace(model, input_options=inputs, input_style=model.task.style)
     return replace(model, task=outputs.applied_to(model.task))
 
 
