@@ -125,6 +125,59 @@ def costly(module: PortedModule) -> FindingText:
 
 
 @dataclass(frozen=True)
+class OtherPart:
+    """A tokenizer, template, processor, pooling or setting in which the candidate differs from the reference."""
+
+    part: str
+    how: str  # a clause
+    was_run: bool  # the candidate's outputs were made with it, so they show what it costs
+
+
+@dataclass(frozen=True)
+class PortPart:
+    """Such a part, with the output of the whole candidate: the case for the PORT_PART rules."""
+
+    location: Location
+    difference: OtherPart
+    severity: Severity  # of the output
+    status: Status
+    figures: str  # what the output is like, as part of a sentence
+
+    @property
+    def opening(self) -> str:
+        return f"The candidate's {self.difference.part} is not the reference's: {self.difference.how}."
+
+
+PORT_PART: RuleTable[PortPart] = RuleTable()  # only the first rule that fires counts
+_COPY_THE_PART = "Unless that is meant, give the candidate the reference's files for it."
+
+
+@PORT_PART.rule(
+    "processing",
+    Severity.RISKY,
+    when=lambda port: not port.difference.was_run,
+    basis="It changes what the user gets, and no figure says by how much.",
+)
+def part_not_measured(port: PortPart) -> FindingText:
+    return FindingText(f"{port.opening} What that changes was not measured.", _COPY_THE_PART)
+
+
+@PORT_PART.rule(
+    "processing",
+    Severity.UNSAFE,
+    when=lambda port: port.status is Status.OTHER_SHAPE,
+    basis="An output that cannot be scored cannot stand in for the reference's.",
+)
+def part_changes_the_shape(port: PortPart) -> FindingText:
+    return FindingText(f"{port.opening} So the two outputs cannot be lined up: {port.figures}.", _COPY_THE_PART)
+
+
+@PORT_PART.rule("processing", lambda port: port.severity, when=lambda port: True, basis="The rules for any output.")
+def part_changes_the_output(port: PortPart) -> FindingText:
+    return FindingText(f"{port.opening} With it, the candidate gives {port.figures}.", _COPY_THE_PART)
+
+
+@dataclass(frozen=True)
 class PortOutput:
     """The candidate's whole output, and what its modules explain of it: the case for the PORT_OUTPUT rules."""
 

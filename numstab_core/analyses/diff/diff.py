@@ -8,9 +8,9 @@ from numstab_core.analyses.diff.diff_options import check_diff_options
 from numstab_core.analyses.diff.diff_result import Explanation, diff_result
 from numstab_core.analyses.diff.model_pair import ModelPair, pair_up
 from numstab_core.analyses.diff.module_comparison import compare_modules
-from numstab_core.analyses.diff.output_matching import align_outputs
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
+from numstab_core.backends.torch.pairing.cached_decoding import run_cached
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained, transformers_silenced
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.progress import Progress, silent, stage_progress
@@ -25,6 +25,7 @@ from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Severity
 from numstab_core.tensors.comparing.matching import parse_map
 
 DIFF_RUN_OPTIONS = RunOptions()
@@ -47,7 +48,8 @@ def diff(
 
     `reference` and `inputs` are as for `trace`. `candidate` is such a model too, or a quantised checkpoint. It runs in
     its own types, or in `format`. `map` replaces parts of either side's module names. Without a candidate, `itself`
-    runs the reference with another "attention" kernel, "batched" with padding, or "cached".
+    runs the reference with another "attention" kernel, "batched" with padding, or "cached". A candidate from files
+    runs with its own tokenizer, chat template, processor and pooling.
     Either side may be an .onnx file. `thresholds` are those that `trace` takes.
 
         run = diff(model, port, torch.randn(8, 16))
@@ -59,13 +61,12 @@ def diff(
     input_options = InputOptions(inputs, data=data)
     model = open_model(ModelSource.of(reference), input_options, OutputOptions(output_kind), DIFF_RUN_OPTIONS, progress)
     other = None if candidate is None else open_candidate(ModelSource.of(candidate), model, progress)
-    return diff_pair(model, pair_up(model, other, itself, candidate_format), renames, limits, progress)
+    return diff_pair(pair_up(model, other, itself, candidate_format), renames, limits, progress)
 
 
-def diff_pair(
-    model: LoadedModel, pair: ModelPair, renames: Mapping[str, str], thresholds: Thresholds, progress: Progress
-) -> Run:
+def diff_pair(pair: ModelPair, renames: Mapping[str, str], thresholds: Thresholds, progress: Progress) -> Run:
     """Judge the candidate against the reference, and then look for the modules or nodes in which the two part."""
+    model = pair.model
 
     def report(evaluations: list[Evaluation]) -> None:
         done, total = len(evaluations[0].results), len(model.batches)
@@ -74,10 +75,11 @@ def diff_pair(
     with isolated(CPU), _without_library_warnings(pair):
         candidates = [pair.running_candidate()]
         (evaluation,) = evaluate(
-            pair.reference, candidates, model.task, model.batches, after_batch=report, align=align_outputs
+            pair.reference, candidates, model.task, model.batches, after_batch=report, align=pair.own_files.align
         )
         stage = stage_progress(progress, 0.4, 0.6, "Checking the range of the candidate's values")
-        judgement = judge(evaluation, thresholds, unread=(*model.unread, *pair.candidate.unread), progress=stage)
+        unread = (*model.unread, *pair.candidate.unread, *pair.own_files.comparison.unread)
+        judgement = judge(evaluation, thresholds, unread=unread, progress=stage)
         judgement = judgement.without_trace()
         return diff_result(model, pair, judgement, _explain(model, pair, judgement, renames, progress))
 
@@ -88,12 +90,20 @@ def _without_library_warnings(pair: ModelPair) -> AbstractContextManager[None]:
     return transformers_silenced() if uses_transformers else nullcontext()
 
 
+def _most_telling_batch(pair: ModelPair, judgement: Judgement) -> int:
+    """The index of the worst batch. If a cache's output is fine, it is the longest, which crosses any window."""
+    sizes = [pair.model.task.size_of(batch) for batch in pair.model.batches]
+    if pair.mode is run_cached and judgement.output_severity is Severity.INFO:
+        return sizes.index(max(sizes))
+    harms = judgement.evaluation.harms()
+    return max(range(len(harms)), key=lambda index: (harms[index], sizes[index]))
+
+
 def _explain(
     model: LoadedModel, pair: ModelPair, judgement: Judgement, renames: Mapping[str, str], progress: Progress
 ) -> Explanation:
     """Compare the parts of the two models on the worst batch: their modules, or else the values of their graphs."""
-    harms = judgement.evaluation.harms()
-    worst = max(range(len(harms)), key=lambda index: (harms[index], model.task.size_of(model.batches[index])))
+    worst = _most_telling_batch(pair, judgement)
     if pair.reference.is_graph or pair.candidate.executable.is_graph:
         from numstab_core.analyses.diff.node_comparison import compare_graphs  # it needs the onnx extra
 

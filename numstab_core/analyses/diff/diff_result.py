@@ -43,7 +43,9 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
     outcome = judgement.output.outcome
     first_divergence = next((finding.name for finding in explanation.findings if finding.kind in _DIVERGENCES), None)
     is_explained = first_divergence is not None or explanation.has_failed
+    is_explained |= pair.own_files.comparison.changes_the_run
     findings = (
+        *_part_findings(judgement, pair),
         *explanation.findings,
         *_range_findings(judgement, pair, explanation),
         *_output_findings(judgement, pair, explanation, is_explained),
@@ -51,6 +53,7 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
     evidence = (
         f"{outcome.extent}, against the reference in fp32, on CPU.",
         *explanation.evidence,
+        *pair.own_files.notes,
         *model.notes,
         "Other inputs were not checked.",
     )
@@ -74,6 +77,22 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
     return with_coverage(run)
 
 
+def _part_findings(judgement: Judgement, pair: ModelPair) -> list[Finding]:
+    """A finding for each of the candidate's tokenizer, processor and settings that is not the reference's."""
+    return [
+        ports.PORT_PART.choose(
+            ports.PortPart(
+                location=Location(format=pair.format),
+                difference=difference,
+                severity=judgement.output_severity,
+                status=judgement.output.outcome.status,
+                figures=_figures_text(judgement),
+            )
+        )
+        for difference in pair.own_files.comparison.differences
+    ]
+
+
 def _range_findings(judgement: Judgement, pair: ModelPair, explanation: Explanation) -> list[Finding]:
     """What the judge holds against the candidate, each under the name of its module's row.
 
@@ -94,6 +113,8 @@ def _output_findings(
     outcome = judgement.output.outcome
     if outcome.status is Status.REFERENCE_NOT_FINITE:
         return [replace(OUTPUT.choose(judgement.output), format=pair.format)]
+    if outcome.status is Status.OTHER_SHAPE and pair.own_files.comparison.changes_the_run:
+        return []
     worst_row = max(explanation.rows, key=_harm_of_row, default=None)
     other_metrics = {name: metric for name, metric in outcome.metrics.items() if name != CHANGED_INTEGERS}
     without_integers = replace(outcome, metrics=other_metrics)

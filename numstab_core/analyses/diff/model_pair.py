@@ -1,15 +1,18 @@
 """Sets up the two sides of a diff: the reference at full precision, and the candidate as it is to run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
+from numstab_core.analyses.diff.decoded_tokens import judged_by_decoded_tokens
 from numstab_core.analyses.diff.diff_options import SELF_COMPARISONS
+from numstab_core.analyses.diff.own_files.own_files import OwnFiles, own_files_of
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.own_types import typed_copy
-from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, run_batched, run_cached, run_plainly
+from numstab_core.backends.torch.pairing.cached_decoding import run_cached
+from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, run_batched, run_plainly
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
@@ -27,10 +30,15 @@ class ModelPair:
     """The two models of a diff."""
 
     title: str
-    reference: BackendModel
+    model: LoadedModel  # the reference, with the batches and the task by which both sides are scored
     candidate: CandidateModel
     precision: Precision  # the candidate's
     mode: ExecutionMode = run_plainly  # how the candidate is called
+    own_files: OwnFiles = field(default_factory=OwnFiles)
+
+    @property
+    def reference(self) -> BackendModel:
+        return self.model.executable
 
     @property
     def format(self) -> str:
@@ -38,7 +46,10 @@ class ModelPair:
         return self.candidate.quantised_in[0] if self.candidate.quantised_in else self.precision.format
 
     def running_candidate(self) -> Executable:
-        model = self.candidate.executable
+        """The candidate as it is judged: in its formats, and with its own tokenizer, processor and pooling."""
+        return self.own_files.applied(self.candidate.executable, self._in_its_formats)
+
+    def _in_its_formats(self, model: BackendModel) -> Executable:
         if self.mode is run_plainly or not isinstance(model, TorchModel):
             return model.under(self.precision)
         return model.under(self.precision, lambda module, batch: self.mode(module, batch, lambda window: None))
@@ -48,21 +59,25 @@ def pair_up(
     reference: LoadedModel, candidate: CandidateModel | None, itself: str | None, format: Format | None
 ) -> ModelPair:
     """Without a candidate, the reference is paired with itself, in `format` or in the way that `itself` names."""
-    reference_model = reference.executable
+    if itself and reference.executable.is_graph:
+        raise NumstabError("An ONNX graph cannot be run against itself in another way. Give a candidate, or a format.")
+    if itself == "cached":
+        reference = judged_by_decoded_tokens(reference)
+    own_files = OwnFiles()
     if candidate is None:
         title = f"{reference.label} {SELF_COMPARISONS[itself]}" if itself else reference.label
-        candidate = CandidateModel(reference_model, title)
+        candidate = CandidateModel(reference.executable, title)
     else:
         title = f"{candidate.label} against {reference.label}"
-    for model in (reference_model, candidate.executable):
+        own_files = own_files_of(candidate, reference)
+    for model in (reference.executable, candidate.executable):
         _check_is_not_packed(model)
-    if itself and reference_model.is_graph:
-        raise NumstabError("An ONNX graph cannot be run against itself in another way. Give a candidate, or a format.")
     if itself == "attention":
-        reference_model = _with_attention_kernel(reference.torch_model, "eager")
-        candidate = replace(candidate, executable=_with_attention_kernel(reference.torch_model, "sdpa"))
+        eager, sdpa = (_with_attention_kernel(reference.torch_model, kernel) for kernel in ("eager", "sdpa"))
+        reference = replace(reference, executable=eager)
+        candidate = replace(candidate, executable=sdpa)
     precision = replace(_precision_of(candidate.executable, format), layers=candidate.activations)
-    return ModelPair(title, reference_model, candidate, precision, _MODES[itself] if itself else run_plainly)
+    return ModelPair(title, reference, candidate, precision, _MODES[itself] if itself else run_plainly, own_files)
 
 
 def _precision_of(model: BackendModel, format: Format | None) -> Precision:

@@ -51,7 +51,7 @@ def compare_modules(
         f"{counted(len(rows), 'pair')} of modules {verb_for_count(len(rows), 'was', 'were')} compared on {which}. "
         "Each module was given what its partner got in the reference."
     )
-    evidence = tuple(filter(None, (_how_it_ran(pair), compared, pair.candidate.note)))
+    evidence = (_how_it_ran(pair), compared)
     return Explanation(rows, findings, evidence, unread, comparison.measured.unmatched, has_failed=bool(unread))
 
 

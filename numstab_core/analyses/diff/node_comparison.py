@@ -9,6 +9,7 @@ from typing import Any
 from numstab_core.analyses.diff.diff_result import Explanation
 from numstab_core.analyses.diff.model_pair import ModelPair
 from numstab_core.analyses.diff.module_rows import MODEL
+from numstab_core.analyses.diff.output_matching import align_outputs
 from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for
 from numstab_core.backends.onnx.onnx_model import OnnxCandidate, OnnxModel
 from numstab_core.backends.onnx.running.kernels import NodeError
@@ -16,7 +17,7 @@ from numstab_core.backends.onnx.running.pairing import PairedValue, partners, pa
 from numstab_core.backends.onnx.running.torch_names import op_type_of
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import counted
-from numstab_core.engine.evaluate import measure
+from numstab_core.engine.evaluate import evaluate, measure
 from numstab_core.engine.judge import Judgement
 from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -46,6 +47,10 @@ def compare_graphs(
     reference, candidate = pair.reference, pair.candidate.executable
     batch = model.batches[batch_index]
     outcome = judgement.output.outcome
+    if pair.own_files.comparison.changes_the_run:  # the two models are to be compared, and not their files
+        alone = candidate.under(pair.precision)
+        (evaluation,) = evaluate(reference, [alone], model.task, model.batches, align=align_outputs, generate=False)
+        outcome = evaluation.outcome()
     format = pair.precision.narrow
     is_quantised = bool(pair.candidate.quantised_in)
 

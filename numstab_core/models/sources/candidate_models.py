@@ -1,9 +1,12 @@
 """Opens a second model that is to run on another's inputs: a port, an export or a quantised checkpoint."""
 
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -16,10 +19,13 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import LayerFormats
-from numstab_core.files.sources.checkpoint import locate, open_layout
+from numstab_core.files.quantised.config import config_in
+from numstab_core.files.sources.checkpoint import Checkpoint, locate, open_layout
 from numstab_core.files.sources.grouping import model_folder
+from numstab_core.files.sources.llama_cpp import settings_of
 from numstab_core.files.sources.onnx_files import graph_in
 from numstab_core.files.tensor import ReadOptions
+from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.scripts import from_script
@@ -30,7 +36,7 @@ from numstab_core.results.run import Skipped
 
 @dataclass(frozen=True)
 class CandidateModel:
-    """A model without inputs or a task of its own, which takes those of its reference."""
+    """A model without examples or a task of its own, which takes those of its reference."""
 
     executable: BackendModel
     label: str
@@ -40,7 +46,7 @@ class CandidateModel:
     )  # the nearest to each quantised weight's own
     activations: dict[str, LayerFormats] = field(default_factory=dict)  # how it says to round its layers' inputs
     unread: tuple[Skipped, ...] = ()
-    note: str = ""
+    processors: Processors = field(default_factory=Processors)  # its own config and files, as far as it has any
 
 
 def open_candidate(source: ModelSource, reference: LoadedModel, progress: Progress) -> CandidateModel:
@@ -50,13 +56,19 @@ def open_candidate(source: ModelSource, reference: LoadedModel, progress: Progre
             model = from_script(source.script) if source.script else from_module(source.module, (), source.label)
             if not isinstance(model.executable, TorchModel):
                 return CandidateModel(model.executable, model.label)
-            return CandidateModel(_taking_inputs_of(reference, model.module, model.label), model.label)
+            executable: BackendModel = _taking_inputs_of(reference, model.module, model.label)
+            return CandidateModel(executable, model.label, processors=model.task.processors)
         graph_file = graph_in(source.places, progress)
         if graph_file:
             from numstab_core.models.sources import onnx_models  # it needs the onnx extra
 
-            executable = onnx_models.load_beside(graph_file, source.place_label, reference)
-            return CandidateModel(executable, source.place_label, onnx_models.quantised_formats(executable.graph))
+            graph_model = onnx_models.load_beside(graph_file, source.place_label, reference)
+            return CandidateModel(
+                executable=graph_model,
+                label=source.place_label,
+                quantised_in=onnx_models.quantised_formats(graph_model.graph),
+                processors=onnx_models.processors_beside(graph_file, source.place_label),
+            )
         return _stored_candidate(source, reference, progress)
 
 
@@ -75,24 +87,50 @@ def _stored_candidate(source: ModelSource, reference: LoadedModel, progress: Pro
         )
     stored = open_layout(label, layout, ReadOptions(progress=progress))
     progress(0, f"Loading {label}")
-    unused = "tokenizer or processor was" if folder else "settings and tokenizer were"
-    note = f"The candidate's own {unused} neither used nor checked."
+    not_run = _not_run(stored.checkpoints[-1], folder)
     with pretrained.explaining(f"{label} cannot be built"):
         if folder and not any(tensor.quantised for tensor in stored.checkpoints[-1].tensors.values()):
             loaded = pretrained.loaded_from(folder, label)
             quantised_checkpoints.check_no_weight_missing(loaded, architecture, label)
             executable = _taking_inputs_of(reference, loaded.model, label, loaded.origin.dtype)
-            return CandidateModel(executable, label, note=note)
+            _lend_generation_settings(architecture, loaded.model, folder)
+            processors = Processors(loaded.model.config, folder, label)
+            return CandidateModel(executable, label, unread=not_run, processors=processors)
         decoded = quantised_checkpoints.decoded_model(stored, folder, architecture)
+    _lend_generation_settings(architecture, decoded.model, folder)
     return CandidateModel(
         executable=_taking_inputs_of(reference, decoded.model, label, stored_in=FP32),
         label=label,
         quantised_in=decoded.formats,
         weight_formats=decoded.nearest,
         activations=decoded.inputs,
-        unread=decoded.unread,
-        note=note,
+        unread=(*decoded.unread, *not_run),
+        processors=Processors(decoded.model.config, folder, label),
     )
+
+
+def _not_run(checkpoint: Checkpoint, folder: Path | None) -> tuple[Skipped, ...]:
+    """What would decide the candidate's output where it is really loaded, and has no part in this run."""
+    reasons = {}
+    if settings_of(checkpoint):
+        reasons["The GGUF file's own settings and tokenizer"] = (
+            "its weights ran with the reference's, and without llama.cpp's rounding of activations. Test it there"
+        )
+    if folder and (folder / "adapter_config.json").is_file():
+        reasons["The candidate's adapter"] = "only its base model's weights ran. Merge the adapter into them"
+    quantisation = config_in(folder) if folder else None
+    if quantisation and quantisation.method == "bitsandbytes" and quantisation.settings.get("load_in_8bit"):
+        reasons["The candidate's rounding of activations"] = (
+            "bitsandbytes rounds them to int8 as it runs, and numstab does not. Test it with bitsandbytes"
+        )
+    return tuple(Skipped(name, reason, unread=1) for name, reason in reasons.items())
+
+
+def _lend_generation_settings(reference: Any, candidate: Any, folder: Path | None) -> None:
+    """Have a candidate without generation settings of its own generate by those of the reference."""
+    has_its_own = folder is not None and (folder / "generation_config.json").is_file()
+    if not has_its_own and candidate.can_generate() and getattr(reference, "generation_config", None):
+        candidate.generation_config = copy.deepcopy(reference.generation_config)
 
 
 def _taking_inputs_of(

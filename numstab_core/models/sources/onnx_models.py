@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.onnx.declared import declared_inputs
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.onnx_model import OnnxModel
@@ -17,6 +18,7 @@ from numstab_core.files.sources.onnx_files import companions_folder
 from numstab_core.models.inputs.graph_inputs import adapted_batch, graph_inputs
 from numstab_core.models.inputs.processors import Processors, has_tokenizer
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
+from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of
 from numstab_core.models.tasks.embeddings import EmbeddingTask
 from numstab_core.models.tasks.registry import task_for
@@ -31,7 +33,7 @@ def load(path: Path, input_options: InputOptions, progress: Progress, label: str
     task, inputs = _task_and_inputs(graph, companions_folder(path), input_options)
     task.has_float_indices = True
     executable = OnnxModel(graph)
-    model = LoadedModel(executable, batches_of(inputs.batches), label, task).described_by(inputs)
+    model = LoadedModel(executable, batches_of(inputs.batches), label, task, unread=task.unread).described_by(inputs)
     if executable.also_scored:
         sources = listed(executable.also_scored[:4])
         note = f"Outputs such as indices are also judged by the scores that they are picked from: {sources}."
@@ -53,6 +55,25 @@ def load_beside(path: Path, label: str, reference: LoadedModel) -> OnnxModel:
         shared = [name for name in reference.executable.also_scored if name in graph.makers]
         executable.also_scored = shared or executable.also_scored
     return executable
+
+
+def processors_beside(path: Path, label: str) -> Processors:
+    """The config, the tokenizer and the preprocessor of a graph, as far as it has any."""
+    folder = companions_folder(path)
+    if not (folder / "config.json").is_file():
+        return Processors(None, folder, label)
+    from numstab_core.models.sources import configs, pretrained  # transformers is slow to import
+
+    # The graph runs whether or not transformers knows its architecture.
+    with suppress(NumstabError), pretrained.explaining("Its config cannot be used"):
+        return Processors(configs.read_config(folder, label, is_quantised=True), folder, label)
+    return Processors(None, folder, label)
+
+
+def inputs_for(model: BackendModel, processors: Processors, style: TextStyle, options: InputOptions) -> PreparedInputs:
+    """Make a loaded graph's inputs with these processors."""
+    assert isinstance(model, OnnxModel)
+    return graph_inputs(declared_inputs(model.graph), processors, style, options)
 
 
 def quantised_formats(graph: Graph) -> tuple[str, ...]:

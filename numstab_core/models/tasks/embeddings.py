@@ -1,6 +1,7 @@
 """Models that give a vector for each text or picture."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
+from numstab_core.base.phrases import listed
 from numstab_core.engine import name_guesses
 from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, share_of
 from numstab_core.engine.executable import Outputs
@@ -43,6 +45,17 @@ _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+@dataclass(frozen=True)
+class Pooling:
+    """How a sentence-transformers model makes one vector of a text's tokens."""
+
+    modes: tuple[str, ...]  # whose vectors are joined, in this order
+    normalises: bool = False
+
+    def __str__(self) -> str:
+        return f"{listed(self.modes)} {'with' if self.normalises else 'without'} Normalize"
+
+
 class EmbeddingTask(Task):
     """Measures how far a model's vectors turn, and how many get another nearest neighbour.
 
@@ -55,12 +68,12 @@ class EmbeddingTask(Task):
         pooling_settings = None
         if "Pooling" in steps:
             pooling_settings = processors.settings(f"{PurePosixPath(steps['Pooling']).name}/config.json")
-        self._poolings = _pooling_modes(pooling_settings or {})
+        modes = _pooling_modes(pooling_settings or {})
         self._normalises = "Normalize" in steps
-        text_settings = processors.settings("sentence_bert_config.json") or {}
-        self.style = TextStyle(cut_at=text_settings.get("max_seq_length"))
+        self.pooling = Pooling(modes, self._normalises) if modes else None
+        self.style = TextStyle(cut_at=text_settings_of(processors).get("max_seq_length"))
         known = {"Transformer", "Normalize"}
-        if self._poolings:
+        if self.pooling:
             known.add("Pooling")
         self.unread = tuple(
             Skipped(f"The model's {step} step", f"numstab could not run it from {path or 'its folder'}", unread=1)
@@ -73,14 +86,14 @@ class EmbeddingTask(Task):
         return class_ends_with(model, "Model", "ModelWithProjection") and not model.config.is_encoder_decoder
 
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> NamedTensors:
-        if not self._poolings:
+        if not self.pooling:
             return super().pick(outputs, batches)
-        return [("embedding", self._embeddings(output, batch)) for output, batch in zip(outputs, batches, strict=True)]
+        return [("embedding", self.embeddings(output, batch)) for output, batch in zip(outputs, batches, strict=True)]
 
     def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
         return super().logits_spec([(name, value) for name, value in picked if name_guesses.is_logits_output(name)])
 
-    def _embeddings(self, output: Any, batch: Batch) -> Tensor:
+    def embeddings(self, output: Any, batch: Batch) -> Tensor:
         """A row for each text or picture in the batch. Tokens are pooled as the model's settings say, or by mean."""
         values = self._pooled_by_model(output, batch)
         if values is None:
@@ -92,20 +105,23 @@ class EmbeddingTask(Task):
         mask = token_mask(batch)
         if mask is not None and mask.shape == values.shape[:2]:
             texts = [tokens[is_real] for tokens, is_real in zip(texts, mask, strict=True)]
-        modes = self._poolings or ["mean"]
+        modes = self.pooling.modes if self.pooling else ("mean",)
         pooled = torch.stack([torch.cat([_POOLINGS[mode](text) for mode in modes]) for text in texts])
         return torch.nn.functional.normalize(pooled) if self._normalises else pooled
 
     def _pooled_by_model(self, output: Any, batch: Batch) -> Tensor | None:
         """The vectors that the model itself has pooled, if those are its embeddings."""
+        exported = output_field(output, "sentence_embedding")  # by a graph that has sentence-transformers' steps in it
+        if exported is not None:
+            return exported
         # BERT's pooler was trained to tell whether two sentences follow each other, and is nobody's embedding.
-        if self._poolings or ("input_ids" in batch.kwargs and output_field(output, "text_embeds") is None):
+        if self.pooling or ("input_ids" in batch.kwargs and output_field(output, "text_embeds") is None):
             return None
         fields = (output_field(output, name) for name in ("text_embeds", "image_embeds", "pooler_output"))
         return next((value for value in fields if value is not None), None)
 
     def observe(self, output: Any, batch: Batch) -> NDArray[Any]:
-        return as_array(self._embeddings(output, batch)).copy()
+        return as_array(self.embeddings(output, batch)).copy()
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
         reference, candidate = (
@@ -120,16 +136,27 @@ class EmbeddingTask(Task):
         return metrics
 
 
-def _pooling_modes(settings: dict[str, Any]) -> list[str]:
-    """The poolings that a sentence-transformers config asks for, by name or with a flag for each."""
-    asked = settings.get("pooling_mode") or [
+def text_settings_of(processors: Processors) -> dict[str, Any]:
+    """How sentence-transformers prepares a model's texts. It is empty for any other model."""
+    return processors.settings("sentence_bert_config.json") or {}
+
+
+def _pooling_modes(settings: dict[str, Any]) -> tuple[str, ...]:
+    """The poolings that a sentence-transformers config asks for, by name or with a flag for each.
+
+    There are none if any of them is unknown.
+    """
+    flagged = [
         key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
         for key, is_on in settings.items()
         if key.startswith("pooling_mode_") and is_on
     ]
-    if isinstance(asked, str):
-        asked = [asked]
-    return [mode for mode in _POOLINGS if mode in asked]
+    named = settings.get("pooling_mode")
+    if isinstance(named, str):
+        named = [named]
+    if not all(mode in _POOLINGS for mode in named or flagged):
+        return ()
+    return tuple(named or (mode for mode in _POOLINGS if mode in flagged))
 
 
 def _unit_vectors(vectors: NDArray[Any]) -> NDArray[np.float64]:

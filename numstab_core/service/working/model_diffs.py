@@ -32,7 +32,7 @@ def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
     if request.candidate:
         source, files = _candidate_source(request.candidate, files, access, progress)
         candidate = open_candidate(source, model, progress)
-    run = diff_pair(model, pair_up(model, candidate, request.itself, format), renames, Thresholds(), progress)
+    run = diff_pair(pair_up(model, candidate, request.itself, format), renames, Thresholds(), progress)
     return Answer(
         request,
         run.source,

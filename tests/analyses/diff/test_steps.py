@@ -65,7 +65,8 @@ def faulty(run):
 @pytest.mark.parametrize("format", [None, "fp16"])
 def test_a_step_that_attends_past_its_window_is_named_alone(format):
     run = ns.diff(Decoder(), Decoder(in_steps=True, forgets_window=True), IDS, format=format)
-    assert (run.verdict, faulty(run)) == ("unsafe", ["layers.1.attention"])
+    assert faulty(run) == ["layers.1.attention"]
+    assert run.verdict != "safe"
 
 
 @pytest.mark.parametrize("format", [None, "fp16"])

@@ -1,4 +1,7 @@
-"""The ways to run a model on a batch that should all give the same: plainly, padded among others, and with a cache."""
+"""The ways to run a model on a batch that should all give the same: plainly, and padded among others.
+
+cached_decoding.py has a third.
+"""
 
 import inspect
 import math
@@ -10,8 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.base.errors import NumstabError
-from numstab_core.base.extras import check_versions
 
 # From a tensor of the plain run and one of this run, to the parts of each that stand for the same, if any do.
 AlignTensors = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
@@ -20,9 +21,7 @@ ExecutionMode = Callable[[nn.Module, Batch, Callable[[AlignTensors], None]], Any
 
 _MOST_PADDING = 7  # tokens that `run_batched` adds to an input
 _RESERVED_POSITIONS = 2  # RoBERTa's config counts two positions that no token gets
-_DECODED_TOKENS = 4  # that `run_cached` feeds one at a time
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-_CACHE_OUTPUTS = ("cache", "past_key_values", "cache_params")
 
 
 def align_whole(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -116,54 +115,3 @@ def run_batched(model: Any, batch: Batch, line_up: Callable[[AlignTensors], None
         return rows if "labels" in inputs else layout.without_padding(rows)  # labels are not padded
 
     return Batch((output,), {}).mapped(original_part).args[0]
-
-
-def run_cached(model: Any, batch: Batch, line_up: Callable[[AlignTensors], None]) -> Any:
-    """Decode with a cache: all but the last few tokens in one call, and then one at a time."""
-    if not hasattr(model, "can_generate") or not model.can_generate():
-        raise NumstabError("Decoding with a cache needs a Hugging Face model that generates text.")
-    check_versions("Decoding with a cache", "transformers")  # older state-space models need to be told their position
-    has_encoder = model.config.is_encoder_decoder
-    ids_name = "decoder_input_ids" if has_encoder else "input_ids"
-    inputs = dict(batch.kwargs)
-    labels = inputs.pop("labels", None)
-    if labels is not None and ids_name not in inputs:
-        inputs[ids_name] = _decoder_inputs(labels, model.config)
-    ids = inputs.pop(ids_name)
-    length = ids.shape[1]
-    mask = None if has_encoder else inputs.pop("attention_mask", None)
-
-    logits = []
-    start = 0
-    carried: dict[str, Any] = {}  # what one call hands to the next
-    for end in range(max(length - _DECODED_TOKENS, 1), length + 1):
-        step_inputs = inputs | carried | {ids_name: ids[:, start:end], "use_cache": True}
-        if mask is not None and not mask.all():
-            step_inputs["attention_mask"] = mask[:, :end]
-        line_up(_token_window(start, end, length))
-        output = model(**step_inputs)
-        carried = {name: output[name] for name in _CACHE_OUTPUTS if name in output}
-        if not carried:
-            raise NumstabError("The model returns no cache, so it cannot decode with one.")
-        if has_encoder:
-            carried["encoder_outputs"] = (output.encoder_last_hidden_state,)
-        logits.append(output.logits)
-        start = end
-    return {"logits": torch.cat(logits, 1)}
-
-
-def _decoder_inputs(labels: Tensor, config: Any) -> Tensor:
-    """The labels shifted right, behind the token that starts the decoder."""
-    first = torch.full_like(labels[:, :1], config.decoder_start_token_id)
-    previous = labels[:, :-1]
-    return torch.cat([first, previous.masked_fill(previous < 0, config.pad_token_id)], 1)
-
-
-def _token_window(start: int, end: int, length: int) -> AlignTensors:
-    """The window for a call that gets only the tokens from `start` to `end`, of `length` in all."""
-
-    def window(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor] | None:
-        part = reference[:, start:end] if reference.dim() > 1 and reference.shape[1] == length else reference
-        return (part, candidate) if part.shape == candidate.shape else None
-
-    return window
