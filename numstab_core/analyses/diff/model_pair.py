@@ -70,6 +70,7 @@ def pair_up(
     else:
         title = f"{candidate.label} against {reference.label}"
         own_files = own_files_of(candidate, reference)
+        format = format or _converted_to(candidate.executable, reference.executable)
     for model in (reference.executable, candidate.executable):
         _check_is_not_packed(model)
     if itself == "attention":
@@ -78,6 +79,14 @@ def pair_up(
         candidate = replace(candidate, executable=sdpa)
     precision = replace(_precision_of(candidate.executable, format), layers=candidate.activations)
     return ModelPair(title, reference, candidate, precision, _MODES[itself] if itself else run_plainly, own_files)
+
+
+def _converted_to(candidate: BackendModel, reference: BackendModel) -> Format | None:
+    """The format of the candidate's files, unless the reference's have it too. Its user will load it in that."""
+    stored_in, reference_stored_in = (
+        model.stored_in if isinstance(model, TorchModel) else None for model in (candidate, reference)
+    )
+    return None if stored_in in (FP32, reference_stored_in) else stored_in
 
 
 def _precision_of(model: BackendModel, format: Format | None) -> Precision:

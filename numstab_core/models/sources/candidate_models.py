@@ -29,7 +29,7 @@ from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.scripts import from_script
-from numstab_core.numerics.formats import FP32, Format
+from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
 from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.results.run import Skipped
 
@@ -99,7 +99,7 @@ def _stored_candidate(source: ModelSource, reference: LoadedModel, progress: Pro
         decoded = quantised_checkpoints.decoded_model(stored, folder, architecture)
     _lend_generation_settings(architecture, decoded.model, folder)
     return CandidateModel(
-        executable=_taking_inputs_of(reference, decoded.model, label, stored_in=FP32),
+        executable=_taking_inputs_of(reference, decoded.model, label, _stored_format(stored.checkpoints[-1])),
         label=label,
         quantised_in=decoded.formats,
         weight_formats=decoded.nearest,
@@ -107,6 +107,15 @@ def _stored_candidate(source: ModelSource, reference: LoadedModel, progress: Pro
         unread=(*decoded.unread, *not_run),
         processors=Processors(decoded.model.config, folder, label),
     )
+
+
+def _stored_format(checkpoint: Checkpoint) -> Format:
+    """The 16-bit format that holds most of the values of a checkpoint which is not quantised, or else fp32."""
+    tensors = checkpoint.tensors.values()
+    if any(tensor.quantised for tensor in tensors):
+        return FP32
+    formats = (FP32, *(FORMATS[name] for name in MODEL_FORMATS))
+    return max(formats, key=lambda format: sum(tensor.size for tensor in tensors if tensor.format is format))
 
 
 def _not_run(checkpoint: Checkpoint, folder: Path | None) -> tuple[Skipped, ...]:

@@ -268,3 +268,20 @@ def test_an_adapter_that_is_not_applied_holds_the_verdict(writer):
     change(candidate, "adapter_config.json", peft_type="LORA")
     run = ns.diff(reference, candidate, "abc def")
     assert (run.verdict, [entry.name for entry in run.skipped]) == ("risky", ["The candidate's adapter"])
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+def test_files_that_were_converted_to_fp16_are_run_in_it(tmp_path, has_config):
+    def loud(model):
+        model.model.layers[0].mlp.up_proj.weight *= 300
+        model.model.layers[0].mlp.down_proj.weight *= 300
+
+    reference, candidate = tmp_path / "reference", tmp_path / "candidate"
+    model = tiny.saved(reference, transformers.LlamaForCausalLM, loud, **tiny.FOR_TEXT).half()
+    model.save_pretrained(candidate)
+    if not has_config:
+        (candidate / "config.json").unlink()
+    ids = {"input_ids": torch.arange(5, 25)[None]}
+    assert not model(**ids).logits.isfinite().all()
+    assert ns.diff(reference, candidate, ids).verdicts == {"fp16": "unsafe"}
+    assert ns.diff(reference, candidate, ids, format="fp32").verdicts == {"fp32": "safe"}
