@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -46,7 +47,7 @@ def _crossing_windows(model: LoadedModel, inputs: list[DecoderInputs], windows: 
     """The model with one more input, if none outlasts its windows. A window that is too long for that is unread."""
     texts = [ids[is_real] for tokens in inputs for ids, is_real in zip(tokens.ids, tokens.is_real, strict=True)]
     longest = max(texts, key=len)
-    config = model.module.config
+    config: Any = model.module.config
     context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
     made_length = 0
     for window in windows:

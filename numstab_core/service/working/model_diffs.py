@@ -58,5 +58,6 @@ def _candidate_source(
         return ModelSource(module=transformer.faulty_port(), label=candidate.label), files
     opened = open_source_spec(candidate, access, progress, apart=False)  # which holds it to what the server allows
     places = access.paths(candidate.upload) if candidate.upload else [access.resolve(candidate.location)]
-    stamps = dict(files.stamps + opened.stamps)
+    beside = files_of_model(candidate, access)  # the same for its tokenizer and settings
+    stamps = dict(files.stamps + opened.stamps + beside.stamps)
     return ModelSource(tuple(places), label=candidate.label), replace(files, stamps=tuple(stamps.items()))

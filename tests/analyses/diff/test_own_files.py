@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -285,3 +286,15 @@ def test_files_that_were_converted_to_fp16_are_run_in_it(tmp_path, has_config):
     assert not model(**ids).logits.isfinite().all()
     assert ns.diff(reference, candidate, ids).verdicts == {"fp16": "unsafe"}
     assert ns.diff(reference, candidate, ids, format="fp32").verdicts == {"fp32": "safe"}
+
+
+def test_another_audio_processor_is_run_and_named(tmp_path):
+    reference = tmp_path / "reference"
+    convolutions = {"conv_dim": (8, 8), "conv_stride": (40, 8), "conv_kernel": (40, 8), "conv_bias": True}
+    settings = tiny.SMALL | convolutions | {"feat_extract_norm": "layer", "vocab_size": 12, "initializer_range": 0.4}
+    tiny.saved(reference, transformers.Wav2Vec2ForCTC, **settings)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(reference)
+    change(copied(reference), "preprocessor_config.json", do_normalize=False)
+    clip = Path(ns.__path__[0], "models/inputs/speech/1_weather.ogg")
+    run = ns.diff(reference, tmp_path / "candidate", data=clip)
+    assert (run.verdict, parts(run), len(run.findings)) == ("unsafe", ["audio processor"], 1)
