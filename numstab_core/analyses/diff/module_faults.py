@@ -30,7 +30,7 @@ from numstab_core.engine.module_names import lineage
 from numstab_core.models.tasks.picking import real_tensors_in, token_mask
 from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.results.wording import module_text
-from numstab_core.rules.ports import FLOOR_DB, OTHER_FUNCTION_MARGIN_DB
+from numstab_core.rules.ports import FLOOR_DB, NOISIEST_FLOOR_DB, OTHER_FUNCTION_MARGIN_DB
 from numstab_core.tensors.comparing.matching import check_renames, mapped_names, without_wrappers
 
 _NO_ROUNDING_DB = 60.0  # a larger error is never rounding: fp32 would have to lose all but three digits
@@ -203,7 +203,7 @@ class ModuleIsolation:
                 if check.sqnr_db < floor_db - OTHER_FUNCTION_MARGIN_DB:
                     faults.append(ModuleFault(pairing, check, floor_db))
                     break
-        faults = self._without_what_cancels(faults)
+        faults = self._without_what_cancels(self._without_rounding_of_steps(faults))
         self._explain(faults)
         return faults
 
@@ -218,6 +218,25 @@ class ModuleIsolation:
             return {}
         checks = (check for pairing in pairings.values() for check in pairing.checks.values())
         return {check.place: min(check.sqnr_db, FLOOR_DB) for check in checks if check.sqnr_db > _NO_ROUNDING_DB}
+
+    def _without_rounding_of_steps(self, faults: list[ModuleFault]) -> list[ModuleFault]:
+        """Drop the slight faults of modules that run step by step, if they are gone in fp64.
+
+        A kernel for one token can add up a long sum less exactly than the reference's kernel for many does.
+        """
+        slight = [fault for fault in faults if fault.pairing.calls > 1 and fault.check.sqnr_db > NOISIEST_FLOOR_DB]
+        if not slight:
+            return faults
+        try:
+            in_fp64 = self.run_patched(self.candidate.widened(torch.float64), self.partners, ForceWide(torch.float64))
+        except (RuntimeError, TypeError):  # as in `_floors`
+            return faults
+
+        def is_gone(fault: ModuleFault) -> bool:
+            pairing = in_fp64.pairings.get(fault.pairing.ours.key)
+            return pairing is not None and pairing.worst.sqnr_db >= fault.floor_db - OTHER_FUNCTION_MARGIN_DB
+
+        return [fault for fault in faults if not (fault in slight and is_gone(fault))]
 
     def _without_what_cancels(self, faults: list[ModuleFault]) -> list[ModuleFault]:
         """Drop the faults that cancel each other within a block, and then those that do within the whole model.

@@ -88,3 +88,27 @@ def test_steps_in_another_order_are_no_fault():
 
     run = ns.diff(Chunked(1), Chunked(4), torch.randn(32, WIDTH))
     assert (run.verdict, run.findings) == ("safe", ())
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1.0, []), (1.00001, ["total"])])
+def test_a_step_may_sum_less_exactly_but_not_compute_something_else(factor, expected):
+    class Total(nn.Module):
+        def forward(self, x):
+            if len(x) > 1:
+                return x.sum(-1)
+            total = torch.zeros_like(x[..., 0])
+            for term in x.unbind(-1):
+                total += term
+            return total * factor
+
+    class Rows(nn.Module):
+        def __init__(self, at_once):
+            super().__init__()
+            self.at_once, self.total = at_once, Total()
+
+        def forward(self, x):
+            return torch.cat([self.total(rows) for rows in x.split(self.at_once)])
+
+    x = torch.full((2, 8, 3000), 0.1)
+    assert 1e-6 < float((Rows(1)(x) / Rows(2)(x) - 1).abs().max()) < 1e-4
+    assert faulty(ns.diff(Rows(2), Rows(1), x)) == expected
