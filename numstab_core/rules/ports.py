@@ -153,7 +153,7 @@ _COPY_THE_PART = "Unless that is meant, give the candidate the reference's files
 
 
 @PORT_PART.rule(
-    "processing",
+    "setting",
     Severity.RISKY,
     when=lambda port: not port.difference.was_run,
     basis="It changes what the user gets, and no figure says by how much.",

@@ -10,10 +10,9 @@ from numstab_core.analyses.diff.other_inputs import with_other_inputs
 from numstab_core.backends.torch.pairing.cached_decoding import TOKENS_PAST_A_WINDOW, DecoderInputs, attention_windows
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
+from numstab_core.models.inputs.text_inputs import LONG_TEXT_TOKENS
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.run import Skipped
-
-_LONGEST_MADE = 2_200  # tokens, in an input that the user did not ask for. Time and memory grow with it.
 
 
 def judged_by_decoded_tokens(model: LoadedModel) -> LoadedModel:
@@ -39,7 +38,7 @@ def judged_by_decoded_tokens(model: LoadedModel) -> LoadedModel:
         executable=with_other_inputs(model.executable, scored, [model.batches[index] for index in kept]),
         batches=tuple(scored),
         batch_labels=tuple(map(model.label_of, kept)),
-        notes=("Only the tokens that were decoded one at a time were scored.", *model.notes),
+        notes=("Only tokens decoded one at a time were scored, and positions are counted among those.", *model.notes),
     )
 
 
@@ -54,7 +53,7 @@ def _crossing_windows(model: LoadedModel, inputs: list[DecoderInputs], windows: 
         length = int(min(window + TOKENS_PAST_A_WINDOW, context))
         if length <= len(longest):
             continue
-        if length <= _LONGEST_MADE and not config.is_encoder_decoder:
+        if length <= LONG_TEXT_TOKENS and not config.is_encoder_decoder:
             made_length = length
         else:
             reason = f"the longest input has {len(longest):,} tokens. Give one of {length:,} or more"

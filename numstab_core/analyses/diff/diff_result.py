@@ -45,9 +45,9 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
     first_divergence = next((finding.name for finding in explanation.findings if finding.kind in _DIVERGENCES), None)
     is_explained = first_divergence is not None or explanation.has_failed
     is_explained |= pair.own_files.comparison.changes_the_run
+    own_findings = (*_part_findings(judgement, pair), *explanation.findings)
     findings = (
-        *_part_findings(judgement, pair),
-        *explanation.findings,
+        *own_findings,
         *_range_findings(judgement, pair, explanation),
         *_output_findings(judgement, pair, explanation, is_explained),
     )
@@ -75,7 +75,7 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
         skipped=tuple(dict.fromkeys((*judgement.unread, *explanation.unread))),
         thresholds=judgement.output.thresholds,
         details=details.as_dict(),
-        judged_checks=held_against(judgement.checks, [*explanation.findings, *unknown_findings(explanation.unread)]),
+        judged_checks=held_against(judgement.checks, [*own_findings, *unknown_findings(explanation.unread)]),
     )
     return with_coverage(run)
 

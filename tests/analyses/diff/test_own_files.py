@@ -21,7 +21,7 @@ TEMPLATE = "{% for message in messages %}[CLS] {{ message.content }} [SEP]{% end
 
 def parts(run):
     """The part that each finding on the candidate's files names."""
-    messages = [finding.message for finding in run.findings if finding.kind == "processing"]
+    messages = [finding.message for finding in run.findings if finding.kind in ("processing", "setting")]
     return [message.removeprefix("The candidate's ").partition(" is not ")[0] for message in messages]
 
 
@@ -169,6 +169,7 @@ def test_a_setting_that_no_logit_shows_holds_the_verdict(writer, file, settings)
         (candidate / "generation_config.json").unlink()
     run = ns.diff(reference, candidate, "abc def")
     assert (run.verdict, parts(run)) == ("risky", list(settings))
+    assert any(check.status != "passed" for check in run.checks)
 
 
 def test_a_token_that_is_only_ever_written_must_be_the_same(writer):

@@ -91,7 +91,7 @@ def _compared(
 
     # The inputs may be tensors, or too plain to show a difference.
     def built_in(swap: _Swap) -> Sequence[Batch]:
-        probes = InputOptions(most_built_in=None if medium is Medium.TEXT else _MOST_PROBES)
+        probes = InputOptions(most_built_in=None if medium is Medium.TEXT else _MOST_PROBES, with_long_text=False)
         return batches_of(prepared_inputs(medium, swap.processors, swap.style, probes, None).batches)
 
     if medium is Medium.TEXT and not any("input_ids" in batch.kwargs or batch.args for batch in reference.batches):
@@ -165,7 +165,7 @@ def _parts_that_differ(
 def _difference(expected: Sequence[Batch], given: Sequence[Batch]) -> str:
     """A clause on how many of the batches differ, and how the first does. It is empty if none does."""
     if len(given) != len(expected):
-        return f"it leaves {counted(len(given), 'input')} that are not blank, and the reference {len(expected):,}"
+        return f"it makes {counted(len(given), 'input')} of the examples, and the reference's makes {len(expected):,}"
     clauses = [_batch_difference(*pair) for pair in zip(expected, given, strict=True)]
     differing = [(number, clause) for number, clause in enumerate(clauses, 1) if clause]
     if not differing:
