@@ -45,8 +45,10 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
     outcome = judgement.output.outcome
     first_divergence = next((finding.name for finding in explanation.findings if finding.kind in _DIVERGENCES), None)
     is_explained = first_divergence is not None or explanation.has_failed
+    is_explained |= pair.own_files.comparison.changes_the_run
+    own_findings = (*_part_findings(judgement, pair), *explanation.findings)
     findings = (
-        *explanation.findings,
+        *own_findings,
         *_range_findings(judgement, pair, explanation),
         *_output_findings(judgement, pair, explanation, is_explained),
     )
@@ -54,6 +56,7 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
         f"{outcome.extent}, against the reference in fp32, on CPU.",
         inputs_text(judgement.evaluation),
         *explanation.evidence,
+        *pair.own_files.notes,
         *model.notes,
         "Other inputs were not checked.",
     )
@@ -73,9 +76,25 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
         skipped=tuple(dict.fromkeys((*judgement.unread, *explanation.unread))),
         thresholds=judgement.output.thresholds,
         details=details.as_dict(),
-        judged_checks=held_against(judgement.checks, [*explanation.findings, *unknown_findings(explanation.unread)]),
+        judged_checks=held_against(judgement.checks, [*own_findings, *unknown_findings(explanation.unread)]),
     )
     return with_coverage(run)
+
+
+def _part_findings(judgement: Judgement, pair: ModelPair) -> list[Finding]:
+    """A finding for each of the candidate's tokenizer, processor and settings that is not the reference's."""
+    return [
+        ports.PORT_PART.choose(
+            ports.PortPart(
+                location=Location(format=pair.format),
+                difference=difference,
+                severity=judgement.output_severity,
+                status=judgement.output.outcome.status,
+                figures=_figures_text(judgement),
+            )
+        )
+        for difference in pair.own_files.comparison.differences
+    ]
 
 
 def _range_findings(judgement: Judgement, pair: ModelPair, explanation: Explanation) -> list[Finding]:
@@ -98,6 +117,8 @@ def _output_findings(
     outcome = judgement.output.outcome
     if outcome.status is Status.REFERENCE_NOT_FINITE:
         return [replace(OUTPUT.choose(judgement.output), format=pair.format)]
+    if outcome.status is Status.OTHER_SHAPE and pair.own_files.comparison.changes_the_run:
+        return []
     worst_row = max(explanation.rows, key=_harm_of_row, default=None)
     other_metrics = {name: metric for name, metric in outcome.metrics.items() if name != CHANGED_INTEGERS}
     other_slices = tuple(part for part in outcome.slices if part.measure is not SliceMeasure.CHANGED)

@@ -23,13 +23,14 @@ from numstab_core.backends.torch.pairing.activation_patching import (
 )
 from numstab_core.backends.torch.pairing.execution_modes import run_plainly
 from numstab_core.backends.torch.pairing.first_op import ForceWide, RecordedOp, first_without_a_twin
+from numstab_core.backends.torch.pairing.steps import Step, steps_of
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.base.phrases import listed
 from numstab_core.engine.module_names import lineage
 from numstab_core.models.tasks.picking import real_tensors_in, token_mask
 from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.results.wording import module_text
-from numstab_core.rules.ports import FLOOR_DB, OTHER_FUNCTION_MARGIN_DB
+from numstab_core.rules.ports import FLOOR_DB, NOISIEST_FLOOR_DB, OTHER_FUNCTION_MARGIN_DB
 from numstab_core.tensors.comparing.matching import check_renames, mapped_names, without_wrappers
 
 _NO_ROUNDING_DB = 60.0  # a larger error is never rounding: fp32 would have to lose all but three digits
@@ -113,18 +114,47 @@ class ModuleIsolation:
         self.reference.run(self.activations)
 
         widening = ForceWide(torch.float32)
-        patcher = self.run_patched(self.candidate, Partners(namesakes, searches=True), widening)
-        uneven = self._called_unevenly(patcher, namesakes)
-        if uneven:
-            namesakes = {name: partner for name, partner in namesakes.items() if name not in uneven}
-            patcher = self.run_patched(self.candidate, Partners(namesakes, searches=True), ForceWide(torch.float32))
+        partners, patcher = self._paired(namesakes, widening)
         self.pairings = patcher.pairings
         skippable = {key for key, pairing in self.pairings.items() if pairing.stands_in}
-        self.partners = Partners(known=namesakes, found=patcher.found, skippable=skippable)
+        self.partners = replace(partners, found=patcher.found, searches=False, skippable=skippable)
         self.candidate_calls = dict(patcher.calls)
         self.has_narrowed = widening.has_narrowed  # whether the candidate's own code goes to 16 bits
         self.autocast = widening.autocast
         self.right_as_a_whole: dict[CallKey, ModulePair] = {}  # modules whose parts differ, and yet give the same
+
+    def _paired(self, namesakes: Mapping[str, str], widening: ForceWide) -> tuple[Partners, ActivationPatcher]:
+        """Run the candidate until its calls are paired, and return the partners with their run."""
+        by_name = Partners(namesakes, searches=True)
+        patcher = self.run_patched(self.candidate, by_name, widening)
+        uneven = self._called_unevenly(patcher, namesakes)
+        if not uneven:
+            return by_name, patcher
+
+        def run_with(steps: Mapping[CallKey, Step]) -> tuple[Partners, ActivationPatcher]:
+            unpaired = uneven - {name for name, _ in steps}
+            known = {name: partner for name, partner in namesakes.items() if name not in unpaired}
+            partners = Partners(known, searches=True, steps=steps)
+            return partners, self.run_patched(self.candidate, partners, ForceWide(torch.float32))
+
+        partners, patcher = run_with(self._steps(patcher, {name: namesakes[name] for name in uneven}))
+        if partners.steps and _differs_grossly(patcher):
+            # Shapes do not show in which order the steps were taken. If their parent is right, it was another one.
+            parents, parents_patcher = run_with({})
+            if not _differs_grossly(parents_patcher):
+                return parents, parents_patcher
+        return partners, patcher
+
+    def _steps(self, patcher: ActivationPatcher, namesakes: Mapping[str, str]) -> dict[CallKey, Step]:
+        """The step that each call covers, in those modules whose calls add up to their partner's only call."""
+        recorded = self.activations.recorded
+        steps = {}
+        for name, partner in namesakes.items():
+            if (partner, 2) not in recorded and recorded[partner, 1].results:
+                whole = recorded[partner, 1].results[0].shape
+                for number, step in enumerate(steps_of(whole, patcher.shapes[name]), 1):
+                    steps[name, number] = step
+        return steps
 
     def _called_unevenly(self, patcher: ActivationPatcher, namesakes: Mapping[str, str]) -> set[str]:
         """The candidate's modules that both sides call, but not equally often.
@@ -173,7 +203,7 @@ class ModuleIsolation:
                 if check.sqnr_db < floor_db - OTHER_FUNCTION_MARGIN_DB:
                     faults.append(ModuleFault(pairing, check, floor_db))
                     break
-        faults = self._without_what_cancels(faults)
+        faults = self._without_what_cancels(self._without_rounding_of_steps(faults))
         self._explain(faults)
         return faults
 
@@ -188,6 +218,25 @@ class ModuleIsolation:
             return {}
         checks = (check for pairing in pairings.values() for check in pairing.checks.values())
         return {check.place: min(check.sqnr_db, FLOOR_DB) for check in checks if check.sqnr_db > _NO_ROUNDING_DB}
+
+    def _without_rounding_of_steps(self, faults: list[ModuleFault]) -> list[ModuleFault]:
+        """Drop the slight faults of modules that run step by step, if they are gone in fp64.
+
+        A kernel for one token can add up a long sum less exactly than the reference's kernel for many does.
+        """
+        slight = [fault for fault in faults if fault.pairing.calls > 1 and fault.check.sqnr_db > NOISIEST_FLOOR_DB]
+        if not slight:
+            return faults
+        try:
+            in_fp64 = self.run_patched(self.candidate.widened(torch.float64), self.partners, ForceWide(torch.float64))
+        except (RuntimeError, TypeError):  # as in `_floors`
+            return faults
+
+        def is_gone(fault: ModuleFault) -> bool:
+            pairing = in_fp64.pairings.get(fault.pairing.ours.key)
+            return pairing is not None and pairing.worst.sqnr_db >= fault.floor_db - OTHER_FUNCTION_MARGIN_DB
+
+        return [fault for fault in faults if not (fault in slight and is_gone(fault))]
 
     def _without_what_cancels(self, faults: list[ModuleFault]) -> list[ModuleFault]:
         """Drop the faults that cancel each other within a block, and then those that do within the whole model.
@@ -249,7 +298,8 @@ class ModuleIsolation:
             names = pairing.ours.key[0], pairing.theirs[0]
             is_in_weights, cause = weights_or_code(models, names, partner_names)
             fault.explanation = [*_symptoms(fault), cause]
-            if not is_in_weights and len(first_of_each_class) < _MOST_FOLLOWED:
+            is_one_call = pairing.calls == 1  # the ops of a step have no twins among those of the whole
+            if not is_in_weights and is_one_call and len(first_of_each_class) < _MOST_FOLLOWED:
                 first_of_each_class.setdefault((pairing.ours.module_class, pairing.module_class), fault)
         if first_of_each_class:
             self._name_ops(first_of_each_class.values())
@@ -272,6 +322,11 @@ class ModuleIsolation:
             if differing_op:
                 fault.op = differing_op.site.op
                 fault.explanation.append(_ops_text(reference_op, candidate_op, reference_last, candidate_last))
+
+
+def _differs_grossly(run: ActivationPatcher) -> bool:
+    """Whether any pair of modules differs by more than any rounding can explain."""
+    return any(pairing.worst.sqnr_db < _NO_ROUNDING_DB for pairing in run.pairings.values())
 
 
 def _gross(faults: list[ModuleFault]) -> list[ModuleFault]:
