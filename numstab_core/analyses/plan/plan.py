@@ -10,7 +10,7 @@ from numstab_core.analyses.plan.module_search import ModuleSearch
 from numstab_core.analyses.plan.saved_plan import Plan
 from numstab_core.analyses.plan.verified_fixes import VerifiedFix, Verifier, ranked
 from numstab_core.backends.backend import BackendModel
-from numstab_core.backends.torch.devices import parse_device
+from numstab_core.backends.torch.devices import names_a_cpu, parse_device
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
@@ -44,7 +44,7 @@ def plan(
     image: DataPath | None = None,
     output_kind: str | None = None,
     metric: CustomMetric | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
 ) -> Plan:
@@ -69,9 +69,9 @@ def plan(
     return plan_for(loaded, format, budget, run_options, progress)
 
 
-def plan_run_options(device: str) -> RunOptions:
+def plan_run_options(device: str | None) -> RunOptions:
     """What a usual plan asks of a model: it finds four fixes, and traces each once more to judge it."""
-    return RunOptions(parse_device(device), candidates=4, traces=6)
+    return RunOptions(parse_device(device), candidates=4, traces=6, cpu_only=names_a_cpu(device))
 
 
 def plan_for(

@@ -5,7 +5,7 @@ from typing import Any
 
 from numstab_core.analyses.trace.calibration import SchemeOptions, candidate_of
 from numstab_core.analyses.trace.candidates import trace_each
-from numstab_core.backends.torch.devices import parse_device
+from numstab_core.backends.torch.devices import names_a_cpu, parse_device
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
@@ -37,7 +37,7 @@ def trace(
     image: DataPath | None = None,
     output_kind: str | None = None,
     metric: CustomMetric | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     reference: str = "fp32",
     progress: Progress = silent,
     **thresholds: float,
@@ -59,6 +59,8 @@ def trace(
     formats for their inputs, and for attention's keys and values. `keep` has patterns of layers that stay unquantised;
     with ! in front, of ones that do not.
 
+    `device` is "cpu", "cuda" or "cuda:N". Without it the verdict is for either: where they differ, the worse decides.
+
     `output_kind` says that the output is "logits", "values", "embeddings" or "scores". `metric` takes the reference's
     and the candidate's output for a batch, and gives a number that counts in the verdict.
 
@@ -75,7 +77,9 @@ def trace(
     reference_format = _REFERENCES.get(str(reference).lower().removeprefix("torch."))
     if reference_format is None:
         raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
-    run_options = RunOptions(parse_device(device), reference_format, whole_copies=2 if backward else 0)
+    run_options = RunOptions(
+        parse_device(device), reference_format, whole_copies=2 if backward else 0, cpu_only=names_a_cpu(device)
+    )
     input_options = InputOptions(inputs, target, image, with_loss=backward, data=data)
     loaded = open_model(ModelSource.of(model), input_options, OutputOptions(output_kind, metric), run_options, progress)
     (run,) = trace_each(loaded, [candidate], run_options, limits, progress).values()

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -57,6 +57,13 @@ def tf32_set(allowed: bool) -> Iterator[None]:
 
 
 @contextmanager
+def switches_off() -> Iterator[None]:
+    """Turns autocast and TF32 off for a while, on every device, as they are for a reference."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False), tf32_set(False):
+        yield
+
+
+@contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """Shields a run from other threads, and from the caller's random state, autocast, grad mode and TF32 settings."""
     with (
@@ -64,8 +71,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         seeded(device),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-        tf32_set(False) if device.type == "cuda" else nullcontext(),
+        switches_off(),
     ):
         fast_path = torch.backends.mha.get_fastpath_enabled()
         try:

@@ -53,6 +53,7 @@ class RunOptions:
     candidates: int = 1  # each runs on every batch
     traces: int = 1
     whole_copies: int = 0  # of the model with all its activations, for gradients of its weights
+    cpu_only: bool = False  # the verdict is for a CPU alone. If not, a run on a CPU stands for a GPU too.
 
 
 @dataclass(frozen=True)

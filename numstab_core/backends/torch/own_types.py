@@ -9,7 +9,7 @@ from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.failures import execute
 from numstab_core.backends.torch.lazy_tensors import lazy_tensor
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
-from numstab_core.backends.torch.workload import Batch, Workload, converter, copied
+from numstab_core.backends.torch.workload import Batch, Workload, converter, copied, fitted_to_device
 from numstab_core.engine.precision import IN_FP32, Precision, SiteFormats
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.vocabulary import Recipe
@@ -46,7 +46,8 @@ def typed_copy(module: nn.Module, device: torch.device) -> nn.Module:
     def share_weight(weight: Tensor) -> Tensor:
         return lazy_tensor(weight, weight.dtype)
 
-    return copied(module, copier(device), share_weight if device.type == "cpu" else None).requires_grad_(False)
+    own = copied(module, copier(device), share_weight if device.type == "cpu" else None)
+    return fitted_to_device(own, device).requires_grad_(False)
 
 
 def copier(device: torch.device, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:

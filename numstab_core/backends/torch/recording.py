@@ -77,8 +77,9 @@ class TorchRecording:
     def trace(self, precision: Precision, progress: Progress) -> Execution:
         candidate = self._model.under(precision)
         workload = Workload(candidate.build_module(), candidate.batches_for(self._batches))
+        arithmetic = self._model.arithmetic_of(precision)
         tracer = OpTracer(
-            precision, self._device, workload, self._workload(), self.reference, self._model.wide_dtype, progress
+            arithmetic, self._device, workload, self._workload(), self.reference, self._model.wide_dtype, progress
         )
         return replace(
             execute(workload, self._device, tracer),
@@ -106,7 +107,7 @@ class TorchRecording:
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
         workload = fresh(self._workload())
-        rounding = RoundOnly(precision, self._device, ops, clip)
+        rounding = RoundOnly(self._model.arithmetic_of(precision), self._device, ops, clip)
         with around_blocks(workload.model, rounding.skipping(self.reference.blocks, self._device)):
             return execute(workload, self._device, rounding)
 
@@ -119,7 +120,7 @@ class TorchRecording:
         if precision.keeps_own_types:  # gradients need weights that are in memory
             module = copied(module, in_memory)
         workload = Workload(module, candidate.batches_for(self._batches))
-        interceptor = UnderPrecision(precision, self._device)
+        interceptor = UnderPrecision(self._model.arithmetic_of(precision), self._device)
         try:
             return list(gradient_records(expected, gradients_of(workload, self._device, objective, interceptor)))
         except Exception as error:  # the model's own, which becomes a finding
@@ -129,5 +130,6 @@ class TorchRecording:
         self, precision: Precision, objective: Objective, key: GradientKey, ops: Sequence[OpRecord]
     ) -> bool:
         workload = self._model.workload_in_memory(self._batches)
-        gradients = gradients_of(workload, self._device, objective, RoundOnly(precision, self._device, ops))
+        rounding = RoundOnly(self._model.arithmetic_of(precision), self._device, ops)
+        gradients = gradients_of(workload, self._device, objective, rounding)
         return key in gradients and not bool(gradients[key].isfinite().all())

@@ -139,7 +139,8 @@ class TorchModel(BackendModel):
             return "on CPU, with the factors of matmuls and convolutions rounded to TF32"
         if precision.narrow is FP32:
             return "on CPU"
-        description = "on CPU, with matmuls accumulated in fp32 as on a GPU"
+        kernels = "its own kernels' rounding" if self.options.cpu_only else "the worse of its own and a GPU's rounding"
+        description = f"on CPU, with {kernels}"
         if precision.recipe == Recipe.AUTOCAST:
             return f"{description} and CUDA's autocast rules"
         if precision.keeps_own_types:
@@ -148,6 +149,10 @@ class TorchModel(BackendModel):
                 "and buffers has cost is not measured: for that, diff it against the original"
             )
         return description
+
+    def arithmetic_of(self, precision: Precision) -> Precision:
+        """The precision as single ops are run under it. For a CPU alone, it leaves the sums to the CPU's kernels."""
+        return replace(precision, model=replace(precision.model, sums=None)) if self.options.cpu_only else precision
 
     def under(self, precision: Precision, call: CallModel = call_plainly) -> "TorchCandidate":
         return TorchCandidate(self, precision, call)
@@ -236,14 +241,15 @@ class TorchCandidate:
         module = self.build_module()
         for batch in batches:
             workload = Workload(module, self.batches_for([batch]), call=self.call)
-            yield run_watching_peaks(workload, self.precision, self.model.device)
+            yield run_watching_peaks(workload, self.model.arithmetic_of(self.precision), self.model.device)
 
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Tokens] | Raised | None:
         model = self.model
         if not hasattr(model.module, "generate"):
             return None
         module = self.build_module(None if self.precision.keeps_own_types else model.workload_for_generating(()))
-        return generate_under(Workload(module, self.batches_for(batches)), self.precision, generate, model.device)
+        arithmetic = model.arithmetic_of(self.precision)
+        return generate_under(Workload(module, self.batches_for(batches)), arithmetic, generate, model.device)
 
     def build_module(self, full_precision: Workload | None = None) -> nn.Module:
         """A new copy of the module with its weights in their formats, made from `full_precision` if that is given."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from numstab_core.backends.torch.interception.attention_dropout import UnfusedAttentionDropout
 from numstab_core.backends.torch.interception.full_precision import DrawsInFloat32, HeldWide
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import copy_of, reseed, seeded
@@ -87,6 +88,11 @@ def converter(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor], Te
 def private_model(model: nn.Module, dtype: torch.dtype, device: torch.device, defer: bool) -> nn.Module:
     """A copy in `dtype`. With `defer`, which is for a CPU, its large weights take no memory."""
     own = copied(model, converter(dtype, device), (lambda weight: lazy_tensor(weight, dtype)) if defer else None)
+    return fitted_to_device(own, device)
+
+
+def fitted_to_device(own: nn.Module, device: torch.device) -> nn.Module:
+    """Changes a copy of a model, whose weights are on the device already, so that it runs and has gradients there."""
     for module in own.modules():
         # `Module.to` leaves plain attributes where they are, so their owner has put them on its own device.
         plain = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
@@ -132,7 +138,11 @@ def drawing(workload: Workload, device: torch.device) -> Iterator[None]:
     """The context of every run of a workload. Each draws the same random numbers, in whatever type."""
     tensors = (*workload.model.parameters(), *tensors_in(workload.batches))
     has_float64 = any(tensor.dtype == torch.float64 for tensor in tensors)
-    with seeded(device), DrawsInFloat32() if has_float64 else nullcontext():
+    with (
+        seeded(device),
+        DrawsInFloat32() if has_float64 else nullcontext(),
+        UnfusedAttentionDropout() if device.type == "cuda" else nullcontext(),
+    ):
         yield
 
 

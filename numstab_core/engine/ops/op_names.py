@@ -15,7 +15,9 @@ MATMULS = RECURRENT | names(
     "linear bilinear matmul mm bmm mv dot addmm addmv addbmm baddbmm einsum tensordot grouped_mm"
 )
 ATTENTION = names("scaled_dot_product_attention")
-CONVOLUTIONS = names("convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+TRANSPOSED_CONVOLUTIONS = names("conv_transpose1d conv_transpose2d conv_transpose3d")
+CONVOLUTIONS = TRANSPOSED_CONVOLUTIONS | names("convolution conv1d conv2d conv3d")
+CHAINED_PRODUCTS = RECURRENT | names("bilinear addbmm")  # on any device, each product is rounded before the next
 MATMUL_LIKE = MATMULS | ATTENTION | CONVOLUTIONS
 RANDOM = names(
     "dropout feature_dropout alpha_dropout feature_alpha_dropout rrelu rand randn rand_like randn_like normal "
@@ -27,7 +29,9 @@ DIVISIONS = origins.DIVISIONS  # the rules need them too, and lie below this pac
 GROWING = names("exp exp2 expm1 sinh cosh square prod cumprod")  # finite wherever their operands are
 # An infinity in the result of one of these comes of an overflow. A negative one may also come of a mask.
 OVERFLOWING = GROWING | names("pow mul sum mean")
-RUNNING_SUMS = names("cumsum index_add index_put scatter_add scatter_reduce put")
+RUNNING_SUMS = names(
+    "cumsum logcumsumexp index_add index_put index_reduce scatter scatter_add scatter_reduce segment_reduce put addbmm"
+)
 STEPS = names("ceil floor round")
 SUMS = names("add sub rsub addcmul addcdiv lerp")
 EPSILON_USERS = CLAMPS | {"add"}

@@ -14,6 +14,7 @@ from numstab_core.numerics.scaled.spread import MagnitudeSpread
 from numstab_core.numerics.summary import ValueStatistics
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import OpType
+from numstab_core.rules.running.device_notes import Kernel
 
 
 class OpKey(NamedTuple):
@@ -77,6 +78,7 @@ class OpRecord:
     from_integers: bool  # it turns whole numbers, such as positions, into floats
     absorbed: float  # the share of a sum's results that equal an operand, though the true sum does not
     peak_score: float = 0.0  # inside fused attention, which holds its scores in fp32
+    kernel: Kernel | None = None  # whose result it has, if a CPU's and a GPU's differ
     layer: LayerRecord | None = None
     constant_names: tuple[str, ...] = ()  # where the model has names for its `constants`
     function_name: str = ""  # torch's for the op, where its back end has another

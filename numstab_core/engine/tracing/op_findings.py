@@ -27,6 +27,7 @@ from numstab_core.rules.running.causes import (
     HarmfulOp,
     LaterSum,
 )
+from numstab_core.rules.running.device_notes import with_device_note
 from numstab_core.rules.running.ops import (
     CONCEALED_OVERFLOW,
     DRIFT,
@@ -220,7 +221,7 @@ class OpExplainer:
             peak=max(execution.own.peak for execution in executions),
             adds_mask=bool(sums_downwards and takes_mask),
         )
-        return OVERFLOW.choose(case)
+        return with_device_note(OVERFLOW.choose(case), op.kernel)
 
     def _concealed_overflows(self, output: OutputCase) -> Iterator[Finding]:
         """The overflows that a later op turns into finite but wrong values."""
@@ -328,7 +329,7 @@ class OpExplainer:
             accumulates=op.function in op_names.RUNNING_SUMS,
             constant_names=dict(zip(op.constants, op.constant_names, strict=False)),
         )
-        return CAUSES.choose(culprit)
+        return with_device_note(CAUSES.choose(culprit), op.kernel)
 
     def _score_made_by(self, op: OpRecord) -> float:
         """The peak score of the next fused attention, if the op's result becomes its queries or keys."""

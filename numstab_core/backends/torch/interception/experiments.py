@@ -118,15 +118,18 @@ class RoundOnly(Interceptor):
         result = self._emulation.execute(narrow_call)
         if call.target is not None and narrow_call.target is not None:
             return call.target.copy_(narrow_call.target)
-        return narrow_call.with_value(result, lambda value: value.to(wide))
+        return narrow_call.with_value(
+            result, lambda value: self._round(value.to(wide)) if self._clip else value.to(wide)
+        )
 
 
 def _rounds_many_times(call: Call, op: OpRecord) -> bool:
     """Whether rounding the op's result once would not reproduce its error.
 
-    That holds for a chain of kernels, and for any op that has lost far more than one rounding explains.
+    That holds for a chain of kernels, for an op on which the devices differ, and for any op that has lost far more than
+    one rounding explains.
     """
-    if call.rounds_inside:
+    if call.rounds_inside or op.kernel:
         return True
     error = op.own
     step = 2.0**-op.format.precision

@@ -89,6 +89,10 @@ class Call:
         """The Python floats among the arguments."""
         return tuple(value for value in (*self.args, *self.kwargs.values()) if isinstance(value, float))
 
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        """One of the arguments, whether it was given by position or by name."""
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
     def detached(self) -> "Call":
         """The same call outside any autograd graph, with a copy of the operand that it will overwrite."""
         return self.mapped(lambda x: x.detach().clone() if x is self.target else x.detach())
@@ -114,9 +118,7 @@ class Call:
     @property
     def rounds_inside(self) -> bool:
         """Whether it is a chain of kernels, each of which rounds what it hands to the next."""
-        return (
-            self.op in op_names.RECURRENT or self.op == "bilinear" or (self.op == "einsum" and len(self.operands) > 2)
-        )
+        return self.op in op_names.CHAINED_PRODUCTS or (self.op == "einsum" and len(self.operands) > 2)
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)

@@ -240,6 +240,7 @@ class OpTracer(UnderPrecision):
             from_integers=_is_from_integers(call),
             absorbed=absorbed,
             peak_score=peak_score(call) if call.op in op_names.ATTENTION else 0.0,
+            kernel=self.last_kernel,
             epsilons=self._epsilons(call),
         )
 

@@ -19,7 +19,7 @@ from numstab_core.backends.torch.interception.block_calls import (
     follow_exits,
 )
 from numstab_core.backends.torch.interception.keeping import ValueKeeper
-from numstab_core.backends.torch.isolation import generator_of
+from numstab_core.backends.torch.isolation import generator_of, switches_off
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Workload, drawing, forward, fresh, in_its_arithmetic
 from numstab_core.engine.executable import Outputs, Probe
@@ -82,7 +82,8 @@ class RecordedReference:
         if kept.block and kept.block.dropped:
             self.value_of(kept)
             if not self._has_gradients:
-                differentiate(kept.block)
+                with switches_off():
+                    differentiate(kept.block)
                 self._has_gradients = True
         return kept.gradient
 
@@ -133,7 +134,8 @@ class RecordedReference:
         keeper = self._new_keeper(model, self._device, self._is_probed, math.inf)
         keeper.position = before.position
         keeper.block = BlockCall(before, first_node=0)
-        with torch.set_grad_enabled(self._is_probed), drawing(self._workload, self._device):
+        # A tracer asks for this in the middle of the candidate's run, whose switches are then set.
+        with switches_off(), torch.set_grad_enabled(self._is_probed), drawing(self._workload, self._device):
             generator_of(self._device).set_state(before.random_state)
             protect = torch.clone if block.writes_to_inputs else lambda tensor: tensor
             modules_as_they_are = {id(module): module for module in model.modules()}

@@ -41,6 +41,10 @@ class PeakWatcher(UnderPrecision):
             result = super().handle(call)
             left_factor = call.operands[1 if call.op == "addmm" else 0]  # addmm takes its bias first
             work = 2 * result.numel() * left_factor.shape[-1]
+        elif call.op in op_names.ATTENTION | op_names.TRANSPOSED_CONVOLUTIONS:
+            # The counter may raise on grouped queries, and would count both devices' runs of a transposed convolution.
+            result = super().handle(call)
+            work = _uncounted_work(call)
         else:
             with FlopCounterMode(display=False) as counter:
                 result = super().handle(call)
@@ -58,8 +62,10 @@ def _peak(value: Tensor) -> float:
 
 
 def _uncounted_work(call: Call) -> int:
-    """The floating-point operations of fused attention or a recurrent layer, which torch does not count on a CPU."""
+    """The floating-point operations of fused attention, a transposed convolution or a recurrent layer."""
     first, *others = call.operands
     if call.op in op_names.ATTENTION:
         return 4 * first.numel() * others[0].shape[-2]
+    if call.op in op_names.TRANSPOSED_CONVOLUTIONS:
+        return 2 * first.numel() * others[0].shape[1:].numel()
     return 2 * first.shape[:-1].numel() * sum(weight.numel() for weight in others if weight.dim() == 2)

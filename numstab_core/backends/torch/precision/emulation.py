@@ -1,4 +1,4 @@
-"""Runs each op as a GPU would under a Precision: natively if this is one, and else as close as a CPU can."""
+"""Runs each op under a Precision: natively on a GPU, and on a CPU as the worse of the two devices would."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,15 +11,21 @@ from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import tf32_set
 from numstab_core.backends.torch.lazy_tensors import LazyTensor
-from numstab_core.backends.torch.precision import cuda_kernels
+from numstab_core.backends.torch.precision import tf32
 from numstab_core.backends.torch.precision.autocast import autocast
 from numstab_core.backends.torch.precision.operand_rounding import LayerRounder, RoundedCall
+from numstab_core.backends.torch.precision.partial_sums import split_product
+from numstab_core.backends.torch.precision.worse_device import devices_may_differ, run_on_worse_device
 from numstab_core.backends.torch.private import cuda_autocast_allowed
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import Precision
-from numstab_core.numerics.formats import FP32, TF32
+from numstab_core.numerics.formats import FP32, MODEL_FORMATS, TF32
 from numstab_core.results.vocabulary import Recipe
+from numstab_core.rules.running.device_notes import Kernel
+
+# Both devices sum these in fp32 and round once. That is also quicker than a CPU's own 16-bit kernels.
+_SUMMED_IN_FP32 = op_names.MATMUL_LIKE - op_names.TRANSPOSED_CONVOLUTIONS
 
 
 @contextmanager
@@ -42,7 +48,8 @@ def switches_for(precision: Precision, device: torch.device) -> Iterator[None]:
 class UnderPrecision(Interceptor):
     """Runs each op as a Precision asks. Every candidate's run goes through it, or through a subclass.
 
-    It sees only to single ops. applying.py has cast the weights and the inputs before.
+    It sees only to single ops. applying.py has cast the weights and the inputs before. On a CPU, a Precision
+    whose `sums` are None leaves all rounding to the CPU's kernels, and any other stands for either device.
     """
 
     def __init__(self, precision: Precision, device: torch.device) -> None:
@@ -50,10 +57,12 @@ class UnderPrecision(Interceptor):
         self.precision = precision
         self.device = device
         self.narrow = dtype_of(precision.narrow)
-        # GPUs accumulate in fp32 and round once. A CPU's own half-precision kernels are also slower than that.
-        self._emulates = device.type == "cpu" and precision.model.sums == FP32.name
+        self.last_kernel: Kernel | None = None  # whose result the last op was given, if the devices differ on it
+        self._emulates_cuda = device.type == "cpu" and precision.model.sums == FP32.name
         # Random numbers are drawn in fp32 everywhere, so that they are the reference's.
-        self._widened = op_names.RANDOM | (op_names.MATMUL_LIKE if self._emulates else frozenset())
+        self._widened = op_names.RANDOM
+        if device.type == "cpu" and precision.format in MODEL_FORMATS:
+            self._widened |= _SUMMED_IN_FP32
         self._layers: LayerRounder | None = None
 
     @contextmanager
@@ -84,12 +93,10 @@ class UnderPrecision(Interceptor):
             torch.set_autocast_enabled(self.device.type, was_on)
 
     def is_in_tf32(self, call: Call) -> bool:
-        return self.precision.narrow is TF32 and cuda_kernels.uses_tf32(call)
+        return self.precision.narrow is TF32 and tf32.uses_tf32(call)
 
     def needs_widening(self, call: Call) -> bool:
-        """Whether the op has to run in fp32 and be rounded once, to give what a GPU would."""
-        if self._emulates and cuda_kernels.keeps_its_scalar_wide(call):
-            return True
+        """Whether the op has to run in fp32 and be rounded once."""
         return call.op in self._widened and not call.rounds_inside
 
     def quantised(self, call: Call) -> RoundedCall | None:
@@ -101,7 +108,8 @@ class UnderPrecision(Interceptor):
         return self.execute(rounded.call if rounded else call)
 
     def execute(self, call: Call) -> Any:
-        """Runs a call whose quantised operands are rounded already, and gives the result that a GPU would."""
+        """Runs a call whose quantised operands are rounded already, and sets `last_kernel`."""
+        self.last_kernel = None
         if self.device.type != "cpu" and call.op not in self._widened:
             return call.run()
         autocast_dtype = self.autocast_dtype
@@ -109,9 +117,10 @@ class UnderPrecision(Interceptor):
             if autocast_dtype:
                 call = autocast(call, autocast_dtype)
             if self.is_in_tf32(call):
-                return cuda_kernels.in_tf32(call)
-            if self._emulates and call.op in cuda_kernels.ACCUMULATING:
-                return cuda_kernels.accumulated(call)
+                return tf32.in_tf32(call)
+            if self._emulates_cuda and devices_may_differ(call):
+                result, self.last_kernel = run_on_worse_device(call)
+                return result
             if self.needs_widening(call) and self._can_be_widened(call):
                 return self._run_in_fp32(call)
             return call.run()
@@ -125,7 +134,13 @@ class UnderPrecision(Interceptor):
         return dtypes == {self.narrow}
 
     def _run_in_fp32(self, call: Call) -> Any:
-        """Runs the call on widened operands, and rounds its result to the format."""
+        """Runs the call on widened operands, and rounds its result once, or its partial sums where they matter."""
+        split = split_product(call) if self._emulates_cuda else None
+        if split and split.overflows_or_cancels():
+            self.last_kernel = Kernel.CUDA_PARTIAL_SUMS
+            return split.rounded_in_turn()
+        if split:
+            return split.exact.to(self.narrow)
         wide = call.mapped(Tensor.float, {self.narrow: torch.float32})
         result = wide.run()
         if call.target is not None and wide.target is not None:
@@ -138,7 +153,7 @@ class UnderPrecision(Interceptor):
 class DecodingUnderPrecision(UnderPrecision):
     """Runs a model that generates one token at a time, without widening its weights for each token.
 
-    That gives the same values, since a CPU's kernel for a single row sums in fp32 too.
+    A CPU's kernel for a single row sums in fp32 too. So the values are the same, but no partial sums are rounded.
     """
 
     def needs_widening(self, call: Call) -> bool:

@@ -1,0 +1,110 @@
+"""A long matrix product as cuBLAS may compute it: in parts, whose sums it holds in 16 bits.
+
+torch allows that by default. Whether cuBLAS splits a product, and where, depends on the GPU and the batch, so one
+split stands for all. It is used only where a partial sum overflows or cancels, since elsewhere it costs under a bit.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from numstab_core.backends.torch.interception.intercept import Call
+
+_PARTS = 4
+_SHORTEST_SPLIT = 512  # terms in a sum. With fewer, a part is too little work for a block of threads.
+_MOST_COLUMNS = 16_384  # 128 tiles of 128 columns fill a GPU without a split, even for a single row
+_CANCELLING = 4  # a partial sum that is this many times its result takes two bits from it
+
+
+@dataclass(frozen=True)
+class SplitProduct:
+    """A product of 16-bit factors, as the fp32 results of its parts."""
+
+    parts: list[Tensor]
+    bias: Tensor | None
+    dtype: torch.dtype  # of the factors and the result
+
+    @cached_property
+    def _running_totals(self) -> list[Tensor]:
+        return list(accumulate(self.parts))
+
+    @cached_property
+    def exact(self) -> Tensor:
+        """The result in fp32."""
+        return self._with_bias(self._running_totals[-1])
+
+    def overflows_or_cancels(self) -> bool:
+        """Whether, in some column, a partial sum does not fit the type or is far larger than the results that do."""
+        largest = torch.finfo(self.dtype).max
+        results = _column_peaks(self.exact)
+        partial_sums = torch.stack([_column_peaks(sums) for sums in (*self.parts[1:], *self._running_totals)]).amax(0)
+        # In a few rows, some column's results are near zero by chance.
+        limits = _CANCELLING * results.clamp_min(results.nanmean())
+        return bool(((partial_sums > limits.clamp_max(largest)) & (results <= largest)).any())
+
+    def rounded_in_turn(self) -> Tensor:
+        """The result if each part, and the total after each, is rounded to the type."""
+        total = self.parts[0].to(self.dtype)
+        for part in self.parts[1:]:
+            total = total + part.to(self.dtype)
+        return self._with_bias(total).to(self.dtype)
+
+    def _with_bias(self, product: Tensor) -> Tensor:
+        return product if self.bias is None else product + self.bias
+
+
+def split_product(call: Call) -> SplitProduct | None:
+    """Computes a call on 16-bit operands in parts. None if it is no product that cuBLAS may split."""
+    operands = _factors_and_bias(call)
+    if operands is None:
+        return None
+    left, right, bias = operands
+    if not _may_be_split(left, right):
+        return None
+    dtype = left.dtype
+    shape = None
+    if right.dim() == 2:  # as one matrix product, so that a large weight is never expanded
+        shape = (*left.shape[:-1], right.shape[-1])
+        left = left.reshape(-1, left.shape[-1])
+    pairs = zip(left.float().chunk(_PARTS, -1), right.float().chunk(_PARTS, -2), strict=True)
+    parts = [columns @ rows for columns, rows in pairs]
+    return SplitProduct(
+        parts=[part.view(shape) for part in parts] if shape else parts,
+        bias=None if bias is None else bias.float(),
+        dtype=dtype,
+    )
+
+
+def _factors_and_bias(call: Call) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """The call as `left @ right + bias`, if it is a plain product that makes a new tensor."""
+    if call.in_place or call.kwargs.keys() - {"bias"} or len(call.operands) < 2:
+        return None
+    first, second, *others = call.operands
+    if call.op == "linear" and second.dim() == 2:
+        return first, second.mT, others[0] if others else None
+    if call.op in ("matmul", "mm", "bmm") and call.function is not Tensor.__rmatmul__ and len(call.args) == 2:
+        return first, second, None
+    if call.op in ("addmm", "baddbmm") and len(call.args) == 3:
+        return second, others[0], first
+    return None
+
+
+def _may_be_split(left: Tensor, right: Tensor) -> bool:
+    """Whether the shapes call for a split, and torch's switch for the type allows it. A model may turn that off."""
+    if right.dim() < 2 or not left.dim() or not left.numel() or left.is_meta:
+        return False
+    terms, columns = right.shape[-2:]
+    if left.shape[-1] != terms or terms < _SHORTEST_SPLIT or not right.numel() or columns > _MOST_COLUMNS:
+        return False
+    switches = torch.backends.cuda.matmul
+    if left.dtype == torch.float16:
+        return bool(switches.allow_fp16_reduced_precision_reduction)
+    return bool(switches.allow_bf16_reduced_precision_reduction)
+
+
+def _column_peaks(values: Tensor) -> Tensor:
+    rows = values.detach().reshape(-1, values.shape[-1])
+    return torch.maximum(rows.amax(0), -rows.amin(0))
