@@ -68,11 +68,6 @@ class Layer:
         """The format as this layer gets it, with groups that divide its rows."""
         return fitted_to_row(format, self.matrices[2])
 
-    def matches(self, pattern: str) -> bool:
-        """Whether the pattern names the layer or any module round it, in full or by the end of its name."""
-        names = filter(None, lineage(self.weight))
-        return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for name in names)
-
 
 @dataclass(frozen=True)
 class Calibration:
@@ -83,20 +78,33 @@ class Calibration:
     weights: dict[str, Range] = field(default_factory=dict)  # over all that are fused with each
 
 
-def chosen_layers(layers: Sequence[Layer], keep: Iterable[str]) -> list[Layer]:
-    """The layers to quantise: the usual ones, as changed by the patterns in `keep`.
+def quantised_names(usually: Mapping[str, bool], keep: Iterable[str]) -> set[str]:
+    """Which of these weights or KV caches to quantise: those that `usually` are, as changed by the patterns in `keep`.
 
-    A pattern keeps layers wide, and one that starts with ! quantises them. The last that matches decides. Raises
-    NumstabError for a pattern that matches no layer.
+    A cache has the name of its attention module. A pattern keeps what it matches wide, and one that starts with !
+    quantises it. The last that matches decides. Raises NumstabError for a pattern that matches nothing.
     """
-    is_chosen = {layer: layer.part.is_usually_quantised for layer in layers}
+    is_chosen = dict(usually)
     for pattern in keep:
-        matches = [layer for layer in layers if layer.matches(pattern.removeprefix("!"))]
+        matches = [name for name in usually if _matches(name, pattern.removeprefix("!"))]
         if not matches:
-            example = f" A layer's name looks like {layers[len(layers) // 2].name}." if layers else ""
+            names = [name.removesuffix(".weight") for name in usually if name]
+            example = f" A layer's name looks like {names[len(names) // 2]}." if names else ""
             raise NumstabError(f"No layer matches {pattern}. In a pattern, * stands for any text.{example}")
         is_chosen |= dict.fromkeys(matches, pattern.startswith("!"))
-    return [layer for layer in layers if is_chosen[layer]]
+    return {name for name in usually if is_chosen[name]}
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the pattern names this or any module round it, in full or by the end of its name."""
+    paths = filter(None, lineage(name))
+    return any(fnmatchcase(path, pattern) or fnmatchcase(path, f"*.{pattern}") for path in paths)
+
+
+def chosen_layers(layers: Sequence[Layer], keep: Iterable[str]) -> list[Layer]:
+    """The layers to quantise, where there is no KV cache to think of."""
+    chosen = quantised_names({layer.weight: layer.part.is_usually_quantised for layer in layers}, keep)
+    return [layer for layer in layers if layer.weight in chosen]
 
 
 def fused_groups(layers: Iterable[Layer], with_experts: bool = True) -> dict[str, list[Layer]]:

@@ -1,4 +1,4 @@
-"""Ops to run under autocast, and a way to run any function as a CPU emulates CUDA."""
+"""Ops that CUDA runs in its own way, and a way to run any function as a CPU emulates CUDA."""
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +32,59 @@ AUTOCAST |= {
     "layer_norm": lambda x: F.layer_norm(x, (4,)),
     "reflected division": lambda x: 1 / x,
 }
+
+
+def _first_row(x):
+    """An index that sends all of x along its second axis to position 0."""
+    return torch.zeros(x.shape[1], dtype=torch.long, device=x.device)
+
+
+def _near_one(x):
+    return 1 + (x - 0.5) / 32
+
+
+def _scatter_reduce(reduction, include_self):
+    def function(x):
+        terms = _near_one(x) if reduction == "prod" else x
+        index = torch.zeros_like(x).long()
+        return x.new_ones(2, 1, 8).scatter_reduce(1, index, terms, reduction, include_self=include_self)
+
+    return function
+
+
+# Each takes uniform values of the shape (2, 2048, 8).
+RUNNING_TOTALS = {
+    "cumsum": lambda x: x.cumsum(1),
+    "cumsum along the last axis": lambda x: x.mT.contiguous().cumsum(-1),
+    "cumsum of a vector": lambda x: x.flatten().cumsum(0),
+    "cumprod": lambda x: _near_one(x).cumprod(1),
+    "logcumsumexp": lambda x: x.logcumsumexp(1),
+    "index_add": lambda x: x.new_zeros(2, 1, 8).index_add(1, _first_row(x), x),
+    "index_reduce": lambda x: x.new_zeros(2, 1, 8).index_reduce(1, _first_row(x), x, "mean"),
+    "scatter_add": lambda x: x.new_zeros(2, 1, 8).scatter_add(1, torch.zeros_like(x).long(), x),
+    "scatter": lambda x: x.new_zeros(2, 1, 8).scatter(1, torch.zeros_like(x).long(), 0.5, reduce="add"),
+}
+RUNNING_TOTALS |= {
+    f"scatter_reduce {reduction}, {include_self=}": _scatter_reduce(reduction, include_self)
+    for reduction in ("sum", "mean", "prod")
+    for include_self in (True, False)
+}
+# A GPU should lose no more on these than the emulation does. They take the same values.
+WORSE_ON_A_CPU = {
+    "add": lambda x: (x - 1) * 100 + 100.3,
+    "prod": lambda x: _near_one(x).prod(1),
+    "log_softmax": lambda x: x.flatten().log_softmax(0),
+    "conv_transpose1d": lambda x: F.conv_transpose1d(x[:1, None, :, 0], x[1:, None, :500, 0]),
+}
+
+
+def cancelling_factors(size):
+    """Inputs and a weight that 16 bits hold exactly. Each sum rises to about 512 * size, and falls back to near 0."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randint(1, 3, (16, 512), generator=generator).float().repeat(1, 2)
+    weight = torch.cat([torch.full((8, 512), size), torch.full((8, 512), -size)], 1).float()
+    weight[:, ::64] = torch.randint(-8, 8, (8, 16), generator=generator).float()
+    return x, weight
 
 
 def emulated(function, x, format="fp16", recipe="cast"):

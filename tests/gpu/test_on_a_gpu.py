@@ -6,11 +6,12 @@ import transformers
 from torch import nn
 
 import numstab_core as ns
+from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.examples.gallery import GALLERY
 from numstab_core.examples.transformer import load_example
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.training.recording.on_device import collect, measure
-from tests.backends.cuda_cases import AUTOCAST, emulated, sqnr
+from tests.backends.cuda_cases import AUTOCAST, RUNNING_TOTALS, WORSE_ON_A_CPU, cancelling_factors, emulated, sqnr
 from tests.models import failures, reports
 from tests.training.loops import Net
 
@@ -24,7 +25,7 @@ MODELS["lstm"] = lambda: (nn.LSTM(16, 16, 2, dropout=0.1).eval(), torch.randn(32
 
 
 def assert_alike(model, inputs, format, recipe):
-    cpu, gpu = (ns.trace(model, inputs, format, recipe, device=device) for device in ("cpu", GPU))
+    cpu, gpu = (ns.trace(model, inputs, format, recipe, device=device) for device in (None, GPU))
     assert cpu.verdict == gpu.verdict
     if cpu.verdict != "safe":
         assert cpu.findings[0].module == gpu.findings[0].module
@@ -62,24 +63,35 @@ def test_autocast_picks_the_same_type(name, dtype):
     assert emulated(AUTOCAST[name], x, recipe="autocast").dtype == expected
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x.cumsum(1),
-        lambda x: x.mT.contiguous().cumsum(-1),
-        lambda x: x.flatten().cumsum(0),
-        lambda x: x.new_zeros(2, 1, 8).index_add(1, torch.zeros(2048, dtype=torch.long, device=x.device), x),
-        lambda x: x.new_zeros(2, 1, 8).scatter_add(1, torch.zeros_like(x).long(), x),
-        lambda x: (x - 1) * 60000 + 70000.0,
-    ],
-)
-@pytest.mark.parametrize("format", ["fp16", "bf16"])
-def test_an_emulated_kernel_loses_as_much_as_the_real_one(function, format):
-    x = torch.rand(2, 2048, 8, generator=torch.Generator().manual_seed(0)).to(
-        getattr(torch, FORMATS[format].dtype.name)
-    )
+def emulated_and_real_db(function, format):
+    x = torch.rand(2, 2048, 8, generator=torch.Generator().manual_seed(0)).to(dtype_of(FORMATS[format]))
     true = function(x.double())
-    assert sqnr(true, emulated(function, x, format)) == pytest.approx(sqnr(true, function(x.to(GPU))), abs=6)
+    return sqnr(true, emulated(function, x, format)), sqnr(true, function(x.to(GPU)))
+
+
+@pytest.mark.parametrize("name", RUNNING_TOTALS)
+@pytest.mark.parametrize("format", ["fp16", "bf16"])
+def test_an_emulated_kernel_loses_as_much_as_the_real_one(name, format):
+    emulated_db, real_db = emulated_and_real_db(RUNNING_TOTALS[name], format)
+    assert emulated_db == pytest.approx(real_db, abs=6)
+
+
+@pytest.mark.parametrize("name", WORSE_ON_A_CPU)
+@pytest.mark.parametrize("format", ["fp16", "bf16"])
+def test_a_gpu_is_no_worse_where_a_cpu_s_kernel_decides(name, format):
+    emulated_db, real_db = emulated_and_real_db(WORSE_ON_A_CPU[name], format)
+    assert real_db > emulated_db - 1
+
+
+def test_cublas_loses_no_more_to_partial_sums_than_the_emulation():
+    x, weight = (factor.bfloat16() for factor in cancelling_factors(16))
+    true = x.double() @ weight.double().T
+    assert sqnr(true, x.to(GPU) @ weight.to(GPU).T) > sqnr(true, emulated(lambda x: x @ weight.T, x, "bf16")) - 6
+
+
+def test_attention_drops_the_same_weights_in_both_runs():
+    model = failures.Chain(attend=lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5))
+    assert ns.trace(model, torch.randn(2, 4, 64, 32), device=GPU).verdict == "safe"
 
 
 def test_the_recorder_s_figures_are_those_of_the_cpu():

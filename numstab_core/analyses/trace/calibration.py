@@ -1,7 +1,8 @@
 """Turns a quantisation scheme into the Precision of one model, by running it to find its layers and their ranges."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from numstab_core.backends.backend import BackendModel
@@ -18,10 +19,10 @@ from numstab_core.engine.precision import IN_FP32, IN_TF32, Precision, expand_re
 from numstab_core.engine.quantised_layers import (
     Calibration,
     Layer,
-    chosen_layers,
     fused_groups,
     parts_text,
     precision_of,
+    quantised_names,
     refitted_notes,
 )
 from numstab_core.engine.schemes import Scheme, activations_name, is_calibrated, parse_scheme
@@ -39,7 +40,7 @@ class SchemeOptions:
     """A scheme as it is asked for, before anything is known of the model."""
 
     scheme: Scheme
-    keep: tuple[str, ...] = ()  # patterns for the layers that stay unquantised
+    keep: tuple[str, ...] = ()  # patterns for the layers and KV caches that stay unquantised
     rest: Precision = IN_FP32  # how all that the scheme does not quantise is run
 
     @property
@@ -47,6 +48,11 @@ class SchemeOptions:
         if self.keep:
             return f"{self.scheme.title} (keep {', '.join(self.keep)})"
         return self.scheme.title
+
+    @property
+    def rounds_layers(self) -> bool:
+        """Whether it quantises any weights or inputs. If not, it is about the KV cache alone."""
+        return self.scheme.name != self.rest.format or self.scheme.activations is not None
 
 
 def candidate_of(
@@ -64,7 +70,7 @@ def candidate_of(
         if recipe != Recipe.CAST:
             raise NumstabError(f"A recipe is a way to compute in fp16 or bf16, so {scheme.name} takes none.")
         return SchemeOptions(scheme, patterns)
-    if patterns and not scheme.activations:
+    if patterns and not (scheme.activations or scheme.kv_cache):
         raise NumstabError(f"keep is for quantised layers. To keep modules out of {scheme.name}, use `numstab plan`.")
     rest = expand_recipe(recipe, scheme.name)
     return SchemeOptions(scheme, patterns, rest) if scheme.activations or scheme.kv_cache else rest
@@ -81,13 +87,33 @@ class CalibratedScheme:
     """A scheme on one model. Remedies are made by changing its fields."""
 
     asked: SchemeOptions
-    layers: list[Layer]  # those that are quantised
+    all_layers: list[Layer]  # of the model
     calibration: Calibration
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def _quantised_names(self) -> set[str]:
+        usually: dict[str, bool] = {}
+        if self.asked.rounds_layers:
+            usually |= {layer.weight: layer.part.is_usually_quantised for layer in self.all_layers}
+        if self.asked.scheme.kv_cache:
+            usually |= dict.fromkeys(self.calibration.caches, True)
+        return quantised_names(usually, self.asked.keep)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The layers that are quantised."""
+        return [layer for layer in self.all_layers if layer.weight in self._quantised_names]
+
+    @property
+    def caches(self) -> dict[str, tuple[Range, Range]]:
+        """The ranges of the keys and values that are quantised, by attention module."""
+        return {name: ranges for name, ranges in self.calibration.caches.items() if name in self._quantised_names}
 
     @property
     def precision(self) -> Precision:
-        return precision_of(self.asked.scheme, self.layers, self.calibration, self.asked.rest)
+        calibration = replace(self.calibration, caches=self.caches)
+        return precision_of(self.asked.scheme, self.layers, calibration, self.asked.rest)
 
 
 def calibrate_schemes(
@@ -112,13 +138,13 @@ def calibrate_schemes(
     results = []
     for options in asked:
         scheme = options.scheme
-        chosen = chosen_layers(layers, options.keep)
-        _check_applies(scheme, model, chosen, calibration)
-        notes = [_what_is_rounded(options, chosen, layers)]
-        notes += refitted_notes((layer, scheme.weights) for layer in chosen)
+        calibrated = CalibratedScheme(options, layers, calibration)
+        _check_applies(calibrated, model)
+        notes = [_what_is_rounded(calibrated)]
+        notes += refitted_notes((layer, scheme.weights) for layer in calibrated.layers)
         if _has_fixed_scales(scheme):
             notes.append(f"Fixed scales were calibrated on {calibrated_on}.")
-        results.append(CalibratedScheme(options, chosen, calibration, tuple(notes)))
+        results.append(replace(calibrated, notes=tuple(notes)))
     return results
 
 
@@ -126,12 +152,13 @@ def _has_fixed_scales(scheme: Scheme) -> bool:
     return is_calibrated(scheme.activations) or is_calibrated(scheme.kv_cache)
 
 
-def _check_applies(scheme: Scheme, model: TorchModel, chosen: list[Layer], calibration: Calibration) -> None:
-    if scheme.kv_cache and not calibration.caches:
+def _check_applies(calibrated: CalibratedScheme, model: TorchModel) -> None:
+    scheme = calibrated.asked.scheme
+    if scheme.kv_cache and not calibrated.calibration.caches:
         raise NumstabError("The model has no attention that would keep keys and values, so it has no KV cache.")
     if scheme.kv_cache and getattr(getattr(model.module, "config", None), "kv_lora_rank", None):
         raise NumstabError("This model caches a latent in place of keys and values, which numstab cannot round.")
-    if not chosen and not scheme.kv_cache:
+    if not calibrated.layers and not scheme.kv_cache:
         raise NumstabError(f"No linear layer, convolution or expert is left to put in {scheme.name}.")
 
 
@@ -175,9 +202,11 @@ def _keeps_a_cache(model: Any, attention: str) -> bool:
     return bool(model.can_generate()) and inside(attention, decoder)
 
 
-def _what_is_rounded(asked: SchemeOptions, chosen: list[Layer], layers: list[Layer]) -> str:
+def _what_is_rounded(calibrated: CalibratedScheme) -> str:
     """A note for the evidence, on what the scheme rounded and what it left."""
+    asked = calibrated.asked
     scheme = asked.scheme
+    chosen = calibrated.layers
     sentences = []
     if chosen and scheme.name != asked.rest.format:
         inputs = f", and their inputs to {activations_name(scheme.activations)}" if scheme.activations else ""
@@ -187,9 +216,11 @@ def _what_is_rounded(asked: SchemeOptions, chosen: list[Layer], layers: list[Lay
     elif chosen and scheme.activations:
         sentences.append(f"The inputs of {parts_text(chosen)} were rounded to {activations_name(scheme.activations)}.")
     if scheme.kv_cache:
-        sentences.append(f"Keys and values were rounded to {activations_name(scheme.kv_cache)}.")
+        spared = len(calibrated.calibration.caches) - len(calibrated.caches)
+        exception = f", except in {counted(spared, 'layer')}" if spared else ""
+        sentences.append(f"Keys and values were rounded to {activations_name(scheme.kv_cache)}{exception}.")
     if asked.rest is IN_FP32:
-        wide = sorted(set(layers) - set(chosen), key=lambda layer: layer.part.rank)
+        wide = sorted(set(calibrated.all_layers) - set(chosen), key=lambda layer: layer.part.rank)
         including = f", including {parts_text(wide)}" if wide else ""
         sentences.append(f"All else stayed in fp32{including}. Computing in fp16 or bf16 needs a separate trace.")
     return " ".join(sentences)

@@ -88,7 +88,7 @@ class LayerExplainer:
         changes: list[_Change] = []
         if is_worst:
             changes += self._wider_weights() if is_weights else [self._finer_activations(layer)]
-        if layer.weights:
+        if layer.name:  # no pattern names the model itself
             changes.append(self._layer_unquantised(layer))
         row_name = row_names(self._run.ops)[op.key]
         return HarmfulLayer(
@@ -121,8 +121,11 @@ class LayerExplainer:
         return f"{text}. Half of the error comes from {layers_for_half:,} of {counted(len(self._shares), 'layer')}."
 
     def _layer_unquantised(self, layer: LayerRecord) -> _Change:
-        words = f"Leaving it unquantised, with --keep {layer.name.removesuffix('.weight')},"
-        return words, _without_layers(self._run.precision, [layer.name])
+        """Run what `--keep` with the layer's name would. For attention, that spares its cache and its projections."""
+        pattern = layer.name.removesuffix(".weight")
+        options = self._calibrated.asked
+        kept = replace(self._calibrated, asked=replace(options, keep=(*options.keep, pattern)))
+        return f"Leaving it unquantised, with --keep {pattern},", kept.precision
 
     def _wider_weights(self) -> list[_Change]:
         """Give the worst layers' weights a wider format, or none. Empty if that is `_layer_unquantised` again."""

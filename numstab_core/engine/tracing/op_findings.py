@@ -247,7 +247,7 @@ class OpExplainer:
                     spoilt=first_wrong.site,
                     sqnr_db=first_wrong.sqnr_db,
                 )
-                yield CONCEALED_OVERFLOW.choose(case)
+                yield with_device_note(CONCEALED_OVERFLOW.choose(case), op.kernel)
 
     def _is_above_underflow(self, op: OpRecord) -> bool:
         """Whether the op's true result is in the format's normal range. If not, zero is near enough to it."""
@@ -326,6 +326,7 @@ class OpExplainer:
             later_sums=list(self._later_sums(op)),
             peak_score=self._score_made_by(op),
             epsilons=op.epsilons,
+            kernel=op.kernel,
             accumulates=op.function in op_names.RUNNING_SUMS,
             constant_names=dict(zip(op.constants, op.constant_names, strict=False)),
         )

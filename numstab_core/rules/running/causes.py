@@ -15,6 +15,7 @@ from numstab_core.numerics.summary import SumOfSquares, ValueStatistics
 from numstab_core.results.sites import Site
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import FindingText, RuleTable
+from numstab_core.rules.running.device_notes import Kernel
 from numstab_core.rules.running.ops import TracedOp
 
 NOTABLE_SHARE = 0.2  # of the error: at most five ops can have as much, so each is worth naming
@@ -49,6 +50,7 @@ class HarmfulOp(TracedOp):
     peak_score: float = 0.0  # of the fused attention whose queries or keys it makes
     constant_names: Mapping[float, str] = field(default_factory=dict)  # in a graph
     accumulates: bool = False  # term by term, in its own type
+    kernel: Kernel | None = None  # whose result it has, if a CPU's and a GPU's differ
     epsilons: Mapping[float, float] = field(default_factory=dict)  # the reference's, each with the one used here
 
     @property
@@ -173,6 +175,16 @@ def long_sum(op: HarmfulOp) -> FindingText:
         f"rounds its running total after each term, so that terms are lost once it nears {op.peak:.4g}.",
         "Accumulate in fp32, and cast the result.",
     )
+
+
+@CAUSES.rule(
+    "cancellation",
+    _output_severity,
+    when=lambda op: op.kernel is Kernel.CUDA_PARTIAL_SUMS,
+    basis="A product's partial sums are rounded only where one of them is several times the result.",
+)
+def cancelling_partial_sums(op: HarmfulOp) -> FindingText:
+    return op.words("adds up products whose partial sums are far larger than its results.", f"{op.keep_wide}.")
 
 
 def _cancelling_sums(op: HarmfulOp) -> list[LaterSum]:

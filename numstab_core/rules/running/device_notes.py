@@ -25,7 +25,7 @@ def with_device_note(finding: Finding, kernel: Kernel | None) -> Finding:
         note = "That is on a GPU, whose kernel for this op rounds more than a CPU's."
         advice = "If the model will run only on a CPU, check it with --device cpu."
     else:
-        note = f"That is on a GPU, which may hold its partial sums in {finding.format}, where they overflow or cancel."
+        note = f"That is on a GPU, which may round a product's partial sums to {finding.format}."
         switch = f"torch.backends.cuda.matmul.allow_{finding.format}_reduced_precision_reduction"
-        advice = f"To forbid such sums, set {switch} to False."
+        advice = f"Or, to forbid that rounding, set {switch} to False."
     return replace(finding, message=f"{finding.message} {note}", advice=f"{finding.advice} {advice}")
