@@ -112,7 +112,7 @@ def test_a_block_of_the_reference_is_run_again_without_the_candidate_s_switches(
         recipe,
     )
     during_the_trace = switches[switches.index(True) :]
-    assert during_the_trace[:4] == [True, False, True, False]
+    assert during_the_trace[:5].count(True) == 3  # the candidate's own calls
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])

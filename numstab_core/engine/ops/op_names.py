@@ -29,8 +29,10 @@ DIVISIONS = origins.DIVISIONS  # the rules need them too, and lie below this pac
 GROWING = names("exp exp2 expm1 sinh cosh square prod cumprod")  # finite wherever their operands are
 # An infinity in the result of one of these comes of an overflow. A negative one may also come of a mask.
 OVERFLOWING = GROWING | names("pow mul sum mean")
+# On some device, these round their total after each term.
 RUNNING_SUMS = names(
-    "cumsum logcumsumexp index_add index_put index_reduce scatter scatter_add scatter_reduce segment_reduce put addbmm"
+    "cumsum cumprod logcumsumexp prod addbmm index_add index_put index_reduce put scatter scatter_add scatter_reduce "
+    "segment_reduce"
 )
 STEPS = names("ceil floor round")
 SUMS = names("add sub rsub addcmul addcdiv lerp")
