@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
-from numstab_core.cli.model_commands import DataOption, ModelArgument, OutputKindOption, TextOption
+from numstab_core.cli.model_commands import DataOption, InputSizeOption, ModelArgument, OutputKindOption, TextOption
 from numstab_core.cli.tensor_commands import MapOption
 from numstab_core.cli.threshold_options import (
     HeadroomOption,
@@ -33,6 +33,7 @@ def diff(
     ] = None,
     data: DataOption = None,
     text: TextOption = None,
+    input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
     risky_kl: RiskyKlOption = Thresholds.risky_kl,
     unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
@@ -58,6 +59,7 @@ def diff(
             map=renames,
             itself=itself,
             data=data or None,
+            input_size=input_size,
             output_kind=output_kind,
             progress=progress,
             **thresholds,

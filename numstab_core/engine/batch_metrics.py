@@ -16,7 +16,7 @@ from numstab_core.numerics.summary import SumOfSquares
 from numstab_core.results.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, Metric, Outcome, SampleCount
 from numstab_core.results.slices import OutputSlice, SliceMeasure
 from numstab_core.results.vocabulary import Status
-from numstab_core.rules.slices import allowance, can_be_unsafe
+from numstab_core.rules.slices import allowance, unsafe_allowance
 
 _LARGEST_POWER_OF_TEN = 300  # a float overflows soon after
 
@@ -135,11 +135,9 @@ def pool_slices(batch_metrics: Sequence[BatchMetrics]) -> tuple[OutputSlice, ...
     worst = []
     for measure in SliceMeasure:
         alike = [part for part in parts if part.measure is measure]
-        examples = [part for part in alike if part.is_example]
-        for group in (alike, examples, list(filter(can_be_unsafe, alike))):
-            if group:
-                worst.append(max(group, key=lambda part: part.error))
-                worst.append(max(group, key=lambda part: part.error / allowance(part)))
+        if alike:
+            worst.append(max(alike, key=lambda part: part.error / allowance(part)))
+            worst.append(max(alike, key=lambda part: part.error / unsafe_allowance(part)))
     if len(batch_metrics) == 1:
         return tuple(worst)
     return tuple(

@@ -62,8 +62,9 @@ def is_in_adapter(module: str) -> bool:
     return any(part.startswith("lora_") for part in module.split("."))
 
 
-def is_pooler(module: str) -> bool:
-    return module.rpartition(".")[2] == "pooler"
+def is_often_unused(module: str) -> bool:
+    """Whether models often carry such a module and never call it: a pooler, or a layer that an adapter replaces."""
+    return module.rpartition(".")[2] in ("pooler", "original_module")
 
 
 def may_be_router(last_part: str) -> bool:

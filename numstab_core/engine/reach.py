@@ -38,5 +38,5 @@ def _idle_part(name: str, weights: Sequence[str], use: WeightUse) -> IdlePart:
         share=sum(use.sizes[weight] for weight in weights) / max(sum(use.sizes.values()), 1),
         matrices=len(use.matrices.intersection(weights)),
         is_expert=name_guesses.belongs_to_experts(name),
-        is_spare=name_guesses.is_pooler(name),
+        is_spare=name_guesses.is_often_unused(name),
     )

@@ -45,6 +45,7 @@ class Check:
 _CHECK_OF_KIND = {
     "unread": (CheckName.READ, CheckStatus.OPEN),
     "unmatched": (CheckName.READ, CheckStatus.OPEN),
+    "setting": (CheckName.READ, CheckStatus.OPEN),
     "rounded_reference": (CheckName.REFERENCE, CheckStatus.OPEN),
     "unreached": (CheckName.RAN, CheckStatus.OPEN),
     "exception": (CheckName.RAN, CheckStatus.FAILED),

@@ -26,14 +26,14 @@ class OutputSlice:
     measure: SliceMeasure
     error: float
     size: int  # how many values or rows of logits the error is a mean of
-    is_example: bool  # it is all that one input gives, or all that all of them give
-    is_strict: bool  # it is held to the same limits as the whole output, with no allowance for its size
     # Where it is, so that a trace can look there.
     output: str
     item: int  # of the tensors that share the output's name, as a list's do
     region: Region  # of that tensor as a table with a row for each example, or of its rows of logits
     variance: float = 1.0  # that a squared error is held against
     batch: int = 0  # by its index. For a slice that runs through all the batches, it is the worst one.
+    is_example: bool = False  # it is all that one example gives, or all that all of them give
+    is_strict: bool = False  # it gets no allowance for its size, however small that is
     is_pooled: bool = False  # it does run through several batches
     remark: str = ""  # a phrase that follows its figure
 

@@ -1,7 +1,7 @@
 """Is any part of a model's output ruined? The limits for its slices, and the sizes that engine/slices goes by.
 
 An example is held to the limits of the whole output, so that healthy data beside it cannot improve its verdict. The
-error of a smaller slice scatters more, and gets an allowance for that.
+error of a few values scatters more, and gets an allowance for that.
 """
 
 import math
@@ -32,12 +32,12 @@ SURE_STANDARD_ERRORS = 3.0
 RUN_LENGTHS = (1, 4, 16, 64, 256)  # of positions
 NEAR_TIE = 0.1  # a logit this near to zero gives a probability within 2.5% of a half, so either decision will do
 
-# Times the limit of the whole, for a single value. The allowance falls with the root of a slice's size.
-_ALLOWANCE_OF_A_VALUE = 20.0
-# The same for a row of logits. KL has a long tail: in fp16, one frame of a healthy speech model has forty times the
-# limit. A short run's mean is all that one row's, so the allowance falls with the size itself.
-_ALLOWANCE_OF_A_ROW = 80.0
-_LEAST_ALLOWANCE = 3.0  # or 5 dB. However long they are, a healthy model's rows differ by more than chance.
+# Times the risky limit of the whole, for one value or one row of logits. Errors have a long tail: in fp16, one frame of
+# a healthy speech model has forty times the limit. A short slice's mean is all that one outlier's, so the allowance
+# falls with the slice's size.
+_ALLOWANCE_OF_ONE = 80.0
+_LEAST_ALLOWANCE_INSIDE = 3.0  # or 5 dB. However long they are, the rows of a healthy example differ beyond chance.
+_UNSAFE_ALLOWANCE_OF_FEW = 10.0  # so that a few values inside an example are unsafe once their error is their spread
 _MOST_CHANGED = 0.5  # of a run of integers. Near ties change one here and there, or swap two.
 
 
@@ -45,31 +45,33 @@ def allowance(part: OutputSlice) -> float:
     """How many times the whole output's risky limit the slice may reach."""
     if part.is_strict:
         return 1.0
-    if part.measure is SliceMeasure.KL:
-        return max(_ALLOWANCE_OF_A_ROW / part.size, _LEAST_ALLOWANCE)
-    return max(_ALLOWANCE_OF_A_VALUE / math.sqrt(part.size), _LEAST_ALLOWANCE)
+    return max(_ALLOWANCE_OF_ONE / part.size, 1.0 if part.is_example else _LEAST_ALLOWANCE_INSIDE)
 
 
-def can_be_unsafe(part: OutputSlice) -> bool:
-    """A few values inside an example are at worst risky."""
-    return part.is_example or part.size >= ENOUGH_VALUES
+def unsafe_allowance(part: OutputSlice) -> float:
+    """How many times the whole output's unsafe limit the slice may reach."""
+    if part.is_example:
+        return 1.0
+    if part.measure is SliceMeasure.NOISE:
+        return 1.0 if part.size >= ENOUGH_VALUES else _UNSAFE_ALLOWANCE_OF_FEW
+    return allowance(part)
 
 
 def _limits(part: OutputSlice, thresholds: Thresholds) -> tuple[float, float]:
     """The errors above which the slice is risky and unsafe."""
     if part.measure is SliceMeasure.CHANGED:
-        return _MOST_CHANGED, _MOST_CHANGED
-    factor = allowance(part)
+        return _MOST_CHANGED, _MOST_CHANGED * unsafe_allowance(part)
     if part.measure is SliceMeasure.KL:
-        unsafe = thresholds.unsafe_kl * (1 if part.is_example else factor)
-        return min(thresholds.risky_kl * factor, unsafe), unsafe
-    unsafe = 10 ** (-thresholds.unsafe_sqnr_db / 10)
-    return min(10 ** (-thresholds.risky_sqnr_db / 10) * factor, unsafe), unsafe
+        risky, unsafe = thresholds.risky_kl, thresholds.unsafe_kl
+    else:
+        risky, unsafe = 10 ** (-thresholds.risky_sqnr_db / 10), 10 ** (-thresholds.unsafe_sqnr_db / 10)
+    unsafe *= unsafe_allowance(part)
+    return min(risky * allowance(part), unsafe), unsafe
 
 
 def slice_severity(part: OutputSlice, thresholds: Thresholds) -> Severity:
     risky, unsafe = _limits(part, thresholds)
-    if part.error > unsafe and can_be_unsafe(part):
+    if part.error > unsafe:
         return Severity.UNSAFE
     return Severity.RISKY if part.error > risky else Severity.INFO
 

@@ -41,14 +41,15 @@ def diff(
     map: Mapping[str, str] | Iterable[str] | None = None,
     itself: str | None = None,
     data: DataPath | Sequence[DataPath] | None = None,
+    input_size: int | None = None,
     output_kind: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
 ) -> Run:
     """Run two models on the same inputs, and name each module of the candidate that computes something else.
 
-    `reference` and `inputs` are as for `trace`. `candidate` is such a model too, or a quantised checkpoint. It runs in
-    its own types, or in `format`. `map` replaces parts of either side's module names. Without a candidate, `itself`
+    `reference` and its inputs are as for `trace`. `candidate` is such a model too, or a quantised checkpoint. It runs
+    in its own types, or in `format`. `map` replaces parts of either side's module names. Without a candidate, `itself`
     runs the reference with another "attention" kernel, "batched" with padding, or "cached". A candidate from files
     runs with its own tokenizer, chat template, processor and pooling.
     Either side may be an .onnx file. `thresholds` are those that `trace` takes.
@@ -59,7 +60,7 @@ def diff(
     candidate_format = check_diff_options(candidate is not None, itself, format)
     renames = parse_map(map)
     limits = with_changes(Thresholds(), thresholds)
-    input_options = InputOptions(inputs, data=data)
+    input_options = InputOptions(inputs, data=data, input_size=input_size)
     model = open_model(ModelSource.of(reference), input_options, OutputOptions(output_kind), DIFF_RUN_OPTIONS, progress)
     other = None if candidate is None else open_candidate(ModelSource.of(candidate), model, progress)
     return diff_pair(pair_up(model, other, itself, candidate_format), renames, limits, progress)
@@ -96,6 +97,8 @@ def _most_telling_batch(pair: ModelPair, judgement: Judgement) -> int:
     sizes = [pair.model.task.size_of(batch) for batch in pair.model.batches]
     if pair.mode is run_cached and judgement.output_severity is Severity.INFO:
         return sizes.index(max(sizes))
+    if judgement.output.hidden_slice:
+        return judgement.output.hidden_slice.batch
     harms = judgement.evaluation.harms()
     return max(range(len(harms)), key=lambda index: (harms[index], sizes[index]))
 

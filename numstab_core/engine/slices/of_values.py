@@ -111,8 +111,6 @@ def _slice(
         measure=SliceMeasure.NOISE,
         error=float(error),
         size=max(int(size), 1),
-        is_example=False,
-        is_strict=False,
         output=place.output,
         item=place.item,
         region=region,
@@ -157,6 +155,7 @@ def _worst_rows(place: TensorPlace, values: Floats, noise: Floats, counted: NDAr
 
 
 def _worst_examples(tensors: Sequence[MeasuredTensor]) -> Iterator[OutputSlice]:
+    """The worst examples, and all of them as a whole."""
     examples = joined([tensor.examples for tensor in tensors])
     spreads = Spreads(examples)
     variances = spreads.of_examples()
@@ -168,7 +167,15 @@ def _worst_examples(tensors: Sequence[MeasuredTensor]) -> Iterator[OutputSlice]:
         tensor = tensors[number]
         region = (index - int(starts[number]),)
         example = _slice("example", tensor.place, region, errors[index], variances[index], sizes[index], tensor.batch)
-        yield replace(example, is_example=True, is_strict=bool(spreads.is_telling[index]))
+        yield replace(example, is_example=True)
+
+    whole = merged(examples, np.zeros(len(errors), np.int64))
+    variance = Spreads(whole).of_examples()
+    tensor = tensors[int(np.searchsorted(starts, examples.noise.argmax(), "right")) - 1]
+    if whole.nonzero[0] >= limits.ENOUGH_VALUES:
+        error = relative(whole.mean_noise, variance)[0]
+        part = _slice("whole of", tensor.place, (), error, variance[0], whole.size[0], tensor.batch)
+        yield replace(part, is_example=True, is_pooled=len(tensors) > 1)
 
 
 def _worst_along(tensors: Sequence[MeasuredTensor], axis: int) -> Iterator[OutputSlice]:
@@ -187,16 +194,13 @@ def _worst_along(tensors: Sequence[MeasuredTensor], axis: int) -> Iterator[Outpu
     variances = Spreads(columns).of_columns()
     errors = relative(columns.mean_noise, variances)
     dimensions = len(tensors[0].shape)
-    is_whole = max(lengths) == 1
     noun = "column" if axis == dimensions - 1 else "slice"
-    for index in _worst_indices(errors, columns.nonzero):
+    for index in _worst_indices(errors, columns.nonzero) if len(errors) > 1 else ():  # a lone one is the whole
         tensor = tensors[tensor_of_piece[np.where(index_of_piece == index, pieces.noise, -1).argmax()]]
         region = tuple(index if other == axis else _ALL for other in range(dimensions))
         size = columns.nonzero[index]
         column = _slice(noun, tensor.place, region, errors[index], variances[index], size, tensor.batch)
-        if is_whole:
-            column = replace(column, name=f"whole of {tensor.place.name}")
-        yield replace(column, is_strict=is_whole and size >= limits.ENOUGH_VALUES, is_pooled=len(tensors) > 1)
+        yield replace(column, is_pooled=len(tensors) > 1)
 
     distances = np.concatenate([part.worst_value for part in sums]) - columns.mean[index_of_piece]
     value_variances = np.maximum(variances[index_of_piece], np.square(distances))

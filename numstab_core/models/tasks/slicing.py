@@ -54,7 +54,7 @@ class Slicer:
             stop = start + int(lengths.sum())
             self.slices += worst_kl_slices(place, kl[start:stop], lengths, are_surely_logits=not guessed)
             start = stop
-            if not softmax:
+            if not softmax and not guessed:
                 flipped = ((reference > 0) != (candidate > 0)) & (reference.abs() > NEAR_TIE)
                 positive = (reference > 0) | flipped
                 self.decisions = (self.decisions[0] + int(flipped.sum()), self.decisions[1] + int(positive.sum()))

@@ -155,7 +155,7 @@ def _compare_headline(run: Run) -> str:
     by_kind = {
         "nan": f"Both hold NaN, first in {worst.name}.",
         "inf": f"Both are infinite, first in {worst.name}.",
-        "output": f"No tensor adds error by itself, but the last, {worst.name}, is too far off.",
+        "output": f"No tensor adds error by itself, but {worst.name} is too far off.",
     }
     return f"{by_kind.get(worst.kind, worst.message)} {divergence}".strip()
 

@@ -220,7 +220,7 @@ def test_a_long_cumsum_stalls_as_in_real_fp16(tmp_path, settings):
     expected = sqnr(evaluated(path, inputs)[0], evaluated(half, inputs)[0])
     run = ns.trace(path, inputs, output_kind="values")
     assert run.details["output"]["sqnr_db"] == pytest.approx(expected, abs=0.01)
-    assert (run.verdict, run.findings[0].module) == ("risky" if expected > 10 else "unsafe", "y")
+    assert (run.verdict, run.findings[0].module) == ("unsafe", "y")  # where it has stalled, nothing is left
 
 
 @pytest.mark.parametrize(("op", "shape"), [("ScatterElements", (9000,)), ("ScatterND", (9000, 1))])

@@ -92,7 +92,7 @@ def test_findings_and_shares_agree_with_a_whole_model_run(case, format, recipe, 
         in_mode(monkeypatch, whole)
         runs.append(ns.trace(model, inputs, format, recipe))
     assert {block.dropped for block in recordings[0].blocks} == {case != "a block with state"}
-    assert not recordings[1].blocks
+    assert not recordings[-1].blocks
     found, expected = ([(f.kind, f.name) for f in run.findings] for run in runs)
     assert (runs[0].verdict, found) == (runs[1].verdict, expected)
     assert runs[0].table["share"].sum() == pytest.approx(1)
@@ -156,7 +156,7 @@ def test_an_experiment_starts_at_the_block_of_its_op():
     run = ns.trace(model, torch.randn(8, 16), "bf16")
     assert run.table.query("share_basis == 'measured'")["name"].tolist() == ["3.0.linear"]
     whole = [0, 1, 2, 3]
-    assert calls == [*whole * 2, 3, *whole * 2]  # the reference, the candidate, the experiment, and two remedies
+    assert calls == [*whole * 2, 3, *whole * 3]  # the reference, the candidate, the experiment, and three remedies
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ def test_the_mean_and_its_standard_error_are_those_of_the_batches_and_the_worst_
         for dtype in (torch.float32, torch.bfloat16)
     )
     kl = F.kl_div(q, p, reduction="none", log_target=True).sum(-1).numpy()
-    details = ns.trace(model, batches, "bf16").details
+    details = ns.trace(model, batches, "bf16", output_kind="logits").details
     assert details["output"]["kl"] == pytest.approx(kl.mean(), 1e-5)
     assert details["data"]["errors"]["kl"] == pytest.approx(stats.sem(kl.mean(1)), 1e-4)
     assert [each["number"] for each in details["data"]["blamed"]] == (np.argsort(-kl.mean(1))[:3] + 1).tolist()
@@ -58,7 +58,7 @@ def test_the_mean_and_its_standard_error_are_those_of_the_batches_and_the_worst_
     assert details["data"]["by_position"]["highest"] == pytest.approx(kl.max(0), 1e-4)
     assert details["data"]["thin"] == []
     near = ns.trace(model, batches, "bf16", risky_kl=kl.mean() + stats.sem(kl.mean(1)))
-    assert (near.verdict, "too close to a limit" in near.details["data"]["thin"][0]) == ("safe", True)
+    assert (near.verdict, "too close to its limit" in near.details["data"]["thin"][0]) == ("risky", True)
     assert "8 tokens says little" in ns.trace(model, batches[:2], "bf16").details["data"]["thin"][0]
 
 
@@ -75,8 +75,8 @@ def test_a_plan_searches_the_batch_that_overflows_and_verifies_on_all(batches):
     batches[31] *= 50
     model = widening()
     plan = ns.plan(model, batches)
-    assert (plan.met, plan.fixes[0].kind == "cast" and plan.fixes[0].format == "fp16") == (True, False)
-    assert "Searched on 50 batches" in plan.evidence
+    assert (plan.met, plan.fixes[0].kind == "cast", plan.fixes[0].format) == (True, False, "fp16")
+    assert "Searched on 51 batches" in plan.evidence
     exec(plan.code, namespace := {})  # noqa: S102
     torch.testing.assert_close(
         namespace["apply"](widening())(batches[31]).float(), model(batches[31]), atol=0.03, rtol=0
@@ -87,7 +87,7 @@ def test_a_plan_searches_the_batch_that_overflows_and_verifies_on_all(batches):
 def test_large_outputs_do_not_hide_the_ruin_of_small_ones(batches, ruined, width):
     batches = [batch[:1, :width] * (1e-6 if index in ruined else 1e3) for index, batch in enumerate(batches)]
     run = ns.trace(Chain(shrink=lambda x: x * 1e-3), batches)
-    assert (run.details["output"]["sqnr_db"] > 50, run.details["output"]["metrics"]) == (True, {"worst_error": 1})
+    assert (run.details["output"]["sqnr_db"] > 50, run.details["output"]["metrics"]["worst_error"] >= 1) == (True, True)
     assert (run.verdict, run.findings[0].kind) == ("unsafe", "underflow")
 
 

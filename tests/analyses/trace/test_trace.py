@@ -74,7 +74,7 @@ def test_kl_and_top1_are_torchs_over_unpadded_tokens_of_every_batch():
     batches = [{"x": torch.randn(3, 7, 40) + 30, "attention_mask": (torch.rand(3, 7) > 0.3).long()} for _ in range(2)]
     x = torch.cat([batch["x"][batch["attention_mask"].bool()] for batch in batches])
     p, q = (x * 3).double().log_softmax(-1), (x.bfloat16() * 3).double().log_softmax(-1)
-    run = ns.trace(Head(), batches, "bf16")
+    run = ns.trace(Head(), batches, "bf16", output_kind="logits")
     assert run.details["output"] == pytest.approx(
         {
             "kl": float(F.kl_div(q, p, reduction="batchmean", log_target=True)),

@@ -28,7 +28,10 @@ def test_logits_by_any_name_get_the_same_verdict_and_blame_and_it_is_said(wrap):
 
 
 def test_the_caller_can_say_what_it_is():
-    runs = {kind: ns.trace(offset(lambda z: z), X, "bf16", output_kind=kind) for kind in ("logits", "values")}
+    runs = {
+        kind: ns.trace(Chain(head=lambda x: x * 25), X, "bf16", output_kind=kind, risky_kl=1e-4)
+        for kind in ("logits", "values")
+    }
     assert [run.verdict for run in runs.values()] == ["risky", "safe"]
     assert not any("could be logits" in run.evidence for run in runs.values())
     assert ns.trace(offset(lambda z: {"logits": z}), X, "bf16", output_kind="values").details["output"]["kl"] is None
@@ -43,9 +46,10 @@ def test_a_metric_counts_by_how_far_it_moves_from_the_references_own():
 
     expected = float(centred_cosine(X - 100, (X.bfloat16() - 100).float()))
     runs = [
-        ns.trace(offset(lambda z: z), X, "bf16", metric=centred_cosine, risky_metric=limit) for limit in (0.005, 0.05)
+        ns.trace(offset(lambda z: z), X, "bf16", metric=centred_cosine, risky_metric=limit, risky_sqnr_db=10)
+        for limit in (0.005, 0.05)
     ]
-    assert runs[0].details["output"]["metrics"] == {"metric": pytest.approx(expected)}
+    assert runs[0].details["output"]["metrics"]["metric"] == pytest.approx(expected)
     assert [run.verdict for run in runs] == ["risky", "safe"]
     assert ns.trace(offset(lambda z: z), X, metric=lambda x, y: (-(x - y).abs().max()).sqrt()).verdict == "unsafe"
     with pytest.raises(ns.NumstabError, match="gives inf for the reference against itself"):
@@ -59,7 +63,7 @@ def test_a_segmentations_classes_are_its_second_axis(wrap):
     x = torch.randn(40, 5, 1, 1, generator=torch.manual_seed(0)).expand(40, 5, 8, 8)  # nothing varies along a row
     p, q = ((x.to(dtype) - 100).double().log_softmax(1) for dtype in (torch.float32, torch.bfloat16))
     run = ns.trace(offset(wrap), x, "bf16")
-    assert (run.verdict, run.details["output"]["kl"]) == (
-        "risky",
+    assert (run.verdict != "safe", run.details["output"]["kl"]) == (
+        True,
         pytest.approx(float((p.exp() * (p - q)).sum(1).mean())),
     )

@@ -156,7 +156,7 @@ def test_one_example_s_indices_are_not_diluted():
     x[17] += 8000
     run = ns.trace(Chain(head=lambda x: (x[:1], x.argmax(-1))), x)
     assert (run.verdict, run.details["output"]["metrics"]["changed_whole_numbers"] < 0.01) == ("unsafe", True)
-    assert "output.1[17, " in slice_in(run)
+    assert "example output.1[17]" in slice_in(run)
 
 
 def test_labels_count_however_deep_they_lie():

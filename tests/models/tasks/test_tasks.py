@@ -132,7 +132,7 @@ def test_a_rerankers_scores_that_collapse_are_not_safe_at_any_sqnr_and_a_plan_me
     run, output = output_of(folder, data)
     expected = [1 - signs.count(-1) / len(signs), signs.count(0) / len(signs), len(set(y)), 50]
     assert list(output["metrics"].values())[:4] == pytest.approx(expected)
-    assert (output["sqnr_db"] > 45, run.verdict, ns.trace(folder, data=data).verdict) == (True, "risky", "safe")
+    assert (output["sqnr_db"] > 45, run.verdict, run.checks[-1].status) == (True, "unsafe", "failed")
     plan = ns.plan(folder, format="bf16", data=data)
     cast = next(fix for fix in plan.fixes if (fix.kind, fix.format) == ("cast", "bf16"))
     assert (plan.met, cast.met, "now equal" in str(cast.searched)) == (True, False, True)
@@ -226,5 +226,6 @@ def test_detection_matches_boxes_and_counts_the_lost_and_the_new(tmp_path):
     (kept, boxes), (known, shown) = overlaps(*wide), overlaps(*wide[::-1])
     run, output = output_of(folder, tmp_path / "noise.png")
     expected = {"boxes": boxes, "lost_boxes": 1 - len(kept) / boxes, "new_boxes": 1 - len(known) / shown}
-    assert output["metrics"] == pytest.approx(expected | {"box_iou": kept.mean()}, abs=0.05)
+    expected["box_iou"] = kept.mean()
+    assert {name: output["metrics"][name] for name in expected} == pytest.approx(expected, abs=0.05)
     assert (expected["lost_boxes"] > 0.05, run.verdict != "safe") == (True, True)
