@@ -47,7 +47,7 @@ if len(run.table):  # an export and its torch model are compared at their output
     st.caption(caption)
 
 verdict_cards.findings(run)
-verdict_cards.checks(run.judged_checks)
+verdict_cards.checks(run.checks)
 unmatched = details.unmatched
 if unmatched:
     with st.expander(counted(len(unmatched), "unmatched name"), expanded=details.output is None):

@@ -135,9 +135,9 @@ def _findings(run: Run) -> Iterator[str]:
 
 
 def _checks(run: Run) -> Iterator[str]:
-    if run.judged_checks:
+    if run.checks:
         yield _element("h2", "Checks")
-        lines = (_element("li", f"{check.name}: {check.status}. {check.text}") for check in run.judged_checks)
+        lines = (_element("li", f"{check.name}: {check.status}. {check.text}") for check in run.checks)
         yield f"<ul>{''.join(lines)}</ul>"
 
 

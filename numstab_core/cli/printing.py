@@ -109,6 +109,7 @@ def print_scan(run: Run) -> None:
     print_table(("format", "verdict", "unsafe", "risky", "lowest SQNR", "before", "after"), rows, text_columns=2)
     _print_bits_lost(run)
     print_findings(run.findings)
+    print_checks(run.checks)
     print_evidence(run)
 
 
@@ -139,7 +140,7 @@ def print_compare(run: Run) -> None:
     if len(run.table):
         _print_worst_pairs(run)
     print_findings(run.findings)
-    print_checks(run.judged_checks)
+    print_checks(run.checks)
     print_evidence(run)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import msgspec
 import pandas as pd
 
+from numstab_core.results.checks import Check
 from numstab_core.results.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Outcome
 from numstab_core.results.vocabulary import Recipe, RunKind, Status
 
@@ -95,6 +96,7 @@ class CompareDetails(Details, frozen=True):
     order_inferred: bool = False
     output: OutputScore | None = None  # if two models were run
     made_up: bool = False  # whether those models' inputs were made up
+    checks: list[Check] = []  # the judge's, if two models were run
 
 
 class ScanDetails(Details, frozen=True):
@@ -204,6 +206,7 @@ class TraceDetails(Details, frozen=True):
     data: DataDetails | None = None
     scheme: SchemeDetails | None = None
     onnx: bool = False  # whether the model is an ONNX graph
+    checks: list[Check] = []
 
 
 class TrackerDetails(Details, frozen=True):

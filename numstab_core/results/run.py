@@ -65,7 +65,6 @@ class Run:
     thresholds: Thresholds = field(default_factory=Thresholds)
     details: dict[str, Any] = field(default_factory=dict)  # particular to `kind`; results/details.py has the types
     coverage: Coverage = field(default_factory=Coverage)
-    judged_checks: tuple[Check, ...] = ()  # the judge's, in a trace or a diff
 
     def __post_init__(self) -> None:
         RunKind.store(self, "kind")
@@ -87,8 +86,8 @@ class Run:
 
         Those of stored values follow from the findings, since their formats and thresholds can be changed afterwards.
         """
-        if "output" in self.details:
-            return self.judged_checks
+        if "output" in self.details:  # a trace or a diff, whose checks are the judge's
+            return checks_in(self.details)
         return checks_of_values(self.findings, self.coverage.measured, list(self.details.get("outputs", ())))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -121,7 +120,6 @@ def conclusions(run: Run) -> dict[str, Any]:
         "kind": run.kind,
         "source": run.source,
         "verdicts": run.verdicts,
-        "checks": [vars(check) for check in run.checks],
         "evidence": run.evidence,
         "coverage": vars(run.coverage),
         "thresholds": vars(run.thresholds),
@@ -155,7 +153,6 @@ def from_content(content: container.Content) -> Run:
         thresholds=Thresholds(**header["thresholds"]),
         details=dict(header["details"]),
         coverage=coverage,
-        judged_checks=checks_in(header),
     )
     DETAILS[run.kind].of(run)  # raises if they are not of their types
     if {*table["verdict"].unique()} - {*Verdict}:

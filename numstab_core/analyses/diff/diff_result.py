@@ -65,6 +65,7 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
         unmatched=list(explanation.unmatched),
         output=OutputScore.of(outcome),
         made_up=model.has_made_up_inputs,
+        checks=list(held_against(judgement.checks, [*own_findings, *unknown_findings(explanation.unread)])),
     )
     run = Run(
         kind=RunKind.COMPARE,
@@ -76,7 +77,6 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
         skipped=tuple(dict.fromkeys((*judgement.unread, *explanation.unread))),
         thresholds=judgement.output.thresholds,
         details=details.as_dict(),
-        judged_checks=held_against(judgement.checks, [*own_findings, *unknown_findings(explanation.unread)]),
     )
     return with_coverage(run)
 

@@ -62,6 +62,7 @@ def trace_result(
         data=data_details(model, judgement, traced.batch_indices),
         scheme=_scheme_details(scheme, traced.blame) if scheme else None,
         onnx=reference.is_graph,
+        checks=list(judgement.checks),
     )
     reference_format = traced.baseline.model.reference_format
     run = Run(
@@ -76,7 +77,6 @@ def trace_result(
         skipped=judgement.unread,
         thresholds=thresholds,
         details=details.as_dict(),
-        judged_checks=judgement.checks,
     )
     return with_coverage(run)
 

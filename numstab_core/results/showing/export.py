@@ -35,7 +35,8 @@ def strict_json(value: Any) -> str:
 
 def to_json(run: Run) -> str:
     """Write a Run as the JSON that `--json` prints."""
-    return strict_json({"verdict": run.verdict} | conclusions(run) | run.details | presentation(run).json_rows(run))
+    opening = {"verdict": run.verdict, "checks": [vars(check) for check in run.checks]}
+    return strict_json(opening | conclusions(run) | run.details | presentation(run).json_rows(run))
 
 
 def as_text_cells(table: pd.DataFrame) -> pd.DataFrame:
