@@ -7,7 +7,6 @@ import re
 
 from numstab_core.results.vocabulary import OpType
 
-SMALLEST_VOCABULARY = 10_000  # a head this wide is taken to predict tokens
 EPSILON_ATTRIBUTES = ("eps", "variance_epsilon", "epsilon")  # where a norm holds its epsilon
 
 _HEADS = ("lm_head", "head", "classifier")

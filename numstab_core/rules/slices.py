@@ -18,7 +18,7 @@ ENOUGH_VALUES = 16
 MANY_SLICES = 32
 # A column this many times smaller than the typical one has a unit of its own, even if it has only a few values.
 OTHER_UNIT = 100.0
-FEWEST_FOR_A_UNIT = 4
+FEWEST_IN_A_COLUMN = 4  # two or three inputs may happen to be alike, so their differences are no signal yet
 # Of an example's largest value: eight steps of fp32. A smaller error is one that the reference could have made too.
 NEGLIGIBLE_ERROR = 2.0**-20
 # Of a slice's level. A smaller spread is fp32's own rounding, so the slice never varies.

@@ -143,7 +143,7 @@ def level_may_hide_error(role: Any, op_type: Any, count: Any) -> Any:
 
 def is_flattened(spread: Any, rms_error: Any) -> Any:
     """Whether the error is a third or more of the values' variation about their mean."""
-    return spread < 10 ** (RUINED_DB / 20) * rms_error
+    return spread / 10 ** (RUINED_DB / 20) < rms_error
 
 
 def flattened_text(mean: float, rms_error: float, format: str) -> FindingText:

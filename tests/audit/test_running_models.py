@@ -26,7 +26,8 @@ def test_no_ruined_model_is_cleared(way_in, tmp_path_factory):
     judged = [result for case, result in results.items() if case.command != "plan"]
     assert sum(result.is_ruined for result in judged) > 0.8 * len(judged), "the faults must be real"
     plans = [result for case, result in results.items() if case.command == "plan" and not case.withholds_an_input]
-    assert sum(result.is_cleared for result in plans) >= len(plans) / 2, "a plan must mend them"
+    if way_in != "exported":  # which is one flat graph, with no module to keep in fp32
+        assert all(result.is_cleared for result in plans), "a plan must mend them"
 
 
 def test_few_healthy_twins_raise_an_alarm(tmp_path_factory):

@@ -13,6 +13,7 @@ import numstab_core as ns
 from numstab_core.backends.torch import recording
 from numstab_core.backends.torch.interception import watching
 from numstab_core.backends.torch.interception.attention_dropout import UnfusedAttentionDropout
+from numstab_core.backends.torch.interception.weight_usage import WeightUsage
 from numstab_core.backends.torch.isolation import tf32_set
 from numstab_core.backends.torch.own_types import typed_copy
 from numstab_core.backends.torch.workload import private_model
@@ -136,7 +137,7 @@ def test_only_attention_with_dropout_is_unfused_for_a_gpu(dropout):
 def test_the_work_of_grouped_queries_is_counted_without_torch_s_counter(monkeypatch):
     monkeypatch.setattr(watching, "FlopCounterMode", None)
     queries, keys = torch.randn(1, 4, 6, 8).half(), torch.randn(1, 2, 5, 8).half()
-    watcher = watching.PeakWatcher(expand_recipe("cast", "fp16"), torch.device("cpu"))
+    watcher = watching.PeakWatcher(expand_recipe("cast", "fp16"), torch.device("cpu"), WeightUsage(nn.Identity()))
     with watcher.watching(nn.Identity()):
         nn.functional.scaled_dot_product_attention(queries, keys, keys, enable_gqa=True)
     assert watcher.work.total() == 2 * (2 * 4 * 6 * 5 * 8)

@@ -133,7 +133,7 @@ def steps(noise, count=8):
 def test_error_that_only_builds_up_is_no_fault_until_the_last_output_is_too_far_off():
     mild, far = (ns.compare(*steps(lambda n: 3e-3 * 2.0**n, count), format="bf16") for count in (4, 7))
     assert (mild.verdict, far.verdict, far.details["first_divergence"]) == ("safe", "risky", None)
-    assert "the last, step.6, is too far off" in headline(far)
+    assert "step.6 is too far off" in headline(far)
 
 
 def test_the_headline_leads_with_a_shared_nan_or_another_shape():

@@ -61,11 +61,12 @@ class Spreads:
     little, what is typical of its kind takes its place.
     """
 
-    def __init__(self, moments: Moments) -> None:
+    def __init__(self, moments: Moments, fewest_values: int = 2) -> None:
+        """A slice with under `fewest_values` counts as one that never varies."""
         self._moments = moments
         variance = moments.scatter / np.maximum(moments.size, 1)
         self._mean_square = variance + np.square(moments.mean)
-        self._varies = variance > limits.NEGLIGIBLE_SPREAD**2 * self._mean_square
+        self._varies = (variance > limits.NEGLIGIBLE_SPREAD**2 * self._mean_square) & (moments.size >= fewest_values)
         self._own = np.where(self._varies, variance, self._mean_square)
         self.is_telling = self._varies & (moments.nonzero >= limits.ENOUGH_VALUES)
         # Slices that vary are the measure of their kind, if there are any.
@@ -88,7 +89,7 @@ class Spreads:
     def of_columns(self) -> Floats:
         """As `of_parts`, but a short column that is far smaller than the others has a unit of its own."""
         moments = self._moments
-        is_dense = (moments.nonzero == moments.size) & (moments.size >= limits.FEWEST_FOR_A_UNIT)
+        is_dense = moments.nonzero == moments.size
         is_small = self._mean_square * limits.OTHER_UNIT**2 < self._typical
         has_own_unit = self._varies & ~self.is_telling & is_dense & is_small
         return np.where(has_own_unit, self._mean_square, self.of_parts())

@@ -191,7 +191,7 @@ def _worst_along(tensors: Sequence[MeasuredTensor], axis: int) -> Iterator[Outpu
     tensor_of_piece = np.repeat(np.arange(len(tensors)), lengths)
     pieces = joined([part.moments for part in sums])
     columns = merged(pieces, index_of_piece)
-    variances = Spreads(columns).of_columns()
+    variances = Spreads(columns, limits.FEWEST_IN_A_COLUMN).of_columns()
     errors = relative(columns.mean_noise, variances)
     dimensions = len(tensors[0].shape)
     noun = "column" if axis == dimensions - 1 else "slice"

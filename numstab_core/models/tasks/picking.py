@@ -13,7 +13,6 @@ from numstab_core.backends.torch.tree import attributes_of, is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine import name_guesses
 from numstab_core.engine.executable import Outputs
-from numstab_core.engine.name_guesses import SMALLEST_VOCABULARY
 from numstab_core.numerics.masks import could_be_fill
 
 NamedTensors = list[tuple[str, Tensor]]  # each tensor with the name of the output that it is part of
@@ -24,6 +23,7 @@ _LARGEST_EXACT_IN_BF16 = 256  # bf16 holds every integer up to this
 _LARGEST_INDEX = 2**20  # far beyond this any float is whole, so being whole says nothing
 _FEWEST_CLASSES_IN_A_VECTOR = 1000  # as ImageNet has. A shorter vector is more likely a score for each example.
 _WIDEST_SPREAD_OF_LOGITS = 30  # within a row. Beyond it, a softmax would give nothing but zeros and a one.
+_SMALLEST_VOCABULARY = 256  # that of bytes
 _SAMPLED_ROWS = 64  # to tell that spread
 _COLOUR_CHANNELS = (3, 4)
 _LARGEST_ASPECT_RATIO = 8  # of a picture. A vocabulary is usually more times longer than a text.
@@ -195,12 +195,11 @@ def could_be_logits(name: str, value: Tensor) -> bool:
 
 def predicts_tokens(value: Tensor, batch: Batch) -> bool:
     """Whether the output has a score for each word of a vocabulary, at each token of the batch."""
-    if value.dim() < 2 or value.shape[-1] < SMALLEST_VOCABULARY:
+    if positions_of(value, batch) is None or value.shape[-1] < _SMALLEST_VOCABULARY:
         return False
-    ids = (tensor for tensor in tensors_in(batch) if tensor.dim() == 2 and not tensor.is_floating_point())
-    return positions_of(value, batch) is not None and any(
-        value.dim() == 2 or tensor.shape == value.shape[:-1] for tensor in ids if tensor.shape[1] > 1
-    )
+    ids = [tensor for tensor in tensors_in(batch) if tensor.dim() == 2 and not tensor.is_floating_point()]
+    has_a_row_for_each = any(value.dim() == 2 or tensor.shape == value.shape[:-1] for tensor in ids)
+    return has_a_row_for_each and all(bool((tensor < value.shape[-1]).all()) for tensor in ids)
 
 
 def example_lengths(logits: Tensor, batch: Batch) -> NDArray[np.int64]:

@@ -30,7 +30,7 @@ from numstab_core.models.tasks.picking import (
 from numstab_core.models.tasks.slicing import Slicer, TensorPairs, comparable_arrays
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
-from numstab_core.numerics.masks import fill_of, is_finite_or_masked
+from numstab_core.numerics.masks import is_finite_or_masked
 from numstab_core.results.outcome import SampleCount
 from numstab_core.results.vocabulary import Status
 
@@ -173,15 +173,16 @@ class _BatchScorer:
         slicer = Slicer(self._batch)
         for name in dict.fromkeys(name for name, _ in picked):
             pairs = list(zip(tensors_named(self.picked, name), tensors_named(picked, name), strict=True))
-            are_logits = name in self.known_logits
+            by_kl_alone = name in self.known_logits
+            are_logits = name in self.spec.names and not self.spec.guessed
             # The harm to logits is their KL. Their difference is needed only to see whether the masks agree.
-            if for_metrics or not are_logits or _either_masks(pairs):
+            if for_metrics or not by_kl_alone or _either_masks(pairs):
                 differences[name] = sum((_difference(*pair, are_logits) for pair in pairs), Difference())
                 if differences[name].mismatched:  # by now, only a -inf on one side can be a mismatch
                     reference_masks = any(reference.isneginf().any() for reference, _ in pairs)
                     return BatchMetrics(Status.OTHER_MASK if reference_masks else Status.NOT_FINITE, self.extent)
-            if for_metrics and not are_logits:
-                slicer.add_values(name, pairs)
+            if for_metrics and not by_kl_alone:
+                slicer.add_values(name, pairs, are_logits)
             if name in self.spec.names:
                 choices[name] = self._choices(pairs)
                 if for_metrics:
@@ -292,12 +293,8 @@ def _losses_are_finite(output: Any) -> bool:
 
 def _difference(reference: Tensor, candidate: Tensor, are_logits: bool) -> Difference:
     """The difference of two tensors, without the elements that both fill with a mask's value."""
-    expected, actual, masked = comparable_arrays(reference, candidate)
-    if masked is None:
-        return difference(expected, actual, FP32)
-    if are_logits:  # KL says how much a choice matters that only the reference masks
-        masked = masked | fill_of(expected)
-    return difference(expected, actual, FP32, ~masked)
+    expected, actual, masked = comparable_arrays(reference, candidate, are_logits)
+    return difference(expected, actual, FP32, None if masked is None else ~masked)
 
 
 def _norm(value: Tensor) -> float:

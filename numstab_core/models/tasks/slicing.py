@@ -14,7 +14,7 @@ from numstab_core.engine.slices.of_values import MeasuredTensor, TensorPlace, me
 from numstab_core.models.tasks.picking import NamedTensors, example_lengths
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32
-from numstab_core.numerics.masks import shared_fill
+from numstab_core.numerics.masks import fill_of, shared_fill
 from numstab_core.numerics.rounding import widen
 from numstab_core.results.slices import OutputSlice, tensor_name
 from numstab_core.rules.slices import NEAR_TIE
@@ -23,12 +23,15 @@ TensorPairs = list[tuple[Tensor, Tensor]]  # the reference's and the candidate's
 
 
 def comparable_arrays(
-    reference: Tensor, candidate: Tensor
+    reference: Tensor, candidate: Tensor, are_logits: bool
 ) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.bool_] | None]:
     """Both tensors as arrays of the reference's type, and the elements that both fill with a mask's value, if any."""
     expected = widen(as_array(reference))
     actual = as_array(candidate.to(reference.dtype))
-    return expected, actual, shared_fill(expected, actual, (FP32, format_of_dtype(candidate.dtype)))
+    masked = shared_fill(expected, actual, (FP32, format_of_dtype(candidate.dtype)))
+    if are_logits and masked is not None:  # KL says how much a choice matters that only the reference masks
+        masked = masked | fill_of(expected)
+    return expected, actual, masked
 
 
 class Slicer:
@@ -40,9 +43,9 @@ class Slicer:
         self.decisions = (0, 0)  # how many have flipped, and how many are yes on either side
         self._batch = batch
 
-    def add_values(self, output: str, pairs: TensorPairs) -> None:
+    def add_values(self, output: str, pairs: TensorPairs, are_logits: bool) -> None:
         for place, (reference, candidate) in zip(_places(output, pairs), pairs, strict=True):
-            self.tensors.append(measure_tensor(place, *comparable_arrays(reference, candidate)))
+            self.tensors.append(measure_tensor(place, *comparable_arrays(reference, candidate, are_logits)))
 
     def add_logits(
         self, output: str, pairs: TensorPairs, kl: NDArray[np.float64], softmax: bool, guessed: bool

@@ -85,7 +85,10 @@ def test_kl_and_top1_are_torchs_over_unpadded_tokens_of_every_batch():
     )
     assert f"{len(x)} tokens" in run.evidence
     assert "on CPU" in run.evidence
-    assert (run.verdict, ns.trace(Head(), batches, "bf16", risky_kl=0.09).verdict) == ("risky", "safe")
+    assert (run.verdict, ns.trace(Head(), batches, "bf16", output_kind="logits", risky_kl=0.09).verdict) == (
+        "risky",
+        "safe",
+    )
 
 
 def test_gradient_rows_are_those_of_a_plain_backward_pass():

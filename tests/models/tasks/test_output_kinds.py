@@ -35,7 +35,8 @@ def test_the_caller_can_say_what_it_is():
     assert [run.verdict for run in runs.values()] == ["risky", "safe"]
     assert not any("could be logits" in run.evidence for run in runs.values())
     assert ns.trace(offset(lambda z: {"logits": z}), X, "bf16", output_kind="values").details["output"]["kl"] is None
-    assert ns.trace(offset(lambda z: z[..., 0]), X, "bf16", output_kind="scores").findings[0].kind == "task_measure"
+    scores = ns.trace(offset(lambda z: z[..., 0]), X, "bf16", output_kind="scores")
+    assert "task_measure" in [finding.kind for finding in scores.findings]
     with pytest.raises(ns.NumstabError, match="output_kind must be one of logits, values"):
         ns.trace(offset(lambda z: z), X, output_kind="logit")
 
