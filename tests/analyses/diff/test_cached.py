@@ -79,3 +79,11 @@ def test_a_decoder_with_an_encoder_agrees_with_itself():
     labels[1, 8:] = -100
     run = ns.diff(model, inputs={"input_ids": ids(20, rows=2), "labels": labels}, itself="cached")
     assert (run.verdict, run.findings) == ("safe", ())
+
+
+def test_a_state_space_model_decodes_padded_texts():
+    torch.manual_seed(0)
+    model = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=70, hidden_size=16, num_hidden_layers=2))
+    mask = (torch.arange(12) >= torch.tensor([[0], [8]])).long()
+    inputs = {"input_ids": ids(12, rows=2), "attention_mask": mask}
+    assert ns.diff(model.eval(), inputs=inputs, itself="cached").verdict == "safe"

@@ -160,6 +160,8 @@ def test_a_template_that_gives_other_token_counts_says_why_nothing_lines_up(writ
         ("generation_config.json", {"repetition_penalty": 1.3}),
         ("config.json", {"max_position_embeddings": 48}),
         ("config.json", {"eos_token_id": 3}),
+        ("tokenizer_config.json", {"padding_side": "left"}),
+        ("tokenizer_config.json", {"model_max_length": 48}),
     ],
 )
 def test_a_setting_that_no_logit_shows_holds_the_verdict(writer, file, settings):

@@ -1,10 +1,12 @@
 """Compares the settings that change what a model gives, and whose effect the scored outputs need not show."""
 
+import sys
 from typing import Any
 
 from numstab_core.analyses.diff.own_files.comparison import FileComparison
 from numstab_core.backends.torch.pairing.cached_decoding import attention_windows
-from numstab_core.models.inputs.processors import Processors
+from numstab_core.models.inputs.processors import Processors, has_tokenizer
+from numstab_core.models.inputs.text_inputs import context_length
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.embeddings import text_settings_of
 from numstab_core.models.tasks.generation import GenerationTask
@@ -29,6 +31,8 @@ def compare_settings(reference: LoadedModel, own: Processors, comparison: FileCo
     if own.config is not None and processors.config is not None:
         pairs.append((_model_settings(processors), _model_settings(own)))
         _compare_contexts(processors, own, comparison)
+    if not comparison.unread and all(side.folder and has_tokenizer(side.folder) for side in (processors, own)):
+        pairs.append((_tokenizer_settings(processors, processors), _tokenizer_settings(own, processors)))
     if own.settings("modules.json") and processors.settings("modules.json"):
         pairs.append((_sentence_settings(processors), _sentence_settings(own)))
     for expected, given in pairs:
@@ -84,6 +88,18 @@ def _compare_contexts(processors: Processors, own: Processors, comparison: FileC
     )
     if expected and given and given < expected:
         _note_differences({"max_position_embeddings": expected}, {"max_position_embeddings": given}, comparison)
+
+
+def _tokenizer_settings(side: Processors, reference: Processors) -> dict[str, Any]:
+    """What a tokenizer does only to a batch of texts, or to a long one. Room beyond the reference's does not count."""
+    tokenizer = side.tokenizer
+    longest = min(reference.tokenizer.model_max_length, context_length(reference) if reference.config else sys.maxsize)
+    return {
+        "padding_side": tokenizer.padding_side,
+        "truncation_side": tokenizer.truncation_side,
+        "model_max_length": min(tokenizer.model_max_length, longest),
+        "attention_mask in model_input_names": "attention_mask" in tokenizer.model_input_names,
+    }
 
 
 def _sentence_settings(processors: Processors) -> dict[str, Any]:

@@ -112,14 +112,16 @@ def _decode(
     model: Any, inputs: DecoderInputs, stretch: range, line_up: Callable[[AlignTensors], None]
 ) -> Iterator[tuple[int, int, Tensor]]:
     """Run the prompt and then each token of the stretch. Yields each call's first position, its end and its logits."""
+    attends = hasattr(model.config.get_text_config(decoder=True), "num_attention_heads")
     start = 0
     carried: dict[str, Any] = {}  # what one call hands to the next
     for end in range(stretch.start, stretch.stop + 1):
-        masks = {name: mask[:, :end] for name, mask in inputs.masks.items()}
+        first_seen = 0 if attends else start  # a state-space model sees only the new tokens
+        masks = {name: mask[:, first_seen:end] for name, mask in inputs.masks.items()}
         tokens = {inputs.ids_name: inputs.ids[:, start:end], "use_cache": True}
         line_up(_token_window(start, end, inputs.ids.shape[1]))
         output = model(**inputs.others | masks | carried | tokens)
-        carried = {name: output[name] for name in _CACHE_OUTPUTS if name in output}
+        carried = {name: value for name, value in output.items() if name in _CACHE_OUTPUTS}
         if not carried:
             raise NumstabError("The model returns no cache, so it cannot decode with one.")
         if model.config.is_encoder_decoder:
