@@ -192,10 +192,10 @@ def is_loss_output(name: str) -> bool:
     return _LOSS_OUTPUT.search(name) is not None
 
 
-def is_cache_or_loss_output(name: str) -> bool:
-    return _CACHE_OUTPUT.search(name) is not None or is_loss_output(name)
+def is_cache_output(name: str) -> bool:
+    return _CACHE_OUTPUT.search(name) is not None
 
 
 def is_auxiliary_output(name: str) -> bool:
     """Whether the output only comes beside a model's main one, as a cache, attention weights or a loss do."""
-    return _INNER_OUTPUT.search(name) is not None or is_cache_or_loss_output(name)
+    return _INNER_OUTPUT.search(name) is not None or is_cache_output(name) or is_loss_output(name)

@@ -21,6 +21,7 @@ OTHER_UNIT = 100.0
 FEWEST_IN_A_COLUMN = 4  # two or three inputs may happen to be alike, so their differences are no signal yet
 # Of an example's largest value: eight steps of fp32. A smaller error is one that the reference could have made too.
 NEGLIGIBLE_ERROR = 2.0**-20
+LARGEST_NEIGHBOUR = 1024.0  # a larger value excuses no more error in the others, which may be scores beside a price
 # Of a slice's level. A smaller spread is fp32's own rounding, so the slice never varies.
 NEGLIGIBLE_SPREAD = 2.0**-20
 # A single value is lost if it is within the first of these many times its error from zero. Where values cross zero
@@ -30,6 +31,7 @@ NEAR_ZERO_WITHIN = 30.0
 MOST_LOST_BY_CHANCE = 0.2
 SURE_STANDARD_ERRORS = 3.0
 RUN_LENGTHS = (1, 4, 16, 64, 256)  # of positions
+BOX_QUANTILE = 0.9  # of the boxes' errors. A detector's few slivers may move by their whole width, and do no harm.
 NEAR_TIE = 0.1  # a logit this near to zero gives a probability within 2.5% of a half, so either decision will do
 
 # Times the risky limit of the whole, for one value or one row of logits. Errors have a long tail: in fp16, one frame of
@@ -37,7 +39,6 @@ NEAR_TIE = 0.1  # a logit this near to zero gives a probability within 2.5% of a
 # falls with the slice's size.
 _ALLOWANCE_OF_ONE = 80.0
 _LEAST_ALLOWANCE_INSIDE = 3.0  # or 5 dB. However long they are, the rows of a healthy example differ beyond chance.
-_UNSAFE_ALLOWANCE_OF_FEW = 10.0  # so that a few values inside an example are unsafe once their error is their spread
 _MOST_CHANGED = 0.5  # of a run of integers. Near ties change one here and there, or swap two.
 
 
@@ -50,10 +51,8 @@ def allowance(part: OutputSlice) -> float:
 
 def unsafe_allowance(part: OutputSlice) -> float:
     """How many times the whole output's unsafe limit the slice may reach."""
-    if part.is_example:
+    if part.is_example or (part.measure is SliceMeasure.NOISE and part.size >= ENOUGH_VALUES):
         return 1.0
-    if part.measure is SliceMeasure.NOISE:
-        return 1.0 if part.size >= ENOUGH_VALUES else _UNSAFE_ALLOWANCE_OF_FEW
     return allowance(part)
 
 

@@ -69,7 +69,8 @@ def measure_tensor(
     inner_axes = tuple(range(1, values.ndim))
     with np.errstate(all="ignore"):
         error = np.where(counted, abs(by_example(candidate) - values), 0)
-        error[error <= limits.NEGLIGIBLE_ERROR * abs(values).max(inner_axes, keepdims=True)] = 0
+        largest = np.minimum(abs(values).max(inner_axes, keepdims=True), limits.LARGEST_NEIGHBOUR)
+        error[error <= limits.NEGLIGIBLE_ERROR * np.maximum(largest, abs(values))] = 0
         noise = np.square(error)
         near_zero, lost, worst_lost = _values_near_zero(place, values, error)
         measured = MeasuredTensor(
@@ -77,7 +78,7 @@ def measure_tensor(
             shape=values.shape,
             examples=moments_over(inner_axes, values, noise, counted),
             axes={axis: _axis_sums(axis, values, noise, counted) for axis in inner_axes},
-            judged=list(_worst_rows(place, values, noise, counted)),
+            judged=[*_worst_rows(place, values, noise, counted), *_moved_boxes(place, values, noise)],
             near_zero=near_zero,
             lost=lost,
             worst_lost=worst_lost,
@@ -152,6 +153,24 @@ def _worst_rows(place: TensorPlace, values: Floats, noise: Floats, counted: NDAr
     sizes = rows.nonzero.ravel()
     for row in _worst_indices(errors, sizes):
         yield _slice("row", place, _element(row, values.shape[:-1]), errors[row], variances[row], sizes[row])
+
+
+def _moved_boxes(place: TensorPlace, values: Floats, noise: Floats) -> Iterator[OutputSlice]:
+    """If each row could be a box's left, top, right and bottom, a box that has moved far for its own size.
+
+    Where the boxes lie in the picture is their level, and says nothing of how far one may move.
+    """
+    if values.shape[-1] != 4:
+        return
+    sides = (values[..., 2:] - values[..., :2]).reshape(-1, 2)
+    areas = sides.prod(1)
+    boxes = np.flatnonzero(areas)  # the others are padding
+    if (sides < 0).any() or len(boxes) < limits.ENOUGH_VALUES:
+        return
+    errors = noise.reshape(-1, 4).mean(1) / areas
+    box = boxes[errors[boxes].argsort()[int(limits.BOX_QUANTILE * len(boxes))]]
+    moved = _slice("box", place, _element(box, values.shape[:-1]), errors[box], areas[box], len(boxes))
+    yield replace(moved, remark="taking its own size as the signal")
 
 
 def _worst_examples(tensors: Sequence[MeasuredTensor]) -> Iterator[OutputSlice]:

@@ -85,17 +85,23 @@ def losses_in(outputs: Outputs) -> list[Tensor]:
 
 
 def _without_auxiliary(output: Any) -> Any:
-    """Put an output's logits or last hidden state first, and drop the caches and losses beside those.
+    """Put an output's logits or last hidden state first, and drop the caches and scalar losses beside those.
 
     transformers adds hidden states and attention weights for inspection. Any other model's count like all its outputs.
     """
     is_from_transformers = type(output).__module__.startswith("transformers.")
-    is_left_out = name_guesses.is_auxiliary_output if is_from_transformers else name_guesses.is_cache_or_loss_output
+
+    def is_left_out(name: str, item: Any) -> bool:
+        if is_from_transformers:
+            return name_guesses.is_auxiliary_output(name)
+        is_training_loss = name_guesses.is_loss_output(name) and not any(map(Tensor.dim, tensors_in(item)))
+        return is_training_loss or name_guesses.is_cache_output(name)
+
     for main_name in ("logits", "last_hidden_state"):
         main_output = output_field(output, main_name)
         if main_output is not None:
             fields = _children(output).items()
-            others = {name: item for name, item in fields if not is_left_out(str(name))}
+            others = {name: item for name, item in fields if not is_left_out(str(name), item)}
             return {main_name: main_output} | others
     return output
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results.details import DataDetails, OutputScore, TraceDetails
-from numstab_core.results.outcome import PERPLEXITY, WORST_ERROR
+from numstab_core.results.outcome import PERPLEXITY
 from numstab_core.results.wording import sqnr_text
 
 # A label, and the format of the value and of its error.
@@ -26,7 +26,6 @@ _METRICS = {
     "box_iou": ("IoU of matched boxes", ".3f"),
     "lost_boxes": ("lost boxes", ".1%"),
     "new_boxes": ("new boxes", ".1%"),
-    WORST_ERROR: ("error in the worst slice", ".2%"),
     "metric": ("your metric", ".4g"),
 }
 

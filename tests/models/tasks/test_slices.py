@@ -170,3 +170,22 @@ def test_labels_count_however_deep_they_lie():
 def test_an_output_is_not_passed_over_for_its_name():
     model = Chain(head=lambda x: {"logits": x, "hidden_states": absorbed(x, 30_000)})
     assert ns.trace(model, normal(64, 16)).verdict == "unsafe"
+
+
+def test_a_loss_for_each_example_is_an_output():
+    model = Chain(heads=lambda x: {"logits": x, "expected_loss": absorbed(x[:, 0])})
+    assert ns.trace(model, normal(128, 8)).verdict == "unsafe"
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "safe"), (500, "unsafe")])
+def test_huge_columns_excuse_no_error_in_a_small_one(offset, verdict):
+    model = Chain(heads=lambda x: torch.cat([x[:, 1:] * 1e8, absorbed(x[:, :1], offset)], 1))
+    assert ns.trace(model, normal(128, 8), "bf16").verdict == verdict
+
+
+@pytest.mark.parametrize(("side", "is_safe"), [(6, False), (200, True)])
+def test_a_box_is_held_against_its_own_size(side, is_safe):
+    centres = torch.rand(4, 200, 2, generator=torch.manual_seed(0)) * 1920
+    model = Chain(corners=lambda x: torch.cat([x - side / 2, x + side / 2], -1))
+    assert bool((model(centres.bfloat16()) - model(centres)).abs().max() < side / 10) == is_safe
+    assert (ns.trace(model, centres, "bf16").verdict == "safe") == is_safe
