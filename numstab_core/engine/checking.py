@@ -45,10 +45,10 @@ def conclude(
         range_check = _range_check(ranges.run, about_ops)
         if explain:
             about_ops = explainer.all_findings(ranges.blame, output)
-        if _is_its_own_reference(evaluation):
+        if any(ranges.run.infinite_tensors.values()):
             damage = list(explainer.infinite_tensors())
-            if not damage:
-                doubts = [*doubts, *_doubts_about_an_earlier_cast(evaluation, output)]
+        elif _is_its_own_reference(evaluation):
+            doubts = [*doubts, *_doubts_about_an_earlier_cast(evaluation, output)]
     else:
         range_check = ranges
 

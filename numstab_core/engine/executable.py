@@ -3,7 +3,7 @@
 `Executable` is all that `evaluate` needs. The other protocols are further abilities that a back end may have.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -64,7 +64,8 @@ class Execution:
     cost: Cost | None = None
     # From `Recording.trace`:
     ops: list[OpRecord] = field(default_factory=list)
-    infinite_tensors: tuple[str, ...] = ()  # weights and buffers that a cast to the format has made infinite
+    # The weights and buffers that a cast has made infinite, each with whether that was before numstab got them.
+    infinite_tensors: Mapping[str, bool] = field(default_factory=dict)
     unmeasured: tuple[Skipped, ...] = ()  # ops that have no record
 
 

@@ -13,6 +13,7 @@ from numstab_core.results.sites import Site
 from numstab_core.rules.running.ops import LEAST_GROWTH_EXPONENT, UNLIMITED_GROWTH
 
 _SHORTEST = 4  # an axis has to be this long to tell anything
+_QUADRATIC = 2.0  # the growth that an op is suspected of, if the model takes no smaller input
 _MOST_VALUES_TILED = 4  # times those of the largest input, in the run that tests a forecast
 
 
@@ -53,20 +54,12 @@ def growing_past(
     on the input repeated, too. `known_peaks` are those on the batches, for the only ops that matter.
     """
     batch = task.largest_of(batches)
+    peaks = known_peaks
     for axis in task.axes_of(batch):
         if not _SHORTEST <= axis.size < _horizon(axis):
             continue
-        half_size = axis.size // 2
-        at_half = _peaks(model, axis.resized(half_size))
-        if not at_half:  # that axis has a fixed size
-            continue
-        peaks = _peaks(model, batch) if known_peaks is None else known_peaks
-        # Exponential growth has twice the exponent over the next doubling.
-        bounds = [
-            Growth(site, axis, peak, 2 * _exponent(at_half[site], peak, axis.size / half_size))
-            for site, peak in peaks.items()
-            if site in at_half
-        ]
+        peaks = _peaks(model, batch) if peaks is None else peaks
+        bounds = _upper_bounds(model, axis, peaks)
         suspects = [
             bound for bound in bounds if bound.exponent >= 2 * LEAST_GROWTH_EXPONENT and bound.peak_at_horizon > ceiling
         ]
@@ -74,6 +67,20 @@ def growing_past(
         if confirmed:
             return confirmed
     return []
+
+
+def _upper_bounds(model: Executable, axis: InputAxis, peaks: Mapping[Site, float]) -> list[Growth]:
+    """How fast each op grows at most, to judge by a run on half of the input."""
+    half_size = axis.size // 2
+    at_half = _peaks(model, axis.resized(half_size))
+    if not at_half:  # the size is fixed, or other inputs point into this one, as a graph's edges do
+        return [Growth(site, axis, peak, _QUADRATIC) for site, peak in peaks.items()]
+    # Exponential growth has twice the exponent over the next doubling.
+    return [
+        Growth(site, axis, peak, 2 * _exponent(at_half[site], peak, axis.size / half_size))
+        for site, peak in peaks.items()
+        if site in at_half
+    ]
 
 
 def _confirmed(suspects: Sequence[Growth], model: Executable, batch: Any) -> list[Growth]:

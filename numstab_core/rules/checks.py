@@ -81,7 +81,8 @@ def output_check(output: OutputCase) -> Check:
     if outcome.kl is not None:
         means.append(f"a KL of {outcome.kl:.2g} (the limit is {output.thresholds.risky_kl:g})")
     if outcome.noise is not None:
-        means.append(f"{sqnr_text(outcome.sqnr_db)} (the limit is {output.thresholds.risky_sqnr_db:g} dB)")
+        limit = f" (the limit is {output.thresholds.risky_sqnr_db:g} dB)" if math.isfinite(outcome.sqnr_db) else ""
+        means.append(sqnr_text(outcome.sqnr_db) + limit)
     text = f"Over {outcome.extent}, it has {' and '.join(means)}."
     if output.worst_slice and output.worst_slice.error:
         text += f" At worst, the {slices.slice_text(output.worst_slice)}."

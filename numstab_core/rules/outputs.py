@@ -176,7 +176,7 @@ def ruined_slice(output: OutputCase) -> FindingText:
     assert output.worst_slice
     return FindingText(
         f"The {slices.slice_text(output.worst_slice)}, which the figures for the whole output hide.",
-        "A trace looks for the cause in that slice, and `numstab plan` for a fix that mends it.",
+        "`numstab plan` looks for a fix that mends that slice.",
     )
 
 

@@ -174,7 +174,8 @@ def part_changes_the_shape(port: PortPart) -> FindingText:
 
 @PORT_PART.rule("processing", lambda port: port.severity, when=lambda port: True, basis="The rules for any output.")
 def part_changes_the_output(port: PortPart) -> FindingText:
-    return FindingText(f"{port.opening} With it, the candidate gives {port.figures}.", _COPY_THE_PART)
+    effect = port.figures if port.status is Status.RAISED else f"the candidate gives {port.figures}"
+    return FindingText(f"{port.opening} With it, {effect}.", _COPY_THE_PART)
 
 
 @dataclass(frozen=True)

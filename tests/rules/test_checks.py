@@ -96,6 +96,21 @@ def test_a_tower_that_no_input_reached_holds_every_command_back(text_width):
     assert ns.trace(model, [*texts, (texts[0], texts[1])]).verdict == "safe"
 
 
+@pytest.mark.parametrize(
+    "idle",
+    [
+        lambda vision, x: vision(x[x[:, 0] > 9]).sum(),
+        lambda vision, x: sum((weight * 0).sum() for weight in vision.parameters()),
+    ],
+)
+def test_a_tower_is_not_reached_by_no_rows_or_by_a_factor_of_zero(idle):
+    class Guarded(Towers):
+        def forward(self, x):
+            return self.text(x) + idle(self.vision, x)
+
+    assert "No input reached vision" in text_of(ns.trace(Guarded(8), normal(32, 8)), RAN)
+
+
 def test_an_unused_pooler_is_only_said():
     model = nn.ModuleDict({"body": nn.Linear(8, 8), "pooler": nn.Linear(8, 8)})
     model.forward = model.body.forward
@@ -141,6 +156,35 @@ def test_a_sum_that_grows_with_the_input_is_forecast():
     assert ns.trace(Pooled(gain=20), x).verdict == "safe"
 
 
+LAYOUTS = {
+    "steps first": (lambda x: x.abs().sum(0), lambda size: (normal(size, 2, 16),)),
+    "channels last": (lambda x: x.abs().sum((1, 2)), lambda size: (normal(2, size // 16, 16, 16),)),
+    "beside a larger input": (
+        lambda x, large: x.abs().sum(1) + large.mean(-1),
+        lambda size: (normal(2, size, 16), normal(2, 16, 2000)),
+    ),
+    "nodes": (
+        lambda x, edges: x.abs().index_add(0, edges[1], x[edges[0]] / 100).sum(0),
+        lambda size: (normal(size, 16), torch.arange(size).view(2, -1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_growth_is_found_along_any_axis_of_any_input(layout):
+    pool, inputs = LAYOUTS[layout]
+
+    class Pool(nn.Module):
+        def forward(self, x, *others):
+            return pool(x * 100, *others)
+
+    def in_half(size):
+        return Pool()(*(tensor.half() if tensor.is_floating_point() else tensor for tensor in inputs(size)))
+
+    assert (in_half(256).max() < 65504 / 2, in_half(1024).isinf().any()) == (True, True)
+    assert "growth" in [finding.kind for finding in ns.trace(Pool(), [inputs(256)]).findings]
+
+
 def test_a_plan_leaves_room_for_quadratic_growth():
     torch.manual_seed(0)
     model = nn.Sequential(Chain(pool=lambda x: x.abs().sum((2, 3)) / x[0, 0].numel() * 4 - 3), nn.Linear(3, 8))
@@ -182,6 +226,21 @@ def test_a_model_that_was_cast_is_no_reference_if_its_lost_bits_matter(positions
     half = copy.deepcopy(model).half()
     assert bool((half(inputs) - model(inputs)).norm() > 0.1 * model(inputs).norm()) == bool(checks)
     assert not_passed(ns.trace(half, inputs)) == checks
+
+
+@pytest.mark.parametrize("format", ["fp16", "bf16"])
+def test_what_an_earlier_cast_made_infinite_is_laid_at_its_door(format):
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 8)).eval()
+    model[0].running_var.fill_(1e6)
+    run = ns.trace(model.half(), normal(32, 8) * 1000, format)
+    assert (run.verdict, not_passed(run)[REFERENCE]) == ("unsafe", "failed")
+    assert run.findings[0].advice.endswith("as it was before that cast.")
+
+
+def test_a_power_of_two_lost_no_bits():
+    model = Waves()
+    model.frequencies.fill_(0.5)
+    assert ns.trace(model.half(), torch.arange(4000)).verdict == "safe"
 
 
 class Time(nn.Linear):

@@ -90,13 +90,14 @@ def _fp32_parts_text(modules: dict[str, SiteFormats]) -> str:
     """List what stays in fp32: whole modules, the ops between layers, and inputs."""
     kept = sorted(name for name, formats in modules.items() if formats.weights)
     with_own_ops = [name for name, formats in modules.items() if formats.own_ops]
-    widened_inputs = len(modules) - len(kept) - len(with_own_ops)
+    widened = [name for name in modules if name not in (*kept, *with_own_ops)]
 
     parts = list(map(module_text, kept)) if len(kept) <= 2 else [counted(len(kept), "module")]
     if with_own_ops:
         owners = counted(len(with_own_ops), "module") if len(with_own_ops) > 1 else module_text(with_own_ops[0])
         parts.append(f"the ops between the layers of {owners}")
-    if widened_inputs:
-        noun = "inputs" if widened_inputs > 1 else "input"
-        parts.append(f"the {noun} of {counted(widened_inputs, 'block')}")
+    if len(widened) == 1:
+        parts.append(f"the input of {module_text(widened[0])}")
+    elif widened:
+        parts.append(f"the inputs of {counted(len(widened), 'block')}")
     return listed(parts)

@@ -21,7 +21,7 @@ from numstab_core.rules.running.remedies import TriedRemedies
 def with_tried_advice(findings: list[Finding], baseline: Baseline, run: TracedRun, output: OutputCase) -> list[Finding]:
     """Try the usual remedies on the traced batches, and add what they did to the first serious finding about an op."""
     first = next((finding for finding in findings if finding.is_serious and finding.op), None)
-    if first is None or output.outcome.status is Status.REFERENCE_NOT_FINITE:
+    if first is None or output.outcome.status is Status.REFERENCE_NOT_FINITE or any(run.infinite_tensors.values()):
         return findings
 
     def is_safe(outcome: Outcome) -> bool:

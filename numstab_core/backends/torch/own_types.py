@@ -54,7 +54,8 @@ def typed_copy(module: nn.Module, device: torch.device) -> nn.Module:
 def with_lost_bits_redrawn(module: nn.Module) -> nn.Module:
     """A copy whose 16-bit values are in fp32, each moved at random within half a step, as the original may have been.
 
-    Zeros and ones stay, since masks are made of them. So do large weights, if there is no room to copy them.
+    Zeros and powers of two stay, since masks and exact constants are made of them. So do large weights, if there is no
+    room to copy them.
     """
     generator = torch.Generator().manual_seed(0)
     has_room = can_copy(module)
@@ -66,7 +67,7 @@ def with_lost_bits_redrawn(module: nn.Module) -> nn.Module:
         limits = torch.finfo(tensor.dtype)
         steps = values.abs().clamp(min=limits.smallest_normal).log2().floor().exp2() * limits.eps
         moves = (torch.rand(values.shape, generator=generator).to(values.device) - 0.5) * steps
-        stays = (values == 0) | (values.abs() == 1) | ~values.isfinite()
+        stays = (values == 0) | (values.frexp().mantissa.abs() == 0.5) | ~values.isfinite()
         return torch.where(stays, values, values + moves)
 
     return copied(module, redrawn)

@@ -86,11 +86,11 @@ class TorchRecording:
             weight_use=tracer.usage.result(),
             ops=tracer.records,
             unmeasured=tuple(tracer.unmeasured.values()),
-            infinite_tensors=tuple(self._infinite_tensors(workload.model, precision)),
+            infinite_tensors=dict(self._infinite_tensors(workload.model, precision)),
         )
 
-    def _infinite_tensors(self, candidate: nn.Module, precision: Precision) -> Iterator[str]:
-        """The names of the weights and buffers that a cast to 16 bits, or the run, has left infinite."""
+    def _infinite_tensors(self, candidate: nn.Module, precision: Precision) -> Iterator[tuple[str, bool]]:
+        """The weights and buffers that a cast to 16 bits, or the run, has left infinite, and whether each came so."""
         module = self._model.module
         originals: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
         for name, tensor in (*candidate.named_parameters(), *candidate.named_buffers()):
@@ -100,11 +100,12 @@ class TorchRecording:
             # An infinity in fp32 was put there on purpose. One that came in 16 bits is the work of an earlier cast.
             stored_in = self._model.stored_in
             came_in_16_bits = (stored_in.bits if stored_in else 8 * originals[name].itemsize) == 16
-            if not came_in_16_bits and not extremes(originals[name]).isfinite().all():
+            came_infinite = not extremes(originals[name]).isfinite().all()
+            if came_infinite and not came_in_16_bits:
                 continue
             role = Role.WEIGHT if isinstance(tensor, nn.Parameter) else Role.BUFFER
             if not infinities_are_mask(summarise(as_array(tensor)).values, name, role, running=True):
-                yield name
+                yield name, came_infinite
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
         workload = fresh(self._workload())

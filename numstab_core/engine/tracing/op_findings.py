@@ -41,12 +41,12 @@ from numstab_core.rules.running.ops import (
     RAISING,
     ConcealedOverflow,
     GrowingPeak,
+    InfiniteTensor,
     LargeConstant,
     LostEpsilon,
     OpPeak,
     Overflow,
     RaisingOp,
-    TracedOp,
     UnexplainedDivergence,
 )
 
@@ -114,9 +114,11 @@ class OpExplainer:
 
     def infinite_tensors(self) -> Iterator[Finding]:
         """The weights and buffers that the cast makes infinite."""
-        for name in self.run.infinite_tensors:
+        for name, came_so in self.run.infinite_tensors.items():
             module, _, attribute = name.rpartition(".")
-            yield from INFINITE_TENSOR.findings(TracedOp(**self.case_fields(name, Site(module, attribute))))
+            yield from INFINITE_TENSOR.findings(
+                InfiniteTensor(**self.case_fields(name, Site(module, attribute)), came_so=came_so)
+            )
 
     def _exception(self) -> Iterator[Finding]:
         """The op that raised, if one did."""

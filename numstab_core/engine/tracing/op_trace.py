@@ -33,7 +33,7 @@ class TracedRun:
     raised: Raised | None
     ops: list[OpRecord]
     unmeasured: tuple[Skipped, ...]
-    infinite_tensors: tuple[str, ...]
+    infinite_tensors: Mapping[str, bool]
     differentiable: bool
     weight_use: WeightUse | None = None
     growths: Sequence[Growth] = ()  # the counted sites that are on course to overflow on a larger input

@@ -16,13 +16,17 @@ from numstab_core.engine.scorer import InputAxis
 _MOST_COLOURS = 4  # a picture whose last axis is no longer has its channels there
 
 
-def _main_input(batch: Batch) -> Tensor | None:
-    """The tensor with the most values in each example. Masks and labels only follow it."""
+def _inputs(batch: Batch) -> list[Tensor]:
+    """The tensors that give a batch its size, those with the largest examples first. Masks only follow them."""
     if isinstance(batch.kwargs.get("input_ids"), Tensor):
-        ids: Tensor = batch.kwargs["input_ids"]
-        return ids
+        return [batch.kwargs["input_ids"]]
     named = [value for name, value in batch.kwargs.items() if not name_guesses.is_mask_input(name)]
-    return max(tensors_in((batch.args, named)), key=lambda tensor: tensor.shape[1:].numel(), default=None)
+    return sorted(tensors_in((batch.args, named)), key=_size, reverse=True)
+
+
+def _size(tensor: Tensor) -> tuple[int, int]:
+    """How many values each example has, and how many all have."""
+    return tensor.shape[1:].numel(), tensor.numel()
 
 
 def _holds_tokens(tensor: Tensor) -> bool:
@@ -31,48 +35,54 @@ def _holds_tokens(tensor: Tensor) -> bool:
 
 def largest_of(batches: Sequence[Batch]) -> Batch:
     """The batch with the largest examples."""
-
-    def example_size(batch: Batch) -> int:
-        main = _main_input(batch)
-        return 0 if main is None else main.shape[1:].numel()
-
-    return max(batches, key=example_size)
+    return max(batches, key=lambda batch: max(map(_size, _inputs(batch)), default=(0, 0)))
 
 
 def size_text(batch: Batch) -> str:
     """The size of a batch, in words that follow "has"."""
-    main = _main_input(batch)
+    main = next(iter(_inputs(batch)), None)
     if main is None:
         return "no tensor"
-    return counted(main.shape[1], "token") if _holds_tokens(main) else f"the shape {list(main.shape)}"
+    if not _holds_tokens(main):
+        return f"the shape {list(main.shape)}"
+    tokens = counted(main.shape[1], "token")
+    return tokens if len(main) == 1 else f"{len(main):,} rows of {tokens}"
 
 
 def axes_of(batch: Batch, token_limit: int | None) -> list[InputAxis]:
     """The ways in which a batch may be able to grow. Only a run can tell whether the model takes another size."""
-    main = _main_input(batch)
-    if main is None or main.dim() < 2 or main.layout != torch.strided:
+    found: dict[tuple[tuple[int, ...], int], InputAxis] = {}
+    for tensor in _inputs(batch):
+        for axes in _ways_to_grow(tensor, batch):
+            size = max(tensor.shape[axis] for axis in axes)
+            are_tokens = _holds_tokens(tensor) and axes == (1,)
+            unit = "tokens" if are_tokens else "positions" if len(axes) == 1 else "pixels on a side"
+            limit = token_limit if are_tokens else None
+            way = InputAxis(size, unit, limit, len(axes), partial(_resized, batch, tensor, axes))
+            found.setdefault((axes, size), way)
+    return list(found.values())
+
+
+def _ways_to_grow(tensor: Tensor, batch: Batch) -> list[tuple[int, ...]]:
+    """Each set of axes that could grow together. The first axis may count a sequence's steps or a graph's nodes."""
+    dimensions = tensor.dim()
+    if tensor.layout != torch.strided or not dimensions:
         return []
-    if main.dim() < 4:
-        ways: list[tuple[int, ...]] = [(axis,) for axis in range(1, main.dim())]
-        unit = "tokens" if _holds_tokens(main) else "positions"
-    else:
-        first = 1 if main.shape[-1] <= _MOST_COLOURS else 2
-        ways = [tuple(range(first, first + main.dim() - 2))]
-        unit = "pixels on a side"
-    limit = token_limit if _holds_tokens(main) else None
-    return [
-        InputAxis(max(main.shape[axis] for axis in axes), unit, limit, len(axes), partial(_resized, batch, main, axes))
-        for axes in ways
-    ]
+    if "input_ids" in batch.kwargs:
+        return [(dimensions - 1,)]
+    if dimensions < 4:
+        return [(axis,) for axis in (*range(1, dimensions), 0)]
+    channels_first, channels_last = tuple(range(2, dimensions)), tuple(range(1, dimensions - 1))
+    return [channels_last] if tensor.shape[-1] <= _MOST_COLOURS else [channels_first, channels_last]
 
 
 def _resized(batch: Batch, main: Tensor, axes: tuple[int, ...], size: int) -> Batch:
-    """The batch with these axes of its main input cut or repeated, and with them those of its masks and labels."""
+    """The batch with these axes of one input cut or repeated, and with them those of its masks and labels."""
     lengths = {main.shape[axis] for axis in axes}
     ratio = size / max(lengths)
 
     def resized(tensor: Tensor) -> Tensor:
-        for axis in axes if tensor.dim() == main.dim() else range(1, tensor.dim()):
+        for axis in axes if tensor.dim() == main.dim() else range(min(axes[0], 1), tensor.dim()):
             length = tensor.shape[axis]
             if length in lengths and tensor.layout == torch.strided:
                 indices = torch.arange(math.ceil(length * ratio - 1e-9), device=tensor.device) % length

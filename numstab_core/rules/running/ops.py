@@ -174,13 +174,25 @@ def lost_epsilon(op: LostEpsilon) -> FindingText:
     )
 
 
-INFINITE_TENSOR: RuleTable[TracedOp] = RuleTable()  # its site is a weight or a buffer that the run left infinite
+@dataclass(frozen=True)
+class InfiniteTensor(TracedOp):
+    """A weight or a buffer that the run left infinite."""
+
+    came_so: bool  # an earlier cast did it
+
+
+INFINITE_TENSOR: RuleTable[InfiniteTensor] = RuleTable()
 
 
 @INFINITE_TENSOR.rule(
     "overflow", Severity.UNSAFE, when=lambda tensor: True, basis="Other inputs may use it, though these did not."
 )
-def infinite_tensor(tensor: TracedOp) -> FindingText:
+def infinite_tensor(tensor: InfiniteTensor) -> FindingText:
+    if tensor.came_so:
+        return FindingText(
+            f"{tensor.name} is infinite already, since the model was cast to 16 bits beforehand.",
+            "No format can bring it back. Start from the model as it was before that cast.",
+        )
     advice = f"Keep {module_text(tensor.site.module, 'it')} in fp32, or scale it down."
     return FindingText(f"{tensor.name} goes past {tensor.limit}, and is infinite.", advice)
 

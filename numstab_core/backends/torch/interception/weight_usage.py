@@ -24,6 +24,8 @@ class WeightUsage:
         self._used_experts: dict[Tensor, set[int]] = {weight: set() for weight in self._stacks.values()}
 
     def note(self, call: Call) -> None:
+        if _ignores_its_weights(call):
+            return
         for operand in call.operands:
             if isinstance(operand, nn.Parameter):
                 self._used.add(operand)
@@ -49,6 +51,13 @@ class WeightUsage:
                 yield from ((f"{name}.{index}", weight[index], index in experts) for index in range(len(weight)))
             elif weight.is_floating_point():
                 yield name, weight, weight in self._used
+
+
+def _ignores_its_weights(call: Call) -> bool:
+    """Whether the call runs on no rows at all, or multiplies by 0, as code does to keep idle weights in the graph."""
+    if any(isinstance(argument, Tensor) and not argument.numel() for argument in call.args[:2]):
+        return True
+    return call.op == "mul" and any(isinstance(factor, int | float) and factor == 0 for factor in call.args)
 
 
 def _experts_in(call: Call, operand: Tensor, stack: Tensor) -> list[int]:
