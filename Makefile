@@ -24,7 +24,7 @@ test-gpu: .venv/.installed-dev
 	$(BIN)/pytest tests/gpu $(ARGS)
 
 audit: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.rates $(ARGS)
 	NUMSTAB_AUDIT_SEED=$$(date +%s) NUMSTAB_AUDIT_CASES=3000 $(PYTEST) tests/audit/test_invariants.py tests/audit/test_stored_values.py
 
 lint: .venv/.installed-dev

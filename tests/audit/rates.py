@@ -1,4 +1,4 @@
-"""Runs the audit on new seeds and prints its rates: `python -m tests.audit [CASES [FIRST_SEED]]`.
+"""Runs the audit on new seeds and prints its rates: `python -m tests.audit.rates [CASES [FIRST_SEED]]`.
 
 Half of the cases are the healthy twins of the others.
 """
@@ -7,6 +7,7 @@ import multiprocessing
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.audit.asking import audited
@@ -26,8 +27,8 @@ def result_of(case):
 def main(count=3000, first_seed=None):
     first_seed = int(time.time()) if first_seed is None else first_seed
     faulty = [case_of(first_seed + number) for number in range(count // 2)]
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
-        results = pool.map(result_of, [*faulty, *(case.twin for case in faulty)], chunksize=5)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        results = list(pool.map(result_of, [*faulty, *(case.twin for case in faulty)], chunksize=5))
     twins = results[len(faulty) :]
     false_safes = sum(result.is_false_safe for result in results)
     false_alarms = sum(not result.is_cleared for result in twins)
