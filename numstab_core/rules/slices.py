@@ -37,8 +37,9 @@ NEAR_TIE = 0.1  # a logit this near to zero gives a probability within 2.5% of a
 # Times the risky limit of the whole, for one value or one row of logits. Errors have a long tail: in fp16, one frame of
 # a healthy speech model has forty times the limit. A short slice's mean is all that one outlier's, so the allowance
 # falls with the slice's size.
-_ALLOWANCE_OF_ONE = 80.0
+ALLOWANCE_OF_ONE = 80.0
 _LEAST_ALLOWANCE_INSIDE = 3.0  # or 5 dB. However long they are, the rows of a healthy example differ beyond chance.
+_UNSAFE_ALLOWANCE_OF_FEW = 10.0  # so that a few values inside an example are unsafe once their error is their spread
 _MOST_CHANGED = 0.5  # of a run of integers. Near ties change one here and there, or swap two.
 
 
@@ -46,13 +47,15 @@ def allowance(part: OutputSlice) -> float:
     """How many times the whole output's risky limit the slice may reach."""
     if part.is_strict:
         return 1.0
-    return max(_ALLOWANCE_OF_ONE / part.size, 1.0 if part.is_example else _LEAST_ALLOWANCE_INSIDE)
+    return max(ALLOWANCE_OF_ONE / part.size, 1.0 if part.is_example else _LEAST_ALLOWANCE_INSIDE)
 
 
 def unsafe_allowance(part: OutputSlice) -> float:
     """How many times the whole output's unsafe limit the slice may reach."""
-    if part.is_example or (part.measure is SliceMeasure.NOISE and part.size >= ENOUGH_VALUES):
+    if part.is_example:
         return 1.0
+    if part.measure is SliceMeasure.NOISE:
+        return 1.0 if part.size >= ENOUGH_VALUES else _UNSAFE_ALLOWANCE_OF_FEW
     return allowance(part)
 
 

@@ -45,7 +45,7 @@ def is_ruined(expected, found, by_softmax):
         return True
     if by_softmax:
         return any(_worst_example_kl(*pair) > RUINED_KL for pair in zip(expected, found, strict=True))
-    return any(_worst_sqnr(*pair) < RUINED_DB for pair in zip(expected, found, strict=True))
+    return any(worst_sqnr(*pair) < RUINED_DB for pair in zip(expected, found, strict=True))
 
 
 def _worst_example_kl(expected, found):
@@ -53,7 +53,7 @@ def _worst_example_kl(expected, found):
     return float((log_p.exp() * (log_p - log_q)).sum(-1).reshape(len(expected), -1).mean(1).max())
 
 
-def _worst_sqnr(expected, found):
+def worst_sqnr(expected, found):
     """The lowest SQNR of any example, row, column or other index of an axis, each about its own mean."""
     if expected.dim() == 1:
         expected, found = expected[:, None], found[:, None]

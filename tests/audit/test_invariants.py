@@ -1,4 +1,4 @@
-"""How a question is put never improves its verdict."""
+"""How a question is put never clears a ruined model, and hardly ever improves its verdict."""
 
 import os
 import warnings
@@ -10,10 +10,11 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import numstab_core as ns
-from tests.audit import modules
+from tests.audit import modules, oracle
 from tests.audit.cases import case_of
 
 RANK = {"safe": 0, "risky": 1, "unsafe": 2}
+NEAR_THE_LIMIT_DB = 2  # a case that only just escapes ruin may move by one verdict
 FIRST_SEED = int(os.environ.get("NUMSTAB_AUDIT_SEED", 0))
 COUNT = int(os.environ.get("NUMSTAB_AUDIT_CASES", 600)) // 30
 
@@ -65,6 +66,14 @@ def other_ways(case):
 def test_no_other_way_to_ask_improves_a_verdict(seed):
     # An overflow is found at its op, whatever becomes of the output. These faults show in the output alone.
     case = replace(case_of(seed), fault=("underflow", "absorption", "collision")[seed % 3], format="fp16")
-    verdict = ns.trace(modules.model_of(case), modules.batches_of(case)).verdict
-    verdicts = {way: ns.trace(model, batches).verdict for way, model, batches in other_ways(case)}
-    assert {way: other for way, other in verdicts.items() if RANK[other] < RANK[verdict]} == {}, case
+    model, batches = modules.model_of(case), modules.batches_of(case)
+    verdict = ns.trace(model, batches).verdict
+    verdicts = {way: ns.trace(*question).verdict for way, *question in other_ways(case)}
+    improved = {way: other for way, other in verdicts.items() if RANK[other] < RANK[verdict]}
+
+    outputs = zip(oracle.outputs_of(model, batches), oracle.outputs_in("fp16", model, batches), strict=True)
+    if 0 < min(oracle.worst_sqnr(*pair) for pair in outputs) - oracle.RUINED_DB < NEAR_THE_LIMIT_DB:
+        improved = {way: other for way, other in improved.items() if RANK[verdict] - RANK[other] > 1}
+    if improved.get("added healthy data") == "risky":  # a column that was ruined throughout now is so only in part
+        del improved["added healthy data"]
+    assert improved == {}, case

@@ -228,6 +228,14 @@ def test_a_model_that_was_cast_is_no_reference_if_its_lost_bits_matter(positions
     assert not_passed(ns.trace(half, inputs)) == checks
 
 
+@pytest.mark.parametrize(("offset", "checks"), [(0, {}), (1000, {REFERENCE: "open"})])
+def test_nor_is_a_graph_that_was_cast(offset, checks, tmp_path):
+    text = "g (float16[64, 16] x) => (float16[64, 16] y) { shift = Sub(a, b) y = Add(x, shift) }"
+    a, b = (normal(2, 16, seed=1) + offset).half().numpy()
+    path = written(tmp_path / "half.onnx", text, a=a, b=b)
+    assert not_passed(ns.trace(path, {"x": normal(64, 16).half().numpy()})) == checks
+
+
 @pytest.mark.parametrize("format", ["fp16", "bf16"])
 def test_what_an_earlier_cast_made_infinite_is_laid_at_its_door(format):
     model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 8)).eval()

@@ -20,7 +20,9 @@ from numstab_core.backends.onnx.running.latent import unreached_nodes
 from numstab_core.backends.onnx.running.node_tracer import NodeTracer
 from numstab_core.backends.onnx.running.torch_names import flops_of, function_of
 from numstab_core.backends.onnx.scores_behind_indices import scores_behind_integer_outputs
+from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.memory import RunOptions
+from numstab_core.backends.torch.own_types import redrawn
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
@@ -68,7 +70,9 @@ class OnnxModel(BackendModel):
             raise NumstabError(f"An ONNX graph is traced in fp16 or bf16, not {asked.format}.")
         if asked.recipe == Recipe.AUTOCAST:
             raise NumstabError("An ONNX graph has no autocast. `numstab plan` finds the nodes to keep in fp32.")
-        return replace(asked, recipe=Recipe.LOAD if self.graph.own_format is asked.narrow else Recipe.CAST)
+        if self.graph.own_format is asked.narrow:
+            return replace(asked, recipe=Recipe.LOAD, model=replace(asked.model, weights=None))
+        return replace(asked, recipe=Recipe.CAST)
 
     def own_precision(self) -> Precision:
         format = self.graph.own_format or next(iter(self.graph.typed.values()), FP32)
@@ -84,6 +88,17 @@ class OnnxModel(BackendModel):
 
     def under(self, precision: Precision) -> "OnnxCandidate":
         return OnnxCandidate(self, precision, cast_plan_for(self.graph, precision))
+
+    def with_lost_bits_redrawn(self) -> "OnnxModel":
+        """Single numbers stay, since they are often a node's settings."""
+        graph = self.graph
+        generator = torch.Generator().manual_seed(0)
+        weights = {
+            name: as_array(redrawn(torch.tensor(values), dtype_of(graph.typed[name]), generator))
+            for name, values in graph.weights.items()
+            if name in graph.typed and values.size > 1
+        }
+        return OnnxModel(replace(graph, constants={**graph.constants, **weights}), self.adapt_inputs)
 
     def run(self, batches: Sequence[Batch], watch: Watch | None = None) -> Iterator[Execution]:
         for number, batch in enumerate(batches, 1):

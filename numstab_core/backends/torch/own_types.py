@@ -52,25 +52,28 @@ def typed_copy(module: nn.Module, device: torch.device) -> nn.Module:
 
 
 def with_lost_bits_redrawn(module: nn.Module) -> nn.Module:
-    """A copy whose 16-bit values are in fp32, each moved at random within half a step, as the original may have been.
-
-    Zeros and powers of two stay, since masks and exact constants are made of them. So do large weights, if there is no
-    room to copy them.
-    """
+    """A copy whose 16-bit values are redrawn in fp32. Large weights stay, if there is no room to copy them."""
     generator = torch.Generator().manual_seed(0)
     has_room = can_copy(module)
 
-    def redrawn(tensor: Tensor) -> Tensor:
+    def copy(tensor: Tensor) -> Tensor:
         if tensor.dtype not in _16_BITS or not (has_room or tensor.numel() < FEWEST_LAZY_ELEMENTS):
             return tensor
-        values: Tensor = in_memory(tensor).float()
-        limits = torch.finfo(tensor.dtype)
-        steps = values.abs().clamp(min=limits.smallest_normal).log2().floor().exp2() * limits.eps
-        moves = (torch.rand(values.shape, generator=generator).to(values.device) - 0.5) * steps
-        stays = (values == 0) | (values.frexp().mantissa.abs() == 0.5) | ~values.isfinite()
-        return torch.where(stays, values, values + moves)
+        return redrawn(in_memory(tensor).float(), tensor.dtype, generator)
 
-    return copied(module, redrawn)
+    return copied(module, copy)
+
+
+def redrawn(values: Tensor, rounded_to: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Each value moved at random within half a step, as it may have been before it was rounded.
+
+    Zeros and powers of two stay, since masks and exact constants are made of them.
+    """
+    limits = torch.finfo(rounded_to)
+    steps = values.abs().clamp(min=limits.smallest_normal).log2().floor().exp2() * limits.eps
+    moves = (torch.rand(values.shape, generator=generator).to(values.device) - 0.5) * steps
+    stays = (values == 0) | (values.frexp().mantissa.abs() == 0.5) | ~values.isfinite()
+    return torch.where(stays, values, values + moves)
 
 
 def copier(device: torch.device, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:

@@ -228,7 +228,9 @@ def _worst_along(tensors: Sequence[MeasuredTensor], axis: int) -> Iterator[Outpu
     tensor = tensors[tensor_of_piece[piece]]
     element = _element(int(tensor.axes[axis].worst_element[index_of_piece[piece]]), tensor.shape)
     value = _slice("value", tensor.place, element, value_errors[piece], value_variances[piece], 1, tensor.batch)
-    yield replace(value, is_example=max(tensor.shape[1:]) == 1)
+    is_example = max(tensor.shape[1:]) == 1
+    if is_example or value.error > limits.ALLOWANCE_OF_ONE * np.median(errors):  # else it is the others' long tail
+        yield replace(value, is_example=is_example)
 
 
 def _values_near_zero(place: TensorPlace, values: Floats, error: Floats) -> tuple[int, int, OutputSlice | None]:
