@@ -123,13 +123,13 @@ def _evidence(
         idle = run.precision.layers.keys() - {op.layer.name for op in run.ops if op.layer}
         if idle:
             sentences.append(f"The traced inputs never reach {counted(len(idle), 'layer')}, such as {min(idle)}.")
-    if judgement.output.hidden_slice:
-        sentences.append(f"The blame is for the {judgement.output.hidden_slice.name}.")
     traced_batches = len(baseline.batches)
     if traced_batches < len(model.batches):
         what = "ops and gradients" if backward else "ops"
         sentences.append("The verdict and the peaks cover them all.")
         sentences.append(f"The {what} were traced on the worst {traced_batches if traced_batches > 1 else 'one'}.")
+    if judgement.output.hidden_slice:
+        sentences.append(f"The blame is for the {judgement.output.hidden_slice.name}.")
     sentences += [*model.notes, *extent.notes]
     if run.unmeasured:
         sentences.append(
