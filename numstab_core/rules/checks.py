@@ -58,7 +58,7 @@ def range_check(findings: Sequence[Finding], peak: float, format: Format) -> Che
         return check_from(CheckName.RANGE, _FAILED, findings)
     text = "Nothing overflows to any effect, comes close to it, or is on course to."
     if 0 < peak <= format.largest:
-        text += f" The peak is {peak:,.4g}, which leaves {math.log2(format.largest / peak):.1f} bits of headroom."
+        text += f" The peak is {peak:,.5g}, which leaves {math.log2(format.largest / peak):.1f} bits of headroom."
     return Check(CheckName.RANGE, _PASSED, text)
 
 

@@ -116,7 +116,7 @@ def plan_for(
         "" if attempt.doubt else _why_none(format, attempt.fixes, search),
         _what_was_checked(attempt.split, best),
         inputs_text(best.evaluation),
-        f"Run {reference.describe_run(search.plain_cast)}.",
+        f"Before any fix, it was run {reference.describe_run(search.plain_cast)}.",
         *model.notes,
         *best.searched.extent.notes,
     ]

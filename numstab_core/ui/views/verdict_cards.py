@@ -84,10 +84,10 @@ def checks(listed: Sequence[Check]) -> None:
     st.subheader("Checks", anchor=False)
     with st.container(border=True, gap="xsmall"):
         for check in listed:
-            with st.container(horizontal=True, vertical_alignment="top"):
-                with st.container(width=90):
-                    badge(check.status)
-                st.markdown(f"**{plain(check.name)}.** {plain(check.text)}", width="stretch")
+            status_column, text_column = st.columns([1, 7])
+            with status_column:
+                badge(check.status)
+            text_column.markdown(f"**{plain(check.name)}.** {plain(check.text)}")
 
 
 def findings(run: Run) -> None:
