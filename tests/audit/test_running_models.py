@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.audit.__main__ import MOST_FALSE_ALARMS
 from tests.audit.asking import audited
 from tests.audit.cases import BODIES, COMMANDS, FAULTS, OUTPUTS, PLACES, WAYS_IN, case_of
+from tests.audit.rates import MOST_FALSE_ALARMS
 
 CASES = [case_of(seed) for seed in range(150)]
 
