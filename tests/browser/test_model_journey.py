@@ -12,7 +12,7 @@ def test_from_a_checkpoint_to_the_op_that_overflows(page, address):
     page.get_by_role("button", name="Open the example").click()
     page.get_by_role("button", name="Trace it op by op").click()
     expect(page).to_have_title("Model run · numstab")
-    expect(page.get_by_text("linear in layers.4.mlp.down reaches")).to_be_visible()
+    expect(page.get_by_text("linear in layers.4.mlp.down reaches").first).to_be_visible()
     page.get_by_role("button", name="cast bf16", exact=True).first.click()
     expect(page.get_by_role("heading", name="The model is safe in bf16 under cast.")).to_be_visible()
     settle(page)
