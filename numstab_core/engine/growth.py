@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
@@ -54,16 +55,18 @@ def growing_past(
     on the input repeated, too. `known_peaks` are those on the batches, for the only ops that matter.
     """
     batch = task.largest_of(batches)
-    peaks = known_peaks
+    peaks_on_batch = cache(lambda: _peaks(model, batch))
     for axis in task.axes_of(batch):
         if not _SHORTEST <= axis.size < _horizon(axis):
             continue
-        peaks = _peaks(model, batch) if peaks is None else peaks
-        bounds = _upper_bounds(model, axis, peaks)
+        bounds = _upper_bounds(model, axis, peaks_on_batch() if known_peaks is None else known_peaks)
         suspects = [
             bound for bound in bounds if bound.exponent >= 2 * LEAST_GROWTH_EXPONENT and bound.peak_at_horizon > ceiling
         ]
-        confirmed = [growth for growth in _confirmed(suspects, model, batch) if growth.peak_at_horizon > ceiling]
+        if not suspects:
+            continue
+        growths = _confirmed(suspects, model, peaks_on_batch())
+        confirmed = [growth for growth in growths if growth.peak_at_horizon > ceiling]
         if confirmed:
             return confirmed
     return []
@@ -83,13 +86,10 @@ def _upper_bounds(model: Executable, axis: InputAxis, peaks: Mapping[Site, float
     ]
 
 
-def _confirmed(suspects: Sequence[Growth], model: Executable, batch: Any) -> list[Growth]:
+def _confirmed(suspects: Sequence[Growth], model: Executable, at_size: Mapping[Site, float]) -> list[Growth]:
     """Those that go on growing on a larger input, with the exponent that they have there, if that is lower."""
-    if not suspects:
-        return []
     axis = suspects[0].axis
     larger_size = min(round(axis.size * _MOST_VALUES_TILED ** (1 / axis.dimensions)), _horizon(axis))
-    at_size = _peaks(model, batch)
     at_larger_size = _peaks(model, axis.resized(larger_size))
     if not at_larger_size:  # the model has a limit that it does not declare, which may leave some room
         larger_size = axis.size + axis.size // 2

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from numstab_core.analyses.plan.budget import ErrorBudget
@@ -29,7 +30,7 @@ class Leads:
     budget: ErrorBudget
     forecast_peaks: dict[Site, float]  # that a fix must hold with its usual headroom, so that larger inputs fit
 
-    @property
+    @cached_property
     def focus(self) -> OutputSlice | None:
         """The slice to mend, if the whole output would hide it."""
         return self.budget.hidden_slice((self.near_miss or self.plain_cast).outcome())
