@@ -7,7 +7,7 @@ from typing import Any
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.scaled.targets import ScaledFormat, Target
 from numstab_core.results.details import Unmatched
-from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.verdicts import CLEARED_DB, Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import sqnr_text
 from numstab_core.rules import stored_slices, stored_tensors
@@ -146,7 +146,7 @@ def underflow(pair: PairCase) -> FindingText:
 @PAIR.rule(
     "coarse",
     risky_or_worse,
-    when=lambda pair: pair.row["sqnr_db"] < stored_tensors.CLEARED_DB and not _diverges(pair) and not _underflows(pair),
+    when=lambda pair: pair.row["sqnr_db"] < CLEARED_DB and not _diverges(pair) and not _underflows(pair),
     basis=stored_tensors.CLEARED_BASIS,
 )
 def coarse(pair: PairCase) -> FindingText:
@@ -158,7 +158,7 @@ def coarse(pair: PairCase) -> FindingText:
 
 def _looks_fine(pair: PairCase) -> bool:
     """Whether the figures of the whole tensor show nothing wrong."""
-    return bool(pair.row["sqnr_db"] >= stored_tensors.CLEARED_DB) and not _diverges(pair) and not _underflows(pair)
+    return bool(pair.row["sqnr_db"] >= CLEARED_DB) and not _diverges(pair) and not _underflows(pair)
 
 
 @PAIR.rule(

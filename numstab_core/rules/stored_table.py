@@ -14,6 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from numstab_core.numerics.scaled.targets import ScaledFormat, Target, parse_target
+from numstab_core.results.bulk import bulk_rms
 from numstab_core.results.details import ScanDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing.shown_measures import MEASURES
@@ -47,6 +48,7 @@ def judge_tensors(run: Run, thresholds: Thresholds, scaled_gradients: bool = Fal
     formats = [parse_target(name) for name in format_names]
     arrays = _measured_fields(table, scaled_gradients) | _format_fields(table, formats, format_index)
     arrays["exempt"] = _exempt_rows(table, arrays["format_bits"])
+    arrays["bulk_db"] = _bulk_db(table, arrays["scaled"])
     arrays["can_condemn"] = np.full(len(table), run.kind != RunKind.TRAINING)
 
     ranks, findings = _apply_rules(table, arrays, format_index, thresholds)
@@ -129,6 +131,16 @@ def _measured_fields(table: pd.DataFrame, scaled_gradients: bool) -> Arrays:
     hides_error = level_may_hide_error(table["role"], table["op_type"], arrays["count"])
     arrays["level_may_hide_error"] = hides_error.to_numpy(bool)
     return arrays
+
+
+def _bulk_db(table: pd.DataFrame, is_scaled: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Each row's SQNR without its outliers as signal. Only under a shared scale do those cost the other values."""
+    sqnr_db = table["sqnr_db"].to_numpy(copy=True)
+    if is_scaled.any():
+        scaled = table.loc[is_scaled, ["first_exponent", "exponents", "count", "mean", "std"]]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            sqnr_db[is_scaled] += 20 * np.log10(bulk_rms(scaled) / MEASURES["rms"].of(scaled).to_numpy())
+    return sqnr_db
 
 
 def _exempt_rows(table: pd.DataFrame, bits: NDArray[Any]) -> NDArray[np.bool_]:

@@ -9,7 +9,7 @@ import numpy as np
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.targets import parse_target
-from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.verdicts import CLEARED_DB, Thresholds
 from numstab_core.results.vocabulary import Role, Severity
 from numstab_core.rules.rule import FindingText, Location, Rule, RuleTable
 from numstab_core.rules.stored_slices import FLATTENED_BASIS, flattened_text, is_flattened
@@ -53,6 +53,7 @@ class StoredTensor:
     outlier_channel: Any
     exempt: Any  # no tool would put it in this format, so what the format does to it is not judged
     can_condemn: Any  # not in a recording, whose run has a loss to go by
+    bulk_db: Any  # its SQNR if its few largest values did not count as signal
     flushed: Any  # percent of the nonzero values
     small_values_matter: Any  # not where they are noise, or gradients that a loss scale lifts
     level_may_hide_error: Any  # only the differences between its values are its signal
@@ -167,7 +168,6 @@ def _is_lossy(tensor: StoredTensor) -> Any:
 
 
 EXCESS_BASIS = "max_excess_bits. Its default of 1 is twice the error that the format makes on a well-behaved tensor."
-CLEARED_DB = 35.0
 CLEARED_BASIS = (
     "Stored values can clear only a format that keeps them nearly exact. 35 dB parts int8 from fp8, in which "
     "every layer scores 31.5 dB, while the harm that they do to a model's output varies 18-fold."
@@ -290,18 +290,32 @@ mild_outliers = CAST.rule(
 )(outliers.words)
 
 
-@CAST.rule(
-    "outliers",
-    Severity.RISKY,
-    when=lambda tensor: tensor.scaled & (tensor.flushed >= 90) & ~_is_coarse(tensor) & (tensor.overflow == 0),
-    basis="A few massive values can hold nearly all of a tensor's energy, and so its SQNR, while the rest is erased.",
-)
-def erased(tensor: StoredTensor) -> FindingText:
+def _is_erased(tensor: StoredTensor) -> Any:
+    """Whether a scale that its outliers set turns most of its other values into zero."""
+    is_ruined = (tensor.bulk_db < tensor.thresholds.unsafe_sqnr_db) & (tensor.flushed >= 50)
+    return tensor.scaled & is_ruined & ~_is_destroyed(tensor) & (tensor.overflow == 0) & tensor.can_condemn
+
+
+def _is_coarse_in_bulk(tensor: StoredTensor) -> Any:
+    """Whether only its outliers lift its SQNR to where stored values could clear the format."""
+    is_lifted = (tensor.bulk_db < CLEARED_DB) & ~_is_coarse(tensor)
+    return tensor.scaled & is_lifted & ~_is_erased(tensor) & (tensor.overflow == 0)
+
+
+_BULK_BASIS = "A few massive values can hold nearly all of a tensor's energy, and so its SQNR, whatever the rest lose."
+
+
+@CAST.rule("outliers", Severity.RISKY, when=_is_coarse_in_bulk, basis=_BULK_BASIS)
+def coarse_in_bulk(tensor: StoredTensor) -> FindingText:
     return FindingText(
-        f"{tensor.flushed:.3g}% of the nonzero values of {tensor.name} become zero in {tensor.format}. Its "
-        f"SQNR of {tensor.sqnr_db:.1f} dB reflects only the few large values that set the scale.",
+        f"{tensor.name} has an SQNR of {tensor.sqnr_db:.1f} dB in {tensor.format} only because of outliers of up to "
+        f"{tensor.peak:.6g}. Its other values have about {max(tensor.bulk_db, 0):.0f} dB, and {tensor.flushed:.3g}% of "
+        "them become zero.",
         "Use smaller blocks, or keep this tensor in a wider format.",
     )
+
+
+erased = CAST.rule("outliers", Severity.UNSAFE, when=_is_erased, basis=_BULK_BASIS)(coarse_in_bulk.words)
 
 
 HEADROOM_BASIS = "min_headroom_bits. At its default of 1, the sum of two such values overflows."
@@ -392,6 +406,7 @@ BADNESS: dict[Rule[StoredTensor], Callable[[StoredTensor], Any]] = {
     **dict.fromkeys((overflow, headroom), lambda tensor: -tensor.headroom_bits),
     **dict.fromkeys((underflow, total_underflow, outliers, mild_outliers), lambda tensor: tensor.excess_bits),
     **dict.fromkeys((destroyed, coarse), lambda tensor: -tensor.sqnr_db),
-    **dict.fromkeys((flushing, erased), lambda tensor: tensor.flushed),
+    **dict.fromkeys((coarse_in_bulk, erased), lambda tensor: -tensor.bulk_db),
+    flushing: lambda tensor: tensor.flushed,
     outlier_channel: lambda tensor: tensor.outlier_ratio,
 }

@@ -49,3 +49,15 @@ def test_weights_cannot_clear_a_candidate_that_rounds_its_activations(tmp_path):
     settings = {"quant_method": "compressed-tensors", "config_groups": {"a": {"input_activations": {"num_bits": 8}}}}
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
     assert (ns.compare(weights, tmp_path).verdict, ns.compare(tmp_path, tmp_path).verdict) == ("risky", "safe")
+
+
+@pytest.mark.parametrize("format", ["int8:channel", "int8:tensor", "int4:group64"])
+@pytest.mark.parametrize("side", [64, 256, 1024])
+def test_a_larger_outlier_never_improves_a_verdict(format, side):
+    values = np.random.default_rng(0).normal(0, 0.02, (side, side)).astype("f4")
+    ranks = []
+    for outlier in (0.02, 1, 3, 10, 30, 300, 9e4):
+        values[3, 4] = outlier
+        ranks.append(["safe", "risky", "unsafe"].index(ns.scan({"fc.weight": values}, format).verdict))
+    assert ranks == sorted(ranks)
+    assert ranks[-1] > 0  # the outlier's whole row or group has become zero
