@@ -72,6 +72,13 @@ class BackendModel(ABC):
     def in_float64(self, batches: Sequence[Any]) -> Self:
         raise NumstabError("This kind of model cannot be run in fp64.")
 
+    def bytes_under(self, precision: Precision) -> int | None:
+        """The bytes of its weights in a precision's types, before any layer is quantised. None if that is unknown.
+
+        Where the precision leaves them in fp32, they count as they were stored.
+        """
+        return None
+
     def numbered_classes(self) -> dict[str, str]:
         """The class of each top module whose name is only a number, which says nothing on a chart's axis."""
         return {}

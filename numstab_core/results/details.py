@@ -192,6 +192,22 @@ class SchemeDetails(Record, frozen=True):
     shares: dict[str, float]  # of the output's error, under "weights", "activations" and "kv_cache"
 
 
+class ModelSize(Record, frozen=True):
+    """The bytes of a model's weights: as it was given, and in the traced formats."""
+
+    before: int
+    after: int
+
+
+class Neighbourhood(Record, frozen=True):
+    """The ops around the one that is most to blame, by their names in the table."""
+
+    levels: list[list[str]]  # from the earliest to the latest
+    blamed: str
+    edges: list[tuple[str, str]]  # from an op to one that takes its result
+    constants: list[str] = []  # the blamed op's, each with its value
+
+
 class TraceDetails(Details, frozen=True):
     """The details of a trace of a model in one format."""
 
@@ -207,6 +223,8 @@ class TraceDetails(Details, frozen=True):
     scheme: SchemeDetails | None = None
     onnx: bool = False  # whether the model is an ONNX graph
     checks: list[Check] = []
+    size: ModelSize | None = None
+    neighbourhood: Neighbourhood | None = None
 
 
 class TrackerDetails(Details, frozen=True):

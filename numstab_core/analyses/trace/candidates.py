@@ -93,7 +93,7 @@ def _candidates(
 
 
 class _InterimVerdicts:
-    """Reports each candidate's verdict on the batches so far, which comes within seconds and then firms up."""
+    """Reports the candidates that have failed on the batches so far. None is called safe before the judge has ruled."""
 
     def __init__(self, names: list[str], thresholds: Thresholds, progress: Progress) -> None:
         self.text = ""
@@ -107,11 +107,13 @@ class _InterimVerdicts:
         total = len(evaluations[0].batches)
         if done >= min(self._next_update, total):
             self._next_update = done + 1 + done // 8  # pooling takes longer as the batches add up
-            self.text = f"So far, on {done:,} of {total:,} inputs, the output is {self._verdicts_text(evaluations)}"
+            self.text = f"So far, on {done:,} of {total:,} inputs, {self._verdicts_text(evaluations)}"
         self._progress(_EVALUATION_SHARE * done / total, self.text)
 
     def _verdicts_text(self, evaluations: list[Evaluation]) -> str:
         names_by_verdict: dict[Verdict, list[str]] = {verdict: [] for verdict in reversed(Verdict)}
         for name, evaluation in zip(self._names, evaluations, strict=True):
             names_by_verdict[verdict_so_far(evaluation, self._thresholds)].append(name)
-        return "; ".join(f"{verdict} in {listed(names)}" for verdict, names in names_by_verdict.items() if names)
+        del names_by_verdict[Verdict.SAFE]
+        trouble = [f"{verdict} in {listed(names)}" for verdict, names in names_by_verdict.items() if names]
+        return f"the output is {'; '.join(trouble)}" if trouble else "there is no verdict"

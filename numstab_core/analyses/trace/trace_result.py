@@ -7,6 +7,7 @@ from numstab_core.analyses.trace.backward_pass import BackwardPass, trace_backwa
 from numstab_core.analyses.trace.calibration import CalibratedScheme
 from numstab_core.analyses.trace.data_details import data_details, generated_text
 from numstab_core.analyses.trace.layer_findings import LayerExplainer
+from numstab_core.analyses.trace.neighbourhood import neighbourhood_of_blame
 from numstab_core.analyses.trace.op_table import trace_table
 from numstab_core.analyses.trace.tried_advice import with_tried_advice
 from numstab_core.backends.backend import BackendModel
@@ -14,10 +15,13 @@ from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
 from numstab_core.engine.checking import inputs_text
 from numstab_core.engine.judgement import Judgement, OpTrace
+from numstab_core.engine.precision import IN_FP32, Precision
 from numstab_core.engine.schemes import activations_name
 from numstab_core.engine.tracing.blame import Blame
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.results.details import OutputScore, SchemeDetails, TraceDetails
+from numstab_core.numerics.formats import FORMATS, FP32
+from numstab_core.numerics.scaled.targets import bytes_in
+from numstab_core.results.details import ModelSize, OutputScore, SchemeDetails, TraceDetails
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import Recipe, RunKind, Severity
@@ -63,6 +67,8 @@ def trace_result(
         scheme=_scheme_details(scheme, traced.blame) if scheme else None,
         onnx=reference.is_graph,
         checks=list(judgement.checks),
+        size=_size(model, reference, precision, scheme),
+        neighbourhood=neighbourhood_of_blame(traced.run.ops, findings) if reference.is_graph else None,
     )
     reference_format = traced.baseline.model.reference_format
     run = Run(
@@ -89,6 +95,24 @@ def _with_remedies(judgement: Judgement, traced: OpTrace, scheme: CalibratedSche
     severity = Severity.of(verdict_by_error_size(judgement.output))
     about_ops = [for_quantised_run(finding, traced.run.precision.name) for finding in judgement.findings]
     return [*layers.findings(severity), *about_ops]
+
+
+def _size(
+    model: LoadedModel, reference: BackendModel, precision: Precision, scheme: CalibratedScheme | None
+) -> ModelSize | None:
+    """The size of the weights before and after. Under a scheme, all that it does not quantise keeps its type."""
+    before = reference.bytes_under(IN_FP32)
+    after = reference.bytes_under(scheme.asked.rest if scheme else precision)
+    if before is None or after is None:
+        return None
+    if scheme:
+        rest = scheme.asked.rest
+        stored_in = model.origin.dtype if model.origin and rest is IN_FP32 else FORMATS[rest.model.weights or FP32.name]
+        for layer in scheme.layers:
+            count, rows, columns = layer.matrices
+            format = layer.format_in(scheme.asked.scheme.weights)
+            after += count * bytes_in(format, (rows, columns), stored_in.bits // 8) - bytes_in(stored_in, layer.shape)
+    return ModelSize(before, after)
 
 
 def _scheme_details(calibrated: CalibratedScheme, blame: Blame) -> SchemeDetails:

@@ -86,6 +86,12 @@ class OnnxModel(BackendModel):
         share = f"{narrow_nodes:,} of its {counted(len(nodes), 'floating-point node')}"
         return f"on onnxruntime, with {share} in {precision.format}, {how}"
 
+    def bytes_under(self, precision: Precision) -> int:
+        as_written = self.own_precision() if precision.narrow is FP32 else precision
+        if as_written.narrow is FP32:
+            return self.graph.bytes
+        return cast_plan_for(self.graph, as_written).stored_bytes(self.graph)
+
     def under(self, precision: Precision) -> "OnnxCandidate":
         return OnnxCandidate(self, precision, cast_plan_for(self.graph, precision))
 

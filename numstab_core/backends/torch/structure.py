@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine.module_names import inside, lineage
+from numstab_core.numerics.formats import Format
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # they hold modules, and cannot be called
 
@@ -17,8 +18,12 @@ def check_has_shapes(model: nn.Module) -> None:
         raise NumstabError("The model has lazy parameters. Run it once first, to give them their shapes.")
 
 
-def stored_bytes(model: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+def stored_bytes(model: nn.Module, format: Format | None = None) -> int:
+    """The bytes of a model's parameters and buffers. Its floats count as they are, or as if they were in `format`."""
+    return sum(
+        tensor.numel() * format.bits // 8 if format and tensor.is_floating_point() else tensor.nbytes
+        for tensor in (*model.parameters(), *model.buffers())
+    )
 
 
 class ModuleTree:

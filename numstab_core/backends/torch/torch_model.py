@@ -134,6 +134,11 @@ class TorchModel(BackendModel):
         copy = copier(self.device, None if self._takes_inputs_as_given else dtype)
         return tuple(batch.mapped(copy) for batch in batches)
 
+    def bytes_under(self, precision: Precision) -> int:
+        if precision.model.weights != FP32.name:
+            return stored_bytes(self.under(precision).build_module())
+        return stored_bytes(self.module, self.stored_in)
+
     def numbered_classes(self) -> dict[str, str]:
         return numbered_classes(self.wide_module)
 

@@ -67,7 +67,7 @@ def test_a_first_verdict_comes_after_one_batch_and_firms_up(batches):
     said = []
     ns.trace(widening(), batches, progress=lambda share, text: said.append(text))
     so_far = [text for text in said if text.startswith("So far")]
-    assert so_far[0] == "So far, on 1 of 100 inputs, the output is safe in cast fp16"
+    assert so_far[0] == "So far, on 1 of 100 inputs, there is no verdict"
     assert so_far[-1].startswith("So far, on 100 of 100 inputs, the output is unsafe")
 
 
