@@ -1,16 +1,20 @@
-"""The home page: open something, and read its verdict."""
+"""The home page: open something, and read what to do with it."""
 
 import streamlit as st
 
-from numstab_core.charts.tensors.heatmap import overview
+from numstab_core.results.run import only_formats
+from numstab_core.results.showing.format_rows import NOT_RUN
 from numstab_core.results.showing.kinds import presentation
-from numstab_core.results.showing.shown_measures import MEASURES, measures_of
+from numstab_core.results.showing.recommendation import recommend
+from numstab_core.results.vocabulary import RunKind
+from numstab_core.service.viewing import could_be_put_in_a_model, rows_of
 from numstab_core.ui import shell
-from numstab_core.ui.forms import form, model_run_form, open_form
+from numstab_core.ui.forms import form, model_run_form, naming_model, open_form
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state import address
+from numstab_core.ui.state.choices import linked
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import headings, recent, verdict_cards, ways_in, widgets
+from numstab_core.ui.views import findings, headings, overview, recent, ways_in, widgets
 
 view = shell.begin("Home", runs_model=True)
 if view is None:
@@ -25,30 +29,48 @@ if view is None:
     st.stop()
 
 run = view.run
-tab = this_tab()
-headings.run_heading(view)
+rows = rows_of(view)
+recommendation = recommend(rows, run) if rows else None
+if recommendation:
+    overview.advice(view, recommendation)
+else:
+    headings.run_heading(view)
 open_form.opened_as(view)
 if view.answer.run_error:
-    st.caption(plain(f"Its model could not be run. {view.answer.run_error}"))
-verdict_cards.cards(run)
+    st.warning(plain(f"Its model could not be run, so only its weights are judged. {view.answer.run_error}"))
+if could_be_put_in_a_model(view):
+    naming_model.model_question(view)
 page = presentation(run).page
-trace = model_run_form.trace_of_open()
 if page:
-    st.page_link(
-        f"pages/{page}.py", label="See it in full", icon=":material/arrow_forward:", query_params=address.of(tab)
-    )
-elif trace and st.button("Trace it op by op", icon=":material/play_circle:"):
-    tab.ask(trace)
-    address.go_to("pages/Model_run.py", tab)
+    link = address.of(this_tab())
+    st.page_link(f"pages/{page}.py", label="See it in full", icon=":material/arrow_forward:", query_params=link)
+elif view.answer.is_graph:
+    model_run_form.trace_button("Run the graph in fp16 and bf16", is_primary=True)
 
-if len(run.table):
-    st.subheader("Layer by format", anchor=False)
-    measure = MEASURES[measures_of(run.table, presentation(run).measure.key)[0]]
-    st.caption(f"The worst of each layer. {measure.explanation}")
-    figure = overview(measure.rows(run.table), measure, run.thresholds)
-    widgets.chart(figure, f"{measure.label} for each layer and format")
+chart_slot = st.container()
+chosen = view.variant
+if recommendation and run.kind != RunKind.TRACE:
+    names = [row.name for row in rows]
+    usual = recommendation.focus.name
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        chosen = st.selectbox(
+            "Checks and findings in",
+            names,
+            index=names.index(usual),
+            width=220,
+            **linked("format", usual, tuple(names)),
+        )
+        if not view.answer.is_graph:
+            model_run_form.trace_button("Try each recipe, and trace its ops")
+    run = only_formats(run, [chosen])
+if rows:
+    with chart_slot:
+        overview.chart(view, rows, chosen, "variant" if run.kind == RunKind.TRACE else "format")
 
-st.subheader("Findings", anchor=False)
-verdict_cards.findings(run)
-verdict_cards.skipped(run)
-widgets.run_downloads(run)
+if not any(row.name == chosen and row.verdict == NOT_RUN for row in rows):
+    findings.checks_of(run)
+    findings.findings(run)
+if rows:
+    overview.table(rows)
+findings.skipped(run)
+widgets.run_downloads(view.run)

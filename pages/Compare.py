@@ -14,7 +14,7 @@ from numstab_core.ui import shell
 from numstab_core.ui.forms import compare_form, form
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import headings, verdict_cards, widgets
+from numstab_core.ui.views import findings, headings, widgets
 
 view = shell.begin("Compare")
 view = view if view and view.run.kind == RunKind.COMPARE else None
@@ -38,21 +38,20 @@ if len(run.table):  # an export and its torch model are compared at their output
         if view.has_tensors and details.first_divergence:
             link = address.of(this_tab()) | {"tensor": details.first_divergence}
             st.page_link("pages/Heatmaps.py", label="See its error map", icon=":material/grid_on:", query_params=link)
-    widgets.chart(timeline(run.table, measure, run.thresholds), f"{measure.title} of each tensor, in order")
     exact = int((run.table["sqnr_db"] == float("inf")).sum())
     caption = measure.explanation
     if exact:
         share = f"{exact:,} of {counted(len(run.table), 'tensor')} {verb_for_count(exact, 'agrees', 'agree')}"
         caption += f" {share} exactly, and may be left out of the chart."
-    st.caption(caption)
+    widgets.chart(timeline(run.table, measure, run.thresholds), f"{measure.title} of each tensor, in order", caption)
 
-verdict_cards.findings(run)
-verdict_cards.checks(run.checks)
+findings.checks_of(run)
+findings.findings(run)
 unmatched = details.unmatched
 if unmatched:
     with st.expander(counted(len(unmatched), "unmatched name"), expanded=details.output is None):
         widgets.table(pd.DataFrame(entry.as_dict() for entry in unmatched), "unmatched")
-verdict_cards.skipped(run)
+findings.skipped(run)
 if len(run.table):
-    widgets.rows_table(run.table, "comparison")
+    widgets.rows_table(run.table, measure, "comparison")
 widgets.run_downloads(run)

@@ -8,7 +8,7 @@ from numstab_core.ui import shell
 from numstab_core.ui.forms import fix_form, form, graph_fix
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.views import fixes, headings, verdict_cards, widgets
+from numstab_core.ui.views import findings, fixes, headings, widgets
 
 shell.begin("Fix")
 answer = this_tab().answer(Slot.PLAN)
@@ -24,14 +24,15 @@ if answer is None or answer.plan is None:
     st.stop()
 
 plan = answer.plan
-headings.heading(answer, headline(plan), f"Asked for {plan.format}. {budget_text(plan)} {plan.evidence}", request)
-fix = fixes.choose_fix(plan, answer.token)
+fix = fixes.chosen_fix(plan, answer.token)
+headings.heading(answer, headline(plan, fix), f"Asked for {plan.format}. {budget_text(plan)}", request)
+fixes.cards(plan, answer.token)
 st.caption(
     "KL is how far the predicted distribution moves, in nats. Headroom is how many times the largest activation can "
     "double before it overflows."
 )
 if fix is plan.fixes[0]:
-    verdict_cards.checks(plan.checks)
+    findings.checks(plan.checks, plan.evidence)
 
 if is_for_a_graph(fix):
     graph_fix.export_buttons(answer, fix)
@@ -42,6 +43,7 @@ if isinstance(answer.request, OpenPlanRequest):
 elif not is_for_a_graph(fix):
     st.caption("This very file is what was run to get the figures. Use it as `model = fix.apply(model)`.")
 with st.container(horizontal=True):
-    widgets.download("fix.py", lambda: fix.code, "fix.py", "text/x-python")
+    file_name = "fix.py" if fix.met else "failing_fix.py"
+    widgets.download(file_name, lambda: fix.code, file_name, "text/x-python")
     widgets.download("Save the plan", plan.to_json, "plan.json", "application/json")
 st.code(fix.code, language="python", height=520 if fix.code.count("\n") > 24 else "content")

@@ -4,13 +4,14 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.charts import gradient_charts as charts
+from numstab_core.charts.parts.style import has_points_to_compare
 from numstab_core.service import answer_sentences
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form
 from numstab_core.ui.forms.gradients.gradient_form import gradient_form
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.views import headings, verdict_cards, widgets
+from numstab_core.ui.views import badges, headings, widgets
 
 view = shell.begin("Gradient check")
 answer = this_tab().answer(Slot.GRADIENT)
@@ -29,7 +30,7 @@ names = sorted(report.inputs, key=lambda name: report.inputs[name].verdict != re
 with st.container(horizontal=True, vertical_alignment="bottom"):
     chosen = st.selectbox("Input", names, width=170) if len(names) > 1 else names[0]
     input_report = report.inputs[chosen]
-    verdict_cards.badge(input_report.verdict)
+    badges.badge(input_report.verdict)
 for note in input_report.notes:
     st.text(note)
 if input_report.failures:
@@ -47,9 +48,9 @@ with st.grid(2, min_column_width=380):
         ),
         (charts.bits_by_format(input_report), "How many bits of the gradient are correct in each format."),
     ):
-        with st.container():
-            st.caption(caption)
-            widgets.chart(figure, caption)
+        if has_points_to_compare(figure):
+            with st.container():
+                widgets.chart(figure, caption, caption)
 
 widgets.table(report.summary(), "gradient_check", "%.3g")
 with st.container(horizontal=True):

@@ -2,39 +2,42 @@
 
 import streamlit as st
 
-from numstab_core.charts.tensors.distributions import box_plot, histogram
-from numstab_core.results.showing.shown_measures import measures_of
-from numstab_core.results.showing.summaries import loss_statistics, without_exact_masks, worst_formats, worst_rows
+from numstab_core.charts.tensors.distributions import group_chart
+from numstab_core.results.showing.groups import group_statistics
+from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.ui import shell
-from numstab_core.ui.views import sentences, widgets
+from numstab_core.ui.views import selection, sentences, widgets
 
-LOSSES = ("harm", "bits_lost", "excess_bits", "underflow_percent")
-
-run = shell.require("Op types", "See which kinds of op lose the most precision.").run
+view = shell.require("Op types", "See which kinds of op lose the most precision.")
+run = view.run
 opening_sentence = st.container()
 
 with st.container(horizontal=True):
-    measure = widgets.choose_measure(
-        "loss_measure", [key for key in measures_of(run.table, "bits_lost") if key in LOSSES]
+    formats = selection.choose_formats(view)
+    measure_slot = st.container(width="content")
+    kind = widgets.choose_one(
+        "Group by", "by", ["op type", "role"] if formats.table["role"].nunique() > 1 else ["op type"]
     )
-    format = widgets.choose_one("Format", "format", list(run.verdicts), worst_formats(run)[0])
-    by = widgets.choose_one("Group by", "by", ["op_type", "role"])
-    chosen = widgets.choose_step(run.table[run.table["format"] == format])
-    if by == "op_type":
+    chosen = widgets.choose_step(formats.table)
+    if kind == "op type":
         chosen = widgets.choose_role(chosen)
+    with measure_slot:
+        measure = selection.choose_measure("loss_measure", run, chosen, for_a_trace="bits_dropped")
 
-table = without_exact_masks(measure.rows(chosen))
-statistics = loss_statistics(table, measure, by, run.thresholds)
-sentence = sentences.worst_group(statistics, measure, format, run.thresholds)
-opening_sentence.markdown(sentences.with_verdicts(sentence, run, chosen))
-
-left, right = st.columns(2)
-with left:
-    widgets.chart(box_plot(table, measure, by, run.thresholds), f"Quartiles and extremes of {measure.title} by {by}")
-with right:
-    widgets.chart(histogram(table, measure, by, run.thresholds), f"Histogram of {measure.title} by {by}")
-st.caption(f"{measure.explanation} Boxes span the quartiles, and whiskers the extremes. Exact masks are left out.")
-widgets.table(statistics, "statistics", "%.4g", share_above=st.column_config.NumberColumn(format="percent"))
+by = kind.replace(" ", "_")
+rows = measure.rows(chosen)
+statistics = group_statistics(rows, measure, by)
+sentence = sentences.outstanding_group(rows, statistics, by, kind)
+opening_sentence.markdown(sentences.with_advice(sentence, view, formats, chosen))
+with widgets.wide("groups"):
+    widgets.chart(
+        group_chart(rows, measure, by, run.thresholds),
+        f"The spread of {measure.title} by {kind}, and each one's part of the harm",
+        f"{measure.explanation} A box spans the quartiles, and its line the extremes. A bar that passes its tick does "
+        "more harm than its size would suggest.",
+    )
+st.subheader(f"{measure.title} by {kind}", anchor=False)
+widgets.table(statistics, "statistics")
 
 st.subheader("The worst of each", anchor=False)
-widgets.rows_table(worst_rows(table, measure).groupby(by).head(3).sort_values(by, kind="stable"), "worst")
+widgets.rows_table(worst_rows(rows, measure).groupby(by).head(3).sort_values(by, kind="stable"), measure, "worst")

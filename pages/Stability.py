@@ -10,7 +10,7 @@ from numstab_core.ui.forms.stability_form import stability_form
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.views import headings, verdict_cards, widgets
+from numstab_core.ui.views import badges, headings, widgets
 
 shell.begin("Stability")
 answer = this_tab().answer(Slot.STABILITY)
@@ -27,10 +27,10 @@ evidence = "In eval mode, on CPU. The score is the mean of the six tests' scores
 headings.heading(answer, report.headline, evidence, request)
 with st.grid(3, min_column_width=220):
     for name, test in report.tests.items():
-        with verdict_cards.card():
-            with verdict_cards.card_header():
+        with badges.card():
+            with badges.card_header():
                 st.markdown(f"**{name.capitalize()}** {test.score:.2f}", width="content")
-                verdict_cards.badge("pass" if test.passed else "fail")
+                badges.badge("pass" if test.passed else "fail")
             st.caption(plain(test.message))
 
 if report.grid["input"].nunique() > 1:  # else the cards have said it all

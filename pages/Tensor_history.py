@@ -9,7 +9,7 @@ from numstab_core.results.details import HistoryDetails
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form, open_form
-from numstab_core.ui.views import headings, verdict_cards, widgets
+from numstab_core.ui.views import findings, headings, widgets
 
 view = shell.begin("Tensor history")
 if view is None or view.run.kind != RunKind.HISTORY:
@@ -36,11 +36,15 @@ histories = {history.name: history for history in HistoryDetails.of(run).histori
 name = st.selectbox("Tensor", list(histories), key="tracked", bind="query-params", width=320)
 history = histories[name]
 operations = pd.DataFrame(history.operations)
-widgets.chart(range_chart(operations), "The tensor's range after each operation")
-st.caption("The range and the mean of the finite values, after each operation.")
-verdict_cards.findings(run)
+widgets.chart(
+    range_chart(operations),
+    "The tensor's range after each operation",
+    "The range and the mean of the finite values, after each operation.",
+)
+findings.checks_of(run)
+findings.findings(run)
 st.subheader("Operations", anchor=False)
-widgets.table(operations, "operations", duration=st.column_config.NumberColumn("seconds", format="%.2g"))
+widgets.table(operations.rename(columns={"duration": "seconds"}), "operations")
 for key, title, rows in (
     ("snapshots", "Snapshots", history.snapshots),
     ("differences", "Differences between snapshots", history.differences),

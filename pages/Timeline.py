@@ -3,33 +3,36 @@
 import streamlit as st
 
 from numstab_core.charts.tensors.timeline import timeline
-from numstab_core.results.showing.shown_measures import measures_of, with_peak_change
+from numstab_core.results.showing.shown_measures import with_peak_change
 from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.ui import shell
-from numstab_core.ui.views import sentences, widgets
+from numstab_core.ui.views import selection, sentences, widgets
 
-run = shell.require("Timeline", "See where along the model, or along training, precision is lost.").run
+view = shell.require("Timeline", "See where along the model, or along training, precision is lost.")
+run = view.run
 opening_sentence = st.container()
 
 with st.container(horizontal=True):
+    formats = selection.choose_formats(view)
     measure_slot = st.container(width="content")
     along = widgets.choose_one("Along", "along", ["steps", "layers"] if has_steps(run.table) else ["layers"])
     if along == "steps":
-        rows = with_peak_change(run.table)
-        usual_measure = "peak_change"
+        all_rows = widgets.choose_role(with_peak_change(formats.table))
+        chosen = selection.choose_followed_tensor(all_rows)
     else:
-        rows = widgets.choose_step(run.table)
-        usual_measure = "bits_lost"
-    chosen = widgets.choose_role(rows)
+        all_rows = chosen = widgets.choose_role(widgets.choose_step(formats.table))
     with measure_slot:
-        measure = widgets.choose_measure("timeline_measure", measures_of(chosen, usual_measure))
+        measure = selection.choose_measure("timeline_measure", run, chosen, for_a_trace="bits_lost")
 
-table = measure.rows(chosen)
-opening_sentence.markdown(sentences.with_verdicts(sentences.worst_fault(table, measure), run, chosen))
+rows = measure.rows(chosen)
+sentence = sentences.worst_fault(measure.rows(all_rows), measure, formats)
+if along == "steps":
+    sentence = f"{sentences.greatest_change(all_rows)}  \n{sentence}"
+opening_sentence.markdown(sentences.with_advice(sentence, view, formats, all_rows))
 widgets.chart(
-    timeline(table, measure, run.thresholds, "step" if along == "steps" else "position"),
-    f"{measure.title} along {along}, for each format",
+    timeline(rows, measure, run.thresholds, "step" if along == "steps" else "position"),
+    f"{measure.title} along {along}, with a line for each format",
+    f"{measure.explanation} Where several share a place, the worst is drawn.",
 )
-st.caption(f"{measure.explanation} Of several in one place the worst is drawn; exact ones may be left out.")
-widgets.rows_table(worst_rows(table, measure), "timeline")
+widgets.rows_table(worst_rows(rows, measure), measure, "timeline")

@@ -40,3 +40,8 @@ def duration_text(seconds: float) -> str:
     if seconds < 90:
         return f"{max(round(seconds / 5), 1) * 5} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def printable(text: object) -> str:
+    """Spell out the control characters in a text, so that a name from a file cannot steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(text))

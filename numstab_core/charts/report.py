@@ -11,23 +11,26 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from numstab_core.base.phrases import size_text
-from numstab_core.charts.parts.style import NEUTRAL, VERDICT_COLOURS
+from numstab_core.charts.model_map import map_caption, model_map
+from numstab_core.charts.parts.style import NEUTRAL, VERDICT_COLOURS, has_points_to_compare
 from numstab_core.charts.tensors import positions
-from numstab_core.charts.tensors.distributions import box_plot
-from numstab_core.charts.tensors.heatmap import heatmap, overview, step_heatmap
+from numstab_core.charts.tensors.distributions import group_chart
+from numstab_core.charts.tensors.heatmap import heatmap, step_heatmap
 from numstab_core.charts.tensors.shares import share_chart
 from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.charts.training.curves_chart import curves_chart
 from numstab_core.charts.training.range_chart import range_chart
+from numstab_core.charts.verdict_chart import verdict_chart
 from numstab_core.results.details import HistoryDetails, TraceDetails, TrainingDetails
 from numstab_core.results.run import Run
+from numstab_core.results.showing.columns import label_of, labelled
+from numstab_core.results.showing.format_rows import format_rows
 from numstab_core.results.showing.input_text import without_input_text
 from numstab_core.results.showing.kinds import ExtraChart, headline, presentation
-from numstab_core.results.showing.shown_measures import MEASURES
+from numstab_core.results.showing.recommendation import recommend
+from numstab_core.results.showing.shown_measures import MEASURES, telling_measure
 from numstab_core.results.showing.summaries import (
     finding_title,
-    format_summaries,
     group_findings,
     ranked_ops,
     unread_first,
@@ -43,6 +46,7 @@ _CONTENT_SECURITY_POLICY = (
 _MOST_LISTED = 200  # lines of a folded list
 _MOST_ROWS = 25  # of the table
 _MOST_HISTORY_CHARTS = 8
+_MOST_PANELS = 2  # of a heatmap
 
 # Greys and transparency, which suit both a light and a dark page.
 _AXIS = {"gridcolor": "rgba(128,128,128,0.2)", "zerolinecolor": "rgba(128,128,128,0.4)", "automargin": True}
@@ -81,11 +85,12 @@ def report_html(run: Run, include_text: bool = False) -> str:
     )
     body = (
         _element("h1", headline(run)),
-        f"<p>{_element('code', run.source)} · {escape(run.evidence)}</p>",
-        f"<div class='cards'>{''.join(_format_cards(run))}</div>",
+        f"<p>{_element('code', run.source)}</p>",
+        *_recommendation(run),
         *_findings(run),
         *_checks(run),
-        *(_chart_html(index, chart) for index, chart in enumerate(_charts(run))),
+        _element("small", run.evidence),
+        *(_chart_html(index, chart) for index, chart in enumerate(_charts(run)) if has_points_to_compare(chart.figure)),
         *_tables(run),
     )
     return "\n".join((_OPENING, f'<html lang="en"><head>{head}</head><body>', *body, "</body></html>\n"))
@@ -114,12 +119,15 @@ def _folded_list(summary: str, lines: list[str]) -> str:
     return f"<details>{heading}<ul>{items}</ul></details>"
 
 
-def _format_cards(run: Run) -> Iterator[str]:
-    for summary in format_summaries(run):
-        lines = presentation(run).card_notes(run, summary)
-        if summary.bytes_before:
-            lines.append(f"{size_text(summary.bytes_after)}, from {size_text(summary.bytes_before)}")
-        yield _card(summary.title, summary.verdict, "".join(_element("small", line) for line in lines))
+def _recommendation(run: Run) -> Iterator[str]:
+    rows = format_rows(run)
+    if rows:
+        for step in recommend(rows, run).steps:
+            yield f"<p>{escape(step.text)} {_element('code', step.code) if step.code else ''}</p>"
+    if len(rows) > 1:
+        yield _figure_html(verdict_chart(rows, run.thresholds), "verdicts")
+    elif rows:
+        yield _element("p", f"Rounded: {rows[0].rounded}. It has {rows[0].error_text}.")
 
 
 def _findings(run: Run) -> Iterator[str]:
@@ -191,41 +199,44 @@ def _charts(run: Run) -> Iterator[_ReportChart]:
 
 
 def _table_charts(run: Run) -> Iterator[_ReportChart]:
-    """An overview of all steps or formats, and then the last step in detail."""
-    table = run.table
+    """All steps if there are several, and then the last step in detail."""
     thresholds = run.thresholds
-    measure = presentation(run).measure
+    measure = presentation(run).measure or telling_measure(run.table, thresholds)
+    table = measure.rows(run.table)
     heatmap_caption = f"{measure.explanation} A cell that holds several shows the worst."
     if has_steps(table):
-        yield _ReportChart("Layer by step", heatmap_caption, step_heatmap(table, measure, thresholds))
-    elif len(run.verdicts) > 1:
-        yield _ReportChart("Layer by format", heatmap_caption, overview(table, measure, thresholds))
+        yield _ReportChart("Layer by step", heatmap_caption, step_heatmap(table, measure))
 
     last_step = at_step(table)
     when = f", at step {last_step['step'].iloc[0]:,}" if has_steps(table) else ""
-    worst_format = worst_rows(last_step, measure, 1)["format"].iloc[0]
-    by_component = heatmap(last_step, [worst_format], measure, thresholds)
-    yield _ReportChart(f"Layer by component{when}", heatmap_caption, by_component)
+    worst_formats = list(worst_rows(last_step, measure)["format"].unique()[:_MOST_PANELS])
+    yield _ReportChart(f"Layer by component{when}", heatmap_caption, heatmap(last_step, worst_formats, measure))
+    in_worst_format = last_step[last_step["format"] == worst_formats[0]]
+    map_title = f"Map of the model in {worst_formats[0]}{when}"
+    yield _ReportChart(map_title, map_caption(in_worst_format), model_map(in_worst_format, measure, run.source))
 
-    bits_lost = MEASURES["bits_lost"]
-    yield _ReportChart(f"Timeline{when}", bits_lost.explanation, timeline(last_step, bits_lost, thresholds))
-    box_caption = f"{bits_lost.explanation} Boxes span the quartiles, and whiskers the extremes."
-    by_op_type = box_plot(last_step[last_step["format"] == worst_format], bits_lost, "op_type", thresholds)
-    yield _ReportChart(f"Op types in {worst_format}{when}", box_caption, by_op_type)
+    along = MEASURES["bits_lost"] if measure.key == "share" else measure
+    yield _ReportChart(f"Timeline{when}", along.explanation, timeline(last_step, along, thresholds))
+    box_caption = f"{along.explanation} Boxes span the quartiles, and lines the extremes."
+    yield _ReportChart(f"Op types{when}", box_caption, group_chart(last_step, along, "op_type", thresholds))
+
+
+def _figure_html(figure: go.Figure, name: str) -> str:
+    figure.layout.template = go.layout.Template(layout=_CHART_LAYOUT)
+    return str(figure.to_html(config={"displayModeBar": False}, include_plotlyjs=False, full_html=False, div_id=name))
 
 
 def _chart_html(index: int, chart: _ReportChart) -> str:
-    chart.figure.layout.template = go.layout.Template(layout=_CHART_LAYOUT)
-    figure_html = chart.figure.to_html(
-        config={"displaylogo": False}, include_plotlyjs=False, full_html=False, div_id=f"chart{index}"
-    )
+    figure_html = _figure_html(chart.figure, f"chart{index}")
     return f"{_element('h2', chart.title)}{_element('small', chart.caption)}{figure_html}"
 
 
 def _tables(run: Run) -> Iterator[str]:
     if len(run.table):
         rows = presentation(run).worst(run.table).head(_MOST_ROWS)
-        legend = " ".join(f"{column}: {MEASURES[column].explanation}" for column in rows if column in MEASURES)
+        legend = " ".join(
+            f"{label_of(column)}: {MEASURES[column].explanation}" for column in rows if column in MEASURES
+        )
         yield _element("h2", "The worst rows")
         yield _element("small", legend)
         yield f"<div class='wide'>{_table_html(rows)}</div>"
@@ -237,6 +248,6 @@ def _table_html(rows: pd.DataFrame) -> str:
     formatters = {}
     for column in map(str, rows.select_dtypes("float")):
         infinite = MEASURES[column].infinite if column in MEASURES else "inf"
-        formatters[column] = partial(figure_text, spec=".4g", infinite=infinite)
-    html: str = rows.to_html(index=False, border=0, formatters=formatters, na_rep="undefined")
+        formatters[label_of(column)] = partial(figure_text, spec=".4g", infinite=infinite)
+    html: str = labelled(rows).to_html(index=False, border=0, formatters=formatters, na_rep="undefined")
     return html

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import printable
 from numstab_core.base.progress import Progress, silent
 from numstab_core.base.saving import check_can_save
 from numstab_core.results.vocabulary import Verdict
@@ -45,6 +46,7 @@ def _checked_output(path: Path | None) -> Path | None:
 
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for programs.")]
+VerboseOption = Annotated[bool, typer.Option("--verbose", "-v", help="Print all the findings, checks and figures.")]
 OutputOption = Annotated[
     Path | None,
     typer.Option(
@@ -52,11 +54,6 @@ OutputOption = Annotated[
     ),
 ]
 FailOnOption = Annotated[FailOn, typer.Option(case_sensitive=False, help="The mildest verdict that exits with 1.")]
-
-
-def printable(text: object) -> str:
-    """Spell out the control characters in a text, so that a name from a file cannot steer the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(text))
 
 
 @contextmanager
@@ -99,20 +96,19 @@ def exit_for(verdict: str, fail_on: FailOn) -> None:
         raise typer.Exit(1)
 
 
-def report(
-    run: "Run", as_json: bool, output: Path | None, fail_on: FailOn, for_people: Callable[["Run"], None]
-) -> None:
+def report(run: "Run", as_json: bool, verbose: bool, output: Path | None, fail_on: FailOn) -> None:
     """End a command: print its Run, save it if asked, and exit by its verdict.
 
     It prints first, so that results are not lost to a file that cannot be written.
     """
+    from numstab_core.cli.printing import print_result
     from numstab_core.results.showing.export import to_json
     from numstab_core.rules.coverage import is_mostly_unknown
 
     if as_json:
         typer.echo(to_json(run))
     else:
-        for_people(run)
+        print_result(run.text(verbose))
     if output:
         run.save(output)
     exit_for(Verdict.UNSAFE if is_mostly_unknown(run.coverage) else run.verdict, fail_on)

@@ -1,25 +1,18 @@
 """`numstab convert`."""
 
 import json
-from collections import Counter
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import size_text
-from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, exit_for, working
+from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, VerboseOption, exit_for, working
 from numstab_core.cli.model_commands import DataOption
 from numstab_core.cli.tensor_commands import UntypedOption
 from numstab_core.results.vocabulary import Verdict
-
-if TYPE_CHECKING:
-    from numstab_core.analyses.convert.conversion import Conversion
-
-_NODES_SHOWN = 10
 
 
 class OnOverflow(StrEnum):
@@ -42,11 +35,13 @@ def convert(
     untyped: UntypedOption = None,
     plan: Annotated[Path | None, typer.Option(metavar="FILE.json", help="For ONNX: write this plan's fix.")] = None,
     data: DataOption = None,
+    verbose: VerboseOption = False,
     as_json: JsonOption = False,
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Write a checkpoint again in another format or a mix, or an ONNX graph in fp16."""
     from numstab_core.analyses.convert import convert as converting
+    from numstab_core.cli.printing import print_result
     from numstab_core.results.showing.export import strict_json
     from numstab_core.tensors.converting.format_patterns import parse_patterns
 
@@ -67,22 +62,8 @@ def convert(
     if as_json:
         typer.echo(strict_json(asdict(done)))
     else:
-        _print(done, destination)
+        print_result(done.text(verbose))
     exit_for(done.verdict or Verdict.SAFE, fail_on)
-
-
-def _print(done: "Conversion", destination: Path) -> None:
-    from numstab_core.cli.printing import print_checks, print_table, say
-
-    say(f"Wrote {destination}: {size_text(done.bytes_after)} of weights, from {size_text(done.bytes_before)}.", "bold")
-    print_table(("format", "tensors"), Counter(done.formats.values()).most_common())
-    nodes = done.fp32_nodes
-    if nodes:
-        more = f", and {len(nodes) - _NODES_SHOWN:,} more that --json lists" if len(nodes) > _NODES_SHOWN else ""
-        say(f"In fp32: {', '.join(nodes[:_NODES_SHOWN])}{more}.")
-    print_checks(done.checks)
-    for note in done.notes:
-        say(note)
 
 
 def _read_mix(path: Path | None) -> dict[str, str]:

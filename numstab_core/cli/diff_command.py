@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
+from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, VerboseOption, report, working
 from numstab_core.cli.model_commands import DataOption, InputSizeOption, ModelArgument, OutputKindOption, TextOption
 from numstab_core.cli.tensor_commands import MapOption
 from numstab_core.cli.threshold_options import (
@@ -40,13 +40,12 @@ def diff(
     risky_sqnr_db: RiskySqnrOption = Thresholds.risky_sqnr_db,
     unsafe_sqnr_db: UnsafeSqnrOption = Thresholds.unsafe_sqnr_db,
     min_headroom_bits: HeadroomOption = Thresholds.min_headroom_bits,
+    verbose: VerboseOption = False,
     as_json: JsonOption = False,
     output: OutputOption = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Run two models on the same inputs, and name each module that computes something else."""
-    from numstab_core.cli.printing import print_compare
-
     thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     with working() as progress, redirect_stdout(sys.stderr):
         from numstab_core.analyses.diff import diff as diffing
@@ -64,4 +63,4 @@ def diff(
             progress=progress,
             **thresholds,
         )
-    report(run, as_json, output, fail_on, print_compare)
+    report(run, as_json, verbose, output, fail_on)

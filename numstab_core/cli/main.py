@@ -11,6 +11,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from numstab_core.base.phrases import printable
 from numstab_core.cli import (
     convert_command,
     dashboard_command,
@@ -18,10 +19,10 @@ from numstab_core.cli import (
     gradcheck_command,
     model_commands,
     quantize_command,
-    report_command,
+    saved_commands,
     tensor_commands,
 )
-from numstab_core.cli.console import printable, reporting_errors
+from numstab_core.cli.console import reporting_errors
 
 _USAGE_ERROR: type[Exception] = typer.BadParameter.__bases__[0]  # its own name differs between releases of typer
 
@@ -58,7 +59,8 @@ for command in (
     model_commands.plan,
     quantize_command.quantize,
     convert_command.convert,
-    report_command.report,
+    saved_commands.show,
+    saved_commands.report,
 ):
     app.command()(command)
 

@@ -12,7 +12,16 @@ from numstab_core.analyses.defaults import MAX_KL, MIN_SQNR_DB, StabilitySetting
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import silent
 from numstab_core.base.saving import check_can_save
-from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, exit_for, report, working
+from numstab_core.cli.console import (
+    FailOn,
+    FailOnOption,
+    JsonOption,
+    OutputOption,
+    VerboseOption,
+    exit_for,
+    report,
+    working,
+)
 from numstab_core.cli.threshold_options import (
     HeadroomOption,
     RiskyKlOption,
@@ -70,13 +79,12 @@ def trace(
     risky_sqnr_db: RiskySqnrOption = Thresholds.risky_sqnr_db,
     unsafe_sqnr_db: UnsafeSqnrOption = Thresholds.unsafe_sqnr_db,
     min_headroom_bits: HeadroomOption = Thresholds.min_headroom_bits,
+    verbose: VerboseOption = False,
     as_json: JsonOption = False,
     output: OutputOption = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Run a model in low precision, and name the op to blame."""
-    from numstab_core.cli.printing import print_trace
-
     thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     with working() as progress, redirect_stdout(sys.stderr):  # a model's own prints must not spoil the JSON
         from numstab_core.analyses.trace import trace as tracing
@@ -100,7 +108,7 @@ def trace(
             progress=progress,
             **thresholds,
         )
-    report(run, as_json, output, fail_on, print_trace)
+    report(run, as_json, verbose, output, fail_on)
 
 
 def check(
@@ -120,11 +128,12 @@ def check(
     max_loss_variation: float = StabilitySettings.max_loss_variation,
     iterations: int = StabilitySettings.iterations,
     seed: int = StabilitySettings.seed,
+    verbose: VerboseOption = False,
     as_json: JsonOption = False,
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Test a model's numerical stability in fp32."""
-    from numstab_core.cli.printing import print_stability
+    from numstab_core.cli.printing import print_result
 
     with working() as progress, redirect_stdout(sys.stderr):
         from numstab_core.analyses.stability.suite import check_stability
@@ -149,7 +158,7 @@ def check(
     if as_json:
         typer.echo(found.to_json())
     else:
-        print_stability(found)
+        print_result(found.text(verbose))
     exit_for(Verdict.SAFE if found.passed else Verdict.UNSAFE, fail_on)
 
 
@@ -175,13 +184,14 @@ def plan(
     risky_sqnr_db: RiskySqnrOption = Thresholds.risky_sqnr_db,
     unsafe_sqnr_db: UnsafeSqnrOption = Thresholds.unsafe_sqnr_db,
     min_headroom_bits: HeadroomOption = Thresholds.min_headroom_bits,
+    verbose: VerboseOption = False,
     as_json: JsonOption = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.json", help="Save the plan.")] = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Find and verify the cheapest fix that lets a model run in fp16 or bf16."""
     from numstab_core.analyses.plan import saved_plan as plan_file
-    from numstab_core.cli.printing import print_plan
+    from numstab_core.cli.printing import print_result, say
     from numstab_core.engine import code_checksum
 
     thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
@@ -212,7 +222,12 @@ def plan(
     if as_json:
         typer.echo(found.to_json())
     else:
-        print_plan(found, output, code)
+        print_result(found.text(verbose))
+        if found.met and plan_file.is_for_a_graph(found.fixes[0]):
+            writing = f"`numstab convert MODEL out.onnx --plan {output or 'plan.json'}` writes the first fix."
+            say(writing if output else f"Save it with -o plan.json. Then {writing}")
+        elif found.met and not code:
+            say("--code fix.py writes the first fix as a function, apply(model).")
     if output:
         found.save(output)
     if code:

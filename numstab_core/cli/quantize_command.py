@@ -1,7 +1,6 @@
 """`numstab quantize`."""
 
 import sys
-from collections import Counter
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Annotated
 import typer
 
 from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS
-from numstab_core.cli.console import JsonOption, printable, working
+from numstab_core.base.phrases import printable
+from numstab_core.cli.console import JsonOption, VerboseOption, working
 from numstab_core.cli.model_commands import ActivationsOption, DataOption, InputSizeOption, KeepOption, OutputKindOption
 from numstab_core.cli.threshold_options import (
     HeadroomOption,
@@ -45,11 +45,11 @@ def quantize(
     risky_sqnr_db: RiskySqnrOption = Thresholds.risky_sqnr_db,
     unsafe_sqnr_db: UnsafeSqnrOption = Thresholds.unsafe_sqnr_db,
     min_headroom_bits: HeadroomOption = Thresholds.min_headroom_bits,
+    verbose: VerboseOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write the best mix of formats for a budget, as a folder that from_pretrained loads."""
-    from numstab_core.analyses.quantize.quantisation import headline
-    from numstab_core.cli.printing import print_checks, print_table, say
+    from numstab_core.cli.printing import print_result
 
     def announce(note: str) -> None:
         print(printable(note), file=sys.stderr)
@@ -73,9 +73,5 @@ def quantize(
     if as_json:
         typer.echo(result.to_json())
     else:
-        say(f"Wrote {destination}, and loaded it again. {headline(result)}", "bold")
-        print_table(("format", "layers"), Counter(result.formats.values()).most_common())
-        print_checks(result.checks)
-        for note in result.notes:
-            say(note)
+        print_result(result.text(verbose))
     raise typer.Exit(0 if result.met else 1)

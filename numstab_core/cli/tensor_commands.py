@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, report, working
+from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, OutputOption, VerboseOption, report, working
 from numstab_core.results.verdicts import Thresholds
 
 ExcessOption = Annotated[float, typer.Option(help="Losing more bits than this, beyond plain rounding, is risky.")]
@@ -36,12 +36,12 @@ def scan(
     untyped: UntypedOption = None,
     workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
+    verbose: VerboseOption = False,
     as_json: JsonOption = False,
     output: OutputOption = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """See what each format would do to a checkpoint, or to the checkpoints of one run."""
-    from numstab_core.cli.printing import print_scan
     from numstab_core.tensors import scan as scanning
 
     with working() as progress:
@@ -55,7 +55,7 @@ def scan(
             scheduler=scheduler,
             progress=progress,
         )
-    report(run, as_json, output, fail_on, print_scan)
+    report(run, as_json, verbose, output, fail_on)
 
 
 def compare(
@@ -72,12 +72,12 @@ def compare(
     untyped: UntypedOption = None,
     workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
+    verbose: VerboseOption = False,
     as_json: JsonOption = False,
     output: OutputOption = None,
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
     """Find where two checkpoints or dumps differ by more than rounding."""
-    from numstab_core.cli.printing import print_compare
     from numstab_core.tensors import compare as comparing
 
     with working() as progress:
@@ -93,4 +93,4 @@ def compare(
             scheduler=scheduler,
             progress=progress,
         )
-    report(run, as_json, output, fail_on, print_compare)
+    report(run, as_json, verbose, output, fail_on)

@@ -28,7 +28,7 @@ class SafetensorsExporter:
         files = output_files(self.checkpoint, destination)
         copies = {name: TensorCast(tensor, format=None) for name, tensor in self.checkpoint.verbatim.items()}
         folder = destination.parent if is_one_file(destination) else destination
-        _write_tensors(folder, files, {**formats, **copies}, progress)
+        write_tensors(folder, files, {**formats, **copies}, progress)
         if is_one_file(destination):
             return left_behind(files)
         scaled = {name for name, cast in formats.items() if isinstance(cast.format, ScaledFormat)}
@@ -44,7 +44,7 @@ def _config_dtype(casts: Casts) -> str | None:
     return dtype.name if dtype.itemsize > 1 else None
 
 
-def _write_tensors(folder: Path, files: list[OutputFile], casts: Casts, progress: Progress) -> None:
+def write_tensors(folder: Path, files: list[OutputFile], casts: Casts, progress: Progress) -> None:
     """Create the files with their headers, fill them chunk by chunk, and write the shards' indexes."""
     slots_by_file = []
     placed_casts = []

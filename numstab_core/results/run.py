@@ -90,13 +90,26 @@ class Run:
             return checks_in(self.details)
         return checks_of_values(self.findings, self.coverage.measured, list(self.details.get("outputs", ())))
 
+    @property
+    def ran_a_model(self) -> bool:
+        """Whether it rests on what a model computed, and not on stored values alone."""
+        outputs = self.details.get("outputs", {})
+        return (
+            "output" in self.details or self.kind == RunKind.TRAINING or any(name in outputs for name in self.verdicts)
+        )
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .numstab file, which `load` and the dashboard open."""
         write_file(Path(path), to_bytes(self), container.objection_to_replacing)
 
+    def text(self, verbose: bool = False) -> str:
+        """The verdict, its cause and the fix, as the command prints them. `verbose` adds all findings and checks."""
+        from numstab_core.results.showing.run_text import run_text  # which is written against this class
+
+        return run_text(self, verbose)
+
     def __repr__(self) -> str:
-        verdicts = ", ".join(f"{format} {verdict}" for format, verdict in self.verdicts.items())
-        return f"<Run: {self.kind} of {self.source}: {verdicts}; {counted(len(self.findings), 'finding')}>"
+        return self.text()
 
 
 def formats_of(run: Run) -> list[str]:

@@ -8,11 +8,12 @@ from numstab_core.base.phrases import listed
 from numstab_core.results.showing.kinds import headline
 from numstab_core.service import requests
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import FollowUp, GradcheckRequest, Request
+from numstab_core.service.requests import GradcheckRequest, PutInModel, Request, Work
 from numstab_core.service.viewing import view_of
 
 _JOB_VERBS = {
     requests.OpenRequest: "Opening",
+    requests.PutInModel: "Building a model from",
     requests.CompareRequest: "Comparing",
     requests.DiffRequest: "Comparing a run with",
     requests.TraceRequest: "Running",
@@ -31,12 +32,12 @@ _JOB_VERBS = {
 }
 
 
-def job_title(work: Request | FollowUp, subject: str) -> str:
+def job_title(work: Work, subject: str) -> str:
     """The words beside a job's progress bar, such as "Opening model.safetensors"."""
     return f"{_JOB_VERBS[type(work)]} {subject}".strip()
 
 
-def subject_label(request: Request) -> str:
+def subject_label(request: Request | PutInModel) -> str:
     return request.expression if isinstance(request, GradcheckRequest) else request.subject.label
 
 

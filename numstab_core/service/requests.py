@@ -195,6 +195,7 @@ class ConvertMix(RequestPart, frozen=True):
     variant: str
     mix: dict[str, str]
     destination: Upload  # an empty one
+    as_one_file: bool = False  # and not as a folder with the model's other files
 
 
 class ScoreLayers(RequestPart, frozen=True):
@@ -238,6 +239,26 @@ FollowUp = (
     | TraceSchemes
     | WriteOnnxFix
 )
+
+
+class PutInModel(RequestPart, frozen=True):
+    """Put lone weights beside another model's config and tokenizer. Its answer is that to opening the two together."""
+
+    subject: SourceSpec  # the weights
+    model: SourceSpec
+    destination: Upload  # an empty one
+
+
+Work = Request | PutInModel | FollowUp  # of a job
+
+
+class WrittenSizesRequest(RequestPart, frozen=True):
+    """Work out what a conversion of an opened checkpoint would hold beside its tensors. It is quick, and not kept."""
+
+    subject: SourceSpec
+    stamps: FileVersions
+    variant: str
+    as_one_file: bool
 
 
 class ErrorMapRequest(RequestPart, frozen=True):

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from numstab_core.analyses.quantize.quantize_options import OFFERED_WEIGHT_FORMATS, Budget, QuantizeSettings
+from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.engine.schemes import USUAL_SCHEMES
 from numstab_core.examples.catalogue import EXAMPLES, EXHIBITS
+from numstab_core.results.details import TraceDetails
 from numstab_core.results.run import Run, only_formats
+from numstab_core.results.showing.format_rows import FormatRow, awaiting_a_run, format_rows, rows_of_traces
 from numstab_core.results.showing.kinds import presentation
+from numstab_core.results.showing.recommendation import holds_weights
+from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import Thresholds, verdict_of
-from numstab_core.results.vocabulary import Verdict
+from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.running.scan_with_output import judge_by_output
 from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.service.answers import Answer, QuantisedModel
@@ -84,6 +88,33 @@ def view_of(answer: Answer, variant: str, formats: Sequence[str] = (), threshold
     return View(answer, variant, run)
 
 
+def rows_of(view: View) -> list[FormatRow]:
+    """Every format, recipe and scheme that the view's subject has been judged in."""
+    answer = view.answer
+    if isinstance(answer.request, TraceRequest):
+        return rows_of_traces(answer.runs)
+    rows = format_rows(view.run)
+    return awaiting_a_run(rows) if can_run_model(view) or answer.is_graph else rows
+
+
+def runs_by_format(view: View) -> dict[str, Run]:
+    """The Run for each format that can be drawn beside the view's own. For a trace, those are of the same recipe."""
+    if not isinstance(view.answer.request, TraceRequest):
+        return dict.fromkeys(view.run.table["format"].unique(), view.run)
+    recipe = TraceDetails.of(view.run).recipe
+    traces = [view.answer.runs[row.name] for row in rows_of(view)]
+    alike = [run for run in traces if TraceDetails.of(run).recipe is recipe]
+    return {format: run for run in (*alike, view.run) for format in run.verdicts}
+
+
+def could_be_put_in_a_model(view: View) -> bool:
+    """Whether the view is of one checkpoint's weights, which nothing has been able to run."""
+    answer = view.answer
+    is_one_checkpoint = view.has_tensors and len(answer.runs) == 1 and not has_steps(view.run.table)
+    lacks_a_model = answer.model is None or bool(answer.run_error)
+    return is_one_checkpoint and lacks_a_model and view.run.kind == RunKind.SCAN and holds_weights(view.run)
+
+
 def running_verdict(answer: Answer, format: str) -> Verdict | None:
     """The verdict of running an opened checkpoint's whole model in a format. None if it has not been run in it."""
     if not answer.sensitivity or format not in answer.sensitivity.format_results:
@@ -117,7 +148,6 @@ def missing_sensitivity(view: View, more_formats: Sequence[str] = ()) -> FollowU
     """The follow-up that judges the view's formats by the output, and estimates harms in `more_formats` too."""
     if not can_run_model(view):
         return None
-    # Loading the model costs more than a few formats, so the first run covers those that Trade-offs will want.
     to_estimate = formats_needed([*view.run.verdicts, *more_formats], {})
     to_evaluate = list(view.run.verdicts)
     known = view.answer.sensitivity
@@ -153,15 +183,6 @@ def can_be_quantised(view: View) -> bool:
     if answer.model is None or answer.is_graph or answer.model.location in EXAMPLES:
         return False
     return view.has_tensors and not answer.quantise_error
-
-
-def usual_quantised_formats(view: View) -> list[str]:
-    """The formats that a quantised model is mixed from, until the user chooses.
-
-    fp4 would turn all else into bf16, so it is among them only for a model that is in bf16.
-    """
-    largest_tensor = view.full_run.table.nlargest(1, "count").iloc[0]
-    return [name for name in OFFERED_WEIGHT_FORMATS if largest_tensor["dtype"] == "bf16" or "fp4" not in name]
 
 
 def scores_for(answer: Answer, settings: QuantizeSettings) -> LayerScores | None:

@@ -1,5 +1,7 @@
 """The frame around every page. It brings the tab up to date, and draws the sidebar and what stands above the page."""
 
+from pathlib import Path
+
 import streamlit as st
 
 from numstab_core.base.phrases import listed
@@ -26,8 +28,10 @@ def begin(title: str, runs_model: bool = False, follows_recording: bool = False)
     st.set_page_config(
         page_title=f"{title} · numstab", page_icon="📏", layout="wide", initial_sidebar_state=_SIDEBAR_PIXELS
     )
+    st.html(Path(__file__).with_name("style.css"))
     choices.carry_to(title)
     tab = this_tab()
+    address.turn_if_asked(tab)
     _bring_up_to_date(tab, title)
     with st.sidebar:
         with st.container(gap="xxsmall"):
@@ -38,7 +42,7 @@ def begin(title: str, runs_model: bool = False, follows_recording: bool = False)
     may_grow = bool(answer and answer.files.recording)
     is_following = follows_recording and may_grow and bool(st.session_state.get("follow", True))
     status.watch(is_following)
-    with st.container():  # always there, so that what follows keeps its place and its state
+    with st.container(key="notices"):  # always there, so that what follows keeps its place and its state
         status.notices(title)
         if view:
             _caveats(view, is_following)

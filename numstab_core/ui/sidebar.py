@@ -115,7 +115,7 @@ def _choose_formats(offered: list[str], usual: list[str], owner: object) -> list
         named = [name for key in _FORMAT_KEYS for name in st.query_params.get_all(key) if name in offered]
         if not set(named) <= set(usual):
             st.session_state["formats"] = list(dict.fromkeys([*usual, *named]))
-    return st.multiselect("Formats", offered, default=usual, wrap=True, **linked("formats", usual, owner))
+    return st.multiselect("Formats to judge", offered, default=usual, wrap=True, **linked("formats", usual, owner))
 
 
 def _choose_thresholds(run: Run, owner: object) -> Thresholds:

@@ -76,7 +76,7 @@ def go_to(page, label):
 
 
 def download(page, label):
-    """Clicks a download button once the page is at rest, since a redraw drops the click, and gives the file's path."""
+    """Clicks a download button once the page is at rest, and gives the file's path."""
     button = page.get_by_role("button", name=label)
     expect(button).to_be_visible()
     settle(page)

@@ -10,12 +10,12 @@ from tests.browser.driving import chromium, serving, settle
 IMAGES = Path(__file__).parents[2] / "docs" / "images"
 PATIENCE_MS = 1_200_000
 SHOTS = {
-    "home": ("/?source=distilbert/distilgpt2", "The verdicts rest"),
+    "home": ("/?source=distilbert/distilgpt2", "Use fp16"),
     "model_run": ("/Model_run?source=run:google/flan-t5-small", "Peak along execution"),
     "fix": ("/Fix?source=run:google/flan-t5-small", "This very file"),
     "onnx": ("/Model_run?source=run:Xenova/all-MiniLM-L6-v2", "Peak along execution"),
-    "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&max_kl=0.005", "an estimated KL"),
-    "quantising": ("/Trade_offs?source=HuggingFaceTB/SmolLM2-135M&mb=125", "an estimated KL"),
+    "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&runtime=my+own+loader", "an estimated KL"),
+    "quantising": ("/Trade_offs?source=HuggingFaceTB/SmolLM2-135M-Instruct", "an estimated KL"),
     "training": ("/Training?source=example:training", "First NaN"),
     "tensor": (
         "/Heatmaps?source=example:transformer&tensor=layers.4.mlp_norm.weight&tensor_format=fp8_e4m3",
@@ -27,7 +27,7 @@ if __name__ == "__main__":
     with serving() as address, chromium() as browser:
         for name in sys.argv[1:] or SHOTS:
             path, awaited = SHOTS[name]
-            page = browser.new_page(viewport={"width": 1280, "height": 1400 if "Model_run" in path else 1040})
+            page = browser.new_page(viewport={"width": 1280, "height": 1400 if name == "onnx" else 900})
             page.goto(address + path)
             if name == "fix":
                 expect(page.get_by_text("What is open")).to_be_visible(timeout=PATIENCE_MS)

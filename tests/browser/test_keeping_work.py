@@ -96,9 +96,9 @@ def test_the_sidebar_s_choices_outlast_a_page_switch_and_a_reload(page, address,
     if chosen != "by a link, still opening":
         page.get_by_label("Headroom (bits)", exact=True).fill("0.5")
     go_to(page, "Timeline")
-    expect(page.get_by_text("The weights are safe in fp16.")).to_be_visible(timeout=5000)
+    expect(page.get_by_text("The weights fit fp16.")).to_be_visible(timeout=5000)
     page.reload()
-    expect(page.get_by_text("The weights are")).to_contain_text("The weights are safe in fp16.")
+    expect(page.get_by_text("Overall:").locator("..")).to_contain_text("The weights fit fp16.")
 
 
 def test_a_new_result_folds_the_form_away_and_back_returns_to_the_last(page, address):
@@ -116,3 +116,27 @@ def test_a_new_result_folds_the_form_away_and_back_returns_to_the_last(page, add
         page.go_back()
         settle(page)
     expect(page.get_by_role("heading", name="first.npz:")).to_be_visible(timeout=5000)
+
+
+def test_leaving_during_an_upload_asks_first(page, address):
+    waiting, asked = [], []
+    page.route("**/upload_file/**", lambda route: waiting.append(route))
+    page.on("dialog", lambda dialog: (asked.append(dialog.message), dialog.dismiss()))
+    page.goto(address)
+    settle(page)
+    page.locator("input[type=file]").set_input_files(file("slow.npz", 1))
+    while not waiting:
+        page.wait_for_timeout(50)
+    page.get_by_role("link", name="Timeline").click()
+    waiting[0].continue_()
+    expect(page.get_by_role("heading", name="slow.npz:")).to_be_visible()
+    assert ["upload is still running" in message for message in asked] == [True]
+
+
+def test_a_reload_keeps_the_runtime_on_trade_offs(page, address, tmp_path):
+    np.save(path := tmp_path / "w.npy", np.ones((9, 9), "f4"))
+    page.goto(f"{address}/Trade_offs?source={path}")
+    page.get_by_role("radio", name="my own loader").click()
+    expect(page.get_by_text("One safetensors file")).to_be_visible()
+    page.reload()
+    expect(page.get_by_role("radio", name="my own loader")).to_be_checked()

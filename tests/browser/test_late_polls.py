@@ -1,4 +1,4 @@
-"""A poll can reach the server after its page was redrawn or left. Such a poll is ignored, and the others are not."""
+"""A poll that reached the server after its page was left would turn back to that page. So none is sent that late."""
 
 import pytest
 from playwright.sync_api import expect
@@ -10,10 +10,10 @@ from tests.training.loops import train
 
 
 class Wire:
-    """Stands between a tab and the server, and notes the tab's polls and the runs that the server begins."""
+    """Stands between a tab and the server. It notes what the tab asks for, and can hold back the server's messages."""
 
     def __init__(self, page):
-        self.page, self.polls, self.runs, self.answered_polls = page, [], 0, 0
+        self.page, self.sent, self.held, self.holds_from = page, [], [], None
         page.route_web_socket("**/_stcore/stream", self.connect)
 
     def connect(self, tab):
@@ -22,21 +22,28 @@ class Wire:
         self.server.on_message(self.to_tab)
 
     def to_server(self, message):
-        if BackMsg.FromString(message).rerun_script.is_auto_rerun:
-            self.polls.append(message)
+        asked = BackMsg.FromString(message)
+        if asked.HasField("rerun_script"):
+            self.sent.append("poll" if asked.rerun_script.fragment_id else "redraw")
         self.server.send(message)
 
     def to_tab(self, message):
-        sent = ForwardMsg.FromString(message)
-        self.runs += sent.HasField("new_session")
-        self.answered_polls += sent.script_finished == ForwardMsg.FINISHED_FRAGMENT_RUN_SUCCESSFULLY
-        self.tab.send(message)
+        if self.held or (self.holds_from and self.holds_from(ForwardMsg.FromString(message))):
+            self.held.append(message)
+        else:
+            self.tab.send(message)
 
-    def runs_begun_by(self, poll):
-        before = self.runs
-        self.server.send(poll)
-        self.page.wait_for_timeout(1500)
-        return self.runs - before
+    def release(self):
+        held, self.held, self.holds_from = self.held, [], None
+        for message in held:
+            self.tab.send(message)
+
+    def wait_until(self, condition):
+        for _ in range(PATIENCE_MS // 50):
+            if condition():
+                return
+            self.page.wait_for_timeout(50)
+        raise TimeoutError
 
 
 @pytest.fixture
@@ -45,37 +52,49 @@ def wire(page, address, tmp_path):
     wire = Wire(page)
     train(path := tmp_path / "t.numstab", 2)
     page.goto(f"{address}/Training?source={path}")
-    for _ in range(PATIENCE_MS // 100):
-        if wire.answered_polls:
-            break
-        page.wait_for_timeout(100)
+    expect(page.get_by_text("Follow the file")).to_be_visible()
+    wire.wait_until(lambda: wire.sent[-2:] == ["poll", "poll"])
     return wire
 
 
-def test_a_poll_from_an_earlier_drawing_of_the_page_is_ignored(page, wire):
-    assert wire.runs > wire.answered_polls > 0  # polls in good time do begin runs
+def test_no_poll_follows_a_link_that_the_server_is_slow_to_answer(page, wire):
+    wire.holds_from = lambda message: wire.sent[-1] == "redraw"
+    page.get_by_test_id("stSidebar").get_by_role("link", name="Fix").click()
+    page.wait_for_timeout(7000)  # several polls' time, and more than a lost one waits
+    assert wire.sent[-1] == "redraw"
+    wire.release()
+    expect(page.get_by_text("Find the cheapest change")).to_be_visible()
+    settle(page)
+    assert page.title() == "Fix · numstab"
+
+
+def test_no_poll_is_sent_while_the_page_is_being_redrawn(page, wire):
+    wire.holds_from = lambda message: wire.sent[-1] == "redraw" and message.HasField("script_finished")
+    page.get_by_role("radio", name="Layers").click()
+    wire.wait_until(lambda: wire.held)
+    page.wait_for_timeout(5000)
+    assert wire.sent[-1] == "redraw"
+    wire.release()
+    wire.wait_until(lambda: wire.sent[-2:] == ["poll", "poll"])
+
+
+def test_a_button_turns_the_page_while_a_job_is_being_polled(page, wire):
+    go_to(page, "Model run")
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.get_by_role("button", name="Find a fix").click()
+    expect(page.get_by_role("button", name="fix.py")).to_be_visible()
+    settle(page)
+    assert page.title() == "Fix · numstab"
+
+
+def test_a_download_that_is_clicked_during_a_redraw_arrives(page, wire):
+    wire.holds_from = lambda message: wire.sent[-1] == "redraw" and message.HasField("delta")
     page.get_by_text("Follow the file").click()
-    settle(page)
-    assert wire.runs_begun_by(wire.polls[-1]) == 0
-
-
-@pytest.mark.parametrize("way", ["by a button", "by a link"])
-def test_a_poll_from_the_last_page_leaves_this_one_alone(page, wire, way):
-    if way == "by a button":
-        go_to(page, "Model run")
-        page.get_by_role("button", name="Run", exact=True).click()
-        expect(button := page.get_by_role("button", name="Find a fix")).to_be_visible()
-        late = wire.polls[-1]
-        button.click()
-        shown = page.get_by_role("button", name="fix.py")
-    else:
-        late = wire.polls[-1]
-        go_to(page, "Fix")  # which, with no plan, ends in st.stop()
-        shown = page.get_by_text("Find the cheapest change")
-    expect(shown).to_be_visible()
-    settle(page)
-    assert wire.runs_begun_by(late) == 0
-    assert shown.is_visible()
+    wire.wait_until(lambda: any(ForwardMsg.FromString(held).HasField("script_finished") for held in wire.held))
+    with page.expect_download(timeout=20_000) as started:
+        page.get_by_role("button", name="JSON").click()  # its file is one that the server has dropped
+        wire.release()
+    assert started.value.suggested_filename == "numstab.json"
 
 
 def test_polls_keep_coming_through_each_redraw_of_a_followed_recording(page, address, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.driving import settle
+from tests.browser.driving import go_to, settle
 
 # Pairs of texts that are drawn over each other, and texts that run off the side. Wide charts scroll by themselves.
 CLASHES = """() => {
@@ -61,3 +61,43 @@ def test_home_s_first_screen_has_the_upload_form_and_a_question_that_leads_to_it
         expect(part).to_be_in_viewport(ratio=1)
     question.click()
     expect(page.get_by_text("or an .onnx file")).to_be_visible()
+
+
+# Each text whose contrast with all that lies behind it is under 4.5, by WCAG's formula. Tiles have their own colours.
+FAINT_TEXTS = """() => {
+  const pen = document.createElement('canvas').getContext('2d', {willReadFrequently: true});
+  const paint = (colour, opacity) => { pen.globalAlpha = opacity; pen.fillStyle = colour; pen.fillRect(0, 0, 1, 1); };
+  const luminance = () => [...pen.getImageData(0, 0, 1, 1).data].slice(0, 3)
+    .map(byte => byte / 255).map(c => c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4)
+    .reduce((sum, c, index) => sum + c * [0.2126, 0.7152, 0.0722][index], 0);
+  const found = [], walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+  while (walker.nextNode()) {
+    const text = walker.currentNode.data, node = walker.currentNode.parentElement;
+    const isShown = node.checkVisibility({visibilityProperty: true}) && node.getBoundingClientRect().width > 1;
+    if (!/\\w/.test(text) || !isShown || node.closest('.treemaplayer, :disabled, [translate=no]')) continue;
+    const lineage = [];
+    for (let ancestor = node; ancestor; ancestor = ancestor.parentElement) lineage.unshift(getComputedStyle(ancestor));
+    paint('white', 1);
+    lineage.forEach(style => paint(style.backgroundColor, 1));
+    const behind = luminance(), style = lineage.at(-1);
+    const own = node.closest('svg') ? style.fillOpacity : 1;
+    const opacity = lineage.reduce((product, each) => product * each.opacity, own);
+    paint(node.closest('svg') ? style.fill : style.color, opacity);
+    const contrast = (Math.max(behind, luminance()) + 0.05) / (Math.min(behind, luminance()) + 0.05);
+    if (opacity > 0 && contrast < 4.5) found.push([text, contrast.toFixed(1)]);
+  }
+  return found;
+}"""
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_all_text_has_a_contrast_of_4_5(page, address, scheme):
+    page.emulate_media(color_scheme=scheme)
+    page.goto(f"{address}/?source=example:transformer")
+    expect(page.get_by_role("heading", name="Use bf16")).to_be_visible()
+    settle(page)
+    faint = page.evaluate(FAINT_TEXTS)
+    for label in ("Timeline", "Op types", "Heatmaps", "Trade-offs", "Fix", "Compare"):
+        go_to(page, label)
+        faint += page.evaluate(FAINT_TEXTS)
+    assert not faint, str(faint)

@@ -18,8 +18,8 @@ def assert_draws_offline(browser, path):
     page.on("console", lambda message: troubles.append(message.text))
     page.goto(path.as_uri())
     charts = page.locator(".plotly-graph-div")
-    assert charts.count() >= 3
-    expect(charts.filter(has=page.locator(".cartesianlayer"))).to_have_count(charts.count())
+    assert charts.count() >= 1
+    expect(charts.filter(has=page.locator(".main-svg"))).to_have_count(charts.count())
     text, images = page.locator("body").inner_text(), page.locator("img").count()
     context.close()
     assert (troubles, images) == ([path.as_uri()], 0)

@@ -16,11 +16,11 @@ def test_from_an_upload_to_a_single_element_and_back_by_a_cold_link(page, addres
     )
     expect(page.get_by_role("alert")).to_contain_text("x.npy is a Git LFS pointer")
     page.locator("input[type=file]").set_input_files(f"{hub_model('distilbert/distilgpt2')}/model.safetensors")
-    expect(page.get_by_role("heading", name="The weights are safe in fp16 and bf16")).to_be_visible()
-    expect(page.get_by_text("From 353 MB, saves 176 MB")).to_have_count(2)
+    expect(page.get_by_role("heading", name="The weights fit fp16")).to_be_visible()
+    expect(page.get_by_text("176 MB", exact=True)).to_have_count(2)
     assert len(json.loads(download(page, "JSON").read_text())["tensors"]) == 82
 
-    for label, sentence in (("Timeline", "The worst is"), ("Op types", "fares worst"), ("Heatmaps", "The worst is")):
+    for label, sentence in (("Timeline", "No tensor is"), ("Op types", "No op type"), ("Heatmaps", "No tensor is")):
         go_to(page, label)
         expect(page.get_by_text(sentence).first).to_be_visible()
         expect(page.locator(".js-plotly-plot").first).to_be_visible()
@@ -43,11 +43,25 @@ def test_from_an_upload_to_a_single_element_and_back_by_a_cold_link(page, addres
     expect(dialog).to_contain_text("the worst of 32 by 16 elements")
 
 
+def test_the_map_opens_down_to_a_tensor(page, address, tmp_path):
+    tensors = {f"h.{i}.{part}": np.ones((9, 9), "f4") for i in range(2) for part in ("up", "down")}
+    np.savez(tmp_path / "x.npz", **tensors | {"h.1.down": np.full((9, 9), 7e4, "f4")})
+    page.goto(f"{address}/Heatmaps?source={tmp_path}/x.npz&layout=map")
+    tiles = page.locator(".treemaplayer .slice")
+    expect(tiles).to_have_count(7)
+    settle(page)
+    tiles.filter(has_text="h.1").click(position={"x": 30, "y": 8})
+    expect(tiles).to_have_count(3)
+    settle(page)
+    tiles.filter(has_text="down").click()
+    expect(page.get_by_role("dialog")).to_contain_text("h.1.down")
+
+
 def test_names_are_shown_as_typed(page, address, tmp_path):
     name = "m.__init__.![a](x.png)<b>w</b>"
     np.savez(tmp_path / "x.npz", **{name: np.float32([7e4])})
     page.goto(f"{address}/Timeline?source={tmp_path}/x.npz")
-    expect(page.get_by_text("The worst is").first).to_contain_text(name)
+    expect(page.get_by_text("is unsafe in fp16").first).to_contain_text(name)
     go_to(page, "Home")
     expect(page.get_by_test_id("stText").first).to_contain_text(name)
 
@@ -68,5 +82,5 @@ def test_the_wheel_works_outside_the_checkout(page, tmp_path):
     assert printed.startswith("x.npy: The weights are safe")
     with serving(command, "dashboard", "x.npy", cwd=tmp_path, PYTHONPATH=str(site)) as address:
         page.goto(f"{address}/Heatmaps")
-        expect(page.get_by_text("The weights are safe in fp16")).to_be_visible()
+        expect(page.get_by_text("The weights fit fp16")).to_be_visible()
         expect(page.get_by_test_id("stSidebarNav")).to_have_count(0)  # so the packaged settings were read

@@ -6,6 +6,7 @@ import pytest
 from plotly.colors import sample_colorscale, unlabel_rgb
 
 import numstab_core as ns
+from numstab_core.charts.model_map import model_map
 from numstab_core.charts.parts.cells import colour_axis
 from numstab_core.charts.parts.layer_axis import split_name
 from numstab_core.charts.tensors import distributions, heatmap, timeline
@@ -38,7 +39,7 @@ def test_pooling_keeps_every_problem_in_view(run, measure):
     )
     assert len(cells) == 2 * 30
     assert len(points) == 2 * timeline.MOST_PLACES
-    assert marked(cells) == marked(points) == marked(heatmap.overview_grid(run.table, measure).cells) == expected
+    assert marked(cells) == marked(points) == expected
     worst = "max" if measure.higher_is_worse else "min"
     assert cells["value"].agg(worst) == points["y"].agg(worst) == measure.of(run.table).agg(worst)
 
@@ -50,22 +51,30 @@ def test_the_threshold_lies_one_bit_past_plain_rounding(run):
     )
 
 
-def test_formats_side_by_side_share_one_scale(run):
-    figure = heatmap.heatmap(run.table, ["fp16", "bf16"], MEASURES["excess_bits"], run.thresholds)
-    bar, (fp16, bf16) = figure.layout.coloraxis, (trace.marker.color for trace in figure.data if trace.type == "bar")
-    assert bar.cmax == run.table["excess_bits"].max()
-    assert bar.colorscale[-1][1] in fp16
-    assert bar.colorscale[-1][1] not in bf16
+@pytest.mark.parametrize("key", ["excess_bits", "sqnr_db", "peak", "max_abs_error"])
+def test_in_any_measure_the_strongest_cells_are_those_in_trouble(run, key):
+    figure = heatmap.heatmap(run.table, ["fp16", "bf16"], MEASURES[key])
+    for bars in (trace for trace in figure.data if trace.type == "bar"):
+        is_opaque = [colour.endswith(",1.00)") for colour in bars.marker.color]
+        assert is_opaque == (run.table["verdict"][list(bars.customdata)] != "safe").tolist()
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-def test_a_cell_has_the_colour_that_the_bar_shows_for_its_value(reverse):
-    colours, axis = colour_axis(pd.Series([2, 3, 7, 12, -np.inf, np.inf, np.nan]), "", reverse=reverse)
-    places = np.array([0, 0.1, 0.5, 1, 0, 1, not reverse])
+def test_a_cell_has_the_colour_that_the_bar_shows_for_its_value():
+    colours, axis = colour_axis(pd.Series([2, 3, 7, 12, -np.inf, np.inf, np.nan]), "")
     scale = [[place, "rgb({},{},{})".format(*unlabel_rgb(colour))] for place, colour in axis["colorscale"]]
-    expected = sample_colorscale(scale, list(1 - places if reverse else places))
-    assert (axis["cmin"], axis["cmax"], axis["reversescale"]) == (2, 12, reverse)
+    expected = sample_colorscale(scale, [0, 0.1, 0.5, 1, 0, 1, 1])
+    assert (axis["cmin"], axis["cmax"]) == (2, 12)
     np.testing.assert_allclose(list(map(unlabel_rgb, colours)), list(map(unlabel_rgb, expected)), atol=1)
+
+
+def test_a_mark_lies_past_the_limit_and_worse_is_up():
+    random = np.random.default_rng(0)
+    tensors = {f"h.{i}.w": random.standard_t(2 + 9 * i, size=(64, 256)).astype("f4") for i in range(4)}
+    run = ns.scan(tensors | {"h.4.w": tensors["h.3.w"] * 1e-6}, "fp16,fp8_e4m3:channel,int8:channel")
+    points = timeline.timeline_points(run.table, MEASURES["sqnr_db"], run.thresholds)
+    assert 0 < (points["mark"] != "").sum() < len(points)
+    assert (~points["mark"].isin(["", "outliers"])).tolist() == (points["y"] < points["limit"]).tolist()
+    assert timeline.timeline(run.table, MEASURES["sqnr_db"], run.thresholds).layout.yaxis.autorange == "reversed"
 
 
 @pytest.mark.parametrize("values", [np.zeros(3), np.full(3, np.nan), np.ones(3)])
@@ -75,11 +84,10 @@ def test_tensors_with_nothing_to_measure_draw_and_their_names_stay_text(values, 
     run = dataclasses.replace(run, table=with_peak_change(run.table))
     row, arguments = run.table.iloc[0], (measure, run.thresholds)
     for figure in (
-        heatmap.heatmap(run.table, ["fp16"], *arguments),
-        heatmap.overview(run.table, *arguments),
+        heatmap.heatmap(run.table, ["fp16"], measure),
+        model_map(run.table, measure, "<a href='y'>"),
         timeline.timeline(run.table, *arguments),
-        distributions.box_plot(run.table, measure, "role", run.thresholds),
-        distributions.histogram(run.table, measure, "role", run.thresholds),
+        distributions.group_chart(run.table, measure, "role", run.thresholds),
         exponent_histogram(row["first_exponent"], row["exponents"], ["fp16"]),
     ):
         assert "<a href" not in str(figure.to_dict())

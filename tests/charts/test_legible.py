@@ -6,20 +6,19 @@ from torch import nn
 import numstab_core as ns
 from numstab_core.charts.parts.layer_axis import short_labels
 from numstab_core.charts.tensors.error_map_chart import error_map_chart
-from numstab_core.charts.tensors.heatmap import overview_grid
+from numstab_core.charts.tensors.heatmap import heatmap_grid
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.scaled.targets import parse_target
+from numstab_core.results.bulk import bulk_rms
 from numstab_core.results.showing.shown_measures import MEASURES, with_peak_change
-from numstab_core.results.showing.summaries import loss_statistics, without_exact_masks
-from numstab_core.results.verdicts import Thresholds
-from numstab_core.tensors.scanning.error_map import cast_pairs, error_map, ordinary_error
+from numstab_core.tensors.scanning.error_map import cast_pairs, error_map, ordinary_errors
 
 VALUES = np.random.default_rng(0).normal(size=(256, 384)).astype("f4")
 
 
 def layers_of(run):
-    return overview_grid(run.table, MEASURES["excess_bits"]).x_labels
+    return heatmap_grid(run.table, MEASURES["excess_bits"]).y_labels
 
 
 def test_a_tensor_named_after_its_layer_stays_in_it():
@@ -40,27 +39,38 @@ def test_long_labels_keep_what_tells_them_apart():
     assert (len(set(labels)), max(map(len, labels))) == (4, 22)
 
 
-@pytest.mark.parametrize("relative", [False, True])
-@pytest.mark.parametrize(("format", "peak", "strong"), [("fp16", 7e4, 1), ("bf16", 5, 0), ("int4:group64", 5, 0)])
-def test_only_trouble_has_a_strong_colour(format, peak, strong, relative):
-    values, target = VALUES.copy(), parse_target(format)
-    values[3, 5] = peak
+def drawn_error_map(values, format, relative=False):
+    """The opacity of each cell, and the names of the marks."""
+    target = parse_target(format)
     tensor = open_source({"w": values}, ReadOptions()).tensor("w", None)
     found = error_map(cast_pairs(tensor, target), values.shape, target, relative=relative)
-    bars, *marks = error_map_chart(found, "Error", ordinary_error(target, peak, relative)).data
+    ordinary = ordinary_errors(found, target, bulk_rms(ns.scan({"w": values}, format).table)[0], relative)
+    bars, *marks = error_map_chart(found, "Error", ordinary).data
     opacities = np.array([float(colour[:-1].rpartition(",")[2]) for colour in bars.marker.color])
-    assert np.median(opacities) < 0.35
+    return opacities, [mark.name for mark in marks if mark.name]
+
+
+@pytest.mark.parametrize("relative", [False, True])
+@pytest.mark.parametrize(("format", "peak", "strong"), [("fp16", 7e4, 1), ("bf16", 9e4, 0), ("int4:group64", 4, 0)])
+def test_only_trouble_has_a_strong_colour(format, peak, strong, relative):
+    values = VALUES.copy()
+    values[3, 5] = peak
+    opacities, marks = drawn_error_map(values, format, relative)
+    assert np.median(opacities) < 0.45
     assert (opacities == 1).sum() == strong or relative  # a subnormal truly has a large relative error
-    assert [mark.name for mark in marks if mark.name] == ["overflow"] * strong
+    assert marks == ["overflow"] * strong
 
 
-def test_an_exact_mask_does_not_dilute_a_mean():
-    def mean(tensors):
-        return loss_statistics(
-            without_exact_masks(ns.scan(tensors, "bf16").table), MEASURES["bits_lost"], "role", Thresholds()
-        )["mean"][0]
+def test_values_that_an_outlier_turns_into_zero_have_a_strong_colour():
+    values = VALUES.copy()
+    values[3, 5] = 9e4
+    opacities, marks = drawn_error_map(values, "int8:tensor")
+    assert ((opacities < 1).sum(), marks) == (1, ["underflow"])
 
-    assert mean({"attn.weight": VALUES, "attn.mask": np.tri(8, dtype="f4")}) == mean({"attn.weight": VALUES})
+
+def test_an_exact_mask_is_not_drawn():
+    table = ns.scan({"attn.weight": VALUES, "attn.mask": np.tri(8, dtype="f4")}, "bf16").table
+    assert MEASURES["bits_lost"].rows(table)["name"].tolist() == ["attn.weight"]
 
 
 def test_growing_and_shrinking_are_both_a_change(tmp_path):

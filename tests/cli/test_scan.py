@@ -14,12 +14,14 @@ def dump(tmp_path):
     return tmp_path / "dump.npz"
 
 
-def test_people_get_the_verdict_the_findings_and_the_evidence(dump):
+def test_people_get_the_verdict_the_cause_and_the_fix_and_on_request_the_evidence(dump):
     result = numstab("scan", dump)
     assert result.exit_code == 0
-    assert result.stdout.startswith("dump.npz: The weights are safe in bf16; risky in fp16.")
+    assert result.stdout.startswith("dump.npz: The weights are risky in fp16; safe in bf16.")
     assert "[red]fc\\x1b[2J.weight reaches 40000" in result.stdout
-    assert "say nothing of activations" in result.stdout
+    assert [line.partition(":")[0] for line in result.stdout.splitlines()[1:3]] == ["Cause", "Fix"]
+    assert len(result.stdout.splitlines()) <= 10
+    assert "say nothing of activations" in numstab("scan", dump, "--verbose").stdout
 
 
 def test_programs_get_json_and_the_dashboard_a_file(dump, tmp_path):

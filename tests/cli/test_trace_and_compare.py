@@ -12,7 +12,7 @@ def test_trace_prints_the_blame_and_saves_it(tmp_path):
     result = numstab("trace", f"{failures.__file__}:rope_positions", "--format", "bf16", "-o", tmp_path / "t.numstab")
     assert result.exit_code == 1
     assert "The model is unsafe in bf16 under cast." in result.stdout
-    assert "collision in bf16" in result.stdout
+    assert "Cause: to in angles (failures.py:" in result.stdout
     assert ns.load(tmp_path / "t.numstab").findings[0].module == "angles"
 
 

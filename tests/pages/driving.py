@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -90,3 +91,12 @@ def tiny_gpt2(folder, seed=0):
     letters = {letter: index for index, letter in enumerate("#abcdefghijklmnopqrstuvwxyz")}
     transformers.GPT2Tokenizer(letters, []).save_pretrained(folder)
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def figure(app, index=0):
+    return json.loads(app.get("plotly_chart")[index].proto.spec)
+
+
+def table_with(app, column):
+    """The page's first table that has this column."""
+    return next(frame.value for frame in app.dataframe if column in frame.value)

@@ -26,7 +26,7 @@ def with_a_wrong_dump():
 def test_each_layer_passes_and_each_known_bug_fails(preset):
     app = checked(visit("Gradient_check", preset=preset))
     assert app.header[0].value.endswith(" wrong." if preset.startswith("Bug") else " right.")
-    assert len(app.get("plotly_chart")) == 4
+    assert len(app.get("plotly_chart")) == (2 if "NaN" in preset else 4)  # of NaN, two would be empty
 
 
 def test_the_wrong_elements_come_first_and_a_bad_form_keeps_the_last_answer():
@@ -72,14 +72,14 @@ def test_a_damaged_input_is_named_and_spoils_no_later_one():
     app = upload(visit("Gradient_check", preset="GELU"), "gradient inputs", {"y.npy": npy(np.ones(9))[:-8]})
     assert app.error[0].value.startswith("y.npy")
     app = checked(upload(app, "gradient inputs", {"x.npy": npy(np.ones(3))}))
-    assert app.dataframe[0].value["checked"].tolist() == [3]
+    assert app.dataframe[0].value["Checked"].tolist() == [3]
 
 
 def test_a_tensor_of_the_open_file_and_loaded_settings():
     app = visit("Gradient_check", preset="GELU", source=EXAMPLE)
     app = fill(app, input__x__kind="from the open file", input__x__tensor="norm.weight")
     app = upload(app, "settings_file", {"s.json": json.dumps({"elements": 9}).encode()})
-    assert checked(app).dataframe[0].value["checked"].tolist() == [9]
+    assert checked(app).dataframe[0].value["Checked"].tolist() == [9]
 
 
 def test_the_stability_example_is_flawed():
@@ -98,4 +98,4 @@ def test_stability_uses_the_form_s_settings_and_its_result_outlasts_a_reload_and
     assert app.header[0].value.startswith("Example transformer: The model fails on activations")
     assert json.loads(app.get("plotly_chart")[0].proto.spec)["data"][0]["x"][-1] == "random 5"
     assert text_of(app).count("Normalise before this layer") == 1
-    assert "layers.4.mlp.down" in app.dataframe[0].value["module"].tolist()
+    assert "layers.4.mlp.down" in app.dataframe[0].value["Module"].tolist()

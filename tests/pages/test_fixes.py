@@ -25,6 +25,8 @@ def test_the_example_is_fixed_and_its_plan_opens_again_as_text():
     assert plan.met
     assert app.code[0].value == plan.code.strip()
     assert press(app, "cast fp16").code[0].value.count("return model.to(DTYPE)") == 1
+    assert "This fix fails the budget" in app.header[0].value
+    assert "failing_fix.py" in [button.proto.label for button in app.get("download_button")]
     app = upload(visit("Fix"), "plan_file", {"plan.json": plan.to_json().encode()})
     assert "was not verified here" in reloaded(app, "Fix").warning[0].value
 

@@ -14,7 +14,9 @@ def test_from_an_uploaded_graph_to_a_file_that_works(tmp_path):
     for page in ("Trade_offs", "Model_run"):
         app = go_to(app, page)
     app = press(fill(app, run__axis__batch=7), "Run")
-    assert "is unsafe in fp16 after a plain cast, on made" in app.header[0].value
+    assert app.header[0].value == "model.onnx: Unsafe in fp16. Use bf16. That is on made-up inputs."
+    assert "Around the blamed node" in [heading.value for heading in app.subheader]
+    assert "Gradients too" not in [box.label for box in app.checkbox]
     assert ("x [7, 16]" in tab_of(app).answer().runs["cast fp16"].evidence, "Mul in square" in text_of(app)) == (
         True,
         True,

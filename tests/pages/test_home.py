@@ -1,5 +1,6 @@
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.pages.driving import (
     reloaded,
     settled,
     tab_of,
+    table_with,
     text_of,
     tiny_gpt2,
     upload,
@@ -38,11 +40,15 @@ def uploaded_files(app):
     return sorted(path.name for path in tab_of(app).service.access.uploads.glob("*/*.safetensors"))
 
 
-def test_an_upload_gives_cards_with_the_memory_saved_and_findings():
+def test_an_upload_gives_advice_with_the_size_of_each_format():
     app = upload(visit(), "open", {"Mon Modèle.SAFETENSORS": BIG})
-    assert app.header[0].value.startswith("Mon Modèle.SAFETENSORS: The weights are safe in bf16")
-    assert app.header[0].value.endswith("; unsafe in fp16.")
-    assert (app.metric[1].label, app.metric[1].value) == ("From 1 MB, saves 500 kB", "500 kB")
+    assert app.header[0].value.startswith("Mon Modèle.SAFETENSORS: Unsafe in fp16. The weights fit bf16")
+    assert table_with(app, "Rounded")[["Verdict", "Reason", "Bytes"]][:2].to_numpy().tolist() == [
+        ["unsafe", "overflow", 500_000],
+        ["safe", "", 500_000],
+    ]
+    assert "`numstab convert SOURCE out.safetensors --format bf16`" in text_of(app)
+    assert ("No model was run]" in text_of(app), "Everything ran]" in text_of(app)) == (True, False)
     assert "fc.weight has 250,000 values beyond fp16's largest" in text_of(app)
     assert "say nothing of activations" in text_of(app)
     assert app.multiselect(key="formats").value == ["fp16", "bf16", "fp8_e4m3:channel", "int8:channel", "int4:group64"]
@@ -50,12 +56,12 @@ def test_an_upload_gives_cards_with_the_memory_saved_and_findings():
 
 def test_a_model_that_can_be_run_is_run_unasked_and_its_output_decides():
     app = visit(source=EXAMPLE, formats="fp16", max_excess_bits=9)  # by which its weights alone are safe
-    assert app.header[0].value == "Example transformer: The model is unsafe in fp16."
+    assert app.header[0].value == "Example transformer: Unsafe in fp16."
     assert "linear in layers.4.mlp.down reaches" in text_of(app)
     assert "The verdicts rest on the model's output" in text_of(app).replace("\\", "")
 
 
-def test_the_cards_have_the_kl_that_plain_torch_gives(tmp_path):
+def test_the_page_has_the_kl_that_plain_torch_gives(tmp_path):
     tiny_gpt2(tmp_path)
     app = fill(visit("Trade_offs", source=tmp_path, formats="fp8_e5m2"), weigh__text="abcdefg")
     app = reloaded(press(app, "Run on these inputs"))
@@ -66,21 +72,22 @@ def test_the_cards_have_the_kl_that_plain_torch_gives(tmp_path):
             matrix.copy_(matrix.to(torch.float8_e5m2))
         kl = float((before.exp() * (before - model(ids).logits.double().log_softmax(-1))).sum(-1).mean())
     assert ScanDetails.of(app.session_state["view"][1].run).outputs["fp8_e5m2"].kl == pytest.approx(kl, rel=1e-2)
-    assert f"Output: KL {kl:.2g}" in text_of(app)
+    assert f"It has KL {kl:.2g}" in text_of(app)
     assert "Text: `abcdefg`" in text_of(app)
 
 
 def test_a_large_model_waits_to_be_asked(monkeypatch):
     monkeypatch.setattr("numstab_core.service.viewing.CHEAP_VALUES", 1000)
     app = visit(source=EXAMPLE, formats="bf16")
-    assert "The weights are" in app.header[0].value
-    assert "The model is" in press(app, "Run the model").header[0].value
+    assert app.header[0].value.endswith("The model has not been run yet.")
+    assert table_with(app, "Verdict")["Verdict"].tolist() == ["not run yet"]
+    assert press(app, "Run the model").header[0].value.endswith("Use bf16.")
 
 
 def test_a_model_that_cannot_be_run_says_why_and_keeps_its_weights_verdict():
     app = upload(visit(), "open", {"model.safetensors": BIG, "config.json": b'{"model_type": "mine"}'})
-    assert "The weights are" in app.header[0].value
-    assert "could not be run. transformers has no model of type 'mine'" in text_of(app)
+    assert "The weights fit" in app.header[0].value
+    assert "are judged. transformers has no model of type 'mine'" in text_of(app)
     assert not app.error
 
 
@@ -118,7 +125,7 @@ def test_shards_wait_for_the_missing_one_but_do_not_hold_up_another_file():
 )
 def test_files_that_open_apart_say_so_show_the_worst_and_can_be_joined(names, steps):
     app = upload(visit(formats="fp16"), "open", list(zip(names, map(weights, (1, 2, 7e4)), strict=True)))
-    assert app.header[0].value.endswith(f"{names[2]}: The weights are unsafe in fp16.")
+    assert app.header[0].value.endswith(f"{names[2]}: Unsafe in fp16.")
     assert "These 3 files were opened separately" in text_of(app)
     assert text_of(app).count("` The weights are safe in fp16.") == 2
     app = press(app, "Join them as the steps of one run")
@@ -134,34 +141,34 @@ def test_files_that_open_apart_say_so_show_the_worst_and_can_be_joined(names, st
 def test_a_folder_is_uploaded_whole():
     files = {f"run/checkpoint-{step}/model.safetensors": weights(step * 70) for step in (10, 1000)}
     app = upload(fill(visit(formats="fp16"), open__folder=True), "open", files)
-    assert app.header[0].value == "run: The weights are unsafe in fp16."
+    assert app.header[0].value == "run: Unsafe in fp16."
     assert "checkpoint-1000/model.safetensors as step 1,000" in text_of(app)
 
 
 def test_saved_results_open_as_they_were_judged_and_say_when_they_are_judged_again(tmp_path):
     ns.scan({"w": np.float32([4e4])}, "fp16", min_headroom_bits=2).save(saved := tmp_path / "r.numstab")
-    assert visit(source=saved).header[0].value.endswith("The weights are risky in fp16.")
+    assert visit(source=saved).header[0].value.endswith("Risky in fp16.")
     app = fill(upload(visit(), "open", {"w.safetensors": BIG}), min_headroom_bits=0.0)
     app = upload(app, "open", {"r.numstab": saved.read_bytes()})
-    assert (app.header[0].value.endswith("risky in fp16."), app.number_input(key="min_headroom_bits").value) == (
+    assert (app.header[0].value.endswith("Risky in fp16."), app.number_input(key="min_headroom_bits").value) == (
         True,
         2,
     )
     assert not app.info
     app = fill(app, min_headroom_bits=0.5)
-    assert app.header[0].value.endswith("safe in fp16.")
+    assert app.header[0].value.endswith("The weights fit fp16.")
     assert app.info[0].value.endswith("As it was saved: The weights are risky in fp16.")
 
 
 def test_the_saved_verdict_of_an_output_is_never_replaced_by_that_of_the_weights(tmp_path):
     visit(source=EXAMPLE, formats="fp16").session_state["view"][1].run.save(saved := tmp_path / "r.numstab")
-    assert visit(source=saved, max_excess_bits=9).header[0].value.endswith("The model is unsafe in fp16.")
+    assert visit(source=saved, max_excess_bits=9).header[0].value.endswith("Unsafe in fp16.")
 
 
 def test_formats_and_thresholds_come_from_the_address(tmp_path):
     np.save(path := tmp_path / "w.npy", np.float32([4e4]))
-    assert visit(source=path, formats="fp16").header[0].value.endswith("risky in fp16.")
-    assert visit(source=path, formats="fp16", min_headroom_bits=0.5).header[0].value.endswith("safe in fp16.")
+    assert visit(source=path, formats="fp16").header[0].value.endswith("Risky in fp16.")
+    assert visit(source=path, formats="fp16", min_headroom_bits=0.5).header[0].value.endswith("fit fp16.")
 
 
 def test_a_link_to_a_closed_upload_says_so():
@@ -176,13 +183,13 @@ def test_a_result_whose_file_has_changed_says_so_after_a_reload(tmp_path):
     assert "has changed" in app.warning[0].value
     assert "has changed since it was opened" in visit("Heatmaps", **address_of(app), tensor="w").error[0].value
     app = press(app, "Ask again")
-    assert (len(app.warning), app.header[0].value.endswith("unsafe in fp16.")) == (0, True)
+    assert (len(app.warning), app.header[0].value.endswith("Unsafe in fp16.")) == (0, True)
 
 
 def test_recent_results_open_in_a_new_tab_and_can_be_deleted():
     token = tab_of(upload(visit(), "open", {"recent.safetensors": BIG})).answer().token
     app = visit()
-    assert "**recent.safetensors:** The weights are safe in bf16" in text_of(app)
+    assert "**recent.safetensors:** The weights are unsafe in fp16;" in text_of(app)
     assert settled(app.button(key=f"recent:{token}").click() and app).header[0].value.startswith("recent.safetensors")
     assert "recent.safetensors" not in text_of(settled(app.button(key=f"delete:{token}").click() and app))
     assert "closed or deleted" in visit(source=f"open:{token}").error[0].value
@@ -249,13 +256,13 @@ def test_a_run_never_speaks_for_weights_that_it_did_not_load(tmp_path):
     tiny_gpt2(tmp_path)
     other = {name: tensor * 2 for name, tensor in load_file(tmp_path / "model.safetensors").items()}
     torch.save(other, tmp_path / "pytorch_model.bin")
-    assert "The model is" in visit(source=tmp_path / "model.safetensors").header[0].value
+    assert "Use " in visit(source=tmp_path / "model.safetensors").header[0].value
     app = visit(source=tmp_path / "pytorch_model.bin")
-    assert "The weights are" in app.header[0].value
-    assert "Trace it op by op" not in [button.label for button in app.button]
+    assert "The weights fit" in app.header[0].value
+    assert "Try each recipe, and trace its ops" not in [button.label for button in app.button]
     (tmp_path / "pytorch_model.bin").rename(tmp_path / "ema.pt")
     app = visit(source=tmp_path)
-    assert "The weights are" in app.header[0].value
+    assert "The weights fit" in app.header[0].value
     assert "are not part of the model that its config builds" in text_of(app)
 
 
@@ -297,3 +304,35 @@ def test_an_index_waits_for_its_shard_but_not_for_a_file_whose_name_is_only_part
     assert "first.safetensors is missing" in app.error[0].value
     upload(app, "open", {"first.safetensors": BIG})
     assert set(app.session_state["tab"].answer().request.subject.upload.names) == {*index, "first.safetensors"}
+
+
+@pytest.mark.parametrize("named_by", ["folder", "config"])
+def test_lone_weights_are_run_in_the_model_that_the_user_names(named_by, tmp_path):
+    files = tiny_gpt2(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    with torch.no_grad():  # each weight fits fp16, and the layer's result does not
+        model.transformer.h[0].mlp.c_fc.bias.fill_(1000)
+        model.transformer.h[0].mlp.c_proj.weight.fill_(100)
+    optimizer = {"state": {0: {"exp_avg": torch.ones(28, 8)}}}
+    state = {f"module.{name}": tensor for name, tensor in model.state_dict().items()}
+    torch.save({"state_dict": state, "optimizer": optimizer}, saved := io.BytesIO())
+    app = upload(visit(formats="fp16"), "open", {"tuned.pt": saved.getvalue()})
+    assert app.header[0].value == "tuned.pt: The weights fit fp16."
+    if named_by == "folder":
+        app.text_input(key="named_model").set_value(str(tmp_path))
+        app = press(app, "Run these weights")
+    else:
+        app = upload(app, "named_model:files", {name: files[name] for name in files if name.endswith(".json")})
+        app = press(app, "Run them with these files")
+    assert not model.half()(torch.arange(5)[None]).logits.isfinite().all()
+    assert app.header[0].value == "tuned.pt: Unsafe in fp16."
+    assert re.search(r"Why:.* in transformer.h.0.mlp.c_proj .*reaches", text_of(reloaded(app)))
+
+
+def test_weights_of_another_model_are_not_run_in_it(tmp_path):
+    tiny_gpt2(tmp_path)
+    app = upload(visit(formats="bf16"), "open", {"w.safetensors": BIG})
+    app.text_input(key="named_model").set_value(str(tmp_path))
+    app = press(app, "Run these weights")
+    assert "Its model could not be run" in app.warning[0].value
+    assert app.header[0].value.endswith("The weights fit bf16.")

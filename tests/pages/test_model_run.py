@@ -15,6 +15,7 @@ from tests.pages.driving import (
     reloaded,
     settled,
     tab_of,
+    table_with,
     text_of,
     tiny_gpt2,
     upload,
@@ -23,13 +24,11 @@ from tests.pages.driving import (
 from tests.service import stand_ins
 
 
-def test_the_example_gives_a_grid_and_every_view_draws_the_chosen_cell():
+def test_the_example_gives_advice_and_every_view_draws_the_chosen_recipe():
     app = press(visit("Model_run"), "Run")
-    assert app.header[0].value == "Example transformer: The model is unsafe in fp16 under cast."
+    assert app.header[0].value == "Example transformer: Unsafe in fp16. Use bf16, or W8A16 to go smaller."
     assert "linear in layers.4.mlp.down reaches" in text_of(app)
-    assert (
-        press(app, "autocast bf16").header[0].value == "Example transformer: The model is safe in bf16 under autocast."
-    )
+    assert "Checks of autocast bf16" in [heading.value for heading in fill(app, variant="autocast bf16").subheader]
     for page in ("pages/Timeline.py", "pages/Op_types.py", "pages/Heatmaps.py", "app.py"):
         assert settled(app.switch_page(page)).get("plotly_chart")
 
@@ -41,7 +40,7 @@ def test_an_exhibit_runs_from_its_address():
 
 def test_an_uploaded_config_and_weights_are_offered_a_run(tmp_path):
     files = {name: content for name, content in tiny_gpt2(tmp_path).items() if "token" not in name}
-    app = press(upload(visit(), "open", files), "Trace it op by op")
+    app = press(upload(visit(), "open", files), "Try each recipe, and trace its ops")
     assert len(app.selectbox(key="variant").options) == 6 + 6  # recipes and formats, and the usual schemes
     assert "32 tokens" in text_of(app)
 
@@ -72,7 +71,7 @@ def test_a_killed_worker_gives_a_message_and_the_next_request_works(monkeypatch)
         patch.setattr(handlers, "answer", stand_ins.killed)
         app = press(visit("Model_run"), "Run")
     assert "ran out of memory" in app.error[0].value
-    assert "The model is" in press(app, "Run").header[0].value
+    assert "Unsafe in fp16" in press(app, "Run").header[0].value
 
 
 def test_a_corrupt_picture_is_named_without_a_path_of_the_server(tmp_path):
@@ -127,6 +126,41 @@ def test_uploaded_data_serves_model_run_fix_and_stability(tmp_path):
     text = text_of(app).replace("\\", "")
     assert all(part in text for part in ("At its task: perplexity", "70 tokens says little", "Data: `prompts.txt`"))
     assert {"Worst inputs", "Error by position", "Tokens that moved most"} <= {each.value for each in app.subheader}
-    assert set(app.dataframe[-3].value["input"]) < set(tiny.words(5))
+    assert set(table_with(app, "Input")["Input"]) < set(tiny.words(5))
     assert "Searched on 3 batches" in text_of(press(go_to(app, "Fix"), "Find a fix"))
     assert "Data: `prompts.txt`" in text_of(press(go_to(app, "Stability"), "Test it"))
+
+
+def test_running_the_example_leaves_the_form_as_it_was(tmp_path):
+    app = fill(visit("Model_run"), run__kind="Id or folder", run__place=str(tmp_path), run__text="my own")
+    app = press(app, "Run the example")
+    assert (app.header[0].value.startswith("Example transformer"), len(app.warning)) == (True, 0)
+    assert (app.text_input(key="run:place").value, app.text_area(key="run:text").value) == (str(tmp_path), "my own")
+
+
+@pytest.mark.parametrize(
+    ("config", "files", "fields"),
+    [
+        ('{"is_encoder_decoder": true}', ["tokenizer.json"], {"run:text", "run:target"}),
+        ("{}", ["tokenizer.json"], {"run:text"}),
+        ('{"model_type": "resnet"}', ["preprocessor_config.json"], set()),
+    ],
+)
+def test_the_form_has_only_the_fields_that_its_model_takes(config, files, fields, tmp_path):
+    (tmp_path / "config.json").write_text(config)
+    for name in files:
+        (tmp_path / name).write_text("{}")
+    app = fill(visit("Model_run"), run__kind="Id or folder", run__place=str(tmp_path))
+    assert {field.key for field in (*app.text_area, *app.text_input)} - {"run:place"} == fields
+
+
+def test_a_corrected_upload_takes_the_place_of_the_wrong_one_and_a_config_joins_it():
+    def held(app):
+        return set(tab_of(app).field_files["candidate"].upload.names)
+
+    app = upload(upload(visit("Compare"), "candidate", {"wrong.npz": b"1"}), "candidate", {"right.npz": b"2"})
+    assert held(app) == {"right.npz"}
+    assert held(upload(app, "candidate", {"config.json": b"{}"})) == {"right.npz", "config.json"}
+    for number in (1, 2):
+        upload(app, "candidate", {f"m-0000{number}-of-00002.safetensors": b"3"})
+    assert len(held(app)) == 2

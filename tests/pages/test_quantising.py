@@ -5,12 +5,13 @@ import zipfile
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from numstab_core.engine.schemes import USUAL_SCHEMES
 from numstab_core.models.inputs.built_in_texts import PROSE
 from tests.analyses.quantize.library import kl
 from tests.models import tiny
-from tests.pages.driving import address_of, fill, press, tab_of, text_of, visit
+from tests.pages.driving import address_of, fill, press, tab_of, table_with, text_of, visit
 
 
 @pytest.fixture
@@ -20,23 +21,23 @@ def llama(tmp_path):
 
 
 def test_a_size_gives_a_download_that_loads_with_the_error_that_the_page_states(llama, tmp_path):
-    app = fill(visit("Trade_offs", source=llama[0]), mb=0.11)
+    app = fill(visit("Trade_offs", source=llama[0]), mb=0.125)
     assert "with an estimated KL" in text_of(app)
     (made,) = tab_of(press(app, "Quantise and measure")).answer().quantised_models
-    assert f"a KL of {made.result.held_out.kl:.3g}" in text_of(visit("Trade_offs", **address_of(app) | {"mb": 0.11}))
+    assert f"a KL of {made.result.held_out.kl:.3g}" in text_of(visit("Trade_offs", **address_of(app) | {"mb": 0.125}))
     assert f"which is {made.result.verdict}" in text_of(app)
     (file,) = tab_of(app).service.access.paths(made.file)
     zipfile.ZipFile(io.BytesIO(file.read_bytes())).extractall(tmp_path / "out")
-    assert (tmp_path / "out/model.safetensors").stat().st_size <= 110_000
+    assert file.stat().st_size <= 125_000
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     batches = [{"input_ids": torch.tensor([tokenizer(example.text).input_ids])} for example in PROSE]
     found = kl(llama[1], transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), batches[::-4])
     assert found == pytest.approx(made.result.held_out.kl, rel=0.1)
-    assert "to agree with the last measurement" in text_of(fill(app, target="bits"))
+    assert "to agree with the last measurement" in text_of(fill(app, budget="bits"))
 
 
 def test_fewer_formats_need_no_new_scores_and_other_settings_wait_to_be_asked(llama):
-    app = fill(visit("Trade_offs", source=llama[0]), among=["int4:group32", "int8:channel"], target="bits", bits=3.0)
+    app = fill(visit("Trade_offs", source=llama[0]), mix=["int4:group64"], budget="bits", bits=3.0)
     assert "No mix meets 3 bits per weight" in text_of(app)
     (estimate,) = (element.value for element in app.markdown if "No mix meets" in element.value)
     assert not re.search("safe|risky", estimate)  # only a measurement has a verdict
@@ -44,15 +45,19 @@ def test_fewer_formats_need_no_new_scores_and_other_settings_wait_to_be_asked(ll
     assert "No layer matches" in press(app, "Score them").error[0].value
 
 
-def test_a_link_with_choices_among_stored_tensors_opens_those(llama):
-    assert "Which tensor gets which format" in [
-        h.value for h in visit("Trade_offs", source=llama[0], basis="weights").subheader
-    ]
+def test_after_a_kl_budget_the_table_is_the_folder_s(llama, tmp_path):
+    app = press(visit("Trade_offs", source=llama[0], budget="error", max_kl=0.01), "Quantise and measure")
+    (made,) = tab_of(app).answer().quantised_models
+    zipfile.ZipFile(tab_of(app).service.access.paths(made.file)[0]).extractall(tmp_path / "out")
+    stored, shapes = load_file(tmp_path / "out/model.safetensors"), llama[1].state_dict()
+    for name, format in table_with(app, "Format").to_numpy():
+        bits = 8 * stored[f"{name}.weight_packed"].nbytes // shapes[f"{name}.weight"].numel()
+        assert format.startswith(f"int{bits}:")
 
 
-def test_the_grid_gains_the_usual_schemes_and_any_other_and_each_view_draws_them():
+def test_the_chart_gains_the_usual_schemes_and_any_other_and_each_view_draws_them():
     app = press(visit("Model_run"), "Run")
-    assert set(USUAL_SCHEMES) <= {button.label.strip("`") for button in app.button}
+    assert set(USUAL_SCHEMES) <= set(table_with(app, "Rounded")["Format"])
     press(fill(app, **{"scheme:KV cache": "fp8_e4m3"}), "Add it")
     fill(app, variant=(variant := "int4:group64 + fp8_e4m3 KV cache"))
     assert "Find a fix" not in [button.label for button in app.button]

@@ -75,5 +75,5 @@ def test_uploaded_gradients_and_a_backward_trace_give_a_scale(tmp_path):
 def test_the_history_example_shows_its_operations_and_differences():
     app = press(visit("Tensor_history"), "Open the example")
     tables = [frame.value for frame in app.dataframe]
-    assert next(t for t in tables if "operation" in t)["operation"].tolist()[-2:] == ["exp", "divide"]
-    assert any("sqnr_db" in table for table in tables)
+    assert next(t for t in tables if "Operation" in t)["Operation"].tolist()[-2:] == ["exp", "divide"]
+    assert any("SQNR (dB)" in table for table in tables)

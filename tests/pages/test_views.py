@@ -1,16 +1,14 @@
-import json
+import io
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import numstab_core as ns
 from numstab_core.examples.example_checkpoints import example_weights
 from numstab_core.results.showing.shown_measures import MEASURES
-from tests.pages.driving import EXAMPLE, fill, press, settled, text_of, visit
-
-
-def figure(app, index=0):
-    return json.loads(app.get("plotly_chart")[index].proto.spec)
+from numstab_core.ui.views import widgets
+from tests.pages.driving import EXAMPLE, figure, fill, press, settled, table_with, text_of, visit
 
 
 @pytest.mark.parametrize("page", ["Timeline", "Op_types", "Heatmaps"])
@@ -34,15 +32,13 @@ def test_a_model_that_can_be_run_opens_on_harm_and_gives_the_output_s_verdict(pa
     app = visit(page, source=EXAMPLE)
     assert app.header[0].value.endswith("of Example transformer")
     assert app.selectbox(key=key).value == "harm"
-    assert "The model is safe in bf16" in text_of(app)
+    assert "**Overall:** Unsafe in fp16. Use bf16" in text_of(app)
     assert visit(page, source=EXAMPLE, **{key: "Underflow"}).selectbox(key=key).value == "underflow_percent"
 
 
 def test_the_opening_sentence_names_the_worst_fault_and_not_the_first(tmp_path):
     np.savez(path := tmp_path / "x.npz", **{"a.weight": np.float32([4e4]), "b.weight": np.float32([7e4])})
-    assert "The worst is `b.weight`, which is unsafe in fp16.** In all, 2 of 2" in text_of(
-        visit("Timeline", source=path)
-    )
+    assert "**`b.weight` is unsafe in fp16.** It has 1 value beyond" in text_of(visit("Timeline", source=path))
 
 
 def test_over_steps_the_timeline_opens_on_what_changes(tmp_path):
@@ -50,16 +46,18 @@ def test_over_steps_the_timeline_opens_on_what_changes(tmp_path):
     for step in (1, 2, 3):
         np.savez(tmp_path / f"step-{step}.npz", **{"attn.q.weight": values * 8 ** (step - 1), "mlp.up.weight": values})
     app = visit("Timeline", source=tmp_path, formats="bf16")
-    assert "The worst is `attn.q.weight` in bf16 at step 3. Change of the peak: 64 times." in text_of(app)
+    assert "`attn.q.weight` changes most: it grows 64-fold." in text_of(app)
+    assert set(table_with(app, "Name")["Name"]) == {"attn.q.weight"}
 
 
 def test_the_timeline_marks_a_problem_in_each_measure(example_file):
     app = visit("Timeline", source=example_file, formats="fp16")
-    assert "The worst is `layers.1.attn.out.weight`, which is risky in fp16" in text_of(app)
-    assert {"threshold", "attention", "norm", "underflow"} <= {trace["name"] for trace in figure(app)["data"]}
+    assert "`layers.1.attn.out.weight` is risky in fp16" in text_of(app)
+    assert {"limit", "fp16", "underflow"} == {trace["name"] for trace in figure(app)["data"]}
     for measure in ("excess_bits", "sqnr_db", "headroom_bits", "overflow", "peak"):
         settled(app.selectbox(key="timeline_measure").set_value(measure) and app)
-        assert MEASURES[measure].title in figure(app)["layout"]["yaxis"]["title"]["text"]
+        assert MEASURES[measure].label in figure(app)["layout"]["yaxis"]["title"]["text"]
+        assert table_with(app, "Name").columns[3] == MEASURES[measure].title
 
 
 def test_checkpoints_of_one_run_are_drawn_along_steps(tmp_path):
@@ -67,14 +65,15 @@ def test_checkpoints_of_one_run_are_drawn_along_steps(tmp_path):
         np.savez(tmp_path / f"step-{step}.npz", w=np.float32([step * 33.0]) * (step / 2000))
     app = visit("Timeline", source=tmp_path, formats="fp16")
     assert figure(app)["layout"]["xaxis"]["title"]["text"] == "Step"
-    assert "`w`, which is unsafe in fp16 at step 2,000" in text_of(app)
-    assert "None of these is risky" in text_of(
+    assert "`w` is unsafe in fp16 from step 2,000" in text_of(app)
+    assert "No tensor is risky" in text_of(
         visit("Timeline", source=tmp_path, formats="fp16", along="layers", step=1000)
     )
 
 
 def test_op_types_show_the_statistics_of_the_chosen_format(example_file):
-    statistics = visit("Op_types", source=example_file, format="bf16").dataframe[0].value.set_index("op_type")
+    statistics = visit("Op_types", source=example_file, shown="bf16", loss_measure="Bits lost").dataframe[0].value
+    statistics = statistics.set_index("Op type")
     losses = []
     for name, x in example_weights().items():
         if "norm" in name:
@@ -82,7 +81,7 @@ def test_op_types_show_the_statistics_of_the_chosen_format(example_file):
             losses.append(
                 24 - 10 * np.log10(np.sum(x**2) / np.sum((x - x.astype("bfloat16").astype(float)) ** 2)) / 6.02
             )
-    assert statistics.loc["norm", ["count", "mean", "max", "std"]].tolist() == pytest.approx(
+    assert statistics.loc["norm", ["Tensors", "Mean", "Highest", "Standard deviation"]].tolist() == pytest.approx(
         [13, np.mean(losses), max(losses), np.std(losses)]
     )
 
@@ -91,8 +90,8 @@ def test_a_link_opens_a_tensor_zoomed_to_its_elements():
     name = "layers.4.mlp.down.weight"
     app = visit("Heatmaps", source=EXAMPLE, tensor=name, tensor_format="bf16", rows="7", columns="3:4")
     value = example_weights()[name][7, 3]
-    (elements,) = (frame.value for frame in app.dataframe if "before" in frame.value)
-    assert elements[["index", "before", "after"]].to_numpy().tolist() == [
+    (elements,) = (frame.value for frame in app.dataframe if "Before" in frame.value)
+    assert elements[["Index", "Before", "After"]].to_numpy().tolist() == [
         ["[7, 3]", value, float(value.astype("bfloat16"))]
     ]
     assert "is not a range" in visit("Heatmaps", source=EXAMPLE, tensor=name, rows="a-b").error[0].value
@@ -117,12 +116,14 @@ def test_a_training_checkpoint_says_that_only_its_optimizer_does_not_fit(tmp_pat
     state = {"optimizer.state.0.exp_avg_sq": values**2 * 1e-8, "optimizer.state.0.step": np.float32(1)}
     state |= {f"optimizer.state.{n}.step": np.float32(1) for n in (1, 2)}  # exact, which lowers the group's mean
     np.savez(path := tmp_path / "x.npz", **state, **{"model.attn.q.weight": values})
-    headline = "The tensors are unsafe in fp16. The weights alone are safe in all."
+    headline = "Unsafe in fp16, but only for the optimizer's state."
     assert headline in text_of(visit(source=path, formats="fp16"))
-    assert "optimizer fares worst:** 1 of 1 tensor is above" in text_of(visit("Op_types", source=path, by="role"))
+    assert "optimizer stands out.** Of its 1 tensor, 1 is risky or unsafe" in text_of(
+        visit("Op_types", source=path, by="role")
+    )
     app = visit("Heatmaps", source=path, formats="fp16")
-    assert app.dataframe[0].value["name"].tolist() == ["model.attn.q.weight"]
-    assert "leaves out 1 risky or unsafe tensor" in text_of(app)
+    assert app.dataframe[0].value["Name"].tolist() == ["model.attn.q.weight"]
+    assert "Not drawn: 1 risky or unsafe tensor, with the role optimizer." in text_of(app)
     assert len(fill(app, role="all").dataframe[0].value) == 2
 
 
@@ -147,7 +148,45 @@ def test_among_very_many_tensors_one_is_found_by_a_part_of_its_name(tmp_path):
 
 
 @pytest.mark.parametrize("page", ["Timeline", "Heatmaps"])
-def test_a_tensor_that_no_tool_puts_in_8_bits_reads_not_judged_there(page, example_file):
-    rows = visit(page, source=example_file, formats="fp8_e4m3").dataframe[0].value
-    verdicts = rows.set_index("name")["verdict"]
-    assert (verdicts["norm.weight"], verdicts["lm_head.weight"]) == ("not judged", "risky")
+def test_a_tensor_that_no_tool_puts_in_8_bits_is_out_of_the_way(page, example_file):
+    verdicts = table_with(visit(page, source=example_file, formats="fp8_e4m3"), "Name").set_index("Name")["Verdict"]
+    assert ("norm.weight" in verdicts, verdicts["lm_head.weight"]) == (False, "risky")
+
+
+@pytest.fixture
+def healthy_file(tmp_path):
+    random = np.random.default_rng(0)
+    shapes = {
+        "embed.weight": (99, 64),
+        "h.0.attn.weight": (64, 64),
+        "h.0.mlp.weight": (256, 64),
+        "h.0.mlp.bias": (256,),
+    }
+    np.savez(
+        path := tmp_path / "m.npz", **{name: random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("page", "key"), [("Timeline", "timeline_measure"), ("Op_types", "loss_measure"), ("Heatmaps", "heatmap_measure")]
+)
+def test_a_view_opens_on_16_bits_and_a_format_in_trouble_brings_the_measure_that_it_fails_by(page, key, healthy_file):
+    app = visit(page, source=healthy_file)
+    assert (app.get_by_key("shown").value, app.selectbox(key=key).value) == (["fp16", "bf16"], "max_abs_error")
+    assert fill(app, shown=["fp16", "int4:group64"]).selectbox(key=key).value == "sqnr_db"
+
+
+def test_op_types_say_so_when_none_stands_out_and_name_one_that_does(healthy_file, tmp_path):
+    assert "No op type stands out in bf16." in text_of(visit("Op_types", source=healthy_file))
+    tensors = dict(np.load(healthy_file))
+    np.savez(path := tmp_path / "faulty.npz", **tensors | {"h.0.attn.weight": tensors["h.0.attn.weight"] * 1e5})
+    assert "In fp16, attention stands out." in text_of(visit("Op_types", source=path))
+
+
+def test_the_download_of_all_rows_does_not_call_safe_what_was_not_judged(healthy_file, monkeypatch):
+    downloads = {}
+    monkeypatch.setattr(widgets, "download", lambda label, make, *_: downloads.update({label: make}))
+    visit(source=healthy_file, formats="int8:channel")
+    rows = pd.read_csv(io.StringIO(downloads["All rows as CSV"]())).set_index("name")
+    assert rows["verdict"][["h.0.mlp.weight", "h.0.mlp.bias"]].tolist() == ["safe", "not judged"]

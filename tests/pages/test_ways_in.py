@@ -13,8 +13,8 @@ from tests.pages.driving import EXAMPLE, fill, go_to, press, reloaded, settled, 
 ONNX = "Why is my ONNX model NaN?"
 # A field of the form that takes what the user brings, and words of the example's answer.
 QUESTIONS = {
-    "Will my model survive fp16?": ("run:place", "The model is unsafe in fp16"),
-    "How small can it get?": ("typed", "of today's size"),
+    "Will my model survive fp16?": ("run:place", "Unsafe in fp16. Use bf16"),
+    "How small can it get?": ("typed", "from 1.15 MB"),
     "Why does my port differ?": ("diff:place", "div with 8 (transformer.py"),
     "Why did training go NaN?": ("open:files:0", "The run breaks at step"),
     "Is my gradient right?": ("expression", "The typed gradient of x is wrong."),

@@ -13,9 +13,10 @@ import numstab_core as ns
 from numstab_core.results import container
 from numstab_core.results.details import DETAILS
 from numstab_core.results.showing.export import to_csv, to_json
+from numstab_core.results.showing.groups import loss_statistics
 from numstab_core.results.showing.kinds import headline
 from numstab_core.results.showing.shown_measures import MEASURES
-from numstab_core.results.showing.summaries import format_summaries, loss_statistics, worst_rows
+from numstab_core.results.showing.summaries import format_summaries, worst_rows
 from numstab_core.results.table import from_rows
 from tests.runs import KINDS
 
@@ -137,10 +138,10 @@ def test_memory_is_totalled_for_each_format(run):
 
 def test_loss_statistics_are_those_of_numpy_and_a_nan_is_never_dropped(run):
     table = pd.DataFrame({"op_type": list("aabb"), "bits_lost": [1, 4, 2, 9.0], "excess_bits": [0, 2, 0, 0.0]})
-    statistics = loss_statistics(table, MEASURES["bits_lost"], "op_type", run.thresholds)
+    statistics = loss_statistics(table, "op_type", run.thresholds)
     assert statistics.to_numpy().tolist()[:2] == [
         ["all", 4, 4, 9, 1, pytest.approx(np.std([1, 4, 2, 9])), 1, 0.25],
         ["a", 2, 2.5, 4, 1, 1.5, 1, 0.5],
     ]
-    assert np.isnan(loss_statistics(run.table, MEASURES["bits_lost"], "role", run.thresholds)["max"][0])
+    assert np.isnan(loss_statistics(run.table, "role", run.thresholds)["max"][0])
     assert worst_rows(run.table, MEASURES["sqnr_db"])["name"].iloc[0] == "norm.weight"

@@ -8,19 +8,16 @@ from torch import nn
 
 import numstab_core as ns
 from numstab_core.charts.report import report_html
-from numstab_core.cli import printing
 from numstab_core.results.sites import Site
 
 NON_NUMBERS = re.compile(r"\b(inf|nan)\b|\b0 B")
 
 
-def test_an_exact_result_is_printed_in_words(capsys):
+def test_an_exact_result_is_printed_in_words():
     tensors, ones = {"fc.weight": np.ones((4, 4), np.float32)}, torch.ones(4, 4)
-    printing.print_scan(ns.scan(tensors, formats=["fp16"]))
-    printing.print_compare(ns.compare(tensors, tensors))
-    printing.print_trace(ns.trace(nn.ReLU(), ones))
-    printing.print_plan(ns.plan(nn.ReLU(), [0 * ones, 0 * ones]), None, None)
-    printed = capsys.readouterr().out
+    results = [ns.scan(tensors, formats=["fp16"]), ns.compare(tensors, tensors), ns.trace(nn.ReLU(), ones)]
+    results.append(ns.plan(nn.ReLU(), [0 * ones, 0 * ones]))
+    printed = "\n".join(result.text(verbose=True) for result in results)
     assert (NON_NUMBERS.findall(printed), printed.count("exact") >= 4) == ([], True)
 
 

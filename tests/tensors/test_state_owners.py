@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.charts.tensors.heatmap import heatmap_grid, overview_grid
+from numstab_core.charts.tensors.heatmap import heatmap_grid
 from numstab_core.results.showing.shown_measures import MEASURES
 
 
@@ -33,7 +33,6 @@ def test_state_goes_under_the_parameter_that_torch_keeps_it_for(groups):
 
     layers = ["model.down", "model.mid", "model.up"]
     assert heatmap_grid(table, MEASURES["excess_bits"]).y_labels == layers
-    assert overview_grid(table, MEASURES["excess_bits"]).x_labels == [*layers, "optimizer state"]
 
 
 def test_no_owner_is_guessed_where_the_order_is_lost():

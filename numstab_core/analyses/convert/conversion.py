@@ -1,11 +1,17 @@
 """The result of `convert`."""
 
+from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
+from numstab_core.base.phrases import size_text
 from numstab_core.results.checks import Check
+from numstab_core.results.showing import lines
+
+_NODES_SHOWN = 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Conversion:
     """What `convert` wrote, whichever kind of file that was."""
 
@@ -18,3 +24,18 @@ class Conversion:
     fp32_nodes: tuple[str, ...] = ()  # of an ONNX graph: those that were kept wide
     verdict: str | None = None  # of a written graph, which was run against the original
     checks: tuple[Check, ...] = ()  # that this verdict rests on
+
+    def text(self, verbose: bool = False) -> str:
+        """What was written, and what stayed behind, as the command prints it. `verbose` adds what each check found."""
+        sizes = f"{size_text(self.bytes_after)} of weights, from {size_text(self.bytes_before)}"
+        text = [f"Wrote {Path(self.destination).name}: {sizes}."]
+        text += lines.table_lines([("format", "tensors"), *Counter(self.formats.values()).most_common()])
+        if self.fp32_nodes:
+            rest = len(self.fp32_nodes) - _NODES_SHOWN
+            more = f", and {rest:,} more that --json lists" if rest > 0 else ""
+            text.append(f"In fp32: {', '.join(self.fp32_nodes[:_NODES_SHOWN])}{more}.")
+        checks = lines.checks_in_full(self.checks) if verbose else lines.checks_in_brief(self.checks)
+        return lines.as_text([*text, *self.notes, *checks])
+
+    def __repr__(self) -> str:
+        return self.text()

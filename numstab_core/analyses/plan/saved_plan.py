@@ -20,9 +20,10 @@ from numstab_core.engine.code_checksum import CHECKSUM_COMMENT
 from numstab_core.engine.precision import Precision
 from numstab_core.results.checks import Check, checks_in
 from numstab_core.results.outcome import OutputFigures
+from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.vocabulary import Status, Word
-from numstab_core.results.wording import figure_text
+from numstab_core.results.wording import decibels_text, figure_text
 
 VERSION = 1
 HEADROOM_BITS = 2.0  # a module that comes nearer than this on one prompt overflows on another
@@ -111,8 +112,38 @@ class Plan:
         except OSError as error:
             raise NumstabError(f"{path} cannot be read: {error.strerror}.") from error
 
+    def text(self, verbose: bool = False) -> str:
+        """The fix to use, and all that were tried, as the command prints them. `verbose` adds what each check found."""
+        text = [f"{self.source}: {headline(self)}", budget_text(self), *_fix_lines(self)]
+        if verbose:
+            return lines.as_text([*text, *lines.checks_in_full(self.checks), self.evidence])
+        return lines.as_text([*text, *lines.checks_in_brief(self.checks)])
+
     def __repr__(self) -> str:
-        return f"<Plan for {self.source}: {headline(self)}>"
+        return self.text()
+
+
+def _fix_lines(plan: Plan) -> list[str]:
+    def figures(measured: OutputFigures | None) -> str:
+        """Format the figures that the budget is in."""
+        if measured is None:
+            return ""
+        if measured.status != Status.SCORED:
+            return measured.status.replace("_", " ")
+        if measured.kl is None:
+            return decibels_text(measured.sqnr_db)
+        if plan.min_sqnr_db is None:
+            return f"KL {measured.kl:.2g}"
+        return f"KL {measured.kl:.2g}, {decibels_text(measured.sqnr_db)}"
+
+    rows = [("fix", "", "searched", "held out", "of fp32", "fp32 matmuls", "headroom")]
+    for fix in plan.fixes:
+        size = f"{fix.bytes / plan.fp32_bytes:.1%}" if plan.fp32_bytes else "no weights"
+        headroom = headroom_text(fix).removesuffix(" headroom").removesuffix(" of")
+        outcome = "pass" if fix.met else "fail"
+        errors = figures(fix.searched), figures(fix.held_out)
+        rows.append((f"{fix.kind} {fix.format}", outcome, *errors, size, f"{fix.fp32_matmul_share:.1%}", headroom))
+    return lines.table_lines(rows, text_columns=2)
 
 
 def budget_text(plan: Plan) -> str:
@@ -131,8 +162,11 @@ def headroom_text(fix: Fix) -> str:
     return figure_text(fix.headroom_bits, ".1f", "bits of headroom", "unlimited headroom")
 
 
-def headline(plan: Plan) -> str:
+def headline(plan: Plan, chosen: Fix | None = None) -> str:
+    """Sum up the plan's first fix, or another that the user has `chosen`."""
     fix = plan.fixes[0]
+    if chosen is not None and chosen is not fix:
+        return chosen.summary if chosen.met else f"This fix fails the budget, so do not ship it. {chosen.summary}"
     if not fix.met:
         return f"No fix meets the budget. The nearest: {fix.summary}"
     if fix.format == plan.format:

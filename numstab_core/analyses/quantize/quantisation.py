@@ -1,16 +1,19 @@
 """What `quantize` gives."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from numstab_core.base.phrases import size_text
 from numstab_core.results.checks import Check
 from numstab_core.results.outcome import OutputFigures
+from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.vocabulary import Status
 from numstab_core.results.wording import sqnr_text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Quantisation:
     """A folder that was written, loaded again with from_pretrained, and measured."""
 
@@ -32,6 +35,19 @@ class Quantisation:
 
     def to_json(self) -> str:
         return strict_json(asdict(self))
+
+    def text(self, verbose: bool = False) -> str:
+        """What was written and measured, as the command prints it. `verbose` adds the notes and each check."""
+        text = [f"Wrote {Path(self.destination).name}, and loaded it again. {headline(self)}"]
+        if self.held_out.shortfall:
+            text.append(f"Cause: {self.held_out.shortfall}")
+        text += lines.table_lines([("format", "layers"), *Counter(self.formats.values()).most_common()])
+        if verbose:
+            return lines.as_text([*text, *lines.checks_in_full(self.checks), *self.notes])
+        return lines.as_text([*text, *lines.checks_in_brief(self.checks)])
+
+    def __repr__(self) -> str:
+        return self.text()
 
 
 def figures_text(score: OutputFigures) -> str:

@@ -11,9 +11,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
-from numstab_core.tensors.converting.tradeoffs import FormatCosts, frontier_of
-
-REST = "everything else"  # the search's name for all that is not quantised
+from numstab_core.tensors.converting.tradeoffs import FormatCosts, frontier_of, with_rest
 
 
 @dataclass(frozen=True)
@@ -85,18 +83,18 @@ class LayerScores:
         errors[~offered] = math.inf
         takes_no_format = ~offered[:, 1:].any(1)
         offered[:, 0] = (KEEP in formats) | takes_no_format
-        is_keep = np.arange(len(columns)) == 0
-        return FormatCosts(
-            names=[*self.groups, REST],
+        costs = FormatCosts(
+            names=list(self.groups),
             formats=columns,
-            sizes=np.vstack([sizes, np.where(is_keep, self.other_bytes, 0)]),
-            errors=np.vstack([errors, np.where(is_keep, self.floor, 0.0)]),
-            offered=np.vstack([offered, is_keep]),
-            pins=np.full(len(groups) + 1, -1),
+            sizes=sizes,
+            errors=errors,
+            offered=offered,
+            pins=np.full(len(groups), -1),
             stored_bytes=self.stored_bytes,
             values=self.weights,
             basis="kl" if self.logits else "output",
         )
+        return with_rest(costs, self.other_bytes, self.floor)
 
     def within(self, search: MixSearch, budget: Budget) -> Mix:
         """The best mix for the budget. If none meets it, the one that is returned says so."""

@@ -7,6 +7,7 @@ import pandas as pd
 
 from numstab_core.analyses.defaults import StabilitySettings
 from numstab_core.base.phrases import listed
+from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
@@ -52,16 +53,16 @@ class TestResult:
     metrics: dict[str, float]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class StabilityReport:
     """What `check_stability` returns: whether a model is sound in fp32, test by test and layer by layer."""
 
     source: str
     tests: dict[str, TestResult]
     findings: tuple[LayerFinding, ...]  # worst first
-    grid: pd.DataFrame = field(repr=False)  # test, input, passed, score
-    layers: pd.DataFrame = field(repr=False)  # input, layer, measure, value
-    settings: StabilitySettings = field(repr=False)
+    grid: pd.DataFrame  # test, input, passed, score
+    layers: pd.DataFrame  # input, layer, measure, value
+    settings: StabilitySettings
 
     @property
     def score(self) -> float:
@@ -88,6 +89,18 @@ class StabilityReport:
         else:
             outcome = "fails"
         return f"The model {outcome}, with a score of {self.score:.2f}."
+
+    def text(self, verbose: bool = False) -> str:
+        """The verdict, its cause and each test's score, as the command prints them. `verbose` adds all the findings."""
+        rows = [(name, "pass" if test.passed else "fail", f"{test.score:.2f}") for name, test in self.tests.items()]
+        text = [f"{self.source}: {self.headline}", *lines.cause_and_fix(self.findings), *lines.table_lines(rows, 2)]
+        if verbose:
+            text += ["", *(f"{name}: {test.message}" for name, test in self.tests.items()), ""]
+            text += lines.findings_in_full(self.findings)
+        return lines.as_text(text)
+
+    def __repr__(self) -> str:
+        return self.text()
 
     def to_json(self) -> str:
         return strict_json(

@@ -1,6 +1,7 @@
 """One look for every chart. Colours are from the Okabe-Ito and Tol sets, and read on light and dark."""
 
 import html
+import zlib
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -11,9 +12,11 @@ from numpy.typing import NDArray
 
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.targets import OFFERED_FORMATS
+from numstab_core.results.verdicts import CLEARED_DB, Thresholds
 from numstab_core.results.vocabulary import OpType, Role
 
 NEUTRAL = "#8A8F98"
+FAINT = "rgba(128,128,128,0.16)"  # for bands and rules, on any background
 ACCENT = "#3D8FD1"
 _SERIES = ("#3D8FD1", "#E69F00", "#009E73", "#CC79A7", "#8E6BD8", "#56C4E9", "#999933", "#AA4499", "#CC6677", NEUTRAL)
 _SCALED_SERIES = (
@@ -42,7 +45,9 @@ class Mark:
 # From least to most severe. Each has its own shape, so none depends on colour.
 MARKS = {
     "risky": Mark("risky", "diamond", VERDICT_COLOURS["risky"]),
-    "underflow": Mark("underflow", "triangle-down", "#56C4E9"),
+    "outliers": Mark("risky by its outliers", "star-diamond", VERDICT_COLOURS["risky"]),
+    "headroom": Mark("near overflow", "triangle-up", VERDICT_COLOURS["risky"]),
+    "underflow": Mark("underflow", "triangle-down", VERDICT_COLOURS["risky"]),
     "unsafe": Mark("unsafe", "square", VERDICT_COLOURS["unsafe"]),
     "inf": Mark("infinity", "star", VERDICT_COLOURS["unsafe"]),
     "overflow": Mark("overflow", "triangle-up", VERDICT_COLOURS["unsafe"]),
@@ -60,9 +65,17 @@ def mark_ranks(table: pd.DataFrame) -> NDArray[np.int64]:
         "inf": (table["inf"] > 0) & ~table["is_mask"] & (table["overflow"] == 0),
         "overflow": table["overflow"] > 0,
         "unsafe": verdict == "unsafe",
-        "underflow": (table["underflow"] > 0) & (table["excess_bits"] > 0.5),
+        "headroom": table["headroom_bits"] <= Thresholds.min_headroom_bits,
+        "outliers": _is_lifted_by_outliers(table),
+        "underflow": (table["underflow"] > 0) & (table["excess_bits"] > 0.5) & table["format"].isin(FORMATS),
     }
     return np.select(list(conditions.values()), [ranks[mark] for mark in conditions], ranks["risky"])
+
+
+def _is_lifted_by_outliers(table: pd.DataFrame) -> "pd.Series[bool]":
+    """Mark the stored tensors in a scaled format whose SQNR is within its limit, and whose harm is not known."""
+    is_scaled = ~table["format"].isin(FORMATS) & (table["recipe"] == "")
+    return is_scaled & (table["sqnr_db"] >= CLEARED_DB) & table["harm"].isna()
 
 
 def mark_traces(points: pd.DataFrame, shown: set[str], size: float = 11) -> list[go.Scatter]:
@@ -106,3 +119,18 @@ def finish(figure: go.Figure, height: int) -> go.Figure:
         hoverlabel={"align": "left"},
         hovermode="closest",
     )
+
+
+def colour_of_format(name: str) -> str:
+    """A format's colour. A scheme, or a format that no form offers, takes one by its name."""
+    return FORMAT_COLOURS.get(name) or _SCALED_SERIES[zlib.crc32(name.encode()) % len(_SCALED_SERIES)]
+
+
+def has_points_to_compare(figure: go.Figure) -> bool:
+    """Whether a figure shows more than one datum. Guides, such as limits, take no hover and do not count."""
+    points = 0
+    for trace in figure.data:
+        if trace.hoverinfo != "skip":
+            values = next((trace[key] for key in ("z", "y", "ids") if key in trace and trace[key] is not None), ())
+            points += int(np.count_nonzero(pd.notna(np.asarray(values))))
+    return points > 1

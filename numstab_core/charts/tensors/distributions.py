@@ -1,73 +1,108 @@
-"""How a measure is distributed within each op type or role."""
+"""How a measure is spread within each op type or role, beside that group's part of the harm."""
 
-import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from plotly.subplots import make_subplots
 
-from numstab_core.charts.parts.style import GROUP_COLOURS, NEUTRAL, finish, plain
+from numstab_core.charts.parts.rows import worst_points
+from numstab_core.charts.parts.shades import capped
+from numstab_core.charts.parts.style import NEUTRAL, colour_of_format, finish, mark_traces, plain
+from numstab_core.results.showing.groups import group_statistics, harm_words
 from numstab_core.results.showing.shown_measures import Measure
 from numstab_core.results.verdicts import Thresholds
 
-_BINS = 40
+_BAND = 0.76  # of a group's row, which its formats share
+_QUANTILES = ("min", "lower_quartile", "median", "upper_quartile", "max")
 
 
-def finite_values(table: pd.DataFrame, measure: Measure, by: str) -> dict[str, np.ndarray]:
-    """Group the measure's values by the column `by`, less those that its axis cannot show."""
-    values = measure.of(table)
-    finite = np.isfinite(values) & ((values > 0) | (not measure.logarithmic))
-    return {str(group): rows.to_numpy() for group, rows in values[finite].groupby(table[by][finite])}
+def group_chart(rows: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> go.Figure:
+    """Draw a row for each group, the most harmful first, with a lane for each format.
+
+    On the left, a box spans the quartiles and its line the extremes. On the right, a bar is the group's part of the
+    harm, and a tick its part of the values, which is what it would get if no group did worse than another.
+    """
+    statistics = group_statistics(rows, measure, by)
+    groups = list(statistics[by].unique())
+    formats = list(rows["format"].unique())
+    lane_height = _BAND / len(formats)
+
+    def lanes(frame: pd.DataFrame) -> "pd.Series[float]":
+        offsets = (frame["format"].map(formats.index).astype(float) + 0.5) * lane_height - _BAND / 2
+        return frame[by].map(groups.index).astype(float) + offsets
+
+    figure = make_subplots(1, 2, shared_yaxes=True, column_widths=[0.6, 0.4], horizontal_spacing=0.05)
+    title = capped(statistics["max"], measure)[1]
+    for format in formats:
+        of_format = statistics[statistics["format"] == format].assign(y=lanes)
+        figure.add_trace(_boxes(of_format.dropna(subset="median"), format, measure, lane_height), row=1, col=1)
+        figure.add_trace(_harm_bars(of_format, format, lane_height), row=1, col=2)
+    figure.add_trace(_fair_parts(statistics.assign(y=lanes)), row=1, col=2)
+
+    worst = worst_points(rows, measure, ["format", by])
+    at_the_bad_end = statistics["max"].max() if measure.higher_is_worse else statistics["min"].min()
+    x = capped(worst["value"].where(worst["value"].abs() < float("inf"), at_the_bad_end), measure)[0]
+    figure.add_traces(mark_traces(worst.assign(x=x, y=lanes), set()), rows=1, cols=1)
+    limits = measure.limit(worst, thresholds)
+    if limits is not None and limits.nunique() == 1:
+        line = {"color": NEUTRAL, "dash": "dash", "width": 1.2}
+        ends = {"x": [limits.max()] * 2, "y": [-0.5, len(groups) - 0.5]}
+        figure.add_scatter(**ends, mode="lines", line=line, name="limit", hoverinfo="skip", row=1, col=1)
+
+    figure.update_xaxes(
+        title=f"{title}, worse →",
+        type="log" if measure.logarithmic else "linear",
+        autorange=True if measure.higher_is_worse else "reversed",
+        exponentformat="power",
+        minorloglabels="none",
+        showgrid=True,
+        zeroline=False,
+        col=1,
+    )
+    figure.update_xaxes(title=f"Part of {harm_words(rows)}", tickformat=".0%", range=[0, 1.03], showgrid=True, col=2)
+    figure.update_yaxes(range=[len(groups) - 0.5, -0.5], showgrid=False, zeroline=False)
+    figure.update_yaxes(tickvals=list(range(len(groups))), ticktext=list(map(plain, groups)), col=1)
+    height = 110 + len(groups) * min(max(22 * len(formats), 44), max(300 // len(groups), 14 * len(formats)))
+    return finish(figure, height).update_layout(margin={"t": 36}, barmode="overlay")
 
 
-def box_plot(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> go.Figure:
-    """Draw each group's quartiles, with whiskers out to the extremes, so that the worst tensor is always in view."""
-    figure = go.Figure()
-    for group, values in finite_values(table, measure, by).items():
-        low, q1, median, q3, high = ([value] for value in np.quantile(values, [0, 0.25, 0.5, 0.75, 1]))
-        figure.add_box(
-            y=[plain(group)],
-            lowerfence=low,
-            q1=q1,
-            median=median,
-            q3=q3,
-            upperfence=high,
-            mean=[values.mean()],
-            orientation="h",
-            name=plain(group),
-            marker_color=GROUP_COLOURS.get(group, NEUTRAL),
-            showlegend=False,
-        )
-    figure.update_yaxes(autorange="reversed", type="category")
-    return _with_threshold(figure, table, measure, thresholds)
+def _boxes(statistics: pd.DataFrame, format: str, measure: Measure, lane_height: float) -> go.Box:
+    low, lower_quartile, median, upper_quartile, high = (capped(statistics[key], measure)[0] for key in _QUANTILES)
+    return go.Box(
+        y=statistics["y"],
+        lowerfence=low,
+        q1=lower_quartile,
+        median=median,
+        q3=upper_quartile,
+        upperfence=high,
+        orientation="h",
+        width=0.7 * lane_height,
+        line={"color": colour_of_format(format), "width": 1.5},
+        hoverinfo="x",
+        legendgroup=format,
+        showlegend=False,
+    )
 
 
-def histogram(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> go.Figure:
-    """Draw a histogram of the measure, stacked by the column `by`."""
-    groups = finite_values(table, measure, by)
-    figure = go.Figure()
-    everything = np.concatenate([*groups.values(), []])
-    low, high = (everything.min(), everything.max()) if groups else (0.0, 1.0)
-    if measure.logarithmic and groups:
-        edges = np.geomspace(low, max(high, low * 1.001), _BINS + 1)
-    else:
-        edges = np.linspace(low, max(high, low + 1e-6 * max(abs(low), 1)), _BINS + 1)
-    middles = (edges[:-1] + edges[1:]) / 2
-    widths = 0.95 * np.diff(edges)
-    for group, values in groups.items():
-        counts, _ = np.histogram(values, edges)
-        colour = GROUP_COLOURS.get(group, NEUTRAL)
-        figure.add_bar(x=middles, width=widths, y=counts, name=plain(group), marker_color=colour)
-    figure.update_layout(barmode="stack", showlegend=True, yaxis_title="Count")
-    return _with_threshold(figure, table, measure, thresholds)
+def _harm_bars(statistics: pd.DataFrame, format: str, lane_height: float) -> go.Bar:
+    return go.Bar(
+        x=statistics["part_of_harm"],
+        y=statistics["y"],
+        orientation="h",
+        width=0.8 * lane_height,
+        marker_color=colour_of_format(format),
+        name=plain(format),
+        legendgroup=format,
+        hovertemplate="%{x:.1%}",
+    )
 
 
-def _with_threshold(figure: go.Figure, table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> go.Figure:
-    """Finish the figure, with a line at the threshold if all rows share one."""
-    limit = measure.limit(table, thresholds)
-    if limit is not None and limit.nunique() == 1:
-        line = {"color": NEUTRAL, "dash": "dash", "width": 1.5}
-        figure.add_vline(
-            limit.iloc[0], line=line, label={"text": "threshold", "textposition": "end", "font": {"size": 11}}
-        )
-    if measure.logarithmic:
-        figure.update_xaxes(type="log", exponentformat="power", minorloglabels="none")
-    return finish(figure.update_xaxes(title=measure.title, zeroline=False), 330)
+def _fair_parts(statistics: pd.DataFrame) -> go.Scatter:
+    return go.Scatter(
+        x=statistics["part_of_values"],
+        y=statistics["y"],
+        mode="markers",
+        marker={"symbol": "line-ns", "size": 14, "line": {"color": NEUTRAL, "width": 3}},
+        name="part of the values",
+        hovertemplate="%{x:.1%}",
+        cliponaxis=False,
+    )

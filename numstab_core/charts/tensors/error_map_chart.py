@@ -3,12 +3,13 @@
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from numpy.typing import NDArray
 
 from numstab_core.charts.parts.cells import as_grid, cell_traces, colour_axis
 from numstab_core.charts.parts.style import finish
 from numstab_core.tensors.scanning.error_map import MARKS, ErrorMap
 
-_FULL_COLOUR = 16  # times the ordinary error
+_FULL_COLOUR = 8  # times the ordinary error
 _FEW_MARKS = 24  # up to this many are drawn large
 
 
@@ -31,10 +32,10 @@ def error_cells(error_map: ErrorMap) -> pd.DataFrame:
     )
 
 
-def error_map_chart(error_map: ErrorMap, title: str, ordinary: float) -> go.Figure:
+def error_map_chart(error_map: ErrorMap, title: str, ordinary: NDArray[np.float64]) -> go.Figure:
     """Draw where in a tensor its error lies.
 
-    Colour is scaled by the `ordinary` error, so that plain rounding stays pale and only trouble is strong.
+    Colour is each cell's error over its `ordinary` one, so that plain rounding stays pale and only trouble is strong.
     """
     cells = error_cells(error_map)
     window = error_map.window
@@ -43,11 +44,11 @@ def error_map_chart(error_map: ErrorMap, title: str, ordinary: float) -> go.Figu
         f"<b>{lead} {index}</b><br>before: {before:.9g}<br>after: {after:.9g}<br>error: {error:.3g}"
         for index, before, after, error in cells[["index", "before", "after", "error"]].itertuples(index=False)
     ]
-    top = _FULL_COLOUR * ordinary
-    colours, axis = colour_axis(cells["error"].clip(upper=top), title, include=(0, top))
-    cells["mark"] = cells["mark"].mask((cells["mark"] == "underflow") & (cells["error"] <= ordinary), "")
+    times_ordinary = cells["error"] / ordinary.ravel()
+    axis_title = f"{title}, in times the ordinary"
+    colours, axis = colour_axis(times_ordinary.clip(upper=_FULL_COLOUR), axis_title, include=(0, _FULL_COLOUR))
+    cells["mark"] = cells["mark"].mask((cells["mark"] == "underflow") & (times_ordinary <= 1), "")
     size = 16 if (cells["mark"] != "").sum() <= _FEW_MARKS else 7
-    axis["colorbar"]["exponentformat"] = "e"
     figure = go.Figure(cell_traces(cells.assign(colour=colours, hover=hover), set(), mark_size=size, gap=0.04))
     figure.update_xaxes(title="Column", range=[window.left - 0.5, window.right - 0.5], tickformat="d")
     figure.update_yaxes(title="Row", range=[window.bottom - 0.5, window.top - 0.5], tickformat="d")

@@ -6,11 +6,12 @@ import plotly.graph_objects as go
 from numstab_core.charts.parts.style import GROUP_COLOURS, NEUTRAL, finish, plain
 
 MOST_OPS = 10
+_LEAST_SHARE = 0.0005  # that would not read as 0.0%
 
 
 def share_chart(ranked: pd.DataFrame) -> go.Figure:
     """Draw the ops with the largest shares. Measured shares are solid, and estimated ones hatched."""
-    top = ranked[ranked["share"] > 0].head(MOST_OPS)
+    top = ranked[ranked["share"] >= _LEAST_SHARE].head(MOST_OPS)
     bars = go.Bar(
         orientation="h",
         x=top["share"],

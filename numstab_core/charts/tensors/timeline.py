@@ -1,34 +1,53 @@
-"""A measure along the layers of a model, or along the steps of a run, with a panel for each format, worst first."""
+"""A measure along the layers of a model, or along the steps of a run, with a line for each format."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from numstab_core.charts.parts.layer_axis import layers_and_components, short_labels
 from numstab_core.charts.parts.rows import worst_points
-from numstab_core.charts.parts.style import FORMAT_COLOURS, GROUP_COLOURS, NEUTRAL, finish, mark_traces, plain
+from numstab_core.charts.parts.shades import capped
+from numstab_core.charts.parts.style import NEUTRAL, colour_of_format, finish, mark_traces, plain
 from numstab_core.results.showing.shown_measures import Measure
-from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.verdicts import Thresholds
 
-MOST_PLACES = 150  # along the axis; beyond that, neighbours of one op type are pooled
+MOST_PLACES = 150  # along the axis; beyond that, neighbours are pooled
+_MOST_TICKS = 14
 
 
 def timeline_points(
     table: pd.DataFrame, measure: Measure, thresholds: Thresholds, along: str = "position"
 ) -> pd.DataFrame:
-    """Pick the worst row of each format and op type at each point along `position` or `step`, with x, y and limit."""
-    x = table[along].astype("int64")
-    if along == "position" and table["recipe"].notna().any():  # a trace, in which each batch runs the same ops again
-        x = x.groupby([table[column] for column in ("role", "module", "op", "line")], dropna=False).transform("min")
+    """Pick the worst row of each format at each place along `position` or `step`, with its x, y and limit."""
+    x = table["step"].astype("int64") if along == "step" else _places_in_model(table)
     pooled = max(math.ceil(x.nunique() / MOST_PLACES), 1)
     slot = pd.Series(pd.factorize(x, sort=True)[0], table.index) // pooled
-    points = worst_points(table.assign(x=x, place=slot), measure, ["format", "op_type", "place"])
+    points = worst_points(table.assign(x=x.groupby(slot).transform("min")), measure, ["format", "x"])
     limit = measure.limit(points, thresholds)
     return points.assign(y=points["value"], limit=np.nan if limit is None else limit).sort_values("x", kind="stable")
+
+
+def _places_in_model(table: pd.DataFrame) -> "pd.Series[int]":
+    """Number the rows' tensors or ops in order, alike in every format and with no gaps."""
+    position = table["position"].astype("int64")
+    if (table["recipe"] != "").any():
+        position = _first_executions(table)
+    return pd.Series(pd.factorize(position, sort=True)[0], table.index)
+
+
+def _first_executions(table: pd.DataFrame) -> "pd.Series[int]":
+    """The position at which each op of a trace first runs, since each batch runs the same ops again.
+
+    Some ops come and go with the format. So positions are those of the format with the most ops, and an op that this
+    one lacks goes with the op before it.
+    """
+    site = table.groupby(["role", "module", "op", "line"], dropna=False).ngroup()
+    is_fullest = table["format"] == site.groupby(table["format"]).nunique().idxmax()
+    first_positions = table["position"][is_fullest].groupby(site[is_fullest]).min()
+    return site.map(first_positions).groupby(table["format"]).ffill().fillna(0).astype("int64")
 
 
 def _drawable(points: pd.DataFrame, measure: Measure) -> pd.DataFrame:
@@ -47,66 +66,68 @@ def _drawable(points: pd.DataFrame, measure: Measure) -> pd.DataFrame:
 
 
 def timeline(table: pd.DataFrame, measure: Measure, thresholds: Thresholds, along: str = "position") -> go.Figure:
-    """Draw a measure along `position` or `step`, with a panel for each format, the worst first."""
+    """Draw a measure along `position` or `step`. Worse is always higher, so trouble lies above the dashed limit."""
     points = timeline_points(table, measure, thresholds, along)
-    formats = list(worst_rows(points, measure)["format"].unique())
-    figure = make_subplots(len(formats), 1, shared_xaxes=True, vertical_spacing=0.18 / len(formats))
-    shown: set[str] = set()
-    for row, format in enumerate(formats, 1):
-        panel = points[points["format"] == format]
-        drawn = _drawable(panel, measure)
-        traces = []
-        if panel["limit"].notna().any():
-            limits = panel.groupby("x")["limit"].max()
-            line = {"color": NEUTRAL, "dash": "dash", "width": 1.5, "shape": "hvh"}
-            traces.append(
-                _series("threshold", shown, x=limits.index, y=limits, mode="lines", line=line, hoverinfo="y+name")
-            )
-        for op_type, rows in drawn.groupby("op_type"):
-            traces.append(
-                _series(
-                    str(op_type),
-                    shown,
-                    x=rows["x"],
-                    y=rows["y"],
-                    hovertext=rows["hover"].to_numpy(),
-                    hoverinfo="text",
-                    mode="lines+markers" if along == "step" else "markers",
-                    marker={"color": GROUP_COLOURS.get(str(op_type), NEUTRAL), "size": 7 if len(drawn) < 250 else 5},
-                )
-            )
-        figure.add_traces([*traces, *mark_traces(drawn, shown, 12)], rows=row, cols=1)
-        if drawn.empty and (panel["sqnr_db"] == np.inf).all():
-            middle = {"xref": "x domain", "yref": "y domain", "x": 0.5, "y": 0.75}
-            figure.add_annotation(
-                text="All exact", showarrow=False, row=row, col=1, exclude_empty_subplots=False, **middle
-            )
-        colour = FORMAT_COLOURS.get(format, NEUTRAL)
-        title = f"<span style='color:{colour}'><b>{plain(format)}</b></span><br>{measure.title}"
-        figure.update_yaxes(title=title, type="log" if measure.logarithmic else "linear", row=row, col=1)
-    figure.update_yaxes(exponentformat="power", minorloglabels="none", zeroline=False, title_font={"size": 12})
-    figure.update_xaxes(row=len(formats), col=1, **_x_axis(table, along))
-    return finish(figure, 170 + max(140 * len(formats), 320)).update_layout(margin={"t": 40})
+    values, title = capped(points["y"], measure)
+    drawn = _drawable(points.assign(y=values), measure)
+    figure = go.Figure(list(_limit_lines(points)))
+    for format in table["format"].unique():
+        line = drawn[drawn["format"] == format]
+        figure.add_scatter(
+            x=line["x"],
+            y=line["y"],
+            name=plain(format),
+            hovertext=line["hover"].to_numpy(),
+            hoverinfo="text",
+            mode="lines+markers",
+            line={"color": colour_of_format(format), "width": 1.5},
+            marker={"size": 5 if len(line) < 100 else 3},
+            showlegend=True,
+        )
+    figure.add_traces(mark_traces(drawn, set(), 11))
+    figure.update_yaxes(
+        title=f"{title}, worse →",
+        type="log" if measure.logarithmic else "linear",
+        autorange=True if measure.higher_is_worse else "reversed",
+        exponentformat="power",
+        minorloglabels="none",
+        zeroline=False,
+    )
+    figure.update_xaxes(**({"title": "Step"} if along == "step" else _layer_axis(table)))
+    return finish(figure, 400).update_layout(margin={"t": 36})
 
 
-def _series(name: str, shown: set[str], **style: object) -> go.Scatter:
-    """Make a trace, which joins the legend unless its name is in `shown` already."""
-    trace = go.Scatter(name=plain(name), legendgroup=name, showlegend=name not in shown, **style)
-    shown.add(name)
-    return trace
+def _limit_lines(points: pd.DataFrame) -> Iterator[go.Scatter]:
+    """A dashed line for each limit. One that belongs to a single format has that format's colour."""
+    with_limit = points[points["limit"].notna()]
+    limits = with_limit.groupby(with_limit.groupby("format")["limit"].transform("max"), sort=False)
+    for _, rows in limits:
+        formats = list(rows["format"].unique())
+        is_of_one_format = len(formats) == 1 and points["format"].nunique() > 1
+        colour = colour_of_format(formats[0]) if is_of_one_format else NEUTRAL
+        yield go.Scatter(
+            x=rows["x"],
+            y=rows["limit"],
+            name=f"limit in {plain(formats[0])}" if is_of_one_format else "limit",
+            mode="lines",
+            line={"color": colour, "dash": "dash", "width": 1.2, "shape": "hvh"},
+            hoverinfo="skip",
+            legendrank=2000,
+        )
 
 
-def _x_axis(table: pd.DataFrame, along: str) -> dict[str, object]:
-    """Return the settings of the x axis. Along positions, its ticks are the names of layers."""
-    if along == "step":
-        return {"title": "Step"}
-    rows = table.drop_duplicates("position").sort_values("position")
+def _layer_axis(table: pd.DataFrame) -> dict[str, object]:
+    """The settings of an x axis whose ticks are the names of layers."""
+    rows = table.assign(x=_places_in_model(table)).drop_duplicates("x").sort_values("x")
     layers = layers_and_components(rows, len(rows))[0]
-    starts = rows["position"][~layers.duplicated()]
-    # The first layer to start in each stretch of the axis, so that labels never overlap.
-    starts = starts[~((starts - rows["position"].min()) // max(len(rows) / 14, 1)).duplicated()]
+    is_start = ~layers.duplicated()
+    ticks: dict[int, str] = {}  # far enough apart that their labels never overlap
+    for x, layer in zip(rows["x"][is_start], layers[is_start], strict=True):
+        if not ticks or x - max(ticks) >= len(rows) / _MOST_TICKS:
+            ticks[x] = layer
     return {
         "title": "Execution order" if (table["recipe"] != "").any() else "Layer order",
-        "tickvals": starts.tolist(),
-        "ticktext": [plain(label) for label in short_labels(layers[starts.index].tolist(), 22)],
+        "tickvals": list(ticks),
+        "ticktext": [plain(label) for label in short_labels(list(ticks.values()), 22)],
+        "showgrid": True,
     }

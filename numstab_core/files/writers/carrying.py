@@ -43,6 +43,13 @@ def left_behind(files: Sequence[OutputFile]) -> Notes:
     )
 
 
+def companions_of(files: Sequence[OutputFile]) -> list[Path]:
+    """The files that a folder with these would get a copy of."""
+    return [
+        path for home, model in _model_folders(files).items() for path in _files_to_copy(home, model.weight_folders)
+    ]
+
+
 def _unread(files: Sequence[OutputFile]) -> Notes:
     names = [name for file in files for name in file.unread]
     return {"These could not be read, so they were copied as they are stored, and not converted": names}

@@ -41,8 +41,8 @@ def to_json(run: Run) -> str:
 
 def as_text_cells(table: pd.DataFrame) -> pd.DataFrame:
     """Return the table with its lists, such as shapes, written out as text."""
-    lists = [column for column in ("shape", "exponents") if column in table]
-    return table.assign(**{column: [str(value) for value in table[column].tolist()] for column in lists})
+    lists = [column for column in table if str(column).lower() in ("shape", "exponents")]
+    return table.assign(**{str(column): [str(value) for value in table[column].tolist()] for column in lists})
 
 
 def defuse(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """What each kind of Run shows, declared once for the pages, the report, the command and JSON."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -15,7 +14,6 @@ from numstab_core.results.run import Coverage, Run
 from numstab_core.results.showing import figures
 from numstab_core.results.showing.shown_measures import MEASURES, Measure
 from numstab_core.results.showing.summaries import (
-    FormatSummary,
     format_summaries,
     ranked_ops,
     shown_verdicts,
@@ -24,7 +22,7 @@ from numstab_core.results.showing.summaries import (
 from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import worst_first, worst_verdict
 from numstab_core.results.vocabulary import Recipe, Role, RunKind, Verdict
-from numstab_core.results.wording import decibels_text, module_text
+from numstab_core.results.wording import module_text
 
 
 class ExtraChart(Enum):
@@ -37,16 +35,6 @@ class ExtraChart(Enum):
     SHARES = auto()
 
 
-def _tensor_notes(run: Run, summary: FormatSummary) -> list[str]:
-    """Give the two lines under a format's verdict: how many tensors are in trouble, and the lowest SQNR."""
-    trouble = [f"{count:,} {level}" for count, level in ((summary.unsafe, "unsafe"), (summary.risky, "risky")) if count]
-    of_all = counted(summary.tensors, "tensor")
-    return [
-        f"{', '.join(trouble)} of {of_all}" if trouble else f"No unusual loss in {of_all}",
-        "All exact" if summary.min_sqnr_db == math.inf else f"Lowest SQNR {decibels_text(summary.min_sqnr_db)}",
-    ]
-
-
 def _worst_tensors(table: pd.DataFrame) -> pd.DataFrame:
     """Return the main columns of a table, with its worst rows first."""
     columns = ["format", "verdict", "sqnr_db", "excess_bits", "headroom_bits", "overflow", "underflow", "nan"]
@@ -55,15 +43,26 @@ def _worst_tensors(table: pd.DataFrame) -> pd.DataFrame:
     return worst.assign(verdict=shown_verdicts(worst))[labels + columns]
 
 
+def _worst_pairs(table: pd.DataFrame) -> pd.DataFrame:
+    columns = ["name", "verdict", "sqnr_db", "cosine", "max_abs_error", "max_ulp_error"]
+    return worst_rows(table, MEASURES["sqnr_db"])[columns]
+
+
+def _worst_ops(table: pd.DataFrame) -> pd.DataFrame:
+    """A trace's ops by their share of the error. Under a scheme, that is split between weights and inputs."""
+    ranked = ranked_ops(table)
+    figures = ["weights_share", "inputs_share"] if "weights_share" in ranked else ["line", "peak", "bits_in", "bits"]
+    return ranked[["name", "share", "share_basis", *figures]]
+
+
 @dataclass(frozen=True)
 class Presentation:
     """How one kind of Run is put before people and programs. Views ask `presentation(run)`, never `run.kind`."""
 
     headline: Callable[[Run], str]  # the verdicts as one sentence
     json_rows: Callable[[Run], dict[str, Any]]  # the table, as its JSON has it
-    card_notes: Callable[[Run, FormatSummary], list[str]] = _tensor_notes  # the figures behind one verdict
     worst: Callable[[pd.DataFrame], pd.DataFrame] = _worst_tensors  # the table in brief, worst first
-    measure: Measure = MEASURES["excess_bits"]  # that heatmaps open on
+    measure: Measure | None = None  # that its charts open on, where that does not depend on the values
     charts: tuple[ExtraChart, ...] = ()
     remarks: Callable[[Run], list[str]] = lambda run: []  # advice that is no finding
     unmatched: Callable[[Run], list[str]] = lambda run: []
@@ -92,9 +91,10 @@ def _scan_json(run: Run) -> dict[str, Any]:
 
 
 def _verdicts_text(verdicts: Mapping[str, str]) -> str:
-    """Group formats by verdict, as in "safe in fp16 and bf16; unsafe in fp8_e4m3"."""
+    """Group formats by verdict, the worst first, as in "unsafe in fp8_e4m3; safe in fp16 and bf16"."""
     groups = {
-        verdict: [format for format, its_verdict in verdicts.items() if its_verdict == verdict] for verdict in Verdict
+        verdict: [format for format, its_verdict in verdicts.items() if its_verdict == verdict]
+        for verdict in reversed(Verdict)
     }
     return "; ".join(f"{verdict} in {listed(formats)}" for verdict, formats in groups.items() if formats)
 
@@ -123,13 +123,6 @@ def _scan_headline(run: Run) -> str:
     if by_weights:
         text += f" Its weights are {_verdicts_text(by_weights)}."
     return text
-
-
-def _scan_notes(run: Run, summary: FormatSummary) -> list[str]:
-    output = ScanDetails.of(run).outputs.get(summary.format)
-    if output is None:
-        return _tensor_notes(run, summary)
-    return [f"Output: {figures.score_text(output, {})}", _tensor_notes(run, summary)[1]]
 
 
 _MADE_UP = ", on made-up inputs"
@@ -228,13 +221,6 @@ def _training_headline(run: Run) -> str:
     return text
 
 
-def _training_notes(run: Run, summary: FormatSummary) -> list[str]:
-    if summary.format in TrainingDetails.of(run).unused_formats:
-        return ["Not used by this run"]
-    count = sum(finding.is_serious and finding.format in (None, summary.format) for finding in run.findings)
-    return [counted(count, "finding")]
-
-
 # The columns that each kind's JSON has.
 _ALONG_STEPS = """step name op_type role format verdict count nan inf zeros min max mean std overflow underflow sqnr_db
     excess_bits headroom_bits"""
@@ -245,19 +231,20 @@ _OP = f"""{_AGAINST_REFERENCE} module op line peak headroom_bits bits_in bits_dr
     weights_share inputs_share"""
 
 _PRESENTATIONS: dict[str, Presentation] = {
-    RunKind.SCAN: Presentation(_scan_headline, _scan_json, card_notes=_scan_notes, rejudged=True),
+    RunKind.SCAN: Presentation(_scan_headline, _scan_json, rejudged=True),
     RunKind.COMPARE: Presentation(
         _compare_headline,
         _records("tensors", f"{_PAIR} share"),
         unmatched=lambda run: [f"{entry.name}: {entry.reason}" for entry in CompareDetails.of(run).unmatched],
         remarks=_compare_remarks,
+        worst=_worst_pairs,
+        measure=MEASURES["sqnr_db"],
         page="Compare",
     ),
     RunKind.TRACE: Presentation(
         _trace_headline,
         _records("ops", _OP),
-        card_notes=lambda run, _: [output_text(run)],
-        worst=lambda table: ranked_ops(table)[["name", "share", "share_basis", "line", "peak", "bits_in", "bits"]],
+        worst=_worst_ops,
         measure=MEASURES["share"],
         charts=(ExtraChart.POSITIONS, ExtraChart.PEAKS, ExtraChart.SHARES),
         remarks=_trace_remarks,
@@ -274,7 +261,6 @@ _PRESENTATIONS: dict[str, Presentation] = {
     RunKind.TRAINING: Presentation(
         _training_headline,
         _records("tensors", f"{_ALONG_STEPS} rank lost_updates lost_moments"),
-        card_notes=_training_notes,
         measure=MEASURES["headroom_bits"],
         charts=(ExtraChart.CURVES,),
         page="Training",
@@ -299,5 +285,5 @@ def coverage_text(coverage: Coverage) -> str:
 
 
 def headline(run: Run) -> str:
-    """The verdicts as one sentence, such as "The weights are safe in fp16 and bf16; unsafe in fp8_e4m3"."""
+    """The verdicts as one sentence, such as "The weights are unsafe in fp8_e4m3; safe in fp16 and bf16"."""
     return f"{presentation(run).headline(run)} {coverage_text(run.coverage)}".strip()

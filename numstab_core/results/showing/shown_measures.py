@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from numstab_core.numerics.formats import FP32, MODEL_FORMATS, stored_format
+from numstab_core.numerics.formats import FORMATS, FP32, FP64, MODEL_FORMATS, stored_format
 from numstab_core.numerics.measures import DB_PER_BIT
 from numstab_core.numerics.scaled.targets import table_format
-from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.verdicts import CLEARED_DB, Thresholds
 from numstab_core.results.vocabulary import Role, Verdict
 from numstab_core.results.wording import figure_text
 
@@ -45,10 +45,17 @@ class Measure:
         return table[self.key].astype(float)
 
     def rows(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Return the rows to draw. A tensor whose harm was not estimated shows only if it has a fault."""
-        if self.key != "harm" or table["harm"].isna().all():
-            return table
-        return table[table["harm"].notna() | (table["verdict"] != Verdict.SAFE)]
+        """Return the rows to draw.
+
+        A tensor shows only if it has a fault where it is not judged, where it is an exact mask or buffer, and where its
+        harm is drawn but was not estimated.
+        """
+        is_exact_mask = (table["sqnr_db"] == np.inf) & (table["is_mask"] | (table["role"] == Role.BUFFER))
+        is_beside_the_point = table["exempt"] | is_exact_mask
+        if self.key == "harm":
+            is_beside_the_point |= table["harm"].isna()
+        is_shown = ~is_beside_the_point | (table["verdict"] != Verdict.SAFE)
+        return table[is_shown] if is_shown.any() else table
 
     def badness(self, table: pd.DataFrame) -> "pd.Series[float]":
         """Return a key to rank rows by.
@@ -68,12 +75,13 @@ class Measure:
             return largest.where(largest < 1e6 * max(table["peak"].max(), 1))
         if self.key == "harm":
             return pd.Series(thresholds.risky_kl, table.index)
-        if self.key == "excess_bits":
-            return pd.Series(thresholds.max_excess_bits, table.index)
+        if self.key == "excess_bits":  # under a scale, it is the SQNR alone that decides
+            return pd.Series(thresholds.max_excess_bits, table.index).mask(_is_scaled(table))
         # In a model run these two accumulate from op to op, so plain rounding is no yardstick for them.
         if self.key not in ("sqnr_db", "bits_lost") or (table["recipe"] != "").any() or _is_a_dump(table):
             return None
-        decibels = table["expected_db"] - DB_PER_BIT * thresholds.max_excess_bits
+        by_excess = table["expected_db"] - DB_PER_BIT * thresholds.max_excess_bits
+        decibels = by_excess.mask(_is_scaled(table), CLEARED_DB).clip(lower=CLEARED_DB)
         if self.key == "sqnr_db":
             return decibels
         precisions = {name: stored_format(name).precision for name in table["reference"].unique()}
@@ -105,7 +113,7 @@ MEASURES = {
             "sqnr_db",
             "SQNR",
             "dB",
-            "Signal power over error power. 6 dB is one bit.",
+            "SQNR is the signal's power over the error's, so more is better. 6 dB is one bit.",
             higher_is_worse=False,
             infinite="exact",
         ),
@@ -113,13 +121,19 @@ MEASURES = {
             "headroom_bits",
             "Headroom",
             "bits",
-            "How many times the largest magnitude can double before it overflows.",
+            "Headroom is how many times the largest value can double before it overflows.",
             higher_is_worse=False,
             infinite="unlimited",
         ),
         Measure("underflow_percent", "Underflow", "%", "The share of nonzero values that become zero."),
         Measure("overflow", "Overflow", "values", "Finite values that round to beyond the format's largest value."),
-        Measure("max_abs_error", "Largest error", "", "The largest change to any one value.", logarithmic=True),
+        Measure(
+            "max_abs_error",
+            "Largest error",
+            "",
+            "The largest change to any one value. In a floating-point format, larger values change more.",
+            logarithmic=True,
+        ),
         Measure(
             "max_rel_error",
             "Largest relative error",
@@ -144,16 +158,41 @@ MEASURES = {
 }
 
 
+def _is_scaled(table: pd.DataFrame) -> "pd.Series[bool]":
+    """Mark the rows that are in a scaled format, or of a trace under a quantised scheme."""
+    return ~table["format"].isin([*FORMATS, FP64.name])
+
+
 def _is_a_dump(table: pd.DataFrame) -> bool:
     """Whether the table compares the activations of two runs."""
     return bool(((table["op"] == "compare") & (table["role"] == Role.ACTIVATION)).all())
 
 
 def measures_of(table: pd.DataFrame, first: str) -> list[str]:
-    """List the keys of the measures that a table has values for. Harm to the output leads, and then `first`."""
+    """List the keys of the measures that a table has values for, with `first` in front."""
     optional = ("harm", "peak_change", "share", "weights_share", "inputs_share", "bits_dropped", "max_ulp_error")
     keys = [key for key in MEASURES if key not in optional or (key in table and table[key].notna().any())]
-    return sorted(keys, key=lambda key: (key != "harm", key != first))
+    return sorted(keys, key=lambda key: key != first)
+
+
+def telling_measure(table: pd.DataFrame, thresholds: Thresholds) -> Measure:
+    """The measure that shows most about these stored tensors.
+
+    That is the one by which the worst of them fails, or else their harm to the output. Healthy tensors all lose the
+    same number of bits to a floating-point format, and differ only in how large their errors are.
+    """
+    judged = table[~table["exempt"]]
+    troubled = judged[judged["verdict"] != Verdict.SAFE]
+    if (troubled["verdict"] == Verdict.UNSAFE).any():
+        troubled = troubled[troubled["verdict"] == Verdict.UNSAFE]
+    if (troubled["headroom_bits"] <= thresholds.min_headroom_bits).any():
+        return MEASURES["headroom_bits"]
+    if judged["harm"].notna().any():
+        return MEASURES["harm"]
+    is_exact = (judged["sqnr_db"] == np.inf).all()
+    if is_exact:
+        return MEASURES["peak"]
+    return MEASURES["sqnr_db" if len(troubled) or _is_scaled(judged).any() else "max_abs_error"]
 
 
 def with_peak_change(table: pd.DataFrame) -> pd.DataFrame:

@@ -9,8 +9,8 @@ import pandas as pd
 from numstab_core.results.run import ANY_FORMAT, Run, Skipped
 from numstab_core.results.showing.shown_measures import Measure
 from numstab_core.results.table import at_step
-from numstab_core.results.verdicts import Finding, Thresholds
-from numstab_core.results.vocabulary import Role, Verdict
+from numstab_core.results.verdicts import Finding
+from numstab_core.results.vocabulary import Verdict
 
 NOT_JUDGED = "not judged"
 
@@ -68,11 +68,6 @@ def shown_verdicts(rows: pd.DataFrame) -> "pd.Series[str]":
     return rows["verdict"].mask(rows["exempt"] & (rows["verdict"] == Verdict.SAFE), NOT_JUDGED)
 
 
-def worst_formats(run: Run) -> list[str]:
-    """List a Run's formats from the worst verdict to the best, and among equals in the Run's own order."""
-    return sorted(run.verdicts, key=lambda format: -Verdict(run.verdicts[format]).rank)
-
-
 def unread_first(run: Run) -> list[Skipped]:
     """List what was skipped, with what leaves most unknown first."""
     return sorted(run.skipped, key=lambda entry: -entry.unread)
@@ -96,41 +91,6 @@ def worst_rows(table: pd.DataFrame, measure: Measure, most: int | None = None) -
     """Sort the rows from worst to best: by verdict, then by the measure, then by SQNR."""
     level = pd.Index(list(Verdict)).get_indexer(pd.Index(table["verdict"]))
     return table.iloc[np.lexsort((table["sqnr_db"].fillna(-np.inf), -measure.badness(table), -level))[:most]]
-
-
-def above_threshold(table: pd.DataFrame, measure: Measure, thresholds: Thresholds) -> "pd.Series[bool]":
-    """Mark the rows past the threshold: that of harm for harm, and else that of excess loss. NaN is past it."""
-    if measure.key == "harm":
-        return ~(table["harm"] <= thresholds.risky_kl)
-    return ~(table["excess_bits"] <= thresholds.max_excess_bits)
-
-
-def without_exact_masks(table: pd.DataFrame) -> pd.DataFrame:
-    """Drop the masks and like buffers, which lose nothing in any format and would pull every mean down."""
-    exact = (table["sqnr_db"] == np.inf) & (table["is_mask"] | (table["role"] == Role.BUFFER))
-    return table if exact.all() else table[~exact]
-
-
-def loss_statistics(table: pd.DataFrame, measure: Measure, by: str, thresholds: Thresholds) -> pd.DataFrame:
-    """Summarise a measure: one row for all tensors, then one for each value of the column `by`.
-
-    A NaN spreads to its group's figures.
-    """
-    above = above_threshold(table, measure, thresholds)
-    frame = pd.DataFrame({by: table[by], "value": measure.of(table), "above": above})
-    return pd.DataFrame(
-        {
-            by: label,
-            "count": len(group),
-            "mean": group["value"].mean(skipna=False),
-            "max": group["value"].max(skipna=False),
-            "min": group["value"].min(skipna=False),
-            "std": group["value"].std(ddof=0, skipna=False),
-            "above_threshold": int(group["above"].sum()),
-            "share_above": group["above"].mean(),
-        }
-        for label, group in [("all", frame), *frame.groupby(by)]
-    )
 
 
 def ranked_ops(table: pd.DataFrame) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from numstab_core.service.answers import Answer, new_token
-from numstab_core.service.requests import FollowUp, Request
+from numstab_core.service.requests import Work
 from numstab_core.service.serving.worker_loop import JobFailure
 from numstab_core.service.serving.workers import Worker
 
@@ -15,7 +15,7 @@ CANCELLED = JobFailure("Cancelled.", was_cancelled=True)
 class Job:
     """The state of one request or follow-up. A thread of the Service writes it, and tabs read it or cancel it."""
 
-    def __init__(self, work: Request | FollowUp, title: str, amends: str = "") -> None:
+    def __init__(self, work: Work, title: str, amends: str = "") -> None:
         self.token = new_token()  # for a request, its answer's too
         self.work = work
         self.title = title

@@ -21,7 +21,7 @@ from numstab_core.base.serving import RESULTS_VARIABLE
 from numstab_core.service import answer_sentences
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer, new_token
-from numstab_core.service.requests import FollowUp, Request, Upload, uploads_in
+from numstab_core.service.requests import FollowUp, PutInModel, Request, Upload, uploads_in
 from numstab_core.service.serving.jobs import CANCELLED, Job
 from numstab_core.service.serving.store import Store
 from numstab_core.service.serving.uploads import NamedBytes, write_upload
@@ -55,6 +55,7 @@ class Service:
             with suppress(OSError):  # a home folder can be read-only
                 self.store = Store(_results_folder())
         self.jobs: dict[str, Job] = {}  # by token
+        self.halted: set[tuple[str, type]] = set()  # follow-ups that failed or were cancelled, by answer and kind
         self._workers = WorkerPool(scratch)
         self._model_job_slots = threading.Semaphore(_MODEL_JOBS_AT_ONCE)
         self._other_job_slots = threading.Semaphore(_OTHER_JOBS_AT_ONCE)
@@ -67,7 +68,7 @@ class Service:
         with suppress(NumstabError):
             self.call(warming.warm_up, None)
 
-    def ask(self, request: Request) -> Job:
+    def ask(self, request: Request | PutInModel) -> Job:
         """Start answering a request, and return its job at once."""
         job = Job(request, answer_sentences.job_title(request, answer_sentences.subject_label(request)))
         return self._start(job, handlers.answer, [request], uploads_in(request))

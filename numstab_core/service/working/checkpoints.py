@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace as with_fields
 
 from numstab_core.analyses.convert.convert import convert_source
+from numstab_core.analyses.convert.written_sizes import written_sizes
 from numstab_core.analyses.plan.saved_plan import Plan
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
@@ -33,6 +34,7 @@ from numstab_core.service.requests import (
     ScanMoreFormats,
     SourceSpec,
     Upload,
+    WrittenSizesRequest,
 )
 from numstab_core.service.viewing import USUAL_FORMATS, view_of
 from numstab_core.service.working.sources import open_source_spec, reopen
@@ -40,6 +42,7 @@ from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.compare import compare_sources, parse_compare_options
 from numstab_core.tensors.comparing.matching import match_tensors, parse_map
 from numstab_core.tensors.converting.format_patterns import parse_formats_by_pattern
+from numstab_core.tensors.converting.tradeoffs import WrittenSizes
 from numstab_core.tensors.scan import scan_source, with_formats
 from numstab_core.tensors.scanning.error_map import ErrorMap, ReadBeforeAndAfter, cast_pairs, error_map
 from numstab_core.training.analysis.recordings import rank_files
@@ -140,25 +143,34 @@ def scan_more_formats(answer: Answer, step: ScanMoreFormats, access: Access, pro
     return replace(answer, runs=answer.runs | rescanned)
 
 
+def _converted_name(as_one_file: bool) -> Path:
+    return Path("converted.safetensors" if as_one_file else "converted")
+
+
+def sizes_to_write(query: WrittenSizesRequest, access: Access, progress: Progress) -> WrittenSizes:
+    return written_sizes(reopen(query.subject, query.stamps, access)[query.variant], _converted_name(query.as_one_file))
+
+
 def convert(answer: Answer, step: ConvertMix, access: Access, progress: Progress) -> Answer:
-    folder = access.uploads / step.destination.folder / "converted"
+    path = access.uploads / step.destination.folder / _converted_name(step.as_one_file)
     source = reopen_sources(answer, access)[step.variant]
-    conversion = convert_source(source, folder, parse_formats_by_pattern(step.mix), "refuse", progress)
-    download = pack_for_download(folder, step.destination, progress)
+    conversion = convert_source(source, path, parse_formats_by_pattern(step.mix), "refuse", progress)
+    download = pack_for_download(path, step.destination, progress)
     converted = ConvertedCheckpoint(variant=step.variant, mix=step.mix, file=download, notes=conversion.notes)
     return replace(answer, converted=converted)
 
 
 def pack_for_download(folder: Path, upload: Upload, progress: Progress) -> Upload:
-    """Make one file to download of a folder that lies within `upload`: its only file, or else a zip of them all."""
-    paths = list(folder.rglob("*"))
+    """Make one file to download of a file or a folder that lies within `upload`: its only file, or a zip of them."""
+    paths = [path for path in (folder, *folder.rglob("*")) if path.is_file()]
     file = paths[0]
     if len(paths) > 1:
         progress(1, "Packing")
         file = folder.with_name(f"{folder.name}.zip")
         with zipfile.ZipFile(file, "w") as archive:
             for path in paths:
-                archive.write(path, path.relative_to(folder))
+                method = zipfile.ZIP_STORED if path.suffix == ".safetensors" else zipfile.ZIP_DEFLATED
+                archive.write(path, path.relative_to(folder), method)
         shutil.rmtree(folder)
     return with_fields(upload, names=(file.relative_to(folder.parent).as_posix(),), label=file.name)
 

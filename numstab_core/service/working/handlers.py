@@ -5,11 +5,12 @@ from numstab_core.examples import catalogue
 from numstab_core.service import requests
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import FollowUp, Request
-from numstab_core.service.working import checkpoints
+from numstab_core.service.requests import FollowUp, Request, Work
+from numstab_core.service.working import checkpoints, lone_weights
 
 _WITHOUT_A_MODEL = (
     requests.OpenRequest,
+    requests.PutInModel,
     requests.CompareRequest,
     requests.OpenPlanRequest,
     requests.GradcheckRequest,
@@ -18,16 +19,18 @@ _WITHOUT_A_MODEL = (
 )
 
 
-def runs_a_model(work: Request | FollowUp) -> bool:
+def runs_a_model(work: Work) -> bool:
     """Whether the work loads a model, so that few of its kind may run at once."""
     return not isinstance(work, _WITHOUT_A_MODEL)
 
 
-def answer(request: Request, access: Access, progress: Progress) -> Answer:
+def answer(request: Request | requests.PutInModel, access: Access, progress: Progress) -> Answer:
     """Answer a request. Those that need no torch come first, so that they never wait for its import."""
     match request:
         case requests.OpenRequest() if request.subject.location != catalogue.TRAINING:
             return checkpoints.open_files(request, access, progress)
+        case requests.PutInModel():
+            return lone_weights.put_in_model(request, access, progress)
         case requests.CompareRequest():
             return checkpoints.compare(request, access, progress)
         case requests.OpenPlanRequest():

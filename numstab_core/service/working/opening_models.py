@@ -4,11 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from numstab_core.backends.torch.memory import RunOptions
-from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.examples import catalogue, gallery, transformer, unstable
 from numstab_core.files.sources.file_versions import versions_of
-from numstab_core.files.sources.grouping import model_files, model_folder
+from numstab_core.files.sources.grouping import model_files
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
@@ -17,7 +16,7 @@ from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.service.access import Access
 from numstab_core.service.answers import SourceFiles
 from numstab_core.service.requests import InputSpec, SourceSpec
-from numstab_core.service.working.sources import onnx_file_of
+from numstab_core.service.working.sources import allowed_place, onnx_file_of
 
 
 def open_requested_model(
@@ -57,7 +56,7 @@ def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:
     """The versions of a model's files. Take them before loading it, so that a change while it runs shows too."""
     if source.upload or source.location in catalogue.EXAMPLES:  # these never change
         return SourceFiles()
-    place = _allowed_place(source, access)
+    place = allowed_place(source, access)
     if not isinstance(place, Path):
         return SourceFiles()
     graph_file = onnx_file_of(source, access, silent)
@@ -66,31 +65,12 @@ def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:
 
 def _model_source(source: SourceSpec, access: Access, progress: Progress) -> ModelSource:
     """It never has a script, so nothing that a browser sends is run as code."""
-    place = _allowed_place(source, access)
+    place = allowed_place(source, access)
     graph_file = onnx_file_of(source, access, progress)
     if graph_file:
         return ModelSource((graph_file,), label=None if source.upload else source.label)
     return ModelSource(
         (place,),
         label=source.label if source.upload else None,
-        locate_base=lambda base: _allowed_place(SourceSpec(base), access),
+        locate_base=lambda base: allowed_place(SourceSpec(base), access),
     )
-
-
-def _allowed_place(source: SourceSpec, access: Access) -> Path | str:
-    """The model's folder or hub id. Raises NumstabError if the server may not read it."""
-    if source.upload:
-        first = access.paths(source.upload)[0]
-        return first if source.upload.is_folder else first.parent
-    if not source.location:
-        raise NumstabError(
-            "Give a Hugging Face id or a folder, or upload a model's config and weights, or an .onnx file."
-        )
-    if ".py:" in source.location or source.location.endswith(".py"):
-        raise NumstabError("The dashboard runs no code of yours. Use `numstab trace` for that, and open its results.")
-    place = access.resolve(source.location)
-    if isinstance(place, str):
-        return place
-    folder = model_folder(place) or place
-    access.check(source.location, folder.rglob("*"))
-    return folder

@@ -204,3 +204,22 @@ def reopen(spec: SourceSpec, stamps: FileVersions, access: Access, apart: bool =
     if now != when_opened or not when_opened <= set(stamps):
         raise NumstabError(f"{spec.label} has changed since it was opened. Open it again.")
     return opened.sources
+
+
+def allowed_place(source: SourceSpec, access: Access) -> Path | str:
+    """The model's folder or hub id. Raises NumstabError if the server may not read it."""
+    if source.upload:
+        first = access.paths(source.upload)[0]
+        return first if source.upload.is_folder else first.parent
+    if not source.location:
+        raise NumstabError(
+            "Give a Hugging Face id or a folder, or upload a model's config and weights, or an .onnx file."
+        )
+    if ".py:" in source.location or source.location.endswith(".py"):
+        raise NumstabError("The dashboard runs no code of yours. Use `numstab trace` for that, and open its results.")
+    place = access.resolve(source.location)
+    if isinstance(place, str):
+        return place
+    folder = model_folder(place) or place
+    access.check(source.location, folder.rglob("*"))
+    return folder

@@ -1,16 +1,13 @@
 """The search for a mix of formats within a budget, from a scan's table to the format of each tensor."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-
-import pandas as pd
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.tensors.converting import tradeoffs
 from numstab_core.tensors.converting.format_patterns import KEEP, parse_patterns
-from numstab_core.tensors.converting.tradeoffs import FormatCosts, FormatIndices, Frontier, Sensitivity
+from numstab_core.tensors.converting.tradeoffs import FormatCosts, FormatIndices, Frontier
 
-_BASELINE_FORMATS = ("fp8_e4m3:channel", "int8:channel", "int4:group64", "mxfp4", "nvfp4")  # to see any mix against
 _SUM_TOLERANCE = 1e-9  # of a sum of errors
 
 
@@ -47,9 +44,6 @@ class MixSearch:
         _, mix_error = self.costs.of(choice)
         return self._mix(choice, met=mix_error <= error * (1 + _SUM_TOLERANCE))
 
-    def in_one_format(self, format: str) -> Mix:
-        return self._mix(tradeoffs.uniform(self.costs, format), met=True)
-
     def _mix(self, choice: FormatIndices, met: bool) -> Mix:
         formats = {name: self.costs.formats[index] for name, index in zip(self.costs.names, choice, strict=True)}
         size, error = self.costs.of(choice)
@@ -72,23 +66,19 @@ def parse_pins(lines: Iterable[str]) -> tuple[dict[str, str], list[str]]:
 
 def formats_needed(chosen: Iterable[str], pins: Mapping[str, str]) -> list[str]:
     """What a scan must cover for a search among these formats, with these pins."""
-    return [name for name in dict.fromkeys([*chosen, *_BASELINE_FORMATS, *pins.values()]) if name != KEEP]
+    return [name for name in dict.fromkeys([*chosen, *pins.values()]) if name != KEEP]
 
 
 def search_mixes(
-    table: pd.DataFrame,
-    formats: Sequence[str],
-    mix_from: Iterable[str],
-    pins: Mapping[str, str],
-    sensitivity: Sensitivity | None = None,
+    costs: FormatCosts, mix_from: Iterable[str], pins: Mapping[str, str], other_bytes: int = 0
 ) -> MixSearch:
-    """Find the best mixes of the `mix_from` formats for a scan's table.
+    """Find the best mixes of the `mix_from` formats, in a file that has `other_bytes` beside these tensors.
 
-    `formats` are those of the table to cost, and `pins` maps names or patterns to formats. With a sensitivity, error is
-    weighed at the model's output. A pin that cannot hold is left out, and named.
+    `pins` maps names or patterns to formats. A pin that cannot hold is left out, and named.
     """
-    costs = tradeoffs.format_costs(table, formats, sensitivity)
     usable, problems = tradeoffs.usable_pins(costs, pins)
     costs = tradeoffs.pinned(costs, usable)
-    known = [name for name in mix_from if name in formats]
+    if other_bytes:
+        costs = tradeoffs.with_rest(costs, other_bytes)
+    known = [name for name in mix_from if name in costs.formats]
     return MixSearch(costs, tradeoffs.frontier_of(costs, known), known, problems)

@@ -17,6 +17,7 @@ from numstab_core.rules.stored_tensors import is_quantised_by_default
 from numstab_core.tensors.converting.format_patterns import KEEP, matching_patterns
 
 FormatIndices = NDArray[np.int64]  # for each tensor, the index of its format
+REST = "everything else"  # the search's name for all that has no format to choose
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,16 @@ class Sensitivity:
     harms: dict[str, dict[str, float]]  # by tensor and format: KL, or the error's energy over the output's
     logits: bool
     evidence: str
+
+
+@dataclass(frozen=True)
+class WrittenSizes:
+    """What a written checkpoint holds beyond one copy of each floating-point tensor. Sizes are upper bounds."""
+
+    copies: dict[str, int]  # of each tensor: two for a tied one, and none for one that is left out
+    other_bytes: int  # of integer tensors and headers
+    companion_bytes: int  # of the config, the tokenizer and the like, which a folder has too
+    component_bytes: int  # of the weights in subfolders, which a quantised folder gets as they are
 
 
 @dataclass(frozen=True)
@@ -119,6 +130,33 @@ def format_costs(table: pd.DataFrame, formats: Collection[str], sensitivity: Sen
     return replace(costs, basis="kl" if sensitivity.logits else "output")
 
 
+def with_rest(costs: FormatCosts, size: int, error: float = 0.0) -> FormatCosts:
+    """The costs with a last row for REST, which can only stay as it is."""
+    is_keep = np.arange(len(costs.formats)) == 0
+    return replace(
+        costs,
+        names=[*costs.names, REST],
+        sizes=np.vstack([costs.sizes, np.where(is_keep, size, 0)]),
+        errors=np.vstack([costs.errors, np.where(is_keep, error, 0.0)]),
+        offered=np.vstack([costs.offered, is_keep]),
+        pins=np.append(costs.pins, -1),
+    )
+
+
+def as_written(costs: FormatCosts, copies: Mapping[str, int]) -> FormatCosts:
+    """The costs of the tensors that a file gets, each counted as often as it is written."""
+    times = np.array([copies.get(name, 0) for name in costs.names])
+    is_written = times > 0
+    return replace(
+        costs,
+        names=[name for name in costs.names if copies.get(name)],
+        sizes=(costs.sizes * times[:, None])[is_written],
+        errors=costs.errors[is_written],
+        offered=costs.offered[is_written],
+        pins=costs.pins[is_written],
+    )
+
+
 def pinned(costs: FormatCosts, by_pattern: Mapping[str, str]) -> FormatCosts:
     """The costs with some tensors pinned to a format, by name or by pattern.
 
@@ -171,10 +209,9 @@ def uniform(costs: FormatCosts, format: str) -> FormatIndices:
 
 
 def uniform_table(costs: FormatCosts) -> pd.DataFrame:
-    """A row for each format used alone: its bytes, its error, and how many tensors cannot take it."""
+    """A row for each format used alone, with its bytes and its error."""
     points = [costs.of(uniform(costs, format)) for format in costs.formats[1:]]
-    frame = pd.DataFrame(points, columns=["bytes", "error"]).assign(format=costs.formats[1:])
-    return frame.assign(left_wide=np.isinf(costs.errors[:, 1:]).sum(0))
+    return pd.DataFrame(points, columns=["bytes", "error"]).assign(format=costs.formats[1:])
 
 
 def frontier_of(costs: FormatCosts, formats: Collection[str]) -> Frontier:

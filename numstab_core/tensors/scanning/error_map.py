@@ -21,6 +21,7 @@ MARKS = ("", "underflow", "overflow", "inf", "nan")  # from least to most severe
 _UNDERFLOW, _OVERFLOW, _INF, _NAN = range(1, len(MARKS))
 
 _READ_ELEMENTS = 1 << 20
+_ORDINARY_PEAK = 4  # times the root mean square; one normal value in 16,000 is larger
 
 # The values before and after, for a range of elements.
 ReadBeforeAndAfter = Callable[[int, int], tuple[NDArray[Any], NDArray[Any]]]
@@ -80,12 +81,17 @@ class ErrorMap:
         return str([int(axis) for axis in np.unravel_index(element, self.shape)])
 
 
-def ordinary_error(format: Target, peak: float, relative: bool) -> float:
-    """The largest error that the format should cost a tensor of this peak: half a step at the top of its range."""
+def ordinary_errors(errors: ErrorMap, format: Target, bulk_rms: float, relative: bool) -> NDArray[np.float64]:
+    """The error that the format should cost each cell's worst element.
+
+    That is half a step at the element's own size, or at the top of the tensor's ordinary values. An outlier raises no
+    other element's, so the values that it crowds out stand out.
+    """
+    half_step = 2.0**-format.precision
     if relative:  # under a shared scale, small values are meant to lose all their digits
-        return 2.0**-format.precision if isinstance(format, Format) else 1.0
-    top = min(peak, format.largest) if isinstance(format, Format) else peak
-    return float(2.0**-format.precision * top) if top > 0 else 1.0
+        return np.full(errors.error.shape, half_step if isinstance(format, Format) else 1.0)
+    sizes = np.fmax(np.nan_to_num(np.abs(errors.before), posinf=0), _ORDINARY_PEAK * bulk_rms)
+    return np.where(sizes > 0, half_step * sizes, 1.0)
 
 
 def cast_pairs(tensor: Tensor, format: Target) -> ReadBeforeAndAfter:

@@ -24,8 +24,7 @@ from numstab_core.numerics.arrays import as_array, is_torch_tensor
 from numstab_core.numerics.formats import parse_format
 from numstab_core.results.run import Run, Skipped
 from numstab_core.results.showing.export import strict_json
-from numstab_core.results.showing.shown_measures import MEASURES
-from numstab_core.results.showing.summaries import loss_statistics
+from numstab_core.results.showing.groups import loss_statistics
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
 from numstab_core.results.vocabulary import OpType, Role, RunKind, Severity, Verdict
@@ -217,7 +216,7 @@ class PrecisionTracker:
         if by not in ("op_type", "role", "name"):
             raise NumstabError(f"by must be op_type, role or name, not {by!r}.")
         thresholds = Thresholds(self._settings.max_excess_bits)
-        return loss_statistics(self.timeline(), MEASURES["bits_lost"], by, thresholds).set_index(by)
+        return loss_statistics(self.timeline(), by, thresholds).set_index(by)
 
     def to_json(self) -> str:
         records = [record.as_dict() for record in self.records()]

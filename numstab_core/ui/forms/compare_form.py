@@ -37,9 +37,9 @@ def compare_form() -> CompareRequest | DiffRequest | None:
         kinds = (_STORED, _TWO_MODELS, _TWO_WAYS)
         kind = st.segmented_control("Compare", kinds, required=True, **kept("compared", _STORED))
         if kind == _STORED:
-            stored_form.example_button("Compare the example", lambda: _fill_stored(_STORED_EXAMPLE))
+            stored_form.example_button("Compare the example", _STORED_EXAMPLE)
         elif kind == _TWO_MODELS:
-            running_form.example_button("Compare the example", lambda: _fill_running(_RUNNING_EXAMPLE))
+            running_form.example_button("Compare the example", _RUNNING_EXAMPLE)
     if kind == _STORED:
         return _stored_fields(stored_form)
     return _running_fields(running_form, has_candidate=kind == _TWO_MODELS)
@@ -117,10 +117,10 @@ def _stored_fields(form: Form[CompareRequest]) -> CompareRequest | None:
         subject=reference, candidate=candidate, computed_in=computed_in, treat_as=treat_as, renames=renames
     )
     with st.container(horizontal=True, vertical_alignment="center"):
-        form.send_button("Compare", request)
+        asked = form.send_button("Compare", request)
         with st.popover("Dump a model's outputs", type="tertiary"):
             st.code(DUMP_OUTPUTS_CODE)
-    return request
+    return asked
 
 
 def _running_fields(form: Form[DiffRequest], has_candidate: bool) -> DiffRequest | None:

@@ -9,6 +9,7 @@ from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.service.requests import OpenPlanRequest, PlanRequest, SourceSpec, TraceRequest, Upload
 from numstab_core.ui.forms import model_fields, uploading
 from numstab_core.ui.forms.form import Form
+from numstab_core.ui.state import address
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
@@ -27,6 +28,19 @@ def fix_of_open(format: str = MODEL_FORMATS[0]) -> PlanRequest | None:
     if answer and isinstance(answer.request, TraceRequest):
         inputs = with_fields(inputs, with_built_in=bool(inputs.text))
     return PlanRequest(subject, inputs, format)
+
+
+def fix_button(format: str) -> None:
+    """Draw the button that looks for a fix of the open model in this format, on the Fix page."""
+    request = fix_of_open(format)
+
+    def start() -> None:
+        assert request
+        this_tab().ask(request)
+        address.go_to("pages/Fix.py")
+
+    if request:
+        st.button("Find a fix", icon=":material/build:", type="primary", on_click=start)
 
 
 def _open_plan(upload: Upload) -> None:

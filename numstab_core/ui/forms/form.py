@@ -42,6 +42,7 @@ class Form(Generic[RequestT]):
         self._slot = slot
         self._held_key = f"form:{request_type.__name__}"  # for the request that the fields held when last drawn
         self._seen_key = f"{self._held_key}:known"  # for the tokens of the answer and the job that were in view then
+        self._example_key = f"{self._held_key}:example"  # for the last example that its button sent
         self._pressed_key = f"{self._held_key}:pressed"
 
     def request_to_fill(self, suggested: RequestT | None = None) -> RequestT | None:
@@ -63,7 +64,8 @@ class Form(Generic[RequestT]):
         st.session_state[self._seen_key] = set(in_view)
         for token, request in reversed(in_view.items()):
             if token not in seen and isinstance(request, self._request_type):
-                return None if request == st.session_state.get(self._held_key) else request
+                is_known = request in (st.session_state.get(self._held_key), st.session_state.get(self._example_key))
+                return None if is_known else request
         return None
 
     def press(self) -> None:
@@ -73,20 +75,24 @@ class Form(Generic[RequestT]):
         """
         st.session_state[self._pressed_key] = True
 
-    def example_button(self, label: str, fill: Callable[[], None]) -> None:
-        """Draw a button that fills the fields in and sends them, so that the form shows what was asked."""
+    def example_button(self, label: str, example: RequestT) -> None:
+        """Draw a button that sends an example. The fields keep what the user has put in them."""
 
         def send() -> None:
-            fill()
-            self.press()
+            st.session_state[self._example_key] = example
+            this_tab().ask(example)
 
         example_button(label, send)
 
     def send_button(self, label: str, request: RequestT | None) -> RequestT | None:
-        """Draw the button that sends `request`, and return that. None stands for fields that are not valid."""
+        """Draw the button that sends `request`, where None stands for fields that are not valid.
+
+        Returns the request that the answer in view should be for. An example's answer is not for the fields at all.
+        """
         st.session_state[self._held_key] = request
         st.button(label, type="primary", disabled=request is None, on_click=self.press)
         if st.session_state.pop(self._pressed_key, False) and request:
             this_tab().ask(request)
             st.rerun()
-        return request
+        answer = this_tab().answer(self._slot)
+        return None if answer and answer.request == st.session_state.get(self._example_key) else request

@@ -5,11 +5,11 @@ import streamlit as st
 from numstab_core.analyses.plan.saved_plan import Fix
 from numstab_core.service.answers import Answer
 from numstab_core.service.requests import PlanRequest, WriteOnnxFix
-from numstab_core.ui.forms.convert_form import MOST_BYTES, download
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
-from numstab_core.ui.views import verdict_cards, widgets
+from numstab_core.ui.views import badges, widgets
+from numstab_core.ui.views.written_files import MOST_BYTES, download
 
 
 def _write(answer: Answer, fix_index: int) -> None:
@@ -38,7 +38,7 @@ def export_buttons(answer: Answer, fix: Fix) -> None:
         )
     if written:
         with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-            verdict_cards.badge(written.verdict)
+            badges.badge(written.verdict)
             st.caption(plain(" ".join(written.notes)))
     if fix.format == "fp16":
         st.caption("With the saved plan, this writes its first fix at any size:")

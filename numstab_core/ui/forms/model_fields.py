@@ -9,7 +9,7 @@ from msgspec.structs import replace as with_fields
 from numstab_core.examples import catalogue
 from numstab_core.results.vocabulary import OutputKind
 from numstab_core.service.requests import InputSpec, OpenRequest, SourceSpec, TraceRequest, inputs_of
-from numstab_core.ui.forms import free_axes, uploading
+from numstab_core.ui.forms import free_axes, input_kinds, uploading
 from numstab_core.ui.forms.form import typed_location
 from numstab_core.ui.markdown import code
 from numstab_core.ui.state.choices import kept
@@ -139,20 +139,20 @@ def input_fields(prefix: str, subject: SourceSpec, prompt_per_line: bool) -> Inp
     if subject.location in catalogue.EXAMPLES and subject.location != catalogue.TRANSFORMER:
         st.caption("This example has inputs of its own.")
         return InputSpec()
-    label = "Prompts, one on each line" if prompt_per_line else "Text"
-    text = st.text_area(label, placeholder="Built-in inputs", height=96, **kept(f"{prefix}:text", "")).strip()
+    kinds = input_kinds.of(subject)
+    text = target = ""
     with_built_in = False
+    if kinds.takes_text:
+        label = "Prompts, one on each line" if prompt_per_line else "Text"
+        text = st.text_area(label, placeholder="Built-in inputs", height=96, **kept(f"{prefix}:text", "")).strip()
     if prompt_per_line and text:
         label = "Treat this as one prompt, and add the built-in inputs"
         with_built_in = st.checkbox(label, **kept(f"{prefix}:with_built_in", False))
     if subject.location == catalogue.TRANSFORMER:
         return InputSpec(text=text, with_built_in=with_built_in)
-    target = st.text_input(
-        "Target, for a seq2seq model", placeholder="The model's own answer", **kept(f"{prefix}:target", "")
-    ).strip()
-    data_help = (
-        "Prompts as .txt (one on each line), .jsonl or .csv; pictures; sound; or named arrays as .npz or .safetensors."
-    )
-    data = uploading.upload_field(f"{prefix}:data", "Or your own data", several=True, folders=True, help=data_help)
+    if kinds.takes_target:
+        options = kept(f"{prefix}:target", "")
+        target = st.text_input("The answer that it should give", placeholder="Its own answer", **options).strip()
+    data = uploading.upload_field(f"{prefix}:data", f"Your own {kinds.data}", several=True, folders=True, is_data=True)
     axes = () if data else free_axes.axis_fields(prefix, subject)
     return InputSpec(text=text, target=target, with_built_in=with_built_in, data=data, axes=axes)

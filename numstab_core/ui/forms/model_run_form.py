@@ -1,13 +1,17 @@
 """The form that runs a model under each recipe and format."""
 
+import shutil
+
 import streamlit as st
 from msgspec.structs import replace as with_fields
 
 from numstab_core.examples import catalogue
 from numstab_core.service.requests import SourceSpec, TraceRequest
-from numstab_core.ui.forms import model_fields
+from numstab_core.ui.forms import input_kinds, model_fields
 from numstab_core.ui.forms.form import Form
+from numstab_core.ui.state import address
 from numstab_core.ui.state.choices import is_about, kept, prepare_for
+from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
 _SNIPPET = """import numstab_core as ns
@@ -21,6 +25,19 @@ def trace_of_open() -> TraceRequest | None:
     if model is None:
         return None
     return TraceRequest(model.subject, with_fields(model.inputs, with_built_in=False))
+
+
+def trace_button(label: str, is_primary: bool = False) -> None:
+    """Draw the button that traces the open model on Model run, if a model is open."""
+    request = trace_of_open()
+
+    def start() -> None:
+        assert request
+        this_tab().ask(request)
+        address.go_to("pages/Model_run.py")
+
+    if request:
+        st.button(label, icon=":material/play_circle:", type="primary" if is_primary else "secondary", on_click=start)
 
 
 def _fill(request: TraceRequest) -> None:
@@ -41,9 +58,12 @@ def trace_form() -> TraceRequest | None:
         button_slot = st.container(width="content")
         if subject.location not in catalogue.EXAMPLES:
             example = catalogue.GRAPH if is_about("onnx") else catalogue.TRANSFORMER
-            form.example_button("Run the example", lambda: _fill(TraceRequest(SourceSpec(example))))
-        backward = st.checkbox("Gradients too", **kept("run:backward", False))
-        device = "cuda" if st.checkbox("On the GPU", **kept("run:cuda", False)) else "cpu"
+            form.example_button("Run the example", TraceRequest(SourceSpec(example)))
+        is_torch = not input_kinds.of(subject).is_graph
+        backward = is_torch and st.checkbox("Gradients too", **kept("run:backward", False))
+        may_have_gpu = shutil.which("nvidia-smi") is not None  # asking torch would load it
+        on_gpu = is_torch and may_have_gpu and st.checkbox("On the GPU", **kept("run:cuda", False))
+        device = "cuda" if on_gpu else "cpu"
         with st.popover("Your own module", type="tertiary"):
             st.write("The dashboard runs no code of yours. Run this where the model lives, and open the file on Home.")
             st.code(_SNIPPET)

@@ -15,10 +15,14 @@ from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.tab import Slot
 
-_BOUNDS = (
-    "precision_tolerance", "overflow_threshold", "underflow_threshold", "min_gradient_norm", "max_gradient_norm",
-    "max_loss_variation",
-)  # fmt: skip
+_BOUNDS = {
+    "precision_tolerance": "Largest change in lower precision",
+    "overflow_threshold": "Largest activation",
+    "underflow_threshold": "Smallest activation",
+    "min_gradient_norm": "Smallest gradient norm",
+    "max_gradient_norm": "Largest gradient norm",
+    "max_loss_variation": "Largest variation of the loss",
+}
 
 
 def _fill(request: StabilityRequest) -> None:
@@ -42,8 +46,7 @@ def _settings_fields() -> StabilitySettings | None:
     mode = st.radio("Inputs", list(MODES), horizontal=True, captions=captions, **kept("stability:mode", "given"))
     changes = dict(MODES[mode])
     with st.expander("Settings"), st.grid(4):
-        for name in _BOUNDS:
-            label = name.replace("_", " ").capitalize()
+        for name, label in _BOUNDS.items():
             options = kept(f"stability:{name}", getattr(usual, name))
             changes[name] = st.number_input(label, min_value=0.0, format="%g", **options)
         options = kept("stability:iterations", usual.iterations)

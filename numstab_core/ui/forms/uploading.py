@@ -11,6 +11,7 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.files.sources import variants
 from numstab_core.service.requests import Upload
 from numstab_core.ui.markdown import code
 from numstab_core.ui.state.server import this_tab
@@ -27,6 +28,7 @@ class _DrawnField:
     several: bool
     is_folder: bool
     collects: bool
+    is_data: bool
     on_arrival: Callable[[Upload], None] | None
 
 
@@ -36,12 +38,14 @@ def upload_field(
     several: bool = False,
     folders: bool = False,
     collects: bool = False,
+    is_data: bool = False,
     on_arrival: Callable[[Upload], None] | None = None,
     help: str | None = None,
 ) -> Upload | None:
     """Draw a field for a file, for `several`, or with `folders` for a whole folder too. Returns what it holds.
 
-    Several files add up until they are sent, and the next ones take their place, unless the field `collects` them all.
+    New files take the place of those that it holds, unless they complete them. In a field that `is_data`, files add
+    up until they are sent, and in one that `collects`, always.
     `on_arrival` is called when files have arrived, on whichever page is showing by then.
     """
     state = st.session_state
@@ -49,7 +53,12 @@ def upload_field(
     times_taken = state.get(f"{name}:taken", 0)
     key = f"{name}:{'folder' if is_folder else 'files'}:{times_taken}"
     field = _DrawnField(
-        uploader_key=key, several=several, is_folder=is_folder, collects=collects, on_arrival=on_arrival
+        uploader_key=key,
+        several=several,
+        is_folder=is_folder,
+        collects=collects,
+        is_data=is_data,
+        on_arrival=on_arrival,
     )
     state.setdefault("upload_fields", {})[name] = field
     held = this_tab().field_files.get(name)
@@ -122,18 +131,27 @@ def _store_files(name: str, field: _DrawnField, files: Sequence[UploadedFile]) -
 def _adds_to_held(files: Sequence[UploadedFile], held: FieldFiles, field: _DrawnField) -> bool:
     """Whether new files join those that the field holds, and do not replace them.
 
-    Files that were sent stay out of the next try, unless they lacked a file, and this brings it or another shard.
+    A checkpoint is completed by a file that it was found to lack, by another of its shards, or by its config and
+    tokenizer. Any other file of tensors is a correction.
     """
     if not field.several or field.is_folder or held.upload.is_folder:
         return False
     if not this_tab().service.access.has(held.upload):
         return False
-    if field.collects or not held.sent:
+    if field.collects or (field.is_data and not held.sent):
         return True
-    if not held.missing_files:
+    if held.sent and not held.missing_files:
         return False
-    shard_patterns = {_without_digits(PurePosixPath(name).name) for name in held.upload.names}
-    return any(file.name in held.missing_files or _without_digits(file.name) in shard_patterns for file in files)
+    new_names = [file.name for file in files]
+    held_names = [PurePosixPath(name).name for name in held.upload.names]
+    if not held.sent and any(all(map(_accompanies_tensors, names)) for names in (new_names, held_names)):
+        return True
+    shards = {_without_digits(name) for name in held_names if held.missing_files or "-of-" in name}
+    return any(name in held.missing_files or _without_digits(name) in shards for name in new_names)
+
+
+def _accompanies_tensors(name: str) -> bool:
+    return variants.is_companion(name) or variants.is_index(name) or name.endswith((".onnx_data", ".data"))
 
 
 def _without_digits(name: str) -> str:

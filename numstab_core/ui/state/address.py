@@ -2,14 +2,12 @@
 
 import math
 import time
-from typing import NoReturn
 
 import streamlit as st
 
 from numstab_core.service.addresses import COMMAND_LINE, TOKEN_PREFIX, address_of, request_at
 from numstab_core.service.answers import Answer
 from numstab_core.service.requests import CompareRequest, DiffRequest, OpenRequest, TraceRequest
-from numstab_core.ui.state import polling
 from numstab_core.ui.state.tab import Notice, Slot, Tab, slot_of
 
 Address = dict[str, str]  # query parameters
@@ -18,6 +16,7 @@ _SIDE_SLOTS = (Slot.PLAN, Slot.STABILITY, Slot.GRADIENT)
 # "source" says what is open, and each slot's key has its answer's token. "also" has the tokens of the other sources
 # that are open, and "job" those of the jobs that are running, joined by hyphens.
 _KEYS = ("source", Slot.SOURCE, *_SIDE_SLOTS, "also", "job")
+_NEXT_PAGE = "next_page"  # in the session
 _STALE_SECONDS = 3  # for so long, an earlier address may come from a link or a message that was already on its way
 _STOPPED = "The work that this link was waiting for is no longer running. If its result is not here, ask again."
 _GONE = "This link is to a result that has since been closed or deleted. Ask for it again."
@@ -45,10 +44,15 @@ def of(tab: Tab) -> Address:
     return {key: value for key, value in address.items() if value}
 
 
-def go_to(page: str, tab: Tab) -> NoReturn:
-    """Turn to another page, with the same answers and jobs."""
-    polling.stop()
-    st.switch_page(page, query_params=of(tab))
+def go_to(page: str) -> None:
+    """Have the run that follows this callback turn to another page, with the same answers and jobs."""
+    st.session_state[_NEXT_PAGE] = page
+
+
+def turn_if_asked(tab: Tab) -> None:
+    """Do what `go_to` asked for. That comes before anything is drawn, so that the page being left sends no poll."""
+    if _NEXT_PAGE in st.session_state:
+        st.switch_page(st.session_state.pop(_NEXT_PAGE), query_params=of(tab))
 
 
 def write(tab: Tab) -> None:

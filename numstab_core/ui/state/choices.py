@@ -5,8 +5,6 @@ from typing import Any, Literal
 
 import streamlit as st
 
-from numstab_core.ui.state import polling
-
 Topic = Literal["fp16", "port", "onnx"]  # of one of Home's questions, in the address of the page that it leads to
 TOPIC_KEY = "about"
 
@@ -61,7 +59,6 @@ def carry_to(page: str) -> None:
     state["page"] = page
     if earlier_page != page:
         state["page:turned"] = True
-        polling.stop()  # first, so that the second run takes the place of any poll that is waiting
         st.rerun()
     if state.pop("page:turned", False):
         st.query_params.update()

@@ -6,7 +6,7 @@ from typing import Literal
 
 from numstab_core.service import requests
 from numstab_core.service.answers import Answer, new_token
-from numstab_core.service.requests import FollowUp, Request, SourceSpec, Upload, uploads_in
+from numstab_core.service.requests import FollowUp, PutInModel, Request, SourceSpec, Upload, Work, uploads_in
 from numstab_core.service.serving.jobs import CANCELLED, Job
 from numstab_core.service.serving.service import Service
 from numstab_core.service.serving.worker_loop import JobFailure
@@ -24,9 +24,11 @@ class Slot(StrEnum):
     FOLLOW_UP = "follow-up"
 
 
-def slot_of(work: Request | FollowUp) -> Slot:
+def slot_of(work: Work) -> Slot:
     match work:
         case requests.OpenRequest() | requests.CompareRequest() | requests.DiffRequest() | requests.TraceRequest():
+            return Slot.SOURCE
+        case requests.PutInModel():
             return Slot.SOURCE
         case requests.PlanRequest() | requests.OpenPlanRequest():
             return Slot.PLAN
@@ -82,7 +84,6 @@ class Tab:
         self._open_when_asked: dict[Slot, SourceSpec | None] = {}  # for each slot's job
         self._just_begun: Job | None = None
         self._automatic_job: Job | None = None  # the latest follow-up that started without a click
-        self._halted: set[tuple[str, type]] = set()  # follow-ups that failed or were cancelled, by answer and kind
 
     def answer(self, slot: Slot = Slot.SOURCE) -> Answer | None:
         """The answer that shows in a slot now."""
@@ -131,7 +132,7 @@ class Tab:
         if token == self._current_token:
             self._current_token = next(reversed(self.opened), "")
 
-    def ask(self, request: Request) -> None:
+    def ask(self, request: Request | PutInModel) -> None:
         """Start a request, in place of any job in its slot."""
         self.notices.clear()
         for files in self._field_files_in(request):
@@ -142,7 +143,7 @@ class Tab:
     def follow_up(self, answer: Answer, step: FollowUp) -> None:
         """Start a follow-up that the user asked for, in place of any other."""
         self.notices.clear()
-        self._halted.discard((answer.token, type(step)))
+        self.service.halted.discard((answer.token, type(step)))
         self._begin(self.service.follow_up(answer, step))
 
     def follow_up_unasked(self, answer: Answer, step: FollowUp) -> bool:
@@ -150,7 +151,7 @@ class Tab:
 
         The only job that it replaces is one that also started without a click, for another answer.
         """
-        if (answer.token, type(step)) in self._halted:
+        if (answer.token, type(step)) in self.service.halted:
             return False
         running = self.jobs.get(Slot.FOLLOW_UP)
         if running and (running is not self._automatic_job or running.amends == answer.token):
@@ -212,7 +213,7 @@ class Tab:
                     answers[key] = amended
 
     def _report_failure(self, job: Job, failure: JobFailure) -> None:
-        self._halted.add((job.amends, type(job.work)))
+        self.service.halted.add((job.amends, type(job.work)))
         if failure.was_cancelled:
             self.notices.append(Notice("info", f"Cancelled: {job.title}."))
             return
@@ -221,7 +222,7 @@ class Tab:
             for files in self._field_files_in(job.work):
                 files.missing_files = failure.missing_files
 
-    def _field_files_in(self, work: Request | FollowUp) -> list[FieldFiles]:
+    def _field_files_in(self, work: Work) -> list[FieldFiles]:
         uploads = list(uploads_in(work))
         return [files for files in self.field_files.values() if files.upload in uploads]
 

@@ -4,29 +4,37 @@ import streamlit as st
 
 from numstab_core.analyses.plan.saved_plan import Fix, Plan, headroom_text, size_share
 from numstab_core.ui.markdown import plain
-from numstab_core.ui.views import verdict_cards
+from numstab_core.ui.views import badges
 
 
-def choose_fix(plan: Plan, token: str) -> Fix:
-    """Draw a card for each fix, and return the chosen one. Until a click, that is the plan's best."""
-    key = f"chosen_fix:{token}"
-    chosen: int = st.session_state.get(key, 0)
+def _key(token: str) -> str:
+    return f"chosen_fix:{token}"
+
+
+def chosen_fix(plan: Plan, token: str) -> Fix:
+    """The fix whose card was clicked. Until one is, that is the plan's best."""
+    index: int = st.session_state.get(_key(token), 0)
+    return plan.fixes[index]
+
+
+def cards(plan: Plan, token: str) -> None:
+    """Draw a card for each fix, with a button that chooses it."""
+    chosen = chosen_fix(plan, token)
     with st.grid(4 if len(plan.fixes) == 4 else 3, min_column_width=200):
         for index, fix in enumerate(plan.fixes):
-            with verdict_cards.card():
-                with verdict_cards.card_header():
+            with badges.card():
+                with badges.card_header():
                     st.button(
                         plain(f"{fix.kind} {fix.format}"),
                         key=f"fix_{index}",
-                        type="primary" if index == chosen else "secondary",
+                        type="primary" if fix is chosen else "secondary",
                         on_click=st.session_state.update,
-                        args=({key: index},),
+                        args=({_key(token): index},),
                         size="small",
                     )
-                    verdict_cards.badge("pass" if fix.met else "fail")
+                    badges.badge("pass" if fix.met else "fail")
                 st.text(fix.summary)
                 st.caption("  \n".join(_figures(plan, fix)))
-    return plan.fixes[chosen]
 
 
 def _figures(plan: Plan, fix: Fix) -> list[str]:

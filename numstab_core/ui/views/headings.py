@@ -15,15 +15,15 @@ from numstab_core.ui.state.tab import slot_of
 _MOST_CHARACTERS = 600
 
 
-def heading(answer: Answer, sentence: str, evidence: str, form: Request | None = None, subject: str = "") -> None:
-    """Draw an answer's headline, its warnings, its evidence and its inputs. `form` is what the form would send now."""
+def heading(answer: Answer, sentence: str, note: str = "", form: Request | None = None, subject: str = "") -> None:
+    """Draw an answer's headline, its warnings, a short note and its inputs. `form` is what the form would send now."""
     title = code(answer.subject) if answer.gradients else plain(subject or answer.subject)
     st.header(f"{title}: {plain(sentence)}", anchor=False)
     out_of_date(answer, form)
     if not answer.runs:  # the shell does this for what is open
         changed_files(answer)
-    if evidence:
-        st.caption(plain(evidence))
+    if note:
+        st.caption(plain(note))
     inputs(answer)
 
 
@@ -54,4 +54,4 @@ def changed_files(answer: Answer) -> None:
 
 
 def run_heading(view: View, form: Request | None = None) -> None:
-    heading(view.answer, headline(view.run), view.run.evidence, form, view.run.source)
+    heading(view.answer, headline(view.run), form=form, subject=view.run.source)

@@ -12,16 +12,17 @@ from numstab_core.charts.tensors.exponents import exponent_histogram
 from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import table_format
+from numstab_core.results.bulk import bulk_rms
 from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import NOT_JUDGED, shown_verdicts, worst_rows
 from numstab_core.results.wording import figure_text
 from numstab_core.service.requests import CompareRequest, ErrorMapRequest, OpenRequest
 from numstab_core.service.viewing import View
 from numstab_core.service.working.checkpoints import map_errors
-from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, MatrixWindow, ordinary_error
+from numstab_core.tensors.scanning.error_map import GRID, ErrorMap, MatrixWindow, ordinary_errors
 from numstab_core.ui.markdown import code, plain
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import verdict_cards, widgets
+from numstab_core.ui.views import badges, widgets
 
 _MOST_LISTED = 2000  # the browser searches a list at each keystroke
 
@@ -40,7 +41,7 @@ def tensor_picker(view: View, table: pd.DataFrame) -> None:
         "key": "tensor",
         "bind": "query-params",
         "width": 320,
-        "placeholder": "Click a cell, or search by name",
+        "placeholder": "Search by name",
         "on_change": lambda: choose(st.session_state["tensor"]),
     }
     if len(names) <= _MOST_LISTED:
@@ -75,15 +76,15 @@ def _inspect(view: View, rows: pd.DataFrame) -> None:
         if shown_verdicts(worst).iloc[0] == NOT_JUDGED:
             st.badge(NOT_JUDGED, color="gray", help="No tool puts such a tensor in fewer than 16 bits.")
         else:
-            verdict_cards.badge(row["verdict"])
+            badges.badge(row["verdict"])
     with st.container(horizontal=True):
         for key in ("sqnr_db", "excess_bits", "headroom_bits"):
             measure = MEASURES[key]
             st.metric(measure.title, figure_text(row[key], ".2f", infinite=measure.infinite), help=measure.explanation)
-        for label, key in (("Overflow", "overflow"), ("Underflow", "underflow"), ("NaN", "nan")):
+        for label, key in (("Overflow", "overflow"), ("Become zero", "underflow"), ("NaN", "nan")):
             st.metric(label, f"{row[key]:,}")
     try:
-        _error_map(view, row)
+        _error_map(view, row, float(bulk_rms(worst)[0]))
     except NumstabError as error:
         st.error(plain(error))
     st.markdown("**Magnitudes against each format's range**")
@@ -125,8 +126,8 @@ def _choose_window(name: str, rows_and_columns: tuple[int, int]) -> MatrixWindow
     return MatrixWindow(top=top, bottom=bottom, left=left, right=right)
 
 
-def _error_map(view: View, row: "pd.Series[Any]") -> None:
-    """Draw the error map of the tensor in one row of the run's table, with its controls."""
+def _error_map(view: View, row: "pd.Series[Any]", bulk: float) -> None:
+    """Draw the error map of the tensor in one row of the run's table. `bulk` is the size of its ordinary values."""
     request = view.answer.request
     if not view.has_tensors or not isinstance(request, OpenRequest | CompareRequest):
         st.caption("The error map needs the values themselves, which these results do not hold.")
@@ -161,7 +162,7 @@ def _error_map(view: View, row: "pd.Series[Any]") -> None:
     controls.button(
         "Go to the worst", icon=":material/my_location:", on_click=_zoom, args=(around_worst,), disabled=shows_elements
     )
-    usual_error = ordinary_error(table_format(row["format"]), row["peak"], query.relative)
+    usual_error = ordinary_errors(errors, table_format(row["format"]), bulk, query.relative)
     figure = error_map_chart(errors, f"{kind.capitalize()} error", usual_error)
     widgets.clickable_chart(figure, "The tensor's error map", "error_map", zoom_to_cell)
     if shows_elements:

@@ -48,7 +48,7 @@ def recent_results() -> None:
 
 def _row(card: Card) -> None:
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-        chosen = st.button("Show", key=f"recent:{card.token}", size="small")
+        st.button("Show", key=f"recent:{card.token}", size="small", on_click=_show, args=(card,))
         st.markdown(
             f"**{plain(card.subject)}:** {plain(card.sentence)}{_first_input(card)} :gray[{card.saved_at:%d %b, %H.%M}]"
         )
@@ -61,14 +61,16 @@ def _row(card: Card) -> None:
             on_click=_delete,
             args=(card,),
         )
-    if chosen:
-        tab = this_tab()
-        answer = tab.service.store.get(card.token)
-        if answer:
-            tab.show(answer)
-        else:
-            tab.notices.append(Notice("error", f"The kept result for {card.subject} is damaged. Ask for it again."))
-        address.go_to(_PAGES[type(card.request)] if answer else "app.py", tab)
+
+
+def _show(card: Card) -> None:
+    tab = this_tab()
+    answer = tab.service.store.get(card.token)
+    if answer:
+        tab.show(answer)
+    else:
+        tab.notices.append(Notice("error", f"The kept result for {card.subject} is damaged. Ask for it again."))
+    address.go_to(_PAGES[type(card.request)] if answer else "app.py")
 
 
 def _first_input(card: Card) -> str:

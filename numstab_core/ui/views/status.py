@@ -5,7 +5,7 @@ import streamlit as st
 from numstab_core.service.answers import Answer
 from numstab_core.service.requests import FollowUp
 from numstab_core.ui.markdown import plain
-from numstab_core.ui.state import following, polling
+from numstab_core.ui.state import browser, following
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
@@ -34,7 +34,7 @@ def watch(follows: bool) -> None:
         seconds = _JOB_SECONDS
     elif follows:
         seconds = _FOLLOW_SECONDS
-    polling.start(lambda: _tick(has_jobs, follows), seconds)
+    browser.poll(lambda: _tick(has_jobs, follows), seconds)
 
 
 def _tick(had_jobs: bool, follows: bool) -> None:

@@ -7,14 +7,24 @@ from numstab_core.charts.tensors import positions
 from numstab_core.results.details import DataDetails, TraceDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing import figures
+from numstab_core.results.showing.kinds import output_text
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.views import widgets
 
 
 def summary(run: Run) -> None:
     details = TraceDetails.of(run)
-    for sentence in figures.task_sentences(details):
-        st.markdown(plain(sentence))
+    st.markdown(plain(" ".join([f"Output: {output_text(run)}.", *figures.task_sentences(details)])))
+    if details.output.kl is not None:
+        st.caption(
+            "KL is how far the predicted distribution moves, in nats. Top-1 is the share of tokens with the same first "
+            "choice. ± is a standard error."
+        )
+    generated = details.generated
+    if generated:
+        same = generated.candidate == generated.reference
+        in_this_format = "the same" if same else repr(generated.candidate)
+        st.text(f"At full precision it writes {generated.reference!r}. In this format it writes {in_this_format}.")
     for sentence in figures.doubts(details):
         st.info(plain(sentence), icon=":material/query_stats:")
 
@@ -25,7 +35,7 @@ def inputs_and_tokens(run: Run) -> None:
         return
     if data.batches > 1:
         _worst_inputs(data)
-    if data.by_position:
+    if data.by_position and len(data.by_position.mean) > 1:
         st.subheader("Error by position", anchor=False)
         st.caption(positions.CAPTION)
         widgets.chart(positions.position_chart(data.by_position, run.thresholds), "KL at each position in the text")

@@ -21,7 +21,7 @@ from numstab_core.service.viewing import replay_dynamic_scaler
 from numstab_core.tensors.scanning.loss_scale import POWERS
 from numstab_core.training.analysis import what_if
 from numstab_core.ui.markdown import plain
-from numstab_core.ui.views import verdict_cards, widgets
+from numstab_core.ui.views import badges, findings, widgets
 
 SNIPPET = """import numstab_core as ns
 
@@ -52,7 +52,8 @@ def _curves(run: Run) -> None:
     if len(curves):
         widgets.chart(curves_chart(curves, run.findings), "Loss, gradient norm, loss scale and learning rate by step")
         st.caption("The gradient norm is unscaled, and taken before clipping. Dotted lines mark the findings.")
-    verdict_cards.findings(run)
+    findings.checks_of(run)
+    findings.findings(run)
     with st.expander("Each step"):
         widgets.table(curves, "curves")
 
@@ -63,7 +64,7 @@ def _layers(run: Run) -> None:
         format = widgets.choose_one("Format", "format", formats_of(run))
         rows = widgets.choose_role(run.table[run.table["format"] == format], with_all=False)
     widgets.clickable_chart(
-        step_heatmap(rows, measure, run.thresholds),
+        step_heatmap(rows, measure),
         f"{measure.title} by layer and step",
         "steps",
         lambda row: st.session_state.update(followed=rows["name"][row]),
@@ -74,7 +75,7 @@ def _layers(run: Run) -> None:
     followed = st.selectbox("Magnitudes over time", names, index=worst, key="followed", bind="query-params")
     tensor_rows = rows[rows["name"] == followed]
     widgets.chart(exponents_over_time(tensor_rows, FORMATS[format]), "The tensor's exponent histogram at each step")
-    widgets.rows_table(tensor_rows, "tensor_steps")
+    widgets.rows_table(tensor_rows, measure, "tensor_steps")
 
 
 def _lost_updates(run: Run) -> None:
@@ -110,7 +111,7 @@ def _loss_scale(run: Run) -> None:
     forecast = what_if.forecast(run, what_if.MixedPrecision(mode, is_scaled, scale))
     top.markdown(f"**{plain(forecast.window.advice)}**")
     with st.container(horizontal=True, vertical_alignment="center"):
-        verdict_cards.badge(forecast.verdict)
+        badges.badge(forecast.verdict)
         st.text("At any scale." if forecast.fails_at_any_scale else forecast.message)
     if forecast.swept.empty:
         return

@@ -1,15 +1,17 @@
 """Choices, charts and tables as every page shows them. Each choice lives in the address."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+import zlib
+from collections.abc import Callable, Sequence
 
 import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
+from numstab_core.charts.parts.style import has_points_to_compare
 from numstab_core.charts.report import report_html
 from numstab_core.results.run import Run, to_bytes
+from numstab_core.results.showing.columns import label_of, labelled, main_columns
 from numstab_core.results.showing.export import as_text_cells, defuse, to_csv, to_json
 from numstab_core.results.showing.input_text import has_input_text
 from numstab_core.results.showing.shown_measures import MEASURES, Measure
@@ -18,22 +20,17 @@ from numstab_core.results.table import at_step, has_steps
 from numstab_core.results.vocabulary import Role
 from numstab_core.ui.state.choices import linked
 
-_ROW_COLUMNS = [
-    "step", "name", "format", "verdict", "op_type", "role", "harm", "share", "excess_bits", "bits_lost", "bits_dropped",
-    "sqnr_db", "cosine", "headroom_bits", "overflow", "underflow", "nan", "inf", "max_abs_error", "max_rel_error",
-    "max_ulp_error", "min", "max", "mean", "std", "dtype", "shape", "bytes_before", "bytes_after",
-]  # fmt: skip
 MOST_ROWS = 5000
-_ROOMY_PIXELS = 680
 _NO_OPTIMIZER = "no optimizer"
-_OPTIONAL_COLUMNS = ("step", "harm", "share", "bits_dropped", "cosine", "max_ulp_error")
+_PERCENTAGES = ("share", "weights_share", "inputs_share", "part_of_harm", "part_of_values", "top1")
+NO_TOOLBAR = {"displayModeBar": False}  # it would lie over the legend
 _TWO_DECIMALS = ("excess_bits", "bits_lost", "sqnr_db", "headroom_bits", "bits", "bits_in", "bits_dropped")
 
 
 def choose_measure(key: str, choices: Sequence[str]) -> Measure:
     """Draw a choice among these keys of MEASURES. The first is the default."""
     chosen = st.selectbox(
-        "Measure", choices, format_func=lambda name: MEASURES[name].label, width=220, **linked(key, choices[0])
+        "Measure", choices, format_func=lambda name: MEASURES[name].label, width=190, **linked(key, choices[0])
     )
     return MEASURES[chosen]
 
@@ -55,31 +52,39 @@ def choose_step(table: pd.DataFrame) -> pd.DataFrame:
     return at_step(table, step)
 
 
+def rows_at_chosen_step(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the step that `choose_step` has drawn a choice of."""
+    return at_step(table, st.session_state.get("step"))
+
+
 def choose_role(table: pd.DataFrame, with_all: bool = True) -> pd.DataFrame:
     """Draw a choice among the roles of the table's tensors, and return the rows of that role."""
     present = set(table["role"].unique())
+    if with_all and present <= {Role.WEIGHT, Role.BUFFER}:  # a checkpoint, with nothing to tell apart
+        return table
     roles = [role for role in map(str, Role) if role in present]
     roles.sort(key=lambda role: role != "activation")
     if with_all and len(roles) > 1:
         roles.insert(0, "all")
         if Role.OPTIMIZER in roles:  # Adam's state is two tensors for each weight, and would crowd the weights out
             roles.insert(0, _NO_OPTIMIZER)
-    role = choose_one("Role", "role", roles)
+    role = st.selectbox("Role", roles, width=140, **linked("role", roles[0])) if len(roles) > 1 else roles[0]
     if role == _NO_OPTIMIZER:
         return table[table["role"] != Role.OPTIMIZER]
     return table if role == "all" else table[table["role"] == role]
 
 
-@contextmanager
-def wide(name: str) -> Iterator[None]:
-    """Give room to a chart whose labels need it. On a phone it scrolls sideways, and is not squeezed."""
-    st.html(f"<style>.st-key-{name} {{overflow-x: auto}} .st-key-{name} > div {{min-width: {_ROOMY_PIXELS}px}}</style>")
-    with st.container(key=name):
-        yield
+def wide(name: str) -> DeltaGenerator:
+    """A container for a chart whose labels need room. On a phone it scrolls sideways, and is not squeezed."""
+    return st.container(key=f"wide_{name}")
 
 
-def chart(figure: go.Figure, description: str) -> None:
-    st.plotly_chart(figure, config={"displaylogo": False}, alt=description)
+def chart(figure: go.Figure, description: str, caption: str = "") -> None:
+    """Draw a chart with its caption, unless it would be an empty grid or a single dot."""
+    if has_points_to_compare(figure):
+        st.plotly_chart(figure, config=NO_TOOLBAR, alt=description)
+        if caption:
+            st.caption(caption)
 
 
 def clickable_chart(figure: go.Figure, description: str, name: str, on_click: Callable[[int], None]) -> None:
@@ -96,45 +101,40 @@ def clickable_chart(figure: go.Figure, description: str, name: str, on_click: Ca
         if points:
             on_click(int(points[0]["customdata"]))
 
-    config = {"displayModeBar": False}
-    with wide(f"wide_{name}"):
-        st.plotly_chart(figure, key=key, on_select=clicked, selection_mode="points", config=config, alt=description)
+    with wide(name):
+        st.plotly_chart(figure, key=key, on_select=clicked, selection_mode="points", config=NO_TOOLBAR, alt=description)
 
 
-def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g", **columns: Any) -> None:
-    """Draw a table, and a button that downloads it at full precision."""
-    _draw_table(frame, number_format, columns)
+def table(frame: pd.DataFrame, name: str, number_format: str = "%.4g") -> None:
+    """Draw a table under the labels that people use, and a button that downloads the same at full precision."""
+    formats = {
+        label_of(column): st.column_config.NumberColumn(
+            format=_number_format(column, number_format),
+            help=MEASURES[column].explanation if column in MEASURES else None,
+        )
+        for column in map(str, frame.select_dtypes("float"))
+    }
+    # Defused here too, since the table's own toolbar can copy and export it.
+    shown = defuse(as_text_cells(labelled(frame.head(MOST_ROWS))))
+    st.dataframe(shown, hide_index=True, placeholder="NaN", column_config=formats)
     table_download(frame, name)
 
 
-def _draw_table(frame: pd.DataFrame, number_format: str, columns: dict[str, Any]) -> None:
-    formats = {
-        str(column): st.column_config.NumberColumn(
-            format="%.2f" if column in _TWO_DECIMALS else number_format,
-            help=MEASURES[column].explanation if column in MEASURES else None,
-        )
-        for column in frame.select_dtypes("float")
-    }
-    # Defused here too, since the table's own toolbar can copy and export it.
-    shown = defuse(as_text_cells(frame.head(MOST_ROWS)))
-    st.dataframe(shown, hide_index=True, placeholder="NaN", column_config=formats | columns)
+def _number_format(column: str, usual: str) -> str:
+    if column in _PERCENTAGES:
+        return "percent"
+    return "%.2f" if column in _TWO_DECIMALS else usual
 
 
 def table_download(frame: pd.DataFrame, name: str) -> None:
     if len(frame) > MOST_ROWS:
         st.caption(f"The first {MOST_ROWS:,} of {len(frame):,} rows. The download has them all.")
-    download("CSV", lambda: to_csv(frame), f"{name}.csv", "text/csv", key=f"download_{name}")
+    download("CSV", lambda: to_csv(labelled(frame)), f"{name}.csv", "text/csv")
 
 
-def rows_table(rows: pd.DataFrame, name: str) -> None:
-    """Draw rows of a Run's table, with the columns that people look at first."""
-    unused = {column for column in _OPTIONAL_COLUMNS if rows[column].isna().all()}
-    if not rows["bytes_before"].any():
-        unused |= {"bytes_before", "bytes_after"}
-    columns = [column for column in _ROW_COLUMNS if column not in unused]
-    shown = rows.head(MOST_ROWS)
-    _draw_table(shown.assign(verdict=shown_verdicts(shown))[columns], "%.4g", {})
-    table_download(rows[columns], name)
+def rows_table(rows: pd.DataFrame, measure: Measure, name: str) -> None:
+    """Draw rows of a Run's table, starting with the measure that the page's chart draws."""
+    table(main_columns(rows, measure), name)
 
 
 def run_downloads(run: Run) -> None:
@@ -142,11 +142,12 @@ def run_downloads(run: Run) -> None:
         download("Report", lambda: report_html(run), "numstab.html", "text/html")
         if has_input_text(run):
             download("Report with your text", lambda: report_html(run, include_text=True), "numstab.html", "text/html")
-        download("All rows as CSV", lambda: to_csv(run.table), "numstab.csv", "text/csv")
+        download("All rows as CSV", lambda: to_csv(run.table.assign(verdict=shown_verdicts)), "numstab.csv", "text/csv")
         download("JSON", lambda: to_json(run), "numstab.json", "application/json")
         download("Save as .numstab", lambda: to_bytes(run), "results.numstab", "application/octet-stream")
 
 
-def download(label: str, make: Callable[[], str | bytes], file_name: str, mime: str, key: str | None = None) -> None:
+def download(label: str, make: Callable[[], str | bytes], file_name: str, mime: str) -> None:
     """Draw a download button. `make` gives the content, and is called only on a click."""
+    key = f"download_{zlib.crc32(f'{label} {file_name}'.encode())}"  # browser.js knows a download by this
     st.download_button(label, make, file_name, mime, key=key, on_click="ignore", icon=":material/download:")

@@ -35,7 +35,7 @@ def test_a_uniform_point_has_the_size_and_error_of_the_real_cast(weights, costs)
 
     fitting = [x for name, x in weights.items() if name != "big.weight"]
     row = tradeoffs.uniform_table(costs).iloc[0]
-    assert (row["bytes"], row["left_wide"]) == (sum(2 * x.size for x in fitting) + weights["big.weight"].nbytes, 1)
+    assert row["bytes"] == sum(2 * x.size for x in fitting) + weights["big.weight"].nbytes
     assert row["error"] == pytest.approx(sum(map(error, fitting)) / sum(x.size for x in weights.values()), rel=1e-4)
 
 
@@ -73,8 +73,10 @@ def test_pins_hold_under_any_budget_and_a_pattern_spares_what_cannot_take_it(cos
 
 def test_a_search_says_whether_it_met_its_budget_and_gives_a_mix_that_convert_takes(weights, tmp_path):
     pins = {"l1.weight": "bf16"}
-    formats = formats_needed(["fp16"], pins)
-    search = search_mixes(ns.scan(weights, formats).table, formats, ["fp16", "fp8_e4m3:channel"], pins)
+    formats = formats_needed(["fp16", "fp8_e4m3:channel"], pins)
+    search = search_mixes(
+        tradeoffs.format_costs(ns.scan(weights, formats).table, formats), ["fp16", "fp8_e4m3:channel"], pins
+    )
     stored = sum(x.nbytes for x in weights.values())
     assert [search.within_size(share * stored).met for share in (0.1, 0.4)] == [False, True]
     assert [search.within_error(decibels).met for decibels in (40, 80)] == [True, False]  # bf16 has about 55

@@ -23,7 +23,7 @@ from numstab_core.service.requests import (
 from numstab_core.service.viewing import View
 from numstab_core.service.working.checkpoints import array_names
 from numstab_core.ui.forms import uploading
-from numstab_core.ui.forms.form import Form
+from numstab_core.ui.forms.form import Form, example_button
 from numstab_core.ui.forms.gradients import settings_fields
 from numstab_core.ui.markdown import code, plain
 from numstab_core.ui.state.choices import kept
@@ -94,9 +94,15 @@ def gradient_form(view: View | None) -> GradcheckRequest | None:
         request = GradcheckRequest(
             expression=expression, inputs=inputs, gradients=gradients, upstream=upstream, settings=settings
         )
+
+    def check_example() -> None:
+        """The fields are filled in, since they are the lesson."""
+        _use_example()
+        form.press()
+
     with st.container(horizontal=True):
         form.send_button("Check the gradient", request)
-        form.example_button("Check the example", _use_example)
+        example_button("Check the example", check_example)
     return request
 
 

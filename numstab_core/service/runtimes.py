@@ -1,0 +1,71 @@
+"""Where a converted model can run, and which formats each such place takes. Trade-offs begins with this choice."""
+
+from dataclasses import dataclass
+
+from numstab_core.analyses.defaults import USUAL_FORMATS
+from numstab_core.analyses.quantize.quantize_options import OFFERED_WEIGHT_FORMATS
+from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.service.viewing import View, can_be_quantised
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """One place to run a model, with what numstab writes for it."""
+
+    name: str
+    description: str
+    formats: tuple[str, ...]  # that can be written for it, and mixed
+    usual_formats: tuple[str, ...]
+    quantises_layers: bool = False  # it takes a folder from `quantize`, and not tensors from `convert`
+    takes_one_file: bool = False
+
+
+RUNTIMES = (
+    Runtime(
+        "transformers",
+        "A folder in 8 and 4 bits, which from_pretrained loads with compressed-tensors.",
+        (*OFFERED_WEIGHT_FORMATS, "int4:channel", "fp8_e4m3:tensor", "fp8_e4m3:block128x128"),
+        USUAL_FORMATS,
+        quantises_layers=True,
+    ),
+    Runtime(
+        "vLLM",
+        "A folder in the 8-bit and 4-bit formats that vLLM has kernels for. It is measured in transformers.",
+        OFFERED_WEIGHT_FORMATS,
+        USUAL_FORMATS,
+        quantises_layers=True,
+    ),
+    Runtime(
+        "plain PyTorch",
+        "The same tensors in 16 bits, as safetensors that any loader reads.",
+        MODEL_FORMATS,
+        MODEL_FORMATS[:1],
+    ),
+    Runtime(
+        "my own loader",
+        "One safetensors file, down to fp8. Your code multiplies each fp8 tensor by the scale beside it.",
+        (
+            *MODEL_FORMATS,
+            "fp8_e4m3:channel",
+            "fp8_e4m3:tensor",
+            "fp8_e4m3:block128",
+            "fp8_e5m2:tensor",
+            "fp8_e4m3",
+            "fp8_e5m2",
+        ),
+        (*MODEL_FORMATS, "fp8_e4m3:channel"),
+        takes_one_file=True,
+    ),
+)
+
+
+def runtimes_for(view: View) -> list[Runtime]:
+    """The runtimes that something can be written for. Saved results offer only those whose formats they hold."""
+    if not view.has_tensors:
+        return [runtime for runtime in RUNTIMES if not runtime.quantises_layers and formats_for(runtime, view)]
+    return [runtime for runtime in RUNTIMES if can_be_quantised(view) or not runtime.quantises_layers]
+
+
+def formats_for(runtime: Runtime, view: View) -> list[str]:
+    """The runtime's formats that this checkpoint can be tried in."""
+    return [name for name in runtime.formats if view.has_tensors or name in view.full_run.verdicts]

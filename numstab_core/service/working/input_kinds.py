@@ -1,0 +1,49 @@
+"""Tells from a model's settings alone which inputs it takes, so that a form can ask for just those."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from numstab_core.base.progress import Progress
+from numstab_core.files.sources import hub
+from numstab_core.files.sources.onnx_files import companions_folder, is_graph
+from numstab_core.files.sources.screening import read_unscreened
+from numstab_core.models.inputs.processors import has_tokenizer
+from numstab_core.service.access import Access
+from numstab_core.service.requests import SourceSpec
+from numstab_core.service.working.sources import allowed_place, onnx_file_of
+
+
+@dataclass(frozen=True)
+class InputKinds:
+    """What a model takes. The defaults are for one of which nothing is known yet."""
+
+    takes_text: bool = True
+    takes_target: bool = False  # it has an encoder and a decoder
+    data: str = "prompts, pictures, sound, or named arrays"
+    is_graph: bool = False
+
+
+def input_kinds(subject: SourceSpec, access: Access, progress: Progress) -> InputKinds:
+    """Read the model's config and its processors' settings. Of a model on the Hub, nothing else is fetched."""
+    place = allowed_place(subject, access)
+    if isinstance(place, str) and is_graph(place):
+        return InputKinds(is_graph=True)
+    graph_file = onnx_file_of(subject, access, progress) if isinstance(place, Path) else None
+    folder = place if isinstance(place, Path) else hub.download(place, progress, "config").path
+    if graph_file:
+        folder = companions_folder(graph_file)
+    config, processor = (_settings(folder, name) for name in ("config.json", "preprocessor_config.json"))
+    if "sampling_rate" in processor:
+        return InputKinds(takes_text=False, data="sound", is_graph=bool(graph_file))
+    if has_tokenizer(folder):
+        takes_target = bool(config.get("is_encoder_decoder")) and not graph_file
+        return InputKinds(takes_target=takes_target, data="prompts, as .txt, .jsonl or .csv", is_graph=bool(graph_file))
+    if not config and not processor and not graph_file:
+        return InputKinds()
+    data = "pictures" if processor else "named arrays, as .npz or .safetensors"
+    return InputKinds(takes_text=False, data=data, is_graph=bool(graph_file))
+
+
+def _settings(folder: Path, name: str) -> dict[str, object]:
+    settings = read_unscreened(folder, name) if (folder / name).is_file() else None
+    return settings if isinstance(settings, dict) else {}
