@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-
 run: .venv/.installed
 	$(BIN)/numstab dashboard $(ARGS)
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/deepspeed
 	$(PYTEST) -m "not models and not browser" $(ARGS)
 
 test-browser: .venv/.installed-dev
@@ -49,6 +49,10 @@ screenshots: .venv/.installed-dev
 .venv/.installed-dev: .venv/.installed requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	touch $@
+
+# One test runs the recorder under DeepSpeed. It lies apart, since transformers behaves differently beside it.
+.venv/deepspeed: | .venv/.installed-dev
+	$(BIN)/pip install --quiet --no-deps --target $@ deepspeed==0.20.4 einops==0.8.2 hjson==3.1.0 py-cpuinfo==9.0.0
 
 $(FLOORS)/.installed: pyproject.toml requirements-dev.txt tests/floors.py
 	$(PYTHON) -m venv $(FLOORS)

@@ -6,6 +6,7 @@ The names in `__all__` are the public API. Everything else may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from numstab_core.base.collector import collector_paused
 from numstab_core.base.errors import NumstabError
 
 if TYPE_CHECKING:
@@ -76,7 +77,8 @@ def __getattr__(name: str) -> Any:
     """Each name is imported on first use, so that a program loads only what it needs."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with collector_paused():
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -35,7 +35,7 @@ with st.grid(3, min_column_width=220):
 
 if report.grid["input"].nunique() > 1:  # else the cards have said it all
     widgets.chart(outcome_grid(report.grid), "Each test on each input")
-if report.settings.pathological:
+if report.grid["input"].str.startswith("all ").any():
     st.caption("On the inputs that are all one value, the bounds on size scale with that value.")
 if len(report.layers):
     left, right = st.columns(2)

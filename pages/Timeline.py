@@ -28,7 +28,8 @@ with st.container(horizontal=True):
 rows = measure.rows(chosen)
 sentence = sentences.worst_fault(measure.rows(all_rows), measure, formats)
 if along == "steps":
-    sentence = f"{sentences.greatest_change(all_rows)}  \n{sentence}"
+    change = sentences.greatest_change(all_rows)
+    sentence = "  \n".join((sentence, change) if formats.findings else (change, sentence))
 opening_sentence.markdown(sentences.with_advice(sentence, view, formats, all_rows))
 widgets.chart(
     timeline(rows, measure, run.thresholds, "step" if along == "steps" else "position"),

@@ -107,6 +107,4 @@ def bits_by_format(report: InputReport) -> go.Figure:
         cliponaxis=False,
         marker_color=[FORMAT_COLOURS[name] for name in formats],
     )
-    return _finished(
-        go.Figure(bars).update_layout(xaxis_title="Computed in", yaxis_title="Correct bits against float64")
-    )
+    return _finished(go.Figure(bars).update_layout(xaxis_title="Computed in", yaxis_title="Correct bits"))

@@ -11,7 +11,7 @@ from numstab_core.engine.tracing.op_findings import OpExplainer
 from numstab_core.engine.tracing.op_trace import TracedRun
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.checks import Check
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Finding
 from numstab_core.rules import checks
 from numstab_core.rules.outputs import (

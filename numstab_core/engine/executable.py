@@ -13,8 +13,8 @@ from numstab_core.engine.precision import Precision
 from numstab_core.engine.reach import WeightUse
 from numstab_core.numerics.formats import Format
 from numstab_core.results.origins import NonFiniteOrigin
-from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
+from numstab_core.results.skipped import Skipped
 
 Outputs = list[Any]  # what the model returned for each batch, in its back end's own types
 Probe = Callable[[Outputs], list[tuple[Any, Any]]]  # gives parts of the outputs, each with a gradient to send back

@@ -15,8 +15,8 @@ from numstab_core.engine.tracing.blame import Blame, assign_blame, harmful_overf
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
 from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.numerics.formats import FP32
-from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.slices import OutputSlice
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Verdict

@@ -6,7 +6,7 @@ from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.tracing.blame import Blame
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
 from numstab_core.results.checks import Check, all_passed, held_against
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Finding, verdict_of, worst_first, worst_verdict
 from numstab_core.results.vocabulary import Severity, Verdict
 from numstab_core.rules.coverage import unknown_findings

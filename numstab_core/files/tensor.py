@@ -14,7 +14,7 @@ from numstab_core.files.param_groups import ParamGroup
 from numstab_core.numerics.arrays import UNMEASURED_DTYPES
 from numstab_core.numerics.formats import Format, format_of
 from numstab_core.numerics.scaled.targets import ScaledFormat
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 Read = Callable[[int, int], NDArray[Any]]  # elements start to stop in row-major order, flat and native
 

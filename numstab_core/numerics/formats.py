@@ -76,6 +76,7 @@ FORMATS = {
         ),
     )
 }
+FP16 = FORMATS["fp16"]
 FP32, TF32 = FORMATS["fp32"], FORMATS["tf32"]
 MODEL_FORMATS = ("fp16", "bf16")  # those that a model can be run or trained in
 # A source and a reference, but never a target: nothing is lost on the way to it.

@@ -18,6 +18,12 @@ class CheckName(Word):
     RANGE = "Every value stays in range"
     OUTPUT = "The output holds, in every slice"
     TASK = "The task holds"
+    # A training run has these in place of those about a reference, an output and a task.
+    GRADIENTS = "Gradients arrive"
+    TRUE_SIZE = "They reach the optimizer at their true size"
+    MOVED = "The optimizer moves the weights"
+    SEEN = "The next forward pass sees them"
+    LOSS = "The loss is alive"
 
 
 class CheckStatus(Word):
@@ -72,17 +78,20 @@ def check_from(name: CheckName, status: CheckStatus, findings: Sequence[Finding]
     return Check(name, status, text)
 
 
-def held_against(checks: Iterable[Check], findings: Iterable[Finding]) -> tuple[Check, ...]:
+def held_against(
+    checks: Iterable[Check],
+    findings: Iterable[Finding],
+    check_of_kind: Mapping[str, tuple[CheckName, CheckStatus]] = _CHECK_OF_KIND,
+    otherwise: CheckName = CheckName.OUTPUT,
+) -> tuple[Check, ...]:
     """The checks, with each one made as bad as the serious findings of its kinds say."""
     groups: dict[tuple[CheckName, CheckStatus], list[Finding]] = {}
     for finding in findings:
         if finding.is_serious:
-            groups.setdefault(_CHECK_OF_KIND.get(finding.kind, (CheckName.OUTPUT, CheckStatus.FAILED)), []).append(
-                finding
-            )
+            groups.setdefault(check_of_kind.get(finding.kind, (otherwise, CheckStatus.FAILED)), []).append(finding)
     by_name = {check.name: check for check in checks}
     for (name, status), group in groups.items():
-        if status.rank > CheckStatus(by_name[name].status).rank:
+        if name not in by_name or status.rank > CheckStatus(by_name[name].status).rank:
             by_name[name] = check_from(name, status, group)
     return tuple(by_name.values())
 

@@ -12,13 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 
 from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.results import batch_stamps
-from numstab_core.results.table import SCHEMA, to_arrow
+from numstab_core.results.schema import SCHEMA
 
 VERSION = 2
 SUFFIX = ".numstab"
@@ -73,7 +72,7 @@ class Encoder:
         self._seed = zlib.crc32(self.opening) if seed is None else seed
         self._sink = io.BytesIO()
         self._writer = pa.ipc.new_stream(self._sink, self.schema)
-        self._no_rows = pa.RecordBatch.from_pylist([], self.schema)
+        self._no_rows = pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=self.schema)
         self._writer.write_batch(self._no_rows)  # with which the writer's own copy of the schema is out of the way
 
     def batch(self, number: int, rows: pa.RecordBatch | None, notes: dict[bytes, Any]) -> bytes:
@@ -86,10 +85,10 @@ class Encoder:
         return batch_stamps.stamped(self._sink.getvalue(), number, self._seed)
 
 
-def encode(table: pd.DataFrame, header: dict[str, Any]) -> bytes:
+def encode(table: pa.Table, header: dict[str, Any]) -> bytes:
     """Encode a whole file. The header goes first, so that a cut-off file can never look healthier than the whole."""
     encoder = Encoder(SCHEMA)
-    rows = (encoder.batch(number, batch, {}) for number, batch in enumerate(to_arrow(table).to_batches(_BATCH_ROWS), 1))
+    rows = (encoder.batch(number, batch, {}) for number, batch in enumerate(table.to_batches(_BATCH_ROWS), 1))
     return b"".join((encoder.opening, encoder.batch(0, None, {HEADER_KEY: header}), *rows, _END))
 
 
@@ -249,14 +248,14 @@ def joined(batches: list[StoredBatch], schema: pa.Schema) -> pa.Table:
 
 
 def runs_in(batches: list[StoredBatch]) -> list[list[StoredBatch]]:
-    """Split a recording's batches into its runs, each of which begins at a step 0.
+    """Split a recording's batches into its runs, each of which begins at a step 0 or at one that is marked `new_run`.
 
     Where a run was resumed from an earlier step, the new steps replace those that it had from there on.
     """
     runs: list[list[StoredBatch]] = [[]]
     for batch in batches:
         step = batch.note["step"] if batch.note else 0
-        if step == 0 and runs[-1]:
+        if runs[-1] and (step == 0 or (batch.note and batch.note.get("new_run"))):
             runs.append([])
         run = runs[-1]
         while run and run[-1].note and run[-1].note["step"] >= step:

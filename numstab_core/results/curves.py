@@ -12,17 +12,20 @@ MEASURED = ("loss", "grad_norm", "learning_rate", "loss_scale")  # NaN where unk
 _PHASES = ("weights", "optimizer", "batch", "forward", "loss", "backward", "unknown")
 
 
-def from_notes(notes: list[dict[str, Any]]) -> pd.DataFrame:
+def from_notes(notes: list[dict[str, Any]], ranks: int = 1) -> pd.DataFrame:
     """Make the curves from the steps' notes. Notes on the same step come from several ranks, and are merged.
 
-    The loss is then their mean, each other figure their largest, and the fault that of the earliest phase.
+    The loss is then their mean, each other figure their largest, and the fault that of the earliest phase. Where each
+    rank has a part of the gradients, their norm is known only from all `ranks`.
     """
-    frame = pd.DataFrame(notes, columns=["step", *MEASURED, "skipped", "largest"])
-    frame = frame.astype({"step": "int64"} | dict.fromkeys(MEASURED, float))
+    frame = pd.DataFrame(notes, columns=["step", *MEASURED, "norm_part", "skipped", "largest"])
+    frame = frame.astype({"step": "int64"} | dict.fromkeys((*MEASURED, "norm_part"), float))
     frame = frame.assign(skipped=frame["skipped"].eq(True), largest=frame["largest"].astype("string").fillna(""))
     steps = frame.groupby("step")
     merged = steps[list(MEASURED)].max().assign(loss=steps["loss"].mean())
     merged = merged.where(steps[list(MEASURED)].count().eq(steps.size(), axis=0))  # NaN if any rank's is
+    whole_norm = (frame["norm_part"] ** 2).groupby(frame["step"]).sum(min_count=ranks) ** 0.5
+    merged["grad_norm"] = merged["grad_norm"].fillna(whole_norm)
     merged = merged.assign(skipped=steps["skipped"].any(), largest=steps["largest"].first())
     faults: dict[int, dict[str, Any]] = {}
     faulty_notes = [note for note in notes if note.get("fault")]

@@ -85,6 +85,16 @@ class OutputScore(Record, frozen=True):
         )
 
 
+class SamplerGap(Record, frozen=True):
+    """How the log-probabilities of decoding with a cache differ from those of one pass, both in the same format."""
+
+    tokens: int
+    mean: float  # of the absolute gap, for a token that is sampled at temperature 1
+    largest: float  # for any token with a probability above 0.1%
+    kl: float
+    modules: dict[str, float]  # in which the two runs part, with their shares
+
+
 class CompareDetails(Details, frozen=True):
     """The details of a comparison of two checkpoints, or of two models that were run."""
 
@@ -97,6 +107,7 @@ class CompareDetails(Details, frozen=True):
     output: OutputScore | None = None  # if two models were run
     made_up: bool = False  # whether those models' inputs were made up
     checks: list[Check] = []  # the judge's, if two models were run
+    sampler_gap: SamplerGap | None = None  # for `itself="cached"` in 16 bits
 
 
 class ScanDetails(Details, frozen=True):
@@ -106,6 +117,7 @@ class ScanDetails(Details, frozen=True):
 
     eps: float | None = None  # Adam's, if lost updates were estimated from the checkpoint's optimizer state
     outputs: dict[str, OutputScore] = {}  # by format, if the model was run too
+    made_up: bool = False  # whether that was on made-up inputs
 
 
 class GradientScore(Record, frozen=True):
@@ -178,7 +190,7 @@ class DataDetails(Record, frozen=True):
     blamed: list[BlamedBatch]
     by_position: KlByPosition | None = None
     moved: list[MovedToken] = []
-    made_up: bool = False  # whether the inputs were made up from a graph's declared shapes
+    made_up: bool = False  # whether the inputs were made up
 
 
 class SchemeDetails(Record, frozen=True):
@@ -265,6 +277,14 @@ class Curves(Record, frozen=True, kw_only=True):
         return pd.DataFrame(self.as_dict())
 
 
+class PrecisionForecast(Record, frozen=True):
+    """What would become of a recorded run in one way of training."""
+
+    name: str
+    verdict: str
+    reason: str
+
+
 class TrainingDetails(Details, frozen=True):
     """The details of a recorded training run."""
 
@@ -274,6 +294,9 @@ class TrainingDetails(Details, frozen=True):
     eps: float | None  # the optimizer's
     unused_formats: list[str] = []  # their verdicts say what would happen, and do not count in the run's
     overflowed_format: str | None = None  # if an op's overflow is what first made a step fail
+    followed: list[str] = []  # the checks of an update's links that were measured, beyond what the curves show
+    rescaled_steps: list[int] = []  # their gradients are from a second run, at a loss scale that flushes the least
+    precisions: list[PrecisionForecast] = []
 
 
 # The class of the details of each kind of Run.

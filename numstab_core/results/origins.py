@@ -16,6 +16,7 @@ class Cause(Word):
     DOMAIN = "domain"  # the op has no finite value there, as for log(0)
     SLOPE = "slope"  # its value is finite there, but not its derivative, as for sqrt(0)
     FILLED = "filled"  # the code itself names an infinity
+    CONSTANT = "constant"  # the code gives the op a Python number that is NaN
     MASKED = "masked"  # the op cannot take a mask's -inf, as in a softmax of nothing else
     UNKNOWN = "unknown"
 

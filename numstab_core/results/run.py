@@ -16,23 +16,14 @@ from numstab_core.base.saving import write_file
 from numstab_core.results import container
 from numstab_core.results.checks import Check, checks_in, checks_of_values
 from numstab_core.results.details import DETAILS
-from numstab_core.results.table import from_arrow, values_in
+from numstab_core.results.skipped import Skipped
+from numstab_core.results.table import from_arrow, to_arrow, values_in
+from numstab_core.results.training_checks import checks_of_training
 from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_verdict
 from numstab_core.results.vocabulary import RunKind, Verdict
 
 # The key of the one verdict of a Run that measured no format, such as a trainer's log. Programs rely on it.
 ANY_FORMAT = "training"
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """Something in the source that was not measured."""
-
-    name: str
-    reason: str
-    # How many values that leaves unknown, or its bytes where they cannot be counted. It is 0 for what no format would
-    # change, such as an index or a second copy, and any other number holds the verdict at risky.
-    unread: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -88,6 +79,9 @@ class Run:
         """
         if "output" in self.details:  # a trace or a diff, whose checks are the judge's
             return checks_in(self.details)
+        if self.kind == RunKind.TRAINING:
+            has_norms = "grad_norm" in self.details["curves"]
+            return checks_of_training(self.findings, self.details.get("followed", ()), has_norms)
         return checks_of_values(self.findings, self.coverage.measured, list(self.details.get("outputs", ())))
 
     @property
@@ -143,7 +137,7 @@ def conclusions(run: Run) -> dict[str, Any]:
 
 def to_bytes(run: Run) -> bytes:
     """Encode a Run as a .numstab file."""
-    return container.encode(run.table, conclusions(run) | {"details": run.details, "rows": len(run.table)})
+    return container.encode(to_arrow(run.table), conclusions(run) | {"details": run.details, "rows": len(run.table)})
 
 
 def from_content(content: container.Content) -> Run:

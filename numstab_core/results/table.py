@@ -1,4 +1,4 @@
-"""The columns of a Run's table, which are the same whatever analysis filled it. See docs/measures.md."""
+"""Makes a Run's table from rows or from Arrow, and picks rows from it."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -7,38 +7,8 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-TEXT, INTEGER, REAL, INTEGERS = pa.string(), pa.int64(), pa.float64(), pa.list_(pa.int64())
-COLUMNS = {
-    # Which tensor or op a row is about.
-    **dict.fromkeys(("step", "position", "rank"), INTEGER),
-    **dict.fromkeys(("name", "module", "op", "op_type", "role", "format", "verdict"), TEXT),
-    **dict.fromkeys(("dtype", "reference", "recipe", "line"), TEXT),
-    **dict.fromkeys(("layer_class", "parameter"), TEXT),
-    "shape": INTEGERS,
-    # Its values.
-    **dict.fromkeys(("count", "nan", "inf", "zeros"), INTEGER),
-    **dict.fromkeys(("min", "max", "mean", "std", "peak"), REAL),
-    # Its error.
-    **dict.fromkeys(("overflow", "underflow", "mismatched"), INTEGER),
-    **dict.fromkeys(("sqnr_db", "expected_db", "max_abs_error", "max_rel_error", "max_ulp_error", "cosine"), REAL),
-    **dict.fromkeys(("bits", "bits_lost", "excess_bits", "headroom_bits"), REAL),
-    # Of a trace.
-    **dict.fromkeys(("bits_in", "bits_dropped", "share", "weights_share", "inputs_share"), REAL),
-    "share_basis": TEXT,
-    # Of training.
-    **dict.fromkeys(("lost_updates", "lost_moments"), REAL),
-    # Of the trackers.
-    "seconds": REAL,
-    "metadata": TEXT,
-    # Of a stored tensor.
-    **dict.fromkeys(("bytes_before", "bytes_after"), INTEGER),
-    **dict.fromkeys(("is_mask", "exempt"), pa.bool_()),
-    **dict.fromkeys(("harm", "outlier_ratio"), REAL),
-    "outlier_channel": TEXT,
-    "first_exponent": INTEGER,
-    "exponents": INTEGERS,
-}
-SCHEMA = pa.schema(COLUMNS)
+from numstab_core.results.schema import COLUMNS, INTEGER, INTEGERS, SCHEMA, TEXT
+
 _ROWS_AT_ONCE = 4096
 # What a column holds where an analysis has nothing to put in it. Reals hold NaN, and `step` is missing.
 _BLANKS = {TEXT: "", INTEGER: 0, pa.bool_(): False, INTEGERS: []}
@@ -69,15 +39,15 @@ def from_arrow(table: pa.Table) -> pd.DataFrame:
     return frame
 
 
-def pack(rows: list[dict[str, Any]], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
-    """Pack rows into a batch with the columns of `schema`.
+def _pack(rows: list[dict[str, Any]]) -> pa.RecordBatch:
+    """Pack rows into a batch with the columns of SCHEMA.
 
     An unknown key raises, since Arrow would drop it, and the column that was meant would read as 0.
     """
     unknown = set().union(*rows) - COLUMNS.keys()
     if unknown:
         raise KeyError(f"{min(unknown)!r} is not a column of a Run's table")
-    return pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(schema)))
+    return pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(SCHEMA)))
 
 
 def pack_table(rows: Iterable[dict[str, Any]]) -> pa.Table:
@@ -88,7 +58,7 @@ def pack_table(rows: Iterable[dict[str, Any]]) -> pa.Table:
         chunk = list(islice(remaining, _ROWS_AT_ONCE))
         if not chunk:
             break
-        batches.append(pack(chunk))
+        batches.append(_pack(chunk))
     return pa.Table.from_batches(batches, SCHEMA).combine_chunks()
 
 

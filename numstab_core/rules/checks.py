@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import Format
 from numstab_core.results.checks import Check, CheckName, CheckStatus, check_from
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Status
 from numstab_core.results.wording import sqnr_text

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from numstab_core.base.phrases import counted
-from numstab_core.results.run import Coverage, Run, Skipped
+from numstab_core.results.run import Coverage, Run
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.table import values_in
 from numstab_core.results.verdicts import Finding, worst_first, worst_verdict
 from numstab_core.results.vocabulary import Severity

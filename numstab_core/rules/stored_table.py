@@ -17,8 +17,9 @@ from numstab_core.numerics.scaled.targets import ScaledFormat, Target, parse_tar
 from numstab_core.results.bulk import bulk_rms
 from numstab_core.results.details import ScanDetails
 from numstab_core.results.run import Run
+from numstab_core.results.schema import COLUMNS, TEXT
 from numstab_core.results.showing.shown_measures import MEASURES
-from numstab_core.results.table import COLUMNS, TEXT, at_step
+from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Role, RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage

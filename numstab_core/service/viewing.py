@@ -83,7 +83,12 @@ def view_of(answer: Answer, variant: str, formats: Sequence[str] = (), threshold
     if answer.sensitivity:
         estimates = answer.sensitivity.estimates
         run = judge_by_output(
-            run, answer.sensitivity.format_results, estimates.harms, estimates.logits, estimates.evidence
+            run,
+            answer.sensitivity.format_results,
+            estimates.harms,
+            estimates.logits,
+            estimates.evidence,
+            estimates.made_up,
         )
     return View(answer, variant, run)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from numstab_core.files.sources.checkpoint import Checkpoint, Source
 from numstab_core.files.tensor import Tensor, VerbatimTensor
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.vocabulary import Role
 from numstab_core.tensors.naming import is_moment, role_of
 

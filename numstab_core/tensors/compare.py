@@ -13,7 +13,8 @@ from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.formats import Format, parse_format
 from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.results.details import CompareDetails
-from numstab_core.results.run import Run, Skipped
+from numstab_core.results.run import Run
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Thresholds, verdict_of
 from numstab_core.results.vocabulary import Role, RunKind

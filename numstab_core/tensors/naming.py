@@ -27,10 +27,13 @@ _BUFFER = _words(
     "running_(?:mean|var)", "moving_(?:mean|variance)", "inv_freq", "freqs(?:_cis)?", "(?:cos|sin)_cached",
     MASK_WORD, "masked_bias", "alibi",
 )  # fmt: skip
-_ACTIVATION_ROLE = _words("activations?", "acts", "hidden(?:_states?)?", "logits", "scores", "outputs?$", "inputs?$")
+_ACTIVATION_ROLE = _words(
+    "activations?", "acts", "hidden(?:_states?)?", "logits", "scores", "out(?:puts?)?$", "inputs?$"
+)
 _PARAMETER = re.compile(r"(?:weight|bias|kernel|gamma|beta|scale|running_mean|running_var)(?:_\w+)?")
 _STATE_SUFFIX = re.compile(rf"[._](?:{_MOMENTS}|(?:main_)?grad|step)$")
 
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _NUMBER = re.compile(r"\.\d+(?=\.)")
 
 _NORM = re.compile(r"norm(?!al)|normalization|(?<![a-z])(?:ln|bn|gn|lnf)(?![a-z])")
@@ -186,3 +189,8 @@ def _op_type(pattern: _NamePattern, rank: int) -> OpType:
     if shape_tells and re.search(r"\d\.(weight|bias)$", name) and pattern.has_several_values:
         return OpType.NORM
     return OpType.OTHER
+
+
+def without_wrappers(name: str) -> str:
+    """The name without the parts that DDP, FSDP, `torch.compile` and activation checkpointing add."""
+    return _WRAPPERS.sub("", name)

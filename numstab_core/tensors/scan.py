@@ -14,7 +14,8 @@ from numstab_core.files.tensor import ReadOptions, Tensor
 from numstab_core.numerics.scaled.targets import Target, parse_formats, parse_targets
 from numstab_core.results.details import ScanDetails
 from numstab_core.results.run import Run
-from numstab_core.results.table import COLUMNS, REAL, from_arrow
+from numstab_core.results.schema import COLUMNS, REAL
+from numstab_core.results.table import from_arrow
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.stored_table import judge_tensors

@@ -191,3 +191,25 @@ def test_tensors_are_found_in_containers_that_pytree_does_not_know():
 
     tree = {"a": Output(UserDict(b=torch.tensor(1))), "c": Row([torch.tensor(2), "text", Output]), "d": torch.tensor(3)}
     assert [tensor.item() for tensor in tensors_in(tree)] == [1, 2, 3]
+
+
+def test_has_forward_hooks():
+    layer = nn.Linear(2, 2)
+    for register in (layer.register_forward_hook, layer.register_forward_pre_hook):
+        with register(lambda *_: None):
+            assert private.has_forward_hooks(layer)
+        assert not private.has_forward_hooks(layer)
+
+
+def test_dispatch_mode():
+    ops = []
+
+    class Listing(private.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            ops.append(str(op))
+            return op(*args, **(kwargs or {}))
+
+    result = torch.ones((), requires_grad=True).sin()
+    with Listing():
+        result.backward()
+    assert "aten.cos.default" in ops

@@ -1,8 +1,11 @@
 import io
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+import transformers
 
 import numstab_core as ns
 from numstab_core.examples.example_checkpoints import example_weights
@@ -190,3 +193,39 @@ def test_the_download_of_all_rows_does_not_call_safe_what_was_not_judged(healthy
     visit(source=healthy_file, formats="int8:channel")
     rows = pd.read_csv(io.StringIO(downloads["All rows as CSV"]())).set_index("name")
     assert rows["verdict"][["h.0.mlp.weight", "h.0.mlp.bias"]].tolist() == ["safe", "not judged"]
+
+
+def test_a_nan_in_a_later_step_comes_before_what_changes_and_blames_no_format(tmp_path):
+    for step, value in ((1, 1.0), (2, np.nan)):
+        np.savez(tmp_path / f"step-{step}.npz", **{"fc.weight": np.float32([[1, value], [2, 3]])})
+    text = text_of(visit("Timeline", source=tmp_path))
+    assert text.index("`fc.weight` is unsafe in every format from step 2") < text.index("No tensor changes much")
+
+
+@pytest.fixture(scope="module")
+def overflowing_llama(tmp_path_factory):
+    """Its weights fit fp16, and a product of its activations does not. It has no tokenizer."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=384, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4
+    )
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    model.model.layers[1].mlp.down_proj.weight *= 1e5
+    model.model.layers[1].mlp.up_proj.weight *= 1e3
+    model.save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    assert model.half()(torch.arange(32)[None]).logits.isnan().any()
+    return folder
+
+
+@pytest.mark.parametrize("page", ["Timeline", "Heatmaps"])
+def test_a_layer_that_overflows_only_when_it_runs_leads_the_view(page, overflowing_llama):
+    app = visit(page, source=overflowing_llama)
+    assert "**`model.layers.1.mlp.down_proj` is unsafe in fp16 when it runs.**" in text_of(app)
+    assert "That is on made-up inputs." in text_of(app).replace("\\", "")
+    assert table_with(app, "Name")["Name"].iloc[0] == "model.layers.1.mlp.down_proj.weight"
+
+
+def test_a_tokenizer_of_bytes_needs_no_vocabulary(overflowing_llama, tmp_path):
+    shutil.copytree(overflowing_llama, folder := tmp_path / "llama")
+    transformers.ByT5Tokenizer().save_pretrained(folder)
+    assert "no tokenizer" not in ns.trace(folder, "Hello").evidence

@@ -15,7 +15,7 @@ from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.base.serving import RESULTS_VARIABLE
 from numstab_core.cli.main import app
 from numstab_core.results.details import DETAILS
-from numstab_core.results.table import SCHEMA
+from numstab_core.results.schema import SCHEMA
 from numstab_core.ui.state import address, choices
 
 

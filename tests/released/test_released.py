@@ -70,7 +70,8 @@ def test_the_dashboard_s_kept_results_open_whole(folder, count):
     for card in store.cards():
         answer = store.get(card.token)
         assert answer.request == card.request
-        assert figures_in(answer_sentences.sentence(answer)) == figures_in(card.sentence)
+        now, then = (sentence.split(";") for sentence in (answer_sentences.sentence(answer), card.sentence))
+        assert sorted(map(figures_in, now)) == sorted(map(figures_in, then))
 
 
 def test_a_plan_and_settings_of_format_1_open_whole():

@@ -14,7 +14,7 @@ from numstab_core.tensors.naming import label_all
 def only_checkpoint(source: Source) -> Checkpoint:
     """The checkpoint to convert. Raises NumstabError if the source holds several steps of a training run."""
     if len(source.checkpoints) > 1:
-        raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Choose one to convert.")
+        raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Open one by itself to convert it.")
     return without_bookkeeping(source).checkpoints[0]
 
 

@@ -12,7 +12,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.text_inputs import LONG_TEXT_TOKENS
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 
 def judged_by_decoded_tokens(model: LoadedModel) -> LoadedModel:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from numstab_core.analyses.diff.diff_options import check_diff_options
 from numstab_core.analyses.diff.diff_result import Explanation, diff_result
 from numstab_core.analyses.diff.model_pair import ModelPair, pair_up
 from numstab_core.analyses.diff.module_comparison import compare_modules
+from numstab_core.analyses.diff.sampler_gap import sampler_gap
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.backends.torch.pairing.cached_decoding import run_cached
@@ -24,6 +26,7 @@ from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
@@ -83,7 +86,11 @@ def diff_pair(pair: ModelPair, renames: Mapping[str, str], thresholds: Threshold
         unread = (*model.unread, *pair.candidate.unread, *pair.own_files.comparison.unread)
         judgement = judge(evaluation, thresholds, unread=unread, progress=stage)
         judgement = judgement.without_trace()
-        return diff_result(model, pair, judgement, _explain(model, pair, judgement, renames, progress))
+        explanation = _explain(model, pair, judgement, renames, progress)
+        if pair.mode is run_cached and pair.format in MODEL_FORMATS:
+            progress(0.9, f"Comparing decoding with one pass, both in {pair.format}")
+            explanation = replace(explanation, sampler_gap=sampler_gap(pair))
+        return diff_result(model, pair, judgement, explanation)
 
 
 def _without_library_warnings(pair: ModelPair) -> AbstractContextManager[None]:

@@ -10,10 +10,11 @@ from numstab_core.engine.checking import inputs_text
 from numstab_core.engine.judgement import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.checks import held_against
-from numstab_core.results.details import CompareDetails, OutputScore, Unmatched
+from numstab_core.results.details import CompareDetails, OutputScore, SamplerGap, Unmatched
 from numstab_core.results.outcome import CHANGED_INTEGERS
-from numstab_core.results.run import Run, Skipped
+from numstab_core.results.run import Run
 from numstab_core.results.showing.figures import score_text
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.slices import SliceMeasure
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, verdict_of, worst_verdict
@@ -39,6 +40,7 @@ class Explanation:
     unmatched: Sequence[Unmatched] = ()
     has_failed: bool = False  # the modules could not be compared
     compared_every_part: bool = True  # so that without a finding, nothing computes anything else
+    sampler_gap: SamplerGap | None = None
 
 
 def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, explanation: Explanation) -> Run:
@@ -64,6 +66,7 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
         first_divergence=first_divergence,
         unmatched=list(explanation.unmatched),
         output=OutputScore.of(outcome),
+        sampler_gap=explanation.sampler_gap,
         made_up=model.has_made_up_inputs,
         checks=list(held_against(judgement.checks, [*own_findings, *unknown_findings(explanation.unread)])),
     )

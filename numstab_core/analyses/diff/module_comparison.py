@@ -24,7 +24,7 @@ from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.measures import plain_rounding_db
 from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.details import Unmatched
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.results.wording import verb_for_count
 from numstab_core.rules import ports

@@ -31,7 +31,8 @@ from numstab_core.models.tasks.picking import real_tensors_in, token_mask
 from numstab_core.numerics.scaled.targets import ScaledFormat
 from numstab_core.results.wording import module_text
 from numstab_core.rules.ports import FLOOR_DB, NOISIEST_FLOOR_DB, OTHER_FUNCTION_MARGIN_DB
-from numstab_core.tensors.comparing.matching import check_renames, mapped_names, without_wrappers
+from numstab_core.tensors.comparing.matching import check_renames, mapped_names
+from numstab_core.tensors.naming import without_wrappers
 
 _NO_ROUNDING_DB = 60.0  # a larger error is never rounding: fp32 would have to lose all but three digits
 # Two ops count as the same if they agree far better than their faulty module does, and nearly as well as fp32 allows.

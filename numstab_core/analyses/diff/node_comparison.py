@@ -30,7 +30,7 @@ from numstab_core.numerics.measures import (
     plain_rounding_db,
     value_measures,
 )
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Finding, verdict_of
 from numstab_core.results.vocabulary import Recipe, Role, Severity
 from numstab_core.rules import ports

@@ -115,7 +115,15 @@ class _Check:
         """Return the outputs' flat gradient: the one given, ones if a supplied gradient needs that, or random."""
         size = sum(output.numel() for output in self.outputs)
         if given is not None:
-            upstream: Tensor = torch.as_tensor(as_tensor(given, torch.float64)).double().reshape(-1)
+            upstream: Tensor = torch.as_tensor(as_tensor(given, torch.float64)).double()
+            shape, wanted = upstream.squeeze().shape, self.outputs[0].squeeze().shape
+            if len(self.outputs) == 1 and len(shape) > 1 and shape != wanted:
+                hint = " It looks transposed." if shape == wanted[::-1] else ""
+                raise NumstabError(
+                    f"The upstream gradient has shape {list(upstream.shape)}, and the output has "
+                    f"{list(self.outputs[0].shape)}.{hint}"
+                )
+            upstream = upstream.reshape(-1)
             if upstream.numel() != size or not upstream.isfinite().all():
                 raise NumstabError(f"The upstream gradient must have {size:,} finite elements, as the output has.")
             return upstream
@@ -237,6 +245,7 @@ class _Check:
             rounding = self._rounding(name, gradient)
             checked = check_input(differences, name, gradient.reshape(-1), count, rounding=rounding, largest=largest)
             bug = self._bug(name, gradient, checked.elements) if checked.verdict == "fail" else None
+            bits = _at_most(correct_bits[name], checked.elements) if checked.verdict == "fail" else correct_bits[name]
             verdict = "inconclusive" if undefined and checked.verdict == "pass" else checked.verdict
             is_sound_parameter = name in self.problem.parameters and verdict == "pass"  # too many to sweep
             reports[name] = InputReport(
@@ -246,13 +255,13 @@ class _Check:
                 notes=(bug.description, *checked.notes) if bug else tuple(checked.notes),
                 bug=bug.name if bug else None,
                 step_errors={} if is_sound_parameter else step_errors(differences, name, checked.elements),
-                correct_bits=correct_bits[name],
+                correct_bits=bits,
             )
 
         autograd_fails = any(report.verdict == "fail" for name, report in reports.items() if name not in self.supplied)
         culprit = culprit_of(self.problem, self.notes) if autograd_fails else None
         if culprit:
-            self.notes.append(f"The fault is in the backward pass of {culprit}.")
+            self.notes.append(f"The fault is in the backward pass of {culprit}. {culprit.cause}".strip())
         return GradientReport(reports, tuple(self.notes), self.settings, culprit=str(culprit or ""))
 
     def _note_caveats(self, undefined_outputs: int) -> None:
@@ -293,6 +302,16 @@ class _Check:
 
         decided = elements.query("status in ('pass', 'fail')")
         return recognise(gradient, decided["flat"].to_numpy(), decided["numerical"].to_numpy(), doubled)
+
+
+def _at_most(bits: dict[str, float], elements: pd.DataFrame) -> dict[str, float]:
+    """Limit the bits that agree with a wrong float64 gradient to those in which that agrees with the differences."""
+    decided = elements.query("status in ('pass', 'fail')")
+    if not (decided["status"] == "fail").any():  # the fault is in elements that were not checked one by one
+        return dict.fromkeys(bits, 0.0)
+    apart = difference(decided["numerical"].to_numpy(), decided["analytical"].to_numpy(), FP64)
+    right = float(np.nan_to_num(difference_measures(apart, FP64, FP64)["bits"]))
+    return {format: min(count, right) for format, count in bits.items()}
 
 
 def _takes_upstream(supplied_gradient: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the part of a module whose backward pass is wrong, by checking each call alone on the inputs that it had."""
+"""Finds the part of a module whose backward pass is wrong, by checking each call on the inputs that it had."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from numstab_core.analyses.gradcheck.problem import GradientProblem, autograd_nodes, real_outputs
+from numstab_core.analyses.gradcheck.in_context import harmful_write, is_recomputed_differently
+from numstab_core.analyses.gradcheck.problem import GradientProblem, real_outputs
+from numstab_core.backends.torch.graphs import nodes_from
 from numstab_core.backends.torch.interception.full_precision import HeldWide
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
@@ -19,6 +21,10 @@ from numstab_core.rules.gradient_check import Slopes, module_agrees
 
 _STEP = 1e-6  # along the random direction
 _OUTPUT_ROUNDING = 1e-15  # relative, of a submodule's float64 output
+_RECOMPUTED = (
+    "Its forward pass is run again during the backward pass, as under activation checkpointing, and gives other values "
+    "the second time. Restore the random state and any other state before it is recomputed."
+)
 
 
 @dataclass(frozen=True)
@@ -27,10 +33,11 @@ class WrongModule:
 
     module: str  # empty for the model itself, or a plain function
     functions: tuple[str, ...]  # the autograd.Functions in it
+    cause: str = ""  # a sentence, if it is something else than a wrong formula
 
     def __str__(self) -> str:
         if not self.functions:
-            return self.module
+            return self.module or "the model"
         *others, last = self.functions
         names = f"{', '.join(others)} or {last}" if others else last
         functions = f"the autograd.Function {names}"
@@ -48,12 +55,17 @@ class _RecordedCall:
 
 
 def culprit_of(problem: GradientProblem, notes: list[str]) -> WrongModule | None:
-    """Find the innermost submodule whose backward pass is wrong by itself, or else the autograd.Functions in use.
+    """Find the innermost submodule whose backward pass is wrong, or else the autograd.Functions in use.
+
+    Writing in place is blamed first, and only where the whole model's gradient changes without it.
 
     A submodule is the user's code, and need not run alone. If some do not, a sentence on that is added to `notes`.
     """
     calls: list[_RecordedCall] = []
     try:
+        write = harmful_write(problem)
+        if write:
+            return WrongModule(write.module, (write.function,), write.sentence)
         _record_calls(problem, calls)
     except Exception as error:  # a scripted module takes no hooks
         notes.append(f"Not every submodule could be watched to find the fault ({one_line(error)}).")
@@ -73,7 +85,8 @@ def culprit_of(problem: GradientProblem, notes: list[str]) -> WrongModule | None
     if culprit:
         return culprit
     functions = _functions_behind(problem.graph())
-    return WrongModule("", functions) if functions else None
+    cause = _RECOMPUTED if is_recomputed_differently(problem.graph) else ""
+    return WrongModule("", functions, cause) if functions or cause else None
 
 
 def _record_calls(problem: GradientProblem, calls: list[_RecordedCall]) -> None:
@@ -140,10 +153,12 @@ def _check_alone(call: _RecordedCall) -> WrongModule | None:
     finally:
         for leaf, original in zip(leaves, originals, strict=True):
             leaf.data.copy_(original)
-    return None if module_agrees(analytical, slopes) else WrongModule(call.name, functions)
+    if module_agrees(analytical, slopes):
+        return None
+    return WrongModule(call.name, functions, _RECOMPUTED if is_recomputed_differently(flat_output) else "")
 
 
 def _functions_behind(output: Tensor) -> tuple[str, ...]:
     """Name the custom autograd.Functions in the graph of `output`, each once."""
-    nodes = (node for node in autograd_nodes(output) if isinstance(node, BackwardCFunction))
+    nodes = (node for node in nodes_from([output.grad_fn]) if isinstance(node, BackwardCFunction))
     return tuple(dict.fromkeys(type(node).__name__.removesuffix("Backward") for node in nodes))

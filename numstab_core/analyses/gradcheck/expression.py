@@ -27,10 +27,11 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
     ast.Invert: operator.invert,
 }  # fmt: skip
-_CONSTANTS = {"pi": math.pi, "inf": math.inf}
+_CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf}
 # These may stand before a function's name, out of habit.
 _NUMPY = ("np", "numpy", "jnp")
 _LIBRARIES = (*_NUMPY, *"torch F math torch.nn.functional nn.functional torch.special scipy.special jax.nn".split())
+_LIBRARIES += tuple(f"{library}.linalg" for library in (*_NUMPY, "torch"))
 _TYPESET = str.maketrans({"\N{MINUS SIGN}": "-", "\N{MULTIPLICATION SIGN}": "*", "\N{NO-BREAK SPACE}": " "})
 
 Scope = Mapping[str, Tensor]
@@ -123,6 +124,8 @@ class Expression:
                 return lambda *values: values, items
             case ast.Attribute(value, "T" | "mT" | "shape" as name):
                 return operator.attrgetter(name), [value]
+            case ast.Attribute(value, "size"):  # NumPy's
+                return FUNCTIONS["numel"], [value]
             case ast.Subscript(value, index):
                 return operator.getitem, [value, index]
             case ast.Slice(lower, upper, step):
@@ -139,6 +142,7 @@ class Expression:
                 if library not in _LIBRARIES or library.partition(".")[0] in self._names:
                     return self._call(callee, name, [owner, *args], keywords)
                 name = "matmul" if library in _NUMPY and name == "dot" else name
+                name = "linalg_norm" if library.endswith(".linalg") and name == "norm" else name
                 numpy_defaults = {"correction": 0} if library in _NUMPY and name in ("var", "std") else {}
                 return self._call(callee, name, args, keywords, numpy_defaults)
         return self._refuse(node, "This is not allowed in an expression.")
@@ -197,9 +201,15 @@ def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
             raise TypeError("Arithmetic needs tensors or numbers")
         if function is operator.pow and not any(isinstance(value, Tensor) for value in values):
             return math.pow(*values)  # whole numbers would grow without bound
+        if function in (operator.sub, operator.neg):  # which torch refuses for a comparison's result
+            values = tuple(value.long() if _is_mask(value) else value for value in values)
         return function(*values)
 
     return apply
+
+
+def _is_mask(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.bool
 
 
 class _SizeGuard(TorchFunctionMode):

@@ -43,6 +43,18 @@ def _extreme(reduction: Callable[..., Tensor], pairwise: Callable[..., Tensor]) 
     return apply
 
 
+def _over_the_last_axis(norm: Callable[..., Tensor], eps: float) -> Callable[..., Tensor]:
+    """Make a norm whose `normalized_shape` may be left out."""
+
+    def apply(x: Tensor, *rest: Any, **options: Any) -> Tensor:
+        if not (rest and isinstance(rest[0], tuple)) and "normalized_shape" not in options:
+            rest = (x.shape[-1:], *rest)
+        has_eps = any(isinstance(value, float) for value in rest)
+        return norm(x, *rest, **(options if has_eps else {"eps": eps} | options))
+
+    return apply
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(torch, name)
@@ -50,7 +62,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma sigmoid logit
         clamp clamp_min clamp_max where masked_fill sum mean var std prod amax amin logsumexp cumsum cumprod
         matmul dot outer trace diagonal triu tril transpose flatten squeeze unsqueeze flip roll cat stack
-        ones_like zeros_like detach""".split()
+        ones_like zeros_like detach t numel""".split()
     },
     **{
         name: getattr(F, name)
@@ -65,10 +77,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": _extreme(torch.amax, torch.maximum),
     "min": _extreme(torch.amin, torch.minimum),
     "norm": torch.linalg.vector_norm,
+    "linalg_norm": torch.linalg.norm,  # which, as NumPy's does, takes two axes for a matrix
+    "size": Tensor.size,
+    "len": Tensor.__len__,
     "softmax": lambda x, dim=-1: x.softmax(dim),
     "log_softmax": lambda x, dim=-1: x.log_softmax(dim),
-    "layer_norm": lambda x, weight=None, bias=None, eps=1e-5: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
-    "rms_norm": lambda x, weight=None, eps=1e-6: F.rms_norm(x, x.shape[-1:], weight, eps),
+    "layer_norm": _over_the_last_axis(F.layer_norm, eps=1e-5),
+    "rms_norm": _over_the_last_axis(F.rms_norm, eps=1e-6),
     "attention": _attention,
     "cross_entropy": _cross_entropy,
 }
@@ -85,5 +100,5 @@ FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
 NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "ddof": "correction", "a_min": "min", "a_max": "max"}
 KEYWORDS = frozenset(
     """dim keepdim eps min max p ord weight bias stride padding dilation groups kernel_size is_causal approximate
-    reduction label_smoothing correction diagonal negative_slope beta alpha""".split()
+    reduction label_smoothing correction diagonal negative_slope beta alpha normalized_shape""".split()
 )

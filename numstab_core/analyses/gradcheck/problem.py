@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from numstab_core.backends.torch.graphs import nodes_from
 from numstab_core.backends.torch.interception.full_precision import HeldWide
 from numstab_core.backends.torch.isolation import copy_of
 from numstab_core.backends.torch.private import version_of
@@ -26,18 +27,6 @@ def real_outputs(output: Any) -> Iterator[Tensor]:
     for tensor in tensors_in(output):
         if tensor.is_complex() or tensor.is_floating_point():
             yield torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def autograd_nodes(output: Tensor) -> Iterator[Any]:
-    """Yield each node of the graph behind `output`, once."""
-    seen = set()
-    pending = [output.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-            yield node
 
 
 def as_tensor(value: Any, dtype: torch.dtype) -> Any:
@@ -176,7 +165,9 @@ class GradientProblem:
         variables = list(self.variables.values())
         gradients: Any = [None] * len(variables)
         if outputs.requires_grad:
-            gradients = torch.autograd.grad(outputs, variables, upstream.to(outputs.dtype), allow_unused=True)
+            gradients = torch.autograd.grad(
+                outputs, variables, upstream.to(outputs.dtype, copy=True), allow_unused=True
+            )
         return {
             name: torch.zeros_like(variable) if gradient is None else gradient.to_dense().contiguous()
             for (name, variable), gradient in zip(self.variables.items(), gradients, strict=True)
@@ -194,7 +185,7 @@ class GradientProblem:
                 culprits.append(name)
 
         outputs = self.graph()
-        for node in autograd_nodes(outputs):
+        for node in nodes_from([outputs.grad_fn]):
             node.register_hook(partial(check_node, node.name()))
         self.gradients(upstream, outputs)
         return culprits[0] if culprits else None

@@ -131,7 +131,7 @@ class Quantizer:
             raise NumstabError(f"The output of {label} is not finite in fp32, so no layer can be scored.")
         if recording.why_no_gradients:
             raise NumstabError(f"The layers of {label} cannot be scored, since {recording.why_no_gradients}.")
-        self._samples.add(recording.reference, scorer.extent.rows or scorer.extent.values)
+        self._samples.add(recording.reference, scorer.weight)
 
     def scores(self, progress: Progress) -> LayerScores:
         """Each group's size and estimated harm in each format."""

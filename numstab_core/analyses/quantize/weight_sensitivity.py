@@ -53,7 +53,7 @@ def estimate_harms(
     unknown = len(checkpoint.tensors) - len(harms)
     if unknown:
         evidence.append(f"No harm could be estimated for {counted(unknown, 'tensor')}, so stored values decide there.")
-    return Sensitivity(harms, extent.are_logits, " ".join(evidence))
+    return Sensitivity(harms, extent.are_logits, " ".join(evidence), model.has_made_up_inputs)
 
 
 def measure_mix(

@@ -13,7 +13,7 @@ from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Status, Verdict
-from numstab_core.rules.outputs import OutputCase, verdict_by_error_size
+from numstab_core.rules.outputs import OUTPUT, OutputCase, verdict_by_error_size
 from numstab_core.rules.running.causes import CAUSES
 from numstab_core.rules.running.remedies import TriedRemedies
 
@@ -27,6 +27,9 @@ def with_tried_advice(findings: list[Finding], baseline: Baseline, run: TracedRu
     def is_safe(outcome: Outcome) -> bool:
         return verdict_by_error_size(replace(output, outcome=outcome)) is Verdict.SAFE
 
+    def holds_with_its_task(outcome: Outcome) -> bool:
+        return OUTPUT.verdict(replace(output, outcome=outcome)) is Verdict.SAFE
+
     precision = run.precision
     keeping_helps = None
     is_about_rounding = first.kind in {rule.kind for rule in CAUSES.rules} - {"constant"}
@@ -36,7 +39,7 @@ def with_tried_advice(findings: list[Finding], baseline: Baseline, run: TracedRu
     safe_format = None
     if precision.format in MODEL_FORMATS and not precision.keeps_own_types:
         swapped = expand_recipe(precision.recipe, other_16_bit_format(precision.format))
-        if _has_room(run, swapped.narrow, output) and is_safe(baseline.measure(swapped)):
+        if _has_room(run, swapped.narrow, output) and holds_with_its_task(baseline.measure(swapped)):
             safe_format = swapped.format
     inputs_need_fp32 = False
     if precision.model.inputs in MODEL_FORMATS and any(map(is_real, tensors_in(baseline.batches))):

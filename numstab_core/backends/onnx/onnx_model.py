@@ -34,8 +34,8 @@ from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS
 from numstab_core.results.origins import NonFiniteOrigin
-from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.vocabulary import Recipe
 
 Watch = Callable[[NodeStep], None]  # sees each node once it has run

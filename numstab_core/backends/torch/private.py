@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 Wrapper = TypeVar("Wrapper", bound=Tensor)
 
+DispatchMode = _python_dispatch.TorchDispatchMode  # unlike a function mode, it is on inside a backward pass too
 COPY_OP = torch.ops.aten._to_copy.default  # what `Tensor.to` becomes, where it has to copy
 
 
@@ -116,6 +117,10 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 def is_dropout(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def scaler_is_on(scaler: Any) -> bool:

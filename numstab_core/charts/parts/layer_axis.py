@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import takewhile
 
 import pandas as pd
@@ -86,13 +86,17 @@ def _without_middle(text: str, length: int) -> str:
     return f"{text[:head]}…{text[-tail:]}"
 
 
-def pooled_axis(labels: "pd.Series[str]", most: int) -> tuple["pd.Series[int]", list[str]]:
+def pooled_axis(
+    labels: "pd.Series[str]", most: int, notable: Collection[str] = ()
+) -> tuple["pd.Series[int]", list[str]]:
     """Lay labels out on an axis of at most `most` slots, in order of appearance, pooling neighbours if need be.
 
-    Returns each label's slot, and the slots' names.
+    Returns each label's slot, and the slots' names. A pool is named after a `notable` label if it has one.
     """
     codes, distinct = pd.factorize(labels)
     size = max(math.ceil(len(distinct) / most), 1)
     groups = [distinct[start : start + size] for start in range(0, len(distinct), size)]
-    names = [group[0] if len(group) == 1 else f"{group[0]} +{len(group) - 1}" for group in groups]
+    names = [
+        max(group, key=notable.__contains__) + (f" +{len(group) - 1}" if len(group) > 1 else "") for group in groups
+    ]
     return pd.Series(codes // size, labels.index), names

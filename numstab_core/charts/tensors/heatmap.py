@@ -15,6 +15,7 @@ from numstab_core.charts.parts.rows import worst_points
 from numstab_core.charts.parts.shades import shades_of
 from numstab_core.charts.parts.style import finish, plain
 from numstab_core.results.showing.shown_measures import Measure
+from numstab_core.results.vocabulary import Verdict
 
 # Beyond these, neighbours share a cell, which shows their worst.
 MOST_LAYERS = 40
@@ -35,8 +36,9 @@ class CellGrid:
 def heatmap_grid(table: pd.DataFrame, measure: Measure) -> CellGrid:
     """Lay the rows out by component and layer, with a cell for each format."""
     layers, components = layers_and_components(table, MOST_COMPONENTS)
-    x, x_labels = pooled_axis(components, MOST_COMPONENTS)
-    y, y_labels = pooled_axis(layers, MOST_LAYERS)
+    is_troubled = table["verdict"] != Verdict.SAFE
+    x, x_labels = pooled_axis(components, MOST_COMPONENTS, set(components[is_troubled]))
+    y, y_labels = pooled_axis(layers, MOST_LAYERS, set(layers[is_troubled]))
     return CellGrid(worst_points(table.assign(x=x, y=y), measure, ["format", "x", "y"]), x_labels, y_labels)
 
 

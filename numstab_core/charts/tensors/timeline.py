@@ -16,6 +16,7 @@ from numstab_core.results.verdicts import Thresholds
 
 MOST_PLACES = 150  # along the axis; beyond that, neighbours are pooled
 _MOST_TICKS = 14
+_BEYOND = 0.2  # of the axis, between its worst value and the points that have none
 
 
 def timeline_points(
@@ -51,7 +52,7 @@ def _first_executions(table: pd.DataFrame) -> "pd.Series[int]":
 
 
 def _drawable(points: pd.DataFrame, measure: Measure) -> pd.DataFrame:
-    """Deal with the points that the axis cannot show: marked ones go to its bad end, and harmless ones are left out.
+    """Deal with the points that the axis cannot show: marked ones go past its bad end, and harmless ones are left out.
 
     So are exact tensors, such as masks, which would squeeze all the others' bits lost into one line.
     """
@@ -61,7 +62,8 @@ def _drawable(points: pd.DataFrame, measure: Measure) -> pd.DataFrame:
     known = pd.concat([points["y"][fits_the_axis], points["limit"].dropna()])
     bad_end = 1.0
     if not known.empty:
-        bad_end = known.max() if measure.higher_is_worse else known.min()
+        worst, best = (known.max(), known.min()) if measure.higher_is_worse else (known.min(), known.max())
+        bad_end = worst * (worst / best) ** _BEYOND if measure.logarithmic else worst + (worst - best) * _BEYOND
     return points.assign(y=points["y"].where(fits_the_axis, bad_end))[fits_the_axis | (points["mark"] != "")]
 
 

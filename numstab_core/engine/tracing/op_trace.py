@@ -17,8 +17,8 @@ from numstab_core.engine.reach import WeightUse
 from numstab_core.engine.scorer import Scorer, Scoring, score_execution
 from numstab_core.results.origins import NonFiniteOrigin
 from numstab_core.results.outcome import Outcome
-from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
+from numstab_core.results.skipped import Skipped
 
 _NEAR_THE_END_OF_FP32 = 2.0**120
 

@@ -9,7 +9,7 @@ import numpy as np
 from numstab_core.files.quantised.stored_weight import DecodedWeight, dtype_of
 from numstab_core.files.tensor import QuantisedStorage, Tensor, VerbatimTensor
 from numstab_core.numerics.formats import FP32
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 
 def decoded_tensor(name: str, decoded: DecodedWeight, parts: Sequence[Tensor | Skipped]) -> Tensor:

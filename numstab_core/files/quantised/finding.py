@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from numstab_core.files.quantised.stored_weight import FP8, StoredWeight, type_name
 from numstab_core.files.quantised.unexplained import Unexplained, leaf_of, module_of
 from numstab_core.files.tensor import Tensor, VerbatimTensor
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 Entries = dict[str, Tensor | Skipped]
 

@@ -9,7 +9,7 @@ import numpy as np
 from numstab_core.files.quantised.lazy_array import LazyArray, Shape, from_flat
 from numstab_core.files.tensor import Tensor, VerbatimTensor
 from numstab_core.numerics.scaled.targets import ScaledFormat
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 WIDE_FLOATS = ("float64", "float32", "float16", "bfloat16")
 FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")

@@ -13,7 +13,7 @@ import numpy as np
 
 from numstab_core.files.quantised.stored_weight import FP8, dtype_of, type_name
 from numstab_core.files.tensor import Tensor, VerbatimTensor
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 Entry = Tensor | Skipped
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.tensor import Tensor
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.vocabulary import Role
 
 # The ops in which a whole number is a value. In any other it is a size, an axis or an option.

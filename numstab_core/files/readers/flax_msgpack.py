@@ -20,7 +20,7 @@ from numstab_core.files.storage.slices import read_in_parts
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.tensor import Entry, Tensor, VerbatimTensor, lazy_entry, unread_type
 from numstab_core.numerics.arrays import DTYPES, UNMEASURED_DTYPES
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 START = re.compile(rb"(?:[\x81-\x8f]|\xde..)[\xa1-\xbf\xd9][ -~]", re.DOTALL)  # a map whose first key is text
 _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}

@@ -25,7 +25,7 @@ from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, Metadata, QuantisedStorage, Tensor
 from numstab_core.numerics.formats import FORMATS, FP32
 from numstab_core.numerics.scaled.targets import parse_scaled
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 MAGIC = b"GGUF"
 ARCHITECTURE = "general.architecture"

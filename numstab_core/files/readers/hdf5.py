@@ -17,7 +17,7 @@ from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, lazy_entry, unread_tensor, unread_type
 from numstab_core.numerics.arrays import DTYPES, UNMEASURED_DTYPES
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 KERAS_MEMBER = "model.weights.h5"  # of a .keras archive

@@ -34,7 +34,7 @@ from numstab_core.numerics.arrays import (
     torch_type_name,
     unwrapped,
 )
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 _SEQUENCES = (list, tuple, deque, set, frozenset, ValuesView, GeneratorType)
 

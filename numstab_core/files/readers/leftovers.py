@@ -7,7 +7,7 @@ from numstab_core.base.phrases import size_text
 from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.storage.unpacking import plain_head, plain_name
 from numstab_core.files.text import decode
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 # Shorter runs of plain numbers or bytes are settings, such as betas or a hash.
 FEWEST_NUMBERS, FEWEST_BYTES = 16, 1024

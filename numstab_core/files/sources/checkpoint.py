@@ -21,7 +21,7 @@ from numstab_core.files.readers.dispatch import read_file
 from numstab_core.files.sources import hub, layout
 from numstab_core.files.sources.layout import Part, SourceLayout
 from numstab_core.files.tensor import Entry, Metadata, ReadOptions, Tensor, VerbatimTensor
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 _MOST_NOTES = 6  # a folder of text dumps can have one for each
 

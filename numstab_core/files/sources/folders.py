@@ -12,7 +12,7 @@ from numstab_core.files.readers.arrays import arrow_table
 from numstab_core.files.sources import shards, variants
 from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.storage.unpacking import plain_head, plain_name
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 # What version control, caches and desktops keep for themselves, and our own unfinished conversions.
 _CLUTTER = re.compile(

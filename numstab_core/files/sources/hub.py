@@ -19,7 +19,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.files.readers.dispatch import SUFFIXES
 from numstab_core.files.sources import variants
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 # "model" is what from_pretrained reads: the config, and the weights beside it.
 Scope = Literal["config", "model", "everything"]

@@ -15,7 +15,7 @@ from numstab_core.files.sources import folders, shards
 from numstab_core.files.sources.shards import Part as Part
 from numstab_core.files.storage import archive, tar
 from numstab_core.files.storage.mapped import FileRegion
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 # In order of preference: "epoch=3-step=1200" is step 1200.
 _STEPS = [

@@ -7,7 +7,7 @@ from typing import Any
 from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
 from numstab_core.files.tensor import Entry
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 Children = Iterable[tuple[str | None, Any]]  # a key of None adds nothing to the name
 Leaf = tuple[list[str], Any]

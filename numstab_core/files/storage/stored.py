@@ -14,7 +14,7 @@ from numstab_core.base.damaged import DamagedError
 from numstab_core.files.storage.mapped import FileRegion, size_of
 from numstab_core.files.storage.strided import read_strided
 from numstab_core.files.tensor import Tensor, flat_range, layout_identity, lazy_entry
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 
 class _ByteLayout(NamedTuple):

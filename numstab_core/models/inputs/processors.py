@@ -8,6 +8,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.files.sources.screening import read_unscreened, screened_copy
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
+_BYTE_TOKENIZERS = (b"ByT5Tokenizer", b"CanineTokenizer", b"PerceiverTokenizer")
 
 
 class Processors:
@@ -63,4 +64,6 @@ class Processors:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+    config = folder / "tokenizer_config.json"
+    needs_no_vocabulary = config.is_file() and any(name in config.read_bytes() for name in _BYTE_TOKENIZERS)
+    return needs_no_vocabulary or any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)

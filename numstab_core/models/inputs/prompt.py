@@ -93,7 +93,7 @@ class PreparedInputs:
     batches: list[Any]  # each a tensor, a tuple of arguments or a dict of keyword arguments
     labels: list[str]  # one for each batch
     note: str = ""  # where they come from, for the evidence
-    is_made_up: bool = False  # some or all of them, from a graph's declared shapes
+    is_made_up: bool = False  # some or all of them: from a graph's declared shapes, or as random token ids
 
 
 def check_example_count(examples: int, name: str) -> None:

@@ -163,7 +163,7 @@ def _random_ids(processors: Processors, style: TextStyle, has_text: bool, size: 
     batch = {"input_ids": ids}
     if style.answers:
         batch["labels"] = ids
-    return PreparedInputs([batch], labels=["random token ids"], note=note)
+    return PreparedInputs([batch], labels=["random token ids"], note=note, is_made_up=True)
 
 
 def _batch(processors: Processors, style: TextStyle, texts: list[_ModelText], cut: bool) -> dict[str, Any]:

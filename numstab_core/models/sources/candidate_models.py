@@ -31,7 +31,7 @@ from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.scripts import from_script
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
 from numstab_core.numerics.scaled.targets import ScaledFormat
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 
 @dataclass(frozen=True)

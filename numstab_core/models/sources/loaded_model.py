@@ -20,7 +20,7 @@ from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.formats import Format
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from numstab_core.models.sources.loaded_model import LoadedModel, batches_of, fr
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.scripts import from_script
 from numstab_core.models.tasks.registry import OutputOptions
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 
 def open_model(

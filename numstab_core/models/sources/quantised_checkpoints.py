@@ -24,7 +24,7 @@ from numstab_core.files.sources.llama_cpp import as_in_transformers
 from numstab_core.models.sources import configs, stored_weights
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.scaled.targets import ScaledFormat, parse_scaled
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 _ACTIVATION_SCALE = re.compile(
     r"\.(input_(?:global_)?scale|input_zero_point|[kv]_scale|[kv]_zero_point|activation_scale)$"

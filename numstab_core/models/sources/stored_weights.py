@@ -27,7 +27,7 @@ from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.sources.loaded_model import StoredModel
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
 from numstab_core.numerics.rounding import widen
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 
 class LoadedWeights(NamedTuple):

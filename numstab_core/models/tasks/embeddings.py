@@ -22,7 +22,7 @@ from numstab_core.models.tasks.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 _MOST_NEIGHBOURS = 10_000  # embeddings among which the nearest are found
 _ROWS_AT_ONCE = 500  # of the table of their cosines

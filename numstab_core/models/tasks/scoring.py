@@ -104,6 +104,11 @@ class OutputScorer:
                 probes.append(batch.focus.probe(batch.picked, batch.pick(output), generator))
         return probes
 
+    @property
+    def weight(self) -> float:
+        """What these batches count for when their harm is pooled with that of others: rows of logits, or energy."""
+        return self.extent.rows if self.extent.are_logits else math.hypot(*self._output_norms().values()) ** 2
+
     def _output_norms(self) -> defaultdict[str, float]:
         """The norm of each of the reference's outputs over all batches. It is 0 for those that KL alone judges."""
         norms: defaultdict[str, float] = defaultdict(float)

@@ -21,7 +21,7 @@ from numstab_core.models.tasks.focus import Focus
 from numstab_core.models.tasks.picking import NamedTensors, classes_last, could_be_logits, output_field, pick
 from numstab_core.models.tasks.scoring import CustomMetric, LogitsSpec, OutputScorer
 from numstab_core.results.outcome import WORST_ERROR, Metric, Outcome
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.slices import OutputSlice, SliceMeasure
 
 Metrics = dict[str, Metric]

@@ -9,7 +9,7 @@ import pandas as pd
 
 from numstab_core.base.phrases import counted, listed
 from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.results.details import CompareDetails, ScanDetails, TraceDetails, TrainingDetails
+from numstab_core.results.details import CompareDetails, SamplerGap, ScanDetails, TraceDetails, TrainingDetails
 from numstab_core.results.run import Coverage, Run
 from numstab_core.results.showing import figures
 from numstab_core.results.showing.shown_measures import MEASURES, Measure
@@ -159,7 +159,21 @@ def _compare_remarks(run: Run) -> list[str]:
         return []
     sides = output.perplexity
     perplexity = f" Perplexity {sides.reference:.4g} becomes {sides.candidate:.4g}." if sides else ""
-    return [f"Output: {figures.score_text(output, {})}.{perplexity}"]
+    gap = CompareDetails.of(run).sampler_gap
+    remarks = [f"Output: {figures.score_text(output, {})}.{perplexity}"]
+    return [*remarks, _sampler_text(gap, listed(run.verdicts))] if gap else remarks
+
+
+def _sampler_text(gap: SamplerGap, format: str) -> str:
+    lead = f"Sampler against trainer, both in {format}:"
+    if not gap.mean:
+        return f"{lead} they give the same log-probabilities on this CPU."
+    modules = listed(f"{module} ({share:.0%})" for module, share in gap.modules.items())
+    text = (
+        f"{lead} a sampled token's log-probability differs by {gap.mean:.2g} on average, and by up to "
+        f"{gap.largest:.2g}, with a KL of {gap.kl:.2g}."
+    )
+    return f"{text} They part in {modules}." if modules else text
 
 
 def _trace_headline(run: Run) -> str:
@@ -202,23 +216,35 @@ def _history_headline(run: Run) -> str:
 
 
 def _training_headline(run: Run) -> str:
+    details = TrainingDetails.of(run)
     failure = next((finding for finding in run.findings if finding.kind == "non_finite"), None)
     if failure:
         breaks = f"The run breaks at step {failure.step:,}"
         where = " of ".join(part for part in (failure.op, module_text(failure.module, "")) if part)
+        if not failure.op and details.curves.fault[details.curves.step.index(failure.step or 0)] == "loss":
+            where = "the loss"
         return f"{breaks}, in {where}." if where else f"{breaks}."
-    details = TrainingDetails.of(run)
     if not details.curves.step:
         return "The run has not finished a step yet."
     worst = next((finding for finding in run.findings if finding.is_serious), None)
     if worst:
         where = f" in {worst.format}" if worst.format else ""
-        return f"The run is {worst.severity}{where}: {worst.kind.replace('_', ' ')}."
+        return f"The run is {worst.severity}{where}: {_TROUBLES.get(worst.kind, worst.kind.replace('_', ' '))}."
     text = f"Nothing goes wrong up to step {details.curves.step[-1]:,}."
-    worse = {format: run.verdicts[format] for format in details.unused_formats if run.verdicts[format] != Verdict.SAFE}
-    if worse:
-        text += f" It would be {_verdicts_text(worse)}."
-    return text
+    safe = [way.name for way in details.precisions if way.verdict == Verdict.SAFE]
+    return f"{text} It can train in {listed(safe)}." if safe else text
+
+
+# The words for those kinds of a training run's findings whose names do not say what is wrong.
+_TROUBLES = {
+    "no_gradient": "gradients do not arrive",
+    "underflow": "gradients underflow",
+    "gradient_size": "gradients reach the optimizer at the wrong size",
+    "not_updated": "the optimizer does not move the weights",
+    "stale_weights": "the forward pass does not see the updates",
+    "dead_loss": "the loss is dead",
+    "unread": "part of it was not measured",
+}
 
 
 # The columns that each kind's JSON has.

@@ -8,6 +8,7 @@ from numstab_core.base.phrases import listed, size_text
 from numstab_core.results.details import TraceDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing.format_rows import NOT_RUN, FormatRow
+from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import worst_verdict
 from numstab_core.results.vocabulary import Recipe, Role, RunKind, Verdict
 
@@ -43,7 +44,8 @@ def recommend(rows: Sequence[FormatRow], run: Run) -> Recommendation:
     """Sum up one model's rows, of which there is at least one. `run` is any of the Runs that they come from."""
     wide_trouble = [row for row in rows if row.bits >= 16 and row.is_in_trouble]
     trouble = max(wide_trouble, key=lambda row: Verdict(row.verdict).rank, default=None)
-    narrow_trouble = _best_of_each_failing_width(rows)
+    awaits_a_run = any(row.verdict == NOT_RUN for row in rows)
+    narrow_trouble = [] if awaits_a_run else _best_of_each_failing_width(rows)
     is_a_dump = all(row.output is None for row in rows) and not holds_weights(run)
     # Values that a model computed are held in the type that it computes in, which is never a scaled format.
     best = (is_a_dump and _smallest_safe([row for row in rows if row.bits >= 16])) or _smallest_safe(rows)
@@ -52,7 +54,7 @@ def recommend(rows: Sequence[FormatRow], run: Run) -> Recommendation:
     if all(row.output and row.verdict == Verdict.SAFE for row in rows) and len(rows) > 1:
         news = "safe in every format that was tried."
     data = TraceDetails.of(run).data if run.kind == RunKind.TRACE else None
-    inputs = " That is on made-up inputs." if data and data.made_up else ""
+    inputs = " That is on made-up inputs." if (data and data.made_up) or run.details.get("made_up") else ""
     to_explain = trouble or next(iter(narrow_trouble), None)
     finding = to_explain.finding if to_explain else None
     return Recommendation(
@@ -178,6 +180,8 @@ def _how_to_get(lead: str, row: FormatRow, run: Run) -> Step:
         if row.format == "fp16":
             return Step(f"{text} Write it with", "numstab convert model.onnx out.onnx --format fp16")
         return Step(f"{text} numstab writes ONNX only in fp16.")
+    if run.source.endswith(".onnx"):
+        return Step("That is of the graph's constants. To learn what it computes, run", "numstab trace model.onnx")
     if row.recipe:
         words, code = _RECIPE_CODE[row.recipe]
         return Step(f"{text} {words}", code.format(_TORCH_TYPES[row.format]))
@@ -187,4 +191,7 @@ def _how_to_get(lead: str, row: FormatRow, run: Run) -> Step:
         return Step(f"{text} That was run in fp32. Trade-offs writes it for a runtime, and measures what it wrote.")
     if row.bits < 16:
         return Step(f"{text} To write it, open the weights with their config.")
+    if has_steps(run.table):
+        text = f"{text} That holds at every step. Write any one of them with"
+        return Step(text, f"numstab convert CHECKPOINT out.safetensors --format {row.format}")
     return Step(f"{text} Write it with", f"numstab convert SOURCE out.safetensors --format {row.format}")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from numstab_core.base.phrases import size_text
-from numstab_core.results.checks import CheckName, CheckStatus
-from numstab_core.results.details import TraceDetails
+from numstab_core.results.checks import CheckName, CheckStatus, all_passed
+from numstab_core.results.details import TraceDetails, TrainingDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing import lines
 from numstab_core.results.showing.columns import label_of
@@ -40,7 +40,10 @@ def _brief(run: Run) -> Iterator[str]:
         yield from presentation(run).remarks(run)
     else:
         yield from _formats(run)
-    yield from lines.checks_in_brief(run.checks)
+    if run.kind == RunKind.TRAINING:
+        yield from (f"{way.name}: {way.verdict}. {way.reason}" for way in TrainingDetails.of(run).precisions)
+    if run.ran_a_model or not all_passed(run.checks):
+        yield from lines.checks_in_brief(run.checks)
     yield from (
         check.text for check in run.checks if check.name == CheckName.RAN and check.status == CheckStatus.PASSED
     )

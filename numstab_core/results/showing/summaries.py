@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from numstab_core.results.run import ANY_FORMAT, Run, Skipped
+from numstab_core.results.run import ANY_FORMAT, Run
 from numstab_core.results.showing.shown_measures import Measure
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.table import at_step
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Verdict

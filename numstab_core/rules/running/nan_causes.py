@@ -111,6 +111,11 @@ def from_a_mask(op: FirstNonFinite) -> FindingText:
     return FindingText(f"{op.origin.site} {what}.", "Look for a fully masked row, and mask with a finite value there.")
 
 
+@ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _has_cause(Cause.CONSTANT, op), basis="It is among its arguments.")
+def given_nan(op: FirstNonFinite) -> FindingText:
+    return FindingText(f"{op.origin.site} is given a Python number that is NaN.", "Check how that number is computed.")
+
+
 @ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: True, basis="It is what is left.")
 def starts_here(op: FirstNonFinite) -> FindingText:
     what = (

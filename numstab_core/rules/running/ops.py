@@ -71,7 +71,10 @@ class Overflow(TracedOp):
             return "A fully masked row becomes all -inf. Mask with torch.where, or add half of finfo.min instead."
         if FP32.largest < self.peak < math.inf:
             return "It overflows in fp32 too. Scale its operand down, or rewrite the formula."
-        return f"{self.keep_wide}, and whatever its result is added to. Or scale it down by a power of two."
+        return (
+            f"{self.keep_wide}, with every op that takes its result until the values are small again, or scale it "
+            "down. `numstab plan` finds such a fix, and tests it."
+        )
 
 
 OVERFLOW: RuleTable[Overflow] = RuleTable()  # the first that fires

@@ -71,7 +71,9 @@ def harmed_output(case: Rounded) -> FindingText:
     return FindingText(" ".join(sentences), "Try a mix that keeps those wider, and measure it.")
 
 
-def judge_by_output(run: Run, tried: Mapping[str, FormatResult], harms: Harms, logits: bool, evidence: str) -> Run:
+def judge_by_output(
+    run: Run, tried: Mapping[str, FormatResult], harms: Harms, logits: bool, evidence: str, made_up: bool = False
+) -> Run:
     """Give a scan the verdicts of its model's output, in the formats that were `tried`.
 
     What stored values condemn stays condemned, and so does any doubt about a tensor that the run never reached.
@@ -96,7 +98,7 @@ def judge_by_output(run: Run, tried: Mapping[str, FormatResult], harms: Harms, l
         verdicts={format: verdict_of(findings, format) for format in run.verdicts},
         findings=worst_first(findings),
         evidence=f"{_how_it_was_run(tried)} {evidence} {run.evidence}",
-        details=with_fields(ScanDetails.of(run), outputs=outputs).as_dict(),
+        details=with_fields(ScanDetails.of(run), outputs=outputs, made_up=made_up).as_dict(),
     )
 
 

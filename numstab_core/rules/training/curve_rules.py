@@ -1,60 +1,32 @@
-"""The rules for a run's loss, gradient norm and loss scale."""
+"""The rules for a run's gradient norm and loss scale, and for its steps that were not finite."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from numstab_core.base.phrases import counted, power_text
-from numstab_core.results.curves import failures, first_failure
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import module_text
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.training.faults import fault_text, fault_words
+from numstab_core.rules.training.loss_rules import is_diverging, loss_findings
+from numstab_core.rules.training.training_curves import (
+    CONVERGED,
+    SHORTEST_WINDOW,
+    TrainingCurves,
+    last_rows,
+    lasts,
+    usual_before,
+)
 
-# What is usual at a step is the median of up to 50 before it, which no short spike can move. It takes 8 to say.
-_WINDOW = 50
-_SHORTEST_WINDOW = 8
-_MOST_SPIKES = 20
-_QUARTILES_PER_DEVIATION = 1.349  # the interquartile range of a normal distribution
-
-
-class TrainingCurves:
-    """A run's curves, with a row for each step, and the subsets of those rows that the rules look at."""
-
-    location = Location()
-
-    def __init__(self, curves: pd.DataFrame) -> None:
-        self.curves = curves
-        self.failed = failures(curves)
-        self.skipped = curves[curves["skipped"] & curves["fault"].notna()].drop(self.failed.index, errors="ignore")
-        self.scaled = curves[curves["loss_scale"].notna()]
-        # If it never recovers, what follows the first NaN says nothing more.
-        failure = first_failure(curves)
-        if failure is not None and not np.isfinite(curves["loss"].iloc[-1]):
-            curves = curves[curves["step"] < failure]
-        self.with_norm = curves[np.isfinite(curves["grad_norm"])]
-        self.with_loss = curves[np.isfinite(curves["loss"])]
-
-    @cached_property
-    def early_norm(self) -> float:
-        """The median gradient norm of the first steps, or 0 if there is none to go by."""
-        norm = self.with_norm["grad_norm"]
-        return float(norm.iloc[: min(_SHORTEST_WINDOW, len(norm) // 2)].median()) if len(norm) > 1 else 0.0
+_SEARCH = 24  # steps, in which a dynamic loss scale comes down from any start to its level
 
 
-def _usual(values: "pd.Series[float]", quantile: float = 0.5) -> "pd.Series[float]":
-    """Return, for each step, a quantile of the values at the steps before it."""
-    return values.rolling(_WINDOW, _SHORTEST_WINDOW).quantile(quantile).shift()
-
-
-def _skips_too_often(run: TrainingCurves) -> bool:
-    return len(run.skipped) >= 100 and len(run.skipped) > len(run.curves) / 10
+def _severity_of_skips(run: TrainingCurves) -> Severity:
+    if len(run.curves) > _SEARCH and run.curves["skipped"].iloc[-_SEARCH - 1 :].all():
+        return Severity.UNSAFE
+    return Severity.RISKY if len(run.skipped) > _SEARCH + len(run.curves) / 10 else Severity.INFO
 
 
 CURVES: RuleTable[TrainingCurves] = RuleTable()
@@ -71,15 +43,19 @@ def non_finite(run: TrainingCurves) -> FindingText:
     fault = run.failed["fault"].iloc[0]
     more = f" {counted(len(run.failed) - 1, 'later step')} went the same way." if len(run.failed) > 1 else ""
     words = fault_words(step, fault)
+    before = TrainingCurves(run.curves[run.curves["step"] < step])
+    if is_diverging(before) or _has_exploded(before):
+        more += " The run had been diverging before it."
+        words = words._replace(advice="Lower the learning rate, warm it up, or clip the gradients.")
     return words._replace(message=words.message + more)
 
 
 @CURVES.rule(
     "skipped_steps",
-    lambda run: Severity.RISKY if _skips_too_often(run) else Severity.INFO,
+    _severity_of_skips,
     when=lambda run: len(run.skipped),
-    basis="GradScaler skips some 16 steps at most to find its level, then one in 2,000. 100 steps and a tenth of the "
-    "run are far beyond both.",
+    basis="GradScaler skips a few steps to find its level, then one in 2,000. A tenth of the run is far beyond that. "
+    "A scale that never finds a level lets no update through.",
 )
 def skipped_steps(run: TrainingCurves) -> FindingText:
     step = int(run.skipped["step"].iloc[0])
@@ -156,15 +132,21 @@ def _exploded(run: TrainingCurves) -> pd.DataFrame:
     """
     norm = run.with_norm["grad_norm"]
     early = run.early_norm
-    usual = _usual(norm).clip(lower=early / _EXPLOSION, upper=early).fillna(early)
-    steps: pd.DataFrame = run.with_norm.assign(usual=usual)[norm > _EXPLOSION * usual]
+    usual = usual_before(norm).clip(lower=early / _EXPLOSION, upper=early).fillna(early)
+    is_high = norm > _EXPLOSION * usual
+    is_no_hard_batch = lasts(run.with_norm["step"], is_high) | (norm > _EXPLOSION * early)
+    steps: pd.DataFrame = run.with_norm.assign(usual=usual)[is_high & is_no_hard_batch]
     return steps
+
+
+def _has_exploded(run: TrainingCurves) -> bool:
+    return bool(run.early_norm and len(_exploded(run)))
 
 
 @CURVES.rule(
     "exploding_gradient",
     Severity.RISKY,
-    when=lambda run: run.early_norm and len(_exploded(run)),
+    when=_has_exploded,
     basis="A hard batch can raise the norm tenfold, so the bar is another tenfold above that.",
 )
 def exploding_gradient(run: TrainingCurves) -> FindingText:
@@ -178,25 +160,73 @@ def exploding_gradient(run: TrainingCurves) -> FindingText:
     )
 
 
+def _without_gradient(run: TrainingCurves) -> pd.DataFrame:
+    """Return the steps whose gradient is exactly zero, although there is loss left to learn from."""
+    steps = run.with_norm
+    has_none = (steps["grad_norm"] == 0) & (steps["loss"].abs() > CONVERGED * run.early_loss)
+    starved: pd.DataFrame = steps[has_none]
+    return starved
+
+
+def _is_starved(run: TrainingCurves) -> bool:
+    return len(_without_gradient(run)) >= max(len(run.with_norm) / 4, 3)
+
+
+@CURVES.rule(
+    "no_gradient",
+    Severity.UNSAFE,
+    when=_is_starved,
+    basis="A loss that is not zero has a gradient, unless something clamps or flushes it. An odd batch may be clamped "
+    "whole, but not a quarter of them.",
+)
+def zero_gradients(run: TrainingCurves) -> FindingText:
+    steps = _without_gradient(run)["step"]
+    return FindingText(
+        f"No gradient arrives: every one is exactly zero at {len(steps):,} of {counted(len(run.curves), 'step')}, from "
+        f"step {steps.iloc[0]:,} on, although the loss is not.",
+        "In fp16 they underflow, so use a GradScaler, or train in bf16. Otherwise look for a clamp, a round or an "
+        "argmax between the model and the loss.",
+        Location(step=int(steps.iloc[0])),
+    )
+
+
+def _steps_at_rest(run: TrainingCurves) -> pd.DataFrame:
+    """Return the last steps, over which the learning rate has been zero."""
+    return last_rows(run.curves, run.curves["learning_rate"] == 0)
+
+
+@CURVES.rule(
+    "not_updated",
+    lambda run: Severity.UNSAFE if len(_steps_at_rest(run)) > len(run.curves) / 2 else Severity.RISKY,
+    when=lambda run: len(_steps_at_rest(run)) >= max(len(run.curves) / 10, 4),
+    basis="A schedule reaches zero at its last step. One that stays there for a tenth of the run was made too short.",
+)
+def zero_learning_rate(run: TrainingCurves) -> FindingText:
+    step = int(_steps_at_rest(run)["step"].iloc[0])
+    return FindingText(
+        f"The learning rate is zero from step {step:,} on, so the optimizer moves nothing.",
+        "Give the schedule the run's true length, and step it once for each update.",
+        Location(step=step),
+    )
+
+
 def _vanished(run: TrainingCurves) -> "pd.Series[bool]":
     norm: pd.Series[float] = run.with_norm["grad_norm"]
     return norm < 1e-6 * run.early_norm
 
 
-def _has_converged(run: TrainingCurves) -> bool:
-    loss = run.with_norm["loss"]
-    return bool(abs(loss.iloc[-_SHORTEST_WINDOW:].median()) < 0.01 * abs(loss.iloc[0]))
+def _ends_vanished(run: TrainingCurves) -> bool:
+    return bool(run.early_norm and _vanished(run).iloc[-SHORTEST_WINDOW:].all())
 
 
 @CURVES.rule(
     "vanishing_gradient",
     Severity.RISKY,
-    when=lambda run: run.early_norm and _vanished(run).iloc[-_SHORTEST_WINDOW:].all() and not _has_converged(run),
+    when=lambda run: _ends_vanished(run) and not run.has_converged and not _is_starved(run),
     basis="A millionth of the first norms is near their fp32 rounding. Only a loss under 1% of its start earns it.",
 )
 def vanishing_gradient(run: TrainingCurves) -> FindingText:
-    stays_vanished = _vanished(run)[::-1].cummin()[::-1]
-    step = int(run.with_norm["step"][stays_vanished].iloc[0])
+    step = int(last_rows(run.with_norm, _vanished(run))["step"].iloc[0])
     return FindingText(
         f"The gradient norm vanishes from step {step:,} on: {run.with_norm['grad_norm'].iloc[-1]:.3g}, after "
         f"{run.early_norm:.3g} at first.",
@@ -205,106 +235,5 @@ def vanishing_gradient(run: TrainingCurves) -> FindingText:
     )
 
 
-@dataclass(frozen=True)
-class LossRise:
-    """How far the loss lies above what is usual. The rule's condition gets every step at once, and its words one."""
-
-    loss: Any
-    usual: Any
-    deviation: Any  # the standard deviation that the usual quartiles imply
-    early_loss: float
-    location: Location = Location()  # noqa: RUF009
-    back_by: int | None = None  # the step by which nine tenths of the rise are gone
-
-
-SPIKES: RuleTable[LossRise] = RuleTable()
-
-
-@SPIKES.rule(
-    "loss_spike",
-    Severity.RISKY,
-    when=lambda rise: (
-        rise.loss - rise.usual > np.maximum(10 * rise.deviation, 0.25 * abs(rise.usual)).clip(0.1 * rise.early_loss)
-    ),
-    basis="Ten deviations are not noise, even with heavy tails. A quarter of the usual loss, and a tenth of the early "
-    "one, keep the jitter of a smooth or converged run out.",
-)
-def loss_spike(rise: LossRise) -> FindingText:
-    outcome = "It has not come back." if rise.back_by is None else f"It is back by step {rise.back_by:,}."
-    return FindingText(
-        f"The loss spikes to {rise.loss:.4g} at step {rise.location.step:,}, from about {rise.usual:.4g}. {outcome}",
-        "Look at that step's batch. If spikes recur, lower the learning rate or Adam's beta2, or clip the gradients.",
-    )
-
-
-def _spikes(curves: pd.DataFrame) -> Iterator[Finding]:
-    """Yield a finding for each unbroken stretch of high loss, the highest first."""
-    if curves.empty:
-        return
-    loss, steps = curves["loss"], curves["step"]
-    early_loss = abs(loss.iloc[:_SHORTEST_WINDOW].median())
-    usual = _usual(loss)
-    deviation = (_usual(loss, 0.75) - _usual(loss, 0.25)) / _QUARTILES_PER_DEVIATION
-    rise = loss - usual
-    is_high = loss_spike.when(LossRise(loss, usual, deviation, early_loss))
-    stretch_numbers = (~is_high).cumsum()[is_high]
-    peaks = rise[is_high].groupby(stretch_numbers).idxmax()
-    for index in rise[peaks].nlargest(_MOST_SPIKES).index:
-        recovered = steps[(steps > steps[index]) & (loss <= usual[index] + rise[index] / 10)]
-        spike = LossRise(
-            loss=loss[index],
-            usual=usual[index],
-            deviation=deviation[index],
-            early_loss=early_loss,
-            location=Location(step=int(steps[index])),
-            back_by=next(iter(recovered), None),
-        )
-        yield loss_spike.finding(spike)
-
-
-_CLIMB = 3.0  # times the early loss
-
-
-def _limit_passed(run: TrainingCurves) -> float | None:
-    """Return the limit that a diverging loss has passed, or None if it does not diverge.
-
-    That covers what is no spike: a blow-up before any loss has become usual, or a slow climb.
-    """
-    loss = run.with_loss["loss"]
-    if len(loss) < 2:
-        return None
-    first = loss.iloc[0]
-    early = loss.iloc[:_SHORTEST_WINDOW]
-    late = loss.iloc[-_SHORTEST_WINDOW:]
-    if first > 0 and early.max() > _EXPLOSION * first and early.median() > _CLIMB * first:
-        return float(_EXPLOSION * first)
-    limit = float(early.max() + (_CLIMB - 1) * early.abs().max())
-    return limit if late.min() > limit else None
-
-
-TREND: RuleTable[TrainingCurves] = RuleTable()
-
-
-@TREND.rule(
-    "diverging_loss",
-    Severity.RISKY,
-    when=lambda run: _limit_passed(run) is not None,
-    basis="An untrained model's loss is about the worst that a healthy run sees, so three times that is no phase.",
-)
-def diverging_loss(run: TrainingCurves) -> FindingText:
-    loss = run.with_loss["loss"]
-    limit = _limit_passed(run)
-    assert limit is not None
-    step = int(run.with_loss["step"][loss > limit].iloc[0])
-    return FindingText(
-        f"The loss diverges: from {loss.iloc[0]:.4g} at first, it passes {limit:.4g} at step {step:,}, reaches "
-        f"{loss.max():.4g} and ends at {loss.iloc[-1]:.4g}.",
-        "Lower the learning rate, or warm it up.",
-        Location(step=step),
-    )
-
-
-def curve_findings(curves: pd.DataFrame) -> list[Finding]:
-    """Judge a run's curves, as `results.curves.from_notes` gives them."""
-    run = TrainingCurves(curves)
-    return [*CURVES.findings(run), *_spikes(run.with_loss), *TREND.findings(run)]
+def curve_findings(run: TrainingCurves) -> list[Finding]:
+    return [*CURVES.findings(run), *loss_findings(run)]

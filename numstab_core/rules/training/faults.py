@@ -32,6 +32,8 @@ def fault_words(step: int, fault: Fault) -> FindingText:
         cause = ORIGIN.choose(FirstNonFinite(origin, location))
         message = f"At step {step:,}, {_PARTS[fault['phase']]} is at fault. {cause.message}"
         return FindingText(message, cause.advice, location._replace(op=origin.site.op))
+    if fault["phase"] == "loss":  # its module is only the last that was still sound
+        location = Location(step=step)
     what, advice = _PHASES[fault["phase"]](fault, "NaN" if math.isnan(fault["value"]) else "infinite")
     return FindingText(f"At step {step:,}, {what}", advice, location)
 

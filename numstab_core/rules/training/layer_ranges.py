@@ -9,20 +9,20 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from numstab_core.base.phrases import counted
-from numstab_core.numerics.formats import FORMATS, Format
+from numstab_core.numerics.formats import FORMATS, FP16, Format
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Role, Severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.training.update_rules import update_findings
 
-_FP16 = FORMATS["fp16"]
 LAST_STEPS = 3  # of those recorded, which stand for the run as it is now
+_RECENT = 40  # steps, in which a run that still underflows has been rescaled again
 _FEWEST_POINTS = 5  # to fit a trend to, since fewer fit any line
 _MOST_POINTS = 200  # more only take longer
 
 
 def layer_findings(
-    table: pd.DataFrame, curves: pd.DataFrame, failure: int | None, eps: float | None
+    table: pd.DataFrame, curves: pd.DataFrame, failure: int | None, eps: float | None, rescaled: list[int]
 ) -> Iterator[Finding]:
     """Judge the trends of the peaks, the gradients and the updates, over the steps before the first `failure`."""
     steps = np.unique(table["step"].dropna().to_numpy("int64"))
@@ -38,7 +38,9 @@ def layer_findings(
         forward_rows = rows[(rows["format"] == format) & (rows["role"] != Role.GRADIENT)]
         yield from PEAK_TREND.findings(*_trends(forward_rows, FORMATS[format], int(steps[0])))
     last = table[table["step"].isin(steps[-LAST_STEPS:])]
-    underflows = list(NARROW_GRADIENT.findings(*_narrow_gradients(last, curves)))
+    # A gradient that is all zeros has no size. The step that was last run at a higher scale shows what it had.
+    unflushed = [*steps[-LAST_STEPS:], *[step for step in rescaled if step >= steps[-1] - _RECENT][-1:]]
+    underflows = list(NARROW_GRADIENT.findings(*_narrow_gradients(table[table["step"].isin(unflushed)], curves)))
     yield from underflows or LAYER_GRADIENT.findings(*_gradients(last))
     yield from update_findings(last, eps)
 
@@ -203,8 +205,8 @@ NARROW_GRADIENT: RuleTable[NarrowGradient] = RuleTable()
 )
 def underflow(gradient: NarrowGradient) -> FindingText:
     return FindingText(
-        f"{gradient.location.name} underflows in fp16: what is left of it is only {gradient.size:.1f} times the "
-        f"smallest value, {_FP16.smallest:.2g}.",
+        f"{gradient.location.name} underflows in fp16: its values are only about {gradient.size:.2g} times the "
+        f"format's smallest, {FP16.smallest:.2g}.",
         "Raise the loss scale, or train in bf16." if gradient.is_scaled else "Use a GradScaler, or train in bf16.",
     )
 
@@ -214,13 +216,13 @@ def _narrow_gradients(last: pd.DataFrame, curves: pd.DataFrame) -> Iterator[Narr
 
     Those of parameters are left out, since a bias before a norm or a softmax rightly has none.
     """
-    is_narrow = (last["role"] == Role.GRADIENT) & (last["dtype"] == _FP16.name) & (last["zeros"] < last["count"])
+    is_narrow = (last["role"] == Role.GRADIENT) & (last["dtype"] == FP16.name) & (last["zeros"] < last["count"])
     rows = last[is_narrow & last["name"].str.endswith("output.grad")]
     if rows.empty:
         return
     scale = rows["step"].map(curves.set_index("step")["loss_scale"]).astype(float)
     size = np.hypot(rows["mean"], rows["std"]) * np.sqrt(rows["count"] / (rows["count"] - rows["zeros"]))
-    sizes = (size * scale.fillna(1) / _FP16.smallest).groupby([rows["name"], rows["module"]]).max().dropna()
+    sizes = (size * scale.fillna(1) / FP16.smallest).groupby([rows["name"], rows["module"]]).max().dropna()
     for (name, module), least in sizes.nsmallest(1).items():
-        location = Location(name, module, format=_FP16.name, step=int(rows["step"].max()))
+        location = Location(name, module, format=FP16.name, step=int(rows["step"].max()))
         yield NarrowGradient(location, size=least, is_scaled=bool(scale.notna().any()))

@@ -71,6 +71,12 @@ def _no_window(advice: str) -> ScaleWindow:
     return ScaleWindow(min=None, max=None, recommended=None, advice=advice)
 
 
+FLUSHED_FOR_GOOD = _no_window(
+    "This run flushed its gradients to zero, so it cannot show which scale would keep them. Use a dynamic loss scale, "
+    "or record a few steps in bf16 or fp32."
+)
+
+
 @dataclass(frozen=True)
 class ScaledStep:
     """A training step under one setting."""

@@ -7,9 +7,11 @@ from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 
 
-def is_news_in_training(finding: Finding, first_failure: int | None) -> bool:
+def is_news_in_training(finding: Finding, first_failure: int | None, weights: Collection[str]) -> bool:
     """Whether a finding about a stored tensor says anything about a training run."""
     if finding.kind == "all_zero":  # as any fresh bias is
+        return False
+    if finding.kind == "underflow" and finding.name in weights:  # one that starts at zero has to pass small values
         return False
     if first_failure is None or finding.step is None or finding.step < first_failure:
         return True

@@ -9,7 +9,7 @@ from numstab_core.files.quantised.config import config_in
 from numstab_core.files.quantised.finding import is_for_activations
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import VerbatimTensor
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.rules.pairs import IntegerPair
 from numstab_core.rules.rule import Location
 from numstab_core.tensors.comparing.matching import match_names

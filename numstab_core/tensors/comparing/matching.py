@@ -16,8 +16,8 @@ from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.rounding import widen
 from numstab_core.results.details import Unmatched
 from numstab_core.rules import patterns
+from numstab_core.tensors.naming import without_wrappers
 
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES_TRIED = 8
 _OTHER_COPY = re.compile(r"(?<![a-z])(?:ema|swa|teacher)(?![a-z])")  # which loses a tie with the model itself
 
@@ -151,11 +151,6 @@ def match_names(left: Collection[str], right: Collection[str], renames: Mapping[
 def _without_a_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape without its leading axes of length 1."""
     return _without_a_batch(shape[1:]) if shape[:1] == (1,) else shape
-
-
-def without_wrappers(name: str) -> str:
-    """The name without the parts that DDP, FSDP, `torch.compile` and activation checkpointing add."""
-    return _WRAPPERS.sub("", name)
 
 
 def _unwrapped(names: Iterable[str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from numstab_core.files.sources.checkpoint import Source
 from numstab_core.files.sources.shards import Part
 from numstab_core.files.tensor import Tensor, VerbatimTensor
 from numstab_core.numerics.scaled.targets import Target
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 FormatsByPattern = dict[str, Target | None]  # by a tensor's name or a pattern. None leaves the tensor as it is.
 

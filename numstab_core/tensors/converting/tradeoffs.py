@@ -27,6 +27,7 @@ class Sensitivity:
     harms: dict[str, dict[str, float]]  # by tensor and format: KL, or the error's energy over the output's
     logits: bool
     evidence: str
+    made_up: bool = False  # whether the inputs were
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from numstab_core.numerics.measures import cast_measures, difference_measures, v
 from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.numerics.summarise import summarise
 from numstab_core.results.details import HistoryDetails, TensorHistory
-from numstab_core.results.run import Run, Skipped
+from numstab_core.results.run import Run
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import CLEARED_DB, Finding, Thresholds
 from numstab_core.results.vocabulary import RunKind

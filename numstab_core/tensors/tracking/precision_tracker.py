@@ -22,9 +22,10 @@ from numstab_core.files.readers.in_memory import entry_for
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.arrays import as_array, is_torch_tensor
 from numstab_core.numerics.formats import parse_format
-from numstab_core.results.run import Run, Skipped
+from numstab_core.results.run import Run
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.showing.groups import loss_statistics
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, Thresholds, worst_first, worst_verdict
 from numstab_core.results.vocabulary import OpType, Role, RunKind, Severity, Verdict

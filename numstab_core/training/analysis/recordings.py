@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import pandas as pd
 import pyarrow as pa
 
@@ -13,9 +14,12 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results import container
 from numstab_core.results import curves as curve
+from numstab_core.results.checks import CheckName
 from numstab_core.results.details import TrainingDetails
-from numstab_core.results.run import Run, Skipped
+from numstab_core.results.run import Run
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.table import from_arrow, values_in
+from numstab_core.results.update_links import Links
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.coverage import with_coverage
@@ -23,7 +27,10 @@ from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.rules.training.curve_rules import curve_findings
 from numstab_core.rules.training.faults import dropped_findings
 from numstab_core.rules.training.layer_ranges import layer_findings
+from numstab_core.rules.training.link_rules import link_findings
 from numstab_core.rules.training.recording_rules import as_forecasts, is_news_in_training
+from numstab_core.rules.training.training_curves import TrainingCurves
+from numstab_core.training.analysis.precisions import precision_forecasts
 from numstab_core.training.analysis.trainer_state import is_trainer_state
 from numstab_core.training.recording.journal import first_rank_path, rank_path
 
@@ -77,9 +84,11 @@ def _judged(header: dict[str, Any], ranks: dict[int, container.Content], runs_ba
     rows = pa.concat_tables(tables, promote_options="default")
     table = from_arrow(rows.sort_by("step") if len(tables) > 1 else rows)
     notes = [batch.note for batches in chosen.values() for batch in batches if batch.note]
-    curves = curve.from_notes(notes)
-
     world_size = min(int(header["ranks"]), _MOST_RANKS)
+    curves = curve.from_notes(notes, world_size)
+    first_rank_notes = [batch.note for batch in next(iter(chosen.values())) if batch.note]
+    followed = [(note["step"], msgspec.convert(note["links"], Links)) for note in first_rank_notes if "links" in note]
+
     replaced = max(_replaced_steps(ranks[rank].batches, batches) for rank, batches in chosen.items())
     skipped = _skipped(ranks, world_size, notes, values_in(table))
     evidence = [
@@ -97,33 +106,56 @@ def _judged(header: dict[str, Any], ranks: dict[int, container.Content], runs_ba
         skipped=skipped,
         details=TrainingDetails(curve.as_details(curves), _latest_eps(notes)).as_dict(),
     )
-    return with_coverage(_with_findings(unjudged, curves, notes))
+    return with_coverage(_with_findings(unjudged, curves, notes, followed))
 
 
 def _latest_eps(notes: list[dict[str, Any]]) -> float | None:
     return next((float(note["eps"]) for note in reversed(notes) if note.get("eps") is not None), None)
 
 
-def _with_findings(unjudged: Run, curves: pd.DataFrame, notes: list[dict[str, Any]]) -> Run:
-    """Put the curves, the layers and the tensors before their rules."""
+def _with_findings(
+    unjudged: Run, curves: pd.DataFrame, notes: list[dict[str, Any]], followed: list[tuple[int, Links]]
+) -> Run:
+    """Put the curves, the links, the layers and the tensors before their rules."""
     failure = curve.first_failure(curves)
+    followed = [(step, links) for step, links in followed if failure is None or step < failure]
     eps = _latest_eps(notes)
+    rescaled = [note["step"] for note in notes if note.get("rescaled")]
+    used = _formats_used(unjudged.table, curves, notes)
     run = unjudged
-    if len(run.table):
-        run = judge_tensors(run, Thresholds(), scaled_gradients=bool((curves["loss_scale"] > 1).any()))
+    if len(run.table):  # a run that switched to fp16 would take a loss scaler
+        run = judge_tensors(run, Thresholds(), scaled_gradients="fp16" not in used or any(curves["loss_scale"] > 1))
+    weights = set(run.table["name"][run.table["role"] == "weight"].unique())
+    judged_curves = TrainingCurves(curves)
     findings = worst_first(
         [
-            *curve_findings(curves),
+            *curve_findings(judged_curves),
             *dropped_findings(notes),
-            *layer_findings(run.table, curves, failure, eps),
-            *(finding for finding in run.findings if is_news_in_training(finding, failure)),
+            *link_findings(followed, judged_curves.has_converged),
+            *layer_findings(run.table, curves, failure, eps, rescaled),
+            *(finding for finding in run.findings if is_news_in_training(finding, failure, weights)),
         ]
     )
     verdicts = {format: verdict_of(findings, format) for format in (*unjudged.verdicts, *run.verdicts)}
-    used = _formats_used(unjudged.table, curves, notes)
-    unused = [format for format in verdicts if format not in used]
-    details = TrainingDetails(curve.as_details(curves), eps, unused, curve.overflowed_format(curves)).as_dict()
-    return replace(run, findings=worst_first(as_forecasts(findings, unused)), verdicts=verdicts, details=details)
+    details = TrainingDetails(
+        curves=curve.as_details(curves),
+        eps=eps,
+        unused_formats=[format for format in verdicts if format not in used],
+        overflowed_format=curve.overflowed_format(curves),
+        followed=_links_measured([links for _, links in followed]),
+        rescaled_steps=rescaled,
+    )
+    run = replace(run, findings=findings, verdicts=verdicts, details=details.as_dict())
+    details = msgspec.structs.replace(details, precisions=precision_forecasts(run))
+    return replace(run, findings=worst_first(as_forecasts(findings, details.unused_formats)), details=details.as_dict())
+
+
+def _links_measured(followed: list[Links]) -> list[str]:
+    """Name the checks that these steps can answer. It takes two of them to see a weight move."""
+    names: list[str] = [CheckName.TRUE_SIZE] if any(links.handovers for links in followed) else []
+    if sum(links.follows_weights for links in followed) > 1:
+        names += [CheckName.MOVED, CheckName.SEEN]
+    return names
 
 
 def _formats_used(table: pd.DataFrame, curves: pd.DataFrame, notes: list[dict[str, Any]]) -> set[str]:
@@ -167,6 +199,10 @@ def _skipped(
         missing.append(
             _MissingSteps("Part of the run", f"{counted(unwritten, 'step')} could not be written", unwritten)
         )
+    errors = [str(note["error"]) for note in notes if "error" in note]
+    if errors:
+        reason = f"the recorder failed at {counted(len(errors), 'step')} ({errors[0]})"
+        missing.append(_MissingSteps("Part of the run", reason, steps=len(errors)))
     absent = [str(rank) for rank in range(world_size) if rank not in ranks]
     if absent:
         named = [*absent[:_RANKS_NAMED], "more"] if len(absent) > _RANKS_NAMED else absent
@@ -206,7 +242,7 @@ def _evidence(table: pd.DataFrame, curves: pd.DataFrame, world_size: int, ranks_
         tensors += f" at {table['step'].nunique():,} of them"
     parts = [f"Loss and gradient norm at {span}; {tensors}."]
     if world_size > 1:
-        parts.append(f"{ranks_read:,} of {world_size:,} ranks: the loss is their mean, and the norm their largest.")
+        parts.append(f"{ranks_read:,} of {world_size:,} ranks: the loss is their mean.")
     if len(table) and not (table["role"] == "activation").any():
         parts.append("Activations were not recorded.")
     if replaced_steps:

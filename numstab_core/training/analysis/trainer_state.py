@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,10 @@ from numstab_core.results.run import ANY_FORMAT, Run
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import verdict_of, worst_first
 from numstab_core.results.vocabulary import RunKind
+from numstab_core.rules.rule import Location
 from numstab_core.rules.training.curve_rules import curve_findings
+from numstab_core.rules.training.loss_rules import EVALUATION, Evaluation
+from numstab_core.rules.training.training_curves import TrainingCurves
 
 
 def is_trainer_state(path: Path) -> bool:
@@ -26,8 +31,9 @@ def read_trainer_state(path: Path) -> Run:
     try:
         if path.stat().st_size > limits.HEADER_BYTES:
             raise NumstabError(f"{path.name} is larger than the limit of {limits.HEADER_BYTES:,} bytes.")
-        notes = _notes(json.loads(path.read_bytes())["log_history"])
-        curves = curve.from_notes(notes)
+        history = json.loads(path.read_bytes())["log_history"]
+        curves = curve.from_notes(_notes(history))
+        evaluations = list(_failed_evaluations(history))
     except OSError as error:
         raise NumstabError(f"{path.name} cannot be read: {error.strerror}.") from error
     except NumstabError:
@@ -38,7 +44,7 @@ def read_trainer_state(path: Path) -> Run:
         ) from error
     if curves.empty:
         raise NumstabError(f"{path.name} has logged no training loss yet. Lower the Trainer's logging_steps.")
-    findings = worst_first(curve_findings(curves))
+    findings = worst_first([*curve_findings(TrainingCurves(curves)), *EVALUATION.findings(*evaluations)])
     verdicts = {ANY_FORMAT: verdict_of(findings)}
     evidence = (
         f"The Trainer's log of {counted(len(curves), 'step')}; no layer was checked. The Trainer averages the loss "
@@ -74,6 +80,14 @@ def _notes(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
         else:
             recovers = True
     return notes
+
+
+def _failed_evaluations(history: list[dict[str, Any]]) -> Iterator[Evaluation]:
+    for name in dict.fromkeys(key for entry in history for key in entry if re.fullmatch("eval_.*loss", key)):
+        logged = [entry for entry in history if entry.get(name) is not None]
+        failed = [entry for entry in logged if not math.isfinite(float(entry[name]))]
+        if failed:
+            yield Evaluation(name, Location(step=int(failed[0]["step"])), has_recovered=failed[-1] is not logged[-1])
 
 
 def _non_finite_figure(note: dict[str, Any]) -> str | None:

@@ -13,7 +13,13 @@ from numstab_core.results.run import Run
 from numstab_core.results.verdicts import verdict_of
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.training.layer_ranges import LAST_STEPS
-from numstab_core.rules.training.loss_scale_rules import SCALED_STEP, ScaledStep, may_overflow, scale_window
+from numstab_core.rules.training.loss_scale_rules import (
+    FLUSHED_FOR_GOOD,
+    SCALED_STEP,
+    ScaledStep,
+    may_overflow,
+    scale_window,
+)
 from numstab_core.rules.training.update_rules import lost_by_layer, overall_share
 from numstab_core.tensors.scanning import loss_scale
 from numstab_core.training.loss_scaler import LossScaler
@@ -49,7 +55,7 @@ class Forecast:
     fails_at_any_scale: bool = False
 
 
-def _sound_rows(run: Run) -> pd.DataFrame:
+def sound_rows(run: Run) -> pd.DataFrame:
     """Return the rows of the steps before any failure."""
     failure = next((finding.step for finding in run.findings if finding.kind == "non_finite"), None)
     return run.table if failure is None else run.table[run.table["step"] < failure]
@@ -57,7 +63,7 @@ def _sound_rows(run: Run) -> pd.DataFrame:
 
 def recent_rows(run: Run) -> pd.DataFrame:
     """Return the rows of the last few recorded steps before any failure."""
-    table = _sound_rows(run)
+    table = sound_rows(run)
     steps = np.unique(table["step"].dropna().to_numpy("int64"))
     return table[table["step"].isin(steps[-LAST_STEPS:])] if steps.size else table
 
@@ -68,9 +74,30 @@ def _swept(rows: pd.DataFrame, format: Format) -> pd.DataFrame:
     return loss_scale.try_loss_scales(gradients[loss_scale.COLUMNS].to_dict("records"), format)
 
 
+def _unflushed_rows(run: Run) -> pd.DataFrame:
+    """Return the rows whose gradients still have their small values: if a run flushed any, those of rescaled steps."""
+    rows = sound_rows(run)
+    rescaled = rows[rows["step"].isin(run.details.get("rescaled_steps", ()))]
+    return rescaled if len(rescaled) else rows
+
+
+def _is_flushed_for_good(run: Run) -> bool:
+    """Whether the run lost gradients to fp16, and none of its steps could be run again to see what they were."""
+    has_lost = any(finding.is_serious and finding.kind in ("underflow", "no_gradient") for finding in run.findings)
+    is_fp16 = run.kind == RunKind.TRAINING and (run.table["dtype"] == "fp16").any()
+    return bool(has_lost and is_fp16 and not run.details.get("rescaled_steps"))
+
+
+def swept_lately(run: Run, format: Format) -> pd.DataFrame:
+    """Try every loss scale on the latest step that has gradients."""
+    rows = _unflushed_rows(run)
+    latest = rows["step"][rows["role"] == "gradient"].max()
+    return _swept(rows if pd.isna(latest) else rows[rows["step"] == latest], format)
+
+
 def _swept_throughout(run: Run, format: Format) -> pd.DataFrame:
     """Try every loss scale on the last steps, some from all along the run, and the one with its largest gradient."""
-    rows = _sound_rows(run)
+    rows = _unflushed_rows(run)
     peaks = rows[rows["role"] == "gradient"].groupby("step")["peak"].max()
     if len(peaks) < 2:
         return _swept(rows, format)
@@ -101,7 +128,8 @@ def _peaks(run: Run, curves: pd.DataFrame) -> "pd.Series[float]":
     gradients = run.table.loc[run.table["role"] == "gradient", ["step", "peak"]]
     measured = curves["step"].map(gradients.groupby("step")["peak"].max()).astype(float)
     norm = curves["grad_norm"].where(np.isfinite(curves["grad_norm"]))
-    ratio = (measured / norm.where(norm > 0)).ffill().bfill()
+    is_comparable = (norm > 0) & ~curves["step"].isin(run.details.get("rescaled_steps", ()))
+    ratio = (measured / norm.where(is_comparable)).ffill().bfill()
     return measured.fillna(norm * ratio).ffill().bfill()
 
 
@@ -144,7 +172,9 @@ def forecast(run: Run, setting: MixedPrecision) -> Forecast:
     else:
         swept = _swept_throughout(run, format)
         forward_overflow = _forward_overflow(run, passes)
-        window = scale_window(swept, format, forward_overflow, lately=_swept(rows, format))
+        window = scale_window(swept, format, forward_overflow, lately=swept_lately(run, format))
+        if forward_overflow is None and _is_flushed_for_good(run):
+            return Forecast(Verdict.RISKY, "", swept.iloc[:0], FLUSHED_FOR_GOOD)
     if forward_overflow is not None or swept.empty:
         return Forecast(Verdict.UNSAFE, window.advice, swept, window, fails_at_any_scale=True)
 
@@ -169,7 +199,7 @@ def replay(run: Run, scaler: LossScaler, format: str = "fp16") -> pd.DataFrame:
     curves = _curves(run)
     peaks = _peaks(run, curves)
     # The lowest scale that overflows. Of a step that the real scaler skipped, all that is known is that its own did.
-    limits = FORMATS[format].largest / peaks.fillna(0)
+    limits = (FORMATS[format].largest / peaks.where(peaks > 0)).fillna(math.inf)
     faulty = curves["fault"] != ""
     was_skipped = (curves["fault"] == "backward") & curves["skipped"]
     limits = limits.mask(faulty, 0).mask(was_skipped, limits.clip(upper=curves["loss_scale"]))

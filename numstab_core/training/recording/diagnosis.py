@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from numstab_core.backends.torch.devices import format_of_dtype
+from numstab_core.backends.torch.graphs import nodes_from
 from numstab_core.backends.torch.private import number_of
 from numstab_core.engine.ops import op_names
 from numstab_core.results.origins import Cause, NonFiniteOrigin
@@ -79,8 +80,6 @@ def _in_backward(calls: Sequence[ModelCall], errors: list[ReplayError]) -> Diagn
 
 def _in_forward(calls: Sequence[ModelCall], errors: list[ReplayError]) -> Diagnosis | None:
     for call, origin in _origins(calls, errors, backward=False):
-        if origin.cause is Cause.FILLED:  # the code means that infinity, as for a mask
-            continue
         bad_input = call.non_finite_input() if origin.cause is Cause.GIVEN else None
         if bad_input:
             name, value = bad_input
@@ -135,14 +134,8 @@ def ops_of_loss(loss: Tensor, first_node: int) -> list[str]:
 
     Only autograd's graph is left of them, without values. `first_node` is its first number after the model's call.
     """
-    nodes = [loss.grad_fn]
     names = []
-    for node in nodes:  # which grows as it is walked
-        if node is None or not hasattr(node, "next_functions"):
-            continue
-        if hasattr(node, "variable") or number_of(node) < first_node:  # a leaf, or a part of the model
-            continue
-        nodes += (source for source, _ in node.next_functions if source not in nodes)
+    for node in nodes_from([loss.grad_fn], lambda node: hasattr(node, "variable") or number_of(node) < first_node):
         name = node.name().partition("Backward")[0]
         if _CAN_FAIL.search(name):
             names.append(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())  # NllLoss becomes nll_loss

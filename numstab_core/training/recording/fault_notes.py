@@ -12,34 +12,33 @@ from numstab_core.training.recording.watched_layers import WatchedLayers, Watche
 
 _MOST_OUTPUTS = 100_000  # bounds the memory if a loop stops calling `step`
 
-Norms = list[tuple[WatchedTensor, Tensor]]
+Norms = dict[WatchedTensor, float]
 
 
 def gradient_norms(layers: WatchedLayers) -> Norms:
-    """Start to compute each gradient's norm on its device. Nothing waits for them until `fetch_norms`."""
-    owners, gradients = [], []
-    for watched, parameter in layers.parameters:
-        if parameter.grad is not None:
-            owners.append(watched)
-            gradients.append(local_values(parameter.grad))
+    """Return the norm of each gradient, or of this rank's part of it. They come from their devices in one transfer."""
+    gradients = {watched: local_values(weight.grad) for watched, weight in layers.parameters if weight.grad is not None}
     if not gradients:
-        return []
-    dtype = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients) else torch.float32
-    return list(zip(owners, norms_of(gradients, dtype), strict=True))
+        return {}
+    dtype = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients.values()) else torch.float32
+    norms = norms_of(list(gradients.values()), dtype)
+    values = torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()
+    return {
+        watched: _large_norm(gradient) if norm == math.inf else norm
+        for (watched, gradient), norm in zip(gradients.items(), values, strict=True)
+    }
+
+
+def _large_norm(values: Tensor) -> float:
+    """Return the norm of values whose squares may overflow although they are finite."""
+    peak = values.abs().max()
+    return float(peak) * float((values / peak).float().norm()) if peak.isfinite() else math.inf
 
 
 def gradient_versions(layers: WatchedLayers) -> list[tuple[int, int]]:
     """Return a value that changes whenever any gradient is written to or replaced."""
     gradients = (weight.grad for _, weight in layers.parameters)
     return [(id(gradient), version_of(gradient)) for gradient in gradients if gradient is not None]
-
-
-def fetch_norms(norms: Norms) -> dict[WatchedTensor, float]:
-    """Copy the norms from their devices, all in one transfer."""
-    if not norms:
-        return {}
-    values = torch.stack([norm.to(norms[0][1].device) for _, norm in norms]).tolist()
-    return {watched: value for (watched, _), value in zip(norms, values, strict=True)}
 
 
 def sum_of(value: Tensor) -> Tensor:
@@ -57,11 +56,14 @@ class OutputSums:
         if len(self._sums) < _MOST_OUTPUTS:
             self._sums.append((watched, sum_of(value)))
 
+    def modules(self) -> set[str]:
+        return {watched.module for watched, _ in self._sums}
+
     def latest(self) -> list[Tensor]:
         """Return the sum of the last output in a list, which is empty if there was none."""
         return [total for _, total in self._sums[-1:]]
 
-    def fault(self, loss: float, norms: dict[WatchedTensor, float]) -> dict[str, Any] | None:
+    def fault(self, loss: float, norms: Norms) -> dict[str, Any] | None:
         """Find where the step first was not finite: in a layer's output, in the loss, or in a gradient."""
         broken = [watched for watched, norm in norms.items() if not math.isfinite(norm)]
         if math.isfinite(loss) and not broken:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from numstab_core.base.collector import collector_paused
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.rounding import EXPONENT_FIELD
@@ -107,6 +108,7 @@ def reduce_on_device(chunk: Tensor, formats: tuple[Format, ...]) -> PendingSumma
 
 def local_values(tensor: Tensor) -> Tensor:
     """Return the dense values that this process holds of a tensor, outside any graph."""
+    tensor = getattr(tensor, "ds_tensor", tensor)  # DeepSpeed's ZeRO-3 keeps a weight's shard there
     tensor = tensor.detach() if tensor.requires_grad else tensor
     tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return tensor.to_dense() if tensor.is_sparse else tensor
@@ -135,3 +137,9 @@ def measure(tensor: Tensor, formats: tuple[Format, ...], scale: float = 1.0) -> 
 def collect(parts: list[PartialSummary]) -> Summary:
     """Add the parts up to one summary, waiting for any that a device is still computing."""
     return reduce(operator.add, (part.summary() if isinstance(part, PendingSummary) else part for part in parts))
+
+
+@collector_paused()
+def load_kernels(formats: tuple[Format, ...]) -> None:
+    """Load the compiled kernels now. In the middle of a step, the objects that this makes set off a full collection."""
+    summarise(np.ones(1, np.float32), formats)

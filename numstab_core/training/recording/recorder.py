@@ -11,15 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.saved_step import check_step_path, save_step
 from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.rules.training.faults import fault_text
 from numstab_core.training.recording.diagnosis import Diagnosis
+from numstab_core.training.recording.guard import Guard
 from numstab_core.training.recording.hooks import Hooks
 from numstab_core.training.recording.journal import Journal, rank_path
+from numstab_core.training.recording.on_device import load_kernels
 from numstab_core.training.recording.resuming import next_step, weights_checksum
-from numstab_core.training.recording.watch import StepObservations, StepObserver
+from numstab_core.training.recording.stacks import rank_and_world_size
+from numstab_core.training.recording.watch import StepObserver
 from numstab_core.training.recording.watched_layers import Patterns, WatchedLayers
 
 _LOG = logging.getLogger("numstab")
@@ -61,7 +64,9 @@ def record(
         check_step_path(failure_path)
     layers = WatchedLayers(model, include, exclude)
     parsed_formats = parse_formats(formats)
-    rank, ranks = _rank_and_world_size()
+    if layers.device.type == "cpu":
+        load_kernels(parsed_formats)
+    rank, ranks = rank_and_world_size()
     header = {
         "model": layers.fingerprint,
         "source": layers.label,
@@ -79,12 +84,6 @@ def record(
 def _check_whole_number(name: str, value: object, least: int) -> None:
     if type(value) is not int or value < least:
         raise NumstabError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
-def _rank_and_world_size() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return 0, 1
 
 
 class Recorder:
@@ -109,21 +108,30 @@ class Recorder:
         self._rank = rank
         self._failure_path = failure_path
         self._closed = False
+        self.counts_from = 0  # the number of a new run's first step
         self._step = 0
+        self._has_stepped = False
+        self._guard = Guard()
         self._first_note: dict[str, int] = {}  # what only the first step's note holds
         observer.on_start = partial(self._start, first_step)
         observer.on_diagnosis = self._save_failure
-        self._hooks = Hooks(observer.layers, observer)
+        self._hooks = Hooks(observer.layers, observer, self._guard)
 
     def _start(self, first_step: int | None) -> None:
         """Decide the first step's number. That waits for training to begin, as a checkpoint may yet be loaded."""
+        self._step = first_step or 0
         checksum = weights_checksum(self._observer.layers)
         self._first_note = {"first_mark": checksum}
         if first_step is None:
             first_step = next_step(self._journal.latest, checksum, self._observer.has_optimizer_state)
         self._journal.latest = []  # to free them
         self._step = first_step
-        self._observer.now.recorded = self._step % self._every == 0
+        self._observer.now.recorded = self._is_recorded()
+        if first_step == self.counts_from:
+            self._first_note["new_run"] = True
+
+    def _is_recorded(self) -> bool:
+        return self._step % self._every == 0 or self._step == self.counts_from
 
     def _save_failure(self, diagnosis: Diagnosis) -> None:
         call = diagnosis.call
@@ -142,31 +150,49 @@ class Recorder:
         """
         if self._closed:
             raise NumstabError("This recorder is closed.")
-        observer = self._observer
         loss_value = self._loss_value(loss)
-        observer.before_call()
-        with torch.no_grad():
-            note = observer.note(loss_value, loss)
-            note |= {"step": self._step, "mark": weights_checksum(observer.layers), **self._first_note}
-            fault = note.get("fault", {})
-            is_scaler_overflow = note["skipped"] and fault.get("phase") == "backward"
-            is_first_failure = bool(fault) and observer.on_diagnosis is not None and not is_scaler_overflow
-            if is_first_failure:
-                _LOG.warning("%s", fault_text(self._step, fault))
-            if is_first_failure or "origin" in fault:
-                observer.on_diagnosis = None
-            rows = observer.rows(note["skipped"]) if observer.now.recorded or is_first_failure else ()
+        note: dict[str, Any] = {"loss": loss_value, "skipped": False}
+        rows: list[dict[str, Any]] = []
+        with self._guard, torch.no_grad():
+            self._observer.before_call()
+            if loss_value is None:
+                raise NumstabError("its loss is not known")
+            note = self._observer.note(loss_value, loss)
+            note["mark"] = weights_checksum(self._observer.layers)
+            is_first_failure = self._report_failure(note)
+            if self._observer.now.recorded or is_first_failure:
+                rows = self._observer.rows(note["skipped"])
+        note |= {"step": self._step, **self._first_note}
+        error = self._guard.take_error()
+        if error:
+            note["error"] = error
+        with self._guard:
             self._journal.append([row | {"step": self._step, "rank": self._rank} for row in rows], note)
         self._step += 1
+        self._has_stepped = True
         self._first_note = {}
-        observer.now = StepObservations(recorded=self._step % self._every == 0)
+        self._observer.begin_step(self._is_recorded())
 
-    def _loss_value(self, loss: Any) -> float:
+    def _report_failure(self, note: dict[str, Any]) -> bool:
+        """Log the step's fault if it is the run's first, and return whether it is."""
+        fault = note.get("fault", {})
+        is_scaler_overflow = note["skipped"] and fault.get("phase") in ("backward", "unknown")
+        is_first_failure = bool(fault) and self._observer.on_diagnosis is not None and not is_scaler_overflow
+        if is_first_failure:
+            _LOG.warning("%s", fault_text(self._step, fault))
+        if is_first_failure or "origin" in fault:
+            self._observer.on_diagnosis = None
+        return is_first_failure
+
+    def _loss_value(self, loss: Any) -> float | None:
+        """Return the step's loss, or None if it is unknown. A call that can never work raises at the first step."""
         try:
             if loss is None and self._observer.now.losses:
                 return self._observer.seen_loss()
             return float(loss.detach() if isinstance(loss, Tensor) else loss)
         except (TypeError, ValueError, RuntimeError) as error:
+            if self._has_stepped:
+                return None
             if loss is None:
                 raise NumstabError("No backward pass was seen in this step. Pass the loss to `step`.") from error
             raise NumstabError(f"The loss must be one number, and this {type(loss).__name__} is not.") from error
@@ -176,15 +202,12 @@ class Recorder:
 
         If the loop stopped at a NaN without ending that step, it is ended here.
         """
-        try:
+        with self._guard:
             if not self._closed and self._observer.is_failing():
                 self.step(self._observer.seen_loss())
-        except RuntimeError as error:  # as after a device's error, which the loop has raised already
-            _LOG.warning("numstab could not check the last, unfinished step (%s).", one_line(error))
-        finally:
-            self._closed = True
-            self._hooks.remove()
-            self._journal.close()
+        self._closed = True
+        self._hooks.remove()
+        self._journal.close()
 
     def __enter__(self) -> Self:
         return self

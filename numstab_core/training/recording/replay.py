@@ -1,11 +1,13 @@
-"""Runs a step that was not finite again, op by op, on a copy of the model. A healthy step only keeps references."""
+"""Runs a step again on a copy of the model, and op by op if it was not finite. Until then, it only keeps references."""
 
 import math
+import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
@@ -16,8 +18,8 @@ from numstab_core.backends.torch.private import eagerly
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch, copied
 from numstab_core.base.errors import one_line
-from numstab_core.results.origins import NonFiniteOrigin
-from numstab_core.tensors.comparing.matching import without_wrappers
+from numstab_core.results.origins import Cause, NonFiniteOrigin
+from numstab_core.tensors.naming import without_wrappers
 
 _UPSTREAM = 1e-3  # the size of a made-up gradient, which must not overflow by itself
 
@@ -44,12 +46,15 @@ class CallConditions:
         """Run a block under these conditions, and leave the random states as they were before it."""
         device = list(self.random_states)[-1]
         current = CallConditions.now(device)
+        python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
         try:
             self.put_back_states()
             with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None, cache_enabled=False):
                 yield
         finally:
             current.put_back_states()
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)  # noqa: NPY002
 
     def put_back_states(self) -> None:
         for device, state in self.random_states.items():
@@ -88,7 +93,7 @@ class ModelCall:
         if _is_sharded(self.module):
             return None
         try:
-            with torch.enable_grad(), eagerly(), _without_checkpoints():
+            with replaying():
                 origin = self._replay(backward)
         except Exception as error:
             raise ReplayError(one_line(error)) from error
@@ -97,17 +102,43 @@ class ModelCall:
         module = without_wrappers(f"{origin.site.module}.").removesuffix(".")
         return replace(origin, site=origin.site._replace(module=module))
 
-    def _replay(self, backward: bool) -> NonFiniteOrigin | None:
-        model = copied(self.module, torch.clone, lambda weight: weight)
+    def copy_of_module(self) -> nn.Module:
+        """Copy the module and its buffers. Its weights share their memory with the original's."""
+        return copied(self.module, torch.clone, lambda weight: weight)
+
+    def run(self, model: nn.Module, watching: AbstractContextManager[Any] | None = None) -> Any:
+        """Repeat the call on a copy of the module."""
         inputs = self.inputs.mapped(lambda tensor: tensor.detach().clone())
+        with self.conditions.restored(), watching or nullcontext():
+            return model(*inputs.args, **inputs.kwargs)
+
+    def _replay(self, backward: bool) -> NonFiniteOrigin | None:
+        model = self.copy_of_module()
         finder = NanTracer()
-        with self.conditions.restored(), finder.watching(model, self.name):
-            output = model(*inputs.args, **inputs.kwargs)
+        output = self.run(model, finder.watching(model, self.name))
         if not backward:
-            return finder.origin_of(output)
+            origin = finder.origin_of(output)
+            has_only_a_mask = all((value < math.inf).all() for value in real_outputs(output))
+            return None if origin and origin.cause is Cause.FILLED and has_only_a_mask else origin
         with replace(self.conditions, autocast=None).restored():
             _run_backward(output, model)
         return finder.in_backward
+
+
+def real_outputs(output: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(output) if is_real(tensor) and not tensor.is_nested]
+
+
+def main_output(values: list[Tensor]) -> Tensor | None:
+    """Return the first of a module's outputs that is no scalar, since a scalar is probably a loss."""
+    return next((value for value in values if value.dim()), values[0] if values else None)
+
+
+@contextmanager
+def replaying() -> Iterator[None]:
+    """Run a block eagerly and with gradients, whatever the training loop is in the middle of."""
+    with torch.enable_grad(), eagerly(), _without_checkpoints():
+        yield
 
 
 @contextmanager
@@ -135,7 +166,10 @@ def _without_checkpoints() -> Iterator[None]:
 def _is_sharded(model: nn.Module) -> bool:
     """Whether running the model needs the other ranks."""
     parts = (*model.modules(), *model.parameters())
-    return any(isinstance(part, nn.SyncBatchNorm) or "distributed" in type(part).__module__ for part in parts)
+    return any(
+        isinstance(part, nn.SyncBatchNorm) or "distributed" in type(part).__module__ or hasattr(part, "ds_tensor")
+        for part in parts
+    )
 
 
 def _run_backward(output: Any, model: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,26 +18,19 @@ LostShares = tuple[tuple[str, str], dict[str, float]]  # a tensor and a format, 
 _RUN = 16  # neighbouring elements, which share a cache line
 
 
-@lru_cache(maxsize=64)
-def _sample_indices(size: int, device: torch.device) -> Tensor:
-    """Return short runs of indices from all over a tensor. The odd stride keeps them off the same columns."""
+def picked(tensor: Tensor) -> Tensor:
+    """Return all of a small tensor, or short runs from all over a large one. It is flat, and may be a view."""
+    values = local_values(tensor).reshape(-1)
+    if len(values) <= 2 * SAMPLE:
+        return values
     runs = SAMPLE // _RUN
-    stride = (size // runs - 1) | 1
-    starts = torch.arange(runs, device=device) * stride
-    return (starts[:, None] + torch.arange(_RUN, device=device)).reshape(-1)
-
-
-def _picked(tensor: Tensor) -> Tensor:
-    """Return a flat sample of a large tensor, or all of a small one. It may be a view."""
-    values = local_values(tensor)
-    if values.numel() > 2 * SAMPLE:
-        return values.take(_sample_indices(values.numel(), values.device))
-    return values if values.dim() == 1 else values.reshape(-1)
+    stride = (len(values) // runs - 1) | 1  # an odd one keeps the runs off the same columns
+    return values.as_strided((runs, _RUN), (stride, 1)).reshape(-1)
 
 
 def sample_of(*tensors: Tensor) -> Tensor:
     """Copy a sample of each tensor into one fp32 vector. One vector is cheaper, since each op has a fixed cost."""
-    return torch.cat([_picked(tensor) for tensor in tensors]).float()
+    return torch.cat([picked(tensor) for tensor in tensors]).float()
 
 
 class UpdateSampler:
@@ -67,7 +60,7 @@ class UpdateSampler:
             yield from self._on_one_device(parameters, before, gradients)
 
     def _on_one_device(self, parameters: list[Any], before: Tensor, gradients: Tensor) -> Iterator[LostShares]:
-        after = [_picked(parameter) for parameter in parameters]
+        after = [picked(parameter) for parameter in parameters]
         update = torch.cat(after).float() - before
         # A weight that has a gradient and did not move lost its update in the format that it is stored in.
         meant_to_move = ((update != 0) | (gradients != 0)) & update.isfinite()
@@ -97,7 +90,7 @@ class UpdateSampler:
         parts = []
         for parameter, sample in zip(parameters, samples, strict=True):
             state = self._state.get(parameter, {})
-            parts.append(_picked(state[key]) if _fits(state.get(key), parameter) else torch.zeros_like(sample))
+            parts.append(picked(state[key]) if _fits(state.get(key), parameter) else torch.zeros_like(sample))
         return torch.cat(parts).float()
 
 

@@ -5,49 +5,42 @@ with its loss, gradient norm and any fault.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.private import next_node_number, scaler_is_on
 from numstab_core.backends.torch.tree import is_real
-from numstab_core.numerics.arrays import DTYPES, torch_type_name
-from numstab_core.numerics.formats import Format, format_of
-from numstab_core.numerics.masks import infinities_are_mask
-from numstab_core.numerics.measures import cast_measures, value_measures
+from numstab_core.numerics.formats import Format
 from numstab_core.results.vocabulary import Role
 from numstab_core.training.recording import fault_notes
-from numstab_core.training.recording.averages import FrozenAverages
 from numstab_core.training.recording.diagnosis import Diagnosis, Fault, diagnose, non_finite_weight, ops_of_loss
-from numstab_core.training.recording.on_device import PartialSummary, collect, measure
+from numstab_core.training.recording.following import UpdateFollower
+from numstab_core.training.recording.hand_updated import HandUpdatedState
 from numstab_core.training.recording.replay import ModelCall
+from numstab_core.training.recording.rescaling import PendingRescale, prepare_rescale
+from numstab_core.training.recording.stacks import EngineStep, copies_of, is_sharded, rank_and_world_size
+from numstab_core.training.recording.step_tensors import StepTensors
 from numstab_core.training.recording.update_sampling import UpdateSampler
 from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor
 
 _MOST_CALLS, _MOST_LOSSES = 256, 100_000  # in a step. They bound the memory if a loop stops calling `step`.
 _MOST_SIDE_CALLS = 2
-_SECTIONS = {Role.GRADIENT: 1, Role.OPTIMIZER: 2}  # of the positions: these follow the weights and the activations
-
-
-@dataclass
-class _Summarised:
-    """One tensor of a step. An output has parts from each time that its module ran."""
-
-    watched: WatchedTensor
-    role: Role
-    shape: tuple[int, ...]
-    format: Format
-    parts: list[PartialSummary]
+_RESCALE_INTERVAL = 20  # steps at least. Running one again costs as much as the step itself.
 
 
 @dataclass
 class StepObservations:
     """What has been seen since the last call of `step`."""
 
+    tensors: StepTensors
     recorded: bool  # whether this step's tensors are measured
     scale: float | None = None  # the loss scale; None without a scaler
     learning_rate: float | None = None
@@ -62,8 +55,12 @@ class StepObservations:
     loss_gradients: list[Tensor] = field(default_factory=list)  # one sum for each of the model's outputs
     diagnosis: Diagnosis | None = None
     output_sums: fault_notes.OutputSums = field(default_factory=fault_notes.OutputSums)
-    measured: dict[str, _Summarised] = field(default_factory=dict)
     updates: list[UpdateSampler] = field(default_factory=list)
+    engine: EngineStep | None = None  # DeepSpeed's
+    has_fp16: bool = False  # among the modules' outputs
+    outputs: list[Tensor] = field(default_factory=list)  # of the last call, while it is due to be run again
+    rescale: PendingRescale | None = None
+    rescaled: StepTensors | None = None  # its gradients, with nothing flushed
 
 
 class StepObserver:
@@ -86,8 +83,11 @@ class StepObserver:
         self._included_names = {
             id(parameter): watched.name for watched, parameter in layers.parameters if watched.included
         }
-        self._averages = FrozenAverages(layers)
-        self.now = StepObservations(recorded=False)
+        self._hand_updated = HandUpdatedState(layers)
+        self._follower = UpdateFollower(layers)
+        self._may_underflow = False  # whether the last recorded step had an fp16 gradient that was all subnormal
+        self._steps_since_rescale = _RESCALE_INTERVAL
+        self.now = StepObservations(StepTensors(layers, formats), recorded=False)
         # Called once, before training first touches the model.
         self.on_start: Callable[[], None] | None = None
         # Called while a failing step's weights still stand. It is None after the first failure.
@@ -99,6 +99,10 @@ class StepObserver:
     def has_optimizer_state(self) -> bool:
         return any(getattr(optimizer, "state", None) for optimizer in self._optimizers)
 
+    def begin_step(self, recorded: bool) -> None:
+        self.now = StepObservations(StepTensors(self.layers, self._formats), recorded)
+        self._steps_since_rescale += 1
+
     def before_call(self) -> None:
         """Tell the recorder, the first time, that training has begun."""
         start = self.on_start
@@ -106,9 +110,12 @@ class StepObserver:
             self.on_start = None
             start()
 
-    def on_call(self, call: ModelCall, losses: list[Tensor]) -> None:
-        """Keep an outermost call that built a graph, in case it must be run again. `losses` are its scalar outputs."""
+    def on_call(self, call: ModelCall, outputs: list[Tensor]) -> None:
+        """Keep an outermost call that built a graph, in case it must be run again."""
         now = self.now
+        losses = [output.detach() for output in outputs if not output.dim()]
+        is_due = now.recorded and now.has_fp16 and self._steps_since_rescale >= _RESCALE_INTERVAL and not now.engine
+        now.outputs = outputs if is_due else []
         if now.losses:  # its graph is let go, and then the next call's cannot be told from it
             now.loss_ops |= dict.fromkeys(ops_of_loss(now.losses[-1], now.last_node))
             now.losses[-1] = now.losses[-1].detach()
@@ -122,9 +129,36 @@ class StepObserver:
         if all(isinstance(argument, Tensor | float | int | None) for argument in arguments):
             self.now.side_calls = [*self.now.side_calls, call][-_MOST_SIDE_CALLS:]
 
+    def on_engine(self, engine: Any) -> None:
+        if self.now.engine is None:
+            self.now.engine = EngineStep(engine)
+            self.now.scale = self.now.engine.scale
+            self.now.learning_rate = self.now.engine.learning_rate()
+
+    def on_engine_backward(self, *args: Any, **kwargs: Any) -> None:
+        if self.now.engine:
+            self.now.engine.add_loss(*args, **kwargs)
+
+    def before_backward(self, losses: list[Tensor]) -> None:
+        now = self.now
+        self._follower.before_backward(losses)
+        outputs, now.outputs = now.outputs, []
+        if outputs and len(losses) == 1 and losses[0].numel() == 1 and (self._scale() == 1 or self._may_underflow):
+            now.rescale = prepare_rescale(now.calls[-1], outputs, losses[0])
+
     def on_loss(self, loss: Tensor) -> None:
         """Keep the loss that a backward pass began from. Only the latest keeps its graph."""
         self.now.losses = [*(earlier.detach() for earlier in self.now.losses[-_MOST_LOSSES:]), loss]
+        self._rescale()
+
+    def _rescale(self) -> None:
+        """Run the step again at a higher loss scale, if its gradients may have been flushed."""
+        now = self.now
+        pending, now.rescale = now.rescale, None
+        if pending and now.tensors.has_subnormal_gradient(self._scale()):
+            self._steps_since_rescale = 0
+            with suppress(Exception):  # the user's model can raise anything, and the advice then says what is unknown
+                now.rescaled = pending.gradients(self.layers, now.tensors, self._scale())
 
     def on_loss_gradient(self, gradient: Tensor | None) -> None:
         """Keep the sum of a gradient that the loss sends into one of the model's outputs."""
@@ -133,8 +167,12 @@ class StepObserver:
 
     def seen_loss(self) -> float:
         """Return the unscaled sum of the losses that the step's backward passes began from, or NaN if none did."""
-        scale = self._scale() or math.nan
-        return sum(float(loss.detach()) for loss in self.now.losses) / scale if self.now.losses else math.nan
+        if self.now.engine and self.now.engine.losses:
+            return sum(self.now.engine.losses)
+        return self._scaled_loss() / (self._scale() or math.nan)
+
+    def _scaled_loss(self) -> float:
+        return sum(float(loss.detach()) for loss in self.now.losses) if self.now.losses else math.nan
 
     def _diagnose(self) -> None:
         """Find the cause of this step's failure, once, and hand it to `on_diagnosis`."""
@@ -179,8 +217,8 @@ class StepObserver:
         if self.on_diagnosis and self.now.scale is None and not all(map(math.isfinite, self._norms().values())):
             self._diagnose()
 
-    def _norms(self) -> dict[WatchedTensor, float]:
-        return fault_notes.fetch_norms(self.now.norms or fault_notes.gradient_norms(self.layers))
+    def _norms(self) -> fault_notes.Norms:
+        return {} if self.now.engine else self.now.norms or fault_notes.gradient_norms(self.layers)
 
     def _scale(self) -> float:
         """Return this step's loss scale, or 1 without a scaler."""
@@ -188,34 +226,21 @@ class StepObserver:
             self.on_scaler(self._scaler)
         return 1.0 if self.now.scale is None else self.now.scale
 
-    def _add(self, watched: WatchedTensor, suffix: str, role: Role, tensor: Tensor, scale: float = 1.0) -> None:
-        """Measure `tensor / scale`, and add it to what this step has under that name."""
-        type_name = torch_type_name(tensor)
-        format = format_of(DTYPES[type_name]) if type_name in DTYPES else None
-        if not format:
-            return
-        parts = measure(tensor, self._formats, scale)
-        if parts:
-            empty = _Summarised(watched, role, shape=tuple(tensor.shape), format=format, parts=[])
-            self.now.measured.setdefault(watched.name + suffix, empty).parts.extend(parts)
-
-    def _add_gradients(self, scale: float) -> None:
-        for watched, parameter in self.layers.parameters:
-            if watched.included and parameter.grad is not None:
-                self.now.measured.pop(f"{watched.name}.grad", None)  # it has accumulated since
-                self._add(watched, ".grad", Role.GRADIENT, parameter.grad, scale)
-
     def wants_gradient(self, watched: WatchedTensor) -> bool:
         return self.now.recorded and watched.included
 
     def on_output(self, watched: WatchedTensor, value: Tensor) -> None:
         self.now.output_sums.note(watched, value)
+        self.now.has_fp16 |= value.dtype == torch.float16
         if self.now.recorded and watched.included:
-            self._add(watched, "", Role.ACTIVATION, value)
+            self.now.tensors.add(watched, Role.ACTIVATION, value)
+
+    def on_hooked_output(self, watched: WatchedTensor, value: Tensor) -> None:
+        self.now.output_sums.note(watched, value)
 
     def on_output_gradient(self, watched: WatchedTensor, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self._add(watched, ".grad", Role.GRADIENT, gradient, self._scale())
+            self.now.tensors.add(watched, Role.GRADIENT, gradient, self._scale())
 
     def on_scaler(self, scaler: Any) -> None:
         if self.now.scale is None:
@@ -223,13 +248,19 @@ class StepObserver:
 
     def after_backward(self) -> None:
         """Take the gradients' norms and summaries, before the loop can unscale or clip them."""
+        if self.now.engine:
+            return
         self.now.norms = fault_notes.gradient_norms(self.layers)
+        self._follower.after_backward(self.now.norms)
         scale = self._scale()
         self.now.gradient_versions = fault_notes.gradient_versions(self.layers)
         if self.now.recorded:
-            self._add_gradients(scale)
+            self.now.tensors.add_weight_gradients(scale)
         if not self._optimizers:  # then nothing will tell when the weights change
             self._diagnose_if_not_finite()
+
+    def before_unscaling(self, optimizer: Optimizer) -> None:
+        self._follower.before_unscaling(optimizer)
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Sample the weights before an optimizer's step. An optimizer that holds any of them is adopted."""
@@ -240,6 +271,7 @@ class StepObserver:
             self._optimizers.append(optimizer)
         self.now.learning_rate = self._learning_rate()  # a scheduler may have moved it by the time of `step`
         self._diagnose_if_not_finite()
+        self._follower.before_update(optimizer, self.now.norms or {}, self.now.scale)
         if self.now.recorded:
             self.now.updates.append(UpdateSampler(optimizer, self._included_names))
 
@@ -277,7 +309,7 @@ class StepObserver:
         fault = now.output_sums.fault(loss, norms)
         if not fault and now.norms and fault_notes.gradient_versions(self.layers) != now.gradient_versions:
             # The loop has changed the gradients since the backward pass, so check what the optimizer saw.
-            latest_norms = fault_notes.fetch_norms(fault_notes.gradient_norms(self.layers))
+            latest_norms = fault_notes.gradient_norms(self.layers)
             fault = now.output_sums.fault(loss, latest_norms)
             if fault:
                 norms = latest_norms
@@ -287,11 +319,21 @@ class StepObserver:
 
         note: dict[str, Any] = {
             "loss": loss,
-            "grad_norm": math.sqrt(sum(norm * norm for norm in norms.values())) if norms else None,
+            **self._total_norm(norms),
             "learning_rate": self._learning_rate() if now.learning_rate is None else now.learning_rate,
             "loss_scale": now.scale,
             "skipped": now.scale is not None and not all(map(math.isfinite, norms.values())),
         }
+        if now.engine and note["grad_norm"] == math.inf:
+            note["skipped"] = True
+            fault = fault or {"phase": "unknown", "name": "gradient norm", "module": "", "value": math.inf}
+        links = self._follower.end_step(self._optimizers, now.output_sums.modules())
+        if links:
+            handover = now.engine and now.engine.handover(self._scaled_loss())
+            links = msgspec.structs.replace(links, handovers=[handover]) if handover else links
+            note["links"] = msgspec.to_builtins(links)
+        if now.rescaled:
+            note["rescaled"] = True
         autocast = now.calls[-1].conditions.autocast if now.calls else None
         if autocast:
             note["autocast"] = format_of_dtype(autocast).name
@@ -307,55 +349,50 @@ class StepObserver:
                 note["dropped"] = dropped
         return note
 
-    def rows(self, skipped: bool) -> Iterator[dict[str, Any]]:
-        """Yield the rows of the step that is ending, one for each tensor and format.
+    def _total_norm(self, norms: fault_notes.Norms) -> dict[str, float | None]:
+        """Return a note's `grad_norm`, or for sharded weights its `norm_part`, whose squares add up over the ranks."""
+        if self.now.engine:
+            return {"grad_norm": self.now.engine.gradient_norm()}
+        world_size = rank_and_world_size()[1]
+        weights = self.layers.parameters
+        if norms and world_size > 1 and any(is_sharded(weight) for _, weight in weights):
+            parts = (norms.get(watched, 0.0) / math.sqrt(copies_of(weight, world_size)) for watched, weight in weights)
+            return {"grad_norm": None, "norm_part": math.hypot(*parts)}
+        has_nan = any(map(math.isnan, norms.values()))
+        return {"grad_norm": (math.nan if has_nan else math.hypot(*norms.values())) if norms else None}
+
+    def rows(self, skipped: bool) -> list[dict[str, Any]]:
+        """Return the rows of the step that is ending, one for each tensor and format.
 
         The gradients of a step that the scaler `skipped` overflowed by design, and are left out.
         """
-        if not (self.now.recorded and self.now.norms):  # the end of the backward pass was not seen, or not measured
-            self._add_gradients(1.0)
+        now = self.now
+        if not (now.recorded and now.norms) and not now.engine:  # the backward pass's end was not seen, or not measured
+            now.tensors.add_weight_gradients(1.0)
+        self._may_underflow = now.has_fp16 and now.tensors.has_subnormal_gradient(self._scale())
+        if now.rescaled:
+            now.tensors.replace_from(now.rescaled)
         self._add_weights_and_state()
-        lost_shares: dict[tuple[str, str], dict[str, float]] = {}
+        lost: dict[tuple[str, str], dict[str, float]] = {}
         if not skipped:
-            for sampler in self.now.updates:
-                lost_shares.update(sampler.shares())
-        lost_shares.update(self._averages.shares())
-
-        for name, tensor in self.now.measured.items():
-            if skipped and tensor.role is Role.GRADIENT:
-                continue
-            summary = collect(tensor.parts)
-            in_every_format = value_measures(summary.values) | self._labels(name, tensor)
-            in_every_format["is_mask"] = infinities_are_mask(summary.values, name, tensor.role, running=True)
-            for format, damage in zip(self._formats, summary.damage, strict=True):
-                errors = cast_measures(summary.values, damage, tensor.format, format)
-                yield in_every_format | errors | lost_shares.get((name, format.name), {}) | {"format": format.name}
+            for sampler in now.updates:
+                lost.update(sampler.shares())
+        for watched, state, share in self._hand_updated.lost_updates():
+            lost[watched.name, format_of_dtype(state.dtype).name] = {"lost_updates": share}
+            if id(state) not in self._parameter_ids:
+                now.tensors.add(watched, Role.WEIGHT, state)
+        return list(now.tensors.rows(lost, with_gradients=not skipped))
 
     def _add_weights_and_state(self) -> None:
+        tensors = self.now.tensors
         optimizers = self._optimizers if self._with_state else []
         for watched, parameter in self.layers.parameters:
             if not watched.included:
                 continue
-            self._add(watched, "", Role.WEIGHT, parameter)
+            tensors.add(watched, Role.WEIGHT, parameter)
             for optimizer in optimizers:
                 for key, state in optimizer.state.get(parameter, {}).items():
                     if is_real(state) and key != "step":
-                        self._add(watched, f".{key}", Role.OPTIMIZER, state)
+                        tensors.add(watched, Role.OPTIMIZER, state, suffix=f".{key}")
         for watched, statistic in self.layers.non_finite_statistics():
-            self._add(watched, "", Role.WEIGHT, statistic)
-
-    def _labels(self, name: str, tensor: _Summarised) -> dict[str, Any]:
-        """Return the columns that say which tensor a row is about."""
-        watched = tensor.watched
-        return {
-            "position": _SECTIONS.get(tensor.role, 0) * self.layers.count + watched.position,
-            "name": name,
-            "module": watched.module,
-            "op": "cast",
-            "layer_class": watched.layer_class,
-            "op_type": watched.op_type,
-            "role": tensor.role,
-            "shape": tensor.shape,
-            "dtype": tensor.format.name,
-            "reference": tensor.format.name,
-        }
+            tensors.add(watched, Role.WEIGHT, statistic)

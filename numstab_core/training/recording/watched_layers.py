@@ -1,7 +1,6 @@
 """The layers and parameters of a model that is being recorded: their names, labels and order."""
 
 import hashlib
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -17,16 +16,15 @@ from numstab_core.engine.ops import op_names
 from numstab_core.files.tensor import Tensor as Stored
 from numstab_core.files.tensor import flat_range
 from numstab_core.numerics.formats import FP32
-from numstab_core.tensors.comparing.matching import without_wrappers
-from numstab_core.tensors.naming import label_all
+from numstab_core.tensors.naming import label_all, without_wrappers
+from numstab_core.training.recording.stacks import is_deepspeed_engine
 
-AVERAGE_NAME = re.compile(r"(?<![a-z])(ema|shadow|averaged?)(?![a-z])")
 _STATISTICS = ("running_mean", "running_var")  # other buffers, such as masks, may rightly be infinite
 
 Patterns = str | Iterable[str] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class WatchedTensor:
     """A parameter, a buffer or a module's output, with the labels that its rows get."""
 
@@ -41,8 +39,7 @@ class WatchedTensor:
 class WatchedLayers:
     """All the tensors of a model that the recorder looks at, listed once when recording starts.
 
-    `parameters` also has the buffers that are named like an average of weights. `outputs` is keyed by the module's id.
-    `fingerprint` tells whether an existing recording is of the same model.
+    `outputs` is keyed by the module's id. `fingerprint` tells whether an existing recording is of the same model.
     """
 
     def __init__(self, model: nn.Module, include: Patterns, exclude: Patterns) -> None:
@@ -63,16 +60,12 @@ class WatchedLayers:
         }
         shapes = [(name, tuple(weight.shape)) for name, weight in weights.items()]
         self.fingerprint = hashlib.sha256(repr(shapes).encode()).hexdigest()
-        for name, buffer in model.named_buffers():
-            if buffer.is_floating_point() and AVERAGE_NAME.search(without_wrappers(name)):
-                weights[without_wrappers(name)] = buffer
-
         self.parameters = self._watch_weights(weights)
         self.outputs = self._watch_outputs(model)
-        # Moving a model replaces its buffers, so each statistic is kept as its module and attribute.
-        self._statistics = [
-            (self._watch(name, name.rpartition(".")[0], "norm"), module, attribute)
-            for name, module, attribute in _statistics_in(model)
+        # Moving a model replaces its buffers, so each is kept as its module and attribute.
+        self._buffers = [
+            (self._watch(name, name.rpartition(".")[0], "norm" if key in _STATISTICS else "other"), module, key)
+            for name, module, key in _buffers_in(model)
         ]
         everything = [*(watched for watched, _ in self.parameters), *self.outputs.values()]
         if not any(watched.included for watched in everything):
@@ -115,14 +108,19 @@ class WatchedLayers:
             outputs[id(module)] = self._watch(f"{name}.output".lstrip("."), name, op_types.get(name, by_class))
         return outputs
 
+    def buffers(self) -> Iterator[tuple[WatchedTensor, Tensor]]:
+        for watched, module, attribute in self._buffers:
+            values = getattr(module, attribute, None)
+            if isinstance(values, Tensor):
+                yield watched, values
+
     def non_finite_statistics(self) -> Iterator[tuple[WatchedTensor, Tensor]]:
         """Yield the norms' running statistics that are not finite.
 
         Training does not use them, so its loss does not show it.
         """
-        for watched, module, attribute in self._statistics:
-            values = getattr(module, attribute)
-            if not values.isfinite().all():
+        for watched, values in self.buffers():
+            if watched.name.endswith(_STATISTICS) and not values.isfinite().all():
                 yield watched, values
 
     def first_and_last_trained(self) -> list[Tensor]:
@@ -137,8 +135,8 @@ class WatchedLayers:
 def _unwrapped(model: nn.Module) -> nn.Module:
     """Return the model inside any layers of torch.compile and data parallelism."""
     model = uncompiled(model)
-    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        model = uncompiled(model.module)
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or is_deepspeed_engine(model):
+        model = uncompiled(model.get_submodule("module"))
     return model
 
 
@@ -151,11 +149,11 @@ def _matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(name, f"*{pattern}*") for pattern in patterns)
 
 
-def _statistics_in(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Yield the name, the module and the attribute of each running statistic."""
-    for name, _ in model.named_buffers():
+def _buffers_in(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Yield the name, the module and the attribute of each floating-point buffer."""
+    for name, buffer in model.named_buffers():
         module_name, _dot, attribute = name.rpartition(".")
-        if attribute in _STATISTICS:
+        if buffer.is_floating_point():
             yield without_wrappers(name), model.get_submodule(module_name), attribute
 
 

@@ -40,8 +40,8 @@ def _settings_fields() -> StabilitySettings | None:
     usual = StabilitySettings()
     captions = [
         "Only the input above",
-        "Plus 5 random inputs in ±1",
-        "Plus 10 in ±5, and inputs of all 0, ±1e6 or ±1e-6",
+        "Plus 5 random inputs: tokens, or values in ±1",
+        "Plus 10 random ones. Values, unlike tokens, reach ±5, and are also set to all 0, ±1e6 or ±1e-6",
     ]
     mode = st.radio("Inputs", list(MODES), horizontal=True, captions=captions, **kept("stability:mode", "given"))
     changes = dict(MODES[mode])

@@ -33,7 +33,9 @@ def checks(listed: Sequence[Check], evidence: str, ran_a_model: bool = True, sai
         with st.container(horizontal=True, gap="xsmall"):
             for check in listed:
                 if ran_a_model or check.name not in _OF_A_RUN or check.status != CheckStatus.PASSED:
-                    badge(check.status, check.name if ran_a_model else _OF_VALUES.get(check.name, check.name))
+                    name = check.name if ran_a_model else _OF_VALUES.get(check.name, check.name)
+                    lead = "" if check.status == CheckStatus.PASSED else f"{check.status.capitalize()}: "
+                    badge(check.status, lead + name)
             if not ran_a_model:
                 badge("info", "No model was run")
         for check in listed:

@@ -10,7 +10,7 @@ from numstab_core.results.run import Run
 from numstab_core.results.showing.kinds import presentation
 from numstab_core.results.showing.shown_measures import MEASURES, Measure, measures_of, telling_measure
 from numstab_core.results.verdicts import Finding, worst_first
-from numstab_core.results.vocabulary import RunKind
+from numstab_core.results.vocabulary import RunKind, Severity, Verdict
 from numstab_core.service.viewing import View, runs_by_format
 from numstab_core.ui.state.choices import linked
 from numstab_core.ui.views import widgets
@@ -27,6 +27,7 @@ class ChosenFormats:
     names: list[str]
     table: pd.DataFrame
     findings: tuple[Finding, ...]  # the serious ones, worst first
+    of_ops: tuple[Finding, ...]  # those of them that only running a checkpoint's model has shown
 
 
 def choose_formats(view: View) -> ChosenFormats:
@@ -45,7 +46,20 @@ def choose_formats(view: View) -> ChosenFormats:
     distinct_runs = list({id(runs[format]): runs[format] for format in names}.values())
     table = pd.concat([run.table[run.table["format"].isin(names)] for run in distinct_runs], ignore_index=True)
     findings = (finding for run in distinct_runs for finding in run.findings if finding.format in (None, *names))
-    return ChosenFormats(names, table, worst_first(finding for finding in findings if finding.is_serious))
+    serious = worst_first(finding for finding in findings if finding.is_serious)
+    stored_names = set(table["name"].unique())
+    was_run = view.run.kind == RunKind.SCAN and view.run.ran_a_model
+    of_ops = tuple(finding for finding in serious if was_run and finding.op and finding.name not in stored_names)
+    return ChosenFormats(names, _with_blame(table, of_ops), serious, of_ops)
+
+
+def _with_blame(table: pd.DataFrame, findings: tuple[Finding, ...]) -> pd.DataFrame:
+    """Give a module's stored tensors the verdict of what it computes, where a run has found one of its ops at fault."""
+    for finding in reversed(findings):
+        is_blamed = (table["module"] == finding.module) & (table["format"] == finding.format)
+        is_raised = is_blamed & (table["verdict"] != Verdict.UNSAFE)
+        table = table.assign(verdict=table["verdict"].mask(is_raised, Severity(finding.severity).verdict))
+    return table
 
 
 def choose_measure(key: str, run: Run, rows: pd.DataFrame, for_a_trace: str = "share") -> Measure:

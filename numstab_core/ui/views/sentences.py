@@ -34,6 +34,10 @@ def _are(count: int, total: int, noun: str) -> str:
 
 def worst_fault(rows: pd.DataFrame, measure: Measure, formats: ChosenFormats) -> str:
     """Name the worst of these rows, and say what is wrong with it, or else that nothing is."""
+    if formats.of_ops and formats.of_ops[0] is formats.findings[0]:
+        worst = formats.of_ops[0]
+        where = code(worst.module) if worst.module else "The model"
+        return f"**{where} is {worst.severity} in {plain(str(worst.format))} when it runs.** {plain(worst.message)}"
     troubled = _troubled(rows)
     if troubled.empty:
         calm = f"No {_noun(rows)} is risky or unsafe by itself in {plain(' or '.join(formats.names))}."
@@ -50,7 +54,8 @@ def worst_fault(rows: pd.DataFrame, measure: Measure, formats: ChosenFormats) ->
     row = worst_rows(blamed, measure, 1).iloc[0]
     first_step = blamed["step"][(blamed["name"] == row["name"]) & (blamed["verdict"] == row["verdict"])].min()
     since = f" from step {first_step:,}" if has_steps(rows) else ""
-    sentences = [f"**{code(row['name'])} is {row['verdict']} in {plain(row['format'])}{since}.**"]
+    format = "every format" if finding and finding.format is None else plain(row["format"])
+    sentences = [f"**{code(row['name'])} is {row['verdict']} in {format}{since}.**"]
     if finding:
         sentences.append(plain(re.sub(f"^{re.escape(finding.name)} ", "It ", finding.message)))
     else:

@@ -40,6 +40,8 @@ def views_of(run: Run) -> dict[str, Callable[[Run], None]]:
         views["Curves"] = _curves
         if len(run.table):
             views["Layers"] = _layers
+        if TrainingDetails.of(run).precisions:
+            views["Which precision"] = _precisions
     if what_if.recent_rows(run)["lost_updates"].notna().any():
         views["Lost updates"] = _lost_updates
     if what_if.modes_for(run):
@@ -56,6 +58,19 @@ def _curves(run: Run) -> None:
     findings.findings(run)
     with st.expander("Each step"):
         widgets.table(curves, "curves")
+
+
+def _precisions(run: Run) -> None:
+    for way in TrainingDetails.of(run).precisions:
+        name, verdict, reason = st.columns([2, 1, 7], vertical_alignment="center")
+        name.markdown(f"**{plain(way.name)}**")
+        with verdict:
+            badges.badge(way.verdict)
+        reason.text(way.reason)
+    st.caption(
+        "These are forecasts from the recorded values and updates. Scaled fp8 casts the operands of matrix products, "
+        "with one scale for each tensor, and keeps fp32 master weights."
+    )
 
 
 def _layers(run: Run) -> None:
@@ -97,11 +112,12 @@ def _loss_scale(run: Run) -> None:
     top = st.container()
     with st.container(horizontal=True, vertical_alignment="bottom"):
         mode = widgets.choose_one("What if it trained in", "mode", what_if.modes_for(run))
+        advised = what_if.forecast(run, what_if.MixedPrecision(mode)).window.recommended
         power = st.number_input(
             "Scale, as a power of 2",
             min_value=int(POWERS[0]),
             max_value=int(POWERS[-1]),
-            value=16,
+            value=round(math.log2(advised)) if advised else 16,
             key="power",
             bind="query-params",
             width=170,
@@ -110,16 +126,16 @@ def _loss_scale(run: Run) -> None:
     scale = 2.0**power
     forecast = what_if.forecast(run, what_if.MixedPrecision(mode, is_scaled, scale))
     top.markdown(f"**{plain(forecast.window.advice)}**")
+    if forecast.swept.empty:
+        return
     with st.container(horizontal=True, vertical_alignment="center"):
         badges.badge(forecast.verdict)
         st.text("At any scale." if forecast.fails_at_any_scale else forecast.message)
-    if forecast.swept.empty:
-        return
     figure = scale_chart(forecast.swept, forecast.window, scale if is_scaled else 1.0)
     widgets.chart(figure, "Gradients against the loss scale")
     st.caption(
         "Mixed is fp16 compute with fp32 master weights and gradients. The figures are estimated from exponent "
-        "histograms, which cannot hold what a run had already flushed to zero."
+        "histograms."
     )
     if run.kind == RunKind.TRAINING and is_scaled:
         _dynamic_scaler(run, mode, scale)

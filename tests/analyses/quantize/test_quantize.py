@@ -251,3 +251,14 @@ def test_a_model_in_memory_is_written_and_left_alone(llama, tmp_path):
     found = ns.quantize(llama[1], tmp_path, "W4A16", inputs=BATCHES)
     assert kl(llama[1], load(tmp_path), HELD_OUT) == pytest.approx(found.held_out.kl, rel=0.01)
     assert all(torch.equal(tensor, before[name]) for name, tensor in llama[1].state_dict().items())
+
+
+def test_a_score_that_is_near_zero_for_one_input_does_not_inflate_the_estimate(tmp_path):
+    torch.manual_seed(0)
+    model = transformers.LlamaForSequenceClassification(transformers.LlamaConfig(**SMALL, num_labels=1)).eval()
+    batches = [{"input_ids": ids} for ids in torch.randint(3, SMALL["vocab_size"], (64, 1, 16))]
+    with torch.no_grad():
+        hidden = model.model(**batches[0]).last_hidden_state[0, -1]
+        model.score.weight -= 0.9999 * (model.score.weight @ hidden) * hidden / hidden.square().sum()
+    result = ns.quantize(model, tmp_path / "out", "int4:group32", inputs=batches, rounding="nearest")
+    assert 10 * np.log10(result.estimate / result.harm) == pytest.approx(0, abs=6)

@@ -227,4 +227,4 @@ def test_the_command_says_what_it_rounded_and_its_result_opens_again(tmp_path):
     assert "do not divide the rows of 10 layers, so int4:group32 is used there" in found["evidence"]
     assert (found["scheme"]["activations"], found["scheme"]["kv_cache"]) == ("int8:token", "fp8_e4m3")
     assert ns.load(tmp_path / "run.numstab").table["inputs_share"].sum() > 0
-    assert "to the KV cache" in numstab("trace", tmp_path / "model", *options).stdout
+    assert "to the KV cache" in numstab("trace", tmp_path / "model", *options, "--verbose").stdout

@@ -186,7 +186,7 @@ def test_each_command_that_runs_a_model_takes_data(folder, tmp_path):
         ]
         == 5
     )
-    assert "At its task: perplexity" in numstab("trace", folder, "--data", data).stdout
+    assert "At its task: perplexity" in numstab("trace", folder, "--data", data, "--verbose").stdout
 
 
 def test_the_built_in_text_comes_to_about_2000_tokens(hub_model):

@@ -132,7 +132,7 @@ def test_no_fixed_scale_is_advised_for_a_run_that_spans_too_much(tmp_path):
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_a_healthy_run_is_not_judged_by_an_fp16_that_it_does_not_use(tmp_path, dtype):
     run, _ = classifier_run(tmp_path / "train.numstab", dtype)
-    assert (run.verdict, run.verdicts["fp16"] != "safe") == ("safe", True)
+    assert (run.verdict, run.verdicts["fp16"]) == ("safe", "safe"), "in fp16 it would have a scaler"
     assert not any("bf16" in finding.advice for finding in run.findings if finding.format == "fp16")
     run.save(tmp_path / "saved.numstab")
     assert ns.load(tmp_path / "saved.numstab").verdict == "safe"
@@ -172,7 +172,7 @@ def test_the_callback_records_what_the_trainer_logs_with_accumulation_and_lora(t
         assert run.details["curves"][key] == pytest.approx([entry[key] for entry in logged], rel=1e-3)
     assert (run.verdict, run.table["name"].str.contains(r"lora_B.*\.weight\.grad").any()) == ("safe", True)
     trainer().train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
-    assert (ns.load(path).details["curves"]["step"], "resumed" in ns.load(path).evidence) == (list(range(6)), True)
+    assert (ns.load(path).details["curves"]["step"], "resumed" in ns.load(path).evidence) == ([*range(1, 7)], True)
 
 
 def test_two_ranks_give_one_run_and_one_of_them_finds_its_op_alone(tmp_path):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.rules.ports import OtherPart
 
 

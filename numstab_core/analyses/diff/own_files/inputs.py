@@ -19,7 +19,7 @@ from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of
 from numstab_core.models.sources.pretrained import explaining
 from numstab_core.models.tasks.embeddings import text_settings_of
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 from numstab_core.rules.ports import OtherPart
 
 _PARTS = {Medium.TEXT: "tokenizer", Medium.PICTURES: "image processor", Medium.SOUND: "audio processor"}

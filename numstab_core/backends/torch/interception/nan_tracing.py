@@ -133,6 +133,8 @@ class NanTracer(Interceptor):
                 return NonFiniteOrigin(site, Cause.OVERFLOW, format, value=float(true[overflowed].abs().max()))
         if worst_operand is _Badness.NEGATIVE_INFINITY:
             return NonFiniteOrigin(site, Cause.MASKED, format) if badness > worst_operand else None
+        if any(map(math.isnan, call.constants)):
+            return NonFiniteOrigin(site, Cause.CONSTANT, format)
         if not all(map(math.isfinite, call.constants)):
             return NonFiniteOrigin(site, Cause.FILLED, format)
         if true is not None and true.isinf().any() and call.op in op_names.GROWING:
@@ -144,6 +146,9 @@ class NanTracer(Interceptor):
 
         `failures` say which elements of the op's results, or of its gradients, are not finite.
         """
+        divisor = call.argument(1, "other") if call.op in op_names.DIVISIONS else None
+        if isinstance(divisor, int | float) and divisor == 0:
+            return NonFiniteOrigin(call.key.site, Cause.DOMAIN, format, value=0.0)
         operands = call.operands[-1:] if call.op in op_names.DIVISIONS else call.operands[:1]
         if not operands or not operands[0].numel():
             return NonFiniteOrigin(call.key.site, Cause.DOMAIN, format)

@@ -31,8 +31,8 @@ from numstab_core.engine.ops.op_measures import ABSORPTION_SAMPLE, absorbed_shar
 from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.arrays import as_array
-from numstab_core.results.run import Skipped
 from numstab_core.results.sites import Site
+from numstab_core.results.skipped import Skipped
 
 _ARITHMETIC = op_names.CASTS | op_names.SUMS | {"mul", "div", "outer"}
 _OTHER_EPSILON = 64  # times the reference's constant. The root of fp16's eps is 90 times that of fp32's.

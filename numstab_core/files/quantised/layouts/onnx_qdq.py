@@ -10,7 +10,7 @@ from numstab_core.files.quantised.entries import decoded_tensor, for_activations
 from numstab_core.files.quantised.lazy_array import LazyArray, Shape, from_flat, looked_up, unpacked
 from numstab_core.files.quantised.stored_weight import FP8, WIDE_FLOATS, DecodedWeight, UnknownLayoutError
 from numstab_core.files.tensor import Tensor, VerbatimTensor
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2, "float4_e2m1fn": 4}
 

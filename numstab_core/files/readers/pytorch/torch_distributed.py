@@ -20,7 +20,7 @@ from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.storage.slices import Slices, read_in_slices
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, VerbatimTensor, lazy_entry
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 METADATA, DATA_SUFFIX = ".metadata", ".distcp"
 MARK = b"torch.distributed.checkpoint"

@@ -17,7 +17,7 @@ from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, ReadOptions, Tensor, unread_meta, unread_type
 from numstab_core.numerics.arrays import DTYPES, UNMEASURED_DTYPES
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 # torch._export.serde.schema.ScalarType
 _TYPE_NAMES = {

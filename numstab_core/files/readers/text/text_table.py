@@ -20,7 +20,7 @@ from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.tensor import Entry, Tensor
 from numstab_core.files.text import Row, decode
-from numstab_core.results.run import Skipped
+from numstab_core.results.skipped import Skipped
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 _WHOLE = re.compile(r"\d{1,18}")

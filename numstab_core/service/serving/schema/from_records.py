@@ -198,7 +198,9 @@ def _input_report(record: records.KeptInputReport) -> InputReport:
 
 def _sensitivity(record: records.KeptSensitivity) -> answers.SensitivityResults:
     return answers.SensitivityResults(
-        estimates=Sensitivity(harms=record.harms, logits=record.logits, evidence=record.evidence),
+        estimates=Sensitivity(
+            harms=record.harms, logits=record.logits, evidence=record.evidence, made_up=record.made_up
+        ),
         format_results={format: _format_result(result) for format, result in record.format_results.items()},
     )
 

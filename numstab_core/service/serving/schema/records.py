@@ -199,6 +199,7 @@ class KeptSensitivity(msgspec.Struct, frozen=True):
     logits: bool
     evidence: str
     format_results: dict[str, KeptFormatResult]
+    made_up: bool = False
 
 
 class KeptMeasuredMix(msgspec.Struct, frozen=True):

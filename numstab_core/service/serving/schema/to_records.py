@@ -202,6 +202,7 @@ def _sensitivity(results: answers.SensitivityResults) -> records.KeptSensitivity
         harms=results.estimates.harms,
         logits=results.estimates.logits,
         evidence=results.estimates.evidence,
+        made_up=results.estimates.made_up,
         format_results={format: _format_result(result) for format, result in results.format_results.items()},
     )
 

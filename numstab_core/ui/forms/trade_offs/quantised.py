@@ -12,11 +12,12 @@ from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.engine.schemes import OFFERED_ACTIVATIONS
+from numstab_core.results.vocabulary import Verdict
 from numstab_core.results.wording import sqnr_text
 from numstab_core.service.answers import QuantisedModel
 from numstab_core.service.requests import QuantiseToBudget, ScoreLayers, subject_of
 from numstab_core.service.runtimes import Runtime
-from numstab_core.service.viewing import QuantisedSearch, View, quantised_search, runs_model_unasked
+from numstab_core.service.viewing import QuantisedSearch, View, quantised_search, running_verdict, runs_model_unasked
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import REST, choice_table
 from numstab_core.ui.forms.scheme_form import KEEP_HELP
@@ -112,11 +113,15 @@ class QuantisedPlanner:
             point = (result.bytes, result.harm)
             sentence = f"**{headline(result)}** That was measured with the folder, loaded by `from_pretrained`."
             sentence += f" It has {format_counts(result.formats.values(), 'layer')}."
+            if result.held_out.shortfall:
+                sentence += f"  \n**Why:** {plain(result.held_out.shortfall)} A larger budget may mend that.  \n"
         else:
             point = (mix.bytes, mix.error)
             limit = budgets.limit_of(search.costs, self._view.run.thresholds)
             counts = format_counts((format for name, format in mix.formats.items() if name != REST), "layer group")
             sentence = f"{estimate_sentence(search.costs, mix, budget, limit)} It would have {counts}."
+        if running_verdict(self._view.answer, "fp16") is Verdict.UNSAFE:
+            sentence += " **Do not load it as float16**, in which this model is unsafe."
         notes += self._written.result.notes if self._written else scores.notes
         measured = [(model.result.bytes, model.result.harm) for model in self._search.models]
         return Proposal(mix, f"{sentence} {_floor_sentence(scores, search)}", " ".join(notes), point, measured)
