@@ -96,7 +96,7 @@ if __name__ == "__main__":
         short = [cost_of_a_short_run(Path(folder), every) for every in (10, 1)]
         print_table("20 steps with set-up (targets: +10% and +35%)", ("every", "first in a process", "later"), short)
         rows = [cost(width, Path(folder)) for width in (256, 512)]
-        print_table("Recording (targets: +10% and +50%)", ("width", "plain step", "every=10", "every=1"), rows)
+        print_table("Recording (targets: +10% and +35%)", ("width", "plain step", "every=10", "every=1"), rows)
 
         with closing(steps(gpt(16, 4), (2, 16), path := Path(folder, "train.numstab"), 1)) as long:
             memory = [psutil.Process().memory_info().rss for _ in islice(long, 2600)]

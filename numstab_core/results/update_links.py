@@ -32,3 +32,4 @@ class Links(Struct, frozen=True, omit_defaults=True):
     unmoved: SomeWeights | None = None  # they get gradients and stand still, though an optimizer holds them
     stale: SomeWeights | None = None  # the forward pass uses a copy from before they last moved
     is_cast_stale: bool = False  # whether that copy is a cast
+    product_peak: float = 0.0  # of any product of two activations that is beyond fp16

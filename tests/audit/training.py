@@ -20,10 +20,14 @@ FAULTS = {
     "clipped_while_scaled": CheckName.TRUE_SIZE,
     "unscaled_twice": CheckName.TRUE_SIZE,
     "never_unscaled": CheckName.TRUE_SIZE,
+    "loss_not_scaled": CheckName.TRUE_SIZE,
+    "clipped_to_nothing": CheckName.TRUE_SIZE,
     "cleared_too_soon": CheckName.TRUE_SIZE,
     "never_cleared": CheckName.TRUE_SIZE,
     "optimizer_of_a_copy": CheckName.MOVED,
     "head_replaced": CheckName.MOVED,
+    "weights_replaced": CheckName.MOVED,
+    "rate_decays_away": CheckName.MOVED,
     "no_step": CheckName.MOVED,
     "schedule_ends_early": CheckName.MOVED,
     "updates_rounded_away": CheckName.MOVED,
@@ -32,7 +36,7 @@ FAULTS = {
     "cached_weight": CheckName.SEEN,
     "loss_zeroed": CheckName.LOSS,
 }
-NEED_A_SCALER = ("clipped_while_scaled", "unscaled_twice", "never_unscaled", "flushed_gradients")
+NEED_A_SCALER = ("clipped_while_scaled", "unscaled_twice", "never_unscaled", "loss_not_scaled", "flushed_gradients")
 # What a healthy run may do, and must raise no alarm for.
 HABITS = ("plain", "converged", "frozen_layers", "lora", "warm_up", "noisy_batches", "accumulation", "hard_clipping")
 STEPS = 80
@@ -62,7 +66,7 @@ def training_case_of(seed):
     precisions = ["fp16"] if fault in NEED_A_SCALER else ["fp32", "bf16", "fp16"]
     if fault == "autocast_around_the_loop":
         precisions.remove("fp32")
-    if fault in ("no_step", "optimizer_of_a_copy", "cleared_too_soon", "updates_rounded_away"):
+    if fault in ("no_step", "weights_replaced", "optimizer_of_a_copy", "cleared_too_soon", "updates_rounded_away"):
         precisions.remove("fp16")  # a GradScaler raises at these
     optimizer = choose(["sgd", "adam", "fused_adam"])
     return TrainingCase(seed, fault, choose(HABITS), choose(precisions), optimizer, choose([1, 7, 10, 50]))
@@ -124,11 +128,15 @@ def optimizer_for(case, model):
 def rate_at(case, step):
     if case.has("schedule_ends_early"):
         return max(1 - step / 6, 0)
+    if case.has("rate_decays_away"):
+        return 0.5**step
     return min(step / 30, 1) if case.habit == "warm_up" else 1
 
 
 def update(case, model, optimizer, scaler):
     limit = 0.05 if case.habit == "hard_clipping" else 5.0
+    if case.has("clipped_to_nothing"):
+        limit = 1e-9
     if case.has("cleared_too_soon"):
         optimizer.zero_grad()
     if case.has("never_unscaled"):
@@ -168,13 +176,18 @@ def train(case, path=None):
         torch.autocast("cpu", dtype) if case.has("autocast_around_the_loop") else nullcontext(),
     ):
         for step in range(STEPS):
+            if step == 3 and case.has("weights_replaced"):
+                model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
             for _ in range(parts):
                 x, labels = next(data)
                 with torch.autocast("cpu", dtype, enabled=dtype is not None):
                     loss = functional.cross_entropy(model(x.to(model.gain.dtype)).float(), labels)
                 losses.append(loss.item())
                 weight = 0 if case.has("loss_zeroed") and step > 3 else 1e-7 if is_tiny else 1
-                scaler.scale(loss * weight / parts).backward()
+                if step and case.has("loss_not_scaled"):
+                    loss.backward()
+                else:
+                    scaler.scale(loss * weight / parts).backward()
             update(case, model, optimizer, scaler)
             if recorder:
                 recorder.step()

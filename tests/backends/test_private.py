@@ -213,3 +213,18 @@ def test_dispatch_mode():
     with Listing():
         result.backward()
     assert "aten.cos.default" in ops
+
+
+def test_saved_factors():
+    left, right = torch.randn(2, 3, 4, requires_grad=True), torch.randn(2, 4, 3, requires_grad=True)
+    assert all(map(torch.equal, private.saved_factors(left.bmm(right).grad_fn), (left, right)))
+    with torch.autograd.graph.save_on_cpu():
+        assert private.saved_factors(left.bmm(right).grad_fn) is None
+    assert private.saved_factors(left.bmm(right.detach()).grad_fn) is None
+
+
+def test_is_flattened_by_fsdp():
+    from torch.distributed.fsdp import _common_utils
+
+    _common_utils._set_fsdp_flattened(weight := torch.ones(1))
+    assert (private.is_flattened_by_fsdp(weight), private.is_flattened_by_fsdp(torch.ones(1))) == (True, False)

@@ -56,11 +56,11 @@ def test_every_page_takes_a_recording_an_empty_one_and_a_trainer_state(page, exa
 def test_the_page_follows_a_file_that_grows(tmp_path):
     model, _ = train(tmp_path / "t.numstab", 2)
     app = visit("Training", source=tmp_path / "t.numstab")
-    assert app.header[0].value == "t.numstab: Nothing goes wrong up to step 1."
+    assert app.header[0].value.startswith("t.numstab: Nothing goes wrong up to step 1.")
     train(tmp_path / "t.numstab", 3, model)
-    while settled(app).header[0].value.endswith("step 1."):
+    while "step 1." in settled(app).header[0].value:
         assert app.toggle(key="follow").value
-    assert app.header[0].value == "t.numstab: Nothing goes wrong up to step 4."
+    assert app.header[0].value.startswith("t.numstab: Nothing goes wrong up to step 4.")
 
 
 def test_uploaded_gradients_and_a_backward_trace_give_a_scale(tmp_path):

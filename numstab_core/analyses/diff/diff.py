@@ -87,7 +87,7 @@ def diff_pair(pair: ModelPair, renames: Mapping[str, str], thresholds: Threshold
         judgement = judge(evaluation, thresholds, unread=unread, progress=stage)
         judgement = judgement.without_trace()
         explanation = _explain(model, pair, judgement, renames, progress)
-        if pair.mode is run_cached and pair.format in MODEL_FORMATS:
+        if pair.mode is run_cached and pair.format in MODEL_FORMATS and judgement.output.outcome.scored:
             progress(0.9, f"Comparing decoding with one pass, both in {pair.format}")
             explanation = replace(explanation, sampler_gap=sampler_gap(pair))
         return diff_result(model, pair, judgement, explanation)

@@ -25,23 +25,31 @@ _LIKELY = 1e-3  # the least probability of a token that counts towards the large
 _NOTABLE_SHARE = 0.05
 
 
+@torch.no_grad()
 def sampler_gap(pair: ModelPair) -> SamplerGap | None:
-    """Measure the gap at the decoded positions of some batches. Returns None if either run raises or is not finite."""
+    """Measure the gap at the decoded positions of some batches. Returns None if either run is not finite.
+
+    The model runs on torch's own kernels, with no op emulated, since it is their order of summing that makes the gap.
+    """
     model = pair.candidate.executable
     assert isinstance(model, TorchModel)
-    batches = pair.model.batches[:: math.ceil(len(pair.model.batches) / _MOST_BATCHES)]
+    candidate = model.under(pair.precision)
+    module = candidate.build_module()
+    chosen = pair.model.batches[:: math.ceil(len(pair.model.batches) / _MOST_BATCHES)]
+    batches = candidate.batches_for(chosen)
     gaps = []
-    for execution in model.under(pair.precision, _both_ways).run(batches):
-        if execution.raised or not all(logits.isfinite().any(-1).all() for logits in execution.outputs[0]):
+    for batch in batches:
+        both = _both_ways(module, batch)
+        if not all(logits.isfinite().any(-1).all() for logits in both):
             return None
-        gaps.append(_gaps(*execution.outputs[0]))
+        gaps.append(_gaps(*both))
     mean, kl, largest = torch.cat(gaps, 1)
 
     def telling(index: int) -> tuple[int, float]:
-        return -max(pair.model.task.size_of(batches[index]), _LONGEST_TAKEN_APART), float(gaps[index][0].mean())
+        return -max(pair.model.task.size_of(chosen[index]), _LONGEST_TAKEN_APART), float(gaps[index][0].mean())
 
     forcing = _Forcing()
-    list(model.under(pair.precision, forcing.run).run([batches[max(range(len(gaps)), key=telling)]]))
+    forcing.run(module, batches[max(range(len(gaps)), key=telling)])
     return SamplerGap(
         tokens=len(mean),
         mean=float(mean.mean()),
@@ -86,10 +94,10 @@ class _Forcing:
         self._running: list[str] = []
         self._differences: list[tuple[str, Tensor, Tensor]] = []
 
-    def run(self, model: Any, batch: Batch) -> Any:
+    def run(self, model: Any, batch: Batch) -> None:
         with self._hooked(model):
             _whole(model, DecoderInputs.of(model, batch))
-            return run_cached(model, batch, self._line_up)
+            run_cached(model, batch, self._line_up)
 
     def shares(self) -> dict[str, float]:
         """Return the notable shares of the squared relative differences, with the layers of a stack taken together."""

@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from numstab_core.analyses.gradcheck.in_context import harmful_write, is_recomputed_differently
 from numstab_core.analyses.gradcheck.problem import GradientProblem, real_outputs
-from numstab_core.backends.torch.graphs import nodes_from
+from numstab_core.backends.torch.graphs import gradients_of, nodes_from
 from numstab_core.backends.torch.interception.full_precision import HeldWide
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
@@ -134,7 +134,7 @@ def _check_alone(call: _RecordedCall) -> WrongModule | None:
         functions = _functions_behind(base)
         upstream = random_like(base) * base.isfinite()
         directions = [random_like(leaf) for leaf in leaves]
-        gradients = torch.autograd.grad(base, leaves, upstream, allow_unused=True) if base.requires_grad else ()
+        gradients = gradients_of(base, leaves, upstream.clone()) if base.requires_grad else ()
     analytical = 0.0
     for gradient, direction in zip(gradients, directions, strict=False):
         if gradient is not None:

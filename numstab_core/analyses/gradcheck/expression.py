@@ -143,8 +143,7 @@ class Expression:
                     return self._call(callee, name, [owner, *args], keywords)
                 name = "matmul" if library in _NUMPY and name == "dot" else name
                 name = "linalg_norm" if library.endswith(".linalg") and name == "norm" else name
-                numpy_defaults = {"correction": 0} if library in _NUMPY and name in ("var", "std") else {}
-                return self._call(callee, name, args, keywords, numpy_defaults)
+                return self._call(callee, name, args, keywords, is_numpy=library in _NUMPY)
         return self._refuse(node, "This is not allowed in an expression.")
 
     def _call(
@@ -153,12 +152,14 @@ class Expression:
         name: str,
         args: list[ast.expr],
         keywords: list[ast.keyword],
-        defaults: Mapping[str, int] = {},
+        is_numpy: bool = False,
     ) -> tuple[Callable[..., Any], list[ast.expr]]:
         """Return what `_meaning` does, for the call of a function on the whitelist."""
         if name not in FUNCTIONS:
             guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, FUNCTIONS, 1))
             self._refuse(callee, f"There is no function called {name}.{guess}")
+        is_numpy |= any(keyword.arg in NUMPY_KEYWORDS for keyword in keywords)
+        defaults = {"correction": 0} if is_numpy and name in ("var", "std") else {}
         options = [NUMPY_KEYWORDS.get(str(keyword.arg), str(keyword.arg)) for keyword in keywords]
         for keyword, option in zip(keywords, options, strict=True):
             if option not in KEYWORDS:

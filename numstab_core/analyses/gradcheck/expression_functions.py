@@ -21,6 +21,11 @@ def _cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
     return F.cross_entropy(logits, target if target.shape == logits.shape else target.round().long(), **options)
 
 
+def _transpose(x: Tensor, *axes: Any) -> Tensor:
+    """Swap two axes, as torch does. As in NumPy, a tuple gives the order of all axes, and no axes reverse it."""
+    return x.transpose(*axes) if len(axes) == 2 else x.permute(*(axes or reversed(range(x.dim()))))
+
+
 def _pairwise(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Wrap a function of two tensors so that either operand may be a number."""
 
@@ -61,7 +66,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         for name in """abs sign floor ceil round sqrt rsqrt square reciprocal pow exp exp2 expm1 log log2 log10 log1p
         sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma sigmoid logit
         clamp clamp_min clamp_max where masked_fill sum mean var std prod amax amin logsumexp cumsum cumprod
-        matmul dot outer trace diagonal triu tril transpose flatten squeeze unsqueeze flip roll cat stack
+        matmul dot outer trace diagonal triu tril flatten squeeze unsqueeze flip roll cat stack
         ones_like zeros_like detach t numel""".split()
     },
     **{
@@ -72,6 +77,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     },
     **{name: _pairwise(getattr(torch, name)) for name in "atan2 hypot logaddexp maximum minimum".split()},
     **{name: getattr(Tensor, name) for name in "float double".split()},
+    "transpose": _transpose,
     "reshape": Tensor.reshape,
     "permute": Tensor.permute,
     "max": _extreme(torch.amax, torch.maximum),

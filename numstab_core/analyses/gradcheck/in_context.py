@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from numstab_core.analyses.gradcheck.problem import GradientProblem
-from numstab_core.backends.torch.graphs import nodes_from
+from numstab_core.backends.torch.graphs import gradients_of, nodes_from
 from numstab_core.backends.torch.private import DispatchMode, next_node_number, number_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
 
@@ -122,9 +122,7 @@ def is_recomputed_differently(run: Callable[[], Tensor]) -> bool:
             return False
         leaves = [node.variable for node in nodes_from([output.grad_fn]) if hasattr(node, "variable")]
         with backward:
-            output.backward(torch.ones_like(output))
-    for leaf in leaves:
-        leaf.grad = None
+            gradients_of(output, leaves, torch.ones_like(output))
     repeated = (result for result in backward.recomputed if result.place in forward.sums)
     return any(not any(math.isclose(total, first) for first in forward.sums[place]) for place, total in repeated)
 

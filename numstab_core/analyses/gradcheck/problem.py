@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.graphs import nodes_from
+from numstab_core.backends.torch.graphs import gradients_of, nodes_from
 from numstab_core.backends.torch.interception.full_precision import HeldWide
 from numstab_core.backends.torch.isolation import copy_of
 from numstab_core.backends.torch.private import version_of
@@ -165,9 +165,7 @@ class GradientProblem:
         variables = list(self.variables.values())
         gradients: Any = [None] * len(variables)
         if outputs.requires_grad:
-            gradients = torch.autograd.grad(
-                outputs, variables, upstream.to(outputs.dtype, copy=True), allow_unused=True
-            )
+            gradients = gradients_of(outputs, variables, upstream.to(outputs.dtype, copy=True))
         return {
             name: torch.zeros_like(variable) if gradient is None else gradient.to_dense().contiguous()
             for (name, variable), gradient in zip(self.variables.items(), gradients, strict=True)

@@ -123,6 +123,19 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def is_flattened_by_fsdp(weight: Tensor) -> bool:
+    """Whether the first FSDP has made the weight a view into one of its flat shards."""
+    return hasattr(weight, "_fsdp_flattened")
+
+
+def saved_factors(node: Any) -> tuple[Tensor, Tensor] | None:
+    """Both factors of a batched matrix product, if its node holds them and reading them would run no hook."""
+    if node.name() != "BmmBackward0" or getattr(node._raw_saved_self, "unpack_hook", True) is not None:
+        return None
+    left, right = node._saved_self, node._saved_mat2
+    return None if left is None or right is None else (left.detach(), right.detach())
+
+
 def scaler_is_on(scaler: Any) -> bool:
     """Whether a loss scaler is enabled. One that is not torch's has no switch, and always is."""
     return bool(getattr(scaler, "_enabled", True))

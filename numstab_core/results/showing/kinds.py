@@ -1,8 +1,10 @@
 """What each kind of Run shows, declared once for the pages, the report, the command and JSON."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -231,10 +233,17 @@ def _training_headline(run: Run) -> str:
         where = f" in {worst.format}" if worst.format else ""
         return f"The run is {worst.severity}{where}: {_TROUBLES.get(worst.kind, worst.kind.replace('_', ' '))}."
     text = f"Nothing goes wrong up to step {details.curves.step[-1]:,}."
+    losses = [loss for loss in details.curves.loss or () if math.isfinite(loss)]
+    part = len(losses) // 4
+    if part >= _STEPS_IN_A_MEAN:
+        early, late = fmean(losses[:_STEPS_IN_A_MEAN]), fmean(losses[-part:])
+        if late > early - abs(early) / 50:
+            return f"No check fails, but the loss has not fallen: it goes from {early:.3g} to {late:.3g}."
     safe = [way.name for way in details.precisions if way.verdict == Verdict.SAFE]
     return f"{text} It can train in {listed(safe)}." if safe else text
 
 
+_STEPS_IN_A_MEAN = 8
 # The words for those kinds of a training run's findings whose names do not say what is wrong.
 _TROUBLES = {
     "no_gradient": "gradients do not arrive",

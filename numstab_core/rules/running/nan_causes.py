@@ -80,7 +80,7 @@ def overflow(op: FirstNonFinite) -> FindingText:
 @ORIGIN.rule("nan", Severity.UNSAFE, when=lambda op: _has_cause(Cause.DOMAIN, op), basis=_RUN_IN_FLOAT64)
 def outside_its_domain(op: FirstNonFinite) -> FindingText:
     site = op.origin.site
-    if "loss" in site.op or op.origin.value is None:
+    if "loss" in site.op or "entropy" in site.op or op.origin.value is None:
         advice = "Look for a batch with no labels, or a mean over nothing."
         return FindingText(f"{site} gives NaN or infinity from finite operands.", advice)
     what = "divides by" if site.op in DIVISIONS else "has no finite value at"

@@ -133,7 +133,7 @@ def _exploded(run: TrainingCurves) -> pd.DataFrame:
     norm = run.with_norm["grad_norm"]
     early = run.early_norm
     usual = usual_before(norm).clip(lower=early / _EXPLOSION, upper=early).fillna(early)
-    is_high = norm > _EXPLOSION * usual
+    is_high = (norm > _EXPLOSION * usual) & (norm > norm.iloc[0])
     is_no_hard_batch = lasts(run.with_norm["step"], is_high) | (norm > _EXPLOSION * early)
     steps: pd.DataFrame = run.with_norm.assign(usual=usual)[is_high & is_no_hard_batch]
     return steps
@@ -184,8 +184,8 @@ def zero_gradients(run: TrainingCurves) -> FindingText:
     return FindingText(
         f"No gradient arrives: every one is exactly zero at {len(steps):,} of {counted(len(run.curves), 'step')}, from "
         f"step {steps.iloc[0]:,} on, although the loss is not.",
-        "In fp16 they underflow, so use a GradScaler, or train in bf16. Otherwise look for a clamp, a round or an "
-        "argmax between the model and the loss.",
+        "Look for a clamp, a round or a weight of all zeros on the way to the loss. If the run is in fp16, they may "
+        "underflow: use a GradScaler, or train in bf16.",
         Location(step=int(steps.iloc[0])),
     )
 

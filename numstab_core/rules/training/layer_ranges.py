@@ -13,6 +13,7 @@ from numstab_core.numerics.formats import FORMATS, FP16, Format
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Role, Severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
+from numstab_core.rules.training.training_curves import TrainingCurves
 from numstab_core.rules.training.update_rules import update_findings
 
 LAST_STEPS = 3  # of those recorded, which stand for the run as it is now
@@ -158,9 +159,9 @@ LAYER_GRADIENT: RuleTable[LayerGradient] = RuleTable()
     "that from a run that has converged.",
 )
 def vanishing_gradient(layer: LayerGradient) -> FindingText:
+    size = f"stays under {layer.norm:.3g}" if layer.norm else "is exactly 0"
     return FindingText(
-        f"{layer.location.name} has vanished: its norm stays under {layer.norm:.3g}, while the largest layer's is "
-        f"{layer.largest_norm:.3g}.",
+        f"{layer.location.name} has vanished: its norm {size}, while the largest layer's is {layer.largest_norm:.3g}.",
         "This layer is not learning. Look for saturated or dead activations after it, or add a residual path.",
     )
 
@@ -223,6 +224,8 @@ def _narrow_gradients(last: pd.DataFrame, curves: pd.DataFrame) -> Iterator[Narr
     scale = rows["step"].map(curves.set_index("step")["loss_scale"]).astype(float)
     size = np.hypot(rows["mean"], rows["std"]) * np.sqrt(rows["count"] / (rows["count"] - rows["zeros"]))
     sizes = (size * scale.fillna(1) / FP16.smallest).groupby([rows["name"], rows["module"]]).max().dropna()
+    if scale.notna().any() and TrainingCurves(curves).has_converged:  # its scale has only yet to rise
+        return
     for (name, module), least in sizes.nsmallest(1).items():
         location = Location(name, module, format=FP16.name, step=int(rows["step"].max()))
         yield NarrowGradient(location, size=least, is_scaled=bool(scale.notna().any()))

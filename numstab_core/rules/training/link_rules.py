@@ -5,29 +5,30 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from numstab_core.base.phrases import counted, power_text
+from numstab_core.numerics.formats import FP16
 from numstab_core.results.update_links import Handover, Links, SomeWeights
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 
-_LATEST = 6  # of the steps that were followed, which stand for the run as it is now
+_STRETCH = 6  # of the steps that were followed, at the start of a run and at its end
 _NEARLY_ALL = 0.99
 
 
 @dataclass(frozen=True)
 class Handovers:
-    """How the gradients reached the optimizers at the latest steps."""
+    """How the gradients reached the optimizers over a stretch of steps."""
 
-    latest: list[Handover]
+    handovers: list[Handover]
     location: Location
 
-    def mostly(self, is_wrong: Callable[[Handover], bool]) -> Handover | None:
-        """Return the last handover that is wrong in this way, if half or more are. A loop may drop an odd step."""
-        wrong = [handover for handover in self.latest if is_wrong(handover)]
-        return wrong[-1] if wrong and 2 * len(wrong) >= len(self.latest) else None
+    def often(self, is_wrong: Callable[[Handover], bool]) -> Handover | None:
+        """Return the last handover that is wrong in this way, if a third are. A loop may drop an odd step."""
+        wrong = [handover for handover in self.handovers if is_wrong(handover)]
+        return wrong[-1] if wrong and 3 * len(wrong) >= len(self.handovers) else None
 
     def sizes(self, is_wrong: Callable[[Handover], bool]) -> str:
-        handover = self.mostly(is_wrong)
+        handover = self.often(is_wrong)
         assert handover
         scale = f", at a loss scale of {power_text(handover.scale)}" if handover.scale else ""
         return f"Their norm is {handover.computed:.3g}, and the optimizer gets {handover.applied:.3g}{scale}."
@@ -40,10 +41,11 @@ def _is_cleared(handover: Handover) -> bool:
     return handover.applied == 0
 
 
-@HANDOVER.rule("gradient_size", Severity.UNSAFE, when=lambda run: run.mostly(_is_cleared), basis="Nothing is left.")
+@HANDOVER.rule("gradient_size", Severity.UNSAFE, when=lambda run: run.often(_is_cleared), basis="Nothing is left.")
 def cleared(run: Handovers) -> FindingText:
     return FindingText(
-        f"The gradients are cleared between the backward pass and the optimizer's step. {run.sizes(_is_cleared)}",
+        "The gradients are cleared, or clipped to zero, between the backward pass and the optimizer's step. "
+        f"{run.sizes(_is_cleared)}",
         "Call zero_grad after the optimizer's step, or before the backward pass.",
     )
 
@@ -58,7 +60,7 @@ def _is_shrunk_while_scaled(handover: Handover) -> bool:
 @HANDOVER.rule(
     "gradient_size",
     Severity.UNSAFE,
-    when=lambda run: run.mostly(_is_shrunk_while_scaled),
+    when=lambda run: run.often(_is_shrunk_while_scaled),
     basis="Scaled gradients may rightly be clipped to the scale times a limit. Limits lie near 1, so the loop's was "
     "not scaled if the norm that is left is nearer to 1 / scale than to 1.",
 )
@@ -78,7 +80,7 @@ def _is_unscaled_twice(handover: Handover) -> bool:
 @HANDOVER.rule(
     "gradient_size",
     Severity.UNSAFE,
-    when=lambda run: run.mostly(_is_unscaled_twice),
+    when=lambda run: run.often(_is_unscaled_twice),
     basis="No clipping lands on exactly one over the scale, step after step.",
 )
 def unscaled_twice(run: Handovers) -> FindingText:
@@ -97,7 +99,7 @@ def _is_still_scaled(handover: Handover) -> bool:
 @HANDOVER.rule(
     "gradient_size",
     Severity.UNSAFE,
-    when=lambda run: run.mostly(_is_still_scaled),
+    when=lambda run: run.often(_is_still_scaled),
     basis="Unscaling gives the true norm, and clipping can only lower it.",
 )
 def never_unscaled(run: Handovers) -> FindingText:
@@ -107,10 +109,28 @@ def never_unscaled(run: Handovers) -> FindingText:
     )
 
 
+def _is_clipped_away(handover: Handover) -> bool:
+    is_tiny = 0 < handover.applied < 1e-3 * min(handover.computed, 1)
+    return is_tiny and not _is_unscaled_twice(handover) and not _is_shrunk_while_scaled(handover)
+
+
+@HANDOVER.rule(
+    "gradient_size",
+    Severity.RISKY,
+    when=lambda run: run.often(_is_clipped_away),
+    basis="Limits for clipping lie within a hundred of 1. Adam hides a smaller one only until its eps takes over.",
+)
+def clipped_away(run: Handovers) -> FindingText:
+    return FindingText(
+        f"The gradients are clipped or divided to almost nothing. {run.sizes(_is_clipped_away)}",
+        "Check the limit that they are clipped to.",
+    )
+
+
 @HANDOVER.rule(
     "gradient_size",
     Severity.UNSAFE,
-    when=lambda run: run.mostly(lambda handover: handover.is_carried_over),
+    when=lambda run: run.often(lambda handover: handover.is_carried_over),
     basis="A gradient that an update has used is counted again in every later one.",
 )
 def never_cleared(run: Handovers) -> FindingText:
@@ -126,7 +146,7 @@ class FollowedWeights:
 
     links: Links
     step: int
-    has_converged: bool
+    is_at_rest: bool  # whether the run has converged
     location = Location()
 
     def words(self, weights: SomeWeights | None, what: str, advice: str) -> FindingText:
@@ -179,15 +199,15 @@ def without_optimizer(run: FollowedWeights) -> FindingText:
 
 @WEIGHTS.rule(
     "not_updated",
-    Severity.UNSAFE,
-    when=lambda run: _share(run.links.unmoved) >= 0.5 and not run.has_converged,
+    lambda run: _unsafe_if_all(run.links.unmoved),
+    when=lambda run: _share(run.links.unmoved) >= 0.5 and not run.is_at_rest,
     basis="A few weights, such as a bias before a softmax, have only noise for a gradient. Half of them do not.",
 )
 def unmoved(run: FollowedWeights) -> FindingText:
     return run.words(
         run.links.unmoved,
-        "The optimizer has not moved weights that get gradients for half of the run",
-        "Check that its step is called, and that the learning rate is large enough to change weights of this type.",
+        "The optimizer no longer moves weights that get gradients",
+        "Check that its step is called, and that no schedule or group has a learning rate too small to change them.",
     )
 
 
@@ -213,13 +233,39 @@ def stale_weights(run: FollowedWeights) -> FindingText:
     )
 
 
-def link_findings(followed: list[tuple[int, Links]], has_converged: bool) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class LargeProduct:
+    """The largest product of two activations in a run, which is no module's output."""
+
+    peak: float
+    location: Location
+
+
+PRODUCT: RuleTable[LargeProduct] = RuleTable()
+
+
+@PRODUCT.rule("overflow", Severity.UNSAFE, when=lambda product: product.peak > FP16.largest, basis="fp16's largest.")
+def product_overflows(product: LargeProduct) -> FindingText:
+    return FindingText(
+        f"A product of two activations, such as attention's scores, reaches {product.peak:.3g}, and fp16 ends at "
+        f"{FP16.largest:.6g}.",
+        "Use bf16, or a fused attention kernel.",
+    )
+
+
+def link_findings(followed: list[tuple[int, Links]], is_at_rest: bool, forecasts_fp16: bool) -> Iterator[Finding]:
     """Judge the steps that one rank followed, each given with its number."""
     if not followed:
         return
     step, links = followed[-1]
-    handovers = [(step, links.handovers) for step, links in followed if links.handovers][-_LATEST:]
-    if handovers:
-        latest = [handover for _, of_step in handovers for handover in of_step]
-        yield from HANDOVER.findings(Handovers(latest, Location(step=handovers[0][0])))
-    yield from WEIGHTS.findings(FollowedWeights(links, step, has_converged))
+    handovers = [(step, links.handovers) for step, links in followed if links.handovers]
+    for stretch in (handovers[:_STRETCH], handovers[-_STRETCH:]) if handovers else ():
+        of_stretch = [handover for _, of_step in stretch for handover in of_step]
+        findings = list(HANDOVER.findings(Handovers(of_stretch, Location(step=stretch[0][0]))))
+        yield from findings
+        if findings:
+            break
+    yield from WEIGHTS.findings(FollowedWeights(links, step, is_at_rest))
+    if forecasts_fp16:
+        step, links = max(followed, key=lambda item: item[1].product_peak)
+        yield from PRODUCT.findings(LargeProduct(links.product_peak, Location(format=FP16.name, step=step)))

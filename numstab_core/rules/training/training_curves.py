@@ -49,6 +49,12 @@ class TrainingCurves:
         late = self.with_loss["loss"].iloc[-SHORTEST_WINDOW:]
         return bool(len(late) and abs(late.median()) < CONVERGED * self.early_loss)
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether there is little left to learn. A loss with noise in it stays high, but its gradient does not."""
+        late_norm = self.with_norm["grad_norm"].iloc[-SHORTEST_WINDOW:].median()
+        return self.has_converged or bool(late_norm < 1e-3 * self.early_norm)
+
 
 def usual_before(values: "pd.Series[float]", quantile: float = 0.5) -> "pd.Series[float]":
     """Return, for each step, a quantile of the values at the steps before it."""

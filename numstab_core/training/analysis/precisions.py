@@ -33,7 +33,7 @@ def precision_forecasts(run: Run) -> list[PrecisionForecast]:
         in_bf16 = TrainedIn("Every value is in range, and fp32 weights keep each update.", _forward(run, "bf16"))
         ways["bf16 autocast"] = in_bf16
     if "fp16" in run.verdicts:
-        reason = "The forward pass is in range, and a loss scale keeps the gradients."
+        reason = "Each module's output is in range, and a loss scale keeps the gradients."
         ways["fp16 with a scaler"] = TrainedIn(reason, _forward(run, "fp16"), gradient_bits_lost=_bits_lost(run))
     if "bf16" in run.verdicts:
         rows = what_if.sound_rows(run)

@@ -131,7 +131,9 @@ def _with_findings(
         [
             *curve_findings(judged_curves),
             *dropped_findings(notes),
-            *link_findings(followed, judged_curves.has_converged),
+            *link_findings(
+                followed, judged_curves.is_at_rest, forecasts_fp16="fp16" in unjudged.verdicts.keys() - used
+            ),
             *layer_findings(run.table, curves, failure, eps, rescaled),
             *(finding for finding in run.findings if is_news_in_training(finding, failure, weights)),
         ]

@@ -4,12 +4,15 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from numstab_core.backends.torch.graphs import nodes_from
+from numstab_core.backends.torch.private import saved_factors
+from numstab_core.numerics.formats import FP16
 from numstab_core.results.update_links import Handover, Links, SomeWeights
 from numstab_core.training.recording.fault_notes import Norms, gradient_norms
 from numstab_core.training.recording.update_sampling import picked
@@ -38,7 +41,8 @@ class _FollowedStep:
     """What has been seen of the step that is being followed."""
 
     uncleared: set[WatchedTensor] | None = None  # those that had a gradient at the start of each backward pass
-    before_unscaling: dict[int, Norms] = field(default_factory=dict)  # by the optimizer's id
+    unscalings: dict[int, tuple[Norms, float]] = field(default_factory=dict)  # what each optimizer had, and the scale
+    product_peak: float = 0.0
     handovers: list[Handover] = field(default_factory=list)
     stale: dict[int, str] = field(default_factory=dict)  # the op that made each weight's old copy, by the weight's id
 
@@ -49,6 +53,7 @@ class UpdateFollower:
     def __init__(self, layers: WatchedLayers) -> None:
         self._layers = layers
         self._weights = {id(tensor): _Weight(watched, tensor) for watched, tensor in layers.parameters}
+        self._longest_wait = 0  # in steps, from a gradient to the move that it did bring
         self._steps = 0  # that have ended
         self._now: _FollowedStep | None = _FollowedStep()
         self._last_updates: dict[int, int] = {}  # the step of each optimizer's, by its id
@@ -61,7 +66,9 @@ class UpdateFollower:
         if now.uncleared is None:
             self._sample_weights()
         now.uncleared = uncleared if now.uncleared is None else now.uncleared & uncleared
-        now.stale |= self._stale_copies(losses)
+        nodes = list(nodes_from(loss.grad_fn for loss in losses))
+        now.stale |= self._stale_copies(nodes)
+        now.product_peak = max(now.product_peak, *map(_peak_beyond_fp16, nodes), 0.0)
 
     def _sample_weights(self) -> None:
         for weight in self._weights.values():
@@ -70,12 +77,14 @@ class UpdateFollower:
                 if weight.sample is None or not _is_same(sample, weight.sample):
                     weight.sample = sample.clone()
                     weight.moves += 1
+                    if weight.waiting_since is not None:
+                        self._longest_wait = max(self._longest_wait, self._steps - weight.waiting_since)
                     weight.waiting_since = None
 
-    def _stale_copies(self, losses: Sequence[Tensor]) -> dict[int, str]:
+    def _stale_copies(self, nodes: list[Any]) -> dict[int, str]:
         """Find the ops on a weight that were in an earlier step's graph too, although the weight has moved since."""
         stale = {}
-        for node in nodes_from(loss.grad_fn for loss in losses):
+        for node in nodes:
             for source, _ in node.next_functions:
                 weight = self._weights.get(id(getattr(source, "variable", None)))
                 if weight is None:
@@ -94,9 +103,9 @@ class UpdateFollower:
                 if is_usable and weight.waiting_since is None and picked(gradient).any():
                     weight.waiting_since = self._steps
 
-    def before_unscaling(self, optimizer: Optimizer) -> None:
+    def before_unscaling(self, optimizer: Optimizer, scaler: Any) -> None:
         if self._now:
-            self._now.before_unscaling[id(optimizer)] = gradient_norms(self._layers)
+            self._now.unscalings[id(optimizer)] = (gradient_norms(self._layers), float(scaler.get_scale()))
 
     def before_update(self, optimizer: Optimizer, computed: Norms, scale: float | None) -> None:
         """Compare the gradients that the optimizer is about to take with those `computed`, which carry the `scale`."""
@@ -105,7 +114,7 @@ class UpdateFollower:
         now = self._now
         if now is None:
             return
-        held = {self._weights[key].watched for key in _rates([optimizer]) if key in self._weights} & computed.keys()
+        held = {self._weights[key].watched for key in _held_by([optimizer]) if key in self._weights} & computed.keys()
 
         def total(norms: Norms) -> float:
             return math.hypot(*(norms.get(watched, 0.0) for watched in held))
@@ -113,11 +122,15 @@ class UpdateFollower:
         if not 0 < total(computed) < math.inf:
             return
         applied = total(gradient_norms(self._layers))
-        before_unscaling = now.before_unscaling.get(id(optimizer))
-        scaled = None if before_unscaling is None else total(before_unscaling)
         unit = scale or 1.0
-        if getattr(optimizer, "grad_scale", None) is not None:  # a fused optimizer, which unscales as it updates
-            scaled, applied = applied, applied / unit
+        scaled = None
+        fused_scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales as it updates
+        if id(optimizer) in now.unscalings:
+            norms, scale = now.unscalings[id(optimizer)]
+            scaled = total(norms)
+        elif fused_scale is not None:
+            scale = float(fused_scale)
+            scaled, applied = applied, applied / scale
         now.handovers.append(
             Handover(
                 computed=total(computed) / unit,
@@ -132,33 +145,39 @@ class UpdateFollower:
         """Return the step's links, if it was followed."""
         links = self._links(self._now, optimizers, modules_run) if self._now else None
         self._steps += 1
+        if links:
+            self._layers.follow_replaced_weights()
+            self._weights = {
+                id(tensor): self._weights.get(id(tensor)) or _Weight(watched, tensor)
+                for watched, tensor in self._layers.parameters
+            }
         self._now = None if self._steps % _INTERVAL else _FollowedStep()
         return links
 
     def _links(self, now: _FollowedStep, optimizers: Sequence[Optimizer], modules_run: set[str]) -> Links:
-        rates = _rates(optimizers)
+        held_ids = _held_by(optimizers)
         trained = [weight for weight in self._weights.values() if weight.tensor.requires_grad]
         for weight in trained:
             weight.has_run |= weight.watched.module in modules_run
-            if rates.get(id(weight.tensor)) == 0:  # no update is meant
-                weight.waiting_since = None
-        held = [weight for weight in trained if id(weight.tensor) in rates]
-        # Waiting for half of the run leaves room for gradients that are accumulated over many calls of `step`.
-        longest_wait = max(_INTERVAL, self._steps / 2)
+        held = [weight for weight in trained if id(weight.tensor) in held_ids]
+        # A loop may accumulate gradients over many calls of `step`.
+        longest_wait = max(_INTERVAL, self._steps / 10, 2 * self._longest_wait)
         still = [
             weight
             for weight in trained
             if weight.waiting_since is not None and self._steps - weight.waiting_since >= longest_wait
         ]
-        starved = [weight for weight in held if self._steps and weight.has_run and not weight.has_had_gradient]
+        unreached = [weight for weight in held if self._steps and not weight.has_had_gradient and weight.moves <= 1]
+        starved = [weight for weight in unreached if weight.has_run or len(unreached) == len(held)]
         return Links(
             follows_weights=any(weight.has_had_gradient for weight in trained),
             handovers=now.handovers,
             without_gradient=_some_of(starved, held),
-            without_optimizer=_some_of([weight for weight in still if id(weight.tensor) not in rates], trained),
-            unmoved=_some_of([weight for weight in still if id(weight.tensor) in rates], trained),
+            without_optimizer=_some_of([weight for weight in still if id(weight.tensor) not in held_ids], trained),
+            unmoved=_some_of([weight for weight in still if id(weight.tensor) in held_ids], trained),
             stale=_some_of([weight for weight in trained if id(weight.tensor) in now.stale], trained),
             is_cast_stale=any(op.startswith("ToCopy") for op in now.stale.values()),
+            product_peak=now.product_peak,
         )
 
 
@@ -166,11 +185,25 @@ def _is_same(sample: Tensor, earlier: Tensor) -> bool:
     return sample.device == earlier.device and torch.equal(sample, earlier)
 
 
-def _rates(optimizers: Sequence[Optimizer]) -> dict[int, float | None]:
-    """Return the learning rate of each weight that the optimizers hold, by its id."""
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    rates = [None if group.get("lr") is None else float(group["lr"]) for group in groups]
-    return {id(weight): rate for group, rate in zip(groups, rates, strict=True) for weight in group["params"]}
+def _held_by(optimizers: Sequence[Optimizer]) -> set[int]:
+    """Return the ids of the weights that the optimizers hold."""
+    return {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
+
+
+def _peak_beyond_fp16(node: Any) -> float:
+    """Return the peak of a product of two activations, such as attention's scores, if fp16 cannot hold it, or else 0.
+
+    No module gives it as its output. It is computed again only if the lengths of its factors allow so large a value.
+    """
+    factors = saved_factors(node)
+    if factors is None or not all(factor.numel() for factor in factors):
+        return 0.0
+    left, right = (factor.float() for factor in factors)
+    with torch.autocast(left.device.type, enabled=False):
+        if left.norm(dim=-1).max() * right.norm(dim=-2).max() <= FP16.largest:
+            return 0.0
+        peak = max(float((rows @ columns).abs().max()) for rows, columns in zip(left, right, strict=True))
+    return peak if peak > FP16.largest else 0.0
 
 
 def _some_of(some: list[_Weight], among: list[_Weight]) -> SomeWeights | None:

@@ -55,7 +55,10 @@ def record(
     if first_step is not None:
         _check_whole_number("first_step", first_step, least=0)
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
-        raise NumstabError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
+        raise NumstabError(
+            f"optimizer must be a torch optimizer, not {type(optimizer).__name__}. Of several, pass any one or none, "
+            "and the others are noticed when they step."
+        )
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise NumstabError(f"scaler must have a get_scale method, and {type(scaler).__name__} has none.")
     failure_path = None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from numstab_core.backends.torch.private import is_flattened_by_fsdp
 from numstab_core.results.update_links import Handover
 
 
@@ -60,12 +61,12 @@ class EngineStep:
 
 
 def is_sharded(weight: Tensor) -> bool:
-    return hasattr(weight, "placements") or hasattr(weight, "_fsdp_flattened")
+    return hasattr(weight, "placements") or is_flattened_by_fsdp(weight)
 
 
 def copies_of(weight: Tensor, world_size: int) -> float:
     """Return how many ranks hold the same part of a weight as this one. It is NaN where that cannot be told."""
-    if hasattr(weight, "_fsdp_flattened"):  # the first FSDP, whose weights do not say how they are split
+    if is_flattened_by_fsdp(weight):  # such a weight does not say how it is split
         return math.nan
     placed: Any = weight
     placements = getattr(placed, "placements", ())

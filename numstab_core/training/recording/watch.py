@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -19,6 +20,7 @@ from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.private import next_node_number, scaler_is_on
 from numstab_core.backends.torch.tree import is_real
 from numstab_core.numerics.formats import Format
+from numstab_core.results.update_links import Links
 from numstab_core.results.vocabulary import Role
 from numstab_core.training.recording import fault_notes
 from numstab_core.training.recording.diagnosis import Diagnosis, Fault, diagnose, non_finite_weight, ops_of_loss
@@ -79,10 +81,6 @@ class StepObserver:
         self._scaler = scaler
         self._with_state = with_state  # whether the optimizer's state is measured too
         self._optimizers = [optimizer] if optimizer else []
-        self._parameter_ids = {id(parameter) for _, parameter in layers.parameters}
-        self._included_names = {
-            id(parameter): watched.name for watched, parameter in layers.parameters if watched.included
-        }
         self._hand_updated = HandUpdatedState(layers)
         self._follower = UpdateFollower(layers)
         self._may_underflow = False  # whether the last recorded step had an fp16 gradient that was all subnormal
@@ -259,21 +257,22 @@ class StepObserver:
         if not self._optimizers:  # then nothing will tell when the weights change
             self._diagnose_if_not_finite()
 
-    def before_unscaling(self, optimizer: Optimizer) -> None:
-        self._follower.before_unscaling(optimizer)
+    def before_unscaling(self, optimizer: Optimizer, scaler: Any) -> None:
+        self._follower.before_unscaling(optimizer, scaler)
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Sample the weights before an optimizer's step. An optimizer that holds any of them is adopted."""
         if optimizer not in self._optimizers:
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            if not any(id(parameter) in self._parameter_ids for parameter in parameters):
+            if {id(weight) for _, weight in self.layers.parameters}.isdisjoint(map(id, parameters)):
                 return
             self._optimizers.append(optimizer)
         self.now.learning_rate = self._learning_rate()  # a scheduler may have moved it by the time of `step`
         self._diagnose_if_not_finite()
         self._follower.before_update(optimizer, self.now.norms or {}, self.now.scale)
         if self.now.recorded:
-            self.now.updates.append(UpdateSampler(optimizer, self._included_names))
+            names = {id(weight): watched.name for watched, weight in self.layers.parameters if watched.included}
+            self.now.updates.append(UpdateSampler(optimizer, names))
 
     def _learning_rate(self) -> float | None:
         return max((float(rate) for rate in self._optimizer_settings("lr") if rate is not None), default=None)
@@ -327,10 +326,8 @@ class StepObserver:
         if now.engine and note["grad_norm"] == math.inf:
             note["skipped"] = True
             fault = fault or {"phase": "unknown", "name": "gradient norm", "module": "", "value": math.inf}
-        links = self._follower.end_step(self._optimizers, now.output_sums.modules())
+        links = self._links(loss)
         if links:
-            handover = now.engine and now.engine.handover(self._scaled_loss())
-            links = msgspec.structs.replace(links, handovers=[handover]) if handover else links
             note["links"] = msgspec.to_builtins(links)
         if now.rescaled:
             note["rescaled"] = True
@@ -348,6 +345,20 @@ class StepObserver:
             if dropped:
                 note["dropped"] = dropped
         return note
+
+    def _links(self, loss: float) -> Links | None:
+        now = self.now
+        links = self._follower.end_step(self._optimizers, now.output_sums.modules())
+        if links is None:
+            return None
+        handovers = links.handovers
+        if now.engine:
+            handover = now.engine.handover(self._scaled_loss())
+            handovers = [handover] if handover else []
+        elif now.scale and loss and self._scaled_loss() == loss:
+            # The backward pass began from the loss as it was, so its gradients never carried the scale.
+            handovers = [replace(handover, computed=handover.computed * now.scale) for handover in handovers]
+        return replace(links, handovers=handovers)
 
     def _total_norm(self, norms: fault_notes.Norms) -> dict[str, float | None]:
         """Return a note's `grad_norm`, or for sharded weights its `norm_part`, whose squares add up over the ranks."""
@@ -379,7 +390,7 @@ class StepObserver:
                 lost.update(sampler.shares())
         for watched, state, share in self._hand_updated.lost_updates():
             lost[watched.name, format_of_dtype(state.dtype).name] = {"lost_updates": share}
-            if id(state) not in self._parameter_ids:
+            if not isinstance(state, torch.nn.Parameter):
                 now.tensors.add(watched, Role.WEIGHT, state)
         return list(now.tensors.rows(lost, with_gradients=not skipped))
 

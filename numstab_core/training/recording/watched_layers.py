@@ -17,7 +17,7 @@ from numstab_core.files.tensor import Tensor as Stored
 from numstab_core.files.tensor import flat_range
 from numstab_core.numerics.formats import FP32
 from numstab_core.tensors.naming import label_all, without_wrappers
-from numstab_core.training.recording.stacks import is_deepspeed_engine
+from numstab_core.training.recording.stacks import is_deepspeed_engine, is_sharded
 
 _STATISTICS = ("running_mean", "running_var")  # other buffers, such as masks, may rightly be infinite
 
@@ -61,6 +61,7 @@ class WatchedLayers:
         shapes = [(name, tuple(weight.shape)) for name, weight in weights.items()]
         self.fingerprint = hashlib.sha256(repr(shapes).encode()).hexdigest()
         self.parameters = self._watch_weights(weights)
+        self._model = model
         self.outputs = self._watch_outputs(model)
         # Moving a model replaces its buffers, so each is kept as its module and attribute.
         self._buffers = [
@@ -107,6 +108,13 @@ class WatchedLayers:
             by_class = op_names.op_type(class_name.lower(), class_name).replace("elementwise", "other")
             outputs[id(module)] = self._watch(f"{name}.output".lstrip("."), name, op_types.get(name, by_class))
         return outputs
+
+    def follow_replaced_weights(self) -> None:
+        """Watch the model's weights as they are now, since a loop may replace some, as `assign=True` does."""
+        current = {without_wrappers(name): weight for name, weight in self._model.named_parameters()}
+        for index, (watched, weight) in enumerate(self.parameters):
+            if not is_sharded(weight):  # FSDP swaps those for whole ones and back
+                self.parameters[index] = (watched, current.get(watched.name, weight))
 
     def buffers(self) -> Iterator[tuple[WatchedTensor, Tensor]]:
         for watched, module, attribute in self._buffers:

@@ -89,16 +89,25 @@ def test_a_state_space_model_decodes_padded_texts():
     assert ns.diff(model.eval(), inputs=inputs, itself="cached").verdict == "safe"
 
 
-def test_the_gap_between_a_bf16_sampler_and_trainer_is_that_of_plain_torch_and_names_its_module():
-    run = ns.diff(wrong_when_decoding(mistral()), inputs=ids(60), itself="cached", format="bf16")
-    plain, cache, steps = wrong_when_decoding(mistral()).bfloat16(), None, []
-    for tokens in ids(60).split([44] + [1] * 16, 1):
-        output = plain(tokens, past_key_values=cache)
+def plain_gap(model, tokens):
+    cache, steps = None, []
+    for part in tokens.split([tokens.shape[1] - 16] + [1] * 16, 1):
+        output = model(part, past_key_values=cache)
         cache = output.past_key_values
         steps.append(output.logits[0, -1].double().log_softmax(-1))
-    sampler, trainer = torch.stack(steps[1:]), plain(ids(60)).logits[0, -16:].double().log_softmax(-1)
+    sampler, trainer = torch.stack(steps[1:]), model(tokens).logits[0, -16:].double().log_softmax(-1)
+    return float((sampler.exp() * (sampler - trainer).abs()).sum(-1).mean())
+
+
+def test_the_gap_between_a_bf16_sampler_and_trainer_is_that_of_plain_torch_and_names_its_module():
+    run = ns.diff(wrong_when_decoding(mistral()), inputs=ids(60), itself="cached", format="bf16")
     gap = run.details["sampler_gap"]
-    assert gap["mean"] == pytest.approx(float((sampler.exp() * (sampler - trainer).abs()).sum(-1).mean()), rel=0.03)
+    assert gap["mean"] == pytest.approx(plain_gap(wrong_when_decoding(mistral()).bfloat16(), ids(60)), rel=0.01)
     assert (gap["tokens"], list(gap["modules"])) == (16, ["model.layers.*.mlp"])
     assert "Sampler against trainer" in str(run)
     assert "sampler_gap" not in ns.diff(mistral(), inputs=ids(60), itself="cached").details
+
+
+def test_the_gap_of_a_healthy_model_is_the_one_that_its_real_kernels_give():
+    gap = ns.diff(mistral(), inputs=ids(90), itself="cached", format="bf16").details["sampler_gap"]
+    assert gap["mean"] == pytest.approx(plain_gap(mistral().bfloat16(), ids(90)), rel=0.01)

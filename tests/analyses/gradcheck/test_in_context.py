@@ -53,20 +53,26 @@ def test_a_write_in_place_is_blamed_only_where_it_does_harm(writes, words):
 
 
 class Checkpointed(nn.Module):
-    def __init__(self, restores, wrong_formula=False):
+    def __init__(self, restores, wrong_formula=False, reentrant=False):
         super().__init__()
         self.inner, self.restores = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5), nn.Tanh()), restores
-        self.wrong_formula = wrong_formula
+        self.wrong_formula, self.reentrant = wrong_formula, reentrant
 
     def forward(self, x):
         x = x + x.detach() if self.wrong_formula else x
-        return checkpoint(self.inner, x, use_reentrant=False, preserve_rng_state=self.restores)
+        return checkpoint(self.inner, x, use_reentrant=self.reentrant, preserve_rng_state=self.restores)
 
 
 @pytest.mark.parametrize("restores", [False, True])
 def test_a_forward_pass_that_is_recomputed_differently_is_named_and_no_other(restores):
     report = ns.check_gradients(nn.Sequential(nn.Linear(8, 8), Checkpointed(restores, restores)), torch.randn(4, 8))
     assert (report.verdict, report.culprit, "recomputed" in str(report)) == ("fail", "1", not restores)
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_a_reentrant_checkpoint_can_be_checked(restores):
+    report = ns.check_gradients(nn.Sequential(Checkpointed(restores, reentrant=True)), torch.randn(4, 8))
+    assert (report.verdict, "recomputed" in str(report)) == (("pass", False) if restores else ("fail", True))
 
 
 @pytest.mark.parametrize(("factor", "bits"), [(-2, 0), (2 + 2**-4, 5)])
@@ -87,6 +93,7 @@ def test_a_transposed_upstream_is_refused():
     [
         ("x / x.size + x.size(0) + x.size()[1]", lambda x: x / 18 + 9),
         ("x.t() / len(x) * np.e", lambda x: x.T / 3 * np.e),
+        ("np.transpose(x, (1, 0)) * x.var(axis=1)", lambda x: x.T * torch.from_numpy(x.numpy().var(axis=1))),
         ("(1 - (x <= 0)) * x", torch.relu),
         ("x / np.linalg.norm(x, axis=1, keepdims=True)", functional.normalize),
         ("np.linalg.norm(x, 2) + np.linalg.norm(x)", lambda x: np.linalg.norm(x, 2) + np.linalg.norm(x)),

@@ -199,3 +199,52 @@ def test_state_in_16_bits_is_blamed_only_if_its_updates_are_rounded_away(path, u
     train(path, 20, copy.deepcopy(model), before=update, every=2)
     blamed = [finding.name for finding in ns.load(path).findings if finding.is_serious]
     assert blamed == (["state"] if use == "counter" else [])
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        return (self.query(x) @ self.key(x).mT).softmax(-1) @ x.tanh()
+
+
+@pytest.mark.parametrize("size", [1, 400])
+def test_scores_that_no_module_gives_out_count_in_the_forecast_for_fp16(path, size):
+    torch.manual_seed(0)
+    x = size * torch.randn(2, 8, 16)
+    with ns.record(model := Attention(), path) as recorder:
+        model(x).square().mean().backward()
+        recorder.step()
+    with torch.autocast("cpu", torch.float16):
+        real = "safe" if model(x).isfinite().all() else "unsafe"
+    run = ns.load(path)
+    assert (run.details["precisions"][1]["verdict"], run.verdicts["fp16"], real == "safe") == (real, real, size == 1)
+
+
+def test_a_loss_that_is_scaled_and_then_not_used_is_noticed(path):
+    optimizer, scaler = torch.optim.SGD((model := small()).parameters(), 0.1), torch.amp.GradScaler("cpu")
+    with ns.record(model, path) as recorder:
+        scaler.scale(loss := model(torch.randn(8, 16)).square().mean())
+        loss.backward()
+        scaler.step(optimizer)
+        recorder.step(loss)
+    assert "once too often" in kinds(ns.load(path))["gradient_size"].message
+
+
+def test_a_run_in_which_only_idle_weights_are_trained_is_unsafe(path):
+    model = nn.ModuleDict({"used": small().requires_grad_(False), "idle": nn.Linear(2, 2)})
+    optimizer = torch.optim.SGD(model["idle"].parameters(), 0.1)
+    with ns.record(model, path, optimizer) as recorder:
+        for x in torch.randn(8, 8, 16):
+            model["used"](x.requires_grad_()).square().mean().backward()
+            optimizer.step()
+            recorder.step()
+    assert kinds(ns.load(path))["no_gradient"].severity == "unsafe"
+
+
+def test_a_log_that_converges_at_once_has_no_explosion_and_a_flat_one_is_called_flat(tmp_path):
+    history = [{"step": step, "loss": 0.01**step, "grad_norm": 0.1**step} for step in range(20)]
+    assert log_with(tmp_path, [], *history).verdict == "safe"
+    assert "has not fallen" in headline(log_with(tmp_path, [2 + math.sin(step) / 100 for step in range(40)]))
