@@ -1,25 +1,31 @@
-import os
+"""Cached kernels load without Numba's registries. That uses its private cache, so this is a canary too."""
+
 import subprocess
 import sys
 
-
-def test_a_scan_runs_where_no_kernel_cache_can_be_written():
-    """numba is told to look only in a folder that is not set, which is how a read-only install looks to it."""
-    code = "import numpy as np, numstab_core as ns; print(ns.scan({'w': np.float32([[7e4, 1]])}, ['fp16']).verdict)"
-    settings = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True)
-    assert done.stdout == "unsafe\n", done.stderr
-
-
-def test_a_second_process_compiles_no_kernel():
-    code = """
-import numpy as np, numstab_core as ns
-from numba.core import event
-with event.install_recorder("numba:compile") as compilations:
-    ns.scan({"w": np.float32([1])})
-print("compiled", len(compilations.buffer))
+SCAN = """
+import sys, numpy as np, numstab_core as ns
+x = np.linspace(-3, 3, 64 * 64).reshape(64, 64)
+run = ns.scan({"a.weight": x, "b.weight": x.astype("f4")}, formats="fp16,int8:channel,nvfp4")
+print(run.table["sqnr_db"].tolist(), "numba.np.arraymath" in sys.modules)
 """
-    settings = os.environ | {"NUMBA_DEBUG_CACHE": "1"}
-    _, second = (subprocess.check_output([sys.executable, "-c", code], env=settings, text=True) for _ in range(2))
-    assert "data loaded" in second
-    assert second.splitlines()[-1] == "compiled 0"
+LOAD_ALL = """
+import importlib, pkgutil, numstab_core.numerics as numerics
+loaded = 0
+for found in pkgutil.walk_packages(numerics.__path__, "numstab_core.numerics."):
+    for kernel in vars(importlib.import_module(found.name)).values():
+        if type(getattr(kernel, "_cache", None)).__name__ == "_QuickCache":
+            for signature, *_ in kernel._cache._cache_file._load_index():
+                loaded += kernel._cache.load_overload(signature, kernel.targetctx) is not None
+print(loaded)
+"""
+
+
+def output_of(program):
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+
+
+def test_a_second_process_gets_the_same_figures_and_links_every_cached_kernel():
+    first, second = (output_of(SCAN).rsplit(maxsplit=1) for _ in range(2))
+    assert second == [first[0], "False"]
+    assert int(output_of(LOAD_ALL)) > 3

@@ -5,6 +5,7 @@ call, delete `__pycache__` here.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -12,10 +13,21 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache, without first loading all that Numba can compile, which takes ten times as long as a kernel."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)  # the memory allocator, which is all that these kernels link to
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
 
 
 def kernel(function: Function) -> Function:
@@ -23,11 +35,9 @@ def kernel(function: Function) -> Function:
 
     Numba's own `parallel=True` can abort the process when several threads call it.
     """
-    options = {"nogil": True, "error_model": "numpy", "fastmath": False}
-    try:
-        compiled = numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # no folder can be written to, as in a container: then each process compiles it anew
-        compiled = numba.njit(**options)(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", fastmath=False)(function)
+    with suppress(RuntimeError):  # no folder can be written to, as in a container: then each process compiles it anew
+        compiled._cache = _QuickCache(function)
     return cast(Function, compiled)
 
 
