@@ -3,6 +3,7 @@
 import streamlit as st
 
 from numstab_core.examples import catalogue
+from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form, open_form
 from numstab_core.ui.views import headings, training, widgets
@@ -24,6 +25,8 @@ if view is None or not parts:
 with form.frame("Open another", "folder_open", view.answer):
     open_form.open_form(catalogue.TRAINING)
 headings.run_heading(view)
+if view.run.kind == RunKind.TRAINING:
+    training.cause_and_checks(view.run)
 with st.container(horizontal=True, vertical_alignment="bottom"):
     chosen = widgets.choose_one("View", "training_view", list(parts))
     if view.answer.files.recording:

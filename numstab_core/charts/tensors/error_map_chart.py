@@ -45,7 +45,7 @@ def error_map_chart(error_map: ErrorMap, title: str, ordinary: NDArray[np.float6
         for index, before, after, error in cells[["index", "before", "after", "error"]].itertuples(index=False)
     ]
     times_ordinary = cells["error"] / ordinary.ravel()
-    axis_title = f"{title}, in times the ordinary"
+    axis_title = f"{title} / usual"
     colours, axis = colour_axis(times_ordinary.clip(upper=_FULL_COLOUR), axis_title, include=(0, _FULL_COLOUR))
     cells["mark"] = cells["mark"].mask((cells["mark"] == "underflow") & (times_ordinary <= 1), "")
     size = 16 if (cells["mark"] != "").sum() <= _FEW_MARKS else 7

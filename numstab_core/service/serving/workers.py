@@ -107,7 +107,8 @@ class WorkerPool:
         worker.idle_since = time.monotonic()
         with self._lock:
             self._idle.append(worker)
-        self.retire(lambda other: other.has_died or other not in self._idle[-_MOST_IDLE:])
+        self.retire(lambda other: other.has_died)  # first, so that a cancelled worker pushes no live one out
+        self.retire(lambda other: other not in self._idle[-_MOST_IDLE:])
 
     def retire(self, is_due: Callable[[Worker], bool]) -> None:
         """Close the idle workers for which `is_due` holds."""

@@ -56,7 +56,8 @@ def choose_formats(view: View) -> ChosenFormats:
 def _with_blame(table: pd.DataFrame, findings: tuple[Finding, ...]) -> pd.DataFrame:
     """Give a module's stored tensors the verdict of what it computes, where a run has found one of its ops at fault."""
     for finding in reversed(findings):
-        is_blamed = (table["module"] == finding.module) & (table["format"] == finding.format)
+        is_inside = (table["module"] + ".").str.startswith(f"{finding.module}.")
+        is_blamed = is_inside & (table["format"] == finding.format)
         is_raised = is_blamed & (table["verdict"] != Verdict.UNSAFE)
         table = table.assign(verdict=table["verdict"].mask(is_raised, Severity(finding.severity).verdict))
     return table

@@ -128,7 +128,7 @@ def with_advice(sentence: str, view: View, formats: ChosenFormats, rows: pd.Data
     if format_rows:
         recommendation = recommend(format_rows, view.run)
         whole = plain(recommendation.headline)
-        if recommendation.trouble and _troubled(formats.table).empty:
+        if recommendation.trouble and _troubled(formats.table).empty and not formats.of_ops:
             whole += f" **Why:** {plain(recommendation.cause)}"
     hidden = _troubled(formats.table[~formats.table["role"].isin(rows["role"].unique())])
     if len(hidden):

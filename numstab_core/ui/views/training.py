@@ -49,12 +49,19 @@ def views_of(run: Run) -> dict[str, Callable[[Run], None]]:
     return views
 
 
+def cause_and_checks(run: Run) -> None:
+    """Draw what stands above every view of a training run: its worst finding, and its checks."""
+    worst = next((finding for finding in run.findings if finding.is_serious), None)
+    if worst:
+        st.markdown(f"**Why:** {plain(worst.message)}  \n**What to do:** {plain(worst.advice)}")
+    findings.checks_of(run)
+
+
 def _curves(run: Run) -> None:
     curves = TrainingDetails.of(run).curves.frame()
     if len(curves):
         widgets.chart(curves_chart(curves, run.findings), "Loss, gradient norm, loss scale and learning rate by step")
         st.caption("The gradient norm is unscaled, and taken before clipping. Dotted lines mark the findings.")
-    findings.checks_of(run)
     findings.findings(run)
     with st.expander("Each step"):
         widgets.table(curves, "curves")
