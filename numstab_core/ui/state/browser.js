@@ -37,7 +37,8 @@ function watchPage() {
     const isLink = event.target.closest?.("a[href]:not([download])");
     const download = event.target.closest?.('[class*="st-key-download"]');
     if (isLink && page.uploads && !confirm(LEAVING)) return swallow(event);
-    keepQuiet(isLink ? AFTER_LINK_MS : AFTER_INPUT_MS);
+    const mayTurnPage = isLink || event.target.closest?.('[data-testid="stButton"] button');
+    keepQuiet(mayTurnPage ? AFTER_LINK_MS : AFTER_INPUT_MS);
     if (download && isRedrawing()) {
       swallow(event);
       downloadAfterRedraw([...download.classList].find((name) => name.startsWith("st-key-download")));
