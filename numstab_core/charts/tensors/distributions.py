@@ -4,6 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
+from numstab_core.charts.parts.measure_axis import worse_axis
 from numstab_core.charts.parts.rows import worst_points
 from numstab_core.charts.parts.shades import capped
 from numstab_core.charts.parts.style import NEUTRAL, colour_of_format, finish, mark_traces, plain
@@ -49,11 +50,7 @@ def group_chart(rows: pd.DataFrame, measure: Measure, by: str, thresholds: Thres
         figure.add_scatter(**ends, mode="lines", line=line, name="limit", hoverinfo="skip", row=1, col=1)
 
     figure.update_xaxes(
-        title=f"{title}, worse →",
-        type="log" if measure.logarithmic else "linear",
-        autorange=True if measure.higher_is_worse else "reversed",
-        exponentformat="power",
-        minorloglabels="none",
+        **worse_axis(measure, title),
         showgrid=True,
         zeroline=False,
         col=1,

@@ -8,6 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from numstab_core.charts.parts.layer_axis import layers_and_components, short_labels
+from numstab_core.charts.parts.measure_axis import worse_axis
 from numstab_core.charts.parts.rows import worst_points
 from numstab_core.charts.parts.shades import capped
 from numstab_core.charts.parts.style import NEUTRAL, colour_of_format, finish, mark_traces, plain
@@ -88,11 +89,7 @@ def timeline(table: pd.DataFrame, measure: Measure, thresholds: Thresholds, alon
         )
     figure.add_traces(mark_traces(drawn, set(), 11))
     figure.update_yaxes(
-        title=f"{title}, worse →",
-        type="log" if measure.logarithmic else "linear",
-        autorange=True if measure.higher_is_worse else "reversed",
-        exponentformat="power",
-        minorloglabels="none",
+        **worse_axis(measure, title),
         zeroline=False,
     )
     figure.update_xaxes(**({"title": "Step"} if along == "step" else _layer_axis(table)))
