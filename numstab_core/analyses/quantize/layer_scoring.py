@@ -19,7 +19,7 @@ from numstab_core.engine.quantised_layers import Layer
 from numstab_core.engine.sensitivity import WeightSensitivity
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.feedback import searched_grid
-from numstab_core.numerics.scaled.grid import Grid, grid_of
+from numstab_core.numerics.scaled.grid import AnyGrid, nearest_grid
 from numstab_core.numerics.scaled.targets import parse_scaled
 
 _TOKENS_AT_ONCE = 256
@@ -72,10 +72,10 @@ def _matrices(layer: Layer, weight: Tensor, samples: LayerSamples) -> Iterator[t
         yield index, matrix_of(weight, layer.form, index).float().contiguous(), samples.of(layer.weight, index)
 
 
-def _grid(matrix: Tensor, operand: Operand, energies: Tensor | None) -> Grid:
+def _grid(matrix: Tensor, operand: Operand, energies: Tensor | None) -> AnyGrid:
     format, scale_type = parse_scaled(operand.format), FORMATS[operand.scales]
     if energies is None:
-        return grid_of(matrix.numpy(), format, operand.range, scale_type)
+        return nearest_grid(matrix.numpy(), format, operand.range, scale_type)
     return searched_grid(matrix.numpy(), format, (energies / energies.max()).numpy(), operand.range, scale_type)
 
 

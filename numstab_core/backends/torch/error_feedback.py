@@ -9,7 +9,7 @@ from torch import Tensor
 
 from numstab_core.backends.torch.interception.sampling import LayerSample
 from numstab_core.numerics.scaled.feedback import ColumnRounder
-from numstab_core.numerics.scaled.grid import Grid
+from numstab_core.numerics.scaled.grid import AnyGrid
 
 FEWEST_TOKENS = 16  # with fewer, a matrix is rounded to nearest
 # Columns and rows are rounded in runs, and the errors of a run reach the later ones in one product.
@@ -102,7 +102,7 @@ class ErrorFeedback:
         return lines.index_select(0, self.order.argsort())
 
 
-def rounded_with_feedback(matrix: Tensor, grid: Grid, inputs: SecondMoments, outputs: SecondMoments) -> Tensor:
+def rounded_with_feedback(matrix: Tensor, grid: AnyGrid, inputs: SecondMoments, outputs: SecondMoments) -> Tensor:
     """Rounds a matrix to its grid, so that later columns and rows make up for the errors of earlier ones.
 
     Columns do so by the moments of the inputs, and rows by those of the outputs' gradients.

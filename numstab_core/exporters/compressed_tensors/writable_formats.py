@@ -1,7 +1,7 @@
 """Which formats compressed-tensors can hold. Nothing here loads torch."""
 
 from numstab_core.base.extras import check_versions
-from numstab_core.numerics.scaled.targets import ScaledFormat, Target
+from numstab_core.numerics.scaled.targets import GgmlFormat, ScaledFormat, Target
 
 
 def check_libraries() -> None:
@@ -11,7 +11,7 @@ def check_libraries() -> None:
 
 def is_writable(format: Target) -> bool:
     """Whether compressed-tensors has a layout for weights in this format."""
-    if not isinstance(format, ScaledFormat):
+    if not isinstance(format, ScaledFormat) or isinstance(format, GgmlFormat):
         return False
     if format.element.name in ("int4", "int8"):
         return format.height == 1

@@ -24,7 +24,7 @@ from numstab_core.files.storage.stored import stored_tensor
 from numstab_core.files.storage.view_limit import within_view_limit
 from numstab_core.files.tensor import Entry, Metadata, QuantisedStorage, Tensor
 from numstab_core.numerics.formats import FORMATS, FP32
-from numstab_core.numerics.scaled.targets import parse_scaled
+from numstab_core.numerics.scaled.targets import GGML_FORMATS, parse_scaled
 from numstab_core.results.skipped import Skipped
 
 MAGIC = b"GGUF"
@@ -143,7 +143,8 @@ def _entry(file: FileRegion, start: int, info: _TensorInfo) -> Entry:
         return _unsupported(name, kind.name, size)
     assert isinstance(data, FileRegion)
     bits = max(int(re.findall(r"\d", kind.name)[0]), 2)
-    like = parse_scaled(kind.name if kind.name.endswith("FP4") else f"int{bits}:group32")
+    is_known = kind.name in GGML_FORMATS or kind.name.endswith("FP4")
+    like = parse_scaled(kind.name if is_known else f"int{bits}:group32")
     quantised = QuantisedStorage(kind.name, like, data.size)
     return Tensor(name, shape, FP32, read=partial(_read, data, code), identity=data, quantised=quantised)
 

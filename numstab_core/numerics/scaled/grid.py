@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numstab_core.numerics.ggml.grid import GgmlGrid, ggml_grid_of
 from numstab_core.numerics.formats import FORMATS, FP32, Format
 from numstab_core.numerics.kernels.machine import RUN, fill_run, flat_readonly, kernel
 from numstab_core.numerics.rounding import round_to
@@ -19,7 +20,7 @@ from numstab_core.numerics.scaled.blocks import (
     element_limits,
     nearest_element,
 )
-from numstab_core.numerics.scaled.targets import ScaledFormat, Target
+from numstab_core.numerics.scaled.targets import GgmlFormat, ScaledFormat, Target
 
 Range = tuple[float, float]  # the lowest and the highest value of a tensor
 
@@ -89,14 +90,15 @@ class Grid:
                 by_block = by_block.repeat(side, axis)
         return by_block[: shape[0], : shape[1]]
 
-    def steps_of(self, rounded: NDArray[Any]) -> NDArray[Any]:
-        """Values on the grid, as multiples of their scales. bf16 holds those exactly."""
+    def stored(self, rounded: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """The grid and a matrix that is on it, as arrays that `restored_grid` takes."""
         scales = self.of_each(self.scales, rounded.shape)
-        return round_to(np.divide(rounded, scales, np.zeros_like(rounded), where=scales > 0), FORMATS["bf16"])
+        steps = np.divide(rounded, scales, np.zeros_like(rounded), where=scales > 0)
+        in_bf16 = steps.astype(FORMATS["bf16"].dtype)  # which holds every element exactly
+        return {"steps": in_bf16.view(np.int16), "scales": self.scales, "zeros": self.zeros}
 
-    def values_of(self, steps: NDArray[Any]) -> NDArray[Any]:
-        """Multiply steps by their scales: the inverse of `steps_of`."""
-        return np.asarray(steps * self.of_each(self.scales, steps.shape))
+
+AnyGrid = Grid | GgmlGrid
 
 
 def block_sides(format: ScaledFormat, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -157,10 +159,26 @@ def _stored(scales: NDArray[Any], scale_type: Format) -> NDArray[Any]:
     return kept if scale_type is FP32 else round_to(kept, scale_type)
 
 
+def nearest_grid(
+    matrix: NDArray[Any], format: ScaledFormat, known: Range | None = None, scale_type: Format = FP32
+) -> AnyGrid:
+    """The grid that a matrix gets in any scaled format where there is no data. The arguments are `grid_of`'s."""
+    return ggml_grid_of(matrix, format) if isinstance(format, GgmlFormat) else grid_of(matrix, format, known, scale_type)
+
+
+def restored_grid(format: ScaledFormat, arrays: dict[str, NDArray[Any]]) -> tuple[AnyGrid, NDArray[Any]]:
+    """A grid and the matrix on it, from the arrays that its `stored` gave."""
+    if isinstance(format, GgmlFormat):
+        return GgmlGrid.restored(format, arrays)
+    steps = arrays["steps"].view(FORMATS["bf16"].dtype).astype(np.float32)
+    grid = Grid(format, block_sides(format, steps.shape), arrays["scales"], arrays["zeros"])
+    return grid, steps * grid.of_each(grid.scales, steps.shape)
+
+
 def rounded_matrix(
     matrix: NDArray[Any], format: Target, known: Range | None = None, scale_type: Format = FP32
 ) -> NDArray[Any]:
     """Round a matrix to any format as a GPU's kernels do, where formats of 8 bits and fewer saturate."""
     if isinstance(format, Format):
         return round_to(matrix, format, saturate=format.bits <= 8)
-    return grid_of(matrix, format, known, scale_type).rounded(matrix)
+    return nearest_grid(matrix, format, known, scale_type).rounded(matrix)

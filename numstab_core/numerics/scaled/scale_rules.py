@@ -60,6 +60,14 @@ class PeakScale(ScaleRule):
 
 
 @dataclass(frozen=True)
+class HalfScale(PeakScale):
+    """The scales of llama.cpp's formats, which rest on a number in fp16. numerics/ggml searches for them."""
+
+    scale_dtype = "float16"
+    largest_scale = FORMATS["fp16"].largest
+
+
+@dataclass(frozen=True)
 class PowerOfTwoScale(ScaleRule):
     """The MX formats' power of two. Their standard rounds it down, and Transformer Engine rounds it up."""
 

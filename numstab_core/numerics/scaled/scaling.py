@@ -31,9 +31,9 @@ from numstab_core.numerics.scaled.blocks import (
     element_limits,
     nearest_element,
 )
-from numstab_core.numerics.scaled.grid import grid_of
+from numstab_core.numerics.scaled.grid import nearest_grid
 from numstab_core.numerics.scaled.scale_rules import E4M3
-from numstab_core.numerics.scaled.targets import ScaledFormat
+from numstab_core.numerics.scaled.targets import GgmlFormat, ScaledFormat
 from numstab_core.numerics.summary import RoundingDamage, SumOfSquares
 
 Read = Callable[[int, int], NDArray[Any]]
@@ -167,7 +167,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class RoundedRows:
-    """Whole rows, in a format that the kernels above do not cover: one with zero points, or with blocks of rows."""
+    """Whole rows, in a format that the kernels above lack: one of llama.cpp's, or with zero points or blocks of rows."""
 
     start: int
     values: NDArray[Any]
@@ -248,7 +248,7 @@ def _rows(read: Read, shape: tuple[int, ...], format: ScaledFormat, start: int, 
     while at < stop:
         end = min(next_block_start(at + _PIECE), stop, (at // (rows * width) + 1) * rows * width)
         matrix = _wide(read, at, end).reshape(-1, width)
-        yield RoundedRows(at, matrix.ravel(), grid_of(matrix, format).rounded(matrix).ravel(), format)
+        yield RoundedRows(at, matrix.ravel(), nearest_grid(matrix, format).rounded(matrix).ravel(), format)
         at = end
 
 
@@ -314,7 +314,9 @@ def rounded_range(
 
 def expected_db(format: ScaledFormat, shape: tuple[int, ...]) -> float:
     """The SQNR of normally distributed values in blocks of this tensor's length."""
-    _, block = format.blocks(shape)
+    width, block = format.blocks(shape)
+    if isinstance(format, GgmlFormat):
+        return _simulated_db(format.for_row(width), log_length=8)
     log_length = round(math.log2(block * format.height))
     return _simulated_db(format, min(max(log_length, 3), 18))
 
@@ -325,5 +327,5 @@ def _simulated_db(format: ScaledFormat, log_length: int) -> float:
     shape = max(_SIMULATED >> log_length, 1), 1 << log_length
     # Sizes all over an octave, since a power-of-two scale suits some better than others.
     values = (random.normal(size=shape) * 2 ** random.uniform(size=(shape[0], 1))).astype(np.float32).ravel()
-    blocked = replace(format, span=shape[1], height=1)
+    blocked = format if isinstance(format, GgmlFormat) else replace(format, span=shape[1], height=1)
     return 10 * math.log10(values @ values) - _damage(values, shape, blocked).noise.decibels

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.formats import Format
+from numstab_core.numerics.formats import FORMATS, Format
 from numstab_core.numerics.scaled.grid import Range, grid_of, rounded_matrix
 from numstab_core.numerics.scaled.scale_rules import is_integer
-from numstab_core.numerics.scaled.targets import Target
+from numstab_core.numerics.scaled.targets import GgmlFormat, Target
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ def _out_of_range(values: NDArray[Any], format: Target, known: Range | None) -> 
     """Where values are clipped, and where they or their scales underflow."""
     if isinstance(format, Format):
         return abs(values) > format.largest, abs(values) < format.smallest_normal
+    if isinstance(format, GgmlFormat):  # its search clips only where that pays
+        return abs(values) > format.largest, abs(values) < FORMATS["fp16"].smallest
     grid = grid_of(values, format, known)
     element = format.element
     scales = np.broadcast_to(grid.of_each(grid.scales, values.shape), values.shape)

@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.formats import FORMATS, FP64, Format, parse_format
-from numstab_core.numerics.scaled.scale_rules import PeakScale, PowerOfTwoScale, ScaleRule, TwoLevelScale, is_integer
+from numstab_core.numerics.scaled.scale_rules import HalfScale, PeakScale, PowerOfTwoScale, ScaleRule, TwoLevelScale, is_integer
 
 # A symmetric integer is a float whose values are all subnormal, or in its lowest binade.
 _INTEGERS = {f"int{n}": Format(f"int{n}", n, n - 1, n - 2, 2.0 ** (n - 1) - 1, None) for n in range(2, 9)}
@@ -74,10 +74,65 @@ class ScaledFormat:
         return self.rule.has_tensor_scale or self.scale_count(shape) == 1
 
 
+@dataclass(frozen=True, kw_only=True)
+class GgmlFormat(ScaledFormat):
+    """One of llama.cpp's formats. Each block of `span` values is a scale times a level, plus perhaps an offset.
+
+    In a superblock of 256, the blocks' scales and offsets are themselves small integers times a number in fp16.
+    """
+
+    rule: ScaleRule = field(default_factory=HalfScale)
+    levels: tuple[int, ...]  # in rising order
+    superblock: int = 32  # values that are stored together. It must divide a row.
+    superblock_bytes: int
+    multiples: tuple[int, int] = (1, 1)  # the lowest and highest of those small integers
+    fallback: str = ""  # what llama.cpp takes instead where 256 does not divide a row
+
+    @property
+    def largest(self) -> float:
+        return max(map(abs, self.levels)) * max(map(abs, self.multiples)) * self.rule.largest_scale
+
+    @property
+    def needs_rows(self) -> bool:
+        return True
+
+    def needs_peak(self, shape: tuple[int, ...]) -> bool:
+        return False
+
+    def for_row(self, columns: int) -> "GgmlFormat":
+        """The format that a row of this length gets in its place."""
+        return GGML_FORMATS[self.fallback] if self.fallback and columns % self.superblock else self
+
+
+def _ggml(name: str, bits: int, span: int, **layout: Any) -> GgmlFormat:
+    """A format with evenly spaced levels, unless they are given. With an offset they start at 0."""
+    lowest = 0 if layout.get("asymmetric") else -(2 ** (bits - 1))
+    layout.setdefault("levels", tuple(range(lowest, lowest + 2**bits)))
+    return GgmlFormat(name, _INTEGERS[f"int{bits}"], span, **layout)
+
+
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+GGML_FORMATS = {
+    format.name: format
+    for format in (
+        _ggml("Q3_K", 3, 16, superblock=256, superblock_bytes=110, multiples=(-32, 31), fallback="Q4_0"),
+        _ggml("IQ4_XS", 4, 32, superblock=256, superblock_bytes=136, multiples=(-32, 31), fallback="IQ4_NL", levels=IQ4_LEVELS),
+        _ggml("IQ4_NL", 4, 32, superblock_bytes=18, levels=IQ4_LEVELS),
+        _ggml("Q4_0", 4, 32, superblock_bytes=18),
+        _ggml("Q4_K", 4, 32, superblock=256, superblock_bytes=144, multiples=(0, 63), fallback="Q5_0", asymmetric=True),
+        _ggml("Q4_1", 4, 32, superblock_bytes=20, asymmetric=True),
+        _ggml("Q5_0", 5, 32, superblock_bytes=22),
+        _ggml("Q5_K", 5, 32, superblock=256, superblock_bytes=176, multiples=(0, 63), fallback="Q5_1", asymmetric=True),
+        _ggml("Q5_1", 5, 32, superblock_bytes=24, asymmetric=True),
+        _ggml("Q6_K", 6, 16, superblock=256, superblock_bytes=210, multiples=(-128, 127), fallback="Q8_0"),
+        _ggml("Q8_0", 8, 32, superblock_bytes=34, levels=tuple(range(-127, 128))),  # its kernels negate the levels
+    )
+}  # fmt: skip
+
 Target = Format | ScaledFormat  # what a stored tensor can be converted to
 
 _NAMED = {
-    format.name: format
+    format.name.lower(): format
     for format in (
         ScaledFormat("mxfp8", FORMATS["fp8_e4m3"], 32, _MX_SCALE),
         ScaledFormat("mxfp8_e5m2", FORMATS["fp8_e5m2"], 32, _MX_SCALE),
@@ -85,6 +140,7 @@ _NAMED = {
         ScaledFormat("mxfp6_e3m2", Format("e3m2", 6, 3, -2, 28.0, None), 32, _MX_SCALE),
         ScaledFormat("mxfp4", E2M1, 32, _MX_SCALE),
         ScaledFormat("nvfp4", E2M1, 16, TwoLevelScale()),
+        *GGML_FORMATS.values(),
     )
 }
 _SPELLINGS = {"mxfp8_e4m3": "mxfp8", "mxfp4_e2m1": "mxfp4"}
@@ -94,6 +150,7 @@ OFFERED_FORMATS = (
     *"""fp8_e4m3:tensor fp8_e4m3:channel fp8_e4m3:block128 fp8_e5m2:tensor int8:channel int8:group64 int4:channel
     int4:group64 int4:group128 mxfp8 mxfp8:up mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxfp4:up nvfp4 int4:group32
     int4:group32:asym int4:group64:asym int4:group128:asym fp8_e4m3:block128x128""".split(),
+    *GGML_FORMATS,
 )
 
 
@@ -106,8 +163,14 @@ def parse_target(name: str) -> Target:
         return target
     if base in _INTEGERS and not options:
         raise NumstabError(f"{name!r} is not a known format without a scale. Try {base}:channel or {base}:group64.")
+    if re.fullmatch(r"q[3-5]_k_[sml]", base):
+        raise NumstabError(
+            f"{base.upper()} names a mix of formats, most of it {base[:4].upper()}. Give that format, or give the "
+            f"name as a budget: `numstab quantize MODEL out.gguf --size {base.upper()}`."
+        )
+    known = [*FORMATS, *(format.name for format in _NAMED.values())]
     raise NumstabError(
-        f"{name!r} is not a known format. Choose from {', '.join([*FORMATS, *_NAMED])}; or fp8 or int2 to int8 with "
+        f"{name!r} is not a known format. Choose from {', '.join(known)}; or fp8 or int2 to int8 with "
         ":tensor, :channel, :groupN, :blockN or :blockNxN, where N is a power of two from 8 to 4096; or an MX format "
         "with :up or :near. Integers by channel or group may end in :asym."
     )
@@ -158,6 +221,8 @@ def fitted_to_row(format: Target, columns: int) -> Target:
 
     Kernels take no other groups.
     """
+    if isinstance(format, GgmlFormat):
+        return format.for_row(columns)
     if (
         isinstance(format, Format)
         or not format.rule.has_free_scales
@@ -204,6 +269,10 @@ def bytes_in(format: Target, shape: tuple[int, ...], scale_bytes: int = 4) -> in
 
     MX and NVFP4 have scales of their own type.
     """
+    if isinstance(format, GgmlFormat):
+        width = shape[-1] if shape else 1
+        format = format.for_row(width)
+        return math.prod(shape[:-1]) * -(-width // format.superblock) * format.superblock_bytes
     elements = -(-math.prod(shape) * format.bits // 8)
     if isinstance(format, Format):
         return elements

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from itertools import count
 
+import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.numpy import load_file, save_file
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.interception.intercept import Call
@@ -15,7 +16,7 @@ from numstab_core.engine.precision import LayerFormats, Operand, Precision, Weig
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.numerics.scaled.grid import Grid, block_sides, grid_of, rounded_matrix
+from numstab_core.numerics.scaled.grid import AnyGrid, nearest_grid, restored_grid, rounded_matrix
 from numstab_core.numerics.scaled.targets import parse_scaled, parse_target
 
 _MOST_HELD = 2  # rounded weights, unless the model is in memory anyway
@@ -120,25 +121,22 @@ def matrix_of(weight: Tensor, form: str, index: int) -> Tensor:
     return matrix.flatten(1)
 
 
-def rounded_with_grid(weight: Tensor, formats: LayerFormats, index: int) -> tuple[Grid, Tensor]:
+def rounded_with_grid(weight: Tensor, formats: LayerFormats, index: int) -> tuple[AnyGrid, Tensor]:
     """Rounds one of a weight's matrices to a scaled format. Returns its grid, and its values on that grid.
 
     A matrix that `store_rounded` has written to a file is read from there.
     """
     assert formats.weights
     format = parse_scaled(formats.weights.format)
-    if not formats.rounded_in:
-        matrix = as_array(matrix_of(weight, formats.form, index).float())
-        grid = grid_of(matrix, format, formats.weights.range, FORMATS[formats.weights.scales])
-        return grid, torch.from_numpy(grid.rounded(matrix))
-    tensors = load_file(f"{formats.rounded_in}.{index}")
-    steps = as_array(tensors["steps"].float())
-    grid = Grid(format, block_sides(format, steps.shape), tensors["scales"].numpy(), tensors["zeros"].numpy())
-    return grid, torch.from_numpy(grid.values_of(steps))
+    if formats.rounded_in:
+        grid, rounded = restored_grid(format, load_file(f"{formats.rounded_in}.{index}"))
+        return grid, torch.from_numpy(rounded)
+    matrix = as_array(matrix_of(weight, formats.form, index).float())
+    grid = nearest_grid(matrix, format, formats.weights.range, FORMATS[formats.weights.scales])
+    return grid, torch.from_numpy(grid.rounded(matrix))
 
 
-def store_rounded(rounded_in: str, index: int, grid: Grid, rounded: Tensor) -> None:
+def store_rounded(rounded_in: str, index: int, grid: AnyGrid, rounded: Tensor) -> None:
     """Writes a rounded matrix and its grid to a file, for `rounded_with_grid` to read back."""
-    steps = torch.from_numpy(grid.steps_of(as_array(rounded))).bfloat16()
-    tensors = {"steps": steps, "scales": torch.tensor(grid.scales), "zeros": torch.tensor(grid.zeros)}
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, f"{rounded_in}.{index}")
+    arrays = grid.stored(as_array(rounded))
+    save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, f"{rounded_in}.{index}")

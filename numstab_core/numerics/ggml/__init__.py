@@ -1,0 +1,1 @@
+"""Rounds to llama.cpp's formats, and packs them. scaled/targets.py describes them."""
